@@ -1,0 +1,112 @@
+//! A layer that still takes writes.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use tempfile::NamedTempFile;
+
+use crate::extent::{Extent, ExtentMap};
+use crate::{FileSource, Layer, PAGE, SECTOR, Source, in_memory, lsmt};
+
+/// An LSMT file whose index is still in memory. Dropping it deletes the file.
+///
+/// A sector is stored at most once, because rewrites happen in place: the file never outgrows the disk.
+pub struct Draft {
+    file: NamedTempFile,
+    extents: ExtentMap,
+    data_end: u64,
+}
+
+impl Draft {
+    pub fn create(directory: &Path) -> io::Result<Self> {
+        let file = NamedTempFile::with_prefix_in("draft-", directory)?;
+        Ok(Self { file, extents: ExtentMap::default(), data_end: lsmt::FRAME })
+    }
+
+    /// Writes whole sectors.
+    pub fn write_at(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
+        let end = offset + data.len() as u64;
+        assert!(offset.is_multiple_of(SECTOR) && end.is_multiple_of(SECTOR), "a draft takes whole sectors");
+        let mut written = offset;
+        for extent in self.extents.lookup(offset, end).collect::<Vec<_>>() {
+            let Some(stored_at) = extent.stored_at else { continue };
+            self.append(&data[in_memory(written - offset)..extent.within(offset).start], written)?;
+            self.file.as_file().write_all_at(&data[extent.within(offset)], stored_at)?;
+            written = extent.end;
+        }
+        self.append(&data[in_memory(written - offset)..], written)
+    }
+
+    /// Records sectors that have no place in the file yet. Pages of zeros get an entry and no place.
+    fn append(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
+        for (run, zero) in page_runs(offset, data.len(), |page| is_zero(&data[page])) {
+            let (start, end) = (offset + run.start as u64, offset + run.end as u64);
+            let stored_at = (!zero).then_some(self.data_end);
+            if !zero {
+                self.file.as_file().write_all_at(&data[run], self.data_end)?;
+                self.data_end += end - start;
+            }
+            self.extents.insert(Extent { start, end, stored_at });
+        }
+        Ok(())
+    }
+
+    /// Reads this draft as the top of `lower`.
+    pub(crate) fn read_over(&self, lower: &dyn Source, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        let mut filled = 0;
+        for extent in self.extents.lookup(offset, offset + buffer.len() as u64) {
+            let place = extent.within(offset);
+            lower.read_at(&mut buffer[filled..place.start], offset + filled as u64)?;
+            filled = place.end;
+            match extent.stored_at {
+                Some(at) => self.file.as_file().read_exact_at(&mut buffer[place], at)?,
+                None => buffer[place].fill(0),
+            }
+        }
+        lower.read_at(&mut buffer[filled..], offset + filled as u64)
+    }
+
+    /// Completes the file at [`Self::path`] without copying any data.
+    ///
+    /// A later write undoes this, and with it the returned layer: keep either the draft or the layer.
+    pub fn seal(&mut self, disk_size: u64) -> io::Result<Layer> {
+        let file = self.file.as_file();
+        let tail = lsmt::tail(self.extents.iter(), self.data_end, disk_size);
+        file.write_all_at(&lsmt::header(disk_size), 0)?;
+        file.write_all_at(&tail, self.data_end)?;
+        file.set_len(self.data_end + tail.len() as u64)?;
+        let file = Arc::new(FileSource::new(file.try_clone()?)?);
+        Ok(Layer { file, extents: self.extents.iter().collect(), disk_size })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.file.path()
+    }
+}
+
+fn is_zero(page: &[u8]) -> bool {
+    static ZEROS: [u8; 4096] = [0; 4096];
+    page == &ZEROS[..page.len()]
+}
+
+/// Cuts a buffer that mirrors the disk from `offset` on at page boundaries, and joins neighbours that `test` alike.
+pub(crate) fn page_runs(
+    offset: u64,
+    length: usize,
+    test: impl Fn(std::ops::Range<usize>) -> bool,
+) -> Vec<(std::ops::Range<usize>, bool)> {
+    let mut runs: Vec<(std::ops::Range<usize>, bool)> = Vec::new();
+    let mut start = 0;
+    while start < length {
+        let end = length.min(start + in_memory(PAGE - (offset + start as u64) % PAGE));
+        let verdict = test(start..end);
+        match runs.last_mut() {
+            Some((run, last)) if *last == verdict => run.end = end,
+            _ => runs.push((start..end, verdict)),
+        }
+        start = end;
+    }
+    runs
+}

@@ -1,0 +1,94 @@
+//! Where a layer's bytes come from.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::damaged;
+
+/// Immutable bytes, readable at any offset.
+pub trait Source: Send + Sync {
+    fn size(&self) -> u64;
+
+    /// Fills `buffer`, or fails.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+
+    /// Reads a range whose bounds came from the data itself, checking them before it allocates.
+    fn read_range(&self, offset: u64, length: u64) -> io::Result<Vec<u8>> {
+        check_range(self.size(), offset, length)?;
+        let mut bytes = vec![0; usize::try_from(length).map_err(damaged)?];
+        self.read_at(&mut bytes, offset)?;
+        Ok(bytes)
+    }
+}
+
+pub(crate) fn check_range(size: u64, offset: u64, length: u64) -> io::Result<()> {
+    match offset.checked_add(length) {
+        Some(end) if end <= size => Ok(()),
+        _ => Err(damaged(format!("{length} bytes at {offset} lie past its end, {size}"))),
+    }
+}
+
+pub struct FileSource {
+    file: File,
+    size: u64,
+}
+
+impl FileSource {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Self::new(File::open(path)?)
+    }
+
+    pub fn new(file: File) -> io::Result<Self> {
+        Ok(Self { size: file.metadata()?.len(), file })
+    }
+}
+
+impl Source for FileSource {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.file.read_exact_at(buffer, offset)
+    }
+}
+
+impl Source for Vec<u8> {
+    fn size(&self) -> u64 {
+        self.len() as u64
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        check_range(self.size(), offset, buffer.len() as u64)?;
+        buffer.copy_from_slice(&self[crate::in_memory(offset)..][..buffer.len()]);
+        Ok(())
+    }
+}
+
+/// A part of another source.
+pub(crate) struct Window {
+    whole: Arc<dyn Source>,
+    start: u64,
+    size: u64,
+}
+
+impl Window {
+    pub(crate) fn new(whole: Arc<dyn Source>, start: u64, size: u64) -> io::Result<Self> {
+        check_range(whole.size(), start, size)?;
+        Ok(Self { whole, start, size })
+    }
+}
+
+impl Source for Window {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        check_range(self.size, offset, buffer.len() as u64)?;
+        self.whole.read_at(buffer, self.start + offset)
+    }
+}

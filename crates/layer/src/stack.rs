@@ -1,0 +1,70 @@
+//! Many layers behind one index, so that a read costs the same at any depth.
+
+use std::io;
+use std::sync::Arc;
+
+use crate::extent::Extent;
+use crate::{Layer, Source};
+
+/// An extent that no higher layer hides.
+#[derive(Clone)]
+struct Span {
+    extent: Extent,
+    /// Holding files here, not in a list, closes a layer once it is wholly hidden.
+    file: Arc<dyn Source>,
+}
+
+#[derive(Clone, Default)]
+pub struct Stack {
+    /// Disjoint and in order. What no span covers reads as zeros.
+    spans: Vec<Span>,
+    size: u64,
+}
+
+impl Stack {
+    /// This stack under `layer`, whose first byte lands at `offset`.
+    #[must_use]
+    pub fn with(&self, layer: &Layer, offset: u64) -> Self {
+        let mut spans = Vec::with_capacity(self.spans.len() + layer.extents.len());
+        let mut covered = 0;
+        for extent in &layer.extents {
+            let extent = Extent { start: extent.start + offset, end: extent.end + offset, ..*extent };
+            spans.extend(self.lookup(covered, extent.start).map(|(extent, file)| Span { extent, file: file.clone() }));
+            if extent.stored_at.is_some() {
+                spans.push(Span { extent, file: layer.file.clone() });
+            }
+            covered = extent.end;
+        }
+        spans.extend(self.lookup(covered, u64::MAX).map(|(extent, file)| Span { extent, file: file.clone() }));
+        let size = if layer.disk_size == 0 { self.size } else { offset.saturating_add(layer.disk_size) };
+        Self { spans, size }
+    }
+
+    fn lookup(&self, start: u64, end: u64) -> impl Iterator<Item = (Extent, &Arc<dyn Source>)> {
+        let first = self.spans.partition_point(|span| span.extent.end <= start);
+        self.spans[first..]
+            .iter()
+            .take_while(move |span| start < end && span.extent.start < end)
+            .map(move |span| (span.extent.clip(start, end), &span.file))
+    }
+}
+
+impl Source for Stack {
+    /// Where the highest layer's disk ends. Reads past it succeed, with zeros.
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        let mut filled = 0;
+        for (extent, file) in self.lookup(offset, offset.saturating_add(buffer.len() as u64)) {
+            let Some(stored_at) = extent.stored_at else { continue };
+            let place = extent.within(offset);
+            buffer[filled..place.start].fill(0);
+            filled = place.end;
+            file.read_at(&mut buffer[place], stored_at)?;
+        }
+        buffer[filled..].fill(0);
+        Ok(())
+    }
+}

@@ -1,0 +1,180 @@
+//! ZFile: compression in independent blocks, so that any range reads without the rest.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use crate::source::check_range;
+use crate::{Source, damaged, field, in_memory, put};
+
+const MAGIC: &[u8; 24] = b"ZFile\x00\x01\x00tuji.yyf@Alibaba";
+/// The size of the header, and of the trailer.
+const FRAME: u64 = 512;
+/// The largest block that overlaybd can always read back.
+const BLOCK: u32 = 32 << 10;
+const BLOCK_SEED: u32 = 100_007;
+
+const IS_HEADER: u64 = 1 << 0;
+const IS_DATA_FILE: u64 = 1 << 1;
+const IS_SEALED: u64 = 1 << 2;
+const HEADER_IS_COMPLETE: u64 = 1 << 3;
+const HAS_CHECKSUMS: u64 = 1 << 4;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Codec {
+    Lz4 = 1,
+    Zstd = 2,
+}
+
+/// CRC-32C without its usual initial and final inversions.
+fn checksum(seed: u32, bytes: &[u8]) -> u32 {
+    !crc32c::crc32c_append(!seed, bytes)
+}
+
+/// Writes `plain` to `out` as a ZFile.
+pub fn compress(plain: &dyn Source, codec: Codec, mut out: impl Write) -> io::Result<()> {
+    out.write_all(&frame(IS_HEADER, codec, 0, &[], 0))?;
+    let (mut table, mut table_at) = (Vec::new(), FRAME);
+    for start in (0..plain.size()).step_by(BLOCK as usize) {
+        let block = plain.read_range(start, u64::from(BLOCK).min(plain.size() - start))?;
+        let mut stored = match codec {
+            Codec::Lz4 => lz4_flex::block::compress(&block),
+            Codec::Zstd => zstd::bulk::compress(&block, 3)?,
+        };
+        stored.extend(checksum(BLOCK_SEED, &stored).to_le_bytes());
+        out.write_all(&stored)?;
+        table.extend(u32::try_from(stored.len()).map_err(io::Error::other)?.to_le_bytes());
+        table_at += stored.len() as u64;
+    }
+    out.write_all(&table)?;
+    out.write_all(&frame(IS_SEALED, codec, table_at, &table, plain.size()))?;
+    out.flush()
+}
+
+fn frame(flags: u64, codec: Codec, table_at: u64, table: &[u8], plain_size: u64) -> Vec<u8> {
+    let mut bytes = vec![0; in_memory(FRAME)];
+    put(&mut bytes, 0, MAGIC);
+    put(&mut bytes, 24, &96u32.to_le_bytes());
+    put(&mut bytes, 32, &(flags | IS_DATA_FILE | HAS_CHECKSUMS).to_le_bytes());
+    put(&mut bytes, 40, &table_at.to_le_bytes());
+    put(&mut bytes, 48, &(table.len() as u64 / 4).to_le_bytes());
+    put(&mut bytes, 56, &plain_size.to_le_bytes());
+    put(&mut bytes, 64, &checksum(0, table).to_le_bytes());
+    put(&mut bytes, 72, &BLOCK.to_le_bytes());
+    bytes[76] = codec as u8;
+    bytes[88] = 1;
+    let own = checksum(0, &bytes);
+    put(&mut bytes, 28, &own.to_le_bytes());
+    bytes
+}
+
+/// The decompressed view of `blob`, or `blob` itself when it is no ZFile.
+pub(crate) fn unwrap(blob: Arc<dyn Source>) -> io::Result<Arc<dyn Source>> {
+    if blob.read_range(0, FRAME)?.starts_with(MAGIC) { Ok(Arc::new(ZFile::open(blob)?)) } else { Ok(blob) }
+}
+
+struct ZFile {
+    blob: Arc<dyn Source>,
+    codec: Codec,
+    block_size: u64,
+    blocks_have_checksums: bool,
+    /// Block `i` is stored at `bounds[i]..bounds[i + 1]`.
+    bounds: Vec<u64>,
+    size: u64,
+}
+
+impl ZFile {
+    fn open(blob: Arc<dyn Source>) -> io::Result<Self> {
+        let (mut frame, mut flags) = read_frame(&*blob, 0)?;
+        if flags & HEADER_IS_COMPLETE == 0 {
+            (frame, flags) = read_frame(&*blob, blob.size() - FRAME)?;
+        }
+        let [table_at, blocks, size] = [40, 48, 56].map(|at| u64::from_le_bytes(field(&frame, at)));
+        let [table_checksum, block_size, dictionary] = [64, 72, 84].map(|at| u32::from_le_bytes(field(&frame, at)));
+        let block_size = u64::from(block_size);
+        if !block_size.is_power_of_two() || block_size > 64 << 10 || blocks != size.div_ceil(block_size) {
+            return Err(damaged("its ZFile sizes disagree"));
+        }
+        let codec = match frame[76] {
+            1 => Codec::Lz4,
+            2 => Codec::Zstd,
+            other => return Err(damaged(format!("ZFile codec {other} is unknown"))),
+        };
+        let table = blob.read_range(table_at, blocks.saturating_mul(4))?;
+        if flags & HAS_CHECKSUMS != 0 && checksum(0, &table) != table_checksum {
+            return Err(damaged("its ZFile table fails its checksum"));
+        }
+        let mut bounds = vec![FRAME + u64::from(dictionary)];
+        for (block, entry) in table.chunks_exact(4).enumerate() {
+            let length = u64::from(u32::from_le_bytes(field(entry, 0)));
+            if length > 2 * block_size + 64 {
+                return Err(damaged(format!("ZFile block {block} is impossibly long")));
+            }
+            bounds.push(bounds[block] + length);
+        }
+        Ok(Self { blob, codec, block_size, blocks_have_checksums: frame[88] == 1, bounds, size })
+    }
+
+    fn decode(&self, block: usize, mut stored: &[u8], plain: &mut [u8]) -> io::Result<()> {
+        if self.blocks_have_checksums {
+            stored = match stored.split_last_chunk() {
+                Some((data, sum)) if checksum(BLOCK_SEED, data) == u32::from_le_bytes(*sum) => data,
+                _ => return Err(damaged(format!("ZFile block {block} fails its checksum"))),
+            };
+        }
+        let length = match self.codec {
+            Codec::Lz4 => lz4_flex::block::decompress_into(stored, plain).ok(),
+            Codec::Zstd => zstd::bulk::decompress_to_buffer(stored, plain).ok(),
+        };
+        if length == Some(plain.len()) { Ok(()) } else { Err(damaged(format!("ZFile block {block} does not decode"))) }
+    }
+}
+
+fn read_frame(blob: &dyn Source, at: u64) -> io::Result<(Vec<u8>, u64)> {
+    let mut frame = blob.read_range(at, FRAME)?;
+    let (stated, flags) = (u32::from_le_bytes(field(&frame, 28)), u64::from_le_bytes(field(&frame, 32)));
+    put(&mut frame, 28, &[0; 4]);
+    if !frame.starts_with(MAGIC) || (flags & HAS_CHECKSUMS != 0 && checksum(0, &frame) != stated) {
+        return Err(damaged("its ZFile header or trailer is missing or fails its checksum"));
+    }
+    Ok((frame, flags))
+}
+
+impl Source for ZFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        check_range(self.size, offset, buffer.len() as u64)?;
+        let end = offset + buffer.len() as u64;
+        let blocks = in_memory(offset / self.block_size)..in_memory(end.div_ceil(self.block_size));
+        let origin = self.bounds[blocks.start];
+        let all_stored = self.blob.read_range(origin, self.bounds[blocks.end] - origin)?;
+        for block in blocks {
+            let stored = &all_stored[in_memory(self.bounds[block] - origin)..in_memory(self.bounds[block + 1] - origin)];
+            let block_start = block as u64 * self.block_size;
+            let block_end = self.size.min(block_start + self.block_size);
+            let (from, to) = (offset.max(block_start), end.min(block_end));
+            let wanted = &mut buffer[in_memory(from - offset)..in_memory(to - offset)];
+            if (from, to) == (block_start, block_end) {
+                self.decode(block, stored, wanted)?;
+            } else {
+                let mut whole = vec![0; in_memory(block_end - block_start)];
+                self.decode(block, stored, &mut whole)?;
+                wanted.copy_from_slice(&whole[in_memory(from - block_start)..][..wanted.len()]);
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_checksum_is_overlaybds() {
+        assert_eq!(checksum(0, b"123456789"), 0x58E3_FA20);
+        assert_eq!(checksum(BLOCK_SEED, b"123456789"), 0x3C9B_D4E0);
+    }
+}

@@ -1,0 +1,116 @@
+//! A volume must behave as a plain byte array, whatever is written, sealed and reopened.
+#![cfg(test)]
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aenv_layer::{Codec, FileSource, Layer, Source, Stack, Volume, compress};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const SIZE: usize = 96 << 10;
+
+#[derive(Clone, Debug)]
+enum Step {
+    Write { offset: usize, length: usize, fill: u8, only_changes: bool },
+    Read { offset: usize, length: usize },
+    Seal,
+    FailToSeal,
+    /// Forgets unsealed writes and reads the layers back from their files.
+    Reopen(Option<Codec>),
+}
+
+fn range() -> impl Strategy<Value = (usize, usize)> {
+    (prop_oneof![Just(1), Just(512), Just(4096)], 0..SIZE, 0..24_000usize)
+        .prop_map(|(unit, offset, length)| (offset / unit * unit, length.min(SIZE - offset) / unit * unit))
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let fill = prop_oneof![Just(0), Just(1), any::<u8>()];
+    prop_oneof![
+        8 => (range(), fill, any::<bool>())
+            .prop_map(|((offset, length), fill, only_changes)| Step::Write { offset, length, fill, only_changes }),
+        3 => range().prop_map(|(offset, length)| Step::Read { offset, length }),
+        3 => Just(Step::Seal),
+        1 => Just(Step::FailToSeal),
+        1 => prop_oneof![Just(None), Just(Some(Codec::Lz4)), Just(Some(Codec::Zstd))].prop_map(Step::Reopen),
+    ]
+}
+
+fn open(path: &Path, codec: Option<Codec>) -> Layer {
+    let file = FileSource::open(path).unwrap();
+    let Some(codec) = codec else { return Layer::open(file).unwrap() };
+    let mut blob = Vec::new();
+    compress(&file, codec, &mut blob).unwrap();
+    Layer::open(blob).unwrap()
+}
+
+fn read(source: &dyn Source, offset: usize, length: usize) -> Vec<u8> {
+    // Not zeros, so that a byte left unwritten shows.
+    let mut bytes = vec![0xEE; length];
+    source.read_at(&mut bytes, offset as u64).unwrap();
+    bytes
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_volume_is_a_byte_array(steps in prop::collection::vec(step(), 1..60)) {
+        let directory = tempfile::tempdir().unwrap();
+        let mut volume = Volume::new(Arc::default(), SIZE as u64, directory.path());
+        let mut model = vec![0u8; SIZE];
+        let mut files: Vec<PathBuf> = Vec::new();
+        let mut history = vec![(volume.sealed(), model.clone())];
+
+        for step in steps {
+            match step {
+                Step::Write { offset, length, fill, only_changes } => {
+                    // Varies with the position, so that misplaced bytes show; a fill of zero gives zeros.
+                    let data: Vec<u8> = (offset..offset + length).map(|at| fill.wrapping_mul((at % 251).to_le_bytes()[0])).collect();
+                    let write = if only_changes { Volume::write_changes_at } else { Volume::write_at };
+                    write(&volume, &data, offset as u64).unwrap();
+                    model[offset..offset + length].copy_from_slice(&data);
+                }
+                Step::Read { offset, length } => prop_assert!(read(&volume, offset, length) == model[offset..offset + length]),
+                Step::Seal => {
+                    let path = directory.path().join(files.len().to_string());
+                    files.extend(volume.seal(|draft| std::fs::hard_link(draft, &path).map(|()| path)).unwrap());
+                    history.push((volume.sealed(), model.clone()));
+                }
+                Step::FailToSeal => prop_assert!(!matches!(volume.seal(|_| Err::<(), _>(io::Error::other("full"))), Ok(Some(())))),
+                Step::Reopen(codec) => {
+                    let stack = files.iter().fold(Stack::default(), |stack, path| stack.with(&open(path, codec), 0));
+                    volume = Volume::new(Arc::new(stack), SIZE as u64, directory.path());
+                    model.clone_from(&history.last().unwrap().1);
+                }
+            }
+            prop_assert!(read(&volume, 0, SIZE) == model);
+        }
+        for (stack, then) in history {
+            prop_assert!(read(&*stack, 0, SIZE) == then, "a sealed stack changed");
+        }
+    }
+
+    #[test]
+    fn damage_is_an_error_and_never_a_panic(
+        codec in prop_oneof![Just(None), Just(Some(Codec::Lz4)), Just(Some(Codec::Zstd))],
+        flips in prop::collection::vec((any::<prop::sample::Index>(), 1..=255u8), 1..40),
+    ) {
+        let directory = tempfile::tempdir().unwrap();
+        let volume = Volume::new(Arc::default(), SIZE as u64, directory.path());
+        (0..40).for_each(|n| volume.write_at(&[n + 1; 512], u64::from(n) * 1024).unwrap());
+        let mut blob = volume.seal(|path| std::fs::read(path)).unwrap().unwrap();
+        if let Some(codec) = codec {
+            compress(&std::mem::take(&mut blob), codec, &mut blob).unwrap();
+        }
+        for (index, bits) in flips {
+            *index.get_mut(&mut blob) ^= bits;
+        }
+        let mut bytes = vec![0; SIZE];
+        let outcome = Layer::open(blob).and_then(|layer| Stack::default().with(&layer, 0).read_at(&mut bytes, 0));
+        // Only ZFile has checksums, so only it promises the right bytes or none.
+        prop_assert!(outcome.is_err() || codec.is_none() || bytes == read(&volume, 0, SIZE));
+    }
+}
