@@ -31,7 +31,8 @@ pub(crate) fn header(disk_size: u64) -> Vec<u8> {
 /// The index and the trailer of a file whose data ends at `index_at`.
 pub(crate) fn tail(extents: impl Iterator<Item = Extent>, index_at: u64, disk_size: u64) -> Vec<u8> {
     let mut bytes = Vec::new();
-    let mut push = |first: u64, second: u64| bytes.extend([first, second].into_iter().flat_map(u64::to_le_bytes));
+    let mut push =
+        |first: u64, second: u64| bytes.extend([first, second].into_iter().flat_map(u64::to_le_bytes));
     let mut count = 0;
     for extent in extents {
         for start in (extent.start..extent.end).step_by(crate::in_memory(LONGEST_ENTRY)) {

@@ -29,13 +29,16 @@ impl Stack {
         let mut covered = 0;
         for extent in &layer.extents {
             let extent = Extent { start: extent.start + offset, end: extent.end + offset, ..*extent };
-            spans.extend(self.lookup(covered, extent.start).map(|(extent, file)| Span { extent, file: file.clone() }));
+            spans.extend(
+                self.lookup(covered, extent.start).map(|(extent, file)| Span { extent, file: file.clone() }),
+            );
             if extent.stored_at.is_some() {
                 spans.push(Span { extent, file: layer.file.clone() });
             }
             covered = extent.end;
         }
-        spans.extend(self.lookup(covered, u64::MAX).map(|(extent, file)| Span { extent, file: file.clone() }));
+        spans
+            .extend(self.lookup(covered, u64::MAX).map(|(extent, file)| Span { extent, file: file.clone() }));
         let size = if layer.disk_size == 0 { self.size } else { offset.saturating_add(layer.disk_size) };
         Self { spans, size }
     }

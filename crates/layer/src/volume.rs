@@ -64,7 +64,9 @@ impl Volume {
         page_runs(offset, data.len(), |page| data[page.clone()] != held[page])
             .into_iter()
             .filter(|(_, changed)| *changed)
-            .try_for_each(|(run, _)| layers.write_at(&data[run.clone()], offset + run.start as u64, &self.scratch))
+            .try_for_each(|(run, _)| {
+                layers.write_at(&data[run.clone()], offset + run.start as u64, &self.scratch)
+            })
     }
 
     /// Turns the writes since the last seal, if there are any, into a layer and hands its file to `publish`.

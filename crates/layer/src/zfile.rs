@@ -89,7 +89,8 @@ impl ZFile {
             (frame, flags) = read_frame(&*blob, blob.size() - FRAME)?;
         }
         let [table_at, blocks, size] = [40, 48, 56].map(|at| u64::from_le_bytes(field(&frame, at)));
-        let [table_checksum, block_size, dictionary] = [64, 72, 84].map(|at| u32::from_le_bytes(field(&frame, at)));
+        let [table_checksum, block_size, dictionary] =
+            [64, 72, 84].map(|at| u32::from_le_bytes(field(&frame, at)));
         let block_size = u64::from(block_size);
         if !block_size.is_power_of_two() || block_size > 64 << 10 || blocks != size.div_ceil(block_size) {
             return Err(damaged("its ZFile sizes disagree"));
@@ -125,7 +126,11 @@ impl ZFile {
             Codec::Lz4 => lz4_flex::block::decompress_into(stored, plain).ok(),
             Codec::Zstd => zstd::bulk::decompress_to_buffer(stored, plain).ok(),
         };
-        if length == Some(plain.len()) { Ok(()) } else { Err(damaged(format!("ZFile block {block} does not decode"))) }
+        if length == Some(plain.len()) {
+            Ok(())
+        } else {
+            Err(damaged(format!("ZFile block {block} does not decode")))
+        }
     }
 }
 
@@ -151,7 +156,8 @@ impl Source for ZFile {
         let origin = self.bounds[blocks.start];
         let all_stored = self.blob.read_range(origin, self.bounds[blocks.end] - origin)?;
         for block in blocks {
-            let stored = &all_stored[in_memory(self.bounds[block] - origin)..in_memory(self.bounds[block + 1] - origin)];
+            let stored = &all_stored
+                [in_memory(self.bounds[block] - origin)..in_memory(self.bounds[block + 1] - origin)];
             let block_start = block as u64 * self.block_size;
             let block_end = self.size.min(block_start + self.block_size);
             let (from, to) = (offset.max(block_start), end.min(block_end));

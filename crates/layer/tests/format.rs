@@ -93,6 +93,9 @@ fn a_layer_written_by_overlaybd_reads() {
     let path = std::env::var_os("OVERLAYBD_HELLO").unwrap();
     let layer = Layer::open(FileSource::open(path.as_ref()).unwrap()).unwrap();
     let file = layer.file().read_range(0, layer.file().size()).unwrap();
-    assert_eq!(hex::encode(Sha256::digest(file)), "39195424aa10572fe002262190877b4306a66be9c62c8f1594141b01dc79c2ea");
+    assert_eq!(
+        hex::encode(Sha256::digest(file)),
+        "39195424aa10572fe002262190877b4306a66be9c62c8f1594141b01dc79c2ea"
+    );
     assert_eq!(Stack::default().with(&layer, 0).read_range(1080, 2).unwrap(), [0x53, 0xEF], "ext4's magic");
 }

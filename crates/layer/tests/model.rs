@@ -13,8 +13,16 @@ const SIZE: usize = 96 << 10;
 
 #[derive(Clone, Debug)]
 enum Step {
-    Write { offset: usize, length: usize, fill: u8, only_changes: bool },
-    Read { offset: usize, length: usize },
+    Write {
+        offset: usize,
+        length: usize,
+        fill: u8,
+        only_changes: bool,
+    },
+    Read {
+        offset: usize,
+        length: usize,
+    },
     Seal,
     FailToSeal,
     /// Forgets unsealed writes and reads the layers back from their files.

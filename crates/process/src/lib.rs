@@ -1,0 +1,137 @@
+//! Helper processes that outlive the server, and the sockets by which a later server finds them again.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use tokio::io::unix::AsyncFd;
+use tokio::net::UnixStream;
+
+/// A process, held by a descriptor so that its number cannot come to mean another. Dropping this leaves it running.
+pub struct Process {
+    pid: Pid,
+    handle: AsyncFd<OwnedFd>,
+}
+
+impl Process {
+    /// Starts `command` with its output in `log`, in a process group of its own, which a terminal's Ctrl-C misses.
+    pub fn spawn(command: &mut Command, log: File) -> io::Result<Self> {
+        let program = command.get_program().display().to_string();
+        let mut child = command
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log)
+            .spawn()
+            .map_err(|error| io::Error::new(error.kind(), format!("cannot run {program}: {error}")))?;
+        Self::open(Pid::from_child(&child)).inspect_err(|_| {
+            let _ = child.kill().and_then(|()| child.wait());
+        })
+    }
+
+    /// The process that listens on `socket`, if any does.
+    pub async fn listening_on(socket: &Path) -> io::Result<Option<Self>> {
+        let Some(stream) = try_connect(socket).await? else { return Ok(None) };
+        stream.peer_cred()?.pid().and_then(Pid::from_raw).map(Self::open).transpose()
+    }
+
+    fn open(pid: Pid) -> io::Result<Self> {
+        let handle = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
+        // SAFETY: an `OwnedFd` stays open and the same until it is dropped.
+        Ok(Self { pid, handle: unsafe { AsyncFd::register(handle) }? })
+    }
+
+    /// This process's file `name` under `/proc`.
+    pub fn proc_file(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.pid.as_raw_nonzero()).into()
+    }
+
+    /// Connects to `socket` as soon as this process listens there.
+    pub async fn connect(&self, socket: &Path) -> io::Result<UnixStream> {
+        loop {
+            if let Some(stream) = try_connect(socket).await? {
+                return Ok(stream);
+            }
+            if tokio::time::timeout(Duration::from_millis(1), self.exited()).await.is_ok() {
+                return Err(io::Error::other("it exited"));
+            }
+        }
+    }
+
+    pub async fn exited(&self) {
+        let _ = self.handle.readable().await;
+        // An adopted process is another's child, and so another's to reap.
+        let _ = rustix::process::waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED);
+    }
+
+    /// Returns once the process is gone, and with it its hold on files and namespaces.
+    pub async fn kill(&self) {
+        let _ = rustix::process::pidfd_send_signal(&self.handle, Signal::KILL);
+        self.exited().await;
+    }
+}
+
+pub async fn connect(socket: &Path) -> io::Result<UnixStream> {
+    let (_directory, short) = shorten(socket)?;
+    UnixStream::connect(short).await
+}
+
+/// Listens on `socket`, in place of whatever a dead process left there.
+pub fn listen(socket: &Path) -> io::Result<UnixListener> {
+    let (_directory, short) = shorten(socket)?;
+    let _ = std::fs::remove_file(&short);
+    UnixListener::bind(short)
+}
+
+async fn try_connect(socket: &Path) -> io::Result<Option<UnixStream>> {
+    match connect(socket).await {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// A socket's address holds only 107 bytes. This reaches any path through its open directory.
+fn shorten(socket: &Path) -> io::Result<(File, PathBuf)> {
+    let (parent, name) = socket.parent().zip(socket.file_name()).ok_or(ErrorKind::InvalidInput)?;
+    let directory = File::open(parent)?;
+    let short = Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name);
+    Ok((directory, short))
+}
+
+/// The end of a helper's log, to say why it failed.
+pub fn last_words(log: &Path) -> String {
+    let bytes = std::fs::read(log).unwrap_or_default();
+    String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(1500)..]).trim().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_listener_is_found_at_any_depth() {
+        let root = tempfile::tempdir().unwrap();
+        let directory = root.path().join("d".repeat(200));
+        std::fs::create_dir(&directory).unwrap();
+        let socket = directory.join("socket");
+
+        let listener = listen(&socket).unwrap();
+        assert_eq!(Process::listening_on(&socket).await.unwrap().unwrap().pid, rustix::process::getpid());
+        drop(listener);
+        assert!(Process::listening_on(&directory.join("other")).await.unwrap().is_none());
+    }
+
+    #[tokio::test]
+    async fn waiting_for_a_socket_ends_with_the_process() {
+        let root = tempfile::tempdir().unwrap();
+        let process = Process::spawn(&mut Command::new("true"), tempfile::tempfile().unwrap()).unwrap();
+        assert!(process.connect(&root.path().join("socket")).await.is_err());
+        assert!(!process.proc_file("").exists(), "it was reaped");
+    }
+}

@@ -1,0 +1,22 @@
+//! The volume server, which turns layers into the files and devices that VMMs open, and its client.
+//!
+//! It is a process of its own so that VMs keep their disks and memory while the API server restarts.
+
+mod client;
+mod exports;
+mod fuse;
+mod server;
+mod ublk;
+mod wire;
+
+pub use client::Volumes;
+pub use server::{ServerConfig, serve};
+pub use ublk::check as check_ublk;
+pub use wire::{Attach, DiskExport, Files, Layers};
+
+/// What every drive claims to hold. A snapshot freezes a drive's size, and any image or disk must fit later.
+pub const DRIVE_SIZE: u64 = 1 << 40;
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().expect("no holder panics")
+}

@@ -1,0 +1,90 @@
+//! Content digests, and checking bytes against them.
+
+use std::fmt;
+use std::io::{self, Read};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+use crate::{Error, Result};
+
+/// `sha256:` and 64 lowercase hex digits.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Digest(String);
+
+impl Digest {
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        Self::from_hash(Sha256::new_with_prefix(bytes))
+    }
+
+    fn from_hash(hash: Sha256) -> Self {
+        Self(format!("sha256:{}", hex::encode(hash.finalize())))
+    }
+
+    pub(crate) fn hex(&self) -> &str {
+        &self.0["sha256:".len()..]
+    }
+
+    pub(crate) fn expect(&self, actual: &Self, what: &str) -> Result<()> {
+        if self == actual {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "digest mismatch: {what} should be {self} but is {actual}; it is damaged, so get the image again"
+        )))
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let text = text.to_ascii_lowercase();
+        match text.strip_prefix("sha256:") {
+            Some(hex) if hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()) => {
+                Ok(Self(text))
+            }
+            _ => Err(Error::Invalid(format!("{text:?} is not a digest: write sha256: and 64 hex digits"))),
+        }
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+/// Hashes what passes through it.
+pub(crate) struct Hashing<R> {
+    inner: R,
+    hash: Sha256,
+    /// Whoever reads through this takes a broken transfer for a broken archive. This tells them apart.
+    failure: Option<String>,
+}
+
+impl<R: Read> Hashing<R> {
+    pub(crate) fn new(inner: R) -> Self {
+        Self { inner, hash: Sha256::new(), failure: None }
+    }
+
+    /// Reads the rest, and returns the digest of everything.
+    pub(crate) fn finish(mut self) -> Result<Digest> {
+        if self.failure.is_none() {
+            let _ = io::copy(&mut self, &mut io::sink());
+        }
+        match self.failure {
+            Some(why) => Err(Error::Registry(format!("a layer's transfer broke off: {why}; try again"))),
+            None => Ok(Digest::from_hash(self.hash)),
+        }
+    }
+}
+
+impl<R: Read> Read for Hashing<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.inner.read(buffer).inspect_err(|error| self.failure = Some(error.to_string()))?;
+        self.hash.update(&buffer[..length]);
+        Ok(length)
+    }
+}

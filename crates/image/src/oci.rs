@@ -1,0 +1,161 @@
+//! The OCI documents that describe an image, and the walk from an index down to its layers.
+
+use std::collections::BTreeMap;
+
+use aenv_store::Defaults;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Digest, Error, Result};
+
+pub(crate) const LARGEST_DOCUMENT: u64 = 8 << 20;
+/// A Linux disk has at most 255 partitions, and a few are kept for our own layers.
+const MOST_LAYERS: usize = 250;
+
+/// All that a template needs of an image, apart from the bytes of its layers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recipe {
+    /// Lowest first.
+    pub layers: Vec<Digest>,
+    #[serde(default)]
+    pub config: Settings,
+}
+
+/// The `config` object of an image's configuration. Docker writes `null` and `""` for what is unset.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Settings {
+    pub env: Option<Vec<String>>,
+    pub user: Option<String>,
+    pub working_dir: Option<String>,
+}
+
+impl Recipe {
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.layers.len() {
+            ..=MOST_LAYERS => Ok(()),
+            count => Err(Error::OverLimit(format!(
+                "{count} layers are over the limit of {MOST_LAYERS}: squash the image"
+            ))),
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn defaults(&self) -> Defaults {
+        let pairs = self.env.iter().flatten().filter_map(|pair| pair.split_once('='));
+        let set = |value: &Option<String>| value.clone().filter(|value| !value.is_empty());
+        Defaults {
+            env: pairs.map(|(name, value)| (name.into(), value.into())).collect(),
+            user: set(&self.user),
+            working_dir: set(&self.working_dir),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Descriptor {
+    pub(crate) digest: Digest,
+    platform: Option<Platform>,
+    #[serde(default)]
+    pub(crate) annotations: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Platform {
+    os: String,
+    architecture: String,
+}
+
+impl Platform {
+    fn is_ours(&self) -> bool {
+        matches!(self.os.as_str(), "linux" | "") && matches!(self.architecture.as_str(), "amd64" | "")
+    }
+}
+
+impl Descriptor {
+    pub(crate) fn is_for_our_platform(&self) -> bool {
+        self.platform.as_ref().is_none_or(Platform::is_ours)
+    }
+}
+
+/// An index, which has `manifests`, or a manifest, which has the rest.
+#[derive(Deserialize)]
+pub(crate) struct Document {
+    pub(crate) manifests: Option<Vec<Descriptor>>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Config {
+    #[serde(flatten)]
+    platform: Platform,
+    config: Option<Settings>,
+    #[serde(default)]
+    pub(crate) rootfs: RootFs,
+}
+
+#[derive(Default, Deserialize)]
+pub(crate) struct RootFs {
+    pub(crate) diff_ids: Option<Vec<Digest>>,
+}
+
+impl Config {
+    pub(crate) fn into_recipe(self, layers: Vec<Digest>) -> Result<Recipe> {
+        if !self.platform.is_ours() {
+            return Err(other_platforms([&self.platform].into_iter()));
+        }
+        let recipe = Recipe { layers, config: self.config.unwrap_or_default() };
+        recipe.check().map(|()| recipe)
+    }
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
+    serde_json::from_slice(bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(bytes)).map_err(|error| {
+        Error::Invalid(format!("{what} is malformed: {error}; export or build the image again"))
+    })
+}
+
+/// A registry or a layout.
+pub(crate) trait Documents {
+    async fn manifest(&self, digest: &Digest) -> Result<Vec<u8>>;
+    async fn blob(&self, digest: &Digest) -> Result<Vec<u8>>;
+}
+
+/// Follows `document` down to this platform's image, checking every digest on the way.
+pub(crate) async fn resolve(mut document: Document, source: &impl Documents) -> Result<Recipe> {
+    // A cycle would need a document to hold its own digest.
+    while let Some(manifests) = &document.manifests {
+        let Some(ours) = manifests.iter().find(|manifest| manifest.is_for_our_platform()) else {
+            return Err(other_platforms(manifests.iter().filter_map(|manifest| manifest.platform.as_ref())));
+        };
+        let bytes = source.manifest(&ours.digest).await?;
+        ours.digest.expect(&Digest::of(&bytes), "the manifest")?;
+        document = parse(&bytes, "the manifest")?;
+    }
+    let (Some(config), layers) = (document.config, document.layers.unwrap_or_default()) else {
+        return Err(Error::Invalid(
+            "the manifest is not in the OCI or Docker v2 form: push the image again".into(),
+        ));
+    };
+    if layers
+        .iter()
+        .any(|layer| layer.annotations.contains_key("containerd.io/snapshot/overlaybd/blob-digest"))
+    {
+        return Err(Error::Invalid(
+            "images in overlaybd's format are not supported: pull the original".into(),
+        ));
+    }
+    let bytes = source.blob(&config.digest).await?;
+    config.digest.expect(&Digest::of(&bytes), "the image's configuration")?;
+    parse::<Config>(&bytes, "the image's configuration")?
+        .into_recipe(layers.into_iter().map(|layer| layer.digest).collect())
+}
+
+fn other_platforms<'a>(offered: impl Iterator<Item = &'a Platform>) -> Error {
+    let offered: Vec<_> =
+        offered.map(|platform| format!("{}/{}", platform.os, platform.architecture)).collect();
+    Error::Invalid(format!("the image is for [{}]: build it for linux/amd64", offered.join(", ")))
+}

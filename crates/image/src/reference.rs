@@ -1,0 +1,95 @@
+//! Names of images in registries, read as Docker reads them.
+
+use std::str::FromStr;
+
+use crate::{Digest, Error, Result};
+
+pub(crate) const DOCKER_HUB: &str = "docker.io";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reference {
+    /// With its port, if it has one.
+    pub registry: String,
+    pub(crate) repository: String,
+    pub(crate) tag: String,
+    /// Wins over the tag.
+    pub(crate) digest: Option<Digest>,
+}
+
+impl FromStr for Reference {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let whole = text.trim();
+        let whole = whole.strip_prefix("docker://").unwrap_or(whole);
+        let (name, digest) =
+            whole.split_once('@').map_or((whole, None), |(name, digest)| (name, Some(digest)));
+        let (name, tag) =
+            name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
+        let name = name.to_ascii_lowercase();
+        let (registry, path) = match name.split_once('/') {
+            Some(("index.docker.io", path)) => (DOCKER_HUB, path),
+            Some((host, path)) if host.contains(['.', ':']) || host == "localhost" => (host, path),
+            _ => (DOCKER_HUB, name.as_str()),
+        };
+        let is_word = |word: &str, others: &str| {
+            word.starts_with(|first: char| first.is_ascii_alphanumeric() || "_[".contains(first))
+                && word
+                    .chars()
+                    .all(|character| character.is_ascii_alphanumeric() || others.contains(character))
+        };
+        if !(is_word(registry, ".-:[]")
+            && is_word(tag, "._-")
+            && path.split('/').all(|part| is_word(part, "._-")))
+        {
+            return Err(Error::Invalid(format!(
+                "{text:?} is not an image reference: write [HOST/]NAME[:TAG][@DIGEST], such as ubuntu:22.04"
+            )));
+        }
+        let is_official = registry == DOCKER_HUB && !path.contains('/');
+        Ok(Self {
+            registry: registry.into(),
+            repository: if is_official { format!("library/{path}") } else { path.into() },
+            tag: tag.into(),
+            digest: digest.map(|digest| digest.to_owned().try_into()).transpose()?,
+        })
+    }
+}
+
+impl std::fmt::Display for Reference {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.digest {
+            Some(digest) => write!(formatter, "{}/{}@{digest}", self.registry, self.repository),
+            None => write!(formatter, "{}/{}:{}", self.registry, self.repository, self.tag),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_forms_expand() {
+        let digest = Digest::of(b"");
+        for (short, full) in [
+            ("ubuntu", "docker.io/library/ubuntu:latest"),
+            (" Ubuntu:RC-1\r\n", "docker.io/library/ubuntu:RC-1"),
+            ("docker://team/app:1", "docker.io/team/app:1"),
+            ("localhost:5000/app", "localhost:5000/app:latest"),
+            ("[::1]:5000/a/b/c:2", "[::1]:5000/a/b/c:2"),
+            (&format!("example.com/app:1@{digest}"), &format!("example.com/app@{digest}")),
+        ] {
+            assert_eq!(short.parse::<Reference>().unwrap().to_string(), full);
+        }
+    }
+
+    #[test]
+    fn nothing_in_a_reference_can_reshape_a_url() {
+        for text in
+            ["", "a b", "app:", "a/../b", "a?b=c", "app:1#2", "/etc/passwd", "app@md5:1", "me@host.com/app"]
+        {
+            assert!(text.parse::<Reference>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The API server's side of the socket.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use aenv_process::{Process, last_words};
+use aenv_store::Id;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::wire::{Attach, DiskExport, Files, Layers, Request, Status, socket_in};
+
+pub struct Volumes {
+    socket: PathBuf,
+    process: Process,
+}
+
+impl Volumes {
+    /// The server that already runs in `directory`, if any.
+    pub async fn adopt(directory: &Path) -> io::Result<Option<Self>> {
+        let socket = socket_in(directory);
+        Ok(Process::listening_on(&socket).await?.map(|process| Self { socket, process }))
+    }
+
+    /// Runs `command`, which must call [`crate::serve`] on `directory`.
+    pub async fn start(directory: &Path, command: &mut Command) -> io::Result<Self> {
+        std::fs::create_dir_all(directory)?;
+        let (socket, log) = (socket_in(directory), directory.join("log"));
+        let process = Process::spawn(command, std::fs::File::create(&log)?)?;
+        match process.connect(&socket).await {
+            Ok(_) => Ok(Self { socket, process }),
+            Err(_) => Err(io::Error::other(format!("the volume server did not start: {}", last_words(&log)))),
+        }
+    }
+
+    pub async fn export(&self) -> io::Result<DiskExport> {
+        Ok(self.call::<Status>(Request::Status).await?.export)
+    }
+
+    pub async fn owners(&self) -> io::Result<Vec<Id>> {
+        Ok(self.call::<Status>(Request::Status).await?.owners)
+    }
+
+    pub async fn attach(&self, owner: &Id, volumes: Attach) -> io::Result<Files> {
+        self.call(Request::Attach { owner: owner.clone(), volumes }).await
+    }
+
+    /// Stores what the owner wrote, and returns its whole stacks. Its VM must stand still, with its disk flushed.
+    pub async fn seal(&self, owner: &Id) -> io::Result<Layers> {
+        self.call(Request::Seal { owner: owner.clone() }).await
+    }
+
+    /// Drops the owner's volumes, if it has any, and what it has not sealed. Its VMM must be gone.
+    pub async fn detach(&self, owner: &Id) -> io::Result<()> {
+        self.call(Request::Detach { owner: owner.clone() }).await
+    }
+
+    pub async fn exited(&self) {
+        self.process.exited().await;
+    }
+
+    pub async fn shut_down(&self) -> io::Result<()> {
+        self.call::<()>(Request::Shutdown).await?;
+        self.exited().await;
+        Ok(())
+    }
+
+    async fn call<T: DeserializeOwned>(&self, request: Request) -> io::Result<T> {
+        let exchange = async {
+            let mut stream = aenv_process::connect(&self.socket).await?;
+            stream.write_all((serde_json::to_string(&request)? + "\n").as_bytes()).await?;
+            let mut reply = Vec::new();
+            stream.read_to_end(&mut reply).await?;
+            serde_json::from_slice::<Result<T, String>>(&reply)?.map_err(io::Error::other)
+        };
+        exchange.await.map_err(|error| io::Error::other(format!("volume server: {error}")))
+    }
+}

@@ -1,0 +1,80 @@
+//! The volume server's life: start, answer requests, stop.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+
+use aenv_store::Store;
+use serde::Serialize;
+
+use crate::exports::Exports;
+use crate::fuse::Mount;
+use crate::ublk::Ublk;
+use crate::wire::{DiskExport, Request, socket_in};
+
+pub struct ServerConfig {
+    /// Holds the socket, the mount and unsealed writes.
+    pub directory: PathBuf,
+    pub store: Store,
+    /// With none: ublk where the kernel has it.
+    pub export: Option<DiskExport>,
+}
+
+/// Serves until a client asks for a shutdown. No VMM of an earlier server in the same directory may still run.
+pub fn serve(config: ServerConfig) -> io::Result<()> {
+    let ServerConfig { directory, store, export } = config;
+    let drafts = directory.join("drafts");
+    let _ = std::fs::remove_dir_all(&drafts);
+    std::fs::create_dir_all(&drafts)?;
+
+    let ublk = match export {
+        Some(DiskExport::Fuse) => None,
+        Some(DiskExport::Ublk) => Some(Ublk::open(&directory)?),
+        None => Ublk::open(&directory).inspect_err(|error| tracing::info!("disks use FUSE: {error}")).ok(),
+    };
+    let mount = Mount::new(&directory.join("exports"))?;
+    let exports = Arc::new(Exports::new(store, drafts, mount.directory(), ublk));
+
+    let listener = aenv_process::listen(&socket_in(&directory))?;
+    let (shutdown, shutdown_requested) = mpsc::channel();
+    let served = exports.clone();
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let (exports, shutdown) = (served.clone(), shutdown.clone());
+            std::thread::spawn(move || answer(&stream, &exports, &shutdown));
+        }
+    });
+    let _ = shutdown_requested.recv();
+    exports.status().owners.iter().for_each(|owner| exports.detach(owner));
+    Ok(())
+}
+
+fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
+    let mut line = String::new();
+    if !matches!(BufReader::new(stream).read_line(&mut line), Ok(1..)) {
+        return;
+    }
+    match serde_json::from_str(&line) {
+        Ok(Request::Status) => reply(stream, Ok(exports.status())),
+        Ok(Request::Attach { owner, volumes }) => reply(stream, exports.attach(owner, volumes)),
+        Ok(Request::Seal { owner }) => reply(stream, exports.seal(&owner)),
+        Ok(Request::Detach { owner }) => {
+            exports.detach(&owner);
+            reply(stream, Ok(()));
+        }
+        Ok(Request::Shutdown) => {
+            reply(stream, Ok(()));
+            let _ = shutdown.send(());
+        }
+        Err(error) => reply::<()>(stream, Err(error.into())),
+    }
+}
+
+fn reply<T: Serialize>(mut stream: &UnixStream, outcome: io::Result<T>) {
+    let line = serde_json::to_vec(&outcome.map_err(|error| error.to_string()));
+    if let Err(error) = line.map_err(io::Error::from).and_then(|line| stream.write_all(&line)) {
+        tracing::warn!("a client missed its reply: {error}");
+    }
+}

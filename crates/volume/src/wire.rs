@@ -1,0 +1,60 @@
+//! What client and server say over the socket: one line of JSON each way, per connection.
+//!
+//! A running volume server may be older than its client, so changes here must be additions.
+
+use std::path::{Path, PathBuf};
+
+use aenv_store::{Id, Placement};
+use serde::{Deserialize, Serialize};
+
+pub(crate) fn socket_in(directory: &Path) -> PathBuf {
+    directory.join("socket")
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    Status,
+    Attach { owner: Id, volumes: Attach },
+    Seal { owner: Id },
+    Detach { owner: Id },
+    Shutdown,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Status {
+    pub(crate) export: DiskExport,
+    pub(crate) owners: Vec<Id>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DiskExport {
+    Ublk,
+    Fuse,
+}
+
+/// One VM's three volumes.
+#[derive(Serialize, Deserialize)]
+pub struct Attach {
+    pub image: Vec<Placement>,
+    pub layers: Layers,
+    pub disk_size: u64,
+    pub memory_size: u64,
+}
+
+/// The stacks of the two writable volumes, lowest layer first.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Layers {
+    pub disk: Vec<Id>,
+    pub memory: Vec<Id>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Files {
+    pub image: PathBuf,
+    pub disk: PathBuf,
+    /// Memory as it was attached, to map privately. All who attach the same layers get the same file.
+    pub memory: PathBuf,
+    /// Takes memory's pages at a capture, and keeps those that changed.
+    pub changes: PathBuf,
+}
