@@ -1,1 +1,40 @@
-fn main() {}
+//! PID 1 of every sandbox, and the agent that E2B's clients talk to.
+//!
+//! It needs nothing from the image: no shell, no libc and no account.
+
+mod account;
+mod boot;
+mod files;
+mod process;
+mod root;
+mod rpc;
+mod server;
+mod wake;
+
+use std::io;
+
+fn main() -> io::Result<()> {
+    if !rustix::process::getpid().is_init() {
+        return Err(io::Error::other(
+            "this program is a guest's PID 1; it would reconfigure any other machine",
+        ));
+    }
+    boot::prepare()?;
+    // One thread spawns and reaps, so no exit can be collected before its process is on record.
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(server::serve())
+}
+
+/// Says which step failed.
+trait Context<T> {
+    fn context(self, step: impl std::fmt::Display) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, step: impl std::fmt::Display) -> io::Result<T> {
+        self.map_err(Into::into).map_err(|error| io::Error::new(error.kind(), format!("{step}: {error}")))
+    }
+}
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().expect("a panic aborts, so no lock is poisoned")
+}

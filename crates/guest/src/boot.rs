@@ -1,0 +1,40 @@
+//! What happens once, before a blank is captured. The drives stay untouched: a restore swaps their content.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use aenv_protocol::link::{GATEWAY, GUEST, Interface};
+use rustix::mount::MountFlags;
+use rustix::process::{Resource, Rlimit};
+
+use crate::Context;
+
+pub(crate) fn prepare() -> io::Result<()> {
+    mount("devtmpfs", "/dev", c"")?;
+    mount("sysfs", "/sys", c"")?;
+    load_modules(Path::new("/modules"))?;
+    rustix::system::sethostname(b"sandbox")?;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1 << 20) })?;
+    Interface::named("lo")?.bring_up()?;
+    Interface::named("eth0")?.connect(GUEST, GATEWAY).context("configure eth0")
+}
+
+/// Mounts a filesystem that has no device.
+pub(crate) fn mount(kind: &str, target: &str, options: &std::ffi::CStr) -> io::Result<()> {
+    fs::create_dir_all(target).context(target)?;
+    rustix::mount::mount(kind, target, kind, MountFlags::NOSUID, options).context(format!("mount {target}"))
+}
+
+/// The host names the modules so that their order is that of their dependencies.
+fn load_modules(directory: &Path) -> io::Result<()> {
+    let mut modules =
+        fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    modules.sort();
+    for module in modules {
+        rustix::system::finit_module(File::open(&module)?, c"", 0).context(module.display())?;
+        // The initial filesystem is memory.
+        fs::remove_file(module)?;
+    }
+    Ok(())
+}

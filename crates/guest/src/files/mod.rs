@@ -1,0 +1,62 @@
+//! Files. As on E2B, the agent acts as root: the caller decides only where paths start and who owns what is made.
+
+mod entry;
+mod service;
+mod transfer;
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::routing::{get, post};
+
+use crate::Context;
+use crate::account::Account;
+use crate::rpc::Result;
+use crate::server::Agent;
+
+pub(crate) fn routes() -> Router<Arc<Agent>> {
+    Router::new()
+        .route("/files", get(transfer::download).post(transfer::upload))
+        .route("/filesystem.Filesystem/Stat", post(service::stat))
+        .route("/filesystem.Filesystem/ListDir", post(service::list))
+        .route("/filesystem.Filesystem/MakeDir", post(service::make_directory))
+        .route("/filesystem.Filesystem/Move", post(service::rename))
+        .route("/filesystem.Filesystem/Remove", post(service::remove))
+}
+
+/// The file's extended attributes whose names are `wanted`.
+pub(crate) fn xattrs(path: &Path, wanted: impl Fn(&[u8]) -> bool) -> Vec<(Vec<u8>, Vec<u8>)> {
+    /// Asks for the length, and then for the bytes.
+    fn fetch(call: impl Fn(&mut [u8]) -> rustix::io::Result<usize>) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; call(&mut []).ok()?];
+        let length = call(&mut bytes).ok()?;
+        bytes.truncate(length);
+        Some(bytes)
+    }
+    let names = fetch(|buffer| rustix::fs::listxattr(path, buffer)).unwrap_or_default();
+    let value =
+        |name: &[u8]| Some((name.to_vec(), fetch(|buffer| rustix::fs::getxattr(path, name, buffer))?));
+    names.split(|byte| *byte == 0).filter(|name| !name.is_empty() && wanted(name)).filter_map(value).collect()
+}
+
+fn create_directories(path: &Path, owner: &Account) -> io::Result<()> {
+    for directory in
+        path.ancestors().take_while(|directory| !directory.is_dir()).collect::<Vec<_>>().into_iter().rev()
+    {
+        match std::fs::create_dir(directory) {
+            // Another request made it meanwhile.
+            Err(_) if directory.is_dir() => {}
+            made => made
+                .and_then(|()| std::os::unix::fs::chown(directory, Some(owner.uid), Some(owner.gid)))
+                .context(directory.display())?,
+        }
+    }
+    Ok(())
+}
+
+/// Keeps a slow disk, or a FIFO, from stalling the agent's one thread.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
+}

@@ -1,0 +1,128 @@
+//! Starting a process with its user, directory, environment and streams.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use aenv_protocol::process::{Blob, Output, Size, Start};
+use rustix::process::{Gid, Pid, Uid};
+use rustix::pty::OpenptFlags;
+use rustix::termios::Winsize;
+use tokio::net::unix::pipe::{Receiver, Sender};
+
+use crate::account::{Account, Caller};
+use crate::rpc::{Error, Result};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// One of a process's outputs, and how its bytes are labelled.
+pub(super) type OutputStream = (Receiver, fn(Blob) -> Output);
+
+pub(super) struct Launched {
+    pub(super) pid: Pid,
+    pub(super) input: Option<Sender>,
+    pub(super) outputs: Vec<OutputStream>,
+    pub(super) terminal: Option<OwnedFd>,
+}
+
+pub(super) fn launch(request: &Start, caller: &Caller, env: &BTreeMap<String, String>) -> Result<Launched> {
+    let (config, account) = (&request.process, &caller.account);
+    let directory = caller.resolve(config.cwd.as_deref().unwrap_or_default());
+    if !directory.is_dir() {
+        return Err(Error::invalid(format!("cwd '{}' does not exist", directory.display())));
+    }
+    // The SDKs always ask for bash.
+    let program =
+        if config.cmd == "/bin/bash" && !Path::new("/bin/bash").exists() { "/bin/sh" } else { &config.cmd };
+    let mut command = Command::new(program);
+    command.args(&config.args).env_clear().env("PATH", DEFAULT_PATH).env("HOME", &account.home);
+    command.env("USER", &account.name).env("LOGNAME", &account.name).envs(env).envs(&config.envs);
+
+    let (input, outputs, terminal) = match request.pty {
+        Some(pty) => {
+            let master = attach_terminal(&mut command, account, pty.size)?;
+            let (input, output) = (master.try_clone()?, master.try_clone()?);
+            let output: OutputStream = (Receiver::from_owned_fd_unchecked(output)?, Output::Pty);
+            (Some(Sender::from_owned_fd_unchecked(input)?), vec![output], Some(master))
+        }
+        None => {
+            let (input, outputs) = attach_pipes(&mut command, account, request.stdin != Some(false))?;
+            (input, outputs, None)
+        }
+    };
+    become_account(&mut command, account, &directory, terminal.is_some())?;
+    let child = command
+        .spawn()
+        .map_err(|error| Error::invalid(format!("cannot run {program} in the sandbox: {error}")))?;
+    Ok(Launched { pid: Pid::from_child(&child), input, outputs, terminal })
+}
+
+fn attach_pipes(
+    command: &mut Command,
+    account: &Account,
+    with_input: bool,
+) -> io::Result<(Option<Sender>, Vec<OutputStream>)> {
+    let pipe = || {
+        let (reader, writer) = io::pipe()?;
+        // Opening /dev/stdout checks the pipe's owner.
+        std::os::unix::fs::fchown(&reader, Some(account.uid), Some(account.gid))?;
+        io::Result::Ok((OwnedFd::from(reader), OwnedFd::from(writer)))
+    };
+    let (stdin, stdout, stderr) = (with_input.then(pipe).transpose()?.unzip(), pipe()?, pipe()?);
+    command.stdin(stdin.0.map_or(Stdio::null(), Stdio::from)).stdout(stdout.1).stderr(stderr.1);
+    let outputs: [OutputStream; 2] = [
+        (Receiver::from_owned_fd(stdout.0)?, Output::Stdout),
+        (Receiver::from_owned_fd(stderr.0)?, Output::Stderr),
+    ];
+    Ok((stdin.1.map(Sender::from_owned_fd).transpose()?, outputs.into()))
+}
+
+/// Returns the master end.
+fn attach_terminal(command: &mut Command, account: &Account, size: Size) -> io::Result<OwnedFd> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = rustix::pty::openpt(flags)?;
+    rustix::pty::unlockpt(&master)?;
+    rustix::io::ioctl_fionbio(&master, true)?;
+    resize(&master, size)?;
+    let terminal = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
+    std::os::unix::fs::fchown(&terminal, Some(account.uid), None)?;
+    command.stdin(terminal.try_clone()?).stdout(terminal.try_clone()?).stderr(terminal);
+    Ok(master)
+}
+
+pub(super) fn resize(terminal: &OwnedFd, size: Size) -> io::Result<()> {
+    Ok(rustix::termios::tcsetwinsize(
+        terminal,
+        Winsize { ws_row: size.rows, ws_col: size.cols, ws_xpixel: 0, ws_ypixel: 0 },
+    )?)
+}
+
+/// Gives the process a session of its own, so that a signal can reach its children too.
+fn become_account(
+    command: &mut Command,
+    account: &Account,
+    directory: &Path,
+    on_terminal: bool,
+) -> io::Result<()> {
+    let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
+    let groups: Vec<Gid> = account.groups.iter().copied().map(Gid::from_raw).collect();
+    let (directory, stdin) = (CString::new(directory.as_os_str().as_bytes())?, io::stdin());
+    let in_child = move || {
+        rustix::process::setsid()?;
+        if on_terminal {
+            rustix::process::ioctl_tiocsctty(stdin.as_fd())?;
+        }
+        rustix::process::chdir(directory.as_c_str())?;
+        rustix::thread::set_thread_groups(&groups)?;
+        rustix::thread::set_thread_gid(gid)?;
+        Ok(rustix::thread::set_thread_uid(uid)?)
+    };
+    // SAFETY: the closure makes only system calls; it neither allocates nor locks.
+    unsafe { command.pre_exec(in_child) };
+    Ok(())
+}

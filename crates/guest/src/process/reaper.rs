@@ -1,0 +1,54 @@
+//! PID 1 inherits every orphan, so one task collects all exits and passes on those that someone expects.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use aenv_protocol::process::Exit;
+use rustix::process::{Pid, WaitOptions, WaitStatus};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+
+use crate::lock;
+
+pub(super) struct Reaper {
+    expected: Arc<Mutex<HashMap<Pid, oneshot::Sender<Exit>>>>,
+}
+
+impl Reaper {
+    pub(super) fn start() -> io::Result<Self> {
+        let reaper = Self { expected: Arc::default() };
+        let (expected, mut deaths) = (reaper.expected.clone(), signal(SignalKind::child())?);
+        tokio::spawn(async move {
+            while deaths.recv().await.is_some() {
+                while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+                    let _ = lock(&expected).remove(&pid).map(|waiter| waiter.send(describe(status)));
+                }
+            }
+        });
+        Ok(reaper)
+    }
+
+    /// Must follow the spawn with no `await` between them.
+    pub(super) fn expect(&self, pid: Pid) -> oneshot::Receiver<Exit> {
+        let (sender, receiver) = oneshot::channel();
+        lock(&self.expected).insert(pid, sender);
+        receiver
+    }
+}
+
+/// In the words of E2B's agent, which clients match.
+fn describe(status: WaitStatus) -> Exit {
+    let text = match status.terminating_signal() {
+        None => format!("exit status {}", status.exit_status().unwrap_or_default()),
+        Some(libc::SIGHUP) => "signal: hangup".into(),
+        Some(libc::SIGINT) => "signal: interrupt".into(),
+        Some(libc::SIGABRT) => "signal: aborted".into(),
+        Some(libc::SIGKILL) => "signal: killed".into(),
+        Some(libc::SIGSEGV) => "signal: segmentation fault".into(),
+        Some(libc::SIGTERM) => "signal: terminated".into(),
+        Some(other) => format!("signal: signal {other}"),
+    };
+    let exit_code = status.exit_status().unwrap_or(-1);
+    Exit { exit_code, exited: status.exited(), error: (exit_code != 0).then(|| text.clone()), status: text }
+}

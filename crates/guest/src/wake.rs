@@ -1,0 +1,43 @@
+//! A guest that has stood still has a stale clock, and a restored one has its siblings' random state.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use rustix::time::ClockId;
+
+pub(crate) fn set_clock(now: Duration) -> io::Result<()> {
+    Ok(rustix::time::clock_settime(ClockId::Realtime, now.try_into().map_err(io::Error::other)?)?)
+}
+
+/// Holds `/dev/urandom` open from boot, because users may change `/dev`.
+pub(crate) struct Randomness(File);
+
+impl Randomness {
+    pub(crate) fn open() -> io::Result<Self> {
+        File::open("/dev/urandom").map(Self)
+    }
+
+    pub(crate) fn reseed(&self, entropy: [u8; 32]) -> io::Result<()> {
+        /// `rand_pool_info`
+        #[repr(C)]
+        struct Credit {
+            bits: i32,
+            length: i32,
+            bytes: [u8; 32],
+        }
+        const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+        // New entropy alone would take effect only at the next periodic reseed.
+        const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+
+        let credit = Credit { bits: 256, length: 32, bytes: entropy };
+        for request in [RNDADDENTROPY, RNDRESEEDCRNG] {
+            // SAFETY: the first request reads a `rand_pool_info` of the stated length; the second reads nothing.
+            if unsafe { libc::ioctl(self.0.as_raw_fd(), request, &raw const credit) } == -1 {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        Ok(())
+    }
+}
