@@ -1,1 +1,60 @@
-fn main() {}
+//! The `aenv` command.
+
+mod cli;
+mod client;
+mod config;
+mod home;
+mod host;
+mod serve;
+
+use std::io::{ErrorKind, IsTerminal};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::cli::{Cli, Command};
+use crate::home::Home;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    match run(cli) {
+        Ok(code) => code,
+        // As in `aenv ls | head -1`.
+        Err(error)
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::from(141)
+        }
+        Err(error) => {
+            eprintln!("aenv: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(cli: Cli) -> Result<ExitCode> {
+    let home = Home::new(&cli.home)?;
+    let as_table = cli.output.map_or(std::io::stdout().is_terminal(), |output| output == cli::Output::Table);
+    let succeeded = |()| ExitCode::SUCCESS;
+    match cli.command {
+        Command::VolumeServer { store, disk_export } => {
+            serve::volume_server(&home, &store, disk_export).map(succeeded)
+        }
+        Command::Serve(flags) => block_on(serve::serve(home, flags)).map(succeeded),
+        Command::Setup(flags) => block_on(host::setup(&home, flags)).map(succeeded),
+        Command::Doctor => block_on(host::doctor(&home, as_table)),
+        Command::Client(command) => block_on(client::run(&home, command, as_table)),
+    }
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(work);
+    // A read of standard input cannot be cancelled, and must not delay the exit.
+    runtime.shutdown_background();
+    outcome
+}

@@ -1,1 +1,63 @@
+//! The HTTP API: E2B's routes, our own under `/aenv/v1/`, and the proxy to guests' agents, on one listener.
 
+mod e2b;
+mod error;
+mod extract;
+pub mod native;
+mod proxy;
+
+use std::sync::Arc;
+
+use aenv_sandbox::Sandboxes;
+use aenv_template::Templates;
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
+use axum::routing::get;
+use subtle::ConstantTimeEq;
+
+use crate::error::{Error, Result};
+
+pub struct Api {
+    pub sandboxes: Sandboxes,
+    pub templates: Templates,
+    pub key: String,
+    /// Given to clients, so that one that lacks `E2B_SANDBOX_URL` never falls back to E2B's own host.
+    pub domain: String,
+    pub info: native::Info,
+}
+
+type Shared = State<Arc<Api>>;
+
+pub fn router(api: Api) -> Router {
+    let api = Arc::new(api);
+    let unknown = |status| {
+        async move |method: Method, uri: Uri| {
+            Error::new(status, format!("aenv has no route {method} {}", uri.path()))
+        }
+    };
+    Router::new()
+        .merge(e2b::routes())
+        .merge(native::routes())
+        .fallback(unknown(StatusCode::NOT_IMPLEMENTED))
+        .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
+        .layer(from_fn_with_state(api.clone(), require_key))
+        .route("/health", get(StatusCode::NO_CONTENT))
+        .layer(from_fn_with_state(api.clone(), proxy::divert))
+        .with_state(api)
+}
+
+async fn require_key(State(api): Shared, request: Request, next: Next) -> Result<Response> {
+    if !carries(request.headers(), "x-api-key", &api.key) {
+        let message =
+            "the API key is missing or wrong: send the server's key in X-API-KEY (`aenv env` prints it)";
+        return Err(Error::new(StatusCode::UNAUTHORIZED, message));
+    }
+    Ok(next.run(request).await)
+}
+
+fn carries(headers: &HeaderMap, name: &str, secret: &str) -> bool {
+    headers.get(name).is_some_and(|value| value.as_bytes().ct_eq(secret.as_bytes()).into())
+}

@@ -1,1 +1,186 @@
+//! Which sandboxes and templates exist, and what they are called, in SQLite.
 
+mod records;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use aenv_store::Id;
+use serde::de::DeserializeOwned;
+use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::{SqlSafeStr, SqlitePool, query, query_as, query_scalar};
+
+pub use crate::records::{OnTimeout, Sandbox, Settings, Source, State, Template};
+
+/// Applied in order. A released one never changes: its checksum is in every catalog.
+const MIGRATIONS: &[&str] = &[include_str!("../migrations/1.sql")];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the catalog has version {0}, which needs a newer aenv: upgrade it")]
+    TooNew(i64),
+    #[error("catalog: {0}")]
+    Sql(#[from] sqlx::Error),
+    #[error("catalog: a record is malformed: {0}")]
+    Record(#[from] serde_json::Error),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone)]
+pub struct Catalog {
+    pool: SqlitePool,
+}
+
+impl Catalog {
+    pub async fn open(path: &Path) -> Result<Self> {
+        let options = SqliteConnectOptions::new()
+            .filename(path)
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Normal);
+        // SQLite has one writer anyway, and queueing here is quicker than its retries.
+        let pool = SqlitePoolOptions::new()
+            .max_connections(1)
+            .test_before_acquire(false)
+            .connect_with(options)
+            .await?;
+        let migration = |(version, sql): (i64, &&'static str)| {
+            Migration::new(version, "schema".into(), MigrationType::Simple, sql.into_sql_str(), false)
+        };
+        match Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect()).run(&pool).await {
+            Ok(()) => Ok(Self { pool }),
+            Err(MigrateError::VersionMissing(version)) => Err(Error::TooNew(version)),
+            Err(other) => Err(Error::Sql(other.into())),
+        }
+    }
+
+    /// Moves everything into the main file and syncs it.
+    pub async fn close(&self) {
+        self.pool.close().await;
+    }
+
+    pub async fn put_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
+        query("INSERT INTO sandboxes VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET record = $2")
+            .bind(sandbox.id.as_str())
+            .bind(serde_json::to_string(sandbox)?)
+            .execute(&self.pool)
+            .await?;
+        Ok(())
+    }
+
+    pub async fn sandbox(&self, id: &Id) -> Result<Option<Sandbox>> {
+        let rows = query_scalar("SELECT record FROM sandboxes WHERE id = $1").bind(id.as_str());
+        Ok(parse(rows.fetch_all(&self.pool).await?)?.pop())
+    }
+
+    pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
+        parse(query_scalar("SELECT record FROM sandboxes").fetch_all(&self.pool).await?)
+    }
+
+    pub async fn delete_sandbox(&self, id: &Id) -> Result<()> {
+        query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str()).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    /// Takes the template's names from whichever had them.
+    pub async fn add_template(&self, template: &Template) -> Result<()> {
+        let (mut transaction, id) = (self.pool.begin().await?, template.id.as_str());
+        let record = serde_json::to_string(template)?;
+        query("INSERT INTO templates VALUES ($1, $2)")
+            .bind(id)
+            .bind(record)
+            .execute(&mut *transaction)
+            .await?;
+        for name in &template.names {
+            let claim =
+                query("INSERT INTO names VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET template = $2");
+            claim.bind(name).bind(id).execute(&mut *transaction).await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    /// An ID wins over a name that looks like it.
+    pub async fn template(&self, id_or_name: &str) -> Result<Option<Template>> {
+        let rows = query_scalar(
+            "SELECT record FROM templates WHERE id IN ($1, (SELECT template FROM names WHERE name = $1)) ORDER BY id = $1",
+        );
+        let Some(mut template) = parse::<Template>(rows.bind(id_or_name).fetch_all(&self.pool).await?)?.pop()
+        else {
+            return Ok(None);
+        };
+        let names = query_scalar("SELECT name FROM names WHERE template = $1 ORDER BY name")
+            .bind(template.id.as_str());
+        template.names = names.fetch_all(&self.pool).await?;
+        Ok(Some(template))
+    }
+
+    pub async fn templates(&self) -> Result<Vec<Template>> {
+        let mut templates: Vec<Template> =
+            parse(query_scalar("SELECT record FROM templates").fetch_all(&self.pool).await?)?;
+        let mut names: HashMap<String, Vec<String>> = HashMap::new();
+        for (name, id) in
+            query_as("SELECT name, template FROM names ORDER BY name").fetch_all(&self.pool).await?
+        {
+            names.entry(id).or_default().push(name);
+        }
+        for template in &mut templates {
+            template.names = names.remove(template.id.as_str()).unwrap_or_default();
+        }
+        Ok(templates)
+    }
+
+    pub async fn delete_template(&self, id: &Id) -> Result<()> {
+        query("DELETE FROM templates WHERE id = $1").bind(id.as_str()).execute(&self.pool).await?;
+        Ok(())
+    }
+}
+
+fn parse<T: DeserializeOwned>(rows: Vec<String>) -> Result<Vec<T>> {
+    rows.iter().map(|row| Ok(serde_json::from_str(row)?)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SANDBOX_V1: &str = r#"{"id":"a","snapshot":"b","state":{"parked":{"since":"2026-01-01T00:00:00Z","time_left":{"secs":5,"nanos":0}}},"access_token":"t","started_at":"2026-01-01T00:00:00Z","settings":{"template":"c","template_name":"base","shape":{"vcpus":1,"memory_mib":256,"disk_mib":1024},"metadata":{"k":"v"},"env":{},"on_timeout":"kill"}}"#;
+    const TEMPLATE_V1: &str = r#"{"id":"a","snapshot":"b","shape":{"vcpus":1,"memory_mib":256,"disk_mib":1024},"source":{"sandbox":"c"},"created_at":"2026-01-01T00:00:00Z"}"#;
+
+    fn template(name: &str) -> Template {
+        Template { id: Id::random(), names: vec![name.into()], ..serde_json::from_str(TEMPLATE_V1).unwrap() }
+    }
+
+    #[tokio::test]
+    async fn a_version_1_record_outlives_a_reopening() {
+        let directory = tempfile::tempdir().unwrap();
+        let (path, sandbox) =
+            (directory.path().join("db"), serde_json::from_str::<Sandbox>(SANDBOX_V1).unwrap());
+        Catalog::open(&path).await.unwrap().put_sandbox(&sandbox).await.unwrap();
+        assert_eq!(Catalog::open(&path).await.unwrap().sandboxes().await.unwrap(), [sandbox]);
+    }
+
+    #[tokio::test]
+    async fn a_name_moves_and_never_hides_an_id() {
+        let directory = tempfile::tempdir().unwrap();
+        let catalog = Catalog::open(&directory.path().join("db")).await.unwrap();
+        let (old, new) = (template("it's"), template("it's"));
+        for template in [&old, &new, &template(old.id.as_str())] {
+            catalog.add_template(template).await.unwrap();
+        }
+        assert_eq!(catalog.template("it's").await.unwrap().as_ref(), Some(&new));
+        assert_eq!(catalog.template(old.id.as_str()).await.unwrap(), Some(Template { names: vec![], ..old }));
+        catalog.delete_template(&new.id).await.unwrap();
+        assert_eq!(catalog.template("it's").await.unwrap(), None);
+    }
+
+    #[tokio::test]
+    async fn a_newer_catalog_asks_for_an_upgrade() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("db");
+        let catalog = Catalog::open(&path).await.unwrap();
+        query("UPDATE _sqlx_migrations SET version = 99").execute(&catalog.pool).await.unwrap();
+        assert!(matches!(Catalog::open(&path).await, Err(Error::TooNew(99))));
+    }
+}

@@ -20,7 +20,8 @@ pub(crate) fn first_bytes(input: &mut impl Read) -> io::Result<Vec<u8>> {
     Ok(start)
 }
 
-pub(crate) fn decompress<'a>(mut input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+/// Undoes gzip or zstd, and passes anything else through.
+pub fn decompress<'a>(mut input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let start = first_bytes(&mut input)?;
     let whole = BufReader::with_capacity(256 << 10, Cursor::new(start.clone()).chain(input));
     Ok(if start.starts_with(GZIP) {

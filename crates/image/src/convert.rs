@@ -59,7 +59,7 @@ impl Converter {
         let (may_need_repair, hides_all_below) = (repair::may_need_repair(&tree), tree.opaque);
         let stored = self.put(layer_id(digest), &writer.finish(tree)?)?;
         let conversion = Conversion { size: stored.size, may_need_repair, hides_all_below };
-        Ok(self.store.put_document(Shelf::Conversions, &stored.id, &conversion)?)
+        Ok(self.store.put_durably(Shelf::Conversions, &stored.id, &conversion, &[])?)
     }
 
     /// Makes an image of layers that have been converted.

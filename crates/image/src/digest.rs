@@ -14,15 +14,19 @@ use crate::{Error, Result};
 pub struct Digest(String);
 
 impl Digest {
-    pub(crate) fn of(bytes: &[u8]) -> Self {
+    pub fn of(bytes: &[u8]) -> Self {
         Self::from_hash(Sha256::new_with_prefix(bytes))
+    }
+
+    pub fn of_stream(input: impl Read) -> Result<Self> {
+        Hashing::new(input).finish()
     }
 
     fn from_hash(hash: Sha256) -> Self {
         Self(format!("sha256:{}", hex::encode(hash.finalize())))
     }
 
-    pub(crate) fn hex(&self) -> &str {
+    pub fn hex(&self) -> &str {
         &self.0["sha256:".len()..]
     }
 

@@ -13,6 +13,7 @@ mod repair;
 mod tar_stream;
 mod tree;
 
+pub use compression::decompress;
 pub use convert::Converter;
 pub use digest::Digest;
 pub use local::{LocalImage, LocalLayer};

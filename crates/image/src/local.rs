@@ -9,7 +9,6 @@ use serde::Deserialize;
 use tempfile::NamedTempFile;
 
 use crate::compression::{decompress, first_bytes, is_compressed};
-use crate::digest::Hashing;
 use crate::oci::{self, Config, Descriptor, Document, Documents, LARGEST_DOCUMENT};
 use crate::{Digest, Error, Recipe, Result};
 
@@ -117,9 +116,9 @@ fn docker_image(files: &Files, tag: Option<&str>) -> Result<Found> {
             _ if !is_compressed(&first_bytes(&mut layer.open()?)?) => plain_digest,
             Some(digest) => digest,
             None => {
-                let plain = Hashing::new(decompress(layer.open()?)?).finish().map_err(Error::damaged)?;
+                let plain = Digest::of_stream(decompress(layer.open()?)?).map_err(Error::damaged)?;
                 plain_digest.expect(&plain, "a layer")?;
-                Hashing::new(layer.open()?).finish()?
+                Digest::of_stream(layer.open()?)?
             }
         });
         layers.push(layer);

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
@@ -20,14 +20,11 @@ pub struct Process {
 }
 
 impl Process {
-    /// Starts `command` with its output in `log`, in a process group of its own, which a terminal's Ctrl-C misses.
-    pub fn spawn(command: &mut Command, log: File) -> io::Result<Self> {
+    /// Starts `command` in a process group of its own, which a terminal's Ctrl-C misses.
+    pub fn spawn(command: &mut Command) -> io::Result<Self> {
         let program = command.get_program().display().to_string();
         let mut child = command
             .process_group(0)
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log)
             .spawn()
             .map_err(|error| io::Error::new(error.kind(), format!("cannot run {program}: {error}")))?;
         Self::open(Pid::from_child(&child)).inspect_err(|_| {
@@ -104,6 +101,42 @@ fn shorten(socket: &Path) -> io::Result<(File, PathBuf)> {
     Ok((directory, short))
 }
 
+/// Sends the command's output to a new file, `log`, and gives it no input.
+pub fn log_to(command: &mut Command, log: &Path) -> io::Result<()> {
+    let log = File::create(log)?;
+    command.stdin(std::process::Stdio::null()).stdout(log.try_clone()?).stderr(log);
+    Ok(())
+}
+
+/// Runs a tool to its end and returns what it printed. A failure quotes its complaint.
+pub fn run(command: &mut Command) -> io::Result<Vec<u8>> {
+    let program = command.get_program().display().to_string();
+    let output = command
+        .output()
+        .map_err(|error| io::Error::other(format!("cannot run {program} (see `aenv doctor`): {error}")))?;
+    if !output.status.success() {
+        return Err(io::Error::other(format!(
+            "{program} failed: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        )));
+    }
+    Ok(output.stdout)
+}
+
+/// Looks on `PATH`, and then where root's tools are, which `PATH` often lacks.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let directories = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    directories
+        .filter_map(|directory| std::path::absolute(directory.join(name)).ok())
+        .find(|file| file.is_file())
+}
+
+/// A command for the host's tool `name`.
+pub fn tool(name: &str) -> Command {
+    Command::new(find_program(name).unwrap_or_else(|| name.into()))
+}
+
 /// The end of a helper's log, to say why it failed.
 pub fn last_words(log: &Path) -> String {
     let bytes = std::fs::read(log).unwrap_or_default();
@@ -130,7 +163,7 @@ mod tests {
     #[tokio::test]
     async fn waiting_for_a_socket_ends_with_the_process() {
         let root = tempfile::tempdir().unwrap();
-        let process = Process::spawn(&mut Command::new("true"), tempfile::tempfile().unwrap()).unwrap();
+        let process = Process::spawn(&mut Command::new("true")).unwrap();
         assert!(process.connect(&root.path().join("socket")).await.is_err());
         assert!(!process.proc_file("").exists(), "it was reaped");
     }

@@ -1,1 +1,49 @@
+//! Sandboxes. A sandbox is a record, a snapshot and at most one running VM.
+//!
+//! [`Node`] has the two verbs, `capture` and `restore`. [`Sandboxes`] builds every operation from them.
 
+mod actor;
+mod agent;
+mod blank;
+mod lifecycle;
+mod node;
+mod sandboxes;
+
+pub use agent::Agent;
+pub use lifecycle::Refusal;
+pub use node::{Node, NodeConfig};
+pub use sandboxes::{Connected, Sandboxes, check_shape};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("sandbox {0} was not found: it may have been killed, or have timed out")]
+    NotFound(String),
+    #[error("sandbox {0} {1}")]
+    Refused(aenv_store::Id, Refusal),
+    /// The request cannot work as it stands.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("the server is stopping or reloading: try again")]
+    Closing,
+    #[error("{0:#}")]
+    Failed(#[from] anyhow::Error),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl From<aenv_catalog::Error> for Error {
+    fn from(error: aenv_catalog::Error) -> Self {
+        Self::Failed(anyhow::Error::msg(error))
+    }
+}
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().expect("no holder panics")
+}
+
+/// Runs file work off the runtime's threads.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    Ok(tokio::task::spawn_blocking(work).await??)
+}

@@ -109,6 +109,19 @@ impl Store {
         self.put_with(shelf, id, |out| out.write_all(&bytes))
     }
 
+    /// For a document whose ID is reused for ever: a power cut leaves it whole, with all it `names`, or absent.
+    pub fn put_durably(
+        &self,
+        shelf: Shelf,
+        id: &Id,
+        document: &impl Serialize,
+        names: &[(Shelf, &Id)],
+    ) -> io::Result<()> {
+        names.iter().try_for_each(|(shelf, id)| File::open(self.path(*shelf, id))?.sync_all())?;
+        let bytes = serde_json::to_vec(&Versioned { version: DOCUMENT_VERSION, document })?;
+        self.put_with(shelf, id, |out| out.write_all(&bytes).and_then(|()| out.sync_all()))
+    }
+
     pub fn document<T: DeserializeOwned>(&self, shelf: Shelf, id: &Id) -> io::Result<T> {
         let path = self.path(shelf, id);
         fs::read(&path).and_then(|bytes| parse(&bytes)).map_err(|error| about(&path, &error))

@@ -1,1 +1,98 @@
+//! Firecracker and QEMU behind one trait.
+//!
+//! A VM is a directory, a process and a network namespace. The VMM runs in the directory and knows its files only by
+//! the fixed names in [`file`], because a snapshot records paths.
 
+mod firecracker;
+mod initramfs;
+mod pagemap;
+mod probe;
+mod qemu;
+mod qmp;
+mod vm;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use async_trait::async_trait;
+
+pub use crate::firecracker::Firecracker;
+pub use crate::initramfs::initramfs;
+pub use crate::probe::prove_kvm;
+pub use crate::qemu::{Accelerator, Qemu};
+pub use crate::vm::Vm;
+
+/// The names in a VM's directory.
+mod file {
+    pub(crate) const IMAGE: &str = "image";
+    pub(crate) const DISK: &str = "disk";
+    pub(crate) const MEMORY: &str = "memory";
+    pub(crate) const CHANGES: &str = "changes";
+    pub(crate) const STATE_TO_LOAD: &str = "state.in";
+    pub(crate) const STATE_SAVED: &str = "state.out";
+    pub(crate) const CONTROL: &str = "control";
+    pub(crate) const LOG: &str = "log";
+}
+
+/// Huge pages only on request: each one that a guest touches costs the host, and the next capture, 2 MiB.
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 pci=off audit=0 transparent_hugepage=madvise cryptomgr.notests no_timer_check";
+
+pub struct Guest {
+    /// An uncompressed ELF kernel.
+    pub kernel: PathBuf,
+    pub initramfs: PathBuf,
+}
+
+pub enum Origin<'a> {
+    Boot(&'a Guest),
+    /// A file that [`Vm::save`] gave.
+    State(&'a Path),
+}
+
+pub struct Spec<'a> {
+    pub origin: Origin<'a>,
+    pub vcpus: u32,
+    pub memory_mib: u32,
+    pub image: &'a Path,
+    pub disk: &'a Path,
+    /// Mapped privately, so it never changes.
+    pub memory: &'a Path,
+    /// Where [`Vm::save`] writes pages, each at its offset in memory.
+    pub changes: &'a Path,
+}
+
+#[async_trait]
+pub trait Vmm: Send + Sync {
+    fn name(&self) -> &'static str;
+    fn program(&self) -> &Path;
+    fn is_emulated(&self) -> bool;
+    /// Saved state loads only where this is the same.
+    fn state_format(&self) -> &str;
+
+    /// Boots `kernel` with no devices, so that it panics for want of a root and the VMM exits.
+    fn probe_command(&self, kernel: &Path, directory: &Path) -> Result<Command>;
+    fn command(&self, spec: &Spec<'_>) -> Command;
+    fn reads_state_from_stdin(&self) -> bool;
+    /// Takes a VMM that [`Self::command`] started to a running guest.
+    async fn start(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()>;
+    async fn pause(&self, vm: &Vm) -> Result<()>;
+    async fn resume(&self, vm: &Vm) -> Result<()>;
+    /// Writes a paused VM's state, and at least the pages that changed since it was last saved or loaded.
+    async fn save(&self, vm: &Vm) -> Result<()>;
+}
+
+/// The first value of `key` in `/proc/cpuinfo`.
+fn cpu_info(key: &str) -> String {
+    let text = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
+    pairs.find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned()).unwrap_or_default()
+}
+
+/// The CPU that `vmm` shows its guests. Captured memory runs only on the same one.
+pub fn guest_cpu(vmm: &dyn Vmm) -> String {
+    if vmm.is_emulated() {
+        return "an emulated CPU".into();
+    }
+    format!("{} family {} model {}", cpu_info("vendor_id"), cpu_info("cpu family"), cpu_info("model"))
+}

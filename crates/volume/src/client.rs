@@ -27,7 +27,8 @@ impl Volumes {
     pub async fn start(directory: &Path, command: &mut Command) -> io::Result<Self> {
         std::fs::create_dir_all(directory)?;
         let (socket, log) = (socket_in(directory), directory.join("log"));
-        let process = Process::spawn(command, std::fs::File::create(&log)?)?;
+        aenv_process::log_to(command, &log)?;
+        let process = Process::spawn(command)?;
         match process.connect(&socket).await {
             Ok(_) => Ok(Self { socket, process }),
             Err(_) => Err(io::Error::other(format!("the volume server did not start: {}", last_words(&log)))),

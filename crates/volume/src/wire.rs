@@ -33,6 +33,12 @@ pub enum DiskExport {
     Fuse,
 }
 
+impl std::fmt::Display for DiskExport {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(if *self == Self::Ublk { "ublk" } else { "fuse" })
+    }
+}
+
 /// One VM's three volumes.
 #[derive(Serialize, Deserialize)]
 pub struct Attach {

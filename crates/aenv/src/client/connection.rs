@@ -1,0 +1,79 @@
+//! Requests to the server, with its refusals as errors.
+
+use anyhow::{Context, Result, bail};
+use reqwest::{Client, Method, RequestBuilder, Response, Url};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::Credentials;
+
+#[derive(Clone)]
+pub(super) struct Connection {
+    client: Client,
+    base: Url,
+    key: String,
+}
+
+impl Connection {
+    pub(super) fn new(credentials: Credentials) -> Result<Self> {
+        let base = Url::parse(&credentials.url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let base = base.with_context(|| {
+            format!("{:?} is not a server's address: write http://HOST:PORT", credentials.url)
+        })?;
+        // A redirect would take the key along.
+        let client = aenv_image::http_client(&base).redirect(reqwest::redirect::Policy::none()).build()?;
+        Ok(Self { client, base, key: credentials.api_key })
+    }
+
+    /// Each part of `path` is escaped, so a name stays one segment whatever it holds.
+    pub(super) fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let mut url = self.base.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(path);
+        }
+        self.client.request(method, url).header("x-api-key", &self.key)
+    }
+
+    pub(super) async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let response = match request.send().await {
+            Err(error) if error.is_connect() => {
+                return Err(error.without_url())
+                    .context(format!("cannot reach {}: start `aenv serve`, or set AENV_URL", self.base));
+            }
+            outcome => outcome?,
+        };
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        match response.json::<Value>().await.unwrap_or_default()["message"].as_str() {
+            Some(message) => bail!("{message}"),
+            None => bail!("{} answered {status}: check that it is an aenv server", self.base),
+        }
+    }
+
+    pub(super) async fn get(&self, path: &[&str]) -> Result<Value> {
+        Ok(self.send(self.request(Method::GET, path)).await?.json().await?)
+    }
+
+    /// Every page of a list.
+    pub(super) async fn get_all(&self, path: &[&str]) -> Result<Value> {
+        let (mut items, mut token) = (Vec::new(), Some(String::new()));
+        while let Some(next) = token {
+            let page = self.send(self.request(Method::GET, path).query(&[("nextToken", next)])).await?;
+            token = page.headers().get("x-next-token").and_then(|token| token.to_str().ok()).map(Into::into);
+            items.extend(page.json::<Vec<Value>>().await?);
+        }
+        Ok(items.into())
+    }
+
+    /// No reply is `null`.
+    pub(super) async fn post(&self, path: &[&str], body: &impl Serialize) -> Result<Value> {
+        let reply = self.send(self.request(Method::POST, path).json(body)).await?.bytes().await?;
+        Ok(if reply.is_empty() { Value::Null } else { serde_json::from_slice(&reply)? })
+    }
+
+    pub(super) async fn delete(&self, path: &[&str]) -> Result<()> {
+        self.send(self.request(Method::DELETE, path)).await.map(drop)
+    }
+}

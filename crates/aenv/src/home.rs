@@ -1,0 +1,115 @@
+//! The layout of a server's directory.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::Write;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+pub(crate) struct Home(PathBuf);
+
+impl Home {
+    pub(crate) fn new(path: &Path) -> Result<Self> {
+        Ok(Self(std::path::absolute(path).context("--home is empty")?))
+    }
+
+    pub(crate) fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn assets(&self) -> PathBuf {
+        let chosen = variable("AENV_ASSETS").and_then(|path| std::path::absolute(path).ok());
+        chosen.unwrap_or_else(|| self.0.join("assets"))
+    }
+
+    pub(crate) fn config_file(&self) -> PathBuf {
+        self.0.join("config.toml")
+    }
+
+    pub(crate) fn catalog_file(&self) -> PathBuf {
+        self.0.join("catalog/catalog.db")
+    }
+
+    pub(crate) fn key_file(&self) -> PathBuf {
+        self.0.join("secrets/api-key")
+    }
+
+    /// Where the server last listened, for commands on the same host.
+    pub(crate) fn url_file(&self) -> PathBuf {
+        self.run("url")
+    }
+
+    /// What matters only while processes run.
+    pub(crate) fn run(&self, name: &str) -> PathBuf {
+        self.0.join("run").join(name)
+    }
+
+    /// Makes the directories, and keeps other servers out until the returned file is closed.
+    pub(crate) fn claim(&self) -> Result<File> {
+        let cannot = || format!("cannot write to {}: choose another --home", self.0.display());
+        fs::create_dir_all(&self.0).with_context(cannot)?;
+        for name in ["catalog", "run", "secrets"] {
+            private_directory(&self.0.join(name)).with_context(cannot)?;
+        }
+        let lock = File::create(self.run("lock")).with_context(cannot)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("another server uses {}: stop it, or choose another --home", self.0.display())
+            }
+            outcome => Ok(outcome.map(|()| lock)?),
+        }
+    }
+
+    /// `$AENV_API_KEY`, or the home's own, which the first start generates.
+    pub(crate) fn api_key(&self) -> Result<String> {
+        let file = self.key_file();
+        let key = match variable("AENV_API_KEY") {
+            Some(key) => key,
+            None if file.exists() => read_text(&file)?.trim().to_owned(),
+            None => {
+                // Older E2B clients insist on this form.
+                let key = format!("e2b_{}", aenv_store::random_hex(20));
+                write_private(&file, &format!("{key}\n"))?;
+                key
+            }
+        };
+        let fits = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(
+            fits,
+            "the API key must be ASCII without spaces: mend $AENV_API_KEY, or delete {}",
+            file.display()
+        );
+        Ok(key)
+    }
+}
+
+/// An environment variable, unless it is unset or blank.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// A file that a person may have edited.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let text = String::from_utf8(bytes)
+        .with_context(|| format!("{} is not UTF-8: save it as that", path.display()))?;
+    Ok(text.trim_start_matches('\u{FEFF}').to_owned())
+}
+
+pub(crate) fn private_directory(path: &Path) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Replaces `path` in one step with a file that only its owner reads.
+pub(crate) fn write_private(path: &Path, text: &str) -> Result<()> {
+    let write = || {
+        let directory = path.parent().unwrap_or(path);
+        private_directory(directory)?;
+        let mut file = tempfile::NamedTempFile::new_in(directory)?;
+        file.write_all(text.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(path).map(drop).map_err(std::io::Error::from)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,51 @@
+//! The layout of the directory that `aenv setup` fills.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+use crate::home::Home;
+
+pub(crate) struct Assets(PathBuf);
+
+/// Names within [`Assets::kernel_directory`].
+pub(super) const VMLINUX: &str = "vmlinux";
+/// The modules that the agent loads, uncompressed, in the order of their names.
+pub(super) const BOOT_MODULES: &str = "boot";
+
+impl Assets {
+    pub(crate) fn of(home: &Home) -> Self {
+        Self(home.assets())
+    }
+
+    pub(super) fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub(super) fn kernel_directory(&self) -> PathBuf {
+        self.0.join("kernel")
+    }
+
+    pub(crate) fn kernel(&self) -> Result<PathBuf> {
+        let path = self.kernel_directory().join(VMLINUX);
+        ensure!(path.exists(), "there is no guest kernel in {}: run `aenv setup`", self.0.display());
+        Ok(path)
+    }
+
+    pub(crate) fn boot_modules(&self) -> Result<Vec<Vec<u8>>> {
+        let entries = std::fs::read_dir(self.kernel_directory().join(BOOT_MODULES))?;
+        let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+        paths.sort();
+        paths.iter().map(|path| Ok(std::fs::read(path)?)).collect()
+    }
+
+    pub(super) fn own_firecracker(&self) -> PathBuf {
+        self.0.join("firecracker")
+    }
+
+    /// The one on `PATH`, else the one that `aenv setup` downloaded.
+    pub(super) fn firecracker(&self) -> Option<PathBuf> {
+        aenv_process::find_program("firecracker")
+            .or_else(|| Some(self.own_firecracker()).filter(|path| path.exists()))
+    }
+}

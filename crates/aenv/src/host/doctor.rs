@@ -1,0 +1,111 @@
+//! `aenv doctor`: what the host has, what is missing, and how to mend it.
+
+use std::fs::File;
+use std::process::ExitCode;
+
+use aenv_process::find_program;
+use anyhow::{Context, Result, anyhow};
+use serde::Serialize;
+
+use super::{Assets, QEMU, choose_vmm};
+use crate::client::print_list;
+use crate::config::{Config, ServeFlags, VmmChoice};
+use crate::home::Home;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// The server runs without it, but less well.
+    Warning,
+    Missing,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    status: Status,
+    detail: String,
+}
+
+fn check(name: &'static str, otherwise: Status, found: Result<String>, remedy: &str) -> Check {
+    match found {
+        Ok(detail) => Check { name, status: Status::Ok, detail },
+        Err(error) if remedy.is_empty() => Check { name, status: otherwise, detail: format!("{error:#}") },
+        Err(error) => Check { name, status: otherwise, detail: format!("{error:#}; {remedy}") },
+    }
+}
+
+/// Fails if the server could not run.
+pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
+    use Status::{Missing, Warning};
+    let assets = Assets::of(home);
+    let shown =
+        |path: Option<std::path::PathBuf>| path.map(|path| path.display().to_string()).context("not found");
+    let device = |path: &'static str| {
+        File::options().read(true).write(true).open(path).map(|_| path.to_owned()).context(path)
+    };
+    let root = rustix::process::geteuid().is_root().then(|| "yes".into()).context("no");
+    let config =
+        Config::load(home, ServeFlags::default()).map(|config| format!("listens on {}", config.listen));
+    let namespace = aenv_net::Namespace::create()
+        .map(|_| "a namespace with a tap was made".into())
+        .context("cannot make a namespace with a tap");
+    let ublk = aenv_volume::check_ublk().map(|()| "disks are block devices".into()).map_err(Into::into);
+
+    let chosen = choose_vmm(&assets, VmmChoice::Auto).await;
+    let kvm = match &chosen {
+        Ok(chosen) if chosen.vmm.is_emulated() => Err(anyhow!(chosen.shortfall.clone().unwrap_or_default())),
+        Ok(_) => Ok("boots the guest kernel".into()),
+        Err(_) => Err(anyhow!("not proven")),
+    };
+    let checks = [
+        check("root", Missing, root, "run the server with sudo"),
+        check("config", Missing, config, ""),
+        check(
+            "network",
+            Missing,
+            namespace,
+            "run as root with `modprobe tun`; a container needs SYS_ADMIN, NET_ADMIN and /dev/net/tun",
+        ),
+        check(
+            "fuse",
+            Missing,
+            device("/dev/fuse"),
+            "run `modprobe fuse`, or pass the device to the container",
+        ),
+        check(
+            "mkfs.ext4",
+            Missing,
+            shown(find_program("mkfs.ext4")),
+            "run `aenv setup`, or install e2fsprogs",
+        ),
+        check("kernel", Missing, assets.kernel().map(|path| path.display().to_string()), ""),
+        check("vmm", Missing, chosen.map(|chosen| chosen.vmm.state_format().into()), ""),
+        check(
+            "kvm",
+            Warning,
+            kvm,
+            "guests are emulated until the host is bare metal or has nested virtualization",
+        ),
+        check(
+            "firecracker",
+            Warning,
+            shown(assets.firecracker()),
+            "run `aenv setup`, or put `firecracker` on PATH",
+        ),
+        check(
+            "qemu",
+            Warning,
+            shown(find_program(QEMU)),
+            "install qemu-system-x86 if KVM or Firecracker is missing",
+        ),
+        check("ublk", Warning, ublk, "disks use FUSE, which is slower, until `modprobe ublk_drv` works"),
+    ];
+    print_list(
+        &serde_json::to_value(&checks)?,
+        as_table,
+        &[("CHECK", "name"), ("STATUS", "status"), ("DETAIL", "detail")],
+    )?;
+    Ok(if checks.iter().any(|check| check.status == Missing) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}

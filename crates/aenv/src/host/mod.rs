@@ -1,0 +1,44 @@
+//! What the server needs of its host: fetching it, checking it and choosing among it.
+
+pub(crate) mod apt;
+mod assets;
+mod choice;
+mod doctor;
+mod firecracker;
+mod kernel;
+
+use anyhow::{Context, Result};
+
+pub(crate) use self::assets::Assets;
+pub(crate) use self::choice::choose_vmm;
+pub(crate) use self::doctor::doctor;
+use crate::cli::SetupFlags;
+use crate::config::VmmChoice;
+use crate::home::Home;
+
+const QEMU: &str = "qemu-system-x86_64";
+
+/// `aenv setup`. It fetches only what is missing.
+pub(crate) async fn setup(home: &Home, flags: SetupFlags) -> Result<()> {
+    let assets = Assets::of(home);
+    std::fs::create_dir_all(assets.root()).with_context(|| {
+        format!("cannot make {}: run as root, or choose another --home", assets.root().display())
+    })?;
+    apt::require(&[("mkfs.ext4", "e2fsprogs"), ("depmod", "kmod"), ("xz", "xz-utils")])?;
+    match flags.kernel {
+        Some(image) => kernel::install(&assets, &image, flags.modules.as_deref())?,
+        None if assets.kernel().is_err() => kernel::install_packaged(&assets)?,
+        None => {}
+    }
+    if assets.firecracker().is_none()
+        && let Err(error) = firecracker::download(&assets).await
+    {
+        eprintln!("Firecracker is not installed: {error:#}");
+    }
+    if choose_vmm(&assets, VmmChoice::Auto).await.is_err() {
+        apt::require(&[(QEMU, "qemu-system-x86")])?;
+    }
+    let vmm = choose_vmm(&assets, VmmChoice::Auto).await?.announce();
+    eprintln!("Ready: `aenv serve` will use {}, with the kernel in {}.", vmm.name(), assets.root().display());
+    Ok(())
+}

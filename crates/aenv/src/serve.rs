@@ -1,0 +1,165 @@
+//! `aenv serve`: puts the parts together, and takes them apart again.
+
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+
+use aenv_api::Api;
+use aenv_api::native::Info;
+use aenv_catalog::Catalog;
+use aenv_image::Converter;
+use aenv_sandbox::{Node, NodeConfig, Sandboxes};
+use aenv_store::{Shape, Store};
+use aenv_template::Templates;
+use aenv_vmm::{Guest, Vmm};
+use anyhow::{Context, Result, bail, ensure};
+use axum::serve::ListenerExt;
+use rustix::process::{Resource, Rlimit};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::config::{Config, ExportChoice, ServeFlags, name_of};
+use crate::home::{Home, private_directory, write_private};
+use crate::host::{Assets, choose_vmm};
+
+const AGENT: &[u8] = include_bytes!(env!("AENV_GUEST"));
+
+pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
+    let config = Config::load(&home, flags)?;
+    ensure!(rustix::process::geteuid().is_root(), "the server makes namespaces and mounts: run it as root");
+    // Read now: once an upgrade has replaced the file, this names a deleted one.
+    let program = std::env::current_exe()?;
+    let _claim = home.claim()?;
+    let key = home.api_key()?;
+    let listener = TcpListener::bind(&config.listen).await;
+    let listener = listener
+        .with_context(|| format!("cannot listen on {}: choose another --listen HOST:PORT", config.listen))?;
+    let address = listener.local_addr()?;
+    // From here on a signal waits until there is an orderly way to stop.
+    let (mut terminate, mut interrupt, mut hangup) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
+    raise_file_limit()?;
+
+    private_directory(&config.store)
+        .with_context(|| format!("cannot make the store {}", config.store.display()))?;
+    let store = Store::open(&config.store)?;
+    let catalog = Catalog::open(&home.catalog_file()).await?;
+    let vmm = choose_vmm(&Assets::of(&home), config.vmm).await?.announce();
+    let node = Arc::new(open_node(&home, &config, &store, vmm.clone(), &program).await?);
+    let sandboxes = Sandboxes::open(node.clone(), catalog.clone()).await?;
+
+    let ending = async {
+        node.prepare(Shape::default()).await?;
+        let disk_export = node.volumes().export().await?.to_string();
+        let host =
+            if address.ip().is_unspecified() { ([127, 0, 0, 1], address.port()).into() } else { address };
+        write_private(&home.url_file(), &format!("http://{host}\n"))?;
+        tracing::info!("serving http://{address} with {} and {disk_export} disks", vmm.state_format());
+        let converter = Converter::new(store.clone(), &home.run("scratch"));
+        let routes = aenv_api::router(Api {
+            sandboxes: sandboxes.clone(),
+            templates: Templates::new(catalog.clone(), store.clone(), converter, config.plain_http_hosts),
+            key,
+            domain: format!("localhost:{}", address.port()),
+            info: Info {
+                version: env!("CARGO_PKG_VERSION").into(),
+                vmm: vmm.name().into(),
+                emulated: vmm.is_emulated(),
+                disk_export,
+            },
+        });
+        tokio::spawn(
+            axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), routes).into_future(),
+        );
+        tokio::select! {
+            _ = terminate.recv() => Ok(Ending::Stop),
+            _ = interrupt.recv() => Ok(Ending::Stop),
+            _ = hangup.recv() => Ok(Ending::Reload),
+            () = node.volumes().exited() => anyhow::Ok(Ending::VolumesLost),
+        }
+    };
+    match ending.await {
+        Ok(Ending::Reload) => {
+            tracing::info!("reloading; sandboxes keep running");
+            sandboxes.leave().await;
+            Err(reexecute(&program))
+        }
+        Ok(Ending::VolumesLost) => {
+            tracing::error!("the volume server died, and running sandboxes with it; starting afresh");
+            Err(reexecute(&program))
+        }
+        Ok(Ending::Stop) => stop(&sandboxes, &node, &store, &catalog).await,
+        Err(error) => {
+            let _ = stop(&sandboxes, &node, &store, &catalog).await;
+            bail!(error)
+        }
+    }
+}
+
+enum Ending {
+    Stop,
+    Reload,
+    VolumesLost,
+}
+
+async fn open_node(
+    home: &Home,
+    config: &Config,
+    store: &Store,
+    vmm: Arc<dyn Vmm>,
+    program: &Path,
+) -> Result<Node> {
+    let assets = Assets::of(home);
+    let (initramfs, scratch) = (home.run("initramfs"), home.run("scratch"));
+    std::fs::write(&initramfs, aenv_vmm::initramfs(AGENT, &assets.boot_modules()?))?;
+    let _ = std::fs::remove_dir_all(&scratch);
+    std::fs::create_dir(&scratch)?;
+
+    let mut volume_server = Command::new(program);
+    volume_server
+        .arg("volume-server")
+        .arg("--home")
+        .arg(home.root())
+        .arg(store.root())
+        .arg(name_of(&config.disk_export));
+    Node::open(NodeConfig {
+        store: store.clone(),
+        vmm,
+        guest: Guest { kernel: assets.kernel()?, initramfs },
+        vms: home.run("vms"),
+        scratch,
+        volume_server: (home.run("volumes"), volume_server),
+    })
+    .await
+}
+
+async fn stop(sandboxes: &Sandboxes, node: &Node, store: &Store, catalog: &Catalog) -> Result<()> {
+    tracing::info!("pausing every sandbox");
+    let parked = sandboxes.shut_down().await;
+    store.sync()?;
+    catalog.close().await;
+    // A sandbox that could not be paused still needs its volumes.
+    parked?;
+    Ok(node.volumes().shut_down().await?)
+}
+
+fn reexecute(program: &Path) -> anyhow::Error {
+    let error = Command::new(program).args(std::env::args_os().skip(1)).exec();
+    anyhow::Error::new(error).context(format!("cannot run {} again", program.display()))
+}
+
+/// Every VM takes several descriptors here, and one for each of its layers in the volume server.
+fn raise_file_limit() -> Result<()> {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
+}
+
+pub(crate) fn volume_server(home: &Home, store: &Path, export: ExportChoice) -> Result<()> {
+    let config = aenv_volume::ServerConfig {
+        directory: home.run("volumes"),
+        store: Store::open(store)?,
+        export: export.required(),
+    };
+    Ok(aenv_volume::serve(config)?)
+}

@@ -1,0 +1,74 @@
+//! Every failure as the JSON that E2B's clients need: an empty body crashes them.
+
+use aenv_sandbox::Refusal;
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde::{Serialize, Serializer};
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Error {
+    #[serde(rename = "code", serialize_with = "as_number")]
+    status: StatusCode,
+    message: String,
+}
+
+fn as_number<S: Serializer>(status: &StatusCode, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+    serializer.serialize_u16(status.as_u16())
+}
+
+impl Error {
+    pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
+        let message = message.to_string();
+        if status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!("{message}");
+        }
+        Self { status, message }
+    }
+
+    pub(crate) fn invalid(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        // Left to themselves the SDKs also retry a 502, even of a create.
+        let retry = if self.status == StatusCode::SERVICE_UNAVAILABLE { "true" } else { "false" };
+        (self.status, [("should-retry", retry)], Json(self)).into_response()
+    }
+}
+
+impl From<aenv_sandbox::Error> for Error {
+    fn from(error: aenv_sandbox::Error) -> Self {
+        use aenv_sandbox::Error::*;
+        let status = match error {
+            NotFound(_) | Refused(_, Refusal::Paused) => StatusCode::NOT_FOUND,
+            Refused(_, Refusal::AlreadyPaused) => StatusCode::CONFLICT,
+            Invalid(_) => StatusCode::BAD_REQUEST,
+            Closing => StatusCode::SERVICE_UNAVAILABLE,
+            Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::new(status, error)
+    }
+}
+
+impl From<aenv_template::Error> for Error {
+    fn from(error: aenv_template::Error) -> Self {
+        use aenv_image::Error as Image;
+        use aenv_template::Error as Template;
+        let status = match error {
+            Template::NotFound(_) | Template::Image(Image::NotFound(_)) => StatusCode::NOT_FOUND,
+            Template::InvalidName(_) | Template::Image(Image::Invalid(_) | Image::OverLimit(_)) => {
+                StatusCode::BAD_REQUEST
+            }
+            Template::Image(Image::Registry(_)) => StatusCode::BAD_GATEWAY,
+            Template::Image(Image::Io(_)) | Template::Catalog(_) | Template::Io(_) => {
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
+        };
+        Self::new(status, error)
+    }
+}

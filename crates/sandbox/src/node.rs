@@ -1,0 +1,233 @@
+//! The two verbs: `restore` turns a snapshot into a machine, and `capture` a machine into a snapshot.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+
+use aenv_protocol::control::{Identity, Mount, Partition};
+use aenv_store::{Id, Memory, Platform, Shelf, Snapshot, Store};
+use aenv_vmm::{Guest, Origin, Spec, Vm, Vmm};
+use aenv_volume::{Attach, Layers, Volumes};
+use anyhow::{Context, anyhow};
+use tokio::sync::Semaphore;
+
+use crate::blank::Blanks;
+use crate::{Agent, Error, Result, blocking};
+
+pub struct NodeConfig {
+    pub store: Store,
+    pub vmm: Arc<dyn Vmm>,
+    pub guest: Guest,
+    /// Gets a directory for each VM.
+    pub vms: PathBuf,
+    pub scratch: PathBuf,
+    /// Where the volume server runs, and how to start one there.
+    pub volume_server: (PathBuf, Command),
+}
+
+/// This host's means of running VMs.
+pub struct Node {
+    pub(crate) store: Store,
+    pub(crate) guest: Guest,
+    pub(crate) platform: Platform,
+    pub(crate) scratch: PathBuf,
+    pub(crate) blanks: Blanks,
+    volumes: Volumes,
+    vmm: Arc<dyn Vmm>,
+    vms: PathBuf,
+    /// Starting more at once than the CPUs can serve only makes every start slow.
+    starts: Semaphore,
+}
+
+/// A running VM with its volumes.
+pub(crate) struct Machine {
+    id: Id,
+    vm: Vm,
+    pub(crate) agent: Agent,
+    /// Gives every capture its shape and image.
+    origin: Snapshot,
+    identity: Identity,
+}
+
+impl Machine {
+    fn new(id: &Id, vm: Vm, origin: Snapshot, identity: Identity) -> Self {
+        Self { id: id.clone(), agent: Agent::new(vm.namespace().clone()), vm, origin, identity }
+    }
+
+    /// Lets a machine that stands still run on.
+    pub(crate) async fn proceed(&self) -> anyhow::Result<()> {
+        self.vm.resume().await?;
+        self.wake().await
+    }
+
+    pub(crate) async fn wake(&self) -> anyhow::Result<()> {
+        self.while_alive(self.agent.wake(&self.identity)).await
+    }
+
+    pub(crate) async fn exited(&self) {
+        self.vm.exited().await;
+    }
+
+    async fn mount(&self) -> anyhow::Result<()> {
+        let image = &self.origin.image;
+        let places = image.placements().into_iter().zip(&image.layers);
+        let layers =
+            places.map(|(place, layer)| Partition { offset: place.offset, size: layer.size }).collect();
+        self.while_alive(self.agent.mount(&Mount { layers })).await
+    }
+
+    async fn while_alive(&self, work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+        let outcome = tokio::select! {
+            outcome = work => outcome,
+            () = self.exited() => Err(anyhow!("the VM exited")),
+        };
+        outcome.map_err(|error| anyhow!("{error:#}. {}", self.vm.last_words()))
+    }
+}
+
+impl Node {
+    /// Adopts the volume server, or starts one.
+    pub async fn open(config: NodeConfig) -> anyhow::Result<Self> {
+        let NodeConfig { store, vmm, guest, vms, scratch, volume_server: (directory, mut command) } = config;
+        std::fs::create_dir_all(&vms)?;
+        let volumes = match Volumes::adopt(&directory).await? {
+            Some(volumes) => volumes,
+            None => {
+                // They have lost their disks and memory, and would keep the dead server's devices busy.
+                for entry in std::fs::read_dir(&vms)? {
+                    Vm::remove(&entry?.path()).await?;
+                }
+                Volumes::start(&directory, &mut command).await?
+            }
+        };
+        let platform = Platform { vmm: vmm.state_format().into(), cpu: aenv_vmm::guest_cpu(&*vmm) };
+        let starts = Semaphore::new(2 * std::thread::available_parallelism()?.get());
+        Ok(Self { store, guest, platform, scratch, blanks: Blanks::default(), volumes, vmm, vms, starts })
+    }
+
+    pub fn volumes(&self) -> &Volumes {
+        &self.volumes
+    }
+
+    pub(crate) fn manifest(&self, id: &Id) -> anyhow::Result<Snapshot> {
+        Ok(self.store.document(Shelf::Manifests, id)?)
+    }
+
+    /// A snapshot with no memory starts from a blank. A failure leaves nothing behind.
+    pub(crate) async fn restore(
+        &self,
+        id: &Id,
+        mut snapshot: Snapshot,
+        identity: Identity,
+    ) -> Result<Machine> {
+        let from_blank = snapshot.memory.is_none();
+        let memory = match snapshot.memory.take() {
+            Some(memory) => memory,
+            None => self.blank_memory(snapshot.shape).await?,
+        };
+        if memory.platform != self.platform {
+            return Err(Error::Invalid(format!(
+                "its memory was captured by {}, and this server runs {}: use a server like the first, or resume \
+                 a paused sandbox from its disk alone with memory=false (`aenv resume --no-memory`)",
+                memory.platform, self.platform
+            )));
+        }
+        if snapshot.disk.is_empty() {
+            snapshot.disk.push(self.blank_disk(snapshot.shape).await?);
+        }
+        let state = self.store.path(Shelf::States, &memory.state);
+        snapshot.memory = Some(memory);
+
+        let _turn = self.starts.acquire().await;
+        let machine = self.launch(id, snapshot, Origin::State(&state), identity).await?;
+        let ready = async {
+            machine.wake().await?;
+            if from_blank { machine.mount().await } else { Ok(()) }
+        };
+        if let Err(error) = ready.await {
+            self.stop(machine).await;
+            return Err(error.into());
+        }
+        Ok(machine)
+    }
+
+    /// Stores what changed since the machine's last capture, and leaves it standing still, even on failure.
+    pub(crate) async fn capture(&self, machine: &Machine) -> anyhow::Result<Snapshot> {
+        machine.vm.pause().await?;
+        let state_file = machine.vm.save().await?;
+        let Layers { disk, memory: layers } = self.volumes.seal(&machine.id).await?;
+        let (store, state) = (self.store.clone(), Id::random());
+        let state =
+            blocking(move || store.put_file(Shelf::States, &state, &state_file).map(|()| state)).await?;
+        let memory = Memory { layers, state, platform: self.platform.clone() };
+        Ok(Snapshot { disk, memory: Some(memory), ..machine.origin.clone() })
+    }
+
+    pub(crate) async fn stop(&self, machine: Machine) {
+        machine.agent.disconnect();
+        machine.vm.kill().await;
+        self.release(&machine.id).await;
+    }
+
+    pub(crate) async fn launch(
+        &self,
+        id: &Id,
+        snapshot: Snapshot,
+        origin: Origin<'_>,
+        identity: Identity,
+    ) -> anyhow::Result<Machine> {
+        let shape = snapshot.shape;
+        let memory = snapshot.memory.as_ref().map(|memory| memory.layers.clone()).unwrap_or_default();
+        let volumes = Attach {
+            image: snapshot.image.placements(),
+            layers: Layers { disk: snapshot.disk.clone(), memory },
+            disk_size: shape.disk_bytes(),
+            memory_size: shape.memory_bytes(),
+        };
+        let files = self.volumes.attach(id, volumes).await?;
+        let (image, disk, memory, changes) = (&files.image, &files.disk, &files.memory, &files.changes);
+        let spec =
+            Spec { origin, vcpus: shape.vcpus, memory_mib: shape.memory_mib, image, disk, memory, changes };
+        match Vm::start(self.vmm.clone(), &self.directory(id), &spec).await {
+            Ok(vm) => Ok(Machine::new(id, vm, snapshot, identity)),
+            Err(error) => {
+                self.release(id).await;
+                Err(error)
+            }
+        }
+    }
+
+    /// The machine that an earlier server left running as `id`, if it still runs.
+    pub(crate) async fn adopt(
+        &self,
+        id: &Id,
+        origin: Snapshot,
+        identity: Identity,
+    ) -> anyhow::Result<Option<Machine>> {
+        let vm = Vm::adopt(self.vmm.clone(), &self.directory(id)).await?;
+        Ok(vm.map(|vm| Machine::new(id, vm, origin, identity)))
+    }
+
+    /// Ends what an earlier server left of every machine that is not `wanted`.
+    pub(crate) async fn sweep(&self, wanted: impl Fn(&Id) -> bool) -> anyhow::Result<()> {
+        let mut ids = self.volumes.owners().await?;
+        for entry in std::fs::read_dir(&self.vms).context("list VMs")? {
+            ids.extend(Id::try_from(entry?.file_name().display().to_string()).ok());
+        }
+        for id in ids.iter().filter(|id| !wanted(id)) {
+            self.release(id).await;
+        }
+        Ok(())
+    }
+
+    async fn release(&self, id: &Id) {
+        let removed = Vm::remove(&self.directory(id)).await;
+        if let Err(error) = removed.and(self.volumes.detach(id).await.map_err(Into::into)) {
+            tracing::error!("cannot clean up after {id}: {error:#}");
+        }
+    }
+
+    fn directory(&self, id: &Id) -> PathBuf {
+        self.vms.join(id.as_str())
+    }
+}

@@ -1,0 +1,147 @@
+//! Firecracker, through its HTTP API.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use aenv_protocol::link::GUEST;
+use anyhow::{Result, ensure};
+use async_trait::async_trait;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{Method, Request};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+
+use crate::{Guest, KERNEL_ARGUMENTS, Origin, Spec, Vm, Vmm, file};
+
+pub struct Firecracker {
+    program: PathBuf,
+    state_format: String,
+}
+
+impl Firecracker {
+    pub fn new(program: PathBuf) -> Result<Self> {
+        let printed = aenv_process::run(Command::new(&program).arg("--snapshot-version"))?;
+        let version = String::from_utf8_lossy(&printed).lines().next().unwrap_or_default().to_owned();
+        Ok(Self { program, state_format: format!("firecracker (snapshot format {version})") })
+    }
+}
+
+/// Firecracker exits when the guest resets through the keyboard controller, which is good for nothing else.
+fn kernel_arguments() -> String {
+    format!("{KERNEL_ARGUMENTS} reboot=k i8042.nokbd i8042.noaux")
+}
+
+#[async_trait]
+impl Vmm for Firecracker {
+    fn name(&self) -> &'static str {
+        "firecracker"
+    }
+
+    fn program(&self) -> &Path {
+        &self.program
+    }
+
+    fn is_emulated(&self) -> bool {
+        false
+    }
+
+    fn state_format(&self) -> &str {
+        &self.state_format
+    }
+
+    fn probe_command(&self, kernel: &Path, directory: &Path) -> Result<Command> {
+        let config = json!({
+            "boot-source": {"kernel_image_path": kernel, "boot_args": kernel_arguments()},
+            "machine-config": {"vcpu_count": 1, "mem_size_mib": 256},
+            "drives": [],
+        });
+        let path = directory.join("config.json");
+        std::fs::write(&path, config.to_string())?;
+        let mut command = Command::new(&self.program);
+        command.args(["--no-api", "--config-file"]).arg(path);
+        Ok(command)
+    }
+
+    fn command(&self, _: &Spec<'_>) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(["--api-sock", file::CONTROL, "--level", "Warning"]);
+        command
+    }
+
+    fn reads_state_from_stdin(&self) -> bool {
+        false
+    }
+
+    async fn start(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()> {
+        if let Origin::Boot(guest) = spec.origin {
+            return boot(vm, guest, spec).await;
+        }
+        let load = json!({
+            "snapshot_path": file::STATE_TO_LOAD,
+            "mem_backend": {"backend_type": "File", "backend_path": file::MEMORY},
+            "track_dirty_pages": true,
+            "resume_vm": true,
+        });
+        call(vm, Method::PUT, "/snapshot/load", load).await
+    }
+
+    async fn pause(&self, vm: &Vm) -> Result<()> {
+        call(vm, Method::PATCH, "/vm", json!({"state": "Paused"})).await
+    }
+
+    async fn resume(&self, vm: &Vm) -> Result<()> {
+        call(vm, Method::PATCH, "/vm", json!({"state": "Resumed"})).await
+    }
+
+    async fn save(&self, vm: &Vm) -> Result<()> {
+        let diff = json!({"snapshot_type": "Diff", "snapshot_path": file::STATE_SAVED, "mem_file_path": file::CHANGES});
+        call(vm, Method::PUT, "/snapshot/create", diff).await
+    }
+}
+
+async fn boot(vm: &Vm, guest: &Guest, spec: &Spec<'_>) -> Result<()> {
+    let drive = |name: &str| {
+        let read_only = name == file::IMAGE;
+        let cache = if read_only { "Unsafe" } else { "Writeback" };
+        json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only, "cache_type": cache})
+    };
+    let settings = [
+        // Without dirty tracking a diff holds every resident page, and is wrong under swap.
+        (
+            "/machine-config",
+            json!({"vcpu_count": spec.vcpus, "mem_size_mib": spec.memory_mib, "track_dirty_pages": true}),
+        ),
+        (
+            "/boot-source",
+            json!({"kernel_image_path": guest.kernel, "initrd_path": guest.initramfs, "boot_args": kernel_arguments()}),
+        ),
+        ("/drives/image", drive(file::IMAGE)),
+        ("/drives/disk", drive(file::DISK)),
+        (
+            "/network-interfaces/eth0",
+            json!({"iface_id": "eth0", "host_dev_name": aenv_net::TAP, "guest_mac": GUEST.mac_text()}),
+        ),
+        // Reporting only: free page hinting has a documented race.
+        ("/balloon", json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true})),
+        ("/actions", json!({"action_type": "InstanceStart"})),
+    ];
+    for (path, body) in settings {
+        call(vm, Method::PUT, path, body).await?;
+    }
+    Ok(())
+}
+
+async fn call(vm: &Vm, method: Method, path: &str, body: Value) -> Result<()> {
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(vm.control().await?)).await?;
+    tokio::spawn(connection);
+    let request =
+        Request::builder().method(method).uri(path).body(Full::new(Bytes::from(body.to_string())))?;
+    let response = sender.send_request(request).await?;
+    let status = response.status();
+    let reply =
+        Limited::new(response.into_body(), 64 << 10).collect().await.map_err(anyhow::Error::from_boxed)?;
+    ensure!(status.is_success(), "{path}: {}", String::from_utf8_lossy(&reply.to_bytes()));
+    Ok(())
+}
