@@ -1,0 +1,51 @@
+# shellcheck shell=bash
+# What the demo, the tests and the lab all need. Everything they make goes under the target directory.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+aenv=$target/release/aenv
+venv=$target/venv
+export AENV_ASSETS=${AENV_ASSETS:-$target/assets}
+export PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
+
+say() { printf '\n== %s\n' "$*" >&2; }
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo --preserve-env env "PATH=$PATH" "$@"; fi
+}
+
+# Runs a command as root with only loopback, since E2B's SDKs default to a public host.
+offline() {
+    as_root env -u http_proxy -u https_proxy -u all_proxy -u HTTP_PROXY -u HTTPS_PROXY -u ALL_PROXY \
+        unshare --net sh -c 'ip link set lo up && exec "$@"' sh "$@"
+}
+
+need_packages() {
+    local package missing=()
+    for package; do
+        dpkg-query --show --showformat '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "Installing ${missing[*]}"
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_python() {
+    need_packages python3-venv
+    [[ -x $venv/bin/pip ]] || /usr/bin/python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$1"
+}
+
+# The whole workspace, so that the tests reuse what this compiles.
+build() {
+    need_packages gcc libc6-dev ca-certificates iproute2
+    say "Building aenv"
+    cargo build --release --locked --workspace
+}
+
+need_base_image() {
+    [[ $target/base.tar -nt crates/aenv/src/client/base.rs ]] || as_root "$aenv" template base --save "$target/base.tar"
+}

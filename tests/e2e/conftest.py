@@ -1,0 +1,74 @@
+"""One suite for every lane. `scripts/test` runs it, as root, in a network namespace with no route out."""
+
+import os
+import shutil
+import socket
+from pathlib import Path
+
+import images
+import pytest
+from e2b import Sandbox
+from harness import Server, wait_until
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target-dir", type=Path, default=Path("target"))
+    parser.addoption("--vmm", default="qemu")
+    parser.addoption("--disk-export", default="fuse")
+    parser.addoption("--skip-lane", metavar="REASON")
+
+
+def pytest_collection_modifyitems(config, items):
+    if reason := config.getoption("--skip-lane"):
+        for item in items:
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session")
+def target(pytestconfig):
+    return pytestconfig.getoption("--target-dir").resolve()
+
+
+@pytest.fixture(scope="session")
+def probe(target):
+    return target / "probe/release/aenv-probe"
+
+
+@pytest.fixture(scope="session")
+def server(pytestconfig, target, probe, tmp_path_factory):
+    routes = Path("/proc/self/net/route").read_text().splitlines()[1:]
+    assert not routes, f"run this through scripts/test: {socket.if_nameindex()} have routes"
+    for name in [name for name in os.environ if name.startswith(("AENV_", "E2B_")) and name != "AENV_ASSETS"]:
+        del os.environ[name]
+
+    work = tmp_path_factory.mktemp("server")
+    os.environ["XDG_CONFIG_HOME"] = os.environ["DOCKER_CONFIG"] = str(work)
+    lane = pytestconfig.getoption("--vmm"), pytestconfig.getoption("--disk-export")
+    # Longer than a socket's address may be, and with characters that QEMU's options treat specially.
+    server = Server(target / "release/aenv", work / ("a home, with=" + "x" * 100), *lane)
+    try:
+        server.start()
+        os.environ.update(server.e2b_environment())
+        tools = images.layout(work / "tools", [images.tools_layer(probe)])
+        server.cli("pull", f"oci:{tools}", "--name", "tools")
+        yield server
+    finally:
+        server.stop()
+    assert server.footprint() == {}
+    shutil.rmtree(work)
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing_behind(server):
+    """Once a test's sandboxes are killed, no process, mount, device, namespace or file of theirs remains."""
+    before = server.footprint()
+    yield
+    for sandbox in server.api("GET", "/v2/sandboxes").json:
+        server.api("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
+    wait_until(lambda: server.footprint() == before, lambda: f"{before} became {server.footprint()}")
+
+
+@pytest.fixture
+def sandbox(server):
+    """Busybox and the probe."""
+    return Sandbox.create("tools", timeout=3600)

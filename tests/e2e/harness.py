@@ -1,0 +1,138 @@
+"""A real `aenv serve`, and ways to see what it holds."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections import Counter, namedtuple
+from http.client import HTTPConnection
+from pathlib import Path
+
+from e2b import Sandbox
+
+Reply = namedtuple("Reply", "status json headers")
+
+
+def wait_until(condition, explain=lambda: "the condition never held"):
+    """The limit only ends a hang."""
+    deadline = time.monotonic() + 180
+    while not (result := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.1)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def run(sandbox, command, **options):
+    return sandbox.commands.run(command, **options).stdout.strip()
+
+
+def hold(sandbox, mib=0):
+    """Starts a process whose state is in memory alone. `probe ask` talks to it."""
+    process = sandbox.commands.run(f"probe hold {mib}", background=True, timeout=0)
+    assert "ready" in next(iter(process))[0]
+    process.disconnect()
+
+
+def fork(sandbox, count=1):
+    children = sandbox.fork(count=count, timeout=3600, request_timeout=300)
+    assert all(isinstance(child, Sandbox) for child in children), children
+    return children
+
+
+class Server:
+    def __init__(self, program, home, vmm, disk_export):
+        self.program, self.home, self.vmm, self.disk_export = program, home, vmm, disk_export
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.process = None
+        self.foreign_devices = set(Path("/dev").glob("ublk[bc]*"))
+
+    def start(self):
+        lane = ["--vmm", self.vmm, "--disk-export", self.disk_export]
+        command = [self.program, "serve", "--home", self.home, "--listen", f"127.0.0.1:{self.port}", *lane]
+        self.process = subprocess.Popen(command)
+        self.wait_until_ready()
+
+    def wait_until_ready(self):
+        def is_ready():
+            assert self.process.poll() is None, "the server exited"
+            with contextlib.suppress(ConnectionError):
+                return self.api("GET", "/health", key="").status == 204
+
+        wait_until(is_ready)
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait()
+
+    @property
+    def key(self):
+        return (self.home / "secrets/api-key").read_text().strip()
+
+    def e2b_environment(self):
+        return dict(line.removeprefix("export ").split("=", 1) for line in self.cli("env").splitlines())
+
+    def api(self, method, path, body=None, key=None, headers=()):
+        with contextlib.closing(HTTPConnection("127.0.0.1", self.port)) as connection:
+            body = body if isinstance(body, bytes | None) else json.dumps(body)
+            connection.request(
+                method, path, body, {"X-API-KEY": self.key if key is None else key, **dict(headers)}
+            )
+            response = connection.getresponse()
+            return Reply(response.status, json.loads(response.read() or "null"), response.headers)
+
+    def try_cli(self, *arguments, env=(), **options):
+        """Finds the server through its home unless `env` says otherwise."""
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("E2B_")}
+        env = {**inherited, "AENV_HOME": str(self.home), **dict(env)}
+        return subprocess.run([self.program, *arguments], capture_output=True, text=True, env=env, **options)
+
+    def cli(self, *arguments, **options):
+        result = self.try_cli(*arguments, **options)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    def refusal(self, *arguments, **options):
+        result = self.try_cli(*arguments, **options)
+        assert result.returncode != 0, result.stdout
+        return result.stderr
+
+    def stored_bytes(self):
+        return sum(path.stat().st_size for path in (self.home / "store").glob("*/*"))
+
+    def processes(self):
+        """Its processes by role: `serve`, `volume-server`, or the ID of the sandbox whose VMM it is."""
+        found = {}
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                arguments = (process / "cmdline").read_text(errors="replace").split("\0")
+                directory = (process / "cwd").readlink()
+                if directory.parent == self.home / "run/vms":
+                    found[directory.name] = int(process.name)
+                elif str(self.home) in arguments:
+                    found[arguments[1]] = int(process.name)
+        return found
+
+    def footprint(self):
+        """Counts of all that it holds on the host."""
+        held = Counter(f"process {role}" for role in self.processes())
+        for pid in self.processes().values():
+            with contextlib.suppress(OSError):
+                for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+                    with contextlib.suppress(OSError):
+                        target = os.readlink(descriptor)
+                        held["namespaces"] += target.startswith("net:")
+                        held["layers"] += "/layers/" in target or "/draft-" in target
+        held["mounts"] = Path("/proc/self/mounts").read_text().count(str(self.home).replace(" ", r"\040"))
+        held["devices"] = len(set(Path("/dev").glob("ublk[bc]*")) - self.foreign_devices)
+        for name in ("vms", "scratch", "volumes/drafts"):
+            held[name] = len(list((self.home / "run" / name).iterdir()))
+        return dict(+held)

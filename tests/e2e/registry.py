@@ -1,0 +1,88 @@
+"""A real registry that demands tokens as Docker Hub does, with a small token service of our own."""
+
+import base64
+import contextlib
+import json
+import socket
+import subprocess
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+from harness import free_port, wait_until
+
+LOGIN = "someone:pass:word"
+
+
+def encode(content):
+    content = content if isinstance(content, bytes) else json.dumps(content).encode()
+    return base64.urlsafe_b64encode(content).decode().rstrip("=")
+
+
+def token_service(key, certificate):
+    """Anyone may pull `public/*`. Everything else takes the login."""
+    chain = ["".join(certificate.read_text().splitlines()[1:-1])]
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            logged_in = self.headers["Authorization"] == "Basic " + base64.b64encode(LOGIN.encode()).decode()
+            scopes = [scope.split(":") for scope in parse_qs(urlsplit(self.path).query).get("scope", [])]
+            access = [
+                {"type": kind, "name": name, "actions": actions.split(",") if logged_in else ["pull"]}
+                for kind, name, actions in scopes
+                if logged_in or name.startswith("public/")
+            ]
+            claims = {
+                "iss": "test",
+                "aud": "test",
+                "nbf": 0,
+                "exp": int(time.time()) + 3600,
+                "access": access,
+            }
+            signed = f"{encode({'alg': 'RS256', 'typ': 'JWT', 'x5c': chain})}.{encode(claims)}"
+            signature = subprocess.check_output(
+                ["openssl", "dgst", "-sha256", "-sign", key], input=signed.encode()
+            )
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"token": f"{signed}.{encode(signature)}"}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    return ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+
+
+@contextlib.contextmanager
+def running(root):
+    """Yields the registry's host and port. Its blobs are under `root`."""
+    key, certificate, port = root / "key.pem", root / "certificate.pem", free_port()
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    subprocess.run([*request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    tokens = token_service(key, certificate)
+    threading.Thread(target=tokens.serve_forever, daemon=True).start()
+    realm = f"http://127.0.0.1:{tokens.server_port}/token"
+    config = {
+        "version": "0.1",
+        "log": {"level": "error", "accesslog": {"disabled": True}},
+        "storage": {"filesystem": {"rootdirectory": str(root)}},
+        "http": {"addr": f"127.0.0.1:{port}"},
+        "auth": {
+            "token": {"realm": realm, "service": "test", "issuer": "test", "rootcertbundle": str(certificate)}
+        },
+    }
+    (root / "config.yml").write_text(json.dumps(config))
+
+    def is_listening():
+        assert process.poll() is None, "the registry exited"
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
+    with tokens, subprocess.Popen(["docker-registry", "serve", root / "config.yml"]) as process:
+        try:
+            wait_until(is_listening)
+            yield f"127.0.0.1:{port}"
+        finally:
+            process.kill()
+            tokens.shutdown()

@@ -1,0 +1,137 @@
+"""Commands and files, through E2B's SDK."""
+
+import os
+import random
+
+import pytest
+from e2b import (
+    AuthenticationException,
+    CommandExitException,
+    FileType,
+    InvalidArgumentException,
+    NotFoundException,
+    PtySize,
+    Sandbox,
+    TimeoutException,
+)
+from harness import run, wait_until
+
+
+def test_output_streams_while_the_command_runs(sandbox):
+    command = sandbox.commands.run(
+        "echo first; read line; echo $line >&2; exit 3", background=True, stdin=True
+    )
+    # The command cannot end before it is answered, so this line was not held back.
+    assert next(iter(command))[0] == "first\n"
+    assert [process.pid for process in sandbox.commands.list()] == [command.pid]
+    sandbox.commands.send_stdin(command.pid, "sécond\n")
+    with pytest.raises(CommandExitException) as failure:
+        command.wait()
+    assert (failure.value.exit_code, failure.value.stderr) == (3, "sécond\n")
+
+
+def test_long_output_arrives_whole(sandbox):
+    assert run(sandbox, "seq 30000").split() == [str(number) for number in range(1, 30001)]
+
+
+def test_user_directory_and_environment():
+    sandbox = Sandbox.create("tools", envs={"A": "sandbox", "B": "sandbox"})
+    seen = run(sandbox, "echo $(id -G) $PWD $HOME $A $B > /dev/stdout", user="app", envs={"B": "it's $own"})
+    assert seen == "1000 7 /srv /srv sandbox it's $own"
+    assert run(sandbox, "echo $(id -u) $PWD", cwd="/tmp") == "0 /tmp"
+    with pytest.raises(AuthenticationException, match="no user"):
+        run(sandbox, "true", user="stranger")
+    with pytest.raises(InvalidArgumentException, match="/missing"):
+        run(sandbox, "true", cwd="/missing")
+
+
+def test_a_kill_or_a_timeout_ends_a_command_with_its_children(sandbox):
+    command = sandbox.commands.run("sleep 1000 & sleep 1000", background=True, timeout=0)
+    assert command.kill()
+    with pytest.raises(CommandExitException, match="signal: killed"):
+        command.wait()
+    assert not command.kill()
+    with pytest.raises(TimeoutException):
+        run(sandbox, "sleep 1000; true", timeout=2)
+    wait_until(lambda: run(sandbox, "cat /proc/[0-9]*/comm | grep -c sleep || true") == "0")
+
+
+def test_a_terminal(sandbox):
+    terminal = sandbox.pty.create(PtySize(rows=10, cols=40), timeout=0)
+    sandbox.pty.resize(terminal.pid, PtySize(rows=20, cols=50))
+    sandbox.pty.send_stdin(terminal.pid, b"stty size; exit\n")
+    screen = []
+    terminal.wait(on_pty=screen.append)
+    assert b"20 50" in b"".join(screen)
+
+
+def test_files_round_trip(sandbox):
+    content, name = random.Random(1).randbytes(3 << 20), 'new dir/ü "q" & +%.bin'
+    assert sandbox.files.write(name, content, user="app").path == f"/srv/{name}"
+    assert sandbox.files.read(f"~/{name}", format="bytes", user="app") == content
+    assert sandbox.files.get_info("/srv/new dir").owner == "app"
+
+    sandbox.files.write_files([{"path": "/a/one", "data": "1"}, {"path": '/a/b/"two"', "data": ""}])
+    sandbox.files.write("/a/one", "zipped", gzip=True, metadata={"k": "v"})
+    moved = sandbox.files.rename("/a/one", "/a/c/one")
+    assert (moved.size, moved.permissions, moved.metadata) == (6, "-rw-r--r--", {"k": "v"})
+    listed = [(entry.path, entry.type) for entry in sandbox.files.list("/a", depth=2)]
+    assert listed == [
+        ("/a/b", FileType.DIR),
+        ('/a/b/"two"', FileType.FILE),
+        ("/a/c", FileType.DIR),
+        ("/a/c/one", FileType.FILE),
+    ]
+    assert sandbox.files.make_dir("/a/d") and not sandbox.files.make_dir("/a/d")
+    sandbox.files.remove("/a")
+    assert not sandbox.files.exists("/a")
+
+    with pytest.raises(NotFoundException, match="/a/one"):
+        sandbox.files.read("/a/one")
+    with pytest.raises(InvalidArgumentException, match="directory"):
+        sandbox.files.write("/tmp", content)
+
+
+def test_a_pause_breaks_open_streams_and_the_command_carries_on(sandbox):
+    command = sandbox.commands.run("read line; echo $line", background=True, stdin=True, timeout=0)
+    sandbox.pause()
+    with pytest.raises(Exception) as failure:
+        command.wait()
+    assert not isinstance(failure.value, CommandExitException)
+
+    command = sandbox.connect().commands.connect(command.pid)
+    sandbox.commands.send_stdin(command.pid, "still here\n")
+    assert command.wait().stdout == "still here\n"
+
+
+def test_only_the_tokens_holder_reaches_the_agent(server, sandbox):
+    def call(path, token):
+        return server.api(
+            "POST", path, {}, key="", headers={"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token}
+        )
+
+    token = server.api("GET", f"/sandboxes/{sandbox.sandbox_id}").json["envdAccessToken"]
+    assert call("/process.Process/List", token).status == 200
+    assert [call("/process.Process/List", wrong).status for wrong in ("", server.key)] == [401, 401]
+    assert [call(path, token).status for path in ("/aenv/v1/wake", "/process.Process/../aenv/v1/wake")] == [
+        501,
+        501,
+    ]
+    inside = run(
+        sandbox, "wget -O- http://169.254.77.2:49983/health 2>&1 && echo reached || true", user="app"
+    )
+    assert "Connecting" in inside and "reached" not in inside
+
+
+def test_each_vm_has_its_own_network_namespace(server, sandbox):
+    Sandbox.create("tools")
+    roles = {role: os.readlink(f"/proc/{pid}/ns/net") for role, pid in server.processes().items()}
+    del roles["volume-server"]
+    assert len(set(roles.values())) == len(roles) == 3
+
+
+def test_the_base_template(server, target):
+    server.cli("pull", f"docker-archive:{target}/base.tar", "--name", "base")
+    script = "echo $USER $PWD ${BASH_VERSION:+bash}; sudo whoami; python -c 'print(6*7)'; tput -T xterm-256color colors"
+    result = Sandbox.create().commands.run(f"{script}; type python3 git curl ps ip > /dev/null", timeout=0)
+    assert (result.stdout.split(), result.stderr) == (["user", "/home/user", "bash", "root", "42", "256"], "")

@@ -1,0 +1,149 @@
+"""The control plane, and how it refuses."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import images
+import pytest
+from e2b import (
+    AuthenticationException,
+    NotFoundException,
+    Sandbox,
+    SandboxException,
+    SandboxQuery,
+    SandboxState,
+)
+from harness import run, wait_until
+
+
+def test_the_lane_is_what_it_claims(server, sandbox):
+    info = server.api("GET", "/aenv/v1/info").json
+    assert (info["vmm"], info["diskExport"]) == (server.vmm, server.disk_export)
+    assert server.vmm in os.readlink(f"/proc/{server.processes()[sandbox.sandbox_id]}/exe")
+    assert (server.home / "run/vms" / sandbox.sandbox_id / "disk").is_block_device() == (
+        server.disk_export == "ublk"
+    )
+
+
+def test_get_list_and_kill():
+    def ids(**query):
+        pages, found = Sandbox.list(SandboxQuery(**query), limit=1), []
+        while pages.has_next:
+            found += [info.sandbox_id for info in pages.next_items()]
+        return found
+
+    metadata = {"a b&c": "100% =+ü"}
+    first, second = Sandbox.create("tools", metadata=metadata), Sandbox.create("TOOLS")
+    assert second.pause() and not second.pause()
+    info = first.get_info()
+    assert (info.name, info.state, info.metadata, info.memory_mb) == (
+        "tools",
+        SandboxState.RUNNING,
+        metadata,
+        1024,
+    )
+    assert ids() == [second.sandbox_id, first.sandbox_id]
+    assert ids(metadata=metadata) == [first.sandbox_id]
+    assert ids(state=[SandboxState.PAUSED]) == [second.sandbox_id]
+
+    for sandbox in first, second:
+        assert sandbox.kill() and not sandbox.kill() and not sandbox.is_running()
+        with pytest.raises(NotFoundException):
+            sandbox.connect()
+
+
+def test_a_sandbox_of_another_size(server):
+    box = server.cli("start", "-d", "tools", "--cpu", "2", "--memory", "256", "--disk", "64")
+    server.cli("pause", box)
+    sandbox = Sandbox.connect(box)
+    cpus, memory_kib = run(sandbox, "nproc; awk '/MemTotal/ { print $2 }' /proc/meminfo").split()
+    assert cpus == "2" and 128 << 10 < int(memory_kib) < 256 << 10
+    assert "No space left" in run(sandbox, "probe fill /big 70 1 2>&1 || true", timeout=0)
+    assert sandbox.pause()
+
+
+def test_a_deadline_kills_or_pauses(server):
+    killed, paused = Sandbox.create("tools"), Sandbox.create("tools", lifecycle={"on_timeout": "pause"})
+    paused.files.write("/file", "kept")
+    for sandbox in killed, paused:
+        sandbox.set_timeout(1)
+    wait_until(lambda: [box["state"] for box in server.api("GET", "/v2/sandboxes").json] == ["paused"])
+    assert paused.connect().files.read("/file") == "kept"
+
+
+def test_a_sandbox_ends_with_its_vm(server, sandbox):
+    os.kill(server.processes()[sandbox.sandbox_id], signal.SIGKILL)
+    wait_until(lambda: server.api("GET", f"/sandboxes/{sandbox.sandbox_id}").status == 404)
+
+
+def test_racing_requests_take_turns(server, sandbox):
+    def post(verb):
+        return server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/{verb}", {"timeout": 3600}).status
+
+    sandbox.files.write("/file", "kept")
+    with ThreadPoolExecutor(6) as pool:
+        assert sorted(pool.map(post, ["pause"] * 4)) == [204, 409, 409, 409]
+        assert sorted(pool.map(post, ["connect"] * 4)) == [200, 200, 200, 201]
+        assert set(pool.map(post, ["pause", "connect", "snapshots"] * 2)) <= {200, 201, 204, 409}
+    assert sandbox.connect().files.read("/file") == "kept"
+
+
+def test_a_wrong_key_and_an_unknown_template(server):
+    with pytest.raises(AuthenticationException, match="API key is missing or wrong"):
+        Sandbox.create("tools", api_key="e2b_" + "0" * 40)
+    with pytest.raises(SandboxException, match="no-such-thing.* was not found.*aenv pull"):
+        Sandbox.create("no-such-thing")
+    for method, path in [
+        ("GET", "/v2/sandboxes"),
+        ("POST", "/aenv/v1/pulls"),
+        ("GET", "/nowhere"),
+        ("PUT", "/snapshots"),
+    ]:
+        assert server.api(method, path, key="").status == 401
+    assert server.api("GET", "/v2/sandboxes").json == []
+
+
+def test_every_refusal_is_json_that_names_the_cause(server):
+    for method, path, body, status, cause in [
+        ("POST", "/v2/sandboxes", b"{", 400, "JSON"),
+        ("POST", "/v2/sandboxes", {}, 400, "templateID"),
+        ("POST", "/v2/sandboxes", {"templateID": "tools", "timeout": -1}, 400, "timeout"),
+        ("POST", "/v2/sandboxes", {"templateID": "tools", "cpuCount": 0}, 400, "1 to 32"),
+        ("POST", "/v2/sandboxes", {"templateID": "tools", "memoryMB": "much"}, 400, "memoryMB"),
+        ("POST", "/v2/sandboxes", {"templateID": "tools", "envVars": {"A=B": ""}}, 400, "A=B"),
+        ("POST", "/v2/sandboxes", {"templateID": "tools", "network": {"allowOut": ["x"]}}, 400, "network"),
+        ("POST", "/sandboxes/nope/fork", {"count": 1000}, 400, "1 to 100"),
+        ("POST", "/sandboxes/nope/pause", {"memory": False}, 400, "memory=false"),
+        ("POST", "/sandboxes/..%2F..%2Fetc/pause", None, 404, "was not found"),
+        ("GET", "/v2/sandboxes?state=asleep", None, 400, "running or paused"),
+        ("GET", "/v2/sandboxes?limit=0", None, 400, "limit"),
+        ("GET", "/volumes", None, 501, "no route GET /volumes"),
+        ("PUT", "/snapshots", None, 405, "no route PUT /snapshots"),
+    ]:
+        reply = server.api(method, path, body)
+        assert (reply.status, reply.json["code"], reply.headers["Should-Retry"]) == (
+            status,
+            status,
+            "false",
+        ), reply.json
+        assert cause in reply.json["message"]
+
+
+def test_a_start_that_fails_halfway_says_why_and_leaves_nothing(server, tmp_path):
+    before = set((server.home / "store/layers").iterdir())
+    server.cli(
+        "pull", f"oci:{images.layout(tmp_path, [images.layer(images.entry('doomed'))])}", "--name", "doomed"
+    )
+    (layer,) = set((server.home / "store/layers").iterdir()) - before
+
+    # First the guest finds the damage, as it mounts; then the volume server does.
+    content = layer.read_bytes()
+    layer.write_bytes(content[:520] + b"damage" + content[526:])
+    with pytest.raises(SandboxException, match="mount /dev/vd.1 as erofs"):
+        Sandbox.create("doomed")
+    layer.write_bytes(content[:-100])
+    with pytest.raises(SandboxException, match=f"{layer.name}: damaged layer"):
+        Sandbox.create("doomed")
+    assert json.loads(server.cli("ls")) == []

@@ -1,0 +1,70 @@
+"""What outlives the server."""
+
+import os
+import signal
+import socket
+
+from e2b import Sandbox
+from harness import hold, run, wait_until
+
+
+def test_a_shutdown_keeps_running_and_paused_sandboxes_and_snapshots(server, sandbox):
+    hold(sandbox)
+    run(sandbox, "probe ask snapshot")
+    snapshot = sandbox.create_snapshot().snapshot_id
+    paused = Sandbox.create(snapshot)
+    run(paused, "probe ask paused")
+    paused.pause()
+    run(sandbox, "probe ask running")
+
+    assert server.stop() == 0
+    assert server.footprint() == {}
+    server.start()
+
+    assert run(sandbox, "probe ask notes") == "snapshot running", "it wakes on its next call"
+    assert not paused.is_running()
+    assert run(paused.connect(), "probe ask notes") == "snapshot paused"
+    assert run(Sandbox.create(snapshot), "probe ask notes") == "snapshot"
+
+
+def test_a_reload_and_a_crash_leave_the_same_vm_running(server, sandbox):
+    hold(sandbox)
+    run(sandbox, "probe ask one && echo one > /file && sync")
+    sandbox.create_snapshot()
+    before = server.processes()
+
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: test\r\n\r\n")
+        connection.recv(1000)
+        server.process.send_signal(signal.SIGHUP)
+        assert connection.recv(1) == b"", "the old program is gone"
+    server.wait_until_ready()
+    run(sandbox, "probe ask two")
+    assert server.processes() == before
+
+    server.stop(signal.SIGKILL)
+    server.start()
+    assert server.processes() == {**before, "serve": server.process.pid}
+    sandbox.pause()
+    assert (
+        run(sandbox.connect(), "probe ask notes; echo 3 > /proc/sys/vm/drop_caches; cat /file")
+        == "one twoone"
+    )
+
+
+def test_a_paused_sandbox_outlives_the_volume_server(server, sandbox):
+    sandbox.files.write("/file", "kept")
+    sandbox.pause()
+    running = Sandbox.create("tools")
+    old = server.processes()["volume-server"]
+
+    os.kill(old, signal.SIGKILL)
+    wait_until(lambda: server.processes().get("volume-server", old) != old)
+    server.wait_until_ready()
+
+    assert not running.is_running()
+    assert sandbox.connect().files.read("/file") == "kept"
+
+
+def test_a_second_server_is_kept_out_of_the_home(server):
+    assert "another server uses" in server.refusal("serve", "--listen", "127.0.0.1:0")
