@@ -48,8 +48,9 @@ def test_user_directory_and_environment():
 def test_a_kill_or_a_timeout_ends_a_command_with_its_children(sandbox):
     command = sandbox.commands.run("sleep 1000 & sleep 1000", background=True, timeout=0)
     assert command.kill()
-    with pytest.raises(CommandExitException, match="signal: killed"):
+    with pytest.raises(CommandExitException, match="code -1") as failure:
         command.wait()
+    assert failure.value.error == "signal: killed"
     assert not command.kill()
     with pytest.raises(TimeoutException):
         run(sandbox, "sleep 1000; true", timeout=2)
@@ -132,6 +133,7 @@ def test_each_vm_has_its_own_network_namespace(server, sandbox):
 
 def test_the_base_template(server, target):
     server.cli("pull", f"docker-archive:{target}/base.tar", "--name", "base")
-    script = "echo $USER $PWD ${BASH_VERSION:+bash}; sudo whoami; python -c 'print(6*7)'; tput -T xterm-256color colors"
-    result = Sandbox.create().commands.run(f"{script}; type python3 git curl ps ip > /dev/null", timeout=0)
+    script = "echo $USER $PWD ${BASH_VERSION:+bash}; sudo whoami; python -c 'print(6*7)'"
+    script += "; tput -T xterm-256color colors; type python3 git curl ps ip > /dev/null"
+    result = Sandbox.create().commands.run(script, timeout=0)
     assert (result.stdout.split(), result.stderr) == (["user", "/home/user", "bash", "root", "42", "256"], "")

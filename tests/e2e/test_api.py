@@ -132,18 +132,19 @@ def test_every_refusal_is_json_that_names_the_cause(server):
 
 
 def test_a_start_that_fails_halfway_says_why_and_leaves_nothing(server, tmp_path):
-    before = set((server.home / "store/layers").iterdir())
-    server.cli(
-        "pull", f"oci:{images.layout(tmp_path, [images.layer(images.entry('doomed'))])}", "--name", "doomed"
-    )
-    (layer,) = set((server.home / "store/layers").iterdir()) - before
+    image = images.layout(tmp_path, [images.layer(images.entry("doomed"))])
+    server.cli("pull", f"oci:{image}", "--name", "doomed")
+    template = json.loads(server.cli("template", "list"))[-1]["templateID"]
+    path = server.home / "store/manifests" / template
+    manifest = json.loads(path.read_text())
+    (layer,) = manifest["image"]["layers"]
 
-    # First the guest finds the damage, as it mounts; then the volume server does.
-    content = layer.read_bytes()
-    layer.write_bytes(content[:520] + b"damage" + content[526:])
+    # First the guest finds damage, as it mounts; then the volume server does.
+    layer["size"] = 4096
+    path.write_text(json.dumps(manifest))
     with pytest.raises(SandboxException, match="mount /dev/vd.1 as erofs"):
         Sandbox.create("doomed")
-    layer.write_bytes(content[:-100])
-    with pytest.raises(SandboxException, match=f"{layer.name}: damaged layer"):
+    os.truncate(server.home / "store/layers" / layer["id"], 600)
+    with pytest.raises(SandboxException, match=f"{layer['id']}: damaged layer"):
         Sandbox.create("doomed")
     assert json.loads(server.cli("ls")) == []

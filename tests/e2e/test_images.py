@@ -103,6 +103,9 @@ def test_the_guest_sees_what_umoci_unpacks(server, probe, tmp_path):
     expected = parse(subprocess.check_output([probe, "tree", tmp_path / "bundle/rootfs"], text=True))
     assert len(expected) > 340 and expected["./links/b"][1] == "./links/a"
 
+    # umoci drops overlayfs's own attributes. We keep them, with no power: forged/lower still shows.
+    expected["./forged"] = [expected["./forged"][0].replace("[]", '["trusted.overlay.opaque=y"]')]
+
     # This umoci reads no zstd, so the same tars are packed a second way.
     mixed = layout(tmp_path / "mixed", layers, compressions=("zstd", "gzip", "plain"))
     sandbox = server.cli("start", "-d", server.cli("pull", f"oci:{mixed}"))

@@ -8,18 +8,19 @@ from e2b import Sandbox, SandboxException
 from harness import fork, hold, run, wait_until
 
 MIB = 1 << 20
+# Makes the next read come from the disk's layers, not from the guest's memory.
+FORGET = "echo 3 > /proc/sys/vm/drop_caches"
 
 
 def test_twenty_rounds_of_pause_and_resume_keep_every_file_and_all_memory(sandbox):
     hold(sandbox)
     for number in range(20):
-        # Past the page cache, so that each round's file is in that round's disk layer.
         run(sandbox, f"probe ask {number} && echo {number} > /round-{number:02} && sync")
         assert sandbox.pause()
         sandbox.connect()
     numbers = [str(number) for number in range(20)]
     assert run(sandbox, "probe ask notes").split() == numbers
-    assert run(sandbox, "echo 3 > /proc/sys/vm/drop_caches && cat /round-*").split() == numbers
+    assert run(sandbox, f"{FORGET} && cat /round-*").split() == numbers
 
 
 def test_forks_of_forks_inherit_their_own_line_and_nothing_else(sandbox):
@@ -39,7 +40,7 @@ def test_forks_of_forks_inherit_their_own_line_and_nothing_else(sandbox):
     for box, line in [(sandbox, "root later"), (right, "root right"), (grandchild, "root left leaf")]:
         seen = run(
             box,
-            "probe ask notes; echo; echo 3 > /proc/sys/vm/drop_caches; echo $(cat /line); echo $E2B_SANDBOX_ID",
+            f"probe ask notes; echo; {FORGET}; echo $(cat /line); echo $E2B_SANDBOX_ID",
         )
         assert seen.splitlines() == [line, line, box.sandbox_id]
 
@@ -151,7 +152,7 @@ def test_a_failed_pause_loses_nothing(server, sandbox):
         finally:
             away.rename(path)
     sandbox.pause()
-    seen = run(sandbox.connect(), "probe ask notes; echo; echo 3 > /proc/sys/vm/drop_caches; cat /file")
+    seen = run(sandbox.connect(), f"probe ask notes; echo; {FORGET}; cat /file")
     assert seen.split() == ["layers", "states", "manifests"] * 2
 
 

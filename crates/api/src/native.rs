@@ -29,12 +29,19 @@ pub struct Info {
 /// What is left out takes its default.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Resources {
-    #[serde(rename = "cpuCount")]
+    #[serde(rename = "cpuCount", default, deserialize_with = "amount")]
     pub vcpus: Option<u32>,
-    #[serde(rename = "memoryMB")]
+    #[serde(rename = "memoryMB", default, deserialize_with = "amount")]
     pub memory_mib: Option<u32>,
-    #[serde(rename = "diskSizeMB")]
+    #[serde(rename = "diskSizeMB", default, deserialize_with = "amount")]
     pub disk_mib: Option<u32>,
+}
+
+/// A flattened field's errors have no path, so this one names the fields itself.
+fn amount<'de, D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<u32>, D::Error> {
+    Option::deserialize(deserializer).map_err(|error| {
+        serde::de::Error::custom(format!("cpuCount, memoryMB and diskSizeMB are whole numbers: {error}"))
+    })
 }
 
 impl Resources {

@@ -32,7 +32,11 @@ fn load_modules(directory: &Path) -> io::Result<()> {
         fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     modules.sort();
     for module in modules {
-        rustix::system::finit_module(File::open(&module)?, c"", 0).context(module.display())?;
+        match rustix::system::finit_module(File::open(&module)?, c"", 0) {
+            // An accelerated variant that this CPU cannot run.
+            Err(rustix::io::Errno::NODEV) => {}
+            outcome => outcome.context(module.display())?,
+        }
         // The initial filesystem is memory.
         fs::remove_file(module)?;
     }

@@ -39,6 +39,7 @@ impl FromStr for Reference {
                     .all(|character| character.is_ascii_alphanumeric() || others.contains(character))
         };
         if !(is_word(registry, ".-:[]")
+            && !registry.ends_with(':')
             && is_word(tag, "._-")
             && path.split('/').all(|part| is_word(part, "._-")))
         {
@@ -86,9 +87,18 @@ mod tests {
 
     #[test]
     fn nothing_in_a_reference_can_reshape_a_url() {
-        for text in
-            ["", "a b", "app:", "a/../b", "a?b=c", "app:1#2", "/etc/passwd", "app@md5:1", "me@host.com/app"]
-        {
+        for text in [
+            "",
+            "a b",
+            "app:",
+            "a/../b",
+            "a?b=c",
+            "app:1#2",
+            "/etc/passwd",
+            "oci:/tmp/app",
+            "app@md5:1",
+            "me@host.com/app",
+        ] {
             assert!(text.parse::<Reference>().is_err(), "{text}");
         }
     }

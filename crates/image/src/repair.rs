@@ -82,6 +82,9 @@ fn unpack(root: &mut Directory, path: &[Name], layer: &Directory) -> Result<()> 
             Node::Directory(directory) => {
                 let path = [path, std::slice::from_ref(name)].concat();
                 let path = if directory.implied { root.resolve(&path)? } else { path };
+                if directory.implied {
+                    make_implied(root, &path);
+                }
                 unpack(root, &path, directory)?;
             }
             Node::Whiteout => drop(root.enter_all(path).children.remove(name)),
@@ -89,6 +92,20 @@ fn unpack(root: &mut Directory, path: &[Name], layer: &Directory) -> Result<()> 
         }
     }
     Ok(())
+}
+
+/// Makes what is missing of `path` as `mkdir -p` does: a set-group-ID directory passes that on, with its group.
+fn make_implied(root: &mut Directory, path: &[Name]) {
+    const SET_GROUP_ID: u16 = 0o2000;
+    path.iter().fold(root, |parent, name| {
+        let inherits = parent.attributes.mode & SET_GROUP_ID != 0 && !parent.children.contains_key(name);
+        let (gid, child) = (parent.attributes.gid, parent.enter(name));
+        if inherits {
+            child.attributes.mode |= SET_GROUP_ID;
+            child.attributes.gid = gid;
+        }
+        child
+    });
 }
 
 /// The directory that turns `shown` into `wanted` when it is laid on top, if they differ.

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use aenv_layer::Draft;
 use aenv_protocol::control::Identity;
 use aenv_store::{Id, Memory, Shape, Shelf, Snapshot};
-use aenv_vmm::Origin;
+use aenv_vmm::{KERNEL_ARGUMENTS, Origin};
 use anyhow::{Context, Result};
 use rustix::fs::SeekFrom;
 use tokio::sync::OnceCell;
@@ -47,6 +47,7 @@ impl Node {
             );
             let id = Id::derived(&[
                 b"blank 1",
+                KERNEL_ARGUMENTS.as_bytes(),
                 machine.as_bytes(),
                 &tokio::fs::read(&self.guest.initramfs).await?,
             ]);

@@ -36,7 +36,9 @@ mod file {
 }
 
 /// Huge pages only on request: each one that a guest touches costs the host, and the next capture, 2 MiB.
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 pci=off audit=0 transparent_hugepage=madvise cryptomgr.notests no_timer_check";
+/// Short per-CPU free lists, because the balloon cannot return the pages that wait in them.
+pub const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 pci=off audit=0 cryptomgr.notests no_timer_check \
+    transparent_hugepage=madvise sysctl.vm.percpu_pagelist_high_fraction=512";
 
 pub struct Guest {
     /// An uncompressed ELF kernel.

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::{get, post};
+use rustix::buffer::{SpareCapacity, spare_capacity};
 
 use crate::Context;
 use crate::account::Account;
@@ -28,12 +29,10 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
 
 /// The file's extended attributes whose names are `wanted`.
 pub(crate) fn xattrs(path: &Path, wanted: impl Fn(&[u8]) -> bool) -> Vec<(Vec<u8>, Vec<u8>)> {
-    /// Asks for the length, and then for the bytes.
-    fn fetch(call: impl Fn(&mut [u8]) -> rustix::io::Result<usize>) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; call(&mut []).ok()?];
-        let length = call(&mut bytes).ok()?;
-        bytes.truncate(length);
-        Some(bytes)
+    /// No list of names and no value is longer than 64 KiB.
+    fn fetch(call: impl Fn(SpareCapacity<'_, u8>) -> rustix::io::Result<usize>) -> Option<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(64 << 10);
+        call(spare_capacity(&mut bytes)).ok().map(|_| bytes)
     }
     let names = fetch(|buffer| rustix::fs::listxattr(path, buffer)).unwrap_or_default();
     let value =
