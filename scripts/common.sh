@@ -5,7 +5,6 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-aenv=$target/release/aenv
 venv=$target/venv
 export AENV_ASSETS=${AENV_ASSETS:-$target/assets}
 export PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -39,11 +38,13 @@ need_python() {
     "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$1"
 }
 
-# The whole workspace, so that the tests reuse what this compiles.
+# Builds the binary in the profile $1, "release" or "debug", and names it in $aenv.
 build() {
     need_packages gcc libc6-dev ca-certificates iproute2
     say "Building aenv"
-    cargo build --release --locked --workspace
+    # Tests and clippy see the whole workspace. Building the same lets them reuse what this compiles.
+    if [[ $1 == release ]]; then cargo build --locked --release; else cargo build --locked --workspace; fi
+    aenv=$target/$1/aenv
 }
 
 need_base_image() {

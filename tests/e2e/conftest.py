@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 from pathlib import Path
 
 import images
@@ -37,7 +36,7 @@ def probe(target):
 @pytest.fixture(scope="session")
 def server(pytestconfig, target, probe, tmp_path_factory):
     routes = Path("/proc/self/net/route").read_text().splitlines()[1:]
-    assert not routes, f"run this through scripts/test: {socket.if_nameindex()} have routes"
+    assert not routes, "there is a route out: run this through scripts/test"
     for name in [name for name in os.environ if name.startswith(("AENV_", "E2B_")) and name != "AENV_ASSETS"]:
         del os.environ[name]
 
@@ -45,7 +44,7 @@ def server(pytestconfig, target, probe, tmp_path_factory):
     os.environ["XDG_CONFIG_HOME"] = os.environ["DOCKER_CONFIG"] = str(work)
     lane = pytestconfig.getoption("--vmm"), pytestconfig.getoption("--disk-export")
     # Longer than a socket's address may be, and with characters that QEMU's options treat specially.
-    server = Server(target / "release/aenv", work / ("a home, with=" + "x" * 100), *lane)
+    server = Server(target / "debug/aenv", work / ("a home, with=" + "x" * 100), *lane)
     try:
         server.start()
         os.environ.update(server.e2b_environment())

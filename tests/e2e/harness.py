@@ -121,16 +121,23 @@ class Server:
                     found[arguments[1]] = int(process.name)
         return found
 
+    def blank_layers(self):
+        """The memory of blanks, which stays open on purpose. Blanks alone have long, derived IDs."""
+        blanks = [json.loads(path.read_text()) for path in (self.home / "store/manifests").glob("?" * 48)]
+        return {layer for blank in blanks if blank["memory"] for layer in blank["memory"]["layers"]}
+
     def footprint(self):
         """Counts of all that it holds on the host."""
-        held = Counter(f"process {role}" for role in self.processes())
-        for pid in self.processes().values():
+        processes, blanks = self.processes(), self.blank_layers()
+        held = Counter(f"process {role}" for role in processes)
+        for pid in processes.values():
             with contextlib.suppress(OSError):
                 for descriptor in Path(f"/proc/{pid}/fd").iterdir():
                     with contextlib.suppress(OSError):
                         target = os.readlink(descriptor)
                         held["namespaces"] += target.startswith("net:")
-                        held["layers"] += "/layers/" in target or "/draft-" in target
+                        held["layers"] += "/layers/" in target and Path(target).name not in blanks
+                        held["drafts"] += "/draft-" in target
         held["mounts"] = Path("/proc/self/mounts").read_text().count(str(self.home).replace(" ", r"\040"))
         held["devices"] = len(set(Path("/dev").glob("ublk[bc]*")) - self.foreign_devices)
         for name in ("vms", "scratch", "volumes/drafts"):

@@ -26,6 +26,12 @@ pub(crate) struct Blanks {
 
 type Cells<K, V> = Mutex<HashMap<K, Arc<OnceCell<V>>>>;
 
+impl Blanks {
+    pub(crate) fn includes(&self, memory: &Memory) -> bool {
+        lock(&self.memories).values().any(|blank| blank.get() == Some(memory))
+    }
+}
+
 impl Node {
     /// Makes the blanks of `shape` now, so that no sandbox waits for them. It also proves that this host can run one.
     pub async fn prepare(&self, shape: Shape) -> Result<()> {

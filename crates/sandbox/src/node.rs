@@ -183,6 +183,7 @@ impl Node {
             layers: Layers { disk: snapshot.disk.clone(), memory },
             disk_size: shape.disk_bytes(),
             memory_size: shape.memory_bytes(),
+            keep_memory: snapshot.memory.as_ref().is_some_and(|memory| self.blanks.includes(memory)),
         };
         let files = self.volumes.attach(id, volumes).await?;
         let (image, disk, memory, changes) = (&files.image, &files.disk, &files.memory, &files.changes);

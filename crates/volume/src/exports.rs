@@ -99,12 +99,23 @@ pub(crate) struct Exports {
     images: Shared<Vec<Placement>, Drive>,
     /// The page cache is per file, so restores of one snapshot share pages by sharing this.
     memories: Shared<(Vec<Id>, u64), Exported>,
+    kept_memories: Mutex<HashMap<PathBuf, Arc<Exported>>>,
 }
 
 impl Exports {
     pub(crate) fn new(store: Store, drafts: PathBuf, files: Directory, ublk: Option<Ublk>) -> Self {
         let (stacks, images, memories) = (Shared::new(), Shared::new(), Shared::new());
-        Self { store, drafts, files, ublk, attachments: Mutex::default(), stacks, images, memories }
+        Self {
+            store,
+            drafts,
+            files,
+            ublk,
+            attachments: Mutex::default(),
+            stacks,
+            images,
+            memories,
+            kept_memories: Mutex::default(),
+        }
     }
 
     pub(crate) fn status(&self) -> Status {
@@ -113,7 +124,7 @@ impl Exports {
     }
 
     pub(crate) fn attach(&self, owner: Id, request: Attach) -> io::Result<Files> {
-        let Attach { image, layers, disk_size, memory_size } = request;
+        let Attach { image, layers, disk_size, memory_size, keep_memory } = request;
         let image_drive = self.images.get_or_make(image.clone(), || {
             let stack = self.stack(image.iter().map(|placed| (&placed.layer, placed.offset)))?;
             self.drive(Content::Image(stack)).map(Arc::new)
@@ -136,6 +147,9 @@ impl Exports {
             memory: attachment.memory_file.path().into(),
             changes: attachment.changes_file.path().into(),
         };
+        if keep_memory {
+            lock(&self.kept_memories).insert(files.memory.clone(), attachment.memory_file.clone());
+        }
         let _replaced = lock(&self.attachments).insert(owner, Arc::new(attachment));
         Ok(files)
     }

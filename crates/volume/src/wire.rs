@@ -46,6 +46,8 @@ pub struct Attach {
     pub layers: Layers,
     pub disk_size: u64,
     pub memory_size: u64,
+    /// Keeps the memory file, and so its page cache, after its last VM is gone. For blanks, which every start needs.
+    pub keep_memory: bool,
 }
 
 /// The stacks of the two writable volumes, lowest layer first.
