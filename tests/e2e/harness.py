@@ -55,10 +55,10 @@ class Server:
         self.process = None
         self.foreign_devices = set(Path("/dev").glob("ublk[bc]*"))
 
-    def start(self):
+    def start(self, **options):
         lane = ["--vmm", self.vmm, "--disk-export", self.disk_export]
         command = [self.program, "serve", "--home", self.home, "--listen", f"127.0.0.1:{self.port}", *lane]
-        self.process = subprocess.Popen(command)
+        self.process = subprocess.Popen(command, **options)
         self.wait_until_ready()
 
     def wait_until_ready(self):

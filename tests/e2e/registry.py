@@ -55,7 +55,7 @@ def token_service(key, certificate):
 
 
 @contextlib.contextmanager
-def running(root):
+def running(program, root):
     """Yields the registry's host and port. Its blobs are under `root`."""
     key, certificate, port = root / "key.pem", root / "certificate.pem", free_port()
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
@@ -79,7 +79,7 @@ def running(root):
         with socket.socket() as client:
             return client.connect_ex(("127.0.0.1", port)) == 0
 
-    with tokens, subprocess.Popen(["docker-registry", "serve", root / "config.yml"]) as process:
+    with tokens, subprocess.Popen([program, "serve", root / "config.yml"]) as process:
         try:
             wait_until(is_listening)
             yield f"127.0.0.1:{port}"

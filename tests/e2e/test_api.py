@@ -61,7 +61,9 @@ def test_a_sandbox_of_another_size(server):
     cpus, memory_kib = run(sandbox, "nproc; awk '/MemTotal/ { print $2 }' /proc/meminfo").split()
     assert cpus == "2" and 128 << 10 < int(memory_kib) < 256 << 10
     assert "No space left" in run(sandbox, "probe fill /big 70 1 2>&1 || true", timeout=0)
-    assert sandbox.pause()
+    past_the_end = "for d in /dev/vd?; do dd if=/dev/zero of=$d bs=4k seek=99999 count=1 conv=fsync; done"
+    assert "Input/output error" in run(sandbox, f"({past_the_end}) 2>&1 || true")
+    assert sandbox.pause(), "a write that the quota refused is not a lost one"
 
 
 def test_a_deadline_kills_or_pauses(server):

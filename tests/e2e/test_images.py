@@ -185,7 +185,7 @@ def test_bad_layouts_are_refused_by_their_cause(server, unique, tmp_path):
     assert server.stored_bytes() == stored
 
 
-def test_pulls_from_a_registry(server, unique, tmp_path):
+def test_pulls_from_a_registry(server, target, unique, tmp_path):
     image, tar, text = unique
     # An index whose first entry is for another machine.
     other = layout(tmp_path / "arm", [layer(entry("name", b"arm"))], architecture="arm64")
@@ -203,7 +203,7 @@ def test_pulls_from_a_registry(server, unique, tmp_path):
     top = {"mediaType": media_type, "digest": digest(index), "size": len(index)}
     (image / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [top]}))
 
-    with registry.running(tmp_path) as host:
+    with registry.running(target / "registry/usr/bin/docker-registry", tmp_path) as host:
         push = ["--dest-tls-verify=false", "--dest-creds", registry.LOGIN]
         skopeo_copy(f"oci:{image}", f"docker://{host}/public/app:1", "--all", *push)
         skopeo_copy(f"oci:{image}", f"docker://{host}/private/app:1", "--format", "v2s2", *push)

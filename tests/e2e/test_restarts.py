@@ -3,9 +3,10 @@
 import os
 import signal
 import socket
+import subprocess
 
 from e2b import Sandbox
-from harness import hold, run, wait_until
+from harness import fork, hold, run, wait_until
 
 
 def test_a_shutdown_keeps_running_and_paused_sandboxes_and_snapshots(server, sandbox):
@@ -17,6 +18,8 @@ def test_a_shutdown_keeps_running_and_paused_sandboxes_and_snapshots(server, san
     paused.pause()
     run(sandbox, "probe ask running")
 
+    # As `pkill aenv` would.
+    os.kill(server.processes()["volume-server"], signal.SIGTERM)
     assert server.stop() == 0
     assert server.footprint() == {}
     server.start()
@@ -55,7 +58,12 @@ def test_a_reload_and_a_crash_leave_the_same_vm_running(server, sandbox):
 def test_a_paused_sandbox_outlives_the_volume_server(server, sandbox):
     sandbox.files.write("/file", "kept")
     sandbox.pause()
-    running = Sandbox.create("tools")
+    (running,) = fork(sandbox)
+    running.pause()
+    manifest = max((server.home / "store/manifests").iterdir(), key=lambda path: path.stat().st_mtime)
+    running.connect()
+    # As a power cut may leave it. The next server must start all the same.
+    manifest.write_text("")
     old = server.processes()["volume-server"]
 
     os.kill(old, signal.SIGKILL)
@@ -64,6 +72,15 @@ def test_a_paused_sandbox_outlives_the_volume_server(server, sandbox):
 
     assert not running.is_running()
     assert sandbox.connect().files.read("/file") == "kept"
+
+
+def test_a_server_whose_log_is_closed_still_stops_in_order(server):
+    server.stop()
+    server.start(stderr=subprocess.PIPE)
+    server.process.stderr.close()
+    assert server.stop(signal.SIGINT) == 0
+    assert server.footprint() == {}
+    server.start()
 
 
 def test_a_second_server_is_kept_out_of_the_home(server):

@@ -18,7 +18,12 @@ use crate::home::Home;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    // Reporting a failed log write would panic, and a closed terminal must not keep sandboxes from being paused.
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
     match run(cli) {
         Ok(code) => code,
         // As in `aenv ls | head -1`.

@@ -76,7 +76,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
             _ = terminate.recv() => Ok(Ending::Stop),
             _ = interrupt.recv() => Ok(Ending::Stop),
             _ = hangup.recv() => Ok(Ending::Reload),
-            () = node.volumes().exited() => anyhow::Ok(Ending::VolumesLost),
+            last_words = node.volumes().exited() => anyhow::Ok(Ending::VolumesLost { last_words }),
         }
     };
     match ending.await {
@@ -85,8 +85,10 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
             sandboxes.leave().await;
             Err(reexecute(&program))
         }
-        Ok(Ending::VolumesLost) => {
-            tracing::error!("the volume server died, and running sandboxes with it; starting afresh");
+        Ok(Ending::VolumesLost { last_words }) => {
+            tracing::error!(
+                "the volume server died, and running sandboxes with it; starting afresh. {last_words}"
+            );
             Err(reexecute(&program))
         }
         Ok(Ending::Stop) => stop(&sandboxes, &node, &store, &catalog).await,
@@ -100,7 +102,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
 enum Ending {
     Stop,
     Reload,
-    VolumesLost,
+    VolumesLost { last_words: String },
 }
 
 async fn open_node(

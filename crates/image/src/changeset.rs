@@ -26,7 +26,8 @@ pub(crate) fn read(tar: impl Read, writer: &mut Writer) -> Result<Directory> {
 
         let new_nodes =
             (1..=location.len()).rev().take_while(|depth| root.get(&location[..*depth]).is_none());
-        cost += new_nodes.count() * COST_OF_A_NODE + path.len() + link_target(&kind).len();
+        cost += new_nodes.map(|depth| COST_OF_A_NODE + location[depth - 1].len()).sum::<usize>()
+            + link_target(&kind).len();
         cost += attributes.xattrs.iter().map(|(name, value)| name.len() + value.len() + 64).sum::<usize>();
         if cost > METADATA_BUDGET {
             return Err(Error::OverLimit(
@@ -73,6 +74,10 @@ pub(crate) fn read(tar: impl Read, writer: &mut Writer) -> Result<Directory> {
                 }
             }
         };
+        // Symlinks can make this far longer than the tar's own text.
+        if let Node::LinkBelow(target) = &node {
+            cost += target.len();
+        }
         root.enter_all(parents).children.insert(name.clone(), node);
     }
     Ok(root)

@@ -89,7 +89,7 @@ impl Volume {
     fn check_quota(&self, data: &[u8], offset: u64) -> io::Result<()> {
         match offset.checked_add(data.len() as u64) {
             Some(end) if end <= self.size => Ok(()),
-            _ => Err(rustix::io::Errno::NOSPC.into()),
+            _ => Err(rustix::io::Errno::FBIG.into()),
         }
     }
 

@@ -62,10 +62,10 @@ fn a_write_longer_than_an_entry_reads_back_wherever_the_layer_is_placed() {
 }
 
 #[test]
-fn writes_past_the_quota_fail_as_a_full_disk() {
+fn writes_past_the_quota_are_refused() {
     let (volume, _directory) = scratch_volume();
     for offset in [(64 << 20) - 511, u64::MAX] {
-        assert_eq!(volume.write_at(&[1; 512], offset).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+        assert_eq!(volume.write_at(&[1; 512], offset).unwrap_err().kind(), std::io::ErrorKind::FileTooLarge);
     }
 }
 

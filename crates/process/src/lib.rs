@@ -103,7 +103,9 @@ fn shorten(socket: &Path) -> io::Result<(File, PathBuf)> {
 
 /// Sends the command's output to a new file, `log`, and gives it no input.
 pub fn log_to(command: &mut Command, log: &Path) -> io::Result<()> {
-    let log = File::create(log)?;
+    File::create(log)?;
+    // Appending, because the program may open the file again itself.
+    let log = File::options().append(true).open(log)?;
     command.stdin(std::process::Stdio::null()).stdout(log.try_clone()?).stderr(log);
     Ok(())
 }

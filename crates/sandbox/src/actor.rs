@@ -5,13 +5,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_catalog::{Catalog, Sandbox, State};
-use aenv_protocol::control::Identity;
 use aenv_store::{Id, Shelf, Snapshot};
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::lifecycle::{Request, Step, after, decide, time_until};
-use crate::node::Machine;
+use crate::machine::{Machine, identity};
 use crate::{Agent, Error, Node, Result, lock};
 
 /// How long a sandbox runs on after it could not be paused at its deadline.
@@ -90,14 +89,14 @@ impl Actor {
         };
         tokio::select! {
             biased;
-            () = machine.exited() => Request::VmExited,
+            () = machine.vm.exited() => Request::VmExited,
             () = tokio::time::sleep(time_until(*deadline, Timestamp::now())) => Request::Tick,
         }
     }
 
     async fn apply_own(&mut self, request: Request) {
-        if matches!(request, Request::VmExited) {
-            tracing::warn!("the VM of sandbox {} exited", self.id);
+        if let (Request::VmExited, Some(machine)) = (request, &self.machine) {
+            tracing::warn!("the VM of sandbox {} exited. {}", self.id, machine.vm.last_words());
         }
         if let Err(error) = self.apply(request, true).await {
             tracing::error!("sandbox {}: {error}", self.id);
@@ -115,8 +114,9 @@ impl Actor {
             }
             Order::Adopt(machine) => {
                 self.record().await?;
+                self.machine = Some(*machine);
                 // The earlier server may have died in the middle of a capture.
-                self.machine.insert(*machine).proceed().await?;
+                self.proceed().await;
             }
             Order::Apply(request) => return self.apply(request, true).await,
             Order::ConnectWithoutMemory(timeout) => {
@@ -164,6 +164,9 @@ impl Actor {
                 self.context.catalog.delete_sandbox(&self.id).await?;
             }
         }
+        if let (Request::Traffic | Request::Connect(_), Some(machine)) = (request, &mut self.machine) {
+            machine.proceed().await?;
+        }
         sandbox = self.record.clone().unwrap_or(sandbox);
         let agent = self.machine.as_ref().map(|machine| machine.agent.clone());
         Ok(Outcome { step, snapshot: checkpoint.unwrap_or(sandbox.snapshot.clone()), sandbox, agent })
@@ -187,17 +190,17 @@ impl Actor {
         written
     }
 
-    async fn capture(&self) -> Result<Id> {
+    async fn capture(&mut self) -> Result<Id> {
         let (node, id) = (&self.context.node, Id::random());
-        let machine = self.machine.as_ref().ok_or_else(|| Error::NotFound(self.id.to_string()))?;
+        let machine = self.machine.as_mut().ok_or_else(|| Error::NotFound(self.id.to_string()))?;
         let snapshot = node.capture(machine).await?;
         node.store.put_document(Shelf::Manifests, &id, &snapshot).map_err(anyhow::Error::from)?;
         Ok(id)
     }
 
-    /// A failure here takes nothing from the capture before it, so it is only logged.
-    async fn proceed(&self) {
-        if let Some(machine) = &self.machine
+    /// A failure here takes nothing from the capture before it, so it is only logged. The next caller tries again.
+    async fn proceed(&mut self) {
+        if let Some(machine) = &mut self.machine
             && let Err(error) = machine.proceed().await
         {
             tracing::error!("sandbox {} did not continue: {error:#}", self.id);
@@ -222,17 +225,4 @@ impl Actor {
         self.record = Some(sandbox);
         Ok(())
     }
-}
-
-pub(crate) fn identity(sandbox: &Sandbox, snapshot: &Snapshot) -> Identity {
-    let defaults = snapshot.image.defaults.clone();
-    let own = [
-        ("E2B_SANDBOX", "true"),
-        ("E2B_SANDBOX_ID", sandbox.id.as_str()),
-        ("E2B_TEMPLATE_ID", sandbox.settings.template.as_str()),
-    ];
-    let mut env = defaults.env;
-    env.extend(sandbox.settings.env.clone());
-    env.extend(own.map(|(name, value)| (name.into(), value.into())));
-    Identity { env, user: defaults.user, working_dir: defaults.working_dir }
 }

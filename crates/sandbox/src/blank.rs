@@ -68,10 +68,10 @@ impl Node {
     async fn boot_blank(&self, id: Id, shape: Shape) -> Result<()> {
         tracing::info!("booting a blank with {} vCPUs and {} MiB", shape.vcpus, shape.memory_mib);
         let empty = Snapshot { shape, ..Snapshot::default() };
-        let machine =
+        let mut machine =
             self.launch(&Id::random(), empty, Origin::Boot(&self.guest), Identity::default()).await?;
         let captured = match machine.wake().await {
-            Ok(()) => self.capture(&machine).await,
+            Ok(()) => self.capture(&mut machine).await,
             Err(error) => Err(error),
         };
         self.stop(machine).await;

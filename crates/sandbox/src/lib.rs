@@ -6,6 +6,7 @@ mod actor;
 mod agent;
 mod blank;
 mod lifecycle;
+mod machine;
 mod node;
 mod sandboxes;
 

@@ -49,7 +49,7 @@ pub(crate) enum Step {
 pub enum Refusal {
     #[error("is already paused")]
     AlreadyPaused,
-    #[error("is paused: connect to it first")]
+    #[error("is paused: connect to it first, or run `aenv resume`")]
     Paused,
 }
 

@@ -4,15 +4,17 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 
-use aenv_protocol::control::{Identity, Mount, Partition};
+use aenv_catalog::Sandbox;
+use aenv_protocol::control::Identity;
 use aenv_store::{Id, Memory, Platform, Shelf, Snapshot, Store};
 use aenv_vmm::{Guest, Origin, Spec, Vm, Vmm};
 use aenv_volume::{Attach, Layers, Volumes};
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use tokio::sync::Semaphore;
 
 use crate::blank::Blanks;
-use crate::{Agent, Error, Result, blocking};
+use crate::machine::{Machine, identity};
+use crate::{Error, Result, blocking};
 
 pub struct NodeConfig {
     pub store: Store,
@@ -39,52 +41,6 @@ pub struct Node {
     starts: Semaphore,
 }
 
-/// A running VM with its volumes.
-pub(crate) struct Machine {
-    id: Id,
-    vm: Vm,
-    pub(crate) agent: Agent,
-    /// Gives every capture its shape and image.
-    origin: Snapshot,
-    identity: Identity,
-}
-
-impl Machine {
-    fn new(id: &Id, vm: Vm, origin: Snapshot, identity: Identity) -> Self {
-        Self { id: id.clone(), agent: Agent::new(vm.namespace().clone()), vm, origin, identity }
-    }
-
-    /// Lets a machine that stands still run on.
-    pub(crate) async fn proceed(&self) -> anyhow::Result<()> {
-        self.vm.resume().await?;
-        self.wake().await
-    }
-
-    pub(crate) async fn wake(&self) -> anyhow::Result<()> {
-        self.while_alive(self.agent.wake(&self.identity)).await
-    }
-
-    pub(crate) async fn exited(&self) {
-        self.vm.exited().await;
-    }
-
-    async fn mount(&self) -> anyhow::Result<()> {
-        let image = &self.origin.image;
-        let places = image.placements().into_iter().zip(&image.layers);
-        let layers =
-            places.map(|(place, layer)| Partition { offset: place.offset, size: layer.size }).collect();
-        self.while_alive(self.agent.mount(&Mount { layers })).await
-    }
-
-    async fn while_alive(&self, work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-        let outcome = tokio::select! {
-            outcome = work => outcome,
-            () = self.exited() => Err(anyhow!("the VM exited")),
-        };
-        outcome.map_err(|error| anyhow!("{error:#}. {}", self.vm.last_words()))
-    }
-}
-
 impl Node {
     /// Adopts the volume server, or starts one.
     pub async fn open(config: NodeConfig) -> anyhow::Result<Self> {
@@ -100,7 +56,7 @@ impl Node {
                 Volumes::start(&directory, &mut command).await?
             }
         };
-        let platform = Platform { vmm: vmm.state_format().into(), cpu: aenv_vmm::guest_cpu(&*vmm) };
+        let platform = aenv_vmm::platform(&*vmm);
         let starts = Semaphore::new(2 * std::thread::available_parallelism()?.get());
         Ok(Self { store, guest, platform, scratch, blanks: Blanks::default(), volumes, vmm, vms, starts })
     }
@@ -139,7 +95,7 @@ impl Node {
         snapshot.memory = Some(memory);
 
         let _turn = self.starts.acquire().await;
-        let machine = self.launch(id, snapshot, Origin::State(&state), identity).await?;
+        let mut machine = self.launch(id, snapshot, Origin::State(&state), identity).await?;
         let ready = async {
             machine.wake().await?;
             if from_blank { machine.mount().await } else { Ok(()) }
@@ -152,14 +108,14 @@ impl Node {
     }
 
     /// Stores what changed since the machine's last capture, and leaves it standing still, even on failure.
-    pub(crate) async fn capture(&self, machine: &Machine) -> anyhow::Result<Snapshot> {
-        machine.vm.pause().await?;
+    pub(crate) async fn capture(&self, machine: &mut Machine) -> anyhow::Result<Snapshot> {
+        machine.stand_still().await?;
         let state_file = machine.vm.save().await?;
         let Layers { disk, memory: layers } = self.volumes.seal(&machine.id).await?;
         let (store, state) = (self.store.clone(), Id::random());
         let state =
             blocking(move || store.put_file(Shelf::States, &state, &state_file).map(|()| state)).await?;
-        let memory = Memory { layers, state, platform: self.platform.clone() };
+        let memory = Memory { layers, state, platform: machine.vm.platform().clone() };
         Ok(Snapshot { disk, memory: Some(memory), ..machine.origin.clone() })
     }
 
@@ -198,15 +154,15 @@ impl Node {
         }
     }
 
-    /// The machine that an earlier server left running as `id`, if it still runs.
-    pub(crate) async fn adopt(
-        &self,
-        id: &Id,
-        origin: Snapshot,
-        identity: Identity,
-    ) -> anyhow::Result<Option<Machine>> {
-        let vm = Vm::adopt(self.vmm.clone(), &self.directory(id)).await?;
-        Ok(vm.map(|vm| Machine::new(id, vm, origin, identity)))
+    /// The machine that an earlier server left running for `sandbox`, if it still runs.
+    pub(crate) async fn adopt(&self, sandbox: &Sandbox) -> anyhow::Result<Option<Machine>> {
+        let Some(vm) = Vm::adopt(self.vmm.clone(), &self.directory(&sandbox.id)).await? else {
+            return Ok(None);
+        };
+        // Only now: the power cut that ended a VM may have taken its manifest too.
+        let origin = Snapshot { shape: sandbox.settings.shape, ..self.manifest(&sandbox.snapshot)? };
+        let identity = identity(sandbox, &origin);
+        Ok(Some(Machine::new(&sandbox.id, vm, origin, identity)))
     }
 
     /// Ends what an earlier server left of every machine that is not `wanted`.

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::TaskTracker;
 
-use crate::actor::{Actor, Context, Inboxes, Order, Outcome, identity};
+use crate::actor::{Actor, Context, Inboxes, Order, Outcome};
 use crate::lifecycle::{Request, Step};
 use crate::{Agent, Error, Node, Result, lock};
 
@@ -73,10 +73,7 @@ impl Sandboxes {
         for sandbox in
             catalog.sandboxes().await?.iter().filter(|sandbox| matches!(sandbox.state, State::Running { .. }))
         {
-            let snapshot =
-                aenv_store::Snapshot { shape: sandbox.settings.shape, ..node.manifest(&sandbox.snapshot)? };
-            let identity = identity(sandbox, &snapshot);
-            if let Some(machine) = node.adopt(&sandbox.id, snapshot, identity).await? {
+            if let Some(machine) = node.adopt(sandbox).await? {
                 machines.push((sandbox.id.clone(), machine));
             } else {
                 tracing::warn!("the VM of sandbox {} ended while no server ran", sandbox.id);

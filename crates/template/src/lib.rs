@@ -5,6 +5,7 @@ mod name;
 use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use aenv_catalog::{Catalog, Source, Template};
 use aenv_image::{Converter, Credentials, Digest, Recipe, Reference, Registry};
@@ -12,10 +13,12 @@ use aenv_store::{Id, Shape, Shelf, Snapshot, Store};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use jiff::Timestamp;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 pub use crate::name::parse_name;
+
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -40,7 +43,7 @@ pub struct Templates {
     converter: Converter,
     plain_http_hosts: Vec<String>,
     /// Each conversion keeps a CPU busy and its layer's tree in memory.
-    conversions: Semaphore,
+    conversions: Arc<Semaphore>,
     /// Lets pulls that share a layer download it once.
     downloads: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
 }
@@ -48,7 +51,14 @@ pub struct Templates {
 impl Templates {
     pub fn new(catalog: Catalog, store: Store, converter: Converter, plain_http_hosts: Vec<String>) -> Self {
         let conversions = Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from).max(4));
-        Self { catalog, store, converter, plain_http_hosts, conversions, downloads: Mutex::default() }
+        Self {
+            catalog,
+            store,
+            converter,
+            plain_http_hosts,
+            conversions: Arc::new(conversions),
+            downloads: Mutex::default(),
+        }
     }
 
     pub async fn find(&self, id_or_name: &str) -> Result<Template> {
@@ -85,16 +95,13 @@ impl Templates {
     }
 
     pub async fn upload_layer(&self, digest: &Digest, blob: impl Blob) -> Result<()> {
-        let _turn = self.conversions.acquire().await;
-        self.convert(digest, blob).await
+        let (digest, blob) = (digest.clone(), reader(blob));
+        self.work(self.turn().await?, move |converter| converter.convert(&digest, blob)).await
     }
 
     /// Makes a template of layers that were pulled or uploaded. `name` comes from [`parse_name`].
     pub async fn add_image(&self, name: String, recipe: Recipe, shape: Shape) -> Result<Template> {
-        let converter = self.converter.clone();
-        let image = tokio::task::spawn_blocking(move || converter.assemble(&recipe))
-            .await
-            .map_err(io::Error::other)??;
+        let image = self.work(self.turn().await?, move |converter| converter.assemble(&recipe)).await?;
         let snapshot = Snapshot { shape, image, ..Snapshot::default() };
         match self.catalog.template(&name).await? {
             Some(same)
@@ -133,21 +140,42 @@ impl Templates {
             downloads.insert(digest.clone(), Arc::downgrade(&gate));
             gate
         };
-        let _only_one = gate.lock().await;
+        let only_one = gate.lock_owned().await;
         if self.has_layer(digest) {
             return Ok(());
         }
-        let _turn = self.conversions.acquire().await;
-        self.convert(digest, registry.layer(digest).await?.bytes_stream().map_err(io::Error::other)).await
+        let turn = self.turn().await?;
+        let blob = reader(registry.layer(digest).await?.bytes_stream().map_err(io::Error::other));
+        let digest = digest.clone();
+        self.work((turn, only_one), move |converter| converter.convert(&digest, blob)).await
     }
 
-    async fn convert(&self, digest: &Digest, blob: impl Blob) -> Result<()> {
-        let (converter, digest) = (self.converter.clone(), digest.clone());
-        let blob = SyncIoBridge::new(StreamReader::new(Box::pin(blob)));
-        Ok(tokio::task::spawn_blocking(move || converter.convert(&digest, blob))
-            .await
-            .map_err(io::Error::other)??)
+    async fn turn(&self) -> Result<OwnedSemaphorePermit> {
+        Ok(self.conversions.clone().acquire_owned().await.map_err(io::Error::other)?)
     }
+
+    /// The job goes on if its caller hangs up, so it is the job that keeps what is `held`.
+    async fn work<T: Send + 'static>(
+        &self,
+        held: impl Send + 'static,
+        job: impl FnOnce(&Converter) -> aenv_image::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let converter = self.converter.clone();
+        let job = move || {
+            let _held = held;
+            job(&converter)
+        };
+        Ok(tokio::task::spawn_blocking(job).await.map_err(io::Error::other)??)
+    }
+}
+
+/// Fails if the sender stalls, or it would keep its turn for ever.
+fn reader(blob: impl Blob) -> impl io::Read + Send + 'static {
+    let chunks = futures_util::stream::try_unfold(Box::pin(blob), |mut blob| async move {
+        let chunk = tokio::time::timeout(LONGEST_SILENCE, blob.try_next()).await??;
+        io::Result::Ok(chunk.map(|chunk| (chunk, blob)))
+    });
+    SyncIoBridge::new(StreamReader::new(Box::pin(chunks)))
 }
 
 /// An OCI layer's bytes as they arrive.

@@ -63,9 +63,13 @@ impl Vmm for Firecracker {
         Ok(command)
     }
 
-    fn command(&self, _: &Spec<'_>) -> Command {
+    fn command(&self, spec: &Spec<'_>) -> Command {
         let mut command = Command::new(&self.program);
         command.args(["--api-sock", file::CONTROL, "--level", "Warning"]);
+        // It logs to standard output, which is kept only during a boot.
+        if matches!(spec.origin, Origin::State(_)) {
+            command.args(["--log-path", file::LOG]);
+        }
         command
     }
 

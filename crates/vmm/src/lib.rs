@@ -11,9 +11,11 @@ mod qemu;
 mod qmp;
 mod vm;
 
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use aenv_store::Platform;
 use anyhow::Result;
 use async_trait::async_trait;
 
@@ -86,15 +88,22 @@ pub trait Vmm: Send + Sync {
 
 /// The first value of `key` in `/proc/cpuinfo`.
 fn cpu_info(key: &str) -> String {
-    let text = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
-    pairs.find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned()).unwrap_or_default()
+    // By lines: the whole file is slow to make on a large host.
+    let lines =
+        std::fs::File::open("/proc/cpuinfo").into_iter().flat_map(|file| BufReader::new(file).lines());
+    let value = |line: String| {
+        line.split_once(':').filter(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned())
+    };
+    lines.map_while(Result::ok).find_map(value).unwrap_or_default()
 }
 
-/// The CPU that `vmm` shows its guests. Captured memory runs only on the same one.
-pub fn guest_cpu(vmm: &dyn Vmm) -> String {
-    if vmm.is_emulated() {
-        return "an emulated CPU".into();
-    }
-    format!("{} family {} model {}", cpu_info("vendor_id"), cpu_info("cpu family"), cpu_info("model"))
+/// What a VM that `vmm` starts on this host depends on.
+pub fn platform(vmm: &dyn Vmm) -> Platform {
+    let cpu = match vmm.is_emulated() {
+        true => "an emulated CPU".into(),
+        false => {
+            format!("{} family {} model {}", cpu_info("vendor_id"), cpu_info("cpu family"), cpu_info("model"))
+        }
+    };
+    Platform { vmm: vmm.state_format().into(), cpu }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use aenv_net::Namespace;
 use aenv_process::Process;
+use aenv_store::Platform;
 use anyhow::{Context, Result, anyhow, ensure};
 use tokio::net::UnixStream;
 
@@ -16,7 +17,8 @@ use crate::{Origin, Spec, Vmm, file};
 
 /// Only a VMM that hangs takes this long. Saving much memory is the slowest step.
 const PATIENCE: Duration = Duration::from_secs(600);
-const OWNER: &str = "vmm";
+/// Says what started the VM, which after an upgrade is not what the server would start.
+const OWNER: &str = "vmm.json";
 
 /// Dropping this leaves the VM running, for [`Vm::adopt`].
 pub struct Vm {
@@ -24,13 +26,15 @@ pub struct Vm {
     directory: PathBuf,
     pub(crate) process: Process,
     namespace: Arc<Namespace>,
+    platform: Platform,
 }
 
 impl Vm {
     /// Makes `directory` and runs a VM in it. A failure leaves no process.
     pub async fn start(vmm: Arc<dyn Vmm>, directory: &Path, spec: &Spec<'_>) -> Result<Self> {
         fs::create_dir(directory).with_context(|| format!("create {}", directory.display()))?;
-        fs::write(directory.join(OWNER), vmm.name())?;
+        let platform = crate::platform(&*vmm);
+        fs::write(directory.join(OWNER), serde_json::to_vec(&(vmm.name(), &platform))?)?;
         let links = [
             (spec.image, file::IMAGE),
             (spec.disk, file::DISK),
@@ -51,7 +55,7 @@ impl Vm {
         }
         let namespace = Namespace::create().context("create a network namespace (see `aenv doctor`)")?;
         let process = namespace.enter(|| Process::spawn(&mut command))?;
-        let vm = Self { vmm, directory: directory.into(), process, namespace: Arc::new(namespace) };
+        let vm = Self { vmm, directory: directory.into(), process, namespace: Arc::new(namespace), platform };
         if let Err(error) = vm.step("start", vm.vmm.start(&vm, spec)).await {
             vm.kill().await;
             return Err(error);
@@ -64,10 +68,10 @@ impl Vm {
         let Some(process) = Process::listening_on(&directory.join(file::CONTROL)).await? else {
             return Ok(None);
         };
-        let owner = fs::read_to_string(directory.join(OWNER))?;
+        let (owner, platform): (String, _) = serde_json::from_slice(&fs::read(directory.join(OWNER))?)?;
         ensure!(owner == vmm.name(), "sandboxes still run under {owner}: serve with --vmm {owner}");
         let namespace = Arc::new(Namespace::open(&process.proc_file("ns/net"))?);
-        Ok(Some(Self { vmm, directory: directory.into(), process, namespace }))
+        Ok(Some(Self { vmm, directory: directory.into(), process, namespace, platform }))
     }
 
     /// Ends any VM in `directory`, and removes that.
@@ -79,6 +83,10 @@ impl Vm {
             fs::remove_dir_all(directory)?;
         }
         Ok(())
+    }
+
+    pub fn platform(&self) -> &Platform {
+        &self.platform
     }
 
     pub fn namespace(&self) -> &Arc<Namespace> {

@@ -11,6 +11,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::wire::{Attach, DiskExport, Files, Layers, Request, Status, socket_in};
 
+const LOG: &str = "log";
+
 pub struct Volumes {
     socket: PathBuf,
     process: Process,
@@ -26,7 +28,7 @@ impl Volumes {
     /// Runs `command`, which must call [`crate::serve`] on `directory`.
     pub async fn start(directory: &Path, command: &mut Command) -> io::Result<Self> {
         std::fs::create_dir_all(directory)?;
-        let (socket, log) = (socket_in(directory), directory.join("log"));
+        let (socket, log) = (socket_in(directory), directory.join(LOG));
         aenv_process::log_to(command, &log)?;
         let process = Process::spawn(command)?;
         match process.connect(&socket).await {
@@ -57,8 +59,10 @@ impl Volumes {
         self.call(Request::Detach { owner: owner.clone() }).await
     }
 
-    pub async fn exited(&self) {
+    /// Returns the end of its log.
+    pub async fn exited(&self) -> String {
         self.process.exited().await;
+        last_words(&self.socket.with_file_name(LOG))
     }
 
     pub async fn shut_down(&self) -> io::Result<()> {

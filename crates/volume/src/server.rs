@@ -25,6 +25,9 @@ pub struct ServerConfig {
 /// Serves until a client asks for a shutdown. No VMM of an earlier server in the same directory may still run.
 pub fn serve(config: ServerConfig) -> io::Result<()> {
     let ServerConfig { directory, store, export } = config;
+    // `pkill aenv` reaches this process too, and the API server needs it to pause its sandboxes.
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
     let drafts = directory.join("drafts");
     let _ = std::fs::remove_dir_all(&drafts);
     std::fs::create_dir_all(&drafts)?;

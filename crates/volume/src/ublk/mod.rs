@@ -29,7 +29,11 @@ impl Ublk {
     pub(crate) fn open(directory: &Path) -> io::Result<Self> {
         let identity = directory.metadata()?;
         let owner_tag = 0xAE00_0000_0000_0000 ^ identity.dev().rotate_left(40) ^ identity.ino();
-        let control = Control::open()?;
+        // Distributions ship the driver without loading it. If this fails, the second try says what is wrong.
+        let control = Control::open().or_else(|_| {
+            let _ = aenv_process::run(aenv_process::tool("modprobe").arg("ublk_drv"));
+            Control::open()
+        })?;
         for entry in std::fs::read_dir("/dev")?.flatten() {
             let number = entry.file_name().to_str().and_then(|name| name.strip_prefix("ublkc")?.parse().ok());
             if let Some(number) =

@@ -108,9 +108,10 @@ impl Queue {
         let offset = request.first_sector << 9;
         let outcome = match request.operation_and_flags & 0xFF {
             READ => content.read_at(buffer, offset),
-            WRITE => {
-                content.write_at(buffer, offset).inspect_err(|_| lost_writes.store(true, Ordering::Release))
-            }
+            // A guest that writes past its filesystem loses nothing that a snapshot should hold.
+            WRITE => content.write_at(buffer, offset).inspect_err(|error| {
+                lost_writes.fetch_or(error.kind() != ErrorKind::FileTooLarge, Ordering::Release);
+            }),
             _ => Err(rustix::io::Errno::OPNOTSUPP.into()),
         };
         outcome.map_or_else(|error| -error.raw_os_error().unwrap_or(libc::EIO), |()| length.cast_signed())

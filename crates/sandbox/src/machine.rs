@@ -1,0 +1,75 @@
+//! A sandbox's VM while it runs.
+
+use aenv_catalog::Sandbox;
+use aenv_protocol::control::{Identity, Mount, Partition};
+use aenv_store::{Id, Snapshot};
+use aenv_vmm::Vm;
+use anyhow::{Result, anyhow};
+
+use crate::Agent;
+
+pub(crate) struct Machine {
+    pub(crate) id: Id,
+    pub(crate) vm: Vm,
+    pub(crate) agent: Agent,
+    /// Gives every capture its shape and image.
+    pub(crate) origin: Snapshot,
+    identity: Identity,
+    /// False from the moment the guest may have stood still until it has been woken.
+    awake: bool,
+}
+
+impl Machine {
+    pub(crate) fn new(id: &Id, vm: Vm, origin: Snapshot, identity: Identity) -> Self {
+        Self { id: id.clone(), agent: Agent::new(vm.namespace().clone()), vm, origin, identity, awake: false }
+    }
+
+    pub(crate) async fn stand_still(&mut self) -> Result<()> {
+        self.awake = false;
+        self.vm.pause().await
+    }
+
+    /// Makes the guest fit for callers, unless it is already.
+    pub(crate) async fn proceed(&mut self) -> Result<()> {
+        if !self.awake {
+            self.vm.resume().await?;
+            self.wake().await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn wake(&mut self) -> Result<()> {
+        self.while_alive(self.agent.wake(&self.identity)).await?;
+        self.awake = true;
+        Ok(())
+    }
+
+    pub(crate) async fn mount(&self) -> Result<()> {
+        let image = &self.origin.image;
+        let places = image.placements().into_iter().zip(&image.layers);
+        let layers =
+            places.map(|(place, layer)| Partition { offset: place.offset, size: layer.size }).collect();
+        self.while_alive(self.agent.mount(&Mount { layers })).await
+    }
+
+    async fn while_alive(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        let outcome = tokio::select! {
+            outcome = work => outcome,
+            () = self.vm.exited() => Err(anyhow!("the VM exited")),
+        };
+        outcome.map_err(|error| anyhow!("{error:#}. {}", self.vm.last_words()))
+    }
+}
+
+pub(crate) fn identity(sandbox: &Sandbox, snapshot: &Snapshot) -> Identity {
+    let defaults = snapshot.image.defaults.clone();
+    let own = [
+        ("E2B_SANDBOX", "true"),
+        ("E2B_SANDBOX_ID", sandbox.id.as_str()),
+        ("E2B_TEMPLATE_ID", sandbox.settings.template.as_str()),
+    ];
+    let mut env = defaults.env;
+    env.extend(sandbox.settings.env.clone());
+    env.extend(own.map(|(name, value)| (name.into(), value.into())));
+    Identity { env, user: defaults.user, working_dir: defaults.working_dir }
+}
