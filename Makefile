@@ -1,4 +1,4 @@
-.PHONY: build demo test lint lab
+.PHONY: build demo test soak lint lab
 
 build:
 	cargo build --release
@@ -8,6 +8,10 @@ demo:
 
 test:
 	@scripts/test
+
+# On the lab host, `make test` leaves out the tests that do not depend on the VMM. This runs them too.
+soak:
+	@WHOLE_SUITE=1 scripts/test firecracker
 
 lint:
 	@scripts/test lint

@@ -15,9 +15,13 @@ def pytest_addoption(parser):
     parser.addoption("--vmm", default="qemu")
     parser.addoption("--disk-export", default="fuse")
     parser.addoption("--skip-lane", metavar="REASON")
+    parser.addoption("--shard", metavar="INDEX/COUNT", default="0/1")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("--shard").split("/"))
+    items[:] = items[index::count]
     if reason := config.getoption("--skip-lane"):
         for item in items:
             item.add_marker(pytest.mark.skip(reason=reason))

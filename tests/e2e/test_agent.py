@@ -34,6 +34,7 @@ def test_long_output_arrives_whole(sandbox):
     assert run(sandbox, "seq 30000").split() == [str(number) for number in range(1, 30001)]
 
 
+@pytest.mark.vmm_neutral
 def test_user_directory_and_environment():
     sandbox = Sandbox.create("tools", envs={"A": "sandbox", "B": "sandbox"})
     seen = run(sandbox, "echo $(id -G) $PWD $HOME $A $B > /dev/stdout", user="app", envs={"B": "it's $own"})
@@ -131,6 +132,7 @@ def test_each_vm_has_its_own_network_namespace(server, sandbox):
     assert len(set(roles.values())) == len(roles) == 3
 
 
+@pytest.mark.vmm_neutral
 def test_the_base_template(server, target):
     server.cli("pull", f"docker-archive:{target}/base.tar", "--name", "base")
     script = "echo $USER $PWD ${BASH_VERSION:+bash}; sudo whoami; python -c 'print(6*7)'"

@@ -27,6 +27,7 @@ def test_the_lane_is_what_it_claims(server, sandbox):
     )
 
 
+@pytest.mark.vmm_neutral
 def test_get_list_and_kill():
     def ids(**query):
         pages, found = Sandbox.list(SandboxQuery(**query), limit=1), []
@@ -54,6 +55,7 @@ def test_get_list_and_kill():
             sandbox.connect()
 
 
+@pytest.mark.vmm_neutral
 def test_a_sandbox_of_another_size(server):
     box = server.cli("start", "-d", "tools", "--cpu", "2", "--memory", "256", "--disk", "64")
     server.cli("pause", box)
@@ -61,11 +63,15 @@ def test_a_sandbox_of_another_size(server):
     cpus, memory_kib = run(sandbox, "nproc; awk '/MemTotal/ { print $2 }' /proc/meminfo").split()
     assert cpus == "2" and 128 << 10 < int(memory_kib) < 256 << 10
     assert "No space left" in run(sandbox, "probe fill /big 70 1 2>&1 || true", timeout=0)
-    past_the_end = "for d in /dev/vd?; do dd if=/dev/zero of=$d bs=4k seek=99999 count=1 conv=fsync; done"
+
+
+def test_a_write_past_the_disks_size_fails_and_spoils_no_capture(sandbox):
+    past_the_end = "for d in /dev/vd?; do dd if=/dev/zero of=$d bs=4k seek=9999999 count=1 conv=fsync; done"
     assert "Input/output error" in run(sandbox, f"({past_the_end}) 2>&1 || true")
-    assert sandbox.pause(), "a write that the quota refused is not a lost one"
+    assert sandbox.pause()
 
 
+@pytest.mark.vmm_neutral
 def test_a_deadline_kills_or_pauses(server):
     killed, paused = Sandbox.create("tools"), Sandbox.create("tools", lifecycle={"on_timeout": "pause"})
     paused.files.write("/file", "kept")
@@ -80,6 +86,7 @@ def test_a_sandbox_ends_with_its_vm(server, sandbox):
     wait_until(lambda: server.api("GET", f"/sandboxes/{sandbox.sandbox_id}").status == 404)
 
 
+@pytest.mark.vmm_neutral
 def test_racing_requests_take_turns(server, sandbox):
     def post(verb):
         return server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/{verb}", {"timeout": 3600}).status
@@ -107,6 +114,7 @@ def test_a_wrong_key_and_an_unknown_template(server):
     assert server.api("GET", "/v2/sandboxes").json == []
 
 
+@pytest.mark.vmm_neutral
 def test_every_refusal_is_json_that_names_the_cause(server):
     for method, path, body, status, cause in [
         ("POST", "/v2/sandboxes", b"{", 400, "JSON"),

@@ -2,6 +2,10 @@
 
 import json
 
+import pytest
+
+pytestmark = pytest.mark.vmm_neutral
+
 
 def test_the_whole_loop(server):
     cli = server.cli

@@ -122,6 +122,7 @@ def test_an_image_with_only_a_static_binary_runs_it(server, probe, tmp_path):
     assert "cannot run /bin/sh" in server.refusal("exec", sandbox, "/bin/bash")
 
 
+@pytest.mark.vmm_neutral
 def test_an_images_settings_apply_over_127_layers(server, probe, tmp_path):
     layers = [tools_layer(probe), *(layer(entry("top", b"%d" % n), entry(f"tmp/{n}")) for n in range(126))]
     config = {"Env": ["GREETING=a=b c", "PATH=/bin"], "WorkingDir": "/made/for/it", "User": "app:extra"}
@@ -143,6 +144,7 @@ def unique(request, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["oci-archive", "docker-archive"])
+@pytest.mark.vmm_neutral
 def test_archives_load_and_damaged_ones_do_not(server, unique, tmp_path, form):
     image, _, text = unique
     archive = tmp_path / "image.tar"
@@ -164,6 +166,7 @@ def test_archives_load_and_damaged_ones_do_not(server, unique, tmp_path, form):
     assert Sandbox.create(f"example.com/{form}:1").files.read("/name") == text
 
 
+@pytest.mark.vmm_neutral
 def test_bad_layouts_are_refused_by_their_cause(server, unique, tmp_path):
     _, tar, _ = unique
     stored = server.stored_bytes()
@@ -185,6 +188,7 @@ def test_bad_layouts_are_refused_by_their_cause(server, unique, tmp_path):
     assert server.stored_bytes() == stored
 
 
+@pytest.mark.vmm_neutral
 def test_pulls_from_a_registry(server, target, unique, tmp_path):
     image, tar, text = unique
     # An index whose first entry is for another machine.

@@ -100,7 +100,12 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
             shown(find_program(QEMU)),
             "install qemu-system-x86 if KVM or Firecracker is missing",
         ),
-        check("ublk", Warning, ublk, "disks use FUSE, which is slower, until `modprobe ublk_drv` works"),
+        check(
+            "ublk",
+            Warning,
+            ublk,
+            "the server tries `modprobe ublk_drv`, and otherwise uses FUSE, which is slower",
+        ),
     ];
     print_list(
         &serde_json::to_value(&checks)?,
