@@ -18,7 +18,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub(crate) enum Order {
     /// Make this record true, with its deadline that far from the moment it runs.
-    Create(Box<Sandbox>, Duration),
+    Create(Box<(Sandbox, Snapshot)>, Duration),
     /// Take over the machine of an earlier server.
     Adopt(Box<Machine>),
     Apply(Request),
@@ -108,9 +108,9 @@ impl Actor {
 
     async fn obey(&mut self, order: Order) -> Result<Outcome> {
         match order {
-            Order::Create(sandbox, timeout) => {
-                let snapshot = self.context.node.manifest(&sandbox.snapshot)?;
-                self.restore(*sandbox, snapshot, timeout).await?;
+            Order::Create(new, timeout) => {
+                let (sandbox, snapshot) = *new;
+                self.restore(sandbox, snapshot, timeout).await?;
             }
             Order::Adopt(machine) => {
                 self.record().await?;

@@ -113,7 +113,7 @@ impl Sandboxes {
             started_at: now,
             settings,
         };
-        Ok(self.order(&id, Order::Create(Box::new(sandbox), timeout)).await?.sandbox)
+        Ok(self.order(&id, Order::Create(Box::new((sandbox, captured)), timeout)).await?.sandbox)
     }
 
     pub async fn get(&self, id: &Id) -> Result<Sandbox> {
@@ -171,16 +171,8 @@ impl Sandboxes {
 
     /// Parks every running sandbox. Any that cannot be captured is left running, and named in the error.
     pub async fn shut_down(&self) -> anyhow::Result<()> {
-        let parking: Vec<_> = {
-            let mut inboxes = lock(&self.context.inboxes);
-            inboxes.closed = true;
-            let ids: Vec<Id> = inboxes.by_id.keys().cloned().collect();
-            ids.into_iter()
-                .map(|id| (self.post(&mut inboxes, &id, Order::Apply(Request::Shutdown)), id))
-                .collect()
-        };
         let mut failures = Vec::new();
-        for (reply, id) in parking {
+        for (reply, id) in self.close_with(|| Order::Apply(Request::Shutdown)) {
             if let Ok(Err(Error::Failed(error))) = reply.await {
                 failures.push(format!("{id} ({error:#})"));
             }
@@ -196,15 +188,17 @@ impl Sandboxes {
 
     /// Finishes the transitions under way, and leaves every VM as it is for the next server.
     pub async fn leave(&self) {
-        {
-            let mut inboxes = lock(&self.context.inboxes);
-            inboxes.closed = true;
-            for id in inboxes.by_id.keys().cloned().collect::<Vec<_>>() {
-                drop(self.post(&mut inboxes, &id, Order::Leave));
-            }
-        }
+        self.close_with(|| Order::Leave);
         self.actors.close();
         self.actors.wait().await;
+    }
+
+    /// Refuses callers from now on, and gives every task an order.
+    fn close_with(&self, order: impl Fn() -> Order) -> Vec<(oneshot::Receiver<Result<Outcome>>, Id)> {
+        let mut inboxes = lock(&self.context.inboxes);
+        inboxes.closed = true;
+        let ids: Vec<Id> = inboxes.by_id.keys().cloned().collect();
+        ids.into_iter().map(|id| (self.post(&mut inboxes, &id, order()), id)).collect()
     }
 
     async fn order(&self, id: &Id, order: Order) -> Result<Outcome> {
