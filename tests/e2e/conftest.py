@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import images
 import pytest
 from e2b import Sandbox
-from harness import Server, wait_until
+from harness import Server, slots, wait_until
+from world import MOUNTS, World, unshare
 
 
 def pytest_addoption(parser):
@@ -15,6 +17,7 @@ def pytest_addoption(parser):
     parser.addoption("--vmm", default="qemu")
     parser.addoption("--disk-export", default="fuse")
     parser.addoption("--skip-lane", metavar="REASON")
+    parser.addoption("--soak", action="store_true", help="use sizes that take minutes")
     parser.addoption("--shard", metavar="INDEX/COUNT", default="0/1")
 
 
@@ -41,6 +44,8 @@ def probe(target):
 def server(pytestconfig, target, probe, tmp_path_factory):
     routes = Path("/proc/self/net/route").read_text().splitlines()[1:]
     assert not routes, "there is a route out: run this through scripts/test"
+    unshare(MOUNTS)
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     for name in [name for name in os.environ if name.startswith(("AENV_", "E2B_")) and name != "AENV_ASSETS"]:
         del os.environ[name]
 
@@ -57,13 +62,14 @@ def server(pytestconfig, target, probe, tmp_path_factory):
         yield server
     finally:
         server.stop()
-    assert server.footprint() == {}
+    server.wait_until_gone()
     shutil.rmtree(work)
 
 
 @pytest.fixture(autouse=True)
 def leaves_nothing_behind(server):
     """Once a test's sandboxes are killed, no process, mount, device, namespace or file of theirs remains."""
+    wait_until(lambda: not slots())
     before = server.footprint()
     yield
     for sandbox in server.api("GET", "/v2/sandboxes").json:
@@ -75,3 +81,10 @@ def leaves_nothing_behind(server):
 def sandbox(server):
     """Busybox and the probe."""
     return Sandbox.create("tools", timeout=3600)
+
+
+@pytest.fixture(scope="session")
+def world(server, tmp_path_factory):
+    world = World(tmp_path_factory.mktemp("world"))
+    yield world
+    world.close()

@@ -36,9 +36,20 @@ def run(sandbox, command, **options):
 
 def hold(sandbox, mib=0):
     """Starts a process whose state is in memory alone. `probe ask` talks to it."""
-    process = sandbox.commands.run(f"probe hold {mib}", background=True, timeout=0)
-    assert "ready" in next(iter(process))[0]
+    process, output = start(sandbox, f"probe hold {mib}")
+    assert "ready" in output
     process.disconnect()
+
+
+def start(sandbox, command):
+    """Starts a command, and returns it with its first output."""
+    process = sandbox.commands.run(command, background=True, timeout=0)
+    return process, next(iter(process))[0]
+
+
+def slots():
+    """The host's ends of sandboxes' links."""
+    return sorted(name for _, name in socket.if_nameindex() if name.startswith("aenv"))
 
 
 def fork(sandbox, count=1):
@@ -55,10 +66,10 @@ class Server:
         self.process = None
         self.foreign_devices = set(Path("/dev").glob("ublk[bc]*"))
 
-    def start(self, **options):
+    def start(self, *flags, **options):
         lane = ["--vmm", self.vmm, "--disk-export", self.disk_export]
         command = [self.program, "serve", "--home", self.home, "--listen", f"127.0.0.1:{self.port}", *lane]
-        self.process = subprocess.Popen(command, **options)
+        self.process = subprocess.Popen([*command, "--open-range", "10.8.0.0/24", *flags], **options)
         self.wait_until_ready()
 
     def wait_until_ready(self):
@@ -72,6 +83,17 @@ class Server:
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
         return self.process.wait()
+
+    def wait_until_gone(self):
+        """The kernel takes a moment to remove a namespace's devices."""
+        wait_until(lambda: not slots())
+        assert self.footprint() == {}
+        assert subprocess.check_output(["nft", "list", "tables"]) == b""
+
+    def memory_kib(self, field):
+        """Of the server itself, as /proc/PID/status has it."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split(f"{field}:")[1].split()[0])
 
     @property
     def key(self):
@@ -140,6 +162,7 @@ class Server:
                         held["drafts"] += "/draft-" in target
         held["mounts"] = Path("/proc/self/mounts").read_text().count(str(self.home).replace(" ", r"\040"))
         held["devices"] = len(set(Path("/dev").glob("ublk[bc]*")) - self.foreign_devices)
+        held["slots"] = len(slots())
         for name in ("vms", "scratch", "volumes/drafts"):
             held[name] = len(list((self.home / "run" / name).iterdir()))
         return dict(+held)

@@ -2,6 +2,8 @@
 
 import os
 import random
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 import pytest
 from e2b import (
@@ -14,7 +16,7 @@ from e2b import (
     Sandbox,
     TimeoutException,
 )
-from harness import run, wait_until
+from harness import fork, run, wait_until
 
 
 def test_output_streams_while_the_command_runs(sandbox):
@@ -123,6 +125,47 @@ def test_only_the_tokens_holder_reaches_the_agent(server, sandbox):
         sandbox, "wget -O- http://169.254.77.2:49983/health 2>&1 && echo reached || true", user="app"
     )
     assert "Connecting" in inside and "reached" not in inside
+
+
+@pytest.mark.vmm_neutral
+def test_a_signed_url_opens_one_file_of_one_sandbox_for_a_time(sandbox):
+    def status(url, content=None):
+        try:
+            return urlopen(Request(url, content, {"Content-Type": "application/octet-stream"})).status
+        except HTTPError as error:
+            return error.status, error.read().decode()
+
+    (child,), path = fork(sandbox), "~/ü & +%.html"
+    for box in sandbox, child:
+        assert status(box.upload_url(path, "app", 600), box.sandbox_id.encode()) == 200
+    for box in sandbox, child:
+        response = urlopen(box.download_url(path, "app"))
+        assert (response.read().decode(), response.headers["Content-Security-Policy"]) == (
+            box.sandbox_id,
+            "sandbox",
+        )
+
+    url = sandbox.download_url(path, "app", 600)
+    forgeries = url.replace("html", "txt"), url.replace("=app", "=root"), url + "0", url + "&path=/etc/passwd"
+    assert [status(forgery)[0] for forgery in forgeries] + [status(url, b"overwritten")[0]] == [401] * 5
+    expired = sandbox.download_url(path, "app", -10)
+    assert status(expired) == (401, '{"code":401,"message":"signature is already expired"}')
+
+
+@pytest.mark.vmm_neutral
+def test_a_watch_sees_what_commands_do_and_outlives_a_pause(sandbox):
+    watch = sandbox.files.watch_dir("/srv", recursive=True, include_entry=True)
+    run(sandbox, "mkdir /srv/new")
+    sandbox.pause()
+    run(sandbox.connect(), "cd /srv/new; echo x > a; chmod 600 a; mv a b")
+    events = watch.get_new_events()
+    seen = ", ".join(f"{event.type.value} {event.name}" for event in events)
+    assert seen == "create new, create new/a, write new/a, chmod new/a, rename new/a, create new/b"
+    assert (events[-1].entry.mode, events[-2].entry) == (0o600, None)
+    with pytest.raises(NotFoundException):
+        sandbox.files.watch_dir("/missing")
+    with pytest.raises(InvalidArgumentException, match="not a directory"):
+        sandbox.files.watch_dir("/srv/new/b")
 
 
 def test_each_vm_has_its_own_network_namespace(server, sandbox):

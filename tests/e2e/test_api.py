@@ -1,4 +1,4 @@
-"""The control plane, and how it refuses."""
+"""The control plane."""
 
 import json
 import os
@@ -71,16 +71,6 @@ def test_a_write_past_the_disks_size_fails_and_spoils_no_capture(sandbox):
     assert sandbox.pause()
 
 
-@pytest.mark.vmm_neutral
-def test_a_deadline_kills_or_pauses(server):
-    killed, paused = Sandbox.create("tools"), Sandbox.create("tools", lifecycle={"on_timeout": "pause"})
-    paused.files.write("/file", "kept")
-    for sandbox in killed, paused:
-        sandbox.set_timeout(1)
-    wait_until(lambda: [box["state"] for box in server.api("GET", "/v2/sandboxes").json] == ["paused"])
-    assert paused.connect().files.read("/file") == "kept"
-
-
 def test_a_sandbox_ends_with_its_vm(server, sandbox):
     os.kill(server.processes()[sandbox.sandbox_id], signal.SIGKILL)
     wait_until(lambda: server.api("GET", f"/sandboxes/{sandbox.sandbox_id}").status == 404)
@@ -112,33 +102,6 @@ def test_a_wrong_key_and_an_unknown_template(server):
     ]:
         assert server.api(method, path, key="").status == 401
     assert server.api("GET", "/v2/sandboxes").json == []
-
-
-@pytest.mark.vmm_neutral
-def test_every_refusal_is_json_that_names_the_cause(server):
-    for method, path, body, status, cause in [
-        ("POST", "/v2/sandboxes", b"{", 400, "JSON"),
-        ("POST", "/v2/sandboxes", {}, 400, "templateID"),
-        ("POST", "/v2/sandboxes", {"templateID": "tools", "timeout": -1}, 400, "timeout"),
-        ("POST", "/v2/sandboxes", {"templateID": "tools", "cpuCount": 0}, 400, "1 to 32"),
-        ("POST", "/v2/sandboxes", {"templateID": "tools", "memoryMB": "much"}, 400, "memoryMB"),
-        ("POST", "/v2/sandboxes", {"templateID": "tools", "envVars": {"A=B": ""}}, 400, "A=B"),
-        ("POST", "/v2/sandboxes", {"templateID": "tools", "network": {"allowOut": ["x"]}}, 400, "network"),
-        ("POST", "/sandboxes/nope/fork", {"count": 1000}, 400, "1 to 100"),
-        ("POST", "/sandboxes/nope/pause", {"memory": False}, 400, "memory=false"),
-        ("POST", "/sandboxes/..%2F..%2Fetc/pause", None, 404, "was not found"),
-        ("GET", "/v2/sandboxes?state=asleep", None, 400, "running or paused"),
-        ("GET", "/v2/sandboxes?limit=0", None, 400, "limit"),
-        ("GET", "/volumes", None, 501, "no route GET /volumes"),
-        ("PUT", "/snapshots", None, 405, "no route PUT /snapshots"),
-    ]:
-        reply = server.api(method, path, body)
-        assert (reply.status, reply.json["code"], reply.headers["Should-Retry"]) == (
-            status,
-            status,
-            "false",
-        ), reply.json
-        assert cause in reply.json["message"]
 
 
 def test_a_start_that_fails_halfway_says_why_and_leaves_nothing(server, tmp_path):

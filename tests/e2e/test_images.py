@@ -109,7 +109,11 @@ def test_the_guest_sees_what_umoci_unpacks(server, probe, tmp_path):
     # This umoci reads no zstd, so the same tars are packed a second way.
     mixed = layout(tmp_path / "mixed", layers, compressions=("zstd", "gzip", "plain"))
     sandbox = server.cli("start", "-d", server.cli("pull", f"oci:{mixed}"))
-    assert parse(server.cli("exec", sandbox, "/probe", "tree", "/")) == expected
+    seen = parse(server.cli("exec", sandbox, "/probe", "tree", "/"))
+    for written_by_the_agent in "./etc/hosts", "./etc/hostname", "./etc/resolv.conf":
+        del seen[written_by_the_agent]
+    expected.setdefault("./etc", seen["./etc"])
+    assert seen == expected
 
 
 def test_an_image_with_only_a_static_binary_runs_it(server, probe, tmp_path):
@@ -119,6 +123,9 @@ def test_an_image_with_only_a_static_binary_runs_it(server, probe, tmp_path):
     assert server.cli("pull", f"oci:{image}:latest") == "scratch:latest"
     sandbox = server.cli("start", "-d", "scratch")
     assert len(bytes.fromhex(server.cli("exec", sandbox, "/app", "random"))) == 16
+    assert [server.cli("exec", sandbox, "/app", "resolve", name) for name in ("localhost", "sandbox")] == [
+        "1"
+    ] * 2
     assert "cannot run /bin/sh" in server.refusal("exec", sandbox, "/bin/bash")
 
 

@@ -21,7 +21,7 @@ def test_a_shutdown_keeps_running_and_paused_sandboxes_and_snapshots(server, san
     # As `pkill aenv` would.
     os.kill(server.processes()["volume-server"], signal.SIGTERM)
     assert server.stop() == 0
-    assert server.footprint() == {}
+    server.wait_until_gone()
     server.start()
 
     assert run(sandbox, "probe ask notes") == "snapshot running", "it wakes on its next call"
@@ -79,7 +79,7 @@ def test_a_server_whose_log_is_closed_still_stops_in_order(server):
     server.start(stderr=subprocess.PIPE)
     server.process.stderr.close()
     assert server.stop(signal.SIGINT) == 0
-    assert server.footprint() == {}
+    server.wait_until_gone()
     server.start()
 
 

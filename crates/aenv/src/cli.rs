@@ -34,6 +34,11 @@ pub(crate) enum Command {
     Doctor,
     /// Run the server
     Serve(ServeFlags),
+    /// Print a script that completes commands and flags, as in `source <(aenv completion bash)`
+    Completion {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
     #[command(hide = true)]
     VolumeServer { store: PathBuf, disk_export: ExportChoice },
     #[command(flatten)]
@@ -76,27 +81,47 @@ pub(crate) enum ClientCommand {
     #[command(subcommand)]
     Template(TemplateCommand),
     /// Start a sandbox and open a shell in it, which ends the sandbox when it exits
-    Start {
-        #[arg(default_value = "base")]
-        template: String,
-        /// Leave the sandbox running and print only its ID
+    Start(Start),
+    /// Open a shell in a sandbox, resuming it if it is paused; it outlasts the shell
+    #[command(visible_alias = "connect")]
+    Cn {
+        sandbox: String,
+        /// Run as this user, or user:group [default: the image's]
         #[arg(long, short)]
-        detach: bool,
-        /// Set a variable in the sandbox
-        #[arg(long, short, value_name = "NAME=VALUE", value_parser = variable)]
-        env: Vec<(String, String)>,
+        user: Option<String>,
         #[command(flatten)]
         timeout: Timeout,
-        #[command(flatten)]
-        size: Size,
     },
     /// Run a program in a sandbox, with no shell between, and exit with its status
     Exec(Exec),
+    /// Copy a file or a directory into a sandbox, with its modes and links
+    Upload(Transfer),
+    /// Copy a file or a directory out of a sandbox, with its modes and links
+    Download(Transfer),
+    /// Show what has happened to a sandbox, and the commands it has run
+    Logs {
+        sandbox: String,
+        /// Keep printing until the sandbox ends
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// Set the time that a sandbox has left
+    Timeout {
+        sandbox: String,
+        /// Such as 90, 15m or 24h
+        #[arg(value_parser = seconds)]
+        time: u32,
+    },
     /// List sandboxes
     #[command(visible_alias = "list")]
     Ls,
     /// Store a sandbox's memory and disk, and stop its VM
-    Pause { sandbox: String },
+    Pause {
+        sandbox: String,
+        /// Store only its files, which ends its processes
+        #[arg(long)]
+        no_memory: bool,
+    },
     /// Run a paused sandbox again
     Resume {
         sandbox: String,
@@ -131,6 +156,7 @@ pub(crate) enum TemplateCommand {
     #[command(visible_alias = "ls")]
     List,
     /// Delete a template; sandboxes made from it carry on
+    #[command(visible_alias = "rm")]
     Delete { template: String },
     /// Make `base`, the default template of E2B's SDKs, from this host's apt sources
     Base {
@@ -147,12 +173,51 @@ pub(crate) enum SnapshotCommand {
         sandbox: String,
         #[arg(long)]
         name: Option<String>,
+        /// Keep only its files
+        #[arg(long)]
+        no_memory: bool,
     },
+    /// List snapshots
+    #[command(visible_alias = "ls")]
+    List,
     /// Delete a snapshot; sandboxes made from it carry on
+    #[command(visible_alias = "rm")]
     Delete { snapshot: String },
 }
 
 #[derive(Args)]
+pub(crate) struct Start {
+    /// A template or a snapshot, or with --cold an image
+    #[arg(default_value = "base", required_if_eq("cold", "true"))]
+    pub(crate) template: String,
+    /// Pull the image first, as `aenv pull` does
+    #[arg(long)]
+    pub(crate) cold: bool,
+    /// Leave the sandbox running and print only its ID
+    #[arg(long, short)]
+    pub(crate) detach: bool,
+    /// Set a variable in the sandbox
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = variable)]
+    pub(crate) env: Vec<(String, String)>,
+    #[command(flatten)]
+    pub(crate) timeout: Timeout,
+    #[command(flatten)]
+    pub(crate) size: Size,
+}
+
+#[derive(Args)]
+pub(crate) struct Transfer {
+    /// Start relative paths from this user's home, and give it what is uploaded [default: the image's]
+    #[arg(long, short)]
+    pub(crate) user: Option<String>,
+    pub(crate) sandbox: String,
+    pub(crate) source: String,
+    /// The copy's path, or a directory to put it in
+    #[arg(default_value = ".")]
+    pub(crate) destination: String,
+}
+
+#[derive(Args, Default)]
 pub(crate) struct Exec {
     /// Run as this user, or user:group [default: the image's]
     #[arg(long, short)]
@@ -163,9 +228,12 @@ pub(crate) struct Exec {
     /// Set a variable
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = variable)]
     pub(crate) env: Vec<(String, String)>,
-    /// Pass standard input on
+    /// Pass standard input on even if it is a terminal
     #[arg(long, short)]
     pub(crate) interactive: bool,
+    /// Leave standard input unread, as a shell's loop may need
+    #[arg(long, short, conflicts_with = "interactive")]
+    pub(crate) no_stdin: bool,
     /// Give the program a terminal
     #[arg(long, short)]
     pub(crate) tty: bool,
@@ -176,9 +244,15 @@ pub(crate) struct Exec {
 
 #[derive(Args, Clone, Copy)]
 pub(crate) struct Timeout {
-    /// End the sandbox after this long
-    #[arg(long = "timeout", default_value_t = 3600)]
-    pub(crate) seconds: u32,
+    /// Let the sandbox run this long, such as 90, 15m or 24h [default: 1h, and while a shell is open]
+    #[arg(long = "timeout", value_name = "TIME", value_parser = seconds)]
+    pub(crate) given: Option<u32>,
+}
+
+impl Timeout {
+    pub(crate) fn seconds(self) -> u32 {
+        self.given.unwrap_or(3600)
+    }
 }
 
 #[derive(Args, Clone, Copy, Default)]
@@ -196,4 +270,33 @@ pub(crate) struct Size {
 
 fn variable(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
+}
+
+fn seconds(text: &str) -> Result<u32, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let units = [('d', 24 * 3600), ('h', 3600), ('m', 60), ('s', 1)];
+    let (count, unit) = units
+        .iter()
+        .find_map(|(letter, unit)| Some((text.strip_suffix(*letter)?, *unit)))
+        .unwrap_or((&text, 1));
+    let seconds = count.trim().parse::<u32>().ok().and_then(|count| count.checked_mul(unit));
+    seconds.ok_or("write a whole number of seconds, or one like 15m, 24h or 7d, of under 136 years")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_flags_agree_with_each_other() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn times_take_units() {
+        assert_eq!(["90", "15m", " 2 H", "7d"].map(seconds), [Ok(90), Ok(900), Ok(7200), Ok(604_800)]);
+        assert!(["", "m", "-1", "1.5h", "99999d"].iter().all(|text| seconds(text).is_err()));
+    }
 }

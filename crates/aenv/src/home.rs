@@ -35,6 +35,11 @@ impl Home {
         self.0.join("secrets/api-key")
     }
 
+    /// The authority that signs generated certificates for `host`.
+    pub(crate) fn authority(&self, host: &str) -> PathBuf {
+        self.0.join("secrets/tls").join(host)
+    }
+
     /// Where the server last listened, for commands on the same host.
     pub(crate) fn url_file(&self) -> PathBuf {
         self.run("url")

@@ -5,13 +5,15 @@ mod client;
 mod config;
 mod home;
 mod host;
+mod listener;
 mod serve;
+mod tls;
 
-use std::io::{ErrorKind, IsTerminal};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::cli::{Cli, Command};
 use crate::home::Home;
@@ -52,6 +54,12 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Serve(flags) => block_on(serve::serve(home, flags)).map(succeeded),
         Command::Setup(flags) => block_on(host::setup(&home, flags)).map(succeeded),
         Command::Doctor => block_on(host::doctor(&home, as_table)),
+        Command::Completion { shell } => {
+            // The generator panics on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "aenv", &mut script);
+            Ok(std::io::stdout().write_all(&script).map(succeeded)?)
+        }
         Command::Client(command) => block_on(client::run(&home, command, as_table)),
     }
 }

@@ -5,16 +5,17 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use aenv_api::Api;
 use aenv_api::native::Info;
+use aenv_api::{Api, Idempotency};
 use aenv_catalog::Catalog;
 use aenv_image::Converter;
+use aenv_net::Network;
 use aenv_sandbox::{Node, NodeConfig, Sandboxes};
-use aenv_store::{Shape, Store};
+use aenv_store::{Id, Shape, Store};
 use aenv_template::Templates;
 use aenv_vmm::{Guest, Vmm};
 use anyhow::{Context, Result, bail, ensure};
-use axum::serve::ListenerExt;
+
 use rustix::process::{Resource, Rlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -22,6 +23,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::config::{Config, ExportChoice, ServeFlags, name_of};
 use crate::home::{Home, private_directory, write_private};
 use crate::host::{Assets, choose_vmm};
+use crate::listener::Listener;
+use crate::tls;
 
 const AGENT: &[u8] = include_bytes!(env!("AENV_GUEST"));
 
@@ -32,6 +35,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
     let program = std::env::current_exe()?;
     let _claim = home.claim()?;
     let key = home.api_key()?;
+    let tls = config.tls.as_ref().map(|tls| tls::acceptor(tls, &home)).transpose()?;
     let listener = TcpListener::bind(&config.listen).await;
     let listener = listener
         .with_context(|| format!("cannot listen on {}: choose another --listen HOST:PORT", config.listen))?;
@@ -55,13 +59,15 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
         let host =
             if address.ip().is_unspecified() { ([127, 0, 0, 1], address.port()).into() } else { address };
         write_private(&home.url_file(), &format!("http://{host}\n"))?;
-        tracing::info!("serving http://{address} with {} and {disk_export} disks", vmm.state_format());
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        tracing::info!("serving {scheme}://{address} with {} and {disk_export} disks", vmm.state_format());
         let converter = Converter::new(store.clone(), &home.run("scratch"));
         let routes = aenv_api::router(Api {
             sandboxes: sandboxes.clone(),
             templates: Templates::new(catalog.clone(), store.clone(), converter, config.plain_http_hosts),
             key,
-            domain: format!("localhost:{}", address.port()),
+            idempotency: Idempotency::new(catalog.clone()),
+            domain: config.domain.unwrap_or_else(|| format!("localhost:{}", address.port())),
             info: Info {
                 version: env!("CARGO_PKG_VERSION").into(),
                 vmm: vmm.name().into(),
@@ -69,9 +75,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
                 disk_export,
             },
         });
-        tokio::spawn(
-            axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), routes).into_future(),
-        );
+        tokio::spawn(axum::serve(Listener::new(listener, tls), routes).into_future());
         tokio::select! {
             _ = terminate.recv() => Ok(Ending::Stop),
             _ = interrupt.recv() => Ok(Ending::Stop),
@@ -128,6 +132,7 @@ async fn open_node(
     Node::open(NodeConfig {
         store: store.clone(),
         vmm,
+        network: open_network(home, config)?,
         guest: Guest { kernel: assets.kernel()?, initramfs },
         vms: home.run("vms"),
         scratch,
@@ -143,7 +148,17 @@ async fn stop(sandboxes: &Sandboxes, node: &Node, store: &Store, catalog: &Catal
     catalog.close().await;
     // A sandbox that could not be paused still needs its volumes.
     parked?;
-    Ok(node.volumes().shut_down().await?)
+    node.close().await
+}
+
+fn open_network(home: &Home, config: &Config) -> Result<Network> {
+    let fingerprint = Id::derived(&[home.root().canonicalize()?.as_os_str().as_encoded_bytes()]);
+    let network = Network::open(u32::from_str_radix(&fingerprint.as_str()[..8], 16)?, config.opened.clone());
+    let network = network.context("cannot set up NAT for guests: run `aenv setup`, and see `aenv doctor`")?;
+    if let Err(problem) = aenv_net::check_forwarding() {
+        tracing::warn!("{problem}");
+    }
+    Ok(network)
 }
 
 fn reexecute(program: &Path) -> anyhow::Error {

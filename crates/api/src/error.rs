@@ -5,14 +5,22 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::{Serialize, Serializer};
+use utoipa::ToSchema;
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
-#[derive(Debug, Serialize)]
+/// A message may quote what the caller sent.
+const LONGEST_MESSAGE: usize = 4096;
+
+#[derive(Debug, Serialize, ToSchema)]
 pub(crate) struct Error {
+    /// The HTTP status.
     #[serde(rename = "code", serialize_with = "as_number")]
+    #[schema(value_type = u16)]
     status: StatusCode,
     message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error_code: Option<&'static str>,
 }
 
 fn as_number<S: Serializer>(status: &StatusCode, serializer: S) -> std::result::Result<S::Ok, S::Error> {
@@ -21,11 +29,20 @@ fn as_number<S: Serializer>(status: &StatusCode, serializer: S) -> std::result::
 
 impl Error {
     pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
-        let message = message.to_string();
+        let mut message = message.to_string();
+        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
         if status == StatusCode::INTERNAL_SERVER_ERROR {
             tracing::error!("{message}");
         }
-        Self { status, message }
+        Self { status, message, error_code: None }
+    }
+
+    pub(crate) fn with_code(self, error_code: &'static str) -> Self {
+        Self { error_code: Some(error_code), ..self }
+    }
+
+    pub(crate) fn internal(cause: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause)
     }
 
     pub(crate) fn invalid(message: impl ToString) -> Self {
@@ -46,9 +63,9 @@ impl From<aenv_sandbox::Error> for Error {
         use aenv_sandbox::Error::*;
         let status = match error {
             NotFound(_) | Refused(_, Refusal::Paused) => StatusCode::NOT_FOUND,
-            Refused(_, Refusal::AlreadyPaused) => StatusCode::CONFLICT,
+            Refused(..) => StatusCode::CONFLICT,
             Invalid(_) => StatusCode::BAD_REQUEST,
-            Closing => StatusCode::SERVICE_UNAVAILABLE,
+            Closing | Unresponsive(..) => StatusCode::SERVICE_UNAVAILABLE,
             Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error)

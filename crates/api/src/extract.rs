@@ -3,10 +3,14 @@
 use aenv_store::Id;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::StatusCode;
 use axum::http::request::Parts;
+use futures_util::TryStreamExt;
 use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
+
+const LARGEST_BODY: usize = 2 << 20;
 
 /// A JSON body, whatever its declared type. No body is `{}`.
 pub(crate) struct Body<T>(pub(crate) T);
@@ -14,17 +18,38 @@ pub(crate) struct Body<T>(pub(crate) T);
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Error;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self> {
-        let bytes = Bytes::from_request(request, state).await.map_err(|refusal| {
-            Error::new(refusal.status(), format!("cannot read the body, whose limit is 2 MiB: {refusal}"))
-        })?;
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let bytes = read_body(request.into_body()).await?;
         let text = match bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
             b"" | b"null" => b"{}",
             text => text,
         };
-        let parsed = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(text));
-        parsed.map(Self).map_err(|error| Error::invalid(format!("the request's JSON is wrong: {error}")))
+        let wrong =
+            |error: &dyn std::fmt::Display| Error::invalid(format!("the request's JSON is wrong: {error}"));
+        let mut parser = serde_json::Deserializer::from_slice(text);
+        let parsed = serde_path_to_error::deserialize(&mut parser).map_err(|error| wrong(&error))?;
+        parser.end().map(|()| Self(parsed)).map_err(|error| wrong(&error))
     }
+}
+
+pub(crate) async fn read_body(body: axum::body::Body) -> Result<Bytes> {
+    let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
+    // Reading on for a while lets a client that is still sending see the refusal.
+    while length <= 16 * LARGEST_BODY
+        && let Some(chunk) = chunks.try_next().await.map_err(Error::invalid)?
+    {
+        length += chunk.len();
+        if length <= LARGEST_BODY {
+            bytes.extend_from_slice(&chunk);
+        }
+    }
+    if length > LARGEST_BODY {
+        return Err(Error::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "the body is over the limit of 2 MiB: send large data as files",
+        ));
+    }
+    Ok(bytes.into())
 }
 
 pub(crate) struct Query<T>(pub(crate) T);

@@ -1,30 +1,34 @@
-//! The HTTP API: E2B's routes, our own under `/aenv/v1/`, and the proxy to guests' agents, on one listener.
+//! The HTTP API: E2B's routes, our own under `/aenv/v1/`, and the proxy to guests, on one listener.
 
 mod e2b;
 mod error;
 mod extract;
+mod idempotency;
 pub mod native;
+mod openapi;
 mod proxy;
 
 use std::sync::Arc;
 
 use aenv_sandbox::Sandboxes;
 use aenv_template::Templates;
-use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::get;
+use axum::{Json, Router};
 use subtle::ConstantTimeEq;
 
 use crate::error::{Error, Result};
+pub use crate::idempotency::Idempotency;
 
 pub struct Api {
     pub sandboxes: Sandboxes,
     pub templates: Templates,
+    pub idempotency: Idempotency,
     pub key: String,
-    /// Given to clients, so that one that lacks `E2B_SANDBOX_URL` never falls back to E2B's own host.
+    /// Guests' ports are at `PORT-ID.DOMAIN`. Clients are told it, so that one that lacks `E2B_SANDBOX_URL` never falls back to E2B's own host.
     pub domain: String,
     pub info: native::Info,
 }
@@ -38,13 +42,14 @@ pub fn router(api: Api) -> Router {
             Error::new(status, format!("aenv has no route {method} {}", uri.path()))
         }
     };
-    Router::new()
-        .merge(e2b::routes())
-        .merge(native::routes())
+    let (routes, document) = e2b::routes(&api).merge(native::routes()).split_for_parts();
+    let document = Json(openapi::complete(document));
+    routes
         .fallback(unknown(StatusCode::NOT_IMPLEMENTED))
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
         .layer(from_fn_with_state(api.clone(), require_key))
         .route("/health", get(StatusCode::NO_CONTENT))
+        .route("/openapi.json", get(document))
         .layer(from_fn_with_state(api.clone(), proxy::divert))
         .with_state(api)
 }

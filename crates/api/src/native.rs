@@ -6,18 +6,20 @@ use aenv_catalog::{Source, Template};
 use aenv_image::{Credentials, Digest, Recipe, Reference};
 use aenv_store::Shape;
 use aenv_template::parse_name;
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::{get, post};
-use axum::{Json, Router};
 use futures_util::TryStreamExt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use crate::extract::{Body, Segment};
 use crate::{Api, Error, Result, Shared};
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Info {
     pub version: String,
@@ -27,22 +29,25 @@ pub struct Info {
 }
 
 /// What is left out takes its default.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 pub struct Resources {
-    #[serde(rename = "cpuCount", default, deserialize_with = "amount")]
+    #[serde(rename = "cpuCount", default, deserialize_with = "vcpus")]
     pub vcpus: Option<u32>,
-    #[serde(rename = "memoryMB", default, deserialize_with = "amount")]
+    #[serde(rename = "memoryMB", default, deserialize_with = "memory")]
     pub memory_mib: Option<u32>,
-    #[serde(rename = "diskSizeMB", default, deserialize_with = "amount")]
+    #[serde(rename = "diskSizeMB", default, deserialize_with = "disk")]
     pub disk_mib: Option<u32>,
 }
 
-/// A flattened field's errors have no path, so this one names the fields itself.
-fn amount<'de, D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<u32>, D::Error> {
-    Option::deserialize(deserializer).map_err(|error| {
-        serde::de::Error::custom(format!("cpuCount, memoryMB and diskSizeMB are whole numbers: {error}"))
-    })
+/// A flattened field's errors have no path, so these name their fields themselves.
+macro_rules! amounts {
+    ($($function:ident: $field:literal),*) => {$(
+        fn $function<'de, D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<u32>, D::Error> {
+            Option::deserialize(deserializer).map_err(|error| serde::de::Error::custom(format!("{}: {error}", $field)))
+        }
+    )*};
 }
+amounts!(vcpus: "cpuCount", memory: "memoryMB", disk: "diskSizeMB");
 
 impl Resources {
     pub(crate) fn or(self, default: Shape) -> Result<Shape> {
@@ -56,38 +61,46 @@ impl Resources {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct Pull {
     pub reference: String,
     /// The reference, unless given.
     pub name: Option<String>,
+    /// `username` and `password`.
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
     pub credentials: Option<Credentials>,
     #[serde(flatten)]
     pub resources: Resources,
 }
 
 /// An image whose layers were uploaded.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct NewImage {
     pub name: String,
-    #[serde(flatten)]
-    pub recipe: Recipe,
+    /// Their digests, lowest first.
+    #[schema(value_type = Vec<String>)]
+    pub layers: Vec<Digest>,
+    /// `Env`, `User` and `WorkingDir`, as in an OCI image's configuration.
+    #[serde(default)]
+    #[schema(value_type = Object, required = false)]
+    pub config: aenv_image::Settings,
     #[serde(flatten)]
     pub resources: Resources,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct LayerStatus {
     pub present: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct TemplateView {
     #[serde(rename = "templateID")]
     id: String,
     names: Vec<String>,
     kind: &'static str,
+    #[schema(value_type = String, format = DateTime)]
     created_at: Timestamp,
     #[serde(flatten)]
     resources: Resources,
@@ -105,23 +118,36 @@ impl From<Template> for TemplateView {
     }
 }
 
-pub(crate) fn routes() -> Router<Arc<Api>> {
-    Router::new()
-        .route("/aenv/v1/info", get(async |State(api): Shared| Json(api.info.clone())))
-        .route("/aenv/v1/templates", get(templates))
-        .route("/aenv/v1/pulls", post(pull))
-        .route("/aenv/v1/layers/{digest}", get(layer_status).put(upload_layer))
-        .route("/aenv/v1/images", post(add_image))
+pub(crate) fn routes() -> OpenApiRouter<Arc<Api>> {
+    OpenApiRouter::new()
+        .routes(routes!(info))
+        .routes(routes!(templates))
+        .routes(routes!(pull))
+        .routes(routes!(layer_status, upload_layer))
+        .routes(routes!(add_image))
 }
 
 type Created = Result<(StatusCode, Json<TemplateView>)>;
 
+/// Describe the server
+#[utoipa::path(get, path = "/aenv/v1/info",
+    responses((status = 200, description = "Its version, VMM and disk export", body = Info)))]
+async fn info(State(api): Shared) -> Json<Info> {
+    Json(api.info.clone())
+}
+
+/// List templates and snapshots
+#[utoipa::path(get, path = "/aenv/v1/templates",
+    responses((status = 200, description = "All of them, oldest first", body = Vec<TemplateView>)))]
 async fn templates(State(api): Shared) -> Result<Json<Vec<TemplateView>>> {
     let mut templates = api.templates.list().await?;
     templates.sort_by_key(|template| template.created_at);
     Ok(Json(templates.into_iter().map(Into::into).collect()))
 }
 
+/// Make a template of an image in a registry
+#[utoipa::path(post, path = "/aenv/v1/pulls", request_body = Pull,
+    responses((status = 201, description = "The template", body = TemplateView)))]
 async fn pull(State(api): Shared, Body(request): Body<Pull>) -> Created {
     let reference: Reference = request.reference.parse().map_err(Error::invalid)?;
     let name = parse_name(request.name.as_ref().unwrap_or(&request.reference))?;
@@ -130,15 +156,26 @@ async fn pull(State(api): Shared, Body(request): Body<Pull>) -> Created {
     Ok((StatusCode::CREATED, Json(api.templates.add_image(name, recipe, shape).await?.into())))
 }
 
+/// Make a template of uploaded layers
+#[utoipa::path(post, path = "/aenv/v1/images", request_body = NewImage,
+    responses((status = 201, description = "The template", body = TemplateView)))]
 async fn add_image(State(api): Shared, Body(request): Body<NewImage>) -> Created {
+    let recipe = Recipe { layers: request.layers, config: request.config };
     let (name, shape) = (parse_name(&request.name)?, request.resources.or(Shape::default())?);
-    Ok((StatusCode::CREATED, Json(api.templates.add_image(name, request.recipe, shape).await?.into())))
+    Ok((StatusCode::CREATED, Json(api.templates.add_image(name, recipe, shape).await?.into())))
 }
 
+/// Ask whether a layer needs uploading
+#[utoipa::path(get, path = "/aenv/v1/layers/{digest}", params(("digest" = String, Path)),
+    responses((status = 200, description = "Whether the server has it", body = LayerStatus)))]
 async fn layer_status(State(api): Shared, Segment(digest): Segment) -> Result<Json<LayerStatus>> {
     Ok(Json(LayerStatus { present: api.templates.has_layer(&digest.try_into().map_err(Error::invalid)?) }))
 }
 
+/// Upload an OCI layer
+#[utoipa::path(put, path = "/aenv/v1/layers/{digest}", params(("digest" = String, Path)),
+    request_body(content = String, content_type = "application/octet-stream"),
+    responses((status = 204, description = "It is checked and converted")))]
 async fn upload_layer(
     State(api): Shared,
     Segment(digest): Segment,

@@ -1,20 +1,25 @@
 //! Which sandboxes and templates exist, and what they are called, in SQLite.
 
 mod records;
+mod requests;
 
 use std::collections::HashMap;
 use std::path::Path;
 
 use aenv_store::Id;
+use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{SqlSafeStr, SqlitePool, query, query_as, query_scalar};
 
-pub use crate::records::{OnTimeout, Sandbox, Settings, Source, State, Template};
+pub use crate::records::{
+    Egress, Ingress, Keep, OnTimeout, Retention, Sandbox, Settings, Source, State, Template,
+};
+pub use crate::requests::Claim;
 
 /// Applied in order. A released one never changes: its checksum is in every catalog.
-const MIGRATIONS: &[&str] = &[include_str!("../migrations/1.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("../migrations/1.sql"), include_str!("../migrations/2.sql")];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -35,6 +40,10 @@ pub struct Catalog {
 
 impl Catalog {
     pub async fn open(path: &Path) -> Result<Self> {
+        Self::open_with(path, MIGRATIONS).await
+    }
+
+    async fn open_with(path: &Path, migrations: &[&'static str]) -> Result<Self> {
         let options = SqliteConnectOptions::new()
             .filename(path)
             .create_if_missing(true)
@@ -49,7 +58,7 @@ impl Catalog {
         let migration = |(version, sql): (i64, &&'static str)| {
             Migration::new(version, "schema".into(), MigrationType::Simple, sql.into_sql_str(), false)
         };
-        match Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect()).run(&pool).await {
+        match Migrator::with_migrations((1..).zip(migrations).map(migration).collect()).run(&pool).await {
             Ok(()) => Ok(Self { pool }),
             Err(MigrateError::VersionMissing(version)) => Err(Error::TooNew(version)),
             Err(other) => Err(Error::Sql(other.into())),
@@ -62,9 +71,10 @@ impl Catalog {
     }
 
     pub async fn put_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
-        query("INSERT INTO sandboxes VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET record = $2")
+        query("INSERT INTO sandboxes VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET record = $2, expires_at = $3")
             .bind(sandbox.id.as_str())
             .bind(serde_json::to_string(sandbox)?)
+.bind(sandbox.expires_at().map(Timestamp::as_second))
             .execute(&self.pool)
             .await?;
         Ok(())
@@ -77,6 +87,12 @@ impl Catalog {
 
     pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
         parse(query_scalar("SELECT record FROM sandboxes").fetch_all(&self.pool).await?)
+    }
+
+    /// The paused sandboxes whose retention has run out.
+    pub async fn expired_sandboxes(&self, now: Timestamp) -> Result<Vec<Sandbox>> {
+        let rows = query_scalar("SELECT record FROM sandboxes WHERE expires_at < $1").bind(now.as_second());
+        parse(rows.fetch_all(&self.pool).await?)
     }
 
     pub async fn delete_sandbox(&self, id: &Id) -> Result<()> {
@@ -153,11 +169,12 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_version_1_record_outlives_a_reopening() {
+    async fn a_version_1_catalog_opens() {
         let directory = tempfile::tempdir().unwrap();
         let (path, sandbox) =
             (directory.path().join("db"), serde_json::from_str::<Sandbox>(SANDBOX_V1).unwrap());
-        Catalog::open(&path).await.unwrap().put_sandbox(&sandbox).await.unwrap();
+        let old = Catalog::open_with(&path, &MIGRATIONS[..1]).await.unwrap();
+        query("INSERT INTO sandboxes VALUES ('a', $1)").bind(SANDBOX_V1).execute(&old.pool).await.unwrap();
         assert_eq!(Catalog::open(&path).await.unwrap().sandboxes().await.unwrap(), [sandbox]);
     }
 
@@ -180,7 +197,10 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("db");
         let catalog = Catalog::open(&path).await.unwrap();
-        query("UPDATE _sqlx_migrations SET version = 99").execute(&catalog.pool).await.unwrap();
+        query("UPDATE _sqlx_migrations SET version = 99 WHERE version = 1")
+            .execute(&catalog.pool)
+            .await
+            .unwrap();
         assert!(matches!(Catalog::open(&path).await, Err(Error::TooNew(99))));
     }
 }

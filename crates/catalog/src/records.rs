@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use aenv_net::{Destination, Policy, Resolved};
 use aenv_store::{Id, Shape};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,22 @@ pub struct Sandbox {
     pub access_token: String,
     pub started_at: Timestamp,
     pub settings: Settings,
+    /// What a request to one of its ports must carry, if they are private.
+    #[serde(default)]
+    pub traffic_token: Option<String>,
+    /// Its latest transitions, oldest first.
+    #[serde(default)]
+    pub history: Vec<(Timestamp, String)>,
+}
+
+impl Sandbox {
+    /// When it will be deleted, unless it is resumed before.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        let (State::Paused { since, .. }, Some(retention)) = (self.state, self.settings.retention) else {
+            return None;
+        };
+        since.max(retention.set_at).checked_add(retention.time).ok()
+    }
 }
 
 /// What a sandbox was created with, and what its forks inherit.
@@ -27,6 +44,56 @@ pub struct Settings {
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
     pub on_timeout: OnTimeout,
+    /// If set, traffic resumes it from a pause, for this long.
+    #[serde(default)]
+    pub auto_resume: Option<Duration>,
+    #[serde(default)]
+    pub retention: Option<Retention>,
+    #[serde(default)]
+    pub ingress: Ingress,
+    #[serde(default)]
+    pub egress: Egress,
+}
+
+/// How long a paused sandbox is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Retention {
+    pub time: Duration,
+    /// The clock starts at this or at the pause, whichever is later.
+    pub set_at: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ingress {
+    pub is_private: bool,
+    pub hides_loopback: bool,
+    /// The `Host` that its services see, in which `${PORT}` stands for the port.
+    pub host_mask: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Egress {
+    pub rules: Policy,
+    /// As it was given. `false` is one more rule, which denies everything.
+    pub has_internet: Option<bool>,
+    pub resolved: Resolved,
+}
+
+impl Egress {
+    pub fn policy(&self) -> Policy {
+        let mut policy = self.rules.clone();
+        policy.deny.extend((self.has_internet == Some(false)).then(Destination::everywhere));
+        policy
+    }
+}
+
+/// What a capture keeps, or a restore uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Keep {
+    #[default]
+    Everything,
+    DiskOnly,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,6 +101,7 @@ pub struct Settings {
 pub enum OnTimeout {
     Kill,
     Pause,
+    PauseDiskOnly,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,6 +112,8 @@ pub enum State {
     },
     Paused {
         since: Timestamp,
+        #[serde(default)]
+        kept: Keep,
     },
     /// Paused by the server's shutdown, not by its user: any call wakes it, with the time it had left.
     Parked {

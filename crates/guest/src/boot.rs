@@ -14,10 +14,11 @@ pub(crate) fn prepare() -> io::Result<()> {
     mount("devtmpfs", "/dev", c"")?;
     mount("sysfs", "/sys", c"")?;
     load_modules(Path::new("/modules"))?;
-    rustix::system::sethostname(b"sandbox")?;
+    rustix::system::sethostname(crate::names::HOSTNAME.as_bytes())?;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1 << 20) })?;
     Interface::named("lo")?.bring_up()?;
-    Interface::named("eth0")?.connect(GUEST, GATEWAY).context("configure eth0")
+    let link = Interface::named("eth0")?;
+    link.connect(GUEST, GATEWAY).and_then(|()| link.route_through(GATEWAY)).context("configure eth0")
 }
 
 /// Mounts a filesystem that has no device.

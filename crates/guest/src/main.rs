@@ -4,11 +4,16 @@
 
 mod account;
 mod boot;
+mod disk;
 mod files;
+mod journal;
+mod names;
 mod process;
 mod root;
 mod rpc;
 mod server;
+mod tunnel;
+mod usage;
 mod wake;
 
 use std::io;
@@ -37,4 +42,8 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
 
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().expect("a panic aborts, so no lock is poisoned")
+}
+
+fn since_epoch() -> std::time::Duration {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

@@ -17,7 +17,13 @@ const UPPER: &str = "/disk/upper";
 const WORK: &str = "/disk/work";
 const NEW_ROOT: &str = "/sysroot";
 
-pub(crate) fn assemble(request: &Mount) -> io::Result<()> {
+pub(crate) struct Assembled {
+    pub(crate) disk: File,
+    /// Whether no sandbox has used the disk before.
+    pub(crate) is_new: bool,
+}
+
+pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
     let (image, disk) = (find_drive(true)?, find_drive(false)?);
     let image_drive = File::open(&image)?;
     let mut lowers = Vec::new();
@@ -33,12 +39,13 @@ pub(crate) fn assemble(request: &Mount) -> io::Result<()> {
     }
     // Unwritten sectors read as zeros already, and background work would only grow snapshots.
     mount_drive(&disk, "/disk", "ext4", MountFlags::empty(), c"noinit_itable,no_prefetch_block_bitmaps")?;
-    if !Path::new(UPPER).exists() {
+    let assembled = Assembled { disk: File::open("/disk")?, is_new: !Path::new(UPPER).exists() };
+    if assembled.is_new {
         fs::create_dir(UPPER)?;
         copy_attributes(lowers[lowers.len() - 1].as_ref(), UPPER.as_ref())?;
     }
     mount_overlay(&lowers).context("mount the overlay")?;
-    switch_root()
+    switch_root().map(|()| assembled)
 }
 
 /// The VMMs number drives differently, but only the image is read-only.

@@ -2,13 +2,14 @@
 
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
+use std::time::Duration;
 
 use aenv_protocol::connect::{self, Code, Decoder, End, Frame, STREAM_CONTENT_TYPE};
 use axum::Json;
 use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
@@ -131,4 +132,13 @@ pub(crate) fn outgoing<T: Serialize + Send + 'static>(
     });
     ([(CONTENT_TYPE, STREAM_CONTENT_TYPE)], Body::from_stream(frames.map(Ok::<_, Infallible>)))
         .into_response()
+}
+
+/// How long a stream may be silent.
+pub(crate) fn keepalive_interval(headers: &HeaderMap) -> Duration {
+    Duration::from_secs(number(headers, "keepalive-ping-interval").unwrap_or(50))
+}
+
+pub(crate) fn number(headers: &HeaderMap, name: &str) -> Option<u64> {
+    headers.get(name)?.to_str().ok()?.parse().ok().filter(|number| *number > 0)
 }

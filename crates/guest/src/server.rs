@@ -1,29 +1,40 @@
 //! The agent's listener, its routes and the host's control requests.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use aenv_protocol::AGENT_PORT;
 use aenv_protocol::connect::Code;
-use aenv_protocol::control::{Identity, MOUNT_PATH, Mount, WAKE_PATH, Wake};
+use aenv_protocol::control::{self, Identity, Mount, Remark, Wake};
 use aenv_protocol::link::{GATEWAY, GUEST};
-use axum::Router;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{StatusCode, Uri};
 use axum::routing::{get, post};
+use axum::{Json, Router};
 use tokio::net::{TcpListener, TcpStream};
 
+use crate::disk::Disk;
+use crate::files::Watchers;
+use crate::journal::Journal;
 use crate::process::Processes;
 use crate::rpc::{Error, Result, Unary};
+use crate::usage::Meter;
 use crate::wake::{self, Randomness};
-use crate::{Context, files, lock, process, root};
+use crate::{Context, files, lock, names, process, root, tunnel};
 
 pub(crate) struct Agent {
     identity: Mutex<Identity>,
     randomness: Randomness,
+    disk: Disk,
+    journal: Journal,
+    meter: Meter,
     pub(crate) processes: Processes,
+    pub(crate) watchers: Watchers,
 }
+
+pub(crate) type Shared = State<Arc<Agent>>;
 
 impl Agent {
     pub(crate) fn identity(&self) -> Identity {
@@ -32,12 +43,27 @@ impl Agent {
 }
 
 pub(crate) async fn serve() -> io::Result<()> {
-    let agent =
-        Agent { identity: Mutex::default(), randomness: Randomness::open()?, processes: Processes::start()? };
+    let journal = Journal::default();
+    let agent = Agent {
+        identity: Mutex::default(),
+        randomness: Randomness::open()?,
+        disk: Disk::default(),
+        meter: Meter::new(journal.clone()),
+        processes: Processes::start(journal.clone())?,
+        watchers: Watchers::default(),
+        journal,
+    };
     let routes = Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
-        .route(WAKE_PATH, post(wake))
-        .route(MOUNT_PATH, post(mount))
+        .route(control::WAKE_PATH, post(wake))
+        .route(control::MOUNT_PATH, post(mount))
+        .route(control::FREEZE_PATH, post(freeze))
+        .route(
+            control::USAGE_PATH,
+            post(async |State(agent): Shared, _: Unary<()>| Json(agent.meter.samples())),
+        )
+        .route(control::JOURNAL_PATH, post(remarks))
+        .route(control::TUNNEL_PATH, post(tunnel::open))
         .merge(process::routes())
         .merge(files::routes())
         .fallback(async |uri: Uri| {
@@ -48,18 +74,35 @@ pub(crate) async fn serve() -> io::Result<()> {
     axum::serve(HostOnly(TcpListener::bind((GUEST.address, AGENT_PORT)).await?), routes).await
 }
 
-async fn wake(State(agent): State<Arc<Agent>>, Unary(request): Unary<Wake>) -> Result<()> {
+async fn wake(State(agent): Shared, Unary(request): Unary<Wake>) -> Result<()> {
     wake::set_clock(request.now).context("set the clock")?;
     agent.randomness.reseed(request.entropy).context("reseed")?;
     *lock(&agent.identity) = request.identity;
+    agent.disk.thaw().await;
     Ok(())
 }
 
-async fn mount(State(agent): State<Arc<Agent>>, Unary(request): Unary<Mount>) -> Result<()> {
-    root::assemble(&request)?;
+async fn mount(State(agent): Shared, Unary(request): Unary<Mount>) -> Result<()> {
+    let assembled = root::assemble(&request)?;
+    agent.disk.set(assembled.disk).await;
+    if assembled.is_new
+        && let Err(error) = names::install()
+    {
+        agent.journal.warn(&format!("names will not resolve, because /etc cannot be written: {error}"));
+    }
+    tokio::spawn(agent.meter.clone().run());
     // As Docker does. If this fails, so will the first command, which is where the user looks.
     let _ = agent.identity().working_dir.map(std::fs::create_dir_all);
     Ok(())
+}
+
+async fn freeze(State(agent): Shared, _: Unary<()>) -> Result<()> {
+    Ok(agent.disk.freeze().await.context("freeze the disk")?)
+}
+
+async fn remarks(State(agent): Shared, _: Unary<()>) -> Json<VecDeque<Remark>> {
+    agent.meter.report_memory_kills();
+    Json(agent.journal.remarks())
 }
 
 /// The agent runs commands as anyone and checks no token, so the guest's own processes must not reach it.

@@ -1,77 +1,31 @@
-//! A network namespace for each VM.
+//! Guests' networks.
 //!
-//! A namespace has no name and no mount. It lives while its VMM or a descriptor holds it, so none can be left behind.
+//! ```text
+//! guest ── tap0 ─┤ the VM's namespace ├─ uplink ── aenvN ─┤ the host ├── the world
+//!                  the sandbox's rules                      the operator's rules
+//!                  NAT to the slot's address, DNS           NAT to the host's address
+//! ```
+//!
+//! The server reaches a guest from inside its namespace. Nothing else can open a connection to it.
 
-use std::fs::File;
-use std::io;
-use std::os::fd::AsFd;
-use std::path::Path;
+mod conntrack;
+mod egress;
+mod firewall;
+mod host;
+mod namespace;
+mod netlink;
+mod policy;
+mod resolver;
+mod uplink;
 
-use aenv_protocol::link::{GATEWAY, GUEST, Interface};
-use rustix::thread::{LinkNameSpaceType, UnshareFlags};
-use tokio::net::{TcpSocket, TcpStream};
+pub use crate::egress::Egress;
+pub use crate::host::{Network, check_forwarding, check_support};
+pub use crate::namespace::{Namespace, TAP};
+pub use crate::policy::{Destination, Policy, Resolved, is_domain};
 
-/// The tap's name in every namespace. Snapshots hold it.
-pub const TAP: &str = "tap0";
-
-pub struct Namespace {
-    handle: File,
-}
-
-impl Namespace {
-    /// A new namespace with nothing in it but the gateway's end of the link.
-    pub fn create() -> io::Result<Self> {
-        let _home = ReturnHome::from_here()?;
-        // SAFETY: unsharing is unsound only for the descriptor table, and this leaves that shared.
-        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
-        Interface::create_tap(TAP)?.connect(GATEWAY, GUEST)?;
-        Self::current()
-    }
-
-    /// The namespace at `path`, such as `/proc/PID/ns/net`.
-    pub fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self { handle: File::open(path)? })
-    }
-
-    /// Runs `work` inside. The sockets and processes that it makes stay there.
-    pub fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let _home = ReturnHome::from_here()?;
-        self.move_thread_in()?;
-        work()
-    }
-
-    pub async fn connect_to_guest(&self, port: u16) -> io::Result<TcpStream> {
-        let socket = self.enter(TcpSocket::new_v4)?;
-        // Closing resets. A socket that waited for a stopped guest's goodbye would keep the namespace for minutes.
-        socket.set_zero_linger()?;
-        socket.set_nodelay(true)?;
-        socket.connect((GUEST.address, port).into()).await
-    }
-
-    fn current() -> io::Result<Self> {
-        Self::open(Path::new("/proc/thread-self/ns/net"))
-    }
-
-    fn move_thread_in(&self) -> io::Result<()> {
-        Ok(rustix::thread::move_into_link_name_space(self.handle.as_fd(), Some(LinkNameSpaceType::Network))?)
-    }
-}
-
-/// Brings the thread back when dropped, even in a panic.
-struct ReturnHome(Namespace);
-
-impl ReturnHome {
-    fn from_here() -> io::Result<Self> {
-        Namespace::current().map(Self)
-    }
-}
-
-impl Drop for ReturnHome {
-    fn drop(&mut self) {
-        if let Err(error) = self.0.move_thread_in() {
-            // The thread would go on to open the server's sockets within a guest's reach.
-            eprintln!("a thread cannot leave a sandbox's network namespace: {error}");
-            std::process::abort();
-        }
-    }
+/// Netlink and `nft` block, and a namespace is entered by a whole thread.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
+) -> std::io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
 }

@@ -10,6 +10,14 @@ use serde::{Deserialize, Serialize};
 
 pub const WAKE_PATH: &str = "/aenv/v1/wake";
 pub const MOUNT_PATH: &str = "/aenv/v1/mount";
+/// Writes everything to the disk, and holds further writes until the next [`Wake`].
+pub const FREEZE_PATH: &str = "/aenv/v1/freeze";
+/// Gives a list of [`Usage`], oldest first. The last is the present.
+pub const USAGE_PATH: &str = "/aenv/v1/usage";
+/// Gives a list of [`Remark`], oldest first.
+pub const JOURNAL_PATH: &str = "/aenv/v1/journal";
+/// Takes a port, and upgrades the connection to one with that port of the guest's loopback.
+pub const TUNNEL_PATH: &str = "/aenv/v1/tunnel";
 
 /// Sent whenever the guest has stood still, before any caller gets in.
 #[derive(Serialize, Deserialize)]
@@ -39,4 +47,26 @@ pub struct Mount {
 pub struct Partition {
     pub offset: u64,
     pub size: u64,
+}
+
+/// Sizes are in bytes.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Usage {
+    /// Since the Unix epoch.
+    pub at: Duration,
+    /// Of all CPUs together, since the sample before.
+    pub cpu_percent: f32,
+    pub memory_used: u64,
+    pub memory_cached: u64,
+    pub memory_total: u64,
+    pub disk_used: u64,
+    pub disk_total: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Remark {
+    /// Since the Unix epoch.
+    pub at: Duration,
+    pub is_warning: bool,
+    pub message: String,
 }

@@ -1,5 +1,6 @@
 //! All that the host and the guest agent agree on.
 
+pub mod archive;
 pub mod connect;
 pub mod control;
 pub mod link;

@@ -37,6 +37,18 @@ impl Interface {
         Ok(Self { socket, name: c_chars(name.as_bytes()) })
     }
 
+    pub fn numbered(index: u32) -> io::Result<Self> {
+        Self::named(&rustix::net::netdevice::index_to_name(Self::named("")?.socket, index)?)
+    }
+
+    pub fn name(&self) -> String {
+        self.name
+            .iter()
+            .take_while(|byte| **byte != 0)
+            .map(|byte| char::from(byte.to_ne_bytes()[0]))
+            .collect()
+    }
+
     /// Makes a tap that lasts as long as its namespace.
     pub fn create_tap(name: &str) -> io::Result<Self> {
         const TAP_WITHOUT_PACKET_INFO: libc::c_short = 0x1002;
@@ -69,6 +81,18 @@ impl Interface {
         };
         // SAFETY: SIOCSARP takes an `arpreq`.
         unsafe { ioctl(&self.socket, libc::SIOCSARP, neighbour) }
+    }
+
+    /// Makes `peer` the default gateway.
+    pub fn route_through(&self, peer: End) -> io::Result<()> {
+        let anywhere = internet_address(Ipv4Addr::UNSPECIFIED);
+        // SAFETY: `rtentry` is plain C data, for which all zeros is valid.
+        let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
+        (route.rt_dst, route.rt_genmask, route.rt_gateway) =
+            (anywhere, anywhere, internet_address(peer.address));
+        route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
+        // SAFETY: SIOCADDRT takes an `rtentry`, and this one's only pointer is null.
+        unsafe { ioctl(&self.socket, libc::SIOCADDRT, route) }
     }
 
     fn set(

@@ -142,3 +142,35 @@ pub struct Exit {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
+
+/// In the words of E2B's agent, which clients match.
+const SIGNALS: [(i32, &str); 6] = [
+    (libc::SIGHUP, "hangup"),
+    (libc::SIGINT, "interrupt"),
+    (libc::SIGABRT, "aborted"),
+    (libc::SIGKILL, "killed"),
+    (libc::SIGSEGV, "segmentation fault"),
+    (libc::SIGTERM, "terminated"),
+];
+
+impl Exit {
+    pub fn with_code(exit_code: i32) -> Self {
+        let status = format!("exit status {exit_code}");
+        Self { exit_code, exited: true, error: (exit_code != 0).then(|| status.clone()), status }
+    }
+
+    pub fn by_signal(signal: i32) -> Self {
+        let status = match SIGNALS.iter().find(|(number, _)| *number == signal) {
+            Some((_, name)) => format!("signal: {name}"),
+            None => format!("signal: signal {signal}"),
+        };
+        Self { exit_code: -1, exited: false, error: Some(status.clone()), status }
+    }
+
+    /// As a shell reports it.
+    pub fn shell_status(&self) -> u8 {
+        let signal = || (1..=64).find(|signal| Self::by_signal(*signal) == *self);
+        let status = if self.exited { Some(self.exit_code) } else { signal().map(|signal| 128 + signal) };
+        status.and_then(|status| status.try_into().ok()).unwrap_or(u8::MAX)
+    }
+}

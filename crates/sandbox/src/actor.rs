@@ -4,17 +4,20 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_catalog::{Catalog, Sandbox, State};
+use aenv_catalog::{Catalog, Egress, Keep, OnTimeout, Retention, Sandbox, State};
 use aenv_store::{Id, Shelf, Snapshot};
+use anyhow::Context as _;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::lifecycle::{Request, Step, after, decide, time_until};
-use crate::machine::{Machine, identity};
+use crate::machine::Machine;
 use crate::{Agent, Error, Node, Result, lock};
 
 /// How long a sandbox runs on after it could not be paused at its deadline.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
+
+const LONGEST_HISTORY: usize = 32;
 
 pub(crate) enum Order {
     /// Make this record true, with its deadline that far from the moment it runs.
@@ -22,8 +25,8 @@ pub(crate) enum Order {
     /// Take over the machine of an earlier server.
     Adopt(Box<Machine>),
     Apply(Request),
-    /// Connect, and if that means a restore, start from the disk alone.
-    ConnectWithoutMemory(Duration),
+    SetEgress(Egress),
+    SetRetention(Option<Duration>),
     /// Leave the machine running for the next server.
     Leave,
 }
@@ -71,6 +74,7 @@ impl Actor {
                 biased;
                 request = self.own_request() => self.apply_own(request).await,
                 Some((order, reply)) = inbox.recv() => drop(reply.send(self.obey(order).await)),
+                Some(()) = self.names_learned() => self.rewrite(None).await,
             }
             // Senders hold this lock too, so no message can slip in between the test and the removal.
             let mut inboxes = lock(&self.context.inboxes);
@@ -94,11 +98,23 @@ impl Actor {
         }
     }
 
+    async fn names_learned(&self) -> Option<()> {
+        self.machine.as_ref()?.egress.learned().await;
+        Some(())
+    }
+
     async fn apply_own(&mut self, request: Request) {
         if let (Request::VmExited, Some(machine)) = (request, &self.machine) {
             tracing::warn!("the VM of sandbox {} exited. {}", self.id, machine.vm.last_words());
         }
-        if let Err(error) = self.apply(request, true).await {
+        let mut outcome = self.apply(request).await;
+        // Keeping the disk alone needs the agent's help, and a stuck guest must not run for ever.
+        if outcome.is_err()
+            && self.record.as_ref().is_some_and(|it| it.settings.on_timeout == OnTimeout::PauseDiskOnly)
+        {
+            outcome = self.apply(Request::Pause(Keep::Everything)).await;
+        }
+        if let Err(error) = outcome {
             tracing::error!("sandbox {}: {error}", self.id);
             if let Some(Sandbox { state: State::Running { deadline }, .. }) = &mut self.record {
                 *deadline = after(Timestamp::now(), RETRY_AFTER);
@@ -110,7 +126,7 @@ impl Actor {
         match order {
             Order::Create(new, timeout) => {
                 let (sandbox, snapshot) = *new;
-                self.restore(sandbox, snapshot, timeout).await?;
+                self.restore(sandbox, snapshot, timeout, "created").await?;
             }
             Order::Adopt(machine) => {
                 self.record().await?;
@@ -118,9 +134,12 @@ impl Actor {
                 // The earlier server may have died in the middle of a capture.
                 self.proceed().await;
             }
-            Order::Apply(request) => return self.apply(request, true).await,
-            Order::ConnectWithoutMemory(timeout) => {
-                return self.apply(Request::Connect(timeout), false).await;
+            Order::Apply(request) => return self.apply(request).await,
+            Order::SetEgress(egress) => self.set_egress(egress).await?,
+            Order::SetRetention(time) => {
+                let mut sandbox = self.record().await?;
+                sandbox.settings.retention = time.map(|time| Retention { time, set_at: Timestamp::now() });
+                self.write(sandbox, None).await?;
             }
             Order::Leave => self.machine = None,
         }
@@ -128,35 +147,26 @@ impl Actor {
         Ok(Outcome { step: Step::Nothing, snapshot: sandbox.snapshot.clone(), sandbox, agent: None })
     }
 
-    async fn apply(&mut self, request: Request, with_memory: bool) -> Result<Outcome> {
+    async fn apply(&mut self, request: Request) -> Result<Outcome> {
         let (mut sandbox, now) = (self.record().await?, Timestamp::now());
-        let step = decide(sandbox.state, sandbox.settings.on_timeout, request, now)
-            .map_err(|refusal| Error::Refused(self.id.clone(), refusal))?;
+        let step =
+            decide(&sandbox, request, now).map_err(|refusal| Error::Refused(self.id.clone(), refusal))?;
         let mut checkpoint = None;
         match step {
             Step::Nothing => {}
-            Step::Become(state) => self.write(Sandbox { state, ..sandbox.clone() }).await?,
-            Step::Restore { deadline } => {
+            Step::Become(state) => self.write(Sandbox { state, ..sandbox.clone() }, None).await?,
+            Step::Restore { deadline, keep } => {
                 let mut snapshot = self.context.node.manifest(&sandbox.snapshot)?;
-                snapshot.memory = snapshot.memory.filter(|_| with_memory);
-                self.restore(sandbox.clone(), snapshot, time_until(deadline, now)).await?;
+                snapshot.memory = snapshot.memory.filter(|_| keep == Keep::Everything);
+                let event = if snapshot.memory.is_some() { "resumed" } else { "resumed from its disk alone" };
+                self.restore(sandbox.clone(), snapshot, time_until(deadline, now), event).await?;
             }
-            Step::CaptureAndStop(state) => {
-                let paused = match self.capture().await {
-                    Ok(snapshot) => self.write(Sandbox { state, snapshot, ..sandbox.clone() }).await,
-                    Err(error) => Err(error),
-                };
-                if paused.is_ok() {
-                    self.stop().await
-                } else {
-                    self.proceed().await
-                }
-                paused?;
-            }
-            Step::CaptureAndContinue => {
-                let captured = self.capture().await;
+            Step::CaptureAndStop(state) => self.pause(sandbox.clone(), state, request).await?,
+            Step::CaptureAndContinue(keep) => {
+                let captured = self.capture(keep).await;
                 self.proceed().await;
                 checkpoint = Some(captured?);
+                self.rewrite(Some("captured for a snapshot or a fork")).await;
             }
             Step::Destroy => {
                 self.stop().await;
@@ -164,7 +174,7 @@ impl Actor {
                 self.context.catalog.delete_sandbox(&self.id).await?;
             }
         }
-        if let (Request::Traffic | Request::Connect(_), Some(machine)) = (request, &mut self.machine) {
+        if let (Request::Traffic | Request::Connect(..), Some(machine)) = (request, &mut self.machine) {
             machine.proceed().await?;
         }
         sandbox = self.record.clone().unwrap_or(sandbox);
@@ -175,25 +185,53 @@ impl Actor {
     async fn restore(
         &mut self,
         mut sandbox: Sandbox,
-        mut snapshot: Snapshot,
+        snapshot: Snapshot,
         timeout: Duration,
+        event: &str,
     ) -> Result<()> {
-        snapshot.shape = sandbox.settings.shape;
-        let identity = identity(&sandbox, &snapshot);
-        self.machine = Some(self.context.node.restore(&self.id, snapshot, identity).await?);
+        self.machine = Some(self.context.node.restore(&sandbox, snapshot).await?);
         // A slow start must not use up the sandbox's time.
         sandbox.state = State::Running { deadline: after(Timestamp::now(), timeout) };
-        let written = self.write(sandbox).await;
+        let written = self.write(sandbox, Some(event)).await;
         if written.is_err() {
             self.stop().await;
         }
         written
     }
 
-    async fn capture(&mut self) -> Result<Id> {
+    /// A failure leaves the sandbox running.
+    async fn pause(&mut self, sandbox: Sandbox, state: State, cause: Request) -> Result<()> {
+        let keep = if let State::Paused { kept, .. } = state { kept } else { Keep::Everything };
+        let event = match cause {
+            Request::Shutdown => "paused, because the server stopped",
+            Request::Tick => "paused at its deadline",
+            _ => "paused",
+        };
+        let paused = match self.capture(keep).await {
+            Ok(snapshot) => self.write(Sandbox { state, snapshot, ..sandbox }, Some(event)).await,
+            Err(error) => Err(error),
+        };
+        match paused {
+            Ok(()) => self.stop().await,
+            Err(_) => self.proceed().await,
+        }
+        paused
+    }
+
+    /// After a failure either the old rules or the new are in force, until a call succeeds.
+    async fn set_egress(&mut self, egress: Egress) -> Result<()> {
+        let mut sandbox = self.record().await?;
+        if let Some(machine) = &self.machine {
+            machine.egress.enforce(egress.policy()).await.context("change the firewall")?;
+        }
+        sandbox.settings.egress = Egress { resolved: sandbox.settings.egress.resolved, ..egress };
+        self.write(sandbox, Some("network rules changed")).await
+    }
+
+    async fn capture(&mut self, keep: Keep) -> Result<Id> {
         let (node, id) = (&self.context.node, Id::random());
         let machine = self.machine.as_mut().ok_or_else(|| Error::NotFound(self.id.to_string()))?;
-        let snapshot = node.capture(machine).await?;
+        let snapshot = node.capture(machine, keep).await?;
         node.store.put_document(Shelf::Manifests, &id, &snapshot).map_err(anyhow::Error::from)?;
         Ok(id)
     }
@@ -220,7 +258,21 @@ impl Actor {
         self.record.clone().ok_or_else(|| Error::NotFound(self.id.to_string()))
     }
 
-    async fn write(&mut self, sandbox: Sandbox) -> Result<()> {
+    /// For what is not worth failing a request over.
+    async fn rewrite(&mut self, event: Option<&str>) {
+        if let Some(sandbox) = self.record.clone()
+            && let Err(error) = self.write(sandbox, event).await
+        {
+            tracing::error!("sandbox {}: {error}", self.id);
+        }
+    }
+
+    async fn write(&mut self, mut sandbox: Sandbox, event: Option<&str>) -> Result<()> {
+        if let Some(machine) = &self.machine {
+            sandbox.settings.egress.resolved = machine.egress.resolved().await;
+        }
+        sandbox.history.extend(event.map(|event| (Timestamp::now(), event.into())));
+        sandbox.history.drain(..sandbox.history.len().saturating_sub(LONGEST_HISTORY));
         self.context.catalog.put_sandbox(&sandbox).await?;
         self.record = Some(sandbox);
         Ok(())

@@ -1,26 +1,37 @@
-//! The way to a guest's agent. The guest is hostile, so every control reply is bounded in size and time.
+//! The way to a guest's agent and ports. The guest is hostile, so every control reply is bounded in size and time.
 
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use aenv_net::Namespace;
 use aenv_protocol::AGENT_PORT;
-use aenv_protocol::control::{Identity, MOUNT_PATH, Mount, WAKE_PATH, Wake};
-use anyhow::{Context, Result, anyhow, ensure};
+use aenv_protocol::control::{self, Identity, Mount, Remark, Usage, Wake};
+use anyhow::{Result, anyhow, ensure};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Incoming};
-use hyper::{Request, Response};
+use hyper::header::{CONNECTION, UPGRADE};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 /// Enough for a boot on a busy, emulated host.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// For what a running agent answers from its memory.
+const QUESTION_PATIENCE: Duration = Duration::from_secs(20);
+const LARGEST_REPLY: usize = 1 << 20;
 /// The guest's clock is behind by at most the time that setting it took.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
 
 #[derive(Clone)]
 pub struct Agent {
@@ -38,13 +49,34 @@ impl Agent {
         self.stopped.cancel();
     }
 
-    /// Sends a user's request on a connection of its own. Both bodies stream.
-    pub async fn send<B>(&self, request: Request<B>) -> Result<Response<Incoming>>
+    /// Runs `work` until it ends or the sandbox stops.
+    pub async fn while_running<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.stopped.run_until_cancelled(work).await
+    }
+
+    /// A port where nothing listens refuses the connection.
+    pub async fn connect(&self, port: u16, try_loopback: bool) -> io::Result<Box<dyn Stream>> {
+        let connecting = async {
+            match self.namespace.connect_to_guest(port).await {
+                Err(refusal) if refusal.kind() == ErrorKind::ConnectionRefused && try_loopback => {
+                    self.tunnel(port).await.map_err(|_| refusal)
+                }
+                direct => Ok(Box::new(direct?) as Box<dyn Stream>),
+            }
+        };
+        self.while_running(timeout(PATIENCE, connecting))
+            .await
+            .ok_or_else(|| io::Error::other("the sandbox stopped"))??
+    }
+
+    /// Makes `request` the only one on `stream`. Both bodies stream, and the response may be an upgrade.
+    pub async fn exchange<B>(&self, stream: impl Stream, request: Request<B>) -> Result<Response<Incoming>>
     where
         B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
     {
-        let connecting = self.stopped.run_until_cancelled(self.namespace.connect_to_guest(AGENT_PORT));
-        self.exchange(connecting.await.context("the sandbox stopped")??, request).await
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(self.stopped.clone().run_until_cancelled_owned(connection.with_upgrades()));
+        Ok(sender.send_request(request).await?)
     }
 
     /// Gives the guest the time, fresh entropy and its identity, as soon as it answers.
@@ -56,18 +88,55 @@ impl Agent {
                 let mut entropy = [0; 32];
                 getrandom::fill(&mut entropy).map_err(anyhow::Error::msg)?;
                 let (sent, now) = (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH)?);
-                self.control(stream, WAKE_PATH, &Wake { now, entropy, identity: identity.clone() }).await?;
+                self.control(stream, control::WAKE_PATH, &Wake { now, entropy, identity: identity.clone() })
+                    .await?;
                 if sent.elapsed() < CLOCK_TOLERANCE {
                     break;
                 }
             }
             Ok(())
         };
-        bounded(waking).await
+        bounded(PATIENCE, waking).await
     }
 
     pub(crate) async fn mount(&self, request: &Mount) -> Result<()> {
-        bounded(async { self.control(self.connect_when_ready().await, MOUNT_PATH, request).await }).await
+        self.command(control::MOUNT_PATH, request).await
+    }
+
+    pub(crate) async fn freeze(&self) -> Result<()> {
+        self.command(control::FREEZE_PATH, &()).await
+    }
+
+    pub(crate) async fn health(&self) -> Result<()> {
+        self.journal().await.map(drop)
+    }
+
+    pub(crate) async fn journal(&self) -> Result<Vec<Remark>> {
+        self.question(control::JOURNAL_PATH).await
+    }
+
+    pub(crate) async fn usage(&self) -> Result<Vec<Usage>> {
+        self.question(control::USAGE_PATH).await
+    }
+
+    async fn command(&self, path: &str, message: &impl Serialize) -> Result<()> {
+        bounded(PATIENCE, async { self.control(self.connect_when_ready().await, path, message).await })
+            .await
+            .map(drop)
+    }
+
+    async fn question<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        let asking = async { self.control(self.connect(AGENT_PORT, false).await?, path, &()).await };
+        Ok(serde_json::from_slice(&bounded(QUESTION_PATIENCE, asking).await?)?)
+    }
+
+    async fn tunnel(&self, port: u16) -> Result<Box<dyn Stream>> {
+        let request =
+            Request::post(control::TUNNEL_PATH).header(CONNECTION, "upgrade").header(UPGRADE, "tcp");
+        let request = request.header("host", "sandbox").body(port.to_string())?;
+        let response = self.exchange(self.namespace.connect_to_guest(AGENT_PORT).await?, request).await?;
+        ensure!(response.status() == StatusCode::SWITCHING_PROTOCOLS, "the port is closed");
+        Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
     }
 
     async fn connect_when_ready(&self) -> TcpStream {
@@ -82,29 +151,24 @@ impl Agent {
         }
     }
 
-    async fn control(&self, stream: TcpStream, path: &str, message: &impl Serialize) -> Result<()> {
+    async fn control(&self, stream: impl Stream, path: &str, message: &impl Serialize) -> Result<Bytes> {
         let body = Full::new(Bytes::from(serde_json::to_vec(message)?));
         let response =
             self.exchange(stream, Request::post(path).header("host", "sandbox").body(body)?).await?;
         let status = response.status();
-        let reply =
-            Limited::new(response.into_body(), 4096).collect().await.map_err(anyhow::Error::from_boxed)?;
-        ensure!(status.is_success(), "the guest answered {path} with {}", reply.to_bytes().escape_ascii());
-        Ok(())
-    }
-
-    async fn exchange<B>(&self, stream: TcpStream, request: Request<B>) -> Result<Response<Incoming>>
-    where
-        B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
-    {
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(self.stopped.clone().run_until_cancelled_owned(connection));
-        Ok(sender.send_request(request).await?)
+        let reply = Limited::new(response.into_body(), LARGEST_REPLY).collect().await;
+        let reply = reply.map_err(anyhow::Error::from_boxed)?.to_bytes();
+        ensure!(
+            status.is_success(),
+            "the guest answered {path} with {}",
+            reply[..reply.len().min(1000)].escape_ascii()
+        );
+        Ok(reply)
     }
 }
 
-async fn bounded(work: impl Future<Output = Result<()>>) -> Result<()> {
-    timeout(PATIENCE, work)
+async fn bounded<T>(patience: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(patience, work)
         .await
-        .unwrap_or_else(|_| Err(anyhow!("the guest did not answer within {PATIENCE:?}")))
+        .unwrap_or_else(|_| Err(anyhow!("the guest did not answer within {patience:?}")))
 }

@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use aenv_catalog::{Egress, Keep};
 use aenv_layer::Draft;
 use aenv_protocol::control::Identity;
 use aenv_store::{Id, Memory, Shape, Shelf, Snapshot};
@@ -68,10 +69,12 @@ impl Node {
     async fn boot_blank(&self, id: Id, shape: Shape) -> Result<()> {
         tracing::info!("booting a blank with {} vCPUs and {} MiB", shape.vcpus, shape.memory_mib);
         let empty = Snapshot { shape, ..Snapshot::default() };
-        let mut machine =
-            self.launch(&Id::random(), empty, Origin::Boot(&self.guest), Identity::default()).await?;
+        let offline = Egress { has_internet: Some(false), ..Egress::default() };
+        let mut machine = self
+            .launch(&Id::random(), empty, Origin::Boot(&self.guest), Identity::default(), &offline)
+            .await?;
         let captured = match machine.wake().await {
-            Ok(()) => self.capture(&mut machine).await,
+            Ok(()) => self.capture(&mut machine, Keep::Everything).await,
             Err(error) => Err(error),
         };
         self.stop(machine).await;

@@ -6,14 +6,18 @@ mod actor;
 mod agent;
 mod blank;
 mod lifecycle;
+mod limits;
 mod machine;
 mod node;
+mod observe;
 mod sandboxes;
 
-pub use agent::Agent;
+pub use agent::{Agent, Stream};
 pub use lifecycle::Refusal;
+pub use limits::check_shape;
 pub use node::{Node, NodeConfig};
-pub use sandboxes::{Connected, Sandboxes, check_shape};
+pub use observe::LogEntry;
+pub use sandboxes::{Connected, Sandboxes};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -24,6 +28,10 @@ pub enum Error {
     /// The request cannot work as it stands.
     #[error("{0}")]
     Invalid(String),
+    #[error(
+        "the agent of sandbox {0} does not answer ({1:#}): try again; a plain pause and a kill work without it"
+    )]
+    Unresponsive(aenv_store::Id, anyhow::Error),
     #[error("the server is stopping or reloading: try again")]
     Closing,
     #[error("{0:#}")]

@@ -1,6 +1,7 @@
 //! A sandbox's VM while it runs.
 
 use aenv_catalog::Sandbox;
+use aenv_net::Egress;
 use aenv_protocol::control::{Identity, Mount, Partition};
 use aenv_store::{Id, Snapshot};
 use aenv_vmm::Vm;
@@ -12,6 +13,7 @@ pub(crate) struct Machine {
     pub(crate) id: Id,
     pub(crate) vm: Vm,
     pub(crate) agent: Agent,
+    pub(crate) egress: Egress,
     /// Gives every capture its shape and image.
     pub(crate) origin: Snapshot,
     identity: Identity,
@@ -20,8 +22,15 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    pub(crate) fn new(id: &Id, vm: Vm, origin: Snapshot, identity: Identity) -> Self {
-        Self { id: id.clone(), agent: Agent::new(vm.namespace().clone()), vm, origin, identity, awake: false }
+    pub(crate) fn new(id: &Id, vm: Vm, egress: Egress, origin: Snapshot, identity: Identity) -> Self {
+        let agent = Agent::new(vm.namespace().clone());
+        Self { id: id.clone(), agent, vm, egress, origin, identity, awake: false }
+    }
+
+    /// The guest's next wake thaws it.
+    pub(crate) async fn freeze_disk(&mut self) -> Result<()> {
+        self.awake = false;
+        self.while_alive(self.agent.freeze()).await
     }
 
     pub(crate) async fn stand_still(&mut self) -> Result<()> {

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 
-use aenv_catalog::Sandbox;
+use aenv_catalog::{Egress, Keep, Sandbox};
+use aenv_net::{Namespace, Network};
 use aenv_protocol::control::Identity;
 use aenv_store::{Id, Memory, Platform, Shelf, Snapshot, Store};
 use aenv_vmm::{Guest, Origin, Spec, Vm, Vmm};
@@ -20,6 +21,7 @@ pub struct NodeConfig {
     pub store: Store,
     pub vmm: Arc<dyn Vmm>,
     pub guest: Guest,
+    pub network: Network,
     /// Gets a directory for each VM.
     pub vms: PathBuf,
     pub scratch: PathBuf,
@@ -35,6 +37,7 @@ pub struct Node {
     pub(crate) scratch: PathBuf,
     pub(crate) blanks: Blanks,
     volumes: Volumes,
+    network: Network,
     vmm: Arc<dyn Vmm>,
     vms: PathBuf,
     /// Starting more at once than the CPUs can serve only makes every start slow.
@@ -44,7 +47,8 @@ pub struct Node {
 impl Node {
     /// Adopts the volume server, or starts one.
     pub async fn open(config: NodeConfig) -> anyhow::Result<Self> {
-        let NodeConfig { store, vmm, guest, vms, scratch, volume_server: (directory, mut command) } = config;
+        let NodeConfig { store, vmm, guest, network, vms, scratch, volume_server: (directory, mut command) } =
+            config;
         std::fs::create_dir_all(&vms)?;
         let volumes = match Volumes::adopt(&directory).await? {
             Some(volumes) => volumes,
@@ -58,11 +62,28 @@ impl Node {
         };
         let platform = aenv_vmm::platform(&*vmm);
         let starts = Semaphore::new(2 * std::thread::available_parallelism()?.get());
-        Ok(Self { store, guest, platform, scratch, blanks: Blanks::default(), volumes, vmm, vms, starts })
+        Ok(Self {
+            store,
+            guest,
+            platform,
+            scratch,
+            blanks: Blanks::default(),
+            volumes,
+            network,
+            vmm,
+            vms,
+            starts,
+        })
     }
 
     pub fn volumes(&self) -> &Volumes {
         &self.volumes
+    }
+
+    /// Removes what the node has put on the host. No machine may be left.
+    pub async fn close(&self) -> anyhow::Result<()> {
+        self.volumes.shut_down().await?;
+        Ok(self.network.close()?)
     }
 
     pub(crate) fn manifest(&self, id: &Id) -> anyhow::Result<Snapshot> {
@@ -70,12 +91,9 @@ impl Node {
     }
 
     /// A snapshot with no memory starts from a blank. A failure leaves nothing behind.
-    pub(crate) async fn restore(
-        &self,
-        id: &Id,
-        mut snapshot: Snapshot,
-        identity: Identity,
-    ) -> Result<Machine> {
+    pub(crate) async fn restore(&self, sandbox: &Sandbox, mut snapshot: Snapshot) -> Result<Machine> {
+        snapshot.shape = sandbox.settings.shape;
+        let identity = identity(sandbox, &snapshot);
         let from_blank = snapshot.memory.is_none();
         let memory = match snapshot.memory.take() {
             Some(memory) => memory,
@@ -95,7 +113,9 @@ impl Node {
         snapshot.memory = Some(memory);
 
         let _turn = self.starts.acquire().await;
-        let mut machine = self.launch(id, snapshot, Origin::State(&state), identity).await?;
+        let mut machine = self
+            .launch(&sandbox.id, snapshot, Origin::State(&state), identity, &sandbox.settings.egress)
+            .await?;
         let ready = async {
             machine.wake().await?;
             if from_blank { machine.mount().await } else { Ok(()) }
@@ -108,10 +128,20 @@ impl Node {
     }
 
     /// Stores what changed since the machine's last capture, and leaves it standing still, even on failure.
-    pub(crate) async fn capture(&self, machine: &mut Machine) -> anyhow::Result<Snapshot> {
+    pub(crate) async fn capture(&self, machine: &mut Machine, keep: Keep) -> anyhow::Result<Snapshot> {
+        if keep == Keep::DiskOnly {
+            machine.freeze_disk().await?;
+        }
         machine.stand_still().await?;
-        let state_file = machine.vm.save().await?;
+        let state_file = match keep {
+            Keep::Everything => Some(machine.vm.save().await?),
+            Keep::DiskOnly => None,
+        };
+        machine.vm.flush_disk().await?;
         let Layers { disk, memory: layers } = self.volumes.seal(&machine.id).await?;
+        let Some(state_file) = state_file else {
+            return Ok(Snapshot { disk, memory: None, ..machine.origin.clone() });
+        };
         let (store, state) = (self.store.clone(), Id::random());
         let state =
             blocking(move || store.put_file(Shelf::States, &state, &state_file).map(|()| state)).await?;
@@ -131,6 +161,7 @@ impl Node {
         snapshot: Snapshot,
         origin: Origin<'_>,
         identity: Identity,
+        egress: &Egress,
     ) -> anyhow::Result<Machine> {
         let shape = snapshot.shape;
         let memory = snapshot.memory.as_ref().map(|memory| memory.layers.clone()).unwrap_or_default();
@@ -141,12 +172,26 @@ impl Node {
             memory_size: shape.memory_bytes(),
             keep_memory: snapshot.memory.as_ref().is_some_and(|memory| self.blanks.includes(memory)),
         };
-        let files = self.volumes.attach(id, volumes).await?;
-        let (image, disk, memory, changes) = (&files.image, &files.disk, &files.memory, &files.changes);
-        let spec =
-            Spec { origin, vcpus: shape.vcpus, memory_mib: shape.memory_mib, image, disk, memory, changes };
-        match Vm::start(self.vmm.clone(), &self.directory(id), &spec).await {
-            Ok(vm) => Ok(Machine::new(id, vm, snapshot, identity)),
+        let namespace =
+            Arc::new(Namespace::create().context("create a network namespace (see `aenv doctor`)")?);
+        let (files, egress) =
+            tokio::join!(self.volumes.attach(id, volumes), self.connect(&namespace, egress));
+        let started = async {
+            let (files, egress) = (files?, egress?);
+            let (image, disk, memory, changes) = (&files.image, &files.disk, &files.memory, &files.changes);
+            let spec = Spec {
+                origin,
+                vcpus: shape.vcpus,
+                memory_mib: shape.memory_mib,
+                image,
+                disk,
+                memory,
+                changes,
+            };
+            anyhow::Ok((Vm::start(self.vmm.clone(), &self.directory(id), namespace, &spec).await?, egress))
+        };
+        match started.await {
+            Ok((vm, egress)) => Ok(Machine::new(id, vm, egress, snapshot, identity)),
             Err(error) => {
                 self.release(id).await;
                 Err(error)
@@ -162,7 +207,8 @@ impl Node {
         // Only now: the power cut that ended a VM may have taken its manifest too.
         let origin = Snapshot { shape: sandbox.settings.shape, ..self.manifest(&sandbox.snapshot)? };
         let identity = identity(sandbox, &origin);
-        Ok(Some(Machine::new(&sandbox.id, vm, origin, identity)))
+        let egress = self.connect(vm.namespace(), &sandbox.settings.egress).await?;
+        Ok(Some(Machine::new(&sandbox.id, vm, egress, origin, identity)))
     }
 
     /// Ends what an earlier server left of every machine that is not `wanted`.
@@ -175,6 +221,11 @@ impl Node {
             self.release(id).await;
         }
         Ok(())
+    }
+
+    async fn connect(&self, namespace: &Arc<Namespace>, egress: &Egress) -> anyhow::Result<aenv_net::Egress> {
+        let connecting = self.network.connect(namespace.clone(), egress.policy(), egress.resolved.clone());
+        connecting.await.context("connect the sandbox to the network (see `aenv doctor`)")
     }
 
     async fn release(&self, id: &Id) {

@@ -1,12 +1,12 @@
 //! Every operation on sandboxes, as an order to the task that owns the one concerned.
 
 use std::collections::HashSet;
-use std::ops::RangeInclusive;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Catalog, Sandbox, Settings, State};
-use aenv_store::{Id, Shape, random_hex};
+use aenv_catalog::{Catalog, Egress, Keep, Sandbox, Settings, State};
+use aenv_store::{Id, random_hex};
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
@@ -14,13 +14,11 @@ use tokio_util::task::TaskTracker;
 
 use crate::actor::{Actor, Context, Inboxes, Order, Outcome};
 use crate::lifecycle::{Request, Step};
+use crate::limits::check_settings;
 use crate::{Agent, Error, Node, Result, lock};
 
-const VCPUS: RangeInclusive<u32> = 1..=32;
-const MEMORY_MIB: RangeInclusive<u32> = 192..=256 << 10;
-const DISK_MIB: RangeInclusive<u32> = 64..=1 << 20;
-/// Half of the 2 MiB that Linux gives a program's arguments and environment together.
-const LARGEST_ENV: usize = 1 << 20;
+/// How long a paused sandbox may outlast its retention.
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Sandboxes {
@@ -31,39 +29,6 @@ pub struct Sandboxes {
 pub struct Connected {
     pub sandbox: Sandbox,
     pub was_restored: bool,
-}
-
-pub fn check_shape(shape: Shape) -> Result<()> {
-    let limits = [
-        (shape.vcpus, VCPUS, "vCPUs"),
-        (shape.memory_mib, MEMORY_MIB, "MiB of memory"),
-        (shape.disk_mib, DISK_MIB, "MiB of disk"),
-    ];
-    match limits.into_iter().find(|(asked, allowed, _)| !allowed.contains(asked)) {
-        Some((asked, allowed, unit)) => Err(Error::Invalid(format!(
-            "{asked} {unit} is out of range: ask for {} to {}",
-            allowed.start(),
-            allowed.end()
-        ))),
-        None => Ok(()),
-    }
-}
-
-fn check_env(settings: &Settings) -> Result<()> {
-    let is_bad = |(name, value): &(&String, &String)| {
-        name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
-    };
-    if let Some((name, _)) = settings.env.iter().find(is_bad) {
-        return Err(Error::Invalid(format!(
-            "the variable {name:?} needs a name without '=', and must hold no NUL"
-        )));
-    }
-    if settings.env.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > LARGEST_ENV {
-        return Err(Error::Invalid(
-            "the environment is over the limit of 1 MiB: pass large values as files".into(),
-        ));
-    }
-    Ok(())
 }
 
 impl Sandboxes {
@@ -91,25 +56,21 @@ impl Sandboxes {
             // Not awaited: one guest that never answers must not hold up the server.
             drop(sandboxes.post(&mut lock(&sandboxes.context.inboxes), &id, Order::Adopt(Box::new(machine))));
         }
+        tokio::spawn(sandboxes.clone().expire());
         Ok(sandboxes)
     }
 
     pub async fn create(&self, snapshot: &Id, settings: Settings, timeout: Duration) -> Result<Sandbox> {
-        check_shape(settings.shape)?;
-        check_env(&settings)?;
         let captured = self.context.node.manifest(snapshot)?;
-        if captured.memory.is_some() && captured.shape != settings.shape {
-            let Shape { vcpus, memory_mib, .. } = captured.shape;
-            return Err(Error::Invalid(format!(
-                "the snapshot holds a running machine with {vcpus} vCPUs and {memory_mib} MiB: ask for the same, or for nothing"
-            )));
-        }
+        check_settings(&settings, &captured)?;
         let (id, now) = (Id::random(), Timestamp::now());
         let sandbox = Sandbox {
             id: id.clone(),
             snapshot: snapshot.clone(),
-            state: State::Paused { since: now },
+            state: State::Paused { since: now, kept: Keep::Everything },
             access_token: random_hex(32),
+            traffic_token: settings.ingress.is_private.then(|| random_hex(32)),
+            history: Vec::new(),
             started_at: now,
             settings,
         };
@@ -124,40 +85,59 @@ impl Sandboxes {
         Ok(self.context.catalog.sandboxes().await?)
     }
 
-    /// Without memory, a paused sandbox starts from its disk as after a power cut.
-    pub async fn connect(&self, id: &Id, timeout: Duration, with_memory: bool) -> Result<Connected> {
-        let order = if with_memory {
-            Order::Apply(Request::Connect(timeout))
-        } else {
-            Order::ConnectWithoutMemory(timeout)
-        };
-        let Outcome { sandbox, step, .. } = self.order(id, order).await?;
+    /// From its disk alone, a sandbox that was paused with its memory starts as after a power cut.
+    pub async fn connect(&self, id: &Id, timeout: Duration, keep: Keep) -> Result<Connected> {
+        let Outcome { sandbox, step, .. } = self.apply(id, Request::Connect(timeout, keep)).await?;
         Ok(Connected { sandbox, was_restored: matches!(step, Step::Restore { .. }) })
+    }
+
+    /// Unlike [`Self::connect`], refuses a sandbox that runs.
+    pub async fn resume(&self, id: &Id, timeout: Duration, keep: Keep) -> Result<Sandbox> {
+        Ok(self.apply(id, Request::Resume(timeout, keep)).await?.sandbox)
     }
 
     /// Waits for any transition under way.
     pub async fn agent(&self, id: &Id) -> Result<Agent> {
-        self.order(id, Order::Apply(Request::Traffic))
-            .await?
-            .agent
-            .ok_or_else(|| Error::NotFound(id.to_string()))
+        self.apply(id, Request::Traffic).await?.agent.ok_or_else(|| Error::NotFound(id.to_string()))
     }
 
     pub async fn set_timeout(&self, id: &Id, timeout: Duration) -> Result<()> {
-        self.order(id, Order::Apply(Request::SetTimeout(timeout))).await.map(drop)
+        self.apply(id, Request::SetTimeout(timeout)).await.map(drop)
     }
 
-    pub async fn pause(&self, id: &Id) -> Result<()> {
-        self.order(id, Order::Apply(Request::Pause)).await.map(drop)
+    /// Unlike [`Self::set_timeout`], never brings the deadline closer.
+    pub async fn extend(&self, id: &Id, timeout: Duration) -> Result<()> {
+        self.apply(id, Request::Extend(timeout)).await.map(drop)
+    }
+
+    /// When this returns, the connections that the new rules forbid are cut.
+    pub async fn set_egress(&self, id: &Id, egress: Egress) -> Result<()> {
+        self.order(id, Order::SetEgress(egress)).await.map(drop)
+    }
+
+    pub async fn set_retention(&self, id: &Id, time: Option<Duration>) -> Result<()> {
+        self.order(id, Order::SetRetention(time)).await.map(drop)
+    }
+
+    pub async fn pause(&self, id: &Id, keep: Keep) -> Result<()> {
+        self.capture(id, keep, Request::Pause(keep)).await.map(drop)
+    }
+
+    /// Fails if the sandbox runs and its agent does not answer.
+    pub async fn check_health(&self, id: &Id) -> Result<()> {
+        match self.apply(id, Request::Look).await?.agent {
+            Some(agent) => agent.health().await.map_err(|error| Error::Unresponsive(id.clone(), error)),
+            None => Ok(()),
+        }
     }
 
     pub async fn kill(&self, id: &Id) -> Result<()> {
-        self.order(id, Order::Apply(Request::Kill)).await.map(drop)
+        self.apply(id, Request::Kill).await.map(drop)
     }
 
     /// Returns a manifest that stands without the sandbox, with the variables that it was created with.
-    pub async fn checkpoint(&self, id: &Id) -> Result<aenv_store::Snapshot> {
-        let Outcome { sandbox, snapshot, .. } = self.order(id, Order::Apply(Request::Capture)).await?;
+    pub async fn checkpoint(&self, id: &Id, keep: Keep) -> Result<aenv_store::Snapshot> {
+        let Outcome { sandbox, snapshot, .. } = self.capture(id, keep, Request::Capture(keep)).await?;
         let mut snapshot = self.context.node.manifest(&snapshot)?;
         snapshot.image.defaults.env.extend(sandbox.settings.env);
         Ok(snapshot)
@@ -165,7 +145,7 @@ impl Sandboxes {
 
     /// One capture, and then `count` restores, each of which may fail alone.
     pub async fn fork(&self, id: &Id, count: usize, timeout: Duration) -> Result<Vec<Result<Sandbox>>> {
-        let Outcome { sandbox, snapshot, .. } = self.order(id, Order::Apply(Request::Capture)).await?;
+        let Outcome { sandbox, snapshot, .. } = self.apply(id, Request::Capture(Keep::Everything)).await?;
         Ok(join_all((0..count).map(|_| self.create(&snapshot, sandbox.settings.clone(), timeout))).await)
     }
 
@@ -199,6 +179,31 @@ impl Sandboxes {
         inboxes.closed = true;
         let ids: Vec<Id> = inboxes.by_id.keys().cloned().collect();
         ids.into_iter().map(|id| (self.post(&mut inboxes, &id, order()), id)).collect()
+    }
+
+    /// Paused sandboxes have no task to watch their time.
+    async fn expire(self) {
+        while !lock(&self.context.inboxes).closed {
+            for sandbox in self.context.catalog.expired_sandboxes(Timestamp::now()).await.unwrap_or_default()
+            {
+                // A failure is met again in the next round.
+                let _ = self.apply(&sandbox.id, Request::Tick).await;
+            }
+            tokio::time::sleep(EXPIRY_INTERVAL).await;
+        }
+    }
+
+    /// A disk is whole without its memory only once the guest has written everything to it.
+    async fn capture(&self, id: &Id, keep: Keep, request: Request) -> Result<Outcome> {
+        if keep == Keep::DiskOnly {
+            self.apply(id, Request::Unpark).await?;
+            self.check_health(id).await?;
+        }
+        self.apply(id, request).await
+    }
+
+    pub(crate) async fn apply(&self, id: &Id, request: Request) -> Result<Outcome> {
+        self.order(id, Order::Apply(request)).await
     }
 
     async fn order(&self, id: &Id, order: Order) -> Result<Outcome> {

@@ -31,7 +31,12 @@ pub struct Vm {
 
 impl Vm {
     /// Makes `directory` and runs a VM in it. A failure leaves no process.
-    pub async fn start(vmm: Arc<dyn Vmm>, directory: &Path, spec: &Spec<'_>) -> Result<Self> {
+    pub async fn start(
+        vmm: Arc<dyn Vmm>,
+        directory: &Path,
+        namespace: Arc<Namespace>,
+        spec: &Spec<'_>,
+    ) -> Result<Self> {
         fs::create_dir(directory).with_context(|| format!("create {}", directory.display()))?;
         let platform = crate::platform(&*vmm);
         fs::write(directory.join(OWNER), serde_json::to_vec(&(vmm.name(), &platform))?)?;
@@ -53,9 +58,9 @@ impl Vm {
                 command.stdin(File::open(state).with_context(|| format!("open {}", state.display()))?);
             }
         }
-        let namespace = Namespace::create().context("create a network namespace (see `aenv doctor`)")?;
+
         let process = namespace.enter(|| Process::spawn(&mut command))?;
-        let vm = Self { vmm, directory: directory.into(), process, namespace: Arc::new(namespace), platform };
+        let vm = Self { vmm, directory: directory.into(), process, namespace, platform };
         if let Err(error) = vm.step("start", vm.vmm.start(&vm, spec)).await {
             vm.kill().await;
             return Err(error);
@@ -102,15 +107,19 @@ impl Vm {
         self.step("resume", self.vmm.resume(self)).await
     }
 
-    /// Saves a paused VM, and returns its state file. When this returns, every write has left the host's caches.
+    /// Saves a paused VM's memory, and returns its state file.
     pub async fn save(&self) -> Result<PathBuf> {
-        let (state, disk) = (self.path(file::STATE_SAVED), self.path(file::DISK));
+        let state = self.path(file::STATE_SAVED);
         // The store may have linked the last one, so it must not be written again.
         let _ = fs::remove_file(&state);
         self.step("save", self.vmm.save(self)).await?;
-        // Firecracker flushes too, but only logs a failure.
-        tokio::task::spawn_blocking(|| File::open(disk)?.sync_all()).await?.context("flush the disk")?;
         Ok(state)
+    }
+
+    /// When this returns, every write has left the host's caches. Firecracker flushes too, but only logs a failure.
+    pub async fn flush_disk(&self) -> Result<()> {
+        let disk = self.path(file::DISK);
+        tokio::task::spawn_blocking(|| File::open(disk)?.sync_all()).await?.context("flush the disk")
     }
 
     pub async fn exited(&self) {

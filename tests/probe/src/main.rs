@@ -1,6 +1,8 @@
 //! A static program for the end-to-end suite. Under emulation it is far quicker than an interpreter, and the same
 //! binary describes a tree on the host and in a guest.
 
+mod network;
+
 use std::collections::HashMap;
 use std::fs;
 use std::hash::{DefaultHasher, Hasher};
@@ -37,13 +39,19 @@ fn main() -> io::Result<()> {
             holder.shutdown(std::net::Shutdown::Write)?;
             io::copy(&mut holder, &mut io::stdout())?;
         }
+        ["dial", ref peers @ ..] => peers.iter().for_each(|peer| network::dial(peer)),
+        ["resolve", name] => println!("{}", std::net::ToSocketAddrs::to_socket_addrs(&(name, 0))?.count()),
+        ["follow", peer] => network::follow(peer)?,
+        ["datagram", peer] => network::datagram(peer)?,
+        ["serve", ref addresses @ ..] => network::serve(addresses)?,
         ["tree", root] => {
             std::env::set_current_dir(root)?;
             describe(Path::new("."), &mut HashMap::new())?;
         }
         _ => {
             return Err(io::Error::other(
-                "usage: random | fill FILE MIB SEED | sum FILE | hold MIB | ask REQUEST | tree DIR",
+                "usage: random | fill FILE MIB SEED | sum FILE | hold MIB | ask REQUEST | tree DIR \
+                 | dial PEER… | resolve NAME | follow PEER | datagram PEER | serve ADDRESS…",
             ));
         }
     }

@@ -8,22 +8,20 @@ use aenv_image::Digest;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{Connection, pull};
+use super::{Connection, progress, pull};
 use crate::host::apt;
 
 const PACKAGES: &str = "bash,ca-certificates,curl,git,iproute2,less,ncurses-base,ncurses-term,procps,python-is-python3,python3,sudo";
 
-/// Runs inside the new root. Ubuntu's sudo, like Debian's, complains unless the hostname resolves.
+/// Runs inside the new root, into which mmdebstrap has copied this host's name and resolvers.
 const CUSTOMIZE: &str = r"set -e
 useradd --create-home --shell /bin/bash user
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
 chmod 440 /etc/sudoers.d/user
-echo sandbox > /etc/hostname
-printf '127.0.0.1 localhost sandbox\n::1 localhost\n' > /etc/hosts
-rm -f /etc/resolv.conf
-touch /etc/resolv.conf";
+rm -f /etc/hostname /etc/resolv.conf";
 
-pub(super) async fn make(server: &Connection) -> Result<()> {
+/// Returns the template's name.
+pub(super) async fn make(server: &Connection) -> Result<String> {
     // The build takes a minute: find out first whether the server is there.
     server.get(&["aenv", "v1", "info"]).await?;
     let archive = tempfile::NamedTempFile::new()?;
@@ -68,7 +66,7 @@ fn bootstrap(tar: &Path) -> Result<()> {
     apt::require(&[("mmdebstrap", "mmdebstrap")])?;
     apt::update()?;
     let (release, sources) = apt::distribution_sources()?;
-    eprintln!("Building the base image from {release}'s packages");
+    let _spinner = progress::spinner(&format!("Building the base image from {release}'s packages"));
     let mut mmdebstrap = aenv_process::tool("mmdebstrap");
     mmdebstrap
         .args(["--variant=minbase", "--include", PACKAGES, "--keyring=/usr/share/keyrings"])

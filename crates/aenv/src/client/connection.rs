@@ -47,7 +47,7 @@ impl Connection {
             return Ok(response);
         }
         match response.json::<Value>().await.unwrap_or_default()["message"].as_str() {
-            Some(message) => bail!("{message}"),
+            Some(message) => bail!(message.lines().map(super::table::as_text).collect::<Vec<_>>().join("\n")),
             None => bail!("{} answered {status}: check that it is an aenv server", self.base),
         }
     }

@@ -1,6 +1,6 @@
 //! `aenv exec`: a program in a sandbox, joined to this terminal or these pipes.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
 use aenv_protocol::connect::{Decoder, End, Frame, STREAM_CONTENT_TYPE};
@@ -15,37 +15,24 @@ use serde::Serialize;
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Connection, text};
+use super::Connection;
+use super::agent::Agent;
 use crate::cli::Exec;
 use crate::home::variable;
 
-/// The process service of one sandbox's agent.
-#[derive(Clone)]
-struct Agent {
-    server: Connection,
-    sandbox: String,
-    token: String,
-}
-
 impl Agent {
-    fn request(&self, method: &str) -> RequestBuilder {
-        let request = self.server.request(Method::POST, &["process.Process", method]);
-        request.header("e2b-sandbox-id", &self.sandbox).header("x-access-token", &self.token)
+    fn rpc(&self, method: &str) -> RequestBuilder {
+        self.request(Method::POST, &format!("/process.Process/{method}"))
     }
 
     async fn call(&self, method: &str, message: &impl Serialize) -> Result<()> {
-        self.server.send(self.request(method).json(message)).await.map(drop)
+        self.server.send(self.rpc(method).json(message)).await.map(drop)
     }
 }
 
 pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode> {
-    let sandbox = server.get(&["sandboxes", &request.sandbox]).await?;
-    let agent = Agent {
-        server: server.clone(),
-        sandbox: text(&sandbox, "sandboxID")?.into(),
-        token: text(&sandbox, "envdAccessToken")?.into(),
-    };
-
+    let agent = Agent::of(server, &request.sandbox).await?;
+    let with_input = request.interactive || !(request.no_stdin || std::io::stdin().is_terminal());
     let (program, arguments) = request.command.split_first().context("name a program to run")?;
     let terminal_type =
         request.tty.then(|| ("TERM".into(), variable("TERM").unwrap_or_else(|| "xterm".into())));
@@ -53,13 +40,11 @@ pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode>
     let start = Start {
         process: Config { cmd: program.clone(), args: arguments.to_vec(), envs, cwd: request.cwd },
         pty: request.tty.then(terminal),
-        stdin: Some(request.interactive),
+        stdin: Some(with_input),
         tag: None,
     };
-    let mut call = agent
-        .request("Start")
-        .header("content-type", STREAM_CONTENT_TYPE)
-        .body(Frame::Message(start).encode());
+    let mut call =
+        agent.rpc("Start").header("content-type", STREAM_CONTENT_TYPE).body(Frame::Message(start).encode());
     if let Some(user) = request.user {
         call = call.basic_auth(user, Some(""));
     }
@@ -68,8 +53,8 @@ pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode>
         bail!("the sandbox did not report the program's start")
     };
 
-    let _raw_mode = (request.tty && request.interactive).then(RawMode::enter);
-    if request.interactive {
+    let _raw_mode = (request.tty && with_input).then(RawMode::enter);
+    if with_input {
         tokio::spawn(forward_input(agent.clone(), pid));
     }
     tokio::spawn(forward_signals(agent, pid, request.tty));
@@ -80,10 +65,7 @@ pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode>
                 std::io::stdout().write_all(&bytes.0)?;
                 std::io::stdout().flush()?;
             }
-            Event::End(exit) if exit.exited => {
-                return Ok(u8::try_from(exit.exit_code).unwrap_or(u8::MAX).into());
-            }
-            Event::End(exit) => bail!("the program ended by {}", exit.status.escape_debug()),
+            Event::End(exit) => return Ok(exit.shell_status().into()),
             Event::Start { .. } | Event::Keepalive {} => {}
         }
     }
@@ -128,12 +110,17 @@ async fn forward_input(agent: Agent, pid: u32) -> Result<()> {
 async fn forward_signals(agent: Agent, pid: u32, on_terminal: bool) -> Result<()> {
     let (mut interrupts, mut terminations) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let (mut resizes, mut next) = (signal(SignalKind::window_change())?, Signal::Terminate);
+    let mut resizes = signal(SignalKind::window_change())?;
+    // Not otherwise, because listening would undo `nohup`.
+    let mut hangups = on_terminal.then(|| signal(SignalKind::hangup())).transpose()?;
+    // A shell on a terminal ignores being asked.
+    let mut next = if on_terminal { Signal::Kill } else { Signal::Terminate };
     loop {
         let process = Selector::Pid(pid);
         tokio::select! {
             _ = interrupts.recv() => {}
             _ = terminations.recv() => {}
+            Some(()) = async { hangups.as_mut()?.recv().await } => {}
             _ = resizes.recv(), if on_terminal => {
                 let _ = agent.call("Update", &Update { process, pty: Some(terminal()) }).await;
                 continue;

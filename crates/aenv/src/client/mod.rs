@@ -1,14 +1,19 @@
 //! The commands that talk to a server.
 
+mod agent;
 mod base;
 mod connection;
 mod credentials;
 mod exec;
+mod logs;
+mod lookup;
+mod progress;
 mod pull;
+mod shell;
 mod table;
+mod transfer;
 
-use std::collections::BTreeMap;
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
 use aenv_api::native::Resources;
@@ -18,69 +23,53 @@ use serde_json::{Value, json};
 use self::connection::Connection;
 use self::credentials::Credentials;
 pub(crate) use self::table::print_list;
-use crate::cli::{ClientCommand, Exec, Size, SnapshotCommand, TemplateCommand};
+use crate::cli::{ClientCommand, Size, SnapshotCommand, TemplateCommand};
 use crate::home::Home;
 
+const SIZE_COLUMNS: [(&str, &str); 2] = [("CPU", "cpuCount"), ("MIB", "memoryMB")];
+
 pub(crate) async fn run(home: &Home, command: ClientCommand, as_table: bool) -> Result<ExitCode> {
+    use ClientCommand::*;
     let server = || Connection::new(Credentials::find(home)?);
     match command {
-        ClientCommand::Auth { url, api_key } => credentials::authenticate(&url, api_key).await?,
-        ClientCommand::Env => print(&Credentials::find(home)?.exports())?,
-        ClientCommand::Pull { reference, name, size } => {
-            pull::pull(&server()?, &reference, name, size.into()).await?
+        Auth { url, api_key } => credentials::authenticate(&url, api_key).await?,
+        Env => print(&Credentials::find(home)?.exports())?,
+        Pull { reference, name, size } => {
+            print(&pull::pull(&server()?, &reference, name, size.into()).await?)?
         }
-        ClientCommand::Template(TemplateCommand::Base { save: Some(file) }) => base::save(&file)?,
-        ClientCommand::Template(TemplateCommand::Base { save: None }) => base::make(&server()?).await?,
-        ClientCommand::Template(TemplateCommand::List) => {
-            let columns = [
-                ("ID", "templateID"),
-                ("NAMES", "names"),
-                ("KIND", "kind"),
-                ("CPU", "cpuCount"),
-                ("MIB", "memoryMB"),
-                ("CREATED", "createdAt"),
-            ];
-            print_list(&server()?.get(&["aenv", "v1", "templates"]).await?, as_table, &columns)?;
+        Template(TemplateCommand::Base { save: Some(file) }) => base::save(&file)?,
+        Template(TemplateCommand::Base { save: None }) => print(&base::make(&server()?).await?)?,
+        Template(TemplateCommand::List) => list_templates(&server()?, None, as_table).await?,
+        Snapshot(SnapshotCommand::List) => list_templates(&server()?, Some("snapshot"), as_table).await?,
+        Template(TemplateCommand::Delete { template: name })
+        | Snapshot(SnapshotCommand::Delete { snapshot: name }) => {
+            let server = server()?;
+            server.delete(&["templates", &lookup::template(&server, &name).await?]).await?;
         }
-        ClientCommand::Template(TemplateCommand::Delete { template: id })
-        | ClientCommand::Snapshot(SnapshotCommand::Delete { snapshot: id }) => {
-            server()?.delete(&["templates", &id]).await?;
-        }
-        ClientCommand::Start { template, detach, env, timeout, size } => {
-            let request = json!({
-                "templateID": template, "timeout": timeout.seconds, "envVars": BTreeMap::from_iter(env),
-                "cpuCount": size.cpu, "memoryMB": size.memory, "diskSizeMB": size.disk,
-            });
-            return start(&server()?, &request, detach).await;
-        }
-        ClientCommand::Exec(request) => return exec::exec(&server()?, request).await,
-        ClientCommand::Ls => {
-            let columns = [
-                ("ID", "sandboxID"),
-                ("STATE", "state"),
-                ("TEMPLATE", "alias"),
-                ("CPU", "cpuCount"),
-                ("MIB", "memoryMB"),
-                ("STARTED", "startedAt"),
-            ];
-            print_list(&server()?.get_all(&["v2", "sandboxes"]).await?, as_table, &columns)?;
-        }
-        ClientCommand::Pause { sandbox } => {
-            drop(server()?.post(&["sandboxes", &sandbox, "pause"], &json!({})).await?)
-        }
-        ClientCommand::Resume { sandbox, no_memory, timeout } => {
-            let request = json!({"timeout": timeout.seconds, "memory": !no_memory});
-            server()?.post(&["v2", "sandboxes", &sandbox, "connect"], &request).await?;
-        }
-        ClientCommand::Fork { sandbox, count, timeout } => {
-            fork(&server()?, &sandbox, count, timeout.seconds).await?
-        }
-        ClientCommand::Snapshot(SnapshotCommand::Create { sandbox, name }) => {
+        Snapshot(SnapshotCommand::Create { sandbox, name, no_memory }) => {
             let snapshot =
-                server()?.post(&["sandboxes", &sandbox, "snapshots"], &json!({"name": name})).await?;
+                act(&server()?, &sandbox, "snapshots", json!({"name": name, "memory": !no_memory})).await?;
             print(text(&snapshot, "snapshotID")?)?;
         }
-        ClientCommand::Delete { sandboxes } => delete(&server()?, &sandboxes).await?,
+        Start(request) => return shell::start(&server()?, request).await,
+        Cn { sandbox, user, timeout } => return shell::connect(&server()?, &sandbox, user, timeout).await,
+        Exec(request) => return exec::exec(&server()?, request).await,
+        Upload(request) => transfer::upload(&server()?, request).await?,
+        Download(request) => transfer::download(&server()?, request).await?,
+        Logs { sandbox, follow } => logs::logs(&server()?, &sandbox, follow, as_table).await?,
+        Ls => list_sandboxes(&server()?, as_table).await?,
+        Timeout { sandbox, time } => {
+            drop(act(&server()?, &sandbox, "timeout", json!({"timeout": time})).await?)
+        }
+        Pause { sandbox, no_memory } => {
+            drop(act(&server()?, &sandbox, "pause", json!({"memory": !no_memory})).await?)
+        }
+        Resume { sandbox, no_memory, timeout } => {
+            act(&server()?, &sandbox, "connect", json!({"timeout": timeout.seconds(), "memory": !no_memory}))
+                .await?;
+        }
+        Fork { sandbox, count, timeout } => fork(&server()?, &sandbox, count, timeout.seconds()).await?,
+        Delete { sandboxes } => delete(&server()?, &sandboxes).await?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -91,27 +80,31 @@ impl From<Size> for Resources {
     }
 }
 
-async fn start(server: &Connection, request: &Value, detach: bool) -> Result<ExitCode> {
-    let created = server.post(&["v2", "sandboxes"], request).await?;
-    let id = text(&created, "sandboxID")?;
-    if detach {
-        return print(id).map(|()| ExitCode::SUCCESS);
-    }
-    eprintln!("Sandbox {id} ends with this shell.");
-    let (tty, command) = (std::io::stdin().is_terminal(), vec!["/bin/bash".into(), "-l".into()]);
-    let shell =
-        Exec { user: None, cwd: None, env: Vec::new(), interactive: true, tty, sandbox: id.into(), command };
-    let outcome = exec::exec(server, shell).await;
-    // Whoever paused it meanwhile wants it kept.
-    if server.get(&["sandboxes", id]).await.is_ok_and(|sandbox| sandbox["state"] == "running") {
-        server.delete(&["sandboxes", id]).await?;
-    }
-    outcome
+/// Posts to one of a sandbox's routes.
+async fn act(server: &Connection, sandbox: &str, route: &str, request: Value) -> Result<Value> {
+    let id = lookup::sandbox(server, sandbox).await?;
+    progress::during(&id, server.post(&["sandboxes", &id, route], &request)).await
+}
+
+async fn list_sandboxes(server: &Connection, as_table: bool) -> Result<()> {
+    let first = [("ID", "sandboxID"), ("STATE", "state"), ("TEMPLATE", "alias")];
+    let columns = [&first[..], &SIZE_COLUMNS, &[("STARTED", "startedAt"), ("UNTIL", "endAt")]].concat();
+    print_list(&server.get_all(&["v2", "sandboxes"]).await?, as_table, &columns)
+}
+
+async fn list_templates(server: &Connection, kind: Option<&str>, as_table: bool) -> Result<()> {
+    let mut templates: Vec<Value> = serde_json::from_value(server.get(&["aenv", "v1", "templates"]).await?)?;
+    templates.retain(|template| kind.is_none_or(|kind| template["kind"] == kind));
+    let first = [("ID", "templateID"), ("NAMES", "names"), ("KIND", "kind")];
+    print_list(
+        &templates.into(),
+        as_table,
+        &[&first[..], &SIZE_COLUMNS, &[("CREATED", "createdAt")]].concat(),
+    )
 }
 
 async fn fork(server: &Connection, sandbox: &str, count: u32, timeout: u32) -> Result<()> {
-    let children =
-        server.post(&["sandboxes", sandbox, "fork"], &json!({"count": count, "timeout": timeout})).await?;
+    let children = act(server, sandbox, "fork", json!({"count": count, "timeout": timeout})).await?;
     let mut failures = Vec::new();
     for child in children.as_array().into_iter().flatten() {
         match text(&child["sandbox"], "sandboxID") {
@@ -127,7 +120,8 @@ async fn fork(server: &Connection, sandbox: &str, count: u32, timeout: u32) -> R
 async fn delete(server: &Connection, sandboxes: &[String]) -> Result<()> {
     let mut failures = Vec::new();
     for sandbox in sandboxes {
-        failures.extend(server.delete(&["sandboxes", sandbox]).await.err().map(|error| format!("{error:#}")));
+        let deleted = async { server.delete(&["sandboxes", &lookup::sandbox(server, sandbox).await?]).await };
+        failures.extend(deleted.await.err().map(|error| format!("{error:#}")));
     }
     ensure!(failures.is_empty(), failures.join("\n"));
     Ok(())

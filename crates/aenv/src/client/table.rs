@@ -36,11 +36,15 @@ fn cell(value: &Value) -> String {
         Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(", "),
         Value::String(text) => match text.parse::<jiff::Timestamp>() {
             Ok(time) => format!("{time:.0}"),
-            // Users' text must not drive the terminal.
-            Err(_) => text.replace(char::is_control, " "),
+            Err(_) => as_text(text),
         },
         other => other.to_string(),
     }
+}
+
+/// Users' and guests' text must not drive the terminal.
+pub(super) fn as_text(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }
 
 #[cfg(test)]

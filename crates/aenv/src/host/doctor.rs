@@ -48,9 +48,10 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
     let root = rustix::process::geteuid().is_root().then(|| "yes".into()).context("no");
     let config =
         Config::load(home, ServeFlags::default()).map(|config| format!("listens on {}", config.listen));
-    let namespace = aenv_net::Namespace::create()
-        .map(|_| "a namespace with a tap was made".into())
-        .context("cannot make a namespace with a tap");
+    let namespace = aenv_net::check_support().map(|()| "namespaces, taps, veth and nftables work".into());
+    let namespace = namespace.context("cannot build a guest's network");
+    let forwarding =
+        aenv_net::check_forwarding().map(|()| "no other firewall drops it".into()).map_err(Into::into);
     let ublk = aenv_volume::check_ublk().map(|()| "disks are block devices".into()).map_err(Into::into);
 
     let chosen = choose_vmm(&assets, VmmChoice::Auto).await;
@@ -66,8 +67,9 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
             "network",
             Missing,
             namespace,
-            "run as root with `modprobe tun`; a container needs SYS_ADMIN, NET_ADMIN and /dev/net/tun",
+            "run `aenv setup` as root; a container needs SYS_ADMIN, NET_ADMIN, /dev/net/tun and a writable /proc/sys",
         ),
+        check("forwarding", Warning, forwarding, ""),
         check(
             "fuse",
             Missing,

@@ -24,7 +24,7 @@ pub(crate) async fn setup(home: &Home, flags: SetupFlags) -> Result<()> {
     std::fs::create_dir_all(assets.root()).with_context(|| {
         format!("cannot make {}: run as root, or choose another --home", assets.root().display())
     })?;
-    apt::require(&[("mkfs.ext4", "e2fsprogs"), ("depmod", "kmod"), ("xz", "xz-utils")])?;
+    apt::require(&[("mkfs.ext4", "e2fsprogs"), ("depmod", "kmod"), ("xz", "xz-utils"), ("nft", "nftables")])?;
     match flags.kernel {
         Some(image) => kernel::install(&assets, &image, flags.modules.as_deref())?,
         None if assets.kernel().is_err() => kernel::install_packaged(&assets)?,

@@ -8,18 +8,24 @@ use axum::response::{AppendHeaders, IntoResponse, Response};
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
 
-use super::wire::{SandboxView, state_name};
+use super::wire::{ListedSandbox, state_name};
 use crate::extract::Query;
 use crate::{Api, Error, Result, Shared};
 
 const PAGE: usize = 100;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Paging {
+    /// By default 100.
+    #[param(value_type = Option<usize>, minimum = 1)]
     limit: Option<std::num::NonZeroUsize>,
+    /// The last page's `X-Next-Token`.
     next_token: Option<String>,
+    /// `desc`, newest first, or `asc`.
     order: Option<String>,
 }
 
@@ -56,13 +62,19 @@ impl Paging {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Filter {
+    /// Pairs that must all match, as a form: `key=value&other=value`.
     metadata: Option<String>,
+    /// `running`, `paused`, or both with a comma between.
     state: Option<String>,
     template: Option<String>,
+    #[param(value_type = Option<String>, format = DateTime)]
     started_after: Option<Timestamp>,
+    /// What the ID starts with.
+    prefix: Option<String>,
 }
 
 impl Filter {
@@ -78,13 +90,17 @@ impl Filter {
         let metadata: Vec<_> = pairs.map(|(key, value)| (decode(&key), decode(&value))).collect();
 
         let mut sandboxes = api.sandboxes.list().await?;
-        sandboxes.retain(|Sandbox { state, started_at, settings, .. }| {
+        sandboxes.retain(|Sandbox { id, state, started_at, settings, .. }| {
             let is_its_template = |wanted: &String| {
                 wanted == settings.template.as_str()
                     || settings.template_name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(wanted))
             };
             (states.is_empty() || states.contains(&state_name(*state)))
                 && metadata.iter().all(|(key, value)| settings.metadata.get(key) == Some(value))
+                && self
+                    .prefix
+                    .as_ref()
+                    .is_none_or(|prefix| id.as_str().starts_with(&prefix.to_ascii_lowercase()))
                 && self.template.as_ref().is_none_or(is_its_template)
                 && self.started_after.is_none_or(|time| *started_at > time)
         });
@@ -92,19 +108,25 @@ impl Filter {
     }
 }
 
-pub(super) async fn sandboxes(
+/// List sandboxes
+#[utoipa::path(get, path = "/v2/sandboxes", params(Filter, Paging),
+    responses((status = 200, description = "One page", body = Vec<ListedSandbox>,
+        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+pub(super) async fn list(
     State(api): Shared,
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
-    paging.page(filter.apply(&api).await?, |sandbox| (sandbox.started_at, &sandbox.id), SandboxView::listed)
+    paging.page(filter.apply(&api).await?, |sandbox| (sandbox.started_at, &sandbox.id), ListedSandbox::from)
 }
 
-/// The first version lists only what runs, and has no pages.
-pub(super) async fn running(
+/// List the sandboxes that run, with no pages
+#[utoipa::path(get, path = "/sandboxes", params(Filter),
+    responses((status = 200, description = "All of them", body = Vec<ListedSandbox>)))]
+pub(super) async fn list_running(
     State(api): Shared,
     Query(filter): Query<Filter>,
-) -> Result<Json<Vec<SandboxView>>> {
+) -> Result<Json<Vec<ListedSandbox>>> {
     let sandboxes = Filter { state: Some("running".into()), ..filter }.apply(&api).await?;
-    Ok(Json(sandboxes.into_iter().map(SandboxView::listed).collect()))
+    Ok(Json(sandboxes.into_iter().map(ListedSandbox::from).collect()))
 }

@@ -1,29 +1,59 @@
 //! E2B's control plane. Its clients parse nothing from a success code other than the one they expect.
 
+mod create;
 mod listing;
+mod logs;
+mod metrics;
+mod network;
+mod options;
 mod sandboxes;
 mod snapshots;
 mod wire;
 
 use std::sync::Arc;
 
-use axum::Router;
-use axum::routing::{delete, get, post};
+use axum::http::StatusCode;
+use axum::middleware::from_fn_with_state;
+use axum::routing::any;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
-use crate::Api;
+use crate::{Api, Error, idempotency};
 
-pub(crate) fn routes() -> Router<Arc<Api>> {
-    // The two versions differ in their default timeout, in seconds.
-    Router::new()
-        .route("/sandboxes", get(listing::running).post(sandboxes::create::<15>))
-        .route("/v2/sandboxes", get(listing::sandboxes).post(sandboxes::create::<300>))
-        .route("/sandboxes/{id}/connect", post(sandboxes::connect::<15>))
-        .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect::<300>))
-        .route("/sandboxes/{id}", get(sandboxes::get).delete(sandboxes::kill))
-        .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
-        .route("/sandboxes/{id}/pause", post(sandboxes::pause))
-        .route("/sandboxes/{id}/fork", post(sandboxes::fork))
-        .route("/sandboxes/{id}/snapshots", post(snapshots::create))
-        .route("/snapshots", get(snapshots::list))
-        .route("/templates/{id}", delete(snapshots::delete))
+pub(crate) fn routes(api: &Arc<Api>) -> OpenApiRouter<Arc<Api>> {
+    let lacking = |feature: &'static str, instead: &'static str| {
+        any(async move || {
+            Error::new(StatusCode::NOT_IMPLEMENTED, format!("aenv does not support {feature}: {instead}"))
+        })
+    };
+    let volumes = lacking("volumes", "keep files in a snapshot, or upload them");
+    let secrets = lacking("secrets", "pass them as variables or files");
+    OpenApiRouter::new()
+        .routes(routes!(create::create_v1))
+        .routes(routes!(create::create))
+        .routes(routes!(create::fork))
+        .routes(routes!(snapshots::create_snapshot))
+        .route_layer(from_fn_with_state(api.clone(), idempotency::once))
+        .routes(routes!(listing::list_running))
+        .routes(routes!(listing::list))
+        .routes(routes!(sandboxes::describe, sandboxes::kill))
+        .routes(routes!(sandboxes::connect_v1))
+        .routes(routes!(sandboxes::connect))
+        .routes(routes!(sandboxes::resume))
+        .routes(routes!(sandboxes::pause))
+        .routes(routes!(sandboxes::set_timeout))
+        .routes(routes!(sandboxes::refresh))
+        .routes(routes!(sandboxes::set_retention))
+        .routes(routes!(network::set_network))
+        .routes(routes!(logs::logs_v1))
+        .routes(routes!(logs::logs))
+        .routes(routes!(metrics::metrics))
+        .routes(routes!(metrics::latest_metrics))
+        .routes(routes!(snapshots::list_snapshots))
+        .routes(routes!(snapshots::delete_template))
+        .route("/volumes", volumes.clone())
+        .route("/volumes/{*rest}", volumes.clone())
+        .route("/volumecontent/{*rest}", volumes)
+        .route("/secrets", secrets.clone())
+        .route("/secrets/{*rest}", secrets)
 }

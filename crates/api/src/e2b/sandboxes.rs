@@ -1,118 +1,134 @@
 //! Routes that act on one sandbox.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
-
-use aenv_catalog::{OnTimeout, Settings};
+use aenv_store::Id;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::Deserialize;
+use utoipa::ToSchema;
 
-use super::wire::{SandboxView, refuse_unsupported};
+use super::options::{V1_TIMEOUT, V2_TIMEOUT, keep, refuse_unsupported, retention, seconds};
+use super::wire::{Reply, SandboxView};
 use crate::extract::{Body, SandboxId};
 use crate::native::Resources;
-use crate::{Error, Result, Shared};
+use crate::{Api, Result, Shared};
 
-const MOST_FORKS: usize = 100;
-/// E2B's schema says 15 seconds, which is over before a caller has looked at sixteen children.
-const FORK_TIMEOUT: u32 = 300;
-
-type Reply<T> = Result<(StatusCode, Json<T>)>;
-
-fn seconds(timeout: u32) -> Duration {
-    Duration::from_secs(timeout.into())
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct NewSandbox {
-    #[serde(rename = "templateID")]
-    template: String,
-    timeout: Option<u32>,
-    metadata: Option<BTreeMap<String, String>>,
-    env_vars: Option<BTreeMap<String, String>>,
-    auto_pause: Option<bool>,
-    auto_pause_memory: Option<bool>,
-    #[serde(flatten)]
-    resources: Resources,
-    #[serde(flatten)]
-    others: BTreeMap<String, Value>,
-}
-
-/// Whether a JSON option says more than its absence would.
-fn is_set(option: &Value) -> bool {
-    match option {
-        Value::Null | Value::Bool(false) => false,
-        Value::Array(items) => !items.is_empty(),
-        Value::Object(fields) => fields.values().any(is_set),
-        _ => true,
-    }
-}
-
-pub(super) async fn create<const TIMEOUT: u32>(
-    State(api): Shared,
-    Body(request): Body<NewSandbox>,
-) -> Reply<SandboxView> {
-    // A sandbox has no route in or out, so a network option that is off or empty holds already.
-    let lacking = ["network", "mcp", "iam", "volumeMounts", "autoResume", "pausedRetentionSeconds"];
-    refuse_unsupported(&lacking.map(|option| (option, request.others.get(option).is_some_and(is_set))))?;
-    refuse_unsupported(&[("autoPauseMemory=false", request.auto_pause_memory == Some(false))])?;
-
-    let template = api.templates.find(&request.template).await?;
-    let settings = Settings {
-        template: template.id,
-        template_name: template.names.into_iter().next(),
-        shape: request.resources.or(template.shape)?,
-        metadata: request.metadata.unwrap_or_default(),
-        env: request.env_vars.unwrap_or_default(),
-        on_timeout: if request.auto_pause == Some(true) { OnTimeout::Pause } else { OnTimeout::Kill },
-    };
-    let sandbox = api
-        .sandboxes
-        .create(&template.snapshot, settings, seconds(request.timeout.unwrap_or(TIMEOUT)))
-        .await?;
-    Ok((StatusCode::CREATED, Json(SandboxView::detailed(sandbox, &api.domain))))
-}
-
-#[derive(Deserialize)]
-pub(super) struct Connect {
-    timeout: Option<u32>,
-    memory: Option<bool>,
-    #[serde(flatten)]
-    resources: Resources,
-}
-
-pub(super) async fn connect<const TIMEOUT: u32>(
-    State(api): Shared,
-    SandboxId(id): SandboxId,
-    Body(request): Body<Connect>,
-) -> Reply<SandboxView> {
-    let shape = api.sandboxes.get(&id).await?.settings.shape;
-    refuse_unsupported(&[("changing a sandbox's size", request.resources.or(shape)? != shape)])?;
-    let connected = api
-        .sandboxes
-        .connect(&id, seconds(request.timeout.unwrap_or(TIMEOUT)), request.memory != Some(false))
-        .await?;
-    let status = if connected.was_restored { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(SandboxView::detailed(connected.sandbox, &api.domain))))
-}
-
-pub(super) async fn get(State(api): Shared, SandboxId(id): SandboxId) -> Result<Json<SandboxView>> {
+/// Describe a sandbox
+#[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)),
+    responses((status = 200, description = "The sandbox", body = SandboxView)))]
+pub(super) async fn describe(State(api): Shared, SandboxId(id): SandboxId) -> Result<Json<SandboxView>> {
     Ok(Json(SandboxView::detailed(api.sandboxes.get(&id).await?, &api.domain)))
 }
 
+/// End a sandbox, running or paused
+#[utoipa::path(delete, path = "/sandboxes/{id}", params(("id" = String, Path)),
+    responses((status = 204, description = "It is gone")))]
 pub(super) async fn kill(State(api): Shared, SandboxId(id): SandboxId) -> Result<StatusCode> {
     api.sandboxes.kill(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Connect {
+    /// In seconds. The deadline only ever moves away.
+    timeout: Option<u32>,
+    /// If false, a paused sandbox starts from its disk alone.
+    memory: Option<bool>,
+    /// Only as it was at the sandbox's creation, like the sizes.
+    auto_pause: Option<bool>,
+    #[serde(flatten)]
+    resources: Resources,
+}
+
+impl Connect {
+    async fn refuse_changes(&self, api: &Api, id: &Id) -> Result<()> {
+        let settings = api.sandboxes.get(id).await?.settings;
+        let pauses = settings.on_timeout != aenv_catalog::OnTimeout::Kill;
+        refuse_unsupported("changing autoPause", self.auto_pause.is_some_and(|asked| asked != pauses))?;
+        refuse_unsupported("changing a sandbox's size", self.resources.or(settings.shape)? != settings.shape)
+    }
+
+    async fn run(self, api: &Api, id: &Id, default_timeout: u32) -> Reply<SandboxView> {
+        self.refuse_changes(api, id).await?;
+        let timeout = seconds(self.timeout.unwrap_or(default_timeout));
+        let connected = api.sandboxes.connect(id, timeout, keep(self.memory)).await?;
+        let status = if connected.was_restored { StatusCode::CREATED } else { StatusCode::OK };
+        Ok((status, Json(SandboxView::detailed(connected.sandbox, &api.domain))))
+    }
+}
+
+/// Resume a sandbox if it is paused, and keep it running, by default for 300 seconds
+#[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
+    responses((status = 200, description = "It was running", body = SandboxView),
+        (status = 201, description = "It was resumed", body = SandboxView)))]
+pub(super) async fn connect(
+    State(api): Shared,
+    SandboxId(id): SandboxId,
+    Body(request): Body<Connect>,
+) -> Reply<SandboxView> {
+    request.run(&api, &id, V2_TIMEOUT).await
+}
+
+/// Resume a sandbox if it is paused, and keep it running, by default for 15 seconds
+#[utoipa::path(post, path = "/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
+    responses((status = 200, description = "It was running", body = SandboxView),
+        (status = 201, description = "It was resumed", body = SandboxView)))]
+pub(super) async fn connect_v1(
+    State(api): Shared,
+    SandboxId(id): SandboxId,
+    Body(request): Body<Connect>,
+) -> Reply<SandboxView> {
+    request.run(&api, &id, V1_TIMEOUT).await
+}
+
+/// Resume a paused sandbox, by default for 15 seconds
+#[utoipa::path(post, path = "/sandboxes/{id}/resume", params(("id" = String, Path)), request_body = Connect,
+    responses((status = 201, description = "It was resumed", body = SandboxView)))]
+pub(super) async fn resume(
+    State(api): Shared,
+    SandboxId(id): SandboxId,
+    Body(request): Body<Connect>,
+) -> Reply<SandboxView> {
+    request.refuse_changes(&api, &id).await?;
+    let timeout = seconds(request.timeout.unwrap_or(V1_TIMEOUT));
+    let sandbox = api.sandboxes.resume(&id, timeout, keep(request.memory)).await?;
+    Ok((StatusCode::CREATED, Json(SandboxView::detailed(sandbox, &api.domain))))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Pause {
+    /// If false, only the disk is kept.
+    memory: Option<bool>,
+    /// Refuse, with 503, while the agent does not answer.
+    require_healthy_guest: Option<bool>,
+}
+
+/// Store a sandbox and stop its VM
+#[utoipa::path(post, path = "/sandboxes/{id}/pause", params(("id" = String, Path)), request_body = Pause,
+    responses((status = 204, description = "It is paused")))]
+pub(super) async fn pause(
+    State(api): Shared,
+    SandboxId(id): SandboxId,
+    Body(request): Body<Pause>,
+) -> Result<StatusCode> {
+    if request.require_healthy_guest == Some(true) {
+        api.sandboxes.check_health(&id).await?;
+    }
+    api.sandboxes.pause(&id, keep(request.memory)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, ToSchema)]
 pub(super) struct NewTimeout {
+    /// In seconds from now.
     timeout: u32,
 }
 
+/// Move a sandbox's deadline, closer or away
+#[utoipa::path(post, path = "/sandboxes/{id}/timeout", params(("id" = String, Path)), request_body = NewTimeout,
+    responses((status = 204, description = "It is set")))]
 pub(super) async fn set_timeout(
     State(api): Shared,
     SandboxId(id): SandboxId,
@@ -122,52 +138,41 @@ pub(super) async fn set_timeout(
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Pause {
-    memory: Option<bool>,
-    require_healthy_guest: Option<bool>,
+#[derive(Deserialize, ToSchema)]
+pub(super) struct Refresh {
+    /// In seconds from now; by default 15.
+    duration: Option<u32>,
 }
 
-pub(super) async fn pause(
+/// Keep a sandbox running for at least some time
+#[utoipa::path(post, path = "/sandboxes/{id}/refreshes", params(("id" = String, Path)), request_body = Refresh,
+    responses((status = 204, description = "It is set")))]
+pub(super) async fn refresh(
     State(api): Shared,
     SandboxId(id): SandboxId,
-    Body(request): Body<Pause>,
+    Body(request): Body<Refresh>,
 ) -> Result<StatusCode> {
-    refuse_unsupported(&[
-        ("memory=false", request.memory == Some(false)),
-        ("requireHealthyGuest", request.require_healthy_guest == Some(true)),
-    ])?;
-    api.sandboxes.pause(&id).await?;
+    api.sandboxes.extend(&id, seconds(request.duration.unwrap_or(V1_TIMEOUT))).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Deserialize)]
-pub(super) struct Fork {
-    timeout: Option<u32>,
-    count: Option<usize>,
-}
-
-#[derive(Serialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-pub(super) enum Child {
-    Sandbox(Box<SandboxView>),
-    Error(Error),
+pub(super) struct NewRetention {
+    /// Null keeps it for ever.
+    #[serde(deserialize_with = "Option::deserialize")]
+    #[schema(required, minimum = 1)]
+    paused_retention_seconds: Option<u32>,
 }
 
-pub(super) async fn fork(
+/// Set how long a sandbox may stay paused before it is deleted
+#[utoipa::path(put, path = "/sandboxes/{id}/paused-retention", params(("id" = String, Path)), request_body = NewRetention,
+    responses((status = 204, description = "It is set, and its clock starts again")))]
+pub(super) async fn set_retention(
     State(api): Shared,
     SandboxId(id): SandboxId,
-    Body(request): Body<Fork>,
-) -> Reply<Vec<Child>> {
-    let count = request.count.unwrap_or(1);
-    if !(1..=MOST_FORKS).contains(&count) {
-        return Err(Error::invalid(format!("a count of {count} is out of range: ask for 1 to {MOST_FORKS}")));
-    }
-    let children = api.sandboxes.fork(&id, count, seconds(request.timeout.unwrap_or(FORK_TIMEOUT))).await?;
-    let views = children.into_iter().map(|child| match child {
-        Ok(sandbox) => Child::Sandbox(Box::new(SandboxView::detailed(sandbox, &api.domain))),
-        Err(error) => Child::Error(error.into()),
-    });
-    Ok((StatusCode::CREATED, Json(views.collect())))
+    Body(request): Body<NewRetention>,
+) -> Result<StatusCode> {
+    api.sandboxes.set_retention(&id, retention(request.paused_retention_seconds)?).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

@@ -7,13 +7,15 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 use super::listing::Paging;
-use super::wire::refuse_unsupported;
+use super::options::keep;
 use crate::extract::{Body, Query, SandboxId, Segment};
+use crate::idempotency::KeyHeader;
 use crate::{Result, Shared};
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub(super) struct SnapshotView {
     #[serde(rename = "snapshotID")]
     id: String,
@@ -26,31 +28,40 @@ impl From<Template> for SnapshotView {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 pub(super) struct NewSnapshot {
     name: Option<String>,
+    /// If false, only the disk is kept, and its sandboxes start with no process.
     memory: Option<bool>,
 }
 
-pub(super) async fn create(
+/// Keep a sandbox's state as a template
+#[utoipa::path(post, path = "/sandboxes/{id}/snapshots", params(("id" = String, Path), KeyHeader),
+    request_body = NewSnapshot,
+    responses((status = 201, description = "The snapshot; the sandbox runs on", body = SnapshotView)))]
+pub(super) async fn create_snapshot(
     State(api): Shared,
     SandboxId(id): SandboxId,
     Body(request): Body<NewSnapshot>,
 ) -> Result<(StatusCode, Json<SnapshotView>)> {
-    refuse_unsupported(&[("memory=false", request.memory == Some(false))])?;
     let name = request.name.as_deref().map(parse_name).transpose()?;
-    let snapshot = api.sandboxes.checkpoint(&id).await?;
+    let snapshot = api.sandboxes.checkpoint(&id, keep(request.memory)).await?;
     Ok((StatusCode::CREATED, Json(api.templates.add(name, &snapshot, Source::Sandbox(id)).await?.into())))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub(super) struct Filter {
     #[serde(rename = "sandboxID")]
     sandbox: Option<String>,
     name: Option<String>,
 }
 
-pub(super) async fn list(
+/// List snapshots
+#[utoipa::path(get, path = "/snapshots", params(Filter, Paging),
+    responses((status = 200, description = "One page", body = Vec<SnapshotView>,
+        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+pub(super) async fn list_snapshots(
     State(api): Shared,
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
@@ -67,7 +78,10 @@ pub(super) async fn list(
     paging.page(snapshots, |template| (template.created_at, &template.id), SnapshotView::from)
 }
 
-pub(super) async fn delete(State(api): Shared, Segment(id_or_name): Segment) -> Result<StatusCode> {
+/// Delete a template or a snapshot, by ID or name
+#[utoipa::path(delete, path = "/templates/{id}", params(("id" = String, Path)),
+    responses((status = 204, description = "It is gone; sandboxes made from it carry on")))]
+pub(super) async fn delete_template(State(api): Shared, Segment(id_or_name): Segment) -> Result<StatusCode> {
     api.templates.delete(&id_or_name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -2,30 +2,39 @@
 
 use std::collections::BTreeMap;
 
-use aenv_catalog::{OnTimeout, Sandbox, State};
-use aenv_store::Id;
+use aenv_catalog::{Keep, OnTimeout, Sandbox, State};
+use axum::Json;
+use axum::http::StatusCode;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::{Error, Result};
+use utoipa::ToSchema;
+
+use super::network::NetworkOptions;
+use crate::Result;
+
+pub(super) type Reply<T> = Result<(StatusCode, Json<T>)>;
 
 /// Opens every feature gate that today's clients have.
 const AGENT_VERSION: &str = "0.6.4";
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct SandboxView {
+pub(super) struct ListedSandbox {
     #[serde(rename = "sandboxID")]
-    id: Id,
+    id: String,
     #[serde(rename = "templateID")]
-    template: Id,
+    template: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     alias: Option<String>,
     #[serde(rename = "clientID")]
     client: &'static str,
     envd_version: &'static str,
     state: &'static str,
+    #[schema(value_type = String, format = DateTime)]
     started_at: Timestamp,
+    /// The deadline, or when it was paused.
+    #[schema(value_type = String, format = DateTime)]
     end_at: Timestamp,
     cpu_count: u32,
     #[serde(rename = "memoryMB")]
@@ -34,37 +43,49 @@ pub(super) struct SandboxView {
     disk_mib: u32,
     metadata: BTreeMap<String, String>,
     /// Null: a paused sandbox is kept for ever.
-    paused_retention_seconds: (),
-    expires_at: (),
-    #[serde(flatten)]
-    detail: Option<Detail>,
+    paused_retention_seconds: Option<u64>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    expires_at: Option<Timestamp>,
+    /// `full` or `filesystem`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pause_mode: Option<&'static str>,
 }
 
-/// What lists leave out.
-#[derive(Serialize)]
+/// With what lists leave out.
+#[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-struct Detail {
+pub(super) struct SandboxView {
+    #[serde(flatten)]
+    listed: ListedSandbox,
     envd_access_token: String,
+    traffic_access_token: Option<String>,
     domain: String,
     lifecycle: Lifecycle,
+    allow_internet_access: Option<bool>,
+    network: NetworkOptions,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct Lifecycle {
     auto_resume: bool,
     on_timeout: &'static str,
 }
 
-impl SandboxView {
-    pub(super) fn listed(sandbox: Sandbox) -> Self {
+impl From<Sandbox> for ListedSandbox {
+    fn from(sandbox: Sandbox) -> Self {
         let (State::Running { deadline: end_at }
-        | State::Paused { since: end_at }
+        | State::Paused { since: end_at, .. }
         | State::Parked { since: end_at, .. }) = sandbox.state;
-        let settings = sandbox.settings;
+        let pause_mode = match sandbox.state {
+            State::Running { .. } => None,
+            State::Paused { kept: Keep::DiskOnly, .. } => Some("filesystem"),
+            State::Paused { .. } | State::Parked { .. } => Some("full"),
+        };
+        let (expires_at, settings) = (sandbox.expires_at(), sandbox.settings);
         Self {
-            id: sandbox.id,
-            template: settings.template,
+            id: sandbox.id.to_string(),
+            template: settings.template.to_string(),
             alias: settings.template_name,
             client: "aenv",
             envd_version: AGENT_VERSION,
@@ -75,18 +96,26 @@ impl SandboxView {
             memory_mib: settings.shape.memory_mib,
             disk_mib: settings.shape.disk_mib,
             metadata: settings.metadata,
-            paused_retention_seconds: (),
-            expires_at: (),
-            detail: None,
+            paused_retention_seconds: settings.retention.map(|retention| retention.time.as_secs()),
+            expires_at,
+            pause_mode,
         }
     }
+}
 
+impl SandboxView {
     pub(super) fn detailed(sandbox: Sandbox, domain: &str) -> Self {
-        let on_timeout = if sandbox.settings.on_timeout == OnTimeout::Pause { "pause" } else { "kill" };
-        let lifecycle = Lifecycle { auto_resume: false, on_timeout };
-        let detail =
-            Detail { envd_access_token: sandbox.access_token.clone(), domain: domain.into(), lifecycle };
-        Self { detail: Some(detail), ..Self::listed(sandbox) }
+        let settings = &sandbox.settings;
+        let on_timeout = if settings.on_timeout == OnTimeout::Kill { "kill" } else { "pause" };
+        Self {
+            envd_access_token: sandbox.access_token.clone(),
+            traffic_access_token: sandbox.traffic_token.clone(),
+            domain: domain.into(),
+            lifecycle: Lifecycle { auto_resume: settings.auto_resume.is_some(), on_timeout },
+            allow_internet_access: settings.egress.has_internet,
+            network: NetworkOptions::of(settings),
+            listed: sandbox.into(),
+        }
     }
 }
 
@@ -94,13 +123,5 @@ pub(super) fn state_name(state: State) -> &'static str {
     match state {
         State::Running { .. } => "running",
         State::Paused { .. } | State::Parked { .. } => "paused",
-    }
-}
-
-/// Refuses the first option that was asked for. Ignoring one would give the caller something else than it thinks.
-pub(super) fn refuse_unsupported(options: &[(&str, bool)]) -> Result<()> {
-    match options.iter().find(|(_, asked)| *asked) {
-        Some((option, _)) => Err(Error::invalid(format!("aenv does not support {option}: leave it out"))),
-        None => Ok(()),
     }
 }

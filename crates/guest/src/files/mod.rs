@@ -3,6 +3,9 @@
 mod entry;
 mod service;
 mod transfer;
+mod tree;
+mod watch;
+mod watcher;
 
 use std::io;
 use std::path::Path;
@@ -12,6 +15,7 @@ use axum::Router;
 use axum::routing::{get, post};
 use rustix::buffer::{SpareCapacity, spare_capacity};
 
+pub(crate) use self::watch::Watchers;
 use crate::Context;
 use crate::account::Account;
 use crate::rpc::Result;
@@ -25,6 +29,11 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         .route("/filesystem.Filesystem/MakeDir", post(service::make_directory))
         .route("/filesystem.Filesystem/Move", post(service::rename))
         .route("/filesystem.Filesystem/Remove", post(service::remove))
+        .route("/filesystem.Filesystem/WatchDir", post(watch::stream))
+        .route("/filesystem.Filesystem/CreateWatcher", post(watch::create))
+        .route("/filesystem.Filesystem/GetWatcherEvents", post(watch::events))
+        .route("/filesystem.Filesystem/RemoveWatcher", post(watch::remove))
+        .route(aenv_protocol::archive::PATH, get(tree::download).put(tree::upload))
 }
 
 /// The file's extended attributes whose names are `wanted`.

@@ -1,7 +1,7 @@
 //! The unary calls of `filesystem.Filesystem`.
 
 use std::path::Path;
-use std::sync::Arc;
+
 use std::{fs, io};
 
 use aenv_protocol::connect::Code;
@@ -16,9 +16,8 @@ use super::{blocking, create_directories};
 use crate::Context;
 use crate::account::{Accounts, Caller};
 use crate::rpc::{Error, Result, Unary};
-use crate::server::Agent;
+use crate::server::Shared;
 
-type Shared = State<Arc<Agent>>;
 type Reply = Result<Json<Value>>;
 
 #[derive(Default, Deserialize)]

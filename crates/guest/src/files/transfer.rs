@@ -11,6 +11,7 @@ use axum::extract::{Query, State};
 use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
+use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use rustix::fs::XattrFlags;
 use serde::Deserialize;
@@ -22,7 +23,7 @@ use super::{blocking, create_directories};
 use crate::Context;
 use crate::account::{Account, Caller};
 use crate::rpc::{Error, Result};
-use crate::server::Agent;
+use crate::server::{Agent, Shared};
 
 #[derive(Deserialize)]
 pub(super) struct Target {
@@ -46,9 +47,9 @@ impl IntoResponse for RestError {
     }
 }
 
-type Reply = std::result::Result<Response, RestError>;
+pub(super) type Reply = std::result::Result<Response, RestError>;
 
-pub(super) async fn download(State(agent): State<Arc<Agent>>, Query(target): Query<Target>) -> Reply {
+pub(super) async fn download(State(agent): Shared, Query(target): Query<Target>) -> Reply {
     let path = Caller::named(target.username.as_deref(), &agent.identity())?
         .resolve(&target.path.unwrap_or_default());
     let file = tokio::fs::File::open(&path).await.context(path.display())?;
@@ -61,22 +62,31 @@ pub(super) async fn download(State(agent): State<Arc<Agent>>, Query(target): Que
 }
 
 pub(super) async fn upload(
-    State(agent): State<Arc<Agent>>,
+    State(agent): Shared,
     Query(target): Query<Target>,
     headers: HeaderMap,
     body: Body,
 ) -> Reply {
+    Ok(Json(consume(body, |chunks| write_files(&agent, target, headers, chunks)).await?).into_response())
+}
+
+/// Reads `body` to its end even if `work` fails, or the client would see a broken connection instead of the reason.
+pub(super) async fn consume<F: Future>(
+    body: Body,
+    work: impl FnOnce(BoxStream<'static, io::Result<Bytes>>) -> F,
+) -> F::Output {
     let mut body = body.into_data_stream();
     let (sender, mut chunks) = tokio::sync::mpsc::channel(1);
-    // Reads to the end even after a failure, or the client would see a broken connection instead of the reason.
     let receive = async move {
         while let Some(chunk) = body.next().await {
             let _ = sender.send(chunk.map_err(io::Error::other)).await;
         }
     };
-    let chunks = futures_util::stream::poll_fn(move |context| chunks.poll_recv(context));
-    let ((), written) = tokio::join!(receive, write_files(&agent, target, headers, chunks));
-    Ok(Json(written?).into_response())
+    tokio::join!(
+        receive,
+        work(futures_util::stream::poll_fn(move |context| chunks.poll_recv(context)).boxed())
+    )
+    .1
 }
 
 async fn write_files(
@@ -122,14 +132,12 @@ impl Upload {
         let content = SyncIoBridge::new(StreamReader::new(content));
         blocking(move || {
             let path = self.caller.resolve(&path);
-            let content: Box<dyn Read> = match self.headers.get(CONTENT_ENCODING) {
-                None => Box::new(content),
-                Some(name) if name.as_bytes().eq_ignore_ascii_case(b"gzip") => Box::new(flate2::read::MultiGzDecoder::new(content)),
-                Some(name) => return Err(Error::invalid(format!("the encoding {name:?} is unknown: use gzip or none"))),
-            };
-            create(&path, &self.caller.account, content).and_then(|()| self.replace_metadata(&path)).context(path.display())?;
+            let content = decoded(content, &self.headers)?;
+            let written = create(&path, &self.caller.account, content);
+            written.and_then(|()| self.replace_metadata(&path)).context(path.display())?;
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            Ok(json!({"name": name, "type": "file", "path": path.to_string_lossy(), "metadata": metadata(&path)}))
+            let (metadata, path) = (metadata(&path), path.to_string_lossy());
+            Ok(json!({"name": name, "type": "file", "path": path, "metadata": metadata}))
         })
         .await
     }
@@ -149,6 +157,16 @@ impl Upload {
             }
         }
         Ok(())
+    }
+}
+
+fn decoded(content: impl Read + 'static, headers: &HeaderMap) -> Result<Box<dyn Read>> {
+    match headers.get(CONTENT_ENCODING) {
+        None => Ok(Box::new(content)),
+        Some(name) if name.as_bytes().eq_ignore_ascii_case(b"gzip") => {
+            Ok(Box::new(flate2::read::MultiGzDecoder::new(content)))
+        }
+        Some(name) => Err(Error::invalid(format!("the encoding {name:?} is unknown: use gzip or none"))),
     }
 }
 

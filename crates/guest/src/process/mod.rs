@@ -18,6 +18,7 @@ use self::reaper::Reaper;
 use self::running::Process;
 pub(crate) use self::service::routes;
 use crate::account::Caller;
+use crate::journal::Journal;
 use crate::lock;
 use crate::rpc::{Error, Result};
 
@@ -27,12 +28,13 @@ const REMEMBER_EXITS: Duration = Duration::from_secs(30);
 /// The processes that clients started.
 pub(crate) struct Processes {
     reaper: Reaper,
+    journal: Journal,
     by_pid: Arc<Mutex<BTreeMap<u32, Arc<Process>>>>,
 }
 
 impl Processes {
-    pub(crate) fn start() -> io::Result<Self> {
-        Ok(Self { reaper: Reaper::start()?, by_pid: Arc::default() })
+    pub(crate) fn start(journal: Journal) -> io::Result<Self> {
+        Ok(Self { reaper: Reaper::start()?, journal, by_pid: Arc::default() })
     }
 
     /// Starts a process, with a listener that misses nothing.
@@ -49,9 +51,14 @@ impl Processes {
         let events = process.listen();
         lock(&self.by_pid).insert(process.pid(), process.clone());
 
-        let (by_pid, supervised) = (self.by_pid.clone(), process.clone());
+        let (pid, config) = (process.pid(), &process.config);
+        self.journal.note(&format!("process {pid} started: {} {}", config.cmd, config.args.join(" ")));
+
+        let (by_pid, journal, supervised) = (self.by_pid.clone(), self.journal.clone(), process.clone());
         tokio::spawn(async move {
-            supervised.supervise(launched.outputs, exit, limit).await;
+            let exit = supervised.supervise(launched.outputs, exit, limit).await;
+            journal.note(&format!("process {pid} ended: {}", exit.status));
+            supervised.announce(exit).await;
             tokio::time::sleep(REMEMBER_EXITS).await;
             // The number may have gone to a newer process.
             lock(&by_pid).retain(|_, process| !Arc::ptr_eq(process, &supervised));

@@ -37,18 +37,8 @@ impl Reaper {
     }
 }
 
-/// In the words of E2B's agent, which clients match.
 fn describe(status: WaitStatus) -> Exit {
-    let text = match status.terminating_signal() {
-        None => format!("exit status {}", status.exit_status().unwrap_or_default()),
-        Some(libc::SIGHUP) => "signal: hangup".into(),
-        Some(libc::SIGINT) => "signal: interrupt".into(),
-        Some(libc::SIGABRT) => "signal: aborted".into(),
-        Some(libc::SIGKILL) => "signal: killed".into(),
-        Some(libc::SIGSEGV) => "signal: segmentation fault".into(),
-        Some(libc::SIGTERM) => "signal: terminated".into(),
-        Some(other) => format!("signal: signal {other}"),
-    };
-    let exit_code = status.exit_status().unwrap_or(-1);
-    Exit { exit_code, exited: status.exited(), error: (exit_code != 0).then(|| text.clone()), status: text }
+    status
+        .terminating_signal()
+        .map_or_else(|| Exit::with_code(status.exit_status().unwrap_or_default()), Exit::by_signal)
 }

@@ -104,13 +104,13 @@ impl Process {
         self.killed.cancel();
     }
 
-    /// Returns when the process has ended and its listeners have been told.
+    /// Returns when the process and its output have ended.
     pub(super) async fn supervise(
         self: &Arc<Self>,
         outputs: Vec<OutputStream>,
         exit: oneshot::Receiver<Exit>,
         limit: Option<Duration>,
-    ) {
+    ) -> Exit {
         let pumps = outputs.into_iter().map(|output| tokio::spawn(self.clone().pump(output)));
         let drained = futures_util::future::join_all(pumps);
         let mut ended = pin!(async {
@@ -124,14 +124,17 @@ impl Process {
             };
             tokio::select! { _ = drained => exit, () = given_up => exit }
         });
-        let exit = match tokio::time::timeout(limit.unwrap_or(Duration::MAX), &mut ended).await {
+        match tokio::time::timeout(limit.unwrap_or(Duration::MAX), &mut ended).await {
             Ok(exit) => exit,
             Err(_) => {
                 self.timed_out.store(true, Ordering::Relaxed);
                 self.signal(Signal::Kill);
                 ended.await
             }
-        };
+        }
+    }
+
+    pub(super) async fn announce(&self, exit: Exit) {
         let audience = std::mem::replace(&mut *lock(&self.audience), Audience::Ended(exit.clone()));
         if let Audience::Listening(listeners) = audience {
             tell(listeners, Event::End(exit)).await;

@@ -17,10 +17,8 @@ use tokio::sync::mpsc;
 
 use super::running::Process;
 use crate::account::Caller;
-use crate::rpc::{Empty, Error, Incoming, Result, Unary, outgoing};
-use crate::server::Agent;
-
-type Shared = State<Arc<Agent>>;
+use crate::rpc::{Empty, Error, Incoming, Result, Unary, keepalive_interval, number, outgoing};
+use crate::server::{Agent, Shared};
 
 pub(crate) fn routes() -> Router<Arc<Agent>> {
     Router::new()
@@ -57,7 +55,7 @@ fn reports(
     events: mpsc::Receiver<Event>,
     headers: &HeaderMap,
 ) -> impl Stream<Item = Result<Report>> + use<> {
-    let keepalive = Duration::from_secs(number(headers, "keepalive-ping-interval").unwrap_or(50));
+    let keepalive = keepalive_interval(headers);
     stream::unfold(Some((process, events)), move |state| async move {
         let (process, mut events) = state?;
         let event =
@@ -71,10 +69,6 @@ fn reports(
             _ => (Ok(Report { event }), Some((process, events))),
         })
     })
-}
-
-fn number(headers: &HeaderMap, name: &str) -> Option<u64> {
-    headers.get(name)?.to_str().ok()?.parse().ok().filter(|number| *number > 0)
 }
 
 async fn list(State(agent): Shared, _: Unary<Value>) -> Json<Value> {

@@ -1,0 +1,57 @@
+//! Sandboxes and templates by the start of their IDs.
+
+use anyhow::{Result, bail};
+use reqwest::Method;
+use serde_json::Value;
+
+use super::Connection;
+
+const WHOLE_ID: usize = 24;
+
+/// Text that starts no ID comes back as it is, for the server to refuse.
+pub(super) async fn sandbox(server: &Connection, text: &str) -> Result<String> {
+    let Some(prefix) = as_prefix(text) else { return Ok(text.into()) };
+    let request = server.request(Method::GET, &["v2", "sandboxes"]).query(&[("prefix", &prefix)]);
+    only(&server.send(request).await?.json::<Vec<Value>>().await?, "sandboxID", &prefix)
+}
+
+/// A name wins over the start of an ID.
+pub(super) async fn template(server: &Connection, text: &str) -> Result<String> {
+    let Some(prefix) = as_prefix(text) else { return Ok(text.into()) };
+    let templates: Vec<Value> = serde_json::from_value(server.get(&["aenv", "v1", "templates"]).await?)?;
+    let mut names = templates.iter().filter_map(|template| template["names"].as_array()).flatten();
+    if names.any(|name| name.as_str().and_then(|name| name.split(':').next()) == Some(&prefix)) {
+        return Ok(text.into());
+    }
+    only(&templates, "templateID", &prefix)
+}
+
+fn as_prefix(text: &str) -> Option<String> {
+    let text = text.trim().to_ascii_lowercase();
+    ((1..WHOLE_ID).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(text)
+}
+
+fn only(items: &[Value], key: &str, prefix: &str) -> Result<String> {
+    let ids: Vec<_> =
+        items.iter().filter_map(|item| item[key].as_str()).filter(|id| id.starts_with(prefix)).collect();
+    match ids[..] {
+        [] => Ok(prefix.into()),
+        [id] => Ok(id.into()),
+        [first, second, ..] => {
+            bail!("{prefix} starts several IDs, such as {first} and {second}: give more of it")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prefix_must_be_unique() {
+        let items = ["ab1", "ab2"].map(|id| serde_json::json!({"id": id}));
+        assert_eq!(only(&items, "id", "ab2").unwrap(), "ab2");
+        assert!(only(&items, "id", "ab").unwrap_err().to_string().contains("ab1 and ab2"));
+        assert_eq!(as_prefix(""), None, "nothing must not stand for the only sandbox");
+    }
+}

@@ -1,0 +1,42 @@
+//! Progress of long work, on standard error if that is a terminal. Each display goes when it is dropped.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+pub(super) fn spinner(message: &str) -> ProgressBar {
+    show(message, None, "{spinner} {msg} {elapsed}")
+}
+
+pub(super) async fn during<T>(message: &str, work: impl Future<Output = T>) -> T {
+    let _spinner = spinner(message);
+    work.await
+}
+
+pub(super) fn bytes(message: &str, total: Option<u64>) -> ProgressBar {
+    let template = match total {
+        Some(_) => "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}",
+        None => "{spinner} {msg} {bytes} {bytes_per_sec}",
+    };
+    show(message, total, template)
+}
+
+pub(super) fn counted<S: Stream<Item = io::Result<Bytes>>>(
+    chunks: S,
+    bar: &ProgressBar,
+) -> impl Stream<Item = io::Result<Bytes>> + use<S> {
+    let bar = bar.downgrade();
+    chunks.inspect_ok(move |chunk| bar.upgrade().iter().for_each(|bar| bar.inc(chunk.len() as u64)))
+}
+
+fn show(message: &str, total: Option<u64>, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("the templates above are well formed");
+    let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style);
+    let bar = bar.with_message(message.to_owned()).with_finish(ProgressFinish::AndClear);
+    bar.tick();
+    bar.enable_steady_tick(Duration::from_millis(100));
+    bar
+}

@@ -1,0 +1,66 @@
+//! `aenv start` and `aenv cn`: a shell in a new sandbox, or in one that exists.
+
+use std::collections::BTreeMap;
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{Connection, exec, lookup, print, progress, pull, text};
+use crate::cli::{Exec, Size, Start, Timeout};
+
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
+
+pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCode> {
+    let Start { template, cold, detach, env, timeout, size } = request;
+    let template = match cold {
+        true => pull::pull(server, &template, None, Size::default().into()).await?,
+        false => lookup::template(server, &template).await?,
+    };
+    let request = json!({
+        "templateID": template, "timeout": timeout.seconds(), "envVars": BTreeMap::from_iter(env),
+        "cpuCount": size.cpu, "memoryMB": size.memory, "diskSizeMB": size.disk,
+    });
+    let created = progress::during("Starting", server.post(&["v2", "sandboxes"], &request)).await?;
+    let id = text(&created, "sandboxID")?;
+    if detach {
+        return print(id).map(|()| ExitCode::SUCCESS);
+    }
+    eprintln!("Sandbox {id} ends with this shell.");
+    let outcome = shell(server, id, None, timeout).await;
+    // Whoever paused it meanwhile wants it kept.
+    if server.get(&["sandboxes", id]).await.is_ok_and(|sandbox| sandbox["state"] == "running") {
+        server.delete(&["sandboxes", id]).await?;
+    }
+    outcome
+}
+
+pub(super) async fn connect(
+    server: &Connection,
+    sandbox: &str,
+    user: Option<String>,
+    timeout: Timeout,
+) -> Result<ExitCode> {
+    let id = lookup::sandbox(server, sandbox).await?;
+    server.post(&["v2", "sandboxes", &id, "connect"], &json!({"timeout": timeout.seconds()})).await?;
+    shell(server, &id, user, timeout).await
+}
+
+async fn shell(server: &Connection, id: &str, user: Option<String>, timeout: Timeout) -> Result<ExitCode> {
+    let (tty, command) = (std::io::stdin().is_terminal(), vec!["/bin/bash".into(), "-l".into()]);
+    let shell = Exec { user, interactive: true, tty, sandbox: id.into(), command, ..Exec::default() };
+    let renew = async {
+        loop {
+            tokio::time::sleep(RENEWAL_INTERVAL).await;
+            // If the sandbox is gone, the shell says so.
+            let _ =
+                server.post(&["sandboxes", id, "refreshes"], &json!({"duration": timeout.seconds()})).await;
+        }
+    };
+    tokio::select! {
+        outcome = exec::exec(server, shell) => outcome,
+        never = renew, if timeout.given.is_none() => never,
+    }
+}

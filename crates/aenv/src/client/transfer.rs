@@ -1,0 +1,78 @@
+//! `aenv upload` and `aenv download`.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use aenv_protocol::archive::{self, Unpacker};
+use anyhow::{Context, Result, bail};
+use futures_util::TryStreamExt;
+use reqwest::{Body, Method};
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use super::agent::Agent;
+use super::{Connection, progress};
+use crate::cli::Transfer;
+
+pub(super) async fn upload(server: &Connection, request: Transfer) -> Result<()> {
+    let source = Path::new(&request.source);
+    source.symlink_metadata().with_context(|| format!("cannot read {}", source.display()))?;
+    let agent = Agent::of(server, &request.sandbox).await?;
+
+    let bar = progress::bytes("Uploading", Some(size(source)));
+    // The HTTP client would bury this under its own error.
+    let local_failure = Arc::new(OnceLock::new());
+    let witness = local_failure.clone();
+    let chunks =
+        archive::stream(source.into()).inspect_err(move |error| drop(witness.set(error.to_string())));
+    let query = [
+        ("path", Some(request.destination.as_str())),
+        ("name", name(&request.source)),
+        ("username", request.user.as_deref()),
+    ];
+    let call = agent.request(Method::PUT, archive::PATH).query(&query);
+    let sent = server.send(call.body(Body::wrap_stream(progress::counted(chunks, &bar)))).await;
+    match local_failure.get() {
+        Some(failure) => bail!("cannot read {failure}"),
+        None => sent.map(drop),
+    }
+}
+
+pub(super) async fn download(server: &Connection, request: Transfer) -> Result<()> {
+    let agent = Agent::of(server, &request.sandbox).await?;
+    let query = [("path", Some(&request.source)), ("username", request.user.as_ref())];
+    let response = server.send(agent.request(Method::GET, archive::PATH).query(&query)).await?;
+
+    let destination = Path::new(&request.destination);
+    let parent = destination.parent().filter(|_| !request.destination.ends_with('/')).unwrap_or(destination);
+    std::fs::create_dir_all(parent).with_context(|| format!("cannot make {}", parent.display()))?;
+    let unpacker = Unpacker::wary(archive::landing(destination, name(&request.source).map(OsStr::new)));
+    let bar = progress::bytes("Downloading", None);
+    let broken = |_| {
+        io::Error::other(
+            "the transfer broke off: the sandbox stopped, or a file in it changed or cannot be read",
+        )
+    };
+    let chunks = progress::counted(response.bytes_stream().map_err(broken), &bar);
+    let input = SyncIoBridge::new(StreamReader::new(Box::pin(chunks)));
+    // The names in an error are the guest's.
+    let unpacked = tokio::task::spawn_blocking(|| unpacker.unpack(input)).await?;
+    unpacked.map_err(|error| anyhow::Error::msg(super::table::as_text(&error.to_string())))
+}
+
+/// As with `cp`, `dir/.` has none: it stands for what is in the directory.
+fn name(source: &str) -> Option<&str> {
+    source.trim_end_matches('/').rsplit('/').next().filter(|name| !matches!(*name, "" | "." | ".." | "~"))
+}
+
+/// Near enough for a progress bar.
+fn size(path: &Path) -> u64 {
+    match path.symlink_metadata() {
+        Ok(file) if file.is_dir() => {
+            path.read_dir().into_iter().flatten().flatten().map(|child| size(&child.path())).sum()
+        }
+        Ok(file) => 512 + file.len().next_multiple_of(512),
+        Err(_) => 0,
+    }
+}

@@ -1,0 +1,155 @@
+//! Routes that make sandboxes.
+
+use std::collections::BTreeMap;
+
+use aenv_catalog::{OnTimeout, Retention, Settings};
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::network::NetworkOptions;
+use super::options::{V1_TIMEOUT, V2_TIMEOUT, is_set, refuse_unsupported, retention, seconds};
+use super::wire::{Reply, SandboxView};
+use crate::extract::{Body, SandboxId};
+use crate::idempotency::KeyHeader;
+use crate::native::Resources;
+use crate::{Api, Error, Shared};
+
+const MOST_FORKS: usize = 100;
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct NewSandbox {
+    /// The ID or name of a template or a snapshot.
+    #[serde(rename = "templateID")]
+    template: String,
+    /// In seconds.
+    timeout: Option<u32>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    /// Pause at the deadline, instead of ending.
+    auto_pause: Option<bool>,
+    /// If false, that pause keeps only the disk.
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    paused_retention_seconds: Option<u32>,
+    #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
+    has_internet: Option<bool>,
+    network: Option<NetworkOptions>,
+    #[serde(flatten)]
+    resources: Resources,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    others: BTreeMap<String, Value>,
+}
+
+/// Whether traffic resumes the sandbox from a pause.
+#[derive(Deserialize, ToSchema)]
+struct AutoResume {
+    enabled: bool,
+}
+
+impl NewSandbox {
+    fn refuse_what_is_lacking(&self) -> crate::Result<()> {
+        let given = |option| self.others.get(option).filter(|value| !value.is_null());
+        refuse_unsupported("mcp", given("mcp").is_some())?;
+        for option in ["iam", "volumeMounts"] {
+            refuse_unsupported(option, given(option).is_some_and(is_set))?;
+        }
+        match ["allowOut", "denyOut", "allowPublicTraffic"].into_iter().find(|option| given(option).is_some())
+        {
+            Some(misplaced) => {
+                Err(Error::invalid(format!("{misplaced} has no effect there: put it in network")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Create a sandbox, by default for 300 seconds
+#[utoipa::path(post, path = "/v2/sandboxes", params(KeyHeader), request_body = NewSandbox,
+    responses((status = 201, description = "It runs, and its agent answers", body = SandboxView)))]
+pub(super) async fn create(State(api): Shared, Body(request): Body<NewSandbox>) -> Reply<SandboxView> {
+    create_for(&api, request, V2_TIMEOUT).await
+}
+
+/// Create a sandbox, by default for 15 seconds
+#[utoipa::path(post, path = "/sandboxes", params(KeyHeader), request_body = NewSandbox,
+    responses((status = 201, description = "It runs, and its agent answers", body = SandboxView)))]
+pub(super) async fn create_v1(State(api): Shared, Body(request): Body<NewSandbox>) -> Reply<SandboxView> {
+    create_for(&api, request, V1_TIMEOUT).await
+}
+
+async fn create_for(api: &Api, request: NewSandbox, default_timeout: u32) -> Reply<SandboxView> {
+    request.refuse_what_is_lacking()?;
+    let timeout = request.timeout.unwrap_or(default_timeout);
+    let resumes = request.auto_resume.is_some_and(|option| option.enabled);
+    let on_timeout = match (request.auto_pause, request.auto_pause_memory) {
+        (Some(true), Some(false)) if resumes => {
+            return Err(Error::invalid(
+                "autoResume needs the memory that autoPauseMemory=false drops: choose one",
+            ));
+        }
+        (Some(true), Some(false)) => OnTimeout::PauseDiskOnly,
+        (Some(true), _) => OnTimeout::Pause,
+        _ => OnTimeout::Kill,
+    };
+    let (ingress, egress) = request.network.unwrap_or_default().parse(request.has_internet)?;
+    let retention = retention(request.paused_retention_seconds)?;
+
+    let template = api.templates.find(&request.template).await?;
+    let settings = Settings {
+        template: template.id,
+        template_name: template.names.into_iter().next(),
+        shape: request.resources.or(template.shape)?,
+        metadata: request.metadata.unwrap_or_default(),
+        env: request.env_vars.unwrap_or_default(),
+        on_timeout,
+        auto_resume: resumes.then(|| seconds(timeout.max(V2_TIMEOUT))),
+        retention: retention.map(|time| Retention { time, set_at: Timestamp::now() }),
+        ingress,
+        egress,
+    };
+    let sandbox = api.sandboxes.create(&template.snapshot, settings, seconds(timeout)).await?;
+    Ok((StatusCode::CREATED, Json(SandboxView::detailed(sandbox, &api.domain))))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(super) struct Fork {
+    /// In seconds; by default 300.
+    timeout: Option<u32>,
+    #[schema(minimum = 1, maximum = 100)]
+    count: Option<usize>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) enum Child {
+    Sandbox(Box<SandboxView>),
+    Error(Error),
+}
+
+/// Start copies of a sandbox, running or paused
+#[utoipa::path(post, path = "/sandboxes/{id}/fork", params(("id" = String, Path), KeyHeader), request_body = Fork,
+    responses((status = 201, description = "Each copy, or why it failed", body = Vec<Child>)))]
+pub(super) async fn fork(
+    State(api): Shared,
+    SandboxId(id): SandboxId,
+    Body(request): Body<Fork>,
+) -> Reply<Vec<Child>> {
+    let count = request.count.unwrap_or(1);
+    if !(1..=MOST_FORKS).contains(&count) {
+        return Err(Error::invalid(format!("a count of {count} is out of range: ask for 1 to {MOST_FORKS}")));
+    }
+    // E2B's schema says 15 seconds, which is over before a caller has looked at sixteen children.
+    let children = api.sandboxes.fork(&id, count, seconds(request.timeout.unwrap_or(V2_TIMEOUT))).await?;
+    let views = children.into_iter().map(|child| match child {
+        Ok(sandbox) => Child::Sandbox(Box::new(SandboxView::detailed(sandbox, &api.domain))),
+        Err(error) => Child::Error(error.into()),
+    });
+    Ok((StatusCode::CREATED, Json(views.collect())))
+}

@@ -1,0 +1,110 @@
+//! Requests with an `Idempotency-Key` run once. Repeating one gives the first reply again.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+
+use aenv_catalog::{Catalog, Claim};
+use aenv_store::Id;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use jiff::Timestamp;
+use serde_json::Value;
+use utoipa::IntoParams;
+
+use crate::extract::read_body;
+use crate::{Error, Result, Shared};
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Header)]
+#[expect(dead_code, reason = "it only documents the header")]
+pub(crate) struct KeyHeader {
+    /// For a day, the same request with the same key gives the first reply and does nothing.
+    #[param(rename = "Idempotency-Key", min_length = 1, max_length = 255, nullable = false)]
+    key: Option<String>,
+}
+
+pub struct Idempotency {
+    catalog: Catalog,
+    /// A repeat waits here while the first request runs.
+    gates: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+impl Idempotency {
+    pub fn new(catalog: Catalog) -> Self {
+        Self { catalog, gates: Mutex::default() }
+    }
+
+    async fn run(
+        &self,
+        key: &str,
+        fingerprint: &str,
+        work: impl Future<Output = Response>,
+    ) -> Result<Response> {
+        let gate = self.gate(key);
+        let _only_one = gate.lock().await;
+        let reply = match self
+            .catalog
+            .claim(key, fingerprint, Timestamp::now())
+            .await
+            .map_err(Error::internal)?
+        {
+            Claim::Answered(reply) => reply,
+            Claim::Mismatch => {
+                let message = "this Idempotency-Key came with another request before: use a new key";
+                return Err(Error::new(StatusCode::UNPROCESSABLE_ENTITY, message)
+                    .with_code("idempotency_request_mismatch"));
+            }
+            Claim::Unsettled => {
+                let message = "the server stopped during this Idempotency-Key's request: look for its result in the \
+                    lists, or use a new key";
+                return Err(
+                    Error::new(StatusCode::CONFLICT, message).with_code("idempotency_outcome_unknown")
+                );
+            }
+            Claim::Granted => {
+                let response = work.await;
+                if response.status() != StatusCode::CREATED {
+                    return self.catalog.settle(key, None).await.map(|()| response).map_err(Error::internal);
+                }
+                let reply =
+                    axum::body::to_bytes(response.into_body(), usize::MAX).await.map_err(Error::internal)?;
+                let reply = String::from_utf8_lossy(&reply).into_owned();
+                self.catalog.settle(key, Some(&reply)).await.map_err(Error::internal)?;
+                reply
+            }
+        };
+        Ok((StatusCode::CREATED, [(CONTENT_TYPE, "application/json")], reply).into_response())
+    }
+
+    fn gate(&self, key: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut gates = self.gates.lock().expect("no holder panics");
+        gates.retain(|_, gate| gate.strong_count() > 0);
+        let gate = gates.get(key).and_then(Weak::upgrade).unwrap_or_default();
+        gates.insert(key.into(), Arc::downgrade(&gate));
+        gate
+    }
+}
+
+/// For routes that answer 201 with JSON.
+pub(crate) async fn once(State(api): Shared, request: Request, next: Next) -> Result<Response> {
+    let Some(key) = request.headers().get("idempotency-key") else { return Ok(next.run(request).await) };
+    let key = key.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
+    let key =
+        key.ok_or_else(|| Error::invalid("an Idempotency-Key is 1 to 255 ASCII characters"))?.to_owned();
+
+    let (parts, body) = request.into_parts();
+    let body = read_body(body).await?;
+    // Written afresh, so that spacing and the order of keys make no difference.
+    let canonical =
+        serde_json::from_slice::<Value>(&body).map_or(body.to_vec(), |json| json.to_string().into());
+    let fingerprint = Id::derived(&[parts.uri.path().as_bytes(), &canonical]);
+    let work = next.run(Request::from_parts(parts, Body::from(body)));
+    // In a task of its own: it is the client that hung up that will ask again.
+    tokio::spawn(async move { api.idempotency.run(&key, fingerprint.as_str(), work).await })
+        .await
+        .map_err(Error::internal)?
+}

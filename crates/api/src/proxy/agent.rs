@@ -1,0 +1,67 @@
+//! Requests for a guest's agent.
+
+use aenv_catalog::{Sandbox, State};
+use aenv_protocol::{AGENT_PORT, archive};
+use aenv_sandbox::Refusal;
+use axum::extract::Request;
+use axum::http::header::HOST;
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+
+use super::{Signature, send, unreachable};
+use crate::{Api, Error, Result, carries};
+
+/// Headers pass, either way, only if their names start with one of these. Keys, tokens and cookies do not.
+const FORWARDED: [&str; 6] =
+    ["content-type", "content-encoding", "authorization", "connect-", "keepalive-ping-", "x-metadata-"];
+/// A signed URL may be opened in a browser, where the guest's reply must not act as a page of this server's.
+const FOR_BROWSERS: [(&str, &str); 3] = [
+    ("content-security-policy", "sandbox"),
+    ("x-content-type-options", "nosniff"),
+    ("access-control-allow-origin", "*"),
+];
+
+pub(super) async fn forward(
+    api: &Api,
+    sandbox: &Sandbox,
+    signature: Option<Signature>,
+    mut request: Request,
+) -> Result<Response> {
+    let path = request.uri().path();
+    if !carries(request.headers(), "x-access-token", &sandbox.access_token) {
+        match (signature, path, sandbox.state) {
+            (Some(signature), ..) => signature.check(sandbox)?,
+            // Health needs no token, but without one it must not wake or touch the guest.
+            (_, "/health", State::Paused { .. }) => {
+                return Err(unreachable(aenv_sandbox::Error::Refused(sandbox.id.clone(), Refusal::Paused)));
+            }
+            (_, "/health", _) => return Ok(StatusCode::NO_CONTENT.into_response()),
+            _ => {
+                let message =
+                    "the sandbox's token is missing or wrong: send its envdAccessToken in X-Access-Token";
+                return Err(Error::new(StatusCode::UNAUTHORIZED, message));
+            }
+        }
+    }
+    if !is_public(path) {
+        return Err(Error::new(StatusCode::NOT_IMPLEMENTED, format!("the agent has no route {path}")));
+    }
+    *request.headers_mut() = forwarded(request.headers());
+    request.headers_mut().insert(HOST, HeaderValue::from_static("sandbox"));
+    let (parts, body) = send(api, sandbox, AGENT_PORT, request).await?.1.into_parts();
+    Ok((parts.status, forwarded(&parts.headers), FOR_BROWSERS, body).into_response())
+}
+
+/// The agent's other routes are the host's own.
+fn is_public(path: &str) -> bool {
+    let method =
+        path.strip_prefix("/process.Process/").or_else(|| path.strip_prefix("/filesystem.Filesystem/"));
+    matches!(path, "/health" | "/files" | archive::PATH)
+        || method.is_some_and(|method| method.bytes().all(|byte| byte.is_ascii_alphabetic()))
+}
+
+fn forwarded(headers: &HeaderMap) -> HeaderMap {
+    let passing =
+        headers.iter().filter(|(name, _)| FORWARDED.iter().any(|prefix| name.as_str().starts_with(prefix)));
+    passing.map(|(name, value)| (name.clone(), value.clone())).collect()
+}

@@ -1,0 +1,106 @@
+//! The proxy to guests. It checks every token here, so a guest holds no secret, and it buffers nothing.
+
+mod agent;
+mod port;
+mod signature;
+
+use aenv_catalog::Sandbox;
+use aenv_protocol::AGENT_PORT;
+use aenv_sandbox::Agent;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::header::HOST;
+use axum::http::{HeaderMap, StatusCode, Uri};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+
+use self::signature::Signature;
+use crate::extract::SandboxId;
+use crate::{Api, Error, Result, Shared};
+
+/// Takes the requests that are meant for a sandbox, and lets the others through.
+pub(crate) async fn divert(State(api): Shared, request: Request, next: Next) -> Result<Response> {
+    let signature = Signature::of(&request);
+    let (sandbox, port) = match (addressee(request.headers(), &api.domain), &signature) {
+        (Some((id, port)), _) => {
+            let no_port = || Error::invalid(format!("{port:?} is no port: name one from 1 to 65535"));
+            let port = port.parse().ok().filter(|port| *port > 0).ok_or_else(no_port)?;
+            (api.sandboxes.get(&SandboxId::parse(id).map_err(unreachable)?).await.map_err(unreachable)?, port)
+        }
+        // Given one URL for all sandboxes, the SDKs make signed URLs that name none.
+        (None, Some(signature)) => (signature.signer(api.sandboxes.list().await?)?, AGENT_PORT),
+        (None, None) => return Ok(next.run(request).await),
+    };
+    match port {
+        AGENT_PORT => agent::forward(&api, &sandbox, signature, request).await,
+        _ => port::forward(&api, &sandbox, port, request).await,
+    }
+}
+
+/// The sandbox and the port, from a `Host` of `PORT-ID.DOMAIN` or else from E2B's two headers.
+fn addressee<'a>(headers: &'a HeaderMap, domain: &str) -> Option<(&'a str, &'a str)> {
+    fn name(host: &str) -> &str {
+        host.split(':').next().unwrap_or(host).trim_end_matches('.')
+    }
+    let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    let by_host = header(HOST.as_str()).and_then(|host| {
+        let (label, parent) = name(host).split_once('.')?;
+        let (port, id) = label.split_once('-')?;
+        (parent.eq_ignore_ascii_case(name(domain)) && port.parse::<u64>().is_ok()).then_some((id, port))
+    });
+    by_host.or_else(|| Some((header("e2b-sandbox-id")?, header("e2b-sandbox-port").unwrap_or("49983"))))
+}
+
+/// Wakes the sandbox if it may be woken, and sends it `request`, whose headers are the caller's to choose.
+async fn send(api: &Api, sandbox: &Sandbox, port: u16, mut request: Request) -> Result<(Agent, Response)> {
+    let id = &sandbox.id;
+    let target = request.uri().path_and_query().cloned().map(Uri::from);
+    (*request.uri_mut(), *request.version_mut()) = (target.unwrap_or_default(), Default::default());
+    let agent = api.sandboxes.agent(id).await.map_err(unreachable)?;
+    let failed = |cause: &dyn std::fmt::Display| {
+        // Clients match these words.
+        let message = match port {
+            AGENT_PORT => format!("sandbox {id} was not found running, or did not answer: {cause:#}"),
+            _ => format!(
+                "sandbox {id} is running, but its port is not open, or speaks no HTTP: port {port}: {cause:#}"
+            ),
+        };
+        Error::new(StatusCode::BAD_GATEWAY, message)
+    };
+    let try_loopback = port != AGENT_PORT && !sandbox.settings.ingress.hides_loopback;
+    let stream = agent.connect(port, try_loopback).await.map_err(|error| failed(&error))?;
+    let response = agent.exchange(stream, request).await.map_err(|error| failed(&error))?;
+    // If the sandbox stops, this body fails and the connection breaks, which is how clients learn of it.
+    Ok((agent, response.map(Body::new).into_response()))
+}
+
+/// Clients take a 404 here for a missing file. For a sandbox they expect a 502 that says "was not found".
+fn unreachable(error: aenv_sandbox::Error) -> Error {
+    match error {
+        aenv_sandbox::Error::NotFound(_) => Error::new(StatusCode::BAD_GATEWAY, error),
+        aenv_sandbox::Error::Refused(id, why) => {
+            Error::new(StatusCode::BAD_GATEWAY, format!("sandbox {id} was not found running: it {why}"))
+        }
+        other => other.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_port_and_an_id_under_our_domain_name_a_sandbox() {
+        for (host, expected) in [
+            ("80-abc.box.test:8443", Some(("abc", "80"))),
+            ("80-abc.BOX.test.", Some(("abc", "80"))),
+            ("api.box.test", None),
+            ("my-api.box.test", None),
+            ("80-abc.elsewhere.test", None),
+            ("[::1]:8443", None),
+        ] {
+            let headers = HeaderMap::from_iter([(HOST, host.parse().unwrap())]);
+            assert_eq!(addressee(&headers, "box.test:8443"), expected, "{host}");
+        }
+    }
+}

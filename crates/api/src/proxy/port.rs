@@ -1,0 +1,72 @@
+//! Requests for the services that users run: HTTP, and whatever it is upgraded to.
+
+use aenv_catalog::Sandbox;
+use axum::extract::Request;
+use axum::http::header::{CONNECTION, HOST, UPGRADE};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::response::Response;
+use hyper_util::rt::TokioIo;
+
+use super::send;
+use crate::{Api, Error, Result, carries};
+
+const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
+/// These are about one connection, and each side of the proxy has its own.
+const HOP_BY_HOP: [&str; 8] = [
+    "connection",
+    "expect",
+    "keep-alive",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+];
+
+pub(super) async fn forward(
+    api: &Api,
+    sandbox: &Sandbox,
+    port: u16,
+    mut request: Request,
+) -> Result<Response> {
+    if sandbox.traffic_token.as_ref().is_some_and(|token| !carries(request.headers(), TRAFFIC_TOKEN, token)) {
+        let message =
+            "the sandbox's ports are private: send its trafficAccessToken in E2B-Traffic-Access-Token";
+        return Err(Error::new(StatusCode::FORBIDDEN, message));
+    }
+    let client = hyper::upgrade::on(&mut request);
+    let headers = request.headers_mut();
+    end_hop(headers);
+    headers.remove(TRAFFIC_TOKEN);
+    // A service may use these names for secrets of its own.
+    for (name, secret) in [("x-api-key", &api.key), ("x-access-token", &sandbox.access_token)] {
+        if carries(headers, name, secret) {
+            headers.remove(name);
+        }
+    }
+    if let Some(mask) = &sandbox.settings.ingress.host_mask {
+        let mask = mask.replace("${PORT}", &port.to_string()).try_into().map_err(Error::internal)?;
+        headers.insert(HOST, mask).map(|host| headers.insert("x-forwarded-host", host));
+    }
+
+    let (agent, mut response) = send(api, sandbox, port, request).await?;
+    end_hop(response.headers_mut());
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let service = hyper::upgrade::on(&mut response);
+        let relay = async move {
+            let (client, service) = tokio::try_join!(client, service).ok()?;
+            tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(service)).await.ok()
+        };
+        tokio::spawn(async move { agent.while_running(relay).await });
+    }
+    Ok(response)
+}
+
+/// Leaves only an upgrade, which the next hop must agree to as well.
+fn end_hop(headers: &mut HeaderMap) {
+    let upgrade = headers.get(UPGRADE).cloned();
+    HOP_BY_HOP.iter().for_each(|name| drop(headers.remove(*name)));
+    if let Some(protocol) = upgrade {
+        headers.extend([(CONNECTION, HeaderValue::from_static("upgrade")), (UPGRADE, protocol)]);
+    }
+}

@@ -1,0 +1,40 @@
+//! Freezing the disk, so that it can be captured without the memory that caches it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use tokio::sync::Mutex;
+
+const FREEZE: libc::Ioctl = 0xC004_5877;
+const THAW: libc::Ioctl = 0xC004_5878;
+
+/// The mounted disk, which no path leads to from the sandbox's root.
+#[derive(Default)]
+pub(crate) struct Disk(Arc<Mutex<Option<File>>>);
+
+impl Disk {
+    pub(crate) async fn set(&self, root: File) {
+        *self.0.lock().await = Some(root);
+    }
+
+    pub(crate) async fn freeze(&self) -> io::Result<()> {
+        // The thread holds the lock, so a thaw comes after it even if the host has given up on this request.
+        let disk = self.0.clone().lock_owned().await;
+        tokio::task::spawn_blocking(move || disk.iter().try_for_each(|root| control(root, FREEZE))).await?
+    }
+
+    pub(crate) async fn thaw(&self) {
+        // It fails if the disk is not frozen, as it mostly is not.
+        let _ = self.0.lock().await.as_ref().map(|root| control(root, THAW));
+    }
+}
+
+fn control(root: &File, request: libc::Ioctl) -> io::Result<()> {
+    // SAFETY: both requests ignore their argument.
+    match unsafe { libc::ioctl(root.as_raw_fd(), request, 0) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}

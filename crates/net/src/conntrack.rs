@@ -1,0 +1,90 @@
+//! The connections that the kernel tracks in the calling thread's namespace.
+
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use aenv_protocol::link::GUEST;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use crate::netlink::{DUMP, Netlink, attribute, find, nested};
+
+const GET: u16 = 0x101;
+const DELETE: u16 = 0x102;
+/// `nfgenmsg`
+const IPV4: [u8; 4] = [2, 0, 0, 0];
+
+const ORIGINAL: u16 = 1;
+const ZONE: u16 = 18;
+const FILTER: u16 = 25;
+const FILTER_ORIGINAL: u16 = 1;
+const FILTER_BY_SOURCE: u32 = 1;
+
+// Within a tuple.
+const SOURCE: [u16; 2] = [1, 1];
+const DESTINATION: [u16; 2] = [1, 2];
+const PROTOCOL: [u16; 2] = [2, 1];
+const SOURCE_PORT: [u16; 2] = [2, 2];
+const DESTINATION_PORT: [u16; 2] = [2, 3];
+
+/// Forgets the connections from `source` to `doomed` addresses. Returns the two ends of those that were TCP.
+pub(crate) fn forget(
+    source: Ipv4Addr,
+    doomed: impl Fn(Ipv4Addr) -> bool,
+) -> io::Result<Vec<(SocketAddrV4, SocketAddrV4)>> {
+    let netlink = Netlink::open(Some(rustix::net::netlink::NETFILTER))?;
+    let from_source = [
+        IPV4.to_vec(),
+        nested(ORIGINAL, &[nested(SOURCE[0], &[attribute(SOURCE[1], &source.octets())])]),
+        nested(FILTER, &[attribute(FILTER_ORIGINAL, &FILTER_BY_SOURCE.to_ne_bytes())]),
+    ];
+    let mut streams = Vec::new();
+    for entry in netlink.ask(GET, DUMP, &from_source.concat())? {
+        let attributes = entry.get(IPV4.len()..).unwrap_or_default();
+        let Some(tuple) = find(attributes, &[ORIGINAL]) else { continue };
+        let address = |path: [u16; 2]| Some(Ipv4Addr::from(*find(tuple, &path)?.first_chunk::<4>()?));
+        let end = |host, port: [u16; 2]| {
+            Some(SocketAddrV4::new(address(host)?, u16::from_be_bytes(*find(tuple, &port)?.first_chunk()?)))
+        };
+        // Older kernels ignore the filter.
+        if address(SOURCE) != Some(source) || !address(DESTINATION).is_some_and(&doomed) {
+            continue;
+        }
+        let zone = find(attributes, &[ZONE]).map(|zone| attribute(ZONE, zone)).unwrap_or_default();
+        match netlink.ask(DELETE, 0, &[IPV4.to_vec(), nested(ORIGINAL, &[tuple.to_vec()]), zone].concat()) {
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+        if find(tuple, &PROTOCOL) == Some(&[6]) {
+            streams.extend(end(SOURCE, SOURCE_PORT).zip(end(DESTINATION, DESTINATION_PORT)));
+        }
+    }
+    Ok(streams)
+}
+
+/// Ends the guest's connections to `doomed` addresses, so that even a process that only waits to read finds out.
+///
+/// Only the guest knows a connection's sequence numbers. A SYN in its peer's name makes it send an ACK that holds
+/// them (RFC 5961, section 4), and the firewall answers that with a reset.
+pub(crate) fn cut(doomed: impl Fn(Ipv4Addr) -> bool) -> io::Result<()> {
+    for (guest, peer) in forget(GUEST.address, doomed)? {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
+
+        set_transparent(&socket)?;
+        // The connection is cut already: this is a courtesy, and the call only starts it.
+        let _ = rustix::net::bind(&socket, &peer).and_then(|()| rustix::net::connect(&socket, &guest));
+    }
+    Ok(())
+}
+
+/// Lets the socket send from an address that is not this namespace's.
+fn set_transparent(socket: &impl std::os::fd::AsRawFd) -> io::Result<()> {
+    let on: libc::c_int = 1;
+    // SAFETY: the option is an `int`, of four bytes, which outlives the call.
+    match unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_IP, libc::IP_TRANSPARENT, (&raw const on).cast(), 4)
+    } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,120 @@
+//! One running sandbox's way out: keeps its firewall in step with its policy and with the names that it resolves.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use ipnet::Ipv4Net;
+use tokio::sync::{Mutex, Notify};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::policy::Ranges;
+use crate::{Namespace, Policy, Resolved, blocking, conntrack, firewall, resolver};
+
+/// Dropping this stops the resolver. The rules stay for as long as the namespace.
+pub struct Egress {
+    filter: Arc<Filter>,
+    _resolver: DropGuard,
+}
+
+impl Egress {
+    pub(crate) async fn start(
+        namespace: Arc<Namespace>,
+        opened: Arc<[Ipv4Net]>,
+        policy: Policy,
+        resolved: Resolved,
+    ) -> io::Result<Self> {
+        let rules = Mutex::new(Rules { policy: Policy::default(), resolved, installed: String::new() });
+        let filter = Arc::new(Filter { namespace, opened, rules, learned: Notify::new() });
+        filter.enforce(policy).await?;
+        let stop = CancellationToken::new();
+        tokio::spawn(stop.clone().run_until_cancelled_owned(resolver::serve(filter.clone())?));
+        Ok(Self { filter, _resolver: stop.drop_guard() })
+    }
+
+    /// When this returns, the connections that `policy` forbids are cut.
+    pub async fn enforce(&self, policy: Policy) -> io::Result<()> {
+        let ranges = self.filter.enforce(policy).await?;
+        let namespace = self.filter.namespace.clone();
+        blocking(move || namespace.enter(|| conntrack::cut(|address| !ranges.permit(address)))).await
+    }
+
+    /// The answers that the rules rest on. A restored guest still holds them, so its next `Egress` needs them too.
+    pub async fn resolved(&self) -> Resolved {
+        let rules = self.filter.rules.lock().await;
+        rules.resolved.needed_by(&rules.policy)
+    }
+
+    /// Returns when a lookup has added to [`Self::resolved`].
+    pub async fn learned(&self) {
+        self.filter.learned.notified().await;
+    }
+}
+
+/// What the resolver shares with its owner.
+pub(crate) struct Filter {
+    pub(crate) namespace: Arc<Namespace>,
+    opened: Arc<[Ipv4Net]>,
+    rules: Mutex<Rules>,
+    learned: Notify,
+}
+
+struct Rules {
+    policy: Policy,
+    /// Also what no rule needs yet: a later policy may name the peer of a connection that is open now.
+    resolved: Resolved,
+    /// The script that the kernel has.
+    installed: String,
+}
+
+impl Filter {
+    pub(crate) async fn resolves(&self, name: &str) -> bool {
+        self.rules.lock().await.policy.resolves(name)
+    }
+
+    /// Must return before the guest gets the answer, since it connects at once.
+    pub(crate) async fn learn(&self, name: &str, addresses: &[Ipv4Addr]) -> io::Result<()> {
+        let Rules { policy, resolved, installed } = &mut *self.rules.lock().await;
+        addresses.iter().for_each(|address| resolved.note(name, *address, policy));
+        if self.install(policy, resolved, installed).await? {
+            self.learned.notify_one();
+        }
+        Ok(())
+    }
+
+    async fn enforce(&self, new: Policy) -> io::Result<Ranges> {
+        // A guest that knows a denied domain's address never asks for it.
+        let lookups: Vec<_> =
+            new.denied_domains().map(async |name| (name, resolver::addresses_of(name).await)).collect();
+        let denied: Vec<_> = stream::iter(lookups)
+            .buffer_unordered(resolver::MOST_AT_ONCE)
+            .take_until(tokio::time::sleep(resolver::PATIENCE))
+            .collect()
+            .await;
+
+        let Rules { policy, resolved, installed } = &mut *self.rules.lock().await;
+        for (name, addresses) in denied {
+            addresses.into_iter().for_each(|address| resolved.note(name, address, &new));
+        }
+        self.install(&new, resolved, installed).await?;
+        *policy = new;
+        Ok(policy.ranges(resolved))
+    }
+
+    /// Says whether the rules changed.
+    async fn install(
+        &self,
+        policy: &Policy,
+        resolved: &Resolved,
+        installed: &mut String,
+    ) -> io::Result<bool> {
+        let script = firewall::for_sandbox(&policy.ranges(resolved), &self.opened, policy.has_domains());
+        if *installed == script {
+            return Ok(false);
+        }
+        let namespace = self.namespace.clone();
+        *installed = blocking(move || namespace.enter(|| firewall::apply(&script)).map(|()| script)).await?;
+        Ok(true)
+    }
+}

@@ -1,0 +1,79 @@
+//! Just enough netlink to make a veth pair and to read and delete tracked connections.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::buffer::spare_capacity;
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+pub(crate) const CREATE_NEW: u16 = 0x600;
+pub(crate) const DUMP: u16 = 0x300;
+const REQUEST_AND_ACKNOWLEDGE: u16 = 0x5;
+const ERROR: u16 = 2;
+const DONE: u16 = 3;
+const NESTED: u16 = 0x8000;
+const HEADER: usize = 16;
+
+/// A socket in the calling thread's namespace.
+pub(crate) struct Netlink(OwnedFd);
+
+impl Netlink {
+    /// With no protocol, it is the routing one.
+    pub(crate) fn open(protocol: Option<Protocol>) -> io::Result<Self> {
+        let socket =
+            rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol);
+        Ok(Self(socket?))
+    }
+
+    /// Returns the payloads of the replies.
+    pub(crate) fn ask(&self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        let length = u32::try_from(HEADER + payload.len()).map_err(io::Error::other)?.to_ne_bytes();
+        let flags = (flags | REQUEST_AND_ACKNOWLEDGE).to_ne_bytes();
+        let request = [&length[..], &kind.to_ne_bytes(), &flags, &[0; 8], payload].concat();
+        rustix::net::send(&self.0, &request, SendFlags::empty())?;
+
+        let mut replies = Vec::new();
+        loop {
+            let mut datagram = Vec::with_capacity(32 << 10);
+            rustix::net::recv(&self.0, spare_capacity(&mut datagram), RecvFlags::empty())?;
+            let mut rest = &datagram[..];
+            while let Some(&[a, b, c, d, e, f, ..]) = rest.first_chunk::<HEADER>() {
+                let length = u32::from_ne_bytes([a, b, c, d]) as usize;
+                let payload = rest.get(HEADER..length).ok_or(io::ErrorKind::InvalidData)?;
+                if matches!(u16::from_ne_bytes([e, f]), ERROR | DONE) {
+                    return match payload.first_chunk().map(|code| i32::from_ne_bytes(*code)) {
+                        None | Some(0) => Ok(replies),
+                        Some(code) => Err(io::Error::from_raw_os_error(-code)),
+                    };
+                }
+                replies.push(payload.to_vec());
+                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+    }
+}
+
+pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let length = u16::try_from(4 + value.len()).expect("attributes are small");
+    let mut bytes = [&length.to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
+}
+
+pub(crate) fn nested(kind: u16, parts: &[Vec<u8>]) -> Vec<u8> {
+    attribute(kind | NESTED, &parts.concat())
+}
+
+/// The value that `path` leads to through nested attributes.
+pub(crate) fn find<'a>(mut attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
+    let Some((wanted, deeper)) = path.split_first() else { return Some(attributes) };
+    loop {
+        let &[a, b, c, d] = attributes.first_chunk()?;
+        let length = usize::from(u16::from_ne_bytes([a, b]));
+        let value = attributes.get(4..length)?;
+        if u16::from_ne_bytes([c, d]) & !NESTED == *wanted {
+            return find(value, deeper);
+        }
+        attributes = attributes.get(length.next_multiple_of(4)..)?;
+    }
+}

@@ -1,0 +1,61 @@
+//! What a new sandbox may ask for.
+
+use std::ops::RangeInclusive;
+
+use aenv_catalog::Settings;
+use aenv_store::{Shape, Snapshot};
+
+use crate::{Error, Result};
+
+const VCPUS: RangeInclusive<u32> = 1..=32;
+const MEMORY_MIB: RangeInclusive<u32> = 192..=256 << 10;
+const DISK_MIB: RangeInclusive<u32> = 64..=1 << 20;
+/// Half of the 2 MiB that Linux gives a program's arguments and environment together.
+const LARGEST_ENV: usize = 1 << 20;
+
+pub(crate) fn check_settings(settings: &Settings, snapshot: &Snapshot) -> Result<()> {
+    check_shape(settings.shape)?;
+    check_env(settings)?;
+    let Shape { vcpus, memory_mib, disk_mib } = snapshot.shape;
+    let held = if snapshot.memory.is_some() && snapshot.shape != settings.shape {
+        format!("a running machine with {vcpus} vCPUs, {memory_mib} MiB of memory and {disk_mib} MiB of disk")
+    } else if !snapshot.disk.is_empty() && disk_mib != settings.shape.disk_mib {
+        format!("a disk of {disk_mib} MiB")
+    } else {
+        return Ok(());
+    };
+    Err(Error::Invalid(format!("the snapshot holds {held}: ask for the same, or for nothing")))
+}
+
+pub fn check_shape(shape: Shape) -> Result<()> {
+    let limits = [
+        (shape.vcpus, VCPUS, "vCPUs (cpuCount)"),
+        (shape.memory_mib, MEMORY_MIB, "MiB of memory (memoryMB)"),
+        (shape.disk_mib, DISK_MIB, "MiB of disk (diskSizeMB)"),
+    ];
+    match limits.into_iter().find(|(asked, allowed, _)| !allowed.contains(asked)) {
+        Some((asked, allowed, unit)) => Err(Error::Invalid(format!(
+            "{asked} {unit} is out of range: ask for {} to {}",
+            allowed.start(),
+            allowed.end()
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn check_env(settings: &Settings) -> Result<()> {
+    let is_bad = |(name, value): &(&String, &String)| {
+        name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+    };
+    if let Some((name, _)) = settings.env.iter().find(is_bad) {
+        return Err(Error::Invalid(format!(
+            "the variable {name:?} needs a name without '=', and must hold no NUL"
+        )));
+    }
+    if settings.env.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > LARGEST_ENV {
+        return Err(Error::Invalid(
+            "the environment is over the limit of 1 MiB: pass large values as files".into(),
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,59 @@
+//! A sandbox's log and its use of resources. Asking never wakes it.
+
+use std::time::Duration;
+
+use aenv_protocol::control::Usage;
+use aenv_store::Id;
+use jiff::Timestamp;
+
+use crate::actor::Outcome;
+use crate::lifecycle::{Request, after};
+use crate::{Error, Result, Sandboxes};
+
+pub struct LogEntry {
+    pub at: Timestamp,
+    pub is_warning: bool,
+    pub from_guest: bool,
+    pub message: String,
+}
+
+impl Sandboxes {
+    /// Oldest first. The guest's entries are in its memory, so they show only while it runs.
+    pub async fn log(&self, id: &Id) -> Result<Vec<LogEntry>> {
+        let Outcome { sandbox, agent, .. } = self.apply(id, Request::Look).await?;
+        let own = |at, is_warning, message| LogEntry { at, is_warning, from_guest: false, message };
+        let mut entries: Vec<_> =
+            sandbox.history.into_iter().map(|(at, message)| own(at, false, message)).collect();
+        match async { Some(agent?.journal().await) }.await {
+            Some(Ok(remarks)) => entries.extend(remarks.into_iter().map(|remark| LogEntry {
+                at: moment(remark.at),
+                is_warning: remark.is_warning,
+                from_guest: true,
+                message: remark.message,
+            })),
+            Some(Err(error)) => {
+                entries.push(own(Timestamp::now(), true, format!("the agent does not answer: {error:#}")))
+            }
+            None => {}
+        }
+        // What is older is an ancestor's.
+        entries.retain(|entry| entry.at >= sandbox.started_at);
+        entries.sort_by_key(|entry| entry.at);
+        Ok(entries)
+    }
+
+    /// Oldest first. A sandbox that does not run has none.
+    pub async fn usage(&self, id: &Id) -> Result<Vec<(Timestamp, Usage)>> {
+        let Outcome { sandbox, agent: Some(agent), .. } = self.apply(id, Request::Look).await? else {
+            return Ok(Vec::new());
+        };
+        let samples = agent.usage().await.map_err(|error| Error::Unresponsive(id.clone(), error))?;
+        let dated = samples.into_iter().map(|sample| (moment(sample.at), sample));
+        Ok(dated.filter(|(at, _)| *at >= sandbox.started_at).collect())
+    }
+}
+
+/// A guest sets its own clock, and clients cannot parse every year.
+fn moment(since_epoch: Duration) -> Timestamp {
+    after(Timestamp::UNIX_EPOCH, since_epoch).min(Timestamp::now())
+}
