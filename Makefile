@@ -9,9 +9,9 @@ demo:
 test:
 	@scripts/test
 
-# On the lab host, `make test` leaves out the tests that do not depend on the VMM. This runs them too.
+# Both lanes, with the sizes and the tests that `make test` has no time for.
 soak:
-	@WHOLE_SUITE=1 scripts/test firecracker
+	@SOAK=1 scripts/test firecracker qemu
 
 lint:
 	@scripts/test lint

@@ -84,6 +84,16 @@ class Server:
         self.process.send_signal(how)
         return self.process.wait()
 
+    @contextlib.contextmanager
+    def restarted_with(self, *flags):
+        self.stop()
+        try:
+            self.start(*flags)
+            yield
+        finally:
+            self.stop()
+            self.start()
+
     def wait_until_gone(self):
         """The kernel takes a moment to remove a namespace's devices."""
         wait_until(lambda: not slots())

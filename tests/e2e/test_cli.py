@@ -103,6 +103,9 @@ def test_a_tree_goes_up_and_down_with_its_modes_and_links(server, sandbox, probe
     server.cli("download", box, "/etc/hostname", cwd=tmp_path)
     assert (tmp_path / "hostname").read_text() == "sandbox\n"
     assert "/missing: No such file" in server.refusal("download", box, "/missing", tmp_path)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for verb, ends in ("upload", (pipe, "/tmp")), ("download", ("/etc/hostname", pipe)):
+        assert "no file or directory" in server.refusal(verb, box, *ends)
     assert "cannot read" in server.refusal("upload", box, tmp_path / "missing")
     assert "/etc/hostname" in server.refusal("upload", box, tree, "/etc/hostname")
 

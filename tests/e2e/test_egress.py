@@ -1,13 +1,15 @@
 """What guests can reach. Every peer is a host of the test's own."""
 
 import json
+import select
 import signal
+import socket
 import subprocess
 
 import pytest
 from e2b import ALL_TRAFFIC, CommandExitException, Sandbox
 from harness import fork, run, slots, start, wait_until
-from world import HOST, HOST_MIRROR, MIRROR, ONE, PORT, PRIVATE, THREE, TWO
+from world import HOST, HOST_MIRROR, MIRROR, ONE, PORT, PRIVATE, THREE, TWO, inside
 
 pytestmark = pytest.mark.usefixtures("world")
 ALLOWLIST = {"allow_out": ["ONE.test", "*.wild.test"], "deny_out": [ALL_TRAFFIC]}
@@ -26,9 +28,12 @@ def follow(sandbox, world, host):
     return process, world.greeter.clients.get()
 
 
+def namespace(server, sandbox):
+    return f"/proc/{server.processes()[sandbox.sandbox_id]}/ns/net"
+
+
 def in_namespace(server, sandbox, *command):
-    namespace = f"--net=/proc/{server.processes()[sandbox.sandbox_id]}/ns/net"
-    return subprocess.check_output(["nsenter", namespace, *command], text=True)
+    return subprocess.check_output(["nsenter", f"--net={namespace(server, sandbox)}", *command], text=True)
 
 
 def test_by_default_the_world_is_open_and_the_host_and_private_ranges_are_not(sandbox):
@@ -48,12 +53,15 @@ def test_ping_and_answers_too_long_for_a_datagram(sandbox, world):
 
 
 @pytest.mark.vmm_neutral
-def test_a_guest_reaches_no_other_sandbox(server, sandbox):
-    other = Sandbox.create("tools")
-    start(other, f"probe serve 0.0.0.0:{PORT}")
-    (link,) = json.loads(in_namespace(server, other, "ip", "-json", "address", "show", "uplink"))
-    (route,) = json.loads(in_namespace(server, sandbox, "ip", "-json", "route", "show", "default"))
-    assert dial(sandbox, link["addr_info"][0]["local"], route["gateway"], "169.254.77.1") == ["refused"] * 3
+def test_a_guest_reaches_no_other_sandbox_even_if_the_slots_range_is_open(server):
+    with server.restarted_with("--open-range", "169.254.192.0/18"):
+        sandbox, other = Sandbox.create("tools"), Sandbox.create("tools")
+        (link,) = json.loads(in_namespace(server, other, "ip", "-json", "address", "show", "uplink"))
+        address = link["addr_info"][0]["local"]
+        with inside(namespace(server, other), lambda: socket.create_server((address, PORT))) as listener:
+            run(sandbox, f"timeout 2 probe dial {address}:{PORT} || true")
+            assert select.select([listener], [], [], 0)[0] == []
+        sandbox.kill(), other.kill()
 
 
 @pytest.mark.vmm_neutral
@@ -100,12 +108,8 @@ def test_rules_on_domains():
     assert dial(sandbox, "alias.wild.test") == ["open"], "whichever resolver it asks"
 
     denier = Sandbox.create("tools", network={"deny_out": ["one.test", "*.wild.test"]})
-    assert dial(denier, "one.test", ONE, "a.wild.test", "three.test") == [
-        "unknown",
-        "refused",
-        "unknown",
-        "open",
-    ]
+    assert dial(denier, "one.test", "a.wild.test", "detour.test") == ["unknown"] * 3
+    assert dial(denier, ONE, "three.test") == ["refused", "open"]
 
 
 @pytest.mark.vmm_neutral
@@ -174,6 +178,19 @@ def test_a_forged_source_goes_nowhere(sandbox, world):
 
 
 @pytest.mark.vmm_neutral
+def test_egress_outlives_a_flush_of_the_firewall_and_dockers_policy(server, sandbox):
+    # As Docker leaves it, after a reload. This is the suite's own namespace.
+    table = "table ip filter { chain FORWARD { type filter hook forward priority 0; policy drop; }; }"
+    subprocess.run(["nft", f"flush ruleset; {table}"], check=True)
+    wait_until(lambda: subprocess.check_output(["iptables", "--list-rules"]).count(b"aenv+") == 2)
+    assert dial(sandbox, ONE, HOST) == ["open", "refused"]
+    server.stop()
+    assert b"aenv" not in subprocess.check_output(["nft", "list", "ruleset"])
+    subprocess.run(["nft", "delete table ip filter"], check=True)
+    server.start()
+
+
+@pytest.mark.vmm_neutral
 def test_doctor_notices_a_firewall_that_drops_forwarded_packets(server):
     def status(rules):
         subprocess.run(["nft", rules], check=True)
@@ -184,5 +201,6 @@ def test_doctor_notices_a_firewall_that_drops_forwarded_packets(server):
         status("table ip other { chain forward { type filter hook forward priority 0; policy drop; }; }")
         == "warning"
     )
-    assert status('add rule ip other forward iifname "aenv*" accept') == "ok"
+    assert status('add rule ip other forward iifname "aenv*" accept') == "warning"
+    assert status('add rule ip other forward oifname "aenv*" accept') == "ok"
     assert status("delete table ip other") == "ok"

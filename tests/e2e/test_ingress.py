@@ -1,6 +1,5 @@
 """Reaching a guest's ports."""
 
-import contextlib
 import os
 import socket
 import ssl
@@ -107,24 +106,14 @@ def test_traffic_resumes_a_sandbox_that_asked_for_it(server):
     assert not sandbox.is_running(), "its services are gone"
 
 
-@contextlib.contextmanager
-def with_flags(server, *flags):
-    server.stop()
-    try:
-        server.start("--domain", f"{DOMAIN}:{server.port}", *flags)
-        yield
-    finally:
-        server.stop()
-        server.start()
-
-
 PROGRAM = """
 from urllib.request import urlopen
 from e2b import Sandbox
 sandbox = Sandbox.create("tools")
-sandbox.files.write("/srv/index.html", "hello")
-sandbox.commands.run("httpd -p 127.0.0.1:80 -h /srv")
-print(*(urlopen(url).read().decode() for url in ("https://" + sandbox.get_host(80), sandbox.download_url("/srv/index.html"))))
+sandbox.files.write("/file", "hello")
+next(iter(sandbox.commands.run("probe serve 127.0.0.1:80", background=True)))
+assert b"x-forwarded-proto: https" in urlopen("https://" + sandbox.get_host(80)).read()
+print(urlopen(sandbox.download_url("/file")).read().decode())
 sandbox.kill()
 """
 
@@ -136,11 +125,11 @@ def test_with_tls_and_a_wildcard_name_the_url_and_the_key_are_enough(server, wor
         env |= {"SSL_CERT_FILE": authority, "PATH": os.environ["PATH"]}
         return subprocess.check_output([sys.executable, "-c", PROGRAM], env=env, text=True)
 
-    authority = server.home / "secrets/tls" / DOMAIN / "ca.pem"
-    with with_flags(server, "--tls-generate"):
+    authority = server.home / f"ca-{DOMAIN}.pem"
+    with server.restarted_with("--domain", f"{DOMAIN}:{server.port}", "--tls-generate"):
         trusted = ssl.create_default_context(cafile=authority)
         trusted.verify_flags |= ssl.VERIFY_X509_STRICT
-        assert run_program(authority) == "hello hello\n"
+        assert run_program(authority) == "hello\n"
 
         remote = HTTPConnection("127.0.0.1", server.port, source_address=(HOST, 0))
         remote.request("GET", "/health")
@@ -169,7 +158,9 @@ def test_with_tls_and_a_wildcard_name_the_url_and_the_key_are_enough(server, wor
     extensions = ["-addext", f"subjectAltName=DNS:*.{DOMAIN}", "-addext", "basicConstraints=CA:FALSE"]
     certificate, key = openssl("leaf", "-CA", authority, "-CAkey", its_key, *extensions)
     certificate.write_bytes(b"\xef\xbb\xbf" + certificate.read_bytes().replace(b"\n", b"\r\n"))
-    with with_flags(server, "--tls-cert", certificate, "--tls-key", key):
-        assert run_program(authority) == "hello hello\n"
+    with server.restarted_with(
+        "--domain", f"{DOMAIN}:{server.port}", "--tls-cert", certificate, "--tls-key", key
+    ):
+        assert run_program(authority) == "hello\n"
     mismatched = ["--home", tmp_path, "--domain", DOMAIN, "--tls-cert", certificate, "--tls-key", its_key]
     assert "must be the key of" in server.refusal("serve", *mismatched)

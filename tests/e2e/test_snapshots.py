@@ -57,7 +57,7 @@ def test_a_snapshot_outlives_its_sandbox_and_its_children_outlive_it():
     ]
 
     children = [Sandbox.create(snapshot.snapshot_id), Sandbox.create("checkpoint:default")]
-    with pytest.raises(SandboxException, match="1 vCPUs and 1024 MiB"):
+    with pytest.raises(SandboxException, match="1 vCPUs, 1024 MiB"):
         Sandbox.create("checkpoint", memory_mb=512)
     assert Sandbox.delete_snapshot(snapshot.snapshot_id)
     assert not Sandbox.delete_snapshot(snapshot.snapshot_id)

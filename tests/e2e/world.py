@@ -27,6 +27,18 @@ def unshare(kind):
     assert ctypes.CDLL(None).unshare(kind) == 0
 
 
+def inside(namespace, work):
+    """Runs `work` in a network namespace, where the sockets that it makes stay."""
+
+    def enter():
+        with open(namespace) as handle:
+            assert ctypes.CDLL(None).setns(handle.fileno(), NETWORK) == 0
+        return work()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(enter).result()
+
+
 def ip(*commands):
     subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
@@ -66,7 +78,13 @@ class World:
         records += [f"--host-record=many.test,192.0.2.{number}" for number in range(60)]
         options = "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --local=/#/ --bind-interfaces"
         options += f" --listen-address=127.0.0.53 --log-queries --address=/{DOMAIN}/127.0.0.1"
-        command = ["dnsmasq", *options.split(), "--cname=alias.wild.test,three.test", *records]
+        command = [
+            "dnsmasq",
+            *options.split(),
+            "--cname=alias.wild.test,three.test",
+            "--cname=detour.test,one.test",
+            *records,
+        ]
         self.dns = subprocess.Popen(command, stderr=self.queries.open("w"))
         (directory / "resolv.conf").write_text("nameserver 127.0.0.53\n")
         subprocess.run(["mount", "--bind", directory / "resolv.conf", "/etc/resolv.conf"], check=True)

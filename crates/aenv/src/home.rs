@@ -35,9 +35,9 @@ impl Home {
         self.0.join("secrets/api-key")
     }
 
-    /// The authority that signs generated certificates for `host`.
-    pub(crate) fn authority(&self, host: &str) -> PathBuf {
-        self.0.join("secrets/tls").join(host)
+    /// The certificate, which anyone may read, and the key of the authority that vouches for `host`.
+    pub(crate) fn authority(&self, host: &str) -> (PathBuf, PathBuf) {
+        (self.0.join(format!("ca-{host}.pem")), self.0.join(format!("secrets/ca-{host}.key")))
     }
 
     /// Where the server last listened, for commands on the same host.

@@ -1,9 +1,13 @@
-//! The server's one port. With TLS on it still takes plain HTTP from loopback, so local commands need no certificate.
+//! The server's one port. With TLS on it still takes plain HTTP from its own host, whose commands need no certificate.
 
 use std::io;
-use std::net::SocketAddr;
+
 use std::time::Duration;
 
+use aenv_api::Scheme;
+use axum::Router;
+use axum::serve::ListenerExt;
+use rustix::net::sockopt;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
@@ -19,31 +23,31 @@ const USE_TLS: &str = "HTTP/1.1 400 Bad Request\r\ncontent-type: application/jso
 
 type Connection = Either<TcpStream, TlsStream<TcpStream>>;
 
-pub(crate) struct Listener {
+struct Listener {
     socket: TcpListener,
     tls: Option<TlsAcceptor>,
     /// Apart from the accepting, so that a slow client holds up no other.
-    handshakes: JoinSet<Option<(Connection, SocketAddr)>>,
+    handshakes: JoinSet<Option<(Connection, Scheme)>>,
 }
 
-impl Listener {
-    pub(crate) fn new(socket: TcpListener, tls: Option<TlsAcceptor>) -> Self {
-        Self { socket, tls, handshakes: JoinSet::new() }
-    }
+pub(crate) async fn serve(socket: TcpListener, tls: Option<TlsAcceptor>, routes: Router) -> io::Result<()> {
+    // axum passes on an address of any type only from a tapped listener.
+    let listener = Listener { socket, tls, handshakes: JoinSet::new() }.tap_io(|_| ());
+    axum::serve(listener, routes.into_make_service_with_connect_info::<Scheme>()).await
 }
 
 impl axum::serve::Listener for Listener {
     type Io = Connection;
-    type Addr = SocketAddr;
+    type Addr = Scheme;
 
-    async fn accept(&mut self) -> (Connection, SocketAddr) {
+    async fn accept(&mut self) -> (Connection, Scheme) {
         loop {
             tokio::select! {
-                (stream, peer) = axum::serve::Listener::accept(&mut self.socket) => {
-                    let _ = stream.set_nodelay(true);
-                    let Some(tls) = self.tls.clone() else { return (Either::Left(stream), peer) };
-                    let handshake = tokio::time::timeout(HANDSHAKE_PATIENCE, greet(stream, peer, tls));
-                    self.handshakes.spawn(async move { Some((handshake.await.ok()?.ok()?, peer)) });
+                (stream, _) = axum::serve::Listener::accept(&mut self.socket) => {
+                    let _ = tune(&stream);
+                    let Some(tls) = self.tls.clone() else { return (Either::Left(stream), Scheme::Http) };
+                    let handshake = tokio::time::timeout(HANDSHAKE_PATIENCE, greet(stream, tls));
+                    self.handshakes.spawn(async { handshake.await.ok()?.ok() });
                 }
                 Some(outcome) = self.handshakes.join_next() => {
                     if let Ok(Some(connection)) = outcome {
@@ -54,19 +58,27 @@ impl axum::serve::Listener for Listener {
         }
     }
 
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.socket.local_addr()
+    fn local_addr(&self) -> io::Result<Scheme> {
+        Ok(if self.tls.is_some() { Scheme::Https } else { Scheme::Http })
     }
 }
 
-async fn greet(mut stream: TcpStream, peer: SocketAddr, tls: TlsAcceptor) -> io::Result<Connection> {
+fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    // A client that vanished would otherwise hold its stream, and stall its command, for ever.
+    sockopt::set_socket_keepalive(stream, true)?;
+    Ok(sockopt::set_tcp_keepidle(stream, Duration::from_secs(60))?)
+}
+
+async fn greet(mut stream: TcpStream, tls: TlsAcceptor) -> io::Result<(Connection, Scheme)> {
     let mut first = [0];
     stream.peek(&mut first).await?;
     if first == [HANDSHAKE_RECORD] {
-        return tls.accept(stream).await.map(Either::Right);
+        return Ok((Either::Right(tls.accept(stream).await?), Scheme::Https));
     }
-    if peer.ip().to_canonical().is_loopback() {
-        return Ok(Either::Left(stream));
+    let peer = stream.peer_addr()?.ip();
+    if peer.to_canonical().is_loopback() || peer == stream.local_addr()?.ip() {
+        return Ok((Either::Left(stream), Scheme::Http));
     }
     stream.write_all(USE_TLS.as_bytes()).await?;
     stream.shutdown().await?;

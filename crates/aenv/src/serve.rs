@@ -23,8 +23,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::config::{Config, ExportChoice, ServeFlags, name_of};
 use crate::home::{Home, private_directory, write_private};
 use crate::host::{Assets, choose_vmm};
-use crate::listener::Listener;
-use crate::tls;
+use crate::{listener, tls};
 
 const AGENT: &[u8] = include_bytes!(env!("AENV_GUEST"));
 
@@ -75,11 +74,12 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
                 disk_export,
             },
         });
-        tokio::spawn(axum::serve(Listener::new(listener, tls), routes).into_future());
+        tokio::spawn(listener::serve(listener, tls, routes));
         tokio::select! {
             _ = terminate.recv() => Ok(Ending::Stop),
             _ = interrupt.recv() => Ok(Ending::Stop),
             _ = hangup.recv() => Ok(Ending::Reload),
+            never = node.network().guard() => match never {},
             last_words = node.volumes().exited() => anyhow::Ok(Ending::VolumesLost { last_words }),
         }
     };

@@ -1,6 +1,7 @@
 //! The server's certificate: the operator's, or one from an authority of its own.
 
-use std::path::Path;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -24,7 +25,7 @@ const DAYS_VALID: u32 = 820;
 pub(crate) fn acceptor(tls: &Tls, home: &Home) -> Result<TlsAcceptor> {
     let (chain, key) = match tls {
         Tls::Given { certificate, key } => (read_text(certificate)?, read_text(key)?),
-        Tls::Generated { host } => generate(host, &home.authority(host))?,
+        Tls::Generated { host } => generate(host, home)?,
     };
     let chain = CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<Vec<_>, _>>();
     let chain = chain
@@ -47,15 +48,16 @@ pub(crate) fn acceptor(tls: &Tls, home: &Home) -> Result<TlsAcceptor> {
 }
 
 /// A certificate and its key, in PEM. The authority is made once, so that clients need to trust it only once.
-fn generate(host: &str, directory: &Path) -> Result<(String, String)> {
-    let (authority, certificate_file, key_file) =
-        (authority(host), directory.join("ca.pem"), directory.join("ca.key"));
+fn generate(host: &str, home: &Home) -> Result<(String, String)> {
+    let (authority, (certificate_file, key_file)) = (authority(host), home.authority(host));
     if !(certificate_file.exists() && key_file.exists()) {
         let key = KeyPair::generate()?;
         write_private(&key_file, &key.serialize_pem())?;
         write_private(&certificate_file, &authority.self_signed(&key)?.pem())?;
+        fs::set_permissions(&certificate_file, Permissions::from_mode(0o644))?;
     }
-    let damaged = || format!("{} is damaged: delete it, and give clients the new ca.pem", key_file.display());
+    let damaged =
+        || format!("{} is damaged: delete it, and give clients the new certificate", key_file.display());
     let issuer = Issuer::new(authority, KeyPair::from_pem(&read_text(&key_file)?).with_context(damaged)?);
     tracing::info!("clients must trust {}", certificate_file.display());
 

@@ -12,11 +12,13 @@ use std::sync::Arc;
 
 use aenv_sandbox::Sandboxes;
 use aenv_template::Templates;
+
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::get;
+
 use axum::{Json, Router};
 use subtle::ConstantTimeEq;
 
@@ -31,6 +33,13 @@ pub struct Api {
     /// Guests' ports are at `PORT-ID.DOMAIN`. Clients are told it, so that one that lacks `E2B_SANDBOX_URL` never falls back to E2B's own host.
     pub domain: String,
     pub info: native::Info,
+}
+
+/// How a client connected. The listener gives it in place of the client's address.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scheme {
+    Http,
+    Https,
 }
 
 type Shared = State<Arc<Api>>;

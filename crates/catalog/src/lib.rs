@@ -89,6 +89,11 @@ impl Catalog {
         parse(query_scalar("SELECT record FROM sandboxes").fetch_all(&self.pool).await?)
     }
 
+    /// Each sandbox's ID and access token, without the cost of its record.
+    pub async fn access_tokens(&self) -> Result<Vec<(String, String)>> {
+        Ok(query_as("SELECT id, record ->> 'access_token' FROM sandboxes").fetch_all(&self.pool).await?)
+    }
+
     /// The paused sandboxes whose retention has run out.
     pub async fn expired_sandboxes(&self, now: Timestamp) -> Result<Vec<Sandbox>> {
         let rows = query_scalar("SELECT record FROM sandboxes WHERE expires_at < $1").bind(now.as_second());

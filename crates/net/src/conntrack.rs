@@ -6,12 +6,10 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use aenv_protocol::link::GUEST;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
-use crate::netlink::{DUMP, Netlink, attribute, find, nested};
+use crate::netlink::{DUMP, NETFILTER_IPV4, Netlink, attribute, find, nested};
 
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
-/// `nfgenmsg`
-const IPV4: [u8; 4] = [2, 0, 0, 0];
 
 const ORIGINAL: u16 = 1;
 const ZONE: u16 = 18;
@@ -33,13 +31,13 @@ pub(crate) fn forget(
 ) -> io::Result<Vec<(SocketAddrV4, SocketAddrV4)>> {
     let netlink = Netlink::open(Some(rustix::net::netlink::NETFILTER))?;
     let from_source = [
-        IPV4.to_vec(),
+        NETFILTER_IPV4.to_vec(),
         nested(ORIGINAL, &[nested(SOURCE[0], &[attribute(SOURCE[1], &source.octets())])]),
         nested(FILTER, &[attribute(FILTER_ORIGINAL, &FILTER_BY_SOURCE.to_ne_bytes())]),
     ];
     let mut streams = Vec::new();
     for entry in netlink.ask(GET, DUMP, &from_source.concat())? {
-        let attributes = entry.get(IPV4.len()..).unwrap_or_default();
+        let attributes = entry.get(NETFILTER_IPV4.len()..).unwrap_or_default();
         let Some(tuple) = find(attributes, &[ORIGINAL]) else { continue };
         let address = |path: [u16; 2]| Some(Ipv4Addr::from(*find(tuple, &path)?.first_chunk::<4>()?));
         let end = |host, port: [u16; 2]| {
@@ -50,7 +48,11 @@ pub(crate) fn forget(
             continue;
         }
         let zone = find(attributes, &[ZONE]).map(|zone| attribute(ZONE, zone)).unwrap_or_default();
-        match netlink.ask(DELETE, 0, &[IPV4.to_vec(), nested(ORIGINAL, &[tuple.to_vec()]), zone].concat()) {
+        match netlink.ask(
+            DELETE,
+            0,
+            &[NETFILTER_IPV4.to_vec(), nested(ORIGINAL, &[tuple.to_vec()]), zone].concat(),
+        ) {
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => {}
         }

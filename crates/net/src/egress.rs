@@ -1,7 +1,7 @@
 //! One running sandbox's way out: keeps its firewall in step with its policy and with the names that it resolves.
 
 use std::io;
-use std::net::Ipv4Addr;
+
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
@@ -10,6 +10,7 @@ use tokio::sync::{Mutex, Notify};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::policy::Ranges;
+use crate::resolver::Answer;
 use crate::{Namespace, Policy, Resolved, blocking, conntrack, firewall, resolver};
 
 /// Dropping this stops the resolver. The rules stay for as long as the namespace.
@@ -73,14 +74,17 @@ impl Filter {
         self.rules.lock().await.policy.resolves(name)
     }
 
-    /// Must return before the guest gets the answer, since it connects at once.
-    pub(crate) async fn learn(&self, name: &str, addresses: &[Ipv4Addr]) -> io::Result<()> {
+    /// Says whether the guest may have the answer. It connects at once, so the rules are ready when this returns.
+    pub(crate) async fn learn(&self, name: &str, answer: &Answer) -> io::Result<bool> {
         let Rules { policy, resolved, installed } = &mut *self.rules.lock().await;
-        addresses.iter().for_each(|address| resolved.note(name, *address, policy));
+        if !answer.aliases.iter().all(|alias| policy.follows(name, alias)) {
+            return Ok(false);
+        }
+        resolved.note(name, &answer.addresses, policy);
         if self.install(policy, resolved, installed).await? {
             self.learned.notify_one();
         }
-        Ok(())
+        Ok(true)
     }
 
     async fn enforce(&self, new: Policy) -> io::Result<Ranges> {
@@ -89,13 +93,13 @@ impl Filter {
             new.denied_domains().map(async |name| (name, resolver::addresses_of(name).await)).collect();
         let denied: Vec<_> = stream::iter(lookups)
             .buffer_unordered(resolver::MOST_AT_ONCE)
-            .take_until(tokio::time::sleep(resolver::PATIENCE))
+            .take_until(tokio::time::sleep(3 * resolver::PATIENCE))
             .collect()
             .await;
 
         let Rules { policy, resolved, installed } = &mut *self.rules.lock().await;
         for (name, addresses) in denied {
-            addresses.into_iter().for_each(|address| resolved.note(name, address, &new));
+            resolved.note(name, &addresses, &new);
         }
         self.install(&new, resolved, installed).await?;
         *policy = new;

@@ -8,6 +8,7 @@ use ipnet::Ipv4Net;
 use rustix::fs::MemfdFlags;
 
 use crate::TAP;
+use crate::netlink::{NETFILTER_IPV4, Netlink, attribute};
 use crate::policy::Ranges;
 use crate::uplink::UPLINK;
 
@@ -122,4 +123,15 @@ pub(crate) fn apply(script: &str) -> io::Result<()> {
     input.write_all(script.as_bytes())?;
     input.rewind()?;
     aenv_process::run(aenv_process::tool("nft").args(["--file", "-"]).stdin(input)).map(drop)
+}
+
+/// By netlink, which unlike `nft` is cheap enough to ask every second.
+pub(crate) fn exists(table: &str) -> io::Result<bool> {
+    const GET_TABLE: u16 = 0xA01;
+    const NAME: u16 = 1;
+    let request = [NETFILTER_IPV4.to_vec(), attribute(NAME, format!("{table}\0").as_bytes())].concat();
+    match Netlink::open(Some(rustix::net::netlink::NETFILTER))?.ask(GET_TABLE, 0, &request) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        found => found.map(|_| true),
+    }
 }

@@ -1,14 +1,19 @@
 //! One server's share of the host's network.
 
+use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ipnet::Ipv4Net;
 
 use crate::policy::Ranges;
-use crate::uplink::PREFIX;
-use crate::{Egress, Namespace, Policy, Resolved, blocking, firewall, uplink};
 
+use crate::{Egress, Namespace, Policy, Resolved, blocking, firewall, neighbours, uplink};
+
+const GUARD_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
 pub struct Network {
     group: u32,
     opened: Arc<[Ipv4Net]>,
@@ -20,15 +25,38 @@ impl Network {
     pub fn open(server: u32, opened: Vec<Ipv4Net>) -> io::Result<Self> {
         // Groups are signed in some tools, and every other device is in the zeroth.
         let network = Self { group: server >> 1 | 1, opened: Ipv4Net::aggregate(&opened).into() };
-        firewall::apply(&firewall::for_host(network.group, &network.opened))?;
-        uplink::enable_forwarding()?;
+        network.install()?;
         Ok(network)
+    }
+
+    /// Puts the rules back whenever they are gone, as they are after the host's firewall has been reloaded.
+    pub async fn guard(&self) -> Infallible {
+        loop {
+            tokio::time::sleep(GUARD_INTERVAL).await;
+            let network = self.clone();
+            let repair = move || match firewall::exists(&firewall::host_table(network.group))? {
+                true => Ok(()),
+                false => network
+                    .install()
+                    .inspect(|()| tracing::warn!("the firewall was flushed; its rules are back")),
+            };
+            if let Err(error) = blocking(repair).await {
+                tracing::error!("cannot restore the host's firewall: {error}");
+            }
+        }
     }
 
     /// Removes the rules. No guest of this server may be left.
     pub fn close(&self) -> io::Result<()> {
         let table = firewall::host_table(self.group);
+        neighbours::withdraw(&table);
         firewall::apply(&format!("add table ip {table}\ndelete table ip {table}\n"))
+    }
+
+    fn install(&self) -> io::Result<()> {
+        firewall::apply(&firewall::for_host(self.group, &self.opened))?;
+        neighbours::ask_for_passage(&firewall::host_table(self.group));
+        uplink::enable_forwarding()
     }
 
     /// Gives `namespace` its way out, or takes over the one that an earlier server gave it.
@@ -52,18 +80,4 @@ pub fn check_support() -> io::Result<()> {
     let nothing = Ranges { allowed: Vec::new(), denied: Vec::new() };
     sandbox.enter(|| firewall::apply(&firewall::for_sandbox(&nothing, &[], true)))?;
     host.enter(|| uplink::join(&sandbox, Network::open(0, Vec::new())?.group))
-}
-
-/// Fails if another firewall, such as Docker's or ufw, drops forwarded packets. No rule of ours can overrule that.
-pub fn check_forwarding() -> io::Result<()> {
-    let ruleset = aenv_process::run(aenv_process::tool("nft").args(["--terse", "list", "ruleset"]))?;
-    let nftables = String::from_utf8_lossy(&ruleset);
-    let drops = nftables.lines().any(|line| line.contains("hook forward") && line.contains("policy drop"));
-    if drops && !nftables.contains(&format!("\"{PREFIX}*\"")) {
-        return Err(io::Error::other(format!(
-            "the host's firewall drops forwarded packets, so guests reach nothing: run `iptables -I FORWARD -i \
-             {PREFIX}+ -j ACCEPT` and the same with -o, or add their like to your nftables rules"
-        )));
-    }
-    Ok(())
 }

@@ -13,14 +13,16 @@ mod egress;
 mod firewall;
 mod host;
 mod namespace;
+mod neighbours;
 mod netlink;
 mod policy;
 mod resolver;
 mod uplink;
 
 pub use crate::egress::Egress;
-pub use crate::host::{Network, check_forwarding, check_support};
+pub use crate::host::{Network, check_support};
 pub use crate::namespace::{Namespace, TAP};
+pub use crate::neighbours::check_forwarding;
 pub use crate::policy::{Destination, Policy, Resolved, is_domain};
 
 /// Netlink and `nft` block, and a namespace is entered by a whole thread.

@@ -1,4 +1,4 @@
-//! Just enough netlink to make a veth pair and to read and delete tracked connections.
+//! Just enough netlink to make a veth pair, find a table, and read and delete tracked connections.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -8,6 +8,8 @@ use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, So
 
 pub(crate) const CREATE_NEW: u16 = 0x600;
 pub(crate) const DUMP: u16 = 0x300;
+/// The `nfgenmsg` that starts a request to netfilter.
+pub(crate) const NETFILTER_IPV4: [u8; 4] = [2, 0, 0, 0];
 const REQUEST_AND_ACKNOWLEDGE: u16 = 0x5;
 const ERROR: u16 = 2;
 const DONE: u16 = 3;

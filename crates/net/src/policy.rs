@@ -123,6 +123,15 @@ impl Policy {
         covers(&self.allow, name) || !(covers(&self.deny, name) || is_closed)
     }
 
+    /// Whether `name` may lead through `alias`.
+    pub(crate) fn follows(&self, name: &str, alias: &str) -> bool {
+        covers(&self.allow, name) || !self.denies(alias)
+    }
+
+    fn denies(&self, name: &str) -> bool {
+        covers(&self.deny, name) && !covers(&self.allow, name)
+    }
+
     pub(crate) fn has_domains(&self) -> bool {
         self.allow
             .iter()
@@ -168,22 +177,19 @@ impl Ranges {
     }
 }
 
-/// Names and the addresses that they have had, oldest first. Programs keep answers for longer than DNS allows, so
+/// Names and the addresses that they have had. Programs keep answers for longer than DNS allows, so
 /// these never expire.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Resolved(Vec<(String, Ipv4Addr)>);
 
 impl Resolved {
-    /// When it is full, what no rule needs goes first, and what a denial needs goes last.
-    pub(crate) fn note(&mut self, name: &str, address: Ipv4Addr, policy: &Policy) {
-        self.0.retain(|known| (known.0.as_str(), known.1) != (name, address));
-        self.0.push((name.into(), address));
-        if self.0.len() > MOST_RESOLVED {
-            let need = |index: &usize| {
-                let name = &self.0[*index].0;
-                (covers(&policy.deny, name), covers(&policy.allow, name))
-            };
-            self.0.remove((0..self.0.len()).min_by_key(need).unwrap_or_default());
+    /// When it is full, the oldest of what no rule needs goes first, and what a denial needs goes last.
+    pub(crate) fn note(&mut self, name: &str, addresses: &[Ipv4Addr], policy: &Policy) {
+        self.0.retain(|known| known.0 != name || !addresses.contains(&known.1));
+        self.0.extend(addresses.iter().map(|address| (name.into(), *address)));
+        if let Some(excess @ 1..) = self.0.len().checked_sub(MOST_RESOLVED) {
+            self.0.sort_by_cached_key(|(name, _)| (policy.denies(name), covers(&policy.allow, name)));
+            self.0.drain(..excess);
         }
     }
 
@@ -230,11 +236,11 @@ mod tests {
 
     #[test]
     fn no_flood_of_lookups_lifts_a_denial() {
-        let (policy, mut resolved) = (policy(&["*.good.test"], &["bad.test"]), Resolved::default());
+        let (policy, mut resolved) = (policy(&["*.good.test"], &["*.test"]), Resolved::default());
         let bad = Ipv4Addr::new(192, 0, 2, 1);
-        resolved.note("bad.test", bad, &policy);
+        resolved.note("bad.test", &[bad], &policy);
         for number in 0..1100 {
-            resolved.note("a.good.test", Ipv4Addr::from_bits(number), &policy);
+            resolved.note("a.good.test", &[Ipv4Addr::from_bits(number)], &policy);
         }
         assert_eq!(resolved.0.len(), MOST_RESOLVED);
         assert!(!policy.ranges(&resolved).permit(bad));

@@ -22,7 +22,9 @@ pub(crate) const MOST_AT_ONCE: usize = 32;
 /// For each of the host's resolvers.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
 const IDLE_CONNECTION: Duration = Duration::from_secs(30);
+/// The parser follows any number of compression pointers, so a long message could keep it busy.
 const LARGEST_QUERY: usize = 512;
+const MOST_RECORDS: usize = 256;
 
 #[derive(Clone, Copy)]
 enum Transport {
@@ -73,7 +75,7 @@ async fn serve_streams(filter: &Filter, listener: &TcpListener) {
 }
 
 async fn answer(filter: &Filter, query: &[u8], transport: Transport) -> Option<Vec<u8>> {
-    let query = Packet::parse(query).ok()?;
+    let query = Packet::parse(&query[..query.len().min(LARGEST_QUERY)]).ok()?;
     let [question] = &query.questions[..] else { return None };
     let failure = |code| {
         let mut reply = Packet::new_reply(query.id());
@@ -91,9 +93,13 @@ async fn answer(filter: &Filter, query: &[u8], transport: Transport) -> Option<V
     let Some(mut reply) = ask_host(question.clone(), transport).await else {
         return failure(RCODE::ServerFailure);
     };
-    if let Err(error) = filter.learn(&name, &addresses_in(&reply)).await {
-        tracing::error!("cannot open the way to {name}: {error}");
-        return failure(RCODE::ServerFailure);
+    match filter.learn(&name, &Answer::read(&reply)).await {
+        Ok(true) => {}
+        Ok(false) => return failure(RCODE::NameError),
+        Err(error) => {
+            tracing::error!("cannot open the way to {name}: {error}");
+            return failure(RCODE::ServerFailure);
+        }
     }
     reply[..2].copy_from_slice(&query.id().to_be_bytes());
     Some(reply)
@@ -102,16 +108,32 @@ async fn answer(filter: &Filter, query: &[u8], transport: Transport) -> Option<V
 /// Nothing, if the name does not resolve.
 pub(crate) async fn addresses_of(name: &str) -> Vec<Ipv4Addr> {
     let question = Question::new(Name::new_unchecked(name), TYPE::A.into(), CLASS::IN.into(), false);
-    addresses_in(&ask_host(question, Transport::Udp).await.unwrap_or_default())
+    let reply = ask_host(question, Transport::Udp).await;
+    if reply.is_none() {
+        tracing::warn!("no resolver answers for {name}, so a rule that denies it holds only for the name");
+    }
+    Answer::read(&reply.unwrap_or_default()).addresses
 }
 
-/// Those at the end of a chain of aliases too.
-fn addresses_in(reply: &[u8]) -> Vec<Ipv4Addr> {
-    let answers = Packet::parse(reply).map(|reply| reply.answers).unwrap_or_default();
-    answers
-        .iter()
-        .filter_map(|answer| if let RData::A(a) = &answer.rdata { Some(a.address.into()) } else { None })
-        .collect()
+#[derive(Default)]
+pub(crate) struct Answer {
+    /// The names that the one asked for led through.
+    pub(crate) aliases: Vec<String>,
+    pub(crate) addresses: Vec<Ipv4Addr>,
+}
+
+impl Answer {
+    fn read(reply: &[u8]) -> Self {
+        let mut answer = Self::default();
+        for record in Packet::parse(reply).iter().flat_map(|reply| &reply.answers).take(MOST_RECORDS) {
+            match &record.rdata {
+                RData::A(record) => answer.addresses.push(record.address.into()),
+                RData::CNAME(alias) => answer.aliases.push(alias.to_string().to_ascii_lowercase()),
+                _ => {}
+            }
+        }
+        answer
+    }
 }
 
 /// Only the question leaves: whatever else a guest put in its query stays here.
@@ -128,6 +150,7 @@ async fn ask_host(question: Question<'_>, transport: Transport) -> Option<Vec<u8
     for server in nameservers(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default()) {
         if let Ok(Ok(reply)) = timeout(PATIENCE, exchange((server, PORT).into(), &query, transport)).await
             && reply.starts_with(&id)
+            && matches!(simple_dns::header_buffer::rcode(&reply), Ok(RCODE::NoError | RCODE::NameError))
         {
             return Some(reply);
         }

@@ -22,6 +22,21 @@ pub const PATH: &str = "/aenv/v1/archive";
 const CHUNK: usize = 128 << 10;
 const LARGEST_HEADER: u64 = 64 << 10;
 
+/// What to pack for `source`. If that is a link it is followed; the links within it are not.
+pub fn resolve(source: &Path) -> io::Result<PathBuf> {
+    refuse_special(source).and_then(|()| source.canonicalize()).map_err(|error| at(source, error))
+}
+
+fn refuse_special(path: &Path) -> io::Result<()> {
+    match path.metadata() {
+        Ok(file) if !file.is_file() && !file.is_dir() => Err(io::Error::new(
+            ErrorKind::InvalidInput,
+            "it is no file or directory: stream it with `aenv exec`",
+        )),
+        _ => Ok(()),
+    }
+}
+
 /// Packs `source` as the stream is read. Devices, sockets and pipes are left out.
 pub fn stream(source: PathBuf) -> impl Stream<Item = io::Result<Bytes>> {
     let (writer, reader) = tokio::io::duplex(CHUNK);
@@ -103,6 +118,18 @@ impl Unpacker {
     }
 
     pub fn unpack(mut self, input: impl Read) -> io::Result<()> {
+        // A link to a file is written through, as by `cp`.
+        self.root = self.root.canonicalize().ok().filter(|target| target.is_file()).unwrap_or(self.root);
+        refuse_special(&self.root).map_err(|error| at(&self.root, error))?;
+        let unpacked = self.unpack_entries(input);
+        // Last, and children first: a directory's mode may forbid what had to be done in it. After a failure too,
+        // since another attempt would leave them as they are.
+        let mut made =
+            self.directories.iter().rev().filter_map(|(path, header)| Some((path, header.as_ref()?)));
+        unpacked.and(made.try_for_each(|(path, header)| self.finish(&File::open(path)?, header)))
+    }
+
+    fn unpack_entries(&mut self, input: impl Read) -> io::Result<()> {
         let allowance = Cell::new(LARGEST_HEADER);
 
         let mut archive = Archive::new(Rationed(input, &allowance));
@@ -114,11 +141,7 @@ impl Unpacker {
             allowance.set(LARGEST_HEADER);
         }
         // A sender that fails also ends its archive. Only the end of the stream tells.
-        io::copy(&mut archive.into_inner(), &mut io::sink())?;
-        // Last, and children first: a directory's mode may forbid what had to be done in it.
-        let mut made =
-            self.directories.iter().rev().filter_map(|(path, header)| Some((path, header.as_ref()?)));
-        made.try_for_each(|(path, header)| self.finish(&File::open(path)?, header))
+        io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
     }
 
     fn place(&self, name: &Path) -> io::Result<PathBuf> {
@@ -147,7 +170,8 @@ impl Unpacker {
         let partial =
             tempfile::Builder::new().prefix(".aenv-").make_in(path.parent().unwrap_or(path), |partial| {
                 match header.entry_type() {
-                    EntryType::Symlink => {
+                    // As the root, it would lead the next copy anywhere.
+                    EntryType::Symlink if path != self.root => {
                         std::os::unix::fs::symlink(&target, partial)?;
                         let (uid, gid) = self.owner.unzip();
                         std::os::unix::fs::lchown(partial, uid, gid)?;
@@ -241,7 +265,7 @@ mod tests {
             &[root, (Symlink, "up", ".."), (Directory, "up", ""), (Regular, "up/victim", "")],
             &[root, (Directory, "up", ""), (Symlink, "up", ".."), (Regular, "up/victim", "")],
             &[root, (Link, "same", "../victim")],
-            &[(Symlink, ".", "."), (Regular, "victim", "")],
+            &[(Symlink, ".", ".")],
         ] {
             let outside = tempfile::tempdir().unwrap();
             let victim = outside.path().join("victim");

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_catalog::{Catalog, Egress, Keep, OnTimeout, Retention, Sandbox, State};
 use aenv_store::{Id, Shelf, Snapshot};
@@ -17,6 +17,7 @@ use crate::{Agent, Error, Node, Result, lock};
 /// How long a sandbox runs on after it could not be paused at its deadline.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
+const WAKE_AGAIN_AFTER: Duration = Duration::from_secs(5);
 const LONGEST_HISTORY: usize = 32;
 
 pub(crate) enum Order {
@@ -60,11 +61,12 @@ pub(crate) struct Actor {
     /// The catalog's row, which only this task writes.
     record: Option<Sandbox>,
     machine: Option<Machine>,
+    failed_to_wake: Option<Instant>,
 }
 
 impl Actor {
     pub(crate) fn new(context: Arc<Context>, id: Id) -> Self {
-        Self { context, id, record: None, machine: None }
+        Self { context, id, record: None, machine: None, failed_to_wake: None }
     }
 
     /// Returns when there is neither a machine nor a request, so a paused sandbox costs only its row.
@@ -73,7 +75,12 @@ impl Actor {
             tokio::select! {
                 biased;
                 request = self.own_request() => self.apply_own(request).await,
-                Some((order, reply)) = inbox.recv() => drop(reply.send(self.obey(order).await)),
+                Some((order, reply)) = inbox.recv() => {
+                    // Traffic whose sender has hung up needs no guest.
+                    if !(matches!(order, Order::Apply(Request::Traffic)) && reply.is_closed()) {
+                        drop(reply.send(self.obey(order).await));
+                    }
+                }
                 Some(()) = self.names_learned() => self.rewrite(None).await,
             }
             // Senders hold this lock too, so no message can slip in between the test and the removal.
@@ -134,6 +141,7 @@ impl Actor {
                 // The earlier server may have died in the middle of a capture.
                 self.proceed().await;
             }
+            Order::Apply(Request::Traffic) => return self.admit_traffic().await,
             Order::Apply(request) => return self.apply(request).await,
             Order::SetEgress(egress) => self.set_egress(egress).await?,
             Order::SetRetention(time) => {
@@ -145,6 +153,16 @@ impl Actor {
         }
         let sandbox = self.record().await?;
         Ok(Outcome { step: Step::Nothing, snapshot: sandbox.snapshot.clone(), sandbox, agent: None })
+    }
+
+    /// Each attempt on a guest that will not wake takes minutes, and a kill must not queue behind many.
+    async fn admit_traffic(&mut self) -> Result<Outcome> {
+        if self.failed_to_wake.is_some_and(|when| when.elapsed() < WAKE_AGAIN_AFTER) {
+            return Err(Error::Unresponsive(self.id.clone(), anyhow::anyhow!("it has just failed to wake")));
+        }
+        let outcome = self.apply(Request::Traffic).await;
+        self.failed_to_wake = matches!(outcome, Err(Error::Failed(_))).then(Instant::now);
+        outcome
     }
 
     async fn apply(&mut self, request: Request) -> Result<Outcome> {

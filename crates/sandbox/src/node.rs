@@ -80,6 +80,10 @@ impl Node {
         &self.volumes
     }
 
+    pub fn network(&self) -> &Network {
+        &self.network
+    }
+
     /// Removes what the node has put on the host. No machine may be left.
     pub async fn close(&self) -> anyhow::Result<()> {
         self.volumes.shut_down().await?;

@@ -81,6 +81,18 @@ impl Sandboxes {
         self.context.catalog.sandbox(id).await?.ok_or_else(|| Error::NotFound(id.to_string()))
     }
 
+    /// The ID of the sandbox whose access token `fits`.
+    pub async fn find_by_token(&self, fits: impl Fn(&str) -> bool) -> Result<Option<String>> {
+        Ok(self
+            .context
+            .catalog
+            .access_tokens()
+            .await?
+            .into_iter()
+            .find(|(_, token)| fits(token))
+            .map(|(id, _)| id))
+    }
+
     pub async fn list(&self) -> Result<Vec<Sandbox>> {
         Ok(self.context.catalog.sandboxes().await?)
     }

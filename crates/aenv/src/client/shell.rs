@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::{Connection, exec, lookup, print, progress, pull, text};
@@ -29,12 +29,11 @@ pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCod
         return print(id).map(|()| ExitCode::SUCCESS);
     }
     eprintln!("Sandbox {id} ends with this shell.");
-    let outcome = shell(server, id, None, timeout).await;
-    // Whoever paused it meanwhile wants it kept.
-    if server.get(&["sandboxes", id]).await.is_ok_and(|sandbox| sandbox["state"] == "running") {
-        server.delete(&["sandboxes", id]).await?;
-    }
-    outcome
+    // A broken connection, or a pause, is no reason to lose the work in it.
+    let kept = || format!("lost the shell; if the sandbox is still there, `aenv cn {id}` opens another");
+    let status = shell(server, id, None, timeout).await.with_context(kept)?;
+    server.delete(&["sandboxes", id]).await?;
+    Ok(status)
 }
 
 pub(super) async fn connect(

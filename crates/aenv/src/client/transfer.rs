@@ -16,16 +16,14 @@ use super::{Connection, progress};
 use crate::cli::Transfer;
 
 pub(super) async fn upload(server: &Connection, request: Transfer) -> Result<()> {
-    let source = Path::new(&request.source);
-    source.symlink_metadata().with_context(|| format!("cannot read {}", source.display()))?;
+    let source = archive::resolve(request.source.as_ref()).context("cannot read the source")?;
     let agent = Agent::of(server, &request.sandbox).await?;
 
-    let bar = progress::bytes("Uploading", Some(size(source)));
+    let bar = progress::bytes("Uploading", Some(size(&source)));
     // The HTTP client would bury this under its own error.
     let local_failure = Arc::new(OnceLock::new());
     let witness = local_failure.clone();
-    let chunks =
-        archive::stream(source.into()).inspect_err(move |error| drop(witness.set(error.to_string())));
+    let chunks = archive::stream(source).inspect_err(move |error| drop(witness.set(error.to_string())));
     let query = [
         ("path", Some(request.destination.as_str())),
         ("name", name(&request.source)),

@@ -21,16 +21,17 @@ use crate::{Api, Error, Result, Shared};
 /// Takes the requests that are meant for a sandbox, and lets the others through.
 pub(crate) async fn divert(State(api): Shared, request: Request, next: Next) -> Result<Response> {
     let signature = Signature::of(&request);
-    let (sandbox, port) = match (addressee(request.headers(), &api.domain), &signature) {
+    let (id, port) = match (addressee(request.headers(), &api.domain), &signature) {
         (Some((id, port)), _) => {
             let no_port = || Error::invalid(format!("{port:?} is no port: name one from 1 to 65535"));
-            let port = port.parse().ok().filter(|port| *port > 0).ok_or_else(no_port)?;
-            (api.sandboxes.get(&SandboxId::parse(id).map_err(unreachable)?).await.map_err(unreachable)?, port)
+            (id.into(), port.parse().ok().filter(|port| *port > 0).ok_or_else(no_port)?)
         }
         // Given one URL for all sandboxes, the SDKs make signed URLs that name none.
-        (None, Some(signature)) => (signature.signer(api.sandboxes.list().await?)?, AGENT_PORT),
+        (None, Some(signature)) => (signature.signer(&api.sandboxes).await?, AGENT_PORT),
         (None, None) => return Ok(next.run(request).await),
     };
+    let sandbox =
+        api.sandboxes.get(&SandboxId::parse(&id).map_err(unreachable)?).await.map_err(unreachable)?;
     match port {
         AGENT_PORT => agent::forward(&api, &sandbox, signature, request).await,
         _ => port::forward(&api, &sandbox, port, request).await,

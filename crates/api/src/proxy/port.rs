@@ -1,27 +1,19 @@
 //! Requests for the services that users run: HTTP, and whatever it is upgraded to.
 
 use aenv_catalog::Sandbox;
-use axum::extract::Request;
+use axum::extract::{ConnectInfo, Request};
 use axum::http::header::{CONNECTION, HOST, UPGRADE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::Response;
 use hyper_util::rt::TokioIo;
 
 use super::send;
-use crate::{Api, Error, Result, carries};
+use crate::{Api, Error, Result, Scheme, carries};
 
 const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
-/// These are about one connection, and each side of the proxy has its own.
-const HOP_BY_HOP: [&str; 8] = [
-    "connection",
-    "expect",
-    "keep-alive",
-    "proxy-authorization",
-    "proxy-connection",
-    "te",
-    "transfer-encoding",
-    "upgrade",
-];
+/// These are about one connection, and each side of the proxy has its own. hyper redoes `Transfer-Encoding`.
+const HOP_BY_HOP: [&str; 7] =
+    ["connection", "expect", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
 
 pub(super) async fn forward(
     api: &Api,
@@ -35,9 +27,13 @@ pub(super) async fn forward(
         return Err(Error::new(StatusCode::FORBIDDEN, message));
     }
     let client = hyper::upgrade::on(&mut request);
+    let is_https = matches!(request.extensions().get(), Some(ConnectInfo(Scheme::Https)));
     let headers = request.headers_mut();
     end_hop(headers);
     headers.remove(TRAFFIC_TOKEN);
+    if is_https {
+        headers.insert("x-forwarded-proto", HeaderValue::from_static("https"));
+    }
     // A service may use these names for secrets of its own.
     for (name, secret) in [("x-api-key", &api.key), ("x-access-token", &sandbox.access_token)] {
         if carries(headers, name, secret) {

@@ -1,6 +1,7 @@
 //! Signed URLs, which let their holder read or write one file without the sandbox's token.
 
 use aenv_catalog::Sandbox;
+use aenv_sandbox::Sandboxes;
 use axum::extract::{Query, Request};
 use axum::http::{Method, StatusCode};
 use base64::Engine;
@@ -35,12 +36,12 @@ impl Signature {
         Query::try_from_uri(request.uri()).ok().map(|Query(signature)| Self { operation, ..signature })
     }
 
-    pub(super) fn signer(&self, sandboxes: Vec<Sandbox>) -> Result<Sandbox> {
-        sandboxes.into_iter().find(|sandbox| self.is_by(sandbox)).ok_or_else(mismatch)
+    pub(super) async fn signer(&self, sandboxes: &Sandboxes) -> Result<String> {
+        sandboxes.find_by_token(|token| self.is_by(token)).await?.ok_or_else(mismatch)
     }
 
     pub(super) fn check(&self, sandbox: &Sandbox) -> Result<()> {
-        if !self.is_by(sandbox) {
+        if !self.is_by(&sandbox.access_token) {
             return Err(mismatch());
         }
         if self.signature_expiration.is_some_and(|end| end < Timestamp::now().as_second()) {
@@ -50,11 +51,10 @@ impl Signature {
         Ok(())
     }
 
-    fn is_by(&self, sandbox: &Sandbox) -> bool {
+    fn is_by(&self, token: &str) -> bool {
         let Self { path, operation, username, .. } = self;
         let expiry = self.signature_expiration.map(|end| format!(":{end}")).unwrap_or_default();
-        let digest =
-            Sha256::digest(format!("{path}:{operation}:{username}:{}{expiry}", sandbox.access_token));
+        let digest = Sha256::digest(format!("{path}:{operation}:{username}:{token}{expiry}"));
         let expected = format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(digest));
         // A plus that was not escaped arrives as a space.
         expected.as_bytes().ct_eq(self.signature.replace(' ', "+").as_bytes()).into()

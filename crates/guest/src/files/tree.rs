@@ -12,7 +12,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::transfer::{Reply, consume};
 use super::{blocking, create_directories};
-use crate::Context;
+
 use crate::account::Caller;
 use crate::server::Shared;
 
@@ -25,8 +25,8 @@ pub(super) struct Target {
 
 pub(super) async fn download(State(agent): Shared, Query(target): Query<Target>) -> Reply {
     let path = Caller::named(target.username.as_deref(), &agent.identity())?.resolve(&target.path);
-    path.symlink_metadata().context(path.display())?;
-    Ok(Body::from_stream(archive::stream(path)).into_response())
+
+    Ok(Body::from_stream(archive::stream(archive::resolve(&path)?)).into_response())
 }
 
 pub(super) async fn upload(State(agent): Shared, Query(target): Query<Target>, body: Body) -> Reply {
