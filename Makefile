@@ -1,4 +1,4 @@
-.PHONY: build demo test soak lint lab
+.PHONY: build demo test soak bench lint lab
 
 build:
 	cargo build --release
@@ -12,6 +12,9 @@ test:
 # Both lanes, with the sizes and the tests that `make test` has no time for.
 soak:
 	@SOAK=1 scripts/test firecracker qemu
+
+bench:
+	@scripts/bench
 
 lint:
 	@scripts/test lint

@@ -18,13 +18,17 @@ def pytest_addoption(parser):
     parser.addoption("--disk-export", default="fuse")
     parser.addoption("--skip-lane", metavar="REASON")
     parser.addoption("--soak", action="store_true", help="use sizes that take minutes")
+    parser.addoption("--rounds", type=int, default=20, help="of pause and resume")
     parser.addoption("--shard", metavar="INDEX/COUNT", default="0/1")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     index, count = map(int, config.getoption("--shard").split("/"))
-    items[:] = items[index::count]
+    # The tests on S3 stay together, because their fixtures take long to make.
+    together = [item for item in items if "s3" in item.fixturenames]
+    others = [item for item in items if item not in together]
+    items[:] = others[index::count] + (together if index == count - 1 else [])
     if reason := config.getoption("--skip-lane"):
         for item in items:
             item.add_marker(pytest.mark.skip(reason=reason))
@@ -41,7 +45,17 @@ def probe(target):
 
 
 @pytest.fixture(scope="session")
-def server(pytestconfig, target, probe, tmp_path_factory):
+def tools(probe, tmp_path_factory):
+    return images.layout(tmp_path_factory.mktemp("tools"), [images.tools_layer(probe)])
+
+
+@pytest.fixture(scope="session")
+def soak(pytestconfig):
+    return pytestconfig.getoption("--soak")
+
+
+@pytest.fixture(scope="session")
+def server(pytestconfig, target, tools, tmp_path_factory):
     routes = Path("/proc/self/net/route").read_text().splitlines()[1:]
     assert not routes, "there is a route out: run this through scripts/test"
     unshare(MOUNTS)
@@ -57,7 +71,6 @@ def server(pytestconfig, target, probe, tmp_path_factory):
     try:
         server.start()
         os.environ.update(server.e2b_environment())
-        tools = images.layout(work / "tools", [images.tools_layer(probe)])
         server.cli("pull", f"oci:{tools}", "--name", "tools")
         yield server
     finally:
@@ -70,10 +83,10 @@ def server(pytestconfig, target, probe, tmp_path_factory):
 def leaves_nothing_behind(server):
     """Once a test's sandboxes are killed, no process, mount, device, namespace or file of theirs remains."""
     wait_until(lambda: not slots())
+    server.settle()
     before = server.footprint()
     yield
-    for sandbox in server.api("GET", "/v2/sandboxes").json:
-        server.api("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
+    server.kill_all()
     wait_until(lambda: server.footprint() == before, lambda: f"{before} became {server.footprint()}")
 
 

@@ -22,6 +22,12 @@ def before_call(context, case, kwargs):
         case.path_parameters["id"] = (
             os.environ["SANDBOX"] if is_harmless else f"x{case.path_parameters['id']}"
         )
+    if (
+        case.path == "/aenv/v1/store/gc"
+        and isinstance(case.body, dict)
+        and isinstance(case.body.get("grace"), int)
+    ):
+        case.body["grace"] = max(case.body["grace"], 3600)
     # And no registry that it makes up is ever looked up.
     for field, prefix in {"name": "fuzz-", "templateID": "missing-", "reference": "127.0.0.1:1/"}.items():
         if isinstance(case.body, dict) and isinstance(case.body.get(field), str):

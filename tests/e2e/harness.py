@@ -47,6 +47,14 @@ def start(sandbox, command):
     return process, next(iter(process))[0]
 
 
+def edit(path, change):
+    """Changes a stored document by hand, which takes dropping its checksum."""
+    document = json.loads(path.read_text())
+    del document["crc32c"]
+    change(document)
+    path.write_text(json.dumps(document))
+
+
 def slots():
     """The host's ends of sandboxes' links."""
     return sorted(name for _, name in socket.if_nameindex() if name.startswith("aenv"))
@@ -59,7 +67,8 @@ def fork(sandbox, count=1):
 
 
 class Server:
-    def __init__(self, program, home, vmm, disk_export):
+    def __init__(self, program, home, vmm, disk_export, env=()):
+        self.env = dict(env)
         self.program, self.home, self.vmm, self.disk_export = program, home, vmm, disk_export
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -69,7 +78,9 @@ class Server:
     def start(self, *flags, **options):
         lane = ["--vmm", self.vmm, "--disk-export", self.disk_export]
         command = [self.program, "serve", "--home", self.home, "--listen", f"127.0.0.1:{self.port}", *lane]
-        self.process = subprocess.Popen([*command, "--open-range", "10.8.0.0/24", *flags], **options)
+        self.process = subprocess.Popen(
+            [*command, "--open-range", "10.8.0.0/24", *flags], env=os.environ | self.env, **options
+        )
         self.wait_until_ready()
 
     def wait_until_ready(self):
@@ -137,8 +148,32 @@ class Server:
         assert result.returncode != 0, result.stdout
         return result.stderr
 
+    def create(self, template, **options):
+        """For a server that the SDK's variables do not name."""
+        return Sandbox.create(
+            template, api_url=self.url, sandbox_url=self.url, api_key=self.key, timeout=3600, **options
+        )
+
+    def kill_all(self):
+        for sandbox in self.api("GET", "/v2/sandboxes").json:
+            self.api("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
+
+    def storage(self):
+        return self.api("GET", "/aenv/v1/store").json
+
+    def settle(self):
+        """Waits until all is in the store."""
+        wait_until(lambda: self.storage()["uploadsWaiting"] == 0, self.storage)
+
     def stored_bytes(self):
+        self.settle()
         return sum(path.stat().st_size for path in (self.home / "store").glob("*/*"))
+
+    def manifest_file(self, holder):
+        """That of a template, or of a sandbox's last pause."""
+        self.settle()
+        root = json.loads((self.home / "store/roots" / holder).read_text())
+        return self.home / "store/manifests" / root["manifests"][0]
 
     def processes(self):
         """Its processes by role: `serve`, `volume-server`, or the ID of the sandbox whose VMM it is."""
@@ -154,8 +189,11 @@ class Server:
         return found
 
     def blank_layers(self):
-        """The memory of blanks, which stays open on purpose. Blanks alone have long, derived IDs."""
-        blanks = [json.loads(path.read_text()) for path in (self.home / "store/manifests").glob("?" * 48)]
+        """The memory of blanks, which stays open on purpose. Only their roots have long, derived IDs."""
+        roots = [json.loads(path.read_text()) for path in (self.home / "store/roots").glob("?" * 48)]
+        blanks = [
+            json.loads((self.home / "store/manifests" / root["manifests"][0]).read_text()) for root in roots
+        ]
         return {layer for blank in blanks if blank["memory"] for layer in blank["memory"]["layers"]}
 
     def footprint(self):

@@ -75,7 +75,7 @@ def blob_path(root, content):
     return root / "blobs" / digest(content).replace(":", "/")
 
 
-def layout(root, layers, config=None, compressions=("gzip",), architecture="amd64"):
+def layout(root, layers, config=None, compressions=("gzip",), architecture="amd64", annotate=None):
     """Writes an OCI layout with the tag `latest`. The compressions are used in turn."""
 
     def blob(media_type, content):
@@ -87,7 +87,7 @@ def layout(root, layers, config=None, compressions=("gzip",), architecture="amd6
     stored = []
     for number, tar in enumerate(layers):
         media_type, compress = COMPRESSIONS[compressions[number % len(compressions)]]
-        stored.append(blob(media_type, compress(tar)))
+        stored.append(blob(media_type, compress(tar)) | ({"annotations": annotate(tar)} if annotate else {}))
     platform = {"os": "linux", "architecture": architecture}
     rootfs = {"type": "layers", "diff_ids": [digest(tar) for tar in layers]}
     config = blob(

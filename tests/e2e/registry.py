@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
 from harness import free_port, wait_until
+from images import skopeo_copy
 
 LOGIN = "someone:pass:word"
 
@@ -21,7 +22,7 @@ def encode(content):
 
 
 def token_service(key, certificate):
-    """Anyone may pull `public/*`. Everything else takes the login."""
+    """Anyone may pull `public/*` and `library/*`. Everything else takes the login."""
     chain = ["".join(certificate.read_text().splitlines()[1:-1])]
 
     class Handler(BaseHTTPRequestHandler):
@@ -31,7 +32,7 @@ def token_service(key, certificate):
             access = [
                 {"type": kind, "name": name, "actions": actions.split(",") if logged_in else ["pull"]}
                 for kind, name, actions in scopes
-                if logged_in or name.startswith("public/")
+                if logged_in or name.startswith(("public/", "library/"))
             ]
             claims = {
                 "iss": "test",
@@ -55,8 +56,9 @@ def token_service(key, certificate):
 
 
 @contextlib.contextmanager
-def running(program, root):
+def running(target, root):
     """Yields the registry's host and port. Its blobs are under `root`."""
+    program = target / "registry/usr/bin/docker-registry"
     key, certificate, port = root / "key.pem", root / "certificate.pem", free_port()
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
     subprocess.run([*request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
@@ -86,3 +88,17 @@ def running(program, root):
         finally:
             process.kill()
             tokens.shutdown()
+
+
+def logged_in(host, directory):
+    """The environment in which Docker has the login."""
+    (directory / "config.json").write_text(
+        json.dumps({"auths": {host: {"auth": base64.b64encode(LOGIN.encode()).decode()}}})
+    )
+    return {"DOCKER_CONFIG": str(directory)}
+
+
+def push(image, destination, *flags):
+    skopeo_copy(
+        f"oci:{image}", f"docker://{destination}", "--dest-tls-verify=false", "--dest-creds", LOGIN, *flags
+    )

@@ -19,6 +19,7 @@ from e2b import (
 from harness import fork, run, wait_until
 
 
+@pytest.mark.vmm_neutral
 def test_output_streams_while_the_command_runs(sandbox):
     command = sandbox.commands.run(
         "echo first; read line; echo $line >&2; exit 3", background=True, stdin=True
@@ -48,6 +49,7 @@ def test_user_directory_and_environment():
         run(sandbox, "true", cwd="/missing")
 
 
+@pytest.mark.vmm_neutral
 def test_a_kill_or_a_timeout_ends_a_command_with_its_children(sandbox):
     command = sandbox.commands.run("sleep 1000 & sleep 1000", background=True, timeout=0)
     assert command.kill()
@@ -60,6 +62,7 @@ def test_a_kill_or_a_timeout_ends_a_command_with_its_children(sandbox):
     wait_until(lambda: run(sandbox, "cat /proc/[0-9]*/comm | grep -c sleep || true") == "0")
 
 
+@pytest.mark.vmm_neutral
 def test_a_terminal(sandbox):
     terminal = sandbox.pty.create(PtySize(rows=10, cols=40), timeout=0)
     sandbox.pty.resize(terminal.pid, PtySize(rows=20, cols=50))
@@ -108,6 +111,7 @@ def test_a_pause_breaks_open_streams_and_the_command_carries_on(sandbox):
     assert command.wait().stdout == "still here\n"
 
 
+@pytest.mark.vmm_neutral
 def test_only_the_tokens_holder_reaches_the_agent(server, sandbox):
     def call(path, token):
         return server.api(

@@ -15,7 +15,7 @@ from e2b import (
     SandboxQuery,
     SandboxState,
 )
-from harness import run, wait_until
+from harness import edit, run, wait_until
 
 
 def test_the_lane_is_what_it_claims(server, sandbox):
@@ -89,6 +89,7 @@ def test_racing_requests_take_turns(server, sandbox):
     assert sandbox.connect().files.read("/file") == "kept"
 
 
+@pytest.mark.vmm_neutral
 def test_a_wrong_key_and_an_unknown_template(server):
     with pytest.raises(AuthenticationException, match="API key is missing or wrong"):
         Sandbox.create("tools", api_key="e2b_" + "0" * 40)
@@ -108,16 +109,18 @@ def test_a_start_that_fails_halfway_says_why_and_leaves_nothing(server, tmp_path
     image = images.layout(tmp_path, [images.layer(images.entry("doomed"))])
     server.cli("pull", f"oci:{image}", "--name", "doomed")
     template = json.loads(server.cli("template", "list"))[-1]["templateID"]
-    path = server.home / "store/manifests" / template
-    manifest = json.loads(path.read_text())
-    (layer,) = manifest["image"]["layers"]
+    path = server.manifest_file(template)
+    (layer,) = json.loads(path.read_text())["image"]["layers"]
 
     # First the guest finds damage, as it mounts; then the volume server does.
-    layer["size"] = 4096
-    path.write_text(json.dumps(manifest))
+    edit(path, lambda manifest: manifest["image"]["layers"][0].update(size=4096))
     with pytest.raises(SandboxException, match="mount /dev/vd.1 as erofs"):
         Sandbox.create("doomed")
     os.truncate(server.home / "store/layers" / layer["id"], 600)
     with pytest.raises(SandboxException, match=f"{layer['id']}: damaged layer"):
         Sandbox.create("doomed")
     assert json.loads(server.cli("ls")) == []
+
+    report = server.try_cli("store", "check")
+    assert report.returncode == 1 and f"{template}: the layer {layer['id']}" in report.stdout
+    server.cli("template", "rm", "doomed")

@@ -127,6 +127,7 @@ def test_tightening_cuts_what_it_forbids_and_nothing_else(sandbox, world):
     assert kept.wait().stdout.endswith("connection reset\n"), "even one on which nothing is sent"
 
 
+@pytest.mark.vmm_neutral
 def test_rules_and_what_they_resolved_to_outlive_a_crash_a_pause_and_a_fork(server, world):
     sandbox = Sandbox.create("tools", network=ALLOWLIST, timeout=3600)
     process, peer = follow(sandbox, world, "a.wild.test")

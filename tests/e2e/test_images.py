@@ -1,6 +1,5 @@
 """From OCI images to what a guest sees."""
 
-import base64
 import gzip
 import json
 import random
@@ -116,6 +115,7 @@ def test_the_guest_sees_what_umoci_unpacks(server, probe, tmp_path):
     assert seen == expected
 
 
+@pytest.mark.vmm_neutral
 def test_an_image_with_only_a_static_binary_runs_it(server, probe, tmp_path):
     image = layout(
         tmp_path / "scratch", [layer(entry("app", probe.read_bytes(), mode=0o755))], {"User": "1234"}
@@ -214,10 +214,9 @@ def test_pulls_from_a_registry(server, target, unique, tmp_path):
     top = {"mediaType": media_type, "digest": digest(index), "size": len(index)}
     (image / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [top]}))
 
-    with registry.running(target / "registry/usr/bin/docker-registry", tmp_path) as host:
-        push = ["--dest-tls-verify=false", "--dest-creds", registry.LOGIN]
-        skopeo_copy(f"oci:{image}", f"docker://{host}/public/app:1", "--all", *push)
-        skopeo_copy(f"oci:{image}", f"docker://{host}/private/app:1", "--format", "v2s2", *push)
+    with registry.running(target, tmp_path) as host:
+        registry.push(image, f"{host}/public/app:1", "--all")
+        registry.push(image, f"{host}/private/app:1", "--format", "v2s2")
 
         blob = gzip.compress(tar, 1, mtime=0)
         (stored,) = tmp_path.glob(f"docker/**/blobs/**/{digest(blob)[7:]}/data")
@@ -233,7 +232,23 @@ def test_pulls_from_a_registry(server, target, unique, tmp_path):
         server.cli("pull", f"{host}/public/app@{digest(index)}", "--name", "converted-once")
         assert "was not found" in server.refusal("pull", f"{host}/public/app:2")
         assert "docker login" in server.refusal("pull", f"{host}/private/app:1")
-        login = {"auths": {host: {"auth": base64.b64encode(registry.LOGIN.encode()).decode()}}}
-        (tmp_path / "config.json").write_text(json.dumps(login))
-        server.cli("pull", f"{host}/private/app:1", env={"DOCKER_CONFIG": str(tmp_path)})
+        server.cli("pull", f"{host}/private/app:1", env=registry.logged_in(host, tmp_path))
     assert "cannot reach the registry" in server.refusal("pull", f"{host}/public/app:1")
+
+
+@pytest.mark.vmm_neutral
+def test_a_hostile_tar_touches_nothing_on_the_host(server, probe, tmp_path):
+    victim = tmp_path / "victim"
+    victim.write_text("whole")
+    hostile = layer(
+        entry("../" * 20 + str(victim), b"climbed"),
+        symlink("out", str(tmp_path)),
+        entry("out/victim", b"through a link"),
+        entry("out/victim", b"twice"),
+    )
+    image = layout(tmp_path / "hostile", [tools_layer(probe), hostile])
+    assert Sandbox.create(server.cli("pull", f"oci:{image}")).files.read(str(victim)) == "twice"
+    assert victim.read_text() == "whole"
+
+    absurd = entry("absurd", size=1 << 50)[0].tobuf()
+    assert "limit of 256 GiB" in server.refusal("pull", f"oci:{layout(tmp_path / 'absurd', [absurd])}")

@@ -32,6 +32,7 @@ def fetch(server, sandbox, port, headers=()):
     return response.status, response.read().decode()
 
 
+@pytest.mark.vmm_neutral
 def test_any_port_by_host_and_by_header(server, sandbox):
     serve(sandbox)
     assert sandbox.get_host(ANY) == f"{ANY}-{sandbox.sandbox_id}.localhost:{server.port}"
@@ -150,7 +151,7 @@ def test_with_tls_and_a_wildcard_name_the_url_and_the_key_are_enough(server, wor
             "-subj",
             f"/CN={name}",
         ]
-        key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes".split()
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
         subprocess.run(["openssl", "req", "-x509", *key, *files, *options], check=True, capture_output=True)
         return tmp_path / f"{name}.pem", tmp_path / f"{name}.key"
 

@@ -35,8 +35,8 @@ class Noise(io.RawIOBase):
         return len(chunk)
 
 
-def test_a_file_larger_than_the_servers_memory_goes_up_and_down(server, sandbox, pytestconfig):
-    mib = 1024 if pytestconfig.getoption("--soak") else 256
+def test_a_file_larger_than_the_servers_memory_goes_up_and_down(server, sandbox, soak):
+    mib = 1024 if soak else 256
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
     sent, received = Noise(mib), hashlib.sha1()
     sandbox.files.write("/big", sent, use_octet_stream=True, request_timeout=0)

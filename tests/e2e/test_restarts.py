@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 
+import pytest
 from e2b import Sandbox
 from harness import fork, hold, run, wait_until
 
@@ -60,7 +61,7 @@ def test_a_paused_sandbox_outlives_the_volume_server(server, sandbox):
     sandbox.pause()
     (running,) = fork(sandbox)
     running.pause()
-    manifest = max((server.home / "store/manifests").iterdir(), key=lambda path: path.stat().st_mtime)
+    manifest = server.manifest_file(running.sandbox_id)
     running.connect()
     # As a power cut may leave it. The next server must start all the same.
     manifest.write_text("")
@@ -71,9 +72,11 @@ def test_a_paused_sandbox_outlives_the_volume_server(server, sandbox):
     server.wait_until_ready()
 
     assert not running.is_running()
+    manifest.unlink()
     assert sandbox.connect().files.read("/file") == "kept"
 
 
+@pytest.mark.vmm_neutral
 def test_a_server_whose_log_is_closed_still_stops_in_order(server):
     server.stop()
     server.start(stderr=subprocess.PIPE)
@@ -83,5 +86,6 @@ def test_a_server_whose_log_is_closed_still_stops_in_order(server):
     server.start()
 
 
+@pytest.mark.vmm_neutral
 def test_a_second_server_is_kept_out_of_the_home(server):
     assert "another server uses" in server.refusal("serve", "--listen", "127.0.0.1:0")

@@ -1,26 +1,32 @@
 """Capture and restore: pause, resume, fork and snapshot."""
 
+import json
 import time
 from pathlib import Path
 
 import pytest
 from e2b import Sandbox, SandboxException
-from harness import fork, hold, run, wait_until
+from harness import edit, fork, hold, run, wait_until
 
 MIB = 1 << 20
 # Makes the next read come from the disk's layers, not from the guest's memory.
 FORGET = "echo 3 > /proc/sys/vm/drop_caches"
 
 
-def test_twenty_rounds_of_pause_and_resume_keep_every_file_and_all_memory(sandbox):
+def test_rounds_of_pause_and_resume_keep_every_file_and_all_memory(server, sandbox, pytestconfig):
+    rounds = pytestconfig.getoption("--rounds")
     hold(sandbox)
-    for number in range(20):
+    for number in range(rounds):
         run(sandbox, f"probe ask {number} && echo {number} > /round-{number:02} && sync")
         assert sandbox.pause()
         sandbox.connect()
-    numbers = [str(number) for number in range(20)]
+    numbers = [str(number) for number in range(rounds)]
     assert run(sandbox, "probe ask notes").split() == numbers
     assert run(sandbox, f"{FORGET} && cat /round-*").split() == numbers
+    manifest = json.loads(server.manifest_file(sandbox.sandbox_id).read_text())
+    assert len(manifest["disk"]) <= 18 and len(manifest["memory"]["layers"]) <= 18, (
+        "deep stacks are compacted"
+    )
 
 
 def test_forks_of_forks_inherit_their_own_line_and_nothing_else(sandbox):
@@ -45,6 +51,7 @@ def test_forks_of_forks_inherit_their_own_line_and_nothing_else(sandbox):
         assert seen.splitlines() == [line, line, box.sandbox_id]
 
 
+@pytest.mark.vmm_neutral
 def test_a_snapshot_outlives_its_sandbox_and_its_children_outlive_it():
     origin = Sandbox.create("tools", envs={"KEPT": "yes"})
     hold(origin)
@@ -65,6 +72,7 @@ def test_a_snapshot_outlives_its_sandbox_and_its_children_outlive_it():
         assert run(child, "echo $(probe ask notes) $(cat /file) $KEPT") == "before before yes"
 
 
+@pytest.mark.vmm_neutral
 def test_a_paused_sandbox_forks_without_waking(server, sandbox):
     sandbox.files.write("/file", "kept")
     sandbox.pause()
@@ -95,15 +103,22 @@ def test_forks_draw_different_random_bytes(sandbox):
     assert len(set(draws)) == 4
 
 
-def test_a_snapshot_stores_only_what_changed(server, sandbox):
+def test_a_snapshot_stores_only_what_changed(server, sandbox, soak):
+    mib = 100 if soak else 32
+
     def stored_by_snapshot(box):
         before = server.stored_bytes()
-        snapshot = box.create_snapshot(request_timeout=300)
-        return server.stored_bytes() - before, snapshot.snapshot_id
+        snapshot = box.create_snapshot(request_timeout=300).snapshot_id
+        stored, told = (
+            server.stored_bytes() - before,
+            server.api("GET", f"/aenv/v1/templates/{snapshot}").json,
+        )
+        assert told["durable"] and stored - MIB < told["memoryBytes"] + told["diskBytes"] < stored + 16 * MIB
+        return stored, snapshot
 
-    run(sandbox, "probe fill /dev/shm/big 100 1 && probe fill /on-disk 20 1 && sync", timeout=0)
+    run(sandbox, f"probe fill /dev/shm/big {mib} 1 && probe fill /on-disk 4 1 && sync", timeout=0)
     size, first = stored_by_snapshot(sandbox)
-    assert size > 120 * MIB
+    assert size > (mib + 4) * MIB
 
     # Once in the VM that wrote the pages, and once in one that has them from the snapshot's file.
     for box in sandbox, Sandbox.create(first, timeout=3600):
@@ -142,26 +157,29 @@ def test_a_child_that_zeroes_or_frees_memory_changes_it_for_no_one_else(server, 
 
 def test_a_failed_pause_loses_nothing(server, sandbox):
     hold(sandbox)
-    for shelf in "layers", "states", "manifests":
+    for shelf in "layers", "states", "manifests", "roots":
         run(sandbox, f"probe ask {shelf} && echo {shelf} >> /file && sync")
-        path = server.home / "store" / shelf
+        server.settle()
+        path = server.home / "staging" / shelf
         away = path.rename(path.with_suffix(".away"))
         try:
-            with pytest.raises(SandboxException, match=f"store/{shelf}"):
+            with pytest.raises(SandboxException, match=f"staging/{shelf}"):
                 sandbox.pause()
         finally:
             away.rename(path)
     sandbox.pause()
     seen = run(sandbox.connect(), f"probe ask notes; echo; {FORGET}; cat /file")
-    assert seen.split() == ["layers", "states", "manifests"] * 2
+    assert seen.split() == ["layers", "states", "manifests", "roots"] * 2
 
 
+@pytest.mark.vmm_neutral
 def test_memory_from_another_kind_of_host_is_refused_and_the_disk_still_starts(server, sandbox):
     run(sandbox, "echo kept > /file && touch /dev/shm/lost && sync")
-    manifests = set((server.home / "store/manifests").iterdir())
     sandbox.pause()
-    (manifest,) = set((server.home / "store/manifests").iterdir()) - manifests
-    manifest.write_text(manifest.read_text().replace('"cpu":"', '"cpu":"not '))
+    edit(
+        server.manifest_file(sandbox.sandbox_id),
+        lambda manifest: manifest["memory"]["platform"].update(cpu="other"),
+    )
 
     with pytest.raises(SandboxException, match="memory=false"):
         sandbox.connect()

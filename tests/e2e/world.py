@@ -1,4 +1,4 @@
-"""Hosts for guests to reach. They are in a namespace of their own, and the server's has no other neighbour."""
+"""Hosts for guests to reach, in a namespace of their own. The server's has no other neighbour."""
 
 import contextlib
 import ctypes
@@ -44,7 +44,7 @@ def ip(*commands):
 
 
 class Greeter:
-    """Tells each client the address that it seems to come from, and keeps the connection for the test to use."""
+    """Tells each client the address that it seems to come from, and keeps the connection for the test."""
 
     def __init__(self):
         self.listener, self.clients = socket.create_server(("", PORT)), queue.Queue()
@@ -72,7 +72,7 @@ class World:
         )
         self.on_host = Greeter()
 
-        # On loopback, as systemd's resolver is. The suite has its own mounts, so the machine's file is untouched.
+        # On loopback, as systemd's is. The suite has its own mounts, so the machine's file is untouched.
         self.queries = directory / "queries"
         records = [f"--host-record={name},{address}" for name, address in NAMES.items()]
         records += [f"--host-record=many.test,192.0.2.{number}" for number in range(60)]
@@ -91,7 +91,7 @@ class World:
         wait_until(lambda: "started" in self.queries.read_text())
 
     def populate(self, outside):
-        """The sockets keep the namespace. It has no route to guests, so whatever arrives has been translated."""
+        """The sockets keep the namespace. It has no route to guests, so what arrives was translated."""
         unshare(NETWORK)
         addresses = (f"address add {own}/24 dev eth0" for own in (ONE, TWO, THREE, PRIVATE, MIRROR))
         ip(f"link add eth0 type veth peer name world netns {outside}", *addresses, "link set eth0 up")

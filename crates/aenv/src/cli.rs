@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::config::{ExportChoice, ServeFlags};
+use crate::config::ServeFlags;
+use crate::units::seconds;
 
 /// Runs AI agents' code in microVMs, behind E2B's API.
 #[derive(Parser)]
@@ -40,7 +41,7 @@ pub(crate) enum Command {
         shell: clap_complete::Shell,
     },
     #[command(hide = true)]
-    VolumeServer { store: PathBuf, disk_export: ExportChoice },
+    VolumeServer { settings: String },
     #[command(flatten)]
     Client(ClientCommand),
 }
@@ -70,7 +71,11 @@ pub(crate) enum ClientCommand {
     /// Make a template of an image
     Pull {
         /// A registry reference, oci:DIR[:TAG], oci-archive:FILE or docker-archive:FILE
-        reference: String,
+        #[arg(required_unless_present = "from_file")]
+        reference: Option<String>,
+        /// Pull each image in this list, a reference and perhaps a name on each line, that has no template yet
+        #[arg(long, value_name = "LIST", conflicts_with_all = ["reference", "name"])]
+        from_file: Option<PathBuf>,
         /// The template's name [default: the image's]
         #[arg(long)]
         name: Option<String>,
@@ -142,6 +147,9 @@ pub(crate) enum ClientCommand {
     /// Keep a sandbox's state as a template
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
+    /// Look after the store
+    #[command(subcommand)]
+    Store(StoreCommand),
     /// End sandboxes, running or paused
     #[command(visible_aliases = ["rm", "kill"])]
     Delete {
@@ -176,6 +184,18 @@ pub(crate) enum SnapshotCommand {
         /// Keep only its files
         #[arg(long)]
         no_memory: bool,
+        /// Return only once it is durable
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Write a snapshot's or a template's files as an OCI image, and print its digest
+    Export {
+        snapshot: String,
+        /// A registry reference, or oci:DIR[:TAG]
+        reference: String,
+        /// Reach the registry over plain HTTP
+        #[arg(long)]
+        insecure: bool,
     },
     /// List snapshots
     #[command(visible_alias = "ls")]
@@ -183,6 +203,26 @@ pub(crate) enum SnapshotCommand {
     /// Delete a snapshot; sandboxes made from it carry on
     #[command(visible_alias = "rm")]
     Delete { snapshot: String },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum StoreCommand {
+    /// Show what is cached, and what waits to be uploaded
+    Status,
+    /// Delete what nothing needs
+    Gc {
+        /// Keep what was needed this recently; less is safe only while no server that uses the store is busy
+        #[arg(long, value_name = "TIME", value_parser = seconds, default_value = "1h")]
+        grace: u32,
+    },
+    /// Check that every template and sandbox has all its parts
+    Check {
+        /// Read every byte, and not only the indexes
+        #[arg(long)]
+        deep: bool,
+    },
+    /// Add to the catalog the templates, snapshots and paused sandboxes that only the store has
+    Reindex,
 }
 
 #[derive(Args)]
@@ -272,17 +312,6 @@ fn variable(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
 }
 
-fn seconds(text: &str) -> Result<u32, &'static str> {
-    let text = text.trim().to_ascii_lowercase();
-    let units = [('d', 24 * 3600), ('h', 3600), ('m', 60), ('s', 1)];
-    let (count, unit) = units
-        .iter()
-        .find_map(|(letter, unit)| Some((text.strip_suffix(*letter)?, *unit)))
-        .unwrap_or((&text, 1));
-    let seconds = count.trim().parse::<u32>().ok().and_then(|count| count.checked_mul(unit));
-    seconds.ok_or("write a whole number of seconds, or one like 15m, 24h or 7d, of under 136 years")
-}
-
 #[cfg(test)]
 mod tests {
     use clap::CommandFactory;
@@ -292,11 +321,5 @@ mod tests {
     #[test]
     fn the_flags_agree_with_each_other() {
         Cli::command().debug_assert();
-    }
-
-    #[test]
-    fn times_take_units() {
-        assert_eq!(["90", "15m", " 2 H", "7d"].map(seconds), [Ok(90), Ok(900), Ok(7200), Ok(604_800)]);
-        assert!(["", "m", "-1", "1.5h", "99999d"].iter().all(|text| seconds(text).is_err()));
     }
 }

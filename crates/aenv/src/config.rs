@@ -1,16 +1,19 @@
 //! The server's settings. A flag wins over its variable, and that over `HOME/config.toml`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
+use aenv_image::Registries;
 use aenv_net::Destination;
 use aenv_volume::DiskExport;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 use ipnet::Ipv4Net;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::home::{Home, read_text};
+use crate::units;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
 pub(crate) enum VmmChoice {
@@ -20,7 +23,7 @@ pub(crate) enum VmmChoice {
     Qemu,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
 pub(crate) enum ExportChoice {
     #[default]
     Auto,
@@ -49,8 +52,28 @@ pub(crate) struct ServeFlags {
     #[serde(deserialize_with = "choice")]
     vmm: Option<VmmChoice>,
     /// Where snapshots are kept [default: HOME/store]
-    #[arg(long, env = "AENV_STORE", value_name = "DIR")]
-    store: Option<PathBuf>,
+    #[arg(long, env = "AENV_STORE", value_name = "DIR|s3://BUCKET/PREFIX")]
+    store: Option<String>,
+    /// The most disk for copies of what is in a far store or a registry [default: 20GiB]
+    #[arg(long, env = "AENV_CACHE_SIZE", value_name = "SIZE")]
+    #[serde(alias = "cache_size")]
+    cache_size: Option<String>,
+    /// The most disk for sandboxes' writes and for what is not yet uploaded [default: half of the home's filesystem]
+    #[arg(long, env = "AENV_STAGING_SIZE", value_name = "SIZE")]
+    #[serde(alias = "staging_size")]
+    staging_size: Option<String>,
+    /// How often to delete from the store what nothing needs, or 0 for never [default: 6h]
+    #[arg(long, env = "AENV_GC_INTERVAL", value_name = "TIME")]
+    #[serde(alias = "gc_interval")]
+    gc_interval: Option<String>,
+    /// Delete templates and snapshots from which nothing was created for this long [default: never]
+    #[arg(long, env = "AENV_EXPIRE_UNUSED", value_name = "TIME")]
+    #[serde(alias = "expire_unused")]
+    expire_unused: Option<String>,
+    /// Servers to ask before a registry, which is Docker Hub unless it is named
+    #[arg(long, env = "AENV_REGISTRY_MIRROR", value_name = "[REGISTRY=]URL", value_delimiter = ',')]
+    #[serde(alias = "registry_mirror")]
+    registry_mirror: Option<Vec<String>>,
     /// How disks reach the VMM [default: auto]
     #[arg(long, env = "AENV_DISK_EXPORT", ignore_case = true)]
     #[serde(alias = "disk_export", deserialize_with = "choice")]
@@ -89,7 +112,7 @@ fn choice<'de, D: Deserializer<'de>, T: ValueEnum>(deserializer: D) -> Result<Op
     T::from_str(text.trim(), true).map(Some).map_err(unknown)
 }
 
-pub(crate) fn name_of(choice: &impl ValueEnum) -> String {
+fn name_of(choice: &impl ValueEnum) -> String {
     choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
@@ -97,12 +120,22 @@ pub(crate) fn name_of(choice: &impl ValueEnum) -> String {
 pub(crate) struct Config {
     pub(crate) listen: String,
     pub(crate) vmm: VmmChoice,
-    pub(crate) store: PathBuf,
-    pub(crate) disk_export: ExportChoice,
-    pub(crate) plain_http_hosts: Vec<String>,
+    pub(crate) storage: Storage,
+    pub(crate) gc_interval: Option<Duration>,
+    pub(crate) expire_unused: Option<Duration>,
     pub(crate) domain: Option<String>,
     pub(crate) tls: Option<Tls>,
     pub(crate) opened: Vec<Ipv4Net>,
+}
+
+/// What the volume server is started with.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Storage {
+    pub(crate) store: String,
+    pub(crate) cache_size: u64,
+    pub(crate) staging_size: Option<u64>,
+    pub(crate) disk_export: ExportChoice,
+    pub(crate) registries: Registries,
 }
 
 #[derive(Debug)]
@@ -120,12 +153,21 @@ impl Config {
         // A relative path in the file starts from the file.
         let path =
             |flag: Option<PathBuf>, key: Option<PathBuf>| flag.or(key.map(|key| home.root().join(key)));
-        let store = path(flags.store, file.store).unwrap_or_else(|| home.root().join("store"));
-        ensure!(
-            !store.to_string_lossy().contains("://"),
-            "the store {} is not supported: name a directory",
-            store.display()
-        );
+        let in_home = |store: String| {
+            if store.contains("://") { store } else { home.root().join(store).display().to_string() }
+        };
+        let mirrors = flags.registry_mirror.or(file.registry_mirror).unwrap_or_default();
+        let storage = Storage {
+            store: flags.store.unwrap_or_else(|| in_home(file.store.unwrap_or_else(|| "store".into()))),
+            cache_size: size("cache-size", flags.cache_size.or(file.cache_size))?.unwrap_or(20 << 30),
+            staging_size: size("staging-size", flags.staging_size.or(file.staging_size))?,
+            disk_export: flags.disk_export.or(file.disk_export).unwrap_or_default(),
+            registries: Registries {
+                plain_http_hosts: flags.insecure_registry.or(file.insecure_registry).unwrap_or_default(),
+                mirrors: mirrors.iter().map(|text| mirror(text)).collect::<Result<_>>()?,
+                logins: home.logins(),
+            },
+        };
         let domain = flags.domain.or(file.domain).as_deref().map(domain).transpose()?;
         let (certificate, key) = (path(flags.tls_cert, file.tls_cert), path(flags.tls_key, file.tls_key));
         let generate = flags.tls_generate.or(file.tls_generate).unwrap_or_default();
@@ -136,11 +178,39 @@ impl Config {
             opened: opened.iter().map(|text| range(text)).collect::<Result<_>>()?,
             listen: flags.listen.or(file.listen).unwrap_or_else(|| "127.0.0.1:8080".into()),
             vmm: flags.vmm.or(file.vmm).unwrap_or_default(),
-            store,
-            disk_export: flags.disk_export.or(file.disk_export).unwrap_or_default(),
-            plain_http_hosts: flags.insecure_registry.or(file.insecure_registry).unwrap_or_default(),
+            storage,
+            gc_interval: time(
+                "gc-interval",
+                flags.gc_interval.or(file.gc_interval).as_deref().unwrap_or("6h"),
+            )?,
+            expire_unused: time(
+                "expire-unused",
+                flags.expire_unused.or(file.expire_unused).as_deref().unwrap_or("0"),
+            )?,
         })
     }
+}
+
+fn size(name: &str, text: Option<String>) -> Result<Option<u64>> {
+    let Some(text) = text else { return Ok(None) };
+    let size = units::bytes(&text).map_err(|remedy| anyhow!("{name} is {text:?}: {remedy}"))?;
+    ensure!(size >= 8 << 20, "{name} is {text:?}: make it 8MiB or more");
+    Ok(Some(size))
+}
+
+/// Zero is never.
+fn time(name: &str, text: &str) -> Result<Option<Duration>> {
+    let seconds = units::seconds(text).map_err(|remedy| anyhow!("{name} is {text:?}: {remedy}"))?;
+    Ok((seconds > 0).then(|| Duration::from_secs(seconds.into())))
+}
+
+fn mirror(text: &str) -> Result<(String, String)> {
+    let (registry, url) = text.split_once('=').unwrap_or(("docker.io", text));
+    let url = reqwest::Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let url = url.with_context(|| {
+        format!("the mirror {text:?} is malformed: write one like ghcr.io=https://mirror.example.com")
+    })?;
+    Ok((registry.trim().to_ascii_lowercase(), url.into()))
 }
 
 fn domain(text: &str) -> Result<String> {
@@ -194,7 +264,7 @@ mod tests {
         let config =
             load("\u{FEFF}listen = 'file:2'\r\nvmm = 'QEMU'\r\ndisk_export = 'Fuse'\r\n", flags).unwrap();
         assert_eq!(
-            (config.listen.as_str(), config.vmm, config.disk_export),
+            (config.listen.as_str(), config.vmm, config.storage.disk_export),
             ("flag:1", VmmChoice::Qemu, ExportChoice::Fuse)
         );
     }
@@ -204,7 +274,8 @@ mod tests {
         for (text, expected) in [
             ("lisen = 'x'", "expected one of `listen`"),
             ("vmm = 'xen'", "use one of auto, firecracker, qemu"),
-            ("store = 's3://bucket'", "name a directory"),
+            ("cache-size = 'big'", "like 512MiB"),
+            ("registry-mirror = ['mirror.test']", "https://mirror.example.com"),
             ("domain = 'https://a.test'", "no scheme"),
             ("tls-generate = true", "needs a --domain"),
             ("domain = 'a.test'\ntls-cert = 'a.pem'", "give both"),

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use aenv_store::Id;
 use anyhow::{Context, Result, bail, ensure};
 
 pub(crate) struct Home(PathBuf);
@@ -33,6 +34,27 @@ impl Home {
 
     pub(crate) fn key_file(&self) -> PathBuf {
         self.0.join("secrets/api-key")
+    }
+
+    pub(crate) fn logins(&self) -> PathBuf {
+        self.0.join("secrets/registries")
+    }
+
+    pub(crate) fn staging(&self) -> PathBuf {
+        self.0.join("staging")
+    }
+
+    pub(crate) fn cache(&self) -> PathBuf {
+        self.0.join("cache")
+    }
+
+    /// Tells this home from others that use the same store.
+    pub(crate) fn id(&self) -> Result<Id> {
+        let file = self.0.join("catalog/id");
+        if !file.exists() {
+            write_private(&file, Id::random().as_str())?;
+        }
+        read_text(&file)?.trim().to_owned().try_into().with_context(|| format!("delete {}", file.display()))
     }
 
     /// The certificate, which anyone may read, and the key of the authority that vouches for `host`.

@@ -8,6 +8,7 @@ mod host;
 mod listener;
 mod serve;
 mod tls;
+mod units;
 
 use std::io::{ErrorKind, IsTerminal, Write};
 use std::process::ExitCode;
@@ -48,9 +49,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
     let as_table = cli.output.map_or(std::io::stdout().is_terminal(), |output| output == cli::Output::Table);
     let succeeded = |()| ExitCode::SUCCESS;
     match cli.command {
-        Command::VolumeServer { store, disk_export } => {
-            serve::volume_server(&home, &store, disk_export).map(succeeded)
-        }
+        Command::VolumeServer { settings } => serve::volume_server(&home, &settings).map(succeeded),
         Command::Serve(flags) => block_on(serve::serve(home, flags)).map(succeeded),
         Command::Setup(flags) => block_on(host::setup(&home, flags)).map(succeeded),
         Command::Doctor => block_on(host::doctor(&home, as_table)),

@@ -4,6 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_api::native::Info;
 use aenv_api::{Api, Idempotency};
@@ -11,8 +12,8 @@ use aenv_catalog::Catalog;
 use aenv_image::Converter;
 use aenv_net::Network;
 use aenv_sandbox::{Node, NodeConfig, Sandboxes};
-use aenv_store::{Id, Shape, Store};
-use aenv_template::Templates;
+use aenv_store::{Cache, Id, Shape, Store};
+use aenv_template::{Importer, Templates, Upkeep};
 use aenv_vmm::{Guest, Vmm};
 use anyhow::{Context, Result, bail, ensure};
 
@@ -20,12 +21,15 @@ use rustix::process::{Resource, Rlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::config::{Config, ExportChoice, ServeFlags, name_of};
-use crate::home::{Home, private_directory, write_private};
+use crate::config::{Config, ServeFlags, Storage};
+use crate::home::{Home, write_private};
 use crate::host::{Assets, choose_vmm};
 use crate::{listener, tls};
 
 const AGENT: &[u8] = include_bytes!(env!("AENV_GUEST"));
+
+/// How long a stop waits for a store that fails.
+const UPLOAD_PATIENCE: Duration = Duration::from_secs(20);
 
 pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
     let config = Config::load(&home, flags)?;
@@ -44,9 +48,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
     raise_file_limit()?;
 
-    private_directory(&config.store)
-        .with_context(|| format!("cannot make the store {}", config.store.display()))?;
-    let store = Store::open(&config.store)?;
+    let store = Store::open(&config.storage.store, &home.staging())?;
     let catalog = Catalog::open(&home.catalog_file()).await?;
     let vmm = choose_vmm(&Assets::of(&home), config.vmm).await?.announce();
     let node = Arc::new(open_node(&home, &config, &store, vmm.clone(), &program).await?);
@@ -54,16 +56,24 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
 
     let ending = async {
         node.prepare(Shape::default()).await?;
-        let disk_export = node.volumes().export().await?.to_string();
+        let disk_export = node.volumes().status().await?.export.to_string();
         let host =
             if address.ip().is_unspecified() { ([127, 0, 0, 1], address.port()).into() } else { address };
         write_private(&home.url_file(), &format!("http://{host}\n"))?;
         let scheme = if tls.is_some() { "https" } else { "http" };
         tracing::info!("serving {scheme}://{address} with {} and {disk_export} disks", vmm.state_format());
         let converter = Converter::new(store.clone(), &home.run("scratch"));
+        let templates = Templates::new(catalog.clone(), store.clone());
+        let upkeep = Upkeep::new(templates.clone(), converter.clone());
+        config.gc_interval.map(|interval| tokio::spawn(upkeep.clone().collect_every(interval)));
+        config.expire_unused.map(|time| tokio::spawn(upkeep.clone().expire_unused(time)));
         let routes = aenv_api::router(Api {
             sandboxes: sandboxes.clone(),
-            templates: Templates::new(catalog.clone(), store.clone(), converter, config.plain_http_hosts),
+            templates,
+            importer: Importer::new(converter, config.storage.registries, node.volumes().clone())?,
+            upkeep,
+            node: node.clone(),
+            store: store.clone(),
             key,
             idempotency: Idempotency::new(catalog.clone()),
             domain: config.domain.unwrap_or_else(|| format!("localhost:{}", address.port())),
@@ -127,9 +137,9 @@ async fn open_node(
         .arg("volume-server")
         .arg("--home")
         .arg(home.root())
-        .arg(store.root())
-        .arg(name_of(&config.disk_export));
+        .arg(serde_json::to_string(&config.storage)?);
     Node::open(NodeConfig {
+        id: home.id()?,
         store: store.clone(),
         vmm,
         network: open_network(home, config)?,
@@ -144,7 +154,15 @@ async fn open_node(
 async fn stop(sandboxes: &Sandboxes, node: &Node, store: &Store, catalog: &Catalog) -> Result<()> {
     tracing::info!("pausing every sandbox");
     let parked = sandboxes.shut_down().await;
-    store.sync()?;
+    let store = store.clone();
+    tracing::info!("finishing uploads");
+    tokio::select! {
+        flushed = tokio::task::spawn_blocking(move || store.flush(UPLOAD_PATIENCE)) => {
+            // It stays staged, and goes up after the next start.
+            let _ = flushed?.inspect_err(|error| tracing::warn!("{error}"));
+        }
+        _ = node.volumes().exited() => {}
+    }
     catalog.close().await;
     // A sandbox that could not be paused still needs its volumes.
     parked?;
@@ -172,11 +190,17 @@ fn raise_file_limit() -> Result<()> {
     Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }
 
-pub(crate) fn volume_server(home: &Home, store: &Path, export: ExportChoice) -> Result<()> {
+pub(crate) fn volume_server(home: &Home, settings: &str) -> Result<()> {
+    let Storage { store, cache_size, staging_size, disk_export, registries } =
+        serde_json::from_str(settings)?;
+    let filesystem = rustix::fs::statvfs(home.root())?;
     let config = aenv_volume::ServerConfig {
         directory: home.run("volumes"),
-        store: Store::open(store)?,
-        export: export.required(),
+        store: Store::open(&store, &home.staging())?,
+        cache: Cache::open(&home.cache(), cache_size)?,
+        staging_size: staging_size.unwrap_or(filesystem.f_blocks * filesystem.f_frsize / 2),
+        registries,
+        export: disk_export.required(),
     };
     Ok(aenv_volume::serve(config)?)
 }

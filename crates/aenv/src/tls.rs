@@ -35,11 +35,8 @@ pub(crate) fn acceptor(tls: &Tls, home: &Home) -> Result<TlsAcceptor> {
     let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
         .context("--tls-key holds no key: give one in PEM, unencrypted")?;
 
-    #[allow(deprecated, reason = "the alternative, aws-lc, adds minutes of C to every cold build")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let config = ServerConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth();
+    let builder = ServerConfig::builder_with_provider(Arc::new(aenv_store::tls_provider()));
+    let config = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
     let mut config = config
         .with_single_cert(chain, key)
         .context("--tls-key must be the key of --tls-cert's first certificate")?;

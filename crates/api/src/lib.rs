@@ -6,12 +6,15 @@ mod extract;
 mod idempotency;
 pub mod native;
 mod openapi;
+mod paging;
 mod proxy;
+mod storage;
 
 use std::sync::Arc;
 
-use aenv_sandbox::Sandboxes;
-use aenv_template::Templates;
+use aenv_sandbox::{Node, Sandboxes};
+use aenv_store::Store;
+use aenv_template::{Importer, Templates, Upkeep};
 
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
@@ -28,6 +31,10 @@ pub use crate::idempotency::Idempotency;
 pub struct Api {
     pub sandboxes: Sandboxes,
     pub templates: Templates,
+    pub importer: Importer,
+    pub upkeep: Upkeep,
+    pub node: Arc<Node>,
+    pub store: Store,
     pub idempotency: Idempotency,
     pub key: String,
     /// Guests' ports are at `PORT-ID.DOMAIN`. Clients are told it, so that one that lacks `E2B_SANDBOX_URL` never falls back to E2B's own host.
@@ -51,7 +58,8 @@ pub fn router(api: Api) -> Router {
             Error::new(status, format!("aenv has no route {method} {}", uri.path()))
         }
     };
-    let (routes, document) = e2b::routes(&api).merge(native::routes()).split_for_parts();
+    let (routes, document) =
+        e2b::routes(&api).merge(native::routes()).merge(storage::routes()).split_for_parts();
     let document = Json(openapi::complete(document));
     routes
         .fallback(unknown(StatusCode::NOT_IMPLEMENTED))

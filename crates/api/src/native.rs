@@ -2,21 +2,23 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::{Source, Template};
+use aenv_catalog::{Source, Template, TemplateQuery};
 use aenv_image::{Credentials, Digest, Recipe, Reference};
-use aenv_store::Shape;
+use aenv_store::{Added, Shape};
 use aenv_template::parse_name;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::Response;
 use futures_util::TryStreamExt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::extract::{Body, Segment};
+use crate::extract::{Body, Query, Segment};
+use crate::paging::Paging;
 use crate::{Api, Error, Result, Shared};
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
@@ -104,17 +106,38 @@ struct TemplateView {
     created_at: Timestamp,
     #[serde(flatten)]
     resources: Resources,
+    #[serde(flatten)]
+    storage: Storage,
 }
 
-impl From<Template> for TemplateView {
-    fn from(Template { id, names, source, created_at, shape, .. }: Template) -> Self {
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Storage {
+    /// Whether it would outlive this host.
+    durable: bool,
+    /// What it added to the snapshot before it, uncompressed.
+    memory_bytes: u64,
+    disk_bytes: u64,
+}
+
+impl Storage {
+    pub(crate) fn of(template: &Template, api: &Api) -> Self {
+        let Added { memory_bytes, disk_bytes } = template.added;
+        Self { durable: api.templates.is_durable(template), memory_bytes, disk_bytes }
+    }
+}
+
+impl TemplateView {
+    fn of(template: Template, api: &Api) -> Self {
+        let storage = Storage::of(&template, api);
+        let Template { id, names, source, created_at, shape, .. } = template;
         let resources = Resources {
             vcpus: Some(shape.vcpus),
             memory_mib: Some(shape.memory_mib),
             disk_mib: Some(shape.disk_mib),
         };
         let kind = if source == Source::Image { "image" } else { "snapshot" };
-        Self { id: id.to_string(), names, kind, created_at, resources }
+        Self { id: id.to_string(), names, kind, created_at, resources, storage }
     }
 }
 
@@ -122,6 +145,9 @@ pub(crate) fn routes() -> OpenApiRouter<Arc<Api>> {
     OpenApiRouter::new()
         .routes(routes!(info))
         .routes(routes!(templates))
+        .routes(routes!(template))
+        .routes(routes!(image_config))
+        .routes(routes!(filesystem))
         .routes(routes!(pull))
         .routes(routes!(layer_status, upload_layer))
         .routes(routes!(add_image))
@@ -136,13 +162,54 @@ async fn info(State(api): Shared) -> Json<Info> {
     Json(api.info.clone())
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Filter {
+    /// What the ID starts with.
+    prefix: Option<String>,
+    /// Leave out those that were made from images.
+    snapshots: Option<bool>,
+}
+
 /// List templates and snapshots
-#[utoipa::path(get, path = "/aenv/v1/templates",
-    responses((status = 200, description = "All of them, oldest first", body = Vec<TemplateView>)))]
-async fn templates(State(api): Shared) -> Result<Json<Vec<TemplateView>>> {
-    let mut templates = api.templates.list().await?;
-    templates.sort_by_key(|template| template.created_at);
-    Ok(Json(templates.into_iter().map(Into::into).collect()))
+#[utoipa::path(get, path = "/aenv/v1/templates", params(Filter, Paging),
+    responses((status = 200, description = "One page", body = Vec<TemplateView>,
+        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+async fn templates(
+    State(api): Shared,
+    Query(filter): Query<Filter>,
+    Query(paging): Query<Paging>,
+) -> Result<Response> {
+    let query = TemplateQuery {
+        only_snapshots: filter.snapshots == Some(true),
+        prefix: filter.prefix,
+        ..TemplateQuery::default()
+    };
+    paging.templates(&api, query, |template| TemplateView::of(template, &api)).await
+}
+
+/// Describe a template or a snapshot, by ID or name
+#[utoipa::path(get, path = "/aenv/v1/templates/{id}", params(("id" = String, Path)),
+    responses((status = 200, description = "The template", body = TemplateView)))]
+async fn template(State(api): Shared, Segment(name): Segment) -> Result<Json<TemplateView>> {
+    Ok(Json(TemplateView::of(api.templates.find(&name).await?, &api)))
+}
+
+/// Read the defaults of a template's commands
+#[utoipa::path(get, path = "/aenv/v1/templates/{id}/config", params(("id" = String, Path)),
+    responses((status = 200, description = "`Env`, `User` and `WorkingDir`, as in an OCI image", body = Object)))]
+async fn image_config(State(api): Shared, Segment(name): Segment) -> Result<Json<aenv_image::Settings>> {
+    let defaults = api.templates.manifest(&api.templates.find(&name).await?).await?.image.defaults;
+    let env = defaults.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    Ok(Json(aenv_image::Settings { env: Some(env), user: defaults.user, working_dir: defaults.working_dir }))
+}
+
+/// Read all of a template's files
+#[utoipa::path(get, path = "/aenv/v1/templates/{id}/filesystem", params(("id" = String, Path)),
+    responses((status = 200, description = "A tar, which breaks off on failure", content_type = "application/x-tar")))]
+async fn filesystem(State(api): Shared, Segment(name): Segment) -> Result<impl axum::response::IntoResponse> {
+    let tar = api.node.export(&api.templates.find(&name).await?.snapshot).await?;
+    Ok(([("content-type", "application/x-tar")], axum::body::Body::from_stream(tar)))
 }
 
 /// Make a template of an image in a registry
@@ -152,24 +219,33 @@ async fn pull(State(api): Shared, Body(request): Body<Pull>) -> Created {
     let reference: Reference = request.reference.parse().map_err(Error::invalid)?;
     let name = parse_name(request.name.as_ref().unwrap_or(&request.reference))?;
     let shape = request.resources.or(Shape::default())?;
-    let recipe = api.templates.pull(reference, request.credentials).await?;
-    Ok((StatusCode::CREATED, Json(api.templates.add_image(name, recipe, shape).await?.into())))
+    let image = api.importer.pull(reference, request.credentials).await?;
+    Ok((
+        StatusCode::CREATED,
+        Json(TemplateView::of(api.templates.add_image(name, image, shape).await?, &api)),
+    ))
 }
 
 /// Make a template of uploaded layers
 #[utoipa::path(post, path = "/aenv/v1/images", request_body = NewImage,
     responses((status = 201, description = "The template", body = TemplateView)))]
 async fn add_image(State(api): Shared, Body(request): Body<NewImage>) -> Created {
-    let recipe = Recipe { layers: request.layers, config: request.config };
+    let recipe = Recipe { layers: request.layers, config: request.config, overlaybd: None };
     let (name, shape) = (parse_name(&request.name)?, request.resources.or(Shape::default())?);
-    Ok((StatusCode::CREATED, Json(api.templates.add_image(name, recipe, shape).await?.into())))
+    let image = api.importer.assemble(recipe).await?;
+    Ok((
+        StatusCode::CREATED,
+        Json(TemplateView::of(api.templates.add_image(name, image, shape).await?, &api)),
+    ))
 }
 
 /// Ask whether a layer needs uploading
 #[utoipa::path(get, path = "/aenv/v1/layers/{digest}", params(("digest" = String, Path)),
     responses((status = 200, description = "Whether the server has it", body = LayerStatus)))]
 async fn layer_status(State(api): Shared, Segment(digest): Segment) -> Result<Json<LayerStatus>> {
-    Ok(Json(LayerStatus { present: api.templates.has_layer(&digest.try_into().map_err(Error::invalid)?) }))
+    Ok(Json(LayerStatus {
+        present: api.importer.has_layer(&digest.try_into().map_err(Error::invalid)?).await?,
+    }))
 }
 
 /// Upload an OCI layer
@@ -182,6 +258,6 @@ async fn upload_layer(
     body: axum::body::Body,
 ) -> Result<StatusCode> {
     let digest = Digest::try_from(digest).map_err(Error::invalid)?;
-    api.templates.upload_layer(&digest, body.into_data_stream().map_err(std::io::Error::other)).await?;
+    api.importer.upload_layer(&digest, body.into_data_stream().map_err(std::io::Error::other)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

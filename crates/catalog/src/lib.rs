@@ -2,8 +2,9 @@
 
 mod records;
 mod requests;
+mod roots;
+mod templates;
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use aenv_store::Id;
@@ -14,12 +15,17 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{SqlSafeStr, SqlitePool, query, query_as, query_scalar};
 
 pub use crate::records::{
-    Egress, Ingress, Keep, OnTimeout, Retention, Sandbox, Settings, Source, State, Template,
+    Captures, Egress, Ingress, Keep, OnTimeout, Retention, Sandbox, Settings, Source, State, Template,
 };
 pub use crate::requests::Claim;
+pub use crate::templates::TemplateQuery;
 
 /// Applied in order. A released one never changes: its checksum is in every catalog.
-const MIGRATIONS: &[&str] = &[include_str!("../migrations/1.sql"), include_str!("../migrations/2.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("../migrations/1.sql"),
+    include_str!("../migrations/2.sql"),
+    include_str!("../migrations/3.sql"),
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -40,7 +46,9 @@ pub struct Catalog {
 
 impl Catalog {
     pub async fn open(path: &Path) -> Result<Self> {
-        Self::open_with(path, MIGRATIONS).await
+        let catalog = Self::open_with(path, MIGRATIONS).await?;
+        catalog.fill_template_columns().await?;
+        Ok(catalog)
     }
 
     async fn open_with(path: &Path, migrations: &[&'static str]) -> Result<Self> {
@@ -80,6 +88,15 @@ impl Catalog {
         Ok(())
     }
 
+    /// Adds it if it is missing, and says whether it was.
+    pub async fn restore_sandbox(&self, sandbox: &Sandbox) -> Result<bool> {
+        let insert = query("INSERT INTO sandboxes VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
+            .bind(sandbox.id.as_str());
+        let insert =
+            insert.bind(serde_json::to_string(sandbox)?).bind(sandbox.expires_at().map(Timestamp::as_second));
+        Ok(insert.execute(&self.pool).await?.rows_affected() == 1)
+    }
+
     pub async fn sandbox(&self, id: &Id) -> Result<Option<Sandbox>> {
         let rows = query_scalar("SELECT record FROM sandboxes WHERE id = $1").bind(id.as_str());
         Ok(parse(rows.fetch_all(&self.pool).await?)?.pop())
@@ -102,58 +119,6 @@ impl Catalog {
 
     pub async fn delete_sandbox(&self, id: &Id) -> Result<()> {
         query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str()).execute(&self.pool).await?;
-        Ok(())
-    }
-
-    /// Takes the template's names from whichever had them.
-    pub async fn add_template(&self, template: &Template) -> Result<()> {
-        let (mut transaction, id) = (self.pool.begin().await?, template.id.as_str());
-        let record = serde_json::to_string(template)?;
-        query("INSERT INTO templates VALUES ($1, $2)")
-            .bind(id)
-            .bind(record)
-            .execute(&mut *transaction)
-            .await?;
-        for name in &template.names {
-            let claim =
-                query("INSERT INTO names VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET template = $2");
-            claim.bind(name).bind(id).execute(&mut *transaction).await?;
-        }
-        Ok(transaction.commit().await?)
-    }
-
-    /// An ID wins over a name that looks like it.
-    pub async fn template(&self, id_or_name: &str) -> Result<Option<Template>> {
-        let rows = query_scalar(
-            "SELECT record FROM templates WHERE id IN ($1, (SELECT template FROM names WHERE name = $1)) ORDER BY id = $1",
-        );
-        let Some(mut template) = parse::<Template>(rows.bind(id_or_name).fetch_all(&self.pool).await?)?.pop()
-        else {
-            return Ok(None);
-        };
-        let names = query_scalar("SELECT name FROM names WHERE template = $1 ORDER BY name")
-            .bind(template.id.as_str());
-        template.names = names.fetch_all(&self.pool).await?;
-        Ok(Some(template))
-    }
-
-    pub async fn templates(&self) -> Result<Vec<Template>> {
-        let mut templates: Vec<Template> =
-            parse(query_scalar("SELECT record FROM templates").fetch_all(&self.pool).await?)?;
-        let mut names: HashMap<String, Vec<String>> = HashMap::new();
-        for (name, id) in
-            query_as("SELECT name, template FROM names ORDER BY name").fetch_all(&self.pool).await?
-        {
-            names.entry(id).or_default().push(name);
-        }
-        for template in &mut templates {
-            template.names = names.remove(template.id.as_str()).unwrap_or_default();
-        }
-        Ok(templates)
-    }
-
-    pub async fn delete_template(&self, id: &Id) -> Result<()> {
-        query("DELETE FROM templates WHERE id = $1").bind(id.as_str()).execute(&self.pool).await?;
         Ok(())
     }
 }
@@ -180,7 +145,12 @@ mod tests {
             (directory.path().join("db"), serde_json::from_str::<Sandbox>(SANDBOX_V1).unwrap());
         let old = Catalog::open_with(&path, &MIGRATIONS[..1]).await.unwrap();
         query("INSERT INTO sandboxes VALUES ('a', $1)").bind(SANDBOX_V1).execute(&old.pool).await.unwrap();
-        assert_eq!(Catalog::open(&path).await.unwrap().sandboxes().await.unwrap(), [sandbox]);
+        query("INSERT INTO templates VALUES ('a', $1)").bind(TEMPLATE_V1).execute(&old.pool).await.unwrap();
+
+        let catalog = Catalog::open(&path).await.unwrap();
+        assert_eq!(catalog.sandboxes().await.unwrap(), [sandbox]);
+        let from_c = TemplateQuery { sandbox: Some("c".into()), limit: 1, ..TemplateQuery::default() };
+        assert_eq!(catalog.templates(from_c).await.unwrap(), [serde_json::from_str(TEMPLATE_V1).unwrap()]);
     }
 
     #[tokio::test]

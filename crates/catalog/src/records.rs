@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use aenv_net::{Destination, Policy, Resolved};
-use aenv_store::{Id, Shape};
+use aenv_store::{Added, Id, Shape};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,15 @@ pub struct Sandbox {
     /// Its latest transitions, oldest first.
     #[serde(default)]
     pub history: Vec<(Timestamp, String)>,
+    #[serde(default)]
+    pub captures: Captures,
+}
+
+/// The latest manifests since it was restored. Its next capture builds on their layers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Captures {
+    pub whole: Option<Id>,
+    pub disk_only: Option<Id>,
 }
 
 impl Sandbox {
@@ -80,6 +89,10 @@ pub struct Egress {
 }
 
 impl Egress {
+    pub fn offline() -> Self {
+        Self { has_internet: Some(false), ..Self::default() }
+    }
+
     pub fn policy(&self) -> Policy {
         let mut policy = self.rules.clone();
         policy.deny.extend((self.has_internet == Some(false)).then(Destination::everywhere));
@@ -130,6 +143,8 @@ pub struct Template {
     pub shape: Shape,
     pub source: Source,
     pub created_at: Timestamp,
+    #[serde(default)]
+    pub added: Added,
     /// These have a table of their own, because a name moves to the newest template that claims it.
     #[serde(skip)]
     pub names: Vec<String>,

@@ -5,6 +5,7 @@
 mod account;
 mod boot;
 mod disk;
+mod export;
 mod files;
 mod journal;
 mod names;

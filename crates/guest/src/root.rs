@@ -30,7 +30,10 @@ pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
     for (number, layer) in (1..).zip(&request.layers) {
         add_partition(&image_drive, number, layer).context(format!("add partition {number}"))?;
         let target = format!("/layers/{number}");
-        mount_drive(&format!("{image}{number}"), &target, "erofs", MountFlags::RDONLY, c"")?;
+        let kind = layer.filesystem.as_deref().unwrap_or("erofs");
+        // A journal cannot be replayed on a read-only drive.
+        let options = if kind == "ext4" { c"noload" } else { c"" };
+        mount_drive(&format!("{image}{number}"), &target, kind, MountFlags::RDONLY, options)?;
         lowers.push(target);
     }
     if lowers.is_empty() {

@@ -22,7 +22,7 @@ use crate::process::Processes;
 use crate::rpc::{Error, Result, Unary};
 use crate::usage::Meter;
 use crate::wake::{self, Randomness};
-use crate::{Context, files, lock, names, process, root, tunnel};
+use crate::{Context, export, files, lock, names, process, root, tunnel};
 
 pub(crate) struct Agent {
     identity: Mutex<Identity>,
@@ -63,6 +63,7 @@ pub(crate) async fn serve() -> io::Result<()> {
             post(async |State(agent): Shared, _: Unary<()>| Json(agent.meter.samples())),
         )
         .route(control::JOURNAL_PATH, post(remarks))
+        .route(control::EXPORT_PATH, post(export::root))
         .route(control::TUNNEL_PATH, post(tunnel::open))
         .merge(process::routes())
         .merge(files::routes())

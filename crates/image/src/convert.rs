@@ -4,26 +4,19 @@ use std::collections::HashMap;
 use std::io::{BufWriter, Read};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_layer::{Codec, Layer, Source, Stack};
-use aenv_store::{Id, Image, ImageLayer, Shelf, Store};
-use serde::{Deserialize, Serialize};
+use aenv_store::{Cache, Conversion, Id, Image, ImageLayer, Layers, Shelf, Store};
 
 use crate::digest::Hashing;
 use crate::erofs::{self, Writer};
 use crate::tree::{Body, Directory, Leaf, Node};
 use crate::{Digest, Error, Recipe, Result, changeset, compression, repair};
 
-/// Part of every converted layer's ID. It must change whenever the bytes that a tar converts to do.
+/// Part of every conversion's ID. Changing it has all layers converted afresh.
 const CONVERSION: &[u8] = b"erofs 1";
-
-#[derive(Serialize, Deserialize)]
-struct Conversion {
-    size: u64,
-    may_need_repair: bool,
-    /// Its root is opaque, which overlayfs ignores.
-    hides_all_below: bool,
-}
 
 /// Its methods block.
 #[derive(Clone)]
@@ -37,8 +30,13 @@ impl Converter {
         Self { store, scratch: scratch.into() }
     }
 
-    pub fn has(&self, digest: &Digest) -> bool {
-        self.store.contains(Shelf::Conversions, &layer_id(digest))
+    pub fn has(&self, digest: &Digest) -> Result<bool> {
+        Ok(self.store.conversion(&conversion_id(digest))?.is_some())
+    }
+
+    /// Reads layers with a cache of its own, for one job.
+    pub fn reader(&self) -> Result<Arc<Layers>> {
+        Ok(Layers::new(self.store.clone(), Cache::temporary(&self.scratch)?, Duration::from_secs(10)))
     }
 
     /// Converts a layer as it streams by. Nothing is stored unless it is whole and matches `digest`.
@@ -57,9 +55,8 @@ impl Converter {
         }
         let tree = tree?;
         let (may_need_repair, hides_all_below) = (repair::may_need_repair(&tree), tree.opaque);
-        let stored = self.put(layer_id(digest), &writer.finish(tree)?)?;
-        let conversion = Conversion { size: stored.size, may_need_repair, hides_all_below };
-        Ok(self.store.put_durably(Shelf::Conversions, &stored.id, &conversion, &[])?)
+        let conversion = Conversion { may_need_repair, hides_all_below, ..self.put(&writer.finish(tree)?)? };
+        Ok(self.store.put_conversion(&conversion_id(digest), &conversion)?)
     }
 
     /// Makes an image of layers that have been converted.
@@ -67,16 +64,14 @@ impl Converter {
         recipe.check()?;
         let (mut layers, mut may_need_repair, mut visible_from) = (Vec::new(), false, 0);
         for digest in &recipe.layers {
-            if !self.has(digest) {
-                return Err(Error::Invalid(format!("the layer {digest} is missing: upload it first")));
-            }
-            let id = layer_id(digest);
-            let conversion: Conversion = self.store.document(Shelf::Conversions, &id)?;
+            let id = conversion_id(digest);
+            let missing = || Error::Invalid(format!("the layer {digest} is missing: upload it first"));
+            let conversion = self.store.conversion(&id)?.ok_or_else(missing)?;
             may_need_repair |= conversion.may_need_repair;
             if conversion.hides_all_below {
                 visible_from = layers.len();
             }
-            layers.push(ImageLayer { id, size: conversion.size });
+            layers.push(image_layer(&id, &conversion));
         }
         if may_need_repair {
             layers.extend(self.repair_layer(&layers)?);
@@ -85,7 +80,14 @@ impl Converter {
     }
 
     fn repair_layer(&self, layers: &[ImageLayer]) -> Result<Option<ImageLayer>> {
-        let open = |layer: &ImageLayer| Ok(Stack::default().with(&self.store.layer(&layer.id)?, 0));
+        let inputs: Vec<_> =
+            layers.iter().map(|layer| layer.id.as_str().as_bytes()).chain([&b"repair 1"[..]]).collect();
+        let id = Id::derived(&inputs);
+        if let Some(earlier) = self.store.conversion(&id)? {
+            return Ok(Some(image_layer(&id, &earlier)));
+        }
+        let reader = self.reader()?;
+        let open = |layer: &ImageLayer| Ok(Stack::default().with(&reader.file(&layer.id, None).layer()?, 0));
         let filesystems = layers.iter().map(open).collect::<Result<Vec<_>>>()?;
         let trees = filesystems
             .iter()
@@ -95,23 +97,27 @@ impl Converter {
 
         let mut writer = Writer::create(&self.scratch)?;
         copy_content(&mut tree, &filesystems, &mut writer, &mut HashMap::new())?;
-        let inputs: Vec<_> =
-            layers.iter().map(|layer| layer.id.as_str().as_bytes()).chain([&b"repair 1"[..]]).collect();
-        self.put(Id::derived(&inputs), &writer.finish(tree)?).map(Some)
+        let conversion = self.put(&writer.finish(tree)?)?;
+        self.store.put_conversion(&id, &conversion)?;
+        Ok(Some(image_layer(&id, &conversion)))
     }
 
-    fn put(&self, id: Id, layer: &Layer) -> Result<ImageLayer> {
+    /// Under a new ID, so that a collection that is deleting an earlier copy cannot take this one.
+    fn put(&self, layer: &Layer) -> Result<Conversion> {
+        let id = Id::random();
         self.store.put_with(Shelf::Layers, &id, |file| {
-            aenv_layer::compress(layer.file(), Codec::Lz4, BufWriter::with_capacity(1 << 20, &mut *file))?;
-            // Its ID is reused for ever, so a power cut must not leave half of it.
-            file.sync_all()
+            aenv_layer::compress(layer.file(), Codec::Lz4, BufWriter::with_capacity(1 << 20, file))
         })?;
-        Ok(ImageLayer { id, size: layer.disk_size() })
+        Ok(Conversion { layer: Some(id), size: layer.disk_size(), ..Conversion::default() })
     }
 }
 
-fn layer_id(digest: &Digest) -> Id {
+fn conversion_id(digest: &Digest) -> Id {
     Id::derived(&[CONVERSION, digest.hex().as_bytes()])
+}
+
+fn image_layer(id: &Id, conversion: &Conversion) -> ImageLayer {
+    ImageLayer { id: conversion.layer(id), size: conversion.size, foreign: None }
 }
 
 /// Copies the files of `directory` out of the layers that hold them. `copies` keeps hard links together.

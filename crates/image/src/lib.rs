@@ -17,9 +17,9 @@ pub use compression::decompress;
 pub use convert::Converter;
 pub use digest::Digest;
 pub use local::{LocalImage, LocalLayer};
-pub use oci::{Recipe, Settings};
+pub use oci::{Overlaybd, Recipe, Settings};
 pub use reference::Reference;
-pub use registry::{Credentials, Registry, http_client};
+pub use registry::{Credentials, Export, ForeignBlobs, Registries, Registry, http_client};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

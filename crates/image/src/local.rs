@@ -85,6 +85,11 @@ async fn oci_image(files: &Files, tag: Option<&str>) -> Result<Found> {
     let (manifest, name) = choose(manifests, tag, names)?;
     index.manifests = Some(vec![manifest]);
     let recipe = oci::resolve(index, files).await?;
+    if recipe.overlaybd.is_some() {
+        return Err(Error::Invalid(
+            "an image in overlaybd's format runs from a registry: push it to one, and pull that".into(),
+        ));
+    }
     let layers = recipe.layers.iter().map(|digest| files.find(&blob_path(digest))).collect::<Result<_>>()?;
     Ok((recipe, layers, name))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_store::Defaults;
+use aenv_store::{Blob, Defaults};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -11,14 +11,23 @@ use crate::{Digest, Error, Result};
 pub(crate) const LARGEST_DOCUMENT: u64 = 8 << 20;
 /// A Linux disk has at most 255 partitions, and a few are kept for our own layers.
 const MOST_LAYERS: usize = 250;
+const OVERLAYBD: &str = "containerd.io/snapshot/overlaybd/";
 
 /// All that a template needs of an image, apart from the bytes of its layers.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Recipe {
     /// Lowest first.
     pub layers: Vec<Digest>,
-    #[serde(default)]
     pub config: Settings,
+    /// Then `layers` is empty: these are read where they are.
+    pub overlaybd: Option<Overlaybd>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Overlaybd {
+    /// Lowest first.
+    pub blobs: Vec<Blob>,
+    pub filesystem: String,
 }
 
 /// The `config` object of an image's configuration. Docker writes `null` and `""` for what is unset.
@@ -32,7 +41,7 @@ pub struct Settings {
 
 impl Recipe {
     pub(crate) fn check(&self) -> Result<()> {
-        match self.layers.len() {
+        match self.overlaybd.as_ref().map_or(self.layers.len(), |image| image.blobs.len()) {
             ..=MOST_LAYERS => Ok(()),
             count => Err(Error::OverLimit(format!(
                 "{count} layers are over the limit of {MOST_LAYERS}: squash the image"
@@ -42,7 +51,7 @@ impl Recipe {
 }
 
 impl Settings {
-    pub(crate) fn defaults(&self) -> Defaults {
+    pub fn defaults(&self) -> Defaults {
         let pairs = self.env.iter().flatten().filter_map(|pair| pair.split_once('='));
         let set = |value: &Option<String>| value.clone().filter(|value| !value.is_empty());
         Defaults {
@@ -56,6 +65,8 @@ impl Settings {
 #[derive(Deserialize)]
 pub(crate) struct Descriptor {
     pub(crate) digest: Digest,
+    #[serde(default)]
+    size: u64,
     platform: Option<Platform>,
     #[serde(default)]
     pub(crate) annotations: BTreeMap<String, String>,
@@ -75,6 +86,10 @@ impl Platform {
 }
 
 impl Descriptor {
+    fn overlaybd(&self, key: &str) -> Option<&str> {
+        self.annotations.get(&format!("{OVERLAYBD}{key}")).map(String::as_str)
+    }
+
     pub(crate) fn is_for_our_platform(&self) -> bool {
         self.platform.as_ref().is_none_or(Platform::is_ours)
     }
@@ -107,7 +122,7 @@ impl Config {
         if !self.platform.is_ours() {
             return Err(other_platforms([&self.platform].into_iter()));
         }
-        let recipe = Recipe { layers, config: self.config.unwrap_or_default() };
+        let recipe = Recipe { layers, config: self.config.unwrap_or_default(), overlaybd: None };
         recipe.check().map(|()| recipe)
     }
 }
@@ -140,18 +155,32 @@ pub(crate) async fn resolve(mut document: Document, source: &impl Documents) -> 
             "the manifest is not in the OCI or Docker v2 form: push the image again".into(),
         ));
     };
-    if layers
-        .iter()
-        .any(|layer| layer.annotations.contains_key("containerd.io/snapshot/overlaybd/blob-digest"))
-    {
-        return Err(Error::Invalid(
-            "images in overlaybd's format are not supported: pull the original".into(),
-        ));
-    }
     let bytes = source.blob(&config.digest).await?;
     config.digest.expect(&Digest::of(&bytes), "the image's configuration")?;
-    parse::<Config>(&bytes, "the image's configuration")?
-        .into_recipe(layers.into_iter().map(|layer| layer.digest).collect())
+    let (overlaybd, digests) = (overlaybd(&layers)?, layers.into_iter().map(|layer| layer.digest).collect());
+    let recipe = parse::<Config>(&bytes, "the image's configuration")?.into_recipe(digests)?;
+    Ok(if overlaybd.is_some() { Recipe { layers: Vec::new(), overlaybd, ..recipe } } else { recipe })
+}
+
+fn overlaybd(layers: &[Descriptor]) -> Result<Option<Overlaybd>> {
+    if layers.iter().all(|layer| layer.overlaybd("blob-digest").is_none()) {
+        return Ok(None);
+    }
+    // That one holds a trace, and no part of the disk.
+    let layers: Vec<_> =
+        layers.iter().filter(|layer| layer.overlaybd("acceleration-layer").is_none()).collect();
+    let filesystem = layers.iter().rev().find_map(|layer| layer.overlaybd("blob-fs-type")).unwrap_or("ext4");
+    let is_native = |layer: &&Descriptor| {
+        layer.overlaybd("blob-digest").is_some() && layer.overlaybd("turbo-oci/target-digest").is_none()
+    };
+    if !layers.iter().all(is_native) || !matches!(filesystem, "ext4" | "erofs") {
+        return Err(Error::Invalid(
+            "of overlaybd images, only those that are wholly native and hold ext4 or EROFS run: pull the original".into(),
+        ));
+    }
+    let blobs =
+        layers.iter().map(|layer| Blob { digest: layer.digest.to_string(), size: layer.size }).collect();
+    Ok(Some(Overlaybd { blobs, filesystem: filesystem.into() }))
 }
 
 fn other_platforms<'a>(offered: impl Iterator<Item = &'a Platform>) -> Error {

@@ -57,6 +57,13 @@ impl FromStr for Reference {
     }
 }
 
+impl Reference {
+    /// Without its tag or digest.
+    pub fn repository(&self) -> String {
+        format!("{}/{}", self.registry, self.repository)
+    }
+}
+
 impl std::fmt::Display for Reference {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &self.digest {

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use crate::extent::Extent;
-use crate::{Source, lsmt, wrapper, zfile};
+use crate::{Source, lsmt, zfile};
 
 pub struct Layer {
     /// The LSMT file, inside whatever wrappers the blob had.
@@ -16,7 +16,11 @@ pub struct Layer {
 impl Layer {
     /// Opens a blob of the form tar(ZFile(LSMT)), where both wrappers are optional.
     pub fn open(blob: impl Source + 'static) -> io::Result<Self> {
-        let file = zfile::unwrap(wrapper::unwrap(Arc::new(blob))?)?;
+        Self::of(zfile::unwrap(Arc::new(blob))?.file)
+    }
+
+    /// Opens a bare LSMT file.
+    pub fn of(file: Arc<dyn Source>) -> io::Result<Self> {
         let (extents, disk_size) = lsmt::read_index(&*file)?;
         Ok(Self { file, extents, disk_size })
     }

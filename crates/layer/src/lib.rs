@@ -7,6 +7,7 @@ mod draft;
 mod extent;
 mod layer;
 mod lsmt;
+mod merge;
 mod source;
 mod stack;
 mod volume;
@@ -15,10 +16,11 @@ mod zfile;
 
 pub use draft::Draft;
 pub use layer::Layer;
+pub use merge::merge;
 pub use source::{FileSource, Source};
 pub use stack::Stack;
 pub use volume::Volume;
-pub use zfile::{Codec, compress};
+pub use zfile::{Codec, Unwrapped, compress, is_compressed, trying_again, unwrap};
 
 /// The unit of a layer's index.
 pub const SECTOR: u64 = 512;

@@ -2,11 +2,14 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use crate::damaged;
+
+const LARGEST_RANGE: u64 = 1 << 30;
 
 /// Immutable bytes, readable at any offset.
 pub trait Source: Send + Sync {
@@ -15,9 +18,20 @@ pub trait Source: Send + Sync {
     /// Fills `buffer`, or fails.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
 
+    /// Gets these bytes ready, if they are far away.
+    fn prefetch(&self, _ranges: &[Range<u64>]) {}
+
+    /// These bytes were wrong. Says whether reading them again may give others.
+    fn distrust(&self, _range: Range<u64>) -> bool {
+        false
+    }
+
     /// Reads a range whose bounds came from the data itself, checking them before it allocates.
     fn read_range(&self, offset: u64, length: u64) -> io::Result<Vec<u8>> {
         check_range(self.size(), offset, length)?;
+        if length > LARGEST_RANGE {
+            return Err(damaged(format!("an index of {length} bytes is over the limit of 1 GiB")));
+        }
         let mut bytes = vec![0; usize::try_from(length).map_err(damaged)?];
         self.read_at(&mut bytes, offset)?;
         Ok(bytes)
@@ -90,5 +104,15 @@ impl Source for Window {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         check_range(self.size, offset, buffer.len() as u64)?;
         self.whole.read_at(buffer, self.start + offset)
+    }
+
+    fn prefetch(&self, ranges: &[Range<u64>]) {
+        self.whole.prefetch(
+            &ranges.iter().map(|range| self.start + range.start..self.start + range.end).collect::<Vec<_>>(),
+        );
+    }
+
+    fn distrust(&self, range: Range<u64>) -> bool {
+        self.whole.distrust(self.start + range.start..self.start + range.end)
     }
 }

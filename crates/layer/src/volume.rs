@@ -60,7 +60,10 @@ impl Volume {
         self.check_quota(data, offset)?;
         let mut layers = self.lock();
         let mut held = vec![0; data.len()];
-        layers.read_at(&mut held, offset)?;
+        if layers.read_at(&mut held, offset).is_err() {
+            // The VMM will not offer these pages again, and comparing only saves space.
+            return layers.write_at(data, offset, &self.scratch);
+        }
         page_runs(offset, data.len(), |page| data[page.clone()] != held[page])
             .into_iter()
             .filter(|(_, changed)| *changed)
@@ -79,6 +82,11 @@ impl Volume {
         let published = publish(top.path())?;
         *layers = Layers { lower: Arc::new(layers.lower.with(&layer, 0)), top: None };
         Ok(Some(published))
+    }
+
+    /// Puts `lower`, which must read the same, in place of everything sealed so far.
+    pub fn rebase(&self, lower: Arc<Stack>) {
+        self.lock().lower = lower;
     }
 
     /// Everything sealed so far.

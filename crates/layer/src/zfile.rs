@@ -1,6 +1,7 @@
 //! ZFile: compression in independent blocks, so that any range reads without the rest.
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::source::check_range;
@@ -11,6 +12,8 @@ const MAGIC: &[u8; 24] = b"ZFile\x00\x01\x00tuji.yyf@Alibaba";
 const FRAME: u64 = 512;
 /// The largest block that overlaybd can always read back.
 const BLOCK: u32 = 32 << 10;
+/// How often bytes that fail their checksum are fetched again.
+const REFETCHES: u32 = 6;
 const BLOCK_SEED: u32 = 100_007;
 
 const IS_HEADER: u64 = 1 << 0;
@@ -67,9 +70,24 @@ fn frame(flags: u64, codec: Codec, table_at: u64, table: &[u8], plain_size: u64)
     bytes
 }
 
-/// The decompressed view of `blob`, or `blob` itself when it is no ZFile.
-pub(crate) fn unwrap(blob: Arc<dyn Source>) -> io::Result<Arc<dyn Source>> {
-    if blob.read_range(0, FRAME)?.starts_with(MAGIC) { Ok(Arc::new(ZFile::open(blob)?)) } else { Ok(blob) }
+pub fn is_compressed(blob: &dyn Source) -> io::Result<bool> {
+    Ok(blob.size() >= FRAME && blob.read_range(0, FRAME)?.starts_with(MAGIC))
+}
+
+/// What is inside a blob of the form tar(ZFile(…)), where both wrappers are optional.
+pub struct Unwrapped {
+    pub file: Arc<dyn Source>,
+    /// Whether every read is checked.
+    pub has_checksums: bool,
+}
+
+pub fn unwrap(blob: Arc<dyn Source>) -> io::Result<Unwrapped> {
+    let blob = crate::wrapper::unwrap(blob)?;
+    if !is_compressed(&*blob)? {
+        return Ok(Unwrapped { file: blob, has_checksums: false });
+    }
+    let file = ZFile::open(blob)?;
+    Ok(Unwrapped { has_checksums: file.blocks_have_checksums, file: Arc::new(file) })
 }
 
 struct ZFile {
@@ -151,8 +169,53 @@ impl Source for ZFile {
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         check_range(self.size, offset, buffer.len() as u64)?;
+        let stored = self.stored(offset..offset + buffer.len() as u64);
+        trying_again(&*self.blob, stored, || self.read_once(buffer, offset))
+    }
+
+    fn prefetch(&self, ranges: &[Range<u64>]) {
+        let within = ranges.iter().filter(|range| range.start < self.size);
+        self.blob.prefetch(
+            &within.map(|range| self.stored(range.start..range.end.min(self.size))).collect::<Vec<_>>(),
+        );
+    }
+}
+
+/// Repeats `read` while it finds damage in `range` of `blob` that may have happened on the way.
+pub fn trying_again<T>(
+    blob: &dyn Source,
+    range: Range<u64>,
+    mut read: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    let mut refetches = 0;
+    loop {
+        match read() {
+            Err(error)
+                if error.kind() == io::ErrorKind::InvalidData
+                    && blob.distrust(range.clone())
+                    && refetches < REFETCHES =>
+            {
+                std::thread::sleep(std::time::Duration::from_millis(10 << refetches));
+                refetches += 1;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+impl ZFile {
+    fn blocks(&self, range: Range<u64>) -> Range<usize> {
+        in_memory(range.start / self.block_size)..in_memory(range.end.div_ceil(self.block_size))
+    }
+
+    fn stored(&self, range: Range<u64>) -> Range<u64> {
+        let blocks = self.blocks(range);
+        self.bounds[blocks.start]..self.bounds[blocks.end]
+    }
+
+    fn read_once(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let end = offset + buffer.len() as u64;
-        let blocks = in_memory(offset / self.block_size)..in_memory(end.div_ceil(self.block_size));
+        let blocks = self.blocks(offset..end);
         let origin = self.bounds[blocks.start];
         let all_stored = self.blob.read_range(origin, self.bounds[blocks.end] - origin)?;
         for block in blocks {

@@ -16,6 +16,8 @@ pub const FREEZE_PATH: &str = "/aenv/v1/freeze";
 pub const USAGE_PATH: &str = "/aenv/v1/usage";
 /// Gives a list of [`Remark`], oldest first.
 pub const JOURNAL_PATH: &str = "/aenv/v1/journal";
+/// Gives the root as an OCI layer.
+pub const EXPORT_PATH: &str = "/aenv/v1/export";
 /// Takes a port, and upgrades the connection to one with that port of the guest's loopback.
 pub const TUNNEL_PATH: &str = "/aenv/v1/tunnel";
 
@@ -47,6 +49,9 @@ pub struct Mount {
 pub struct Partition {
     pub offset: u64,
     pub size: u64,
+    /// EROFS unless it is named.
+    #[serde(default)]
+    pub filesystem: Option<String>,
 }
 
 /// Sizes are in bytes.

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Catalog, Egress, Keep, OnTimeout, Retention, Sandbox, State};
-use aenv_store::{Id, Shelf, Snapshot};
+use aenv_catalog::{Captures, Catalog, Egress, Keep, OnTimeout, Retention, Sandbox, State};
+use aenv_store::{Id, Snapshot};
 use anyhow::Context as _;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::lifecycle::{Request, Step, after, decide, time_until};
-use crate::machine::Machine;
+use crate::machine::{Machine, identity};
 use crate::{Agent, Error, Node, Result, lock};
 
 /// How long a sandbox runs on after it could not be paused at its deadline.
@@ -55,6 +55,17 @@ pub(crate) struct Context {
     pub(crate) inboxes: Mutex<Inboxes>,
 }
 
+impl Context {
+    pub(crate) async fn forget(&self, sandbox: &Sandbox) -> Result<()> {
+        self.catalog.delete_sandbox(&sandbox.id).await?;
+        // A full disk must not keep a sandbox from being killed.
+        if let Err(error) = self.node.store.put_root(&sandbox.id, &sandbox.root().ended()) {
+            tracing::error!("the store still holds sandbox {}: {error}", sandbox.id);
+        }
+        Ok(())
+    }
+}
+
 pub(crate) struct Actor {
     context: Arc<Context>,
     id: Id,
@@ -81,7 +92,7 @@ impl Actor {
                         drop(reply.send(self.obey(order).await));
                     }
                 }
-                Some(()) = self.names_learned() => self.rewrite(None).await,
+                Some(()) = self.names_learned() => self.rewrite().await,
             }
             // Senders hold this lock too, so no message can slip in between the test and the removal.
             let mut inboxes = lock(&self.context.inboxes);
@@ -174,7 +185,7 @@ impl Actor {
             Step::Nothing => {}
             Step::Become(state) => self.write(Sandbox { state, ..sandbox.clone() }, None).await?,
             Step::Restore { deadline, keep } => {
-                let mut snapshot = self.context.node.manifest(&sandbox.snapshot)?;
+                let mut snapshot = self.context.node.manifest(&sandbox.snapshot).await?;
                 snapshot.memory = snapshot.memory.filter(|_| keep == Keep::Everything);
                 let event = if snapshot.memory.is_some() { "resumed" } else { "resumed from its disk alone" };
                 self.restore(sandbox.clone(), snapshot, time_until(deadline, now), event).await?;
@@ -184,12 +195,16 @@ impl Actor {
                 let captured = self.capture(keep).await;
                 self.proceed().await;
                 checkpoint = Some(captured?);
-                self.rewrite(Some("captured for a snapshot or a fork")).await;
+                match keep {
+                    Keep::Everything => sandbox.captures.whole = checkpoint.clone(),
+                    Keep::DiskOnly => sandbox.captures.disk_only = checkpoint.clone(),
+                }
+                self.write(sandbox.clone(), Some("captured for a snapshot or a fork")).await?;
             }
             Step::Destroy => {
                 self.stop().await;
                 self.record = None;
-                self.context.catalog.delete_sandbox(&self.id).await?;
+                self.context.forget(&sandbox).await?;
             }
         }
         if let (Request::Traffic | Request::Connect(..), Some(machine)) = (request, &mut self.machine) {
@@ -203,11 +218,14 @@ impl Actor {
     async fn restore(
         &mut self,
         mut sandbox: Sandbox,
-        snapshot: Snapshot,
+        mut snapshot: Snapshot,
         timeout: Duration,
         event: &str,
     ) -> Result<()> {
-        self.machine = Some(self.context.node.restore(&sandbox, snapshot).await?);
+        snapshot.shape = sandbox.settings.shape;
+        let identity = identity(&sandbox, &snapshot);
+        self.machine =
+            Some(self.context.node.restore(&self.id, snapshot, identity, &sandbox.settings.egress).await?);
         // A slow start must not use up the sandbox's time.
         sandbox.state = State::Running { deadline: after(Timestamp::now(), timeout) };
         let written = self.write(sandbox, Some(event)).await;
@@ -226,7 +244,10 @@ impl Actor {
             _ => "paused",
         };
         let paused = match self.capture(keep).await {
-            Ok(snapshot) => self.write(Sandbox { state, snapshot, ..sandbox }, Some(event)).await,
+            Ok(snapshot) => {
+                self.write(Sandbox { state, snapshot, captures: Captures::default(), ..sandbox }, Some(event))
+                    .await
+            }
             Err(error) => Err(error),
         };
         match paused {
@@ -247,11 +268,10 @@ impl Actor {
     }
 
     async fn capture(&mut self, keep: Keep) -> Result<Id> {
-        let (node, id) = (&self.context.node, Id::random());
+        let node = &self.context.node;
         let machine = self.machine.as_mut().ok_or_else(|| Error::NotFound(self.id.to_string()))?;
         let snapshot = node.capture(machine, keep).await?;
-        node.store.put_document(Shelf::Manifests, &id, &snapshot).map_err(anyhow::Error::from)?;
-        Ok(id)
+        Ok(node.store.put_manifest(&snapshot).context("store the manifest")?)
     }
 
     /// A failure here takes nothing from the capture before it, so it is only logged. The next caller tries again.
@@ -277,9 +297,9 @@ impl Actor {
     }
 
     /// For what is not worth failing a request over.
-    async fn rewrite(&mut self, event: Option<&str>) {
+    async fn rewrite(&mut self) {
         if let Some(sandbox) = self.record.clone()
-            && let Err(error) = self.write(sandbox, event).await
+            && let Err(error) = self.write(sandbox, None).await
         {
             tracing::error!("sandbox {}: {error}", self.id);
         }
@@ -291,6 +311,7 @@ impl Actor {
         }
         sandbox.history.extend(event.map(|event| (Timestamp::now(), event.into())));
         sandbox.history.drain(..sandbox.history.len().saturating_sub(LONGEST_HISTORY));
+        self.context.node.store.put_root(&self.id, &sandbox.root()).context("store the record")?;
         self.context.catalog.put_sandbox(&sandbox).await?;
         self.record = Some(sandbox);
         Ok(())

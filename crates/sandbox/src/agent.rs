@@ -119,6 +119,14 @@ impl Agent {
         self.question(control::USAGE_PATH).await
     }
 
+    pub(crate) async fn export(&self) -> Result<Incoming> {
+        let request =
+            Request::post(control::EXPORT_PATH).header("host", "sandbox").body("null".to_owned())?;
+        let response = self.exchange(self.connect(AGENT_PORT, false).await?, request).await?;
+        ensure!(response.status().is_success(), "the guest answered {}", response.status());
+        Ok(response.into_body())
+    }
+
     async fn command(&self, path: &str, message: &impl Serialize) -> Result<()> {
         bounded(PATIENCE, async { self.control(self.connect_when_ready().await, path, message).await })
             .await

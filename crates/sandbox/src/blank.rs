@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use aenv_catalog::{Egress, Keep};
 use aenv_layer::Draft;
 use aenv_protocol::control::Identity;
-use aenv_store::{Id, Memory, Shape, Shelf, Snapshot};
+use aenv_store::{Holder, Id, Memory, Root, Shape, Shelf, Snapshot};
 use aenv_vmm::{KERNEL_ARGUMENTS, Origin};
 use anyhow::{Context, Result};
 use rustix::fs::SeekFrom;
@@ -54,22 +54,21 @@ impl Node {
             );
             let id = Id::derived(&[
                 b"blank 1",
+                self.id.as_str().as_bytes(),
                 KERNEL_ARGUMENTS.as_bytes(),
                 machine.as_bytes(),
                 &tokio::fs::read(&self.guest.initramfs).await?,
             ]);
-            if !self.store.contains(Shelf::Manifests, &id) {
-                self.boot_blank(id.clone(), shape).await.context("the guest kernel did not boot")?;
-            }
-            self.manifest(&id)?.memory.context("a blank has no memory")
+            let boot = async { self.boot_blank(shape).await.context("the guest kernel did not boot") };
+            self.find_or_keep(id, boot).await?.memory.context("a blank has no memory")
         };
         cell.get_or_try_init(find_or_boot).await.cloned()
     }
 
-    async fn boot_blank(&self, id: Id, shape: Shape) -> Result<()> {
+    async fn boot_blank(&self, shape: Shape) -> Result<Snapshot> {
         tracing::info!("booting a blank with {} vCPUs and {} MiB", shape.vcpus, shape.memory_mib);
         let empty = Snapshot { shape, ..Snapshot::default() };
-        let offline = Egress { has_internet: Some(false), ..Egress::default() };
+        let offline = Egress::offline();
         let mut machine = self
             .launch(&Id::random(), empty, Origin::Boot(&self.guest), Identity::default(), &offline)
             .await?;
@@ -79,35 +78,40 @@ impl Node {
         };
         self.stop(machine).await;
 
-        let (blank, store) = (captured?, self.store.clone());
-        blocking(move || {
-            let states = blank.memory.iter().map(|memory| (Shelf::States, &memory.state));
-            let layers =
-                blank.memory.iter().flat_map(|memory| &memory.layers).map(|layer| (Shelf::Layers, layer));
-            store.put_durably(Shelf::Manifests, &id, &blank, &states.chain(layers).collect::<Vec<_>>())
-        })
-        .await
+        captured
     }
 
     pub(crate) async fn blank_disk(&self, shape: Shape) -> Result<Id> {
         let cell = lock(&self.blanks.disks).entry(shape.disk_mib).or_default().clone();
         let (store, scratch) = (self.store.clone(), self.scratch.clone());
-        // The layer's ID is random, because no two runs of mkfs agree and a disk depends on its very bytes.
-        let find_or_format = move || {
-            let id = Id::derived(&[b"ext4 1", &shape.disk_mib.to_le_bytes()]);
-            if !store.contains(Shelf::Manifests, &id) {
-                let layer = Id::random();
-                store.put_file(Shelf::Layers, &layer, format_disk(shape.disk_bytes(), &scratch)?.path())?;
-                let blank = Snapshot { shape, disk: vec![layer.clone()], ..Snapshot::default() };
-                store.put_durably(Shelf::Manifests, &id, &blank, &[(Shelf::Layers, &layer)])?;
-            }
-            store
-                .document::<Snapshot>(Shelf::Manifests, &id)?
-                .disk
-                .pop()
-                .ok_or_else(|| io::Error::other("a blank has no disk"))
-        };
-        cell.get_or_try_init(|| blocking(find_or_format)).await.cloned()
+        let format = blocking(move || {
+            let layer = Id::random();
+            store.put_file(Shelf::Layers, &layer, format_disk(shape.disk_bytes(), &scratch)?.path())?;
+            Ok(Snapshot { shape, disk: vec![layer], ..Snapshot::default() })
+        });
+        let id = Id::derived(&[b"ext4 1", self.id.as_str().as_bytes(), &shape.disk_mib.to_le_bytes()]);
+        let find_or_format =
+            async || self.find_or_keep(id, format).await?.disk.pop().context("a blank has no disk");
+        cell.get_or_try_init(find_or_format).await.cloned()
+    }
+
+    /// Each server has blanks of its own: no two runs agree on their bytes, and a sandbox depends on those.
+    async fn find_or_keep(
+        &self,
+        holder: Id,
+        make: impl Future<Output = Result<Snapshot>>,
+    ) -> Result<Snapshot> {
+        let (store, wanted) = (self.store.clone(), holder.clone());
+        let root = blocking(move || store.root(&wanted)).await.context("cannot read the store")?;
+        if let Some(manifest) = root.and_then(|mut root| root.manifests.pop()) {
+            return self.manifest(&manifest).await;
+        }
+        let blank = make.await?;
+        self.store.put_root(
+            &holder,
+            &Root { manifests: vec![self.store.put_manifest(&blank)?], holder: Holder::Blank },
+        )?;
+        Ok(blank)
     }
 }
 

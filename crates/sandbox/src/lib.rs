@@ -5,6 +5,7 @@
 mod actor;
 mod agent;
 mod blank;
+mod export;
 mod lifecycle;
 mod limits;
 mod machine;

@@ -56,12 +56,17 @@ impl Machine {
     pub(crate) async fn mount(&self) -> Result<()> {
         let image = &self.origin.image;
         let places = image.placements().into_iter().zip(&image.layers);
-        let layers =
-            places.map(|(place, layer)| Partition { offset: place.offset, size: layer.size }).collect();
+        let layers = places
+            .map(|(place, layer)| Partition {
+                offset: place.offset,
+                size: layer.size,
+                filesystem: place.foreign.map(|foreign| foreign.filesystem),
+            })
+            .collect();
         self.while_alive(self.agent.mount(&Mount { layers })).await
     }
 
-    async fn while_alive(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+    pub(crate) async fn while_alive(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
         let outcome = tokio::select! {
             outcome = work => outcome,
             () = self.vm.exited() => Err(anyhow!("the VM exited")),

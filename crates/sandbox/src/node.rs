@@ -1,5 +1,6 @@
 //! The two verbs: `restore` turns a snapshot into a machine, and `capture` a machine into a snapshot.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
@@ -7,10 +8,11 @@ use std::sync::Arc;
 use aenv_catalog::{Egress, Keep, Sandbox};
 use aenv_net::{Namespace, Network};
 use aenv_protocol::control::Identity;
-use aenv_store::{Id, Memory, Platform, Shelf, Snapshot, Store};
+use aenv_store::{Added, Id, Memory, Platform, Shelf, Snapshot, Store};
 use aenv_vmm::{Guest, Origin, Spec, Vm, Vmm};
-use aenv_volume::{Attach, Layers, Volumes};
+use aenv_volume::{Attach, Layers, Sealed, Volumes};
 use anyhow::Context;
+use tempfile::NamedTempFile;
 use tokio::sync::Semaphore;
 
 use crate::blank::Blanks;
@@ -18,6 +20,8 @@ use crate::machine::{Machine, identity};
 use crate::{Error, Result, blocking};
 
 pub struct NodeConfig {
+    /// Tells this server from others that use the store.
+    pub id: Id,
     pub store: Store,
     pub vmm: Arc<dyn Vmm>,
     pub guest: Guest,
@@ -31,12 +35,13 @@ pub struct NodeConfig {
 
 /// This host's means of running VMs.
 pub struct Node {
+    pub(crate) id: Id,
     pub(crate) store: Store,
     pub(crate) guest: Guest,
     pub(crate) platform: Platform,
     pub(crate) scratch: PathBuf,
     pub(crate) blanks: Blanks,
-    volumes: Volumes,
+    volumes: Arc<Volumes>,
     network: Network,
     vmm: Arc<dyn Vmm>,
     vms: PathBuf,
@@ -47,8 +52,16 @@ pub struct Node {
 impl Node {
     /// Adopts the volume server, or starts one.
     pub async fn open(config: NodeConfig) -> anyhow::Result<Self> {
-        let NodeConfig { store, vmm, guest, network, vms, scratch, volume_server: (directory, mut command) } =
-            config;
+        let NodeConfig {
+            id,
+            store,
+            vmm,
+            guest,
+            network,
+            vms,
+            scratch,
+            volume_server: (directory, mut command),
+        } = config;
         std::fs::create_dir_all(&vms)?;
         let volumes = match Volumes::adopt(&directory).await? {
             Some(volumes) => volumes,
@@ -60,9 +73,11 @@ impl Node {
                 Volumes::start(&directory, &mut command).await?
             }
         };
+        let volumes = Arc::new(volumes);
         let platform = aenv_vmm::platform(&*vmm);
         let starts = Semaphore::new(2 * std::thread::available_parallelism()?.get());
         Ok(Self {
+            id,
             store,
             guest,
             platform,
@@ -76,7 +91,7 @@ impl Node {
         })
     }
 
-    pub fn volumes(&self) -> &Volumes {
+    pub fn volumes(&self) -> &Arc<Volumes> {
         &self.volumes
     }
 
@@ -84,20 +99,26 @@ impl Node {
         &self.network
     }
 
-    /// Removes what the node has put on the host. No machine may be left.
+    /// Removes what the node has put on the host. It ends the machines that are left.
     pub async fn close(&self) -> anyhow::Result<()> {
+        self.sweep(|_| false).await?;
         self.volumes.shut_down().await?;
         Ok(self.network.close()?)
     }
 
-    pub(crate) fn manifest(&self, id: &Id) -> anyhow::Result<Snapshot> {
-        Ok(self.store.document(Shelf::Manifests, id)?)
+    pub(crate) async fn manifest(&self, id: &Id) -> anyhow::Result<Snapshot> {
+        let (store, id) = (self.store.clone(), id.clone());
+        blocking(move || store.manifest(&id)).await
     }
 
     /// A snapshot with no memory starts from a blank. A failure leaves nothing behind.
-    pub(crate) async fn restore(&self, sandbox: &Sandbox, mut snapshot: Snapshot) -> Result<Machine> {
-        snapshot.shape = sandbox.settings.shape;
-        let identity = identity(sandbox, &snapshot);
+    pub(crate) async fn restore(
+        &self,
+        id: &Id,
+        mut snapshot: Snapshot,
+        identity: Identity,
+        egress: &Egress,
+    ) -> Result<Machine> {
         let from_blank = snapshot.memory.is_none();
         let memory = match snapshot.memory.take() {
             Some(memory) => memory,
@@ -113,13 +134,11 @@ impl Node {
         if snapshot.disk.is_empty() {
             snapshot.disk.push(self.blank_disk(snapshot.shape).await?);
         }
-        let state = self.store.path(Shelf::States, &memory.state);
+        let state = self.state_file(memory.state.clone()).await?;
         snapshot.memory = Some(memory);
 
         let _turn = self.starts.acquire().await;
-        let mut machine = self
-            .launch(&sandbox.id, snapshot, Origin::State(&state), identity, &sandbox.settings.egress)
-            .await?;
+        let mut machine = self.launch(id, snapshot, Origin::State(state.path()), identity, egress).await?;
         let ready = async {
             machine.wake().await?;
             if from_blank { machine.mount().await } else { Ok(()) }
@@ -142,15 +161,21 @@ impl Node {
             Keep::DiskOnly => None,
         };
         machine.vm.flush_disk().await?;
-        let Layers { disk, memory: layers } = self.volumes.seal(&machine.id).await?;
+        let Sealed { layers: Layers { disk, memory: layers }, added } =
+            self.volumes.seal(&machine.id).await?;
         let Some(state_file) = state_file else {
-            return Ok(Snapshot { disk, memory: None, ..machine.origin.clone() });
+            return Ok(Snapshot {
+                disk,
+                memory: None,
+                added: Added { memory_bytes: 0, ..added },
+                ..machine.origin.clone()
+            });
         };
         let (store, state) = (self.store.clone(), Id::random());
         let state =
             blocking(move || store.put_file(Shelf::States, &state, &state_file).map(|()| state)).await?;
         let memory = Memory { layers, state, platform: machine.vm.platform().clone() };
-        Ok(Snapshot { disk, memory: Some(memory), ..machine.origin.clone() })
+        Ok(Snapshot { disk, memory: Some(memory), added, ..machine.origin.clone() })
     }
 
     pub(crate) async fn stop(&self, machine: Machine) {
@@ -209,7 +234,7 @@ impl Node {
             return Ok(None);
         };
         // Only now: the power cut that ended a VM may have taken its manifest too.
-        let origin = Snapshot { shape: sandbox.settings.shape, ..self.manifest(&sandbox.snapshot)? };
+        let origin = Snapshot { shape: sandbox.settings.shape, ..self.manifest(&sandbox.snapshot).await? };
         let identity = identity(sandbox, &origin);
         let egress = self.connect(vm.namespace(), &sandbox.settings.egress).await?;
         Ok(Some(Machine::new(&sandbox.id, vm, egress, origin, identity)))
@@ -217,7 +242,7 @@ impl Node {
 
     /// Ends what an earlier server left of every machine that is not `wanted`.
     pub(crate) async fn sweep(&self, wanted: impl Fn(&Id) -> bool) -> anyhow::Result<()> {
-        let mut ids = self.volumes.owners().await?;
+        let mut ids = self.volumes.status().await?.owners;
         for entry in std::fs::read_dir(&self.vms).context("list VMs")? {
             ids.extend(Id::try_from(entry?.file_name().display().to_string()).ok());
         }
@@ -225,6 +250,15 @@ impl Node {
             self.release(id).await;
         }
         Ok(())
+    }
+
+    async fn state_file(&self, id: Id) -> anyhow::Result<NamedTempFile> {
+        let (store, scratch) = (self.store.clone(), self.scratch.clone());
+        blocking(move || {
+            let mut file = NamedTempFile::new_in(scratch)?;
+            file.write_all(&store.state(&id)?).map(|()| file)
+        })
+        .await
     }
 
     async fn connect(&self, namespace: &Arc<Namespace>, egress: &Egress) -> anyhow::Result<aenv_net::Egress> {

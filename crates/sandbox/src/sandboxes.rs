@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::{Catalog, Egress, Keep, Sandbox, Settings, State};
-use aenv_store::{Id, random_hex};
+use aenv_store::{Holder, Id, Root, random_hex};
+use anyhow::Context as _;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
@@ -34,7 +35,8 @@ pub struct Connected {
 impl Sandboxes {
     /// Adopts the sandboxes that still run, forgets those whose VM is gone, and ends VMs that belong to none.
     pub async fn open(node: Arc<Node>, catalog: Catalog) -> Result<Self> {
-        let mut machines = Vec::new();
+        let context = Arc::new(Context { node, catalog, inboxes: Default::default() });
+        let (Context { node, catalog, .. }, mut machines) = (&*context, Vec::new());
         for sandbox in
             catalog.sandboxes().await?.iter().filter(|sandbox| matches!(sandbox.state, State::Running { .. }))
         {
@@ -42,16 +44,13 @@ impl Sandboxes {
                 machines.push((sandbox.id.clone(), machine));
             } else {
                 tracing::warn!("the VM of sandbox {} ended while no server ran", sandbox.id);
-                catalog.delete_sandbox(&sandbox.id).await?;
+                context.forget(sandbox).await?;
             }
         }
         let adopted: HashSet<Id> = machines.iter().map(|(id, _)| id.clone()).collect();
         node.sweep(|id| adopted.contains(id)).await?;
 
-        let sandboxes = Self {
-            context: Arc::new(Context { node, catalog, inboxes: Default::default() }),
-            actors: TaskTracker::new(),
-        };
+        let sandboxes = Self { context, actors: TaskTracker::new() };
         for (id, machine) in machines {
             // Not awaited: one guest that never answers must not hold up the server.
             drop(sandboxes.post(&mut lock(&sandboxes.context.inboxes), &id, Order::Adopt(Box::new(machine))));
@@ -61,7 +60,7 @@ impl Sandboxes {
     }
 
     pub async fn create(&self, snapshot: &Id, settings: Settings, timeout: Duration) -> Result<Sandbox> {
-        let captured = self.context.node.manifest(snapshot)?;
+        let captured = self.context.node.manifest(snapshot).await?;
         check_settings(&settings, &captured)?;
         let (id, now) = (Id::random(), Timestamp::now());
         let sandbox = Sandbox {
@@ -71,6 +70,7 @@ impl Sandboxes {
             access_token: random_hex(32),
             traffic_token: settings.ingress.is_private.then(|| random_hex(32)),
             history: Vec::new(),
+            captures: Default::default(),
             started_at: now,
             settings,
         };
@@ -150,7 +150,7 @@ impl Sandboxes {
     /// Returns a manifest that stands without the sandbox, with the variables that it was created with.
     pub async fn checkpoint(&self, id: &Id, keep: Keep) -> Result<aenv_store::Snapshot> {
         let Outcome { sandbox, snapshot, .. } = self.capture(id, keep, Request::Capture(keep)).await?;
-        let mut snapshot = self.context.node.manifest(&snapshot)?;
+        let mut snapshot = self.context.node.manifest(&snapshot).await?;
         snapshot.image.defaults.env.extend(sandbox.settings.env);
         Ok(snapshot)
     }
@@ -158,7 +158,13 @@ impl Sandboxes {
     /// One capture, and then `count` restores, each of which may fail alone.
     pub async fn fork(&self, id: &Id, count: usize, timeout: Duration) -> Result<Vec<Result<Sandbox>>> {
         let Outcome { sandbox, snapshot, .. } = self.apply(id, Request::Capture(Keep::Everything)).await?;
-        Ok(join_all((0..count).map(|_| self.create(&snapshot, sandbox.settings.clone(), timeout))).await)
+        // A root of its own, since the parent's may move on before the children have theirs.
+        let node = &self.context.node;
+        let point =
+            node.store.put_manifest(&node.manifest(&snapshot).await?).context("store the manifest")?;
+        let root = Root { manifests: vec![point.clone()], holder: Holder::Ended };
+        node.store.put_root(&point, &root).context("store the fork point")?;
+        Ok(join_all((0..count).map(|_| self.create(&point, sandbox.settings.clone(), timeout))).await)
     }
 
     /// Parks every running sandbox. Any that cannot be captured is left running, and named in the error.

@@ -1,9 +1,60 @@
 //! Where snapshots live: immutable objects under their IDs, and the manifest that ties them together.
+//!
+//! ```text
+//! capture, import ──▶ staging ──upload──▶ bucket ──ranges──▶ cache ──▶ guests
+//! ```
+//!
+//! Nothing goes up until a [`Root`] or a [`Conversion`] needs it, and nothing stays once none does. Every call blocks.
 
-mod directory;
+mod bucket;
+mod cache;
+mod check;
+mod collect;
+mod document;
 mod id;
+mod layers;
+mod lazy;
 mod manifest;
+mod root;
+mod runner;
+mod staging;
+mod store;
+mod trace;
+mod upload;
 
-pub use directory::{Shelf, Store};
+pub use bucket::Piece;
+pub use cache::{Cache, CacheReport};
+pub use check::Findings;
+pub use collect::Collected;
 pub use id::{Id, InvalidId, random_hex};
-pub use manifest::{Defaults, Image, ImageLayer, Memory, Placement, Platform, Shape, Snapshot};
+pub use layers::{LayerFile, Layers};
+pub use lazy::Origin;
+pub use manifest::{
+    Added, Blob, Defaults, Foreign, Image, ImageLayer, Memory, Placement, Platform, Shape, Snapshot,
+};
+pub use root::{Conversion, Holder, Root};
+pub use runner::{Runner, in_parallel, install_tls, tls_provider};
+pub use staging::allocated_bytes;
+pub use store::{Shelf, Store};
+pub use upload::Uploader;
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().expect("no holder panics")
+}
+
+fn about(what: impl std::fmt::Display, error: &std::io::Error) -> std::io::Error {
+    std::io::Error::new(error.kind(), format!("{what}: {error}"))
+}
+
+/// Turns "not found" into `None`.
+fn found<T>(outcome: std::io::Result<T>) -> std::io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// A length that is bounded by a buffer already in memory.
+fn in_memory(length: u64) -> usize {
+    usize::try_from(length).expect("the length lies within a buffer")
+}

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Id;
+use crate::{Id, Shelf};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -14,6 +14,31 @@ pub struct Snapshot {
     pub disk: Vec<Id>,
     /// With none, a sandbox starts from a blank.
     pub memory: Option<Memory>,
+    #[serde(default, skip_serializing_if = "Added::is_nothing")]
+    pub added: Added,
+}
+
+impl Snapshot {
+    /// The objects that it names.
+    pub(crate) fn needs(&self) -> Vec<(Shelf, Id)> {
+        let own = self.image.layers.iter().filter(|layer| layer.foreign.is_none()).map(|layer| &layer.id);
+        let layers = own.chain(&self.disk).chain(self.memory.iter().flat_map(|memory| &memory.layers));
+        let state = self.memory.iter().map(|memory| (Shelf::States, memory.state.clone()));
+        layers.map(|id| (Shelf::Layers, id.clone())).chain(state).collect()
+    }
+}
+
+/// What a capture stored that the one before had not, before compression.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Added {
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+}
+
+impl Added {
+    fn is_nothing(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,11 +71,36 @@ pub struct Image {
     pub defaults: Defaults,
 }
 
-/// A layer that holds one EROFS filesystem of `size` bytes.
+/// One filesystem of `size` bytes: EROFS in the stored layer `id`, unless it is foreign.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ImageLayer {
     pub id: Id,
     pub size: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub foreign: Option<Foreign>,
+}
+
+/// An image in overlaybd's format, which stays in its registry.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Foreign {
+    /// With its registry.
+    pub repository: String,
+    /// Lowest first. Together they are the filesystem.
+    pub blobs: Vec<Blob>,
+    pub filesystem: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Blob {
+    pub digest: String,
+    pub size: u64,
+}
+
+impl Foreign {
+    /// What a blob is cached under. Its digest cannot be checked on a part, so no other registry may supply it.
+    pub fn id_of(&self, blob: &Blob) -> Id {
+        Id::derived(&[self.repository.as_bytes(), blob.digest.as_bytes()])
+    }
 }
 
 /// What a command gets unless it asks otherwise.
@@ -66,6 +116,8 @@ pub struct Defaults {
 pub struct Placement {
     pub layer: Id,
     pub offset: u64,
+    #[serde(default)]
+    pub foreign: Option<Foreign>,
 }
 
 impl Image {
@@ -75,7 +127,7 @@ impl Image {
         let place = |layer: &ImageLayer| {
             let offset = end.next_multiple_of(1 << 20);
             end = offset + layer.size;
-            Placement { layer: layer.id.clone(), offset }
+            Placement { layer: layer.id.clone(), offset, foreign: layer.foreign.clone() }
         };
         self.layers.iter().map(place).collect()
     }

@@ -1,24 +1,18 @@
-//! Templates: named snapshots, made from images or from sandboxes.
+//! Templates: named snapshots, made from images or from sandboxes. And the upkeep of the store that holds them.
 
+mod import;
 mod name;
+mod upkeep;
 
-use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 
-use aenv_catalog::{Catalog, Source, Template};
-use aenv_image::{Converter, Credentials, Digest, Recipe, Reference, Registry};
-use aenv_store::{Id, Shape, Shelf, Snapshot, Store};
-use bytes::Bytes;
-use futures_util::{Stream, TryStreamExt};
+use aenv_catalog::{Catalog, Source, Template, TemplateQuery};
+use aenv_store::{Image, Shape, Snapshot, Store};
 use jiff::Timestamp;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio_util::io::{StreamReader, SyncIoBridge};
 
+pub use crate::import::Importer;
 pub use crate::name::parse_name;
-
-const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+pub use crate::upkeep::{Reindexed, Upkeep};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -37,28 +31,17 @@ pub enum Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+#[derive(Clone)]
 pub struct Templates {
     catalog: Catalog,
     store: Store,
-    converter: Converter,
-    plain_http_hosts: Vec<String>,
-    /// Each conversion keeps a CPU busy and its layer's tree in memory.
-    conversions: Arc<Semaphore>,
-    /// Lets pulls that share a layer download it once.
-    downloads: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
+    /// So that roots reach the store in the order of the catalog's changes.
+    writing: std::sync::Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Templates {
-    pub fn new(catalog: Catalog, store: Store, converter: Converter, plain_http_hosts: Vec<String>) -> Self {
-        let conversions = Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from).max(4));
-        Self {
-            catalog,
-            store,
-            converter,
-            plain_http_hosts,
-            conversions: Arc::new(conversions),
-            downloads: Mutex::default(),
-        }
+    pub fn new(catalog: Catalog, store: Store) -> Self {
+        Self { catalog, store, writing: Default::default() }
     }
 
     pub async fn find(&self, id_or_name: &str) -> Result<Template> {
@@ -70,115 +53,89 @@ impl Templates {
         Err(Error::NotFound(id_or_name.into()))
     }
 
-    pub async fn list(&self) -> Result<Vec<Template>> {
-        Ok(self.catalog.templates().await?)
+    /// Finds it, and puts off its expiry.
+    pub async fn take_into_use(&self, id_or_name: &str) -> Result<Template> {
+        let template = self.find(id_or_name).await?;
+        self.catalog.note_template_use(&template.id).await?;
+        Ok(template)
+    }
+
+    pub async fn list(&self, query: TemplateQuery) -> Result<Vec<Template>> {
+        Ok(self.catalog.templates(query).await?)
+    }
+
+    /// Whether it would outlive this host.
+    pub fn is_durable(&self, template: &Template) -> bool {
+        self.store.is_durable(&template.snapshot)
+    }
+
+    pub async fn manifest(&self, template: &Template) -> Result<Snapshot> {
+        let (store, id) = (self.store.clone(), template.snapshot.clone());
+        blocking(move || store.manifest(&id)).await
     }
 
     /// Sandboxes made from it are not affected.
     pub async fn delete(&self, id_or_name: &str) -> Result<()> {
-        Ok(self.catalog.delete_template(&self.find(id_or_name).await?.id).await?)
+        self.remove(self.find(id_or_name).await?).await
     }
 
-    /// Converts an image's layers, in parallel, straight from its registry.
-    pub async fn pull(&self, reference: Reference, credentials: Option<Credentials>) -> Result<Recipe> {
-        let registry = Registry::new(reference, credentials, &self.plain_http_hosts)?;
-        let recipe = registry.recipe().await?;
-        futures_util::future::try_join_all(
-            recipe.layers.iter().map(|digest| self.download(&registry, digest)),
-        )
-        .await?;
-        Ok(recipe)
-    }
-
-    pub fn has_layer(&self, digest: &Digest) -> bool {
-        self.converter.has(digest)
-    }
-
-    pub async fn upload_layer(&self, digest: &Digest, blob: impl Blob) -> Result<()> {
-        let (digest, blob) = (digest.clone(), reader(blob));
-        self.work(self.turn().await?, move |converter| converter.convert(&digest, blob)).await
-    }
-
-    /// Makes a template of layers that were pulled or uploaded. `name` comes from [`parse_name`].
-    pub async fn add_image(&self, name: String, recipe: Recipe, shape: Shape) -> Result<Template> {
-        let image = self.work(self.turn().await?, move |converter| converter.assemble(&recipe)).await?;
+    /// `name` comes from [`parse_name`]. If it names the same already, that template stays.
+    pub async fn add_image(&self, name: String, image: Image, shape: Shape) -> Result<Template> {
         let snapshot = Snapshot { shape, image, ..Snapshot::default() };
-        match self.catalog.template(&name).await? {
-            Some(same)
-                if self
-                    .store
-                    .document::<Snapshot>(Shelf::Manifests, &same.snapshot)
-                    .is_ok_and(|old| old == snapshot) =>
-            {
-                Ok(same)
-            }
-            _ => self.add(Some(name), &snapshot, Source::Image).await,
+        if let Some(same) = self.catalog.template(&name).await?
+            && self.manifest(&same).await.is_ok_and(|old| old == snapshot)
+        {
+            return self.take_into_use(same.id.as_str()).await;
         }
+        self.add(Some(name), &snapshot, Source::Image).await
     }
 
     /// `name` comes from [`parse_name`], and is taken from any template that has it.
     pub async fn add(&self, name: Option<String>, snapshot: &Snapshot, source: Source) -> Result<Template> {
-        let (id, names) = (Id::random(), name.into_iter().collect());
-        self.store.put_document(Shelf::Manifests, &id, snapshot)?;
-        let template = Template {
-            snapshot: id.clone(),
-            id,
-            shape: snapshot.shape,
-            source,
-            created_at: Timestamp::now(),
-            names,
-        };
-        self.catalog.add_template(&template).await?;
-        Ok(template)
+        let id = self.store.put_manifest(snapshot)?;
+        let (shape, added, names) = (snapshot.shape, snapshot.added, name.into_iter().collect());
+        let template =
+            Template { snapshot: id.clone(), id, shape, source, created_at: Timestamp::now(), added, names };
+        let Self { catalog, store, .. } = self.clone();
+        self.whole(async move {
+            store.put_root(&template.id, &template.root())?;
+            for loser in catalog.add_template(&template).await? {
+                catalog
+                    .template(&loser)
+                    .await?
+                    .iter()
+                    .try_for_each(|loser| store.put_root(&loser.id, &loser.root()))?;
+            }
+            Ok(template)
+        })
+        .await
     }
 
-    async fn download(&self, registry: &Registry, digest: &Digest) -> Result<()> {
-        let gate = {
-            let mut downloads = self.downloads.lock().expect("no holder panics");
-            downloads.retain(|_, gate| gate.strong_count() > 0);
-            let gate = downloads.get(digest).and_then(Weak::upgrade).unwrap_or_default();
-            downloads.insert(digest.clone(), Arc::downgrade(&gate));
-            gate
-        };
-        let only_one = gate.lock_owned().await;
-        if self.has_layer(digest) {
-            return Ok(());
-        }
-        let turn = self.turn().await?;
-        let blob = reader(registry.layer(digest).await?.bytes_stream().map_err(io::Error::other));
-        let digest = digest.clone();
-        self.work((turn, only_one), move |converter| converter.convert(&digest, blob)).await
+    async fn remove(&self, template: Template) -> Result<()> {
+        let Self { catalog, store, .. } = self.clone();
+        self.whole(async move {
+            catalog.delete_template(&template.id).await?;
+            Ok(store.put_root(&template.id, &template.root().ended())?)
+        })
+        .await
     }
 
-    async fn turn(&self) -> Result<OwnedSemaphorePermit> {
-        Ok(self.conversions.clone().acquire_owned().await.map_err(io::Error::other)?)
-    }
-
-    /// The job goes on if its caller hangs up, so it is the job that keeps what is `held`.
-    async fn work<T: Send + 'static>(
+    /// Changes the catalog and the store together, even if the caller hangs up.
+    async fn whole<T: Send + 'static>(
         &self,
-        held: impl Send + 'static,
-        job: impl FnOnce(&Converter) -> aenv_image::Result<T> + Send + 'static,
+        change: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        let converter = self.converter.clone();
-        let job = move || {
-            let _held = held;
-            job(&converter)
-        };
-        Ok(tokio::task::spawn_blocking(job).await.map_err(io::Error::other)??)
+        let only_one = self.writing.clone().lock_owned().await;
+        tokio::spawn(async move { (change.await, only_one).0 }).await.map_err(io::Error::other)?
     }
 }
 
-/// Fails if the sender stalls, or it would keep its turn for ever.
-fn reader(blob: impl Blob) -> impl io::Read + Send + 'static {
-    let chunks = futures_util::stream::try_unfold(Box::pin(blob), |mut blob| async move {
-        let chunk = tokio::time::timeout(LONGEST_SILENCE, blob.try_next()).await??;
-        io::Result::Ok(chunk.map(|chunk| (chunk, blob)))
-    });
-    SyncIoBridge::new(StreamReader::new(Box::pin(chunks)))
+/// Runs the store's work off the runtime's threads.
+async fn blocking<T: Send + 'static, E: Send + 'static>(
+    work: impl FnOnce() -> std::result::Result<T, E> + Send + 'static,
+) -> Result<T>
+where
+    Error: From<E>,
+{
+    Ok(tokio::task::spawn_blocking(work).await.map_err(io::Error::other)??)
 }
-
-/// An OCI layer's bytes as they arrive.
-pub trait Blob: Stream<Item = io::Result<Bytes>> + Send + 'static {}
-
-impl<T: Stream<Item = io::Result<Bytes>> + Send + 'static> Blob for T {}

@@ -9,7 +9,7 @@ use aenv_store::Id;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::wire::{Attach, DiskExport, Files, Layers, Request, Status, socket_in};
+use crate::wire::{Attach, Files, Request, Sealed, Status, socket_in};
 
 const LOG: &str = "log";
 
@@ -37,12 +37,13 @@ impl Volumes {
         }
     }
 
-    pub async fn export(&self) -> io::Result<DiskExport> {
-        Ok(self.call::<Status>(Request::Status).await?.export)
+    pub async fn status(&self) -> io::Result<Status> {
+        self.call(Request::Status).await
     }
 
-    pub async fn owners(&self) -> io::Result<Vec<Id>> {
-        Ok(self.call::<Status>(Request::Status).await?.owners)
+    /// Returns once there is room to stage more.
+    pub async fn wait_for_room(&self) -> io::Result<()> {
+        self.call(Request::WaitForRoom).await
     }
 
     pub async fn attach(&self, owner: &Id, volumes: Attach) -> io::Result<Files> {
@@ -50,7 +51,7 @@ impl Volumes {
     }
 
     /// Stores what the owner wrote, and returns its whole stacks. Its VM must stand still, with its disk flushed.
-    pub async fn seal(&self, owner: &Id) -> io::Result<Layers> {
+    pub async fn seal(&self, owner: &Id) -> io::Result<Sealed> {
         self.call(Request::Seal { owner: owner.clone() }).await
     }
 

@@ -5,37 +5,50 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
+use aenv_image::ForeignBlobs;
 use aenv_layer::{Source, Stack, Volume};
-use aenv_store::{Id, Placement, Shelf, Store};
+use aenv_store::{Added, Id, LayerFile, Placement};
 
+use crate::budget::Budget;
+use crate::compaction::Compactor;
 use crate::fuse::{Directory, Exported};
+use crate::growing::{Growing, stack};
 use crate::ublk::{Device, Ublk};
-use crate::wire::{Attach, DiskExport, Files, Layers, Status};
+use crate::wire::{Attach, DiskExport, Files, Layers, Sealed, Status};
 use crate::{DRIVE_SIZE, lock};
 
 /// What an export reads and writes.
 #[derive(Clone)]
 pub(crate) enum Content {
     Image(Arc<Stack>),
-    Disk(Arc<Volume>),
+    Disk(Arc<Volume>, Arc<Budget>),
     Memory(Arc<Stack>),
-    Changes(Arc<Volume>),
+    Changes(Arc<Volume>, Arc<Budget>),
 }
 
 impl Content {
     pub(crate) fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         match self {
             Self::Image(stack) | Self::Memory(stack) => stack.read_at(buffer, offset),
-            Self::Disk(volume) | Self::Changes(volume) => volume.read_at(buffer, offset),
+            Self::Disk(volume, _) | Self::Changes(volume, _) => volume.read_at(buffer, offset),
         }
         .inspect_err(|error| tracing::error!("a read failed: {error}"))
+        // Whatever the cause, to a guest it is the device that failed.
+        .map_err(|_| rustix::io::Errno::IO.into())
     }
 
     pub(crate) fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
         match self {
             Self::Image(_) | Self::Memory(_) => Err(rustix::io::Errno::ROFS.into()),
-            Self::Disk(volume) => volume.write_at(data, offset),
-            Self::Changes(volume) => volume.write_changes_at(data, offset),
+            Self::Disk(volume, budget) => {
+                budget.reserve(data.len() as u64).map_err(|_| rustix::io::Errno::NOSPC)?;
+                volume.write_at(data, offset)
+            }
+            Self::Changes(volume, budget) => {
+                // A capture waits for room but is never refused it, because it is what lets drafts be uploaded.
+                let _ = budget.reserve(data.len() as u64);
+                volume.write_changes_at(data, offset)
+            }
         }
     }
 }
@@ -63,21 +76,17 @@ impl<K: Eq + std::hash::Hash, V> Shared<K, V> {
     }
 
     fn get_or_make(&self, key: K, make: impl FnOnce() -> io::Result<Arc<V>>) -> io::Result<Arc<V>> {
-        let mut values = lock(&self.0);
-        if let Some(value) = values.get(&key).and_then(Weak::upgrade) {
+        if let Some(value) = lock(&self.0).get(&key).and_then(Weak::upgrade) {
             return Ok(value);
         }
-        let value = make()?;
+        // Unlocked, because it may wait for the store. If two make the same, the first wins.
+        let made = make()?;
+        let mut values = lock(&self.0);
+        let value = values.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| made.clone());
         values.retain(|_, value| value.strong_count() > 0);
         values.insert(key, Arc::downgrade(&value));
         Ok(value)
     }
-}
-
-/// A writable volume and the IDs of its sealed layers.
-struct Growing {
-    volume: Arc<Volume>,
-    layers: Mutex<Vec<Id>>,
 }
 
 struct Attachment {
@@ -90,8 +99,9 @@ struct Attachment {
 }
 
 pub(crate) struct Exports {
-    store: Store,
-    drafts: PathBuf,
+    compactor: Arc<Compactor>,
+    pub(crate) budget: Arc<Budget>,
+    foreign: ForeignBlobs,
     files: Directory,
     ublk: Option<Ublk>,
     attachments: Mutex<HashMap<Id, Arc<Attachment>>>,
@@ -103,11 +113,18 @@ pub(crate) struct Exports {
 }
 
 impl Exports {
-    pub(crate) fn new(store: Store, drafts: PathBuf, files: Directory, ublk: Option<Ublk>) -> Self {
+    pub(crate) fn new(
+        compactor: Compactor,
+        budget: Budget,
+        foreign: ForeignBlobs,
+        files: Directory,
+        ublk: Option<Ublk>,
+    ) -> Self {
         let (stacks, images, memories) = (Shared::new(), Shared::new(), Shared::new());
         Self {
-            store,
-            drafts,
+            compactor: Arc::new(compactor),
+            budget: Arc::new(budget),
+            foreign,
             files,
             ublk,
             attachments: Mutex::default(),
@@ -120,24 +137,31 @@ impl Exports {
 
     pub(crate) fn status(&self) -> Status {
         let export = if self.ublk.is_some() { DiskExport::Ublk } else { DiskExport::Fuse };
-        Status { export, owners: lock(&self.attachments).keys().cloned().collect() }
+        let owners = lock(&self.attachments).keys().cloned().collect();
+        Status {
+            export,
+            owners,
+            cache: self.compactor.layers.report(),
+            draft_bytes: self.budget.draft_bytes(),
+        }
     }
 
     pub(crate) fn attach(&self, owner: Id, request: Attach) -> io::Result<Files> {
         let Attach { image, layers, disk_size, memory_size, keep_memory } = request;
-        let image_drive = self.images.get_or_make(image.clone(), || {
-            let stack = self.stack(image.iter().map(|placed| (&placed.layer, placed.offset)))?;
-            self.drive(Content::Image(stack)).map(Arc::new)
-        })?;
+        let image_drive = self
+            .images
+            .get_or_make(image.clone(), || self.drive(Content::Image(self.image(&image)?)).map(Arc::new))?;
         let disk = self.growing(layers.disk, disk_size)?;
         let memory = self.growing(layers.memory.clone(), memory_size)?;
         let attachment = Attachment {
             image_drive,
-            disk_drive: self.drive(Content::Disk(disk.volume.clone()))?,
+            disk_drive: self.drive(Content::Disk(disk.volume.clone(), self.budget.clone()))?,
             memory_file: self.memories.get_or_make((layers.memory, memory_size), || {
                 Ok(Arc::new(self.files.export(Content::Memory(memory.volume.sealed()), memory_size)))
             })?,
-            changes_file: self.files.export(Content::Changes(memory.volume.clone()), memory_size),
+            changes_file: self
+                .files
+                .export(Content::Changes(memory.volume.clone(), self.budget.clone()), memory_size),
             disk,
             memory,
         };
@@ -154,7 +178,7 @@ impl Exports {
         Ok(files)
     }
 
-    pub(crate) fn seal(&self, owner: &Id) -> io::Result<Layers> {
+    pub(crate) fn seal(&self, owner: &Id) -> io::Result<Sealed> {
         let attachment = lock(&self.attachments).get(owner).cloned();
         let attachment = attachment.ok_or_else(|| io::Error::other(format!("{owner} has no volumes")))?;
         if matches!(&attachment.disk_drive, Drive::Ublk(device) if device.has_lost_writes()) {
@@ -162,34 +186,45 @@ impl Exports {
                 "a write to the sandbox's disk was lost; check the host's free space",
             ));
         }
-        Ok(Layers { disk: self.seal_one(&attachment.disk)?, memory: self.seal_one(&attachment.memory)? })
+        let ((disk, disk_bytes), (memory, memory_bytes)) =
+            (self.seal_one(&attachment.disk)?, self.seal_one(&attachment.memory)?);
+        Ok(Sealed { layers: Layers { disk, memory }, added: Added { disk_bytes, memory_bytes } })
     }
 
     pub(crate) fn detach(&self, owner: &Id) {
-        // Bound, so that it drops after the lock: removing a device is slow.
-        let _attachment = lock(&self.attachments).remove(owner);
+        let attachment = lock(&self.attachments).remove(owner);
+        // After the lock, because removing a device is slow.
+        drop(attachment);
+        self.compactor.prune();
     }
 
-    fn seal_one(&self, growing: &Growing) -> io::Result<Vec<Id>> {
-        let (mut layers, id) = (lock(&growing.layers), Id::random());
-        if growing.volume.seal(|file| self.store.put_file(Shelf::Layers, &id, file))?.is_some() {
-            layers.push(id);
-            // A fork's children ask for this very stack next.
-            self.stacks.get_or_make(layers.clone(), || Ok(growing.volume.sealed()))?;
-        }
-        Ok(layers.clone())
+    fn seal_one(&self, growing: &Growing) -> io::Result<(Vec<Id>, u64)> {
+        let (layers, added) = growing.seal(&self.compactor)?;
+        // A fork's children ask for this very stack next.
+        self.stacks.get_or_make(layers.clone(), || Ok(growing.volume.sealed()))?;
+        Ok((layers, added))
     }
 
     fn growing(&self, layers: Vec<Id>, size: u64) -> io::Result<Growing> {
-        let lower =
-            self.stacks.get_or_make(layers.clone(), || self.stack(layers.iter().map(|id| (id, 0))))?;
-        Ok(Growing { volume: Arc::new(Volume::new(lower, size, &self.drafts)), layers: Mutex::new(layers) })
+        let files: Vec<_> = layers.iter().map(|id| self.compactor.layers.file(id, None)).collect();
+        let lower = self.stacks.get_or_make(layers, || {
+            warmed(&files.iter().map(|file| (file.clone(), 0)).collect::<Vec<_>>())
+        })?;
+        Ok(Growing::new(files, lower, size, &self.compactor))
     }
 
-    fn stack<'a>(&self, mut layers: impl Iterator<Item = (&'a Id, u64)>) -> io::Result<Arc<Stack>> {
-        layers
-            .try_fold(Stack::default(), |stack, (id, at)| Ok(stack.with(&self.store.layer(id)?, at)))
-            .map(Arc::new)
+    fn image(&self, placements: &[Placement]) -> io::Result<Arc<Stack>> {
+        let mut placed = Vec::new();
+        for Placement { layer, offset, foreign } in placements {
+            let files = match foreign {
+                Some(foreign) => {
+                    self.foreign.files(&self.compactor.layers, foreign).map_err(io::Error::other)?
+                }
+                None => vec![self.compactor.layers.file(layer, None)],
+            };
+            placed.extend(files.into_iter().map(|file| (file, *offset)));
+        }
+        warmed(&placed)
     }
 
     fn drive(&self, content: Content) -> io::Result<Drive> {
@@ -198,4 +233,11 @@ impl Exports {
             None => Ok(Drive::Fuse(self.files.export(content, DRIVE_SIZE))),
         }
     }
+}
+
+/// A stack that a guest is about to read.
+fn warmed(placed: &[(Arc<LayerFile>, u64)]) -> io::Result<Arc<Stack>> {
+    let stack = stack(placed.iter().map(|(file, offset)| (file, *offset)))?;
+    placed.iter().for_each(|(file, _)| file.warm());
+    Ok(stack)
 }

@@ -46,7 +46,8 @@ impl Mount {
         std::fs::create_dir_all(path)?;
         let mut config = Config::default();
         config.mount_options = vec![MountOption::FSName("aenv".into()), MountOption::NoAtime];
-        config.n_threads = Some(std::thread::available_parallelism()?.get().clamp(4, 32));
+        // Many, because a read that waits for the store holds one.
+        config.n_threads = Some(64);
         let table = Table::default();
         let session = fuser::spawn_mount(table.clone(), path, &config)
             .map_err(|error| io::Error::other(format!("cannot mount FUSE (see `aenv doctor`): {error}")))?;

@@ -2,9 +2,12 @@
 //!
 //! It is a process of its own so that VMs keep their disks and memory while the API server restarts.
 
+mod budget;
 mod client;
+mod compaction;
 mod exports;
 mod fuse;
+mod growing;
 mod server;
 mod ublk;
 mod wire;
@@ -12,10 +15,13 @@ mod wire;
 pub use client::Volumes;
 pub use server::{ServerConfig, serve};
 pub use ublk::check as check_ublk;
-pub use wire::{Attach, DiskExport, Files, Layers};
+pub use wire::{Attach, DiskExport, Files, Layers, Sealed, Status};
 
 /// What every drive claims to hold. A snapshot freezes a drive's size, and any image or disk must fit later.
 pub const DRIVE_SIZE: u64 = 1 << 40;
+
+/// How long a guest is kept waiting for the store or a registry before its read or write fails.
+const OUTAGE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(300);
 
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().expect("no holder panics")

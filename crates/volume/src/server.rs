@@ -6,9 +6,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
-use aenv_store::Store;
+use aenv_image::{ForeignBlobs, Registries};
+use aenv_store::{Cache, Layers, Store, Uploader};
 use serde::Serialize;
 
+use crate::OUTAGE_PATIENCE;
+use crate::budget::Budget;
+use crate::compaction::Compactor;
 use crate::exports::Exports;
 use crate::fuse::Mount;
 use crate::ublk::Ublk;
@@ -18,13 +22,17 @@ pub struct ServerConfig {
     /// Holds the socket, the mount and unsealed writes.
     pub directory: PathBuf,
     pub store: Store,
+    pub cache: Cache,
+    /// The most bytes that may be on this host alone.
+    pub staging_size: u64,
+    pub registries: Registries,
     /// With none: ublk where the kernel has it.
     pub export: Option<DiskExport>,
 }
 
 /// Serves until a client asks for a shutdown. No VMM of an earlier server in the same directory may still run.
 pub fn serve(config: ServerConfig) -> io::Result<()> {
-    let ServerConfig { directory, store, export } = config;
+    let ServerConfig { directory, store, cache, staging_size, registries, export } = config;
     // `pkill aenv` reaches this process too, and the API server needs it to pause its sandboxes.
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
@@ -38,7 +46,15 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
         None => Ublk::open(&directory).inspect_err(|error| tracing::info!("disks use FUSE: {error}")).ok(),
     };
     let mount = Mount::new(&directory.join("exports"))?;
-    let exports = Arc::new(Exports::new(store, drafts, mount.directory(), ublk));
+    let layers = Layers::new(store.clone(), cache, OUTAGE_PATIENCE);
+    let uploader = Arc::new(Uploader::new(store.clone(), layers.clone()));
+    let uploading = uploader.clone();
+    std::thread::Builder::new().name("uploader".into()).spawn(move || uploading.run())?;
+
+    let budget = Budget::new(staging_size, drafts.clone(), store.clone());
+    let compactor = Compactor { store, layers, drafts, merges: Default::default(), turn: Default::default() };
+    let exports =
+        Arc::new(Exports::new(compactor, budget, ForeignBlobs::new(registries)?, mount.directory(), ublk));
 
     let listener = aenv_process::listen(&socket_in(&directory))?;
     let (shutdown, shutdown_requested) = mpsc::channel();
@@ -51,7 +67,7 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
     });
     let _ = shutdown_requested.recv();
     exports.status().owners.iter().for_each(|owner| exports.detach(owner));
-    Ok(())
+    uploader.secure()
 }
 
 fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
@@ -67,6 +83,7 @@ fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
             exports.detach(&owner);
             reply(stream, Ok(()));
         }
+        Ok(Request::WaitForRoom) => reply(stream, exports.budget.wait_for(0)),
         Ok(Request::Shutdown) => {
             reply(stream, Ok(()));
             let _ = shutdown.send(());

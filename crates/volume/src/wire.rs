@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aenv_store::{Id, Placement};
+use aenv_store::{Added, CacheReport, Id, Placement};
 use serde::{Deserialize, Serialize};
 
 pub(crate) fn socket_in(directory: &Path) -> PathBuf {
@@ -14,16 +14,37 @@ pub(crate) fn socket_in(directory: &Path) -> PathBuf {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     Status,
-    Attach { owner: Id, volumes: Attach },
-    Seal { owner: Id },
-    Detach { owner: Id },
+    Attach {
+        owner: Id,
+        volumes: Attach,
+    },
+    Seal {
+        owner: Id,
+    },
+    Detach {
+        owner: Id,
+    },
+    /// Answered once staging is within its budget.
+    WaitForRoom,
     Shutdown,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Status {
-    pub(crate) export: DiskExport,
-    pub(crate) owners: Vec<Id>,
+pub struct Status {
+    pub export: DiskExport,
+    pub owners: Vec<Id>,
+    #[serde(default)]
+    pub cache: CacheReport,
+    #[serde(default)]
+    pub draft_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Sealed {
+    #[serde(flatten)]
+    pub layers: Layers,
+    #[serde(default)]
+    pub added: Added,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -35,13 +35,26 @@ impl Connection {
     }
 
     pub(super) async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let response = match request.send().await {
-            Err(error) if error.is_connect() => {
-                return Err(error.without_url())
-                    .context(format!("cannot reach {}: start `aenv serve`, or set AENV_URL", self.base));
-            }
-            outcome => outcome?,
-        };
+        self.check(self.exchange(request).await?).await
+    }
+
+    pub(super) async fn find_template(&self, name: &str) -> Result<Option<Value>> {
+        let response = self.exchange(self.request(Method::GET, &["aenv", "v1", "templates", name])).await?;
+        if response.status() == reqwest::StatusCode::NOT_FOUND {
+            return Ok(None);
+        }
+        Ok(self.check(response).await?.json().await?)
+    }
+
+    async fn exchange(&self, request: RequestBuilder) -> Result<Response> {
+        match request.send().await {
+            Err(error) if error.is_connect() => Err(error.without_url())
+                .context(format!("cannot reach {}: start `aenv serve`, or set AENV_URL", self.base)),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    async fn check(&self, response: Response) -> Result<Response> {
         let status = response.status();
         if status.is_success() {
             return Ok(response);
@@ -57,10 +70,16 @@ impl Connection {
     }
 
     /// Every page of a list.
-    pub(super) async fn get_all(&self, path: &[&str]) -> Result<Value> {
+    pub(super) async fn get_all(&self, path: &[&str], query: &[(&str, &str)]) -> Result<Value> {
         let (mut items, mut token) = (Vec::new(), Some(String::new()));
         while let Some(next) = token {
-            let page = self.send(self.request(Method::GET, path).query(&[("nextToken", next)])).await?;
+            let page = self
+                .send(
+                    self.request(Method::GET, path)
+                        .query(query)
+                        .query(&[("nextToken", next.as_str()), ("limit", "1000")]),
+                )
+                .await?;
             token = page.headers().get("x-next-token").and_then(|token| token.to_str().ok()).map(Into::into);
             items.extend(page.json::<Vec<Value>>().await?);
         }

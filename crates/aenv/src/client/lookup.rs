@@ -18,12 +18,11 @@ pub(super) async fn sandbox(server: &Connection, text: &str) -> Result<String> {
 /// A name wins over the start of an ID.
 pub(super) async fn template(server: &Connection, text: &str) -> Result<String> {
     let Some(prefix) = as_prefix(text) else { return Ok(text.into()) };
-    let templates: Vec<Value> = serde_json::from_value(server.get(&["aenv", "v1", "templates"]).await?)?;
-    let mut names = templates.iter().filter_map(|template| template["names"].as_array()).flatten();
-    if names.any(|name| name.as_str().and_then(|name| name.split(':').next()) == Some(&prefix)) {
+    if server.find_template(text).await?.is_some() {
         return Ok(text.into());
     }
-    only(&templates, "templateID", &prefix)
+    let request = server.request(Method::GET, &["aenv", "v1", "templates"]).query(&[("prefix", &prefix)]);
+    only(&server.send(request).await?.json::<Vec<Value>>().await?, "templateID", &prefix)
 }
 
 fn as_prefix(text: &str) -> Option<String> {

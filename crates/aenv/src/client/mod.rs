@@ -5,11 +5,13 @@ mod base;
 mod connection;
 mod credentials;
 mod exec;
+mod login;
 mod logs;
 mod lookup;
 mod progress;
 mod pull;
 mod shell;
+mod snapshot;
 mod table;
 mod transfer;
 
@@ -23,7 +25,7 @@ use serde_json::{Value, json};
 use self::connection::Connection;
 use self::credentials::Credentials;
 pub(crate) use self::table::print_list;
-use crate::cli::{ClientCommand, Size, SnapshotCommand, TemplateCommand};
+use crate::cli::{ClientCommand, Size, SnapshotCommand, StoreCommand, TemplateCommand};
 use crate::home::Home;
 
 const SIZE_COLUMNS: [(&str, &str); 2] = [("CPU", "cpuCount"), ("MIB", "memoryMB")];
@@ -34,22 +36,25 @@ pub(crate) async fn run(home: &Home, command: ClientCommand, as_table: bool) -> 
     match command {
         Auth { url, api_key } => credentials::authenticate(&url, api_key).await?,
         Env => print(&Credentials::find(home)?.exports())?,
-        Pull { reference, name, size } => {
-            print(&pull::pull(&server()?, &reference, name, size.into()).await?)?
+        Pull { from_file: Some(list), size, .. } => pull::pull_list(&server()?, &list, size.into()).await?,
+        Pull { reference, name, size, .. } => {
+            print(&pull::pull(&server()?, &reference.unwrap_or_default(), name, size.into()).await?)?
         }
         Template(TemplateCommand::Base { save: Some(file) }) => base::save(&file)?,
         Template(TemplateCommand::Base { save: None }) => print(&base::make(&server()?).await?)?,
-        Template(TemplateCommand::List) => list_templates(&server()?, None, as_table).await?,
-        Snapshot(SnapshotCommand::List) => list_templates(&server()?, Some("snapshot"), as_table).await?,
+        Template(TemplateCommand::List) => list_templates(&server()?, as_table).await?,
+        Snapshot(SnapshotCommand::List) => snapshot::list(&server()?, as_table).await?,
+        Snapshot(SnapshotCommand::Export { snapshot, reference, insecure }) => {
+            snapshot::export(&server()?, &snapshot, &reference, insecure).await?
+        }
+        Store(command) => store(&server()?, command).await?,
         Template(TemplateCommand::Delete { template: name })
         | Snapshot(SnapshotCommand::Delete { snapshot: name }) => {
             let server = server()?;
             server.delete(&["templates", &lookup::template(&server, &name).await?]).await?;
         }
-        Snapshot(SnapshotCommand::Create { sandbox, name, no_memory }) => {
-            let snapshot =
-                act(&server()?, &sandbox, "snapshots", json!({"name": name, "memory": !no_memory})).await?;
-            print(text(&snapshot, "snapshotID")?)?;
+        Snapshot(SnapshotCommand::Create { sandbox, name, no_memory, wait }) => {
+            snapshot::create(&server()?, &sandbox, json!({"name": name, "memory": !no_memory}), wait).await?;
         }
         Start(request) => return shell::start(&server()?, request).await,
         Cn { sandbox, user, timeout } => return shell::connect(&server()?, &sandbox, user, timeout).await,
@@ -89,18 +94,32 @@ async fn act(server: &Connection, sandbox: &str, route: &str, request: Value) ->
 async fn list_sandboxes(server: &Connection, as_table: bool) -> Result<()> {
     let first = [("ID", "sandboxID"), ("STATE", "state"), ("TEMPLATE", "alias")];
     let columns = [&first[..], &SIZE_COLUMNS, &[("STARTED", "startedAt"), ("UNTIL", "endAt")]].concat();
-    print_list(&server.get_all(&["v2", "sandboxes"]).await?, as_table, &columns)
+    print_list(&server.get_all(&["v2", "sandboxes"], &[]).await?, as_table, &columns)
 }
 
-async fn list_templates(server: &Connection, kind: Option<&str>, as_table: bool) -> Result<()> {
-    let mut templates: Vec<Value> = serde_json::from_value(server.get(&["aenv", "v1", "templates"]).await?)?;
-    templates.retain(|template| kind.is_none_or(|kind| template["kind"] == kind));
+async fn list_templates(server: &Connection, as_table: bool) -> Result<()> {
     let first = [("ID", "templateID"), ("NAMES", "names"), ("KIND", "kind")];
-    print_list(
-        &templates.into(),
-        as_table,
-        &[&first[..], &SIZE_COLUMNS, &[("CREATED", "createdAt")]].concat(),
-    )
+    let templates = server.get_all(&["aenv", "v1", "templates"], &[("order", "asc")]).await?;
+    print_list(&templates, as_table, &[&first[..], &SIZE_COLUMNS, &[("CREATED", "createdAt")]].concat())
+}
+
+async fn store(server: &Connection, command: StoreCommand) -> Result<()> {
+    let post = async |job, request| {
+        progress::during("Reading the store", server.post(&["aenv", "v1", "store", job], &request)).await
+    };
+    let report = match command {
+        StoreCommand::Status => server.get(&["aenv", "v1", "store"]).await?,
+        StoreCommand::Gc { grace } => post("gc", json!({"grace": grace})).await?,
+        StoreCommand::Check { deep } => post("check", json!({"deep": deep})).await?,
+        StoreCommand::Reindex => post("reindex", json!({})).await?,
+    };
+    print(&serde_json::to_string_pretty(&report)?)?;
+    let damaged = report["damaged"].as_u64().unwrap_or(0);
+    ensure!(
+        damaged == 0,
+        "{damaged} templates or sandboxes are damaged: delete them, or restore their objects from a backup"
+    );
+    Ok(())
 }
 
 async fn fork(server: &Connection, sandbox: &str, count: u32, timeout: u32) -> Result<()> {

@@ -7,6 +7,8 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+const BYTES_OF_TOTAL: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}";
+
 pub(super) fn spinner(message: &str) -> ProgressBar {
     show(message, None, "{spinner} {msg} {elapsed}")
 }
@@ -18,10 +20,24 @@ pub(super) async fn during<T>(message: &str, work: impl Future<Output = T>) -> T
 
 pub(super) fn bytes(message: &str, total: Option<u64>) -> ProgressBar {
     let template = match total {
-        Some(_) => "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}",
+        Some(_) => BYTES_OF_TOTAL,
         None => "{spinner} {msg} {bytes} {bytes_per_sec}",
     };
     show(message, total, template)
+}
+
+/// For a spinner whose work has turned out to be a transfer.
+pub(super) fn switch_to_bytes(bar: &ProgressBar) {
+    bar.set_style(style(BYTES_OF_TOTAL));
+    bar.set_length(0);
+}
+
+pub(super) fn count(message: &str, total: usize) -> ProgressBar {
+    show(message, Some(total as u64), "{msg} {wide_bar} {pos}/{len} {eta}")
+}
+
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("the templates here are well formed")
 }
 
 pub(super) fn counted<S: Stream<Item = io::Result<Bytes>>>(
@@ -33,8 +49,7 @@ pub(super) fn counted<S: Stream<Item = io::Result<Bytes>>>(
 }
 
 fn show(message: &str, total: Option<u64>, template: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(template).expect("the templates above are well formed");
-    let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style);
+    let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style(template));
     let bar = bar.with_message(message.to_owned()).with_finish(ProgressFinish::AndClear);
     bar.tick();
     bar.enable_steady_tick(Duration::from_millis(100));

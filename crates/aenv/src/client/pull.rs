@@ -1,22 +1,22 @@
 //! `aenv pull`. The server fetches from registries; local images are read here and uploaded.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use aenv_api::native::{LayerStatus, NewImage, Pull, Resources};
-use aenv_image::{Credentials, LocalImage, Recipe, Reference};
-use anyhow::Result;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+use aenv_image::{LocalImage, Recipe};
+use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use indicatif::ProgressBar;
 use reqwest::{Body, Method};
 use serde_json::Value;
 use tokio::io::AsyncReadExt;
 use tokio_util::io::ReaderStream;
 
-use super::{Connection, progress, text};
-use crate::home::{read_text, variable};
+use super::{Connection, login, print, progress, text};
+use crate::home::read_text;
 
 const PARALLEL_UPLOADS: usize = 4;
+const PARALLEL_PULLS: usize = 8;
 
 /// Returns the template's name.
 pub(super) async fn pull(
@@ -25,24 +25,34 @@ pub(super) async fn pull(
     name: Option<String>,
     resources: Resources,
 ) -> Result<String> {
+    pull_with(server, reference, name, resources, &progress::spinner("Pulling")).await
+}
+
+async fn pull_with(
+    server: &Connection,
+    reference: &str,
+    name: Option<String>,
+    resources: Resources,
+    bar: &ProgressBar,
+) -> Result<String> {
     let template = match LocalImage::open(reference).await? {
         Some(image) => {
-            upload_missing(server, &image).await?;
-            let Recipe { layers, config } = image.recipe.clone();
+            upload_missing(server, &image, bar).await?;
+            let Recipe { layers, config, .. } = image.recipe.clone();
             let request = NewImage { name: name.unwrap_or(image.name.clone()), layers, config, resources };
             server.post(&["aenv", "v1", "images"], &request).await?
         }
         None => {
-            let credentials = docker_login(&reference.parse()?);
+            let credentials = login::find(&reference.parse()?)?;
             let request = Pull { reference: reference.into(), name, credentials, resources };
-            progress::during("Pulling", server.post(&["aenv", "v1", "pulls"], &request)).await?
+            server.post(&["aenv", "v1", "pulls"], &request).await?
         }
     };
-    template["names"][0].as_str().map_or_else(|| text(&template, "templateID"), Ok).map(Into::into)
+    name_of(&template)
 }
 
-async fn upload_missing(server: &Connection, image: &LocalImage) -> Result<()> {
-    let bar = progress::bytes("Uploading layers", Some(0));
+async fn upload_missing(server: &Connection, image: &LocalImage, bar: &ProgressBar) -> Result<()> {
+    progress::switch_to_bytes(bar);
     let mut uploads = Vec::new();
     for (digest, layer) in image.recipe.layers.iter().zip(&image.layers) {
         let path = ["aenv", "v1", "layers", &digest.to_string()];
@@ -55,7 +65,7 @@ async fn upload_missing(server: &Connection, image: &LocalImage) -> Result<()> {
                 256 << 10,
             );
             uploads.push(
-                server.request(Method::PUT, &path).body(Body::wrap_stream(progress::counted(content, &bar))),
+                server.request(Method::PUT, &path).body(Body::wrap_stream(progress::counted(content, bar))),
             );
         }
     }
@@ -63,18 +73,46 @@ async fn upload_missing(server: &Connection, image: &LocalImage) -> Result<()> {
     stream::iter(uploads).map(Ok).try_for_each_concurrent(PARALLEL_UPLOADS, send).await
 }
 
-/// What `docker login` stored for the reference's registry, unless it used a credential helper.
-fn docker_login(reference: &Reference) -> Option<Credentials> {
-    let directory = variable("DOCKER_CONFIG")
-        .map(PathBuf::from)
-        .or_else(|| Some(std::env::home_dir()?.join(".docker")))?;
-    let config: Value = serde_json::from_str(&read_text(&directory.join("config.json")).ok()?).ok()?;
-    let is_ours = |url: &str| {
-        let host = url.rsplit("://").next().and_then(|rest| rest.split('/').next()).unwrap_or(url);
-        host == reference.registry || (host, reference.registry.as_str()) == ("index.docker.io", "docker.io")
-    };
-    let (_, entry) = config["auths"].as_object()?.iter().find(|(url, _)| is_ours(url))?;
-    let pair = String::from_utf8(BASE64_STANDARD.decode(entry["auth"].as_str()?).ok()?).ok()?;
-    pair.split_once(':')
-        .map(|(username, password)| Credentials { username: username.into(), password: password.into() })
+/// Goes on after a failure. Run again, it pulls only what is still missing.
+pub(super) async fn pull_list(server: &Connection, list: &Path, resources: Resources) -> Result<()> {
+    let text = read_text(list)?;
+    let mut wanted = Vec::new();
+    for (number, line) in (1..).zip(text.lines()) {
+        match line.split_whitespace().take_while(|word| !word.starts_with('#')).collect::<Vec<_>>()[..] {
+            [] => {}
+            [reference] => wanted.push((number, reference, None)),
+            [reference, name] => wanted.push((number, reference, Some(name))),
+            _ => bail!("{}, line {number}: write a reference, and perhaps a name after it", list.display()),
+        }
+    }
+    let (total, bar) = (wanted.len(), progress::count("Pulling", wanted.len()));
+    let pulls = stream::iter(wanted).map(async |(number, reference, name)| {
+        let pulled = async {
+            match server.find_template(name.unwrap_or(reference)).await? {
+                Some(template) => name_of(&template),
+                None => {
+                    pull_with(server, reference, name.map(Into::into), resources, &ProgressBar::hidden())
+                        .await
+                }
+            }
+        };
+        pulled.await.with_context(|| format!("line {number}, {reference}"))
+    });
+    let (mut outcomes, mut failures) = (pulls.buffer_unordered(PARALLEL_PULLS), 0);
+    while let Some(outcome) = outcomes.next().await {
+        bar.inc(1);
+        match outcome {
+            Ok(name) => bar.suspend(|| print(&name))?,
+            Err(error) => {
+                bar.suspend(|| eprintln!("aenv: {error:#}"));
+                failures += 1;
+            }
+        }
+    }
+    ensure!(failures == 0, "{failures} of {total} images failed: run this again to try only those");
+    Ok(())
+}
+
+fn name_of(template: &Value) -> Result<String> {
+    template["names"][0].as_str().map_or_else(|| text(template, "templateID"), Ok).map(Into::into)
 }

@@ -12,13 +12,15 @@ pub(crate) fn print_list(items: &Value, as_table: bool, columns: &[(&str, &str)]
 
 fn table(items: &Value, columns: &[(&str, &str)]) -> String {
     let mut rows: Vec<Vec<String>> = vec![columns.iter().map(|(heading, _)| (*heading).into()).collect()];
-    rows.extend(
-        items
-            .as_array()
-            .into_iter()
-            .flatten()
-            .map(|item| columns.iter().map(|(_, key)| cell(&item[key])).collect()),
-    );
+    rows.extend(items.as_array().into_iter().flatten().map(|item| {
+        columns
+            .iter()
+            .map(|(_, key)| match item[key].as_u64() {
+                Some(size) if key.ends_with("Bytes") => indicatif::HumanBytes(size).to_string(),
+                _ => cell(&item[key]),
+            })
+            .collect()
+    }));
     let widths: Vec<usize> = (0..columns.len())
         .map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0))
         .collect();

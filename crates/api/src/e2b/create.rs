@@ -101,7 +101,7 @@ async fn create_for(api: &Api, request: NewSandbox, default_timeout: u32) -> Rep
     let (ingress, egress) = request.network.unwrap_or_default().parse(request.has_internet)?;
     let retention = retention(request.paused_retention_seconds)?;
 
-    let template = api.templates.find(&request.template).await?;
+    let template = api.templates.take_into_use(&request.template).await?;
     let settings = Settings {
         template: template.id,
         template_name: template.names.into_iter().next(),

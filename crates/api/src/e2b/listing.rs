@@ -1,66 +1,19 @@
-//! Lists: their filters and their pages.
+//! Lists of sandboxes, and their filters.
 
 use aenv_catalog::Sandbox;
-use aenv_store::Id;
+
 use axum::Json;
 use axum::extract::State;
-use axum::response::{AppendHeaders, IntoResponse, Response};
+use axum::response::Response;
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::wire::{ListedSandbox, state_name};
 use crate::extract::Query;
+use crate::paging::Paging;
 use crate::{Api, Error, Result, Shared};
-
-const PAGE: usize = 100;
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Paging {
-    /// By default 100.
-    #[param(value_type = Option<usize>, minimum = 1)]
-    limit: Option<std::num::NonZeroUsize>,
-    /// The last page's `X-Next-Token`.
-    next_token: Option<String>,
-    /// `desc`, newest first, or `asc`.
-    order: Option<String>,
-}
-
-impl Paging {
-    /// One page, newest first unless asked otherwise. The token is the last key, so changes between pages skip nothing.
-    pub(super) fn page<T, V: Serialize>(
-        &self,
-        mut items: Vec<T>,
-        key: impl Fn(&T) -> (Timestamp, &Id),
-        view: impl Fn(T) -> V,
-    ) -> Result<Response> {
-        let token = |item: &T| {
-            let (time, id) = key(item);
-            format!("{:020}{id}", time.as_nanosecond())
-        };
-        let ascending = match self.order.as_deref().map(str::to_ascii_lowercase).as_deref() {
-            None | Some("desc") => false,
-            Some("asc") => true,
-            Some(other) => {
-                return Err(Error::invalid(format!("the order {other:?} is unknown: use asc or desc")));
-            }
-        };
-        if let Some(last) = self.next_token.as_ref().filter(|last| !last.is_empty()) {
-            if last.get(..20).is_none_or(|time| time.parse::<u128>().is_err()) {
-                return Err(Error::invalid("nextToken is malformed: pass the last page's X-Next-Token"));
-            }
-            items.retain(|item| if ascending { token(item) > *last } else { token(item) < *last });
-        }
-        items.sort_by(|a, b| if ascending { key(a).cmp(&key(b)) } else { key(b).cmp(&key(a)) });
-        let limit = self.limit.map_or(PAGE, usize::from);
-        let next = (items.len() > limit).then(|| ("x-next-token", token(&items[limit - 1])));
-        Ok((AppendHeaders(next), Json(items.into_iter().take(limit).map(view).collect::<Vec<_>>()))
-            .into_response())
-    }
-}
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -117,7 +70,7 @@ pub(super) async fn list(
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
-    paging.page(filter.apply(&api).await?, |sandbox| (sandbox.started_at, &sandbox.id), ListedSandbox::from)
+    paging.sandboxes(filter.apply(&api).await?, ListedSandbox::from)
 }
 
 /// List the sandboxes that run, with no pages

@@ -1,6 +1,6 @@
 //! Snapshots, which to E2B's clients are templates made from sandboxes.
 
-use aenv_catalog::{Source, Template};
+use aenv_catalog::{Source, Template, TemplateQuery};
 use aenv_template::parse_name;
 use axum::Json;
 use axum::extract::State;
@@ -9,22 +9,25 @@ use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::listing::Paging;
 use super::options::keep;
 use crate::extract::{Body, Query, SandboxId, Segment};
 use crate::idempotency::KeyHeader;
-use crate::{Result, Shared};
+use crate::native::Storage;
+use crate::paging::Paging;
+use crate::{Api, Result, Shared};
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct SnapshotView {
     #[serde(rename = "snapshotID")]
     id: String,
     names: Vec<String>,
+    #[serde(flatten)]
+    storage: Storage,
 }
 
-impl From<Template> for SnapshotView {
-    fn from(template: Template) -> Self {
-        Self { id: template.id.to_string(), names: template.names }
+impl SnapshotView {
+    fn of(template: Template, api: &Api) -> Self {
+        Self { storage: Storage::of(&template, api), id: template.id.to_string(), names: template.names }
     }
 }
 
@@ -46,7 +49,8 @@ pub(super) async fn create_snapshot(
 ) -> Result<(StatusCode, Json<SnapshotView>)> {
     let name = request.name.as_deref().map(parse_name).transpose()?;
     let snapshot = api.sandboxes.checkpoint(&id, keep(request.memory)).await?;
-    Ok((StatusCode::CREATED, Json(api.templates.add(name, &snapshot, Source::Sandbox(id)).await?.into())))
+    let template = api.templates.add(name, &snapshot, Source::Sandbox(id)).await?;
+    Ok((StatusCode::CREATED, Json(SnapshotView::of(template, &api))))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -67,15 +71,9 @@ pub(super) async fn list_snapshots(
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
     let name = filter.name.as_deref().map(parse_name).transpose()?;
-    let mut snapshots = api.templates.list().await?;
-    snapshots.retain(|template| match &template.source {
-        Source::Sandbox(origin) => {
-            filter.sandbox.as_ref().is_none_or(|wanted| wanted == origin.as_str())
-                && name.as_ref().is_none_or(|wanted| template.names.contains(wanted))
-        }
-        Source::Image => false,
-    });
-    paging.page(snapshots, |template| (template.created_at, &template.id), SnapshotView::from)
+    let query =
+        TemplateQuery { only_snapshots: true, sandbox: filter.sandbox, name, ..TemplateQuery::default() };
+    paging.templates(&api, query, |template| SnapshotView::of(template, &api)).await
 }
 
 /// Delete a template or a snapshot, by ID or name

@@ -32,7 +32,14 @@ impl Bench {
     fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
         Self {
-            converter: Converter::new(Store::open(directory.path()).unwrap(), directory.path()),
+            converter: Converter::new(
+                Store::open(
+                    &directory.path().join("store").to_string_lossy(),
+                    &directory.path().join("staging"),
+                )
+                .unwrap(),
+                directory.path(),
+            ),
             directory,
         }
     }
@@ -40,7 +47,7 @@ impl Bench {
     fn image(&self, blobs: &[Vec<u8>]) -> Result<Image> {
         let layers: Vec<_> = blobs.iter().map(|blob| Digest::of(blob)).collect();
         layers.iter().zip(blobs).try_for_each(|(digest, blob)| self.converter.convert(digest, &blob[..]))?;
-        self.converter.assemble(&Recipe { layers, config: crate::Settings::default() })
+        self.converter.assemble(&Recipe { layers, ..Recipe::default() })
     }
 
     /// One line for each name in the image's top layer.
@@ -70,8 +77,10 @@ impl Bench {
             }
         }
         let top = self.image(blobs).unwrap().layers.pop().unwrap();
-        let (filesystem, mut lines) =
-            (Stack::default().with(&self.converter.store.layer(&top.id).unwrap(), 0), Vec::new());
+        let (filesystem, mut lines) = (
+            Stack::default().with(&self.converter.reader().unwrap().file(&top.id, None).layer().unwrap(), 0),
+            Vec::new(),
+        );
         list(&erofs::read_tree(&filesystem, 0).unwrap(), "", &filesystem, &mut lines);
         lines
     }

@@ -1,20 +1,21 @@
-//! A client for one repository of an OCI registry.
+//! One server that has a repository: logging in to it, and waiting when it says to.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use reqwest::header::{ACCEPT, WWW_AUTHENTICATE};
+use reqwest::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
-use crate::oci::{self, Documents, LARGEST_DOCUMENT};
-use crate::reference::DOCKER_HUB;
-use crate::{Digest, Error, Recipe, Reference, Result};
+use crate::oci::{self, LARGEST_DOCUMENT};
+use crate::{Error, Reference, Result};
 
-const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
-    application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
+const RETRIES: u32 = 4;
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// Docker's user name for a password that is really a refresh token.
+const IDENTITY_TOKEN: &str = "<token>";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Credentials {
@@ -29,19 +30,9 @@ enum Authorization {
     Bearer(String),
 }
 
-pub struct Registry {
-    client: Client,
-    base: Url,
-    reference: Reference,
-    credentials: Option<Credentials>,
-    authorization: Mutex<Authorization>,
-}
-
 /// A client for talking to `url`. Loopback needs neither a proxy nor, over plain HTTP, the host's certificates.
 pub fn http_client(url: &Url) -> ClientBuilder {
-    // An error means that it is installed already.
-    #[allow(deprecated, reason = "the alternative, aws-lc, adds minutes of C to every cold build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    aenv_store::install_tls();
     let client = Client::builder().user_agent("aenv").connect_timeout(Duration::from_secs(15));
     match (is_loopback(url), url.scheme()) {
         (true, "http") => client.no_proxy().tls_certs_only([]),
@@ -50,60 +41,76 @@ pub fn http_client(url: &Url) -> ClientBuilder {
     }
 }
 
-fn is_loopback(url: &Url) -> bool {
+pub(super) fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
-impl Registry {
-    /// Speaks HTTPS, except to loopback and to `plain_http_hosts`.
-    pub fn new(
-        reference: Reference,
+pub(super) struct Endpoint {
+    pub(super) client: Client,
+    /// The repository's, with a slash at its end.
+    pub(super) base: Url,
+    reference: Reference,
+    /// `pull`, or `pull,push`.
+    actions: &'static str,
+    credentials: Option<Credentials>,
+    authorization: Mutex<Authorization>,
+}
+
+impl Endpoint {
+    pub(super) fn new(
+        server: &str,
+        reference: &Reference,
+        actions: &'static str,
         credentials: Option<Credentials>,
-        plain_http_hosts: &[String],
     ) -> Result<Self> {
-        let host =
-            if reference.registry == DOCKER_HUB { "registry-1.docker.io" } else { &reference.registry };
-        let url = |scheme| {
-            Url::parse(&format!("{scheme}://{host}/v2/{}/", reference.repository))
-                .map_err(|error| Error::Invalid(format!("{host:?} is not a registry's address: {error}")))
+        let base = Url::parse(&format!("{}/v2/{}/", server.trim_end_matches('/'), reference.repository));
+        let base =
+            base.map_err(|error| Error::Invalid(format!("{server:?} is not a registry's address: {error}")))?;
+        let client = match actions {
+            "pull" => http_client(&base).read_timeout(Duration::from_secs(30)),
+            // That time would run while a blob is being sent.
+            _ => http_client(&base),
         };
-        let is_listed = plain_http_hosts.iter().any(|listed| listed.eq_ignore_ascii_case(host));
-        let base = url(if is_listed || is_loopback(&url("http")?) { "http" } else { "https" })?;
-        let client = http_client(&base)
-            .read_timeout(Duration::from_secs(60))
-            .build()
-            .map_err(|error| unreachable(&error))?;
-        Ok(Self { client, base, reference, credentials, authorization: Mutex::new(Authorization::Anonymous) })
+        let (client, authorization) =
+            (client.build().map_err(|error| unreachable(&error))?, Authorization::Anonymous.into());
+        Ok(Self { client, base, reference: reference.clone(), actions, credentials, authorization })
     }
 
-    pub async fn recipe(&self) -> Result<Recipe> {
-        let wanted = self.reference.digest.as_ref();
-        let name = wanted.map_or(self.reference.tag.clone(), Digest::to_string);
-        let bytes = document(self.get(&format!("manifests/{name}")).await?).await?;
-        wanted.map(|digest| digest.expect(&Digest::of(&bytes), "the manifest")).transpose()?;
-        oci::resolve(oci::parse(&bytes, "the manifest")?, self).await
-    }
-
-    /// The caller checks the body against the digest.
-    pub async fn layer(&self, digest: &Digest) -> Result<Response> {
-        self.get(&format!("blobs/{digest}")).await
-    }
-
-    async fn get(&self, path: &str) -> Result<Response> {
-        let mut response = self.send(path).await?;
-        // Tokens expire within minutes, so any request may meet this, not only the first.
-        if response.status() == StatusCode::UNAUTHORIZED {
-            let challenge = response.headers().get(WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
-            let answer = self.answer(challenge.unwrap_or_default()).await?;
-            *self.authorization.lock().await = answer;
-            response = self.send(path).await?;
+    /// Sends what `request` makes, and again after a login, a rate limit or a passing failure.
+    pub(super) async fn call(
+        &self,
+        may_retry: bool,
+        request: impl Fn() -> Result<RequestBuilder>,
+    ) -> Result<Response> {
+        let mut retries = if may_retry { 0 } else { RETRIES };
+        loop {
+            let mut response = self.send(request()?).await?;
+            // Tokens expire within minutes, so any request may meet this, not only the first. The login is not for
+            // whatever host a redirect has led to.
+            if response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == self.base.origin()
+            {
+                let challenge =
+                    response.headers().get(WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
+                let answer = self.answer(challenge.unwrap_or_default()).await?;
+                *self.authorization.lock().await = answer;
+                response = self.send(request()?).await?;
+            }
+            let asked =
+                response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+            let wait = asked.map_or(Duration::from_millis(250 << retries), Duration::from_secs);
+            if !matches!(response.status().as_u16(), 429 | 500 | 502..=504)
+                || retries == RETRIES
+                || wait > LONGEST_WAIT
+            {
+                return self.check(response);
+            }
+            tokio::time::sleep(wait).await;
+            retries += 1;
         }
-        self.check(response)
     }
 
-    async fn send(&self, path: &str) -> Result<Response> {
-        let request = self.client.get(format!("{}{path}", self.base)).header(ACCEPT, MANIFEST_TYPES);
+    async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let authorization = self.authorization.lock().await.clone();
         let request = match authorization {
             Authorization::Anonymous => request,
@@ -128,11 +135,24 @@ impl Registry {
                 self.reference.registry
             )));
         };
-        let scope = format!("repository:{}:pull", self.reference.repository);
+        let scope = format!("repository:{}:{}", self.reference.repository, self.actions);
         let query: Vec<_> =
             parameters.remove_entry("service").into_iter().chain([("scope".into(), scope)]).collect();
-        let response = self.with_credentials(self.client.get(realm).query(&query)).send().await;
-        let response = self.check(response.map_err(|error| unreachable(&error))?)?;
+        let request = match &self.credentials {
+            Some(Credentials { username, password }) if username == IDENTITY_TOKEN => {
+                let mut form = form_urlencoded::Serializer::new(String::new());
+                form.extend_pairs([
+                    ("grant_type", "refresh_token"),
+                    ("client_id", "aenv"),
+                    ("refresh_token", password),
+                ]);
+                let request =
+                    self.client.post(realm).header("content-type", "application/x-www-form-urlencoded");
+                request.body(form.extend_pairs(&query).finish())
+            }
+            _ => self.with_credentials(self.client.get(realm).query(&query)),
+        };
+        let response = self.check(request.send().await.map_err(|error| unreachable(&error))?)?;
         let grant: Grant = oci::parse(&document(response).await?, "the registry's token")?;
         Ok(grant.token.or(grant.access_token).map_or(Authorization::Anonymous, Authorization::Bearer))
     }
@@ -155,6 +175,9 @@ impl Registry {
                 "the registry denied access to {reference}: check the name, or run `docker login {}`",
                 reference.registry
             ))),
+            429 => Err(Error::Registry(format!(
+                "the registry's rate limit is reached for {reference}: try later, run `docker login`, or use --registry-mirror"
+            ))),
             _ => Err(Error::Registry(format!(
                 "the registry answered {status} for {reference}: try again later"
             ))),
@@ -162,17 +185,7 @@ impl Registry {
     }
 }
 
-impl Documents for Registry {
-    async fn manifest(&self, digest: &Digest) -> Result<Vec<u8>> {
-        document(self.get(&format!("manifests/{digest}")).await?).await
-    }
-
-    async fn blob(&self, digest: &Digest) -> Result<Vec<u8>> {
-        document(self.layer(digest).await?).await
-    }
-}
-
-async fn document(mut response: Response) -> Result<Vec<u8>> {
+pub(super) async fn document(mut response: Response) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(|error| unreachable(&error))? {
         bytes.extend(chunk);
@@ -183,7 +196,7 @@ async fn document(mut response: Response) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn unreachable(error: &reqwest::Error) -> Error {
+pub(super) fn unreachable(error: &reqwest::Error) -> Error {
     let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
     Error::Registry(format!(
         "cannot reach the registry: {}; check the address, and list a plain-HTTP one in --insecure-registry",
@@ -217,19 +230,5 @@ mod tests {
             bearer_parameters(r#"bearer scope="a:b:pull,push", Realm="https://t/x?y=z",service=s"#).unwrap();
         assert_eq!([&parameters["realm"], &parameters["service"]], ["https://t/x?y=z", "s"]);
         assert!(bearer_parameters(r#"Basic realm="r""#).is_none());
-    }
-
-    #[test]
-    fn only_loopback_and_listed_hosts_get_plain_http() {
-        let scheme = |reference: &str| {
-            let registry =
-                Registry::new(reference.parse().unwrap(), None, &["lab.example:5000".into()]).unwrap();
-            registry.base.scheme().to_owned()
-        };
-        assert_eq!(
-            ["localhost/a", "127.0.0.1:5000/a", "[::1]:5000/a", "lab.example:5000/a"].map(scheme),
-            ["http"; 4]
-        );
-        assert_eq!(["ubuntu", "lab.example/a", "localhost.example/a"].map(scheme), ["https"; 3]);
     }
 }

@@ -1,95 +1,20 @@
-//! A file or a tree as one tar stream, with its modes, times and links. The image may have no `tar` of its own.
-//!
-//! The first entry is `.`, the thing itself: its name is the receiver's to choose, because the sender may be a guest.
+//! The receiver's side, which trusts nothing in the archive.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use bytes::Bytes;
-use futures_util::{Stream, StreamExt};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
-use tar::{Archive, Builder, Entry, EntryType, Header};
-use tokio_util::io::{ReaderStream, SyncIoBridge};
+use tar::{Archive, Entry, EntryType, Header};
 
-/// `GET` packs `?path=`. `PUT` unpacks to `?path=`, or to `&name=` within it if that is a directory.
-pub const PATH: &str = "/aenv/v1/archive";
-const CHUNK: usize = 128 << 10;
+use super::{CHUNK, at, refuse_special};
+
 const LARGEST_HEADER: u64 = 64 << 10;
-
-/// What to pack for `source`. If that is a link it is followed; the links within it are not.
-pub fn resolve(source: &Path) -> io::Result<PathBuf> {
-    refuse_special(source).and_then(|()| source.canonicalize()).map_err(|error| at(source, error))
-}
-
-fn refuse_special(path: &Path) -> io::Result<()> {
-    match path.metadata() {
-        Ok(file) if !file.is_file() && !file.is_dir() => Err(io::Error::new(
-            ErrorKind::InvalidInput,
-            "it is no file or directory: stream it with `aenv exec`",
-        )),
-        _ => Ok(()),
-    }
-}
-
-/// Packs `source` as the stream is read. Devices, sockets and pipes are left out.
-pub fn stream(source: PathBuf) -> impl Stream<Item = io::Result<Bytes>> {
-    let (writer, reader) = tokio::io::duplex(CHUNK);
-    let output = io::BufWriter::with_capacity(CHUNK, SyncIoBridge::new(writer));
-    let packing = tokio::task::spawn_blocking(move || pack(&source, output));
-    let verdict = futures_util::stream::once(async { packing.await?.map(|()| Bytes::new()) });
-    ReaderStream::with_capacity(reader, CHUNK).chain(verdict)
-}
-
-fn pack(source: &Path, output: impl Write) -> io::Result<()> {
-    let (mut builder, mut first_names) = (Builder::new(output), HashMap::new());
-    let mut pending = vec![(source.to_owned(), PathBuf::from("."))];
-    while let Some((path, name)) = pending.pop() {
-        let packed = pack_one(&mut builder, &path, &name, &mut first_names);
-        for child in packed.map_err(|error| at(&path, error))? {
-            pending.push((path.join(&child), name.join(child)));
-        }
-    }
-    builder.into_inner()?.flush()
-}
-
-/// Returns the names of its children.
-fn pack_one(
-    builder: &mut Builder<impl Write>,
-    path: &Path,
-    name: &Path,
-    first_names: &mut HashMap<(u64, u64), PathBuf>,
-) -> io::Result<Vec<std::ffi::OsString>> {
-    let (file, mut header) = (path.symlink_metadata()?, Header::new_gnu());
-    header.set_metadata(&file);
-    if file.is_dir() {
-        builder.append_data(&mut header, name, io::empty())?;
-        return fs::read_dir(path)?.map(|child| Ok(child?.file_name())).collect();
-    } else if file.is_symlink() {
-        builder.append_link(&mut header, name, path.read_link()?)?;
-    } else if let Some(first) = first_names.get(&(file.dev(), file.ino())) {
-        header.set_entry_type(EntryType::Link);
-        header.set_size(0);
-        builder.append_link(&mut header, name, first)?;
-    } else if file.is_file() {
-        let mut content = File::open(path)?.take(file.len());
-        builder.append_data(&mut header, name, &mut content)?;
-        if content.limit() > 0 {
-            return Err(io::Error::other(
-                "it is shorter than its size says: copy it when nothing changes it",
-            ));
-        }
-        if file.nlink() > 1 {
-            first_names.insert((file.dev(), file.ino()), name.into());
-        }
-    }
-    Ok(Vec::new())
-}
 
 /// Where a thing called `name` goes when it is copied to `destination`, as with `cp`. With no name, it merges.
 pub fn landing(destination: &Path, name: Option<&OsStr>) -> PathBuf {
@@ -231,13 +156,14 @@ impl<R: Read> Read for Rationed<'_, R> {
     }
 }
 
-fn at(path: &Path, error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
-}
-
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use tar::Builder;
+
     use super::*;
+    use crate::archive::pack::pack;
 
     /// Each entry is a kind, a name and a link's target, written without `tar`'s own checks.
     fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
@@ -294,7 +220,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let ([new, old], mut packed) = (["new", "old"].map(|name| directory.path().join(name)), Vec::new());
         fs::write(&new, [7; 5000]).and(fs::write(&old, "old")).unwrap();
-        pack(&new, &mut packed).unwrap();
+        pack(&new, &mut packed, |_, _| Ok(true)).unwrap();
         assert!(Unpacker::wary(old.clone()).unpack(&packed[..2000]).is_err());
         assert_eq!(
             (fs::read(old).unwrap(), fs::read_dir(directory.path()).unwrap().count()),

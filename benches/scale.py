@@ -1,0 +1,161 @@
+"""How the catalog, garbage collection and reindexing grow with the number of templates. `make bench` runs this.
+
+The records and manifests have the real form, but are written here directly. Their layers are empty files, which
+none of the measured work reads.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+PORT = 8080
+SHAPE = {"vcpus": 1, "memory_mib": 1024, "disk_mib": 20480}
+SHARED_LAYERS = [secrets.token_hex(12) for _ in range(5)]
+
+
+class Server:
+    def __init__(self, program: str, home: Path) -> None:
+        began = time.perf_counter()
+        self.home, self.connection = home, HTTPConnection("127.0.0.1", PORT)
+        self.process = subprocess.Popen([program, "serve", "--home", home], stderr=subprocess.DEVNULL)
+        while self.process.poll() is None:
+            with contextlib.suppress(ConnectionError):
+                self.connection.request("GET", "/health")
+                self.connection.getresponse().read()
+                break
+            self.connection.close()
+            time.sleep(0.001)
+        else:
+            sys.exit("the server did not start")
+        self.start_seconds = time.perf_counter() - began
+        self.key = (home / "secrets/api-key").read_text().strip()
+
+    def call(self, method: str, path: str) -> Any:
+        self.connection.request(method, path, headers={"X-API-KEY": self.key})
+        response = self.connection.getresponse()
+        reply = json.loads(response.read())
+        assert response.status == 200, reply
+        return reply
+
+    def peak_mib(self) -> float:
+        return int(Path(f"/proc/{self.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
+@contextlib.contextmanager
+def running(program: str, home: Path) -> Iterator[Server]:
+    server = Server(program, home)
+    try:
+        yield server
+    finally:
+        server.process.terminate()
+        server.process.wait()
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    began = time.perf_counter()
+    outcome = work()
+    return time.perf_counter() - began, outcome
+
+
+def template(number: int) -> tuple[str, dict[str, Any]]:
+    """One was made every second."""
+    key, made = secrets.token_hex(12), time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(number))
+    return key, {"id": key, "snapshot": key, "shape": SHAPE, "source": "image", "created_at": made}
+
+
+def fill_catalog(home: Path, numbers: range) -> None:
+    with contextlib.closing(sqlite3.connect(home / "catalog/catalog.db")) as catalog, catalog:
+        catalog.execute("PRAGMA cache_size = -2000000")
+        for number in numbers:
+            key, record = template(number)
+            row = key, json.dumps(record), number * 10**9, number
+            catalog.execute("INSERT INTO templates VALUES (?, ?, ?, NULL, ?)", row)
+            catalog.execute("INSERT INTO names VALUES (?, ?)", (f"task-{number}", key))
+
+
+def measure_catalog(program: str, home: Path, count: int) -> dict[str, float]:
+    """Medians over five starts. Names and pages are drawn from the whole catalog."""
+
+    def median_ms(server: Server, path: Callable[[int], str], repeats: int) -> float:
+        paths = [path(100 + secrets.randbelow(count - 100)) for _ in range(repeats)]
+        return 1000 * statistics.median(
+            timed(lambda: server.call("GET", paths.pop()))[0] for _ in range(repeats)
+        )
+
+    runs = []
+    for _ in range(5):
+        with running(program, home) as server:
+            lookup = median_ms(server, lambda number: f"/aenv/v1/templates/task-{number}", 300)
+            page = median_ms(server, lambda number: f"/aenv/v1/templates?nextToken={number * 10**9:020}", 100)
+            runs.append((lookup, page, 1000 * server.start_seconds, server.peak_mib()))
+    names = "lookup, ms", "page of 100, ms", "start, ms", "memory, MiB"
+    return dict(zip(names, map(statistics.median, zip(*runs, strict=True)), strict=True))
+
+
+def fill_store(store: Path, count: int) -> None:
+    """Each image has five shared layers and one of its own. Every tenth has been deleted."""
+
+    def put(key: str, document: dict[str, Any] | None) -> None:
+        (store / key).write_text(json.dumps({"version": 1, **document}) if document else "")
+        os.utime(store / key, (0, 0))
+
+    for number in range(count):
+        (key, record), own = template(number), secrets.token_hex(12)
+        layers = [{"id": layer, "size": 1 << 28} for layer in (*SHARED_LAYERS, own)]
+        image = {"layers": layers, "defaults": {"env": {"PATH": "/usr/bin:/bin"}}}
+        holder = {"template": {**record, "names": [f"task-{number}"]}} if number % 10 else "ended"
+        put(f"layers/{own}", None)
+        put(f"manifests/{key}", {"shape": SHAPE, "image": image, "disk": [], "memory": None})
+        put(f"roots/{key}", {"manifests": [key], "holder": holder})
+
+
+def measure_store(program: str, home: Path, count: int) -> dict[str, float]:
+    with running(program, home):
+        fill_store(home / "store", count)
+    with running(program, home) as server:
+        reindex, added = timed(lambda: server.call("POST", "/aenv/v1/store/reindex"))
+        figures = {"reindex, s": reindex, "memory in reindex, MiB": server.peak_mib()}
+    with running(program, home) as server:
+        collect, objects = timed(lambda: server.call("POST", "/aenv/v1/store/gc"))
+        assert (added["templates"], objects["deleted"]) == (count * 9 // 10, count * 3 // 10), (
+            added,
+            objects,
+        )
+        return figures | {"collection, s": collect, "memory in collection, MiB": server.peak_mib()}
+
+
+def show(heading: str, results: dict[int, dict[str, float]]) -> None:
+    small, large = results.values()
+    print(f"\n{heading:28}" + "".join(f"{count:>12,}" for count in results) + f"{'ratio':>8}")
+    for name in small:
+        print(f"{name:28}{small[name]:12.2f}{large[name]:12.2f}{large[name] / small[name]:8.2f}", flush=True)
+
+
+def main(program: str) -> None:
+    with tempfile.TemporaryDirectory() as directory:
+        root, filled, results = Path(directory), 0, {}
+        with running(program, root / "catalog"):
+            pass
+        for count in 1_000, 1_500_000:
+            fill_catalog(root / "catalog", range(filled, count))
+            filled, results[count] = count, measure_catalog(program, root / "catalog", count)
+        show("Templates", results)
+        show(
+            "Manifests",
+            {count: measure_store(program, root / str(count), count) for count in (15_000, 150_000)},
+        )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,94 @@
+//! `aenv snapshot`.
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use aenv_image::{Export, Reference, Registries};
+use anyhow::{Context, Result};
+use futures_util::TryStreamExt;
+use reqwest::Method;
+use serde_json::Value;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use super::{Connection, act, login, lookup, print, print_list, progress, text};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(super) async fn create(server: &Connection, sandbox: &str, request: Value, wait: bool) -> Result<()> {
+    let snapshot = act(server, sandbox, "snapshots", request).await?;
+    let id = text(&snapshot, "snapshotID")?;
+    print(id)?;
+    if wait { progress::during("Uploading", wait_until_durable(server, id)).await } else { Ok(()) }
+}
+
+async fn wait_until_durable(server: &Connection, id: &str) -> Result<()> {
+    let mut has_warned = false;
+    while server.get(&["aenv", "v1", "templates", id]).await?["durable"] != true {
+        if !has_warned
+            && let Some(cause) = server.get(&["aenv", "v1", "store"]).await?["uploadError"].as_str()
+        {
+            eprintln!("Still waiting, because uploads fail: {cause}");
+            has_warned = true;
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
+pub(super) async fn list(server: &Connection, as_table: bool) -> Result<()> {
+    let snapshots =
+        server.get_all(&["aenv", "v1", "templates"], &[("snapshots", "true"), ("order", "asc")]).await?;
+    let columns = [
+        ("ID", "templateID"),
+        ("NAMES", "names"),
+        ("DURABLE", "durable"),
+        ("MEMORY", "memoryBytes"),
+        ("DISK", "diskBytes"),
+        ("CREATED", "createdAt"),
+    ];
+    print_list(&snapshots, as_table, &columns)
+}
+
+pub(super) async fn export(
+    server: &Connection,
+    snapshot: &str,
+    destination: &str,
+    insecure: bool,
+) -> Result<()> {
+    let export = match destination.strip_prefix("oci:") {
+        Some(layout) => {
+            let (directory, tag) =
+                layout.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((layout, "latest"));
+            let export = download(server, snapshot).await?;
+            export
+                .write_layout(Path::new(directory), tag)
+                .with_context(|| format!("cannot write {directory}"))?;
+            export
+        }
+        None => {
+            let reference: Reference = destination.parse()?;
+            let plain_http_hosts = insecure.then(|| reference.registry.clone()).into_iter().collect();
+            let (registries, login) =
+                (Registries { plain_http_hosts, ..Registries::default() }, login::find(&reference)?);
+            let export = download(server, snapshot).await?;
+            progress::during("Pushing", export.push(&registries, &reference, login)).await?;
+            export
+        }
+    };
+    print(&export.digest().to_string())
+}
+
+async fn download(server: &Connection, snapshot: &str) -> Result<Export> {
+    let id = lookup::template(server, snapshot).await?;
+    let settings = serde_json::from_value(server.get(&["aenv", "v1", "templates", &id, "config"]).await?)?;
+    let bar = progress::bytes("Reading", None);
+    let response =
+        server.send(server.request(Method::GET, &["aenv", "v1", "templates", &id, "filesystem"])).await?;
+    let broken = |_| io::Error::other("the snapshot's files could not all be read: see the server's log");
+    let tar = SyncIoBridge::new(StreamReader::new(Box::pin(progress::counted(
+        response.bytes_stream().map_err(broken),
+        &bar,
+    ))));
+    Ok(tokio::task::spawn_blocking(move || Export::of(tar, &settings)).await??)
+}

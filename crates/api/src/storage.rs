@@ -1,0 +1,92 @@
+//! Routes about the store as a whole.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_store::{Collected, Findings};
+use aenv_template::{Reindexed, Upkeep};
+use axum::Json;
+use axum::extract::State;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::extract::Body;
+use crate::{Api, Error, Result, Shared};
+
+pub(crate) fn routes() -> OpenApiRouter<Arc<Api>> {
+    OpenApiRouter::new()
+        .routes(routes!(store_status))
+        .routes(routes!(collect))
+        .routes(routes!(check))
+        .routes(routes!(reindex))
+}
+
+/// The counts are since the volume server started.
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct StoreStatus {
+    cached_bytes: u64,
+    fetches: u64,
+    fetched_bytes: u64,
+    /// How often a read had to wait for a fetch.
+    waits: u64,
+    /// What running sandboxes have written since their last capture.
+    unsealed_bytes: u64,
+    staged_bytes: u64,
+    /// Changes that are not yet durable.
+    uploads_waiting: usize,
+    /// Why uploads fail, while they do.
+    upload_error: Option<String>,
+}
+
+/// Describe the cache and the uploads
+#[utoipa::path(get, path = "/aenv/v1/store", responses((status = 200, description = "Their figures", body = StoreStatus)))]
+async fn store_status(State(api): Shared) -> Result<Json<StoreStatus>> {
+    let status = api.node.volumes().status().await.map_err(Error::internal)?;
+    Ok(Json(StoreStatus {
+        cached_bytes: status.cache.held_bytes,
+        fetches: status.cache.fetches,
+        fetched_bytes: status.cache.fetched_bytes,
+        waits: status.cache.waits,
+        unsealed_bytes: status.draft_bytes,
+        staged_bytes: api.store.staged_bytes(),
+        uploads_waiting: api.store.waiting().map_err(Error::internal)?,
+        upload_error: api.store.trouble(),
+    }))
+}
+
+#[derive(Deserialize, ToSchema)]
+struct Collect {
+    /// In seconds; by default 3600. Less is safe only while no server that uses the store is busy.
+    grace: Option<u32>,
+}
+
+/// Delete what nothing has needed for a while
+#[utoipa::path(post, path = "/aenv/v1/store/gc", request_body = Collect,
+    responses((status = 200, description = "How many objects were `kept` and `deleted`", body = Object)))]
+async fn collect(State(api): Shared, Body(request): Body<Collect>) -> Result<Json<Collected>> {
+    let grace = request.grace.map_or(Upkeep::GRACE, |seconds| Duration::from_secs(seconds.into()));
+    Ok(Json(api.upkeep.collect(grace).await?))
+}
+
+#[derive(Deserialize, ToSchema)]
+struct Check {
+    /// Read every byte, and not only the indexes.
+    deep: Option<bool>,
+}
+
+/// Check that the store has all that its templates and sandboxes need
+#[utoipa::path(post, path = "/aenv/v1/store/check", request_body = Check,
+    responses((status = 200, description = "How many were `checked` and `damaged`, and the `problems`", body = Object)))]
+async fn check(State(api): Shared, Body(request): Body<Check>) -> Result<Json<Findings>> {
+    Ok(Json(api.upkeep.check(request.deep == Some(true)).await?))
+}
+
+/// Add to the catalog what only the store has
+#[utoipa::path(post, path = "/aenv/v1/store/reindex",
+    responses((status = 200, description = "How many `templates` and `sandboxes` were added", body = Object)))]
+async fn reindex(State(api): Shared) -> Result<Json<Reindexed>> {
+    Ok(Json(api.upkeep.reindex().await?))
+}

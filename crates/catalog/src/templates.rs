@@ -1,0 +1,175 @@
+//! Templates and their names. There may be millions, so every query here follows an index.
+
+use aenv_store::Id;
+use jiff::Timestamp;
+use sqlx::{QueryBuilder, SqliteConnection, query, query_scalar};
+
+use crate::{Catalog, Result, Source, Template, parse};
+
+const BATCH: i64 = 1000;
+
+#[derive(Default)]
+pub struct TemplateQuery {
+    pub only_snapshots: bool,
+    /// That it is a snapshot of.
+    pub sandbox: Option<String>,
+    pub name: Option<String>,
+    /// Of its ID.
+    pub prefix: Option<String>,
+    pub oldest_first: bool,
+    /// The last of the page before: its time in Unix nanoseconds, and its ID.
+    pub after: Option<(i64, String)>,
+    pub limit: u32,
+}
+
+impl TemplateQuery {
+    pub fn position_of(template: &Template) -> (i64, String) {
+        (nanoseconds(template), template.id.to_string())
+    }
+}
+
+impl Catalog {
+    /// Takes the template's names from whichever had them, and returns the IDs of those.
+    pub async fn add_template(&self, template: &Template) -> Result<Vec<String>> {
+        let (mut transaction, mut losers) = (self.pool.begin().await?, Vec::new());
+        insert(&mut transaction, template).await?;
+        for name in &template.names {
+            let release = query_scalar("DELETE FROM names WHERE name = $1 RETURNING template").bind(name);
+            losers.extend(release.fetch_optional(&mut *transaction).await?);
+            query("INSERT INTO names VALUES ($1, $2)")
+                .bind(name)
+                .bind(template.id.as_str())
+                .execute(&mut *transaction)
+                .await?;
+        }
+        transaction.commit().await?;
+        Ok(losers)
+    }
+
+    /// Adds those that are missing, in any order, and counts them. A name goes to the newest that claims it.
+    pub async fn restore_templates(&self, templates: &[Template]) -> Result<u64> {
+        let (mut transaction, mut count) = (self.pool.begin().await?, 0);
+        for template in templates {
+            if insert(&mut transaction, template).await? {
+                count += 1;
+                for name in &template.names {
+                    let claim = query(
+                        "INSERT INTO names VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET template = $2 \
+                         WHERE (SELECT created_at FROM templates WHERE id = names.template) < $3",
+                    );
+                    claim
+                        .bind(name)
+                        .bind(template.id.as_str())
+                        .bind(nanoseconds(template))
+                        .execute(&mut *transaction)
+                        .await?;
+                }
+            }
+        }
+        transaction.commit().await?;
+        Ok(count)
+    }
+
+    /// An ID wins over a name that looks like it.
+    pub async fn template(&self, id_or_name: &str) -> Result<Option<Template>> {
+        let rows = query_scalar(
+            "SELECT record FROM templates WHERE id IN ($1, (SELECT template FROM names WHERE name = $1)) ORDER BY id = $1",
+        );
+        Ok(self.with_names(rows.bind(id_or_name).fetch_all(&self.pool).await?).await?.pop())
+    }
+
+    pub async fn templates(&self, wanted: TemplateQuery) -> Result<Vec<Template>> {
+        let mut sql = QueryBuilder::new("SELECT record FROM templates WHERE TRUE");
+        if wanted.only_snapshots {
+            sql.push(" AND sandbox IS NOT NULL");
+        }
+        if let Some(sandbox) = wanted.sandbox {
+            sql.push(" AND sandbox = ").push_bind(sandbox);
+        }
+        if let Some(name) = wanted.name {
+            sql.push(" AND id = (SELECT template FROM names WHERE name = ").push_bind(name).push(")");
+        }
+        if let Some(prefix) = wanted.prefix {
+            sql.push(" AND id >= ").push_bind(&prefix).push(" AND id < ").push_bind(format!("{prefix}~"));
+        }
+        let (beyond, order) = if wanted.oldest_first { (">", "ASC") } else { ("<", "DESC") };
+        if let Some((time, id)) = wanted.after {
+            sql.push(format!(" AND (created_at, id) {beyond} ("))
+                .push_bind(time)
+                .push(", ")
+                .push_bind(id)
+                .push(")");
+        }
+        sql.push(format!(" ORDER BY created_at {order}, id {order} LIMIT "))
+            .push_bind(i64::from(wanted.limit));
+        self.with_names(sql.build_query_scalar().fetch_all(&self.pool).await?).await
+    }
+
+    /// A batch of those that were last used before `time`.
+    pub async fn templates_unused_since(&self, time: Timestamp) -> Result<Vec<Template>> {
+        let rows =
+            query_scalar("SELECT record FROM templates WHERE used_at < $1 LIMIT $2").bind(time.as_second());
+        parse(rows.bind(BATCH).fetch_all(&self.pool).await?)
+    }
+
+    pub async fn note_template_use(&self, id: &Id) -> Result<()> {
+        let update = query("UPDATE templates SET used_at = $2 WHERE id = $1 AND used_at < $2");
+        update.bind(id.as_str()).bind(Timestamp::now().as_second()).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    pub async fn delete_template(&self, id: &Id) -> Result<()> {
+        query("DELETE FROM templates WHERE id = $1").bind(id.as_str()).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    pub(crate) async fn fill_template_columns(&self) -> Result<()> {
+        let unfilled = || query_scalar("SELECT record FROM templates WHERE created_at IS NULL LIMIT 1");
+        while let Some(template) = parse::<Template>(unfilled().fetch_all(&self.pool).await?)?.pop() {
+            let update =
+                query("UPDATE templates SET created_at = $2, sandbox = $3, used_at = $4 WHERE id = $1");
+            let update =
+                update.bind(template.id.as_str()).bind(nanoseconds(&template)).bind(sandbox(&template));
+            update.bind(Timestamp::now().as_second()).execute(&self.pool).await?;
+        }
+        Ok(())
+    }
+
+    async fn with_names(&self, rows: Vec<String>) -> Result<Vec<Template>> {
+        let mut templates: Vec<Template> = parse(rows)?;
+        let mut sql = QueryBuilder::new("SELECT name, template FROM names WHERE template IN (NULL");
+        templates.iter().for_each(|template| _ = sql.push(", ").push_bind(template.id.as_str()));
+        let mut names: Vec<(String, String)> = sql.push(")").build_query_as().fetch_all(&self.pool).await?;
+        names.sort();
+        for template in &mut templates {
+            template.names = names
+                .iter()
+                .filter(|(_, id)| id == template.id.as_str())
+                .map(|(name, _)| name.clone())
+                .collect();
+        }
+        Ok(templates)
+    }
+}
+
+/// Says whether it was missing.
+async fn insert(connection: &mut SqliteConnection, template: &Template) -> Result<bool> {
+    let insert = query("INSERT INTO templates VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING");
+    let insert =
+        insert.bind(template.id.as_str()).bind(serde_json::to_string(template)?).bind(nanoseconds(template));
+    Ok(insert
+        .bind(sandbox(template))
+        .bind(Timestamp::now().as_second())
+        .execute(connection)
+        .await?
+        .rows_affected()
+        == 1)
+}
+
+fn nanoseconds(template: &Template) -> i64 {
+    template.created_at.as_nanosecond().try_into().unwrap_or(i64::MAX)
+}
+
+fn sandbox(template: &Template) -> Option<&str> {
+    if let Source::Sandbox(id) = &template.source { Some(id.as_str()) } else { None }
+}

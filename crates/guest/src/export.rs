@@ -1,0 +1,49 @@
+//! The whole root as an OCI layer. It runs in a VM in which nothing else has.
+
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+
+use aenv_protocol::archive::{self, Output};
+use axum::body::Body;
+use tar::{Builder, Header};
+
+use crate::files;
+use crate::rpc::Unary;
+
+/// They are kept as empty directories.
+const MOUNTED: [&str; 3] = ["/dev", "/proc", "/sys"];
+/// These are the sandbox's own, and any runtime provides its own.
+const LEFT_OUT: [&str; 2] = ["/etc/hostname", "/etc/resolv.conf"];
+
+pub(crate) async fn root(_: Unary<()>) -> Body {
+    Body::from_stream(archive::stream_with("/".into(), complete))
+}
+
+/// Adds what a plain copy leaves out: attributes, devices and pipes.
+fn complete(builder: &mut Builder<Output>, path: &Path) -> io::Result<bool> {
+    let (file, is_one_of) =
+        (path.symlink_metadata()?, |paths: &[&str]| paths.iter().any(|other| path == Path::new(other)));
+    let kind = file.file_type();
+    if is_one_of(&LEFT_OUT) || kind.is_socket() {
+        return Ok(false);
+    }
+    if !kind.is_symlink() {
+        let xattrs = files::xattrs(path, |name| !name.starts_with(b"trusted.overlay."));
+        let keys: Vec<_> = xattrs
+            .iter()
+            .map(|(name, _)| format!("SCHILY.xattr.{}", String::from_utf8_lossy(name)))
+            .collect();
+        builder.append_pax_extensions(
+            keys.iter().zip(&xattrs).map(|(key, (_, value))| (key.as_str(), &value[..])),
+        )?;
+    }
+    if !is_one_of(&MOUNTED) && (kind.is_file() || kind.is_dir() || kind.is_symlink()) {
+        return Ok(true);
+    }
+    let mut header = Header::new_gnu();
+    header.set_metadata(&file);
+    header.set_device_major(rustix::fs::major(file.rdev()))?;
+    header.set_device_minor(rustix::fs::minor(file.rdev()))?;
+    builder.append_data(&mut header, path.strip_prefix("/").unwrap_or(path), io::empty()).map(|()| false)
+}

@@ -1,0 +1,86 @@
+//! The sender's side.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+use tar::{Builder, EntryType, Header};
+use tokio::io::DuplexStream;
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+
+use super::{CHUNK, at};
+
+pub type Output = io::BufWriter<SyncIoBridge<DuplexStream>>;
+
+/// Packs `source` as the stream is read. Devices, sockets and pipes are left out.
+pub fn stream(source: PathBuf) -> impl Stream<Item = io::Result<Bytes>> {
+    stream_with(source, |_, _| Ok(true))
+}
+
+/// `before` may add to the archive ahead of each path, and says whether that is still to be packed.
+pub fn stream_with(
+    source: PathBuf,
+    before: fn(&mut Builder<Output>, &Path) -> io::Result<bool>,
+) -> impl Stream<Item = io::Result<Bytes>> {
+    let (writer, reader) = tokio::io::duplex(CHUNK);
+    let output = io::BufWriter::with_capacity(CHUNK, SyncIoBridge::new(writer));
+    let packing = tokio::task::spawn_blocking(move || pack(&source, output, before));
+    let verdict = futures_util::stream::once(async { packing.await?.map(|()| Bytes::new()) });
+    ReaderStream::with_capacity(reader, CHUNK).chain(verdict)
+}
+
+pub(super) fn pack<W: Write>(
+    source: &Path,
+    output: W,
+    before: fn(&mut Builder<W>, &Path) -> io::Result<bool>,
+) -> io::Result<()> {
+    let (mut builder, mut first_names) = (Builder::new(output), HashMap::new());
+    let mut pending = vec![(source.to_owned(), PathBuf::from("."))];
+    while let Some((path, name)) = pending.pop() {
+        if !before(&mut builder, &path).map_err(|error| at(&path, error))? {
+            continue;
+        }
+        let packed = pack_one(&mut builder, &path, &name, &mut first_names);
+        for child in packed.map_err(|error| at(&path, error))? {
+            pending.push((path.join(&child), name.join(child)));
+        }
+    }
+    builder.into_inner()?.flush()
+}
+
+/// Returns the names of its children.
+fn pack_one(
+    builder: &mut Builder<impl Write>,
+    path: &Path,
+    name: &Path,
+    first_names: &mut HashMap<(u64, u64), PathBuf>,
+) -> io::Result<Vec<std::ffi::OsString>> {
+    let (file, mut header) = (path.symlink_metadata()?, Header::new_gnu());
+    header.set_metadata(&file);
+    if file.is_dir() {
+        builder.append_data(&mut header, name, io::empty())?;
+        return fs::read_dir(path)?.map(|child| Ok(child?.file_name())).collect();
+    } else if file.is_symlink() {
+        builder.append_link(&mut header, name, path.read_link()?)?;
+    } else if let Some(first) = first_names.get(&(file.dev(), file.ino())) {
+        header.set_entry_type(EntryType::Link);
+        header.set_size(0);
+        builder.append_link(&mut header, name, first)?;
+    } else if file.is_file() {
+        let mut content = File::open(path)?.take(file.len());
+        builder.append_data(&mut header, name, &mut content)?;
+        if content.limit() > 0 {
+            return Err(io::Error::other(
+                "it is shorter than its size says: copy it when nothing changes it",
+            ));
+        }
+        if file.nlink() > 1 {
+            first_names.insert((file.dev(), file.ino()), name.into());
+        }
+    }
+    Ok(Vec::new())
+}

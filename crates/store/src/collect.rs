@@ -1,0 +1,118 @@
+//! Garbage collection, which needs no lock and no word with the other servers that use the bucket.
+//!
+//! Whatever a server needs is reachable from a root, or was written within the grace period. A need passes from one
+//! holder to another only through a new manifest or an ended root, and both count as held for that period. Roots are
+//! read before manifests, so a hold that was handed on meanwhile is still seen.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+
+use crate::store::WIDTH;
+use crate::{Conversion, Holder, Id, Root, Shelf, Snapshot, Store, in_parallel};
+
+#[derive(Default, Serialize)]
+pub struct Collected {
+    pub kept: u64,
+    pub deleted: u64,
+}
+
+/// A Bloom filter, so its size is fixed: 32 MiB err on one in 500 of twenty million objects. An error only keeps some
+/// garbage until the next run, which hashes differently.
+struct Marks {
+    bits: Vec<AtomicU64>,
+    hasher: RandomState,
+}
+
+impl Marks {
+    const WORDS: usize = 4 << 20;
+
+    fn places(&self, id: &Id) -> impl Iterator<Item = (&AtomicU64, u64)> {
+        (0..6u8)
+            .map(move |round| self.hasher.hash_one((round, id)))
+            .map(|hash| (&self.bits[crate::in_memory((hash >> 6) % Self::WORDS as u64)], 1 << (hash % 64)))
+    }
+
+    fn add(&self, id: &Id) {
+        self.places(id).for_each(|(word, bit)| _ = word.fetch_or(bit, Relaxed));
+    }
+
+    fn has(&self, id: &Id) -> bool {
+        self.places(id).all(|(word, bit)| word.load(Relaxed) & bit != 0)
+    }
+}
+
+impl Store {
+    /// Deletes what nothing has needed for `grace`, which must be longer than any create, pull or upload takes.
+    /// If anything that might hold something cannot be read, nothing below it is deleted.
+    pub fn collect(
+        &self,
+        grace: Duration,
+        also_held: impl Iterator<Item = io::Result<Id>>,
+    ) -> io::Result<Collected> {
+        let horizon = SystemTime::now().checked_sub(grace).unwrap_or(SystemTime::UNIX_EPOCH);
+        let marks = Marks {
+            bits: (0..Marks::WORDS).map(|_| AtomicU64::new(0)).collect(),
+            hasher: RandomState::new(),
+        };
+        let (kept, deleted) = (AtomicU64::new(0), AtomicU64::new(0));
+        // `keep` is also told whether the object is young.
+        let sweep = |shelf: Shelf, keep: &(dyn Fn(&Id, bool) -> io::Result<bool> + Sync)| {
+            in_parallel(self.bucket.list(shelf.name()), WIDTH, |object| {
+                let object = object?;
+                let is_young = object.modified > horizon;
+                // What has no ID is a write that is under way, or was when its writer died.
+                let stays =
+                    Id::try_from(object.name.clone()).map_or(Ok(is_young), |id| keep(&id, is_young))?;
+                if stays { &kept } else { &deleted }.fetch_add(1, Relaxed);
+                if stays { Ok(()) } else { self.bucket.delete(&shelf.key(object.name)) }
+            })
+        };
+
+        also_held.into_iter().try_for_each(|manifest| manifest.map(|id| marks.add(&id)))?;
+        sweep(Shelf::Roots, &|id, is_young| {
+            let Some(root) = self.stored::<Root>(Shelf::Roots, id)? else { return Ok(true) };
+            let holds = match root.holder {
+                Holder::Ended => is_young,
+                Holder::RunningSandbox { until } => until > horizon,
+                Holder::Template(_) | Holder::PausedSandbox(_) | Holder::Blank => true,
+            };
+            root.manifests.iter().filter(|_| holds).for_each(|manifest| marks.add(manifest));
+            Ok(holds)
+        })?;
+        sweep(Shelf::Manifests, &|id, is_young| {
+            let stays = is_young || marks.has(id);
+            if stays && let Some(manifest) = self.stored::<Snapshot>(Shelf::Manifests, id)? {
+                manifest.needs().iter().for_each(|(_, id)| marks.add(id));
+                // For their traces.
+                for foreign in manifest.image.layers.iter().flat_map(|layer| &layer.foreign) {
+                    foreign.blobs.iter().for_each(|blob| marks.add(&foreign.id_of(blob)));
+                }
+            }
+            Ok(stays)
+        })?;
+        sweep(Shelf::Conversions, &|id, is_young| {
+            let Some(conversion) = self.stored::<Conversion>(Shelf::Conversions, id)? else {
+                return Ok(true);
+            };
+            let layer = conversion.layer(id);
+            match (is_young, conversion.is_retired) {
+                (false, true) => return Ok(false),
+                // A pull may have just found it, so its layer stays for one more period.
+                (false, false) if !marks.has(&layer) => {
+                    self.replace(Shelf::Conversions, id, &Conversion { is_retired: true, ..conversion })?;
+                }
+                _ => {}
+            }
+            marks.add(&layer);
+            Ok(true)
+        })?;
+        for shelf in [Shelf::Layers, Shelf::States, Shelf::Traces] {
+            sweep(shelf, &|id, is_young| Ok(is_young || marks.has(id)))?;
+        }
+        Ok(Collected { kept: kept.into_inner(), deleted: deleted.into_inner() })
+    }
+}

@@ -1,0 +1,73 @@
+//! The JSON objects in the store. Each starts with its version and ends with a checksum of all before that.
+
+use std::io::{self, ErrorKind};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    document: T,
+}
+
+pub(crate) fn encode(document: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut bytes = serde_json::to_vec(&Versioned { version: VERSION, document })?;
+    bytes.pop();
+    bytes.extend(ending(&bytes).into_bytes());
+    Ok(bytes)
+}
+
+/// Damage is `InvalidData`. A document may lack its checksum, as one that was mended by hand must.
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    let damaged = |cause: &dyn std::fmt::Display| {
+        io::Error::new(ErrorKind::InvalidData, format!("it is damaged: {cause}"))
+    };
+    let (content, end) = bytes.split_at(bytes.len().saturating_sub(ending(b"").len()));
+    if end.starts_with(br#","crc32c":"#) && end != ending(content).as_bytes() {
+        return Err(damaged(&"its checksum is wrong"));
+    }
+    match serde_json::from_slice::<Versioned<()>>(bytes).map_err(|error| damaged(&error))?.version {
+        VERSION => serde_json::from_slice(bytes).map_err(|error| damaged(&error)),
+        newer => Err(io::Error::other(format!("format version {newer} needs a newer aenv: upgrade it"))),
+    }
+}
+
+fn ending(content: &[u8]) -> String {
+    format!(r#","crc32c":"{:08x}"}}"#, crc32c::crc32c(content))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Snapshot;
+
+    const MANIFEST_V1: &str = r#"{"version":1,"shape":{"vcpus":1,"memory_mib":256,"disk_mib":1024},"image":{"layers":[{"id":"a","size":4096},{"id":"b","size":8192}],"defaults":{"env":{"A":"1"},"user":"me","working_dir":null}},"disk":["c"],"memory":{"layers":["d"],"state":"e","platform":{"vmm":"qemu 7.2","cpu":"emulated"}}}"#;
+
+    #[test]
+    fn manifest_version_1_keeps_its_form() {
+        let snapshot: Snapshot = decode(MANIFEST_V1.as_bytes()).unwrap();
+        assert_eq!(snapshot.image.placements()[1].offset, 1 << 20);
+        assert!(encode(&snapshot).unwrap().starts_with(&MANIFEST_V1.as_bytes()[..MANIFEST_V1.len() - 1]));
+    }
+
+    #[test]
+    fn no_flipped_bit_gives_another_manifest() {
+        let snapshot: Snapshot = decode(MANIFEST_V1.as_bytes()).unwrap();
+        let bytes = encode(&snapshot).unwrap();
+        for bit in 0..8 * bytes.len() {
+            let mut flipped = bytes.clone();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            assert!(decode::<Snapshot>(&flipped).ok().is_none_or(|read| read == snapshot));
+        }
+    }
+
+    #[test]
+    fn a_newer_document_asks_for_an_upgrade() {
+        let error = decode::<Snapshot>(br#"{"version":2,"shape":"new"}"#).unwrap_err();
+        assert!(error.to_string().contains("version 2 needs a newer aenv"), "{error}");
+    }
+}

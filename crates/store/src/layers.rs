@@ -1,0 +1,165 @@
+//! Layers, wherever they are at the moment: staged, in the bucket, or in a registry.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind, Write};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
+
+use aenv_layer::{FileSource, Layer, Source};
+
+use crate::lazy::{Caching, Chunks, Lazy};
+use crate::trace::Recorder;
+use crate::{Cache, CacheReport, Id, Origin, Piece, Shelf, Store, about, found, lock};
+
+/// A smaller layer is mostly fetched by opening it.
+const SMALLEST_TRACED: u64 = 1 << 20;
+/// A larger layer would only pass through the cache on its way up.
+const LARGEST_CACHED_ON_UPLOAD: u64 = 1 << 30;
+
+pub struct Layers {
+    store: Store,
+    cache: Arc<Cache>,
+    patience: Duration,
+    open: Mutex<HashMap<Id, Weak<LayerFile>>>,
+}
+
+/// A layer as a bare LSMT file. It goes on reading the same when its staged file is uploaded and removed.
+pub struct LayerFile {
+    layers: Arc<Layers>,
+    id: Id,
+    /// With none, it is the store's.
+    origin: Option<Arc<dyn Origin>>,
+    place: Mutex<Option<Arc<dyn Source>>>,
+    size: OnceLock<u64>,
+    recorder: OnceLock<Recorder>,
+}
+
+impl Layers {
+    /// A read that fails is tried again for `patience`.
+    pub fn new(store: Store, cache: Cache, patience: Duration) -> Arc<Self> {
+        Arc::new(Self { store, cache: Arc::new(cache), patience, open: Mutex::default() })
+    }
+
+    pub fn report(&self) -> CacheReport {
+        self.cache.report()
+    }
+
+    /// The store's layer, unless it has another `origin`.
+    pub fn file(self: &Arc<Self>, id: &Id, origin: Option<Arc<dyn Origin>>) -> Arc<LayerFile> {
+        let mut open = lock(&self.open);
+        open.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let (place, size, recorder) = Default::default();
+            let file =
+                Arc::new(LayerFile { layers: self.clone(), id: id.clone(), origin, place, size, recorder });
+            if open.len() == open.capacity() {
+                open.retain(|_, file| file.strong_count() > 0);
+            }
+            open.insert(id.clone(), Arc::downgrade(&file));
+            file
+        })
+    }
+
+    pub(crate) fn is_open(&self, id: &Id) -> bool {
+        lock(&self.open).get(id).is_some_and(|file| file.strong_count() > 0)
+    }
+
+    /// Its staged file is gone, and holding that open would keep the space.
+    pub(crate) fn moved(&self, id: &Id) {
+        let file = lock(&self.open).get(id).and_then(Weak::upgrade);
+        file.inspect(|file| *lock(&file.place) = None);
+    }
+
+    /// For an upload, so that what has just been captured need not be fetched back.
+    pub(crate) fn caching<'a>(
+        &self,
+        shelf: Shelf,
+        id: &Id,
+        size: u64,
+        output: &'a mut dyn Write,
+    ) -> Caching<'a> {
+        let is_worth_it =
+            shelf == Shelf::Layers && self.store.bucket.local().is_none() && size <= LARGEST_CACHED_ON_UPLOAD;
+        Caching {
+            output,
+            chunks: is_worth_it.then(|| Chunks::new(self.cache.clone(), id)),
+            kept: 0,
+            pending: Vec::new(),
+        }
+    }
+}
+
+impl LayerFile {
+    pub fn id(&self) -> &Id {
+        &self.id
+    }
+
+    pub fn layer(self: &Arc<Self>) -> io::Result<Layer> {
+        self.place()
+            .and_then(|_| Layer::of(self.clone()))
+            .map_err(|error| about(format!("the layer {}", self.id), &error))
+    }
+
+    /// For a layer that a guest is about to start from: fetches what earlier starts read, and records this one's reads.
+    pub fn warm(self: &Arc<Self>) {
+        let is_far = self.origin.is_some() || self.layers.store.bucket.local().is_none();
+        if is_far && self.size() >= SMALLEST_TRACED {
+            let file: Weak<Self> = Arc::downgrade(self);
+            self.recorder.get_or_init(|| Recorder::start(self.layers.store.clone(), self.id.clone(), file));
+        }
+    }
+
+    fn place(&self) -> io::Result<Arc<dyn Source>> {
+        let mut place = lock(&self.place);
+        let file = place.clone().map_or_else(|| self.find(), Ok)?;
+        self.size.get_or_init(|| file.size());
+        Ok(place.insert(file).clone())
+    }
+
+    fn find(&self) -> io::Result<Arc<dyn Source>> {
+        let (Layers { store, cache, patience, .. }, key) = (&*self.layers, Shelf::Layers.key(&self.id));
+        let near = match (
+            found(FileSource::open(&store.staging.path(Shelf::Layers, self.id.as_str())))?,
+            store.bucket.local(),
+        ) {
+            (None, Some(directory)) if self.origin.is_none() => {
+                Some(FileSource::open(&directory.join(&key))?)
+            }
+            (staged, _) => staged,
+        };
+        if let Some(file) = near {
+            return Ok(aenv_layer::unwrap(Arc::new(file))?.file);
+        }
+        let origin = self.origin.clone().unwrap_or_else(|| Arc::new(InBucket(store.clone(), key)));
+        let blob: Arc<dyn Source> =
+            Arc::new(Lazy::open(origin, Chunks::new(cache.clone(), &self.id), *patience)?);
+        aenv_layer::trying_again(&*blob, 0..blob.size(), || match aenv_layer::unwrap(blob.clone())? {
+            unwrapped if unwrapped.has_checksums => Ok(unwrapped.file),
+            _ => Err(io::Error::new(ErrorKind::InvalidData, "it is damaged, or is no ZFile with checksums")),
+        })
+    }
+}
+
+impl Source for LayerFile {
+    /// Zero until it has been read.
+    fn size(&self) -> u64 {
+        self.size.get().copied().unwrap_or_default()
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.recorder.get().inspect(|recorder| recorder.note(offset..offset + buffer.len() as u64));
+        self.place()?.read_at(buffer, offset)
+    }
+
+    fn prefetch(&self, ranges: &[Range<u64>]) {
+        self.place().iter().for_each(|place| place.prefetch(ranges));
+    }
+}
+
+struct InBucket(Store, String);
+
+impl Origin for InBucket {
+    fn fetch(&self, range: Range<u64>) -> io::Result<Piece> {
+        self.0.bucket.read(&self.1, range)
+    }
+}

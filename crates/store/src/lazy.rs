@@ -1,0 +1,229 @@
+//! A far object, read through the cache as it is needed.
+
+use std::io::{self, ErrorKind, Write};
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use aenv_layer::Source;
+use sha2::{Digest, Sha256};
+
+use crate::cache::{CHUNK, Key};
+use crate::{Cache, Id, Piece, in_memory, in_parallel, lock};
+
+/// In chunks.
+const LONGEST_FETCH: u64 = 64;
+const PREFETCHES_AT_ONCE: usize = 8;
+const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+/// The chunk that holds the object's size.
+const SIZE_CHUNK: u64 = u64::MAX;
+
+/// Where an object's bytes are.
+pub trait Origin: Send + Sync {
+    /// The piece may hold more than `range`, and less only where the object ends.
+    fn fetch(&self, range: Range<u64>) -> io::Result<Piece>;
+}
+
+/// An object's place in the cache.
+#[derive(Clone)]
+pub(crate) struct Chunks {
+    cache: Arc<Cache>,
+    base: Key,
+}
+
+impl Chunks {
+    pub(crate) fn new(cache: Arc<Cache>, id: &Id) -> Self {
+        let digest = Sha256::digest(id.as_str());
+        Self { cache, base: Key::from_le_bytes(std::array::from_fn(|index| digest[index])) }
+    }
+
+    fn key(&self, chunk: u64) -> Key {
+        self.base ^ Key::from(chunk)
+    }
+
+    fn keep_size(&self, size: u64) {
+        self.cache.insert(self.key(SIZE_CHUNK), &size.to_le_bytes());
+    }
+
+    /// Its whole chunks.
+    fn keep(&self, piece: &Piece) {
+        let end = piece.start + piece.bytes.len() as u64;
+        for chunk in
+            piece.start.div_ceil(CHUNK)..if end == piece.size { end.div_ceil(CHUNK) } else { end / CHUNK }
+        {
+            let bytes = &piece.bytes[in_memory(chunk * CHUNK - piece.start)..];
+            self.cache.insert(self.key(chunk), &bytes[..bytes.len().min(in_memory(CHUNK))]);
+        }
+    }
+}
+
+pub(crate) struct Lazy {
+    origin: Arc<dyn Origin>,
+    chunks: Chunks,
+    /// How long a read is tried before it fails.
+    patience: Duration,
+    size: u64,
+    /// The chunks of the last fetch that a reader waited for.
+    last_miss: Mutex<Range<u64>>,
+}
+
+impl Lazy {
+    pub(crate) fn open(origin: Arc<dyn Origin>, chunks: Chunks, patience: Duration) -> io::Result<Self> {
+        let (mut lazy, mut size) =
+            (Self { origin, chunks, patience, size: 0, last_miss: Mutex::default() }, [0; 8]);
+        if lazy.chunks.cache.read(lazy.chunks.key(SIZE_CHUNK), &mut size, 0) {
+            lazy.size = u64::from_le_bytes(size);
+        } else {
+            lazy.chunks.cache.count(|report| report.waits += 1);
+            lazy.size = lazy.fetch(0..1, patience)?.size;
+            lazy.chunks.keep_size(lazy.size);
+        }
+        Ok(lazy)
+    }
+
+    /// The reader needs the chunks up to `needed`, and this returns once the first is in the cache or in the result.
+    fn miss(&self, chunk: u64, needed: u64) -> io::Result<Option<Piece>> {
+        let cache = &self.chunks.cache;
+        cache.count(|report| report.waits += 1);
+        // A reader that goes on where the last fetch ended gets twice as much.
+        let last = lock(&self.last_miss).clone();
+        let ahead = if chunk == last.end { 2 * (last.end - last.start) } else { 0 };
+        let end = needed.max(chunk + ahead).min(chunk + LONGEST_FETCH).min(self.size.div_ceil(CHUNK));
+
+        let claim = cache.claim((chunk..end).map(|chunk| self.chunks.key(chunk)));
+        if claim.keys.is_empty() {
+            cache.wait_for(self.chunks.key(chunk));
+            return Ok(None);
+        }
+        let claimed = chunk..chunk + claim.keys.len() as u64;
+        *lock(&self.last_miss) = claimed.clone();
+        self.fetch(claimed, self.patience).map(Some)
+    }
+
+    fn fetch(&self, chunks: Range<u64>, patience: Duration) -> io::Result<Piece> {
+        let (wanted, began, mut backoff) =
+            (chunks.start * CHUNK..chunks.end * CHUNK, Instant::now(), Duration::from_millis(50));
+        let is_whole = |piece: &Piece| {
+            let end = piece.start + piece.bytes.len() as u64;
+            piece.start <= wanted.start
+                && (wanted.end.min(piece.size)..=piece.size).contains(&end)
+                && [0, piece.size].contains(&self.size)
+        };
+        loop {
+            let error = match self.origin.fetch(wanted.clone()) {
+                Ok(piece) if is_whole(&piece) => {
+                    self.chunks.keep(&piece);
+                    self.chunks.cache.count(|report| {
+                        report.fetches += 1;
+                        report.fetched_bytes += piece.bytes.len() as u64;
+                    });
+                    return Ok(piece);
+                }
+                Ok(_) => io::Error::other("the reply was not the range that was asked for"),
+                Err(error) => error,
+            };
+            if error.kind() == ErrorKind::NotFound || began.elapsed() >= patience {
+                return Err(error);
+            }
+            tracing::warn!("a read will be tried again: {error}");
+            std::thread::sleep(backoff);
+            backoff = LONGEST_BACKOFF.min(2 * backoff);
+        }
+    }
+}
+
+impl Source for Lazy {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
+        let end = offset
+            .checked_add(buffer.len() as u64)
+            .filter(|end| *end <= self.size)
+            .ok_or(ErrorKind::UnexpectedEof)?;
+        while offset < end {
+            let (chunk, within) = (offset / CHUNK, offset % CHUNK);
+            let mut length = in_memory((end - offset).min(CHUNK - within));
+            if !self.chunks.cache.read(self.chunks.key(chunk), &mut buffer[..length], within) {
+                // Not from the cache, which may have no room.
+                let Some(piece) = self.miss(chunk, end.div_ceil(CHUNK))? else { continue };
+                let bytes = &piece.bytes[in_memory(offset - piece.start)..];
+                length = bytes.len().min(buffer.len());
+                buffer[..length].copy_from_slice(&bytes[..length]);
+            }
+            (buffer, offset) = (&mut buffer[length..], offset + length as u64);
+        }
+        Ok(())
+    }
+
+    fn prefetch(&self, ranges: &[Range<u64>]) {
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        for chunk in
+            ranges.iter().flat_map(|range| range.start / CHUNK..range.end.min(self.size).div_ceil(CHUNK))
+        {
+            match runs.last_mut() {
+                Some(run) if (run.start..=run.end).contains(&chunk) && chunk < run.start + LONGEST_FETCH => {
+                    run.end = run.end.max(chunk + 1)
+                }
+                _ => runs.push(chunk..chunk + 1),
+            }
+        }
+        // A reader that needs what failed here fetches it itself.
+        let _ = in_parallel(runs, PREFETCHES_AT_ONCE, |mut run| {
+            while !run.is_empty() {
+                let claim = self.chunks.cache.claim(run.clone().map(|chunk| self.chunks.key(chunk)));
+                let count = claim.keys.len() as u64;
+                if count > 0 {
+                    self.fetch(run.start..run.start + count, Duration::ZERO)?;
+                }
+                run.start += count.max(1);
+            }
+            Ok(())
+        });
+    }
+
+    fn distrust(&self, range: Range<u64>) -> bool {
+        (range.start / CHUNK..range.end.div_ceil(CHUNK))
+            .for_each(|chunk| self.chunks.cache.remove(self.chunks.key(chunk)));
+        true
+    }
+}
+
+/// Passes an object on, and leaves a copy in the cache if it has been given a place there.
+pub(crate) struct Caching<'a> {
+    pub(crate) output: &'a mut dyn Write,
+    pub(crate) chunks: Option<Chunks>,
+    pub(crate) kept: u64,
+    pub(crate) pending: Vec<u8>,
+}
+
+impl Caching<'_> {
+    pub(crate) fn finish(self) {
+        if let Some(chunks) = self.chunks {
+            chunks.cache.insert(chunks.key(self.kept), &self.pending);
+            chunks.keep_size(self.kept * CHUNK + self.pending.len() as u64);
+        }
+    }
+}
+
+impl Write for Caching<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let Some(chunks) = &self.chunks else { return self.output.write(bytes) };
+        let length = self.output.write(&bytes[..bytes.len().min(in_memory(CHUNK) - self.pending.len())])?;
+        self.pending.extend_from_slice(&bytes[..length]);
+        if self.pending.len() as u64 == CHUNK {
+            chunks.cache.insert(chunks.key(self.kept), &self.pending);
+            self.pending.clear();
+            self.kept += 1;
+        }
+        Ok(length)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.output.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,68 @@
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use aenv_layer::Codec;
+
+use super::*;
+
+/// Injects faults: every `period`th reply is cut short, has a flipped bit, or fails, in turn.
+struct Faulty {
+    blob: Vec<u8>,
+    period: u64,
+    calls: AtomicU64,
+}
+
+impl Origin for Faulty {
+    fn fetch(&self, range: Range<u64>) -> io::Result<Piece> {
+        let (call, size) = (self.calls.fetch_add(1, Ordering::Relaxed) + 1, self.blob.size());
+        let mut bytes = self.blob[in_memory(range.start)..in_memory(range.end.min(size))].to_vec();
+        let middle = bytes.len() / 2;
+        match call.is_multiple_of(self.period).then_some(call / self.period % 3) {
+            Some(0) => bytes.truncate(middle),
+            Some(1) => bytes[middle] ^= 1,
+            Some(_) => return Err(ErrorKind::ConnectionRefused.into()),
+            None => {}
+        }
+        Ok(Piece { start: range.start, bytes: bytes.into(), size })
+    }
+}
+
+/// Sixteen mebibytes that do not compress, as they are and as they read from afar.
+fn far(period: u64, bound: u64) -> (Vec<u8>, Arc<dyn Source>, Arc<Cache>) {
+    let plain: Vec<u8> =
+        (0..2u64 << 20).flat_map(|word| word.wrapping_mul(0x9E37_79B9_7F4A_7C15).to_le_bytes()).collect();
+    let (mut blob, directory) = (Vec::new(), tempfile::tempdir().unwrap());
+    aenv_layer::compress(&plain, Codec::Lz4, &mut blob).unwrap();
+    let cache = Arc::new(Cache::open(directory.path(), bound).unwrap());
+    let origin = Arc::new(Faulty { blob, period, calls: 0.into() });
+    let lazy =
+        Lazy::open(origin, Chunks::new(cache.clone(), &Id::random()), Duration::from_secs(60)).unwrap();
+    (plain, aenv_layer::unwrap(Arc::new(lazy)).unwrap().file, cache)
+}
+
+#[test]
+fn readers_get_the_right_bytes_through_faults_and_a_tiny_cache() {
+    let (plain, file, _) = far(7, 8 * CHUNK);
+    in_parallel(0..300u64, 8, |seed| {
+        let (offset, length) = (seed.wrapping_mul(0x9E37_79B9) % (15 << 20), seed * 997 % 200_000);
+        assert!(file.read_range(offset, length)? == plain.read_range(offset, length)?);
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn simultaneous_scans_fetch_each_byte_once_in_few_requests() {
+    let (plain, file, cache) = far(u64::MAX, 64 << 20);
+    let scan = |_| {
+        (0..plain.size())
+            .step_by(128 << 10)
+            .try_for_each(|offset| file.read_range(offset, 128 << 10).map(drop))
+    };
+    in_parallel(0..4, 4, scan).unwrap();
+    let report = cache.report();
+    assert!(
+        report.fetched_bytes < plain.size() + plain.size() / 50 && report.fetches < 20,
+        "{}",
+        report.fetches
+    );
+}

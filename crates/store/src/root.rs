@@ -1,0 +1,60 @@
+//! The documents that keep other objects in the store, and from which a catalog can be rebuilt.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Id;
+
+/// Stored under its holder's ID, and replaced whenever that changes. It is never simply removed: a collection that is
+/// under way, perhaps on another host, must see either the hold or its recent end.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Root {
+    pub manifests: Vec<Id>,
+    pub holder: Holder,
+}
+
+impl Root {
+    #[must_use]
+    pub fn ended(self) -> Self {
+        Self { holder: Holder::Ended, ..self }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Holder {
+    /// The catalog's record.
+    Template(Value),
+    /// The catalog's record.
+    PausedSandbox(Value),
+    /// Its host may die without a word, so its hold lapses.
+    RunningSandbox {
+        until: SystemTime,
+    },
+    Blank,
+    /// It holds for a grace period more, for whatever is being made from it.
+    Ended,
+}
+
+/// What an OCI layer, or the repair of some, was converted to. Stored under an ID that the input determines.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Conversion {
+    /// With none, the layer has the conversion's own ID.
+    #[serde(default)]
+    pub layer: Option<Id>,
+    pub size: u64,
+    pub may_need_repair: bool,
+    /// Its root is opaque, which overlayfs ignores.
+    pub hides_all_below: bool,
+    /// No image needs it, and its layer is about to go. New images must convert it again.
+    #[serde(default)]
+    pub is_retired: bool,
+}
+
+impl Conversion {
+    pub fn layer(&self, own: &Id) -> Id {
+        self.layer.as_ref().unwrap_or(own).clone()
+    }
+}

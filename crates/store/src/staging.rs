@@ -1,0 +1,122 @@
+//! What is not yet in the bucket. The API server and the volume server both add to it, and the latter empties it.
+//!
+//! Adding syncs nothing, so that a pause is quick. The uploader syncs each file first thing and makes it read-only;
+//! what is still writable after a reboot may be torn, and is dropped.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::UNIX_EPOCH;
+
+use tempfile::NamedTempFile;
+
+use crate::{Id, Shelf, about, found, lock};
+
+pub(crate) struct Staging {
+    pub(crate) directory: PathBuf,
+    last_serial: Mutex<u128>,
+}
+
+/// A root waits as `SERIAL-ID`, so that its versions go up in order.
+pub(crate) fn holder_of(entry: &str) -> Option<Id> {
+    entry.split_once('-')?.1.to_owned().try_into().ok()
+}
+
+impl Staging {
+    pub(crate) fn open(directory: &Path) -> io::Result<Self> {
+        let staging = Self { directory: directory.into(), last_serial: Mutex::default() };
+        for shelf in Shelf::ALL {
+            DirBuilder::new().recursive(true).mode(0o700).create(directory.join(shelf.name()))?;
+        }
+        let (boot, witness) = (fs::read("/proc/sys/kernel/random/boot_id")?, directory.join("boot"));
+        if found(fs::read(&witness))?.as_ref() != Some(&boot) {
+            staging.drop_unsynced()?;
+            fs::write(witness, boot)?;
+        }
+        let last = staging.names(Shelf::Roots)?.pop();
+        *lock(&staging.last_serial) = last.and_then(|name| name.split('-').next()?.parse().ok()).unwrap_or(0);
+        Ok(staging)
+    }
+
+    pub(crate) fn path(&self, shelf: Shelf, name: &str) -> PathBuf {
+        self.directory.join(shelf.name()).join(name)
+    }
+
+    /// In order.
+    pub(crate) fn names(&self, shelf: Shelf) -> io::Result<Vec<String>> {
+        let names =
+            fs::read_dir(self.path(shelf, ""))?.map(|entry| Ok(entry?.file_name().display().to_string()));
+        let mut names = names.collect::<io::Result<Vec<_>>>()?;
+        names.retain(|name| !name.starts_with('.'));
+        names.sort();
+        Ok(names)
+    }
+
+    /// What already has the name stays.
+    pub(crate) fn put(
+        &self,
+        shelf: Shelf,
+        name: &str,
+        write: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let path = self.path(shelf, name);
+        let stored = NamedTempFile::new_in(self.path(shelf, "")).and_then(|mut file| {
+            write(file.as_file_mut())?;
+            file.persist_noclobber(&path).map_err(io::Error::from)
+        });
+        match stored {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(about(path.display(), &error)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn put_root(&self, holder: &Id, bytes: &[u8]) -> io::Result<()> {
+        // Held throughout, so that no entry appears before one that was made earlier.
+        let mut serial = lock(&self.last_serial);
+        *serial = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros().max(*serial + 1);
+        self.put(Shelf::Roots, &format!("{serial:020}-{holder}"), |file| file.write_all(bytes))
+    }
+
+    /// Makes a file outlast a power cut.
+    pub(crate) fn secure(&self, shelf: Shelf, name: &str) -> io::Result<()> {
+        let file = File::open(self.path(shelf, name))?;
+        if !file.metadata()?.permissions().readonly() {
+            file.sync_all()?;
+            file.set_permissions(Permissions::from_mode(0o400))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        Shelf::ALL.iter().map(|shelf| allocated_bytes(&self.path(*shelf, ""))).sum()
+    }
+
+    /// Where the uploader says why it is stuck, while it is.
+    pub(crate) fn trouble_file(&self) -> PathBuf {
+        self.directory.join("trouble")
+    }
+
+    fn drop_unsynced(&self) -> io::Result<()> {
+        for shelf in Shelf::ALL {
+            for entry in fs::read_dir(self.path(shelf, ""))? {
+                let entry = entry?;
+                if !entry.metadata()?.permissions().readonly() {
+                    tracing::warn!(
+                        "dropping {}, which the host's last stop may have torn",
+                        entry.path().display()
+                    );
+                    fs::remove_file(entry.path())?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Of the files directly in `directory`.
+pub fn allocated_bytes(directory: &Path) -> u64 {
+    let files = fs::read_dir(directory).into_iter().flatten().flatten();
+    files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
+}

@@ -1,0 +1,244 @@
+//! Objects by shelf and ID, whether they are still staged or in the bucket.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::bucket::{self, Bucket};
+use crate::staging::Staging;
+use crate::{Conversion, Id, Root, Snapshot, about, document, found, in_parallel, lock};
+
+/// How many requests for small objects are in flight when all must be read.
+pub(crate) const WIDTH: usize = 16;
+const MOST_REMEMBERED_BYTES: usize = 16 << 20;
+const REFETCHES: usize = 6;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Shelf {
+    Layers,
+    /// VMM state files, in the VMM's own format.
+    States,
+    Manifests,
+    Conversions,
+    Roots,
+    /// What to prefetch of a layer.
+    Traces,
+}
+
+impl Shelf {
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Layers, Self::States, Self::Manifests, Self::Conversions, Self::Roots, Self::Traces];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Layers => "layers",
+            Self::States => "states",
+            Self::Manifests => "manifests",
+            Self::Conversions => "conversions",
+            Self::Roots => "roots",
+            Self::Traces => "traces",
+        }
+    }
+
+    pub(crate) fn key(self, name: impl std::fmt::Display) -> String {
+        format!("{}/{name}", self.name())
+    }
+}
+
+/// Layers, states and manifests never change, and their IDs are never used twice.
+#[derive(Clone)]
+pub struct Store {
+    pub(crate) staging: Arc<Staging>,
+    pub(crate) bucket: Arc<dyn Bucket>,
+    /// Recent manifests and states from a far bucket, and their total size.
+    remembered: Arc<Mutex<(HashMap<String, Bytes>, usize)>>,
+}
+
+impl Store {
+    /// `location` is a directory or `s3://BUCKET/PREFIX`. Nothing is sent to it yet.
+    pub fn open(location: &str, staging: &Path) -> io::Result<Self> {
+        let staged = Staging::open(staging).map_err(|error| about(staging.display(), &error))?;
+        let bucket = bucket::open(location, staging)
+            .map_err(|error| about(format!("the store {location}"), &error))?;
+        Ok(Self { staging: Arc::new(staged), bucket, remembered: Arc::default() })
+    }
+
+    /// Stages `file`, which must never change again. It is linked, not copied, if it is on the same filesystem.
+    pub fn put_file(&self, shelf: Shelf, id: &Id, file: &Path) -> io::Result<()> {
+        if shelf == Shelf::States {
+            self.remember(shelf.key(id), fs::read(file)?.into());
+        }
+        fs::hard_link(file, self.staging.path(shelf, id.as_str()))
+            .or_else(|_| self.put_with(shelf, id, |out| io::copy(&mut File::open(file)?, out).map(drop)))
+    }
+
+    /// Stages what `write` writes.
+    pub fn put_with(
+        &self,
+        shelf: Shelf,
+        id: &Id,
+        write: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.staging.put(shelf, id.as_str(), write)
+    }
+
+    /// Stages it under a new ID.
+    pub fn put_manifest(&self, manifest: &Snapshot) -> io::Result<Id> {
+        let id = Id::random();
+        let bytes = self.put_document(Shelf::Manifests, &id, manifest)?;
+        self.remember(Shelf::Manifests.key(&id), bytes);
+        Ok(id)
+    }
+
+    pub fn put_conversion(&self, id: &Id, conversion: &Conversion) -> io::Result<()> {
+        self.put_document(Shelf::Conversions, id, conversion).map(drop)
+    }
+
+    /// Replaces the holder's root, and starts the upload of all that it needs.
+    pub fn put_root(&self, holder: &Id, root: &Root) -> io::Result<()> {
+        self.staging.put_root(holder, &document::encode(root)?)
+    }
+
+    pub fn manifest(&self, id: &Id) -> io::Result<Snapshot> {
+        let checked = |bytes: Bytes| document::decode::<Snapshot>(&bytes).map(|_| bytes);
+        document::decode(
+            &self.nearest(Shelf::Manifests, id, || self.fetch(&Shelf::Manifests.key(id), checked))?,
+        )
+    }
+
+    pub fn state(&self, id: &Id) -> io::Result<Bytes> {
+        self.nearest(Shelf::States, id, || self.stored_state(id))
+    }
+
+    /// Unless it is retired.
+    pub fn conversion(&self, id: &Id) -> io::Result<Option<Conversion>> {
+        let conversion = match self.staged(Shelf::Conversions, id.as_str())? {
+            Some(bytes) => Some(document::decode::<Conversion>(&bytes)?),
+            None => self.stored(Shelf::Conversions, id)?,
+        };
+        Ok(conversion.filter(|conversion| !conversion.is_retired))
+    }
+
+    pub fn root(&self, holder: &Id) -> io::Result<Option<Root>> {
+        let suffix = format!("-{holder}");
+        let waiting = self.staging.names(Shelf::Roots)?.into_iter().rfind(|name| name.ends_with(&suffix));
+        match waiting.map(|name| self.staged(Shelf::Roots, &name)).transpose()?.flatten() {
+            Some(bytes) => document::decode(&bytes).map(Some),
+            None => self.stored(Shelf::Roots, holder),
+        }
+    }
+
+    /// Shows `visit` every root in the bucket, from several threads.
+    pub fn each_root(&self, visit: impl Fn(Id, io::Result<Root>) -> io::Result<()> + Sync) -> io::Result<()> {
+        in_parallel(self.bucket.list(Shelf::Roots.name()), WIDTH, |object| {
+            let Ok(id) = Id::try_from(object?.name) else { return Ok(()) };
+            self.stored(Shelf::Roots, &id).transpose().map_or(Ok(()), |root| visit(id, root))
+        })
+    }
+
+    /// Whether the manifest, and the root that first named it, are in the bucket.
+    pub fn is_durable(&self, manifest: &Id) -> bool {
+        !self.staging.path(Shelf::Manifests, manifest.as_str()).exists()
+    }
+
+    pub fn staged_bytes(&self) -> u64 {
+        self.staging.bytes()
+    }
+
+    /// How many roots and conversions are not yet in the bucket.
+    pub fn waiting(&self) -> io::Result<usize> {
+        Ok(self.staging.names(Shelf::Roots)?.len() + self.staging.names(Shelf::Conversions)?.len())
+    }
+
+    /// Why uploads fail, while they do.
+    pub fn trouble(&self) -> Option<String> {
+        fs::read_to_string(self.staging.trouble_file()).ok()
+    }
+
+    /// Waits until every root so far is in the bucket, or until uploads have failed for `patience`.
+    pub fn flush(&self, patience: Duration) -> io::Result<()> {
+        let Some(last) = self.staging.names(Shelf::Roots)?.pop() else { return Ok(()) };
+        let mut last_well = Instant::now();
+        while self.staging.path(Shelf::Roots, &last).exists() {
+            match self.trouble() {
+                Some(cause) if last_well.elapsed() > patience => {
+                    return Err(io::Error::other(format!(
+                        "uploads to the store fail, and will be tried again: {cause}"
+                    )));
+                }
+                Some(_) => {}
+                None => last_well = Instant::now(),
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn staged(&self, shelf: Shelf, name: &str) -> io::Result<Option<Bytes>> {
+        Ok(found(fs::read(self.staging.path(shelf, name)))?.map(Into::into))
+    }
+
+    /// A document from the bucket itself.
+    pub(crate) fn stored<T: DeserializeOwned>(&self, shelf: Shelf, id: &Id) -> io::Result<Option<T>> {
+        found(self.fetch(&shelf.key(id), |bytes| document::decode(&bytes)))
+    }
+
+    pub(crate) fn stored_state(&self, id: &Id) -> io::Result<Bytes> {
+        self.fetch(&Shelf::States.key(id), |bytes| match aenv_layer::unwrap(Arc::new(bytes.to_vec()))? {
+            state if state.has_checksums || self.bucket.local().is_some() => {
+                Ok(state.file.read_range(0, state.file.size())?.into())
+            }
+            _ => Err(io::Error::new(ErrorKind::InvalidData, "it is damaged")),
+        })
+    }
+
+    /// Straight to the bucket.
+    pub(crate) fn replace(&self, shelf: Shelf, id: &Id, document: &impl Serialize) -> io::Result<()> {
+        let bytes = document::encode(document)?;
+        self.bucket.put(&shelf.key(id), &|output| output.write_all(&bytes))
+    }
+
+    fn put_document(&self, shelf: Shelf, id: &Id, document: &impl Serialize) -> io::Result<Bytes> {
+        let bytes = document::encode(document)?;
+        self.put_with(shelf, id, |file| file.write_all(&bytes)).map(|()| bytes.into())
+    }
+
+    /// What fails to `open` may have been damaged on the way.
+    fn fetch<T>(&self, key: &str, open: impl Fn(Bytes) -> io::Result<T>) -> io::Result<T> {
+        let mut attempts = std::iter::repeat_with(|| self.bucket.get(key).and_then(&open));
+        let is_final = |outcome: &io::Result<T>| {
+            !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::InvalidData)
+        };
+        let outcome = attempts.by_ref().take(REFETCHES).find(is_final);
+        outcome
+            .unwrap_or_else(|| self.bucket.get(key).and_then(&open))
+            .map_err(|error| about(format!("the store's {key}"), &error))
+    }
+
+    /// From memory, from staging, or else by `fetch`.
+    fn nearest(&self, shelf: Shelf, id: &Id, fetch: impl FnOnce() -> io::Result<Bytes>) -> io::Result<Bytes> {
+        let remembered = lock(&self.remembered).0.get(&shelf.key(id)).cloned();
+        match remembered.map_or_else(|| self.staged(shelf, id.as_str()), |bytes| Ok(Some(bytes)))? {
+            Some(bytes) => Ok(bytes),
+            None => fetch().inspect(|bytes| self.remember(shelf.key(id), bytes.clone())),
+        }
+    }
+
+    fn remember(&self, key: String, bytes: Bytes) {
+        if self.bucket.local().is_none() {
+            let (objects, size) = &mut *lock(&self.remembered);
+            if *size > MOST_REMEMBERED_BYTES {
+                (*objects, *size) = Default::default();
+            }
+            *size += bytes.len();
+            objects.insert(key, bytes);
+        }
+    }
+}

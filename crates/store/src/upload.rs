@@ -1,0 +1,173 @@
+//! Empties staging into the bucket: layers and states, then the documents that name them, then the roots.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use aenv_layer::{Codec, FileSource, Source};
+
+use crate::staging::holder_of;
+use crate::store::WIDTH;
+use crate::{
+    Conversion, Id, Layers, Root, Shelf, Snapshot, Store, about, document, found, in_parallel, lock,
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+const ROOTS_AT_ONCE: usize = 256;
+const LAYERS_AT_ONCE: usize = 4;
+/// What nothing has needed for this long was left by a failure.
+const ORPHAN_AGE: Duration = Duration::from_secs(600);
+
+pub struct Uploader {
+    store: Store,
+    layers: Arc<Layers>,
+    /// Layers of a batch that failed later, which need not go up twice.
+    sent: Mutex<HashMap<Id, Instant>>,
+}
+
+/// Staged objects, each of which needs only what is in the bucket or in an earlier list.
+#[derive(Default)]
+struct Batch {
+    blobs: HashSet<(Shelf, Id)>,
+    documents: HashSet<(Shelf, Id)>,
+    roots: Vec<String>,
+}
+
+impl Uploader {
+    pub fn new(store: Store, layers: Arc<Layers>) -> Self {
+        Self { store, layers, sent: Mutex::default() }
+    }
+
+    pub fn run(&self) -> ! {
+        let (mut backoff, mut swept, trouble) =
+            (POLL_INTERVAL, Instant::now(), self.store.staging.trouble_file());
+        loop {
+            match self.upload_some() {
+                Ok(found_work) => {
+                    backoff = POLL_INTERVAL;
+                    let _ = fs::remove_file(&trouble);
+                    if found_work {
+                        continue;
+                    }
+                    if swept.elapsed() > ORPHAN_AGE / 10 {
+                        self.sweep();
+                        swept = Instant::now();
+                    }
+                }
+                Err(error) => {
+                    tracing::warn!("an upload failed: {error}");
+                    let _ = fs::write(&trouble, error.to_string());
+                    backoff = LONGEST_BACKOFF.min(2 * backoff);
+                }
+            }
+            std::thread::sleep(backoff);
+        }
+    }
+
+    /// Makes all that waits outlast a power cut where it is.
+    pub fn secure(&self) -> io::Result<()> {
+        self.batch(usize::MAX).map(drop)
+    }
+
+    /// Says whether there was any.
+    pub fn upload_some(&self) -> io::Result<bool> {
+        let Batch { blobs, documents, roots } = self.batch(ROOTS_AT_ONCE)?;
+        in_parallel(&blobs, LAYERS_AT_ONCE, |(shelf, id)| self.send_blob(*shelf, id))?;
+        in_parallel(&documents, WIDTH, |(shelf, id)| self.send(*shelf, id.as_str(), id))?;
+        let latest: BTreeMap<_, _> =
+            roots.iter().filter_map(|entry| Some((holder_of(entry)?, entry))).collect();
+        in_parallel(&latest, WIDTH, |(holder, entry)| self.send(Shelf::Roots, entry, holder))?;
+
+        // Only now, since until its root is there a collection may take an object, and it must be sent again.
+        for (shelf, id) in blobs.iter().chain(&documents) {
+            fs::remove_file(self.store.staging.path(*shelf, id.as_str()))?;
+            self.layers.moved(id);
+        }
+        roots.iter().try_for_each(|entry| fs::remove_file(self.store.staging.path(Shelf::Roots, entry)))?;
+        lock(&self.sent).clear();
+        Ok(!(roots.is_empty() && documents.is_empty()))
+    }
+
+    fn batch(&self, most_roots: usize) -> io::Result<Batch> {
+        let (staging, mut batch) = (&self.store.staging, Batch::default());
+        batch.roots = staging.names(Shelf::Roots)?;
+        batch.roots.truncate(most_roots);
+        for entry in &batch.roots {
+            for id in self.read::<Root>(Shelf::Roots, entry)?.map(|root| root.manifests).unwrap_or_default() {
+                if let Some(manifest) = self.read::<Snapshot>(Shelf::Manifests, id.as_str())? {
+                    batch.blobs.extend(manifest.needs());
+                    batch.documents.insert((Shelf::Manifests, id));
+                }
+            }
+        }
+        for id in staging.names(Shelf::Conversions)?.into_iter().flat_map(Id::try_from) {
+            if let Some(conversion) = self.read::<Conversion>(Shelf::Conversions, id.as_str())? {
+                batch.blobs.insert((Shelf::Layers, conversion.layer(&id)));
+                batch.documents.insert((Shelf::Conversions, id));
+            }
+        }
+        batch.blobs.retain(|(shelf, id)| staging.path(*shelf, id.as_str()).exists());
+
+        let objects = batch.blobs.iter().chain(&batch.documents).map(|(shelf, id)| (*shelf, id.as_str()));
+        let roots = batch.roots.iter().map(|entry| (Shelf::Roots, entry.as_str()));
+        objects.chain(roots).try_for_each(|(shelf, name)| found(staging.secure(shelf, name)).map(drop))?;
+        Ok(batch)
+    }
+
+    fn read<T: serde::de::DeserializeOwned>(&self, shelf: Shelf, name: &str) -> io::Result<Option<T>> {
+        let decoded = self.store.staged(shelf, name)?.map(|bytes| document::decode(&bytes)).transpose();
+        decoded.map_err(|error| {
+            about(format!("delete {}", self.store.staging.path(shelf, name).display()), &error)
+        })
+    }
+
+    fn send(&self, shelf: Shelf, name: &str, id: &Id) -> io::Result<()> {
+        let bytes = fs::read(self.store.staging.path(shelf, name))?;
+        self.store.bucket.put(&shelf.key(id), &|output| output.write_all(&bytes))
+    }
+
+    fn send_blob(&self, shelf: Shelf, id: &Id) -> io::Result<()> {
+        if lock(&self.sent).get(id).is_some_and(|when| when.elapsed() < ORPHAN_AGE) {
+            return Ok(());
+        }
+        let path = self.store.staging.path(shelf, id.as_str());
+        let file = FileSource::open(&path)?;
+        self.store.bucket.put(&shelf.key(id), &|output| {
+            let mut output = self.layers.caching(shelf, id, file.size(), output);
+            match aenv_layer::is_compressed(&file)? {
+                true => {
+                    io::copy(&mut io::BufReader::with_capacity(1 << 20, fs::File::open(&path)?), &mut output)
+                        .map(drop)?
+                }
+                false => aenv_layer::compress(&file, Codec::Lz4, &mut output)?,
+            }
+            output.finish();
+            Ok(())
+        })?;
+        lock(&self.sent).insert(id.clone(), Instant::now());
+        Ok(())
+    }
+
+    /// No root waits when this runs.
+    fn sweep(&self) {
+        let shelves =
+            Shelf::ALL.iter().flat_map(|shelf| fs::read_dir(self.store.staging.path(*shelf, ""))).flatten();
+        for file in shelves.flatten() {
+            // By the time of its linking: the last write to a layer may be long before its seal.
+            let age =
+                file.metadata().map(|file| UNIX_EPOCH + Duration::from_secs(file.ctime().unsigned_abs()));
+            let is_open =
+                Id::try_from(file.file_name().display().to_string()).is_ok_and(|id| self.layers.is_open(&id));
+            if is_open {
+                // Its last user may close it just before a root names it, so its age counts from then.
+                let _ = file.metadata().and_then(|it| fs::set_permissions(file.path(), it.permissions()));
+            } else if age.is_ok_and(|since| since.elapsed().is_ok_and(|age| age > ORPHAN_AGE)) {
+                let _ = fs::remove_file(file.path());
+            }
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Work on the store as a whole: collecting it, checking it, and rebuilding the catalog from it.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_catalog::{Sandbox, Template, TemplateQuery};
+use aenv_image::Converter;
+use aenv_store::{Collected, Findings, Holder, Id, Root};
+use jiff::Timestamp;
+use serde::Serialize;
+use tokio::sync::{Mutex, mpsc};
+
+use crate::{Result, Templates, blocking};
+
+const BATCH: u32 = 500;
+/// How long uploads may fail before a job that needs them gives up.
+const UPLOAD_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Default, Serialize)]
+pub struct Reindexed {
+    pub templates: u64,
+    pub sandboxes: u64,
+    /// Roots that could not be read. `check` names them.
+    pub damaged: u64,
+}
+
+#[derive(Clone)]
+pub struct Upkeep {
+    templates: Templates,
+    converter: Converter,
+    /// Each job reads everything, so they take turns.
+    turn: Arc<Mutex<()>>,
+}
+
+impl Upkeep {
+    /// Longer than any create, pull or upload.
+    pub const GRACE: Duration = Duration::from_secs(3600);
+
+    pub fn new(templates: Templates, converter: Converter) -> Self {
+        Self { templates, converter, turn: Arc::default() }
+    }
+
+    pub async fn collect_every(self, interval: Duration) {
+        loop {
+            tokio::time::sleep(interval).await;
+            match self.collect(Self::GRACE).await {
+                Ok(Collected { kept, deleted }) => {
+                    tracing::info!("the store keeps {kept} objects; {deleted} were deleted")
+                }
+                Err(error) => tracing::error!("garbage collection failed: {error}"),
+            }
+        }
+    }
+
+    /// Deletes templates and snapshots from which no sandbox has been created for `time`.
+    pub async fn expire_unused(self, time: Duration) {
+        loop {
+            tokio::time::sleep((time / 4).min(Self::GRACE)).await;
+            if let Err(error) =
+                self.expire(Timestamp::now().checked_sub(time).unwrap_or(Timestamp::MIN)).await
+            {
+                tracing::error!("cannot delete unused templates: {error}");
+            }
+        }
+    }
+
+    pub async fn collect(&self, grace: Duration) -> Result<Collected> {
+        let turn = self.take_turn().await?;
+        let (Templates { catalog, store, .. }, (sender, mut held)) =
+            (self.templates.clone(), mpsc::channel(BATCH as usize));
+        // What this server's own catalog names stays, even if its root has somehow been lost.
+        tokio::spawn(async move {
+            if let Err(error) = send_held(&catalog, &sender).await {
+                let _ = sender.send(Err(io::Error::other(error))).await;
+            }
+        });
+        blocking(move || (store.collect(grace, std::iter::from_fn(|| held.blocking_recv())), turn).0).await
+    }
+
+    pub async fn check(&self, read_all: bool) -> Result<Findings> {
+        let (turn, store, reader) =
+            (self.take_turn().await?, self.templates.store.clone(), self.converter.reader()?);
+        blocking(move || (store.check(&reader, read_all), turn).0).await
+    }
+
+    /// Adds to the catalog the templates, snapshots and paused sandboxes that only the store has.
+    pub async fn reindex(&self) -> Result<Reindexed> {
+        let (_turn, store) = (self.take_turn().await?, self.templates.store.clone());
+        let (sender, mut roots) = mpsc::channel(BATCH as usize);
+        let reading =
+            blocking(move || store.each_root(|_, root| sender.blocking_send(root).map_err(io::Error::other)));
+        let writing = async move {
+            let (mut counts, mut batch) = (Reindexed::default(), Vec::new());
+            while roots.recv_many(&mut batch, BATCH as usize).await > 0 {
+                self.restore(std::mem::take(&mut batch), &mut counts).await?;
+            }
+            Ok(counts)
+        };
+        tokio::try_join!(writing, reading).map(|(counts, ())| counts)
+    }
+
+    async fn restore(&self, roots: Vec<io::Result<Root>>, counts: &mut Reindexed) -> Result<()> {
+        let (catalog, mut templates) = (&self.templates.catalog, Vec::new());
+        for root in roots {
+            match root.map(|root| root.holder) {
+                Ok(Holder::Template(record)) if let Ok(template) = Template::from_root(record.clone()) => {
+                    templates.push(template)
+                }
+                Ok(Holder::PausedSandbox(record))
+                    if let Ok(sandbox) = serde_json::from_value::<Sandbox>(record.clone()) =>
+                {
+                    counts.sandboxes += u64::from(catalog.restore_sandbox(&sandbox).await?);
+                }
+                Ok(Holder::RunningSandbox { .. } | Holder::Blank | Holder::Ended) => {}
+                Err(error) if error.kind() != io::ErrorKind::InvalidData => return Err(error.into()),
+                _ => counts.damaged += 1,
+            }
+        }
+        counts.templates += catalog.restore_templates(&templates).await?;
+        Ok(())
+    }
+
+    async fn expire(&self, before: Timestamp) -> Result<()> {
+        loop {
+            let unused = self.templates.catalog.templates_unused_since(before).await?;
+            if unused.is_empty() {
+                return Ok(());
+            }
+            for template in unused {
+                tracing::info!("deleting the unused template {}", template.id);
+                self.templates.remove(template).await?;
+            }
+        }
+    }
+
+    /// The store then has all of this server's roots.
+    async fn take_turn(&self) -> Result<tokio::sync::OwnedMutexGuard<()>> {
+        let (turn, store) = (self.turn.clone().lock_owned().await, self.templates.store.clone());
+        blocking(move || store.flush(UPLOAD_PATIENCE)).await.map(|()| turn)
+    }
+}
+
+async fn send_held(
+    catalog: &aenv_catalog::Catalog,
+    sender: &mpsc::Sender<io::Result<Id>>,
+) -> aenv_catalog::Result<()> {
+    let mut manifests: Vec<_> =
+        catalog.sandboxes().await?.iter().flat_map(|sandbox| sandbox.root().manifests).collect();
+    let mut after = None;
+    loop {
+        let page =
+            catalog.templates(TemplateQuery { after, limit: BATCH, ..TemplateQuery::default() }).await?;
+        after = page.last().map(TemplateQuery::position_of);
+        manifests.extend(page.into_iter().map(|template| template.snapshot));
+        for manifest in manifests.drain(..) {
+            let _ = sender.send(Ok(manifest)).await;
+        }
+        if after.is_none() {
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Deep stacks are merged in the background. The next capture that finds a merge done names it in place of its parts.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use aenv_layer::{Draft, Source};
+use aenv_store::{Id, LayerFile, Layers, Shelf, Store};
+
+use crate::lock;
+
+const DEEPEST: usize = 16;
+/// The most that stay as they are, because others share them or because they are large.
+const MOST_KEPT: usize = 8;
+/// How long a merge waits for a sandbox that has just stopped. Also how long it may be used after its first use, by
+/// which it is in the store, where nothing holds it for those who come later.
+const SHELF_LIFE: Duration = Duration::from_secs(300);
+
+pub(crate) struct Merge {
+    parts: Vec<Id>,
+    began: Instant,
+    result: OnceLock<Option<Arc<LayerFile>>>,
+    first_used: OnceLock<Instant>,
+}
+
+impl Merge {
+    fn place_in(&self, stack: &[Arc<LayerFile>]) -> Option<usize> {
+        stack.windows(self.parts.len()).position(|window| window.iter().map(|file| file.id()).eq(&self.parts))
+    }
+
+    fn is_spoilt(&self) -> bool {
+        matches!(self.result.get(), Some(None))
+            || self.first_used.get().is_some_and(|when| when.elapsed() > SHELF_LIFE)
+    }
+
+    /// `stack` with the result in place of its parts, if that is ready.
+    pub(crate) fn apply(&self, stack: &[Arc<LayerFile>]) -> Option<Vec<Arc<LayerFile>>> {
+        let (result, place) =
+            (self.result.get()?.clone().filter(|_| !self.is_spoilt())?, self.place_in(stack)?);
+        self.first_used.get_or_init(Instant::now);
+        Some([&stack[..place], &[result], &stack[place + self.parts.len()..]].concat())
+    }
+}
+
+pub(crate) struct Compactor {
+    pub(crate) store: Store,
+    pub(crate) layers: Arc<Layers>,
+    pub(crate) drafts: PathBuf,
+    pub(crate) merges: Mutex<Vec<Arc<Merge>>>,
+    /// One at a time, since guests need the CPUs and the disk.
+    pub(crate) turn: Mutex<()>,
+}
+
+impl Compactor {
+    /// The merge that will shorten `stack`, if that is deep. It lasts while it is held.
+    pub(crate) fn merge_for(self: &Arc<Self>, stack: &[Arc<LayerFile>]) -> Option<Arc<Merge>> {
+        self.prune();
+        let mut merges = lock(&self.merges);
+        if stack.len() <= DEEPEST {
+            return None;
+        }
+        if let Some(merge) = merges.iter().find(|merge| merge.place_in(stack).is_some()) {
+            return Some(merge.clone());
+        }
+        let parts = stack[kept(&stack.iter().map(|file| file.size()).collect::<Vec<_>>())..].to_vec();
+        let ids = parts.iter().map(|file| file.id().clone()).collect();
+        let merge = Arc::new(Merge {
+            parts: ids,
+            began: Instant::now(),
+            result: OnceLock::new(),
+            first_used: OnceLock::new(),
+        });
+        merges.push(merge.clone());
+
+        let (compactor, pending) = (self.clone(), merge.clone());
+        std::thread::spawn(move || {
+            let result =
+                compactor.write(&parts).inspect_err(|error| tracing::warn!("a compaction failed: {error}"));
+            pending.result.get_or_init(|| result.ok());
+        });
+        Some(merge)
+    }
+
+    pub(crate) fn prune(&self) {
+        let is_awaited =
+            |merge: &Merge| merge.first_used.get().is_none() && merge.began.elapsed() < SHELF_LIFE;
+        lock(&self.merges)
+            .retain(|merge| !merge.is_spoilt() && (Arc::strong_count(merge) > 1 || is_awaited(merge)));
+    }
+
+    fn write(&self, parts: &[Arc<LayerFile>]) -> io::Result<Arc<LayerFile>> {
+        let _turn = lock(&self.turn);
+        let layers = parts.iter().map(LayerFile::layer).collect::<io::Result<Vec<_>>>()?;
+        let (mut draft, id) = (Draft::create(&self.drafts)?, Id::random());
+        aenv_layer::merge(&layers, &mut draft)?;
+        draft.seal(layers.last().map_or(0, aenv_layer::Layer::disk_size))?;
+        self.store.put_file(Shelf::Layers, &id, draft.path())?;
+        Ok(self.layers.file(&id, None))
+    }
+}
+
+/// How many layers to leave at the bottom: the blank, and those that outweigh all above them. So a byte is copied
+/// again only when the stack above it has doubled.
+fn kept(sizes: &[u64]) -> usize {
+    (1..MOST_KEPT).find(|index| sizes[*index] <= sizes[index + 1..].iter().sum()).unwrap_or(MOST_KEPT)
+}

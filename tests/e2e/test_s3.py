@@ -1,0 +1,255 @@
+"""A server whose store is a bucket in MinIO."""
+
+import itertools
+import json
+import random
+import shutil
+import subprocess
+import tarfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness import Server, fork, free_port, hold, run, wait_until
+from images import entry, layer, layout, tools_layer
+from proxy import Proxy
+from world import DOMAIN
+
+pytestmark = pytest.mark.vmm_neutral
+MIB = 1 << 20
+LOGIN = {"AWS_ACCESS_KEY_ID": "someone", "AWS_SECRET_ACCESS_KEY": "a/secret+key"}
+
+
+@pytest.fixture(scope="module")
+def s3(target, tmp_path_factory):
+    program, data, port = target / "minio/bin/minio", tmp_path_factory.mktemp("s3"), free_port()
+    if not program.exists():
+        pytest.skip("MinIO could not be installed from conda-forge")
+    (data / "bucket").mkdir()
+    env = dict(zip(("MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"), LOGIN.values(), strict=True))
+    env |= {"MINIO_DOMAIN": DOMAIN, "MINIO_BROWSER": "off", "MINIO_UPDATE": "off", "HOME": data / ".home"}
+    with subprocess.Popen(
+        [program, "server", "--quiet", "--address", f"127.0.0.1:{port}", data], env=env
+    ) as minio:
+        try:
+            ready = ["busybox", "wget", "-qO-", f"http://127.0.0.1:{port}/minio/health/cluster"]
+            wait_until(lambda: subprocess.run(ready, capture_output=True).returncode == 0)
+            with Proxy(f"127.0.0.1:{port}") as proxy:
+                yield proxy
+        finally:
+            minio.kill()
+    shutil.rmtree(data)
+
+
+@pytest.fixture(scope="module")
+def far_server(server, s3, tools, tmp_path_factory):
+    env = {**LOGIN, "AWS_ENDPOINT_URL": f"http://{s3.address}", "AENV_STORE": "s3://bucket/some/prefix"}
+    far = Server(server.program, tmp_path_factory.mktemp("far"), server.vmm, server.disk_export, env)
+    try:
+        far.start()
+        far.cli("pull", f"oci:{tools}", "--name", "tools")
+        yield far
+    finally:
+        far.stop()
+    shutil.rmtree(far.home)
+
+
+@pytest.fixture
+def far(far_server, s3):
+    far_server.settle()
+    s3.log.clear()
+    yield far_server
+    far_server.kill_all()
+    wait_until(lambda: far_server.storage()["unsealedBytes"] == 0)
+
+
+def restart_with_empty_cache(far, *flags):
+    far.stop()
+    shutil.rmtree(far.home / "cache")
+    far.start(*flags)
+
+
+def pull_noise(far, probe, directory, mib):
+    """An image with a file that does not compress. Returns its name, and what `probe sum /noise` prints."""
+    noise = random.Random(directory.name).randbytes(mib * MIB)
+    image = layout(
+        directory, [tools_layer(probe), layer(entry("noise", noise))], compressions=["gzip", "plain"]
+    )
+    checksum = subprocess.check_output([probe, "sum", "/dev/stdin"], input=noise).decode().strip()
+    return far.cli("pull", f"oci:{image}"), checksum
+
+
+def grown(archive, directory, mib):
+    """The base image, with this much noise in its one layer."""
+    with tarfile.open(archive) as saved:
+        saved.extractall(directory)
+    with tarfile.open(directory / "layer.tar", "a") as tar, open("/dev/urandom", "rb") as noise:
+        for number in range(mib // 32):
+            info = tarfile.TarInfo(f"usr/lib/noise-{number}")
+            info.size = 32 * MIB
+            tar.addfile(info, noise)
+    digest = subprocess.check_output(["sha256sum", directory / "layer.tar"], text=True).split()[0]
+    (directory / "config.json").write_text(json.dumps({"rootfs": {"diff_ids": [f"sha256:{digest}"]}}))
+    return directory
+
+
+def test_python_starts_on_a_little_of_its_image_and_sooner_the_second_time(far, s3, target, soak, tmp_path):
+    def start_python(image):
+        restart_with_empty_cache(far)
+        # So that what is counted is the image's, and not the blank's.
+        run(far.create("tools"), "true")
+        waits = far.storage()["waits"]
+        s3.log.clear()
+        sandbox = far.create(image)
+        assert run(sandbox, "python3 -c 'print(6 * 7)'", timeout=0) == "42"
+        waits = far.storage()["waits"] - waits
+        sandbox.kill()
+        return sum(exchange.size for exchange in s3.seen("GET", "/layers/")), waits
+
+    base = target / "base.tar"
+    for name, archive in {"base": base, **({"huge": grown(base, tmp_path, 3072)} if soak else {})}.items():
+        far.cli("pull", f"docker-archive:{archive}", "--name", name)
+        far.settle()
+        assert len(s3.seen("PUT", "partNumber")) > 1, "it went up in parts"
+        fetched, first_waits = start_python(name)
+        wait_until(lambda: s3.seen("PUT", "/traces/"))
+        prefetched, later_waits = start_python(name)
+        print(f"{name}: {fetched} bytes and {first_waits} waits, then {prefetched} and {later_waits}")
+        assert max(fetched, prefetched) <= 32 * MIB and later_waits <= first_waits / 3
+
+        far.kill_all()
+        far.stop()
+        far.start()
+        s3.log.clear()
+        run(far.create(name), "python3 -c pass", timeout=0)
+        assert sum(exchange.size for exchange in s3.seen("GET", "/layers/")) < fetched / 4, (
+            "the cache is kept"
+        )
+
+
+def test_images_of_ten_times_the_cache_run_at_once_within_its_bound(far, probe, tmp_path):
+    def watch_cache():
+        while not finished.wait(0.01):
+            sizes.append(sum(path.stat().st_blocks * 512 for path in (far.home / "cache").iterdir()))
+
+    images = dict(pull_noise(far, probe, tmp_path / f"noise-{number}", 20) for number in range(4))
+    sizes, finished = [], threading.Event()
+    with far.restarted_with("--cache-size", "8MiB"), ThreadPoolExecutor(5) as pool:
+        pool.submit(watch_cache)
+        try:
+            checksums = list(
+                pool.map(lambda name: run(far.create(name), "probe sum /noise", timeout=0), images)
+            )
+        finally:
+            finished.set()
+        far.kill_all()
+    assert checksums == list(images.values()) and 7 * MIB < max(sizes) <= 8 * MIB
+
+
+def test_no_damaged_read_reaches_a_guest(far, s3, probe, tmp_path):
+    image, checksum = pull_noise(far, probe, tmp_path / "damaged", 8)
+    unread, its_checksum = pull_noise(far, probe, tmp_path / "unread", 2)
+    paused = far.create("tools")
+    hold(paused, 4)
+    memory = run(paused, "probe ask sum")
+    paused.pause()
+    restart_with_empty_cache(far)
+
+    faults = itertools.chain(
+        ["stall"], itertools.cycle(["corrupt", None, "truncate", None, "refuse", None, None])
+    )
+    with s3.injecting(lambda request: next(faults) if request.command == "GET" else None):
+        assert run(paused.connect(), "probe ask sum") == memory
+        assert run(far.create(image), "probe sum /noise", timeout=0) == checksum
+
+    sandbox = far.create(unread)
+    run(sandbox, "probe sum /bin/probe")
+    with s3.injecting(lambda request: "corrupt" if request.command == "GET" else None):
+        assert "Input/output error" in run(sandbox, "probe sum /noise 2>&1 || true", timeout=0)
+    assert run(sandbox, "probe sum /noise", timeout=0) == its_checksum, "and the damage was not cached"
+
+
+def test_an_outage_loses_nothing_and_kills_no_sandbox(far, s3, probe, soak, tmp_path):
+    image, checksum = pull_noise(far, probe, tmp_path / "outage", 4)
+    restart_with_empty_cache(far)
+    reader, writer = far.create(image), far.create("tools")
+    hold(writer)
+    run(writer, "probe ask before")
+    run(reader, "probe sum /bin/probe")
+    with ThreadPoolExecutor(2) as pool:
+        with s3.injecting(lambda request: "refuse"):
+            reading = pool.submit(run, reader, "probe sum /noise", timeout=0, request_timeout=0)
+            saving = pool.submit(
+                far.cli, "snapshot", "create", writer.sandbox_id, "--name", "saved", "--wait"
+            )
+            wait_until(lambda: far.storage()["uploadError"])
+            time.sleep(60 if soak else 5)
+            assert not reading.done() and not saving.done()
+            assert far.api("GET", "/aenv/v1/templates/saved").json["durable"] is False
+        assert reading.result() == checksum
+    assert far.api("GET", f"/aenv/v1/templates/{saving.result()}").json["durable"]
+    assert [run(box, "probe ask notes") for box in (writer, far.create("saved"))] == ["before"] * 2
+    uploads = [exchange.path for exchange in s3.seen("PUT", "/layers/")]
+    assert len(uploads) == len(set(uploads)), "each went up once"
+
+
+def test_writes_wait_for_uploads_and_fail_only_past_the_budget(far, s3):
+    with far.restarted_with("--staging-size", "32MiB"), ThreadPoolExecutor(1) as pool:
+        sandbox = far.create("tools")
+        with s3.injecting(lambda request: "refuse" if request.command != "GET" else None):
+            run(sandbox, "probe fill /first 20 1", timeout=0)
+            sandbox.create_snapshot(mode="filesystem")
+            writing = pool.submit(run, sandbox, "probe fill /second 20 2 && sync", timeout=0)
+            wait_until(lambda: far.storage()["unsealedBytes"] > 10 * MIB)
+            time.sleep(1)
+            status = far.storage()
+            assert not writing.done() and status["unsealedBytes"] + status["stagedBytes"] <= 33 * MIB
+        writing.result()
+        assert "error" in run(sandbox, "probe fill /third 20 3; sync /third 2>&1 || true", timeout=0).lower()
+        far.kill_all()
+
+
+def test_an_empty_home_on_the_same_bucket_gets_everything_back(far, s3, world):
+    sandbox = far.create("tools", metadata={"job": "x"})
+    hold(sandbox)
+    run(sandbox, "probe ask snapshot; echo kept > /file")
+    far.cli("snapshot", "create", sandbox.sandbox_id, "--name", "moved")
+    far.cli("snapshot", "create", sandbox.sandbox_id, "--name", "moved", "--wait")
+    far.cli("snapshot", "rm", far.cli("snapshot", "create", sandbox.sandbox_id))
+    fork(sandbox)[0].kill()
+    run(sandbox, "probe ask paused")
+    sandbox.pause()
+    far.settle()
+    before = far.cli("template", "list"), far.cli("ls")
+
+    far.stop()
+    shutil.rmtree(far.home)
+    usual = far.env
+    far.env = usual | {
+        "AWS_ENDPOINT_URL": f"http://{DOMAIN}:{s3.server_port}",
+        "AWS_S3_ADDRESSING_STYLE": "virtual",
+    }
+    far.start()
+    far.env = usual
+    assert far.cli("template", "list") == "[]"
+    assert json.loads(far.cli("store", "reindex"))["sandboxes"] == 1
+    assert (far.cli("template", "list"), far.cli("ls")) == before and s3.log[-1].host.startswith("bucket.")
+    assert json.loads(far.cli("store", "reindex")) == {"templates": 0, "sandboxes": 0, "damaged": 0}
+
+    assert json.loads(far.cli("store", "gc", "--grace", "0"))["deleted"] > 0
+    far.cli("resume", sandbox.sandbox_id)
+    assert run(sandbox, "probe ask notes; echo; cat /file").split() == ["snapshot", "paused", "kept"]
+    assert run(far.create("moved"), "probe ask notes") == "snapshot"
+    far.cli("store", "check")
+
+
+def test_a_store_that_cannot_be_used_is_named_with_its_cause(far, tmp_path):
+    def refusal(**changes):
+        return far.refusal(
+            "serve", "--listen", "127.0.0.1:0", env=far.env | changes | {"AENV_HOME": str(tmp_path)}
+        )
+
+    assert "set AWS_ACCESS_KEY_ID" in refusal(AWS_SECRET_ACCESS_KEY="")
+    assert "SignatureDoesNotMatch" in refusal(AWS_SECRET_ACCESS_KEY="wrong")
+    assert "NoSuchBucket" in refusal(AENV_STORE="s3://missing")
