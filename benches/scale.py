@@ -1,7 +1,7 @@
-"""How the catalog, garbage collection and reindexing grow with the number of templates. `make bench` runs this.
+"""How the catalog, garbage collection and reindexing grow with the number of templates.
 
-The records and manifests have the real form, but are written here directly. Their layers are empty files, which
-none of the measured work reads.
+The records and manifests have the real form, but are written here directly. Their layers are empty files,
+which none of the measured work reads.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from typing import Any
 
 PORT = 8080
 SHAPE = {"vcpus": 1, "memory_mib": 1024, "disk_mib": 20480}
+ENDED = {"ended": {"at": {"secs_since_epoch": 0, "nanos_since_epoch": 0}}}
 SHARED_LAYERS = [secrets.token_hex(12) for _ in range(5)]
 
 
@@ -114,7 +115,7 @@ def fill_store(store: Path, count: int) -> None:
         (key, record), own = template(number), secrets.token_hex(12)
         layers = [{"id": layer, "size": 1 << 28} for layer in (*SHARED_LAYERS, own)]
         image = {"layers": layers, "defaults": {"env": {"PATH": "/usr/bin:/bin"}}}
-        holder = {"template": {**record, "names": [f"task-{number}"]}} if number % 10 else "ended"
+        holder = {"template": {**record, "names": [f"task-{number}"]}} if number % 10 else ENDED
         put(f"layers/{own}", None)
         put(f"manifests/{key}", {"shape": SHAPE, "image": image, "disk": [], "memory": None})
         put(f"roots/{key}", {"manifests": [key], "holder": holder})

@@ -211,6 +211,6 @@ class Server:
         held["mounts"] = Path("/proc/self/mounts").read_text().count(str(self.home).replace(" ", r"\040"))
         held["devices"] = len(set(Path("/dev").glob("ublk[bc]*")) - self.foreign_devices)
         held["slots"] = len(slots())
-        for name in ("vms", "scratch", "volumes/drafts"):
+        for name in ("vms", "scratch", "volumes/drafts", "volumes/passing"):
             held[name] = len(list((self.home / "run" / name).iterdir()))
         return dict(+held)

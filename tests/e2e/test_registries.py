@@ -51,7 +51,7 @@ def test_a_pull_outlasts_limits_expiry_redirects_and_broken_transfers(server, pr
             return request.headers.replace_header("Authorization", "Bearer expired")
         return (307, {"Location": f"http://{cdn.address}{request.path}"}) if fault == "redirect" else fault
 
-    faults = iter(["expire", (429, {"Retry-After": "1"}), (503, {}), None, "truncate", "redirect"])
+    faults = iter(["refuse", "expire", (429, {"Retry-After": "1"}), (503, {}), None, "truncate", "redirect"])
     with Proxy(proxy.upstream) as cdn, cdn.injecting(serve_openly), proxy.injecting(fault):
         assert content_of(server, server.cli("pull", f"{proxy.address}/public/app")) == content
     assert leaked == [None]

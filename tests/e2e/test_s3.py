@@ -149,7 +149,11 @@ def test_images_of_ten_times_the_cache_run_at_once_within_its_bound(far, probe, 
 
 def test_no_damaged_read_reaches_a_guest(far, s3, probe, tmp_path):
     image, checksum = pull_noise(far, probe, tmp_path / "damaged", 8)
+    far.settle()
+    s3.log.clear()
     unread, its_checksum = pull_noise(far, probe, tmp_path / "unread", 2)
+    far.settle()
+    its_layer = max(s3.seen("PUT", "/layers/"), key=lambda exchange: exchange.size).path
     paused = far.create("tools")
     hold(paused, 4)
     memory = run(paused, "probe ask sum")
@@ -165,7 +169,7 @@ def test_no_damaged_read_reaches_a_guest(far, s3, probe, tmp_path):
 
     sandbox = far.create(unread)
     run(sandbox, "probe sum /bin/probe")
-    with s3.injecting(lambda request: "corrupt" if request.command == "GET" else None):
+    with s3.injecting(lambda request: "corrupt" if request.path == its_layer else None):
         assert "Input/output error" in run(sandbox, "probe sum /noise 2>&1 || true", timeout=0)
     assert run(sandbox, "probe sum /noise", timeout=0) == its_checksum, "and the damage was not cached"
 

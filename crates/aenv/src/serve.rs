@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_api::native::Info;
 use aenv_api::{Api, Idempotency};
@@ -15,6 +15,7 @@ use aenv_sandbox::{Node, NodeConfig, Sandboxes};
 use aenv_store::{Cache, Id, Shape, Store};
 use aenv_template::{Importer, Templates, Upkeep};
 use aenv_vmm::{Guest, Vmm};
+use aenv_volume::Volumes;
 use anyhow::{Context, Result, bail, ensure};
 
 use rustix::process::{Resource, Rlimit};
@@ -22,7 +23,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::{Config, ServeFlags, Storage};
-use crate::home::{Home, write_private};
+use crate::home::{Home, read_text, write_private};
 use crate::host::{Assets, choose_vmm};
 use crate::{listener, tls};
 
@@ -32,7 +33,7 @@ const AGENT: &[u8] = include_bytes!(env!("AENV_GUEST"));
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(20);
 
 pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
-    let config = Config::load(&home, flags)?;
+    let mut config = Config::load(&home, flags)?;
     ensure!(rustix::process::geteuid().is_root(), "the server makes namespaces and mounts: run it as root");
     // Read now: once an upgrade has replaced the file, this names a deleted one.
     let program = std::env::current_exe()?;
@@ -48,7 +49,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
     raise_file_limit()?;
 
-    let store = Store::open(&config.storage.store, &home.staging())?;
+    let store = open_store(&home, &mut config.storage).await?;
     let catalog = Catalog::open(&home.catalog_file()).await?;
     let vmm = choose_vmm(&Assets::of(&home), config.vmm).await?.announce();
     let node = Arc::new(open_node(&home, &config, &store, vmm.clone(), &program).await?);
@@ -167,6 +168,30 @@ async fn stop(sandboxes: &Sandboxes, node: &Node, store: &Store, catalog: &Catal
     // A sandbox that could not be paused still needs its volumes.
     parked?;
     node.close().await
+}
+
+/// A volume server that has outlived the last API server keeps its settings, and the two must agree on the store.
+async fn open_store(home: &Home, storage: &mut Storage) -> Result<Store> {
+    let record = home.run("store");
+    if Volumes::adopt(&home.run("volumes")).await?.is_none() {
+        write_private(&record, &storage.store)?;
+        return Ok(Store::open(&storage.store, &home.staging())?);
+    }
+    if let Ok(running) = read_text(&record)
+        && running != storage.store
+    {
+        tracing::warn!("the store stays {running} until the server is stopped and started");
+        storage.store = running;
+    }
+    // Its sandboxes still run, so an outage is to be waited out.
+    let (store, began) = (Store::open(&storage.store, &home.staging())?, Instant::now());
+    while let Err(error) = tokio::task::block_in_place(|| store.root(&Id::random()))
+        && began.elapsed() < aenv_volume::OUTAGE_PATIENCE
+    {
+        tracing::warn!("waiting for the store: {error}");
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    Ok(store)
 }
 
 fn open_network(home: &Home, config: &Config) -> Result<Network> {

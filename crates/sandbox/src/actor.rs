@@ -57,12 +57,11 @@ pub(crate) struct Context {
 
 impl Context {
     pub(crate) async fn forget(&self, sandbox: &Sandbox) -> Result<()> {
-        self.catalog.delete_sandbox(&sandbox.id).await?;
-        // A full disk must not keep a sandbox from being killed.
+        // First, or a crash between the two would leave it to be reindexed. But a full disk must not stop a kill.
         if let Err(error) = self.node.store.put_root(&sandbox.id, &sandbox.root().ended()) {
             tracing::error!("the store still holds sandbox {}: {error}", sandbox.id);
         }
-        Ok(())
+        Ok(self.catalog.delete_sandbox(&sandbox.id).await?)
     }
 }
 

@@ -162,7 +162,10 @@ impl Sandboxes {
         let node = &self.context.node;
         let point =
             node.store.put_manifest(&node.manifest(&snapshot).await?).context("store the manifest")?;
-        let root = Root { manifests: vec![point.clone()], holder: Holder::Ended };
+        let root = Root {
+            manifests: vec![point.clone()],
+            holder: Holder::Ended { at: std::time::SystemTime::now() },
+        };
         node.store.put_root(&point, &root).context("store the fork point")?;
         Ok(join_all((0..count).map(|_| self.create(&point, sandbox.settings.clone(), timeout))).await)
     }

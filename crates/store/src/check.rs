@@ -50,7 +50,7 @@ impl Store {
             })
         };
         self.each_root(|holder, root| {
-            if root.as_ref().is_ok_and(|root| matches!(root.holder, Holder::Ended)) {
+            if root.as_ref().is_ok_and(|root| matches!(root.holder, Holder::Ended { .. })) {
                 return Ok(());
             }
             let (outcome, mut findings) = (root.and_then(check_root), lock(&findings));

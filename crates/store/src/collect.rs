@@ -4,7 +4,7 @@
 //! holder to another only through a new manifest or an ended root, and both count as held for that period. Roots are
 //! read before manifests, so a hold that was handed on meanwhile is still seen.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
@@ -20,8 +20,8 @@ pub struct Collected {
     pub deleted: u64,
 }
 
-/// A Bloom filter, so its size is fixed: 32 MiB err on one in 500 of twenty million objects. An error only keeps some
-/// garbage until the next run, which hashes differently.
+/// A Bloom filter, so its size is fixed: 32 MiB err about once in 500 when they hold twenty million marks. An error
+/// only keeps some garbage until the next run, which hashes differently.
 struct Marks {
     bits: Vec<AtomicU64>,
     hasher: RandomState,
@@ -30,17 +30,17 @@ struct Marks {
 impl Marks {
     const WORDS: usize = 4 << 20;
 
-    fn places(&self, id: &Id) -> impl Iterator<Item = (&AtomicU64, u64)> {
+    fn places(&self, id: impl Hash) -> impl Iterator<Item = (&AtomicU64, u64)> {
         (0..6u8)
-            .map(move |round| self.hasher.hash_one((round, id)))
+            .map(move |round| self.hasher.hash_one((round, &id)))
             .map(|hash| (&self.bits[crate::in_memory((hash >> 6) % Self::WORDS as u64)], 1 << (hash % 64)))
     }
 
-    fn add(&self, id: &Id) {
+    fn add(&self, id: impl Hash) {
         self.places(id).for_each(|(word, bit)| _ = word.fetch_or(bit, Relaxed));
     }
 
-    fn has(&self, id: &Id) -> bool {
+    fn has(&self, id: impl Hash) -> bool {
         self.places(id).all(|(word, bit)| word.load(Relaxed) & bit != 0)
     }
 }
@@ -73,24 +73,11 @@ impl Store {
         };
 
         also_held.into_iter().try_for_each(|manifest| manifest.map(|id| marks.add(&id)))?;
-        sweep(Shelf::Roots, &|id, is_young| {
-            let Some(root) = self.stored::<Root>(Shelf::Roots, id)? else { return Ok(true) };
-            let holds = match root.holder {
-                Holder::Ended => is_young,
-                Holder::RunningSandbox { until } => until > horizon,
-                Holder::Template(_) | Holder::PausedSandbox(_) | Holder::Blank => true,
-            };
-            root.manifests.iter().filter(|_| holds).for_each(|manifest| marks.add(manifest));
-            Ok(holds)
-        })?;
+        sweep(Shelf::Roots, &|id, _| self.mark_root(id, horizon, &marks))?;
         sweep(Shelf::Manifests, &|id, is_young| {
             let stays = is_young || marks.has(id);
-            if stays && let Some(manifest) = self.stored::<Snapshot>(Shelf::Manifests, id)? {
-                manifest.needs().iter().for_each(|(_, id)| marks.add(id));
-                // For their traces.
-                for foreign in manifest.image.layers.iter().flat_map(|layer| &layer.foreign) {
-                    foreign.blobs.iter().for_each(|blob| marks.add(&foreign.id_of(blob)));
-                }
+            if is_young || (stays && !marks.has(("followed", id))) {
+                self.mark_manifest(id, &marks)?;
             }
             Ok(stays)
         })?;
@@ -99,11 +86,15 @@ impl Store {
                 return Ok(true);
             };
             let layer = conversion.layer(id);
-            match (is_young, conversion.is_retired) {
-                (false, true) => return Ok(false),
+            match conversion.retired_at {
+                Some(at) if at <= horizon => return Ok(false),
                 // A pull may have just found it, so its layer stays for one more period.
-                (false, false) if !marks.has(&layer) => {
-                    self.replace(Shelf::Conversions, id, &Conversion { is_retired: true, ..conversion })?;
+                None if !is_young && !marks.has(&layer) => {
+                    self.replace(
+                        Shelf::Conversions,
+                        id,
+                        &Conversion { retired_at: Some(SystemTime::now()), ..conversion },
+                    )?;
                 }
                 _ => {}
             }
@@ -114,5 +105,43 @@ impl Store {
             sweep(shelf, &|id, is_young| Ok(is_young || marks.has(id)))?;
         }
         Ok(Collected { kept: kept.into_inner(), deleted: deleted.into_inner() })
+    }
+
+    /// Says whether it still holds. Its times are its own: it may have changed since it was listed.
+    fn mark_root(&self, id: &Id, horizon: SystemTime, marks: &Marks) -> io::Result<bool> {
+        let mut followed = Vec::new();
+        while let Some(root) =
+            self.stored::<Root>(Shelf::Roots, id)?.filter(|root| root.manifests != followed)
+        {
+            if let Holder::Ended { at: end } | Holder::RunningSandbox { until: end } = root.holder
+                && end <= horizon
+            {
+                return Ok(false);
+            }
+            let were_there = root
+                .manifests
+                .iter()
+                .map(|id| self.mark_manifest(id, marks))
+                .collect::<io::Result<Vec<_>>>()?;
+            // Otherwise the root may have moved on, and another collection have taken what it left.
+            if !were_there.contains(&false) {
+                break;
+            }
+            followed = root.manifests;
+        }
+        Ok(true)
+    }
+
+    /// Says whether it is there.
+    fn mark_manifest(&self, id: &Id, marks: &Marks) -> io::Result<bool> {
+        let Some(manifest) = self.stored::<Snapshot>(Shelf::Manifests, id)? else { return Ok(false) };
+        marks.add(id);
+        marks.add(("followed", id));
+        manifest.needs().iter().for_each(|(_, id)| marks.add(id));
+        // For their traces.
+        for foreign in manifest.image.layers.iter().flat_map(|layer| &layer.foreign) {
+            foreign.blobs.iter().for_each(|blob| marks.add(foreign.id_of(blob)));
+        }
+        Ok(true)
     }
 }

@@ -119,7 +119,11 @@ impl Lazy {
                     });
                     return Ok(piece);
                 }
-                Ok(_) => io::Error::other("the reply was not the range that was asked for"),
+                Ok(_) => {
+                    // It may be the size that is wrong, and that must not outlast this reader.
+                    self.chunks.cache.remove(self.chunks.key(SIZE_CHUNK));
+                    io::Error::other("the reply was not the range that was asked for")
+                }
                 Err(error) => error,
             };
             if error.kind() == ErrorKind::NotFound || began.elapsed() >= patience {
@@ -185,6 +189,7 @@ impl Source for Lazy {
 
     fn distrust(&self, range: Range<u64>) -> bool {
         (range.start / CHUNK..range.end.div_ceil(CHUNK))
+            .chain([SIZE_CHUNK])
             .for_each(|chunk| self.chunks.cache.remove(self.chunks.key(chunk)));
         true
     }

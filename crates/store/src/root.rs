@@ -18,7 +18,7 @@ pub struct Root {
 impl Root {
     #[must_use]
     pub fn ended(self) -> Self {
-        Self { holder: Holder::Ended, ..self }
+        Self { holder: Holder::Ended { at: SystemTime::now() }, ..self }
     }
 }
 
@@ -35,7 +35,9 @@ pub enum Holder {
     },
     Blank,
     /// It holds for a grace period more, for whatever is being made from it.
-    Ended,
+    Ended {
+        at: SystemTime,
+    },
 }
 
 /// What an OCI layer, or the repair of some, was converted to. Stored under an ID that the input determines.
@@ -50,7 +52,7 @@ pub struct Conversion {
     pub hides_all_below: bool,
     /// No image needs it, and its layer is about to go. New images must convert it again.
     #[serde(default)]
-    pub is_retired: bool,
+    pub retired_at: Option<SystemTime>,
 }
 
 impl Conversion {

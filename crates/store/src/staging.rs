@@ -1,6 +1,6 @@
 //! What is not yet in the bucket. The API server and the volume server both add to it, and the latter empties it.
 //!
-//! Adding syncs nothing, so that a pause is quick. The uploader syncs each file first thing and makes it read-only;
+//! Adding syncs nothing, so that a pause is quick. The uploader soon syncs each file and makes it read-only;
 //! what is still writable after a reboot may be torn, and is dropped.
 
 use std::fs::{self, DirBuilder, File, Permissions};
@@ -79,14 +79,19 @@ impl Staging {
         self.put(Shelf::Roots, &format!("{serial:020}-{holder}"), |file| file.write_all(bytes))
     }
 
-    /// Makes a file outlast a power cut.
+    /// Makes a file outlast a power cut, unless it has gone up meanwhile.
     pub(crate) fn secure(&self, shelf: Shelf, name: &str) -> io::Result<()> {
-        let file = File::open(self.path(shelf, name))?;
-        if !file.metadata()?.permissions().readonly() {
-            file.sync_all()?;
-            file.set_permissions(Permissions::from_mode(0o400))?;
-        }
-        Ok(())
+        let Some(file) = found(File::open(self.path(shelf, name)))? else { return Ok(()) };
+        file.sync_all().and_then(|()| file.set_permissions(Permissions::from_mode(0o400)))
+    }
+
+    pub(crate) fn is_secure(&self, shelf: Shelf, name: &str) -> bool {
+        fs::metadata(self.path(shelf, name)).is_ok_and(|file| file.permissions().readonly())
+    }
+
+    /// Its mark that a manifest was dropped, and so is not in the bucket either.
+    pub(crate) fn lost_file(&self, manifest: &str) -> PathBuf {
+        self.directory.join(format!("lost-{manifest}"))
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -107,6 +112,9 @@ impl Staging {
                         "dropping {}, which the host's last stop may have torn",
                         entry.path().display()
                     );
+                    if shelf == Shelf::Manifests {
+                        File::create(self.lost_file(&entry.file_name().to_string_lossy()))?;
+                    }
                     fs::remove_file(entry.path())?;
                 }
             }
@@ -119,4 +127,28 @@ impl Staging {
 pub fn allocated_bytes(directory: &Path) -> u64 {
     let files = fs::read_dir(directory).into_iter().flatten().flatten();
     files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Snapshot, Store};
+
+    #[test]
+    fn a_reboot_drops_what_was_not_synced_and_that_is_not_called_durable() {
+        let home = tempfile::tempdir().unwrap();
+        let open = || {
+            Store::open(&home.path().join("store").to_string_lossy(), &home.path().join("staging")).unwrap()
+        };
+        let store = open();
+        let [synced, torn] = [(); 2].map(|()| store.put_manifest(&Snapshot::default()).unwrap());
+        store.staging.secure(Shelf::Manifests, synced.as_str()).unwrap();
+        assert!(open().manifest(&torn).is_ok(), "a restart of the server drops nothing");
+
+        fs::write(home.path().join("staging/boot"), "an earlier one").unwrap();
+        let store = open();
+        assert!(
+            store.manifest(&synced).is_ok() && store.manifest(&torn).is_err() && !store.is_durable(&torn)
+        );
+    }
 }

@@ -123,7 +123,7 @@ impl Store {
             Some(bytes) => Some(document::decode::<Conversion>(&bytes)?),
             None => self.stored(Shelf::Conversions, id)?,
         };
-        Ok(conversion.filter(|conversion| !conversion.is_retired))
+        Ok(conversion.filter(|conversion| conversion.retired_at.is_none()))
     }
 
     pub fn root(&self, holder: &Id) -> io::Result<Option<Root>> {
@@ -146,6 +146,7 @@ impl Store {
     /// Whether the manifest, and the root that first named it, are in the bucket.
     pub fn is_durable(&self, manifest: &Id) -> bool {
         !self.staging.path(Shelf::Manifests, manifest.as_str()).exists()
+            && !self.staging.lost_file(manifest.as_str()).exists()
     }
 
     pub fn staged_bytes(&self) -> u64 {

@@ -18,6 +18,8 @@ use crate::{
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 const ROOTS_AT_ONCE: usize = 256;
+/// Nothing of a batch is durable, or gives back its space, before all of it is up.
+const BYTES_AT_ONCE: u64 = 256 << 20;
 const LAYERS_AT_ONCE: usize = 4;
 /// What nothing has needed for this long was left by a failure.
 const ORPHAN_AGE: Duration = Duration::from_secs(600);
@@ -70,13 +72,30 @@ impl Uploader {
 
     /// Makes all that waits outlast a power cut where it is.
     pub fn secure(&self) -> io::Result<()> {
-        self.batch(usize::MAX).map(drop)
+        let staging = &self.store.staging;
+        for (shelf, name) in
+            self.waiting()?.into_iter().filter(|(shelf, name)| !staging.is_secure(*shelf, name))
+        {
+            let Batch { blobs, documents, .. } = self.batch_of(shelf, &name)?;
+            blobs.iter().chain(&documents).try_for_each(|(shelf, id)| staging.secure(*shelf, id.as_str()))?;
+            staging.secure(shelf, &name)?;
+        }
+        Ok(())
+    }
+
+    /// Apart from the uploads, which may take hours.
+    pub fn keep_securing(&self) -> ! {
+        loop {
+            std::thread::sleep(Duration::from_secs(1));
+            let _ = self.secure().inspect_err(|error| tracing::warn!("cannot sync what is staged: {error}"));
+        }
     }
 
     /// Says whether there was any.
-    pub fn upload_some(&self) -> io::Result<bool> {
-        let Batch { blobs, documents, roots } = self.batch(ROOTS_AT_ONCE)?;
+    fn upload_some(&self) -> io::Result<bool> {
+        let Batch { blobs, documents, roots } = self.next_batch()?;
         in_parallel(&blobs, LAYERS_AT_ONCE, |(shelf, id)| self.send_blob(*shelf, id))?;
+        in_parallel(&blobs, WIDTH, |(shelf, id)| self.confirm(*shelf, id))?;
         in_parallel(&documents, WIDTH, |(shelf, id)| self.send(*shelf, id.as_str(), id))?;
         let latest: BTreeMap<_, _> =
             roots.iter().filter_map(|entry| Some((holder_of(entry)?, entry))).collect();
@@ -92,30 +111,60 @@ impl Uploader {
         Ok(!(roots.is_empty() && documents.is_empty()))
     }
 
-    fn batch(&self, most_roots: usize) -> io::Result<Batch> {
-        let (staging, mut batch) = (&self.store.staging, Batch::default());
-        batch.roots = staging.names(Shelf::Roots)?;
-        batch.roots.truncate(most_roots);
-        for entry in &batch.roots {
-            for id in self.read::<Root>(Shelf::Roots, entry)?.map(|root| root.manifests).unwrap_or_default() {
+    /// Roots in their order, and then conversions.
+    fn waiting(&self) -> io::Result<Vec<(Shelf, String)>> {
+        let on = |shelf| {
+            self.store.staging.names(shelf).map(|names| names.into_iter().map(move |name| (shelf, name)))
+        };
+        Ok(on(Shelf::Roots)?.chain(on(Shelf::Conversions)?).collect())
+    }
+
+    fn next_batch(&self) -> io::Result<Batch> {
+        let (mut batch, mut bytes) = (Batch::default(), 0);
+        for (shelf, name) in self.waiting()?.into_iter().take(ROOTS_AT_ONCE) {
+            let Batch { blobs, documents, roots } = self.batch_of(shelf, &name)?;
+            for (shelf, id) in blobs.difference(&batch.blobs) {
+                bytes += fs::metadata(self.store.staging.path(*shelf, id.as_str()))?.len();
+            }
+            batch.blobs.extend(blobs);
+            batch.documents.extend(documents);
+            batch.roots.extend(roots);
+            if bytes > BYTES_AT_ONCE {
+                break;
+            }
+        }
+        Ok(batch)
+    }
+
+    /// One root or conversion, and what it needs that is staged.
+    fn batch_of(&self, shelf: Shelf, name: &str) -> io::Result<Batch> {
+        let mut batch = Batch::default();
+        if shelf == Shelf::Roots {
+            batch.roots.push(name.into());
+            for id in self.read::<Root>(shelf, name)?.map(|root| root.manifests).unwrap_or_default() {
                 if let Some(manifest) = self.read::<Snapshot>(Shelf::Manifests, id.as_str())? {
                     batch.blobs.extend(manifest.needs());
                     batch.documents.insert((Shelf::Manifests, id));
                 }
             }
+        } else if let (Ok(id), Some(conversion)) =
+            (Id::try_from(name.to_owned()), self.read::<Conversion>(shelf, name)?)
+        {
+            batch.blobs.insert((Shelf::Layers, conversion.layer(&id)));
+            batch.documents.insert((shelf, id));
         }
-        for id in staging.names(Shelf::Conversions)?.into_iter().flat_map(Id::try_from) {
-            if let Some(conversion) = self.read::<Conversion>(Shelf::Conversions, id.as_str())? {
-                batch.blobs.insert((Shelf::Layers, conversion.layer(&id)));
-                batch.documents.insert((Shelf::Conversions, id));
-            }
-        }
-        batch.blobs.retain(|(shelf, id)| staging.path(*shelf, id.as_str()).exists());
-
-        let objects = batch.blobs.iter().chain(&batch.documents).map(|(shelf, id)| (*shelf, id.as_str()));
-        let roots = batch.roots.iter().map(|entry| (Shelf::Roots, entry.as_str()));
-        objects.chain(roots).try_for_each(|(shelf, name)| found(staging.secure(shelf, name)).map(drop))?;
+        batch.blobs.retain(|(shelf, id)| self.store.staging.path(*shelf, id.as_str()).exists());
         Ok(batch)
+    }
+
+    /// A blob that went up long ago, and that nothing names yet, may have been collected.
+    fn confirm(&self, shelf: Shelf, id: &Id) -> io::Result<()> {
+        let is_old = lock(&self.sent).get(id).is_some_and(|when| when.elapsed() > ORPHAN_AGE);
+        if is_old && found(self.store.bucket.read(&shelf.key(id), 0..1))?.is_none() {
+            lock(&self.sent).remove(id);
+            return self.send_blob(shelf, id);
+        }
+        Ok(())
     }
 
     fn read<T: serde::de::DeserializeOwned>(&self, shelf: Shelf, name: &str) -> io::Result<Option<T>> {
@@ -131,7 +180,7 @@ impl Uploader {
     }
 
     fn send_blob(&self, shelf: Shelf, id: &Id) -> io::Result<()> {
-        if lock(&self.sent).get(id).is_some_and(|when| when.elapsed() < ORPHAN_AGE) {
+        if lock(&self.sent).contains_key(id) {
             return Ok(());
         }
         let path = self.store.staging.path(shelf, id.as_str());

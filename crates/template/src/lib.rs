@@ -114,8 +114,8 @@ impl Templates {
     async fn remove(&self, template: Template) -> Result<()> {
         let Self { catalog, store, .. } = self.clone();
         self.whole(async move {
-            catalog.delete_template(&template.id).await?;
-            Ok(store.put_root(&template.id, &template.root().ended())?)
+            store.put_root(&template.id, &template.root().ended())?;
+            Ok(catalog.delete_template(&template.id).await?)
         })
         .await
     }

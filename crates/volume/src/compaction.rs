@@ -1,27 +1,29 @@
 //! Deep stacks are merged in the background. The next capture that finds a merge done names it in place of its parts.
 
 use std::io;
-use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use aenv_layer::{Draft, Source};
 use aenv_store::{Id, LayerFile, Layers, Shelf, Store};
 
+use crate::budget::Budget;
 use crate::lock;
 
 const DEEPEST: usize = 16;
 /// The most that stay as they are, because others share them or because they are large.
 const MOST_KEPT: usize = 8;
-/// How long a merge waits for a sandbox that has just stopped. Also how long it may be used after its first use, by
-/// which it is in the store, where nothing holds it for those who come later.
+/// How long a merge waits for a sandbox that has just stopped.
 const SHELF_LIFE: Duration = Duration::from_secs(300);
 
 pub(crate) struct Merge {
     parts: Vec<Id>,
     began: Instant,
     result: OnceLock<Option<Arc<LayerFile>>>,
-    first_used: OnceLock<Instant>,
+    /// It serves once. After that it goes to the store, where nothing would hold it for a second user.
+    is_used: AtomicBool,
 }
 
 impl Merge {
@@ -30,23 +32,21 @@ impl Merge {
     }
 
     fn is_spoilt(&self) -> bool {
-        matches!(self.result.get(), Some(None))
-            || self.first_used.get().is_some_and(|when| when.elapsed() > SHELF_LIFE)
+        matches!(self.result.get(), Some(None)) || self.is_used.load(Relaxed)
     }
 
     /// `stack` with the result in place of its parts, if that is ready.
     pub(crate) fn apply(&self, stack: &[Arc<LayerFile>]) -> Option<Vec<Arc<LayerFile>>> {
-        let (result, place) =
-            (self.result.get()?.clone().filter(|_| !self.is_spoilt())?, self.place_in(stack)?);
-        self.first_used.get_or_init(Instant::now);
-        Some([&stack[..place], &[result], &stack[place + self.parts.len()..]].concat())
+        let (result, place) = (self.result.get()?.clone()?, self.place_in(stack)?);
+        let shorter = [&stack[..place], &[result], &stack[place + self.parts.len()..]].concat();
+        (!self.is_used.swap(true, Relaxed)).then_some(shorter)
     }
 }
 
 pub(crate) struct Compactor {
     pub(crate) store: Store,
     pub(crate) layers: Arc<Layers>,
-    pub(crate) drafts: PathBuf,
+    pub(crate) budget: Arc<Budget>,
     pub(crate) merges: Mutex<Vec<Arc<Merge>>>,
     /// One at a time, since guests need the CPUs and the disk.
     pub(crate) turn: Mutex<()>,
@@ -69,7 +69,7 @@ impl Compactor {
             parts: ids,
             began: Instant::now(),
             result: OnceLock::new(),
-            first_used: OnceLock::new(),
+            is_used: false.into(),
         });
         merges.push(merge.clone());
 
@@ -83,16 +83,18 @@ impl Compactor {
     }
 
     pub(crate) fn prune(&self) {
-        let is_awaited =
-            |merge: &Merge| merge.first_used.get().is_none() && merge.began.elapsed() < SHELF_LIFE;
+        let is_awaited = |merge: &Merge| merge.began.elapsed() < SHELF_LIFE;
         lock(&self.merges)
             .retain(|merge| !merge.is_spoilt() && (Arc::strong_count(merge) > 1 || is_awaited(merge)));
     }
 
     fn write(&self, parts: &[Arc<LayerFile>]) -> io::Result<Arc<LayerFile>> {
         let _turn = lock(&self.turn);
+        if !self.budget.can_spare(parts.iter().map(|file| file.size()).sum()) {
+            return Err(io::Error::other("staging has no room to spare"));
+        }
         let layers = parts.iter().map(LayerFile::layer).collect::<io::Result<Vec<_>>>()?;
-        let (mut draft, id) = (Draft::create(&self.drafts)?, Id::random());
+        let (mut draft, id) = (Draft::create(&self.budget.passing)?, Id::random());
         aenv_layer::merge(&layers, &mut draft)?;
         draft.seal(layers.last().map_or(0, aenv_layer::Layer::disk_size))?;
         self.store.put_file(Shelf::Layers, &id, draft.path())?;

@@ -115,15 +115,14 @@ pub(crate) struct Exports {
 impl Exports {
     pub(crate) fn new(
         compactor: Compactor,
-        budget: Budget,
         foreign: ForeignBlobs,
         files: Directory,
         ublk: Option<Ublk>,
     ) -> Self {
         let (stacks, images, memories) = (Shared::new(), Shared::new(), Shared::new());
         Self {
+            budget: compactor.budget.clone(),
             compactor: Arc::new(compactor),
-            budget: Arc::new(budget),
             foreign,
             files,
             ublk,
@@ -151,8 +150,8 @@ impl Exports {
         let image_drive = self
             .images
             .get_or_make(image.clone(), || self.drive(Content::Image(self.image(&image)?)).map(Arc::new))?;
-        let disk = self.growing(layers.disk, disk_size)?;
-        let memory = self.growing(layers.memory.clone(), memory_size)?;
+        let disk = self.growing(layers.disk, disk_size, &self.budget.drafts)?;
+        let memory = self.growing(layers.memory.clone(), memory_size, &self.budget.passing)?;
         let attachment = Attachment {
             image_drive,
             disk_drive: self.drive(Content::Disk(disk.volume.clone(), self.budget.clone()))?,
@@ -205,12 +204,12 @@ impl Exports {
         Ok((layers, added))
     }
 
-    fn growing(&self, layers: Vec<Id>, size: u64) -> io::Result<Growing> {
+    fn growing(&self, layers: Vec<Id>, size: u64, drafts: &Path) -> io::Result<Growing> {
         let files: Vec<_> = layers.iter().map(|id| self.compactor.layers.file(id, None)).collect();
         let lower = self.stacks.get_or_make(layers, || {
             warmed(&files.iter().map(|file| (file.clone(), 0)).collect::<Vec<_>>())
         })?;
-        Ok(Growing::new(files, lower, size, &self.compactor))
+        Ok(Growing::new(files, lower, size, drafts, &self.compactor))
     }
 
     fn image(&self, placements: &[Placement]) -> io::Result<Arc<Stack>> {

@@ -1,6 +1,7 @@
 //! A writable volume, and the layers that it has been sealed to.
 
 use std::io;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use aenv_layer::{Layer, Source, Stack, Volume};
@@ -28,9 +29,10 @@ impl Growing {
         files: Vec<Arc<LayerFile>>,
         lower: Arc<Stack>,
         size: u64,
+        drafts: &Path,
         compactor: &Arc<Compactor>,
     ) -> Self {
-        let volume = Arc::new(Volume::new(lower, size, &compactor.drafts));
+        let volume = Arc::new(Volume::new(lower, size, drafts));
         Self { volume, sealed: Sealed { merge: compactor.merge_for(&files), files }.into() }
     }
 

@@ -21,7 +21,7 @@ pub use wire::{Attach, DiskExport, Files, Layers, Sealed, Status};
 pub const DRIVE_SIZE: u64 = 1 << 40;
 
 /// How long a guest is kept waiting for the store or a registry before its read or write fails.
-const OUTAGE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(300);
+pub const OUTAGE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(300);
 
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().expect("no holder panics")

@@ -36,9 +36,11 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
     // `pkill aenv` reaches this process too, and the API server needs it to pause its sandboxes.
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
-    let drafts = directory.join("drafts");
-    let _ = std::fs::remove_dir_all(&drafts);
-    std::fs::create_dir_all(&drafts)?;
+    let (drafts, passing) = (directory.join("drafts"), directory.join("passing"));
+    for left_over in [&drafts, &passing] {
+        let _ = std::fs::remove_dir_all(left_over);
+        std::fs::create_dir_all(left_over)?;
+    }
 
     let ublk = match export {
         Some(DiskExport::Fuse) => None,
@@ -48,13 +50,13 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
     let mount = Mount::new(&directory.join("exports"))?;
     let layers = Layers::new(store.clone(), cache, OUTAGE_PATIENCE);
     let uploader = Arc::new(Uploader::new(store.clone(), layers.clone()));
-    let uploading = uploader.clone();
+    let (uploading, securing) = (uploader.clone(), uploader.clone());
+    std::thread::Builder::new().name("securer".into()).spawn(move || securing.keep_securing())?;
     std::thread::Builder::new().name("uploader".into()).spawn(move || uploading.run())?;
 
-    let budget = Budget::new(staging_size, drafts.clone(), store.clone());
-    let compactor = Compactor { store, layers, drafts, merges: Default::default(), turn: Default::default() };
-    let exports =
-        Arc::new(Exports::new(compactor, budget, ForeignBlobs::new(registries)?, mount.directory(), ublk));
+    let budget = Arc::new(Budget::new(staging_size, drafts, passing, store.clone()));
+    let compactor = Compactor { store, layers, budget, merges: Default::default(), turn: Default::default() };
+    let exports = Arc::new(Exports::new(compactor, ForeignBlobs::new(registries)?, mount.directory(), ublk));
 
     let listener = aenv_process::listen(&socket_in(&directory))?;
     let (shutdown, shutdown_requested) = mpsc::channel();
@@ -83,7 +85,7 @@ fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
             exports.detach(&owner);
             reply(stream, Ok(()));
         }
-        Ok(Request::WaitForRoom) => reply(stream, exports.budget.wait_for(0)),
+        Ok(Request::WaitForRoom) => reply(stream, exports.budget.wait_to_import()),
         Ok(Request::Shutdown) => {
             reply(stream, Ok(()));
             let _ = shutdown.send(());

@@ -24,7 +24,7 @@ pub(crate) enum Request {
     Detach {
         owner: Id,
     },
-    /// Answered once staging is within its budget.
+    /// Answered once staging has room for an import.
     WaitForRoom,
     Shutdown,
 }

@@ -85,7 +85,14 @@ impl Endpoint {
     ) -> Result<Response> {
         let mut retries = if may_retry { 0 } else { RETRIES };
         loop {
-            let mut response = self.send(request()?).await?;
+            let mut response = match self.send(request()?).await {
+                // It was there, and broke off.
+                Err(error) if !error.is_connect() && retries < RETRIES => {
+                    retries += 1;
+                    continue;
+                }
+                outcome => outcome.map_err(|error| unreachable(&error))?,
+            };
             // Tokens expire within minutes, so any request may meet this, not only the first. The login is not for
             // whatever host a redirect has led to.
             if response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == self.base.origin()
@@ -94,7 +101,7 @@ impl Endpoint {
                     response.headers().get(WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
                 let answer = self.answer(challenge.unwrap_or_default()).await?;
                 *self.authorization.lock().await = answer;
-                response = self.send(request()?).await?;
+                response = self.send(request()?).await.map_err(|error| unreachable(&error))?;
             }
             let asked =
                 response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
@@ -110,14 +117,20 @@ impl Endpoint {
         }
     }
 
-    async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let authorization = self.authorization.lock().await.clone();
+    async fn send(&self, request: RequestBuilder) -> reqwest::Result<Response> {
+        let (client, request) = request.build_split();
+        let request = request?;
+        // The registry may name another host for an upload.
+        let is_ours = request.url().origin() == self.base.origin();
+        let authorization =
+            if is_ours { self.authorization.lock().await.clone() } else { Authorization::Anonymous };
+        let request = RequestBuilder::from_parts(client, request);
         let request = match authorization {
             Authorization::Anonymous => request,
             Authorization::Basic => self.with_credentials(request),
             Authorization::Bearer(token) => request.bearer_auth(token),
         };
-        request.send().await.map_err(|error| unreachable(&error))
+        request.send().await
     }
 
     async fn answer(&self, challenge: &str) -> Result<Authorization> {
@@ -198,9 +211,12 @@ pub(super) async fn document(mut response: Response) -> Result<Vec<u8>> {
 
 pub(super) fn unreachable(error: &reqwest::Error) -> Error {
     let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    let causes = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
+    // A redirect's query may be a signature.
+    let query = error.url().and_then(Url::query).map(|query| format!("?{query}"));
     Error::Registry(format!(
         "cannot reach the registry: {}; check the address, and list a plain-HTTP one in --insecure-registry",
-        causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+        query.map_or(causes.clone(), |query| causes.replace(&query, ""))
     ))
 }
 

@@ -21,7 +21,7 @@ pub struct ForeignBlobs {
     registries: Registries,
     runner: Arc<Runner>,
     /// So that the blobs of one image share a token and connections.
-    clients: Mutex<HashMap<String, Weak<Registry>>>,
+    clients: Mutex<HashMap<Id, Weak<Registry>>>,
 }
 
 impl ForeignBlobs {
@@ -58,16 +58,16 @@ impl ForeignBlobs {
     }
 
     fn client(&self, repository: &str) -> Result<Arc<Registry>> {
-        let mut clients = self.clients.lock().expect("no holder panics");
-        if let Some(client) = clients.get(repository).and_then(Weak::upgrade) {
+        let login = std::fs::read(self.login_file(repository)).unwrap_or_default();
+        let (mut clients, key) =
+            (self.clients.lock().expect("no holder panics"), Id::derived(&[repository.as_bytes(), &login]));
+        if let Some(client) = clients.get(&key).and_then(Weak::upgrade) {
             return Ok(client);
         }
-        let login = std::fs::read(self.login_file(repository))
-            .ok()
-            .and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        let client = Arc::new(self.registries.open(repository.parse()?, login)?);
+        let client =
+            Arc::new(self.registries.open(repository.parse()?, serde_json::from_slice(&login).ok())?);
         clients.retain(|_, client| client.strong_count() > 0);
-        clients.insert(repository.into(), Arc::downgrade(&client));
+        clients.insert(key, Arc::downgrade(&client));
         Ok(client)
     }
 
