@@ -27,6 +27,8 @@ SHARED_LAYERS = [secrets.token_hex(12) for _ in range(5)]
 
 class Server:
     def __init__(self, program: str, home: Path) -> None:
+        # Or writing out the benchmark's own files would be measured too.
+        os.sync()
         began = time.perf_counter()
         self.home, self.connection = home, HTTPConnection("127.0.0.1", PORT)
         self.process = subprocess.Popen([program, "serve", "--home", home], stderr=subprocess.DEVNULL)

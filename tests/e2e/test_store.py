@@ -71,7 +71,7 @@ def test_two_servers_share_a_store_and_collection_takes_only_garbage(server, pro
 
 def test_unused_templates_expire_if_asked(server, tools, tmp_path):
     other = Server(server.program, tmp_path, server.vmm, server.disk_export)
-    other.start("--expire-unused", "8s")
+    other.start("--expire-unused", "15s")
     try:
         for name in "used", "unused":
             other.cli("pull", f"oci:{tools}", "--name", name)

@@ -178,8 +178,8 @@ fn bad_layers_are_refused_by_their_cause() {
 
     let count = |path: &str| std::fs::read_dir(bench.directory.path().join(path)).unwrap().count();
     assert_eq!(
-        [count(""), count("layers"), count("conversions")],
-        [4, 0, 0],
+        [count(""), count("staging/layers"), count("staging/conversions")],
+        [2, 0, 0],
         "nothing but the empty shelves"
     );
     assert!(bench.refusal(tar(&[(Link, "a", "nowhere")])).contains("\"nowhere\", which is no file"));
