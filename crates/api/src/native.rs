@@ -82,7 +82,7 @@ pub struct NewImage {
     /// Their digests, lowest first.
     #[schema(value_type = Vec<String>)]
     pub layers: Vec<Digest>,
-    /// `Env`, `User` and `WorkingDir`, as in an OCI image's configuration.
+    /// `Env`, `User`, `WorkingDir`, `Entrypoint` and `Cmd`, as in an OCI image's configuration.
     #[serde(default)]
     #[schema(value_type = Object, required = false)]
     pub config: aenv_image::Settings,
@@ -197,11 +197,9 @@ async fn template(State(api): Shared, Segment(name): Segment) -> Result<Json<Tem
 
 /// Read the defaults of a template's commands
 #[utoipa::path(get, path = "/aenv/v1/templates/{id}/config", params(("id" = String, Path)),
-    responses((status = 200, description = "`Env`, `User` and `WorkingDir`, as in an OCI image", body = Object)))]
+    responses((status = 200, description = "`Env`, `User`, `WorkingDir`, `Entrypoint` and `Cmd`, as in an OCI image", body = Object)))]
 async fn image_config(State(api): Shared, Segment(name): Segment) -> Result<Json<aenv_image::Settings>> {
-    let defaults = api.templates.manifest(&api.templates.find(&name).await?).await?.image.defaults;
-    let env = defaults.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    Ok(Json(aenv_image::Settings { env: Some(env), user: defaults.user, working_dir: defaults.working_dir }))
+    Ok(Json(api.templates.manifest(&api.templates.find(&name).await?).await?.image.defaults.into()))
 }
 
 /// Read all of a template's files

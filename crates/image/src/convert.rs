@@ -76,7 +76,7 @@ impl Converter {
         if may_need_repair {
             layers.extend(self.repair_layer(&layers)?);
         }
-        Ok(Image { layers: layers.split_off(visible_from), defaults: recipe.config.defaults() })
+        Ok(Image { layers: layers.split_off(visible_from), defaults: recipe.config.defaults(), start: None })
     }
 
     fn repair_layer(&self, layers: &[ImageLayer]) -> Result<Option<ImageLayer>> {

@@ -37,6 +37,8 @@ pub struct Settings {
     pub env: Option<Vec<String>>,
     pub user: Option<String>,
     pub working_dir: Option<String>,
+    pub entrypoint: Option<Vec<String>>,
+    pub cmd: Option<Vec<String>>,
 }
 
 impl Recipe {
@@ -58,7 +60,17 @@ impl Settings {
             env: pairs.map(|(name, value)| (name.into(), value.into())).collect(),
             user: set(&self.user),
             working_dir: set(&self.working_dir),
+            entrypoint: self.entrypoint.clone().unwrap_or_default(),
+            cmd: self.cmd.clone().unwrap_or_default(),
         }
+    }
+}
+
+impl From<Defaults> for Settings {
+    fn from(Defaults { env, user, working_dir, entrypoint, cmd }: Defaults) -> Self {
+        let env = Some(env.iter().map(|(name, value)| format!("{name}={value}")).collect());
+        let [entrypoint, cmd] = [entrypoint, cmd].map(|words| Some(words).filter(|words| !words.is_empty()));
+        Self { env, user, working_dir, entrypoint, cmd }
     }
 }
 

@@ -30,7 +30,8 @@ pub use id::{Id, InvalidId, random_hex};
 pub use layers::{LayerFile, Layers};
 pub use lazy::Origin;
 pub use manifest::{
-    Added, Blob, Defaults, Foreign, Image, ImageLayer, Memory, Placement, Platform, Shape, Snapshot,
+    Added, Blob, Defaults, Foreign, Image, ImageLayer, Memory, Placement, Platform, Ready, Shape, Snapshot,
+    Start,
 };
 pub use root::{Conversion, Holder, Root};
 pub use runner::{Runner, in_parallel, install_tls, tls_provider};

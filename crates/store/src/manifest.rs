@@ -69,6 +69,9 @@ pub struct Image {
     /// Lowest first.
     pub layers: Vec<ImageLayer>,
     pub defaults: Defaults,
+    /// For the builds that start from this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<Start>,
 }
 
 /// One filesystem of `size` bytes: EROFS in the stored layer `id`, unless it is foreign.
@@ -109,6 +112,35 @@ pub struct Defaults {
     pub env: BTreeMap<String, String>,
     pub user: Option<String>,
     pub working_dir: Option<String>,
+    /// These two are the image's. They are kept for builds and exports: a sandbox runs neither.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub entrypoint: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cmd: Vec<String>,
+}
+
+/// What a build leaves running in a template.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Start {
+    /// With none, the build only waits.
+    pub argv: Vec<String>,
+    pub user: Option<String>,
+    pub working_dir: Option<String>,
+    /// All must hold before the memory is captured. With none, the command gets a moment to settle.
+    #[serde(default)]
+    pub ready: Vec<Ready>,
+    /// If so, a command that fails only leaves the template with nothing running.
+    #[serde(default)]
+    pub may_fail: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ready {
+    /// This shell command succeeds.
+    Command(String),
+    /// This TCP port accepts a connection.
+    Port(u16),
 }
 
 /// A layer's place on a drive.

@@ -51,6 +51,7 @@ impl Importer {
             return Ok(Image {
                 layers: vec![self.inspect(repository, overlaybd).await?],
                 defaults: recipe.config.defaults(),
+                start: None,
             });
         }
         futures_util::future::try_join_all(

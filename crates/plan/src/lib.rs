@@ -1,0 +1,119 @@
+//! What a build does, whichever language it was written in.
+//!
+//! A plan has no variables and no `ENV`, `USER` or `WORKDIR` left in it: each action carries all that it depends on.
+//! So an action and the files before it determine the files after it, and are the key of its result in the cache.
+
+use std::collections::BTreeMap;
+
+use aenv_store::{Defaults, Id, Start};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    /// All of them are built, in order. The last is the result.
+    pub stages: Vec<Stage>,
+    /// Of the result.
+    pub defaults: Defaults,
+    #[serde(default)]
+    pub launch: Launch,
+}
+
+/// What runs in the result.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Launch {
+    /// The start command of the template that the result builds on, if that has one.
+    #[default]
+    Inherit,
+    Nothing,
+    Start(Start),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stage {
+    pub base: Base,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Base {
+    Scratch,
+    /// By ID or name.
+    Template(String),
+    /// The result of an earlier stage, by its index.
+    Stage(usize),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    /// Where it was written, such as `line 12`. A failure names this.
+    pub place: String,
+    /// For the log, such as `RUN make`.
+    pub title: String,
+    pub action: Action,
+    /// Run it even if the cache has its result.
+    #[serde(default)]
+    pub force: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Run(Run),
+    Copy {
+        source: Source,
+        target: Target,
+    },
+    /// With its parents. Those that are new belong to `owner`, or else to root.
+    MakeDirectory {
+        path: String,
+        owner: Option<String>,
+    },
+    /// Creates the account if it is missing, and lets it use `sudo` without a password.
+    AddUser {
+        name: String,
+    },
+}
+
+/// It has no input. Whatever it leaves running is killed when it exits.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    /// The program is looked for in the `PATH` of `env`.
+    pub argv: Vec<String>,
+    /// All of it, except that `PATH` and `HOME` have defaults.
+    pub env: BTreeMap<String, String>,
+    /// `user` or `user:group`, by name or number. Root, unless given.
+    pub user: Option<String>,
+    /// The user's home, unless given.
+    pub working_dir: Option<String>,
+    /// Whether an installed container engine is there to use, as it is in a sandbox.
+    #[serde(default)]
+    pub has_services: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    /// An uploaded tar, plain or gzipped, whose key stands for its content. Its paths are relative to the target.
+    ///
+    /// A tar of a directory's content starts with an entry for `.`, which is not itself copied. A tar of nothing but
+    /// one other entry is a single file: see [`Target::path`].
+    ///
+    /// With `select`, the tar is a part of a build context instead, and what matches that pattern is copied.
+    Upload { key: Id, select: Option<String> },
+    /// What matches `patterns` in the root of `base`: each file, and the content of each directory.
+    Files { base: Base, patterns: Vec<String> },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Target {
+    /// Absolute. It is a directory, which is created if need be; but if it neither is one nor ends with a slash, a
+    /// single file is copied to it.
+    pub path: String,
+    /// `user` or `user:group`, by name or number, for what is copied and for new parents. Without it, what is copied
+    /// keeps the source's numbers.
+    pub owner: Option<String>,
+    /// For every file and directory that is copied.
+    pub mode: Option<u32>,
+}
