@@ -24,6 +24,8 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--soak"):
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     index, count = map(int, config.getoption("--shard").split("/"))
     # The tests on S3 stay together, because their fixtures take long to make.
     together = [item for item in items if "s3" in item.fixturenames]

@@ -189,10 +189,12 @@ class Server:
         return found
 
     def blank_layers(self):
-        """The memory of blanks, which stays open on purpose. Only their roots have long, derived IDs."""
+        """The memory of blanks, which stays open on purpose."""
         roots = [json.loads(path.read_text()) for path in (self.home / "store/roots").glob("?" * 48)]
         blanks = [
-            json.loads((self.home / "store/manifests" / root["manifests"][0]).read_text()) for root in roots
+            json.loads((self.home / "store/manifests" / root["manifests"][0]).read_text())
+            for root in roots
+            if root["holder"] == "blank"
         ]
         return {layer for blank in blanks if blank["memory"] for layer in blank["memory"]["layers"]}
 
