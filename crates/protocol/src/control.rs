@@ -37,6 +37,9 @@ pub struct Identity {
     /// `user` or `user:group`, by name or number.
     pub user: Option<String>,
     pub working_dir: Option<String>,
+    /// Whether the agent may start what the image has installed, which is a Docker engine.
+    #[serde(default)]
+    pub has_services: bool,
 }
 
 /// Sent once, to a blank: assemble the root from these parts of the image drive, lowest first, and the disk.

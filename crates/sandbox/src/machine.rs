@@ -85,5 +85,5 @@ pub(crate) fn identity(sandbox: &Sandbox, snapshot: &Snapshot) -> Identity {
     let mut env = defaults.env;
     env.extend(sandbox.settings.env.clone());
     env.extend(own.map(|(name, value)| (name.into(), value.into())));
-    Identity { env, user: defaults.user, working_dir: defaults.working_dir }
+    Identity { env, user: defaults.user, working_dir: defaults.working_dir, has_services: true }
 }
