@@ -2,6 +2,7 @@
 
 mod records;
 mod requests;
+mod restore;
 mod roots;
 mod templates;
 

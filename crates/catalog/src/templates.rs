@@ -46,30 +46,6 @@ impl Catalog {
         Ok(losers)
     }
 
-    /// Adds those that are missing, in any order, and counts them. A name goes to the newest that claims it.
-    pub async fn restore_templates(&self, templates: &[Template]) -> Result<u64> {
-        let (mut transaction, mut count) = (self.pool.begin().await?, 0);
-        for template in templates {
-            if insert(&mut transaction, template).await? {
-                count += 1;
-                for name in &template.names {
-                    let claim = query(
-                        "INSERT INTO names VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET template = $2 \
-                         WHERE (SELECT created_at FROM templates WHERE id = names.template) < $3",
-                    );
-                    claim
-                        .bind(name)
-                        .bind(template.id.as_str())
-                        .bind(nanoseconds(template))
-                        .execute(&mut *transaction)
-                        .await?;
-                }
-            }
-        }
-        transaction.commit().await?;
-        Ok(count)
-    }
-
     /// An ID wins over a name that looks like it.
     pub async fn template(&self, id_or_name: &str) -> Result<Option<Template>> {
         let rows = query_scalar(
@@ -153,7 +129,7 @@ impl Catalog {
 }
 
 /// Says whether it was missing.
-async fn insert(connection: &mut SqliteConnection, template: &Template) -> Result<bool> {
+pub(crate) async fn insert(connection: &mut SqliteConnection, template: &Template) -> Result<bool> {
     let insert = query("INSERT INTO templates VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING");
     let insert =
         insert.bind(template.id.as_str()).bind(serde_json::to_string(template)?).bind(nanoseconds(template));
@@ -166,10 +142,10 @@ async fn insert(connection: &mut SqliteConnection, template: &Template) -> Resul
         == 1)
 }
 
-fn nanoseconds(template: &Template) -> i64 {
+pub(crate) fn nanoseconds(template: &Template) -> i64 {
     template.created_at.as_nanosecond().try_into().unwrap_or(i64::MAX)
 }
 
-fn sandbox(template: &Template) -> Option<&str> {
+pub(crate) fn sandbox(template: &Template) -> Option<&str> {
     if let Source::Sandbox(id) = &template.source { Some(id.as_str()) } else { None }
 }
