@@ -26,6 +26,8 @@ impl Namespace {
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
         // Guests have no IPv6, so no rule needs a twin. A kernel without it lacks the file.
         let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+        // Or the kernel would not forward what matches a socket here, as a guest's answer to `conntrack::cut` does.
+        std::fs::write("/proc/sys/net/ipv4/ip_early_demux", "0")?;
         Interface::create_tap(TAP)?.connect(GATEWAY, GUEST)?;
         Self::current()
     }
