@@ -20,6 +20,12 @@ pub(crate) struct Account {
     pub(crate) home: PathBuf,
 }
 
+impl Account {
+    pub(crate) fn ids(&self) -> (u32, u32) {
+        (self.uid, self.gid)
+    }
+}
+
 pub(crate) struct Accounts {
     passwd: String,
     group: String,
@@ -35,7 +41,7 @@ impl Accounts {
     }
 
     /// Finds `user` or `user:group`. Either may be a number, which needs no entry.
-    fn find(&self, wanted: &str) -> Option<Account> {
+    pub(crate) fn find(&self, wanted: &str) -> Option<Account> {
         let (user, group) =
             wanted.split_once(':').map_or((wanted, None), |(user, group)| (user, Some(group)));
         let mut account = match lookup(&self.passwd, user).as_deref() {
@@ -49,7 +55,7 @@ impl Accounts {
             _ => Account { name: user.into(), uid: id(user)?, gid: 0, groups: Vec::new(), home: "/".into() },
         };
         if let Some(group) = group {
-            account.gid = id(group).or_else(|| id(lookup(&self.group, group)?[2]))?;
+            account.gid = self.group_number(group)?;
         } else {
             let is_member = |entry: &Vec<&str>| entry[3].split(',').any(|member| member == account.name);
             account.groups =
@@ -57,6 +63,18 @@ impl Accounts {
         }
         account.groups.insert(0, account.gid);
         Some(account)
+    }
+
+    /// The lowest number from 1000 on that is neither a user's nor a group's.
+    pub(crate) fn free_number(&self) -> Option<u32> {
+        let is_free = |number: &u32| {
+            [&self.passwd, &self.group].iter().all(|file| lookup(file, &number.to_string()).is_none())
+        };
+        (1000..60_000).find(is_free)
+    }
+
+    pub(crate) fn group_number(&self, group: &str) -> Option<u32> {
+        id(group).or_else(|| id(lookup(&self.group, group)?[2]))
     }
 
     pub(crate) fn user_name(&self, uid: u32) -> String {

@@ -25,6 +25,19 @@ impl Disk {
         tokio::task::spawn_blocking(move || disk.iter().try_for_each(|root| control(root, FREEZE))).await?
     }
 
+    /// The drive has room for any size.
+    pub(crate) async fn grow(&self, bytes: u64) -> io::Result<()> {
+        const RESIZE: libc::Ioctl = 0x4008_6610;
+        let disk = self.0.lock().await;
+        let root = disk.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        let blocks = bytes / rustix::fs::fstatvfs(root)?.f_bsize;
+        // SAFETY: the request reads one `u64`, which outlives the call.
+        match unsafe { libc::ioctl(root.as_raw_fd(), RESIZE, &raw const blocks) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) async fn thaw(&self) {
         // It fails if the disk is not frozen, as it mostly is not.
         let _ = self.0.lock().await.as_ref().map(|root| control(root, THAW));

@@ -17,11 +17,11 @@ const MOUNTED: [&str; 3] = ["/dev", "/proc", "/sys"];
 const LEFT_OUT: [&str; 2] = ["/etc/hostname", "/etc/resolv.conf"];
 
 pub(crate) async fn root(_: Unary<()>) -> Body {
-    Body::from_stream(archive::stream_with("/".into(), complete))
+    Body::from_stream(archive::stream_with(vec![("/".into(), ".".into())], complete))
 }
 
 /// Adds what a plain copy leaves out: attributes, devices and pipes.
-fn complete(builder: &mut Builder<Output>, path: &Path) -> io::Result<bool> {
+pub(crate) fn complete(builder: &mut Builder<Output>, path: &Path, name: &Path) -> io::Result<bool> {
     let (file, is_one_of) =
         (path.symlink_metadata()?, |paths: &[&str]| paths.iter().any(|other| path == Path::new(other)));
     let kind = file.file_type();
@@ -45,5 +45,5 @@ fn complete(builder: &mut Builder<Output>, path: &Path) -> io::Result<bool> {
     header.set_metadata(&file);
     header.set_device_major(rustix::fs::major(file.rdev()))?;
     header.set_device_minor(rustix::fs::minor(file.rdev()))?;
-    builder.append_data(&mut header, path.strip_prefix("/").unwrap_or(path), io::empty()).map(|()| false)
+    builder.append_data(&mut header, name, io::empty()).map(|()| false)
 }

@@ -4,6 +4,7 @@
 
 mod account;
 mod boot;
+mod build;
 mod disk;
 mod export;
 mod files;
@@ -13,6 +14,7 @@ mod process;
 mod root;
 mod rpc;
 mod server;
+mod sudo;
 mod tunnel;
 mod usage;
 mod wake;
@@ -20,6 +22,10 @@ mod wake;
 use std::io;
 
 fn main() -> io::Result<()> {
+    // First, because that copy is set-user-ID, and must do nothing else whatever it is called.
+    if sudo::is_called() {
+        sudo::main();
+    }
     if !rustix::process::getpid().is_init() {
         return Err(io::Error::other(
             "this program is a guest's PID 1; it would reconfigure any other machine",

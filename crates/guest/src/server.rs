@@ -27,7 +27,7 @@ use crate::{Context, export, files, lock, names, process, root, tunnel};
 pub(crate) struct Agent {
     identity: Mutex<Identity>,
     randomness: Randomness,
-    disk: Disk,
+    pub(crate) disk: Disk,
     journal: Journal,
     meter: Meter,
     pub(crate) processes: Processes,
@@ -67,6 +67,7 @@ pub(crate) async fn serve() -> io::Result<()> {
         .route(control::TUNNEL_PATH, post(tunnel::open))
         .merge(process::routes())
         .merge(files::routes())
+        .merge(crate::build::routes())
         .fallback(async |uri: Uri| {
             Error::new(Code::Unimplemented, format!("aenv does not support {}", uri.path()))
         })

@@ -5,7 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_store::{Defaults, Id, Start};
+pub use aenv_protocol::build::Target;
+use aenv_store::{Defaults, Id, Image, Start};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -16,6 +17,9 @@ pub struct Plan {
     pub defaults: Defaults,
     #[serde(default)]
     pub launch: Launch,
+    /// Take nothing from the cache.
+    #[serde(default)]
+    pub force: bool,
 }
 
 /// What runs in the result.
@@ -43,6 +47,9 @@ pub enum Base {
     Template(String),
     /// The result of an earlier stage, by its index.
     Stage(usize),
+    /// One that the server has just imported.
+    #[serde(skip)]
+    Image(Box<Image>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,7 +77,7 @@ pub enum Action {
         path: String,
         owner: Option<String>,
     },
-    /// Creates the account if it is missing, and lets it use `sudo` without a password.
+    /// Creates the account if it is missing. A new one, and `user` in any case, may use `sudo` without a password.
     AddUser {
         name: String,
     },
@@ -100,20 +107,8 @@ pub enum Source {
     /// A tar of a directory's content starts with an entry for `.`, which is not itself copied. A tar of nothing but
     /// one other entry is a single file: see [`Target::path`].
     ///
-    /// With `select`, the tar is a part of a build context instead, and what matches that pattern is copied.
+    /// With `select`, the tar is a part of a build context instead, of what matches that pattern.
     Upload { key: Id, select: Option<String> },
     /// What matches `patterns` in the root of `base`: each file, and the content of each directory.
     Files { base: Base, patterns: Vec<String> },
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Target {
-    /// Absolute. It is a directory, which is created if need be; but if it neither is one nor ends with a slash, a
-    /// single file is copied to it.
-    pub path: String,
-    /// `user` or `user:group`, by name or number, for what is copied and for new parents. Without it, what is copied
-    /// keeps the source's numbers.
-    pub owner: Option<String>,
-    /// For every file and directory that is copied.
-    pub mode: Option<u32>,
 }

@@ -53,6 +53,9 @@ pub struct Start {
     pub tag: Option<String>,
     /// An open pipe unless `false`.
     pub stdin: Option<bool>,
+    /// Our own, for a build's steps: its exit kills every other process, as it would in a container.
+    #[serde(default)]
+    pub ends_all: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

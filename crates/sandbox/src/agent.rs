@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use aenv_net::Namespace;
-use aenv_protocol::AGENT_PORT;
 use aenv_protocol::control::{self, Identity, Mount, Remark, Usage, Wake};
+use aenv_protocol::{AGENT_PORT, connect};
 use anyhow::{Result, anyhow, ensure};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
@@ -120,11 +120,22 @@ impl Agent {
     }
 
     pub(crate) async fn export(&self) -> Result<Incoming> {
-        let request =
-            Request::post(control::EXPORT_PATH).header("host", "sandbox").body("null".to_owned())?;
+        self.post(control::EXPORT_PATH, "null".to_owned()).await
+    }
+
+    /// For a reply that streams. A refusal becomes the agent's message.
+    pub(crate) async fn post<B>(&self, path: &str, body: B) -> Result<Incoming>
+    where
+        B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+    {
+        let request = Request::post(path).header("host", "sandbox").body(body)?;
         let response = self.exchange(self.connect(AGENT_PORT, false).await?, request).await?;
-        ensure!(response.status().is_success(), "the guest answered {}", response.status());
-        Ok(response.into_body())
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response.into_body());
+        }
+        let refusal = serde_json::from_slice::<connect::Error>(&whole(response).await?);
+        Err(refusal.map_or_else(|_| anyhow!("the guest answered {status}"), |error| anyhow!(error.message)))
     }
 
     async fn command(&self, path: &str, message: &impl Serialize) -> Result<()> {
@@ -164,8 +175,7 @@ impl Agent {
         let response =
             self.exchange(stream, Request::post(path).header("host", "sandbox").body(body)?).await?;
         let status = response.status();
-        let reply = Limited::new(response.into_body(), LARGEST_REPLY).collect().await;
-        let reply = reply.map_err(anyhow::Error::from_boxed)?.to_bytes();
+        let reply = whole(response).await?;
         ensure!(
             status.is_success(),
             "the guest answered {path} with {}",
@@ -173,6 +183,11 @@ impl Agent {
         );
         Ok(reply)
     }
+}
+
+async fn whole(response: Response<Incoming>) -> Result<Bytes> {
+    let reply = Limited::new(response.into_body(), LARGEST_REPLY).collect().await;
+    Ok(reply.map_err(anyhow::Error::from_boxed)?.to_bytes())
 }
 
 async fn bounded<T>(patience: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -12,6 +12,7 @@ mod machine;
 mod node;
 mod observe;
 mod sandboxes;
+mod workshop;
 
 pub use agent::{Agent, Stream};
 pub use lifecycle::Refusal;
@@ -19,6 +20,7 @@ pub use limits::check_shape;
 pub use node::{Node, NodeConfig};
 pub use observe::LogEntry;
 pub use sandboxes::{Connected, Sandboxes};
+pub use workshop::{Running, Workshop};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -50,7 +50,11 @@ impl Store {
             })
         };
         self.each_root(|holder, root| {
-            if root.as_ref().is_ok_and(|root| matches!(root.holder, Holder::Ended { .. })) {
+            // What these name may be going, and is no loss.
+            if root
+                .as_ref()
+                .is_ok_and(|root| matches!(root.holder, Holder::Ended { .. } | Holder::Build { .. }))
+            {
                 return Ok(());
             }
             let (outcome, mut findings) = (root.and_then(check_root), lock(&findings));

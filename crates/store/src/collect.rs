@@ -113,7 +113,9 @@ impl Store {
         while let Some(root) =
             self.stored::<Root>(Shelf::Roots, id)?.filter(|root| root.manifests != followed)
         {
-            if let Holder::Ended { at: end } | Holder::RunningSandbox { until: end } = root.holder
+            if let Holder::Ended { at: end }
+            | Holder::RunningSandbox { until: end }
+            | Holder::Build { until: end } = root.holder
                 && end <= horizon
             {
                 return Ok(false);

@@ -141,6 +141,8 @@ pub enum Ready {
     Command(String),
     /// This TCP port accepts a connection.
     Port(u16),
+    /// A GET of this port has this status.
+    Http { port: u16, path: String, status: u16 },
 }
 
 /// A layer's place on a drive.

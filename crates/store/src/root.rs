@@ -34,6 +34,10 @@ pub enum Holder {
         until: SystemTime,
     },
     Blank,
+    /// A build under way, or the cached result of a step.
+    Build {
+        until: SystemTime,
+    },
     /// It holds for a grace period more, for whatever is being made from it.
     Ended {
         at: SystemTime,

@@ -112,7 +112,12 @@ impl Upkeep {
                 {
                     counts.sandboxes += u64::from(catalog.restore_sandbox(&sandbox).await?);
                 }
-                Ok(Holder::RunningSandbox { .. } | Holder::Blank | Holder::Ended { .. }) => {}
+                Ok(
+                    Holder::RunningSandbox { .. }
+                    | Holder::Blank
+                    | Holder::Build { .. }
+                    | Holder::Ended { .. },
+                ) => {}
                 Err(error) if error.kind() != io::ErrorKind::InvalidData => return Err(error.into()),
                 _ => counts.damaged += 1,
             }

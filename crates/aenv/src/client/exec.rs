@@ -40,6 +40,7 @@ pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode>
     let start = Start {
         process: Config { cmd: program.clone(), args: arguments.to_vec(), envs, cwd: request.cwd },
         pty: request.tty.then(terminal),
+        ends_all: false,
         stdin: Some(with_input),
         tag: None,
     };

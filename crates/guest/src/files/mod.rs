@@ -15,9 +15,9 @@ use axum::Router;
 use axum::routing::{get, post};
 use rustix::buffer::{SpareCapacity, spare_capacity};
 
+pub(crate) use self::transfer::consume;
 pub(crate) use self::watch::Watchers;
 use crate::Context;
-use crate::account::Account;
 use crate::rpc::Result;
 use crate::server::Agent;
 
@@ -49,7 +49,7 @@ pub(crate) fn xattrs(path: &Path, wanted: impl Fn(&[u8]) -> bool) -> Vec<(Vec<u8
     names.split(|byte| *byte == 0).filter(|name| !name.is_empty() && wanted(name)).filter_map(value).collect()
 }
 
-fn create_directories(path: &Path, owner: &Account) -> io::Result<()> {
+pub(crate) fn create_directories(path: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
     for directory in
         path.ancestors().take_while(|directory| !directory.is_dir()).collect::<Vec<_>>().into_iter().rev()
     {
@@ -57,7 +57,7 @@ fn create_directories(path: &Path, owner: &Account) -> io::Result<()> {
             // Another request made it meanwhile.
             Err(_) if directory.is_dir() => {}
             made => made
-                .and_then(|()| std::os::unix::fs::chown(directory, Some(owner.uid), Some(owner.gid)))
+                .and_then(|()| std::os::unix::fs::chown(directory, Some(uid), Some(gid)))
                 .context(directory.display())?,
         }
     }
@@ -65,6 +65,8 @@ fn create_directories(path: &Path, owner: &Account) -> io::Result<()> {
 }
 
 /// Keeps a slow disk, or a FIFO, from stalling the agent's one thread.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
 }

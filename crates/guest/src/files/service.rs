@@ -79,7 +79,7 @@ pub(super) async fn make_directory(
                 format!("directory already exists: {}", path.display()),
             ));
         }
-        create_directories(&path, &caller.account)?;
+        create_directories(&path, caller.account.ids())?;
         describe(&path)
     })
     .await
@@ -90,7 +90,7 @@ pub(super) async fn rename(State(agent): Shared, headers: HeaderMap, Unary(reque
     blocking(move || {
         let (source, destination) = (caller.resolve(&request.source), caller.resolve(&request.destination));
         source.symlink_metadata().context(source.display())?;
-        create_directories(destination.parent().unwrap_or(&destination), &caller.account)?;
+        create_directories(destination.parent().unwrap_or(&destination), caller.account.ids())?;
         fs::rename(&source, &destination).context(format!(
             "move {} to {}",
             source.display(),

@@ -71,7 +71,7 @@ pub(super) async fn upload(
 }
 
 /// Reads `body` to its end even if `work` fails, or the client would see a broken connection instead of the reason.
-pub(super) async fn consume<F: Future>(
+pub(crate) async fn consume<F: Future>(
     body: Body,
     work: impl FnOnce(BoxStream<'static, io::Result<Bytes>>) -> F,
 ) -> F::Output {
@@ -171,7 +171,7 @@ fn decoded(content: impl Read + 'static, headers: &HeaderMap) -> Result<Box<dyn 
 }
 
 fn create(path: &Path, owner: &Account, content: impl Read) -> io::Result<()> {
-    create_directories(path.parent().unwrap_or(path), owner)?;
+    create_directories(path.parent().unwrap_or(path), owner.ids())?;
     let mut file = File::create(path)?;
     // Writing to a device, such as /dev/null, must not take it from everyone else.
     if file.metadata()?.is_file() {

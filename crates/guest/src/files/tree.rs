@@ -36,7 +36,7 @@ pub(super) async fn upload(State(agent): Shared, Query(target): Query<Target>, b
         blocking(move || {
             let (destination, owner) = (caller.resolve(&target.path), &caller.account);
             let parent = destination.parent().filter(|_| !target.path.ends_with('/'));
-            create_directories(parent.unwrap_or(&destination), owner)?;
+            create_directories(parent.unwrap_or(&destination), owner.ids())?;
             let root = archive::landing(&destination, target.name.as_deref().map(OsStr::new));
             Ok(Unpacker::for_owner(root, owner.uid, owner.gid).unpack(input)?)
         })

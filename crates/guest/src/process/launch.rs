@@ -9,6 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use aenv_protocol::DEFAULT_PATH;
 use aenv_protocol::process::{Blob, Output, Size, Start};
 use rustix::process::{Gid, Pid, Uid};
 use rustix::pty::OpenptFlags;
@@ -17,8 +18,6 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 
 use crate::account::{Account, Caller};
 use crate::rpc::{Error, Result};
-
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// One of a process's outputs, and how its bytes are labelled.
 pub(super) type OutputStream = (Receiver, fn(Blob) -> Output);

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use aenv_protocol::connect::Code;
 use aenv_protocol::process::{Event, Selector, Start};
+use rustix::process::{Pid, Signal};
 use tokio::sync::mpsc;
 
 use self::reaper::Reaper;
@@ -46,7 +47,15 @@ impl Processes {
         limit: Option<Duration>,
     ) -> Result<(Arc<Process>, mpsc::Receiver<Event>)> {
         let launched = launch::launch(&request, caller, env)?;
-        let exit = self.reaper.expect(launched.pid);
+        let (exit, ends_all) = (self.reaper.expect(launched.pid), request.ends_all);
+        let exit = async move {
+            let exit = exit.await.unwrap_or_default();
+            if ends_all {
+                // To `kill`, the group of PID 1 is everyone else. It fails if there is no one.
+                let _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
+            }
+            exit
+        };
         let process = Arc::new(Process::new(request, launched.pid, launched.input, launched.terminal));
         let events = process.listen();
         lock(&self.by_pid).insert(process.pid(), process.clone());

@@ -12,7 +12,7 @@ use bytes::BytesMut;
 use rustix::process::Pid;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::Sender;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::launch::{self, OutputStream};
@@ -108,13 +108,13 @@ impl Process {
     pub(super) async fn supervise(
         self: &Arc<Self>,
         outputs: Vec<OutputStream>,
-        exit: oneshot::Receiver<Exit>,
+        exit: impl Future<Output = Exit>,
         limit: Option<Duration>,
     ) -> Exit {
         let pumps = outputs.into_iter().map(|output| tokio::spawn(self.clone().pump(output)));
         let drained = futures_util::future::join_all(pumps);
         let mut ended = pin!(async {
-            let exit = exit.await.unwrap_or_default();
+            let exit = exit.await;
             if lock(&self.terminal).take().is_some() {
                 self.killed.cancel();
             }

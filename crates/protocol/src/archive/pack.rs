@@ -16,32 +16,35 @@ use super::{CHUNK, at};
 
 pub type Output = io::BufWriter<SyncIoBridge<DuplexStream>>;
 
+/// May add to the archive ahead of a path, which has the name that follows. Says whether it is still to be packed.
+type Before<W> = fn(&mut Builder<W>, &Path, &Path) -> io::Result<bool>;
+
 /// Packs `source` as the stream is read. Devices, sockets and pipes are left out.
 pub fn stream(source: PathBuf) -> impl Stream<Item = io::Result<Bytes>> {
-    stream_with(source, |_, _| Ok(true))
+    stream_with(vec![(source, ".".into())], |_, _, _| Ok(true))
 }
 
-/// `before` may add to the archive ahead of each path, and says whether that is still to be packed.
+/// Packs each path of `sources` under the name beside it.
 pub fn stream_with(
-    source: PathBuf,
-    before: fn(&mut Builder<Output>, &Path) -> io::Result<bool>,
+    sources: Vec<(PathBuf, PathBuf)>,
+    before: Before<Output>,
 ) -> impl Stream<Item = io::Result<Bytes>> {
     let (writer, reader) = tokio::io::duplex(CHUNK);
     let output = io::BufWriter::with_capacity(CHUNK, SyncIoBridge::new(writer));
-    let packing = tokio::task::spawn_blocking(move || pack(&source, output, before));
+    let packing = tokio::task::spawn_blocking(move || pack(sources, output, before));
     let verdict = futures_util::stream::once(async { packing.await?.map(|()| Bytes::new()) });
     ReaderStream::with_capacity(reader, CHUNK).chain(verdict)
 }
 
 pub(super) fn pack<W: Write>(
-    source: &Path,
+    mut pending: Vec<(PathBuf, PathBuf)>,
     output: W,
-    before: fn(&mut Builder<W>, &Path) -> io::Result<bool>,
+    before: Before<W>,
 ) -> io::Result<()> {
     let (mut builder, mut first_names) = (Builder::new(output), HashMap::new());
-    let mut pending = vec![(source.to_owned(), PathBuf::from("."))];
+    pending.reverse();
     while let Some((path, name)) = pending.pop() {
-        if !before(&mut builder, &path).map_err(|error| at(&path, error))? {
+        if !before(&mut builder, &path, &name).map_err(|error| at(&path, error))? {
             continue;
         }
         let packed = pack_one(&mut builder, &path, &name, &mut first_names);

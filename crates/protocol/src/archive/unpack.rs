@@ -220,7 +220,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let ([new, old], mut packed) = (["new", "old"].map(|name| directory.path().join(name)), Vec::new());
         fs::write(&new, [7; 5000]).and(fs::write(&old, "old")).unwrap();
-        pack(&new, &mut packed, |_, _| Ok(true)).unwrap();
+        pack(vec![(new, ".".into())], &mut packed, |_, _, _| Ok(true)).unwrap();
         assert!(Unpacker::wary(old.clone()).unpack(&packed[..2000]).is_err());
         assert_eq!(
             (fs::read(old).unwrap(), fs::read_dir(directory.path()).unwrap().count()),

@@ -1,0 +1,66 @@
+//! The steps of a build that are not commands. The image may have no `cp`, `tar` or `useradd`.
+
+mod copy;
+mod gather;
+mod users;
+
+use std::io::{self, BufRead, BufReader, ErrorKind};
+use std::sync::Arc;
+
+use aenv_protocol::archive;
+use aenv_protocol::build::{CHORE_PATH, COPY_PATH, Chore, GATHER_PATH};
+use axum::Router;
+use axum::body::Body;
+use axum::extract::State;
+use axum::routing::post;
+use flate2::bufread::MultiGzDecoder;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use crate::account::Accounts;
+use crate::files::{blocking, consume, create_directories};
+use crate::rpc::{Result, Unary};
+use crate::server::{Agent, Shared};
+use crate::{Context, export};
+
+pub(crate) fn routes() -> Router<Arc<Agent>> {
+    Router::new().route(CHORE_PATH, post(chore)).route(COPY_PATH, post(copy)).route(GATHER_PATH, post(gather))
+}
+
+async fn chore(State(agent): Shared, Unary(chore): Unary<Chore>) -> Result<()> {
+    Ok(match chore {
+        Chore::MakeDirectory { path, owner } => {
+            // A missing account fails the first command, as it does in Docker.
+            let owner = owner.and_then(|owner| Accounts::load().find(&owner));
+            create_directories(path.as_ref(), owner.map_or((0, 0), |owner| owner.ids()))
+        }
+        Chore::AddUser { name } => users::add(&name),
+        Chore::GrowDisk { bytes } => agent.disk.grow(bytes).await.context("grow the disk"),
+    }?)
+}
+
+async fn copy(body: Body) -> Result<()> {
+    let unpack = async |chunks| {
+        let mut input = BufReader::with_capacity(128 << 10, SyncIoBridge::new(StreamReader::new(chunks)));
+        blocking(move || {
+            let mut line = String::new();
+            input.read_line(&mut line)?;
+            let request = serde_json::from_str(&line).map_err(io::Error::other)?;
+            // No name starts with the first byte of gzip's mark.
+            Ok(match input.fill_buf()? {
+                [0x1F, ..] => copy::unpack(&request, MultiGzDecoder::new(input)),
+                _ => copy::unpack(&request, input),
+            }?)
+        })
+        .await
+    };
+    consume(body, unpack).await
+}
+
+async fn gather(Unary(patterns): Unary<Vec<String>>) -> Result<Body> {
+    let sources = blocking(move || Ok(gather::matches(&patterns)?)).await?;
+    Ok(Body::from_stream(archive::stream_with(sources, export::complete)))
+}
+
+fn invalid(message: String) -> io::Error {
+    io::Error::new(ErrorKind::InvalidInput, message)
+}

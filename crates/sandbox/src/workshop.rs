@@ -1,0 +1,116 @@
+//! A VM that lives for one step of a build. It is no sandbox: it has no record, and no client can reach it.
+
+use std::io;
+
+use aenv_catalog::{Egress, Keep};
+use aenv_protocol::build::{CHORE_PATH, COPY_PATH, Chore, Copy, GATHER_PATH};
+use aenv_protocol::connect::{Decoder, End, Frame};
+use aenv_protocol::control::Identity;
+use aenv_protocol::process::{Event, Exit, Output, Report, Start};
+use aenv_store::{Id, Snapshot};
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::Incoming;
+use hyper::{Request, StatusCode};
+
+use crate::{Agent, Node};
+
+impl Node {
+    /// Restores `snapshot`, lets `work` change it, and captures what that asks to keep, if anything.
+    ///
+    /// This must be awaited to its end. It is `work` that may give up.
+    pub async fn work_on<F: Future<Output = Result<Option<Keep>>>>(
+        &self,
+        snapshot: Snapshot,
+        identity: Identity,
+        work: impl FnOnce(Workshop) -> F,
+    ) -> Result<Option<Snapshot>> {
+        let mut machine = self.restore(&Id::random(), snapshot, identity, &Egress::default()).await?;
+        let wanted = tokio::select! {
+            wanted = work(Workshop { agent: machine.agent.clone() }) => wanted,
+            () = machine.vm.exited() => Err(anyhow!("the VM exited. {}", machine.vm.last_words())),
+        };
+        let captured = match wanted {
+            Ok(Some(keep)) => self.capture(&mut machine, keep).await.map(Some),
+            other => other.map(|_| None),
+        };
+        self.stop(machine).await;
+        captured
+    }
+}
+
+/// What can be asked of such a VM. Nothing here has a time limit: the step has one.
+pub struct Workshop {
+    agent: Agent,
+}
+
+impl Workshop {
+    /// As the identity's user, in its directory.
+    pub async fn start(&self, request: &Start) -> Result<Running> {
+        let request = Full::new(Frame::Message(request).encode());
+        Ok(Running {
+            events: self.agent.post("/process.Process/Start", request).await?,
+            decoder: Decoder::default(),
+        })
+    }
+
+    pub async fn chore(&self, chore: &Chore) -> Result<()> {
+        self.agent.post(CHORE_PATH, serde_json::to_string(chore)?).await.map(drop)
+    }
+
+    pub async fn copy(
+        &self,
+        request: &Copy,
+        tar: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<()> {
+        let line = Bytes::from(serde_json::to_string(request)? + "\n");
+        let body = stream::iter([Ok(line)]).chain(tar).map_ok(hyper::body::Frame::data);
+        self.agent.post(COPY_PATH, StreamBody::new(body)).await.map(drop)
+    }
+
+    pub async fn gather(&self, patterns: &[String]) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>> {
+        let tar = self.agent.post(GATHER_PATH, serde_json::to_string(patterns)?).await?;
+        Ok(tar.into_data_stream().map_err(io::Error::other))
+    }
+
+    pub async fn free_bytes(&self) -> Result<u64> {
+        let usage = self.agent.usage().await?.pop().context("the guest reports no usage")?;
+        Ok(usage.disk_total.saturating_sub(usage.disk_used))
+    }
+
+    pub async fn accepts(&self, port: u16) -> bool {
+        self.agent.connect(port, true).await.is_ok()
+    }
+
+    pub async fn get(&self, port: u16, path: &str) -> Result<StatusCode> {
+        let request = Request::get(path).header("host", format!("localhost:{port}")).body(String::new())?;
+        Ok(self.agent.exchange(self.agent.connect(port, true).await?, request).await?.status())
+    }
+}
+
+/// Dropping this leaves the process running.
+pub struct Running {
+    events: Incoming,
+    decoder: Decoder,
+}
+
+impl Running {
+    /// Shows `output` all that the process prints. It may be interrupted, and called again.
+    pub async fn wait(&mut self, mut output: impl FnMut(Output)) -> Result<Exit> {
+        const BROKEN: &str = "the guest stopped before the command ended";
+        loop {
+            match self.decoder.take::<Report>()? {
+                Some(Frame::Message(Report { event: Event::Data(data) })) => output(data),
+                Some(Frame::Message(Report { event: Event::End(exit) })) => return Ok(exit),
+                Some(Frame::Message(_)) => {}
+                Some(Frame::End(End { error })) => bail!(error.map_or(BROKEN.into(), |error| error.message)),
+                None => {
+                    let frame = self.events.frame().await.context(BROKEN)?.context(BROKEN)?;
+                    self.decoder.feed(&frame.into_data().unwrap_or_default());
+                }
+            }
+        }
+    }
+}
