@@ -144,7 +144,7 @@ async fn open_node(
         store: store.clone(),
         vmm,
         network: open_network(home, config)?,
-        guest: Guest { kernel: assets.kernel()?, initramfs },
+        guest: Guest { kernel: assets.kernel()?, initramfs, modules: assets.modules() },
         vms: home.run("vms"),
         scratch,
         volume_server: (home.run("volumes"), volume_server),

@@ -11,7 +11,7 @@ use rustix::fs::{CWD, XattrFlags};
 use rustix::mount::{self as sys, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags};
 
 use crate::boot::mount;
-use crate::{Context, files};
+use crate::{Context, files, modules};
 
 const UPPER: &str = "/disk/upper";
 const WORK: &str = "/disk/work";
@@ -25,17 +25,17 @@ pub(crate) struct Assembled {
 
 pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
     let (image, disk) = (find_drive(true)?, find_drive(false)?);
-    let image_drive = File::open(&image)?;
-    let mut lowers = Vec::new();
-    for (number, layer) in (1..).zip(&request.layers) {
+    let (image_drive, mut number) = (File::open(&image)?, 0);
+    let mut mount_layer = |layer: &Partition, target: &str| {
+        number += 1;
         add_partition(&image_drive, number, layer).context(format!("add partition {number}"))?;
-        let target = format!("/layers/{number}");
         let kind = layer.filesystem.as_deref().unwrap_or("erofs");
         // A journal cannot be replayed on a read-only drive.
         let options = if kind == "ext4" { c"noload" } else { c"" };
-        mount_drive(&format!("{image}{number}"), &target, kind, MountFlags::RDONLY, options)?;
-        lowers.push(target);
-    }
+        mount_drive(&format!("{image}{number}"), target, kind, MountFlags::RDONLY, options)
+    };
+    let mut lowers: Vec<_> = (1..=request.layers.len()).map(|number| format!("/layers/{number}")).collect();
+    request.layers.iter().zip(&lowers).try_for_each(|(layer, target)| mount_layer(layer, target))?;
     if lowers.is_empty() {
         fs::create_dir("/empty")?;
         lowers.push("/empty".into());
@@ -48,7 +48,12 @@ pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
         copy_attributes(lowers[lowers.len() - 1].as_ref(), UPPER.as_ref())?;
     }
     mount_overlay(&lowers).context("mount the overlay")?;
-    switch_root().map(|()| assembled)
+    switch_root()?;
+    if let Some(layer) = &request.modules {
+        mount_layer(layer, modules::TREE)?;
+        modules::load_on_demand()?;
+    }
+    Ok(assembled)
 }
 
 /// The VMMs number drives differently, but only the image is read-only.

@@ -46,6 +46,9 @@ pub struct Identity {
 #[derive(Serialize, Deserialize)]
 pub struct Mount {
     pub layers: Vec<Partition>,
+    /// The kernel's `lib/modules/RELEASE`, which is no part of the root.
+    #[serde(default)]
+    pub modules: Option<Partition>,
 }
 
 #[derive(Serialize, Deserialize)]

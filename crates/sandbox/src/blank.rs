@@ -78,7 +78,8 @@ impl Node {
         };
         self.stop(machine).await;
 
-        captured
+        let (blank, modules) = (captured?, self.modules_layer().await?);
+        Ok(Snapshot { memory: blank.memory.map(|memory| Memory { modules, ..memory }), ..blank })
     }
 
     pub(crate) async fn blank_disk(&self, shape: Shape) -> Result<Id> {

@@ -9,6 +9,7 @@ mod export;
 mod lifecycle;
 mod limits;
 mod machine;
+mod modules;
 mod node;
 mod observe;
 mod sandboxes;

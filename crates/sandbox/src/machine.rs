@@ -3,7 +3,7 @@
 use aenv_catalog::Sandbox;
 use aenv_net::Egress;
 use aenv_protocol::control::{Identity, Mount, Partition};
-use aenv_store::{Id, Snapshot};
+use aenv_store::{Id, ImageLayer, Snapshot};
 use aenv_vmm::Vm;
 use anyhow::{Result, anyhow};
 
@@ -16,15 +16,17 @@ pub(crate) struct Machine {
     pub(crate) egress: Egress,
     /// Gives every capture its shape and image.
     pub(crate) origin: Snapshot,
+    /// Those of the kernel that it runs.
+    pub(crate) modules: Option<ImageLayer>,
     identity: Identity,
     /// False from the moment the guest may have stood still until it has been woken.
     awake: bool,
 }
 
 impl Machine {
-    pub(crate) fn new(id: &Id, vm: Vm, egress: Egress, origin: Snapshot, identity: Identity) -> Self {
+    pub(crate) fn new(id: &Id, vm: Vm, egress: Egress, origin: Snapshot, modules: Option<ImageLayer>, identity: Identity) -> Self {
         let agent = Agent::new(vm.namespace().clone());
-        Self { id: id.clone(), agent, vm, egress, origin, identity, awake: false }
+        Self { id: id.clone(), agent, vm, egress, origin, modules, identity, awake: false }
     }
 
     /// The guest's next wake thaws it.
@@ -54,16 +56,17 @@ impl Machine {
     }
 
     pub(crate) async fn mount(&self) -> Result<()> {
-        let image = &self.origin.image;
-        let places = image.placements().into_iter().zip(&image.layers);
-        let layers = places
+        let (image, modules) = (&self.origin.image, self.modules.as_ref());
+        let places = image.placements(modules).into_iter().zip(image.layers.iter().chain(modules));
+        let mut layers: Vec<_> = places
             .map(|(place, layer)| Partition {
                 offset: place.offset,
                 size: layer.size,
                 filesystem: place.foreign.map(|foreign| foreign.filesystem),
             })
             .collect();
-        self.while_alive(self.agent.mount(&Mount { layers })).await
+        let modules = modules.and_then(|_| layers.pop());
+        self.while_alive(self.agent.mount(&Mount { layers, modules })).await
     }
 
     pub(crate) async fn while_alive(&self, work: impl Future<Output = Result<()>>) -> Result<()> {

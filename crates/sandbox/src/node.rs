@@ -17,7 +17,7 @@ use tokio::sync::Semaphore;
 
 use crate::blank::Blanks;
 use crate::machine::{Machine, identity};
-use crate::{Error, Result, blocking};
+use crate::{Error, Result, blocking, modules};
 
 pub struct NodeConfig {
     /// Tells this server from others that use the store.
@@ -174,7 +174,8 @@ impl Node {
         let (store, state) = (self.store.clone(), Id::random());
         let state =
             blocking(move || store.put_file(Shelf::States, &state, &state_file).map(|()| state)).await?;
-        let memory = Memory { layers, state, platform: machine.vm.platform().clone() };
+        let (platform, modules) = (machine.vm.platform().clone(), machine.modules.clone());
+        let memory = Memory { layers, state, platform, modules };
         Ok(Snapshot { disk, memory: Some(memory), added, ..machine.origin.clone() })
     }
 
@@ -194,8 +195,9 @@ impl Node {
     ) -> anyhow::Result<Machine> {
         let shape = snapshot.shape;
         let memory = snapshot.memory.as_ref().map(|memory| memory.layers.clone()).unwrap_or_default();
+        let modules = snapshot.memory.as_ref().and_then(|memory| memory.modules.clone());
         let volumes = Attach {
-            image: snapshot.image.placements(),
+            image: snapshot.image.placements(modules.as_ref()),
             layers: Layers { disk: snapshot.disk.clone(), memory },
             disk_size: shape.disk_bytes(),
             memory_size: shape.memory_bytes(),
@@ -217,10 +219,12 @@ impl Node {
                 memory,
                 changes,
             };
-            anyhow::Ok((Vm::start(self.vmm.clone(), &self.directory(id), namespace, &spec).await?, egress))
+            let vm = Vm::start(self.vmm.clone(), &self.directory(id), namespace, &spec).await?;
+            modules::record(&self.directory(id), modules.as_ref())?;
+            anyhow::Ok((vm, egress))
         };
         match started.await {
-            Ok((vm, egress)) => Ok(Machine::new(id, vm, egress, snapshot, identity)),
+            Ok((vm, egress)) => Ok(Machine::new(id, vm, egress, snapshot, modules, identity)),
             Err(error) => {
                 self.release(id).await;
                 Err(error)
@@ -237,7 +241,8 @@ impl Node {
         let origin = Snapshot { shape: sandbox.settings.shape, ..self.manifest(&sandbox.snapshot).await? };
         let identity = identity(sandbox, &origin);
         let egress = self.connect(vm.namespace(), &sandbox.settings.egress).await?;
-        Ok(Some(Machine::new(&sandbox.id, vm, egress, origin, identity)))
+        let modules = modules::recorded(&self.directory(&sandbox.id))?;
+        Ok(Some(Machine::new(&sandbox.id, vm, egress, origin, modules, identity)))
     }
 
     /// Ends what an earlier server left of every machine that is not `wanted`.

@@ -50,7 +50,7 @@ mod tests {
     #[test]
     fn manifest_version_1_keeps_its_form() {
         let snapshot: Snapshot = decode(MANIFEST_V1.as_bytes()).unwrap();
-        assert_eq!(snapshot.image.placements()[1].offset, 1 << 20);
+        assert_eq!(snapshot.image.placements(None)[1].offset, 1 << 20);
         assert!(encode(&snapshot).unwrap().starts_with(&MANIFEST_V1.as_bytes()[..MANIFEST_V1.len() - 1]));
     }
 

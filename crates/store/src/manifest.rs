@@ -21,7 +21,8 @@ pub struct Snapshot {
 impl Snapshot {
     /// The objects that it names.
     pub(crate) fn needs(&self) -> Vec<(Shelf, Id)> {
-        let own = self.image.layers.iter().filter(|layer| layer.foreign.is_none()).map(|layer| &layer.id);
+        let on_drive = self.image.layers.iter().chain(self.memory.iter().flat_map(|memory| &memory.modules));
+        let own = on_drive.filter(|layer| layer.foreign.is_none()).map(|layer| &layer.id);
         let layers = own.chain(&self.disk).chain(self.memory.iter().flat_map(|memory| &memory.layers));
         let state = self.memory.iter().map(|memory| (Shelf::States, memory.state.clone()));
         layers.map(|id| (Shelf::Layers, id.clone())).chain(state).collect()
@@ -155,15 +156,16 @@ pub struct Placement {
 }
 
 impl Image {
-    /// Lays the layers end to end. A guest's memory holds these offsets, so the rule is part of the format.
-    pub fn placements(&self) -> Vec<Placement> {
+    /// Lays the layers end to end, and then `modules`. A guest's memory holds these offsets, so the rule is part of
+    /// the format.
+    pub fn placements(&self, modules: Option<&ImageLayer>) -> Vec<Placement> {
         let mut end = 0u64;
         let place = |layer: &ImageLayer| {
             let offset = end.next_multiple_of(1 << 20);
             end = offset + layer.size;
             Placement { layer: layer.id.clone(), offset, foreign: layer.foreign.clone() }
         };
-        self.layers.iter().map(place).collect()
+        self.layers.iter().chain(modules).map(place).collect()
     }
 }
 
@@ -174,6 +176,9 @@ pub struct Memory {
     /// The VMM's own record of vCPUs and devices.
     pub state: Id,
     pub platform: Platform,
+    /// Those of the kernel in it. On the drive they follow the image's layers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub modules: Option<ImageLayer>,
 }
 
 /// What a host must match to run captured memory.

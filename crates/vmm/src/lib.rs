@@ -46,6 +46,8 @@ pub struct Guest {
     /// An uncompressed ELF kernel.
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
+    /// The kernel's `lib/modules/RELEASE`, unless it has everything built in.
+    pub modules: Option<PathBuf>,
 }
 
 pub enum Origin<'a> {

@@ -12,6 +12,8 @@ pub(crate) struct Assets(PathBuf);
 pub(super) const VMLINUX: &str = "vmlinux";
 /// The modules that the agent loads, uncompressed, in the order of their names.
 pub(super) const BOOT_MODULES: &str = "boot";
+/// Holds one directory, named for the release, with all the modules.
+pub(super) const MODULES: &str = "lib/modules";
 
 impl Assets {
     pub(crate) fn of(home: &Home) -> Self {
@@ -37,6 +39,10 @@ impl Assets {
         let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
         paths.sort();
         paths.iter().map(|path| Ok(std::fs::read(path)?)).collect()
+    }
+
+    pub(crate) fn modules(&self) -> Option<PathBuf> {
+        Some(std::fs::read_dir(self.kernel_directory().join(MODULES)).ok()?.next()?.ok()?.path())
     }
 
     pub(super) fn own_firecracker(&self) -> PathBuf {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use aenv_process::{run, tool};
 use anyhow::{Context, Result, bail, ensure};
 
-use super::assets::{BOOT_MODULES, VMLINUX};
+use super::assets::{BOOT_MODULES, MODULES, VMLINUX};
 use super::{Assets, apt};
 
 /// Packages that lead to a kernel: Debian's, Debian 12's newer one, and Ubuntu's.
@@ -77,7 +77,7 @@ pub(super) fn install(assets: &Assets, image: &Path, modules: Option<&Path>) -> 
 /// Copies a tree of modules under `root`, and returns those that [`DRIVERS`] need, dependencies first.
 fn copy_modules(tree: &Path, root: &Path) -> Result<Vec<PathBuf>> {
     let tree = tree.canonicalize().with_context(|| format!("cannot read {}", tree.display()))?;
-    let (release, parent) = (tree.file_name().unwrap_or_default(), root.join("lib/modules"));
+    let (release, parent) = (tree.file_name().unwrap_or_default(), root.join(MODULES));
     fs::create_dir_all(&parent)?;
     run(tool("cp").arg("-r").arg(&tree).arg(parent))?;
     run(tool("depmod").arg("--basedir").arg(root).arg(release))?;

@@ -1,0 +1,99 @@
+//! Does for an image's programs what booting would, whether they are there at the start or are installed later.
+
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use tokio::io::unix::AsyncFd;
+
+use crate::journal::Journal;
+use crate::{docker, modules};
+
+const PROGRAMS: [&str; 4] = ["/usr/local/bin", "/usr/sbin", "/usr/bin", "/bin"];
+/// A package adds its group, in /etc, after its programs.
+const OF_INTEREST: [&str; 4] = ["containerd", "dockerd", "kmod", "group"];
+
+pub(crate) struct Installed {
+    disk: File,
+    has_services: bool,
+    journal: Journal,
+    has_engine_data: bool,
+    has_engine_socket: bool,
+}
+
+impl Installed {
+    pub(crate) fn new(disk: File, has_services: bool, journal: Journal) -> Self {
+        Self { disk, has_services, journal, has_engine_data: false, has_engine_socket: false }
+    }
+
+    /// What is there now has been seen to when this returns.
+    pub(crate) fn attend(mut self) -> io::Result<()> {
+        let inotify = AsyncFd::new(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?)?;
+        for directory in PROGRAMS.into_iter().chain(["/etc"]) {
+            // An image need not have it.
+            let _ = inotify::add_watch(&inotify, directory, WatchFlags::CREATE | WatchFlags::MOVED_TO);
+        }
+        self.look();
+        tokio::spawn(self.watch(inotify));
+        Ok(())
+    }
+
+    async fn watch(mut self, inotify: AsyncFd<OwnedFd>) -> io::Result<()> {
+        loop {
+            inotify.readable().await?.clear_ready();
+            if has_news(inotify.get_ref()) {
+                // The disk may be frozen by now, and only this thread can thaw it.
+                let look = move || {
+                    self.look();
+                    self
+                };
+                self = tokio::task::spawn_blocking(look).await?;
+            }
+        }
+    }
+
+    fn look(&mut self) {
+        if let Err(error) = self.provide_for_docker() {
+            self.journal.warn(&format!("Docker will not work: {error}"));
+        }
+        if self.has_services
+            && find("kmod").is_some()
+            && let Err(error) = modules::link()
+        {
+            self.journal.warn(&format!("modprobe will find no modules: {error}"));
+        }
+    }
+
+    fn provide_for_docker(&mut self) -> io::Result<()> {
+        let dockerd = find("dockerd");
+        if !self.has_engine_data && (dockerd.is_some() || find("containerd").is_some()) {
+            self.has_engine_data = true;
+            docker::prepare(&self.disk, &self.journal)?;
+        }
+        let Some(dockerd) = dockerd.filter(|_| self.has_services) else { return Ok(()) };
+        if !self.has_engine_socket {
+            docker::listen(dockerd, self.journal.clone())?;
+            self.has_engine_socket = true;
+        }
+        docker::admit_group()
+    }
+}
+
+fn find(program: &str) -> Option<PathBuf> {
+    PROGRAMS.iter().map(|directory| Path::new(directory).join(program)).find(|path| path.exists())
+}
+
+/// Empties the kernel's queue.
+fn has_news(inotify: &OwnedFd) -> bool {
+    let (mut buffer, mut has_news) = ([MaybeUninit::uninit(); 4096], false);
+    let mut reader = inotify::Reader::new(inotify, &mut buffer);
+    while let Ok(change) = reader.next() {
+        // One with no name says that some were lost.
+        let name = change.file_name().map(|name| name.to_string_lossy());
+        has_news |= name.is_none_or(|name| OF_INTEREST.contains(&&*name));
+    }
+    has_news
+}

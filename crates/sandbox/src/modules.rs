@@ -1,0 +1,56 @@
+//! The guest kernel's modules, as a layer. It belongs to a memory, not to an image: it must match the kernel that runs.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, ErrorKind, Seek};
+use std::path::Path;
+
+use aenv_image::{Converter, Digest, Recipe};
+use aenv_store::ImageLayer;
+use anyhow::{Context, Result};
+
+use crate::{Node, blocking};
+
+/// In a VM's directory. A machine that started from a blank has no manifest that names its modules.
+const RECORD: &str = "modules.json";
+
+impl Node {
+    /// Those of the kernel that this node boots, unless it has none.
+    pub(crate) async fn modules_layer(&self) -> Result<Option<ImageLayer>> {
+        let Some(tree) = self.guest.modules.clone() else { return Ok(None) };
+        let (converter, scratch) = (Converter::new(self.store.clone(), &self.scratch), self.scratch.clone());
+        let convert = move || {
+            let mut tar = pack(&tree, &scratch)?;
+            let digest = Digest::of_stream(&tar)?;
+            if !converter.has(&digest)? {
+                tar.rewind()?;
+                converter.convert(&digest, BufReader::new(tar))?;
+            }
+            Ok(converter.assemble(&Recipe { layers: vec![digest], ..Recipe::default() })?.layers.pop())
+        };
+        blocking(move || convert().map_err(|error: aenv_image::Error| io::Error::other(error)))
+            .await
+            .context("cannot store the guest kernel's modules")
+    }
+}
+
+fn pack(tree: &Path, scratch: &Path) -> io::Result<File> {
+    let mut tar = tar::Builder::new(BufWriter::new(tempfile::tempfile_in(scratch)?));
+    tar.mode(tar::HeaderMode::Deterministic);
+    tar.follow_symlinks(false);
+    tar.sparse(false);
+    tar.append_dir_all(".", tree)?;
+    let mut file = tar.into_inner()?.into_inner()?;
+    file.rewind().map(|()| file)
+}
+
+pub(crate) fn record(directory: &Path, modules: Option<&ImageLayer>) -> io::Result<()> {
+    fs::write(directory.join(RECORD), serde_json::to_vec(&modules)?)
+}
+
+/// An earlier release's VM has none.
+pub(crate) fn recorded(directory: &Path) -> io::Result<Option<ImageLayer>> {
+    match fs::read(directory.join(RECORD)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        text => Ok(serde_json::from_slice(&text?)?),
+    }
+}
