@@ -51,6 +51,10 @@ class Server:
         assert response.status == 200, reply
         return reply
 
+    def cpu_seconds(self) -> float:
+        user, system = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
     def peak_mib(self) -> float:
         return int(Path(f"/proc/{self.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
@@ -123,19 +127,22 @@ def fill_store(store: Path, count: int) -> None:
         put(f"roots/{key}", {"manifests": [key], "holder": holder})
 
 
+def measure_job(program: str, home: Path, job: str) -> tuple[dict[str, float], Any]:
+    """Other work on the machine disturbs the server's CPU time less than the time that passes."""
+    with running(program, home) as server:
+        before = server.cpu_seconds()
+        seconds, reply = timed(lambda: server.call("POST", f"/aenv/v1/store/{job}"))
+        figures = {"s": seconds, "CPU s": server.cpu_seconds() - before, "MiB": server.peak_mib()}
+    return {f"{job}, {unit}": figure for unit, figure in figures.items()}, reply
+
+
 def measure_store(program: str, home: Path, count: int) -> dict[str, float]:
     with running(program, home):
         fill_store(home / "store", count)
-    with running(program, home) as server:
-        reindex, added = timed(lambda: server.call("POST", "/aenv/v1/store/reindex"))
-        figures = {"reindex, s": reindex, "memory in reindex, MiB": server.peak_mib()}
-    with running(program, home) as server:
-        collect, objects = timed(lambda: server.call("POST", "/aenv/v1/store/gc"))
-        assert (added["templates"], objects["deleted"]) == (count * 9 // 10, count * 3 // 10), (
-            added,
-            objects,
-        )
-        return figures | {"collection, s": collect, "memory in collection, MiB": server.peak_mib()}
+    reindex, added = measure_job(program, home, "reindex")
+    collection, objects = measure_job(program, home, "gc")
+    assert (added["templates"], objects["deleted"]) == (count * 9 // 10, count * 3 // 10), (added, objects)
+    return reindex | collection
 
 
 def show(heading: str, results: dict[int, dict[str, float]]) -> None:
@@ -145,20 +152,28 @@ def show(heading: str, results: dict[int, dict[str, float]]) -> None:
         print(f"{name:28}{small[name]:12.2f}{large[name]:12.2f}{large[name] / small[name]:8.2f}", flush=True)
 
 
-def main(program: str) -> None:
-    with tempfile.TemporaryDirectory() as directory:
-        root, filled, results = Path(directory), 0, {}
-        with running(program, root / "catalog"):
-            pass
-        for count in 1_000, 1_500_000:
-            fill_catalog(root / "catalog", range(filled, count))
-            filled, results[count] = count, measure_catalog(program, root / "catalog", count)
-        show("Templates", results)
-        show(
-            "Manifests",
-            {count: measure_store(program, root / str(count), count) for count in (15_000, 150_000)},
-        )
+def compare_catalogs(program: str, root: Path) -> None:
+    filled, results = 0, {}
+    with running(program, root):
+        pass
+    for count in 1_000, 1_500_000:
+        fill_catalog(root, range(filled, count))
+        filled, results[count] = count, measure_catalog(program, root, count)
+    show("Templates", results)
+
+
+def compare_stores(program: str, root: Path) -> None:
+    show("Manifests", {count: measure_store(program, root / str(count), count) for count in (15_000, 150_000)})
+
+
+def main(program: str, *chosen: str) -> None:
+    parts = {"catalog": compare_catalogs, "store": compare_stores}
+    if unknown := set(chosen) - set(parts):
+        sys.exit(f"unknown part {unknown.pop()}: choose among {' and '.join(parts)}")
+    for name in chosen or parts:
+        with tempfile.TemporaryDirectory() as directory:
+            parts[name](program, Path(directory))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

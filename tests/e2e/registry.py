@@ -14,6 +14,8 @@ from harness import free_port, wait_until
 from images import skopeo_copy
 
 LOGIN = "someone:pass:word"
+# The same, with bcrypt.
+HTPASSWD = "someone:$2y$04$abcdefghijklmnopqrstuu7govE5p0NSk1WUEk5C2Qm3hpPC6VJ66"
 
 
 def encode(content):
@@ -56,7 +58,7 @@ def token_service(key, certificate):
 
 
 @contextlib.contextmanager
-def running(target, root):
+def running(target, root, basic_auth=False):
     """Yields the registry's host and port. Its blobs are under `root`."""
     program = target / "registry/usr/bin/docker-registry"
     key, certificate, port = root / "key.pem", root / "certificate.pem", free_port()
@@ -74,6 +76,9 @@ def running(target, root):
             "token": {"realm": realm, "service": "test", "issuer": "test", "rootcertbundle": str(certificate)}
         },
     }
+    if basic_auth:
+        (root / "htpasswd").write_text(HTPASSWD)
+        config["auth"] = {"htpasswd": {"realm": "test", "path": str(root / "htpasswd")}}
     (root / "config.yml").write_text(json.dumps(config))
 
     def is_listening():

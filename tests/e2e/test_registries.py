@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 import subprocess
 from pathlib import Path
 
@@ -60,6 +61,13 @@ def test_a_pull_outlasts_limits_expiry_redirects_and_broken_transfers(server, pr
         assert "rate limit" in server.refusal("pull", f"{proxy.address}/public/app")
 
 
+def test_a_registry_with_basic_auth(server, target, tmp_path):
+    with registry.running(target, tmp_path, basic_auth=True) as host:
+        registry.push(layout(tmp_path / "app", [layer(entry("basic"))]), f"{host}/app")
+        assert "docker login" in server.refusal("pull", f"{host}/app")
+        assert server.cli("pull", f"{host}/app", env=registry.logged_in(host, tmp_path)).startswith(host)
+
+
 def test_a_credential_helper(server, proxy, tmp_path):
     push_layers(proxy, tmp_path, "private/app", b"private")
     login = json.dumps(dict(zip(("Username", "Secret"), registry.LOGIN.split(":", 1), strict=True)))
@@ -98,6 +106,15 @@ def test_a_list_converts_a_shared_layer_once_and_can_be_run_again(server, proxy,
 
     push_layers(proxy, tmp_path, "public/task-4", shared, b"4")
     proxy.log.clear()
+
+    def interrupt(request):
+        if "/blobs/" in request.path:
+            client.kill()
+            return "truncate"
+
+    command = [server.program, "pull", "--from-file", tmp_path / "list"]
+    with proxy.injecting(interrupt), subprocess.Popen(command) as client:
+        assert client.wait() == -signal.SIGKILL
     assert len(server.cli("pull", "--from-file", tmp_path / "list").split()) == 5
     assert all("task-4" in exchange.path for exchange in proxy.log) and content_of(server, "task-4") == b"4"
 
@@ -114,6 +131,7 @@ def test_an_overlaybd_image_is_read_by_ranges_and_never_stored(server, proxy, pr
     root, disk, noise = tmp_path / "root", tmp_path / "disk", random.randbytes(3 << 20)
     root.mkdir()
     (root / "noise").write_bytes(noise)
+    (root / "other").write_bytes(random.randbytes(1 << 20))
     subprocess.run(["mkfs.ext4", "-q", "-b", "4096", "-d", root, disk, "16M"], check=True)
     lower = disk.read_bytes()
     subprocess.run(["debugfs", "-w", "-R", f"write {probe} probe", disk], check=True, capture_output=True)
@@ -129,8 +147,14 @@ def test_an_overlaybd_image_is_read_by_ranges_and_never_stored(server, proxy, pr
     assert sum(exchange.size for exchange in proxy.seen("GET", digest(blobs[0]))) < len(noise) / 3
     assert server.stored_bytes() < stored + 100_000
 
-    expected = subprocess.check_output([probe, "sum", root / "noise"], text=True).strip()
+    def reads_right(name):
+        expected = subprocess.check_output([probe, "sum", root / name], text=True).strip()
+        return server.cli("exec", sandbox, "/probe", "sum", f"/{name}") == expected
+
+    faults = iter(["corrupt", None, "truncate", "refuse"])
+    with proxy.injecting(lambda request: next(faults, None)):
+        assert reads_right("other") and not list(faults)
     with proxy.injecting(lambda request: request.headers.__delitem__("Range")):
-        assert server.cli("exec", sandbox, "/probe", "sum", "/noise") == expected
+        assert reads_right("noise")
     assert len([exchange for exchange in proxy.log if exchange.size == len(blobs[0])]) in (1, 2)
     assert "checksums" in server.refusal("pull", f"{proxy.address}/private/unchecked", env=login)

@@ -2,8 +2,11 @@
 
 import itertools
 import json
+import mmap
+import os
 import random
 import shutil
+import signal
 import subprocess
 import tarfile
 import threading
@@ -174,6 +177,43 @@ def test_no_damaged_read_reaches_a_guest(far, s3, probe, tmp_path):
     assert run(sandbox, "probe sum /noise", timeout=0) == its_checksum, "and the damage was not cached"
 
 
+def test_stalled_reads_hold_up_no_cached_read_of_the_same_image(far, s3, probe, tmp_path):
+    def read_drive(offset):
+        """As a VMM does, but past the host's cache, which would join the reads into one."""
+        with mmap.mmap(-1, 4096) as page:
+            os.preadv(drive, [page], offset)
+            return page[:]
+
+    def stall(request):
+        if request.command == "GET":
+            recovered.wait()
+
+    image, checksum = pull_noise(far, probe, tmp_path / "stalled", 16)
+    restart_with_empty_cache(far)
+    stalled, other = far.create(image), far.create(image)
+    cached = run(other, "probe sum /bin/probe")
+    run(stalled, "probe sum /bin/probe")
+    drive = os.open(far.home / "run/vms" / stalled.sandbox_id / "image", os.O_RDONLY | os.O_DIRECT)
+    # More than FUSE has threads. The offset lies within the noise.
+    count, offset, recovered = 100, 15 * MIB, threading.Event()
+    with open(drive), ThreadPoolExecutor(count + 1) as pool, s3.injecting(stall):
+        try:
+            waits = far.storage()["waits"]
+            reading = pool.submit(run, stalled, "probe sum /noise", timeout=0, request_timeout=0)
+            wait_until(lambda: far.storage()["waits"] > waits)
+            pages = [pool.submit(read_drive, offset) for _ in range(count)]
+            wait_until(lambda: far.storage()["waits"] > waits + count)
+
+            os.posix_fadvise(drive, 0, 0, os.POSIX_FADV_DONTNEED)
+            again = "echo new > /new; sync; echo 3 > /proc/sys/vm/drop_caches; probe sum /bin/probe"
+            assert run(other, again, timeout=120) == cached
+            assert not any(read.done() for read in (reading, *pages))
+        finally:
+            recovered.set()
+        assert reading.result() == checksum
+        assert {page.result() for page in pages} == {read_drive(offset)}
+
+
 def test_an_outage_loses_nothing_and_kills_no_sandbox(far, s3, probe, soak, tmp_path):
     image, checksum = pull_noise(far, probe, tmp_path / "outage", 4)
     restart_with_empty_cache(far)
@@ -196,6 +236,26 @@ def test_an_outage_loses_nothing_and_kills_no_sandbox(far, s3, probe, soak, tmp_
     assert [run(box, "probe ask notes") for box in (writer, far.create("saved"))] == ["before"] * 2
     uploads = [exchange.path for exchange in s3.seen("PUT", "/layers/")]
     assert len(uploads) == len(set(uploads)), "each went up once"
+
+
+def test_a_reload_waits_out_an_outage(far, s3):
+    def refuse(request):
+        refused.append(request.path)
+        return "refuse"
+
+    def asked_for_roots():
+        return {path for path in refused if "/roots/" in path}
+
+    sandbox, refused = far.create("tools"), []
+    hold(sandbox)
+    run(sandbox, "probe ask before")
+    far.settle()
+    with s3.injecting(refuse):
+        far.process.send_signal(signal.SIGHUP)
+        # Each try asks for another, so the first has failed for good.
+        wait_until(lambda: far.process.poll() is not None or len(asked_for_roots()) > 1)
+    far.wait_until_ready()
+    assert run(sandbox, "probe ask notes") == "before"
 
 
 def test_writes_wait_for_uploads_and_fail_only_past_the_budget(far, s3):

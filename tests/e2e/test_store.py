@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import registry
 from e2b import Sandbox
 from harness import Server, fork, hold, run, wait_until
 from images import entry, layer, layout, skopeo_copy, tools_layer
+from proxy import Proxy
 
 pytestmark = pytest.mark.vmm_neutral
 MIB = 1 << 20
@@ -69,6 +71,28 @@ def test_two_servers_share_a_store_and_collection_takes_only_garbage(server, pro
         other.stop()
 
 
+def test_a_store_on_another_filesystem_is_read_through_the_cache(server, tools, tmp_path):
+    (store := tmp_path / "store").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "store", store], check=True)
+    other = Server(server.program, tmp_path / "home", server.vmm, server.disk_export, {"AENV_STORE": store})
+    try:
+        other.start()
+        sandbox = other.create(other.cli("pull", f"oci:{tools}"))
+        hold(sandbox)
+        checksum = run(sandbox, "probe ask kept > /dev/null; probe fill /own 2 1; probe sum /own")
+        sandbox.pause()
+        other.stop()
+        shutil.rmtree(other.home / "cache")
+        other.start()
+        look = "probe ask notes; echo; echo 3 > /proc/sys/vm/drop_caches; probe sum /own"
+        assert run(sandbox.connect(), look).split() == ["kept", checksum]
+        assert other.storage()["fetchedBytes"] > 2 * MIB
+        other.kill_all()
+    finally:
+        other.stop()
+        subprocess.run(["umount", store], check=True)
+
+
 def test_unused_templates_expire_if_asked(server, tools, tmp_path):
     other = Server(server.program, tmp_path, server.vmm, server.disk_export)
     other.start("--expire-unused", "15s")
@@ -103,8 +127,21 @@ def test_an_export_is_the_snapshots_filesystem_as_an_image(server, target, probe
     assert (tmp_path / "bundle/rootfs/srv/new").stat().st_nlink == 2
     assert "A=b" in json.loads((tmp_path / "bundle/config.json").read_text())["process"]["env"]
 
-    with registry.running(target, tmp_path) as host:
-        docker = registry.logged_in(host, tmp_path)
-        server.cli("snapshot", "export", "source", f"{host}/public/app:1", env=docker)
+    def lead_uploads_elsewhere(request):
+        """The registry names an upload's place after the host that it was asked as."""
+        if request.command == "POST":
+            request.headers.replace_header("Host", elsewhere.address)
+            token[:] = [request.headers["Authorization"]]
+
+    def take_upload(request):
+        leaked.append(request.headers["Authorization"])
+        request.headers["Authorization"] = token[0]
+
+    token, leaked = [], []
+    with registry.running(target, tmp_path) as host, Proxy(host) as front, Proxy(host) as elsewhere:
+        docker = registry.logged_in(front.address, tmp_path)
+        with front.injecting(lead_uploads_elsewhere), elsewhere.injecting(take_upload):
+            server.cli("snapshot", "export", "source", f"{front.address}/public/app:1", env=docker)
+        assert leaked == [None, None], "the login goes only to the registry's own origin"
         skopeo_copy(f"docker://{host}/public/app:1", f"oci:{tmp_path}/back:1", "--src-tls-verify=false")
     assert Sandbox.create(server.cli("pull", f"oci:{tmp_path}/back")).files.exists("/gone")

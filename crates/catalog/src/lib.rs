@@ -19,6 +19,7 @@ pub use crate::records::{
     Captures, Egress, Ingress, Keep, OnTimeout, Retention, Sandbox, Settings, Source, State, Template,
 };
 pub use crate::requests::Claim;
+pub use crate::restore::Restoring;
 pub use crate::templates::TemplateQuery;
 
 /// Applied in order. A released one never changes: its checksum is in every catalog.

@@ -1,6 +1,7 @@
 //! A layer that still takes writes.
 
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use tempfile::NamedTempFile;
 
 use crate::extent::{Extent, ExtentMap};
-use crate::{FileSource, Layer, PAGE, SECTOR, Source, in_memory, lsmt};
+use crate::{FileSource, Layer, PAGE, SECTOR, in_memory, lsmt};
 
 /// An LSMT file whose index is still in memory. Dropping it deletes the file.
 ///
@@ -53,19 +54,20 @@ impl Draft {
         Ok(())
     }
 
-    /// Reads this draft as the top of `lower`.
-    pub(crate) fn read_over(&self, lower: &dyn Source, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        let mut filled = 0;
+    /// Fills the parts of `buffer` that it has, and returns the others.
+    pub(crate) fn read_own(&self, buffer: &mut [u8], offset: u64) -> io::Result<Vec<Range<usize>>> {
+        let (mut gaps, mut filled) = (Vec::new(), 0);
         for extent in self.extents.lookup(offset, offset + buffer.len() as u64) {
             let place = extent.within(offset);
-            lower.read_at(&mut buffer[filled..place.start], offset + filled as u64)?;
+            gaps.push(filled..place.start);
             filled = place.end;
             match extent.stored_at {
                 Some(at) => self.file.as_file().read_exact_at(&mut buffer[place], at)?,
                 None => buffer[place].fill(0),
             }
         }
-        lower.read_at(&mut buffer[filled..], offset + filled as u64)
+        gaps.push(filled..buffer.len());
+        Ok(gaps)
     }
 
     /// Completes the file at [`Self::path`] without copying any data.
@@ -95,9 +97,9 @@ fn is_zero(page: &[u8]) -> bool {
 pub(crate) fn page_runs(
     offset: u64,
     length: usize,
-    test: impl Fn(std::ops::Range<usize>) -> bool,
-) -> Vec<(std::ops::Range<usize>, bool)> {
-    let mut runs: Vec<(std::ops::Range<usize>, bool)> = Vec::new();
+    test: impl Fn(Range<usize>) -> bool,
+) -> Vec<(Range<usize>, bool)> {
+    let mut runs: Vec<(Range<usize>, bool)> = Vec::new();
     let mut start = 0;
     while start < length {
         let end = length.min(start + in_memory(PAGE - (offset + start as u64) % PAGE));

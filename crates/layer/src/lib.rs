@@ -17,10 +17,10 @@ mod zfile;
 pub use draft::Draft;
 pub use layer::Layer;
 pub use merge::merge;
-pub use source::{FileSource, Source};
+pub use source::{FileSource, Reach, Source, trying_again};
 pub use stack::Stack;
 pub use volume::Volume;
-pub use zfile::{Codec, Unwrapped, compress, is_compressed, trying_again, unwrap};
+pub use zfile::{Codec, Unwrapped, compress, is_compressed, unwrap};
 
 /// The unit of a layer's index.
 pub const SECTOR: u64 = 512;

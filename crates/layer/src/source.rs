@@ -10,13 +10,27 @@ use std::sync::Arc;
 use crate::damaged;
 
 const LARGEST_RANGE: u64 = 1 << 30;
+/// How often bytes that fail their checksum are fetched again.
+const REFETCHES: u32 = 6;
+
+/// How far a read may go for its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// This host's memory and disks. The read never waits for a network. Where it fails, a far one may succeed.
+    Near,
+    Far,
+}
 
 /// Immutable bytes, readable at any offset.
 pub trait Source: Send + Sync {
     fn size(&self) -> u64;
 
     /// Fills `buffer`, or fails.
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+    fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.read_within(Reach::Far, buffer, offset)
+    }
 
     /// Gets these bytes ready, if they are far away.
     fn prefetch(&self, _ranges: &[Range<u64>]) {}
@@ -35,6 +49,25 @@ pub trait Source: Send + Sync {
         let mut bytes = vec![0; usize::try_from(length).map_err(damaged)?];
         self.read_at(&mut bytes, offset)?;
         Ok(bytes)
+    }
+}
+
+/// Repeats `read` while it finds damage, and `may_differ` says that the damage may have happened on the way.
+pub fn trying_again<T>(
+    may_differ: impl Fn() -> bool,
+    mut read: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    let mut refetches = 0;
+    loop {
+        match read() {
+            Err(error)
+                if error.kind() == io::ErrorKind::InvalidData && may_differ() && refetches < REFETCHES =>
+            {
+                std::thread::sleep(std::time::Duration::from_millis(10 << refetches));
+                refetches += 1;
+            }
+            outcome => return outcome,
+        }
     }
 }
 
@@ -65,7 +98,7 @@ impl Source for FileSource {
         self.size
     }
 
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    fn read_within(&self, _: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         self.file.read_exact_at(buffer, offset)
     }
 }
@@ -75,7 +108,7 @@ impl Source for Vec<u8> {
         self.len() as u64
     }
 
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    fn read_within(&self, _: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         check_range(self.size(), offset, buffer.len() as u64)?;
         buffer.copy_from_slice(&self[crate::in_memory(offset)..][..buffer.len()]);
         Ok(())
@@ -101,9 +134,9 @@ impl Source for Window {
         self.size
     }
 
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         check_range(self.size, offset, buffer.len() as u64)?;
-        self.whole.read_at(buffer, self.start + offset)
+        self.whole.read_within(reach, buffer, self.start + offset)
     }
 
     fn prefetch(&self, ranges: &[Range<u64>]) {

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use crate::extent::Extent;
-use crate::{Layer, Source};
+use crate::{Layer, Reach, Source};
 
 /// An extent that no higher layer hides.
 #[derive(Clone)]
@@ -58,14 +58,14 @@ impl Source for Stack {
         self.size
     }
 
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let mut filled = 0;
         for (extent, file) in self.lookup(offset, offset.saturating_add(buffer.len() as u64)) {
             let Some(stored_at) = extent.stored_at else { continue };
             let place = extent.within(offset);
             buffer[filled..place.start].fill(0);
             filled = place.end;
-            file.read_at(&mut buffer[place], stored_at)?;
+            file.read_within(reach, &mut buffer[place], stored_at)?;
         }
         buffer[filled..].fill(0);
         Ok(())

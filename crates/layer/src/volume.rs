@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, RwLock, RwLockWriteGuard};
 
 use crate::draft::page_runs;
-use crate::{Draft, SECTOR, Source, Stack, in_memory};
+use crate::{Draft, Reach, SECTOR, Source, Stack, in_memory};
 
 pub struct Volume {
     size: u64,
@@ -20,11 +20,19 @@ struct Layers {
 }
 
 impl Layers {
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        match &self.top {
-            Some(top) => top.read_over(&*self.lower, buffer, offset),
-            None => self.lower.read_at(buffer, offset),
-        }
+    /// Fills what the draft has. What it returns fills the rest, which may wait for the store and so needs no lock.
+    fn begin_read(
+        &self,
+        buffer: &mut [u8],
+        offset: u64,
+    ) -> io::Result<impl FnOnce(Reach, &mut [u8]) -> io::Result<()> + use<>> {
+        let (lower, whole) = (self.lower.clone(), 0..buffer.len());
+        let gaps = self.top.as_ref().map_or_else(|| Ok(vec![whole]), |top| top.read_own(buffer, offset))?;
+        Ok(move |reach, buffer: &mut [u8]| {
+            gaps.into_iter().try_for_each(|gap| {
+                lower.read_within(reach, &mut buffer[gap.clone()], offset + gap.start as u64)
+            })
+        })
     }
 
     fn write_at(&mut self, data: &[u8], offset: u64, scratch: &Path) -> io::Result<()> {
@@ -32,7 +40,7 @@ impl Layers {
         let (first, last) = (offset - offset % SECTOR, end.next_multiple_of(SECTOR));
         if (first, last) != (offset, end) {
             let mut sectors = vec![0; in_memory(last - first)];
-            self.read_at(&mut sectors, first)?;
+            self.begin_read(&mut sectors, first)?(Reach::Far, &mut sectors)?;
             crate::put(&mut sectors, in_memory(offset - first), data);
             return self.write_at(&sectors, first, scratch);
         }
@@ -50,20 +58,22 @@ impl Volume {
         Self { size, scratch: scratch.to_owned(), layers: RwLock::new(Layers { lower, top: None }) }
     }
 
+    /// Whole sectors need nothing from below.
     pub fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
         self.check_quota(data, offset)?;
         self.lock().write_at(data, offset, &self.scratch)
     }
 
     /// Like [`Self::write_at`], but stores only the pages that differ from what the volume holds.
-    pub fn write_changes_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
+    pub fn write_changes_at(&self, reach: Reach, data: &[u8], offset: u64) -> io::Result<()> {
         self.check_quota(data, offset)?;
-        let mut layers = self.lock();
         let mut held = vec![0; data.len()];
-        if layers.read_at(&mut held, offset).is_err() {
+        match self.read_within(reach, &mut held, offset) {
             // The VMM will not offer these pages again, and comparing only saves space.
-            return layers.write_at(data, offset, &self.scratch);
+            Err(_) if reach == Reach::Far => return self.write_at(data, offset),
+            outcome => outcome?,
         }
+        let mut layers = self.lock();
         page_runs(offset, data.len(), |page| data[page.clone()] != held[page])
             .into_iter()
             .filter(|(_, changed)| *changed)
@@ -111,7 +121,8 @@ impl Source for Volume {
         self.size
     }
 
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.layers.read().expect("no writer panics").read_at(buffer, offset)
+    fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        let finish = self.layers.read().expect("no writer panics").begin_read(buffer, offset)?;
+        finish(reach, buffer)
     }
 }

@@ -5,15 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::source::check_range;
-use crate::{Source, damaged, field, in_memory, put};
+use crate::{Reach, Source, damaged, field, in_memory, put, trying_again};
 
 const MAGIC: &[u8; 24] = b"ZFile\x00\x01\x00tuji.yyf@Alibaba";
 /// The size of the header, and of the trailer.
 const FRAME: u64 = 512;
 /// The largest block that overlaybd can always read back.
 const BLOCK: u32 = 32 << 10;
-/// How often bytes that fail their checksum are fetched again.
-const REFETCHES: u32 = 6;
 const BLOCK_SEED: u32 = 100_007;
 
 const IS_HEADER: u64 = 1 << 0;
@@ -167,10 +165,13 @@ impl Source for ZFile {
         self.size
     }
 
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         check_range(self.size, offset, buffer.len() as u64)?;
         let stored = self.stored(offset..offset + buffer.len() as u64);
-        trying_again(&*self.blob, stored, || self.read_once(buffer, offset))
+        trying_again(
+            || reach == Reach::Far && self.blob.distrust(stored.clone()),
+            || self.read_once(reach, buffer, offset),
+        )
     }
 
     fn prefetch(&self, ranges: &[Range<u64>]) {
@@ -178,28 +179,6 @@ impl Source for ZFile {
         self.blob.prefetch(
             &within.map(|range| self.stored(range.start..range.end.min(self.size))).collect::<Vec<_>>(),
         );
-    }
-}
-
-/// Repeats `read` while it finds damage in `range` of `blob` that may have happened on the way.
-pub fn trying_again<T>(
-    blob: &dyn Source,
-    range: Range<u64>,
-    mut read: impl FnMut() -> io::Result<T>,
-) -> io::Result<T> {
-    let mut refetches = 0;
-    loop {
-        match read() {
-            Err(error)
-                if error.kind() == io::ErrorKind::InvalidData
-                    && blob.distrust(range.clone())
-                    && refetches < REFETCHES =>
-            {
-                std::thread::sleep(std::time::Duration::from_millis(10 << refetches));
-                refetches += 1;
-            }
-            outcome => return outcome,
-        }
     }
 }
 
@@ -213,11 +192,14 @@ impl ZFile {
         self.bounds[blocks.start]..self.bounds[blocks.end]
     }
 
-    fn read_once(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    fn read_once(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let end = offset + buffer.len() as u64;
         let blocks = self.blocks(offset..end);
         let origin = self.bounds[blocks.start];
-        let all_stored = self.blob.read_range(origin, self.bounds[blocks.end] - origin)?;
+        let length = self.bounds[blocks.end] - origin;
+        check_range(self.blob.size(), origin, length)?;
+        let mut all_stored = vec![0; in_memory(length)];
+        self.blob.read_within(reach, &mut all_stored, origin)?;
         for block in blocks {
             let stored = &all_stored
                 [in_memory(self.bounds[block] - origin)..in_memory(self.bounds[block + 1] - origin)];

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use aenv_layer::{FileSource, Layer, Source, Stack, Volume};
+use aenv_layer::{FileSource, Layer, Reach, Source, Stack, Volume};
 use sha2::{Digest, Sha256};
 
 const MIB: usize = 1 << 20;
@@ -44,11 +44,11 @@ fn zeros_rewrites_and_unchanged_pages_take_no_room() {
     assert_eq!(sealed(&volume).unwrap().len(), MIB + OVERHEAD);
 
     let mut same = vec![5; MIB];
-    volume.write_changes_at(&same, 0).unwrap();
+    volume.write_changes_at(Reach::Far, &same, 0).unwrap();
     assert_eq!(sealed(&volume), None);
 
     same[100_000] = 6;
-    volume.write_changes_at(&same, 0).unwrap();
+    volume.write_changes_at(Reach::Far, &same, 0).unwrap();
     assert_eq!(sealed(&volume).unwrap().len(), 4096 + OVERHEAD);
 }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aenv_layer::{Codec, FileSource, Layer, Source, Stack, Volume, compress};
+use aenv_layer::{Codec, FileSource, Layer, Reach, Source, Stack, Volume, compress};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -77,8 +77,10 @@ proptest! {
                 Step::Write { offset, length, fill, only_changes } => {
                     // Varies with the position, so that misplaced bytes show; a fill of zero gives zeros.
                     let data: Vec<u8> = (offset..offset + length).map(|at| fill.wrapping_mul((at % 251).to_le_bytes()[0])).collect();
-                    let write = if only_changes { Volume::write_changes_at } else { Volume::write_at };
-                    write(&volume, &data, offset as u64).unwrap();
+                    match only_changes {
+                        true => volume.write_changes_at(Reach::Near, &data, offset as u64).unwrap(),
+                        false => volume.write_at(&data, offset as u64).unwrap(),
+                    }
                     model[offset..offset + length].copy_from_slice(&data);
                 }
                 Step::Read { offset, length } => prop_assert!(read(&volume, offset, length) == model[offset..offset + length]),

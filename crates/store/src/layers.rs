@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use aenv_layer::{FileSource, Layer, Source};
+use aenv_layer::{FileSource, Layer, Reach, Source};
 
 use crate::lazy::{Caching, Chunks, Lazy};
 use crate::trace::Recorder;
@@ -31,6 +31,8 @@ pub struct LayerFile {
     /// With none, it is the store's.
     origin: Option<Arc<dyn Origin>>,
     place: Mutex<Option<Arc<dyn Source>>>,
+    /// Held while the place is looked for, which may wait for the store.
+    finding: Mutex<()>,
     size: OnceLock<u64>,
     recorder: OnceLock<Recorder>,
 }
@@ -49,9 +51,16 @@ impl Layers {
     pub fn file(self: &Arc<Self>, id: &Id, origin: Option<Arc<dyn Origin>>) -> Arc<LayerFile> {
         let mut open = lock(&self.open);
         open.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (place, size, recorder) = Default::default();
-            let file =
-                Arc::new(LayerFile { layers: self.clone(), id: id.clone(), origin, place, size, recorder });
+            let (place, finding, size, recorder) = Default::default();
+            let file = Arc::new(LayerFile {
+                layers: self.clone(),
+                id: id.clone(),
+                origin,
+                place,
+                finding,
+                size,
+                recorder,
+            });
             if open.len() == open.capacity() {
                 open.retain(|_, file| file.strong_count() > 0);
             }
@@ -67,7 +76,11 @@ impl Layers {
     /// Its staged file is gone, and holding that open would keep the space.
     pub(crate) fn moved(&self, id: &Id) {
         let file = lock(&self.open).get(id).and_then(Weak::upgrade);
-        file.inspect(|file| *lock(&file.place) = None);
+        if let Some(file) = file {
+            // A search that is under way may have found the staged file.
+            let _finding = lock(&file.finding);
+            *lock(&file.place) = None;
+        }
     }
 
     /// For an upload, so that what has just been captured need not be fetched back.
@@ -78,8 +91,7 @@ impl Layers {
         size: u64,
         output: &'a mut dyn Write,
     ) -> Caching<'a> {
-        let is_worth_it =
-            shelf == Shelf::Layers && self.store.bucket.local().is_none() && size <= LARGEST_CACHED_ON_UPLOAD;
+        let is_worth_it = shelf == Shelf::Layers && self.store.is_far() && size <= LARGEST_CACHED_ON_UPLOAD;
         Caching {
             output,
             chunks: is_worth_it.then(|| Chunks::new(self.cache.clone(), id)),
@@ -102,7 +114,7 @@ impl LayerFile {
 
     /// For a layer that a guest is about to start from: fetches what earlier starts read, and records this one's reads.
     pub fn warm(self: &Arc<Self>) {
-        let is_far = self.origin.is_some() || self.layers.store.bucket.local().is_none();
+        let is_far = self.origin.is_some() || self.layers.store.is_far();
         if is_far && self.size() >= SMALLEST_TRACED {
             let file: Weak<Self> = Arc::downgrade(self);
             self.recorder.get_or_init(|| Recorder::start(self.layers.store.clone(), self.id.clone(), file));
@@ -110,10 +122,14 @@ impl LayerFile {
     }
 
     fn place(&self) -> io::Result<Arc<dyn Source>> {
-        let mut place = lock(&self.place);
-        let file = place.clone().map_or_else(|| self.find(), Ok)?;
+        let _finding = lock(&self.finding);
+        let file = self.known_place().map_or_else(|| self.find(), Ok)?;
         self.size.get_or_init(|| file.size());
-        Ok(place.insert(file).clone())
+        Ok(lock(&self.place).insert(file).clone())
+    }
+
+    fn known_place(&self) -> Option<Arc<dyn Source>> {
+        lock(&self.place).clone()
     }
 
     fn find(&self) -> io::Result<Arc<dyn Source>> {
@@ -133,10 +149,16 @@ impl LayerFile {
         let origin = self.origin.clone().unwrap_or_else(|| Arc::new(InBucket(store.clone(), key)));
         let blob: Arc<dyn Source> =
             Arc::new(Lazy::open(origin, Chunks::new(cache.clone(), &self.id), *patience)?);
-        aenv_layer::trying_again(&*blob, 0..blob.size(), || match aenv_layer::unwrap(blob.clone())? {
-            unwrapped if unwrapped.has_checksums => Ok(unwrapped.file),
-            _ => Err(io::Error::new(ErrorKind::InvalidData, "it is damaged, or is no ZFile with checksums")),
-        })
+        aenv_layer::trying_again(
+            || blob.distrust(0..blob.size()),
+            || match aenv_layer::unwrap(blob.clone())? {
+                unwrapped if unwrapped.has_checksums => Ok(unwrapped.file),
+                _ => Err(io::Error::new(
+                    ErrorKind::InvalidData,
+                    "it is damaged, or is no ZFile with checksums",
+                )),
+            },
+        )
     }
 }
 
@@ -146,9 +168,13 @@ impl Source for LayerFile {
         self.size.get().copied().unwrap_or_default()
     }
 
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         self.recorder.get().inspect(|recorder| recorder.note(offset..offset + buffer.len() as u64));
-        self.place()?.read_at(buffer, offset)
+        let place = match reach {
+            Reach::Near => self.known_place().ok_or(ErrorKind::WouldBlock)?,
+            Reach::Far => self.place()?,
+        };
+        place.read_within(reach, buffer, offset)
     }
 
     fn prefetch(&self, ranges: &[Range<u64>]) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_layer::Source;
+use aenv_layer::{Reach, Source};
 use sha2::{Digest, Sha256};
 
 use crate::cache::{CHUNK, Key};
@@ -141,7 +141,7 @@ impl Source for Lazy {
         self.size
     }
 
-    fn read_at(&self, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
+    fn read_within(&self, reach: Reach, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
         let end = offset
             .checked_add(buffer.len() as u64)
             .filter(|end| *end <= self.size)
@@ -150,6 +150,9 @@ impl Source for Lazy {
             let (chunk, within) = (offset / CHUNK, offset % CHUNK);
             let mut length = in_memory((end - offset).min(CHUNK - within));
             if !self.chunks.cache.read(self.chunks.key(chunk), &mut buffer[..length], within) {
+                if reach == Reach::Near {
+                    return Err(ErrorKind::WouldBlock.into());
+                }
                 // Not from the cache, which may have no room.
                 let Some(piece) = self.miss(chunk, end.div_ceil(CHUNK))? else { continue };
                 let bytes = &piece.bytes[in_memory(offset - piece.start)..];

@@ -18,7 +18,6 @@ use crate::{Conversion, Id, Root, Snapshot, about, document, found, in_parallel,
 /// How many requests for small objects are in flight when all must be read.
 pub(crate) const WIDTH: usize = 16;
 const MOST_REMEMBERED_BYTES: usize = 16 << 20;
-const REFETCHES: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Shelf {
@@ -72,7 +71,7 @@ impl Store {
 
     /// Stages `file`, which must never change again. It is linked, not copied, if it is on the same filesystem.
     pub fn put_file(&self, shelf: Shelf, id: &Id, file: &Path) -> io::Result<()> {
-        if shelf == Shelf::States {
+        if shelf == Shelf::States && self.is_far() {
             self.remember(shelf.key(id), fs::read(file)?.into());
         }
         fs::hard_link(file, self.staging.path(shelf, id.as_str()))
@@ -107,14 +106,20 @@ impl Store {
     }
 
     pub fn manifest(&self, id: &Id) -> io::Result<Snapshot> {
-        let checked = |bytes: Bytes| document::decode::<Snapshot>(&bytes).map(|_| bytes);
-        document::decode(
-            &self.nearest(Shelf::Manifests, id, || self.fetch(&Shelf::Manifests.key(id), checked))?,
-        )
+        if let Some(bytes) = self.near(Shelf::Manifests, id)? {
+            return document::decode(&bytes);
+        }
+        let key = Shelf::Manifests.key(id);
+        self.fetch(&key, |bytes| document::decode(&bytes).inspect(|_| self.remember(key.clone(), bytes)))
     }
 
     pub fn state(&self, id: &Id) -> io::Result<Bytes> {
-        self.nearest(Shelf::States, id, || self.stored_state(id))
+        match self.near(Shelf::States, id)? {
+            Some(bytes) => Ok(bytes),
+            None => {
+                self.stored_state(id).inspect(|bytes| self.remember(Shelf::States.key(id), bytes.clone()))
+            }
+        }
     }
 
     /// Unless it is retired.
@@ -166,8 +171,17 @@ impl Store {
     /// Waits until every root so far is in the bucket, or until uploads have failed for `patience`.
     pub fn flush(&self, patience: Duration) -> io::Result<()> {
         let Some(last) = self.staging.names(Shelf::Roots)?.pop() else { return Ok(()) };
+        self.wait_for_uploads(patience, || Ok(!self.staging.path(Shelf::Roots, &last).exists()))
+    }
+
+    /// Waits until they have made `is_enough` true, or have failed for `patience`.
+    pub fn wait_for_uploads(
+        &self,
+        patience: Duration,
+        is_enough: impl Fn() -> io::Result<bool>,
+    ) -> io::Result<()> {
         let mut last_well = Instant::now();
-        while self.staging.path(Shelf::Roots, &last).exists() {
+        while !is_enough()? {
             match self.trouble() {
                 Some(cause) if last_well.elapsed() > patience => {
                     return Err(io::Error::other(format!(
@@ -193,7 +207,7 @@ impl Store {
 
     pub(crate) fn stored_state(&self, id: &Id) -> io::Result<Bytes> {
         self.fetch(&Shelf::States.key(id), |bytes| match aenv_layer::unwrap(Arc::new(bytes.to_vec()))? {
-            state if state.has_checksums || self.bucket.local().is_some() => {
+            state if state.has_checksums || !self.is_far() => {
                 Ok(state.file.read_range(0, state.file.size())?.into())
             }
             _ => Err(io::Error::new(ErrorKind::InvalidData, "it is damaged")),
@@ -213,27 +227,22 @@ impl Store {
 
     /// What fails to `open` may have been damaged on the way.
     fn fetch<T>(&self, key: &str, open: impl Fn(Bytes) -> io::Result<T>) -> io::Result<T> {
-        let mut attempts = std::iter::repeat_with(|| self.bucket.get(key).and_then(&open));
-        let is_final = |outcome: &io::Result<T>| {
-            !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::InvalidData)
-        };
-        let outcome = attempts.by_ref().take(REFETCHES).find(is_final);
-        outcome
-            .unwrap_or_else(|| self.bucket.get(key).and_then(&open))
+        aenv_layer::trying_again(|| self.is_far(), || self.bucket.get(key).and_then(&open))
             .map_err(|error| about(format!("the store's {key}"), &error))
     }
 
-    /// From memory, from staging, or else by `fetch`.
-    fn nearest(&self, shelf: Shelf, id: &Id, fetch: impl FnOnce() -> io::Result<Bytes>) -> io::Result<Bytes> {
+    /// From memory or from staging.
+    fn near(&self, shelf: Shelf, id: &Id) -> io::Result<Option<Bytes>> {
         let remembered = lock(&self.remembered).0.get(&shelf.key(id)).cloned();
-        match remembered.map_or_else(|| self.staged(shelf, id.as_str()), |bytes| Ok(Some(bytes)))? {
-            Some(bytes) => Ok(bytes),
-            None => fetch().inspect(|bytes| self.remember(shelf.key(id), bytes.clone())),
-        }
+        remembered.map_or_else(|| self.staged(shelf, id.as_str()), |bytes| Ok(Some(bytes)))
+    }
+
+    pub(crate) fn is_far(&self) -> bool {
+        self.bucket.local().is_none()
     }
 
     fn remember(&self, key: String, bytes: Bytes) {
-        if self.bucket.local().is_none() {
+        if self.is_far() {
             let (objects, size) = &mut *lock(&self.remembered);
             if *size > MOST_REMEMBERED_BYTES {
                 (*objects, *size) = Default::default();

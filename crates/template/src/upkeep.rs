@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Sandbox, Template, TemplateQuery};
+use aenv_catalog::{Restoring, Sandbox, Template, TemplateQuery};
 use aenv_image::Converter;
 use aenv_store::{Collected, Findings, Holder, Id, Root};
 use jiff::Timestamp;
@@ -92,20 +92,26 @@ impl Upkeep {
             blocking(move || store.each_root(|_, root| sender.blocking_send(root).map_err(io::Error::other)));
         let writing = async move {
             let (mut counts, mut batch) = (Reindexed::default(), Vec::new());
+            let mut templates = self.templates.catalog.restore_templates();
             while roots.recv_many(&mut batch, BATCH as usize).await > 0 {
-                self.restore(std::mem::take(&mut batch), &mut counts).await?;
+                self.restore(std::mem::take(&mut batch), &mut templates, &mut counts).await?;
             }
-            Ok(counts)
+            Ok(Reindexed { templates: templates.finish().await?, ..counts })
         };
         tokio::try_join!(writing, reading).map(|(counts, ())| counts)
     }
 
-    async fn restore(&self, roots: Vec<io::Result<Root>>, counts: &mut Reindexed) -> Result<()> {
-        let (catalog, mut templates) = (&self.templates.catalog, Vec::new());
+    async fn restore(
+        &self,
+        roots: Vec<io::Result<Root>>,
+        templates: &mut Restoring<'_>,
+        counts: &mut Reindexed,
+    ) -> Result<()> {
+        let catalog = &self.templates.catalog;
         for root in roots {
             match root.map(|root| root.holder) {
                 Ok(Holder::Template(record)) if let Ok(template) = Template::from_root(record.clone()) => {
-                    templates.push(template)
+                    templates.add(template).await?
                 }
                 Ok(Holder::PausedSandbox(record))
                     if let Ok(sandbox) = serde_json::from_value::<Sandbox>(record.clone()) =>
@@ -122,7 +128,6 @@ impl Upkeep {
                 _ => counts.damaged += 1,
             }
         }
-        counts.templates += catalog.restore_templates(&templates).await?;
         Ok(())
     }
 

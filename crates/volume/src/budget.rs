@@ -38,9 +38,14 @@ impl Budget {
         }
     }
 
+    /// Says whether there is surely room.
+    pub(crate) fn reserve_at_once(&self, bytes: u64) -> bool {
+        self.estimate.fetch_add(bytes, Relaxed) + bytes <= self.limit
+    }
+
     /// Waits while uploads can make room.
     pub(crate) fn reserve(&self, bytes: u64) -> io::Result<()> {
-        if self.estimate.fetch_add(bytes, Relaxed) + bytes <= self.limit {
+        if self.reserve_at_once(bytes) {
             return Ok(());
         }
         loop {
@@ -72,17 +77,9 @@ impl Budget {
 
     /// An import goes on when there is room to spare, or nothing more to upload.
     pub(crate) fn wait_to_import(&self) -> io::Result<()> {
-        let mut last_well = Instant::now();
-        while !self.can_spare(0) && self.store.waiting()? > 0 {
-            match self.store.trouble() {
-                Some(cause) if last_well.elapsed() > OUTAGE_PATIENCE => {
-                    return Err(io::Error::other(format!("staging is full, and uploads fail: {cause}")));
-                }
-                Some(_) => {}
-                None => last_well = Instant::now(),
-            }
-            std::thread::sleep(POLL_INTERVAL);
-        }
+        self.store
+            .wait_for_uploads(OUTAGE_PATIENCE, || Ok(self.can_spare(0) || self.store.waiting()? == 0))
+            .map_err(|error| io::Error::other(format!("staging is full: {error}")))?;
         self.reserve(0)
     }
 

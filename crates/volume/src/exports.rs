@@ -6,52 +6,17 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
 use aenv_image::ForeignBlobs;
-use aenv_layer::{Source, Stack, Volume};
+use aenv_layer::Stack;
 use aenv_store::{Added, Id, LayerFile, Placement};
 
 use crate::budget::Budget;
 use crate::compaction::Compactor;
+use crate::content::Content;
 use crate::fuse::{Directory, Exported};
 use crate::growing::{Growing, stack};
 use crate::ublk::{Device, Ublk};
 use crate::wire::{Attach, DiskExport, Files, Layers, Sealed, Status};
 use crate::{DRIVE_SIZE, lock};
-
-/// What an export reads and writes.
-#[derive(Clone)]
-pub(crate) enum Content {
-    Image(Arc<Stack>),
-    Disk(Arc<Volume>, Arc<Budget>),
-    Memory(Arc<Stack>),
-    Changes(Arc<Volume>, Arc<Budget>),
-}
-
-impl Content {
-    pub(crate) fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        match self {
-            Self::Image(stack) | Self::Memory(stack) => stack.read_at(buffer, offset),
-            Self::Disk(volume, _) | Self::Changes(volume, _) => volume.read_at(buffer, offset),
-        }
-        .inspect_err(|error| tracing::error!("a read failed: {error}"))
-        // Whatever the cause, to a guest it is the device that failed.
-        .map_err(|_| rustix::io::Errno::IO.into())
-    }
-
-    pub(crate) fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        match self {
-            Self::Image(_) | Self::Memory(_) => Err(rustix::io::Errno::ROFS.into()),
-            Self::Disk(volume, budget) => {
-                budget.reserve(data.len() as u64).map_err(|_| rustix::io::Errno::NOSPC)?;
-                volume.write_at(data, offset)
-            }
-            Self::Changes(volume, budget) => {
-                // A capture waits for room but is never refused it, because it is what lets drafts be uploaded.
-                let _ = budget.reserve(data.len() as u64);
-                volume.write_changes_at(data, offset)
-            }
-        }
-    }
-}
 
 enum Drive {
     Ublk(Device),

@@ -12,13 +12,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fuser::{
     BackgroundSession, BsdFileFlags, Config, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags,
-    Generation, INodeNo, LockOwner, MountOption, Notifier, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty,
-    ReplyEntry, ReplyOpen, ReplyWrite, Request, TimeOrNow, WriteFlags,
+    Generation, INodeNo, KernelConfig, LockOwner, MountOption, Notifier, OpenFlags, ReplyAttr, ReplyData,
+    ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, TimeOrNow, WriteFlags,
 };
 use rustix::mount::UnmountFlags;
 
-use crate::exports::Content;
+use crate::content::Content;
 use crate::lock;
+use crate::workers::Workers;
 
 /// Nothing about a file ever changes, and no name is used twice.
 const FOREVER: Duration = Duration::from_secs(1 << 30);
@@ -29,8 +30,11 @@ struct File {
     size: u64,
 }
 
-#[derive(Clone, Default)]
-struct Table(Arc<Mutex<HashMap<INodeNo, File>>>);
+#[derive(Clone)]
+struct Table {
+    files: Arc<Mutex<HashMap<INodeNo, File>>>,
+    workers: Arc<Workers>,
+}
 
 /// Unmounts when dropped.
 pub(crate) struct Mount {
@@ -40,15 +44,15 @@ pub(crate) struct Mount {
 }
 
 impl Mount {
-    pub(crate) fn new(path: &Path) -> io::Result<Self> {
+    pub(crate) fn new(path: &Path, workers: Arc<Workers>) -> io::Result<Self> {
         // A killed server leaves its mount.
         let _ = rustix::mount::unmount(path, UnmountFlags::DETACH);
         std::fs::create_dir_all(path)?;
         let mut config = Config::default();
         config.mount_options = vec![MountOption::FSName("aenv".into()), MountOption::NoAtime];
-        // Many, because a read that waits for the store holds one.
+        // Many, because each waits for the host's disk.
         config.n_threads = Some(64);
-        let table = Table::default();
+        let table = Table { files: Arc::default(), workers };
         let session = fuser::spawn_mount(table.clone(), path, &config)
             .map_err(|error| io::Error::other(format!("cannot mount FUSE (see `aenv doctor`): {error}")))?;
         Ok(Self { path: path.into(), table, session })
@@ -77,7 +81,7 @@ pub(crate) struct Directory {
 impl Directory {
     pub(crate) fn export(&self, content: Content, size: u64) -> Exported {
         let inode = INodeNo(self.next_inode.fetch_add(1, Ordering::Relaxed));
-        lock(&self.table.0).insert(inode, File { content, size });
+        lock(&self.table.files).insert(inode, File { content, size });
         let path = self.path.join(inode.0.to_string());
         Exported { inode, path, table: self.table.clone(), notifier: self.notifier.clone() }
     }
@@ -99,7 +103,7 @@ impl Exported {
 
 impl Drop for Exported {
     fn drop(&mut self) {
-        lock(&self.table.0).remove(&self.inode);
+        lock(&self.table.files).remove(&self.inode);
         // Frees the file's page cache. It fails only if the kernel never knew the name.
         let _ = self.notifier.inval_entry(INodeNo::ROOT, self.inode.0.to_string().as_ref());
     }
@@ -107,7 +111,7 @@ impl Drop for Exported {
 
 impl Table {
     fn file(&self, inode: INodeNo) -> Result<File, Errno> {
-        lock(&self.0).get(&inode).cloned().ok_or(Errno::ENOENT)
+        lock(&self.files).get(&inode).cloned().ok_or(Errno::ENOENT)
     }
 
     fn attributes(&self, inode: INodeNo) -> Result<FileAttr, Errno> {
@@ -136,6 +140,11 @@ impl Table {
 }
 
 impl Filesystem for Table {
+    /// The kernel's read-ahead counts as background, and by default a few stalled reads would hold up every file's.
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        config.set_max_background(u16::MAX).map(drop).map_err(|_| io::ErrorKind::InvalidInput.into())
+    }
+
     fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let inode = name.to_str().and_then(|name| name.parse().ok()).map(INodeNo);
         match inode.filter(|inode| *inode != INodeNo::ROOT).map(|inode| self.attributes(inode)) {
@@ -196,16 +205,16 @@ impl Filesystem for Table {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let bytes = self.file(inode).and_then(|file| {
-            let left = u32::try_from(file.size.saturating_sub(offset)).unwrap_or(u32::MAX);
-            let mut bytes = vec![0; length.min(left) as usize];
-            file.content.read_at(&mut bytes, offset)?;
-            Ok(bytes)
-        });
-        match bytes {
-            Ok(bytes) => reply.data(&bytes),
-            Err(error) => reply.error(error),
+        let Ok(File { content, size }) = self.file(inode) else { return reply.error(Errno::ENOENT) };
+        let left = u32::try_from(size.saturating_sub(offset)).unwrap_or(u32::MAX);
+        let mut bytes = vec![0; length.min(left) as usize];
+        if content.read_at_once(&mut bytes, offset) {
+            return reply.data(&bytes);
         }
+        self.workers.read(content, bytes.len(), offset, |outcome| match outcome {
+            Ok(bytes) => reply.data(&bytes),
+            Err(error) => reply.error(error.into()),
+        });
     }
 
     fn write(
@@ -220,17 +229,22 @@ impl Filesystem for Table {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        match self.file(inode).and_then(|file| Ok(file.content.write_at(data, offset)?)) {
-            Ok(()) => reply.written(u32::try_from(data.len()).expect("FUSE states lengths in 32 bits")),
-            Err(error) => reply.error(error),
+        let Ok(File { content, .. }) = self.file(inode) else { return reply.error(Errno::ENOENT) };
+        let length = u32::try_from(data.len()).expect("FUSE states lengths in 32 bits");
+        if content.write_at_once(data, offset) {
+            return reply.written(length);
         }
+        self.workers.write(content, data.to_vec(), offset, move |outcome| match outcome {
+            Ok(()) => reply.written(length),
+            Err(error) => reply.error(error.into()),
+        });
     }
 
     fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
         reply.ok();
     }
 
-    /// Every write has reached its draft already, and a draft has no use after the host goes down.
+    /// Every answered write has reached its draft already, and a draft has no use after the host goes down.
     fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         reply.ok();
     }

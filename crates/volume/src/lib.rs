@@ -5,12 +5,14 @@
 mod budget;
 mod client;
 mod compaction;
+mod content;
 mod exports;
 mod fuse;
 mod growing;
 mod server;
 mod ublk;
 mod wire;
+mod workers;
 
 pub use client::Volumes;
 pub use server::{ServerConfig, serve};

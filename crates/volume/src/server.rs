@@ -17,6 +17,7 @@ use crate::exports::Exports;
 use crate::fuse::Mount;
 use crate::ublk::Ublk;
 use crate::wire::{DiskExport, Request, socket_in};
+use crate::workers::Workers;
 
 pub struct ServerConfig {
     /// Holds the socket, the mount and unsealed writes.
@@ -42,12 +43,14 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
         std::fs::create_dir_all(left_over)?;
     }
 
+    let workers = Arc::new(Workers::new()?);
+    let open_ublk = || Ublk::open(&directory, workers.clone());
     let ublk = match export {
         Some(DiskExport::Fuse) => None,
-        Some(DiskExport::Ublk) => Some(Ublk::open(&directory)?),
-        None => Ublk::open(&directory).inspect_err(|error| tracing::info!("disks use FUSE: {error}")).ok(),
+        Some(DiskExport::Ublk) => Some(open_ublk()?),
+        None => open_ublk().inspect_err(|error| tracing::info!("disks use FUSE: {error}")).ok(),
     };
-    let mount = Mount::new(&directory.join("exports"))?;
+    let mount = Mount::new(&directory.join("exports"), workers)?;
     let layers = Layers::new(store.clone(), cache, OUTAGE_PATIENCE);
     let uploader = Arc::new(Uploader::new(store.clone(), layers.clone()));
     let (uploading, securing) = (uploader.clone(), uploader.clone());

@@ -66,3 +66,29 @@ fn simultaneous_scans_fetch_each_byte_once_in_few_requests() {
         report.fetches
     );
 }
+
+#[test]
+fn a_near_read_gets_what_is_cached_and_never_fetches() {
+    let (plain, file, cache) = far(u64::MAX, 64 << 20);
+    let (mut page, offset, fetches) = ([0; 4096], 8 << 20, cache.report().fetches);
+    assert!(file.read_within(Reach::Near, &mut page, offset).is_err() && cache.report().fetches == fetches);
+    file.read_range(offset, 4096).unwrap();
+    file.read_within(Reach::Near, &mut page, offset).unwrap();
+    assert!(page[..] == plain.read_range(offset, 4096).unwrap());
+}
+
+#[test]
+fn a_wrong_size_does_not_stay_in_the_cache() {
+    let (directory, size) = (tempfile::tempdir().unwrap(), 3 * CHUNK);
+    let cache = Arc::new(Cache::temporary(directory.path()).unwrap());
+    let origin = Arc::new(Faulty { blob: vec![7; in_memory(size)], period: u64::MAX, calls: 0.into() });
+    // It shows either in a reply that states another, or as damage in what is cached.
+    let notices: [fn(Lazy) -> bool; 2] = [|lazy| lazy.read_range(0, 1).is_err(), |lazy| lazy.distrust(0..1)];
+    for notice in notices {
+        let chunks = Chunks::new(cache.clone(), &Id::random());
+        let open = || Lazy::open(origin.clone(), chunks.clone(), Duration::ZERO).unwrap();
+        chunks.keep_size(size - 1);
+        assert!(notice(open()));
+        assert_eq!(open().read_range(size - 1, 1).unwrap(), [7]);
+    }
+}

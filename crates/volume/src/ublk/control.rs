@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use io_uring::opcode::UringCmd80;
 use io_uring::{IoUring, cqueue, squeue, types};
 
-use super::queue::{DEPTH, LARGEST_REQUEST};
+use super::queue::LARGEST_REQUEST;
 use super::{opcode, pack};
 use crate::DRIVE_SIZE;
 
@@ -20,6 +20,8 @@ const STOP_DEV: u32 = opcode(0x07, 32);
 const SET_PARAMS: u32 = opcode(0x08, 32);
 const GET_FEATURES: u32 = opcode(0x13, 32) & READ_ONLY_COMMAND;
 
+/// The server copies each request's bytes itself, so a deep queue needs no buffer for each place in it.
+const USER_COPY: u64 = 1 << 7;
 const ANY_DEVICE: u32 = u32::MAX;
 const NO_QUEUE: u16 = u16::MAX;
 
@@ -81,12 +83,13 @@ impl Control {
         Ok(control)
     }
 
-    pub(super) fn add(&self, owner_tag: u64) -> io::Result<u32> {
+    pub(super) fn add(&self, queue_depth: u16, owner_tag: u64) -> io::Result<u32> {
         let mut info = DeviceInfo {
             queues: 1,
-            queue_depth: DEPTH,
+            queue_depth,
             largest_request: LARGEST_REQUEST,
             number: ANY_DEVICE,
+            flags: USER_COPY,
             owner_tag,
             ..DeviceInfo::default()
         };

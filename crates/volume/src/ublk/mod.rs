@@ -11,7 +11,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use self::control::Control;
-use crate::exports::Content;
+use self::queue::Served;
+use crate::content::Content;
+use crate::workers::Workers;
+
+/// How many requests a device holds at once. One that waits for the store keeps its place.
+const DISK_DEPTH: u16 = 8;
+/// All the sandboxes of an image share its device.
+const IMAGE_DEPTH: u16 = 512;
 
 /// Whether this host can serve ublk devices, and if not, why.
 pub fn check() -> io::Result<()> {
@@ -22,11 +29,12 @@ pub(crate) struct Ublk {
     control: Arc<Control>,
     /// Marks this server's devices among those of other servers on the host.
     owner_tag: u64,
+    workers: Arc<Workers>,
 }
 
 impl Ublk {
     /// Also removes the devices that a killed server in `directory` left.
-    pub(crate) fn open(directory: &Path) -> io::Result<Self> {
+    pub(crate) fn open(directory: &Path, workers: Arc<Workers>) -> io::Result<Self> {
         let identity = directory.metadata()?;
         let owner_tag = 0xAE00_0000_0000_0000 ^ identity.dev().rotate_left(40) ^ identity.ino();
         // Distributions ship the driver without loading it. If this fails, the second try says what is wrong.
@@ -42,11 +50,13 @@ impl Ublk {
                 control.delete(number)?;
             }
         }
-        Ok(Self { control: Arc::new(control), owner_tag })
+        Ok(Self { control: Arc::new(control), owner_tag, workers })
     }
 
     pub(crate) fn export(&self, content: Content) -> io::Result<Device> {
-        let number = self.control.add(self.owner_tag)?;
+        let is_image = matches!(content, Content::Image(_));
+        let depth = if is_image { IMAGE_DEPTH } else { DISK_DEPTH };
+        let number = self.control.add(depth, self.owner_tag)?;
         let mut device = Device {
             number,
             path: format!("/dev/ublkb{number}").into(),
@@ -54,8 +64,10 @@ impl Ublk {
             queue: None,
             lost_writes: Arc::default(),
         };
-        self.control.set_geometry(number, matches!(content, Content::Image(_)))?;
-        device.queue = Some(queue::spawn(number, content, device.lost_writes.clone())?);
+        self.control.set_geometry(number, is_image)?;
+        let served =
+            Served { content, workers: self.workers.clone(), lost_writes: device.lost_writes.clone() };
+        device.queue = Some(queue::spawn(number, depth, served)?);
         self.control.start(number)?;
         Ok(device)
     }

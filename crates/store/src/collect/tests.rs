@@ -1,0 +1,110 @@
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+
+use super::*;
+use crate::bucket::{Bucket, Content, Listing, Piece};
+use crate::lock;
+
+const GRACE: Duration = Duration::from_secs(3600);
+
+type Interruption = Box<dyn FnOnce() + Send>;
+
+/// A real bucket, in which other servers' work happens just before the first read of `key`.
+struct Interrupted {
+    bucket: Arc<dyn Bucket>,
+    key: String,
+    work: Mutex<Option<Interruption>>,
+}
+
+impl Bucket for Interrupted {
+    fn get(&self, key: &str) -> io::Result<Bytes> {
+        lock(&self.work).take_if(|_| key == self.key).into_iter().for_each(|work| work());
+        self.bucket.get(key)
+    }
+
+    fn read(&self, key: &str, range: Range<u64>) -> io::Result<Piece> {
+        self.bucket.read(key, range)
+    }
+
+    fn put(&self, key: &str, content: Content<'_>) -> io::Result<()> {
+        self.bucket.put(key, content)
+    }
+
+    fn delete(&self, key: &str) -> io::Result<()> {
+        self.bucket.delete(key)
+    }
+
+    /// As it is when asked for: a listing need not show what is added later.
+    fn list(&self, shelf: &str) -> Listing<'_> {
+        Box::new(self.bucket.list(shelf).collect::<Vec<_>>().into_iter())
+    }
+
+    fn local(&self) -> Option<&PathBuf> {
+        self.bucket.local()
+    }
+}
+
+fn interrupted(store: &Store, key: String, work: impl FnOnce(Store) + Send + 'static) -> Store {
+    let (mut view, other) = (store.clone(), store.clone());
+    let work: Interruption = Box::new(|| work(other));
+    view.bucket = Arc::new(Interrupted { bucket: store.bucket.clone(), key, work: Some(work).into() });
+    view
+}
+
+fn file(store: &Store, shelf: Shelf, id: &Id) -> PathBuf {
+    store.bucket.local().unwrap().join(shelf.key(id))
+}
+
+fn put_old(store: &Store, shelf: Shelf, id: &Id, document: &impl Serialize) {
+    store.replace(shelf, id, document).unwrap();
+    std::fs::File::open(file(store, shelf, id)).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+}
+
+/// A store with one root, its manifest and that one's layer, all older than the grace period.
+fn old_store(home: &tempfile::TempDir) -> (Store, [Id; 3]) {
+    let store =
+        Store::open(&home.path().join("store").to_string_lossy(), &home.path().join("staging")).unwrap();
+    let [root, manifest, layer] = [(); 3].map(|()| Id::random());
+    put_old(&store, Shelf::Layers, &layer, &());
+    put_old(
+        &store,
+        Shelf::Manifests,
+        &manifest,
+        &Snapshot { disk: vec![layer.clone()], ..Snapshot::default() },
+    );
+    put_old(&store, Shelf::Roots, &root, &Root { manifests: vec![manifest.clone()], holder: Holder::Blank });
+    (store, [root, manifest, layer])
+}
+
+#[test]
+fn a_root_is_followed_when_it_moves_on_and_another_collection_takes_what_it_left() {
+    let home = tempfile::tempdir().unwrap();
+    let (store, [root, manifest, layer]) = old_store(&home);
+    let left = manifest.clone();
+    let overtaken = interrupted(&store, Shelf::Manifests.key(&manifest), move |other| {
+        // Old, so that nothing but its root can keep it.
+        let next = Id::random();
+        put_old(&other, Shelf::Manifests, &next, &other.manifest(&left).unwrap());
+        other.replace(Shelf::Roots, &root, &Root { manifests: vec![next], holder: Holder::Blank }).unwrap();
+        other.collect(GRACE, std::iter::empty()).unwrap();
+    });
+    let Collected { kept, deleted } = overtaken.collect(GRACE, std::iter::empty()).unwrap();
+    assert!(
+        !file(&store, Shelf::Manifests, &manifest).exists() && file(&store, Shelf::Layers, &layer).exists()
+    );
+    assert_eq!((kept, deleted), (3, 0));
+}
+
+#[test]
+fn a_root_that_ends_after_it_was_listed_gets_its_grace() {
+    let home = tempfile::tempdir().unwrap();
+    let (store, [root, ..]) = old_store(&home);
+    let overtaken = interrupted(&store, Shelf::Roots.key(&root), move |other| {
+        other.replace(Shelf::Roots, &root, &other.root(&root).unwrap().unwrap().ended()).unwrap();
+    });
+    assert_eq!(overtaken.collect(GRACE, std::iter::empty()).unwrap().deleted, 0);
+    assert_eq!(store.collect(Duration::ZERO, std::iter::empty()).unwrap().deleted, 3);
+}
