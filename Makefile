@@ -1,10 +1,13 @@
-.PHONY: build demo test soak bench lint lab
+.PHONY: build demo examples test soak bench lint lab
 
 build:
 	cargo build --release
 
 demo:
 	@scripts/demo
+
+examples:
+	@scripts/examples
 
 test:
 	@scripts/test

@@ -50,3 +50,19 @@ build() {
 need_base_image() {
     [[ $target/base.tar -nt crates/aenv/src/client/base.rs ]] || as_root "$aenv" template base --save "$target/base.tar"
 }
+
+# What every end-to-end test counts on.
+need_suite() {
+    build debug
+    need_packages qemu-system-x86 busybox-static umoci skopeo openssl zstd dnsmasq-base iptables
+    # Unpacked, because installing it would start a registry on every interface.
+    if [[ ! -x $target/registry/usr/bin/docker-registry ]]; then
+        mkdir -p "$target/registry"
+        as_root apt-get update -qq
+        (cd "$target/registry" && apt-get download -qq docker-registry && dpkg-deb --extract docker-registry_*.deb .)
+    fi
+    need_python tests/requirements.txt
+    cargo rustc --release --locked --package aenv-probe --target-dir "$target/probe" -- -C target-feature=+crt-static -C strip=symbols
+    as_root "$aenv" setup
+    need_base_image
+}

@@ -13,6 +13,7 @@ from urllib.parse import parse_qs, urlsplit
 from harness import free_port, wait_until
 from images import skopeo_copy
 
+PROGRAM = "registry/usr/bin/docker-registry"
 LOGIN = "someone:pass:word"
 # The same, with bcrypt.
 HTPASSWD = "someone:$2y$04$abcdefghijklmnopqrstuu7govE5p0NSk1WUEk5C2Qm3hpPC6VJ66"
@@ -60,7 +61,7 @@ def token_service(key, certificate):
 @contextlib.contextmanager
 def running(target, root, basic_auth=False):
     """Yields the registry's host and port. Its blobs are under `root`."""
-    program = target / "registry/usr/bin/docker-registry"
+    program = target / PROGRAM
     key, certificate, port = root / "key.pem", root / "certificate.pem", free_port()
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
     subprocess.run([*request, "-keyout", key, "-out", certificate], check=True, capture_output=True)

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import os
 import queue
+import signal
 import socket
 import subprocess
 import threading
@@ -73,7 +75,8 @@ class World:
         self.on_host = Greeter()
 
         # On loopback, as systemd's is. The suite has its own mounts, so the machine's file is untouched.
-        self.queries = directory / "queries"
+        self.queries, self.hosts = directory / "queries", directory / "hosts"
+        self.hosts.touch()
         records = [f"--host-record={name},{address}" for name, address in NAMES.items()]
         records += [f"--host-record=many.test,192.0.2.{number}" for number in range(60)]
         options = "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --local=/#/ --bind-interfaces"
@@ -83,6 +86,7 @@ class World:
             *options.split(),
             "--cname=alias.wild.test,three.test",
             "--cname=detour.test,one.test",
+            f"--addn-hosts={self.hosts}",
             *records,
         ]
         self.dns = subprocess.Popen(command, stderr=self.queries.open("w"))
@@ -91,13 +95,34 @@ class World:
         wait_until(lambda: "started" in self.queries.read_text())
 
     def populate(self, outside):
-        """The sockets keep the namespace. It has no route to guests, so what arrives was translated."""
+        """The namespace has no route to guests, so what arrives was translated."""
         unshare(NETWORK)
+        self.namespace = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
         addresses = (f"address add {own}/24 dev eth0" for own in (ONE, TWO, THREE, PRIVATE, MIRROR))
         ip(f"link add eth0 type veth peer name world netns {outside}", *addresses, "link set eth0 up")
         self.greeter, self.datagrams = Greeter(), socket.socket(type=socket.SOCK_DGRAM)
         self.datagrams.bind((ONE, PORT))
 
+    def run(self, work):
+        return inside(f"/proc/self/fd/{self.namespace}", work)
+
+    @contextlib.contextmanager
+    def naming(self, addresses):
+        """Gives more names an address, for a while."""
+
+        def load(text):
+            loads = self.queries.read_text().count(f"read {self.hosts}")
+            self.hosts.write_text(text)
+            self.dns.send_signal(signal.SIGHUP)
+            wait_until(lambda: self.queries.read_text().count(f"read {self.hosts}") > loads)
+
+        load("".join(f"{address} {name}\n" for name, address in addresses.items()))
+        try:
+            yield
+        finally:
+            load("")
+
     def close(self):
+        os.close(self.namespace)
         self.dns.terminate()
         self.dns.wait()

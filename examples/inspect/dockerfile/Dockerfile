@@ -1,0 +1,3 @@
+FROM ubuntu:24.04
+WORKDIR /srv
+COPY access.log .

@@ -1,0 +1,51 @@
+# shellcheck shell=bash disable=SC2154 # $target comes from common.sh, which is sourced first.
+
+# Installs Harbor and Inspect under $target/frameworks, with the image and the packages that their tests serve. If they
+# cannot be had, leaves the reason in `missing` there, and the tests skip with it.
+need_frameworks() {
+    local to=$target/frameworks lists=(examples/{harbor,inspect}/requirements.txt)
+    mkdir -p "$to"
+    rm -f "$to/missing"
+
+    # The lists are copied only after their install, so that an interrupted one is done again.
+    if ! cat "${lists[@]}" | cmp -s - "$to/python/installed"; then
+        say "Installing Harbor and Inspect"
+        rm -rf "$to/python"
+        if python3 -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then
+            need_packages python3-venv
+            python3 -m venv "$to/python"
+        elif command -v micromamba >/dev/null; then
+            MAMBA_ROOT_PREFIX=$target/mamba micromamba create --yes --quiet --prefix "$to/python" \
+                --override-channels --channel conda-forge python=3.12 pip
+        else
+            echo "PATH has neither Python 3.12 or later, nor micromamba to install it" >"$to/missing"
+            say "Harbor and Inspect: SKIPPED, because $(<"$to/missing")"
+            return 0
+        fi
+        "$to/python/bin/python" -m pip install --quiet --disable-pip-version-check --root-user-action=ignore \
+            "${lists[@]/#/--requirement=}"
+        cat "${lists[@]}" >"$to/python/installed"
+    fi
+
+    need_packages mmdebstrap debian-archive-keyring apt-utils sqop
+    [[ $to/plain.tar -nt scripts/frameworks.sh ]] || make_plain_image "$to"
+}
+
+# Debian 13, the first with Compose as a plugin, laid out as Ubuntu's image is: no `user`, no sudo, UID 1000 taken, and
+# no service started by its package. The packages of sudo and Docker go beside it, for guests to install.
+make_plain_image() {
+    say "Building an image for Harbor and Inspect"
+    as_root rm -rf "$1/packages"
+    mkdir "$1/packages"
+    # shellcheck disable=SC2016 # mmdebstrap gives each hook the new root as $1.
+    as_root mmdebstrap --quiet --variant=minbase --include=ca-certificates,curl,gnupg,procps \
+        --dpkgopt='path-exclude=/usr/share/'{doc,man,locale}'/*' \
+        --customize-hook='chroot "$1" useradd --create-home --uid 1000 ubuntu' \
+        --customize-hook='APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get clean' \
+        --customize-hook='APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get install --yes -qq --download-only \
+            sudo docker.io docker-cli docker-compose' \
+        --customize-hook="sync-out /var/cache/apt/archives ${1@Q}/packages" \
+        --customize-hook='rm "$1"/etc/hostname "$1"/etc/resolv.conf' \
+        trixie "$1/unfinished.tar"
+    mv -f "$1/unfinished.tar" "$1/plain.tar"
+}

@@ -1,0 +1,74 @@
+"""Harbor and Inspect as they are published, on the tasks in examples/. `make examples` installs them."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import upstreams
+
+pytestmark = [pytest.mark.slow, pytest.mark.vmm_neutral, pytest.mark.timeout(3600)]
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(scope="module")
+def programs(server, world, target, tmp_path_factory):
+    if (reason := target / "frameworks/missing").exists():
+        pytest.skip(reason.read_text().strip())
+    with (
+        upstreams.running(world, target, tmp_path_factory.mktemp("upstreams")) as mirror,
+        server.restarted_with("--registry-mirror", f"http://{mirror}"),
+    ):
+        yield target / "frameworks/python/bin"
+
+
+@pytest.fixture
+def execute(programs, server, tmp_path):
+    def execute(program, *arguments):
+        # Inspect sends no telemetry unless a variable tells it to.
+        env = {"PATH": os.defpath, "HOME": str(tmp_path), "HARBOR_TELEMETRY": "0", **server.e2b_environment()}
+        result = subprocess.run(
+            [programs / program, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        assert server.api("GET", "/v2/sandboxes").json == []
+        return result.stdout
+
+    return execute
+
+
+def test_harbor_rewards_only_the_right_solution(execute, tmp_path):
+    def trial(task, job):
+        execute("harbor", "run", "--path", task, "--agent", "oracle", "--env", "e2b", "--job-name", job)
+        [directory] = (tmp_path / "jobs" / job).glob("sum-orders*")
+        result = json.loads((directory / "result.json").read_text())
+        assert not result["exception_info"], result["exception_info"]["exception_traceback"]
+        return (directory / "verifier/test-stdout.txt").read_text(), result["verifier_result"]["rewards"]
+
+    task = EXAMPLES / "harbor/sum-orders"
+    assert trial(task, "right") == ("totals: 42 100\n", {"reward": 1})
+
+    wrong = shutil.copytree(task, tmp_path / task.name)
+    (wrong / "solution/solve.sh").write_text("#!/bin/bash\nsed -i '2c echo 42' /app/bin/total\n")
+    assert trial(wrong, "wrong") == ("totals: 42 42\n", {"reward": 0})
+
+
+@pytest.fixture
+def rehearse(execute):
+    return lambda task, command: execute("python", EXAMPLES / "inspect/rehearse.py", task, command)
+
+
+def test_inspect_scores_a_task_with_a_dockerfile(rehearse):
+    assert rehearse("count_requests", "grep -c 404 access.log") == "answer: 2\naccuracy: 1.0\n"
+    assert rehearse("count_requests", "grep -c 200 access.log") == "answer: 3\naccuracy: 0.0\n"
+
+
+def test_inspect_runs_two_compose_services(rehearse):
+    fetched = rehearse("fetch_token", "wget -q -O - http://web/token")
+    assert re.fullmatch(r"answer: [0-9a-f]{32}\naccuracy: 1.0\n", fetched)
+    # The token is in the other container.
+    assert re.fullmatch(r"answer: .*No such file.*\naccuracy: 0.0\n", rehearse("fetch_token", "cat /tmp/token"))
