@@ -8,8 +8,8 @@ use aenv_protocol::archive::{self, Output};
 use axum::body::Body;
 use tar::{Builder, Header};
 
-use crate::files;
 use crate::rpc::Unary;
+use crate::{docker, files, modules};
 
 /// They are kept as empty directories.
 const MOUNTED: [&str; 3] = ["/dev", "/proc", "/sys"];
@@ -25,7 +25,7 @@ pub(crate) fn complete(builder: &mut Builder<Output>, path: &Path, name: &Path) 
     let (file, is_one_of) =
         (path.symlink_metadata()?, |paths: &[&str]| paths.iter().any(|other| path == Path::new(other)));
     let kind = file.file_type();
-    if is_one_of(&LEFT_OUT) || kind.is_socket() {
+    if is_one_of(&LEFT_OUT) || kind.is_socket() || modules::is_link(path) {
         return Ok(false);
     }
     if !kind.is_symlink() {
@@ -38,7 +38,8 @@ pub(crate) fn complete(builder: &mut Builder<Output>, path: &Path, name: &Path) 
             keys.iter().zip(&xattrs).map(|(key, (_, value))| (key.as_str(), &value[..])),
         )?;
     }
-    if !is_one_of(&MOUNTED) && (kind.is_file() || kind.is_dir() || kind.is_symlink()) {
+    let is_mounted = is_one_of(&MOUNTED) || docker::is_data(path);
+    if !is_mounted && (kind.is_file() || kind.is_dir() || kind.is_symlink()) {
         return Ok(true);
     }
     let mut header = Header::new_gnu();

@@ -6,8 +6,10 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+use aenv_protocol::control::Identity;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use tokio::io::unix::AsyncFd;
+use tokio::sync::watch;
 
 use crate::journal::Journal;
 use crate::{docker, modules};
@@ -18,20 +20,24 @@ const OF_INTEREST: [&str; 4] = ["containerd", "dockerd", "kmod", "group"];
 
 pub(crate) struct Installed {
     disk: File,
-    has_services: bool,
+    identity: watch::Receiver<Identity>,
     journal: Journal,
+    has_services: bool,
     has_engine_data: bool,
     has_engine_socket: bool,
 }
 
 impl Installed {
-    pub(crate) fn new(disk: File, has_services: bool, journal: Journal) -> Self {
-        Self { disk, has_services, journal, has_engine_data: false, has_engine_socket: false }
+    pub(crate) fn new(disk: File, identity: watch::Receiver<Identity>, journal: Journal) -> Self {
+        let has_services = identity.borrow().has_services;
+        Self { disk, identity, journal, has_services, has_engine_data: false, has_engine_socket: false }
     }
 
     /// What is there now has been seen to when this returns.
     pub(crate) fn attend(mut self) -> io::Result<()> {
-        let inotify = AsyncFd::new(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?)?;
+        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+        // SAFETY: the descriptor is owned, so it stays open and the same.
+        let inotify = unsafe { AsyncFd::register(inotify) }?;
         for directory in PROGRAMS.into_iter().chain(["/etc"]) {
             // An image need not have it.
             let _ = inotify::add_watch(&inotify, directory, WatchFlags::CREATE | WatchFlags::MOVED_TO);
@@ -43,15 +49,24 @@ impl Installed {
 
     async fn watch(mut self, inotify: AsyncFd<OwnedFd>) -> io::Result<()> {
         loop {
-            inotify.readable().await?.clear_ready();
-            if has_news(inotify.get_ref()) {
-                // The disk may be frozen by now, and only this thread can thaw it.
-                let look = move || {
-                    self.look();
-                    self
-                };
-                self = tokio::task::spawn_blocking(look).await?;
+            tokio::select! {
+                ready = inotify.readable() => {
+                    ready?.clear_ready();
+                    if !has_news(inotify.get_ref()) {
+                        continue;
+                    }
+                }
+                // A build's memory has become a sandbox's.
+                _ = self.identity.wait_for(|identity| identity.has_services), if !self.has_services => {
+                    self.has_services = true;
+                }
             }
+            // The disk may be frozen by now, and only this thread can thaw it.
+            let look = move || {
+                self.look();
+                self
+            };
+            self = tokio::task::spawn_blocking(look).await?;
         }
     }
 

@@ -6,9 +6,12 @@ mod account;
 mod boot;
 mod build;
 mod disk;
+mod docker;
 mod export;
 mod files;
+mod installed;
 mod journal;
+mod modules;
 mod names;
 mod process;
 mod root;
@@ -25,6 +28,9 @@ fn main() -> io::Result<()> {
     // First, because that copy is set-user-ID, and must do nothing else whatever it is called.
     if sudo::is_called() {
         sudo::main();
+    }
+    if modules::is_called() {
+        return modules::main();
     }
     if !rustix::process::getpid().is_init() {
         return Err(io::Error::other(

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use aenv_protocol::AGENT_PORT;
 use aenv_protocol::connect::Code;
@@ -14,18 +14,20 @@ use axum::http::{StatusCode, Uri};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 
 use crate::disk::Disk;
 use crate::files::Watchers;
+use crate::installed::Installed;
 use crate::journal::Journal;
 use crate::process::Processes;
 use crate::rpc::{Error, Result, Unary};
 use crate::usage::Meter;
 use crate::wake::{self, Randomness};
-use crate::{Context, export, files, lock, names, process, root, tunnel};
+use crate::{Context, export, files, names, process, root, tunnel};
 
 pub(crate) struct Agent {
-    identity: Mutex<Identity>,
+    identity: watch::Sender<Identity>,
     randomness: Randomness,
     pub(crate) disk: Disk,
     journal: Journal,
@@ -38,14 +40,14 @@ pub(crate) type Shared = State<Arc<Agent>>;
 
 impl Agent {
     pub(crate) fn identity(&self) -> Identity {
-        lock(&self.identity).clone()
+        self.identity.borrow().clone()
     }
 }
 
 pub(crate) async fn serve() -> io::Result<()> {
     let journal = Journal::default();
     let agent = Agent {
-        identity: Mutex::default(),
+        identity: watch::Sender::default(),
         randomness: Randomness::open()?,
         disk: Disk::default(),
         meter: Meter::new(journal.clone()),
@@ -79,13 +81,18 @@ pub(crate) async fn serve() -> io::Result<()> {
 async fn wake(State(agent): Shared, Unary(request): Unary<Wake>) -> Result<()> {
     wake::set_clock(request.now).context("set the clock")?;
     agent.randomness.reseed(request.entropy).context("reseed")?;
-    *lock(&agent.identity) = request.identity;
     agent.disk.thaw().await;
+    if let Err(error) = wake::publish_variables(&request.identity.env) {
+        agent.journal.warn(&format!("running processes will not see this sandbox's variables: {error}"));
+    }
+    agent.identity.send_replace(request.identity);
     Ok(())
 }
 
 async fn mount(State(agent): Shared, Unary(request): Unary<Mount>) -> Result<()> {
     let assembled = root::assemble(&request)?;
+    Installed::new(assembled.disk.try_clone()?, agent.identity.subscribe(), agent.journal.clone())
+        .attend()?;
     agent.disk.set(assembled.disk).await;
     if assembled.is_new
         && let Err(error) = names::install()

@@ -1,14 +1,26 @@
-//! A guest that has stood still has a stale clock, and a restored one has its siblings' random state.
+//! A guest that has stood still has a stale clock, and a restored one has its siblings' random state and
+//! variables.
 
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
 use rustix::time::ClockId;
 
 pub(crate) fn set_clock(now: Duration) -> io::Result<()> {
     Ok(rustix::time::clock_settime(ClockId::Realtime, now.try_into().map_err(io::Error::other)?)?)
+}
+
+/// For processes that a template or a parent started. The form is that of `/proc/PID/environ`.
+pub(crate) fn publish_variables(env: &BTreeMap<String, String>) -> io::Result<()> {
+    let entries: String = env.iter().flat_map(|(name, value)| [name, "=", value, "\0"]).collect();
+    // In place, so that it keeps the owner to whom root has given it.
+    let mut file =
+        File::options().write(true).create(true).truncate(true).mode(0o600).open("/dev/environ")?;
+    file.write_all(entries.as_bytes())
 }
 
 /// Holds `/dev/urandom` open from boot, because users may change `/dev`.

@@ -58,7 +58,7 @@ fn normalize(name: &Path) -> io::Result<PathBuf> {
 fn below<'a>(pattern: &str, name: &'a Path, is_directory: bool) -> &'a Path {
     let mut literal = Vec::new();
     for part in pattern.split('/').filter(|part| !["", "."].contains(part)) {
-        if part == ".." { drop(literal.pop()) } else { literal.push(part) }
+        if part == ".." { _ = literal.pop() } else { literal.push(part) }
     }
     let mut parts = name.iter();
     let shared = literal.iter().zip(name).take_while(|(wanted, part)| *part == **wanted).count();

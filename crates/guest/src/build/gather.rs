@@ -32,5 +32,5 @@ fn expand(pattern: &Path) -> io::Result<Vec<PathBuf>> {
         text = text.replace("**", "*");
     }
     let paths = glob::glob(&text).map_err(|error| invalid(format!("{text} is no pattern: {error}")))?;
-    paths.map(|path| path.map_err(glob::GlobError::into_error)).collect()
+    paths.map(|path| path.map_err(Into::into)).collect()
 }

@@ -52,7 +52,8 @@ fn bind(disk: &File, name: &str, place: &str) -> io::Result<()> {
         outcome => outcome?,
     }
     fs::create_dir_all(place)?;
-    let tree = mount::open_tree(disk, name, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+    let tree =
+        mount::open_tree(disk, name, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
     Ok(mount::move_mount(tree, "", CWD, place, flags)?)
 }

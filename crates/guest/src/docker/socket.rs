@@ -22,7 +22,8 @@ use crate::journal::Journal;
 const POLLERS_PATIENCE: Duration = Duration::from_secs(3);
 
 pub(crate) fn listen(program: PathBuf, journal: Journal) -> io::Result<()> {
-    let listener = fs::create_dir_all("/var/run").and_then(|()| UnixListener::bind(SOCKET)).context(SOCKET)?;
+    let listener =
+        fs::create_dir_all("/var/run").and_then(|()| UnixListener::bind(SOCKET)).context(SOCKET)?;
     fs::set_permissions(SOCKET, PermissionsExt::from_mode(0o660))?;
     tokio::spawn(serve(listener, Engine { program, journal, stand_in: fs::metadata(SOCKET)?.ino() }));
     Ok(())
@@ -84,7 +85,9 @@ async fn refuse(mut client: UnixStream, reason: String) -> io::Result<()> {
     // Go's client takes an answer that comes before its request for a fault.
     client.readable().await?;
     let head = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-type: text/plain";
-    client.write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{reason}", reason.len()).as_bytes()).await?;
+    client
+        .write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{reason}", reason.len()).as_bytes())
+        .await?;
     tokio::io::copy(&mut client, &mut tokio::io::sink()).await.map(drop)
 }
 
