@@ -1,5 +1,7 @@
-//! Which sandboxes and templates exist, and what they are called, in SQLite.
+//! Which sandboxes, templates and builds exist, and what they are called, in SQLite.
 
+mod builds;
+mod names;
 mod records;
 mod requests;
 mod restore;
@@ -15,6 +17,7 @@ use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{SqlSafeStr, SqlitePool, query, query_as, query_scalar};
 
+pub use crate::builds::{Build, Line, Progress};
 pub use crate::records::{
     Captures, Egress, Ingress, Keep, OnTimeout, Retention, Sandbox, Settings, Source, State, Template,
 };
@@ -27,6 +30,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/1.sql"),
     include_str!("../migrations/2.sql"),
     include_str!("../migrations/3.sql"),
+    include_str!("../migrations/4.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -123,6 +127,10 @@ impl Catalog {
         query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str()).execute(&self.pool).await?;
         Ok(())
     }
+}
+
+fn nanoseconds(time: Timestamp) -> i64 {
+    time.as_nanosecond().try_into().unwrap_or(i64::MAX)
 }
 
 fn parse<T: DeserializeOwned>(rows: Vec<String>) -> Result<Vec<T>> {

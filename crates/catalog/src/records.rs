@@ -49,6 +49,8 @@ impl Sandbox {
 pub struct Settings {
     pub template: Id,
     pub template_name: Option<String>,
+    #[serde(default)]
+    pub template_family: Option<String>,
     pub shape: Shape,
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
@@ -62,6 +64,13 @@ pub struct Settings {
     pub ingress: Ingress,
     #[serde(default)]
     pub egress: Egress,
+}
+
+impl Settings {
+    /// See [`Template::public_id`].
+    pub fn public_template_id(&self) -> &str {
+        self.template_family.as_deref().unwrap_or(self.template.as_str())
+    }
 }
 
 /// How long a paused sandbox is kept.
@@ -150,9 +159,24 @@ pub struct Template {
     pub names: Vec<String>,
 }
 
+impl Template {
+    pub fn family(&self) -> Option<&str> {
+        if let Source::Build { family } = &self.source { Some(family) } else { None }
+    }
+
+    /// What E2B's clients know it by. To them, all builds under one name are one template.
+    pub fn public_id(&self) -> &str {
+        self.family().unwrap_or(self.id.as_str())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     Image,
     Sandbox(Id),
+    /// Under this name, whatever the tag.
+    Build {
+        family: String,
+    },
 }

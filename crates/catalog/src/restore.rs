@@ -5,8 +5,8 @@
 
 use sqlx::{SqliteConnection, query};
 
-use crate::templates::{insert, nanoseconds};
-use crate::{Catalog, Result, Template};
+use crate::templates::insert;
+use crate::{Catalog, Result, Template, nanoseconds};
 
 /// Every other use of the catalog waits for a batch.
 const BATCH: usize = 10_000;
@@ -63,7 +63,7 @@ async fn claim_names(connection: &mut SqliteConnection, template: &Template) -> 
         claim
             .bind(name)
             .bind(template.id.as_str())
-            .bind(nanoseconds(template))
+            .bind(nanoseconds(template.created_at))
             .execute(&mut *connection)
             .await?;
     }

@@ -4,7 +4,8 @@ use aenv_store::Id;
 use jiff::Timestamp;
 use sqlx::{QueryBuilder, SqliteConnection, query, query_scalar};
 
-use crate::{Catalog, Result, Source, Template, parse};
+use crate::names::move_names;
+use crate::{Catalog, Result, Source, Template, nanoseconds, parse};
 
 const BATCH: i64 = 1000;
 
@@ -14,6 +15,10 @@ pub struct TemplateQuery {
     /// That it is a snapshot of.
     pub sandbox: Option<String>,
     pub name: Option<String>,
+    /// That it was built under.
+    pub family: Option<String>,
+    /// Leave out snapshots, and each family's builds but the newest.
+    pub one_per_family: bool,
     /// Of its ID.
     pub prefix: Option<String>,
     pub oldest_first: bool,
@@ -24,24 +29,16 @@ pub struct TemplateQuery {
 
 impl TemplateQuery {
     pub fn position_of(template: &Template) -> (i64, String) {
-        (nanoseconds(template), template.id.to_string())
+        (nanoseconds(template.created_at), template.id.to_string())
     }
 }
 
 impl Catalog {
     /// Takes the template's names from whichever had them, and returns the IDs of those.
     pub async fn add_template(&self, template: &Template) -> Result<Vec<String>> {
-        let (mut transaction, mut losers) = (self.pool.begin().await?, Vec::new());
+        let mut transaction = self.pool.begin().await?;
         insert(&mut transaction, template).await?;
-        for name in &template.names {
-            let release = query_scalar("DELETE FROM names WHERE name = $1 RETURNING template").bind(name);
-            losers.extend(release.fetch_optional(&mut *transaction).await?);
-            query("INSERT INTO names VALUES ($1, $2)")
-                .bind(name)
-                .bind(template.id.as_str())
-                .execute(&mut *transaction)
-                .await?;
-        }
+        let losers = move_names(&mut transaction, &template.names, Some(&template.id)).await?;
         transaction.commit().await?;
         Ok(losers)
     }
@@ -64,6 +61,15 @@ impl Catalog {
         }
         if let Some(name) = wanted.name {
             sql.push(" AND id = (SELECT template FROM names WHERE name = ").push_bind(name).push(")");
+        }
+        if let Some(family) = wanted.family {
+            sql.push(" AND family = ").push_bind(family);
+        }
+        if wanted.one_per_family {
+            sql.push(
+                " AND sandbox IS NULL AND NOT EXISTS (SELECT 1 FROM templates AS newer WHERE newer.family = \
+                 templates.family AND (newer.created_at, newer.id) > (templates.created_at, templates.id))",
+            );
         }
         if let Some(prefix) = wanted.prefix {
             sql.push(" AND id >= ").push_bind(&prefix).push(" AND id < ").push_bind(format!("{prefix}~"));
@@ -88,6 +94,11 @@ impl Catalog {
         parse(rows.bind(BATCH).fetch_all(&self.pool).await?)
     }
 
+    pub async fn count_templates_of(&self, family: &str) -> Result<i64> {
+        let count = query_scalar("SELECT COUNT(*) FROM templates WHERE family = $1").bind(family);
+        Ok(count.fetch_one(&self.pool).await?)
+    }
+
     pub async fn note_template_use(&self, id: &Id) -> Result<()> {
         let update = query("UPDATE templates SET used_at = $2 WHERE id = $1 AND used_at < $2");
         update.bind(id.as_str()).bind(Timestamp::now().as_second()).execute(&self.pool).await?;
@@ -104,8 +115,10 @@ impl Catalog {
         while let Some(template) = parse::<Template>(unfilled().fetch_all(&self.pool).await?)?.pop() {
             let update =
                 query("UPDATE templates SET created_at = $2, sandbox = $3, used_at = $4 WHERE id = $1");
-            let update =
-                update.bind(template.id.as_str()).bind(nanoseconds(&template)).bind(sandbox(&template));
+            let update = update
+                .bind(template.id.as_str())
+                .bind(nanoseconds(template.created_at))
+                .bind(sandbox(&template));
             update.bind(Timestamp::now().as_second()).execute(&self.pool).await?;
         }
         Ok(())
@@ -130,20 +143,19 @@ impl Catalog {
 
 /// Says whether it was missing.
 pub(crate) async fn insert(connection: &mut SqliteConnection, template: &Template) -> Result<bool> {
-    let insert = query("INSERT INTO templates VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING");
-    let insert =
-        insert.bind(template.id.as_str()).bind(serde_json::to_string(template)?).bind(nanoseconds(template));
+    let insert = query("INSERT INTO templates VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING");
+    let insert = insert
+        .bind(template.id.as_str())
+        .bind(serde_json::to_string(template)?)
+        .bind(nanoseconds(template.created_at));
     Ok(insert
         .bind(sandbox(template))
         .bind(Timestamp::now().as_second())
+        .bind(template.family())
         .execute(connection)
         .await?
         .rows_affected()
         == 1)
-}
-
-pub(crate) fn nanoseconds(template: &Template) -> i64 {
-    template.created_at.as_nanosecond().try_into().unwrap_or(i64::MAX)
 }
 
 pub(crate) fn sandbox(template: &Template) -> Option<&str> {

@@ -83,7 +83,7 @@ pub(crate) fn identity(sandbox: &Sandbox, snapshot: &Snapshot) -> Identity {
     let own = [
         ("E2B_SANDBOX", "true"),
         ("E2B_SANDBOX_ID", sandbox.id.as_str()),
-        ("E2B_TEMPLATE_ID", sandbox.settings.template.as_str()),
+        ("E2B_TEMPLATE_ID", sandbox.settings.public_template_id()),
     ];
     let mut env = defaults.env;
     env.extend(sandbox.settings.env.clone());

@@ -95,6 +95,11 @@ impl Node {
         &self.volumes
     }
 
+    /// What memory must have been captured by, for this node to restore it.
+    pub fn platform(&self) -> &Platform {
+        &self.platform
+    }
+
     pub fn network(&self) -> &Network {
         &self.network
     }

@@ -1,5 +1,6 @@
-//! Templates: named snapshots, made from images or from sandboxes. And the upkeep of the store that holds them.
+//! Templates: named snapshots, made from images, from sandboxes or by builds. And the upkeep of the store that holds them.
 
+mod family;
 mod import;
 mod name;
 mod upkeep;
@@ -7,17 +8,18 @@ mod upkeep;
 use std::io;
 
 use aenv_catalog::{Catalog, Source, Template, TemplateQuery};
-use aenv_store::{Image, Shape, Snapshot, Store};
+use aenv_store::{Id, Image, Shape, Snapshot, Store};
 use jiff::Timestamp;
 
+pub use crate::family::Family;
 pub use crate::import::Importer;
-pub use crate::name::parse_name;
+pub use crate::name::{DEFAULT_TAG, as_uuid, parse_name, parse_uuid, split_name, tagged_name};
 pub use crate::upkeep::{Reindexed, Upkeep};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("template {0:?} was not found: make it with `{remedy}`, or see `aenv template list`",
-        remedy = if .0 == "base" { "aenv template base" } else { "aenv pull" })]
+        remedy = if .0 == "base" { "aenv template base" } else { "aenv pull` or `aenv build" })]
     NotFound(String),
     #[error("{0}")]
     InvalidName(String),
@@ -45,12 +47,20 @@ impl Templates {
     }
 
     pub async fn find(&self, id_or_name: &str) -> Result<Template> {
-        for spelling in name::spellings(id_or_name) {
-            if let Some(template) = self.catalog.template(&spelling).await? {
-                return Ok(template);
+        self.look_up(id_or_name).await?.ok_or_else(|| Error::NotFound(id_or_name.into()))
+    }
+
+    /// In place of its tag, a name may have the UUID of any build of its family.
+    pub async fn look_up(&self, id_or_name: &str) -> Result<Option<Template>> {
+        let spellings = name::spellings(id_or_name);
+        for spelling in &spellings {
+            if let Some(template) = self.catalog.template(spelling).await? {
+                return Ok(Some(template));
             }
         }
-        Err(Error::NotFound(id_or_name.into()))
+        let (family, tag) = split_name(&spellings[0]);
+        let Some(build) = parse_uuid(tag) else { return Ok(None) };
+        Ok(self.catalog.template(build.as_str()).await?.filter(|template| family::of(template) == family))
     }
 
     /// Finds it, and puts off its expiry.
@@ -74,9 +84,13 @@ impl Templates {
         blocking(move || store.manifest(&id)).await
     }
 
-    /// Sandboxes made from it are not affected.
+    /// A name that stands for builds, and has no tag, stands for all of them. Sandboxes are not affected.
     pub async fn delete(&self, id_or_name: &str) -> Result<()> {
-        self.remove(self.find(id_or_name).await?).await
+        let Family { member, .. } = self.family(id_or_name).await?;
+        match member.family() {
+            Some(family) if family == name::normalize(id_or_name) => self.delete_builds_of(family).await,
+            _ => self.remove(self.find(id_or_name).await?).await,
+        }
     }
 
     /// `name` comes from [`parse_name`]. If it names the same already, that template stays.
@@ -92,23 +106,36 @@ impl Templates {
 
     /// `name` comes from [`parse_name`], and is taken from any template that has it.
     pub async fn add(&self, name: Option<String>, snapshot: &Snapshot, source: Source) -> Result<Template> {
-        let id = self.store.put_manifest(snapshot)?;
-        let (shape, added, names) = (snapshot.shape, snapshot.added, name.into_iter().collect());
-        let template =
-            Template { snapshot: id.clone(), id, shape, source, created_at: Timestamp::now(), added, names };
-        let Self { catalog, store, .. } = self.clone();
+        self.add_as(None, name.into_iter().collect(), snapshot, source).await
+    }
+
+    /// Without an `id`, it has its manifest's.
+    pub async fn add_as(
+        &self,
+        id: Option<Id>,
+        names: Vec<String>,
+        snapshot: &Snapshot,
+        source: Source,
+    ) -> Result<Template> {
+        let (Snapshot { shape, added, .. }, snapshot) = (snapshot, self.store.put_manifest(snapshot)?);
+        let (id, created_at) = (id.unwrap_or_else(|| snapshot.clone()), Timestamp::now());
+        let template = Template { id, snapshot, shape: *shape, source, created_at, added: *added, names };
+        let this = self.clone();
         self.whole(async move {
-            store.put_root(&template.id, &template.root())?;
-            for loser in catalog.add_template(&template).await? {
-                catalog
-                    .template(&loser)
-                    .await?
-                    .iter()
-                    .try_for_each(|loser| store.put_root(&loser.id, &loser.root()))?;
-            }
-            Ok(template)
+            this.store.put_root(&template.id, &template.root())?;
+            this.renew_roots(this.catalog.add_template(&template).await?).await.map(|()| template)
         })
         .await
+    }
+
+    /// After their names have changed.
+    async fn renew_roots(&self, ids: Vec<String>) -> Result<()> {
+        for id in ids {
+            if let Some(template) = self.catalog.template(&id).await? {
+                self.store.put_root(&template.id, &template.root())?;
+            }
+        }
+        Ok(())
     }
 
     async fn remove(&self, template: Template) -> Result<()> {

@@ -1,8 +1,14 @@
-//! Templates' names.
+//! Templates' names, and their tags.
+
+use aenv_store::Id;
 
 use crate::{Error, Result};
 
 const LONGEST: usize = 255;
+/// What a name without a tag has.
+pub const DEFAULT_TAG: &str = "default";
+/// Makes an ID of 24 digits as long as a UUID.
+const PADDING: &str = "00000000";
 
 /// Letter case does not matter, and E2B's implied tag, `default`, is left out.
 pub(crate) fn normalize(name: &str) -> String {
@@ -28,6 +34,34 @@ pub(crate) fn spellings(text: &str) -> [String; 2] {
     [name, other]
 }
 
+/// Its family and its tag. The colon before a registry's port starts no tag.
+pub fn split_name(name: &str) -> (&str, &str) {
+    name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, DEFAULT_TAG))
+}
+
+pub fn tagged_name(family: &str, tag: &str) -> Result<String> {
+    let tag = tag.trim();
+    let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if tag.is_empty() || !tag.bytes().all(fits) || parse_uuid(tag).is_some() {
+        return Err(Error::InvalidName(format!(
+            "{tag:?} cannot be a tag: use letters, digits, dots, dashes and underscores, and no UUID"
+        )));
+    }
+    parse_name(&format!("{family}:{tag}"))
+}
+
+/// E2B's clients need a build's ID in this form, and every template is a build to them.
+pub fn as_uuid(id: &Id) -> String {
+    let digits = format!("{:0<32}", id.as_str());
+    [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]).join("-")
+}
+
+pub fn parse_uuid(text: &str) -> Option<Id> {
+    let is_uuid = text.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
+    let digits = is_uuid.then(|| text.replace('-', "").to_ascii_lowercase())?;
+    digits.strip_suffix(PADDING).unwrap_or(&digits).to_owned().try_into().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -37,5 +71,22 @@ mod tests {
         assert_eq!(parse_name(" My-App:Default\r\n").unwrap(), "my-app");
         assert_eq!(spellings("App:latest"), ["app:latest", "app"]);
         assert!(["", ":default", "a\nb", &"a".repeat(256)].iter().all(|name| parse_name(name).is_err()));
+    }
+
+    #[test]
+    fn a_tag_follows_the_last_colon() {
+        assert_eq!(split_name("host:5000/app:v1"), ("host:5000/app", "v1"));
+        assert_eq!(split_name("host:5000/app"), ("host:5000/app", "default"));
+        assert_eq!(tagged_name("app", "Default").unwrap(), "app");
+        assert!(
+            ["", "a:b", "a/b", &as_uuid(&Id::random())].iter().all(|tag| tagged_name("app", tag).is_err())
+        );
+    }
+
+    #[test]
+    fn an_id_survives_being_a_uuid() {
+        let id = Id::random();
+        assert_eq!(parse_uuid(&as_uuid(&id).to_uppercase()), Some(id));
+        assert_eq!(parse_uuid("my-app"), None);
     }
 }

@@ -1,0 +1,137 @@
+//! Builds and their logs. One that succeeds leaves a template with the same ID, which outlives this record.
+
+use aenv_store::{Id, Shape};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use sqlx::{query, query_scalar};
+
+use crate::{Catalog, Result, nanoseconds, parse};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Build {
+    pub id: Id,
+    /// Its name without a tag.
+    pub family: String,
+    /// What its template will be called.
+    pub names: Vec<String>,
+    pub shape: Shape,
+    /// The disk grows until this much is free.
+    pub free_disk_mib: Option<u32>,
+    pub progress: Progress,
+    pub created_at: Timestamp,
+    pub updated_at: Timestamp,
+}
+
+/// A place is a step's own, such as `line 12`, or else `base` or `finalize`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Progress {
+    /// For its client to say what to build.
+    Waiting,
+    Building {
+        place: String,
+    },
+    Ready,
+    Failed {
+        place: String,
+        message: String,
+    },
+}
+
+impl Progress {
+    pub fn has_ended(&self) -> bool {
+        matches!(self, Self::Ready | Self::Failed { .. })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Line {
+    pub at: Timestamp,
+    pub text: String,
+}
+
+impl Catalog {
+    pub async fn put_build(&self, build: &Build) -> Result<()> {
+        query("INSERT INTO builds VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET record = $2, has_ended = $5")
+            .bind(build.id.as_str())
+            .bind(serde_json::to_string(build)?)
+            .bind(&build.family)
+            .bind(nanoseconds(build.created_at))
+            .bind(build.progress.has_ended())
+            .execute(&self.pool)
+            .await?;
+        Ok(())
+    }
+
+    pub async fn build(&self, id: &Id) -> Result<Option<Build>> {
+        let rows = query_scalar("SELECT record FROM builds WHERE id = $1").bind(id.as_str());
+        Ok(parse(rows.fetch_all(&self.pool).await?)?.pop())
+    }
+
+    /// Oldest first.
+    pub async fn builds_of(&self, family: &str) -> Result<Vec<Build>> {
+        let rows = query_scalar("SELECT record FROM builds WHERE family = $1 ORDER BY created_at");
+        parse(rows.bind(family).fetch_all(&self.pool).await?)
+    }
+
+    pub async fn unfinished_builds(&self) -> Result<Vec<Build>> {
+        parse(query_scalar("SELECT record FROM builds WHERE NOT has_ended").fetch_all(&self.pool).await?)
+    }
+
+    pub async fn forget_builds_before(&self, time: Timestamp) -> Result<()> {
+        query("DELETE FROM builds WHERE created_at < $1").bind(nanoseconds(time)).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    pub async fn extend_log(&self, build: &Id, lines: &[Line]) -> Result<()> {
+        let mut transaction = self.pool.begin().await?;
+        for line in lines {
+            query("INSERT INTO build_logs SELECT $1, COALESCE(MAX(position) + 1, 0), $2 FROM build_logs WHERE build = $1")
+                .bind(build.as_str())
+                .bind(serde_json::to_string(line)?)
+                .execute(&mut *transaction)
+                .await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    pub async fn log(&self, build: &Id, offset: u32, limit: u32) -> Result<Vec<Line>> {
+        let rows = query_scalar(
+            "SELECT record FROM build_logs WHERE build = $1 AND position >= $2 ORDER BY position LIMIT $3",
+        );
+        let rows = rows.bind(build.as_str()).bind(i64::from(offset)).bind(i64::from(limit));
+        parse(rows.fetch_all(&self.pool).await?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_log_is_read_from_any_offset_and_goes_with_its_build() {
+        let directory = tempfile::tempdir().unwrap();
+        let catalog = Catalog::open(&directory.path().join("db")).await.unwrap();
+        let (id, at) = (Id::random(), Timestamp::UNIX_EPOCH);
+        let build = Build {
+            id: id.clone(),
+            family: "app".into(),
+            names: vec![],
+            shape: Shape::default(),
+            free_disk_mib: None,
+            progress: Progress::Waiting,
+            created_at: at,
+            updated_at: at,
+        };
+        catalog.put_build(&build).await.unwrap();
+        let lines = ["a", "b\0", "c"].map(|text| Line { at, text: text.into() });
+        for batch in lines.chunks(2) {
+            catalog.extend_log(&id, batch).await.unwrap();
+        }
+        assert_eq!(catalog.log(&id, 1, 9).await.unwrap(), lines[1..]);
+        assert_eq!(catalog.unfinished_builds().await.unwrap(), [build]);
+
+        catalog.forget_builds_before(Timestamp::now()).await.unwrap();
+        assert_eq!(catalog.log(&id, 0, 9).await.unwrap(), []);
+    }
+}
