@@ -29,6 +29,7 @@ def before_call(context, case, kwargs):
     ):
         case.body["grace"] = max(case.body["grace"], 3600)
     # And no registry that it makes up is ever looked up.
-    for field, prefix in {"name": "fuzz-", "templateID": "missing-", "reference": "127.0.0.1:1/"}.items():
+    prefixes = dict.fromkeys(["name", "alias", "target"], "fuzz-") | {"templateID": "missing-"}
+    for field, prefix in (prefixes | dict.fromkeys(["reference", "fromImage"], "127.0.0.1:1/")).items():
         if isinstance(case.body, dict) and isinstance(case.body.get(field), str):
             case.body[field] = prefix + case.body[field]

@@ -44,6 +44,10 @@ impl Home {
         self.0.join("staging")
     }
 
+    pub(crate) fn uploads(&self) -> PathBuf {
+        self.0.join("uploads")
+    }
+
     pub(crate) fn cache(&self) -> PathBuf {
         self.0.join("cache")
     }

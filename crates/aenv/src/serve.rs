@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use aenv_api::native::Info;
 use aenv_api::{Api, Idempotency};
+use aenv_build::{Builds, Uploads};
 use aenv_catalog::Catalog;
 use aenv_image::Converter;
 use aenv_net::Network;
@@ -53,6 +54,10 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
     let catalog = Catalog::open(&home.catalog_file()).await?;
     let vmm = choose_vmm(&Assets::of(&home), config.vmm).await?.announce();
     let node = Arc::new(open_node(&home, &config, &store, vmm.clone(), &program).await?);
+    let (templates, uploads) =
+        (Templates::new(catalog.clone(), store.clone()), Uploads::open(&home.uploads())?);
+    let builds =
+        Builds::open(node.clone(), store.clone(), catalog.clone(), templates.clone(), uploads).await?;
     let sandboxes = Sandboxes::open(node.clone(), catalog.clone()).await?;
 
     let ending = async {
@@ -64,13 +69,13 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
         let scheme = if tls.is_some() { "https" } else { "http" };
         tracing::info!("serving {scheme}://{address} with {} and {disk_export} disks", vmm.state_format());
         let converter = Converter::new(store.clone(), &home.run("scratch"));
-        let templates = Templates::new(catalog.clone(), store.clone());
         let upkeep = Upkeep::new(templates.clone(), converter.clone());
         config.gc_interval.map(|interval| tokio::spawn(upkeep.clone().collect_every(interval)));
         config.expire_unused.map(|time| tokio::spawn(upkeep.clone().expire_unused(time)));
         let routes = aenv_api::router(Api {
             sandboxes: sandboxes.clone(),
             templates,
+            builds: builds.clone(),
             importer: Importer::new(converter, config.storage.registries, node.volumes().clone())?,
             upkeep,
             node: node.clone(),
@@ -94,7 +99,12 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
             last_words = node.volumes().exited() => anyhow::Ok(Ending::VolumesLost { last_words }),
         }
     };
-    match ending.await {
+    let ending = ending.await;
+    // Without their volumes the builds' VMs cannot end by themselves. The next start removes them.
+    if !matches!(ending, Ok(Ending::VolumesLost { .. })) {
+        builds.shut_down().await;
+    }
+    match ending {
         Ok(Ending::Reload) => {
             tracing::info!("reloading; sandboxes keep running");
             sandboxes.leave().await;

@@ -89,3 +89,17 @@ impl From<aenv_template::Error> for Error {
         Self::new(status, error)
     }
 }
+
+impl From<aenv_build::Error> for Error {
+    fn from(error: aenv_build::Error) -> Self {
+        use aenv_build::Error::*;
+        let status = match error {
+            Template(error) => return error.into(),
+            NotFound(_) => StatusCode::NOT_FOUND,
+            Invalid(_) => StatusCode::BAD_REQUEST,
+            TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Catalog(_) | Io(_) => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::new(status, error)
+    }
+}

@@ -62,10 +62,10 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
     }
 }
 
-/// The route's one parameter, decoded.
-pub(crate) struct Segment(pub(crate) String);
+/// The route's parameter, or a tuple of them, decoded.
+pub(crate) struct Segment<T = String>(pub(crate) T);
 
-impl<S: Send + Sync> FromRequestParts<S> for Segment {
+impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Segment<T> {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
@@ -92,6 +92,6 @@ impl<S: Send + Sync> FromRequestParts<S> for SandboxId {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        Ok(Self(Self::parse(&Segment::from_request_parts(parts, state).await?.0)?))
+        Ok(Self(Self::parse(&Segment::<String>::from_request_parts(parts, state).await?.0)?))
     }
 }

@@ -9,9 +9,11 @@ mod openapi;
 mod paging;
 mod proxy;
 mod storage;
+mod uploads;
 
 use std::sync::Arc;
 
+use aenv_build::Builds;
 use aenv_sandbox::{Node, Sandboxes};
 use aenv_store::Store;
 use aenv_template::{Importer, Templates, Upkeep};
@@ -31,6 +33,7 @@ pub use crate::idempotency::Idempotency;
 pub struct Api {
     pub sandboxes: Sandboxes,
     pub templates: Templates,
+    pub builds: Arc<Builds>,
     pub importer: Importer,
     pub upkeep: Upkeep,
     pub node: Arc<Node>,
@@ -58,13 +61,18 @@ pub fn router(api: Api) -> Router {
             Error::new(status, format!("aenv has no route {method} {}", uri.path()))
         }
     };
-    let (routes, document) =
-        e2b::routes(&api).merge(native::routes()).merge(storage::routes()).split_for_parts();
+    let (routes, document) = e2b::routes(&api)
+        .merge(native::routes())
+        .merge(storage::routes())
+        .merge(uploads::routes())
+        .split_for_parts();
     let document = Json(openapi::complete(document));
+    let (signed_path, signed_upload) = uploads::signed_route();
     routes
         .fallback(unknown(StatusCode::NOT_IMPLEMENTED))
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
         .layer(from_fn_with_state(api.clone(), require_key))
+        .route(&signed_path, signed_upload)
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/openapi.json", get(document))
         .layer(from_fn_with_state(api.clone(), proxy::divert))

@@ -1,5 +1,7 @@
 //! Our own routes, and their messages, which the command line shares.
 
+pub mod builds;
+
 use std::sync::Arc;
 
 use aenv_catalog::{Source, Template, TemplateQuery};
@@ -50,6 +52,12 @@ macro_rules! amounts {
     )*};
 }
 amounts!(vcpus: "cpuCount", memory: "memoryMB", disk: "diskSizeMB");
+
+impl From<Shape> for Resources {
+    fn from(Shape { vcpus, memory_mib, disk_mib }: Shape) -> Self {
+        Self { vcpus: Some(vcpus), memory_mib: Some(memory_mib), disk_mib: Some(disk_mib) }
+    }
+}
 
 impl Resources {
     pub(crate) fn or(self, default: Shape) -> Result<Shape> {
@@ -131,13 +139,12 @@ impl TemplateView {
     fn of(template: Template, api: &Api) -> Self {
         let storage = Storage::of(&template, api);
         let Template { id, names, source, created_at, shape, .. } = template;
-        let resources = Resources {
-            vcpus: Some(shape.vcpus),
-            memory_mib: Some(shape.memory_mib),
-            disk_mib: Some(shape.disk_mib),
+        let kind = match source {
+            Source::Image => "image",
+            Source::Sandbox(_) => "snapshot",
+            Source::Build { .. } => "build",
         };
-        let kind = if source == Source::Image { "image" } else { "snapshot" };
-        Self { id: id.to_string(), names, kind, created_at, resources, storage }
+        Self { id: id.to_string(), names, kind, created_at, resources: shape.into(), storage }
     }
 }
 
@@ -151,6 +158,8 @@ pub(crate) fn routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(pull))
         .routes(routes!(layer_status, upload_layer))
         .routes(routes!(add_image))
+        .routes(routes!(builds::build_plan))
+        .routes(routes!(builds::follow_build, builds::cancel_build))
 }
 
 type Created = Result<(StatusCode, Json<TemplateView>)>;
@@ -167,7 +176,7 @@ async fn info(State(api): Shared) -> Json<Info> {
 struct Filter {
     /// What the ID starts with.
     prefix: Option<String>,
-    /// Leave out those that were made from images.
+    /// Leave out those that were built, or made from images.
     snapshots: Option<bool>,
 }
 
@@ -185,7 +194,7 @@ async fn templates(
         prefix: filter.prefix,
         ..TemplateQuery::default()
     };
-    paging.templates(&api, query, |template| TemplateView::of(template, &api)).await
+    Ok(paging.templates(&api, query).await?.reply(|template| TemplateView::of(template, &api)))
 }
 
 /// Describe a template or a snapshot, by ID or name

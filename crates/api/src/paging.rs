@@ -2,9 +2,10 @@
 
 use std::num::NonZeroU32;
 
-use aenv_catalog::{Sandbox, Template, TemplateQuery};
+use aenv_catalog::{Template, TemplateQuery};
 use axum::Json;
 use axum::response::{AppendHeaders, IntoResponse, Response};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
@@ -28,56 +29,56 @@ pub(crate) struct Paging {
     order: Option<String>,
 }
 
+pub(crate) struct Page<T> {
+    pub(crate) items: Vec<T>,
+    pub(crate) next: Option<String>,
+}
+
+impl<T> Page<T> {
+    pub(crate) fn reply<V: Serialize>(self, view: impl Fn(T) -> V) -> Response {
+        let views: Vec<_> = self.items.into_iter().map(view).collect();
+        (AppendHeaders(self.next.map(|token| ("x-next-token", token))), Json(views)).into_response()
+    }
+}
+
 impl Paging {
-    pub(crate) fn sandboxes<V: Serialize>(
+    /// Of a whole list, in any order. `key` gives an item's time and ID.
+    pub(crate) fn among<T>(
         &self,
-        mut sandboxes: Vec<Sandbox>,
-        view: impl Fn(Sandbox) -> V,
-    ) -> Result<Response> {
-        let position = |sandbox: &Sandbox| {
-            (sandbox.started_at.as_nanosecond().try_into().unwrap_or(0), sandbox.id.to_string())
+        mut items: Vec<T>,
+        key: impl Fn(&T) -> (Timestamp, String),
+    ) -> Result<Page<T>> {
+        let position = |item: &T| {
+            let (time, id) = key(item);
+            (time.as_nanosecond().try_into().unwrap_or(0), id)
         };
         let oldest_first = self.oldest_first()?;
-        sandboxes.sort_by_cached_key(position);
+        items.sort_by_cached_key(position);
         if !oldest_first {
-            sandboxes.reverse();
+            items.reverse();
         }
         if let Some(last) = self.after()? {
-            sandboxes.retain(
-                |sandbox| if oldest_first { position(sandbox) > last } else { position(sandbox) < last },
-            );
+            items.retain(|item| if oldest_first { position(item) > last } else { position(item) < last });
         }
-        Ok(self.reply(sandboxes, position, view))
+        Ok(self.cut(items, position))
     }
 
-    pub(crate) async fn templates<V: Serialize>(
-        &self,
-        api: &Api,
-        filter: TemplateQuery,
-        view: impl Fn(Template) -> V,
-    ) -> Result<Response> {
+    pub(crate) async fn templates(&self, api: &Api, filter: TemplateQuery) -> Result<Page<Template>> {
         let query = TemplateQuery {
             oldest_first: self.oldest_first()?,
             after: self.after()?,
             limit: self.limit() + 1,
             ..filter
         };
-        Ok(self.reply(api.templates.list(query).await?, TemplateQuery::position_of, view))
+        Ok(self.cut(api.templates.list(query).await?, TemplateQuery::position_of))
     }
 
     /// `items` starts with this page.
-    fn reply<T, V: Serialize>(
-        &self,
-        items: Vec<T>,
-        position: impl Fn(&T) -> Position,
-        view: impl Fn(T) -> V,
-    ) -> Response {
+    fn cut<T>(&self, mut items: Vec<T>, position: impl Fn(&T) -> Position) -> Page<T> {
         let limit = self.limit() as usize;
-        let next = (items.len() > limit)
-            .then(|| position(&items[limit - 1]))
-            .map(|(time, id)| ("x-next-token", format!("{time:020}{id}")));
-        (AppendHeaders(next), Json(items.into_iter().take(limit).map(view).collect::<Vec<_>>()))
-            .into_response()
+        let last = (items.len() > limit).then(|| position(&items[limit - 1]));
+        items.truncate(limit);
+        Page { items, next: last.map(|(time, id)| format!("{time:020}{id}")) }
     }
 
     fn limit(&self) -> u32 {

@@ -103,6 +103,7 @@ async fn create_for(api: &Api, request: NewSandbox, default_timeout: u32) -> Rep
 
     let template = api.templates.take_into_use(&request.template).await?;
     let settings = Settings {
+        template_family: template.family().map(Into::into),
         template: template.id,
         template_name: template.names.into_iter().next(),
         shape: request.resources.or(template.shape)?,

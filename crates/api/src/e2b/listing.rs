@@ -45,7 +45,7 @@ impl Filter {
         let mut sandboxes = api.sandboxes.list().await?;
         sandboxes.retain(|Sandbox { id, state, started_at, settings, .. }| {
             let is_its_template = |wanted: &String| {
-                wanted == settings.template.as_str()
+                [settings.template.as_str(), settings.public_template_id()].contains(&wanted.as_str())
                     || settings.template_name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(wanted))
             };
             (states.is_empty() || states.contains(&state_name(*state)))
@@ -70,7 +70,8 @@ pub(super) async fn list(
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
-    paging.sandboxes(filter.apply(&api).await?, ListedSandbox::from)
+    let page = paging.among(filter.apply(&api).await?, |own| (own.started_at, own.id.to_string()))?;
+    Ok(page.reply(ListedSandbox::from))
 }
 
 /// List the sandboxes that run, with no pages

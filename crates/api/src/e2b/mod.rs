@@ -8,6 +8,7 @@ mod network;
 mod options;
 mod sandboxes;
 mod snapshots;
+mod templates;
 mod wire;
 
 use std::sync::Arc;
@@ -50,7 +51,7 @@ pub(crate) fn routes(api: &Arc<Api>) -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(metrics::metrics))
         .routes(routes!(metrics::latest_metrics))
         .routes(routes!(snapshots::list_snapshots))
-        .routes(routes!(snapshots::delete_template))
+        .merge(templates::routes())
         .route("/volumes", volumes.clone())
         .route("/volumes/{*rest}", volumes.clone())
         .route("/volumecontent/{*rest}", volumes)

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::options::keep;
-use crate::extract::{Body, Query, SandboxId, Segment};
+use crate::extract::{Body, Query, SandboxId};
 use crate::idempotency::KeyHeader;
 use crate::native::Storage;
 use crate::paging::Paging;
@@ -73,13 +73,5 @@ pub(super) async fn list_snapshots(
     let name = filter.name.as_deref().map(parse_name).transpose()?;
     let query =
         TemplateQuery { only_snapshots: true, sandbox: filter.sandbox, name, ..TemplateQuery::default() };
-    paging.templates(&api, query, |template| SnapshotView::of(template, &api)).await
-}
-
-/// Delete a template or a snapshot, by ID or name
-#[utoipa::path(delete, path = "/templates/{id}", params(("id" = String, Path)),
-    responses((status = 204, description = "It is gone; sandboxes made from it carry on")))]
-pub(super) async fn delete_template(State(api): Shared, Segment(id_or_name): Segment) -> Result<StatusCode> {
-    api.templates.delete(&id_or_name).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(paging.templates(&api, query).await?.reply(|template| SnapshotView::of(template, &api)))
 }

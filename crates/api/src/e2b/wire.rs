@@ -16,7 +16,7 @@ use crate::Result;
 pub(super) type Reply<T> = Result<(StatusCode, Json<T>)>;
 
 /// Opens every feature gate that today's clients have.
-const AGENT_VERSION: &str = "0.6.4";
+pub(super) const AGENT_VERSION: &str = "0.6.4";
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -85,7 +85,7 @@ impl From<Sandbox> for ListedSandbox {
         let (expires_at, settings) = (sandbox.expires_at(), sandbox.settings);
         Self {
             id: sandbox.id.to_string(),
-            template: settings.template.to_string(),
+            template: settings.public_template_id().into(),
             alias: settings.template_name,
             client: "aenv",
             envd_version: AGENT_VERSION,

@@ -1,0 +1,208 @@
+//! A client requests a build, uploads what each `COPY` needs, starts it, and polls its status.
+
+use aenv_build::{BASE, FINALIZE, Request};
+use aenv_catalog::{Build, Line, Progress};
+use aenv_store::Shape;
+use aenv_template::{as_uuid, split_name};
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::instruction::upload_key;
+use super::recipe::Recipe;
+use crate::e2b::wire::Reply;
+use crate::extract::{Body, Query, Segment};
+use crate::native::Resources;
+use crate::native::builds::BuildStatus;
+use crate::{Api, Error, Result, Shared, uploads};
+
+const MOST_LINES: u32 = 1000;
+
+#[derive(Deserialize, ToSchema)]
+pub(super) struct NewTemplate {
+    /// It may have a tag.
+    name: Option<String>,
+    /// What older clients send in place of `name`.
+    alias: Option<String>,
+    tags: Option<Vec<String>>,
+    #[serde(rename = "minFreeDiskMb", alias = "minFreeDiskMB")]
+    free_disk_mib: Option<u32>,
+    #[serde(flatten)]
+    resources: Resources,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Requested {
+    #[serde(flatten)]
+    ids: Ids,
+    public: bool,
+    names: Vec<String>,
+    aliases: Vec<String>,
+    tags: Vec<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Ids {
+    #[serde(rename = "templateID")]
+    template: String,
+    #[serde(rename = "buildID")]
+    build: String,
+}
+
+impl From<&Build> for Ids {
+    fn from(build: &Build) -> Self {
+        Self { template: build.family.clone(), build: as_uuid(&build.id) }
+    }
+}
+
+/// Request a build
+#[utoipa::path(post, path = "/v3/templates", request_body = NewTemplate,
+    responses((status = 202, description = "It waits to be started", body = Requested)))]
+pub(super) async fn request_build(State(api): Shared, Body(request): Body<NewTemplate>) -> Reply<Requested> {
+    let NewTemplate { name, alias, tags, free_disk_mib, resources } = request;
+    let name = name.or(alias).ok_or_else(|| Error::invalid("the template needs a name: give one"))?;
+    let usual = Shape::default();
+    let shape = resources.or(Shape { disk_mib: usual.disk_mib.max(free_disk_mib.unwrap_or(0)), ..usual })?;
+    let build =
+        api.builds.request(Request { name, tags: tags.unwrap_or_default(), shape, free_disk_mib }).await?;
+    let requested = Requested {
+        ids: Ids::from(&build),
+        public: api.templates.is_published(&build.family).await?,
+        names: vec![build.family.clone()],
+        aliases: vec![build.family.clone()],
+        tags: build.names.iter().map(|name| split_name(name).1.into()).collect(),
+    };
+    Ok((StatusCode::ACCEPTED, Json(requested)))
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct UploadLink {
+    present: bool,
+    /// Takes a PUT of the tar, without the API key, for an hour.
+    url: String,
+}
+
+/// Ask where to upload a step's files
+#[utoipa::path(get, path = "/templates/{id}/files/{hash}", params(("id" = String, Path), ("hash" = String, Path)),
+    responses((status = 201, description = "Where, and whether that is needed", body = UploadLink)))]
+pub(super) async fn upload_link(
+    State(api): Shared,
+    Segment((_, hash)): Segment<(String, String)>,
+    request: Parts,
+) -> Reply<UploadLink> {
+    let key = upload_key(&hash);
+    let present = api.builds.uploads().has(&key).map_err(Error::internal)?;
+    Ok((StatusCode::CREATED, Json(UploadLink { present, url: uploads::signed_url(&api, &key, &request)? })))
+}
+
+/// Start a build that was requested
+#[utoipa::path(post, path = "/v2/templates/{id}/builds/{build}",
+    params(("id" = String, Path), ("build" = String, Path)), request_body = Recipe,
+    responses((status = 202, description = "It is under way, or was started before")))]
+pub(super) async fn start_build(
+    State(api): Shared,
+    Segment(ids): Segment<(String, String)>,
+    Body(recipe): Body<Recipe>,
+) -> Result<StatusCode> {
+    let (build, recipe, own) = (find(&api, ids).await?, recipe.check()?, api.clone());
+    api.builds.start(build.id, |log| async move { recipe.plan(&own, &log).await });
+    Ok(StatusCode::ACCEPTED)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Window {
+    /// How many entries to leave out.
+    logs_offset: Option<u32>,
+    /// At most, and by default, 1000.
+    limit: Option<u32>,
+}
+
+impl Window {
+    async fn of(&self, build: &Build, api: &Api) -> Result<Vec<BuildLogEntry>> {
+        let limit = self.limit.unwrap_or(MOST_LINES).min(MOST_LINES);
+        let lines = api.builds.log(&build.id, self.logs_offset.unwrap_or(0), limit).await?;
+        let entry = |Line { at, text }| BuildLogEntry { timestamp: at, message: text, level: "info" };
+        Ok(lines.into_iter().map(entry).collect())
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct BuildLogEntry {
+    #[schema(value_type = String, format = DateTime)]
+    timestamp: Timestamp,
+    message: String,
+    level: &'static str,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct BuildReport {
+    #[serde(flatten)]
+    ids: Ids,
+    status: BuildStatus,
+    /// Always empty.
+    logs: Vec<String>,
+    log_entries: Vec<BuildLogEntry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<Reason>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Reason {
+    message: String,
+    /// A step's number, from 1; or `base` or `finalize`.
+    step: String,
+}
+
+/// Read a build's status and log
+#[utoipa::path(get, path = "/templates/{id}/builds/{build}/status",
+    params(("id" = String, Path), ("build" = String, Path), Window),
+    responses((status = 200, description = "Its status, and a part of its log", body = BuildReport)))]
+pub(super) async fn build_status(
+    State(api): Shared,
+    Segment(ids): Segment<(String, String)>,
+    Query(window): Query<Window>,
+) -> Result<Json<BuildReport>> {
+    let build = find(&api, ids).await?;
+    let reason = match &build.progress {
+        Progress::Failed { place, message } => Some(Reason {
+            message: if [BASE, FINALIZE].contains(&&**place) {
+                message.clone()
+            } else {
+                format!("{place}: {message}")
+            },
+            step: place.trim_start_matches("step ").into(),
+        }),
+        _ => None,
+    };
+    let (status, log_entries) = (BuildStatus::from(&build.progress), window.of(&build, &api).await?);
+    Ok(Json(BuildReport { ids: Ids::from(&build), status, logs: vec![], log_entries, reason }))
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct BuildLog {
+    logs: Vec<BuildLogEntry>,
+}
+
+/// Read a build's log
+#[utoipa::path(get, path = "/templates/{id}/builds/{build}/logs",
+    params(("id" = String, Path), ("build" = String, Path), Window),
+    responses((status = 200, description = "A part of it, oldest first", body = BuildLog)))]
+pub(super) async fn build_logs(
+    State(api): Shared,
+    Segment(ids): Segment<(String, String)>,
+    Query(window): Query<Window>,
+) -> Result<Json<BuildLog>> {
+    Ok(Json(BuildLog { logs: window.of(&find(&api, ids).await?, &api).await? }))
+}
+
+async fn find(api: &Api, (family, id): (String, String)) -> Result<Build> {
+    let build = Some(api.builds.find(&id).await?).filter(|build| build.family == family.to_lowercase());
+    Ok(build.ok_or(aenv_build::Error::NotFound(format!("{family}:{id}")))?)
+}

@@ -1,0 +1,189 @@
+//! E2B's five instructions, as the steps of a plan.
+
+use std::collections::BTreeSet;
+
+use aenv_build::login_shell;
+use aenv_plan::{Action, Run, Source, Step, Target};
+use aenv_protocol::DEFAULT_PATH;
+use aenv_store::{Defaults, Id};
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use super::expand::expand;
+
+/// A client's hash is of its files and their names, and not of the tar.
+pub(super) fn upload_key(hash: &str) -> Id {
+    Id::derived(&[b"e2b", hash.as_bytes()])
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Instruction {
+    /// `COPY`, `ENV`, `RUN`, `USER` or `WORKDIR`.
+    #[serde(rename = "type")]
+    kind: String,
+    args: Option<Vec<String>>,
+    files_hash: Option<String>,
+    force: Option<bool>,
+}
+
+/// What the instructions so far have come to.
+#[derive(Default)]
+pub(super) struct Context {
+    pub(super) defaults: Defaults,
+    pub(super) steps: Vec<Step>,
+    accounts: BTreeSet<String>,
+    /// An instruction that makes no step hands this on to the next that does.
+    force: bool,
+}
+
+impl Context {
+    pub(super) fn new(defaults: Defaults) -> Self {
+        Self { defaults, ..Self::default() }
+    }
+
+    pub(super) fn follow(&mut self, instruction: &Instruction, place: &str) -> Result<(), String> {
+        let (kind, args) = (instruction.kind.to_uppercase(), instruction.args.as_deref().unwrap_or_default());
+        let optional = |index: usize| args.get(index).filter(|arg| !arg.is_empty());
+        self.force |= instruction.force == Some(true);
+        match (kind.as_str(), args) {
+            ("RUN", [command] | [command, _]) => {
+                let Defaults { env, user, working_dir, .. } = self.defaults.clone();
+                let (argv, user) = (login_shell(command, &env), optional(1).cloned().or(user));
+                let run = Run { argv, env, user, working_dir, has_services: true };
+                self.add(place, &format!("RUN {command}"), Action::Run(run));
+            }
+            ("COPY" | "ADD", [source, target, ..]) => {
+                let hash = instruction.files_hash.as_ref().ok_or("COPY needs a filesHash")?;
+                let octal = |mode: &String| {
+                    let parsed = u32::from_str_radix(mode, 8).ok().filter(|mode| *mode <= 0o7777);
+                    parsed.ok_or(format!("{mode:?} is no mode: use octal digits, such as 0644"))
+                };
+                let owner = optional(2).map(|owner| self.expand(owner)).or(self.defaults.user.clone());
+                let action = Action::Copy {
+                    source: Source::Upload { key: upload_key(hash), select: Some(source.clone()) },
+                    target: Target {
+                        path: self.absolute(target),
+                        owner: owner.or(Some("0".into())),
+                        mode: optional(3).map(octal).transpose()?,
+                    },
+                };
+                self.add(place, &format!("COPY {source} {target}"), action);
+            }
+            ("ENV" | "ARG", pairs) if pairs.len().is_multiple_of(2) => {
+                let is_bad = |name: &&String| name.is_empty() || name.contains(['=', '\0']);
+                if let Some(name) = pairs.iter().step_by(2).find(is_bad) {
+                    return Err(format!("{name:?} cannot name a variable: use text without '='"));
+                }
+                let values: Vec<_> =
+                    pairs.chunks(2).map(|pair| (pair[0].clone(), self.expand(&pair[1]))).collect();
+                self.defaults.env.extend(values);
+            }
+            ("WORKDIR", [path]) => {
+                let path = format!("/{}", self.absolute(path).trim_matches('/'));
+                if path != "/" {
+                    let action =
+                        Action::MakeDirectory { path: path.clone(), owner: self.defaults.user.clone() };
+                    self.add(place, &format!("WORKDIR {path}"), action);
+                }
+                self.defaults.working_dir = Some(path);
+            }
+            ("USER", [user, ..]) => self.become_user(self.expand(user), place, &format!("USER {user}")),
+            ("RUN" | "COPY" | "ADD" | "ENV" | "ARG" | "WORKDIR" | "USER", _) => {
+                return Err(format!("{kind} cannot take {} arguments", args.len()));
+            }
+            _ => return Err(format!("{kind:?} is unknown: use COPY, ENV, RUN, USER or WORKDIR")),
+        }
+        Ok(())
+    }
+
+    pub(super) fn become_user(&mut self, user: String, place: &str, title: &str) {
+        let name = user.split(':').next().unwrap_or_default().to_owned();
+        if name != "root" && name.parse::<u32>().is_err() && self.accounts.insert(name.clone()) {
+            self.add(place, title, Action::AddUser { name });
+        }
+        self.defaults.user = Some(user);
+    }
+
+    fn add(&mut self, place: &str, title: &str, action: Action) {
+        self.steps.push(Step { place: place.into(), title: title.into(), action, force: self.force });
+    }
+
+    fn home(&self) -> String {
+        match self.defaults.user.as_deref().and_then(|user| user.split(':').next()) {
+            None | Some("root" | "0") => "/root".into(),
+            Some(name) => format!("/home/{name}"),
+        }
+    }
+
+    fn expand(&self, text: &str) -> String {
+        expand(text, &|name| match (self.defaults.env.get(name), name) {
+            (None, "PATH") => Some(DEFAULT_PATH.into()),
+            (None, "HOME") => Some(self.home()),
+            (value, _) => value.cloned(),
+        })
+    }
+
+    /// A last slash, which makes a target a directory, is kept.
+    fn absolute(&self, path: &str) -> String {
+        let (path, directory) = (self.expand(path), self.defaults.working_dir.clone());
+        let start =
+            if path.starts_with('/') { String::new() } else { directory.unwrap_or_else(|| self.home()) };
+        let mut parts = Vec::new();
+        for part in start.split('/').chain(path.split('/')).filter(|part| !["", "."].contains(part)) {
+            if part == ".." { _ = parts.pop() } else { parts.push(part) }
+        }
+        parts.extend(path.rsplit('/').next().filter(|last| ["", ".", ".."].contains(last)).map(|_| ""));
+        format!("/{}", parts.join("/"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn follow(instructions: &[(&str, &[&str])]) -> Result<Context, String> {
+        let mut context = Context::default();
+        for (kind, args) in instructions {
+            let instruction = serde_json::json!({"type": kind, "args": args, "filesHash": "0"});
+            context.follow(&serde_json::from_value(instruction).unwrap(), "here")?;
+        }
+        Ok(context)
+    }
+
+    #[test]
+    fn a_target_is_found_from_the_working_directory_or_else_from_home() {
+        for (directory, given, expected) in [
+            (None, "a", "/home/ada/a"),
+            (None, "$HOME/", "/home/ada/"),
+            (Some("/srv/"), ".", "/srv/"),
+            (Some("work"), "../a//b", "/home/ada/a/b"),
+            (Some("/"), "/..", "/"),
+        ] {
+            let mut context = follow(&[("USER", &["ada:staff"])]).unwrap();
+            context.defaults.working_dir = directory.map(|path| context.absolute(path));
+            assert_eq!(context.absolute(given), expected);
+        }
+    }
+
+    #[test]
+    fn only_what_may_change_files_is_a_step() {
+        let idle: [(_, &[_]); 4] =
+            [("env", &["WHO", "ada"]), ("USER", &["root"]), ("USER", &["1000"]), ("WORKDIR", &["/"])];
+        let context = follow(&[&idle[..], &[("USER", &["$WHO"]), ("USER", &["ada"])]].concat()).unwrap();
+        let actions: Vec<_> = context.steps.into_iter().map(|step| step.action).collect();
+        assert_eq!(actions, [Action::AddUser { name: "ada".into() }]);
+    }
+
+    #[test]
+    fn a_malformed_instruction_is_refused() {
+        let faults: [(_, &[_]); 5] = [
+            ("RUN", &[]),
+            ("ENV", &["A"]),
+            ("ENV", &["A=", ""]),
+            ("COPY", &["a", "b", "", "9"]),
+            ("EXPOSE", &["1"]),
+        ];
+        assert!(faults.iter().all(|fault| follow(&[*fault]).is_err()));
+    }
+}

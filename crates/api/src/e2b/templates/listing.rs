@@ -1,0 +1,253 @@
+//! Listing, describing and deleting templates and their builds.
+
+use aenv_catalog::{Build, Progress, Template, TemplateQuery};
+use aenv_template::{Family, as_uuid, split_name};
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::Response;
+use futures_util::future::try_join_all;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::e2b::wire::AGENT_VERSION;
+use crate::extract::{Body, Query, Segment};
+use crate::native::Resources;
+use crate::native::builds::BuildStatus;
+use crate::paging::{Page, Paging};
+use crate::{Api, Result, Shared};
+
+/// Of one family, and in a list that has no pages.
+const MOST_LISTED: u32 = 10_000;
+
+/// With the keys of both versions of the API.
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ListedTemplate {
+    #[serde(rename = "templateID")]
+    id: String,
+    names: Vec<String>,
+    aliases: Vec<String>,
+    public: bool,
+    is_default: bool,
+    /// Of the latest build under the default tag, whether or not it has succeeded.
+    build_status: BuildStatus,
+    build_count: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    default_build: Option<ListedBuild>,
+    /// The default build, or else the latest that is ready. The sizes are its too.
+    #[serde(rename = "buildID")]
+    build: String,
+    #[serde(flatten)]
+    resources: Resources,
+    envd_version: &'static str,
+    #[schema(value_type = String, format = DateTime)]
+    created_at: Timestamp,
+    #[schema(value_type = String, format = DateTime)]
+    updated_at: Timestamp,
+    /// These three are not tracked, and are null, null and 0.
+    created_by: Option<String>,
+    last_spawned_at: Option<String>,
+    spawn_count: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    builds: Option<Vec<ListedBuild>>,
+}
+
+impl ListedTemplate {
+    async fn of(Family { name, member }: Family, api: &Api) -> Result<Self> {
+        let (id, mut default, mut created_at) =
+            (member.public_id().into(), Some(member.clone()), member.created_at);
+        let (mut build_status, mut names) = (BuildStatus::Ready, member.names.clone());
+        if member.family().is_some() {
+            names = vec![name.clone()];
+            default = api.templates.look_up(&name).await?.filter(|default| default.family() == Some(&name));
+            let first = TemplateQuery {
+                family: Some(name.clone()),
+                oldest_first: true,
+                limit: 1,
+                ..Default::default()
+            };
+            created_at = api.templates.list(first).await?.pop().map_or(created_at, |first| first.created_at);
+            let latest =
+                api.builds.of_family(&name).await?.into_iter().rfind(|build| build.names.contains(&name));
+            build_status = latest.map_or(build_status, |build| (&build.progress).into());
+        }
+        let shown = default.as_ref().unwrap_or(&member);
+        Ok(Self {
+            id,
+            aliases: names.clone(),
+            names,
+            public: api.templates.is_published(&name).await?,
+            is_default: name == "base",
+            build_status,
+            build_count: api.templates.count_builds(&name).await?.max(1),
+            build: as_uuid(&shown.id),
+            resources: shown.shape.into(),
+            envd_version: AGENT_VERSION,
+            created_at,
+            updated_at: member.created_at.max(shown.created_at),
+            default_build: default.map(Into::into),
+            created_by: None,
+            last_spawned_at: None,
+            spawn_count: 0,
+            builds: None,
+        })
+    }
+
+    async fn all(templates: Vec<Template>, api: &Api) -> Result<Vec<Self>> {
+        try_join_all(templates.into_iter().map(|template| Self::of(template.into(), api))).await
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ListedBuild {
+    #[serde(rename = "buildID")]
+    id: String,
+    status: BuildStatus,
+    tags: Vec<String>,
+    #[serde(flatten)]
+    resources: Resources,
+    #[schema(value_type = String, format = DateTime)]
+    created_at: Timestamp,
+    #[schema(value_type = String, format = DateTime)]
+    updated_at: Timestamp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, format = DateTime)]
+    finished_at: Option<Timestamp>,
+}
+
+impl From<Build> for ListedBuild {
+    fn from(Build { id, names, shape, progress, created_at, updated_at, .. }: Build) -> Self {
+        Self {
+            id: as_uuid(&id),
+            status: (&progress).into(),
+            tags: names.iter().map(|name| split_name(name).1.into()).collect(),
+            resources: shape.into(),
+            created_at,
+            updated_at,
+            finished_at: progress.has_ended().then_some(updated_at),
+        }
+    }
+}
+
+impl From<Template> for ListedBuild {
+    fn from(Template { id, names, shape, created_at, .. }: Template) -> Self {
+        let (family, progress) = (String::new(), Progress::Ready);
+        Build { id, family, names, shape, free_disk_mib: None, progress, created_at, updated_at: created_at }
+            .into()
+    }
+}
+
+/// Newest first. One that succeeded counts for as long as its template exists.
+async fn builds_of(Family { name, member }: &Family, api: &Api) -> Result<Vec<ListedBuild>> {
+    if member.family().is_none() {
+        return Ok(vec![member.clone().into()]);
+    }
+    let ready = api.templates.latest_builds(name, MOST_LISTED).await?;
+    let mut others = api.builds.of_family(name).await?;
+    others.retain(|build| build.progress != Progress::Ready && ready.iter().all(|own| own.id != build.id));
+    let mut builds: Vec<ListedBuild> =
+        ready.into_iter().map(Into::into).chain(others.into_iter().map(Into::into)).collect();
+    builds.sort_by_key(|build| std::cmp::Reverse(build.created_at));
+    Ok(builds)
+}
+
+fn one_per_family() -> TemplateQuery {
+    TemplateQuery { one_per_family: true, limit: MOST_LISTED, ..TemplateQuery::default() }
+}
+
+/// List the newest 10,000 templates, with no pages
+#[utoipa::path(get, path = "/templates",
+    responses((status = 200, description = "Without snapshots", body = Vec<ListedTemplate>)))]
+pub(super) async fn list_templates_v1(State(api): Shared) -> Result<Json<Vec<ListedTemplate>>> {
+    Ok(Json(ListedTemplate::all(api.templates.list(one_per_family()).await?, &api).await?))
+}
+
+/// List templates
+#[utoipa::path(get, path = "/v2/templates", params(Paging),
+    responses((status = 200, description = "One page, without snapshots", body = Vec<ListedTemplate>,
+        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+pub(super) async fn list_templates(State(api): Shared, Query(paging): Query<Paging>) -> Result<Response> {
+    let Page { items, next } = paging.templates(&api, one_per_family()).await?;
+    Ok(Page { items: ListedTemplate::all(items, &api).await?, next }.reply(|view| view))
+}
+
+/// Describe a template and its builds
+#[utoipa::path(get, path = "/templates/{id}", params(("id" = String, Path)),
+    responses((status = 200, description = "The template", body = ListedTemplate)))]
+pub(super) async fn describe_template_v1(
+    State(api): Shared,
+    Segment(name): Segment,
+) -> Result<Json<ListedTemplate>> {
+    let family = api.templates.family(&name).await?;
+    let builds = Some(builds_of(&family, &api).await?);
+    Ok(Json(ListedTemplate { builds, ..ListedTemplate::of(family, &api).await? }))
+}
+
+/// Describe a template
+#[utoipa::path(get, path = "/v2/templates/{id}", params(("id" = String, Path)),
+    responses((status = 200, description = "The template", body = ListedTemplate)))]
+pub(super) async fn describe_template(
+    State(api): Shared,
+    Segment(name): Segment,
+) -> Result<Json<ListedTemplate>> {
+    Ok(Json(ListedTemplate::of(api.templates.family(&name).await?, &api).await?))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(super) struct Publication {
+    /// This is only remembered: whoever has the server's key may use every template.
+    public: Option<bool>,
+}
+
+/// Mark a template as public or private
+#[utoipa::path(patch, path = "/v2/templates/{id}", params(("id" = String, Path)), request_body = Publication,
+    responses((status = 200, description = "The template", body = ListedTemplate)))]
+pub(super) async fn publish(
+    State(api): Shared,
+    Segment(name): Segment,
+    Body(Publication { public }): Body<Publication>,
+) -> Result<Json<ListedTemplate>> {
+    let family = api.templates.family(&name).await?;
+    if let Some(public) = public {
+        api.templates.set_published(&family.name, public).await?;
+    }
+    Ok(Json(ListedTemplate::of(family, &api).await?))
+}
+
+/// Delete a snapshot, a build, or a template with all its builds
+#[utoipa::path(delete, path = "/templates/{id}", params(("id" = String, Path)),
+    responses((status = 204, description = "It is gone; sandboxes made from it carry on")))]
+pub(super) async fn delete_template(State(api): Shared, Segment(id_or_name): Segment) -> Result<StatusCode> {
+    api.templates.delete(&id_or_name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct BuildFilter {
+    /// Any of these, with commas between.
+    statuses: Option<String>,
+    tags: Option<String>,
+}
+
+/// List a template's builds
+#[utoipa::path(get, path = "/templates/{id}/builds", params(("id" = String, Path), BuildFilter, Paging),
+    responses((status = 200, description = "One page", body = Vec<ListedBuild>,
+        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+pub(super) async fn list_builds(
+    State(api): Shared,
+    Segment(name): Segment,
+    Query(BuildFilter { statuses, tags }): Query<BuildFilter>,
+    Query(paging): Query<Paging>,
+) -> Result<Response> {
+    let allows = |list: &Option<String>, own: &[String]| match list.as_deref().unwrap_or_default() {
+        "" => true,
+        list => list.split(',').any(|wanted| own.iter().any(|own| own.eq_ignore_ascii_case(wanted))),
+    };
+    let mut builds = builds_of(&api.templates.family(&name).await?, &api).await?;
+    builds.retain(|build| allows(&statuses, &[format!("{:?}", build.status)]) && allows(&tags, &build.tags));
+    Ok(paging.among(builds, |build| (build.created_at, build.id.clone()))?.reply(|view| view))
+}

@@ -1,0 +1,34 @@
+//! Templates as E2B has them. Its template is our family, whose name is its ID; each of its builds is a template of
+//! ours.
+
+mod builds;
+mod expand;
+mod instruction;
+mod listing;
+mod ready;
+mod recipe;
+mod tags;
+
+use std::sync::Arc;
+
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::Api;
+
+pub(super) fn routes() -> OpenApiRouter<Arc<Api>> {
+    OpenApiRouter::new()
+        .routes(routes!(builds::request_build))
+        .routes(routes!(builds::upload_link))
+        .routes(routes!(builds::start_build))
+        .routes(routes!(builds::build_status))
+        .routes(routes!(builds::build_logs))
+        .routes(routes!(listing::list_templates_v1))
+        .routes(routes!(listing::list_templates))
+        .routes(routes!(listing::describe_template_v1, listing::delete_template))
+        .routes(routes!(listing::describe_template, listing::publish))
+        .routes(routes!(listing::list_builds))
+        .routes(routes!(tags::resolve_alias))
+        .routes(routes!(tags::assign_tags, tags::remove_tags))
+        .routes(routes!(tags::list_tags))
+}

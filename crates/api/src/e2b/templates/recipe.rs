@@ -1,0 +1,135 @@
+//! What E2B's clients ask to have built, as a plan.
+
+use aenv_build::{Log, check_plan, login_shell};
+use aenv_catalog::Source;
+use aenv_image::{Credentials, Reference};
+use aenv_plan::{Base, Launch, Plan, Stage};
+use aenv_protocol::build::USUAL_USER;
+use aenv_store::{Image, Start};
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use super::instruction::{Context, Instruction};
+use super::ready;
+use crate::{Api, Error, Result};
+
+/// What clients build on unless they are told otherwise. Our `base` stands in for it.
+const USUAL_IMAGES: [&str; 2] = ["e2bdev/base", "e2bdev/base:latest"];
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Recipe {
+    from_image: Option<String>,
+    from_template: Option<String>,
+    from_image_registry: Option<Login>,
+    /// Take nothing from the cache.
+    force: Option<bool>,
+    steps: Option<Vec<Instruction>>,
+    start_cmd: Option<String>,
+    ready_cmd: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "lowercase")]
+enum Login {
+    Registry {
+        username: String,
+        password: String,
+    },
+    Gcp {
+        #[serde(rename = "serviceAccountJson")]
+        key: String,
+    },
+    Aws,
+}
+
+/// One that is known to make a plan, whatever its base turns out to hold.
+pub(super) struct Checked(Recipe);
+
+impl Recipe {
+    pub(super) fn check(mut self) -> Result<Checked> {
+        for text in [&mut self.from_image, &mut self.from_template, &mut self.start_cmd, &mut self.ready_cmd]
+        {
+            *text = text.take().filter(|text| !text.trim().is_empty());
+        }
+        if self.from_image.is_some() == self.from_template.is_some() {
+            return Err(Error::invalid("a build needs one base: give either fromImage or fromTemplate"));
+        }
+        if matches!(self.from_image_registry, Some(Login::Aws)) {
+            return Err(Error::invalid(
+                "aenv does not log in to ECR with AWS keys: give the user name AWS, and the password that \
+                 `aws ecr get-login-password` prints",
+            ));
+        }
+        check_plan(&self.lower(Base::Scratch, Image::default()).map_err(Error::invalid)?)?;
+        Ok(Checked(self))
+    }
+
+    fn lower(&self, base: Base, Image { defaults, start, .. }: Image) -> std::result::Result<Plan, String> {
+        let mut context = Context::new(defaults);
+        if self.from_image.is_some() {
+            context.defaults.working_dir = None;
+            context.become_user(USUAL_USER.into(), aenv_build::BASE, "add the user `user`");
+        }
+        for (number, instruction) in (1..).zip(self.steps.iter().flatten()) {
+            let place = format!("step {number}");
+            context.follow(instruction, &place).map_err(|fault| format!("{place}: {fault}"))?;
+        }
+        let Context { defaults, steps, .. } = context;
+        let launch = match (&self.start_cmd, &self.ready_cmd) {
+            (None, None) => Launch::Inherit,
+            (command, check) => {
+                let own = command.as_ref().map(|command| Start {
+                    argv: login_shell(command, &defaults.env),
+                    user: defaults.user.clone(),
+                    working_dir: defaults.working_dir.clone(),
+                    ..Start::default()
+                });
+                Launch::Start(Start {
+                    ready: check.iter().map(|check| ready::parse(check)).collect(),
+                    may_fail: check.as_deref() == Some(ready::AFTER_CMD),
+                    ..own.or(start).unwrap_or_default()
+                })
+            }
+        };
+        Ok(Plan { stages: vec![Stage { base, steps }], defaults, launch, force: self.force == Some(true) })
+    }
+}
+
+impl Checked {
+    pub(super) async fn plan(self, api: &Api, log: &Log) -> anyhow::Result<Plan> {
+        let Self(recipe) = self;
+        let name =
+            recipe.from_image.as_ref().or(recipe.from_template.as_ref()).map_or("", |name| name.trim());
+        log.say(format!("FROM {name}"));
+        let local = match (&recipe.from_image, USUAL_IMAGES.contains(&name)) {
+            (None, _) => Some(api.templates.find(name).await?),
+            (Some(_), true) if let Some(base) = api.templates.look_up("base").await? => Some(base),
+            // So that an image which was imported from a file can be built on.
+            (Some(_), _) => api.templates.look_up(name).await?.filter(|local| local.source == Source::Image),
+        };
+        let (base, image) = match local {
+            Some(local) => {
+                (Base::Template(local.id.to_string()), api.templates.manifest(&local).await?.image)
+            }
+            None => {
+                let reference = name.parse::<Reference>().map_err(anyhow::Error::msg)?;
+                let credentials = recipe.from_image_registry.as_ref().and_then(Login::credentials);
+                let image = api.importer.pull(reference, credentials).await?;
+                (Base::Image(Box::new(image.clone())), image)
+            }
+        };
+        recipe.lower(base, image).map_err(anyhow::Error::msg)
+    }
+}
+
+impl Login {
+    fn credentials(&self) -> Option<Credentials> {
+        let (username, password) = match self {
+            Self::Registry { username, password } => (username.as_str(), password),
+            Self::Gcp { key } => ("_json_key", key),
+            Self::Aws => return None,
+        };
+        Some(Credentials { username: username.into(), password: password.clone() })
+    }
+}

@@ -1,0 +1,89 @@
+//! Aliases and tags. Both appear only once a build has succeeded.
+
+use aenv_template::{Family, as_uuid};
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::e2b::wire::Reply;
+use crate::extract::{Body, Segment};
+use crate::{Result, Shared};
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Alias {
+    #[serde(rename = "templateID")]
+    template: String,
+    public: bool,
+}
+
+/// Ask whether a name is taken
+#[utoipa::path(get, path = "/templates/aliases/{alias}", params(("alias" = String, Path)),
+    responses((status = 200, description = "Its template", body = Alias)))]
+pub(super) async fn resolve_alias(State(api): Shared, Segment(alias): Segment) -> Result<Json<Alias>> {
+    let Family { name, member } = api.templates.family(&alias).await?;
+    Ok(Json(Alias { template: member.public_id().into(), public: api.templates.is_published(&name).await? }))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(super) struct Assignment {
+    /// `name`, `name:tag` or `name:BUILD-ID`.
+    target: String,
+    tags: Vec<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Assigned {
+    #[serde(rename = "buildID")]
+    build: String,
+    tags: Vec<String>,
+}
+
+/// Move tags to a build
+#[utoipa::path(post, path = "/templates/tags", request_body = Assignment,
+    responses((status = 201, description = "The build has them", body = Assigned)))]
+pub(super) async fn assign_tags(
+    State(api): Shared,
+    Body(Assignment { target, tags }): Body<Assignment>,
+) -> Reply<Assigned> {
+    let template = api.templates.find(&target).await?;
+    api.templates.assign_tags(&template, &tags).await?;
+    Ok((StatusCode::CREATED, Json(Assigned { build: as_uuid(&template.id), tags })))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(super) struct Removal {
+    name: String,
+    tags: Vec<String>,
+}
+
+/// Remove tags
+#[utoipa::path(delete, path = "/templates/tags", request_body = Removal,
+    responses((status = 204, description = "They are gone, and their builds stay")))]
+pub(super) async fn remove_tags(State(api): Shared, Body(request): Body<Removal>) -> Result<StatusCode> {
+    api.templates.remove_tags(&api.templates.family(&request.name).await?.name, &request.tags).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Tag {
+    tag: String,
+    #[serde(rename = "buildID")]
+    build: String,
+    /// Of the build.
+    #[schema(value_type = String, format = DateTime)]
+    created_at: Timestamp,
+}
+
+/// List a template's tags
+#[utoipa::path(get, path = "/templates/{id}/tags", params(("id" = String, Path)),
+    responses((status = 200, description = "Each with its build", body = Vec<Tag>)))]
+pub(super) async fn list_tags(State(api): Shared, Segment(id_or_name): Segment) -> Result<Json<Vec<Tag>>> {
+    let tags = api.templates.tags(&api.templates.family(&id_or_name).await?.name).await?.into_iter();
+    Ok(Json(
+        tags.map(|(tag, own)| Tag { tag, build: as_uuid(&own.id), created_at: own.created_at }).collect(),
+    ))
+}

@@ -1,0 +1,191 @@
+//! A build's life: requested, started, and ended by success, failure, its client or the server's stop.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use aenv_catalog::{Build, Catalog, Line, Progress, Source};
+use aenv_plan::Plan;
+use aenv_sandbox::Node;
+use aenv_store::{Id, Shape, Store};
+use aenv_template::{DEFAULT_TAG, Templates, parse_name, parse_uuid, split_name, tagged_name};
+use anyhow::anyhow;
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::cache::Cache;
+use crate::job::Job;
+use crate::steps::Steps;
+use crate::work::Worker;
+use crate::{BASE, Error, Log, Result, Uploads, lock, log};
+
+const RECORDS_LAST: Duration = Duration::from_secs(30 * 24 * 3600);
+const INTERRUPTED: &str =
+    "the server stopped during the build: build again, and its finished steps are cached";
+
+pub struct Request {
+    /// It may have a tag.
+    pub name: String,
+    pub tags: Vec<String>,
+    pub shape: Shape,
+    pub free_disk_mib: Option<u32>,
+}
+
+pub struct Builds {
+    catalog: Catalog,
+    templates: Templates,
+    uploads: Uploads,
+    steps: Steps,
+    /// Those under way, and what cancels each.
+    jobs: Mutex<HashMap<Id, CancellationToken>>,
+    closing: CancellationToken,
+    tasks: TaskTracker,
+}
+
+impl Builds {
+    /// Ends the records of the builds that an earlier server left unfinished.
+    pub async fn open(
+        node: Arc<Node>,
+        store: Store,
+        catalog: Catalog,
+        templates: Templates,
+        uploads: Uploads,
+    ) -> Result<Arc<Self>> {
+        let tasks = TaskTracker::new();
+        let steps = Steps::new(Worker { node, uploads: uploads.clone() }, Cache::new(store), tasks.clone());
+        let (jobs, closing) = Default::default();
+        let builds = Self { catalog, templates, uploads, steps, jobs, closing, tasks };
+        for build in builds.catalog.unfinished_builds().await? {
+            let template = builds.templates.look_up(build.id.as_str()).await?;
+            builds.end(build, template.map(drop).ok_or(anyhow!(INTERRUPTED))).await?;
+        }
+        Ok(Arc::new(builds))
+    }
+
+    /// Interrupts every build, and waits until their VMs are gone.
+    pub async fn shut_down(&self) {
+        self.closing.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    pub fn uploads(&self) -> &Uploads {
+        &self.uploads
+    }
+
+    /// Records a build, which then waits for [`Self::start`].
+    pub async fn request(&self, Request { name, tags, shape, free_disk_mib }: Request) -> Result<Build> {
+        let whole = parse_name(&name)?;
+        let (family, tag) = split_name(&whole);
+        let has_own_tag = tag != DEFAULT_TAG || whole.len() < name.trim().len();
+        let own_tag = (has_own_tag || tags.is_empty()).then_some(tag);
+        let tags = own_tag.into_iter().chain(tags.iter().map(String::as_str));
+        let mut names =
+            tags.map(|tag| tagged_name(family, tag)).collect::<aenv_template::Result<Vec<_>>>()?;
+        names.sort();
+        names.dedup();
+
+        let now = Timestamp::now();
+        let build = Build {
+            id: Id::random(),
+            family: parse_name(family)?,
+            names,
+            shape,
+            free_disk_mib,
+            progress: Progress::Waiting,
+            created_at: now,
+            updated_at: now,
+        };
+        self.catalog.forget_builds_before(now - RECORDS_LAST).await?;
+        self.catalog.put_build(&build).await?;
+        Ok(build)
+    }
+
+    /// Builds what `planner` comes up with. This does nothing unless the build waits, so a client may repeat it.
+    pub fn start<F>(self: &Arc<Self>, id: Id, planner: impl FnOnce(Log) -> F + Send + 'static)
+    where
+        F: Future<Output = anyhow::Result<Plan>> + Send,
+    {
+        let stop = match lock(&self.jobs).entry(id.clone()) {
+            Entry::Occupied(_) => return,
+            Entry::Vacant(entry) => entry.insert(self.closing.child_token()).clone(),
+        };
+        let builds = self.clone();
+        self.tasks.spawn(async move {
+            if let Err(error) = builds.conduct(&id, planner, stop).await {
+                tracing::error!("cannot keep the record of the build {id}: {error}");
+            }
+            lock(&builds.jobs).remove(&id);
+        });
+    }
+
+    /// A step that another build shares runs on.
+    pub fn cancel(self: &Arc<Self>, id: &Id) {
+        self.start(id.clone(), |_| std::future::pending());
+        lock(&self.jobs).get(id).inspect(|stop| stop.cancel());
+    }
+
+    /// By ID or UUID; or the latest under a name.
+    pub async fn find(&self, id_or_name: &str) -> Result<Build> {
+        let name = parse_name(id_or_name)?;
+        if let Some(id) = parse_uuid(&name).or_else(|| name.clone().try_into().ok())
+            && let Some(build) = self.catalog.build(&id).await?
+        {
+            return Ok(build);
+        }
+        let mut builds = self.of_family(split_name(&name).0).await?.into_iter();
+        let latest = builds.rfind(|build| build.family == name || build.names.contains(&name));
+        latest.ok_or_else(|| Error::NotFound(id_or_name.into()))
+    }
+
+    /// Oldest first.
+    pub async fn of_family(&self, family: &str) -> Result<Vec<Build>> {
+        Ok(self.catalog.builds_of(family).await?)
+    }
+
+    /// It is complete before the build's record says that it has ended.
+    pub async fn log(&self, id: &Id, offset: u32, limit: u32) -> Result<Vec<Line>> {
+        Ok(self.catalog.log(id, offset, limit).await?)
+    }
+
+    async fn conduct<F: Future<Output = anyhow::Result<Plan>>>(
+        &self,
+        id: &Id,
+        planner: impl FnOnce(Log) -> F,
+        stop: CancellationToken,
+    ) -> Result<()> {
+        let waiting = self.catalog.build(id).await?.filter(|build| build.progress == Progress::Waiting);
+        let Some(mut build) = waiting else { return Ok(()) };
+        let ((log, notes), shape, free_disk_mib) = (log::open(), build.shape, build.free_disk_mib);
+        let working = async move {
+            log.enter(BASE);
+            let job = async {
+                let plan = planner(log.clone()).await?;
+                let (steps, templates, force) = (&self.steps, &self.templates, plan.force);
+                Job { steps, templates, log: &log, shape, free_disk_mib, force }.run(plan).await
+            };
+            let why = || if self.closing.is_cancelled() { INTERRUPTED } else { "the build was cancelled" };
+            stop.run_until_cancelled(job).await.unwrap_or_else(|| Err(anyhow!(why())))
+        };
+        let (snapshot, ()) = tokio::join!(working, notes.keep(&self.catalog, &mut build));
+
+        let publishing = async {
+            let source = Source::Build { family: build.family.clone() };
+            self.templates.add_as(Some(id.clone()), build.names.clone(), &snapshot?, source).await?;
+            Ok(())
+        };
+        let outcome = publishing.await;
+        self.end(build, outcome).await
+    }
+
+    async fn end(&self, build: Build, outcome: anyhow::Result<()>) -> Result<()> {
+        let place = if let Progress::Building { place } = &build.progress { place } else { BASE }.to_owned();
+        let progress = match outcome {
+            Ok(()) => Progress::Ready,
+            Err(error) => Progress::Failed { place, message: format!("{error:#}") },
+        };
+        Ok(self.catalog.put_build(&Build { progress, updated_at: Timestamp::now(), ..build }).await?)
+    }
+}

@@ -1,0 +1,85 @@
+//! The results of steps. Each is a root in the store, so servers that share a store share their cache, and garbage
+//! collection evicts.
+
+use std::io::{self, ErrorKind};
+use std::time::{Duration, SystemTime};
+
+use aenv_store::{Holder, Id, Root, Snapshot, Store};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+/// After its last use, give or take a day.
+pub(crate) const LIFETIME: Duration = DAY.saturating_mul(7);
+
+pub(crate) struct Cache {
+    store: Store,
+}
+
+impl Cache {
+    pub(crate) fn new(store: Store) -> Self {
+        Self { store }
+    }
+
+    pub(crate) async fn find(&self, key: &Id) -> io::Result<Option<Snapshot>> {
+        let (store, key) = (self.store.clone(), key.clone());
+        tokio::task::spawn_blocking(move || {
+            let Some(Root { manifests, holder: Holder::Build { until } }) = store.root(&key)? else {
+                return Ok(None);
+            };
+            let (Some(manifest), Ok(left)) = (manifests.first(), until.duration_since(SystemTime::now()))
+            else {
+                return Ok(None);
+            };
+            let result = match store.manifest(manifest) {
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+                result => result?,
+            };
+            if left < LIFETIME - DAY {
+                store.put_root(&key, &root(manifests, LIFETIME))?;
+            }
+            Ok(Some(result))
+        })
+        .await?
+    }
+
+    pub(crate) fn keep(&self, key: &Id, result: &Snapshot) -> io::Result<()> {
+        self.store.put_root(key, &root(vec![self.store.put_manifest(result)?], LIFETIME))
+    }
+
+    /// A step's input may be an image that no template names, or a template that is deleted meanwhile.
+    pub(crate) fn hold<'a>(
+        &self,
+        inputs: impl Iterator<Item = &'a Snapshot>,
+        time: Duration,
+    ) -> io::Result<()> {
+        let manifests = inputs.map(|input| self.store.put_manifest(input)).collect::<io::Result<_>>()?;
+        self.store.put_root(&Id::random(), &root(manifests, time))
+    }
+}
+
+fn root(manifests: Vec<Id>, time: Duration) -> Root {
+    Root { manifests, holder: Holder::Build { until: SystemTime::now() + time } }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn use_renews_a_result_and_a_lapsed_one_is_not_trusted() {
+        let directory = tempfile::tempdir().unwrap();
+        let location = directory.path().join("store").display().to_string();
+        let store = Store::open(&location, &directory.path().join("staging")).unwrap();
+        let (cache, key, result) = (Cache::new(store.clone()), Id::random(), Snapshot::default());
+        let manifests = vec![store.put_manifest(&result).unwrap()];
+
+        store.put_root(&key, &root(manifests.clone(), DAY)).unwrap();
+        assert_eq!(cache.find(&key).await.unwrap(), Some(result));
+        let holder = store.root(&key).unwrap().unwrap().holder;
+        assert!(matches!(holder, Holder::Build { until } if until > SystemTime::now() + 6 * DAY));
+
+        store
+            .put_root(&key, &Root { manifests, holder: Holder::Build { until: SystemTime::UNIX_EPOCH } })
+            .unwrap();
+        assert_eq!(cache.find(&key).await.unwrap(), None);
+    }
+}

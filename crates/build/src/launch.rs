@@ -1,0 +1,93 @@
+//! Starting a template's command, and waiting until it is ready to be captured.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use aenv_catalog::Keep;
+use aenv_protocol::control::Identity;
+use aenv_sandbox::Workshop;
+use aenv_store::{Defaults, Ready, Start};
+use anyhow::{Result, anyhow, bail};
+use tokio::time::{sleep, timeout};
+
+use crate::output::Transcript;
+use crate::shell::{login_shell, request};
+
+const PATIENCE: Duration = Duration::from_secs(600);
+const SETTLING: Duration = Duration::from_secs(2);
+const BETWEEN_CHECKS: Duration = Duration::from_millis(250);
+
+type Env = BTreeMap<String, String>;
+
+pub(crate) fn identity(start: &Start, defaults: &Defaults) -> Identity {
+    Identity {
+        env: defaults.env.clone(),
+        user: start.user.as_ref().or(defaults.user.as_ref()).cloned(),
+        working_dir: start.working_dir.as_ref().or(defaults.working_dir.as_ref()).cloned(),
+        has_services: true,
+    }
+}
+
+pub(crate) async fn launch(
+    guest: Workshop,
+    start: &Start,
+    env: &Env,
+    transcript: &mut Transcript<'_>,
+) -> Result<Option<Keep>> {
+    let mut ready = std::pin::pin!(until_ready(&guest, &start.ready, env));
+    if !start.argv.is_empty() {
+        let mut command = guest.start(&request(&start.argv)?).await?;
+        let exit = tokio::select! {
+            biased;
+            exit = command.wait(|output| transcript.add(output)) => exit?,
+            ready = &mut ready => return ready.map(|()| Some(Keep::Everything)),
+        };
+        match (exit.exit_code, start.may_fail) {
+            // It may have left a daemon behind.
+            (0, false) => {}
+            (0, true) => return until_ready(&guest, &[], env).await.map(|()| Some(Keep::Everything)),
+            (_, false) => bail!("it ended with {} before it was ready", exit.status),
+            (_, true) => {
+                transcript.remark(format!("it ended with {}, so the template runs nothing", exit.status));
+                return Ok(None);
+            }
+        }
+    }
+    ready.await.map(|()| Some(Keep::Everything))
+}
+
+async fn until_ready(guest: &Workshop, checks: &[Ready], env: &Env) -> Result<()> {
+    if checks.is_empty() {
+        sleep(SETTLING).await;
+    }
+    let mut complaint = "its check has not ended".to_owned();
+    let waiting = async {
+        for check in checks {
+            while let Some(cause) = objection(guest, check, env).await? {
+                complaint = cause;
+                sleep(BETWEEN_CHECKS).await;
+            }
+        }
+        Ok(())
+    };
+    let outcome = timeout(PATIENCE, waiting).await;
+    outcome.map_err(|_| anyhow!("it was not ready after 10 minutes: {complaint}"))?
+}
+
+/// Why the check does not hold yet.
+async fn objection(guest: &Workshop, check: &Ready, env: &Env) -> Result<Option<String>> {
+    Ok(match check {
+        Ready::Port(port) => (!guest.accepts(*port).await).then(|| format!("nothing listens on port {port}")),
+        Ready::Http { port, path, status } => match guest.get(*port, path).await {
+            Ok(answer) if answer == *status => None,
+            Ok(answer) => Some(format!("GET {path} on port {port} answers {answer}, not {status}")),
+            Err(error) => Some(format!("GET {path} on port {port} fails: {error:#}")),
+        },
+        Ready::Command(command) => {
+            let (mut transcript, argv) = (Transcript::new(&drop), login_shell(command, env));
+            let exit = guest.start(&request(&argv)?).await?.wait(|output| transcript.add(output)).await?;
+            let failure = (exit.exit_code != 0).then(|| anyhow!("`{command}` ended with {}", exit.status));
+            failure.and_then(|failure| transcript.conclude::<()>(Err(failure)).err()).map(|e| e.to_string())
+        }
+    })
+}

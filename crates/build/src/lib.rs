@@ -1,0 +1,46 @@
+//! Builds. A step is `restore`, some work, and `capture`, so nothing of a build runs on the host.
+//!
+//! A build's template appears only when all of it has succeeded. Until then its names stay where they are.
+
+mod builds;
+mod cache;
+mod job;
+mod launch;
+mod log;
+mod output;
+mod shell;
+mod steps;
+mod uploads;
+mod work;
+
+pub use builds::{Builds, Request};
+pub use job::check_plan;
+pub use log::Log;
+pub use shell::login_shell;
+pub use uploads::Uploads;
+
+/// The places of a failure that is not a step's.
+pub const BASE: &str = "base";
+pub const FINALIZE: &str = "finalize";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no build {0:?}: a build's record is kept for 30 days")]
+    NotFound(String),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("the files are over the limit of 10 GiB for one step: copy them in several")]
+    TooLarge,
+    #[error(transparent)]
+    Template(#[from] aenv_template::Error),
+    #[error(transparent)]
+    Catalog(#[from] aenv_catalog::Error),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().expect("no holder panics")
+}

@@ -1,0 +1,43 @@
+//! Commands as the agent takes them.
+
+use std::collections::BTreeMap;
+
+use aenv_protocol::process::{Config, Start};
+use anyhow::{Context, Result};
+
+/// As E2B runs commands. Many a login profile overwrites `PATH`, so the one in `env` is put back in front.
+pub fn login_shell(command: &str, env: &BTreeMap<String, String>) -> Vec<String> {
+    let restore = env.get("PATH").map(|path| format!("PATH='{}':$PATH; ", path.replace('\'', r"'\''")));
+    ["/bin/bash".into(), "-l".into(), "-c".into(), restore.unwrap_or_default() + command].into()
+}
+
+/// For a log: a shell's script without the shell.
+pub(crate) fn shown(argv: &[String]) -> String {
+    match argv {
+        [] => "nothing, and wait until it is ready".into(),
+        [.., flag, script] if flag == "-c" => {
+            script.split_once("':$PATH; ").map_or(script.as_str(), |(_, command)| command).into()
+        }
+        words => words.join(" "),
+    }
+}
+
+pub(crate) fn request(argv: &[String]) -> Result<Start> {
+    let (program, args) = argv.split_first().context("the command is empty: name a program")?;
+    let process = Config { cmd: program.clone(), args: args.into(), ..Config::default() };
+    Ok(Start { process, stdin: Some(false), ..Start::default() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_stays_text_and_comes_first() {
+        let path = "/it's/$(bin)";
+        let argv = login_shell("echo \"$PATH\"", &[("PATH".into(), path.into())].into());
+        let output = std::process::Command::new("/bin/sh").args(&argv[2..]).output().unwrap();
+        assert!(output.stdout.starts_with(format!("{path}:").as_bytes()));
+        assert_eq!(shown(&argv), "echo \"$PATH\"");
+    }
+}

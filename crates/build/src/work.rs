@@ -1,0 +1,193 @@
+//! What one step does in its VM.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_catalog::Keep;
+use aenv_plan::Run;
+use aenv_protocol::build::{Chore, Copy};
+use aenv_protocol::control::Identity;
+use aenv_sandbox::{Node, Workshop, check_shape};
+use aenv_store::{Added, Defaults, Id, Platform, Shape, Snapshot, Start};
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Serialize, Serializer};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::output::Transcript;
+use crate::{Uploads, launch, shell};
+
+/// Its JSON is a part of its key in the cache.
+#[derive(Serialize)]
+pub(crate) enum Work {
+    Run(Run),
+    Chore(Chore),
+    Unpack {
+        upload: Id,
+        copy: Copy,
+    },
+    Take {
+        source: Box<Files>,
+        patterns: Vec<String>,
+        copy: Copy,
+    },
+    /// Leaves the memory behind, once the files that are in it alone have been written out.
+    Flush,
+    Grow {
+        disk_mib: u32,
+    },
+    /// Grows the disk if less than this is free.
+    Spare {
+        mib: u32,
+    },
+    /// Its result has memory, which fits only one shape and platform.
+    Launch {
+        start: Start,
+        defaults: Defaults,
+        shape: Shape,
+        platform: Platform,
+    },
+}
+
+impl Work {
+    pub(crate) fn other_input(&self) -> Option<&Snapshot> {
+        if let Self::Take { source, .. } = self { Some(&source.0) } else { None }
+    }
+}
+
+/// A snapshot of which a key has only what determines its files.
+pub(crate) struct Files(pub(crate) Snapshot);
+
+impl Serialize for Files {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Snapshot { image, disk, shape, memory, .. } = &self.0;
+        (&image.layers, disk, shape.disk_mib, memory).serialize(serializer)
+    }
+}
+
+pub(crate) struct Worker {
+    pub(crate) node: Arc<Node>,
+    pub(crate) uploads: Uploads,
+}
+
+impl Worker {
+    /// This must be awaited to its end, which `stop` or the time limit brings about.
+    pub(crate) async fn perform(
+        &self,
+        parent: Snapshot,
+        work: Work,
+        say: &(dyn Fn(String) + Sync),
+        (stop, limit): (&CancellationToken, Duration),
+    ) -> Result<Snapshot> {
+        let vm = Vms { node: &self.node, stop, limit, deadline: Instant::now() + limit };
+        let mut transcript = Transcript::new(say);
+        let result = match &work {
+            Work::Run(Run { argv, env, user, working_dir, has_services }) => {
+                let (env, working_dir) = (env.clone(), working_dir.clone());
+                let identity = Identity { env, user: user.clone(), working_dir, has_services: *has_services };
+                vm.change(parent, identity, |guest| run(guest, argv, &mut transcript)).await
+            }
+            Work::Chore(chore) => {
+                vm.change(parent, Identity::default(), |guest| async move { guest.chore(chore).await }).await
+            }
+            Work::Unpack { upload, copy } => {
+                let tar = self.uploads.read(upload).await?;
+                vm.change(parent, Identity::default(), |guest| async move { guest.copy(copy, tar).await })
+                    .await
+            }
+            Work::Take { source, patterns, copy } => {
+                let gather = |guest: Workshop| async move {
+                    Ok(self.uploads.spool(guest.gather(patterns).await?).await?)
+                };
+                let tar = vm.inspect(source.0.clone(), gather).await?;
+                vm.change(parent, Identity::default(), |guest| async move { guest.copy(copy, tar).await })
+                    .await
+            }
+            Work::Flush => vm.change(parent, Identity::default(), |_| async { Ok(()) }).await,
+            Work::Grow { disk_mib } => vm.grow(parent, *disk_mib).await,
+            Work::Spare { mib } => vm.spare(parent, *mib).await,
+            Work::Launch { start, defaults, .. } => {
+                let (identity, env) = (launch::identity(start, defaults), &defaults.env);
+                vm.work_on(parent, identity, |guest| launch::launch(guest, start, env, &mut transcript)).await
+            }
+        };
+        transcript.conclude(result)
+    }
+}
+
+async fn run(guest: Workshop, argv: &[String], transcript: &mut Transcript<'_>) -> Result<()> {
+    let request = aenv_protocol::process::Start { ends_all: true, ..shell::request(argv)? };
+    let exit = guest.start(&request).await?.wait(|output| transcript.add(output)).await?;
+    ensure!(exit.exit_code == 0, "it ended with {}", exit.status);
+    Ok(())
+}
+
+/// The VMs of one step.
+struct Vms<'a> {
+    node: &'a Node,
+    stop: &'a CancellationToken,
+    limit: Duration,
+    deadline: Instant,
+}
+
+impl Vms<'_> {
+    /// If `work` keeps nothing, the result is `parent`.
+    async fn work_on<F: Future<Output = Result<Option<Keep>>>>(
+        &self,
+        parent: Snapshot,
+        identity: Identity,
+        work: impl FnOnce(Workshop) -> F,
+    ) -> Result<Snapshot> {
+        let limited = |guest| async {
+            let timed = tokio::time::timeout_at(self.deadline, work(guest));
+            let outcome = self.stop.run_until_cancelled(timed).await.context("it was abandoned")?;
+            let hours = self.limit.as_secs() / 3600;
+            outcome
+                .map_err(|_| anyhow!("it is over the limit of {hours} hours: split it into several steps"))?
+        };
+        let changed = self.node.work_on(parent.clone(), identity, limited).await?;
+        Ok(changed.unwrap_or(Snapshot { added: Added::default(), ..parent }))
+    }
+
+    async fn change<F: Future<Output = Result<()>>>(
+        &self,
+        parent: Snapshot,
+        identity: Identity,
+        work: impl FnOnce(Workshop) -> F,
+    ) -> Result<Snapshot> {
+        self.work_on(parent, identity, |guest| async { work(guest).await.map(|()| Some(Keep::DiskOnly)) })
+            .await
+    }
+
+    async fn inspect<T, F: Future<Output = Result<T>>>(
+        &self,
+        snapshot: Snapshot,
+        look: impl FnOnce(Workshop) -> F,
+    ) -> Result<T> {
+        let mut found = None;
+        let slot = &mut found;
+        let work = |guest| async move { look(guest).await.map(|value| *slot = Some(value)).map(|()| None) };
+        self.work_on(snapshot, Identity::default(), work).await?;
+        found.context("the VM was not inspected")
+    }
+
+    async fn grow(&self, mut snapshot: Snapshot, disk_mib: u32) -> Result<Snapshot> {
+        snapshot.shape.disk_mib = disk_mib;
+        check_shape(snapshot.shape)?;
+        let chore = Chore::GrowDisk { bytes: snapshot.shape.disk_bytes() };
+        self.change(snapshot, Identity::default(), |guest| async move { guest.chore(&chore).await }).await
+    }
+
+    async fn spare(&self, snapshot: Snapshot, mib: u32) -> Result<Snapshot> {
+        let free = self.inspect(snapshot.clone(), |guest| async move { guest.free_bytes().await }).await?;
+        match mib.saturating_sub((free >> 20).try_into()?) {
+            0 => Ok(Snapshot { added: Added::default(), ..snapshot }),
+            lacking => {
+                // Some of what is added goes to the filesystem's own tables.
+                let added = lacking.saturating_add(lacking / 16 + 64);
+                let disk_mib = snapshot.shape.disk_mib.saturating_add(added);
+                self.grow(snapshot, disk_mib).await
+            }
+        }
+    }
+}
