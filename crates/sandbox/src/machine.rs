@@ -24,7 +24,14 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    pub(crate) fn new(id: &Id, vm: Vm, egress: Egress, origin: Snapshot, modules: Option<ImageLayer>, identity: Identity) -> Self {
+    pub(crate) fn new(
+        id: &Id,
+        vm: Vm,
+        egress: Egress,
+        origin: Snapshot,
+        modules: Option<ImageLayer>,
+        identity: Identity,
+    ) -> Self {
         let agent = Agent::new(vm.namespace().clone());
         Self { id: id.clone(), agent, vm, egress, origin, modules, identity, awake: false }
     }
