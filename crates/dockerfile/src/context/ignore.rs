@@ -1,0 +1,124 @@
+//! `.dockerignore`. Unlike Git's, its patterns start at the root, and an exception may reach into a hidden directory.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::wildcard;
+use crate::{components, read_text};
+
+#[derive(Default)]
+pub(super) struct Ignore {
+    pub(super) file: PathBuf,
+    /// The last that matches decides.
+    rules: Vec<Rule>,
+}
+
+struct Rule {
+    is_exception: bool,
+    parts: Vec<Part>,
+}
+
+enum Part {
+    Name(glob::Pattern),
+    /// `**`
+    AnyDepth,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Match {
+    No,
+    /// The path is too short to tell of what is in it.
+    PerhapsBelow,
+    /// The path, or a directory that it is in.
+    Yes,
+}
+
+impl Ignore {
+    pub(super) fn read(file: &Path) -> Result<Self> {
+        Ok(Self { rules: rules(&read_text(file)?).with_context(|| file.display().to_string())?, file: file.into() })
+    }
+
+    pub(super) fn hides(&self, path: &Path) -> bool {
+        self.rules.iter().rfind(|rule| compare(&rule.parts, path) == Match::Yes).is_some_and(|rule| !rule.is_exception)
+    }
+
+    /// If so, it need not be read, and need not be readable.
+    pub(super) fn hides_all_in(&self, directory: &Path) -> bool {
+        let matters = |rule: &&Rule| match compare(&rule.parts, directory) {
+            Match::No => false,
+            Match::PerhapsBelow => rule.is_exception,
+            Match::Yes => true,
+        };
+        self.rules.iter().rfind(matters).is_some_and(|rule| !rule.is_exception)
+    }
+}
+
+fn rules(text: &str) -> Result<Vec<Rule>> {
+    let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.starts_with('#'));
+    let rules = lines.map(|(number, line)| rule(line.trim()).with_context(|| format!("line {number}")));
+    rules.filter_map(Result::transpose).collect()
+}
+
+fn rule(line: &str) -> Result<Option<Rule>> {
+    ensure!(!line.contains(char::REPLACEMENT_CHARACTER), "this is not UTF-8 text: save the file as that");
+    let (is_exception, pattern) = line.strip_prefix('!').map_or((false, line), |rest| (true, rest.trim()));
+    ensure!(!is_exception || !pattern.is_empty(), "the ! has no pattern: add one, or remove it");
+    let mut parts = Vec::new();
+    for name in components(pattern) {
+        if name.starts_with("**") {
+            parts.push(Part::AnyDepth);
+        }
+        if name != "**" {
+            parts.push(Part::Name(wildcard(name)?));
+        }
+    }
+    Ok((!parts.is_empty()).then_some(Rule { is_exception, parts }))
+}
+
+fn compare(parts: &[Part], path: &Path) -> Match {
+    let mut names = path.iter();
+    match (parts, names.next()) {
+        ([], _) => Match::Yes,
+        (_, None) => Match::PerhapsBelow,
+        ([Part::AnyDepth, rest @ ..], _) => compare(rest, path).max(compare(parts, names.as_path())),
+        ([Part::Name(pattern), rest @ ..], Some(name)) if pattern.matches(&name.to_string_lossy()) => {
+            compare(rest, names.as_path())
+        }
+        _ => Match::No,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ignore(text: &str) -> Ignore {
+        Ignore { rules: rules(text).unwrap(), ..Ignore::default() }
+    }
+
+    #[test]
+    fn patterns_hide_what_they_hide_in_docker() {
+        for (text, hidden, shown) in [
+            ("*.md", "a.md .b.md c.md/d", "docs/a.md a.mdx"),
+            ("# a\n\n /b/ \n./c/../d\n.", "b b/x d", "a c x/b"),
+            ("*/temp?", "a/temp1", "temp1 a/b/temp1 a/temp"),
+            ("**/*.pyc\n**.log", "a.pyc a/b/c.pyc a.log a/b.log", "a.py"),
+            ("a/**\nb/**/c", "a/x a/x/y b/c b/x/y/c", "a b/x"),
+            ("*.md\n!README*.md\nREADME-secret.md", "a.md README-secret.md", "README.md"),
+            ("*\n! src/keep", "a src src/b", "src/keep src/keep/c"),
+            ("[^a-c]\n\\[id\\]\n\\*", "d [id] *", "a ab"),
+        ] {
+            let ignore = ignore(text);
+            assert_eq!(hidden.split(' ').find(|path| !ignore.hides(path.as_ref())), None, "{text}");
+            assert_eq!(shown.split(' ').find(|path| ignore.hides(path.as_ref())), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_hidden_directory_is_read_only_if_an_exception_may_reach_into_it() {
+        let ignore = ignore("!c/early\na\nb\nc\n!a/*/keep");
+        let unread = ["", "a", "a/x", "a/x/y", "b", "c"].map(|path| ignore.hides_all_in(path.as_ref()));
+        assert_eq!(unread, [false, false, false, true, true, true]);
+    }
+}

@@ -1,0 +1,159 @@
+//! The directory that `COPY` reads, less what `.dockerignore` hides. No path or link leads out of it.
+
+mod ignore;
+mod upload;
+
+use std::ffi::OsString;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context as _, Result, bail, ensure};
+
+use self::ignore::Ignore;
+pub use self::upload::Upload;
+pub(crate) use self::upload::is_archive;
+use crate::components;
+
+/// As in Linux.
+const MOST_LINKS: usize = 40;
+
+/// One source of a `COPY`.
+pub(crate) enum Item {
+    File { name: PathBuf, path: PathBuf },
+    Text { name: PathBuf, text: String },
+    /// What is in it, by name within it, each directory before its content.
+    Directory { path: PathBuf, names: Vec<PathBuf> },
+}
+
+/// The paths that its methods take and give are relative to its root.
+pub(crate) struct Context {
+    root: PathBuf,
+    ignore: Ignore,
+}
+
+impl Context {
+    pub(crate) fn open(root: &Path, dockerfile: &Path) -> Result<Self> {
+        ensure!(root.is_dir(), "the context {} is not a directory: check the path", root.display());
+        let files = [dockerfile.with_added_extension("dockerignore"), root.join(".dockerignore")];
+        let ignore = files.iter().find(|file| file.exists()).map(|file| Ignore::read(file)).transpose()?;
+        Ok(Self { root: root.into(), ignore: ignore.unwrap_or_default() })
+    }
+
+    /// As in Docker, a pattern may match nothing, and a plain path must exist. A link that is itself named is followed.
+    pub(crate) fn select(&self, source: &str) -> Result<Vec<Item>> {
+        let path: PathBuf = components(source).iter().collect();
+        if let Some(item) = self.item(&path)? {
+            Ok(vec![item])
+        } else if source.contains(['*', '?', '[']) {
+            self.matches(source)?.iter().filter_map(|path| self.item(path).transpose()).collect()
+        } else if self.root.join(self.resolve(&path)?).exists() {
+            bail!("{source} is hidden by {}: change that, or copy something else", self.ignore.file.display())
+        } else {
+            bail!("the context {} has no {source}: check the path, or choose another context", self.root.display())
+        }
+    }
+
+    fn matches(&self, pattern: &str) -> Result<Vec<PathBuf>> {
+        let mut paths = vec![PathBuf::new()];
+        for part in components(pattern) {
+            let part = wildcard(part)?;
+            for parent in std::mem::take(&mut paths) {
+                let directory = self.resolve(&parent)?;
+                if self.root.join(&directory).is_dir() && !self.ignore.hides_all_in(&directory) {
+                    let names = self.children(&directory)?.into_iter();
+                    let names = names.filter(|name| part.matches(&name.to_string_lossy()));
+                    paths.extend(names.map(|name| parent.join(name)));
+                }
+            }
+        }
+        Ok(paths)
+    }
+
+    fn item(&self, written: &Path) -> Result<Option<Item>> {
+        let real = self.resolve(written)?;
+        let (path, is_hidden) = (self.root.join(&real), self.ignore.hides(&real) || self.ignore.hides(written));
+        if path.is_dir() {
+            let mut names = Vec::new();
+            self.walk(&real, Path::new(""), &mut names)?;
+            return Ok((!is_hidden || !names.is_empty()).then_some(Item::Directory { path, names }));
+        }
+        let name = written.file_name().unwrap_or_default().into();
+        Ok((!is_hidden && path.exists()).then_some(Item::File { name, path }))
+    }
+
+    /// Lists `directory`, which is copied as `name`. A hidden directory is listed if something in it is not hidden.
+    fn walk(&self, directory: &Path, name: &Path, names: &mut Vec<PathBuf>) -> Result<()> {
+        if self.ignore.hides_all_in(directory) {
+            return Ok(());
+        }
+        for child in self.children(directory)? {
+            let (path, name) = (directory.join(&child), name.join(&child));
+            names.push(name.clone());
+            let count = names.len();
+            if self.root.join(&path).symlink_metadata().is_ok_and(|file| file.is_dir()) {
+                self.walk(&path, &name, names)?;
+            }
+            if names.len() == count && self.ignore.hides(&path) {
+                names.pop();
+            }
+        }
+        Ok(())
+    }
+
+    /// Sorted, so that a key does not depend on the filesystem.
+    fn children(&self, directory: &Path) -> Result<Vec<OsString>> {
+        let path = self.root.join(directory);
+        let names = path.read_dir().and_then(|children| children.map(|child| Ok(child?.file_name())).collect());
+        let mut names: Vec<_> = names.with_context(|| unreadable(&path))?;
+        names.sort();
+        Ok(names)
+    }
+
+    /// Follows links as if the context were the root.
+    fn resolve(&self, path: &Path) -> Result<PathBuf> {
+        let (mut real, mut rest, mut links) = (PathBuf::new(), path.to_owned(), 0);
+        loop {
+            let mut parts = rest.components();
+            match parts.next() {
+                None => return Ok(real),
+                Some(Component::Normal(name)) => real.push(name),
+                Some(Component::ParentDir) => drop(real.pop()),
+                Some(Component::RootDir) => real.clear(),
+                Some(_) => {}
+            }
+            rest = parts.as_path().into();
+            if !real.as_os_str().is_empty()
+                && let Ok(target) = self.root.join(&real).read_link()
+            {
+                links += 1;
+                ensure!(links <= MOST_LINKS, "the links at {} form a loop: mend them", path.display());
+                real.pop();
+                rest = target.join(rest);
+            }
+        }
+    }
+}
+
+fn unreadable(path: &Path) -> String {
+    format!("cannot read {} (if it is not needed, add it to .dockerignore)", path.display())
+}
+
+/// Go's patterns differ from `glob`'s in `[^a]`, in backslashes, and in that `**` may stand anywhere.
+pub(crate) fn wildcard(pattern: &str) -> Result<glob::Pattern> {
+    let (mut text, mut characters, mut in_class) = (String::new(), pattern.chars().peekable(), false);
+    while let Some(character) = characters.next() {
+        match character {
+            '\\' if in_class => text.extend(characters.next()),
+            '\\' => text += &glob::Pattern::escape(&characters.next().unwrap_or('\\').to_string()),
+            '*' if text.ends_with('*') => {}
+            '[' if !in_class => {
+                in_class = true;
+                text += if characters.next_if_eq(&'^').is_some() { "[!" } else { "[" };
+            }
+            _ => {
+                in_class &= character != ']';
+                text.push(character);
+            }
+        }
+    }
+    glob::Pattern::new(&text).ok().with_context(|| format!("{pattern} is not a pattern: close its [, or write [[]"))
+}

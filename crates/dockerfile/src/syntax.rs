@@ -1,0 +1,206 @@
+//! From text to instructions: directives, comments, continuations, flags and here-documents.
+
+use std::fmt;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::words;
+
+const KEYWORDS: [&str; 18] = [
+    "ADD",
+    "ARG",
+    "CMD",
+    "COPY",
+    "ENTRYPOINT",
+    "ENV",
+    "EXPOSE",
+    "FROM",
+    "HEALTHCHECK",
+    "LABEL",
+    "MAINTAINER",
+    "ONBUILD",
+    "RUN",
+    "SHELL",
+    "STOPSIGNAL",
+    "USER",
+    "VOLUME",
+    "WORKDIR",
+];
+
+pub(crate) struct Dockerfile {
+    pub(crate) escape: char,
+    pub(crate) instructions: Vec<Instruction>,
+}
+
+/// Its text is as written, with quotes and variables.
+pub(crate) struct Instruction {
+    /// Where it starts.
+    pub(crate) line: Line,
+    /// In upper case.
+    pub(crate) keyword: &'static str,
+    /// Each name, without its dashes, and its value, which may be empty.
+    pub(crate) flags: Vec<(String, String)>,
+    pub(crate) arguments: String,
+    pub(crate) heredocs: Vec<Heredoc>,
+}
+
+pub(crate) struct Heredoc {
+    /// The word that opens it, such as `<<-"EOF"`.
+    pub(crate) opener: String,
+    pub(crate) name: String,
+    /// After `<<-`, without its lines' leading tabs.
+    pub(crate) body: String,
+}
+
+impl Heredoc {
+    pub(crate) fn is_quoted(&self) -> bool {
+        self.opener.contains(['"', '\'', '\\'])
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Line(usize);
+
+impl Line {
+    /// Names this line in an error, unless that comes from a stage which it needs, and so has a line already.
+    pub(crate) fn blame<T>(self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| if error.is::<Self>() { error } else { error.context(self) })
+    }
+}
+
+impl fmt::Display for Line {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "line {}", self.0)
+    }
+}
+
+impl Instruction {
+    /// As in Docker, what is not quite a JSON array is the shell form.
+    pub(crate) fn exec_form(&self) -> Option<Vec<String>> {
+        serde_json::from_str(&self.arguments).ok()
+    }
+
+    /// One line, for the log.
+    pub(crate) fn title(&self) -> String {
+        let flags = self.flags.iter().map(|(name, value)| match value.as_str() {
+            "" => format!("--{name}"),
+            _ => format!("--{name}={value}"),
+        });
+        let words = flags.chain(self.arguments.split_whitespace().map(Into::into));
+        words.fold(self.keyword.into(), |title, word| title + " " + &word)
+    }
+}
+
+pub(crate) fn parse(text: &str) -> Result<Dockerfile> {
+    let lines: Vec<_> = text.lines().collect();
+    let (mut reader, mut instructions) = (Reader { escape: escape_of(&lines)?, lines, next: 0 }, Vec::new());
+    while let Some(first) = reader.significant_line() {
+        let line = Line(reader.next);
+        instructions.push(line.blame(reader.instruction(line, first))?);
+    }
+    Ok(Dockerfile { escape: reader.escape, instructions })
+}
+
+/// Directives are the comments of the form `# name=value` that come before all else.
+fn escape_of(lines: &[&str]) -> Result<char> {
+    let directives = lines.iter().map_while(|line| line.trim().strip_prefix('#')?.split_once('='));
+    for (number, (name, value)) in (1..).zip(directives) {
+        match (name.trim().to_ascii_lowercase().as_str(), value.trim()) {
+            ("syntax" | "check", _) => {}
+            ("escape", "`") => return Ok('`'),
+            ("escape", other) if other != "\\" => {
+                bail!("{}: {other:?} cannot be the escape character: use \\ or `", Line(number))
+            }
+            _ => break,
+        }
+    }
+    Ok('\\')
+}
+
+struct Reader<'a> {
+    lines: Vec<&'a str>,
+    next: usize,
+    escape: char,
+}
+
+impl<'a> Reader<'a> {
+    /// The next that is neither empty nor a comment.
+    fn significant_line(&mut self) -> Option<&'a str> {
+        let is_significant = |line: &&str| line.trim_start().chars().next().is_some_and(|first| first != '#');
+        self.next += self.lines[self.next..].iter().position(is_significant)? + 1;
+        Some(self.lines[self.next - 1])
+    }
+
+    fn join_continuations(&mut self, first: &'a str) -> String {
+        let (mut whole, mut line) = (String::new(), first);
+        while let Some(start) = line.trim_end().strip_suffix(self.escape)
+            && !start.ends_with(self.escape)
+        {
+            whole += start;
+            line = self.significant_line().unwrap_or_default();
+        }
+        whole + line
+    }
+
+    fn instruction(&mut self, line: Line, first: &'a str) -> Result<Instruction> {
+        let text = self.join_continuations(first);
+        let (word, mut rest) = words::first(&text, self.escape);
+        let keyword = KEYWORDS.into_iter().find(|keyword| keyword.eq_ignore_ascii_case(word));
+        let keyword = keyword.with_context(|| {
+            format!("{word:?} is not an instruction: check its spelling, or end the line before with {}", self.escape)
+        })?;
+        let mut flags = Vec::new();
+        while rest.starts_with("--") {
+            let (flag, after) = words::first(rest, self.escape);
+            let (name, value) = flag[2..].split_once('=').unwrap_or((&flag[2..], ""));
+            rest = after;
+            if name.is_empty() {
+                break;
+            }
+            flags.push((name.to_ascii_lowercase(), value.into()));
+        }
+        let mut instruction = Instruction { line, keyword, flags, arguments: rest.into(), heredocs: Vec::new() };
+        ensure!(!rest.is_empty(), "{keyword} has no arguments: add them, or remove it");
+        if matches!(keyword, "RUN" | "COPY" | "ADD") && instruction.exec_form().is_none() {
+            instruction.heredocs = self.heredocs(rest)?;
+        }
+        let bodies = instruction.heredocs.iter().map(|heredoc| &heredoc.body);
+        ensure!(
+            !bodies.chain([&text]).any(|text| text.contains(char::REPLACEMENT_CHARACTER)),
+            "this is not UTF-8 text: save the file as that"
+        );
+        Ok(instruction)
+    }
+
+    /// Takes the body of each here-document that `arguments` open.
+    fn heredocs(&mut self, arguments: &str) -> Result<Vec<Heredoc>> {
+        let (words, mut heredocs) = (words::split(arguments, '\\'), Vec::new());
+        for (index, word) in words.iter().enumerate() {
+            let Some(rest) = word.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix("<<") else {
+                continue;
+            };
+            let (strips_tabs, joined) = rest.strip_prefix('-').map_or((false, rest), |rest| (true, rest));
+            let apart = words.get(index + 1).filter(|_| joined.is_empty()).unwrap_or(&"");
+            let name = [joined, apart].concat().replace(['"', '\'', '\\'], "");
+            if name.is_empty() || name.contains('<') {
+                continue;
+            }
+            match self.body(&name, strips_tabs) {
+                Some(body) => heredocs.push(Heredoc { opener: [word, *apart].concat(), name, body }),
+                // Such as the shift in `$((1 << 2))`.
+                None if joined.is_empty() => {}
+                None => bail!("the here-document never ends: close it with a line of only {name}"),
+            }
+        }
+        Ok(heredocs)
+    }
+
+    fn body(&mut self, end: &str, strips_tabs: bool) -> Option<String> {
+        let strip = |line: &&'a str| if strips_tabs { line.trim_start_matches('\t') } else { *line };
+        let lines = self.lines[self.next..].iter().map(strip);
+        let length = lines.clone().position(|line| line == end)?;
+        let body = lines.take(length).flat_map(|line| [line, "\n"]).collect();
+        self.next += length + 1;
+        Some(body)
+    }
+}
