@@ -24,14 +24,18 @@ impl Flags {
             let takes_value = ["from", "chown", "chmod"].contains(&flag.as_str());
             ensure!(!takes_value || !written.is_empty(), "--{flag} has no value: write --{flag}=VALUE");
             match (*keyword, flag.as_str()) {
-                ("COPY", "from") => all.from = Some(value.context("--from is empty: name a stage or an image")?),
+                ("COPY", "from") => {
+                    all.from = Some(value.context("--from is empty: name a stage or an image")?)
+                }
                 ("ADD", "unpack") => all.unpacks = value.as_deref() != Some("false"),
                 (_, "chown") => all.owner = value,
                 (_, "chmod") => all.mode = value.as_deref().map(mode).transpose()?,
                 // It is about how Docker caches.
                 (_, "link") => {}
                 (_, "exclude") => bail!("{keyword} --exclude is not supported: use .dockerignore"),
-                (_, "parents") => bail!("{keyword} --parents is not supported: copy each directory by itself"),
+                (_, "parents") => {
+                    bail!("{keyword} --parents is not supported: copy each directory by itself")
+                }
                 _ => bail!("{keyword} --{flag} is not supported: remove the flag"),
             }
         }
@@ -48,7 +52,8 @@ impl Stage<'_, '_> {
     pub(crate) fn copy(&mut self, instruction: &Instruction) -> Result<()> {
         let (scope, keyword) = (self.scope(), instruction.keyword);
         let Flags { from, owner, mode, unpacks } = Flags::of(instruction, &scope)?;
-        let split = || words::split(&instruction.arguments, scope.escape).into_iter().map(Into::into).collect();
+        let split =
+            || words::split(&instruction.arguments, scope.escape).into_iter().map(Into::into).collect();
         let words = instruction.exec_form().unwrap_or_else(split);
         let Some((destination, sources @ [_, ..])) = words.split_last() else {
             bail!("{keyword} lacks a source or a destination: write {keyword} SOURCE DESTINATION");
@@ -88,7 +93,11 @@ impl Stage<'_, '_> {
 
     fn items(&self, instruction: &Instruction, source: &str, scope: &Scope) -> Result<Vec<Item>> {
         if let Some(heredoc) = instruction.heredocs.iter().find(|heredoc| heredoc.opener == source) {
-            let text = if heredoc.is_quoted() { heredoc.body.clone() } else { scope.expand_document(&heredoc.body)? };
+            let text = if heredoc.is_quoted() {
+                heredoc.body.clone()
+            } else {
+                scope.expand_document(&heredoc.body)?
+            };
             return Ok(vec![Item::Text { name: heredoc.name.clone().into(), text }]);
         }
         let source = scope.expand(source)?;

@@ -61,7 +61,10 @@ pub fn translate(
 fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(!bytes.contains(&0), "{} is not UTF-8 text: save it as that", path.display());
-    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(String::from_utf8_lossy(&bytes)
+        .trim_start_matches('\u{FEFF}')
+        .replace("\r\n", "\n")
+        .replace('\r', "\n"))
 }
 
 /// The names that lead from the root to `path`, whose `..` cannot leave it.

@@ -48,7 +48,8 @@ pub(crate) fn plan(
     find: &mut dyn FnMut(&str) -> Result<Template>,
 ) -> Result<Translation> {
     let first_from = file.instructions.iter().position(|instruction| instruction.keyword == "FROM");
-    let (preamble, rest) = file.instructions.split_at(first_from.context("there is no FROM: start with FROM IMAGE")?);
+    let (preamble, rest) =
+        file.instructions.split_at(first_from.context("there is no FROM: start with FROM IMAGE")?);
     let sections = sections(rest, file.escape)?;
     let mut planner = Planner {
         context,
@@ -67,7 +68,8 @@ pub(crate) fn plan(
         instruction.line.blame(planner.declare_globals(instruction))?;
     }
     let (_, state) = planner.stage(planner.target(options.target.as_deref())?)?;
-    let plan = Plan { stages: planner.stages, launch: state.launch(), defaults: state.defaults, force: false };
+    let plan =
+        Plan { stages: planner.stages, launch: state.launch(), defaults: state.defaults, force: false };
     Ok(Translation { plan, uploads: planner.uploads, warnings: planner.warnings })
 }
 
@@ -87,7 +89,8 @@ impl Planner<'_> {
 
     /// The name and the value, if it has one, that `ARG NAME[=DEFAULT]` declares.
     pub(crate) fn argument(&self, word: &str, scope: &Scope) -> Result<Option<(String, String)>> {
-        let (name, default) = word.split_once('=').map_or((word, None), |(name, default)| (name, Some(default)));
+        let (name, default) =
+            word.split_once('=').map_or((word, None), |(name, default)| (name, Some(default)));
         ensure!(!name.is_empty(), "{word} has no name: write ARG NAME or ARG NAME=VALUE, with no spaces");
         let value = match (self.given.get(name), default) {
             (Some(given), _) => Some(given.clone()),
@@ -142,7 +145,11 @@ impl Planner<'_> {
             );
         }
         let name = scope.expand(section.origin)?;
-        ensure!(!name.is_empty(), "{} is empty: give it a value with an ARG before the first FROM", section.origin);
+        ensure!(
+            !name.is_empty(),
+            "{} is empty: give it a value with an ARG before the first FROM",
+            section.origin
+        );
         match self.section_named(&name).filter(|earlier| *earlier < index) {
             Some(earlier) => self.stage(earlier),
             None => self.image(&name),
@@ -178,7 +185,9 @@ fn sections(instructions: &[Instruction], escape: char) -> Result<Vec<Section<'_
         let (from, body) = (&chunk[0], &chunk[1..]);
         let (origin, name) = match words::split(&from.arguments, escape)[..] {
             [origin] => (origin, None),
-            [origin, word, name] if word.eq_ignore_ascii_case("as") => (origin, Some(name.to_ascii_lowercase())),
+            [origin, word, name] if word.eq_ignore_ascii_case("as") => {
+                (origin, Some(name.to_ascii_lowercase()))
+            }
             _ => bail!("{}: write FROM IMAGE or FROM IMAGE AS NAME, with nothing after it", from.line),
         };
         if let Some(twin) = sections.iter().find(|other| name.is_some() && other.name == name) {

@@ -55,7 +55,9 @@ impl Stage<'_, '_> {
             "cache" => bail!("a cache mount with from= is not supported: COPY --from the files first"),
             "bind" => bail!("RUN --mount=type=bind is not supported: COPY the files first"),
             kind @ ("secret" | "ssh") => {
-                bail!("RUN --mount=type={kind} is not supported: fetch what needs it beforehand, and COPY that")
+                bail!(
+                    "RUN --mount=type={kind} is not supported: fetch what needs it beforehand, and COPY that"
+                )
             }
             kind => bail!("RUN --mount=type={kind} is not supported: use an ordinary directory"),
         }
@@ -63,7 +65,9 @@ impl Stage<'_, '_> {
         let path = self.state.absolute(target.context("the mount has no target: add target=DIR")?);
         let owner = options.get("uid").map(|uid| format!("{uid}:{}", options.get("gid").unwrap_or(&"0")));
         let line = instruction.line;
-        self.planner.warnings.push(format!("{line}: the cache {path} is an ordinary directory, which keeps its files"));
+        self.planner
+            .warnings
+            .push(format!("{line}: the cache {path} is an ordinary directory, which keeps its files"));
         self.add_step(instruction, Action::MakeDirectory { path, owner });
         Ok(())
     }

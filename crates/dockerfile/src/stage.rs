@@ -23,7 +23,12 @@ pub(crate) struct State {
 impl State {
     pub(crate) fn of_image(mut defaults: Defaults) -> Self {
         defaults.env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
-        Self { defaults, args: Variables::new(), shell: vec!["/bin/sh".into(), "-c".into()], has_own_command: false }
+        Self {
+            defaults,
+            args: Variables::new(),
+            shell: vec!["/bin/sh".into(), "-c".into()],
+            has_own_command: false,
+        }
     }
 
     /// `ENV` wins over `ARG`.
@@ -82,7 +87,12 @@ impl<'a, 'p> Stage<'a, 'p> {
     }
 
     pub(crate) fn add_step(&mut self, instruction: &Instruction, action: Action) {
-        self.steps.push(Step { place: instruction.line.to_string(), title: instruction.title(), action, force: false });
+        self.steps.push(Step {
+            place: instruction.line.to_string(),
+            title: instruction.title(),
+            action,
+            force: false,
+        });
     }
 
     pub(crate) fn apply(&mut self, instruction: &Instruction) -> Result<()> {
@@ -98,11 +108,13 @@ impl<'a, 'p> Stage<'a, 'p> {
             ("USER", _) => {
                 let is_one_word = words::split(arguments, self.planner.escape).len() == 1;
                 ensure!(is_one_word, "write USER NAME or USER NAME:GROUP, with nothing after it");
-                self.state.defaults.user = Some(self.scope().expand(arguments)?).filter(|user| !user.is_empty());
+                self.state.defaults.user =
+                    Some(self.scope().expand(arguments)?).filter(|user| !user.is_empty());
             }
             ("SHELL", _) => {
                 let shell = instruction.exec_form().filter(|shell| !shell.is_empty());
-                self.state.shell = shell.context(r#"SHELL takes a JSON array: write SHELL ["/bin/bash", "-c"]"#)?;
+                self.state.shell =
+                    shell.context(r#"SHELL takes a JSON array: write SHELL ["/bin/bash", "-c"]"#)?;
             }
             ("CMD", _) => {
                 self.state.defaults.cmd = self.command(instruction);
@@ -114,7 +126,9 @@ impl<'a, 'p> Stage<'a, 'p> {
                     self.state.defaults.cmd.clear();
                 }
             }
-            _ => bail!("{keyword} is not supported: put its instruction in the Dockerfiles that build on this one"),
+            _ => bail!(
+                "{keyword} is not supported: put its instruction in the Dockerfiles that build on this one"
+            ),
         }
         Ok(())
     }
@@ -130,7 +144,10 @@ impl<'a, 'p> Stage<'a, 'p> {
         let path = self.state.absolute(&self.scope().expand(&instruction.arguments)?);
         self.state.defaults.working_dir = Some(path.clone());
         if path != "/" {
-            self.add_step(instruction, Action::MakeDirectory { path, owner: self.state.defaults.user.clone() });
+            self.add_step(
+                instruction,
+                Action::MakeDirectory { path, owner: self.state.defaults.user.clone() },
+            );
         }
         Ok(())
     }

@@ -147,7 +147,10 @@ impl<'a> Reader<'a> {
         let (word, mut rest) = words::first(&text, self.escape);
         let keyword = KEYWORDS.into_iter().find(|keyword| keyword.eq_ignore_ascii_case(word));
         let keyword = keyword.with_context(|| {
-            format!("{word:?} is not an instruction: check its spelling, or end the line before with {}", self.escape)
+            format!(
+                "{word:?} is not an instruction: check its spelling, or end the line before with {}",
+                self.escape
+            )
         })?;
         let mut flags = Vec::new();
         while rest.starts_with("--") {
@@ -159,7 +162,8 @@ impl<'a> Reader<'a> {
             }
             flags.push((name.to_ascii_lowercase(), value.into()));
         }
-        let mut instruction = Instruction { line, keyword, flags, arguments: rest.into(), heredocs: Vec::new() };
+        let mut instruction =
+            Instruction { line, keyword, flags, arguments: rest.into(), heredocs: Vec::new() };
         ensure!(!rest.is_empty(), "{keyword} has no arguments: add them, or remove it");
         if matches!(keyword, "RUN" | "COPY" | "ADD") && instruction.exec_form().is_none() {
             instruction.heredocs = self.heredocs(rest)?;

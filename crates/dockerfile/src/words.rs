@@ -41,7 +41,8 @@ pub(crate) struct Scope {
 impl Scope {
     /// Replaces variables, and removes quotes and escapes.
     pub(crate) fn expand(&self, word: &str) -> Result<String> {
-        let mut lexer = Lexer { rest: word.chars().peekable(), variables: &self.variables, escape: self.escape };
+        let mut lexer =
+            Lexer { rest: word.chars().peekable(), variables: &self.variables, escape: self.escape };
         lexer.until(&[], Escapes::Remove).with_context(|| format!("in {word}"))
     }
 
@@ -129,7 +130,11 @@ impl Lexer<'_> {
             return Ok(if name.is_empty() { "$".into() } else { value.unwrap_or_default() });
         }
         ensure!(!name.is_empty(), "${{ has no name after it: write ${{NAME}}, or escape the $");
-        let value = if self.rest.peek() == Some(&'}') { value.unwrap_or_default() } else { self.modify(&name, value)? };
+        let value = if self.rest.peek() == Some(&'}') {
+            value.unwrap_or_default()
+        } else {
+            self.modify(&name, value)?
+        };
         ensure!(self.take('}'), "${{{name} is never closed: add a }}");
         Ok(value)
     }
@@ -138,16 +143,21 @@ impl Lexer<'_> {
         let has_colon = self.take(':');
         let value = value.filter(|value| !(has_colon && value.is_empty()));
         match self.rest.next() {
-            Some(operator @ ('-' | '+' | '?')) => match (operator, value, self.until(&['}'], Escapes::Remove)?) {
-                ('-', None, word) | ('+', Some(_), word) => Ok(word),
-                ('?', None, word) => {
-                    let reason = if word.is_empty() { word } else { format!(" ({word})") };
-                    bail!("{name} has no value{reason}: declare it with ARG, and pass --build-arg {name}=VALUE")
+            Some(operator @ ('-' | '+' | '?')) => {
+                match (operator, value, self.until(&['}'], Escapes::Remove)?) {
+                    ('-', None, word) | ('+', Some(_), word) => Ok(word),
+                    ('?', None, word) => {
+                        let reason = if word.is_empty() { word } else { format!(" ({word})") };
+                        bail!(
+                            "{name} has no value{reason}: declare it with ARG, and pass --build-arg {name}=VALUE"
+                        )
+                    }
+                    (_, value, _) => Ok(value.unwrap_or_default()),
                 }
-                (_, value, _) => Ok(value.unwrap_or_default()),
-            },
+            }
             Some(operator @ ('#' | '%')) if !has_colon => {
-                let (longest, pattern) = (self.take(operator), wildcard(&self.until(&['}'], Escapes::Keep)?)?);
+                let (longest, pattern) =
+                    (self.take(operator), wildcard(&self.until(&['}'], Escapes::Keep)?)?);
                 Ok(trim(&value.unwrap_or_default(), &pattern, operator == '#', longest).into())
             }
             Some('/') if !has_colon => {
@@ -156,7 +166,9 @@ impl Lexer<'_> {
                 Ok(replace(&value.unwrap_or_default(), &pattern, &self.until(&['}'], Escapes::Remove)?, all))
             }
             None => bail!("${{{name} is never closed: add a }}"),
-            Some(_) => bail!("only :-, :+, :?, -, +, ?, #, % and / may follow ${{{name}: leave the rest to RUN"),
+            Some(_) => {
+                bail!("only :-, :+, :?, -, +, ?, #, % and / may follow ${{{name}: leave the rest to RUN")
+            }
         }
     }
 }
@@ -169,7 +181,8 @@ fn cuts(text: &str) -> impl DoubleEndedIterator<Item = (&str, &str)> {
 fn trim<'a>(text: &'a str, pattern: &glob::Pattern, at_start: bool, longest: bool) -> &'a str {
     let candidates = cuts(text).map(|(start, end)| if at_start { (start, end) } else { (end, start) });
     let rests = candidates.filter(|(removed, _)| pattern.matches(removed)).map(|(_, rest)| rest);
-    if longest { rests.min_by_key(|rest| rest.len()) } else { rests.max_by_key(|rest| rest.len()) }.unwrap_or(text)
+    if longest { rests.min_by_key(|rest| rest.len()) } else { rests.max_by_key(|rest| rest.len()) }
+        .unwrap_or(text)
 }
 
 fn replace(text: &str, pattern: &glob::Pattern, new: &str, all: bool) -> String {
@@ -202,7 +215,10 @@ mod tests {
             ("5$ $1x $$", "5$ x "),
             ("${no:-${a}}|${empty:-x}|${empty-x}|${no-'}'}", "one two|x||}"),
             ("${a:+x}|${empty:+x}|${empty+x}|${no+x}|${a:?}", "x||x||one two"),
-            ("${path#*/} ${path##*/} ${path%.*} ${path%%.*} ${path#z}", "x/y.tar.gz y.tar.gz /x/y.tar /x/y /x/y.tar.gz"),
+            (
+                "${path#*/} ${path##*/} ${path%.*} ${path%%.*} ${path#z}",
+                "x/y.tar.gz y.tar.gz /x/y.tar /x/y /x/y.tar.gz",
+            ),
             (r"${path/./-} ${path//\//_} ${path/t*} ${star//\*/+}", "/x/y-tar.gz _x_y.tar.gz /x/y. +é+"),
         ] {
             assert_eq!(scope().expand(word).unwrap(), expanded, "{word}");

@@ -1,14 +1,16 @@
-//! `aenv template base`: the image that E2B's SDKs ask for by default, made without a registry.
+//! `aenv template base`: the image that E2B's SDKs ask for by default, made from apt's packages or from any image.
 
 use std::fs::File;
 use std::path::Path;
 
 use aenv_api::native::Resources;
 use aenv_image::Digest;
+use aenv_plan::{Action, Plan, Step};
+use aenv_protocol::build::USUAL_USER;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{Connection, progress, pull};
+use super::{Connection, build, progress, pull};
 use crate::host::apt;
 
 const PACKAGES: &str = "bash,ca-certificates,curl,git,iproute2,less,ncurses-base,ncurses-term,procps,python-is-python3,python3,sudo";
@@ -33,6 +35,22 @@ pub(super) async fn make(server: &Connection) -> Result<String> {
         Resources::default(),
     )
     .await
+}
+
+/// Returns the template's name.
+pub(super) async fn make_of_image(server: &Connection, reference: &str) -> Result<String> {
+    let add_user = |plan: &mut Plan| {
+        plan.stages[0].steps.push(Step {
+            place: "the account".into(),
+            title: format!("add the account {USUAL_USER}"),
+            action: Action::AddUser { name: USUAL_USER.into() },
+            force: false,
+        });
+        plan.defaults.env.entry("LANG".into()).or_insert_with(|| "C.UTF-8".into());
+        // Commands start at home, where they may write.
+        (plan.defaults.user, plan.defaults.working_dir) = (Some(USUAL_USER.into()), None);
+    };
+    build::on_image(server, reference, "base".into(), Resources::default(), add_user).await
 }
 
 /// Writes the image in the form of `docker save`.

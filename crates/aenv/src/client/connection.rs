@@ -39,11 +39,16 @@ impl Connection {
     }
 
     pub(super) async fn find_template(&self, name: &str) -> Result<Option<Value>> {
-        let response = self.exchange(self.request(Method::GET, &["aenv", "v1", "templates", name])).await?;
+        let Some(response) = self.find(&["aenv", "v1", "templates", name]).await? else { return Ok(None) };
+        Ok(response.json().await?)
+    }
+
+    pub(super) async fn find(&self, path: &[&str]) -> Result<Option<Response>> {
+        let response = self.exchange(self.request(Method::GET, path)).await?;
         if response.status() == reqwest::StatusCode::NOT_FOUND {
             return Ok(None);
         }
-        Ok(self.check(response).await?.json().await?)
+        self.check(response).await.map(Some)
     }
 
     async fn exchange(&self, request: RequestBuilder) -> Result<Response> {

@@ -2,6 +2,7 @@
 
 mod agent;
 mod base;
+mod build;
 mod connection;
 mod credentials;
 mod exec;
@@ -36,12 +37,17 @@ pub(crate) async fn run(home: &Home, command: ClientCommand, as_table: bool) -> 
     match command {
         Auth { url, api_key } => credentials::authenticate(&url, api_key).await?,
         Env => print(&Credentials::find(home)?.exports())?,
-        Pull { from_file: Some(list), size, .. } => pull::pull_list(&server()?, &list, size.into()).await?,
-        Pull { reference, name, size, .. } => {
-            print(&pull::pull(&server()?, &reference.unwrap_or_default(), name, size.into()).await?)?
+        Pull(request) => pull::command(&server()?, request).await?,
+        Build(request) => print(&build::dockerfile(&server()?, request).await?)?,
+        Template(TemplateCommand::Base { save: Some(file), .. }) => base::save(&file)?,
+        Template(TemplateCommand::Base { from: Some(image), .. }) => {
+            print(&base::make_of_image(&server()?, &image).await?)?
         }
-        Template(TemplateCommand::Base { save: Some(file) }) => base::save(&file)?,
-        Template(TemplateCommand::Base { save: None }) => print(&base::make(&server()?).await?)?,
+        Template(TemplateCommand::Base { .. }) => print(&base::make(&server()?).await?)?,
+        Template(TemplateCommand::CodeInterpreter(recipe)) => {
+            print(&build::code_interpreter(&server()?, recipe).await?)?
+        }
+        Template(TemplateCommand::Watch { build }) => print(&build::watch(&server()?, &build).await?)?,
         Template(TemplateCommand::List) => list_templates(&server()?, as_table).await?,
         Snapshot(SnapshotCommand::List) => snapshot::list(&server()?, as_table).await?,
         Snapshot(SnapshotCommand::Export { snapshot, reference, insecure }) => {

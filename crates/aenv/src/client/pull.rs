@@ -12,11 +12,29 @@ use serde_json::Value;
 use tokio::io::AsyncReadExt;
 use tokio_util::io::ReaderStream;
 
-use super::{Connection, login, print, progress, text};
+use super::{Connection, build, login, print, progress, text};
+use crate::cli::{self, Startup};
 use crate::home::read_text;
 
 const PARALLEL_UPLOADS: usize = 4;
 const PARALLEL_PULLS: usize = 8;
+
+pub(super) async fn command(server: &Connection, request: cli::Pull) -> Result<()> {
+    let cli::Pull { reference, from_file, name, startup, size } = request;
+    let (reference, resources) = (reference.unwrap_or_default(), size.into());
+    match from_file {
+        Some(list) => pull_list(server, &list, resources).await,
+        None if startup == Startup::default() => print(&pull(server, &reference, name, resources).await?),
+        None => {
+            let name = match name {
+                Some(name) => name,
+                None => LocalImage::open(&reference).await?.map_or(reference.clone(), |image| image.name),
+            };
+            let start = |plan: &mut _| startup.apply(plan);
+            print(&build::on_image(server, &reference, name, resources, start).await?)
+        }
+    }
+}
 
 /// Returns the template's name.
 pub(super) async fn pull(
@@ -28,7 +46,7 @@ pub(super) async fn pull(
     pull_with(server, reference, name, resources, &progress::spinner("Pulling")).await
 }
 
-async fn pull_with(
+pub(super) async fn pull_with(
     server: &Connection,
     reference: &str,
     name: Option<String>,
@@ -74,7 +92,7 @@ async fn upload_missing(server: &Connection, image: &LocalImage, bar: &ProgressB
 }
 
 /// Goes on after a failure. Run again, it pulls only what is still missing.
-pub(super) async fn pull_list(server: &Connection, list: &Path, resources: Resources) -> Result<()> {
+async fn pull_list(server: &Connection, list: &Path, resources: Resources) -> Result<()> {
     let text = read_text(list)?;
     let mut wanted = Vec::new();
     for (number, line) in (1..).zip(text.lines()) {

@@ -36,11 +36,17 @@ enum Match {
 
 impl Ignore {
     pub(super) fn read(file: &Path) -> Result<Self> {
-        Ok(Self { rules: rules(&read_text(file)?).with_context(|| file.display().to_string())?, file: file.into() })
+        Ok(Self {
+            rules: rules(&read_text(file)?).with_context(|| file.display().to_string())?,
+            file: file.into(),
+        })
     }
 
     pub(super) fn hides(&self, path: &Path) -> bool {
-        self.rules.iter().rfind(|rule| compare(&rule.parts, path) == Match::Yes).is_some_and(|rule| !rule.is_exception)
+        self.rules
+            .iter()
+            .rfind(|rule| compare(&rule.parts, path) == Match::Yes)
+            .is_some_and(|rule| !rule.is_exception)
     }
 
     /// If so, it need not be read, and need not be readable.

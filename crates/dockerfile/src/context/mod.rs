@@ -18,10 +18,19 @@ const MOST_LINKS: usize = 40;
 
 /// One source of a `COPY`.
 pub(crate) enum Item {
-    File { name: PathBuf, path: PathBuf },
-    Text { name: PathBuf, text: String },
+    File {
+        name: PathBuf,
+        path: PathBuf,
+    },
+    Text {
+        name: PathBuf,
+        text: String,
+    },
     /// What is in it, by name within it, each directory before its content.
-    Directory { path: PathBuf, names: Vec<PathBuf> },
+    Directory {
+        path: PathBuf,
+        names: Vec<PathBuf>,
+    },
 }
 
 /// The paths that its methods take and give are relative to its root.
@@ -48,7 +57,10 @@ impl Context {
         } else if self.root.join(self.resolve(&path)?).exists() {
             bail!("{source} is hidden by {}: change that, or copy something else", self.ignore.file.display())
         } else {
-            bail!("the context {} has no {source}: check the path, or choose another context", self.root.display())
+            bail!(
+                "the context {} has no {source}: check the path, or choose another context",
+                self.root.display()
+            )
         }
     }
 
@@ -70,7 +82,8 @@ impl Context {
 
     fn item(&self, written: &Path) -> Result<Option<Item>> {
         let real = self.resolve(written)?;
-        let (path, is_hidden) = (self.root.join(&real), self.ignore.hides(&real) || self.ignore.hides(written));
+        let (path, is_hidden) =
+            (self.root.join(&real), self.ignore.hides(&real) || self.ignore.hides(written));
         if path.is_dir() {
             let mut names = Vec::new();
             self.walk(&real, Path::new(""), &mut names)?;
@@ -102,7 +115,8 @@ impl Context {
     /// Sorted, so that a key does not depend on the filesystem.
     fn children(&self, directory: &Path) -> Result<Vec<OsString>> {
         let path = self.root.join(directory);
-        let names = path.read_dir().and_then(|children| children.map(|child| Ok(child?.file_name())).collect());
+        let names =
+            path.read_dir().and_then(|children| children.map(|child| Ok(child?.file_name())).collect());
         let mut names: Vec<_> = names.with_context(|| unreadable(&path))?;
         names.sort();
         Ok(names)
@@ -155,5 +169,7 @@ pub(crate) fn wildcard(pattern: &str) -> Result<glob::Pattern> {
             }
         }
     }
-    glob::Pattern::new(&text).ok().with_context(|| format!("{pattern} is not a pattern: close its [, or write [[]"))
+    glob::Pattern::new(&text)
+        .ok()
+        .with_context(|| format!("{pattern} is not a pattern: close its [, or write [[]"))
 }

@@ -44,7 +44,10 @@ impl Upload {
 
     /// If this fails, what it wrote must not be kept under the key.
     pub fn write(&self, output: impl Write) -> Result<()> {
-        ensure!(self.content.write(output)? == self.key, "the context changed while it was read: build again");
+        ensure!(
+            self.content.write(output)? == self.key,
+            "the context changed while it was read: build again"
+        );
         Ok(())
     }
 }
@@ -54,7 +57,8 @@ impl Content {
         let mut hash = Sha256::new();
         match self {
             Self::Archive(path) => {
-                let copied = decompress(path).and_then(|tar| io::copy(&mut Hashed(tar, &mut hash), &mut output));
+                let copied =
+                    decompress(path).and_then(|tar| io::copy(&mut Hashed(tar, &mut hash), &mut output));
                 copied.with_context(|| format!("cannot unpack {}", path.display()))?;
             }
             Self::Items(items) => {
@@ -70,7 +74,8 @@ impl Content {
 
 /// As in Docker, the content tells, and not the name.
 pub(crate) fn is_archive(path: &Path) -> bool {
-    let starts_as_tar = |input| Ok(tar::Archive::new(input).entries()?.next().is_some_and(|entry| entry.is_ok()));
+    let starts_as_tar =
+        |input| Ok(tar::Archive::new(input).entries()?.next().is_some_and(|entry| entry.is_ok()));
     path.is_file() && decompress(path).and_then(starts_as_tar).unwrap_or(false)
 }
 
@@ -94,7 +99,11 @@ impl<W: Write> Packer<'_, W> {
             Item::File { name, path } => self.file(name, path).with_context(|| unreadable(path)),
             Item::Text { name, text } => {
                 let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
-                Ok(self.append(header(EntryType::Regular, 0o644, text.len() as u64, now), name, text.as_bytes())?)
+                Ok(self.append(
+                    header(EntryType::Regular, 0o644, text.len() as u64, now),
+                    name,
+                    text.as_bytes(),
+                )?)
             }
             Item::Directory { path, names } => {
                 self.append(header(EntryType::Directory, 0o755, 0, 0), ".".as_ref(), io::empty())?;
@@ -107,7 +116,8 @@ impl<W: Write> Packer<'_, W> {
     /// Sockets and devices are left out.
     fn file(&mut self, name: &Path, path: &Path) -> io::Result<()> {
         let file = path.symlink_metadata()?;
-        let header = |kind, size| header(kind, file.mode() & 0o7777, size, file.mtime().try_into().unwrap_or(0));
+        let header =
+            |kind, size| header(kind, file.mode() & 0o7777, size, file.mtime().try_into().unwrap_or(0));
         if file.is_file() {
             self.append(header(EntryType::Regular, file.len()), name, File::open(path)?.take(file.len()))
         } else if file.is_dir() {

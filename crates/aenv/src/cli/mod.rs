@@ -1,9 +1,14 @@
 //! Commands and flags.
 
+mod sandbox;
+mod template;
+
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+pub(crate) use self::sandbox::{Exec, Start, Timeout, Transfer};
+pub(crate) use self::template::{Build, Pull, Recipe, SnapshotCommand, Startup, TemplateCommand};
 use crate::config::ServeFlags;
 use crate::units::seconds;
 
@@ -69,19 +74,9 @@ pub(crate) enum ClientCommand {
     /// Print the exports that point E2B's SDKs at the server
     Env,
     /// Make a template of an image
-    Pull {
-        /// A registry reference, oci:DIR[:TAG], oci-archive:FILE or docker-archive:FILE
-        #[arg(required_unless_present = "from_file")]
-        reference: Option<String>,
-        /// Pull each image in this list, a reference and perhaps a name on each line, that has no template yet
-        #[arg(long, value_name = "LIST", conflicts_with_all = ["reference", "name"])]
-        from_file: Option<PathBuf>,
-        /// The template's name [default: the image's]
-        #[arg(long)]
-        name: Option<String>,
-        #[command(flatten)]
-        size: Size,
-    },
+    Pull(Pull),
+    /// Make a template of a Dockerfile
+    Build(Build),
     /// List, delete and make templates
     #[command(subcommand)]
     Template(TemplateCommand),
@@ -159,53 +154,6 @@ pub(crate) enum ClientCommand {
 }
 
 #[derive(Subcommand)]
-pub(crate) enum TemplateCommand {
-    /// List templates and snapshots
-    #[command(visible_alias = "ls")]
-    List,
-    /// Delete a template; sandboxes made from it carry on
-    #[command(visible_alias = "rm")]
-    Delete { template: String },
-    /// Make `base`, the default template of E2B's SDKs, from this host's apt sources
-    Base {
-        /// Write the image to a file, for `aenv pull docker-archive:FILE`, and contact no server
-        #[arg(long, value_name = "FILE")]
-        save: Option<PathBuf>,
-    },
-}
-
-#[derive(Subcommand)]
-pub(crate) enum SnapshotCommand {
-    /// Capture a sandbox, which runs on, and print the snapshot's ID
-    Create {
-        sandbox: String,
-        #[arg(long)]
-        name: Option<String>,
-        /// Keep only its files
-        #[arg(long)]
-        no_memory: bool,
-        /// Return only once it is durable
-        #[arg(long)]
-        wait: bool,
-    },
-    /// Write a snapshot's or a template's files as an OCI image, and print its digest
-    Export {
-        snapshot: String,
-        /// A registry reference, or oci:DIR[:TAG]
-        reference: String,
-        /// Reach the registry over plain HTTP
-        #[arg(long)]
-        insecure: bool,
-    },
-    /// List snapshots
-    #[command(visible_alias = "ls")]
-    List,
-    /// Delete a snapshot; sandboxes made from it carry on
-    #[command(visible_alias = "rm")]
-    Delete { snapshot: String },
-}
-
-#[derive(Subcommand)]
 pub(crate) enum StoreCommand {
     /// Show what is cached, and what waits to be uploaded
     Status,
@@ -223,76 +171,6 @@ pub(crate) enum StoreCommand {
     },
     /// Add to the catalog the templates, snapshots and paused sandboxes that only the store has
     Reindex,
-}
-
-#[derive(Args)]
-pub(crate) struct Start {
-    /// A template or a snapshot, or with --cold an image
-    #[arg(default_value = "base", required_if_eq("cold", "true"))]
-    pub(crate) template: String,
-    /// Pull the image first, as `aenv pull` does
-    #[arg(long)]
-    pub(crate) cold: bool,
-    /// Leave the sandbox running and print only its ID
-    #[arg(long, short)]
-    pub(crate) detach: bool,
-    /// Set a variable in the sandbox
-    #[arg(long, short, value_name = "NAME=VALUE", value_parser = variable)]
-    pub(crate) env: Vec<(String, String)>,
-    #[command(flatten)]
-    pub(crate) timeout: Timeout,
-    #[command(flatten)]
-    pub(crate) size: Size,
-}
-
-#[derive(Args)]
-pub(crate) struct Transfer {
-    /// Start relative paths from this user's home, and give it what is uploaded [default: the image's]
-    #[arg(long, short)]
-    pub(crate) user: Option<String>,
-    pub(crate) sandbox: String,
-    pub(crate) source: String,
-    /// The copy's path, or a directory to put it in
-    #[arg(default_value = ".")]
-    pub(crate) destination: String,
-}
-
-#[derive(Args, Default)]
-pub(crate) struct Exec {
-    /// Run as this user, or user:group [default: the image's]
-    #[arg(long, short)]
-    pub(crate) user: Option<String>,
-    /// Run in this directory [default: the image's, else home]
-    #[arg(long, short = 'w', value_name = "DIR")]
-    pub(crate) cwd: Option<String>,
-    /// Set a variable
-    #[arg(long, short, value_name = "NAME=VALUE", value_parser = variable)]
-    pub(crate) env: Vec<(String, String)>,
-    /// Pass standard input on even if it is a terminal
-    #[arg(long, short)]
-    pub(crate) interactive: bool,
-    /// Leave standard input unread, as a shell's loop may need
-    #[arg(long, short, conflicts_with = "interactive")]
-    pub(crate) no_stdin: bool,
-    /// Give the program a terminal
-    #[arg(long, short)]
-    pub(crate) tty: bool,
-    pub(crate) sandbox: String,
-    #[arg(required = true, trailing_var_arg = true)]
-    pub(crate) command: Vec<String>,
-}
-
-#[derive(Args, Clone, Copy)]
-pub(crate) struct Timeout {
-    /// Let the sandbox run this long, such as 90, 15m or 24h [default: 1h, and while a shell is open]
-    #[arg(long = "timeout", value_name = "TIME", value_parser = seconds)]
-    pub(crate) given: Option<u32>,
-}
-
-impl Timeout {
-    pub(crate) fn seconds(self) -> u32 {
-        self.given.unwrap_or(3600)
-    }
 }
 
 #[derive(Args, Clone, Copy, Default)]
