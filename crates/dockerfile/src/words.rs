@@ -223,6 +223,7 @@ mod tests {
         ] {
             assert_eq!(scope().expand(word).unwrap(), expanded, "{word}");
         }
+        assert_eq!(Scope { escape: '`', ..scope() }.expand(r"c:\`$a").unwrap(), r"c:\$a");
         assert_eq!(scope().expand_document("'$a' \"\\$a\\n\" b\\\nc\n").unwrap(), "'one two' \"$a\\n\" bc\n");
     }
 
