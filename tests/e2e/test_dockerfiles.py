@@ -73,8 +73,8 @@ def tree(listing):
 
 
 def settings(config):
-    kept = {key: config.get(key) or None for key in ("User", "WorkingDir", "Entrypoint", "Cmd")}
-    return kept | {"Env": sorted(config["Env"])}
+    kept = {key: config.get(key) or None for key in ("User", "Entrypoint", "Cmd")}
+    return kept | {"Env": sorted(config["Env"]), "WorkingDir": config["WorkingDir"] or "/"}
 
 
 def steps(log):
@@ -130,7 +130,9 @@ def test_a_failure_names_its_line_and_watch_repeats_it(server, tmp_path):
     assert "there is no build" in server.refusal("template", "watch", "never-built")
 
     write(tmp_path, "FROM tools\nONBUILD RUN true\n")
-    assert "Dockerfile: line 2: ONBUILD is not supported" in server.refusal("build", tmp_path, "--name=failing")
+    assert "Dockerfile: line 2: ONBUILD is not supported" in server.refusal(
+        "build", tmp_path, "--name=failing"
+    )
     assert "failing" not in template_names(server)
 
 
