@@ -163,7 +163,9 @@ def compare_catalogs(program: str, root: Path) -> None:
 
 
 def compare_stores(program: str, root: Path) -> None:
-    show("Manifests", {count: measure_store(program, root / str(count), count) for count in (15_000, 150_000)})
+    show(
+        "Manifests", {count: measure_store(program, root / str(count), count) for count in (15_000, 150_000)}
+    )
 
 
 def main(program: str, *chosen: str) -> None:

@@ -29,3 +29,20 @@ need_docker_image() {
     mv "$work/image.tar" "$target/docker.tar"
     rm -rf "$work"
 }
+
+# What building the code interpreter on `base` downloads, for a test to serve.
+need_interpreter_packages() {
+    local to=$target/interpreter list=templates/code-interpreter/requirements.txt
+    # The list is copied last, so that an interrupted download is done again.
+    if cmp -s $list "$to/downloaded"; then return 0; fi
+    need_packages apt-utils
+    say "Downloading the code interpreter's packages"
+    as_root rm -rf "$to"
+    mkdir -p "$to"/{wheels,packages/partial}
+    "$venv/bin/pip" download --quiet --disable-pip-version-check --only-binary :all: --dest "$to/wheels" --requirement $list
+    tar --extract --to-stdout --file "$target/base.tar" layer.tar | tar --extract --to-stdout ./var/lib/dpkg/status >"$to/status"
+    as_root apt-get update -qq
+    as_root apt-get install --yes -qq --download-only --no-install-recommends -o "Dir::State::status=$to/status" \
+        -o "Dir::Cache::archives=$to/packages" python3-venv
+    cp $list "$to/downloaded"
+}

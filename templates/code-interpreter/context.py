@@ -172,7 +172,11 @@ class Context(ABC):
                     self.end(f"the context's process {describe(status)}, and its state is lost")
                 if self.ending:
                     raise Ended(self.ending)
-                if self._is_busy and cell.is_abandoned() and time.monotonic() > interrupted + INTERRUPT_SECONDS:
+                if (
+                    self._is_busy
+                    and cell.is_abandoned()
+                    and time.monotonic() > interrupted + INTERRUPT_SECONDS
+                ):
                     self._signal(signal.SIGINT)
                     interrupted = time.monotonic()
 

@@ -62,7 +62,10 @@ def as_columns(frame: Any) -> dict[str, list[object]] | None:
     if frame.size > MOST_ITEMS:
         return None
     return {
-        str(name): [None if is_missing else plain(item) for item, is_missing in zip(column, column.isna(), strict=True)]
+        str(name): [
+            None if is_missing else plain(item)
+            for item, is_missing in zip(column, column.isna(), strict=True)
+        ]
         for name, column in frame.items()
     }
 

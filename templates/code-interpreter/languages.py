@@ -59,7 +59,9 @@ class Python(Context):
 
     def _send(self, cell: Cell, changes: dict[str, str | None]) -> None:
         content = {"code": cell.code, "silent": cell.is_silent, "allow_stdin": False, "stop_on_error": False}
-        request = self._session.msg("execute_request", content, metadata={"changes": changes, "env": cell.env})
+        request = self._session.msg(
+            "execute_request", content, metadata={"changes": changes, "env": cell.env}
+        )
         self._request = request["msg_id"]
         self._session.send(self._shell, request)
 
@@ -90,7 +92,7 @@ def result(bundle: dict[str, Any], is_main: bool) -> Event:
 
 
 class Bash(Context):
-    """An interactive shell, because only that kind survives an interrupt. Its prompt reports each cell's status."""
+    """An interactive shell, the only kind that survives an interrupt. Its prompt reports a cell's status."""
 
     language = "bash"
 
@@ -127,7 +129,9 @@ class Bash(Context):
             if self.accepts(name)
         )
         own = "".join(f"{name}={shlex.quote(value)} " for name, value in cell.env.items())
-        self._type(f"_cell={self._count}; {lasting}{own}source {script} </dev/null 2>&{self._outputs[1].writer}")
+        self._type(
+            f"_cell={self._count}; {lasting}{own}source {script} </dev/null 2>&{self._outputs[1].writer}"
+        )
 
     def _type(self, line: str) -> None:
         # The shell's exit is noticed elsewhere.

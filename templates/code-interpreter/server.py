@@ -108,7 +108,9 @@ class Route(RequestHandler):
 
     def write_error(self, status_code: int, **details: Any) -> None:
         _, error, _ = details["exc_info"]
-        self.finish({"code": status_code, "message": error.message if isinstance(error, Refusal) else str(error)})
+        self.finish(
+            {"code": status_code, "message": error.message if isinstance(error, Refusal) else str(error)}
+        )
 
 
 class Execute(Route):

@@ -71,4 +71,6 @@ def test_inspect_runs_two_compose_services(rehearse):
     fetched = rehearse("fetch_token", "wget -q -O - http://web/token")
     assert re.fullmatch(r"answer: [0-9a-f]{32}\naccuracy: 1.0\n", fetched)
     # The token is in the other container.
-    assert re.fullmatch(r"answer: .*No such file.*\naccuracy: 0.0\n", rehearse("fetch_token", "cat /tmp/token"))
+    assert re.fullmatch(
+        r"answer: .*No such file.*\naccuracy: 0.0\n", rehearse("fetch_token", "cat /tmp/token")
+    )

@@ -1,4 +1,4 @@
-"""Docker Hub and the apt repositories of Ubuntu and Docker, played inside the world. Debian's packages are behind them."""
+"""Docker Hub and repositories of packages, played inside the world. Debian's stand in for Ubuntu's."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ import json
 import shutil
 import ssl
 import subprocess
+import tarfile
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -15,7 +16,9 @@ from harness import wait_until
 from images import directory, entry, layer, layout, symlink
 from world import ONE, TWO
 
-UBUNTU, DOCKER, HUB = "archive.ubuntu.com", "download.docker.com", "registry-1.docker.io"
+# The last two are fixed in inspect-sandboxes and in Docker's engine.
+PACKAGES, DOCKER, HUB = "packages.test", "download.docker.com", "registry-1.docker.io"
+APT_SOURCES = entry("etc/apt/sources.list", f"deb [trusted=yes] http://{PACKAGES}/ ./\n".encode())
 # What inspect-sandboxes asks for, and the package of Debian's that each brings in.
 DOCKER_VERSION = "5:29.5.2-1~ubuntu.24.04~noble"
 DOCKER_PACKAGES = {
@@ -33,7 +36,7 @@ def output(*command, **options):
 
 def ubuntu_image(root, plain, certificate):
     own = layer(
-        entry("etc/apt/sources.list", f"deb [trusted=yes] http://{UBUNTU}/ ./\n".encode()),
+        APT_SOURCES,
         entry("etc/ssl/certs/ca-certificates.crt", certificate.read_bytes()),
         entry("usr/sbin/policy-rc.d", b"#!/bin/sh\nexit 101\n", mode=0o755),
     )
@@ -56,7 +59,7 @@ def busybox_image(root):
     return layout(root, [files], {"Cmd": ["sh"]})
 
 
-def ubuntu_repository(root, packages):
+def apt_repository(root, packages):
     root.mkdir()
     for package in packages.glob("*.deb"):
         # The epoch in a file's name is escaped, which a URL would undo.
@@ -128,18 +131,36 @@ def hub(world, target, root, certificate, key):
 def running(world, target, root):
     """Yields the address of a mirror of the Hub, for the server."""
     made, certificate, key = target / "frameworks", root / "hosts.pem", root / "hosts.key"
-    request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=DNS:{DOCKER},DNS:{HUB}"
+    request = (
+        f"req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=DNS:{DOCKER},DNS:{HUB}"
+    )
     output("openssl", *request.split(), "-keyout", key, "-out", certificate)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     with (
         registry.running(target, root) as mirror,
         hub(world, target, root, certificate, key),
-        serving(world, ubuntu_repository(root / UBUNTU, made / "packages"), 80),
+        serving(world, apt_repository(root / PACKAGES, made / "packages"), 80),
         serving(world, docker_repository(root / DOCKER), 443, tls),
-        world.naming({UBUNTU: ONE, DOCKER: ONE, HUB: TWO}),
+        world.naming({PACKAGES: ONE, DOCKER: ONE, HUB: TWO}),
     ):
         ubuntu = ubuntu_image(root / "ubuntu", made / "plain.tar", certificate)
         registry.push(ubuntu, f"{mirror}/library/ubuntu:24.04")
         registry.push(busybox_image(root / "busybox"), f"{mirror}/library/busybox:1.37")
         yield mirror
+
+
+@contextlib.contextmanager
+def python_packages(world, target, root):
+    """Yields the base image, with apt and pip pointed at what the code interpreter needs."""
+    files = apt_repository(root / PACKAGES, target / "interpreter/packages")
+    (files / "wheels").symlink_to(target / "interpreter/wheels")
+    pip = f"[global]\nno-index = yes\nfind-links = http://{PACKAGES}/wheels/\ntrusted-host = {PACKAGES}\n"
+    with tarfile.open(target / "base.tar") as saved:
+        layers = [
+            saved.extractfile("layer.tar").read(),
+            layer(APT_SOURCES, entry("etc/pip.conf", pip.encode())),
+        ]
+        config = json.load(saved.extractfile("config.json"))["config"]
+    with serving(world, files, 80), world.naming({PACKAGES: ONE}):
+        yield layout(root / "base", layers, config, compressions=["plain"])
