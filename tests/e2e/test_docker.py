@@ -1,0 +1,78 @@
+"""Docker inside a sandbox, and the kernel's modules that it needs."""
+
+import subprocess
+
+import pytest
+from e2b import Sandbox
+from harness import run, wait_until
+from images import tools_layer
+from test_ingress import fetch
+from world import HOST, PORT
+
+DATA = "/var/lib/docker", "/var/lib/containerd"
+
+
+def filesystems(sandbox):
+    mounts = (line.split() for line in run(sandbox, "cat /proc/mounts").splitlines())
+    return {place: kind for _, place, kind, *_ in mounts if place in DATA}
+
+
+def test_modules_load_on_demand_also_after_a_pause(sandbox):
+    assert "bridge" not in run(sandbox, "cat /proc/modules")
+    sandbox.pause()
+    assert "bridge" in run(sandbox.connect(), "ip link add joined type bridge && cat /proc/modules")
+
+
+@pytest.mark.vmm_neutral
+def test_an_engine_that_is_installed_later_gets_its_data_on_ext4_and_exports_omit_that(
+    server, sandbox, tmp_path
+):
+    assert filesystems(sandbox) == {}
+    run(sandbox, "touch /bin/dockerd")
+    wait_until(lambda: sandbox.files.exists("/var/run/docker.sock"))
+    assert filesystems(sandbox) == dict.fromkeys(DATA, "ext4")
+
+    run(sandbox, "echo kept > /var/lib/docker/file")
+    snapshot = sandbox.create_snapshot(mode="filesystem").snapshot_id
+    assert run(Sandbox.create(snapshot), "cat /var/lib/docker/file") == "kept"
+
+    server.cli("snapshot", "export", snapshot, f"oci:{tmp_path}/out:one")
+    subprocess.run(["umoci", "unpack", "--image", f"{tmp_path}/out:one", tmp_path / "bundle"], check=True)
+    assert list((tmp_path / "bundle/rootfs/var/lib/docker").iterdir()) == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_container_runs_on_a_bridge_and_survives_a_pause(server, world, target, probe):
+    def docker(arguments):
+        return run(sandbox, f"docker {arguments}", timeout=0)
+
+    def is_reachable_both_ways():
+        outward = docker(f"exec kept probe dial one.test:{PORT}")
+        return outward == HOST and fetch(server, sandbox, 8080)[0] == 200
+
+    sandbox = Sandbox.create(server.cli("pull", f"docker-archive:{target}/docker.tar"), timeout=3600)
+    sandbox.files.write("tools.tar", tools_layer(probe))
+    docker("import tools.tar tools")
+    assert docker("info --format '{{.DockerRootDir}} {{.DriverStatus}}'").startswith(
+        "/var/lib/docker [[Backing Filesystem extfs]"
+    )
+    assert filesystems(sandbox) == dict.fromkeys(DATA, "ext4")
+
+    docker("run --detach --name kept --publish 8080:80 tools sh -c 'probe hold 0 & probe serve 0.0.0.0:80'")
+    wait_until(lambda: docker("logs kept").split() == ["ready", "ready"])
+    assert "master docker0" in run(sandbox, "ip link show type veth")
+    assert is_reachable_both_ways()
+    docker("exec kept probe ask before")
+
+    sandbox.pause()
+    sandbox.connect()
+    assert docker("exec kept probe ask notes") == "before"
+    assert is_reachable_both_ways()
+    address = docker("inspect --format '{{.NetworkSettings.Networks.bridge.IPAddress}}' kept")
+    assert "GET /neighbour" in docker(f"run --rm tools wget -q -O - http://{address}/neighbour")
+
+    docker("update --restart always kept")
+    sandbox.pause(mode="filesystem")
+    sandbox.connect()
+    wait_until(lambda: fetch(server, sandbox, 8080)[0] == 200)
