@@ -53,6 +53,7 @@ def context(tmp_path_factory):
         "archives/gzip": gzip.compress(archive("gzip")),
         "archives/bzip2": bz2.compress(archive("bzip2")),
         "archives/xz": lzma.compress(archive("xz")),
+        "archives/zstd": subprocess.check_output(["zstd", "-c"], input=archive("zstd")),
         "archives/not-a-tar.gz": gzip.compress(b"text"),
     }
     for name, content in files.items():

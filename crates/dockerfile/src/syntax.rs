@@ -193,7 +193,9 @@ impl<'a> Reader<'a> {
                 Some(body) => heredocs.push(Heredoc { opener: [word, *apart].concat(), name, body }),
                 // Such as the shift in `$((1 << 2))`.
                 None if joined.is_empty() => {}
-                None => bail!("the here-document never ends: close it with a line of only {name}"),
+                None => bail!(
+                    "the here-document never ends: close it with {name} alone on a line, with no spaces"
+                ),
             }
         }
         Ok(heredocs)

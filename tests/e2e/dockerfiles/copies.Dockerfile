@@ -10,7 +10,7 @@ COPY --chmod=700 src/lib /private/
 COPY link-to-notes /followed
 COPY logs /logs
 COPY notes.txt /bin/cat
-ADD archives/gzip archives/xz /unpacked/
+ADD archives/gzip archives/xz archives/zstd /unpacked/
 ADD archives/bzip2 /srv
 ADD archives/plain /
 ADD archives/not-a-tar.gz notes.txt /kept/
