@@ -1,10 +1,5 @@
 # code-interpreter-v1, the default template of E2B's code interpreter SDKs. `aenv template code-interpreter` builds it.
-#
-# Start command: /opt/code-interpreter/start
-# Ready command: curl -fs http://127.0.0.1:49999/contexts
-# Memory: 1024 MiB
-#
-# BASE is Debian or Ubuntu with Python 3.11 or later, curl, and the account `user` with sudo.
+# BASE is Debian or Ubuntu with Python 3.11 or later, and the account `user` with sudo.
 ARG BASE=base
 FROM $BASE
 

@@ -2,11 +2,11 @@ services:
   default:
     image: busybox:1.37
     command: sleep 3600
-    stop_signal: SIGKILL
+    init: true
   web:
     image: busybox:1.37
     command: sh -c 'head -c 8 /dev/urandom | md5sum | cut -c 1-32 > /tmp/token && exec httpd -f -h /tmp'
-    stop_signal: SIGKILL
+    init: true
     # Inspect waits for the services for retries × (interval + timeout).
     healthcheck:
       test: wget -q -O /dev/null http://127.0.0.1/token
