@@ -10,69 +10,18 @@ import os
 import secrets
 import sqlite3
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from http.client import HTTPConnection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-PORT = 8080
+from server import Server, running, timed
+
 SHAPE = {"vcpus": 1, "memory_mib": 1024, "disk_mib": 20480}
 ENDED = {"ended": {"at": {"secs_since_epoch": 0, "nanos_since_epoch": 0}}}
 SHARED_LAYERS = [secrets.token_hex(12) for _ in range(5)]
-
-
-class Server:
-    def __init__(self, program: str, home: Path) -> None:
-        # Or writing out the benchmark's own files would be measured too.
-        os.sync()
-        began = time.perf_counter()
-        self.home, self.connection = home, HTTPConnection("127.0.0.1", PORT)
-        self.process = subprocess.Popen([program, "serve", "--home", home], stderr=subprocess.DEVNULL)
-        while self.process.poll() is None:
-            with contextlib.suppress(ConnectionError):
-                self.connection.request("GET", "/health")
-                self.connection.getresponse().read()
-                break
-            self.connection.close()
-            time.sleep(0.001)
-        else:
-            sys.exit("the server did not start")
-        self.start_seconds = time.perf_counter() - began
-        self.key = (home / "secrets/api-key").read_text().strip()
-
-    def call(self, method: str, path: str) -> Any:
-        self.connection.request(method, path, headers={"X-API-KEY": self.key})
-        response = self.connection.getresponse()
-        reply = json.loads(response.read())
-        assert response.status == 200, reply
-        return reply
-
-    def cpu_seconds(self) -> float:
-        user, system = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-    def peak_mib(self) -> float:
-        return int(Path(f"/proc/{self.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-
-
-@contextlib.contextmanager
-def running(program: str, home: Path) -> Iterator[Server]:
-    server = Server(program, home)
-    try:
-        yield server
-    finally:
-        server.process.terminate()
-        server.process.wait()
-
-
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    began = time.perf_counter()
-    outcome = work()
-    return time.perf_counter() - began, outcome
 
 
 def template(number: int) -> tuple[str, dict[str, Any]]:
@@ -87,7 +36,7 @@ def fill_catalog(home: Path, numbers: range) -> None:
         for number in numbers:
             key, record = template(number)
             row = key, json.dumps(record), number * 10**9, number
-            catalog.execute("INSERT INTO templates VALUES (?, ?, ?, NULL, ?)", row)
+            catalog.execute("INSERT INTO templates VALUES (?, ?, ?, NULL, ?, NULL)", row)
             catalog.execute("INSERT INTO names VALUES (?, ?)", (f"task-{number}", key))
 
 

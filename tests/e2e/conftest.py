@@ -84,6 +84,7 @@ def server(pytestconfig, target, tools, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def leaves_nothing_behind(server):
     """Once a test's sandboxes are killed, no process, mount, device, namespace or file of theirs remains."""
+    server.drop_spares()
     wait_until(lambda: not slots())
     server.settle()
     before = server.footprint()

@@ -105,6 +105,23 @@ class Server:
             self.stop()
             self.start()
 
+    @contextlib.contextmanager
+    def reloaded_with(self, settings):
+        """Sandboxes run on."""
+
+        def reload(text):
+            (self.home / "config.toml").write_text(text)
+            (self.home / "run/url").unlink()
+            self.process.send_signal(signal.SIGHUP)
+            wait_until((self.home / "run/url").exists)
+            self.wait_until_ready()
+
+        try:
+            reload(settings)
+            yield
+        finally:
+            reload("")
+
     def wait_until_gone(self):
         """The kernel takes a moment to remove a namespace's devices."""
         wait_until(lambda: not slots())
@@ -175,8 +192,15 @@ class Server:
         root = json.loads((self.home / "store/roots" / holder).read_text())
         return self.home / "store/manifests" / root["manifests"][0]
 
-    def processes(self):
+    def drop_spares(self):
+        if self.process.poll() is None:
+            with contextlib.suppress(ConnectionError):
+                self.api("DELETE", "/aenv/v1/node/spares")
+
+    def processes(self, with_spares=False):
         """Its processes by role: `serve`, `volume-server`, or the ID of the sandbox whose VMM it is."""
+        if not with_spares:
+            self.drop_spares()
         found = {}
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):

@@ -146,20 +146,22 @@ def test_rules_and_what_they_resolved_to_outlive_a_crash_a_pause_and_a_fork(serv
 
 
 @pytest.mark.vmm_neutral
-def test_a_reused_slot_carries_no_connection_of_the_old_sandbox(sandbox, world):
+def test_a_reused_slot_carries_no_connection_of_the_old_sandbox(server, sandbox, world):
     def send_datagram(sender):
         process = sender.commands.run(f"probe datagram {ONE}:{PORT}", background=True)
         return process, world.datagrams.recvfrom(100)[1]
 
     _, old_place = send_datagram(sandbox)
     _, old_stream = follow(sandbox, world, ONE)
-    slot = slots()
+    server.drop_spares()
+    slot = wait_until(lambda: len(slots()) == 1 and slots())
     sandbox.kill()
     wait_until(lambda: not slots())
 
     # The same slot, addresses and ports: to the host's NAT this looks like the old conversation.
     process, new_place = send_datagram(Sandbox.create("tools"))
-    assert slots() == slot
+    server.drop_spares()
+    wait_until(lambda: slots() == slot)
     world.datagrams.sendto(b"for the old one", old_place)
     world.datagrams.sendto(b"for the new one", new_place)
     assert process.wait().stdout == "for the new one"

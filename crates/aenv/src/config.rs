@@ -62,6 +62,17 @@ pub(crate) struct ServeFlags {
     #[arg(long, env = "AENV_STAGING_SIZE", value_name = "SIZE")]
     #[serde(alias = "staging_size")]
     staging_size: Option<String>,
+    /// The most memory that VMs may really use, together [default: what the host can spare]
+    #[arg(long, env = "AENV_MEMORY_LIMIT", value_name = "SIZE")]
+    #[serde(alias = "memory_limit")]
+    memory_limit: Option<String>,
+    /// Whether new guests give the host back the memory that they do not use [default: true]
+    #[arg(long, env = "AENV_MEMORY_RETURN", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "memory_return")]
+    memory_return: Option<bool>,
+    /// How many VMMs to start ahead of their use [default: 4]
+    #[arg(long, env = "AENV_SPARES", value_name = "COUNT")]
+    spares: Option<u8>,
     /// How often to delete from the store what nothing needs, or 0 for never [default: 6h]
     #[arg(long, env = "AENV_GC_INTERVAL", value_name = "TIME")]
     #[serde(alias = "gc_interval")]
@@ -121,6 +132,9 @@ pub(crate) struct Config {
     pub(crate) listen: String,
     pub(crate) vmm: VmmChoice,
     pub(crate) storage: Storage,
+    pub(crate) memory_limit: Option<u64>,
+    pub(crate) returns_memory: bool,
+    pub(crate) spares: u8,
     pub(crate) gc_interval: Option<Duration>,
     pub(crate) expire_unused: Option<Duration>,
     pub(crate) domain: Option<String>,
@@ -179,6 +193,9 @@ impl Config {
             listen: flags.listen.or(file.listen).unwrap_or_else(|| "127.0.0.1:8080".into()),
             vmm: flags.vmm.or(file.vmm).unwrap_or_default(),
             storage,
+            memory_limit: size("memory-limit", flags.memory_limit.or(file.memory_limit))?,
+            returns_memory: flags.memory_return.or(file.memory_return).unwrap_or(true),
+            spares: flags.spares.or(file.spares).unwrap_or(4),
             gc_interval: time(
                 "gc-interval",
                 flags.gc_interval.or(file.gc_interval).as_deref().unwrap_or("6h"),

@@ -1,5 +1,6 @@
 //! The `aenv` command.
 
+mod bench;
 mod cli;
 mod client;
 mod config;
@@ -51,6 +52,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Serve(flags) => block_on(serve::serve(home, flags)).map(succeeded),
         Command::Setup(flags) => block_on(host::setup(&home, flags)).map(succeeded),
         Command::Doctor => block_on(host::doctor(&home, as_table)),
+        Command::Bench(flags) => block_on(bench::bench(&home, flags, cli.output == Some(cli::Output::Json))),
         Command::Completion { shell } => {
             // The generator panics on a closed pipe.
             let mut script = Vec::new();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_api::native::Info;
-use aenv_api::{Api, Idempotency};
+use aenv_api::{Api, Idempotency, Timings};
 use aenv_build::{Builds, Uploads};
 use aenv_catalog::Catalog;
 use aenv_image::Converter;
@@ -15,7 +15,7 @@ use aenv_net::Network;
 use aenv_sandbox::{Node, NodeConfig, Sandboxes};
 use aenv_store::{Cache, Id, Shape, Store};
 use aenv_template::{Importer, Templates, Upkeep};
-use aenv_vmm::{Guest, Vmm};
+use aenv_vmm::Vmm;
 use aenv_volume::Volumes;
 use anyhow::{Context, Result, bail, ensure};
 
@@ -25,10 +25,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::{Config, ServeFlags, Storage};
 use crate::home::{Home, read_text, write_private};
-use crate::host::{Assets, choose_vmm};
+use crate::host::{Assets, choose_vmm, hardware};
 use crate::{listener, tls};
-
-const AGENT: &[u8] = include_bytes!(env!("AENV_GUEST"));
 
 /// How long a stop waits for a store that fails.
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(20);
@@ -80,6 +78,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
             upkeep,
             node: node.clone(),
             store: store.clone(),
+            timings: Timings::default(),
             key,
             idempotency: Idempotency::new(catalog.clone()),
             domain: config.domain.unwrap_or_else(|| format!("localhost:{}", address.port())),
@@ -88,6 +87,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
                 vmm: vmm.name().into(),
                 emulated: vmm.is_emulated(),
                 disk_export,
+                hardware: hardware(),
             },
         });
         tokio::spawn(listener::serve(listener, tls, routes));
@@ -137,9 +137,7 @@ async fn open_node(
     vmm: Arc<dyn Vmm>,
     program: &Path,
 ) -> Result<Node> {
-    let assets = Assets::of(home);
-    let (initramfs, scratch) = (home.run("initramfs"), home.run("scratch"));
-    std::fs::write(&initramfs, aenv_vmm::initramfs(AGENT, &assets.boot_modules()?))?;
+    let scratch = home.run("scratch");
     let _ = std::fs::remove_dir_all(&scratch);
     std::fs::create_dir(&scratch)?;
 
@@ -154,9 +152,11 @@ async fn open_node(
         store: store.clone(),
         vmm,
         network: open_network(home, config)?,
-        guest: Guest { kernel: assets.kernel()?, initramfs, modules: assets.modules() },
+        guest: Assets::of(home).guest(home.run("initramfs"), config.returns_memory)?,
         vms: home.run("vms"),
         scratch,
+        spares: config.spares.into(),
+        memory_limit: config.memory_limit,
         volume_server: (home.run("volumes"), volume_server),
     })
     .await

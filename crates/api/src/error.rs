@@ -53,8 +53,10 @@ impl Error {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         // Left to themselves the SDKs also retry a 502, even of a create.
-        let retry = if self.status == StatusCode::SERVICE_UNAVAILABLE { "true" } else { "false" };
-        (self.status, [("should-retry", retry)], Json(self)).into_response()
+        let is_full = self.status == StatusCode::TOO_MANY_REQUESTS;
+        let retry = if is_full || self.status == StatusCode::SERVICE_UNAVAILABLE { "true" } else { "false" };
+        (self.status, [("should-retry", retry)], is_full.then_some([("retry-after", "5")]), Json(self))
+            .into_response()
     }
 }
 
@@ -65,6 +67,7 @@ impl From<aenv_sandbox::Error> for Error {
             NotFound(_) | Refused(_, Refusal::Paused) => StatusCode::NOT_FOUND,
             Refused(..) => StatusCode::CONFLICT,
             Invalid(_) => StatusCode::BAD_REQUEST,
+            Full => StatusCode::TOO_MANY_REQUESTS,
             Closing | Unresponsive(..) => StatusCode::SERVICE_UNAVAILABLE,
             Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };

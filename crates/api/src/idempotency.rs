@@ -70,11 +70,13 @@ impl Idempotency {
                 if response.status() != StatusCode::CREATED {
                     return self.catalog.settle(key, None).await.map(|()| response).map_err(Error::internal);
                 }
-                let reply =
-                    axum::body::to_bytes(response.into_body(), usize::MAX).await.map_err(Error::internal)?;
-                let reply = String::from_utf8_lossy(&reply).into_owned();
-                self.catalog.settle(key, Some(&reply)).await.map_err(Error::internal)?;
-                reply
+                let (head, body) = response.into_parts();
+                let reply = axum::body::to_bytes(body, usize::MAX).await.map_err(Error::internal)?;
+                self.catalog
+                    .settle(key, Some(&String::from_utf8_lossy(&reply)))
+                    .await
+                    .map_err(Error::internal)?;
+                return Ok(Response::from_parts(head, reply.into()));
             }
         };
         Ok((StatusCode::CREATED, [(CONTENT_TYPE, "application/json")], reply).into_response())

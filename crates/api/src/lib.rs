@@ -9,6 +9,7 @@ mod openapi;
 mod paging;
 mod proxy;
 mod storage;
+mod timing;
 mod uploads;
 
 use std::sync::Arc;
@@ -29,6 +30,7 @@ use subtle::ConstantTimeEq;
 
 use crate::error::{Error, Result};
 pub use crate::idempotency::Idempotency;
+pub use crate::timing::Timings;
 
 pub struct Api {
     pub sandboxes: Sandboxes,
@@ -39,6 +41,7 @@ pub struct Api {
     pub node: Arc<Node>,
     pub store: Store,
     pub idempotency: Idempotency,
+    pub timings: Timings,
     pub key: String,
     /// Guests' ports are at `PORT-ID.DOMAIN`. Clients are told it, so that one that lacks `E2B_SANDBOX_URL` never falls back to E2B's own host.
     pub domain: String,

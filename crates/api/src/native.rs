@@ -1,6 +1,7 @@
 //! Our own routes, and their messages, which the command line shares.
 
 pub mod builds;
+pub mod node;
 
 use std::sync::Arc;
 
@@ -23,13 +24,15 @@ use crate::extract::{Body, Query, Segment};
 use crate::paging::Paging;
 use crate::{Api, Error, Result, Shared};
 
-#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Info {
     pub version: String,
     pub vmm: String,
     pub emulated: bool,
     pub disk_export: String,
+    #[serde(default)]
+    pub hardware: String,
 }
 
 /// What is left out takes its default.
@@ -151,6 +154,9 @@ impl TemplateView {
 pub(crate) fn routes() -> OpenApiRouter<Arc<Api>> {
     OpenApiRouter::new()
         .routes(routes!(info))
+        .routes(routes!(node::node_status))
+        .routes(routes!(node::drop_spares))
+        .routes(routes!(node::timings))
         .routes(routes!(templates))
         .routes(routes!(template))
         .routes(routes!(image_config))

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use aenv_catalog::{Template, TemplateQuery};
+use aenv_catalog::{Template, TemplateQuery, Window};
 use axum::Json;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use jiff::Timestamp;
@@ -64,17 +64,17 @@ impl Paging {
     }
 
     pub(crate) async fn templates(&self, api: &Api, filter: TemplateQuery) -> Result<Page<Template>> {
-        let query = TemplateQuery {
-            oldest_first: self.oldest_first()?,
-            after: self.after()?,
-            limit: self.limit() + 1,
-            ..filter
-        };
+        let query = TemplateQuery { window: self.window()?, ..filter };
         Ok(self.cut(api.templates.list(query).await?, TemplateQuery::position_of))
     }
 
+    /// It has one item more than the page, which tells whether another follows.
+    pub(crate) fn window(&self) -> Result<Window> {
+        Ok(Window { oldest_first: self.oldest_first()?, after: self.after()?, limit: self.limit() + 1 })
+    }
+
     /// `items` starts with this page.
-    fn cut<T>(&self, mut items: Vec<T>, position: impl Fn(&T) -> Position) -> Page<T> {
+    pub(crate) fn cut<T>(&self, mut items: Vec<T>, position: impl Fn(&T) -> Position) -> Page<T> {
         let limit = self.limit() as usize;
         let last = (items.len() > limit).then(|| position(&items[limit - 1]));
         items.truncate(limit);

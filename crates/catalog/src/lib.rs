@@ -6,16 +6,17 @@ mod records;
 mod requests;
 mod restore;
 mod roots;
+mod sandboxes;
 mod templates;
+mod window;
 
 use std::path::Path;
 
-use aenv_store::Id;
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{SqlSafeStr, SqlitePool, query, query_as, query_scalar};
+use sqlx::{SqlSafeStr, SqlitePool};
 
 pub use crate::builds::{Build, Line, Progress};
 pub use crate::records::{
@@ -24,6 +25,7 @@ pub use crate::records::{
 pub use crate::requests::Claim;
 pub use crate::restore::Restoring;
 pub use crate::templates::TemplateQuery;
+pub use crate::window::Window;
 
 /// Applied in order. A released one never changes: its checksum is in every catalog.
 const MIGRATIONS: &[&str] = &[
@@ -31,6 +33,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/2.sql"),
     include_str!("../migrations/3.sql"),
     include_str!("../migrations/4.sql"),
+    include_str!("../migrations/5.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -54,6 +57,7 @@ impl Catalog {
     pub async fn open(path: &Path) -> Result<Self> {
         let catalog = Self::open_with(path, MIGRATIONS).await?;
         catalog.fill_template_columns().await?;
+        catalog.fill_sandbox_columns().await?;
         Ok(catalog)
     }
 
@@ -83,50 +87,6 @@ impl Catalog {
     pub async fn close(&self) {
         self.pool.close().await;
     }
-
-    pub async fn put_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
-        query("INSERT INTO sandboxes VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET record = $2, expires_at = $3")
-            .bind(sandbox.id.as_str())
-            .bind(serde_json::to_string(sandbox)?)
-.bind(sandbox.expires_at().map(Timestamp::as_second))
-            .execute(&self.pool)
-            .await?;
-        Ok(())
-    }
-
-    /// Adds it if it is missing, and says whether it was.
-    pub async fn restore_sandbox(&self, sandbox: &Sandbox) -> Result<bool> {
-        let insert = query("INSERT INTO sandboxes VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
-            .bind(sandbox.id.as_str());
-        let insert =
-            insert.bind(serde_json::to_string(sandbox)?).bind(sandbox.expires_at().map(Timestamp::as_second));
-        Ok(insert.execute(&self.pool).await?.rows_affected() == 1)
-    }
-
-    pub async fn sandbox(&self, id: &Id) -> Result<Option<Sandbox>> {
-        let rows = query_scalar("SELECT record FROM sandboxes WHERE id = $1").bind(id.as_str());
-        Ok(parse(rows.fetch_all(&self.pool).await?)?.pop())
-    }
-
-    pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
-        parse(query_scalar("SELECT record FROM sandboxes").fetch_all(&self.pool).await?)
-    }
-
-    /// Each sandbox's ID and access token, without the cost of its record.
-    pub async fn access_tokens(&self) -> Result<Vec<(String, String)>> {
-        Ok(query_as("SELECT id, record ->> 'access_token' FROM sandboxes").fetch_all(&self.pool).await?)
-    }
-
-    /// The paused sandboxes whose retention has run out.
-    pub async fn expired_sandboxes(&self, now: Timestamp) -> Result<Vec<Sandbox>> {
-        let rows = query_scalar("SELECT record FROM sandboxes WHERE expires_at < $1").bind(now.as_second());
-        parse(rows.fetch_all(&self.pool).await?)
-    }
-
-    pub async fn delete_sandbox(&self, id: &Id) -> Result<()> {
-        query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str()).execute(&self.pool).await?;
-        Ok(())
-    }
 }
 
 fn nanoseconds(time: Timestamp) -> i64 {
@@ -139,6 +99,9 @@ fn parse<T: DeserializeOwned>(rows: Vec<String>) -> Result<Vec<T>> {
 
 #[cfg(test)]
 mod tests {
+    use aenv_store::Id;
+    use sqlx::query;
+
     use super::*;
 
     const SANDBOX_V1: &str = r#"{"id":"a","snapshot":"b","state":{"parked":{"since":"2026-01-01T00:00:00Z","time_left":{"secs":5,"nanos":0}}},"access_token":"t","started_at":"2026-01-01T00:00:00Z","settings":{"template":"c","template_name":"base","shape":{"vcpus":1,"memory_mib":256,"disk_mib":1024},"metadata":{"k":"v"},"env":{},"on_timeout":"kill"}}"#;
@@ -158,8 +121,12 @@ mod tests {
         query("INSERT INTO templates VALUES ('a', $1)").bind(TEMPLATE_V1).execute(&old.pool).await.unwrap();
 
         let catalog = Catalog::open(&path).await.unwrap();
-        assert_eq!(catalog.sandboxes().await.unwrap(), [sandbox]);
-        let from_c = TemplateQuery { sandbox: Some("c".into()), limit: 1, ..TemplateQuery::default() };
+        assert_eq!(catalog.sandboxes_in(Window::newest(1), Some(true)).await.unwrap(), [sandbox]);
+        let from_c = TemplateQuery {
+            sandbox: Some("c".into()),
+            window: Window::newest(1),
+            ..TemplateQuery::default()
+        };
         assert_eq!(catalog.templates(from_c).await.unwrap(), [serde_json::from_str(TEMPLATE_V1).unwrap()]);
     }
 

@@ -35,6 +35,11 @@ pub struct Captures {
 }
 
 impl Sandbox {
+    /// When something must be done about it, though it has no VM and so no task.
+    pub fn due_at(&self) -> Option<Timestamp> {
+        if let State::Asleep { deadline } = self.state { Some(deadline) } else { self.expires_at() }
+    }
+
     /// When it will be deleted, unless it is resumed before.
     pub fn expires_at(&self) -> Option<Timestamp> {
         let (State::Paused { since, .. }, Some(retention)) = (self.state, self.settings.retention) else {
@@ -142,6 +147,17 @@ pub enum State {
         since: Timestamp,
         time_left: Duration,
     },
+    /// Paused because the host ran short of memory. To its user it runs: any call wakes it, and its time passes.
+    Asleep {
+        deadline: Timestamp,
+    },
+}
+
+impl State {
+    /// As its user sees it.
+    pub fn is_paused(self) -> bool {
+        matches!(self, Self::Paused { .. } | Self::Parked { .. })
+    }
 }
 
 /// A snapshot that sandboxes can be created from.

@@ -16,7 +16,9 @@ impl Sandbox {
             State::Running { deadline } => {
                 Holder::RunningSandbox { until: SystemTime::from(deadline) + OVERTIME }
             }
-            State::Paused { .. } | State::Parked { .. } => Holder::PausedSandbox(json!(self)),
+            State::Paused { .. } | State::Parked { .. } | State::Asleep { .. } => {
+                Holder::PausedSandbox(json!(self))
+            }
         };
         let manifests =
             [Some(&self.snapshot), self.captures.whole.as_ref(), self.captures.disk_only.as_ref()];

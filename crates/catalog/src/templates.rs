@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use sqlx::{QueryBuilder, SqliteConnection, query, query_scalar};
 
 use crate::names::move_names;
-use crate::{Catalog, Result, Source, Template, nanoseconds, parse};
+use crate::{Catalog, Result, Source, Template, Window, nanoseconds, parse};
 
 const BATCH: i64 = 1000;
 
@@ -21,10 +21,7 @@ pub struct TemplateQuery {
     pub one_per_family: bool,
     /// Of its ID.
     pub prefix: Option<String>,
-    pub oldest_first: bool,
-    /// The last of the page before: its time in Unix nanoseconds, and its ID.
-    pub after: Option<(i64, String)>,
-    pub limit: u32,
+    pub window: Window,
 }
 
 impl TemplateQuery {
@@ -74,16 +71,7 @@ impl Catalog {
         if let Some(prefix) = wanted.prefix {
             sql.push(" AND id >= ").push_bind(&prefix).push(" AND id < ").push_bind(format!("{prefix}~"));
         }
-        let (beyond, order) = if wanted.oldest_first { (">", "ASC") } else { ("<", "DESC") };
-        if let Some((time, id)) = wanted.after {
-            sql.push(format!(" AND (created_at, id) {beyond} ("))
-                .push_bind(time)
-                .push(", ")
-                .push_bind(id)
-                .push(")");
-        }
-        sql.push(format!(" ORDER BY created_at {order}, id {order} LIMIT "))
-            .push_bind(i64::from(wanted.limit));
+        wanted.window.finish(&mut sql, "created_at");
         self.with_names(sql.build_query_scalar().fetch_all(&self.pool).await?).await
     }
 

@@ -14,6 +14,7 @@ mod journal;
 mod modules;
 mod names;
 mod process;
+mod reclaim;
 mod root;
 mod rpc;
 mod server;

@@ -34,6 +34,12 @@ impl Egress {
         Ok(Self { filter, _resolver: stop.drop_guard() })
     }
 
+    /// For a namespace whose guest has not yet run, and so has no connection to cut.
+    pub async fn reassign(&self, policy: Policy, resolved: Resolved) -> io::Result<()> {
+        self.filter.rules.lock().await.resolved = resolved;
+        self.filter.enforce(policy).await.map(drop)
+    }
+
     /// When this returns, the connections that `policy` forbids are cut.
     pub async fn enforce(&self, policy: Policy) -> io::Result<()> {
         let ranges = self.filter.enforce(policy).await?;

@@ -1,5 +1,7 @@
 //! Helper processes that outlive the server, and the sockets by which a later server finds them again.
 
+mod usage;
+
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -12,6 +14,8 @@ use std::time::Duration;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
+
+pub use crate::usage::{HostMemory, Usage};
 
 /// A process, held by a descriptor so that its number cannot come to mean another. Dropping this leaves it running.
 pub struct Process {
@@ -67,9 +71,20 @@ impl Process {
         let _ = rustix::process::waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED);
     }
 
+    /// For a child of ours, which this reaps.
+    pub fn has_exited(&self) -> bool {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+        !matches!(rustix::process::waitid(WaitId::PidFd(self.handle.as_fd()), options), Ok(None))
+    }
+
+    /// Kills it, and does not wait.
+    pub fn doom(&self) {
+        let _ = rustix::process::pidfd_send_signal(&self.handle, Signal::KILL);
+    }
+
     /// Returns once the process is gone, and with it its hold on files and namespaces.
     pub async fn kill(&self) {
-        let _ = rustix::process::pidfd_send_signal(&self.handle, Signal::KILL);
+        self.doom();
         self.exited().await;
     }
 }

@@ -12,12 +12,13 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::lifecycle::{Request, Step, after, decide, time_until};
 use crate::machine::{Machine, identity};
-use crate::{Agent, Error, Node, Result, lock};
+use crate::{Agent, Error, Laps, Node, Result, lock};
 
 /// How long a sandbox runs on after it could not be paused at its deadline.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 const WAKE_AGAIN_AFTER: Duration = Duration::from_secs(5);
+const ADMISSION_PATIENCE: Duration = Duration::from_secs(15);
 const LONGEST_HISTORY: usize = 32;
 
 pub(crate) enum Order {
@@ -28,6 +29,10 @@ pub(crate) enum Order {
     Apply(Request),
     SetEgress(Egress),
     SetRetention(Option<Duration>),
+    /// Put it to sleep, unless it has had a call within this time.
+    SleepIfQuiet(Duration),
+    /// Inflate its balloon to this many MiB.
+    Squeeze(u32),
     /// Leave the machine running for the next server.
     Leave,
 }
@@ -38,6 +43,15 @@ pub(crate) struct Outcome {
     /// The manifest of its latest capture.
     pub(crate) snapshot: Id,
     pub(crate) agent: Option<Agent>,
+    pub(crate) laps: Laps,
+}
+
+impl Outcome {
+    /// Adds its phases to a caller's.
+    pub(crate) fn timed(mut self, laps: &mut Laps) -> Self {
+        laps.include(self.laps.take());
+        self
+    }
 }
 
 pub(crate) type Message = (Order, oneshot::Sender<Result<Outcome>>);
@@ -71,12 +85,24 @@ pub(crate) struct Actor {
     /// The catalog's row, which only this task writes.
     record: Option<Sandbox>,
     machine: Option<Machine>,
+    /// One that has been captured for a pause. Its caller need not wait for its removal.
+    spent: Option<Machine>,
     failed_to_wake: Option<Instant>,
+    /// Of the present request.
+    laps: Laps,
 }
 
 impl Actor {
     pub(crate) fn new(context: Arc<Context>, id: Id) -> Self {
-        Self { context, id, record: None, machine: None, failed_to_wake: None }
+        Self {
+            context,
+            id,
+            record: None,
+            machine: None,
+            spent: None,
+            failed_to_wake: None,
+            laps: Laps::start(),
+        }
     }
 
     /// Returns when there is neither a machine nor a request, so a paused sandbox costs only its row.
@@ -92,6 +118,9 @@ impl Actor {
                     }
                 }
                 Some(()) = self.names_learned() => self.rewrite().await,
+            }
+            if let Some(machine) = self.spent.take() {
+                self.context.node.stop(machine).await;
             }
             // Senders hold this lock too, so no message can slip in between the test and the removal.
             let mut inboxes = lock(&self.context.inboxes);
@@ -140,6 +169,7 @@ impl Actor {
     }
 
     async fn obey(&mut self, order: Order) -> Result<Outcome> {
+        self.laps = Laps::start();
         match order {
             Order::Create(new, timeout) => {
                 let (sandbox, snapshot) = *new;
@@ -159,10 +189,26 @@ impl Actor {
                 sandbox.settings.retention = time.map(|time| Retention { time, set_at: Timestamp::now() });
                 self.write(sandbox, None).await?;
             }
+            Order::SleepIfQuiet(time) => {
+                if self.machine.as_ref().is_some_and(|it| it.agent.calls().quiet_for() >= Some(time)) {
+                    return self.apply(Request::Sleep).await;
+                }
+            }
+            Order::Squeeze(mib) => {
+                if let Some(machine) = &mut self.machine {
+                    machine.squeeze(mib).await?;
+                }
+            }
             Order::Leave => self.machine = None,
         }
         let sandbox = self.record().await?;
-        Ok(Outcome { step: Step::Nothing, snapshot: sandbox.snapshot.clone(), sandbox, agent: None })
+        Ok(Outcome {
+            step: Step::Nothing,
+            snapshot: sandbox.snapshot.clone(),
+            sandbox,
+            agent: None,
+            laps: self.laps.take(),
+        })
     }
 
     /// Each attempt on a guest that will not wake takes minutes, and a kill must not queue behind many.
@@ -193,6 +239,7 @@ impl Actor {
             Step::CaptureAndContinue(keep) => {
                 let captured = self.capture(keep).await;
                 self.proceed().await;
+                self.laps.end("guest");
                 checkpoint = Some(captured?);
                 match keep {
                     Keep::Everything => sandbox.captures.whole = checkpoint.clone(),
@@ -207,11 +254,13 @@ impl Actor {
             }
         }
         if let (Request::Traffic | Request::Connect(..), Some(machine)) = (request, &mut self.machine) {
+            machine.agent.note_call();
             machine.proceed().await?;
         }
         sandbox = self.record.clone().unwrap_or(sandbox);
         let agent = self.machine.as_ref().map(|machine| machine.agent.clone());
-        Ok(Outcome { step, snapshot: checkpoint.unwrap_or(sandbox.snapshot.clone()), sandbox, agent })
+        let laps = self.laps.take();
+        Ok(Outcome { step, snapshot: checkpoint.unwrap_or(sandbox.snapshot.clone()), sandbox, agent, laps })
     }
 
     async fn restore(
@@ -223,8 +272,13 @@ impl Actor {
     ) -> Result<()> {
         snapshot.shape = sandbox.settings.shape;
         let identity = identity(&sandbox, &snapshot);
+        let node = &self.context.node;
+        self.laps.end("store");
+        let admission = node.room.admit(ADMISSION_PATIENCE).await?;
+        self.laps.end("queue");
         self.machine =
-            Some(self.context.node.restore(&self.id, snapshot, identity, &sandbox.settings.egress).await?);
+            Some(node.restore(&self.id, snapshot, identity, &sandbox.settings.egress, &mut self.laps).await?);
+        drop(admission);
         // A slow start must not use up the sandbox's time.
         sandbox.state = State::Running { deadline: after(Timestamp::now(), timeout) };
         let written = self.write(sandbox, Some(event)).await;
@@ -239,6 +293,7 @@ impl Actor {
         let keep = if let State::Paused { kept, .. } = state { kept } else { Keep::Everything };
         let event = match cause {
             Request::Shutdown => "paused, because the server stopped",
+            Request::Sleep => "put to sleep, because the host ran short of memory",
             Request::Tick => "paused at its deadline",
             _ => "paused",
         };
@@ -250,7 +305,7 @@ impl Actor {
             Err(error) => Err(error),
         };
         match paused {
-            Ok(()) => self.stop().await,
+            Ok(()) => self.spent = self.machine.take(),
             Err(_) => self.proceed().await,
         }
         paused
@@ -269,8 +324,10 @@ impl Actor {
     async fn capture(&mut self, keep: Keep) -> Result<Id> {
         let node = &self.context.node;
         let machine = self.machine.as_mut().ok_or_else(|| Error::NotFound(self.id.to_string()))?;
-        let snapshot = node.capture(machine, keep).await?;
-        Ok(node.store.put_manifest(&snapshot).context("store the manifest")?)
+        let snapshot = node.capture(machine, keep, &mut self.laps).await?;
+        let manifest = node.store.put_manifest(&snapshot).context("store the manifest")?;
+        self.laps.end("store");
+        Ok(manifest)
     }
 
     /// A failure here takes nothing from the capture before it, so it is only logged. The next caller tries again.
@@ -311,7 +368,9 @@ impl Actor {
         sandbox.history.extend(event.map(|event| (Timestamp::now(), event.into())));
         sandbox.history.drain(..sandbox.history.len().saturating_sub(LONGEST_HISTORY));
         self.context.node.store.put_root(&self.id, &sandbox.root()).context("store the record")?;
+        self.laps.end("store");
         self.context.catalog.put_sandbox(&sandbox).await?;
+        self.laps.end("catalog");
         self.record = Some(sandbox);
         Ok(())
     }

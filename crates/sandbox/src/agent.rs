@@ -1,7 +1,7 @@
 //! The way to a guest's agent and ports. The guest is hostile, so every control reply is bounded in size and time.
 
 use std::io::{self, ErrorKind};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use aenv_net::Namespace;
@@ -21,6 +21,8 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use crate::lock;
+
 /// Enough for a boot on a busy, emulated host.
 const PATIENCE: Duration = Duration::from_secs(120);
 /// For what a running agent answers from its memory.
@@ -37,11 +39,21 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
 pub struct Agent {
     namespace: Arc<Namespace>,
     stopped: CancellationToken,
+    /// When a caller last came. Each copy but the machine's own stands for a call under way.
+    last_call: Arc<Mutex<Instant>>,
 }
 
 impl Agent {
     pub(crate) fn new(namespace: Arc<Namespace>) -> Self {
-        Self { namespace, stopped: CancellationToken::new() }
+        Self { namespace, stopped: CancellationToken::new(), last_call: Arc::new(Instant::now().into()) }
+    }
+
+    pub(crate) fn note_call(&self) {
+        *lock(&self.last_call) = Instant::now();
+    }
+
+    pub(crate) fn calls(&self) -> Calls {
+        Calls(Arc::downgrade(&self.last_call))
     }
 
     /// Breaks every connection, which a stopped guest would never close.
@@ -75,7 +87,8 @@ impl Agent {
         B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
     {
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(self.stopped.clone().run_until_cancelled_owned(connection.with_upgrades()));
+        let agent = self.clone();
+        tokio::spawn(async move { agent.while_running(connection.with_upgrades()).await });
         Ok(sender.send_request(request).await?)
     }
 
@@ -182,6 +195,18 @@ impl Agent {
             reply[..reply.len().min(1000)].escape_ascii()
         );
         Ok(reply)
+    }
+}
+
+/// Watches the calls to an agent, without being one.
+#[derive(Clone)]
+pub(crate) struct Calls(Weak<Mutex<Instant>>);
+
+impl Calls {
+    /// How long there has been none. While one is under way, nothing.
+    pub(crate) fn quiet_for(&self) -> Option<Duration> {
+        let last = (self.0.strong_count() == 1).then(|| self.0.upgrade())??;
+        Some(lock(&last).elapsed())
     }
 }
 

@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use rustix::fs::SeekFrom;
 use tokio::sync::OnceCell;
 
-use crate::{Node, blocking, lock};
+use crate::{Laps, Node, blocking, lock};
 
 /// Lets the first who needs a blank make it while the others wait.
 #[derive(Default)]
@@ -70,10 +70,17 @@ impl Node {
         let empty = Snapshot { shape, ..Snapshot::default() };
         let offline = Egress::offline();
         let mut machine = self
-            .launch(&Id::random(), empty, Origin::Boot(&self.guest), Identity::default(), &offline)
+            .launch(
+                &Id::random(),
+                empty,
+                Origin::Boot(&self.guest),
+                Identity::default(),
+                &offline,
+                &mut Laps::start(),
+            )
             .await?;
         let captured = match machine.wake().await {
-            Ok(()) => self.capture(&mut machine, Keep::Everything).await,
+            Ok(()) => self.capture(&mut machine, Keep::Everything, &mut Laps::start()).await,
             Err(error) => Err(error),
         };
         self.stop(machine).await;

@@ -11,7 +11,7 @@ use http_body_util::BodyExt;
 use tokio::sync::mpsc;
 
 use crate::machine::Machine;
-use crate::{Error, Node, Result};
+use crate::{Error, Laps, Node, Result};
 
 impl Node {
     /// The root as a tar.
@@ -36,7 +36,7 @@ impl Node {
         // Some of its files may be in its memory alone, so a copy of it runs for as long as it takes to write them out.
         if snapshot.memory.is_some() {
             let mut copy = self.start_offline(snapshot).await?;
-            let flushed = self.capture(&mut copy, Keep::DiskOnly).await;
+            let flushed = self.capture(&mut copy, Keep::DiskOnly, &mut Laps::start()).await;
             self.stop(copy).await;
             snapshot = flushed?;
         }
@@ -55,6 +55,7 @@ impl Node {
     }
 
     async fn start_offline(&self, snapshot: Snapshot) -> Result<Machine> {
-        self.restore(&Id::random(), snapshot, Identity::default(), &Egress::offline()).await
+        self.restore(&Id::random(), snapshot, Identity::default(), &Egress::offline(), &mut Laps::start())
+            .await
     }
 }

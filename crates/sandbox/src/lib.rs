@@ -6,13 +6,19 @@ mod actor;
 mod agent;
 mod blank;
 mod export;
+mod launch;
 mod lifecycle;
 mod limits;
 mod machine;
 mod modules;
 mod node;
 mod observe;
+mod pressure;
+mod room;
 mod sandboxes;
+mod spares;
+mod timing;
+mod warm;
 mod workshop;
 
 pub use agent::{Agent, Stream};
@@ -20,7 +26,9 @@ pub use lifecycle::Refusal;
 pub use limits::check_shape;
 pub use node::{Node, NodeConfig};
 pub use observe::LogEntry;
+pub use room::MemoryUse;
 pub use sandboxes::{Connected, Sandboxes};
+pub use timing::Laps;
 pub use workshop::{Running, Workshop};
 
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +44,11 @@ pub enum Error {
         "the agent of sandbox {0} does not answer ({1:#}): try again; a plain pause and a kill work without it"
     )]
     Unresponsive(aenv_store::Id, anyhow::Error),
+    // Harbor queues its trials only on these words.
+    #[error(
+        "the host's memory holds the maximum number of concurrent sandboxes: try again, or end or pause some"
+    )]
+    Full,
     #[error("the server is stopping or reloading: try again")]
     Closing,
     #[error("{0:#}")]

@@ -9,6 +9,8 @@
 //!     ▼                         ▼
 //!   kill, retention's end     kill, timeout, the VM's exit
 //! ```
+//!
+//! `Asleep` is to its user the same as `Running`. A shortage of memory leads there, and traffic back.
 
 use std::time::Duration;
 
@@ -37,6 +39,8 @@ pub(crate) enum Request {
     Kill,
     /// The deadline or the retention may have passed.
     Tick,
+    /// The host needs its memory.
+    Sleep,
     VmExited,
     Shutdown,
 }
@@ -82,6 +86,8 @@ pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Res
     let running_for = |time| Step::Become(Running { deadline: after(now, time) });
     let restore = |time, keep| Step::Restore { deadline: after(now, time), keep };
     let pause = |kept| Step::CaptureAndStop(Paused { since: now, kept });
+    let asleep_until = |deadline| Step::Become(Asleep { deadline });
+    let stay_paused = Step::Become(Paused { since: now, kept: Everything });
     Ok(match (sandbox.state, request) {
         (_, Kill) | (Running { .. }, VmExited) => Step::Destroy,
         (_, Look) => Step::Nothing,
@@ -90,7 +96,7 @@ pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Res
             running_for(time)
         }
         (Running { .. }, SetTimeout(time)) => running_for(time),
-        (Running { .. }, Resume(..)) => return Err(Refusal::AlreadyRunning),
+        (Running { .. } | Asleep { .. }, Resume(..)) => return Err(Refusal::AlreadyRunning),
         (Running { .. }, Pause(keep)) => pause(keep),
         (Running { .. }, Capture(keep)) => Step::CaptureAndContinue(keep),
         (Running { deadline }, Tick) if deadline <= now => match sandbox.settings.on_timeout {
@@ -101,7 +107,18 @@ pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Res
         (Running { deadline }, Shutdown) => {
             Step::CaptureAndStop(Parked { since: now, time_left: time_until(deadline, now) })
         }
+        (Running { deadline }, Sleep) => Step::CaptureAndStop(Asleep { deadline }),
         (Running { .. }, Connect(..) | Extend(_) | Traffic | Unpark | Tick) => Step::Nothing,
+
+        (Asleep { deadline }, Connect(time, _) | Extend(time)) => {
+            asleep_until(deadline.max(after(now, time)))
+        }
+        (Asleep { .. }, SetTimeout(time)) => asleep_until(after(now, time)),
+        (Asleep { deadline }, Traffic | Unpark) => Step::Restore { deadline, keep: Everything },
+        (Asleep { deadline }, Tick) if deadline <= now => match sandbox.settings.on_timeout {
+            OnTimeout::Kill => Step::Destroy,
+            OnTimeout::Pause | OnTimeout::PauseDiskOnly => stay_paused,
+        },
 
         (Paused { .. }, Connect(time, keep) | Resume(time, keep)) => restore(time, keep),
         // Without its memory it would have none of the services that the traffic is for.
@@ -118,13 +135,16 @@ pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Res
         (Parked { time_left, .. }, Extend(time)) => restore(time.max(time_left), Everything),
         (Parked { .. }, SetTimeout(time)) => restore(time, Everything),
         (Parked { time_left, .. }, Traffic | Unpark) => restore(time_left, Everything),
-        (Parked { .. }, Pause(_)) => Step::Become(Paused { since: now, kept: Everything }),
+        (Parked { .. } | Asleep { .. }, Pause(_)) => stay_paused,
 
-        (Paused { kept: Everything, .. } | Parked { .. }, Capture(DiskOnly)) => {
+        (Paused { kept: Everything, .. } | Parked { .. } | Asleep { .. }, Capture(DiskOnly)) => {
             return Err(Refusal::DiskIncomplete);
         }
         // The snapshot that it was paused to is the capture.
-        (Paused { .. } | Parked { .. }, Capture(_) | Unpark | Tick | VmExited | Shutdown) => Step::Nothing,
+        (
+            Paused { .. } | Parked { .. } | Asleep { .. },
+            Capture(_) | Unpark | Tick | Sleep | VmExited | Shutdown,
+        ) => Step::Nothing,
     })
 }
 

@@ -21,6 +21,8 @@ pub(crate) struct Machine {
     identity: Identity,
     /// False from the moment the guest may have stood still until it has been woken.
     awake: bool,
+    /// Whether its balloon may be inflated.
+    is_squeezed: bool,
 }
 
 impl Machine {
@@ -33,7 +35,40 @@ impl Machine {
         identity: Identity,
     ) -> Self {
         let agent = Agent::new(vm.namespace().clone());
-        Self { id: id.clone(), agent, vm, egress, origin, modules, identity, awake: false }
+        Self {
+            id: id.clone(),
+            agent,
+            vm,
+            egress,
+            origin,
+            modules,
+            identity,
+            awake: false,
+            is_squeezed: false,
+        }
+    }
+
+    /// As one that an earlier server ran is.
+    pub(crate) fn maybe_squeezed(self) -> Self {
+        Self { is_squeezed: true, ..self }
+    }
+
+    /// Inflates its balloon, until the next caller or capture. With 0, deflates it.
+    pub(crate) async fn squeeze(&mut self, mib: u32) -> Result<()> {
+        if self.is_squeezed || mib > 0 {
+            self.is_squeezed = true;
+            self.vm.set_balloon(self.origin.shape.into(), mib).await?;
+            self.is_squeezed = mib > 0;
+        }
+        Ok(())
+    }
+
+    /// A guest that has no balloon refuses this, and can do without it.
+    async fn relax(&mut self) {
+        if let Err(error) = self.squeeze(0).await {
+            tracing::warn!("sandbox {}: {error:#}", self.id);
+            self.is_squeezed = false;
+        }
     }
 
     /// The guest's next wake thaws it.
@@ -43,6 +78,7 @@ impl Machine {
     }
 
     pub(crate) async fn stand_still(&mut self) -> Result<()> {
+        self.relax().await;
         self.awake = false;
         self.vm.pause().await
     }
@@ -53,6 +89,7 @@ impl Machine {
             self.vm.resume().await?;
             self.wake().await?;
         }
+        self.relax().await;
         Ok(())
     }
 

@@ -1,6 +1,5 @@
 //! The two verbs: `restore` turns a snapshot into a machine, and `capture` a machine into a snapshot.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
@@ -9,15 +8,17 @@ use aenv_catalog::{Egress, Keep, Sandbox};
 use aenv_net::{Namespace, Network};
 use aenv_protocol::control::Identity;
 use aenv_store::{Added, Id, Memory, Platform, Shelf, Snapshot, Store};
-use aenv_vmm::{Guest, Origin, Spec, Vm, Vmm};
-use aenv_volume::{Attach, Layers, Sealed, Volumes};
+use aenv_vmm::{Guest, Origin, Vm, Vmm};
+use aenv_volume::{Layers, Sealed, Volumes};
 use anyhow::Context;
-use tempfile::NamedTempFile;
 use tokio::sync::Semaphore;
 
 use crate::blank::Blanks;
 use crate::machine::{Machine, identity};
-use crate::{Error, Result, blocking, modules};
+use crate::room::Room;
+use crate::spares::Spares;
+use crate::warm::Warm;
+use crate::{Error, Laps, Result, blocking, modules};
 
 pub struct NodeConfig {
     /// Tells this server from others that use the store.
@@ -29,6 +30,10 @@ pub struct NodeConfig {
     /// Gets a directory for each VM.
     pub vms: PathBuf,
     pub scratch: PathBuf,
+    /// How many VMMs to keep started ahead of their use.
+    pub spares: usize,
+    /// For all VMs together, besides what the host itself can spare.
+    pub memory_limit: Option<u64>,
     /// Where the volume server runs, and how to start one there.
     pub volume_server: (PathBuf, Command),
 }
@@ -41,12 +46,15 @@ pub struct Node {
     pub(crate) platform: Platform,
     pub(crate) scratch: PathBuf,
     pub(crate) blanks: Blanks,
-    volumes: Arc<Volumes>,
+    pub(crate) spares: Spares,
+    pub(crate) warm: Warm,
+    pub(crate) room: Room,
+    pub(crate) volumes: Arc<Volumes>,
     network: Network,
-    vmm: Arc<dyn Vmm>,
+    pub(crate) vmm: Arc<dyn Vmm>,
     vms: PathBuf,
     /// Starting more at once than the CPUs can serve only makes every start slow.
-    starts: Semaphore,
+    pub(crate) starts: Semaphore,
 }
 
 impl Node {
@@ -60,6 +68,8 @@ impl Node {
             network,
             vms,
             scratch,
+            spares,
+            memory_limit,
             volume_server: (directory, mut command),
         } = config;
         std::fs::create_dir_all(&vms)?;
@@ -83,6 +93,9 @@ impl Node {
             platform,
             scratch,
             blanks: Blanks::default(),
+            spares: Spares::new(spares),
+            warm: Warm::default(),
+            room: Room::new(memory_limit)?,
             volumes,
             network,
             vmm,
@@ -106,6 +119,7 @@ impl Node {
 
     /// Removes what the node has put on the host. It ends the machines that are left.
     pub async fn close(&self) -> anyhow::Result<()> {
+        self.drop_spares().await;
         self.sweep(|_| false).await?;
         self.volumes.shut_down().await?;
         Ok(self.network.close()?)
@@ -123,6 +137,7 @@ impl Node {
         mut snapshot: Snapshot,
         identity: Identity,
         egress: &Egress,
+        laps: &mut Laps,
     ) -> Result<Machine> {
         let from_blank = snapshot.memory.is_none();
         let memory = match snapshot.memory.take() {
@@ -139,11 +154,14 @@ impl Node {
         if snapshot.disk.is_empty() {
             snapshot.disk.push(self.blank_disk(snapshot.shape).await?);
         }
-        let state = self.state_file(memory.state.clone()).await?;
+        let (store, state) = (self.store.clone(), memory.state.clone());
+        let state = blocking(move || store.state(&state)).await?;
         snapshot.memory = Some(memory);
+        laps.end("store");
 
         let _turn = self.starts.acquire().await;
-        let mut machine = self.launch(id, snapshot, Origin::State(state.path()), identity, egress).await?;
+        laps.end("queue");
+        let mut machine = self.launch(id, snapshot, Origin::State(&state), identity, egress, laps).await?;
         let ready = async {
             machine.wake().await?;
             if from_blank { machine.mount().await } else { Ok(()) }
@@ -152,22 +170,32 @@ impl Node {
             self.stop(machine).await;
             return Err(error.into());
         }
+        laps.end("guest");
+        self.spares.want(machine.origin.shape.into());
         Ok(machine)
     }
 
     /// Stores what changed since the machine's last capture, and leaves it standing still, even on failure.
-    pub(crate) async fn capture(&self, machine: &mut Machine, keep: Keep) -> anyhow::Result<Snapshot> {
+    pub(crate) async fn capture(
+        &self,
+        machine: &mut Machine,
+        keep: Keep,
+        laps: &mut Laps,
+    ) -> anyhow::Result<Snapshot> {
         if keep == Keep::DiskOnly {
             machine.freeze_disk().await?;
+            laps.end("guest");
         }
         machine.stand_still().await?;
         let state_file = match keep {
             Keep::Everything => Some(machine.vm.save().await?),
             Keep::DiskOnly => None,
         };
+        laps.end("vmm");
         machine.vm.flush_disk().await?;
         let Sealed { layers: Layers { disk, memory: layers }, added } =
             self.volumes.seal(&machine.id).await?;
+        laps.end("volumes");
         let Some(state_file) = state_file else {
             return Ok(Snapshot {
                 disk,
@@ -190,53 +218,6 @@ impl Node {
         self.release(&machine.id).await;
     }
 
-    pub(crate) async fn launch(
-        &self,
-        id: &Id,
-        snapshot: Snapshot,
-        origin: Origin<'_>,
-        identity: Identity,
-        egress: &Egress,
-    ) -> anyhow::Result<Machine> {
-        let shape = snapshot.shape;
-        let memory = snapshot.memory.as_ref().map(|memory| memory.layers.clone()).unwrap_or_default();
-        let modules = snapshot.memory.as_ref().and_then(|memory| memory.modules.clone());
-        let volumes = Attach {
-            image: snapshot.image.placements(modules.as_ref()),
-            layers: Layers { disk: snapshot.disk.clone(), memory },
-            disk_size: shape.disk_bytes(),
-            memory_size: shape.memory_bytes(),
-            keep_memory: snapshot.memory.as_ref().is_some_and(|memory| self.blanks.includes(memory)),
-        };
-        let namespace =
-            Arc::new(Namespace::create().context("create a network namespace (see `aenv doctor`)")?);
-        let (files, egress) =
-            tokio::join!(self.volumes.attach(id, volumes), self.connect(&namespace, egress));
-        let started = async {
-            let (files, egress) = (files?, egress?);
-            let (image, disk, memory, changes) = (&files.image, &files.disk, &files.memory, &files.changes);
-            let spec = Spec {
-                origin,
-                vcpus: shape.vcpus,
-                memory_mib: shape.memory_mib,
-                image,
-                disk,
-                memory,
-                changes,
-            };
-            let vm = Vm::start(self.vmm.clone(), &self.directory(id), namespace, &spec).await?;
-            modules::record(&self.directory(id), modules.as_ref())?;
-            anyhow::Ok((vm, egress))
-        };
-        match started.await {
-            Ok((vm, egress)) => Ok(Machine::new(id, vm, egress, snapshot, modules, identity)),
-            Err(error) => {
-                self.release(id).await;
-                Err(error)
-            }
-        }
-    }
-
     /// The machine that an earlier server left running for `sandbox`, if it still runs.
     pub(crate) async fn adopt(&self, sandbox: &Sandbox) -> anyhow::Result<Option<Machine>> {
         let Some(vm) = Vm::adopt(self.vmm.clone(), &self.directory(&sandbox.id)).await? else {
@@ -247,7 +228,9 @@ impl Node {
         let identity = identity(sandbox, &origin);
         let egress = self.connect(vm.namespace(), &sandbox.settings.egress).await?;
         let modules = modules::recorded(&self.directory(&sandbox.id))?;
-        Ok(Some(Machine::new(&sandbox.id, vm, egress, origin, modules, identity)))
+        let machine = Machine::new(&sandbox.id, vm, egress, origin, modules, identity);
+        self.room.enter(&machine);
+        Ok(Some(machine.maybe_squeezed()))
     }
 
     /// Ends what an earlier server left of every machine that is not `wanted`.
@@ -262,28 +245,24 @@ impl Node {
         Ok(())
     }
 
-    async fn state_file(&self, id: Id) -> anyhow::Result<NamedTempFile> {
-        let (store, scratch) = (self.store.clone(), self.scratch.clone());
-        blocking(move || {
-            let mut file = NamedTempFile::new_in(scratch)?;
-            file.write_all(&store.state(&id)?).map(|()| file)
-        })
-        .await
-    }
-
-    async fn connect(&self, namespace: &Arc<Namespace>, egress: &Egress) -> anyhow::Result<aenv_net::Egress> {
+    pub(crate) async fn connect(
+        &self,
+        namespace: &Arc<Namespace>,
+        egress: &Egress,
+    ) -> anyhow::Result<aenv_net::Egress> {
         let connecting = self.network.connect(namespace.clone(), egress.policy(), egress.resolved.clone());
         connecting.await.context("connect the sandbox to the network (see `aenv doctor`)")
     }
 
-    async fn release(&self, id: &Id) {
+    pub(crate) async fn release(&self, id: &Id) {
+        self.room.leave(id);
         let removed = Vm::remove(&self.directory(id)).await;
         if let Err(error) = removed.and(self.volumes.detach(id).await.map_err(Into::into)) {
             tracing::error!("cannot clean up after {id}: {error:#}");
         }
     }
 
-    fn directory(&self, id: &Id) -> PathBuf {
+    pub(crate) fn directory(&self, id: &Id) -> PathBuf {
         self.vms.join(id.as_str())
     }
 }

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Catalog, Egress, Keep, Sandbox, Settings, State};
-use aenv_store::{Holder, Id, Root, random_hex};
+use aenv_catalog::{Catalog, Egress, Keep, Sandbox, Settings, State, Window};
+use aenv_store::{Holder, Id, Root, Snapshot, random_hex};
 use anyhow::Context as _;
 use futures_util::future::join_all;
 use jiff::Timestamp;
@@ -16,14 +16,14 @@ use tokio_util::task::TaskTracker;
 use crate::actor::{Actor, Context, Inboxes, Order, Outcome};
 use crate::lifecycle::{Request, Step};
 use crate::limits::check_settings;
-use crate::{Agent, Error, Node, Result, lock};
+use crate::{Agent, Error, Laps, Node, Result, lock};
 
 /// How long a paused sandbox may outlast its retention.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Sandboxes {
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     actors: TaskTracker,
 }
 
@@ -56,12 +56,44 @@ impl Sandboxes {
             drop(sandboxes.post(&mut lock(&sandboxes.context.inboxes), &id, Order::Adopt(Box::new(machine))));
         }
         tokio::spawn(sandboxes.clone().expire());
+        tokio::spawn(sandboxes.clone().relieve_pressure());
+        tokio::spawn(sandboxes.context.node.clone().keep_spares());
         Ok(sandboxes)
     }
 
-    pub async fn create(&self, snapshot: &Id, settings: Settings, timeout: Duration) -> Result<Sandbox> {
-        let captured = self.context.node.manifest(snapshot).await?;
+    pub async fn create(
+        &self,
+        template: &Id,
+        settings: Settings,
+        timeout: Duration,
+        laps: &mut Laps,
+    ) -> Result<Sandbox> {
+        let node = &self.context.node;
+        let captured = node.manifest(template).await?;
         check_settings(&settings, &captured)?;
+        laps.end("store");
+        if captured.memory.is_some() {
+            return self.start(template, captured, settings, timeout, laps).await;
+        }
+        if let Some((manifest, warm)) = node.warm.find(template, settings.shape) {
+            return self.start(&manifest, warm, settings, timeout, laps).await;
+        }
+        let cold = Snapshot { shape: settings.shape, ..captured };
+        let sandbox = self.start(template, cold.clone(), settings, timeout, laps).await?;
+        if node.warm.has_become_hot(template, cold.shape) {
+            self.actors.spawn(node.clone().warm_up(template.clone(), cold));
+        }
+        Ok(sandbox)
+    }
+
+    async fn start(
+        &self,
+        snapshot: &Id,
+        captured: Snapshot,
+        settings: Settings,
+        timeout: Duration,
+        laps: &mut Laps,
+    ) -> Result<Sandbox> {
         let (id, now) = (Id::random(), Timestamp::now());
         let sandbox = Sandbox {
             id: id.clone(),
@@ -74,7 +106,7 @@ impl Sandboxes {
             started_at: now,
             settings,
         };
-        Ok(self.order(&id, Order::Create(Box::new((sandbox, captured)), timeout)).await?.sandbox)
+        Ok(self.order(&id, Order::Create(Box::new((sandbox, captured)), timeout)).await?.timed(laps).sandbox)
     }
 
     pub async fn get(&self, id: &Id) -> Result<Sandbox> {
@@ -93,19 +125,26 @@ impl Sandboxes {
             .map(|(id, _)| id))
     }
 
-    pub async fn list(&self) -> Result<Vec<Sandbox>> {
-        Ok(self.context.catalog.sandboxes().await?)
+    pub async fn list(&self, window: Window, is_paused: Option<bool>) -> Result<Vec<Sandbox>> {
+        Ok(self.context.catalog.sandboxes_in(window, is_paused).await?)
     }
 
     /// From its disk alone, a sandbox that was paused with its memory starts as after a power cut.
-    pub async fn connect(&self, id: &Id, timeout: Duration, keep: Keep) -> Result<Connected> {
-        let Outcome { sandbox, step, .. } = self.apply(id, Request::Connect(timeout, keep)).await?;
+    pub async fn connect(
+        &self,
+        id: &Id,
+        timeout: Duration,
+        keep: Keep,
+        laps: &mut Laps,
+    ) -> Result<Connected> {
+        let Outcome { sandbox, step, .. } =
+            self.apply(id, Request::Connect(timeout, keep)).await?.timed(laps);
         Ok(Connected { sandbox, was_restored: matches!(step, Step::Restore { .. }) })
     }
 
     /// Unlike [`Self::connect`], refuses a sandbox that runs.
-    pub async fn resume(&self, id: &Id, timeout: Duration, keep: Keep) -> Result<Sandbox> {
-        Ok(self.apply(id, Request::Resume(timeout, keep)).await?.sandbox)
+    pub async fn resume(&self, id: &Id, timeout: Duration, keep: Keep, laps: &mut Laps) -> Result<Sandbox> {
+        Ok(self.apply(id, Request::Resume(timeout, keep)).await?.timed(laps).sandbox)
     }
 
     /// Waits for any transition under way.
@@ -131,8 +170,8 @@ impl Sandboxes {
         self.order(id, Order::SetRetention(time)).await.map(drop)
     }
 
-    pub async fn pause(&self, id: &Id, keep: Keep) -> Result<()> {
-        self.capture(id, keep, Request::Pause(keep)).await.map(drop)
+    pub async fn pause(&self, id: &Id, keep: Keep, laps: &mut Laps) -> Result<()> {
+        self.capture(id, keep, Request::Pause(keep)).await.map(|outcome| drop(outcome.timed(laps)))
     }
 
     /// Fails if the sandbox runs and its agent does not answer.
@@ -148,26 +187,40 @@ impl Sandboxes {
     }
 
     /// Returns a manifest that stands without the sandbox, with the variables that it was created with.
-    pub async fn checkpoint(&self, id: &Id, keep: Keep) -> Result<aenv_store::Snapshot> {
-        let Outcome { sandbox, snapshot, .. } = self.capture(id, keep, Request::Capture(keep)).await?;
+    pub async fn checkpoint(&self, id: &Id, keep: Keep, laps: &mut Laps) -> Result<Snapshot> {
+        let Outcome { sandbox, snapshot, .. } =
+            self.capture(id, keep, Request::Capture(keep)).await?.timed(laps);
         let mut snapshot = self.context.node.manifest(&snapshot).await?;
         snapshot.image.defaults.env.extend(sandbox.settings.env);
         Ok(snapshot)
     }
 
     /// One capture, and then `count` restores, each of which may fail alone.
-    pub async fn fork(&self, id: &Id, count: usize, timeout: Duration) -> Result<Vec<Result<Sandbox>>> {
-        let Outcome { sandbox, snapshot, .. } = self.apply(id, Request::Capture(Keep::Everything)).await?;
+    pub async fn fork(
+        &self,
+        id: &Id,
+        count: usize,
+        timeout: Duration,
+        laps: &mut Laps,
+    ) -> Result<Vec<Result<Sandbox>>> {
+        let Outcome { sandbox, snapshot, .. } =
+            self.apply(id, Request::Capture(Keep::Everything)).await?.timed(laps);
         // A root of its own, since the parent's may move on before the children have theirs.
         let node = &self.context.node;
-        let point =
-            node.store.put_manifest(&node.manifest(&snapshot).await?).context("store the manifest")?;
+        let captured = node.manifest(&snapshot).await?;
+        let point = node.store.put_manifest(&captured).context("store the manifest")?;
         let root = Root {
             manifests: vec![point.clone()],
             holder: Holder::Ended { at: std::time::SystemTime::now() },
         };
         node.store.put_root(&point, &root).context("store the fork point")?;
-        Ok(join_all((0..count).map(|_| self.create(&point, sandbox.settings.clone(), timeout))).await)
+        laps.end("store");
+        let child = async |_| {
+            self.start(&point, captured.clone(), sandbox.settings.clone(), timeout, &mut Laps::start()).await
+        };
+        let children = join_all((0..count).map(child)).await;
+        laps.end("children");
+        Ok(children)
     }
 
     /// Parks every running sandbox. Any that cannot be captured is left running, and named in the error.
@@ -192,6 +245,7 @@ impl Sandboxes {
         self.close_with(|| Order::Leave);
         self.actors.close();
         self.actors.wait().await;
+        self.context.node.drop_spares().await;
     }
 
     /// Refuses callers from now on, and gives every task an order.
@@ -202,11 +256,10 @@ impl Sandboxes {
         ids.into_iter().map(|id| (self.post(&mut inboxes, &id, order()), id)).collect()
     }
 
-    /// Paused sandboxes have no task to watch their time.
+    /// Paused and sleeping sandboxes have no task to watch their time.
     async fn expire(self) {
         while !lock(&self.context.inboxes).closed {
-            for sandbox in self.context.catalog.expired_sandboxes(Timestamp::now()).await.unwrap_or_default()
-            {
+            for sandbox in self.context.catalog.due_sandboxes(Timestamp::now()).await.unwrap_or_default() {
                 // A failure is met again in the next round.
                 let _ = self.apply(&sandbox.id, Request::Tick).await;
             }
@@ -227,7 +280,7 @@ impl Sandboxes {
         self.order(id, Order::Apply(request)).await
     }
 
-    async fn order(&self, id: &Id, order: Order) -> Result<Outcome> {
+    pub(crate) async fn order(&self, id: &Id, order: Order) -> Result<Outcome> {
         let reply = {
             let mut inboxes = lock(&self.context.inboxes);
             if inboxes.closed {

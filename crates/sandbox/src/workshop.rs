@@ -1,6 +1,7 @@
 //! A VM that lives for one step of a build. It is no sandbox: it has no record, and no client can reach it.
 
 use std::io;
+use std::time::Duration;
 
 use aenv_catalog::{Egress, Keep};
 use aenv_protocol::build::{CHORE_PATH, COPY_PATH, Chore, Copy, GATHER_PATH};
@@ -15,7 +16,10 @@ use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Incoming;
 use hyper::{Request, StatusCode};
 
-use crate::{Agent, Node};
+use crate::{Agent, Laps, Node};
+
+/// For memory. No request is waiting for a step.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 impl Node {
     /// Restores `snapshot`, lets `work` change it, and captures what that asks to keep, if anything.
@@ -27,13 +31,15 @@ impl Node {
         identity: Identity,
         work: impl FnOnce(Workshop) -> F,
     ) -> Result<Option<Snapshot>> {
-        let mut machine = self.restore(&Id::random(), snapshot, identity, &Egress::default()).await?;
+        let (admission, laps) = (self.room.admit(PATIENCE).await?, &mut Laps::start());
+        let mut machine = self.restore(&Id::random(), snapshot, identity, &Egress::default(), laps).await?;
+        drop(admission);
         let wanted = tokio::select! {
             wanted = work(Workshop { agent: machine.agent.clone() }) => wanted,
             () = machine.vm.exited() => Err(anyhow!("the VM exited. {}", machine.vm.last_words())),
         };
         let captured = match wanted {
-            Ok(Some(keep)) => self.capture(&mut machine, keep).await.map(Some),
+            Ok(Some(keep)) => self.capture(&mut machine, keep, laps).await.map(Some),
             other => other.map(|_| None),
         };
         self.stop(machine).await;

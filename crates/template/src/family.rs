@@ -1,6 +1,6 @@
 //! The templates that share a name and differ in its tag. E2B calls the family a template, and each member a build.
 
-use aenv_catalog::{Template, TemplateQuery};
+use aenv_catalog::{Template, TemplateQuery, Window};
 use aenv_store::Id;
 
 use crate::{Error, Result, Templates, name, split_name, tagged_name};
@@ -35,7 +35,12 @@ impl Templates {
 
     /// Newest first.
     pub async fn latest_builds(&self, family: &str, limit: u32) -> Result<Vec<Template>> {
-        self.list(TemplateQuery { family: Some(family.into()), limit, ..TemplateQuery::default() }).await
+        self.list(TemplateQuery {
+            family: Some(family.into()),
+            window: Window::newest(limit),
+            ..TemplateQuery::default()
+        })
+        .await
     }
 
     pub async fn count_builds(&self, family: &str) -> Result<i64> {

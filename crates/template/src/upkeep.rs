@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Restoring, Sandbox, Template, TemplateQuery};
+use aenv_catalog::{Restoring, Sandbox, Template, TemplateQuery, Window};
 use aenv_image::Converter;
 use aenv_store::{Collected, Findings, Holder, Id, Root};
 use jiff::Timestamp;
@@ -159,8 +159,12 @@ async fn send_held(
         catalog.sandboxes().await?.iter().flat_map(|sandbox| sandbox.root().manifests).collect();
     let mut after = None;
     loop {
-        let page =
-            catalog.templates(TemplateQuery { after, limit: BATCH, ..TemplateQuery::default() }).await?;
+        let page = catalog
+            .templates(TemplateQuery {
+                window: Window { after, ..Window::newest(BATCH) },
+                ..TemplateQuery::default()
+            })
+            .await?;
         after = page.last().map(TemplateQuery::position_of);
         manifests.extend(page.into_iter().map(|template| template.snapshot));
         for manifest in manifests.drain(..) {

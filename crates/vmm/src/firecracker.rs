@@ -12,7 +12,7 @@ use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 
-use crate::{Guest, KERNEL_ARGUMENTS, Origin, Spec, Vm, Vmm, file};
+use crate::{Guest, KERNEL_ARGUMENTS, Origin, Size, Spec, Vm, Vmm, file};
 
 pub struct Firecracker {
     program: PathBuf,
@@ -63,31 +63,39 @@ impl Vmm for Firecracker {
         Ok(command)
     }
 
-    fn command(&self, spec: &Spec<'_>) -> Command {
+    fn command(&self, _: Size, boots: Option<&Guest>) -> Command {
         let mut command = Command::new(&self.program);
         command.args(["--api-sock", file::CONTROL, "--level", "Warning"]);
         // It logs to standard output, which is kept only during a boot.
-        if matches!(spec.origin, Origin::State(_)) {
+        if boots.is_none() {
             command.args(["--log-path", file::LOG]);
         }
         command
     }
 
-    fn reads_state_from_stdin(&self) -> bool {
-        false
-    }
-
-    async fn start(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()> {
+    async fn load(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()> {
         if let Origin::Boot(guest) = spec.origin {
-            return boot(vm, guest, spec).await;
+            return configure(vm, guest, spec.size).await;
         }
         let load = json!({
             "snapshot_path": file::STATE_TO_LOAD,
             "mem_backend": {"backend_type": "File", "backend_path": file::MEMORY},
             "track_dirty_pages": true,
-            "resume_vm": true,
         });
         call(vm, Method::PUT, "/snapshot/load", load).await
+    }
+
+    async fn start(&self, vm: &Vm, origin: Origin<'_>) -> Result<()> {
+        match origin {
+            Origin::Boot(_) => {
+                call(vm, Method::PUT, "/actions", json!({"action_type": "InstanceStart"})).await
+            }
+            Origin::State(_) => self.resume(vm).await,
+        }
+    }
+
+    async fn set_balloon(&self, vm: &Vm, _: Size, mib: u32) -> Result<()> {
+        call(vm, Method::PATCH, "/balloon", json!({"amount_mib": mib})).await
     }
 
     async fn pause(&self, vm: &Vm) -> Result<()> {
@@ -104,7 +112,7 @@ impl Vmm for Firecracker {
     }
 }
 
-async fn boot(vm: &Vm, guest: &Guest, spec: &Spec<'_>) -> Result<()> {
+async fn configure(vm: &Vm, guest: &Guest, size: Size) -> Result<()> {
     let drive = |name: &str| {
         let read_only = name == file::IMAGE;
         let cache = if read_only { "Unsafe" } else { "Writeback" };
@@ -114,7 +122,7 @@ async fn boot(vm: &Vm, guest: &Guest, spec: &Spec<'_>) -> Result<()> {
         // Without dirty tracking a diff holds every resident page, and is wrong under swap.
         (
             "/machine-config",
-            json!({"vcpu_count": spec.vcpus, "mem_size_mib": spec.memory_mib, "track_dirty_pages": true}),
+            json!({"vcpu_count": size.vcpus, "mem_size_mib": size.memory_mib, "track_dirty_pages": true}),
         ),
         (
             "/boot-source",
@@ -127,8 +135,7 @@ async fn boot(vm: &Vm, guest: &Guest, spec: &Spec<'_>) -> Result<()> {
             json!({"iface_id": "eth0", "host_dev_name": aenv_net::TAP, "guest_mac": GUEST.mac_text()}),
         ),
         // Reporting only: free page hinting has a documented race.
-        ("/balloon", json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true})),
-        ("/actions", json!({"action_type": "InstanceStart"})),
+        ("/balloon", json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true})),
     ];
     for (path, body) in settings {
         call(vm, Method::PUT, path, body).await?;

@@ -15,7 +15,7 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use aenv_store::Platform;
+use aenv_store::{Platform, Shape};
 use anyhow::Result;
 use async_trait::async_trait;
 
@@ -31,6 +31,7 @@ mod file {
     pub(crate) const DISK: &str = "disk";
     pub(crate) const MEMORY: &str = "memory";
     pub(crate) const CHANGES: &str = "changes";
+    /// Also the VMM's standard input.
     pub(crate) const STATE_TO_LOAD: &str = "state.in";
     pub(crate) const STATE_SAVED: &str = "state.out";
     pub(crate) const CONTROL: &str = "control";
@@ -50,16 +51,28 @@ pub struct Guest {
     pub modules: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub struct Size {
+    pub vcpus: u32,
+    pub memory_mib: u32,
+}
+
+impl From<Shape> for Size {
+    fn from(Shape { vcpus, memory_mib, .. }: Shape) -> Self {
+        Self { vcpus, memory_mib }
+    }
+}
+
+#[derive(Clone, Copy)]
 pub enum Origin<'a> {
     Boot(&'a Guest),
-    /// A file that [`Vm::save`] gave.
-    State(&'a Path),
+    /// What was in a file that [`Vm::save`] gave.
+    State(&'a [u8]),
 }
 
 pub struct Spec<'a> {
     pub origin: Origin<'a>,
-    pub vcpus: u32,
-    pub memory_mib: u32,
+    pub size: Size,
     pub image: &'a Path,
     pub disk: &'a Path,
     /// Mapped privately, so it never changes.
@@ -78,10 +91,14 @@ pub trait Vmm: Send + Sync {
 
     /// Boots `kernel` with no devices, so that it panics for want of a root and the VMM exits.
     fn probe_command(&self, kernel: &Path, directory: &Path) -> Result<Command>;
-    fn command(&self, spec: &Spec<'_>) -> Command;
-    fn reads_state_from_stdin(&self) -> bool;
-    /// Takes a VMM that [`Self::command`] started to a running guest.
-    async fn start(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()>;
+    /// The VMM then waits, and needs none of its files yet. So one that restores can be started ahead of its use.
+    fn command(&self, size: Size, boots: Option<&Guest>) -> Command;
+    /// Takes a VMM that [`Self::command`] started to a guest that is about to run.
+    async fn load(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()>;
+    /// Lets the guest run for the first time.
+    async fn start(&self, vm: &Vm, origin: Origin<'_>) -> Result<()>;
+    /// Asks the guest to give up `mib` of its memory. It takes that back before it would run out.
+    async fn set_balloon(&self, vm: &Vm, size: Size, mib: u32) -> Result<()>;
     async fn pause(&self, vm: &Vm) -> Result<()>;
     async fn resume(&self, vm: &Vm) -> Result<()>;
     /// Writes a paused VM's state, and at least the pages that changed since it was last saved or loaded.
@@ -89,7 +106,7 @@ pub trait Vmm: Send + Sync {
 }
 
 /// The first value of `key` in `/proc/cpuinfo`.
-fn cpu_info(key: &str) -> String {
+pub fn cpu_info(key: &str) -> String {
     // By lines: the whole file is slow to make on a large host.
     let lines =
         std::fs::File::open("/proc/cpuinfo").into_iter().flat_map(|file| BufReader::new(file).lines());

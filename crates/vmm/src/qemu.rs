@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use serde_json::json;
 
 use crate::qmp::Qmp;
-use crate::{KERNEL_ARGUMENTS, Origin, Spec, Vm, Vmm, file, pagemap};
+use crate::{Guest, KERNEL_ARGUMENTS, Origin, Size, Spec, Vm, Vmm, file, pagemap};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Accelerator {
@@ -109,56 +109,59 @@ impl Vmm for Qemu {
         Ok(command)
     }
 
-    fn command(&self, spec: &Spec<'_>) -> Command {
-        let (size, mac) = (spec.memory_mib, GUEST.mac_text());
-        let drive =
-            |name: &str| format!("id={name},file={name},if=none,format=raw,file.locking=off,werror=report");
+    fn command(&self, size: Size, boots: Option<&Guest>) -> Command {
+        let drive = |name: &str| format!("virtio-blk-device,drive={name},werror=report");
         let mut command = self.bare_machine();
         command
-            .args([
-                "-machine",
-                "memory-backend=ram,suppress-vmdesc=on",
-                "-global",
-                "migration.send-configuration=off",
-            ])
-            .args(["-smp", &spec.vcpus.to_string(), "-m", &format!("{size}M")])
-            .args([
-                "-object",
-                &format!("memory-backend-file,id=ram,size={size}M,mem-path={},share=off", file::MEMORY),
-            ])
-            .args([
-                "-drive",
-                &(drive(file::IMAGE) + ",readonly=on"),
-                "-device",
-                "virtio-blk-device,drive=image",
-            ])
-            .args(["-drive", &drive(file::DISK), "-device", "virtio-blk-device,drive=disk"])
+            .args(["-preconfig", "-S", "-qmp", &format!("unix:{},server=on,wait=off", file::CONTROL)])
+            .args(["-machine", "suppress-vmdesc=on", "-global", "migration.send-configuration=off"])
+            .args(["-smp", &size.vcpus.to_string(), "-m", &format!("{}M", size.memory_mib)])
+            .args(["-device", &drive(file::IMAGE), "-device", &drive(file::DISK)])
             .args(["-netdev", &format!("tap,id=net,ifname={},script=no,downscript=no", aenv_net::TAP)])
-            .args(["-device", &format!("virtio-net-device,netdev=net,mac={mac}")])
-            .args(["-device", "virtio-balloon-device,free-page-reporting=on"])
-            .args(["-qmp", &format!("unix:{},server=on,wait=off", file::CONTROL)]);
-        match spec.origin {
-            Origin::Boot(guest) => command
+            .args(["-device", &format!("virtio-net-device,netdev=net,mac={}", GUEST.mac_text())])
+            .args(["-device", "virtio-balloon-device,free-page-reporting=on,deflate-on-oom=on"]);
+        match boots {
+            Some(guest) => command
                 .arg("-kernel")
                 .arg(&guest.kernel)
                 .arg("-initrd")
                 .arg(&guest.initramfs)
                 .args(["-append", &self.kernel_arguments()]),
-            Origin::State(_) => command.args(["-incoming", "fd:0"]),
+            None => command.args(["-incoming", "defer"]),
         };
         command
     }
 
-    fn reads_state_from_stdin(&self) -> bool {
-        true
+    async fn load(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()> {
+        let mut monitor = monitor(vm).await?;
+        let size = u64::from(spec.size.memory_mib) << 20;
+        let memory =
+            json!({"qom-type": "memory-backend-file", "id": "ram", "size": size, "mem-path": file::MEMORY});
+        monitor.call("object-add", memory).await?;
+        monitor
+            .call("qom-set", json!({"path": "/machine", "property": "memory-backend", "value": "ram"}))
+            .await?;
+        for (name, read_only) in [(file::IMAGE, true), (file::DISK, false)] {
+            let driver = if vm.path(name).metadata()?.is_file() { "file" } else { "host_device" };
+            let drive = json!({"driver": driver, "node-name": name, "filename": name, "locking": "off", "read-only": read_only});
+            monitor.call("blockdev-add", drive).await?;
+        }
+        monitor.call("x-exit-preconfig", json!({})).await?;
+        if let Origin::State(_) = spec.origin {
+            monitor.call("migrate-incoming", json!({"uri": "fd:0"})).await?;
+            // QEMU loads in the thread that answers, so each question waits for it.
+            while monitor.call("query-status", json!({})).await?["status"] == "inmigrate" {}
+        }
+        Ok(())
     }
 
-    async fn start(&self, vm: &Vm, _: &Spec<'_>) -> Result<()> {
-        let mut monitor = monitor(vm).await?;
-        while monitor.call("query-status", json!({})).await?["status"] == "inmigrate" {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-        }
-        monitor.call("cont", json!({})).await.map(drop)
+    async fn start(&self, vm: &Vm, _: Origin<'_>) -> Result<()> {
+        self.resume(vm).await
+    }
+
+    async fn set_balloon(&self, vm: &Vm, size: Size, mib: u32) -> Result<()> {
+        let left = u64::from(size.memory_mib - mib) << 20;
+        monitor(vm).await?.call("balloon", json!({"value": left})).await.map(drop)
     }
 
     async fn pause(&self, vm: &Vm) -> Result<()> {
@@ -175,8 +178,7 @@ impl Vmm for Qemu {
             .await?
             .call("xen-save-devices-state", json!({"filename": file::STATE_SAVED, "live": false}))
             .await?;
-        let (process, memory, changes) =
-            (vm.process.proc_file(""), vm.path(file::MEMORY), vm.path(file::CHANGES));
+        let (process, memory, changes) = (vm.process(), vm.path(file::MEMORY), vm.path(file::CHANGES));
         tokio::task::spawn_blocking(move || pagemap::copy_written_pages(&process, &memory, &changes)).await?
     }
 }

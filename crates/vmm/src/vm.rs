@@ -1,6 +1,7 @@
 //! One running VM.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -13,7 +14,7 @@ use aenv_store::Platform;
 use anyhow::{Context, Result, anyhow, ensure};
 use tokio::net::UnixStream;
 
-use crate::{Origin, Spec, Vmm, file};
+use crate::{Guest, Origin, Size, Spec, Vmm, file};
 
 /// Only a VMM that hangs takes this long. Saving much memory is the slowest step.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -30,42 +31,59 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// Makes `directory` and runs a VM in it. A failure leaves no process.
-    pub async fn start(
+    /// Makes `directory` and starts a VMM in it, which waits for [`Self::load`].
+    pub fn spawn(
         vmm: Arc<dyn Vmm>,
         directory: &Path,
         namespace: Arc<Namespace>,
-        spec: &Spec<'_>,
+        size: Size,
+        boots: Option<&Guest>,
     ) -> Result<Self> {
         fs::create_dir(directory).with_context(|| format!("create {}", directory.display()))?;
         let platform = crate::platform(&*vmm);
         fs::write(directory.join(OWNER), serde_json::to_vec(&(vmm.name(), &platform))?)?;
+        let mut command = vmm.command(size, boots);
+        aenv_process::log_to(command.current_dir(directory).env_clear(), &directory.join(file::LOG))?;
+        if boots.is_none() {
+            // The console will belong to users' code, which could fill the host's disk through it.
+            command.stdout(Stdio::null()).stdin(File::create_new(directory.join(file::STATE_TO_LOAD))?);
+        }
+        let process = namespace.enter(|| Process::spawn(&mut command))?;
+        // Should the kernel ever have to kill for memory, one sandbox is less to lose than a server.
+        let _ = fs::write(process.proc_file("oom_score_adj"), "500");
+        Ok(Self { vmm, directory: directory.into(), process, namespace, platform })
+    }
+
+    /// Returns once the VMM takes commands.
+    pub async fn settle(&self) -> Result<()> {
+        self.step("start", async { self.control().await.map(drop) }).await
+    }
+
+    /// The VMM's working directory moves with it.
+    pub fn move_to(&mut self, directory: &Path) -> Result<()> {
+        fs::rename(&self.directory, directory).with_context(|| format!("create {}", directory.display()))?;
+        self.directory = directory.into();
+        Ok(())
+    }
+
+    /// The guest then waits for [`Self::start`].
+    pub async fn load(&self, spec: &Spec<'_>) -> Result<()> {
         let links = [
             (spec.image, file::IMAGE),
             (spec.disk, file::DISK),
             (spec.memory, file::MEMORY),
             (spec.changes, file::CHANGES),
         ];
-        links.iter().try_for_each(|(target, name)| symlink(target, directory.join(name)))?;
-
-        let mut command = vmm.command(spec);
-        aenv_process::log_to(command.current_dir(directory).env_clear(), &directory.join(file::LOG))?;
+        links.iter().try_for_each(|(target, name)| symlink(target, self.path(name)))?;
         if let Origin::State(state) = spec.origin {
-            symlink(state, directory.join(file::STATE_TO_LOAD))?;
-            // The console now belongs to users' code, which could fill the host's disk through it.
-            command.stdout(Stdio::null());
-            if vmm.reads_state_from_stdin() {
-                command.stdin(File::open(state).with_context(|| format!("open {}", state.display()))?);
-            }
+            // Not truncated, which would make ext4 write it out when it is closed.
+            File::options().write(true).open(self.path(file::STATE_TO_LOAD))?.write_all(state)?;
         }
+        self.step("load", self.vmm.load(self, spec)).await
+    }
 
-        let process = namespace.enter(|| Process::spawn(&mut command))?;
-        let vm = Self { vmm, directory: directory.into(), process, namespace, platform };
-        if let Err(error) = vm.step("start", vm.vmm.start(&vm, spec)).await {
-            vm.kill().await;
-            return Err(error);
-        }
-        Ok(vm)
+    pub async fn start(&self, origin: Origin<'_>) -> Result<()> {
+        self.step("start", self.vmm.start(self, origin)).await
     }
 
     /// The VM that an earlier server left running in `directory`, if any.
@@ -107,6 +125,15 @@ impl Vm {
         self.step("resume", self.vmm.resume(self)).await
     }
 
+    pub async fn set_balloon(&self, size: Size, mib: u32) -> Result<()> {
+        self.step("squeeze", self.vmm.set_balloon(self, size, mib)).await
+    }
+
+    /// The VMM's directory in `/proc`.
+    pub fn process(&self) -> PathBuf {
+        self.process.proc_file("")
+    }
+
     /// Saves a paused VM's memory, and returns its state file.
     pub async fn save(&self) -> Result<PathBuf> {
         let state = self.path(file::STATE_SAVED);
@@ -124,6 +151,15 @@ impl Vm {
 
     pub async fn exited(&self) {
         self.process.exited().await;
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.process.has_exited()
+    }
+
+    /// Kills it, and does not wait.
+    pub fn doom(&self) {
+        self.process.doom();
     }
 
     pub async fn kill(&self) {

@@ -60,6 +60,11 @@ impl Volumes {
         self.call(Request::Detach { owner: owner.clone() }).await
     }
 
+    /// Its directory in `/proc`.
+    pub fn process(&self) -> PathBuf {
+        self.process.proc_file("")
+    }
+
     /// Returns the end of its log.
     pub async fn exited(&self) -> String {
         self.process.exited().await;

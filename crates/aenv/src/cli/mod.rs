@@ -9,6 +9,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 pub(crate) use self::sandbox::{Exec, Start, Timeout, Transfer};
 pub(crate) use self::template::{Build, Pull, Recipe, SnapshotCommand, Startup, TemplateCommand};
+use crate::bench::BenchFlags;
 use crate::config::ServeFlags;
 use crate::units::seconds;
 
@@ -40,6 +41,8 @@ pub(crate) enum Command {
     Doctor,
     /// Run the server
     Serve(ServeFlags),
+    /// Measure a server's speed and memory, beside the bare VMM's
+    Bench(BenchFlags),
     /// Print a script that completes commands and flags, as in `source <(aenv completion bash)`
     Completion {
         #[arg(ignore_case = true)]

@@ -12,9 +12,9 @@ use crate::home::{Home, read_text, variable, write_private};
 const DEFAULT_URL: &str = "http://127.0.0.1:8080";
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Credentials {
-    pub(super) url: String,
-    pub(super) api_key: String,
+pub(crate) struct Credentials {
+    pub(crate) url: String,
+    pub(crate) api_key: String,
 }
 
 /// What one place knows: a server's address, its key, or both.
@@ -22,7 +22,7 @@ type Place = (Option<String>, Option<String>);
 
 impl Credentials {
     /// Looks in the `AENV_*` pair, the `E2B_*` pair, what `aenv auth` saved, and the local home, in that order.
-    pub(super) fn find(home: &Home) -> Result<Self> {
+    pub(crate) fn find(home: &Home) -> Result<Self> {
         let line = |path: PathBuf| read_text(&path).ok().map(|text| text.trim().to_owned());
         let saved = match saved_file().filter(|path| path.exists()) {
             Some(path) => {

@@ -24,7 +24,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use self::connection::Connection;
-use self::credentials::Credentials;
+pub(crate) use self::credentials::Credentials;
 pub(crate) use self::table::print_list;
 use crate::cli::{ClientCommand, Size, SnapshotCommand, StoreCommand, TemplateCommand};
 use crate::home::Home;

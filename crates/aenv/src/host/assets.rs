@@ -2,9 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use aenv_vmm::Guest;
 use anyhow::{Result, ensure};
 
 use crate::home::Home;
+
+const AGENT: &[u8] = include_bytes!(env!("AENV_GUEST"));
 
 pub(crate) struct Assets(PathBuf);
 
@@ -34,9 +37,19 @@ impl Assets {
         Ok(path)
     }
 
-    pub(crate) fn boot_modules(&self) -> Result<Vec<Vec<u8>>> {
+    /// Writes its `initramfs`. A guest that has no balloon's driver returns no memory.
+    pub(crate) fn guest(&self, initramfs: PathBuf, has_balloon: bool) -> Result<Guest> {
+        let kernel = self.kernel()?;
+        std::fs::write(&initramfs, aenv_vmm::initramfs(AGENT, &self.boot_modules(has_balloon)?))?;
+        Ok(Guest { kernel, initramfs, modules: self.modules() })
+    }
+
+    fn boot_modules(&self, has_balloon: bool) -> Result<Vec<Vec<u8>>> {
         let entries = std::fs::read_dir(self.kernel_directory().join(BOOT_MODULES))?;
         let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+        paths.retain(|path| {
+            has_balloon || !path.file_name().unwrap_or_default().to_string_lossy().contains("balloon")
+        });
         paths.sort();
         paths.iter().map(|path| Ok(std::fs::read(path)?)).collect()
     }

@@ -11,7 +11,7 @@ use crate::config::VmmChoice;
 const NO_FIRECRACKER: &str = "Firecracker is missing: run `aenv setup`, or put `firecracker` on PATH";
 
 pub(crate) struct Chosen {
-    pub(super) vmm: Arc<dyn Vmm>,
+    pub(crate) vmm: Arc<dyn Vmm>,
     /// Why this is less than Firecracker on KVM.
     pub(super) shortfall: Option<String>,
 }

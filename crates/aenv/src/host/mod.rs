@@ -7,6 +7,8 @@ mod doctor;
 mod firecracker;
 mod kernel;
 
+use aenv_process::HostMemory;
+use aenv_vmm::cpu_info;
 use anyhow::{Context, Result};
 
 pub(crate) use self::assets::Assets;
@@ -17,6 +19,16 @@ use crate::config::VmmChoice;
 use crate::home::Home;
 
 const QEMU: &str = "qemu-system-x86_64";
+
+/// For reports of measurements.
+pub(crate) fn hardware() -> String {
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    let memory = HostMemory::read().ok().and_then(|all| Some(all.first()?.total)).unwrap_or(0) >> 30;
+    let is_virtual = cpu_info("flags").split(' ').any(|flag| flag == "hypervisor");
+    let (model, kernel) = (cpu_info("model name"), std::fs::read_to_string("/proc/sys/kernel/osrelease"));
+    let kind = if is_virtual { ", itself a virtual machine" } else { "" };
+    format!("{model}, {cpus} CPUs, {memory} GiB, Linux {}{kind}", kernel.unwrap_or_default().trim())
+}
 
 /// `aenv setup`. It fetches only what is missing.
 pub(crate) async fn setup(home: &Home, flags: SetupFlags) -> Result<()> {

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use aenv_catalog::{OnTimeout, Retention, Settings};
+use aenv_sandbox::Laps;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::Response;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -13,11 +15,11 @@ use utoipa::ToSchema;
 
 use super::network::NetworkOptions;
 use super::options::{V1_TIMEOUT, V2_TIMEOUT, is_set, refuse_unsupported, retention, seconds};
-use super::wire::{Reply, SandboxView};
+use super::wire::SandboxView;
 use crate::extract::{Body, SandboxId};
 use crate::idempotency::KeyHeader;
 use crate::native::Resources;
-use crate::{Api, Error, Shared};
+use crate::{Api, Error, Result, Shared};
 
 const MOST_FORKS: usize = 100;
 
@@ -54,7 +56,7 @@ struct AutoResume {
 }
 
 impl NewSandbox {
-    fn refuse_what_is_lacking(&self) -> crate::Result<()> {
+    fn refuse_what_is_lacking(&self) -> Result<()> {
         let given = |option| self.others.get(option).filter(|value| !value.is_null());
         refuse_unsupported("mcp", given("mcp").is_some())?;
         for option in ["iam", "volumeMounts"] {
@@ -73,18 +75,18 @@ impl NewSandbox {
 /// Create a sandbox, by default for 300 seconds
 #[utoipa::path(post, path = "/v2/sandboxes", params(KeyHeader), request_body = NewSandbox,
     responses((status = 201, description = "It runs, and its agent answers", body = SandboxView)))]
-pub(super) async fn create(State(api): Shared, Body(request): Body<NewSandbox>) -> Reply<SandboxView> {
+pub(super) async fn create(State(api): Shared, Body(request): Body<NewSandbox>) -> Result<Response> {
     create_for(&api, request, V2_TIMEOUT).await
 }
 
 /// Create a sandbox, by default for 15 seconds
 #[utoipa::path(post, path = "/sandboxes", params(KeyHeader), request_body = NewSandbox,
     responses((status = 201, description = "It runs, and its agent answers", body = SandboxView)))]
-pub(super) async fn create_v1(State(api): Shared, Body(request): Body<NewSandbox>) -> Reply<SandboxView> {
+pub(super) async fn create_v1(State(api): Shared, Body(request): Body<NewSandbox>) -> Result<Response> {
     create_for(&api, request, V1_TIMEOUT).await
 }
 
-async fn create_for(api: &Api, request: NewSandbox, default_timeout: u32) -> Reply<SandboxView> {
+async fn create_for(api: &Api, request: NewSandbox, default_timeout: u32) -> Result<Response> {
     request.refuse_what_is_lacking()?;
     let timeout = request.timeout.unwrap_or(default_timeout);
     let resumes = request.auto_resume.is_some_and(|option| option.enabled);
@@ -101,7 +103,9 @@ async fn create_for(api: &Api, request: NewSandbox, default_timeout: u32) -> Rep
     let (ingress, egress) = request.network.unwrap_or_default().parse(request.has_internet)?;
     let retention = retention(request.paused_retention_seconds)?;
 
+    let laps = &mut Laps::start();
     let template = api.templates.take_into_use(&request.template).await?;
+    laps.end("catalog");
     let settings = Settings {
         template_family: template.family().map(Into::into),
         template: template.id,
@@ -115,8 +119,12 @@ async fn create_for(api: &Api, request: NewSandbox, default_timeout: u32) -> Rep
         ingress,
         egress,
     };
-    let sandbox = api.sandboxes.create(&template.snapshot, settings, seconds(timeout)).await?;
-    Ok((StatusCode::CREATED, Json(SandboxView::detailed(sandbox, &api.domain))))
+    let sandbox = api.sandboxes.create(&template.snapshot, settings, seconds(timeout), laps).await?;
+    Ok(api.timings.reply(
+        "create",
+        laps,
+        (StatusCode::CREATED, Json(SandboxView::detailed(sandbox, &api.domain))),
+    ))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -141,16 +149,17 @@ pub(super) async fn fork(
     State(api): Shared,
     SandboxId(id): SandboxId,
     Body(request): Body<Fork>,
-) -> Reply<Vec<Child>> {
+) -> Result<Response> {
     let count = request.count.unwrap_or(1);
     if !(1..=MOST_FORKS).contains(&count) {
         return Err(Error::invalid(format!("a count of {count} is out of range: ask for 1 to {MOST_FORKS}")));
     }
     // E2B's schema says 15 seconds, which is over before a caller has looked at sixteen children.
-    let children = api.sandboxes.fork(&id, count, seconds(request.timeout.unwrap_or(V2_TIMEOUT))).await?;
+    let (timeout, laps) = (seconds(request.timeout.unwrap_or(V2_TIMEOUT)), &mut Laps::start());
+    let children = api.sandboxes.fork(&id, count, timeout, laps).await?;
     let views = children.into_iter().map(|child| match child {
         Ok(sandbox) => Child::Sandbox(Box::new(SandboxView::detailed(sandbox, &api.domain))),
         Err(error) => Child::Error(error.into()),
     });
-    Ok((StatusCode::CREATED, Json(views.collect())))
+    Ok(api.timings.reply("fork", laps, (StatusCode::CREATED, Json(views.collect::<Vec<_>>()))))
 }

@@ -1,7 +1,6 @@
 //! Lists of sandboxes, and their filters.
 
-use aenv_catalog::Sandbox;
-
+use aenv_catalog::{Sandbox, Window};
 use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
@@ -10,10 +9,13 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::wire::{ListedSandbox, state_name};
+use super::wire::ListedSandbox;
 use crate::extract::Query;
 use crate::paging::Paging;
 use crate::{Api, Error, Result, Shared};
+
+/// How many records are read at once, while a filter leaves a page short.
+const BATCH: u32 = 1000;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -31,7 +33,7 @@ pub(super) struct Filter {
 }
 
 impl Filter {
-    async fn apply(&self, api: &Api) -> Result<Vec<Sandbox>> {
+    async fn apply(&self, api: &Api, mut window: Window) -> Result<Vec<Sandbox>> {
         let states = self.state.as_deref().unwrap_or_default().to_ascii_lowercase();
         let states: Vec<_> = states.split(',').filter(|state| !state.is_empty()).collect();
         if let Some(unknown) = states.iter().find(|state| !matches!(**state, "running" | "paused")) {
@@ -42,22 +44,30 @@ impl Filter {
         let pairs = form_urlencoded::parse(self.metadata.as_deref().unwrap_or_default().as_bytes());
         let metadata: Vec<_> = pairs.map(|(key, value)| (decode(&key), decode(&value))).collect();
 
-        let mut sandboxes = api.sandboxes.list().await?;
-        sandboxes.retain(|Sandbox { id, state, started_at, settings, .. }| {
+        let matches = |Sandbox { id, started_at, settings, .. }: &Sandbox| {
             let is_its_template = |wanted: &String| {
                 [settings.template.as_str(), settings.public_template_id()].contains(&wanted.as_str())
                     || settings.template_name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(wanted))
             };
-            (states.is_empty() || states.contains(&state_name(*state)))
-                && metadata.iter().all(|(key, value)| settings.metadata.get(key) == Some(value))
+            metadata.iter().all(|(key, value)| settings.metadata.get(key) == Some(value))
                 && self
                     .prefix
                     .as_ref()
                     .is_none_or(|prefix| id.as_str().starts_with(&prefix.to_ascii_lowercase()))
                 && self.template.as_ref().is_none_or(is_its_template)
                 && self.started_after.is_none_or(|time| *started_at > time)
-        });
-        Ok(sandboxes)
+        };
+
+        let is_paused = states.first().filter(|first| states.iter().all(|state| state == *first));
+        let (wanted, mut found) = (window.limit as usize, Vec::new());
+        window.limit = window.limit.min(BATCH);
+        while found.len() < wanted {
+            let batch = api.sandboxes.list(window.clone(), is_paused.map(|state| *state == "paused")).await?;
+            let Some(last) = batch.last() else { break };
+            window = Window { after: Some(last.position()), limit: BATCH, ..window };
+            found.extend(batch.into_iter().filter(matches));
+        }
+        Ok(found)
     }
 }
 
@@ -70,8 +80,7 @@ pub(super) async fn list(
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
-    let page = paging.among(filter.apply(&api).await?, |own| (own.started_at, own.id.to_string()))?;
-    Ok(page.reply(ListedSandbox::from))
+    Ok(paging.cut(filter.apply(&api, paging.window()?).await?, Sandbox::position).reply(ListedSandbox::from))
 }
 
 /// List the sandboxes that run, with no pages
@@ -81,6 +90,7 @@ pub(super) async fn list_running(
     State(api): Shared,
     Query(filter): Query<Filter>,
 ) -> Result<Json<Vec<ListedSandbox>>> {
-    let sandboxes = Filter { state: Some("running".into()), ..filter }.apply(&api).await?;
+    let sandboxes =
+        Filter { state: Some("running".into()), ..filter }.apply(&api, Window::newest(u32::MAX)).await?;
     Ok(Json(sandboxes.into_iter().map(ListedSandbox::from).collect()))
 }

@@ -1,14 +1,16 @@
 //! Routes that act on one sandbox.
 
+use aenv_sandbox::Laps;
 use aenv_store::Id;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::options::{V1_TIMEOUT, V2_TIMEOUT, keep, refuse_unsupported, retention, seconds};
-use super::wire::{Reply, SandboxView};
+use super::wire::SandboxView;
 use crate::extract::{Body, SandboxId};
 use crate::native::Resources;
 use crate::{Api, Result, Shared};
@@ -49,12 +51,17 @@ impl Connect {
         refuse_unsupported("changing a sandbox's size", self.resources.or(settings.shape)? != settings.shape)
     }
 
-    async fn run(self, api: &Api, id: &Id, default_timeout: u32) -> Reply<SandboxView> {
+    async fn run(self, api: &Api, id: &Id, default_timeout: u32) -> Result<Response> {
+        let laps = &mut Laps::start();
         self.refuse_changes(api, id).await?;
+        laps.end("catalog");
         let timeout = seconds(self.timeout.unwrap_or(default_timeout));
-        let connected = api.sandboxes.connect(id, timeout, keep(self.memory)).await?;
-        let status = if connected.was_restored { StatusCode::CREATED } else { StatusCode::OK };
-        Ok((status, Json(SandboxView::detailed(connected.sandbox, &api.domain))))
+        let connected = api.sandboxes.connect(id, timeout, keep(self.memory), laps).await?;
+        let view = Json(SandboxView::detailed(connected.sandbox, &api.domain));
+        Ok(match connected.was_restored {
+            true => api.timings.reply("resume", laps, (StatusCode::CREATED, view)),
+            false => view.into_response(),
+        })
     }
 }
 
@@ -66,7 +73,7 @@ pub(super) async fn connect(
     State(api): Shared,
     SandboxId(id): SandboxId,
     Body(request): Body<Connect>,
-) -> Reply<SandboxView> {
+) -> Result<Response> {
     request.run(&api, &id, V2_TIMEOUT).await
 }
 
@@ -78,7 +85,7 @@ pub(super) async fn connect_v1(
     State(api): Shared,
     SandboxId(id): SandboxId,
     Body(request): Body<Connect>,
-) -> Reply<SandboxView> {
+) -> Result<Response> {
     request.run(&api, &id, V1_TIMEOUT).await
 }
 
@@ -89,11 +96,17 @@ pub(super) async fn resume(
     State(api): Shared,
     SandboxId(id): SandboxId,
     Body(request): Body<Connect>,
-) -> Reply<SandboxView> {
+) -> Result<Response> {
+    let laps = &mut Laps::start();
     request.refuse_changes(&api, &id).await?;
+    laps.end("catalog");
     let timeout = seconds(request.timeout.unwrap_or(V1_TIMEOUT));
-    let sandbox = api.sandboxes.resume(&id, timeout, keep(request.memory)).await?;
-    Ok((StatusCode::CREATED, Json(SandboxView::detailed(sandbox, &api.domain))))
+    let sandbox = api.sandboxes.resume(&id, timeout, keep(request.memory), laps).await?;
+    Ok(api.timings.reply(
+        "resume",
+        laps,
+        (StatusCode::CREATED, Json(SandboxView::detailed(sandbox, &api.domain))),
+    ))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -112,12 +125,13 @@ pub(super) async fn pause(
     State(api): Shared,
     SandboxId(id): SandboxId,
     Body(request): Body<Pause>,
-) -> Result<StatusCode> {
+) -> Result<Response> {
     if request.require_healthy_guest == Some(true) {
         api.sandboxes.check_health(&id).await?;
     }
-    api.sandboxes.pause(&id, keep(request.memory)).await?;
-    Ok(StatusCode::NO_CONTENT)
+    let laps = &mut Laps::start();
+    api.sandboxes.pause(&id, keep(request.memory), laps).await?;
+    Ok(api.timings.reply("pause", laps, StatusCode::NO_CONTENT))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -1,6 +1,7 @@
 //! Snapshots, which to E2B's clients are templates made from sandboxes.
 
 use aenv_catalog::{Source, Template, TemplateQuery};
+use aenv_sandbox::Laps;
 use aenv_template::parse_name;
 use axum::Json;
 use axum::extract::State;
@@ -46,11 +47,13 @@ pub(super) async fn create_snapshot(
     State(api): Shared,
     SandboxId(id): SandboxId,
     Body(request): Body<NewSnapshot>,
-) -> Result<(StatusCode, Json<SnapshotView>)> {
+) -> Result<Response> {
     let name = request.name.as_deref().map(parse_name).transpose()?;
-    let snapshot = api.sandboxes.checkpoint(&id, keep(request.memory)).await?;
+    let laps = &mut Laps::start();
+    let snapshot = api.sandboxes.checkpoint(&id, keep(request.memory), laps).await?;
     let template = api.templates.add(name, &snapshot, Source::Sandbox(id)).await?;
-    Ok((StatusCode::CREATED, Json(SnapshotView::of(template, &api))))
+    laps.end("catalog");
+    Ok(api.timings.reply("snapshot", laps, (StatusCode::CREATED, Json(SnapshotView::of(template, &api)))))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -75,10 +75,11 @@ struct Lifecycle {
 impl From<Sandbox> for ListedSandbox {
     fn from(sandbox: Sandbox) -> Self {
         let (State::Running { deadline: end_at }
+        | State::Asleep { deadline: end_at }
         | State::Paused { since: end_at, .. }
         | State::Parked { since: end_at, .. }) = sandbox.state;
         let pause_mode = match sandbox.state {
-            State::Running { .. } => None,
+            State::Running { .. } | State::Asleep { .. } => None,
             State::Paused { kept: Keep::DiskOnly, .. } => Some("filesystem"),
             State::Paused { .. } | State::Parked { .. } => Some("full"),
         };
@@ -89,7 +90,7 @@ impl From<Sandbox> for ListedSandbox {
             alias: settings.template_name,
             client: "aenv",
             envd_version: AGENT_VERSION,
-            state: state_name(sandbox.state),
+            state: if sandbox.state.is_paused() { "paused" } else { "running" },
             started_at: sandbox.started_at,
             end_at,
             cpu_count: settings.shape.vcpus,
@@ -116,12 +117,5 @@ impl SandboxView {
             network: NetworkOptions::of(settings),
             listed: sandbox.into(),
         }
-    }
-}
-
-pub(super) fn state_name(state: State) -> &'static str {
-    match state {
-        State::Running { .. } => "running",
-        State::Paused { .. } | State::Parked { .. } => "paused",
     }
 }

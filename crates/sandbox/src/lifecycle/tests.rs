@@ -30,7 +30,7 @@ fn sandbox() -> impl Strategy<Value = Sandbox> {
 fn request() -> impl Strategy<Value = Request> {
     (time(), select(vec![Keep::Everything, Keep::DiskOnly])).prop_flat_map(|(time, keep)| {
         let timed = [Connect(time, keep), Resume(time, keep), Extend(time), SetTimeout(time)];
-        let others = [Traffic, Unpark, Look, Pause(keep), Capture(keep), Tick, Tick, Shutdown];
+        let others = [Traffic, Unpark, Look, Pause(keep), Capture(keep), Tick, Tick, Sleep, Shutdown];
         prop_oneof![60 => select([&timed[..], &others].concat()), 1 => select(vec![Kill, VmExited])]
     })
 }
@@ -47,15 +47,22 @@ fn the_record_and_the_vm_always_agree() {
     TestRunner::new(config).run(&lives, |(sandbox, history)| live(sandbox, history)).unwrap();
 }
 
+fn deadline_of(state: State) -> Option<Timestamp> {
+    if let State::Running { deadline } | State::Asleep { deadline } = state { Some(deadline) } else { None }
+}
+
 /// Each request comes some seconds after the one before.
 fn live(mut sandbox: Sandbox, history: Vec<(u64, Request)>) -> TestCaseResult {
     let (mut now, mut has_vm) = (Timestamp::UNIX_EPOCH, true);
     for (seconds, request) in history {
         now = after(now, Duration::from_secs(seconds));
         let before = sandbox.state;
-        let timed_out = matches!(before, State::Running { deadline } if deadline <= now);
+        let timed_out = deadline_of(before).is_some_and(|deadline| deadline <= now);
         let Ok(step) = decide(&sandbox, request, now) else {
-            prop_assert!(!matches!(request, Connect(..) | Kill | Look | Tick | Shutdown), "never refused");
+            prop_assert!(
+                !matches!(request, Connect(..) | Kill | Look | Tick | Sleep | Shutdown),
+                "never refused"
+            );
             continue;
         };
         match step {
@@ -89,12 +96,15 @@ fn live(mut sandbox: Sandbox, history: Vec<(u64, Request)>) -> TestCaseResult {
         }
         let state = sandbox.state;
         prop_assert_eq!(has_vm, matches!(state, State::Running { .. }));
-        match (request, state) {
-            (Connect(time, _) | Resume(time, _) | Extend(time), State::Running { deadline }) => {
-                let shortened = matches!(before, State::Running { deadline: earlier } if earlier > deadline);
-                prop_assert!(deadline >= after(now, time) && !shortened);
+        match (request, deadline_of(state)) {
+            (Connect(time, _) | Resume(time, _) | Extend(time), Some(deadline)) => {
+                prop_assert!(deadline >= after(now, time) && Some(deadline) >= deadline_of(before));
             }
-            (SetTimeout(time), _) => prop_assert_eq!(state, State::Running { deadline: after(now, time) }),
+            (SetTimeout(time), deadline) => prop_assert_eq!(deadline, Some(after(now, time))),
+            (Sleep, deadline) => {
+                prop_assert!(!has_vm);
+                prop_assert_eq!((deadline, state.is_paused()), (deadline_of(before), before.is_paused()));
+            }
             (Connect(..) | Resume(..) | Extend(_) | Traffic, _) => prop_assert!(has_vm),
             (Unpark, _) => prop_assert!(has_vm || state == before),
             (Pause(_), _) => {

@@ -1,6 +1,6 @@
 //! Listing, describing and deleting templates and their builds.
 
-use aenv_catalog::{Build, Progress, Template, TemplateQuery};
+use aenv_catalog::{Build, Progress, Template, TemplateQuery, Window};
 use aenv_template::{Family, as_uuid, split_name};
 use axum::Json;
 use axum::extract::State;
@@ -64,8 +64,7 @@ impl ListedTemplate {
             default = api.templates.look_up(&name).await?.filter(|default| default.family() == Some(&name));
             let first = TemplateQuery {
                 family: Some(name.clone()),
-                oldest_first: true,
-                limit: 1,
+                window: Window { oldest_first: true, after: None, limit: 1 },
                 ..Default::default()
             };
             created_at = api.templates.list(first).await?.pop().map_or(created_at, |first| first.created_at);
@@ -155,7 +154,7 @@ async fn builds_of(Family { name, member }: &Family, api: &Api) -> Result<Vec<Li
 }
 
 fn one_per_family() -> TemplateQuery {
-    TemplateQuery { one_per_family: true, limit: MOST_LISTED, ..TemplateQuery::default() }
+    TemplateQuery { one_per_family: true, window: Window::newest(MOST_LISTED), ..TemplateQuery::default() }
 }
 
 /// List the newest 10,000 templates, with no pages

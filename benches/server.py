@@ -1,0 +1,124 @@
+"""A server of the benchmark's own."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+PORT = 8080
+MIB = 1 << 20
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    began = time.perf_counter()
+    outcome = work()
+    return time.perf_counter() - began, outcome
+
+
+class Server:
+    def __init__(self, program: str, home: Path, *flags: str) -> None:
+        # Or writing out the benchmark's own files would be measured too.
+        os.sync()
+        began = time.perf_counter()
+        self.program, self.home, self.connection = program, home, HTTPConnection("127.0.0.1", PORT)
+        self.process = subprocess.Popen([program, "serve", "--home", home, *flags], stderr=subprocess.DEVNULL)
+        while self.process.poll() is None:
+            with contextlib.suppress(ConnectionError):
+                self.connection.request("GET", "/health")
+                self.connection.getresponse().read()
+                break
+            self.connection.close()
+            time.sleep(0.001)
+        else:
+            sys.exit("the server did not start")
+        self.start_seconds = time.perf_counter() - began
+        self.key = (home / "secrets/api-key").read_text().strip()
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        self.connection.request(method, path, None if body is None else json.dumps(body), {"X-API-KEY": self.key})
+        response = self.connection.getresponse()
+        reply = json.loads(response.read() or "null")
+        assert response.status < 300, reply
+        return reply
+
+    def cli(self, *arguments: str) -> str:
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("E2B_", "AENV_"))}
+        env |= {"AENV_URL": f"http://127.0.0.1:{PORT}", "AENV_API_KEY": self.key}
+        return subprocess.check_output([self.program, *arguments], text=True, env=env, stdin=subprocess.DEVNULL)
+
+    def create(self, template: str = "base") -> str:
+        return str(self.call("POST", "/v2/sandboxes", {"templateID": template, "timeout": 86400})["sandboxID"])
+
+    def act(self, sandbox: str, action: str) -> float:
+        """Returns the seconds that it took."""
+        return timed(lambda: self.call("POST", f"/sandboxes/{sandbox}/{action}", {"timeout": 86400}))[0]
+
+    def run(self, sandbox: str, script: str) -> None:
+        self.cli("exec", "--user", "root", sandbox, "sh", "-ec", script)
+
+    def kill_all(self) -> None:
+        while page := self.call("GET", "/v2/sandboxes"):
+            for sandbox in page:
+                self.call("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
+
+    def settle(self) -> None:
+        """Waits until it has uploaded all, and has had the time to replace a spare."""
+        time.sleep(0.4)
+        while self.call("GET", "/aenv/v1/store")["uploadsWaiting"]:
+            time.sleep(0.05)
+
+    def processes(self) -> Iterator[Path]:
+        """In /proc: itself, its volume server and its VMMs."""
+        yield Path(f"/proc/{self.process.pid}")
+        for children in Path(f"/proc/{self.process.pid}/task").glob("*/children"):
+            with contextlib.suppress(FileNotFoundError):
+                yield from (Path("/proc", pid) for pid in children.read_text().split())
+
+    def cpu_seconds(self) -> float:
+        user, system = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+    def peak_mib(self) -> float:
+        return bytes_of(Path(f"/proc/{self.process.pid}/status"), "VmHWM") / MIB
+
+
+def bytes_of(file: Path, field: str) -> int:
+    return int(file.read_text().split(f"\n{field}:")[1].split()[0]) << 10
+
+
+@contextlib.contextmanager
+def running(program: str, home: Path, *flags: str) -> Iterator[Server]:
+    server = Server(program, home, *flags)
+    try:
+        yield server
+    finally:
+        server.process.terminate()
+        server.process.wait()
+
+
+@contextlib.contextmanager
+def with_base(program: str, *flags: str) -> Iterator[Server]:
+    """In a new home, with the template `base`, which is hot."""
+    with tempfile.TemporaryDirectory() as home, running(program, Path(home), *flags) as server:
+        try:
+            server.cli("pull", f"docker-archive:{os.environ['BASE_IMAGE']}", "--name", "base")
+            for _ in range(3):
+                server.create()
+            server.settle()
+            while server.call("GET", "/aenv/v1/node")["vms"] > 3:
+                server.settle()
+            server.kill_all()
+            yield server
+        finally:
+            server.kill_all()
+
+
+def compare(name: str, own: float, other: float, unit: str, other_name: str) -> None:
+    print(f"{name}: {own:.1f} {unit}, {own / other:.2f} times {other_name} ({other:.1f})", flush=True)

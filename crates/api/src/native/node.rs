@@ -1,0 +1,57 @@
+//! Routes about the host's speed and memory.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::Shared;
+use crate::timing::Histogram;
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeStatus {
+    /// Those of sandboxes and of builds' steps.
+    pub vms: usize,
+    pub promised_bytes: u64,
+    /// What those VMs use and do not share.
+    pub private_bytes: u64,
+    /// The same of the server and the volume server.
+    pub server_bytes: u64,
+    /// What VMs may still take before sandboxes are put to sleep.
+    pub bytes_left: u64,
+    /// VMMs that wait for a sandbox.
+    pub spares: usize,
+    pub most_spares: usize,
+}
+
+/// Describe the host's memory and its spare VMMs
+#[utoipa::path(get, path = "/aenv/v1/node", responses((status = 200, description = "Their figures", body = NodeStatus)))]
+pub(super) async fn node_status(State(api): Shared) -> Json<NodeStatus> {
+    let (memory, (spares, most_spares)) = (api.node.memory_use(), api.node.count_spares());
+    Json(NodeStatus {
+        vms: memory.vms,
+        promised_bytes: memory.promised,
+        private_bytes: memory.private,
+        server_bytes: memory.servers,
+        bytes_left: memory.left,
+        spares,
+        most_spares,
+    })
+}
+
+/// End the spare VMMs
+#[utoipa::path(delete, path = "/aenv/v1/node/spares",
+    responses((status = 204, description = "There are none until after the next start")))]
+pub(super) async fn drop_spares(State(api): Shared) -> StatusCode {
+    api.node.drop_spares().await;
+    StatusCode::NO_CONTENT
+}
+
+/// Read how long each phase of each operation has taken, since the server started
+#[utoipa::path(get, path = "/aenv/v1/node/timings",
+    responses((status = 200, description = "Each bucket counts all up to its bound", body = Vec<Histogram>)))]
+pub(super) async fn timings(State(api): Shared) -> Json<Vec<Histogram>> {
+    Json(api.timings.histograms())
+}

@@ -1,0 +1,71 @@
+//! Where the time of starts and captures goes: for each in its reply's `Server-Timing`, and for all in histograms.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use aenv_sandbox::Laps;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+/// The buckets' upper bounds, in milliseconds.
+const BOUNDS: [f64; 16] = [
+    0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 50.0, 100.0, 250.0, 500.0, 1000.0, 2500.0, 10_000.0, 60_000.0,
+];
+
+#[derive(Default)]
+pub struct Timings(Mutex<BTreeMap<(&'static str, &'static str), Histogram>>);
+
+#[derive(Clone, Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Histogram {
+    operation: &'static str,
+    /// `total` is the sum of the others.
+    phase: &'static str,
+    count: u64,
+    sum_ms: f64,
+    buckets: Vec<Bucket>,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Bucket {
+    at_most_ms: f64,
+    count: u64,
+}
+
+impl Timings {
+    pub(crate) fn reply(&self, operation: &'static str, laps: &Laps, reply: impl IntoResponse) -> Response {
+        let (mut histograms, mut header) = (self.0.lock().expect("no holder panics"), Vec::new());
+        for (phase, time) in laps.phases().iter().copied().chain([("total", laps.total())]) {
+            let time = time.div_duration_f64(Duration::from_millis(1));
+            histograms
+                .entry((operation, phase))
+                .or_insert_with(|| Histogram::new(operation, phase))
+                .add(time);
+            header.push(format!("{phase};dur={time:.3}"));
+        }
+        drop(histograms);
+        ([("server-timing", header.join(", "))], reply).into_response()
+    }
+
+    pub(crate) fn histograms(&self) -> Vec<Histogram> {
+        self.0.lock().expect("no holder panics").values().cloned().collect()
+    }
+}
+
+impl Histogram {
+    fn new(operation: &'static str, phase: &'static str) -> Self {
+        let buckets = BOUNDS.map(|at_most_ms| Bucket { at_most_ms, count: 0 }).into();
+        Self { operation, phase, count: 0, sum_ms: 0.0, buckets }
+    }
+
+    fn add(&mut self, time: f64) {
+        (self.count, self.sum_ms) = (self.count + 1, self.sum_ms + time);
+        self.buckets
+            .iter_mut()
+            .filter(|bucket| time <= bucket.at_most_ms)
+            .for_each(|bucket| bucket.count += 1);
+    }
+}

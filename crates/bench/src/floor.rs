@@ -1,0 +1,120 @@
+//! The least that a start can cost without a pool: the server's VMM and guest, restored from plain files.
+//!
+//! It has every advantage. Its files are in the page cache, its tap is made beforehand, and its guest is a blank that
+//! has no root to mount and is not told the time. The clock runs from the VMM's start to the agent's first answer.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_net::Namespace;
+use aenv_process::Usage;
+use aenv_protocol::AGENT_PORT;
+use aenv_store::{Id, Shape};
+use aenv_vmm::{Guest, Origin, Size, Spec, Vm, Vmm};
+use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
+
+use crate::client::since;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Floor {
+    vmm: Arc<dyn Vmm>,
+    directory: TempDir,
+    state: Vec<u8>,
+}
+
+/// Dropping this ends them.
+pub(crate) struct Running(Vec<Vm>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.iter().for_each(Vm::doom);
+    }
+}
+
+impl Running {
+    /// Of each, on average.
+    pub(crate) fn private_bytes(&self) -> u64 {
+        let total: u64 =
+            self.0.iter().flat_map(|vm| Usage::of(&vm.process())).map(|it| it.private_bytes).sum();
+        total / self.0.len() as u64
+    }
+
+    pub(crate) async fn end(self) {
+        join_all(self.0.iter().map(Vm::kill)).await;
+    }
+}
+
+impl Floor {
+    /// Boots `guest`, and saves it in `directory`.
+    pub async fn prepare(vmm: Arc<dyn Vmm>, guest: &Guest, directory: TempDir) -> Result<Self> {
+        let mut floor = Self { vmm, directory, state: Vec::new() };
+        for name in ["image", "disk", "memory", "saved"] {
+            File::create(floor.path().join(name))?.set_len(Shape::default().memory_bytes())?;
+        }
+        let booted = Running(vec![floor.spawn(Namespace::create()?, Some(guest))?]);
+        let vm = &booted.0[0];
+        floor.start(vm, Origin::Boot(guest)).await?;
+        let answering =
+            async { while !matches!(timeout(Duration::from_secs(1), greet(vm)).await, Ok(Ok(()))) {} };
+        timeout(PATIENCE, answering)
+            .await
+            .with_context(|| format!("it did not boot: {}", vm.last_words()))?;
+        vm.pause().await?;
+        floor.state = fs::read(vm.save().await?)?;
+        booted.end().await;
+        Ok(floor)
+    }
+
+    /// Restores `count` at once. Returns the milliseconds until all have answered.
+    pub(crate) async fn restore(&self, count: usize) -> Result<(f64, Running)> {
+        // Afresh, because QEMU's balloon punches holes in a plain file.
+        let mut copy = aenv_process::tool("cp");
+        aenv_process::run(
+            copy.args(["--sparse=always", "--remove-destination", "saved", "memory"])
+                .current_dir(self.path()),
+        )?;
+        let namespaces = (0..count).map(|_| Namespace::create()).collect::<Result<Vec<_>, _>>()?;
+
+        let (began, mut running) = (Instant::now(), Running(Vec::new()));
+        for namespace in namespaces {
+            running.0.push(self.spawn(namespace, None)?);
+        }
+        let answer = async |vm| {
+            self.start(vm, Origin::State(&self.state)).await?;
+            timeout(PATIENCE, greet(vm)).await?
+        };
+        join_all(running.0.iter().map(answer)).await.into_iter().collect::<Result<()>>()?;
+        Ok((since(began), running))
+    }
+
+    fn spawn(&self, namespace: Namespace, boots: Option<&Guest>) -> Result<Vm> {
+        let directory = self.path().join(Id::random().as_str());
+        Vm::spawn(self.vmm.clone(), &directory, Arc::new(namespace), Shape::default().into(), boots)
+    }
+
+    async fn start(&self, vm: &Vm, origin: Origin<'_>) -> Result<()> {
+        let [image, disk, memory, changes] =
+            &["image", "disk", "memory", "saved"].map(|name| self.path().join(name));
+        vm.load(&Spec { origin, size: Size::from(Shape::default()), image, disk, memory, changes }).await?;
+        vm.start(origin).await
+    }
+
+    fn path(&self) -> &Path {
+        self.directory.path()
+    }
+}
+
+async fn greet(vm: &Vm) -> Result<()> {
+    let (mut stream, mut status) = (vm.namespace().connect_to_guest(AGENT_PORT).await?, [0; 12]);
+    stream.write_all(b"GET /health HTTP/1.1\r\nhost: sandbox\r\n\r\n").await?;
+    stream.read_exact(&mut status).await?;
+    ensure!(&status == b"HTTP/1.1 204", "the agent answered {}", status.escape_ascii());
+    Ok(())
+}

@@ -1,0 +1,177 @@
+//! What is measured.
+
+use std::time::Duration;
+
+use aenv_store::Id;
+use anyhow::Result;
+use futures_util::future::try_join_all;
+
+use crate::client::Timed;
+use crate::report::Row;
+use crate::{Client, Floor, images};
+
+const START_LIMIT: f64 = 50.0;
+const CAPTURE_LIMIT: f64 = 100.0;
+const FORKS: usize = 16;
+/// Long enough for a guest's timers to have run.
+const IDLING: Duration = Duration::from_secs(6);
+
+pub(crate) struct Bench<'a> {
+    client: &'a Client,
+    floor: Option<&'a Floor>,
+    rounds: usize,
+    say: &'a dyn Fn(&str),
+    hot: String,
+}
+
+#[derive(Default)]
+struct Cycles {
+    floor: Vec<f64>,
+    create: Vec<Timed>,
+    pause: Vec<Timed>,
+    resume: Vec<Timed>,
+    snapshot: Vec<Timed>,
+}
+
+impl<'a> Bench<'a> {
+    pub(crate) async fn prepare(
+        client: &'a Client,
+        floor: Option<&'a Floor>,
+        rounds: usize,
+        say: &'a dyn Fn(&str),
+    ) -> Result<Self> {
+        say("making a template hot");
+        let hot = import(client).await?;
+        for _ in 0..6 {
+            let (_, sandbox) = client.create(&hot).await?;
+            client.settle(true).await?;
+            client.kill(sandbox).await?;
+        }
+        Ok(Self { client, floor, rounds, say, hot })
+    }
+
+    pub(crate) async fn measure(&self) -> Result<Vec<Row>> {
+        (self.say)("create, pause, resume and snapshot");
+        let Cycles { floor, create, pause, resume, snapshot } = self.cycles(true).await?;
+        let ours = |timed: &Timed| timed.sum(&["total"]) - timed.sum(&["vmm", "guest"]);
+        let ours = |samples: &[Timed]| samples.iter().map(ours).collect::<Vec<_>>();
+        let mut rows = vec![
+            Row::timed("create, hot template", &create, &floor).limited_to(START_LIMIT),
+            Row::new("create, outside VMM and guest", "ms", &ours(&create), &floor),
+            Row::timed("resume", &resume, &floor).limited_to(START_LIMIT),
+            Row::new("resume, outside VMM and guest", "ms", &ours(&resume), &floor),
+            Row::timed("pause", &pause, &floor).limited_to(CAPTURE_LIMIT),
+            Row::timed("snapshot", &snapshot, &floor).limited_to(CAPTURE_LIMIT),
+        ];
+        (self.say)("first starts");
+        rows.push(self.first_starts().await?);
+        (self.say)("a long lineage");
+        rows.extend(self.lineage().await?);
+        (self.say)("forks");
+        rows.extend(self.forks(&snapshot).await?);
+        (self.say)("create and resume with no spares");
+        let Cycles { floor, create, resume, .. } = self.cycles(false).await?;
+        rows.extend([
+            Row::timed("create, no spares", &create, &floor),
+            Row::timed("resume, no spares", &resume, &floor),
+        ]);
+        Ok(rows)
+    }
+
+    async fn cycles(&self, with_spares: bool) -> Result<Cycles> {
+        let (client, mut cycles) = (self.client, Cycles::default());
+        for _ in 0..self.rounds {
+            client.settle(with_spares).await?;
+            cycles.floor.extend(self.floor().await?);
+            client.settle(with_spares).await?;
+            let (timed, sandbox) = client.create(&self.hot).await?;
+            cycles.create.push(timed);
+            client.settle(with_spares).await?;
+            cycles.pause.push(client.pause(&sandbox).await?);
+            client.settle(with_spares).await?;
+            cycles.resume.push(client.resume(&sandbox).await?);
+            client.settle(with_spares).await?;
+            cycles.snapshot.push(client.snapshot(&sandbox).await?);
+            client.kill(sandbox).await?;
+        }
+        Ok(cycles)
+    }
+
+    async fn first_starts(&self) -> Result<Row> {
+        let (mut starts, mut floor) = (Vec::new(), Vec::new());
+        for _ in 0..self.rounds.div_ceil(4) {
+            let template = import(self.client).await?;
+            self.client.settle(true).await?;
+            floor.extend(self.floor().await?);
+            let (timed, sandbox) = self.client.create(&template).await?;
+            starts.push(timed);
+            self.client.kill(sandbox).await?;
+        }
+        Ok(Row::timed("first start of 10 new layers", &starts, &floor))
+    }
+
+    /// The first tenth of a sandbox's generations, and the last.
+    async fn lineage(&self) -> Result<[Row; 2]> {
+        let (client, mut snapshots, mut resumes) = (self.client, Vec::new(), Vec::new());
+        let ((_, sandbox), generations) = (client.create(&self.hot).await?, 5 * self.rounds);
+        for _ in 0..generations {
+            client.pause(&sandbox).await?;
+            client.settle(true).await?;
+            resumes.push(client.resume(&sandbox).await?);
+            client.settle(true).await?;
+            snapshots.push(client.snapshot(&sandbox).await?);
+        }
+        client.kill(sandbox).await?;
+        let row = |name, samples: &[Timed]| {
+            let first: Vec<_> = samples[..generations.div_ceil(10)].iter().map(|timed| timed.whole).collect();
+            Row::timed(name, &samples[generations - first.len()..], &first)
+                .compared_with("the first generations")
+        };
+        Ok([row("snapshot, late in a lineage", &snapshots), row("resume, late in a lineage", &resumes)])
+    }
+
+    async fn forks(&self, snapshots: &[Timed]) -> Result<[Row; 3]> {
+        let (client, mib) = (self.client, |bytes: u64| bytes as f64 / f64::from(1 << 20));
+        let (mut forks, mut floors, mut memory, mut bare) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for _ in 0..self.rounds.div_ceil(4) {
+            if let Some(floor) = self.floor {
+                let (time, running) = floor.restore(FORKS).await?;
+                tokio::time::sleep(IDLING).await;
+                floors.push(time);
+                bare.push(mib(running.private_bytes()));
+                running.end().await;
+            }
+            let (_, source) = client.create(&self.hot).await?;
+            tokio::time::sleep(IDLING).await;
+            let before = client.node().await?;
+            let (timed, children) = client.fork(&source, FORKS).await?;
+            tokio::time::sleep(IDLING).await;
+            let [before, after] =
+                [before, client.node().await?].map(|node| node.private_bytes + node.server_bytes);
+            memory.push(mib(after.saturating_sub(before)) / FORKS as f64);
+            forks.push(timed);
+            try_join_all(children.into_iter().chain([source]).map(|sandbox| client.kill(sandbox))).await?;
+            client.settle(true).await?;
+        }
+        let stops = |samples: &[Timed]| -> Vec<_> {
+            samples.iter().map(|timed| timed.sum(&["vmm", "volumes", "guest"])).collect()
+        };
+        Ok([
+            Row::timed("fork 16", &forks, &floors),
+            Row::new("a fork's source stands still", "ms", &stops(&forks), &stops(snapshots))
+                .compared_with("a snapshot's"),
+            Row::new("private memory of an idle fork", "MiB", &memory, &bare),
+        ])
+    }
+
+    async fn floor(&self) -> Result<Option<f64>> {
+        let Some(floor) = self.floor else { return Ok(None) };
+        let (time, running) = floor.restore(1).await?;
+        running.end().await;
+        Ok(Some(time))
+    }
+}
+
+async fn import(client: &Client) -> Result<String> {
+    client.import(&format!("bench-{}", Id::random()), images::unseen()?).await
+}

@@ -1,0 +1,84 @@
+//! Sandboxes' records. Most may be of paused ones, so a page of a list must not cost more for them.
+
+use aenv_store::Id;
+use jiff::Timestamp;
+use sqlx::{QueryBuilder, query, query_as, query_scalar};
+
+use crate::{Catalog, Result, Sandbox, Window, nanoseconds, parse};
+
+impl Sandbox {
+    /// Its place in a list.
+    pub fn position(&self) -> (i64, String) {
+        (nanoseconds(self.started_at), self.id.to_string())
+    }
+}
+
+impl Catalog {
+    pub async fn put_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
+        const SQL: &str = "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5) \
+            ON CONFLICT (id) DO UPDATE SET record = $2, expires_at = $3, started_at = $4, is_paused = $5";
+        self.write_sandbox(SQL, sandbox).await.map(drop)
+    }
+
+    /// Adds it if it is missing, and says whether it was.
+    pub async fn restore_sandbox(&self, sandbox: &Sandbox) -> Result<bool> {
+        self.write_sandbox(
+            "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING",
+            sandbox,
+        )
+        .await
+    }
+
+    pub async fn sandbox(&self, id: &Id) -> Result<Option<Sandbox>> {
+        let rows = query_scalar("SELECT record FROM sandboxes WHERE id = $1").bind(id.as_str());
+        Ok(parse(rows.fetch_all(&self.pool).await?)?.pop())
+    }
+
+    pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
+        parse(query_scalar("SELECT record FROM sandboxes").fetch_all(&self.pool).await?)
+    }
+
+    /// With `is_paused`, only those of which that is so.
+    pub async fn sandboxes_in(&self, window: Window, is_paused: Option<bool>) -> Result<Vec<Sandbox>> {
+        let mut sql = QueryBuilder::new("SELECT record FROM sandboxes WHERE TRUE");
+        if let Some(is_paused) = is_paused {
+            sql.push(" AND is_paused = ").push_bind(is_paused);
+        }
+        window.finish(&mut sql, "started_at");
+        parse(sql.build_query_scalar().fetch_all(&self.pool).await?)
+    }
+
+    /// Each sandbox's ID and access token, without the cost of its record.
+    pub async fn access_tokens(&self) -> Result<Vec<(String, String)>> {
+        Ok(query_as("SELECT id, record ->> 'access_token' FROM sandboxes").fetch_all(&self.pool).await?)
+    }
+
+    /// See [`Sandbox::due_at`].
+    pub async fn due_sandboxes(&self, now: Timestamp) -> Result<Vec<Sandbox>> {
+        let rows = query_scalar("SELECT record FROM sandboxes WHERE expires_at < $1").bind(now.as_second());
+        parse(rows.fetch_all(&self.pool).await?)
+    }
+
+    pub async fn delete_sandbox(&self, id: &Id) -> Result<()> {
+        query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str()).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    pub(crate) async fn fill_sandbox_columns(&self) -> Result<()> {
+        let unfilled = query_scalar("SELECT record FROM sandboxes WHERE started_at IS NULL");
+        for sandbox in parse(unfilled.fetch_all(&self.pool).await?)? {
+            self.put_sandbox(&sandbox).await?;
+        }
+        Ok(())
+    }
+
+    async fn write_sandbox(&self, sql: &'static str, sandbox: &Sandbox) -> Result<bool> {
+        let write = query(sql)
+            .bind(sandbox.id.as_str())
+            .bind(serde_json::to_string(sandbox)?)
+            .bind(sandbox.due_at().map(Timestamp::as_second))
+            .bind(nanoseconds(sandbox.started_at))
+            .bind(sandbox.state.is_paused());
+        Ok(write.execute(&self.pool).await?.rows_affected() == 1)
+    }
+}

@@ -1,0 +1,100 @@
+//! What the host has of memory, and what a process uses, as the kernel tells it.
+
+use std::fs::read_to_string;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct HostMemory {
+    pub total: u64,
+    /// Free, or in a cache that can be dropped.
+    pub available: u64,
+}
+
+impl HostMemory {
+    /// The machine's, and then that of each control group which limits this process.
+    pub fn read() -> io::Result<Vec<Self>> {
+        let info = read_to_string("/proc/meminfo")?;
+        let bytes = |name| field(&info, name).map(|kib| kib << 10).ok_or(io::ErrorKind::InvalidData);
+        let machine = Self { total: bytes("MemTotal:")?, available: bytes("MemAvailable:")? };
+        let groups =
+            of_groups(&read_to_string("/proc/self/cgroup").unwrap_or_default(), "/sys/fs/cgroup".as_ref());
+        Ok([machine]
+            .into_iter()
+            .chain(groups.into_iter().filter(|group| group.total < machine.total))
+            .collect())
+    }
+}
+
+fn of_groups(memberships: &str, root: &Path) -> Vec<HostMemory> {
+    let mut groups = Vec::new();
+    for (controllers, path) in memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))
+    {
+        let (mount, limit, usage, prefix) = match controllers {
+            "" => (root.into(), "memory.max", "memory.current", ""),
+            "memory" => (root.join("memory"), "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+            _ => continue,
+        };
+        let of_group = |group: &Path| {
+            let read = |name| read_to_string(mount.join(group).join(name)).ok();
+            let total: u64 = read(limit)?.trim().parse().ok()?;
+            let (used, stat) = (read(usage)?.trim().parse::<u64>().ok()?, read("memory.stat")?);
+            let list = |name| field(&stat, &format!("{prefix}{name}")).unwrap_or(0);
+            let cache = list("active_file") + list("inactive_file");
+            Some(HostMemory { total, available: total.saturating_sub(used.saturating_sub(cache)) })
+        };
+        groups.extend(Path::new(path.trim_start_matches('/')).ancestors().filter_map(of_group));
+    }
+    groups
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    /// With its page tables.
+    pub private_bytes: u64,
+    pub cpu_time: Duration,
+}
+
+impl Usage {
+    /// `process` is a directory in `/proc`.
+    pub fn of(process: &Path) -> io::Result<Self> {
+        const TICK: Duration = Duration::from_millis(10);
+        let (status, stat) = (read_to_string(process.join("status"))?, read_to_string(process.join("stat"))?);
+        let kib: u64 = ["RssAnon:", "VmPTE:"].into_iter().filter_map(|name| field(&status, name)).sum();
+        // `utime` and `stime`, counted from the end of the program's name.
+        let times = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(2);
+        Ok(Self { private_bytes: kib << 10, cpu_time: TICK * times.flat_map(str::parse::<u32>).sum() })
+    }
+}
+
+/// The number after the word `name`.
+fn field(text: &str, name: &str) -> Option<u64> {
+    text.split_whitespace().skip_while(|word| *word != name).nth(1)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_limit_is_found_at_any_level_of_either_hierarchy() {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in [
+            ("pod/own/memory.max", "max\n"),
+            ("pod/memory.max", "1000\n"),
+            ("pod/memory.current", "900\n"),
+            ("pod/memory.stat", "anon 600\ninactive_file 200\nactive_file 100\n"),
+            ("memory/memory.limit_in_bytes", "50\n"),
+            ("memory/memory.usage_in_bytes", "30\n"),
+            ("memory/memory.stat", "active_file 1\ntotal_active_file 5\n"),
+        ] {
+            std::fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
+            std::fs::write(root.path().join(path), text).unwrap();
+        }
+        assert_eq!(
+            of_groups("3:cpu:/pod\n2:memory:/docker/outside\n0::/pod/own\n", root.path()),
+            [HostMemory { total: 50, available: 25 }, HostMemory { total: 1000, available: 400 }]
+        );
+    }
+}

@@ -1,0 +1,112 @@
+//! Bringing together a VMM, its volumes and its network. The three are made at once, unless a spare has two already.
+
+use std::sync::Arc;
+
+use aenv_catalog::Egress;
+use aenv_net::Namespace;
+use aenv_protocol::control::Identity;
+use aenv_store::{Id, Snapshot};
+use aenv_vmm::{Guest, Origin, Size, Spec, Vm};
+use aenv_volume::{Attach, Layers};
+use anyhow::{Context, Result};
+
+use crate::machine::Machine;
+use crate::spares::Spare;
+use crate::{Laps, Node, modules};
+
+impl Node {
+    /// A failure leaves nothing behind.
+    pub(crate) async fn launch(
+        &self,
+        id: &Id,
+        snapshot: Snapshot,
+        origin: Origin<'_>,
+        identity: Identity,
+        egress: &Egress,
+        laps: &mut Laps,
+    ) -> Result<Machine> {
+        let modules = snapshot.memory.as_ref().and_then(|memory| memory.modules.clone());
+        let (size, volumes) = (Size::from(snapshot.shape), self.volumes_of(&snapshot));
+        let (vm, connected) = match self.take_or_spawn(id, size, origin, laps).await {
+            Ok(parts) => parts,
+            Err(error) => return self.abandon(id, None, error).await,
+        };
+        let loading = async {
+            let files = self.volumes.attach(id, volumes).await?;
+            modules::record(&self.directory(id), modules.as_ref())?;
+            laps.end("volumes");
+            let (image, disk, memory, changes) = (&files.image, &files.disk, &files.memory, &files.changes);
+            vm.load(&Spec { origin, size, image, disk, memory, changes }).await.map(|()| laps.end("vmm"))
+        };
+        let connecting = async {
+            let Some(connected) = connected else { return self.connect(vm.namespace(), egress).await };
+            connected.reassign(egress.policy(), egress.resolved.clone()).await.context("set the firewall")?;
+            Ok(connected)
+        };
+        let (loaded, connected) = tokio::join!(loading, connecting);
+        laps.end("network");
+        let starting = async {
+            let (_, egress) = (loaded?, connected?);
+            // Only now, or a guest that was in the middle of a lookup would find no resolver.
+            vm.start(origin).await.map(|()| egress)
+        };
+        let egress = match starting.await {
+            Ok(egress) => egress,
+            Err(error) => return self.abandon(id, Some(vm), error).await,
+        };
+        laps.end("vmm");
+        let machine = Machine::new(id, vm, egress, snapshot, modules, identity);
+        self.room.enter(&machine);
+        Ok(machine)
+    }
+
+    /// In a namespace that has no way out yet.
+    pub(crate) fn spawn(&self, id: &Id, size: Size, boots: Option<&Guest>, laps: &mut Laps) -> Result<Vm> {
+        let namespace = Namespace::create().context("create a network namespace (see `aenv doctor`)")?;
+        laps.end("network");
+        Vm::spawn(self.vmm.clone(), &self.directory(id), Arc::new(namespace), size, boots)
+    }
+
+    /// A VMM that has not yet opened its socket cannot be found by [`Self::release`].
+    pub(crate) async fn abandon<T>(&self, id: &Id, vm: Option<Vm>, error: anyhow::Error) -> Result<T> {
+        if let Some(vm) = vm {
+            vm.kill().await;
+        }
+        self.release(id).await;
+        Err(error)
+    }
+
+    async fn take_or_spawn(
+        &self,
+        id: &Id,
+        size: Size,
+        origin: Origin<'_>,
+        laps: &mut Laps,
+    ) -> Result<(Vm, Option<aenv_net::Egress>)> {
+        let boots = if let Origin::Boot(guest) = origin { Some(guest) } else { None };
+        while boots.is_none()
+            && let Some(Spare { id: own, mut vm, egress, .. }) = self.spares.take(size)
+        {
+            if !vm.has_exited() && vm.move_to(&self.directory(id)).is_ok() {
+                return Ok((vm, Some(egress)));
+            }
+            self.release(&own).await;
+        }
+        let vm = self.spawn(id, size, boots, laps)?;
+        laps.end("vmm");
+        Ok((vm, None))
+    }
+
+    fn volumes_of(&self, Snapshot { shape, image, disk, memory, .. }: &Snapshot) -> Attach {
+        Attach {
+            image: image.placements(memory.as_ref().and_then(|memory| memory.modules.as_ref())),
+            layers: Layers {
+                disk: disk.clone(),
+                memory: memory.as_ref().map(|memory| memory.layers.clone()).unwrap_or_default(),
+            },
+            disk_size: shape.disk_bytes(),
+            memory_size: shape.memory_bytes(),
+            keep_memory: memory.as_ref().is_some_and(|memory| self.blanks.includes(memory)),
+        }
+    }
+}

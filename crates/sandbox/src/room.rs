@@ -1,0 +1,190 @@
+//! How much memory is left for VMs, by what they really use and not by what they were promised.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use aenv_process::{HostMemory, Usage};
+use aenv_store::Id;
+
+use crate::agent::Calls;
+use crate::machine::Machine;
+use crate::{Error, Node, Result, lock};
+
+/// What a VM is taken to need until it has been measured.
+const COST_OF_A_START: u64 = 64 << 20;
+const BETWEEN_TRIES: Duration = Duration::from_millis(100);
+
+pub struct MemoryUse {
+    pub vms: usize,
+    pub promised: u64,
+    /// Without the pages that VMs share.
+    pub private: u64,
+    /// Of this server and the volume server.
+    pub servers: u64,
+    /// Until the host is short.
+    pub left: u64,
+}
+
+pub(crate) struct Room {
+    limit: Option<u64>,
+    tenants: Mutex<HashMap<Id, Tenant>>,
+    state: Mutex<State>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Tenant {
+    pub(crate) id: Id,
+    pub(crate) calls: Calls,
+    process: PathBuf,
+    promised: u64,
+}
+
+impl Tenant {
+    /// Of one that has just ended, nothing.
+    pub(crate) fn usage(&self) -> Usage {
+        Usage::of(&self.process).unwrap_or_default()
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// At the last measure, less the starts that have ended since.
+    available: u64,
+    /// What must stay available, for the host and for guests that grow between two measures.
+    reserve: u64,
+    starting: u64,
+    last_refusal: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Pressure {
+    None,
+    /// Less than twice the reserve is available.
+    Tight,
+    /// A start is waiting.
+    Crowded,
+    /// The reserve is being used.
+    Short,
+}
+
+/// Holds room for one start.
+pub(crate) struct Admission<'a>(&'a Room);
+
+impl Drop for Admission<'_> {
+    fn drop(&mut self) {
+        let mut state = lock(&self.0.state);
+        state.starting -= 1;
+        state.available = state.available.saturating_sub(COST_OF_A_START);
+    }
+}
+
+impl Room {
+    pub(crate) fn new(limit: Option<u64>) -> io::Result<Self> {
+        let room = Self { limit, tenants: Mutex::default(), state: Mutex::default() };
+        room.measure().map(|_| room)
+    }
+
+    pub(crate) fn enter(&self, machine: &Machine) {
+        let (id, calls, process) = (machine.id.clone(), machine.agent.calls(), machine.vm.process());
+        let promised = machine.origin.shape.memory_bytes();
+        lock(&self.tenants).insert(id.clone(), Tenant { id, calls, process, promised });
+    }
+
+    pub(crate) fn leave(&self, id: &Id) {
+        lock(&self.tenants).remove(id);
+    }
+
+    pub(crate) fn tenants(&self) -> Vec<Tenant> {
+        lock(&self.tenants).values().cloned().collect()
+    }
+
+    pub(crate) async fn admit(&self, patience: Duration) -> Result<Admission<'_>> {
+        let began = Instant::now();
+        while !lock(&self.state).admit() {
+            if began.elapsed() >= patience {
+                return Err(Error::Full);
+            }
+            lock(&self.state).last_refusal = Some(Instant::now());
+            tokio::time::sleep(BETWEEN_TRIES).await;
+        }
+        Ok(Admission(self))
+    }
+
+    pub(crate) fn is_tight(&self) -> bool {
+        lock(&self.state).pressure() != Pressure::None
+    }
+
+    pub(crate) fn measure(&self) -> io::Result<Pressure> {
+        let with_reserve = |HostMemory { total, available }| (available, (total / 20).max(COST_OF_A_START));
+        let private = || self.tenants().iter().map(|tenant| tenant.usage().private_bytes).sum();
+        let own = self.limit.map(|total| HostMemory { total, available: total.saturating_sub(private()) });
+        let bounds = HostMemory::read()?.into_iter().chain(own).map(with_reserve);
+        let nearest = bounds.min_by_key(|(available, reserve)| i128::from(*available) - i128::from(*reserve));
+        let mut state = lock(&self.state);
+        (state.available, state.reserve) = nearest.unwrap_or_default();
+        Ok(state.pressure())
+    }
+}
+
+impl State {
+    fn has_room(&self) -> bool {
+        self.available >= self.reserve + (self.starting + 1) * COST_OF_A_START
+    }
+
+    fn admit(&mut self) -> bool {
+        let has_room = self.has_room();
+        self.starting += u64::from(has_room);
+        has_room
+    }
+
+    fn pressure(&self) -> Pressure {
+        let is_awaited = self.last_refusal.is_some_and(|when| when.elapsed() < 3 * BETWEEN_TRIES);
+        if self.available < self.reserve {
+            Pressure::Short
+        } else if is_awaited && self.starting == 0 && !self.has_room() {
+            Pressure::Crowded
+        } else if self.available < 2 * self.reserve {
+            Pressure::Tight
+        } else {
+            Pressure::None
+        }
+    }
+}
+
+impl Node {
+    pub fn memory_use(&self) -> MemoryUse {
+        let tenants = self.room.tenants();
+        let private = tenants.iter().map(|tenant| tenant.usage().private_bytes).sum();
+        let servers = ["/proc/self".into(), self.volumes.process()];
+        let servers = servers.iter().flat_map(|own| Usage::of(own)).map(|own| own.private_bytes).sum();
+        let (promised, state) = (tenants.iter().map(|tenant| tenant.promised).sum(), lock(&self.room.state));
+        MemoryUse {
+            vms: tenants.len(),
+            promised,
+            private,
+            servers,
+            left: state.available.saturating_sub(state.reserve),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn starts_count_from_their_admission_until_the_next_measure() {
+        let room = Room::new(Some(3 * COST_OF_A_START)).unwrap();
+        let admit = || room.admit(Duration::ZERO);
+        let both = (admit().await.unwrap(), admit().await.unwrap());
+        room.measure().unwrap();
+        assert!(matches!(admit().await, Err(Error::Full)));
+        drop(both);
+        assert!(matches!(admit().await, Err(Error::Full)));
+        assert_eq!(room.measure().unwrap(), Pressure::None);
+        assert!(admit().await.is_ok());
+    }
+}

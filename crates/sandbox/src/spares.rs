@@ -1,0 +1,117 @@
+//! VMMs that are started, each in a namespace with the default rules, before any sandbox needs them.
+//!
+//! Each start asks for more of its size, and a node that has been idle for a while keeps none.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use aenv_catalog::Egress;
+use aenv_store::Id;
+use aenv_vmm::{Size, Vm};
+use anyhow::Result;
+use tokio::sync::Notify;
+
+use crate::{Laps, Node, lock};
+
+const LIFETIME: Duration = Duration::from_secs(3600);
+/// A new sandbox's first command should not share a CPU with the making of its successor.
+const HEAD_START: Duration = Duration::from_millis(100);
+
+pub(crate) struct Spare {
+    pub(crate) id: Id,
+    pub(crate) vm: Vm,
+    pub(crate) egress: aenv_net::Egress,
+    size: Size,
+}
+
+pub(crate) struct Spares {
+    most: usize,
+    /// Oldest first.
+    ready: Mutex<VecDeque<Spare>>,
+    /// That of the latest start.
+    wanted: Mutex<Option<Size>>,
+    asked: Notify,
+    making: tokio::sync::Mutex<()>,
+}
+
+impl Spares {
+    pub(crate) fn new(most: usize) -> Self {
+        let (ready, wanted, asked, making) = Default::default();
+        Self { most, ready, wanted, asked, making }
+    }
+
+    pub(crate) fn take(&self, size: Size) -> Option<Spare> {
+        let mut ready = lock(&self.ready);
+        ready.iter().position(|spare| spare.size == size).and_then(|index| ready.remove(index))
+    }
+
+    pub(crate) fn want(&self, size: Size) {
+        *lock(&self.wanted) = Some(size);
+        self.asked.notify_one();
+    }
+
+    /// The size of the next to make. Those of other sizes stay, but for one if the wanted size has none.
+    fn lacking(&self) -> Option<Size> {
+        let (size, ready) = ((*lock(&self.wanted))?, lock(&self.ready));
+        let has_none = self.most > 0 && ready.iter().all(|spare| spare.size != size);
+        (ready.len() < self.most || has_none).then_some(size)
+    }
+}
+
+impl Node {
+    /// How many are ready, and how many there may be.
+    pub fn count_spares(&self) -> (usize, usize) {
+        (lock(&self.spares.ready).len(), self.spares.most)
+    }
+
+    /// There are none again until after the next start.
+    pub async fn drop_spares(&self) {
+        *lock(&self.spares.wanted) = None;
+        let _none_is_being_made = self.spares.making.lock().await;
+        self.trim_spares(0).await;
+    }
+
+    pub(crate) async fn keep_spares(self: Arc<Self>) {
+        loop {
+            if tokio::time::timeout(LIFETIME, self.spares.asked.notified()).await.is_err() {
+                self.drop_spares().await;
+            }
+            tokio::time::sleep(HEAD_START).await;
+            let _making = self.spares.making.lock().await;
+            while !self.room.is_tight()
+                && let Some(size) = self.spares.lacking()
+            {
+                match self.make_spare(size).await {
+                    Ok(spare) => lock(&self.spares.ready).push_back(spare),
+                    Err(error) => {
+                        tracing::warn!("cannot start a spare VMM: {error:#}");
+                        break;
+                    }
+                }
+                self.trim_spares(self.spares.most).await;
+            }
+        }
+    }
+
+    async fn make_spare(&self, size: Size) -> Result<Spare> {
+        let (id, _turn) = (Id::random(), self.starts.acquire().await);
+        let vm = match self.spawn(&id, size, None, &mut Laps::start()) {
+            Ok(vm) => vm,
+            Err(error) => return self.abandon(&id, None, error).await,
+        };
+        let egress = Egress::default();
+        match tokio::join!(vm.settle(), self.connect(vm.namespace(), &egress)) {
+            (Ok(()), Ok(egress)) => Ok(Spare { id, vm, egress, size }),
+            (Err(error), _) | (_, Err(error)) => self.abandon(&id, Some(vm), error).await,
+        }
+    }
+
+    async fn trim_spares(&self, most: usize) {
+        let oldest = || Some(lock(&self.spares.ready)).filter(|ready| ready.len() > most)?.pop_front();
+        while let Some(spare) = oldest() {
+            spare.vm.kill().await;
+            self.release(&spare.id).await;
+        }
+    }
+}

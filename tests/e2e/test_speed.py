@@ -1,0 +1,74 @@
+"""What makes starts quick must change nothing else. How quick they are is for `aenv bench`."""
+
+import json
+import os
+import signal
+
+import pytest
+from e2b import Sandbox
+from harness import run, wait_until
+from world import ONE, PORT, TWO
+
+
+def node(server):
+    return server.api("GET", "/aenv/v1/node").json
+
+
+@pytest.mark.vmm_neutral
+def test_each_start_and_capture_tells_its_phases(server):
+    def counts():
+        histograms = server.api("GET", "/aenv/v1/node/timings").json
+        return {own["operation"]: own["count"] for own in histograms if own["phase"] == "total"}
+
+    before = counts()
+    created = server.api("POST", "/v2/sandboxes", {"templateID": "tools"}, headers={"Idempotency-Key": "timed"})
+    replies, path = {"create": created}, f"/sandboxes/{created.json['sandboxID']}"
+    for operation in "pause", "resume", "fork", "snapshots":
+        replies[operation.removesuffix("s")] = server.api("POST", f"{path}/{operation}")
+    for operation, reply in replies.items():
+        entries = (entry.split(";dur=") for entry in reply.headers["Server-Timing"].split(", "))
+        phases = {name: float(time) for name, time in entries}
+        assert phases.pop("total") == pytest.approx(sum(phases.values()), abs=0.01)
+        assert {"vmm", "volumes", "catalog"} < set(phases)
+        assert counts()[operation] == before.get(operation, 0) + 1
+
+
+def test_a_spare_takes_the_sandboxs_rules_and_a_dead_one_is_passed_over(server, sandbox, world):
+    wait_until(lambda: node(server)["spares"] == node(server)["mostSpares"])
+    roles = "serve", "volume-server", sandbox.sandbox_id
+    spares = sorted(pid for role, pid in server.processes(with_spares=True).items() if role not in roles)
+    for pid in spares[:-1]:
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: len(server.processes(with_spares=True)) == 4)
+
+    fenced = Sandbox.create("tools", network={"deny_out": [ONE]})
+    assert server.processes()[fenced.sandbox_id] == spares[-1]
+    refused, reached = run(fenced, f"probe dial {ONE}:{PORT} {TWO}:{PORT}").splitlines()
+    assert "refused" in refused and "refused" not in reached
+
+
+def test_sandboxes_of_a_hot_template_share_memory_and_nothing_else(server, tools):
+    template = server.cli("pull", f"oci:{tools}", "--name", "hot")
+
+    def start():
+        sandbox = Sandbox.create("hot", envs={"OWN": str(len(started))})
+        started.append(sandbox)
+        return server.manifest_file(sandbox.sandbox_id)
+
+    started = []
+    manifest = wait_until(lambda: (file := start()).name != template and file)
+    assert start() == manifest and json.loads(manifest.read_text())["memory"]
+    script = "echo $OWN $E2B_SANDBOX_ID $(ls /mark 2>/dev/null); touch /mark; probe random"
+    outputs = [run(sandbox, script).splitlines() for sandbox in started[-2:]]
+    assert [own for own, _ in outputs] == [f"{started.index(it)} {it.sandbox_id}" for it in started[-2:]]
+    assert outputs[0][1] != outputs[1][1]
+
+
+@pytest.mark.slow
+def test_bench_reports_every_figure_and_leaves_nothing(server):
+    templates = server.api("GET", "/aenv/v1/templates").json
+    report = json.loads(server.cli("bench", "--json", "--rounds", "1"))
+    assert report["server"]["vmm"] == server.vmm and len(report["rows"]) == 14
+    assert all(row["p99"] >= row["p50"] > 0 and row["floor"] > 0 for row in report["rows"])
+    assert server.api("GET", "/v2/sandboxes").json == []
+    assert server.api("GET", "/aenv/v1/templates").json == templates
