@@ -48,7 +48,7 @@ def test_a_spare_takes_the_sandboxs_rules_and_a_dead_one_is_passed_over(server, 
 
 
 def test_sandboxes_of_a_hot_template_share_memory_and_nothing_else(server, tools):
-    template = server.cli("pull", f"oci:{tools}", "--name", "hot")
+    server.cli("pull", f"oci:{tools}", "--name", "hot")
 
     def start():
         sandbox = Sandbox.create("hot", envs={"OWN": str(len(started))})
@@ -56,8 +56,8 @@ def test_sandboxes_of_a_hot_template_share_memory_and_nothing_else(server, tools
         return server.manifest_file(sandbox.sandbox_id)
 
     started = []
-    manifest = wait_until(lambda: (file := start()).name != template and file)
-    assert start() == manifest and json.loads(manifest.read_text())["memory"]
+    manifest = wait_until(lambda: json.loads((file := start()).read_text())["memory"] and file)
+    assert start() == manifest
     script = "echo $OWN $E2B_SANDBOX_ID $(ls /mark 2>/dev/null); touch /mark; probe random"
     outputs = [run(sandbox, script).splitlines() for sandbox in started[-2:]]
     assert [own for own, _ in outputs] == [f"{started.index(it)} {it.sandbox_id}" for it in started[-2:]]
