@@ -85,7 +85,8 @@ impl Client {
             tokio::time::sleep(Duration::from_millis(50)).await;
             let store: Value = send(self.request(Method::GET, "/aenv/v1/store")).await?.json().await?;
             let node = self.node().await?;
-            if store["uploadsWaiting"] == 0 && (!with_spares || node.spares >= node.most_spares) {
+            let has_spares = node.spares >= node.most_spares && node.standbys_due == 0;
+            if store["uploadsWaiting"] == 0 && (has_spares || !with_spares) {
                 break;
             }
         }

@@ -4,15 +4,17 @@
 //! has no root to mount and is not told the time. The clock runs from the VMM's start to the agent's first answer.
 
 use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_net::Namespace;
-use aenv_process::Usage;
+use aenv_process::{Mapping, Run, Usage};
 use aenv_protocol::AGENT_PORT;
 use aenv_store::{Id, Shape};
-use aenv_vmm::{Guest, Origin, Size, Spec, Vm, Vmm};
+use aenv_vmm::{Guest, Origin, Saved, Size, Spec, Vm, Vmm};
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use tempfile::TempDir;
@@ -67,7 +69,9 @@ impl Floor {
             .await
             .with_context(|| format!("it did not boot: {}", vm.last_words()))?;
         vm.pause().await?;
-        floor.state = fs::read(vm.save().await?)?;
+        let Saved { state, unwritten } = vm.save().await?;
+        unwritten.iter().try_for_each(|memory| copy_written(memory, &floor.path().join("saved")))?;
+        floor.state = fs::read(state)?;
         booted.end().await;
         Ok(floor)
     }
@@ -109,6 +113,14 @@ impl Floor {
     fn path(&self) -> &Path {
         self.directory.path()
     }
+}
+
+fn copy_written(memory: &Mapping, target: &Path) -> io::Result<()> {
+    let (target, mut buffer) = (File::options().write(true).open(target)?, vec![0; Run::LONGEST]);
+    memory
+        .written()?
+        .into_iter()
+        .try_for_each(|run| target.write_all_at(memory.read(run, &mut buffer)?, run.offset))
 }
 
 async fn greet(vm: &Vm) -> Result<()> {

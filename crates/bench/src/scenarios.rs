@@ -68,7 +68,7 @@ impl<'a> Bench<'a> {
         (self.say)("a long lineage");
         rows.extend(self.lineage().await?);
         (self.say)("forks");
-        rows.extend(self.forks(&snapshot).await?);
+        rows.extend(self.forks().await?);
         (self.say)("create and resume with no spares");
         let Cycles { floor, create, resume, .. } = self.cycles(false).await?;
         rows.extend([
@@ -130,9 +130,10 @@ impl<'a> Bench<'a> {
         Ok([row("snapshot, late in a lineage", &snapshots), row("resume, late in a lineage", &resumes)])
     }
 
-    async fn forks(&self, snapshots: &[Timed]) -> Result<[Row; 3]> {
+    async fn forks(&self) -> Result<[Row; 3]> {
         let (client, mib) = (self.client, |bytes: u64| bytes as f64 / f64::from(1 << 20));
         let (mut forks, mut floors, mut memory, mut bare) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut snapshots = Vec::new();
         for _ in 0..self.rounds.div_ceil(4) {
             if let Some(floor) = self.floor {
                 let (time, running) = floor.restore(FORKS).await?;
@@ -141,8 +142,11 @@ impl<'a> Bench<'a> {
                 bare.push(mib(running.private_bytes()));
                 running.end().await;
             }
-            let (_, source) = client.create(&self.hot).await?;
+            let ((_, source), (_, twin)) = (client.create(&self.hot).await?, client.create(&self.hot).await?);
             tokio::time::sleep(IDLING).await;
+            snapshots.push(client.snapshot(&twin).await?);
+            client.kill(twin).await?;
+            client.settle(true).await?;
             let before = client.node().await?;
             let (timed, children) = client.fork(&source, FORKS).await?;
             tokio::time::sleep(IDLING).await;
@@ -158,7 +162,7 @@ impl<'a> Bench<'a> {
         };
         Ok([
             Row::timed("fork 16", &forks, &floors),
-            Row::new("a fork's source stands still", "ms", &stops(&forks), &stops(snapshots))
+            Row::new("a fork's source stands still", "ms", &stops(&forks), &stops(&snapshots))
                 .compared_with("a snapshot's"),
             Row::new("private memory of an idle fork", "MiB", &memory, &bare),
         ])

@@ -82,7 +82,8 @@ async fn wake(State(agent): Shared, Unary(request): Unary<Wake>) -> Result<()> {
     wake::set_clock(request.now).context("set the clock")?;
     agent.randomness.reseed(request.entropy).context("reseed")?;
     agent.disk.thaw().await;
-    if let Err(error) = wake::publish_variables(&request.identity.env) {
+    let are_new = agent.identity.borrow().env != request.identity.env;
+    if are_new && let Err(error) = wake::publish_variables(&request.identity.env) {
         agent.journal.warn(&format!("running processes will not see this sandbox's variables: {error}"));
     }
     agent.identity.send_replace(request.identity);

@@ -34,7 +34,7 @@ impl Egress {
         Ok(Self { filter, _resolver: stop.drop_guard() })
     }
 
-    /// For a namespace whose guest has not yet run, and so has no connection to cut.
+    /// For a namespace in which nothing of a user's has run, so that there is no connection to cut.
     pub async fn reassign(&self, policy: Policy, resolved: Resolved) -> io::Result<()> {
         self.filter.rules.lock().await.resolved = resolved;
         self.filter.enforce(policy).await.map(drop)

@@ -1,5 +1,6 @@
 //! Helper processes that outlive the server, and the sockets by which a later server finds them again.
 
+mod mapping;
 mod usage;
 
 use std::fs::File;
@@ -15,6 +16,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 
+pub use crate::mapping::{Mapping, Run};
 pub use crate::usage::{HostMemory, Usage};
 
 /// A process, held by a descriptor so that its number cannot come to mean another. Dropping this leaves it running.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Captures, Catalog, Egress, Keep, OnTimeout, Retention, Sandbox, State};
+use aenv_catalog::{Captures, Catalog, Egress, Keep, OnTimeout, Retention, Sandbox, Settings, State};
 use aenv_store::{Id, Snapshot};
 use anyhow::Context as _;
 use jiff::Timestamp;
@@ -23,7 +23,7 @@ const LONGEST_HISTORY: usize = 32;
 
 pub(crate) enum Order {
     /// Make this record true, with its deadline that far from the moment it runs.
-    Create(Box<(Sandbox, Snapshot)>, Duration),
+    Create(Box<(Sandbox, Source)>, Duration),
     /// Take over the machine of an earlier server.
     Adopt(Box<Machine>),
     Apply(Request),
@@ -35,6 +35,13 @@ pub(crate) enum Order {
     Squeeze(u32),
     /// Leave the machine running for the next server.
     Leave,
+}
+
+/// Where a sandbox's machine comes from.
+#[expect(clippy::large_enum_variant, reason = "an order has it in a box")]
+pub(crate) enum Source {
+    Snapshot(Snapshot),
+    Standby(Machine),
 }
 
 pub(crate) struct Outcome {
@@ -172,8 +179,8 @@ impl Actor {
         self.laps = Laps::start();
         match order {
             Order::Create(new, timeout) => {
-                let (sandbox, snapshot) = *new;
-                self.restore(sandbox, snapshot, timeout, "created").await?;
+                let (sandbox, source) = *new;
+                self.restore(sandbox, source, timeout, "created").await?;
             }
             Order::Adopt(machine) => {
                 self.record().await?;
@@ -233,7 +240,8 @@ impl Actor {
                 let mut snapshot = self.context.node.manifest(&sandbox.snapshot).await?;
                 snapshot.memory = snapshot.memory.filter(|_| keep == Keep::Everything);
                 let event = if snapshot.memory.is_some() { "resumed" } else { "resumed from its disk alone" };
-                self.restore(sandbox.clone(), snapshot, time_until(deadline, now), event).await?;
+                self.restore(sandbox.clone(), Source::Snapshot(snapshot), time_until(deadline, now), event)
+                    .await?;
             }
             Step::CaptureAndStop(state) => self.pause(sandbox.clone(), state, request).await?,
             Step::CaptureAndContinue(keep) => {
@@ -266,19 +274,26 @@ impl Actor {
     async fn restore(
         &mut self,
         mut sandbox: Sandbox,
-        mut snapshot: Snapshot,
+        source: Source,
         timeout: Duration,
         event: &str,
     ) -> Result<()> {
-        snapshot.shape = sandbox.settings.shape;
-        let identity = identity(&sandbox, &snapshot);
-        let node = &self.context.node;
+        let (node, Settings { shape, egress, .. }) = (&self.context.node, &sandbox.settings);
         self.laps.end("store");
-        let admission = node.room.admit(ADMISSION_PATIENCE).await?;
-        self.laps.end("queue");
-        self.machine =
-            Some(node.restore(&self.id, snapshot, identity, &sandbox.settings.egress, &mut self.laps).await?);
-        drop(admission);
+        self.machine = Some(match source {
+            Source::Snapshot(snapshot) => {
+                let _admission = node.room.admit(ADMISSION_PATIENCE).await?;
+                self.laps.end("queue");
+                let (identity, snapshot) =
+                    (identity(&sandbox, &snapshot), Snapshot { shape: *shape, ..snapshot });
+                node.restore(&self.id, snapshot, identity, egress, &mut self.laps).await?
+            }
+            Source::Standby(machine) => {
+                let identity = identity(&sandbox, &machine.origin);
+                node.assign(machine, identity, egress, &mut self.laps).await?
+            }
+        });
+        node.spares.want((*shape).into());
         // A slow start must not use up the sandbox's time.
         sandbox.state = State::Running { deadline: after(Timestamp::now(), timeout) };
         let written = self.write(sandbox, Some(event)).await;

@@ -17,6 +17,7 @@ mod pressure;
 mod room;
 mod sandboxes;
 mod spares;
+mod standby;
 mod timing;
 mod warm;
 mod workshop;
@@ -28,6 +29,7 @@ pub use node::{Node, NodeConfig};
 pub use observe::LogEntry;
 pub use room::MemoryUse;
 pub use sandboxes::{Connected, Sandboxes};
+pub use spares::SpareCount;
 pub use timing::Laps;
 pub use workshop::{Running, Workshop};
 

@@ -18,7 +18,8 @@ pub(crate) struct Machine {
     pub(crate) origin: Snapshot,
     /// Those of the kernel that it runs.
     pub(crate) modules: Option<ImageLayer>,
-    identity: Identity,
+    /// What its next wake tells the guest.
+    pub(crate) identity: Identity,
     /// False from the moment the guest may have stood still until it has been woken.
     awake: bool,
     /// Whether its balloon may be inflated.

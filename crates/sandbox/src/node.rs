@@ -8,7 +8,7 @@ use aenv_catalog::{Egress, Keep, Sandbox};
 use aenv_net::{Namespace, Network};
 use aenv_protocol::control::Identity;
 use aenv_store::{Added, Id, Memory, Platform, Shelf, Snapshot, Store};
-use aenv_vmm::{Guest, Origin, Vm, Vmm};
+use aenv_vmm::{Guest, Origin, Saved, Vm, Vmm};
 use aenv_volume::{Layers, Sealed, Volumes};
 use anyhow::Context;
 use tokio::sync::Semaphore;
@@ -17,6 +17,7 @@ use crate::blank::Blanks;
 use crate::machine::{Machine, identity};
 use crate::room::Room;
 use crate::spares::Spares;
+use crate::standby::Standbys;
 use crate::warm::Warm;
 use crate::{Error, Laps, Result, blocking, modules};
 
@@ -30,7 +31,7 @@ pub struct NodeConfig {
     /// Gets a directory for each VM.
     pub vms: PathBuf,
     pub scratch: PathBuf,
-    /// How many VMMs to keep started ahead of their use.
+    /// How many VMMs to keep started ahead of their use, and how many standbys.
     pub spares: usize,
     /// For all VMs together, besides what the host itself can spare.
     pub memory_limit: Option<u64>,
@@ -47,6 +48,7 @@ pub struct Node {
     pub(crate) scratch: PathBuf,
     pub(crate) blanks: Blanks,
     pub(crate) spares: Spares,
+    pub(crate) standbys: Standbys,
     pub(crate) warm: Warm,
     pub(crate) room: Room,
     pub(crate) volumes: Arc<Volumes>,
@@ -94,6 +96,7 @@ impl Node {
             scratch,
             blanks: Blanks::default(),
             spares: Spares::new(spares),
+            standbys: Standbys::new(spares),
             warm: Warm::default(),
             room: Room::new(memory_limit)?,
             volumes,
@@ -171,7 +174,6 @@ impl Node {
             return Err(error.into());
         }
         laps.end("guest");
-        self.spares.want(machine.origin.shape.into());
         Ok(machine)
     }
 
@@ -187,16 +189,19 @@ impl Node {
             laps.end("guest");
         }
         machine.stand_still().await?;
-        let state_file = match keep {
+        let mut saved = match keep {
             Keep::Everything => Some(machine.vm.save().await?),
             Keep::DiskOnly => None,
         };
         laps.end("vmm");
+        if let Some(memory) = saved.as_mut().and_then(|saved| saved.unwritten.take()) {
+            self.volumes.copy_changes(&machine.id, memory).await.context("store the guest's memory")?;
+        }
         machine.vm.flush_disk().await?;
         let Sealed { layers: Layers { disk, memory: layers }, added } =
             self.volumes.seal(&machine.id).await?;
         laps.end("volumes");
-        let Some(state_file) = state_file else {
+        let Some(Saved { state: state_file, .. }) = saved else {
             return Ok(Snapshot {
                 disk,
                 memory: None,

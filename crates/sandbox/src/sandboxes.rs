@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::TaskTracker;
 
-use crate::actor::{Actor, Context, Inboxes, Order, Outcome};
+use crate::actor::{Actor, Context, Inboxes, Order, Outcome, Source};
 use crate::lifecycle::{Request, Step};
 use crate::limits::check_settings;
 use crate::{Agent, Error, Laps, Node, Result, lock};
@@ -76,7 +76,9 @@ impl Sandboxes {
             return self.start(template, captured, settings, timeout, laps).await;
         }
         if let Some((manifest, warm)) = node.warm.find(template, settings.shape) {
-            return self.start(&manifest, warm, settings, timeout, laps).await;
+            let sandbox = self.start(&manifest, warm.clone(), settings, timeout, laps).await?;
+            node.want_standby(manifest, warm);
+            return Ok(sandbox);
         }
         let cold = Snapshot { shape: settings.shape, ..captured };
         let sandbox = self.start(template, cold.clone(), settings, timeout, laps).await?;
@@ -94,7 +96,8 @@ impl Sandboxes {
         timeout: Duration,
         laps: &mut Laps,
     ) -> Result<Sandbox> {
-        let (id, now) = (Id::random(), Timestamp::now());
+        let standby = self.context.node.take_standby(snapshot).await;
+        let (id, now) = (standby.as_ref().map_or_else(Id::random, |it| it.id.clone()), Timestamp::now());
         let sandbox = Sandbox {
             id: id.clone(),
             snapshot: snapshot.clone(),
@@ -106,7 +109,8 @@ impl Sandboxes {
             started_at: now,
             settings,
         };
-        Ok(self.order(&id, Order::Create(Box::new((sandbox, captured)), timeout)).await?.timed(laps).sandbox)
+        let source = standby.map_or(Source::Snapshot(captured), Source::Standby);
+        Ok(self.order(&id, Order::Create(Box::new((sandbox, source)), timeout)).await?.timed(laps).sandbox)
     }
 
     pub async fn get(&self, id: &Id) -> Result<Sandbox> {

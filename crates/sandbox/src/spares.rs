@@ -25,6 +25,14 @@ pub(crate) struct Spare {
     size: Size,
 }
 
+pub struct SpareCount {
+    pub vmms: usize,
+    pub standbys: usize,
+    pub standbys_due: usize,
+    /// Of each kind.
+    pub most: usize,
+}
+
 pub(crate) struct Spares {
     most: usize,
     /// Oldest first.
@@ -60,16 +68,18 @@ impl Spares {
 }
 
 impl Node {
-    /// How many are ready, and how many there may be.
-    pub fn count_spares(&self) -> (usize, usize) {
-        (lock(&self.spares.ready).len(), self.spares.most)
+    pub fn count_spares(&self) -> SpareCount {
+        let ((standbys, standbys_due), vmms) = (self.standbys.count(), lock(&self.spares.ready).len());
+        SpareCount { vmms, standbys, standbys_due, most: self.spares.most }
     }
 
-    /// There are none again until after the next start.
+    /// Standbys too. There are none again until after the next start.
     pub async fn drop_spares(&self) {
         *lock(&self.spares.wanted) = None;
+        self.standbys.want_none();
         let _none_is_being_made = self.spares.making.lock().await;
         self.trim_spares(0).await;
+        self.trim_standbys(0).await;
     }
 
     pub(crate) async fn keep_spares(self: Arc<Self>) {
@@ -79,6 +89,9 @@ impl Node {
             }
             tokio::time::sleep(HEAD_START).await;
             let _making = self.spares.making.lock().await;
+            // First, because each uses up a spare.
+            while !self.room.is_tight() && self.make_due_standby().await {}
+            self.trim_standbys(self.spares.most).await;
             while !self.room.is_tight()
                 && let Some(size) = self.spares.lacking()
             {

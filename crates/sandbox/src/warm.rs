@@ -15,7 +15,7 @@ use crate::{Laps, Node, lock};
 
 /// A template is hot after this many starts within a lifetime.
 const STARTS: u32 = 3;
-const LIFETIME: Duration = Duration::from_secs(3600);
+pub(crate) const LIFETIME: Duration = Duration::from_secs(3600);
 const MOST_TRACKED: usize = 4096;
 
 #[derive(Default)]
@@ -47,6 +47,12 @@ impl Warm {
     }
 }
 
+/// For a machine that is no sandbox's yet.
+pub(crate) fn identity(template: &Snapshot) -> Identity {
+    let Defaults { env, user, working_dir, .. } = template.image.defaults.clone();
+    Identity { env, user, working_dir, has_services: true }
+}
+
 impl Node {
     pub(crate) async fn warm_up(self: Arc<Self>, template: Id, cold: Snapshot) {
         let key = (template, cold.shape);
@@ -58,8 +64,7 @@ impl Node {
 
     async fn capture_mounted(&self, cold: Snapshot) -> Result<(Id, Snapshot)> {
         let (_admission, laps) = (self.room.admit(Duration::ZERO).await?, &mut Laps::start());
-        let Defaults { env, user, working_dir, .. } = cold.image.defaults.clone();
-        let identity = Identity { env, user, working_dir, has_services: true };
+        let identity = identity(&cold);
         let mut machine = self.restore(&Id::random(), cold, identity, &Egress::offline(), laps).await?;
         let captured = self.capture(&mut machine, Keep::Everything, laps).await;
         self.stop(machine).await;

@@ -33,6 +33,7 @@ impl Node {
     ) -> Result<Option<Snapshot>> {
         let (admission, laps) = (self.room.admit(PATIENCE).await?, &mut Laps::start());
         let mut machine = self.restore(&Id::random(), snapshot, identity, &Egress::default(), laps).await?;
+        self.spares.want(machine.origin.shape.into());
         drop(admission);
         let wanted = tokio::select! {
             wanted = work(Workshop { agent: machine.agent.clone() }) => wanted,

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use aenv_process::Mapping;
 use aenv_protocol::link::GUEST;
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
@@ -106,9 +107,9 @@ impl Vmm for Firecracker {
         call(vm, Method::PATCH, "/vm", json!({"state": "Resumed"})).await
     }
 
-    async fn save(&self, vm: &Vm) -> Result<()> {
+    async fn save(&self, vm: &Vm) -> Result<Option<Mapping>> {
         let diff = json!({"snapshot_type": "Diff", "snapshot_path": file::STATE_SAVED, "mem_file_path": file::CHANGES});
-        call(vm, Method::PUT, "/snapshot/create", diff).await
+        call(vm, Method::PUT, "/snapshot/create", diff).await.map(|()| None)
     }
 }
 

@@ -5,7 +5,6 @@
 
 mod firecracker;
 mod initramfs;
-mod pagemap;
 mod probe;
 mod qemu;
 mod qmp;
@@ -15,6 +14,7 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use aenv_process::Mapping;
 use aenv_store::{Platform, Shape};
 use anyhow::Result;
 use async_trait::async_trait;
@@ -23,7 +23,7 @@ pub use crate::firecracker::Firecracker;
 pub use crate::initramfs::initramfs;
 pub use crate::probe::prove_kvm;
 pub use crate::qemu::{Accelerator, Qemu};
-pub use crate::vm::Vm;
+pub use crate::vm::{Saved, Vm};
 
 /// The names in a VM's directory.
 mod file {
@@ -77,7 +77,7 @@ pub struct Spec<'a> {
     pub disk: &'a Path,
     /// Mapped privately, so it never changes.
     pub memory: &'a Path,
-    /// Where [`Vm::save`] writes pages, each at its offset in memory.
+    /// Where [`Vm::save`] may write pages, each at its offset in memory.
     pub changes: &'a Path,
 }
 
@@ -101,8 +101,9 @@ pub trait Vmm: Send + Sync {
     async fn set_balloon(&self, vm: &Vm, size: Size, mib: u32) -> Result<()>;
     async fn pause(&self, vm: &Vm) -> Result<()>;
     async fn resume(&self, vm: &Vm) -> Result<()>;
-    /// Writes a paused VM's state, and at least the pages that changed since it was last saved or loaded.
-    async fn save(&self, vm: &Vm) -> Result<()>;
+    /// Writes a paused VM's state. It also writes at least the pages that changed since the VM was last saved or
+    /// loaded, or else says where they are.
+    async fn save(&self, vm: &Vm) -> Result<Option<Mapping>>;
 }
 
 /// The first value of `key` in `/proc/cpuinfo`.

@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use aenv_process::Mapping;
 use aenv_protocol::link::GUEST;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use serde_json::json;
 
 use crate::qmp::Qmp;
-use crate::{Guest, KERNEL_ARGUMENTS, Origin, Size, Spec, Vm, Vmm, file, pagemap};
+use crate::{Guest, KERNEL_ARGUMENTS, Origin, Size, Spec, Vm, Vmm, file};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Accelerator {
@@ -115,6 +116,8 @@ impl Vmm for Qemu {
         command
             .args(["-preconfig", "-S", "-qmp", &format!("unix:{},server=on,wait=off", file::CONTROL)])
             .args(["-machine", "suppress-vmdesc=on", "-global", "migration.send-configuration=off"])
+            // Nothing on the link needs telling that the guest has moved.
+            .args(["-global", "migration.announce-rounds=0"])
             .args(["-smp", &size.vcpus.to_string(), "-m", &format!("{}M", size.memory_mib)])
             .args(["-device", &drive(file::IMAGE), "-device", &drive(file::DISK)])
             .args(["-netdev", &format!("tap,id=net,ifname={},script=no,downscript=no", aenv_net::TAP)])
@@ -173,12 +176,11 @@ impl Vmm for Qemu {
     }
 
     /// A migration would write all of a private mapping. This command writes everything but memory.
-    async fn save(&self, vm: &Vm) -> Result<()> {
+    async fn save(&self, vm: &Vm) -> Result<Option<Mapping>> {
         monitor(vm)
             .await?
             .call("xen-save-devices-state", json!({"filename": file::STATE_SAVED, "live": false}))
             .await?;
-        let (process, memory, changes) = (vm.process(), vm.path(file::MEMORY), vm.path(file::CHANGES));
-        tokio::task::spawn_blocking(move || pagemap::copy_written_pages(&process, &memory, &changes)).await?
+        Ok(Some(vm.process.mapping_of(&vm.path(file::MEMORY)).context("find the guest's memory")?))
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_net::Namespace;
-use aenv_process::Process;
+use aenv_process::{Mapping, Process};
 use aenv_store::Platform;
 use anyhow::{Context, Result, anyhow, ensure};
 use tokio::net::UnixStream;
@@ -28,6 +28,12 @@ pub struct Vm {
     pub(crate) process: Process,
     namespace: Arc<Namespace>,
     platform: Platform,
+}
+
+pub struct Saved {
+    pub state: PathBuf,
+    /// The guest's memory, if the VMM has left its changes for the caller to copy.
+    pub unwritten: Option<Mapping>,
 }
 
 impl Vm {
@@ -134,13 +140,12 @@ impl Vm {
         self.process.proc_file("")
     }
 
-    /// Saves a paused VM's memory, and returns its state file.
-    pub async fn save(&self) -> Result<PathBuf> {
+    /// For a paused VM.
+    pub async fn save(&self) -> Result<Saved> {
         let state = self.path(file::STATE_SAVED);
         // The store may have linked the last one, so it must not be written again.
         let _ = fs::remove_file(&state);
-        self.step("save", self.vmm.save(self)).await?;
-        Ok(state)
+        Ok(Saved { state, unwritten: self.step("save", self.vmm.save(self)).await? })
     }
 
     /// When this returns, every write has left the host's caches. Firecracker flushes too, but only logs a failure.
@@ -179,7 +184,7 @@ impl Vm {
         Ok(self.process.connect(&self.path(file::CONTROL)).await?)
     }
 
-    async fn step(&self, verb: &str, work: impl Future<Output = Result<()>>) -> Result<()> {
+    async fn step<T>(&self, verb: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| Err(anyhow!("it hangs")));
         outcome.map_err(|error| {
             anyhow!("{} could not {verb} the VM: {error:#}. {}", self.vmm.name(), self.last_words())

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use aenv_process::{Process, last_words};
+use aenv_process::{Mapping, Process, last_words};
 use aenv_store::Id;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -48,6 +48,11 @@ impl Volumes {
 
     pub async fn attach(&self, owner: &Id, volumes: Attach) -> io::Result<Files> {
         self.call(Request::Attach { owner: owner.clone(), volumes }).await
+    }
+
+    /// For the next seal. The owner's VM must stand still.
+    pub async fn copy_changes(&self, owner: &Id, memory: Mapping) -> io::Result<()> {
+        self.call(Request::CopyChanges { owner: owner.clone(), memory }).await
     }
 
     /// Stores what the owner wrote, and returns its whole stacks. Its VM must stand still, with its disk flushed.

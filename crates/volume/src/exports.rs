@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use aenv_image::ForeignBlobs;
 use aenv_layer::Stack;
-use aenv_store::{Added, Id, LayerFile, Placement};
+use aenv_process::{Mapping, Run};
+use aenv_store::{Added, Id, LayerFile, Placement, in_parallel};
 
 use crate::budget::Budget;
 use crate::compaction::Compactor;
@@ -17,6 +18,10 @@ use crate::growing::{Growing, stack};
 use crate::ublk::{Device, Ublk};
 use crate::wire::{Attach, DiskExport, Files, Layers, Sealed, Status};
 use crate::{DRIVE_SIZE, lock};
+
+/// One reads and compares while the other writes. A file takes one write at a time, so more would only wait.
+const COPIERS: usize = 2;
+const RUNS_AT_ONCE: usize = 32;
 
 enum Drive {
     Ublk(Device),
@@ -142,9 +147,16 @@ impl Exports {
         Ok(files)
     }
 
+    pub(crate) fn copy_changes(&self, owner: &Id, memory: &Mapping) -> io::Result<()> {
+        let changes = Content::Changes(self.attachment(owner)?.memory.volume.clone(), self.budget.clone());
+        in_parallel(memory.written()?.chunks(RUNS_AT_ONCE), COPIERS, |runs| {
+            let mut buffer = vec![0; Run::LONGEST];
+            runs.iter().try_for_each(|run| changes.write(memory.read(*run, &mut buffer)?, run.offset))
+        })
+    }
+
     pub(crate) fn seal(&self, owner: &Id) -> io::Result<Sealed> {
-        let attachment = lock(&self.attachments).get(owner).cloned();
-        let attachment = attachment.ok_or_else(|| io::Error::other(format!("{owner} has no volumes")))?;
+        let attachment = self.attachment(owner)?;
         if matches!(&attachment.disk_drive, Drive::Ublk(device) if device.has_lost_writes()) {
             return Err(io::Error::other(
                 "a write to the sandbox's disk was lost; check the host's free space",
@@ -160,6 +172,11 @@ impl Exports {
         // After the lock, because removing a device is slow.
         drop(attachment);
         self.compactor.prune();
+    }
+
+    fn attachment(&self, owner: &Id) -> io::Result<Arc<Attachment>> {
+        let attachment = lock(&self.attachments).get(owner).cloned();
+        attachment.ok_or_else(|| io::Error::other(format!("{owner} has no volumes")))
     }
 
     fn seal_one(&self, growing: &Growing) -> io::Result<(Vec<Id>, u64)> {

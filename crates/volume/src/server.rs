@@ -83,6 +83,7 @@ fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
     match serde_json::from_str(&line) {
         Ok(Request::Status) => reply(stream, Ok(exports.status())),
         Ok(Request::Attach { owner, volumes }) => reply(stream, exports.attach(owner, volumes)),
+        Ok(Request::CopyChanges { owner, memory }) => reply(stream, exports.copy_changes(&owner, &memory)),
         Ok(Request::Seal { owner }) => reply(stream, exports.seal(&owner)),
         Ok(Request::Detach { owner }) => {
             exports.detach(&owner);

@@ -4,6 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
+use aenv_process::Mapping;
 use aenv_store::{Added, CacheReport, Id, Placement};
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,11 @@ pub(crate) enum Request {
     Attach {
         owner: Id,
         volumes: Attach,
+    },
+    /// Does with the pages that a VMM has written what [`Files::changes`] would, with fewer copies.
+    CopyChanges {
+        owner: Id,
+        memory: Mapping,
     },
     Seal {
         owner: Id,

@@ -23,25 +23,31 @@ pub struct NodeStatus {
     pub bytes_left: u64,
     /// VMMs that wait for a sandbox.
     pub spares: usize,
+    /// Restored machines of hot templates that do, and those that are still to be made.
+    pub standbys: usize,
+    pub standbys_due: usize,
+    /// Of each kind.
     pub most_spares: usize,
 }
 
 /// Describe the host's memory and its spare VMMs
 #[utoipa::path(get, path = "/aenv/v1/node", responses((status = 200, description = "Their figures", body = NodeStatus)))]
 pub(super) async fn node_status(State(api): Shared) -> Json<NodeStatus> {
-    let (memory, (spares, most_spares)) = (api.node.memory_use(), api.node.count_spares());
+    let (memory, spares) = (api.node.memory_use(), api.node.count_spares());
     Json(NodeStatus {
         vms: memory.vms,
         promised_bytes: memory.promised,
         private_bytes: memory.private,
         server_bytes: memory.servers,
         bytes_left: memory.left,
-        spares,
-        most_spares,
+        spares: spares.vmms,
+        standbys: spares.standbys,
+        standbys_due: spares.standbys_due,
+        most_spares: spares.most,
     })
 }
 
-/// End the spare VMMs
+/// End the spare VMMs and the standbys
 #[utoipa::path(delete, path = "/aenv/v1/node/spares",
     responses((status = 204, description = "There are none until after the next start")))]
 pub(super) async fn drop_spares(State(api): Shared) -> StatusCode {
