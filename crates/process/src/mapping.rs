@@ -1,4 +1,4 @@
-//! The pages that a process has written through a private file mapping: they are no longer the file's.
+//! The pages that a process has read and written through a private mapping of a file.
 
 use std::fs::{self, File};
 use std::io;
@@ -39,7 +39,7 @@ impl Run {
         Self { address: self.address + skipped, length, offset: self.offset + skipped as u64 }
     }
 
-    fn cut(self, longest: usize) -> impl Iterator<Item = Self> {
+    pub fn cut(self, longest: usize) -> impl Iterator<Item = Self> {
         (0..self.length).step_by(longest).map(move |skipped| self.part(skipped, longest))
     }
 }
@@ -65,15 +65,24 @@ impl Process {
 }
 
 impl Mapping {
-    /// All that the process has ever written and still holds.
+    /// All that the process has ever written and still holds: those pages are no longer the file's.
     pub fn written(&self) -> io::Result<Vec<Run>> {
+        self.runs(|flags| flags & (PRESENT | SWAPPED) != 0 && flags & FILE_BACKED == 0)
+    }
+
+    pub fn resident(&self) -> io::Result<Vec<Run>> {
+        self.runs(|flags| flags & PRESENT != 0)
+    }
+
+    fn runs(&self, fits: impl Fn(u64) -> bool) -> io::Result<Vec<Run>> {
+        let fits = |entry: &[u8; 8]| fits(u64::from_ne_bytes(*entry));
         let (pagemap, mut runs) = (File::open(format!("/proc/{}/pagemap", self.pid))?, Vec::new());
         let mut entries = vec![[0; 8]; PAGES_AT_ONCE];
         for window in self.parts.iter().flat_map(|part| part.cut(PAGES_AT_ONCE * PAGE)) {
             let (entries, mut skipped) = (&mut entries[..window.length / PAGE], 0);
             pagemap.read_exact_at(entries.as_flattened_mut(), (window.address / PAGE * 8) as u64)?;
-            for alike in entries.chunk_by(|a, b| is_written(a) == is_written(b)) {
-                if is_written(&alike[0]) {
+            for alike in entries.chunk_by(|a, b| fits(a) == fits(b)) {
+                if fits(&alike[0]) {
                     runs.extend(window.part(skipped, alike.len() * PAGE).cut(Run::LONGEST));
                 }
                 skipped += alike.len() * PAGE;
@@ -95,9 +104,4 @@ impl Mapping {
             Err(_) => Err(io::Error::last_os_error()),
         }
     }
-}
-
-fn is_written(entry: &[u8; 8]) -> bool {
-    let flags = u64::from_ne_bytes(*entry);
-    flags & (PRESENT | SWAPPED) != 0 && flags & FILE_BACKED == 0
 }

@@ -33,6 +33,7 @@ impl Node {
         };
         let loading = async {
             let files = self.volumes.attach(id, volumes).await?;
+            snapshot.memory.iter().for_each(|memory| self.working_sets.prefetch(memory, &files.memory));
             modules::record(&self.directory(id), modules.as_ref())?;
             laps.end("volumes");
             let (image, disk, memory, changes) = (&files.image, &files.disk, &files.memory, &files.changes);

@@ -20,6 +20,7 @@ mod spares;
 mod standby;
 mod timing;
 mod warm;
+mod working_set;
 mod workshop;
 
 pub use agent::{Agent, Stream};

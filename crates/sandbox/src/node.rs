@@ -19,6 +19,7 @@ use crate::room::Room;
 use crate::spares::Spares;
 use crate::standby::Standbys;
 use crate::warm::Warm;
+use crate::working_set::WorkingSets;
 use crate::{Error, Laps, Result, blocking, modules};
 
 pub struct NodeConfig {
@@ -50,6 +51,7 @@ pub struct Node {
     pub(crate) spares: Spares,
     pub(crate) standbys: Standbys,
     pub(crate) warm: Warm,
+    pub(crate) working_sets: WorkingSets,
     pub(crate) room: Room,
     pub(crate) volumes: Arc<Volumes>,
     network: Network,
@@ -98,6 +100,7 @@ impl Node {
             spares: Spares::new(spares),
             standbys: Standbys::new(spares),
             warm: Warm::default(),
+            working_sets: WorkingSets::default(),
             room: Room::new(memory_limit)?,
             volumes,
             network,
@@ -167,6 +170,7 @@ impl Node {
         let mut machine = self.launch(id, snapshot, Origin::State(&state), identity, egress, laps).await?;
         let ready = async {
             machine.wake().await?;
+            machine.origin.memory.iter().for_each(|memory| self.working_sets.learn(memory, &machine.vm));
             if from_blank { machine.mount().await } else { Ok(()) }
         };
         if let Err(error) = ready.await {

@@ -181,6 +181,6 @@ impl Vmm for Qemu {
             .await?
             .call("xen-save-devices-state", json!({"filename": file::STATE_SAVED, "live": false}))
             .await?;
-        Ok(Some(vm.process.mapping_of(&vm.path(file::MEMORY)).context("find the guest's memory")?))
+        Ok(Some(vm.memory().context("find the guest's memory")?))
     }
 }

@@ -25,7 +25,7 @@ const OWNER: &str = "vmm.json";
 pub struct Vm {
     vmm: Arc<dyn Vmm>,
     directory: PathBuf,
-    pub(crate) process: Process,
+    process: Process,
     namespace: Arc<Namespace>,
     platform: Platform,
 }
@@ -138,6 +138,10 @@ impl Vm {
     /// The VMM's directory in `/proc`.
     pub fn process(&self) -> PathBuf {
         self.process.proc_file("")
+    }
+
+    pub fn memory(&self) -> std::io::Result<Mapping> {
+        self.process.mapping_of(&self.path(file::MEMORY))
     }
 
     /// For a paused VM.
