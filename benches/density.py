@@ -13,7 +13,7 @@ IDLE_SECONDS = 60
 WORK = """
 dd if=/dev/zero of=/dev/null bs=256M count=1 status=none
 yes | head -c 16M >/own
-[ "$(find /usr -type f -size +500k | xargs cat 2>/dev/null | head -c 64M | wc -c)" = 67108864 ]
+[ "$(cat /usr/bin/* /usr/lib/x86_64-linux-gnu/*.so* 2>/dev/null | head -c 64M | wc -c)" = 67108864 ]
 """
 
 

@@ -37,6 +37,7 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
     // `pkill aenv` reaches this process too, and the API server needs it to pause its sandboxes.
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
+    keep_large_buffers_apart();
     let (drafts, passing) = (directory.join("drafts"), directory.join("passing"));
     for left_over in [&drafts, &passing] {
         let _ = std::fs::remove_dir_all(left_over);
@@ -73,6 +74,16 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
     let _ = shutdown_requested.recv();
     exports.status().owners.iter().for_each(|owner| exports.detach(owner));
     uploader.secure()
+}
+
+/// Each FUSE thread has a buffer of 16 MiB, and uses little of it. Left to adapt, glibc would take those from its
+/// heaps, and clear every page.
+fn keep_large_buffers_apart() {
+    #[cfg(target_env = "gnu")]
+    for setting in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: it takes two numbers, and locks the allocator while it changes them.
+        unsafe { libc::mallopt(setting, 4 << 20) };
+    }
 }
 
 fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
