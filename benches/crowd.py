@@ -40,7 +40,9 @@ def page_ms(server: Server) -> float:
 
 def paused(server: Server) -> None:
     before, few = pause_more(server, 100), page_ms(server)
-    print(f"a paused sandbox: {(pause_more(server, 200) - before) / 200 / 1024:.1f} KiB of the servers' memory")
+    print(
+        f"a paused sandbox: {(pause_more(server, 200) - before) / 200 / 1024:.1f} KiB of the servers' memory"
+    )
 
     # The rest are copies of a real record, because a list reads nothing else.
     with contextlib.closing(sqlite3.connect(server.home / "catalog/catalog.db")) as catalog:

@@ -25,7 +25,9 @@ def both(program: str, layout: Path) -> tuple[float, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as layout:
         source = f"docker-archive:{os.environ['BASE_IMAGE']}"
-        subprocess.run(["skopeo", "--insecure-policy", "copy", "--quiet", source, f"oci:{layout}:latest"], check=True)
+        subprocess.run(
+            ["skopeo", "--insecure-policy", "copy", "--quiet", source, f"oci:{layout}:latest"], check=True
+        )
         own, other = zip(*(both(sys.argv[1], Path(layout)) for _ in range(ROUNDS)), strict=True)
     compare("import of base", statistics.median(own), statistics.median(other), "s", "umoci's")
 

@@ -42,7 +42,9 @@ class Server:
         self.key = (home / "secrets/api-key").read_text().strip()
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        self.connection.request(method, path, None if body is None else json.dumps(body), {"X-API-KEY": self.key})
+        self.connection.request(
+            method, path, None if body is None else json.dumps(body), {"X-API-KEY": self.key}
+        )
         response = self.connection.getresponse()
         reply = json.loads(response.read() or "null")
         assert response.status < 300, reply
@@ -51,10 +53,14 @@ class Server:
     def cli(self, *arguments: str) -> str:
         env = {name: value for name, value in os.environ.items() if not name.startswith(("E2B_", "AENV_"))}
         env |= {"AENV_URL": f"http://127.0.0.1:{PORT}", "AENV_API_KEY": self.key}
-        return subprocess.check_output([self.program, *arguments], text=True, env=env, stdin=subprocess.DEVNULL)
+        return subprocess.check_output(
+            [self.program, *arguments], text=True, env=env, stdin=subprocess.DEVNULL
+        )
 
     def create(self, template: str = "base") -> str:
-        return str(self.call("POST", "/v2/sandboxes", {"templateID": template, "timeout": 86400})["sandboxID"])
+        return str(
+            self.call("POST", "/v2/sandboxes", {"templateID": template, "timeout": 86400})["sandboxID"]
+        )
 
     def act(self, sandbox: str, action: str) -> float:
         """Returns the seconds that it took."""

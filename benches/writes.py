@@ -35,7 +35,9 @@ def copy(server: Server) -> float:
     path = server.home / "copy"
     with path.open("wb", buffering=0) as file:
         view = memoryview(SOURCE)
-        seconds, _ = timed(lambda: [file.write(view[start : start + MIB]) for start in range(0, len(view), MIB)])
+        seconds, _ = timed(
+            lambda: [file.write(view[start : start + MIB]) for start in range(0, len(view), MIB)]
+        )
     path.unlink()
     return seconds
 
@@ -45,7 +47,13 @@ def main() -> None:
         for action in "pause", "snapshots":
             idle = median_ms(partial(capture, server, action, "true"))
             written = median_ms(partial(capture, server, action, TO_DISK))
-            compare(f"{action.removesuffix('s')} after 1 GiB of direct writes", written, idle, "ms", "the idle one")
+            compare(
+                f"{action.removesuffix('s')} after 1 GiB of direct writes",
+                written,
+                idle,
+                "ms",
+                "the idle one",
+            )
         changed = median_ms(lambda: capture(server, "pause", TO_MEMORY))
         compare("pause after 512 MiB changed", changed, median_ms(lambda: copy(server)), "ms", "a copy")
 

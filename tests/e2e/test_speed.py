@@ -21,7 +21,9 @@ def test_each_start_and_capture_tells_its_phases(server):
         return {own["operation"]: own["count"] for own in histograms if own["phase"] == "total"}
 
     before = counts()
-    created = server.api("POST", "/v2/sandboxes", {"templateID": "tools"}, headers={"Idempotency-Key": "timed"})
+    created = server.api(
+        "POST", "/v2/sandboxes", {"templateID": "tools"}, headers={"Idempotency-Key": "timed"}
+    )
     replies, path = {"create": created}, f"/sandboxes/{created.json['sandboxID']}"
     for operation in "pause", "resume", "fork", "snapshots":
         replies[operation.removesuffix("s")] = server.api("POST", f"{path}/{operation}")
@@ -34,6 +36,10 @@ def test_each_start_and_capture_tells_its_phases(server):
 
 
 def test_a_spare_takes_the_sandboxs_rules_and_a_dead_one_is_passed_over(server, sandbox, world):
+    # A resume asks for spares, and for no standby.
+    sandbox.pause()
+    server.drop_spares()
+    sandbox.connect()
     wait_until(lambda: node(server)["spares"] == node(server)["mostSpares"])
     roles = "serve", "volume-server", sandbox.sandbox_id
     spares = sorted(pid for role, pid in server.processes(with_spares=True).items() if role not in roles)
@@ -62,6 +68,31 @@ def test_sandboxes_of_a_hot_template_share_memory_and_nothing_else(server, tools
     outputs = [run(sandbox, script).splitlines() for sandbox in started[-2:]]
     assert [own for own, _ in outputs] == [f"{started.index(it)} {it.sandbox_id}" for it in started[-2:]]
     assert outputs[0][1] != outputs[1][1]
+
+
+def test_a_standby_becomes_a_sandbox_like_any_other_and_a_dead_one_is_passed_over(server, world):
+    def waiting():
+        wait_until(
+            lambda: Sandbox.create("tools").kill() and node(server)["standbysDue"] + node(server)["standbys"]
+        )
+        wait_until(lambda: not node(server)["standbysDue"])
+        vms = server.processes(with_spares=True).items()
+        return {name: pid for name, pid in vms if (server.home / "run/vms" / name / "memory").is_symlink()}
+
+    standbys = waiting()
+    assert node(server)["vms"] == 0 and server.api("GET", "/v2/sandboxes").json == []
+    fenced = Sandbox.create("tools", envs={"OWN": "mine"}, network={"deny_out": [ONE]})
+    assert fenced.sandbox_id in standbys and node(server)["vms"] == 1
+    script = f"echo $OWN $E2B_SANDBOX_ID; probe dial {ONE}:{PORT} {TWO}:{PORT}"
+    own, refused, reached = run(fenced, script).splitlines()
+    assert own == f"mine {fenced.sandbox_id}" and "refused" in refused and "refused" not in reached
+    fenced.kill()
+
+    standbys = waiting()
+    for pid in standbys.values():
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not set(standbys) & set(server.processes(with_spares=True)))
+    assert run(Sandbox.create("tools"), "echo alive") == "alive"
 
 
 @pytest.mark.slow

@@ -74,6 +74,10 @@ impl Vmm for Firecracker {
         command
     }
 
+    async fn settle(&self, vm: &Vm) -> Result<()> {
+        vm.control().await.map(drop)
+    }
+
     async fn load(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()> {
         if let Origin::Boot(guest) = spec.origin {
             return configure(vm, guest, spec.size).await;

@@ -93,6 +93,8 @@ pub trait Vmm: Send + Sync {
     fn probe_command(&self, kernel: &Path, directory: &Path) -> Result<Command>;
     /// The VMM then waits, and needs none of its files yet. So one that restores can be started ahead of its use.
     fn command(&self, size: Size, boots: Option<&Guest>) -> Command;
+    /// Returns once the VMM takes commands.
+    async fn settle(&self, vm: &Vm) -> Result<()>;
     /// Takes a VMM that [`Self::command`] started to a guest that is about to run.
     async fn load(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()>;
     /// Lets the guest run for the first time.

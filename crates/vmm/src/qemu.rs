@@ -114,7 +114,8 @@ impl Vmm for Qemu {
         let drive = |name: &str| format!("virtio-blk-device,drive={name},werror=report");
         let mut command = self.bare_machine();
         command
-            .args(["-preconfig", "-S", "-qmp", &format!("unix:{},server=on,wait=off", file::CONTROL)])
+            // Unless it waits, two of its threads may both try to accept an early client, and one then hangs.
+            .args(["-preconfig", "-S", "-qmp", &format!("unix:{},server=on,wait=on", file::CONTROL)])
             .args(["-machine", "suppress-vmdesc=on", "-global", "migration.send-configuration=off"])
             // Nothing on the link needs telling that the guest has moved.
             .args(["-global", "migration.announce-rounds=0"])
@@ -133,6 +134,10 @@ impl Vmm for Qemu {
             None => command.args(["-incoming", "defer"]),
         };
         command
+    }
+
+    async fn settle(&self, vm: &Vm) -> Result<()> {
+        monitor(vm).await.map(drop)
     }
 
     async fn load(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()> {

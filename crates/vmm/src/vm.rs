@@ -60,9 +60,8 @@ impl Vm {
         Ok(Self { vmm, directory: directory.into(), process, namespace, platform })
     }
 
-    /// Returns once the VMM takes commands.
     pub async fn settle(&self) -> Result<()> {
-        self.step("start", async { self.control().await.map(drop) }).await
+        self.step("start", self.vmm.settle(self)).await
     }
 
     /// The VMM's working directory moves with it.
@@ -177,7 +176,12 @@ impl Vm {
 
     /// What the VMM, and during a boot the guest's console, last printed.
     pub fn last_words(&self) -> String {
-        aenv_process::last_words(&self.path(file::LOG))
+        let words = aenv_process::last_words(&self.path(file::LOG));
+        words
+            .lines()
+            .filter(|line| !line.contains("QEMU waiting for connection"))
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
