@@ -1,4 +1,4 @@
-"""A disk of 16 layers as the VMM gets it, against qemu-storage-daemon's FUSE export of an equal chain of qcow2."""
+"""A disk of 16 layers as the VMM gets it, against qemu-storage-daemon's export of as many qcow2 files."""
 
 import contextlib
 import json

@@ -11,7 +11,10 @@ from server import MIB, Server, compare, timed, with_base
 ROUNDS = 5
 SOURCE = os.urandom(MIB) * 512
 TO_DISK = "yes | dd of=/big bs=1M count=1024 iflag=fullblock oflag=direct status=none"
-TO_MEMORY = "mount -o remount,size=600M /dev/shm; yes | dd of=/dev/shm/big bs=1M count=512 iflag=fullblock status=none"
+TO_MEMORY = """
+mount -o remount,size=600M /dev/shm
+yes | dd of=/dev/shm/big bs=1M count=512 iflag=fullblock status=none
+"""
 
 
 def median_ms(measure: Callable[[], float]) -> float:
