@@ -68,7 +68,8 @@ def fork(sandbox, count=1):
 
 class Server:
     def __init__(self, program, home, vmm, disk_export, env=()):
-        self.env = dict(env)
+        # Spares are dropped after every test, so each one more is made many times.
+        self.env = {"AENV_SPARES": "2", **dict(env)}
         self.program, self.home, self.vmm, self.disk_export = program, home, vmm, disk_export
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"

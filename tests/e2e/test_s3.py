@@ -64,6 +64,7 @@ def far(far_server, s3):
     s3.log.clear()
     yield far_server
     far_server.kill_all()
+    far_server.drop_spares()
     wait_until(lambda: far_server.storage()["unsealedBytes"] == 0)
 
 

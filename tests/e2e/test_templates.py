@@ -55,7 +55,9 @@ def test_each_instruction_and_the_cache(server, target, probe, tmp_path):
     (tmp_path / "src/lib").mkdir(parents=True)
     (tmp_path / "src/lib/a.txt").write_text("a")
     (tmp_path / "tool").write_text("#!/bin/sh\necho tool in $PWD")
-    image = images.layout(tmp_path / "image", [images.tools_layer(probe)], {"Env": ["FROM_IMAGE=1"]})
+    # With a layer that no other test has built on, so that no step is in the cache.
+    layers = [images.tools_layer(probe), images.layer(images.entry("kit", b""))]
+    image = images.layout(tmp_path / "image", layers, {"Env": ["FROM_IMAGE=1"]})
 
     def recipe(host, last, password="pass:word"):
         return (

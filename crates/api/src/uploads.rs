@@ -63,7 +63,7 @@ async fn check_upload(State(api): Shared, Segment(key): Segment) -> Result<Statu
 
 /// Upload a build's files, under a key that stands for their content
 #[utoipa::path(put, path = "/aenv/v1/uploads/{key}", params(("key" = String, Path)),
-    request_body(content = String, content_type = "application/x-tar"),
+    request_body(content = String, content_type = "application/octet-stream"),
     responses((status = 204, description = "They are kept for a week after their last use")))]
 async fn upload(State(api): Shared, Segment(key): Segment, request: Request) -> Result<StatusCode> {
     let (length, tar) = (request.body().size_hint().exact(), request.into_body().into_data_stream());
