@@ -92,6 +92,8 @@ def add_formats(display: Any) -> None:
 
 
 def main() -> None:
+    # Or this directory's modules would hide a user's. With -P, IPython would leave out the working directory.
+    del sys.path[0]
     config = Config()
     # The server reads the real streams.
     config.IPKernelApp.outstream_class = None

@@ -46,8 +46,7 @@ class Python(Context):
         self._shell = self._connect(zmq.DEALER, f"{ports['ip']}-{ports['shell_port']}")
         self._iopub = self._connect(zmq.SUB, f"{ports['ip']}-{ports['iopub_port']}")
         self._iopub.subscribe(b"")
-        # With -P, this directory's modules do not hide a user's.
-        self._spawn([sys.executable, "-P", str(Path(__file__).with_name("kernel.py")), "-f", file])
+        self._spawn([sys.executable, str(Path(__file__).with_name("kernel.py")), "-f", file])
         return self._iopub
 
     def _connect(self, kind: int, path: str) -> "zmq.Socket[bytes]":

@@ -35,7 +35,8 @@ def test_a_reload_and_a_crash_leave_the_same_vm_running(server, sandbox):
     hold(sandbox)
     run(sandbox, "probe ask one && echo one > /file && sync")
     sandbox.create_snapshot()
-    before = server.processes()
+    # A template that has become hot has a VM of its own for a moment.
+    before = wait_until(lambda: len(processes := server.processes()) == 3 and processes)
 
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nHost: test\r\n\r\n")

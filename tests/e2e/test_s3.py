@@ -186,11 +186,13 @@ def test_stalled_reads_hold_up_no_cached_read_of_the_same_image(far, s3, probe, 
             return page[:]
 
     def stall(request):
-        if request.command == "GET":
+        """Not the guests' memory, of which any page may be needed for the first time."""
+        if request.command == "GET" and request.path.startswith(noise):
             recovered.wait()
 
     image, checksum = pull_noise(far, probe, tmp_path / "stalled", 16)
     restart_with_empty_cache(far)
+    noise = max(s3.seen("PUT", "/layers/"), key=lambda upload: upload.size).path.partition("?")[0]
     stalled, other = far.create(image), far.create(image)
     cached = run(other, "probe sum /bin/probe")
     run(stalled, "probe sum /bin/probe")

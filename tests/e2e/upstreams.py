@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import shutil
 import ssl
 import subprocess
@@ -19,14 +20,14 @@ from world import ONE, TWO
 # The last two are fixed in inspect-sandboxes and in Docker's engine.
 PACKAGES, DOCKER, HUB = "packages.test", "download.docker.com", "registry-1.docker.io"
 APT_SOURCES = entry("etc/apt/sources.list", f"deb [trusted=yes] http://{PACKAGES}/ ./\n".encode())
-# What inspect-sandboxes asks for, and the package of Debian's that each brings in.
+# What inspect-sandboxes asks for, and the package of Debian's that is renamed to each.
 DOCKER_VERSION = "5:29.5.2-1~ubuntu.24.04~noble"
 DOCKER_PACKAGES = {
     "docker-ce": "docker.io",
     "docker-ce-cli": "docker-cli",
     "containerd.io": "containerd",
     "docker-compose-plugin": "docker-compose",
-    "docker-buildx-plugin": "",
+    "docker-buildx-plugin": None,
 }
 
 
@@ -68,17 +69,25 @@ def apt_repository(root, packages):
     return root
 
 
-def docker_repository(root):
-    top, source = root / "linux/ubuntu", root / "source"
+def stand_in(name, real, packages, source):
+    """Merely depending on the real one would not do, because it conflicts with this name."""
+    fields = f"Package: {name}\nVersion: {DOCKER_VERSION}\nArchitecture: amd64\n"
+    if real:
+        output("dpkg-deb", "--raw-extract", *packages.glob(f"{real}_*.deb"), source)
+        depends = re.search("^Depends: .*", (source / "DEBIAN/control").read_text(), re.MULTILINE)[0]
+        fields += f"Provides: {real}\n{re.sub(r' [(].*?[)]', '', depends)}\n"
+    (source / "DEBIAN").mkdir(parents=True, exist_ok=True)
+    (source / "DEBIAN/control").write_text(f"{fields}Maintainer: aenv\nDescription: stand-in\n")
+    return source
+
+
+def docker_repository(root, packages):
+    top = root / "linux/ubuntu"
     suite = top / "dists/noble"
-    for path in suite / "stable/binary-amd64", source / "DEBIAN":
-        path.mkdir(parents=True)
+    (suite / "stable/binary-amd64").mkdir(parents=True)
     for name, real in DOCKER_PACKAGES.items():
-        (source / "DEBIAN/control").write_text(
-            f"Package: {name}\nVersion: {DOCKER_VERSION}\nArchitecture: amd64\nDepends: {real}\n"
-            "Maintainer: aenv\nDescription: stand-in\n"
-        )
-        output("dpkg-deb", "--build", source, top / f"{name}.deb")
+        source = stand_in(name, real, packages, root / name)
+        output("dpkg-deb", "-Znone", "--build", source, top / f"{name}.deb")
     (suite / "stable/binary-amd64/Packages").write_bytes(output("apt-ftparchive", "packages", ".", cwd=top))
     release = b"Suite: noble\nComponents: stable\n" + output("apt-ftparchive", "release", suite)
     (suite / "Release").write_bytes(release)
@@ -141,7 +150,7 @@ def running(world, target, root):
         registry.running(target, root) as mirror,
         hub(world, target, root, certificate, key),
         serving(world, apt_repository(root / PACKAGES, made / "packages"), 80),
-        serving(world, docker_repository(root / DOCKER), 443, tls),
+        serving(world, docker_repository(root / DOCKER, made / "packages"), 443, tls),
         world.naming({PACKAGES: ONE, DOCKER: ONE, HUB: TWO}),
     ):
         ubuntu = ubuntu_image(root / "ubuntu", made / "plain.tar", certificate)
