@@ -75,10 +75,13 @@ class Server:
                 self.call("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
 
     def settle(self) -> None:
-        """Waits until it has uploaded all, and has had the time to replace a spare."""
-        time.sleep(0.4)
-        while self.call("GET", "/aenv/v1/store")["uploadsWaiting"]:
+        """Waits for uploads and standbys, and gives it the time to replace a spare."""
+        while (
+            self.call("GET", "/aenv/v1/store")["uploadsWaiting"]
+            or self.call("GET", "/aenv/v1/node")["standbysDue"]
+        ):
             time.sleep(0.05)
+        time.sleep(0.4)
 
     def processes(self) -> Iterator[Path]:
         """In /proc: itself, its volume server and its VMMs."""

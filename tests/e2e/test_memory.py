@@ -78,7 +78,7 @@ def test_the_balloon_takes_a_warm_page_cache_and_gives_way_to_the_guest(server, 
         return int(run(sandbox, "grep ^Cached: /proc/meminfo").split()[1]) >> 10
 
     # So that only the balloon can have done it.
-    run(sandbox, "echo N > /sys/module/damon_reclaim/parameters/enabled")
+    run(sandbox, "cd /sys/module/damon_reclaim/parameters; echo N > enabled; echo 9000000000 > min_age")
     full = fill_cache(server, sandbox, 192)
     with leaving_free(server, 120):
         wait_until(lambda: private_bytes(server, sandbox) < full - 64 * MIB)

@@ -15,7 +15,7 @@ pub(crate) fn prepare() -> io::Result<()> {
     mount("sysfs", "/sys", c"")?;
     load_modules(Path::new("/modules"))?;
     crate::modules::make_devices()?;
-    crate::reclaim::start()?;
+    crate::reclaim::configure()?;
     rustix::system::sethostname(crate::names::HOSTNAME.as_bytes())?;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1 << 20) })?;
     Interface::named("lo")?.bring_up()?;

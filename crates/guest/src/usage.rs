@@ -7,6 +7,7 @@ use std::time::Duration;
 use aenv_protocol::control::Usage;
 
 use crate::journal::Journal;
+use crate::reclaim::Sweeper;
 use crate::{lock, since_epoch};
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -41,8 +42,13 @@ impl Meter {
     /// Needs the sandbox's root.
     pub(crate) async fn run(self) {
         lock(&self.state).ticks = ticks();
+        let mut sweeper = Sweeper::default();
         loop {
             tokio::time::sleep(INTERVAL).await;
+            // Here, because a timer of its own would wake an idle guest once more.
+            if let Err(error) = sweeper.adjust(&read("/proc/meminfo")) {
+                self.journal.warn(&format!("cold page cache may stay in memory: {error}"));
+            }
             self.report_memory_kills();
             let (now, mut state) = (ticks(), lock(&self.state));
             if state.samples.len() == MOST_SAMPLES {
@@ -99,7 +105,7 @@ fn read(path: &str) -> String {
 }
 
 /// The number after the word `name`.
-fn field(text: &str, name: &str) -> u64 {
+pub(crate) fn field(text: &str, name: &str) -> u64 {
     text.split_whitespace()
         .skip_while(|word| *word != name)
         .nth(1)

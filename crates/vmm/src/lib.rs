@@ -40,8 +40,10 @@ mod file {
 
 /// Huge pages only on request: each one that a guest touches costs the host, and the next capture, 2 MiB.
 /// Short per-CPU free lists, because the balloon cannot return the pages that wait in them.
+/// No compaction unasked, few statistics and no watchdog: their timers wake an idle guest four times a second.
 pub const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 pci=off audit=0 cryptomgr.notests no_timer_check \
-    transparent_hugepage=madvise sysctl.vm.percpu_pagelist_high_fraction=512";
+    transparent_hugepage=madvise sysctl.vm.percpu_pagelist_high_fraction=512 \
+    sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=10 nowatchdog";
 
 pub struct Guest {
     /// An uncompressed ELF kernel.

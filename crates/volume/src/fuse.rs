@@ -34,6 +34,8 @@ struct File {
 struct Table {
     files: Arc<Mutex<HashMap<INodeNo, File>>>,
     workers: Arc<Workers>,
+    /// For reads. Threads take turns, so a buffer of each one's own would never be in the CPU's cache.
+    buffers: Arc<Mutex<Vec<Vec<u8>>>>,
 }
 
 /// Unmounts when dropped.
@@ -52,7 +54,7 @@ impl Mount {
         config.mount_options = vec![MountOption::FSName("aenv".into()), MountOption::NoAtime];
         // Many, because each waits for the host's disk.
         config.n_threads = Some(64);
-        let table = Table { files: Arc::default(), workers };
+        let table = Table { files: Arc::default(), workers, buffers: Arc::default() };
         let session = fuser::spawn_mount(table.clone(), path, &config)
             .map_err(|error| io::Error::other(format!("cannot mount FUSE (see `aenv doctor`): {error}")))?;
         Ok(Self { path: path.into(), table, session })
@@ -207,14 +209,17 @@ impl Filesystem for Table {
     ) {
         let Ok(File { content, size }) = self.file(inode) else { return reply.error(Errno::ENOENT) };
         let left = u32::try_from(size.saturating_sub(offset)).unwrap_or(u32::MAX);
-        let mut bytes = vec![0; length.min(left) as usize];
-        if content.read_at_once(&mut bytes, offset) {
-            return reply.data(&bytes);
+        let (length, mut buffer) = (length.min(left) as usize, lock(&self.buffers).pop().unwrap_or_default());
+        buffer.resize(length.max(buffer.len()), 0);
+        if content.read_at_once(&mut buffer[..length], offset) {
+            reply.data(&buffer[..length]);
+        } else {
+            self.workers.read(content, length, offset, |outcome| match outcome {
+                Ok(bytes) => reply.data(&bytes),
+                Err(error) => reply.error(error.into()),
+            });
         }
-        self.workers.read(content, bytes.len(), offset, |outcome| match outcome {
-            Ok(bytes) => reply.data(&bytes),
-            Err(error) => reply.error(error.into()),
-        });
+        lock(&self.buffers).push(buffer);
     }
 
     fn write(
