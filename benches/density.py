@@ -1,13 +1,12 @@
 """Promised memory over the host's that is used, by sandboxes that have worked and then idled."""
 
+import argparse
 import contextlib
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from server import MIB, Server, bytes_of, with_base
 
-COUNT = 24
 PROMISED_MIB = 1024
 IDLE_SECONDS = 60
 WORK = """
@@ -17,36 +16,44 @@ yes | head -c 16M >/own
 """
 
 
-def report(server: Server, name: str) -> None:
+def report(server: Server, count: int, name: str) -> None:
     """A page counts once, however many of the processes map it. Their page tables count too."""
     time.sleep(IDLE_SECONDS)
-    assert server.call("GET", "/aenv/v1/node")["vms"] == COUNT, "some were put to sleep: use a larger host"
+    assert server.call("GET", "/aenv/v1/node")["vms"] == count, "some were put to sleep: lower --count"
     used = 0
     for process in server.processes():
         with contextlib.suppress(OSError):
             used += bytes_of(process / "smaps_rollup", "Pss") + bytes_of(process / "status", "VmPTE")
-    each = used / MIB / COUNT
+    each = used / MIB / count
     print(f"overcommit, {name}: {PROMISED_MIB / each:.1f} times, at {each:.1f} MiB each", flush=True)
 
 
-def work(server: Server) -> list[str]:
-    sandboxes = [server.create() for _ in range(COUNT)]
+def work(server: Server, count: int) -> list[str]:
+    sandboxes = [server.create() for _ in range(count)]
     with ThreadPoolExecutor(2) as workers:
         list(workers.map(lambda sandbox: server.run(sandbox, WORK), sandboxes))
     return sandboxes
 
 
 def main() -> None:
-    with with_base(sys.argv[1]) as server:
-        sandboxes = work(server)
-        report(server, "idle")
-        for sandbox in sandboxes:
-            server.act(sandbox, "pause")
-            server.act(sandbox, "resume")
-        report(server, "paused and resumed")
-    with with_base(sys.argv[1], "--memory-return", "false") as server:
-        work(server)
-        report(server, "with no memory return")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program")
+    parser.add_argument("--count", type=int, default=24)
+    parser.add_argument("--memory-return", choices=["true", "false"], help="only this one")
+    options = parser.parse_args()
+    count = options.count
+    if options.memory_return != "false":
+        with with_base(options.program) as server:
+            sandboxes = work(server, count)
+            report(server, count, "idle")
+            for sandbox in sandboxes:
+                server.act(sandbox, "pause")
+                server.act(sandbox, "resume")
+            report(server, count, "paused and resumed")
+    if options.memory_return != "true":
+        with with_base(options.program, "--memory-return", "false") as server:
+            work(server, count)
+            report(server, count, "with no memory return")
 
 
 if __name__ == "__main__":
