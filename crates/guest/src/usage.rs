@@ -45,8 +45,9 @@ impl Meter {
         let mut sweeper = Sweeper::default();
         loop {
             tokio::time::sleep(INTERVAL).await;
+            let memory = read("/proc/meminfo");
             // Here, because a timer of its own would wake an idle guest once more.
-            if let Err(error) = sweeper.adjust(&read("/proc/meminfo")) {
+            if let Err(error) = sweeper.adjust(&memory) {
                 self.journal.warn(&format!("cold page cache may stay in memory: {error}"));
             }
             self.report_memory_kills();
@@ -55,14 +56,14 @@ impl Meter {
                 state.samples.pop_front();
             }
             let before = std::mem::replace(&mut state.ticks, now);
-            state.samples.push_back(sample(before, now));
+            state.samples.push_back(sample(before, now, &memory));
         }
     }
 
     /// With one more, taken now.
     pub(crate) fn samples(&self) -> Vec<Usage> {
         let state = lock(&self.state);
-        state.samples.iter().copied().chain([sample(state.ticks, ticks())]).collect()
+        state.samples.iter().copied().chain([sample(state.ticks, ticks(), &read("/proc/meminfo"))]).collect()
     }
 
     /// To the process's owner such a kill looks like any other.
@@ -75,10 +76,9 @@ impl Meter {
     }
 }
 
-fn sample(before: Ticks, now: Ticks) -> Usage {
+fn sample(before: Ticks, now: Ticks, memory: &str) -> Usage {
     let (idle, total) = (now.idle.saturating_sub(before.idle), now.total.saturating_sub(before.total));
-    let memory = read("/proc/meminfo");
-    let bytes = |name| field(&memory, name) << 10;
+    let bytes = |name| field(memory, name) << 10;
     let disk = rustix::fs::statvfs("/")
         .map(|disk| [disk.f_blocks, disk.f_bfree].map(|blocks| blocks * disk.f_frsize));
     let [disk_total, disk_free] = disk.unwrap_or_default();
