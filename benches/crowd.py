@@ -50,7 +50,7 @@ def paused(server: Server) -> None:
         with catalog:
             for key in (f"copy{secrets.token_hex(10)}" for _ in range(PAUSED - 300)):
                 row = key, json.dumps(json.loads(record) | {"id": key}), started_at
-                catalog.execute("INSERT INTO sandboxes VALUES (?, ?, NULL, ?, TRUE)", row)
+                catalog.execute("INSERT INTO sandboxes VALUES (?, ?, NULL, ?, TRUE, 'default', 1, 1024)", row)
         compare(f"a page with {PAUSED} paused", page_ms(server), few, "ms", "one with 100")
         with catalog:
             catalog.execute("DELETE FROM sandboxes WHERE id LIKE 'copy%'")

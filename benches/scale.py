@@ -36,8 +36,8 @@ def fill_catalog(home: Path, numbers: range) -> None:
         for number in numbers:
             key, record = template(number)
             row = key, json.dumps(record), number * 10**9, number
-            catalog.execute("INSERT INTO templates VALUES (?, ?, ?, NULL, ?, NULL)", row)
-            catalog.execute("INSERT INTO names VALUES (?, ?)", (f"task-{number}", key))
+            catalog.execute("INSERT INTO templates VALUES (?, ?, ?, NULL, ?, NULL, 'default')", row)
+            catalog.execute("INSERT INTO names VALUES ('default', ?, ?)", (f"task-{number}", key))
 
 
 def measure_catalog(program: str, home: Path, count: int) -> dict[str, float]:

@@ -22,6 +22,8 @@ def before_call(context, case, kwargs):
         case.path_parameters["id"] = (
             os.environ["SANDBOX"] if is_harmless else f"x{case.path_parameters['id']}"
         )
+    if "{project}" in case.path:
+        case.path_parameters["project"] = f"x{case.path_parameters['project']}"
     if (
         case.path == "/aenv/v1/store/gc"
         and isinstance(case.body, dict)

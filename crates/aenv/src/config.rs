@@ -73,6 +73,10 @@ pub(crate) struct ServeFlags {
     /// How many VMMs to start ahead of their use [default: 4]
     #[arg(long, env = "AENV_SPARES", value_name = "COUNT")]
     spares: Option<u8>,
+    /// How many requests a second each key may make, or 0 for any number [default: 10000]
+    #[arg(long, env = "AENV_REQUEST_RATE", value_name = "COUNT")]
+    #[serde(alias = "request_rate")]
+    request_rate: Option<u32>,
     /// How often to delete from the store what nothing needs, or 0 for never [default: 6h]
     #[arg(long, env = "AENV_GC_INTERVAL", value_name = "TIME")]
     #[serde(alias = "gc_interval")]
@@ -82,7 +86,13 @@ pub(crate) struct ServeFlags {
     #[serde(alias = "expire_unused")]
     expire_unused: Option<String>,
     /// Servers to ask before a registry, which is Docker Hub unless it is named
-    #[arg(long, env = "AENV_REGISTRY_MIRROR", value_name = "[REGISTRY=]URL", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "AENV_REGISTRY_MIRROR",
+        value_name = "[REGISTRY=]URL",
+        value_delimiter = ',',
+        hide_env_values = true
+    )]
     #[serde(alias = "registry_mirror")]
     registry_mirror: Option<Vec<String>>,
     /// How disks reach the VMM [default: auto]
@@ -135,6 +145,7 @@ pub(crate) struct Config {
     pub(crate) memory_limit: Option<u64>,
     pub(crate) returns_memory: bool,
     pub(crate) spares: u8,
+    pub(crate) request_rate: u32,
     pub(crate) gc_interval: Option<Duration>,
     pub(crate) expire_unused: Option<Duration>,
     pub(crate) domain: Option<String>,
@@ -196,6 +207,7 @@ impl Config {
             memory_limit: size("memory-limit", flags.memory_limit.or(file.memory_limit))?,
             returns_memory: flags.memory_return.or(file.memory_return).unwrap_or(true),
             spares: flags.spares.or(file.spares).unwrap_or(4),
+            request_rate: flags.request_rate.or(file.request_rate).unwrap_or(10_000),
             gc_interval: time(
                 "gc-interval",
                 flags.gc_interval.or(file.gc_interval).as_deref().unwrap_or("6h"),
@@ -224,9 +236,9 @@ fn time(name: &str, text: &str) -> Result<Option<Duration>> {
 fn mirror(text: &str) -> Result<(String, String)> {
     let (registry, url) = text.split_once('=').unwrap_or(("docker.io", text));
     let url = reqwest::Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    let url = url.with_context(|| {
-        format!("the mirror {text:?} is malformed: write one like ghcr.io=https://mirror.example.com")
-    })?;
+    // It is not quoted, because it may hold a password.
+    let url =
+        url.context("a registry-mirror is malformed: write one like ghcr.io=https://mirror.example.com")?;
     Ok((registry.trim().to_ascii_lowercase(), url.into()))
 }
 

@@ -99,8 +99,7 @@ impl Home {
             Some(key) => key,
             None if file.exists() => read_text(&file)?.trim().to_owned(),
             None => {
-                // Older E2B clients insist on this form.
-                let key = format!("e2b_{}", aenv_store::random_hex(20));
+                let key = aenv_catalog::new_secret();
                 write_private(&file, &format!("{key}\n"))?;
                 key
             }

@@ -1,66 +1,83 @@
 //! The server's one port. With TLS on it still takes plain HTTP from its own host, whose commands need no certificate.
 
 use std::io;
-
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_api::Scheme;
 use axum::Router;
-use axum::serve::ListenerExt;
+use axum::extract::ConnectInfo;
+use axum::serve::Listener;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use rustix::net::sockopt;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
+use tokio_util::io::InspectReader;
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    connections: usize,
+    /// For a TLS handshake, and for each request's headers. So an idle connection lasts this long too.
+    patience: Duration,
+}
+
+/// The patience is no round number of minutes, or a client that calls that often would race with the closing.
+pub(crate) const LIMITS: Limits = Limits { connections: 16_384, patience: Duration::from_secs(75) };
+
+/// How long a client that is refused has to read why.
+const LINGER: Duration = Duration::from_secs(2);
 /// What a TLS connection starts with, and no HTTP request does.
 const HANDSHAKE_RECORD: u8 = 22;
 const USE_TLS: &str = "HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n\r\n\
     {\"code\":400,\"message\":\"this server needs TLS: use an https:// URL\"}";
+const CROWDED: &str = "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 1\r\n\
+    connection: close\r\n\r\n\
+    {\"code\":503,\"message\":\"the server has reached its limit of connections: try again, and reuse or close yours\"}";
 
 type Connection = Either<TcpStream, TlsStream<TcpStream>>;
 
-struct Listener {
-    socket: TcpListener,
+pub(crate) async fn serve(mut socket: TcpListener, tls: Option<TlsAcceptor>, routes: Router, limits: Limits) {
+    let places = Arc::new(Semaphore::new(limits.connections));
+    loop {
+        // This waits out a failure, such as a lack of descriptors.
+        let (stream, _) = Listener::accept(&mut socket).await;
+        match places.clone().try_acquire_owned() {
+            Ok(place) => tokio::spawn(converse(stream, place, tls.clone(), routes.clone(), limits.patience)),
+            Err(_) => tokio::spawn(refuse(stream, CROWDED)),
+        };
+    }
+}
+
+async fn converse(
+    stream: TcpStream,
+    place: OwnedSemaphorePermit,
     tls: Option<TlsAcceptor>,
-    /// Apart from the accepting, so that a slow client holds up no other.
-    handshakes: JoinSet<Option<(Connection, Scheme)>>,
-}
-
-pub(crate) async fn serve(socket: TcpListener, tls: Option<TlsAcceptor>, routes: Router) -> io::Result<()> {
-    // axum passes on an address of any type only from a tapped listener.
-    let listener = Listener { socket, tls, handshakes: JoinSet::new() }.tap_io(|_| ());
-    axum::serve(listener, routes.into_make_service_with_connect_info::<Scheme>()).await
-}
-
-impl axum::serve::Listener for Listener {
-    type Io = Connection;
-    type Addr = Scheme;
-
-    async fn accept(&mut self) -> (Connection, Scheme) {
-        loop {
-            tokio::select! {
-                (stream, _) = axum::serve::Listener::accept(&mut self.socket) => {
-                    let _ = tune(&stream);
-                    let Some(tls) = self.tls.clone() else { return (Either::Left(stream), Scheme::Http) };
-                    let handshake = tokio::time::timeout(HANDSHAKE_PATIENCE, greet(stream, tls));
-                    self.handshakes.spawn(async { handshake.await.ok()?.ok() });
-                }
-                Some(outcome) = self.handshakes.join_next() => {
-                    if let Ok(Some(connection)) = outcome {
-                        return connection;
-                    }
-                }
-            }
-        }
-    }
-
-    fn local_addr(&self) -> io::Result<Scheme> {
-        Ok(if self.tls.is_some() { Scheme::Https } else { Scheme::Http })
-    }
+    routes: Router,
+    patience: Duration,
+) -> io::Result<()> {
+    let _ = tune(&stream);
+    let (connection, scheme) = match tls {
+        Some(tls) => timeout(patience, greet(stream, tls)).await??,
+        None => (Either::Left(stream), Scheme::Http),
+    };
+    // The connection itself keeps its place, because after an upgrade it outlives this task.
+    let connection = InspectReader::new(connection, move |_| _ = &place);
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(|mut request| {
+        request.extensions_mut().insert(ConnectInfo(scheme));
+        routes.call(request)
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(patience);
+    http.serve_connection(TokioIo::new(connection), service).with_upgrades().await.map_err(io::Error::other)
 }
 
 fn tune(stream: &TcpStream) -> io::Result<()> {
@@ -70,7 +87,7 @@ fn tune(stream: &TcpStream) -> io::Result<()> {
     Ok(sockopt::set_tcp_keepidle(stream, Duration::from_secs(60))?)
 }
 
-async fn greet(mut stream: TcpStream, tls: TlsAcceptor) -> io::Result<(Connection, Scheme)> {
+async fn greet(stream: TcpStream, tls: TlsAcceptor) -> io::Result<(Connection, Scheme)> {
     let mut first = [0];
     stream.peek(&mut first).await?;
     if first == [HANDSHAKE_RECORD] {
@@ -80,9 +97,53 @@ async fn greet(mut stream: TcpStream, tls: TlsAcceptor) -> io::Result<(Connectio
     if peer.to_canonical().is_loopback() || peer == stream.local_addr()?.ip() {
         return Ok((Either::Left(stream), Scheme::Http));
     }
-    stream.write_all(USE_TLS.as_bytes()).await?;
+    refuse(stream, USE_TLS).await?;
+    Err(io::ErrorKind::ConnectionRefused.into())
+}
+
+async fn refuse(mut stream: TcpStream, reply: &str) -> io::Result<()> {
+    stream.write_all(reply.as_bytes()).await?;
     stream.shutdown().await?;
     // Closing on an unread request would reset the connection, and lose the reply.
-    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
-    Err(io::ErrorKind::ConnectionRefused.into())
+    timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await?.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::SocketAddr;
+
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    async fn listen(limits: Limits) -> SocketAddr {
+        let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = socket.local_addr().unwrap();
+        tokio::spawn(serve(socket, None, Router::new(), limits));
+        address
+    }
+
+    async fn ask(address: SocketAddr, request: &str) -> String {
+        let (mut stream, mut reply) = (TcpStream::connect(address).await.unwrap(), String::new());
+        stream.write_all(request.as_bytes()).await.unwrap();
+        stream.read_to_string(&mut reply).await.unwrap();
+        reply
+    }
+
+    #[tokio::test]
+    async fn a_connection_too_many_is_told_so_until_another_ends() {
+        const REQUEST: &str = "GET / HTTP/1.0\r\n\r\n";
+        let address = listen(Limits { connections: 1, ..LIMITS }).await;
+        let first = TcpStream::connect(address).await.unwrap();
+        assert_eq!(ask(address, REQUEST).await, CROWDED);
+        drop(first);
+        while ask(address, REQUEST).await == CROWDED {}
+        assert!(ask(address, REQUEST).await.contains("404"));
+    }
+
+    #[tokio::test]
+    async fn headers_that_never_end_lose_their_connection() {
+        let address = listen(Limits { patience: Duration::from_millis(50), ..LIMITS }).await;
+        assert_eq!(ask(address, "GET / HTTP/1.1\r\nhost: a").await, "");
+    }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_api::native::Info;
-use aenv_api::{Api, Idempotency, Timings};
+use aenv_api::{Api, Idempotency, Rates, Timings};
 use aenv_build::{Builds, Uploads};
 use aenv_catalog::Catalog;
 use aenv_image::Converter;
@@ -49,7 +49,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
     raise_file_limit()?;
 
     let store = open_store(&home, &mut config.storage).await?;
-    let catalog = Catalog::open(&home.catalog_file()).await?;
+    let catalog = Catalog::open(&home.catalog_file(), home.id()?).await?;
     let vmm = choose_vmm(&Assets::of(&home), config.vmm).await?.announce();
     let node = Arc::new(open_node(&home, &config, &store, vmm.clone(), &program).await?);
     let (templates, uploads) =
@@ -71,16 +71,18 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
         config.gc_interval.map(|interval| tokio::spawn(upkeep.clone().collect_every(interval)));
         config.expire_unused.map(|time| tokio::spawn(upkeep.clone().expire_unused(time)));
         let routes = aenv_api::router(Api {
+            catalog: catalog.clone(),
             sandboxes: sandboxes.clone(),
             templates,
             builds: builds.clone(),
-            importer: Importer::new(converter, config.storage.registries, node.volumes().clone())?,
+            importer: Importer::new(converter, config.storage.registries, node.volumes().clone())?.into(),
             upkeep,
             node: node.clone(),
             store: store.clone(),
             timings: Timings::default(),
+            rates: Rates::new(config.request_rate),
             key,
-            idempotency: Idempotency::new(catalog.clone()),
+            idempotency: Idempotency::default(),
             domain: config.domain.unwrap_or_else(|| format!("localhost:{}", address.port())),
             info: Info {
                 version: env!("CARGO_PKG_VERSION").into(),
@@ -90,7 +92,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
                 hardware: hardware(),
             },
         });
-        tokio::spawn(listener::serve(listener, tls, routes));
+        tokio::spawn(listener::serve(listener, tls, routes, listener::LIMITS));
         tokio::select! {
             _ = terminate.recv() => Ok(Ending::Stop),
             _ = interrupt.recv() => Ok(Ending::Stop),
@@ -146,7 +148,9 @@ async fn open_node(
         .arg("volume-server")
         .arg("--home")
         .arg(home.root())
-        .arg(serde_json::to_string(&config.storage)?);
+        // Any user can read arguments, and a mirror's URL may hold a password.
+        .env("AENV_VOLUME_SETTINGS", serde_json::to_string(&config.storage)?)
+        .env_remove("AENV_API_KEY");
     Node::open(NodeConfig {
         id: home.id()?,
         store: store.clone(),

@@ -21,6 +21,9 @@ pub(crate) struct Error {
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     error_code: Option<&'static str>,
+    /// In seconds.
+    #[serde(skip)]
+    retry_after: Option<u8>,
 }
 
 fn as_number<S: Serializer>(status: &StatusCode, serializer: S) -> std::result::Result<S::Ok, S::Error> {
@@ -34,11 +37,20 @@ impl Error {
         if status == StatusCode::INTERNAL_SERVER_ERROR {
             tracing::error!("{message}");
         }
-        Self { status, message, error_code: None }
+        Self {
+            status,
+            message,
+            error_code: None,
+            retry_after: (status == StatusCode::TOO_MANY_REQUESTS).then_some(5),
+        }
     }
 
     pub(crate) fn with_code(self, error_code: &'static str) -> Self {
         Self { error_code: Some(error_code), ..self }
+    }
+
+    pub(crate) fn retry_after(self, seconds: u8) -> Self {
+        Self { retry_after: Some(seconds), ..self }
     }
 
     pub(crate) fn internal(cause: impl ToString) -> Self {
@@ -53,10 +65,22 @@ impl Error {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         // Left to themselves the SDKs also retry a 502, even of a create.
-        let is_full = self.status == StatusCode::TOO_MANY_REQUESTS;
-        let retry = if is_full || self.status == StatusCode::SERVICE_UNAVAILABLE { "true" } else { "false" };
-        (self.status, [("should-retry", retry)], is_full.then_some([("retry-after", "5")]), Json(self))
-            .into_response()
+        let wait = self.retry_after.map(|seconds| [("retry-after", seconds.to_string())]);
+        let retry =
+            if wait.is_some() || self.status == StatusCode::SERVICE_UNAVAILABLE { "true" } else { "false" };
+        (self.status, [("should-retry", retry)], wait, Json(self)).into_response()
+    }
+}
+
+impl From<aenv_catalog::Error> for Error {
+    fn from(error: aenv_catalog::Error) -> Self {
+        Self::internal(error)
+    }
+}
+
+impl From<aenv_catalog::InvalidLabel> for Error {
+    fn from(error: aenv_catalog::InvalidLabel) -> Self {
+        Self::invalid(error)
     }
 }
 
@@ -67,7 +91,8 @@ impl From<aenv_sandbox::Error> for Error {
             NotFound(_) | Refused(_, Refusal::Paused) => StatusCode::NOT_FOUND,
             Refused(..) => StatusCode::CONFLICT,
             Invalid(_) => StatusCode::BAD_REQUEST,
-            Full => StatusCode::TOO_MANY_REQUESTS,
+            BeyondQuota(_) => StatusCode::FORBIDDEN,
+            Full | QuotaFull(_) | Busy(_) => StatusCode::TOO_MANY_REQUESTS,
             Closing | Unresponsive(..) => StatusCode::SERVICE_UNAVAILABLE,
             Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
@@ -84,6 +109,7 @@ impl From<aenv_template::Error> for Error {
             Template::InvalidName(_) | Template::Image(Image::Invalid(_) | Image::OverLimit(_)) => {
                 StatusCode::BAD_REQUEST
             }
+            Template::OverQuota(_) => StatusCode::FORBIDDEN,
             Template::Image(Image::Registry(_)) => StatusCode::BAD_GATEWAY,
             Template::Image(Image::Io(_)) | Template::Catalog(_) | Template::Io(_) => {
                 StatusCode::INTERNAL_SERVER_ERROR
@@ -101,6 +127,7 @@ impl From<aenv_build::Error> for Error {
             NotFound(_) => StatusCode::NOT_FOUND,
             Invalid(_) => StatusCode::BAD_REQUEST,
             TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            TooMany => StatusCode::TOO_MANY_REQUESTS,
             Catalog(_) | Io(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error)

@@ -1,16 +1,21 @@
 //! Extractors whose refusals are our JSON errors, and name the field at fault.
 
+use std::io;
+use std::time::Duration;
+
 use aenv_store::Id;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use futures_util::TryStreamExt;
+use futures_util::{Stream, TryStreamExt};
 use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
 
 const LARGEST_BODY: usize = 2 << 20;
+/// For all of a JSON body, and for each part of an upload.
+const BODY_PATIENCE: Duration = Duration::from_secs(60);
 
 /// A JSON body, whatever its declared type. No body is `{}`.
 pub(crate) struct Body<T>(pub(crate) T);
@@ -32,7 +37,23 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     }
 }
 
+/// An upload, which fails if its sender stalls.
+pub(crate) fn chunks(body: axum::body::Body) -> impl Stream<Item = io::Result<Bytes>> + Send {
+    futures_util::stream::try_unfold(body.into_data_stream(), |mut body| async move {
+        let stalled = |_| io::Error::new(io::ErrorKind::TimedOut, "nothing came for a minute: send it again");
+        let chunk = tokio::time::timeout(BODY_PATIENCE, body.try_next()).await.map_err(stalled)?;
+        Ok(chunk.map_err(io::Error::other)?.map(|chunk| (chunk, body)))
+    })
+}
+
 pub(crate) async fn read_body(body: axum::body::Body) -> Result<Bytes> {
+    let late = |_| {
+        Error::new(StatusCode::REQUEST_TIMEOUT, "the body took over the limit of a minute: send it again")
+    };
+    tokio::time::timeout(BODY_PATIENCE, collect(body)).await.map_err(late)?
+}
+
+async fn collect(body: axum::body::Body) -> Result<Bytes> {
     let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
     // Reading on for a while lets a client that is still sending see the refusal.
     while length <= 16 * LARGEST_BODY

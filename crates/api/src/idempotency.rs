@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
-use aenv_catalog::{Catalog, Claim};
+use aenv_catalog::{Claim, Project, ProjectCatalog};
 use aenv_store::Id;
 use axum::body::Body;
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::middleware::Next;
@@ -16,7 +16,7 @@ use serde_json::Value;
 use utoipa::IntoParams;
 
 use crate::extract::read_body;
-use crate::{Error, Result, Shared};
+use crate::{Caller, Error, Result};
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Header)]
@@ -27,31 +27,26 @@ pub(crate) struct KeyHeader {
     key: Option<String>,
 }
 
+/// An idempotency key, and whose it is.
+type OwnKey = (Project, String);
+
+#[derive(Default)]
 pub struct Idempotency {
-    catalog: Catalog,
     /// A repeat waits here while the first request runs.
-    gates: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    gates: Mutex<HashMap<OwnKey, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Idempotency {
-    pub fn new(catalog: Catalog) -> Self {
-        Self { catalog, gates: Mutex::default() }
-    }
-
     async fn run(
         &self,
+        catalog: &ProjectCatalog,
         key: &str,
         fingerprint: &str,
         work: impl Future<Output = Response>,
     ) -> Result<Response> {
-        let gate = self.gate(key);
+        let gate = self.gate((catalog.project().clone(), key.into()));
         let _only_one = gate.lock().await;
-        let reply = match self
-            .catalog
-            .claim(key, fingerprint, Timestamp::now())
-            .await
-            .map_err(Error::internal)?
-        {
+        let reply = match catalog.claim(key, fingerprint, Timestamp::now()).await? {
             Claim::Answered(reply) => reply,
             Claim::Mismatch => {
                 let message = "this Idempotency-Key came with another request before: use a new key";
@@ -68,31 +63,28 @@ impl Idempotency {
             Claim::Granted => {
                 let response = work.await;
                 if response.status() != StatusCode::CREATED {
-                    return self.catalog.settle(key, None).await.map(|()| response).map_err(Error::internal);
+                    return catalog.settle(key, None).await.map(|()| response).map_err(Error::internal);
                 }
                 let (head, body) = response.into_parts();
                 let reply = axum::body::to_bytes(body, usize::MAX).await.map_err(Error::internal)?;
-                self.catalog
-                    .settle(key, Some(&String::from_utf8_lossy(&reply)))
-                    .await
-                    .map_err(Error::internal)?;
+                catalog.settle(key, Some(&String::from_utf8_lossy(&reply))).await?;
                 return Ok(Response::from_parts(head, reply.into()));
             }
         };
         Ok((StatusCode::CREATED, [(CONTENT_TYPE, "application/json")], reply).into_response())
     }
 
-    fn gate(&self, key: &str) -> Arc<tokio::sync::Mutex<()>> {
+    fn gate(&self, key: OwnKey) -> Arc<tokio::sync::Mutex<()>> {
         let mut gates = self.gates.lock().expect("no holder panics");
         gates.retain(|_, gate| gate.strong_count() > 0);
-        let gate = gates.get(key).and_then(Weak::upgrade).unwrap_or_default();
-        gates.insert(key.into(), Arc::downgrade(&gate));
+        let gate = gates.get(&key).and_then(Weak::upgrade).unwrap_or_default();
+        gates.insert(key, Arc::downgrade(&gate));
         gate
     }
 }
 
 /// For routes that answer 201 with JSON.
-pub(crate) async fn once(State(api): Shared, request: Request, next: Next) -> Result<Response> {
+pub(crate) async fn once(caller: Caller, request: Request, next: Next) -> Result<Response> {
     let Some(key) = request.headers().get("idempotency-key") else { return Ok(next.run(request).await) };
     let key = key.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
     let key =
@@ -106,7 +98,9 @@ pub(crate) async fn once(State(api): Shared, request: Request, next: Next) -> Re
     let fingerprint = Id::derived(&[parts.uri.path().as_bytes(), &canonical]);
     let work = next.run(Request::from_parts(parts, Body::from(body)));
     // In a task of its own: it is the client that hung up that will ask again.
-    tokio::spawn(async move { api.idempotency.run(&key, fingerprint.as_str(), work).await })
-        .await
-        .map_err(Error::internal)?
+    tokio::spawn(
+        async move { caller.idempotency().run(&caller.catalog, &key, fingerprint.as_str(), work).await },
+    )
+    .await
+    .map_err(Error::internal)?
 }

@@ -1,13 +1,17 @@
 //! The HTTP API: E2B's routes, our own under `/aenv/v1/`, and the proxy to guests, on one listener.
 
+mod auth;
+mod caller;
 mod e2b;
 mod error;
 mod extract;
 mod idempotency;
 pub mod native;
 mod openapi;
+mod operator;
 mod paging;
 mod proxy;
+mod rate;
 mod storage;
 mod timing;
 mod uploads;
@@ -15,33 +19,39 @@ mod uploads;
 use std::sync::Arc;
 
 use aenv_build::Builds;
+use aenv_catalog::Catalog;
 use aenv_sandbox::{Node, Sandboxes};
 use aenv_store::Store;
 use aenv_template::{Importer, Templates, Upkeep};
 
-use axum::extract::{Request, State};
+use axum::extract::State;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
-use axum::middleware::{Next, from_fn_with_state};
-use axum::response::Response;
+use axum::middleware::from_fn_with_state;
 use axum::routing::get;
 
 use axum::{Json, Router};
 use subtle::ConstantTimeEq;
 
+use crate::caller::Caller;
 use crate::error::{Error, Result};
 pub use crate::idempotency::Idempotency;
+pub use crate::rate::Rates;
 pub use crate::timing::Timings;
 
+/// All of the server. Only the operator's routes and the proxy get it: the others get a `Caller`.
 pub struct Api {
+    pub catalog: Catalog,
     pub sandboxes: Sandboxes,
     pub templates: Templates,
     pub builds: Arc<Builds>,
-    pub importer: Importer,
+    pub importer: Arc<Importer>,
     pub upkeep: Upkeep,
     pub node: Arc<Node>,
     pub store: Store,
     pub idempotency: Idempotency,
     pub timings: Timings,
+    pub rates: Rates,
+    /// The server's own, which is the operator's.
     pub key: String,
     /// Guests' ports are at `PORT-ID.DOMAIN`. Clients are told it, so that one that lacks `E2B_SANDBOX_URL` never falls back to E2B's own host.
     pub domain: String,
@@ -64,33 +74,28 @@ pub fn router(api: Api) -> Router {
             Error::new(status, format!("aenv has no route {method} {}", uri.path()))
         }
     };
-    let (routes, document) = e2b::routes(&api)
+    let (routes, document) = e2b::routes()
         .merge(native::routes())
-        .merge(storage::routes())
         .merge(uploads::routes())
+        .merge(operator::routes(api.clone()))
         .split_for_parts();
     let document = Json(openapi::complete(document));
-    let (signed_path, signed_upload) = uploads::signed_route();
+    let (signed_path, signed_upload) = uploads::signed_route(api.clone());
     routes
         .fallback(unknown(StatusCode::NOT_IMPLEMENTED))
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
-        .layer(from_fn_with_state(api.clone(), require_key))
+        .layer(from_fn_with_state(api.clone(), auth::require_key))
         .route(&signed_path, signed_upload)
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/openapi.json", get(document))
-        .layer(from_fn_with_state(api.clone(), proxy::divert))
-        .with_state(api)
-}
-
-async fn require_key(State(api): Shared, request: Request, next: Next) -> Result<Response> {
-    if !carries(request.headers(), "x-api-key", &api.key) {
-        let message =
-            "the API key is missing or wrong: send the server's key in X-API-KEY (`aenv env` prints it)";
-        return Err(Error::new(StatusCode::UNAUTHORIZED, message));
-    }
-    Ok(next.run(request).await)
+        .layer(from_fn_with_state(api, proxy::divert))
 }
 
 fn carries(headers: &HeaderMap, name: &str, secret: &str) -> bool {
-    headers.get(name).is_some_and(|value| value.as_bytes().ct_eq(secret.as_bytes()).into())
+    headers.get(name).is_some_and(|value| is_same_secret(value, secret))
+}
+
+/// The time that it takes tells nothing of where they differ.
+fn is_same_secret(given: impl AsRef<[u8]>, secret: &str) -> bool {
+    given.as_ref().ct_eq(secret.as_bytes()).into()
 }

@@ -1,28 +1,26 @@
 //! Our own routes, and their messages, which the command line shares.
 
 pub mod builds;
+pub(crate) mod keys;
 pub mod node;
-
-use std::sync::Arc;
+pub mod quotas;
 
 use aenv_catalog::{Source, Template, TemplateQuery};
 use aenv_image::{Credentials, Digest, Recipe, Reference};
 use aenv_store::{Added, Shape};
 use aenv_template::parse_name;
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
-use futures_util::TryStreamExt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::extract::{Body, Query, Segment};
+use crate::extract::{Body, Query, Segment, chunks};
 use crate::paging::Paging;
-use crate::{Api, Error, Result, Shared};
+use crate::{Caller, Error, Result};
 
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -132,15 +130,15 @@ pub(crate) struct Storage {
 }
 
 impl Storage {
-    pub(crate) fn of(template: &Template, api: &Api) -> Self {
+    pub(crate) fn of(template: &Template, caller: &Caller) -> Self {
         let Added { memory_bytes, disk_bytes } = template.added;
-        Self { durable: api.templates.is_durable(template), memory_bytes, disk_bytes }
+        Self { durable: caller.templates.is_durable(template), memory_bytes, disk_bytes }
     }
 }
 
 impl TemplateView {
-    fn of(template: Template, api: &Api) -> Self {
-        let storage = Storage::of(&template, api);
+    fn of(template: Template, caller: &Caller) -> Self {
+        let storage = Storage::of(&template, caller);
         let Template { id, names, source, created_at, shape, .. } = template;
         let kind = match source {
             Source::Image => "image",
@@ -151,12 +149,10 @@ impl TemplateView {
     }
 }
 
-pub(crate) fn routes() -> OpenApiRouter<Arc<Api>> {
+pub(crate) fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
         .routes(routes!(info))
-        .routes(routes!(node::node_status))
-        .routes(routes!(node::drop_spares))
-        .routes(routes!(node::timings))
+        .routes(routes!(quotas::own_quota))
         .routes(routes!(templates))
         .routes(routes!(template))
         .routes(routes!(image_config))
@@ -173,8 +169,8 @@ type Created = Result<(StatusCode, Json<TemplateView>)>;
 /// Describe the server
 #[utoipa::path(get, path = "/aenv/v1/info",
     responses((status = 200, description = "Its version, VMM and disk export", body = Info)))]
-async fn info(State(api): Shared) -> Json<Info> {
-    Json(api.info.clone())
+async fn info(caller: Caller) -> Json<Info> {
+    Json(caller.info().clone())
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -191,7 +187,7 @@ struct Filter {
     responses((status = 200, description = "One page", body = Vec<TemplateView>,
         headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
 async fn templates(
-    State(api): Shared,
+    caller: Caller,
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
@@ -200,64 +196,63 @@ async fn templates(
         prefix: filter.prefix,
         ..TemplateQuery::default()
     };
-    Ok(paging.templates(&api, query).await?.reply(|template| TemplateView::of(template, &api)))
+    Ok(paging.templates(&caller, query).await?.reply(|template| TemplateView::of(template, &caller)))
 }
 
 /// Describe a template or a snapshot, by ID or name
 #[utoipa::path(get, path = "/aenv/v1/templates/{id}", params(("id" = String, Path)),
     responses((status = 200, description = "The template", body = TemplateView)))]
-async fn template(State(api): Shared, Segment(name): Segment) -> Result<Json<TemplateView>> {
-    Ok(Json(TemplateView::of(api.templates.find(&name).await?, &api)))
+async fn template(caller: Caller, Segment(name): Segment) -> Result<Json<TemplateView>> {
+    Ok(Json(TemplateView::of(caller.templates.find(&name).await?, &caller)))
 }
 
 /// Read the defaults of a template's commands
 #[utoipa::path(get, path = "/aenv/v1/templates/{id}/config", params(("id" = String, Path)),
     responses((status = 200, description = "`Env`, `User`, `WorkingDir`, `Entrypoint` and `Cmd`, as in an OCI image", body = Object)))]
-async fn image_config(State(api): Shared, Segment(name): Segment) -> Result<Json<aenv_image::Settings>> {
-    Ok(Json(api.templates.manifest(&api.templates.find(&name).await?).await?.image.defaults.into()))
+async fn image_config(caller: Caller, Segment(name): Segment) -> Result<Json<aenv_image::Settings>> {
+    Ok(Json(caller.templates.manifest(&caller.templates.find(&name).await?).await?.image.defaults.into()))
 }
 
 /// Read all of a template's files
 #[utoipa::path(get, path = "/aenv/v1/templates/{id}/filesystem", params(("id" = String, Path)),
     responses((status = 200, description = "A tar, which breaks off on failure", content_type = "application/x-tar")))]
-async fn filesystem(State(api): Shared, Segment(name): Segment) -> Result<impl axum::response::IntoResponse> {
-    let tar = api.node.export(&api.templates.find(&name).await?.snapshot).await?;
-    Ok(([("content-type", "application/x-tar")], axum::body::Body::from_stream(tar)))
+async fn filesystem(caller: Caller, Segment(name): Segment) -> Result<impl axum::response::IntoResponse> {
+    Ok(([("content-type", "application/x-tar")], caller.export(&name).await?))
 }
 
 /// Make a template of an image in a registry
 #[utoipa::path(post, path = "/aenv/v1/pulls", request_body = Pull,
     responses((status = 201, description = "The template", body = TemplateView)))]
-async fn pull(State(api): Shared, Body(request): Body<Pull>) -> Created {
+async fn pull(caller: Caller, Body(request): Body<Pull>) -> Created {
     let reference: Reference = request.reference.parse().map_err(Error::invalid)?;
     let name = parse_name(request.name.as_ref().unwrap_or(&request.reference))?;
     let shape = request.resources.or(Shape::default())?;
-    let image = api.importer.pull(reference, request.credentials).await?;
+    let image = caller.importer.pull(reference, request.credentials).await?;
     Ok((
         StatusCode::CREATED,
-        Json(TemplateView::of(api.templates.add_image(name, image, shape).await?, &api)),
+        Json(TemplateView::of(caller.templates.add_image(name, image, shape).await?, &caller)),
     ))
 }
 
 /// Make a template of uploaded layers
 #[utoipa::path(post, path = "/aenv/v1/images", request_body = NewImage,
     responses((status = 201, description = "The template", body = TemplateView)))]
-async fn add_image(State(api): Shared, Body(request): Body<NewImage>) -> Created {
+async fn add_image(caller: Caller, Body(request): Body<NewImage>) -> Created {
     let recipe = Recipe { layers: request.layers, config: request.config, overlaybd: None };
     let (name, shape) = (parse_name(&request.name)?, request.resources.or(Shape::default())?);
-    let image = api.importer.assemble(recipe).await?;
+    let image = caller.importer.assemble(recipe).await?;
     Ok((
         StatusCode::CREATED,
-        Json(TemplateView::of(api.templates.add_image(name, image, shape).await?, &api)),
+        Json(TemplateView::of(caller.templates.add_image(name, image, shape).await?, &caller)),
     ))
 }
 
 /// Ask whether a layer needs uploading
 #[utoipa::path(get, path = "/aenv/v1/layers/{digest}", params(("digest" = String, Path)),
     responses((status = 200, description = "Whether the server has it", body = LayerStatus)))]
-async fn layer_status(State(api): Shared, Segment(digest): Segment) -> Result<Json<LayerStatus>> {
+async fn layer_status(caller: Caller, Segment(digest): Segment) -> Result<Json<LayerStatus>> {
     Ok(Json(LayerStatus {
-        present: api.importer.has_layer(&digest.try_into().map_err(Error::invalid)?).await?,
+        present: caller.importer.has_layer(&digest.try_into().map_err(Error::invalid)?).await?,
     }))
 }
 
@@ -266,11 +261,11 @@ async fn layer_status(State(api): Shared, Segment(digest): Segment) -> Result<Js
     request_body(content = String, content_type = "application/octet-stream"),
     responses((status = 204, description = "It is checked and converted")))]
 async fn upload_layer(
-    State(api): Shared,
+    caller: Caller,
     Segment(digest): Segment,
     body: axum::body::Body,
 ) -> Result<StatusCode> {
     let digest = Digest::try_from(digest).map_err(Error::invalid)?;
-    api.importer.upload_layer(&digest, body.into_data_stream().map_err(std::io::Error::other)).await?;
+    caller.importer.upload_layer(&digest, chunks(body)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

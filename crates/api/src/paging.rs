@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
-use crate::{Api, Error, Result};
+use crate::{Caller, Error, Result};
 
 const USUAL_PAGE: u32 = 100;
 const LONGEST_PAGE: u32 = 1000;
@@ -63,9 +63,9 @@ impl Paging {
         Ok(self.cut(items, position))
     }
 
-    pub(crate) async fn templates(&self, api: &Api, filter: TemplateQuery) -> Result<Page<Template>> {
+    pub(crate) async fn templates(&self, caller: &Caller, filter: TemplateQuery) -> Result<Page<Template>> {
         let query = TemplateQuery { window: self.window()?, ..filter };
-        Ok(self.cut(api.templates.list(query).await?, TemplateQuery::position_of))
+        Ok(self.cut(caller.templates.list(query).await?, TemplateQuery::position_of))
     }
 
     /// It has one item more than the page, which tells whether another follows.

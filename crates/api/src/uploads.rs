@@ -10,41 +10,56 @@ use axum::http::StatusCode;
 use axum::http::header::HOST;
 use axum::http::request::Parts;
 use axum::routing::{MethodRouter, put};
-use futures_util::TryStreamExt;
 use jiff::Timestamp;
 use serde::Deserialize;
-use subtle::ConstantTimeEq;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::extract::{Query, Segment};
-use crate::{Api, Error, Result, Scheme, Shared};
+use crate::caller::Holder;
+use crate::extract::{Query, Segment, chunks};
+use crate::{Api, Caller, Error, Result, Scheme, Shared, is_same_secret};
 
 const SIGNED_PATH: &str = "/aenv/v1/signed-uploads";
 /// Until the upload starts.
 const SIGNATURE_LASTS: Duration = Duration::from_secs(3600);
 
-pub(crate) fn routes() -> OpenApiRouter<Arc<Api>> {
+pub(crate) fn routes() -> OpenApiRouter {
     OpenApiRouter::new().routes(routes!(check_upload, upload))
 }
 
-pub(crate) fn signed_route() -> (String, MethodRouter<Arc<Api>>) {
-    (format!("{SIGNED_PATH}/{{key}}"), put(upload_signed))
+pub(crate) fn signed_route(api: Arc<Api>) -> (String, MethodRouter) {
+    (format!("{SIGNED_PATH}/{{key}}"), put(upload_signed).with_state(api))
 }
 
-/// On the host that the client of `request` has asked for.
-pub(crate) fn signed_url(api: &Api, key: &Id, request: &Parts) -> Result<String> {
-    let header = |name| request.headers.get(name).and_then(|value| value.to_str().ok());
-    let is_secure = matches!(request.extensions.get(), Some(ConnectInfo(Scheme::Https)))
-        || header("x-forwarded-proto").is_some_and(|scheme| scheme.eq_ignore_ascii_case("https"));
-    let host = header(HOST.as_str()).ok_or_else(|| Error::invalid("the request has no Host: send one"))?;
-    let expires = (Timestamp::now() + SIGNATURE_LASTS).as_second();
-    let (scheme, token) = (if is_secure { "https" } else { "http" }, sign(api, key, expires));
-    Ok(format!("{scheme}://{host}{SIGNED_PATH}/{key}?expires={expires}&token={token}"))
+/// Makes URLs that act for one API key, and so end when that is revoked.
+pub(crate) struct Signer<'a> {
+    secret: &'a str,
+    /// The server's own key has no ID.
+    by: Option<&'a Id>,
 }
 
-fn sign(api: &Api, key: &Id, expires: i64) -> Id {
-    Id::derived(&[b"upload", api.key.as_bytes(), key.as_str().as_bytes(), &expires.to_le_bytes()])
+impl<'a> Signer<'a> {
+    pub(crate) fn new(secret: &'a str, by: Option<&'a Id>) -> Self {
+        Self { secret, by }
+    }
+
+    /// On the host that the client of `request` has asked for.
+    pub(crate) fn url(&self, key: &Id, request: &Parts) -> Result<String> {
+        let header = |name| request.headers.get(name).and_then(|value| value.to_str().ok());
+        let is_secure = matches!(request.extensions.get(), Some(ConnectInfo(Scheme::Https)))
+            || header("x-forwarded-proto").is_some_and(|scheme| scheme.eq_ignore_ascii_case("https"));
+        let host =
+            header(HOST.as_str()).ok_or_else(|| Error::invalid("the request has no Host: send one"))?;
+        let expires = (Timestamp::now() + SIGNATURE_LASTS).as_second();
+        let (scheme, token) = (if is_secure { "https" } else { "http" }, self.sign(key, expires));
+        let by = self.by.map(|id| format!("by={id}&")).unwrap_or_default();
+        Ok(format!("{scheme}://{host}{SIGNED_PATH}/{key}?{by}expires={expires}&token={token}"))
+    }
+
+    fn sign(&self, key: &Id, expires: i64) -> Id {
+        let inputs = [b"upload", self.secret.as_bytes(), key.as_str().as_bytes(), &expires.to_le_bytes()];
+        Id::derived_for(self.by.map(Id::as_str), &inputs)
+    }
 }
 
 fn parse(key: String) -> Result<Id> {
@@ -54,8 +69,8 @@ fn parse(key: String) -> Result<Id> {
 /// Ask whether a build's files need uploading
 #[utoipa::path(get, path = "/aenv/v1/uploads/{key}", params(("key" = String, Path)),
     responses((status = 204, description = "The server has them. If not, the status is 404")))]
-async fn check_upload(State(api): Shared, Segment(key): Segment) -> Result<StatusCode> {
-    match api.builds.uploads().has(&parse(key)?).map_err(Error::internal)? {
+async fn check_upload(caller: Caller, Segment(key): Segment) -> Result<StatusCode> {
+    match caller.builds.uploads().has(&parse(key)?).map_err(Error::internal)? {
         true => Ok(StatusCode::NO_CONTENT),
         false => Err(Error::new(StatusCode::NOT_FOUND, "the server lacks these files: upload them")),
     }
@@ -65,14 +80,15 @@ async fn check_upload(State(api): Shared, Segment(key): Segment) -> Result<Statu
 #[utoipa::path(put, path = "/aenv/v1/uploads/{key}", params(("key" = String, Path)),
     request_body(content = String, content_type = "application/octet-stream"),
     responses((status = 204, description = "They are kept for a week after their last use")))]
-async fn upload(State(api): Shared, Segment(key): Segment, request: Request) -> Result<StatusCode> {
-    let (length, tar) = (request.body().size_hint().exact(), request.into_body().into_data_stream());
-    api.builds.uploads().put(&parse(key)?, length, tar.map_err(std::io::Error::other)).await?;
+async fn upload(caller: Caller, Segment(key): Segment, request: Request) -> Result<StatusCode> {
+    let (length, tar) = (request.body().size_hint().exact(), chunks(request.into_body()));
+    caller.builds.uploads().put(&parse(key)?, length, tar).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]
 struct Signature {
+    by: Option<Id>,
     expires: i64,
     token: String,
 }
@@ -80,12 +96,20 @@ struct Signature {
 async fn upload_signed(
     State(api): Shared,
     Segment(key): Segment,
-    Query(Signature { expires, token }): Query<Signature>,
+    Query(Signature { by, expires, token }): Query<Signature>,
     request: Request,
 ) -> Result<StatusCode> {
-    let is_genuine = sign(&api, &parse(key.clone())?, expires).as_str().as_bytes().ct_eq(token.as_bytes());
-    if !bool::from(is_genuine) || expires < Timestamp::now().as_second() {
-        return Err(Error::new(StatusCode::FORBIDDEN, "this URL is wrong or has expired: ask for a new one"));
+    let refusal = || {
+        let message = "this URL is wrong or has expired, or its key was revoked: ask for a new one";
+        Error::new(StatusCode::FORBIDDEN, message)
+    };
+    let expected = Signer::new(&api.key, by.as_ref()).sign(&parse(key.clone())?, expires);
+    if !is_same_secret(token, expected.as_str()) || expires < Timestamp::now().as_second() {
+        return Err(refusal());
     }
-    upload(State(api), Segment(key), request).await.map(|_| StatusCode::OK)
+    let holder = match by {
+        Some(id) => Holder::Of(api.catalog.key(&id).await?.ok_or_else(refusal)?),
+        None => Holder::Operator,
+    };
+    upload(Caller::new(api, holder), Segment(key), request).await.map(|_| StatusCode::OK)
 }

@@ -5,11 +5,13 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_catalog::{Build, Catalog, Line, Progress, Source};
+use aenv_catalog::{Build, Catalog, Line, Progress, Project, ProjectCatalog, Source};
 use aenv_plan::Plan;
 use aenv_sandbox::Node;
 use aenv_store::{Id, Shape, Store};
-use aenv_template::{DEFAULT_TAG, Templates, parse_name, parse_uuid, split_name, tagged_name};
+use aenv_template::{
+    DEFAULT_TAG, ProjectTemplates, Templates, parse_name, parse_uuid, split_name, tagged_names,
+};
 use anyhow::anyhow;
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
@@ -19,9 +21,12 @@ use crate::cache::Cache;
 use crate::job::Job;
 use crate::steps::Steps;
 use crate::work::Worker;
-use crate::{BASE, Error, Log, Result, Uploads, lock, log};
+use crate::{BASE, Error, Log, ProjectUploads, Result, Uploads, lock, log};
 
 const RECORDS_LAST: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Of one project. A build that was requested and never started stops counting after a day.
+pub(crate) const MOST_UNFINISHED: i64 = 1000;
+const UNFINISHED_COUNTS_FOR: Duration = Duration::from_secs(24 * 3600);
 const INTERRUPTED: &str =
     "the server stopped during the build: build again, and its finished steps are cached";
 
@@ -39,9 +44,17 @@ pub struct Builds {
     uploads: Uploads,
     steps: Steps,
     /// Those under way, and what cancels each.
-    jobs: Mutex<HashMap<Id, CancellationToken>>,
+    jobs: Mutex<HashMap<(Project, Id), CancellationToken>>,
     closing: CancellationToken,
     tasks: TaskTracker,
+}
+
+/// One project's builds, with its own uploads and its own cache of steps.
+#[derive(Clone)]
+pub struct ProjectBuilds {
+    all: Arc<Builds>,
+    catalog: ProjectCatalog,
+    templates: ProjectTemplates,
 }
 
 impl Builds {
@@ -58,7 +71,7 @@ impl Builds {
         let (jobs, closing) = Default::default();
         let builds = Self { catalog, templates, uploads, steps, jobs, closing, tasks };
         for build in builds.catalog.unfinished_builds().await? {
-            let template = builds.templates.look_up(build.id.as_str()).await?;
+            let template = builds.templates.of(&build.project).look_up(build.id.as_str()).await?;
             builds.end(build, template.map(drop).ok_or(anyhow!(INTERRUPTED))).await?;
         }
         Ok(Arc::new(builds))
@@ -71,8 +84,27 @@ impl Builds {
         self.tasks.wait().await;
     }
 
-    pub fn uploads(&self) -> &Uploads {
-        &self.uploads
+    pub fn of(self: &Arc<Self>, project: &Project) -> ProjectBuilds {
+        ProjectBuilds {
+            all: self.clone(),
+            catalog: self.catalog.of(project),
+            templates: self.templates.of(project),
+        }
+    }
+
+    async fn end(&self, build: Build, outcome: anyhow::Result<()>) -> Result<()> {
+        let place = if let Progress::Building { place } = &build.progress { place } else { BASE }.to_owned();
+        let progress = match outcome {
+            Ok(()) => Progress::Ready,
+            Err(error) => Progress::Failed { place, message: format!("{error:#}") },
+        };
+        Ok(self.catalog.put_build(&Build { progress, updated_at: Timestamp::now(), ..build }).await?)
+    }
+}
+
+impl ProjectBuilds {
+    pub fn uploads(&self) -> ProjectUploads {
+        self.all.uploads.of(self.catalog.project())
     }
 
     /// Records a build, which then waits for [`Self::start`].
@@ -81,15 +113,19 @@ impl Builds {
         let (family, tag) = split_name(&whole);
         let has_own_tag = tag != DEFAULT_TAG || whole.len() < name.trim().len();
         let own_tag = (has_own_tag || tags.is_empty()).then_some(tag);
-        let tags = own_tag.into_iter().chain(tags.iter().map(String::as_str));
-        let mut names =
-            tags.map(|tag| tagged_name(family, tag)).collect::<aenv_template::Result<Vec<_>>>()?;
+        let tags: Vec<_> = own_tag.map(Into::into).into_iter().chain(tags).collect();
+        let mut names = tagged_names(family, &tags)?;
         names.sort();
         names.dedup();
 
         let now = Timestamp::now();
+        self.templates.check_quota().await?;
+        if self.catalog.count_unfinished_builds(now - UNFINISHED_COUNTS_FOR).await? >= MOST_UNFINISHED {
+            return Err(Error::TooMany);
+        }
         let build = Build {
             id: Id::random(),
+            project: self.catalog.project().clone(),
             family: parse_name(family)?,
             names,
             shape,
@@ -98,33 +134,33 @@ impl Builds {
             created_at: now,
             updated_at: now,
         };
-        self.catalog.forget_builds_before(now - RECORDS_LAST).await?;
-        self.catalog.put_build(&build).await?;
+        self.all.catalog.forget_builds_before(now - RECORDS_LAST).await?;
+        self.all.catalog.put_build(&build).await?;
         Ok(build)
     }
 
     /// Builds what `planner` comes up with. This does nothing unless the build waits, so a client may repeat it.
-    pub fn start<F>(self: &Arc<Self>, id: Id, planner: impl FnOnce(Log) -> F + Send + 'static)
+    pub fn start<F>(&self, id: Id, planner: impl FnOnce(Log) -> F + Send + 'static)
     where
         F: Future<Output = anyhow::Result<Plan>> + Send,
     {
-        let stop = match lock(&self.jobs).entry(id.clone()) {
+        let stop = match lock(&self.all.jobs).entry(self.job(&id)) {
             Entry::Occupied(_) => return,
-            Entry::Vacant(entry) => entry.insert(self.closing.child_token()).clone(),
+            Entry::Vacant(entry) => entry.insert(self.all.closing.child_token()).clone(),
         };
         let builds = self.clone();
-        self.tasks.spawn(async move {
+        self.all.tasks.spawn(async move {
             if let Err(error) = builds.conduct(&id, planner, stop).await {
                 tracing::error!("cannot keep the record of the build {id}: {error}");
             }
-            lock(&builds.jobs).remove(&id);
+            lock(&builds.all.jobs).remove(&builds.job(&id));
         });
     }
 
     /// A step that another build shares runs on.
-    pub fn cancel(self: &Arc<Self>, id: &Id) {
+    pub fn cancel(&self, id: &Id) {
         self.start(id.clone(), |_| std::future::pending());
-        lock(&self.jobs).get(id).inspect(|stop| stop.cancel());
+        lock(&self.all.jobs).get(&self.job(id)).inspect(|stop| stop.cancel());
     }
 
     /// By ID or UUID; or the latest under a name.
@@ -150,6 +186,10 @@ impl Builds {
         Ok(self.catalog.log(id, offset, limit).await?)
     }
 
+    fn job(&self, id: &Id) -> (Project, Id) {
+        (self.catalog.project().clone(), id.clone())
+    }
+
     async fn conduct<F: Future<Output = anyhow::Result<Plan>>>(
         &self,
         id: &Id,
@@ -163,13 +203,15 @@ impl Builds {
             log.enter(BASE);
             let job = async {
                 let plan = planner(log.clone()).await?;
-                let (steps, templates, force) = (&self.steps, &self.templates, plan.force);
-                Job { steps, templates, log: &log, shape, free_disk_mib, force }.run(plan).await
+                let (steps, templates, force) = (&self.all.steps, &self.templates, plan.force);
+                let project = self.catalog.project();
+                Job { project, steps, templates, log: &log, shape, free_disk_mib, force }.run(plan).await
             };
-            let why = || if self.closing.is_cancelled() { INTERRUPTED } else { "the build was cancelled" };
+            let why =
+                || if self.all.closing.is_cancelled() { INTERRUPTED } else { "the build was cancelled" };
             stop.run_until_cancelled(job).await.unwrap_or_else(|| Err(anyhow!(why())))
         };
-        let (snapshot, ()) = tokio::join!(working, notes.keep(&self.catalog, &mut build));
+        let (snapshot, ()) = tokio::join!(working, notes.keep(&self.all.catalog, &mut build));
 
         let publishing = async {
             let source = Source::Build { family: build.family.clone() };
@@ -177,15 +219,6 @@ impl Builds {
             Ok(())
         };
         let outcome = publishing.await;
-        self.end(build, outcome).await
-    }
-
-    async fn end(&self, build: Build, outcome: anyhow::Result<()>) -> Result<()> {
-        let place = if let Progress::Building { place } = &build.progress { place } else { BASE }.to_owned();
-        let progress = match outcome {
-            Ok(()) => Progress::Ready,
-            Err(error) => Progress::Failed { place, message: format!("{error:#}") },
-        };
-        Ok(self.catalog.put_build(&Build { progress, updated_at: Timestamp::now(), ..build }).await?)
+        self.all.end(build, outcome).await
     }
 }

@@ -1,9 +1,10 @@
 //! One build: turns a plan into a chain of [`Work`].
 
+use aenv_catalog::Project;
 use aenv_plan::{Action, Base, Launch, Plan, Source, Stage, Step};
 use aenv_protocol::build::{Chore, Copy};
 use aenv_store::{Added, Image, Shape, Snapshot};
-use aenv_template::Templates;
+use aenv_template::ProjectTemplates;
 use anyhow::{Context, Result};
 
 use crate::steps::Steps;
@@ -35,8 +36,9 @@ pub fn check_plan(plan: &Plan) -> crate::Result<()> {
 }
 
 pub(crate) struct Job<'a> {
+    pub(crate) project: &'a Project,
     pub(crate) steps: &'a Steps,
-    pub(crate) templates: &'a Templates,
+    pub(crate) templates: &'a ProjectTemplates,
     pub(crate) log: &'a Log,
     pub(crate) shape: Shape,
     pub(crate) free_disk_mib: Option<u32>,
@@ -115,7 +117,8 @@ impl Job<'_> {
 
     /// The result may be another build's, so all that the work does not determine is taken from `parent`.
     async fn take(&self, title: &str, parent: Snapshot, work: Work, force: bool) -> Result<Snapshot> {
-        let outcome = self.steps.take(title, &parent, work, force || self.force, self.log).await;
+        let outcome =
+            self.steps.take(self.project, title, &parent, work, force || self.force, self.log).await;
         let Snapshot { shape, disk, memory, added, .. } = outcome.with_context(|| headline(title))?;
         Ok(Snapshot {
             shape: Shape { disk_mib: shape.disk_mib, ..parent.shape },

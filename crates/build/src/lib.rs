@@ -13,11 +13,11 @@ mod steps;
 mod uploads;
 mod work;
 
-pub use builds::{Builds, Request};
+pub use builds::{Builds, ProjectBuilds, Request};
 pub use job::check_plan;
 pub use log::Log;
 pub use shell::login_shell;
-pub use uploads::Uploads;
+pub use uploads::{ProjectUploads, Uploads};
 
 /// The places of a failure that is not a step's.
 pub const BASE: &str = "base";
@@ -31,6 +31,9 @@ pub enum Error {
     Invalid(String),
     #[error("the files are over the limit of 10 GiB for one step: copy them in several")]
     TooLarge,
+    // Harbor queues its builds only on these words.
+    #[error("the project has the maximum number of concurrent builds, {most}: try again, or cancel some", most = builds::MOST_UNFINISHED)]
+    TooMany,
     #[error(transparent)]
     Template(#[from] aenv_template::Error),
     #[error(transparent)]

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use aenv_catalog::Project;
 use aenv_store::{Id, Platform, Snapshot};
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::{Semaphore, watch};
@@ -55,6 +56,7 @@ impl Steps {
     /// With `force`, the work is done anew, and its result replaces the cache's.
     pub(crate) async fn take(
         &self,
+        project: &Project,
         title: &str,
         parent: &Snapshot,
         work: Work,
@@ -62,7 +64,8 @@ impl Steps {
         log: &Log,
     ) -> Result<Snapshot> {
         // The parent counts by its layers, not by its own key, so all that follows a forced step runs again.
-        let key = Id::derived(&[b"step 1", &serde_json::to_vec(&(Files(parent.clone()), &work))?]);
+        let inputs = serde_json::to_vec(&(Files(parent.clone()), &work))?;
+        let key = Id::derived_for(project.salt(), &[b"step 1", &inputs]);
         // Before the cache is read, or a flight could land in between and be missed both ways.
         let flight = if force { Flight::new() } else { self.join(&key, parent.shape.memory_mib) };
         if !force && let Some(result) = self.shared.cache.find(&key).await? {
@@ -72,10 +75,10 @@ impl Steps {
         let controls = lock(&flight.controls).take();
         log.say(format!("[{}] {title}", if controls.is_some() { "running" } else { "shared" }));
         if let Some((progress, stop)) = controls {
-            let (shared, parent) = (self.shared.clone(), parent.clone());
+            let (shared, project, parent) = (self.shared.clone(), project.clone(), parent.clone());
             self.tasks.spawn(async move {
                 let say = |line| progress.send_modify(|progress| progress.lines.push(line));
-                let outcome = shared.run(&key, parent, work, &say, &stop).await;
+                let outcome = shared.run(&project, &key, parent, work, &say, &stop).await;
                 progress
                     .send_modify(|progress| progress.outcome = Some(outcome.map_err(|e| format!("{e:#}"))));
             });
@@ -96,6 +99,7 @@ impl Steps {
 impl Shared {
     async fn run(
         &self,
+        project: &Project,
         key: &Id,
         parent: Snapshot,
         work: Work,
@@ -105,7 +109,7 @@ impl Shared {
         const LONGEST_STEP: Duration = Duration::from_secs(6 * 3600);
         self.cache.hold([&parent].into_iter().chain(work.other_input()), 4 * LONGEST_STEP)?;
         let _turn = stop.run_until_cancelled(self.turns.acquire()).await.context("it was abandoned")??;
-        let result = self.worker.perform(parent, work, say, (stop, LONGEST_STEP)).await?;
+        let result = self.worker.perform(project, parent, work, say, (stop, LONGEST_STEP)).await?;
         self.cache.keep(key, &result)?;
         Ok(result)
     }

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use aenv_catalog::Project;
 use aenv_store::Id;
 use anyhow::Context;
 use bytes::Bytes;
@@ -24,6 +25,12 @@ pub struct Uploads {
     directory: PathBuf,
 }
 
+/// One project's. Clients choose the keys, so the same key in another project is another file.
+pub struct ProjectUploads {
+    all: Uploads,
+    project: Project,
+}
+
 impl Uploads {
     pub fn open(directory: &Path) -> io::Result<Self> {
         fs::create_dir_all(directory)?;
@@ -31,36 +38,8 @@ impl Uploads {
         Ok(Self { directory: directory.into() })
     }
 
-    /// If so, it stays for as long as a new one would.
-    pub fn has(&self, key: &Id) -> io::Result<bool> {
-        match fs::File::open(self.path(key)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-            file => file?.set_modified(SystemTime::now()).map(|()| true),
-        }
-    }
-
-    /// Refuses at once a `length` that is declared and too great. One that breaks off leaves nothing.
-    pub async fn put(
-        &self,
-        key: &Id,
-        length: Option<u64>,
-        tar: impl Stream<Item = io::Result<Bytes>>,
-    ) -> Result<()> {
-        if length.is_some_and(|length| length > LARGEST) {
-            return Err(Error::TooLarge);
-        }
-        let (file, path, directory) = (self.receive(tar).await?, self.path(key), self.directory.clone());
-        let keep = move || {
-            file.as_file().sync_data()?;
-            file.persist(path)?;
-            sweep(&directory)
-        };
-        Ok(tokio::task::spawn_blocking(keep).await.map_err(io::Error::other)??)
-    }
-
-    pub(crate) async fn read(&self, key: &Id) -> anyhow::Result<ReaderStream<File>> {
-        let file = File::open(self.path(key)).await;
-        Ok(chunks(file.context("its files were not uploaded, or have expired: upload them and build again")?))
+    pub(crate) fn of(&self, project: &Project) -> ProjectUploads {
+        ProjectUploads { all: self.clone(), project: project.clone() }
     }
 
     /// Lets the VM that sends a tar end before the one that takes it starts.
@@ -85,9 +64,45 @@ impl Uploads {
         file.flush().await?;
         Ok(temporary)
     }
+}
+
+impl ProjectUploads {
+    /// If so, it stays for as long as a new one would.
+    pub fn has(&self, key: &Id) -> io::Result<bool> {
+        match fs::File::open(self.path(key)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            file => file?.set_modified(SystemTime::now()).map(|()| true),
+        }
+    }
+
+    /// Refuses at once a `length` that is declared and too great. One that breaks off leaves nothing.
+    pub async fn put(
+        &self,
+        key: &Id,
+        length: Option<u64>,
+        tar: impl Stream<Item = io::Result<Bytes>>,
+    ) -> Result<()> {
+        if length.is_some_and(|length| length > LARGEST) {
+            return Err(Error::TooLarge);
+        }
+        let (file, path, directory) =
+            (self.all.receive(tar).await?, self.path(key), self.all.directory.clone());
+        let keep = move || {
+            file.as_file().sync_data()?;
+            file.persist(path)?;
+            sweep(&directory)
+        };
+        Ok(tokio::task::spawn_blocking(keep).await.map_err(io::Error::other)??)
+    }
+
+    pub(crate) async fn read(&self, key: &Id) -> anyhow::Result<ReaderStream<File>> {
+        let file = File::open(self.path(key)).await;
+        Ok(chunks(file.context("its files were not uploaded, or have expired: upload them and build again")?))
+    }
 
     fn path(&self, key: &Id) -> PathBuf {
-        self.directory.join(key.as_str())
+        let name = Id::derived(&[self.project.as_str().as_bytes(), key.as_str().as_bytes()]);
+        self.all.directory.join(name.as_str())
     }
 }
 
@@ -116,7 +131,7 @@ mod tests {
     #[tokio::test]
     async fn only_a_whole_upload_is_kept_and_only_while_it_is_asked_for() {
         let directory = tempfile::tempdir().unwrap();
-        let uploads = Uploads::open(directory.path()).unwrap();
+        let uploads = Uploads::open(directory.path()).unwrap().of(&Project::default());
         let ([used, unused, broken], chunk) = ([(); 3].map(|()| Id::random()), || Ok(Bytes::from("tar")));
         for key in [&used, &unused] {
             uploads.put(key, None, stream::iter([chunk()])).await.unwrap();

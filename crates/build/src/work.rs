@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::Keep;
+use aenv_catalog::{Keep, Project};
 use aenv_plan::Run;
 use aenv_protocol::build::{Chore, Copy};
 use aenv_protocol::control::Identity;
@@ -74,6 +74,7 @@ impl Worker {
     /// This must be awaited to its end, which `stop` or the time limit brings about.
     pub(crate) async fn perform(
         &self,
+        project: &Project,
         parent: Snapshot,
         work: Work,
         say: &(dyn Fn(String) + Sync),
@@ -91,7 +92,7 @@ impl Worker {
                 vm.change(parent, Identity::default(), |guest| async move { guest.chore(chore).await }).await
             }
             Work::Unpack { upload, copy } => {
-                let tar = self.uploads.read(upload).await?;
+                let tar = self.uploads.of(project).read(upload).await?;
                 vm.change(parent, Identity::default(), |guest| async move { guest.copy(copy, tar).await })
                     .await
             }

@@ -5,11 +5,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::{query, query_scalar};
 
-use crate::{Catalog, Result, nanoseconds, parse};
+use crate::{Catalog, Project, ProjectCatalog, Result, nanoseconds, parse};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Build {
     pub id: Id,
+    #[serde(default)]
+    pub project: Project,
     /// Its name without a tag.
     pub family: String,
     /// What its template will be called.
@@ -52,26 +54,16 @@ pub struct Line {
 
 impl Catalog {
     pub async fn put_build(&self, build: &Build) -> Result<()> {
-        query("INSERT INTO builds VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET record = $2, has_ended = $5")
+        query("INSERT INTO builds VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO UPDATE SET record = $2, has_ended = $5")
             .bind(build.id.as_str())
             .bind(serde_json::to_string(build)?)
             .bind(&build.family)
             .bind(nanoseconds(build.created_at))
             .bind(build.progress.has_ended())
+            .bind(build.project.as_str())
             .execute(&self.pool)
             .await?;
         Ok(())
-    }
-
-    pub async fn build(&self, id: &Id) -> Result<Option<Build>> {
-        let rows = query_scalar("SELECT record FROM builds WHERE id = $1").bind(id.as_str());
-        Ok(parse(rows.fetch_all(&self.pool).await?)?.pop())
-    }
-
-    /// Oldest first.
-    pub async fn builds_of(&self, family: &str) -> Result<Vec<Build>> {
-        let rows = query_scalar("SELECT record FROM builds WHERE family = $1 ORDER BY created_at");
-        parse(rows.bind(family).fetch_all(&self.pool).await?)
     }
 
     pub async fn unfinished_builds(&self) -> Result<Vec<Build>> {
@@ -94,13 +86,35 @@ impl Catalog {
         }
         Ok(transaction.commit().await?)
     }
+}
+
+impl ProjectCatalog {
+    pub async fn build(&self, id: &Id) -> Result<Option<Build>> {
+        let rows = query_scalar("SELECT record FROM builds WHERE project = $1 AND id = $2");
+        Ok(parse(rows.bind(self.project.as_str()).bind(id.as_str()).fetch_all(&self.pool).await?)?.pop())
+    }
+
+    /// Oldest first.
+    pub async fn builds_of(&self, family: &str) -> Result<Vec<Build>> {
+        let rows =
+            query_scalar("SELECT record FROM builds WHERE project = $1 AND family = $2 ORDER BY created_at");
+        parse(rows.bind(self.project.as_str()).bind(family).fetch_all(&self.pool).await?)
+    }
+
+    pub async fn count_unfinished_builds(&self, since: Timestamp) -> Result<i64> {
+        let count = query_scalar(
+            "SELECT COUNT(*) FROM builds WHERE project = $1 AND created_at > $2 AND NOT has_ended",
+        );
+        Ok(count.bind(self.project.as_str()).bind(nanoseconds(since)).fetch_one(&self.pool).await?)
+    }
 
     pub async fn log(&self, build: &Id, offset: u32, limit: u32) -> Result<Vec<Line>> {
         let rows = query_scalar(
-            "SELECT record FROM build_logs WHERE build = $1 AND position >= $2 ORDER BY position LIMIT $3",
+            "SELECT build_logs.record FROM build_logs JOIN builds ON id = build \
+             WHERE project = $1 AND build = $2 AND position >= $3 ORDER BY position LIMIT $4",
         );
-        let rows = rows.bind(build.as_str()).bind(i64::from(offset)).bind(i64::from(limit));
-        parse(rows.fetch_all(&self.pool).await?)
+        let rows = rows.bind(self.project.as_str()).bind(build.as_str());
+        parse(rows.bind(i64::from(offset)).bind(i64::from(limit)).fetch_all(&self.pool).await?)
     }
 }
 
@@ -110,11 +124,12 @@ mod tests {
 
     #[tokio::test]
     async fn a_log_is_read_from_any_offset_and_goes_with_its_build() {
-        let directory = tempfile::tempdir().unwrap();
-        let catalog = Catalog::open(&directory.path().join("db")).await.unwrap();
+        let (_directory, catalog) = crate::tests::open().await;
+        let own = catalog.of(&Project::default());
         let (id, at) = (Id::random(), Timestamp::UNIX_EPOCH);
         let build = Build {
             id: id.clone(),
+            project: Project::default(),
             family: "app".into(),
             names: vec![],
             shape: Shape::default(),
@@ -128,10 +143,10 @@ mod tests {
         for batch in lines.chunks(2) {
             catalog.extend_log(&id, batch).await.unwrap();
         }
-        assert_eq!(catalog.log(&id, 1, 9).await.unwrap(), lines[1..]);
+        assert_eq!(own.log(&id, 1, 9).await.unwrap(), lines[1..]);
         assert_eq!(catalog.unfinished_builds().await.unwrap(), [build]);
 
         catalog.forget_builds_before(Timestamp::now()).await.unwrap();
-        assert_eq!(catalog.log(&id, 0, 9).await.unwrap(), []);
+        assert_eq!(own.log(&id, 0, 9).await.unwrap(), []);
     }
 }

@@ -8,9 +8,13 @@ use aenv_store::{Added, Id, Shape};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::Project;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sandbox {
     pub id: Id,
+    #[serde(default)]
+    pub project: Project,
     /// The manifest that it was last restored from or paused to.
     pub snapshot: Id,
     pub state: State,
@@ -164,6 +168,8 @@ impl State {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Template {
     pub id: Id,
+    #[serde(default)]
+    pub project: Project,
     pub snapshot: Id,
     pub shape: Shape,
     pub source: Source,

@@ -57,13 +57,14 @@ impl Restoring<'_> {
 async fn claim_names(connection: &mut SqliteConnection, template: &Template) -> Result<()> {
     for name in &template.names {
         let claim = query(
-            "INSERT INTO names VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET template = $2 \
+            "INSERT INTO names VALUES ($4, $1, $2) ON CONFLICT (project, name) DO UPDATE SET template = $2 \
              WHERE (SELECT created_at FROM templates WHERE id = names.template) < $3",
         );
         claim
             .bind(name)
             .bind(template.id.as_str())
             .bind(nanoseconds(template.created_at))
+            .bind(template.project.as_str())
             .execute(&mut *connection)
             .await?;
     }
@@ -80,8 +81,7 @@ mod tests {
 
     #[tokio::test]
     async fn each_is_added_once_and_a_name_goes_to_the_newest_of_any_batch() {
-        let directory = tempfile::tempdir().unwrap();
-        let catalog = Catalog::open(&directory.path().join("db")).await.unwrap();
+        let (_directory, catalog) = crate::tests::open().await;
         let [old, newest, new] = [1, 3, 2].map(|second| {
             let (id, made) = (Id::random(), Timestamp::from_second(second).unwrap());
             let record = json!({"id": id, "snapshot": id, "shape": Shape::default(), "source": "image", "created_at": made});
@@ -92,6 +92,6 @@ mod tests {
             restoring.add(template.clone()).await.unwrap();
         }
         assert_eq!(restoring.finish().await.unwrap(), 3);
-        assert_eq!(catalog.template("wanted").await.unwrap(), Some(newest));
+        assert_eq!(catalog.of(&newest.project).template("wanted").await.unwrap(), Some(newest));
     }
 }

@@ -23,15 +23,22 @@ const CONVERSION: &[u8] = b"erofs 1";
 pub struct Converter {
     store: Store,
     scratch: PathBuf,
+    owner: Option<String>,
 }
 
 impl Converter {
     pub fn new(store: Store, scratch: &Path) -> Self {
-        Self { store, scratch: scratch.into() }
+        Self { store, scratch: scratch.into(), owner: None }
+    }
+
+    /// One that knows only the layers that were converted for `owner`. A digest is no proof of having the content.
+    #[must_use]
+    pub fn owned_by(&self, owner: Option<&str>) -> Self {
+        Self { owner: owner.map(Into::into), ..self.clone() }
     }
 
     pub fn has(&self, digest: &Digest) -> Result<bool> {
-        Ok(self.store.conversion(&conversion_id(digest))?.is_some())
+        Ok(self.store.conversion(&self.conversion_id(digest))?.is_some())
     }
 
     /// Reads layers with a cache of its own, for one job.
@@ -56,7 +63,7 @@ impl Converter {
         let tree = tree?;
         let (may_need_repair, hides_all_below) = (repair::may_need_repair(&tree), tree.opaque);
         let conversion = Conversion { may_need_repair, hides_all_below, ..self.put(&writer.finish(tree)?)? };
-        Ok(self.store.put_conversion(&conversion_id(digest), &conversion)?)
+        Ok(self.store.put_conversion(&self.conversion_id(digest), &conversion)?)
     }
 
     /// Makes an image of layers that have been converted.
@@ -64,7 +71,7 @@ impl Converter {
         recipe.check()?;
         let (mut layers, mut may_need_repair, mut visible_from) = (Vec::new(), false, 0);
         for digest in &recipe.layers {
-            let id = conversion_id(digest);
+            let id = self.conversion_id(digest);
             let missing = || Error::Invalid(format!("the layer {digest} is missing: upload it first"));
             let conversion = self.store.conversion(&id)?.ok_or_else(missing)?;
             may_need_repair |= conversion.may_need_repair;
@@ -77,6 +84,10 @@ impl Converter {
             layers.extend(self.repair_layer(&layers)?);
         }
         Ok(Image { layers: layers.split_off(visible_from), defaults: recipe.config.defaults(), start: None })
+    }
+
+    fn conversion_id(&self, digest: &Digest) -> Id {
+        Id::derived_for(self.owner.as_deref(), &[CONVERSION, digest.hex().as_bytes()])
     }
 
     fn repair_layer(&self, layers: &[ImageLayer]) -> Result<Option<ImageLayer>> {
@@ -110,10 +121,6 @@ impl Converter {
         })?;
         Ok(Conversion { layer: Some(id), size: layer.disk_size(), ..Conversion::default() })
     }
-}
-
-fn conversion_id(digest: &Digest) -> Id {
-    Id::derived(&[CONVERSION, digest.hex().as_bytes()])
 }
 
 fn image_layer(id: &Id, conversion: &Conversion) -> ImageLayer {

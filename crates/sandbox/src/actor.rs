@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Captures, Catalog, Egress, Keep, OnTimeout, Retention, Sandbox, Settings, State};
+use aenv_catalog::{
+    Captures, Catalog, Demand, Egress, Keep, OnTimeout, Reservation, Retention, Sandbox, Settings, State,
+};
 use aenv_store::{Id, Snapshot};
 use anyhow::Context as _;
 use jiff::Timestamp;
@@ -12,7 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::lifecycle::{Request, Step, after, decide, time_until};
 use crate::machine::{Machine, identity};
-use crate::{Agent, Error, Laps, Node, Result, lock};
+use crate::{Agent, Error, Laps, Node, Result, lock, quota};
 
 /// How long a sandbox runs on after it could not be paused at its deadline.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -23,7 +25,7 @@ const LONGEST_HISTORY: usize = 32;
 
 pub(crate) enum Order {
     /// Make this record true, with its deadline that far from the moment it runs.
-    Create(Box<(Sandbox, Source)>, Duration),
+    Create(Box<(Sandbox, Source, Reservation)>, Duration),
     /// Take over the machine of an earlier server.
     Adopt(Box<Machine>),
     Apply(Request),
@@ -65,7 +67,7 @@ pub(crate) type Message = (Order, oneshot::Sender<Result<Outcome>>);
 
 #[derive(Default)]
 pub(crate) struct Inboxes {
-    pub(crate) by_id: HashMap<Id, mpsc::UnboundedSender<Message>>,
+    pub(crate) by_id: HashMap<Id, mpsc::Sender<Message>>,
     pub(crate) closed: bool,
 }
 
@@ -113,7 +115,7 @@ impl Actor {
     }
 
     /// Returns when there is neither a machine nor a request, so a paused sandbox costs only its row.
-    pub(crate) async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
+    pub(crate) async fn run(mut self, mut inbox: mpsc::Receiver<Message>) {
         loop {
             tokio::select! {
                 biased;
@@ -179,7 +181,9 @@ impl Actor {
         self.laps = Laps::start();
         match order {
             Order::Create(new, timeout) => {
-                let (sandbox, source) = *new;
+                let (sandbox, source, reservation) = *new;
+                // A standby brings its own ID. If this fails, the sandbox counts twice for a moment.
+                let _ = reservation.transfer(&self.id).await;
                 self.restore(sandbox, source, timeout, "created").await?;
             }
             Order::Adopt(machine) => {
@@ -237,6 +241,7 @@ impl Actor {
             Step::Nothing => {}
             Step::Become(state) => self.write(Sandbox { state, ..sandbox.clone() }, None).await?,
             Step::Restore { deadline, keep } => {
+                let _reservation = self.admit_resume(&sandbox).await?;
                 let mut snapshot = self.context.node.manifest(&sandbox.snapshot).await?;
                 snapshot.memory = snapshot.memory.filter(|_| keep == Keep::Everything);
                 let event = if snapshot.memory.is_some() { "resumed" } else { "resumed from its disk alone" };
@@ -269,6 +274,17 @@ impl Actor {
         let agent = self.machine.as_ref().map(|machine| machine.agent.clone());
         let laps = self.laps.take();
         Ok(Outcome { step, snapshot: checkpoint.unwrap_or(sandbox.snapshot.clone()), sandbox, agent, laps })
+    }
+
+    /// One that sleeps has counted as running all along.
+    async fn admit_resume(&mut self, sandbox: &Sandbox) -> Result<Option<Reservation>> {
+        if !sandbox.state.is_paused() {
+            return Ok(None);
+        }
+        let catalog = self.context.catalog.of(&sandbox.project);
+        let reservation = quota::admit(&catalog, &self.id, Demand::Resume(sandbox.settings.shape)).await?;
+        self.laps.end("queue");
+        Ok(Some(reservation))
     }
 
     async fn restore(

@@ -1,6 +1,7 @@
 //! Sandboxes. A sandbox is a record, a snapshot and at most one running VM.
 //!
-//! [`Node`] has the two verbs, `capture` and `restore`. [`Sandboxes`] builds every operation from them.
+//! [`Node`] has the two verbs, `capture` and `restore`. [`Sandboxes`] keeps a task for each sandbox, and
+//! [`ProjectSandboxes`] builds every operation from those.
 
 mod actor;
 mod agent;
@@ -14,6 +15,8 @@ mod modules;
 mod node;
 mod observe;
 mod pressure;
+mod project;
+mod quota;
 mod room;
 mod sandboxes;
 mod spares;
@@ -28,8 +31,9 @@ pub use lifecycle::Refusal;
 pub use limits::check_shape;
 pub use node::{Node, NodeConfig};
 pub use observe::LogEntry;
+pub use project::{Connected, ProjectSandboxes};
 pub use room::MemoryUse;
-pub use sandboxes::{Connected, Sandboxes};
+pub use sandboxes::Sandboxes;
 pub use spares::SpareCount;
 pub use timing::Laps;
 pub use workshop::{Running, Workshop};
@@ -52,6 +56,12 @@ pub enum Error {
         "the host's memory holds the maximum number of concurrent sandboxes: try again, or end or pause some"
     )]
     Full,
+    #[error("the maximum number of concurrent sandboxes is reached, since {0}: try again, or end some")]
+    QuotaFull(aenv_catalog::Excess),
+    #[error("{0}, and this sandbox alone is more: ask for less, or have it raised with `aenv quota set`")]
+    BeyondQuota(aenv_catalog::Excess),
+    #[error("sandbox {0} has {most} requests waiting, which is the limit: try again, with fewer at once", most = limits::MOST_WAITING)]
+    Busy(aenv_store::Id),
     #[error("the server is stopping or reloading: try again")]
     Closing,
     #[error("{0:#}")]

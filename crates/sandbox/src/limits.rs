@@ -1,5 +1,6 @@
-//! What a new sandbox may ask for.
+//! What a sandbox may ask for, and be asked.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use aenv_catalog::Settings;
@@ -12,10 +13,16 @@ const MEMORY_MIB: RangeInclusive<u32> = 192..=256 << 10;
 const DISK_MIB: RangeInclusive<u32> = 64..=1 << 20;
 /// Half of the 2 MiB that Linux gives a program's arguments and environment together.
 const LARGEST_ENV: usize = 1 << 20;
+/// Every list reads it, and every transition writes it.
+const LARGEST_METADATA: usize = 64 << 10;
+const MOST_METADATA: usize = 1000;
+/// Requests in one sandbox's queue.
+pub(crate) const MOST_WAITING: usize = 1000;
 
 pub(crate) fn check_settings(settings: &Settings, snapshot: &Snapshot) -> Result<()> {
     check_shape(settings.shape)?;
     check_env(settings)?;
+    check_metadata(&settings.metadata)?;
     let Shape { vcpus, memory_mib, disk_mib } = snapshot.shape;
     let held = if snapshot.memory.is_some() && snapshot.shape != settings.shape {
         format!("a running machine with {vcpus} vCPUs, {memory_mib} MiB of memory and {disk_mib} MiB of disk")
@@ -52,10 +59,23 @@ fn check_env(settings: &Settings) -> Result<()> {
             "the variable {name:?} needs a name without '=', and must hold no NUL"
         )));
     }
-    if settings.env.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > LARGEST_ENV {
+    if bytes_in(&settings.env) > LARGEST_ENV {
         return Err(Error::Invalid(
             "the environment is over the limit of 1 MiB: pass large values as files".into(),
         ));
     }
     Ok(())
+}
+
+fn check_metadata(metadata: &BTreeMap<String, String>) -> Result<()> {
+    if metadata.len() > MOST_METADATA || bytes_in(metadata) > LARGEST_METADATA {
+        return Err(Error::Invalid(format!(
+            "the metadata is over the limit of {MOST_METADATA} entries or 64 KiB: keep large values in files"
+        )));
+    }
+    Ok(())
+}
+
+fn bytes_in(pairs: &BTreeMap<String, String>) -> usize {
+    pairs.iter().map(|(name, value)| name.len() + value.len()).sum()
 }

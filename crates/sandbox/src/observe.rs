@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use crate::actor::Outcome;
 use crate::lifecycle::{Request, after};
-use crate::{Error, Result, Sandboxes};
+use crate::{Error, ProjectSandboxes, Result};
 
 pub struct LogEntry {
     pub at: Timestamp,
@@ -17,7 +17,7 @@ pub struct LogEntry {
     pub message: String,
 }
 
-impl Sandboxes {
+impl ProjectSandboxes {
     /// Oldest first. The guest's entries are in its memory, so they show only while it runs.
     pub async fn log(&self, id: &Id) -> Result<Vec<LogEntry>> {
         let Outcome { sandbox, agent, .. } = self.apply(id, Request::Look).await?;

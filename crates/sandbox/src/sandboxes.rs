@@ -1,22 +1,19 @@
-//! Every operation on sandboxes, as an order to the task that owns the one concerned.
+//! All of a node's sandboxes, whichever their project, and the tasks that own them.
 
 use std::collections::HashSet;
-
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Catalog, Egress, Keep, Sandbox, Settings, State, Window};
-use aenv_store::{Holder, Id, Root, Snapshot, random_hex};
-use anyhow::Context as _;
-use futures_util::future::join_all;
+use aenv_catalog::{Catalog, Sandbox, State};
+use aenv_store::Id;
 use jiff::Timestamp;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::task::TaskTracker;
 
-use crate::actor::{Actor, Context, Inboxes, Order, Outcome, Source};
-use crate::lifecycle::{Request, Step};
-use crate::limits::check_settings;
-use crate::{Agent, Error, Laps, Node, Result, lock};
+use crate::actor::{Actor, Context, Inboxes, Order, Outcome};
+use crate::lifecycle::Request;
+use crate::limits::MOST_WAITING;
+use crate::{Agent, Error, Node, Result, lock};
 
 /// How long a paused sandbox may outlast its retention.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(2);
@@ -24,12 +21,7 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct Sandboxes {
     pub(crate) context: Arc<Context>,
-    actors: TaskTracker,
-}
-
-pub struct Connected {
-    pub sandbox: Sandbox,
-    pub was_restored: bool,
+    pub(crate) actors: TaskTracker,
 }
 
 impl Sandboxes {
@@ -61,58 +53,6 @@ impl Sandboxes {
         Ok(sandboxes)
     }
 
-    pub async fn create(
-        &self,
-        template: &Id,
-        settings: Settings,
-        timeout: Duration,
-        laps: &mut Laps,
-    ) -> Result<Sandbox> {
-        let node = &self.context.node;
-        let captured = node.manifest(template).await?;
-        check_settings(&settings, &captured)?;
-        laps.end("store");
-        if captured.memory.is_some() {
-            return self.start(template, captured, settings, timeout, laps).await;
-        }
-        if let Some((manifest, warm)) = node.warm.find(template, settings.shape) {
-            let sandbox = self.start(&manifest, warm.clone(), settings, timeout, laps).await?;
-            node.want_standby(manifest, warm);
-            return Ok(sandbox);
-        }
-        let cold = Snapshot { shape: settings.shape, ..captured };
-        let sandbox = self.start(template, cold.clone(), settings, timeout, laps).await?;
-        if node.warm.has_become_hot(template, cold.shape) {
-            self.actors.spawn(node.clone().warm_up(template.clone(), cold));
-        }
-        Ok(sandbox)
-    }
-
-    async fn start(
-        &self,
-        snapshot: &Id,
-        captured: Snapshot,
-        settings: Settings,
-        timeout: Duration,
-        laps: &mut Laps,
-    ) -> Result<Sandbox> {
-        let standby = self.context.node.take_standby(snapshot).await;
-        let (id, now) = (standby.as_ref().map_or_else(Id::random, |it| it.id.clone()), Timestamp::now());
-        let sandbox = Sandbox {
-            id: id.clone(),
-            snapshot: snapshot.clone(),
-            state: State::Paused { since: now, kept: Keep::Everything },
-            access_token: random_hex(32),
-            traffic_token: settings.ingress.is_private.then(|| random_hex(32)),
-            history: Vec::new(),
-            captures: Default::default(),
-            started_at: now,
-            settings,
-        };
-        let source = standby.map_or(Source::Snapshot(captured), Source::Standby);
-        Ok(self.order(&id, Order::Create(Box::new((sandbox, source)), timeout)).await?.timed(laps).sandbox)
-    }
-
     pub async fn get(&self, id: &Id) -> Result<Sandbox> {
         self.context.catalog.sandbox(id).await?.ok_or_else(|| Error::NotFound(id.to_string()))
     }
@@ -129,102 +69,9 @@ impl Sandboxes {
             .map(|(id, _)| id))
     }
 
-    pub async fn list(&self, window: Window, is_paused: Option<bool>) -> Result<Vec<Sandbox>> {
-        Ok(self.context.catalog.sandboxes_in(window, is_paused).await?)
-    }
-
-    /// From its disk alone, a sandbox that was paused with its memory starts as after a power cut.
-    pub async fn connect(
-        &self,
-        id: &Id,
-        timeout: Duration,
-        keep: Keep,
-        laps: &mut Laps,
-    ) -> Result<Connected> {
-        let Outcome { sandbox, step, .. } =
-            self.apply(id, Request::Connect(timeout, keep)).await?.timed(laps);
-        Ok(Connected { sandbox, was_restored: matches!(step, Step::Restore { .. }) })
-    }
-
-    /// Unlike [`Self::connect`], refuses a sandbox that runs.
-    pub async fn resume(&self, id: &Id, timeout: Duration, keep: Keep, laps: &mut Laps) -> Result<Sandbox> {
-        Ok(self.apply(id, Request::Resume(timeout, keep)).await?.timed(laps).sandbox)
-    }
-
     /// Waits for any transition under way.
     pub async fn agent(&self, id: &Id) -> Result<Agent> {
         self.apply(id, Request::Traffic).await?.agent.ok_or_else(|| Error::NotFound(id.to_string()))
-    }
-
-    pub async fn set_timeout(&self, id: &Id, timeout: Duration) -> Result<()> {
-        self.apply(id, Request::SetTimeout(timeout)).await.map(drop)
-    }
-
-    /// Unlike [`Self::set_timeout`], never brings the deadline closer.
-    pub async fn extend(&self, id: &Id, timeout: Duration) -> Result<()> {
-        self.apply(id, Request::Extend(timeout)).await.map(drop)
-    }
-
-    /// When this returns, the connections that the new rules forbid are cut.
-    pub async fn set_egress(&self, id: &Id, egress: Egress) -> Result<()> {
-        self.order(id, Order::SetEgress(egress)).await.map(drop)
-    }
-
-    pub async fn set_retention(&self, id: &Id, time: Option<Duration>) -> Result<()> {
-        self.order(id, Order::SetRetention(time)).await.map(drop)
-    }
-
-    pub async fn pause(&self, id: &Id, keep: Keep, laps: &mut Laps) -> Result<()> {
-        self.capture(id, keep, Request::Pause(keep)).await.map(|outcome| drop(outcome.timed(laps)))
-    }
-
-    /// Fails if the sandbox runs and its agent does not answer.
-    pub async fn check_health(&self, id: &Id) -> Result<()> {
-        match self.apply(id, Request::Look).await?.agent {
-            Some(agent) => agent.health().await.map_err(|error| Error::Unresponsive(id.clone(), error)),
-            None => Ok(()),
-        }
-    }
-
-    pub async fn kill(&self, id: &Id) -> Result<()> {
-        self.apply(id, Request::Kill).await.map(drop)
-    }
-
-    /// Returns a manifest that stands without the sandbox, with the variables that it was created with.
-    pub async fn checkpoint(&self, id: &Id, keep: Keep, laps: &mut Laps) -> Result<Snapshot> {
-        let Outcome { sandbox, snapshot, .. } =
-            self.capture(id, keep, Request::Capture(keep)).await?.timed(laps);
-        let mut snapshot = self.context.node.manifest(&snapshot).await?;
-        snapshot.image.defaults.env.extend(sandbox.settings.env);
-        Ok(snapshot)
-    }
-
-    /// One capture, and then `count` restores, each of which may fail alone.
-    pub async fn fork(
-        &self,
-        id: &Id,
-        count: usize,
-        timeout: Duration,
-        laps: &mut Laps,
-    ) -> Result<Vec<Result<Sandbox>>> {
-        let Outcome { sandbox, snapshot, .. } =
-            self.apply(id, Request::Capture(Keep::Everything)).await?.timed(laps);
-        // A root of its own, since the parent's may move on before the children have theirs.
-        let node = &self.context.node;
-        let captured = node.manifest(&snapshot).await?;
-        let point = node.store.put_manifest(&captured).context("store the manifest")?;
-        let root = Root {
-            manifests: vec![point.clone()],
-            holder: Holder::Ended { at: std::time::SystemTime::now() },
-        };
-        node.store.put_root(&point, &root).context("store the fork point")?;
-        laps.end("store");
-        let child = async |_| {
-            self.start(&point, captured.clone(), sandbox.settings.clone(), timeout, &mut Laps::start()).await
-        };
-        let children = join_all((0..count).map(child)).await;
-        laps.end("children");
-        Ok(children)
     }
 
     /// Parks every running sandbox. Any that cannot be captured is left running, and named in the error.
@@ -271,15 +118,6 @@ impl Sandboxes {
         }
     }
 
-    /// A disk is whole without its memory only once the guest has written everything to it.
-    async fn capture(&self, id: &Id, keep: Keep, request: Request) -> Result<Outcome> {
-        if keep == Keep::DiskOnly {
-            self.apply(id, Request::Unpark).await?;
-            self.check_health(id).await?;
-        }
-        self.apply(id, request).await
-    }
-
     pub(crate) async fn apply(&self, id: &Id, request: Request) -> Result<Outcome> {
         self.order(id, Order::Apply(request)).await
     }
@@ -290,6 +128,10 @@ impl Sandboxes {
             if inboxes.closed {
                 return Err(Error::Closing);
             }
+            let waiting = inboxes.by_id.get(id).map_or(0, |inbox| inbox.max_capacity() - inbox.capacity());
+            if waiting >= MOST_WAITING && !matches!(order, Order::Apply(Request::Kill)) {
+                return Err(Error::Busy(id.clone()));
+            }
             self.post(&mut inboxes, id, order)
         };
         reply.await.map_err(|_| anyhow::anyhow!("the task of sandbox {id} crashed: see the server's log"))?
@@ -297,12 +139,13 @@ impl Sandboxes {
 
     fn post(&self, inboxes: &mut Inboxes, id: &Id, order: Order) -> oneshot::Receiver<Result<Outcome>> {
         let inbox = inboxes.by_id.entry(id.clone()).or_insert_with(|| {
-            let (sender, inbox) = mpsc::unbounded_channel();
+            // Bounded only so that it tells its length: a kill or a shutdown always gets in.
+            let (sender, inbox) = mpsc::channel(Semaphore::MAX_PERMITS);
             self.actors.spawn(Actor::new(self.context.clone(), id.clone()).run(inbox));
             sender
         });
         let (reply, outcome) = oneshot::channel();
-        let _ = inbox.send((order, reply));
+        let _ = inbox.try_send((order, reply));
         outcome
     }
 }

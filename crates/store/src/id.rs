@@ -29,6 +29,11 @@ impl Id {
         Self(hex::encode(&hash.finalize()[..24]))
     }
 
+    /// The same, but different for each `owner`. With none it is [`Self::derived`].
+    pub fn derived_for(owner: Option<&str>, inputs: &[&[u8]]) -> Self {
+        Self::derived(&[inputs, owner.map(str::as_bytes).as_slice()].concat())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -92,6 +92,9 @@ pub struct Foreign {
     /// Lowest first. Together they are the filesystem.
     pub blobs: Vec<Blob>,
     pub filesystem: String,
+    /// Whose login reads it. Owners share neither logins nor cached bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -103,7 +106,7 @@ pub struct Blob {
 impl Foreign {
     /// What a blob is cached under. Its digest cannot be checked on a part, so no other registry may supply it.
     pub fn id_of(&self, blob: &Blob) -> Id {
-        Id::derived(&[self.repository.as_bytes(), blob.digest.as_bytes()])
+        Id::derived_for(self.owner.as_deref(), &[self.repository.as_bytes(), blob.digest.as_bytes()])
     }
 }
 

@@ -3,7 +3,7 @@
 use aenv_catalog::{Template, TemplateQuery, Window};
 use aenv_store::Id;
 
-use crate::{Error, Result, Templates, name, split_name, tagged_name};
+use crate::{Error, ProjectTemplates, Result, name, split_name, tagged_names};
 
 pub struct Family {
     pub name: String,
@@ -23,7 +23,7 @@ impl From<Template> for Family {
     }
 }
 
-impl Templates {
+impl ProjectTemplates {
     /// Unlike [`Self::find`], this takes a name whose builds all have other tags than the default.
     pub async fn family(&self, id_or_name: &str) -> Result<Family> {
         let template = match self.look_up(id_or_name).await? {
@@ -68,7 +68,7 @@ impl Templates {
         self.move_tags(family, tags, None).await
     }
 
-    /// This is only remembered: whoever has the server's key may use every template.
+    /// This is only remembered: no other project sees the template either way.
     pub async fn set_published(&self, family: &str, is_published: bool) -> Result<()> {
         Ok(self.catalog.set_published(family, is_published).await?)
     }
@@ -85,7 +85,7 @@ impl Templates {
     }
 
     async fn move_tags(&self, family: &str, tags: &[String], to: Option<Id>) -> Result<()> {
-        let names = tags.iter().map(|tag| tagged_name(family, tag)).collect::<Result<Vec<_>>>()?;
+        let names = tagged_names(family, tags)?;
         let this = self.clone();
         self.whole(async move {
             let mut changed = this.catalog.move_names(&names, to.as_ref()).await?;

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use aenv_catalog::Project;
 use aenv_image::{
     Converter, Credentials, Digest, ForeignBlobs, Overlaybd, Recipe, Reference, Registries, Registry,
 };
@@ -20,6 +21,8 @@ use crate::{Error, Result, blocking};
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 const DOWNLOAD_ATTEMPTS: u32 = 3;
 
+type Gate = tokio::sync::Mutex<()>;
+
 pub struct Importer {
     converter: Converter,
     registries: Registries,
@@ -28,7 +31,15 @@ pub struct Importer {
     /// Each conversion keeps a CPU busy and its layer's tree in memory.
     conversions: Arc<Semaphore>,
     /// Lets imports that share a layer convert it once.
-    gates: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
+    gates: Mutex<HashMap<(Project, Digest), Weak<Gate>>>,
+}
+
+/// Imports for one project, which has only the layers and the logins that it has brought itself.
+#[derive(Clone)]
+pub struct ProjectImporter {
+    all: Arc<Importer>,
+    converter: Converter,
+    project: Project,
 }
 
 impl Importer {
@@ -39,17 +50,25 @@ impl Importer {
         Ok(Self { converter, registries, foreign, volumes, conversions, gates: Mutex::default() })
     }
 
+    pub fn of(self: &Arc<Self>, project: &Project) -> ProjectImporter {
+        let converter = self.converter.owned_by(project.salt());
+        ProjectImporter { all: self.clone(), converter, project: project.clone() }
+    }
+}
+
+impl ProjectImporter {
     /// Converts an image's layers, in parallel, straight from its registry.
     pub async fn pull(&self, reference: Reference, credentials: Option<Credentials>) -> Result<Image> {
-        let registry = self.registries.open(reference.clone(), credentials.clone())?;
+        let registry = self.all.registries.open(reference.clone(), credentials.clone())?;
         let recipe = registry.recipe().await?;
-        if let Some(overlaybd) = recipe.overlaybd {
-            let repository = reference.repository();
+        if let Some(Overlaybd { blobs, filesystem }) = recipe.overlaybd {
+            let owner = self.project.salt().map(Into::into);
+            let foreign = Foreign { repository: reference.repository(), blobs, filesystem, owner };
             credentials
                 .iter()
-                .try_for_each(|credentials| self.foreign.keep_login(&repository, credentials))?;
+                .try_for_each(|credentials| self.all.foreign.keep_login(&foreign, credentials))?;
             return Ok(Image {
-                layers: vec![self.inspect(repository, overlaybd).await?],
+                layers: vec![self.inspect(foreign).await?],
                 defaults: recipe.config.defaults(),
                 start: None,
             });
@@ -81,12 +100,8 @@ impl Importer {
     }
 
     /// Reads only each blob's index, which proves that it can be run and gives the filesystem's size.
-    async fn inspect(
-        &self,
-        repository: String,
-        Overlaybd { blobs, filesystem }: Overlaybd,
-    ) -> Result<ImageLayer> {
-        let (blobs_in, foreign) = (self.foreign.clone(), Foreign { repository, blobs, filesystem });
+    async fn inspect(&self, foreign: Foreign) -> Result<ImageLayer> {
+        let blobs_in = self.all.foreign.clone();
         self.work(self.turn().await?, move |converter| {
             let unfit = |cause: &dyn std::fmt::Display| {
                 aenv_image::Error::Invalid(format!("the image cannot run from its registry: {cause}"))
@@ -101,7 +116,11 @@ impl Importer {
                 return Err(unfit(&"its disk is empty, or over the limit of 1 TiB"));
             }
             let digests: Vec<_> = foreign.blobs.iter().map(|blob| blob.digest.as_bytes()).collect();
-            Ok(ImageLayer { id: Id::derived(&digests), size, foreign: Some(foreign) })
+            Ok(ImageLayer {
+                id: Id::derived_for(foreign.owner.as_deref(), &digests),
+                size,
+                foreign: Some(foreign),
+            })
         })
         .await
     }
@@ -128,10 +147,11 @@ impl Importer {
     /// The right to convert a layer, unless that has been done by the time that it is this caller's turn.
     async fn claim(&self, digest: &Digest) -> Result<Option<OwnedMutexGuard<()>>> {
         let gate = {
-            let mut gates = self.gates.lock().expect("no holder panics");
+            let mut gates = self.all.gates.lock().expect("no holder panics");
             gates.retain(|_, gate| gate.strong_count() > 0);
-            let gate = gates.get(digest).and_then(Weak::upgrade).unwrap_or_default();
-            gates.insert(digest.clone(), Arc::downgrade(&gate));
+            let key = (self.project.clone(), digest.clone());
+            let gate = gates.get(&key).and_then(Weak::upgrade).unwrap_or_default();
+            gates.insert(key, Arc::downgrade(&gate));
             gate
         };
         let only_one = gate.lock_owned().await;
@@ -139,8 +159,8 @@ impl Importer {
     }
 
     async fn turn(&self) -> Result<OwnedSemaphorePermit> {
-        let turn = self.conversions.clone().acquire_owned().await.map_err(io::Error::other)?;
-        self.volumes.wait_for_room().await.map(|()| turn).map_err(Error::Io)
+        let turn = self.all.conversions.clone().acquire_owned().await.map_err(io::Error::other)?;
+        self.all.volumes.wait_for_room().await.map(|()| turn).map_err(Error::Io)
     }
 
     /// The job goes on if its caller hangs up, so it is the job that keeps what is `held`.

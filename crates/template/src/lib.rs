@@ -6,14 +6,17 @@ mod name;
 mod upkeep;
 
 use std::io;
+use std::sync::Arc;
 
-use aenv_catalog::{Catalog, Source, Template, TemplateQuery};
+use aenv_catalog::{
+    Catalog, Demand, Excess, Project, ProjectCatalog, Reservation, Source, Template, TemplateQuery,
+};
 use aenv_store::{Id, Image, Shape, Snapshot, Store};
 use jiff::Timestamp;
 
 pub use crate::family::Family;
-pub use crate::import::Importer;
-pub use crate::name::{DEFAULT_TAG, as_uuid, parse_name, parse_uuid, split_name, tagged_name};
+pub use crate::import::{Importer, ProjectImporter};
+pub use crate::name::{DEFAULT_TAG, as_uuid, parse_name, parse_uuid, split_name, tagged_names};
 pub use crate::upkeep::{Reindexed, Upkeep};
 
 #[derive(Debug, thiserror::Error)]
@@ -23,6 +26,8 @@ pub enum Error {
     NotFound(String),
     #[error("{0}")]
     InvalidName(String),
+    #[error("{0}: delete some, or have it raised with `aenv quota set`")]
+    OverQuota(Excess),
     #[error(transparent)]
     Image(#[from] aenv_image::Error),
     #[error(transparent)]
@@ -38,7 +43,15 @@ pub struct Templates {
     catalog: Catalog,
     store: Store,
     /// So that roots reach the store in the order of the catalog's changes.
-    writing: std::sync::Arc<tokio::sync::Mutex<()>>,
+    writing: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// One project's templates. To it, no other's exist.
+#[derive(Clone)]
+pub struct ProjectTemplates {
+    catalog: ProjectCatalog,
+    store: Store,
+    writing: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Templates {
@@ -46,6 +59,16 @@ impl Templates {
         Self { catalog, store, writing: Default::default() }
     }
 
+    pub fn of(&self, project: &Project) -> ProjectTemplates {
+        ProjectTemplates {
+            catalog: self.catalog.of(project),
+            store: self.store.clone(),
+            writing: self.writing.clone(),
+        }
+    }
+}
+
+impl ProjectTemplates {
     pub async fn find(&self, id_or_name: &str) -> Result<Template> {
         self.look_up(id_or_name).await?.ok_or_else(|| Error::NotFound(id_or_name.into()))
     }
@@ -119,13 +142,25 @@ impl Templates {
     ) -> Result<Template> {
         let (Snapshot { shape, added, .. }, snapshot) = (snapshot, self.store.put_manifest(snapshot)?);
         let (id, created_at) = (id.unwrap_or_else(|| snapshot.clone()), Timestamp::now());
-        let template = Template { id, snapshot, shape: *shape, source, created_at, added: *added, names };
+        let (reservation, project) = (self.reserve(&id).await?, self.catalog.project().clone());
+        let template =
+            Template { id, project, snapshot, shape: *shape, source, created_at, added: *added, names };
         let this = self.clone();
         self.whole(async move {
+            let _until_recorded = reservation;
             this.store.put_root(&template.id, &template.root())?;
             this.renew_roots(this.catalog.add_template(&template).await?).await.map(|()| template)
         })
         .await
+    }
+
+    /// Spares a caller long work whose result could not be kept.
+    pub async fn check_quota(&self) -> Result<()> {
+        self.catalog.excess(Demand::Template).await?.map_or(Ok(()), |excess| Err(Error::OverQuota(excess)))
+    }
+
+    async fn reserve(&self, id: &Id) -> Result<Reservation> {
+        self.catalog.reserve(id, Demand::Template).await?.map_err(Error::OverQuota)
     }
 
     /// After their names have changed.

@@ -5,6 +5,7 @@ use aenv_store::Id;
 use crate::{Error, Result};
 
 const LONGEST: usize = 255;
+const MOST_TAGS: usize = 100;
 /// What a name without a tag has.
 pub const DEFAULT_TAG: &str = "default";
 /// Makes an ID of 24 digits as long as a UUID.
@@ -39,7 +40,16 @@ pub fn split_name(name: &str) -> (&str, &str) {
     name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, DEFAULT_TAG))
 }
 
-pub fn tagged_name(family: &str, tag: &str) -> Result<String> {
+pub fn tagged_names(family: &str, tags: &[String]) -> Result<Vec<String>> {
+    if tags.len() > MOST_TAGS {
+        return Err(Error::InvalidName(format!(
+            "the tags are over the limit of {MOST_TAGS} at once: give them in parts"
+        )));
+    }
+    tags.iter().map(|tag| tagged_name(family, tag)).collect()
+}
+
+fn tagged_name(family: &str, tag: &str) -> Result<String> {
     let tag = tag.trim();
     let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     if tag.is_empty() || !tag.bytes().all(fits) || parse_uuid(tag).is_some() {

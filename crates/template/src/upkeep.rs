@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Restoring, Sandbox, Template, TemplateQuery, Window};
+use aenv_catalog::{Restoring, Sandbox, Template};
 use aenv_image::Converter;
 use aenv_store::{Collected, Findings, Holder, Id, Root};
 use jiff::Timestamp;
@@ -139,7 +139,7 @@ impl Upkeep {
             }
             for template in unused {
                 tracing::info!("deleting the unused template {}", template.id);
-                self.templates.remove(template).await?;
+                self.templates.of(&template.project).remove(template).await?;
             }
         }
     }
@@ -157,21 +157,14 @@ async fn send_held(
 ) -> aenv_catalog::Result<()> {
     let mut manifests: Vec<_> =
         catalog.sandboxes().await?.iter().flat_map(|sandbox| sandbox.root().manifests).collect();
-    let mut after = None;
+    let mut after = String::new();
     loop {
-        let page = catalog
-            .templates(TemplateQuery {
-                window: Window { after, ..Window::newest(BATCH) },
-                ..TemplateQuery::default()
-            })
-            .await?;
-        after = page.last().map(TemplateQuery::position_of);
-        manifests.extend(page.into_iter().map(|template| template.snapshot));
         for manifest in manifests.drain(..) {
             let _ = sender.send(Ok(manifest)).await;
         }
-        if after.is_none() {
-            return Ok(());
-        }
+        let page = catalog.template_manifests(&after).await?;
+        let Some((last, _)) = page.last() else { return Ok(()) };
+        after = last.clone();
+        manifests.extend(page.into_iter().map(|(_, manifest)| manifest));
     }
 }

@@ -1,5 +1,6 @@
 //! Commands and flags.
 
+mod project;
 mod sandbox;
 mod template;
 
@@ -7,6 +8,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+pub(crate) use self::project::{KeyCommand, QuotaCommand};
 pub(crate) use self::sandbox::{Exec, Start, Timeout, Transfer};
 pub(crate) use self::template::{Build, Pull, Recipe, SnapshotCommand, Startup, TemplateCommand};
 use crate::bench::BenchFlags;
@@ -49,7 +51,10 @@ pub(crate) enum Command {
         shell: clap_complete::Shell,
     },
     #[command(hide = true)]
-    VolumeServer { settings: String },
+    VolumeServer {
+        #[arg(env = "AENV_VOLUME_SETTINGS", hide_env_values = true)]
+        settings: String,
+    },
     #[command(flatten)]
     Client(ClientCommand),
 }
@@ -70,7 +75,7 @@ pub(crate) enum ClientCommand {
     Auth {
         #[arg(long, env = "AENV_URL", default_value = "http://127.0.0.1:8080")]
         url: String,
-        /// Read from standard input unless given
+        /// Read from standard input unless given; other users of the host can see a flag
         #[arg(long, env = "AENV_API_KEY", hide_env_values = true)]
         api_key: Option<String>,
     },
@@ -148,6 +153,12 @@ pub(crate) enum ClientCommand {
     /// Look after the store
     #[command(subcommand)]
     Store(StoreCommand),
+    /// Make, list and revoke projects' keys
+    #[command(subcommand)]
+    Key(KeyCommand),
+    /// Limit what a project may have
+    #[command(subcommand)]
+    Quota(QuotaCommand),
     /// End sandboxes, running or paused
     #[command(visible_aliases = ["rm", "kill"])]
     Delete {

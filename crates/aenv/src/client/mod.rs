@@ -10,6 +10,7 @@ mod login;
 mod logs;
 mod lookup;
 mod progress;
+mod project;
 mod pull;
 mod shell;
 mod snapshot;
@@ -53,6 +54,8 @@ pub(crate) async fn run(home: &Home, command: ClientCommand, as_table: bool) -> 
         Snapshot(SnapshotCommand::Export { snapshot, reference, insecure }) => {
             snapshot::export(&server()?, &snapshot, &reference, insecure).await?
         }
+        Key(command) => project::key(&server()?, command, as_table).await?,
+        Quota(command) => project::quota(&server()?, command, as_table).await?,
         Store(command) => store(&server()?, command).await?,
         Template(TemplateCommand::Delete { template: name })
         | Snapshot(SnapshotCommand::Delete { snapshot: name }) => {

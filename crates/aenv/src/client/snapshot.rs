@@ -25,8 +25,10 @@ pub(super) async fn create(server: &Connection, sandbox: &str, request: Value, w
 async fn wait_until_durable(server: &Connection, id: &str) -> Result<()> {
     let mut has_warned = false;
     while server.get(&["aenv", "v1", "templates", id]).await?["durable"] != true {
+        // Only the operator's key may ask why.
         if !has_warned
-            && let Some(cause) = server.get(&["aenv", "v1", "store"]).await?["uploadError"].as_str()
+            && let Ok(store) = server.get(&["aenv", "v1", "store"]).await
+            && let Some(cause) = store["uploadError"].as_str()
         {
             eprintln!("Still waiting, because uploads fail: {cause}");
             has_warned = true;

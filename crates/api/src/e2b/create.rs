@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use aenv_catalog::{OnTimeout, Retention, Settings};
 use aenv_sandbox::Laps;
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use jiff::Timestamp;
@@ -19,7 +18,7 @@ use super::wire::SandboxView;
 use crate::extract::{Body, SandboxId};
 use crate::idempotency::KeyHeader;
 use crate::native::Resources;
-use crate::{Api, Error, Result, Shared};
+use crate::{Caller, Error, Result};
 
 const MOST_FORKS: usize = 100;
 
@@ -75,18 +74,18 @@ impl NewSandbox {
 /// Create a sandbox, by default for 300 seconds
 #[utoipa::path(post, path = "/v2/sandboxes", params(KeyHeader), request_body = NewSandbox,
     responses((status = 201, description = "It runs, and its agent answers", body = SandboxView)))]
-pub(super) async fn create(State(api): Shared, Body(request): Body<NewSandbox>) -> Result<Response> {
-    create_for(&api, request, V2_TIMEOUT).await
+pub(super) async fn create(caller: Caller, Body(request): Body<NewSandbox>) -> Result<Response> {
+    create_for(&caller, request, V2_TIMEOUT).await
 }
 
 /// Create a sandbox, by default for 15 seconds
 #[utoipa::path(post, path = "/sandboxes", params(KeyHeader), request_body = NewSandbox,
     responses((status = 201, description = "It runs, and its agent answers", body = SandboxView)))]
-pub(super) async fn create_v1(State(api): Shared, Body(request): Body<NewSandbox>) -> Result<Response> {
-    create_for(&api, request, V1_TIMEOUT).await
+pub(super) async fn create_v1(caller: Caller, Body(request): Body<NewSandbox>) -> Result<Response> {
+    create_for(&caller, request, V1_TIMEOUT).await
 }
 
-async fn create_for(api: &Api, request: NewSandbox, default_timeout: u32) -> Result<Response> {
+async fn create_for(caller: &Caller, request: NewSandbox, default_timeout: u32) -> Result<Response> {
     request.refuse_what_is_lacking()?;
     let timeout = request.timeout.unwrap_or(default_timeout);
     let resumes = request.auto_resume.is_some_and(|option| option.enabled);
@@ -104,7 +103,7 @@ async fn create_for(api: &Api, request: NewSandbox, default_timeout: u32) -> Res
     let retention = retention(request.paused_retention_seconds)?;
 
     let laps = &mut Laps::start();
-    let template = api.templates.take_into_use(&request.template).await?;
+    let template = caller.templates.take_into_use(&request.template).await?;
     laps.end("catalog");
     let settings = Settings {
         template_family: template.family().map(Into::into),
@@ -119,11 +118,11 @@ async fn create_for(api: &Api, request: NewSandbox, default_timeout: u32) -> Res
         ingress,
         egress,
     };
-    let sandbox = api.sandboxes.create(&template.snapshot, settings, seconds(timeout), laps).await?;
-    Ok(api.timings.reply(
+    let sandbox = caller.sandboxes.create(&template.snapshot, settings, seconds(timeout), laps).await?;
+    Ok(caller.timings().reply(
         "create",
         laps,
-        (StatusCode::CREATED, Json(SandboxView::detailed(sandbox, &api.domain))),
+        (StatusCode::CREATED, Json(SandboxView::detailed(sandbox, caller.domain()))),
     ))
 }
 
@@ -146,7 +145,7 @@ pub(super) enum Child {
 #[utoipa::path(post, path = "/sandboxes/{id}/fork", params(("id" = String, Path), KeyHeader), request_body = Fork,
     responses((status = 201, description = "Each copy, or why it failed", body = Vec<Child>)))]
 pub(super) async fn fork(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Body(request): Body<Fork>,
 ) -> Result<Response> {
@@ -156,10 +155,10 @@ pub(super) async fn fork(
     }
     // E2B's schema says 15 seconds, which is over before a caller has looked at sixteen children.
     let (timeout, laps) = (seconds(request.timeout.unwrap_or(V2_TIMEOUT)), &mut Laps::start());
-    let children = api.sandboxes.fork(&id, count, timeout, laps).await?;
+    let children = caller.sandboxes.fork(&id, count, timeout, laps).await?;
     let views = children.into_iter().map(|child| match child {
-        Ok(sandbox) => Child::Sandbox(Box::new(SandboxView::detailed(sandbox, &api.domain))),
+        Ok(sandbox) => Child::Sandbox(Box::new(SandboxView::detailed(sandbox, caller.domain()))),
         Err(error) => Child::Error(error.into()),
     });
-    Ok(api.timings.reply("fork", laps, (StatusCode::CREATED, Json(views.collect::<Vec<_>>()))))
+    Ok(caller.timings().reply("fork", laps, (StatusCode::CREATED, Json(views.collect::<Vec<_>>()))))
 }

@@ -2,7 +2,6 @@
 
 use aenv_catalog::{Sandbox, Window};
 use axum::Json;
-use axum::extract::State;
 use axum::response::Response;
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
@@ -12,7 +11,7 @@ use utoipa::IntoParams;
 use super::wire::ListedSandbox;
 use crate::extract::Query;
 use crate::paging::Paging;
-use crate::{Api, Error, Result, Shared};
+use crate::{Caller, Error, Result};
 
 /// How many records are read at once, while a filter leaves a page short.
 const BATCH: u32 = 1000;
@@ -33,7 +32,7 @@ pub(super) struct Filter {
 }
 
 impl Filter {
-    async fn apply(&self, api: &Api, mut window: Window) -> Result<Vec<Sandbox>> {
+    async fn apply(&self, caller: &Caller, mut window: Window) -> Result<Vec<Sandbox>> {
         let states = self.state.as_deref().unwrap_or_default().to_ascii_lowercase();
         let states: Vec<_> = states.split(',').filter(|state| !state.is_empty()).collect();
         if let Some(unknown) = states.iter().find(|state| !matches!(**state, "running" | "paused")) {
@@ -62,7 +61,8 @@ impl Filter {
         let (wanted, mut found) = (window.limit as usize, Vec::new());
         window.limit = window.limit.min(BATCH);
         while found.len() < wanted {
-            let batch = api.sandboxes.list(window.clone(), is_paused.map(|state| *state == "paused")).await?;
+            let batch =
+                caller.sandboxes.list(window.clone(), is_paused.map(|state| *state == "paused")).await?;
             let Some(last) = batch.last() else { break };
             window = Window { after: Some(last.position()), limit: BATCH, ..window };
             found.extend(batch.into_iter().filter(matches));
@@ -76,21 +76,23 @@ impl Filter {
     responses((status = 200, description = "One page", body = Vec<ListedSandbox>,
         headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
 pub(super) async fn list(
-    State(api): Shared,
+    caller: Caller,
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
-    Ok(paging.cut(filter.apply(&api, paging.window()?).await?, Sandbox::position).reply(ListedSandbox::from))
+    Ok(paging
+        .cut(filter.apply(&caller, paging.window()?).await?, Sandbox::position)
+        .reply(ListedSandbox::from))
 }
 
 /// List the sandboxes that run, with no pages
 #[utoipa::path(get, path = "/sandboxes", params(Filter),
     responses((status = 200, description = "All of them", body = Vec<ListedSandbox>)))]
 pub(super) async fn list_running(
-    State(api): Shared,
+    caller: Caller,
     Query(filter): Query<Filter>,
 ) -> Result<Json<Vec<ListedSandbox>>> {
     let sandboxes =
-        Filter { state: Some("running".into()), ..filter }.apply(&api, Window::newest(u32::MAX)).await?;
+        Filter { state: Some("running".into()), ..filter }.apply(&caller, Window::newest(u32::MAX)).await?;
     Ok(Json(sandboxes.into_iter().map(ListedSandbox::from).collect()))
 }

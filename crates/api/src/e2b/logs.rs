@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 
 use aenv_store::Id;
 use axum::Json;
-use axum::extract::State;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use utoipa::{IntoParams, ToSchema};
 
 use crate::extract::{Query, SandboxId};
-use crate::{Api, Result, Shared};
+use crate::{Caller, Result};
 
 const PAGE: usize = 1000;
 
@@ -57,8 +56,8 @@ pub(super) struct Filter {
 }
 
 impl Filter {
-    async fn apply(&self, api: &Api, id: &Id) -> Result<Vec<LogEntry>> {
-        let entries = api.sandboxes.log(id).await?.into_iter().map(|entry| LogEntry {
+    async fn apply(&self, caller: &Caller, id: &Id) -> Result<Vec<LogEntry>> {
+        let entries = caller.sandboxes.log(id).await?.into_iter().map(|entry| LogEntry {
             timestamp: entry.at,
             level: if entry.is_warning { Level::Warn } else { Level::Info },
             message: entry.message,
@@ -89,11 +88,11 @@ pub(super) struct Logs {
 #[utoipa::path(get, path = "/v2/sandboxes/{id}/logs", params(("id" = String, Path), Filter),
     responses((status = 200, description = "Its entries", body = Logs)))]
 pub(super) async fn logs(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Query(filter): Query<Filter>,
 ) -> Result<Json<Logs>> {
-    Ok(Json(Logs { logs: filter.apply(&api, &id).await? }))
+    Ok(Json(Logs { logs: filter.apply(&caller, &id).await? }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -123,12 +122,12 @@ pub(super) struct LogsV1 {
 #[utoipa::path(get, path = "/sandboxes/{id}/logs", params(("id" = String, Path), FilterV1),
     responses((status = 200, description = "Its entries, oldest first", body = LogsV1)))]
 pub(super) async fn logs_v1(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Query(filter): Query<FilterV1>,
 ) -> Result<Json<LogsV1>> {
     let log_entries =
-        Filter { cursor: filter.start, limit: filter.limit, ..Filter::default() }.apply(&api, &id).await?;
+        Filter { cursor: filter.start, limit: filter.limit, ..Filter::default() }.apply(&caller, &id).await?;
     let line = |LogEntry { timestamp, level, message, fields }: &LogEntry| LogLine {
         timestamp: *timestamp,
         line: json!({"level": level, "logger": fields["logger"], "message": message}).to_string(),

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 
 use aenv_store::Id;
 use axum::Json;
-use axum::extract::State;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::extract::{Query, SandboxId};
-use crate::{Api, Error, Result, Shared};
+use crate::{Caller, Error, Result};
 
 const MOST_SANDBOXES: usize = 100;
 
@@ -31,9 +30,9 @@ pub(super) struct Metric {
     disk_total: u64,
 }
 
-async fn history(api: &Api, id: &Id) -> Result<Vec<Metric>> {
-    let cpu_count = api.sandboxes.get(id).await?.settings.shape.vcpus;
-    let samples = api.sandboxes.usage(id).await?.into_iter().map(|(timestamp, usage)| Metric {
+async fn history(caller: &Caller, id: &Id) -> Result<Vec<Metric>> {
+    let cpu_count = caller.sandboxes.get(id).await?.settings.shape.vcpus;
+    let samples = caller.sandboxes.usage(id).await?.into_iter().map(|(timestamp, usage)| Metric {
         timestamp,
         timestamp_unix: timestamp.as_second(),
         cpu_count,
@@ -60,11 +59,11 @@ pub(super) struct Period {
 #[utoipa::path(get, path = "/sandboxes/{id}/metrics", params(("id" = String, Path), Period),
     responses((status = 200, description = "A sample for every five seconds, and one for now", body = Vec<Metric>)))]
 pub(super) async fn metrics(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Query(period): Query<Period>,
 ) -> Result<Json<Vec<Metric>>> {
-    let mut metrics = history(&api, &id).await?;
+    let mut metrics = history(&caller, &id).await?;
     let period = period.start.unwrap_or(i64::MIN)..=period.end.unwrap_or(i64::MAX);
     metrics.retain(|metric| period.contains(&metric.timestamp_unix));
     Ok(Json(metrics))
@@ -86,7 +85,7 @@ pub(super) struct LatestMetrics {
 #[utoipa::path(get, path = "/sandboxes/metrics", params(Selection),
     responses((status = 200, description = "Those of the ones that run and answer", body = LatestMetrics)))]
 pub(super) async fn latest_metrics(
-    State(api): Shared,
+    caller: Caller,
     Query(selection): Query<Selection>,
 ) -> Result<Json<LatestMetrics>> {
     let ids: Vec<Id> = selection.sandbox_ids.split(',').flat_map(SandboxId::parse).collect();
@@ -95,6 +94,6 @@ pub(super) async fn latest_metrics(
             "sandbox_ids is over the limit of {MOST_SANDBOXES}: ask in parts"
         )));
     }
-    let latest = ids.iter().map(async |id| Some((id.to_string(), history(&api, id).await.ok()?.pop()?)));
+    let latest = ids.iter().map(async |id| Some((id.to_string(), history(&caller, id).await.ok()?.pop()?)));
     Ok(Json(LatestMetrics { sandboxes: join_all(latest).await.into_iter().flatten().collect() }))
 }

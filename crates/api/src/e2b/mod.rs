@@ -11,17 +11,15 @@ mod snapshots;
 mod templates;
 mod wire;
 
-use std::sync::Arc;
-
 use axum::http::StatusCode;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::from_fn;
 use axum::routing::any;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::{Api, Error, idempotency};
+use crate::{Error, idempotency};
 
-pub(crate) fn routes(api: &Arc<Api>) -> OpenApiRouter<Arc<Api>> {
+pub(crate) fn routes() -> OpenApiRouter {
     let lacking = |feature: &'static str, instead: &'static str| {
         any(async move || {
             Error::new(StatusCode::NOT_IMPLEMENTED, format!("aenv does not support {feature}: {instead}"))
@@ -34,7 +32,7 @@ pub(crate) fn routes(api: &Arc<Api>) -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(create::create))
         .routes(routes!(create::fork))
         .routes(routes!(snapshots::create_snapshot))
-        .route_layer(from_fn_with_state(api.clone(), idempotency::once))
+        .route_layer(from_fn(idempotency::once))
         .routes(routes!(listing::list_running))
         .routes(routes!(listing::list))
         .routes(routes!(sandboxes::describe, sandboxes::kill))

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use aenv_catalog::{Egress, Ingress, Settings};
 use aenv_net::{Destination, Policy};
-use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::uri::Authority;
 use serde::{Deserialize, Serialize};
@@ -13,9 +12,10 @@ use utoipa::ToSchema;
 
 use super::options::{is_set, refuse_unsupported};
 use crate::extract::{Body, SandboxId};
-use crate::{Error, Result, Shared};
+use crate::{Caller, Error, Result};
 
 const MOST_RULES: usize = 1000;
+const LONGEST_MASK: usize = 255;
 /// When these are empty, what they ask for holds already.
 const LACKING: [&str; 4] = ["dnsServers", "egressProxy", "httpsPorts", "rules"];
 
@@ -42,8 +42,13 @@ pub(super) struct NetworkOptions {
 impl NetworkOptions {
     pub(super) fn parse(self, has_internet: Option<bool>) -> Result<(Ingress, Egress)> {
         let host_mask = self.mask_request_host.filter(|mask| !mask.is_empty());
-        if host_mask.as_ref().is_some_and(|mask| mask.replace("${PORT}", "1").parse::<Authority>().is_err()) {
-            return Err(Error::invalid("maskRequestHost is no host: write one like localhost:${PORT}"));
+        let is_host = |mask: &String| {
+            mask.len() <= LONGEST_MASK && mask.replace("${PORT}", "1").parse::<Authority>().is_ok()
+        };
+        if !host_mask.as_ref().is_none_or(is_host) {
+            return Err(Error::invalid(format!(
+                "maskRequestHost is no host of up to {LONGEST_MASK} bytes: write one like localhost:${{PORT}}"
+            )));
         }
         let ingress = Ingress {
             is_private: self.allow_public_traffic == Some(false),
@@ -115,10 +120,10 @@ fn destinations(field: &str, texts: Option<Vec<String>>) -> Result<Vec<Destinati
 #[utoipa::path(put, path = "/sandboxes/{id}/network", params(("id" = String, Path)), request_body = NetworkUpdate,
     responses((status = 204, description = "They hold, and the connections that they forbid are cut")))]
 pub(super) async fn set_network(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Body(request): Body<NetworkUpdate>,
 ) -> Result<StatusCode> {
-    api.sandboxes.set_egress(&id, request.parse()?).await?;
+    caller.sandboxes.set_egress(&id, request.parse()?).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -3,7 +3,6 @@
 use aenv_sandbox::Laps;
 use aenv_store::Id;
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
@@ -13,20 +12,20 @@ use super::options::{V1_TIMEOUT, V2_TIMEOUT, keep, refuse_unsupported, retention
 use super::wire::SandboxView;
 use crate::extract::{Body, SandboxId};
 use crate::native::Resources;
-use crate::{Api, Result, Shared};
+use crate::{Caller, Result};
 
 /// Describe a sandbox
 #[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)),
     responses((status = 200, description = "The sandbox", body = SandboxView)))]
-pub(super) async fn describe(State(api): Shared, SandboxId(id): SandboxId) -> Result<Json<SandboxView>> {
-    Ok(Json(SandboxView::detailed(api.sandboxes.get(&id).await?, &api.domain)))
+pub(super) async fn describe(caller: Caller, SandboxId(id): SandboxId) -> Result<Json<SandboxView>> {
+    Ok(Json(SandboxView::detailed(caller.sandboxes.get(&id).await?, caller.domain())))
 }
 
 /// End a sandbox, running or paused
 #[utoipa::path(delete, path = "/sandboxes/{id}", params(("id" = String, Path)),
     responses((status = 204, description = "It is gone")))]
-pub(super) async fn kill(State(api): Shared, SandboxId(id): SandboxId) -> Result<StatusCode> {
-    api.sandboxes.kill(&id).await?;
+pub(super) async fn kill(caller: Caller, SandboxId(id): SandboxId) -> Result<StatusCode> {
+    caller.sandboxes.kill(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -44,22 +43,22 @@ pub(super) struct Connect {
 }
 
 impl Connect {
-    async fn refuse_changes(&self, api: &Api, id: &Id) -> Result<()> {
-        let settings = api.sandboxes.get(id).await?.settings;
+    async fn refuse_changes(&self, caller: &Caller, id: &Id) -> Result<()> {
+        let settings = caller.sandboxes.get(id).await?.settings;
         let pauses = settings.on_timeout != aenv_catalog::OnTimeout::Kill;
         refuse_unsupported("changing autoPause", self.auto_pause.is_some_and(|asked| asked != pauses))?;
         refuse_unsupported("changing a sandbox's size", self.resources.or(settings.shape)? != settings.shape)
     }
 
-    async fn run(self, api: &Api, id: &Id, default_timeout: u32) -> Result<Response> {
+    async fn run(self, caller: &Caller, id: &Id, default_timeout: u32) -> Result<Response> {
         let laps = &mut Laps::start();
-        self.refuse_changes(api, id).await?;
+        self.refuse_changes(caller, id).await?;
         laps.end("catalog");
         let timeout = seconds(self.timeout.unwrap_or(default_timeout));
-        let connected = api.sandboxes.connect(id, timeout, keep(self.memory), laps).await?;
-        let view = Json(SandboxView::detailed(connected.sandbox, &api.domain));
+        let connected = caller.sandboxes.connect(id, timeout, keep(self.memory), laps).await?;
+        let view = Json(SandboxView::detailed(connected.sandbox, caller.domain()));
         Ok(match connected.was_restored {
-            true => api.timings.reply("resume", laps, (StatusCode::CREATED, view)),
+            true => caller.timings().reply("resume", laps, (StatusCode::CREATED, view)),
             false => view.into_response(),
         })
     }
@@ -70,11 +69,11 @@ impl Connect {
     responses((status = 200, description = "It was running", body = SandboxView),
         (status = 201, description = "It was resumed", body = SandboxView)))]
 pub(super) async fn connect(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Body(request): Body<Connect>,
 ) -> Result<Response> {
-    request.run(&api, &id, V2_TIMEOUT).await
+    request.run(&caller, &id, V2_TIMEOUT).await
 }
 
 /// Resume a sandbox if it is paused, and keep it running, by default for 15 seconds
@@ -82,30 +81,30 @@ pub(super) async fn connect(
     responses((status = 200, description = "It was running", body = SandboxView),
         (status = 201, description = "It was resumed", body = SandboxView)))]
 pub(super) async fn connect_v1(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Body(request): Body<Connect>,
 ) -> Result<Response> {
-    request.run(&api, &id, V1_TIMEOUT).await
+    request.run(&caller, &id, V1_TIMEOUT).await
 }
 
 /// Resume a paused sandbox, by default for 15 seconds
 #[utoipa::path(post, path = "/sandboxes/{id}/resume", params(("id" = String, Path)), request_body = Connect,
     responses((status = 201, description = "It was resumed", body = SandboxView)))]
 pub(super) async fn resume(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Body(request): Body<Connect>,
 ) -> Result<Response> {
     let laps = &mut Laps::start();
-    request.refuse_changes(&api, &id).await?;
+    request.refuse_changes(&caller, &id).await?;
     laps.end("catalog");
     let timeout = seconds(request.timeout.unwrap_or(V1_TIMEOUT));
-    let sandbox = api.sandboxes.resume(&id, timeout, keep(request.memory), laps).await?;
-    Ok(api.timings.reply(
+    let sandbox = caller.sandboxes.resume(&id, timeout, keep(request.memory), laps).await?;
+    Ok(caller.timings().reply(
         "resume",
         laps,
-        (StatusCode::CREATED, Json(SandboxView::detailed(sandbox, &api.domain))),
+        (StatusCode::CREATED, Json(SandboxView::detailed(sandbox, caller.domain()))),
     ))
 }
 
@@ -122,16 +121,16 @@ pub(super) struct Pause {
 #[utoipa::path(post, path = "/sandboxes/{id}/pause", params(("id" = String, Path)), request_body = Pause,
     responses((status = 204, description = "It is paused")))]
 pub(super) async fn pause(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Body(request): Body<Pause>,
 ) -> Result<Response> {
     if request.require_healthy_guest == Some(true) {
-        api.sandboxes.check_health(&id).await?;
+        caller.sandboxes.check_health(&id).await?;
     }
     let laps = &mut Laps::start();
-    api.sandboxes.pause(&id, keep(request.memory), laps).await?;
-    Ok(api.timings.reply("pause", laps, StatusCode::NO_CONTENT))
+    caller.sandboxes.pause(&id, keep(request.memory), laps).await?;
+    Ok(caller.timings().reply("pause", laps, StatusCode::NO_CONTENT))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -144,11 +143,11 @@ pub(super) struct NewTimeout {
 #[utoipa::path(post, path = "/sandboxes/{id}/timeout", params(("id" = String, Path)), request_body = NewTimeout,
     responses((status = 204, description = "It is set")))]
 pub(super) async fn set_timeout(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Body(request): Body<NewTimeout>,
 ) -> Result<StatusCode> {
-    api.sandboxes.set_timeout(&id, seconds(request.timeout)).await?;
+    caller.sandboxes.set_timeout(&id, seconds(request.timeout)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -162,11 +161,11 @@ pub(super) struct Refresh {
 #[utoipa::path(post, path = "/sandboxes/{id}/refreshes", params(("id" = String, Path)), request_body = Refresh,
     responses((status = 204, description = "It is set")))]
 pub(super) async fn refresh(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Body(request): Body<Refresh>,
 ) -> Result<StatusCode> {
-    api.sandboxes.extend(&id, seconds(request.duration.unwrap_or(V1_TIMEOUT))).await?;
+    caller.sandboxes.extend(&id, seconds(request.duration.unwrap_or(V1_TIMEOUT))).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -183,10 +182,10 @@ pub(super) struct NewRetention {
 #[utoipa::path(put, path = "/sandboxes/{id}/paused-retention", params(("id" = String, Path)), request_body = NewRetention,
     responses((status = 204, description = "It is set, and its clock starts again")))]
 pub(super) async fn set_retention(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Body(request): Body<NewRetention>,
 ) -> Result<StatusCode> {
-    api.sandboxes.set_retention(&id, retention(request.paused_retention_seconds)?).await?;
+    caller.sandboxes.set_retention(&id, retention(request.paused_retention_seconds)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -4,7 +4,6 @@ use aenv_catalog::{Source, Template, TemplateQuery};
 use aenv_sandbox::Laps;
 use aenv_template::parse_name;
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
@@ -15,7 +14,7 @@ use crate::extract::{Body, Query, SandboxId};
 use crate::idempotency::KeyHeader;
 use crate::native::Storage;
 use crate::paging::Paging;
-use crate::{Api, Result, Shared};
+use crate::{Caller, Result};
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct SnapshotView {
@@ -27,8 +26,8 @@ pub(super) struct SnapshotView {
 }
 
 impl SnapshotView {
-    fn of(template: Template, api: &Api) -> Self {
-        Self { storage: Storage::of(&template, api), id: template.id.to_string(), names: template.names }
+    fn of(template: Template, caller: &Caller) -> Self {
+        Self { storage: Storage::of(&template, caller), id: template.id.to_string(), names: template.names }
     }
 }
 
@@ -44,16 +43,20 @@ pub(super) struct NewSnapshot {
     request_body = NewSnapshot,
     responses((status = 201, description = "The snapshot; the sandbox runs on", body = SnapshotView)))]
 pub(super) async fn create_snapshot(
-    State(api): Shared,
+    caller: Caller,
     SandboxId(id): SandboxId,
     Body(request): Body<NewSnapshot>,
 ) -> Result<Response> {
     let name = request.name.as_deref().map(parse_name).transpose()?;
     let laps = &mut Laps::start();
-    let snapshot = api.sandboxes.checkpoint(&id, keep(request.memory), laps).await?;
-    let template = api.templates.add(name, &snapshot, Source::Sandbox(id)).await?;
+    let snapshot = caller.sandboxes.checkpoint(&id, keep(request.memory), laps).await?;
+    let template = caller.templates.add(name, &snapshot, Source::Sandbox(id)).await?;
     laps.end("catalog");
-    Ok(api.timings.reply("snapshot", laps, (StatusCode::CREATED, Json(SnapshotView::of(template, &api)))))
+    Ok(caller.timings().reply(
+        "snapshot",
+        laps,
+        (StatusCode::CREATED, Json(SnapshotView::of(template, &caller))),
+    ))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -69,12 +72,12 @@ pub(super) struct Filter {
     responses((status = 200, description = "One page", body = Vec<SnapshotView>,
         headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
 pub(super) async fn list_snapshots(
-    State(api): Shared,
+    caller: Caller,
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
     let name = filter.name.as_deref().map(parse_name).transpose()?;
     let query =
         TemplateQuery { only_snapshots: true, sandbox: filter.sandbox, name, ..TemplateQuery::default() };
-    Ok(paging.templates(&api, query).await?.reply(|template| SnapshotView::of(template, &api)))
+    Ok(paging.templates(&caller, query).await?.reply(|template| SnapshotView::of(template, &caller)))
 }

@@ -5,14 +5,13 @@ use aenv_catalog::{Build, Progress};
 use aenv_plan::Plan;
 use aenv_store::Shape;
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Resources;
 use crate::extract::{Body, Query, Segment};
-use crate::{Result, Shared};
+use crate::{Caller, Result};
 
 const MOST_LINES: u32 = 1000;
 
@@ -76,13 +75,13 @@ impl BuildView {
 #[utoipa::path(post, path = "/aenv/v1/builds", request_body = NewBuild,
     responses((status = 202, description = "It is under way", body = BuildView)))]
 pub(super) async fn build_plan(
-    State(api): Shared,
+    caller: Caller,
     Body(NewBuild { name, plan, resources }): Body<NewBuild>,
 ) -> Result<(StatusCode, Json<BuildView>)> {
     check_plan(&plan)?;
     let shape = resources.or(Shape::default())?;
-    let build = api.builds.request(Request { name, tags: vec![], shape, free_disk_mib: None }).await?;
-    api.builds.start(build.id.clone(), |_| async { Ok(plan) });
+    let build = caller.builds.request(Request { name, tags: vec![], shape, free_disk_mib: None }).await?;
+    caller.builds.start(build.id.clone(), |_| async { Ok(plan) });
     Ok((StatusCode::ACCEPTED, Json(BuildView::of(build, vec![]))))
 }
 
@@ -97,19 +96,19 @@ pub(super) struct Position {
 #[utoipa::path(get, path = "/aenv/v1/builds/{id}", params(("id" = String, Path), Position),
     responses((status = 200, description = "Its status and its log", body = BuildView)))]
 pub(super) async fn follow_build(
-    State(api): Shared,
+    caller: Caller,
     Segment(id_or_name): Segment,
     Query(Position { offset }): Query<Position>,
 ) -> Result<Json<BuildView>> {
-    let build = api.builds.find(&id_or_name).await?;
-    let lines = api.builds.log(&build.id, offset.unwrap_or(0), MOST_LINES).await?;
+    let build = caller.builds.find(&id_or_name).await?;
+    let lines = caller.builds.log(&build.id, offset.unwrap_or(0), MOST_LINES).await?;
     Ok(Json(BuildView::of(build, lines.into_iter().map(|line| line.text).collect())))
 }
 
 /// Cancel a build
 #[utoipa::path(delete, path = "/aenv/v1/builds/{id}", params(("id" = String, Path)),
     responses((status = 204, description = "It is about to end, or had ended")))]
-pub(super) async fn cancel_build(State(api): Shared, Segment(id_or_name): Segment) -> Result<StatusCode> {
-    api.builds.cancel(&api.builds.find(&id_or_name).await?.id);
+pub(super) async fn cancel_build(caller: Caller, Segment(id_or_name): Segment) -> Result<StatusCode> {
+    caller.builds.cancel(&caller.builds.find(&id_or_name).await?.id);
     Ok(StatusCode::NO_CONTENT)
 }

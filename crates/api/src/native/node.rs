@@ -32,7 +32,7 @@ pub struct NodeStatus {
 
 /// Describe the host's memory and its spare VMMs
 #[utoipa::path(get, path = "/aenv/v1/node", responses((status = 200, description = "Their figures", body = NodeStatus)))]
-pub(super) async fn node_status(State(api): Shared) -> Json<NodeStatus> {
+pub(crate) async fn node_status(State(api): Shared) -> Json<NodeStatus> {
     let (memory, spares) = (api.node.memory_use(), api.node.count_spares());
     Json(NodeStatus {
         vms: memory.vms,
@@ -50,7 +50,7 @@ pub(super) async fn node_status(State(api): Shared) -> Json<NodeStatus> {
 /// End the spare VMMs and the standbys
 #[utoipa::path(delete, path = "/aenv/v1/node/spares",
     responses((status = 204, description = "There are none until after the next start")))]
-pub(super) async fn drop_spares(State(api): Shared) -> StatusCode {
+pub(crate) async fn drop_spares(State(api): Shared) -> StatusCode {
     api.node.drop_spares().await;
     StatusCode::NO_CONTENT
 }
@@ -58,6 +58,6 @@ pub(super) async fn drop_spares(State(api): Shared) -> StatusCode {
 /// Read how long each phase of each operation has taken, since the server started
 #[utoipa::path(get, path = "/aenv/v1/node/timings",
     responses((status = 200, description = "Each bucket counts all up to its bound", body = Vec<Histogram>)))]
-pub(super) async fn timings(State(api): Shared) -> Json<Vec<Histogram>> {
+pub(crate) async fn timings(State(api): Shared) -> Json<Vec<Histogram>> {
     Json(api.timings.histograms())
 }

@@ -8,7 +8,7 @@ use axum::http::header::HOST;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 
-use super::{Signature, send, unreachable};
+use super::{Signature, secrets, send, unreachable};
 use crate::{Api, Error, Result, carries};
 
 /// Headers pass, either way, only if their names start with one of these. Keys, tokens and cookies do not.
@@ -46,6 +46,7 @@ pub(super) async fn forward(
     if !is_public(path) {
         return Err(Error::new(StatusCode::NOT_IMPLEMENTED, format!("the agent has no route {path}")));
     }
+    *request.uri_mut() = secrets::without_signature(request.uri())?;
     *request.headers_mut() = forwarded(request.headers());
     request.headers_mut().insert(HOST, HeaderValue::from_static("sandbox"));
     let (parts, body) = send(api, sandbox, AGENT_PORT, request).await?.1.into_parts();

@@ -2,6 +2,7 @@
 
 mod agent;
 mod port;
+mod secrets;
 mod signature;
 
 use aenv_catalog::Sandbox;
@@ -52,9 +53,10 @@ fn addressee<'a>(headers: &'a HeaderMap, domain: &str) -> Option<(&'a str, &'a s
     by_host.or_else(|| Some((header("e2b-sandbox-id")?, header("e2b-sandbox-port").unwrap_or("49983"))))
 }
 
-/// Wakes the sandbox if it may be woken, and sends it `request`, whose headers are the caller's to choose.
+/// Wakes the sandbox if it may be woken, and sends it `request`, without this server's secrets.
 async fn send(api: &Api, sandbox: &Sandbox, port: u16, mut request: Request) -> Result<(Agent, Response)> {
     let id = &sandbox.id;
+    secrets::remove_from_headers(api, sandbox, &mut request).await?;
     let target = request.uri().path_and_query().cloned().map(Uri::from);
     (*request.uri_mut(), *request.version_mut()) = (target.unwrap_or_default(), Default::default());
     let agent = api.sandboxes.agent(id).await.map_err(unreachable)?;

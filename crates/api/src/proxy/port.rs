@@ -10,7 +10,7 @@ use hyper_util::rt::TokioIo;
 use super::send;
 use crate::{Api, Error, Result, Scheme, carries};
 
-const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
+pub(super) const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
 /// These are about one connection, and each side of the proxy has its own. hyper redoes `Transfer-Encoding`.
 const HOP_BY_HOP: [&str; 7] =
     ["connection", "expect", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
@@ -30,15 +30,8 @@ pub(super) async fn forward(
     let is_https = matches!(request.extensions().get(), Some(ConnectInfo(Scheme::Https)));
     let headers = request.headers_mut();
     end_hop(headers);
-    headers.remove(TRAFFIC_TOKEN);
     if is_https {
         headers.insert("x-forwarded-proto", HeaderValue::from_static("https"));
-    }
-    // A service may use these names for secrets of its own.
-    for (name, secret) in [("x-api-key", &api.key), ("x-access-token", &sandbox.access_token)] {
-        if carries(headers, name, secret) {
-            headers.remove(name);
-        }
     }
     if let Some(mask) = &sandbox.settings.ingress.host_mask {
         let mask = mask.replace("${PORT}", &port.to_string()).try_into().map_err(Error::internal)?;

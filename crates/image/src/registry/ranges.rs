@@ -30,7 +30,7 @@ impl ForeignBlobs {
     }
 
     /// The image is read long after its pull, so its login stays on this host. It never goes to the store.
-    pub fn keep_login(&self, repository: &str, credentials: &Credentials) -> io::Result<()> {
+    pub fn keep_login(&self, foreign: &Foreign, credentials: &Credentials) -> io::Result<()> {
         std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.registries.logins)?;
         let mut file = tempfile::NamedTempFile::new_in(&self.registries.logins)?;
         let Credentials { username, password } = credentials;
@@ -40,12 +40,12 @@ impl ForeignBlobs {
                 .as_bytes(),
         )?;
         file.as_file().sync_all()?;
-        Ok(file.persist(self.login_file(repository)).map(drop)?)
+        Ok(file.persist(self.login_file(foreign)).map(drop)?)
     }
 
     /// Lowest first.
     pub fn files(&self, layers: &Arc<Layers>, foreign: &Foreign) -> Result<Vec<Arc<LayerFile>>> {
-        let registry = self.client(&foreign.repository)?;
+        let registry = self.client(foreign)?;
         let file = |blob: &aenv_store::Blob| {
             let (registry, runner, digest) =
                 (registry.clone(), self.runner.clone(), blob.digest.clone().try_into()?);
@@ -57,8 +57,9 @@ impl ForeignBlobs {
         foreign.blobs.iter().map(file).collect()
     }
 
-    fn client(&self, repository: &str) -> Result<Arc<Registry>> {
-        let login = std::fs::read(self.login_file(repository)).unwrap_or_default();
+    fn client(&self, foreign: &Foreign) -> Result<Arc<Registry>> {
+        let (repository, login) =
+            (&foreign.repository, std::fs::read(self.login_file(foreign)).unwrap_or_default());
         let (mut clients, key) =
             (self.clients.lock().expect("no holder panics"), Id::derived(&[repository.as_bytes(), &login]));
         if let Some(client) = clients.get(&key).and_then(Weak::upgrade) {
@@ -71,8 +72,9 @@ impl ForeignBlobs {
         Ok(client)
     }
 
-    fn login_file(&self, repository: &str) -> PathBuf {
-        self.registries.logins.join(Id::derived(&[repository.as_bytes()]).as_str())
+    fn login_file(&self, foreign: &Foreign) -> PathBuf {
+        let name = Id::derived_for(foreign.owner.as_deref(), &[foreign.repository.as_bytes()]);
+        self.registries.logins.join(name.as_str())
     }
 }
 

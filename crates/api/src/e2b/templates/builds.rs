@@ -5,7 +5,6 @@ use aenv_catalog::{Build, Line, Progress};
 use aenv_store::Shape;
 use aenv_template::{as_uuid, split_name};
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use jiff::Timestamp;
@@ -18,7 +17,7 @@ use crate::e2b::wire::Reply;
 use crate::extract::{Body, Query, Segment};
 use crate::native::Resources;
 use crate::native::builds::BuildStatus;
-use crate::{Api, Error, Result, Shared, uploads};
+use crate::{Caller, Error, Result};
 
 const MOST_LINES: u32 = 1000;
 
@@ -62,16 +61,16 @@ impl From<&Build> for Ids {
 /// Request a build
 #[utoipa::path(post, path = "/v3/templates", request_body = NewTemplate,
     responses((status = 202, description = "It waits to be started", body = Requested)))]
-pub(super) async fn request_build(State(api): Shared, Body(request): Body<NewTemplate>) -> Reply<Requested> {
+pub(super) async fn request_build(caller: Caller, Body(request): Body<NewTemplate>) -> Reply<Requested> {
     let NewTemplate { name, alias, tags, free_disk_mib, resources } = request;
     let name = name.or(alias).ok_or_else(|| Error::invalid("the template needs a name: give one"))?;
     let usual = Shape::default();
     let shape = resources.or(Shape { disk_mib: usual.disk_mib.max(free_disk_mib.unwrap_or(0)), ..usual })?;
     let build =
-        api.builds.request(Request { name, tags: tags.unwrap_or_default(), shape, free_disk_mib }).await?;
+        caller.builds.request(Request { name, tags: tags.unwrap_or_default(), shape, free_disk_mib }).await?;
     let requested = Requested {
         ids: Ids::from(&build),
-        public: api.templates.is_published(&build.family).await?,
+        public: caller.templates.is_published(&build.family).await?,
         names: vec![build.family.clone()],
         aliases: vec![build.family.clone()],
         tags: build.names.iter().map(|name| split_name(name).1.into()).collect(),
@@ -90,13 +89,13 @@ pub(super) struct UploadLink {
 #[utoipa::path(get, path = "/templates/{id}/files/{hash}", params(("id" = String, Path), ("hash" = String, Path)),
     responses((status = 201, description = "Where, and whether that is needed", body = UploadLink)))]
 pub(super) async fn upload_link(
-    State(api): Shared,
+    caller: Caller,
     Segment((_, hash)): Segment<(String, String)>,
     request: Parts,
 ) -> Reply<UploadLink> {
     let key = upload_key(&hash);
-    let present = api.builds.uploads().has(&key).map_err(Error::internal)?;
-    Ok((StatusCode::CREATED, Json(UploadLink { present, url: uploads::signed_url(&api, &key, &request)? })))
+    let present = caller.builds.uploads().has(&key).map_err(Error::internal)?;
+    Ok((StatusCode::CREATED, Json(UploadLink { present, url: caller.signer().url(&key, &request)? })))
 }
 
 /// Start a build that was requested
@@ -104,12 +103,12 @@ pub(super) async fn upload_link(
     params(("id" = String, Path), ("build" = String, Path)), request_body = Recipe,
     responses((status = 202, description = "It is under way, or was started before")))]
 pub(super) async fn start_build(
-    State(api): Shared,
+    caller: Caller,
     Segment(ids): Segment<(String, String)>,
     Body(recipe): Body<Recipe>,
 ) -> Result<StatusCode> {
-    let (build, recipe, own) = (find(&api, ids).await?, recipe.check()?, api.clone());
-    api.builds.start(build.id, |log| async move { recipe.plan(&own, &log).await });
+    let (build, recipe, own) = (find(&caller, ids).await?, recipe.check()?, caller.clone());
+    caller.builds.start(build.id, |log| async move { recipe.plan(&own, &log).await });
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -124,9 +123,9 @@ pub(super) struct Window {
 }
 
 impl Window {
-    async fn of(&self, build: &Build, api: &Api) -> Result<Vec<BuildLogEntry>> {
+    async fn of(&self, build: &Build, caller: &Caller) -> Result<Vec<BuildLogEntry>> {
         let limit = self.limit.unwrap_or(MOST_LINES).min(MOST_LINES);
-        let lines = api.builds.log(&build.id, self.logs_offset.unwrap_or(0), limit).await?;
+        let lines = caller.builds.log(&build.id, self.logs_offset.unwrap_or(0), limit).await?;
         let entry = |Line { at, text }| BuildLogEntry { timestamp: at, message: text, level: "info" };
         Ok(lines.into_iter().map(entry).collect())
     }
@@ -165,11 +164,11 @@ struct Reason {
     params(("id" = String, Path), ("build" = String, Path), Window),
     responses((status = 200, description = "Its status, and a part of its log", body = BuildReport)))]
 pub(super) async fn build_status(
-    State(api): Shared,
+    caller: Caller,
     Segment(ids): Segment<(String, String)>,
     Query(window): Query<Window>,
 ) -> Result<Json<BuildReport>> {
-    let build = find(&api, ids).await?;
+    let build = find(&caller, ids).await?;
     let reason = match &build.progress {
         Progress::Failed { place, message } => Some(Reason {
             message: if [BASE, FINALIZE].contains(&&**place) {
@@ -181,7 +180,7 @@ pub(super) async fn build_status(
         }),
         _ => None,
     };
-    let (status, log_entries) = (BuildStatus::from(&build.progress), window.of(&build, &api).await?);
+    let (status, log_entries) = (BuildStatus::from(&build.progress), window.of(&build, &caller).await?);
     Ok(Json(BuildReport { ids: Ids::from(&build), status, logs: vec![], log_entries, reason }))
 }
 
@@ -195,14 +194,14 @@ pub(super) struct BuildLog {
     params(("id" = String, Path), ("build" = String, Path), Window),
     responses((status = 200, description = "A part of it, oldest first", body = BuildLog)))]
 pub(super) async fn build_logs(
-    State(api): Shared,
+    caller: Caller,
     Segment(ids): Segment<(String, String)>,
     Query(window): Query<Window>,
 ) -> Result<Json<BuildLog>> {
-    Ok(Json(BuildLog { logs: window.of(&find(&api, ids).await?, &api).await? }))
+    Ok(Json(BuildLog { logs: window.of(&find(&caller, ids).await?, &caller).await? }))
 }
 
-async fn find(api: &Api, (family, id): (String, String)) -> Result<Build> {
-    let build = Some(api.builds.find(&id).await?).filter(|build| build.family == family.to_lowercase());
+async fn find(caller: &Caller, (family, id): (String, String)) -> Result<Build> {
+    let build = Some(caller.builds.find(&id).await?).filter(|build| build.family == family.to_lowercase());
     Ok(build.ok_or(aenv_build::Error::NotFound(format!("{family}:{id}")))?)
 }

@@ -3,7 +3,6 @@
 use aenv_catalog::{Build, Progress, Template, TemplateQuery, Window};
 use aenv_template::{Family, as_uuid, split_name};
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::future::try_join_all;
@@ -16,7 +15,7 @@ use crate::extract::{Body, Query, Segment};
 use crate::native::Resources;
 use crate::native::builds::BuildStatus;
 use crate::paging::{Page, Paging};
-use crate::{Api, Result, Shared};
+use crate::{Caller, Result};
 
 /// Of one family, and in a list that has no pages.
 const MOST_LISTED: u32 = 10_000;
@@ -55,21 +54,23 @@ pub(super) struct ListedTemplate {
 }
 
 impl ListedTemplate {
-    async fn of(Family { name, member }: Family, api: &Api) -> Result<Self> {
+    async fn of(Family { name, member }: Family, caller: &Caller) -> Result<Self> {
         let (id, mut default, mut created_at) =
             (member.public_id().into(), Some(member.clone()), member.created_at);
         let (mut build_status, mut names) = (BuildStatus::Ready, member.names.clone());
         if member.family().is_some() {
             names = vec![name.clone()];
-            default = api.templates.look_up(&name).await?.filter(|default| default.family() == Some(&name));
+            default =
+                caller.templates.look_up(&name).await?.filter(|default| default.family() == Some(&name));
             let first = TemplateQuery {
                 family: Some(name.clone()),
                 window: Window { oldest_first: true, after: None, limit: 1 },
                 ..Default::default()
             };
-            created_at = api.templates.list(first).await?.pop().map_or(created_at, |first| first.created_at);
+            created_at =
+                caller.templates.list(first).await?.pop().map_or(created_at, |first| first.created_at);
             let latest =
-                api.builds.of_family(&name).await?.into_iter().rfind(|build| build.names.contains(&name));
+                caller.builds.of_family(&name).await?.into_iter().rfind(|build| build.names.contains(&name));
             build_status = latest.map_or(build_status, |build| (&build.progress).into());
         }
         let shown = default.as_ref().unwrap_or(&member);
@@ -77,10 +78,10 @@ impl ListedTemplate {
             id,
             aliases: names.clone(),
             names,
-            public: api.templates.is_published(&name).await?,
+            public: caller.templates.is_published(&name).await?,
             is_default: name == "base",
             build_status,
-            build_count: api.templates.count_builds(&name).await?.max(1),
+            build_count: caller.templates.count_builds(&name).await?.max(1),
             build: as_uuid(&shown.id),
             resources: shown.shape.into(),
             envd_version: AGENT_VERSION,
@@ -94,8 +95,8 @@ impl ListedTemplate {
         })
     }
 
-    async fn all(templates: Vec<Template>, api: &Api) -> Result<Vec<Self>> {
-        try_join_all(templates.into_iter().map(|template| Self::of(template.into(), api))).await
+    async fn all(templates: Vec<Template>, caller: &Caller) -> Result<Vec<Self>> {
+        try_join_all(templates.into_iter().map(|template| Self::of(template.into(), caller))).await
     }
 }
 
@@ -132,20 +133,30 @@ impl From<Build> for ListedBuild {
 }
 
 impl From<Template> for ListedBuild {
-    fn from(Template { id, names, shape, created_at, .. }: Template) -> Self {
+    fn from(Template { id, project, names, shape, created_at, .. }: Template) -> Self {
         let (family, progress) = (String::new(), Progress::Ready);
-        Build { id, family, names, shape, free_disk_mib: None, progress, created_at, updated_at: created_at }
-            .into()
+        Build {
+            id,
+            project,
+            family,
+            names,
+            shape,
+            free_disk_mib: None,
+            progress,
+            created_at,
+            updated_at: created_at,
+        }
+        .into()
     }
 }
 
 /// Newest first. One that succeeded counts for as long as its template exists.
-async fn builds_of(Family { name, member }: &Family, api: &Api) -> Result<Vec<ListedBuild>> {
+async fn builds_of(Family { name, member }: &Family, caller: &Caller) -> Result<Vec<ListedBuild>> {
     if member.family().is_none() {
         return Ok(vec![member.clone().into()]);
     }
-    let ready = api.templates.latest_builds(name, MOST_LISTED).await?;
-    let mut others = api.builds.of_family(name).await?;
+    let ready = caller.templates.latest_builds(name, MOST_LISTED).await?;
+    let mut others = caller.builds.of_family(name).await?;
     others.retain(|build| build.progress != Progress::Ready && ready.iter().all(|own| own.id != build.id));
     let mut builds: Vec<ListedBuild> =
         ready.into_iter().map(Into::into).chain(others.into_iter().map(Into::into)).collect();
@@ -160,44 +171,44 @@ fn one_per_family() -> TemplateQuery {
 /// List the newest 10,000 templates, with no pages
 #[utoipa::path(get, path = "/templates",
     responses((status = 200, description = "Without snapshots", body = Vec<ListedTemplate>)))]
-pub(super) async fn list_templates_v1(State(api): Shared) -> Result<Json<Vec<ListedTemplate>>> {
-    Ok(Json(ListedTemplate::all(api.templates.list(one_per_family()).await?, &api).await?))
+pub(super) async fn list_templates_v1(caller: Caller) -> Result<Json<Vec<ListedTemplate>>> {
+    Ok(Json(ListedTemplate::all(caller.templates.list(one_per_family()).await?, &caller).await?))
 }
 
 /// List templates
 #[utoipa::path(get, path = "/v2/templates", params(Paging),
     responses((status = 200, description = "One page, without snapshots", body = Vec<ListedTemplate>,
         headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
-pub(super) async fn list_templates(State(api): Shared, Query(paging): Query<Paging>) -> Result<Response> {
-    let Page { items, next } = paging.templates(&api, one_per_family()).await?;
-    Ok(Page { items: ListedTemplate::all(items, &api).await?, next }.reply(|view| view))
+pub(super) async fn list_templates(caller: Caller, Query(paging): Query<Paging>) -> Result<Response> {
+    let Page { items, next } = paging.templates(&caller, one_per_family()).await?;
+    Ok(Page { items: ListedTemplate::all(items, &caller).await?, next }.reply(|view| view))
 }
 
 /// Describe a template and its builds
 #[utoipa::path(get, path = "/templates/{id}", params(("id" = String, Path)),
     responses((status = 200, description = "The template", body = ListedTemplate)))]
 pub(super) async fn describe_template_v1(
-    State(api): Shared,
+    caller: Caller,
     Segment(name): Segment,
 ) -> Result<Json<ListedTemplate>> {
-    let family = api.templates.family(&name).await?;
-    let builds = Some(builds_of(&family, &api).await?);
-    Ok(Json(ListedTemplate { builds, ..ListedTemplate::of(family, &api).await? }))
+    let family = caller.templates.family(&name).await?;
+    let builds = Some(builds_of(&family, &caller).await?);
+    Ok(Json(ListedTemplate { builds, ..ListedTemplate::of(family, &caller).await? }))
 }
 
 /// Describe a template
 #[utoipa::path(get, path = "/v2/templates/{id}", params(("id" = String, Path)),
     responses((status = 200, description = "The template", body = ListedTemplate)))]
 pub(super) async fn describe_template(
-    State(api): Shared,
+    caller: Caller,
     Segment(name): Segment,
 ) -> Result<Json<ListedTemplate>> {
-    Ok(Json(ListedTemplate::of(api.templates.family(&name).await?, &api).await?))
+    Ok(Json(ListedTemplate::of(caller.templates.family(&name).await?, &caller).await?))
 }
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct Publication {
-    /// This is only remembered: whoever has the server's key may use every template.
+    /// This is only remembered: no other project sees the template either way.
     public: Option<bool>,
 }
 
@@ -205,22 +216,22 @@ pub(super) struct Publication {
 #[utoipa::path(patch, path = "/v2/templates/{id}", params(("id" = String, Path)), request_body = Publication,
     responses((status = 200, description = "The template", body = ListedTemplate)))]
 pub(super) async fn publish(
-    State(api): Shared,
+    caller: Caller,
     Segment(name): Segment,
     Body(Publication { public }): Body<Publication>,
 ) -> Result<Json<ListedTemplate>> {
-    let family = api.templates.family(&name).await?;
+    let family = caller.templates.family(&name).await?;
     if let Some(public) = public {
-        api.templates.set_published(&family.name, public).await?;
+        caller.templates.set_published(&family.name, public).await?;
     }
-    Ok(Json(ListedTemplate::of(family, &api).await?))
+    Ok(Json(ListedTemplate::of(family, &caller).await?))
 }
 
 /// Delete a snapshot, a build, or a template with all its builds
 #[utoipa::path(delete, path = "/templates/{id}", params(("id" = String, Path)),
     responses((status = 204, description = "It is gone; sandboxes made from it carry on")))]
-pub(super) async fn delete_template(State(api): Shared, Segment(id_or_name): Segment) -> Result<StatusCode> {
-    api.templates.delete(&id_or_name).await?;
+pub(super) async fn delete_template(caller: Caller, Segment(id_or_name): Segment) -> Result<StatusCode> {
+    caller.templates.delete(&id_or_name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -237,7 +248,7 @@ pub(super) struct BuildFilter {
     responses((status = 200, description = "One page", body = Vec<ListedBuild>,
         headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
 pub(super) async fn list_builds(
-    State(api): Shared,
+    caller: Caller,
     Segment(name): Segment,
     Query(BuildFilter { statuses, tags }): Query<BuildFilter>,
     Query(paging): Query<Paging>,
@@ -246,7 +257,7 @@ pub(super) async fn list_builds(
         "" => true,
         list => list.split(',').any(|wanted| own.iter().any(|own| own.eq_ignore_ascii_case(wanted))),
     };
-    let mut builds = builds_of(&api.templates.family(&name).await?, &api).await?;
+    let mut builds = builds_of(&caller.templates.family(&name).await?, &caller).await?;
     builds.retain(|build| allows(&statuses, &[format!("{:?}", build.status)]) && allows(&tags, &build.tags));
     Ok(paging.among(builds, |build| (build.created_at, build.id.clone()))?.reply(|view| view))
 }

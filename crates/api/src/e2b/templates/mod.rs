@@ -9,14 +9,10 @@ mod ready;
 mod recipe;
 mod tags;
 
-use std::sync::Arc;
-
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::Api;
-
-pub(super) fn routes() -> OpenApiRouter<Arc<Api>> {
+pub(super) fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
         .routes(routes!(builds::request_build))
         .routes(routes!(builds::upload_link))

@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 
 use super::instruction::{Context, Instruction};
 use super::ready;
-use crate::{Api, Error, Result};
+use crate::{Caller, Error, Result};
 
 /// What clients build on unless they are told otherwise. Our `base` stands in for it.
 const USUAL_IMAGES: [&str; 2] = ["e2bdev/base", "e2bdev/base:latest"];
@@ -97,25 +97,27 @@ impl Recipe {
 }
 
 impl Checked {
-    pub(super) async fn plan(self, api: &Api, log: &Log) -> anyhow::Result<Plan> {
+    pub(super) async fn plan(self, caller: &Caller, log: &Log) -> anyhow::Result<Plan> {
         let Self(recipe) = self;
         let name =
             recipe.from_image.as_ref().or(recipe.from_template.as_ref()).map_or("", |name| name.trim());
         log.say(format!("FROM {name}"));
         let local = match (&recipe.from_image, USUAL_IMAGES.contains(&name)) {
-            (None, _) => Some(api.templates.find(name).await?),
-            (Some(_), true) if let Some(base) = api.templates.look_up("base").await? => Some(base),
+            (None, _) => Some(caller.templates.find(name).await?),
+            (Some(_), true) if let Some(base) = caller.templates.look_up("base").await? => Some(base),
             // So that an image which was imported from a file can be built on.
-            (Some(_), _) => api.templates.look_up(name).await?.filter(|local| local.source == Source::Image),
+            (Some(_), _) => {
+                caller.templates.look_up(name).await?.filter(|local| local.source == Source::Image)
+            }
         };
         let (base, image) = match local {
             Some(local) => {
-                (Base::Template(local.id.to_string()), api.templates.manifest(&local).await?.image)
+                (Base::Template(local.id.to_string()), caller.templates.manifest(&local).await?.image)
             }
             None => {
                 let reference = name.parse::<Reference>().map_err(anyhow::Error::msg)?;
                 let credentials = recipe.from_image_registry.as_ref().and_then(Login::credentials);
-                let image = api.importer.pull(reference, credentials).await?;
+                let image = caller.importer.pull(reference, credentials).await?;
                 (Base::Image(Box::new(image.clone())), image)
             }
         };

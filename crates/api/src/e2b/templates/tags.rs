@@ -2,7 +2,6 @@
 
 use aenv_template::{Family, as_uuid};
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -10,7 +9,7 @@ use utoipa::ToSchema;
 
 use crate::e2b::wire::Reply;
 use crate::extract::{Body, Segment};
-use crate::{Result, Shared};
+use crate::{Caller, Result};
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Alias {
@@ -22,9 +21,12 @@ pub(super) struct Alias {
 /// Ask whether a name is taken
 #[utoipa::path(get, path = "/templates/aliases/{alias}", params(("alias" = String, Path)),
     responses((status = 200, description = "Its template", body = Alias)))]
-pub(super) async fn resolve_alias(State(api): Shared, Segment(alias): Segment) -> Result<Json<Alias>> {
-    let Family { name, member } = api.templates.family(&alias).await?;
-    Ok(Json(Alias { template: member.public_id().into(), public: api.templates.is_published(&name).await? }))
+pub(super) async fn resolve_alias(caller: Caller, Segment(alias): Segment) -> Result<Json<Alias>> {
+    let Family { name, member } = caller.templates.family(&alias).await?;
+    Ok(Json(Alias {
+        template: member.public_id().into(),
+        public: caller.templates.is_published(&name).await?,
+    }))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -45,11 +47,11 @@ pub(super) struct Assigned {
 #[utoipa::path(post, path = "/templates/tags", request_body = Assignment,
     responses((status = 201, description = "The build has them", body = Assigned)))]
 pub(super) async fn assign_tags(
-    State(api): Shared,
+    caller: Caller,
     Body(Assignment { target, tags }): Body<Assignment>,
 ) -> Reply<Assigned> {
-    let template = api.templates.find(&target).await?;
-    api.templates.assign_tags(&template, &tags).await?;
+    let template = caller.templates.find(&target).await?;
+    caller.templates.assign_tags(&template, &tags).await?;
     Ok((StatusCode::CREATED, Json(Assigned { build: as_uuid(&template.id), tags })))
 }
 
@@ -62,8 +64,8 @@ pub(super) struct Removal {
 /// Remove tags
 #[utoipa::path(delete, path = "/templates/tags", request_body = Removal,
     responses((status = 204, description = "They are gone, and their builds stay")))]
-pub(super) async fn remove_tags(State(api): Shared, Body(request): Body<Removal>) -> Result<StatusCode> {
-    api.templates.remove_tags(&api.templates.family(&request.name).await?.name, &request.tags).await?;
+pub(super) async fn remove_tags(caller: Caller, Body(request): Body<Removal>) -> Result<StatusCode> {
+    caller.templates.remove_tags(&caller.templates.family(&request.name).await?.name, &request.tags).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -81,8 +83,8 @@ pub(super) struct Tag {
 /// List a template's tags
 #[utoipa::path(get, path = "/templates/{id}/tags", params(("id" = String, Path)),
     responses((status = 200, description = "Each with its build", body = Vec<Tag>)))]
-pub(super) async fn list_tags(State(api): Shared, Segment(id_or_name): Segment) -> Result<Json<Vec<Tag>>> {
-    let tags = api.templates.tags(&api.templates.family(&id_or_name).await?.name).await?.into_iter();
+pub(super) async fn list_tags(caller: Caller, Segment(id_or_name): Segment) -> Result<Json<Vec<Tag>>> {
+    let tags = caller.templates.tags(&caller.templates.family(&id_or_name).await?.name).await?.into_iter();
     Ok(Json(
         tags.map(|(tag, own)| Tag { tag, build: as_uuid(&own.id), created_at: own.created_at }).collect(),
     ))

@@ -1,0 +1,41 @@
+//! Checking keys. Each request asks the catalog, so a revocation holds at once, on every node.
+
+use std::time::Instant;
+
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::middleware::Next;
+use axum::response::Response;
+
+use crate::caller::Holder;
+use crate::{Api, Caller, Error, Result, Shared, is_same_secret};
+
+impl Api {
+    pub(crate) async fn holder_of(&self, secret: &str) -> Result<Option<Holder>> {
+        if is_same_secret(secret, &self.key) {
+            return Ok(Some(Holder::Operator));
+        }
+        Ok(self.catalog.key_with_secret(secret).await?.map(Holder::Of))
+    }
+}
+
+/// Gives the request its [`Caller`].
+pub(crate) async fn require_key(State(api): Shared, mut request: Request, next: Next) -> Result<Response> {
+    let secret = request.headers().get("x-api-key").and_then(|value| value.to_str().ok());
+    let Some(holder) = api.holder_of(secret.unwrap_or_default()).await? else {
+        let message = "the API key is missing or wrong, or was revoked: send one in X-API-KEY \
+            (`aenv env` prints the server's, and `aenv key create` makes others)";
+        return Err(Error::new(StatusCode::UNAUTHORIZED, message));
+    };
+    api.rates.admit(holder.key_id(), Instant::now())?;
+    request.extensions_mut().insert(Caller::new(api, holder));
+    Ok(next.run(request).await)
+}
+
+pub(crate) async fn require_operator(caller: Caller, request: Request, next: Next) -> Result<Response> {
+    if !caller.is_operator() {
+        let message = "this is for the server's operator: use the server's own key, not a project's";
+        return Err(Error::new(StatusCode::FORBIDDEN, message));
+    }
+    Ok(next.run(request).await)
+}

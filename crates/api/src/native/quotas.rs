@@ -1,0 +1,88 @@
+//! Setting and reading projects' quotas.
+
+use aenv_catalog::{Project, ProjectCatalog, Quota, Usage};
+use axum::Json;
+use axum::extract::State;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::extract::{Body, Segment};
+use crate::{Caller, Result, Shared};
+
+/// In a quota, what is null or left out has no limit.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Amounts {
+    pub running: Option<u32>,
+    /// Of the running sandboxes together.
+    #[serde(rename = "cpuCount")]
+    pub vcpus: Option<u32>,
+    /// Of the running sandboxes together.
+    #[serde(rename = "memoryMB")]
+    pub memory_mib: Option<u32>,
+    /// Running or paused.
+    pub sandboxes: Option<u32>,
+    /// With snapshots.
+    pub templates: Option<u32>,
+}
+
+impl From<Amounts> for Quota {
+    fn from(Amounts { running, vcpus, memory_mib, sandboxes, templates }: Amounts) -> Self {
+        Self { running, vcpus, memory_mib, sandboxes, templates }
+    }
+}
+
+impl From<Quota> for Amounts {
+    fn from(Quota { running, vcpus, memory_mib, sandboxes, templates }: Quota) -> Self {
+        Self { running, vcpus, memory_mib, sandboxes, templates }
+    }
+}
+
+impl From<Usage> for Amounts {
+    fn from(Usage { running, vcpus, memory_mib, sandboxes, templates }: Usage) -> Self {
+        let [running, vcpus, memory_mib, sandboxes, templates] =
+            [running, vcpus, memory_mib, sandboxes, templates]
+                .map(|used| Some(used.try_into().unwrap_or(u32::MAX)));
+        Self { running, vcpus, memory_mib, sandboxes, templates }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct QuotaView {
+    project: String,
+    quota: Amounts,
+    used: Amounts,
+}
+
+async fn view(catalog: &ProjectCatalog) -> Result<Json<QuotaView>> {
+    let (quota, used) = (catalog.quota().await?.into(), catalog.usage().await?.into());
+    Ok(Json(QuotaView { project: catalog.project().to_string(), quota, used }))
+}
+
+/// Read the quota of the key's own project
+#[utoipa::path(get, path = "/aenv/v1/quota",
+    responses((status = 200, description = "The quota, and what is used", body = QuotaView)))]
+pub(crate) async fn own_quota(caller: Caller) -> Result<Json<QuotaView>> {
+    view(&caller.catalog).await
+}
+
+/// Read a project's quota
+#[utoipa::path(get, path = "/aenv/v1/projects/{project}/quota", params(("project" = String, Path)),
+    responses((status = 200, description = "The quota, and what is used", body = QuotaView)))]
+pub(crate) async fn project_quota(State(api): Shared, Segment(project): Segment) -> Result<Json<QuotaView>> {
+    view(&api.catalog.of(&project.try_into()?)).await
+}
+
+/// Replace a project's quota
+#[utoipa::path(put, path = "/aenv/v1/projects/{project}/quota", params(("project" = String, Path)),
+    request_body = Amounts,
+    responses((status = 200, description = "It holds for what is admitted from now on", body = QuotaView)))]
+pub(crate) async fn set_quota(
+    State(api): Shared,
+    Segment(project): Segment,
+    Body(quota): Body<Amounts>,
+) -> Result<Json<QuotaView>> {
+    let project = Project::try_from(project)?;
+    api.catalog.set_quota(&project, quota.into()).await?;
+    view(&api.catalog.of(&project)).await
+}

@@ -1,0 +1,23 @@
+//! The routes that reach every project, or the host. Only the server's own key opens them.
+
+use std::sync::Arc;
+
+use axum::middleware::from_fn;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::native::{keys, node, quotas};
+use crate::{Api, auth, storage};
+
+pub(crate) fn routes(api: Arc<Api>) -> OpenApiRouter {
+    OpenApiRouter::new()
+        .routes(routes!(keys::create_key, keys::list_keys))
+        .routes(routes!(keys::revoke_key))
+        .routes(routes!(quotas::project_quota, quotas::set_quota))
+        .routes(routes!(node::node_status))
+        .routes(routes!(node::drop_spares))
+        .routes(routes!(node::timings))
+        .merge(storage::routes())
+        .route_layer(from_fn(auth::require_operator))
+        .with_state(api)
+}

@@ -1,0 +1,284 @@
+//! What a project may have, and admission under that.
+//!
+//! A sandbox or a template counts from its admission: first as a reservation, then as a record, and once while it is
+//! both. Admissions take turns on the quota's row, so those of several nodes cannot overshoot either.
+
+use std::fmt;
+
+use aenv_store::{Id, Shape};
+use serde::{Deserialize, Serialize};
+use sqlx::{SqliteConnection, SqlitePool, query, query_as, query_scalar};
+
+use crate::{Catalog, Project, ProjectCatalog, Result, parse};
+
+/// What is left out has no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Quota {
+    pub running: Option<u32>,
+    /// These two are of the running sandboxes together.
+    pub vcpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    /// Running or paused.
+    pub sandboxes: Option<u32>,
+    /// With snapshots.
+    pub templates: Option<u32>,
+}
+
+/// How much there is of each thing that a [`Quota`] limits.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    pub running: i64,
+    pub vcpus: i64,
+    pub memory_mib: i64,
+    pub sandboxes: i64,
+    pub templates: i64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Demand {
+    NewSandbox(Shape),
+    Resume(Shape),
+    Template,
+}
+
+/// The limit that a demand would pass.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Excess {
+    project: Project,
+    what: &'static str,
+    limit: u32,
+    asked: u32,
+}
+
+impl Excess {
+    /// Whether the demand would be too much even if the project had nothing else.
+    pub fn is_hopeless(&self) -> bool {
+        self.asked > self.limit
+    }
+}
+
+impl fmt::Display for Excess {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "project {} has a quota of {} for {}", self.project, self.limit, self.what)
+    }
+}
+
+/// Counts against a quota until it is dropped, by when its subject should have a record.
+#[must_use]
+pub struct Reservation {
+    /// A project without a quota needs no row.
+    row: Option<(SqlitePool, Id)>,
+}
+
+impl Reservation {
+    /// For a sandbox that turns out to have another ID.
+    pub async fn transfer(&self, subject: &Id) -> Result<()> {
+        if let Some((pool, id)) = &self.row {
+            let update = query("UPDATE reservations SET subject = $2 WHERE id = $1");
+            update.bind(id.as_str()).bind(subject.as_str()).execute(pool).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let (Some((pool, id)), Ok(runtime)) = (self.row.take(), tokio::runtime::Handle::try_current()) else {
+            return;
+        };
+        // If this fails, the row goes when its node next starts.
+        runtime.spawn(async move {
+            query("DELETE FROM reservations WHERE id = $1").bind(id.as_str()).execute(&pool).await
+        });
+    }
+}
+
+impl Catalog {
+    pub async fn set_quota(&self, project: &Project, quota: Quota) -> Result<()> {
+        let change = match quota == Quota::default() {
+            true => query("DELETE FROM quotas WHERE project = $1").bind(project.as_str()),
+            false => {
+                query("INSERT INTO quotas VALUES ($1, $2) ON CONFLICT (project) DO UPDATE SET record = $2")
+                    .bind(project.as_str())
+                    .bind(serde_json::to_string(&quota)?)
+            }
+        };
+        change.execute(&self.pool).await?;
+        Ok(())
+    }
+
+    /// Those that this node's last server left.
+    pub(crate) async fn forget_reservations(&self) -> Result<()> {
+        query("DELETE FROM reservations WHERE node = $1")
+            .bind(self.node.as_str())
+            .execute(&self.pool)
+            .await?;
+        Ok(())
+    }
+}
+
+impl ProjectCatalog {
+    pub async fn quota(&self) -> Result<Quota> {
+        let rows = query_scalar("SELECT record FROM quotas WHERE project = $1").bind(self.project.as_str());
+        Ok(parse(rows.fetch_all(&self.pool).await?)?.pop().unwrap_or_default())
+    }
+
+    pub async fn usage(&self) -> Result<Usage> {
+        let connection = &mut *self.pool.acquire().await?;
+        let (running, vcpus, memory_mib) = self.count_running(connection).await?;
+        let (sandboxes, templates) =
+            (self.count(connection, SANDBOXES).await?, self.count(connection, TEMPLATES).await?);
+        Ok(Usage { running, vcpus, memory_mib, sandboxes, templates })
+    }
+
+    /// What would stand in the way of `demand` now. This reserves nothing.
+    pub async fn excess(&self, demand: Demand) -> Result<Option<Excess>> {
+        let quota = self.quota().await?;
+        self.find_excess(&mut *self.pool.acquire().await?, quota, demand).await
+    }
+
+    /// `subject` is the ID that the record has, or will have.
+    pub async fn reserve(
+        &self,
+        subject: &Id,
+        demand: Demand,
+    ) -> Result<std::result::Result<Reservation, Excess>> {
+        // Most projects have no quota, and their starts need not wait for a write.
+        if self.quota().await? == Quota::default() {
+            return Ok(Ok(Reservation { row: None }));
+        }
+        let mut transaction = self.pool.begin().await?;
+        let lock = query_scalar("UPDATE quotas SET record = record WHERE project = $1 RETURNING record");
+        let quota = parse(lock.bind(self.project.as_str()).fetch_all(&mut *transaction).await?)?.pop();
+        if let Some(excess) = self.find_excess(&mut transaction, quota.unwrap_or_default(), demand).await? {
+            return Ok(Err(excess));
+        }
+        let (id, shape) = (Id::random(), demand.shape());
+        // Before the row, so that a caller who hangs up during the commit leaves none.
+        let reservation = Reservation { row: Some((self.pool.clone(), id.clone())) };
+        query("INSERT INTO reservations VALUES ($1, $2, $3, $4, $5, $6)")
+            .bind(id.as_str())
+            .bind(self.project.as_str())
+            .bind(subject.as_str())
+            .bind(self.node.as_str())
+            .bind(shape.map(|shape| i64::from(shape.vcpus)))
+            .bind(shape.map(|shape| i64::from(shape.memory_mib)))
+            .execute(&mut *transaction)
+            .await?;
+        transaction.commit().await?;
+        Ok(Ok(reservation))
+    }
+
+    /// Counts only what has a limit, since there may be millions of the rest.
+    async fn find_excess(
+        &self,
+        connection: &mut SqliteConnection,
+        quota: Quota,
+        demand: Demand,
+    ) -> Result<Option<Excess>> {
+        let mut sums = Vec::new();
+        if let Some(shape) = demand.shape() {
+            let (running, vcpus, memory_mib) = self.count_running(connection).await?;
+            sums.extend([
+                ("running sandboxes", quota.running, running, 1),
+                ("running sandboxes' vCPUs", quota.vcpus, vcpus, shape.vcpus),
+                ("running sandboxes' MiB of memory", quota.memory_mib, memory_mib, shape.memory_mib),
+            ]);
+        }
+        match (demand, quota.sandboxes, quota.templates) {
+            (Demand::NewSandbox(_), limit @ Some(_), _) => {
+                sums.push((
+                    "sandboxes, paused ones included",
+                    limit,
+                    self.count(connection, SANDBOXES).await?,
+                    1,
+                ));
+            }
+            (Demand::Template, _, limit @ Some(_)) => {
+                sums.push(("templates and snapshots", limit, self.count(connection, TEMPLATES).await?, 1));
+            }
+            _ => {}
+        }
+        let excesses = sums.into_iter().filter_map(|(what, limit, used, asked)| {
+            let limit = limit.filter(|limit| used + i64::from(asked) > i64::from(*limit))?;
+            Some(Excess { project: self.project.clone(), what, limit, asked })
+        });
+        Ok(excesses.min_by_key(|excess| !excess.is_hopeless()))
+    }
+
+    /// How many there are, their vCPUs and their memory.
+    async fn count_running(&self, connection: &mut SqliteConnection) -> Result<(i64, i64, i64)> {
+        let sums = query_as(
+            "SELECT COUNT(*), CAST(COALESCE(SUM(vcpus), 0) AS BIGINT), CAST(COALESCE(SUM(memory_mib), 0) AS BIGINT) \
+             FROM (SELECT id, vcpus, memory_mib FROM sandboxes WHERE project = $1 AND is_paused = FALSE UNION \
+             SELECT subject, vcpus, memory_mib FROM reservations WHERE project = $1 AND vcpus IS NOT NULL) AS running",
+        );
+        Ok(sums.bind(self.project.as_str()).fetch_one(connection).await?)
+    }
+
+    async fn count(&self, connection: &mut SqliteConnection, sql: &'static str) -> Result<i64> {
+        Ok(query_scalar(sql).bind(self.project.as_str()).fetch_one(connection).await?)
+    }
+}
+
+const SANDBOXES: &str = "SELECT (SELECT COUNT(*) FROM sandboxes WHERE project = $1) + COUNT(*) FROM reservations \
+    WHERE project = $1 AND vcpus IS NOT NULL AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = subject)";
+const TEMPLATES: &str = "SELECT (SELECT COUNT(*) FROM templates WHERE project = $1) + COUNT(*) FROM reservations \
+    WHERE project = $1 AND vcpus IS NULL AND NOT EXISTS (SELECT 1 FROM templates WHERE id = subject)";
+
+impl Demand {
+    fn shape(self) -> Option<Shape> {
+        if let Self::NewSandbox(shape) | Self::Resume(shape) = self { Some(shape) } else { None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::Timestamp;
+
+    use super::*;
+    use crate::tests::{SANDBOX_V1, open};
+    use crate::{Sandbox, State};
+
+    #[tokio::test]
+    async fn a_sandbox_counts_once_from_its_admission_until_its_end() {
+        let (_directory, catalog) = open().await;
+        let sandbox: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
+        let (own, shape) = (catalog.of(&sandbox.project), sandbox.settings.shape);
+        let quota = Quota { memory_mib: Some(2 * shape.memory_mib), sandboxes: Some(2), ..Quota::default() };
+        catalog.set_quota(&sandbox.project, quota).await.unwrap();
+        let reserve = async |id: &Id, demand| own.reserve(id, demand).await.unwrap();
+        let another = async || reserve(&Id::random(), Demand::NewSandbox(shape)).await;
+
+        let first = reserve(&sandbox.id, Demand::NewSandbox(shape)).await.unwrap();
+        let running = Sandbox { state: State::Running { deadline: Timestamp::MAX }, ..sandbox.clone() };
+        catalog.put_sandbox(&running).await.unwrap();
+        let _second = another().await.unwrap();
+        let usage = Usage { running: 2, vcpus: 2, memory_mib: 512, sandboxes: 2, templates: 0 };
+        assert_eq!(own.usage().await.unwrap(), usage);
+        assert!(!another().await.err().unwrap().is_hopeless());
+
+        drop(first);
+        catalog.put_sandbox(&sandbox).await.unwrap();
+        while own.usage().await.unwrap().running == 2 {
+            tokio::task::yield_now().await;
+        }
+        assert!(another().await.err().unwrap().to_string().contains("paused ones included"));
+        let huge = Demand::NewSandbox(Shape { memory_mib: 513, ..shape });
+        assert!(reserve(&Id::random(), huge).await.err().unwrap().is_hopeless());
+        assert!(reserve(&sandbox.id, Demand::Resume(shape)).await.is_ok());
+    }
+
+    #[tokio::test]
+    async fn a_node_that_starts_forgets_only_its_own_reservations() {
+        let (directory, catalog) = open().await;
+        let own = catalog.of(&Project::default());
+        catalog.set_quota(own.project(), Quota { templates: Some(1), ..Quota::default() }).await.unwrap();
+        std::mem::forget(own.reserve(&Id::random(), Demand::Template).await.unwrap());
+        for (node, left) in [(Id::random(), 1), (catalog.node.clone(), 0)] {
+            Catalog::open(&directory.path().join("db"), node).await.unwrap();
+            assert_eq!(own.usage().await.unwrap().templates, left);
+        }
+    }
+}
