@@ -5,10 +5,12 @@ import os
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
 import upstreams
+from projects import project
 
 pytestmark = [pytest.mark.slow, pytest.mark.vmm_neutral, pytest.mark.timeout(3600)]
 
@@ -28,14 +30,15 @@ def programs(server, world, target, tmp_path_factory):
 
 @pytest.fixture
 def execute(programs, server, tmp_path):
-    def execute(program, *arguments):
+    def execute(program, *arguments, key=server.key):
         # Inspect sends no telemetry unless a variable tells it to.
         env = {"PATH": os.defpath, "HOME": str(tmp_path), "HARBOR_TELEMETRY": "0", **server.e2b_environment()}
+        env["E2B_API_KEY"] = key
         result = subprocess.run(
             [programs / program, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True
         )
         assert result.returncode == 0, result.stdout + result.stderr
-        assert server.api("GET", "/v2/sandboxes").json == []
+        assert server.api("GET", "/v2/sandboxes", key=key).json == []
         return result.stdout
 
     return execute
@@ -55,6 +58,25 @@ def test_harbor_rewards_only_the_right_solution(execute, tmp_path):
     wrong = shutil.copytree(task, tmp_path / task.name)
     (wrong / "solution/solve.sh").write_text("#!/bin/bash\nsed -i '2c echo 42' /app/bin/total\n")
     assert trial(wrong, "wrong") == ("totals: 42 42\n", {"reward": 0})
+
+
+def test_harbor_at_four_times_the_capacity_finishes_every_trial(server, execute, tmp_path):
+    capacity, trials, running = 2, 8, set()
+    options = (
+        f"--agent oracle --env e2b --job-name crowd --n-attempts {trials} --n-concurrent {trials}".split()
+    )
+    with project(server) as team, ThreadPoolExecutor() as pool:
+        team.limit("--running", str(capacity))
+        job = pool.submit(
+            execute, "harbor", "run", "--path", EXAMPLES / "harbor/sum-orders", *options, key=team.key
+        )
+        while not wait([job], timeout=0.2).done:
+            running.add(len(team.api("GET", "/sandboxes").json))
+        job.result()
+    results = [json.loads(path.read_text()) for path in tmp_path.glob("jobs/crowd/sum-orders*/result.json")]
+    assert [result["exception_info"] for result in results] == [None] * trials
+    assert [result["verifier_result"]["rewards"] for result in results] == [{"reward": 1}] * trials
+    assert max(running) == capacity
 
 
 @pytest.fixture
