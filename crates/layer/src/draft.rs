@@ -1,14 +1,16 @@
 //! A layer that still takes writes.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 use crate::extent::{Extent, ExtentMap};
+use crate::journal::Journal;
 use crate::{FileSource, Layer, PAGE, SECTOR, in_memory, lsmt};
 
 /// An LSMT file whose index is still in memory. Dropping it deletes the file.
@@ -18,12 +20,32 @@ pub struct Draft {
     file: NamedTempFile,
     extents: ExtentMap,
     data_end: u64,
+    journal: Option<Journal>,
 }
 
 impl Draft {
     pub fn create(directory: &Path) -> io::Result<Self> {
         let file = NamedTempFile::with_prefix_in("draft-", directory)?;
-        Ok(Self { file, extents: ExtentMap::default(), data_end: lsmt::FRAME })
+        Ok(Self { file, extents: ExtentMap::default(), data_end: lsmt::FRAME, journal: None })
+    }
+
+    /// A draft that outlasts the death of its process, with what an earlier one wrote at `path`. Its journal is beside it,
+    /// under the same stem.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let open = |path: &Path| {
+            let file = File::options().read(true).write(true).create(true).mode(0o600).open(path)?;
+            io::Result::Ok(NamedTempFile::from_parts(file, TempPath::try_from_path(path)?))
+        };
+        let (journal, written) = Journal::open(open(&path.with_extension("journal"))?)?;
+        let ends = written.iter().filter_map(|extent| Some(extent.stored_at? + extent.end - extent.start));
+        let (data_end, mut extents) = (ends.max().unwrap_or(lsmt::FRAME), ExtentMap::default());
+        written.into_iter().for_each(|extent| extents.insert(extent));
+        Ok(Self { file: open(path)?, extents, data_end, journal: Some(journal) })
+    }
+
+    /// The bytes that it has stored.
+    pub(crate) fn weight(&self) -> u64 {
+        self.data_end - lsmt::FRAME
     }
 
     /// Writes whole sectors.
@@ -44,12 +66,16 @@ impl Draft {
     fn append(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
         for (run, zero) in page_runs(offset, data.len(), |page| is_zero(&data[page])) {
             let (start, end) = (offset + run.start as u64, offset + run.end as u64);
-            let stored_at = (!zero).then_some(self.data_end);
+            let extent = Extent { start, end, stored_at: (!zero).then_some(self.data_end) };
             if !zero {
                 self.file.as_file().write_all_at(&data[run], self.data_end)?;
-                self.data_end += end - start;
+            } else if self.extents.lookup(start, end).map(|old| old.end - old.start).sum::<u64>() == end - start {
+                // Zeros over zeros would grow the journal for ever.
+                continue;
             }
-            self.extents.insert(Extent { start, end, stored_at });
+            self.journal.iter_mut().try_for_each(|journal| journal.add(extent))?;
+            self.data_end += if zero { 0 } else { end - start };
+            self.extents.insert(extent);
         }
         Ok(())
     }

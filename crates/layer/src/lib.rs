@@ -5,6 +5,7 @@
 
 mod draft;
 mod extent;
+mod journal;
 mod layer;
 mod lsmt;
 mod merge;

@@ -9,7 +9,6 @@ use crate::{Draft, Reach, SECTOR, Source, Stack, in_memory};
 
 pub struct Volume {
     size: u64,
-    scratch: PathBuf,
     layers: RwLock<Layers>,
 }
 
@@ -17,6 +16,7 @@ struct Layers {
     lower: Arc<Stack>,
     /// Made by the first write, so that an idle volume costs no file and seals to nothing.
     top: Option<Draft>,
+    top_path: PathBuf,
 }
 
 impl Layers {
@@ -35,33 +35,39 @@ impl Layers {
         })
     }
 
-    fn write_at(&mut self, data: &[u8], offset: u64, scratch: &Path) -> io::Result<()> {
+    fn write_at(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
         let end = offset + data.len() as u64;
         let (first, last) = (offset - offset % SECTOR, end.next_multiple_of(SECTOR));
         if (first, last) != (offset, end) {
             let mut sectors = vec![0; in_memory(last - first)];
             self.begin_read(&mut sectors, first)?(Reach::Far, &mut sectors)?;
             crate::put(&mut sectors, in_memory(offset - first), data);
-            return self.write_at(&sectors, first, scratch);
+            return self.write_at(&sectors, first);
         }
         match &mut self.top {
             Some(top) => top,
-            empty => empty.insert(Draft::create(scratch)?),
+            empty => empty.insert(Draft::open(&self.top_path)?),
         }
         .write_at(data, offset)
     }
 }
 
 impl Volume {
-    /// A volume that refuses writes past `size` and keeps its draft in the directory `scratch`.
-    pub fn new(lower: Arc<Stack>, size: u64, scratch: &Path) -> Self {
-        Self { size, scratch: scratch.to_owned(), layers: RwLock::new(Layers { lower, top: None }) }
+    /// A volume that refuses writes past `size`. It takes over any draft that a dead process left at `draft`.
+    pub fn open(lower: Arc<Stack>, size: u64, draft: PathBuf) -> io::Result<Self> {
+        let top = draft.try_exists()?.then(|| Draft::open(&draft)).transpose()?;
+        Ok(Self { size, layers: RwLock::new(Layers { lower, top, top_path: draft }) })
+    }
+
+    /// How much it has stored since the last seal.
+    pub fn unsealed_bytes(&self) -> u64 {
+        self.layers.read().expect("no writer panics").top.as_ref().map_or(0, Draft::weight)
     }
 
     /// Whole sectors need nothing from below.
     pub fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
         self.check_quota(data, offset)?;
-        self.lock().write_at(data, offset, &self.scratch)
+        self.lock().write_at(data, offset)
     }
 
     /// Like [`Self::write_at`], but stores only the pages that differ from what the volume holds.
@@ -78,19 +84,20 @@ impl Volume {
             .into_iter()
             .filter(|(_, changed)| *changed)
             .try_for_each(|(run, _)| {
-                layers.write_at(&data[run.clone()], offset + run.start as u64, &self.scratch)
+                layers.write_at(&data[run.clone()], offset + run.start as u64)
             })
     }
 
-    /// Turns the writes since the last seal, if there are any, into a layer and hands its file to `publish`.
+    /// Turns the writes since the last seal, if there are any, into a layer and hands its file to `publish`. Later
+    /// writes then go to `next_draft`.
     ///
     /// When `publish` fails it must keep no link to the file: the writes stay on top and join the next seal.
-    pub fn seal<T>(&self, publish: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<Option<T>> {
+    pub fn seal<T>(&self, next_draft: PathBuf, publish: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<Option<T>> {
         let mut layers = self.lock();
         let Some(top) = &mut layers.top else { return Ok(None) };
         let layer = top.seal(self.size)?;
         let published = publish(top.path())?;
-        *layers = Layers { lower: Arc::new(layers.lower.with(&layer, 0)), top: None };
+        *layers = Layers { lower: Arc::new(layers.lower.with(&layer, 0)), top: None, top_path: next_draft };
         Ok(Some(published))
     }
 

@@ -16,7 +16,7 @@ fn sealed(volume: &Volume) -> Option<Vec<u8>> {
 
 fn scratch_volume() -> (Volume, tempfile::TempDir) {
     let directory = tempfile::tempdir().unwrap();
-    (Volume::new(Arc::default(), 64 << 20, directory.path()), directory)
+    (Volume::open(Arc::default(), 64 << 20, directory.path().join("draft")).unwrap(), directory)
 }
 
 #[test]

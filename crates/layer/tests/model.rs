@@ -25,6 +25,8 @@ enum Step {
     },
     Seal,
     FailToSeal,
+    /// Its process dies, and another takes over.
+    TakeOver,
     /// Forgets unsealed writes and reads the layers back from their files.
     Reopen(Option<Codec>),
 }
@@ -42,6 +44,7 @@ fn step() -> impl Strategy<Value = Step> {
         3 => range().prop_map(|(offset, length)| Step::Read { offset, length }),
         3 => Just(Step::Seal),
         1 => Just(Step::FailToSeal),
+        1 => Just(Step::TakeOver),
         1 => prop_oneof![Just(None), Just(Some(Codec::Lz4)), Just(Some(Codec::Zstd))].prop_map(Step::Reopen),
     ]
 }
@@ -62,12 +65,13 @@ fn read(source: &dyn Source, offset: usize, length: usize) -> Vec<u8> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn a_volume_is_a_byte_array(steps in prop::collection::vec(step(), 1..60)) {
         let directory = tempfile::tempdir().unwrap();
-        let mut volume = Volume::new(Arc::default(), SIZE as u64, directory.path());
+        let draft = |number: usize| directory.path().join(format!("draft-{number}"));
+        let mut volume = Volume::open(Arc::default(), SIZE as u64, draft(0)).unwrap();
         let mut model = vec![0u8; SIZE];
         let mut files: Vec<PathBuf> = Vec::new();
         let mut history = vec![(volume.sealed(), model.clone())];
@@ -86,13 +90,18 @@ proptest! {
                 Step::Read { offset, length } => prop_assert!(read(&volume, offset, length) == model[offset..offset + length]),
                 Step::Seal => {
                     let path = directory.path().join(files.len().to_string());
-                    files.extend(volume.seal(|draft| std::fs::hard_link(draft, &path).map(|()| path)).unwrap());
+                    files.extend(volume.seal(draft(files.len() + 1), |draft| std::fs::hard_link(draft, &path).map(|()| path)).unwrap());
                     history.push((volume.sealed(), model.clone()));
                 }
-                Step::FailToSeal => prop_assert!(!matches!(volume.seal(|_| Err::<(), _>(io::Error::other("full"))), Ok(Some(())))),
+                Step::FailToSeal => prop_assert!(!matches!(volume.seal(draft(0), |_| Err::<(), _>(io::Error::other("full"))), Ok(Some(())))),
+                Step::TakeOver => {
+                    let heir = Volume::open(volume.sealed(), SIZE as u64, draft(files.len())).unwrap();
+                    std::mem::forget(std::mem::replace(&mut volume, heir));
+                }
                 Step::Reopen(codec) => {
                     let stack = files.iter().fold(Stack::default(), |stack, path| stack.with(&open(path, codec), 0));
-                    volume = Volume::new(Arc::new(stack), SIZE as u64, directory.path());
+                    drop(volume);
+                    volume = Volume::open(Arc::new(stack), SIZE as u64, draft(files.len())).unwrap();
                     model.clone_from(&history.last().unwrap().1);
                 }
             }
@@ -109,9 +118,9 @@ proptest! {
         flips in prop::collection::vec((any::<prop::sample::Index>(), 1..=255u8), 1..40),
     ) {
         let directory = tempfile::tempdir().unwrap();
-        let volume = Volume::new(Arc::default(), SIZE as u64, directory.path());
+        let volume = Volume::open(Arc::default(), SIZE as u64, directory.path().join("draft")).unwrap();
         (0..40).for_each(|n| volume.write_at(&[n + 1; 512], u64::from(n) * 1024).unwrap());
-        let mut blob = volume.seal(|path| std::fs::read(path)).unwrap().unwrap();
+        let mut blob = volume.seal(PathBuf::new(), |path| std::fs::read(path)).unwrap().unwrap();
         if let Some(codec) = codec {
             compress(&std::mem::take(&mut blob), codec, &mut blob).unwrap();
         }

@@ -36,7 +36,7 @@ impl Source for Stalling {
 #[test]
 fn writes_and_near_reads_pass_a_stalled_read() {
     let directory = tempfile::tempdir().unwrap();
-    let volume = Arc::new(Volume::new(Arc::default(), 1 << 20, directory.path()));
+    let volume = Arc::new(Volume::open(Arc::default(), 1 << 20, directory.path().join("draft")).unwrap());
     volume.write_at(&[1; PAGE], 0).unwrap();
     let bytes = volume.seal(|path| std::fs::read(path)).unwrap().unwrap();
     let far = Arc::new(Stalling { bytes, is_armed: false.into(), gate: Barrier::new(2) });

@@ -96,6 +96,11 @@ pub async fn connect(socket: &Path) -> io::Result<UnixStream> {
     UnixStream::connect(short).await
 }
 
+pub fn connect_blocking(socket: &Path) -> io::Result<std::os::unix::net::UnixStream> {
+    let (_directory, short) = shorten(socket)?;
+    std::os::unix::net::UnixStream::connect(short)
+}
+
 /// Listens on `socket`, in place of whatever a dead process left there.
 pub fn listen(socket: &Path) -> io::Result<UnixListener> {
     let (_directory, short) = shorten(socket)?;

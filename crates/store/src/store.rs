@@ -71,11 +71,13 @@ impl Store {
 
     /// Stages `file`, which must never change again. It is linked, not copied, if it is on the same filesystem.
     pub fn put_file(&self, shelf: Shelf, id: &Id, file: &Path) -> io::Result<()> {
-        if shelf == Shelf::States && self.is_far() {
-            self.remember(shelf.key(id), fs::read(file)?.into());
-        }
         fs::hard_link(file, self.staging.path(shelf, id.as_str()))
             .or_else(|_| self.put_with(shelf, id, |out| io::copy(&mut File::open(file)?, out).map(drop)))
+    }
+
+    /// Takes back an object that nothing names.
+    pub fn unstage(&self, shelf: Shelf, id: &Id) -> io::Result<()> {
+        fs::remove_file(self.staging.path(shelf, id.as_str()))
     }
 
     /// Stages what `write` writes.
@@ -86,6 +88,14 @@ impl Store {
         write: impl FnOnce(&mut File) -> io::Result<()>,
     ) -> io::Result<()> {
         self.staging.put(shelf, id.as_str(), write)
+    }
+
+    /// Stages a VMM's state under a new ID.
+    pub fn put_state(&self, state: Bytes) -> io::Result<Id> {
+        let id = Id::random();
+        self.put_with(Shelf::States, &id, |file| file.write_all(&state))?;
+        self.remember(Shelf::States.key(&id), state);
+        Ok(id)
     }
 
     /// Stages it under a new ID.

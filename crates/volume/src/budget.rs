@@ -9,9 +9,18 @@ use std::time::{Duration, Instant};
 
 use aenv_store::{Store, allocated_bytes};
 
+use crate::space::Space;
 use crate::{OUTAGE_PATIENCE, lock};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// The host's disk is measured each time that this much has been written.
+const STRIDE: u64 = 1 << 20;
+
+/// What a draft that has `held` bytes must leave free. So the largest is the first to be refused, and a sandbox that
+/// fills its disk never takes the last of the room from the others.
+pub(crate) fn margin(held: u64) -> u64 {
+    held / 8
+}
 
 pub(crate) struct Budget {
     limit: u64,
@@ -19,6 +28,7 @@ pub(crate) struct Budget {
     pub(crate) drafts: PathBuf,
     /// Captures of memory and merges, which are about to be staged.
     pub(crate) passing: PathBuf,
+    pub(crate) space: Space,
     store: Store,
     /// The last measure and all written since. That is too much if anything, so measuring can wait until it is over.
     estimate: AtomicU64,
@@ -27,42 +37,49 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub(crate) fn new(limit: u64, drafts: PathBuf, passing: PathBuf, store: Store) -> Self {
+    pub(crate) fn new(limit: u64, drafts: PathBuf, passing: PathBuf, space: Space, store: Store) -> Self {
         Self {
             limit,
+            estimate: (store.staged_bytes() + allocated_bytes(&drafts) + allocated_bytes(&passing)).into(),
             drafts,
             passing,
-            estimate: store.staged_bytes().into(),
+            space,
             store,
             stuck_since: Mutex::default(),
         }
     }
 
-    /// Says whether there is surely room.
-    pub(crate) fn reserve_at_once(&self, bytes: u64) -> bool {
-        self.estimate.fetch_add(bytes, Relaxed) + bytes <= self.limit
+    /// Says whether there is surely room, for a draft that has `held` bytes.
+    pub(crate) fn reserve_at_once(&self, bytes: u64, held: u64) -> bool {
+        let before = self.estimate.fetch_add(bytes, Relaxed);
+        if before / STRIDE != (before + bytes) / STRIDE {
+            self.space.measure();
+        }
+        before + bytes + margin(held) <= self.limit && self.space.fits(bytes, held)
     }
 
     /// Waits while uploads can make room.
-    pub(crate) fn reserve(&self, bytes: u64) -> io::Result<()> {
-        if self.reserve_at_once(bytes) {
+    pub(crate) fn reserve(&self, bytes: u64, held: u64, is_abandoned: impl Fn() -> bool) -> io::Result<()> {
+        if self.reserve_at_once(bytes, held) {
             return Ok(());
         }
+        let limit = self.limit.saturating_sub(margin(held));
         loop {
             let mut stuck_since = lock(&self.stuck_since);
-            let is_within = self.measure(bytes) <= self.limit;
+            let is_within = self.measure(bytes) <= limit;
             let is_draining = self.store.waiting()? > 0 && self.store.trouble().is_none();
             stuck_since.take_if(|_| is_within || is_draining);
             if is_within {
                 return Ok(());
             }
-            if self.draft_bytes() + bytes > self.limit
+            if self.draft_bytes() + bytes > limit
                 || stuck_since.get_or_insert_with(Instant::now).elapsed() > OUTAGE_PATIENCE
+                || is_abandoned()
             {
-                tracing::error!(
-                    "--staging-size is used up: raise it, or pause or kill sandboxes that have written much"
-                );
-                return Err(io::ErrorKind::StorageFull.into());
+                return Err(io::Error::new(
+                    io::ErrorKind::StorageFull,
+                    "--staging-size is used up: raise it, or pause or kill sandboxes that have written much",
+                ));
             }
             drop(stuck_since);
             std::thread::sleep(POLL_INTERVAL);
@@ -80,7 +97,7 @@ impl Budget {
         self.store
             .wait_for_uploads(OUTAGE_PATIENCE, || Ok(self.can_spare(0) || self.store.waiting()? == 0))
             .map_err(|error| io::Error::other(format!("staging is full: {error}")))?;
-        self.reserve(0)
+        self.reserve(0, 0, || false)
     }
 
     pub(crate) fn draft_bytes(&self) -> u64 {

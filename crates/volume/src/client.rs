@@ -1,40 +1,62 @@
 //! The API server's side of the socket.
 
+use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
-use aenv_process::{Mapping, Process, last_words};
+use aenv_process::{Mapping, Process};
 use aenv_store::Id;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::watch;
 
-use crate::wire::{Attach, Files, Request, Sealed, Status, socket_in};
+use crate::supervisor::{Incumbent, Supervisor};
+use crate::wire::{Attach, Fault, Files, Request, Sealed, Status, socket_in};
+use crate::{keeper, space};
 
-const LOG: &str = "log";
+/// How long after it has dropped a call a server may take to be gone.
+const DYING: Duration = Duration::from_secs(10);
 
+/// A call that meets the server's death waits for its successor.
 pub struct Volumes {
-    socket: PathBuf,
-    process: Process,
+    directory: PathBuf,
+    incumbent: watch::Receiver<Incumbent>,
 }
 
 impl Volumes {
-    /// The server that already runs in `directory`, if any.
-    pub async fn adopt(directory: &Path) -> io::Result<Option<Self>> {
-        let socket = socket_in(directory);
-        Ok(Process::listening_on(&socket).await?.map(|process| Self { socket, process }))
+    /// Whether an earlier server's VMs may still have volumes in `directory`.
+    pub async fn live_in(directory: &Path) -> io::Result<bool> {
+        Ok(Process::listening_on(&socket_in(directory)).await?.is_some()
+            || Process::listening_on(&keeper::socket_in(directory)).await?.is_some())
     }
 
-    /// Runs `command`, which must call [`crate::serve`] on `directory`.
-    pub async fn start(directory: &Path, command: &mut Command) -> io::Result<Self> {
-        std::fs::create_dir_all(directory)?;
-        let (socket, log) = (socket_in(directory), directory.join(LOG));
-        aenv_process::log_to(command, &log)?;
-        let process = Process::spawn(command)?;
-        match process.connect(&socket).await {
-            Ok(_) => Ok(Self { socket, process }),
-            Err(_) => Err(io::Error::other(format!("the volume server did not start: {}", last_words(&log)))),
-        }
+    /// Adopts the volumes in `directory`. If they are gone, awaits `before_starting_afresh` first. `command` must call
+    /// [`crate::serve`] on `directory`.
+    pub async fn open(
+        directory: PathBuf,
+        command: Command,
+        before_starting_afresh: impl Future<Output = io::Result<()>>,
+    ) -> io::Result<Self> {
+        let mut supervisor = Supervisor { directory: directory.clone(), command };
+        let process = match supervisor.find().await? {
+            Some(process) => process,
+            None => {
+                before_starting_afresh.await?;
+                supervisor.start().await?
+            }
+        };
+        Ok(Self { directory, incumbent: supervisor.supervise(process) })
+    }
+
+    /// Fails if the host's disk has no room for a capture.
+    pub fn check_for_capture(&self) -> io::Result<()> {
+        space::check_for_capture(&self.directory)
+    }
+
+    pub async fn faults(&self) -> io::Result<HashMap<Id, Fault>> {
+        self.call(Request::Faults).await
     }
 
     pub async fn status(&self) -> io::Result<Status> {
@@ -60,36 +82,49 @@ impl Volumes {
         self.call(Request::Seal { owner: owner.clone() }).await
     }
 
-    /// Drops the owner's volumes, if it has any, and what it has not sealed. Its VMM must be gone.
-    pub async fn detach(&self, owner: &Id) -> io::Result<()> {
+    /// Drops the owner's volumes, if it has any, and what it has not sealed. Its VMM must have been killed.
+    pub async fn detach(&self, owner: &Id) -> io::Result<Option<Fault>> {
         self.call(Request::Detach { owner: owner.clone() }).await
     }
 
-    /// Its directory in `/proc`.
-    pub fn process(&self) -> PathBuf {
-        self.process.proc_file("")
+    /// The server's directory in `/proc`.
+    pub fn process(&self) -> Option<PathBuf> {
+        self.incumbent.borrow().as_ref().ok().map(|process| process.proc_file(""))
     }
 
-    /// Returns the end of its log.
-    pub async fn exited(&self) -> String {
-        self.process.exited().await;
-        last_words(&self.socket.with_file_name(LOG))
+    /// Returns once a server has ended with no successor, with the end of its log.
+    pub async fn lost(&self) -> String {
+        let mut incumbent = self.incumbent.clone();
+        incumbent.wait_for(Result::is_err).await.ok().and_then(|last| last.clone().err()).unwrap_or_default()
     }
 
     pub async fn shut_down(&self) -> io::Result<()> {
         self.call::<()>(Request::Shutdown).await?;
-        self.exited().await;
+        self.lost().await;
         Ok(())
     }
 
     async fn call<T: DeserializeOwned>(&self, request: Request) -> io::Result<T> {
-        let exchange = async {
-            let mut stream = aenv_process::connect(&self.socket).await?;
-            stream.write_all((serde_json::to_string(&request)? + "\n").as_bytes()).await?;
-            let mut reply = Vec::new();
-            stream.read_to_end(&mut reply).await?;
-            serde_json::from_slice::<Result<T, String>>(&reply)?.map_err(io::Error::other)
-        };
-        exchange.await.map_err(|error| io::Error::other(format!("volume server: {error}")))
+        let failed = |cause: String| io::Error::other(format!("volume server: {cause}"));
+        let mut incumbent = self.incumbent.clone();
+        loop {
+            let process = incumbent.borrow_and_update().clone().map_err(|_| failed("it has died".into()))?;
+            let error = match exchange(&socket_in(&self.directory), &request).await {
+                Ok(outcome) => return outcome.map_err(failed),
+                Err(error) => error,
+            };
+            if tokio::time::timeout(DYING, process.exited()).await.is_err() || incumbent.changed().await.is_err() {
+                return Err(failed(error.to_string()));
+            }
+        }
     }
+}
+
+/// The inner result is the server's answer.
+pub(crate) async fn exchange<T: DeserializeOwned>(socket: &Path, request: &Request) -> io::Result<Result<T, String>> {
+    let mut stream = aenv_process::connect(socket).await?;
+    stream.write_all((serde_json::to_string(request)? + "\n").as_bytes()).await?;
+    let mut reply = Vec::new();
+    stream.read_to_end(&mut reply).await?;
+    Ok(serde_json::from_slice(&reply)?)
 }

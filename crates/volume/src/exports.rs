@@ -7,35 +7,18 @@ use std::sync::{Arc, Mutex, Weak};
 
 use aenv_image::ForeignBlobs;
 use aenv_layer::Stack;
-use aenv_process::{Mapping, Run};
-use aenv_store::{Added, Id, LayerFile, Placement, in_parallel};
+use aenv_store::{Id, LayerFile, Placement};
 
+use crate::attachment::{Attachment, Export, Outlet};
 use crate::budget::Budget;
 use crate::compaction::Compactor;
-use crate::content::Content;
-use crate::fuse::{Directory, Exported};
+use crate::content::{Content, Kind};
+use crate::fuse::Mount;
 use crate::growing::{Growing, stack};
-use crate::ublk::{Device, Ublk};
-use crate::wire::{Attach, DiskExport, Files, Layers, Sealed, Status};
+use crate::ledger::{Entry, Ledger, Places, Progress};
+use crate::ublk::Ublk;
+use crate::wire::{Attach, DiskExport, Fault, Files, Harm, Sealed, Status};
 use crate::{DRIVE_SIZE, lock};
-
-/// One reads and compares while the other writes. A file takes one write at a time, so more would only wait.
-const COPIERS: usize = 2;
-const RUNS_AT_ONCE: usize = 32;
-
-enum Drive {
-    Ublk(Device),
-    Fuse(Exported),
-}
-
-impl Drive {
-    fn path(&self) -> &Path {
-        match self {
-            Self::Ublk(device) => device.path(),
-            Self::Fuse(file) => file.path(),
-        }
-    }
-}
 
 /// Values that last while someone uses them.
 struct Shared<K, V>(Mutex<HashMap<K, Weak<V>>>);
@@ -59,43 +42,39 @@ impl<K: Eq + std::hash::Hash, V> Shared<K, V> {
     }
 }
 
-struct Attachment {
-    disk: Growing,
-    memory: Growing,
-    image_drive: Arc<Drive>,
-    disk_drive: Drive,
-    memory_file: Arc<Exported>,
-    changes_file: Exported,
-}
-
 pub(crate) struct Exports {
     compactor: Arc<Compactor>,
     pub(crate) budget: Arc<Budget>,
     foreign: ForeignBlobs,
-    files: Directory,
-    ublk: Option<Ublk>,
-    attachments: Mutex<HashMap<Id, Arc<Attachment>>>,
+    pub(crate) mount: Mount,
+    pub(crate) ublk: Option<Ublk>,
+    /// A directory.
+    ledgers: PathBuf,
+    /// Or why a predecessor's could not be taken over.
+    attachments: Mutex<HashMap<Id, Result<Arc<Attachment>, String>>>,
     stacks: Shared<Vec<Id>, Stack>,
-    images: Shared<Vec<Placement>, Drive>,
+    images: Shared<Vec<Placement>, Export>,
     /// The page cache is per file, so restores of one snapshot share pages by sharing this.
-    memories: Shared<(Vec<Id>, u64), Exported>,
-    kept_memories: Mutex<HashMap<PathBuf, Arc<Exported>>>,
+    memories: Shared<(Vec<Id>, u64), Export>,
+    kept_memories: Mutex<HashMap<PathBuf, Arc<Export>>>,
 }
 
 impl Exports {
     pub(crate) fn new(
         compactor: Compactor,
         foreign: ForeignBlobs,
-        files: Directory,
+        mount: Mount,
         ublk: Option<Ublk>,
+        ledgers: PathBuf,
     ) -> Self {
         let (stacks, images, memories) = (Shared::new(), Shared::new(), Shared::new());
         Self {
             budget: compactor.budget.clone(),
             compactor: Arc::new(compactor),
             foreign,
-            files,
+            mount,
             ublk,
+            ledgers,
             attachments: Mutex::default(),
             stacks,
             images,
@@ -115,83 +94,104 @@ impl Exports {
         }
     }
 
-    pub(crate) fn attach(&self, owner: Id, request: Attach) -> io::Result<Files> {
-        let Attach { image, layers, disk_size, memory_size, keep_memory } = request;
-        let image_drive = self
-            .images
-            .get_or_make(image.clone(), || self.drive(Content::Image(self.image(&image)?)).map(Arc::new))?;
-        let disk = self.growing(layers.disk, disk_size, &self.budget.drafts)?;
-        let memory = self.growing(layers.memory.clone(), memory_size, &self.budget.passing)?;
-        let attachment = Attachment {
-            image_drive,
-            disk_drive: self.drive(Content::Disk(disk.volume.clone(), self.budget.clone()))?,
-            memory_file: self.memories.get_or_make((layers.memory, memory_size), || {
-                Ok(Arc::new(self.files.export(Content::Memory(memory.volume.sealed()), memory_size)))
-            })?,
-            changes_file: self
-                .files
-                .export(Content::Changes(memory.volume.clone(), self.budget.clone()), memory_size),
-            disk,
-            memory,
-        };
-        let files = Files {
-            image: attachment.image_drive.path().into(),
-            disk: attachment.disk_drive.path().into(),
-            memory: attachment.memory_file.path().into(),
-            changes: attachment.changes_file.path().into(),
-        };
-        if keep_memory {
-            lock(&self.kept_memories).insert(files.memory.clone(), attachment.memory_file.clone());
-        }
-        let _replaced = lock(&self.attachments).insert(owner, Arc::new(attachment));
-        Ok(files)
+    pub(crate) fn faults(&self) -> HashMap<Id, Fault> {
+        let attachments = lock(&self.attachments);
+        attachments.iter().filter_map(|(owner, own)| Some((owner.clone(), fault_of(own)?))).collect()
     }
 
-    pub(crate) fn copy_changes(&self, owner: &Id, memory: &Mapping) -> io::Result<()> {
-        let changes = Content::Changes(self.attachment(owner)?.memory.volume.clone(), self.budget.clone());
-        in_parallel(memory.written()?.chunks(RUNS_AT_ONCE), COPIERS, |runs| {
-            let mut buffer = vec![0; Run::LONGEST];
-            runs.iter().try_for_each(|run| changes.write(memory.read(*run, &mut buffer)?, run.offset))
-        })
+    /// It may wait for the store, and by then `is_wanted` may say that the client has gone on to other things.
+    pub(crate) fn attach(&self, owner: Id, request: Attach, is_wanted: impl Fn() -> bool) -> io::Result<Files> {
+        let attachment = Arc::new(self.open(&owner, Entry::new(request))?);
+        let mut attachments = lock(&self.attachments);
+        if !is_wanted() {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        attachment.ledger.amend(|entry| entry.places = Some(attachment.places()))?;
+        let replaced = attachments.insert(owner, Ok(attachment.clone()));
+        drop(attachments);
+        replaced.into_iter().flatten().for_each(|old| old.ledger.close());
+        Ok(attachment.files())
+    }
+
+    /// Serves a predecessor's volumes where it did. Returns those places, unless they are lost.
+    pub(crate) fn take_over(&self, owner: Id, entry: io::Result<Entry>) -> Option<Places> {
+        let attachment = entry.and_then(|entry| self.open(&owner, entry)).map(Arc::new).map_err(|error| {
+            tracing::error!("cannot take over the volumes of {owner}: {error}");
+            format!("the volume server died, and its successor could not take over: {error}")
+        });
+        let places = attachment.as_ref().ok().map(|attachment| attachment.places());
+        lock(&self.attachments).insert(owner, attachment);
+        places
     }
 
     pub(crate) fn seal(&self, owner: &Id) -> io::Result<Sealed> {
         let attachment = self.attachment(owner)?;
-        if matches!(&attachment.disk_drive, Drive::Ublk(device) if device.has_lost_writes()) {
-            return Err(io::Error::other(
-                "a write to the sandbox's disk was lost; check the host's free space",
-            ));
+        let sealed = attachment.seal(&self.compactor)?;
+        // A fork's children ask for these very stacks next.
+        for (layers, own) in [(&sealed.layers.disk, &attachment.disk), (&sealed.layers.memory, &attachment.memory)] {
+            self.stacks.get_or_make(layers.clone(), || Ok(own.volume.sealed()))?;
         }
-        let ((disk, disk_bytes), (memory, memory_bytes)) =
-            (self.seal_one(&attachment.disk)?, self.seal_one(&attachment.memory)?);
-        Ok(Sealed { layers: Layers { disk, memory }, added: Added { disk_bytes, memory_bytes } })
+        Ok(sealed)
     }
 
-    pub(crate) fn detach(&self, owner: &Id) {
-        let attachment = lock(&self.attachments).remove(owner);
-        // After the lock, because removing a device is slow.
+    pub(crate) fn detach(&self, owner: &Id) -> Option<Fault> {
+        // Dropped after the lock, because removing a device is slow.
+        let attachment = lock(&self.attachments).remove(owner)?;
+        let fault = fault_of(&attachment);
+        attachment.iter().for_each(|attachment| attachment.ledger.close());
+        let _ = std::fs::remove_file(self.ledgers.join(owner.as_str()));
         drop(attachment);
         self.compactor.prune();
+        fault
     }
 
-    fn attachment(&self, owner: &Id) -> io::Result<Arc<Attachment>> {
+    pub(crate) fn attachment(&self, owner: &Id) -> io::Result<Arc<Attachment>> {
         let attachment = lock(&self.attachments).get(owner).cloned();
-        attachment.ok_or_else(|| io::Error::other(format!("{owner} has no volumes")))
+        attachment.unwrap_or_else(|| Err(format!("{owner} has no volumes"))).map_err(io::Error::other)
     }
 
-    fn seal_one(&self, growing: &Growing) -> io::Result<(Vec<Id>, u64)> {
-        let (layers, added) = growing.seal(&self.compactor)?;
-        // A fork's children ask for this very stack next.
-        self.stacks.get_or_make(layers.clone(), || Ok(growing.volume.sealed()))?;
-        Ok((layers, added))
-    }
+    fn open(&self, owner: &Id, entry: Entry) -> io::Result<Attachment> {
+        let ledger = Arc::new(Ledger::new(self.ledgers.join(owner.as_str()), entry.clone()));
+        let Entry { request: Attach { image, layers, disk_size, memory_size, keep_memory }, places, .. } = entry;
+        let budget = || self.budget.clone();
+        let drive = |kind, place: fn(Places) -> u64| {
+            let is_ublk = places.is_none_or(|places| places.is_ublk);
+            self.export(kind, DRIVE_SIZE, self.ublk.as_ref().filter(|_| is_ublk), places.map(place))
+        };
+        let file = |kind, place: fn(Places) -> u64| self.export(kind, memory_size, None, places.map(place));
 
-    fn growing(&self, layers: Vec<Id>, size: u64, drafts: &Path) -> io::Result<Growing> {
-        let files: Vec<_> = layers.iter().map(|id| self.compactor.layers.file(id, None)).collect();
-        let lower = self.stacks.get_or_make(layers, || {
-            warmed(&files.iter().map(|file| (file.clone(), 0)).collect::<Vec<_>>())
+        let disk = self.growing(entry.disk, disk_size, &self.budget.drafts)?;
+        let memory = self.growing(entry.memory, memory_size, &self.budget.passing)?;
+        let image_drive = self.images.get_or_make(image.clone(), || {
+            drive(Kind::Image(self.image(&image)?), |places| places.image).map(Arc::new)
         })?;
-        Ok(Growing::new(files, lower, size, drafts, &self.compactor))
+        let memory_file = self.memories.get_or_make((layers.memory.clone(), memory_size), || {
+            file(Kind::Memory(self.stack(&layers.memory)?.1), |places| places.memory).map(Arc::new)
+        })?;
+        if keep_memory {
+            lock(&self.kept_memories).insert(memory_file.path().into(), memory_file.clone());
+        }
+        Ok(Attachment {
+            image_drive: image_drive.into(),
+            disk_drive: drive(Kind::Disk(disk.volume.clone(), budget(), ledger.clone()), |places| places.disk)?,
+            memory_file: memory_file.into(),
+            changes_file: file(Kind::Changes(memory.volume.clone(), budget()), |places| places.changes)?,
+            ledger,
+            disk,
+            memory,
+            capturing: Mutex::default(),
+        })
+    }
+
+    fn growing(&self, Progress { layers, draft }: Progress, size: u64, drafts: &Path) -> io::Result<Growing> {
+        let (files, lower) = self.stack(&layers)?;
+        Growing::open(files, lower, size, (drafts, draft), &self.compactor)
+    }
+
+    fn stack(&self, layers: &[Id]) -> io::Result<(Vec<Arc<LayerFile>>, Arc<Stack>)> {
+        let files: Vec<_> = layers.iter().map(|id| self.compactor.layers.file(id, None)).collect();
+        let open = || warmed(&files.iter().map(|file| (file.clone(), 0)).collect::<Vec<_>>());
+        self.stacks.get_or_make(layers.to_vec(), open).map(|stack| (files, stack))
     }
 
     fn image(&self, placements: &[Placement]) -> io::Result<Arc<Stack>> {
@@ -208,11 +208,24 @@ impl Exports {
         warmed(&placed)
     }
 
-    fn drive(&self, content: Content) -> io::Result<Drive> {
-        match &self.ublk {
-            Some(ublk) => ublk.export(content).map(Drive::Ublk),
-            None => Ok(Drive::Fuse(self.files.export(content, DRIVE_SIZE))),
-        }
+    /// With `place`, where a predecessor had it.
+    fn export(&self, kind: Kind, size: u64, ublk: Option<&Ublk>, place: Option<u64>) -> io::Result<Export> {
+        let content = Content::from(kind);
+        let outlet = match (ublk, place) {
+            (Some(ublk), None) => Outlet::Ublk(ublk.export(content.clone())?),
+            (Some(ublk), Some(number)) => {
+                Outlet::Ublk(ublk.take_over(content.clone(), number.try_into().map_err(io::Error::other)?)?)
+            }
+            (None, inode) => Outlet::Fuse(self.mount.export(content.clone(), size, inode)),
+        };
+        Ok(Export { content, outlet })
+    }
+}
+
+fn fault_of(attachment: &Result<Arc<Attachment>, String>) -> Option<Fault> {
+    match attachment {
+        Ok(attachment) => attachment.fault(),
+        Err(cause) => Some(Fault { harm: Harm::Fatal, count: 1, cause: cause.clone() }),
     }
 }
 

@@ -1,7 +1,9 @@
 //! The volume server, which turns layers into the files and devices that VMMs open, and its client.
 //!
-//! It is a process of its own so that VMs keep their disks and memory while the API server restarts.
+//! It is a process of its own so that VMs keep their disks and memory while the API server restarts. When it
+//! dies, a successor takes over from the [`keeper`] and the [`ledger`]s, and the VMs only wait.
 
+mod attachment;
 mod budget;
 mod client;
 mod compaction;
@@ -9,20 +11,25 @@ mod content;
 mod exports;
 mod fuse;
 mod growing;
+mod keeper;
+mod ledger;
 mod server;
+mod space;
+mod supervisor;
 mod ublk;
 mod wire;
 mod workers;
 
 pub use client::Volumes;
+pub use keeper::keep;
 pub use server::{ServerConfig, serve};
 pub use ublk::check as check_ublk;
-pub use wire::{Attach, DiskExport, Files, Layers, Sealed, Status};
+pub use wire::{Attach, DiskExport, Fault, Files, Harm, Layers, Sealed, Status};
 
 /// What every drive claims to hold. A snapshot freezes a drive's size, and any image or disk must fit later.
 pub const DRIVE_SIZE: u64 = 1 << 40;
 
-/// How long a guest is kept waiting for the store or a registry before its read or write fails.
+/// How long a guest is kept waiting for the store, a registry or disk space before its read or write fails.
 pub const OUTAGE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(300);
 
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -1,13 +1,17 @@
 //! The volume server's life: start, answer requests, stop.
 
+use std::collections::HashSet;
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
 use aenv_image::{ForeignBlobs, Registries};
-use aenv_store::{Cache, Layers, Store, Uploader};
+use aenv_store::{Cache, Id, Layers, Store, Uploader};
+use rustix::net::RecvFlags;
 use serde::Serialize;
 
 use crate::OUTAGE_PATIENCE;
@@ -15,6 +19,10 @@ use crate::budget::Budget;
 use crate::compaction::Compactor;
 use crate::exports::Exports;
 use crate::fuse::Mount;
+use crate::growing::draft_name;
+use crate::keeper::Keeper;
+use crate::ledger::Entry;
+use crate::space::Space;
 use crate::ublk::Ublk;
 use crate::wire::{DiskExport, Request, socket_in};
 use crate::workers::Workers;
@@ -23,46 +31,59 @@ pub struct ServerConfig {
     /// Holds the socket, the mount and unsealed writes.
     pub directory: PathBuf,
     pub store: Store,
-    pub cache: Cache,
+    /// The cache's directory and size.
+    pub cache: (PathBuf, u64),
     /// The most bytes that may be on this host alone.
     pub staging_size: u64,
     pub registries: Registries,
     /// With none: ublk where the kernel has it.
     pub export: Option<DiskExport>,
+    /// Calls [`crate::keep`] on the directory.
+    pub keeper: Command,
 }
 
-/// Serves until a client asks for a shutdown. No VMM of an earlier server in the same directory may still run.
+/// Serves until a client asks for a shutdown. Unless an earlier server has left a keeper, none of its VMMs may still run.
 pub fn serve(config: ServerConfig) -> io::Result<()> {
-    let ServerConfig { directory, store, cache, staging_size, registries, export } = config;
-    // `pkill aenv` reaches this process too, and the API server needs it to pause its sandboxes.
+    let ServerConfig { directory, store, cache, staging_size, registries, export, keeper: keep } = config;
+    // `pkill aenv` reaches this process too, and the API server needs it to pause its sandboxes. The keeper inherits this.
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
-    keep_large_buffers_apart();
-    let (drafts, passing) = (directory.join("drafts"), directory.join("passing"));
-    for left_over in [&drafts, &passing] {
-        let _ = std::fs::remove_dir_all(left_over);
-        std::fs::create_dir_all(left_over)?;
+    let only_one = File::open(&directory)?;
+    only_one.try_lock().map_err(|_| io::Error::other("another is running"))?;
+    // At once, so that a takeover that waits for the store is found and not begun again.
+    let listener = aenv_process::listen(&socket_in(&directory))?;
+
+    let (keeper, workers) = (Keeper::default(), Arc::new(Workers::new()?));
+    let [drafts, passing, ledgers, mountpoint] =
+        ["drafts", "passing", "ledgers", "exports"].map(|name| directory.join(name));
+    [&drafts, &passing, &ledgers].into_iter().try_for_each(fs::create_dir_all)?;
+    let (mount, inherited) = match keeper.inherit(&directory) {
+        Some(connection) => (Mount::take_over(&mountpoint, connection, workers.clone())?, Entry::read_all(&ledgers)?),
+        None => (Mount::new(&mountpoint, workers.clone())?, Vec::new()),
+    };
+    remove_unclaimed(&[&drafts, &passing, &ledgers], &inherited)?;
+
+    let needs_ublk = inherited.iter().flat_map(|(_, entry)| entry).flat_map(|it| it.places).any(|it| it.is_ublk);
+    let ublk = match if needs_ublk { Some(DiskExport::Ublk) } else { export } {
+        Some(DiskExport::Fuse) => None,
+        Some(DiskExport::Ublk) => Some(Ublk::open(&directory, workers)?),
+        None => Ublk::open(&directory, workers).inspect_err(|error| tracing::info!("disks use FUSE: {error}")).ok(),
+    };
+    let layers = Layers::new(store.clone(), Cache::open(&cache.0, cache.1)?, OUTAGE_PATIENCE);
+    let uploader = Arc::new(Uploader::new(store.clone(), layers.clone()));
+    let budget = Arc::new(Budget::new(staging_size, drafts, passing, Space::new(&directory), store.clone()));
+    let compactor = Compactor { store, layers, budget, merges: Default::default(), turn: Default::default() };
+    let exports = Arc::new(Exports::new(compactor, ForeignBlobs::new(registries)?, mount, ublk, ledgers));
+    take_over(&exports, inherited)?;
+    if exports.mount.can_resend {
+        keeper.maintain(&directory, keep, exports.mount.connection().try_clone_to_owned()?)?;
     }
 
-    let workers = Arc::new(Workers::new()?);
-    let open_ublk = || Ublk::open(&directory, workers.clone());
-    let ublk = match export {
-        Some(DiskExport::Fuse) => None,
-        Some(DiskExport::Ublk) => Some(open_ublk()?),
-        None => open_ublk().inspect_err(|error| tracing::info!("disks use FUSE: {error}")).ok(),
-    };
-    let mount = Mount::new(&directory.join("exports"), workers)?;
-    let layers = Layers::new(store.clone(), cache, OUTAGE_PATIENCE);
-    let uploader = Arc::new(Uploader::new(store.clone(), layers.clone()));
-    let (uploading, securing) = (uploader.clone(), uploader.clone());
+    // Only now, since the uploader removes staged layers that nothing has open.
+    let (uploading, securing, budget) = (uploader.clone(), uploader.clone(), exports.budget.clone());
     std::thread::Builder::new().name("securer".into()).spawn(move || securing.keep_securing())?;
     std::thread::Builder::new().name("uploader".into()).spawn(move || uploading.run())?;
-
-    let budget = Arc::new(Budget::new(staging_size, drafts, passing, store.clone()));
-    let compactor = Compactor { store, layers, budget, merges: Default::default(), turn: Default::default() };
-    let exports = Arc::new(Exports::new(compactor, ForeignBlobs::new(registries)?, mount.directory(), ublk));
-
-    let listener = aenv_process::listen(&socket_in(&directory))?;
+    std::thread::Builder::new().name("space".into()).spawn(move || budget.space.watch())?;
     let (shutdown, shutdown_requested) = mpsc::channel();
     let served = exports.clone();
     std::thread::spawn(move || {
@@ -71,19 +92,34 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
             std::thread::spawn(move || answer(&stream, &exports, &shutdown));
         }
     });
+
     let _ = shutdown_requested.recv();
-    exports.status().owners.iter().for_each(|owner| exports.detach(owner));
+    keeper.dismiss();
+    exports.status().owners.iter().for_each(|owner| drop(exports.detach(owner)));
+    exports.mount.unmount();
     uploader.secure()
 }
 
-/// Each FUSE thread has a buffer of 16 MiB, and uses little of it. Left to adapt, glibc would take those from its
-/// heaps, and clear every page.
-fn keep_large_buffers_apart() {
-    #[cfg(target_env = "gnu")]
-    for setting in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
-        // SAFETY: it takes two numbers, and locks the allocator while it changes them.
-        unsafe { libc::mallopt(setting, 4 << 20) };
+fn remove_unclaimed(directories: &[&Path], inherited: &[(Id, io::Result<Entry>)]) -> io::Result<()> {
+    let drafts = inherited.iter().flat_map(|(_, entry)| entry).flat_map(|entry| [&entry.disk, &entry.memory]);
+    let owners = inherited.iter().map(|(owner, _)| owner.to_string());
+    let claimed: HashSet<_> = drafts.map(|progress| draft_name(&progress.draft)).chain(owners).collect();
+    for directory in directories {
+        for path in fs::read_dir(directory)?.flatten().map(|file| file.path()) {
+            if !claimed.contains(&*path.file_stem().unwrap_or_default().to_string_lossy()) {
+                fs::remove_file(path)?;
+            }
+        }
     }
+    Ok(())
+}
+
+/// One at a time, because two of them may share an export.
+fn take_over(exports: &Exports, inherited: Vec<(Id, io::Result<Entry>)>) -> io::Result<()> {
+    let places = inherited.into_iter().filter_map(|(owner, entry)| exports.take_over(owner, entry));
+    let devices: HashSet<_> = places.filter(|own| own.is_ublk).flat_map(|own| [own.image, own.disk]).collect();
+    exports.mount.start_answering();
+    exports.ublk.iter().try_for_each(|ublk| ublk.remove_all_but(&devices))
 }
 
 fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
@@ -91,16 +127,19 @@ fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
     if !matches!(BufReader::new(stream).read_line(&mut line), Ok(1..)) {
         return;
     }
+    let is_awaited = || rustix::net::recv(stream, &mut [0], RecvFlags::DONTWAIT) == Err(rustix::io::Errno::AGAIN);
     match serde_json::from_str(&line) {
         Ok(Request::Status) => reply(stream, Ok(exports.status())),
-        Ok(Request::Attach { owner, volumes }) => reply(stream, exports.attach(owner, volumes)),
-        Ok(Request::CopyChanges { owner, memory }) => reply(stream, exports.copy_changes(&owner, &memory)),
-        Ok(Request::Seal { owner }) => reply(stream, exports.seal(&owner)),
-        Ok(Request::Detach { owner }) => {
-            exports.detach(&owner);
-            reply(stream, Ok(()));
-        }
+        Ok(Request::Faults) => reply(stream, Ok(exports.faults())),
         Ok(Request::WaitForRoom) => reply(stream, exports.budget.wait_to_import()),
+        // Its client has died, and the next may have given the same owner other volumes.
+        Ok(_) if !is_awaited() => {}
+        Ok(Request::Attach { owner, volumes }) => reply(stream, exports.attach(owner, volumes, is_awaited)),
+        Ok(Request::CopyChanges { owner, memory }) => {
+            reply(stream, exports.attachment(&owner).and_then(|own| own.copy_changes(&memory)));
+        }
+        Ok(Request::Seal { owner }) => reply(stream, exports.seal(&owner)),
+        Ok(Request::Detach { owner }) => reply(stream, Ok(exports.detach(&owner))),
         Ok(Request::Shutdown) => {
             reply(stream, Ok(()));
             let _ = shutdown.send(());

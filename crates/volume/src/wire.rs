@@ -1,6 +1,7 @@
 //! What client and server say over the socket: one line of JSON each way, per connection.
 //!
-//! A running volume server may be older than its client, so changes here must be additions.
+//! A running volume server may be older than its client, so changes here must be additions. A request is sent
+//! again if its server dies, so each must bear that.
 
 use std::path::{Path, PathBuf};
 
@@ -30,6 +31,8 @@ pub(crate) enum Request {
     Detach {
         owner: Id,
     },
+    /// What has gone wrong with each owner's volumes, if anything has.
+    Faults,
     /// Answered once staging has room for an import.
     WaitForRoom,
     Shutdown,
@@ -66,8 +69,25 @@ impl std::fmt::Display for DiskExport {
     }
 }
 
+/// Requests to a VM's volumes that have failed for good.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fault {
+    pub harm: Harm,
+    pub count: u64,
+    /// Of the last.
+    pub cause: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Harm {
+    /// The volume is shared, and the request may have been another VM's.
+    Possible,
+    /// The VM must not run on.
+    Fatal,
+}
+
 /// One VM's three volumes.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Attach {
     pub image: Vec<Placement>,
     pub layers: Layers,

@@ -47,6 +47,10 @@ impl Workers {
     ) {
         self.writes.start(move || content.write(&data, offset), reply);
     }
+
+    pub(crate) fn tidy(&self, work: impl FnOnce() + Send + 'static) {
+        self.reads.start(|| Ok(()), |_| work());
+    }
 }
 
 struct Pool(Option<Runtime>);

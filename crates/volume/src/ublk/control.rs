@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 
 use io_uring::opcode::UringCmd80;
 use io_uring::{IoUring, cqueue, squeue, types};
@@ -18,12 +19,18 @@ const DEL_DEV: u32 = opcode(0x05, 32);
 const START_DEV: u32 = opcode(0x06, 32);
 const STOP_DEV: u32 = opcode(0x07, 32);
 const SET_PARAMS: u32 = opcode(0x08, 32);
+const START_USER_RECOVERY: u32 = opcode(0x10, 32);
+const END_USER_RECOVERY: u32 = opcode(0x11, 32);
+const DEL_DEV_ASYNC: u32 = opcode(0x14, 32) & READ_ONLY_COMMAND;
 const GET_FEATURES: u32 = opcode(0x13, 32) & READ_ONLY_COMMAND;
 
 /// The server copies each request's bytes itself, so a deep queue needs no buffer for each place in it.
 const USER_COPY: u64 = 1 << 7;
+/// A device outlives its server, and a successor gets the requests that were under way.
+const USER_RECOVERY_WITH_REISSUE: u64 = 1 << 3 | 1 << 4;
 const ANY_DEVICE: u32 = u32::MAX;
 const NO_QUEUE: u16 = u16::MAX;
+const RECOVERY_PATIENCE: Duration = Duration::from_secs(60);
 
 /// `ublksrv_ctrl_dev_info`
 #[repr(C)]
@@ -89,7 +96,7 @@ impl Control {
             queue_depth,
             largest_request: LARGEST_REQUEST,
             number: ANY_DEVICE,
-            flags: USER_COPY,
+            flags: USER_COPY | USER_RECOVERY_WITH_REISSUE,
             owner_tag,
             ..DeviceInfo::default()
         };
@@ -125,8 +132,26 @@ impl Control {
         self.command(STOP_DEV, device, &mut (), 0)
     }
 
+    /// Waits while the driver has not yet noticed the last server's death.
+    pub(super) fn start_recovery(&self, device: u32) -> io::Result<()> {
+        let began = Instant::now();
+        loop {
+            match self.command(START_USER_RECOVERY, device, &mut (), 0) {
+                Err(error) if error.kind() == ErrorKind::ResourceBusy && began.elapsed() < RECOVERY_PATIENCE => {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub(super) fn end_recovery(&self, device: u32) -> io::Result<()> {
+        self.command(END_USER_RECOVERY, device, &mut (), std::process::id().into())
+    }
+
+    /// Before Linux 6.9 this waits until nothing has the device open.
     pub(super) fn delete(&self, device: u32) -> io::Result<()> {
-        self.command(DEL_DEV, device, &mut (), 0)
+        self.command(DEL_DEV_ASYNC, device, &mut (), 0).or_else(|_| self.command(DEL_DEV, device, &mut (), 0))
     }
 
     /// Each command has a ring of its own, so that a slow one holds up no other.

@@ -3,16 +3,16 @@
 mod control;
 mod queue;
 
+use std::collections::HashSet;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use self::control::Control;
 use self::queue::Served;
-use crate::content::Content;
+use crate::content::{Content, Kind};
 use crate::workers::Workers;
 
 /// How many requests a device holds at once. One that waits for the store keeps its place.
@@ -33,7 +33,6 @@ pub(crate) struct Ublk {
 }
 
 impl Ublk {
-    /// Also removes the devices that a killed server in `directory` left.
     pub(crate) fn open(directory: &Path, workers: Arc<Workers>) -> io::Result<Self> {
         let identity = directory.metadata()?;
         let owner_tag = 0xAE00_0000_0000_0000 ^ identity.dev().rotate_left(40) ^ identity.ino();
@@ -42,60 +41,58 @@ impl Ublk {
             let _ = aenv_process::run(aenv_process::tool("modprobe").arg("ublk_drv"));
             Control::open()
         })?;
-        for entry in std::fs::read_dir("/dev")?.flatten() {
-            let number = entry.file_name().to_str().and_then(|name| name.strip_prefix("ublkc")?.parse().ok());
-            if let Some(number) =
-                number.filter(|number| control.owner_tag(*number).is_ok_and(|tag| tag == owner_tag))
-            {
-                control.delete(number)?;
-            }
-        }
         Ok(Self { control: Arc::new(control), owner_tag, workers })
     }
 
-    pub(crate) fn export(&self, content: Content) -> io::Result<Device> {
-        let is_image = matches!(content, Content::Image(_));
-        let depth = if is_image { IMAGE_DEPTH } else { DISK_DEPTH };
-        let number = self.control.add(depth, self.owner_tag)?;
-        let mut device = Device {
-            number,
-            path: format!("/dev/ublkb{number}").into(),
-            control: self.control.clone(),
-            queue: None,
-            lost_writes: Arc::default(),
-        };
-        self.control.set_geometry(number, is_image)?;
-        let served =
-            Served { content, workers: self.workers.clone(), lost_writes: device.lost_writes.clone() };
-        device.queue = Some(queue::spawn(number, depth, served)?);
-        self.control.start(number)?;
-        Ok(device)
+    /// Of the devices that killed servers in the same directory have left.
+    pub(crate) fn remove_all_but(&self, wanted: &HashSet<u64>) -> io::Result<()> {
+        let number = |entry: std::fs::DirEntry| entry.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok();
+        let is_own = |number: &u32| self.control.owner_tag(*number).is_ok_and(|tag| tag == self.owner_tag);
+        let mut unwanted = std::fs::read_dir("/dev")?.flatten().filter_map(number).filter(is_own);
+        unwanted.try_for_each(|number| if wanted.contains(&number.into()) { Ok(()) } else { self.control.delete(number) })
     }
+
+    pub(crate) fn export(&self, content: Content) -> io::Result<Device> {
+        let mut device = self.device(self.control.add(depth_for(&content), self.owner_tag)?);
+        self.control.set_geometry(device.number, matches!(content.kind, Kind::Image(_)))?;
+        self.serve(&mut device, content)?;
+        self.control.start(device.number).map(|()| device)
+    }
+
+    /// Serves a dead server's device.
+    pub(crate) fn take_over(&self, content: Content, number: u32) -> io::Result<Device> {
+        self.control.start_recovery(number)?;
+        let mut device = self.device(number);
+        self.serve(&mut device, content)?;
+        self.control.end_recovery(number).map(|()| device)
+    }
+
+    fn device(&self, number: u32) -> Device {
+        Device { number, path: format!("/dev/ublkb{number}").into(), control: self.control.clone(), queue: None }
+    }
+
+    fn serve(&self, device: &mut Device, content: Content) -> io::Result<()> {
+        let (depth, workers) = (depth_for(&content), self.workers.clone());
+        device.queue = Some(queue::spawn(device.number, depth, Served { content, workers })?);
+        Ok(())
+    }
+}
+
+fn depth_for(content: &Content) -> u16 {
+    if let Kind::Image(_) = content.kind { IMAGE_DEPTH } else { DISK_DEPTH }
 }
 
 /// Removes its device when dropped.
 pub(crate) struct Device {
-    number: u32,
-    path: PathBuf,
+    pub(crate) number: u32,
+    pub(crate) path: PathBuf,
     control: Arc<Control>,
     queue: Option<JoinHandle<()>>,
-    lost_writes: Arc<AtomicBool>,
-}
-
-impl Device {
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// The host's page cache acknowledges a guest's write before it gets here, so the guest may not know.
-    pub(crate) fn has_lost_writes(&self) -> bool {
-        self.lost_writes.load(Ordering::Acquire)
-    }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
-        // Stopping ends the queue's thread. Deleting waits until that has let go of the device.
+        // Stopping ends the queue's thread.
         let removed = self.control.stop(self.number).and_then(|()| {
             let _ = self.queue.take().map(JoinHandle::join);
             self.control.delete(self.number)

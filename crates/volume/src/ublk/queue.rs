@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 
@@ -39,7 +38,6 @@ struct Descriptor {
 pub(super) struct Served {
     pub(super) content: Content,
     pub(super) workers: Arc<Workers>,
-    pub(super) lost_writes: Arc<AtomicBool>,
 }
 
 /// Returns once the thread waits for requests, which the device needs before it can start.
@@ -161,7 +159,7 @@ impl Queue {
             WRITE => {
                 let received = self.device.read_exact_at(buffer, window(request.tag));
                 if received.is_err() || content.write_at_once(buffer, offset) {
-                    return Some(received);
+                    return Some(received.map_err(|error| content.fail("a write", &error)));
                 }
                 workers.write(content.clone(), buffer.to_vec(), offset, move |written| {
                     mailbox.post(request, written.map(|()| Vec::new()));
@@ -173,17 +171,14 @@ impl Queue {
     }
 
     fn deliver(&self, request: Request, bytes: &[u8]) -> io::Result<()> {
-        self.device.write_all_at(bytes, window(request.tag))
+        let delivered = self.device.write_all_at(bytes, window(request.tag));
+        delivered.map_err(|error| self.served.content.fail("a read", &error))
     }
 
     fn commit(&mut self, request: Request, outcome: io::Result<()>) -> io::Result<()> {
         let Err(error) = outcome else {
             return self.command(COMMIT_AND_FETCH, request.tag, request.length.cast_signed());
         };
-        // A guest that writes past its filesystem loses nothing that a snapshot should hold.
-        if request.operation == WRITE && error.kind() != ErrorKind::FileTooLarge {
-            self.served.lost_writes.store(true, Ordering::Release);
-        }
         self.command(COMMIT_AND_FETCH, request.tag, -error.raw_os_error().unwrap_or(libc::EIO))
     }
 

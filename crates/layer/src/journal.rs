@@ -1,0 +1,39 @@
+//! A draft's index as it grows, so that another process can take the draft over. Nothing is synced: a draft has no use
+//! after the host goes down.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use tempfile::NamedTempFile;
+
+use crate::extent::Extent;
+use crate::field;
+
+/// An extent's start, its end, and its place in the draft, which is 0 for zeros.
+const ENTRY: usize = 24;
+
+pub(crate) struct Journal {
+    file: NamedTempFile,
+    /// Of the last whole entry.
+    end: u64,
+}
+
+impl Journal {
+    /// With the extents that `file` holds already, oldest first.
+    pub(crate) fn open(file: NamedTempFile) -> io::Result<(Self, Vec<Extent>)> {
+        let extent = |entry: &[u8]| {
+            let [start, end, place] = [0, 8, 16].map(|at| u64::from_le_bytes(field(entry, at)));
+            Extent { start, end, stored_at: (place != 0).then_some(place) }
+        };
+        let extents: Vec<_> = std::fs::read(file.path())?.chunks_exact(ENTRY).map(extent).collect();
+        Ok((Self { file, end: (extents.len() * ENTRY) as u64 }, extents))
+    }
+
+    /// The extent's bytes must be in the draft already.
+    pub(crate) fn add(&mut self, Extent { start, end, stored_at }: Extent) -> io::Result<()> {
+        let entry = [start, end, stored_at.unwrap_or(0)].map(u64::to_le_bytes);
+        self.file.as_file().write_all_at(entry.as_flattened(), self.end)?;
+        self.end += ENTRY as u64;
+        Ok(())
+    }
+}

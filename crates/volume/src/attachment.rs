@@ -1,0 +1,118 @@
+//! One VM's volumes.
+
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use aenv_process::{Mapping, Run};
+use aenv_store::{Added, in_parallel};
+
+use crate::compaction::Compactor;
+use crate::content::Content;
+use crate::fuse::Exported;
+use crate::growing::Growing;
+use crate::ledger::{Ledger, Places};
+use crate::lock;
+use crate::ublk::Device;
+use crate::wire::{Fault, Files, Harm, Layers, Sealed};
+
+/// One reads and compares while the other writes. A file takes one write at a time, so more would only wait.
+const COPIERS: usize = 2;
+const RUNS_AT_ONCE: usize = 32;
+
+pub(crate) enum Outlet {
+    Ublk(Device),
+    Fuse(Exported),
+}
+
+pub(crate) struct Export {
+    pub(crate) content: Content,
+    pub(crate) outlet: Outlet,
+}
+
+impl Export {
+    pub(crate) fn path(&self) -> &Path {
+        match &self.outlet {
+            Outlet::Ublk(device) => &device.path,
+            Outlet::Fuse(file) => &file.path,
+        }
+    }
+
+    fn place(&self) -> u64 {
+        match &self.outlet {
+            Outlet::Ublk(device) => device.number.into(),
+            Outlet::Fuse(file) => file.inode,
+        }
+    }
+}
+
+/// An export that other VMs may have too. What failed before this one came is not its concern.
+pub(crate) struct Share {
+    pub(crate) export: Arc<Export>,
+    earlier_failures: u64,
+}
+
+impl From<Arc<Export>> for Share {
+    fn from(export: Arc<Export>) -> Self {
+        Self { earlier_failures: export.content.failures().0, export }
+    }
+}
+
+pub(crate) struct Attachment {
+    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) disk: Growing,
+    pub(crate) memory: Growing,
+    pub(crate) image_drive: Share,
+    pub(crate) disk_drive: Export,
+    pub(crate) memory_file: Share,
+    pub(crate) changes_file: Export,
+    /// A client that has died may have left a step of a capture under way, which must not overtake the next.
+    pub(crate) capturing: Mutex<()>,
+}
+
+impl Attachment {
+    pub(crate) fn files(&self) -> Files {
+        let [image, disk, memory, changes] = self.exports().map(|export| export.path().into());
+        Files { image, disk, memory, changes }
+    }
+
+    pub(crate) fn places(&self) -> Places {
+        let [image, disk, memory, changes] = self.exports().map(Export::place);
+        Places { is_ublk: matches!(self.disk_drive.outlet, Outlet::Ublk(_)), image, disk, memory, changes }
+    }
+
+    /// The worst.
+    pub(crate) fn fault(&self) -> Option<Fault> {
+        let fault = |harm, name, export: &Export, earlier| {
+            let (count, cause) = export.content.failures();
+            (count > earlier).then(|| Fault { harm, count, cause: format!("on its {name}, {cause}") })
+        };
+        let (image, memory) = (&self.image_drive, &self.memory_file);
+        fault(Harm::Fatal, "disk", &self.disk_drive, 0)
+            .or_else(|| fault(Harm::Possible, "memory", &memory.export, memory.earlier_failures))
+            .or_else(|| fault(Harm::Possible, "image", &image.export, image.earlier_failures))
+    }
+
+    pub(crate) fn copy_changes(&self, memory: &Mapping) -> io::Result<()> {
+        let (_turn, changes) = (lock(&self.capturing), &self.changes_file.content);
+        in_parallel(memory.written()?.chunks(RUNS_AT_ONCE), COPIERS, |runs| {
+            let mut buffer = vec![0; Run::LONGEST];
+            runs.iter().try_for_each(|run| changes.write(memory.read(*run, &mut buffer)?, run.offset))
+        })
+    }
+
+    pub(crate) fn seal(&self, compactor: &Arc<Compactor>) -> io::Result<Sealed> {
+        let (_turn, ledger) = (lock(&self.capturing), &self.ledger);
+        // Under ublk the host's page cache acknowledges a write before it gets here, so the guest may not know.
+        if let Some(Fault { harm: Harm::Fatal, cause, .. }) = self.fault() {
+            return Err(io::Error::other(cause));
+        }
+        let (disk, disk_bytes) = self.disk.seal(compactor, |now| ledger.amend(|entry| entry.disk = now))?;
+        let (memory, memory_bytes) = self.memory.seal(compactor, |now| ledger.amend(|entry| entry.memory = now))?;
+        Ok(Sealed { layers: Layers { disk, memory }, added: Added { disk_bytes, memory_bytes } })
+    }
+
+    fn exports(&self) -> [&Export; 4] {
+        [&self.image_drive.export, &self.disk_drive, &self.memory_file.export, &self.changes_file]
+    }
+}

@@ -1,0 +1,101 @@
+//! What each request does to an exported file.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use rustix::io::Errno;
+
+use super::abi::{self, Attributes, Channel, Operation, Reply, Request};
+use crate::content::{Content, Kind};
+use crate::lock;
+use crate::workers::Workers;
+
+#[derive(Clone)]
+pub(super) struct File {
+    pub(super) content: Content,
+    pub(super) size: u64,
+}
+
+impl File {
+    fn is_memory(&self) -> bool {
+        matches!(self.content.kind, Kind::Memory(_))
+    }
+}
+
+pub(super) struct Files {
+    pub(super) channel: Arc<Channel>,
+    pub(super) by_inode: Mutex<HashMap<u64, File>>,
+    pub(super) workers: Arc<Workers>,
+}
+
+impl Files {
+    /// `spare` is the calling thread's, for the bytes of a read.
+    pub(super) fn answer(&self, Request { number, inode, operation }: Request<'_>, spare: &mut Vec<u8>) {
+        let reply = match (operation, self.file(inode)) {
+            (Operation::Forget, _) => return,
+            (Operation::Read { offset, length }, Ok(file)) => return self.read(number, file, offset, length, spare),
+            (Operation::Write { offset, data }, Ok(file)) => return self.write(number, file, offset, data),
+            (Operation::Lookup(name), _) => {
+                let inode = str::from_utf8(name).ok().and_then(|name| name.parse().ok());
+                let inode = inode.filter(|inode| *inode != abi::ROOT).ok_or(Errno::NOENT);
+                inode.and_then(|inode| self.attributes(inode)).map(Reply::entry)
+            }
+            (Operation::SetAttributes, Ok(file)) if file.is_memory() => Err(Errno::ROFS),
+            // Nothing changes. Firecracker sets a snapshot file's length to what it already is.
+            (Operation::GetAttributes | Operation::SetAttributes, _) => self.attributes(inode).map(Reply::attributes),
+            // Without this, each open would drop the pages that running VMs have mapped.
+            (Operation::Open, Ok(file)) if file.is_memory() => Ok(Reply::opened(abi::KEEP_CACHE | abi::NO_FLUSH)),
+            // The layers' own files are cached already, and a write must arrive before it is acknowledged.
+            (Operation::Open, Ok(_)) => Ok(Reply::opened(abi::DIRECT_IO | abi::NO_FLUSH)),
+            // Every answered write has reached its draft already.
+            (Operation::Settle, _) => Ok(Reply::default()),
+            (Operation::Statistics, _) => Ok(Reply::statistics()),
+            (Operation::Allocate, _) => Err(Errno::OPNOTSUPP),
+            (Operation::Init { .. } | Operation::Other, _) => Err(Errno::NOSYS),
+            (_, Err(error)) => Err(error),
+        };
+        self.channel.answer(number, reply.as_ref().map(|reply| &*reply.0).map_err(|error| *error));
+    }
+
+    fn file(&self, inode: u64) -> Result<File, Errno> {
+        lock(&self.by_inode).get(&inode).cloned().ok_or(Errno::NOENT)
+    }
+
+    /// Only a VMM's jail leads to its files, so their modes need keep nobody out.
+    ///
+    /// QEMU opens memory for writing, and a write would change the page cache that other VMs map before it could be
+    /// refused here. But the kernel first asks to clear a set-user-ID bit, and that is refused in time.
+    fn attributes(&self, inode: u64) -> Result<Attributes, Errno> {
+        if inode == abi::ROOT {
+            return Ok(Attributes { inode, size: 0, mode: libc::S_IFDIR | 0o700 });
+        }
+        let file = self.file(inode)?;
+        let mode = if file.is_memory() { libc::S_ISUID | 0o666 } else { 0o666 };
+        Ok(Attributes { inode, size: file.size, mode: libc::S_IFREG | mode })
+    }
+
+    fn read(&self, number: u64, File { content, size }: File, offset: u64, length: u32, spare: &mut Vec<u8>) {
+        let length = length.min(u32::try_from(size.saturating_sub(offset)).unwrap_or(u32::MAX)) as usize;
+        spare.resize(length.max(spare.len()), 0);
+        if content.read_at_once(&mut spare[..length], offset) {
+            return self.channel.answer(number, Ok(&spare[..length]));
+        }
+        let channel = self.channel.clone();
+        self.workers.read(content, length, offset, move |read| channel.answer(number, read.as_deref().map_err(errno)));
+    }
+
+    fn write(&self, number: u64, File { content, .. }: File, offset: u64, data: &[u8]) {
+        let Reply(written) = Reply::written(data.len());
+        if content.write_at_once(data, offset) {
+            return self.channel.answer(number, Ok(&written));
+        }
+        let channel = self.channel.clone();
+        self.workers.write(content, data.to_vec(), offset, move |outcome| {
+            channel.answer(number, outcome.as_ref().map(|()| &*written).map_err(errno));
+        });
+    }
+}
+
+fn errno(error: &std::io::Error) -> Errno {
+    Errno::from_io_error(error).unwrap_or(Errno::IO)
+}

@@ -1,0 +1,117 @@
+//! Exports as files in one flat FUSE directory, each named by its inode number.
+//!
+//! This process must never open them: it would wait on itself.
+
+mod abi;
+mod files;
+mod readers;
+
+use std::ffi::CString;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::mount::{MountFlags, UnmountFlags};
+use rustix::time::{ClockId, clock_gettime};
+
+use self::abi::{Channel, Operation, Reply, Request};
+use self::files::{File, Files};
+use self::readers::Readers;
+use crate::content::Content;
+use crate::lock;
+use crate::workers::Workers;
+
+/// A mount lives while any process holds its connection.
+pub(crate) struct Mount {
+    path: PathBuf,
+    files: Arc<Files>,
+    next_inode: AtomicU64,
+    /// Whether a successor could take it over.
+    pub(crate) can_resend: bool,
+}
+
+impl Mount {
+    pub(crate) fn new(path: &Path, workers: Arc<Workers>) -> io::Result<Self> {
+        // A killed server leaves its mount.
+        unmount(path);
+        std::fs::create_dir_all(path)?;
+        let (channel, can_resend) = mount(path)
+            .map_err(|error| io::Error::other(format!("cannot mount FUSE (see `aenv doctor`): {error}")))?;
+        Ok(Self::of(path, channel, can_resend, workers))
+    }
+
+    pub(crate) fn take_over(path: &Path, connection: OwnedFd, workers: Arc<Workers>) -> io::Result<Self> {
+        let channel = Channel(connection.into());
+        channel.resend()?;
+        Ok(Self::of(path, channel, true, workers))
+    }
+
+    fn of(path: &Path, channel: Channel, can_resend: bool, workers: Arc<Workers>) -> Self {
+        // The kernel remembers every number. Counting from the clock, a successor uses none again.
+        let now = clock_gettime(ClockId::Boottime);
+        let next_inode = AtomicU64::new(now.tv_sec.unsigned_abs() * 1_000_000_000 + now.tv_nsec.unsigned_abs());
+        let files = Files { channel: Arc::new(channel), by_inode: Default::default(), workers };
+        Self { path: path.into(), files: Arc::new(files), next_inode, can_resend }
+    }
+
+    pub(crate) fn connection(&self) -> BorrowedFd<'_> {
+        self.files.channel.0.as_fd()
+    }
+
+    /// A predecessor's files must be exported again before this.
+    pub(crate) fn start_answering(&self) {
+        Readers::start(self.files.clone());
+    }
+
+    /// With `inode`, in the place of a predecessor's file.
+    pub(crate) fn export(&self, content: Content, size: u64, inode: Option<u64>) -> Exported {
+        let inode = inode.unwrap_or_else(|| self.next_inode.fetch_add(1, Ordering::Relaxed));
+        lock(&self.files.by_inode).insert(inode, File { content, size });
+        Exported { inode, path: self.path.join(inode.to_string()), files: self.files.clone() }
+    }
+
+    pub(crate) fn unmount(&self) {
+        unmount(&self.path);
+    }
+}
+
+/// Also says whether the kernel can send requests again.
+fn mount(path: &Path) -> io::Result<(Channel, bool)> {
+    let channel = Channel(std::fs::File::options().read(true).write(true).open("/dev/fuse")?);
+    let options = format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", channel.0.as_raw_fd());
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::NOATIME;
+    rustix::mount::mount("aenv", path, "fuse", flags, &*CString::new(options)?)?;
+
+    let mut buffer = vec![0; abi::BUFFER_SIZE];
+    let length = (&channel.0).read(&mut buffer)?;
+    let Some(Request { number, operation: Operation::Init { read_ahead, can_resend }, .. }) =
+        Request::parse(&buffer[..length])
+    else {
+        return Err(io::Error::other("the kernel did not greet"));
+    };
+    channel.answer(number, Ok(&Reply::init(read_ahead).0));
+    Ok((channel, can_resend))
+}
+
+/// Detaching succeeds even while something has a file open.
+fn unmount(path: &Path) {
+    let _ = rustix::mount::unmount(path, UnmountFlags::DETACH);
+}
+
+/// Removes its file when dropped.
+pub(crate) struct Exported {
+    pub(crate) inode: u64,
+    pub(crate) path: PathBuf,
+    files: Arc<Files>,
+}
+
+impl Drop for Exported {
+    fn drop(&mut self) {
+        lock(&self.files.by_inode).remove(&self.inode);
+        // In the background: it waits for any lookup under way, and during a takeover nobody answers that yet.
+        let (channel, name) = (self.files.channel.clone(), self.inode.to_string());
+        self.files.workers.tidy(move || channel.invalidate(&name));
+    }
+}
