@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aenv_image::Registries;
-use aenv_net::Destination;
+use aenv_net::{Destination, Terms};
+use aenv_vmm::DiskRate;
 use aenv_volume::DiskExport;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
@@ -77,6 +78,22 @@ pub(crate) struct ServeFlags {
     #[arg(long, env = "AENV_REQUEST_RATE", value_name = "COUNT")]
     #[serde(alias = "request_rate")]
     request_rate: Option<u32>,
+    /// The most that a sandbox may read from and write to each drive in a second, or 0 for no limit [default: 1GiB]
+    #[arg(long, env = "AENV_DISK_RATE", value_name = "SIZE")]
+    #[serde(alias = "disk_rate")]
+    disk_rate: Option<String>,
+    /// The most requests that it may make to each drive in a second, or 0 for no limit [default: 50000]
+    #[arg(long, env = "AENV_DISK_IOPS", value_name = "COUNT")]
+    #[serde(alias = "disk_iops")]
+    disk_iops: Option<u32>,
+    /// The most that it may send to the network in a second, and receive, or 0 for no limit [default: 256MiB]
+    #[arg(long, env = "AENV_NETWORK_RATE", value_name = "SIZE")]
+    #[serde(alias = "network_rate")]
+    network_rate: Option<String>,
+    /// How long to remember why a sandbox ended [default: 24h]
+    #[arg(long, env = "AENV_KEEP_ENDED", value_name = "TIME")]
+    #[serde(alias = "keep_ended")]
+    keep_ended: Option<String>,
     /// How often to delete from the store what nothing needs, or 0 for never [default: 6h]
     #[arg(long, env = "AENV_GC_INTERVAL", value_name = "TIME")]
     #[serde(alias = "gc_interval")]
@@ -150,7 +167,9 @@ pub(crate) struct Config {
     pub(crate) expire_unused: Option<Duration>,
     pub(crate) domain: Option<String>,
     pub(crate) tls: Option<Tls>,
-    pub(crate) opened: Vec<Ipv4Net>,
+    pub(crate) network: Terms,
+    pub(crate) disk_rate: DiskRate,
+    pub(crate) keep_ended: Duration,
 }
 
 /// What the volume server is started with.
@@ -200,7 +219,19 @@ impl Config {
         Ok(Self {
             tls: tls(certificate, key, generate, domain.as_deref())?,
             domain,
-            opened: opened.iter().map(|text| range(text)).collect::<Result<_>>()?,
+            network: Terms {
+                opened: opened.iter().map(|text| range(text)).collect::<Result<_>>()?,
+                rate: rate(
+                    "network-rate",
+                    flags.network_rate.or(file.network_rate).as_deref().unwrap_or("256MiB"),
+                )?,
+            },
+            disk_rate: DiskRate {
+                bytes: rate("disk-rate", flags.disk_rate.or(file.disk_rate).as_deref().unwrap_or("1GiB"))?,
+                requests: flags.disk_iops.or(file.disk_iops).unwrap_or(50_000),
+            },
+            keep_ended: time("keep-ended", flags.keep_ended.or(file.keep_ended).as_deref().unwrap_or("24h"))?
+                .unwrap_or_default(),
             listen: flags.listen.or(file.listen).unwrap_or_else(|| "127.0.0.1:8080".into()),
             vmm: flags.vmm.or(file.vmm).unwrap_or_default(),
             storage,
@@ -225,6 +256,17 @@ fn size(name: &str, text: Option<String>) -> Result<Option<u64>> {
     let size = units::bytes(&text).map_err(|remedy| anyhow!("{name} is {text:?}: {remedy}"))?;
     ensure!(size >= 8 << 20, "{name} is {text:?}: make it 8MiB or more");
     Ok(Some(size))
+}
+
+/// Zero is no limit.
+fn rate(name: &str, text: &str) -> Result<u64> {
+    let rate = units::bytes(text).map_err(|remedy| anyhow!("{name} is {text:?}: {remedy}"))?;
+    // Less would not pass a packet, and the kernel counts no more.
+    ensure!(
+        rate == 0 || (128 << 10..=16 << 30).contains(&rate),
+        "{name} is {text:?}: make it 128KiB to 16GiB, or 0"
+    );
+    Ok(rate)
 }
 
 /// Zero is never.
@@ -304,6 +346,7 @@ mod tests {
             ("lisen = 'x'", "expected one of `listen`"),
             ("vmm = 'xen'", "use one of auto, firecracker, qemu"),
             ("cache-size = 'big'", "like 512MiB"),
+            ("network-rate = '1KiB'", "128KiB to 16GiB"),
             ("registry-mirror = ['mirror.test']", "https://mirror.example.com"),
             ("domain = 'https://a.test'", "no scheme"),
             ("tls-generate = true", "needs a --domain"),

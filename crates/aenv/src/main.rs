@@ -49,6 +49,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
     let succeeded = |()| ExitCode::SUCCESS;
     match cli.command {
         Command::VolumeServer { settings } => serve::volume_server(&home, &settings).map(succeeded),
+        Command::VolumeKeeper => Ok(aenv_volume::keep(&home.run("volumes")).map(succeeded)?),
         Command::Serve(flags) => block_on(serve::serve(home, flags)).map(succeeded),
         Command::Setup(flags) => block_on(host::setup(&home, flags)).map(succeeded),
         Command::Doctor => block_on(host::doctor(&home, as_table)),

@@ -13,9 +13,9 @@ use aenv_catalog::Catalog;
 use aenv_image::Converter;
 use aenv_net::Network;
 use aenv_sandbox::{Node, NodeConfig, Sandboxes};
-use aenv_store::{Cache, Id, Shape, Store};
+use aenv_store::{Id, Shape, Store};
 use aenv_template::{Importer, Templates, Upkeep};
-use aenv_vmm::Vmm;
+use aenv_vmm::{Jail, Vmm};
 use aenv_volume::Volumes;
 use anyhow::{Context, Result, bail, ensure};
 
@@ -56,7 +56,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
         (Templates::new(catalog.clone(), store.clone()), Uploads::open(&home.uploads())?);
     let builds =
         Builds::open(node.clone(), store.clone(), catalog.clone(), templates.clone(), uploads).await?;
-    let sandboxes = Sandboxes::open(node.clone(), catalog.clone()).await?;
+    let sandboxes = Sandboxes::open(node.clone(), catalog.clone(), config.keep_ended).await?;
 
     let ending = async {
         node.prepare(Shape::default()).await?;
@@ -98,7 +98,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
             _ = interrupt.recv() => Ok(Ending::Stop),
             _ = hangup.recv() => Ok(Ending::Reload),
             never = node.network().guard() => match never {},
-            last_words = node.volumes().exited() => anyhow::Ok(Ending::VolumesLost { last_words }),
+            last_words = node.volumes().lost() => anyhow::Ok(Ending::VolumesLost { last_words }),
         }
     };
     let ending = ending.await;
@@ -114,7 +114,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
         }
         Ok(Ending::VolumesLost { last_words }) => {
             tracing::error!(
-                "the volume server died, and running sandboxes with it; starting afresh. {last_words}"
+                "the volume server died with no successor, and running sandboxes are lost; starting afresh. {last_words}"
             );
             Err(reexecute(&program))
         }
@@ -151,11 +151,16 @@ async fn open_node(
         // Any user can read arguments, and a mirror's URL may hold a password.
         .env("AENV_VOLUME_SETTINGS", serde_json::to_string(&config.storage)?)
         .env_remove("AENV_API_KEY");
+    // Tells what this server puts on the host from what others do.
+    let fingerprint =
+        Id::derived(&[home.root().canonicalize()?.as_os_str().as_encoded_bytes()]).as_str()[..8].to_owned();
     Node::open(NodeConfig {
         id: home.id()?,
         store: store.clone(),
+        jail: Jail::new(&*vmm, &fingerprint, &scratch)?,
         vmm,
-        network: open_network(home, config)?,
+        network: open_network(&fingerprint, config)?,
+        disk_rate: config.disk_rate,
         guest: Assets::of(home).guest(home.run("initramfs"), config.returns_memory)?,
         vms: home.run("vms"),
         scratch,
@@ -176,7 +181,7 @@ async fn stop(sandboxes: &Sandboxes, node: &Node, store: &Store, catalog: &Catal
             // It stays staged, and goes up after the next start.
             let _ = flushed?.inspect_err(|error| tracing::warn!("{error}"));
         }
-        _ = node.volumes().exited() => {}
+        _ = node.volumes().lost() => {}
     }
     catalog.close().await;
     // A sandbox that could not be paused still needs its volumes.
@@ -187,7 +192,7 @@ async fn stop(sandboxes: &Sandboxes, node: &Node, store: &Store, catalog: &Catal
 /// A volume server that has outlived the last API server keeps its settings, and the two must agree on the store.
 async fn open_store(home: &Home, storage: &mut Storage) -> Result<Store> {
     let record = home.run("store");
-    if Volumes::adopt(&home.run("volumes")).await?.is_none() {
+    if !Volumes::live_in(&home.run("volumes")).await? {
         write_private(&record, &storage.store)?;
         return Ok(Store::open(&storage.store, &home.staging())?);
     }
@@ -208,9 +213,8 @@ async fn open_store(home: &Home, storage: &mut Storage) -> Result<Store> {
     Ok(store)
 }
 
-fn open_network(home: &Home, config: &Config) -> Result<Network> {
-    let fingerprint = Id::derived(&[home.root().canonicalize()?.as_os_str().as_encoded_bytes()]);
-    let network = Network::open(u32::from_str_radix(&fingerprint.as_str()[..8], 16)?, config.opened.clone());
+fn open_network(fingerprint: &str, config: &Config) -> Result<Network> {
+    let network = Network::open(u32::from_str_radix(fingerprint, 16)?, config.network.clone());
     let network = network.context("cannot set up NAT for guests: run `aenv setup`, and see `aenv doctor`")?;
     if let Err(problem) = aenv_net::check_forwarding() {
         tracing::warn!("{problem}");
@@ -233,13 +237,17 @@ pub(crate) fn volume_server(home: &Home, settings: &str) -> Result<()> {
     let Storage { store, cache_size, staging_size, disk_export, registries } =
         serde_json::from_str(settings)?;
     let filesystem = rustix::fs::statvfs(home.root())?;
+    // This program, even after an upgrade has replaced its file.
+    let mut keeper = Command::new("/proc/self/exe");
+    keeper.arg0("aenv").arg("volume-keeper").arg("--home").arg(home.root()).env_clear();
     let config = aenv_volume::ServerConfig {
         directory: home.run("volumes"),
         store: Store::open(&store, &home.staging())?,
-        cache: Cache::open(&home.cache(), cache_size)?,
+        cache: (home.cache(), cache_size),
         staging_size: staging_size.unwrap_or(filesystem.f_blocks * filesystem.f_frsize / 2),
         registries,
         export: disk_export.required(),
+        keeper,
     };
     Ok(aenv_volume::serve(config)?)
 }

@@ -21,6 +21,9 @@ pub(crate) struct Error {
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     error_code: Option<&'static str>,
+    /// Why the sandbox ended, if it has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<&'static str>,
     /// In seconds.
     #[serde(skip)]
     retry_after: Option<u8>,
@@ -41,12 +44,17 @@ impl Error {
             status,
             message,
             error_code: None,
+            reason: None,
             retry_after: (status == StatusCode::TOO_MANY_REQUESTS).then_some(5),
         }
     }
 
     pub(crate) fn with_code(self, error_code: &'static str) -> Self {
         Self { error_code: Some(error_code), ..self }
+    }
+
+    pub(crate) fn with_status(self, status: StatusCode) -> Self {
+        Self { status, ..self }
     }
 
     pub(crate) fn retry_after(self, seconds: u8) -> Self {
@@ -88,7 +96,7 @@ impl From<aenv_sandbox::Error> for Error {
     fn from(error: aenv_sandbox::Error) -> Self {
         use aenv_sandbox::Error::*;
         let status = match error {
-            NotFound(_) | Refused(_, Refusal::Paused) => StatusCode::NOT_FOUND,
+            NotFound(_) | Ended(..) | Interrupted(_) | Refused(_, Refusal::Paused) => StatusCode::NOT_FOUND,
             Refused(..) => StatusCode::CONFLICT,
             Invalid(_) => StatusCode::BAD_REQUEST,
             BeyondQuota(_) => StatusCode::FORBIDDEN,
@@ -96,7 +104,8 @@ impl From<aenv_sandbox::Error> for Error {
             Closing | Unresponsive(..) => StatusCode::SERVICE_UNAVAILABLE,
             Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self::new(status, error)
+        let reason = if let Ended(_, reason) = error { Some(reason.name()) } else { None };
+        Self { reason, ..Self::new(status, error) }
     }
 }
 

@@ -4,6 +4,7 @@ pub mod builds;
 pub(crate) mod keys;
 pub mod node;
 pub mod quotas;
+mod sandboxes;
 
 use aenv_catalog::{Source, Template, TemplateQuery};
 use aenv_image::{Credentials, Digest, Recipe, Reference};
@@ -153,6 +154,8 @@ pub(crate) fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
         .routes(routes!(info))
         .routes(routes!(quotas::own_quota))
+        .routes(routes!(sandboxes::list_all))
+        .routes(routes!(sandboxes::describe_any))
         .routes(routes!(templates))
         .routes(routes!(template))
         .routes(routes!(image_config))

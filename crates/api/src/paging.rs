@@ -13,6 +13,8 @@ use crate::{Caller, Error, Result};
 
 const USUAL_PAGE: u32 = 100;
 const LONGEST_PAGE: u32 = 1000;
+/// How many records are read at once, while a filter leaves a page short.
+const BATCH: u32 = 1000;
 
 type Position = (i64, String);
 
@@ -101,4 +103,22 @@ impl Paging {
             .map(Some)
             .ok_or_else(|| Error::invalid("nextToken is malformed: pass the last page's X-Next-Token"))
     }
+}
+
+/// Fills `window` with those that `match`, or more than fills it.
+pub(crate) async fn gather<T, F: Future<Output = aenv_catalog::Result<Vec<T>>>>(
+    mut window: Window,
+    read: impl Fn(Window) -> F,
+    position: impl Fn(&T) -> Position,
+    matches: impl Fn(&T) -> bool,
+) -> Result<Vec<T>> {
+    let (wanted, mut found) = (window.limit as usize, Vec::new());
+    window.limit = window.limit.min(BATCH);
+    while found.len() < wanted {
+        let batch = read(window.clone()).await?;
+        let Some(last) = batch.last() else { break };
+        window = Window { after: Some(position(last)), limit: BATCH, ..window };
+        found.extend(batch.into_iter().filter(&matches));
+    }
+    Ok(found)
 }

@@ -1,9 +1,9 @@
 //! The least that a start can cost without a pool: the server's VMM and guest, restored from plain files.
 //!
-//! It has every advantage. Its files are in the page cache, its tap is made beforehand, and its guest is a blank that
+//! It has every advantage. It is not confined, its files are in the page cache, its tap is made beforehand, and its guest is a blank that
 //! has no root to mount and is not told the time. The clock runs from the VMM's start to the agent's first answer.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -71,7 +71,7 @@ impl Floor {
         vm.pause().await?;
         let Saved { state, unwritten } = vm.save().await?;
         unwritten.iter().try_for_each(|memory| copy_written(memory, &floor.path().join("saved")))?;
-        floor.state = fs::read(state)?;
+        floor.state = state;
         booted.end().await;
         Ok(floor)
     }
@@ -100,13 +100,22 @@ impl Floor {
 
     fn spawn(&self, namespace: Namespace, boots: Option<&Guest>) -> Result<Vm> {
         let directory = self.path().join(Id::random().as_str());
-        Vm::spawn(self.vmm.clone(), &directory, Arc::new(namespace), Shape::default().into(), boots)
+        Vm::spawn(self.vmm.clone(), None, &directory, Arc::new(namespace), Shape::default().into(), boots)
     }
 
     async fn start(&self, vm: &Vm, origin: Origin<'_>) -> Result<()> {
         let [image, disk, memory, changes] =
             &["image", "disk", "memory", "saved"].map(|name| self.path().join(name));
-        vm.load(&Spec { origin, size: Size::from(Shape::default()), image, disk, memory, changes }).await?;
+        vm.load(&Spec {
+            origin,
+            size: Size::from(Shape::default()),
+            image,
+            disk,
+            memory,
+            changes,
+            disk_rate: None,
+        })
+        .await?;
         vm.start(origin).await
     }
 

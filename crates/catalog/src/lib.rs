@@ -3,6 +3,7 @@
 //! [`Catalog`] is for the server's own work. What a client asks for goes through its [`ProjectCatalog`].
 
 mod builds;
+mod endings;
 mod keys;
 mod names;
 mod project;
@@ -25,6 +26,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{SqlSafeStr, SqlitePool};
 
 pub use crate::builds::{Build, Line, Progress};
+pub use crate::endings::{Ended, Ending, Reason};
 pub use crate::keys::{Key, new_secret};
 pub use crate::project::{InvalidLabel, Project, ProjectCatalog, parse_label};
 pub use crate::quotas::{Demand, Excess, Quota, Reservation, Usage};
@@ -44,6 +46,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/4.sql"),
     include_str!("../migrations/5.sql"),
     include_str!("../migrations/6.sql"),
+    include_str!("../migrations/7.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]

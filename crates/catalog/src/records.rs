@@ -29,6 +29,9 @@ pub struct Sandbox {
     pub history: Vec<(Timestamp, String)>,
     #[serde(default)]
     pub captures: Captures,
+    /// A failure of ours that its guest may have met, and outlived. However it ends, it then counts as lost.
+    #[serde(default)]
+    pub harm: Option<String>,
 }
 
 /// The latest manifests since it was restored. Its next capture builds on their layers.

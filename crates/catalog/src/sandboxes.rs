@@ -50,11 +50,6 @@ impl Catalog {
         parse(rows.fetch_all(&self.pool).await?)
     }
 
-    pub async fn delete_sandbox(&self, id: &Id) -> Result<()> {
-        query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str()).execute(&self.pool).await?;
-        Ok(())
-    }
-
     pub(crate) async fn fill_sandbox_columns(&self) -> Result<()> {
         let unfilled = query_scalar("SELECT record FROM sandboxes WHERE vcpus IS NULL");
         for sandbox in parse(unfilled.fetch_all(&self.pool).await?)? {

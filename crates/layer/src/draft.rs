@@ -69,7 +69,9 @@ impl Draft {
             let extent = Extent { start, end, stored_at: (!zero).then_some(self.data_end) };
             if !zero {
                 self.file.as_file().write_all_at(&data[run], self.data_end)?;
-            } else if self.extents.lookup(start, end).map(|old| old.end - old.start).sum::<u64>() == end - start {
+            } else if self.extents.lookup(start, end).map(|old| old.end - old.start).sum::<u64>()
+                == end - start
+            {
                 // Zeros over zeros would grow the journal for ever.
                 continue;
             }

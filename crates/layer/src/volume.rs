@@ -83,16 +83,18 @@ impl Volume {
         page_runs(offset, data.len(), |page| data[page.clone()] != held[page])
             .into_iter()
             .filter(|(_, changed)| *changed)
-            .try_for_each(|(run, _)| {
-                layers.write_at(&data[run.clone()], offset + run.start as u64)
-            })
+            .try_for_each(|(run, _)| layers.write_at(&data[run.clone()], offset + run.start as u64))
     }
 
     /// Turns the writes since the last seal, if there are any, into a layer and hands its file to `publish`. Later
     /// writes then go to `next_draft`.
     ///
     /// When `publish` fails it must keep no link to the file: the writes stay on top and join the next seal.
-    pub fn seal<T>(&self, next_draft: PathBuf, publish: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<Option<T>> {
+    pub fn seal<T>(
+        &self,
+        next_draft: PathBuf,
+        publish: impl FnOnce(&Path) -> io::Result<T>,
+    ) -> io::Result<Option<T>> {
         let mut layers = self.lock();
         let Some(top) = &mut layers.top else { return Ok(None) };
         let layer = top.seal(self.size)?;

@@ -11,7 +11,7 @@ const MIB: usize = 1 << 20;
 const OVERHEAD: usize = 3 * 4096;
 
 fn sealed(volume: &Volume) -> Option<Vec<u8>> {
-    volume.seal(|path| std::fs::read(path)).unwrap()
+    volume.seal("next".into(), |path| std::fs::read(path)).unwrap()
 }
 
 fn scratch_volume() -> (Volume, tempfile::TempDir) {

@@ -5,13 +5,12 @@ use std::io;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use ipnet::Ipv4Net;
 use tokio::sync::{Mutex, Notify};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::policy::Ranges;
 use crate::resolver::Answer;
-use crate::{Namespace, Policy, Resolved, blocking, conntrack, firewall, resolver};
+use crate::{Namespace, Policy, Resolved, Terms, blocking, conntrack, firewall, resolver};
 
 /// Dropping this stops the resolver. The rules stay for as long as the namespace.
 pub struct Egress {
@@ -22,12 +21,12 @@ pub struct Egress {
 impl Egress {
     pub(crate) async fn start(
         namespace: Arc<Namespace>,
-        opened: Arc<[Ipv4Net]>,
+        terms: Arc<Terms>,
         policy: Policy,
         resolved: Resolved,
     ) -> io::Result<Self> {
         let rules = Mutex::new(Rules { policy: Policy::default(), resolved, installed: String::new() });
-        let filter = Arc::new(Filter { namespace, opened, rules, learned: Notify::new() });
+        let filter = Arc::new(Filter { namespace, terms, rules, learned: Notify::new() });
         filter.enforce(policy).await?;
         let stop = CancellationToken::new();
         tokio::spawn(stop.clone().run_until_cancelled_owned(resolver::serve(filter.clone())?));
@@ -62,7 +61,7 @@ impl Egress {
 /// What the resolver shares with its owner.
 pub(crate) struct Filter {
     pub(crate) namespace: Arc<Namespace>,
-    opened: Arc<[Ipv4Net]>,
+    terms: Arc<Terms>,
     rules: Mutex<Rules>,
     learned: Notify,
 }
@@ -119,7 +118,7 @@ impl Filter {
         resolved: &Resolved,
         installed: &mut String,
     ) -> io::Result<bool> {
-        let script = firewall::for_sandbox(&policy.ranges(resolved), &self.opened, policy.has_domains());
+        let script = firewall::for_sandbox(&policy.ranges(resolved), &self.terms, policy.has_domains());
         if *installed == script {
             return Ok(false);
         }

@@ -7,14 +7,16 @@ use aenv_protocol::link::{GATEWAY, GUEST};
 use ipnet::Ipv4Net;
 use rustix::fs::MemfdFlags;
 
-use crate::TAP;
 use crate::netlink::{NETFILTER_IPV4, Netlink, attribute};
 use crate::policy::Ranges;
 use crate::uplink::UPLINK;
+use crate::{TAP, Terms};
 
 /// Private, shared, link-local and special ranges, and Azure's metadata address, which is outside them all.
 const CLOSED: &str = "0.0.0.0/8, 10.0.0.0/8, 100.64.0.0/10, 127.0.0.0/8, 168.63.129.16, 169.254.0.0/16, \
     172.16.0.0/12, 192.0.0.0/24, 192.168.0.0/16, 224.0.0.0/3";
+
+const NEW_CONNECTIONS: &str = "250/second burst 2000 packets";
 
 /// A refusal, not silence, so that programs fail at once.
 const REFUSE: &str = "chain refuse {
@@ -23,10 +25,15 @@ const REFUSE: &str = "chain refuse {
 }";
 
 /// The rules in a VM's namespace. They judge every packet, both ways, so a change holds for open connections too.
-pub(crate) fn for_sandbox(ranges: &Ranges, opened: &[Ipv4Net], capture_dns: bool) -> String {
+pub(crate) fn for_sandbox(ranges: &Ranges, terms: &Terms, capture_dns: bool) -> String {
     let (gateway, guest) = (GATEWAY.address, GUEST.address);
     let (allow, deny) = (bound_for(&ranges.allowed, "accept"), bound_for(&ranges.denied, "goto refuse"));
-    let open = bound_for(opened, "return");
+    let open = bound_for(&terms.opened, "return");
+    let police = |link| match terms.rate {
+        0 => String::new(),
+        rate => format!("iifname {link} limit rate over {rate} bytes/second drop"),
+    };
+    let (outward, inward) = (police(TAP), police(UPLINK));
     // Rules on domains work only if this namespace's resolver sees the answers.
     let capture = match capture_dns {
         true => format!("iifname {TAP} meta l4proto {{ tcp, udp }} th dport 53 dnat to {gateway}"),
@@ -59,6 +66,10 @@ pub(crate) fn for_sandbox(ranges: &Ranges, opened: &[Ipv4Net], capture_dns: bool
             iifname {UPLINK} ct state new drop
             # What a restored guest has left of a connection, or one that was cut.
             ct state new tcp flags & syn == 0 goto refuse
+            # Each takes a place in a table that the whole host shares.
+            ct state new limit rate over {NEW_CONNECTIONS} drop
+            {outward}
+            {inward}
             jump fence
             {allow}
             {deny}

@@ -13,18 +13,28 @@ use crate::{Egress, Namespace, Policy, Resolved, blocking, firewall, neighbours,
 
 const GUARD_INTERVAL: Duration = Duration::from_secs(1);
 
+/// What the operator grants every guest.
+#[derive(Clone, Debug, Default)]
+pub struct Terms {
+    /// Guests may reach the host and private ranges only within these.
+    pub opened: Vec<Ipv4Net>,
+    /// The most bytes a second, each way. Zero is no limit.
+    pub rate: u64,
+}
+
 #[derive(Clone)]
 pub struct Network {
     group: u32,
-    opened: Arc<[Ipv4Net]>,
+    terms: Arc<Terms>,
 }
 
 impl Network {
     /// Makes the host a gateway for guests. `server` tells this server's rules from others', and stays the same
-    /// across its restarts. Guests may reach the host and private ranges only within `opened`.
-    pub fn open(server: u32, opened: Vec<Ipv4Net>) -> io::Result<Self> {
+    /// across its restarts.
+    pub fn open(server: u32, terms: Terms) -> io::Result<Self> {
+        let terms = Arc::new(Terms { opened: Ipv4Net::aggregate(&terms.opened), ..terms });
         // Groups are signed in some tools, and every other device is in the zeroth.
-        let network = Self { group: server >> 1 | 1, opened: Ipv4Net::aggregate(&opened).into() };
+        let network = Self { group: server >> 1 | 1, terms };
         network.install()?;
         Ok(network)
     }
@@ -54,7 +64,7 @@ impl Network {
     }
 
     fn install(&self) -> io::Result<()> {
-        firewall::apply(&firewall::for_host(self.group, &self.opened))?;
+        firewall::apply(&firewall::for_host(self.group, &self.terms.opened))?;
         neighbours::ask_for_passage(&firewall::host_table(self.group));
         uplink::enable_forwarding()
     }
@@ -67,7 +77,7 @@ impl Network {
         resolved: Resolved,
     ) -> io::Result<Egress> {
         // The rules first, so that no packet ever leaves unjudged.
-        let egress = Egress::start(namespace.clone(), self.opened.clone(), policy, resolved).await?;
+        let egress = Egress::start(namespace.clone(), self.terms.clone(), policy, resolved).await?;
         let group = self.group;
         blocking(move || uplink::join(&namespace, group)).await?;
         Ok(egress)
@@ -78,6 +88,6 @@ impl Network {
 pub fn check_support() -> io::Result<()> {
     let (host, sandbox) = (Namespace::create()?, Namespace::create()?);
     let nothing = Ranges { allowed: Vec::new(), denied: Vec::new() };
-    sandbox.enter(|| firewall::apply(&firewall::for_sandbox(&nothing, &[], true)))?;
-    host.enter(|| uplink::join(&sandbox, Network::open(0, Vec::new())?.group))
+    sandbox.enter(|| firewall::apply(&firewall::for_sandbox(&nothing, &Terms::default(), true)))?;
+    host.enter(|| uplink::join(&sandbox, Network::open(0, Terms::default())?.group))
 }

@@ -20,7 +20,7 @@ mod resolver;
 mod uplink;
 
 pub use crate::egress::Egress;
-pub use crate::host::{Network, check_support};
+pub use crate::host::{Network, Terms, check_support};
 pub use crate::namespace::{Namespace, TAP};
 pub use crate::neighbours::check_forwarding;
 pub use crate::policy::{Destination, Policy, Resolved, is_domain};

@@ -5,6 +5,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use aenv_protocol::link::{GATEWAY, GUEST, Interface};
@@ -56,7 +57,13 @@ impl Namespace {
         Self::open(Path::new("/proc/thread-self/ns/net"))
     }
 
-    fn move_thread_in(&self) -> io::Result<()> {
+    /// No other on the host has the same while it lives.
+    pub fn number(&self) -> io::Result<u64> {
+        Ok(self.handle.metadata()?.ino())
+    }
+
+    /// For good.
+    pub fn move_thread_in(&self) -> io::Result<()> {
         Ok(rustix::thread::move_into_link_name_space(self.handle.as_fd(), Some(LinkNameSpaceType::Network))?)
     }
 }

@@ -1,5 +1,6 @@
 //! Helper processes that outlive the server, and the sockets by which a later server finds them again.
 
+mod birth;
 mod mapping;
 mod usage;
 
@@ -7,15 +8,18 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixListener;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::OnceLock;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 
+pub use crate::birth::Birth;
 pub use crate::mapping::{Mapping, Run};
 pub use crate::usage::{HostMemory, Usage};
 
@@ -23,16 +27,15 @@ pub use crate::usage::{HostMemory, Usage};
 pub struct Process {
     pid: Pid,
     handle: AsyncFd<OwnedFd>,
+    status: OnceLock<Option<ExitStatus>>,
 }
 
 impl Process {
-    /// Starts `command` in a process group of its own, which a terminal's Ctrl-C misses.
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
-        let program = command.get_program().display().to_string();
-        let mut child = command
-            .process_group(0)
-            .spawn()
-            .map_err(|error| io::Error::new(error.kind(), format!("cannot run {program}: {error}")))?;
+        Self::of(start(command)?)
+    }
+
+    pub fn of(mut child: Child) -> io::Result<Self> {
         Self::open(Pid::from_child(&child)).inspect_err(|_| {
             let _ = child.kill().and_then(|()| child.wait());
         })
@@ -47,7 +50,7 @@ impl Process {
     fn open(pid: Pid) -> io::Result<Self> {
         let handle = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
         // SAFETY: an `OwnedFd` stays open and the same until it is dropped.
-        Ok(Self { pid, handle: unsafe { AsyncFd::register(handle) }? })
+        Ok(Self { pid, handle: unsafe { AsyncFd::register(handle) }?, status: OnceLock::new() })
     }
 
     /// This process's file `name` under `/proc`.
@@ -67,16 +70,24 @@ impl Process {
         }
     }
 
-    pub async fn exited(&self) {
+    /// Also reaps a child of ours. Of an adopted process the status may be unknown.
+    pub async fn exited(&self) -> Option<ExitStatus> {
         let _ = self.handle.readable().await;
-        // An adopted process is another's child, and so another's to reap.
-        let _ = rustix::process::waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED);
+        let reap = || {
+            let end =
+                rustix::process::waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED).ok()??;
+            end.terminating_signal().or(end.exit_status().map(|code| code << 8)).map(ExitStatus::from_raw)
+        };
+        *self.status.get_or_init(|| reap().or_else(|| self.status_of_stranger()))
     }
 
-    /// For a child of ours, which this reaps.
     pub fn has_exited(&self) -> bool {
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
-        !matches!(rustix::process::waitid(WaitId::PidFd(self.handle.as_fd()), options), Ok(None))
+        let mut handle = [PollFd::new(&self.handle, PollFlags::IN)];
+        rustix::event::poll(&mut handle, Some(&Timespec::default())) == Ok(1)
+    }
+
+    pub fn number(&self) -> i32 {
+        self.pid.as_raw_pid()
     }
 
     /// Kills it, and does not wait.
@@ -89,6 +100,13 @@ impl Process {
         self.doom();
         self.exited().await;
     }
+}
+
+/// Starts `command` in a process group of its own, which a terminal's Ctrl-C misses.
+pub fn start(command: &mut Command) -> io::Result<Child> {
+    let program = command.get_program().display().to_string();
+    let child = command.process_group(0).spawn();
+    child.map_err(|error| io::Error::new(error.kind(), format!("cannot run {program}: {error}")))
 }
 
 pub async fn connect(socket: &Path) -> io::Result<UnixStream> {

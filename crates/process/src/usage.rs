@@ -60,7 +60,11 @@ impl Usage {
     /// `process` is a directory in `/proc`.
     pub fn of(process: &Path) -> io::Result<Self> {
         const TICK: Duration = Duration::from_millis(10);
-        let (status, stat) = (read_to_string(process.join("status"))?, read_to_string(process.join("stat"))?);
+        // Both hold its name, which need not be text.
+        let read = |name| {
+            std::fs::read(process.join(name)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+        };
+        let (status, stat) = (read("status")?, read("stat")?);
         let kib: u64 = ["RssAnon:", "VmPTE:"].into_iter().filter_map(|name| field(&status, name)).sum();
         // `utime` and `stime`, counted from the end of the program's name.
         let times = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(2);

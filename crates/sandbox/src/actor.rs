@@ -1,20 +1,24 @@
-//! The task that owns one sandbox. It takes one request at a time, and no caller's hang-up can interrupt it.
+//! The task that owns one sandbox. It takes one request at a time, and only a kill can interrupt one.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{
-    Captures, Catalog, Demand, Egress, Keep, OnTimeout, Reservation, Retention, Sandbox, Settings, State,
+    Captures, Catalog, Demand, Egress, Keep, OnTimeout, Reason, Reservation, Retention, Sandbox, Settings,
+    State,
 };
 use aenv_store::{Id, Snapshot};
 use anyhow::Context as _;
+use futures_util::FutureExt;
 use jiff::Timestamp;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
+use crate::ending::verdict;
 use crate::lifecycle::{Request, Step, after, decide, time_until};
 use crate::machine::{Machine, identity};
-use crate::{Agent, Error, Laps, Node, Result, lock, quota};
+use crate::orders::{Inboxes, Message, Order, Outcome, Source};
+use crate::{Error, Laps, Node, Result, lock, quota};
 
 /// How long a sandbox runs on after it could not be paused at its deadline.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -22,54 +26,8 @@ const RETRY_AFTER: Duration = Duration::from_secs(60);
 const WAKE_AGAIN_AFTER: Duration = Duration::from_secs(5);
 const ADMISSION_PATIENCE: Duration = Duration::from_secs(15);
 const LONGEST_HISTORY: usize = 32;
-
-pub(crate) enum Order {
-    /// Make this record true, with its deadline that far from the moment it runs.
-    Create(Box<(Sandbox, Source, Reservation)>, Duration),
-    /// Take over the machine of an earlier server.
-    Adopt(Box<Machine>),
-    Apply(Request),
-    SetEgress(Egress),
-    SetRetention(Option<Duration>),
-    /// Put it to sleep, unless it has had a call within this time.
-    SleepIfQuiet(Duration),
-    /// Inflate its balloon to this many MiB.
-    Squeeze(u32),
-    /// Leave the machine running for the next server.
-    Leave,
-}
-
-/// Where a sandbox's machine comes from.
-#[expect(clippy::large_enum_variant, reason = "an order has it in a box")]
-pub(crate) enum Source {
-    Snapshot(Snapshot),
-    Standby(Machine),
-}
-
-pub(crate) struct Outcome {
-    pub(crate) step: Step,
-    pub(crate) sandbox: Sandbox,
-    /// The manifest of its latest capture.
-    pub(crate) snapshot: Id,
-    pub(crate) agent: Option<Agent>,
-    pub(crate) laps: Laps,
-}
-
-impl Outcome {
-    /// Adds its phases to a caller's.
-    pub(crate) fn timed(mut self, laps: &mut Laps) -> Self {
-        laps.include(self.laps.take());
-        self
-    }
-}
-
-pub(crate) type Message = (Order, oneshot::Sender<Result<Outcome>>);
-
-#[derive(Default)]
-pub(crate) struct Inboxes {
-    pub(crate) by_id: HashMap<Id, mpsc::Sender<Message>>,
-    pub(crate) closed: bool,
-}
+/// How long a kill waits for the requests before it, and then for the VM to be gone.
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What all actors share.
 pub(crate) struct Context {
@@ -78,14 +36,10 @@ pub(crate) struct Context {
     pub(crate) inboxes: Mutex<Inboxes>,
 }
 
-impl Context {
-    pub(crate) async fn forget(&self, sandbox: &Sandbox) -> Result<()> {
-        // First, or a crash between the two would leave it to be reindexed. But a full disk must not stop a kill.
-        if let Err(error) = self.node.store.put_root(&sandbox.id, &sandbox.root().ended()) {
-            tracing::error!("the store still holds sandbox {}: {error}", sandbox.id);
-        }
-        Ok(self.catalog.delete_sandbox(&sandbox.id).await?)
-    }
+enum Turn {
+    Own(Request),
+    Ordered(Message),
+    Rewrite,
 }
 
 pub(crate) struct Actor {
@@ -97,6 +51,8 @@ pub(crate) struct Actor {
     /// One that has been captured for a pause. Its caller need not wait for its removal.
     spent: Option<Machine>,
     failed_to_wake: Option<Instant>,
+    /// A request has been dropped halfway for a kill that waits, which is all that the sandbox is still fit for.
+    is_wrecked: bool,
     /// Of the present request.
     laps: Laps,
 }
@@ -110,26 +66,26 @@ impl Actor {
             machine: None,
             spent: None,
             failed_to_wake: None,
+            is_wrecked: false,
             laps: Laps::start(),
         }
     }
 
     /// Returns when there is neither a machine nor a request, so a paused sandbox costs only its row.
-    pub(crate) async fn run(mut self, mut inbox: mpsc::Receiver<Message>) {
+    pub(crate) async fn run(mut self, mut inbox: mpsc::Receiver<Message>, doom: CancellationToken) {
+        let overdue = doom.cancelled().then(|()| tokio::time::sleep(KILL_PATIENCE)).fuse();
+        let mut overdue = std::pin::pin!(overdue);
         loop {
-            tokio::select! {
+            let turn = tokio::select! {
                 biased;
-                request = self.own_request() => self.apply_own(request).await,
-                Some((order, reply)) = inbox.recv() => {
-                    // Traffic whose sender has hung up needs no guest.
-                    if !(matches!(order, Order::Apply(Request::Traffic)) && reply.is_closed()) {
-                        drop(reply.send(self.obey(order).await));
-                    }
-                }
-                Some(()) = self.names_learned() => self.rewrite().await,
-            }
-            if let Some(machine) = self.spent.take() {
-                self.context.node.stop(machine).await;
+                request = self.own_request() => Turn::Own(request),
+                Some(message) = inbox.recv() => Turn::Ordered(message),
+                Some(()) = self.names_learned() => Turn::Rewrite,
+            };
+            let is_kill = matches!(&turn, Turn::Ordered((order, _)) if order.is_kill());
+            tokio::select! {
+                () = self.take(turn) => {}
+                () = &mut overdue, if !is_kill => self.is_wrecked = true,
             }
             // Senders hold this lock too, so no message can slip in between the test and the removal.
             let mut inboxes = lock(&self.context.inboxes);
@@ -140,28 +96,47 @@ impl Actor {
         }
     }
 
+    async fn take(&mut self, turn: Turn) {
+        match turn {
+            Turn::Own(request) => self.apply_own(request).await,
+            Turn::Rewrite => self.rewrite().await,
+            // Traffic whose sender has hung up needs no guest.
+            Turn::Ordered((Order::Apply(Request::Traffic), reply)) if reply.is_closed() => {}
+            Turn::Ordered((order, _)) if self.is_wrecked && !order.is_kill() => {}
+            Turn::Ordered((order, reply)) => {
+                let mut outcome = self.obey(order).await;
+                // A caller whose request met the VM's end hears of that, and not of the symptom.
+                if outcome.is_err() && self.machine.as_ref().is_some_and(|machine| machine.vm.has_exited()) {
+                    self.apply_own(Request::VmExited).await;
+                    outcome = Err(self.context.missing(&self.id).await);
+                }
+                drop(reply.send(outcome));
+            }
+        }
+        if let Some(machine) = self.spent.take() {
+            self.context.node.stop(machine).await;
+        }
+    }
+
     async fn own_request(&self) -> Request {
-        let (Some(machine), Some(Sandbox { state: State::Running { deadline }, .. })) =
-            (&self.machine, &self.record)
+        let (Some(machine), Some(Sandbox { state: State::Running { deadline }, .. }), false) =
+            (&self.machine, &self.record, self.is_wrecked)
         else {
             return std::future::pending().await;
         };
         tokio::select! {
             biased;
-            () = machine.vm.exited() => Request::VmExited,
+            _ = machine.vm.exited() => Request::VmExited,
             () = tokio::time::sleep(time_until(*deadline, Timestamp::now())) => Request::Tick,
         }
     }
 
     async fn names_learned(&self) -> Option<()> {
-        self.machine.as_ref()?.egress.learned().await;
+        self.machine.as_ref().filter(|_| !self.is_wrecked)?.egress.learned().await;
         Some(())
     }
 
     async fn apply_own(&mut self, request: Request) {
-        if let (Request::VmExited, Some(machine)) = (request, &self.machine) {
-            tracing::warn!("the VM of sandbox {} exited. {}", self.id, machine.vm.last_words());
-        }
         let mut outcome = self.apply(request).await;
         // Keeping the disk alone needs the agent's help, and a stuck guest must not run for ever.
         if outcome.is_err()
@@ -210,6 +185,13 @@ impl Actor {
                     machine.squeeze(mib).await?;
                 }
             }
+            Order::NoteHarm => {
+                let sandbox = self.record().await?;
+                if let (None, Some(harm)) = (&sandbox.harm, self.harm().await) {
+                    let event = format!("may have met a failure of the host's: {harm}");
+                    self.write(Sandbox { harm: Some(harm), ..sandbox }, Some(&event)).await?;
+                }
+            }
             Order::Leave => self.machine = None,
         }
         let sandbox = self.record().await?;
@@ -217,7 +199,7 @@ impl Actor {
             step: Step::Nothing,
             snapshot: sandbox.snapshot.clone(),
             sandbox,
-            agent: None,
+            agent: self.machine.as_ref().map(|machine| machine.agent.clone()),
             laps: self.laps.take(),
         })
     }
@@ -260,11 +242,7 @@ impl Actor {
                 }
                 self.write(sandbox.clone(), Some("captured for a snapshot or a fork")).await?;
             }
-            Step::Destroy => {
-                self.stop().await;
-                self.record = None;
-                self.context.forget(&sandbox).await?;
-            }
+            Step::Destroy => self.end(&sandbox, request).await?,
         }
         if let (Request::Traffic | Request::Connect(..), Some(machine)) = (request, &mut self.machine) {
             machine.agent.note_call();
@@ -330,8 +308,8 @@ impl Actor {
         };
         let paused = match self.capture(keep).await {
             Ok(snapshot) => {
-                self.write(Sandbox { state, snapshot, captures: Captures::default(), ..sandbox }, Some(event))
-                    .await
+                let (captures, harm) = (Captures::default(), self.harm().await.or(sandbox.harm));
+                self.write(Sandbox { state, snapshot, captures, harm, ..sandbox }, Some(event)).await
             }
             Err(error) => Err(error),
         };
@@ -340,6 +318,35 @@ impl Actor {
             Err(_) => self.proceed().await,
         }
         paused
+    }
+
+    async fn end(&mut self, sandbox: &Sandbox, cause: Request) -> Result<()> {
+        let exit = match &self.machine {
+            Some(machine) if machine.vm.has_exited() => Some(machine.vm.exited().await),
+            _ => None,
+        };
+        let asked = if matches!(cause, Request::Kill) { Reason::Killed } else { Reason::Timeout };
+        let ending = verdict(asked, exit, self.harm().await.or(sandbox.harm.clone()));
+        // First, so that a client whose connection breaks finds the reason.
+        let recorded = self.context.record_ending(sandbox, ending.clone()).await;
+        let (node, id, machine) = (self.context.node.clone(), self.id.clone(), self.machine.take());
+        self.record = None;
+        if machine.is_some() || self.is_wrecked {
+            // A VMM cannot die while it waits for its memory.
+            let removal = tokio::spawn(async move {
+                match machine {
+                    Some(machine) => node.stop(machine).await,
+                    None => node.release(&id).await,
+                }
+            });
+            let _ = tokio::time::timeout(KILL_PATIENCE, removal).await;
+        }
+        // Its drafts may have been what filled the disk.
+        if recorded.is_ok() { recorded } else { self.context.record_ending(sandbox, ending).await }
+    }
+
+    async fn harm(&self) -> Option<String> {
+        self.context.node.harm_to(&self.machine.as_ref()?.id).await
     }
 
     /// After a failure either the old rules or the new are in force, until a call succeeds.
@@ -380,7 +387,10 @@ impl Actor {
         if self.record.is_none() {
             self.record = self.context.catalog.sandbox(&self.id).await?;
         }
-        self.record.clone().ok_or_else(|| Error::NotFound(self.id.to_string()))
+        match self.record.clone() {
+            Some(sandbox) => Ok(sandbox),
+            None => Err(self.context.missing(&self.id).await),
+        }
     }
 
     /// For what is not worth failing a request over.

@@ -37,7 +37,8 @@ impl Node {
             modules::record(&self.directory(id), modules.as_ref())?;
             laps.end("volumes");
             let (image, disk, memory, changes) = (&files.image, &files.disk, &files.memory, &files.changes);
-            vm.load(&Spec { origin, size, image, disk, memory, changes }).await.map(|()| laps.end("vmm"))
+            let spec = Spec { origin, size, image, disk, memory, changes, disk_rate: Some(self.disk_rate) };
+            vm.load(&spec).await.map(|()| laps.end("vmm"))
         };
         let connecting = async {
             let Some(connected) = connected else { return self.connect(vm.namespace(), egress).await };
@@ -65,10 +66,9 @@ impl Node {
     pub(crate) fn spawn(&self, id: &Id, size: Size, boots: Option<&Guest>, laps: &mut Laps) -> Result<Vm> {
         let namespace = Namespace::create().context("create a network namespace (see `aenv doctor`)")?;
         laps.end("network");
-        Vm::spawn(self.vmm.clone(), &self.directory(id), Arc::new(namespace), size, boots)
+        Vm::spawn(self.vmm.clone(), Some(&self.jail), &self.directory(id), Arc::new(namespace), size, boots)
     }
 
-    /// A VMM that has not yet opened its socket cannot be found by [`Self::release`].
     pub(crate) async fn abandon<T>(&self, id: &Id, vm: Option<Vm>, error: anyhow::Error) -> Result<T> {
         if let Some(vm) = vm {
             vm.kill().await;

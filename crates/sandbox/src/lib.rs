@@ -6,6 +6,7 @@
 mod actor;
 mod agent;
 mod blank;
+mod ending;
 mod export;
 mod launch;
 mod lifecycle;
@@ -14,6 +15,7 @@ mod machine;
 mod modules;
 mod node;
 mod observe;
+mod orders;
 mod pressure;
 mod project;
 mod quota;
@@ -40,8 +42,12 @@ pub use workshop::{Running, Workshop};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("sandbox {0} was not found: it may have been killed, or have timed out")]
+    #[error("sandbox {0} was not found: check its ID; it may also have ended long ago")]
     NotFound(String),
+    #[error("sandbox {id} was not found: {why} (reason: {name})", id = .0, why = ending::in_words(*.1), name = .1.name())]
+    Ended(aenv_store::Id, aenv_catalog::Reason),
+    #[error("sandbox {0} was not found any more: a kill has cut this request short")]
+    Interrupted(aenv_store::Id),
     #[error("sandbox {0} {1}")]
     Refused(aenv_store::Id, Refusal),
     /// The request cannot work as it stands.

@@ -117,7 +117,7 @@ impl Machine {
     pub(crate) async fn while_alive(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
         let outcome = tokio::select! {
             outcome = work => outcome,
-            () = self.vm.exited() => Err(anyhow!("the VM exited")),
+            _ = self.vm.exited() => Err(anyhow!("the VM exited")),
         };
         outcome.map_err(|error| anyhow!("{error:#}. {}", self.vm.last_words()))
     }

@@ -47,7 +47,7 @@ pub(crate) fn record(directory: &Path, modules: Option<&ImageLayer>) -> io::Resu
     fs::write(directory.join(RECORD), serde_json::to_vec(&modules)?)
 }
 
-/// An earlier release's VM has none.
+/// A VM that has not been loaded has none.
 pub(crate) fn recorded(directory: &Path) -> io::Result<Option<ImageLayer>> {
     match fs::read(directory.join(RECORD)) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use aenv_catalog::{Egress, Keep, Sandbox};
 use aenv_net::{Namespace, Network};
 use aenv_protocol::control::Identity;
-use aenv_store::{Added, Id, Memory, Platform, Shelf, Snapshot, Store};
-use aenv_vmm::{Guest, Origin, Saved, Vm, Vmm};
+use aenv_store::{Added, Id, Memory, Platform, Snapshot, Store};
+use aenv_vmm::{DiskRate, Guest, Jail, Origin, Saved, Vm, Vmm};
 use aenv_volume::{Layers, Sealed, Volumes};
 use anyhow::Context;
 use tokio::sync::Semaphore;
@@ -27,6 +27,8 @@ pub struct NodeConfig {
     pub id: Id,
     pub store: Store,
     pub vmm: Arc<dyn Vmm>,
+    pub jail: Jail,
+    pub disk_rate: DiskRate,
     pub guest: Guest,
     pub network: Network,
     /// Gets a directory for each VM.
@@ -56,6 +58,8 @@ pub struct Node {
     pub(crate) volumes: Arc<Volumes>,
     network: Network,
     pub(crate) vmm: Arc<dyn Vmm>,
+    pub(crate) jail: Jail,
+    pub(crate) disk_rate: DiskRate,
     vms: PathBuf,
     /// Starting more at once than the CPUs can serve only makes every start slow.
     pub(crate) starts: Semaphore,
@@ -68,26 +72,25 @@ impl Node {
             id,
             store,
             vmm,
+            jail,
+            disk_rate,
             guest,
             network,
             vms,
             scratch,
             spares,
             memory_limit,
-            volume_server: (directory, mut command),
+            volume_server: (directory, command),
         } = config;
         std::fs::create_dir_all(&vms)?;
-        let volumes = match Volumes::adopt(&directory).await? {
-            Some(volumes) => volumes,
-            None => {
-                // They have lost their disks and memory, and would keep the dead server's devices busy.
-                for entry in std::fs::read_dir(&vms)? {
-                    Vm::remove(&entry?.path()).await?;
-                }
-                Volumes::start(&directory, &mut command).await?
+        // They have lost their disks and memory, and would keep the dead server's devices busy.
+        let remove_all = async {
+            for entry in std::fs::read_dir(&vms)? {
+                Vm::remove(&entry?.path()).await?;
             }
+            Ok(())
         };
-        let volumes = Arc::new(volumes);
+        let volumes = Arc::new(Volumes::open(directory, command, remove_all).await?);
         let platform = aenv_vmm::platform(&*vmm);
         let starts = Semaphore::new(2 * std::thread::available_parallelism()?.get());
         Ok(Self {
@@ -105,6 +108,8 @@ impl Node {
             volumes,
             network,
             vmm,
+            jail,
+            disk_rate,
             vms,
             starts,
         })
@@ -127,6 +132,7 @@ impl Node {
     pub async fn close(&self) -> anyhow::Result<()> {
         self.drop_spares().await;
         self.sweep(|_| false).await?;
+        self.jail.close();
         self.volumes.shut_down().await?;
         Ok(self.network.close()?)
     }
@@ -181,13 +187,14 @@ impl Node {
         Ok(machine)
     }
 
-    /// Stores what changed since the machine's last capture, and leaves it standing still, even on failure.
+    /// Stores what changed since the machine's last capture, and leaves it standing still, maybe on failure too.
     pub(crate) async fn capture(
         &self,
         machine: &mut Machine,
         keep: Keep,
         laps: &mut Laps,
     ) -> anyhow::Result<Snapshot> {
+        self.volumes.check_for_capture()?;
         if keep == Keep::DiskOnly {
             machine.freeze_disk().await?;
             laps.end("guest");
@@ -205,7 +212,7 @@ impl Node {
         let Sealed { layers: Layers { disk, memory: layers }, added } =
             self.volumes.seal(&machine.id).await?;
         laps.end("volumes");
-        let Some(Saved { state: state_file, .. }) = saved else {
+        let Some(Saved { state, .. }) = saved else {
             return Ok(Snapshot {
                 disk,
                 memory: None,
@@ -213,9 +220,8 @@ impl Node {
                 ..machine.origin.clone()
             });
         };
-        let (store, state) = (self.store.clone(), Id::random());
-        let state =
-            blocking(move || store.put_file(Shelf::States, &state, &state_file).map(|()| state)).await?;
+        let store = self.store.clone();
+        let state = blocking(move || store.put_state(state.into())).await?;
         let (platform, modules) = (machine.vm.platform().clone(), machine.modules.clone());
         let memory = Memory { layers, state, platform, modules };
         Ok(Snapshot { disk, memory: Some(memory), added, ..machine.origin.clone() })
@@ -229,7 +235,7 @@ impl Node {
 
     /// The machine that an earlier server left running for `sandbox`, if it still runs.
     pub(crate) async fn adopt(&self, sandbox: &Sandbox) -> anyhow::Result<Option<Machine>> {
-        let Some(vm) = Vm::adopt(self.vmm.clone(), &self.directory(&sandbox.id)).await? else {
+        let Some(vm) = Vm::adopt(self.vmm.clone(), &self.directory(&sandbox.id))? else {
             return Ok(None);
         };
         // Only now: the power cut that ended a VM may have taken its manifest too.
@@ -266,7 +272,7 @@ impl Node {
     pub(crate) async fn release(&self, id: &Id) {
         self.room.leave(id);
         let removed = Vm::remove(&self.directory(id)).await;
-        if let Err(error) = removed.and(self.volumes.detach(id).await.map_err(Into::into)) {
+        if let Err(error) = removed.and(self.volumes.detach(id).await) {
             tracing::error!("cannot clean up after {id}: {error:#}");
         }
     }

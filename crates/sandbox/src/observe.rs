@@ -6,8 +6,8 @@ use aenv_protocol::control::Usage;
 use aenv_store::Id;
 use jiff::Timestamp;
 
-use crate::actor::Outcome;
 use crate::lifecycle::{Request, after};
+use crate::orders::Outcome;
 use crate::{Error, ProjectSandboxes, Result};
 
 pub struct LogEntry {

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use aenv_store::Id;
 use tokio::time::{sleep, timeout};
 
-use crate::actor::{Order, Outcome};
 use crate::lifecycle::Request;
+use crate::orders::{Order, Outcome};
 use crate::room::{Pressure, Tenant};
 use crate::{Sandboxes, lock};
 

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use aenv_catalog::{Demand, Egress, Keep, Project, ProjectCatalog, Sandbox, Settings, State, Window};
+use aenv_catalog::{Demand, Egress, Keep, Project, ProjectCatalog, Sandbox, Settings, State};
 use aenv_store::{Holder, Id, Root, Snapshot, random_hex};
 use anyhow::Context as _;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 
-use crate::actor::{Order, Outcome, Source};
+use crate::ending::missing;
 use crate::lifecycle::{Request, Step};
 use crate::limits::check_settings;
+use crate::orders::{Order, Outcome, Source};
 use crate::{Error, Laps, Result, Sandboxes, quota};
 
 /// One project's sandboxes. To it, no other's exist.
@@ -81,6 +82,7 @@ impl ProjectSandboxes {
             traffic_token: settings.ingress.is_private.then(|| random_hex(32)),
             history: Vec::new(),
             captures: Default::default(),
+            harm: None,
             started_at: now,
             settings,
         };
@@ -90,11 +92,10 @@ impl ProjectSandboxes {
     }
 
     pub async fn get(&self, id: &Id) -> Result<Sandbox> {
-        self.catalog.sandbox(id).await?.ok_or_else(|| Error::NotFound(id.to_string()))
-    }
-
-    pub async fn list(&self, window: Window, is_paused: Option<bool>) -> Result<Vec<Sandbox>> {
-        Ok(self.catalog.sandboxes_in(window, is_paused).await?)
+        match self.catalog.sandbox(id).await? {
+            Some(sandbox) => Ok(sandbox),
+            None => Err(missing(id, self.catalog.ended(id).await)),
+        }
     }
 
     /// From its disk alone, a sandbox that was paused with its memory starts as after a power cut.
@@ -203,7 +204,7 @@ impl ProjectSandboxes {
     async fn order(&self, id: &Id, order: Order) -> Result<Outcome> {
         match self.catalog.has_sandbox(id).await? {
             true => self.all.order(id, order).await,
-            false => Err(Error::NotFound(id.to_string())),
+            false => Err(missing(id, self.catalog.ended(id).await)),
         }
     }
 }

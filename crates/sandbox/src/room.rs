@@ -158,8 +158,9 @@ impl Node {
     pub fn memory_use(&self) -> MemoryUse {
         let tenants = self.room.tenants();
         let private = tenants.iter().map(|tenant| tenant.usage().private_bytes).sum();
-        let servers = ["/proc/self".into(), self.volumes.process()];
-        let servers = servers.iter().flat_map(|own| Usage::of(own)).map(|own| own.private_bytes).sum();
+        let servers = [Some("/proc/self".into()), self.volumes.process()];
+        let servers =
+            servers.iter().flatten().flat_map(|own| Usage::of(own)).map(|own| own.private_bytes).sum();
         let (promised, state) = (tenants.iter().map(|tenant| tenant.promised).sum(), lock(&self.room.state));
         MemoryUse {
             vms: tenants.len(),

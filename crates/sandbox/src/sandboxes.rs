@@ -4,15 +4,18 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Catalog, Sandbox, State};
+use aenv_catalog::{Catalog, Reason, Sandbox, State};
 use aenv_store::Id;
 use jiff::Timestamp;
 use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::actor::{Actor, Context, Inboxes, Order, Outcome};
+use crate::actor::{Actor, Context};
+use crate::ending::verdict;
 use crate::lifecycle::Request;
 use crate::limits::MOST_WAITING;
+use crate::orders::{Inbox, Inboxes, Order, Outcome};
 use crate::{Agent, Error, Node, Result, lock};
 
 /// How long a paused sandbox may outlast its retention.
@@ -25,8 +28,8 @@ pub struct Sandboxes {
 }
 
 impl Sandboxes {
-    /// Adopts the sandboxes that still run, forgets those whose VM is gone, and ends VMs that belong to none.
-    pub async fn open(node: Arc<Node>, catalog: Catalog) -> Result<Self> {
+    /// Adopts the sandboxes that still run, records as lost those whose VM is gone, and ends VMs that belong to none.
+    pub async fn open(node: Arc<Node>, catalog: Catalog, keep_ended: Duration) -> Result<Self> {
         let context = Arc::new(Context { node, catalog, inboxes: Default::default() });
         let (Context { node, catalog, .. }, mut machines) = (&*context, Vec::new());
         for sandbox in
@@ -35,8 +38,8 @@ impl Sandboxes {
             if let Some(machine) = node.adopt(sandbox).await? {
                 machines.push((sandbox.id.clone(), machine));
             } else {
-                tracing::warn!("the VM of sandbox {} ended while no server ran", sandbox.id);
-                context.forget(sandbox).await?;
+                let harm = "its VM or its volumes ended while no server ran".into();
+                context.record_ending(sandbox, verdict(Reason::Lost, None, Some(harm))).await?;
             }
         }
         let adopted: HashSet<Id> = machines.iter().map(|(id, _)| id.clone()).collect();
@@ -47,14 +50,18 @@ impl Sandboxes {
             // Not awaited: one guest that never answers must not hold up the server.
             drop(sandboxes.post(&mut lock(&sandboxes.context.inboxes), &id, Order::Adopt(Box::new(machine))));
         }
-        tokio::spawn(sandboxes.clone().expire());
+        tokio::spawn(sandboxes.clone().expire(keep_ended));
+        tokio::spawn(sandboxes.clone().watch_volumes());
         tokio::spawn(sandboxes.clone().relieve_pressure());
         tokio::spawn(sandboxes.context.node.clone().keep_spares());
         Ok(sandboxes)
     }
 
     pub async fn get(&self, id: &Id) -> Result<Sandbox> {
-        self.context.catalog.sandbox(id).await?.ok_or_else(|| Error::NotFound(id.to_string()))
+        match self.context.catalog.sandbox(id).await? {
+            Some(sandbox) => Ok(sandbox),
+            None => Err(self.context.missing(id).await),
+        }
     }
 
     /// The ID of the sandbox whose access token `fits`.
@@ -107,13 +114,14 @@ impl Sandboxes {
         ids.into_iter().map(|id| (self.post(&mut inboxes, &id, order()), id)).collect()
     }
 
-    /// Paused and sleeping sandboxes have no task to watch their time.
-    async fn expire(self) {
+    /// Paused, sleeping and ended sandboxes have no task to watch their time.
+    async fn expire(self, keep_ended: Duration) {
         while !lock(&self.context.inboxes).closed {
             for sandbox in self.context.catalog.due_sandboxes(Timestamp::now()).await.unwrap_or_default() {
                 // A failure is met again in the next round.
                 let _ = self.apply(&sandbox.id, Request::Tick).await;
             }
+            let _ = self.context.catalog.forget_endings(Timestamp::now() - keep_ended).await;
             tokio::time::sleep(EXPIRY_INTERVAL).await;
         }
     }
@@ -123,29 +131,39 @@ impl Sandboxes {
     }
 
     pub(crate) async fn order(&self, id: &Id, order: Order) -> Result<Outcome> {
-        let reply = {
+        let (reply, doom) = {
             let mut inboxes = lock(&self.context.inboxes);
             if inboxes.closed {
                 return Err(Error::Closing);
             }
-            let waiting = inboxes.by_id.get(id).map_or(0, |inbox| inbox.max_capacity() - inbox.capacity());
-            if waiting >= MOST_WAITING && !matches!(order, Order::Apply(Request::Kill)) {
+            let waiting = inboxes
+                .by_id
+                .get(id)
+                .map_or(0, |Inbox { sender, .. }| sender.max_capacity() - sender.capacity());
+            if waiting >= MOST_WAITING && !order.is_kill() {
                 return Err(Error::Busy(id.clone()));
             }
-            self.post(&mut inboxes, id, order)
+            (self.post(&mut inboxes, id, order), inboxes.by_id[id].doom.clone())
         };
-        reply.await.map_err(|_| anyhow::anyhow!("the task of sandbox {id} crashed: see the server's log"))?
+        reply.await.map_err(|_| match doom.is_cancelled() {
+            true => Error::Interrupted(id.clone()),
+            false => anyhow::anyhow!("the task of sandbox {id} crashed: see the server's log").into(),
+        })?
     }
 
     fn post(&self, inboxes: &mut Inboxes, id: &Id, order: Order) -> oneshot::Receiver<Result<Outcome>> {
         let inbox = inboxes.by_id.entry(id.clone()).or_insert_with(|| {
             // Bounded only so that it tells its length: a kill or a shutdown always gets in.
             let (sender, inbox) = mpsc::channel(Semaphore::MAX_PERMITS);
-            self.actors.spawn(Actor::new(self.context.clone(), id.clone()).run(inbox));
-            sender
+            let doom = CancellationToken::new();
+            self.actors.spawn(Actor::new(self.context.clone(), id.clone()).run(inbox, doom.clone()));
+            Inbox { sender, doom }
         });
+        if order.is_kill() {
+            inbox.doom.cancel();
+        }
         let (reply, outcome) = oneshot::channel();
-        let _ = inbox.try_send((order, reply));
+        let _ = inbox.sender.try_send((order, reply));
         outcome
     }
 }

@@ -37,7 +37,7 @@ impl Node {
         drop(admission);
         let wanted = tokio::select! {
             wanted = work(Workshop { agent: machine.agent.clone() }) => wanted,
-            () = machine.vm.exited() => Err(anyhow!("the VM exited. {}", machine.vm.last_words())),
+            _ = machine.vm.exited() => Err(anyhow!("the VM exited. {}", machine.vm.last_words())),
         };
         let captured = match wanted {
             Ok(Some(keep)) => self.capture(&mut machine, keep, laps).await.map(Some),

@@ -13,7 +13,7 @@ use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 
-use crate::{Guest, KERNEL_ARGUMENTS, Origin, Size, Spec, Vm, Vmm, file};
+use crate::{DiskRate, KERNEL_ARGUMENTS, Origin, Size, Spec, Vm, Vmm, file};
 
 pub struct Firecracker {
     program: PathBuf,
@@ -43,6 +43,14 @@ impl Vmm for Firecracker {
         &self.program
     }
 
+    fn resources(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
+    fn opens_memory_to_write(&self) -> bool {
+        false
+    }
+
     fn is_emulated(&self) -> bool {
         false
     }
@@ -64,13 +72,9 @@ impl Vmm for Firecracker {
         Ok(command)
     }
 
-    fn command(&self, _: Size, boots: Option<&Guest>) -> Command {
+    fn command(&self, _: Size, _: bool) -> Command {
         let mut command = Command::new(&self.program);
         command.args(["--api-sock", file::CONTROL, "--level", "Warning"]);
-        // It logs to standard output, which is kept only during a boot.
-        if boots.is_none() {
-            command.args(["--log-path", file::LOG]);
-        }
         command
     }
 
@@ -79,15 +83,28 @@ impl Vmm for Firecracker {
     }
 
     async fn load(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()> {
-        if let Origin::Boot(guest) = spec.origin {
-            return configure(vm, guest, spec.size).await;
+        if let Origin::Boot(_) = spec.origin {
+            return configure(vm, spec.size).await;
         }
         let load = json!({
             "snapshot_path": file::STATE_TO_LOAD,
             "mem_backend": {"backend_type": "File", "backend_path": file::MEMORY},
             "track_dirty_pages": true,
         });
-        call(vm, Method::PUT, "/snapshot/load", load).await
+        call(vm, Method::PUT, "/snapshot/load", load).await?;
+        let Some(DiskRate { bytes, requests }) = spec.disk_rate else { return Ok(()) };
+        let each_second = |size: u64| json!({"size": size, "refill_time": 1000});
+        for name in [file::IMAGE, file::DISK] {
+            let limits = json!({"bandwidth": each_second(bytes), "ops": each_second(requests.into())});
+            call(
+                vm,
+                Method::PATCH,
+                &format!("/drives/{name}"),
+                json!({"drive_id": name, "rate_limiter": limits}),
+            )
+            .await?;
+        }
+        Ok(())
     }
 
     async fn start(&self, vm: &Vm, origin: Origin<'_>) -> Result<()> {
@@ -117,7 +134,7 @@ impl Vmm for Firecracker {
     }
 }
 
-async fn configure(vm: &Vm, guest: &Guest, size: Size) -> Result<()> {
+async fn configure(vm: &Vm, size: Size) -> Result<()> {
     let drive = |name: &str| {
         let read_only = name == file::IMAGE;
         let cache = if read_only { "Unsafe" } else { "Writeback" };
@@ -131,7 +148,7 @@ async fn configure(vm: &Vm, guest: &Guest, size: Size) -> Result<()> {
         ),
         (
             "/boot-source",
-            json!({"kernel_image_path": guest.kernel, "initrd_path": guest.initramfs, "boot_args": kernel_arguments()}),
+            json!({"kernel_image_path": file::KERNEL, "initrd_path": file::INITRAMFS, "boot_args": kernel_arguments()}),
         ),
         ("/drives/image", drive(file::IMAGE)),
         ("/drives/disk", drive(file::DISK)),

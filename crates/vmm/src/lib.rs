@@ -1,13 +1,17 @@
 //! Firecracker and QEMU behind one trait.
 //!
-//! A VM is a directory, a process and a network namespace. The VMM runs in the directory and knows its files only by
-//! the fixed names in [`file`], because a snapshot records paths.
+//! A VM is a directory, a process in a [`Jail`], and a network namespace. The VMM knows its files only by the fixed
+//! names in [`file`], because a snapshot records paths.
 
+mod console;
+mod exit;
 mod firecracker;
 mod initramfs;
+mod jail;
 mod probe;
 mod qemu;
 mod qmp;
+mod record;
 mod vm;
 
 use std::io::{BufRead, BufReader};
@@ -18,15 +22,20 @@ use aenv_process::Mapping;
 use aenv_store::{Platform, Shape};
 use anyhow::Result;
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 
+pub use crate::exit::Exit;
 pub use crate::firecracker::Firecracker;
 pub use crate::initramfs::initramfs;
+pub use crate::jail::{Jail, check_cgroups};
 pub use crate::probe::prove_kvm;
 pub use crate::qemu::{Accelerator, Qemu};
 pub use crate::vm::{Saved, Vm};
 
-/// The names in a VM's directory.
+/// The names in a VMM's working directory.
 mod file {
+    pub(crate) const KERNEL: &str = "kernel";
+    pub(crate) const INITRAMFS: &str = "initramfs";
     pub(crate) const IMAGE: &str = "image";
     pub(crate) const DISK: &str = "disk";
     pub(crate) const MEMORY: &str = "memory";
@@ -53,7 +62,7 @@ pub struct Guest {
     pub modules: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Size {
     pub vcpus: u32,
     pub memory_mib: u32,
@@ -68,7 +77,7 @@ impl From<Shape> for Size {
 #[derive(Clone, Copy)]
 pub enum Origin<'a> {
     Boot(&'a Guest),
-    /// What was in a file that [`Vm::save`] gave.
+    /// What [`Vm::save`] gave.
     State(&'a [u8]),
 }
 
@@ -81,12 +90,24 @@ pub struct Spec<'a> {
     pub memory: &'a Path,
     /// Where [`Vm::save`] may write pages, each at its offset in memory.
     pub changes: &'a Path,
+    /// With none, the VM keeps what it was saved with.
+    pub disk_rate: Option<DiskRate>,
+}
+
+/// The most that a guest may read from and write to each drive in a second. Zero is no limit.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskRate {
+    pub bytes: u64,
+    pub requests: u32,
 }
 
 #[async_trait]
 pub trait Vmm: Send + Sync {
     fn name(&self) -> &'static str;
     fn program(&self) -> &Path;
+    /// The files and directories that it needs, besides its program and that one's libraries.
+    fn resources(&self) -> Vec<PathBuf>;
+    fn opens_memory_to_write(&self) -> bool;
     fn is_emulated(&self) -> bool;
     /// Saved state loads only where this is the same.
     fn state_format(&self) -> &str;
@@ -94,7 +115,7 @@ pub trait Vmm: Send + Sync {
     /// Boots `kernel` with no devices, so that it panics for want of a root and the VMM exits.
     fn probe_command(&self, kernel: &Path, directory: &Path) -> Result<Command>;
     /// The VMM then waits, and needs none of its files yet. So one that restores can be started ahead of its use.
-    fn command(&self, size: Size, boots: Option<&Guest>) -> Command;
+    fn command(&self, size: Size, boots: bool) -> Command;
     /// Returns once the VMM takes commands.
     async fn settle(&self, vm: &Vm) -> Result<()>;
     /// Takes a VMM that [`Self::command`] started to a guest that is about to run.

@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use serde_json::json;
 
 use crate::qmp::Qmp;
-use crate::{Guest, KERNEL_ARGUMENTS, Origin, Size, Spec, Vm, Vmm, file};
+use crate::{DiskRate, KERNEL_ARGUMENTS, Origin, Size, Spec, Vm, Vmm, file};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Accelerator {
@@ -36,15 +36,7 @@ impl Qemu {
 
     fn bare_machine(&self) -> Command {
         let mut command = Command::new(&self.program);
-        command.args([
-            "-nodefaults",
-            "-no-user-config",
-            "-no-reboot",
-            "-display",
-            "none",
-            "-serial",
-            "file:/dev/stdout",
-        ]);
+        command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
         command.args(["-machine", "microvm,acpi=on,rtc=on"]);
         command.args(match self.accelerator {
             Accelerator::Kvm => ["-accel", "kvm", "-cpu", "host"],
@@ -96,6 +88,20 @@ impl Vmm for Qemu {
         &self.program
     }
 
+    /// Its firmware, and the modules that a distribution has built apart.
+    fn resources(&self) -> Vec<PathBuf> {
+        let firmware =
+            aenv_process::run(Command::new(&self.program).args(["-L", "help"])).unwrap_or_default();
+        let prefix = self.program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
+        let modules = ["lib/x86_64-linux-gnu", "lib64", "lib"]
+            .map(|own| prefix.join(own).join("qemu/accel-tcg-x86_64.so"));
+        String::from_utf8_lossy(&firmware).lines().map(PathBuf::from).chain(modules).collect()
+    }
+
+    fn opens_memory_to_write(&self) -> bool {
+        true
+    }
+
     fn is_emulated(&self) -> bool {
         self.accelerator == Accelerator::Emulation
     }
@@ -106,12 +112,13 @@ impl Vmm for Qemu {
 
     fn probe_command(&self, kernel: &Path, _: &Path) -> Result<Command> {
         let mut command = self.bare_machine();
-        command.args(["-m", "256M", "-append", &self.kernel_arguments(), "-kernel"]).arg(kernel);
+        command.args(["-serial", "file:/dev/stdout", "-m", "256M"]);
+        command.args(["-append", &self.kernel_arguments(), "-kernel"]).arg(kernel);
         Ok(command)
     }
 
-    fn command(&self, size: Size, boots: Option<&Guest>) -> Command {
-        let drive = |name: &str| format!("virtio-blk-device,drive={name},werror=report");
+    fn command(&self, size: Size, boots: bool) -> Command {
+        let drive = |name: &str| format!("virtio-blk-device,id={name}-drive,drive={name},werror=report");
         let mut command = self.bare_machine();
         command
             // Unless it waits, two of its threads may both try to accept an early client, and one then hangs.
@@ -119,19 +126,17 @@ impl Vmm for Qemu {
             .args(["-machine", "suppress-vmdesc=on", "-global", "migration.send-configuration=off"])
             // Nothing on the link needs telling that the guest has moved.
             .args(["-global", "migration.announce-rounds=0"])
+            .args(["-serial", &format!("file:{}", file::LOG)])
             .args(["-smp", &size.vcpus.to_string(), "-m", &format!("{}M", size.memory_mib)])
             .args(["-device", &drive(file::IMAGE), "-device", &drive(file::DISK)])
             .args(["-netdev", &format!("tap,id=net,ifname={},script=no,downscript=no", aenv_net::TAP)])
             .args(["-device", &format!("virtio-net-device,netdev=net,mac={}", GUEST.mac_text())])
             .args(["-device", "virtio-balloon-device,free-page-reporting=on,deflate-on-oom=on"]);
         match boots {
-            Some(guest) => command
-                .arg("-kernel")
-                .arg(&guest.kernel)
-                .arg("-initrd")
-                .arg(&guest.initramfs)
+            true => command
+                .args(["-kernel", file::KERNEL, "-initrd", file::INITRAMFS])
                 .args(["-append", &self.kernel_arguments()]),
-            None => command.args(["-incoming", "defer"]),
+            false => command.args(["-incoming", "defer"]),
         };
         command
     }
@@ -155,6 +160,13 @@ impl Vmm for Qemu {
             monitor.call("blockdev-add", drive).await?;
         }
         monitor.call("x-exit-preconfig", json!({})).await?;
+        if let Some(DiskRate { bytes, requests }) = spec.disk_rate {
+            for name in [file::IMAGE, file::DISK] {
+                let limits = json!({"id": format!("{name}-drive"), "bps": bytes, "iops": requests,
+                    "bps_rd": 0, "bps_wr": 0, "iops_rd": 0, "iops_wr": 0});
+                monitor.call("block_set_io_throttle", limits).await?;
+            }
+        }
         if let Origin::State(_) = spec.origin {
             monitor.call("migrate-incoming", json!({"uri": "fd:0"})).await?;
             // QEMU loads in the thread that answers, so each question waits for it.

@@ -108,7 +108,8 @@ impl Attachment {
             return Err(io::Error::other(cause));
         }
         let (disk, disk_bytes) = self.disk.seal(compactor, |now| ledger.amend(|entry| entry.disk = now))?;
-        let (memory, memory_bytes) = self.memory.seal(compactor, |now| ledger.amend(|entry| entry.memory = now))?;
+        let (memory, memory_bytes) =
+            self.memory.seal(compactor, |now| ledger.amend(|entry| entry.memory = now))?;
         Ok(Sealed { layers: Layers { disk, memory }, added: Added { disk_bytes, memory_bytes } })
     }
 

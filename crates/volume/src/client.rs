@@ -83,7 +83,7 @@ impl Volumes {
     }
 
     /// Drops the owner's volumes, if it has any, and what it has not sealed. Its VMM must have been killed.
-    pub async fn detach(&self, owner: &Id) -> io::Result<Option<Fault>> {
+    pub async fn detach(&self, owner: &Id) -> io::Result<()> {
         self.call(Request::Detach { owner: owner.clone() }).await
     }
 
@@ -113,7 +113,9 @@ impl Volumes {
                 Ok(outcome) => return outcome.map_err(failed),
                 Err(error) => error,
             };
-            if tokio::time::timeout(DYING, process.exited()).await.is_err() || incumbent.changed().await.is_err() {
+            if tokio::time::timeout(DYING, process.exited()).await.is_err()
+                || incumbent.changed().await.is_err()
+            {
                 return Err(failed(error.to_string()));
             }
         }
@@ -121,7 +123,10 @@ impl Volumes {
 }
 
 /// The inner result is the server's answer.
-pub(crate) async fn exchange<T: DeserializeOwned>(socket: &Path, request: &Request) -> io::Result<Result<T, String>> {
+pub(crate) async fn exchange<T: DeserializeOwned>(
+    socket: &Path,
+    request: &Request,
+) -> io::Result<Result<T, String>> {
     let mut stream = aenv_process::connect(socket).await?;
     stream.write_all((serde_json::to_string(request)? + "\n").as_bytes()).await?;
     let mut reply = Vec::new();

@@ -56,7 +56,8 @@ impl Content {
         match &self.kind {
             Kind::Image(_) | Kind::Memory(_) => false,
             Kind::Disk(volume, budget, _) => {
-                budget.reserve_at_once(length, volume.unsealed_bytes()) && volume.write_at(data, offset).is_ok()
+                budget.reserve_at_once(length, volume.unsealed_bytes())
+                    && volume.write_at(data, offset).is_ok()
             }
             Kind::Changes(volume, budget) => {
                 budget.reserve_at_once(length, 0)
@@ -70,7 +71,8 @@ impl Content {
     pub(crate) fn write(&self, data: &[u8], offset: u64) -> io::Result<()> {
         match &self.kind {
             Kind::Image(_) | Kind::Memory(_) => Err(Errno::ROFS.into()),
-            Kind::Disk(volume, budget, ledger) => match write_patiently(volume, budget, ledger, data, offset) {
+            Kind::Disk(volume, budget, ledger) => match write_patiently(volume, budget, ledger, data, offset)
+            {
                 // A guest that writes past its filesystem loses nothing that a snapshot should hold.
                 Err(error) if error.kind() != ErrorKind::FileTooLarge => Err(self.fail("a write", &error)),
                 outcome => outcome,
@@ -105,7 +107,13 @@ impl Content {
 }
 
 /// A full host disk is waited out like any outage, unless the VM is gone.
-fn write_patiently(volume: &Volume, budget: &Budget, ledger: &Ledger, data: &[u8], offset: u64) -> io::Result<()> {
+fn write_patiently(
+    volume: &Volume,
+    budget: &Budget,
+    ledger: &Ledger,
+    data: &[u8],
+    offset: u64,
+) -> io::Result<()> {
     let (began, length, held) = (Instant::now(), data.len() as u64, volume.unsealed_bytes());
     budget.reserve(length, held, || ledger.is_closed())?;
     loop {

@@ -100,7 +100,12 @@ impl Exports {
     }
 
     /// It may wait for the store, and by then `is_wanted` may say that the client has gone on to other things.
-    pub(crate) fn attach(&self, owner: Id, request: Attach, is_wanted: impl Fn() -> bool) -> io::Result<Files> {
+    pub(crate) fn attach(
+        &self,
+        owner: Id,
+        request: Attach,
+        is_wanted: impl Fn() -> bool,
+    ) -> io::Result<Files> {
         let attachment = Arc::new(self.open(&owner, Entry::new(request))?);
         let mut attachments = lock(&self.attachments);
         if !is_wanted() {
@@ -128,21 +133,21 @@ impl Exports {
         let attachment = self.attachment(owner)?;
         let sealed = attachment.seal(&self.compactor)?;
         // A fork's children ask for these very stacks next.
-        for (layers, own) in [(&sealed.layers.disk, &attachment.disk), (&sealed.layers.memory, &attachment.memory)] {
+        for (layers, own) in
+            [(&sealed.layers.disk, &attachment.disk), (&sealed.layers.memory, &attachment.memory)]
+        {
             self.stacks.get_or_make(layers.clone(), || Ok(own.volume.sealed()))?;
         }
         Ok(sealed)
     }
 
-    pub(crate) fn detach(&self, owner: &Id) -> Option<Fault> {
+    pub(crate) fn detach(&self, owner: &Id) {
         // Dropped after the lock, because removing a device is slow.
-        let attachment = lock(&self.attachments).remove(owner)?;
-        let fault = fault_of(&attachment);
+        let Some(attachment) = lock(&self.attachments).remove(owner) else { return };
         attachment.iter().for_each(|attachment| attachment.ledger.close());
         let _ = std::fs::remove_file(self.ledgers.join(owner.as_str()));
         drop(attachment);
         self.compactor.prune();
-        fault
     }
 
     pub(crate) fn attachment(&self, owner: &Id) -> io::Result<Arc<Attachment>> {
@@ -152,7 +157,8 @@ impl Exports {
 
     fn open(&self, owner: &Id, entry: Entry) -> io::Result<Attachment> {
         let ledger = Arc::new(Ledger::new(self.ledgers.join(owner.as_str()), entry.clone()));
-        let Entry { request: Attach { image, layers, disk_size, memory_size, keep_memory }, places, .. } = entry;
+        let Entry { request: Attach { image, layers, disk_size, memory_size, keep_memory }, places, .. } =
+            entry;
         let budget = || self.budget.clone();
         let drive = |kind, place: fn(Places) -> u64| {
             let is_ublk = places.is_none_or(|places| places.is_ublk);
@@ -173,7 +179,9 @@ impl Exports {
         }
         Ok(Attachment {
             image_drive: image_drive.into(),
-            disk_drive: drive(Kind::Disk(disk.volume.clone(), budget(), ledger.clone()), |places| places.disk)?,
+            disk_drive: drive(Kind::Disk(disk.volume.clone(), budget(), ledger.clone()), |places| {
+                places.disk
+            })?,
             memory_file: memory_file.into(),
             changes_file: file(Kind::Changes(memory.volume.clone(), budget()), |places| places.changes)?,
             ledger,

@@ -12,7 +12,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
 };
 
 use crate::lock;
@@ -53,14 +54,22 @@ impl Keeper {
         let stream = aenv_process::connect_blocking(&socket_in(directory)).ok()?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut rights = RecvAncillaryBuffer::new(&mut space);
-        rustix::net::recvmsg(&stream, &mut [IoSliceMut::new(&mut [0])], &mut rights, RecvFlags::CMSG_CLOEXEC).ok()?;
-        let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = rights.drain().next() else { return None };
+        rustix::net::recvmsg(&stream, &mut [IoSliceMut::new(&mut [0])], &mut rights, RecvFlags::CMSG_CLOEXEC)
+            .ok()?;
+        let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = rights.drain().next() else {
+            return None;
+        };
         lock(&self.0).stream = Some(Arc::new(stream));
         descriptors.next()
     }
 
     /// Returns once there is a keeper, and starts another whenever it dies. `command` must call [`keep`].
-    pub(crate) fn maintain(&self, directory: &Path, mut command: Command, connection: OwnedFd) -> io::Result<()> {
+    pub(crate) fn maintain(
+        &self,
+        directory: &Path,
+        mut command: Command,
+        connection: OwnedFd,
+    ) -> io::Result<()> {
         command.stdin(connection).stdout(Stdio::null());
         let (keeper, directory) = (self.clone(), directory.to_owned());
         if lock(&self.0).stream.is_none() {

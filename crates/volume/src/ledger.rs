@@ -55,7 +55,9 @@ impl Entry {
             Ok(entry @ Self { version: VERSION, .. }) => Ok(entry),
             _ => Err(io::Error::other("its disk had lost a write, or its record is unreadable")),
         };
-        let owned = |file: fs::DirEntry| Some((file.file_name().into_string().ok()?.try_into().ok()?, read(file.path())));
+        let owned = |file: fs::DirEntry| {
+            Some((file.file_name().into_string().ok()?.try_into().ok()?, read(file.path())))
+        };
         Ok(fs::read_dir(directory)?.flatten().filter_map(owned).collect())
     }
 }
@@ -75,7 +77,8 @@ impl Ledger {
     /// A failure changes nothing.
     pub(crate) fn amend(&self, change: impl FnOnce(&mut Entry)) -> io::Result<()> {
         let mut current = lock(&self.entry);
-        let mut entry = current.clone().ok_or_else(|| io::Error::other("the sandbox has lost its volumes"))?;
+        let mut entry =
+            current.clone().ok_or_else(|| io::Error::other("the sandbox has lost its volumes"))?;
         change(&mut entry);
         let new = self.path.with_extension("new");
         // A rename over the old one would make ext4 write the new one out.

@@ -58,16 +58,21 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
         ["drafts", "passing", "ledgers", "exports"].map(|name| directory.join(name));
     [&drafts, &passing, &ledgers].into_iter().try_for_each(fs::create_dir_all)?;
     let (mount, inherited) = match keeper.inherit(&directory) {
-        Some(connection) => (Mount::take_over(&mountpoint, connection, workers.clone())?, Entry::read_all(&ledgers)?),
+        Some(connection) => {
+            (Mount::take_over(&mountpoint, connection, workers.clone())?, Entry::read_all(&ledgers)?)
+        }
         None => (Mount::new(&mountpoint, workers.clone())?, Vec::new()),
     };
     remove_unclaimed(&[&drafts, &passing, &ledgers], &inherited)?;
 
-    let needs_ublk = inherited.iter().flat_map(|(_, entry)| entry).flat_map(|it| it.places).any(|it| it.is_ublk);
+    let needs_ublk =
+        inherited.iter().flat_map(|(_, entry)| entry).flat_map(|it| it.places).any(|it| it.is_ublk);
     let ublk = match if needs_ublk { Some(DiskExport::Ublk) } else { export } {
         Some(DiskExport::Fuse) => None,
         Some(DiskExport::Ublk) => Some(Ublk::open(&directory, workers)?),
-        None => Ublk::open(&directory, workers).inspect_err(|error| tracing::info!("disks use FUSE: {error}")).ok(),
+        None => Ublk::open(&directory, workers)
+            .inspect_err(|error| tracing::info!("disks use FUSE: {error}"))
+            .ok(),
     };
     let layers = Layers::new(store.clone(), Cache::open(&cache.0, cache.1)?, OUTAGE_PATIENCE);
     let uploader = Arc::new(Uploader::new(store.clone(), layers.clone()));
@@ -95,7 +100,7 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
 
     let _ = shutdown_requested.recv();
     keeper.dismiss();
-    exports.status().owners.iter().for_each(|owner| drop(exports.detach(owner)));
+    exports.status().owners.iter().for_each(|owner| exports.detach(owner));
     exports.mount.unmount();
     uploader.secure()
 }
@@ -117,7 +122,8 @@ fn remove_unclaimed(directories: &[&Path], inherited: &[(Id, io::Result<Entry>)]
 /// One at a time, because two of them may share an export.
 fn take_over(exports: &Exports, inherited: Vec<(Id, io::Result<Entry>)>) -> io::Result<()> {
     let places = inherited.into_iter().filter_map(|(owner, entry)| exports.take_over(owner, entry));
-    let devices: HashSet<_> = places.filter(|own| own.is_ublk).flat_map(|own| [own.image, own.disk]).collect();
+    let devices: HashSet<_> =
+        places.filter(|own| own.is_ublk).flat_map(|own| [own.image, own.disk]).collect();
     exports.mount.start_answering();
     exports.ublk.iter().try_for_each(|ublk| ublk.remove_all_but(&devices))
 }
@@ -127,7 +133,8 @@ fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
     if !matches!(BufReader::new(stream).read_line(&mut line), Ok(1..)) {
         return;
     }
-    let is_awaited = || rustix::net::recv(stream, &mut [0], RecvFlags::DONTWAIT) == Err(rustix::io::Errno::AGAIN);
+    let is_awaited =
+        || rustix::net::recv(stream, &mut [0], RecvFlags::DONTWAIT) == Err(rustix::io::Errno::AGAIN);
     match serde_json::from_str(&line) {
         Ok(Request::Status) => reply(stream, Ok(exports.status())),
         Ok(Request::Faults) => reply(stream, Ok(exports.faults())),
@@ -139,7 +146,10 @@ fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
             reply(stream, exports.attachment(&owner).and_then(|own| own.copy_changes(&memory)));
         }
         Ok(Request::Seal { owner }) => reply(stream, exports.seal(&owner)),
-        Ok(Request::Detach { owner }) => reply(stream, Ok(exports.detach(&owner))),
+        Ok(Request::Detach { owner }) => {
+            exports.detach(&owner);
+            reply(stream, Ok(()));
+        }
         Ok(Request::Shutdown) => {
             reply(stream, Ok(()));
             let _ = shutdown.send(());

@@ -75,6 +75,8 @@ fn free_in(directory: &Path) -> u64 {
 }
 
 fn check(fits: bool) -> io::Result<()> {
-    let full = || io::Error::new(ErrorKind::StorageFull, "the host's disk is full: make room under the server's home");
+    let full = || {
+        io::Error::new(ErrorKind::StorageFull, "the host's disk is full: make room under the server's home")
+    };
     fits.then_some(()).ok_or_else(full)
 }

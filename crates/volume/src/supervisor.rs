@@ -51,7 +51,9 @@ impl Supervisor {
         let (socket, log) = (socket_in(&self.directory), self.log());
         aenv_process::log_to(&mut self.command, &log)?;
         let process = Process::spawn(&mut self.command)?;
-        if process.connect(&socket).await.is_ok() && exchange::<Status>(&socket, &Request::Status).await.is_ok() {
+        if process.connect(&socket).await.is_ok()
+            && exchange::<Status>(&socket, &Request::Status).await.is_ok()
+        {
             return Ok(process);
         }
         process.exited().await;
@@ -68,8 +70,11 @@ impl Supervisor {
                 let words = last_words(&self.log());
                 deaths.retain(|when: &Instant| when.elapsed() < Duration::from_secs(60));
                 deaths.push_back(Instant::now());
-                let successor =
-                    if deaths.len() > MOST_DEATHS { self.give_up().await.map(|()| None) } else { self.find().await };
+                let successor = if deaths.len() > MOST_DEATHS {
+                    self.give_up().await.map(|()| None)
+                } else {
+                    self.find().await
+                };
                 let Ok(Some(successor)) = successor else { return incumbent.send(Err(words)) };
                 tracing::warn!("the volume server died, and another has taken over. {words}");
                 process = Arc::new(successor);

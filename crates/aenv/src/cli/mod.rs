@@ -55,6 +55,8 @@ pub(crate) enum Command {
         #[arg(env = "AENV_VOLUME_SETTINGS", hide_env_values = true)]
         settings: String,
     },
+    #[command(hide = true)]
+    VolumeKeeper,
     #[command(flatten)]
     Client(ClientCommand),
 }
@@ -122,7 +124,14 @@ pub(crate) enum ClientCommand {
     },
     /// List sandboxes
     #[command(visible_alias = "list")]
-    Ls,
+    Ls {
+        /// Also those that have ended, each with the reason
+        #[arg(long, short)]
+        all: bool,
+        /// Only those with this metadata
+        #[arg(long, short, value_name = "KEY=VALUE", value_parser = variable)]
+        metadata: Vec<(String, String)>,
+    },
     /// Store a sandbox's memory and disk, and stop its VM
     Pause {
         sandbox: String,

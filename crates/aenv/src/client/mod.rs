@@ -71,7 +71,7 @@ pub(crate) async fn run(home: &Home, command: ClientCommand, as_table: bool) -> 
         Upload(request) => transfer::upload(&server()?, request).await?,
         Download(request) => transfer::download(&server()?, request).await?,
         Logs { sandbox, follow } => logs::logs(&server()?, &sandbox, follow, as_table).await?,
-        Ls => list_sandboxes(&server()?, as_table).await?,
+        Ls { all, metadata } => list_sandboxes(&server()?, all, &metadata, as_table).await?,
         Timeout { sandbox, time } => {
             drop(act(&server()?, &sandbox, "timeout", json!({"timeout": time})).await?)
         }
@@ -100,10 +100,20 @@ async fn act(server: &Connection, sandbox: &str, route: &str, request: Value) ->
     progress::during(&id, server.post(&["sandboxes", &id, route], &request)).await
 }
 
-async fn list_sandboxes(server: &Connection, as_table: bool) -> Result<()> {
+async fn list_sandboxes(
+    server: &Connection,
+    all: bool,
+    metadata: &[(String, String)],
+    as_table: bool,
+) -> Result<()> {
     let first = [("ID", "sandboxID"), ("STATE", "state"), ("TEMPLATE", "alias")];
-    let columns = [&first[..], &SIZE_COLUMNS, &[("STARTED", "startedAt"), ("UNTIL", "endAt")]].concat();
-    print_list(&server.get_all(&["v2", "sandboxes"], &[]).await?, as_table, &columns)
+    let mut columns = [&first[..], &SIZE_COLUMNS, &[("STARTED", "startedAt"), ("UNTIL", "endAt")]].concat();
+    columns.extend(all.then_some(("REASON", "reason")));
+    // The server decodes each key and value once more than a form needs, as E2B's SDKs expect.
+    let pairs = metadata.iter().map(|(key, value)| (key.replace('%', "%25"), value.replace('%', "%25")));
+    let metadata = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+    let path: &[&str] = if all { &["aenv", "v1", "sandboxes"] } else { &["v2", "sandboxes"] };
+    print_list(&server.get_all(path, &[("metadata", &metadata)]).await?, as_table, &columns)
 }
 
 async fn list_templates(server: &Connection, as_table: bool) -> Result<()> {

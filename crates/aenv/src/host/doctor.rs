@@ -67,7 +67,7 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
             "network",
             Missing,
             namespace,
-            "run `aenv setup` as root; a container needs SYS_ADMIN, NET_ADMIN, /dev/net/tun and a writable /proc/sys",
+            "run `aenv setup` as root; a container needs SYS_ADMIN, NET_ADMIN, SYS_PTRACE, /dev/net/tun and a writable /proc/sys",
         ),
         check("forwarding", Warning, forwarding, ""),
         check(
@@ -89,6 +89,12 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
             Warning,
             kvm,
             "guests are emulated until the host is bare metal or has nested virtualization",
+        ),
+        check(
+            "cgroups",
+            Warning,
+            aenv_vmm::check_cgroups(),
+            "VMMs have no limits on CPU, memory and processes until /sys/fs/cgroup is writable",
         ),
         check(
             "firecracker",

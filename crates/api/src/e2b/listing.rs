@@ -10,19 +10,18 @@ use utoipa::IntoParams;
 
 use super::wire::ListedSandbox;
 use crate::extract::Query;
-use crate::paging::Paging;
+use crate::paging::{Paging, gather};
 use crate::{Caller, Error, Result};
 
-/// How many records are read at once, while a filter leaves a page short.
-const BATCH: u32 = 1000;
+const LIVING: [&str; 2] = ["running", "paused"];
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Filter {
+pub(crate) struct Filter {
     /// Pairs that must all match, as a form: `key=value&other=value`.
     metadata: Option<String>,
-    /// `running`, `paused`, or both with a comma between.
+    /// `running`, `paused`, or several with commas between. Under `/aenv/v1/` also `ended`.
     state: Option<String>,
     template: Option<String>,
     #[param(value_type = Option<String>, format = DateTime)]
@@ -31,19 +30,33 @@ pub(super) struct Filter {
     prefix: Option<String>,
 }
 
+/// Those of `known` that `list` names, with commas between. If it names none, all.
+pub(crate) fn chosen<'a>(what: &str, list: Option<&str>, known: &[&'a str]) -> Result<Vec<&'a str>> {
+    let find = |name: &str| {
+        let unknown =
+            || Error::invalid(format!("the {what} {name:?} is unknown: use {}", known.join(" or ")));
+        known.iter().copied().find(|own| own.eq_ignore_ascii_case(name)).ok_or_else(unknown)
+    };
+    let names = list.unwrap_or_default().split(',').map(str::trim).filter(|name| !name.is_empty());
+    names
+        .map(find)
+        .collect::<Result<Vec<_>>>()
+        .map(|chosen| if chosen.is_empty() { known.into() } else { chosen })
+}
+
 impl Filter {
-    async fn apply(&self, caller: &Caller, mut window: Window) -> Result<Vec<Sandbox>> {
-        let states = self.state.as_deref().unwrap_or_default().to_ascii_lowercase();
-        let states: Vec<_> = states.split(',').filter(|state| !state.is_empty()).collect();
-        if let Some(unknown) = states.iter().find(|state| !matches!(**state, "running" | "paused")) {
-            return Err(Error::invalid(format!("the state {unknown:?} is unknown: use running or paused")));
-        }
+    pub(crate) fn states<'a>(&self, known: &[&'a str]) -> Result<Vec<&'a str>> {
+        chosen("state", self.state.as_deref(), known)
+    }
+
+    /// Whatever its state.
+    pub(crate) fn matcher(&self) -> impl Fn(&Sandbox) -> bool {
         // Clients encode each key and value, then the pairs as a form, and then that as a parameter.
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let pairs = form_urlencoded::parse(self.metadata.as_deref().unwrap_or_default().as_bytes());
         let metadata: Vec<_> = pairs.map(|(key, value)| (decode(&key), decode(&value))).collect();
 
-        let matches = |Sandbox { id, started_at, settings, .. }: &Sandbox| {
+        move |Sandbox { id, started_at, settings, .. }| {
             let is_its_template = |wanted: &String| {
                 [settings.template.as_str(), settings.public_template_id()].contains(&wanted.as_str())
                     || settings.template_name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(wanted))
@@ -55,19 +68,21 @@ impl Filter {
                     .is_none_or(|prefix| id.as_str().starts_with(&prefix.to_ascii_lowercase()))
                 && self.template.as_ref().is_none_or(is_its_template)
                 && self.started_after.is_none_or(|time| *started_at > time)
-        };
-
-        let is_paused = states.first().filter(|first| states.iter().all(|state| state == *first));
-        let (wanted, mut found) = (window.limit as usize, Vec::new());
-        window.limit = window.limit.min(BATCH);
-        while found.len() < wanted {
-            let batch =
-                caller.sandboxes.list(window.clone(), is_paused.map(|state| *state == "paused")).await?;
-            let Some(last) = batch.last() else { break };
-            window = Window { after: Some(last.position()), limit: BATCH, ..window };
-            found.extend(batch.into_iter().filter(matches));
         }
-        Ok(found)
+    }
+
+    pub(crate) async fn living(
+        &self,
+        caller: &Caller,
+        states: &[&str],
+        window: Window,
+    ) -> Result<Vec<Sandbox>> {
+        let is_paused = match LIVING.map(|state| states.contains(&state)) {
+            [false, false] => return Ok(Vec::new()),
+            [running, paused] => (running != paused).then_some(paused),
+        };
+        let read = |window| caller.catalog.sandboxes_in(window, is_paused);
+        gather(window, read, Sandbox::position, self.matcher()).await
     }
 }
 
@@ -81,7 +96,7 @@ pub(super) async fn list(
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
     Ok(paging
-        .cut(filter.apply(&caller, paging.window()?).await?, Sandbox::position)
+        .cut(filter.living(&caller, &filter.states(&LIVING)?, paging.window()?).await?, Sandbox::position)
         .reply(ListedSandbox::from))
 }
 
@@ -92,7 +107,6 @@ pub(super) async fn list_running(
     caller: Caller,
     Query(filter): Query<Filter>,
 ) -> Result<Json<Vec<ListedSandbox>>> {
-    let sandboxes =
-        Filter { state: Some("running".into()), ..filter }.apply(&caller, Window::newest(u32::MAX)).await?;
+    let sandboxes = filter.living(&caller, &["running"], Window::newest(u32::MAX)).await?;
     Ok(Json(sandboxes.into_iter().map(ListedSandbox::from).collect()))
 }

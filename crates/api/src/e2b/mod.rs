@@ -1,7 +1,7 @@
 //! E2B's control plane. Its clients parse nothing from a success code other than the one they expect.
 
 mod create;
-mod listing;
+pub(crate) mod listing;
 mod logs;
 mod metrics;
 mod network;
@@ -9,7 +9,7 @@ mod options;
 mod sandboxes;
 mod snapshots;
 mod templates;
-mod wire;
+pub(crate) mod wire;
 
 use axum::http::StatusCode;
 use axum::middleware::from_fn;

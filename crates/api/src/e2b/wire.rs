@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_catalog::{Keep, OnTimeout, Sandbox, State};
+use aenv_catalog::{Ended, Keep, OnTimeout, Sandbox, State};
 use axum::Json;
 use axum::http::StatusCode;
 use jiff::Timestamp;
@@ -20,7 +20,7 @@ pub(super) const AGENT_VERSION: &str = "0.6.4";
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct ListedSandbox {
+pub(crate) struct ListedSandbox {
     #[serde(rename = "sandboxID")]
     id: String,
     #[serde(rename = "templateID")]
@@ -33,7 +33,7 @@ pub(super) struct ListedSandbox {
     state: &'static str,
     #[schema(value_type = String, format = DateTime)]
     started_at: Timestamp,
-    /// The deadline, or when it was paused.
+    /// The deadline, or when it was paused or ended.
     #[schema(value_type = String, format = DateTime)]
     end_at: Timestamp,
     cpu_count: u32,
@@ -49,6 +49,12 @@ pub(super) struct ListedSandbox {
     /// `full` or `filesystem`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pause_mode: Option<&'static str>,
+    /// Of one that has ended: `killed`, `timeout`, `guest_crash`, `guest_out_of_memory` or `lost`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<&'static str>,
+    /// What failed. Of one that has not ended: a failure of the host's, for which it will count as lost.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detail: Option<String>,
 }
 
 /// With what lists leave out.
@@ -100,7 +106,16 @@ impl From<Sandbox> for ListedSandbox {
             paused_retention_seconds: settings.retention.map(|retention| retention.time.as_secs()),
             expires_at,
             pause_mode,
+            reason: None,
+            detail: sandbox.harm,
         }
+    }
+}
+
+impl From<Ended> for ListedSandbox {
+    fn from(Ended { sandbox, ending }: Ended) -> Self {
+        let (reason, detail, end_at) = (Some(ending.reason.name()), ending.detail, ending.at);
+        Self { state: "ended", end_at, reason, detail, expires_at: None, pause_mode: None, ..sandbox.into() }
     }
 }
 

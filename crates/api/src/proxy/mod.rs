@@ -71,17 +71,23 @@ async fn send(api: &Api, sandbox: &Sandbox, port: u16, mut request: Request) -> 
         Error::new(StatusCode::BAD_GATEWAY, message)
     };
     let try_loopback = port != AGENT_PORT && !sandbox.settings.ingress.hides_loopback;
-    let stream = agent.connect(port, try_loopback).await.map_err(|error| failed(&error))?;
-    let response = agent.exchange(stream, request).await.map_err(|error| failed(&error))?;
+    let response = match async { agent.exchange(agent.connect(port, try_loopback).await?, request).await }
+        .await
+    {
+        Ok(response) => response,
+        // Its end is a better reason than a broken connection.
+        Err(error) => return Err(api.sandboxes.get(id).await.map_or_else(unreachable, |_| failed(&error))),
+    };
     // If the sandbox stops, this body fails and the connection breaks, which is how clients learn of it.
     Ok((agent, response.map(Body::new).into_response()))
 }
 
 /// Clients take a 404 here for a missing file. For a sandbox they expect a 502 that says "was not found".
 fn unreachable(error: aenv_sandbox::Error) -> Error {
+    use aenv_sandbox::Error::{Ended, Interrupted, NotFound, Refused};
     match error {
-        aenv_sandbox::Error::NotFound(_) => Error::new(StatusCode::BAD_GATEWAY, error),
-        aenv_sandbox::Error::Refused(id, why) => {
+        NotFound(_) | Ended(..) | Interrupted(_) => Error::from(error).with_status(StatusCode::BAD_GATEWAY),
+        Refused(id, why) => {
             Error::new(StatusCode::BAD_GATEWAY, format!("sandbox {id} was not found running: it {why}"))
         }
         other => other.into(),

@@ -26,13 +26,22 @@ pub(super) struct Request<'a> {
 }
 
 pub(super) enum Operation<'a> {
-    Init { read_ahead: u32, can_resend: bool },
+    Init {
+        read_ahead: u32,
+        can_resend: bool,
+    },
     Lookup(&'a [u8]),
     GetAttributes,
     SetAttributes,
     Open,
-    Read { offset: u64, length: u32 },
-    Write { offset: u64, data: &'a [u8] },
+    Read {
+        offset: u64,
+        length: u32,
+    },
+    Write {
+        offset: u64,
+        data: &'a [u8],
+    },
     Allocate,
     Statistics,
     /// A flush, a sync or a close.
@@ -57,7 +66,9 @@ impl<'a> Request<'a> {
             16 => Operation::Write { offset: long(48)?, data: bytes.get(80..)? },
             17 => Operation::Statistics,
             18 | 20 | 25 => Operation::Settle,
-            26 => Operation::Init { read_ahead: word(48)?, can_resend: word(56).unwrap_or(0) & HAS_RESEND != 0 },
+            26 => {
+                Operation::Init { read_ahead: word(48)?, can_resend: word(56).unwrap_or(0) & HAS_RESEND != 0 }
+            }
             43 => Operation::Allocate,
             _ => Operation::Other,
         };

@@ -33,7 +33,9 @@ impl Files {
     pub(super) fn answer(&self, Request { number, inode, operation }: Request<'_>, spare: &mut Vec<u8>) {
         let reply = match (operation, self.file(inode)) {
             (Operation::Forget, _) => return,
-            (Operation::Read { offset, length }, Ok(file)) => return self.read(number, file, offset, length, spare),
+            (Operation::Read { offset, length }, Ok(file)) => {
+                return self.read(number, file, offset, length, spare);
+            }
             (Operation::Write { offset, data }, Ok(file)) => return self.write(number, file, offset, data),
             (Operation::Lookup(name), _) => {
                 let inode = str::from_utf8(name).ok().and_then(|name| name.parse().ok());
@@ -42,9 +44,13 @@ impl Files {
             }
             (Operation::SetAttributes, Ok(file)) if file.is_memory() => Err(Errno::ROFS),
             // Nothing changes. Firecracker sets a snapshot file's length to what it already is.
-            (Operation::GetAttributes | Operation::SetAttributes, _) => self.attributes(inode).map(Reply::attributes),
+            (Operation::GetAttributes | Operation::SetAttributes, _) => {
+                self.attributes(inode).map(Reply::attributes)
+            }
             // Without this, each open would drop the pages that running VMs have mapped.
-            (Operation::Open, Ok(file)) if file.is_memory() => Ok(Reply::opened(abi::KEEP_CACHE | abi::NO_FLUSH)),
+            (Operation::Open, Ok(file)) if file.is_memory() => {
+                Ok(Reply::opened(abi::KEEP_CACHE | abi::NO_FLUSH))
+            }
             // The layers' own files are cached already, and a write must arrive before it is acknowledged.
             (Operation::Open, Ok(_)) => Ok(Reply::opened(abi::DIRECT_IO | abi::NO_FLUSH)),
             // Every answered write has reached its draft already.
@@ -81,7 +87,9 @@ impl Files {
             return self.channel.answer(number, Ok(&spare[..length]));
         }
         let channel = self.channel.clone();
-        self.workers.read(content, length, offset, move |read| channel.answer(number, read.as_deref().map_err(errno)));
+        self.workers.read(content, length, offset, move |read| {
+            channel.answer(number, read.as_deref().map_err(errno))
+        });
     }
 
     fn write(&self, number: u64, File { content, .. }: File, offset: u64, data: &[u8]) {

@@ -51,7 +51,8 @@ impl Mount {
     fn of(path: &Path, channel: Channel, can_resend: bool, workers: Arc<Workers>) -> Self {
         // The kernel remembers every number. Counting from the clock, a successor uses none again.
         let now = clock_gettime(ClockId::Boottime);
-        let next_inode = AtomicU64::new(now.tv_sec.unsigned_abs() * 1_000_000_000 + now.tv_nsec.unsigned_abs());
+        let next_inode =
+            AtomicU64::new(now.tv_sec.unsigned_abs() * 1_000_000_000 + now.tv_nsec.unsigned_abs());
         let files = Files { channel: Arc::new(channel), by_inode: Default::default(), workers };
         Self { path: path.into(), files: Arc::new(files), next_inode, can_resend }
     }

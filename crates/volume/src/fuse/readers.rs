@@ -61,7 +61,10 @@ impl Readers {
     fn wait_for_turn(&self) {
         let mut counts = lock(&self.counts);
         counts.resting += 1;
-        counts = self.needed.wait_while(counts, |counts| counts.reading >= MOST_READING).expect("no holder panics");
+        counts = self
+            .needed
+            .wait_while(counts, |counts| counts.reading >= MOST_READING)
+            .expect("no holder panics");
         counts.resting -= 1;
         counts.reading += 1;
     }

@@ -137,7 +137,9 @@ impl Control {
         let began = Instant::now();
         loop {
             match self.command(START_USER_RECOVERY, device, &mut (), 0) {
-                Err(error) if error.kind() == ErrorKind::ResourceBusy && began.elapsed() < RECOVERY_PATIENCE => {
+                Err(error)
+                    if error.kind() == ErrorKind::ResourceBusy && began.elapsed() < RECOVERY_PATIENCE =>
+                {
                     std::thread::sleep(Duration::from_millis(10));
                 }
                 outcome => return outcome,

@@ -46,10 +46,13 @@ impl Ublk {
 
     /// Of the devices that killed servers in the same directory have left.
     pub(crate) fn remove_all_but(&self, wanted: &HashSet<u64>) -> io::Result<()> {
-        let number = |entry: std::fs::DirEntry| entry.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok();
+        let number =
+            |entry: std::fs::DirEntry| entry.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok();
         let is_own = |number: &u32| self.control.owner_tag(*number).is_ok_and(|tag| tag == self.owner_tag);
         let mut unwanted = std::fs::read_dir("/dev")?.flatten().filter_map(number).filter(is_own);
-        unwanted.try_for_each(|number| if wanted.contains(&number.into()) { Ok(()) } else { self.control.delete(number) })
+        unwanted.try_for_each(|number| {
+            if wanted.contains(&number.into()) { Ok(()) } else { self.control.delete(number) }
+        })
     }
 
     pub(crate) fn export(&self, content: Content) -> io::Result<Device> {
@@ -68,7 +71,12 @@ impl Ublk {
     }
 
     fn device(&self, number: u32) -> Device {
-        Device { number, path: format!("/dev/ublkb{number}").into(), control: self.control.clone(), queue: None }
+        Device {
+            number,
+            path: format!("/dev/ublkb{number}").into(),
+            control: self.control.clone(),
+            queue: None,
+        }
     }
 
     fn serve(&self, device: &mut Device, content: Content) -> io::Result<()> {

@@ -1,0 +1,10 @@
+-- What is remembered of sandboxes that have ended. Times are in Unix nanoseconds.
+CREATE TABLE endings (
+    id TEXT PRIMARY KEY,
+    record TEXT NOT NULL,
+    project TEXT NOT NULL,
+    started_at BIGINT NOT NULL,
+    ended_at BIGINT NOT NULL
+);
+CREATE INDEX endings_by_age ON endings (project, started_at, id);
+CREATE INDEX endings_by_end ON endings (ended_at);

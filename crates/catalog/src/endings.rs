@@ -1,0 +1,130 @@
+//! Why sandboxes ended.
+
+use aenv_store::Id;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use sqlx::{QueryBuilder, query, query_scalar};
+
+use crate::{Catalog, ProjectCatalog, Result, Sandbox, Window, nanoseconds, parse};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Killed,
+    Timeout,
+    GuestCrash,
+    GuestOutOfMemory,
+    /// The infrastructure failed it.
+    Lost,
+}
+
+impl Reason {
+    pub const ALL: [Self; 5] =
+        [Self::Killed, Self::Timeout, Self::GuestCrash, Self::GuestOutOfMemory, Self::Lost];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Killed => "killed",
+            Self::Timeout => "timeout",
+            Self::GuestCrash => "guest_crash",
+            Self::GuestOutOfMemory => "guest_out_of_memory",
+            Self::Lost => "lost",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub reason: Reason,
+    pub at: Timestamp,
+    /// It may quote the guest.
+    pub detail: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ended {
+    /// Its last record, without what is secret or large.
+    pub sandbox: Sandbox,
+    pub ending: Ending,
+}
+
+impl Catalog {
+    pub async fn end_sandbox(&self, sandbox: &Sandbox, ending: Ending) -> Result<()> {
+        let mut sandbox = Sandbox {
+            access_token: String::new(),
+            traffic_token: None,
+            history: Vec::new(),
+            ..sandbox.clone()
+        };
+        (sandbox.settings.env, sandbox.settings.egress) = Default::default();
+        let ended = Ended { sandbox, ending };
+        let (id, mut transaction) = (ended.sandbox.id.as_str(), self.pool.begin().await?);
+        query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&mut *transaction).await?;
+        query("INSERT INTO endings VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET record = $2, ended_at = $5")
+            .bind(id)
+            .bind(serde_json::to_string(&ended)?)
+            .bind(ended.sandbox.project.as_str())
+            .bind(nanoseconds(ended.sandbox.started_at))
+            .bind(nanoseconds(ended.ending.at))
+            .execute(&mut *transaction)
+            .await?;
+        Ok(transaction.commit().await?)
+    }
+
+    pub async fn ended(&self, id: &Id) -> Result<Option<Ended>> {
+        let rows = query_scalar("SELECT record FROM endings WHERE id = $1").bind(id.as_str());
+        Ok(parse(rows.fetch_all(&self.pool).await?)?.pop())
+    }
+
+    pub async fn forget_endings(&self, before: Timestamp) -> Result<()> {
+        query("DELETE FROM endings WHERE ended_at < $1")
+            .bind(nanoseconds(before))
+            .execute(&self.pool)
+            .await?;
+        Ok(())
+    }
+}
+
+impl ProjectCatalog {
+    pub async fn ended(&self, id: &Id) -> Result<Option<Ended>> {
+        let rows = query_scalar("SELECT record FROM endings WHERE project = $1 AND id = $2");
+        Ok(parse(rows.bind(self.project.as_str()).bind(id.as_str()).fetch_all(&self.pool).await?)?.pop())
+    }
+
+    /// In the order of their starts.
+    pub async fn ended_in(&self, window: Window) -> Result<Vec<Ended>> {
+        let mut sql = QueryBuilder::new("SELECT record FROM endings WHERE project = ");
+        sql.push_bind(self.project.as_str());
+        window.finish(&mut sql, "started_at");
+        parse(sql.build_query_scalar().fetch_all(&self.pool).await?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::{SANDBOX_V1, open};
+
+    #[tokio::test]
+    async fn an_ending_takes_the_records_place_for_a_time_and_holds_no_secret() {
+        let (_directory, catalog) = open().await;
+        let mut sandbox: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
+        (sandbox.access_token, sandbox.traffic_token) = ("secret".into(), Some("secret".into()));
+        sandbox.settings.env.insert("TOKEN".into(), "secret".into());
+        catalog.put_sandbox(&sandbox).await.unwrap();
+        let ending = Ending { reason: Reason::Lost, at: Timestamp::from_second(9).unwrap(), detail: None };
+        catalog.end_sandbox(&sandbox, ending.clone()).await.unwrap();
+        catalog.forget_endings(ending.at).await.unwrap();
+
+        let ended = catalog.of(&sandbox.project).ended(&sandbox.id).await.unwrap().unwrap();
+        assert_eq!((&ended.ending, &ended.sandbox.settings.metadata), (&ending, &sandbox.settings.metadata));
+        assert!(!format!("{ended:?}").contains("secret"));
+        assert_eq!(catalog.sandbox(&sandbox.id).await.unwrap(), None);
+        assert_eq!(
+            catalog.of(&"other".to_owned().try_into().unwrap()).ended(&sandbox.id).await.unwrap(),
+            None
+        );
+        catalog.forget_endings(Timestamp::from_second(10).unwrap()).await.unwrap();
+        assert_eq!(catalog.ended(&sandbox.id).await.unwrap(), None);
+    }
+}
