@@ -84,11 +84,14 @@ class Server:
         time.sleep(0.4)
 
     def processes(self) -> Iterator[Path]:
-        """In /proc: itself, its volume server and its VMMs."""
-        yield Path(f"/proc/{self.process.pid}")
-        for children in Path(f"/proc/{self.process.pid}/task").glob("*/children"):
-            with contextlib.suppress(FileNotFoundError):
-                yield from (Path("/proc", pid) for pid in children.read_text().split())
+        """In /proc: itself, its VMMs, its volume server and that one's keeper."""
+        family = [Path(f"/proc/{self.process.pid}")]
+        for process in family:
+            yield process
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                for children in list(process.glob("task/*/children")):
+                    with contextlib.suppress(FileNotFoundError):
+                        family.extend(Path("/proc", pid) for pid in children.read_text().split())
 
     def cpu_seconds(self) -> float:
         user, system = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import images
+import minio
 import pytest
 from e2b import Sandbox
 from harness import Server, slots, wait_until
@@ -19,6 +20,8 @@ def pytest_addoption(parser):
     parser.addoption("--skip-lane", metavar="REASON")
     parser.addoption("--soak", action="store_true", help="use sizes that take minutes")
     parser.addoption("--rounds", type=int, default=20, help="of pause and resume")
+    parser.addoption("--fault-seed", type=int, default=1)
+    parser.addoption("--operations", type=int, help="of the fault run, which has a fault for every 25")
     parser.addoption("--shard", metavar="INDEX/COUNT", default="0/1")
 
 
@@ -28,7 +31,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
     index, count = map(int, config.getoption("--shard").split("/"))
     # The tests on S3 stay together, because their fixtures take long to make.
-    together = [item for item in items if "s3" in item.fixturenames]
+    together = [item for item in items if "far" in item.fixturenames]
     others = [item for item in items if item not in together]
     items[:] = others[index::count] + (together if index == count - 1 else [])
     if reason := config.getoption("--skip-lane"):
@@ -104,3 +107,13 @@ def world(server, tmp_path_factory):
     world = World(tmp_path_factory.mktemp("world"))
     yield world
     world.close()
+
+
+@pytest.fixture(scope="module")
+def s3(target, tmp_path_factory):
+    program, data = target / "minio/bin/minio", tmp_path_factory.mktemp("s3")
+    if not program.exists():
+        pytest.skip("MinIO could not be installed from conda-forge")
+    with minio.serving(program, data) as proxy:
+        yield proxy
+    shutil.rmtree(data)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,6 +15,9 @@ from pathlib import Path
 from e2b import Sandbox
 
 Reply = namedtuple("Reply", "status json headers")
+# Only then can a volume server take over from a dead one, and only then is there a keeper.
+CAN_RESEND = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 9)
+SERVERS = {"serve", "volume-server", *(["volume-keeper"] if CAN_RESEND else [])}
 
 
 def wait_until(condition, explain=lambda: "the condition never held"):
@@ -66,6 +70,30 @@ def fork(sandbox, count=1):
     return children
 
 
+@contextlib.contextmanager
+def filled(directory, but=0):
+    """Leaves its filesystem this many bytes."""
+    filler = directory / "filler"
+    try:
+        with filler.open("wb") as file:
+            for step in 1 << 24, 1 << 20, 1 << 12:
+                with contextlib.suppress(OSError):
+                    while shutil.disk_usage(directory).free >= but + step:
+                        os.posix_fallocate(file.fileno(), filler.stat().st_size, step)
+        yield
+    finally:
+        filler.unlink()
+
+
+@contextlib.contextmanager
+def small_disk(directory, mib):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={mib}m", "small", directory], check=True)
+    try:
+        yield directory
+    finally:
+        subprocess.run(["umount", "--lazy", directory], check=True)
+
+
 class Server:
     def __init__(self, program, home, vmm, disk_export, env=()):
         # Spares are dropped after every test, so each one more is made many times.
@@ -73,7 +101,7 @@ class Server:
         self.program, self.home, self.vmm, self.disk_export = program, home, vmm, disk_export
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.process = None
+        self.process, self.cgroups = None, set()
         self.foreign_devices = set(Path("/dev").glob("ublk[bc]*"))
 
     def start(self, *flags, **options):
@@ -96,6 +124,12 @@ class Server:
         self.process.send_signal(how)
         return self.process.wait()
 
+    def reload(self):
+        (self.home / "run/url").unlink()
+        self.process.send_signal(signal.SIGHUP)
+        wait_until((self.home / "run/url").exists)
+        self.wait_until_ready()
+
     @contextlib.contextmanager
     def restarted_with(self, *flags):
         self.stop()
@@ -112,10 +146,7 @@ class Server:
 
         def reload(text):
             (self.home / "config.toml").write_text(text)
-            (self.home / "run/url").unlink()
-            self.process.send_signal(signal.SIGHUP)
-            wait_until((self.home / "run/url").exists)
-            self.wait_until_ready()
+            self.reload()
 
         try:
             reload(settings)
@@ -126,7 +157,7 @@ class Server:
     def wait_until_gone(self):
         """The kernel takes a moment to remove a namespace's devices."""
         wait_until(lambda: not slots())
-        assert self.footprint() == {}
+        assert self.footprint() == {} and not any(parent.exists() for parent in self.cgroups)
         assert subprocess.check_output(["nft", "list", "tables"]) == b""
 
     def memory_kib(self, field):
@@ -167,10 +198,11 @@ class Server:
         return result.stderr
 
     def create(self, template, **options):
+        return Sandbox.create(template, timeout=3600, **self.sdk_options(), **options)
+
+    def sdk_options(self):
         """For a server that the SDK's variables do not name."""
-        return Sandbox.create(
-            template, api_url=self.url, sandbox_url=self.url, api_key=self.key, timeout=3600, **options
-        )
+        return {"api_url": self.url, "sandbox_url": self.url, "api_key": self.key}
 
     def kill_all(self):
         for sandbox in self.api("GET", "/v2/sandboxes").json:
@@ -199,19 +231,40 @@ class Server:
                 self.api("DELETE", "/aenv/v1/node/spares")
 
     def processes(self, with_spares=False):
-        """Its processes by role: `serve`, `volume-server`, or the ID of the sandbox whose VMM it is."""
+        """Its processes by role: a subcommand, or the ID of the sandbox whose VMM it is."""
         if not with_spares:
             self.drop_spares()
         found = {}
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 arguments = (process / "cmdline").read_text(errors="replace").split("\0")
-                directory = (process / "cwd").readlink()
-                if directory.parent == self.home / "run/vms":
-                    found[directory.name] = int(process.name)
-                elif str(self.home) in arguments:
+                if str(self.home) in arguments:
                     found[arguments[1]] = int(process.name)
+        for name, record in self.vm_records().items():
+            with contextlib.suppress(OSError):
+                # One that has exited has none.
+                if Path(f"/proc/{record['birth']['pid']}/cmdline").read_bytes():
+                    found[name] = record["birth"]["pid"]
         return found
+
+    def vm_records(self):
+        records = {}
+        for path in (self.home / "run/vms").iterdir():
+            with contextlib.suppress(OSError, ValueError):
+                records[path.name] = record = json.loads((path / "vmm.json").read_text())
+                self.cgroups |= {Path(own).parent for own in (record["group"] or {}).get("directories", [])}
+        return records
+
+    def kill_helper(self, role):
+        """Returns once another has taken its place."""
+        old = self.processes(with_spares=True)[role]
+        os.kill(old, signal.SIGKILL)
+        wait_until(lambda: self.processes(with_spares=True).get(role, old) != old)
+
+    def ending(self, sandbox):
+        """Waits for it."""
+        path = f"/aenv/v1/sandboxes/{sandbox.sandbox_id}"
+        return wait_until(lambda: (seen := self.api("GET", path).json)["state"] == "ended" and seen)
 
     def blank_layers(self):
         """The memory of blanks, which stays open on purpose."""
@@ -238,6 +291,7 @@ class Server:
         held["mounts"] = Path("/proc/self/mounts").read_text().count(str(self.home).replace(" ", r"\040"))
         held["devices"] = len(set(Path("/dev").glob("ublk[bc]*")) - self.foreign_devices)
         held["slots"] = len(slots())
-        for name in ("vms", "scratch", "volumes/drafts", "volumes/passing"):
+        held["cgroups"] = sum(path.is_dir() for parent in self.cgroups for path in parent.glob("*"))
+        for name in ("vms", "scratch", "volumes/drafts", "volumes/passing", "volumes/ledgers"):
             held[name] = len(list((self.home / "run" / name).iterdir()))
         return dict(+held)

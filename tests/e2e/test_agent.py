@@ -16,7 +16,7 @@ from e2b import (
     Sandbox,
     TimeoutException,
 )
-from harness import fork, run, wait_until
+from harness import SERVERS, fork, run, wait_until
 
 
 @pytest.mark.vmm_neutral
@@ -175,8 +175,7 @@ def test_a_watch_sees_what_commands_do_and_outlives_a_pause(sandbox):
 def test_each_vm_has_its_own_network_namespace(server, sandbox):
     Sandbox.create("tools")
     roles = {role: os.readlink(f"/proc/{pid}/ns/net") for role, pid in server.processes().items()}
-    del roles["volume-server"]
-    assert len(set(roles.values())) == len(roles) == 3
+    assert len(set(roles.values())) == len(roles.keys() - SERVERS) + 1 == 3
 
 
 @pytest.mark.vmm_neutral

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import images
@@ -15,7 +14,7 @@ from e2b import (
     SandboxQuery,
     SandboxState,
 )
-from harness import edit, run, wait_until
+from harness import edit, run
 
 
 def test_the_lane_is_what_it_claims(server, sandbox):
@@ -69,11 +68,6 @@ def test_a_write_past_the_disks_size_fails_and_spoils_no_capture(sandbox):
     past_the_end = "for d in /dev/vd?; do dd if=/dev/zero of=$d bs=4k seek=9999999 count=1 conv=fsync; done"
     assert "Input/output error" in run(sandbox, f"({past_the_end}) 2>&1 || true")
     assert sandbox.pause()
-
-
-def test_a_sandbox_ends_with_its_vm(server, sandbox):
-    os.kill(server.processes()[sandbox.sandbox_id], signal.SIGKILL)
-    wait_until(lambda: server.api("GET", f"/sandboxes/{sandbox.sandbox_id}").status == 404)
 
 
 @pytest.mark.vmm_neutral

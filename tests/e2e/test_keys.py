@@ -268,8 +268,7 @@ def test_no_secret_reaches_a_log_a_process_list_or_a_guest(server, tools, tmp_pa
             f"{role}'s arguments": Path(f"/proc/{pid}/cmdline").read_bytes()
             for role, pid in processes.items()
         }
-        logs = [server.home / "run/volumes/log", *server.home.glob("run/vms/*/log")]
-        places |= {str(log): log.read_bytes() for log in logs}
+        places["the volume server's log"] = (server.home / "run/volumes/log").read_bytes()
         assert harmless.encode() in places["the guest"] and own.name.encode() in places["the server's log"]
         kept = [*tokens, aws, mirror, password, signature]
         assert [

@@ -1,13 +1,16 @@
 """What outlives the server."""
 
+import itertools
 import os
 import signal
 import socket
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import Sandbox
-from harness import fork, hold, run, wait_until
+from harness import CAN_RESEND, SERVERS, fork, hold, run, wait_until
 
 
 def test_a_shutdown_keeps_running_and_paused_sandboxes_and_snapshots(server, sandbox):
@@ -36,7 +39,7 @@ def test_a_reload_and_a_crash_leave_the_same_vm_running(server, sandbox):
     run(sandbox, "probe ask one && echo one > /file && sync")
     sandbox.create_snapshot()
     # A template that has become hot has a VM of its own for a moment.
-    before = wait_until(lambda: len(processes := server.processes()) == 3 and processes)
+    before = wait_until(lambda: len(processes := server.processes()) == len(SERVERS) + 1 and processes)
 
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nHost: test\r\n\r\n")
@@ -57,7 +60,41 @@ def test_a_reload_and_a_crash_leave_the_same_vm_running(server, sandbox):
     )
 
 
-def test_a_paused_sandbox_outlives_the_volume_server(server, sandbox):
+def test_a_deadline_and_a_token_outlive_a_crash_and_a_vm_that_died_meanwhile_is_lost(server, sandbox):
+    doomed, path = Sandbox.create("tools", timeout=3600), f"/sandboxes/{sandbox.sandbox_id}"
+    before, vmm = server.api("GET", path).json, server.processes()[doomed.sandbox_id]
+    server.stop(signal.SIGKILL)
+    os.kill(vmm, signal.SIGKILL)
+    wait_until(lambda: doomed.sandbox_id not in server.processes())
+    server.start()
+    assert server.api("GET", path).json == before and server.ending(doomed)["reason"] == "lost"
+    run(sandbox, "(sleep 1; echo c > /proc/sysrq-trigger) > /dev/null 2>&1 &")
+    assert server.ending(sandbox)["reason"] == "guest_crash", "its console was adopted too"
+
+
+@pytest.mark.skipif(not CAN_RESEND, reason="a takeover needs Linux 6.9")
+def test_a_guest_writes_on_through_the_deaths_of_volume_servers(server, sandbox):
+    hold(sandbox, 4)
+    memory = run(sandbox, "probe ask sum")
+    sandbox.pause()
+    sandbox.connect()
+    # Each file is flushed, and its sum is taken from the guest's cache.
+    loop = "n=0; until [ -e /stop ]; do n=$((n+1)); probe fill /f$n 1 $n; probe sum /f$n; sync; done; echo $n"
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(run, sandbox, f"set -e; {loop}", timeout=0, request_timeout=0)
+        for role in "volume-server", "volume-keeper", "volume-server", "volume-server":
+            drafted = server.storage()["unsealedBytes"]
+            wait_until(lambda drafted=drafted: server.storage()["unsealedBytes"] > drafted + (1 << 20))
+            server.kill_helper(role)
+            time.sleep(0.5)
+        run(sandbox, "touch /stop")
+        *sums, count = writing.result().split()
+    read_back = f"echo 3 > /proc/sys/vm/drop_caches; for n in $(seq {count}); do probe sum /f$n; done"
+    for guest in sandbox, *fork(sandbox):
+        assert run(guest, f"{read_back}; probe ask sum", timeout=0).split() == [*sums, memory]
+
+
+def test_without_a_successor_running_sandboxes_are_lost_and_paused_ones_are_not(server, sandbox):
     sandbox.files.write("/file", "kept")
     sandbox.pause()
     (running,) = fork(sandbox)
@@ -66,13 +103,15 @@ def test_a_paused_sandbox_outlives_the_volume_server(server, sandbox):
     running.connect()
     # As a power cut may leave it. The next server must start all the same.
     manifest.write_text("")
-    old = server.processes()["volume-server"]
+    helpers = [pid for role, pid in server.processes().items() if role.startswith("volume-")]
+    (server.home / "run/url").unlink()
 
-    os.kill(old, signal.SIGKILL)
-    wait_until(lambda: server.processes().get("volume-server", old) != old)
+    for how, pid in itertools.product([signal.SIGSTOP, signal.SIGKILL], helpers):
+        os.kill(pid, how)
+    wait_until((server.home / "run/url").exists)
     server.wait_until_ready()
 
-    assert not running.is_running()
+    assert server.ending(running)["reason"] == "lost"
     manifest.unlink()
     assert sandbox.connect().files.read("/file") == "kept"
 

@@ -13,41 +13,19 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import minio
 import pytest
-from harness import Server, fork, free_port, hold, run, wait_until
+from harness import Server, fork, hold, run, wait_until
 from images import entry, layer, layout, tools_layer
-from proxy import Proxy
 from world import DOMAIN
 
 pytestmark = pytest.mark.vmm_neutral
 MIB = 1 << 20
-LOGIN = {"AWS_ACCESS_KEY_ID": "someone", "AWS_SECRET_ACCESS_KEY": "a/secret+key"}
-
-
-@pytest.fixture(scope="module")
-def s3(target, tmp_path_factory):
-    program, data, port = target / "minio/bin/minio", tmp_path_factory.mktemp("s3"), free_port()
-    if not program.exists():
-        pytest.skip("MinIO could not be installed from conda-forge")
-    (data / "bucket").mkdir()
-    env = dict(zip(("MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"), LOGIN.values(), strict=True))
-    env |= {"MINIO_DOMAIN": DOMAIN, "MINIO_BROWSER": "off", "MINIO_UPDATE": "off", "HOME": data / ".home"}
-    with subprocess.Popen(
-        [program, "server", "--quiet", "--address", f"127.0.0.1:{port}", data], env=env
-    ) as minio:
-        try:
-            ready = ["busybox", "wget", "-qO-", f"http://127.0.0.1:{port}/minio/health/cluster"]
-            wait_until(lambda: subprocess.run(ready, capture_output=True).returncode == 0)
-            with Proxy(f"127.0.0.1:{port}") as proxy:
-                yield proxy
-        finally:
-            minio.kill()
-    shutil.rmtree(data)
 
 
 @pytest.fixture(scope="module")
 def far_server(server, s3, tools, tmp_path_factory):
-    env = {**LOGIN, "AWS_ENDPOINT_URL": f"http://{s3.address}", "AENV_STORE": "s3://bucket/some/prefix"}
+    env = minio.environment(s3, "some/prefix")
     far = Server(server.program, tmp_path_factory.mktemp("far"), server.vmm, server.disk_export, env)
     try:
         far.start()
@@ -176,6 +154,20 @@ def test_no_damaged_read_reaches_a_guest(far, s3, probe, tmp_path):
     with s3.injecting(lambda request: "corrupt" if request.path == its_layer else None):
         assert "Input/output error" in run(sandbox, "probe sum /noise 2>&1 || true", timeout=0)
     assert run(sandbox, "probe sum /noise", timeout=0) == its_checksum, "and the damage was not cached"
+    sandbox.kill()
+    assert far.ending(sandbox)["reason"] == "lost", "what it did after that error proves nothing"
+
+
+def test_a_sandbox_whose_memory_cannot_be_read_is_lost(far, s3):
+    sandbox = far.create("tools")
+    hold(sandbox, 32)
+    sandbox.pause()
+    restart_with_empty_cache(far)
+    run(sandbox.connect(), "probe ask notes")
+    with s3.injecting(lambda request: "corrupt" if "/layers/" in request.path else None):
+        run(sandbox, "(sleep 1; probe ask sum) > /dev/null 2>&1 &")
+        ending = far.ending(sandbox)
+    assert ending["reason"] == "lost" and "on its memory, a read failed" in ending["detail"]
 
 
 def test_stalled_reads_hold_up_no_cached_read_of_the_same_image(far, s3, probe, tmp_path):
@@ -273,7 +265,8 @@ def test_writes_wait_for_uploads_and_fail_only_past_the_budget(far, s3):
             status = far.storage()
             assert not writing.done() and status["unsealedBytes"] + status["stagedBytes"] <= 33 * MIB
         writing.result()
-        assert "error" in run(sandbox, "probe fill /third 20 3; sync /third 2>&1 || true", timeout=0).lower()
+        run(sandbox, "(probe fill /third 20 3; sync) > /dev/null 2>&1 &")
+        assert "staging-size" in far.ending(sandbox)["detail"]
         far.kill_all()
 
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from e2b import Sandbox
-from harness import run, wait_until
+from harness import SERVERS, run, wait_until
 from world import ONE, PORT, TWO
 
 
@@ -41,11 +41,11 @@ def test_a_spare_takes_the_sandboxs_rules_and_a_dead_one_is_passed_over(server, 
     server.drop_spares()
     sandbox.connect()
     wait_until(lambda: node(server)["spares"] == node(server)["mostSpares"])
-    roles = "serve", "volume-server", sandbox.sandbox_id
+    roles = {*SERVERS, sandbox.sandbox_id}
     spares = sorted(pid for role, pid in server.processes(with_spares=True).items() if role not in roles)
     for pid in spares[:-1]:
         os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: len(server.processes(with_spares=True)) == 4)
+    wait_until(lambda: len(server.processes(with_spares=True)) == len(roles) + 1)
 
     fenced = Sandbox.create("tools", network={"deny_out": [ONE]})
     assert server.processes()[fenced.sandbox_id] == spares[-1]

@@ -50,6 +50,9 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
 
     let store = open_store(&home, &mut config.storage).await?;
     let catalog = Catalog::open(&home.catalog_file(), home.id()?).await?;
+    if let Err(error) = catalog.recover(&store).await {
+        tracing::warn!("what the last server left half done waits for the next start: {error}");
+    }
     let vmm = choose_vmm(&Assets::of(&home), config.vmm).await?.announce();
     let node = Arc::new(open_node(&home, &config, &store, vmm.clone(), &program).await?);
     let (templates, uploads) =

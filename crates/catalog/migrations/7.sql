@@ -8,3 +8,11 @@ CREATE TABLE endings (
 );
 CREATE INDEX endings_by_age ON endings (project, started_at, id);
 CREATE INDEX endings_by_end ON endings (ended_at);
+
+-- Sandboxes and templates whose root in the store may disagree with their record, because both are being changed.
+CREATE TABLE intents (
+    id TEXT PRIMARY KEY,
+    subject TEXT NOT NULL,
+    project TEXT NOT NULL,
+    node TEXT NOT NULL
+);

@@ -4,6 +4,7 @@
 
 mod builds;
 mod endings;
+mod intents;
 mod keys;
 mod names;
 mod project;
@@ -57,6 +58,8 @@ pub enum Error {
     Sql(#[from] sqlx::Error),
     #[error("catalog: a record is malformed: {0}")]
     Record(#[from] serde_json::Error),
+    #[error("cannot store a record's root: {0}")]
+    Root(#[from] std::io::Error),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

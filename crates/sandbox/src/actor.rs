@@ -408,9 +408,9 @@ impl Actor {
         }
         sandbox.history.extend(event.map(|event| (Timestamp::now(), event.into())));
         sandbox.history.drain(..sandbox.history.len().saturating_sub(LONGEST_HISTORY));
-        self.context.node.store.put_root(&self.id, &sandbox.root()).context("store the record")?;
-        self.laps.end("store");
-        self.context.catalog.put_sandbox(&sandbox).await?;
+        let Context { node, catalog, .. } = &*self.context;
+        let root = (&node.store, &self.id, sandbox.root());
+        catalog.of(&sandbox.project).with_root(root, catalog.put_sandbox(&sandbox)).await?;
         self.laps.end("catalog");
         self.record = Some(sandbox);
         Ok(())

@@ -53,11 +53,9 @@ impl Context {
         if let Some(detail) = &ending.detail {
             tracing::warn!("sandbox {} has ended: {}: {detail}", sandbox.id, in_words(ending.reason));
         }
-        // First, or a crash between the two would leave it to be reindexed. But a full disk must not stop a kill.
-        if let Err(error) = self.node.store.put_root(&sandbox.id, &sandbox.root().ended()) {
-            tracing::error!("the store still holds sandbox {}: {error}", sandbox.id);
-        }
-        Ok(self.catalog.end_sandbox(sandbox, ending).await?)
+        let (root, ending) =
+            ((&self.node.store, &sandbox.id, sandbox.root()), self.catalog.end_sandbox(sandbox, ending));
+        Ok(self.catalog.of(&sandbox.project).without_root(root, ending).await?)
     }
 
     pub(crate) async fn missing(&self, id: &Id) -> Error {

@@ -148,8 +148,9 @@ impl ProjectTemplates {
         let this = self.clone();
         self.whole(async move {
             let _until_recorded = reservation;
-            this.store.put_root(&template.id, &template.root())?;
-            this.renew_roots(this.catalog.add_template(&template).await?).await.map(|()| template)
+            let root = (&this.store, &template.id, template.root());
+            let renamed = this.catalog.with_root(root, this.catalog.add_template(&template)).await?;
+            this.renew_roots(renamed).await.map(|()| template)
         })
         .await
     }
@@ -176,8 +177,8 @@ impl ProjectTemplates {
     async fn remove(&self, template: Template) -> Result<()> {
         let Self { catalog, store, .. } = self.clone();
         self.whole(async move {
-            store.put_root(&template.id, &template.root().ended())?;
-            Ok(catalog.delete_template(&template.id).await?)
+            let root = (&store, &template.id, template.root());
+            Ok(catalog.without_root(root, catalog.delete_template(&template.id)).await?)
         })
         .await
     }

@@ -1,6 +1,7 @@
 //! A static program for the end-to-end suite. Under emulation it is far quicker than an interpreter, and the same
 //! binary describes a tree on the host and in a guest.
 
+mod impostor;
 mod network;
 
 use std::collections::HashMap;
@@ -44,6 +45,7 @@ fn main() -> io::Result<()> {
         ["follow", peer] => network::follow(peer)?,
         ["datagram", peer] => network::datagram(peer)?,
         ["serve", ref addresses @ ..] => network::serve(addresses)?,
+        ["impersonate", manner] => impostor::answer_as_agent(manner)?,
         ["tree", root] => {
             std::env::set_current_dir(root)?;
             describe(Path::new("."), &mut HashMap::new())?;
@@ -51,7 +53,7 @@ fn main() -> io::Result<()> {
         _ => {
             return Err(io::Error::other(
                 "usage: random | fill FILE MIB SEED | sum FILE | hold MIB | ask REQUEST | tree DIR \
-                 | dial PEER… | resolve NAME | follow PEER | datagram PEER | serve ADDRESS…",
+                 | dial PEER… | resolve NAME | follow PEER | datagram PEER | serve ADDRESS… | impersonate MANNER",
             ));
         }
     }
@@ -87,19 +89,44 @@ fn sum(mut input: impl Read) -> io::Result<u64> {
 
 /// Keeps `memory` and a list of notes in this process alone, and answers `ask`.
 fn hold(mut memory: Vec<u8>) -> io::Result<()> {
-    let (listener, mut notes) = (UnixListener::bind(SOCKET)?, Vec::new());
+    let (listener, mut notes, mut steps) = (UnixListener::bind(SOCKET)?, Vec::new(), 0);
     println!("ready");
-    for asker in listener.incoming() {
-        let mut asker = asker?;
+    let mut answer = |mut asker: UnixStream| {
         match io::read_to_string(&mut asker)?.as_str() {
             "zero" => memory.fill(0),
             "free" => memory = Vec::new(),
             "sum" => write!(asker, "{}", sum(&memory[..])?)?,
+            "dump" => asker.write_all(&memory)?,
             "notes" => write!(asker, "{}", notes.join(" "))?,
+            // A repeat, or one that comes late, changes nothing.
+            step if let Some((number, seed)) = parse_step(step) => {
+                if number == steps + 1 {
+                    take_step(&mut memory, seed)?;
+                    steps = number;
+                }
+                write!(asker, "{steps}")?;
+            }
             note => notes.push(note.to_owned()),
         }
-    }
+        io::Result::Ok(())
+    };
+    listener.incoming().for_each(|asker| drop(asker.and_then(&mut answer)));
     Ok(())
+}
+
+fn parse_step(request: &str) -> Option<(usize, usize)> {
+    let (number, seed) = request.strip_prefix("step ")?.split_once(' ')?;
+    number.parse().ok().zip(seed.parse().ok())
+}
+
+/// Writes one block of memory and one of a file. The seed says what, where, and whether it is flushed.
+fn take_step(memory: &mut [u8], seed: usize) -> io::Result<()> {
+    const BLOCK: usize = 64 << 10;
+    let offset = seed % (memory.len() / BLOCK) * BLOCK;
+    memory[offset..][..BLOCK].copy_from_slice(&noise(BLOCK, seed));
+    let file = fs::File::options().write(true).open("/steps")?;
+    file.write_all_at(&noise(BLOCK, seed + 1), offset as u64)?;
+    if seed.is_multiple_of(3) { Ok(()) } else { file.sync_all() }
 }
 
 /// One line for each name. `first_names` shows which are hard links to each other.

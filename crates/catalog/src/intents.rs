@@ -1,0 +1,140 @@
+//! Changes to a record and its root together. One that is cut short is finished or undone: the record decides.
+
+use aenv_store::{Id, Root, Store};
+use sqlx::{query, query_as};
+
+use crate::{Catalog, ProjectCatalog, Result};
+
+impl ProjectCatalog {
+    /// Stores `root`, and then lets `write` make the record that needs it. Nothing else may be changing `subject`.
+    pub async fn with_root<T>(
+        &self,
+        (store, subject, root): (&Store, &Id, Root),
+        write: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let intent = self.intend(subject).await?;
+        let written = async {
+            store.put_root(subject, &root)?;
+            write.await
+        }
+        .await;
+        if written.is_ok() || self.mend_root(store, subject, Some(root)).await.is_ok() {
+            self.fulfil(intent);
+        }
+        written
+    }
+
+    /// Lets `delete` remove the record, and then ends its `root`. That may wait for the next start, if the disk is full.
+    pub async fn without_root(
+        &self,
+        (store, subject, root): (&Store, &Id, Root),
+        delete: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let intent = self.intend(subject).await?;
+        delete.await?;
+        if store.put_root(subject, &root.ended()).is_ok() {
+            self.fulfil(intent);
+        }
+        Ok(())
+    }
+
+    async fn intend(&self, subject: &Id) -> Result<String> {
+        let intent = Id::random().to_string();
+        let insert =
+            query("INSERT INTO intents VALUES ($1, $2, $3, $4)").bind(&intent).bind(subject.as_str());
+        insert.bind(self.project.as_str()).bind(self.node.as_str()).execute(&self.pool).await?;
+        Ok(intent)
+    }
+
+    /// In the background: one that stays costs only a needless root.
+    fn fulfil(&self, intent: String) {
+        let pool = self.pool.clone();
+        tokio::spawn(
+            async move { query("DELETE FROM intents WHERE id = $1").bind(intent).execute(&pool).await },
+        );
+    }
+
+    /// `stored` is the root that the store has, if the caller knows it.
+    async fn mend_root(&self, store: &Store, subject: &Id, stored: Option<Root>) -> Result<()> {
+        let template = self.template(subject.as_str()).await?.filter(|template| template.id == *subject);
+        let root = match (self.sandbox(subject).await?, template, stored) {
+            (Some(sandbox), ..) => Some(sandbox.root()),
+            (_, Some(template), _) => Some(template.root()),
+            (.., Some(stored)) => Some(stored.ended()),
+            (None, None, None) => {
+                let (store, subject) = (store.clone(), subject.clone());
+                let reading = tokio::task::spawn_blocking(move || store.root(&subject));
+                reading.await.map_err(std::io::Error::other)??.map(Root::ended)
+            }
+        };
+        Ok(root.iter().try_for_each(|root| store.put_root(subject, root))?)
+    }
+}
+
+impl Catalog {
+    /// Mends the roots that this node's last server was changing. No change may be under way.
+    pub async fn recover(&self, store: &Store) -> Result<()> {
+        let intents =
+            query_as("SELECT id, subject, project FROM intents WHERE node = $1").bind(self.node.as_str());
+        let intents: Vec<(String, String, String)> = intents.fetch_all(&self.pool).await?;
+        for (intent, subject, project) in intents {
+            let catalog = self.of(&serde_json::from_value(project.into())?);
+            catalog.mend_root(store, &serde_json::from_value(subject.into())?, None).await?;
+            catalog.fulfil(intent);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aenv_store::Holder;
+    use futures_util::FutureExt;
+    use tokio::sync::oneshot;
+
+    use super::*;
+    use crate::tests::{SANDBOX_V1, open};
+    use crate::{Error, Sandbox, State};
+
+    /// Drops `change` once it has reached `point`, as a crash would.
+    async fn crash_in<F: Future>(change: impl FnOnce(oneshot::Sender<()>) -> F) {
+        let (point, reached) = oneshot::channel();
+        tokio::select! {
+            _ = change(point) => panic!("it went on"),
+            _ = reached => {}
+        }
+    }
+
+    async fn halt(point: oneshot::Sender<()>) -> Result<()> {
+        point.send(()).unwrap();
+        std::future::pending().await
+    }
+
+    #[tokio::test]
+    async fn a_root_follows_its_record_after_a_failure_or_a_crash() {
+        let (directory, catalog) = open().await;
+        let path = |name| directory.path().join(name);
+        let store = Store::open(path("store").to_str().unwrap(), &path("staging")).unwrap();
+        let paused: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
+        let running = Sandbox { state: State::Running { deadline: paused.started_at }, ..paused.clone() };
+        let (own, of) =
+            (catalog.of(&paused.project), |sandbox: &Sandbox| (&store, &paused.id, sandbox.root()));
+        let holder = || store.root(&paused.id).unwrap().unwrap().holder;
+
+        crash_in(|point| own.with_root(of(&paused), halt(point))).await;
+        catalog.recover(&store).await.unwrap();
+        assert!(matches!(holder(), Holder::Ended { .. }), "a create is undone");
+
+        own.with_root(of(&paused), catalog.put_sandbox(&paused)).await.unwrap();
+        own.with_root(of(&running), async { Err::<(), _>(Error::TooNew(0)) }).await.unwrap_err();
+        assert!(matches!(holder(), Holder::PausedSandbox(_)), "a failed resume is undone");
+        crash_in(|point| own.with_root(of(&running), halt(point))).await;
+        catalog.recover(&store).await.unwrap();
+        assert!(matches!(holder(), Holder::PausedSandbox(_)), "so is one that was cut short");
+
+        let delete = query("DELETE FROM sandboxes").execute(&catalog.pool);
+        crash_in(|point| own.without_root(of(&paused), delete.then(|_| halt(point)))).await;
+        catalog.recover(&store).await.unwrap();
+        assert!(matches!(holder(), Holder::Ended { .. }), "a kill is finished");
+    }
+}

@@ -1,0 +1,283 @@
+"""A seeded run of random calls from several clients, while the server and its host fail in every way that we know."""
+
+import contextlib
+import functools
+import hashlib
+import http.client
+import os
+import random
+import signal
+import struct
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from e2b import CommandExitException, Sandbox
+from harness import CAN_RESEND, SERVERS, filled, run, wait_until
+
+BLOCK, BLOCKS = 64 << 10, 16
+MOST_SANDBOXES, MOST_SNAPSHOTS = 3, 2
+CUT_OFF = OSError, http.client.HTTPException
+
+
+@functools.lru_cache(4096)
+def noise(seed, length=BLOCK):
+    """As the probe makes it."""
+    words = []
+    for _ in range(length // 8):
+        seed = (seed * 6_364_136_223_846_793_005 + 1_442_695_040_888_963_407) % (1 << 64)
+        words.append(seed)
+    return struct.pack(f"<{len(words)}Q", *words)
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a guest must hold: for each block of its memory and of its file, the seed that last wrote it."""
+
+    steps: int = 0
+    seeds: tuple = (None,) * BLOCKS
+
+    def after(self, seed):
+        seeds = tuple(seed if seed % BLOCKS == index else old for index, old in enumerate(self.seeds))
+        return replace(self, steps=self.steps + 1, seeds=seeds)
+
+    def checksums(self):
+        memory, file = hashlib.md5(), hashlib.md5()
+        for index, seed in enumerate(self.seeds):
+            memory.update(noise(1, BLOCKS * BLOCK)[index * BLOCK :][:BLOCK] if seed is None else noise(seed))
+            file.update(bytes(BLOCK) if seed is None else noise(seed + 1))
+        return [memory.hexdigest(), file.hexdigest()]
+
+
+@dataclass
+class Box:
+    id: str
+    content: Content
+    is_paused: bool = False
+    sdk: Sandbox = None
+
+
+class Lost(Exception):
+    pass
+
+
+class Client:
+    """Has sandboxes and snapshots of its own, and a model of them. It repeats a call until it is acknowledged."""
+
+    def __init__(self, trial, name):
+        self.trial, self.server, self.name = trial, trial.server, name
+        self.random, self.boxes, self.snapshots = random.Random(f"{trial.seed} {name}"), [], {}
+
+    def act(self):
+        box = self.random.choice(self.boxes) if self.boxes else None
+        weights = {self.create: 2 * (len(self.boxes) < MOST_SANDBOXES)}
+        if box:
+            weights |= {self.delete: 1, self.snapshot: 1, self.fork: 1 * (len(self.boxes) < MOST_SANDBOXES)}
+            weights |= {self.resume: 8} if box.is_paused else {self.write: 8, self.check: 2, self.pause: 3}
+        (operation,) = self.random.choices(list(weights), list(weights.values()))
+        with self.allowing_loss():
+            operation(box)
+        return operation.__name__
+
+    @contextlib.contextmanager
+    def allowing_loss(self):
+        try:
+            yield
+        except Lost as loss:
+            (lost,) = (own for own in self.boxes if own.id == loss.args[0]["sandboxID"])
+            assert loss.args[0]["reason"] == "lost" and lost.id in self.trial.struck, loss
+            assert not lost.is_paused, f"a pause was acknowledged: {loss}"
+            self.boxes.remove(lost)
+            self.trial.count["lost"] += 1
+
+    def create(self, _, name=None):
+        name = name or self.random.choice(["origin", *self.snapshots])
+        body = {"templateID": name, "timeout": 7200, "metadata": {"client": self.name}}
+        self.adopt(self.call("POST", "/v2/sandboxes", body, {201}).json, self.snapshots.get(name, Content()))
+
+    def fork(self, box):
+        def attempt():
+            reply = self.call("POST", f"/sandboxes/{box.id}/fork", {"count": 1, "timeout": 7200}, {201}, box)
+            return reply.json[0].get("sandbox")
+
+        self.adopt(wait_until(attempt), box.content)
+
+    def adopt(self, created, content):
+        self.boxes.append(box := Box(created["sandboxID"], content))
+        # A call that was cut off may have made one too.
+        listed = self.call("GET", f"/v2/sandboxes?metadata=client%3D{self.name}", None, {200}).json
+        for stray in {own["sandboxID"] for own in listed} - {own.id for own in self.boxes}:
+            self.call("DELETE", f"/sandboxes/{stray}", None, {204, 404})
+        self.check(box)
+
+    def write(self, box):
+        box.content = box.content.after(seed := self.random.randrange(2, 1 << 31))
+        assert self.command(box, f"probe ask 'step {box.content.steps} {seed}'") == str(box.content.steps)
+
+    def check(self, box):
+        from_disk = "sync; echo 1 > /proc/sys/vm/drop_caches; md5sum < /steps"
+        sums = self.command(box, f"probe ask dump | md5sum; {from_disk}").split()[::2]
+        assert sums == box.content.checksums(), f"{box} has other content"
+
+    def pause(self, box):
+        self.call("POST", f"/sandboxes/{box.id}/pause", None, {204, 409}, box)
+        box.is_paused = True
+
+    def resume(self, box):
+        state = self.call("GET", f"/aenv/v1/sandboxes/{box.id}", None, {200}).json["state"]
+        assert state == "paused", f"{box} is {state}"
+        # From here on it may run, whatever the reply.
+        box.is_paused = False
+        self.call("POST", f"/sandboxes/{box.id}/connect", {"timeout": 7200}, {200, 201}, box)
+        self.check(box)
+
+    def snapshot(self, box):
+        if len(self.snapshots) == MOST_SNAPSHOTS:
+            self.forget(next(iter(self.snapshots)))
+        self.snapshots[
+            self.call("POST", f"/sandboxes/{box.id}/snapshots", {}, {201}, box).json["snapshotID"]
+        ] = box.content
+
+    def forget(self, snapshot):
+        self.call("DELETE", f"/templates/{snapshot}", None, {204, 404})
+        del self.snapshots[snapshot]
+
+    def delete(self, box):
+        self.call("DELETE", f"/sandboxes/{box.id}", None, {204, 404})
+        ending = self.call("GET", f"/aenv/v1/sandboxes/{box.id}", None, {200}).json
+        if ending["reason"] != "killed":
+            raise Lost(ending)
+        self.boxes.remove(box)
+
+    def finish(self):
+        """All that it still has must be whole."""
+        while self.boxes or self.snapshots:
+            with self.allowing_loss():
+                if not self.boxes:
+                    self.create(None, name := next(iter(self.snapshots)))
+                    self.forget(name)
+                box = self.boxes[0]
+                self.resume(box) if box.is_paused else self.check(box)
+                self.delete(box)
+
+    def call(self, method, path, body, expected, box=None):
+        def attempt():
+            with contextlib.suppress(*CUT_OFF):
+                replies.append(reply := self.server.api(method, path, body))
+                if reply.status in expected:
+                    return reply
+                self.raise_if_ended(box)
+                assert reply.status in (429, 500, 503), (method, path, reply)
+            self.trial.count["repeats"] += 1
+
+        replies = []
+        return wait_until(attempt, lambda: (method, path, replies[-3:]))
+
+    def command(self, box, command):
+        def attempt():
+            try:
+                box.sdk = box.sdk or Sandbox.connect(box.id, timeout=7200, **self.server.sdk_options())
+                return [run(box.sdk, command, timeout=0, request_timeout=0)]
+            except CommandExitException:
+                raise
+            # The SDK lets its transports' own errors through.
+            except Exception as error:
+                errors.append(error)
+            with contextlib.suppress(*CUT_OFF):
+                self.raise_if_ended(box)
+            self.trial.count["repeats"] += 1
+
+        errors = []
+        return wait_until(attempt, lambda: (box, errors[-3:]))[0]
+
+    def raise_if_ended(self, box):
+        if (
+            box
+            and (seen := self.server.api("GET", f"/aenv/v1/sandboxes/{box.id}").json).get("state") == "ended"
+        ):
+            raise Lost(seen)
+
+
+class Trial:
+    def __init__(self, server, s3, seed):
+        self.server, self.s3, self.seed = server, s3, seed
+        self.random, self.count, self.is_over = random.Random(seed), Counter(), threading.Event()
+        self.operations = self.faults = 0
+        # The sandboxes whose VMM was killed. No other may be lost.
+        self.struck = set()
+
+    def work(self, client, operations, every):
+        try:
+            while self.operations < operations and not self.is_over.is_set():
+                # However slow the faults, none is skipped.
+                if self.operations >= (self.faults + 2) * every:
+                    time.sleep(0.05)
+                    continue
+                self.count[client.act()] += 1
+                self.operations += 1
+        except BaseException:
+            self.is_over.set()
+            raise
+
+    def disturb(self, faults, every):
+        kinds = [self.kill_server, self.kill_vmm, self.fill_disk, self.break_store, self.reload_server]
+        kinds += [self.kill_volume_server, self.kill_both_servers, self.kill_keeper] * CAN_RESEND
+        deck = []
+        try:
+            while self.faults < faults:
+                while self.operations < self.faults * every + every // 3:
+                    if self.is_over.wait(0.05):
+                        return
+                time.sleep(self.random.random() / 2)
+                deck = deck or self.random.sample(kinds, len(kinds))
+                (fault := deck.pop())()
+                self.count[fault.__name__] += 1
+                self.faults += 1
+        except BaseException:
+            self.is_over.set()
+            raise
+
+    def kill_server(self):
+        self.server.stop(signal.SIGKILL)
+        self.server.start()
+
+    def reload_server(self):
+        self.server.reload()
+
+    def kill_volume_server(self):
+        self.server.kill_helper("volume-server")
+        self.server.storage()
+
+    def kill_keeper(self):
+        self.server.kill_helper("volume-keeper")
+        # Only now can the next volume server find it.
+        time.sleep(1)
+
+    def kill_both_servers(self):
+        volume_server = self.server.processes(with_spares=True)["volume-server"]
+        self.server.stop(signal.SIGKILL)
+        os.kill(volume_server, signal.SIGKILL)
+        self.server.start()
+
+    def kill_vmm(self):
+        def vmms():
+            return sorted(
+                own for own in self.server.processes(with_spares=True).items() if own[0] not in SERVERS
+            )
+
+        _, pid = self.random.choice(wait_until(vmms))
+        with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb", buffering=0) as handle:
+            # First, so that a spare cannot become a sandbox unseen.
+            signal.pidfd_send_signal(handle.fileno(), signal.SIGSTOP)
+            self.struck |= {name for name, own in vmms() if own == pid}
+            signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+
+    def fill_disk(self):
+        with filled(self.server.home, but=self.random.choice([0, 0, 66 << 20])):
+            time.sleep(self.random.uniform(1, 3))
+
+    def break_store(self):
+        how = self.random.choice(["refuse", "truncate", (503, {})])
+        with self.s3.injecting(lambda request: how):
+            time.sleep(self.random.uniform(1, 3))

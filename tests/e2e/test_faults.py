@@ -1,0 +1,99 @@
+"""Nothing that was acknowledged is lost, and nothing is left behind, however long the run and whatever fails."""
+
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import minio
+import pytest
+from faults import Client, Trial
+from harness import SERVERS, Server, hold, run, small_disk, wait_until
+
+pytestmark = pytest.mark.timeout(3 * 3600)
+
+
+@pytest.fixture
+def victim(server, s3, tools, tmp_path):
+    """Its disk can be filled, and its cache is small enough that guests do read from the store."""
+    with small_disk(tmp_path, 1024) as home:
+        env = minio.environment(s3, "faults") | {"AENV_CACHE_SIZE": "128MiB"}
+        victim = Server(server.program, home, server.vmm, server.disk_export, env)
+        victim.start()
+        try:
+            sandbox = victim.create(victim.cli("pull", f"oci:{tools}"), memory_mb=256)
+            hold(sandbox, 1)
+            run(sandbox, "truncate -s 1M /steps")
+            sandbox.create_snapshot(name="origin")
+            sandbox.kill()
+            yield victim
+        finally:
+            victim.stop()
+
+
+def holdings(server, s3):
+    """After a collection. Traces only grow with use, and are small."""
+    server.settle()
+    for _ in range(2):
+        server.cli("store", "gc", "--grace", "0")
+    shelves = (shelf for shelf in (s3.bucket / "faults").iterdir() if shelf.name != "traces")
+    stored = sum(path.stat().st_size for shelf in shelves for path in shelf.rglob("*") if path.is_file())
+    staged = [path.name for path in (server.home / "staging").glob("*/*")]
+    return server.footprint() | {"stored bytes": stored, "staged": staged, "descriptors": descriptors(server)}
+
+
+def descriptors(server):
+    """But for TCP connections, which are pooled, and the catalog's and the cache's files, which open on first use."""
+    connections = {f"socket:[{line.split()[9]}]" for line in Path("/proc/net/tcp").read_text().splitlines()}
+    count = 0
+    for role, pid in server.processes().items():
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir() if role in SERVERS else ():
+            with contextlib.suppress(OSError):
+                count += os.readlink(descriptor) not in connections
+    return count
+
+
+def test_a_seeded_run_of_calls_and_faults(victim, s3, pytestconfig, soak):
+    is_nested = victim.vmm == "firecracker"
+    operations = pytestconfig.getoption("--operations") or (5000 if soak and not is_nested else 0)
+    operations, every = (operations, 25) if operations else (48, 6)
+    trial = Trial(victim, s3, pytestconfig.getoption("--fault-seed"))
+    clients = [Client(trial, f"client{number}") for number in range(3)]
+    before = holdings(victim, s3)
+
+    with ThreadPoolExecutor(len(clients) + 1) as pool:
+        jobs = [pool.submit(trial.work, client, operations, every) for client in clients]
+        for job in *jobs, pool.submit(trial.disturb, operations // every, every):
+            job.result()
+        list(pool.map(Client.finish, clients))
+    print(f"{trial.operations} operations and {trial.faults} faults: {dict(trial.count)}")
+    assert trial.operations >= operations and trial.faults == operations // every
+
+    # What a call made whose reply was cut off.
+    victim.kill_all()
+    for template in victim.api("GET", "/aenv/v1/templates").json:
+        if not template["names"]:
+            victim.api("DELETE", f"/templates/{template['templateID']}")
+    wait_until(lambda: holdings(victim, s3) == before, lambda: f"{before} became {holdings(victim, s3)}")
+    victim.cli("store", "check", "--deep")
+
+
+@pytest.mark.slow
+@pytest.mark.vmm_neutral
+def test_the_servers_memory_is_flat_over_a_thousand_pauses(server, sandbox):
+    def memory_after(cycles):
+        for _ in range(cycles):
+            sandbox.pause()
+            sandbox.connect(timeout=3600)
+        server.settle()
+        statuses = (
+            Path(f"/proc/{server.processes()[role]}/status").read_text()
+            for role in ("serve", "volume-server")
+        )
+        return [int(status.split("RssAnon:")[1].split()[0]) for status in statuses]
+
+    # Caches of a fixed size fill first.
+    warm, samples = memory_after(200), [memory_after(250) for _ in range(4)]
+    print(f"KiB of the server and the volume server: {warm}, then {samples}")
+    for before, after in zip(warm, samples[-1], strict=True):
+        assert after < before + 4096
