@@ -1,4 +1,4 @@
-"""A seeded run of random calls from several clients, while the server and its host fail in every way that we know."""
+"""A seeded run of random calls from several clients, while the server and its host keep failing."""
 
 import contextlib
 import functools
@@ -63,7 +63,7 @@ class Lost(Exception):
 
 
 class Client:
-    """Has sandboxes and snapshots of its own, and a model of them. It repeats a call until it is acknowledged."""
+    """Has sandboxes and snapshots, and a model of them. It repeats a call until it is acknowledged."""
 
     def __init__(self, trial, name):
         self.trial, self.server, self.name = trial, trial.server, name

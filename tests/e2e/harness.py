@@ -160,9 +160,9 @@ class Server:
         assert self.footprint() == {} and not any(parent.exists() for parent in self.cgroups)
         assert subprocess.check_output(["nft", "list", "tables"]) == b""
 
-    def memory_kib(self, field):
-        """Of the server itself, as /proc/PID/status has it."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
+    def memory_kib(self, field, role="serve"):
+        """As /proc/PID/status has it."""
+        status = Path(f"/proc/{self.processes(with_spares=True)[role]}/status").read_text()
         return int(status.split(f"{field}:")[1].split()[0])
 
     @property

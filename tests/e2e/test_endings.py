@@ -24,11 +24,8 @@ def test_each_reason_is_kept_and_told_to_a_late_caller(server):
         return server.api("GET", f"/aenv/v1/sandboxes?{urlencode(query)}")
 
     def starve(sandbox):
-        # Memory that no process owns, which the kernel cannot get back by killing one.
-        later(
-            sandbox,
-            "mkdir /r; mount -t ramfs r /r; echo -1000 > /proc/self/oom_score_adj; exec cat /dev/zero > /r/f",
-        )
+        # The kernel finds no process that it may kill.
+        later(sandbox, "echo -1000 > /proc/self/oom_score_adj; exec tail /dev/zero")
 
     ways = {
         "killed": lambda sandbox: sandbox.kill(),

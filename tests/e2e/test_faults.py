@@ -1,4 +1,4 @@
-"""Nothing that was acknowledged is lost, and nothing is left behind, however long the run and whatever fails."""
+"""Nothing that was acknowledged is lost, and nothing is left behind, whatever fails."""
 
 import contextlib
 import os
@@ -43,7 +43,7 @@ def holdings(server, s3):
 
 
 def descriptors(server):
-    """But for TCP connections, which are pooled, and the catalog's and the cache's files, which open on first use."""
+    """But for TCP connections, which are pooled."""
     connections = {f"socket:[{line.split()[9]}]" for line in Path("/proc/net/tcp").read_text().splitlines()}
     count = 0
     for role, pid in server.processes().items():
@@ -86,11 +86,7 @@ def test_the_servers_memory_is_flat_over_a_thousand_pauses(server, sandbox):
             sandbox.pause()
             sandbox.connect(timeout=3600)
         server.settle()
-        statuses = (
-            Path(f"/proc/{server.processes()[role]}/status").read_text()
-            for role in ("serve", "volume-server")
-        )
-        return [int(status.split("RssAnon:")[1].split()[0]) for status in statuses]
+        return [server.memory_kib("RssAnon", role) for role in ("serve", "volume-server")]
 
     # Caches of a fixed size fill first.
     warm, samples = memory_after(200), [memory_after(250) for _ in range(4)]

@@ -54,9 +54,7 @@ def test_a_vmm_is_confined(server, sandbox):
     assert (own / "environ").read_text().count("=") == 1
 
     root = own / "root"
-    assert {path.name for path in (root / "vm").iterdir()} == {
-        *["changes", "control", "disk", "image", "log", "memory", "state.in"]
-    }
+    assert " ".join(sorted(os.listdir(root / "vm"))) == "changes control disk image log memory state.in"
     assert not any((root / name).exists() for name in ("proc", "sys", "root", "bin/sh", "etc/passwd"))
     assert not os.path.lexists(f"{root}{server.home}")
     devices = {path.name for path in (root / "dev").rglob("*") if not path.is_dir()}

@@ -197,7 +197,7 @@ def test_a_sandboxs_tokens_open_no_other(server):
 
 
 def written_memory(pid):
-    """The pages that a process has made its own. Of a VMM, they hold all that its guest wrote since it started."""
+    """The pages that a process has made its own. Of a VMM, they hold all that its guest has written."""
     present, shared, pages = 1 << 63, 1 << 61, []
     with open(f"/proc/{pid}/pagemap", "rb", 0) as pagemap, open(f"/proc/{pid}/mem", "rb", 0) as memory:
         for span in re.findall(r"^(\w+)-(\w+) rw.p", Path(f"/proc/{pid}/maps").read_text(), re.MULTILINE):

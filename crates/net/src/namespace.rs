@@ -15,6 +15,9 @@ use tokio::net::{TcpSocket, TcpStream};
 /// The tap's name in every namespace. Snapshots hold it.
 pub const TAP: &str = "tap0";
 
+/// Far above those that accounts and containers get.
+const FIRST_USER: u32 = 0x7000_0000;
+
 pub struct Namespace {
     pub(crate) handle: File,
 }
@@ -29,8 +32,9 @@ impl Namespace {
         let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
         // Or the kernel would not forward what matches a socket here, as a guest's answer to `conntrack::cut` does.
         std::fs::write("/proc/sys/net/ipv4/ip_early_demux", "0")?;
-        Interface::create_tap(TAP)?.connect(GATEWAY, GUEST)?;
-        Self::current()
+        let namespace = Self::current()?;
+        Interface::create_tap(TAP, namespace.user()?)?.connect(GATEWAY, GUEST)?;
+        Ok(namespace)
     }
 
     /// The namespace at `path`, such as `/proc/PID/ns/net`.
@@ -57,9 +61,9 @@ impl Namespace {
         Self::open(Path::new("/proc/thread-self/ns/net"))
     }
 
-    /// No other on the host has the same while it lives.
-    pub fn number(&self) -> io::Result<u64> {
-        Ok(self.handle.metadata()?.ino())
+    /// The user for its VMM. It comes from the namespace's own number, so no other on the host has it, whichever its server.
+    pub fn user(&self) -> io::Result<u32> {
+        Ok(FIRST_USER + (self.handle.metadata()?.ino() % (1 << 28)) as u32)
     }
 
     /// For good.

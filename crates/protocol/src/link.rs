@@ -49,16 +49,20 @@ impl Interface {
             .collect()
     }
 
-    /// Makes a tap that lasts as long as its namespace.
-    pub fn create_tap(name: &str) -> io::Result<Self> {
+    /// Makes a tap that lasts as long as its namespace, and that the user `owner` may attach to.
+    pub fn create_tap(name: &str, owner: u32) -> io::Result<Self> {
         const TAP_WITHOUT_PACKET_INFO: libc::c_short = 0x1002;
         let tap = Self::named(name)?;
         let tun = std::fs::File::options().read(true).write(true).open("/dev/net/tun")?;
         let request = tap.request(|value| value.ifru_flags = TAP_WITHOUT_PACKET_INFO);
         // SAFETY: TUNSETIFF takes an `ifreq`.
         unsafe { ioctl(&tun, libc::TUNSETIFF, request) }?;
-        // SAFETY: TUNSETPERSIST tests its argument against zero and never follows it.
-        unsafe { ioctl(&tun, libc::TUNSETPERSIST, ()) }?;
+        for (setting, value) in [(libc::TUNSETOWNER, owner), (libc::TUNSETPERSIST, 1)] {
+            // SAFETY: both take a number, and touch no memory.
+            if unsafe { libc::ioctl(tun.as_raw_fd(), setting, libc::c_ulong::from(value)) } == -1 {
+                return Err(io::Error::last_os_error());
+            }
+        }
         Ok(tap)
     }
 

@@ -24,8 +24,6 @@ pub(crate) use self::root::{CELL, Loan, lend};
 use self::seccomp::Filters;
 use crate::{Size, Vmm};
 
-/// The first of 2²⁸ users and groups, far above those that accounts and containers get.
-const FIRST_USER: u32 = 0x7000_0000;
 const MOST_FILES: u64 = 2048;
 
 pub struct Jail {
@@ -63,14 +61,12 @@ impl Jail {
         network: &Namespace,
         furnish: impl FnOnce(&mut Command) -> io::Result<T> + Send,
     ) -> io::Result<(Child, T)> {
-        // No two namespaces on a host have the same number, whichever servers they belong to.
-        let user = FIRST_USER + u32::try_from(network.number()? % (1 << 28)).map_err(io::Error::other)?;
         in_own_thread(|| {
             network.move_thread_in()?;
             root::enter_copy(&self.root)?;
             let furnished = furnish(command)?;
             unshare(UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS)?;
-            become_user(user)?;
+            become_user(network.user()?)?;
             block_polite_signals();
             self.filters.apply()?;
             let child = aenv_process::start(command)?;

@@ -15,7 +15,7 @@ const ALLOWED: &[c_long] = &[
     // Descriptors
     SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_preadv2, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev,
     SYS_pwritev2, SYS_lseek, SYS_fsync, SYS_fdatasync, SYS_ftruncate, SYS_fallocate, SYS_ioctl, SYS_fcntl, SYS_close,
-    SYS_dup, SYS_dup2, SYS_dup3, SYS_pipe, SYS_pipe2, SYS_eventfd2, SYS_signalfd4, SYS_memfd_create,
+    SYS_dup, SYS_dup2, SYS_dup3, SYS_pipe, SYS_pipe2, SYS_fadvise64, SYS_eventfd2, SYS_signalfd4, SYS_memfd_create,
     // Paths
     SYS_open, SYS_openat, SYS_access, SYS_stat, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs,
     SYS_readlink, SYS_getcwd, SYS_getdents64, SYS_unlink,
