@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import re
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import minio
 import pytest
 from faults import Client, Trial
-from harness import SERVERS, Server, hold, run, small_disk, wait_until
+from harness import SERVERS, Server, hold, run, slots, small_disk, wait_until
 
 pytestmark = pytest.mark.timeout(3 * 3600)
 
@@ -33,6 +35,8 @@ def victim(server, s3, tools, tmp_path):
 
 def holdings(server, s3):
     """After a collection. Traces only grow with use, and are small."""
+    server.drop_spares()
+    wait_until(lambda: not slots())
     server.settle()
     for _ in range(2):
         server.cli("store", "gc", "--grace", "0")
@@ -45,12 +49,13 @@ def holdings(server, s3):
 def descriptors(server):
     """But for TCP connections, which are pooled."""
     connections = {f"socket:[{line.split()[9]}]" for line in Path("/proc/net/tcp").read_text().splitlines()}
-    count = 0
+    kinds = Counter()
     for role, pid in server.processes().items():
         for descriptor in Path(f"/proc/{pid}/fd").iterdir() if role in SERVERS else ():
             with contextlib.suppress(OSError):
-                count += os.readlink(descriptor) not in connections
-    return count
+                target = os.readlink(descriptor)
+                kinds[role, re.sub("[0-9a-f]{4,}", "", target)] += target not in connections
+    return +kinds
 
 
 def test_a_seeded_run_of_calls_and_faults(victim, s3, pytestconfig, soak):

@@ -110,7 +110,7 @@ def test_a_vmms_user_can_change_nothing_that_others_share(server, sandbox):
 
 def test_a_fork_bomb_a_disk_filler_and_a_console_flood_harm_nobody(server, unharmed):
     bomb, flood = (Sandbox.create("tools", timeout=3600, memory_mb=256) for _ in range(2))
-    filler = Sandbox.create("tools", timeout=3600, memory_mb=256, disk_size_mb=64)
+    filler = Sandbox.connect(server.cli("start", "tools", "--detach", "--memory", "256", "--disk", "64"))
     assert "No space left" in run(filler, "cat /dev/zero 2>&1 > /all || true", timeout=0)
     run(filler, "(while :; do rm /all; cat /dev/zero > /all; sync; done) > /dev/null 2>&1 &")
     run(flood, "yes flood > /dev/ttyS0 2> /dev/null &")
