@@ -3,12 +3,18 @@
 Run `aenv template base` and `eval "$(aenv env)"` first.
 """
 
+import json
+import os
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from statistics import mean
+from urllib.parse import urlencode
+from urllib.request import Request, urlopen
 
 from e2b import Sandbox
 
+JOB = uuid.uuid4().hex
 REPOSITORY = "/home/user/calendar"
 BUG = "year % 4 == 0"
 FILES = {
@@ -29,7 +35,7 @@ ATTEMPTS = [
 
 def set_up() -> Sandbox:
     """The costly part of an episode, which the forks share."""
-    sandbox = Sandbox.create(timeout=3600)
+    sandbox = Sandbox.create(timeout=3600, metadata={"job": JOB})
     for name, content in FILES.items():
         sandbox.files.write(f"{REPOSITORY}/{name}", content)
     commit = "git -c user.name=Example -c user.email=example@example.com commit --quiet --message Start"
@@ -44,16 +50,36 @@ def patch(attempt: str) -> str:
 def reward(fork: Sandbox | Exception, attempt: str) -> float:
     """The share of the checks that pass. The patch would not apply on top of a sibling's."""
     if isinstance(fork, Exception):
-        raise fork
+        return 0
     with fork:
-        fork.files.write("/tmp/attempt.patch", patch(attempt))
-        command = "git apply --unidiff-zero /tmp/attempt.patch && python3 -B check.py"
-        return float(fork.commands.run(command, cwd=REPOSITORY, timeout=600).stdout)
+        try:
+            fork.files.write("/tmp/attempt.patch", patch(attempt))
+            command = "git apply --unidiff-zero /tmp/attempt.patch && python3 -B check.py"
+            return float(fork.commands.run(command, cwd=REPOSITORY, timeout=600).stdout)
+        # A sandbox that ends under a call makes the SDK raise its transport's errors too.
+        except Exception:
+            return 0
+
+
+def lost() -> set[str]:
+    """The job's sandboxes that the infrastructure failed. Their rewards say nothing about the policy."""
+    query = urlencode({"reason": "lost", "metadata": f"job={JOB}"})
+    url = f"{os.environ['E2B_API_URL']}/aenv/v1/sandboxes?{query}"
+    with urlopen(Request(url, headers={"X-API-KEY": os.environ["E2B_API_KEY"]})) as reply:
+        return {sandbox["sandboxID"] for sandbox in json.load(reply)}
 
 
 with set_up() as parent, ThreadPoolExecutor(len(ATTEMPTS)) as pool:
-    rewards = list(pool.map(reward, parent.fork(count=len(ATTEMPTS), timeout=900), ATTEMPTS))
+    forks = parent.fork(count=len(ATTEMPTS), timeout=900)
+    results = list(zip(forks, ATTEMPTS, pool.map(reward, forks, ATTEMPTS), strict=True))
 
+discarded = lost()
+rewards = {
+    attempt: earned
+    for fork, attempt, earned in results
+    if isinstance(fork, Sandbox) and fork.sandbox_id not in discarded
+}
 print("reward  advantage  attempt")
-for earned, attempt in zip(rewards, ATTEMPTS, strict=True):
-    print(f"{earned:6.3f}  {earned - mean(rewards):+9.3f}  {attempt}")
+for attempt, earned in rewards.items():
+    print(f"{earned:6.3f}  {earned - mean(rewards.values()):+9.3f}  {attempt}")
+print(f"{len(ATTEMPTS) - len(rewards)} discarded")

@@ -1,11 +1,15 @@
 """The examples that need only E2B's SDK."""
 
 import calendar
+import os
+import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
 
 import pytest
+from harness import wait_until
 from test_clients import execute, need_base
 
 pytestmark = [pytest.mark.slow, pytest.mark.vmm_neutral]
@@ -14,11 +18,18 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 YEARS = 1900, 2000, 2023, 2024, 2100, 2200, 2400, 3000
 
 
-def test_each_fork_of_a_rollout_earns_the_reward_of_its_own_patch(server, target):
+def test_each_fork_of_a_rollout_earns_the_reward_of_its_own_patch_unless_it_is_lost(server, target):
+    def kill_a_fork():
+        forks = wait_until(lambda: server.api("GET", "/v2/sandboxes?order=asc").json[1:])
+        os.kill(server.processes()[forks[0]["sandboxID"]], signal.SIGKILL)
+
     need_base(server, target)
-    _, *lines = execute(sys.executable, EXAMPLES / "rollout.py").stdout.splitlines()
+    with ThreadPoolExecutor(1) as pool:
+        killing = pool.submit(kill_a_fork)
+        _, *lines, last = execute(sys.executable, EXAMPLES / "rollout.py").stdout.splitlines()
+        killing.result()
     rewards = {attempt: float(reward) for reward, _, attempt in (line.split(maxsplit=2) for line in lines)}
-    assert len(rewards) == 16 and list(rewards.values()).count(1) == 1
+    assert (len(rewards), last) == (15, "1 discarded")
     for attempt, reward in rewards.items():
         assert reward == mean(eval(attempt, {"year": year}) == calendar.isleap(year) for year in YEARS)
     assert server.api("GET", "/v2/sandboxes").json == []
