@@ -20,9 +20,9 @@ CAN_RESEND = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 9)
 SERVERS = {"serve", "volume-server", *(["volume-keeper"] if CAN_RESEND else [])}
 
 
-def wait_until(condition, explain=lambda: "the condition never held"):
+def wait_until(condition, explain=lambda: "the condition never held", patience=180):
     """The limit only ends a hang."""
-    deadline = time.monotonic() + 180
+    deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, explain()
         time.sleep(0.1)

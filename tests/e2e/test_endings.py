@@ -114,6 +114,6 @@ def test_a_pause_on_a_full_disk_fails_and_the_guest_runs_on(server, tools, tmp_p
             sandbox.pause()
             assert run(sandbox.connect(), "probe ask notes; echo; probe ask sum") == f"{80 * MIB} 0\n{memory}"
             with filled(home):
-                wait_until(lambda: small.api("DELETE", f"/sandboxes/{sandbox.sandbox_id}").status == 204)
+                assert sandbox.kill()
         finally:
             small.stop()

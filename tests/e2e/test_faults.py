@@ -42,8 +42,7 @@ def holdings(server, s3):
         server.cli("store", "gc", "--grace", "0")
     shelves = (shelf for shelf in (s3.bucket / "faults").iterdir() if shelf.name != "traces")
     stored = sum(path.stat().st_size for shelf in shelves for path in shelf.rglob("*") if path.is_file())
-    staged = [path.name for path in (server.home / "staging").glob("*/*")]
-    return server.footprint() | {"stored bytes": stored, "staged": staged, "descriptors": descriptors(server)}
+    return server.footprint() | {"stored bytes": stored, "descriptors": descriptors(server)}
 
 
 def descriptors(server):
@@ -81,6 +80,9 @@ def test_a_seeded_run_of_calls_and_faults(victim, s3, pytestconfig, soak):
             victim.api("DELETE", f"/templates/{template['templateID']}")
     wait_until(lambda: holdings(victim, s3) == before, lambda: f"{before} became {holdings(victim, s3)}")
     victim.cli("store", "check", "--deep")
+    if operations >= 5000:
+        # What a capture staged before it was cut short stays for ten minutes.
+        wait_until(lambda: not list((victim.home / "staging").glob("*/*")), patience=1800)
 
 
 @pytest.mark.slow

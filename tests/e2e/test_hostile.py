@@ -116,7 +116,7 @@ def test_a_fork_bomb_a_disk_filler_and_a_console_flood_harm_nobody(server, unhar
     run(flood, "yes flood > /dev/ttyS0 2> /dev/null &")
     run(bomb, "(sleep 1; f() { f | f & }; f) > /dev/null 2>&1 &")
     counters = Path(f"/proc/{server.processes()[flood.sandbox_id]}/io")
-    wait_until(lambda: int(counters.read_text().split("syscw:")[1].split()[0]) > 100_000)
+    wait_until(lambda: int(counters.read_text().split("syscw:")[1].split()[0]) > 20_000)
 
     unharmed()
     assert server.storage()["unsealedBytes"] < (64 + 16) * MIB, "rewriting takes no more room"

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{
-    Captures, Catalog, Demand, Egress, Keep, OnTimeout, Reason, Reservation, Retention, Sandbox, Settings,
-    State,
+    Captures, Catalog, Demand, Egress, Ending, Keep, OnTimeout, Reason, Reservation, Retention, Sandbox,
+    Settings, State,
 };
 use aenv_store::{Id, Snapshot};
 use anyhow::Context as _;
@@ -53,6 +53,8 @@ pub(crate) struct Actor {
     failed_to_wake: Option<Instant>,
     /// A request has been dropped halfway for a kill that waits, which is all that the sandbox is still fit for.
     is_wrecked: bool,
+    /// Once it has begun to end. A kill that cuts that short does not change the reason.
+    ending: Option<Ending>,
     /// Of the present request.
     laps: Laps,
 }
@@ -67,6 +69,7 @@ impl Actor {
             spent: None,
             failed_to_wake: None,
             is_wrecked: false,
+            ending: None,
             laps: Laps::start(),
         }
     }
@@ -326,9 +329,10 @@ impl Actor {
             _ => None,
         };
         let asked = if matches!(cause, Request::Kill) { Reason::Killed } else { Reason::Timeout };
-        let ending = verdict(asked, exit, self.harm().await.or(sandbox.harm.clone()));
+        let found = verdict(asked, exit, self.harm().await.or(sandbox.harm.clone()));
+        let ending = self.ending.get_or_insert(found).clone();
         // First, so that a client whose connection breaks finds the reason.
-        let recorded = self.context.record_ending(sandbox, ending.clone()).await;
+        let mut recorded = self.context.record_ending(sandbox, ending.clone()).await;
         let (node, id, machine) = (self.context.node.clone(), self.id.clone(), self.machine.take());
         self.record = None;
         if machine.is_some() || self.is_wrecked {
@@ -341,8 +345,12 @@ impl Actor {
             });
             let _ = tokio::time::timeout(KILL_PATIENCE, removal).await;
         }
-        // Its drafts may have been what filled the disk.
-        if recorded.is_ok() { recorded } else { self.context.record_ending(sandbox, ending).await }
+        // The disk may be full, and a record must not go on saying that it runs.
+        while recorded.is_err() && !lock(&self.context.inboxes).closed {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            recorded = self.context.record_ending(sandbox, ending.clone()).await;
+        }
+        recorded
     }
 
     async fn harm(&self) -> Option<String> {

@@ -15,8 +15,8 @@ use crate::orders::Order;
 use crate::{Error, Node, Result, Sandboxes, lock};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
-/// For the volume server, which answers from its memory.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// For the volume server, which answers from its memory, or for its successor.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// `asked` holds if the VM still ran, and nothing had gone wrong.
 pub(crate) fn verdict(asked: Reason, exit: Option<Exit>, harm: Option<String>) -> Ending {
@@ -50,12 +50,15 @@ pub(crate) fn missing(id: &Id, found: aenv_catalog::Result<Option<Ended>>) -> Er
 
 impl Context {
     pub(crate) async fn record_ending(&self, sandbox: &Sandbox, ending: Ending) -> Result<()> {
-        if let Some(detail) = &ending.detail {
+        let (root, record) = ((&self.node.store, &sandbox.id, sandbox.root()), ending.clone());
+        self.catalog
+            .of(&sandbox.project)
+            .without_root(root, self.catalog.end_sandbox(sandbox, record))
+            .await?;
+        if let Some(detail) = ending.detail {
             tracing::warn!("sandbox {} has ended: {}: {detail}", sandbox.id, in_words(ending.reason));
         }
-        let (root, ending) =
-            ((&self.node.store, &sandbox.id, sandbox.root()), self.catalog.end_sandbox(sandbox, ending));
-        Ok(self.catalog.of(&sandbox.project).without_root(root, ending).await?)
+        Ok(())
     }
 
     pub(crate) async fn missing(&self, id: &Id) -> Error {

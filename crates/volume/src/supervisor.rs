@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -51,6 +51,8 @@ impl Supervisor {
         let (socket, log) = (socket_in(&self.directory), self.log());
         aenv_process::log_to(&mut self.command, &log)?;
         let process = Process::spawn(&mut self.command)?;
+        // Or the command would hold the log open.
+        self.command.stdout(Stdio::null()).stderr(Stdio::null());
         if process.connect(&socket).await.is_ok()
             && exchange::<Status>(&socket, &Request::Status).await.is_ok()
         {
