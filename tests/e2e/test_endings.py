@@ -23,19 +23,14 @@ def test_each_reason_is_kept_and_told_to_a_late_caller(server):
         query["metadata"] = urlencode({"job": "reasons"})
         return server.api("GET", f"/aenv/v1/sandboxes?{urlencode(query)}")
 
-    def starve(sandbox):
-        # The kernel finds no process that it may kill.
-        later(sandbox, "echo -1000 > /proc/self/oom_score_adj; exec tail /dev/zero")
-
     ways = {
         "killed": lambda sandbox: sandbox.kill(),
         "timeout": lambda sandbox: sandbox.set_timeout(1),
         "guest_crash": lambda sandbox: later(sandbox, "echo c > /proc/sysrq-trigger"),
-        "guest_out_of_memory": starve,
         "lost": lambda sandbox: os.kill(server.processes()[sandbox.sandbox_id], signal.SIGKILL),
     }
     *doomed, alive = (
-        Sandbox.create("tools", timeout=3600, memory_mb=256, metadata={"job": "reasons", "way": way})
+        Sandbox.create("tools", timeout=3600, metadata={"job": "reasons", "way": way})
         for way in [*ways, "none"]
     )
     # As `pkill qemu` would. The VMM must not exit as if its guest had asked.
@@ -53,15 +48,22 @@ def test_each_reason_is_kept_and_told_to_a_late_caller(server):
 
     assert [own["metadata"]["way"] for own in listed(reason="Lost,timeout").json] == ["lost", "timeout"]
     assert [own["sandboxID"] for own in listed(state="running").json] == [alive.sandbox_id]
-    first = listed(limit=4, order="asc")
+    first = listed(limit=3, order="asc")
     both = first.json + listed(order="asc", nextToken=first.headers["X-Next-Token"]).json
     assert [own.get("reason") for own in both] == [*ways, None]
     assert json.loads(server.cli("ls", "--all", "--metadata", "job=reasons")) == both[::-1]
-    assert "guest_out_of_memory" in server.cli("ls", "--all", "--output", "table")
+    assert "guest_crash" in server.cli("ls", "--all", "--output", "table")
     assert "use killed or" in listed(reason="boredom").json["message"]
     with project(server) as other:
         assert other.api("GET", "/aenv/v1/sandboxes").json == []
         assert "reason" not in other.api("GET", f"/aenv/v1/sandboxes/{doomed[0].sandbox_id}").json
+
+
+@pytest.mark.heavy
+def test_a_guest_with_no_process_to_kill_for_memory_ends_for_that_reason(server):
+    sandbox = Sandbox.create("tools", timeout=3600, memory_mb=256, request_timeout=600)
+    later(sandbox, "echo -1000 > /proc/self/oom_score_adj; exec tail /dev/zero")
+    assert server.ending(sandbox)["reason"] == "guest_out_of_memory"
 
 
 @pytest.mark.vmm_neutral
@@ -72,6 +74,7 @@ def test_an_ending_is_forgotten_in_its_time(server, sandbox):
         wait_until(lambda: server.api("GET", f"/aenv/v1/sandboxes/{sandbox.sandbox_id}").status == 404)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("stuck", "verb"), [("vmm", "pause"), ("volume-server", "pause"), ("volume-server", "resume")]
 )
@@ -95,6 +98,7 @@ def test_a_sandbox_that_is_stuck_in_a_transition_can_be_deleted(server, sandbox,
     assert server.api("GET", path).status == 404
 
 
+@pytest.mark.heavy
 def test_a_pause_on_a_full_disk_fails_and_the_guest_runs_on(server, tools, tmp_path):
     with small_disk(tmp_path, 768) as home:
         small = Server(server.program, home, server.vmm, server.disk_export)

@@ -23,7 +23,7 @@ def victim(server, s3, tools, tmp_path):
         victim = Server(server.program, home, server.vmm, server.disk_export, env)
         victim.start()
         try:
-            sandbox = victim.create(victim.cli("pull", f"oci:{tools}"), memory_mb=256)
+            sandbox = victim.create(victim.cli("pull", f"oci:{tools}"))
             hold(sandbox, 1)
             run(sandbox, "truncate -s 1M /steps")
             sandbox.create_snapshot(name="origin")
@@ -57,6 +57,7 @@ def descriptors(server):
     return +kinds
 
 
+@pytest.mark.heavy
 def test_a_seeded_run_of_calls_and_faults(victim, s3, pytestconfig, soak):
     is_nested = victim.vmm == "firecracker"
     operations = pytestconfig.getoption("--operations") or (5000 if soak and not is_nested else 0)

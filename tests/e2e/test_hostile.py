@@ -108,8 +108,11 @@ def test_a_vmms_user_can_change_nothing_that_others_share(server, sandbox):
         os.close(cell)
 
 
+@pytest.mark.heavy
 def test_a_fork_bomb_a_disk_filler_and_a_console_flood_harm_nobody(server, unharmed):
-    bomb, flood = (Sandbox.create("tools", timeout=3600, memory_mb=256) for _ in range(2))
+    bomb, flood = (
+        Sandbox.create("tools", timeout=3600, memory_mb=256, request_timeout=600) for _ in range(2)
+    )
     filler = Sandbox.connect(server.cli("start", "tools", "--detach", "--memory", "256", "--disk", "64"))
     assert "No space left" in run(filler, "cat /dev/zero 2>&1 > /all || true", timeout=0)
     run(filler, "(while :; do rm /all; cat /dev/zero > /all; sync; done) > /dev/null 2>&1 &")
@@ -154,6 +157,7 @@ def test_an_impostor_in_the_agents_place_harms_nobody(server, unharmed):
         assert server.api("DELETE", path).status == 204 and silent.result().status in (404, 500)
 
 
+@pytest.mark.heavy
 def test_disk_and_network_keep_to_their_rates(server, world):
     """A limit cannot be beaten however quick the host, so these lower bounds measure no speed."""
 
