@@ -163,6 +163,7 @@ class Client:
 
     def call(self, method, path, body, expected, box=None):
         def attempt():
+            assert not self.trial.is_over.is_set(), "another thread has failed"
             with contextlib.suppress(*CUT_OFF):
                 replies.append(reply := self.server.api(method, path, body))
                 if reply.status in expected:
@@ -176,6 +177,7 @@ class Client:
 
     def command(self, box, command):
         def attempt():
+            assert not self.trial.is_over.is_set(), "another thread has failed"
             try:
                 box.sdk = box.sdk or Sandbox.connect(box.id, timeout=7200, **self.server.sdk_options())
                 return [run(box.sdk, command, timeout=0, request_timeout=0)]

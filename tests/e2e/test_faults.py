@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import minio
@@ -30,6 +30,8 @@ def victim(server, s3, tools, tmp_path):
             sandbox.kill()
             yield victim
         finally:
+            if victim.process.poll() is not None:
+                victim.start()
             victim.stop()
 
 
@@ -68,7 +70,7 @@ def test_a_seeded_run_of_calls_and_faults(victim, s3, pytestconfig, soak):
 
     with ThreadPoolExecutor(len(clients) + 1) as pool:
         jobs = [pool.submit(trial.work, client, operations, every) for client in clients]
-        for job in *jobs, pool.submit(trial.disturb, operations // every, every):
+        for job in as_completed([*jobs, pool.submit(trial.disturb, operations // every, every)]):
             job.result()
         list(pool.map(Client.finish, clients))
     print(f"{trial.operations} operations and {trial.faults} faults: {dict(trial.count)}")

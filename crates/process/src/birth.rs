@@ -9,7 +9,7 @@ use std::process::ExitStatus;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use crate::Process;
+use crate::{Process, unless_gone};
 
 /// Fields of `/proc/PID/stat`, as its manual numbers them.
 const STATE: usize = 3;
@@ -35,11 +35,7 @@ impl Process {
     pub fn born(birth: &Birth) -> io::Result<Option<Self>> {
         let found = Self::open(Pid::from_raw(birth.pid).ok_or(ErrorKind::InvalidData)?)
             .and_then(|process| Ok((process.birth()? == *birth).then_some(process)));
-        // The number may also have gone to a thread, which cannot be opened.
-        let is_gone = |error: &io::Error| {
-            matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT | libc::EINVAL))
-        };
-        found.or_else(|error| if is_gone(&error) { Ok(None) } else { Err(error) })
+        unless_gone(found).map(Option::flatten)
     }
 
     /// One whose whole environment is `name`, set to `value`. This reads all of `/proc`.
@@ -50,7 +46,11 @@ impl Process {
                 .is_ok_and(|own| own == environment.as_bytes())
         };
         let pid_of = |entry: fs::DirEntry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
-        fs::read_dir("/proc")?.flatten().filter_map(pid_of).find(is_marked).map(Self::open).transpose()
+        fs::read_dir("/proc")?
+            .flatten()
+            .filter_map(pid_of)
+            .find(is_marked)
+            .map_or(Ok(None), |pid| unless_gone(Self::open(pid)))
     }
 
     /// Of one that has exited. Once its parent has reaped it, only Linux 6.15 and later still know.

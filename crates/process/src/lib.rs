@@ -44,7 +44,7 @@ impl Process {
     /// The process that listens on `socket`, if any does.
     pub async fn listening_on(socket: &Path) -> io::Result<Option<Self>> {
         let Some(stream) = try_connect(socket).await? else { return Ok(None) };
-        stream.peer_cred()?.pid().and_then(Pid::from_raw).map(Self::open).transpose()
+        stream.peer_cred()?.pid().and_then(Pid::from_raw).map_or(Ok(None), |pid| unless_gone(Self::open(pid)))
     }
 
     fn open(pid: Pid) -> io::Result<Self> {
@@ -127,8 +127,14 @@ pub fn listen(socket: &Path) -> io::Result<UnixListener> {
 }
 
 async fn try_connect(socket: &Path) -> io::Result<Option<UnixStream>> {
-    match connect(socket).await {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(None),
+    unless_gone(connect(socket).await)
+}
+
+/// A process may die at any point of being looked for. Its number may even have gone to a thread.
+fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    const GONE: [i32; 5] = [libc::ENOENT, libc::ESRCH, libc::EINVAL, libc::ECONNREFUSED, libc::ECONNRESET];
+    match outcome {
+        Err(error) if error.raw_os_error().is_some_and(|code| GONE.contains(&code)) => Ok(None),
         outcome => outcome.map(Some),
     }
 }
@@ -200,6 +206,16 @@ mod tests {
         assert_eq!(Process::listening_on(&socket).await.unwrap().unwrap().pid, rustix::process::getpid());
         drop(listener);
         assert!(Process::listening_on(&directory.join("other")).await.unwrap().is_none());
+    }
+
+    #[test]
+    fn a_listener_that_dies_under_a_caller_is_not_found() {
+        let root = tempfile::tempdir().unwrap();
+        let (socket, runtime) =
+            (root.path().join("socket"), tokio::runtime::Builder::new_current_thread().enable_io().build());
+        let listener = listen(&socket).unwrap();
+        let both = async { tokio::join!(biased; Process::listening_on(&socket), async { drop(listener) }).0 };
+        assert!(runtime.unwrap().block_on(both).unwrap().is_none());
     }
 
     #[tokio::test]

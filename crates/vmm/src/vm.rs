@@ -158,7 +158,11 @@ impl Vm {
         );
         let (cell, namespace) = match held {
             // It is exiting.
-            (Err(error), _) | (_, Err(error)) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            (Err(error), _) | (_, Err(error))
+                if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) =>
+            {
+                return Ok(None);
+            }
             (cell, namespace) => (cell?, Arc::new(namespace?)),
         };
         ensure!(owner == vmm.name(), "sandboxes still run under {owner}: serve with --vmm {owner}");
