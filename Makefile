@@ -1,4 +1,4 @@
-.PHONY: build demo examples test soak bench lint lab
+.PHONY: build demo examples test soak fuzz bench lint lab
 
 build:
 	cargo build --release
@@ -15,6 +15,9 @@ test:
 # Both lanes, with the sizes and the tests that `make test` has no time for.
 soak:
 	@SOAK=1 scripts/test firecracker qemu
+
+fuzz:
+	@scripts/fuzz
 
 bench:
 	@scripts/bench

@@ -1,0 +1,3 @@
+#![no_main]
+use aenv_parsers::manifests::{check, seeds};
+libfuzzer_sys::fuzz_target!(init: aenv_parsers::sow(&seeds()), |input: &[u8]| { _ = check(input) });
