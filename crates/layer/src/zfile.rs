@@ -128,6 +128,7 @@ impl ZFile {
             }
             bounds.push(bounds[block] + length);
         }
+        check_range(blob.size(), 0, bounds[bounds.len() - 1])?;
         Ok(Self { blob, codec, block_size, blocks_have_checksums: frame[88] == 1, bounds, size })
     }
 
@@ -197,7 +198,6 @@ impl ZFile {
         let blocks = self.blocks(offset..end);
         let origin = self.bounds[blocks.start];
         let length = self.bounds[blocks.end] - origin;
-        check_range(self.blob.size(), origin, length)?;
         let mut all_stored = vec![0; in_memory(length)];
         self.blob.read_within(reach, &mut all_stored, origin)?;
         for block in blocks {
@@ -227,5 +227,18 @@ mod tests {
     fn the_checksum_is_overlaybds() {
         assert_eq!(checksum(0, b"123456789"), 0x58E3_FA20);
         assert_eq!(checksum(BLOCK_SEED, b"123456789"), 0x3C9B_D4E0);
+    }
+
+    #[test]
+    fn blocks_past_the_end_are_refused_on_opening() {
+        // Through a block's length, and through the dictionary's.
+        for (length, dictionary) in [(4000u32, 0u32), (1, u32::MAX)] {
+            let table = length.to_le_bytes();
+            let mut header = frame(0, Codec::Lz4, FRAME, &table, 1);
+            put(&mut header, 32, &HEADER_IS_COMPLETE.to_le_bytes());
+            put(&mut header, 84, &dictionary.to_le_bytes());
+            let error = unwrap(Arc::new([&header[..], &table].concat())).err().unwrap();
+            assert!(error.to_string().contains("past its end"), "{error}");
+        }
     }
 }
