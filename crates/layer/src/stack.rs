@@ -28,7 +28,8 @@ impl Stack {
         let mut spans = Vec::with_capacity(self.spans.len() + layer.extents.len());
         let mut covered = 0;
         for extent in &layer.extents {
-            let extent = Extent { start: extent.start + offset, end: extent.end + offset, ..*extent };
+            let [start, end] = [extent.start, extent.end].map(|at| at.saturating_add(offset));
+            let extent = Extent { start, end, ..*extent };
             spans.extend(
                 self.lookup(covered, extent.start).map(|(extent, file)| Span { extent, file: file.clone() }),
             );

@@ -62,6 +62,15 @@ fn a_write_longer_than_an_entry_reads_back_wherever_the_layer_is_placed() {
 }
 
 #[test]
+fn what_is_placed_past_the_last_offset_is_left_out() {
+    let (volume, _directory) = scratch_volume();
+    volume.write_at(&[7; 8192], 0).and_then(|()| volume.write_at(&[8; 512], 1 << 20)).unwrap();
+    let stack = Stack::default().with(&Layer::open(sealed(&volume).unwrap()).unwrap(), u64::MAX - 4095);
+    assert_eq!(stack.read_range(u64::MAX - 4096, 2).unwrap(), [0, 7]);
+    assert!(stack.read_range(0, 2 << 20).unwrap() == vec![0; 2 * MIB]);
+}
+
+#[test]
 fn writes_past_the_quota_are_refused() {
     let (volume, _directory) = scratch_volume();
     for offset in [(64 << 20) - 511, u64::MAX] {

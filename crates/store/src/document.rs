@@ -66,6 +66,15 @@ mod tests {
     }
 
     #[test]
+    fn a_size_beyond_any_drive_does_not_wrap_the_next_offset() {
+        for (first, second) in [(u64::MAX, 1), (1, u64::MAX)] {
+            let text = MANIFEST_V1.replace("4096", &first.to_string()).replace("8192", &second.to_string());
+            let image = decode::<Snapshot>(text.as_bytes()).unwrap().image;
+            assert_eq!(image.placements(image.layers.first())[2].offset, u64::MAX);
+        }
+    }
+
+    #[test]
     fn a_newer_document_asks_for_an_upgrade() {
         let error = decode::<Snapshot>(br#"{"version":2,"shape":"new"}"#).unwrap_err();
         assert!(error.to_string().contains("version 2 needs a newer aenv"), "{error}");

@@ -164,8 +164,8 @@ impl Image {
     pub fn placements(&self, modules: Option<&ImageLayer>) -> Vec<Placement> {
         let mut end = 0u64;
         let place = |layer: &ImageLayer| {
-            let offset = end.next_multiple_of(1 << 20);
-            end = offset + layer.size;
+            let offset = end.checked_next_multiple_of(1 << 20).unwrap_or(u64::MAX);
+            end = offset.saturating_add(layer.size);
             Placement { layer: layer.id.clone(), offset, foreign: layer.foreign.clone() }
         };
         self.layers.iter().chain(modules).map(place).collect()
