@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -96,14 +96,7 @@ impl Unpacker {
             tempfile::Builder::new().prefix(".aenv-").make_in(path.parent().unwrap_or(path), |partial| {
                 match header.entry_type() {
                     // As the root, it would lead the next copy anywhere.
-                    EntryType::Symlink if path != self.root => {
-                        std::os::unix::fs::symlink(&target, partial)?;
-                        let (uid, gid) = self.owner.unzip();
-                        std::os::unix::fs::lchown(partial, uid, gid)?;
-                        let time = Timespec { tv_sec: header.mtime()?.try_into().unwrap_or(0), tv_nsec: 0 };
-                        let times = Timestamps { last_access: time, last_modification: time };
-                        Ok(rustix::fs::utimensat(CWD, partial, &times, AtFlags::SYMLINK_NOFOLLOW)?)
-                    }
+                    EntryType::Symlink if path != self.root => std::os::unix::fs::symlink(&target, partial),
                     EntryType::Link => fs::hard_link(
                         self.files.get(&self.place(&target)?).ok_or(ErrorKind::NotFound)?,
                         partial,
@@ -119,9 +112,24 @@ impl Unpacker {
                     }
                 }
             })?;
-        partial.persist(path)?;
+        if header.entry_type().is_symlink() {
+            self.finish_symlink(partial.path(), &header)?;
+        }
+        // Renaming one name of a file to another does nothing, and would leave both.
+        let inode = |path: &Path| path.symlink_metadata().map(|file| (file.dev(), file.ino())).ok();
+        if !header.entry_type().is_hard_link() || inode(partial.path()) != inode(path) {
+            partial.persist(path)?;
+        }
         self.files.insert(path.into());
         Ok(())
+    }
+
+    fn finish_symlink(&self, path: &Path, header: &Header) -> io::Result<()> {
+        let (uid, gid) = self.owner.unzip();
+        std::os::unix::fs::lchown(path, uid, gid)?;
+        let time = Timespec { tv_sec: header.mtime()?.try_into().unwrap_or(0), tv_nsec: 0 };
+        let times = Timestamps { last_access: time, last_modification: time };
+        Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
     }
 
     fn finish(&self, file: &File, header: &Header) -> io::Result<()> {
@@ -158,8 +166,6 @@ impl<R: Read> Read for Rationed<'_, R> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::MetadataExt;
-
     use tar::Builder;
 
     use super::*;
@@ -204,6 +210,28 @@ mod tests {
                 (fs::read(&victim).unwrap(), victim.metadata().unwrap().nlink()),
                 (b"whole".into(), 1)
             );
+        }
+    }
+
+    #[test]
+    fn no_temporary_name_is_left() {
+        use EntryType::{Directory, Link, Regular, Symlink};
+        let (root, file) = ((Directory, ".", ""), (Regular, "a", ""));
+        let mut timeless = archive(&[root, (Symlink, "a", "b")]);
+        let mut header = Header::from_byte_slice(&timeless[512..1024]).clone();
+        header.as_old_mut().mtime.fill(b'x');
+        header.set_cksum();
+        timeless[512..1024].copy_from_slice(header.as_bytes());
+        for (tar, is_valid, names) in [
+            (archive(&[(Regular, ".", ""), (Link, ".", ".")]), true, 0),
+            (archive(&[root, file, (Link, "b", "a"), (Link, "b", "a")]), true, 2),
+            (timeless, false, 0),
+        ] {
+            let outside = tempfile::tempdir().unwrap();
+            let root = outside.path().join("root");
+            assert_eq!(Unpacker::wary(root.clone()).unpack(&tar[..]).is_ok(), is_valid);
+            let count = |path: &Path| fs::read_dir(path).map_or(0, Iterator::count);
+            assert_eq!((count(outside.path()), count(&root)), (1, names));
         }
     }
 
