@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 pub const WAKE_PATH: &str = "/aenv/v1/wake";
 pub const MOUNT_PATH: &str = "/aenv/v1/mount";
@@ -66,6 +66,7 @@ pub struct Usage {
     /// Since the Unix epoch.
     pub at: Duration,
     /// Of all CPUs together, since the sample before.
+    #[serde(deserialize_with = "finite")]
     pub cpu_percent: f32,
     pub memory_used: u64,
     pub memory_cached: u64,
@@ -74,10 +75,33 @@ pub struct Usage {
     pub disk_total: u64,
 }
 
+/// A number too large for its type becomes infinity, which JSON would pass on as `null`.
+fn finite<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f32, D::Error> {
+    let number = f32::deserialize(deserializer)?;
+    if number.is_finite() { Ok(number) } else { Err(serde::de::Error::custom("a number is out of range")) }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Remark {
     /// Since the Unix epoch.
     pub at: Duration,
     pub is_warning: bool,
     pub message: String,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_share_that_json_cannot_pass_on_is_refused() {
+        let read = |percent: &str| {
+            serde_json::from_str::<Usage>(&format!(
+                r#"{{"at":{{"secs":1,"nanos":0}},"cpu_percent":{percent},"memory_used":0,"memory_cached":0,
+                "memory_total":0,"disk_used":0,"disk_total":0}}"#
+            ))
+        };
+        assert_eq!(read("12.5").unwrap().cpu_percent, 12.5);
+        assert!(read("1e39").is_err() && read("-1e39").is_err());
+    }
 }
