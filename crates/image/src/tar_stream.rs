@@ -155,7 +155,13 @@ fn number<T: FromStr>(text: &[u8]) -> Option<T> {
 fn timestamp(text: &[u8]) -> Option<(i64, u32)> {
     let text = std::str::from_utf8(text).ok()?;
     let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
-    Some((seconds.parse().ok()?, format!("{fraction:0<9.9}").parse().ok()?))
+    let (seconds, nanoseconds): (i64, u32) =
+        (seconds.parse().ok()?, format!("{fraction:0<9.9}").parse().ok()?);
+    // An inode's nanoseconds count forwards, even before 1970.
+    if text.starts_with('-') && nanoseconds > 0 {
+        return Some((seconds.checked_sub(1)?, 1_000_000_000 - nanoseconds));
+    }
+    Some((seconds, nanoseconds))
 }
 
 fn decode(header: &Header, mut records: Records) -> Result<Entry> {

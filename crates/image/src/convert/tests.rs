@@ -184,3 +184,44 @@ fn bad_layers_are_refused_by_their_cause() {
     );
     assert!(bench.refusal(tar(&[(Link, "a", "nowhere")])).contains("\"nowhere\", which is no file"));
 }
+
+/// Of the one file in a layer, which has this PAX record.
+fn attributes_with(key: &str, value: &str) -> Result<crate::tree::Attributes> {
+    let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_ustar());
+    header.set_size(0);
+    archive.append_pax_extensions([(key, value.as_bytes())]).unwrap();
+    archive.append_data(&mut header, "a", std::io::empty()).unwrap();
+    let bench = Bench::new();
+    let id = &bench.image(&[archive.into_inner().unwrap()])?.layers[0].id;
+    let filesystem = Stack::default().with(&bench.converter.reader()?.file(id, None).layer()?, 0);
+    match &erofs::read_tree(&filesystem, 0)?.children[&b"a"[..]] {
+        Node::Leaf(leaf) => Ok(leaf.attributes.clone()),
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn only_attributes_that_linux_can_name_are_stored() {
+    let stored =
+        |name: &str| attributes_with(&format!("SCHILY.xattr.{name}"), "1").map(|file| file.xattrs.len());
+    for name in ["user.a", "system.posix_acl_access", &format!("user.{}", "n".repeat(250))] {
+        assert_eq!(stored(name).unwrap(), 1, "{name}");
+    }
+    for name in ["user.", "security.", "user.a\0b", "system.posix_acl_access2", "system.posix_acl_default."] {
+        assert_eq!(stored(name).unwrap(), 0, "{name}");
+    }
+    assert!(matches!(stored(&format!("user.{}", "n".repeat(251))), Err(Error::OverLimit(_))));
+}
+
+#[test]
+fn a_fraction_of_a_second_has_its_times_sign() {
+    for (text, time) in [
+        ("1.25", (1, 250_000_000)),
+        ("-1.25", (-2, 750_000_000)),
+        ("-0.5", (-1, 500_000_000)),
+        ("-3", (-3, 0)),
+    ] {
+        assert_eq!(attributes_with("mtime", text).unwrap().mtime, time, "{text}");
+    }
+    assert!(attributes_with("mtime", &format!("{}.5", i64::MIN)).is_err());
+}

@@ -27,9 +27,11 @@ const PREFIXES: [(u8, &[u8]); 5] = [
     (6, b"security."),
 ];
 
-/// Linux has no other namespaces, and an SELinux label belongs to the host that built the image.
+/// Linux has no other names, and an SELinux label belongs to the host that built the image.
 pub(crate) fn can_store(name: &[u8]) -> bool {
-    split(name).is_some() && name != b"security.selinux"
+    // An ACL's prefix is its whole name.
+    let is_whole = |(_, suffix): (u8, &[u8])| suffix.is_empty() == name.starts_with(b"system.");
+    split(name).is_some_and(is_whole) && !name.contains(&0) && name != b"security.selinux"
 }
 
 fn split(name: &[u8]) -> Option<(u8, &[u8])> {
@@ -83,6 +85,8 @@ pub(super) fn encode(xattrs: &Xattrs) -> Result<(Vec<u8>, u16)> {
             let limits = "255 bytes in a name, 64 KiB in a value and 256 KiB on a file";
             Error::OverLimit(format!("the extended attribute {} is over the limit of {limits}", shown(name)))
         };
+        // Linux's limit counts the prefix too.
+        u8::try_from(name.len()).map_err(too_large)?;
         bytes.extend([u8::try_from(suffix.len()).map_err(too_large)?, index]);
         bytes.extend(u16::try_from(value.len()).map_err(too_large)?.to_le_bytes());
         bytes.extend([suffix, value].concat());
