@@ -1,3 +1,5 @@
 #![no_main]
 use aenv_parsers::conversion::{check, seeds};
-libfuzzer_sys::fuzz_target!(init: aenv_parsers::sow(&seeds()), |input: &[u8]| { _ = check(input) });
+libfuzzer_sys::fuzz_target!(init: aenv_parsers::sow(&seeds()), |input: &[u8]| {
+    check(input);
+});

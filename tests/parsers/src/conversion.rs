@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use aenv_image::{Converter, Digest, Error, Recipe};
-use aenv_layer::{Source, Stack};
+use aenv_layer::{Layer, Source, Stack};
 use aenv_store::Store;
 use tar::Builder;
 use tar::EntryType::{
@@ -46,7 +46,10 @@ fn convert(blobs: &[Vec<u8>]) -> Option<Node> {
     }
     let (image, reader, mut shown) = (image.ok()?, converter.reader().unwrap(), Node::default());
     for layer in image.layers {
-        let filesystem = Stack::default().with(&reader.file(&layer.id, None).layer().unwrap(), 0);
+        // In one read, because decompressing is most of a run's time.
+        let stored = reader.file(&layer.id, None).layer().unwrap();
+        let bare = stored.file().read_range(0, stored.file().size()).unwrap();
+        let filesystem = Stack::default().with(&Layer::open(bare).unwrap(), 0);
         assert_eq!(filesystem.size(), layer.size);
         // overlayfs ignores an opaque root.
         overlay(

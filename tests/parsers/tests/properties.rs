@@ -34,14 +34,16 @@ fn change() -> impl Strategy<Value = Change> {
     ]
 }
 
-fn apply(input: &mut Vec<u8>, place: Index, change: Change) {
-    // Most of a tar or a layer is padding, and its fields lie where the bytes vary.
-    let varied = |at: &usize| input[at.saturating_sub(4)..].iter().take(8).any(|byte| *byte != input[*at]);
-    let places: Vec<_> = (1..input.len()).filter(varied).collect();
-    if places.is_empty() {
+/// Most of a tar or a layer is padding, and its fields lie where the bytes vary.
+fn places(seed: &[u8]) -> Vec<usize> {
+    let varies = |at: &usize| seed[at.saturating_sub(4)..].iter().take(8).any(|byte| *byte != seed[*at]);
+    (1..seed.len()).filter(varies).collect()
+}
+
+fn apply(input: &mut Vec<u8>, at: usize, change: Change) {
+    if at >= input.len() {
         return;
     }
-    let at = *place.get(&places);
     match change {
         Change::Overwrite(bytes) => input[at..].iter_mut().zip(bytes).for_each(|(old, new)| *old = new),
         Change::Add(step) => input[at] = input[at].wrapping_add(step),
@@ -62,10 +64,11 @@ fn holds(check: fn(&[u8]) -> bool, seeds: &[Vec<u8>], cases: u32) {
         ..Default::default()
     };
     let changes = prop::collection::vec((any::<Index>(), change()), 1..4);
+    let places: Vec<_> = seeds.iter().map(|seed| places(seed)).collect();
     let accepted = Cell::new(0);
     let outcome = TestRunner::new(config).run(&(0..seeds.len(), changes), |(seed, changes)| {
         let mut input = seeds[seed].clone();
-        changes.into_iter().for_each(|(place, change)| apply(&mut input, place, change));
+        changes.into_iter().for_each(|(place, change)| apply(&mut input, *place.get(&places[seed]), change));
         accepted.set(accepted.get() + u32::from(check(&input)));
         Ok(())
     });
