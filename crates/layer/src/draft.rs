@@ -33,7 +33,8 @@ impl Draft {
     /// under the same stem.
     pub fn open(path: &Path) -> io::Result<Self> {
         let open = |path: &Path| {
-            let file = File::options().read(true).write(true).create(true).mode(0o600).open(path)?;
+            let file =
+                File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
             io::Result::Ok(NamedTempFile::from_parts(file, TempPath::try_from_path(path)?))
         };
         let (journal, written) = Journal::open(open(&path.with_extension("journal"))?)?;
