@@ -1,0 +1,193 @@
+//! Carries out what the lifecycle has decided.
+
+use std::time::Duration;
+
+use aenv_catalog::{Captures, Demand, Egress, Keep, Reason, Reservation, Sandbox, Settings, State};
+use aenv_store::{Id, Snapshot};
+use anyhow::Context as _;
+use jiff::Timestamp;
+
+use super::{Actor, KILL_PATIENCE};
+use crate::ending::verdict;
+use crate::lifecycle::{Request, Step, after, decide, time_until};
+use crate::machine::identity;
+use crate::orders::{Outcome, Source};
+use crate::{Error, Result, lock, quota};
+
+const ADMISSION_PATIENCE: Duration = Duration::from_secs(15);
+
+impl Actor {
+    pub(super) async fn apply(&mut self, request: Request) -> Result<Outcome> {
+        let (mut sandbox, now) = (self.record().await?, Timestamp::now());
+        let step =
+            decide(&sandbox, request, now).map_err(|refusal| Error::Refused(self.id.clone(), refusal))?;
+        let mut checkpoint = None;
+        match step {
+            Step::Nothing => {}
+            Step::Become(state) => self.write(Sandbox { state, ..sandbox.clone() }, None).await?,
+            Step::Restore { deadline, keep } => {
+                let _reservation = self.admit_resume(&sandbox).await?;
+                let mut snapshot = self.context.node.manifest(&sandbox.snapshot).await?;
+                snapshot.memory = snapshot.memory.filter(|_| keep == Keep::Everything);
+                let event = if snapshot.memory.is_some() { "resumed" } else { "resumed from its disk alone" };
+                self.restore(sandbox.clone(), Source::Snapshot(snapshot), time_until(deadline, now), event)
+                    .await?;
+            }
+            Step::CaptureAndStop(state) => self.pause(sandbox.clone(), state, request).await?,
+            Step::CaptureAndContinue(keep) => {
+                let captured = self.capture(keep).await;
+                self.proceed().await;
+                self.laps.end("guest");
+                checkpoint = Some(captured?);
+                match keep {
+                    Keep::Everything => sandbox.captures.whole = checkpoint.clone(),
+                    Keep::DiskOnly => sandbox.captures.disk_only = checkpoint.clone(),
+                }
+                self.write(sandbox.clone(), Some("captured for a snapshot or a fork")).await?;
+            }
+            Step::Destroy => self.end(&sandbox, request).await?,
+        }
+        if let (Request::Traffic | Request::Connect(..), Some(machine)) = (request, &mut self.machine) {
+            machine.agent.note_call();
+            machine.proceed().await?;
+        }
+        sandbox = self.record.clone().unwrap_or(sandbox);
+        let agent = self.machine.as_ref().map(|machine| machine.agent.clone());
+        let laps = self.laps.take();
+        Ok(Outcome { step, snapshot: checkpoint.unwrap_or(sandbox.snapshot.clone()), sandbox, agent, laps })
+    }
+
+    /// One that sleeps has counted as running all along.
+    async fn admit_resume(&mut self, sandbox: &Sandbox) -> Result<Option<Reservation>> {
+        if !sandbox.state.is_paused() {
+            return Ok(None);
+        }
+        let catalog = self.context.catalog.of(&sandbox.project);
+        let reservation = quota::admit(&catalog, &self.id, Demand::Resume(sandbox.settings.shape)).await?;
+        self.laps.end("queue");
+        Ok(Some(reservation))
+    }
+
+    pub(super) async fn restore(
+        &mut self,
+        mut sandbox: Sandbox,
+        source: Source,
+        timeout: Duration,
+        event: &str,
+    ) -> Result<()> {
+        let (node, Settings { shape, egress, .. }) = (&self.context.node, &sandbox.settings);
+        self.laps.end("store");
+        self.machine = Some(match source {
+            Source::Snapshot(snapshot) => {
+                let _admission = node.room.admit(ADMISSION_PATIENCE).await?;
+                self.laps.end("queue");
+                let (identity, snapshot) =
+                    (identity(&sandbox, &snapshot), Snapshot { shape: *shape, ..snapshot });
+                node.restore(&self.id, snapshot, identity, egress, &mut self.laps).await?
+            }
+            Source::Standby(machine) => {
+                let identity = identity(&sandbox, &machine.origin);
+                node.assign(machine, identity, egress, &mut self.laps).await?
+            }
+        });
+        node.spares.want((*shape).into());
+        // A slow start must not use up the sandbox's time.
+        sandbox.state = State::Running { deadline: after(Timestamp::now(), timeout) };
+        let written = self.write(sandbox, Some(event)).await;
+        if written.is_err() {
+            self.stop().await;
+        }
+        written
+    }
+
+    /// A failure leaves the sandbox running.
+    async fn pause(&mut self, sandbox: Sandbox, state: State, cause: Request) -> Result<()> {
+        let keep = if let State::Paused { kept, .. } = state { kept } else { Keep::Everything };
+        let event = match cause {
+            Request::Shutdown => "paused, because the server stopped",
+            Request::Sleep => "put to sleep, because the host ran short of memory",
+            Request::Tick => "paused at its deadline",
+            _ => "paused",
+        };
+        let paused = match self.capture(keep).await {
+            Ok(snapshot) => {
+                let (captures, harm) = (Captures::default(), self.harm().await.or(sandbox.harm));
+                self.write(Sandbox { state, snapshot, captures, harm, ..sandbox }, Some(event)).await
+            }
+            Err(error) => Err(error),
+        };
+        match paused {
+            Ok(()) => self.spent = self.machine.take(),
+            Err(_) => self.proceed().await,
+        }
+        paused
+    }
+
+    async fn end(&mut self, sandbox: &Sandbox, cause: Request) -> Result<()> {
+        let exit = match &self.machine {
+            Some(machine) if machine.vm.has_exited() => Some(machine.vm.exited().await),
+            _ => None,
+        };
+        let asked = if matches!(cause, Request::Kill) { Reason::Killed } else { Reason::Timeout };
+        let found = verdict(asked, exit, self.harm().await.or(sandbox.harm.clone()));
+        let ending = self.ending.get_or_insert(found).clone();
+        // First, so that a client whose connection breaks finds the reason.
+        let mut recorded = self.context.record_ending(sandbox, ending.clone()).await;
+        let (node, id, machine) = (self.context.node.clone(), self.id.clone(), self.machine.take());
+        self.record = None;
+        if machine.is_some() || self.is_wrecked {
+            // A VMM cannot die while it waits for its memory.
+            let removal = tokio::spawn(async move {
+                match machine {
+                    Some(machine) => node.stop(machine).await,
+                    None => node.release(&id).await,
+                }
+            });
+            let _ = tokio::time::timeout(KILL_PATIENCE, removal).await;
+        }
+        // The disk may be full, and a record must not go on saying that it runs.
+        while recorded.is_err() && !lock(&self.context.inboxes).closed {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            recorded = self.context.record_ending(sandbox, ending.clone()).await;
+        }
+        recorded
+    }
+
+    pub(super) async fn harm(&self) -> Option<String> {
+        self.context.node.harm_to(&self.machine.as_ref()?.id).await
+    }
+
+    /// After a failure either the old rules or the new are in force, until a call succeeds.
+    pub(super) async fn set_egress(&mut self, egress: Egress) -> Result<()> {
+        let mut sandbox = self.record().await?;
+        if let Some(machine) = &self.machine {
+            machine.egress.enforce(egress.policy()).await.context("change the firewall")?;
+        }
+        sandbox.settings.egress = Egress { resolved: sandbox.settings.egress.resolved, ..egress };
+        self.write(sandbox, Some("network rules changed")).await
+    }
+
+    async fn capture(&mut self, keep: Keep) -> Result<Id> {
+        let node = &self.context.node;
+        let machine = self.machine.as_mut().ok_or_else(|| Error::NotFound(self.id.to_string()))?;
+        let snapshot = node.capture(machine, keep, &mut self.laps).await?;
+        let manifest = node.store.put_manifest(&snapshot).context("store the manifest")?;
+        self.laps.end("store");
+        Ok(manifest)
+    }
+
+    /// A failure here takes nothing from the capture before it, so it is only logged. The next caller tries again.
+    pub(super) async fn proceed(&mut self) {
+        if let Some(machine) = &mut self.machine
+            && let Err(error) = machine.proceed().await
+        {
+            tracing::error!("sandbox {} did not continue: {error:#}", self.id);
+        }
+    }
+
+    async fn stop(&mut self) {
+        if let Some(machine) = self.machine.take() {
+            self.context.node.stop(machine).await;
+        }
+    }
+}
