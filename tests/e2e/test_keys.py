@@ -91,7 +91,9 @@ def test_to_one_project_anothers_things_do_not_exist(server, red, blue):
     def answer(method, path, thing, build):
         path = re.sub("{id}|{alias}", thing, path).replace("{build}", build)
         reply = blue.api(method, path, None if method == "GET" or path.endswith("network") else BODY)
-        return reply.status, str(reply.json).replace(thing, "THING").replace(build, "BUILD")
+        # Words alone, because text that cannot be an ID is quoted.
+        words = re.findall(r"\w+", str(reply.json).replace(thing, "THING").replace(build, "BUILD"))
+        return reply.status, words
 
     nothing = "0" * 24, re.sub("[0-9a-f]", "1", build)
     for method, path in routes(server):
@@ -228,6 +230,7 @@ def test_no_secret_reaches_a_log_a_process_list_or_a_guest(server, tools, tmp_pa
     aws, mirror, password, harmless = (secrets.token_hex(16) for _ in range(4))
     env = {
         "AENV_API_KEY": server.key,
+        "E2B_API_KEY": server.key,
         "AWS_SECRET_ACCESS_KEY": aws,
         "AENV_REGISTRY_MIRROR": f"127.0.0.1:1=http://someone:{mirror}@127.0.0.1:2",
     }

@@ -153,7 +153,8 @@ async fn open_node(
         .arg(home.root())
         // Any user can read arguments, and a mirror's URL may hold a password.
         .env("AENV_VOLUME_SETTINGS", serde_json::to_string(&config.storage)?)
-        .env_remove("AENV_API_KEY");
+        .env_remove("AENV_API_KEY")
+        .env_remove("E2B_API_KEY");
     // Tells what this server puts on the host from what others do.
     let fingerprint =
         Id::derived(&[home.root().canonicalize()?.as_os_str().as_encoded_bytes()]).as_str()[..8].to_owned();
