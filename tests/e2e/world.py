@@ -54,9 +54,10 @@ class Greeter:
 
     def serve(self):
         while True:
-            with contextlib.suppress(ConnectionError):
-                client, (address, _) = self.listener.accept()
-                self.clients.put(client)
+            client, (address, _) = self.listener.accept()
+            self.clients.put(client)
+            # The test, or the guest, may have closed it already.
+            with contextlib.suppress(OSError):
                 client.sendall(f"{address}\n".encode())
 
     def forget(self):

@@ -49,9 +49,13 @@ impl Qemu {
     fn kernel_arguments(&self) -> String {
         match self.accelerator {
             Accelerator::Kvm => format!("{KERNEL_ARGUMENTS} reboot=t"),
-            // Under emulation the guest's own calibration hangs at random.
+            // Under emulation the guest's own calibration hangs at random. And before QEMU 8, `cmpxchg16b` can leave
+            // garbage in the flags, on which the kernel panics if an interrupt follows.
             Accelerator::Emulation => {
-                format!("{KERNEL_ARGUMENTS} reboot=t tsc=reliable tsc_early_khz={}", tsc_khz())
+                format!(
+                    "{KERNEL_ARGUMENTS} reboot=t clearcpuid=cx16 tsc=reliable tsc_early_khz={}",
+                    tsc_khz()
+                )
             }
         }
     }
