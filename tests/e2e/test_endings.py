@@ -80,9 +80,13 @@ def test_an_ending_is_forgotten_in_its_time(server, sandbox):
 )
 def test_a_sandbox_that_is_stuck_in_a_transition_can_be_deleted(server, sandbox, stuck, verb):
     path = f"/sandboxes/{sandbox.sandbox_id}"
-    if verb == "resume":
-        sandbox.pause()
-        wait_until(lambda: sandbox.sandbox_id not in server.processes())
+    sandbox.pause()
+    wait_until(lambda: sandbox.sandbox_id not in server.processes())
+    if verb == "pause":
+        # With nothing to flush, a pause gets as far as the memory's file. After a read, even its size must be asked.
+        sandbox.connect()
+        with (server.home / "run/vms" / sandbox.sandbox_id / "memory").open("rb") as memory:
+            os.pread(memory.fileno(), 1, 900 * MIB)
     process = server.processes()[sandbox.sandbox_id if stuck == "vmm" else stuck]
     os.kill(process, signal.SIGSTOP)
     with ThreadPoolExecutor(3) as pool:

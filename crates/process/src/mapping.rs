@@ -1,6 +1,6 @@
 //! The pages that a process has read and written through a private mapping of a file.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
@@ -45,8 +45,9 @@ impl Run {
 }
 
 impl Process {
-    pub fn mapping_of(&self, file: &Path) -> io::Result<Mapping> {
-        let file = file.metadata()?;
+    /// Waits on the file's server, which may be stuck, and so not in the caller's thread.
+    pub async fn mapping_of(&self, file: &Path) -> io::Result<Mapping> {
+        let file = tokio::fs::metadata(file).await?;
         let device = format!("{:02x}:{:02x}", rustix::fs::major(file.dev()), rustix::fs::minor(file.dev()));
         let parse = |line: &str| {
             let hex = |text| usize::from_str_radix(text, 16).ok();
@@ -55,7 +56,7 @@ impl Process {
                 range.split_once('-').filter(|_| its_device == device && inode.parse() == Ok(file.ino()))?;
             Some(Run { address: hex(start)?, length: hex(end)? - hex(start)?, offset: hex(offset)? as u64 })
         };
-        let maps = fs::read(self.proc_file("maps"))?;
+        let maps = tokio::fs::read(self.proc_file("maps")).await?;
         let parts: Vec<_> = String::from_utf8_lossy(&maps).lines().filter_map(parse).collect();
         match parts.iter().map(|part| part.length as u64).sum::<u64>() {
             total if total == file.len() => Ok(Mapping { pid: self.pid.as_raw_pid(), parts }),

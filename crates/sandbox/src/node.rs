@@ -176,7 +176,9 @@ impl Node {
         let mut machine = self.launch(id, snapshot, Origin::State(&state), identity, egress, laps).await?;
         let ready = async {
             machine.wake().await?;
-            machine.origin.memory.iter().for_each(|memory| self.working_sets.learn(memory, &machine.vm));
+            if let Some(memory) = &machine.origin.memory {
+                self.working_sets.learn(memory, &machine.vm).await;
+            }
             if from_blank { machine.mount().await } else { Ok(()) }
         };
         if let Err(error) = ready.await {

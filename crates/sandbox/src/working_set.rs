@@ -13,6 +13,7 @@ use aenv_process::Run;
 use aenv_store::{Id, Memory};
 use aenv_vmm::Vm;
 use rustix::fs::Advice;
+use tokio::task::spawn_blocking;
 
 use crate::lock;
 
@@ -27,9 +28,10 @@ pub(crate) struct WorkingSets(Mutex<HashMap<Id, Arc<[Run]>>>);
 
 impl WorkingSets {
     /// From a guest that has just woken, unless one of its kind has been seen.
-    pub(crate) fn learn(&self, memory: &Memory, vm: &Vm) {
+    pub(crate) async fn learn(&self, memory: &Memory, vm: &Vm) {
         if let Some(blank) = memory.layers.first().filter(|blank| !lock(&self.0).contains_key(*blank))
-            && let Ok(runs) = vm.memory().and_then(|mapping| mapping.resident())
+            && let Ok(mapping) = vm.memory().await
+            && let Ok(Ok(runs)) = spawn_blocking(move || mapping.resident()).await
             && runs.iter().map(|run| run.length).sum::<usize>() <= LARGEST
         {
             let pieces = runs.into_iter().flat_map(|run| run.cut(READ_AHEAD)).collect();
@@ -43,7 +45,7 @@ impl WorkingSets {
             return;
         };
         let path = file.to_owned();
-        tokio::task::spawn_blocking(move || {
+        spawn_blocking(move || {
             let file = File::open(path)?;
             let advise = |run: &Run| {
                 rustix::fs::fadvise(&file, run.offset, NonZero::new(run.length as u64), Advice::WillNeed)

@@ -159,7 +159,8 @@ impl Vmm for Qemu {
             .call("qom-set", json!({"path": "/machine", "property": "memory-backend", "value": "ram"}))
             .await?;
         for (name, read_only) in [(file::IMAGE, true), (file::DISK, false)] {
-            let driver = if vm.path(name).metadata()?.is_file() { "file" } else { "host_device" };
+            let is_file = tokio::fs::metadata(vm.path(name)).await?.is_file();
+            let driver = if is_file { "file" } else { "host_device" };
             let drive = json!({"driver": driver, "node-name": name, "filename": name, "locking": "off", "read-only": read_only});
             monitor.call("blockdev-add", drive).await?;
         }
@@ -202,6 +203,6 @@ impl Vmm for Qemu {
             .await?
             .call("xen-save-devices-state", json!({"filename": file::STATE_SAVED, "live": false}))
             .await?;
-        Ok(Some(vm.memory().context("find the guest's memory")?))
+        Ok(Some(vm.memory().await.context("find the guest's memory")?))
     }
 }

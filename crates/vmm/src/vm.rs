@@ -211,8 +211,8 @@ impl Vm {
         self.process.proc_file("")
     }
 
-    pub fn memory(&self) -> std::io::Result<Mapping> {
-        self.process.mapping_of(&self.directory.join(file::MEMORY))
+    pub async fn memory(&self) -> io::Result<Mapping> {
+        self.process.mapping_of(&self.directory.join(file::MEMORY)).await
     }
 
     /// For a paused VM.
