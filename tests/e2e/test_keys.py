@@ -92,7 +92,7 @@ def test_to_one_project_anothers_things_do_not_exist(server, red, blue):
         path = re.sub("{id}|{alias}", thing, path).replace("{build}", build)
         reply = blue.api(method, path, None if method == "GET" or path.endswith("network") else BODY)
         # Words alone, because text that cannot be an ID is quoted.
-        words = re.findall(r"\w+", str(reply.json).replace(thing, "THING").replace(build, "BUILD"))
+        words = re.findall(r"\w+", str(reply.json).replace(thing, "THING").replace(build, "THING"))
         return reply.status, words
 
     nothing = "0" * 24, re.sub("[0-9a-f]", "1", build)
