@@ -100,7 +100,8 @@ def test_without_a_successor_running_sandboxes_are_lost_and_paused_ones_are_not(
     (running,) = fork(sandbox)
     running.pause()
     manifest = server.manifest_file(running.sandbox_id)
-    running.connect()
+    # The host has yet to write this back, and a VMM that exits waits for that.
+    run(running.connect(), "dd if=/dev/zero of=/unflushed bs=4k count=1 oflag=direct")
     # As a power cut may leave it. The next server must start all the same.
     manifest.write_text("")
     helpers = [pid for role, pid in server.processes().items() if role.startswith("volume-")]

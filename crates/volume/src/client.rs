@@ -14,7 +14,7 @@ use tokio::sync::watch;
 
 use crate::supervisor::{Incumbent, Supervisor};
 use crate::wire::{Attach, Fault, Files, Request, Sealed, Status, socket_in};
-use crate::{keeper, space};
+use crate::{keeper, space, ublk};
 
 /// How long after it has dropped a call a server may take to be gone.
 const DYING: Duration = Duration::from_secs(10);
@@ -43,6 +43,8 @@ impl Volumes {
         let process = match supervisor.find().await? {
             Some(process) => process,
             None => {
+                let abandoned = directory.clone();
+                tokio::task::spawn_blocking(move || ublk::abandon(&abandoned)).await??;
                 before_starting_afresh.await?;
                 supervisor.start().await?
             }

@@ -1,6 +1,6 @@
 //! Commands to `/dev/ublk-control`. The structures are those of `linux/ublk_cmd.h`.
 
-use std::fs::File;
+use std::fs::{self, DirEntry, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
@@ -104,10 +104,12 @@ impl Control {
         Ok(info.number)
     }
 
-    pub(super) fn owner_tag(&self, device: u32) -> io::Result<u64> {
-        let mut info = DeviceInfo::default();
-        self.command(GET_DEV_INFO, device, &mut info, 0)?;
-        Ok(info.owner_tag)
+    pub(super) fn devices(&self, owner_tag: u64) -> io::Result<impl Iterator<Item = u32>> {
+        let number = |entry: DirEntry| entry.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok();
+        Ok(fs::read_dir("/dev")?.flatten().filter_map(number).filter(move |&device| {
+            let mut info = DeviceInfo::default();
+            self.command(GET_DEV_INFO, device, &mut info, 0).is_ok() && info.owner_tag == owner_tag
+        }))
     }
 
     /// Declares no write cache: a write is as safe as it will be once it is acknowledged.

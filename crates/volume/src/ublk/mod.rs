@@ -25,34 +25,38 @@ pub fn check() -> io::Result<()> {
     Control::open().map(drop)
 }
 
+/// Fails every request to the devices that dead servers in `directory` have left. Until then their VMMs cannot die.
+pub(crate) fn abandon(directory: &Path) -> io::Result<()> {
+    let (Ok(control), Ok(owner_tag)) = (Control::open(), owner_tag(directory)) else { return Ok(()) };
+    control.devices(owner_tag)?.try_for_each(|number| control.stop(number))
+}
+
+/// Marks a server's devices among those of other servers on the host.
+fn owner_tag(directory: &Path) -> io::Result<u64> {
+    let identity = directory.metadata()?;
+    Ok(0xAE00_0000_0000_0000 ^ identity.dev().rotate_left(40) ^ identity.ino())
+}
+
 pub(crate) struct Ublk {
     control: Arc<Control>,
-    /// Marks this server's devices among those of other servers on the host.
     owner_tag: u64,
     workers: Arc<Workers>,
 }
 
 impl Ublk {
     pub(crate) fn open(directory: &Path, workers: Arc<Workers>) -> io::Result<Self> {
-        let identity = directory.metadata()?;
-        let owner_tag = 0xAE00_0000_0000_0000 ^ identity.dev().rotate_left(40) ^ identity.ino();
         // Distributions ship the driver without loading it. If this fails, the second try says what is wrong.
         let control = Control::open().or_else(|_| {
             let _ = aenv_process::run(aenv_process::tool("modprobe").arg("ublk_drv"));
             Control::open()
         })?;
-        Ok(Self { control: Arc::new(control), owner_tag, workers })
+        Ok(Self { control: Arc::new(control), owner_tag: owner_tag(directory)?, workers })
     }
 
     /// Of the devices that killed servers in the same directory have left.
     pub(crate) fn remove_all_but(&self, wanted: &HashSet<u64>) -> io::Result<()> {
-        let number =
-            |entry: std::fs::DirEntry| entry.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok();
-        let is_own = |number: &u32| self.control.owner_tag(*number).is_ok_and(|tag| tag == self.owner_tag);
-        let mut unwanted = std::fs::read_dir("/dev")?.flatten().filter_map(number).filter(is_own);
-        unwanted.try_for_each(|number| {
-            if wanted.contains(&number.into()) { Ok(()) } else { self.control.delete(number) }
-        })
+        let mut unwanted = self.control.devices(self.owner_tag)?.filter(|&own| !wanted.contains(&own.into()));
+        unwanted.try_for_each(|number| self.control.delete(number))
     }
 
     pub(crate) fn export(&self, content: Content) -> io::Result<Device> {
