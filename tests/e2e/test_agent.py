@@ -172,6 +172,7 @@ def test_a_watch_sees_what_commands_do_and_outlives_a_pause(sandbox):
         sandbox.files.watch_dir("/srv/new/b")
 
 
+@pytest.mark.heavy
 def test_each_vm_has_its_own_network_namespace(server, sandbox):
     Sandbox.create("tools")
     roles = {role: os.readlink(f"/proc/{pid}/ns/net") for role, pid in server.processes().items()}

@@ -64,6 +64,7 @@ def test_a_sandbox_of_another_size(server):
     assert "No space left" in run(sandbox, "probe fill /big 70 1 2>&1 || true", timeout=0)
 
 
+@pytest.mark.heavy
 def test_a_write_past_the_disks_size_fails_and_spoils_no_capture(sandbox):
     past_the_end = "for d in /dev/vd?; do dd if=/dev/zero of=$d bs=4k seek=9999999 count=1 conv=fsync; done"
     assert "Input/output error" in run(sandbox, f"({past_the_end}) 2>&1 || true")

@@ -18,6 +18,7 @@ def later(sandbox, command):
     run(sandbox, f"(sleep 1; {command}) > /dev/null 2>&1 &")
 
 
+@pytest.mark.heavy
 def test_each_reason_is_kept_and_told_to_a_late_caller(server):
     def listed(**query):
         query["metadata"] = urlencode({"job": "reasons"})
@@ -83,7 +84,7 @@ def test_a_sandbox_that_is_stuck_in_a_transition_can_be_deleted(server, sandbox,
     sandbox.pause()
     wait_until(lambda: sandbox.sandbox_id not in server.processes())
     if verb == "pause":
-        # With nothing to flush, a pause gets as far as the memory's file. After a read, even its size must be asked.
+        # With nothing to flush, a pause reaches the memory's file, whose attributes a read has made stale.
         sandbox.connect()
         with (server.home / "run/vms" / sandbox.sandbox_id / "memory").open("rb") as memory:
             os.pread(memory.fileno(), 1, 900 * MIB)

@@ -86,6 +86,7 @@ def awkward_layers(probe):
     return [bottom, middle, top, layer()]
 
 
+@pytest.mark.heavy
 def test_the_guest_sees_what_umoci_unpacks(server, probe, tmp_path):
     def parse(listing):
         lines = {path: rest for path, *rest in (line.split("\t") for line in listing.splitlines())}

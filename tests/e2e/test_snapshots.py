@@ -132,6 +132,7 @@ def test_a_snapshot_stores_only_what_changed(server, sandbox, soak):
     )
 
 
+@pytest.mark.heavy
 def test_a_child_that_zeroes_or_frees_memory_changes_it_for_no_one_else(server, sandbox):
     def private_bytes(box):
         status = Path(f"/proc/{server.processes()[box.sandbox_id]}/status").read_text()

@@ -53,6 +53,7 @@ def test_a_spare_takes_the_sandboxs_rules_and_a_dead_one_is_passed_over(server, 
     assert "refused" in refused and "refused" not in reached
 
 
+@pytest.mark.heavy
 def test_sandboxes_of_a_hot_template_share_memory_and_nothing_else(server, tools):
     server.cli("pull", f"oci:{tools}", "--name", "hot")
 
@@ -70,6 +71,7 @@ def test_sandboxes_of_a_hot_template_share_memory_and_nothing_else(server, tools
     assert outputs[0][1] != outputs[1][1]
 
 
+@pytest.mark.heavy
 def test_a_standby_becomes_a_sandbox_like_any_other_and_a_dead_one_is_passed_over(server, world):
     def waiting():
         wait_until(

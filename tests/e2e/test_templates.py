@@ -51,6 +51,7 @@ def gated(name):
     return tools().run_cmd(f"probe random >/{name}; probe follow {ONE}:{PORT}")
 
 
+@pytest.mark.heavy
 def test_each_instruction_and_the_cache(server, target, probe, tmp_path):
     (tmp_path / "src/lib").mkdir(parents=True)
     (tmp_path / "src/lib/a.txt").write_text("a")
@@ -154,6 +155,7 @@ def test_a_failed_or_interrupted_build_replaces_nothing(server, world):
     assert (str(detail.default_build.build_id), detail.build_status) == (good.build_id, "error")
 
 
+@pytest.mark.heavy
 def test_a_start_command_is_already_serving(server):
     serving = (
         tools().set_envs({"PORT": "8000"}).set_start_cmd("probe serve 127.0.0.1:$PORT", wait_for_port(8000))
