@@ -153,6 +153,8 @@ async fn open_node(
         .arg(home.root())
         // Any user can read arguments, and a mirror's URL may hold a password.
         .env("AENV_VOLUME_SETTINGS", serde_json::to_string(&config.storage)?)
+        // By default glibc has eight for each core, and each slowly fills with megabytes that were freed.
+        .env("MALLOC_ARENA_MAX", std::thread::available_parallelism()?.to_string())
         .env_remove("AENV_API_KEY")
         .env_remove("E2B_API_KEY");
     // Tells what this server puts on the host from what others do.

@@ -47,7 +47,7 @@ impl Readers {
     fn run(self: Arc<Self>) {
         let (mut buffer, mut spare) = (vec![0; BUFFER_SIZE], Vec::new());
         loop {
-            self.wait_for_turn();
+            self.wait_for_turn(&mut spare);
             let read = (&self.files.channel.0).read(&mut buffer);
             self.end_turn();
             match read.map(|length| Request::parse(&buffer[..length])) {
@@ -58,8 +58,12 @@ impl Readers {
         }
     }
 
-    fn wait_for_turn(&self) {
+    fn wait_for_turn(&self, spare: &mut Vec<u8>) {
         let mut counts = lock(&self.counts);
+        // Or in time every thread would keep room for the longest read.
+        if counts.reading >= MOST_READING {
+            *spare = Vec::new();
+        }
         counts.resting += 1;
         counts = self
             .needed
