@@ -11,6 +11,7 @@ from server import Server, compare, timed, with_base
 
 RUNNING = 200
 PAUSED = 10_000
+INSERT = "INSERT INTO sandboxes (id, record, started_at, is_paused) VALUES (?, ?, ?, TRUE)"
 
 
 def creates(server: Server) -> None:
@@ -50,7 +51,7 @@ def paused(server: Server) -> None:
         with catalog:
             for key in (f"copy{secrets.token_hex(10)}" for _ in range(PAUSED - 300)):
                 row = key, json.dumps(json.loads(record) | {"id": key}), started_at
-                catalog.execute("INSERT INTO sandboxes VALUES (?, ?, NULL, ?, TRUE, 'default', 1, 1024)", row)
+                catalog.execute(INSERT, row)
         compare(f"a page with {PAUSED} paused", page_ms(server), few, "ms", "one with 100")
         with catalog:
             catalog.execute("DELETE FROM sandboxes WHERE id LIKE 'copy%'")

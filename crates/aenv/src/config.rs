@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use aenv_catalog::PostgresUrl;
 use aenv_image::Registries;
 use aenv_net::{Destination, Terms};
 use aenv_vmm::DiskRate;
@@ -55,6 +56,19 @@ pub(crate) struct ServeFlags {
     /// Where snapshots are kept [default: HOME/store]
     #[arg(long, env = "AENV_STORE", value_name = "DIR|s3://BUCKET/PREFIX")]
     store: Option<String>,
+    /// Join the cluster that has this catalog; other users of the host can see a flag [default: a file in HOME]
+    #[arg(long, env = "AENV_CATALOG", value_name = "postgres://…", hide_env_values = true)]
+    catalog: Option<String>,
+    /// Where the other nodes reach this one [default: where it listens]
+    #[arg(long, env = "AENV_ADVERTISE", value_name = "URL")]
+    advertise: Option<String>,
+    /// What the cluster calls this node [default: the host's name]
+    #[arg(long, env = "AENV_NODE_NAME", value_name = "NAME")]
+    #[serde(alias = "node_name")]
+    node_name: Option<String>,
+    /// How long this node may be silent before the cluster takes it for dead [default: 30s]
+    #[arg(long, env = "AENV_LEASE", value_name = "TIME")]
+    lease: Option<String>,
     /// The most disk for copies of what is in a far store or a registry [default: 20GiB]
     #[arg(long, env = "AENV_CACHE_SIZE", value_name = "SIZE")]
     #[serde(alias = "cache_size")]
@@ -159,6 +173,8 @@ pub(crate) struct Config {
     pub(crate) listen: String,
     pub(crate) vmm: VmmChoice,
     pub(crate) storage: Storage,
+    /// In a cluster.
+    pub(crate) membership: Option<Membership>,
     pub(crate) memory_limit: Option<u64>,
     pub(crate) returns_memory: bool,
     pub(crate) spares: u8,
@@ -170,6 +186,15 @@ pub(crate) struct Config {
     pub(crate) network: Terms,
     pub(crate) disk_rate: DiskRate,
     pub(crate) keep_ended: Duration,
+}
+
+#[derive(Debug)]
+pub(crate) struct Membership {
+    pub(crate) catalog: PostgresUrl,
+    /// `HOST:PORT`
+    pub(crate) advertise: Option<String>,
+    pub(crate) name: String,
+    pub(crate) lease: Duration,
 }
 
 /// What the volume server is started with.
@@ -201,6 +226,7 @@ impl Config {
             if store.contains("://") { store } else { home.root().join(store).display().to_string() }
         };
         let mirrors = flags.registry_mirror.or(file.registry_mirror).unwrap_or_default();
+        let has_store = flags.store.is_some() || file.store.is_some();
         let storage = Storage {
             store: flags.store.unwrap_or_else(|| in_home(file.store.unwrap_or_else(|| "store".into()))),
             cache_size: size("cache-size", flags.cache_size.or(file.cache_size))?.unwrap_or(20 << 30),
@@ -216,8 +242,32 @@ impl Config {
         let (certificate, key) = (path(flags.tls_cert, file.tls_cert), path(flags.tls_key, file.tls_key));
         let generate = flags.tls_generate.or(file.tls_generate).unwrap_or_default();
         let opened = flags.open_range.or(file.open_range).unwrap_or_default();
+        let tls = tls(certificate, key, generate, domain.as_deref())?;
+        // A container's unset setting is often an empty variable.
+        let given =
+            |flag: Option<String>, key: Option<String>| flag.or(key).filter(|text| !text.trim().is_empty());
+        let membership = given(flags.catalog, file.catalog).map(|catalog| {
+            ensure!(
+                has_store,
+                "a cluster's nodes share one store: give --store s3://BUCKET/PREFIX, or a shared directory"
+            );
+            let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+            let lease = time("lease", given(flags.lease, file.lease).as_deref().unwrap_or("30s"))?;
+            Ok(Membership {
+                catalog: catalog.parse()?,
+                advertise: given(flags.advertise, file.advertise)
+                    .map(|url| authority(&url, tls.is_some()))
+                    .transpose()?,
+                name: given(flags.node_name, file.node_name)
+                    .map_or_else(host_name, |name| name.trim().into()),
+                lease: lease
+                    .filter(|lease| lease.as_secs() >= 3)
+                    .context("the lease is too short: make it 3s or more")?,
+            })
+        });
         Ok(Self {
-            tls: tls(certificate, key, generate, domain.as_deref())?,
+            membership: membership.transpose()?,
+            tls,
             domain,
             network: Terms {
                 opened: opened.iter().map(|text| range(text)).collect::<Result<_>>()?,
@@ -249,6 +299,14 @@ impl Config {
             )?,
         })
     }
+}
+
+fn authority(text: &str, has_tls: bool) -> Result<String> {
+    let scheme = if has_tls { "https" } else { "http" };
+    let url = reqwest::Url::parse(text.trim()).ok().filter(|url| url.scheme() == scheme && url.path() == "/");
+    url.and_then(|url| Some(format!("{}:{}", url.host_str()?, url.port_or_known_default()?))).with_context(
+        || format!("advertise is {text:?}: for this server, write one like {scheme}://10.0.0.5:8080"),
+    )
 }
 
 fn size(name: &str, text: Option<String>) -> Result<Option<u64>> {
@@ -351,6 +409,10 @@ mod tests {
             ("domain = 'https://a.test'", "no scheme"),
             ("tls-generate = true", "needs a --domain"),
             ("domain = 'a.test'\ntls-cert = 'a.pem'", "give both"),
+            ("catalog = 'postgres://db/aenv'", "share one store"),
+            ("store = 's'\ncatalog = 'mysql://me:secret@db/aenv'", "like postgres://USER"),
+            ("store = 's'\ncatalog = 'postgres://db/aenv'\nadvertise = 'https://a:1'", "like http://10."),
+            ("store = 's'\ncatalog = 'postgres://db/aenv'\nlease = '0'", "3s or more"),
             ("open-range = ['mirror.test']", "10.1.0.0/16"),
         ] {
             let message = format!("{:#}", load(text, ServeFlags::default()).unwrap_err());

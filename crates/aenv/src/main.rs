@@ -3,6 +3,7 @@
 mod bench;
 mod cli;
 mod client;
+mod cluster;
 mod config;
 mod home;
 mod host;
@@ -50,7 +51,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Command::VolumeServer { settings } => serve::volume_server(&home, &settings).map(succeeded),
         Command::VolumeKeeper => Ok(aenv_volume::keep(&home.run("volumes")).map(succeeded)?),
-        Command::Serve(flags) => block_on(serve::serve(home, flags)).map(succeeded),
+        Command::Serve(flags) => block_on(serve::serve(home, *flags)).map(succeeded),
+        Command::Migrate(flags) => block_on(cluster::migrate(&home, flags)).map(succeeded),
         Command::Setup(flags) => block_on(host::setup(&home, flags)).map(succeeded),
         Command::Doctor => block_on(host::doctor(&home, as_table)),
         Command::Bench(flags) => block_on(bench::bench(&home, flags, cli.output == Some(cli::Output::Json))),

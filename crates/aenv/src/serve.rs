@@ -7,29 +7,34 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_api::native::Info;
-use aenv_api::{Api, Idempotency, Rates, Timings};
+use aenv_api::{Api, Idempotency, KnownKeys, Rates, Routing, Timings};
 use aenv_build::{Builds, Uploads};
-use aenv_catalog::Catalog;
+use aenv_catalog::{Catalog, Location};
 use aenv_image::Converter;
 use aenv_net::Network;
 use aenv_sandbox::{Node, NodeConfig, Sandboxes};
 use aenv_store::{Id, Shape, Store};
-use aenv_template::{Importer, Templates, Upkeep};
+use aenv_template::{Importer, Logins, Templates, Upkeep};
 use aenv_vmm::{Jail, Vmm};
 use aenv_volume::Volumes;
 use anyhow::{Context, Result, bail, ensure};
 
+use futures_util::future::OptionFuture;
 use rustix::process::{Resource, Rlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::{AbortHandle, JoinHandle};
 
+use crate::cluster::Door;
 use crate::config::{Config, ServeFlags, Storage};
-use crate::home::{Home, read_text, write_private};
+use crate::home::{Home, read_text, variable, write_private};
 use crate::host::{Assets, choose_vmm, hardware};
-use crate::{listener, tls};
+use crate::{cluster, listener, tls};
 
 /// How long a stop waits for a store that fails.
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(20);
+/// How long a start waits for PostgreSQL, which may be starting too.
+const CATALOG_PATIENCE: Duration = Duration::from_secs(60);
 
 pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
     let mut config = Config::load(&home, flags)?;
@@ -38,7 +43,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
     let program = std::env::current_exe()?;
     let _claim = home.claim()?;
     let key = home.api_key()?;
-    let tls = config.tls.as_ref().map(|tls| tls::acceptor(tls, &home)).transpose()?;
+    let (tls, certificate) = config.tls.as_ref().map(|tls| tls::acceptor(tls, &home)).transpose()?.unzip();
     let listener = TcpListener::bind(&config.listen).await;
     let listener = listener
         .with_context(|| format!("cannot listen on {}: choose another --listen HOST:PORT", config.listen))?;
@@ -49,17 +54,29 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
     raise_file_limit()?;
 
     let store = open_store(&home, &mut config.storage).await?;
-    let catalog = Catalog::open(&home.catalog_file(), home.id()?).await?;
+    let (catalog, door) =
+        (open_catalog(&home, &config).await?, Door { listening_on: address, certificate, key: &key });
+    if let Some(membership) = &config.membership {
+        cluster::check(membership, &door, &catalog, &store).await?;
+    }
     if let Err(error) = catalog.recover(&store).await {
         tracing::warn!("what the last server left half done waits for the next start: {error}");
     }
     let vmm = choose_vmm(&Assets::of(&home), config.vmm).await?.announce();
-    let node = Arc::new(open_node(&home, &config, &store, vmm.clone(), &program).await?);
-    let (templates, uploads) =
-        (Templates::new(catalog.clone(), store.clone()), Uploads::open(&home.uploads())?);
+    let logins = Logins::new(catalog.clone(), config.storage.registries.clone());
+    let node = Arc::new(open_node(&home, &config, &store, logins.clone(), vmm.clone(), &program).await?);
+    let cluster = match &config.membership {
+        Some(membership) => Some(cluster::join(membership, &door, &catalog, &node).await?),
+        None => None,
+    };
+    let heart = cluster.clone().map(|cluster| tokio::spawn(cluster.keep_beating()));
+    let heartbeat = heart.as_ref().map(JoinHandle::abort_handle);
+    let templates = Templates::new(catalog.clone(), store.clone());
+    let uploads = Uploads::open(&home.uploads(), cluster.clone().map(|cluster| (cluster, catalog.clone())))?;
     let builds =
         Builds::open(node.clone(), store.clone(), catalog.clone(), templates.clone(), uploads).await?;
-    let sandboxes = Sandboxes::open(node.clone(), catalog.clone(), config.keep_ended).await?;
+    let sandboxes =
+        Sandboxes::open(node.clone(), catalog.clone(), templates.clone(), config.keep_ended).await?;
 
     let ending = async {
         node.prepare(Shape::default()).await?;
@@ -76,14 +93,19 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
         let routes = aenv_api::router(Api {
             catalog: catalog.clone(),
             sandboxes: sandboxes.clone(),
-            templates,
+            templates: templates.clone(),
             builds: builds.clone(),
-            importer: Importer::new(converter, config.storage.registries, node.volumes().clone())?.into(),
+            importer: Importer::new(converter, config.storage.registries, logins, node.volumes().clone())?
+                .into(),
             upkeep,
             node: node.clone(),
+            routing: cluster
+                .clone()
+                .map(|cluster| Routing::new(cluster, node.clone(), sandboxes.clone(), store.clone())),
             store: store.clone(),
             timings: Timings::default(),
             rates: Rates::new(config.request_rate),
+            known_keys: KnownKeys::default(),
             key,
             idempotency: Idempotency::default(),
             domain: config.domain.unwrap_or_else(|| format!("localhost:{}", address.port())),
@@ -96,7 +118,18 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
             },
         });
         tokio::spawn(listener::serve(listener, tls, routes, listener::LIMITS));
+        if let Some(cluster) = &cluster {
+            // If this fails, the next heartbeat tells it.
+            let _ = cluster.open().await;
+            tokio::spawn(cluster::keep_reconciling(
+                cluster.clone(),
+                sandboxes.clone(),
+                builds.clone(),
+                templates,
+            ));
+        }
         tokio::select! {
+            Some(_) = OptionFuture::from(heart) => Ok(Ending::Replaced),
             _ = terminate.recv() => Ok(Ending::Stop),
             _ = interrupt.recv() => Ok(Ending::Stop),
             _ = hangup.recv() => Ok(Ending::Reload),
@@ -121,9 +154,16 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
             );
             Err(reexecute(&program))
         }
-        Ok(Ending::Stop) => stop(&sandboxes, &node, &store, &catalog).await,
+        Ok(Ending::Replaced) => {
+            sandboxes.leave().await;
+            node.close().await?;
+            bail!(
+                "another server has joined with this node's ID: if its home is a copy, delete catalog/id in it"
+            )
+        }
+        Ok(Ending::Stop) => stop(&sandboxes, &node, &store, &catalog, heartbeat).await,
         Err(error) => {
-            let _ = stop(&sandboxes, &node, &store, &catalog).await;
+            let _ = stop(&sandboxes, &node, &store, &catalog, heartbeat).await;
             bail!(error)
         }
     }
@@ -132,6 +172,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
 enum Ending {
     Stop,
     Reload,
+    Replaced,
     VolumesLost { last_words: String },
 }
 
@@ -139,6 +180,7 @@ async fn open_node(
     home: &Home,
     config: &Config,
     store: &Store,
+    logins: Logins,
     vmm: Arc<dyn Vmm>,
     program: &Path,
 ) -> Result<Node> {
@@ -154,7 +196,12 @@ async fn open_node(
         // Any user can read arguments, and a mirror's URL may hold a password.
         .env("AENV_VOLUME_SETTINGS", serde_json::to_string(&config.storage)?)
         // By default glibc has eight for each core, and each slowly fills with megabytes that were freed.
-        .env("MALLOC_ARENA_MAX", std::thread::available_parallelism()?.to_string())
+        .env(
+            "MALLOC_ARENA_MAX",
+            variable("MALLOC_ARENA_MAX").unwrap_or(std::thread::available_parallelism()?.to_string()),
+        )
+        .env_remove("AENV_CATALOG")
+        .env_remove("PGPASSWORD")
         .env_remove("AENV_API_KEY")
         .env_remove("E2B_API_KEY");
     // Tells what this server puts on the host from what others do.
@@ -163,6 +210,7 @@ async fn open_node(
     Node::open(NodeConfig {
         id: home.id()?,
         store: store.clone(),
+        logins,
         jail: Jail::new(&*vmm, &fingerprint, &scratch)?,
         vmm,
         network: open_network(&fingerprint, config)?,
@@ -177,22 +225,61 @@ async fn open_node(
     .await
 }
 
-async fn stop(sandboxes: &Sandboxes, node: &Node, store: &Store, catalog: &Catalog) -> Result<()> {
+async fn stop(
+    sandboxes: &Sandboxes,
+    node: &Node,
+    store: &Store,
+    catalog: &Catalog,
+    heartbeat: Option<AbortHandle>,
+) -> Result<()> {
     tracing::info!("pausing every sandbox");
+    node.set_draining(heartbeat.is_some());
     let parked = sandboxes.shut_down().await;
-    let store = store.clone();
     tracing::info!("finishing uploads");
     tokio::select! {
-        flushed = tokio::task::spawn_blocking(move || store.flush(UPLOAD_PATIENCE)) => {
+        flushed = store.flush(UPLOAD_PATIENCE) => {
             // It stays staged, and goes up after the next start.
-            let _ = flushed?.inspect_err(|error| tracing::warn!("{error}"));
+            let _ = flushed.inspect_err(|error| tracing::warn!("{error}"));
         }
         _ = node.volumes().lost() => {}
+    }
+    if let Some(heartbeat) = heartbeat {
+        heartbeat.abort();
+        // Otherwise its lease lapses.
+        let _ = catalog.leave().await;
     }
     catalog.close().await;
     // A sandbox that could not be paused still needs its volumes.
     parked?;
     node.close().await
+}
+
+/// VMs that a catalog does not know are ended, so it must not change under them.
+async fn open_catalog(home: &Home, config: &Config) -> Result<Catalog> {
+    let (record, kind) = (home.run("catalog"), if config.membership.is_some() { "cluster" } else { "own" });
+    ensure!(
+        read_text(&record).as_deref().unwrap_or("own") == kind
+            || !Volumes::live_in(&home.run("volumes")).await?,
+        "sandboxes of another catalog may still run: start the server with its earlier --catalog, and stop it first"
+    );
+    let location = match &config.membership {
+        Some(membership) => Location::Postgres(membership.catalog.clone()),
+        None => Location::File(home.catalog_file()),
+    };
+    let began = Instant::now();
+    let catalog = loop {
+        match Catalog::open(&location, home.id()?).await {
+            Err(error @ aenv_catalog::Error::Unavailable(_)) if began.elapsed() < CATALOG_PATIENCE => {
+                tracing::warn!("waiting: {error}");
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+            outcome => break outcome?,
+        }
+    };
+    if read_text(&record).as_deref().unwrap_or("own") != kind {
+        write_private(&record, kind)?;
+    }
+    Ok(catalog)
 }
 
 /// A volume server that has outlived the last API server keeps its settings, and the two must agree on the store.

@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use aenv_store::Id;
 use anyhow::{Context, Result};
 use rcgen::{
     BasicConstraints, CertificateParams, CidrSubnet, DnType, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa,
@@ -22,7 +23,8 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 /// Apple's systems refuse more than 825. Every start and reload makes a new certificate.
 const DAYS_VALID: u32 = 820;
 
-pub(crate) fn acceptor(tls: &Tls, home: &Home) -> Result<TlsAcceptor> {
+/// With the fingerprint by which other nodes know its certificate.
+pub(crate) fn acceptor(tls: &Tls, home: &Home) -> Result<(TlsAcceptor, Id)> {
     let (chain, key) = match tls {
         Tls::Given { certificate, key } => (read_text(certificate)?, read_text(key)?),
         Tls::Generated { host } => generate(host, home)?,
@@ -35,13 +37,14 @@ pub(crate) fn acceptor(tls: &Tls, home: &Home) -> Result<TlsAcceptor> {
     let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
         .context("--tls-key holds no key: give one in PEM, unencrypted")?;
 
+    let fingerprint = aenv_cluster::fingerprint(&chain[0]);
     let builder = ServerConfig::builder_with_provider(Arc::new(aenv_store::tls_provider()));
     let config = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
     let mut config = config
         .with_single_cert(chain, key)
         .context("--tls-key must be the key of --tls-cert's first certificate")?;
     config.alpn_protocols = vec![b"http/1.1".into()];
-    Ok(Arc::new(config).into())
+    Ok((Arc::new(config).into(), fingerprint))
 }
 
 /// A certificate and its key, in PEM. The authority is made once, so that clients need to trust it only once.

@@ -2,25 +2,30 @@
 
 use std::time::Instant;
 
+use aenv_catalog::KeyHolder;
+use aenv_cluster::Hop;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::middleware::Next;
 use axum::response::Response;
 
-use crate::caller::Holder;
 use crate::{Api, Caller, Error, Result, Shared, is_same_secret};
 
 impl Api {
-    pub(crate) async fn holder_of(&self, secret: &str) -> Result<Option<Holder>> {
+    pub(crate) async fn holder_of(&self, secret: &str) -> Result<Option<KeyHolder>> {
         if is_same_secret(secret, &self.key) {
-            return Ok(Some(Holder::Operator));
+            return Ok(Some(KeyHolder::Operator));
         }
-        Ok(self.catalog.key_with_secret(secret).await?.map(Holder::Of))
+        Ok(self.catalog.key_with_secret(secret).await?.map(KeyHolder::Of))
     }
 }
 
-/// Gives the request its [`Caller`].
+/// Gives the request its [`Caller`]. The first node that it reaches checks and counts it for all.
 pub(crate) async fn require_key(State(api): Shared, mut request: Request, next: Next) -> Result<Response> {
+    if let Some(Hop { holder: Some(holder), .. }) = request.extensions().get().cloned() {
+        request.extensions_mut().insert(Caller::new(api, holder));
+        return Ok(next.run(request).await);
+    }
     let secret = request.headers().get("x-api-key").and_then(|value| value.to_str().ok());
     let Some(holder) = api.holder_of(secret.unwrap_or_default()).await? else {
         let message = "the API key is missing or wrong, or was revoked: send one in X-API-KEY \

@@ -5,9 +5,8 @@
 use std::sync::Arc;
 
 use aenv_build::ProjectBuilds;
-use aenv_catalog::{Key, ProjectCatalog};
+use aenv_catalog::{KeyHolder, ProjectCatalog};
 use aenv_sandbox::ProjectSandboxes;
-use aenv_store::Id;
 use aenv_template::{ProjectImporter, ProjectTemplates};
 use axum::body::Body;
 use axum::extract::FromRequestParts;
@@ -15,21 +14,7 @@ use axum::http::request::Parts;
 
 use crate::native::Info;
 use crate::uploads::Signer;
-use crate::{Api, Error, Idempotency, Result, Timings};
-
-/// Whose key a request has.
-#[derive(Clone)]
-pub(crate) enum Holder {
-    /// The server's own key.
-    Operator,
-    Of(Key),
-}
-
-impl Holder {
-    pub(crate) fn key_id(&self) -> Option<&Id> {
-        if let Self::Of(key) = self { Some(&key.id) } else { None }
-    }
-}
+use crate::{Api, Error, Idempotency, Result, Routing, Timings};
 
 #[derive(Clone)]
 pub(crate) struct Caller {
@@ -38,16 +23,16 @@ pub(crate) struct Caller {
     pub(crate) builds: ProjectBuilds,
     pub(crate) importer: ProjectImporter,
     pub(crate) catalog: ProjectCatalog,
-    holder: Holder,
+    holder: KeyHolder,
     /// Private, because it reaches every project.
     api: Arc<Api>,
 }
 
 impl Caller {
-    pub(crate) fn new(api: Arc<Api>, holder: Holder) -> Self {
+    pub(crate) fn new(api: Arc<Api>, holder: KeyHolder) -> Self {
         let project = &match &holder {
-            Holder::Operator => Default::default(),
-            Holder::Of(key) => key.project.clone(),
+            KeyHolder::Operator => Default::default(),
+            KeyHolder::Of(key) => key.project.clone(),
         };
         Self {
             sandboxes: api.sandboxes.of(project),
@@ -61,7 +46,16 @@ impl Caller {
     }
 
     pub(crate) fn is_operator(&self) -> bool {
-        matches!(self.holder, Holder::Operator)
+        matches!(self.holder, KeyHolder::Operator)
+    }
+
+    pub(crate) fn holder(&self) -> &KeyHolder {
+        &self.holder
+    }
+
+    /// In a cluster.
+    pub(crate) fn routing(&self) -> Option<&Routing> {
+        self.api.routing.as_ref()
     }
 
     pub(crate) fn domain(&self) -> &str {
@@ -87,6 +81,7 @@ impl Caller {
     /// A tar of all of a template's files.
     pub(crate) async fn export(&self, id_or_name: &str) -> Result<Body> {
         let template = self.templates.find(id_or_name).await?;
+        self.templates.reach(&template).await?;
         Ok(Body::from_stream(self.api.node.export(&template.snapshot).await?))
     }
 }

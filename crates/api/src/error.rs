@@ -1,9 +1,10 @@
 //! Every failure as the JSON that E2B's clients need: an empty body crashes them.
 
 use aenv_sandbox::Refusal;
-use axum::Json;
+use aenv_store::is_outage;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::{Serialize, Serializer};
 use utoipa::ToSchema;
 
@@ -27,7 +28,13 @@ pub(crate) struct Error {
     /// In seconds.
     #[serde(skip)]
     retry_after: Option<u8>,
+    #[serde(skip)]
+    is_misrouted: bool,
 }
+
+/// Marks the reply to a request that has done nothing, and that another node may be able to carry out.
+#[derive(Clone, Copy)]
+pub(crate) struct Misrouted;
 
 fn as_number<S: Serializer>(status: &StatusCode, serializer: S) -> std::result::Result<S::Ok, S::Error> {
     serializer.serialize_u16(status.as_u16())
@@ -46,6 +53,7 @@ impl Error {
             error_code: None,
             reason: None,
             retry_after: (status == StatusCode::TOO_MANY_REQUESTS).then_some(5),
+            is_misrouted: false,
         }
     }
 
@@ -65,6 +73,18 @@ impl Error {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause)
     }
 
+    pub(crate) fn unavailable(cause: impl ToString) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, cause)
+    }
+
+    pub(crate) fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    pub(crate) fn into_message(self) -> String {
+        self.message
+    }
+
     pub(crate) fn invalid(message: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
@@ -76,13 +96,18 @@ impl IntoResponse for Error {
         let wait = self.retry_after.map(|seconds| [("retry-after", seconds.to_string())]);
         let retry =
             if wait.is_some() || self.status == StatusCode::SERVICE_UNAVAILABLE { "true" } else { "false" };
-        (self.status, [("should-retry", retry)], wait, Json(self)).into_response()
+        let mark = self.is_misrouted.then_some(Extension(Misrouted));
+        (self.status, [("should-retry", retry)], wait, mark, Json(self)).into_response()
     }
 }
 
 impl From<aenv_catalog::Error> for Error {
     fn from(error: aenv_catalog::Error) -> Self {
-        Self::internal(error)
+        if matches!(error, aenv_catalog::Error::Unavailable(_)) {
+            Self::unavailable(error)
+        } else {
+            Self::internal(error)
+        }
     }
 }
 
@@ -101,11 +126,13 @@ impl From<aenv_sandbox::Error> for Error {
             Invalid(_) => StatusCode::BAD_REQUEST,
             BeyondQuota(_) => StatusCode::FORBIDDEN,
             Full | QuotaFull(_) | Busy(_) => StatusCode::TOO_MANY_REQUESTS,
-            Closing | Unresponsive(..) => StatusCode::SERVICE_UNAVAILABLE,
+            Closing | Draining | Elsewhere(_) | Unavailable(_) | Unresponsive(..) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         let reason = if let Ended(_, reason) = error { Some(reason.name()) } else { None };
-        Self { reason, ..Self::new(status, error) }
+        Self { reason, is_misrouted: error.is_misrouted(), ..Self::new(status, error) }
     }
 }
 
@@ -120,9 +147,13 @@ impl From<aenv_template::Error> for Error {
             }
             Template::OverQuota(_) => StatusCode::FORBIDDEN,
             Template::Image(Image::Registry(_)) => StatusCode::BAD_GATEWAY,
-            Template::Image(Image::Io(_)) | Template::Catalog(_) | Template::Io(_) => {
-                StatusCode::INTERNAL_SERVER_ERROR
+            Template::Stranded(..) => StatusCode::CONFLICT,
+            Template::NotYetStored(..) => StatusCode::SERVICE_UNAVAILABLE,
+            Template::Catalog(error) => return error.into(),
+            Template::Image(Image::Io(ref cause)) | Template::Io(ref cause) if is_outage(cause) => {
+                StatusCode::SERVICE_UNAVAILABLE
             }
+            Template::Image(Image::Io(_)) | Template::Io(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error)
     }
@@ -137,7 +168,8 @@ impl From<aenv_build::Error> for Error {
             Invalid(_) => StatusCode::BAD_REQUEST,
             TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             TooMany => StatusCode::TOO_MANY_REQUESTS,
-            Catalog(_) | Io(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            Catalog(error) => return error.into(),
+            Io(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error)
     }

@@ -25,7 +25,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         let bytes = read_body(request.into_body()).await?;
-        let text = match bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
+        let text = match without_mark(&bytes).trim_ascii() {
             b"" | b"null" => b"{}",
             text => text,
         };
@@ -35,6 +35,11 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
         let parsed = serde_path_to_error::deserialize(&mut parser).map_err(|error| wrong(&error))?;
         parser.end().map(|()| Self(parsed)).map_err(|error| wrong(&error))
     }
+}
+
+/// Of the order of bytes, which some editors put first.
+pub(crate) fn without_mark(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(text)
 }
 
 /// An upload, which fails if its sender stalls.
@@ -102,10 +107,7 @@ pub(crate) struct SandboxId(pub(crate) Id);
 impl SandboxId {
     /// Text that is no ID names no sandbox.
     pub(crate) fn parse(text: &str) -> aenv_sandbox::Result<Id> {
-        text.trim()
-            .to_ascii_lowercase()
-            .try_into()
-            .map_err(|_| aenv_sandbox::Error::NotFound(format!("{text:?}")))
+        text.trim().to_ascii_lowercase().try_into().map_err(|_| aenv_sandbox::Error::NotFound(text.into()))
     }
 }
 

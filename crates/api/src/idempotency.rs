@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use aenv_catalog::{Claim, Project, ProjectCatalog};
 use aenv_store::Id;
@@ -17,6 +18,10 @@ use utoipa::IntoParams;
 
 use crate::extract::read_body;
 use crate::{Caller, Error, Result};
+
+/// For the first request, if that runs on another node. Longer than any takes.
+const PATIENCE: Duration = Duration::from_secs(600);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Header)]
@@ -46,14 +51,21 @@ impl Idempotency {
     ) -> Result<Response> {
         let gate = self.gate((catalog.project().clone(), key.into()));
         let _only_one = gate.lock().await;
-        let reply = match catalog.claim(key, fingerprint, Timestamp::now()).await? {
+        let began = Instant::now();
+        let claim = loop {
+            match catalog.claim(key, fingerprint, Timestamp::now()).await? {
+                Claim::UnderWay if began.elapsed() < PATIENCE => tokio::time::sleep(BETWEEN_LOOKS).await,
+                claim => break claim,
+            }
+        };
+        let reply = match claim {
             Claim::Answered(reply) => reply,
             Claim::Mismatch => {
                 let message = "this Idempotency-Key came with another request before: use a new key";
                 return Err(Error::new(StatusCode::UNPROCESSABLE_ENTITY, message)
                     .with_code("idempotency_request_mismatch"));
             }
-            Claim::Unsettled => {
+            Claim::Unsettled | Claim::UnderWay => {
                 let message = "the server stopped during this Idempotency-Key's request: look for its result in the \
                     lists, or use a new key";
                 return Err(
@@ -63,7 +75,7 @@ impl Idempotency {
             Claim::Granted => {
                 let response = work.await;
                 if response.status() != StatusCode::CREATED {
-                    return catalog.settle(key, None).await.map(|()| response).map_err(Error::internal);
+                    return catalog.settle(key, None).await.map(|()| response).map_err(Error::from);
                 }
                 let (head, body) = response.into_parts();
                 let reply = axum::body::to_bytes(body, usize::MAX).await.map_err(Error::internal)?;

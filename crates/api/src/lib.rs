@@ -2,6 +2,7 @@
 
 mod auth;
 mod caller;
+mod cluster;
 mod e2b;
 mod error;
 mod extract;
@@ -33,8 +34,10 @@ use axum::{Json, Router};
 use subtle::ConstantTimeEq;
 
 use crate::caller::Caller;
+pub use crate::cluster::Routing;
 use crate::error::{Error, Result};
 pub use crate::idempotency::Idempotency;
+pub use crate::proxy::KnownKeys;
 pub use crate::rate::Rates;
 pub use crate::timing::Timings;
 
@@ -47,10 +50,13 @@ pub struct Api {
     pub importer: Arc<Importer>,
     pub upkeep: Upkeep,
     pub node: Arc<Node>,
+    /// In a cluster.
+    pub routing: Option<Routing>,
     pub store: Store,
     pub idempotency: Idempotency,
     pub timings: Timings,
     pub rates: Rates,
+    pub known_keys: KnownKeys,
     /// The server's own, which is the operator's.
     pub key: String,
     /// Guests' ports are at `PORT-ID.DOMAIN`. Clients are told it, so that one that lacks `E2B_SANDBOX_URL` never falls back to E2B's own host.
@@ -86,9 +92,11 @@ pub fn router(api: Api) -> Router {
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
         .layer(from_fn_with_state(api.clone(), auth::require_key))
         .route(&signed_path, signed_upload)
+        .merge(cluster::peers::routes(api.clone()))
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/openapi.json", get(document))
-        .layer(from_fn_with_state(api, proxy::divert))
+        .layer(from_fn_with_state(api.clone(), proxy::divert))
+        .layer(from_fn_with_state(api, cluster::peers::greet))
 }
 
 fn carries(headers: &HeaderMap, name: &str, secret: &str) -> bool {

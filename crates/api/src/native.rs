@@ -3,6 +3,7 @@
 pub mod builds;
 pub(crate) mod keys;
 pub mod node;
+pub(crate) mod nodes;
 pub mod quotas;
 mod sandboxes;
 
@@ -12,16 +13,17 @@ use aenv_store::{Added, Shape};
 use aenv_template::parse_name;
 use axum::Json;
 use axum::http::StatusCode;
+use axum::middleware::from_fn;
 use axum::response::Response;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};
 use utoipa_axum::routes;
 
 use crate::extract::{Body, Query, Segment, chunks};
 use crate::paging::Paging;
-use crate::{Caller, Error, Result};
+use crate::{Caller, Error, Result, cluster};
 
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -163,8 +165,9 @@ pub(crate) fn routes() -> OpenApiRouter {
         .routes(routes!(pull))
         .routes(routes!(layer_status, upload_layer))
         .routes(routes!(add_image))
-        .routes(routes!(builds::build_plan))
-        .routes(routes!(builds::follow_build, builds::cancel_build))
+        .routes(routes!(builds::build_plan).layer(from_fn(cluster::to_any_builder)))
+        .routes(routes!(builds::cancel_build).layer(from_fn(cluster::to_builder)))
+        .routes(routes!(builds::follow_build))
 }
 
 type Created = Result<(StatusCode, Json<TemplateView>)>;
@@ -254,9 +257,11 @@ async fn add_image(caller: Caller, Body(request): Body<NewImage>) -> Created {
 #[utoipa::path(get, path = "/aenv/v1/layers/{digest}", params(("digest" = String, Path)),
     responses((status = 200, description = "Whether the server has it", body = LayerStatus)))]
 async fn layer_status(caller: Caller, Segment(digest): Segment) -> Result<Json<LayerStatus>> {
-    Ok(Json(LayerStatus {
-        present: caller.importer.has_layer(&digest.try_into().map_err(Error::invalid)?).await?,
-    }))
+    let present = caller.importer.has_layer(&digest.try_into().map_err(Error::invalid)?).await?;
+    if let (true, Some(routing)) = (present, caller.routing()) {
+        routing.share_layers().await?;
+    }
+    Ok(Json(LayerStatus { present }))
 }
 
 /// Upload an OCI layer
@@ -270,5 +275,8 @@ async fn upload_layer(
 ) -> Result<StatusCode> {
     let digest = Digest::try_from(digest).map_err(Error::invalid)?;
     caller.importer.upload_layer(&digest, chunks(body)).await?;
+    if let Some(routing) = caller.routing() {
+        routing.share_layers().await?;
+    }
     Ok(StatusCode::NO_CONTENT)
 }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use axum::middleware::from_fn;
-use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};
 use utoipa_axum::routes;
 
-use crate::native::{keys, node, quotas};
-use crate::{Api, auth, storage};
+use crate::native::{keys, node, nodes, quotas};
+use crate::{Api, auth, cluster, storage};
 
 pub(crate) fn routes(api: Arc<Api>) -> OpenApiRouter {
     OpenApiRouter::new()
@@ -17,6 +17,9 @@ pub(crate) fn routes(api: Arc<Api>) -> OpenApiRouter {
         .routes(routes!(node::node_status))
         .routes(routes!(node::drop_spares))
         .routes(routes!(node::timings))
+        .routes(routes!(nodes::list_nodes))
+        .routes(routes!(nodes::drain, nodes::undrain).layer(from_fn(cluster::to_named_node)))
+        .routes(routes!(nodes::move_sandbox).layer(from_fn(cluster::to_owner)))
         .merge(storage::routes())
         .route_layer(from_fn(auth::require_operator))
         .with_state(api)

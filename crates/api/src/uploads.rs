@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_catalog::KeyHolder;
 use aenv_store::Id;
 use axum::body::HttpBody;
 use axum::extract::{ConnectInfo, Request, State};
@@ -15,7 +16,6 @@ use serde::Deserialize;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::caller::Holder;
 use crate::extract::{Query, Segment, chunks};
 use crate::{Api, Caller, Error, Result, Scheme, Shared, is_same_secret};
 
@@ -70,7 +70,7 @@ fn parse(key: String) -> Result<Id> {
 #[utoipa::path(get, path = "/aenv/v1/uploads/{key}", params(("key" = String, Path)),
     responses((status = 204, description = "The server has them. If not, the status is 404")))]
 async fn check_upload(caller: Caller, Segment(key): Segment) -> Result<StatusCode> {
-    match caller.builds.uploads().has(&parse(key)?).map_err(Error::internal)? {
+    match caller.builds.uploads().has(&parse(key)?).await? {
         true => Ok(StatusCode::NO_CONTENT),
         false => Err(Error::new(StatusCode::NOT_FOUND, "the server lacks these files: upload them")),
     }
@@ -108,8 +108,8 @@ async fn upload_signed(
         return Err(refusal());
     }
     let holder = match by {
-        Some(id) => Holder::Of(api.catalog.key(&id).await?.ok_or_else(refusal)?),
-        None => Holder::Operator,
+        Some(id) => KeyHolder::Of(api.catalog.key(&id).await?.ok_or_else(refusal)?),
+        None => KeyHolder::Operator,
     };
     upload(Caller::new(api, holder), Segment(key), request).await.map(|_| StatusCode::OK)
 }

@@ -14,6 +14,7 @@ use aenv_template::{
 };
 use anyhow::anyhow;
 use jiff::Timestamp;
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -40,6 +41,7 @@ pub struct Request {
 
 pub struct Builds {
     catalog: Catalog,
+    store: Store,
     templates: Templates,
     uploads: Uploads,
     steps: Steps,
@@ -58,7 +60,6 @@ pub struct ProjectBuilds {
 }
 
 impl Builds {
-    /// Ends the records of the builds that an earlier server left unfinished.
     pub async fn open(
         node: Arc<Node>,
         store: Store,
@@ -67,14 +68,22 @@ impl Builds {
         uploads: Uploads,
     ) -> Result<Arc<Self>> {
         let tasks = TaskTracker::new();
-        let steps = Steps::new(Worker { node, uploads: uploads.clone() }, Cache::new(store), tasks.clone());
+        let steps =
+            Steps::new(Worker { node, uploads: uploads.clone() }, Cache::new(store.clone()), tasks.clone());
         let (jobs, closing) = Default::default();
-        let builds = Self { catalog, templates, uploads, steps, jobs, closing, tasks };
-        for build in builds.catalog.unfinished_builds().await? {
-            let template = builds.templates.of(&build.project).look_up(build.id.as_str()).await?;
-            builds.end(build, template.map(drop).ok_or(anyhow!(INTERRUPTED))).await?;
+        let builds = Self { catalog, store, templates, uploads, steps, jobs, closing, tasks };
+        builds.reconcile().await.map(|()| Arc::new(builds))
+    }
+
+    /// Ends the records that are this node's and have no job: an earlier server's, or a dead node's.
+    pub async fn reconcile(&self) -> Result<()> {
+        for build in self.catalog.unfinished_builds().await? {
+            if !lock(&self.jobs).contains_key(&(build.project.clone(), build.id.clone())) {
+                let template = self.templates.of(&build.project).look_up(build.id.as_str()).await?;
+                self.end(build, template.map(drop).ok_or(anyhow!(INTERRUPTED))).await?;
+            }
         }
-        Ok(Arc::new(builds))
+        Ok(())
     }
 
     /// Interrupts every build, and waits until their VMs are gone.
@@ -82,6 +91,10 @@ impl Builds {
         self.closing.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+    }
+
+    pub fn uploads(&self) -> &Uploads {
+        &self.uploads
     }
 
     pub fn of(self: &Arc<Self>, project: &Project) -> ProjectBuilds {
@@ -133,6 +146,7 @@ impl ProjectBuilds {
             progress: Progress::Waiting,
             created_at: now,
             updated_at: now,
+            node: None,
         };
         self.all.catalog.forget_builds_before(now - RECORDS_LAST).await?;
         self.all.catalog.put_build(&build).await?;
@@ -140,27 +154,33 @@ impl ProjectBuilds {
     }
 
     /// Builds what `planner` comes up with. This does nothing unless the build waits, so a client may repeat it.
-    pub fn start<F>(&self, id: Id, planner: impl FnOnce(Log) -> F + Send + 'static)
+    pub async fn start<F>(&self, id: Id, planner: impl FnOnce(Log) -> F + Send + 'static) -> Result<()>
     where
         F: Future<Output = anyhow::Result<Plan>> + Send,
     {
         let stop = match lock(&self.all.jobs).entry(self.job(&id)) {
-            Entry::Occupied(_) => return,
+            Entry::Occupied(_) => return Ok(()),
             Entry::Vacant(entry) => entry.insert(self.all.closing.child_token()).clone(),
         };
-        let builds = self.clone();
+        let (builds, (tell, claimed)) = (self.clone(), oneshot::channel());
         self.all.tasks.spawn(async move {
-            if let Err(error) = builds.conduct(&id, planner, stop).await {
+            let mut waiting = None;
+            let _ = tell.send(builds.catalog.claim_build(&id).await.map(|build| waiting = build));
+            if let Some(build) = waiting
+                && let Err(error) = builds.conduct(build, planner, stop).await
+            {
                 tracing::error!("cannot keep the record of the build {id}: {error}");
             }
             lock(&builds.all.jobs).remove(&builds.job(&id));
         });
+        Ok(claimed.await.map_err(std::io::Error::other)??)
     }
 
     /// A step that another build shares runs on.
-    pub fn cancel(&self, id: &Id) {
-        self.start(id.clone(), |_| std::future::pending());
+    pub async fn cancel(&self, id: &Id) -> Result<()> {
+        self.start(id.clone(), |_| std::future::pending()).await?;
         lock(&self.all.jobs).get(&self.job(id)).inspect(|stop| stop.cancel());
+        Ok(())
     }
 
     /// By ID or UUID; or the latest under a name.
@@ -192,12 +212,10 @@ impl ProjectBuilds {
 
     async fn conduct<F: Future<Output = anyhow::Result<Plan>>>(
         &self,
-        id: &Id,
+        mut build: Build,
         planner: impl FnOnce(Log) -> F,
         stop: CancellationToken,
     ) -> Result<()> {
-        let waiting = self.catalog.build(id).await?.filter(|build| build.progress == Progress::Waiting);
-        let Some(mut build) = waiting else { return Ok(()) };
         let ((log, notes), shape, free_disk_mib) = (log::open(), build.shape, build.free_disk_mib);
         let working = async move {
             log.enter(BASE);
@@ -215,7 +233,11 @@ impl ProjectBuilds {
 
         let publishing = async {
             let source = Source::Build { family: build.family.clone() };
-            self.templates.add_as(Some(id.clone()), build.names.clone(), &snapshot?, source).await?;
+            self.templates.add_as(Some(build.id.clone()), build.names.clone(), &snapshot?, source).await?;
+            // So that the next build finds these steps cached, on whichever node it runs.
+            if self.all.catalog.is_shared() {
+                let _ = self.all.store.flush(Duration::ZERO).await;
+            }
             Ok(())
         };
         let outcome = publishing.await;

@@ -1,11 +1,15 @@
 //! The tars that steps copy from. They are only ever opened in a guest.
+//!
+//! In a cluster each stays on the node that got it, and the catalog tells the others where to fetch it.
 
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use aenv_catalog::Project;
+use aenv_catalog::{Catalog, Project};
+use aenv_cluster::Cluster;
 use aenv_store::Id;
 use anyhow::Context;
 use bytes::Bytes;
@@ -18,11 +22,13 @@ use tokio_util::io::ReaderStream;
 use crate::cache::LIFETIME;
 use crate::{Error, Result};
 
+pub const UPLOADS_PATH: &str = "/aenv/peer/uploads";
 const LARGEST: u64 = 10 << 30;
 
 #[derive(Clone)]
 pub struct Uploads {
     directory: PathBuf,
+    cluster: Option<(Arc<Cluster>, Catalog)>,
 }
 
 /// One project's. Clients choose the keys, so the same key in another project is another file.
@@ -32,10 +38,30 @@ pub struct ProjectUploads {
 }
 
 impl Uploads {
-    pub fn open(directory: &Path) -> io::Result<Self> {
+    pub fn open(directory: &Path, cluster: Option<(Arc<Cluster>, Catalog)>) -> io::Result<Self> {
         fs::create_dir_all(directory)?;
         sweep(directory)?;
-        Ok(Self { directory: directory.into() })
+        Ok(Self { directory: directory.into(), cluster })
+    }
+
+    /// This node's own copy, which then stays for as long as a new one would.
+    pub async fn read_own(&self, name: &Id) -> Result<Option<ReaderStream<File>>> {
+        let file = match fs::File::open(self.directory.join(name.as_str())) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            file => file?,
+        };
+        file.set_modified(SystemTime::now())?;
+        if let Some((_, catalog)) = &self.cluster {
+            catalog.hold_upload(name, LIFETIME).await?;
+        }
+        Ok(Some(chunks(file.into())))
+    }
+
+    async fn read_anothers(&self, name: &Id) -> Result<Option<impl Stream<Item = io::Result<Bytes>>>> {
+        let Some((cluster, catalog)) = &self.cluster else { return Ok(None) };
+        let Some(holder) = catalog.holder_of_upload(name).await? else { return Ok(None) };
+        let body = cluster.get(&holder, &format!("{UPLOADS_PATH}/{name}")).await;
+        Ok(body.map(|body| body.into_data_stream().map_err(io::Error::other)))
     }
 
     pub(crate) fn of(&self, project: &Project) -> ProjectUploads {
@@ -68,11 +94,9 @@ impl Uploads {
 
 impl ProjectUploads {
     /// If so, it stays for as long as a new one would.
-    pub fn has(&self, key: &Id) -> io::Result<bool> {
-        match fs::File::open(self.path(key)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-            file => file?.set_modified(SystemTime::now()).map(|()| true),
-        }
+    pub async fn has(&self, key: &Id) -> Result<bool> {
+        let name = self.name(key);
+        Ok(self.all.read_own(&name).await?.is_some() || self.all.read_anothers(&name).await?.is_some())
     }
 
     /// Refuses at once a `length` that is declared and too great. One that breaks off leaves nothing.
@@ -92,17 +116,26 @@ impl ProjectUploads {
             file.persist(path)?;
             sweep(&directory)
         };
-        Ok(tokio::task::spawn_blocking(keep).await.map_err(io::Error::other)??)
+        tokio::task::spawn_blocking(keep).await.map_err(io::Error::other)??;
+        self.has(key).await.map(drop)
     }
 
     pub(crate) async fn read(&self, key: &Id) -> anyhow::Result<ReaderStream<File>> {
+        if !self.path(key).exists()
+            && let Some(tar) = self.all.read_anothers(&self.name(key)).await?
+        {
+            self.put(key, None, tar).await?;
+        }
         let file = File::open(self.path(key)).await;
         Ok(chunks(file.context("its files were not uploaded, or have expired: upload them and build again")?))
     }
 
+    fn name(&self, key: &Id) -> Id {
+        Id::derived(&[self.project.as_str().as_bytes(), key.as_str().as_bytes()])
+    }
+
     fn path(&self, key: &Id) -> PathBuf {
-        let name = Id::derived(&[self.project.as_str().as_bytes(), key.as_str().as_bytes()]);
-        self.all.directory.join(name.as_str())
+        self.all.directory.join(self.name(key).as_str())
     }
 }
 
@@ -131,18 +164,18 @@ mod tests {
     #[tokio::test]
     async fn only_a_whole_upload_is_kept_and_only_while_it_is_asked_for() {
         let directory = tempfile::tempdir().unwrap();
-        let uploads = Uploads::open(directory.path()).unwrap().of(&Project::default());
+        let uploads = Uploads::open(directory.path(), None).unwrap().of(&Project::default());
         let ([used, unused, broken], chunk) = ([(); 3].map(|()| Id::random()), || Ok(Bytes::from("tar")));
         for key in [&used, &unused] {
             uploads.put(key, None, stream::iter([chunk()])).await.unwrap();
             fs::File::open(uploads.path(key)).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
-            assert!(uploads.has(&used).unwrap());
+            assert!(uploads.has(&used).await.unwrap());
         }
         let breaking = stream::iter([chunk(), Err(ErrorKind::UnexpectedEof.into())]);
         assert!(matches!(uploads.put(&broken, None, breaking).await, Err(Error::Invalid(_))));
         assert!(matches!(uploads.put(&broken, Some(u64::MAX), stream::empty()).await, Err(Error::TooLarge)));
 
-        Uploads::open(directory.path()).unwrap();
+        Uploads::open(directory.path(), None).unwrap();
         let left: Vec<_> =
             fs::read_dir(directory.path()).unwrap().map(|entry| entry.unwrap().path()).collect();
         assert_eq!(left, [uploads.path(&used)]);

@@ -3,9 +3,9 @@
 use aenv_store::{Id, Shape};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::{query, query_scalar};
 
-use crate::{Catalog, Project, ProjectCatalog, Result, nanoseconds, parse};
+use crate::database::{Database, Statement, sql};
+use crate::{Catalog, Project, ProjectCatalog, Result, nanoseconds};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Build {
@@ -22,6 +22,9 @@ pub struct Build {
     pub progress: Progress,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
+    /// The one that has started it, from a column of its own.
+    #[serde(skip)]
+    pub node: Option<Id>,
 }
 
 /// A place is a step's own, such as `line 12`, or else `base` or `finalize`.
@@ -53,69 +56,84 @@ pub struct Line {
 }
 
 impl Catalog {
+    /// This does nothing to one that has ended, or is another node's.
     pub async fn put_build(&self, build: &Build) -> Result<()> {
-        query("INSERT INTO builds VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO UPDATE SET record = $2, has_ended = $5")
-            .bind(build.id.as_str())
-            .bind(serde_json::to_string(build)?)
-            .bind(&build.family)
-            .bind(nanoseconds(build.created_at))
-            .bind(build.progress.has_ended())
-            .bind(build.project.as_str())
-            .execute(&self.pool)
-            .await?;
-        Ok(())
+        sql("INSERT INTO builds VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO UPDATE \
+             SET record = $2, has_ended = $5 WHERE NOT builds.has_ended AND COALESCE(builds.node, $7) = $7")
+        .bind(&build.id)
+        .bind(serde_json::to_string(build)?)
+        .bind(&build.family)
+        .bind(nanoseconds(build.created_at))
+        .bind(build.progress.has_ended())
+        .bind(&build.project)
+        .bind(&self.node)
+        .run(&self.database)
+        .await
+        .map(drop)
     }
 
+    /// This node's. In a cluster, one that waits is no node's.
     pub async fn unfinished_builds(&self) -> Result<Vec<Build>> {
-        parse(query_scalar("SELECT record FROM builds WHERE NOT has_ended").fetch_all(&self.pool).await?)
+        let query = sql("SELECT record, node FROM builds WHERE NOT has_ended AND (node = $1 OR NOT $2)");
+        read(query.bind(&self.node).bind(self.is_shared()), &self.database).await
     }
 
     pub async fn forget_builds_before(&self, time: Timestamp) -> Result<()> {
-        query("DELETE FROM builds WHERE created_at < $1").bind(nanoseconds(time)).execute(&self.pool).await?;
+        sql("DELETE FROM builds WHERE created_at < $1").bind(nanoseconds(time)).run(&self.database).await?;
         Ok(())
     }
 
     pub async fn extend_log(&self, build: &Id, lines: &[Line]) -> Result<()> {
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.database.begin().await?;
         for line in lines {
-            query("INSERT INTO build_logs SELECT $1, COALESCE(MAX(position) + 1, 0), $2 FROM build_logs WHERE build = $1")
-                .bind(build.as_str())
+            sql("INSERT INTO build_logs SELECT $1, COALESCE(MAX(position) + 1, 0), $2 FROM build_logs WHERE build = $1")
+                .bind(build)
                 .bind(serde_json::to_string(line)?)
-                .execute(&mut *transaction)
+                .run(&mut transaction)
                 .await?;
         }
-        Ok(transaction.commit().await?)
+        transaction.commit().await
     }
 }
 
 impl ProjectCatalog {
     pub async fn build(&self, id: &Id) -> Result<Option<Build>> {
-        let rows = query_scalar("SELECT record FROM builds WHERE project = $1 AND id = $2");
-        Ok(parse(rows.bind(self.project.as_str()).bind(id.as_str()).fetch_all(&self.pool).await?)?.pop())
+        let query = sql("SELECT record, node FROM builds WHERE project = $1 AND id = $2");
+        Ok(read(query.bind(&self.project).bind(id), &self.database).await?.pop())
+    }
+
+    /// Makes it this node's to carry out, unless it has been started or has ended.
+    pub async fn claim_build(&self, id: &Id) -> Result<Option<Build>> {
+        let claim = sql(
+            "UPDATE builds SET node = $3 WHERE project = $1 AND id = $2 AND node IS NULL AND NOT has_ended \
+             RETURNING record, node",
+        );
+        Ok(read(claim.bind(&self.project).bind(id).bind(&self.node), &self.database).await?.pop())
     }
 
     /// Oldest first.
     pub async fn builds_of(&self, family: &str) -> Result<Vec<Build>> {
         let rows =
-            query_scalar("SELECT record FROM builds WHERE project = $1 AND family = $2 ORDER BY created_at");
-        parse(rows.bind(self.project.as_str()).bind(family).fetch_all(&self.pool).await?)
+            sql("SELECT record, node FROM builds WHERE project = $1 AND family = $2 ORDER BY created_at");
+        read(rows.bind(&self.project).bind(family), &self.database).await
     }
 
     pub async fn count_unfinished_builds(&self, since: Timestamp) -> Result<i64> {
-        let count = query_scalar(
-            "SELECT COUNT(*) FROM builds WHERE project = $1 AND created_at > $2 AND NOT has_ended",
-        );
-        Ok(count.bind(self.project.as_str()).bind(nanoseconds(since)).fetch_one(&self.pool).await?)
+        let count =
+            sql("SELECT COUNT(*) FROM builds WHERE project = $1 AND created_at > $2 AND NOT has_ended");
+        count.bind(&self.project).bind(nanoseconds(since)).value(&self.database).await
     }
 
     pub async fn log(&self, build: &Id, offset: u32, limit: u32) -> Result<Vec<Line>> {
-        let rows = query_scalar(
-            "SELECT build_logs.record FROM build_logs JOIN builds ON id = build \
-             WHERE project = $1 AND build = $2 AND position >= $3 ORDER BY position LIMIT $4",
-        );
-        let rows = rows.bind(self.project.as_str()).bind(build.as_str());
-        parse(rows.bind(i64::from(offset)).bind(i64::from(limit)).fetch_all(&self.pool).await?)
+        let rows = sql("SELECT build_logs.record FROM build_logs JOIN builds ON id = build \
+             WHERE project = $1 AND build = $2 AND position >= $3 ORDER BY position LIMIT $4");
+        let rows = rows.bind(&self.project).bind(build);
+        rows.bind(offset).bind(limit).records(&self.database).await
     }
+}
+
+async fn read(query: Statement, database: &Database) -> Result<Vec<Build>> {
+    query.records_with_node(database, |build: &mut Build| &mut build.node).await
 }
 
 #[cfg(test)]
@@ -137,6 +155,7 @@ mod tests {
             progress: Progress::Waiting,
             created_at: at,
             updated_at: at,
+            node: None,
         };
         catalog.put_build(&build).await.unwrap();
         let lines = ["a", "b\0", "c"].map(|text| Line { at, text: text.into() });
@@ -144,7 +163,9 @@ mod tests {
             catalog.extend_log(&id, batch).await.unwrap();
         }
         assert_eq!(own.log(&id, 1, 9).await.unwrap(), lines[1..]);
-        assert_eq!(catalog.unfinished_builds().await.unwrap(), [build]);
+        let (started, again) =
+            (own.claim_build(&id).await.unwrap().unwrap(), own.claim_build(&id).await.unwrap());
+        assert_eq!((catalog.unfinished_builds().await.unwrap(), again), (vec![started], None));
 
         catalog.forget_builds_before(Timestamp::now()).await.unwrap();
         assert_eq!(own.log(&id, 0, 9).await.unwrap(), []);

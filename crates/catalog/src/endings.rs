@@ -3,9 +3,9 @@
 use aenv_store::Id;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::{QueryBuilder, query, query_scalar};
 
-use crate::{Catalog, ProjectCatalog, Result, Sandbox, Window, nanoseconds, parse};
+use crate::database::sql;
+use crate::{Catalog, Error, ProjectCatalog, Result, Sandbox, Window, nanoseconds};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -39,6 +39,9 @@ pub struct Ending {
     pub at: Timestamp,
     /// It may quote the guest.
     pub detail: Option<String>,
+    /// Of one that was lost with its node: the template or snapshot that is nearest to its last state.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_snapshot: Option<Id>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,45 +61,43 @@ impl Catalog {
         };
         (sandbox.settings.env, sandbox.settings.egress) = Default::default();
         let ended = Ended { sandbox, ending };
-        let (id, mut transaction) = (ended.sandbox.id.as_str(), self.pool.begin().await?);
-        query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&mut *transaction).await?;
-        query("INSERT INTO endings VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET record = $2, ended_at = $5")
+        let (id, mut transaction) = (ended.sandbox.id.as_str(), self.database.begin().await?);
+        let delete = sql("DELETE FROM sandboxes WHERE id = $1 AND node = $2").bind(id).bind(&self.node);
+        if !delete.run(&mut transaction).await? {
+            return Err(Error::NotOwner);
+        }
+        sql("INSERT INTO endings VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET record = $2, ended_at = $5")
             .bind(id)
             .bind(serde_json::to_string(&ended)?)
-            .bind(ended.sandbox.project.as_str())
+            .bind(&ended.sandbox.project)
             .bind(nanoseconds(ended.sandbox.started_at))
             .bind(nanoseconds(ended.ending.at))
-            .execute(&mut *transaction)
+            .run(&mut transaction)
             .await?;
-        Ok(transaction.commit().await?)
+        transaction.commit().await
     }
 
     pub async fn ended(&self, id: &Id) -> Result<Option<Ended>> {
-        let rows = query_scalar("SELECT record FROM endings WHERE id = $1").bind(id.as_str());
-        Ok(parse(rows.fetch_all(&self.pool).await?)?.pop())
+        let rows = sql("SELECT record FROM endings WHERE id = $1").bind(id);
+        Ok(rows.records(&self.database).await?.pop())
     }
 
     pub async fn forget_endings(&self, before: Timestamp) -> Result<()> {
-        query("DELETE FROM endings WHERE ended_at < $1")
-            .bind(nanoseconds(before))
-            .execute(&self.pool)
-            .await?;
+        sql("DELETE FROM endings WHERE ended_at < $1").bind(nanoseconds(before)).run(&self.database).await?;
         Ok(())
     }
 }
 
 impl ProjectCatalog {
     pub async fn ended(&self, id: &Id) -> Result<Option<Ended>> {
-        let rows = query_scalar("SELECT record FROM endings WHERE project = $1 AND id = $2");
-        Ok(parse(rows.bind(self.project.as_str()).bind(id.as_str()).fetch_all(&self.pool).await?)?.pop())
+        let rows = sql("SELECT record FROM endings WHERE project = $1 AND id = $2");
+        Ok(rows.bind(&self.project).bind(id).records(&self.database).await?.pop())
     }
 
     /// In the order of their starts.
     pub async fn ended_in(&self, window: Window) -> Result<Vec<Ended>> {
-        let mut sql = QueryBuilder::new("SELECT record FROM endings WHERE project = ");
-        sql.push_bind(self.project.as_str());
-        window.finish(&mut sql, "started_at");
-        parse(sql.build_query_scalar().fetch_all(&self.pool).await?)
+        let query = sql("SELECT record FROM endings WHERE project = $1").bind(&self.project);
+        window.finish(query, "started_at").records(&self.database).await
     }
 }
 
@@ -111,8 +112,13 @@ mod tests {
         let mut sandbox: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
         (sandbox.access_token, sandbox.traffic_token) = ("secret".into(), Some("secret".into()));
         sandbox.settings.env.insert("TOKEN".into(), "secret".into());
-        catalog.put_sandbox(&sandbox).await.unwrap();
-        let ending = Ending { reason: Reason::Lost, at: Timestamp::from_second(9).unwrap(), detail: None };
+        catalog.add_sandbox(&sandbox).await.unwrap();
+        let ending = Ending {
+            reason: Reason::Lost,
+            at: Timestamp::from_second(9).unwrap(),
+            detail: None,
+            last_snapshot: None,
+        };
         catalog.end_sandbox(&sandbox, ending.clone()).await.unwrap();
         catalog.forget_endings(ending.at).await.unwrap();
 

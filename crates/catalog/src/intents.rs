@@ -1,9 +1,9 @@
 //! Changes to a record and its root together. One that is cut short is finished or undone: the record decides.
 
 use aenv_store::{Id, Root, Store};
-use sqlx::{query, query_as};
 
-use crate::{Catalog, ProjectCatalog, Result};
+use crate::database::{Statement, sql};
+use crate::{Catalog, Error, ProjectCatalog, Result, parse};
 
 impl ProjectCatalog {
     /// Stores `root`, and then lets `write` make the record that needs it. Nothing else may be changing `subject`.
@@ -38,19 +38,20 @@ impl ProjectCatalog {
         Ok(())
     }
 
+    /// A root is not fenced as a record is, so a node that has lost the sandbox is stopped here.
     async fn intend(&self, subject: &Id) -> Result<String> {
         let intent = Id::random().to_string();
-        let insert =
-            query("INSERT INTO intents VALUES ($1, $2, $3, $4)").bind(&intent).bind(subject.as_str());
-        insert.bind(self.project.as_str()).bind(self.node.as_str()).execute(&self.pool).await?;
-        Ok(intent)
+        let insert = sql("INSERT INTO intents SELECT $1, $2, $3, $4 \
+             WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = $2 AND COALESCE(node, '') <> $4)");
+        let insert = insert.bind(&intent).bind(subject).bind(&self.project).bind(&self.node);
+        insert.run(&self.database).await?.then_some(intent).ok_or(Error::NotOwner)
     }
 
     /// In the background: one that stays costs only a needless root.
     fn fulfil(&self, intent: String) {
-        let pool = self.pool.clone();
+        let database = self.database.clone();
         tokio::spawn(
-            async move { query("DELETE FROM intents WHERE id = $1").bind(intent).execute(&pool).await },
+            async move { sql("DELETE FROM intents WHERE id = $1").bind(intent).run(&database).await },
         );
     }
 
@@ -74,12 +75,23 @@ impl ProjectCatalog {
 impl Catalog {
     /// Mends the roots that this node's last server was changing. No change may be under way.
     pub async fn recover(&self, store: &Store) -> Result<()> {
-        let intents =
-            query_as("SELECT id, subject, project FROM intents WHERE node = $1").bind(self.node.as_str());
-        let intents: Vec<(String, String, String)> = intents.fetch_all(&self.pool).await?;
-        for (intent, subject, project) in intents {
-            let catalog = self.of(&serde_json::from_value(project.into())?);
-            catalog.mend_root(store, &serde_json::from_value(subject.into())?, None).await?;
+        self.mend(store, sql("SELECT id, subject, project FROM intents WHERE node = $1").bind(&self.node))
+            .await
+    }
+
+    /// The same for nodes that have been expelled, unless a sandbox has an owner, whose root it then is.
+    pub async fn recover_for_the_expelled(&self, store: &Store) -> Result<()> {
+        let intents = sql(
+            "SELECT id, subject, project FROM intents WHERE node NOT IN (SELECT id FROM nodes) \
+             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE sandboxes.id = subject AND sandboxes.node IS NOT NULL)",
+        );
+        self.mend(store, intents).await
+    }
+
+    async fn mend(&self, store: &Store, intents: Statement) -> Result<()> {
+        for (intent, subject, project) in intents.rows::<(String, String, String)>(&self.database).await? {
+            let catalog = self.of(&parse(project)?);
+            catalog.mend_root(store, &parse(subject)?, None).await?;
             catalog.fulfil(intent);
         }
         Ok(())
@@ -94,7 +106,7 @@ mod tests {
 
     use super::*;
     use crate::tests::{SANDBOX_V1, open};
-    use crate::{Error, Sandbox, State};
+    use crate::{Sandbox, State};
 
     /// Drops `change` once it has reached `point`, as a crash would.
     async fn crash_in<F: Future>(change: impl FnOnce(oneshot::Sender<()>) -> F) {
@@ -112,8 +124,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_root_follows_its_record_after_a_failure_or_a_crash() {
-        let (directory, catalog) = open().await;
-        let path = |name| directory.path().join(name);
+        let (place, catalog) = open().await;
+        let path = |name| place.directory.path().join(name);
         let store = Store::open(path("store").to_str().unwrap(), &path("staging")).unwrap();
         let paused: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
         let running = Sandbox { state: State::Running { deadline: paused.started_at }, ..paused.clone() };
@@ -125,14 +137,14 @@ mod tests {
         catalog.recover(&store).await.unwrap();
         assert!(matches!(holder(), Holder::Ended { .. }), "a create is undone");
 
-        own.with_root(of(&paused), catalog.put_sandbox(&paused)).await.unwrap();
+        own.with_root(of(&paused), catalog.add_sandbox(&paused)).await.unwrap();
         own.with_root(of(&running), async { Err::<(), _>(Error::TooNew(0)) }).await.unwrap_err();
         assert!(matches!(holder(), Holder::PausedSandbox(_)), "a failed resume is undone");
         crash_in(|point| own.with_root(of(&running), halt(point))).await;
         catalog.recover(&store).await.unwrap();
         assert!(matches!(holder(), Holder::PausedSandbox(_)), "so is one that was cut short");
 
-        let delete = query("DELETE FROM sandboxes").execute(&catalog.pool);
+        let delete = sql("DELETE FROM sandboxes").run(&catalog.database);
         crash_in(|point| own.without_root(of(&paused), delete.then(|_| halt(point)))).await;
         catalog.recover(&store).await.unwrap();
         assert!(matches!(holder(), Holder::Ended { .. }), "a kill is finished");

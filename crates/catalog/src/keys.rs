@@ -3,9 +3,9 @@
 use aenv_store::{Id, random_hex};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::{query, query_scalar};
 
-use crate::{Catalog, Project, Result, parse};
+use crate::database::sql;
+use crate::{Catalog, Project, Result};
 
 /// Older E2B clients insist on this form.
 const PREFIX: &str = "e2b_";
@@ -18,6 +18,20 @@ pub struct Key {
     pub name: String,
     pub project: Project,
     pub created_at: Timestamp,
+}
+
+/// Whose key a request has.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum KeyHolder {
+    /// The server's own key.
+    Operator,
+    Of(Key),
+}
+
+impl KeyHolder {
+    pub fn key_id(&self) -> Option<&Id> {
+        if let Self::Of(key) = self { Some(&key.id) } else { None }
+    }
 }
 
 pub fn new_secret() -> String {
@@ -34,34 +48,34 @@ impl Catalog {
     pub async fn create_key(&self, name: String, project: Project) -> Result<Option<(Key, String)>> {
         let (key, secret) =
             (Key { id: Id::random(), name, project, created_at: Timestamp::now() }, new_secret());
-        let insert = query("INSERT INTO api_keys VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING")
-            .bind(key.id.as_str())
+        let insert = sql("INSERT INTO api_keys VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING")
+            .bind(&key.id)
             .bind(&key.name)
             .bind(hash(&secret))
             .bind(serde_json::to_string(&key)?);
-        Ok((insert.execute(&self.pool).await?.rows_affected() == 1).then_some((key, secret)))
+        Ok(insert.run(&self.database).await?.then_some((key, secret)))
     }
 
     pub async fn key_with_secret(&self, secret: &str) -> Result<Option<Key>> {
         if secret.strip_prefix(PREFIX).is_none_or(|digits| digits.len() != 2 * RANDOM_BYTES) {
             return Ok(None);
         }
-        let rows = query_scalar("SELECT record FROM api_keys WHERE hash = $1").bind(hash(secret));
-        Ok(parse(rows.fetch_all(&self.pool).await?)?.pop())
+        let rows = sql("SELECT record FROM api_keys WHERE hash = $1").bind(hash(secret));
+        Ok(rows.records(&self.database).await?.pop())
     }
 
     pub async fn key(&self, id: &Id) -> Result<Option<Key>> {
-        let rows = query_scalar("SELECT record FROM api_keys WHERE id = $1").bind(id.as_str());
-        Ok(parse(rows.fetch_all(&self.pool).await?)?.pop())
+        let rows = sql("SELECT record FROM api_keys WHERE id = $1").bind(id);
+        Ok(rows.records(&self.database).await?.pop())
     }
 
     pub async fn keys(&self) -> Result<Vec<Key>> {
-        parse(query_scalar("SELECT record FROM api_keys ORDER BY name").fetch_all(&self.pool).await?)
+        sql("SELECT record FROM api_keys ORDER BY name").records(&self.database).await
     }
 
     /// Says whether there was one.
     pub async fn revoke_key(&self, name: &str) -> Result<bool> {
-        let delete = query("DELETE FROM api_keys WHERE name = $1").bind(name);
-        Ok(delete.execute(&self.pool).await?.rows_affected() == 1)
+        let delete = sql("DELETE FROM api_keys WHERE name = $1").bind(name);
+        delete.run(&self.database).await
     }
 }

@@ -4,9 +4,9 @@ use std::fmt;
 
 use aenv_store::Id;
 use serde::{Deserialize, Serialize};
-use sqlx::SqlitePool;
 
 use crate::Catalog;
+use crate::database::Database;
 
 const DEFAULT: &str = "default";
 
@@ -65,14 +65,16 @@ impl fmt::Display for Project {
 /// One project's part of the catalog. To each of its queries, another project's rows do not exist.
 #[derive(Clone)]
 pub struct ProjectCatalog {
-    pub(crate) pool: SqlitePool,
+    pub(crate) database: Database,
     pub(crate) node: Id,
+    pub(crate) run: Id,
     pub(crate) project: Project,
 }
 
 impl Catalog {
     pub fn of(&self, project: &Project) -> ProjectCatalog {
-        ProjectCatalog { pool: self.pool.clone(), node: self.node.clone(), project: project.clone() }
+        let Self { database, node, run } = self.clone();
+        ProjectCatalog { database, node, run, project: project.clone() }
     }
 }
 

@@ -4,12 +4,13 @@
 //! both. Admissions take turns on the quota's row, so those of several nodes cannot overshoot either.
 
 use std::fmt;
+use std::time::Duration;
 
 use aenv_store::{Id, Shape};
 use serde::{Deserialize, Serialize};
-use sqlx::{SqliteConnection, SqlitePool, query, query_as, query_scalar};
 
-use crate::{Catalog, Project, ProjectCatalog, Result, parse};
+use crate::database::{Database, Transaction, sql};
+use crate::{Catalog, Project, ProjectCatalog, Result};
 
 /// What is left out has no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -68,15 +69,15 @@ impl fmt::Display for Excess {
 #[must_use]
 pub struct Reservation {
     /// A project without a quota needs no row.
-    row: Option<(SqlitePool, Id)>,
+    row: Option<(Database, Id)>,
 }
 
 impl Reservation {
     /// For a sandbox that turns out to have another ID.
     pub async fn transfer(&self, subject: &Id) -> Result<()> {
-        if let Some((pool, id)) = &self.row {
-            let update = query("UPDATE reservations SET subject = $2 WHERE id = $1");
-            update.bind(id.as_str()).bind(subject.as_str()).execute(pool).await?;
+        if let Some((database, id)) = &self.row {
+            let update = sql("UPDATE reservations SET subject = $2 WHERE id = $1");
+            update.bind(id).bind(subject).run(database).await?;
         }
         Ok(())
     }
@@ -84,12 +85,16 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let (Some((pool, id)), Ok(runtime)) = (self.row.take(), tokio::runtime::Handle::try_current()) else {
+        let (Some((database, id)), Ok(runtime)) = (self.row.take(), tokio::runtime::Handle::try_current())
+        else {
             return;
         };
-        // If this fails, the row goes when its node next starts.
+        // If this node dies first, the row goes when it starts again or is expelled.
         runtime.spawn(async move {
-            query("DELETE FROM reservations WHERE id = $1").bind(id.as_str()).execute(&pool).await
+            let delete = sql("DELETE FROM reservations WHERE id = $1").bind(&id);
+            while delete.clone().run(&database).await.is_err() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
         });
     }
 }
@@ -97,45 +102,43 @@ impl Drop for Reservation {
 impl Catalog {
     pub async fn set_quota(&self, project: &Project, quota: Quota) -> Result<()> {
         let change = match quota == Quota::default() {
-            true => query("DELETE FROM quotas WHERE project = $1").bind(project.as_str()),
+            true => sql("DELETE FROM quotas WHERE project = $1").bind(project),
             false => {
-                query("INSERT INTO quotas VALUES ($1, $2) ON CONFLICT (project) DO UPDATE SET record = $2")
-                    .bind(project.as_str())
+                sql("INSERT INTO quotas VALUES ($1, $2) ON CONFLICT (project) DO UPDATE SET record = $2")
+                    .bind(project)
                     .bind(serde_json::to_string(&quota)?)
             }
         };
-        change.execute(&self.pool).await?;
+        change.run(&self.database).await?;
         Ok(())
     }
 
     /// Those that this node's last server left.
     pub(crate) async fn forget_reservations(&self) -> Result<()> {
-        query("DELETE FROM reservations WHERE node = $1")
-            .bind(self.node.as_str())
-            .execute(&self.pool)
-            .await?;
+        sql("DELETE FROM reservations WHERE node = $1").bind(&self.node).run(&self.database).await?;
         Ok(())
     }
 }
 
 impl ProjectCatalog {
     pub async fn quota(&self) -> Result<Quota> {
-        let rows = query_scalar("SELECT record FROM quotas WHERE project = $1").bind(self.project.as_str());
-        Ok(parse(rows.fetch_all(&self.pool).await?)?.pop().unwrap_or_default())
+        let rows = sql("SELECT record FROM quotas WHERE project = $1").bind(&self.project);
+        Ok(rows.records(&self.database).await?.pop().unwrap_or_default())
     }
 
     pub async fn usage(&self) -> Result<Usage> {
-        let connection = &mut *self.pool.acquire().await?;
-        let (running, vcpus, memory_mib) = self.count_running(connection).await?;
-        let (sandboxes, templates) =
-            (self.count(connection, SANDBOXES).await?, self.count(connection, TEMPLATES).await?);
-        Ok(Usage { running, vcpus, memory_mib, sandboxes, templates })
+        let mut transaction = self.database.begin().await?;
+        let (running, vcpus, memory_mib) = self.count_running(&mut transaction).await?;
+        let sandboxes = self.count(&mut transaction, SANDBOXES).await?;
+        let templates = self.count(&mut transaction, TEMPLATES).await?;
+        transaction.commit().await.map(|()| Usage { running, vcpus, memory_mib, sandboxes, templates })
     }
 
     /// What would stand in the way of `demand` now. This reserves nothing.
     pub async fn excess(&self, demand: Demand) -> Result<Option<Excess>> {
-        let quota = self.quota().await?;
-        self.find_excess(&mut *self.pool.acquire().await?, quota, demand).await
+        let (quota, mut transaction) = (self.quota().await?, self.database.begin().await?);
+        let excess = self.find_excess(&mut transaction, quota, demand).await?;
+        transaction.commit().await.map(|()| excess)
     }
 
     /// `subject` is the ID that the record has, or will have.
@@ -148,23 +151,23 @@ impl ProjectCatalog {
         if self.quota().await? == Quota::default() {
             return Ok(Ok(Reservation { row: None }));
         }
-        let mut transaction = self.pool.begin().await?;
-        let lock = query_scalar("UPDATE quotas SET record = record WHERE project = $1 RETURNING record");
-        let quota = parse(lock.bind(self.project.as_str()).fetch_all(&mut *transaction).await?)?.pop();
+        let mut transaction = self.database.begin().await?;
+        let lock = sql("UPDATE quotas SET record = record WHERE project = $1 RETURNING record");
+        let quota = lock.bind(&self.project).records(&mut transaction).await?.pop();
         if let Some(excess) = self.find_excess(&mut transaction, quota.unwrap_or_default(), demand).await? {
-            return Ok(Err(excess));
+            return transaction.commit().await.map(|()| Err(excess));
         }
         let (id, shape) = (Id::random(), demand.shape());
         // Before the row, so that a caller who hangs up during the commit leaves none.
-        let reservation = Reservation { row: Some((self.pool.clone(), id.clone())) };
-        query("INSERT INTO reservations VALUES ($1, $2, $3, $4, $5, $6)")
-            .bind(id.as_str())
-            .bind(self.project.as_str())
-            .bind(subject.as_str())
-            .bind(self.node.as_str())
+        let reservation = Reservation { row: Some((self.database.clone(), id.clone())) };
+        sql("INSERT INTO reservations VALUES ($1, $2, $3, $4, $5, $6)")
+            .bind(&id)
+            .bind(&self.project)
+            .bind(subject)
+            .bind(&self.node)
             .bind(shape.map(|shape| i64::from(shape.vcpus)))
             .bind(shape.map(|shape| i64::from(shape.memory_mib)))
-            .execute(&mut *transaction)
+            .run(&mut transaction)
             .await?;
         transaction.commit().await?;
         Ok(Ok(reservation))
@@ -173,13 +176,13 @@ impl ProjectCatalog {
     /// Counts only what has a limit, since there may be millions of the rest.
     async fn find_excess(
         &self,
-        connection: &mut SqliteConnection,
+        transaction: &mut Transaction,
         quota: Quota,
         demand: Demand,
     ) -> Result<Option<Excess>> {
         let mut sums = Vec::new();
         if let Some(shape) = demand.shape() {
-            let (running, vcpus, memory_mib) = self.count_running(connection).await?;
+            let (running, vcpus, memory_mib) = self.count_running(transaction).await?;
             sums.extend([
                 ("running sandboxes", quota.running, running, 1),
                 ("running sandboxes' vCPUs", quota.vcpus, vcpus, shape.vcpus),
@@ -191,12 +194,12 @@ impl ProjectCatalog {
                 sums.push((
                     "sandboxes, paused ones included",
                     limit,
-                    self.count(connection, SANDBOXES).await?,
+                    self.count(transaction, SANDBOXES).await?,
                     1,
                 ));
             }
             (Demand::Template, _, limit @ Some(_)) => {
-                sums.push(("templates and snapshots", limit, self.count(connection, TEMPLATES).await?, 1));
+                sums.push(("templates and snapshots", limit, self.count(transaction, TEMPLATES).await?, 1));
             }
             _ => {}
         }
@@ -208,17 +211,17 @@ impl ProjectCatalog {
     }
 
     /// How many there are, their vCPUs and their memory.
-    async fn count_running(&self, connection: &mut SqliteConnection) -> Result<(i64, i64, i64)> {
-        let sums = query_as(
+    async fn count_running(&self, transaction: &mut Transaction) -> Result<(i64, i64, i64)> {
+        let sums = sql(
             "SELECT COUNT(*), CAST(COALESCE(SUM(vcpus), 0) AS BIGINT), CAST(COALESCE(SUM(memory_mib), 0) AS BIGINT) \
              FROM (SELECT id, vcpus, memory_mib FROM sandboxes WHERE project = $1 AND is_paused = FALSE UNION \
              SELECT subject, vcpus, memory_mib FROM reservations WHERE project = $1 AND vcpus IS NOT NULL) AS running",
         );
-        Ok(sums.bind(self.project.as_str()).fetch_one(connection).await?)
+        Ok(sums.bind(&self.project).rows(transaction).await?.pop().unwrap_or_default())
     }
 
-    async fn count(&self, connection: &mut SqliteConnection, sql: &'static str) -> Result<i64> {
-        Ok(query_scalar(sql).bind(self.project.as_str()).fetch_one(connection).await?)
+    async fn count(&self, transaction: &mut Transaction, query: &'static str) -> Result<i64> {
+        sql(query).bind(&self.project).value(transaction).await
     }
 }
 
@@ -253,14 +256,14 @@ mod tests {
 
         let first = reserve(&sandbox.id, Demand::NewSandbox(shape)).await.unwrap();
         let running = Sandbox { state: State::Running { deadline: Timestamp::MAX }, ..sandbox.clone() };
-        catalog.put_sandbox(&running).await.unwrap();
+        catalog.add_sandbox(&running).await.unwrap();
         let _second = another().await.unwrap();
         let usage = Usage { running: 2, vcpus: 2, memory_mib: 512, sandboxes: 2, templates: 0 };
         assert_eq!(own.usage().await.unwrap(), usage);
         assert!(!another().await.err().unwrap().is_hopeless());
 
         drop(first);
-        catalog.put_sandbox(&sandbox).await.unwrap();
+        catalog.update_sandbox(&sandbox).await.unwrap();
         while own.usage().await.unwrap().running == 2 {
             tokio::task::yield_now().await;
         }
@@ -271,13 +274,23 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn admissions_at_once_do_not_overshoot() {
+        let (_place, catalog) = open().await;
+        let (own, ids) = (catalog.of(&Project::default()), [(); 16].map(|()| Id::random()));
+        catalog.set_quota(own.project(), Quota { templates: Some(3), ..Quota::default() }).await.unwrap();
+        let outcomes =
+            futures_util::future::join_all(ids.iter().map(|id| own.reserve(id, Demand::Template))).await;
+        assert_eq!(outcomes.iter().filter(|outcome| outcome.as_ref().unwrap().is_ok()).count(), 3);
+    }
+
+    #[tokio::test]
     async fn a_node_that_starts_forgets_only_its_own_reservations() {
-        let (directory, catalog) = open().await;
+        let (place, catalog) = open().await;
         let own = catalog.of(&Project::default());
         catalog.set_quota(own.project(), Quota { templates: Some(1), ..Quota::default() }).await.unwrap();
         std::mem::forget(own.reserve(&Id::random(), Demand::Template).await.unwrap());
         for (node, left) in [(Id::random(), 1), (catalog.node.clone(), 0)] {
-            Catalog::open(&directory.path().join("db"), node).await.unwrap();
+            Catalog::open(&place.location, node).await.unwrap().join(&()).await.unwrap();
             assert_eq!(own.usage().await.unwrap().templates, left);
         }
     }

@@ -32,6 +32,13 @@ pub struct Sandbox {
     /// A failure of ours that its guest may have met, and outlived. However it ends, it then counts as lost.
     #[serde(default)]
     pub harm: Option<String>,
+    /// In a cluster, the manifests to fall back on if its node dies: the last that is known to be durable, and any
+    /// since. One that is still as its template has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fallbacks: Vec<Id>,
+    /// Its owner, from a column of its own.
+    #[serde(skip)]
+    pub node: Option<Id>,
 }
 
 /// The latest manifests since it was restored. Its next capture builds on their layers.
@@ -154,7 +161,7 @@ pub enum State {
         since: Timestamp,
         time_left: Duration,
     },
-    /// Paused because the host ran short of memory. To its user it runs: any call wakes it, and its time passes.
+    /// Paused because the host ran short of memory, or to move. To its user it runs: any call wakes it, and its time passes.
     Asleep {
         deadline: Timestamp,
     },
@@ -182,6 +189,9 @@ pub struct Template {
     /// These have a table of their own, because a name moves to the newest template that claims it.
     #[serde(skip)]
     pub names: Vec<String>,
+    /// In a cluster, the node that has it alone, until it is in the store. From a column of its own.
+    #[serde(skip)]
+    pub staged_on: Option<Id>,
 }
 
 impl Template {

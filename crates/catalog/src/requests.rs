@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use sqlx::{query, query_as};
 
+use crate::database::sql;
 use crate::{ProjectCatalog, Result};
 
 const REMEMBERED_FOR: Duration = Duration::from_secs(24 * 3600);
@@ -14,6 +14,8 @@ pub enum Claim {
     /// The key is new. Its claimer must settle it.
     Granted,
     Answered(String),
+    /// Another node is at work on it.
+    UnderWay,
     /// It was claimed, and not settled.
     Unsettled,
     /// It came with another request.
@@ -22,34 +24,37 @@ pub enum Claim {
 
 impl ProjectCatalog {
     pub async fn claim(&self, key: &str, fingerprint: &str, now: Timestamp) -> Result<Claim> {
-        let forgotten =
-            query("DELETE FROM requests WHERE received_at < $1").bind((now - REMEMBERED_FOR).as_second());
-        forgotten.execute(&self.pool).await?;
-        let insert = query("INSERT INTO requests VALUES ($1, $2, $3, NULL, $4) ON CONFLICT DO NOTHING");
-        let insert = insert.bind(self.project.as_str()).bind(key).bind(fingerprint).bind(now.as_second());
-        if insert.execute(&self.pool).await?.rows_affected() == 1 {
-            return Ok(Claim::Granted);
+        let forget = sql("DELETE FROM requests WHERE received_at < $1");
+        forget.bind((now - REMEMBERED_FOR).as_second()).run(&self.database).await?;
+        // Another node may free the key between the two statements.
+        loop {
+            let insert = sql("INSERT INTO requests VALUES ($1, $2, $3, NULL, $4, $5) ON CONFLICT DO NOTHING");
+            let insert = insert.bind(&self.project).bind(key).bind(fingerprint).bind(now.as_second());
+            if insert.bind(&self.run).run(&self.database).await? {
+                return Ok(Claim::Granted);
+            }
+            let earlier = sql("SELECT fingerprint = $3, reply, \
+                 EXISTS (SELECT 1 FROM nodes WHERE nodes.run = requests.run AND nodes.run <> $4) \
+                 FROM requests WHERE project = $1 AND key = $2");
+            let earlier = earlier.bind(&self.project).bind(key).bind(fingerprint).bind(&self.run);
+            let earlier: Option<(bool, Option<String>, bool)> = earlier.rows(&self.database).await?.pop();
+            return Ok(match earlier {
+                None => continue,
+                Some((false, ..)) => Claim::Mismatch,
+                Some((_, Some(reply), _)) => Claim::Answered(reply),
+                Some((_, None, true)) => Claim::UnderWay,
+                Some((_, None, false)) => Claim::Unsettled,
+            });
         }
-        let earlier = query_as("SELECT fingerprint, reply FROM requests WHERE project = $1 AND key = $2");
-        let earlier = earlier.bind(self.project.as_str()).bind(key);
-        let (earlier, reply): (String, Option<String>) = earlier.fetch_one(&self.pool).await?;
-        Ok(if earlier == fingerprint {
-            reply.map_or(Claim::Unsettled, Claim::Answered)
-        } else {
-            Claim::Mismatch
-        })
     }
 
     /// With no reply the request failed, and its key is free again.
     pub async fn settle(&self, key: &str, reply: Option<&str>) -> Result<()> {
         let statement = match reply {
-            Some(reply) => {
-                query("UPDATE requests SET reply = $1 WHERE project = $2 AND key = $3").bind(reply)
-            }
-            None => query("DELETE FROM requests WHERE project = $1 AND key = $2"),
+            Some(reply) => sql("UPDATE requests SET reply = $1 WHERE project = $2 AND key = $3").bind(reply),
+            None => sql("DELETE FROM requests WHERE project = $1 AND key = $2"),
         };
-        statement.bind(self.project.as_str()).bind(key).execute(&self.pool).await?;
-        Ok(())
+        statement.bind(&self.project).bind(key).run(&self.database).await.map(drop)
     }
 }
 
@@ -70,5 +75,16 @@ mod tests {
         assert_eq!(claim("a", now).await, Claim::Mismatch);
         assert_eq!(claim("b", now + REMEMBERED_FOR).await, Claim::Answered("reply".into()));
         assert_eq!(claim("a", now + 2 * REMEMBERED_FOR).await, Claim::Granted);
+    }
+
+    #[tokio::test]
+    async fn another_nodes_request_is_under_way_until_that_server_is_gone() {
+        let (_place, here) = crate::tests::open().await;
+        let (there, project) = (crate::tests::another_node(&here).await, Default::default());
+        let claim =
+            async |at: &crate::Catalog| at.of(&project).claim("key", "a", Timestamp::now()).await.unwrap();
+        assert_eq!([claim(&there).await, claim(&here).await], [Claim::Granted, Claim::UnderWay]);
+        there.as_node(there.node.clone()).join(&()).await.unwrap();
+        assert_eq!(claim(&here).await, Claim::Unsettled);
     }
 }

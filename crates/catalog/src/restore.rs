@@ -3,8 +3,7 @@
 //! They come in no order, so a commit rewrites pages all over each index. Only a large batch shares those among its
 //! rows: with a small one, each row costs more the larger the catalog grows.
 
-use sqlx::{SqliteConnection, query};
-
+use crate::database::{Transaction, sql};
 use crate::templates::insert;
 use crate::{Catalog, Result, Template, nanoseconds};
 
@@ -40,8 +39,8 @@ impl Restoring<'_> {
 
     async fn commit(&mut self) -> Result<()> {
         self.batch.sort_unstable_by(|one, other| one.id.as_str().cmp(other.id.as_str()));
-        let mut transaction = self.catalog.pool.begin().await?;
-        query(LARGE_CACHE).execute(&mut *transaction).await?;
+        self.tune(LARGE_CACHE).await?;
+        let mut transaction = self.catalog.database.begin().await?;
         for template in self.batch.drain(..) {
             if insert(&mut transaction, &template).await? {
                 self.added += 1;
@@ -49,23 +48,31 @@ impl Restoring<'_> {
             }
         }
         transaction.commit().await?;
-        query(USUAL_CACHE).execute(&self.catalog.pool).await?;
-        Ok(())
+        self.tune(USUAL_CACHE).await
+    }
+
+    /// PostgreSQL's cache is its operator's to set.
+    async fn tune(&self, pragma: &'static str) -> Result<()> {
+        if self.catalog.is_shared() {
+            Ok(())
+        } else {
+            sql(pragma).run(&self.catalog.database).await.map(drop)
+        }
     }
 }
 
-async fn claim_names(connection: &mut SqliteConnection, template: &Template) -> Result<()> {
+async fn claim_names(transaction: &mut Transaction, template: &Template) -> Result<()> {
     for name in &template.names {
-        let claim = query(
+        let claim = sql(
             "INSERT INTO names VALUES ($4, $1, $2) ON CONFLICT (project, name) DO UPDATE SET template = $2 \
              WHERE (SELECT created_at FROM templates WHERE id = names.template) < $3",
         );
         claim
             .bind(name)
-            .bind(template.id.as_str())
+            .bind(&template.id)
             .bind(nanoseconds(template.created_at))
-            .bind(template.project.as_str())
-            .execute(&mut *connection)
+            .bind(&template.project)
+            .run(&mut *transaction)
             .await?;
     }
     Ok(())

@@ -1,96 +1,136 @@
 //! Sandboxes' records. Most may be of paused ones, so a page of a list must not cost more for them.
+//!
+//! A record is changed only by the node that its row names. Each statement tests that itself, so a node that has
+//! lost a sandbox, and does not know it yet, can commit nothing.
 
 use aenv_store::Id;
 use jiff::Timestamp;
-use sqlx::{QueryBuilder, query, query_as, query_scalar};
 
-use crate::{Catalog, ProjectCatalog, Result, Sandbox, Window, nanoseconds, parse};
+use crate::database::{Database, Statement, sql};
+use crate::{Catalog, Error, ProjectCatalog, Result, Sandbox, Window, nanoseconds};
 
 impl Sandbox {
     /// Its place in a list.
     pub fn position(&self) -> (i64, String) {
         (nanoseconds(self.started_at), self.id.to_string())
     }
+
+    /// The values of a row, but for its node.
+    fn fill(&self, statement: &'static str) -> Result<Statement> {
+        Ok(sql(statement)
+            .bind(&self.id)
+            .bind(serde_json::to_string(self)?)
+            .bind(self.due_at().map(Timestamp::as_second))
+            .bind(nanoseconds(self.started_at))
+            .bind(self.state.is_paused())
+            .bind(&self.project)
+            .bind(self.settings.shape.vcpus)
+            .bind(self.settings.shape.memory_mib)
+            .bind(&self.access_token))
+    }
 }
 
 impl Catalog {
-    pub async fn put_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
-        const SQL: &str = "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8) \
-            ON CONFLICT (id) DO UPDATE SET record = $2, expires_at = $3, started_at = $4, is_paused = $5, \
-            vcpus = $7, memory_mib = $8";
-        self.write_sandbox(SQL, sandbox).await.map(drop)
+    /// As this node's.
+    pub async fn add_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
+        let insert =
+            sandbox.fill("INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $10, $9)")?;
+        insert.bind(&self.node).run(&self.database).await.map(drop).map_err(Error::unless_expelled)
     }
 
-    /// Adds it if it is missing, and says whether it was.
+    pub async fn update_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
+        let update = sandbox.fill(
+            "UPDATE sandboxes SET record = $2, expires_at = $3, started_at = $4, is_paused = $5, project = $6, \
+             vcpus = $7, memory_mib = $8, access_token = $9 WHERE id = $1 AND node = $10",
+        )?;
+        update.bind(&self.node).run(&self.database).await?.then_some(()).ok_or(Error::NotOwner)
+    }
+
+    /// Adds it, as no node's, unless it is there or has ended. Says whether it did.
     pub async fn restore_sandbox(&self, sandbox: &Sandbox) -> Result<bool> {
-        self.write_sandbox(
-            "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING",
-            sandbox,
-        )
-        .await
+        let insert = sandbox.fill(
+            "INSERT INTO sandboxes SELECT $1, $2, $3, $4, $5, $6, $7, $8, NULL, $9 \
+             WHERE NOT EXISTS (SELECT 1 FROM endings WHERE id = $1) ON CONFLICT DO NOTHING",
+        )?;
+        insert.run(&self.database).await
+    }
+
+    /// Makes it this node's, unless it is another's or has ended, and returns its record as it then is.
+    pub async fn claim_sandbox(&self, id: &Id) -> Result<Sandbox> {
+        let claim = sql("UPDATE sandboxes SET node = $2 WHERE id = $1 AND (node IS NULL OR node = $2) \
+             RETURNING record, node");
+        let claimed = read(claim.bind(id).bind(&self.node), &self.database).await;
+        claimed.map_err(Error::unless_expelled)?.pop().ok_or(Error::NotOwner)
+    }
+
+    /// Gives it to `heir`, or to whichever node claims it. All that it needs must be in the store.
+    pub async fn release_sandbox(&self, id: &Id, heir: Option<&Id>) -> Result<()> {
+        let release = sql(
+            "UPDATE sandboxes SET node = (SELECT id FROM nodes WHERE id = $3) WHERE id = $1 AND node = $2",
+        );
+        release.bind(id).bind(&self.node).bind(heir).run(&self.database).await.map(drop)
     }
 
     pub async fn sandbox(&self, id: &Id) -> Result<Option<Sandbox>> {
-        let rows = query_scalar("SELECT record FROM sandboxes WHERE id = $1").bind(id.as_str());
-        Ok(parse(rows.fetch_all(&self.pool).await?)?.pop())
+        Ok(read(sql("SELECT record, node FROM sandboxes WHERE id = $1").bind(id), &self.database)
+            .await?
+            .pop())
     }
 
-    pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
-        parse(query_scalar("SELECT record FROM sandboxes").fetch_all(&self.pool).await?)
+    pub async fn own_sandboxes(&self) -> Result<Vec<Sandbox>> {
+        read(sql("SELECT record, node FROM sandboxes WHERE node = $1").bind(&self.node), &self.database).await
+    }
+
+    /// A batch, in the order of their IDs.
+    pub async fn sandboxes_after(&self, id: &str) -> Result<Vec<Sandbox>> {
+        let batch = sql("SELECT record, node FROM sandboxes WHERE id > $1 ORDER BY id LIMIT 1000");
+        read(batch.bind(id), &self.database).await
     }
 
     /// Each sandbox's ID and access token, without the cost of its record.
     pub async fn access_tokens(&self) -> Result<Vec<(String, String)>> {
-        Ok(query_as("SELECT id, record ->> 'access_token' FROM sandboxes").fetch_all(&self.pool).await?)
+        sql("SELECT id, access_token FROM sandboxes").rows(&self.database).await
     }
 
-    /// See [`Sandbox::due_at`].
+    /// Those that are not another node's. See [`Sandbox::due_at`].
     pub async fn due_sandboxes(&self, now: Timestamp) -> Result<Vec<Sandbox>> {
-        let rows = query_scalar("SELECT record FROM sandboxes WHERE expires_at < $1").bind(now.as_second());
-        parse(rows.fetch_all(&self.pool).await?)
+        let due = sql("SELECT record, node FROM sandboxes WHERE expires_at < $1 AND COALESCE(node, $2) = $2");
+        read(due.bind(now.as_second()).bind(&self.node), &self.database).await
     }
 
-    pub(crate) async fn fill_sandbox_columns(&self) -> Result<()> {
-        let unfilled = query_scalar("SELECT record FROM sandboxes WHERE vcpus IS NULL");
-        for sandbox in parse(unfilled.fetch_all(&self.pool).await?)? {
-            self.put_sandbox(&sandbox).await?;
+    /// For a single node, whose ID may have changed, and whose rows may be older than some columns.
+    pub(crate) async fn own_every_sandbox(&self) -> Result<()> {
+        let claim = sql("UPDATE sandboxes SET node = $1 WHERE COALESCE(node, '') <> $1");
+        claim.bind(&self.node).run(&self.database).await?;
+        let unfilled = sql("SELECT record FROM sandboxes WHERE access_token IS NULL");
+        for sandbox in unfilled.records(&self.database).await? {
+            self.update_sandbox(&sandbox).await?;
         }
         Ok(())
-    }
-
-    async fn write_sandbox(&self, sql: &'static str, sandbox: &Sandbox) -> Result<bool> {
-        let write = query(sql)
-            .bind(sandbox.id.as_str())
-            .bind(serde_json::to_string(sandbox)?)
-            .bind(sandbox.due_at().map(Timestamp::as_second))
-            .bind(nanoseconds(sandbox.started_at))
-            .bind(sandbox.state.is_paused())
-            .bind(sandbox.project.as_str())
-            .bind(i64::from(sandbox.settings.shape.vcpus))
-            .bind(i64::from(sandbox.settings.shape.memory_mib));
-        Ok(write.execute(&self.pool).await?.rows_affected() == 1)
     }
 }
 
 impl ProjectCatalog {
     pub async fn sandbox(&self, id: &Id) -> Result<Option<Sandbox>> {
-        let rows = query_scalar("SELECT record FROM sandboxes WHERE project = $1 AND id = $2");
-        Ok(parse(rows.bind(self.project.as_str()).bind(id.as_str()).fetch_all(&self.pool).await?)?.pop())
+        let query = sql("SELECT record, node FROM sandboxes WHERE project = $1 AND id = $2");
+        Ok(read(query.bind(&self.project).bind(id), &self.database).await?.pop())
     }
 
     pub async fn has_sandbox(&self, id: &Id) -> Result<bool> {
-        let row = query_scalar("SELECT EXISTS (SELECT 1 FROM sandboxes WHERE project = $1 AND id = $2)");
-        Ok(row.bind(self.project.as_str()).bind(id.as_str()).fetch_one(&self.pool).await?)
+        let query = sql("SELECT EXISTS (SELECT 1 FROM sandboxes WHERE project = $1 AND id = $2)");
+        query.bind(&self.project).bind(id).value(&self.database).await
     }
 
     /// With `is_paused`, only those of which that is so.
     pub async fn sandboxes_in(&self, window: Window, is_paused: Option<bool>) -> Result<Vec<Sandbox>> {
-        let mut sql = QueryBuilder::new("SELECT record FROM sandboxes WHERE project = ");
-        sql.push_bind(self.project.as_str());
+        let mut query = sql("SELECT record, node FROM sandboxes WHERE project = $1").bind(&self.project);
         if let Some(is_paused) = is_paused {
-            sql.push(" AND is_paused = ").push_bind(is_paused);
+            query.push(" AND is_paused = ").push_value(is_paused);
         }
-        window.finish(&mut sql, "started_at");
-        parse(sql.build_query_scalar().fetch_all(&self.pool).await?)
+        read(window.finish(query, "started_at"), &self.database).await
     }
+}
+
+async fn read(query: Statement, database: &Database) -> Result<Vec<Sandbox>> {
+    query.records_with_node(database, |sandbox: &mut Sandbox| &mut sandbox.node).await
 }

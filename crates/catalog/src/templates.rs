@@ -2,10 +2,10 @@
 
 use aenv_store::Id;
 use jiff::Timestamp;
-use sqlx::{QueryBuilder, SqliteConnection, query, query_as, query_scalar};
 
+use crate::database::{Statement, Transaction, sql};
 use crate::names::move_names;
-use crate::{Catalog, ProjectCatalog, Result, Source, Template, Window, nanoseconds, parse};
+use crate::{Catalog, ProjectCatalog, Result, Source, Template, Window, nanoseconds};
 
 const BATCH: i64 = 1000;
 
@@ -33,30 +33,34 @@ impl TemplateQuery {
 impl Catalog {
     /// A batch of those that were last used before `time`.
     pub async fn templates_unused_since(&self, time: Timestamp) -> Result<Vec<Template>> {
-        let rows =
-            query_scalar("SELECT record FROM templates WHERE used_at < $1 LIMIT $2").bind(time.as_second());
-        parse(rows.bind(BATCH).fetch_all(&self.pool).await?)
+        let rows = sql("SELECT record FROM templates WHERE used_at < $1 LIMIT $2").bind(time.as_second());
+        rows.bind(BATCH).records(&self.database).await
     }
 
     /// A batch of templates' IDs, in order, each with its manifest's.
     pub async fn template_manifests(&self, after: &str) -> Result<Vec<(String, Id)>> {
-        let rows = query_as("SELECT id, record FROM templates WHERE id > $1 ORDER BY id LIMIT $2");
-        let rows: Vec<(String, String)> = rows.bind(after).bind(BATCH).fetch_all(&self.pool).await?;
+        let rows = sql("SELECT id, record FROM templates WHERE id > $1 ORDER BY id LIMIT $2");
+        let rows: Vec<(String, String)> = rows.bind(after).bind(BATCH).rows(&self.database).await?;
         rows.into_iter()
             .map(|(id, record)| Ok((id, serde_json::from_str::<Template>(&record)?.snapshot)))
             .collect()
     }
 
+    /// Those that are not known to be in the store, and are on this node or on one that is gone.
+    pub async fn staged_templates(&self) -> Result<Vec<Template>> {
+        let query = sql("SELECT record, staged_on FROM templates \
+             WHERE staged_on IS NOT NULL AND staged_on NOT IN (SELECT id FROM nodes WHERE id <> $1)");
+        query.bind(&self.node).records_with_node(&self.database, staged_on).await
+    }
+
     pub(crate) async fn fill_template_columns(&self) -> Result<()> {
-        let unfilled = || query_scalar("SELECT record FROM templates WHERE created_at IS NULL LIMIT 1");
-        while let Some(template) = parse::<Template>(unfilled().fetch_all(&self.pool).await?)?.pop() {
+        let unfilled = || sql("SELECT record FROM templates WHERE created_at IS NULL LIMIT 1");
+        while let Some(template) = unfilled().records::<Template>(&self.database).await?.pop() {
             let update =
-                query("UPDATE templates SET created_at = $2, sandbox = $3, used_at = $4 WHERE id = $1");
-            let update = update
-                .bind(template.id.as_str())
-                .bind(nanoseconds(template.created_at))
-                .bind(sandbox(&template));
-            update.bind(Timestamp::now().as_second()).execute(&self.pool).await?;
+                sql("UPDATE templates SET created_at = $2, sandbox = $3, used_at = $4 WHERE id = $1");
+            let update =
+                update.bind(&template.id).bind(nanoseconds(template.created_at)).bind(sandbox(&template));
+            update.bind(Timestamp::now().as_second()).run(&self.database).await?;
         }
         Ok(())
     }
@@ -65,7 +69,7 @@ impl Catalog {
 impl ProjectCatalog {
     /// Takes the template's names from whichever had them, and returns the IDs of those.
     pub async fn add_template(&self, template: &Template) -> Result<Vec<String>> {
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.database.begin().await?;
         insert(&mut transaction, template).await?;
         let losers = move_names(&mut transaction, &self.project, &template.names, Some(&template.id)).await?;
         transaction.commit().await?;
@@ -74,71 +78,71 @@ impl ProjectCatalog {
 
     /// An ID wins over a name that looks like it.
     pub async fn template(&self, id_or_name: &str) -> Result<Option<Template>> {
-        let rows = query_scalar(
-            "SELECT record FROM templates WHERE project = $2 AND \
-             id IN ($1, (SELECT template FROM names WHERE project = $2 AND name = $1)) ORDER BY id = $1",
-        );
-        let rows = rows.bind(id_or_name).bind(self.project.as_str());
-        Ok(self.with_names(rows.fetch_all(&self.pool).await?).await?.pop())
+        let rows = sql("SELECT record, staged_on FROM templates WHERE project = $2 AND \
+             id IN ($1, (SELECT template FROM names WHERE project = $2 AND name = $1)) ORDER BY id = $1");
+        Ok(self.with_names(rows.bind(id_or_name).bind(&self.project)).await?.pop())
     }
 
     pub async fn templates(&self, wanted: TemplateQuery) -> Result<Vec<Template>> {
         // A prefix narrows more than the project does. The expression keeps the planner from the project's indexes.
-        let project = if wanted.prefix.is_some() { "project || ''" } else { "project" };
-        let mut sql = QueryBuilder::new(format!("SELECT record FROM templates WHERE {project} = "));
-        sql.push_bind(self.project.as_str());
+        let project = if wanted.prefix.is_some() { "project || '' = $1" } else { "project = $1" };
+        let mut query = sql("SELECT record, staged_on FROM templates WHERE ").bind(&self.project);
+        query.push(project);
         if wanted.only_snapshots {
-            sql.push(" AND sandbox IS NOT NULL");
+            query.push(" AND sandbox IS NOT NULL");
         }
         if let Some(sandbox) = wanted.sandbox {
-            sql.push(" AND sandbox = ").push_bind(sandbox);
+            query.push(" AND sandbox = ").push_value(sandbox);
         }
         if let Some(name) = wanted.name {
-            sql.push(" AND id = (SELECT template FROM names WHERE project = ")
-                .push_bind(self.project.as_str());
-            sql.push(" AND name = ").push_bind(name).push(")");
+            query.push(" AND id = (SELECT template FROM names WHERE project = $1 AND name = ");
+            query.push_value(name).push(")");
         }
         if let Some(family) = wanted.family {
-            sql.push(" AND family = ").push_bind(family);
+            query.push(" AND family = ").push_value(family);
         }
         if wanted.one_per_family {
-            sql.push(
+            query.push(
                 " AND sandbox IS NULL AND NOT EXISTS (SELECT 1 FROM templates AS newer \
                  WHERE newer.project = templates.project AND newer.family = templates.family \
                  AND (newer.created_at, newer.id) > (templates.created_at, templates.id))",
             );
         }
         if let Some(prefix) = wanted.prefix {
-            sql.push(" AND id >= ").push_bind(&prefix).push(" AND id < ").push_bind(format!("{prefix}~"));
+            query.push(" AND id >= ").push_value(&prefix).push(" AND id < ").push_value(format!("{prefix}~"));
         }
-        wanted.window.finish(&mut sql, "created_at");
-        self.with_names(sql.build_query_scalar().fetch_all(&self.pool).await?).await
+        self.with_names(wanted.window.finish(query, "created_at")).await
     }
 
     pub async fn count_templates_of(&self, family: &str) -> Result<i64> {
-        let count = query_scalar("SELECT COUNT(*) FROM templates WHERE project = $1 AND family = $2");
-        Ok(count.bind(self.project.as_str()).bind(family).fetch_one(&self.pool).await?)
+        let count = sql("SELECT COUNT(*) FROM templates WHERE project = $1 AND family = $2");
+        count.bind(&self.project).bind(family).value(&self.database).await
     }
 
     pub async fn note_template_use(&self, id: &Id) -> Result<()> {
-        let update =
-            query("UPDATE templates SET used_at = $2 WHERE id = $1 AND used_at < $2 AND project = $3");
-        let update = update.bind(id.as_str()).bind(Timestamp::now().as_second());
-        update.bind(self.project.as_str()).execute(&self.pool).await?;
+        let update = sql("UPDATE templates SET used_at = $2 WHERE id = $1 AND used_at < $2 AND project = $3");
+        let update = update.bind(id).bind(Timestamp::now().as_second());
+        update.bind(&self.project).run(&self.database).await?;
         Ok(())
+    }
+
+    pub async fn note_template_stored(&self, id: &Id) -> Result<()> {
+        let update = sql("UPDATE templates SET staged_on = NULL WHERE project = $1 AND id = $2");
+        update.bind(&self.project).bind(id).run(&self.database).await.map(drop)
     }
 
     pub async fn delete_template(&self, id: &Id) -> Result<()> {
-        let delete = query("DELETE FROM templates WHERE project = $1 AND id = $2");
-        delete.bind(self.project.as_str()).bind(id.as_str()).execute(&self.pool).await?;
+        let delete = sql("DELETE FROM templates WHERE project = $1 AND id = $2");
+        delete.bind(&self.project).bind(id).run(&self.database).await?;
         Ok(())
     }
 
-    async fn with_names(&self, rows: Vec<String>) -> Result<Vec<Template>> {
-        let mut templates: Vec<Template> = parse(rows)?;
-        let mut sql = QueryBuilder::new("SELECT name, template FROM names WHERE template IN (NULL");
-        templates.iter().for_each(|template| _ = sql.push(", ").push_bind(template.id.as_str()));
-        let mut names: Vec<(String, String)> = sql.push(")").build_query_as().fetch_all(&self.pool).await?;
+    async fn with_names(&self, query: Statement) -> Result<Vec<Template>> {
+        let mut templates = query.records_with_node(&self.database, staged_on).await?;
+        let mut names = sql("SELECT name, template FROM names WHERE template IN (NULL");
+        templates.iter().for_each(|template| _ = names.push(", ").push_value(&template.id));
+        names.push(")");
+        let mut names: Vec<(String, String)> = names.rows(&self.database).await?;
         names.sort();
         for template in &mut templates {
             template.names = names
@@ -152,21 +156,22 @@ impl ProjectCatalog {
 }
 
 /// Says whether it was missing.
-pub(crate) async fn insert(connection: &mut SqliteConnection, template: &Template) -> Result<bool> {
-    let insert = query("INSERT INTO templates VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING");
-    let insert = insert
-        .bind(template.id.as_str())
+pub(crate) async fn insert(transaction: &mut Transaction, template: &Template) -> Result<bool> {
+    sql("INSERT INTO templates VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING")
+        .bind(&template.id)
         .bind(serde_json::to_string(template)?)
-        .bind(nanoseconds(template.created_at));
-    Ok(insert
+        .bind(nanoseconds(template.created_at))
         .bind(sandbox(template))
         .bind(Timestamp::now().as_second())
         .bind(template.family())
-        .bind(template.project.as_str())
-        .execute(connection)
-        .await?
-        .rows_affected()
-        == 1)
+        .bind(&template.project)
+        .bind(template.staged_on.as_ref())
+        .run(transaction)
+        .await
+}
+
+fn staged_on(template: &mut Template) -> &mut Option<Id> {
+    &mut template.staged_on
 }
 
 pub(crate) fn sandbox(template: &Template) -> Option<&str> {

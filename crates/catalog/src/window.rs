@@ -1,6 +1,6 @@
 //! A part of a list that is in order of age.
 
-use sqlx::{QueryBuilder, Sqlite};
+use crate::database::Statement;
 
 #[derive(Clone, Default)]
 pub struct Window {
@@ -16,12 +16,14 @@ impl Window {
     }
 
     /// Ends a query whose `WHERE` has begun. `time` is a column.
-    pub(crate) fn finish(self, sql: &mut QueryBuilder<Sqlite>, time: &'static str) {
-        let (beyond, order) = if self.oldest_first { (">", "ASC") } else { ("<", "DESC") };
+    pub(crate) fn finish(self, mut query: Statement, time: &'static str) -> Statement {
+        let (beyond, order) = if self.oldest_first { (", id) > (", " ASC") } else { (", id) < (", " DESC") };
         if let Some((last_time, last_id)) = self.after {
-            sql.push(format!(" AND ({time}, id) {beyond} (")).push_bind(last_time);
-            sql.push(", ").push_bind(last_id).push(")");
+            query.push(" AND (").push(time).push(beyond);
+            query.push_value(last_time).push(", ").push_value(last_id).push(")");
         }
-        sql.push(format!(" ORDER BY {time} {order}, id {order} LIMIT ")).push_bind(i64::from(self.limit));
+        query.push(" ORDER BY ").push(time).push(order).push(", id").push(order);
+        query.push(" LIMIT ").push_value(self.limit);
+        query
     }
 }

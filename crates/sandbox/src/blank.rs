@@ -112,7 +112,7 @@ impl Node {
         let (store, wanted) = (self.store.clone(), holder.clone());
         let root = blocking(move || store.root(&wanted)).await.context("cannot read the store")?;
         if let Some(manifest) = root.and_then(|mut root| root.manifests.pop()) {
-            return self.manifest(&manifest).await;
+            return Ok(self.manifest(&manifest).await?);
         }
         let blank = make.await?;
         self.store.put_root(

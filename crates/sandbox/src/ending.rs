@@ -26,7 +26,7 @@ pub(crate) fn verdict(asked: Reason, exit: Option<Exit>, harm: Option<String>) -
         (None, Some(Exit::GuestOutOfMemory(detail))) => (Reason::GuestOutOfMemory, Some(detail)),
         (None, None) => (asked, None),
     };
-    Ending { reason, at: Timestamp::now(), detail }
+    Ending { reason, at: Timestamp::now(), detail, last_snapshot: None }
 }
 
 pub(crate) fn in_words(reason: Reason) -> &'static str {
@@ -54,7 +54,8 @@ impl Context {
         self.catalog
             .of(&sandbox.project)
             .without_root(root, self.catalog.end_sandbox(sandbox, record))
-            .await?;
+            .await
+            .map_err(|error| Error::about(&sandbox.id, error))?;
         if let Some(detail) = ending.detail {
             tracing::warn!("sandbox {} has ended: {}: {detail}", sandbox.id, in_words(ending.reason));
         }

@@ -6,11 +6,13 @@
 mod actor;
 mod agent;
 mod blank;
+mod custody;
 mod ending;
 mod export;
 mod launch;
 mod lifecycle;
 mod limits;
+mod loss;
 mod machine;
 mod modules;
 mod node;
@@ -33,7 +35,7 @@ pub use lifecycle::Refusal;
 pub use limits::check_shape;
 pub use node::{Node, NodeConfig};
 pub use observe::LogEntry;
-pub use project::{Connected, ProjectSandboxes};
+pub use project::{Connected, ForkPoint, ProjectSandboxes};
 pub use room::MemoryUse;
 pub use sandboxes::Sandboxes;
 pub use spares::SpareCount;
@@ -42,7 +44,7 @@ pub use workshop::{Running, Workshop};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("sandbox {0} was not found: check its ID; it may also have ended long ago")]
+    #[error("sandbox {0:?} was not found: check its ID; it may also have ended long ago")]
     NotFound(String),
     #[error("sandbox {id} was not found: {why} (reason: {name})", id = .0, why = ending::in_words(*.1), name = .1.name())]
     Ended(aenv_store::Id, aenv_catalog::Reason),
@@ -70,6 +72,15 @@ pub enum Error {
     Busy(aenv_store::Id),
     #[error("the server is stopping or reloading: try again")]
     Closing,
+    #[error(
+        "this node is being drained, and no other can take the sandbox: add a node, or run `aenv node undrain`"
+    )]
+    Draining,
+    #[error("sandbox {0} has just passed to another node: try again")]
+    Elsewhere(aenv_store::Id),
+    /// The catalog or the store is out of reach.
+    #[error("{0}")]
+    Unavailable(String),
     #[error("{0:#}")]
     Failed(#[from] anyhow::Error),
 }
@@ -78,7 +89,44 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl From<aenv_catalog::Error> for Error {
     fn from(error: aenv_catalog::Error) -> Self {
-        Self::Failed(anyhow::Error::msg(error))
+        match error {
+            aenv_catalog::Error::Unavailable(_) => Self::Unavailable(error.to_string()),
+            _ => Self::Failed(anyhow::Error::msg(error)),
+        }
+    }
+}
+
+impl From<aenv_template::Error> for Error {
+    fn from(error: aenv_template::Error) -> Self {
+        if let aenv_template::Error::Catalog(error) = error {
+            error.into()
+        } else {
+            Self::Failed(error.into())
+        }
+    }
+}
+
+impl Error {
+    /// Whether the request has done nothing, and another node may be able to carry it out.
+    pub fn is_misrouted(&self) -> bool {
+        matches!(self, Self::Elsewhere(_) | Self::Closing)
+    }
+
+    /// For a change to a sandbox's record.
+    fn about(sandbox: &aenv_store::Id, error: aenv_catalog::Error) -> Self {
+        if matches!(error, aenv_catalog::Error::NotOwner) {
+            Self::Elsewhere(sandbox.clone())
+        } else {
+            error.into()
+        }
+    }
+
+    /// For a read of the store.
+    fn of_store(error: anyhow::Error) -> Self {
+        match error.downcast_ref() {
+            Some(cause) if aenv_store::is_outage(cause) => Self::Unavailable(format!("{error:#}: try again")),
+            _ => Self::Failed(error),
+        }
     }
 }
 

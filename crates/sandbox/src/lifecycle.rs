@@ -10,7 +10,7 @@
 //!   kill, retention's end     kill, timeout, the VM's exit
 //! ```
 //!
-//! `Asleep` is to its user the same as `Running`. A shortage of memory leads there, and traffic back.
+//! `Asleep` is to its user the same as `Running`. A shortage of memory or a move leads there, and traffic back.
 
 use std::time::Duration;
 
@@ -41,6 +41,8 @@ pub(crate) enum Request {
     Tick,
     /// The host needs its memory.
     Sleep,
+    /// It is to wake on another node.
+    Depart,
     VmExited,
     Shutdown,
 }
@@ -107,7 +109,7 @@ pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Res
         (Running { deadline }, Shutdown) => {
             Step::CaptureAndStop(Parked { since: now, time_left: time_until(deadline, now) })
         }
-        (Running { deadline }, Sleep) => Step::CaptureAndStop(Asleep { deadline }),
+        (Running { deadline }, Sleep | Depart) => Step::CaptureAndStop(Asleep { deadline }),
         (Running { .. }, Connect(..) | Extend(_) | Traffic | Unpark | Tick) => Step::Nothing,
 
         (Asleep { deadline }, Connect(time, _) | Extend(time)) => {
@@ -143,7 +145,7 @@ pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Res
         // The snapshot that it was paused to is the capture.
         (
             Paused { .. } | Parked { .. } | Asleep { .. },
-            Capture(_) | Unpark | Tick | Sleep | VmExited | Shutdown,
+            Capture(_) | Unpark | Tick | Sleep | Depart | VmExited | Shutdown,
         ) => Step::Nothing,
     })
 }

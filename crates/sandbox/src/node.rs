@@ -1,13 +1,17 @@
 //! The two verbs: `restore` turns a snapshot into a machine, and `capture` a machine into a snapshot.
 
+use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 
 use aenv_catalog::{Egress, Keep, Sandbox};
+use aenv_cluster::RecentLayers;
 use aenv_net::{Namespace, Network};
 use aenv_protocol::control::Identity;
 use aenv_store::{Added, Id, Memory, Platform, Snapshot, Store};
+use aenv_template::Logins;
 use aenv_vmm::{DiskRate, Guest, Jail, Origin, Saved, Vm, Vmm};
 use aenv_volume::{Layers, Sealed, Volumes};
 use anyhow::Context;
@@ -20,12 +24,13 @@ use crate::spares::Spares;
 use crate::standby::Standbys;
 use crate::warm::Warm;
 use crate::working_set::WorkingSets;
-use crate::{Error, Laps, Result, blocking, modules};
+use crate::{Error, Laps, Result, blocking, lock, modules};
 
 pub struct NodeConfig {
     /// Tells this server from others that use the store.
     pub id: Id,
     pub store: Store,
+    pub logins: Logins,
     pub vmm: Arc<dyn Vmm>,
     pub jail: Jail,
     pub disk_rate: DiskRate,
@@ -46,6 +51,9 @@ pub struct NodeConfig {
 pub struct Node {
     pub(crate) id: Id,
     pub(crate) store: Store,
+    logins: Logins,
+    pub(crate) recent_layers: Mutex<RecentLayers>,
+    pub(crate) is_draining: AtomicBool,
     pub(crate) guest: Guest,
     pub(crate) platform: Platform,
     pub(crate) scratch: PathBuf,
@@ -71,6 +79,7 @@ impl Node {
         let NodeConfig {
             id,
             store,
+            logins,
             vmm,
             jail,
             disk_rate,
@@ -96,6 +105,9 @@ impl Node {
         Ok(Self {
             id,
             store,
+            logins,
+            recent_layers: Mutex::default(),
+            is_draining: false.into(),
             guest,
             platform,
             scratch,
@@ -137,9 +149,21 @@ impl Node {
         Ok(self.network.close()?)
     }
 
-    pub(crate) async fn manifest(&self, id: &Id) -> anyhow::Result<Snapshot> {
+    pub async fn manifest(&self, id: &Id) -> Result<Snapshot> {
         let (store, id) = (self.store.clone(), id.clone());
-        blocking(move || store.manifest(&id)).await
+        blocking(move || store.manifest(&id)).await.map_err(Error::of_store)
+    }
+
+    /// Whether the manifest is here or in the store.
+    pub(crate) async fn can_read(&self, manifest: &Id) -> Result<bool> {
+        match self.manifest(manifest).await {
+            Err(Error::Failed(error))
+                if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::NotFound) =>
+            {
+                Ok(false)
+            }
+            outcome => outcome.map(|_| true),
+        }
     }
 
     /// A snapshot with no memory starts from a blank. A failure leaves nothing behind.
@@ -167,8 +191,10 @@ impl Node {
             snapshot.disk.push(self.blank_disk(snapshot.shape).await?);
         }
         let (store, state) = (self.store.clone(), memory.state.clone());
-        let state = blocking(move || store.state(&state)).await?;
+        let state = blocking(move || store.state(&state)).await.map_err(Error::of_store)?;
         snapshot.memory = Some(memory);
+        self.logins.fetch(&snapshot.image).await?;
+        lock(&self.recent_layers).add(&snapshot);
         laps.end("store");
 
         let _turn = self.starts.acquire().await;
@@ -226,7 +252,9 @@ impl Node {
         let state = blocking(move || store.put_state(state.into())).await?;
         let (platform, modules) = (machine.vm.platform().clone(), machine.modules.clone());
         let memory = Memory { layers, state, platform, modules };
-        Ok(Snapshot { disk, memory: Some(memory), added, ..machine.origin.clone() })
+        let captured = Snapshot { disk, memory: Some(memory), added, ..machine.origin.clone() };
+        lock(&self.recent_layers).add(&captured);
+        Ok(captured)
     }
 
     pub(crate) async fn stop(&self, machine: Machine) {

@@ -16,7 +16,7 @@ pub(crate) enum Order {
     /// Make this record true, with its deadline that far from the moment it runs.
     Create(Box<(Sandbox, Source, Reservation)>, Duration),
     /// Take over the machine of an earlier server.
-    Adopt(Box<Machine>),
+    Adopt(Box<(Sandbox, Machine)>),
     Apply(Request),
     SetEgress(Egress),
     SetRetention(Option<Duration>),
@@ -26,6 +26,10 @@ pub(crate) enum Order {
     Squeeze(u32),
     /// Look whether its volumes have failed it.
     NoteHarm,
+    /// Look whether the catalog still agrees.
+    Reconcile,
+    /// Give it to this node.
+    HandOver(Id),
     /// Leave the machine running for the next server.
     Leave,
 }
@@ -66,6 +70,8 @@ pub(crate) struct Inbox {
     pub(crate) sender: mpsc::Sender<Message>,
     /// Cancelled once a kill is in the queue.
     pub(crate) doom: CancellationToken,
+    /// Its record while it runs, so that traffic needs no query.
+    pub(crate) running: Option<Sandbox>,
 }
 
 #[derive(Default)]

@@ -5,8 +5,8 @@ use std::time::Duration;
 use aenv_catalog::{Demand, Egress, Keep, Project, ProjectCatalog, Sandbox, Settings, State};
 use aenv_store::{Holder, Id, Root, Snapshot, random_hex};
 use anyhow::Context as _;
-use futures_util::future::join_all;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::ending::missing;
 use crate::lifecycle::{Request, Step};
@@ -24,6 +24,14 @@ pub struct ProjectSandboxes {
 pub struct Connected {
     pub sandbox: Sandbox,
     pub was_restored: bool,
+}
+
+/// All that a node needs to start a copy of a sandbox.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ForkPoint {
+    manifest: Id,
+    pub captured: Snapshot,
+    settings: Settings,
 }
 
 impl Sandboxes {
@@ -45,15 +53,15 @@ impl ProjectSandboxes {
         check_settings(&settings, &captured)?;
         laps.end("store");
         if captured.memory.is_some() {
-            return self.start(template, captured, settings, timeout, laps).await;
+            return self.start(template, captured, settings, None, timeout, laps).await;
         }
         if let Some((manifest, warm)) = node.warm.find(template, settings.shape) {
-            let sandbox = self.start(&manifest, warm.clone(), settings, timeout, laps).await?;
+            let sandbox = self.start(&manifest, warm.clone(), settings, None, timeout, laps).await?;
             node.want_standby(manifest, warm);
             return Ok(sandbox);
         }
         let cold = Snapshot { shape: settings.shape, ..captured };
-        let sandbox = self.start(template, cold.clone(), settings, timeout, laps).await?;
+        let sandbox = self.start(template, cold.clone(), settings, None, timeout, laps).await?;
         if node.warm.has_become_hot(template, cold.shape) {
             self.all.actors.spawn(node.clone().warm_up(template.clone(), cold));
         }
@@ -65,9 +73,11 @@ impl ProjectSandboxes {
         snapshot: &Id,
         captured: Snapshot,
         settings: Settings,
+        fallback: Option<Id>,
         timeout: Duration,
         laps: &mut Laps,
     ) -> Result<Sandbox> {
+        self.all.context.node.refuse_if_draining()?;
         let fresh = Id::random();
         let reservation = quota::admit(&self.catalog, &fresh, Demand::NewSandbox(settings.shape)).await?;
         laps.end("queue");
@@ -83,6 +93,8 @@ impl ProjectSandboxes {
             history: Vec::new(),
             captures: Default::default(),
             harm: None,
+            fallbacks: fallback.into_iter().collect(),
+            node: None,
             started_at: now,
             settings,
         };
@@ -159,14 +171,8 @@ impl ProjectSandboxes {
         Ok(snapshot)
     }
 
-    /// One capture, and then `count` restores, each of which may fail alone.
-    pub async fn fork(
-        &self,
-        id: &Id,
-        count: usize,
-        timeout: Duration,
-        laps: &mut Laps,
-    ) -> Result<Vec<Result<Sandbox>>> {
+    /// A fork is this one capture, and then a [`Self::start_child`] for each copy.
+    pub async fn fork_point(&self, id: &Id, laps: &mut Laps) -> Result<ForkPoint> {
         let Outcome { sandbox, snapshot, .. } =
             self.apply(id, Request::Capture(Keep::Everything)).await?.timed(laps);
         // A root of its own, since the parent's may move on before the children have theirs.
@@ -179,12 +185,13 @@ impl ProjectSandboxes {
         };
         node.store.put_root(&point, &root).context("store the fork point")?;
         laps.end("store");
-        let child = async |_| {
-            self.start(&point, captured.clone(), sandbox.settings.clone(), timeout, &mut Laps::start()).await
-        };
-        let children = join_all((0..count).map(child)).await;
-        laps.end("children");
-        Ok(children)
+        Ok(ForkPoint { manifest: point, captured, settings: sandbox.settings })
+    }
+
+    pub async fn start_child(&self, point: ForkPoint, timeout: Duration) -> Result<Sandbox> {
+        let ForkPoint { manifest, captured, settings } = point;
+        let fallback = self.all.context.catalog.is_shared().then(|| manifest.clone());
+        self.start(&manifest, captured, settings, fallback, timeout, &mut Laps::start()).await
     }
 
     /// A disk is whole without its memory only once the guest has written everything to it.

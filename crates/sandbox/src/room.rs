@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use aenv_cluster::{COST_OF_A_START, Load};
 use aenv_process::{HostMemory, Usage};
 use aenv_store::Id;
 
@@ -13,8 +15,6 @@ use crate::agent::Calls;
 use crate::machine::Machine;
 use crate::{Error, Node, Result, lock};
 
-/// What a VM is taken to need until it has been measured.
-const COST_OF_A_START: u64 = 64 << 20;
 const BETWEEN_TRIES: Duration = Duration::from_millis(100);
 
 pub struct MemoryUse {
@@ -130,8 +130,12 @@ impl Room {
 }
 
 impl State {
+    fn free(&self) -> u64 {
+        self.available.saturating_sub(self.reserve + self.starting * COST_OF_A_START)
+    }
+
     fn has_room(&self) -> bool {
-        self.available >= self.reserve + (self.starting + 1) * COST_OF_A_START
+        self.free() >= COST_OF_A_START
     }
 
     fn admit(&mut self) -> bool {
@@ -155,6 +159,31 @@ impl State {
 }
 
 impl Node {
+    /// What it tells the other nodes.
+    pub fn load(&self) -> Load {
+        let (vms, layers) = (lock(&self.room.tenants).len(), lock(&self.recent_layers).sketch());
+        Load {
+            vms,
+            free_bytes: lock(&self.room.state).free(),
+            layers,
+            is_draining: self.is_draining.load(Relaxed),
+        }
+    }
+
+    /// How many sandboxes it would start now without any wait.
+    pub fn places(&self) -> u64 {
+        if self.is_draining.load(Relaxed) { 0 } else { lock(&self.room.state).free() / COST_OF_A_START }
+    }
+
+    /// While it drains, it wakes only what it has already.
+    pub fn set_draining(&self, is_draining: bool) {
+        self.is_draining.store(is_draining, Relaxed);
+    }
+
+    pub fn refuse_if_draining(&self) -> Result<()> {
+        if self.is_draining.load(Relaxed) { Err(Error::Draining) } else { Ok(()) }
+    }
+
     pub fn memory_use(&self) -> MemoryUse {
         let tenants = self.room.tenants();
         let private = tenants.iter().map(|tenant| tenant.usage().private_bytes).sum();

@@ -4,15 +4,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Catalog, Reason, Sandbox, State};
+use aenv_catalog::{Catalog, Sandbox, State};
 use aenv_store::Id;
+use aenv_template::Templates;
 use jiff::Timestamp;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::actor::{Actor, Context};
-use crate::ending::verdict;
 use crate::lifecycle::Request;
 use crate::limits::MOST_WAITING;
 use crate::orders::{Inbox, Inboxes, Order, Outcome};
@@ -20,6 +20,7 @@ use crate::{Agent, Error, Node, Result, lock};
 
 /// How long a paused sandbox may outlast its retention.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(2);
+const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Sandboxes {
@@ -29,26 +30,37 @@ pub struct Sandboxes {
 
 impl Sandboxes {
     /// Adopts the sandboxes that still run, records as lost those whose VM is gone, and ends VMs that belong to none.
-    pub async fn open(node: Arc<Node>, catalog: Catalog, keep_ended: Duration) -> Result<Self> {
-        let context = Arc::new(Context { node, catalog, inboxes: Default::default() });
+    pub async fn open(
+        node: Arc<Node>,
+        catalog: Catalog,
+        templates: Templates,
+        keep_ended: Duration,
+    ) -> Result<Self> {
+        let context = Arc::new(Context { node, catalog, templates, inboxes: Default::default() });
         let (Context { node, catalog, .. }, mut machines) = (&*context, Vec::new());
-        for sandbox in
-            catalog.sandboxes().await?.iter().filter(|sandbox| matches!(sandbox.state, State::Running { .. }))
-        {
-            if let Some(machine) = node.adopt(sandbox).await? {
-                machines.push((sandbox.id.clone(), machine));
-            } else {
-                let harm = "its VM or its volumes ended while no server ran".into();
-                context.record_ending(sandbox, verdict(Reason::Lost, None, Some(harm))).await?;
+        for sandbox in catalog.own_sandboxes().await? {
+            if !matches!(sandbox.state, State::Running { .. }) {
+                continue;
+            }
+            match node.adopt(&sandbox).await? {
+                Some(machine) => machines.push((sandbox, machine)),
+                None => {
+                    context.record_loss(&sandbox, "its VM or its volumes ended while no server ran").await?
+                }
             }
         }
-        let adopted: HashSet<Id> = machines.iter().map(|(id, _)| id.clone()).collect();
+        let adopted: HashSet<Id> = machines.iter().map(|(sandbox, _)| sandbox.id.clone()).collect();
         node.sweep(|id| adopted.contains(id)).await?;
 
         let sandboxes = Self { context, actors: TaskTracker::new() };
-        for (id, machine) in machines {
+        for (sandbox, machine) in machines {
+            let id = sandbox.id.clone();
             // Not awaited: one guest that never answers must not hold up the server.
-            drop(sandboxes.post(&mut lock(&sandboxes.context.inboxes), &id, Order::Adopt(Box::new(machine))));
+            drop(sandboxes.post(
+                &mut lock(&sandboxes.context.inboxes),
+                &id,
+                Order::Adopt(Box::new((sandbox, machine))),
+            ));
         }
         tokio::spawn(sandboxes.clone().expire(keep_ended));
         tokio::spawn(sandboxes.clone().watch_volumes());
@@ -57,15 +69,30 @@ impl Sandboxes {
         Ok(sandboxes)
     }
 
+    /// Of one that runs here, this asks the catalog nothing.
     pub async fn get(&self, id: &Id) -> Result<Sandbox> {
+        if let Some(sandbox) = self.running(id) {
+            return Ok(sandbox);
+        }
         match self.context.catalog.sandbox(id).await? {
             Some(sandbox) => Ok(sandbox),
             None => Err(self.context.missing(id).await),
         }
     }
 
+    /// If it runs on this node.
+    pub fn running(&self, id: &Id) -> Option<Sandbox> {
+        lock(&self.context.inboxes).by_id.get(id)?.running.clone()
+    }
+
     /// The ID of the sandbox whose access token `fits`.
     pub async fn find_by_token(&self, fits: impl Fn(&str) -> bool) -> Result<Option<String>> {
+        let running =
+            |inbox: &Inbox| inbox.running.as_ref().map(|it| (it.id.to_string(), it.access_token.clone()));
+        let near: Vec<_> = lock(&self.context.inboxes).by_id.values().filter_map(running).collect();
+        if let Some((id, _)) = near.into_iter().find(|(_, token)| fits(token)) {
+            return Ok(Some(id));
+        }
         Ok(self
             .context
             .catalog
@@ -85,9 +112,14 @@ impl Sandboxes {
     pub async fn shut_down(&self) -> anyhow::Result<()> {
         let mut failures = Vec::new();
         for (reply, id) in self.close_with(|| Order::Apply(Request::Shutdown)) {
-            if let Ok(Err(Error::Failed(error))) = reply.await {
-                failures.push(format!("{id} ({error:#})"));
+            if let Ok(Err(error @ (Error::Failed(_) | Error::Unavailable(_)))) = reply.await {
+                failures.push(format!("{id} ({error})"));
             }
+        }
+        // In a cluster each task lets go of its sandbox once that is in the store.
+        if self.context.catalog.is_shared() && self.context.node.store.flush(RELEASE_PATIENCE).await.is_ok() {
+            self.actors.close();
+            let _ = tokio::time::timeout(RELEASE_PATIENCE, self.actors.wait()).await;
         }
         self.leave().await;
         anyhow::ensure!(
@@ -157,7 +189,7 @@ impl Sandboxes {
             let (sender, inbox) = mpsc::channel(Semaphore::MAX_PERMITS);
             let doom = CancellationToken::new();
             self.actors.spawn(Actor::new(self.context.clone(), id.clone()).run(inbox, doom.clone()));
-            Inbox { sender, doom }
+            Inbox { sender, doom, running: None }
         });
         if order.is_kill() {
             inbox.doom.cancel();

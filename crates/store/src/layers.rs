@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
@@ -10,15 +11,21 @@ use aenv_layer::{FileSource, Layer, Reach, Source};
 
 use crate::lazy::{Caching, Chunks, Lazy};
 use crate::trace::Recorder;
-use crate::{Cache, CacheReport, Id, Origin, Piece, Shelf, Store, about, found, lock};
+use crate::{Cache, CacheReport, Id, Origin, Piece, SEGMENT, Shelf, Store, about, found, lock};
 
 /// A smaller layer is mostly fetched by opening it.
 const SMALLEST_TRACED: u64 = 1 << 20;
 /// A larger layer would only pass through the cache on its way up.
 const LARGEST_CACHED_ON_UPLOAD: u64 = 1 << 30;
 
+/// Other nodes, which are asked for a part of a layer before the store is.
+pub trait Neighbours: Send + Sync {
+    fn fetch(&self, layer: &Id, range: Range<u64>) -> Option<Piece>;
+}
+
 pub struct Layers {
     store: Store,
+    neighbours: Option<Arc<dyn Neighbours>>,
     cache: Arc<Cache>,
     patience: Duration,
     open: Mutex<HashMap<Id, Weak<LayerFile>>>,
@@ -40,7 +47,28 @@ pub struct LayerFile {
 impl Layers {
     /// A read that fails is tried again for `patience`.
     pub fn new(store: Store, cache: Cache, patience: Duration) -> Arc<Self> {
-        Arc::new(Self { store, cache: Arc::new(cache), patience, open: Mutex::default() })
+        Self::among(None, store, cache, patience)
+    }
+
+    pub fn among(
+        neighbours: Option<Arc<dyn Neighbours>>,
+        store: Store,
+        cache: Cache,
+        patience: Duration,
+    ) -> Arc<Self> {
+        Arc::new(Self { store, neighbours, cache: Arc::new(cache), patience, open: Mutex::default() })
+    }
+
+    /// A layer's bytes as the bucket has them, through the cache. They are checked by the neighbour that asks.
+    pub fn read_for_neighbour(&self, id: &Id, range: Range<u64>) -> io::Result<Piece> {
+        let origin = Arc::new(InBucket::new(&self.store, id, None));
+        let blob = Lazy::open(origin, Chunks::new(self.cache.clone(), id), Duration::ZERO)?;
+        let length = range.end.min(blob.size()).saturating_sub(range.start).min(SEGMENT);
+        Ok(Piece {
+            start: range.start,
+            bytes: blob.read_range(range.start, length)?.into(),
+            size: blob.size(),
+        })
     }
 
     pub fn report(&self) -> CacheReport {
@@ -133,7 +161,8 @@ impl LayerFile {
     }
 
     fn find(&self) -> io::Result<Arc<dyn Source>> {
-        let (Layers { store, cache, patience, .. }, key) = (&*self.layers, Shelf::Layers.key(&self.id));
+        let (Layers { store, neighbours, cache, patience, .. }, key) =
+            (&*self.layers, Shelf::Layers.key(&self.id));
         let near = match (
             found(FileSource::open(&store.staging.path(Shelf::Layers, self.id.as_str())))?,
             store.bucket.local(),
@@ -146,7 +175,10 @@ impl LayerFile {
         if let Some(file) = near {
             return Ok(aenv_layer::unwrap(Arc::new(file))?.file);
         }
-        let origin = self.origin.clone().unwrap_or_else(|| Arc::new(InBucket(store.clone(), key)));
+        let origin = self
+            .origin
+            .clone()
+            .unwrap_or_else(|| Arc::new(InBucket::new(store, &self.id, neighbours.clone())));
         let blob: Arc<dyn Source> =
             Arc::new(Lazy::open(origin, Chunks::new(cache.clone(), &self.id), *patience)?);
         aenv_layer::trying_again(
@@ -182,10 +214,32 @@ impl Source for LayerFile {
     }
 }
 
-struct InBucket(Store, String);
+struct InBucket {
+    store: Store,
+    layer: Id,
+    neighbours: Option<Arc<dyn Neighbours>>,
+    /// A neighbour's cache would give the same damage again.
+    is_distrusted: AtomicBool,
+}
+
+impl InBucket {
+    fn new(store: &Store, layer: &Id, neighbours: Option<Arc<dyn Neighbours>>) -> Self {
+        Self { store: store.clone(), layer: layer.clone(), neighbours, is_distrusted: false.into() }
+    }
+}
 
 impl Origin for InBucket {
     fn fetch(&self, range: Range<u64>) -> io::Result<Piece> {
-        self.0.bucket.read(&self.1, range)
+        let is_whole = |piece: &Piece| piece.start + piece.bytes.len() as u64 == range.end.min(piece.size);
+        let neighbours = self.neighbours.as_ref().filter(|_| !self.is_distrusted.load(Relaxed));
+        match neighbours.and_then(|neighbours| neighbours.fetch(&self.layer, range.clone())).filter(is_whole)
+        {
+            Some(piece) => Ok(piece),
+            None => self.store.bucket.read(&Shelf::Layers.key(&self.layer), range),
+        }
+    }
+
+    fn distrust(&self) {
+        self.is_distrusted.store(true, Relaxed);
     }
 }

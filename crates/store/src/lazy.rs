@@ -11,8 +11,11 @@ use sha2::{Digest, Sha256};
 use crate::cache::{CHUNK, Key};
 use crate::{Cache, Id, Piece, in_memory, in_parallel, lock};
 
+/// No fetch crosses a multiple of this. Each segment may come from another node, and two nodes that had claimed parts
+/// of each other's would wait for one another.
+pub const SEGMENT: u64 = 4 << 20;
 /// In chunks.
-const LONGEST_FETCH: u64 = 64;
+const LONGEST_FETCH: u64 = SEGMENT / CHUNK;
 const PREFETCHES_AT_ONCE: usize = 8;
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 /// The chunk that holds the object's size.
@@ -22,6 +25,9 @@ const SIZE_CHUNK: u64 = u64::MAX;
 pub trait Origin: Send + Sync {
     /// The piece may hold more than `range`, and less only where the object ends.
     fn fetch(&self, range: Range<u64>) -> io::Result<Piece>;
+
+    /// Something that it gave was damaged.
+    fn distrust(&self) {}
 }
 
 /// An object's place in the cache.
@@ -88,7 +94,7 @@ impl Lazy {
         // A reader that goes on where the last fetch ended gets twice as much.
         let last = lock(&self.last_miss).clone();
         let ahead = if chunk == last.end { 2 * (last.end - last.start) } else { 0 };
-        let end = needed.max(chunk + ahead).min(chunk + LONGEST_FETCH).min(self.size.div_ceil(CHUNK));
+        let end = needed.max(chunk + ahead).min(end_of_segment(chunk)).min(self.size.div_ceil(CHUNK));
 
         let claim = cache.claim((chunk..end).map(|chunk| self.chunks.key(chunk)));
         if claim.keys.is_empty() {
@@ -170,7 +176,7 @@ impl Source for Lazy {
             ranges.iter().flat_map(|range| range.start / CHUNK..range.end.min(self.size).div_ceil(CHUNK))
         {
             match runs.last_mut() {
-                Some(run) if (run.start..=run.end).contains(&chunk) && chunk < run.start + LONGEST_FETCH => {
+                Some(run) if (run.start..=run.end).contains(&chunk) && chunk < end_of_segment(run.start) => {
                     run.end = run.end.max(chunk + 1)
                 }
                 _ => runs.push(chunk..chunk + 1),
@@ -191,11 +197,16 @@ impl Source for Lazy {
     }
 
     fn distrust(&self, range: Range<u64>) -> bool {
+        self.origin.distrust();
         (range.start / CHUNK..range.end.div_ceil(CHUNK))
             .chain([SIZE_CHUNK])
             .for_each(|chunk| self.chunks.cache.remove(self.chunks.key(chunk)));
         true
     }
+}
+
+fn end_of_segment(chunk: u64) -> u64 {
+    (chunk + 1).next_multiple_of(LONGEST_FETCH)
 }
 
 /// Passes an object on, and leaves a copy in the cache if it has been given a place there.

@@ -4,7 +4,7 @@
 //! capture, import ──▶ staging ──upload──▶ bucket ──ranges──▶ cache ──▶ guests
 //! ```
 //!
-//! Nothing goes up until a [`Root`] or a [`Conversion`] needs it, and nothing stays once none does. Every call blocks.
+//! Nothing goes up until a [`Root`] or a [`Conversion`] needs it, and nothing stays once none does. Calls block.
 
 mod bucket;
 mod cache;
@@ -20,6 +20,7 @@ mod runner;
 mod staging;
 mod store;
 mod trace;
+mod transfer;
 mod upload;
 
 pub use bucket::Piece;
@@ -27,8 +28,8 @@ pub use cache::{Cache, CacheReport};
 pub use check::Findings;
 pub use collect::Collected;
 pub use id::{Id, InvalidId, random_hex};
-pub use layers::{LayerFile, Layers};
-pub use lazy::Origin;
+pub use layers::{LayerFile, Layers, Neighbours};
+pub use lazy::{Origin, SEGMENT};
 pub use manifest::{
     Added, Blob, Defaults, Foreign, Image, ImageLayer, Memory, Placement, Platform, Ready, Shape, Snapshot,
     Start,
@@ -45,6 +46,11 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 
 fn about(what: impl std::fmt::Display, error: &std::io::Error) -> std::io::Error {
     std::io::Error::new(error.kind(), format!("{what}: {error}"))
+}
+
+/// Whether a far store has failed to answer as it should, which may pass.
+pub fn is_outage(error: &std::io::Error) -> bool {
+    error.kind() == std::io::ErrorKind::NotConnected
 }
 
 /// Turns "not found" into `None`.

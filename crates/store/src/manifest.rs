@@ -19,6 +19,12 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// Those that a restore reads. The later one comes, the fewer other snapshots have it.
+    pub fn layers(&self) -> Vec<Id> {
+        let (image, memory) = (self.image.layers.iter().map(|layer| &layer.id), self.memory.iter());
+        image.chain(&self.disk).chain(memory.flat_map(|memory| &memory.layers)).cloned().collect()
+    }
+
     /// The objects that it names.
     pub(crate) fn needs(&self) -> Vec<(Shelf, Id)> {
         let on_drive = self.image.layers.iter().chain(self.memory.iter().flat_map(|memory| &memory.modules));

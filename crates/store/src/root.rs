@@ -16,13 +16,17 @@ pub struct Root {
 }
 
 impl Root {
+    pub fn has_ended(&self) -> bool {
+        matches!(self.holder, Holder::Ended { .. })
+    }
+
     #[must_use]
     pub fn ended(self) -> Self {
         Self { holder: Holder::Ended { at: SystemTime::now() }, ..self }
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Holder {
     /// The catalog's record.

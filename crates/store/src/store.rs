@@ -17,6 +17,7 @@ use crate::{Conversion, Id, Root, Snapshot, about, document, found, in_parallel,
 
 /// How many requests for small objects are in flight when all must be read.
 pub(crate) const WIDTH: usize = 16;
+const SHORTEST_NAP: Duration = Duration::from_millis(20);
 const MOST_REMEMBERED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -179,12 +180,17 @@ impl Store {
     }
 
     /// Waits until every root so far is in the bucket, or until uploads have failed for `patience`.
-    pub fn flush(&self, patience: Duration) -> io::Result<()> {
-        let Some(last) = self.staging.names(Shelf::Roots)?.pop() else { return Ok(()) };
-        self.wait_for_uploads(patience, || Ok(!self.staging.path(Shelf::Roots, &last).exists()))
+    pub async fn flush(&self, patience: Duration) -> io::Result<()> {
+        // They go up in order.
+        self.wait_until_sent(Shelf::Roots, self.staging.names(Shelf::Roots)?.pop(), patience).await
     }
 
-    /// Waits until they have made `is_enough` true, or have failed for `patience`.
+    /// The same for conversions, and their layers.
+    pub async fn flush_conversions(&self, patience: Duration) -> io::Result<()> {
+        self.wait_until_sent(Shelf::Conversions, self.staging.names(Shelf::Conversions)?, patience).await
+    }
+
+    /// Waits until uploads have made `is_enough` true, or have failed for `patience`.
     pub fn wait_for_uploads(
         &self,
         patience: Duration,
@@ -192,18 +198,40 @@ impl Store {
     ) -> io::Result<()> {
         let mut last_well = Instant::now();
         while !is_enough()? {
-            match self.trouble() {
-                Some(cause) if last_well.elapsed() > patience => {
-                    return Err(io::Error::other(format!(
-                        "uploads to the store fail, and will be tried again: {cause}"
-                    )));
-                }
-                Some(_) => {}
-                None => last_well = Instant::now(),
-            }
-            std::thread::sleep(Duration::from_millis(20));
+            self.check_uploads(&mut last_well, patience)?;
+            std::thread::sleep(SHORTEST_NAP);
         }
         Ok(())
+    }
+
+    async fn wait_until_sent(
+        &self,
+        shelf: Shelf,
+        names: impl IntoIterator<Item = String>,
+        patience: Duration,
+    ) -> io::Result<()> {
+        let (began, mut last_well) = (Instant::now(), Instant::now());
+        for name in names {
+            while self.staging.path(shelf, &name).exists() {
+                self.check_uploads(&mut last_well, patience)?;
+                // In an outage, every paused sandbox of a cluster waits here.
+                tokio::time::sleep((began.elapsed() / 8).clamp(SHORTEST_NAP, Duration::from_secs(1))).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_uploads(&self, last_well: &mut Instant, patience: Duration) -> io::Result<()> {
+        match self.trouble() {
+            Some(cause) if last_well.elapsed() >= patience => {
+                Err(io::Error::other(format!("uploads to the store fail, and will be tried again: {cause}")))
+            }
+            Some(_) => Ok(()),
+            None => {
+                *last_well = Instant::now();
+                Ok(())
+            }
+        }
     }
 
     pub(crate) fn staged(&self, shelf: Shelf, name: &str) -> io::Result<Option<Bytes>> {

@@ -16,7 +16,7 @@ use futures_util::{Stream, TryStreamExt};
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use crate::{Error, Result, blocking};
+use crate::{Error, Logins, Result, blocking};
 
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 const DOWNLOAD_ATTEMPTS: u32 = 3;
@@ -26,6 +26,7 @@ type Gate = tokio::sync::Mutex<()>;
 pub struct Importer {
     converter: Converter,
     registries: Registries,
+    logins: Logins,
     foreign: Arc<ForeignBlobs>,
     volumes: Arc<Volumes>,
     /// Each conversion keeps a CPU busy and its layer's tree in memory.
@@ -43,11 +44,16 @@ pub struct ProjectImporter {
 }
 
 impl Importer {
-    pub fn new(converter: Converter, registries: Registries, volumes: Arc<Volumes>) -> io::Result<Self> {
+    pub fn new(
+        converter: Converter,
+        registries: Registries,
+        logins: Logins,
+        volumes: Arc<Volumes>,
+    ) -> io::Result<Self> {
         let conversions =
             Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from).max(4)));
         let foreign = Arc::new(ForeignBlobs::new(registries.clone())?);
-        Ok(Self { converter, registries, foreign, volumes, conversions, gates: Mutex::default() })
+        Ok(Self { converter, registries, logins, foreign, volumes, conversions, gates: Mutex::default() })
     }
 
     pub fn of(self: &Arc<Self>, project: &Project) -> ProjectImporter {
@@ -64,9 +70,9 @@ impl ProjectImporter {
         if let Some(Overlaybd { blobs, filesystem }) = recipe.overlaybd {
             let owner = self.project.salt().map(Into::into);
             let foreign = Foreign { repository: reference.repository(), blobs, filesystem, owner };
-            credentials
-                .iter()
-                .try_for_each(|credentials| self.all.foreign.keep_login(&foreign, credentials))?;
+            if let Some(credentials) = &credentials {
+                self.all.logins.keep(&foreign, credentials).await?;
+            }
             return Ok(Image {
                 layers: vec![self.inspect(foreign).await?],
                 defaults: recipe.config.defaults(),

@@ -2,7 +2,9 @@
 
 mod family;
 mod import;
+mod logins;
 mod name;
+mod sharing;
 mod upkeep;
 
 use std::io;
@@ -16,6 +18,7 @@ use jiff::Timestamp;
 
 pub use crate::family::Family;
 pub use crate::import::{Importer, ProjectImporter};
+pub use crate::logins::Logins;
 pub use crate::name::{DEFAULT_TAG, as_uuid, parse_name, parse_uuid, split_name, tagged_names};
 pub use crate::upkeep::{Reindexed, Upkeep};
 
@@ -28,6 +31,12 @@ pub enum Error {
     InvalidName(String),
     #[error("{0}: delete some, or have it raised with `aenv quota set`")]
     OverQuota(Excess),
+    #[error("template {0} is not in the store yet, and only the node {1} has it: try again")]
+    NotYetStored(Id, Id),
+    #[error(
+        "template {0} never reached the store, and its node {1} is gone: start that node, or make it anew"
+    )]
+    Stranded(Id, Id),
     #[error(transparent)]
     Image(#[from] aenv_image::Error),
     #[error(transparent)]
@@ -49,6 +58,8 @@ pub struct Templates {
 /// One project's templates. To it, no other's exist.
 #[derive(Clone)]
 pub struct ProjectTemplates {
+    /// For what is said of nodes.
+    all: Catalog,
     catalog: ProjectCatalog,
     store: Store,
     writing: Arc<tokio::sync::Mutex<()>>,
@@ -61,6 +72,7 @@ impl Templates {
 
     pub fn of(&self, project: &Project) -> ProjectTemplates {
         ProjectTemplates {
+            all: self.catalog.clone(),
             catalog: self.catalog.of(project),
             store: self.store.clone(),
             writing: self.writing.clone(),
@@ -86,11 +98,11 @@ impl ProjectTemplates {
         Ok(self.catalog.template(build.as_str()).await?.filter(|template| family::of(template) == family))
     }
 
-    /// Finds it, and puts off its expiry.
+    /// Finds it, puts off its expiry, and waits until this node can read it.
     pub async fn take_into_use(&self, id_or_name: &str) -> Result<Template> {
         let template = self.find(id_or_name).await?;
         self.catalog.note_template_use(&template.id).await?;
-        Ok(template)
+        self.reach(&template).await.map(|()| template)
     }
 
     pub async fn list(&self, query: TemplateQuery) -> Result<Vec<Template>> {
@@ -99,10 +111,11 @@ impl ProjectTemplates {
 
     /// Whether it would outlive this host.
     pub fn is_durable(&self, template: &Template) -> bool {
-        self.store.is_durable(&template.snapshot)
+        template.staged_on.is_none() && self.store.is_durable(&template.snapshot)
     }
 
     pub async fn manifest(&self, template: &Template) -> Result<Snapshot> {
+        self.reach(template).await?;
         let (store, id) = (self.store.clone(), template.snapshot.clone());
         blocking(move || store.manifest(&id)).await
     }
@@ -143,13 +156,24 @@ impl ProjectTemplates {
         let (Snapshot { shape, added, .. }, snapshot) = (snapshot, self.store.put_manifest(snapshot)?);
         let (id, created_at) = (id.unwrap_or_else(|| snapshot.clone()), Timestamp::now());
         let (reservation, project) = (self.reserve(&id).await?, self.catalog.project().clone());
-        let template =
-            Template { id, project, snapshot, shape: *shape, source, created_at, added: *added, names };
+        let staged_on = self.all.is_shared().then(|| self.all.node().clone());
+        let template = Template {
+            id,
+            project,
+            snapshot,
+            shape: *shape,
+            source,
+            created_at,
+            added: *added,
+            names,
+            staged_on,
+        };
         let this = self.clone();
         self.whole(async move {
             let _until_recorded = reservation;
             let root = (&this.store, &template.id, template.root());
             let renamed = this.catalog.with_root(root, this.catalog.add_template(&template)).await?;
+            this.follow(&template.id, template.root());
             this.renew_roots(renamed).await.map(|()| template)
         })
         .await
@@ -169,6 +193,7 @@ impl ProjectTemplates {
         for id in ids {
             if let Some(template) = self.catalog.template(&id).await? {
                 self.store.put_root(&template.id, &template.root())?;
+                self.follow(&template.id, template.root());
             }
         }
         Ok(())

@@ -44,6 +44,12 @@ impl Upkeep {
     pub async fn collect_every(self, interval: Duration) {
         loop {
             tokio::time::sleep(interval).await;
+            // A little early, so that a node's own last run never stands in its way.
+            let is_ours =
+                self.templates.catalog.take_chore("collect", interval.mul_f32(0.9), Timestamp::now());
+            if matches!(is_ours.await, Ok(false)) {
+                continue;
+            }
             match self.collect(Self::GRACE).await {
                 Ok(Collected { kept, deleted }) => {
                     tracing::info!("the store keeps {kept} objects; {deleted} were deleted")
@@ -69,7 +75,7 @@ impl Upkeep {
         let turn = self.take_turn().await?;
         let (Templates { catalog, store, .. }, (sender, mut held)) =
             (self.templates.clone(), mpsc::channel(BATCH as usize));
-        // What this server's own catalog names stays, even if its root has somehow been lost.
+        // What the catalog names stays, even if its root has been lost, or a dead node's late upload has replaced it.
         tokio::spawn(async move {
             if let Err(error) = send_held(&catalog, &sender).await {
                 let _ = sender.send(Err(io::Error::other(error))).await;
@@ -146,8 +152,8 @@ impl Upkeep {
 
     /// The store then has all of this server's roots.
     async fn take_turn(&self) -> Result<tokio::sync::OwnedMutexGuard<()>> {
-        let (turn, store) = (self.turn.clone().lock_owned().await, self.templates.store.clone());
-        blocking(move || store.flush(UPLOAD_PATIENCE)).await.map(|()| turn)
+        let (turn, store) = (self.turn.clone().lock_owned().await, &self.templates.store);
+        Ok(store.flush(UPLOAD_PATIENCE).await.map(|()| turn)?)
     }
 }
 
@@ -155,16 +161,21 @@ async fn send_held(
     catalog: &aenv_catalog::Catalog,
     sender: &mpsc::Sender<io::Result<Id>>,
 ) -> aenv_catalog::Result<()> {
-    let mut manifests: Vec<_> =
-        catalog.sandboxes().await?.iter().flat_map(|sandbox| sandbox.root().manifests).collect();
-    let mut after = String::new();
-    loop {
-        for manifest in manifests.drain(..) {
+    let hold = async |manifests: Vec<Id>| {
+        for manifest in manifests {
             let _ = sender.send(Ok(manifest)).await;
         }
-        let page = catalog.template_manifests(&after).await?;
-        let Some((last, _)) = page.last() else { return Ok(()) };
-        after = last.clone();
-        manifests.extend(page.into_iter().map(|(_, manifest)| manifest));
+    };
+    let mut after = String::new();
+    while let page @ [.., last] = &catalog.sandboxes_after(&after).await?[..] {
+        after = last.id.to_string();
+        let fallbacks = page.iter().filter(|it| it.node.is_some()).flat_map(|it| it.fallbacks.clone());
+        hold(page.iter().flat_map(|sandbox| sandbox.root().manifests).chain(fallbacks).collect()).await;
     }
+    after.clear();
+    while let page @ [.., (last, _)] = &catalog.template_manifests(&after).await?[..] {
+        after = last.clone();
+        hold(page.iter().map(|(_, manifest)| manifest.clone()).collect()).await;
+    }
+    Ok(())
 }

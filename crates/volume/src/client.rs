@@ -2,16 +2,19 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use aenv_process::{Mapping, Process};
 use aenv_store::Id;
+use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
 
+use crate::neighbours::Relay;
 use crate::supervisor::{Incumbent, Supervisor};
 use crate::wire::{Attach, Fault, Files, Request, Sealed, Status, socket_in};
 use crate::{keeper, space, ublk};
@@ -89,6 +92,18 @@ impl Volumes {
         self.call(Request::Detach { owner: owner.clone() }).await
     }
 
+    /// Lets the server get parts of layers from `fetch`, which answers with another node's [`Self::read_layer`].
+    pub fn relay_reads<F: Future<Output = Option<Bytes>> + Send>(
+        &self,
+        fetch: impl Fn(Id, Range<u64>) -> F + Send + Sync + 'static,
+    ) -> io::Result<()> {
+        Relay::in_directory(&self.directory).serve(fetch)
+    }
+
+    pub async fn read_layer(&self, layer: Id, range: Range<u64>) -> io::Result<Vec<u8>> {
+        ask(&socket_in(&self.directory), &Request::ReadLayer { layer, range }).await
+    }
+
     /// The server's directory in `/proc`.
     pub fn process(&self) -> Option<PathBuf> {
         self.incumbent.borrow().as_ref().ok().map(|process| process.proc_file(""))
@@ -129,9 +144,12 @@ pub(crate) async fn exchange<T: DeserializeOwned>(
     socket: &Path,
     request: &Request,
 ) -> io::Result<Result<T, String>> {
+    Ok(serde_json::from_slice(&ask(socket, request).await?)?)
+}
+
+async fn ask(socket: &Path, request: &Request) -> io::Result<Vec<u8>> {
     let mut stream = aenv_process::connect(socket).await?;
     stream.write_all((serde_json::to_string(request)? + "\n").as_bytes()).await?;
     let mut reply = Vec::new();
-    stream.read_to_end(&mut reply).await?;
-    Ok(serde_json::from_slice(&reply)?)
+    stream.read_to_end(&mut reply).await.map(|_| reply)
 }

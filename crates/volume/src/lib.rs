@@ -13,6 +13,7 @@ mod fuse;
 mod growing;
 mod keeper;
 mod ledger;
+mod neighbours;
 mod server;
 mod space;
 mod supervisor;

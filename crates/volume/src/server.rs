@@ -22,6 +22,7 @@ use crate::fuse::Mount;
 use crate::growing::draft_name;
 use crate::keeper::Keeper;
 use crate::ledger::Entry;
+use crate::neighbours::{self, Relay};
 use crate::space::Space;
 use crate::ublk::Ublk;
 use crate::wire::{DiskExport, Request, socket_in};
@@ -74,10 +75,17 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
             .inspect_err(|error| tracing::info!("disks use FUSE: {error}"))
             .ok(),
     };
-    let layers = Layers::new(store.clone(), Cache::open(&cache.0, cache.1)?, OUTAGE_PATIENCE);
+    let relay = Arc::new(Relay::in_directory(&directory));
+    let layers = Layers::among(Some(relay), store.clone(), Cache::open(&cache.0, cache.1)?, OUTAGE_PATIENCE);
     let uploader = Arc::new(Uploader::new(store.clone(), layers.clone()));
     let budget = Arc::new(Budget::new(staging_size, drafts, passing, Space::new(&directory), store.clone()));
-    let compactor = Compactor { store, layers, budget, merges: Default::default(), turn: Default::default() };
+    let compactor = Compactor {
+        store,
+        layers: layers.clone(),
+        budget,
+        merges: Default::default(),
+        turn: Default::default(),
+    };
     let exports = Arc::new(Exports::new(compactor, ForeignBlobs::new(registries)?, mount, ublk, ledgers));
     take_over(&exports, inherited)?;
     if exports.mount.can_resend {
@@ -93,8 +101,8 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
     let served = exports.clone();
     std::thread::spawn(move || {
         for stream in listener.incoming().flatten() {
-            let (exports, shutdown) = (served.clone(), shutdown.clone());
-            std::thread::spawn(move || answer(&stream, &exports, &shutdown));
+            let (exports, layers, shutdown) = (served.clone(), layers.clone(), shutdown.clone());
+            std::thread::spawn(move || answer(&stream, &exports, &layers, &shutdown));
         }
     });
 
@@ -128,7 +136,7 @@ fn take_over(exports: &Exports, inherited: Vec<(Id, io::Result<Entry>)>) -> io::
     exports.ublk.iter().try_for_each(|ublk| ublk.remove_all_but(&devices))
 }
 
-fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
+fn answer(stream: &UnixStream, exports: &Exports, layers: &Layers, shutdown: &Sender<()>) {
     let mut line = String::new();
     if !matches!(BufReader::new(stream).read_line(&mut line), Ok(1..)) {
         return;
@@ -139,6 +147,11 @@ fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
         Ok(Request::Status) => reply(stream, Ok(exports.status())),
         Ok(Request::Faults) => reply(stream, Ok(exports.faults())),
         Ok(Request::WaitForRoom) => reply(stream, exports.budget.wait_to_import()),
+        Ok(Request::ReadLayer { layer, range }) => {
+            // The other node then asks the store, and hears the cause itself.
+            let _ =
+                layers.read_for_neighbour(&layer, range).and_then(|it| neighbours::answer_with(&it, stream));
+        }
         // Its client has died, and the next may have given the same owner other volumes.
         Ok(_) if !is_awaited() => {}
         Ok(Request::Attach { owner, volumes }) => reply(stream, exports.attach(owner, volumes, is_awaited)),

@@ -3,6 +3,7 @@
 //! A running volume server may be older than its client, so changes here must be additions. A request is sent
 //! again if its server dies, so each must bear that.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use aenv_process::Mapping;
@@ -35,6 +36,11 @@ pub(crate) enum Request {
     Faults,
     /// Answered once staging has room for an import.
     WaitForRoom,
+    /// For another node. Its answer is no JSON: see [`crate::neighbours`].
+    ReadLayer {
+        layer: Id,
+        range: Range<u64>,
+    },
     Shutdown,
 }
 

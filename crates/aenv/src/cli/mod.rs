@@ -42,7 +42,9 @@ pub(crate) enum Command {
     /// Show what this host has, what is missing, and how to mend it
     Doctor,
     /// Run the server
-    Serve(ServeFlags),
+    Serve(Box<ServeFlags>),
+    /// Copy a stopped single node's catalog and store into a cluster
+    Migrate(MigrateFlags),
     /// Measure a server's speed and memory, beside the bare VMM's
     Bench(BenchFlags),
     /// Print a script that completes commands and flags, as in `source <(aenv completion bash)`
@@ -69,6 +71,16 @@ pub(crate) struct SetupFlags {
     /// That kernel's lib/modules/RELEASE, unless it has its drivers built in
     #[arg(long, value_name = "DIR", requires = "kernel")]
     pub(crate) modules: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct MigrateFlags {
+    /// The cluster's catalog
+    #[arg(long, env = "AENV_CATALOG", value_name = "postgres://…", hide_env_values = true)]
+    pub(crate) catalog: String,
+    /// The cluster's store, which may be the one that the node has already
+    #[arg(long, env = "AENV_STORE", value_name = "DIR|s3://BUCKET/PREFIX")]
+    pub(crate) store: String,
 }
 
 #[derive(Subcommand)]
@@ -168,12 +180,35 @@ pub(crate) enum ClientCommand {
     /// Limit what a project may have
     #[command(subcommand)]
     Quota(QuotaCommand),
+    /// List and drain a cluster's nodes
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// Move a sandbox to another node, with its memory
+    Move {
+        sandbox: String,
+        /// Its ID or name
+        node: String,
+    },
     /// End sandboxes, running or paused
     #[command(visible_aliases = ["rm", "kill"])]
     Delete {
         #[arg(required = true)]
         sandboxes: Vec<String>,
     },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum NodeCommand {
+    /// List the nodes, and how full they are
+    #[command(visible_alias = "ls")]
+    List,
+    /// Move a node's sandboxes away, and give it no more until it restarts
+    Drain {
+        /// Its ID or name, or `self` for the node that answers
+        node: String,
+    },
+    /// Give a drained node sandboxes again
+    Undrain { node: String },
 }
 
 #[derive(Subcommand)]

@@ -9,6 +9,7 @@ mod exec;
 mod login;
 mod logs;
 mod lookup;
+mod node;
 mod progress;
 mod project;
 mod pull;
@@ -56,6 +57,8 @@ pub(crate) async fn run(home: &Home, command: ClientCommand, as_table: bool) -> 
         }
         Key(command) => project::key(&server()?, command, as_table).await?,
         Quota(command) => project::quota(&server()?, command, as_table).await?,
+        Node(command) => node::command(&server()?, command, as_table).await?,
+        Move { sandbox, node } => node::move_sandbox(&server()?, &sandbox, &node).await?,
         Store(command) => store(&server()?, command).await?,
         Template(TemplateCommand::Delete { template: name })
         | Snapshot(SnapshotCommand::Delete { snapshot: name }) => {

@@ -7,6 +7,7 @@ use aenv_sandbox::Laps;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
+use futures_util::future::join_all;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -18,7 +19,7 @@ use super::wire::SandboxView;
 use crate::extract::{Body, SandboxId};
 use crate::idempotency::KeyHeader;
 use crate::native::Resources;
-use crate::{Caller, Error, Result};
+use crate::{Caller, Error, Result, Routing};
 
 const MOST_FORKS: usize = 100;
 
@@ -155,10 +156,21 @@ pub(super) async fn fork(
     }
     // E2B's schema says 15 seconds, which is over before a caller has looked at sixteen children.
     let (timeout, laps) = (seconds(request.timeout.unwrap_or(V2_TIMEOUT)), &mut Laps::start());
-    let children = caller.sandboxes.fork(&id, count, timeout, laps).await?;
+    let point = caller.sandboxes.fork_point(&id, laps).await?;
+    let places = caller.routing().map_or(count, Routing::places);
+    let start = async |number| {
+        if let (true, Some(routing)) = (number >= places, caller.routing())
+            && let Some(child) = routing.spill(caller.catalog.project(), &point, timeout).await
+        {
+            return child;
+        }
+        Ok(caller.sandboxes.start_child(point.clone(), timeout).await?)
+    };
+    let children = join_all((0..count).map(start)).await;
+    laps.end("children");
     let views = children.into_iter().map(|child| match child {
         Ok(sandbox) => Child::Sandbox(Box::new(SandboxView::detailed(sandbox, caller.domain()))),
-        Err(error) => Child::Error(error.into()),
+        Err(error) => Child::Error(error),
     });
     Ok(caller.timings().reply("fork", laps, (StatusCode::CREATED, Json(views.collect::<Vec<_>>()))))
 }

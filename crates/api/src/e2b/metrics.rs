@@ -15,7 +15,7 @@ use crate::{Caller, Error, Result};
 const MOST_SANDBOXES: usize = 100;
 
 /// Sizes are in bytes.
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Metric {
     #[schema(value_type = String, format = DateTime)]
@@ -31,7 +31,14 @@ pub(super) struct Metric {
 }
 
 async fn history(caller: &Caller, id: &Id) -> Result<Vec<Metric>> {
-    let cpu_count = caller.sandboxes.get(id).await?.settings.shape.vcpus;
+    let sandbox = caller.sandboxes.get(id).await?;
+    if let Some(routing) = caller.routing()
+        && let Some(metrics) =
+            routing.ask_owner(&sandbox, caller.holder(), &format!("/sandboxes/{id}/metrics")).await
+    {
+        return metrics;
+    }
+    let cpu_count = sandbox.settings.shape.vcpus;
     let samples = caller.sandboxes.usage(id).await?.into_iter().map(|(timestamp, usage)| Metric {
         timestamp,
         timestamp_unix: timestamp.as_second(),

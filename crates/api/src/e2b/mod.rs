@@ -17,7 +17,7 @@ use axum::routing::any;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::{Error, idempotency};
+use crate::{Error, cluster, idempotency};
 
 pub(crate) fn routes() -> OpenApiRouter {
     let lacking = |feature: &'static str, instead: &'static str| {
@@ -27,15 +27,16 @@ pub(crate) fn routes() -> OpenApiRouter {
     };
     let volumes = lacking("volumes", "keep files in a snapshot, or upload them");
     let secrets = lacking("secrets", "pass them as variables or files");
-    OpenApiRouter::new()
+    let creates = OpenApiRouter::new()
         .routes(routes!(create::create_v1))
         .routes(routes!(create::create))
+        .route_layer(from_fn(idempotency::once))
+        .route_layer(from_fn(cluster::to_new_home));
+    OpenApiRouter::new()
         .routes(routes!(create::fork))
         .routes(routes!(snapshots::create_snapshot))
         .route_layer(from_fn(idempotency::once))
-        .routes(routes!(listing::list_running))
-        .routes(routes!(listing::list))
-        .routes(routes!(sandboxes::describe, sandboxes::kill))
+        .routes(routes!(sandboxes::kill))
         .routes(routes!(sandboxes::connect_v1))
         .routes(routes!(sandboxes::connect))
         .routes(routes!(sandboxes::resume))
@@ -47,6 +48,11 @@ pub(crate) fn routes() -> OpenApiRouter {
         .routes(routes!(logs::logs_v1))
         .routes(routes!(logs::logs))
         .routes(routes!(metrics::metrics))
+        .route_layer(from_fn(cluster::to_owner))
+        .merge(creates)
+        .routes(routes!(listing::list_running))
+        .routes(routes!(listing::list))
+        .routes(routes!(sandboxes::describe))
         .routes(routes!(metrics::latest_metrics))
         .routes(routes!(snapshots::list_snapshots))
         .merge(templates::routes())

@@ -55,6 +55,12 @@ pub(crate) struct ListedSandbox {
     /// What failed. Of one that has not ended: a failure of the host's, for which it will count as lost.
     #[serde(skip_serializing_if = "Option::is_none")]
     detail: Option<String>,
+    /// Of one that was lost with its node: the snapshot or template that is nearest to its last state.
+    #[serde(rename = "lastSnapshotID", skip_serializing_if = "Option::is_none")]
+    last_snapshot: Option<String>,
+    /// The node that has it. In a cluster, one that is paused and durable has none.
+    #[serde(rename = "nodeID", skip_serializing_if = "Option::is_none")]
+    node: Option<String>,
 }
 
 /// With what lists leave out.
@@ -108,6 +114,8 @@ impl From<Sandbox> for ListedSandbox {
             pause_mode,
             reason: None,
             detail: sandbox.harm,
+            last_snapshot: None,
+            node: sandbox.node.map(|node| node.to_string()),
         }
     }
 }
@@ -115,7 +123,17 @@ impl From<Sandbox> for ListedSandbox {
 impl From<Ended> for ListedSandbox {
     fn from(Ended { sandbox, ending }: Ended) -> Self {
         let (reason, detail, end_at) = (Some(ending.reason.name()), ending.detail, ending.at);
-        Self { state: "ended", end_at, reason, detail, expires_at: None, pause_mode: None, ..sandbox.into() }
+        let last_snapshot = ending.last_snapshot.map(|id| id.to_string());
+        Self {
+            state: "ended",
+            end_at,
+            reason,
+            detail,
+            last_snapshot,
+            expires_at: None,
+            pause_mode: None,
+            ..sandbox.into()
+        }
     }
 }
 

@@ -81,7 +81,7 @@ pub(super) async fn build_plan(
     check_plan(&plan)?;
     let shape = resources.or(Shape::default())?;
     let build = caller.builds.request(Request { name, tags: vec![], shape, free_disk_mib: None }).await?;
-    caller.builds.start(build.id.clone(), |_| async { Ok(plan) });
+    caller.builds.start(build.id.clone(), |_| async { Ok(plan) }).await?;
     Ok((StatusCode::ACCEPTED, Json(BuildView::of(build, vec![]))))
 }
 
@@ -109,6 +109,6 @@ pub(super) async fn follow_build(
 #[utoipa::path(delete, path = "/aenv/v1/builds/{id}", params(("id" = String, Path)),
     responses((status = 204, description = "It is about to end, or had ended")))]
 pub(super) async fn cancel_build(caller: Caller, Segment(id_or_name): Segment) -> Result<StatusCode> {
-    caller.builds.cancel(&caller.builds.find(&id_or_name).await?.id);
+    caller.builds.cancel(&caller.builds.find(&id_or_name).await?.id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -2,7 +2,7 @@
 
 use aenv_catalog::{Sandbox, State};
 use aenv_protocol::{AGENT_PORT, archive};
-use aenv_sandbox::Refusal;
+use aenv_sandbox::{Agent, Refusal};
 use axum::extract::Request;
 use axum::http::header::HOST;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
@@ -21,12 +21,12 @@ const FOR_BROWSERS: [(&str, &str); 3] = [
     ("access-control-allow-origin", "*"),
 ];
 
-pub(super) async fn forward(
-    api: &Api,
+/// Gives an answer if that needs no guest.
+pub(super) fn admit(
     sandbox: &Sandbox,
-    signature: Option<Signature>,
-    mut request: Request,
-) -> Result<Response> {
+    signature: Option<&Signature>,
+    request: &Request,
+) -> Result<Option<Response>> {
     let path = request.uri().path();
     if !carries(request.headers(), "x-access-token", &sandbox.access_token) {
         match (signature, path, sandbox.state) {
@@ -35,7 +35,7 @@ pub(super) async fn forward(
             (_, "/health", State::Paused { .. }) => {
                 return Err(unreachable(aenv_sandbox::Error::Refused(sandbox.id.clone(), Refusal::Paused)));
             }
-            (_, "/health", _) => return Ok(StatusCode::NO_CONTENT.into_response()),
+            (_, "/health", _) => return Ok(Some(StatusCode::NO_CONTENT.into_response())),
             _ => {
                 let message =
                     "the sandbox's token is missing or wrong: send its envdAccessToken in X-Access-Token";
@@ -46,10 +46,19 @@ pub(super) async fn forward(
     if !is_public(path) {
         return Err(Error::new(StatusCode::NOT_IMPLEMENTED, format!("the agent has no route {path}")));
     }
+    Ok(None)
+}
+
+pub(super) async fn forward(
+    api: &Api,
+    sandbox: &Sandbox,
+    agent: Agent,
+    mut request: Request,
+) -> Result<Response> {
     *request.uri_mut() = secrets::without_signature(request.uri())?;
     *request.headers_mut() = forwarded(request.headers());
     request.headers_mut().insert(HOST, HeaderValue::from_static("sandbox"));
-    let (parts, body) = send(api, sandbox, AGENT_PORT, request).await?.1.into_parts();
+    let (parts, body) = send(api, sandbox, &agent, AGENT_PORT, request).await?.into_parts();
     Ok((parts.status, forwarded(&parts.headers), FOR_BROWSERS, body).into_response())
 }
 

@@ -6,8 +6,10 @@ mod secrets;
 mod signature;
 
 use aenv_catalog::Sandbox;
+use aenv_cluster::Hop;
 use aenv_protocol::AGENT_PORT;
 use aenv_sandbox::Agent;
+use aenv_store::Id;
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::header::HOST;
@@ -15,27 +17,66 @@ use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
+pub(crate) use self::port::end_hop;
+pub use self::secrets::KnownKeys;
 use self::signature::Signature;
+use crate::cluster::Found;
 use crate::extract::SandboxId;
 use crate::{Api, Error, Result, Shared};
 
 /// Takes the requests that are meant for a sandbox, and lets the others through.
 pub(crate) async fn divert(State(api): Shared, request: Request, next: Next) -> Result<Response> {
     let signature = Signature::of(&request);
-    let (id, port) = match (addressee(request.headers(), &api.domain), &signature) {
-        (Some((id, port)), _) => {
+    let passed_on = request.extensions().get::<Hop>().and_then(|hop| hop.guest.clone());
+    let (id, port) = match (passed_on, addressee(request.headers(), &api.domain), &signature) {
+        (Some((id, port)), ..) => (id.to_string(), port),
+        (_, Some((id, port)), _) => {
             let no_port = || Error::invalid(format!("{port:?} is no port: name one from 1 to 65535"));
             (id.into(), port.parse().ok().filter(|port| *port > 0).ok_or_else(no_port)?)
         }
         // Given one URL for all sandboxes, the SDKs make signed URLs that name none.
-        (None, Some(signature)) => (signature.signer(&api.sandboxes).await?, AGENT_PORT),
-        (None, None) => return Ok(next.run(request).await),
+        (.., Some(signature)) => (signature.signer(&api.sandboxes).await?, AGENT_PORT),
+        (None, None, None) => return Ok(next.run(request).await),
     };
-    let sandbox =
-        api.sandboxes.get(&SandboxId::parse(&id).map_err(unreachable)?).await.map_err(unreachable)?;
-    match port {
-        AGENT_PORT => agent::forward(&api, &sandbox, signature, request).await,
-        _ => port::forward(&api, &sandbox, port, request).await,
+    deliver(&api, &SandboxId::parse(&id).map_err(unreachable)?, port, signature, request).await
+}
+
+/// Wakes the sandbox if it may be woken, on whichever node that is.
+async fn deliver(
+    api: &Api,
+    id: &Id,
+    port: u16,
+    signature: Option<Signature>,
+    mut request: Request,
+) -> Result<Response> {
+    let journey = api.routing.as_ref().map(|routing| routing.journey(request.extensions()));
+    loop {
+        let sandbox = match &journey {
+            None => api.sandboxes.get(id).await.map_err(unreachable)?,
+            Some(journey) => match journey.find(id).await.map_err(unreachable)? {
+                Found::Here(sandbox) => *sandbox,
+                Found::At(node) => match journey.pass_to_guest(node, (id, port), request).await? {
+                    Ok(response) => return Ok(response),
+                    Err(unsent) => {
+                        request = *unsent;
+                        continue;
+                    }
+                },
+            },
+        };
+        if port != AGENT_PORT {
+            port::admit(&sandbox, &request)?;
+        } else if let Some(answer) = agent::admit(&sandbox, signature.as_ref(), &request)? {
+            return Ok(answer);
+        }
+        let guest = match (api.sandboxes.agent(id).await, &journey) {
+            (Err(error), Some(journey)) if error.is_misrouted() && journey.wait().await => continue,
+            (outcome, _) => outcome.map_err(unreachable)?,
+        };
+        return match port {
+            AGENT_PORT => agent::forward(api, &sandbox, guest, request).await,
+            _ => port::forward(api, &sandbox, guest, port, request).await,
+        };
     }
 }
 
@@ -53,13 +94,18 @@ fn addressee<'a>(headers: &'a HeaderMap, domain: &str) -> Option<(&'a str, &'a s
     by_host.or_else(|| Some((header("e2b-sandbox-id")?, header("e2b-sandbox-port").unwrap_or("49983"))))
 }
 
-/// Wakes the sandbox if it may be woken, and sends it `request`, without this server's secrets.
-async fn send(api: &Api, sandbox: &Sandbox, port: u16, mut request: Request) -> Result<(Agent, Response)> {
+/// Sends `request` without this server's secrets.
+async fn send(
+    api: &Api,
+    sandbox: &Sandbox,
+    agent: &Agent,
+    port: u16,
+    mut request: Request,
+) -> Result<Response> {
     let id = &sandbox.id;
     secrets::remove_from_headers(api, sandbox, &mut request).await?;
     let target = request.uri().path_and_query().cloned().map(Uri::from);
     (*request.uri_mut(), *request.version_mut()) = (target.unwrap_or_default(), Default::default());
-    let agent = api.sandboxes.agent(id).await.map_err(unreachable)?;
     let failed = |cause: &dyn std::fmt::Display| {
         // Clients match these words.
         let message = match port {
@@ -79,7 +125,7 @@ async fn send(api: &Api, sandbox: &Sandbox, port: u16, mut request: Request) -> 
         Err(error) => return Err(api.sandboxes.get(id).await.map_or_else(unreachable, |_| failed(&error))),
     };
     // If the sandbox stops, this body fails and the connection breaks, which is how clients learn of it.
-    Ok((agent, response.map(Body::new).into_response()))
+    Ok(response.map(Body::new).into_response())
 }
 
 /// Clients take a 404 here for a missing file. For a sandbox they expect a 502 that says "was not found".

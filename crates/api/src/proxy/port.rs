@@ -1,6 +1,7 @@
 //! Requests for the services that users run: HTTP, and whatever it is upgraded to.
 
 use aenv_catalog::Sandbox;
+use aenv_sandbox::Agent;
 use axum::extract::{ConnectInfo, Request};
 use axum::http::header::{CONNECTION, HOST, UPGRADE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
@@ -15,17 +16,22 @@ pub(super) const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
 const HOP_BY_HOP: [&str; 7] =
     ["connection", "expect", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
 
-pub(super) async fn forward(
-    api: &Api,
-    sandbox: &Sandbox,
-    port: u16,
-    mut request: Request,
-) -> Result<Response> {
+pub(super) fn admit(sandbox: &Sandbox, request: &Request) -> Result<()> {
     if sandbox.traffic_token.as_ref().is_some_and(|token| !carries(request.headers(), TRAFFIC_TOKEN, token)) {
         let message =
             "the sandbox's ports are private: send its trafficAccessToken in E2B-Traffic-Access-Token";
         return Err(Error::new(StatusCode::FORBIDDEN, message));
     }
+    Ok(())
+}
+
+pub(super) async fn forward(
+    api: &Api,
+    sandbox: &Sandbox,
+    agent: Agent,
+    port: u16,
+    mut request: Request,
+) -> Result<Response> {
     let client = hyper::upgrade::on(&mut request);
     let is_https = matches!(request.extensions().get(), Some(ConnectInfo(Scheme::Https)));
     let headers = request.headers_mut();
@@ -38,7 +44,7 @@ pub(super) async fn forward(
         headers.insert(HOST, mask).map(|host| headers.insert("x-forwarded-host", host));
     }
 
-    let (agent, mut response) = send(api, sandbox, port, request).await?;
+    let mut response = send(api, sandbox, &agent, port, request).await?;
     end_hop(response.headers_mut());
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let service = hyper::upgrade::on(&mut response);
@@ -52,7 +58,7 @@ pub(super) async fn forward(
 }
 
 /// Leaves only an upgrade, which the next hop must agree to as well.
-fn end_hop(headers: &mut HeaderMap) {
+pub(crate) fn end_hop(headers: &mut HeaderMap) {
     let upgrade = headers.get(UPGRADE).cloned();
     HOP_BY_HOP.iter().for_each(|name| drop(headers.remove(*name)));
     if let Some(protocol) = upgrade {

@@ -1,6 +1,10 @@
 //! Keeping this server's secrets from guests. Clients send theirs with every request, whoever it is for.
 
+use std::collections::HashSet;
+use std::sync::Mutex;
+
 use aenv_catalog::Sandbox;
+use aenv_store::Id;
 use axum::extract::Request;
 use axum::http::{HeaderValue, Uri};
 
@@ -9,6 +13,10 @@ use crate::{Api, Error, Result, is_same_secret};
 
 /// A service may use these for secrets of its own, which pass.
 const CARRIERS: [&str; 3] = ["authorization", "x-access-token", "x-api-key"];
+
+/// Hashes of the keys that traffic has carried, which need not be looked up again. A revoked one stays a secret.
+#[derive(Default)]
+pub struct KnownKeys(Mutex<HashSet<Id>>);
 
 pub(super) async fn remove_from_headers(api: &Api, sandbox: &Sandbox, request: &mut Request) -> Result<()> {
     let headers = request.headers_mut();
@@ -29,7 +37,12 @@ async fn is_ours(api: &Api, sandbox: &Sandbox, value: &HeaderValue) -> Result<bo
     // After any scheme, such as `Bearer`.
     let secret = value.to_str().ok().and_then(|text| text.rsplit(' ').next()).unwrap_or_default();
     let mut tokens = sandbox.traffic_token.iter().chain([&sandbox.access_token]);
-    Ok(tokens.any(|token| is_same_secret(secret, token)) || api.holder_of(secret).await?.is_some())
+    let (hash, known) =
+        (Id::derived(&[secret.as_bytes()]), || api.known_keys.0.lock().expect("no holder panics"));
+    if tokens.any(|token| is_same_secret(secret, token)) || known().contains(&hash) {
+        return Ok(true);
+    }
+    Ok(api.holder_of(secret).await?.inspect(|_| _ = known().insert(hash)).is_some())
 }
 
 /// The rest of the query stays as it was written.

@@ -1,6 +1,7 @@
 //! A client for one repository of an OCI registry, and its mirrors.
 
 mod endpoint;
+mod logins;
 mod push;
 mod ranges;
 

@@ -1,10 +1,8 @@
 //! Blobs that are read where they are, by range requests.
 
 use std::collections::HashMap;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
 use aenv_store::{Foreign, Id, LayerFile, Layers, Origin, Piece, Runner};
@@ -12,7 +10,7 @@ use reqwest::StatusCode;
 use reqwest::header::CONTENT_RANGE;
 
 use super::endpoint::unreachable;
-use crate::{Credentials, Digest, Error, Registries, Registry, Result};
+use crate::{Digest, Error, Registries, Registry, Result};
 
 /// A server that ignores `Range` starts from the top each time, so this much on both sides is worth keeping.
 const WINDFALL: u64 = 16 << 20;
@@ -27,20 +25,6 @@ pub struct ForeignBlobs {
 impl ForeignBlobs {
     pub fn new(registries: Registries) -> io::Result<Self> {
         Ok(Self { registries, runner: Arc::new(Runner::new()?), clients: Mutex::default() })
-    }
-
-    /// The image is read long after its pull, so its login stays on this host. It never goes to the store.
-    pub fn keep_login(&self, foreign: &Foreign, credentials: &Credentials) -> io::Result<()> {
-        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.registries.logins)?;
-        let mut file = tempfile::NamedTempFile::new_in(&self.registries.logins)?;
-        let Credentials { username, password } = credentials;
-        file.write_all(
-            serde_json::json!({"version": 1, "username": username, "password": password})
-                .to_string()
-                .as_bytes(),
-        )?;
-        file.as_file().sync_all()?;
-        Ok(file.persist(self.login_file(foreign)).map(drop)?)
     }
 
     /// Lowest first.
@@ -58,8 +42,7 @@ impl ForeignBlobs {
     }
 
     fn client(&self, foreign: &Foreign) -> Result<Arc<Registry>> {
-        let (repository, login) =
-            (&foreign.repository, std::fs::read(self.login_file(foreign)).unwrap_or_default());
+        let (repository, login) = (&foreign.repository, self.registries.saved_login(foreign));
         let (mut clients, key) =
             (self.clients.lock().expect("no holder panics"), Id::derived(&[repository.as_bytes(), &login]));
         if let Some(client) = clients.get(&key).and_then(Weak::upgrade) {
@@ -70,11 +53,6 @@ impl ForeignBlobs {
         clients.retain(|_, client| client.strong_count() > 0);
         clients.insert(key, Arc::downgrade(&client));
         Ok(client)
-    }
-
-    fn login_file(&self, foreign: &Foreign) -> PathBuf {
-        let name = Id::derived_for(foreign.owner.as_deref(), &[foreign.repository.as_bytes()]);
-        self.registries.logins.join(name.as_str())
     }
 }
 

@@ -1,5 +1,6 @@
 //! The task that owns one sandbox. It takes one request at a time, and only a kill can interrupt one.
 
+mod custody;
 mod steps;
 
 use std::sync::{Arc, Mutex};
@@ -7,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use aenv_catalog::{Catalog, Ending, Keep, OnTimeout, Retention, Sandbox, State};
 use aenv_store::Id;
+use aenv_template::Templates;
 use futures_util::FutureExt;
 use jiff::Timestamp;
 use tokio::sync::mpsc;
@@ -21,7 +23,6 @@ use crate::{Error, Laps, Node, Result, lock};
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 const WAKE_AGAIN_AFTER: Duration = Duration::from_secs(5);
-const LONGEST_HISTORY: usize = 32;
 /// How long a kill waits for the requests before it, and then for the VM to be gone.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -29,6 +30,7 @@ const KILL_PATIENCE: Duration = Duration::from_secs(5);
 pub(crate) struct Context {
     pub(crate) node: Arc<Node>,
     pub(crate) catalog: Catalog,
+    pub(crate) templates: Templates,
     pub(crate) inboxes: Mutex<Inboxes>,
 }
 
@@ -36,13 +38,16 @@ enum Turn {
     Own(Request),
     Ordered(Message),
     Rewrite,
+    Release,
 }
 
 pub(crate) struct Actor {
     context: Arc<Context>,
     id: Id,
-    /// The catalog's row, which only this task writes.
+    /// The catalog's row, while it is this node's. Only this task writes it.
     record: Option<Sandbox>,
+    /// The last write failed, and may have taken effect all the same.
+    is_unsure: bool,
     machine: Option<Machine>,
     /// One that has been captured for a pause. Its caller need not wait for its removal.
     spent: Option<Machine>,
@@ -61,6 +66,7 @@ impl Actor {
             context,
             id,
             record: None,
+            is_unsure: false,
             machine: None,
             spent: None,
             failed_to_wake: None,
@@ -80,6 +86,7 @@ impl Actor {
                 request = self.own_request() => Turn::Own(request),
                 Some(message) = inbox.recv() => Turn::Ordered(message),
                 Some(()) = self.names_learned() => Turn::Rewrite,
+                Some(()) = self.until_releasable() => Turn::Release,
             };
             let is_kill = matches!(&turn, Turn::Ordered((order, _)) if order.is_kill());
             tokio::select! {
@@ -88,7 +95,7 @@ impl Actor {
             }
             // Senders hold this lock too, so no message can slip in between the test and the removal.
             let mut inboxes = lock(&self.context.inboxes);
-            if self.machine.is_none() && inbox.is_empty() {
+            if self.machine.is_none() && inbox.is_empty() && !self.is_lingering() {
                 inboxes.by_id.remove(&self.id);
                 return;
             }
@@ -99,6 +106,7 @@ impl Actor {
         match turn {
             Turn::Own(request) => self.apply_own(request).await,
             Turn::Rewrite => self.rewrite().await,
+            Turn::Release => drop(self.release(None).await),
             // Traffic whose sender has hung up needs no guest.
             Turn::Ordered((Order::Apply(Request::Traffic), reply)) if reply.is_closed() => {}
             Turn::Ordered((order, _)) if self.is_wrecked && !order.is_kill() => {}
@@ -112,9 +120,7 @@ impl Actor {
                 drop(reply.send(outcome));
             }
         }
-        if let Some(machine) = self.spent.take() {
-            self.context.node.stop(machine).await;
-        }
+        self.stop_spent().await;
     }
 
     async fn own_request(&self) -> Request {
@@ -160,9 +166,10 @@ impl Actor {
                 let _ = reservation.transfer(&self.id).await;
                 self.restore(sandbox, source, timeout, "created").await?;
             }
-            Order::Adopt(machine) => {
-                self.record().await?;
-                self.machine = Some(*machine);
+            Order::Adopt(adopted) => {
+                let (sandbox, machine) = *adopted;
+                self.remember(Some(sandbox));
+                self.machine = Some(machine);
                 // The earlier server may have died in the middle of a capture.
                 self.proceed().await;
             }
@@ -170,7 +177,7 @@ impl Actor {
             Order::Apply(request) => return self.apply(request).await,
             Order::SetEgress(egress) => self.set_egress(egress).await?,
             Order::SetRetention(time) => {
-                let mut sandbox = self.record().await?;
+                let mut sandbox = self.claim().await?;
                 sandbox.settings.retention = time.map(|time| Retention { time, set_at: Timestamp::now() });
                 self.write(sandbox, None).await?;
             }
@@ -191,16 +198,27 @@ impl Actor {
                     self.write(Sandbox { harm: Some(harm), ..sandbox }, Some(&event)).await?;
                 }
             }
-            Order::Leave => self.machine = None,
+            Order::Reconcile => self.reconcile().await?,
+            Order::HandOver(heir) => {
+                let sandbox = self.record().await?;
+                return self.hand_over(&heir).await.map(|()| self.outcome(sandbox));
+            }
+            Order::Leave => {
+                (self.machine, self.record) = (None, None);
+                return Err(Error::Closing);
+            }
         }
-        let sandbox = self.record().await?;
-        Ok(Outcome {
+        self.record().await.map(|sandbox| self.outcome(sandbox))
+    }
+
+    fn outcome(&mut self, sandbox: Sandbox) -> Outcome {
+        Outcome {
             step: Step::Nothing,
             snapshot: sandbox.snapshot.clone(),
             sandbox,
             agent: self.machine.as_ref().map(|machine| machine.agent.clone()),
             laps: self.laps.take(),
-        })
+        }
     }
 
     /// Each attempt on a guest that will not wake takes minutes, and a kill must not queue behind many.
@@ -213,36 +231,9 @@ impl Actor {
         outcome
     }
 
-    async fn record(&mut self) -> Result<Sandbox> {
-        if self.record.is_none() {
-            self.record = self.context.catalog.sandbox(&self.id).await?;
+    async fn stop_spent(&mut self) {
+        if let Some(machine) = self.spent.take() {
+            self.context.node.stop(machine).await;
         }
-        match self.record.clone() {
-            Some(sandbox) => Ok(sandbox),
-            None => Err(self.context.missing(&self.id).await),
-        }
-    }
-
-    /// For what is not worth failing a request over.
-    async fn rewrite(&mut self) {
-        if let Some(sandbox) = self.record.clone()
-            && let Err(error) = self.write(sandbox, None).await
-        {
-            tracing::error!("sandbox {}: {error}", self.id);
-        }
-    }
-
-    async fn write(&mut self, mut sandbox: Sandbox, event: Option<&str>) -> Result<()> {
-        if let Some(machine) = &self.machine {
-            sandbox.settings.egress.resolved = machine.egress.resolved().await;
-        }
-        sandbox.history.extend(event.map(|event| (Timestamp::now(), event.into())));
-        sandbox.history.drain(..sandbox.history.len().saturating_sub(LONGEST_HISTORY));
-        let Context { node, catalog, .. } = &*self.context;
-        let root = (&node.store, &self.id, sandbox.root());
-        catalog.of(&sandbox.project).with_root(root, catalog.put_sandbox(&sandbox)).await?;
-        self.laps.end("catalog");
-        self.record = Some(sandbox);
-        Ok(())
     }
 }

@@ -19,8 +19,17 @@ const ADMISSION_PATIENCE: Duration = Duration::from_secs(15);
 impl Actor {
     pub(super) async fn apply(&mut self, request: Request) -> Result<Outcome> {
         let (mut sandbox, now) = (self.record().await?, Timestamp::now());
-        let step =
-            decide(&sandbox, request, now).map_err(|refusal| Error::Refused(self.id.clone(), refusal))?;
+        let decide = |sandbox: &Sandbox| {
+            decide(sandbox, request, now).map_err(|refusal| Error::Refused(sandbox.id.clone(), refusal))
+        };
+        let mut step = decide(&sandbox)?;
+        if sandbox.node.is_none() && step != Step::Nothing {
+            if matches!(step, Step::Restore { .. }) {
+                self.context.node.refuse_if_draining()?;
+            }
+            sandbox = self.claim().await?;
+            step = decide(&sandbox)?;
+        }
         let mut checkpoint = None;
         match step {
             Step::Nothing => {}
@@ -38,7 +47,7 @@ impl Actor {
                 let captured = self.capture(keep).await;
                 self.proceed().await;
                 self.laps.end("guest");
-                checkpoint = Some(captured?);
+                self.add_fallback(&mut sandbox, checkpoint.insert(captured?));
                 match keep {
                     Keep::Everything => sandbox.captures.whole = checkpoint.clone(),
                     Keep::DiskOnly => sandbox.captures.disk_only = checkpoint.clone(),
@@ -101,16 +110,18 @@ impl Actor {
     }
 
     /// A failure leaves the sandbox running.
-    async fn pause(&mut self, sandbox: Sandbox, state: State, cause: Request) -> Result<()> {
+    async fn pause(&mut self, mut sandbox: Sandbox, state: State, cause: Request) -> Result<()> {
         let keep = if let State::Paused { kept, .. } = state { kept } else { Keep::Everything };
         let event = match cause {
             Request::Shutdown => "paused, because the server stopped",
             Request::Sleep => "put to sleep, because the host ran short of memory",
+            Request::Depart => "stored, to wake on another node",
             Request::Tick => "paused at its deadline",
             _ => "paused",
         };
         let paused = match self.capture(keep).await {
             Ok(snapshot) => {
+                self.add_fallback(&mut sandbox, &snapshot);
                 let (captures, harm) = (Captures::default(), self.harm().await.or(sandbox.harm));
                 self.write(Sandbox { state, snapshot, captures, harm, ..sandbox }, Some(event)).await
             }
@@ -131,6 +142,7 @@ impl Actor {
         let asked = if matches!(cause, Request::Kill) { Reason::Killed } else { Reason::Timeout };
         let found = verdict(asked, exit, self.harm().await.or(sandbox.harm.clone()));
         let ending = self.ending.get_or_insert(found).clone();
+        self.publish(None);
         // First, so that a client whose connection breaks finds the reason.
         let mut recorded = self.context.record_ending(sandbox, ending.clone()).await;
         let (node, id, machine) = (self.context.node.clone(), self.id.clone(), self.machine.take());
@@ -146,7 +158,7 @@ impl Actor {
             let _ = tokio::time::timeout(KILL_PATIENCE, removal).await;
         }
         // The disk may be full, and a record must not go on saying that it runs.
-        while recorded.is_err() && !lock(&self.context.inboxes).closed {
+        while !matches!(recorded, Ok(()) | Err(Error::Elsewhere(_))) && !lock(&self.context.inboxes).closed {
             tokio::time::sleep(Duration::from_millis(500)).await;
             recorded = self.context.record_ending(sandbox, ending.clone()).await;
         }
@@ -159,7 +171,7 @@ impl Actor {
 
     /// After a failure either the old rules or the new are in force, until a call succeeds.
     pub(super) async fn set_egress(&mut self, egress: Egress) -> Result<()> {
-        let mut sandbox = self.record().await?;
+        let mut sandbox = self.claim().await?;
         if let Some(machine) = &self.machine {
             machine.egress.enforce(egress.policy()).await.context("change the firewall")?;
         }

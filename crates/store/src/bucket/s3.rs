@@ -123,7 +123,7 @@ fn configure(bucket: &str, variable: impl Fn(&str) -> Option<String>) -> io::Res
 fn failure(error: object_store::Error) -> io::Error {
     let is_missing =
         matches!(error, object_store::Error::NotFound { .. }) && !error.to_string().contains("NoSuchBucket");
-    io::Error::new(if is_missing { ErrorKind::NotFound } else { ErrorKind::Other }, error.to_string())
+    io::Error::new(if is_missing { ErrorKind::NotFound } else { ErrorKind::NotConnected }, error.to_string())
 }
 
 impl Bucket for S3 {

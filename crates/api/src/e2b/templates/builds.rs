@@ -94,7 +94,7 @@ pub(super) async fn upload_link(
     request: Parts,
 ) -> Reply<UploadLink> {
     let key = upload_key(&hash);
-    let present = caller.builds.uploads().has(&key).map_err(Error::internal)?;
+    let present = caller.builds.uploads().has(&key).await?;
     Ok((StatusCode::CREATED, Json(UploadLink { present, url: caller.signer().url(&key, &request)? })))
 }
 
@@ -108,7 +108,7 @@ pub(super) async fn start_build(
     Body(recipe): Body<Recipe>,
 ) -> Result<StatusCode> {
     let (build, recipe, own) = (find(&caller, ids).await?, recipe.check()?, caller.clone());
-    caller.builds.start(build.id, |log| async move { recipe.plan(&own, &log).await });
+    caller.builds.start(build.id, |log| async move { recipe.plan(&own, &log).await }).await?;
     Ok(StatusCode::ACCEPTED)
 }
 

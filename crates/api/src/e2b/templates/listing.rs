@@ -136,6 +136,7 @@ impl From<Template> for ListedBuild {
     fn from(Template { id, project, names, shape, created_at, .. }: Template) -> Self {
         let (family, progress) = (String::new(), Progress::Ready);
         Build {
+            node: None,
             id,
             project,
             family,

@@ -9,14 +9,16 @@ mod ready;
 mod recipe;
 mod tags;
 
+use axum::middleware::from_fn;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 pub(super) fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
+        .routes(routes!(builds::start_build))
+        .route_layer(from_fn(crate::cluster::to_any_builder))
         .routes(routes!(builds::request_build))
         .routes(routes!(builds::upload_link))
-        .routes(routes!(builds::start_build))
         .routes(routes!(builds::build_status))
         .routes(routes!(builds::build_logs))
         .routes(routes!(listing::list_templates_v1))

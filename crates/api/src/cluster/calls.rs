@@ -1,0 +1,126 @@
+//! The layers that take a control call to the node that should carry it out. On a single node they do nothing.
+
+use aenv_cluster::{Hop, Need};
+use aenv_store::Id;
+use axum::body::Bytes;
+use axum::extract::Request;
+use axum::http::Method;
+use axum::middleware::Next;
+use axum::response::Response;
+use serde_json::Value;
+
+use super::{Journey, unreachable};
+use crate::error::Misrouted;
+use crate::extract::{SandboxId, Segment, read_body, without_mark};
+use crate::{Caller, Result};
+
+/// What decides where a call goes.
+enum Subject {
+    Sandbox(Id),
+    NewSandbox,
+    Build(String),
+    NewBuild,
+    Node(String),
+}
+
+pub(crate) async fn to_owner(
+    caller: Caller,
+    SandboxId(id): SandboxId,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    route(Subject::Sandbox(id), caller, request, next).await
+}
+
+pub(crate) async fn to_new_home(caller: Caller, request: Request, next: Next) -> Result<Response> {
+    route(Subject::NewSandbox, caller, request, next).await
+}
+
+pub(crate) async fn to_builder(
+    caller: Caller,
+    Segment(build): Segment,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    route(Subject::Build(build), caller, request, next).await
+}
+
+pub(crate) async fn to_any_builder(caller: Caller, request: Request, next: Next) -> Result<Response> {
+    route(Subject::NewBuild, caller, request, next).await
+}
+
+pub(crate) async fn to_named_node(
+    caller: Caller,
+    Segment(node): Segment,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    route(Subject::Node(node), caller, request, next).await
+}
+
+async fn route(subject: Subject, caller: Caller, request: Request, next: Next) -> Result<Response> {
+    let Some(routing) = caller.routing() else { return Ok(next.run(request).await) };
+    let (parts, body) = request.into_parts();
+    let (journey, body) = (routing.journey(&parts.extensions), read_body(body).await?);
+    loop {
+        let request = Request::from_parts(parts.clone(), body.clone().into());
+        let last_word = match journey.destination(&subject, &caller, &parts.method, &body).await? {
+            None => match next.clone().run(request).await {
+                response if response.extensions().get::<Misrouted>().is_some() => Ok(response),
+                response => return Ok(response),
+            },
+            Some(node) => {
+                let hop = Hop { holder: Some(caller.holder().clone()), ..Hop::default() };
+                match journey.pass_on(&node, hop, request).await? {
+                    Ok(response) => return Ok(response),
+                    Err(_) => Err(unreachable(&node)),
+                }
+            }
+        };
+        if !journey.wait().await {
+            return last_word;
+        }
+    }
+}
+
+impl Journey<'_> {
+    /// What names nothing stays here, so that its handler refuses it as a single node's would.
+    async fn destination(
+        &self,
+        subject: &Subject,
+        caller: &Caller,
+        method: &Method,
+        body: &Bytes,
+    ) -> Result<Option<Id>> {
+        use aenv_catalog::Error::Unavailable;
+        Ok(match subject {
+            Subject::Sandbox(id) => match self.routing.sandboxes.get(id).await {
+                Ok(sandbox) if sandbox.project == *caller.catalog.project() || caller.is_operator() => {
+                    self.owner_of(&sandbox, method == Method::POST).await
+                }
+                Err(error @ aenv_sandbox::Error::Unavailable(_)) => return Err(error.into()),
+                _ => None,
+            },
+            Subject::NewSandbox => {
+                let request: Value = serde_json::from_slice(without_mark(body)).unwrap_or_default();
+                match caller.templates.find(request["templateID"].as_str().unwrap_or_default()).await {
+                    // Elsewhere it would have to wait for the upload.
+                    Ok(template) if template.staged_on.is_some() => {
+                        self.place(Need { near: template.staged_on, ..Need::default() })
+                    }
+                    Ok(template) => self.place(self.routing.need_for(&template.snapshot).await),
+                    Err(aenv_template::Error::Catalog(error @ Unavailable(_))) => return Err(error.into()),
+                    Err(_) => None,
+                }
+            }
+            Subject::Build(name) => {
+                let build = caller.builds.find(name).await.ok().filter(|build| !build.progress.has_ended());
+                self.routing.if_another(build.and_then(|build| build.node))
+            }
+            Subject::NewBuild => self.place(Need::default()),
+            // By its name the next node might take another for the one that is meant.
+            Subject::Node(_) if self.hop.count > 0 => None,
+            Subject::Node(name) => self.routing.if_another(Some(self.routing.find_node(name).await?.id)),
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! SQLite or PostgreSQL, behind the part of SQL that they share.
+
+mod postgres;
+mod statement;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::{AssertSqlSafe, SqlSafeStr, Sqlite, SqlitePool};
+
+pub use self::postgres::{InvalidUrl, PostgresUrl};
+pub(crate) use self::statement::{Statement, Value, sql};
+use crate::{Error, Result};
+
+/// Where a catalog is.
+#[derive(Clone, Debug)]
+pub enum Location {
+    /// A single node's.
+    File(PathBuf),
+    /// A cluster's.
+    Postgres(PostgresUrl),
+}
+
+#[derive(Clone)]
+pub(crate) enum Database {
+    Sqlite(SqlitePool),
+    Postgres(Arc<postgres::Pool>),
+}
+
+/// Undone unless it is committed.
+pub(crate) enum Transaction {
+    Sqlite(sqlx::Transaction<'static, Sqlite>),
+    Postgres(postgres::Connection),
+}
+
+impl Database {
+    pub(crate) async fn open(location: &Location, migrations: &[&str]) -> Result<Self> {
+        let (database, migrated) = match location {
+            Location::File(path) => {
+                let options = SqliteConnectOptions::new()
+                    .filename(path)
+                    .create_if_missing(true)
+                    .journal_mode(SqliteJournalMode::Wal)
+                    .synchronous(SqliteSynchronous::Normal);
+                // SQLite has one writer anyway, and queueing here is quicker than its retries.
+                let pool = SqlitePoolOptions::new().max_connections(1).test_before_acquire(false);
+                let pool = pool.connect_with(options).await?;
+                let migrated = migrator(migrations, str::to_owned).run(&pool).await;
+                (Self::Sqlite(pool), migrated)
+            }
+            Location::Postgres(url) => {
+                // Text sorts by its bytes, as in SQLite, whatever the database's locale.
+                let migrator = migrator(migrations, |text| text.replace(" TEXT", r#" TEXT COLLATE "C""#));
+                let migrated = migrator.run(&mut url.connect().await?).await;
+                (Self::Postgres(postgres::Pool::new(url.clone())), migrated)
+            }
+        };
+        match migrated {
+            Ok(()) => Ok(database),
+            Err(MigrateError::VersionMissing(version)) => Err(Error::TooNew(version)),
+            Err(other) => Err(Error::Sql(other.into())),
+        }
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        matches!(self, Self::Postgres(_))
+    }
+
+    pub(crate) async fn begin(&self) -> Result<Transaction> {
+        match self {
+            Self::Sqlite(pool) => Ok(Transaction::Sqlite(pool.begin().await?)),
+            Self::Postgres(pool) => {
+                let mut transaction = Transaction::Postgres(pool.take().await?);
+                sql("BEGIN").run(&mut transaction).await.map(|_| transaction)
+            }
+        }
+    }
+
+    pub(crate) async fn close(&self) {
+        if let Self::Sqlite(pool) = self {
+            pool.close().await;
+        }
+    }
+}
+
+impl Transaction {
+    pub(crate) async fn commit(mut self) -> Result<()> {
+        if matches!(self, Self::Postgres(_)) {
+            sql("COMMIT").run(&mut self).await?;
+        }
+        match self {
+            Self::Sqlite(transaction) => transaction.commit().await?,
+            Self::Postgres(connection) => connection.give_back(),
+        }
+        Ok(())
+    }
+}
+
+fn migrator(migrations: &[&str], adapt: impl Fn(&str) -> String) -> Migrator {
+    let migration = |(version, text): (i64, &&str)| {
+        let text = AssertSqlSafe(adapt(text)).into_sql_str();
+        Migration::new(version, "schema".into(), MigrationType::Simple, text, false)
+    };
+    Migrator::with_migrations((1..).zip(migrations).map(migration).collect())
+}

@@ -1,0 +1,73 @@
+//! The little that nodes share besides their records.
+
+use std::time::Duration;
+
+use aenv_store::Id;
+use jiff::Timestamp;
+
+use crate::database::sql;
+use crate::{Catalog, Result, parse};
+
+impl Catalog {
+    pub async fn fact(&self, name: &str) -> Result<Option<String>> {
+        Ok(sql("SELECT value FROM facts WHERE name = $1").bind(name).column(&self.database).await?.pop())
+    }
+
+    pub async fn set_fact(&self, name: &str, value: &str) -> Result<()> {
+        let set = sql("INSERT INTO facts VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2");
+        set.bind(name).bind(value).run(&self.database).await.map(drop)
+    }
+
+    /// Returns the first value that any node has proposed.
+    pub async fn agree_on(&self, name: &str, proposal: &str) -> Result<String> {
+        let agree = sql("INSERT INTO facts VALUES ($1, $2) \
+             ON CONFLICT (name) DO UPDATE SET value = facts.value RETURNING value");
+        agree.bind(name).bind(proposal).value(&self.database).await
+    }
+
+    /// Says whether it is for this node to do `chore` now: of all that ask within `interval`, it is for one.
+    pub async fn take_chore(&self, chore: &str, interval: Duration, now: Timestamp) -> Result<bool> {
+        let take = sql("INSERT INTO chores VALUES ($1, $2) \
+             ON CONFLICT (name) DO UPDATE SET begun_at = $2 WHERE chores.begun_at <= $3");
+        let due = now.checked_sub(interval).unwrap_or(Timestamp::MIN);
+        take.bind(chore).bind(now.as_second()).bind(due.as_second()).run(&self.database).await
+    }
+
+    /// Says that this node has the upload. Forgets those that have had no use within `lifetime`.
+    pub async fn hold_upload(&self, upload: &Id, lifetime: Duration) -> Result<()> {
+        let now = Timestamp::now();
+        let forget = sql("DELETE FROM uploads WHERE used_at < $1").bind((now - lifetime).as_second());
+        forget.run(&self.database).await?;
+        let hold = sql(
+            "INSERT INTO uploads VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET node = $2, used_at = $3",
+        );
+        hold.bind(upload).bind(&self.node).bind(now.as_second()).run(&self.database).await.map(drop)
+    }
+
+    pub async fn holder_of_upload(&self, upload: &Id) -> Result<Option<Id>> {
+        let holder = sql("SELECT node FROM uploads WHERE id = $1").bind(upload);
+        holder.column(&self.database).await?.pop().map(parse).transpose()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+
+    use super::*;
+    use crate::tests::open;
+
+    #[tokio::test]
+    async fn nodes_that_ask_at_once_agree() {
+        let (_place, catalog) = open().await;
+        let agreed = join_all(["a", "b", "c"].map(|proposal| catalog.agree_on("name", proposal))).await;
+        let stored = catalog.fact("name").await.unwrap();
+        assert!(agreed.into_iter().all(|value| Some(value.unwrap()) == stored));
+
+        let (hour, now) = (Duration::from_secs(3600), Timestamp::now());
+        for (at, takers) in [(now, 1), (now + hour / 2, 0), (now + hour, 1)] {
+            let taken = join_all([(); 3].map(|()| catalog.take_chore("sweep", hour, at))).await;
+            assert_eq!(taken.into_iter().filter(|taken| *taken.as_ref().unwrap()).count(), takers);
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Adding a single node's catalog to a cluster's.
+
+use serde_json::Value as Json;
+
+use crate::database::{Statement, Transaction, Value, sql};
+use crate::{Catalog, Error, Result};
+
+const BATCH: i64 = 1000;
+
+struct Table {
+    name: &'static str,
+    /// Ownership is left out: nothing runs, and all is in the store.
+    columns: &'static [(&'static str, Kind)],
+    /// If a row is in the way, it must agree in all the columns. Otherwise it is the same thing, merged before.
+    clash: Option<&'static str>,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Text,
+    Integer,
+    Flag,
+}
+
+macro_rules! table {
+    ($name:literal, $clash:expr, $($column:ident $kind:ident),*) => {
+        Table { name: $name, clash: $clash, columns: &[$((stringify!($column), Kind::$kind)),*] }
+    };
+}
+
+/// Each after those that it refers to.
+const TABLES: [Table; 10] = [
+    table!("api_keys", Some("the key"), name Text, id Text, hash Text, record Text),
+    table!("quotas", Some("a quota for the project"), project Text, record Text),
+    table!("templates", None, id Text, record Text, created_at Integer, sandbox Text, used_at Integer,
+        family Text, project Text),
+    table!("names", Some("a template named"), name Text, project Text, template Text),
+    table!("published", None, project Text, family Text),
+    table!("builds", None, id Text, record Text, family Text, created_at Integer, has_ended Flag, project Text),
+    table!("build_logs", None, build Text, position Integer, record Text),
+    table!("sandboxes", None, id Text, record Text, expires_at Integer, started_at Integer, is_paused Flag,
+        project Text, vcpus Integer, memory_mib Integer, access_token Text),
+    table!("endings", None, id Text, record Text, project Text, started_at Integer, ended_at Integer),
+    table!("requests", None, project Text, key Text, fingerprint Text, reply Text, received_at Integer),
+];
+
+impl Catalog {
+    /// Adds all of `single`, which is a file that no server uses, or on failure nothing.
+    pub async fn merge(&self, single: &Self) -> Result<()> {
+        let mut transaction = self.database.begin().await?;
+        for table in &TABLES {
+            let mut after = 0;
+            while let batch @ [.., (last, _)] =
+                &table.batch(after).rows::<(i64, String)>(&single.database).await?[..]
+            {
+                for (_, row) in batch {
+                    table.add(serde_json::from_str(row)?, &mut transaction).await?;
+                }
+                after = *last;
+            }
+        }
+        transaction.commit().await
+    }
+}
+
+impl Table {
+    fn batch(&self, after: i64) -> Statement {
+        let mut query = sql("SELECT rowid, json_array(");
+        self.list_columns(&mut query).push(") FROM ").push(self.name);
+        query.push(" WHERE rowid > ").push_value(after).push(" ORDER BY rowid LIMIT ").push_value(BATCH);
+        query
+    }
+
+    async fn add(&self, row: Vec<Json>, transaction: &mut Transaction) -> Result<()> {
+        let mut insert = sql("INSERT INTO ");
+        self.list_columns(insert.push(self.name).push(" (")).push(") VALUES (");
+        self.list_values(&mut insert, &row).push(") ON CONFLICT DO NOTHING");
+        let (false, Some(what)) = (insert.run(&mut *transaction).await?, self.clash) else { return Ok(()) };
+
+        let mut same = sql("SELECT EXISTS (SELECT 1 FROM ");
+        self.list_columns(same.push(self.name).push(" WHERE (")).push(") = (");
+        self.list_values(&mut same, &row).push("))");
+        if same.value(transaction).await? { Ok(()) } else { Err(Error::Clash(format!("{what} {}", row[0]))) }
+    }
+
+    fn list_columns<'a>(&self, statement: &'a mut Statement) -> &'a mut Statement {
+        for (index, (column, _)) in self.columns.iter().enumerate() {
+            statement.push(if index == 0 { "" } else { ", " }).push(column);
+        }
+        statement
+    }
+
+    fn list_values<'a>(&self, statement: &'a mut Statement, row: &[Json]) -> &'a mut Statement {
+        for (index, ((_, kind), value)) in self.columns.iter().zip(row).enumerate() {
+            statement.push(if index == 0 { "" } else { ", " }).push_value(match kind {
+                Kind::Text => value.as_str().into(),
+                Kind::Integer => value.as_i64().into(),
+                Kind::Flag => Value::Flag(value == 1),
+            });
+        }
+        statement
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aenv_store::Id;
+
+    use super::*;
+    use crate::tests::{SANDBOX_V1, open, template};
+    use crate::{Location, Project, Sandbox, Window};
+
+    async fn single() -> (tempfile::TempDir, Catalog) {
+        let directory = tempfile::tempdir().unwrap();
+        let catalog =
+            Catalog::open(&Location::File(directory.path().join("db")), Id::random()).await.unwrap();
+        (directory, catalog)
+    }
+
+    #[tokio::test]
+    async fn all_arrives_or_nothing_does() {
+        let ((_place, cluster), (_file, single), project) =
+            (open().await, single().await, Project::default());
+        let sandbox: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
+        let (mine, theirs) = (template("app"), template("app"));
+        let (_, secret) = single.create_key("ci".into(), project.clone()).await.unwrap().unwrap();
+        single.add_sandbox(&sandbox).await.unwrap();
+        single.of(&project).add_template(&mine).await.unwrap();
+        cluster.of(&project).add_template(&theirs).await.unwrap();
+
+        let refusal = cluster.merge(&single).await.unwrap_err().to_string();
+        assert!(refusal.contains(r#"a template named "app""#), "{refusal}");
+        assert_eq!(cluster.key_with_secret(&secret).await.unwrap(), None);
+
+        cluster.of(&project).delete_template(&theirs.id).await.unwrap();
+        for _ in 0..2 {
+            cluster.merge(&single).await.unwrap();
+        }
+        assert!(cluster.key_with_secret(&secret).await.unwrap().is_some());
+        assert_eq!(cluster.of(&project).template("app").await.unwrap(), Some(mine));
+        assert_eq!(
+            cluster.of(&project).sandboxes_in(Window::newest(9), Some(true)).await.unwrap(),
+            [sandbox]
+        );
+    }
+
+    #[tokio::test]
+    async fn no_table_or_column_is_forgotten() {
+        let (_file, single) = single().await;
+        let columns = sql("SELECT tables.name || '.' || columns.name \
+             FROM sqlite_schema AS tables, pragma_table_info(tables.name) AS columns WHERE tables.type = 'table' \
+             AND tables.name NOT IN ('_sqlx_migrations', 'nodes', 'facts', 'chores', 'uploads', 'reservations', 'intents') \
+             AND columns.name NOT IN ('node', 'staged_on', 'run') ORDER BY 1");
+        let merged =
+            |table: &'static Table| table.columns.iter().map(|(name, _)| format!("{}.{name}", table.name));
+        let mut merged: Vec<_> = TABLES.iter().flat_map(merged).collect();
+        merged.sort();
+        assert_eq!(merged, columns.column::<String>(&single.database).await.unwrap());
+    }
+}

@@ -1,0 +1,163 @@
+//! Which nodes there are. A node holds its lease by counting up, so no two clocks need agree.
+
+use aenv_store::Id;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::database::sql;
+use crate::{Catalog, Result, parse};
+
+pub struct Heartbeat<T> {
+    pub node: Id,
+    pub count: i64,
+    /// Nothing, if this version of aenv cannot read it.
+    pub report: Option<T>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Standing {
+    Member,
+    /// It was taken for dead, and has lost all that it owned. It is now a member again.
+    Readmitted,
+    /// Another server has started with its ID.
+    Replaced,
+}
+
+impl Catalog {
+    /// In place of any earlier server with this node's ID.
+    pub async fn join(&self, report: &impl Serialize) -> Result<()> {
+        let join = sql("INSERT INTO nodes VALUES ($1, $2, 0, $3) \
+             ON CONFLICT (id) DO UPDATE SET run = $2, beat = nodes.beat + 1, record = $3");
+        join.bind(&self.node)
+            .bind(&self.run)
+            .bind(serde_json::to_string(report)?)
+            .run(&self.database)
+            .await?;
+        self.forget_reservations().await
+    }
+
+    pub async fn beat(&self, report: &impl Serialize) -> Result<Standing> {
+        let beat = sql("INSERT INTO nodes VALUES ($1, $2, 0, $3) \
+             ON CONFLICT (id) DO UPDATE SET beat = nodes.beat + 1, record = $3 WHERE nodes.run = $2 RETURNING beat");
+        let beat = beat.bind(&self.node).bind(&self.run).bind(serde_json::to_string(report)?);
+        Ok(match beat.column::<i64>(&self.database).await?.pop() {
+            None => Standing::Replaced,
+            Some(0) => Standing::Readmitted,
+            Some(_) => Standing::Member,
+        })
+    }
+
+    pub async fn heartbeats<T: DeserializeOwned>(&self) -> Result<Vec<Heartbeat<T>>> {
+        let read = |(node, count, report): (String, i64, String)| {
+            Ok(Heartbeat { node: parse(node)?, count, report: serde_json::from_str(&report).ok() })
+        };
+        sql("SELECT id, beat, record FROM nodes").rows(&self.database).await?.into_iter().map(read).collect()
+    }
+
+    pub async fn has_node(&self, node: &Id) -> Result<bool> {
+        sql("SELECT EXISTS (SELECT 1 FROM nodes WHERE id = $1)").bind(node).value(&self.database).await
+    }
+
+    /// Expels `node` and takes all that it owned, unless it has beaten since `count`. Says whether it did.
+    ///
+    /// A sandbox's row refers to its node's, so an expelled node can neither keep nor claim any.
+    pub async fn inherit(&self, node: &Id, count: i64) -> Result<bool> {
+        let mut transaction = self.database.begin().await?;
+        let lock = sql("UPDATE nodes SET beat = beat WHERE id = $1 AND beat = $2").bind(node).bind(count);
+        let is_silent = lock.run(&mut transaction).await?;
+        if is_silent {
+            for take in [
+                "UPDATE sandboxes SET node = $2 WHERE node = $1",
+                "UPDATE builds SET node = $2 WHERE node = $1 AND NOT has_ended",
+            ] {
+                sql(take).bind(node).bind(&self.node).run(&mut transaction).await?;
+            }
+            for forget in ["DELETE FROM reservations WHERE node = $1", "DELETE FROM nodes WHERE id = $1"] {
+                sql(forget).bind(node).run(&mut transaction).await?;
+            }
+        }
+        transaction.commit().await.map(|()| is_silent)
+    }
+
+    /// Unless it still owns a sandbox. Then it has until its lease lapses to come back.
+    pub async fn leave(&self) -> Result<()> {
+        self.forget_reservations().await?;
+        let leave = sql("DELETE FROM nodes WHERE id = $1 AND run = $2 \
+             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE node = $1)");
+        leave.bind(&self.node).bind(&self.run).run(&self.database).await.map(drop)
+    }
+
+    /// For a single node, which has no heartbeat.
+    pub(crate) async fn stand_alone(&self) -> Result<()> {
+        let insert = sql("INSERT INTO nodes VALUES ($1, '', 0, 'null') ON CONFLICT DO NOTHING");
+        insert.bind(&self.node).run(&self.database).await?;
+        self.forget_reservations().await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+
+    use super::*;
+    use crate::tests::{SANDBOX_V1, another_node, open};
+    use crate::{Ending, Error, Reason, Sandbox};
+
+    async fn count_of(catalog: &Catalog) -> i64 {
+        let all = catalog.heartbeats::<()>().await.unwrap();
+        all.into_iter().find(|it| it.node == catalog.node).unwrap().count
+    }
+
+    #[tokio::test]
+    async fn of_many_nodes_that_claim_a_sandbox_one_gets_it() {
+        let (_place, first) = open().await;
+        let sandbox: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
+        let nodes = join_all((0..8).map(|_| another_node(&first))).await;
+        first.add_sandbox(&sandbox).await.unwrap();
+        assert!(matches!(nodes[0].claim_sandbox(&sandbox.id).await, Err(Error::NotOwner)));
+
+        first.release_sandbox(&sandbox.id, None).await.unwrap();
+        let claims = join_all(nodes.iter().map(|node| node.claim_sandbox(&sandbox.id))).await;
+        let writes = join_all(nodes.iter().map(|node| node.update_sandbox(&sandbox))).await;
+        assert_eq!(claims.iter().flatten().count(), 1);
+        assert!(claims.iter().zip(writes).all(|(claim, write)| claim.is_ok() == write.is_ok()));
+    }
+
+    #[tokio::test]
+    async fn an_expelled_node_commits_nothing() {
+        let (_place, heir) = open().await;
+        let (silent, sandbox) =
+            (another_node(&heir).await, serde_json::from_str::<Sandbox>(SANDBOX_V1).unwrap());
+        silent.add_sandbox(&sandbox).await.unwrap();
+        let seen = count_of(&silent).await;
+        assert_eq!(silent.beat(&()).await.unwrap(), Standing::Member);
+        assert!(!heir.inherit(&silent.node, seen).await.unwrap(), "a late heartbeat saves it");
+        silent.leave().await.unwrap();
+        assert!(heir.inherit(&silent.node, count_of(&silent).await).await.unwrap());
+
+        let ending =
+            Ending { reason: Reason::Killed, at: sandbox.started_at, detail: None, last_snapshot: None };
+        assert!(matches!(silent.update_sandbox(&sandbox).await, Err(Error::NotOwner)));
+        assert!(matches!(silent.end_sandbox(&sandbox, ending).await, Err(Error::NotOwner)));
+        silent.release_sandbox(&sandbox.id, None).await.unwrap();
+        assert_eq!(heir.own_sandboxes().await.unwrap().len(), 1);
+
+        heir.release_sandbox(&sandbox.id, Some(&silent.node)).await.unwrap();
+        let new = Sandbox { id: Id::random(), ..sandbox.clone() };
+        assert!(matches!(silent.add_sandbox(&new).await, Err(Error::Unavailable(_))));
+        assert!(matches!(silent.claim_sandbox(&sandbox.id).await, Err(Error::Unavailable(_))));
+        assert_eq!(silent.beat(&()).await.unwrap(), Standing::Readmitted);
+        assert_eq!(silent.claim_sandbox(&sandbox.id).await.unwrap().node, Some(silent.node.clone()));
+    }
+
+    #[tokio::test]
+    async fn of_two_servers_with_one_id_the_later_stays() {
+        let (_place, catalog) = open().await;
+        let earlier = another_node(&catalog).await;
+        let later = earlier.as_node(earlier.node.clone());
+        later.join(&()).await.unwrap();
+        earlier.leave().await.unwrap();
+        let standings = [earlier.beat(&()).await.unwrap(), later.beat(&()).await.unwrap()];
+        assert_eq!(standings, [Standing::Replaced, Standing::Member]);
+    }
+}

@@ -1,0 +1,163 @@
+//! Every test of this crate runs on SQLite, or on the PostgreSQL server whose URL is in `AENV_TEST_POSTGRES`.
+
+use futures_util::future::join_all;
+use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use tempfile::TempDir;
+
+use super::*;
+use crate::database::sql;
+
+pub(crate) const SANDBOX_V1: &str = r#"{"id":"a","snapshot":"b","state":{"parked":{"since":"2026-01-01T00:00:00Z","time_left":{"secs":5,"nanos":0}}},"access_token":"t","started_at":"2026-01-01T00:00:00Z","settings":{"template":"c","template_name":"base","shape":{"vcpus":1,"memory_mib":256,"disk_mib":1024},"metadata":{"k":"v"},"env":{},"on_timeout":"kill"}}"#;
+const TEMPLATE_V1: &str = r#"{"id":"a","snapshot":"b","shape":{"vcpus":1,"memory_mib":256,"disk_mib":1024},"source":{"sandbox":"c"},"created_at":"2026-01-01T00:00:00Z"}"#;
+
+/// For a catalog, and for a test's own files.
+pub(crate) struct Place {
+    pub(crate) directory: TempDir,
+    pub(crate) location: Location,
+}
+
+async fn place() -> Place {
+    let directory = tempfile::tempdir().unwrap();
+    let Ok(server) = std::env::var("AENV_TEST_POSTGRES") else {
+        return Place { location: Location::File(directory.path().join("db")), directory };
+    };
+    let (name, mut connection) =
+        (format!("test{}", Id::random()), PgConnection::connect(&server).await.unwrap());
+    // A locale in which text does not sort by its bytes.
+    let create = format!("CREATE DATABASE {name} TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en-US'");
+    sqlx::raw_sql(AssertSqlSafe(create)).execute(&mut connection).await.unwrap();
+    Place { directory, location: Location::Postgres(format!("{server}/{name}").parse().unwrap()) }
+}
+
+/// Only a file can be of a version from before there were clusters.
+async fn old_file(version: usize) -> (Place, Database) {
+    let directory = tempfile::tempdir().unwrap();
+    let location = Location::File(directory.path().join("db"));
+    let database = Database::open(&location, &MIGRATIONS[..version]).await.unwrap();
+    (Place { directory, location }, database)
+}
+
+pub(crate) async fn open() -> (Place, Catalog) {
+    let place = place().await;
+    let catalog = Catalog::open(&place.location, Id::random()).await.unwrap();
+    catalog.join(&()).await.unwrap();
+    (place, catalog)
+}
+
+pub(crate) async fn another_node(catalog: &Catalog) -> Catalog {
+    let other = catalog.as_node(Id::random());
+    other.join(&()).await.map(|()| other).unwrap()
+}
+
+pub(crate) fn template(name: &str) -> Template {
+    Template { id: Id::random(), names: vec![name.into()], ..serde_json::from_str(TEMPLATE_V1).unwrap() }
+}
+
+#[tokio::test]
+async fn a_version_1_catalog_opens() {
+    let (place, old) = old_file(1).await;
+    sql("INSERT INTO sandboxes VALUES ('a', $1)").bind(SANDBOX_V1).run(&old).await.unwrap();
+    sql("INSERT INTO templates VALUES ('a', $1)").bind(TEMPLATE_V1).run(&old).await.unwrap();
+
+    let all = Catalog::open(&place.location, Id::random()).await.unwrap();
+    let sandbox = Sandbox { node: Some(all.node.clone()), ..serde_json::from_str(SANDBOX_V1).unwrap() };
+    assert_eq!(all.access_tokens().await.unwrap(), [("a".into(), "t".into())]);
+    let catalog = all.of(&Project::default());
+    assert_eq!(catalog.sandboxes_in(Window::newest(1), Some(true)).await.unwrap(), [sandbox]);
+    let from_c =
+        TemplateQuery { sandbox: Some("c".into()), window: Window::newest(1), ..TemplateQuery::default() };
+    assert_eq!(catalog.templates(from_c).await.unwrap(), [serde_json::from_str(TEMPLATE_V1).unwrap()]);
+}
+
+#[tokio::test]
+async fn all_of_a_version_5_catalog_is_the_default_projects() {
+    const BUILD: &str = r#"{"id":"d","family":"app","names":[],"shape":{"vcpus":1,"memory_mib":256,"disk_mib":64},"progress":"ready","created_at":"2026-01-01T00:00:00Z","updated_at":"2026-01-01T00:00:00Z"}"#;
+    let (place, old) = old_file(5).await;
+    let running = SANDBOX_V1.replace(r#""parked":{"since""#, r#""running":{"deadline""#);
+    for (insert, record) in [
+        ("INSERT INTO sandboxes VALUES ('a', $1, NULL, 1, FALSE)", running.as_str()),
+        ("INSERT INTO templates VALUES ('a', $1, 1, 'c', 1, NULL)", TEMPLATE_V1),
+        ("INSERT INTO builds VALUES ('d', $1, 'app', 1, TRUE)", BUILD),
+    ] {
+        sql(insert).bind(record).run(&old).await.unwrap();
+    }
+    let rest = "INSERT INTO names VALUES ('app', 'a'); INSERT INTO published VALUES ('app'); \
+        INSERT INTO requests VALUES ('key', 'same', 'reply', 0)";
+    sql(rest).run(&old).await.unwrap();
+
+    let catalog = Catalog::open(&place.location, Id::random()).await.unwrap();
+    for (project, has) in [("default", true), ("other", false)] {
+        let own = catalog.of(&project.to_owned().try_into().unwrap());
+        let found = [
+            own.sandbox(&"a".to_owned().try_into().unwrap()).await.unwrap().is_some(),
+            own.usage().await.unwrap().memory_mib == 256,
+            own.template("a").await.unwrap().is_some(),
+            own.template("app").await.unwrap().is_some(),
+            own.is_published("app").await.unwrap(),
+            own.builds_of("app").await.unwrap().len() == 1,
+            own.claim("key", "same", Timestamp::UNIX_EPOCH).await.unwrap() != Claim::Granted,
+        ];
+        assert_eq!(found, [has; 7], "{project}");
+    }
+}
+
+#[tokio::test]
+async fn a_name_moves_and_never_hides_an_id() {
+    let (_directory, catalog) = open().await;
+    let catalog = catalog.of(&Project::default());
+    let (old, new) = (template("it's"), template("it's"));
+    for template in [&old, &new, &template(old.id.as_str())] {
+        catalog.add_template(template).await.unwrap();
+    }
+    assert_eq!(catalog.template("it's").await.unwrap().as_ref(), Some(&new));
+    assert_eq!(catalog.template(old.id.as_str()).await.unwrap(), Some(Template { names: vec![], ..old }));
+    catalog.delete_template(&new.id).await.unwrap();
+    assert_eq!(catalog.template("it's").await.unwrap(), None);
+}
+
+#[tokio::test]
+async fn a_name_that_many_claim_at_once_passes_through_them_all() {
+    let (_place, catalog) = open().await;
+    let (catalog, templates) = (catalog.of(&Project::default()), [(); 8].map(|()| template("app")));
+    let losers = join_all(templates.iter().map(|template| catalog.add_template(template))).await;
+    let mut holders: Vec<_> = losers.into_iter().flat_map(Result::unwrap).collect();
+    holders.push(catalog.template("app").await.unwrap().unwrap().id.to_string());
+    let mut ids = templates.map(|template| template.id.to_string());
+    holders.sort();
+    ids.sort();
+    assert_eq!(holders, ids);
+}
+
+#[tokio::test]
+async fn text_is_compared_by_its_bytes_whatever_it_holds() {
+    let (_place, catalog) = open().await;
+    let (catalog, names) = (catalog.of(&Project::default()), ["app", "app-x", "app:v1", "app:_", "apple"]);
+    let named = Template { names: names.map(Into::into).into(), ..template("") };
+    catalog.add_template(&named).await.unwrap();
+    assert_eq!(catalog.names_in("app").await.unwrap(), ["app", "app:_", "app:v1"]);
+    let starting_with = async |prefix: &str| {
+        let query =
+            TemplateQuery { prefix: Some(prefix.into()), window: Window::newest(9), ..Default::default() };
+        catalog.templates(query).await.unwrap().len()
+    };
+    assert_eq!([starting_with(&named.id.as_str()[..3]).await, starting_with("\0").await], [1, 0]);
+    assert_eq!(catalog.template("app\0").await.unwrap(), None);
+}
+
+#[tokio::test]
+async fn nodes_that_start_at_once_migrate_once() {
+    let place = place().await;
+    let count = if matches!(place.location, Location::File(_)) { 1 } else { 4 };
+    for opened in join_all((0..count).map(|_| Catalog::open(&place.location, Id::random()))).await {
+        let versions =
+            sql("SELECT COUNT(*) FROM _sqlx_migrations").value::<i64>(&opened.unwrap().database).await;
+        assert_eq!(usize::try_from(versions.unwrap()), Ok(MIGRATIONS.len()));
+    }
+}
+
+#[tokio::test]
+async fn a_newer_catalog_asks_for_an_upgrade() {
+    let (place, catalog) = open().await;
+    sql("UPDATE _sqlx_migrations SET version = 99 WHERE version = 1").run(&catalog.database).await.unwrap();
+    assert!(matches!(Catalog::open(&place.location, Id::random()).await, Err(Error::TooNew(99))));
+}

@@ -1,0 +1,183 @@
+//! Whose sandbox it is. A node claims one to change it, and in a cluster lets go once it neither runs nor has anything
+//! left to upload. So what is no node's is whole in the store, and can wake anywhere.
+
+use std::time::Duration;
+
+use aenv_catalog::{Sandbox, State};
+use aenv_store::Id;
+use jiff::Timestamp;
+
+use super::Actor;
+use crate::lifecycle::Request;
+use crate::{Error, Result, lock};
+
+const LONGEST_HISTORY: usize = 32;
+const MOST_FALLBACKS: usize = 8;
+const RELEASE_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// How long a sandbox that is to move stands still while uploads fail.
+const MOVE_PATIENCE: Duration = Duration::from_secs(10);
+
+impl Actor {
+    /// This claims nothing, so the record may be of one that is no node's.
+    pub(super) async fn record(&mut self) -> Result<Sandbox> {
+        if let Some(sandbox) = &self.record {
+            return Ok(sandbox.clone());
+        }
+        let catalog = &self.context.catalog;
+        match catalog.sandbox(&self.id).await? {
+            None => Err(self.context.missing(&self.id).await),
+            Some(sandbox) if sandbox.node.is_none() => Ok(sandbox),
+            Some(sandbox) if sandbox.node.as_ref() == Some(catalog.node()) => self.take_charge(sandbox).await,
+            Some(_) => Err(Error::Elsewhere(self.id.clone())),
+        }
+    }
+
+    /// The record, for a change.
+    pub(super) async fn claim(&mut self) -> Result<Sandbox> {
+        match self.record().await? {
+            sandbox if sandbox.node.is_some() => Ok(sandbox),
+            _ => {
+                let claimed = self.context.catalog.claim_sandbox(&self.id).await;
+                let sandbox = claimed.map_err(|error| Error::about(&self.id, error))?;
+                self.remember(Some(sandbox.clone()));
+                Ok(sandbox)
+            }
+        }
+    }
+
+    /// Of one that no task has had: an earlier server's, or a dead node's.
+    async fn take_charge(&mut self, sandbox: Sandbox) -> Result<Sandbox> {
+        let cause = match sandbox.state {
+            State::Running { .. } if self.machine.is_none() => {
+                Some("its node died, or was cut off from the catalog")
+            }
+            _ if self.context.catalog.is_shared()
+                && !self.context.node.can_read(&sandbox.snapshot).await? =>
+            {
+                Some("its node died before its pause was in the store")
+            }
+            _ => None,
+        };
+        if let Some(cause) = cause {
+            self.context.record_loss(&sandbox, cause).await?;
+            return Err(self.context.missing(&self.id).await);
+        }
+        self.remember(Some(sandbox.clone()));
+        Ok(sandbox)
+    }
+
+    pub(super) async fn write(&mut self, mut sandbox: Sandbox, event: Option<&str>) -> Result<()> {
+        if let Some(machine) = &self.machine {
+            sandbox.settings.egress.resolved = machine.egress.resolved().await;
+        }
+        sandbox.history.extend(event.map(|event| (Timestamp::now(), event.into())));
+        sandbox.history.drain(..sandbox.history.len().saturating_sub(LONGEST_HISTORY));
+        let (catalog, root) = (&self.context.catalog, (&self.context.node.store, &self.id, sandbox.root()));
+        let is_new = sandbox.node.replace(catalog.node().clone()).is_none();
+        let write = async {
+            if is_new { catalog.add_sandbox(&sandbox).await } else { catalog.update_sandbox(&sandbox).await }
+        };
+        let written = catalog.of(&sandbox.project).with_root(root, write).await;
+        self.is_unsure = written.is_err();
+        match written {
+            Ok(()) => self.remember(Some(sandbox)),
+            Err(aenv_catalog::Error::NotOwner) => self.disown().await,
+            Err(_) => {}
+        }
+        self.laps.end("catalog");
+        written.map_err(|error| Error::about(&self.id, error))
+    }
+
+    /// For what is not worth failing a request over.
+    pub(super) async fn rewrite(&mut self) {
+        if let Some(sandbox) = self.record.clone()
+            && let Err(error) = self.write(sandbox, None).await
+        {
+            tracing::error!("sandbox {}: {error}", self.id);
+        }
+    }
+
+    pub(super) fn remember(&mut self, record: Option<Sandbox>) {
+        self.publish(record.as_ref().filter(|sandbox| matches!(sandbox.state, State::Running { .. })));
+        self.record = record;
+    }
+
+    pub(super) fn publish(&self, running: Option<&Sandbox>) {
+        let running = running.cloned();
+        lock(&self.context.inboxes).by_id.entry(self.id.clone()).and_modify(|inbox| inbox.running = running);
+    }
+
+    /// Adds `manifest`, and forgets what a durable one makes needless.
+    pub(super) fn add_fallback(&self, Sandbox { fallbacks, .. }: &mut Sandbox, manifest: &Id) {
+        if self.context.catalog.is_shared() {
+            let durable = fallbacks.iter().rposition(|earlier| self.context.node.store.is_durable(earlier));
+            fallbacks.drain(..durable.unwrap_or(0));
+            if fallbacks.len() == MOST_FALLBACKS {
+                fallbacks.remove(1);
+            }
+            fallbacks.push(manifest.clone());
+        }
+    }
+
+    /// Makes the catalog and this task agree. The catalog says whose the sandbox is, and its owner all else.
+    pub(super) async fn reconcile(&mut self) -> Result<()> {
+        let (Some(own), catalog) = (self.record.clone(), &self.context.catalog) else { return Ok(()) };
+        match catalog.sandbox(&self.id).await?.filter(|row| row.node == own.node) {
+            Some(row) if row != own => self.write(own, None).await?,
+            Some(_) => {}
+            None => self.disown().await,
+        }
+        Ok(())
+    }
+
+    /// Whether it has a sandbox that it will let go of.
+    pub(super) fn is_lingering(&self) -> bool {
+        self.context.catalog.is_shared()
+            && self.machine.is_none()
+            && self.record.is_some()
+            && !self.is_wrecked
+    }
+
+    pub(super) async fn until_releasable(&self) -> Option<()> {
+        self.is_lingering().then_some(())?;
+        if self.is_unsure {
+            tokio::time::sleep(RELEASE_AGAIN_AFTER).await;
+        }
+        while self.context.node.store.flush(Duration::MAX).await.is_err() {
+            tokio::time::sleep(RELEASE_AGAIN_AFTER).await;
+        }
+        Some(())
+    }
+
+    pub(super) async fn release(&mut self, heir: Option<&Id>) -> Result<()> {
+        if let (true, Some(sandbox)) = (self.is_unsure, self.record.clone()) {
+            return self.write(sandbox, None).await;
+        }
+        // Even after a failure it may be another's. If it is not, the next reconciliation finds it.
+        self.remember(None);
+        Ok(self.context.catalog.release_sandbox(&self.id, heir).await?)
+    }
+
+    /// Leaves it asleep, and `heir`'s to wake. Its callers wait meanwhile, and then look for it again.
+    pub(super) async fn hand_over(&mut self, heir: &Id) -> Result<()> {
+        let (store, unavailable) = (self.context.node.store.clone(), Error::Unavailable);
+        if let Some(cause) = store.trouble() {
+            return Err(unavailable(format!("nothing can move while uploads to the store fail ({cause})")));
+        }
+        self.claim().await?;
+        self.apply(Request::Depart).await?;
+        self.stop_spent().await;
+        if let Err(error) = store.flush(MOVE_PATIENCE).await {
+            return self.apply(Request::Unpark).await.and(Err(unavailable(error.to_string())));
+        }
+        self.release(Some(heir)).await
+    }
+
+    async fn disown(&mut self) {
+        self.remember(None);
+        if let Some(machine) = self.machine.take() {
+            tracing::warn!("ending the VM of {}, which the cluster has taken for lost", self.id);
+            self.context.node.stop(machine).await;
+        }
+    }
+}
