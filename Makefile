@@ -1,4 +1,4 @@
-.PHONY: build demo examples test soak fuzz bench lint lab
+.PHONY: build demo examples test soak deployments fuzz bench lint lab
 
 build:
 	cargo build --release
@@ -12,9 +12,13 @@ examples:
 test:
 	@scripts/test
 
-# Both lanes, with the sizes and the tests that `make test` has no time for.
+# The sizes, the tests and the lane that `make test` has no time for.
 soak:
 	@SOAK=1 scripts/test firecracker qemu
+	@scripts/test cluster
+
+deployments:
+	@scripts/deployments
 
 fuzz:
 	@scripts/fuzz

@@ -36,7 +36,9 @@ def fill_catalog(home: Path, numbers: range) -> None:
         for number in numbers:
             key, record = template(number)
             row = key, json.dumps(record), number * 10**9, number
-            catalog.execute("INSERT INTO templates (id, record, created_at, used_at) VALUES (?, ?, ?, ?)", row)
+            catalog.execute(
+                "INSERT INTO templates (id, record, created_at, used_at) VALUES (?, ?, ?, ?)", row
+            )
             catalog.execute("INSERT INTO names VALUES ('default', ?, ?)", (f"task-{number}", key))
 
 

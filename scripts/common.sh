@@ -38,6 +38,20 @@ need_python() {
     "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$1"
 }
 
+# Runs a command with the URL of a new PostgreSQL in AENV_TEST_POSTGRES. It has room for a simulated cluster.
+with_postgres() {
+    need_packages postgresql >&2
+    local directory server status=0
+    directory=$(mktemp -d)
+    scripts/postgres "$directory" -c max_connections=2000 -c log_min_messages=fatal &
+    server=$!
+    until pg_isready --quiet --host "$directory" --username aenv --dbname postgres; do kill -0 $server && sleep 0.1 || return; done
+    AENV_TEST_POSTGRES=postgres://aenv@${directory//\//%2F} "$@" || status=$?
+    kill -QUIT $server && wait $server
+    rm -rf "$directory"
+    return $status
+}
+
 # Builds the binary in the profile $1, "release" or "debug", and names it in $aenv.
 build() {
     need_packages gcc libc6-dev ca-certificates iproute2
@@ -54,7 +68,7 @@ need_base_image() {
 # What every end-to-end test counts on.
 need_suite() {
     build debug
-    need_packages qemu-system-x86 busybox-static umoci skopeo openssl zstd dnsmasq-base iptables
+    need_packages qemu-system-x86 busybox-static umoci skopeo openssl zstd dnsmasq-base iptables haproxy postgresql
     # Unpacked, because installing it would start a registry on every interface.
     if [[ ! -x $target/registry/usr/bin/docker-registry ]]; then
         mkdir -p "$target/registry"

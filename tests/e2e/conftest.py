@@ -1,15 +1,17 @@
 """One suite for every lane. `scripts/test` runs it, as root, in a network namespace with no route out."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 from pathlib import Path
 
+import cluster
 import images
 import minio
 import pytest
 from e2b import Sandbox
-from harness import Server, slots, wait_until
+from harness import Server, wait_until
 from world import MOUNTS, World, unshare
 
 
@@ -18,6 +20,7 @@ def pytest_addoption(parser):
     parser.addoption("--vmm", default="qemu")
     parser.addoption("--disk-export", default="fuse")
     parser.addoption("--skip-lane", metavar="REASON")
+    parser.addoption("--cluster", action="store_true", help="three nodes in place of one server")
     parser.addoption("--soak", action="store_true", help="use sizes that take minutes")
     parser.addoption("--rounds", type=int, default=20, help="of pause and resume")
     parser.addoption("--fault-seed", type=int, default=1)
@@ -29,11 +32,13 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--soak"):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    if config.getoption("--cluster"):
+        items[:] = [item for item in items if not item.get_closest_marker("one_node")]
     index, count = map(int, config.getoption("--shard").split("/"))
-    # The tests on S3 stay together, because their fixtures take long to make.
-    together = [item for item in items if "far" in item.fixturenames]
-    others = [item for item in items if item not in together]
-    items[:] = others[index::count] + (together if index == count - 1 else [])
+    # Tests that share one of these fixtures stay together, because it takes long to make.
+    groups = [[item for item in items if name in item.fixturenames] for name in ("trio", "far")]
+    others = [item for item in items if not any(item in group for group in groups)]
+    items[:] = others[index::count] + [item for group in groups[index::count] for item in group]
     if reason := config.getoption("--skip-lane"):
         for item in items:
             item.add_marker(pytest.mark.skip(reason=reason))
@@ -72,23 +77,34 @@ def server(pytestconfig, target, tools, tmp_path_factory):
     os.environ["XDG_CONFIG_HOME"] = os.environ["DOCKER_CONFIG"] = str(work)
     lane = pytestconfig.getoption("--vmm"), pytestconfig.getoption("--disk-export")
     # Longer than a socket's address may be, and with characters that QEMU's options treat specially.
-    server = Server(target / "debug/aenv", work / ("a home, with=" + "x" * 100), *lane)
-    try:
-        server.start()
+    program, home = target / "debug/aenv", work / ("a home, with=" + "x" * 100)
+    with contextlib.ExitStack() as stack:
+        if pytestconfig.getoption("--cluster"):
+            s3 = stack.enter_context(minio.serving(minio_program(target), tmp_path_factory.mktemp("s3")))
+            server = stack.enter_context(cluster.running(program, home, lane, s3))
+        else:
+            server = stack.enter_context(alone(Server(program, home, *lane)))
         os.environ.update(server.e2b_environment())
         server.cli("pull", f"oci:{tools}", "--name", "tools")
+        yield server
+    shutil.rmtree(work)
+
+
+@contextlib.contextmanager
+def alone(server):
+    try:
+        server.start()
         yield server
     finally:
         server.stop()
     server.wait_until_gone()
-    shutil.rmtree(work)
 
 
 @pytest.fixture(autouse=True)
 def leaves_nothing_behind(server):
     """Once a test's sandboxes are killed, no process, mount, device, namespace or file of theirs remains."""
     server.drop_spares()
-    wait_until(lambda: not slots())
+    wait_until(lambda: not server.slots())
     server.settle()
     before = server.footprint()
     yield
@@ -109,11 +125,13 @@ def world(server, tmp_path_factory):
     world.close()
 
 
+def minio_program(target):
+    if not (program := target / "minio/bin/minio").exists():
+        pytest.skip("MinIO could not be installed from conda-forge")
+    return program
+
+
 @pytest.fixture(scope="module")
 def s3(target, tmp_path_factory):
-    program, data = target / "minio/bin/minio", tmp_path_factory.mktemp("s3")
-    if not program.exists():
-        pytest.skip("MinIO could not be installed from conda-forge")
-    with minio.serving(program, data) as proxy:
+    with minio.serving(minio_program(target), tmp_path_factory.mktemp("s3")) as proxy:
         yield proxy
-    shutil.rmtree(data)

@@ -5,7 +5,7 @@ import os
 import schemathesis
 
 # These would end the test's sandbox or a template, or start many sandboxes.
-COSTLY = {"kill", "fork", "pause", "create_snapshot", "set_timeout", "delete_template"}
+COSTLY = {"kill", "fork", "pause", "create_snapshot", "set_timeout", "delete_template", "move_sandbox"}
 
 
 @schemathesis.check
@@ -22,8 +22,9 @@ def before_call(context, case, kwargs):
         case.path_parameters["id"] = (
             os.environ["SANDBOX"] if is_harmless else f"x{case.path_parameters['id']}"
         )
-    if "{project}" in case.path:
-        case.path_parameters["project"] = f"x{case.path_parameters['project']}"
+    for name in "project", "node":
+        if f"{{{name}}}" in case.path:
+            case.path_parameters[name] = f"x{case.path_parameters[name]}"
     if (
         case.path == "/aenv/v1/store/gc"
         and isinstance(case.body, dict)

@@ -95,22 +95,27 @@ def small_disk(directory, mib):
 
 
 class Server:
-    def __init__(self, program, home, vmm, disk_export, env=()):
+    # What its commands run under.
+    wrapper = ()
+
+    def __init__(self, program, home, vmm, disk_export, env=(), host="127.0.0.1"):
         # Spares are dropped after every test, so each one more is made many times.
         self.env = {"AENV_SPARES": "2", **dict(env)}
         self.program, self.home, self.vmm, self.disk_export = program, home, vmm, disk_export
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.host, self.port = host, free_port()
+        self.url = f"http://{host}:{self.port}"
         self.process, self.cgroups = None, set()
         self.foreign_devices = set(Path("/dev").glob("ublk[bc]*"))
 
     def start(self, *flags, **options):
-        lane = ["--vmm", self.vmm, "--disk-export", self.disk_export]
-        command = [self.program, "serve", "--home", self.home, "--listen", f"127.0.0.1:{self.port}", *lane]
-        self.process = subprocess.Popen(
-            [*command, "--open-range", "10.8.0.0/24", *flags], env=os.environ | self.env, **options
-        )
+        self.launch(*flags, **options)
         self.wait_until_ready()
+
+    def launch(self, *flags, **options):
+        lane = ["--vmm", self.vmm, "--disk-export", self.disk_export]
+        command = [self.program, "serve", "--home", self.home, "--listen", f"{self.host}:{self.port}", *lane]
+        command = [*self.wrapper, *command, "--open-range", "10.8.0.0/24", *flags]
+        self.process = subprocess.Popen(command, env=os.environ | self.env, **options)
 
     def wait_until_ready(self):
         def is_ready():
@@ -156,9 +161,12 @@ class Server:
 
     def wait_until_gone(self):
         """The kernel takes a moment to remove a namespace's devices."""
-        wait_until(lambda: not slots())
+        wait_until(lambda: not self.slots())
         assert self.footprint() == {} and not any(parent.exists() for parent in self.cgroups)
-        assert subprocess.check_output(["nft", "list", "tables"]) == b""
+        assert subprocess.check_output([*self.wrapper, "nft", "list", "tables"]) == b""
+
+    def slots(self):
+        return slots()
 
     def memory_kib(self, field, role="serve"):
         """As /proc/PID/status has it."""
@@ -173,7 +181,7 @@ class Server:
         return dict(line.removeprefix("export ").split("=", 1) for line in self.cli("env").splitlines())
 
     def api(self, method, path, body=None, key=None, headers=()):
-        with contextlib.closing(HTTPConnection("127.0.0.1", self.port)) as connection:
+        with contextlib.closing(HTTPConnection(self.host, self.port)) as connection:
             body = body if isinstance(body, bytes | None) else json.dumps(body)
             connection.request(
                 method, path, body, {"X-API-KEY": self.key if key is None else key, **dict(headers)}
@@ -290,7 +298,7 @@ class Server:
                         held["drafts"] += "/draft-" in target
         held["mounts"] = Path("/proc/self/mounts").read_text().count(str(self.home).replace(" ", r"\040"))
         held["devices"] = len(set(Path("/dev").glob("ublk[bc]*")) - self.foreign_devices)
-        held["slots"] = len(slots())
+        held["slots"] = len(self.slots())
         held["cgroups"] = sum(path.is_dir() for parent in self.cgroups for path in parent.glob("*"))
         for name in ("vms", "scratch", "volumes/drafts", "volumes/passing", "volumes/ledgers"):
             held[name] = len(list((self.home / "run" / name).iterdir()))

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import random
 import shutil
 import subprocess
 import tarfile
@@ -107,3 +108,13 @@ def skopeo_copy(source, destination, *flags):
     subprocess.run(
         ["skopeo", "--insecure-policy", "copy", "--quiet", *flags, source, destination], check=True
     )
+
+
+def pull_noise(server, probe, directory, mib):
+    """An image with a file that does not compress. Returns its name, and what `probe sum /noise` prints."""
+    noise = random.Random(directory.name).randbytes(mib << 20)
+    image = layout(
+        directory, [tools_layer(probe), layer(entry("noise", noise))], compressions=["gzip", "plain"]
+    )
+    checksum = subprocess.check_output([probe, "sum", "/dev/stdin"], input=noise).decode().strip()
+    return server.cli("pull", f"oci:{image}"), checksum

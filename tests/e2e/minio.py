@@ -1,6 +1,7 @@
 """A real S3 server, behind a proxy that can break it."""
 
 import contextlib
+import shutil
 import subprocess
 
 from harness import free_port, wait_until
@@ -26,6 +27,7 @@ def serving(program, data):
                 yield proxy
         finally:
             minio.kill()
+    shutil.rmtree(data)
 
 
 def environment(s3, prefix):

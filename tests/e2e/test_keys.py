@@ -24,7 +24,7 @@ from projects import project
 
 pytestmark = pytest.mark.vmm_neutral
 
-OPERATORS = ("/aenv/v1/keys", "/aenv/v1/projects", "/aenv/v1/node", "/aenv/v1/store")
+OPERATORS = tuple(f"/aenv/v1/{name}" for name in ("keys", "projects", "node", "store", "sandboxes/{id}/move"))
 # Every route finds in this the fields that it needs, and refuses none of them.
 BODY = {"timeout": 60, "pausedRetentionSeconds": 60, "fromTemplate": "tools"}
 
@@ -91,13 +91,11 @@ def test_to_one_project_anothers_things_do_not_exist(server, red, blue):
     def answer(method, path, thing, build):
         path = re.sub("{id}|{alias}", thing, path).replace("{build}", build)
         reply = blue.api(method, path, None if method == "GET" or path.endswith("network") else BODY)
-        # Words alone, because text that cannot be an ID is quoted.
-        words = re.findall(r"\w+", str(reply.json).replace(thing, "THING").replace(build, "THING"))
-        return reply.status, words
+        return reply.status, str(reply.json).replace(thing, "THING").replace(build, "THING")
 
     nothing = "0" * 24, re.sub("[0-9a-f]", "1", build)
     for method, path in routes(server):
-        if re.search("{id}|{alias}", path) and "{hash}" not in path:
+        if re.search("{id}|{alias}", path) and "{hash}" not in path and not path.startswith(OPERATORS):
             missing = answer(method, path, *nothing)
             assert missing[0] == 404, (method, path, missing)
             for thing in sandbox, snapshot, "saved", "app", build:

@@ -4,7 +4,6 @@ import itertools
 import json
 import mmap
 import os
-import random
 import shutil
 import signal
 import subprocess
@@ -16,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import minio
 import pytest
 from harness import Server, fork, hold, run, wait_until
-from images import entry, layer, layout, tools_layer
+from images import pull_noise
 from world import DOMAIN
 
 pytestmark = pytest.mark.vmm_neutral
@@ -50,16 +49,6 @@ def restart_with_empty_cache(far, *flags):
     far.stop()
     shutil.rmtree(far.home / "cache")
     far.start(*flags)
-
-
-def pull_noise(far, probe, directory, mib):
-    """An image with a file that does not compress. Returns its name, and what `probe sum /noise` prints."""
-    noise = random.Random(directory.name).randbytes(mib * MIB)
-    image = layout(
-        directory, [tools_layer(probe), layer(entry("noise", noise))], compressions=["gzip", "plain"]
-    )
-    checksum = subprocess.check_output([probe, "sum", "/dev/stdin"], input=noise).decode().strip()
-    return far.cli("pull", f"oci:{image}"), checksum
 
 
 def grown(archive, directory, mib):

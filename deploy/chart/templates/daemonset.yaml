@@ -1,0 +1,91 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "aenv.metadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "aenv.selector" . | nindent 6 }}
+  # Two pods cannot share a home, and the others must have room for what one drains.
+  updateStrategy:
+    rollingUpdate: { maxUnavailable: 1, maxSurge: 0 }
+  template:
+    metadata:
+      labels:
+        {{- include "aenv.selector" . | nindent 8 }}
+      annotations:
+        checksum/secrets: {{ toJson .Values.secrets | sha256sum | quote }}
+    spec:
+      terminationGracePeriodSeconds: {{ int .Values.drainSeconds }}
+      automountServiceAccountToken: false
+      # A Service's variables would look like the server's own.
+      enableServiceLinks: false
+      serviceAccountName: {{ .Values.serviceAccountName | quote }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      containers:
+        - name: aenv
+          image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          securityContext: { privileged: true }
+          ports:
+            - { name: api, containerPort: 8080 }
+          envFrom:
+            - secretRef:
+                name: {{ .Values.existingSecret | default (include "aenv.name" .) | quote }}
+          env:
+            - name: AENV_NODE_NAME
+              valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
+            - name: POD_IP
+              valueFrom: { fieldRef: { fieldPath: status.podIP } }
+            - name: AENV_ADVERTISE
+              value: {{ include "aenv.scheme" . }}://$(POD_IP):8080
+            - name: AENV_STORE
+              value: {{ required "set store to s3://BUCKET/PREFIX" .Values.store | quote }}
+            {{- if or .Values.domain .Values.tlsSecret }}
+            - name: AENV_DOMAIN
+              value: {{ required "TLS needs a domain: set domain" .Values.domain | quote }}
+            {{- end }}
+            {{- if .Values.tlsSecret }}
+            - { name: AENV_TLS_CERT, value: /etc/aenv/tls/tls.crt }
+            - { name: AENV_TLS_KEY, value: /etc/aenv/tls/tls.key }
+            {{- end }}
+            {{- range $name, $value := .Values.env }}
+            - name: {{ $name | quote }}
+              value: {{ include "aenv.text" $value | replace "$" "$$" }}
+            {{- end }}
+          startupProbe:
+            {{- include "aenv.health" . | nindent 12 }}
+            periodSeconds: 2
+            failureThreshold: 300
+          readinessProbe:
+            {{- include "aenv.health" . | nindent 12 }}
+          # Patient, because the VMs die with the container.
+          livenessProbe:
+            {{- include "aenv.health" . | nindent 12 }}
+            failureThreshold: 30
+          lifecycle:
+            preStop:
+              exec:
+                command: [aenv, node, drain, self]
+          resources: {{ toJson .Values.resources }}
+          volumeMounts:
+            - { name: home, mountPath: /var/lib/aenv }
+            # ublk's devices appear after the container has started.
+            - { name: devices, mountPath: /dev }
+            {{- if .Values.tlsSecret }}
+            - { name: tls, mountPath: /etc/aenv/tls, readOnly: true }
+            {{- end }}
+          # The default is a file that the kubelet would make in the machine's /dev.
+          terminationMessagePath: /run/termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+      volumes:
+        - name: home
+          hostPath: { path: {{ .Values.home | quote }}, type: DirectoryOrCreate }
+        - name: devices
+          hostPath: { path: /dev }
+        {{- with .Values.tlsSecret }}
+        - name: tls
+          secret: { secretName: {{ quote . }} }
+        {{- end }}

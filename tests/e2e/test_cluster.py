@@ -1,0 +1,335 @@
+"""What only a cluster does, and what it survives. `--cluster` runs the other tests on one."""
+
+import itertools
+import json
+import random
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import cluster
+import pytest
+from e2b import Template
+from harness import Server, fork, hold, run, wait_until
+from images import pull_noise
+from projects import project
+
+# They have a cluster of their own.
+pytestmark = [pytest.mark.vmm_neutral, pytest.mark.one_node]
+SMALL = {"templateID": "tools", "timeout": 3600}
+
+
+@pytest.fixture(scope="module")
+def nodes(server, s3, tools, tmp_path_factory):
+    lane = server.vmm, server.disk_export
+    with cluster.running(server.program, tmp_path_factory.mktemp("nodes"), lane, s3) as nodes:
+        nodes.cli("pull", f"oci:{tools}", "--name", "tools")
+        yield nodes
+
+
+@pytest.fixture
+def trio(nodes):
+    nodes.start()
+    nodes.settle()
+    yield nodes
+    nodes.start()
+    nodes.kill_all()
+    wait_until(lambda: not nodes.footprint().keys() & {"vms", "slots", "volumes/drafts"}, nodes.footprint)
+
+
+class Witness:
+    """A sandbox with a note that is in a process's memory alone."""
+
+    def __init__(self, trio, node=None):
+        self.trio, self.sandbox, self.note = trio, trio.create("tools"), f"n{random.getrandbits(64)}"
+        self.id = self.sandbox.sandbox_id
+        hold(self.sandbox, 2)
+        run(self.sandbox, f"probe ask {self.note}")
+        if node:
+            trio.cli("move", self.id, node.name)
+            assert trio.owner(self.sandbox) is node
+
+    def check(self):
+        assert run(self.sandbox, "probe ask notes", request_timeout=300, timeout=0) == self.note
+
+    def health(self, node):
+        """Traffic to its agent, by way of this node."""
+        headers = {"E2b-Sandbox-Id": self.id, "E2b-Sandbox-Port": "49983"}
+        headers["X-Access-Token"] = self.sandbox._envd_access_token
+        return node.api("GET", "/health", key="", headers=headers).status
+
+    def post(self, node, verb):
+        return node.api("POST", f"/sandboxes/{self.id}/{verb}", {"timeout": 3600})
+
+
+@contextmanager
+def meanwhile(work):
+    """Does it over and over, and gives its results."""
+
+    def repeat():
+        while not finished.wait(0.2):
+            results.append(work())
+
+    results, finished = [], threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        repeating = thread.submit(repeat)
+        try:
+            yield results
+        finally:
+            finished.set()
+        repeating.result()
+
+
+def test_a_process_keeps_its_memory_through_a_move_and_a_drain(trio):
+    first, second, _ = trio.nodes
+    witnesses = [Witness(trio, first), Witness(trio, first)]
+    deadline = witnesses[0].sandbox.get_info().end_at
+    with meanwhile(lambda: witnesses[0].health(trio)) as statuses:
+        assert json.loads(trio.cli("node", "drain", "NODE0")) == {"moved": 2, "failed": {}}
+    assert set(statuses) == {204}, "its callers only wait"
+    assert [(it["name"], it["state"]) for it in json.loads(trio.cli("node", "list"))] == [
+        ("node0", "draining"),
+        ("node1", "ready"),
+        ("node2", "ready"),
+    ]
+    for witness in witnesses:
+        assert trio.owner(witness.sandbox) is not first
+        witness.check()
+    assert witnesses[0].sandbox.get_info().end_at == deadline
+    assert trio.owner(first.create("tools")) is not first
+
+    assert "draining" in trio.refusal("move", witnesses[0].id, "node0")
+    assert "aenv node list" in trio.refusal("move", witnesses[0].id, "nowhere")
+    witnesses[0].sandbox.pause()
+    assert "resume it first" in trio.refusal("move", witnesses[0].id, second.name)
+    trio.cli("node", "undrain", "node0")
+
+
+def test_traffic_to_a_running_sandbox_asks_the_catalog_nothing(trio):
+    def lookups():
+        counted = (
+            "SELECT sum(calls) FROM pg_stat_statements WHERE query ~ 'FROM (sandboxes|keys).*(id|hash) = '"
+        )
+        return int(trio.postgres.ask(counted)[0])
+
+    witness = Witness(trio)
+    assert {witness.health(node) for node in trio.nodes} == {204}
+    trio.settle()
+    before = lookups()
+    assert {witness.health(node) for node in trio.nodes for _ in range(20)} == {204}
+    witness.check()
+    assert lookups() == before
+    trio.others(trio.owner(witness.sandbox))[0].api("GET", f"/sandboxes/{witness.id}")
+    assert lookups() > before, "the count would have shown it"
+
+
+def test_of_nodes_that_resume_one_sandbox_at_once_one_does(trio):
+    witness = Witness(trio)
+    for _ in range(3):
+        witness.sandbox.pause()
+        trio.settle()
+        assert sorted(trio.each(lambda node: witness.post(node, "connect").status)) == [200, 200, 201]
+        assert trio.owner(witness.sandbox)
+    witness.check()
+
+
+def test_keys_quotas_repeats_and_builds_are_the_whole_clusters(trio, tools):
+    with project(trio, tools) as own:
+        own.limit("--running", "2")
+
+        def create(node, headers=()):
+            return node.api("POST", "/v2/sandboxes", SMALL, own.key, headers)
+
+        replies = trio.each(lambda node: create(node, {"Idempotency-Key": "once"}))
+        assert [reply.json["sandboxID"] for reply in replies] == own.sandboxes() * 3
+        assert sorted(reply.status for reply in trio.each(create)) == [201, 429, 429]
+
+    built = Template().from_template("tools").run_cmd("echo made > /made", user="root")
+    Template.build(built, "made", api_url=trio.url, api_key=trio.key)
+    assert run(trio.create("made"), "cat /made") == "made"
+
+
+def test_only_a_node_gets_what_is_for_nodes(trio, tmp_path):
+    node = trio.nodes[0]
+    for headers in {}, {"aenv-peer": "forged"}:
+        assert node.api("GET", "/aenv/peer/room", headers=headers).status == 401
+
+    def refusal(**changes):
+        env = {name: value for name, value in (node.env | changes).items() if value}
+        flags = "--home", tmp_path, "--listen", env.pop("LISTEN", "127.0.0.1:0")
+        return node.refusal("serve", *flags, env=env)
+
+    assert "another API key" in refusal(AENV_API_KEY=None)
+    assert "not the cluster's store" in refusal(AENV_STORE="s3://bucket/another")
+    assert "--advertise" in refusal(LISTEN="0.0.0.0:0")
+    assert trio.states() == ["ready"] * 3
+
+
+def test_a_cold_image_on_three_nodes_costs_the_store_what_it_does_on_one(trio, s3, probe, tmp_path):
+    def pull(name):
+        s3.log.clear()
+        image, checksum = pull_noise(trio, probe, tmp_path / name, 16)
+        trio.settle()
+        return image, checksum, max(s3.seen("PUT", "/layers/"), key=lambda put: put.size).path.split("?")[0]
+
+    def cost(image, checksum, layer, nodes):
+        sandboxes = [trio.create(image) for _ in nodes]
+        for sandbox, node in zip(sandboxes, nodes, strict=True):
+            trio.cli("move", sandbox.sandbox_id, node.name)
+        with ThreadPoolExecutor(3) as threads:
+            assert set(threads.map(lambda it: run(it, "probe sum /noise", timeout=0), sandboxes)) == {
+                checksum
+            }
+        return sum(get.size for get in s3.seen("GET", layer))
+
+    images = pull("one"), pull("three")
+    trio.stop()
+    for node in trio.nodes:
+        shutil.rmtree(node.home / "cache")
+    trio.start()
+    one, three = cost(*images[0], trio.nodes[:1]), cost(*images[1], trio.nodes)
+    print(f"one node: {one} bytes; three: {three}")
+    assert one >= 16 << 20 and three < 1.5 * one
+
+
+def test_a_dead_nodes_running_sandboxes_are_lost_and_name_their_last_snapshot(trio):
+    doomed, healthy, _ = trio.nodes
+    running, paused, bystander = Witness(trio, doomed), Witness(trio, doomed), Witness(trio, healthy)
+    run(running.sandbox, "probe ask later")
+    snapshot = running.sandbox.create_snapshot().snapshot_id
+    paused.sandbox.pause()
+    trio.settle()
+    doomed.die()
+
+    with meanwhile(lambda: bystander.health(trio)) as statuses:
+        # It waits for the lease, and then has a definite answer.
+        refused = running.post(healthy, "pause")
+        ending = trio.ending(running.sandbox)
+    assert (refused.status, "lost" in refused.json["message"], set(statuses)) == (404, True, {204})
+    assert (ending["reason"], ending["lastSnapshotID"]) == ("lost", snapshot.split(":")[0])
+    assert run(trio.create(snapshot), "probe ask notes") == f"{running.note} later"
+    paused.sandbox.connect()
+    paused.check()
+    assert trio.states() == ["ready"] * 2
+
+
+def test_a_node_that_is_cut_off_from_the_catalog_commits_nothing_and_comes_back(trio):
+    cut_off, healthy, _ = trio.nodes
+    fenced, bystander = Witness(trio, cut_off), Witness(trio, healthy)
+    with cut_off.cut_off_from(trio.postgres.port), meanwhile(lambda: bystander.health(healthy)) as statuses:
+        assert fenced.health(cut_off) == 204
+        assert fenced.post(cut_off, "pause").status == 503
+        ending = healthy.ending(fenced.sandbox)
+        assert ending["reason"] == "lost" and trio.owner(healthy.create("tools")) is not cut_off
+    assert set(statuses) == {204}
+
+    trio.wait_until_whole()
+    wait_until(lambda: fenced.id not in cut_off.processes())
+    assert cut_off.ending(fenced.sandbox) == ending
+    trio.cli("move", bystander.id, cut_off.name)
+    bystander.check()
+
+
+def test_an_outage_of_postgresql_ends_no_sandbox(trio):
+    running, paused = Witness(trio), Witness(trio)
+    paused.sandbox.pause()
+    trio.postgres.stop()
+    try:
+        refusals = trio.each(lambda node: node.api("POST", "/v2/sandboxes", SMALL))
+        assert {(it.status, "catalog" in it.json["message"]) for it in refusals} == {(503, True)}
+        # For longer than a lease.
+        for _ in range(cluster.LEASE_SECONDS + 2):
+            assert trio.each(running.health) == [204] * 3
+            time.sleep(1)
+    finally:
+        trio.postgres.start()
+    trio.wait_until_whole()
+    for witness in running, paused:
+        witness.sandbox.connect()
+        witness.check()
+
+
+def test_an_outage_of_s3_delays_uploads_and_moves_and_loses_nothing(trio, s3):
+    running, paused = Witness(trio), Witness(trio)
+    for witness in running, paused:
+        witness.check()
+    keeper = trio.owner(paused.sandbox)
+    with s3.injecting(lambda request: "refuse"):
+        assert paused.sandbox.pause()
+        assert trio.each(running.health) == [204] * 3
+        heir = trio.others(trio.owner(running.sandbox))[0]
+        assert "store" in trio.refusal("move", running.id, heir.name)
+        running.check()
+        # It is on one node alone, so that is where it wakes.
+        assert paused.post(trio.others(keeper)[0], "connect").status == 201
+        assert trio.owner(paused.sandbox) is keeper and paused.sandbox.pause()
+    trio.settle()
+    keeper.stop()
+    paused.sandbox.connect()
+    paused.check()
+    running.check()
+
+
+def test_a_rolling_restart_loses_nothing(trio):
+    witnesses = [Witness(trio), Witness(trio)]
+    for node, is_drained in zip(trio.nodes, itertools.cycle([True, False])):
+        with meanwhile(lambda asked=trio.others(node)[0]: witnesses[0].health(asked)) as statuses:
+            if is_drained:
+                node.cli("node", "drain", "self", env={"AENV_URL": node.url, "AENV_API_KEY": node.key})
+            assert node.stop() == 0
+            trio.start()
+        assert set(statuses) == {204}
+    for witness in witnesses:
+        witness.check()
+
+
+def test_forks_stay_beside_their_source_until_its_node_is_full(trio):
+    source = Witness(trio)
+    home = trio.owner(source.sandbox)
+    assert [trio.owner(child) for child in fork(source.sandbox, 2)] == [home] * 2
+    # Room for one more, or for two.
+    with home.reloaded_with(
+        f'memory-limit = "{(home.api("GET", "/aenv/v1/node").json["privateBytes"] >> 20) + 200}MiB"'
+    ):
+        children = fork(source.sandbox, 3)
+        assert {trio.owner(child) is home for child in children} == {True, False}
+        assert {run(child, "probe ask notes") for child in children} == {source.note}
+
+
+def test_nodes_reach_one_that_has_tls_over_that(trio):
+    secure, plain, _ = trio.nodes
+    witness = Witness(trio)
+    secure.stop()
+    secure.launch("--domain", "box.test", "--tls-generate")
+    try:
+        wait_until(lambda: trio.states(plain) == ["ready"] * 3)
+        assert plain.api("GET", "/aenv/v1/nodes").json[0]["url"].startswith("https://")
+        assert secure.api("GET", "/health").status == 400, "it takes nothing else"
+        assert plain.api("POST", f"/aenv/v1/sandboxes/{witness.id}/move", {"node": secure.name}).status == 204
+        assert trio.owner(witness.sandbox) is secure and witness.health(plain) == 204
+    finally:
+        secure.stop()
+    witness.check()
+
+
+def test_a_single_nodes_data_moves_into_a_cluster(trio, server, tools, tmp_path):
+    single = Server(server.program, tmp_path / "single", server.vmm, server.disk_export)
+    migrate = "migrate", "--catalog", trio.postgres.url, "--store", trio.env["AENV_STORE"]
+    login = {name: value for name, value in trio.env.items() if name.startswith("AWS_")}
+    single.start()
+    try:
+        single.cli("pull", f"oci:{tools}", "--name", "own-tools")
+        sandbox, key = single.create("own-tools"), single.cli("key", "create", "migrant")
+        hold(sandbox)
+        run(sandbox, "probe ask before")
+        assert "already" in single.refusal(*migrate, env=login)
+    finally:
+        single.stop()
+    for _ in range(2):
+        single.cli(*migrate, env=login)
+
+    moved = type(sandbox).connect(sandbox.sandbox_id, **trio.sdk_options() | {"api_key": key})
+    assert run(moved, "probe ask notes") == "before"
+    assert run(trio.create("own-tools"), "echo hello") == "hello"
