@@ -20,7 +20,7 @@ CAN_RESEND = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 9)
 SERVERS = {"serve", "volume-server", *(["volume-keeper"] if CAN_RESEND else [])}
 
 
-def wait_until(condition, explain=lambda: "the condition never held", patience=180):
+def wait_until(condition, explain=lambda: "the condition never held", patience=50):
     """The limit only ends a hang."""
     deadline = time.monotonic() + patience
     while not (result := condition()):

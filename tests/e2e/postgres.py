@@ -19,6 +19,7 @@ class Postgres:
 
     def __enter__(self):
         self.start()
+        self.ask("CREATE EXTENSION pg_stat_statements")
         return self
 
     def __exit__(self, *_):
@@ -26,7 +27,7 @@ class Postgres:
         shutil.rmtree(self.directory)
 
     def start(self):
-        options = ["-h", "127.0.0.1", "-p", str(self.port), "-c", "log_min_messages=fatal"]
+        options = ["-h", "127.0.0.1", "-p", str(self.port), "-c", "log_min_messages=panic"]
         options += ["-c", "shared_preload_libraries=pg_stat_statements"]
         self.process = subprocess.Popen([SCRIPT, self.directory, *options])
 
@@ -35,7 +36,6 @@ class Postgres:
             return subprocess.run(["pg_isready", "--quiet", "--dbname", self.url]).returncode == 0
 
         wait_until(is_ready)
-        self.ask("CREATE EXTENSION IF NOT EXISTS pg_stat_statements")
 
     def stop(self):
         """As in a crash: its next start replays its log."""

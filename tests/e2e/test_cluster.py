@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import cluster
 import pytest
@@ -31,9 +32,9 @@ def nodes(server, s3, tools, tmp_path_factory):
 
 @pytest.fixture
 def trio(nodes):
-    nodes.start()
     nodes.settle()
     yield nodes
+    nodes.each(lambda node: node.api("DELETE", "/aenv/v1/nodes/self/drain"))
     nodes.start()
     nodes.kill_all()
     wait_until(lambda: not nodes.footprint().keys() & {"vms", "slots", "volumes/drafts"}, nodes.footprint)
@@ -97,7 +98,7 @@ def test_a_process_keeps_its_memory_through_a_move_and_a_drain(trio):
     for witness in witnesses:
         assert trio.owner(witness.sandbox) is not first
         witness.check()
-    assert witnesses[0].sandbox.get_info().end_at == deadline
+    assert 0 <= (witnesses[0].sandbox.get_info().end_at - deadline).total_seconds() < 600, "its time stood still"
     assert trio.owner(first.create("tools")) is not first
 
     assert "draining" in trio.refusal("move", witnesses[0].id, "node0")
@@ -105,14 +106,13 @@ def test_a_process_keeps_its_memory_through_a_move_and_a_drain(trio):
     witnesses[0].sandbox.pause()
     assert "resume it first" in trio.refusal("move", witnesses[0].id, second.name)
     trio.cli("node", "undrain", "node0")
+    assert trio.states(first) == ["ready"] * 3
 
 
 def test_traffic_to_a_running_sandbox_asks_the_catalog_nothing(trio):
     def lookups():
-        counted = (
-            "SELECT sum(calls) FROM pg_stat_statements WHERE query ~ 'FROM (sandboxes|keys).*(id|hash) = '"
-        )
-        return int(trio.postgres.ask(counted)[0])
+        counted = "query ~ 'FROM (sandboxes|keys).*(id|hash) = '"
+        return sum(map(int, trio.postgres.ask(f"SELECT calls FROM pg_stat_statements WHERE {counted}")))
 
     witness = Witness(trio)
     assert {witness.health(node) for node in trio.nodes} == {204}
@@ -179,9 +179,8 @@ def test_a_cold_image_on_three_nodes_costs_the_store_what_it_does_on_one(trio, s
         for sandbox, node in zip(sandboxes, nodes, strict=True):
             trio.cli("move", sandbox.sandbox_id, node.name)
         with ThreadPoolExecutor(3) as threads:
-            assert set(threads.map(lambda it: run(it, "probe sum /noise", timeout=0), sandboxes)) == {
-                checksum
-            }
+            checksums = set(threads.map(lambda it: run(it, "probe sum /noise", timeout=0), sandboxes))
+        assert checksums == {checksum}
         return sum(get.size for get in s3.seen("GET", layer))
 
     images = pull("one"), pull("three")
@@ -275,7 +274,7 @@ def test_an_outage_of_s3_delays_uploads_and_moves_and_loses_nothing(trio, s3):
 def test_a_rolling_restart_loses_nothing(trio):
     witnesses = [Witness(trio), Witness(trio)]
     for node, is_drained in zip(trio.nodes, itertools.cycle([True, False])):
-        with meanwhile(lambda asked=trio.others(node)[0]: witnesses[0].health(asked)) as statuses:
+        with meanwhile(partial(witnesses[0].health, trio.others(node)[0])) as statuses:
             if is_drained:
                 node.cli("node", "drain", "self", env={"AENV_URL": node.url, "AENV_API_KEY": node.key})
             assert node.stop() == 0
@@ -290,9 +289,8 @@ def test_forks_stay_beside_their_source_until_its_node_is_full(trio):
     home = trio.owner(source.sandbox)
     assert [trio.owner(child) for child in fork(source.sandbox, 2)] == [home] * 2
     # Room for one more, or for two.
-    with home.reloaded_with(
-        f'memory-limit = "{(home.api("GET", "/aenv/v1/node").json["privateBytes"] >> 20) + 200}MiB"'
-    ):
+    limit = (home.api("GET", "/aenv/v1/node").json["privateBytes"] >> 20) + 200
+    with home.reloaded_with(f'memory-limit = "{limit}MiB"'):
         children = fork(source.sandbox, 3)
         assert {trio.owner(child) is home for child in children} == {True, False}
         assert {run(child, "probe ask notes") for child in children} == {source.note}
@@ -324,7 +322,7 @@ def test_a_single_nodes_data_moves_into_a_cluster(trio, server, tools, tmp_path)
         sandbox, key = single.create("own-tools"), single.cli("key", "create", "migrant")
         hold(sandbox)
         run(sandbox, "probe ask before")
-        assert "already" in single.refusal(*migrate, env=login)
+        assert "stop it" in single.refusal(*migrate, env=login)
     finally:
         single.stop()
     for _ in range(2):

@@ -1,6 +1,7 @@
 //! The server's one port. With TLS on it still takes plain HTTP from its own host, whose commands need no certificate.
 
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,6 +22,8 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tokio_util::io::InspectReader;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
@@ -44,15 +47,39 @@ const CROWDED: &str = "HTTP/1.1 503 Service Unavailable\r\ncontent-type: applica
 
 type Connection = Either<TcpStream, TlsStream<TcpStream>>;
 
-pub(crate) async fn serve(mut socket: TcpListener, tls: Option<TlsAcceptor>, routes: Router, limits: Limits) {
-    let places = Arc::new(Semaphore::new(limits.connections));
-    loop {
+/// Serves for as long as the process lives, or until it is closed.
+#[derive(Clone, Default)]
+pub(crate) struct Serving {
+    closing: CancellationToken,
+    conversations: TaskTracker,
+}
+
+impl Serving {
+    pub(crate) async fn serve(
+        self,
+        mut socket: TcpListener,
+        tls: Option<TlsAcceptor>,
+        routes: Router,
+        limits: Limits,
+    ) {
+        let places = Arc::new(Semaphore::new(limits.connections));
         // This waits out a failure, such as a lack of descriptors.
-        let (stream, _) = Listener::accept(&mut socket).await;
-        match places.clone().try_acquire_owned() {
-            Ok(place) => tokio::spawn(converse(stream, place, tls.clone(), routes.clone(), limits.patience)),
-            Err(_) => tokio::spawn(refuse(stream, CROWDED)),
-        };
+        while let Some((stream, _)) = self.closing.run_until_cancelled(Listener::accept(&mut socket)).await {
+            let (tls, routes, closing) = (tls.clone(), routes.clone(), self.closing.clone());
+            match places.clone().try_acquire_owned() {
+                Ok(place) => {
+                    self.conversations.spawn(converse(stream, place, tls, routes, limits.patience, closing))
+                }
+                Err(_) => tokio::spawn(refuse(stream, CROWDED)),
+            };
+        }
+    }
+
+    /// Takes no more requests, and gives those under way some time.
+    pub(crate) async fn close(&self, patience: Duration) {
+        self.closing.cancel();
+        self.conversations.close();
+        let _ = timeout(patience, self.conversations.wait()).await;
     }
 }
 
@@ -62,6 +89,7 @@ async fn converse(
     tls: Option<TlsAcceptor>,
     routes: Router,
     patience: Duration,
+    closing: CancellationToken,
 ) -> io::Result<()> {
     let _ = tune(&stream);
     let (connection, scheme) = match tls {
@@ -77,7 +105,12 @@ async fn converse(
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(patience);
-    http.serve_connection(TokioIo::new(connection), service).with_upgrades().await.map_err(io::Error::other)
+    let mut conversation = pin!(http.serve_connection(TokioIo::new(connection), service).with_upgrades());
+    if let Some(outcome) = closing.run_until_cancelled(&mut conversation).await {
+        return outcome.map_err(io::Error::other);
+    }
+    conversation.as_mut().graceful_shutdown();
+    conversation.await.map_err(io::Error::other)
 }
 
 fn tune(stream: &TcpStream) -> io::Result<()> {
@@ -119,7 +152,7 @@ mod tests {
     async fn listen(limits: Limits) -> SocketAddr {
         let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = socket.local_addr().unwrap();
-        tokio::spawn(serve(socket, None, Router::new(), limits));
+        tokio::spawn(Serving::default().serve(socket, None, Router::new(), limits));
         address
     }
 

@@ -10,6 +10,7 @@ use aenv_api::native::Info;
 use aenv_api::{Api, Idempotency, KnownKeys, Rates, Routing, Timings};
 use aenv_build::{Builds, Uploads};
 use aenv_catalog::{Catalog, Location};
+use aenv_cluster::PARTING;
 use aenv_image::Converter;
 use aenv_net::Network;
 use aenv_sandbox::{Node, NodeConfig, Sandboxes};
@@ -78,6 +79,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
     let sandboxes =
         Sandboxes::open(node.clone(), catalog.clone(), templates.clone(), config.keep_ended).await?;
 
+    let serving = listener::Serving::default();
     let ending = async {
         node.prepare(Shape::default()).await?;
         let disk_export = node.volumes().status().await?.export.to_string();
@@ -117,7 +119,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
                 hardware: hardware(),
             },
         });
-        tokio::spawn(listener::serve(listener, tls, routes, listener::LIMITS));
+        tokio::spawn(serving.clone().serve(listener, tls, routes, listener::LIMITS));
         if let Some(cluster) = &cluster {
             // If this fails, the next heartbeat tells it.
             let _ = cluster.open().await;
@@ -161,7 +163,14 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
                 "another server has joined with this node's ID: if its home is a copy, delete catalog/id in it"
             )
         }
-        Ok(Ending::Stop) => stop(&sandboxes, &node, &store, &catalog, heartbeat).await,
+        Ok(Ending::Stop) => {
+            let stopped = stop(&sandboxes, &node, &store, &catalog, heartbeat).await;
+            if cluster.is_some() {
+                // The calls that waited for its sandboxes have been passed on, and their replies come through here.
+                serving.close(PARTING).await;
+            }
+            stopped
+        }
         Err(error) => {
             let _ = stop(&sandboxes, &node, &store, &catalog, heartbeat).await;
             bail!(error)

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 pub use crate::layers::LAYERS_PATH;
-pub use crate::link::Undelivered;
+pub use crate::link::{PARTING, Undelivered};
 pub use crate::membership::Member;
 use crate::membership::Peer;
 pub use crate::pinning::fingerprint;

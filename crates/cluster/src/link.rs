@@ -23,7 +23,7 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
 /// Well within the time for which a server keeps an idle connection.
 const KEPT_FOR: Duration = Duration::from_secs(30);
 /// A node that has left in good order may still be finishing what it was sent.
-const PARTING: Duration = Duration::from_secs(5);
+pub const PARTING: Duration = Duration::from_secs(10);
 
 pub enum Undelivered {
     /// Here it is back, and nothing has come of it.

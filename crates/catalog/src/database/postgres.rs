@@ -19,8 +19,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// One that has been idle for longer may have missed a restart of its server.
 const TRUSTED_FOR: Duration = Duration::from_secs(1);
 const KEPT_FOR: Duration = Duration::from_secs(60);
-/// So that a node that is cut off in a transaction does not keep its locks.
-const SETTINGS: &str = "SET idle_in_transaction_session_timeout = '15s'";
+/// So that a node that is cut off in a transaction does not keep its locks, and notices stay out of our log.
+const SETTINGS: &str = "SET idle_in_transaction_session_timeout = '15s'; SET client_min_messages = warning";
 
 /// It may hold a password, so it does not print.
 #[derive(Clone)]
@@ -49,7 +49,12 @@ impl std::fmt::Debug for PostgresUrl {
 
 impl PostgresUrl {
     pub(super) async fn connect(&self) -> Result<PgConnection> {
-        bounded(self.0.connect()).await
+        bounded(self.open()).await
+    }
+
+    async fn open(&self) -> sqlx::Result<PgConnection> {
+        let mut raw = self.0.connect().await?;
+        sqlx::raw_sql(SETTINGS).execute(&mut raw).await.map(|_| raw)
     }
 }
 
@@ -86,8 +91,7 @@ impl Pool {
         {
             return Ok(raw);
         }
-        let mut raw = self.url.0.connect().await?;
-        sqlx::raw_sql(SETTINGS).execute(&mut raw).await.map(|_| raw)
+        self.url.open().await
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<(PgConnection, Instant)>> {
@@ -105,17 +109,21 @@ impl Connection {
 }
 
 /// Tells the failures that pass from those that do not.
-pub(super) async fn bounded<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+pub(super) fn bounded<T>(work: impl Future<Output = sqlx::Result<T>>) -> impl Future<Output = Result<T>> {
     // A lost connection, a deadlock, a lack of resources, a shutdown, and a standby that is not yet promoted.
     const PASSING: [&str; 5] = ["08", "40", "53", "57", "25"];
     let passes = |code: &str| PASSING.iter().any(|class| code.starts_with(class));
-    let cause = match tokio::time::timeout(PATIENCE, work).await {
-        Err(_) => format!("no answer within {PATIENCE:?}"),
-        Ok(Err(sqlx::Error::Io(error))) => error.to_string(),
-        Ok(Err(sqlx::Error::Database(error))) if error.code().is_some_and(|code| passes(&code)) => {
-            error.message().into()
-        }
-        Ok(outcome) => return Ok(outcome?),
-    };
-    Err(Error::Unavailable(cause))
+    // sqlx's futures take many kilobytes, which every caller's future would otherwise grow by.
+    let work = Box::pin(work);
+    async move {
+        let cause = match tokio::time::timeout(PATIENCE, work).await {
+            Err(_) => format!("no answer within {PATIENCE:?}"),
+            Ok(Err(sqlx::Error::Io(error))) => error.to_string(),
+            Ok(Err(sqlx::Error::Database(error))) if error.code().is_some_and(|code| passes(&code)) => {
+                error.message().into()
+            }
+            Ok(outcome) => return Ok(outcome?),
+        };
+        Err(Error::Unavailable(cause))
+    }
 }
