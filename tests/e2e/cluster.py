@@ -172,6 +172,9 @@ class Cluster(Server):
     def processes(self, with_spares=False):
         return {role: pid for node in self.nodes for role, pid in node.processes(with_spares).items()}
 
+    def memory_kib(self, field, role="serve"):
+        return max(node.memory_kib(field, role) for node in self.nodes)
+
     def footprint(self):
         return dict(sum((Counter(node.footprint()) for node in self.nodes), Counter()))
 

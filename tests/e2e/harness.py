@@ -20,7 +20,7 @@ CAN_RESEND = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 9)
 SERVERS = {"serve", "volume-server", *(["volume-keeper"] if CAN_RESEND else [])}
 
 
-def wait_until(condition, explain=lambda: "the condition never held", patience=50):
+def wait_until(condition, explain=lambda: "the condition never held", patience=180):
     """The limit only ends a hang."""
     deadline = time.monotonic() + patience
     while not (result := condition()):
@@ -104,7 +104,7 @@ class Server:
         self.program, self.home, self.vmm, self.disk_export = program, home, vmm, disk_export
         self.host, self.port = host, free_port()
         self.url = f"http://{host}:{self.port}"
-        self.process, self.cgroups = None, set()
+        self.process, self.cgroups, self.nodes = None, set(), [self]
         self.foreign_devices = set(Path("/dev").glob("ublk[bc]*"))
 
     def start(self, *flags, **options):

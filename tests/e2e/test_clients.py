@@ -43,7 +43,9 @@ def execute(*command, status=0, input=""):
     return result
 
 
-@pytest.mark.parametrize("scenario", ["sandboxes", "files", "commands", "git", "refusals"])
+@pytest.mark.parametrize(
+    "scenario", ["sandboxes", "files", "commands", pytest.param("git", marks=pytest.mark.slow), "refusals"]
+)
 def test_the_typescript_sdk(server, target, clients, node, tmp_path, scenario):
     if scenario == "git":
         need_base(server, target)

@@ -364,6 +364,7 @@ def test_commands_and_terminals(sdk):
     sdk.assert_called_all_of("Commands", "Pty", "CommandHandle", *["CommandInputHandle"] * sdk.is_async)
 
 
+@pytest.mark.slow
 def test_git(server, target, loop):
     """Both flavours at once, since this is the longest scenario."""
     need_base(server, target)

@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import shutil
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -98,7 +99,7 @@ def test_a_process_keeps_its_memory_through_a_move_and_a_drain(trio):
     for witness in witnesses:
         assert trio.owner(witness.sandbox) is not first
         witness.check()
-    assert 0 <= (witnesses[0].sandbox.get_info().end_at - deadline).total_seconds() < 600, "its time stood still"
+    assert 0 <= (witnesses[0].sandbox.get_info().end_at - deadline).total_seconds() < 600
     assert trio.owner(first.create("tools")) is not first
 
     assert "draining" in trio.refusal("move", witnesses[0].id, "node0")
@@ -231,6 +232,16 @@ def test_a_node_that_is_cut_off_from_the_catalog_commits_nothing_and_comes_back(
     bystander.check()
 
 
+def test_a_call_that_cannot_be_passed_on_ends(trio):
+    witness = Witness(trio)
+    owner = trio.owner(witness.sandbox)
+    entry, other = trio.others(owner)
+    assert witness.health(entry) == 204
+    with entry.cut_off_from(owner.port):
+        assert (witness.health(entry), witness.health(other)) == (503, 204)
+    assert witness.health(entry) == 204
+
+
 def test_an_outage_of_postgresql_ends_no_sandbox(trio):
     running, paused = Witness(trio), Witness(trio)
     paused.sandbox.pause()
@@ -264,6 +275,13 @@ def test_an_outage_of_s3_delays_uploads_and_moves_and_loses_nothing(trio, s3):
         # It is on one node alone, so that is where it wakes.
         assert paused.post(trio.others(keeper)[0], "connect").status == 201
         assert trio.owner(paused.sandbox) is keeper and paused.sandbox.pause()
+
+        # It cannot serve again without the store, but must keep its lease.
+        reloaded = trio.owner(running.sandbox)
+        reloaded.process.send_signal(signal.SIGHUP)
+        time.sleep(cluster.LEASE_SECONDS + 2)
+        assert sorted(trio.states(heir)) == ["ready", "ready", "starting"]
+    trio.start()
     trio.settle()
     keeper.stop()
     paused.sandbox.connect()
@@ -325,9 +343,12 @@ def test_a_single_nodes_data_moves_into_a_cluster(trio, server, tools, tmp_path)
         assert "stop it" in single.refusal(*migrate, env=login)
     finally:
         single.stop()
-    for _ in range(2):
-        single.cli(*migrate, env=login)
+    single.cli(*migrate, env=login)
 
     moved = type(sandbox).connect(sandbox.sandbox_id, **trio.sdk_options() | {"api_key": key})
     assert run(moved, "probe ask notes") == "before"
     assert run(trio.create("own-tools"), "echo hello") == "hello"
+
+    trio.cli("key", "revoke", "migrant")
+    single.cli(*migrate, env=login)
+    assert trio.api("GET", "/v2/sandboxes", key=key).status == 401

@@ -36,6 +36,7 @@ def in_namespace(server, sandbox, *command):
     return subprocess.check_output(["nsenter", f"--net={namespace(server, sandbox)}", *command], text=True)
 
 
+@pytest.mark.one_node
 def test_by_default_the_world_is_open_and_the_host_and_private_ranges_are_not(sandbox):
     assert run(sandbox, f"probe dial one.test:{PORT} {TWO}:{PORT}").split() == [HOST, HOST], "through NAT"
     assert dial(sandbox, HOST, PRIVATE, "10.9.0.1", "rebound.wild.test") == ["refused"] * 4
@@ -65,6 +66,7 @@ def test_a_guest_reaches_no_other_sandbox_even_if_the_slots_range_is_open(server
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.one_node
 def test_the_installed_rules_refuse_link_local_addresses(server, sandbox):
     """Read, not tried: no test sends anything to a metadata address."""
 
@@ -146,6 +148,7 @@ def test_rules_and_what_they_resolved_to_outlive_a_crash_a_pause_and_a_fork(serv
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.one_node
 def test_a_reused_slot_carries_no_connection_of_the_old_sandbox(server, sandbox, world):
     def send_datagram(sender):
         process = sender.commands.run(f"probe datagram {ONE}:{PORT}", background=True)
@@ -181,6 +184,7 @@ def test_a_forged_source_goes_nowhere(sandbox, world):
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.one_node
 def test_egress_outlives_a_flush_of_the_firewall_and_dockers_policy(server, sandbox):
     # As Docker leaves it, after a reload. This is the suite's own namespace.
     table = "table ip filter { chain FORWARD { type filter hook forward priority 0; policy drop; }; }"

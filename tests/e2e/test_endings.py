@@ -79,6 +79,7 @@ def test_an_ending_is_forgotten_in_its_time(server, sandbox):
 @pytest.mark.parametrize(
     ("stuck", "verb"), [("vmm", "pause"), ("volume-server", "pause"), ("volume-server", "resume")]
 )
+@pytest.mark.one_node
 def test_a_sandbox_that_is_stuck_in_a_transition_can_be_deleted(server, sandbox, stuck, verb):
     path = f"/sandboxes/{sandbox.sandbox_id}"
     sandbox.pause()
@@ -104,6 +105,7 @@ def test_a_sandbox_that_is_stuck_in_a_transition_can_be_deleted(server, sandbox,
 
 
 @pytest.mark.heavy
+@pytest.mark.one_node
 def test_a_pause_on_a_full_disk_fails_and_the_guest_runs_on(server, tools, tmp_path):
     with small_disk(tmp_path, 768) as home:
         small = Server(server.program, home, server.vmm, server.disk_export)

@@ -12,7 +12,7 @@ import pytest
 from faults import Client, Trial
 from harness import SERVERS, Server, hold, run, slots, small_disk, wait_until
 
-pytestmark = pytest.mark.timeout(3 * 3600)
+pytestmark = [pytest.mark.timeout(3 * 3600), pytest.mark.one_node]
 
 
 @pytest.fixture

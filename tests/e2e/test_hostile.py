@@ -40,6 +40,7 @@ def unharmed(server):
     return check
 
 
+@pytest.mark.one_node
 def test_a_vmm_is_confined(server, sandbox):
     neighbour = Sandbox.create("tools")
     own, other = (Path(f"/proc/{server.processes()[it.sandbox_id]}") for it in (sandbox, neighbour))
@@ -75,6 +76,7 @@ def test_a_vmm_is_confined(server, sandbox):
     assert limits == [200_000, 1536 * MIB, 97]
 
 
+@pytest.mark.one_node
 def test_a_vmms_user_can_change_nothing_that_others_share(server, sandbox):
     process = Path(f"/proc/{server.processes()[sandbox.sandbox_id]}")
     user, cell = int(status_of(process)["Uid"].split()[0]), os.open(process / "root/vm", os.O_RDONLY)
@@ -109,6 +111,7 @@ def test_a_vmms_user_can_change_nothing_that_others_share(server, sandbox):
 
 
 @pytest.mark.heavy
+@pytest.mark.one_node
 def test_a_fork_bomb_a_disk_filler_and_a_console_flood_harm_nobody(server, unharmed):
     bomb, flood = (
         Sandbox.create("tools", timeout=3600, memory_mb=256, request_timeout=600) for _ in range(2)

@@ -120,6 +120,7 @@ sandbox.kill()
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.one_node
 def test_with_tls_and_a_wildcard_name_the_url_and_the_key_are_enough(server, world, tmp_path):
     def run_program(authority):
         env = {"E2B_API_URL": f"https://api.{DOMAIN}:{server.port}", "E2B_API_KEY": server.key}

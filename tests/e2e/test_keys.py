@@ -122,6 +122,7 @@ def test_to_one_project_anothers_things_do_not_exist(server, red, blue):
     assert [len(items) for items in after] == [1, 1, 1, 2, 2, 3] and after[:2] == before[:2]
 
 
+@pytest.mark.one_node
 def test_projects_share_names_but_no_content_and_come_back_from_the_store(server, red, blue, tmp_path):
     tar = layer(entry("secret", random.randbytes(16)))
     red.cli("pull", f"oci:{layout(tmp_path / 'private', [tar], compressions=['plain'])}", "--name", "private")
@@ -152,6 +153,7 @@ def test_projects_share_names_but_no_content_and_come_back_from_the_store(server
     assert [(own.cli("template", "list"), own.sandboxes()) for own in (red, blue)] == before
 
 
+@pytest.mark.one_node
 def test_a_saved_login_serves_only_the_project_that_gave_it(server, red, blue, target, tmp_path):
     subprocess.run(
         ["mkfs.ext4", "-q", "-b", "4096", tmp_path / "disk", "1M"], check=True, capture_output=True
@@ -224,6 +226,7 @@ def logging_to(log, server, env):
         server.start()
 
 
+@pytest.mark.one_node
 def test_no_secret_reaches_a_log_a_process_list_or_a_guest(server, tools, tmp_path):
     aws, mirror, password, harmless = (secrets.token_hex(16) for _ in range(4))
     env = {

@@ -7,6 +7,7 @@ import pytest
 from e2b import Sandbox, SandboxState
 from harness import hold, run, start, wait_until
 
+pytestmark = pytest.mark.one_node
 MIB = 1 << 20
 
 

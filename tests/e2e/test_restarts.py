@@ -12,6 +12,8 @@ import pytest
 from e2b import Sandbox
 from harness import CAN_RESEND, SERVERS, fork, hold, run, wait_until
 
+pytestmark = pytest.mark.one_node
+
 
 def test_a_shutdown_keeps_running_and_paused_sandboxes_and_snapshots(server, sandbox):
     hold(sandbox)

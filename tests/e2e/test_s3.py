@@ -18,7 +18,7 @@ from harness import Server, fork, hold, run, wait_until
 from images import pull_noise
 from world import DOMAIN
 
-pytestmark = pytest.mark.vmm_neutral
+pytestmark = [pytest.mark.vmm_neutral, pytest.mark.one_node]
 MIB = 1 << 20
 
 

@@ -13,6 +13,7 @@ MIB = 1 << 20
 FORGET = "echo 3 > /proc/sys/vm/drop_caches"
 
 
+@pytest.mark.one_node
 def test_rounds_of_pause_and_resume_keep_every_file_and_all_memory(server, sandbox, pytestconfig):
     rounds = pytestconfig.getoption("--rounds")
     hold(sandbox)
@@ -156,6 +157,7 @@ def test_a_child_that_zeroes_or_frees_memory_changes_it_for_no_one_else(server, 
     assert run(fork(zeroing)[0], "probe ask sum") == zeroed, "zeros must hide the inherited bytes"
 
 
+@pytest.mark.one_node
 def test_a_failed_pause_loses_nothing(server, sandbox):
     hold(sandbox)
     for shelf in "layers", "states", "manifests", "roots":
@@ -174,6 +176,7 @@ def test_a_failed_pause_loses_nothing(server, sandbox):
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.one_node
 def test_memory_from_another_kind_of_host_is_refused_and_the_disk_still_starts(server, sandbox):
     run(sandbox, "echo kept > /file && touch /dev/shm/lost && sync")
     sandbox.pause()

@@ -15,6 +15,7 @@ def node(server):
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.one_node
 def test_each_start_and_capture_tells_its_phases(server):
     def counts():
         histograms = server.api("GET", "/aenv/v1/node/timings").json
@@ -35,6 +36,7 @@ def test_each_start_and_capture_tells_its_phases(server):
         assert counts()[operation] == before.get(operation, 0) + 1
 
 
+@pytest.mark.one_node
 def test_a_spare_takes_the_sandboxs_rules_and_a_dead_one_is_passed_over(server, sandbox, world):
     # A resume asks for spares, and for no standby.
     sandbox.pause()
@@ -54,6 +56,7 @@ def test_a_spare_takes_the_sandboxs_rules_and_a_dead_one_is_passed_over(server, 
 
 
 @pytest.mark.heavy
+@pytest.mark.one_node
 def test_sandboxes_of_a_hot_template_share_memory_and_nothing_else(server, tools):
     server.cli("pull", f"oci:{tools}", "--name", "hot")
 
@@ -72,6 +75,7 @@ def test_sandboxes_of_a_hot_template_share_memory_and_nothing_else(server, tools
 
 
 @pytest.mark.heavy
+@pytest.mark.one_node
 def test_a_standby_becomes_a_sandbox_like_any_other_and_a_dead_one_is_passed_over(server, world):
     def waiting():
         wait_until(
@@ -98,6 +102,7 @@ def test_a_standby_becomes_a_sandbox_like_any_other_and_a_dead_one_is_passed_ove
 
 
 @pytest.mark.slow
+@pytest.mark.one_node
 def test_bench_reports_every_figure_and_leaves_nothing(server):
     templates = server.api("GET", "/aenv/v1/templates").json
     report = json.loads(server.cli("bench", "--json", "--rounds", "1"))

@@ -24,6 +24,7 @@ def collect(server):
         server.cli("store", "gc", "--grace", "0")
 
 
+@pytest.mark.one_node
 def test_two_servers_share_a_store_and_collection_takes_only_garbage(server, probe, tmp_path):
     def work(on):
         template = on.cli("pull", f"oci:{image}")
@@ -71,6 +72,7 @@ def test_two_servers_share_a_store_and_collection_takes_only_garbage(server, pro
         other.stop()
 
 
+@pytest.mark.one_node
 def test_a_store_on_another_filesystem_is_read_through_the_cache(server, tools, tmp_path):
     (store := tmp_path / "store").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "store", store], check=True)
@@ -93,6 +95,7 @@ def test_a_store_on_another_filesystem_is_read_through_the_cache(server, tools, 
         subprocess.run(["umount", store], check=True)
 
 
+@pytest.mark.one_node
 def test_unused_templates_expire_if_asked(server, tools, tmp_path):
     other = Server(server.program, tmp_path, server.vmm, server.disk_export)
     other.start("--expire-unused", "15s")

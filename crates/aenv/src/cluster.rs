@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aenv_build::Builds;
 use aenv_catalog::{Catalog, Location, State};
-use aenv_cluster::{Address, Cluster, Profile};
+use aenv_cluster::{Address, Cluster, Profile, key_hash};
 use aenv_sandbox::{Node, Sandboxes};
 use aenv_store::{Id, Store};
 use aenv_template::{Logins, Templates};
@@ -149,6 +149,10 @@ pub(crate) async fn migrate(home: &Home, flags: MigrateFlags) -> Result<()> {
     ensure!(!runs && own.waiting()? == 0, "the server has not stored everything: {STOP}");
 
     let cluster = Catalog::open(&Location::Postgres(flags.catalog.parse()?), home.id()?).await?;
+    if cluster.has_merged(&single).await? {
+        eprintln!("This node's data was moved there before, and is not copied again.");
+        return Ok(());
+    }
     let shared = Store::open(&flags.store, &home.staging())?;
     check_store(&cluster, &shared).await?;
     tokio::task::block_in_place(|| own.copy_to(&shared)).context("cannot copy the store")?;
@@ -158,8 +162,4 @@ pub(crate) async fn migrate(home: &Home, flags: MigrateFlags) -> Result<()> {
         "The cluster has all of this node's data. To join it, start `aenv serve` with the same --catalog and --store."
     );
     Ok(())
-}
-
-fn key_hash(key: &str) -> Id {
-    Id::derived(&[b"operator's key", key.as_bytes()])
 }

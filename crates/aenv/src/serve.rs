@@ -54,9 +54,12 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
     raise_file_limit()?;
 
-    let store = open_store(&home, &mut config.storage).await?;
     let (catalog, door) =
         (open_catalog(&home, &config).await?, Door { listening_on: address, certificate, key: &key });
+    // The store may be down for longer than a lease.
+    let holding = (catalog.is_shared() && Volumes::live_in(&home.run("volumes")).await?)
+        .then(|| tokio::spawn(aenv_cluster::hold_place(catalog.clone())));
+    let store = open_store(&home, &mut config.storage).await?;
     if let Some(membership) = &config.membership {
         cluster::check(membership, &door, &catalog, &store).await?;
     }
@@ -70,6 +73,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
         Some(membership) => Some(cluster::join(membership, &door, &catalog, &node).await?),
         None => None,
     };
+    holding.inspect(JoinHandle::abort);
     let heart = cluster.clone().map(|cluster| tokio::spawn(cluster.keep_beating()));
     let heartbeat = heart.as_ref().map(JoinHandle::abort_handle);
     let templates = Templates::new(catalog.clone(), store.clone());

@@ -14,12 +14,13 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use serde_json::Value;
+use tokio::sync::OwnedMutexGuard;
 use utoipa::IntoParams;
 
 use crate::extract::read_body;
 use crate::{Caller, Error, Result};
 
-/// For the first request, if that runs on another node. Longer than any takes.
+/// For the first request. Longer than any takes.
 const PATIENCE: Duration = Duration::from_secs(600);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
 
@@ -50,7 +51,10 @@ impl Idempotency {
         work: impl Future<Output = Response>,
     ) -> Result<Response> {
         let gate = self.gate((catalog.project().clone(), key.into()));
-        let _only_one = gate.lock().await;
+        let turn = tokio::time::timeout(PATIENCE, gate.lock_owned()).await;
+        let turn = turn.map_err(|_| {
+            Error::unavailable("this Idempotency-Key's first request has not ended: try again")
+        })?;
         let began = Instant::now();
         let claim = loop {
             match catalog.claim(key, fingerprint, Timestamp::now()).await? {
@@ -75,11 +79,12 @@ impl Idempotency {
             Claim::Granted => {
                 let response = work.await;
                 if response.status() != StatusCode::CREATED {
-                    return catalog.settle(key, None).await.map(|()| response).map_err(Error::from);
+                    settle(catalog.clone(), key.into(), None, turn).await;
+                    return Ok(response);
                 }
                 let (head, body) = response.into_parts();
                 let reply = axum::body::to_bytes(body, usize::MAX).await.map_err(Error::internal)?;
-                catalog.settle(key, Some(&String::from_utf8_lossy(&reply))).await?;
+                settle(catalog.clone(), key.into(), Some(String::from_utf8_lossy(&reply).into()), turn).await;
                 return Ok(Response::from_parts(head, reply.into()));
             }
         };
@@ -92,6 +97,18 @@ impl Idempotency {
         let gate = gates.get(&key).and_then(Weak::upgrade).unwrap_or_default();
         gates.insert(key, Arc::downgrade(&gate));
         gate
+    }
+}
+
+/// Goes on in the background if the catalog fails, or the key would be of no use for a day.
+async fn settle(catalog: ProjectCatalog, key: String, reply: Option<String>, turn: OwnedMutexGuard<()>) {
+    if catalog.settle(&key, reply.as_deref()).await.is_err() {
+        tokio::spawn(async move {
+            let _repeats_wait = turn;
+            while catalog.settle(&key, reply.as_deref()).await.is_err() {
+                tokio::time::sleep(BETWEEN_LOOKS).await;
+            }
+        });
     }
 }
 

@@ -165,7 +165,7 @@ pub(crate) fn routes() -> OpenApiRouter {
         .routes(routes!(pull))
         .routes(routes!(layer_status, upload_layer))
         .routes(routes!(add_image))
-        .routes(routes!(builds::build_plan).layer(from_fn(cluster::to_any_builder)))
+        .routes(routes!(builds::build_plan).layer(from_fn(cluster::to_new_builder)))
         .routes(routes!(builds::cancel_build).layer(from_fn(cluster::to_builder)))
         .routes(routes!(builds::follow_build))
 }

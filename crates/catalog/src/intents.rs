@@ -1,6 +1,6 @@
 //! Changes to a record and its root together. One that is cut short is finished or undone: the record decides.
 
-use aenv_store::{Id, Root, Store};
+use aenv_store::{Holder, Id, Root, Store};
 
 use crate::database::{Statement, sql};
 use crate::{Catalog, Error, ProjectCatalog, Result, parse};
@@ -75,6 +75,14 @@ impl ProjectCatalog {
 impl Catalog {
     /// Mends the roots that this node's last server was changing. No change may be under way.
     pub async fn recover(&self, store: &Store) -> Result<()> {
+        // Meanwhile another node may have ended a sandbox, whose pause would then go up and hold for ever.
+        for holder in store.staged_holders()?.iter().filter(|_| self.is_shared()) {
+            if self.sandbox(holder).await?.is_none()
+                && let Some(root @ Root { holder: Holder::PausedSandbox(_), .. }) = store.root(holder)?
+            {
+                store.put_root(holder, &root.ended())?;
+            }
+        }
         self.mend(store, sql("SELECT id, subject, project FROM intents WHERE node = $1").bind(&self.node))
             .await
     }
@@ -100,7 +108,6 @@ impl Catalog {
 
 #[cfg(test)]
 mod tests {
-    use aenv_store::Holder;
     use futures_util::FutureExt;
     use tokio::sync::oneshot;
 
@@ -148,5 +155,9 @@ mod tests {
         crash_in(|point| own.without_root(of(&paused), delete.then(|_| halt(point)))).await;
         catalog.recover(&store).await.unwrap();
         assert!(matches!(holder(), Holder::Ended { .. }), "a kill is finished");
+
+        store.put_root(&paused.id, &paused.root()).unwrap();
+        catalog.recover(&store).await.unwrap();
+        assert_eq!(matches!(holder(), Holder::Ended { .. }), catalog.is_shared(), "so is another node's");
     }
 }

@@ -59,7 +59,7 @@ pub enum Error {
     TooNew(i64),
     #[error("the catalog is not available ({0}): try again")]
     Unavailable(String),
-    #[error("the sandbox is not this node's any more")]
+    #[error("it is not this node's any more")]
     NotOwner,
     #[error("the cluster has {0} already, and it is another: delete one of the two")]
     Clash(String),

@@ -11,7 +11,7 @@ struct Table {
     name: &'static str,
     /// Ownership is left out: nothing runs, and all is in the store.
     columns: &'static [(&'static str, Kind)],
-    /// If a row is in the way, it must agree in all the columns. Otherwise it is the same thing, merged before.
+    /// If a row is in the way, it must agree in all the columns. Otherwise it is the same thing.
     clash: Option<&'static str>,
 }
 
@@ -45,9 +45,19 @@ const TABLES: [Table; 10] = [
 ];
 
 impl Catalog {
+    pub async fn has_merged(&self, single: &Self) -> Result<bool> {
+        Ok(self.fact(&mark(single)).await?.is_some())
+    }
+
     /// Adds all of `single`, which is a file that no server uses, or on failure nothing.
+    ///
+    /// Only once, or what has since been deleted or revoked here would come back.
     pub async fn merge(&self, single: &Self) -> Result<()> {
         let mut transaction = self.database.begin().await?;
+        let note = sql("INSERT INTO facts VALUES ($1, '') ON CONFLICT DO NOTHING").bind(mark(single));
+        if !note.run(&mut transaction).await? {
+            return transaction.commit().await;
+        }
         for table in &TABLES {
             let mut after = 0;
             while let batch @ [.., (last, _)] =
@@ -61,6 +71,10 @@ impl Catalog {
         }
         transaction.commit().await
     }
+}
+
+fn mark(single: &Catalog) -> String {
+    format!("merged {}", single.node)
 }
 
 impl Table {
@@ -133,15 +147,18 @@ mod tests {
         assert_eq!(cluster.key_with_secret(&secret).await.unwrap(), None);
 
         cluster.of(&project).delete_template(&theirs.id).await.unwrap();
-        for _ in 0..2 {
-            cluster.merge(&single).await.unwrap();
-        }
+        assert!(!cluster.has_merged(&single).await.unwrap());
+        cluster.merge(&single).await.unwrap();
         assert!(cluster.key_with_secret(&secret).await.unwrap().is_some());
         assert_eq!(cluster.of(&project).template("app").await.unwrap(), Some(mine));
         assert_eq!(
             cluster.of(&project).sandboxes_in(Window::newest(9), Some(true)).await.unwrap(),
             [sandbox]
         );
+
+        sql("DELETE FROM api_keys").run(&cluster.database).await.unwrap();
+        cluster.merge(&single).await.unwrap();
+        assert_eq!(cluster.key_with_secret(&secret).await.unwrap(), None, "a repeat revives nothing");
     }
 
     #[tokio::test]

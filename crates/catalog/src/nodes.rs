@@ -47,6 +47,13 @@ impl Catalog {
         })
     }
 
+    /// A heartbeat on behalf of this node's last server.
+    pub async fn prolong(&self, report: &impl Serialize) -> Result<()> {
+        let beat =
+            sql("UPDATE nodes SET beat = beat + 1, record = $2 WHERE id = $1 AND run <> $3").bind(&self.node);
+        beat.bind(serde_json::to_string(report)?).bind(&self.run).run(&self.database).await.map(drop)
+    }
+
     pub async fn heartbeats<T: DeserializeOwned>(&self) -> Result<Vec<Heartbeat<T>>> {
         let read = |(node, count, report): (String, i64, String)| {
             Ok(Heartbeat { node: parse(node)?, count, report: serde_json::from_str(&report).ok() })
@@ -100,8 +107,8 @@ mod tests {
     use futures_util::future::join_all;
 
     use super::*;
-    use crate::tests::{SANDBOX_V1, another_node, open};
-    use crate::{Ending, Error, Reason, Sandbox};
+    use crate::tests::{SANDBOX_V1, another_node, open, template};
+    use crate::{Ending, Error, Reason, Sandbox, State};
 
     async fn count_of(catalog: &Catalog) -> i64 {
         let all = catalog.heartbeats::<()>().await.unwrap();
@@ -148,6 +155,27 @@ mod tests {
         assert!(matches!(silent.claim_sandbox(&sandbox.id).await, Err(Error::Unavailable(_))));
         assert_eq!(silent.beat(&()).await.unwrap(), Standing::Readmitted);
         assert_eq!(silent.claim_sandbox(&sandbox.id).await.unwrap().node, Some(silent.node.clone()));
+    }
+
+    #[tokio::test]
+    async fn a_sandbox_that_runs_is_never_released() {
+        let (_place, catalog) = open().await;
+        let parked: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
+        let running = Sandbox { state: State::Running { deadline: parked.started_at }, ..parked };
+        catalog.add_sandbox(&running).await.unwrap();
+        catalog.release_sandbox(&running.id, None).await.unwrap();
+        assert_eq!(catalog.own_sandboxes().await.unwrap().len(), 1);
+    }
+
+    #[tokio::test]
+    async fn an_expelled_node_publishes_no_build() {
+        let (_place, heir) = open().await;
+        let (silent, built) = (another_node(&heir).await, template("app"));
+        let begin = sql("INSERT INTO builds VALUES ($1, '', 'app', 0, FALSE, 'default', $2)");
+        begin.bind(&built.id).bind(&silent.node).run(&heir.database).await.unwrap();
+        assert!(heir.inherit(&silent.node, count_of(&silent).await).await.unwrap());
+        assert!(matches!(silent.of(&built.project).add_template(&built).await, Err(Error::NotOwner)));
+        assert_eq!(heir.of(&built.project).template("app").await.unwrap(), None);
     }
 
     #[tokio::test]

@@ -65,9 +65,9 @@ impl Catalog {
 
     /// Gives it to `heir`, or to whichever node claims it. All that it needs must be in the store.
     pub async fn release_sandbox(&self, id: &Id, heir: Option<&Id>) -> Result<()> {
-        let release = sql(
-            "UPDATE sandboxes SET node = (SELECT id FROM nodes WHERE id = $3) WHERE id = $1 AND node = $2",
-        );
+        // One that was given up on may still arrive, after a resume. In users' text the quotes would be escaped.
+        let release = sql(r#"UPDATE sandboxes SET node = (SELECT id FROM nodes WHERE id = $3)
+             WHERE id = $1 AND node = $2 AND record NOT LIKE '%"state":{"running":%'"#);
         release.bind(id).bind(&self.node).bind(heir).run(&self.database).await.map(drop)
     }
 

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use crate::database::{Statement, Transaction, sql};
 use crate::names::move_names;
-use crate::{Catalog, ProjectCatalog, Result, Source, Template, Window, nanoseconds};
+use crate::{Catalog, Error, ProjectCatalog, Result, Source, Template, Window, nanoseconds};
 
 const BATCH: i64 = 1000;
 
@@ -70,6 +70,13 @@ impl ProjectCatalog {
     /// Takes the template's names from whichever had them, and returns the IDs of those.
     pub async fn add_template(&self, template: &Template) -> Result<Vec<String>> {
         let mut transaction = self.database.begin().await?;
+        // A node that was taken for dead must not publish a build that has been failed for it.
+        let fence = sql(
+            "UPDATE builds SET node = node WHERE id = $1 RETURNING has_ended OR COALESCE(node, $2) <> $2",
+        );
+        if fence.bind(&template.id).bind(&self.node).column(&mut transaction).await?.pop() == Some(true) {
+            return Err(Error::NotOwner);
+        }
         insert(&mut transaction, template).await?;
         let losers = move_names(&mut transaction, &self.project, &template.names, Some(&template.id)).await?;
         transaction.commit().await?;

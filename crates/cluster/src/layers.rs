@@ -8,7 +8,7 @@ use std::time::Duration;
 use aenv_store::{Id, SEGMENT};
 use bytes::Bytes;
 
-use crate::{Cluster, lock};
+use crate::Cluster;
 
 pub const LAYERS_PATH: &str = "/aenv/peer/layers";
 /// After this the reader asks the store itself.
@@ -17,23 +17,13 @@ const PATIENCE: Duration = Duration::from_secs(5);
 impl Cluster {
     /// The home's answer, unless this node is the home or that one fails. `range` lies within one segment.
     pub async fn read_layer(&self, layer: &Id, range: Range<u64>) -> Option<Bytes> {
-        let home = self.home_of(layer, range.start / SEGMENT).filter(|home| home != self.id())?;
+        let segment = (range.start / SEGMENT).to_le_bytes();
+        let home = self.home_of(&[layer.as_str().as_bytes(), &segment]).filter(|home| home != self.id())?;
         let reading = async {
             let body =
                 self.get(&home, &format!("{LAYERS_PATH}/{layer}/{}/{}", range.start, range.end)).await?;
             axum::body::to_bytes(body, usize::try_from(2 * SEGMENT).ok()?).await.ok()
         };
         tokio::time::timeout(PATIENCE, reading).await.inspect_err(|_| self.shun(&home)).ok()?
-    }
-
-    /// By rendezvous hashing, so a node that comes or goes changes the home of its own share alone.
-    fn home_of(&self, layer: &Id, segment: u64) -> Option<Id> {
-        let peers = lock(&self.peers);
-        let serving =
-            peers.iter().filter(|(_, peer)| peer.report.is_open && !peer.is_silent()).map(|(id, _)| id);
-        let rank = |node: &&Id| {
-            Id::derived(&[node.as_str().as_bytes(), layer.as_str().as_bytes(), &segment.to_le_bytes()])
-        };
-        serving.max_by_key(rank).cloned()
     }
 }

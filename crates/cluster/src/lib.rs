@@ -22,8 +22,8 @@ use tokio::sync::Notify;
 
 pub use crate::layers::LAYERS_PATH;
 pub use crate::link::{PARTING, Undelivered};
-pub use crate::membership::Member;
 use crate::membership::Peer;
+pub use crate::membership::{Member, hold_place};
 pub use crate::pinning::fingerprint;
 pub use crate::placement::{COST_OF_A_START, Need};
 pub use crate::seal::{Hop, PEER_HEADER, Receipt};
@@ -47,7 +47,7 @@ pub struct Profile {
     pub platform: Platform,
     /// How long it may be silent.
     pub lease: Duration,
-    /// Of the operator's key.
+    /// The [`key_hash`] of the operator's key.
     pub key_hash: Id,
 }
 
@@ -105,6 +105,16 @@ impl Cluster {
     pub fn lease(&self) -> Duration {
         self.profile.lease
     }
+
+    /// Whether any node has `secret` as its own key. They differ while that is being changed.
+    pub fn knows_key(&self, secret: &str) -> bool {
+        let hash = key_hash(secret);
+        lock(&self.peers).values().any(|peer| peer.report.profile.key_hash == hash)
+    }
+}
+
+pub fn key_hash(key: &str) -> Id {
+    Id::derived(&[b"operator's key", key.as_bytes()])
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

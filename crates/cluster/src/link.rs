@@ -20,6 +20,8 @@ use crate::seal::seal;
 use crate::{Address, Cluster, Hop, lock, pinning};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+/// While a reply is awaited.
+const CHECK_EVERY: Duration = Duration::from_secs(5);
 /// Well within the time for which a server keeps an idle connection.
 const KEPT_FOR: Duration = Duration::from_secs(30);
 /// A node that has left in good order may still be finishing what it was sent.
@@ -108,7 +110,11 @@ impl Link {
                     _ => return Err(Undelivered::Unsent(request.into())),
                 },
             };
-            match sender.try_send_request(request).await {
+            let outcome = tokio::select! {
+                outcome = sender.try_send_request(request) => outcome,
+                () = self.until_severed() => return Err(Undelivered::Unanswered("it cannot be reached any more".into())),
+            };
+            match outcome {
                 Ok(response) => {
                     tokio::spawn(self.clone().keep(sender));
                     return Ok(response.map(Body::new));
@@ -119,6 +125,23 @@ impl Link {
                     None => return Err(Undelivered::Unanswered(failure.into_error().to_string())),
                 },
             }
+        }
+    }
+
+    /// TCP would go on resending a request for a quarter of an hour, and a reply may rightly take as long.
+    async fn until_severed(&self) {
+        let mut failures = 0;
+        while failures < 2 {
+            tokio::time::sleep(CHECK_EVERY).await;
+            failures =
+                match tokio::time::timeout(CONNECT_PATIENCE, TcpStream::connect(&self.address.authority))
+                    .await
+                {
+                    Ok(Ok(_)) => 0,
+                    // One that is stopping still finishes its replies.
+                    Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => 0,
+                    _ => failures + 1,
+                };
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Heartbeat, Result, Standing};
+use aenv_catalog::{Catalog, Heartbeat, Result, Standing};
 use aenv_store::Id;
 
 use crate::link::Link;
@@ -38,7 +38,13 @@ pub(crate) struct Peer {
 impl Peer {
     pub(crate) fn new(report: Report, count: i64, link: Option<Arc<Link>>) -> Self {
         let address = &report.profile.address;
-        let link = link.filter(|link| link.address == *address).unwrap_or_else(|| Link::to(address));
+        let link = match link {
+            Some(link) if link.address == *address => link,
+            outdated => {
+                outdated.into_iter().for_each(Link::close);
+                Link::to(address)
+            }
+        };
         Self {
             report: Arc::new(report),
             link,
@@ -51,6 +57,16 @@ impl Peer {
 
     pub(crate) fn is_silent(&self) -> bool {
         self.is_unreachable || self.silence >= self.report.profile.lease / BEATS_IN_A_LEASE * LATE_AFTER
+    }
+}
+
+/// Keeps an earlier server's lease, and so its VMs, for a server that cannot join yet. It is sent no new work meanwhile.
+pub async fn hold_place(catalog: Catalog) -> Option<()> {
+    let own = catalog.heartbeats::<Report>().await.ok()?.into_iter().find(|it| it.node == *catalog.node())?;
+    let report = Report { is_open: false, ..own.report? };
+    loop {
+        let _ = catalog.prolong(&report).await;
+        tokio::time::sleep(report.profile.lease / BEATS_IN_A_LEASE).await;
     }
 }
 

@@ -39,6 +39,14 @@ impl Cluster {
     pub fn place(&self, need: &Need) -> Option<Id> {
         choose(&mut lock(&self.peers), need, &mut fastrand::Rng::new())
     }
+
+    /// The node that every node picks for `key`. One that comes or goes changes the home of its own share alone.
+    pub fn home_of(&self, key: &[&[u8]]) -> Option<Id> {
+        let (peers, key) = (lock(&self.peers), Id::derived(key));
+        let serving =
+            peers.iter().filter(|(_, peer)| peer.report.is_open && !peer.is_silent()).map(|(id, _)| id);
+        serving.max_by_key(|node| Id::derived(&[node.as_str().as_bytes(), key.as_str().as_bytes()])).cloned()
+    }
 }
 
 fn choose(peers: &mut HashMap<Id, Peer>, need: &Need, random: &mut fastrand::Rng) -> Option<Id> {

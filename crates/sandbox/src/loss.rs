@@ -1,6 +1,6 @@
 //! A sandbox whose VM went with its node. What it had stored may still be worth much to its user.
 
-use aenv_catalog::{Ending, Reason, Sandbox, Source, TemplateQuery, Window};
+use aenv_catalog::{Ending, Reason, Sandbox, TemplateQuery, Window};
 use aenv_store::Id;
 
 use crate::Result;
@@ -38,12 +38,7 @@ impl Context {
             {
                 return Ok(newest.id.clone());
             }
-            return match templates.add(None, &captured, Source::Sandbox(sandbox.id.clone())).await {
-                Err(aenv_template::Error::OverQuota(_)) => {
-                    Ok(newest.map_or(sandbox.settings.template.clone(), |it| it.id))
-                }
-                added => Ok(added?.id),
-            };
+            return Ok(templates.rescue(&captured, &sandbox.id).await?.id);
         }
         Ok(sandbox.settings.template.clone())
     }

@@ -1,6 +1,6 @@
 //! Objects by shelf and ID, whether they are still staged or in the bucket.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::bucket::{self, Bucket};
-use crate::staging::Staging;
+use crate::staging::{Staging, holder_of};
 use crate::{Conversion, Id, Root, Snapshot, about, document, found, in_parallel, lock};
 
 /// How many requests for small objects are in flight when all must be read.
@@ -149,6 +149,11 @@ impl Store {
             Some(bytes) => document::decode(&bytes).map(Some),
             None => self.stored(Shelf::Roots, holder),
         }
+    }
+
+    /// Those whose roots wait in staging.
+    pub fn staged_holders(&self) -> io::Result<BTreeSet<Id>> {
+        Ok(self.staging.names(Shelf::Roots)?.iter().filter_map(|entry| holder_of(entry)).collect())
     }
 
     /// Shows `visit` every root in the bucket, from several threads.

@@ -15,25 +15,36 @@ impl Store {
 
     /// Copies what `other` lacks, each object after those that it names. Nothing may be changing this store.
     pub fn copy_to(&self, other: &Self) -> io::Result<()> {
-        for shelf in Shelf::ALL {
+        // Until its root is there a collection may take an object, which the second round then finds missing.
+        for shelf in Shelf::ALL.into_iter().cycle().take(2 * Shelf::ALL.len()) {
             in_parallel(self.bucket.list(shelf.name()), WIDTH, |object| {
-                let Ok(key) = Id::try_from(object?.name).map(|id| shelf.key(id)) else { return Ok(()) };
-                if found(other.bucket.read(&key, 0..1))?.is_some() {
-                    return Ok(());
-                }
-                other.bucket.put(&key, &|output| {
-                    let mut offset = 0;
-                    loop {
-                        let piece = self.bucket.read(&key, offset..offset + PART)?;
-                        output.write_all(&piece.bytes)?;
-                        offset += PART;
-                        if offset >= piece.size {
-                            return Ok(());
-                        }
-                    }
-                })
+                let Ok(id) = Id::try_from(object?.name) else { return Ok(()) };
+                if other.keeps(shelf, &id)? { Ok(()) } else { self.copy(&shelf.key(id), other) }
             })?;
         }
         Ok(())
+    }
+
+    /// A record's root may be from an earlier copy. Those of blanks and of builds' steps are the store's own.
+    fn keeps(&self, shelf: Shelf, id: &Id) -> io::Result<bool> {
+        if shelf == Shelf::Roots {
+            let root: Option<Root> = self.stored(shelf, id)?;
+            return Ok(root.is_some_and(|root| matches!(root.holder, Holder::Blank | Holder::Build { .. })));
+        }
+        Ok(found(self.bucket.read(&shelf.key(id), 0..1))?.is_some())
+    }
+
+    fn copy(&self, key: &str, other: &Self) -> io::Result<()> {
+        other.bucket.put(key, &|output| {
+            let mut offset = 0;
+            loop {
+                let piece = self.bucket.read(key, offset..offset + PART)?;
+                output.write_all(&piece.bytes)?;
+                offset += PART;
+                if offset >= piece.size {
+                    return Ok(());
+                }
+            }
+        })
     }
 }

@@ -153,21 +153,34 @@ impl ProjectTemplates {
         snapshot: &Snapshot,
         source: Source,
     ) -> Result<Template> {
-        let (Snapshot { shape, added, .. }, snapshot) = (snapshot, self.store.put_manifest(snapshot)?);
-        let (id, created_at) = (id.unwrap_or_else(|| snapshot.clone()), Timestamp::now());
-        let (reservation, project) = (self.reserve(&id).await?, self.catalog.project().clone());
-        let staged_on = self.all.is_shared().then(|| self.all.node().clone());
-        let template = Template {
-            id,
-            project,
-            snapshot,
-            shape: *shape,
+        let template = self.describe(snapshot, source)?;
+        let template = Template { id: id.unwrap_or(template.id), names, ..template };
+        let reservation = self.reserve(&template.id).await?;
+        self.record(template, Some(reservation)).await
+    }
+
+    /// Keeps what a lost sandbox had stored, whatever the quota.
+    pub async fn rescue(&self, snapshot: &Snapshot, sandbox: &Id) -> Result<Template> {
+        self.record(self.describe(snapshot, Source::Sandbox(sandbox.clone()))?, None).await
+    }
+
+    /// Stages its manifest.
+    fn describe(&self, snapshot: &Snapshot, source: Source) -> Result<Template> {
+        let manifest = self.store.put_manifest(snapshot)?;
+        Ok(Template {
+            id: manifest.clone(),
+            project: self.catalog.project().clone(),
+            snapshot: manifest,
+            shape: snapshot.shape,
             source,
-            created_at,
-            added: *added,
-            names,
-            staged_on,
-        };
+            created_at: Timestamp::now(),
+            added: snapshot.added,
+            names: Vec::new(),
+            staged_on: self.all.is_shared().then(|| self.all.node().clone()),
+        })
+    }
+
+    async fn record(&self, template: Template, reservation: Option<Reservation>) -> Result<Template> {
         let this = self.clone();
         self.whole(async move {
             let _until_recorded = reservation;

@@ -2,6 +2,7 @@
 
 use aenv_cluster::{Hop, Need};
 use aenv_store::Id;
+use aenv_template::split_name;
 use axum::body::Bytes;
 use axum::extract::Request;
 use axum::http::Method;
@@ -19,7 +20,8 @@ enum Subject {
     Sandbox(Id),
     NewSandbox,
     Build(String),
-    NewBuild,
+    /// Under this name, or else the one in the body.
+    NewBuild(Option<String>),
     Node(String),
 }
 
@@ -45,8 +47,17 @@ pub(crate) async fn to_builder(
     route(Subject::Build(build), caller, request, next).await
 }
 
-pub(crate) async fn to_any_builder(caller: Caller, request: Request, next: Next) -> Result<Response> {
-    route(Subject::NewBuild, caller, request, next).await
+pub(crate) async fn to_new_builder(caller: Caller, request: Request, next: Next) -> Result<Response> {
+    route(Subject::NewBuild(None), caller, request, next).await
+}
+
+pub(crate) async fn to_templates_builder(
+    caller: Caller,
+    Segment((template, _build)): Segment<(String, String)>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    route(Subject::NewBuild(Some(template)), caller, request, next).await
 }
 
 pub(crate) async fn to_named_node(
@@ -102,8 +113,7 @@ impl Journey<'_> {
                 _ => None,
             },
             Subject::NewSandbox => {
-                let request: Value = serde_json::from_slice(without_mark(body)).unwrap_or_default();
-                match caller.templates.find(request["templateID"].as_str().unwrap_or_default()).await {
+                match caller.templates.find(&field(body, "templateID")).await {
                     // Elsewhere it would have to wait for the upload.
                     Ok(template) if template.staged_on.is_some() => {
                         self.place(Need { near: template.staged_on, ..Need::default() })
@@ -117,10 +127,24 @@ impl Journey<'_> {
                 let build = caller.builds.find(name).await.ok().filter(|build| !build.progress.has_ended());
                 self.routing.if_another(build.and_then(|build| build.node))
             }
-            Subject::NewBuild => self.place(Need::default()),
+            // Builds of one name meet on one node, where they share the steps that are under way.
+            Subject::NewBuild(name) => {
+                let name = name.clone().unwrap_or_else(|| field(body, "name")).to_ascii_lowercase();
+                let key = [caller.catalog.project().as_str(), split_name(name.trim()).0];
+                self.place(Need {
+                    near: self.routing.cluster.home_of(&key.map(str::as_bytes)),
+                    ..Need::default()
+                })
+            }
             // By its name the next node might take another for the one that is meant.
             Subject::Node(_) if self.hop.count > 0 => None,
             Subject::Node(name) => self.routing.if_another(Some(self.routing.find_node(name).await?.id)),
         })
     }
+}
+
+/// Its handler says what is wrong with a body that lacks it.
+fn field(body: &Bytes, name: &str) -> String {
+    let body: Value = serde_json::from_slice(without_mark(body)).unwrap_or_default();
+    body[name].as_str().unwrap_or_default().into()
 }

@@ -20,7 +20,9 @@ use axum::http::{Extensions, StatusCode, Uri};
 use axum::response::Response;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::calls::{to_any_builder, to_builder, to_named_node, to_new_home, to_owner};
+pub(crate) use self::calls::{
+    to_builder, to_named_node, to_new_builder, to_new_home, to_owner, to_templates_builder,
+};
 pub(crate) use self::moves::Drained;
 pub(crate) use self::traffic::Found;
 use crate::proxy::end_hop;

@@ -39,7 +39,8 @@ async fn is_ours(api: &Api, sandbox: &Sandbox, value: &HeaderValue) -> Result<bo
     let mut tokens = sandbox.traffic_token.iter().chain([&sandbox.access_token]);
     let (hash, known) =
         (Id::derived(&[secret.as_bytes()]), || api.known_keys.0.lock().expect("no holder panics"));
-    if tokens.any(|token| is_same_secret(secret, token)) || known().contains(&hash) {
+    let is_a_nodes = api.routing.as_ref().is_some_and(|routing| routing.cluster.knows_key(secret));
+    if is_a_nodes || tokens.any(|token| is_same_secret(secret, token)) || known().contains(&hash) {
         return Ok(true);
     }
     Ok(api.holder_of(secret).await?.inspect(|_| _ = known().insert(hash)).is_some())

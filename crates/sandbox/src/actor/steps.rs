@@ -36,6 +36,11 @@ impl Actor {
             Step::Become(state) => self.write(Sandbox { state, ..sandbox.clone() }, None).await?,
             Step::Restore { deadline, keep } => {
                 let _reservation = self.admit_resume(&sandbox).await?;
+                // It was paused on a single node.
+                if sandbox.fallbacks.is_empty() {
+                    let pause = sandbox.snapshot.clone();
+                    self.add_fallback(&mut sandbox, &pause);
+                }
                 let mut snapshot = self.context.node.manifest(&sandbox.snapshot).await?;
                 snapshot.memory = snapshot.memory.filter(|_| keep == Keep::Everything);
                 let event = if snapshot.memory.is_some() { "resumed" } else { "resumed from its disk alone" };
