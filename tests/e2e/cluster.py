@@ -163,6 +163,9 @@ class Cluster(Server):
         self.settle()
         return sum(put.size for put in self.s3.seen("PUT", "/cluster/"))
 
+    def catalog_bytes(self):
+        return subprocess.check_output(["pg_dump", self.postgres.url])
+
     def drop_spares(self):
         self.each(Node.drop_spares)
 

@@ -227,6 +227,9 @@ class Server:
         self.settle()
         return sum(path.stat().st_size for path in (self.home / "store").glob("*/*"))
 
+    def catalog_bytes(self):
+        return b"".join(file.read_bytes() for file in (self.home / "catalog").iterdir())
+
     def manifest_file(self, holder):
         """That of a template, or of a sandbox's last pause."""
         self.settle()

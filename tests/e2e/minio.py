@@ -18,15 +18,32 @@ def serving(program, data):
     env = dict(zip(("MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"), LOGIN.values(), strict=True))
     env |= {"MINIO_DOMAIN": DOMAIN, "MINIO_BROWSER": "off", "MINIO_UPDATE": "off", "HOME": data / ".home"}
     command = [program, "server", "--quiet", "--address", f"127.0.0.1:{port}", data]
-    with subprocess.Popen(command, env=env) as minio:
-        try:
-            ready = ["busybox", "wget", "-qO-", f"http://127.0.0.1:{port}/minio/health/cluster"]
-            wait_until(lambda: subprocess.run(ready, capture_output=True).returncode == 0)
-            with Proxy(f"127.0.0.1:{port}") as proxy:
-                proxy.bucket = data / "bucket"
-                yield proxy
-        finally:
+    running = []
+
+    def start():
+        running.append(subprocess.Popen(command, env=env))
+        ready = ["busybox", "wget", "-qO-", f"http://127.0.0.1:{port}/minio/health/cluster"]
+        wait_until(lambda: subprocess.run(ready, capture_output=True).returncode == 0)
+
+    def stop():
+        with running.pop() as minio:
             minio.kill()
+
+    @contextlib.contextmanager
+    def stopped():
+        stop()
+        try:
+            yield
+        finally:
+            start()
+
+    try:
+        start()
+        with Proxy(f"127.0.0.1:{port}") as proxy:
+            proxy.bucket, proxy.stopped = data / "bucket", stopped
+            yield proxy
+    finally:
+        stop()
     shutil.rmtree(data)
 
 

@@ -266,7 +266,7 @@ def test_an_outage_of_s3_delays_uploads_and_moves_and_loses_nothing(trio, s3):
     for witness in running, paused:
         witness.check()
     keeper = trio.owner(paused.sandbox)
-    with s3.injecting(lambda request: "refuse"):
+    with s3.stopped():
         assert paused.sandbox.pause()
         assert trio.each(running.health) == [204] * 3
         heir = trio.others(trio.owner(running.sandbox))[0]

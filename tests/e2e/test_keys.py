@@ -58,7 +58,7 @@ def test_a_key_is_shown_once_and_ends_when_it_is_revoked(server):
     assert "letters, digits" in server.refusal("key", "create", "fine", "--project", "a/b")
     [listed] = [own for own in json.loads(server.cli("key", "list")) if own["name"] == "ci"]
     assert (set(listed), listed["project"]) == ({"name", "project", "createdAt"}, "default")
-    assert not any(key[4:].encode() in file.read_bytes() for file in (server.home / "catalog").iterdir())
+    assert b"default" in server.catalog_bytes() and key[4:].encode() not in server.catalog_bytes()
 
     # It shares the operator's project, and not the operator's powers.
     assert server.api("GET", "/aenv/v1/templates/tools", key=key).status == 200

@@ -58,7 +58,7 @@ pub struct Line {
 impl Catalog {
     /// This does nothing to one that has ended, or is another node's.
     pub async fn put_build(&self, build: &Build) -> Result<()> {
-        sql("INSERT INTO builds VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO UPDATE \
+        sql("INSERT INTO builds VALUES ($1, $2, $3, $4, $5, $6, NULL) ON CONFLICT (id) DO UPDATE \
              SET record = $2, has_ended = $5 WHERE NOT builds.has_ended AND COALESCE(builds.node, $7) = $7")
         .bind(&build.id)
         .bind(serde_json::to_string(build)?)

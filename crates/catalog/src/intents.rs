@@ -156,8 +156,13 @@ mod tests {
         catalog.recover(&store).await.unwrap();
         assert!(matches!(holder(), Holder::Ended { .. }), "a kill is finished");
 
-        store.put_root(&paused.id, &paused.root()).unwrap();
+        let lost = Id::random();
+        store.put_root(&lost, &paused.root()).unwrap();
         catalog.recover(&store).await.unwrap();
-        assert_eq!(matches!(holder(), Holder::Ended { .. }), catalog.is_shared(), "so is another node's");
+        assert_eq!(
+            store.root(&lost).unwrap().unwrap().has_ended(),
+            catalog.is_shared(),
+            "so is another node's"
+        );
     }
 }

@@ -21,8 +21,10 @@ async fn place() -> Place {
     let Ok(server) = std::env::var("AENV_TEST_POSTGRES") else {
         return Place { location: Location::File(directory.path().join("db")), directory };
     };
-    let (name, mut connection) =
-        (format!("test{}", Id::random()), PgConnection::connect(&server).await.unwrap());
+    let (name, mut connection) = (
+        format!("test{}", Id::random()),
+        PgConnection::connect(&format!("{server}/postgres")).await.unwrap(),
+    );
     // A locale in which text does not sort by its bytes.
     let create = format!("CREATE DATABASE {name} TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en-US'");
     sqlx::raw_sql(AssertSqlSafe(create)).execute(&mut connection).await.unwrap();

@@ -69,7 +69,7 @@ pub(crate) struct Lazy {
     /// How long a read is tried before it fails.
     patience: Duration,
     size: u64,
-    /// The chunks of the last fetch that a reader waited for.
+    /// Ends where the last fetch that a reader waited for did, and is as long as that was meant to be.
     last_miss: Mutex<Range<u64>>,
 }
 
@@ -102,7 +102,8 @@ impl Lazy {
             return Ok(None);
         }
         let claimed = chunk..chunk + claim.keys.len() as u64;
-        *lock(&self.last_miss) = claimed.clone();
+        // One that its segment's end has cut short must not slow the reader down.
+        *lock(&self.last_miss) = claimed.end.saturating_sub(ahead.min(LONGEST_FETCH)).min(chunk)..claimed.end;
         self.fetch(claimed, self.patience).map(Some)
     }
 
