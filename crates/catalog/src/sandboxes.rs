@@ -113,7 +113,7 @@ impl Catalog {
 impl ProjectCatalog {
     pub async fn sandbox(&self, id: &Id) -> Result<Option<Sandbox>> {
         let query = sql("SELECT record, node FROM sandboxes WHERE project = $1 AND id = $2");
-        Ok(read(query.bind(&self.project).bind(id), &self.database).await?.pop())
+        Ok(self.read(query.bind(&self.project).bind(id)).await?.pop())
     }
 
     pub async fn has_sandbox(&self, id: &Id) -> Result<bool> {
@@ -127,7 +127,15 @@ impl ProjectCatalog {
         if let Some(is_paused) = is_paused {
             query.push(" AND is_paused = ").push_value(is_paused);
         }
-        read(window.finish(query, "started_at"), &self.database).await
+        self.read(window.finish(query, "started_at")).await
+    }
+
+    /// Outside a cluster a client has no use for the node, whose ID may change.
+    async fn read(&self, query: Statement) -> Result<Vec<Sandbox>> {
+        match self.database.is_shared() {
+            true => read(query, &self.database).await,
+            false => query.records(&self.database).await,
+        }
     }
 }
 
