@@ -11,6 +11,7 @@ from server import Server, compare, timed, with_base
 
 RUNNING = 200
 PAUSED = 10_000
+REALLY_PAUSED = 1000
 INSERT = "INSERT INTO sandboxes (id, record, started_at, is_paused) VALUES (?, ?, ?, TRUE)"
 
 
@@ -41,15 +42,15 @@ def page_ms(server: Server) -> float:
 
 def paused(server: Server) -> None:
     before, few = pause_more(server, 100), page_ms(server)
-    print(
-        f"a paused sandbox: {(pause_more(server, 200) - before) / 200 / 1024:.1f} KiB of the servers' memory"
-    )
+    # Many, because a pool of threads that grows once adds megabytes.
+    each = (pause_more(server, REALLY_PAUSED - 100) - before) / (REALLY_PAUSED - 100)
+    print(f"a paused sandbox: {each / 1024:.1f} KiB of the servers' memory")
 
     # The rest are copies of a real record, because a list reads nothing else.
     with contextlib.closing(sqlite3.connect(server.home / "catalog/catalog.db")) as catalog:
         record, started_at = catalog.execute("SELECT record, started_at FROM sandboxes").fetchone()
         with catalog:
-            for key in (f"copy{secrets.token_hex(10)}" for _ in range(PAUSED - 300)):
+            for key in (f"copy{secrets.token_hex(10)}" for _ in range(PAUSED - REALLY_PAUSED)):
                 row = key, json.dumps(json.loads(record) | {"id": key}), started_at
                 catalog.execute(INSERT, row)
         compare(f"a page with {PAUSED} paused", page_ms(server), few, "ms", "one with 100")

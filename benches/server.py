@@ -39,9 +39,14 @@ class Server:
         else:
             sys.exit("the server did not start")
         self.start_seconds = time.perf_counter() - began
+        self.last_call = time.monotonic()
         self.key = (home / "secrets/api-key").read_text().strip()
 
     def call(self, method: str, path: str, body: object = None) -> Any:
+        # The server closes a connection that has been idle for 75 seconds.
+        if time.monotonic() - self.last_call > 60:
+            self.connection.close()
+        self.last_call = time.monotonic()
         self.connection.request(
             method, path, None if body is None else json.dumps(body), {"X-API-KEY": self.key}
         )
