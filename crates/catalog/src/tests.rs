@@ -62,7 +62,8 @@ async fn a_version_1_catalog_opens() {
     sql("INSERT INTO templates VALUES ('a', $1)").bind(TEMPLATE_V1).run(&old).await.unwrap();
 
     let all = Catalog::open(&place.location, Id::random()).await.unwrap();
-    let sandbox = Sandbox { node: Some(all.node.clone()), ..serde_json::from_str(SANDBOX_V1).unwrap() };
+    let sandbox: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
+    assert_eq!(all.own_sandboxes().await.unwrap().len(), 1);
     assert_eq!(all.access_tokens().await.unwrap(), [("a".into(), "t".into())]);
     let catalog = all.of(&Project::default());
     assert_eq!(catalog.sandboxes_in(Window::newest(1), Some(true)).await.unwrap(), [sandbox]);
