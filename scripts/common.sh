@@ -38,6 +38,13 @@ need_python() {
     "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$1"
 }
 
+# Installs the packages $3… from conda-forge under the target's directory $1, unless that has the program $2.
+need_conda() {
+    [[ -x $target/$1/bin/$2 ]] ||
+        MAMBA_ROOT_PREFIX=$target/mamba micromamba create --yes --quiet --prefix "$target/$1" \
+            --override-channels --channel conda-forge "${@:3}"
+}
+
 # Runs a command with the URL of a new PostgreSQL in AENV_TEST_POSTGRES. It has room for a simulated cluster.
 with_postgres() {
     need_packages postgresql >&2

@@ -270,9 +270,9 @@ async fn stop(
 /// VMs that a catalog does not know are ended, so it must not change under them.
 async fn open_catalog(home: &Home, config: &Config) -> Result<Catalog> {
     let (record, kind) = (home.run("catalog"), if config.membership.is_some() { "cluster" } else { "own" });
+    let is_as_before = read_text(&record).as_deref().unwrap_or("own") == kind;
     ensure!(
-        read_text(&record).as_deref().unwrap_or("own") == kind
-            || !Volumes::live_in(&home.run("volumes")).await?,
+        is_as_before || !Volumes::live_in(&home.run("volumes")).await?,
         "sandboxes of another catalog may still run: start the server with its earlier --catalog, and stop it first"
     );
     let location = match &config.membership {
@@ -289,7 +289,7 @@ async fn open_catalog(home: &Home, config: &Config) -> Result<Catalog> {
             outcome => break outcome?,
         }
     };
-    if read_text(&record).as_deref().unwrap_or("own") != kind {
+    if !is_as_before {
         write_private(&record, kind)?;
     }
     Ok(catalog)

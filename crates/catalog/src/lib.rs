@@ -106,8 +106,9 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// On the same connections, for tests and simulations.
-    pub fn as_node(&self, node: Id) -> Self {
+    /// On the same connections.
+    #[cfg(test)]
+    fn as_node(&self, node: Id) -> Self {
         Self { database: self.database.clone(), node, run: Id::random() }
     }
 

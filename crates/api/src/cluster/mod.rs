@@ -16,7 +16,7 @@ use aenv_sandbox::{Node, Sandboxes};
 use aenv_store::{Id, Store};
 use axum::body::Body;
 use axum::extract::{ConnectInfo, Request};
-use axum::http::{Extensions, StatusCode, Uri};
+use axum::http::{Extensions, StatusCode};
 use axum::response::Response;
 use serde::de::DeserializeOwned;
 
@@ -25,7 +25,7 @@ pub(crate) use self::calls::{
 };
 pub(crate) use self::moves::Drained;
 pub(crate) use self::traffic::Found;
-use crate::proxy::end_hop;
+use crate::proxy::{end_hop, readdress};
 use crate::{Error, Result, Scheme};
 
 /// A node that gets a start after this many others keeps it, and waits for room.
@@ -153,8 +153,7 @@ impl Journey<'_> {
             return Err(Error::unavailable("the sandbox keeps moving between nodes: try again"));
         }
         end_hop(request.headers_mut());
-        let target = request.uri().path_and_query().cloned().map(Uri::from);
-        (*request.uri_mut(), *request.version_mut()) = (target.unwrap_or_default(), Default::default());
+        readdress(&mut request);
         let hop = Hop { count: self.hop.count + 1, is_https: self.hop.is_https, ..hop };
         match self.routing.cluster.send(node, &hop, request).await {
             Ok(mut response) => {

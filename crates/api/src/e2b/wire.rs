@@ -58,7 +58,7 @@ pub(crate) struct ListedSandbox {
     /// Of one that was lost with its node: the snapshot or template that is nearest to its last state.
     #[serde(rename = "lastSnapshotID", skip_serializing_if = "Option::is_none")]
     last_snapshot: Option<String>,
-    /// The node that has it. In a cluster, one that is paused and durable has none.
+    /// In a cluster, the node that has it. One that is paused and durable has none.
     #[serde(rename = "nodeID", skip_serializing_if = "Option::is_none")]
     node: Option<String>,
 }

@@ -94,6 +94,12 @@ fn addressee<'a>(headers: &'a HeaderMap, domain: &str) -> Option<(&'a str, &'a s
     by_host.or_else(|| Some((header("e2b-sandbox-id")?, header("e2b-sandbox-port").unwrap_or("49983"))))
 }
 
+/// Makes it HTTP/1.1 with a bare path, which is what the next hop takes.
+pub(crate) fn readdress(request: &mut Request) {
+    let target = request.uri().path_and_query().cloned().map(Uri::from);
+    (*request.uri_mut(), *request.version_mut()) = (target.unwrap_or_default(), Default::default());
+}
+
 /// Sends `request` without this server's secrets.
 async fn send(
     api: &Api,
@@ -104,8 +110,7 @@ async fn send(
 ) -> Result<Response> {
     let id = &sandbox.id;
     secrets::remove_from_headers(api, sandbox, &mut request).await?;
-    let target = request.uri().path_and_query().cloned().map(Uri::from);
-    (*request.uri_mut(), *request.version_mut()) = (target.unwrap_or_default(), Default::default());
+    readdress(&mut request);
     let failed = |cause: &dyn std::fmt::Display| {
         // Clients match these words.
         let message = match port {
