@@ -152,6 +152,21 @@ def test_keys_quotas_repeats_and_builds_are_the_whole_clusters(trio, tools):
     assert run(trio.create("made"), "cat /made") == "made"
 
 
+def test_a_collection_on_one_node_keeps_what_the_others_need(trio):
+    collector, keeper, heir = trio.nodes
+    running, paused, killed = (Witness(trio, keeper) for _ in range(3))
+    paused.sandbox.pause()
+    killed.sandbox.kill()
+    trio.settle()
+    assert collector.api("POST", "/aenv/v1/store/gc", {"grace": 0}).json["deleted"] > 0
+
+    trio.cli("store", "check", "--deep")
+    trio.cli("move", running.id, heir.name)
+    paused.sandbox.connect()
+    for witness in running, paused:
+        witness.check()
+
+
 def test_only_a_node_gets_what_is_for_nodes(trio, tmp_path):
     node = trio.nodes[0]
     for headers in {}, {"aenv-peer": "forged"}:
