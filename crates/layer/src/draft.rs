@@ -7,11 +7,15 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
+use rustix::fs::FallocateFlags;
 use tempfile::{NamedTempFile, TempPath};
 
 use crate::extent::{Extent, ExtentMap};
 use crate::journal::Journal;
 use crate::{FileSource, Layer, PAGE, SECTOR, in_memory, lsmt};
+
+const LEAST_ALLOTTED: u64 = 1 << 20;
+const MOST_ALLOTTED: u64 = 16 << 20;
 
 /// An LSMT file whose index is still in memory. Dropping it deletes the file.
 ///
@@ -20,13 +24,15 @@ pub struct Draft {
     file: NamedTempFile,
     extents: ExtentMap,
     data_end: u64,
+    /// How far the file has been asked to hold blocks.
+    allotted: u64,
     journal: Option<Journal>,
 }
 
 impl Draft {
     pub fn create(directory: &Path) -> io::Result<Self> {
         let file = NamedTempFile::with_prefix_in("draft-", directory)?;
-        Ok(Self { file, extents: ExtentMap::default(), data_end: lsmt::FRAME, journal: None })
+        Ok(Self { file, extents: ExtentMap::default(), data_end: lsmt::FRAME, allotted: 0, journal: None })
     }
 
     /// A draft that outlasts the death of its process, with what an earlier one wrote at `path`. Its journal is beside it,
@@ -41,7 +47,7 @@ impl Draft {
         let ends = written.iter().filter_map(|extent| Some(extent.stored_at? + extent.end - extent.start));
         let (data_end, mut extents) = (ends.max().unwrap_or(lsmt::FRAME), ExtentMap::default());
         written.into_iter().for_each(|extent| extents.insert(extent));
-        Ok(Self { file: open(path)?, extents, data_end, journal: Some(journal) })
+        Ok(Self { file: open(path)?, extents, data_end, allotted: 0, journal: Some(journal) })
     }
 
     /// The bytes that it has stored.
@@ -69,6 +75,7 @@ impl Draft {
             let (start, end) = (offset + run.start as u64, offset + run.end as u64);
             let extent = Extent { start, end, stored_at: (!zero).then_some(self.data_end) };
             if !zero {
+                self.allot(end - start);
                 self.file.as_file().write_all_at(&data[run], self.data_end)?;
             } else if self.extents.lookup(start, end).map(|old| old.end - old.start).sum::<u64>()
                 == end - start
@@ -81,6 +88,16 @@ impl Draft {
             self.extents.insert(extent);
         }
         Ok(())
+    }
+
+    /// ext4 accounts for each block that a write adds, which costs as much as the copy. For many at once it costs little.
+    fn allot(&mut self, coming: u64) {
+        let ahead = (self.weight() / 8).min(MOST_ALLOTTED);
+        if self.data_end + coming > self.allotted && ahead >= LEAST_ALLOTTED {
+            // If it fails, the write itself finds out whether there is room.
+            let _ = rustix::fs::fallocate(self.file.as_file(), FallocateFlags::empty(), self.data_end, ahead);
+            self.allotted = self.data_end + ahead;
+        }
     }
 
     /// Fills the parts of `buffer` that it has, and returns the others.
@@ -109,6 +126,7 @@ impl Draft {
         file.write_all_at(&tail, self.data_end)?;
         file.set_len(self.data_end + tail.len() as u64)?;
         let file = Arc::new(FileSource::new(file.try_clone()?)?);
+        self.allotted = 0;
         Ok(Layer { file, extents: self.extents.iter().collect(), disk_size })
     }
 

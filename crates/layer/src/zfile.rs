@@ -1,8 +1,9 @@
 //! ZFile: compression in independent blocks, so that any range reads without the rest.
 
+use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use crate::source::check_range;
 use crate::{Reach, Source, damaged, field, in_memory, put, trying_again};
@@ -13,6 +14,8 @@ const FRAME: u64 = 512;
 /// The largest block that overlaybd can always read back.
 const BLOCK: u32 = 32 << 10;
 const BLOCK_SEED: u32 = 100_007;
+/// A capture compares page by page, in two threads, and neighbouring pages share a block.
+const MOST_RECENT: usize = 2;
 
 const IS_HEADER: u64 = 1 << 0;
 const IS_DATA_FILE: u64 = 1 << 1;
@@ -96,6 +99,8 @@ struct ZFile {
     /// Block `i` is stored at `bounds[i]..bounds[i + 1]`.
     bounds: Vec<u64>,
     size: u64,
+    /// Blocks that were decoded for the sake of a part, by number.
+    recent: Mutex<VecDeque<(usize, Vec<u8>)>>,
 }
 
 impl ZFile {
@@ -129,7 +134,8 @@ impl ZFile {
             bounds.push(bounds[block] + length);
         }
         check_range(blob.size(), 0, bounds[bounds.len() - 1])?;
-        Ok(Self { blob, codec, block_size, blocks_have_checksums: frame[88] == 1, bounds, size })
+        let (blocks_have_checksums, recent) = (frame[88] == 1, Mutex::default());
+        Ok(Self { blob, codec, block_size, blocks_have_checksums, bounds, size, recent })
     }
 
     fn decode(&self, block: usize, mut stored: &[u8], plain: &mut [u8]) -> io::Result<()> {
@@ -184,6 +190,10 @@ impl Source for ZFile {
 }
 
 impl ZFile {
+    fn recent(&self) -> std::sync::MutexGuard<'_, VecDeque<(usize, Vec<u8>)>> {
+        self.recent.lock().expect("no holder panics")
+    }
+
     fn blocks(&self, range: Range<u64>) -> Range<usize> {
         in_memory(range.start / self.block_size)..in_memory(range.end.div_ceil(self.block_size))
     }
@@ -196,6 +206,10 @@ impl ZFile {
     fn read_once(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let end = offset + buffer.len() as u64;
         let blocks = self.blocks(offset..end);
+        if let Some((_, whole)) = self.recent().iter().find(|(block, _)| blocks == (*block..block + 1)) {
+            buffer.copy_from_slice(&whole[in_memory(offset % self.block_size)..][..buffer.len()]);
+            return Ok(());
+        }
         let origin = self.bounds[blocks.start];
         let length = self.bounds[blocks.end] - origin;
         let mut all_stored = vec![0; in_memory(length)];
@@ -213,6 +227,9 @@ impl ZFile {
                 let mut whole = vec![0; in_memory(block_end - block_start)];
                 self.decode(block, stored, &mut whole)?;
                 wanted.copy_from_slice(&whole[in_memory(from - block_start)..][..wanted.len()]);
+                let mut recent = self.recent();
+                recent.truncate(MOST_RECENT - 1);
+                recent.push_front((block, whole));
             }
         }
         Ok(())

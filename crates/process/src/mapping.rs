@@ -31,8 +31,8 @@ pub struct Run {
 }
 
 impl Run {
-    /// Few enough bytes to stay in a CPU's cache.
-    pub const LONGEST: usize = 64 * PAGE;
+    /// Few enough bytes to stay in a CPU's cache, and enough that two copiers seldom hand their lock over.
+    pub const LONGEST: usize = 256 * PAGE;
 
     fn part(self, skipped: usize, length: usize) -> Self {
         let length = length.min(self.length - skipped);
