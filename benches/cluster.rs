@@ -116,6 +116,8 @@ impl Node {
             retention: None,
             ingress: Default::default(),
             egress: Default::default(),
+            idle: None,
+            descent: None,
         };
         let sandbox = Sandbox {
             id: id.clone(),
@@ -130,6 +132,7 @@ impl Node {
             captures: Default::default(),
             harm: None,
             fallbacks: Vec::new(),
+            rolled_back: None,
             node: None,
         };
         Ok(catalog.with_root((&self.store, &id, sandbox.root()), self.catalog.add_sandbox(&sandbox)).await?)
@@ -156,7 +159,7 @@ async fn add_templates(node: &Node) -> Result<()> {
     for number in 0..TEMPLATES {
         let snapshot = Snapshot { disk: vec![common.clone(), Id::random()], ..Snapshot::default() };
         let name = aenv_template::parse_name(&format!("task{number}"))?;
-        let template = node.templates.of(&project).add(Some(name), &snapshot, Source::Image).await?;
+        let template = node.templates.of(&project).add_as(None, vec![name], &snapshot, Source::Image).await?;
         node.catalog.of(&project).note_template_stored(&template.id).await?;
     }
     Ok(())

@@ -1,11 +1,13 @@
 """What schemathesis needs to know of the server."""
 
 import os
+import re
 
 import schemathesis
 
 # These would end the test's sandbox or a template, or start many sandboxes.
 COSTLY = {"kill", "fork", "pause", "create_snapshot", "set_timeout", "delete_template", "move_sandbox"}
+COSTLY |= {"roll_back", "run_once", "set_idle"}
 
 
 @schemathesis.check
@@ -36,3 +38,5 @@ def before_call(context, case, kwargs):
     for field, prefix in (prefixes | dict.fromkeys(["reference", "fromImage"], "127.0.0.1:1/")).items():
         if isinstance(case.body, dict) and isinstance(case.body.get(field), str):
             case.body[field] = prefix + case.body[field]
+    if isinstance(case.body, dict) and isinstance(case.body.get("templateID"), str):
+        case.body["templateID"] = re.sub("[:/@]", "-", case.body["templateID"])

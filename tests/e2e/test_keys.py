@@ -26,7 +26,8 @@ pytestmark = pytest.mark.vmm_neutral
 
 OPERATORS = tuple(f"/aenv/v1/{name}" for name in ("keys", "projects", "node", "store", "sandboxes/{id}/move"))
 # Every route finds in this the fields that it needs, and refuses none of them.
-BODY = {"timeout": 60, "pausedRetentionSeconds": 60, "fromTemplate": "tools"}
+BODY = {"timeout": 60, "pausedRetentionSeconds": 60, "fromTemplate": "tools", "snapshotID": "tools"}
+BODY |= {"idleSeconds": 60, "key": "k", "argv": ["true"]}
 
 
 @pytest.fixture
@@ -102,6 +103,7 @@ def test_to_one_project_anothers_things_do_not_exist(server, red, blue):
                 assert answer(method, path, thing, build) == missing, (method, path, thing)
     for thing in snapshot, "saved", "app:v1", f"app:{build}":
         assert blue.api("POST", "/v2/sandboxes", {"templateID": thing}, once).status == 404
+        assert blue.api("GET", f"/aenv/v1/tree?of={thing}").status == 404
         assert blue.api("POST", "/templates/tags", {"target": thing, "tags": ["v1"]}).status == 404
         assert blue.api("DELETE", "/templates/tags", {"name": thing, "tags": ["v1"]}).status == 404
     filtered = (

@@ -52,7 +52,7 @@ def test_other_requests(server):
         ("POST", "/v2/sandboxes", b'{"timeout": 1e999}', 400, "timeout"),
         ("POST", "/v2/sandboxes", b" " * (20 << 20), 413, "2 MiB"),
         ("POST", "/v2/sandboxes", {}, 400, "templateID"),
-        ("POST", "/sandboxes/nope/fork", {"count": 1000}, 400, "1 to 100"),
+        ("POST", "/sandboxes/nope/fork", {"count": 1000}, 400, "1 to 256"),
         ("PUT", "/sandboxes/nope/network", {"allowPublicTraffic": False}, 400, "allowPublicTraffic"),
         ("PUT", "/sandboxes/nope/paused-retention", {}, 400, "pausedRetentionSeconds"),
         ("POST", "/sandboxes/..%2F..%2Fetc/pause", None, 404, "was not found"),

@@ -10,7 +10,6 @@ mod host;
 mod listener;
 mod serve;
 mod tls;
-mod units;
 
 use std::io::{ErrorKind, IsTerminal, Write};
 use std::process::ExitCode;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use aenv_build::ProjectBuilds;
 use aenv_catalog::{KeyHolder, ProjectCatalog};
-use aenv_sandbox::ProjectSandboxes;
+use aenv_sandbox::{Change, Comparison, ProjectSandboxes};
 use aenv_template::{ProjectImporter, ProjectTemplates};
 use axum::body::Body;
 use axum::extract::FromRequestParts;
@@ -83,6 +83,10 @@ impl Caller {
         let template = self.templates.find(id_or_name).await?;
         self.templates.reach(&template).await?;
         Ok(Body::from_stream(self.api.node.export(&template.snapshot).await?))
+    }
+
+    pub(crate) async fn diff(&self, comparison: Comparison) -> Result<Vec<Change>> {
+        Ok(self.api.node.diff(comparison).await?)
     }
 }
 

@@ -122,7 +122,7 @@ impl From<aenv_sandbox::Error> for Error {
         use aenv_sandbox::Error::*;
         let status = match error {
             NotFound(_) | Ended(..) | Interrupted(_) | Refused(_, Refusal::Paused) => StatusCode::NOT_FOUND,
-            Refused(..) => StatusCode::CONFLICT,
+            Refused(..) | Conflict(_) => StatusCode::CONFLICT,
             Invalid(_) => StatusCode::BAD_REQUEST,
             BeyondQuota(_) => StatusCode::FORBIDDEN,
             Full | QuotaFull(_) | Busy(_) => StatusCode::TOO_MANY_REQUESTS,
@@ -141,7 +141,9 @@ impl From<aenv_template::Error> for Error {
         use aenv_image::Error as Image;
         use aenv_template::Error as Template;
         let status = match error {
-            Template::NotFound(_) | Template::Image(Image::NotFound(_)) => StatusCode::NOT_FOUND,
+            Template::NotFound(_) | Template::NotPulled(..) | Template::Image(Image::NotFound(_)) => {
+                StatusCode::NOT_FOUND
+            }
             Template::InvalidName(_) | Template::Image(Image::Invalid(_) | Image::OverLimit(_)) => {
                 StatusCode::BAD_REQUEST
             }

@@ -15,6 +15,7 @@ mod proxy;
 mod rate;
 mod storage;
 mod timing;
+pub mod units;
 mod uploads;
 
 use std::sync::Arc;
@@ -80,7 +81,9 @@ pub fn router(api: Api) -> Router {
             Error::new(status, format!("aenv has no route {method} {}", uri.path()))
         }
     };
-    let (routes, document) = e2b::routes()
+    let e2b = e2b::routes();
+    let (routes, document) = native::batch::routes(e2b.clone().into())
+        .merge(e2b)
         .merge(native::routes())
         .merge(uploads::routes())
         .merge(operator::routes(api.clone()))

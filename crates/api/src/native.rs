@@ -1,11 +1,17 @@
 //! Our own routes, and their messages, which the command line shares.
 
+pub(crate) mod batch;
 pub mod builds;
+pub mod commands;
+mod diff;
+pub(crate) mod idle;
 pub(crate) mod keys;
+pub mod layers;
 pub mod node;
 pub(crate) mod nodes;
 pub mod quotas;
 mod sandboxes;
+pub mod tree;
 
 use aenv_catalog::{Source, Template, TemplateQuery};
 use aenv_image::{Credentials, Digest, Recipe, Reference};
@@ -154,6 +160,12 @@ impl TemplateView {
 
 pub(crate) fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
+        .routes(routes!(sandboxes::roll_back))
+        .routes(routes!(commands::run_once))
+        .routes(routes!(idle::set_idle))
+        .route_layer(from_fn(cluster::to_owner))
+        .routes(routes!(tree::tree))
+        .routes(routes!(diff::diff))
         .routes(routes!(info))
         .routes(routes!(quotas::own_quota))
         .routes(routes!(sandboxes::list_all))

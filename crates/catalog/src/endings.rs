@@ -66,12 +66,13 @@ impl Catalog {
         if !delete.run(&mut transaction).await? {
             return Err(Error::NotOwner);
         }
-        sql("INSERT INTO endings VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET record = $2, ended_at = $5")
+        sql("INSERT INTO endings VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO UPDATE SET record = $2, ended_at = $5")
             .bind(id)
             .bind(serde_json::to_string(&ended)?)
             .bind(&ended.sandbox.project)
             .bind(nanoseconds(ended.sandbox.started_at))
             .bind(nanoseconds(ended.ending.at))
+            .bind(&ended.sandbox.descent().founder)
             .run(&mut transaction)
             .await?;
         transaction.commit().await

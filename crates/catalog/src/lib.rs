@@ -8,6 +8,7 @@ mod endings;
 mod facts;
 mod intents;
 mod keys;
+mod lineage;
 mod merge;
 mod names;
 mod nodes;
@@ -30,6 +31,7 @@ use crate::database::Database;
 pub use crate::database::{InvalidUrl, Location, PostgresUrl};
 pub use crate::endings::{Ended, Ending, Reason};
 pub use crate::keys::{Key, KeyHolder, new_secret};
+pub use crate::lineage::{Descent, Lineage};
 pub use crate::nodes::{Heartbeat, Standing};
 pub use crate::project::{InvalidLabel, Project, ProjectCatalog, parse_label};
 pub use crate::quotas::{Demand, Excess, Quota, Reservation, Usage};
@@ -51,6 +53,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/6.sql"),
     include_str!("../migrations/7.sql"),
     include_str!("../migrations/8.sql"),
+    include_str!("../migrations/9.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]

@@ -33,14 +33,15 @@ const TABLES: [Table; 10] = [
     table!("api_keys", Some("the key"), name Text, id Text, hash Text, record Text),
     table!("quotas", Some("a quota for the project"), project Text, record Text),
     table!("templates", None, id Text, record Text, created_at Integer, sandbox Text, used_at Integer,
-        family Text, project Text),
+        family Text, project Text, founder Text),
     table!("names", Some("a template named"), name Text, project Text, template Text),
     table!("published", None, project Text, family Text),
     table!("builds", None, id Text, record Text, family Text, created_at Integer, has_ended Flag, project Text),
     table!("build_logs", None, build Text, position Integer, record Text),
     table!("sandboxes", None, id Text, record Text, expires_at Integer, started_at Integer, is_paused Flag,
-        project Text, vcpus Integer, memory_mib Integer, access_token Text),
-    table!("endings", None, id Text, record Text, project Text, started_at Integer, ended_at Integer),
+        project Text, vcpus Integer, memory_mib Integer, access_token Text, founder Text),
+    table!("endings", None, id Text, record Text, project Text, started_at Integer, ended_at Integer,
+        founder Text),
     table!("requests", None, project Text, key Text, fingerprint Text, reply Text, received_at Integer),
 ];
 

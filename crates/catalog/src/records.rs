@@ -8,7 +8,7 @@ use aenv_store::{Added, Id, Shape};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::Project;
+use crate::{Descent, Project};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sandbox {
@@ -36,6 +36,9 @@ pub struct Sandbox {
     /// since. One that is still as its template has none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub fallbacks: Vec<Id>,
+    /// When it was last rolled back, and to which template.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rolled_back: Option<(Timestamp, Id)>,
     /// Its owner, from a column of its own.
     #[serde(skip)]
     pub node: Option<Id>,
@@ -83,6 +86,12 @@ pub struct Settings {
     pub ingress: Ingress,
     #[serde(default)]
     pub egress: Egress,
+    /// If set, it is put to sleep when it has been idle for this long.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle: Option<Duration>,
+    /// Unless it founds a lineage. A fork has its own. See [`Sandbox::descent`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub descent: Option<Descent>,
 }
 
 impl Settings {
@@ -161,7 +170,8 @@ pub enum State {
         since: Timestamp,
         time_left: Duration,
     },
-    /// Paused because the host ran short of memory, or to move. To its user it runs: any call wakes it, and its time passes.
+    /// Paused because it was idle or the host ran short of memory, or to move.
+    /// To its user it runs: any call wakes it, and its time passes.
     Asleep {
         deadline: Timestamp,
     },
@@ -186,6 +196,12 @@ pub struct Template {
     pub created_at: Timestamp,
     #[serde(default)]
     pub added: Added,
+    /// See [`Self::descent`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub descent: Option<Descent>,
+    /// Of a snapshot: the template that its sandbox was created from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<Id>,
     /// These have a table of their own, because a name moves to the newest template that claims it.
     #[serde(skip)]
     pub names: Vec<String>,

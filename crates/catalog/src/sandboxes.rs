@@ -26,7 +26,8 @@ impl Sandbox {
             .bind(&self.project)
             .bind(self.settings.shape.vcpus)
             .bind(self.settings.shape.memory_mib)
-            .bind(&self.access_token))
+            .bind(&self.access_token)
+            .bind(&self.descent().founder))
     }
 }
 
@@ -34,14 +35,14 @@ impl Catalog {
     /// As this node's.
     pub async fn add_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
         let insert =
-            sandbox.fill("INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $10, $9)")?;
+            sandbox.fill("INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $11, $9, $10)")?;
         insert.bind(&self.node).run(&self.database).await.map(drop).map_err(Error::unless_expelled)
     }
 
     pub async fn update_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
         let update = sandbox.fill(
             "UPDATE sandboxes SET record = $2, expires_at = $3, started_at = $4, is_paused = $5, project = $6, \
-             vcpus = $7, memory_mib = $8, access_token = $9 WHERE id = $1 AND node = $10",
+             vcpus = $7, memory_mib = $8, access_token = $9, founder = $10 WHERE id = $1 AND node = $11",
         )?;
         update.bind(&self.node).run(&self.database).await?.then_some(()).ok_or(Error::NotOwner)
     }
@@ -49,7 +50,7 @@ impl Catalog {
     /// Adds it, as no node's, unless it is there or has ended. Says whether it did.
     pub async fn restore_sandbox(&self, sandbox: &Sandbox) -> Result<bool> {
         let insert = sandbox.fill(
-            "INSERT INTO sandboxes SELECT $1, $2, $3, $4, $5, $6, $7, $8, NULL, $9 \
+            "INSERT INTO sandboxes SELECT $1, $2, $3, $4, $5, $6, $7, $8, NULL, $9, $10 \
              WHERE NOT EXISTS (SELECT 1 FROM endings WHERE id = $1) ON CONFLICT DO NOTHING",
         )?;
         insert.run(&self.database).await

@@ -56,8 +56,9 @@ impl Catalog {
     pub(crate) async fn fill_template_columns(&self) -> Result<()> {
         let unfilled = || sql("SELECT record FROM templates WHERE created_at IS NULL LIMIT 1");
         while let Some(template) = unfilled().records::<Template>(&self.database).await?.pop() {
-            let update =
-                sql("UPDATE templates SET created_at = $2, sandbox = $3, used_at = $4 WHERE id = $1");
+            let update = sql(
+                "UPDATE templates SET created_at = $2, sandbox = $3, founder = $3, used_at = $4 WHERE id = $1",
+            );
             let update =
                 update.bind(&template.id).bind(nanoseconds(template.created_at)).bind(sandbox(&template));
             update.bind(Timestamp::now().as_second()).run(&self.database).await?;
@@ -144,7 +145,7 @@ impl ProjectCatalog {
         Ok(())
     }
 
-    async fn with_names(&self, query: Statement) -> Result<Vec<Template>> {
+    pub(crate) async fn with_names(&self, query: Statement) -> Result<Vec<Template>> {
         let mut templates = query.records_with_node(&self.database, staged_on).await?;
         let mut names = sql("SELECT name, template FROM names WHERE template IN (NULL");
         templates.iter().for_each(|template| _ = names.push(", ").push_value(&template.id));
@@ -164,7 +165,7 @@ impl ProjectCatalog {
 
 /// Says whether it was missing.
 pub(crate) async fn insert(transaction: &mut Transaction, template: &Template) -> Result<bool> {
-    sql("INSERT INTO templates VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING")
+    sql("INSERT INTO templates VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING")
         .bind(&template.id)
         .bind(serde_json::to_string(template)?)
         .bind(nanoseconds(template.created_at))
@@ -173,6 +174,7 @@ pub(crate) async fn insert(transaction: &mut Transaction, template: &Template) -
         .bind(template.family())
         .bind(&template.project)
         .bind(template.staged_on.as_ref())
+        .bind(template.descent().map(|descent| descent.founder).as_ref())
         .run(transaction)
         .await
 }

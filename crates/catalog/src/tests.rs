@@ -70,6 +70,11 @@ async fn a_version_1_catalog_opens() {
     let from_c =
         TemplateQuery { sandbox: Some("c".into()), window: Window::newest(1), ..TemplateQuery::default() };
     assert_eq!(catalog.templates(from_c).await.unwrap(), [serde_json::from_str(TEMPLATE_V1).unwrap()]);
+    let founded_by = async |id: &str| {
+        let found = catalog.lineage(Some(&id.to_owned().try_into().unwrap()), 9).await.unwrap();
+        (found.sandboxes.len(), found.snapshots.len())
+    };
+    assert_eq!([founded_by("a").await, founded_by("c").await], [(1, 0), (0, 1)]);
 }
 
 #[tokio::test]
@@ -96,11 +101,12 @@ async fn all_of_a_version_5_catalog_is_the_default_projects() {
             own.usage().await.unwrap().memory_mib == 256,
             own.template("a").await.unwrap().is_some(),
             own.template("app").await.unwrap().is_some(),
+            own.lineage(Some(&"c".to_owned().try_into().unwrap()), 9).await.unwrap().snapshots.len() == 1,
             own.is_published("app").await.unwrap(),
             own.builds_of("app").await.unwrap().len() == 1,
             own.claim("key", "same", Timestamp::UNIX_EPOCH).await.unwrap() != Claim::Granted,
         ];
-        assert_eq!(found, [has; 7], "{project}");
+        assert_eq!(found, [has; 8], "{project}");
     }
 }
 

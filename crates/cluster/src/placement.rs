@@ -131,8 +131,13 @@ mod tests {
 
     #[test]
     fn only_a_node_that_can_and_will_run_it_is_chosen() {
-        let memory =
-            Memory { layers: vec![], state: Id::random(), platform: platform("usual"), modules: None };
+        let memory = Memory {
+            layers: vec![],
+            state: Id::random(),
+            platform: platform("usual"),
+            modules: None,
+            is_synced: false,
+        };
         let (snapshot, full) =
             (Snapshot { memory: Some(memory), ..Snapshot::default() }, "3".to_owned().try_into().unwrap());
         let unfit = |number, report: &mut Report| match number {

@@ -1,8 +1,9 @@
-//! Freezing the disk, so that it can be captured without the memory that caches it.
+//! The disk as a whole: writing out the memory that caches it, and reaching what lies beside the root.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::sync::Mutex;
@@ -17,6 +18,16 @@ pub(crate) struct Disk(Arc<Mutex<Option<File>>>);
 impl Disk {
     pub(crate) async fn set(&self, root: File) {
         *self.0.lock().await = Some(root);
+    }
+
+    /// Good for as long as the agent runs.
+    pub(crate) async fn path(&self) -> io::Result<PathBuf> {
+        Ok(crate::path_of(self.0.lock().await.as_ref().ok_or(io::ErrorKind::NotFound)?))
+    }
+
+    pub(crate) async fn sync(&self) -> io::Result<()> {
+        let root = self.0.lock().await.as_ref().ok_or(io::ErrorKind::NotFound)?.try_clone()?;
+        Ok(tokio::task::spawn_blocking(move || rustix::fs::syncfs(root)).await??)
     }
 
     pub(crate) async fn freeze(&self) -> io::Result<()> {

@@ -1,5 +1,6 @@
 //! The whole root as an OCI layer. It runs in a VM in which nothing else has.
 
+use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
@@ -20,16 +21,23 @@ pub(crate) async fn root(_: Unary<()>) -> Body {
     Body::from_stream(archive::stream_with(vec![("/".into(), ".".into())], complete))
 }
 
+pub(crate) fn is_left_out(path: &Path, file: &Metadata) -> bool {
+    LEFT_OUT.map(Path::new).contains(&path) || file.file_type().is_socket() || modules::is_link(path)
+}
+
+pub(crate) fn is_mounted(path: &Path) -> bool {
+    MOUNTED.map(Path::new).contains(&path) || docker::is_data(path)
+}
+
 /// Adds what a plain copy leaves out: attributes, devices and pipes.
 pub(crate) fn complete(builder: &mut Builder<Output>, path: &Path, name: &Path) -> io::Result<bool> {
-    let (file, is_one_of) =
-        (path.symlink_metadata()?, |paths: &[&str]| paths.iter().any(|other| path == Path::new(other)));
+    let file = path.symlink_metadata()?;
     let kind = file.file_type();
-    if is_one_of(&LEFT_OUT) || kind.is_socket() || modules::is_link(path) {
+    if is_left_out(path, &file) {
         return Ok(false);
     }
     if !kind.is_symlink() {
-        let xattrs = files::xattrs(path, |name| !name.starts_with(b"trusted.overlay."));
+        let xattrs = files::own_xattrs(path);
         let keys: Vec<_> = xattrs
             .iter()
             .map(|(name, _)| format!("SCHILY.xattr.{}", String::from_utf8_lossy(name)))
@@ -38,8 +46,7 @@ pub(crate) fn complete(builder: &mut Builder<Output>, path: &Path, name: &Path) 
             keys.iter().zip(&xattrs).map(|(key, (_, value))| (key.as_str(), &value[..])),
         )?;
     }
-    let is_mounted = is_one_of(&MOUNTED) || docker::is_data(path);
-    if !is_mounted && (kind.is_file() || kind.is_dir() || kind.is_symlink()) {
+    if !is_mounted(path) && (kind.is_file() || kind.is_dir() || kind.is_symlink()) {
         return Ok(true);
     }
     let mut header = Header::new_gnu();

@@ -3,6 +3,8 @@
 //! It needs nothing from the image: no shell, no libc and no account.
 
 mod account;
+mod activity;
+mod additions;
 mod boot;
 mod build;
 mod disk;
@@ -13,12 +15,14 @@ mod installed;
 mod journal;
 mod modules;
 mod names;
+mod overlay;
 mod process;
 mod reclaim;
 mod root;
 mod rpc;
 mod server;
 mod sudo;
+mod survey;
 mod tunnel;
 mod usage;
 mod wake;
@@ -56,6 +60,11 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
 
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().expect("a panic aborts, so no lock is poisoned")
+}
+
+/// For what no path leads to from the sandbox's root.
+fn path_of(descriptor: &impl std::os::fd::AsRawFd) -> std::path::PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
 }
 
 fn since_epoch() -> std::time::Duration {

@@ -3,24 +3,27 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, symlink};
-use std::path::Path;
+use std::os::unix::fs::symlink;
 
 use aenv_protocol::control::{Mount, Partition};
-use rustix::fs::{CWD, XattrFlags};
-use rustix::mount::{self as sys, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags};
+use rustix::mount::{self as sys, MountFlags};
 
+use crate::additions::{Addition, Stacked};
 use crate::boot::mount;
-use crate::{Context, files, modules};
+use crate::survey::Upper;
+use crate::{Context, modules, overlay};
 
-const UPPER: &str = "/disk/upper";
+pub(crate) const DISK: &str = "/disk";
+pub(crate) const UPPER: &str = "/disk/upper";
+pub(crate) const EMPTY: &str = "/empty";
 const WORK: &str = "/disk/work";
 const NEW_ROOT: &str = "/sysroot";
 
 pub(crate) struct Assembled {
     pub(crate) disk: File,
-    /// Whether no sandbox has used the disk before.
+    /// Whether no sandbox has used the disk with these layers.
     pub(crate) is_new: bool,
+    pub(crate) uppers: Vec<Upper>,
 }
 
 pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
@@ -34,26 +37,33 @@ pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
         let options = if kind == "ext4" { c"noload" } else { c"" };
         mount_drive(&format!("{image}{number}"), target, kind, MountFlags::RDONLY, options)
     };
-    let mut lowers: Vec<_> = (1..=request.layers.len()).map(|number| format!("/layers/{number}")).collect();
-    request.layers.iter().zip(&lowers).try_for_each(|(layer, target)| mount_layer(layer, target))?;
+    let (mut lowers, mut additions) = (Vec::new(), Vec::new());
+    for (number, layer) in (1..).zip(&request.layers) {
+        let target = format!("/layers/{number}");
+        mount_layer(layer, &target)?;
+        additions.extend(layer.added_at.clone().map(|place| Addition { number, place, layers: Vec::new() }));
+        additions.last_mut().map_or(&mut lowers, |addition| &mut addition.layers).push(target);
+    }
+    fs::create_dir(EMPTY)?;
     if lowers.is_empty() {
-        fs::create_dir("/empty")?;
-        lowers.push("/empty".into());
+        lowers.push(EMPTY.into());
     }
     // Unwritten sectors read as zeros already, and background work would only grow snapshots.
-    mount_drive(&disk, "/disk", "ext4", MountFlags::empty(), c"noinit_itable,no_prefetch_block_bitmaps")?;
-    let assembled = Assembled { disk: File::open("/disk")?, is_new: !Path::new(UPPER).exists() };
-    if assembled.is_new {
-        fs::create_dir(UPPER)?;
-        copy_attributes(lowers[lowers.len() - 1].as_ref(), UPPER.as_ref())?;
-    }
-    mount_overlay(&lowers).context("mount the overlay")?;
+    mount_drive(&disk, DISK, "ext4", MountFlags::empty(), c"noinit_itable,no_prefetch_block_bitmaps")?;
+    let (disk, mut stacked, mut model) =
+        (File::open(DISK)?, Stacked::default(), lowers[lowers.len() - 1].clone());
+    additions.into_iter().try_for_each(|addition| stacked.add(addition, &mut lowers, &mut model))?;
+    let is_new = overlay::provide_upper(UPPER, &model)?;
+    overlay::attach(&overlay::make(&lowers, Some((UPPER, WORK)))?, NEW_ROOT)?;
     switch_root()?;
+
+    let mut uppers = stacked.finish()?;
+    uppers.push(Upper { place: "/".into(), name: "upper".into() });
     if let Some(layer) = &request.modules {
         mount_layer(layer, modules::TREE)?;
         modules::load_on_demand()?;
     }
-    Ok(assembled)
+    Ok(Assembled { disk, is_new, uppers })
 }
 
 /// The VMMs number drives differently, but only the image is read-only.
@@ -97,34 +107,6 @@ fn mount_drive(
 ) -> io::Result<()> {
     fs::create_dir_all(target)?;
     sys::mount(device, target, kind, flags, options).context(format!("mount {device} as {kind}"))
-}
-
-/// An overlay's root has the attributes of its upper directory.
-fn copy_attributes(from: &Path, to: &Path) -> io::Result<()> {
-    let metadata = from.metadata()?;
-    std::os::unix::fs::chown(to, Some(metadata.uid()), Some(metadata.gid()))?;
-    fs::set_permissions(to, metadata.permissions())?;
-    for (name, value) in files::xattrs(from, |name| !name.starts_with(b"trusted.overlay.")) {
-        rustix::fs::setxattr(to, name, &value, XattrFlags::empty())?;
-    }
-    Ok(())
-}
-
-fn mount_overlay(lowers: &[String]) -> io::Result<()> {
-    fs::create_dir_all(WORK)?;
-    fs::create_dir_all(NEW_ROOT)?;
-    let overlay = sys::fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    let layers = lowers.iter().rev().map(|lower| ("lowerdir+", lower.as_str()));
-    // With these off the root behaves as under Docker's overlay2, and a disk does not depend on its lower layers.
-    let features = ["index", "xino", "metacopy", "redirect_dir"].map(|feature| (feature, "off"));
-    for (key, value) in
-        layers.chain(features).chain([("source", "overlay"), ("upperdir", UPPER), ("workdir", WORK)])
-    {
-        sys::fsconfig_set_string(&overlay, key, value).context(format!("{key} (it needs Linux 6.8)"))?;
-    }
-    sys::fsconfig_create(&overlay)?;
-    let mounted = sys::fsmount(&overlay, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
-    Ok(sys::move_mount(mounted, "", CWD, NEW_ROOT, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
 fn switch_root() -> io::Result<()> {

@@ -3,15 +3,17 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use aenv_protocol::AGENT_PORT;
 use aenv_protocol::connect::Code;
-use aenv_protocol::control::{self, Identity, Mount, Remark, Wake};
+use aenv_protocol::control::{self, Activity, Identity, Mount, Remark, Wake};
 use aenv_protocol::link::{GATEWAY, GUEST};
+use axum::extract::connect_info::Connected;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{StatusCode, Uri};
 use axum::routing::{get, post};
+use axum::serve::IncomingStream;
 use axum::{Json, Router};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
@@ -20,11 +22,12 @@ use crate::disk::Disk;
 use crate::files::Watchers;
 use crate::installed::Installed;
 use crate::journal::Journal;
-use crate::process::Processes;
+use crate::process::{Link, Processes};
 use crate::rpc::{Error, Result, Unary};
+use crate::survey::{self, Upper};
 use crate::usage::Meter;
 use crate::wake::{self, Randomness};
-use crate::{Context, export, files, names, process, root, tunnel};
+use crate::{Context, activity, export, files, names, process, root, tunnel};
 
 pub(crate) struct Agent {
     identity: watch::Sender<Identity>,
@@ -34,6 +37,8 @@ pub(crate) struct Agent {
     meter: Meter,
     pub(crate) processes: Processes,
     pub(crate) watchers: Watchers,
+    /// Once it has a root.
+    pub(crate) uppers: OnceLock<Vec<Upper>>,
 }
 
 pub(crate) type Shared = State<Arc<Agent>>;
@@ -53,6 +58,7 @@ pub(crate) async fn serve() -> io::Result<()> {
         meter: Meter::new(journal.clone()),
         processes: Processes::start(journal.clone())?,
         watchers: Watchers::default(),
+        uppers: OnceLock::new(),
         journal,
     };
     let routes = Router::new()
@@ -60,6 +66,8 @@ pub(crate) async fn serve() -> io::Result<()> {
         .route(control::WAKE_PATH, post(wake))
         .route(control::MOUNT_PATH, post(mount))
         .route(control::FREEZE_PATH, post(freeze))
+        .route(control::SYNC_PATH, post(sync))
+        .route(control::ACTIVITY_PATH, post(activity))
         .route(
             control::USAGE_PATH,
             post(async |State(agent): Shared, _: Unary<()>| Json(agent.meter.samples())),
@@ -69,13 +77,15 @@ pub(crate) async fn serve() -> io::Result<()> {
         .route(control::TUNNEL_PATH, post(tunnel::open))
         .merge(process::routes())
         .merge(files::routes())
+        .merge(survey::routes())
         .merge(crate::build::routes())
         .fallback(async |uri: Uri| {
             Error::new(Code::Unimplemented, format!("aenv does not support {}", uri.path()))
         })
         .layer(DefaultBodyLimit::max(aenv_protocol::connect::LARGEST_MESSAGE))
         .with_state(Arc::new(agent));
-    axum::serve(HostOnly(TcpListener::bind((GUEST.address, AGENT_PORT)).await?), routes).await
+    let listener = HostOnly(TcpListener::bind((GUEST.address, AGENT_PORT)).await?);
+    axum::serve(listener, routes.into_make_service_with_connect_info::<Link>()).await
 }
 
 async fn wake(State(agent): Shared, Unary(request): Unary<Wake>) -> Result<()> {
@@ -95,6 +105,7 @@ async fn mount(State(agent): Shared, Unary(request): Unary<Mount>) -> Result<()>
     Installed::new(assembled.disk.try_clone()?, agent.identity.subscribe(), agent.journal.clone())
         .attend()?;
     agent.disk.set(assembled.disk).await;
+    let _ = agent.uppers.set(assembled.uppers);
     if assembled.is_new
         && let Err(error) = names::install()
     {
@@ -108,6 +119,15 @@ async fn mount(State(agent): Shared, Unary(request): Unary<Mount>) -> Result<()>
 
 async fn freeze(State(agent): Shared, _: Unary<()>) -> Result<()> {
     Ok(agent.disk.freeze().await.context("freeze the disk")?)
+}
+
+async fn sync(State(agent): Shared, _: Unary<()>) -> Result<()> {
+    Ok(agent.disk.sync().await.context("write out the files")?)
+}
+
+async fn activity(State(agent): Shared, _: Unary<()>) -> Result<Json<Activity>> {
+    let activity = files::blocking(|| Ok(activity::measure())).await?;
+    Ok(Json(Activity { is_working: activity.is_working || agent.processes.is_awaited(), ..activity }))
 }
 
 async fn remarks(State(agent): Shared, _: Unary<()>) -> Json<VecDeque<Remark>> {
@@ -134,5 +154,11 @@ impl axum::serve::Listener for HostOnly {
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
         self.0.local_addr()
+    }
+}
+
+impl Connected<IncomingStream<'_, HostOnly>> for Link {
+    fn connect_info(stream: IncomingStream<'_, HostOnly>) -> Self {
+        Self::of(stream.io())
     }
 }

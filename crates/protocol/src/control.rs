@@ -12,6 +12,10 @@ pub const WAKE_PATH: &str = "/aenv/v1/wake";
 pub const MOUNT_PATH: &str = "/aenv/v1/mount";
 /// Writes everything to the disk, and holds further writes until the next [`Wake`].
 pub const FREEZE_PATH: &str = "/aenv/v1/freeze";
+/// Writes to the disk all that has been written to files so far.
+pub const SYNC_PATH: &str = "/aenv/v1/sync";
+/// Gives the present [`Activity`].
+pub const ACTIVITY_PATH: &str = "/aenv/v1/activity";
 /// Gives a list of [`Usage`], oldest first. The last is the present.
 pub const USAGE_PATH: &str = "/aenv/v1/usage";
 /// Gives a list of [`Remark`], oldest first.
@@ -58,6 +62,19 @@ pub struct Partition {
     /// EROFS unless it is named.
     #[serde(default)]
     pub filesystem: Option<String>,
+    /// It is the lowest layer of another image, whose root is to show at this path. Only a blank's agent needs to know.
+    #[serde(default)]
+    pub added_at: Option<String>,
+}
+
+/// Of all processes but the agent and the kernel's. Two of these tell whether any worked in between.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Activity {
+    pub cpu_time: Duration,
+    /// It changes when one starts or ends.
+    pub census: u64,
+    /// One runs, or waits for something that would not wake a sleeping sandbox.
+    pub is_working: bool,
 }
 
 /// Sizes are in bytes.

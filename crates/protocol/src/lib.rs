@@ -4,8 +4,10 @@ pub mod archive;
 pub mod build;
 pub mod connect;
 pub mod control;
+pub mod keyed;
 pub mod link;
 pub mod process;
+pub mod survey;
 
 /// Where the agent listens, as E2B's clients expect.
 pub const AGENT_PORT: u16 = 49983;

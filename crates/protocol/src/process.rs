@@ -135,6 +135,13 @@ pub enum Output {
     Pty(Blob),
 }
 
+impl Output {
+    pub fn bytes(&self) -> &[u8] {
+        let (Self::Stdout(blob) | Self::Stderr(blob) | Self::Pty(blob)) = self;
+        &blob.0
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Exit {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use aenv_net::Namespace;
-use aenv_protocol::control::{self, Identity, Mount, Remark, Usage, Wake};
+use aenv_protocol::control::{self, Activity, Identity, Mount, Remark, Usage, Wake};
 use aenv_protocol::{AGENT_PORT, connect};
 use anyhow::{Result, anyhow, ensure};
 use bytes::Bytes;
@@ -27,9 +27,26 @@ use crate::lock;
 const PATIENCE: Duration = Duration::from_secs(120);
 /// For what a running agent answers from its memory.
 const QUESTION_PATIENCE: Duration = Duration::from_secs(20);
-const LARGEST_REPLY: usize = 1 << 20;
+const SYNC_PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const LARGEST_REPLY: usize = 1 << 20;
 /// The guest's clock is behind by at most the time that setting it took.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
+
+/// A request that the guest has answered with a failure.
+#[derive(Debug, thiserror::Error)]
+#[error("the guest answered {path} with {text}")]
+pub(crate) struct Rebuff {
+    path: String,
+    text: String,
+    reply: Option<connect::Error>,
+}
+
+impl Rebuff {
+    /// What the agent has said, if `error` is that.
+    pub(crate) fn within(error: &anyhow::Error) -> Option<&connect::Error> {
+        error.downcast_ref::<Self>()?.reply.as_ref()
+    }
+}
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
@@ -101,8 +118,8 @@ impl Agent {
                 let mut entropy = [0; 32];
                 getrandom::fill(&mut entropy).map_err(anyhow::Error::msg)?;
                 let (sent, now) = (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH)?);
-                self.control(stream, control::WAKE_PATH, &Wake { now, entropy, identity: identity.clone() })
-                    .await?;
+                let wake = Wake { now, entropy, identity: identity.clone() };
+                self.control(stream, control::WAKE_PATH, &wake, LARGEST_REPLY).await?;
                 if sent.elapsed() < CLOCK_TOLERANCE {
                     break;
                 }
@@ -118,6 +135,15 @@ impl Agent {
 
     pub(crate) async fn freeze(&self) -> Result<()> {
         self.command(control::FREEZE_PATH, &()).await
+    }
+
+    /// Says whether all that the guest has written so far is now on its disk.
+    pub(crate) async fn sync(&self) -> bool {
+        bounded(SYNC_PATIENCE, self.command(control::SYNC_PATH, &())).await.is_ok()
+    }
+
+    pub(crate) async fn activity(&self) -> Result<Activity> {
+        self.question(control::ACTIVITY_PATH).await
     }
 
     pub(crate) async fn health(&self) -> Result<()> {
@@ -147,19 +173,32 @@ impl Agent {
         if status.is_success() {
             return Ok(response.into_body());
         }
-        let refusal = serde_json::from_slice::<connect::Error>(&whole(response).await?);
+        let refusal = serde_json::from_slice::<connect::Error>(&whole(response, LARGEST_REPLY).await?);
         Err(refusal.map_or_else(|_| anyhow!("the guest answered {status}"), |error| anyhow!(error.message)))
     }
 
     async fn command(&self, path: &str, message: &impl Serialize) -> Result<()> {
-        bounded(PATIENCE, async { self.control(self.connect_when_ready().await, path, message).await })
-            .await
-            .map(drop)
+        let asking =
+            async { self.control(self.connect_when_ready().await, path, message, LARGEST_REPLY).await };
+        bounded(PATIENCE, asking).await.map(drop)
     }
 
     async fn question<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        let asking = async { self.control(self.connect(AGENT_PORT, false).await?, path, &()).await };
-        Ok(serde_json::from_slice(&bounded(QUESTION_PATIENCE, asking).await?)?)
+        // Its connection closes a moment after the reply, and must not pass for a call until then.
+        let unnoticed = Self { last_call: Arc::new(Instant::now().into()), ..self.clone() };
+        unnoticed.ask(path, &(), QUESTION_PATIENCE, LARGEST_REPLY).await
+    }
+
+    pub(crate) async fn ask<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        message: &impl Serialize,
+        patience: Duration,
+        largest: usize,
+    ) -> Result<T> {
+        let asking =
+            async { self.control(self.connect(AGENT_PORT, false).await?, path, message, largest).await };
+        Ok(serde_json::from_slice(&bounded(patience, asking).await?)?)
     }
 
     async fn tunnel(&self, port: u16) -> Result<Box<dyn Stream>> {
@@ -183,18 +222,23 @@ impl Agent {
         }
     }
 
-    async fn control(&self, stream: impl Stream, path: &str, message: &impl Serialize) -> Result<Bytes> {
+    async fn control(
+        &self,
+        stream: impl Stream,
+        path: &str,
+        message: &impl Serialize,
+        largest: usize,
+    ) -> Result<Bytes> {
         let body = Full::new(Bytes::from(serde_json::to_vec(message)?));
         let response =
             self.exchange(stream, Request::post(path).header("host", "sandbox").body(body)?).await?;
         let status = response.status();
-        let reply = whole(response).await?;
-        ensure!(
-            status.is_success(),
-            "the guest answered {path} with {}",
-            reply[..reply.len().min(1000)].escape_ascii()
-        );
-        Ok(reply)
+        let reply = whole(response, largest).await?;
+        if status.is_success() {
+            return Ok(reply);
+        }
+        let text = reply[..reply.len().min(1000)].escape_ascii().to_string();
+        Err(Rebuff { path: path.into(), text, reply: serde_json::from_slice(&reply).ok() }.into())
     }
 }
 
@@ -205,13 +249,17 @@ pub(crate) struct Calls(Weak<Mutex<Instant>>);
 impl Calls {
     /// How long there has been none. While one is under way, nothing.
     pub(crate) fn quiet_for(&self) -> Option<Duration> {
-        let last = (self.0.strong_count() == 1).then(|| self.0.upgrade())??;
-        Some(lock(&last).elapsed())
+        (self.0.strong_count() == 1).then(|| self.last())?.map(|last| last.elapsed())
+    }
+
+    /// When one last came, unless the machine is gone.
+    pub(crate) fn last(&self) -> Option<Instant> {
+        self.0.upgrade().map(|last| *lock(&last))
     }
 }
 
-async fn whole(response: Response<Incoming>) -> Result<Bytes> {
-    let reply = Limited::new(response.into_body(), LARGEST_REPLY).collect().await;
+async fn whole(response: Response<Incoming>, largest: usize) -> Result<Bytes> {
+    let reply = Limited::new(response.into_body(), largest).collect().await;
     Ok(reply.map_err(anyhow::Error::from_boxed)?.to_bytes())
 }
 

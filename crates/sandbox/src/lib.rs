@@ -4,11 +4,14 @@
 //! [`ProjectSandboxes`] builds every operation from those.
 
 mod actor;
+mod additions;
 mod agent;
 mod blank;
 mod custody;
+mod diff;
 mod ending;
-mod export;
+mod idle;
+mod keyed;
 mod launch;
 mod lifecycle;
 mod limits;
@@ -21,6 +24,7 @@ mod orders;
 mod pressure;
 mod project;
 mod quota;
+mod reader;
 mod room;
 mod sandboxes;
 mod spares;
@@ -30,7 +34,9 @@ mod warm;
 mod working_set;
 mod workshop;
 
+pub use additions::{Addition, MOST_ADDITIONS};
 pub use agent::{Agent, Stream};
+pub use diff::{Change, Comparison, Difference};
 pub use lifecycle::Refusal;
 pub use limits::check_shape;
 pub use node::{Node, NodeConfig};
@@ -55,6 +61,9 @@ pub enum Error {
     /// The request cannot work as it stands.
     #[error("{0}")]
     Invalid(String),
+    /// It could work, but not with what has happened before.
+    #[error("{0}")]
+    Conflict(String),
     #[error(
         "the agent of sandbox {0} does not answer ({1:#}): try again; a plain pause and a kill work without it"
     )]

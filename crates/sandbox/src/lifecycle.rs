@@ -10,7 +10,8 @@
 //!   kill, retention's end     kill, timeout, the VM's exit
 //! ```
 //!
-//! `Asleep` is to its user the same as `Running`. A shortage of memory or a move leads there, and traffic back.
+//! `Asleep` is to its user the same as `Running`. Idleness, a shortage of memory, a move or a rollback leads there, and
+//! traffic back.
 
 use std::time::Duration;
 
@@ -41,6 +42,8 @@ pub(crate) enum Request {
     Tick,
     /// The host needs its memory.
     Sleep,
+    /// It has nothing to do.
+    Idle,
     /// It is to wake on another node.
     Depart,
     VmExited,
@@ -83,6 +86,15 @@ pub(crate) fn time_until(deadline: Timestamp, now: Timestamp) -> Duration {
     deadline.duration_since(now).try_into().unwrap_or_default()
 }
 
+/// The state that it has once its snapshot is another, and any VM has been dropped. To its user it is the same.
+pub(crate) fn rolled_back(state: State, kept: Keep) -> State {
+    match state {
+        State::Running { deadline } => State::Asleep { deadline },
+        State::Paused { since, .. } => State::Paused { since, kept },
+        State::Asleep { .. } | State::Parked { .. } => state,
+    }
+}
+
 pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Result<Step, Refusal> {
     use {Keep::*, Request::*, State::*};
     let running_for = |time| Step::Become(Running { deadline: after(now, time) });
@@ -109,7 +121,7 @@ pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Res
         (Running { deadline }, Shutdown) => {
             Step::CaptureAndStop(Parked { since: now, time_left: time_until(deadline, now) })
         }
-        (Running { deadline }, Sleep | Depart) => Step::CaptureAndStop(Asleep { deadline }),
+        (Running { deadline }, Sleep | Idle | Depart) => Step::CaptureAndStop(Asleep { deadline }),
         (Running { .. }, Connect(..) | Extend(_) | Traffic | Unpark | Tick) => Step::Nothing,
 
         (Asleep { deadline }, Connect(time, _) | Extend(time)) => {
@@ -145,7 +157,7 @@ pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Res
         // The snapshot that it was paused to is the capture.
         (
             Paused { .. } | Parked { .. } | Asleep { .. },
-            Capture(_) | Unpark | Tick | Sleep | Depart | VmExited | Shutdown,
+            Capture(_) | Unpark | Tick | Sleep | Idle | Depart | VmExited | Shutdown,
         ) => Step::Nothing,
     })
 }

@@ -34,11 +34,15 @@ impl Context {
             };
             let newest = templates.list(newest).await?.pop();
             if let Some(newest) = &newest
-                && self.node.manifest(&newest.snapshot).await.is_ok_and(|own| own == captured)
+                && self
+                    .node
+                    .manifest(&newest.snapshot)
+                    .await
+                    .is_ok_and(|own| own.synced_if(true) == captured.clone().synced_if(true))
             {
                 return Ok(newest.id.clone());
             }
-            return Ok(templates.rescue(&captured, &sandbox.id).await?.id);
+            return Ok(templates.rescue(&captured, sandbox).await?.id);
         }
         Ok(sandbox.settings.template.clone())
     }

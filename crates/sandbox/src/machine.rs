@@ -2,12 +2,14 @@
 
 use aenv_catalog::Sandbox;
 use aenv_net::Egress;
+use aenv_protocol::connect::Code;
 use aenv_protocol::control::{Identity, Mount, Partition};
 use aenv_store::{Id, ImageLayer, Snapshot};
 use aenv_vmm::Vm;
 use anyhow::{Result, anyhow};
 
-use crate::Agent;
+use crate::agent::Rebuff;
+use crate::{Agent, Error};
 
 pub(crate) struct Machine {
     pub(crate) id: Id,
@@ -100,7 +102,7 @@ impl Machine {
         Ok(())
     }
 
-    pub(crate) async fn mount(&self) -> Result<()> {
+    pub(crate) async fn mount(&self) -> crate::Result<()> {
         let (image, modules) = (&self.origin.image, self.modules.as_ref());
         let places = image.placements(modules).into_iter().zip(image.layers.iter().chain(modules));
         let mut layers: Vec<_> = places
@@ -108,13 +110,25 @@ impl Machine {
                 offset: place.offset,
                 size: layer.size,
                 filesystem: place.foreign.map(|foreign| foreign.filesystem),
+                added_at: layer.added_at.clone(),
             })
             .collect();
         let modules = modules.and_then(|_| layers.pop());
-        self.while_alive(self.agent.mount(&Mount { layers, modules })).await
+        let has_additions = layers.iter().any(|layer| layer.added_at.is_some());
+        let mounting = async {
+            let Err(error) = self.agent.mount(&Mount { layers, modules }).await else { return Ok(Ok(())) };
+            match Rebuff::within(&error).filter(|reply| has_additions && reply.code == Code::InvalidArgument)
+            {
+                Some(reply) => {
+                    Ok(Err(Error::Invalid(format!("cannot {}: give it another path", reply.message))))
+                }
+                None => Err(error),
+            }
+        };
+        self.while_alive(mounting).await?
     }
 
-    pub(crate) async fn while_alive(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+    pub(crate) async fn while_alive<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = tokio::select! {
             outcome = work => outcome,
             _ = self.vm.exited() => Err(anyhow!("the VM exited")),

@@ -166,6 +166,17 @@ impl Node {
         }
     }
 
+    pub(crate) fn check_platform(&self, memory: &Memory) -> Result<()> {
+        if memory.platform == self.platform {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "its memory was captured by {}, and this server runs {}: use a server like the first, or resume \
+             a paused sandbox from its disk alone with memory=false (`aenv resume --no-memory`)",
+            memory.platform, self.platform
+        )))
+    }
+
     /// A snapshot with no memory starts from a blank. A failure leaves nothing behind.
     pub(crate) async fn restore(
         &self,
@@ -180,13 +191,7 @@ impl Node {
             Some(memory) => memory,
             None => self.blank_memory(snapshot.shape).await?,
         };
-        if memory.platform != self.platform {
-            return Err(Error::Invalid(format!(
-                "its memory was captured by {}, and this server runs {}: use a server like the first, or resume \
-                 a paused sandbox from its disk alone with memory=false (`aenv resume --no-memory`)",
-                memory.platform, self.platform
-            )));
-        }
+        self.check_platform(&memory)?;
         if snapshot.disk.is_empty() {
             snapshot.disk.push(self.blank_disk(snapshot.shape).await?);
         }
@@ -209,7 +214,7 @@ impl Node {
         };
         if let Err(error) = ready.await {
             self.stop(machine).await;
-            return Err(error.into());
+            return Err(error);
         }
         laps.end("guest");
         Ok(machine)
@@ -251,7 +256,7 @@ impl Node {
         let store = self.store.clone();
         let state = blocking(move || store.put_state(state.into())).await?;
         let (platform, modules) = (machine.vm.platform().clone(), machine.modules.clone());
-        let memory = Memory { layers, state, platform, modules };
+        let memory = Memory { layers, state, platform, modules, is_synced: false };
         let captured = Snapshot { disk, memory: Some(memory), added, ..machine.origin.clone() };
         lock(&self.recent_layers).add(&captured);
         Ok(captured)

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use aenv_catalog::{Egress, Reservation, Sandbox};
+use aenv_catalog::{Egress, Reservation, Sandbox, Template};
 use aenv_store::{Id, Snapshot};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -20,8 +20,10 @@ pub(crate) enum Order {
     Apply(Request),
     SetEgress(Egress),
     SetRetention(Option<Duration>),
-    /// Put it to sleep, unless it has had a call within this time.
-    SleepIfQuiet(Duration),
+    SetIdle(Option<Duration>),
+    RollBack(Box<(Template, Snapshot)>),
+    /// Unless it has had a call within this time.
+    IfQuiet(Duration, Request),
     /// Inflate its balloon to this many MiB.
     Squeeze(u32),
     /// Look whether its volumes have failed it.

@@ -83,7 +83,7 @@ impl Sandboxes {
 
         let order = match pressure {
             Pressure::Short => Order::Apply(Request::Sleep),
-            _ => Order::SleepIfQuiet(QUIET),
+            _ => Order::IfQuiet(QUIET, Request::Sleep),
         };
         // The second request returns once its VM is gone.
         let sleeping = async { self.order(&id, order).await.and(self.apply(&id, Request::Look).await) };

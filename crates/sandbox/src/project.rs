@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use aenv_catalog::{Demand, Egress, Keep, Project, ProjectCatalog, Sandbox, Settings, State};
+use aenv_catalog::{Demand, Egress, Keep, Project, ProjectCatalog, Sandbox, Settings, State, Template};
 use aenv_store::{Holder, Id, Root, Snapshot, random_hex};
 use anyhow::Context as _;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::additions::{self, Addition};
 use crate::ending::missing;
 use crate::lifecycle::{Request, Step};
 use crate::limits::check_settings;
@@ -41,29 +42,41 @@ impl Sandboxes {
 }
 
 impl ProjectSandboxes {
+    /// `template` is a manifest.
     pub async fn create(
         &self,
-        template: &Id,
+        (template, additions): (&Id, Vec<Addition>),
         settings: Settings,
         timeout: Duration,
         laps: &mut Laps,
     ) -> Result<Sandbox> {
         let node = &self.all.context.node;
-        let captured = node.manifest(template).await?;
+        let (is_plain, blend) = (additions.is_empty(), additions::name_of(template, &additions));
+        let captured = additions::stack(node.manifest(template).await?, additions)?;
         check_settings(&settings, &captured)?;
         laps.end("store");
+        // Its template alone would lack the additions.
+        let fallback =
+            |manifest: &Id| (!is_plain && self.all.context.catalog.is_shared()).then(|| manifest.clone());
         if captured.memory.is_some() {
             return self.start(template, captured, settings, None, timeout, laps).await;
         }
-        if let Some((manifest, warm)) = node.warm.find(template, settings.shape) {
-            let sandbox = self.start(&manifest, warm.clone(), settings, None, timeout, laps).await?;
+        if let Some((manifest, warm)) = node.warm.find(&blend, settings.shape) {
+            let sandbox =
+                self.start(&manifest, warm.clone(), settings, fallback(&manifest), timeout, laps).await?;
             node.want_standby(manifest, warm);
             return Ok(sandbox);
         }
         let cold = Snapshot { shape: settings.shape, ..captured };
-        let sandbox = self.start(template, cold.clone(), settings, None, timeout, laps).await?;
-        if node.warm.has_become_hot(template, cold.shape) {
-            self.all.actors.spawn(node.clone().warm_up(template.clone(), cold));
+        let manifest = if is_plain {
+            template.clone()
+        } else {
+            node.store.put_manifest(&cold).context("store the manifest")?
+        };
+        let sandbox =
+            self.start(&manifest, cold.clone(), settings, fallback(&manifest), timeout, laps).await?;
+        if node.warm.has_become_hot(&blend, cold.shape) {
+            self.all.actors.spawn(node.clone().warm_up(blend, cold));
         }
         Ok(sandbox)
     }
@@ -94,6 +107,7 @@ impl ProjectSandboxes {
             captures: Default::default(),
             harm: None,
             fallbacks: fallback.into_iter().collect(),
+            rolled_back: None,
             node: None,
             started_at: now,
             settings,
@@ -146,6 +160,10 @@ impl ProjectSandboxes {
         self.order(id, Order::SetRetention(time)).await.map(drop)
     }
 
+    pub async fn set_idle(&self, id: &Id, time: Option<Duration>) -> Result<()> {
+        self.order(id, Order::SetIdle(time)).await.map(drop)
+    }
+
     pub async fn pause(&self, id: &Id, keep: Keep, laps: &mut Laps) -> Result<()> {
         self.capture(id, keep, Request::Pause(keep)).await.map(|outcome| drop(outcome.timed(laps)))
     }
@@ -162,13 +180,33 @@ impl ProjectSandboxes {
         self.apply(id, Request::Kill).await.map(drop)
     }
 
+    /// Back in place, with its ID, tokens, settings and deadline. One that is paused stays so.
+    pub async fn roll_back(&self, id: &Id, target: Template, laps: &mut Laps) -> Result<Sandbox> {
+        let snapshot = self.all.context.node.manifest(&target.snapshot).await?;
+        check_settings(&self.get(id).await?.settings, &snapshot)?;
+        laps.end("store");
+        Ok(self.order(id, Order::RollBack(Box::new((target, snapshot)))).await?.timed(laps).sandbox)
+    }
+
     /// Returns a manifest that stands without the sandbox, with the variables that it was created with.
-    pub async fn checkpoint(&self, id: &Id, keep: Keep, laps: &mut Laps) -> Result<Snapshot> {
+    pub async fn checkpoint(&self, id: &Id, keep: Keep, laps: &mut Laps) -> Result<(Sandbox, Snapshot)> {
+        let is_synced = keep == Keep::Everything && self.sync(id).await?;
+        laps.end("guest");
         let Outcome { sandbox, snapshot, .. } =
             self.capture(id, keep, Request::Capture(keep)).await?.timed(laps);
-        let mut snapshot = self.all.context.node.manifest(&snapshot).await?;
-        snapshot.image.defaults.env.extend(sandbox.settings.env);
-        Ok(snapshot)
+        let mut snapshot = self.all.context.node.manifest(&snapshot).await?.synced_if(is_synced);
+        snapshot.image.defaults.env.extend(sandbox.settings.env.clone());
+        Ok((sandbox, snapshot))
+    }
+
+    /// So that a snapshot's files can be read without running it. Says whether it could.
+    async fn sync(&self, id: &Id) -> Result<bool> {
+        let Outcome { sandbox, mut agent, .. } = self.apply(id, Request::Look).await?;
+        if matches!(sandbox.state, State::Asleep { .. }) {
+            agent = self.apply(id, Request::Unpark).await.ok().and_then(|outcome| outcome.agent);
+        }
+        let Some(agent) = agent else { return Ok(false) };
+        Ok(agent.while_running(agent.sync()).await == Some(true))
     }
 
     /// A fork is this one capture, and then a [`Self::start_child`] for each copy.
@@ -185,7 +223,8 @@ impl ProjectSandboxes {
         };
         node.store.put_root(&point, &root).context("store the fork point")?;
         laps.end("store");
-        Ok(ForkPoint { manifest: point, captured, settings: sandbox.settings })
+        let settings = Settings { descent: Some(sandbox.as_parent()), ..sandbox.settings };
+        Ok(ForkPoint { manifest: point, captured, settings })
     }
 
     pub async fn start_child(&self, point: ForkPoint, timeout: Duration) -> Result<Sandbox> {

@@ -15,6 +15,8 @@ use crate::agent::Calls;
 use crate::machine::Machine;
 use crate::{Error, Node, Result, lock};
 
+/// How long a start that a client waits for waits for memory.
+pub(crate) const ADMISSION_PATIENCE: Duration = Duration::from_secs(15);
 const BETWEEN_TRIES: Duration = Duration::from_millis(100);
 
 pub struct MemoryUse {
@@ -95,6 +97,10 @@ impl Room {
 
     pub(crate) fn leave(&self, id: &Id) {
         lock(&self.tenants).remove(id);
+    }
+
+    pub(crate) fn calls_to(&self, id: &Id) -> Option<Calls> {
+        Some(lock(&self.tenants).get(id)?.calls.clone())
     }
 
     pub(crate) fn tenants(&self) -> Vec<Tenant> {

@@ -65,6 +65,7 @@ impl Sandboxes {
         tokio::spawn(sandboxes.clone().expire(keep_ended));
         tokio::spawn(sandboxes.clone().watch_volumes());
         tokio::spawn(sandboxes.clone().relieve_pressure());
+        tokio::spawn(sandboxes.clone().watch_idleness());
         tokio::spawn(sandboxes.context.node.clone().keep_spares());
         Ok(sandboxes)
     }

@@ -40,7 +40,10 @@ impl Node {
             _ = machine.vm.exited() => Err(anyhow!("the VM exited. {}", machine.vm.last_words())),
         };
         let captured = match wanted {
-            Ok(Some(keep)) => self.capture(&mut machine, keep, laps).await.map(Some),
+            Ok(Some(keep)) => {
+                let is_synced = keep == Keep::Everything && machine.agent.sync().await;
+                self.capture(&mut machine, keep, laps).await.map(|it| Some(it.synced_if(is_synced)))
+            }
             other => other.map(|_| None),
         };
         self.stop(machine).await;

@@ -25,6 +25,18 @@ impl Snapshot {
         image.chain(&self.disk).chain(memory.flat_map(|memory| &memory.layers)).cloned().collect()
     }
 
+    /// See [`Memory::is_synced`].
+    #[must_use]
+    pub fn synced_if(mut self, is_synced: bool) -> Self {
+        self.memory.iter_mut().for_each(|memory| memory.is_synced |= is_synced);
+        self
+    }
+
+    /// Whether its disk has all of its files.
+    pub fn is_whole_on_disk(&self) -> bool {
+        self.memory.as_ref().is_none_or(|memory| memory.is_synced)
+    }
+
     /// The objects that it names.
     pub(crate) fn needs(&self) -> Vec<(Shelf, Id)> {
         let on_drive = self.image.layers.iter().chain(self.memory.iter().flat_map(|memory| &memory.modules));
@@ -88,6 +100,9 @@ pub struct ImageLayer {
     pub size: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub foreign: Option<Foreign>,
+    /// It is the lowest layer of another image, which was added at a sandbox's creation with its root at this path.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub added_at: Option<String>,
 }
 
 /// An image in overlaybd's format, which stays in its registry.
@@ -188,6 +203,9 @@ pub struct Memory {
     /// Those of the kernel in it. On the drive they follow the image's layers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub modules: Option<ImageLayer>,
+    /// The guest wrote out its files just before, so the disk can be read without this memory.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_synced: bool,
 }
 
 /// What a host must match to run captured memory.

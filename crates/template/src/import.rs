@@ -31,8 +31,8 @@ pub struct Importer {
     volumes: Arc<Volumes>,
     /// Each conversion keeps a CPU busy and its layer's tree in memory.
     conversions: Arc<Semaphore>,
-    /// Lets imports that share a layer convert it once.
-    gates: Mutex<HashMap<(Project, Digest), Weak<Gate>>>,
+    /// Lets imports that share a layer convert it once, and creates that share an image pull it once.
+    gates: Mutex<HashMap<(Project, String), Weak<Gate>>>,
 }
 
 /// Imports for one project, which has only the layers and the logins that it has brought itself.
@@ -126,6 +126,7 @@ impl ProjectImporter {
                 id: Id::derived_for(foreign.owner.as_deref(), &digests),
                 size,
                 foreign: Some(foreign),
+                added_at: None,
             })
         })
         .await
@@ -152,16 +153,20 @@ impl ProjectImporter {
 
     /// The right to convert a layer, unless that has been done by the time that it is this caller's turn.
     async fn claim(&self, digest: &Digest) -> Result<Option<OwnedMutexGuard<()>>> {
+        let only_one = self.alone_with(format!("layer {digest}")).await;
+        Ok((!self.has_layer(digest).await?).then_some(only_one))
+    }
+
+    pub(crate) async fn alone_with(&self, subject: String) -> OwnedMutexGuard<()> {
         let gate = {
             let mut gates = self.all.gates.lock().expect("no holder panics");
             gates.retain(|_, gate| gate.strong_count() > 0);
-            let key = (self.project.clone(), digest.clone());
+            let key = (self.project.clone(), subject);
             let gate = gates.get(&key).and_then(Weak::upgrade).unwrap_or_default();
             gates.insert(key, Arc::downgrade(&gate));
             gate
         };
-        let only_one = gate.lock_owned().await;
-        Ok((!self.has_layer(digest).await?).then_some(only_one))
+        gate.lock_owned().await
     }
 
     async fn turn(&self) -> Result<OwnedSemaphorePermit> {

@@ -4,6 +4,7 @@ mod family;
 mod import;
 mod logins;
 mod name;
+mod on_demand;
 mod sharing;
 mod upkeep;
 
@@ -11,7 +12,8 @@ use std::io;
 use std::sync::Arc;
 
 use aenv_catalog::{
-    Catalog, Demand, Excess, Project, ProjectCatalog, Reservation, Source, Template, TemplateQuery,
+    Catalog, Demand, Descent, Excess, Project, ProjectCatalog, Reservation, Sandbox, Source, Template,
+    TemplateQuery, Window,
 };
 use aenv_store::{Id, Image, Shape, Snapshot, Store};
 use jiff::Timestamp;
@@ -27,6 +29,8 @@ pub enum Error {
     #[error("template {0:?} was not found: make it with `{remedy}`, or see `aenv template list`",
         remedy = if .0 == "base" { "aenv template base" } else { "aenv pull` or `aenv build" })]
     NotFound(String),
+    #[error("template {0:?} was not found, and no image of that name could be pulled: {1}")]
+    NotPulled(String, aenv_image::Error),
     #[error("{0}")]
     InvalidName(String),
     #[error("{0}: delete some, or have it raised with `aenv quota set`")]
@@ -137,12 +141,21 @@ impl ProjectTemplates {
         {
             return self.take_into_use(same.id.as_str()).await;
         }
-        self.add(Some(name), &snapshot, Source::Image).await
+        self.add_as(None, vec![name], &snapshot, Source::Image).await
     }
 
     /// `name` comes from [`parse_name`], and is taken from any template that has it.
-    pub async fn add(&self, name: Option<String>, snapshot: &Snapshot, source: Source) -> Result<Template> {
-        self.add_as(None, name.into_iter().collect(), snapshot, source).await
+    pub async fn add_snapshot(
+        &self,
+        name: Option<String>,
+        snapshot: &Snapshot,
+        of: &Sandbox,
+    ) -> Result<Template> {
+        self.admit(Template {
+            names: name.into_iter().collect(),
+            ..self.describe_snapshot(snapshot, of).await?
+        })
+        .await
     }
 
     /// Without an `id`, it has its manifest's.
@@ -154,14 +167,36 @@ impl ProjectTemplates {
         source: Source,
     ) -> Result<Template> {
         let template = self.describe(snapshot, source)?;
-        let template = Template { id: id.unwrap_or(template.id), names, ..template };
+        self.admit(Template { id: id.unwrap_or(template.id), names, ..template }).await
+    }
+
+    async fn admit(&self, template: Template) -> Result<Template> {
         let reservation = self.reserve(&template.id).await?;
         self.record(template, Some(reservation)).await
     }
 
     /// Keeps what a lost sandbox had stored, whatever the quota.
-    pub async fn rescue(&self, snapshot: &Snapshot, sandbox: &Id) -> Result<Template> {
-        self.record(self.describe(snapshot, Source::Sandbox(sandbox.clone()))?, None).await
+    pub async fn rescue(&self, snapshot: &Snapshot, sandbox: &Sandbox) -> Result<Template> {
+        self.record(self.describe_snapshot(snapshot, sandbox).await?, None).await
+    }
+
+    /// Its parent is the last snapshot that the sandbox took or was rolled back to, or else the sandbox.
+    async fn describe_snapshot(&self, snapshot: &Snapshot, sandbox: &Sandbox) -> Result<Template> {
+        let newest = TemplateQuery {
+            sandbox: Some(sandbox.id.to_string()),
+            window: Window::newest(1),
+            ..Default::default()
+        };
+        let taken = self.list(newest).await?.pop().map(|template| (template.created_at, template.id));
+        let last = taken.into_iter().chain(sandbox.rolled_back.clone()).max_by_key(|(time, _)| *time);
+        Ok(Template {
+            descent: Some(Descent {
+                parent: last.map_or(sandbox.id.clone(), |(_, id)| id),
+                ..sandbox.descent()
+            }),
+            base: Some(sandbox.settings.template.clone()),
+            ..self.describe(snapshot, Source::Sandbox(sandbox.id.clone()))?
+        })
     }
 
     /// Stages its manifest.
@@ -175,6 +210,8 @@ impl ProjectTemplates {
             source,
             created_at: Timestamp::now(),
             added: snapshot.added,
+            descent: None,
+            base: None,
             names: Vec::new(),
             staged_on: self.all.is_shared().then(|| self.all.node().clone()),
         })

@@ -9,11 +9,11 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 pub(crate) use self::project::{KeyCommand, QuotaCommand};
-pub(crate) use self::sandbox::{Exec, Start, Timeout, Transfer};
+pub(crate) use self::sandbox::{Chosen, Diff, Exec, IdleTime, Start, Timeout, Transfer};
 pub(crate) use self::template::{Build, Pull, Recipe, SnapshotCommand, Startup, TemplateCommand};
 use crate::bench::BenchFlags;
 use crate::config::ServeFlags;
-use crate::units::seconds;
+use aenv_api::units::seconds;
 
 /// Runs AI agents' code in microVMs, behind E2B's API.
 #[derive(Parser)]
@@ -134,6 +134,12 @@ pub(crate) enum ClientCommand {
         #[arg(value_parser = seconds)]
         time: u32,
     },
+    /// Set how long a sandbox must be idle before it sleeps; any call wakes it
+    Idle {
+        sandbox: String,
+        /// Such as 30 or 5m, or `off`
+        time: IdleTime,
+    },
     /// List sandboxes
     #[command(visible_alias = "list")]
     Ls {
@@ -141,19 +147,21 @@ pub(crate) enum ClientCommand {
         #[arg(long, short)]
         all: bool,
         /// Only those with this metadata
-        #[arg(long, short, value_name = "KEY=VALUE", value_parser = variable)]
+        #[arg(long, short, visible_alias = "selector", value_name = "KEY=VALUE", value_parser = variable)]
         metadata: Vec<(String, String)>,
     },
     /// Store a sandbox's memory and disk, and stop its VM
     Pause {
-        sandbox: String,
+        #[command(flatten)]
+        chosen: Chosen,
         /// Store only its files, which ends its processes
         #[arg(long)]
         no_memory: bool,
     },
     /// Run a paused sandbox again
     Resume {
-        sandbox: String,
+        #[command(flatten)]
+        chosen: Chosen,
         /// Start from the disk alone, as after a power cut
         #[arg(long)]
         no_memory: bool,
@@ -171,6 +179,15 @@ pub(crate) enum ClientCommand {
     /// Keep a sandbox's state as a template
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
+    /// Put a sandbox back to a snapshot, memory and disk, with the same ID and tokens
+    Rollback { sandbox: String, snapshot: String },
+    /// Show what sandboxes, forks and snapshots come from
+    Tree {
+        /// A sandbox or a snapshot, for its whole lineage, or a template [default: all that exist]
+        of: Option<String>,
+    },
+    /// List the files that were added, changed and deleted
+    Diff(Diff),
     /// Look after the store
     #[command(subcommand)]
     Store(StoreCommand),
@@ -192,8 +209,11 @@ pub(crate) enum ClientCommand {
     /// End sandboxes, running or paused
     #[command(visible_aliases = ["rm", "kill"])]
     Delete {
-        #[arg(required = true)]
+        #[arg(required_unless_present = "selector")]
         sandboxes: Vec<String>,
+        /// Every sandbox that has this metadata; repeat it to narrow the choice
+        #[arg(long, short = 'l', conflicts_with = "sandboxes", value_name = "KEY=VALUE", value_parser = variable)]
+        selector: Vec<(String, String)>,
     },
 }
 

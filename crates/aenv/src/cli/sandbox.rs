@@ -3,11 +3,11 @@
 use clap::Args;
 
 use super::{Size, variable};
-use crate::units::seconds;
+use aenv_api::units::seconds;
 
 #[derive(Args)]
 pub(crate) struct Start {
-    /// A template or a snapshot, or with --cold an image
+    /// A template, a snapshot, or an image with its tag; with --cold any image
     #[arg(default_value = "base", required_if_eq("cold", "true"))]
     pub(crate) template: String,
     /// Pull the image first, as `aenv pull` does
@@ -19,6 +19,15 @@ pub(crate) struct Start {
     /// Set a variable in the sandbox
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = variable)]
     pub(crate) env: Vec<(String, String)>,
+    /// Give it metadata, which a selector can match
+    #[arg(long, short, value_name = "KEY=VALUE", value_parser = variable)]
+    pub(crate) metadata: Vec<(String, String)>,
+    /// Add an image's files over the template's, or at a path
+    #[arg(long, value_name = "IMAGE[:/PATH]")]
+    pub(crate) layer: Vec<String>,
+    /// Let it sleep when it has had no call and no work for this long; the next call wakes it
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    pub(crate) idle: Option<u32>,
     #[command(flatten)]
     pub(crate) timeout: Timeout,
     #[command(flatten)]
@@ -57,9 +66,48 @@ pub(crate) struct Exec {
     /// Give the program a terminal
     #[arg(long, short)]
     pub(crate) tty: bool,
+    /// Run it only once under this key, with no input; a repeat gives its output and status again
+    #[arg(long, short, conflicts_with_all = ["interactive", "tty"])]
+    pub(crate) key: Option<String>,
+    /// Skip this many bytes of its two outputs together
+    #[arg(long, requires = "key", value_name = "BYTES")]
+    pub(crate) offset: Option<u64>,
     pub(crate) sandbox: String,
     #[arg(required = true, trailing_var_arg = true)]
     pub(crate) command: Vec<String>,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub(crate) struct Chosen {
+    pub(crate) sandbox: Option<String>,
+    /// Every sandbox that has this metadata; repeat it to narrow the choice
+    #[arg(long, short = 'l', value_name = "KEY=VALUE", value_parser = variable)]
+    pub(crate) selector: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub(crate) struct Diff {
+    /// Alone, it is compared with what its sandbox was created from
+    pub(crate) snapshot: String,
+    pub(crate) later_snapshot: Option<String>,
+    /// Only this file or directory
+    #[arg(long)]
+    pub(crate) path: Option<String>,
+    /// For a snapshot of a paused sandbox: run a copy, with no network, until it has written its files out
+    #[arg(long)]
+    pub(crate) run_copy: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct IdleTime(pub(crate) Option<u32>);
+
+impl std::str::FromStr for IdleTime {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        (!text.trim().eq_ignore_ascii_case("off")).then(|| seconds(text)).transpose().map(Self)
+    }
 }
 
 #[derive(Args, Clone, Copy)]

@@ -1,6 +1,6 @@
 //! Requests to the server, with its refusals as errors.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use reqwest::{Client, Method, RequestBuilder, Response, Url};
 use serde::Serialize;
 use serde_json::Value;
@@ -51,7 +51,7 @@ impl Connection {
         self.check(response).await.map(Some)
     }
 
-    async fn exchange(&self, request: RequestBuilder) -> Result<Response> {
+    pub(super) async fn exchange(&self, request: RequestBuilder) -> Result<Response> {
         match request.send().await {
             Err(error) if error.is_connect() => Err(error.without_url())
                 .context(format!("cannot reach {}: start `aenv serve`, or set AENV_URL", self.base)),
@@ -60,13 +60,16 @@ impl Connection {
     }
 
     async fn check(&self, response: Response) -> Result<Response> {
+        if response.status().is_success() { Ok(response) } else { Err(self.refusal(response).await) }
+    }
+
+    pub(super) async fn refusal(&self, response: Response) -> anyhow::Error {
         let status = response.status();
-        if status.is_success() {
-            return Ok(response);
-        }
         match response.json::<Value>().await.unwrap_or_default()["message"].as_str() {
-            Some(message) => bail!(message.lines().map(super::table::as_text).collect::<Vec<_>>().join("\n")),
-            None => bail!("{} answered {status}: check that it is an aenv server", self.base),
+            Some(message) => {
+                anyhow!(message.lines().map(super::table::as_text).collect::<Vec<_>>().join("\n"))
+            }
+            None => anyhow!("{} answered {status}: check that it is an aenv server", self.base),
         }
     }
 

@@ -61,13 +61,18 @@ pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode>
     tokio::spawn(forward_signals(agent, pid, request.tty));
     loop {
         match events.next().await? {
-            Event::Data(Output::Stderr(bytes)) => std::io::stderr().write_all(&bytes.0)?,
-            Event::Data(Output::Stdout(bytes) | Output::Pty(bytes)) => {
-                std::io::stdout().write_all(&bytes.0)?;
-                std::io::stdout().flush()?;
-            }
+            Event::Data(output) => show(&output)?,
             Event::End(exit) => return Ok(exit.shell_status().into()),
             Event::Start { .. } | Event::Keepalive {} => {}
+        }
+    }
+}
+
+pub(super) fn show(output: &Output) -> std::io::Result<()> {
+    match output {
+        Output::Stderr(bytes) => std::io::stderr().write_all(&bytes.0),
+        Output::Stdout(bytes) | Output::Pty(bytes) => {
+            std::io::stdout().write_all(&bytes.0).and_then(|()| std::io::stdout().flush())
         }
     }
 }

@@ -2,10 +2,12 @@
 
 mod agent;
 mod base;
+mod batch;
 mod build;
 mod connection;
 mod credentials;
 mod exec;
+mod keyed;
 mod login;
 mod logs;
 mod lookup;
@@ -17,18 +19,20 @@ mod shell;
 mod snapshot;
 mod table;
 mod transfer;
+mod tree;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use aenv_api::native::Resources;
 use anyhow::{Context, Result, ensure};
+use reqwest::Method;
 use serde_json::{Value, json};
 
 use self::connection::Connection;
 pub(crate) use self::credentials::Credentials;
 pub(crate) use self::table::print_list;
-use crate::cli::{ClientCommand, Size, SnapshotCommand, StoreCommand, TemplateCommand};
+use crate::cli::{Chosen, ClientCommand, IdleTime, Size, SnapshotCommand, StoreCommand, TemplateCommand};
 use crate::home::Home;
 
 const SIZE_COLUMNS: [(&str, &str); 2] = [("CPU", "cpuCount"), ("MIB", "memoryMB")];
@@ -70,6 +74,7 @@ pub(crate) async fn run(home: &Home, command: ClientCommand, as_table: bool) -> 
         }
         Start(request) => return shell::start(&server()?, request).await,
         Cn { sandbox, user, timeout } => return shell::connect(&server()?, &sandbox, user, timeout).await,
+        Exec(request) if request.key.is_some() => return keyed::exec(&server()?, request).await,
         Exec(request) => return exec::exec(&server()?, request).await,
         Upload(request) => transfer::upload(&server()?, request).await?,
         Download(request) => transfer::download(&server()?, request).await?,
@@ -78,15 +83,39 @@ pub(crate) async fn run(home: &Home, command: ClientCommand, as_table: bool) -> 
         Timeout { sandbox, time } => {
             drop(act(&server()?, &sandbox, "timeout", json!({"timeout": time})).await?)
         }
-        Pause { sandbox, no_memory } => {
+        Idle { sandbox, time: IdleTime(time) } => {
+            let server = server()?;
+            let path = ["aenv", "v1", "sandboxes", &lookup::sandbox(&server, &sandbox).await?, "idle"];
+            server.send(server.request(Method::PUT, &path).json(&json!({"idleSeconds": time}))).await?;
+        }
+        Pause { chosen: Chosen { sandbox: Some(sandbox), .. }, no_memory } => {
             drop(act(&server()?, &sandbox, "pause", json!({"memory": !no_memory})).await?)
         }
-        Resume { sandbox, no_memory, timeout } => {
+        Resume { chosen: Chosen { sandbox: Some(sandbox), .. }, no_memory, timeout } => {
             act(&server()?, &sandbox, "connect", json!({"timeout": timeout.seconds(), "memory": !no_memory}))
                 .await?;
         }
         Fork { sandbox, count, timeout } => fork(&server()?, &sandbox, count, timeout.seconds()).await?,
-        Delete { sandboxes } => delete(&server()?, &sandboxes).await?,
+        Delete { sandboxes, selector } if selector.is_empty() => delete(&server()?, &sandboxes).await?,
+        Pause { chosen, no_memory } => {
+            batch::run(
+                &server()?,
+                chosen.selector,
+                json!({"action": "pause", "memory": !no_memory}),
+                as_table,
+            )
+            .await?
+        }
+        Resume { chosen, no_memory, timeout } => {
+            let request = json!({"action": "resume", "timeout": timeout.seconds(), "memory": !no_memory});
+            batch::run(&server()?, chosen.selector, request, as_table).await?;
+        }
+        Delete { selector, .. } => {
+            batch::run(&server()?, selector, json!({"action": "delete"}), as_table).await?
+        }
+        Rollback { sandbox, snapshot } => snapshot::roll_back(&server()?, &sandbox, &snapshot).await?,
+        Tree { of } => tree::show(&server()?, of, as_table).await?,
+        Diff(request) => snapshot::diff(&server()?, request, as_table).await?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -5,6 +5,7 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use aenv_api::native::layers;
 use anyhow::{Context, Result};
 use serde_json::json;
 
@@ -14,12 +15,14 @@ use crate::cli::{Exec, Size, Start, Timeout};
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCode> {
-    let Start { template, cold, detach, env, timeout, size } = request;
+    let Start { template, cold, detach, env, metadata, layer, idle, timeout, size } = request;
     let template = match cold {
         true => pull::pull(server, &template, None, Size::default().into()).await?,
         false => lookup::template(server, &template).await?,
     };
+    let layers = futures_util::future::try_join_all(layer.iter().map(|layer| provide(server, layer))).await?;
     let request = json!({
+        "layers": (!layers.is_empty()).then_some(layers), "idleSeconds": idle, "metadata": BTreeMap::from_iter(metadata),
         "templateID": template, "timeout": timeout.seconds(), "envVars": BTreeMap::from_iter(env),
         "cpuCount": size.cpu, "memoryMB": size.memory, "diskSizeMB": size.disk,
     });
@@ -34,6 +37,16 @@ pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCod
     let status = shell(server, id, None, timeout).await.with_context(kept)?;
     server.delete(&["sandboxes", id]).await?;
     Ok(status)
+}
+
+/// Pulls its image if the server lacks it, from here, where local images and registries' logins are.
+async fn provide(server: &Connection, layer: &str) -> Result<String> {
+    let (image, path) = layers::split(layer);
+    let mut name = lookup::template(server, image).await?;
+    if image.contains([':', '/']) && server.find_template(&name).await?.is_none() {
+        name = pull::pull(server, image, None, Size::default().into()).await?;
+    }
+    Ok(format!("{name}:{path}"))
 }
 
 pub(super) async fn connect(

@@ -1,4 +1,4 @@
-//! `aenv snapshot`.
+//! `aenv snapshot`, `aenv rollback` and `aenv diff`.
 
 use std::io;
 use std::path::Path;
@@ -8,10 +8,11 @@ use aenv_image::{Export, Reference, Registries};
 use anyhow::{Context, Result};
 use futures_util::TryStreamExt;
 use reqwest::Method;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{Connection, act, login, lookup, print, print_list, progress, text};
+use crate::cli::Diff;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -50,6 +51,28 @@ pub(super) async fn list(server: &Connection, as_table: bool) -> Result<()> {
         ("CREATED", "createdAt"),
     ];
     print_list(&snapshots, as_table, &columns)
+}
+
+pub(super) async fn roll_back(server: &Connection, sandbox: &str, snapshot: &str) -> Result<()> {
+    let (id, snapshot) = (lookup::sandbox(server, sandbox).await?, lookup::template(server, snapshot).await?);
+    let (path, request) = (["aenv", "v1", "sandboxes", &id, "rollback"], json!({"snapshotID": snapshot}));
+    progress::during(&id, server.post(&path, &request)).await.map(drop)
+}
+
+pub(super) async fn diff(server: &Connection, request: Diff, as_table: bool) -> Result<()> {
+    let first = lookup::template(server, &request.snapshot).await?;
+    let (from, id) = match &request.later_snapshot {
+        Some(later) => (Some(first), lookup::template(server, later).await?),
+        None => (None, first),
+    };
+    let call = server.request(Method::GET, &["aenv", "v1", "templates", &id, "diff"]);
+    let call = call.query(&[("from", from), ("path", request.path)]).query(&[("runCopy", request.run_copy)]);
+    let changes = progress::during("Comparing", server.send(call)).await?.json().await?;
+    print_list(
+        &changes,
+        as_table,
+        &[("CHANGE", "change"), ("TYPE", "type"), ("IN", "aspects"), ("PATH", "path")],
+    )
 }
 
 pub(super) async fn export(

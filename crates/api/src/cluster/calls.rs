@@ -113,14 +113,16 @@ impl Journey<'_> {
                 _ => None,
             },
             Subject::NewSandbox => {
-                match caller.templates.find(&field(body, "templateID")).await {
+                let name = field(body, "templateID");
+                match caller.templates.find(&name).await {
                     // Elsewhere it would have to wait for the upload.
                     Ok(template) if template.staged_on.is_some() => {
                         self.place(Need { near: template.staged_on, ..Need::default() })
                     }
                     Ok(template) => self.place(self.routing.need_for(&template.snapshot).await),
                     Err(aenv_template::Error::Catalog(error @ Unavailable(_))) => return Err(error.into()),
-                    Err(_) => None,
+                    // It may be an image. Creates of one name meet on one node, which pulls it once.
+                    Err(_) => self.place(self.need_home(caller, &name)),
                 }
             }
             Subject::Build(name) => {
@@ -130,16 +132,17 @@ impl Journey<'_> {
             // Builds of one name meet on one node, where they share the steps that are under way.
             Subject::NewBuild(name) => {
                 let name = name.clone().unwrap_or_else(|| field(body, "name")).to_ascii_lowercase();
-                let key = [caller.catalog.project().as_str(), split_name(name.trim()).0];
-                self.place(Need {
-                    near: self.routing.cluster.home_of(&key.map(str::as_bytes)),
-                    ..Need::default()
-                })
+                self.place(self.need_home(caller, split_name(name.trim()).0))
             }
             // By its name the next node might take another for the one that is meant.
             Subject::Node(_) if self.hop.count > 0 => None,
             Subject::Node(name) => self.routing.if_another(Some(self.routing.find_node(name).await?.id)),
         })
+    }
+
+    fn need_home(&self, caller: &Caller, name: &str) -> Need {
+        let key = [caller.catalog.project().as_str(), name].map(str::as_bytes);
+        Need { near: self.routing.cluster.home_of(&key), ..Need::default() }
     }
 }
 

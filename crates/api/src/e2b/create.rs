@@ -7,7 +7,7 @@ use aenv_sandbox::Laps;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -18,20 +18,28 @@ use super::options::{V1_TIMEOUT, V2_TIMEOUT, is_set, refuse_unsupported, retenti
 use super::wire::SandboxView;
 use crate::extract::{Body, SandboxId};
 use crate::idempotency::KeyHeader;
-use crate::native::Resources;
+use crate::native::{Resources, idle, layers};
 use crate::{Caller, Error, Result, Routing};
 
-const MOST_FORKS: usize = 100;
+const MOST_FORKS: usize = 256;
+/// More would only wait, and might give up on memory that those before them merely hold while they start.
+const CHILDREN_AT_ONCE: usize = 32;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct NewSandbox {
-    /// The ID or name of a template or a snapshot.
+    /// The ID or name of a template or a snapshot, or the reference of an image with its tag.
     #[serde(rename = "templateID")]
     template: String,
     /// In seconds.
     timeout: Option<u32>,
+    /// `aenv.layers`, with commas between, and `aenv.idle`, such as `30s`, stand for the two fields that follow.
     metadata: Option<BTreeMap<String, String>>,
+    /// Images to add, lowest first, each as `IMAGE` or `IMAGE:/path`.
+    layers: Option<Vec<String>>,
+    /// Sleep after this long with no call and no work. The next call wakes it.
+    #[schema(minimum = 1)]
+    idle_seconds: Option<u32>,
     env_vars: Option<BTreeMap<String, String>>,
     /// Pause at the deadline, instead of ending.
     auto_pause: Option<bool>,
@@ -102,24 +110,31 @@ async fn create_for(caller: &Caller, request: NewSandbox, default_timeout: u32) 
     };
     let (ingress, egress) = request.network.unwrap_or_default().parse(request.has_internet)?;
     let retention = retention(request.paused_retention_seconds)?;
+    let metadata = request.metadata.unwrap_or_default();
+    let (idle, layers) =
+        (idle::at_create(request.idle_seconds, &metadata)?, layers::asked(request.layers, &metadata)?);
 
     let laps = &mut Laps::start();
-    let template = caller.templates.take_into_use(&request.template).await?;
+    let template = caller.templates.take_or_pull(&request.template, &caller.importer).await?;
+    let additions = layers::find(caller, &layers).await?;
     laps.end("catalog");
     let settings = Settings {
+        descent: template.as_parent(),
         template_family: template.family().map(Into::into),
         template: template.id,
         template_name: template.names.into_iter().next(),
         shape: request.resources.or(template.shape)?,
-        metadata: request.metadata.unwrap_or_default(),
+        metadata,
         env: request.env_vars.unwrap_or_default(),
         on_timeout,
         auto_resume: resumes.then(|| seconds(timeout.max(V2_TIMEOUT))),
         retention: retention.map(|time| Retention { time, set_at: Timestamp::now() }),
         ingress,
         egress,
+        idle,
     };
-    let sandbox = caller.sandboxes.create(&template.snapshot, settings, seconds(timeout), laps).await?;
+    let sandbox =
+        caller.sandboxes.create((&template.snapshot, additions), settings, seconds(timeout), laps).await?;
     Ok(caller.timings().reply(
         "create",
         laps,
@@ -131,7 +146,7 @@ async fn create_for(caller: &Caller, request: NewSandbox, default_timeout: u32) 
 pub(super) struct Fork {
     /// In seconds; by default 300.
     timeout: Option<u32>,
-    #[schema(minimum = 1, maximum = 100)]
+    #[schema(minimum = 1, maximum = 256)]
     count: Option<usize>,
 }
 
@@ -166,7 +181,7 @@ pub(super) async fn fork(
         }
         Ok(caller.sandboxes.start_child(point.clone(), timeout).await?)
     };
-    let children = join_all((0..count).map(start)).await;
+    let children: Vec<_> = stream::iter(0..count).map(start).buffered(CHILDREN_AT_ONCE).collect().await;
     laps.end("children");
     let views = children.into_iter().map(|child| match child {
         Ok(sandbox) => Child::Sandbox(Box::new(SandboxView::detailed(sandbox, caller.domain()))),

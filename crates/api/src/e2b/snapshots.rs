@@ -1,6 +1,6 @@
 //! Snapshots, which to E2B's clients are templates made from sandboxes.
 
-use aenv_catalog::{Source, Template, TemplateQuery};
+use aenv_catalog::{Template, TemplateQuery};
 use aenv_sandbox::Laps;
 use aenv_template::parse_name;
 use axum::Json;
@@ -49,8 +49,8 @@ pub(super) async fn create_snapshot(
 ) -> Result<Response> {
     let name = request.name.as_deref().map(parse_name).transpose()?;
     let laps = &mut Laps::start();
-    let snapshot = caller.sandboxes.checkpoint(&id, keep(request.memory), laps).await?;
-    let template = caller.templates.add(name, &snapshot, Source::Sandbox(id)).await?;
+    let (sandbox, snapshot) = caller.sandboxes.checkpoint(&id, keep(request.memory), laps).await?;
+    let template = caller.templates.add_snapshot(name, &snapshot, &sandbox).await?;
     laps.end("catalog");
     Ok(caller.timings().reply(
         "snapshot",

@@ -46,6 +46,13 @@ pub(crate) struct ListedSandbox {
     paused_retention_seconds: Option<u64>,
     #[schema(value_type = Option<String>, format = DateTime)]
     expires_at: Option<Timestamp>,
+    /// Of one that has an idle policy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    idle_seconds: Option<u64>,
+    /// Of one that counts as running, and has no VM until its next call.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    asleep: bool,
     /// `full` or `filesystem`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pause_mode: Option<&'static str>,
@@ -66,7 +73,7 @@ pub(crate) struct ListedSandbox {
 /// With what lists leave out.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct SandboxView {
+pub(crate) struct SandboxView {
     #[serde(flatten)]
     listed: ListedSandbox,
     envd_access_token: String,
@@ -111,6 +118,8 @@ impl From<Sandbox> for ListedSandbox {
             metadata: settings.metadata,
             paused_retention_seconds: settings.retention.map(|retention| retention.time.as_secs()),
             expires_at,
+            idle_seconds: settings.idle.map(|time| time.as_secs()),
+            asleep: matches!(sandbox.state, State::Asleep { .. }),
             pause_mode,
             reason: None,
             detail: sandbox.harm,
@@ -131,6 +140,7 @@ impl From<Ended> for ListedSandbox {
             detail,
             last_snapshot,
             expires_at: None,
+            asleep: false,
             pause_mode: None,
             ..sandbox.into()
         }
@@ -138,7 +148,7 @@ impl From<Ended> for ListedSandbox {
 }
 
 impl SandboxView {
-    pub(super) fn detailed(sandbox: Sandbox, domain: &str) -> Self {
+    pub(crate) fn detailed(sandbox: Sandbox, domain: &str) -> Self {
         let settings = &sandbox.settings;
         let on_timeout = if settings.on_timeout == OnTimeout::Kill { "kill" } else { "pause" };
         Self {

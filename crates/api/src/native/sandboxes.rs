@@ -1,14 +1,15 @@
-//! Sandboxes together with those that have ended, which E2B's routes leave out.
+//! What E2B's routes lack for sandboxes: those that have ended, and going back.
 
 use aenv_catalog::{Ended, Reason};
+use aenv_sandbox::Laps;
 use axum::Json;
 use axum::response::Response;
 use serde::Deserialize;
-use utoipa::IntoParams;
+use utoipa::{IntoParams, ToSchema};
 
 use crate::e2b::listing::{Filter, chosen};
-use crate::e2b::wire::ListedSandbox;
-use crate::extract::{Query, SandboxId};
+use crate::e2b::wire::{ListedSandbox, SandboxView};
+use crate::extract::{Body, Query, SandboxId};
 use crate::paging::{Paging, gather};
 use crate::{Caller, Result};
 
@@ -60,4 +61,26 @@ pub(super) async fn describe_any(caller: Caller, SandboxId(id): SandboxId) -> Re
         Ok(sandbox) => sandbox.into(),
         Err(error) => caller.catalog.ended(&id).await?.ok_or(error)?.into(),
     }))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(super) struct Rollback {
+    /// The ID or name of any snapshot or template that fits the sandbox's size.
+    #[serde(rename = "snapshotID")]
+    snapshot: String,
+}
+
+/// Put a sandbox back to a snapshot, in place
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/rollback", params(("id" = String, Path)), request_body = Rollback,
+    responses((status = 200, description = "It has the same ID, tokens, settings, deadline and state", body = SandboxView)))]
+pub(super) async fn roll_back(
+    caller: Caller,
+    SandboxId(id): SandboxId,
+    Body(request): Body<Rollback>,
+) -> Result<Response> {
+    let laps = &mut Laps::start();
+    let target = caller.templates.take_into_use(&request.snapshot).await?;
+    laps.end("catalog");
+    let sandbox = caller.sandboxes.roll_back(&id, target, laps).await?;
+    Ok(caller.timings().reply("rollback", laps, Json(SandboxView::detailed(sandbox, caller.domain()))))
 }

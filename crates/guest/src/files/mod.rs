@@ -49,6 +49,11 @@ pub(crate) fn xattrs(path: &Path, wanted: impl Fn(&[u8]) -> bool) -> Vec<(Vec<u8
     names.split(|byte| *byte == 0).filter(|name| !name.is_empty() && wanted(name)).filter_map(value).collect()
 }
 
+/// All but those by which an overlay does its work.
+pub(crate) fn own_xattrs(path: &Path) -> Vec<(Vec<u8>, Vec<u8>)> {
+    xattrs(path, |name| !name.starts_with(b"trusted.overlay."))
+}
+
 pub(crate) fn create_directories(path: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
     for directory in
         path.ancestors().take_while(|directory| !directory.is_dir()).collect::<Vec<_>>().into_iter().rev()

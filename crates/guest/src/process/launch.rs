@@ -10,17 +10,17 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use aenv_protocol::DEFAULT_PATH;
-use aenv_protocol::process::{Blob, Output, Size, Start};
+use aenv_protocol::process::{Size, Start};
 use rustix::process::{Gid, Pid, Uid};
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 use tokio::net::unix::pipe::{Receiver, Sender};
 
+use super::backlog::Channel;
 use crate::account::{Account, Caller};
 use crate::rpc::{Error, Result};
 
-/// One of a process's outputs, and how its bytes are labelled.
-pub(super) type OutputStream = (Receiver, fn(Blob) -> Output);
+pub(super) type OutputStream = (Receiver, Channel);
 
 pub(super) struct Launched {
     pub(super) pid: Pid,
@@ -46,7 +46,7 @@ pub(super) fn launch(request: &Start, caller: &Caller, env: &BTreeMap<String, St
         Some(pty) => {
             let master = attach_terminal(&mut command, account, pty.size)?;
             let (input, output) = (master.try_clone()?, master.try_clone()?);
-            let output: OutputStream = (Receiver::from_owned_fd_unchecked(output)?, Output::Pty);
+            let output = (Receiver::from_owned_fd_unchecked(output)?, Channel::Pty);
             (Some(Sender::from_owned_fd_unchecked(input)?), vec![output], Some(master))
         }
         None => {
@@ -74,9 +74,9 @@ fn attach_pipes(
     };
     let (stdin, stdout, stderr) = (with_input.then(pipe).transpose()?.unzip(), pipe()?, pipe()?);
     command.stdin(stdin.0.map_or(Stdio::null(), Stdio::from)).stdout(stdout.1).stderr(stderr.1);
-    let outputs: [OutputStream; 2] = [
-        (Receiver::from_owned_fd(stdout.0)?, Output::Stdout),
-        (Receiver::from_owned_fd(stderr.0)?, Output::Stderr),
+    let outputs = [
+        (Receiver::from_owned_fd(stdout.0)?, Channel::Stdout),
+        (Receiver::from_owned_fd(stderr.0)?, Channel::Stderr),
     ];
     Ok((stdin.1.map(Sender::from_owned_fd).transpose()?, outputs.into()))
 }

@@ -1,55 +1,56 @@
-//! One process from its start to its end: input, output and who listens.
+//! One process from its start to its end.
 
 use std::os::fd::OwnedFd;
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use aenv_protocol::connect::Code;
-use aenv_protocol::process::{Blob, Config, Event, Exit, Signal, Size, Start};
-use bytes::BytesMut;
+use aenv_protocol::keyed::Ending;
+use aenv_protocol::process::{Config, Exit, Signal, Size, Start};
 use rustix::process::Pid;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe::Sender;
-use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::launch::{self, OutputStream};
+use super::backlog::Backlog;
+use super::keys::Key;
+use super::launch::{self, Launched, OutputStream};
+use super::output::Transcript;
 use crate::lock;
 use crate::rpc::{Error, Result};
 
 /// How long to wait for last words when a descendant may hold the output open for ever.
 const LAST_OUTPUT: Duration = Duration::from_millis(500);
-
-enum Audience {
-    Listening(Vec<mpsc::Sender<Event>>),
-    Ended(Exit),
-}
+const OUTPUT_KEPT: usize = 1 << 20;
+const OUTPUT_KEPT_WITH_A_KEY: usize = 8 << 20;
 
 pub(super) struct Process {
     pub(super) config: Config,
     pub(super) tag: Option<String>,
+    pub(super) key: Option<Key>,
+    pub(super) transcript: Transcript,
     pid: Pid,
     input: tokio::sync::Mutex<Option<Sender>>,
     terminal: Mutex<Option<OwnedFd>>,
-    audience: Mutex<Audience>,
     killed: CancellationToken,
-    timed_out: AtomicBool,
 }
 
 impl Process {
-    pub(super) fn new(request: Start, pid: Pid, input: Option<Sender>, terminal: Option<OwnedFd>) -> Self {
-        Self {
+    /// With the outputs, for [`Self::supervise`].
+    pub(super) fn new(request: Start, key: Option<Key>, launched: Launched) -> (Self, Vec<OutputStream>) {
+        let kept = if key.is_some() { OUTPUT_KEPT_WITH_A_KEY } else { OUTPUT_KEPT };
+        let process = Self {
             config: request.process,
             tag: request.tag,
-            pid,
-            input: input.into(),
-            terminal: terminal.into(),
-            audience: Audience::Listening(Vec::new()).into(),
+            key,
+            transcript: Transcript::new(Backlog::new(0, kept)),
+            pid: launched.pid,
+            input: launched.input.into(),
+            terminal: launched.terminal.into(),
             killed: CancellationToken::new(),
-            timed_out: false.into(),
-        }
+        };
+        (process, launched.outputs)
     }
 
     pub(super) fn pid(&self) -> u32 {
@@ -57,22 +58,13 @@ impl Process {
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        matches!(*lock(&self.audience), Audience::Ended(_))
+        self.transcript.has_ended()
     }
 
-    pub(super) fn timed_out(&self) -> bool {
-        self.timed_out.load(Ordering::Relaxed)
-    }
-
-    /// A start event, the output from now on, and the end. A slow listener slows the process down.
-    pub(super) fn listen(&self) -> mpsc::Receiver<Event> {
-        let (listener, events) = mpsc::channel(4);
-        let _ = listener.try_send(Event::Start { pid: self.pid() });
-        match &mut *lock(&self.audience) {
-            Audience::Listening(listeners) => listeners.push(listener),
-            Audience::Ended(exit) => drop(listener.try_send(Event::End(exit.clone()))),
-        }
-        events
+    /// Roughly, the memory that it takes.
+    pub(super) fn weight(&self) -> usize {
+        let Config { args, envs, .. } = &self.config;
+        self.transcript.weight() + args.iter().chain(envs.values()).map(String::len).sum::<usize>()
     }
 
     pub(super) async fn write(&self, bytes: &[u8]) -> Result<()> {
@@ -106,13 +98,13 @@ impl Process {
 
     /// Returns when the process and its output have ended.
     pub(super) async fn supervise(
-        self: &Arc<Self>,
+        &self,
         outputs: Vec<OutputStream>,
         exit: impl Future<Output = Exit>,
         limit: Option<Duration>,
-    ) -> Exit {
-        let pumps = outputs.into_iter().map(|output| tokio::spawn(self.clone().pump(output)));
-        let drained = futures_util::future::join_all(pumps);
+    ) -> Ending {
+        let record = |(source, channel)| tokio::spawn(self.transcript.clone().record(source, channel));
+        let drained = futures_util::future::join_all(outputs.into_iter().map(record));
         let mut ended = pin!(async {
             let exit = exit.await;
             if lock(&self.terminal).take().is_some() {
@@ -125,41 +117,11 @@ impl Process {
             tokio::select! { _ = drained => exit, () = given_up => exit }
         });
         match tokio::time::timeout(limit.unwrap_or(Duration::MAX), &mut ended).await {
-            Ok(exit) => exit,
+            Ok(exit) => Ending { exit, timed_out: false },
             Err(_) => {
-                self.timed_out.store(true, Ordering::Relaxed);
                 self.signal(Signal::Kill);
-                ended.await
+                Ending { exit: ended.await, timed_out: true }
             }
         }
     }
-
-    pub(super) async fn announce(&self, exit: Exit) {
-        let audience = std::mem::replace(&mut *lock(&self.audience), Audience::Ended(exit.clone()));
-        if let Audience::Listening(listeners) = audience {
-            tell(listeners, Event::End(exit)).await;
-        }
-        self.close_input().await;
-    }
-
-    async fn pump(self: Arc<Self>, (mut source, label): OutputStream) {
-        loop {
-            let mut chunk = BytesMut::with_capacity(32 << 10);
-            if !matches!(source.read_buf(&mut chunk).await, Ok(1..)) {
-                return;
-            }
-            let listeners = match &mut *lock(&self.audience) {
-                Audience::Listening(listeners) => {
-                    listeners.retain(|listener| !listener.is_closed());
-                    listeners.clone()
-                }
-                Audience::Ended(_) => Vec::new(),
-            };
-            tell(listeners, Event::Data(label(Blob(chunk.freeze())))).await;
-        }
-    }
-}
-
-async fn tell(listeners: Vec<mpsc::Sender<Event>>, event: Event) {
-    futures_util::future::join_all(listeners.iter().map(|listener| listener.send(event.clone()))).await;
 }

@@ -1,20 +1,25 @@
-//! The routes of `process.Process`.
+//! The routes of `process.Process`, and the one for commands with keys.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_protocol::connect::Code;
-use aenv_protocol::process::{Event, Input, Report, Select, SendInput, SendSignal, StreamInput, Update};
+use aenv_protocol::keyed::{self, Command, Ending, Progress};
+use aenv_protocol::process::{
+    Blob, Event, Input, Output, Report, Select, SendInput, SendSignal, Start, StreamInput, Update,
+};
 use axum::body::Body;
-use axum::extract::State;
+use axum::extract::{ConnectInfo, State};
 use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::routing::post;
 use axum::{Json, Router};
-use futures_util::{Stream, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
 
+use super::keys::Once;
+use super::output::{Listener, News};
+use super::receipts::Link;
 use super::running::Process;
 use crate::account::Caller;
 use crate::rpc::{Empty, Error, Incoming, Result, Unary, keepalive_interval, number, outgoing};
@@ -30,44 +35,79 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         .route("/process.Process/StreamInput", post(stream_input))
         .route("/process.Process/SendSignal", post(send_signal))
         .route("/process.Process/CloseStdin", post(close_stdin))
+        .route(keyed::PATH, post(poll))
 }
 
-async fn start(State(agent): Shared, headers: HeaderMap, body: Body) -> Response {
-    outgoing(Incoming::only(body).await.and_then(|request| {
-        let identity = agent.identity();
+async fn start(
+    State(agent): Shared,
+    ConnectInfo(link): ConnectInfo<Link>,
+    headers: HeaderMap,
+    body: Body,
+) -> Response {
+    let starting = async {
+        let (mut request, identity) = (Incoming::only::<Start>(body).await?, agent.identity());
         let limit = number(&headers, "connect-timeout-ms").map(Duration::from_millis);
-        let (process, events) =
-            agent.processes.spawn(request, &Caller::of_rpc(&headers, &identity)?, &identity.env, limit)?;
-        Ok(reports(process, events, &headers))
-    }))
+        let caller = Caller::of_rpc(&headers, &identity)?;
+        if let Some(key) = request.process.envs.remove(keyed::VARIABLE) {
+            return Once { key, request, caller, limit, may_start: true }.find_or_start(agent).await;
+        }
+        let process = agent.processes.spawn(request, None, &caller, &identity.env, limit)?;
+        Ok((process.pid(), process.transcript.clone()))
+    };
+    starting
+        .await
+        .map_or_else(failure, |(pid, transcript)| reports(pid, transcript.listen(0, link), &headers))
 }
 
-async fn connect(State(agent): Shared, headers: HeaderMap, body: Body) -> Response {
-    outgoing(Incoming::only(body).await.and_then(|request: Select| {
-        let process = agent.processes.find(&request.process)?;
-        let events = process.listen();
-        Ok(reports(process, events, &headers))
-    }))
+/// With the output that no client has had.
+async fn connect(
+    State(agent): Shared,
+    ConnectInfo(link): ConnectInfo<Link>,
+    headers: HeaderMap,
+    body: Body,
+) -> Response {
+    let process = Incoming::only(body).await.and_then(|it: Select| agent.processes.find(&it.process));
+    process.map_or_else(failure, |process| {
+        let transcript = &process.transcript;
+        reports(process.pid(), transcript.listen(transcript.delivered(), link), &headers)
+    })
 }
 
-fn reports(
-    process: Arc<Process>,
-    events: mpsc::Receiver<Event>,
-    headers: &HeaderMap,
-) -> impl Stream<Item = Result<Report>> + use<> {
-    let keepalive = keepalive_interval(headers);
-    stream::unfold(Some((process, events)), move |state| async move {
-        let (process, mut events) = state?;
-        let event =
-            tokio::time::timeout(keepalive, events.recv()).await.unwrap_or(Some(Event::Keepalive {}))?;
-        Some(match event {
-            Event::End(_) if process.timed_out() => (
+async fn poll(State(agent): Shared, Unary(command): Unary<Command>) -> Result<Json<Progress>> {
+    let Command { key, process, user, limit, offset } = command;
+    let caller = Caller::named(user.as_deref(), &agent.identity())?;
+    let request = Start { process, stdin: Some(false), ..Start::default() };
+    let (_, transcript) =
+        Once { key, request, caller, limit, may_start: offset == 0 }.find_or_start(agent).await?;
+    Ok(Json(transcript.poll(offset).await))
+}
+
+fn failure(error: Error) -> Response {
+    outgoing(Ok(stream::iter([Err::<Empty, _>(error)])))
+}
+
+fn reports(pid: u32, (listener, dropped): (Listener, u64), headers: &HeaderMap) -> Response {
+    let (keepalive, listener) = (keepalive_interval(headers), Arc::new(listener));
+    let notice = (dropped > 0).then(|| {
+        let text =
+            format!("[aenv: {dropped} bytes of output are missing here, because they are no longer kept]\n");
+        Event::Data(Output::Stderr(Blob(text.into())))
+    });
+    let rest = stream::unfold(Some(listener.clone()), move |listener| async move {
+        Some(match listener.as_ref()?.next(keepalive).await {
+            None => (Ok(Event::Keepalive {}), listener),
+            Some(News::Output(output)) => (Ok(Event::Data(output)), listener),
+            Some(News::Ending(Ending { exit, timed_out: false })) => (Ok(Event::End(exit)), None),
+            Some(News::Ending(_)) => (
                 Err(Error::new(Code::DeadlineExceeded, "the command ran past its timeout and was killed")),
                 None,
             ),
-            Event::End(_) => (Ok(Report { event }), None),
-            _ => (Ok(Report { event }), Some((process, events))),
         })
+    });
+    let first = [Event::Start { pid }].into_iter().chain(notice).map(Ok);
+    let response = outgoing(Ok(stream::iter(first).chain(rest).map_ok(|event| Report { event })));
+    response.map(|body| {
+        Body::from_stream(body.into_data_stream().inspect_ok(move |it| listener.note_sent(it.len())))
     })
 }
 

@@ -181,9 +181,19 @@ impl Actor {
                 sandbox.settings.retention = time.map(|time| Retention { time, set_at: Timestamp::now() });
                 self.write(sandbox, None).await?;
             }
-            Order::SleepIfQuiet(time) => {
+            Order::SetIdle(time) => {
+                let mut sandbox = self.claim().await?;
+                sandbox.settings.idle = time;
+                self.write(sandbox, None).await?;
+            }
+            Order::RollBack(target) => {
+                if self.roll_back(*target).await? {
+                    return self.apply(Request::Unpark).await;
+                }
+            }
+            Order::IfQuiet(time, request) => {
                 if self.machine.as_ref().is_some_and(|it| it.agent.calls().quiet_for() >= Some(time)) {
-                    return self.apply(Request::Sleep).await;
+                    return self.apply(request).await;
                 }
             }
             Order::Squeeze(mib) => {

@@ -2,19 +2,18 @@
 
 use std::time::Duration;
 
-use aenv_catalog::{Captures, Demand, Egress, Keep, Reason, Reservation, Sandbox, Settings, State};
+use aenv_catalog::{Captures, Demand, Egress, Keep, Reason, Reservation, Sandbox, Settings, State, Template};
 use aenv_store::{Id, Snapshot};
 use anyhow::Context as _;
 use jiff::Timestamp;
 
 use super::{Actor, KILL_PATIENCE};
 use crate::ending::verdict;
-use crate::lifecycle::{Request, Step, after, decide, time_until};
+use crate::lifecycle::{Request, Step, after, decide, rolled_back, time_until};
 use crate::machine::identity;
 use crate::orders::{Outcome, Source};
+use crate::room::ADMISSION_PATIENCE;
 use crate::{Error, Result, lock, quota};
-
-const ADMISSION_PATIENCE: Duration = Duration::from_secs(15);
 
 impl Actor {
     pub(super) async fn apply(&mut self, request: Request) -> Result<Outcome> {
@@ -105,8 +104,12 @@ impl Actor {
             }
         });
         node.spares.want((*shape).into());
-        // A slow start must not use up the sandbox's time.
-        sandbox.state = State::Running { deadline: after(Timestamp::now(), timeout) };
+        let deadline = match sandbox.state {
+            State::Asleep { deadline } => deadline,
+            // A slow start must not use up the sandbox's time.
+            _ => after(Timestamp::now(), timeout),
+        };
+        sandbox.state = State::Running { deadline };
         let written = self.write(sandbox, Some(event)).await;
         if written.is_err() {
             self.stop().await;
@@ -120,6 +123,7 @@ impl Actor {
         let event = match cause {
             Request::Shutdown => "paused, because the server stopped",
             Request::Sleep => "put to sleep, because the host ran short of memory",
+            Request::Idle => "put to sleep, because it was idle",
             Request::Depart => "stored, to wake on another node",
             Request::Tick => "paused at its deadline",
             _ => "paused",
@@ -137,6 +141,30 @@ impl Actor {
             Err(_) => self.proceed().await,
         }
         paused
+    }
+
+    /// Leaves it with no VM, and says whether it had one. The record changes first, so after a crash the sandbox is either
+    /// as it was or asleep at the snapshot.
+    pub(super) async fn roll_back(&mut self, (template, target): (Template, Snapshot)) -> Result<bool> {
+        let (old, was_running) = (self.claim().await?, self.machine.is_some());
+        if was_running || !self.context.catalog.is_shared() {
+            target.memory.iter().try_for_each(|memory| self.context.node.check_platform(memory))?;
+        }
+        let kept = if target.memory.is_some() { Keep::Everything } else { Keep::DiskOnly };
+        let (state, event) = (rolled_back(old.state, kept), format!("rolled back to {}", template.id));
+        let mut sandbox = Sandbox {
+            state,
+            snapshot: template.snapshot.clone(),
+            captures: Captures::default(),
+            fallbacks: Vec::new(),
+            rolled_back: Some((Timestamp::now(), template.id)),
+            ..old
+        };
+        self.add_fallback(&mut sandbox, &template.snapshot);
+        self.write(sandbox, Some(&event)).await?;
+        self.stop().await;
+        self.laps.end("vmm");
+        Ok(was_running)
     }
 
     async fn end(&mut self, sandbox: &Sandbox, cause: Request) -> Result<()> {

@@ -30,7 +30,8 @@ fn sandbox() -> impl Strategy<Value = Sandbox> {
 fn request() -> impl Strategy<Value = Request> {
     (time(), select(vec![Keep::Everything, Keep::DiskOnly])).prop_flat_map(|(time, keep)| {
         let timed = [Connect(time, keep), Resume(time, keep), Extend(time), SetTimeout(time)];
-        let others = [Traffic, Unpark, Look, Pause(keep), Capture(keep), Tick, Tick, Sleep, Depart, Shutdown];
+        let others =
+            [Traffic, Unpark, Look, Pause(keep), Capture(keep), Tick, Tick, Sleep, Idle, Depart, Shutdown];
         prop_oneof![60 => select([&timed[..], &others].concat()), 1 => select(vec![Kill, VmExited])]
     })
 }
@@ -60,7 +61,7 @@ fn live(mut sandbox: Sandbox, history: Vec<(u64, Request)>) -> TestCaseResult {
         let timed_out = deadline_of(before).is_some_and(|deadline| deadline <= now);
         let Ok(step) = decide(&sandbox, request, now) else {
             prop_assert!(
-                !matches!(request, Connect(..) | Kill | Look | Tick | Sleep | Depart | Shutdown),
+                !matches!(request, Connect(..) | Kill | Look | Tick | Sleep | Idle | Depart | Shutdown),
                 "never refused"
             );
             continue;
@@ -101,7 +102,7 @@ fn live(mut sandbox: Sandbox, history: Vec<(u64, Request)>) -> TestCaseResult {
                 prop_assert!(deadline >= after(now, time) && Some(deadline) >= deadline_of(before));
             }
             (SetTimeout(time), deadline) => prop_assert_eq!(deadline, Some(after(now, time))),
-            (Sleep | Depart, deadline) => {
+            (Sleep | Idle | Depart, deadline) => {
                 prop_assert!(!has_vm);
                 prop_assert_eq!((deadline, state.is_paused()), (deadline_of(before), before.is_paused()));
             }

@@ -1,6 +1,6 @@
 //! Times and sizes as people write them.
 
-pub(crate) fn seconds(text: &str) -> Result<u32, &'static str> {
+pub fn seconds(text: &str) -> Result<u32, &'static str> {
     let text = text.trim().to_ascii_lowercase();
     let units = [('d', 24 * 3600), ('h', 3600), ('m', 60), ('s', 1)];
     let (count, unit) = units
@@ -12,7 +12,7 @@ pub(crate) fn seconds(text: &str) -> Result<u32, &'static str> {
 }
 
 /// `GB` and `G` are taken for `GiB`, as Docker takes them.
-pub(crate) fn bytes(text: &str) -> Result<u64, &'static str> {
+pub fn bytes(text: &str) -> Result<u64, &'static str> {
     let text = text.trim().to_ascii_lowercase();
     let (number, unit) =
         text.split_at(text.find(|character: char| character.is_alphabetic()).unwrap_or(text.len()));

@@ -1,0 +1,157 @@
+//! Whether anything in the sandbox has work to do, which sleep would hold up. In doubt, it has.
+//!
+//! Only a call wakes a sandbox. So a process that waits for a timer or for a reply from outside is working, however
+//! little CPU it uses. Servers are the exception: nearly all of them keep a timer, and what they wait for is a call.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use aenv_protocol::control::Activity;
+use aenv_protocol::link::GATEWAY;
+
+const TICK: Duration = Duration::from_millis(10);
+const KERNEL_THREAD: u64 = 0x0020_0000;
+
+pub(crate) fn measure() -> Activity {
+    let (mut activity, mut networks) = (Activity::default(), HashMap::new());
+    for process in children("/proc".as_ref()) {
+        let pid = process.file_name().and_then(|name| name.to_str()?.parse::<u64>().ok());
+        let Some(pid) = pid.filter(|pid| *pid != 1) else { continue };
+        let stat = read(&process.join("stat"));
+        // Counted from the end of the program's name.
+        let fields: Vec<_> = stat.rsplit(')').next().unwrap_or_default().split_whitespace().collect();
+        let number = |index: usize| fields.get(index).and_then(|text| text.parse::<u64>().ok()).unwrap_or(0);
+        if number(6) & KERNEL_THREAD != 0 {
+            continue;
+        }
+        // Its own, and that of the children which it has collected.
+        activity.cpu_time += TICK * (11..15).map(number).sum::<u64>().try_into().unwrap_or(u32::MAX);
+        activity.census += pid;
+
+        let namespace = process.join("ns/net").read_link().unwrap_or_default();
+        let network = networks.entry(namespace).or_insert_with(|| Network::of(&process));
+        let calls: Vec<_> = children(&process.join("task")).map(|task| read(&task.join("syscall"))).collect();
+        activity.is_working |= matches!(fields.first(), Some(&("R" | "D")))
+            || calls.iter().any(|call| call.starts_with("running"))
+            || network.reaches_out
+            || (calls.iter().any(|call| has_timer(call)) && !network.is_served_by(&process));
+    }
+    activity
+}
+
+/// `call` is a system call's number and then its arguments, as `/proc` shows them.
+fn has_timer(call: &str) -> bool {
+    let words: Vec<_> = call.split_whitespace().collect();
+    let argument = |index: usize| u64::from_str_radix(words.get(1 + index)?.strip_prefix("0x")?, 16).ok();
+    let has_pointer = |index| argument(index) != Some(0);
+    let has_milliseconds = |index| argument(index).is_some_and(|number| number & (1 << 31) == 0);
+    match words.first().and_then(|number| number.parse().ok()) {
+        Some(libc::SYS_nanosleep | libc::SYS_clock_nanosleep | libc::SYS_restart_syscall) => true,
+        Some(libc::SYS_ppoll | libc::SYS_rt_sigtimedwait) => has_pointer(2),
+        Some(libc::SYS_futex | libc::SYS_epoll_pwait2) => has_pointer(3),
+        Some(libc::SYS_select | libc::SYS_pselect6) => has_pointer(4),
+        Some(libc::SYS_poll) => has_milliseconds(2),
+        Some(libc::SYS_epoll_wait | libc::SYS_epoll_pwait) => has_milliseconds(3),
+        _ => false,
+    }
+}
+
+/// The sockets of one namespace.
+#[derive(Default)]
+struct Network {
+    /// As a process's descriptors name them.
+    listening: HashSet<PathBuf>,
+    /// It has a TCP connection with something that is neither itself nor the host's proxy.
+    reaches_out: bool,
+}
+
+impl Network {
+    fn of(process: &Path) -> Self {
+        let table = |name| read(&process.join("net").join(name));
+        Self::parse(&(table("tcp") + &table("tcp6")), &table("unix"))
+    }
+
+    fn parse(tcp: &str, unix: &str) -> Self {
+        const ESTABLISHED: &str = "01";
+        const CONNECTING: &str = "02";
+        const LISTENING: &str = "0A";
+        const ACCEPTS: &str = "00010000";
+        let mut network = Self::default();
+        for row in tcp.lines().chain(unix.lines()) {
+            match row.split_whitespace().collect::<Vec<_>>()[..] {
+                [_, _, _, LISTENING, _, _, _, _, _, inode, ..] | [_, _, _, ACCEPTS, _, _, inode, ..] => {
+                    network.listening.insert(format!("socket:[{inode}]").into());
+                }
+                [_, own, peer, ESTABLISHED | CONNECTING, ..] => {
+                    let is_near =
+                        |ip: IpAddr| ip.is_loopback() || ip == GATEWAY.address || Some(ip) == address(own);
+                    network.reaches_out |= !address(peer).is_some_and(is_near);
+                }
+                _ => {}
+            }
+        }
+        network
+    }
+
+    fn is_served_by(&self, process: &Path) -> bool {
+        children(&process.join("fd")).flat_map(fs::read_link).any(|target| self.listening.contains(&target))
+    }
+}
+
+/// The kernel prints it as words in its own byte order, and then the port.
+fn address(text: &str) -> Option<IpAddr> {
+    let mut bytes = hex::decode(text.split_once(':')?.0).ok()?;
+    bytes.chunks_mut(4).for_each(<[u8]>::reverse);
+    match <[u8; 4]>::try_from(bytes) {
+        Ok(four) => Some(Ipv4Addr::from(four).into()),
+        Err(bytes) => Some(Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical()),
+    }
+}
+
+fn children(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn read(path: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_wait_that_ends_by_itself_has_a_timer() {
+        for (call, expected) in [
+            ("230 0x0 0x0 0x7ffc 0x0 0x0 0x0", true),
+            ("0 0x0 0x7ffc 0x1 0x0 0x0 0x0", false),
+            ("7 0x7ffc 0x1 0x1f4 0x0 0x0 0x0", true),
+            ("7 0x7ffc 0x1 0xffffffff 0x0 0x0 0x0", false),
+            ("281 0x3 0x7ffc 0x400 0xffffffffffffffff 0x0 0x8", false),
+            ("270 0x0 0x0 0x0 0x0 0x7ffc 0x0", true),
+            ("202 0x7ffc 0x80 0x0 0x0 0x0 0x0", false),
+            ("", false),
+        ] {
+            assert_eq!(has_timer(call), expected, "{call}");
+        }
+    }
+
+    #[test]
+    fn only_a_connection_to_another_host_reaches_out() {
+        let reaches_out = |peer: &str, state: &str| {
+            Network::parse(&format!("0: 0500000A:9C40 {peer}:0050 {state} 0:0 0:0 0 0 0 77 1"), "")
+                .reaches_out
+        };
+        let gateway = format!("{:08X}", GATEWAY.address.to_bits().swap_bytes());
+        let mapped = |four: &str| format!("0000000000000000FFFF0000{four}");
+        assert!(reaches_out("010200C0", "01") && reaches_out(&mapped("010200C0"), "02"));
+        assert!(!reaches_out("010200C0", "06"));
+        for near in ["0100007F", "0500000A", &gateway, &mapped(&gateway), "00000000000000000000000001000000"]
+        {
+            assert!(!reaches_out(near, "01"), "{near}");
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Making overlays.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::{fs, io};
+
+use rustix::fs::{CWD, XattrFlags};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
+
+use crate::{Context, files};
+
+/// Of `lowers`, lowest first, and not yet attached. With an upper directory and a work directory, it can be written.
+pub(crate) fn make(lowers: &[String], writable: Option<(&str, &str)>) -> io::Result<OwnedFd> {
+    let overlay = mount::fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    let layers = lowers.iter().rev().map(|lower| ("lowerdir+", lower.as_str()));
+    // With these off the root behaves as under Docker's overlay2, and a disk does not depend on its lower layers.
+    let features = ["index", "xino", "metacopy", "redirect_dir"].map(|feature| (feature, "off"));
+    let upper = writable.into_iter().flat_map(|(upper, work)| [("upperdir", upper), ("workdir", work)]);
+    writable.into_iter().try_for_each(|(_, work)| fs::create_dir_all(work))?;
+    for (key, value) in layers.chain(features).chain([("source", "overlay")]).chain(upper) {
+        mount::fsconfig_set_string(&overlay, key, value).context(format!("{key} (it needs Linux 6.8)"))?;
+    }
+    mount::fsconfig_create(&overlay).context("mount an overlay")?;
+    Ok(mount::fsmount(&overlay, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
+}
+
+pub(crate) fn attach(overlay: &OwnedFd, place: &str) -> io::Result<()> {
+    fs::create_dir_all(place)?;
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    Ok(mount::move_mount(overlay, "", CWD, place, flags)?)
+}
+
+/// Says whether `upper` was missing. An overlay's root has its attributes, so a new one gets those of `model`.
+pub(crate) fn provide_upper(upper: &str, model: &str) -> io::Result<bool> {
+    let is_missing = !Path::new(upper).exists();
+    if is_missing {
+        fs::create_dir(upper)?;
+        copy_attributes(model.as_ref(), upper.as_ref())?;
+    }
+    Ok(is_missing)
+}
+
+pub(crate) fn copy_attributes(from: &Path, to: &Path) -> io::Result<()> {
+    let metadata = from.metadata()?;
+    std::os::unix::fs::chown(to, Some(metadata.uid()), Some(metadata.gid()))?;
+    fs::set_permissions(to, metadata.permissions())?;
+    for (name, value) in files::own_xattrs(from) {
+        rustix::fs::setxattr(to, name, &value, XattrFlags::empty())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! Describes the root's files, for the host to compare. It runs in a VM in which nothing else has.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aenv_protocol::process::Blob;
+use aenv_protocol::survey::{DIGEST_PATH, Entry, LIST_PATH};
+use axum::extract::State;
+use axum::routing::post;
+use axum::{Json, Router};
+use sha2::{Digest, Sha256};
+
+use crate::rpc::{Result, Unary};
+use crate::server::{Agent, Shared};
+use crate::{Context, export, files};
+
+/// A directory of the disk that takes, or once took, the writes to a part of the root.
+#[derive(Clone)]
+pub(crate) struct Upper {
+    pub(crate) place: PathBuf,
+    /// From the disk's root.
+    pub(crate) name: String,
+}
+
+pub(crate) fn routes() -> Router<Arc<Agent>> {
+    Router::new().route(LIST_PATH, post(list)).route(DIGEST_PATH, post(digest))
+}
+
+async fn list(State(agent): Shared, Unary(directories): Unary<Vec<Blob>>) -> Result<Json<Vec<Vec<Entry>>>> {
+    let (disk, uppers) = (agent.disk.path().await?, agent.uppers.get().cloned().unwrap_or_default());
+    let is_written = move |path: &Path| {
+        uppers.iter().any(|Upper { place, name }| match path.strip_prefix(place) {
+            Ok(within) => disk.join(name).join(within).symlink_metadata().is_ok(),
+            Err(_) => place.starts_with(path),
+        })
+    };
+    for_each(directories, move |directory| {
+        if export::is_mounted(directory) {
+            return Ok(Vec::new());
+        }
+        let mut entries = Vec::new();
+        for child in fs::read_dir(directory)? {
+            let path = child?.path();
+            let file = path.symlink_metadata()?;
+            if !export::is_left_out(&path, &file) {
+                entries.push(describe(&path, &file, is_written(&path))?);
+            }
+        }
+        Ok(entries)
+    })
+    .await
+}
+
+async fn digest(Unary(paths): Unary<Vec<Blob>>) -> Result<Json<Vec<Blob>>> {
+    for_each(paths, |path| {
+        let mut hasher = Sha256::new();
+        io::copy(&mut io::BufReader::with_capacity(128 << 10, File::open(path)?), &mut hasher)?;
+        Ok(blob(hasher.finalize().to_vec()))
+    })
+    .await
+}
+
+async fn for_each<T: Send + 'static>(
+    paths: Vec<Blob>,
+    look: impl Fn(&Path) -> io::Result<T> + Send + 'static,
+) -> Result<Json<Vec<T>>> {
+    files::blocking(move || {
+        let paths = paths.iter().map(|path| Path::new(OsStr::from_bytes(&path.0)));
+        Ok(Json(paths.map(|path| look(path).context(path.display())).collect::<io::Result<_>>()?))
+    })
+    .await
+}
+
+fn describe(path: &Path, file: &fs::Metadata, is_written: bool) -> io::Result<Entry> {
+    let mut attributes = if file.is_symlink() { Vec::new() } else { files::own_xattrs(path) };
+    attributes.sort();
+    let digest = || serde_json::to_vec(&attributes).map(|all| blob(Sha256::digest(all).to_vec()));
+    Ok(Entry {
+        name: blob(path.file_name().unwrap_or_default().as_bytes().into()),
+        mode: file.mode(),
+        owner: (file.uid(), file.gid()),
+        size: if file.is_file() { file.len() } else { file.rdev() },
+        target: file
+            .is_symlink()
+            .then(|| path.read_link())
+            .transpose()?
+            .map(|to| blob(to.into_os_string().into_vec())),
+        attributes: (!attributes.is_empty()).then(digest).transpose()?,
+        is_written,
+    })
+}
+
+fn blob(bytes: Vec<u8>) -> Blob {
+    Blob(bytes.into())
+}

@@ -1,0 +1,199 @@
+//! How the files of two snapshots differ. Times do not count, and prove nothing: files that may differ are read.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_protocol::process::Blob;
+use aenv_protocol::survey::{DIGEST_PATH, Entry, LIST_PATH};
+use aenv_store::Snapshot;
+use anyhow::anyhow;
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+
+use crate::reader::Reader;
+use crate::{Error, Node, Result};
+
+const PATHS_AT_ONCE: usize = 64;
+const PATIENCE: Duration = Duration::from_secs(600);
+const LARGEST_REPLY: usize = 64 << 20;
+const MOST_CHANGES: usize = 200_000;
+/// Of the paths that wait for a look or have changed.
+const MOST_BYTES: usize = 256 << 20;
+
+const TYPE: u32 = 0o170_000;
+const DIRECTORY: u32 = 0o040_000;
+const FILE: u32 = 0o100_000;
+const SYMLINK: u32 = 0o120_000;
+
+pub struct Comparison {
+    pub old: Snapshot,
+    pub new: Snapshot,
+    /// Only this, what is within it, and the directories that lead to it.
+    pub path: PathBuf,
+}
+
+pub struct Change {
+    pub path: PathBuf,
+    /// `file`, `directory`, `symlink` or `other`: what it is, or was if it is deleted.
+    pub file_type: &'static str,
+    pub difference: Difference,
+}
+
+pub enum Difference {
+    Added,
+    Deleted,
+    /// Some of `type`, `content`, `mode`, `owner` and `attributes`.
+    Changed(Vec<&'static str>),
+}
+
+struct Walk {
+    readers: [Reader; 2],
+    /// Then what neither has written is the same.
+    has_one_image: bool,
+    scope: PathBuf,
+    /// Each with the sides that have it.
+    directories: Vec<(PathBuf, [bool; 2])>,
+    /// Files of one size, each with how they are known to differ.
+    suspects: Vec<(PathBuf, Vec<&'static str>)>,
+    changes: Vec<Change>,
+    bytes: usize,
+}
+
+impl Node {
+    /// In the order of their paths.
+    pub async fn diff(self: &Arc<Self>, Comparison { old, new, path }: Comparison) -> Result<Vec<Change>> {
+        let has_one_image = old.image.layers == new.image.layers;
+        let mut walk = Walk {
+            readers: tokio::try_join!(self.read(old), self.read(new))?.into(),
+            has_one_image,
+            scope: path,
+            directories: vec![("/".into(), [true; 2])],
+            suspects: Vec::new(),
+            changes: Vec::new(),
+            bytes: 0,
+        };
+        while !walk.directories.is_empty() {
+            walk.list().await?;
+        }
+        while !walk.suspects.is_empty() {
+            walk.digest().await?;
+        }
+        walk.changes.sort_by(|one, other| one.path.cmp(&other.path));
+        Ok(walk.changes)
+    }
+}
+
+impl Walk {
+    async fn list(&mut self) -> Result<()> {
+        let batch = self.directories.split_off(self.directories.len().saturating_sub(PATHS_AT_ONCE));
+        let paths =
+            [0, 1].map(|side| batch.iter().filter(|(_, has)| has[side]).map(|(path, _)| &**path).collect());
+        let mut listings = self.ask::<Vec<Entry>>(LIST_PATH, paths).await?.map(Vec::into_iter);
+        for (directory, has) in batch {
+            let mut by_name: BTreeMap<Bytes, [Option<Entry>; 2]> = BTreeMap::new();
+            for side in [0, 1].into_iter().filter(|side| has[*side]) {
+                for entry in listings[side].next().unwrap_or_default() {
+                    let name = entry.name.0.clone();
+                    by_name.entry(name).or_default()[side] = Some(entry);
+                }
+            }
+            for (name, sides) in by_name {
+                self.compare(directory.join(OsStr::from_bytes(&name)), sides)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn compare(&mut self, path: PathBuf, sides: [Option<Entry>; 2]) -> Result<()> {
+        let is_untouched = sides.iter().all(|entry| entry.as_ref().is_some_and(|entry| !entry.is_written));
+        if (is_untouched && self.has_one_image)
+            || !(path.starts_with(&self.scope) || self.scope.starts_with(&path))
+        {
+            return Ok(());
+        }
+        self.bytes += size_of::<Change>() + path.as_os_str().len();
+        if self.bytes > MOST_BYTES || self.changes.len() >= MOST_CHANGES {
+            return Err(Error::Invalid(format!(
+                "the two are over the limit of {MOST_CHANGES} changes, or of 256 MiB of paths: compare one path at a time"
+            )));
+        }
+        let are_directories =
+            sides.each_ref().map(|entry| entry.as_ref().is_some_and(|it| it.mode & TYPE == DIRECTORY));
+        if are_directories.contains(&true) {
+            self.directories.push((path.clone(), are_directories));
+        }
+        match sides {
+            [Some(old), Some(new)]
+                if [old.mode & TYPE, new.mode & TYPE] == [FILE; 2] && old.size == new.size =>
+            {
+                self.suspects.push((path, aspects(&old, &new)));
+            }
+            [Some(old), Some(new)] => self.note(path, new.mode, Difference::Changed(aspects(&old, &new))),
+            [None, Some(new)] => self.note(path, new.mode, Difference::Added),
+            [Some(old), None] => self.note(path, old.mode, Difference::Deleted),
+            [None, None] => {}
+        }
+        Ok(())
+    }
+
+    async fn digest(&mut self) -> Result<()> {
+        let batch = self.suspects.split_off(self.suspects.len().saturating_sub(PATHS_AT_ONCE));
+        let paths: Vec<_> = batch.iter().map(|(path, _)| &**path).collect();
+        let [old, new] = self.ask::<Blob>(DIGEST_PATH, [paths.clone(), paths]).await?;
+        for ((path, mut aspects), (old, new)) in batch.into_iter().zip(old.iter().zip(&new)) {
+            if old != new {
+                aspects.insert(0, "content");
+            }
+            self.note(path, FILE, Difference::Changed(aspects));
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, path: PathBuf, mode: u32, difference: Difference) {
+        let file_type = match mode & TYPE {
+            FILE => "file",
+            DIRECTORY => "directory",
+            SYMLINK => "symlink",
+            _ => "other",
+        };
+        if !matches!(&difference, Difference::Changed(aspects) if aspects.is_empty()) {
+            self.changes.push(Change { path, file_type, difference });
+        }
+    }
+
+    /// Gives one answer for each path.
+    async fn ask<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        [old, new]: [Vec<&Path>; 2],
+    ) -> Result<[Vec<T>; 2]> {
+        let ask = async |side: usize, paths: Vec<&Path>| {
+            let paths: Vec<_> =
+                paths.iter().map(|path| Blob(Bytes::copy_from_slice(path.as_os_str().as_bytes()))).collect();
+            let machine = self.readers[side].machine();
+            let answers: Vec<T> =
+                machine.while_alive(machine.agent.ask(route, &paths, PATIENCE, LARGEST_REPLY)).await?;
+            (answers.len() == paths.len())
+                .then_some(answers)
+                .ok_or_else(|| anyhow!("the guest has left files out"))
+        };
+        Ok(tokio::try_join!(ask(0, old), ask(1, new))?.into())
+    }
+}
+
+fn aspects(old: &Entry, new: &Entry) -> Vec<&'static str> {
+    if old.mode & TYPE != new.mode & TYPE {
+        return vec!["type"];
+    }
+    let all = [
+        ("content", (old.size, &old.target) != (new.size, &new.target)),
+        ("mode", old.mode != new.mode),
+        ("owner", old.owner != new.owner),
+        ("attributes", old.attributes != new.attributes),
+    ];
+    all.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name).collect()
+}

@@ -1,0 +1,32 @@
+//! Commands that run once for each key. The guest keeps the keys, so they share the fate of their commands' effects.
+
+use std::time::Duration;
+
+use aenv_protocol::connect::Code;
+use aenv_protocol::keyed::{Command, LONGEST_WAIT, PATH, Progress};
+use aenv_store::Id;
+
+use crate::agent::{LARGEST_REPLY, Rebuff};
+use crate::lifecycle::Request;
+use crate::{Error, ProjectSandboxes, Result};
+
+/// Within the minute that proxies commonly wait.
+const PATIENCE: Duration = LONGEST_WAIT.saturating_add(Duration::from_secs(30));
+
+impl ProjectSandboxes {
+    /// Starts it, unless its key has. Whatever fails, the same call can be made again.
+    pub async fn run_once(&self, id: &Id, command: &Command) -> Result<Progress> {
+        let agent = self.apply(id, Request::Traffic).await?.agent;
+        let agent = agent.ok_or_else(|| Error::NotFound(id.to_string()))?;
+        agent.ask(PATH, command, PATIENCE, LARGEST_REPLY).await.map_err(|error| {
+            match Rebuff::within(&error).map(|reply| (reply.code, reply.message.clone())) {
+                Some((Code::InvalidArgument | Code::Unauthenticated, message)) => Error::Invalid(message),
+                Some((Code::Unimplemented, _)) => Error::Conflict(format!(
+                    "sandbox {id} has an agent from before there were keys: pause it with memory=false and resume it"
+                )),
+                Some((_, message)) => Error::Conflict(message),
+                None => Error::Unresponsive(id.clone(), error),
+            }
+        })
+    }
+}

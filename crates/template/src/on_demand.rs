@@ -1,0 +1,73 @@
+//! An image's reference in place of a template's name. The first use pulls it, and makes a template of that name.
+
+use std::io;
+
+use aenv_catalog::Template;
+use aenv_image::Reference;
+use aenv_store::Shape;
+
+use crate::{
+    DEFAULT_TAG, Error, ProjectImporter, ProjectTemplates, Result, parse_name, parse_uuid, split_name,
+};
+
+impl ProjectTemplates {
+    /// Like [`Self::take_into_use`].
+    pub async fn take_or_pull(&self, name: &str, importer: &ProjectImporter) -> Result<Template> {
+        let missing = match self.take_into_use(name).await {
+            Err(missing @ Error::NotFound(_)) => missing,
+            outcome => return outcome,
+        };
+        let (Ok(reference), Ok(name)) = (name.parse(), parse_name(name)) else { return Err(missing) };
+        // A tag that a build lacks must not bring a stranger's image.
+        if !is_reference(&name) || !self.latest_builds(split_name(&name).0, 1).await?.is_empty() {
+            return Err(missing);
+        }
+        // In a task of its own, so that a client that gives up and asks again finds the work done.
+        let pulling = tokio::spawn(self.clone().pull(name.clone(), reference, importer.clone()));
+        match pulling.await.map_err(io::Error::other)? {
+            // It may well have been meant as a template.
+            Err(Error::Image(cause @ (aenv_image::Error::NotFound(_) | aenv_image::Error::Registry(_))))
+                if !has_host(&name) =>
+            {
+                Err(Error::NotPulled(name, cause))
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn pull(self, name: String, reference: Reference, importer: ProjectImporter) -> Result<Template> {
+        let _only_one = importer.alone_with(format!("image {name}")).await;
+        if self.look_up(&name).await?.is_some() {
+            return self.take_into_use(&name).await;
+        }
+        self.check_quota().await?;
+        self.add_image(name, importer.pull(reference, None).await?, Shape::default()).await
+    }
+}
+
+/// A bare word is far more often a mistyped template.
+fn is_reference(name: &str) -> bool {
+    let (_, tag) = split_name(name);
+    parse_uuid(tag).is_none() && (tag != DEFAULT_TAG || has_host(name))
+}
+
+fn has_host(name: &str) -> bool {
+    name.split_once('/').is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_tag_a_digest_or_a_host_makes_a_name_a_reference() {
+        for name in ["python:3.12", "team/app:v1", "example.com/app", "localhost:5000/app", "app@sha256:00"] {
+            assert!(is_reference(name), "{name}");
+        }
+        for name in
+            ["bsae", "team/app", "my.app", &format!("app:{}", crate::as_uuid(&aenv_store::Id::random()))]
+        {
+            assert!(!is_reference(name), "{name}");
+        }
+    }
+}
