@@ -1,8 +1,9 @@
-"""The examples that need only E2B's SDK."""
+"""The examples that need only E2B's SDK and aenv's package."""
 
 import calendar
 import os
 import signal
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,3 +34,17 @@ def test_each_fork_of_a_rollout_earns_the_reward_of_its_own_patch_unless_it_is_l
     for attempt, reward in rewards.items():
         assert reward == mean(eval(attempt, {"year": year}) == calendar.isleap(year) for year in YEARS)
     assert server.api("GET", "/v2/sandboxes").json == []
+
+
+def test_the_search_finds_commands_that_reach_its_goal(server, target, monkeypatch):
+    need_base(server, target)
+    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent / "python"))
+    before = server.api("GET", "/snapshots").json
+    pipeline, states, *changes = execute(sys.executable, EXAMPLES / "search.py").stdout.splitlines()
+    start = "Pear\napple\nFIG\npear\nApple\n"
+    assert (
+        subprocess.check_output(f"export LC_ALL=C; {pipeline}", shell=True, input=start, text=True)
+        == "apple\nfig\npear\n"
+    )
+    assert int(states.split()[0]) > 4 * pipeline.count("|") and changes == ["changed /home/user/fruit"]
+    assert (server.api("GET", "/v2/sandboxes").json, server.api("GET", "/snapshots").json) == ([], before)
