@@ -1,11 +1,10 @@
 """Promised memory over the host's that is used, by sandboxes that have worked and then idled."""
 
 import argparse
-import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from server import MIB, Server, bytes_of, with_base
+from server import MIB, Server, with_base
 
 PROMISED_MIB = 1024
 IDLE_SECONDS = 60
@@ -17,14 +16,9 @@ yes | head -c 16M >/own
 
 
 def report(server: Server, count: int, name: str) -> None:
-    """A page counts once, however many of the processes map it. Their page tables count too."""
     time.sleep(IDLE_SECONDS)
     assert server.call("GET", "/aenv/v1/node")["vms"] == count, "some were put to sleep: lower --count"
-    used = 0
-    for process in server.processes():
-        with contextlib.suppress(OSError):
-            used += bytes_of(process / "smaps_rollup", "Pss") + bytes_of(process / "status", "VmPTE")
-    each = used / MIB / count
+    each = server.used_bytes() / MIB / count
     print(f"overcommit, {name}: {PROMISED_MIB / each:.1f} times, at {each:.1f} MiB each", flush=True)
 
 

@@ -98,6 +98,15 @@ class Server:
                     with contextlib.suppress(FileNotFoundError):
                         family.extend(Path("/proc", pid) for pid in children.read_text().split())
 
+    def used_bytes(self) -> int:
+        """A page counts once, however many of the processes map it. Their page tables count too."""
+        used = 0
+        for process in self.processes():
+            # One that is ending has neither.
+            with contextlib.suppress(OSError, IndexError):
+                used += bytes_of(process / "smaps_rollup", "Pss") + bytes_of(process / "status", "VmPTE")
+        return used
+
     def cpu_seconds(self) -> float:
         user, system = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
         return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

@@ -10,6 +10,7 @@ import signal
 import struct
 import threading
 import time
+from base64 import b64decode
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -37,6 +38,8 @@ class Content:
 
     steps: int = 0
     seeds: tuple = (None,) * BLOCKS
+    # The keys of the commands that have appended to its log.
+    keys: tuple = ()
 
     def after(self, seed):
         seeds = tuple(seed if seed % BLOCKS == index else old for index, old in enumerate(self.seeds))
@@ -75,6 +78,14 @@ class Client:
         if box:
             weights |= {self.delete: 1, self.snapshot: 1, self.fork: 1 * (len(self.boxes) < MOST_SANDBOXES)}
             weights |= {self.resume: 8} if box.is_paused else {self.write: 8, self.check: 2, self.pause: 3}
+            weights |= {self.roll_back: 2 * bool(self.snapshots), self.pause_job: 1}
+            weights |= {} if box.is_paused else {self.append: 3, self.doze: 1}
+        weights |= {self.stack: 1, self.diff: 1 * bool(self.snapshots)}
+        # Even a short run has each kind.
+        untried = {
+            kind: weight for kind, weight in weights.items() if weight and not self.trial.count[kind.__name__]
+        }
+        weights = untried or weights
         (operation,) = self.random.choices(list(weights), list(weights.values()))
         with self.allowing_loss():
             operation(box)
@@ -117,8 +128,67 @@ class Client:
 
     def check(self, box):
         from_disk = "sync; echo 1 > /proc/sys/vm/drop_caches; md5sum < /steps"
-        sums = self.command(box, f"probe ask dump | md5sum; {from_disk}").split()[::2]
-        assert sums == box.content.checksums(), f"{box} has other content"
+        words = self.command(box, f"probe ask dump | md5sum; {from_disk}; cat /log").split()
+        assert (words[:4:2], tuple(words[4:])) == (box.content.checksums(), box.content.keys), (
+            f"{box} differs"
+        )
+
+    def append(self, box):
+        """Unlike `write`, this command would do harm if it ran twice."""
+        key = f"key{len(box.content.keys)}-{self.random.getrandbits(32)}"
+        request = {"key": key, "argv": ["sh", "-c", f"echo {key} >> /log; sleep 0.3; echo done"]}
+        output, reply = b"", {"offset": 0, "exit": None}
+        while not reply["exit"]:
+            request["offset"] = reply["offset"]
+            reply = self.call("POST", f"/aenv/v1/sandboxes/{box.id}/commands", request, {200}, box).json
+            output += b"".join(b64decode(piece["stdout"]) for piece in reply["output"])
+        assert (output, reply["exit"]["code"]) == (b"done\n", 0)
+        box.content = replace(box.content, keys=(*box.content.keys, key))
+        self.check(box)
+
+    def roll_back(self, box):
+        snapshot = self.random.choice(list(self.snapshots))
+        self.call("POST", f"/aenv/v1/sandboxes/{box.id}/rollback", {"snapshotID": snapshot}, {200}, box)
+        box.content = self.snapshots[snapshot]
+        self.resume(box) if box.is_paused else self.check(box)
+
+    def doze(self, box):
+        """It keeps the policy, so any later call may find it asleep, or falling so."""
+        self.call("PUT", f"/aenv/v1/sandboxes/{box.id}/idle", {"idleSeconds": 1}, {204}, box)
+        wait_until(lambda: self.call("GET", f"/sandboxes/{box.id}", None, {200}, box).json.get("asleep"))
+        self.check(box)
+
+    def pause_job(self, _):
+        def attempt():
+            request = {"action": "pause", "selector": {"client": self.name}}
+            results = self.call("POST", "/aenv/v1/batch", request, {200}).json
+            paused = {own["sandboxID"] for own in results if own["result"] != "failed"}
+            for box in self.boxes:
+                box.is_paused |= box.id in paused
+            for box in self.boxes:
+                with contextlib.suppress(*CUT_OFF):
+                    self.raise_if_ended(box)
+            return all(box.is_paused for box in self.boxes)
+
+        wait_until(attempt)
+
+    def stack(self, _):
+        """With a sandbox of its own."""
+        body = {"templateID": "tools", "layers": ["kit", "kit:/opt"], "timeout": 7200}
+        body["metadata"] = {"client": self.name}
+        self.boxes.append(
+            box := Box(self.call("POST", "/v2/sandboxes", body, {201}).json["sandboxID"], Content())
+        )
+        assert self.command(box, "cat /kit /opt/kit") == "herehere"
+        self.delete(box)
+
+    def diff(self, _):
+        snapshot = self.random.choice(list(self.snapshots))
+        # Its sandbox may have been paused, or kept by a fault from writing its files out.
+        path = f"/aenv/v1/templates/{snapshot}/diff?from=origin&runCopy=true"
+        content, changes = self.snapshots[snapshot], self.call("GET", path, None, {200}).json
+        expected = ["/log"] * bool(content.keys) + ["/steps"] * bool(content.steps)
+        assert [change["path"] for change in changes] == expected
 
     def pause(self, box):
         self.call("POST", f"/sandboxes/{box.id}/pause", None, {204, 409}, box)
@@ -209,11 +279,15 @@ class Trial:
         # The sandboxes whose VMM was killed. No other may be lost.
         self.struck = set()
 
+    def has_done(self, operations):
+        """These kinds need more than a sandbox, so a short run would not always come to them."""
+        return self.operations >= operations and all(self.count[kind] for kind in ("roll_back", "diff"))
+
     def work(self, client, operations, every):
         try:
-            while self.operations < operations and not self.is_over.is_set():
+            while not self.has_done(operations) and not self.is_over.is_set():
                 # However slow the faults, none is skipped.
-                if self.operations >= (self.faults + 2) * every:
+                if operations > self.operations >= (self.faults + 2) * every:
                     time.sleep(0.05)
                     continue
                 self.count[client.act()] += 1

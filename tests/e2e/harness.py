@@ -12,6 +12,7 @@ from collections import Counter, namedtuple
 from http.client import HTTPConnection
 from pathlib import Path
 
+import aenv
 from e2b import Sandbox
 
 Reply = namedtuple("Reply", "status json headers")
@@ -211,6 +212,13 @@ class Server:
     def sdk_options(self):
         """For a server that the SDK's variables do not name."""
         return {"api_url": self.url, "sandbox_url": self.url, "api_key": self.key}
+
+    @property
+    def client(self):
+        return aenv.Client(self.url, self.key)
+
+    def describe(self, sandbox):
+        return self.api("GET", f"/sandboxes/{sandbox.sandbox_id}").json
 
     def kill_all(self):
         for sandbox in self.api("GET", "/v2/sandboxes").json:

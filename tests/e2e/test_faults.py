@@ -11,21 +11,24 @@ import minio
 import pytest
 from faults import Client, Trial
 from harness import SERVERS, Server, hold, run, slots, small_disk, wait_until
+from images import entry, layer, layout
 
 pytestmark = [pytest.mark.timeout(3 * 3600), pytest.mark.one_node]
 
 
 @pytest.fixture
-def victim(server, s3, tools, tmp_path):
+def victim(server, s3, tools, tmp_path, tmp_path_factory):
     """Its disk can be filled, and its cache is small enough that guests do read from the store."""
     with small_disk(tmp_path, 1024) as home:
         env = minio.environment(s3, "faults") | {"AENV_CACHE_SIZE": "128MiB"}
         victim = Server(server.program, home, server.vmm, server.disk_export, env)
         victim.start()
         try:
-            sandbox = victim.create(victim.cli("pull", f"oci:{tools}"))
+            kit = layout(tmp_path_factory.mktemp("kit"), [layer(entry("kit", b"here"))])
+            victim.cli("pull", f"oci:{kit}", "--name", "kit")
+            sandbox = victim.create(victim.cli("pull", f"oci:{tools}", "--name", "tools"))
             hold(sandbox, 1)
-            run(sandbox, "truncate -s 1M /steps")
+            run(sandbox, "truncate -s 1M /steps; touch /log")
             sandbox.create_snapshot(name="origin")
             sandbox.kill()
             yield victim
@@ -75,6 +78,7 @@ def test_a_seeded_run_of_calls_and_faults(victim, s3, pytestconfig, soak):
         list(pool.map(Client.finish, clients))
     print(f"{trial.operations} operations and {trial.faults} faults: {dict(trial.count)}")
     assert trial.operations >= operations and trial.faults == operations // every
+    assert all(trial.count[kind] for kind in ("roll_back", "append", "doze", "pause_job", "stack", "diff"))
 
     # What a call made whose reply was cut off.
     victim.kill_all()

@@ -1,0 +1,78 @@
+"""Sandboxes that sleep while they have nothing to do."""
+
+import time
+
+import aenv
+import pytest
+from e2b import Sandbox, SandboxState
+from harness import fork, hold, run, start, wait_until
+from world import ONE, PORT
+
+
+def is_asleep(server, sandbox):
+    return server.describe(sandbox).get("asleep", False)
+
+
+def test_an_idle_sandbox_gives_up_its_vm_and_its_client_cannot_tell(server):
+    sandbox = server.create("tools", metadata=aenv.metadata(idle=1))
+    hold(sandbox)
+    start(sandbox, "probe serve 0.0.0.0:8000")[0].disconnect()
+    deadline = sandbox.get_info().end_at
+    for note in "one", "two":
+        run(sandbox, f"probe ask {note}")
+        wait_until(lambda: is_asleep(server, sandbox) and sandbox.sandbox_id not in server.processes())
+        assert (sandbox.get_info().state, sandbox.get_info().end_at) == (SandboxState.RUNNING, deadline)
+    assert run(sandbox, "probe ask notes") == "one two"
+
+
+@pytest.mark.vmm_neutral
+@pytest.mark.one_node
+def test_work_in_the_background_is_never_put_to_sleep(server, world):
+    """One sandbox does nothing. Each time that it has fallen asleep, the others have had their chance."""
+    works = {
+        "computes": "while :; do :; done",
+        "waits for a timer": "sleep 1000",
+        "waits for a reply": f"probe follow {ONE}:{PORT}",
+    }
+    busy = {name: server.create("tools") for name in [*works, "has a key", "has a call"]}
+    for name, command in works.items():
+        busy[name].commands.run(command, background=True, timeout=0).disconnect()
+    busy["has a key"].commands.run(
+        "cat", background=True, stdin=True, envs={"AENV_KEY": "k"}, timeout=0
+    ).disconnect()
+    call, idle = (
+        busy["has a call"].commands.run("cat", background=True, stdin=True, timeout=0),
+        server.create("tools"),
+    )
+    for sandbox in *busy.values(), idle:
+        server.client.set_idle(sandbox, 1)
+    for _ in range(3):
+        run(idle, "true")
+        wait_until(lambda: is_asleep(server, idle))
+    assert [name for name, sandbox in busy.items() if is_asleep(server, sandbox)] == []
+
+    call.disconnect()
+    for sandbox in busy.values():
+        for process in sandbox.commands.list():
+            sandbox.commands.kill(process.pid)
+    wait_until(lambda: all(is_asleep(server, sandbox) for sandbox in busy.values()))
+
+
+@pytest.mark.vmm_neutral
+def test_the_policy_can_change_is_inherited_and_does_not_stop_the_clock(server):
+    id = server.cli("start", "-d", "tools", "--idle", "1h")
+    sandbox = Sandbox.connect(id, timeout=3600)
+    assert server.describe(fork(sandbox)[0])["idleSeconds"] == 3600
+    server.cli("idle", id, "1")
+    wait_until(lambda: is_asleep(server, sandbox))
+    server.cli("idle", id, "OFF")
+    assert "idleSeconds" not in server.describe(sandbox)
+    assert abs(int(run(sandbox, "date +%s")) - time.time()) < 60 and not is_asleep(server, sandbox)
+
+    server.client.set_idle(sandbox, 1)
+    wait_until(lambda: is_asleep(server, sandbox))
+    sandbox.set_timeout(1)
+    assert server.ending(sandbox)["reason"] == "timeout"
+    for value, words in ("soon", "whole number"), ("0s", "a second or more"):
+        reply = server.api("POST", "/v2/sandboxes", {"templateID": "tools", "metadata": {"aenv.idle": value}})
+        assert reply.status == 400 and words in reply.json["message"]
