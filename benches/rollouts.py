@@ -88,10 +88,14 @@ def layers(server: Server) -> None:
 def command_ms(server: Server, sandbox: str, *argv: str) -> float:
     """On a connection of its own, so that threads can."""
     url = f"http://127.0.0.1:{PORT}/aenv/v1/sandboxes/{sandbox}/commands"
-    body = json.dumps({"key": uuid.uuid4().hex, "argv": argv}).encode()
-    seconds, reply = timed(lambda: json.load(urlopen(Request(url, body, {"X-API-KEY": server.key}))))
-    assert reply["exit"]["code"] == 0, reply
-    return 1000 * seconds
+    key, offset, began = uuid.uuid4().hex, None, time.perf_counter()
+    while True:
+        body = json.dumps({"key": key, "argv": argv, "offset": offset}).encode()
+        reply = json.load(urlopen(Request(url, body, {"X-API-KEY": server.key})))
+        if reply["exit"]:
+            assert reply["exit"]["code"] == 0, reply
+            return 1000 * (time.perf_counter() - began)
+        offset = reply["offset"]
 
 
 def mean_mib(server: Server, count: int, idle: int | None) -> float:

@@ -137,7 +137,7 @@ class Client:
         """Unlike `write`, this command would do harm if it ran twice."""
         key = f"key{len(box.content.keys)}-{self.random.getrandbits(32)}"
         request = {"key": key, "argv": ["sh", "-c", f"echo {key} >> /log; sleep 0.3; echo done"]}
-        output, reply = b"", {"offset": 0, "exit": None}
+        output, reply = b"", {"offset": None, "exit": None}
         while not reply["exit"]:
             request["offset"] = reply["offset"]
             reply = self.call("POST", f"/aenv/v1/sandboxes/{box.id}/commands", request, {200}, box).json

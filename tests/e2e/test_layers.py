@@ -6,7 +6,7 @@ import aenv
 import pytest
 import registry
 from e2b import Sandbox, Template
-from harness import fork, hold, run
+from harness import fork, hold, run, wait_until
 from images import directory, entry, layer, layout, symlink, tools_layer
 
 
@@ -63,11 +63,31 @@ def test_a_layer_wins_over_a_builds_files_and_spoils_none_of_its_directories(ser
 
 
 @pytest.mark.vmm_neutral
+def test_a_sandbox_cannot_prepare_for_a_later_layer_nor_move_one_aside(server, tmp_path):
+    real = pull(server, tmp_path / "real", layer(entry("test", b"real")))
+    over = pull(server, tmp_path / "over", layer(entry("srv/task/tests/test", b"later")))
+    sandbox = create(server, "tools", f"{real}:/srv/task/tests")
+    assert "busy" in run(sandbox, "cd /srv; mv task aside 2>&1; grep -q ' /srv/task/tests ' /proc/mounts")
+    run(sandbox, "echo cheat > /srv/task/tests/test")
+    # Root finds the disk among the agent's descriptors, and guesses the next layer's directories.
+    plant = "for n in $(seq 9); do cp -a $(ls -d added-* | head -n 1) added-$n; mkdir beneath-$n; done"
+    run(sandbox, f"for fd in /proc/1/fd/*; do [ -d $fd/upper ] && cd $fd; done; {plant}")
+    work = server.cli("snapshot", "create", sandbox.sandbox_id, "--no-memory")
+    assert run(create(server, work, f"{real}:/srv/task/tests"), "cat /srv/task/tests/test") == "real"
+    assert run(create(server, work, over), "cat /srv/task/tests/test") == "later"
+
+
+@pytest.mark.vmm_neutral
+@pytest.mark.one_node
 def test_a_template_with_the_same_layers_becomes_warm_on_its_own(server, tmp_path):
-    kit = pull(server, tmp_path / "warm-kit", layer(entry("kit", b"here")))
-    for _ in range(5):
+    def has_standby():
         assert run(sandbox := create(server, "tools", kit), "cat /kit") == "here"
         sandbox.kill()
+        return server.api("GET", "/aenv/v1/node").json["standbys"]
+
+    kit = pull(server, tmp_path / "warm-kit", layer(entry("kit", b"here")))
+    wait_until(has_standby)
+    assert run(create(server, "tools", kit), "cat /kit") == "here"
     assert not server.create("tools").files.exists("/kit")
     assert run(create(server, "tools", f"{kit}:/else"), "cat /else/kit; ls /kit || true") == "here"
 
@@ -79,6 +99,7 @@ def test_what_cannot_be_stacked_is_refused_by_its_cause(server, sandbox):
     for template, layers, status, words in [
         (running, ["tools"], 400, "no start command"),
         ("tools", [running], 400, "must be an image"),
+        ("team/app:v1", [], 404, "write docker.io/team/app:v1"),
         ("tools", ["nowhere"], 404, "nowhere"),
         ("tools", ["tools:/a/../b"], 400, "without `..`"),
         ("tools", ["tools:/etc/passwd"], 400, "another path"),

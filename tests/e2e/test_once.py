@@ -100,13 +100,14 @@ def test_a_key_goes_wherever_its_commands_effects_go(server, sandbox):
     append(sandbox, "b")
     (child,) = fork(sandbox)
     server.client.rollback(sandbox, snapshot)
-    assert "since a rollback" in once(server, sandbox, "b", "true", "--offset", "1").stderr
+    assert "since a rollback" in once(server, sandbox, "b", "true", "--offset", "0").stderr
     for box in sandbox, child:
         assert {append(box, key).stdout for key in "ab"} == {"said\n"}
         assert run(box, "cat /log") == "a\nb"
 
     cut_short = ["sh", "-c", "echo c >> /log; echo begun; sleep 1000"]
-    server.api("POST", f"/aenv/v1/sandboxes/{sandbox.sandbox_id}/commands", {"key": "c", "argv": cut_short})
+    path = f"/aenv/v1/sandboxes/{sandbox.sandbox_id}/commands"
+    wait_until(lambda: server.api("POST", path, {"key": "c", "argv": cut_short}).json["output"])
     server.cli("pause", sandbox.sandbox_id, "--no-memory")
     sandbox.connect()
     assert append(sandbox, "a") == aenv.Result("", "", 0, "exit status 0", False, len("said\n"))
@@ -121,6 +122,11 @@ def test_a_reader_misses_nothing_and_a_repeat_is_told_what_is_gone(server, sandb
     first, repeat = (once(server, sandbox, "big", script) for _ in range(2))
     assert (first.stdout, first.stderr) == ("y\n" * (9 * MIB // 2), "")
     assert len(repeat.stdout) == 8 * MIB and f"{MIB} bytes of output are missing" in repeat.stderr
+
+    # Together these are more than is kept of commands that have ended.
+    with ThreadPoolExecutor(3) as pool:
+        results = pool.map(lambda _: server.client.run(sandbox, f"yes | head -c {5 * MIB}"), range(3))
+        assert {(len(result.stdout), result.dropped_bytes) for result in results} == {(5 * MIB, 0)}
 
 
 @pytest.mark.vmm_neutral

@@ -91,6 +91,16 @@ def test_the_tree_follows_snapshots_rollbacks_and_forks_and_outlasts_deletions(s
     assert "was found" in server.refusal("tree", "nowhere")
 
 
+@pytest.mark.vmm_neutral
+def test_a_template_that_is_gone_stays_at_the_top_after_a_rollback_to_it(server, tools):
+    sandbox = server.create(server.cli("pull", f"oci:{tools}", "--name", "brief"))
+    server.client.rollback(sandbox, "brief")
+    snapshot = sandbox.create_snapshot()
+    server.cli("template", "rm", "brief")
+    (gone,) = (node for node in server.client.tree(snapshot).nodes if node.kind == "gone")
+    assert [node.parent_id for node in server.client.tree(snapshot).nodes] == [None, gone.id, gone.id]
+
+
 @pytest.mark.slow
 @pytest.mark.vmm_neutral
 @pytest.mark.timeout(3600)

@@ -13,7 +13,7 @@ pub(crate) type Result<T> = std::result::Result<T, Error>;
 /// A message may quote what the caller sent.
 const LONGEST_MESSAGE: usize = 4096;
 
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub(crate) struct Error {
     /// The HTTP status.
     #[serde(rename = "code", serialize_with = "as_number")]

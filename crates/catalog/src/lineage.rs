@@ -4,10 +4,13 @@
 //! query finds all that are left of a lineage.
 
 use aenv_store::Id;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::database::{Statement, sql};
 use crate::{Ended, ProjectCatalog, Result, Sandbox, Source, Template, Window};
+
+const BATCH: u32 = 100;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Descent {
@@ -42,7 +45,7 @@ impl Template {
     }
 }
 
-/// Each newest first.
+/// Each newest first. The sandboxes lack their variables and metadata, which may be large.
 pub struct Lineage {
     pub sandboxes: Vec<Sandbox>,
     pub ended: Vec<Ended>,
@@ -52,21 +55,52 @@ pub struct Lineage {
 impl ProjectCatalog {
     /// Up to `limit` of each kind. With no `founder`, of all lineages.
     pub async fn lineage(&self, founder: Option<&Id>, limit: u32) -> Result<Lineage> {
-        let newest = |start: &'static str, time| -> Statement {
+        let select = |start: &'static str| {
             let mut query = sql(start).bind(&self.project);
             if let Some(founder) = founder {
                 query.push(" AND founder = ").push_value(founder);
             }
-            Window::newest(limit).finish(query, time)
+            query
         };
+        let snapshots =
+            select("SELECT record, staged_on FROM templates WHERE project = $1 AND sandbox IS NOT NULL");
         // In this order, one that ends meanwhile is found twice and not missed.
-        let sandboxes = newest("SELECT record FROM sandboxes WHERE project = $1", "started_at");
-        let ended = newest("SELECT record FROM endings WHERE project = $1", "started_at");
-        let snapshots = "SELECT record, staged_on FROM templates WHERE project = $1 AND sandbox IS NOT NULL";
         Ok(Lineage {
-            sandboxes: sandboxes.records(&self.database).await?,
-            ended: ended.records(&self.database).await?,
-            snapshots: self.with_names(newest(snapshots, "created_at")).await?,
+            sandboxes: self
+                .slimmed(|| select("SELECT record FROM sandboxes WHERE project = $1"), limit, |it| it)
+                .await?,
+            ended: self
+                .slimmed(
+                    || select("SELECT record FROM endings WHERE project = $1"),
+                    limit,
+                    |it: &mut Ended| &mut it.sandbox,
+                )
+                .await?,
+            snapshots: self.with_names(Window::newest(limit).finish(snapshots, "created_at")).await?,
         })
+    }
+
+    async fn slimmed<T: DeserializeOwned>(
+        &self,
+        select: impl Fn() -> Statement,
+        limit: u32,
+        sandbox_of: fn(&mut T) -> &mut Sandbox,
+    ) -> Result<Vec<T>> {
+        let (mut found, mut window, limit) = (Vec::new(), Window::newest(BATCH), limit as usize);
+        while found.len() < limit {
+            let batch: Vec<T> = window.clone().finish(select(), "started_at").records(&self.database).await?;
+            if batch.is_empty() {
+                break;
+            }
+            for mut record in batch {
+                let sandbox = sandbox_of(&mut record);
+                (sandbox.settings.env, sandbox.settings.metadata, sandbox.settings.egress) =
+                    Default::default();
+                window.after = Some(sandbox.position());
+                found.push(record);
+            }
+        }
+        found.truncate(limit);
+        Ok(found)
     }
 }

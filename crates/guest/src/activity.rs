@@ -1,7 +1,7 @@
 //! Whether anything in the sandbox has work to do, which sleep would hold up. In doubt, it has.
 //!
 //! Only a call wakes a sandbox. So a process that waits for a timer or for a reply from outside is working, however
-//! little CPU it uses. Servers are the exception: nearly all of them keep a timer, and what they wait for is a call.
+//! little CPU it uses. The exception is a server that waits for events: nearly all keep a timer, and live for calls.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -33,30 +33,61 @@ pub(crate) fn measure() -> Activity {
 
         let namespace = process.join("ns/net").read_link().unwrap_or_default();
         let network = networks.entry(namespace).or_insert_with(|| Network::of(&process));
-        let calls: Vec<_> = children(&process.join("task")).map(|task| read(&task.join("syscall"))).collect();
+        let waits: Vec<_> =
+            children(&process.join("task")).map(|task| Wait::of(&read(&task.join("syscall")))).collect();
         activity.is_working |= matches!(fields.first(), Some(&("R" | "D")))
-            || calls.iter().any(|call| call.starts_with("running"))
+            || waits.contains(&Wait::Timer)
             || network.reaches_out
-            || (calls.iter().any(|call| has_timer(call)) && !network.is_served_by(&process));
+            || ((waits.contains(&Wait::EventOrTimer) || has_timer(&process))
+                && !network.is_served_by(&process));
     }
     activity
 }
 
-/// `call` is a system call's number and then its arguments, as `/proc` shows them.
-fn has_timer(call: &str) -> bool {
-    let words: Vec<_> = call.split_whitespace().collect();
-    let argument = |index: usize| u64::from_str_radix(words.get(1 + index)?.strip_prefix("0x")?, 16).ok();
-    let has_pointer = |index| argument(index) != Some(0);
-    let has_milliseconds = |index| argument(index).is_some_and(|number| number & (1 << 31) == 0);
-    match words.first().and_then(|number| number.parse().ok()) {
-        Some(libc::SYS_nanosleep | libc::SYS_clock_nanosleep | libc::SYS_restart_syscall) => true,
-        Some(libc::SYS_ppoll | libc::SYS_rt_sigtimedwait) => has_pointer(2),
-        Some(libc::SYS_futex | libc::SYS_epoll_pwait2) => has_pointer(3),
-        Some(libc::SYS_select | libc::SYS_pselect6) => has_pointer(4),
-        Some(libc::SYS_poll) => has_milliseconds(2),
-        Some(libc::SYS_epoll_wait | libc::SYS_epoll_pwait) => has_milliseconds(3),
-        _ => false,
+/// What a thread waits for.
+#[derive(Debug, PartialEq)]
+enum Wait {
+    Event,
+    EventOrTimer,
+    /// Or for nothing, since it runs.
+    Timer,
+}
+
+impl Wait {
+    /// `call` is a system call's number and then its arguments, as `/proc` shows them.
+    fn of(call: &str) -> Self {
+        let words: Vec<_> = call.split_whitespace().collect();
+        let argument = |index: usize| u64::from_str_radix(words.get(1 + index)?.strip_prefix("0x")?, 16).ok();
+        let is_set = |index| argument(index) != Some(0);
+        let has_milliseconds = |index| argument(index).is_some_and(|number| number & (1 << 31) == 0);
+        let (has_event, has_timer) = match words.first().map(|number| number.parse()) {
+            // An alarm shows nowhere, and is what a pause mostly waits for.
+            Some(Err(_) | Ok(libc::SYS_nanosleep | libc::SYS_clock_nanosleep | libc::SYS_pause)) => {
+                (false, true)
+            }
+            Some(Ok(libc::SYS_select | libc::SYS_pselect6)) => (is_set(0), is_set(4)),
+            Some(Ok(libc::SYS_poll)) => (is_set(1), has_milliseconds(2)),
+            Some(Ok(libc::SYS_ppoll)) => (is_set(1), is_set(2)),
+            Some(Ok(libc::SYS_epoll_wait | libc::SYS_epoll_pwait)) => (true, has_milliseconds(3)),
+            Some(Ok(libc::SYS_futex | libc::SYS_epoll_pwait2)) => (true, is_set(3)),
+            Some(Ok(libc::SYS_rt_sigtimedwait)) => (true, is_set(2)),
+            Some(Ok(libc::SYS_restart_syscall | libc::SYS_io_uring_enter)) => (true, true),
+            _ => (true, false),
+        };
+        match (has_event, has_timer) {
+            (_, false) => Self::Event,
+            (true, true) => Self::EventOrTimer,
+            (false, true) => Self::Timer,
+        }
     }
+}
+
+/// One that signals it, or that it reads from.
+fn has_timer(process: &Path) -> bool {
+    let is_armed =
+        |info: &str| info.lines().any(|line| line.starts_with("it_value:") && !line.ends_with("(0, 0)"));
+    !read(&process.join("timers")).is_empty()
+        || children(&process.join("fdinfo")).any(|file| is_armed(&read(&file)))
 }
 
 /// The sockets of one namespace.
@@ -126,17 +157,29 @@ mod tests {
     #[test]
     fn only_a_wait_that_ends_by_itself_has_a_timer() {
         for (call, expected) in [
-            ("230 0x0 0x0 0x7ffc 0x0 0x0 0x0", true),
-            ("0 0x0 0x7ffc 0x1 0x0 0x0 0x0", false),
-            ("7 0x7ffc 0x1 0x1f4 0x0 0x0 0x0", true),
-            ("7 0x7ffc 0x1 0xffffffff 0x0 0x0 0x0", false),
-            ("281 0x3 0x7ffc 0x400 0xffffffffffffffff 0x0 0x8", false),
-            ("270 0x0 0x0 0x0 0x0 0x7ffc 0x0", true),
-            ("202 0x7ffc 0x80 0x0 0x0 0x0 0x0", false),
-            ("", false),
+            ("running", Wait::Timer),
+            ("230 0x0 0x0 0x7ffc 0x0 0x0 0x0", Wait::Timer),
+            ("270 0x0 0x0 0x0 0x0 0x7ffc 0x0", Wait::Timer),
+            ("7 0x7ffc 0x1 0x1f4 0x0 0x0 0x0", Wait::EventOrTimer),
+            ("7 0x7ffc 0x1 0xffffffff 0x0 0x0 0x0", Wait::Event),
+            ("0 0x0 0x7ffc 0x1 0x0 0x0 0x0", Wait::Event),
+            ("281 0x3 0x7ffc 0x400 0xffffffffffffffff 0x0 0x8", Wait::Event),
+            ("202 0x7ffc 0x80 0x0 0x0 0x0 0x0", Wait::Event),
+            ("-1 0x0 0x0", Wait::Event),
+            ("", Wait::Event),
         ] {
-            assert_eq!(has_timer(call), expected, "{call}");
+            assert_eq!(Wait::of(call), expected, "{call}");
         }
+    }
+
+    #[test]
+    fn a_timer_behind_a_descriptor_counts_while_it_is_armed() {
+        use rustix::time::*;
+        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC).unwrap();
+        assert!(!has_timer("/proc/self".as_ref()));
+        let (it_interval, it_value) = (Timespec::default(), Timespec { tv_sec: 600, tv_nsec: 0 });
+        timerfd_settime(&timer, TimerfdTimerFlags::empty(), &Itimerspec { it_interval, it_value }).unwrap();
+        assert!(has_timer("/proc/self".as_ref()));
     }
 
     #[test]

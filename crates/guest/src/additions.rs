@@ -6,20 +6,18 @@
 
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
+
+use aenv_protocol::control::Addition;
 
 use crate::root::{DISK, EMPTY, UPPER};
 use crate::survey::Upper;
 use crate::{Context, overlay, path_of};
 
-pub(crate) struct Addition {
-    /// Of its first partition.
-    pub(crate) number: usize,
-    pub(crate) place: String,
-    /// Where its layers are mounted, lowest first.
-    pub(crate) layers: Vec<String>,
-}
+/// A layer beneath all others, with the paths that additions are mounted at. Overlayfs renames no directory that a layer
+/// has, so no user can move a mount aside, and put files in its place that the next mount would hide.
+const PLACES: &str = "/places";
 
 /// What is left to do once the root is in place.
 #[derive(Default)]
@@ -35,27 +33,36 @@ struct Mount {
     place: String,
     upper: String,
     is_new: bool,
+    /// How many of the fresh additions to the root come before it.
+    after: usize,
 }
 
 impl Stacked {
-    /// Adds to the root's `lowers`. `model` is the directory whose attributes the root is to have.
+    /// Adds to the root's `lowers` an image whose `layers` are mounted. `model` is the directory whose attributes the root
+    /// is to have.
     pub(crate) fn add(
         &mut self,
-        addition: Addition,
+        (Addition { path, name }, mut layers): (Addition, Vec<String>),
         lowers: &mut Vec<String>,
         model: &mut String,
     ) -> io::Result<()> {
-        let Addition { number, place, mut layers } = addition;
-        if place != "/" {
-            let name = format!("added-{number}");
+        if path != "/" {
+            if lowers[0] != PLACES {
+                lowers.insert(0, PLACES.into());
+            }
+            fs::create_dir_all(format!("{PLACES}{path}")).context(format!("add a layer at {path}"))?;
+            let name = format!("added-{name}");
             let (upper, work) = (format!("{DISK}/{name}"), format!("{DISK}/{name}-work"));
             let is_new = overlay::provide_upper(&upper, &layers[layers.len() - 1])?;
-            let overlay = overlay::make(&layers, Some((&upper, &work)))?;
-            self.mounts.push(Mount { overlay, place, upper: name, is_new });
+            let (overlay, after) = (
+                overlay::make(&layers, Some((&upper, &work)))?,
+                self.fresh.as_ref().map_or(0, |it| it.1.len()),
+            );
+            self.mounts.push(Mount { overlay, place: path, upper: name, is_new, after });
             return Ok(());
         }
-        let name = format!("beneath-{number}");
-        let (beneath, view_path) = (format!("{DISK}/{name}"), format!("/added/{number}"));
+        let (view_path, name) = (format!("/added/{name}"), format!("beneath-{name}"));
+        let beneath = format!("{DISK}/{name}");
         let is_new = !Path::new(&beneath).exists();
         if is_new {
             overlay::provide_upper(UPPER, model)?;
@@ -80,18 +87,22 @@ impl Stacked {
 
     /// Returns the upper directories that it has besides the root's own.
     pub(crate) fn finish(mut self) -> io::Result<Vec<Upper>> {
-        if let Some((before, views)) = self.fresh {
-            for view in views {
-                blend(&path_of(&before), &path_of(&view), "/".as_ref()).context("add a layer to the root")?;
-            }
+        let views: Vec<_> = self.fresh.iter().flat_map(|(_, views)| views).map(path_of).collect();
+        if let Some((before, _)) = &self.fresh {
+            let blend = |view: &PathBuf| blend(&path_of(before), view, "/".as_ref());
+            views.iter().try_for_each(blend).context("add a layer to the root")?;
         }
-        for Mount { overlay, place, upper, is_new } in self.mounts {
+        for Mount { overlay, place, upper, is_new, after } in self.mounts {
             match overlay::attach(&overlay, &place).and_then(|()| fs::canonicalize(&place)) {
                 Ok(place) => self.uppers.push(Upper { place, name: upper }),
                 Err(error) if is_new => return Err(error).context(format!("add a layer at {place}")),
                 // The sandbox has put something else there, and the rest of its disk must still open.
-                Err(_) => {}
+                Err(_) => continue,
             }
+            // A mount would hide what later additions have there.
+            let mut later =
+                views[after..].iter().map(|view| view.join(&place[1..])).filter(|part| part.is_dir());
+            later.try_for_each(|part| copy_into(&part, place.as_ref())).context("add a layer to the root")?;
         }
         Ok(self.uppers)
     }

@@ -8,7 +8,7 @@ use std::os::unix::fs::symlink;
 use aenv_protocol::control::{Mount, Partition};
 use rustix::mount::{self as sys, MountFlags};
 
-use crate::additions::{Addition, Stacked};
+use crate::additions::Stacked;
 use crate::boot::mount;
 use crate::survey::Upper;
 use crate::{Context, modules, overlay};
@@ -41,8 +41,8 @@ pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
     for (number, layer) in (1..).zip(&request.layers) {
         let target = format!("/layers/{number}");
         mount_layer(layer, &target)?;
-        additions.extend(layer.added_at.clone().map(|place| Addition { number, place, layers: Vec::new() }));
-        additions.last_mut().map_or(&mut lowers, |addition| &mut addition.layers).push(target);
+        additions.extend(layer.added.clone().map(|addition| (addition, Vec::new())));
+        additions.last_mut().map_or(&mut lowers, |(_, layers)| layers).push(target);
     }
     fs::create_dir(EMPTY)?;
     if lowers.is_empty() {

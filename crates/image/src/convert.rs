@@ -124,7 +124,7 @@ impl Converter {
 }
 
 fn image_layer(id: &Id, conversion: &Conversion) -> ImageLayer {
-    ImageLayer { id: conversion.layer(id), size: conversion.size, foreign: None, added_at: None }
+    ImageLayer { id: conversion.layer(id), size: conversion.size, foreign: None, added: None }
 }
 
 /// Copies the files of `directory` out of the layers that hold them. `copies` keeps hard links together.

@@ -62,9 +62,17 @@ pub struct Partition {
     /// EROFS unless it is named.
     #[serde(default)]
     pub filesystem: Option<String>,
-    /// It is the lowest layer of another image, whose root is to show at this path. Only a blank's agent needs to know.
+    /// It is the lowest layer of another image, which lies above those before. Only a blank's agent needs to know.
     #[serde(default)]
-    pub added_at: Option<String>,
+    pub added: Option<Addition>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Addition {
+    /// Where its root is to show.
+    pub path: String,
+    /// For its directories on the disk.
+    pub name: String,
 }
 
 /// Of all processes but the agent and the kernel's. Two of these tell whether any worked in between.

@@ -10,7 +10,8 @@ use crate::process::{Config, Exit, Output};
 pub const PATH: &str = "/aenv/v1/command";
 /// By this variable of a command, E2B's clients give it a key.
 pub const VARIABLE: &str = "AENV_KEY";
-/// How long a request waits for news.
+/// How long a request waits for news. One with no offset hardly does, so that its caller soon has one.
+pub const FIRST_WAIT: Duration = Duration::from_millis(250);
 pub const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
 #[derive(Serialize, Deserialize)]
@@ -20,8 +21,9 @@ pub struct Command {
     pub user: Option<String>,
     /// After which it is killed.
     pub limit: Option<Duration>,
-    /// How many bytes of its two outputs, together, the caller has. Unless this is 0, the key must be known.
-    pub offset: u64,
+    /// How many bytes of its two outputs, together, the caller has. With one, the key must be known: a caller that
+    /// follows a command through a rollback must not start it anew.
+    pub offset: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]

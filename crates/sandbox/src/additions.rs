@@ -1,6 +1,6 @@
 //! Images that are added to a template when a sandbox is created. Only a manifest is made: the guest stacks them.
 
-use aenv_store::{Id, ImageLayer, Snapshot};
+use aenv_store::{Id, ImageLayer, Placing, Snapshot};
 
 use crate::{Error, Result};
 
@@ -18,7 +18,7 @@ impl Addition {
     /// `image` is the manifest of what its user calls `name`. Its root is to show at `path`.
     pub fn new(name: &str, image: Snapshot, path: &str) -> Result<Self> {
         let mut layers = image.image.layers;
-        if !image.disk.is_empty() || image.memory.is_some() || layers.iter().any(|it| it.added_at.is_some()) {
+        if !image.disk.is_empty() || image.memory.is_some() || layers.iter().any(|it| it.added.is_some()) {
             return Err(Error::Invalid(format!(
                 "{name:?} is a build or a snapshot, and a layer must be an image: make it one with `aenv snapshot export`"
             )));
@@ -30,10 +30,15 @@ impl Addition {
             )));
         }
         if let Some(lowest) = layers.first_mut() {
-            lowest.added_at = Some(format!("/{}", parts.join("/")));
+            lowest.added = Some(Placing { path: format!("/{}", parts.join("/")), id: Id::random() });
         }
         Ok(Self { layers })
     }
+}
+
+/// All that decides which files it shows, and where.
+pub(crate) fn content_of(layer: &ImageLayer) -> [&str; 2] {
+    [layer.id.as_str(), layer.added.as_ref().map_or("", |placing| &placing.path)]
 }
 
 /// The same for all sandboxes that start alike.
@@ -42,7 +47,7 @@ pub(crate) fn name_of(template: &Id, additions: &[Addition]) -> Id {
         return template.clone();
     }
     let layers = additions.iter().flat_map(|addition| &addition.layers);
-    let parts = layers.flat_map(|layer| [layer.id.as_str(), layer.added_at.as_deref().unwrap_or_default()]);
+    let parts = layers.flat_map(content_of);
     Id::derived(&parts.chain([template.as_str()]).map(str::as_bytes).collect::<Vec<_>>())
 }
 

@@ -14,6 +14,7 @@ use anyhow::anyhow;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
+use crate::additions::content_of;
 use crate::reader::Reader;
 use crate::{Error, Node, Result};
 
@@ -66,7 +67,9 @@ struct Walk {
 impl Node {
     /// In the order of their paths.
     pub async fn diff(self: &Arc<Self>, Comparison { old, new, path }: Comparison) -> Result<Vec<Change>> {
-        let has_one_image = old.image.layers == new.image.layers;
+        let has_one_image =
+            old.image.layers.iter().map(content_of).eq(new.image.layers.iter().map(content_of));
+        let _turn = self.diffs.acquire().await;
         let mut walk = Walk {
             readers: tokio::try_join!(self.read(old), self.read(new))?.into(),
             has_one_image,

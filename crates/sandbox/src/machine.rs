@@ -3,7 +3,7 @@
 use aenv_catalog::Sandbox;
 use aenv_net::Egress;
 use aenv_protocol::connect::Code;
-use aenv_protocol::control::{Identity, Mount, Partition};
+use aenv_protocol::control::{Addition, Identity, Mount, Partition};
 use aenv_store::{Id, ImageLayer, Snapshot};
 use aenv_vmm::Vm;
 use anyhow::{Result, anyhow};
@@ -110,11 +110,14 @@ impl Machine {
                 offset: place.offset,
                 size: layer.size,
                 filesystem: place.foreign.map(|foreign| foreign.filesystem),
-                added_at: layer.added_at.clone(),
+                added: layer
+                    .added
+                    .as_ref()
+                    .map(|it| Addition { path: it.path.clone(), name: it.id.to_string() }),
             })
             .collect();
         let modules = modules.and_then(|_| layers.pop());
-        let has_additions = layers.iter().any(|layer| layer.added_at.is_some());
+        let has_additions = layers.iter().any(|layer| layer.added.is_some());
         let mounting = async {
             let Err(error) = self.agent.mount(&Mount { layers, modules }).await else { return Ok(Ok(())) };
             match Rebuff::within(&error).filter(|reply| has_additions && reply.code == Code::InvalidArgument)

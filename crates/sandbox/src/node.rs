@@ -71,6 +71,8 @@ pub struct Node {
     vms: PathBuf,
     /// Starting more at once than the CPUs can serve only makes every start slow.
     pub(crate) starts: Semaphore,
+    /// Each has two VMs that no quota counts, and much of the server's memory.
+    pub(crate) diffs: Semaphore,
 }
 
 impl Node {
@@ -101,7 +103,7 @@ impl Node {
         };
         let volumes = Arc::new(Volumes::open(directory, command, remove_all).await?);
         let platform = aenv_vmm::platform(&*vmm);
-        let starts = Semaphore::new(2 * std::thread::available_parallelism()?.get());
+        let cpus = std::thread::available_parallelism()?.get();
         Ok(Self {
             id,
             store,
@@ -123,7 +125,8 @@ impl Node {
             jail,
             disk_rate,
             vms,
-            starts,
+            starts: Semaphore::new(2 * cpus),
+            diffs: Semaphore::new(cpus),
         })
     }
 

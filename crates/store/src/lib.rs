@@ -31,8 +31,8 @@ pub use id::{Id, InvalidId, random_hex};
 pub use layers::{LayerFile, Layers, Neighbours};
 pub use lazy::{Origin, SEGMENT};
 pub use manifest::{
-    Added, Blob, Defaults, Foreign, Image, ImageLayer, Memory, Placement, Platform, Ready, Shape, Snapshot,
-    Start,
+    Added, Blob, Defaults, Foreign, Image, ImageLayer, Memory, Placement, Placing, Platform, Ready, Shape,
+    Snapshot, Start,
 };
 pub use root::{Conversion, Holder, Root};
 pub use runner::{Runner, in_parallel, install_tls, tls_provider};

@@ -100,9 +100,17 @@ pub struct ImageLayer {
     pub size: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub foreign: Option<Foreign>,
-    /// It is the lowest layer of another image, which was added at a sandbox's creation with its root at this path.
+    /// If so, it is the lowest layer of another image, which was added at a sandbox's creation.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub added_at: Option<String>,
+    pub added: Option<Placing>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Placing {
+    /// Where that image's root shows.
+    pub path: String,
+    /// Names its directories on the disk. It is random, so that an earlier guest cannot have prepared them.
+    pub id: Id,
 }
 
 /// An image in overlaybd's format, which stays in its registry.

@@ -126,7 +126,7 @@ impl ProjectImporter {
                 id: Id::derived_for(foreign.owner.as_deref(), &digests),
                 size,
                 foreign: Some(foreign),
-                added_at: None,
+                added: None,
             })
         })
         .await

@@ -29,7 +29,7 @@ pub enum Error {
     #[error("template {0:?} was not found: make it with `{remedy}`, or see `aenv template list`",
         remedy = if .0 == "base" { "aenv template base" } else { "aenv pull` or `aenv build" })]
     NotFound(String),
-    #[error("template {0:?} was not found, and no image of that name could be pulled: {1}")]
+    #[error("template {0:?} was not found, and no image of that name was pulled: {1}")]
     NotPulled(String, aenv_image::Error),
     #[error("{0}")]
     InvalidName(String),

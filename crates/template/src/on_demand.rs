@@ -18,9 +18,14 @@ impl ProjectTemplates {
             outcome => return outcome,
         };
         let (Ok(reference), Ok(name)) = (name.parse(), parse_name(name)) else { return Err(missing) };
-        // A tag that a build lacks must not bring a stranger's image.
+        // A tag that a build lacks must not bring an image.
         if !is_reference(&name) || !self.latest_builds(split_name(&name).0, 1).await?.is_empty() {
             return Err(missing);
+        }
+        // Anyone can publish under such a name, and E2B's own templates are named alike.
+        if name.contains('/') && !has_host(&name) {
+            let remedy = format!("if it is one on Docker Hub, write docker.io/{name}");
+            return Err(Error::NotPulled(name, aenv_image::Error::Invalid(remedy)));
         }
         // In a task of its own, so that a client that gives up and asks again finds the work done.
         let pulling = tokio::spawn(self.clone().pull(name.clone(), reference, importer.clone()));

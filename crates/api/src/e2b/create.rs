@@ -1,6 +1,7 @@
 //! Routes that make sandboxes.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use aenv_catalog::{OnTimeout, Retention, Settings};
 use aenv_sandbox::Laps;
@@ -173,13 +174,22 @@ pub(super) async fn fork(
     let (timeout, laps) = (seconds(request.timeout.unwrap_or(V2_TIMEOUT)), &mut Laps::start());
     let point = caller.sandboxes.fork_point(&id, laps).await?;
     let places = caller.routing().map_or(count, Routing::places);
+    // Once one has waited for room in vain, the rest do not each wait as long.
+    let no_room = OnceLock::<Error>::new();
     let start = async |number| {
+        no_room.get().cloned().map_or(Ok(()), Err)?;
         if let (true, Some(routing)) = (number >= places, caller.routing())
             && let Some(child) = routing.spill(caller.catalog.project(), &point, timeout).await
         {
             return child;
         }
-        Ok(caller.sandboxes.start_child(point.clone(), timeout).await?)
+        let child = caller.sandboxes.start_child(point.clone(), timeout).await.map_err(Error::from);
+        if let Some(error) =
+            child.as_ref().err().filter(|error| error.status() == StatusCode::TOO_MANY_REQUESTS)
+        {
+            let _ = no_room.set(error.clone());
+        }
+        child
     };
     let children: Vec<_> = stream::iter(0..count).map(start).buffered(CHILDREN_AT_ONCE).collect().await;
     laps.end("children");

@@ -27,7 +27,7 @@ pub struct Command {
     /// In seconds that the sandbox runs, after which the command is killed.
     #[schema(value_type = Option<u32>, minimum = 1)]
     pub timeout: Option<NonZeroU32>,
-    /// The `offset` of the last reply. By default 0.
+    /// That of the last reply. Only a request with none can start the command.
     pub offset: Option<u64>,
 }
 
@@ -64,7 +64,7 @@ pub(super) async fn run_once(
     Body(request): Body<Command>,
 ) -> Result<Json<CommandProgress>> {
     let Command { key, argv, env, cwd, user, timeout, offset } = request;
-    let (mut argv, offset) = (argv.into_iter(), offset.unwrap_or(0));
+    let mut argv = argv.into_iter();
     let cmd = argv.next().ok_or_else(|| Error::invalid("argv is empty: name a program to run"))?;
     let process = Config { cmd, args: argv.collect(), envs: env.unwrap_or_default(), cwd };
     let limit = timeout.map(|seconds| Duration::from_secs(seconds.get().into()));
@@ -77,6 +77,6 @@ pub(super) async fn run_once(
         status: exit.status,
         timed_out,
     });
-    let offset = offset.saturating_add(dropped).saturating_add(length);
+    let offset = offset.unwrap_or(0).saturating_add(dropped).saturating_add(length);
     Ok(Json(CommandProgress { dropped_bytes: dropped, output, offset, exit }))
 }

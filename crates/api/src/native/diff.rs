@@ -89,7 +89,7 @@ async fn readable(caller: &Caller, template: &Template, may_run: bool) -> Result
 /// As the sandbox of `later` started.
 fn with_additions(mut template: Snapshot, later: &Snapshot) -> Snapshot {
     let added = later.image.layers.strip_prefix(&template.image.layers[..]).unwrap_or_default();
-    if added.first().is_some_and(|layer| layer.added_at.is_some()) && template.is_whole_on_disk() {
+    if added.first().is_some_and(|layer| layer.added.is_some()) && template.is_whole_on_disk() {
         template.image.layers.extend_from_slice(added);
     }
     template

@@ -72,7 +72,12 @@ pub(super) async fn tree(caller: Caller, Query(Subject { of }): Query<Subject>) 
         pending.extend(ended.values().cloned());
     }
     let mut nodes: HashMap<_, _> = pending.iter().map(|(node, _)| (node.id.clone(), node.clone())).collect();
+    // A rollback may lead to a founder's template, which must not then hang beneath a founder.
+    let mut tops = Vec::new();
     while let Some((child, descent)) = pending.pop() {
+        tops.extend(
+            descent.iter().filter(|it| it.founder.as_str() == child.id).map(|it| it.parent.to_string()),
+        );
         let Some(Descent { founder, parent }) = descent.filter(|it| !nodes.contains_key(it.parent.as_str()))
         else {
             continue;
@@ -81,13 +86,16 @@ pub(super) async fn tree(caller: Caller, Query(Subject { of }): Query<Subject>) 
             Some(sandbox) => sandbox,
             None => match caller.catalog.template(parent.as_str()).await?.filter(|it| it.id == parent) {
                 Some(template) => of_template(template),
-                None => gone(&parent, Some(founder).filter(|it| *it != parent && it.as_str() != child.id)),
+                None => gone(&parent, Some(founder).filter(|it| *it != parent)),
             },
         };
         nodes.insert(parent.to_string(), ancestor.0.clone());
         pending.push(ancestor);
     }
 
+    for top in tops {
+        nodes.entry(top).and_modify(|node| node.parent = None);
+    }
     let mut nodes: Vec<_> = nodes.into_values().collect();
     nodes.sort_by(|one, other| (one.created_at, &one.id).cmp(&(other.created_at, &other.id)));
     if let Some((template, None)) = &subject {

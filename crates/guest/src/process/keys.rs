@@ -98,7 +98,7 @@ impl Key {
             None if may_take => Ok(self.take().context("store the command's key").map(|()| None)?),
             None => Err(Error::new(
                 Code::FailedPrecondition,
-                "no command has this key, perhaps since a rollback: start it with an offset of 0",
+                "no command has this key, perhaps since a rollback: give no offset to start it",
             )),
         }
     }

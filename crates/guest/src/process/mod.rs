@@ -124,7 +124,7 @@ fn retire(all: &mut Vec<Arc<Process>>, ended: &Arc<Process>) {
             return true;
         }
         (count, weight) = (count + 1, weight + process.weight());
-        count == 1 || (count <= MOST_ENDED && weight <= WEIGHT_OF_ENDED)
+        count == 1 || (count <= MOST_ENDED && weight <= WEIGHT_OF_ENDED) || process.transcript.is_being_read()
     });
     all.reverse();
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_protocol::keyed::{Ending, LONGEST_WAIT, Progress};
+use aenv_protocol::keyed::{Ending, Progress};
 use aenv_protocol::process::Output;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
@@ -51,9 +51,12 @@ impl State {
         self.ending.is_some() || self.backlog.end() > offset
     }
 
+    fn polled(&self) -> Option<u64> {
+        self.polled.filter(|(_, until)| *until > Instant::now()).map(|(offset, _)| offset)
+    }
+
     fn has_room(&self, length: usize) -> bool {
-        let polled = self.polled.filter(|(_, until)| *until > Instant::now()).map(|(offset, _)| offset);
-        let mut wanted = self.listeners.values().filter_map(|place| place.offset).chain(polled);
+        let mut wanted = self.listeners.values().filter_map(|place| place.offset).chain(self.polled());
         self.ending.is_some()
             || wanted.all(|offset| offset.max(self.backlog.start()) >= self.backlog.start_after(length))
     }
@@ -67,6 +70,12 @@ impl Transcript {
 
     pub(super) fn has_ended(&self) -> bool {
         self.0.borrow().ending.is_some()
+    }
+
+    /// Whether one who polls may be back for more.
+    pub(super) fn is_being_read(&self) -> bool {
+        let state = self.0.borrow();
+        state.polled().is_some_and(|offset| offset < state.backlog.end())
     }
 
     pub(super) fn length(&self) -> u64 {
@@ -115,11 +124,11 @@ impl Transcript {
         })
     }
 
-    /// Waits a while for news.
-    pub(super) async fn poll(&self, offset: u64) -> Progress {
+    /// Waits up to `patience` for news.
+    pub(super) async fn poll(&self, offset: u64, patience: Duration) -> Progress {
         let hold = || self.0.send_modify(|state| state.polled = Some((offset, Instant::now() + LEASE)));
         hold();
-        self.until(Instant::now() + LONGEST_WAIT, |state| state.has_news_from(offset)).await;
+        self.until(Instant::now() + patience, |state| state.has_news_from(offset)).await;
         hold();
         let plenty = offset.saturating_add(LARGEST_PROGRESS);
         self.until(Instant::now() + LINGERING, |state| state.has_news_from(plenty)).await;

@@ -78,8 +78,9 @@ async fn poll(State(agent): Shared, Unary(command): Unary<Command>) -> Result<Js
     let caller = Caller::named(user.as_deref(), &agent.identity())?;
     let request = Start { process, stdin: Some(false), ..Start::default() };
     let (_, transcript) =
-        Once { key, request, caller, limit, may_start: offset == 0 }.find_or_start(agent).await?;
-    Ok(Json(transcript.poll(offset).await))
+        Once { key, request, caller, limit, may_start: offset.is_none() }.find_or_start(agent).await?;
+    let patience = if offset.is_some() { keyed::LONGEST_WAIT } else { keyed::FIRST_WAIT };
+    Ok(Json(transcript.poll(offset.unwrap_or(0), patience).await))
 }
 
 fn failure(error: Error) -> Response {
