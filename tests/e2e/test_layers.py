@@ -21,7 +21,7 @@ def create(server, template, *layers):
 def test_layers_lie_over_the_template_or_at_a_path_and_stay_with_its_descendants(server, tmp_path):
     kit = layer(entry("bin/hello", b"#!/bin/sh\necho hello", mode=0o755), entry("etc/group", b"root:x:0:\n"))
     tests = layout(tmp_path / "tests", [layer(entry("a", b"1"), entry("b", b"2")), layer(entry(".wh.b"))])
-    flags = "--layer", pull(server, tmp_path / "kit", kit), "--layer", f"oci:{tests}:/opt/my tests/"
+    flags = "--layer", pull(server, tmp_path / "hello-kit", kit), "--layer", f"oci:{tests}:/opt/my tests/"
     sandbox = Sandbox.connect(server.cli("start", "-d", "tools", *flags), timeout=3600)
     look = "hello; cat /etc/group; cd '/opt/my tests'; grep . *"
     run(sandbox, "echo 3 > '/opt/my tests/c'")

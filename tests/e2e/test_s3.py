@@ -208,10 +208,12 @@ def test_an_outage_loses_nothing_and_kills_no_sandbox(far, s3, probe, soak, tmp_
     with ThreadPoolExecutor(2) as pool:
         with s3.injecting(lambda request: "refuse"):
             reading = pool.submit(run, reader, "probe sum /noise", timeout=0, request_timeout=0)
+            writer.set_timeout(3600)
+            wait_until(lambda: far.storage()["uploadError"])
             saving = pool.submit(
                 far.cli, "snapshot", "create", writer.sandbox_id, "--name", "saved", "--wait"
             )
-            wait_until(lambda: far.storage()["uploadError"])
+            wait_until(lambda: far.api("GET", "/aenv/v1/templates/saved").status == 200)
             time.sleep(60 if soak else 5)
             assert not reading.done() and not saving.done()
             assert far.api("GET", "/aenv/v1/templates/saved").json["durable"] is False

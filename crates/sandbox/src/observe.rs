@@ -38,6 +38,12 @@ impl ProjectSandboxes {
         }
         // What is older is an ancestor's.
         entries.retain(|entry| entry.at >= sandbox.started_at);
+        // The guest's clock is behind by the time that setting it took.
+        if let Some(created) =
+            entries.first().filter(|first| first.message == "created").map(|first| first.at)
+        {
+            entries.iter_mut().for_each(|entry| entry.at = entry.at.max(created));
+        }
         entries.sort_by_key(|entry| entry.at);
         Ok(entries)
     }

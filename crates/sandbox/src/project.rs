@@ -201,6 +201,10 @@ impl ProjectSandboxes {
 
     /// So that a snapshot's files can be read without running it. Says whether it could.
     async fn sync(&self, id: &Id) -> Result<bool> {
+        // Writing may need a read from the store, and a guest that waits for one cannot be captured.
+        if self.all.context.node.store.trouble().is_some() {
+            return Ok(false);
+        }
         let Outcome { sandbox, mut agent, .. } = self.apply(id, Request::Look).await?;
         if matches!(sandbox.state, State::Asleep { .. }) {
             agent = self.apply(id, Request::Unpark).await.ok().and_then(|outcome| outcome.agent);

@@ -79,8 +79,8 @@ async fn readable(caller: &Caller, template: &Template, may_run: bool) -> Result
         return Ok(snapshot);
     }
     let message = format!(
-        "{} may have files in its memory alone, because its sandbox was paused or did not answer: take a snapshot while \
-         that runs, or let a copy run to write them out, with runCopy=true (`--run-copy`)",
+        "{} may have files in its memory alone, because its sandbox was paused or stuck, or the store was down: take \
+         a snapshot while that runs, or let a copy run to write them out, with runCopy=true (`--run-copy`)",
         template.id
     );
     Err(Error::new(StatusCode::CONFLICT, message))

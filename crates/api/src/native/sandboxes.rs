@@ -79,6 +79,8 @@ pub(super) async fn roll_back(
     Body(request): Body<Rollback>,
 ) -> Result<Response> {
     let laps = &mut Laps::start();
+    // Of the two, a missing sandbox is the one to name.
+    caller.sandboxes.get(&id).await?;
     let target = caller.templates.take_into_use(&request.snapshot).await?;
     laps.end("catalog");
     let sandbox = caller.sandboxes.roll_back(&id, target, laps).await?;
