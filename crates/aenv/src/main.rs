@@ -8,6 +8,7 @@ mod config;
 mod home;
 mod host;
 mod listener;
+mod log;
 mod serve;
 mod tls;
 
@@ -18,16 +19,15 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
 use crate::cli::{Cli, Command};
+use crate::config::LogFormat;
 use crate::home::Home;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    // Reporting a failed log write would panic, and a closed terminal must not keep sandboxes from being paused.
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    // The server's settings say how its log is to look.
+    if !matches!(cli.command, Command::Serve(_)) {
+        log::start(LogFormat::Text);
+    }
     match run(cli) {
         Ok(code) => code,
         // As in `aenv ls | head -1`.

@@ -3,16 +3,19 @@
 mod auth;
 mod caller;
 mod cluster;
+mod console;
 mod e2b;
 mod error;
 mod extract;
 mod idempotency;
+mod metrics;
 pub mod native;
 mod openapi;
 mod operator;
 mod paging;
 mod proxy;
 mod rate;
+mod requests;
 mod storage;
 mod timing;
 pub mod units;
@@ -40,6 +43,7 @@ use crate::error::{Error, Result};
 pub use crate::idempotency::Idempotency;
 pub use crate::proxy::KnownKeys;
 pub use crate::rate::Rates;
+pub use crate::requests::Requests;
 pub use crate::timing::Timings;
 
 /// All of the server. Only the operator's routes and the proxy get it: the others get a `Caller`.
@@ -56,6 +60,7 @@ pub struct Api {
     pub store: Store,
     pub idempotency: Idempotency,
     pub timings: Timings,
+    pub requests: Requests,
     pub rates: Rates,
     pub known_keys: KnownKeys,
     /// The server's own, which is the operator's.
@@ -98,6 +103,8 @@ pub fn router(api: Api) -> Router {
         .merge(cluster::peers::routes(api.clone()))
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/openapi.json", get(document))
+        .merge(console::routes())
+        .layer(from_fn_with_state(api.clone(), requests::trace))
         .layer(from_fn_with_state(api.clone(), proxy::divert))
         .layer(from_fn_with_state(api, cluster::peers::greet))
 }

@@ -7,7 +7,7 @@ use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};
 use utoipa_axum::routes;
 
 use crate::native::{keys, node, nodes, quotas};
-use crate::{Api, auth, cluster, storage};
+use crate::{Api, auth, cluster, metrics, storage};
 
 pub(crate) fn routes(api: Arc<Api>) -> OpenApiRouter {
     OpenApiRouter::new()
@@ -17,6 +17,7 @@ pub(crate) fn routes(api: Arc<Api>) -> OpenApiRouter {
         .routes(routes!(node::node_status))
         .routes(routes!(node::drop_spares))
         .routes(routes!(node::timings))
+        .routes(routes!(metrics::scrape))
         .routes(routes!(nodes::list_nodes))
         .routes(routes!(nodes::drain, nodes::undrain).layer(from_fn(cluster::to_named_node)))
         .routes(routes!(nodes::move_sandbox).layer(from_fn(cluster::to_owner)))

@@ -20,19 +20,19 @@ pub struct Timings(Mutex<BTreeMap<(&'static str, &'static str), Histogram>>);
 #[derive(Clone, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Histogram {
-    operation: &'static str,
+    pub(crate) operation: &'static str,
     /// `total` is the sum of the others.
-    phase: &'static str,
-    count: u64,
-    sum_ms: f64,
-    buckets: Vec<Bucket>,
+    pub(crate) phase: &'static str,
+    pub(crate) count: u64,
+    pub(crate) sum_ms: f64,
+    pub(crate) buckets: Vec<Bucket>,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-struct Bucket {
-    at_most_ms: f64,
-    count: u64,
+pub(crate) struct Bucket {
+    pub(crate) at_most_ms: f64,
+    pub(crate) count: u64,
 }
 
 impl Timings {

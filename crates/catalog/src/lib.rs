@@ -98,6 +98,16 @@ pub struct Catalog {
 }
 
 impl Catalog {
+    /// Its version, which is 0 before any server has used it. Unlike [`Self::open`], this migrates nothing.
+    pub async fn inspect(location: &Location) -> Result<i64> {
+        match Database::version_at(location).await? {
+            version if usize::try_from(version).is_ok_and(|version| version <= MIGRATIONS.len()) => {
+                Ok(version)
+            }
+            version => Err(Error::TooNew(version)),
+        }
+    }
+
     /// A node owns nothing in a shared catalog before it has [joined](Self::join).
     pub async fn open(location: &Location, node: Id) -> Result<Self> {
         let catalog = Self { database: Database::open(location, MIGRATIONS).await?, node, run: Id::random() };

@@ -169,4 +169,13 @@ async fn a_newer_catalog_asks_for_an_upgrade() {
     let (place, catalog) = open().await;
     sql("UPDATE _sqlx_migrations SET version = 99 WHERE version = 1").run(&catalog.database).await.unwrap();
     assert!(matches!(Catalog::open(&place.location, Id::random()).await, Err(Error::TooNew(99))));
+    assert!(matches!(Catalog::inspect(&place.location).await, Err(Error::TooNew(99))));
+}
+
+#[tokio::test]
+async fn an_inspection_migrates_nothing() {
+    let (new, (old, _open)) = (place().await, old_file(5).await);
+    for (place, version) in [(&new, 0), (&old, 5), (&new, 0), (&old, 5)] {
+        assert_eq!(Catalog::inspect(&place.location).await.unwrap(), version);
+    }
 }

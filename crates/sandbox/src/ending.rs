@@ -1,6 +1,7 @@
 //! Why a sandbox ended. A failure of ours must never pass for its guest's, or for its user's wish.
 
 use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use aenv_catalog::{Ended, Ending, Reason, Sandbox};
@@ -56,6 +57,7 @@ impl Context {
             .without_root(root, self.catalog.end_sandbox(sandbox, record))
             .await
             .map_err(|error| Error::about(&sandbox.id, error))?;
+        self.endings[ending.reason as usize].fetch_add(1, Relaxed);
         if let Some(detail) = ending.detail {
             tracing::warn!("sandbox {} has ended: {}: {detail}", sandbox.id, in_words(ending.reason));
         }
@@ -79,6 +81,11 @@ impl Node {
 }
 
 impl Sandboxes {
+    /// Since the server started.
+    pub fn count_ended(&self, reason: Reason) -> u64 {
+        self.context.endings[reason as usize].load(Relaxed)
+    }
+
     /// Ends the VMs that their volumes have failed, so that none hangs or runs on with wrong data.
     pub(crate) async fn watch_volumes(self) {
         let mut known = HashMap::new();

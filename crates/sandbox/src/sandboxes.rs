@@ -36,7 +36,13 @@ impl Sandboxes {
         templates: Templates,
         keep_ended: Duration,
     ) -> Result<Self> {
-        let context = Arc::new(Context { node, catalog, templates, inboxes: Default::default() });
+        let context = Arc::new(Context {
+            node,
+            catalog,
+            templates,
+            inboxes: Default::default(),
+            endings: Default::default(),
+        });
         let (Context { node, catalog, .. }, mut machines) = (&*context, Vec::new());
         for sandbox in catalog.own_sandboxes().await? {
             if !matches!(sandbox.state, State::Running { .. }) {

@@ -7,7 +7,7 @@ use aenv_process::find_program;
 use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 
-use super::{Assets, QEMU, choose_vmm};
+use super::{Assets, QEMU, choose_vmm, probes};
 use crate::client::print_list;
 use crate::config::{Config, ServeFlags, VmmChoice};
 use crate::home::Home;
@@ -46,8 +46,12 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
         File::options().read(true).write(true).open(path).map(|_| path.to_owned()).context(path)
     };
     let root = rustix::process::geteuid().is_root().then(|| "yes".into()).context("no");
-    let config =
-        Config::load(home, ServeFlags::default()).map(|config| format!("listens on {}", config.listen));
+    let config = ServeFlags::from_variables().map_err(Into::into).and_then(|flags| Config::load(home, flags));
+    let (store, catalog) = match &config {
+        Ok(config) => (probes::store(&config.storage.store), probes::catalog(&config.catalog(home)).await),
+        Err(_) => (Err(anyhow!("not checked")), Err(anyhow!("not checked"))),
+    };
+    let config = config.map(|config| format!("listens on {}", config.listen));
     let namespace = aenv_net::check_support().map(|()| "namespaces, taps, veth and nftables work".into());
     let namespace = namespace.context("cannot build a guest's network");
     let forwarding =
@@ -63,6 +67,15 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
     let checks = [
         check("root", Missing, root, "run the server with sudo"),
         check("config", Missing, config, ""),
+        check("store", Missing, store, "check the setting `store`, and for S3 the AWS_* variables"),
+        check(
+            "catalog",
+            Missing,
+            catalog,
+            "check the setting `catalog`; `aenv store reindex` refills a new one",
+        ),
+        check("host kernel", Warning, probes::host_kernel(), "install Linux 6.9 or later"),
+        check("limits", Warning, probes::limits(), ""),
         check(
             "network",
             Missing,
@@ -82,8 +95,9 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
             shown(find_program("mkfs.ext4")),
             "run `aenv setup`, or install e2fsprogs",
         ),
-        check("kernel", Missing, assets.kernel().map(|path| path.display().to_string()), ""),
+        check("kernel", Missing, probes::guest_kernel(&assets), ""),
         check("vmm", Missing, chosen.map(|chosen| chosen.vmm.state_format().into()), ""),
+        check("pvm", Warning, probes::pvm(kvm.is_ok()), "see docs/pvm.md"),
         check(
             "kvm",
             Warning,

@@ -18,7 +18,7 @@ const CANDIDATES: [&str; 4] = [
     "linux-image-virtual-hwe-22.04",
 ];
 /// The first with overlayfs's `lowerdir+`.
-const OLDEST: [u32; 2] = [6, 8];
+pub(super) const OLDEST: [u32; 2] = [6, 8];
 const DRIVERS: [&str; 7] =
     ["virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "erofs", "overlay", "ext4"];
 const ELF: &[u8] = b"\x7FELF";
@@ -49,8 +49,12 @@ fn concrete_package(meta: &str) -> Option<(String, String)> {
     let depends = apt::field(meta, "Depends")?;
     let package = depends.split([',', ' ']).find(|word| word.starts_with("linux-image-"))?;
     let release = &package["linux-image-".len()..];
-    let version: Vec<u32> = release.split('.').take(2).map_while(|number| number.parse().ok()).collect();
-    (version[..] >= OLDEST[..]).then(|| (package.into(), release.into()))
+    (version_of(release)[..] >= OLDEST[..]).then(|| (package.into(), release.into()))
+}
+
+/// The first two numbers of a release.
+pub(super) fn version_of(release: &str) -> Vec<u32> {
+    release.split(['.', '-']).take(2).map_while(|number| number.parse().ok()).collect()
 }
 
 /// Replaces the assets' kernel only once the new one is whole.

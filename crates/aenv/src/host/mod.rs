@@ -6,6 +6,7 @@ mod choice;
 mod doctor;
 mod firecracker;
 mod kernel;
+mod probes;
 
 use aenv_process::HostMemory;
 use aenv_vmm::cpu_info;

@@ -64,6 +64,26 @@ impl Database {
         }
     }
 
+    /// Changes nothing, so it is safe beside a server of any version.
+    pub(crate) async fn version_at(location: &Location) -> Result<i64> {
+        const VERSION: &str = "SELECT COALESCE(MAX(version), 0) FROM _sqlx_migrations";
+        match location {
+            Location::File(path) if !path.try_exists()? => Ok(0),
+            Location::File(path) => {
+                let pool =
+                    SqlitePool::connect_with(SqliteConnectOptions::new().filename(path).read_only(true))
+                        .await?;
+                sql(VERSION).value(&Self::Sqlite(pool)).await
+            }
+            Location::Postgres(url) => {
+                let database = Self::Postgres(postgres::Pool::new(url.clone()));
+                let exists =
+                    sql("SELECT to_regclass('_sqlx_migrations') IS NOT NULL").value(&database).await?;
+                if exists { sql(VERSION).value(&database).await } else { Ok(0) }
+            }
+        }
+    }
+
     pub(crate) fn is_shared(&self) -> bool {
         matches!(self, Self::Postgres(_))
     }

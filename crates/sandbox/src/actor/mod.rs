@@ -3,10 +3,11 @@
 mod custody;
 mod steps;
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Catalog, Ending, Keep, OnTimeout, Retention, Sandbox, State};
+use aenv_catalog::{Catalog, Ending, Keep, OnTimeout, Reason, Retention, Sandbox, State};
 use aenv_store::Id;
 use aenv_template::Templates;
 use futures_util::FutureExt;
@@ -32,6 +33,8 @@ pub(crate) struct Context {
     pub(crate) catalog: Catalog,
     pub(crate) templates: Templates,
     pub(crate) inboxes: Mutex<Inboxes>,
+    /// How many sandboxes this server has seen end, in the order of `Reason::ALL`.
+    pub(crate) endings: [AtomicU64; Reason::ALL.len()],
 }
 
 enum Turn {

@@ -1,44 +1,46 @@
 //! `aenv serve`: puts the parts together, and takes them apart again.
 
+mod parts;
+
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use aenv_api::native::Info;
-use aenv_api::{Api, Idempotency, KnownKeys, Rates, Routing, Timings};
+use aenv_api::{Api, Idempotency, KnownKeys, Rates, Requests, Routing, Timings};
 use aenv_build::{Builds, Uploads};
-use aenv_catalog::{Catalog, Location};
+use aenv_catalog::Catalog;
 use aenv_cluster::PARTING;
 use aenv_image::Converter;
-use aenv_net::Network;
-use aenv_sandbox::{Node, NodeConfig, Sandboxes};
-use aenv_store::{Id, Shape, Store};
+use aenv_sandbox::{Node, Sandboxes};
+use aenv_store::{Shape, Store};
 use aenv_template::{Importer, Logins, Templates, Upkeep};
-use aenv_vmm::{Jail, Vmm};
 use aenv_volume::Volumes;
 use anyhow::{Context, Result, bail, ensure};
-
 use futures_util::future::OptionFuture;
 use rustix::process::{Resource, Rlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{AbortHandle, JoinHandle};
 
+pub(crate) use self::parts::volume_server;
+use self::parts::{open_catalog, open_node, open_store};
 use crate::cluster::Door;
-use crate::config::{Config, ServeFlags, Storage};
-use crate::home::{Home, read_text, variable, write_private};
+use crate::config::{Config, ServeFlags};
+use crate::home::{Home, variable, write_private};
 use crate::host::{Assets, choose_vmm, hardware};
-use crate::{cluster, listener, tls};
+use crate::{cluster, listener, log, tls};
 
 /// How long a stop waits for a store that fails.
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(20);
-/// How long a start waits for PostgreSQL, which may be starting too.
-const CATALOG_PATIENCE: Duration = Duration::from_secs(60);
 
 pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
     let mut config = Config::load(&home, flags)?;
+    log::start(config.log_format);
     ensure!(rustix::process::geteuid().is_root(), "the server makes namespaces and mounts: run it as root");
     // Read now: once an upgrade has replaced the file, this names a deleted one.
     let program = std::env::current_exe()?;
@@ -110,6 +112,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
                 .map(|cluster| Routing::new(cluster, node.clone(), sandboxes.clone(), store.clone())),
             store: store.clone(),
             timings: Timings::default(),
+            requests: Requests::default(),
             rates: Rates::new(config.request_rate),
             known_keys: KnownKeys::default(),
             key,
@@ -133,6 +136,9 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags) -> Result<()> {
                 builds.clone(),
                 templates,
             ));
+        }
+        if let Err(error) = tell_systemd("READY=1") {
+            tracing::warn!("cannot tell systemd that the server is ready: {error}");
         }
         tokio::select! {
             Some(_) = OptionFuture::from(heart) => Ok(Ending::Replaced),
@@ -189,55 +195,6 @@ enum Ending {
     VolumesLost { last_words: String },
 }
 
-async fn open_node(
-    home: &Home,
-    config: &Config,
-    store: &Store,
-    logins: Logins,
-    vmm: Arc<dyn Vmm>,
-    program: &Path,
-) -> Result<Node> {
-    let scratch = home.run("scratch");
-    let _ = std::fs::remove_dir_all(&scratch);
-    std::fs::create_dir(&scratch)?;
-
-    let mut volume_server = Command::new(program);
-    volume_server
-        .arg("volume-server")
-        .arg("--home")
-        .arg(home.root())
-        // Any user can read arguments, and a mirror's URL may hold a password.
-        .env("AENV_VOLUME_SETTINGS", serde_json::to_string(&config.storage)?)
-        // By default glibc has eight for each core, and each slowly fills with megabytes that were freed.
-        .env(
-            "MALLOC_ARENA_MAX",
-            variable("MALLOC_ARENA_MAX").unwrap_or(std::thread::available_parallelism()?.to_string()),
-        )
-        .env_remove("AENV_CATALOG")
-        .env_remove("PGPASSWORD")
-        .env_remove("AENV_API_KEY")
-        .env_remove("E2B_API_KEY");
-    // Tells what this server puts on the host from what others do.
-    let fingerprint =
-        Id::derived(&[home.root().canonicalize()?.as_os_str().as_encoded_bytes()]).as_str()[..8].to_owned();
-    Node::open(NodeConfig {
-        id: home.id()?,
-        store: store.clone(),
-        logins,
-        jail: Jail::new(&*vmm, &fingerprint, &scratch)?,
-        vmm,
-        network: open_network(&fingerprint, config)?,
-        disk_rate: config.disk_rate,
-        guest: Assets::of(home).guest(home.run("initramfs"), config.returns_memory)?,
-        vms: home.run("vms"),
-        scratch,
-        spares: config.spares.into(),
-        memory_limit: config.memory_limit,
-        volume_server: (home.run("volumes"), volume_server),
-    })
-    .await
-}
-
 async fn stop(
     sandboxes: &Sandboxes,
     node: &Node,
@@ -267,65 +224,13 @@ async fn stop(
     node.close().await
 }
 
-/// VMs that a catalog does not know are ended, so it must not change under them.
-async fn open_catalog(home: &Home, config: &Config) -> Result<Catalog> {
-    let (record, kind) = (home.run("catalog"), if config.membership.is_some() { "cluster" } else { "own" });
-    let is_as_before = read_text(&record).as_deref().unwrap_or("own") == kind;
-    ensure!(
-        is_as_before || !Volumes::live_in(&home.run("volumes")).await?,
-        "sandboxes of another catalog may still run: start the server with its earlier --catalog, and stop it first"
-    );
-    let location = match &config.membership {
-        Some(membership) => Location::Postgres(membership.catalog.clone()),
-        None => Location::File(home.catalog_file()),
-    };
-    let began = Instant::now();
-    let catalog = loop {
-        match Catalog::open(&location, home.id()?).await {
-            Err(error @ aenv_catalog::Error::Unavailable(_)) if began.elapsed() < CATALOG_PATIENCE => {
-                tracing::warn!("waiting: {error}");
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
-            outcome => break outcome?,
-        }
-    };
-    if !is_as_before {
-        write_private(&record, kind)?;
-    }
-    Ok(catalog)
-}
-
-/// A volume server that has outlived the last API server keeps its settings, and the two must agree on the store.
-async fn open_store(home: &Home, storage: &mut Storage) -> Result<Store> {
-    let record = home.run("store");
-    if !Volumes::live_in(&home.run("volumes")).await? {
-        write_private(&record, &storage.store)?;
-        return Ok(Store::open(&storage.store, &home.staging())?);
-    }
-    if let Ok(running) = read_text(&record)
-        && running != storage.store
-    {
-        tracing::warn!("the store stays {running} until the server is stopped and started");
-        storage.store = running;
-    }
-    // Its sandboxes still run, so an outage is to be waited out.
-    let (store, began) = (Store::open(&storage.store, &home.staging())?, Instant::now());
-    while let Err(error) = tokio::task::block_in_place(|| store.root(&Id::random()))
-        && began.elapsed() < aenv_volume::OUTAGE_PATIENCE
-    {
-        tracing::warn!("waiting for the store: {error}");
-        tokio::time::sleep(Duration::from_secs(1)).await;
-    }
-    Ok(store)
-}
-
-fn open_network(fingerprint: &str, config: &Config) -> Result<Network> {
-    let network = Network::open(u32::from_str_radix(fingerprint, 16)?, config.network.clone());
-    let network = network.context("cannot set up NAT for guests: run `aenv setup`, and see `aenv doctor`")?;
-    if let Err(problem) = aenv_net::check_forwarding() {
-        tracing::warn!("{problem}");
-    }
-    Ok(network)
+/// Unless it has not asked.
+fn tell_systemd(state: &str) -> std::io::Result<()> {
+    let Some(socket) = variable("NOTIFY_SOCKET") else { return Ok(()) };
+    let address = socket
+        .strip_prefix('@')
+        .map_or_else(|| SocketAddr::from_pathname(&socket), SocketAddr::from_abstract_name)?;
+    UnixDatagram::unbound()?.send_to_addr(state.as_bytes(), &address).map(drop)
 }
 
 fn reexecute(program: &Path) -> anyhow::Error {
@@ -337,23 +242,4 @@ fn reexecute(program: &Path) -> anyhow::Error {
 fn raise_file_limit() -> Result<()> {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
-}
-
-pub(crate) fn volume_server(home: &Home, settings: &str) -> Result<()> {
-    let Storage { store, cache_size, staging_size, disk_export, registries } =
-        serde_json::from_str(settings)?;
-    let filesystem = rustix::fs::statvfs(home.root())?;
-    // This program, even after an upgrade has replaced its file.
-    let mut keeper = Command::new("/proc/self/exe");
-    keeper.arg0("aenv").arg("volume-keeper").arg("--home").arg(home.root()).env_clear();
-    let config = aenv_volume::ServerConfig {
-        directory: home.run("volumes"),
-        store: Store::open(&store, &home.staging())?,
-        cache: (home.cache(), cache_size),
-        staging_size: staging_size.unwrap_or(filesystem.f_blocks * filesystem.f_frsize / 2),
-        registries,
-        export: disk_export.required(),
-        keeper,
-    };
-    Ok(aenv_volume::serve(config)?)
 }

@@ -1,0 +1,106 @@
+//! The doctor's looks at what no other part of the server checks. None changes anything.
+
+use std::path::Path;
+
+use aenv_catalog::{Catalog, Location};
+use aenv_store::{Id, Store};
+use anyhow::{Context, Result, ensure};
+use rustix::fs::Access;
+use rustix::process::Resource;
+
+use super::Assets;
+use super::kernel::{OLDEST, version_of};
+
+/// The first in which FUSE resends what a dead server has left unanswered.
+const OLDEST_HOST: [u32; 2] = [6, 9];
+/// Enough for a thousand sandboxes.
+const LIMITS: [(&str, u64); 3] =
+    [("kernel.pid_max", 32_768), ("kernel.threads-max", 32_768), ("user.max_net_namespaces", 1024)];
+const OPEN_FILES: u64 = 65_536;
+
+pub(super) fn host_kernel() -> Result<String> {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    ensure!(
+        version_of(&release)[..] >= OLDEST_HOST[..],
+        "on Linux {release}, sandboxes are lost if the volume server dies"
+    );
+    Ok(format!("Linux {release}"))
+}
+
+pub(super) fn guest_kernel(assets: &Assets) -> Result<String> {
+    let path = assets.kernel()?;
+    let Some(release) = release_in(&std::fs::read(&path)?) else { return Ok(path.display().to_string()) };
+    ensure!(
+        version_of(&release)[..] >= OLDEST[..],
+        "Linux {release} cannot stack images' layers: pass one of 6.8 or later to `aenv setup --kernel`"
+    );
+    Ok(format!("Linux {release}, in {}", path.display()))
+}
+
+/// From the banner that it prints as it boots.
+fn release_in(kernel: &[u8]) -> Option<String> {
+    const BANNER: &[u8] = b"Linux version ";
+    let is_banner = |window: &[u8]| {
+        window.split_last().is_some_and(|(last, start)| last.is_ascii_digit() && start == BANNER)
+    };
+    let rest = &kernel[kernel.windows(BANNER.len() + 1).position(is_banner)? + BANNER.len()..];
+    Some(String::from_utf8_lossy(rest.split(|byte| !byte.is_ascii_graphic()).next()?).into())
+}
+
+pub(super) fn pvm(guest_boots: bool) -> Result<String> {
+    if !Path::new("/sys/module/kvm_pvm").exists() {
+        return Ok("this host does not use it".into());
+    }
+    ensure!(guest_boots, "this host's KVM is PVM, which runs only a guest kernel that is built for it");
+    Ok("it boots the guest kernel".into())
+}
+
+pub(super) fn limits() -> Result<String> {
+    let files = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    let mut low = Vec::from_iter((files < OPEN_FILES).then(|| {
+        format!("only {files} files can be open: set LimitNOFILE or `ulimit -Hn` to {OPEN_FILES} or more")
+    }));
+    for (name, least) in LIMITS {
+        let text =
+            std::fs::read_to_string(Path::new("/proc/sys").join(name.replace('.', "/"))).unwrap_or_default();
+        if let Some(own) = text.trim().parse::<u64>().ok().filter(|own| *own < least) {
+            low.push(format!("{name} is {own}: run `sysctl {name}={least}`"));
+        }
+    }
+    ensure!(low.is_empty(), "{}", low.join("; "));
+    Ok("they leave room for a thousand sandboxes".into())
+}
+
+pub(super) fn store(location: &str) -> Result<String> {
+    if location.contains("://") {
+        let staging = tempfile::tempdir()?;
+        tokio::task::block_in_place(|| Store::open(location, staging.path())?.root(&Id::random()))?;
+        return Ok(format!("{location} can be read"));
+    }
+    let path = std::path::absolute(location)?;
+    let nearest = path.ancestors().find(|path| path.exists()).unwrap_or(&path);
+    ensure!(nearest.is_dir(), "{} is no directory", nearest.display());
+    rustix::fs::access(nearest, Access::WRITE_OK)
+        .with_context(|| format!("cannot write to {}", nearest.display()))?;
+    let disk = rustix::fs::statvfs(nearest)?;
+    Ok(format!("{location} has {} GiB free", disk.f_bavail.saturating_mul(disk.f_frsize) >> 30))
+}
+
+pub(super) async fn catalog(location: &Location) -> Result<String> {
+    Ok(match Catalog::inspect(location).await? {
+        0 => "the first start will make it".into(),
+        version => format!("version {version}"),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernels_release_is_read_from_its_banner() {
+        let release = release_in(b"\x7FELF\0Linux version %s\0Linux version 6.7.0-rc6+ (gcc)\n").unwrap();
+        assert_eq!((&release[..], version_of(&release)), ("6.7.0-rc6+", vec![6, 7]));
+        assert_eq!(release_in(b"Linux version "), None);
+    }
+}
