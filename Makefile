@@ -1,7 +1,13 @@
-.PHONY: build demo examples test soak deployments fuzz bench lint lab
+.PHONY: build dist installs demo examples test soak deployments fuzz bench lint lab
 
 build:
 	cargo build --release
+
+dist:
+	@scripts/dist
+
+installs:
+	@scripts/installs
 
 demo:
 	@scripts/demo

@@ -21,7 +21,8 @@ from server import MIB, PORT, Server, compare, timed, with_base
 ROUNDS = 20
 LAYER_MIB = 200
 # Each sandbox has a call under way for this long in each period.
-ACTIVE_SECONDS, PERIOD_SECONDS = 2, 100
+ACTIVE_SECONDS, PERIOD_SECONDS = 6, 300
+MEASURED_SECONDS = 75
 IDLE_SECONDS = 2
 
 
@@ -99,15 +100,22 @@ def command_ms(server: Server, sandbox: str, *argv: str) -> float:
 
 
 def mean_mib(server: Server, count: int, idle: int | None) -> float:
-    """Over one period, after one in which each has had its turn."""
+    """Over a part of a period, in which they take their turns evenly."""
     request = {"templateID": "base", "timeout": 86400, "idleSeconds": idle}
-    sandboxes = [server.call("POST", "/v2/sandboxes", request)["sandboxID"] for _ in range(count)]
+    sandboxes = []
+    for _ in range(count):
+        sandboxes.append(server.call("POST", "/v2/sandboxes", request)["sandboxID"])
+        # Emulated guests that all fall asleep at once would keep the cores busy for minutes.
+        while idle and server.call("GET", "/aenv/v1/node")["vms"] > 10:
+            time.sleep(0.1)
     began, samples, calls = time.monotonic(), [], []
     with ThreadPoolExecutor(count) as pool:
-        for turn, sandbox in enumerate(2 * sandboxes):
-            time.sleep(max(0, began + turn * PERIOD_SECONDS / count - time.monotonic()))
+        for turn, sandbox in enumerate(sandboxes[: count * MEASURED_SECONDS // PERIOD_SECONDS]):
+            due = turn * PERIOD_SECONDS / count
+            time.sleep(max(0, began + due - time.monotonic()))
             calls.append(pool.submit(command_ms, server, sandbox, "sleep", str(ACTIVE_SECONDS)))
-            if turn >= count and turn % 10 == 0:
+            # Only once as many fall asleep as wake.
+            if due > 2 * (ACTIVE_SECONDS + IDLE_SECONDS) and turn % 4 == 0:
                 samples.append(pool.submit(server.used_bytes))
     for call in calls:
         call.result()
