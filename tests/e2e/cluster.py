@@ -19,6 +19,7 @@ LEASE_SECONDS = 10
 BALANCER = """
 defaults
     mode http
+    option abortonclose
     timeout connect 10s
     timeout client 1h
     timeout server 1h
