@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.request import Request, urlopen
 
 import pytest
-from harness import Server
+from harness import Server, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 
 pytestmark = [pytest.mark.vmm_neutral, pytest.mark.one_node]
@@ -26,7 +26,8 @@ def test_metrics_count_what_has_happened_and_have_all_that_the_dashboard_shows(s
     server.create("tools").kill()
     server.create("tools")
     server.api("GET", "/sandboxes/nowhere")
-    after = scrape(server)
+    # A machine that warms the template up counts too, while it runs.
+    after = wait_until(lambda: (now := scrape(server))["aenv_vms",] == 1 and now)
     for key, growth in {
         ("aenv_vms",): 1,
         ("aenv_memory_promised_bytes",): 1 << 30,
