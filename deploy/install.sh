@@ -30,13 +30,14 @@ fetch "$file"
 (cd "$work" && echo "$line" | sha256sum --check --status) || fail "$file fails its checksum: get it again"
 
 if [ "$kind" = deb ]; then
-    apt-get install --yes --no-install-recommends "$work/$file" ||
+    apt-get install --yes --reinstall --no-install-recommends "$work/$file" ||
         fail "apt could not install it: run 'apt-get update', and then this again"
 else
     tar -xzf "$work/$file" -C "$work" --strip-components 1
     install -D "$work/aenv" /usr/local/bin/aenv
     sed 's#/usr/bin/aenv#/usr/local/bin/aenv#' "$work/aenv.service" |
         install -D -m 644 /dev/stdin /usr/local/lib/systemd/system/aenv.service
+    install -D -m 644 "$work/59-aenv.rules" /usr/local/lib/udev/rules.d/59-aenv.rules
     if [ -d /run/systemd/system ]; then systemctl daemon-reload && systemctl try-reload-or-restart aenv; fi
 fi
 echo "Installed. To start the server, now and at every boot: systemctl enable --now aenv"

@@ -69,7 +69,7 @@ build() {
 }
 
 need_base_image() {
-    [[ $target/base.tar -nt crates/aenv/src/client/base.rs ]] || as_root "$aenv" template base --save "$target/base.tar"
+    [[ $target/base.tar -nt crates/client/src/base.rs ]] || as_root "$aenv" template base --save "$target/base.tar"
 }
 
 # What every end-to-end test counts on.

@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import sqlite3
 from pathlib import Path
 
@@ -96,6 +97,15 @@ def test_sandboxes_are_found_paused_resumed_forked_and_deleted(server, page):
     expect(row).to_contain_text("killed")
 
 
+def test_a_templates_name_that_looks_like_an_id_is_found_too(server, page, sandbox):
+    sandbox.create_snapshot(name="decade")
+    own = server.create("decade")
+    visit(page, "Sandboxes")
+    page.get_by_label("Search").fill("decade")
+    expect(page.locator("tbody a")).to_have_text([own.sandbox_id])
+    server.cli("snapshot", "rm", "decade")
+
+
 def test_a_sandbox_has_a_terminal_and_a_picture_of_its_lineage(server, page, sandbox):
     first = sandbox.create_snapshot(name=HOSTILE)
     sandbox.create_snapshot()
@@ -134,6 +144,11 @@ def test_the_overview_follows_the_node_and_templates_show_their_builds(server, p
     expect(page.locator("section").filter(has_text="Nodes")).to_contain_text("ready")
     expect(page.get_by_text("Not yet in the store")).to_be_visible()
     photograph(page, "overview")
+    os.kill(volume_server := server.processes()["volume-server"], signal.SIGSTOP)
+    try:
+        expect(page.get_by_text("The volume server does not answer")).to_be_visible()
+    finally:
+        os.kill(volume_server, signal.SIGCONT)
 
     recipe = Template().from_template("tools").set_user("root").run_cmd(f"cat <<'END'\n{HOSTILE}\nEND")
     Template.build(recipe, "shown")

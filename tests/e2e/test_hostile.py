@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import stat
+import struct
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -108,6 +109,21 @@ def test_a_vmms_user_can_change_nothing_that_others_share(server, sandbox):
         assert stat.S_ISFIFO((process / "root/vm/log").stat().st_mode)
     finally:
         os.close(cell)
+
+
+@pytest.mark.one_node
+def test_the_host_looks_for_no_partitions_on_a_guests_disk(server, sandbox):
+    if server.disk_export != "ublk":
+        pytest.skip("only ublk's disks are block devices of the host")
+    table = struct.pack("<4xB3xII48xH", 0x83, 2048, 2048, 0xAA55)
+    sandbox.files.write("/table", table)
+    disk = "/dev/$(grep -l 0 /sys/block/vd?/ro | cut -d / -f 4)"
+    run(sandbox, f"dd if=/table of={disk} bs=1 seek=446 conv=notrunc,fsync")
+    sandbox.pause()
+    sandbox.connect()
+    devices = set(Path("/dev").glob("ublkb*")) - server.foreign_devices
+    (written,) = (it for it in devices if it.open("rb").read(512).endswith(table))
+    assert [it for it in devices if it.name.startswith(f"{written.name}p")] == []
 
 
 @pytest.mark.heavy

@@ -84,6 +84,10 @@ def test_the_doctor_looks_at_the_store_and_the_catalog_that_the_server_would_use
     assert found["config"][1] == "listens on 0.0.0.0:9" and found["catalog"][1].startswith("version ")
     assert (found["pvm"][1] == "this host does not use it") != Path("/sys/module/kvm_pvm").exists()
 
+    named = checks(AENV_VMM="firecracker", AENV_DISK_EXPORT="ublk")
+    for name in "kvm", "firecracker", "ublk":
+        assert named[name][0] == found[name][0].replace("warning", "missing")
+
     (tmp_path / "file").touch()
     found = checks(
         AENV_STORE=str(tmp_path / "file/store"), AENV_CATALOG="postgres://me:secret@127.0.0.1:1/aenv"

@@ -62,6 +62,34 @@ def test_a_reload_and_a_crash_leave_the_same_vm_running(server, sandbox):
     )
 
 
+@pytest.mark.vmm_neutral
+@pytest.mark.one_node
+def test_no_signal_is_lost_or_fatal_during_a_reload_and_bad_settings_prevent_one(server, sandbox, tmp_path):
+    log, settings = tmp_path / "log", server.home / "config.toml"
+    server.stop()
+    try:
+        with log.open("w") as stderr:
+            server.start(stderr=stderr)
+        settings.write_text("domain = 'a.test'\ntls-cert = 'none.pem'\ntls-key = 'none.pem'")
+        assert "none.pem" in server.try_cli("serve", "--check").stderr
+        settings.write_text("spares = 'many'")
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "line 1, spares" in log.read_text())
+        run(sandbox, "echo kept > /dev/shm/note")
+
+        settings.unlink()
+        while log.read_text().count("reloading;") < 3:
+            assert server.process.poll() is None
+            server.process.send_signal(signal.SIGHUP)
+            time.sleep(0.001)
+        assert server.stop() == 0 and sandbox.sandbox_id not in server.processes()
+    finally:
+        settings.unlink(missing_ok=True)
+        server.stop()
+        server.start()
+    assert run(sandbox, "cat /dev/shm/note") == "kept"
+
+
 def test_a_deadline_and_a_token_outlive_a_crash_and_a_vm_that_died_meanwhile_is_lost(server, sandbox):
     doomed, path = Sandbox.create("tools", timeout=3600), f"/sandboxes/{sandbox.sandbox_id}"
     before, vmm = server.api("GET", path).json, server.processes()[doomed.sandbox_id]

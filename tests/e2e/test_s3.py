@@ -288,7 +288,9 @@ def test_an_empty_home_on_the_same_bucket_gets_everything_back(far, s3, world):
     assert (far.cli("template", "list"), far.cli("ls")) == before and s3.log[-1].host.startswith("bucket.")
     assert json.loads(far.cli("store", "reindex")) == {"templates": 0, "sandboxes": 0, "damaged": 0}
 
-    assert json.loads(far.cli("store", "gc", "--grace", "0"))["deleted"] > 0
+    collected = json.loads(far.cli("store", "gc", "--grace", "0"))
+    assert collected["deleted"] > 0
+    assert json.loads(far.cli("store", "status"))["storedBytes"] == collected["keptBytes"] > 1 << 20
     far.cli("resume", sandbox.sandbox_id)
     assert run(sandbox, "probe ask notes; echo; cat /file").split() == ["snapshot", "paused", "kept"]
     assert run(far.create("moved"), "probe ask notes") == "snapshot"

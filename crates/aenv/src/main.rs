@@ -1,37 +1,54 @@
 //! The `aenv` command.
 
-mod bench;
-mod cli;
-mod client;
-mod cluster;
-mod config;
-mod home;
-mod host;
-mod listener;
-mod log;
-mod serve;
-mod tls;
-
-use std::io::{ErrorKind, IsTerminal, Write};
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use aenv_client::local::DEFAULT_HOME;
 use anyhow::Result;
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 
-use crate::cli::{Cli, Command};
-use crate::config::LogFormat;
-use crate::home::Home;
+#[cfg(not(all(feature = "server", target_os = "linux", target_arch = "x86_64")))]
+#[path = "no_server.rs"]
+mod aenv_server;
+
+/// Runs AI agents' code in microVMs, behind E2B's API.
+#[derive(Parser)]
+#[command(name = "aenv", version)]
+struct Cli {
+    /// The server's directory
+    #[arg(long, global = true, env = "AENV_HOME", default_value = DEFAULT_HOME, value_name = "DIR")]
+    home: PathBuf,
+    /// How lists print [default: table on a terminal, else json]
+    #[arg(long, short, global = true, ignore_case = true)]
+    output: Option<Output>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Output {
+    Table,
+    Json,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Server(aenv_server::Command),
+    #[command(flatten)]
+    Client(Box<aenv_client::Command>),
+    /// Print a script that completes commands and flags, as in `source <(aenv completion bash)`
+    Completion {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+}
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    // The server's settings say how its log is to look.
-    if !matches!(cli.command, Command::Serve(_)) {
-        log::start(LogFormat::Text);
-    }
-    match run(cli) {
+    match run(Cli::parse()) {
         Ok(code) => code,
-        // As in `aenv ls | head -1`.
-        Err(error) if is_broken_pipe(&error) => ExitCode::from(141),
+        Err(error) if aenv_client::is_broken_pipe(&error) => ExitCode::from(141),
         Err(error) => {
             eprintln!("aenv: {error:#}");
             ExitCode::FAILURE
@@ -39,36 +56,27 @@ fn main() -> ExitCode {
     }
 }
 
-fn is_broken_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
-}
-
-fn run(cli: Cli) -> Result<ExitCode> {
-    let home = Home::new(&cli.home)?;
-    let as_table = cli.output.map_or(std::io::stdout().is_terminal(), |output| output == cli::Output::Table);
-    let succeeded = |()| ExitCode::SUCCESS;
-    match cli.command {
-        Command::VolumeServer { settings } => serve::volume_server(&home, &settings).map(succeeded),
-        Command::VolumeKeeper => Ok(aenv_volume::keep(&home.run("volumes")).map(succeeded)?),
-        Command::Serve(flags) => block_on(serve::serve(home, *flags)).map(succeeded),
-        Command::Migrate(flags) => block_on(cluster::migrate(&home, flags)).map(succeeded),
-        Command::Setup(flags) => block_on(host::setup(&home, flags)).map(succeeded),
-        Command::Doctor => block_on(host::doctor(&home, as_table)),
-        Command::Bench(flags) => block_on(bench::bench(&home, flags, cli.output == Some(cli::Output::Json))),
+fn run(Cli { home, output, command }: Cli) -> Result<ExitCode> {
+    let as_table = output.map_or(std::io::stdout().is_terminal(), |output| output == Output::Table);
+    match command {
+        Command::Server(command) => aenv_server::run(&home, command, as_table, output == Some(Output::Json)),
+        Command::Client(command) => aenv_client::block_on(aenv_client::run(&home, *command, as_table)),
         Command::Completion { shell } => {
             // The generator panics on a closed pipe.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "aenv", &mut script);
-            Ok(std::io::stdout().write_all(&script).map(succeeded)?)
+            std::io::stdout().write_all(&script)?;
+            Ok(ExitCode::SUCCESS)
         }
-        Command::Client(command) => block_on(client::run(&home, command, as_table)),
     }
 }
 
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(work);
-    // A read of standard input cannot be cancelled, and must not delay the exit.
-    runtime.shutdown_background();
-    outcome
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_agree_with_each_other() {
+        Cli::command().debug_assert();
+    }
 }

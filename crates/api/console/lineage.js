@@ -4,6 +4,14 @@ import { quiet, svg } from "./dom.js";
 
 const [STEP, ROW, MOST_ROWS, LETTER] = [22, 26, 500, 7.5];
 
+/** If not all can be drawn, the line that leads to the subject comes first. */
+function favoring(subject, nodes) {
+  if (nodes.length <= MOST_ROWS) return nodes;
+  const [parents, line] = [new Map(nodes.map((node) => [node.id, node.parentID])), new Set()];
+  for (let id = subject; id; id = parents.get(id)) line.add(id);
+  return nodes.toSorted((a, b) => line.has(b.id) - line.has(a.id));
+}
+
 /** Each with its row and its depth, and its parent's. */
 function arrange(nodes) {
   const children = Map.groupBy(nodes, (node) => node.parentID);
@@ -37,7 +45,7 @@ function member({ node, x, y }, subject) {
 }
 
 export function lineage({ nodes, truncated }, subject) {
-  const placed = arrange(nodes);
+  const placed = arrange(favoring(subject, nodes));
   const edge = ({ parent, x, y }) => parent && svg("path", { d: `M${parent.x},${parent.y} V${y - 8} q0,8 8,8 H${x}` });
   const width = Math.max(...placed.map(({ node, x }) => x + 12 + LETTER * label(node).length));
   const size = { width, height: ROW * placed.length };

@@ -5,8 +5,11 @@ import { html, keep, slot, table, warn } from "./dom.js";
 
 const PAGE = 50;
 
-/** Fills `root` with it. `query` reads the `controls`, and `columns` gets a function that reads the list again. */
-export function list(root, signal, { target, controls, query, columns }) {
+/**
+ * Fills `root` with it. `queries` reads the `controls`, and the first of them that finds anything is shown.
+ * `columns` gets a function that reads the list again.
+ */
+export function list(root, signal, { target, controls, queries, columns }) {
   const rows = html("div");
   const show = slot(rows, (items) => table(items, columns(refresh)));
   // Those of the pages up to this one, and of the next.
@@ -14,7 +17,10 @@ export function list(root, signal, { target, controls, query, columns }) {
 
   async function refresh() {
     const own = ++latest;
-    const reply = await page(target, { ...query(), limit: PAGE, nextToken: tokens.at(-1) });
+    let reply;
+    for (const query of queries()) {
+      if (!reply?.items.length) reply = await page(target, { ...query, limit: PAGE, nextToken: tokens.at(-1) });
+    }
     if (own !== latest) return;
     next = reply.next;
     [newer.disabled, older.disabled] = [!tokens.length, !next];
@@ -30,5 +36,6 @@ export function list(root, signal, { target, controls, query, columns }) {
   let typing;
   const input = () => (clearTimeout(typing), (typing = setTimeout(go, 200, [])));
   root.append(html("div", { class: "row", input }, controls, newer, older), html("section", {}, rows));
-  keep(signal, 3000, refresh);
+  // Rows must not move under a click, nor a button that is at work be replaced by one that is not.
+  keep(signal, 3000, () => rows.querySelector("button:hover, button:disabled") ?? refresh());
 }

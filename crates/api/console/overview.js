@@ -13,13 +13,17 @@ const NODE_COLUMNS = {
   Platform: (node) => node.platform,
 };
 
+const trouble = (text) => html("span", { class: "error" }, text);
+
 const storage = (store) =>
   figures({
     Cached: bytes(store.cachedBytes),
     Fetched: bytes(store.fetchedBytes),
     "Written since capture": bytes(store.unsealedBytes),
     "Not yet in the store": bytes(store.stagedBytes),
-    Uploads: store.uploadError ? html("span", { class: "error" }, store.uploadError) : `${store.uploadsWaiting} waiting`,
+    "In the store": store.storedBytes === null ? "Not counted yet" : bytes(store.storedBytes),
+    "Free on the disk": bytes(store.freeBytes),
+    Uploads: store.uploadError ? trouble(store.uploadError) : `${store.uploadsWaiting} waiting`,
   });
 
 /** The mean time of each operation that has run between two readings. */
@@ -36,7 +40,7 @@ export function overview(root, signal) {
   const [memory, latency] = [new Plot(bytes), new Plot((value) => `${Math.round(value)} ms`)];
   const showSummary = slot(summary, figures);
   const showNodes = slot(nodes, (all) => table(all, NODE_COLUMNS));
-  const showStore = slot(store, storage);
+  const showStore = slot(store, (found) => (found ? storage(found) : trouble("The volume server does not answer.")));
   const cards = [
     card("This node", summary),
     html("div", { class: "pair" }, card("Memory", memory.element), card("Mean latency", latency.element)),
@@ -52,7 +56,7 @@ export function overview(root, signal) {
       get("/aenv/v1/info"),
       get("/aenv/v1/node/timings"),
       unless(409, get("/aenv/v1/nodes")),
-      get("/aenv/v1/store"),
+      unless(503, get("/aenv/v1/store")),
     ]);
     if (!root.firstChild) root.append(...cards);
     const [used, platform] = [node.privateBytes + node.serverBytes, info.vmm + (info.emulated ? ", emulated" : "")];

@@ -20,7 +20,8 @@ const facts = (it) => [
 const lines = (log) => log.map((entry) => `${time(entry.timestamp)}  ${entry.message}`).join("\n");
 
 export function sandbox(root, signal, id) {
-  const [heading, about, screen, tree, log] = [html("div", { class: "row" }), html("section"), html("div"), html("div"), html("pre")];
+  const heading = html("div", { class: "row" });
+  const [about, screen, tree, log] = ["section", "div", "div", "pre"].map((tag) => html(tag));
   const showHeading = slot(heading, (it) => [html("h1", {}, `Sandbox ${id}`), actions(it, refresh) ?? ""]);
   const [showAbout, showLog] = [slot(about, facts), slot(log, lines)];
   const showTree = slot(tree, (found) => lineage(found, id));

@@ -20,7 +20,8 @@ export function actions({ sandboxID: id, state }, refresh) {
     if (error) throw new Error(error.message);
   }
   async function remove() {
-    if (confirm(`Delete the sandbox ${id}? All that no snapshot holds is lost.`)) await call("DELETE", path`/sandboxes/${id}`);
+    const question = `Delete the sandbox ${id}? All that no snapshot holds is lost.`;
+    if (confirm(question)) await call("DELETE", path`/sandboxes/${id}`);
   }
   return html(
     "div",
@@ -33,22 +34,23 @@ export function actions({ sandboxID: id, state }, refresh) {
   );
 }
 
-function filter(text) {
+function filters(text) {
   const [, key, value] = text.match(/^([^=]+)=(.*)$/s) ?? [];
   // The server decodes each key and value once more than a form needs.
-  if (key) return { metadata: new URLSearchParams([[key, value].map(encodeURIComponent)]).toString() };
-  return /^[0-9a-f]+$/i.test(text) ? { prefix: text } : { template: text };
+  if (key) return [{ metadata: new URLSearchParams([[key, value].map(encodeURIComponent)]).toString() }];
+  return /^[0-9a-f]+$/i.test(text) ? [{ template: text }, { prefix: text }] : [{ template: text }];
 }
 
 export function sandboxes(root, signal) {
   const hint = "The start of an ID, a template's name, or KEY=VALUE of metadata";
   const search = html("input", { type: "search", placeholder: hint, "aria-label": "Search" });
-  const options = [["running,paused", "Running or paused"], ["running", "Running"], ["paused", "Paused"], ["ended", "Ended"]];
-  const states = html("select", { "aria-label": "State" }, options.map(([value, label]) => html("option", { value }, label)));
+  const labels = { "running,paused": "Running or paused", running: "Running", paused: "Paused", ended: "Ended" };
+  const options = Object.entries(labels).map(([value, label]) => html("option", { value }, label));
+  const states = html("select", { "aria-label": "State" }, options);
   list(root, signal, {
     target: "/aenv/v1/sandboxes",
     controls: [search, states],
-    query: () => ({ ...filter(search.value.trim()), state: states.value }),
+    queries: () => filters(search.value.trim()).map((filter) => ({ ...filter, state: states.value })),
     columns: (refresh) => ({
       ID: (it) => link("sandboxes", it.sandboxID),
       State: stateOf,

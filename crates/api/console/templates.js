@@ -15,7 +15,7 @@ export function templates(root, signal) {
   list(root, signal, {
     target: "/aenv/v1/templates",
     controls: [search],
-    query: () => ({ prefix: search.value.trim().match(/^[0-9a-f]+$/)?.[0] }),
+    queries: () => [{ prefix: search.value.trim().match(/^[0-9a-f]+$/)?.[0] }],
     columns: () => ({
       ID: (it) => link("templates", it.templateID),
       Names: (it) => it.names.join(", "),
@@ -28,7 +28,8 @@ export function templates(root, signal) {
   });
 }
 
-const facts = (it) => figures({ Names: it.names.join(", ") || "–", Kind: it.kind, Size: size(it), Created: time(it.createdAt) });
+const facts = (it) =>
+  figures({ Names: it.names.join(", ") || "–", Kind: it.kind, Size: size(it), Created: time(it.createdAt) });
 
 export function template(root, signal, name) {
   const [about, status, log, tree] = [html("section", { hidden: true }), html("p"), html("pre"), html("div")];

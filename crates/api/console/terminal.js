@@ -74,7 +74,9 @@ export async function terminal(root, signal, { sandboxID, envdAccessToken }) {
   screen.focus();
   try {
     // Each piece is drawn before the next is read, so a flood waits in the sandbox.
-    for await (const { data } of stream) if (data) await new Promise((drawn) => screen.write(fromBase64(data.pty ?? data.stderr), drawn));
+    for await (const { data } of stream) {
+      if (data) await new Promise((drawn) => screen.write(fromBase64(data.pty ?? data.stderr), drawn));
+    }
     screen.write("\r\n[The shell has ended.]");
   } catch (error) {
     kill();

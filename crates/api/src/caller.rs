@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use aenv_build::ProjectBuilds;
 use aenv_catalog::{KeyHolder, ProjectCatalog};
+use aenv_messages::Info;
 use aenv_sandbox::{Change, Comparison, ProjectSandboxes};
 use aenv_template::{ProjectImporter, ProjectTemplates};
 use axum::body::Body;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 
-use crate::native::Info;
 use crate::uploads::Signer;
 use crate::{Api, Error, Idempotency, Result, Routing, Timings};
 

@@ -57,6 +57,12 @@ impl Error {
         }
     }
 
+    /// What another node, or another route, has answered.
+    pub(crate) fn relayed(status: StatusCode, body: &[u8]) -> Self {
+        let refusal: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
+        Self::new(status, refusal["message"].as_str().unwrap_or("the request was refused with no reason"))
+    }
+
     pub(crate) fn with_code(self, error_code: &'static str) -> Self {
         Self { error_code: Some(error_code), ..self }
     }

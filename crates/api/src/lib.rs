@@ -9,7 +9,7 @@ mod error;
 mod extract;
 mod idempotency;
 mod metrics;
-pub mod native;
+mod native;
 mod openapi;
 mod operator;
 mod paging;
@@ -18,7 +18,6 @@ mod rate;
 mod requests;
 mod storage;
 mod timing;
-pub mod units;
 mod uploads;
 
 use std::sync::Arc;
@@ -67,7 +66,7 @@ pub struct Api {
     pub key: String,
     /// Guests' ports are at `PORT-ID.DOMAIN`. Clients are told it, so that one that lacks `E2B_SANDBOX_URL` never falls back to E2B's own host.
     pub domain: String,
-    pub info: native::Info,
+    pub info: aenv_messages::Info,
 }
 
 /// How a client connected. The listener gives it in place of the client's address.

@@ -1,18 +1,16 @@
 //! This node's figures, in Prometheus's text format. No label holds a user's text.
 
 use std::fmt::{Display, Write};
-use std::time::Duration;
 
 use aenv_catalog::Reason;
 use axum::extract::State;
 use axum::response::IntoResponse;
 
+use crate::storage::volumes_status;
 use crate::timing::Histogram;
 use crate::{Api, Shared};
 
 pub(crate) const PATH: &str = "/metrics";
-/// A scrape must tell of a volume server that is stuck, and not wait with it.
-const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Read this node's metrics; the key may also be a bearer token
 #[utoipa::path(get, path = "/metrics",
@@ -68,8 +66,7 @@ impl Page {
     }
 
     async fn of_storage(&mut self, api: &Api) {
-        let status =
-            tokio::time::timeout(PATIENCE, api.node.volumes().status()).await.ok().and_then(Result::ok);
+        let status = volumes_status(api).await.ok();
         self.single(
             "volume_server_up",
             "gauge",

@@ -1,20 +1,21 @@
-//! Our own routes, and their messages, which the command line shares.
+//! Our own routes.
 
 pub(crate) mod batch;
-pub mod builds;
-pub mod commands;
+pub(crate) mod builds;
+pub(crate) mod commands;
 mod diff;
 pub(crate) mod idle;
 pub(crate) mod keys;
-pub mod layers;
-pub mod node;
+pub(crate) mod layers;
+pub(crate) mod node;
 pub(crate) mod nodes;
-pub mod quotas;
+pub(crate) mod quotas;
 mod sandboxes;
-pub mod tree;
+pub(crate) mod tree;
 
 use aenv_catalog::{Source, Template, TemplateQuery};
-use aenv_image::{Credentials, Digest, Recipe, Reference};
+use aenv_image::{Digest, Recipe, Reference};
+use aenv_messages::{Info, LayerStatus, NewImage, Pull, Resources};
 use aenv_store::{Added, Shape};
 use aenv_template::parse_name;
 use axum::Json;
@@ -31,86 +32,15 @@ use crate::extract::{Body, Query, Segment, chunks};
 use crate::paging::Paging;
 use crate::{Caller, Error, Result, cluster};
 
-#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Info {
-    pub version: String,
-    pub vmm: String,
-    pub emulated: bool,
-    pub disk_export: String,
-    #[serde(default)]
-    pub hardware: String,
-}
-
-/// What is left out takes its default.
-#[derive(Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
-pub struct Resources {
-    #[serde(rename = "cpuCount", default, deserialize_with = "vcpus")]
-    pub vcpus: Option<u32>,
-    #[serde(rename = "memoryMB", default, deserialize_with = "memory")]
-    pub memory_mib: Option<u32>,
-    #[serde(rename = "diskSizeMB", default, deserialize_with = "disk")]
-    pub disk_mib: Option<u32>,
-}
-
-/// A flattened field's errors have no path, so these name their fields themselves.
-macro_rules! amounts {
-    ($($function:ident: $field:literal),*) => {$(
-        fn $function<'de, D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<u32>, D::Error> {
-            Option::deserialize(deserializer).map_err(|error| serde::de::Error::custom(format!("{}: {error}", $field)))
-        }
-    )*};
-}
-amounts!(vcpus: "cpuCount", memory: "memoryMB", disk: "diskSizeMB");
-
-impl From<Shape> for Resources {
-    fn from(Shape { vcpus, memory_mib, disk_mib }: Shape) -> Self {
-        Self { vcpus: Some(vcpus), memory_mib: Some(memory_mib), disk_mib: Some(disk_mib) }
-    }
-}
-
-impl Resources {
-    pub(crate) fn or(self, default: Shape) -> Result<Shape> {
-        let shape = Shape {
-            vcpus: self.vcpus.unwrap_or(default.vcpus),
-            memory_mib: self.memory_mib.unwrap_or(default.memory_mib),
-            disk_mib: self.disk_mib.unwrap_or(default.disk_mib),
-        };
-        aenv_sandbox::check_shape(shape)?;
-        Ok(shape)
-    }
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct Pull {
-    pub reference: String,
-    /// The reference, unless given.
-    pub name: Option<String>,
-    /// `username` and `password`.
-    #[schema(value_type = Option<BTreeMap<String, String>>)]
-    pub credentials: Option<Credentials>,
-    #[serde(flatten)]
-    pub resources: Resources,
-}
-
-/// An image whose layers were uploaded.
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct NewImage {
-    pub name: String,
-    /// Their digests, lowest first.
-    #[schema(value_type = Vec<String>)]
-    pub layers: Vec<Digest>,
-    /// `Env`, `User`, `WorkingDir`, `Entrypoint` and `Cmd`, as in an OCI image's configuration.
-    #[serde(default)]
-    #[schema(value_type = Object, required = false)]
-    pub config: aenv_image::Settings,
-    #[serde(flatten)]
-    pub resources: Resources,
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct LayerStatus {
-    pub present: bool,
+/// What is left out of `asked` is as in `default`.
+pub(crate) fn shape(asked: Resources, default: Shape) -> Result<Shape> {
+    let shape = Shape {
+        vcpus: asked.vcpus.unwrap_or(default.vcpus),
+        memory_mib: asked.memory_mib.unwrap_or(default.memory_mib),
+        disk_mib: asked.disk_mib.unwrap_or(default.disk_mib),
+    };
+    aenv_sandbox::check_shape(shape)?;
+    Ok(shape)
 }
 
 #[derive(Serialize, ToSchema)]
@@ -244,7 +174,7 @@ async fn filesystem(caller: Caller, Segment(name): Segment) -> Result<impl axum:
 async fn pull(caller: Caller, Body(request): Body<Pull>) -> Created {
     let reference: Reference = request.reference.parse().map_err(Error::invalid)?;
     let name = parse_name(request.name.as_ref().unwrap_or(&request.reference))?;
-    let shape = request.resources.or(Shape::default())?;
+    let shape = self::shape(request.resources, Shape::default())?;
     let image = caller.importer.pull(reference, request.credentials).await?;
     Ok((
         StatusCode::CREATED,
@@ -257,7 +187,7 @@ async fn pull(caller: Caller, Body(request): Body<Pull>) -> Created {
     responses((status = 201, description = "The template", body = TemplateView)))]
 async fn add_image(caller: Caller, Body(request): Body<NewImage>) -> Created {
     let recipe = Recipe { layers: request.layers, config: request.config, overlaybd: None };
-    let (name, shape) = (parse_name(&request.name)?, request.resources.or(Shape::default())?);
+    let (name, shape) = (parse_name(&request.name)?, self::shape(request.resources, Shape::default())?);
     let image = caller.importer.assemble(recipe).await?;
     Ok((
         StatusCode::CREATED,

@@ -1,4 +1,4 @@
-//! Every control request gets an ID, which is in its reply and in all that is logged for it, on whichever node.
+//! Every control request gets an ID, which is in its reply and in what its handler logs, on whichever node.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;

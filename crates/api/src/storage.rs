@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use aenv_store::{Collected, Findings};
 use aenv_template::{Reindexed, Upkeep};
+use aenv_volume::Status;
 use axum::Json;
 use axum::extract::State;
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,8 @@ use utoipa_axum::routes;
 
 use crate::extract::Body;
 use crate::{Api, Error, Result, Shared};
+
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(crate) fn routes() -> OpenApiRouter<Arc<Api>> {
     OpenApiRouter::new()
@@ -35,16 +38,28 @@ struct StoreStatus {
     /// What running sandboxes have written since their last capture.
     unsealed_bytes: u64,
     staged_bytes: u64,
+    /// On the disk that has this server's home.
+    free_bytes: u64,
+    /// The store's size at this server's last garbage collection, if it has run one.
+    stored_bytes: Option<u64>,
     /// Changes that are not yet durable.
     uploads_waiting: usize,
     /// Why uploads fail, while they do.
     upload_error: Option<String>,
 }
 
+/// Tells of a volume server that is stuck, and does not wait with it.
+pub(crate) async fn volumes_status(api: &Api) -> Result<Status> {
+    let status = tokio::time::timeout(PATIENCE, api.node.volumes().status()).await;
+    let silent =
+        |_| Error::unavailable("the volume server does not answer: see its log, in HOME/run/volumes");
+    status.map_err(silent)?.map_err(Error::unavailable)
+}
+
 /// Describe the cache and the uploads
 #[utoipa::path(get, path = "/aenv/v1/store", responses((status = 200, description = "Their figures", body = StoreStatus)))]
 async fn store_status(State(api): Shared) -> Result<Json<StoreStatus>> {
-    let status = api.node.volumes().status().await.map_err(Error::internal)?;
+    let status = volumes_status(&api).await?;
     Ok(Json(StoreStatus {
         cached_bytes: status.cache.held_bytes,
         fetches: status.cache.fetches,
@@ -52,6 +67,8 @@ async fn store_status(State(api): Shared) -> Result<Json<StoreStatus>> {
         waits: status.cache.waits,
         unsealed_bytes: status.draft_bytes,
         staged_bytes: api.store.staged_bytes(),
+        free_bytes: api.node.volumes().free_bytes(),
+        stored_bytes: api.upkeep.stored_bytes(),
         uploads_waiting: api.store.waiting().map_err(Error::internal)?,
         upload_error: api.store.trouble(),
     }))
@@ -65,7 +82,7 @@ struct Collect {
 
 /// Delete what nothing has needed for a while
 #[utoipa::path(post, path = "/aenv/v1/store/gc", request_body = Collect,
-    responses((status = 200, description = "How many objects were `kept` and `deleted`", body = Object)))]
+    responses((status = 200, description = "How many objects were `kept` and `deleted`, and `keptBytes`", body = Object)))]
 async fn collect(State(api): Shared, Body(request): Body<Collect>) -> Result<Json<Collected>> {
     let grace = request.grace.map_or(Upkeep::GRACE, |seconds| Duration::from_secs(seconds.into()));
     Ok(Json(api.upkeep.collect(grace).await?))

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use aenv_api::native::Info;
-use aenv_api::native::node::NodeStatus;
+use aenv_messages::Info;
+use aenv_messages::NodeStatus;
 use anyhow::{Context, Result, bail};
 use futures_util::future::try_join_all;
 use reqwest::{Method, RequestBuilder, Response};

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use aenv_catalog::Keep;
+use aenv_plan::login_shell;
 use aenv_protocol::control::Identity;
 use aenv_sandbox::Workshop;
 use aenv_store::{Defaults, Ready, Start};
@@ -11,7 +12,7 @@ use anyhow::{Result, anyhow, bail};
 use tokio::time::{sleep, timeout};
 
 use crate::output::Transcript;
-use crate::shell::{login_shell, request};
+use crate::shell::request;
 
 const PATIENCE: Duration = Duration::from_secs(600);
 const SETTLING: Duration = Duration::from_secs(2);

@@ -16,7 +16,6 @@ mod work;
 pub use builds::{Builds, ProjectBuilds, Request};
 pub use job::check_plan;
 pub use log::Log;
-pub use shell::login_shell;
 pub use uploads::{ProjectUploads, UPLOADS_PATH, Uploads};
 
 /// The places of a failure that is not a step's.

@@ -1,15 +1,7 @@
 //! Commands as the agent takes them.
 
-use std::collections::BTreeMap;
-
 use aenv_protocol::process::{Config, Start};
 use anyhow::{Context, Result};
-
-/// As E2B runs commands. Many a login profile overwrites `PATH`, so the one in `env` is put back in front.
-pub fn login_shell(command: &str, env: &BTreeMap<String, String>) -> Vec<String> {
-    let restore = env.get("PATH").map(|path| format!("PATH='{}':$PATH; ", path.replace('\'', r"'\''")));
-    ["/bin/bash".into(), "-l".into(), "-c".into(), restore.unwrap_or_default() + command].into()
-}
 
 /// For a log: a shell's script without the shell.
 pub(crate) fn shown(argv: &[String]) -> String {
@@ -30,6 +22,8 @@ pub(crate) fn request(argv: &[String]) -> Result<Start> {
 
 #[cfg(test)]
 mod tests {
+    use aenv_plan::login_shell;
+
     use super::*;
 
     #[test]

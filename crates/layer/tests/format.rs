@@ -5,26 +5,27 @@ use std::sync::Arc;
 
 use aenv_layer::{FileSource, Layer, Reach, Source, Stack, Volume};
 use sha2::{Digest, Sha256};
+use tempfile::TempDir;
 
 const MIB: usize = 1 << 20;
 /// A header, one block of index and a trailer.
 const OVERHEAD: usize = 3 * 4096;
 
-fn sealed(volume: &Volume) -> Option<Vec<u8>> {
-    volume.seal("next".into(), |path| std::fs::read(path)).unwrap()
+fn sealed(volume: &Volume, directory: &TempDir) -> Option<Vec<u8>> {
+    volume.seal(directory.path().join("next"), |path| std::fs::read(path)).unwrap()
 }
 
-fn scratch_volume() -> (Volume, tempfile::TempDir) {
+fn scratch_volume() -> (Volume, TempDir) {
     let directory = tempfile::tempdir().unwrap();
     (Volume::open(Arc::default(), 64 << 20, directory.path().join("draft")).unwrap(), directory)
 }
 
 #[test]
 fn fields_lie_where_overlaybd_reads_them() {
-    let (volume, _directory) = scratch_volume();
+    let (volume, directory) = scratch_volume();
     volume.write_at(&[7; 1024], 4096).unwrap();
     volume.write_at(&[0; 4096], 8192).unwrap();
-    let file = sealed(&volume).unwrap();
+    let file = sealed(&volume, &directory).unwrap();
     let word = |at: usize| u64::from_le_bytes(file[at..at + 8].try_into().unwrap());
     let (index, trailer) = (4096 + 1024, file.len() - 4096);
 
@@ -38,34 +39,35 @@ fn fields_lie_where_overlaybd_reads_them() {
 
 #[test]
 fn zeros_rewrites_and_unchanged_pages_take_no_room() {
-    let (volume, _directory) = scratch_volume();
+    let (volume, directory) = scratch_volume();
     volume.write_at(&vec![0; 8 * MIB], 0).unwrap();
     (1..=5).for_each(|round| volume.write_at(&vec![round; MIB], 0).unwrap());
-    assert_eq!(sealed(&volume).unwrap().len(), MIB + OVERHEAD);
+    assert_eq!(sealed(&volume, &directory).unwrap().len(), MIB + OVERHEAD);
 
     let mut same = vec![5; MIB];
     volume.write_changes_at(Reach::Far, &same, 0).unwrap();
-    assert_eq!(sealed(&volume), None);
+    assert_eq!(sealed(&volume, &directory), None);
 
     same[100_000] = 6;
     volume.write_changes_at(Reach::Far, &same, 0).unwrap();
-    assert_eq!(sealed(&volume).unwrap().len(), 4096 + OVERHEAD);
+    assert_eq!(sealed(&volume, &directory).unwrap().len(), 4096 + OVERHEAD);
 }
 
 #[test]
 fn a_write_longer_than_an_entry_reads_back_wherever_the_layer_is_placed() {
-    let (volume, _directory) = scratch_volume();
+    let (volume, directory) = scratch_volume();
     let data: Vec<u8> = (0..5 << 20).flat_map(u32::to_le_bytes).collect();
     volume.write_at(&data, 0).unwrap();
-    let stack = Stack::default().with(&Layer::open(sealed(&volume).unwrap()).unwrap(), 1 << 30);
+    let stack = Stack::default().with(&Layer::open(sealed(&volume, &directory).unwrap()).unwrap(), 1 << 30);
     assert!(stack.read_range(1 << 30, data.len() as u64).unwrap() == data);
 }
 
 #[test]
 fn what_is_placed_past_the_last_offset_is_left_out() {
-    let (volume, _directory) = scratch_volume();
+    let (volume, directory) = scratch_volume();
     volume.write_at(&[7; 8192], 0).and_then(|()| volume.write_at(&[8; 512], 1 << 20)).unwrap();
-    let stack = Stack::default().with(&Layer::open(sealed(&volume).unwrap()).unwrap(), u64::MAX - 4095);
+    let stack =
+        Stack::default().with(&Layer::open(sealed(&volume, &directory).unwrap()).unwrap(), u64::MAX - 4095);
     assert_eq!(stack.read_range(u64::MAX - 4096, 2).unwrap(), [0, 7]);
     assert!(stack.read_range(0, 2 << 20).unwrap() == vec![0; 2 * MIB]);
 }
@@ -80,9 +82,9 @@ fn writes_past_the_quota_are_refused() {
 
 #[test]
 fn a_tar_wrapper_is_seen_through() {
-    let (volume, _directory) = scratch_volume();
+    let (volume, directory) = scratch_volume();
     volume.write_at(b"hello", 700).unwrap();
-    let file = sealed(&volume).unwrap();
+    let file = sealed(&volume, &directory).unwrap();
     for pax in [false, true] {
         let mut archive = tar::Builder::new(Vec::new());
         let mut header = tar::Header::new_ustar();

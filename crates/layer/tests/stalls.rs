@@ -38,7 +38,7 @@ fn writes_and_near_reads_pass_a_stalled_read() {
     let directory = tempfile::tempdir().unwrap();
     let volume = Arc::new(Volume::open(Arc::default(), 1 << 20, directory.path().join("draft")).unwrap());
     volume.write_at(&[1; PAGE], 0).unwrap();
-    let bytes = volume.seal("next".into(), |path| std::fs::read(path)).unwrap().unwrap();
+    let bytes = volume.seal(directory.path().join("next"), |path| std::fs::read(path)).unwrap().unwrap();
     let far = Arc::new(Stalling { bytes, is_armed: false.into(), gate: Barrier::new(2) });
     volume.rebase(Arc::new(Stack::default().with(&Layer::of(far.clone()).unwrap(), 0)));
     far.is_armed.store(true, Relaxed);

@@ -112,3 +112,9 @@ pub enum Source {
     /// What matches `patterns` in the root of `base`: each file, and the content of each directory.
     Files { base: Base, patterns: Vec<String> },
 }
+
+/// As E2B runs commands. Many a login profile overwrites `PATH`, so the one in `env` is put back in front.
+pub fn login_shell(command: &str, env: &BTreeMap<String, String>) -> Vec<String> {
+    let restore = env.get("PATH").map(|path| format!("PATH='{}':$PATH; ", path.replace('\'', r"'\''")));
+    ["/bin/bash".into(), "-l".into(), "-c".into(), restore.unwrap_or_default() + command].into()
+}

@@ -9,7 +9,7 @@ use std::process::ExitStatus;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use crate::{Process, unless_gone};
+use crate::helper::{Process, unless_gone};
 
 /// Fields of `/proc/PID/stat`, as its manual numbers them.
 const STATE: usize = 3;

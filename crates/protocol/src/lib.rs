@@ -5,6 +5,7 @@ pub mod build;
 pub mod connect;
 pub mod control;
 pub mod keyed;
+#[cfg(target_os = "linux")]
 pub mod link;
 pub mod process;
 pub mod survey;

@@ -10,6 +10,9 @@ use crate::lifecycle::{Request, after};
 use crate::orders::Outcome;
 use crate::{Error, ProjectSandboxes, Result};
 
+/// The first entry of every log.
+pub(crate) const CREATED: &str = "created";
+
 pub struct LogEntry {
     pub at: Timestamp,
     pub is_warning: bool,
@@ -39,8 +42,7 @@ impl ProjectSandboxes {
         // What is older is an ancestor's.
         entries.retain(|entry| entry.at >= sandbox.started_at);
         // The guest's clock is behind by the time that setting it took.
-        if let Some(created) =
-            entries.first().filter(|first| first.message == "created").map(|first| first.at)
+        if let Some(created) = entries.first().filter(|first| first.message == CREATED).map(|first| first.at)
         {
             entries.iter_mut().for_each(|entry| entry.at = entry.at.max(created));
         }

@@ -15,8 +15,10 @@ use crate::store::WIDTH;
 use crate::{Conversion, Holder, Id, Root, Shelf, Snapshot, Store, in_parallel};
 
 #[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Collected {
     pub kept: u64,
+    pub kept_bytes: u64,
     pub deleted: u64,
 }
 
@@ -58,7 +60,7 @@ impl Store {
             bits: (0..Marks::WORDS).map(|_| AtomicU64::new(0)).collect(),
             hasher: RandomState::new(),
         };
-        let (kept, deleted) = (AtomicU64::new(0), AtomicU64::new(0));
+        let [kept, kept_bytes, deleted] = [0; 3].map(AtomicU64::new);
         // `keep` is also told whether the object is young.
         let sweep = |shelf: Shelf, keep: &(dyn Fn(&Id, bool) -> io::Result<bool> + Sync)| {
             in_parallel(self.bucket.list(shelf.name()), WIDTH, |object| {
@@ -67,8 +69,13 @@ impl Store {
                 // What has no ID is a write that is under way, or was when its writer died.
                 let stays =
                     Id::try_from(object.name.clone()).map_or(Ok(is_young), |id| keep(&id, is_young))?;
-                if stays { &kept } else { &deleted }.fetch_add(1, Relaxed);
-                if stays { Ok(()) } else { self.bucket.delete(&shelf.key(object.name)) }
+                if !stays {
+                    deleted.fetch_add(1, Relaxed);
+                    return self.bucket.delete(&shelf.key(object.name));
+                }
+                kept.fetch_add(1, Relaxed);
+                kept_bytes.fetch_add(object.size, Relaxed);
+                Ok(())
             })
         };
 
@@ -104,7 +111,11 @@ impl Store {
         for shelf in [Shelf::Layers, Shelf::States, Shelf::Traces] {
             sweep(shelf, &|id, is_young| Ok(is_young || marks.has(id)))?;
         }
-        Ok(Collected { kept: kept.into_inner(), deleted: deleted.into_inner() })
+        Ok(Collected {
+            kept: kept.into_inner(),
+            kept_bytes: kept_bytes.into_inner(),
+            deleted: deleted.into_inner(),
+        })
     }
 
     /// Says whether it still holds. Its times are its own: it may have changed since it was listed.

@@ -9,7 +9,7 @@ use aenv_image::Converter;
 use aenv_store::{Collected, Findings, Holder, Id, Root};
 use jiff::Timestamp;
 use serde::Serialize;
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{Mutex, mpsc, watch};
 
 use crate::{Result, Templates, blocking};
 
@@ -31,6 +31,7 @@ pub struct Upkeep {
     converter: Converter,
     /// Each job reads everything, so they take turns.
     turn: Arc<Mutex<()>>,
+    stored_bytes: watch::Sender<Option<u64>>,
 }
 
 impl Upkeep {
@@ -38,7 +39,12 @@ impl Upkeep {
     pub const GRACE: Duration = Duration::from_secs(3600);
 
     pub fn new(templates: Templates, converter: Converter) -> Self {
-        Self { templates, converter, turn: Arc::default() }
+        Self { templates, converter, turn: Arc::default(), stored_bytes: watch::Sender::default() }
+    }
+
+    /// As of this server's last collection, since only a listing of the whole store can tell.
+    pub fn stored_bytes(&self) -> Option<u64> {
+        *self.stored_bytes.borrow()
     }
 
     pub async fn collect_every(self, interval: Duration) {
@@ -51,7 +57,7 @@ impl Upkeep {
                 continue;
             }
             match self.collect(Self::GRACE).await {
-                Ok(Collected { kept, deleted }) => {
+                Ok(Collected { kept, deleted, .. }) => {
                     tracing::info!("the store keeps {kept} objects; {deleted} were deleted")
                 }
                 Err(error) => tracing::error!("garbage collection failed: {error}"),
@@ -81,7 +87,10 @@ impl Upkeep {
                 let _ = sender.send(Err(io::Error::other(error))).await;
             }
         });
-        blocking(move || (store.collect(grace, std::iter::from_fn(|| held.blocking_recv())), turn).0).await
+        let held = std::iter::from_fn(move || held.blocking_recv());
+        let collected = blocking(move || (store.collect(grace, held), turn).0).await?;
+        self.stored_bytes.send_replace(Some(collected.kept_bytes));
+        Ok(collected)
     }
 
     pub async fn check(&self, read_all: bool) -> Result<Findings> {

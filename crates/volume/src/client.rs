@@ -60,6 +60,11 @@ impl Volumes {
         space::check_for_capture(&self.directory)
     }
 
+    /// On the disk that has them.
+    pub fn free_bytes(&self) -> u64 {
+        space::free_in(&self.directory)
+    }
+
     pub async fn faults(&self) -> io::Result<HashMap<Id, Fault>> {
         self.call(Request::Faults).await
     }

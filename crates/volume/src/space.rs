@@ -69,7 +69,7 @@ pub(crate) fn check_for_capture(directory: &Path) -> io::Result<()> {
 }
 
 /// A filesystem that tells nothing is taken to have room.
-fn free_in(directory: &Path) -> u64 {
+pub(crate) fn free_in(directory: &Path) -> u64 {
     let told = rustix::fs::statvfs(directory).ok().filter(|disk| disk.f_blocks > 0);
     told.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
 }

@@ -106,8 +106,7 @@ impl Routing {
         if status.is_success() {
             return serde_json::from_slice(&body).map_err(Error::internal);
         }
-        let refusal: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
-        Err(Error::new(status, refusal["message"].as_str().unwrap_or("another node has refused")))
+        Err(Error::relayed(status, &body))
     }
 
     fn if_another(&self, node: Option<Id>) -> Option<Id> {

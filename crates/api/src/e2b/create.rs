@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use aenv_catalog::{OnTimeout, Retention, Settings};
+use aenv_messages::Resources;
 use aenv_sandbox::Laps;
 use axum::Json;
 use axum::http::StatusCode;
@@ -19,7 +20,7 @@ use super::options::{V1_TIMEOUT, V2_TIMEOUT, is_set, refuse_unsupported, retenti
 use super::wire::SandboxView;
 use crate::extract::{Body, SandboxId};
 use crate::idempotency::KeyHeader;
-use crate::native::{Resources, idle, layers};
+use crate::native::{self, idle, layers};
 use crate::{Caller, Error, Result, Routing};
 
 const MOST_FORKS: usize = 256;
@@ -124,7 +125,7 @@ async fn create_for(caller: &Caller, request: NewSandbox, default_timeout: u32) 
         template_family: template.family().map(Into::into),
         template: template.id,
         template_name: template.names.into_iter().next(),
-        shape: request.resources.or(template.shape)?,
+        shape: native::shape(request.resources, template.shape)?,
         metadata,
         env: request.env_vars.unwrap_or_default(),
         on_timeout,

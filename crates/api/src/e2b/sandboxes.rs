@@ -1,5 +1,6 @@
 //! Routes that act on one sandbox.
 
+use aenv_messages::Resources;
 use aenv_sandbox::Laps;
 use aenv_store::Id;
 use axum::Json;
@@ -11,8 +12,7 @@ use utoipa::ToSchema;
 use super::options::{V1_TIMEOUT, V2_TIMEOUT, keep, refuse_unsupported, retention, seconds};
 use super::wire::SandboxView;
 use crate::extract::{Body, SandboxId};
-use crate::native::Resources;
-use crate::{Caller, Result};
+use crate::{Caller, Result, native};
 
 /// Describe a sandbox
 #[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)),
@@ -47,7 +47,10 @@ impl Connect {
         let settings = caller.sandboxes.get(id).await?.settings;
         let pauses = settings.on_timeout != aenv_catalog::OnTimeout::Kill;
         refuse_unsupported("changing autoPause", self.auto_pause.is_some_and(|asked| asked != pauses))?;
-        refuse_unsupported("changing a sandbox's size", self.resources.or(settings.shape)? != settings.shape)
+        refuse_unsupported(
+            "changing a sandbox's size",
+            native::shape(self.resources, settings.shape)? != settings.shape,
+        )
     }
 
     async fn run(self, caller: &Caller, id: &Id, default_timeout: u32) -> Result<Response> {

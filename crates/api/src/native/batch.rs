@@ -9,7 +9,7 @@ use axum::http::{Method, StatusCode};
 use axum::{Json, Router};
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 use tower_service::Service;
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
@@ -107,7 +107,6 @@ impl Batch {
         if status == if_so_already || status.is_success() {
             return Ok(status != if_so_already);
         }
-        let refusal: Value = serde_json::from_slice(&reply).unwrap_or_default();
-        Err(Error::new(status, refusal["message"].as_str().unwrap_or_default()))
+        Err(Error::relayed(status, &reply))
     }
 }

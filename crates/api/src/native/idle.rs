@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use aenv_messages::units;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use utoipa::ToSchema;
 
 use crate::extract::{Body, SandboxId};
-use crate::{Caller, Error, Result, units};
+use crate::{Caller, Error, Result};
 
 const METADATA_KEY: &str = "aenv.idle";
 

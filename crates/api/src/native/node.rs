@@ -1,34 +1,12 @@
 //! Routes about the host's speed and memory.
 
+use aenv_messages::NodeStatus;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use crate::Shared;
 use crate::timing::Histogram;
-
-#[derive(Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct NodeStatus {
-    /// Those of sandboxes and of builds' steps.
-    pub vms: usize,
-    pub promised_bytes: u64,
-    /// What those VMs use and do not share.
-    pub private_bytes: u64,
-    /// The same of the server and the volume server.
-    pub server_bytes: u64,
-    /// What VMs may still take before sandboxes are put to sleep.
-    pub bytes_left: u64,
-    /// VMMs that wait for a sandbox.
-    pub spares: usize,
-    /// Restored machines of hot templates that do, and those that are still to be made.
-    pub standbys: usize,
-    pub standbys_due: usize,
-    /// Of each kind.
-    pub most_spares: usize,
-}
 
 /// Describe the host's memory and its spare VMMs
 #[utoipa::path(get, path = "/aenv/v1/node", responses((status = 200, description = "Their figures", body = NodeStatus)))]

@@ -1,50 +1,24 @@
 //! Setting and reading projects' quotas.
 
 use aenv_catalog::{Project, ProjectCatalog, Quota, Usage};
+use aenv_messages::Amounts;
 use axum::Json;
 use axum::extract::State;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::extract::{Body, Segment};
 use crate::{Caller, Result, Shared};
 
-/// In a quota, what is null or left out has no limit.
-#[derive(Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Amounts {
-    pub running: Option<u32>,
-    /// Of the running sandboxes together.
-    #[serde(rename = "cpuCount")]
-    pub vcpus: Option<u32>,
-    /// Of the running sandboxes together.
-    #[serde(rename = "memoryMB")]
-    pub memory_mib: Option<u32>,
-    /// Running or paused.
-    pub sandboxes: Option<u32>,
-    /// With snapshots.
-    pub templates: Option<u32>,
+fn allowed(Quota { running, vcpus, memory_mib, sandboxes, templates }: Quota) -> Amounts {
+    Amounts { running, vcpus, memory_mib, sandboxes, templates }
 }
 
-impl From<Amounts> for Quota {
-    fn from(Amounts { running, vcpus, memory_mib, sandboxes, templates }: Amounts) -> Self {
-        Self { running, vcpus, memory_mib, sandboxes, templates }
-    }
-}
-
-impl From<Quota> for Amounts {
-    fn from(Quota { running, vcpus, memory_mib, sandboxes, templates }: Quota) -> Self {
-        Self { running, vcpus, memory_mib, sandboxes, templates }
-    }
-}
-
-impl From<Usage> for Amounts {
-    fn from(Usage { running, vcpus, memory_mib, sandboxes, templates }: Usage) -> Self {
-        let [running, vcpus, memory_mib, sandboxes, templates] =
-            [running, vcpus, memory_mib, sandboxes, templates]
-                .map(|used| Some(used.try_into().unwrap_or(u32::MAX)));
-        Self { running, vcpus, memory_mib, sandboxes, templates }
-    }
+fn used(Usage { running, vcpus, memory_mib, sandboxes, templates }: Usage) -> Amounts {
+    let [running, vcpus, memory_mib, sandboxes, templates] =
+        [running, vcpus, memory_mib, sandboxes, templates]
+            .map(|used| Some(used.try_into().unwrap_or(u32::MAX)));
+    Amounts { running, vcpus, memory_mib, sandboxes, templates }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -55,7 +29,7 @@ pub(crate) struct QuotaView {
 }
 
 async fn view(catalog: &ProjectCatalog) -> Result<Json<QuotaView>> {
-    let (quota, used) = (catalog.quota().await?.into(), catalog.usage().await?.into());
+    let (quota, used) = (allowed(catalog.quota().await?), used(catalog.usage().await?));
     Ok(Json(QuotaView { project: catalog.project().to_string(), quota, used }))
 }
 
@@ -80,9 +54,9 @@ pub(crate) async fn project_quota(State(api): Shared, Segment(project): Segment)
 pub(crate) async fn set_quota(
     State(api): Shared,
     Segment(project): Segment,
-    Body(quota): Body<Amounts>,
+    Body(Amounts { running, vcpus, memory_mib, sandboxes, templates }): Body<Amounts>,
 ) -> Result<Json<QuotaView>> {
     let project = Project::try_from(project)?;
-    api.catalog.set_quota(&project, quota.into()).await?;
+    api.catalog.set_quota(&project, Quota { running, vcpus, memory_mib, sandboxes, templates }).await?;
     view(&api.catalog.of(&project)).await
 }

@@ -3,12 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use aenv_catalog::{Descent, Lineage, Sandbox, Template};
+use aenv_messages::{Tree, TreeNode};
 use aenv_store::Id;
 use axum::Json;
 use axum::http::StatusCode;
-use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use crate::extract::{Query, SandboxId};
 use crate::{Caller, Error, Result};
@@ -21,32 +21,6 @@ const MOST: u32 = 10_000;
 pub(super) struct Subject {
     /// A sandbox or a snapshot, for its whole lineage, or a template. By default all that exist, with their ancestors.
     of: Option<String>,
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct Tree {
-    /// Oldest first. Each one's parent is among them.
-    pub nodes: Vec<TreeNode>,
-    /// Only the newest 10,000 of a kind are here.
-    pub truncated: bool,
-}
-
-#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct TreeNode {
-    pub id: String,
-    /// `template`, `sandbox`, `fork`, `snapshot`, or `gone` for one that is deleted or forgotten.
-    pub kind: String,
-    /// A snapshot's is the last one that its sandbox took or was rolled back to, or else that sandbox.
-    #[serde(rename = "parentID")]
-    pub parent: Option<String>,
-    pub names: Vec<String>,
-    /// Of a sandbox or a fork: `running`, `paused` or `ended`.
-    pub state: Option<String>,
-    /// Of a sandbox or a fork: where its last rollback went.
-    pub rolled_back_to: Option<String>,
-    #[schema(value_type = Option<String>, format = DateTime)]
-    pub created_at: Option<Timestamp>,
 }
 
 type Member = (TreeNode, Option<Descent>);

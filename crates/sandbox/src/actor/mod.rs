@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::lifecycle::{Request, Step, after, time_until};
 use crate::machine::Machine;
+use crate::observe::CREATED;
 use crate::orders::{Inboxes, Message, Order, Outcome};
 use crate::{Error, Laps, Node, Result, lock};
 
@@ -167,7 +168,7 @@ impl Actor {
                 let (sandbox, source, reservation) = *new;
                 // A standby brings its own ID. If this fails, the sandbox counts twice for a moment.
                 let _ = reservation.transfer(&self.id).await;
-                self.restore(sandbox, source, timeout, "created").await?;
+                self.restore(sandbox, source, timeout, CREATED).await?;
             }
             Order::Adopt(adopted) => {
                 let (sandbox, machine) = *adopted;

@@ -61,10 +61,9 @@ impl Actor {
             Step::Destroy => self.end(&sandbox, request).await?,
         }
         // What it is unparked for must not find it asleep again.
-        self.machine
-            .iter()
-            .filter(|_| matches!(request, Request::Unpark))
-            .for_each(|it| it.agent.note_call());
+        if let (Request::Unpark, Some(machine)) = (request, &self.machine) {
+            machine.agent.note_call();
+        }
         if let (Request::Traffic | Request::Connect(..), Some(machine)) = (request, &mut self.machine) {
             machine.agent.note_call();
             machine.proceed().await?;

@@ -68,7 +68,11 @@ impl Bucket for Directory {
         let describe = |entry: io::Result<fs::DirEntry>| {
             let entry = entry?;
             let Some(file) = found(entry.metadata())? else { return Ok(None) };
-            Ok(Some(Object { name: entry.file_name().display().to_string(), modified: file.modified()? }))
+            Ok(Some(Object {
+                name: entry.file_name().display().to_string(),
+                size: file.len(),
+                modified: file.modified()?,
+            }))
         };
         match fs::read_dir(self.root.join(shelf)) {
             Ok(entries) => Box::new(entries.map(describe).filter_map(Result::transpose)),

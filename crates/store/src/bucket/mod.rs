@@ -21,6 +21,7 @@ pub struct Piece {
 
 pub(crate) struct Object {
     pub(crate) name: String,
+    pub(crate) size: u64,
     pub(crate) modified: SystemTime,
 }
 

@@ -167,6 +167,7 @@ impl Bucket for S3 {
             let object = object?;
             Ok(Object {
                 name: object.location.filename().unwrap_or_default().into(),
+                size: object.size,
                 modified: object.last_modified.into(),
             })
         }))

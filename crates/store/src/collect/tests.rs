@@ -91,7 +91,7 @@ fn a_root_is_followed_when_it_moves_on_and_another_collection_takes_what_it_left
         other.replace(Shelf::Roots, &root, &Root { manifests: vec![next], holder: Holder::Blank }).unwrap();
         other.collect(GRACE, std::iter::empty()).unwrap();
     });
-    let Collected { kept, deleted } = overtaken.collect(GRACE, std::iter::empty()).unwrap();
+    let Collected { kept, deleted, .. } = overtaken.collect(GRACE, std::iter::empty()).unwrap();
     assert!(
         !file(&store, Shelf::Manifests, &manifest).exists() && file(&store, Shelf::Layers, &layer).exists()
     );

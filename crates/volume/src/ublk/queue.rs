@@ -10,6 +10,7 @@ use std::thread::JoinHandle;
 use io_uring::opcode::{PollAdd, UringCmd16};
 use io_uring::{IoUring, squeue, types};
 use rustix::mm::{MapFlags, ProtFlags};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
 use super::{opcode, pack};
 use crate::content::Content;
@@ -45,7 +46,7 @@ pub(super) fn spawn(device: u32, depth: u16, served: Served) -> io::Result<JoinH
     let (report, ready) = mpsc::channel();
     // The driver binds a queue to the thread that first fetches from it.
     let thread = std::thread::Builder::new().name(format!("ublk{device}")).spawn(move || {
-        let served = match Queue::open(device, depth, served) {
+        let served = match without_admin_rights(|| Queue::open(device, depth, served)) {
             Ok(queue) => report.send(Ok(())).map(|()| queue.serve(depth)),
             Err(error) => report.send(Err(error)).map(Ok),
         };
@@ -55,6 +56,15 @@ pub(super) fn spawn(device: u32, depth: u16, served: Served) -> io::Result<JoinH
     })?;
     ready.recv().map_err(io::Error::other)??;
     Ok(thread)
+}
+
+/// The host's kernel would look for partitions on a guest's disk, if the thread that first fetches had them.
+fn without_admin_rights<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let own = capabilities(None)?;
+    set_capabilities(None, CapabilitySets { effective: own.effective - CapabilitySet::SYS_ADMIN, ..own })?;
+    let outcome = work();
+    set_capabilities(None, own)?;
+    outcome
 }
 
 #[derive(Clone, Copy)]

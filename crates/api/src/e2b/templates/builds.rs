@@ -2,6 +2,7 @@
 
 use aenv_build::{BASE, FINALIZE, Request};
 use aenv_catalog::{Build, Line, Progress};
+use aenv_messages::{BuildStatus, Resources};
 use aenv_store::Shape;
 use aenv_template::{as_uuid, split_name};
 use axum::Json;
@@ -15,9 +16,7 @@ use super::instruction::upload_key;
 use super::recipe::Recipe;
 use crate::e2b::wire::Reply;
 use crate::extract::{Body, Query, Segment};
-use crate::native::Resources;
-use crate::native::builds::BuildStatus;
-use crate::{Caller, Error, Result};
+use crate::{Caller, Error, Result, native};
 
 const MOST_LINES: u32 = 1000;
 
@@ -65,7 +64,10 @@ pub(super) async fn request_build(caller: Caller, Body(request): Body<NewTemplat
     let NewTemplate { name, alias, tags, free_disk_mib, resources } = request;
     let name = name.or(alias).ok_or_else(|| Error::invalid("the template needs a name: give one"))?;
     let usual = Shape::default();
-    let shape = resources.or(Shape { disk_mib: usual.disk_mib.max(free_disk_mib.unwrap_or(0)), ..usual })?;
+    let shape = native::shape(
+        resources,
+        Shape { disk_mib: usual.disk_mib.max(free_disk_mib.unwrap_or(0)), ..usual },
+    )?;
     let build =
         caller.builds.request(Request { name, tags: tags.unwrap_or_default(), shape, free_disk_mib }).await?;
     let requested = Requested {
@@ -180,7 +182,8 @@ pub(super) async fn build_status(
         }),
         _ => None,
     };
-    let (status, log_entries) = (BuildStatus::from(&build.progress), window.of(&build, &caller).await?);
+    let (status, log_entries) =
+        (native::builds::status_of(&build.progress), window.of(&build, &caller).await?);
     Ok(Json(BuildReport { ids: Ids::from(&build), status, logs: vec![], log_entries, reason }))
 }
 

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use aenv_build::login_shell;
-use aenv_plan::{Action, Run, Source, Step, Target};
+use aenv_plan::{Action, Run, Source, Step, Target, login_shell};
 use aenv_protocol::DEFAULT_PATH;
 use aenv_store::{Defaults, Id};
 use serde::Deserialize;

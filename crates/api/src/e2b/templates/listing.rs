@@ -1,6 +1,7 @@
 //! Listing, describing and deleting templates and their builds.
 
 use aenv_catalog::{Build, Progress, Template, TemplateQuery, Window};
+use aenv_messages::{BuildStatus, Resources};
 use aenv_template::{Family, as_uuid, split_name};
 use axum::Json;
 use axum::http::StatusCode;
@@ -12,8 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::e2b::wire::AGENT_VERSION;
 use crate::extract::{Body, Query, Segment};
-use crate::native::Resources;
-use crate::native::builds::BuildStatus;
+use crate::native::builds::status_of;
 use crate::paging::{Page, Paging};
 use crate::{Caller, Result};
 
@@ -71,7 +71,7 @@ impl ListedTemplate {
                 caller.templates.list(first).await?.pop().map_or(created_at, |first| first.created_at);
             let latest =
                 caller.builds.of_family(&name).await?.into_iter().rfind(|build| build.names.contains(&name));
-            build_status = latest.map_or(build_status, |build| (&build.progress).into());
+            build_status = latest.map_or(build_status, |build| status_of(&build.progress));
         }
         let shown = default.as_ref().unwrap_or(&member);
         Ok(Self {
@@ -122,7 +122,7 @@ impl From<Build> for ListedBuild {
     fn from(Build { id, names, shape, progress, created_at, updated_at, .. }: Build) -> Self {
         Self {
             id: as_uuid(&id),
-            status: (&progress).into(),
+            status: status_of(&progress),
             tags: names.iter().map(|name| split_name(name).1.into()).collect(),
             resources: shape.into(),
             created_at,

@@ -1,9 +1,9 @@
 //! What E2B's clients ask to have built, as a plan.
 
-use aenv_build::{Log, check_plan, login_shell};
+use aenv_build::{Log, check_plan};
 use aenv_catalog::Source;
 use aenv_image::{Credentials, Reference};
-use aenv_plan::{Base, Launch, Plan, Stage};
+use aenv_plan::{Base, Launch, Plan, Stage, login_shell};
 use aenv_protocol::build::USUAL_USER;
 use aenv_store::{Image, Start};
 use serde::Deserialize;

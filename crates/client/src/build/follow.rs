@@ -1,0 +1,76 @@
+//! A build's log, on standard error, and its outcome.
+
+use std::io::Write;
+use std::time::Duration;
+
+use aenv_messages::{BuildStatus, BuildView, NewBuild};
+use anyhow::{Result, bail};
+use reqwest::Method;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::Connection;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Starts a build and follows it. An interrupt cancels it.
+pub(super) async fn build(server: &Connection, request: &NewBuild) -> Result<String> {
+    let mut interrupts = signal(SignalKind::interrupt())?;
+    let BuildView { id, .. } =
+        serde_json::from_value(server.post(&["aenv", "v1", "builds"], request).await?)?;
+    let cancel = async {
+        interrupts.recv().await;
+        let path = ["aenv", "v1", "builds", &id];
+        tokio::select! {
+            Err(error) = server.delete(&path) => return Err(error),
+            _ = interrupts.recv() => {}
+        }
+        bail!("the build may not have ended: see `aenv template watch {id}`")
+    };
+    tokio::select! {
+        outcome = watch(server, &id) => outcome,
+        impatience = cancel => impatience,
+    }
+}
+
+pub(crate) async fn watch(server: &Connection, id_or_name: &str) -> Result<String> {
+    let (mut id, mut offset) = (id_or_name.to_owned(), 0);
+    loop {
+        let request =
+            server.request(Method::GET, &["aenv", "v1", "builds", &id]).query(&[("offset", offset)]);
+        let build: BuildView = server.send(request).await?.json().await?;
+        // Another build may take the name meanwhile.
+        (id, offset) = (build.id, offset + build.lines.len());
+        for line in &build.lines {
+            writeln!(std::io::stderr(), "{}", printable(line))?;
+        }
+        match build.status {
+            _ if !build.lines.is_empty() => {}
+            BuildStatus::Waiting | BuildStatus::Building => tokio::time::sleep(POLL_INTERVAL).await,
+            BuildStatus::Ready => return Ok(build.names.into_iter().next().unwrap_or(id)),
+            BuildStatus::Error => {
+                let [place, message] =
+                    [build.place, build.message].map(|text| printable(&text.unwrap_or_default()));
+                bail!("the build failed at {place}: {message}")
+            }
+        }
+    }
+}
+
+/// A guest's text must not drive the terminal. Colours are common in it, so those go whole.
+fn printable(text: &str) -> String {
+    let mut pieces = text.split("\u{1B}[");
+    let (first, is_parameter) = (pieces.next(), |character| matches!(character, '0'..='9' | ';' | '?'));
+    let rest = pieces.map(|piece| piece.trim_start_matches(is_parameter).get(1..).unwrap_or_default());
+    let characters = first.into_iter().chain(rest).flat_map(str::chars);
+    characters.filter(|character| !character.is_control() || "\t\n".contains(*character)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_keeps_its_layout_and_loses_its_controls() {
+        assert_eq!(printable("\u{1B}[1;31mred\u{1B}[0m\ta\u{7}\n\u{1B}cb\u{1B}["), "red\ta\ncb");
+    }
+}

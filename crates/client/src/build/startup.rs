@@ -1,0 +1,26 @@
+//! What `--start-cmd`, `--ready-cmd` and `--probe` do to a plan.
+
+use aenv_plan::{Launch, Plan, login_shell};
+use aenv_store::{Ready, Start};
+
+use crate::cli::Startup;
+
+impl Startup {
+    pub(crate) fn apply(self, Plan { launch, defaults, .. }: &mut Plan) {
+        let ready: Vec<_> = self.probe.into_iter().chain(self.ready_cmd.map(Ready::Command)).collect();
+        let (argv, working_dir) = match self.start_cmd.as_deref().map(str::trim) {
+            None if ready.is_empty() => return,
+            // Docker starts it in the root, not at home.
+            None => (
+                [&defaults.entrypoint[..], &defaults.cmd].concat(),
+                defaults.working_dir.clone().or(Some("/".into())),
+            ),
+            Some("") => (Vec::new(), None),
+            Some(command) => (login_shell(command, &defaults.env), None),
+        };
+        *launch = match argv.is_empty() && ready.is_empty() {
+            true => Launch::Nothing,
+            false => Launch::Start(Start { argv, working_dir, ready, ..Start::default() }),
+        };
+    }
+}

@@ -1,0 +1,197 @@
+//! Commands and flags.
+
+mod project;
+mod sandbox;
+mod template;
+
+use aenv_messages::units::seconds;
+use clap::{Args, Subcommand};
+
+pub(crate) use self::project::{KeyCommand, QuotaCommand};
+pub(crate) use self::sandbox::{Chosen, Diff, Exec, IdleTime, Start, Timeout, Transfer};
+pub(crate) use self::template::{Build, Pull, Recipe, SnapshotCommand, Startup, TemplateCommand};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check a server's address and key, and save them for later commands
+    Auth {
+        #[arg(long, env = "AENV_URL", default_value = "http://127.0.0.1:8080")]
+        url: String,
+        /// Read from standard input unless given; other users of the host can see a flag
+        #[arg(long, env = "AENV_API_KEY", hide_env_values = true)]
+        api_key: Option<String>,
+    },
+    /// Print the exports that point E2B's SDKs at the server
+    Env,
+    /// Make a template of an image
+    Pull(Pull),
+    /// Make a template of a Dockerfile
+    Build(Build),
+    /// List, delete and make templates
+    #[command(subcommand)]
+    Template(TemplateCommand),
+    /// Start a sandbox and open a shell in it, which ends the sandbox when it exits
+    Start(Start),
+    /// Open a shell in a sandbox, resuming it if it is paused; it outlasts the shell
+    #[command(visible_alias = "connect")]
+    Cn {
+        sandbox: String,
+        /// Run as this user, or user:group [default: the image's]
+        #[arg(long, short)]
+        user: Option<String>,
+        #[command(flatten)]
+        timeout: Timeout,
+    },
+    /// Run a program in a sandbox, with no shell between, and exit with its status
+    Exec(Exec),
+    /// Copy a file or a directory into a sandbox, with its modes and links
+    Upload(Transfer),
+    /// Copy a file or a directory out of a sandbox, with its modes and links
+    Download(Transfer),
+    /// Show what has happened to a sandbox, and the commands it has run
+    Logs {
+        sandbox: String,
+        /// Keep printing until the sandbox ends
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// Set the time that a sandbox has left
+    Timeout {
+        sandbox: String,
+        /// Such as 90, 15m or 24h
+        #[arg(value_parser = seconds)]
+        time: u32,
+    },
+    /// Set how long a sandbox must be idle before it sleeps; any call wakes it
+    Idle {
+        sandbox: String,
+        /// Such as 30 or 5m, or `off`
+        time: IdleTime,
+    },
+    /// List sandboxes
+    #[command(visible_alias = "list")]
+    Ls {
+        /// Also those that have ended, each with the reason
+        #[arg(long, short)]
+        all: bool,
+        /// Only those with this metadata
+        #[arg(long, short, visible_alias = "selector", value_name = "KEY=VALUE", value_parser = variable)]
+        metadata: Vec<(String, String)>,
+    },
+    /// Store a sandbox's memory and disk, and stop its VM
+    Pause {
+        #[command(flatten)]
+        chosen: Chosen,
+        /// Store only its files, which ends its processes
+        #[arg(long)]
+        no_memory: bool,
+    },
+    /// Run a paused sandbox again
+    Resume {
+        #[command(flatten)]
+        chosen: Chosen,
+        /// Start from the disk alone, as after a power cut
+        #[arg(long)]
+        no_memory: bool,
+        #[command(flatten)]
+        timeout: Timeout,
+    },
+    /// Start copies of a sandbox as it is now, and print their IDs
+    Fork {
+        sandbox: String,
+        #[arg(long, short = 'n', default_value_t = 1)]
+        count: u32,
+        #[command(flatten)]
+        timeout: Timeout,
+    },
+    /// Keep a sandbox's state as a template
+    #[command(subcommand)]
+    Snapshot(SnapshotCommand),
+    /// Put a sandbox back to a snapshot, memory and disk, with the same ID and tokens
+    Rollback { sandbox: String, snapshot: String },
+    /// Show what sandboxes, forks and snapshots come from
+    Tree {
+        /// A sandbox or a snapshot, for its whole lineage, or a template [default: all that exist]
+        of: Option<String>,
+    },
+    /// List the files that were added, changed and deleted
+    Diff(Diff),
+    /// Look after the store
+    #[command(subcommand)]
+    Store(StoreCommand),
+    /// Make, list and revoke projects' keys
+    #[command(subcommand)]
+    Key(KeyCommand),
+    /// Limit what a project may have
+    #[command(subcommand)]
+    Quota(QuotaCommand),
+    /// List and drain a cluster's nodes
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// Move a sandbox to another node, with its memory
+    Move {
+        sandbox: String,
+        /// Its ID or name
+        node: String,
+    },
+    /// End sandboxes, running or paused
+    #[command(visible_aliases = ["rm", "kill"])]
+    Delete {
+        #[arg(required_unless_present = "selector")]
+        sandboxes: Vec<String>,
+        /// Every sandbox that has this metadata; repeat it to narrow the choice
+        #[arg(long, short = 'l', conflicts_with = "sandboxes", value_name = "KEY=VALUE", value_parser = variable)]
+        selector: Vec<(String, String)>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum NodeCommand {
+    /// List the nodes, and how full they are
+    #[command(visible_alias = "ls")]
+    List,
+    /// Move a node's sandboxes away, and give it no more until it restarts
+    Drain {
+        /// Its ID or name, or `self` for the node that answers
+        node: String,
+    },
+    /// Give a drained node sandboxes again
+    Undrain { node: String },
+}
+
+#[derive(Subcommand)]
+pub enum StoreCommand {
+    /// Show what is cached, and what waits to be uploaded
+    Status,
+    /// Delete what nothing needs
+    Gc {
+        /// Keep what was needed this recently; less is safe only while no server that uses the store is busy
+        #[arg(long, value_name = "TIME", value_parser = seconds, default_value = "1h")]
+        grace: u32,
+    },
+    /// Check that every template and sandbox has all its parts
+    Check {
+        /// Read every byte, and not only the indexes
+        #[arg(long)]
+        deep: bool,
+    },
+    /// Add to the catalog the templates, snapshots and paused sandboxes that only the store has
+    Reindex,
+}
+
+#[derive(Args, Clone, Copy, Default)]
+pub struct Size {
+    /// vCPUs [default: the template's, at first 1]
+    #[arg(long, value_name = "COUNT")]
+    pub(crate) cpu: Option<u32>,
+    /// Memory [default: the template's, at first 1024]
+    #[arg(long, value_name = "MIB")]
+    pub(crate) memory: Option<u32>,
+    /// Disk [default: the template's, at first 20480]
+    #[arg(long, value_name = "MIB")]
+    pub(crate) disk: Option<u32>,
+}
+
+fn variable(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
+}

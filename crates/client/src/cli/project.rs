@@ -1,0 +1,48 @@
+//! The flags of `aenv key` and `aenv quota`.
+
+use clap::Subcommand;
+
+#[derive(Subcommand)]
+pub enum KeyCommand {
+    /// Make a key and print it, which cannot be done again
+    Create {
+        name: String,
+        /// Whose sandboxes and templates it sees; a new name is a new project
+        #[arg(long, default_value = "default")]
+        project: String,
+    },
+    /// List the keys' names and projects
+    #[command(visible_alias = "ls")]
+    List,
+    /// End a key at once; its project keeps what it has
+    #[command(visible_aliases = ["rm", "delete"])]
+    Revoke { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum QuotaCommand {
+    /// Show a project's quota, and what it uses
+    Show {
+        /// [default: the key's own]
+        project: Option<String>,
+    },
+    /// Replace a project's quota; what is left out has no limit
+    Set {
+        project: String,
+        /// Running sandboxes
+        #[arg(long, value_name = "COUNT")]
+        running: Option<u32>,
+        /// Their vCPUs, together
+        #[arg(long, value_name = "COUNT")]
+        cpu: Option<u32>,
+        /// Their memory, together
+        #[arg(long, value_name = "MIB")]
+        memory: Option<u32>,
+        /// Sandboxes, running or paused
+        #[arg(long, value_name = "COUNT")]
+        sandboxes: Option<u32>,
+        /// Templates and snapshots
+        #[arg(long, value_name = "COUNT")]
+        templates: Option<u32>,
+    },
+}

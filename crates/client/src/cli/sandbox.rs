@@ -1,0 +1,124 @@
+//! The flags of the commands that start and use sandboxes.
+
+use aenv_messages::units::seconds;
+use clap::Args;
+
+use super::{Size, variable};
+
+#[derive(Args)]
+pub struct Start {
+    /// A template, a snapshot, or an image with its tag; with --cold any image
+    #[arg(default_value = "base", required_if_eq("cold", "true"))]
+    pub(crate) template: String,
+    /// Pull the image first, as `aenv pull` does
+    #[arg(long)]
+    pub(crate) cold: bool,
+    /// Leave the sandbox running and print only its ID
+    #[arg(long, short)]
+    pub(crate) detach: bool,
+    /// Set a variable in the sandbox
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = variable)]
+    pub(crate) env: Vec<(String, String)>,
+    /// Give it metadata, which a selector can match
+    #[arg(long, short, value_name = "KEY=VALUE", value_parser = variable)]
+    pub(crate) metadata: Vec<(String, String)>,
+    /// Add an image's files over the template's, or at a path
+    #[arg(long, value_name = "IMAGE[:/PATH]")]
+    pub(crate) layer: Vec<String>,
+    /// Let it sleep when it has had no call and no work for this long; the next call wakes it
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    pub(crate) idle: Option<u32>,
+    #[command(flatten)]
+    pub(crate) timeout: Timeout,
+    #[command(flatten)]
+    pub(crate) size: Size,
+}
+
+#[derive(Args)]
+pub struct Transfer {
+    /// Start relative paths from this user's home, and give it what is uploaded [default: the image's]
+    #[arg(long, short)]
+    pub(crate) user: Option<String>,
+    pub(crate) sandbox: String,
+    pub(crate) source: String,
+    /// The copy's path, or a directory to put it in
+    #[arg(default_value = ".")]
+    pub(crate) destination: String,
+}
+
+#[derive(Args, Default)]
+pub struct Exec {
+    /// Run as this user, or user:group [default: the image's]
+    #[arg(long, short)]
+    pub(crate) user: Option<String>,
+    /// Run in this directory [default: the image's, else home]
+    #[arg(long, short = 'w', value_name = "DIR")]
+    pub(crate) cwd: Option<String>,
+    /// Set a variable
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = variable)]
+    pub(crate) env: Vec<(String, String)>,
+    /// Pass standard input on even if it is a terminal
+    #[arg(long, short)]
+    pub(crate) interactive: bool,
+    /// Leave standard input unread, as a shell's loop may need
+    #[arg(long, short, conflicts_with = "interactive")]
+    pub(crate) no_stdin: bool,
+    /// Give the program a terminal
+    #[arg(long, short)]
+    pub(crate) tty: bool,
+    /// Run it only once under this key, with no input; a repeat gives its output and status again
+    #[arg(long, short, conflicts_with_all = ["interactive", "tty"])]
+    pub(crate) key: Option<String>,
+    /// Skip this many bytes of its two outputs together
+    #[arg(long, requires = "key", value_name = "BYTES")]
+    pub(crate) offset: Option<u64>,
+    pub(crate) sandbox: String,
+    #[arg(required = true, trailing_var_arg = true)]
+    pub(crate) command: Vec<String>,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Chosen {
+    pub(crate) sandbox: Option<String>,
+    /// Every sandbox that has this metadata; repeat it to narrow the choice
+    #[arg(long, short = 'l', value_name = "KEY=VALUE", value_parser = variable)]
+    pub(crate) selector: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// Alone, it is compared with what its sandbox was created from
+    pub(crate) snapshot: String,
+    pub(crate) later_snapshot: Option<String>,
+    /// Only this file or directory
+    #[arg(long)]
+    pub(crate) path: Option<String>,
+    /// For a snapshot of a paused sandbox: run a copy, with no network, until it has written its files out
+    #[arg(long)]
+    pub(crate) run_copy: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct IdleTime(pub(crate) Option<u32>);
+
+impl std::str::FromStr for IdleTime {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        (!text.trim().eq_ignore_ascii_case("off")).then(|| seconds(text)).transpose().map(Self)
+    }
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Timeout {
+    /// Let the sandbox run this long, such as 90, 15m or 24h [default: 1h, and while a shell is open]
+    #[arg(long = "timeout", value_name = "TIME", value_parser = seconds)]
+    pub(crate) given: Option<u32>,
+}
+
+impl Timeout {
+    pub(crate) fn seconds(self) -> u32 {
+        self.given.unwrap_or(3600)
+    }
+}

@@ -1,0 +1,131 @@
+//! Finding the server and its key.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::Connection;
+use crate::local::{KEY_FILE, URL_FILE, read_text, variable, write_private};
+
+const DEFAULT_URL: &str = "http://127.0.0.1:8080";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Credentials {
+    pub url: String,
+    pub api_key: String,
+}
+
+/// What one place knows: a server's address, its key, or both.
+type Place = (Option<String>, Option<String>);
+
+impl Credentials {
+    /// Looks in the `AENV_*` pair, the `E2B_*` pair, what `aenv auth` saved, and the local home, in that order.
+    pub fn find(home: &Path) -> Result<Self> {
+        let line = |path: PathBuf| read_text(&path).ok().map(|text| text.trim().to_owned());
+        let saved = match saved_file().filter(|path| path.exists()) {
+            Some(path) => {
+                let broken = || format!("{} is malformed: run `aenv auth` again", path.display());
+                Some(serde_json::from_str::<Self>(&read_text(&path)?).with_context(broken)?)
+            }
+            None => None,
+        };
+        // Without its URL, E2B_API_KEY is a key to E2B's own service.
+        let e2b = variable("E2B_API_URL").map(|url| (url, variable("E2B_API_KEY"))).unzip();
+        let (url, key) = choose([
+            (variable("AENV_URL"), variable("AENV_API_KEY")),
+            (e2b.0, e2b.1.flatten()),
+            saved.map(|saved| (saved.url, saved.api_key)).unzip(),
+            (line(home.join(URL_FILE)).or(Some(DEFAULT_URL.into())), line(home.join(KEY_FILE))),
+        ]);
+        let no_key = || {
+            format!(
+                "no API key is known for {url}: set AENV_API_KEY, run `aenv auth`, or run as root beside `aenv serve`"
+            )
+        };
+        Ok(Self { api_key: key.with_context(no_key)?, url })
+    }
+
+    pub(super) fn exports(&self) -> String {
+        let pairs =
+            [("E2B_API_URL", &self.url), ("E2B_SANDBOX_URL", &self.url), ("E2B_API_KEY", &self.api_key)];
+        pairs.map(|(name, value)| format!("export {name}={}", shell_word(value))).join("\n")
+    }
+}
+
+/// The first address, and the first key that is not known to be another server's.
+fn choose(places: [Place; 4]) -> (String, Option<String>) {
+    let url = places.iter().find_map(|(url, _)| url.as_deref().map(normalize)).unwrap_or_default();
+    let server = |url: &str| normalize(url).replace("//localhost", "//127.0.0.1");
+    let mut fitting = places
+        .into_iter()
+        .filter(|(its_url, _)| its_url.as_deref().is_none_or(|its| server(its) == server(&url)));
+    let key = fitting.find_map(|(_, key)| key);
+    (url, key)
+}
+
+fn normalize(url: &str) -> String {
+    let url = url.trim().trim_end_matches('/');
+    if url.contains("://") { url.into() } else { format!("http://{url}") }
+}
+
+fn shell_word(text: &str) -> String {
+    let is_plain =
+        text.chars().all(|character| character.is_ascii_alphanumeric() || "_-.:/".contains(character));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+fn saved_file() -> Option<PathBuf> {
+    let config = variable("XDG_CONFIG_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(std::env::home_dir()?.join(".config")))?;
+    Some(config.join("aenv/credentials.json"))
+}
+
+/// `aenv auth`
+pub(super) async fn authenticate(url: &str, api_key: Option<String>) -> Result<()> {
+    let api_key = match api_key {
+        Some(key) => key,
+        None => {
+            if std::io::stdin().is_terminal() {
+                eprint!("API key: ");
+            }
+            std::io::stdin()
+                .lines()
+                .next()
+                .context("no key was given: pass --api-key, or write it to standard input")??
+        }
+    };
+    let credentials = Credentials { url: normalize(url), api_key: api_key.trim().into() };
+    Connection::new(credentials.clone())?.get(&["aenv", "v1", "info"]).await?;
+    let path = saved_file().context("there is no home directory to save to: set HOME")?;
+    write_private(
+        &path,
+        &serde_json::json!({"version": 1, "url": credentials.url, "api_key": credentials.api_key})
+            .to_string(),
+    )?;
+    eprintln!("Saved in {}", path.display());
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_goes_only_to_its_own_server() {
+        let with = |url: Option<&str>, key: Option<&str>| {
+            let local = (Some("http://127.0.0.1:1".into()), Some("local".into()));
+            choose([(url.map(Into::into), key.map(Into::into)), (None, None), (None, None), local])
+        };
+        assert_eq!(with(None, Some("mine")), ("http://127.0.0.1:1".into(), Some("mine".into())));
+        assert_eq!(with(Some("localhost:1/"), None), ("http://localhost:1".into(), Some("local".into())));
+        assert_eq!(with(Some("https://elsewhere"), None).1, None);
+    }
+
+    #[test]
+    fn exports_are_safe_to_eval() {
+        assert_eq!(shell_word("a'$(b)"), r"'a'\''$(b)'");
+    }
+}

@@ -1,0 +1,43 @@
+//! This machine's variables and small files.
+
+use std::fs::{self, DirBuilder};
+use std::io::Write;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+pub const DEFAULT_HOME: &str = "/var/lib/aenv";
+/// Where a server's home has its key, and the URL at which it last listened.
+pub const KEY_FILE: &str = "secrets/api-key";
+pub const URL_FILE: &str = "run/url";
+
+/// An environment variable, unless it is unset or blank.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// A file that a person may have edited.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let text = String::from_utf8(bytes)
+        .with_context(|| format!("{} is not UTF-8: save it as that", path.display()))?;
+    Ok(text.trim_start_matches('\u{FEFF}').to_owned())
+}
+
+pub fn private_directory(path: &Path) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Replaces `path` in one step with a file that only its owner reads.
+pub fn write_private(path: &Path, text: &str) -> Result<()> {
+    let write = || {
+        let directory = path.parent().unwrap_or(path);
+        private_directory(directory)?;
+        let mut file = tempfile::NamedTempFile::new_in(directory)?;
+        file.write_all(text.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(path).map(drop).map_err(std::io::Error::from)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,51 @@
+//! `aenv key` and `aenv quota`.
+
+use aenv_messages::Amounts;
+use anyhow::Result;
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use super::{Connection, print, print_list, text};
+use crate::cli::{KeyCommand, QuotaCommand};
+
+pub(super) async fn key(server: &Connection, command: KeyCommand, as_table: bool) -> Result<()> {
+    match command {
+        KeyCommand::Create { name, project } => {
+            let made =
+                server.post(&["aenv", "v1", "keys"], &json!({"name": name, "project": project})).await?;
+            print(text(&made, "key")?)
+        }
+        KeyCommand::List => {
+            let columns = [("NAME", "name"), ("PROJECT", "project"), ("CREATED", "createdAt")];
+            print_list(&server.get(&["aenv", "v1", "keys"]).await?, as_table, &columns)
+        }
+        KeyCommand::Revoke { name } => server.delete(&["aenv", "v1", "keys", &name]).await,
+    }
+}
+
+pub(super) async fn quota(server: &Connection, command: QuotaCommand, as_table: bool) -> Result<()> {
+    let report: Value = match command {
+        QuotaCommand::Show { project: None } => server.get(&["aenv", "v1", "quota"]).await?,
+        QuotaCommand::Show { project: Some(project) } => {
+            server.get(&["aenv", "v1", "projects", &project, "quota"]).await?
+        }
+        QuotaCommand::Set { project, running, cpu, memory, sandboxes, templates } => {
+            let quota = Amounts { running, vcpus: cpu, memory_mib: memory, sandboxes, templates };
+            let request = server.request(Method::PUT, &["aenv", "v1", "projects", &project, "quota"]);
+            server.send(request.json(&quota)).await?.json().await?
+        }
+    };
+    if !as_table {
+        return print(&serde_json::to_string_pretty(&report)?);
+    }
+    let flags = [
+        ("running", "running"),
+        ("cpu", "cpuCount"),
+        ("memory", "memoryMB"),
+        ("sandboxes", "sandboxes"),
+        ("templates", "templates"),
+    ];
+    let rows = flags
+        .map(|(flag, key)| json!({"what": flag, "used": report["used"][key], "quota": report["quota"][key]}));
+    print_list(&json!(rows), true, &[("WHAT", "what"), ("USED", "used"), ("QUOTA", "quota")])
+}

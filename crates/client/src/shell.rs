@@ -1,0 +1,78 @@
+//! `aenv start` and `aenv cn`: a shell in a new sandbox, or in one that exists.
+
+use std::collections::BTreeMap;
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use aenv_messages::split_layer;
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::{Connection, exec, lookup, print, progress, pull, text};
+use crate::cli::{Exec, Size, Start, Timeout};
+
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
+
+pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCode> {
+    let Start { template, cold, detach, env, metadata, layer, idle, timeout, size } = request;
+    let template = match cold {
+        true => pull::pull(server, &template, None, Size::default().into()).await?,
+        false => lookup::template(server, &template).await?,
+    };
+    let layers = futures_util::future::try_join_all(layer.iter().map(|layer| provide(server, layer))).await?;
+    let request = json!({
+        "layers": (!layers.is_empty()).then_some(layers), "idleSeconds": idle, "metadata": BTreeMap::from_iter(metadata),
+        "templateID": template, "timeout": timeout.seconds(), "envVars": BTreeMap::from_iter(env),
+        "cpuCount": size.cpu, "memoryMB": size.memory, "diskSizeMB": size.disk,
+    });
+    let created = progress::during("Starting", server.post(&["v2", "sandboxes"], &request)).await?;
+    let id = text(&created, "sandboxID")?;
+    if detach {
+        return print(id).map(|()| ExitCode::SUCCESS);
+    }
+    eprintln!("Sandbox {id} ends with this shell.");
+    // A broken connection, or a pause, is no reason to lose the work in it.
+    let kept = || format!("lost the shell; if the sandbox is still there, `aenv cn {id}` opens another");
+    let status = shell(server, id, None, timeout).await.with_context(kept)?;
+    server.delete(&["sandboxes", id]).await?;
+    Ok(status)
+}
+
+/// Pulls its image if the server lacks it, from here, where local images and registries' logins are.
+async fn provide(server: &Connection, layer: &str) -> Result<String> {
+    let (image, path) = split_layer(layer);
+    let mut name = lookup::template(server, image).await?;
+    if image.contains([':', '/']) && server.find_template(&name).await?.is_none() {
+        name = pull::pull(server, image, None, Size::default().into()).await?;
+    }
+    Ok(format!("{name}:{path}"))
+}
+
+pub(super) async fn connect(
+    server: &Connection,
+    sandbox: &str,
+    user: Option<String>,
+    timeout: Timeout,
+) -> Result<ExitCode> {
+    let id = lookup::sandbox(server, sandbox).await?;
+    server.post(&["v2", "sandboxes", &id, "connect"], &json!({"timeout": timeout.seconds()})).await?;
+    shell(server, &id, user, timeout).await
+}
+
+async fn shell(server: &Connection, id: &str, user: Option<String>, timeout: Timeout) -> Result<ExitCode> {
+    let (tty, command) = (std::io::stdin().is_terminal(), vec!["/bin/bash".into(), "-l".into()]);
+    let shell = Exec { user, interactive: true, tty, sandbox: id.into(), command, ..Exec::default() };
+    let renew = async {
+        loop {
+            tokio::time::sleep(RENEWAL_INTERVAL).await;
+            // If the sandbox is gone, the shell says so.
+            let _ =
+                server.post(&["sandboxes", id, "refreshes"], &json!({"duration": timeout.seconds()})).await;
+        }
+    };
+    tokio::select! {
+        outcome = exec::exec(server, shell) => outcome,
+        never = renew, if timeout.given.is_none() => never,
+    }
+}

@@ -1,0 +1,64 @@
+//! Lists, for people and for programs.
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::print;
+
+/// Prints `items` whole as JSON, or as a table of `columns`, each a heading and a key.
+pub fn print_list(items: &Value, as_table: bool, columns: &[(&str, &str)]) -> Result<()> {
+    print(&if as_table { table(items, columns) } else { serde_json::to_string_pretty(items)? })
+}
+
+fn table(items: &Value, columns: &[(&str, &str)]) -> String {
+    let mut rows: Vec<Vec<String>> = vec![columns.iter().map(|(heading, _)| (*heading).into()).collect()];
+    rows.extend(items.as_array().into_iter().flatten().map(|item| {
+        columns
+            .iter()
+            .map(|(_, key)| match item[key].as_u64() {
+                Some(size) if key.ends_with("Bytes") => indicatif::HumanBytes(size).to_string(),
+                _ => cell(&item[key]),
+            })
+            .collect()
+    }));
+    let widths: Vec<usize> = (0..columns.len())
+        .map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0))
+        .collect();
+    let line = |row: &Vec<String>| {
+        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        cells.join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::Array(items) if items.is_empty() => "-".into(),
+        Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(", "),
+        Value::String(text) => match text.parse::<jiff::Timestamp>() {
+            Ok(time) => format!("{time:.0}"),
+            Err(_) => as_text(text),
+        },
+        other => other.to_string(),
+    }
+}
+
+/// Users' and guests' text must not drive the terminal.
+pub(super) fn as_text(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_and_hold_only_text() {
+        let items = serde_json::json!([{"a": "é\u{1B}[2J", "b": [1, 2]}, {"b": "2026-01-01T00:00:00.5Z"}]);
+        assert_eq!(
+            table(&items, &[("A", "a"), ("B", "b")]),
+            "A      B\né [2J  1, 2\n-      2026-01-01T00:00:00Z"
+        );
+    }
+}

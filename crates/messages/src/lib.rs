@@ -1,0 +1,18 @@
+//! The messages of aenv's own routes, which the server and its clients share.
+
+mod builds;
+mod commands;
+mod images;
+mod node;
+mod quotas;
+mod resources;
+mod tree;
+pub mod units;
+
+pub use crate::builds::{BuildStatus, BuildView, NewBuild};
+pub use crate::commands::{Command, CommandExit, CommandProgress};
+pub use crate::images::{LayerStatus, NewImage, Pull, split_layer};
+pub use crate::node::{Info, NodeStatus};
+pub use crate::quotas::Amounts;
+pub use crate::resources::Resources;
+pub use crate::tree::{Tree, TreeNode};

@@ -1,0 +1,166 @@
+//! `aenv serve` as a node of a cluster, and `aenv migrate`, which brings a single node's data there.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_build::Builds;
+use aenv_catalog::{Catalog, Location, State};
+use aenv_client::local::{read_text, variable};
+use aenv_cluster::{Address, Cluster, Profile, key_hash};
+use aenv_sandbox::{Node, Sandboxes};
+use aenv_store::{Id, Store};
+use aenv_template::{Logins, Templates};
+use aenv_volume::Volumes;
+use anyhow::{Context, Result, ensure};
+
+use crate::MigrateFlags;
+use crate::config::{Config, Membership, ServeFlags};
+use crate::home::Home;
+
+/// For what no heartbeat tells of, such as a claim whose answer was lost.
+const RECONCILE_EVERY: Duration = Duration::from_secs(60);
+const RECONCILE_AGAIN_AFTER: Duration = Duration::from_secs(2);
+
+/// How other nodes reach this server, and what it checks keys against.
+pub(crate) struct Door<'a> {
+    pub(crate) listening_on: SocketAddr,
+    pub(crate) certificate: Option<Id>,
+    pub(crate) key: &'a str,
+}
+
+impl Door<'_> {
+    fn address(&self, advertise: Option<&str>) -> Result<Address> {
+        ensure!(
+            advertise.is_some() || !self.listening_on.ip().is_unspecified(),
+            "other nodes must know where to reach this one: give --advertise http://HOST:PORT"
+        );
+        let authority = advertise.map_or_else(|| self.listening_on.to_string(), Into::into);
+        Ok(Address { authority, certificate: self.certificate.clone() })
+    }
+}
+
+/// All that can be refused before anything is started.
+pub(crate) async fn check(
+    membership: &Membership,
+    door: &Door<'_>,
+    catalog: &Catalog,
+    store: &Store,
+) -> Result<()> {
+    door.address(membership.advertise.as_deref())?;
+    let others = catalog
+        .heartbeats::<aenv_cluster::Report>()
+        .await?
+        .into_iter()
+        .filter(|it| it.node != *catalog.node());
+    if others.flat_map(|other| other.report).any(|other| other.profile.key_hash != key_hash(door.key)) {
+        // Given on purpose, it is a change of the key, node by node.
+        ensure!(
+            variable("AENV_API_KEY").is_some(),
+            "the cluster has another API key: set AENV_API_KEY to it"
+        );
+        tracing::warn!("other nodes have another AENV_API_KEY, and each takes only its own");
+    }
+    check_store(catalog, store).await
+}
+
+/// Nodes may name one store in different ways, so the first leaves a mark in it that the others look for.
+async fn check_store(catalog: &Catalog, store: &Store) -> Result<()> {
+    let mark = match catalog.fact("store").await? {
+        Some(mark) => mark,
+        None => {
+            let mark = Id::random();
+            tokio::task::block_in_place(|| store.mark(&mark)).context("cannot write to the store")?;
+            catalog.agree_on("store", mark.as_str()).await?
+        }
+    };
+    let mark = mark.try_into()?;
+    let found = tokio::task::block_in_place(|| store.root(&mark)).context("cannot read the store")?;
+    ensure!(found.is_some(), "this is not the cluster's store: give every node the same --store");
+    Ok(())
+}
+
+pub(crate) async fn join(
+    membership: &Membership,
+    door: &Door<'_>,
+    catalog: &Catalog,
+    node: &Arc<Node>,
+) -> Result<Arc<Cluster>> {
+    let profile = Profile {
+        name: membership.name.clone(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        address: door.address(membership.advertise.as_deref())?,
+        platform: node.platform().clone(),
+        lease: membership.lease,
+        key_hash: key_hash(door.key),
+    };
+    let measured = node.clone();
+    let cluster = Cluster::join(catalog.clone(), profile, move || measured.load()).await?;
+    let asked = cluster.clone();
+    node.volumes().relay_reads(move |layer, range| {
+        let cluster = asked.clone();
+        async move { cluster.read_layer(&layer, range).await }
+    })?;
+    tracing::info!("joined the cluster as {} ({})", membership.name, cluster.id());
+    Ok(cluster)
+}
+
+/// Sees to what this node has inherited from a dead one, or has lost while it was cut off.
+pub(crate) async fn keep_reconciling(
+    cluster: Arc<Cluster>,
+    sandboxes: Sandboxes,
+    builds: Arc<Builds>,
+    templates: Templates,
+) {
+    loop {
+        let outcomes = [
+            sandboxes.reconcile().await.map_err(anyhow::Error::from),
+            builds.reconcile().await.map_err(Into::into),
+            templates.reconcile().await.map_err(Into::into),
+        ];
+        let failure = outcomes.into_iter().find_map(Result::err);
+        failure
+            .iter()
+            .for_each(|error| tracing::warn!("cannot compare this node with the catalog yet: {error}"));
+        let wait = if failure.is_some() { RECONCILE_AGAIN_AFTER } else { RECONCILE_EVERY };
+        let _ = tokio::time::timeout(wait, cluster.upheaval()).await;
+    }
+}
+
+/// It only reads the home's own catalog and store, and can be run again after a failure.
+pub(crate) async fn migrate(home: &Home, flags: MigrateFlags) -> Result<()> {
+    const STOP: &str = "start `aenv serve`, and stop it with SIGTERM";
+    ensure!(
+        home.catalog_file().exists(),
+        "{} has no catalog: give the single node's --home",
+        home.root().display()
+    );
+    let _claim = home.claim()?;
+    ensure!(!Volumes::live_in(&home.run("volumes")).await?, "sandboxes may still run: {STOP}");
+    let mut storage = Config::load(home, ServeFlags::default())?.storage;
+    if let Ok(last_used) = read_text(&home.run("store")) {
+        storage.store = last_used;
+    }
+    let (single, own) = (
+        Catalog::open(&Location::File(home.catalog_file()), home.id()?).await?,
+        Store::open(&storage.store, &home.staging())?,
+    );
+    let runs =
+        single.own_sandboxes().await?.iter().any(|sandbox| matches!(sandbox.state, State::Running { .. }));
+    ensure!(!runs && own.waiting()? == 0, "the server has not stored everything: {STOP}");
+
+    let cluster = Catalog::open(&Location::Postgres(flags.catalog.parse()?), home.id()?).await?;
+    if cluster.has_merged(&single).await? {
+        eprintln!("This node's data was moved there before, and is not copied again.");
+        return Ok(());
+    }
+    let shared = Store::open(&flags.store, &home.staging())?;
+    check_store(&cluster, &shared).await?;
+    tokio::task::block_in_place(|| own.copy_to(&shared)).context("cannot copy the store")?;
+    Logins::new(cluster.clone(), storage.registries).share_all().await?;
+    cluster.merge(&single).await?;
+    eprintln!(
+        "The cluster has all of this node's data. To join it, start `aenv serve` with the same --catalog and --store."
+    );
+    Ok(())
+}

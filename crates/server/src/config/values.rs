@@ -1,0 +1,81 @@
+//! Settings' values, from text.
+
+use std::time::Duration;
+
+use aenv_messages::units;
+use aenv_net::Destination;
+use anyhow::{Context, Result, anyhow, ensure};
+use ipnet::Ipv4Net;
+
+pub(super) fn address(text: &str) -> Result<String> {
+    let is_whole = text
+        .trim()
+        .rsplit_once(':')
+        .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+    ensure!(is_whole, "listen is {text:?}: write HOST:PORT, such as 0.0.0.0:8080");
+    Ok(text.trim().into())
+}
+
+pub(super) fn lease(text: &str) -> Result<Duration> {
+    time("lease", text)?
+        .filter(|lease| lease.as_secs() >= 3)
+        .context("the lease is too short: make it 3s or more")
+}
+
+pub(super) fn authority(text: &str, has_tls: bool) -> Result<String> {
+    let scheme = if has_tls { "https" } else { "http" };
+    let url = reqwest::Url::parse(text.trim()).ok().filter(|url| url.scheme() == scheme && url.path() == "/");
+    url.and_then(|url| Some(format!("{}:{}", url.host_str()?, url.port_or_known_default()?))).with_context(
+        || format!("advertise is {text:?}: for this server, write one like {scheme}://10.0.0.5:8080"),
+    )
+}
+
+pub(super) fn size(name: &str, text: Option<String>) -> Result<Option<u64>> {
+    let Some(text) = text else { return Ok(None) };
+    let size = units::bytes(&text).map_err(|remedy| anyhow!("{name} is {text:?}: {remedy}"))?;
+    ensure!(size >= 8 << 20, "{name} is {text:?}: make it 8MiB or more");
+    Ok(Some(size))
+}
+
+/// Zero is no limit.
+pub(super) fn rate(name: &str, text: &str) -> Result<u64> {
+    let rate = units::bytes(text).map_err(|remedy| anyhow!("{name} is {text:?}: {remedy}"))?;
+    // Less would not pass a packet, and the kernel counts no more.
+    ensure!(
+        rate == 0 || (128 << 10..=16 << 30).contains(&rate),
+        "{name} is {text:?}: make it 128KiB to 16GiB, or 0"
+    );
+    Ok(rate)
+}
+
+/// Zero is never.
+pub(super) fn time(name: &str, text: &str) -> Result<Option<Duration>> {
+    let seconds = units::seconds(text).map_err(|remedy| anyhow!("{name} is {text:?}: {remedy}"))?;
+    Ok((seconds > 0).then(|| Duration::from_secs(seconds.into())))
+}
+
+pub(super) fn mirror(text: &str) -> Result<(String, String)> {
+    let (registry, url) = text.split_once('=').unwrap_or(("docker.io", text));
+    let url = reqwest::Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    // It is not quoted, because it may hold a password.
+    let url =
+        url.context("a registry-mirror is malformed: write one like ghcr.io=https://mirror.example.com")?;
+    Ok((registry.trim().to_ascii_lowercase(), url.into()))
+}
+
+pub(super) fn domain(text: &str) -> Result<String> {
+    let domain = text.trim().to_ascii_lowercase();
+    let (host, port) = domain.split_once(':').unwrap_or((&domain, "443"));
+    ensure!(
+        aenv_net::is_domain(host) && port.parse::<u16>().is_ok(),
+        "the domain {text:?} is malformed: write one like sandbox.example.com:8443, with no scheme or wildcard"
+    );
+    Ok(domain)
+}
+
+pub(super) fn range(text: &str) -> Result<Ipv4Net> {
+    let range = text.parse::<Destination>().ok().and_then(|destination| destination.range());
+    range.with_context(|| {
+        format!("the open range {text:?} is malformed: write one like 10.1.2.3 or 10.1.0.0/16")
+    })
+}

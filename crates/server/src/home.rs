@@ -1,0 +1,114 @@
+//! The layout of a server's directory.
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use aenv_client::local::{KEY_FILE, URL_FILE, private_directory, read_text, variable, write_private};
+use aenv_store::Id;
+use anyhow::{Context, Result, bail, ensure};
+
+pub(crate) struct Home(PathBuf);
+
+impl Home {
+    pub(crate) fn new(path: &Path) -> Result<Self> {
+        Ok(Self(std::path::absolute(path).context("--home is empty")?))
+    }
+
+    pub(crate) fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn assets(&self) -> PathBuf {
+        let chosen = variable("AENV_ASSETS").and_then(|path| std::path::absolute(path).ok());
+        chosen.unwrap_or_else(|| self.0.join("assets"))
+    }
+
+    pub(crate) fn config_file(&self) -> PathBuf {
+        self.0.join("config.toml")
+    }
+
+    pub(crate) fn catalog_file(&self) -> PathBuf {
+        self.0.join("catalog/catalog.db")
+    }
+
+    pub(crate) fn key_file(&self) -> PathBuf {
+        self.0.join(KEY_FILE)
+    }
+
+    pub(crate) fn logins(&self) -> PathBuf {
+        self.0.join("secrets/registries")
+    }
+
+    pub(crate) fn staging(&self) -> PathBuf {
+        self.0.join("staging")
+    }
+
+    pub(crate) fn uploads(&self) -> PathBuf {
+        self.0.join("uploads")
+    }
+
+    pub(crate) fn cache(&self) -> PathBuf {
+        self.0.join("cache")
+    }
+
+    /// Tells this home from others that use the same store.
+    pub(crate) fn id(&self) -> Result<Id> {
+        let file = self.0.join("catalog/id");
+        if !file.exists() {
+            write_private(&file, Id::random().as_str())?;
+        }
+        read_text(&file)?.trim().to_owned().try_into().with_context(|| format!("delete {}", file.display()))
+    }
+
+    /// The certificate, which anyone may read, and the key of the authority that vouches for `host`.
+    pub(crate) fn authority(&self, host: &str) -> (PathBuf, PathBuf) {
+        (self.0.join(format!("ca-{host}.pem")), self.0.join(format!("secrets/ca-{host}.key")))
+    }
+
+    /// Where the server last listened, for commands on the same host.
+    pub(crate) fn url_file(&self) -> PathBuf {
+        self.0.join(URL_FILE)
+    }
+
+    /// What matters only while processes run.
+    pub(crate) fn run(&self, name: &str) -> PathBuf {
+        self.0.join("run").join(name)
+    }
+
+    /// Makes the directories, and keeps other servers out until the returned file is closed.
+    pub(crate) fn claim(&self) -> Result<File> {
+        let cannot = || format!("cannot write to {}: choose another --home", self.0.display());
+        fs::create_dir_all(&self.0).with_context(cannot)?;
+        for name in ["catalog", "run", "secrets"] {
+            private_directory(&self.0.join(name)).with_context(cannot)?;
+        }
+        let lock = File::create(self.run("lock")).with_context(cannot)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("another server uses {}: stop it, or choose another --home", self.0.display())
+            }
+            outcome => Ok(outcome.map(|()| lock)?),
+        }
+    }
+
+    /// `$AENV_API_KEY`, or the home's own, which the first start generates.
+    pub(crate) fn api_key(&self) -> Result<String> {
+        let file = self.key_file();
+        let key = match variable("AENV_API_KEY") {
+            Some(key) => key,
+            None if file.exists() => read_text(&file)?.trim().to_owned(),
+            None => {
+                let key = aenv_catalog::new_secret();
+                write_private(&file, &format!("{key}\n"))?;
+                key
+            }
+        };
+        let fits = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(
+            fits,
+            "the API key must be ASCII without spaces: mend $AENV_API_KEY, or delete {}",
+            file.display()
+        );
+        Ok(key)
+    }
+}

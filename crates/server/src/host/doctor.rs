@@ -1,0 +1,144 @@
+//! `aenv doctor`: what the host has, what is missing, and how to mend it.
+
+use std::fs::File;
+use std::process::ExitCode;
+
+use aenv_client::print_list;
+use aenv_process::find_program;
+use anyhow::{Context, Result, anyhow};
+use serde::Serialize;
+
+use super::{Assets, QEMU, choose_vmm, probes};
+use crate::config::{Config, ExportChoice, ServeFlags, VmmChoice};
+use crate::home::Home;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// The server runs without it, but less well.
+    Warning,
+    Missing,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    status: Status,
+    detail: String,
+}
+
+fn check(name: &'static str, otherwise: Status, found: Result<String>, remedy: &str) -> Check {
+    match found {
+        Ok(detail) => Check { name, status: Status::Ok, detail },
+        Err(error) if remedy.is_empty() => Check { name, status: otherwise, detail: format!("{error:#}") },
+        Err(error) => Check { name, status: otherwise, detail: format!("{error:#}; {remedy}") },
+    }
+}
+
+/// Fails if the server could not run.
+pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
+    use Status::{Missing, Warning};
+    let assets = Assets::of(home);
+    let shown =
+        |path: Option<std::path::PathBuf>| path.map(|path| path.display().to_string()).context("not found");
+    let device = |path: &'static str| {
+        File::options().read(true).write(true).open(path).map(|_| path.to_owned()).context(path)
+    };
+    let root = rustix::process::geteuid().is_root().then(|| "yes".into()).context("no");
+    let config = ServeFlags::from_variables().map_err(Into::into).and_then(|flags| Config::load(home, flags));
+    let (store, catalog) = match &config {
+        Ok(config) => (probes::store(&config.storage.store), probes::catalog(&config.catalog(home)).await),
+        Err(_) => (Err(anyhow!("not checked")), Err(anyhow!("not checked"))),
+    };
+    let (vmm, export) =
+        config.as_ref().map(|config| (config.vmm, config.storage.disk_export)).unwrap_or_default();
+    // What a setting names has no fallback.
+    let needed_if = |is_named| if is_named { Missing } else { Warning };
+    let for_firecracker = needed_if(vmm == VmmChoice::Firecracker);
+    let config = config.map(|config| format!("listens on {}", config.listen));
+    let namespace = aenv_net::check_support().map(|()| "namespaces, taps, veth and nftables work".into());
+    let namespace = namespace.context("cannot build a guest's network");
+    let forwarding =
+        aenv_net::check_forwarding().map(|()| "no other firewall drops it".into()).map_err(Into::into);
+    let ublk = aenv_volume::check_ublk().map(|()| "disks are block devices".into()).map_err(Into::into);
+
+    // Naming Firecracker would skip the boot that proves KVM.
+    let chosen = choose_vmm(&assets, if vmm == VmmChoice::Qemu { vmm } else { VmmChoice::Auto }).await;
+    let kvm = match &chosen {
+        Ok(chosen) if chosen.vmm.is_emulated() => Err(anyhow!(chosen.shortfall.clone().unwrap_or_default())),
+        Ok(_) => Ok("boots the guest kernel".into()),
+        Err(_) => Err(anyhow!("not proven")),
+    };
+    let checks = [
+        check("root", Missing, root, "run the server with sudo"),
+        check("config", Missing, config, ""),
+        check("store", Missing, store, "check the setting `store`, and for S3 the AWS_* variables"),
+        check(
+            "catalog",
+            Missing,
+            catalog,
+            "check the setting `catalog`; `aenv store reindex` refills a new one",
+        ),
+        check("host kernel", Warning, probes::host_kernel(), "install Linux 6.9 or later"),
+        check("limits", Warning, probes::limits(), ""),
+        check(
+            "network",
+            Missing,
+            namespace,
+            "run `aenv setup` as root; a container needs SYS_ADMIN, NET_ADMIN, SYS_PTRACE, /dev/net/tun and a writable /proc/sys",
+        ),
+        check("forwarding", Warning, forwarding, ""),
+        check(
+            "fuse",
+            Missing,
+            device("/dev/fuse"),
+            "run `modprobe fuse`, or pass the device to the container",
+        ),
+        check(
+            "mkfs.ext4",
+            Missing,
+            shown(find_program("mkfs.ext4")),
+            "run `aenv setup`, or install e2fsprogs",
+        ),
+        check("kernel", Missing, probes::guest_kernel(&assets), ""),
+        check("vmm", Missing, chosen.map(|chosen| chosen.vmm.state_format().into()), ""),
+        check("pvm", Warning, probes::pvm(kvm.is_ok()), "see docs/pvm.md"),
+        check(
+            "kvm",
+            for_firecracker,
+            kvm,
+            "guests are emulated until the host is bare metal or has nested virtualization",
+        ),
+        check(
+            "cgroups",
+            Warning,
+            aenv_vmm::check_cgroups(),
+            "VMMs have no limits on CPU, memory and processes until /sys/fs/cgroup is writable",
+        ),
+        check(
+            "firecracker",
+            for_firecracker,
+            shown(assets.firecracker()),
+            "run `aenv setup`, or put `firecracker` on PATH",
+        ),
+        check(
+            "qemu",
+            Warning,
+            shown(find_program(QEMU)),
+            "install qemu-system-x86 if KVM or Firecracker is missing",
+        ),
+        check(
+            "ublk",
+            needed_if(export == ExportChoice::Ublk),
+            ublk,
+            "try `modprobe ublk_drv`, as the server does; without it, disks need FUSE",
+        ),
+    ];
+    print_list(
+        &serde_json::to_value(&checks)?,
+        as_table,
+        &[("CHECK", "name"), ("STATUS", "status"), ("DETAIL", "detail")],
+    )?;
+    Ok(if checks.iter().any(|check| check.status == Missing) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}

@@ -1,0 +1,137 @@
+//! Getting a guest kernel into the form that both VMMs boot.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use aenv_process::{apt, run, tool};
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Assets;
+use super::assets::{BOOT_MODULES, MODULES, VMLINUX};
+
+/// Packages that lead to a kernel: Debian's, Debian 12's newer one, and Ubuntu's.
+const CANDIDATES: [&str; 4] = [
+    "linux-image-cloud-amd64",
+    "linux-image-6.12-cloud-amd64",
+    "linux-image-virtual",
+    "linux-image-virtual-hwe-22.04",
+];
+/// The first with overlayfs's `lowerdir+`.
+pub(super) const OLDEST: [u32; 2] = [6, 8];
+const DRIVERS: [&str; 7] =
+    ["virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "erofs", "overlay", "ext4"];
+const ELF: &[u8] = b"\x7FELF";
+
+pub(super) fn install_packaged(assets: &Assets) -> Result<()> {
+    apt::update()?;
+    let (image_package, release) = CANDIDATES.into_iter().find_map(concrete_package).context(
+        "apt offers no kernel of Linux 6.8 or later: check `apt-get update`, or pass one with --kernel",
+    )?;
+    eprintln!("Fetching Linux {release}");
+    let companions =
+        ["linux-binary", "linux-modules", "linux-modules-extra"].map(|name| format!("{name}-{release}"));
+    let mut packages = vec![image_package];
+    packages.extend(companions.into_iter().filter(|package| apt::field(package, "Version").is_some()));
+
+    let unpacked = tempfile::tempdir_in(assets.root())?;
+    apt::unpack(&packages, unpacked.path())?;
+    let first_present =
+        |paths: &[String]| paths.iter().map(|path| unpacked.path().join(path)).find(|path| path.exists());
+    let image =
+        first_present(&[format!("boot/vmlinuz-{release}"), format!("usr/lib/modules/{release}/vmlinuz")]);
+    let modules = first_present(&[format!("lib/modules/{release}"), format!("usr/lib/modules/{release}")]);
+    install(assets, &image.context("the kernel's packages hold no kernel")?, modules.as_deref())
+}
+
+/// The package that `meta` depends on, and its kernel's release, if that is new enough.
+fn concrete_package(meta: &str) -> Option<(String, String)> {
+    let depends = apt::field(meta, "Depends")?;
+    let package = depends.split([',', ' ']).find(|word| word.starts_with("linux-image-"))?;
+    let release = &package["linux-image-".len()..];
+    (version_of(release)[..] >= OLDEST[..]).then(|| (package.into(), release.into()))
+}
+
+/// The first two numbers of a release.
+pub(super) fn version_of(release: &str) -> Vec<u32> {
+    release.split(['.', '-']).take(2).map_while(|number| number.parse().ok()).collect()
+}
+
+/// Replaces the assets' kernel only once the new one is whole.
+pub(super) fn install(assets: &Assets, image: &Path, modules: Option<&Path>) -> Result<()> {
+    let staging = tempfile::tempdir_in(assets.root())?;
+    let staged = staging.path().join("kernel");
+    fs::create_dir_all(staged.join(BOOT_MODULES))?;
+    let kernel = fs::read(image).map_err(Into::into).and_then(|image| vmlinux(&image));
+    fs::write(
+        staged.join(VMLINUX),
+        kernel.with_context(|| format!("cannot use {} as a kernel", image.display()))?,
+    )?;
+    if let Some(modules) = modules {
+        for (position, module) in copy_modules(modules, &staged)?.iter().enumerate() {
+            let name = module.file_name().unwrap_or_default().to_string_lossy();
+            let name = format!("{position:02}-{}.ko", name.split('.').next().unwrap_or_default());
+            fs::write(staged.join(BOOT_MODULES).join(name), decompress(&fs::read(module)?)?)?;
+        }
+    }
+    let _ = fs::rename(assets.kernel_directory(), staging.path().join("replaced"));
+    Ok(fs::rename(staged, assets.kernel_directory())?)
+}
+
+/// Copies a tree of modules under `root`, and returns those that [`DRIVERS`] need, dependencies first.
+fn copy_modules(tree: &Path, root: &Path) -> Result<Vec<PathBuf>> {
+    let tree = tree.canonicalize().with_context(|| format!("cannot read {}", tree.display()))?;
+    let (release, parent) = (tree.file_name().unwrap_or_default(), root.join(MODULES));
+    fs::create_dir_all(&parent)?;
+    run(tool("cp").arg("-r").arg(&tree).arg(parent))?;
+    run(tool("depmod").arg("--basedir").arg(root).arg(release))?;
+    // An empty configuration, because the host's own says nothing about the guest.
+    let mut modprobe = tool("modprobe");
+    modprobe
+        .args(["--config", "/dev/null", "--show-depends", "--all", "--dirname"])
+        .arg(root)
+        .arg("--set-version")
+        .arg(release);
+    let steps = String::from_utf8(run(modprobe.args(DRIVERS))?)?;
+
+    let mut modules: Vec<PathBuf> = Vec::new();
+    for module in steps.lines().filter_map(|line| line.strip_prefix("insmod ")).map(|path| path.trim().into())
+    {
+        if !modules.contains(&module) {
+            modules.push(module);
+        }
+    }
+    Ok(modules)
+}
+
+/// The ELF file itself, or the one inside a bzImage.
+fn vmlinux(image: &[u8]) -> Result<Vec<u8>> {
+    if image.starts_with(ELF) {
+        return Ok(image.to_vec());
+    }
+    let word = |at: usize| Some(u32::from_le_bytes(*image.get(at..)?.first_chunk()?) as usize);
+    let payload = || {
+        let start = (usize::from(*image.get(0x1F1)?) + 1) * 512 + word(0x248)?;
+        image
+            .get(start..start + word(0x24C)?)
+            .filter(|payload| payload.len() > 4 && image[0x202..].starts_with(b"HdrS"))
+    };
+    let Some(payload) = payload() else { bail!("it is neither a bzImage nor a vmlinux") };
+    // The build appends the plain size, except to gzip, which ends with it anyway.
+    let kernel =
+        decompress(if payload.starts_with(&[0x1F, 0x8B]) { payload } else { &payload[..payload.len() - 4] })?;
+    ensure!(kernel.starts_with(ELF), "it is not compressed with gzip, xz or zstd: pass its vmlinux");
+    Ok(kernel)
+}
+
+fn decompress(bytes: &[u8]) -> Result<Vec<u8>> {
+    if bytes.starts_with(b"\xFD7zXZ") {
+        let mut file: File = tempfile::tempfile()?;
+        file.write_all(bytes)?;
+        file.rewind()?;
+        return Ok(run(tool("xz").arg("--decompress").stdin(file))?);
+    }
+    let mut plain = Vec::new();
+    aenv_image::decompress(bytes)?.read_to_end(&mut plain)?;
+    Ok(plain)
+}

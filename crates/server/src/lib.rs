@@ -1,0 +1,96 @@
+//! The commands that run on a server's host.
+
+mod bench;
+mod cluster;
+mod config;
+mod home;
+mod host;
+mod listener;
+mod log;
+mod serve;
+mod tls;
+mod unread;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use aenv_client::block_on;
+use anyhow::Result;
+use clap::{Args, Subcommand};
+
+use crate::bench::BenchFlags;
+use crate::config::{LogFormat, ServeFlags};
+use crate::home::Home;
+use crate::serve::Signals;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Fetch the guest kernel and a VMM into $AENV_ASSETS (default HOME/assets)
+    Setup(SetupFlags),
+    /// Show what this host has, what is missing, and how to mend it
+    Doctor,
+    /// Run the server
+    Serve {
+        #[command(flatten)]
+        flags: Box<ServeFlags>,
+        /// Only read the settings and the certificate, and fail if they have a mistake
+        #[arg(long)]
+        check: bool,
+    },
+    /// Copy a stopped single node's catalog and store into a cluster
+    Migrate(MigrateFlags),
+    /// Measure a server's speed and memory, beside the bare VMM's
+    Bench(BenchFlags),
+    #[command(hide = true)]
+    VolumeServer {
+        #[arg(env = "AENV_VOLUME_SETTINGS", hide_env_values = true)]
+        settings: String,
+    },
+    #[command(hide = true)]
+    VolumeKeeper,
+}
+
+#[derive(Args)]
+pub struct SetupFlags {
+    /// Use this guest kernel (bzImage or vmlinux, Linux 6.8 or later) in place of the distribution's
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// That kernel's lib/modules/RELEASE, unless it has its drivers built in
+    #[arg(long, value_name = "DIR", requires = "kernel")]
+    modules: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct MigrateFlags {
+    /// The cluster's catalog
+    #[arg(long, env = "AENV_CATALOG", value_name = "postgres://…", hide_env_values = true)]
+    catalog: String,
+    /// The cluster's store, which may be the one that the node has already
+    #[arg(long, env = "AENV_STORE", value_name = "DIR|s3://BUCKET/PREFIX")]
+    store: String,
+}
+
+/// `bench` prints a table even into a pipe, unless JSON was asked for.
+pub fn run(home: &Path, command: Command, as_table: bool, asked_for_json: bool) -> Result<ExitCode> {
+    // The server's settings say how its log is to look.
+    if !matches!(command, Command::Serve { .. }) {
+        log::start(LogFormat::Text);
+    }
+    let home = Home::new(home)?;
+    match command {
+        Command::Doctor => {
+            host::take_the_services_variables(&home)?;
+            return block_on(host::doctor(&home, as_table));
+        }
+        Command::Bench(flags) => return block_on(bench::bench(&home, flags, asked_for_json)),
+        Command::Setup(flags) => block_on(host::setup(&home, flags))?,
+        Command::Serve { flags, check: true } => serve::check(&home, *flags)?,
+        Command::Serve { flags, check: false } => {
+            return block_on(serve::serve(home, *flags, Signals::listen()?));
+        }
+        Command::Migrate(flags) => block_on(cluster::migrate(&home, flags))?,
+        Command::VolumeServer { settings } => serve::volume_server(&home, &settings)?,
+        Command::VolumeKeeper => aenv_volume::keep(&home.run("volumes"))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

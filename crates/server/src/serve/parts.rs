@@ -1,0 +1,149 @@
+//! Opening what a server is made of, some of which an earlier server may have left running.
+
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_catalog::Catalog;
+use aenv_client::local::{read_text, variable, write_private};
+use aenv_net::Network;
+use aenv_sandbox::{Node, NodeConfig};
+use aenv_store::{Id, Store};
+use aenv_template::Logins;
+use aenv_vmm::{Jail, Vmm};
+use aenv_volume::Volumes;
+use anyhow::{Context, Result, ensure};
+
+use crate::config::{Config, Storage};
+use crate::home::Home;
+use crate::host::Assets;
+
+/// How long a start waits for PostgreSQL, which may be starting too.
+const CATALOG_PATIENCE: Duration = Duration::from_secs(60);
+
+pub(super) async fn open_node(
+    home: &Home,
+    config: &Config,
+    store: &Store,
+    logins: Logins,
+    vmm: Arc<dyn Vmm>,
+    program: &Path,
+) -> Result<Node> {
+    let scratch = home.run("scratch");
+    let _ = std::fs::remove_dir_all(&scratch);
+    std::fs::create_dir(&scratch)?;
+
+    let mut volume_server = Command::new(program);
+    volume_server
+        .arg("volume-server")
+        .arg("--home")
+        .arg(home.root())
+        // Any user can read arguments, and a mirror's URL may hold a password.
+        .env("AENV_VOLUME_SETTINGS", serde_json::to_string(&config.storage)?)
+        // By default glibc has eight for each core, and each slowly fills with megabytes that were freed.
+        .env(
+            "MALLOC_ARENA_MAX",
+            variable("MALLOC_ARENA_MAX").unwrap_or(std::thread::available_parallelism()?.to_string()),
+        )
+        .env_remove("AENV_CATALOG")
+        .env_remove("PGPASSWORD")
+        .env_remove("AENV_API_KEY")
+        .env_remove("E2B_API_KEY");
+    // Tells what this server puts on the host from what others do.
+    let fingerprint =
+        Id::derived(&[home.root().canonicalize()?.as_os_str().as_encoded_bytes()]).as_str()[..8].to_owned();
+    Node::open(NodeConfig {
+        id: home.id()?,
+        store: store.clone(),
+        logins,
+        jail: Jail::new(&*vmm, &fingerprint, &scratch)?,
+        vmm,
+        network: open_network(&fingerprint, config)?,
+        disk_rate: config.disk_rate,
+        guest: Assets::of(home).guest(home.run("initramfs"), config.returns_memory)?,
+        vms: home.run("vms"),
+        scratch,
+        spares: config.spares.into(),
+        memory_limit: config.memory_limit,
+        volume_server: (home.run("volumes"), volume_server),
+    })
+    .await
+}
+
+/// VMs that a catalog does not know are ended, so it must not change under them.
+pub(super) async fn open_catalog(home: &Home, config: &Config) -> Result<Catalog> {
+    let (record, kind) = (home.run("catalog"), if config.membership.is_some() { "cluster" } else { "own" });
+    let is_as_before = read_text(&record).as_deref().unwrap_or("own") == kind;
+    ensure!(
+        is_as_before || !Volumes::live_in(&home.run("volumes")).await?,
+        "sandboxes of another catalog may still run: start the server with its earlier --catalog, and stop it first"
+    );
+    let (location, began) = (config.catalog(home), Instant::now());
+    let catalog = loop {
+        match Catalog::open(&location, home.id()?).await {
+            Err(error @ aenv_catalog::Error::Unavailable(_)) if began.elapsed() < CATALOG_PATIENCE => {
+                tracing::warn!("waiting: {error}");
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+            outcome => break outcome?,
+        }
+    };
+    if !is_as_before {
+        write_private(&record, kind)?;
+    }
+    Ok(catalog)
+}
+
+/// A volume server that has outlived the last API server keeps its settings, and the two must agree on the store.
+pub(super) async fn open_store(home: &Home, storage: &mut Storage) -> Result<Store> {
+    let record = home.run("store");
+    if !Volumes::live_in(&home.run("volumes")).await? {
+        write_private(&record, &storage.store)?;
+        return Ok(Store::open(&storage.store, &home.staging())?);
+    }
+    if let Ok(running) = read_text(&record)
+        && running != storage.store
+    {
+        tracing::warn!("the store stays {running} until the server is stopped and started");
+        storage.store = running;
+    }
+    // Its sandboxes still run, so an outage is to be waited out.
+    let (store, began) = (Store::open(&storage.store, &home.staging())?, Instant::now());
+    while let Err(error) = tokio::task::block_in_place(|| store.root(&Id::random()))
+        && began.elapsed() < aenv_volume::OUTAGE_PATIENCE
+    {
+        tracing::warn!("waiting for the store: {error}");
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    Ok(store)
+}
+
+fn open_network(fingerprint: &str, config: &Config) -> Result<Network> {
+    let network = Network::open(u32::from_str_radix(fingerprint, 16)?, config.network.clone());
+    let network = network.context("cannot set up NAT for guests: run `aenv setup`, and see `aenv doctor`")?;
+    if let Err(problem) = aenv_net::check_forwarding() {
+        tracing::warn!("{problem}");
+    }
+    Ok(network)
+}
+
+pub(crate) fn volume_server(home: &Home, settings: &str) -> Result<()> {
+    let Storage { store, cache_size, staging_size, disk_export, registries } =
+        serde_json::from_str(settings)?;
+    let filesystem = rustix::fs::statvfs(home.root())?;
+    // This program, even after an upgrade has replaced its file.
+    let mut keeper = Command::new("/proc/self/exe");
+    keeper.arg0("aenv").arg("volume-keeper").arg("--home").arg(home.root()).env_clear();
+    let config = aenv_volume::ServerConfig {
+        directory: home.run("volumes"),
+        store: Store::open(&store, &home.staging())?,
+        cache: (home.cache(), cache_size),
+        staging_size: staging_size.unwrap_or(filesystem.f_blocks * filesystem.f_frsize / 2),
+        registries,
+        export: disk_export.required(),
+        keeper,
+    };
+    Ok(aenv_volume::serve(config)?)
+}
