@@ -53,6 +53,7 @@ def test_a_vmm_is_confined(server, sandbox):
         assert set(thread["Uid"].split() + thread["Gid"].split()) == {user}
     for kind in "mnt", "pid", "net", "ipc", "uts":
         assert len({(process / "ns" / kind).readlink() for process in (own, other, Path("/proc/self"))}) == 3
+    assert status_of(own)["THP_enabled"] == "0"
     assert (own / "environ").read_text().count("=") == 1
 
     root = own / "root"

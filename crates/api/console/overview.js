@@ -13,9 +13,9 @@ const NODE_COLUMNS = {
   Platform: (node) => node.platform,
 };
 
-const trouble = (text) => html("span", { class: "error" }, text);
+const trouble = (text) => html("p", { class: "error" }, text);
 
-const storage = (store) =>
+const storage = (store) => [
   figures({
     Cached: bytes(store.cachedBytes),
     Fetched: bytes(store.fetchedBytes),
@@ -23,8 +23,9 @@ const storage = (store) =>
     "Not yet in the store": bytes(store.stagedBytes),
     "In the store": store.storedBytes === null ? "Not counted yet" : bytes(store.storedBytes),
     "Free on the disk": bytes(store.freeBytes),
-    Uploads: store.uploadError ? trouble(store.uploadError) : `${store.uploadsWaiting} waiting`,
-  });
+  }),
+  store.uploadError ? trouble(`${store.uploadsWaiting} uploads wait: ${store.uploadError}`) : "",
+];
 
 /** The mean time of each operation that has run between two readings. */
 function means(before, after) {

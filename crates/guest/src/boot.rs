@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use aenv_protocol::link::{GATEWAY, GUEST, Interface};
@@ -10,9 +11,11 @@ use rustix::process::{Resource, Rlimit};
 
 use crate::Context;
 
+/// They need nothing of an image, so a start only has to move them into its root.
+pub(crate) const KERNELS_TREES: [&str; 3] = ["/proc", "/sys", "/dev"];
+
 pub(crate) fn prepare() -> io::Result<()> {
-    mount("devtmpfs", "/dev", c"")?;
-    mount("sysfs", "/sys", c"")?;
+    mount_kernels_trees()?;
     load_modules(Path::new("/modules"))?;
     crate::modules::make_devices()?;
     crate::reclaim::configure()?;
@@ -23,8 +26,21 @@ pub(crate) fn prepare() -> io::Result<()> {
     link.connect(GUEST, GATEWAY).and_then(|()| link.route_through(GATEWAY)).context("configure eth0")
 }
 
+fn mount_kernels_trees() -> io::Result<()> {
+    mount("proc", "/proc", c"")?;
+    mount("sysfs", "/sys", c"")?;
+    mount("cgroup2", "/sys/fs/cgroup", c"")?;
+    mount("devtmpfs", "/dev", c"")?;
+    mount("devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666")?;
+    mount("tmpfs", "/dev/shm", c"")?;
+    symlink("/proc/self/fd", "/dev/fd")?;
+    (0..)
+        .zip(["stdin", "stdout", "stderr"])
+        .try_for_each(|(fd, name)| symlink(format!("fd/{fd}"), format!("/dev/{name}")))
+}
+
 /// Mounts a filesystem that has no device.
-pub(crate) fn mount(kind: &str, target: &str, options: &std::ffi::CStr) -> io::Result<()> {
+fn mount(kind: &str, target: &str, options: &std::ffi::CStr) -> io::Result<()> {
     fs::create_dir_all(target).context(target)?;
     rustix::mount::mount(kind, target, kind, MountFlags::NOSUID, options).context(format!("mount {target}"))
 }

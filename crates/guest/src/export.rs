@@ -9,11 +9,10 @@ use aenv_protocol::archive::{self, Output};
 use axum::body::Body;
 use tar::{Builder, Header};
 
+use crate::boot::KERNELS_TREES;
 use crate::rpc::Unary;
 use crate::{docker, files, modules};
 
-/// They are kept as empty directories.
-const MOUNTED: [&str; 3] = ["/dev", "/proc", "/sys"];
 /// These are the sandbox's own, and any runtime provides its own.
 const LEFT_OUT: [&str; 2] = ["/etc/hostname", "/etc/resolv.conf"];
 
@@ -25,8 +24,9 @@ pub(crate) fn is_left_out(path: &Path, file: &Metadata) -> bool {
     LEFT_OUT.map(Path::new).contains(&path) || file.file_type().is_socket() || modules::is_link(path)
 }
 
+/// These are kept as empty directories.
 pub(crate) fn is_mounted(path: &Path) -> bool {
-    MOUNTED.map(Path::new).contains(&path) || docker::is_data(path)
+    KERNELS_TREES.map(Path::new).contains(&path) || docker::is_data(path)
 }
 
 /// Adds what a plain copy leaves out: attributes, devices and pipes.

@@ -25,10 +25,10 @@ pub(crate) fn make(lowers: &[String], writable: Option<(&str, &str)>) -> io::Res
     Ok(mount::fsmount(&overlay, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
 }
 
-pub(crate) fn attach(overlay: &OwnedFd, place: &str) -> io::Result<()> {
+pub(crate) fn attach(tree: &OwnedFd, place: &str) -> io::Result<()> {
     fs::create_dir_all(place)?;
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
-    Ok(mount::move_mount(overlay, "", CWD, place, flags)?)
+    Ok(mount::move_mount(tree, "", CWD, place, flags)?)
 }
 
 /// Says whether `upper` was missing. An overlay's root has its attributes, so a new one gets those of `model`.

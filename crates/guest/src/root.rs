@@ -3,13 +3,12 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::symlink;
 
 use aenv_protocol::control::{Mount, Partition};
 use rustix::mount::{self as sys, MountFlags};
 
 use crate::additions::Stacked;
-use crate::boot::mount;
+use crate::boot::KERNELS_TREES;
 use crate::survey::Upper;
 use crate::{Context, modules, overlay};
 
@@ -110,17 +109,11 @@ fn mount_drive(
 }
 
 fn switch_root() -> io::Result<()> {
+    let trees = KERNELS_TREES.map(File::open);
     std::env::set_current_dir(NEW_ROOT)?;
     sys::mount_move(".", "/").context("move the root")?;
     std::os::unix::fs::chroot(".")?;
-    mount("proc", "/proc", c"")?;
-    mount("sysfs", "/sys", c"")?;
-    mount("cgroup2", "/sys/fs/cgroup", c"")?;
-    mount("devtmpfs", "/dev", c"")?;
-    mount("devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666")?;
-    mount("tmpfs", "/dev/shm", c"")?;
-    symlink("/proc/self/fd", "/dev/fd")?;
-    (0..)
-        .zip(["stdin", "stdout", "stderr"])
-        .try_for_each(|(fd, name)| symlink(format!("fd/{fd}"), format!("/dev/{name}")))
+    // Only now, because the image may have links in their places.
+    let mut trees = trees.into_iter().zip(KERNELS_TREES);
+    trees.try_for_each(|(tree, place)| overlay::attach(&tree?.into(), place).context(format!("move {place}")))
 }

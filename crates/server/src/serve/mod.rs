@@ -63,6 +63,8 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags, mut signals: Signals) -
         .with_context(|| format!("cannot listen on {}: choose another --listen HOST:PORT", config.listen))?;
     let address = listener.local_addr()?;
     raise_file_limit()?;
+    // Every VMM inherits this. Its own memory would be rounded up to whole huge pages; its guest's is a file's.
+    rustix::thread::disable_transparent_huge_pages(true)?;
 
     let (catalog, door) =
         (open_catalog(&home, &config).await?, Door { listening_on: address, certificate, key: &key });
