@@ -45,7 +45,7 @@ class Witness:
     """A sandbox with a note that is in a process's memory alone."""
 
     def __init__(self, trio, node=None):
-        self.trio, self.sandbox, self.note = trio, trio.create("tools"), f"n{random.getrandbits(64)}"
+        self.sandbox, self.note = trio.create("tools"), f"n{random.getrandbits(64)}"
         self.id = self.sandbox.sandbox_id
         hold(self.sandbox, 2)
         run(self.sandbox, f"probe ask {self.note}")

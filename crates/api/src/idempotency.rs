@@ -1,11 +1,10 @@
 //! Requests with an `Idempotency-Key` run once. Repeating one gives the first reply again.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Claim, Project, ProjectCatalog};
-use aenv_store::Id;
+use aenv_store::{Id, InUse};
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::StatusCode;
@@ -14,7 +13,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use serde_json::Value;
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 use utoipa::IntoParams;
 
 use crate::extract::read_body;
@@ -39,7 +38,7 @@ type OwnKey = (Project, String);
 #[derive(Default)]
 pub struct Idempotency {
     /// A repeat waits here while the first request runs.
-    gates: Mutex<HashMap<OwnKey, Weak<tokio::sync::Mutex<()>>>>,
+    gates: InUse<OwnKey, Mutex<()>>,
 }
 
 impl Idempotency {
@@ -50,7 +49,7 @@ impl Idempotency {
         fingerprint: &str,
         work: impl Future<Output = Response>,
     ) -> Result<Response> {
-        let gate = self.gate((catalog.project().clone(), key.into()));
+        let gate = self.gates.get_or((catalog.project().clone(), key.into()), Arc::default);
         let turn = tokio::time::timeout(PATIENCE, gate.lock_owned()).await;
         let turn = turn.map_err(|_| {
             Error::unavailable("this Idempotency-Key's first request has not ended: try again")
@@ -89,14 +88,6 @@ impl Idempotency {
             }
         };
         Ok((StatusCode::CREATED, [(CONTENT_TYPE, "application/json")], reply).into_response())
-    }
-
-    fn gate(&self, key: OwnKey) -> Arc<tokio::sync::Mutex<()>> {
-        let mut gates = self.gates.lock().expect("no holder panics");
-        gates.retain(|_, gate| gate.strong_count() > 0);
-        let gate = gates.get(&key).and_then(Weak::upgrade).unwrap_or_default();
-        gates.insert(key, Arc::downgrade(&gate));
-        gate
     }
 }
 

@@ -13,6 +13,8 @@ mod steps;
 mod uploads;
 mod work;
 
+use aenv_store::lock;
+
 pub use builds::{Builds, ProjectBuilds, Request};
 pub use job::check_plan;
 pub use log::Log;
@@ -42,7 +44,3 @@ pub enum Error {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
-
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().expect("no holder panics")
-}

@@ -1,11 +1,10 @@
 //! Getting a step's result: from the cache, from another build that is at the same step, or by doing the work.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::Project;
-use aenv_store::{Id, Platform, Snapshot};
+use aenv_store::{Id, InUse, Platform, Snapshot};
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -18,7 +17,7 @@ use crate::{Log, lock};
 pub(crate) struct Steps {
     shared: Arc<Shared>,
     /// By key and memory size: a build must not fail for the lack of memory that another asked for.
-    flights: Mutex<HashMap<(Id, u32), Weak<Flight>>>,
+    flights: InUse<(Id, u32), Flight>,
     tasks: TaskTracker,
 }
 
@@ -46,7 +45,7 @@ impl Steps {
     pub(crate) fn new(worker: Worker, cache: Cache, tasks: TaskTracker) -> Self {
         // Most steps wait for the network as much as they compute.
         let turns = Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from).max(2));
-        Self { shared: Arc::new(Shared { worker, cache, turns }), flights: Mutex::default(), tasks }
+        Self { shared: Arc::new(Shared { worker, cache, turns }), flights: InUse::default(), tasks }
     }
 
     pub(crate) fn platform(&self) -> &Platform {
@@ -67,7 +66,8 @@ impl Steps {
         let inputs = serde_json::to_vec(&(Files(parent.clone()), &work))?;
         let key = Id::derived_for(project.salt(), &[b"step 1", &inputs]);
         // Before the cache is read, or a flight could land in between and be missed both ways.
-        let flight = if force { Flight::new() } else { self.join(&key, parent.shape.memory_mib) };
+        let join = || self.flights.get_or((key.clone(), parent.shape.memory_mib), Flight::new);
+        let flight = if force { Flight::new() } else { join() };
         if !force && let Some(result) = self.shared.cache.find(&key).await? {
             log.say(format!("[cached] {title}"));
             return Ok(result);
@@ -84,15 +84,6 @@ impl Steps {
             });
         }
         flight.follow(log).await
-    }
-
-    fn join(&self, key: &Id, memory_mib: u32) -> Arc<Flight> {
-        let mut flights = lock(&self.flights);
-        flights.retain(|_, flight| flight.strong_count() > 0);
-        let slot = flights.entry((key.clone(), memory_mib)).or_default();
-        let flight = slot.upgrade().unwrap_or_else(Flight::new);
-        *slot = Arc::downgrade(&flight);
-        flight
     }
 }
 

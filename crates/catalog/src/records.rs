@@ -53,7 +53,7 @@ pub struct Captures {
 
 impl Sandbox {
     /// When something must be done about it, though it has no VM and so no task.
-    pub fn due_at(&self) -> Option<Timestamp> {
+    pub(crate) fn due_at(&self) -> Option<Timestamp> {
         if let State::Asleep { deadline } = self.state { Some(deadline) } else { self.expires_at() }
     }
 

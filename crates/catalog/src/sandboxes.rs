@@ -93,7 +93,7 @@ impl Catalog {
         sql("SELECT id, access_token FROM sandboxes").rows(&self.database).await
     }
 
-    /// Those that are not another node's. See [`Sandbox::due_at`].
+    /// Those that are not another node's. See `Sandbox::due_at`.
     pub async fn due_sandboxes(&self, now: Timestamp) -> Result<Vec<Sandbox>> {
         let due = sql("SELECT record, node FROM sandboxes WHERE expires_at < $1 AND COALESCE(node, $2) = $2");
         read(due.bind(now.as_second()).bind(&self.node), &self.database).await

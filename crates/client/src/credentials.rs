@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Connection;
 use crate::local::{KEY_FILE, URL_FILE, read_text, variable, write_private};
 
-const DEFAULT_URL: &str = "http://127.0.0.1:8080";
+pub(crate) const DEFAULT_URL: &str = "http://127.0.0.1:8080";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Credentials {

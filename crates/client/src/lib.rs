@@ -17,8 +17,10 @@ mod node;
 mod progress;
 mod project;
 mod pull;
+mod sandbox;
 mod shell;
 mod snapshot;
+mod store;
 mod table;
 mod transfer;
 mod tree;
@@ -28,7 +30,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use aenv_messages::Resources;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -36,7 +38,8 @@ pub use self::cli::Command;
 use self::connection::Connection;
 pub use self::credentials::Credentials;
 pub use self::table::print_list;
-use crate::cli::{Chosen, IdleTime, Size, SnapshotCommand, StoreCommand, TemplateCommand};
+use crate::cli::{Chosen, IdleTime, Size, SnapshotCommand, TemplateCommand};
+use crate::sandbox::act;
 
 const SIZE_COLUMNS: [(&str, &str); 2] = [("CPU", "cpuCount"), ("MIB", "memoryMB")];
 
@@ -57,7 +60,7 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
             print(&build::code_interpreter(&server()?, recipe).await?)?
         }
         Template(TemplateCommand::Watch { build }) => print(&build::watch(&server()?, &build).await?)?,
-        Template(TemplateCommand::List) => list_templates(&server()?, as_table).await?,
+        Template(TemplateCommand::List) => snapshot::list_templates(&server()?, as_table).await?,
         Snapshot(SnapshotCommand::List) => snapshot::list(&server()?, as_table).await?,
         Snapshot(SnapshotCommand::Export { snapshot, reference, insecure }) => {
             snapshot::export(&server()?, &snapshot, &reference, insecure).await?
@@ -66,7 +69,7 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
         Quota(command) => project::quota(&server()?, command, as_table).await?,
         Node(command) => node::command(&server()?, command, as_table).await?,
         Move { sandbox, node } => node::move_sandbox(&server()?, &sandbox, &node).await?,
-        Store(command) => store(&server()?, command).await?,
+        Store(command) => store::command(&server()?, command).await?,
         Template(TemplateCommand::Delete { template: name })
         | Snapshot(SnapshotCommand::Delete { snapshot: name }) => {
             let server = server()?;
@@ -82,7 +85,7 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
         Upload(request) => transfer::upload(&server()?, request).await?,
         Download(request) => transfer::download(&server()?, request).await?,
         Logs { sandbox, follow } => logs::logs(&server()?, &sandbox, follow, as_table).await?,
-        Ls { all, metadata } => list_sandboxes(&server()?, all, &metadata, as_table).await?,
+        Ls { all, metadata } => sandbox::list(&server()?, all, &metadata, as_table).await?,
         Timeout { sandbox, time } => {
             drop(act(&server()?, &sandbox, "timeout", json!({"timeout": time})).await?)
         }
@@ -98,8 +101,12 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
             act(&server()?, &sandbox, "connect", json!({"timeout": timeout.seconds(), "memory": !no_memory}))
                 .await?;
         }
-        Fork { sandbox, count, timeout } => fork(&server()?, &sandbox, count, timeout.seconds()).await?,
-        Delete { sandboxes, selector } if selector.is_empty() => delete(&server()?, &sandboxes).await?,
+        Fork { sandbox, count, timeout } => {
+            sandbox::fork(&server()?, &sandbox, count, timeout.seconds()).await?
+        }
+        Delete { sandboxes, selector } if selector.is_empty() => {
+            sandbox::delete(&server()?, &sandboxes).await?
+        }
         Pause { chosen, no_memory } => {
             batch::run(
                 &server()?,
@@ -140,77 +147,6 @@ impl From<Size> for Resources {
     fn from(size: Size) -> Self {
         Self { vcpus: size.cpu, memory_mib: size.memory, disk_mib: size.disk }
     }
-}
-
-/// Posts to one of a sandbox's routes.
-async fn act(server: &Connection, sandbox: &str, route: &str, request: Value) -> Result<Value> {
-    let id = lookup::sandbox(server, sandbox).await?;
-    progress::during(&id, server.post(&["sandboxes", &id, route], &request)).await
-}
-
-async fn list_sandboxes(
-    server: &Connection,
-    all: bool,
-    metadata: &[(String, String)],
-    as_table: bool,
-) -> Result<()> {
-    let first = [("ID", "sandboxID"), ("STATE", "state"), ("TEMPLATE", "alias")];
-    let mut columns = [&first[..], &SIZE_COLUMNS, &[("STARTED", "startedAt"), ("UNTIL", "endAt")]].concat();
-    columns.extend(all.then_some(("REASON", "reason")));
-    // The server decodes each key and value once more than a form needs, as E2B's SDKs expect.
-    let pairs = metadata.iter().map(|(key, value)| (key.replace('%', "%25"), value.replace('%', "%25")));
-    let metadata = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
-    let path: &[&str] = if all { &["aenv", "v1", "sandboxes"] } else { &["v2", "sandboxes"] };
-    print_list(&server.get_all(path, &[("metadata", &metadata)]).await?, as_table, &columns)
-}
-
-async fn list_templates(server: &Connection, as_table: bool) -> Result<()> {
-    let first = [("ID", "templateID"), ("NAMES", "names"), ("KIND", "kind")];
-    let templates = server.get_all(&["aenv", "v1", "templates"], &[("order", "asc")]).await?;
-    print_list(&templates, as_table, &[&first[..], &SIZE_COLUMNS, &[("CREATED", "createdAt")]].concat())
-}
-
-async fn store(server: &Connection, command: StoreCommand) -> Result<()> {
-    let post = async |job, request| {
-        progress::during("Reading the store", server.post(&["aenv", "v1", "store", job], &request)).await
-    };
-    let report = match command {
-        StoreCommand::Status => server.get(&["aenv", "v1", "store"]).await?,
-        StoreCommand::Gc { grace } => post("gc", json!({"grace": grace})).await?,
-        StoreCommand::Check { deep } => post("check", json!({"deep": deep})).await?,
-        StoreCommand::Reindex => post("reindex", json!({})).await?,
-    };
-    print(&serde_json::to_string_pretty(&report)?)?;
-    let damaged = report["damaged"].as_u64().unwrap_or(0);
-    ensure!(
-        damaged == 0,
-        "{damaged} templates or sandboxes are damaged: delete them, or restore their objects from a backup"
-    );
-    Ok(())
-}
-
-async fn fork(server: &Connection, sandbox: &str, count: u32, timeout: u32) -> Result<()> {
-    let children = act(server, sandbox, "fork", json!({"count": count, "timeout": timeout})).await?;
-    let mut failures = Vec::new();
-    for child in children.as_array().into_iter().flatten() {
-        match text(&child["sandbox"], "sandboxID") {
-            Ok(id) => print(id)?,
-            Err(_) => failures.push(text(&child["error"], "message")?),
-        }
-    }
-    ensure!(failures.is_empty(), "{} of {count} forks failed: {}", failures.len(), failures[0]);
-    Ok(())
-}
-
-/// Goes on after a failure, as `rm` does.
-async fn delete(server: &Connection, sandboxes: &[String]) -> Result<()> {
-    let mut failures = Vec::new();
-    for sandbox in sandboxes {
-        let deleted = async { server.delete(&["sandboxes", &lookup::sandbox(server, sandbox).await?]).await };
-        failures.extend(deleted.await.err().map(|error| format!("{error:#}")));
-    }
-    ensure!(failures.is_empty(), failures.join("\n"));
-    Ok(())
 }
 
 fn text<'a>(reply: &'a Value, key: &str) -> Result<&'a str> {

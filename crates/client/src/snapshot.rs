@@ -1,4 +1,4 @@
-//! `aenv snapshot`, `aenv rollback` and `aenv diff`.
+//! `aenv snapshot`, `aenv template ls`, `aenv rollback` and `aenv diff`.
 
 use std::io;
 use std::path::Path;
@@ -11,8 +11,9 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::{Connection, act, login, lookup, print, print_list, progress, text};
+use super::{Connection, SIZE_COLUMNS, login, lookup, print, print_list, progress, text};
 use crate::cli::Diff;
+use crate::sandbox::act;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -37,6 +38,12 @@ async fn wait_until_durable(server: &Connection, id: &str) -> Result<()> {
         tokio::time::sleep(POLL_INTERVAL).await;
     }
     Ok(())
+}
+
+pub(super) async fn list_templates(server: &Connection, as_table: bool) -> Result<()> {
+    let first = [("ID", "templateID"), ("NAMES", "names"), ("KIND", "kind")];
+    let templates = server.get_all(&["aenv", "v1", "templates"], &[("order", "asc")]).await?;
+    print_list(&templates, as_table, &[&first[..], &SIZE_COLUMNS, &[("CREATED", "createdAt")]].concat())
 }
 
 pub(super) async fn list(server: &Connection, as_table: bool) -> Result<()> {

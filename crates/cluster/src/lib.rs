@@ -12,11 +12,11 @@ mod sketch;
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_catalog::Catalog;
-use aenv_store::{Id, Platform};
+use aenv_store::{Id, Platform, lock};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
@@ -115,8 +115,4 @@ impl Cluster {
 
 pub fn key_hash(key: &str) -> Id {
     Id::derived(&[b"operator's key", key.as_bytes()])
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("no holder panics")
 }

@@ -67,6 +67,10 @@ fn path_of(descriptor: &impl std::os::fd::AsRawFd) -> std::path::PathBuf {
     format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
 }
 
+fn shell() -> &'static str {
+    if std::path::Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" }
+}
+
 fn since_epoch() -> std::time::Duration {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

@@ -119,7 +119,7 @@ impl Request {
         let wanted = self.user.as_deref().unwrap_or("root").trim_start_matches('#');
         let account =
             accounts.find(wanted).ok_or_else(|| io::Error::other(format!("unknown user {wanted}")))?;
-        let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
+        let shell = crate::shell();
         let mut argv = Vec::<OsString>::new();
         if self.is_login || self.wants_shell {
             argv.extend([shell].into_iter().chain(self.is_login.then_some("-l")).map(Into::into));

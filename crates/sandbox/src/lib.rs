@@ -34,6 +34,8 @@ mod warm;
 mod working_set;
 mod workshop;
 
+use aenv_store::lock;
+
 pub use additions::{Addition, MOST_ADDITIONS};
 pub use agent::{Agent, Stream};
 pub use diff::{Change, Comparison, Difference};
@@ -137,10 +139,6 @@ impl Error {
             _ => Self::Failed(error),
         }
     }
-}
-
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().expect("no holder panics")
 }
 
 /// Runs file work off the runtime's threads.

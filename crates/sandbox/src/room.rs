@@ -186,7 +186,7 @@ impl Node {
         self.is_draining.store(is_draining, Relaxed);
     }
 
-    pub fn refuse_if_draining(&self) -> Result<()> {
+    pub(crate) fn refuse_if_draining(&self) -> Result<()> {
         if self.is_draining.load(Relaxed) { Err(Error::Draining) } else { Ok(()) }
     }
 

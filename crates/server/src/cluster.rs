@@ -1,22 +1,19 @@
-//! `aenv serve` as a node of a cluster, and `aenv migrate`, which brings a single node's data there.
+//! `aenv serve` as a node of a cluster.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_build::Builds;
-use aenv_catalog::{Catalog, Location, State};
-use aenv_client::local::{read_text, variable};
+use aenv_catalog::Catalog;
+use aenv_client::local::variable;
 use aenv_cluster::{Address, Cluster, Profile, key_hash};
 use aenv_sandbox::{Node, Sandboxes};
 use aenv_store::{Id, Store};
-use aenv_template::{Logins, Templates};
-use aenv_volume::Volumes;
+use aenv_template::Templates;
 use anyhow::{Context, Result, ensure};
 
-use crate::MigrateFlags;
-use crate::config::{Config, Membership, ServeFlags};
-use crate::home::Home;
+use crate::config::Membership;
 
 /// For what no heartbeat tells of, such as a claim whose answer was lost.
 const RECONCILE_EVERY: Duration = Duration::from_secs(60);
@@ -65,7 +62,7 @@ pub(crate) async fn check(
 }
 
 /// Nodes may name one store in different ways, so the first leaves a mark in it that the others look for.
-async fn check_store(catalog: &Catalog, store: &Store) -> Result<()> {
+pub(crate) async fn check_store(catalog: &Catalog, store: &Store) -> Result<()> {
     let mark = match catalog.fact("store").await? {
         Some(mark) => mark,
         None => {
@@ -125,42 +122,4 @@ pub(crate) async fn keep_reconciling(
         let wait = if failure.is_some() { RECONCILE_AGAIN_AFTER } else { RECONCILE_EVERY };
         let _ = tokio::time::timeout(wait, cluster.upheaval()).await;
     }
-}
-
-/// It only reads the home's own catalog and store, and can be run again after a failure.
-pub(crate) async fn migrate(home: &Home, flags: MigrateFlags) -> Result<()> {
-    const STOP: &str = "start `aenv serve`, and stop it with SIGTERM";
-    ensure!(
-        home.catalog_file().exists(),
-        "{} has no catalog: give the single node's --home",
-        home.root().display()
-    );
-    let _claim = home.claim()?;
-    ensure!(!Volumes::live_in(&home.run("volumes")).await?, "sandboxes may still run: {STOP}");
-    let mut storage = Config::load(home, ServeFlags::default())?.storage;
-    if let Ok(last_used) = read_text(&home.run("store")) {
-        storage.store = last_used;
-    }
-    let (single, own) = (
-        Catalog::open(&Location::File(home.catalog_file()), home.id()?).await?,
-        Store::open(&storage.store, &home.staging())?,
-    );
-    let runs =
-        single.own_sandboxes().await?.iter().any(|sandbox| matches!(sandbox.state, State::Running { .. }));
-    ensure!(!runs && own.waiting()? == 0, "the server has not stored everything: {STOP}");
-
-    let cluster = Catalog::open(&Location::Postgres(flags.catalog.parse()?), home.id()?).await?;
-    if cluster.has_merged(&single).await? {
-        eprintln!("This node's data was moved there before, and is not copied again.");
-        return Ok(());
-    }
-    let shared = Store::open(&flags.store, &home.staging())?;
-    check_store(&cluster, &shared).await?;
-    tokio::task::block_in_place(|| own.copy_to(&shared)).context("cannot copy the store")?;
-    Logins::new(cluster.clone(), storage.registries).share_all().await?;
-    cluster.merge(&single).await?;
-    eprintln!(
-        "The cluster has all of this node's data. To join it, start `aenv serve` with the same --catalog and --store."
-    );
-    Ok(())
 }

@@ -7,6 +7,7 @@ mod home;
 mod host;
 mod listener;
 mod log;
+mod migrate;
 mod serve;
 mod tls;
 mod unread;
@@ -21,6 +22,7 @@ use clap::{Args, Subcommand};
 use crate::bench::BenchFlags;
 use crate::config::{LogFormat, ServeFlags};
 use crate::home::Home;
+use crate::migrate::MigrateFlags;
 use crate::serve::Signals;
 
 #[derive(Subcommand)]
@@ -60,16 +62,6 @@ pub struct SetupFlags {
     modules: Option<PathBuf>,
 }
 
-#[derive(Args)]
-pub struct MigrateFlags {
-    /// The cluster's catalog
-    #[arg(long, env = "AENV_CATALOG", value_name = "postgres://…", hide_env_values = true)]
-    catalog: String,
-    /// The cluster's store, which may be the one that the node has already
-    #[arg(long, env = "AENV_STORE", value_name = "DIR|s3://BUCKET/PREFIX")]
-    store: String,
-}
-
 /// `bench` prints a table even into a pipe, unless JSON was asked for.
 pub fn run(home: &Path, command: Command, as_table: bool, asked_for_json: bool) -> Result<ExitCode> {
     // The server's settings say how its log is to look.
@@ -88,7 +80,7 @@ pub fn run(home: &Path, command: Command, as_table: bool, asked_for_json: bool) 
         Command::Serve { flags, check: false } => {
             return block_on(serve::serve(home, *flags, Signals::listen()?));
         }
-        Command::Migrate(flags) => block_on(cluster::migrate(&home, flags))?,
+        Command::Migrate(flags) => block_on(migrate::migrate(&home, flags))?,
         Command::VolumeServer { settings } => serve::volume_server(&home, &settings)?,
         Command::VolumeKeeper => aenv_volume::keep(&home.run("volumes"))?,
     }

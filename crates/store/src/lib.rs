@@ -12,6 +12,7 @@ mod check;
 mod collect;
 mod document;
 mod id;
+mod in_use;
 mod layers;
 mod lazy;
 mod manifest;
@@ -28,6 +29,7 @@ pub use cache::{Cache, CacheReport};
 pub use check::Findings;
 pub use collect::Collected;
 pub use id::{Id, InvalidId, random_hex};
+pub use in_use::InUse;
 pub use layers::{LayerFile, Layers, Neighbours};
 pub use lazy::{Origin, SEGMENT};
 pub use manifest::{
@@ -40,7 +42,7 @@ pub use staging::allocated_bytes;
 pub use store::{Shelf, Store};
 pub use upload::Uploader;
 
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().expect("no holder panics")
 }
 

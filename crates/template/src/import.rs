@@ -1,27 +1,24 @@
 //! Getting images' layers into the store, each once, from registries or from uploads.
 
-use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::Project;
 use aenv_image::{
     Converter, Credentials, Digest, ForeignBlobs, Overlaybd, Recipe, Reference, Registries, Registry,
 };
-use aenv_store::{Foreign, Id, Image, ImageLayer};
+use aenv_store::{Foreign, Id, Image, ImageLayer, InUse};
 use aenv_volume::{DRIVE_SIZE, Volumes};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
-use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::{Error, Logins, Result, blocking};
 
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 const DOWNLOAD_ATTEMPTS: u32 = 3;
-
-type Gate = tokio::sync::Mutex<()>;
 
 pub struct Importer {
     converter: Converter,
@@ -32,7 +29,7 @@ pub struct Importer {
     /// Each conversion keeps a CPU busy and its layer's tree in memory.
     conversions: Arc<Semaphore>,
     /// Lets imports that share a layer convert it once, and creates that share an image pull it once.
-    gates: Mutex<HashMap<(Project, String), Weak<Gate>>>,
+    gates: InUse<(Project, String), Mutex<()>>,
 }
 
 /// Imports for one project, which has only the layers and the logins that it has brought itself.
@@ -53,7 +50,7 @@ impl Importer {
         let conversions =
             Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from).max(4)));
         let foreign = Arc::new(ForeignBlobs::new(registries.clone())?);
-        Ok(Self { converter, registries, logins, foreign, volumes, conversions, gates: Mutex::default() })
+        Ok(Self { converter, registries, logins, foreign, volumes, conversions, gates: InUse::default() })
     }
 
     pub fn of(self: &Arc<Self>, project: &Project) -> ProjectImporter {
@@ -158,15 +155,7 @@ impl ProjectImporter {
     }
 
     pub(crate) async fn alone_with(&self, subject: String) -> OwnedMutexGuard<()> {
-        let gate = {
-            let mut gates = self.all.gates.lock().expect("no holder panics");
-            gates.retain(|_, gate| gate.strong_count() > 0);
-            let key = (self.project.clone(), subject);
-            let gate = gates.get(&key).and_then(Weak::upgrade).unwrap_or_default();
-            gates.insert(key, Arc::downgrade(&gate));
-            gate
-        };
-        gate.lock_owned().await
+        self.all.gates.get_or((self.project.clone(), subject), Arc::default).lock_owned().await
     }
 
     async fn turn(&self) -> Result<OwnedSemaphorePermit> {

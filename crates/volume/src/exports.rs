@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use aenv_image::ForeignBlobs;
 use aenv_layer::Stack;
-use aenv_store::{Id, LayerFile, Placement};
+use aenv_store::{Id, InUse, LayerFile, Placement};
 
 use crate::attachment::{Attachment, Export, Outlet};
 use crate::budget::Budget;
@@ -20,28 +20,6 @@ use crate::ublk::Ublk;
 use crate::wire::{Attach, DiskExport, Fault, Files, Harm, Sealed, Status};
 use crate::{DRIVE_SIZE, lock};
 
-/// Values that last while someone uses them.
-struct Shared<K, V>(Mutex<HashMap<K, Weak<V>>>);
-
-impl<K: Eq + std::hash::Hash, V> Shared<K, V> {
-    fn new() -> Self {
-        Self(Mutex::default())
-    }
-
-    fn get_or_make(&self, key: K, make: impl FnOnce() -> io::Result<Arc<V>>) -> io::Result<Arc<V>> {
-        if let Some(value) = lock(&self.0).get(&key).and_then(Weak::upgrade) {
-            return Ok(value);
-        }
-        // Unlocked, because it may wait for the store. If two make the same, the first wins.
-        let made = make()?;
-        let mut values = lock(&self.0);
-        let value = values.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| made.clone());
-        values.retain(|_, value| value.strong_count() > 0);
-        values.insert(key, Arc::downgrade(&value));
-        Ok(value)
-    }
-}
-
 pub(crate) struct Exports {
     compactor: Arc<Compactor>,
     pub(crate) budget: Arc<Budget>,
@@ -52,10 +30,10 @@ pub(crate) struct Exports {
     ledgers: PathBuf,
     /// Or why a predecessor's could not be taken over.
     attachments: Mutex<HashMap<Id, Result<Arc<Attachment>, String>>>,
-    stacks: Shared<Vec<Id>, Stack>,
-    images: Shared<Vec<Placement>, Export>,
+    stacks: InUse<Vec<Id>, Stack>,
+    images: InUse<Vec<Placement>, Export>,
     /// The page cache is per file, so restores of one snapshot share pages by sharing this.
-    memories: Shared<(Vec<Id>, u64), Export>,
+    memories: InUse<(Vec<Id>, u64), Export>,
     kept_memories: Mutex<HashMap<PathBuf, Arc<Export>>>,
 }
 
@@ -67,7 +45,7 @@ impl Exports {
         ublk: Option<Ublk>,
         ledgers: PathBuf,
     ) -> Self {
-        let (stacks, images, memories) = (Shared::new(), Shared::new(), Shared::new());
+        let (stacks, images, memories) = (InUse::default(), InUse::default(), InUse::default());
         Self {
             budget: compactor.budget.clone(),
             compactor: Arc::new(compactor),
@@ -136,7 +114,7 @@ impl Exports {
         for (layers, own) in
             [(&sealed.layers.disk, &attachment.disk), (&sealed.layers.memory, &attachment.memory)]
         {
-            self.stacks.get_or_make(layers.clone(), || Ok(own.volume.sealed()))?;
+            self.stacks.get_or_try(layers.clone(), || Ok(own.volume.sealed()))?;
         }
         Ok(sealed)
     }
@@ -168,10 +146,10 @@ impl Exports {
 
         let disk = self.growing(entry.disk, disk_size, &self.budget.drafts)?;
         let memory = self.growing(entry.memory, memory_size, &self.budget.passing)?;
-        let image_drive = self.images.get_or_make(image.clone(), || {
+        let image_drive = self.images.get_or_try(image.clone(), || {
             drive(Kind::Image(self.image(&image)?), |places| places.image).map(Arc::new)
         })?;
-        let memory_file = self.memories.get_or_make((layers.memory.clone(), memory_size), || {
+        let memory_file = self.memories.get_or_try((layers.memory.clone(), memory_size), || {
             file(Kind::Memory(self.stack(&layers.memory)?.1), |places| places.memory).map(Arc::new)
         })?;
         if keep_memory {
@@ -199,7 +177,7 @@ impl Exports {
     fn stack(&self, layers: &[Id]) -> io::Result<(Vec<Arc<LayerFile>>, Arc<Stack>)> {
         let files: Vec<_> = layers.iter().map(|id| self.compactor.layers.file(id, None)).collect();
         let open = || warmed(&files.iter().map(|file| (file.clone(), 0)).collect::<Vec<_>>());
-        self.stacks.get_or_make(layers.to_vec(), open).map(|stack| (files, stack))
+        self.stacks.get_or_try(layers.to_vec(), open).map(|stack| (files, stack))
     }
 
     fn image(&self, placements: &[Placement]) -> io::Result<Arc<Stack>> {

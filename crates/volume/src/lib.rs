@@ -21,6 +21,8 @@ mod ublk;
 mod wire;
 mod workers;
 
+use aenv_store::lock;
+
 pub use client::Volumes;
 pub use keeper::keep;
 pub use server::{ServerConfig, serve};
@@ -32,7 +34,3 @@ pub const DRIVE_SIZE: u64 = 1 << 40;
 
 /// How long a guest is kept waiting for the store, a registry or disk space before its read or write fails.
 pub const OUTAGE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(300);
-
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().expect("no holder panics")
-}

@@ -12,7 +12,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::options::keep;
 use crate::extract::{Body, Query, SandboxId};
 use crate::idempotency::KeyHeader;
-use crate::native::Storage;
+use crate::native::templates::Storage;
 use crate::paging::Paging;
 use crate::{Caller, Result};
 

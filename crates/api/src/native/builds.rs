@@ -12,7 +12,7 @@ use utoipa::IntoParams;
 use crate::extract::{Body, Query, Segment};
 use crate::{Caller, Result};
 
-const MOST_LINES: u32 = 1000;
+pub(crate) const MOST_LINES: u32 = 1000;
 
 pub(crate) fn status_of(progress: &Progress) -> BuildStatus {
     match progress {

@@ -10,12 +10,13 @@ use clap::{Args, Subcommand};
 pub(crate) use self::project::{KeyCommand, QuotaCommand};
 pub(crate) use self::sandbox::{Chosen, Diff, Exec, IdleTime, Start, Timeout, Transfer};
 pub(crate) use self::template::{Build, Pull, Recipe, SnapshotCommand, Startup, TemplateCommand};
+use crate::credentials::DEFAULT_URL;
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Check a server's address and key, and save them for later commands
     Auth {
-        #[arg(long, env = "AENV_URL", default_value = "http://127.0.0.1:8080")]
+        #[arg(long, env = "AENV_URL", default_value = DEFAULT_URL)]
         url: String,
         /// Read from standard input unless given; other users of the host can see a flag
         #[arg(long, env = "AENV_API_KEY", hide_env_values = true)]

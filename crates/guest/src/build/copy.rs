@@ -8,8 +8,9 @@ use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 
+use aenv_protocol::archive::set_times;
 use aenv_protocol::build::{Copy, Target};
-use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
+use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 use tar::{Archive, Entry, EntryType, Header};
 
 use super::invalid;
@@ -143,9 +144,7 @@ impl Merger<'_> {
             // An archive from another system has kinds that Linux lacks.
             let _ = rustix::fs::lsetxattr(path, name, &value, XattrFlags::empty());
         }
-        let time = Timespec { tv_sec: header.mtime()?.try_into().unwrap_or(0), tv_nsec: 0 };
-        let times = Timestamps { last_access: time, last_modification: time };
-        Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+        set_times(path, &header)
     }
 
     /// Changes only what differs: /proc allows nothing.

@@ -29,7 +29,7 @@ fn create(name: &str, accounts: &Accounts) -> io::Result<()> {
     let uid = accounts.free_number().ok_or_else(|| io::Error::other("no number is free"))?;
     let (group, home) = (accounts.group_number(name), Path::new("/home").join(name));
     let gid = group.unwrap_or(uid);
-    let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
+    let shell = crate::shell();
     append("/etc/passwd", &format!("{name}:x:{uid}:{gid}::{}:{shell}", home.display()))?;
     if group.is_none() {
         append("/etc/group", &format!("{name}:x:{gid}:"))?;

@@ -36,8 +36,7 @@ pub(super) fn launch(request: &Start, caller: &Caller, env: &BTreeMap<String, St
         return Err(Error::invalid(format!("cwd '{}' does not exist", directory.display())));
     }
     // The SDKs always ask for bash.
-    let program =
-        if config.cmd == "/bin/bash" && !Path::new("/bin/bash").exists() { "/bin/sh" } else { &config.cmd };
+    let program = if config.cmd == "/bin/bash" { crate::shell() } else { &config.cmd };
     let mut command = Command::new(program);
     command.args(&config.args).env_clear().env("PATH", DEFAULT_PATH).env("HOME", &account.home);
     command.env("USER", &account.name).env("LOGNAME", &account.name).envs(env).envs(&config.envs);

@@ -1,11 +1,10 @@
 //! Blobs that are read where they are, by range requests.
 
-use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 
-use aenv_store::{Foreign, Id, LayerFile, Layers, Origin, Piece, Runner};
+use aenv_store::{Foreign, Id, InUse, LayerFile, Layers, Origin, Piece, Runner};
 use reqwest::StatusCode;
 use reqwest::header::CONTENT_RANGE;
 
@@ -19,12 +18,12 @@ pub struct ForeignBlobs {
     registries: Registries,
     runner: Arc<Runner>,
     /// So that the blobs of one image share a token and connections.
-    clients: Mutex<HashMap<Id, Weak<Registry>>>,
+    clients: InUse<Id, Registry>,
 }
 
 impl ForeignBlobs {
     pub fn new(registries: Registries) -> io::Result<Self> {
-        Ok(Self { registries, runner: Arc::new(Runner::new()?), clients: Mutex::default() })
+        Ok(Self { registries, runner: Arc::new(Runner::new()?), clients: InUse::default() })
     }
 
     /// Lowest first.
@@ -43,16 +42,9 @@ impl ForeignBlobs {
 
     fn client(&self, foreign: &Foreign) -> Result<Arc<Registry>> {
         let (repository, login) = (&foreign.repository, self.registries.saved_login(foreign));
-        let (mut clients, key) =
-            (self.clients.lock().expect("no holder panics"), Id::derived(&[repository.as_bytes(), &login]));
-        if let Some(client) = clients.get(&key).and_then(Weak::upgrade) {
-            return Ok(client);
-        }
-        let client =
-            Arc::new(self.registries.open(repository.parse()?, serde_json::from_slice(&login).ok())?);
-        clients.retain(|_, client| client.strong_count() > 0);
-        clients.insert(key, Arc::downgrade(&client));
-        Ok(client)
+        self.clients.get_or_try(Id::derived(&[repository.as_bytes(), &login]), || {
+            Ok(Arc::new(self.registries.open(repository.parse()?, serde_json::from_slice(&login).ok())?))
+        })
     }
 }
 

@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 pub use self::pack::{Output, stream, stream_with};
-pub use self::unpack::{Unpacker, landing};
+pub use self::unpack::{Unpacker, landing, set_times};
 
 /// `GET` packs `?path=`. `PUT` unpacks to `?path=`, or to `&name=` within it if that is a directory.
 pub const PATH: &str = "/aenv/v1/archive";

@@ -16,6 +16,13 @@ use super::{CHUNK, at, refuse_special};
 
 const LARGEST_HEADER: u64 = 64 << 10;
 
+/// Follows no link.
+pub fn set_times(path: &Path, header: &Header) -> io::Result<()> {
+    let time = Timespec { tv_sec: header.mtime()?.try_into().unwrap_or(0), tv_nsec: 0 };
+    let times = Timestamps { last_access: time, last_modification: time };
+    Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
 /// Where a thing called `name` goes when it is copied to `destination`, as with `cp`. With no name, it merges.
 pub fn landing(destination: &Path, name: Option<&OsStr>) -> PathBuf {
     if destination.is_dir() { destination.join(name.unwrap_or_default()) } else { destination.into() }
@@ -127,9 +134,7 @@ impl Unpacker {
     fn finish_symlink(&self, path: &Path, header: &Header) -> io::Result<()> {
         let (uid, gid) = self.owner.unzip();
         std::os::unix::fs::lchown(path, uid, gid)?;
-        let time = Timespec { tv_sec: header.mtime()?.try_into().unwrap_or(0), tv_nsec: 0 };
-        let times = Timestamps { last_access: time, last_modification: time };
-        Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+        set_times(path, header)
     }
 
     fn finish(&self, file: &File, header: &Header) -> io::Result<()> {

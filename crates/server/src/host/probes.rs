@@ -1,9 +1,11 @@
-//! The doctor's looks at what no other part of the server checks. None changes anything.
+//! Looks at what no other part of the server checks. None changes anything.
 
 use std::path::Path;
 
 use aenv_catalog::{Catalog, Location};
+use aenv_process::HostMemory;
 use aenv_store::{Id, Store};
+use aenv_vmm::cpu_info;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::Access;
 use rustix::process::Resource;
@@ -91,6 +93,16 @@ pub(super) async fn catalog(location: &Location) -> Result<String> {
         0 => "the first start will make it".into(),
         version => format!("version {version}"),
     })
+}
+
+/// For reports of measurements.
+pub(crate) fn hardware() -> String {
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    let memory = HostMemory::read().ok().and_then(|all| Some(all.first()?.total)).unwrap_or(0) >> 30;
+    let is_virtual = cpu_info("flags").split(' ').any(|flag| flag == "hypervisor");
+    let (model, kernel) = (cpu_info("model name"), std::fs::read_to_string("/proc/sys/kernel/osrelease"));
+    let kind = if is_virtual { ", itself a virtual machine" } else { "" };
+    format!("{model}, {cpus} CPUs, {memory} GiB, Linux {}{kind}", kernel.unwrap_or_default().trim())
 }
 
 #[cfg(test)]

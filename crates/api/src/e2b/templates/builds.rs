@@ -16,9 +16,8 @@ use super::instruction::upload_key;
 use super::recipe::Recipe;
 use crate::e2b::wire::Reply;
 use crate::extract::{Body, Query, Segment};
+use crate::native::builds::MOST_LINES;
 use crate::{Caller, Error, Result, native};
-
-const MOST_LINES: u32 = 1000;
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct NewTemplate {

@@ -1,0 +1,69 @@
+//! Templates from images: pulled from a registry, or uploaded layer by layer.
+
+use aenv_image::{Digest, Recipe, Reference};
+use aenv_messages::{LayerStatus, NewImage, Pull};
+use aenv_store::Shape;
+use aenv_template::parse_name;
+use axum::Json;
+use axum::http::StatusCode;
+
+use super::templates::TemplateView;
+use crate::extract::{Body, Segment, chunks};
+use crate::{Caller, Error, Result};
+
+type Created = Result<(StatusCode, Json<TemplateView>)>;
+
+/// Make a template of an image in a registry
+#[utoipa::path(post, path = "/aenv/v1/pulls", request_body = Pull,
+    responses((status = 201, description = "The template", body = TemplateView)))]
+pub(super) async fn pull(caller: Caller, Body(request): Body<Pull>) -> Created {
+    let reference: Reference = request.reference.parse().map_err(Error::invalid)?;
+    let name = parse_name(request.name.as_ref().unwrap_or(&request.reference))?;
+    let shape = super::shape(request.resources, Shape::default())?;
+    let image = caller.importer.pull(reference, request.credentials).await?;
+    Ok((
+        StatusCode::CREATED,
+        Json(TemplateView::of(caller.templates.add_image(name, image, shape).await?, &caller)),
+    ))
+}
+
+/// Make a template of uploaded layers
+#[utoipa::path(post, path = "/aenv/v1/images", request_body = NewImage,
+    responses((status = 201, description = "The template", body = TemplateView)))]
+pub(super) async fn add_image(caller: Caller, Body(request): Body<NewImage>) -> Created {
+    let recipe = Recipe { layers: request.layers, config: request.config, overlaybd: None };
+    let (name, shape) = (parse_name(&request.name)?, super::shape(request.resources, Shape::default())?);
+    let image = caller.importer.assemble(recipe).await?;
+    Ok((
+        StatusCode::CREATED,
+        Json(TemplateView::of(caller.templates.add_image(name, image, shape).await?, &caller)),
+    ))
+}
+
+/// Ask whether a layer needs uploading
+#[utoipa::path(get, path = "/aenv/v1/layers/{digest}", params(("digest" = String, Path)),
+    responses((status = 200, description = "Whether the server has it", body = LayerStatus)))]
+pub(super) async fn layer_status(caller: Caller, Segment(digest): Segment) -> Result<Json<LayerStatus>> {
+    let present = caller.importer.has_layer(&digest.try_into().map_err(Error::invalid)?).await?;
+    if let (true, Some(routing)) = (present, caller.routing()) {
+        routing.share_layers().await?;
+    }
+    Ok(Json(LayerStatus { present }))
+}
+
+/// Upload an OCI layer
+#[utoipa::path(put, path = "/aenv/v1/layers/{digest}", params(("digest" = String, Path)),
+    request_body(content = String, content_type = "application/octet-stream"),
+    responses((status = 204, description = "It is checked and converted")))]
+pub(super) async fn upload_layer(
+    caller: Caller,
+    Segment(digest): Segment,
+    body: axum::body::Body,
+) -> Result<StatusCode> {
+    let digest = Digest::try_from(digest).map_err(Error::invalid)?;
+    caller.importer.upload_layer(&digest, chunks(body)).await?;
+    if let Some(routing) = caller.routing() {
+        routing.share_layers().await?;
+    }
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,26 @@
+//! `aenv store`.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::{Connection, print, progress};
+use crate::cli::StoreCommand;
+
+pub(super) async fn command(server: &Connection, command: StoreCommand) -> Result<()> {
+    let post = async |job, request| {
+        progress::during("Reading the store", server.post(&["aenv", "v1", "store", job], &request)).await
+    };
+    let report = match command {
+        StoreCommand::Status => server.get(&["aenv", "v1", "store"]).await?,
+        StoreCommand::Gc { grace } => post("gc", json!({"grace": grace})).await?,
+        StoreCommand::Check { deep } => post("check", json!({"deep": deep})).await?,
+        StoreCommand::Reindex => post("reindex", json!({})).await?,
+    };
+    print(&serde_json::to_string_pretty(&report)?)?;
+    let damaged = report["damaged"].as_u64().unwrap_or(0);
+    ensure!(
+        damaged == 0,
+        "{damaged} templates or sandboxes are damaged: delete them, or restore their objects from a backup"
+    );
+    Ok(())
+}
