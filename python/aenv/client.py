@@ -59,8 +59,9 @@ class Client:
     ) -> Result:
         """Runs a command exactly once, and waits for it. Text goes to a login shell, as in the SDK.
 
-        A call with the same `key` gives the same result and runs nothing. The command is killed after
-        `timeout` seconds. A server that cannot be reached is tried for `patience` seconds.
+        A call with the same `key` gives the same result and runs nothing. With no key, each call is a new
+        command, so give one to call again after an error. The command is killed after `timeout` seconds.
+        A server that cannot be reached is tried for `patience` seconds.
         """
         argv = ["/bin/bash", "-l", "-c", command] if isinstance(command, str) else list(command)
         request: dict[str, object] = {"key": uuid.uuid4().hex if key is None else key, "argv": argv}

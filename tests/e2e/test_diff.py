@@ -67,6 +67,7 @@ def test_layers_count_as_what_the_sandbox_started_with(server, tmp_path):
     with_layers = summary(server.client.diff(snapshot, since="tools"))
     assert {path.split("/")[1] for path in with_layers} == {"t", "etc"}
     assert with_layers["/t/same"] == with_layers["/etc/grader/t/same"] == "added file"
+    assert "/t/link is a link" in server.refusal("diff", snapshot.snapshot_id, "--path", "/t/link/a")
 
 
 @pytest.mark.vmm_neutral

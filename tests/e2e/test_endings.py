@@ -69,10 +69,14 @@ def test_a_guest_with_no_process_to_kill_for_memory_ends_for_that_reason(server)
 
 @pytest.mark.vmm_neutral
 def test_an_ending_is_forgotten_in_its_time(server, sandbox):
+    snapshot = sandbox.create_snapshot().snapshot_id
     sandbox.kill()
     assert server.ending(sandbox)["reason"] == "killed"
     with server.reloaded_with("keep-ended = '1s'"):
         wait_until(lambda: server.api("GET", f"/aenv/v1/sandboxes/{sandbox.sandbox_id}").status == 404)
+    nodes = {node.id: node for node in server.client.tree("tools").nodes}
+    founder = nodes[nodes[snapshot].parent_id]
+    assert (founder.id, founder.kind, nodes[founder.parent_id].kind) == (sandbox.sandbox_id, "gone", "template")
 
 
 @pytest.mark.heavy

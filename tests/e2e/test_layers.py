@@ -93,7 +93,19 @@ def test_a_template_with_the_same_layers_becomes_warm_on_its_own(server, tmp_pat
 
 
 @pytest.mark.vmm_neutral
-def test_what_cannot_be_stacked_is_refused_by_its_cause(server, sandbox):
+def test_local_layers_that_share_a_name_take_none_from_each_other_or_a_template(server, tmp_path):
+    def flag(own):
+        return f"--layer=oci:{layout(tmp_path / own / 'tools', [layer(entry('who', own.encode()))])}:/{own}"
+
+    id = server.cli("start", "-d", "tools", flag("a"), flag("b"))
+    assert server.cli("exec", id, "cat", "/a/who", "/b/who") == "ab"
+    assert run(server.create("tools"), "echo whole") == "whole"
+    assert "write docker.io/team/kit:v1" in server.refusal("start", "-d", "tools", "--layer", "team/kit:v1")
+
+
+@pytest.mark.vmm_neutral
+def test_what_cannot_be_stacked_is_refused_by_its_cause(server, sandbox, tmp_path):
+    merged = pull(server, tmp_path / "merged-usr", layer(entry("usr/bin/new"), symlink("bin", "usr/bin")))
     hold(sandbox)
     running = sandbox.create_snapshot().snapshot_id
     for template, layers, status, words in [
@@ -103,6 +115,7 @@ def test_what_cannot_be_stacked_is_refused_by_its_cause(server, sandbox):
         ("tools", ["nowhere"], 404, "nowhere"),
         ("tools", ["tools:/a/../b"], 400, "without `..`"),
         ("tools", ["tools:/etc/passwd"], 400, "another path"),
+        ("tools", [merged], 400, "its /bin is a link"),
         ("tools", ["tools"] * 17, 400, "limit of 16"),
     ]:
         reply = server.api("POST", "/v2/sandboxes", {"templateID": template, "layers": layers})

@@ -1,6 +1,6 @@
 //! Getting a step's result: from the cache, from another build that is at the same step, or by doing the work.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_catalog::Project;

@@ -5,7 +5,9 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use aenv_image::{LocalImage, has_host};
 use aenv_messages::split_layer;
+use aenv_store::Id;
 use anyhow::{Context, Result};
 use serde_json::json;
 
@@ -39,12 +41,19 @@ pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCod
     Ok(status)
 }
 
-/// Pulls its image if the server lacks it, from here, where local images and registries' logins are.
+/// Pulls its image from here if that is where it is, or its registry's login. The server judges other names.
 async fn provide(server: &Connection, layer: &str) -> Result<String> {
     let (image, path) = split_layer(layer);
-    let mut name = lookup::template(server, image).await?;
-    if image.contains([':', '/']) && server.find_template(&name).await?.is_none() {
-        name = pull::pull(server, image, None, Size::default().into()).await?;
+    let (name, may_pull) = match LocalImage::open(image).await? {
+        // Named by its content: two files may have one name, and a template may have it too.
+        Some(local) => {
+            let digests: Vec<_> = local.recipe.layers.iter().map(|digest| digest.hex().as_bytes()).collect();
+            (format!("layer-{}", Id::derived(&digests)), true)
+        }
+        None => (lookup::template(server, image).await?, has_host(image)),
+    };
+    if may_pull && server.find_template(&name).await?.is_none() {
+        pull::pull(server, image, Some(name.clone()), Size::default().into()).await?;
     }
     Ok(format!("{name}:{path}"))
 }

@@ -21,8 +21,7 @@ pub(crate) fn measure() -> Activity {
         let pid = process.file_name().and_then(|name| name.to_str()?.parse::<u64>().ok());
         let Some(pid) = pid.filter(|pid| *pid != 1) else { continue };
         let stat = read(&process.join("stat"));
-        // Counted from the end of the program's name.
-        let fields: Vec<_> = stat.rsplit(')').next().unwrap_or_default().split_whitespace().collect();
+        let fields = fields(&stat);
         let number = |index: usize| fields.get(index).and_then(|text| text.parse::<u64>().ok()).unwrap_or(0);
         if number(6) & KERNEL_THREAD != 0 {
             continue;
@@ -33,10 +32,9 @@ pub(crate) fn measure() -> Activity {
 
         let namespace = process.join("ns/net").read_link().unwrap_or_default();
         let network = networks.entry(namespace).or_insert_with(|| Network::of(&process));
-        let waits: Vec<_> =
-            children(&process.join("task")).map(|task| Wait::of(&read(&task.join("syscall")))).collect();
-        activity.is_working |= matches!(fields.first(), Some(&("R" | "D")))
-            || waits.contains(&Wait::Timer)
+        let wait = |task: PathBuf| Wait::of(&read(&task.join("stat")), &read(&task.join("syscall")));
+        let waits: Vec<_> = children(&process.join("task")).map(wait).collect();
+        activity.is_working |= waits.contains(&Wait::Timer)
             || network.reaches_out
             || ((waits.contains(&Wait::EventOrTimer) || has_timer(&process))
                 && !network.is_served_by(&process));
@@ -44,18 +42,26 @@ pub(crate) fn measure() -> Activity {
     activity
 }
 
+/// Those of a `stat` file that follow the program's name.
+fn fields(stat: &str) -> Vec<&str> {
+    stat.rsplit(')').next().unwrap_or_default().split_whitespace().collect()
+}
+
 /// What a thread waits for.
 #[derive(Debug, PartialEq)]
 enum Wait {
     Event,
     EventOrTimer,
-    /// Or for nothing, since it runs.
+    /// Or for the disk, or for nothing, since it runs.
     Timer,
 }
 
 impl Wait {
     /// `call` is a system call's number and then its arguments, as `/proc` shows them.
-    fn of(call: &str) -> Self {
+    fn of(stat: &str, call: &str) -> Self {
+        if matches!(fields(stat).first(), Some(&("R" | "D"))) {
+            return Self::Timer;
+        }
         let words: Vec<_> = call.split_whitespace().collect();
         let argument = |index: usize| u64::from_str_radix(words.get(1 + index)?.strip_prefix("0x")?, 16).ok();
         let is_set = |index| argument(index) != Some(0);
@@ -108,6 +114,8 @@ impl Network {
     fn parse(tcp: &str, unix: &str) -> Self {
         const ESTABLISHED: &str = "01";
         const CONNECTING: &str = "02";
+        const SENDING_LAST: &str = "04";
+        const SENT_ALL: &str = "05";
         const LISTENING: &str = "0A";
         const ACCEPTS: &str = "00010000";
         let mut network = Self::default();
@@ -116,7 +124,9 @@ impl Network {
                 [_, _, _, LISTENING, _, _, _, _, _, inode, ..] | [_, _, _, ACCEPTS, _, _, inode, ..] => {
                     network.listening.insert(format!("socket:[{inode}]").into());
                 }
-                [_, own, peer, ESTABLISHED | CONNECTING, ..] => {
+                // It is closed, and only the kernel still has it.
+                [_, _, _, SENDING_LAST | SENT_ALL, _, _, _, _, _, "0", ..] => {}
+                [_, own, peer, ESTABLISHED | CONNECTING | SENDING_LAST | SENT_ALL, ..] => {
                     let is_near =
                         |ip: IpAddr| ip.is_loopback() || ip == GATEWAY.address || Some(ip) == address(own);
                     network.reaches_out |= !address(peer).is_some_and(is_near);
@@ -168,7 +178,8 @@ mod tests {
             ("-1 0x0 0x0", Wait::Event),
             ("", Wait::Event),
         ] {
-            assert_eq!(Wait::of(call), expected, "{call}");
+            assert_eq!(Wait::of("7 (a) D) S 1", call), expected, "{call}");
+            assert_eq!(Wait::of("7 (a) S) D 1", call), Wait::Timer, "it waits for the disk");
         }
     }
 
@@ -192,6 +203,8 @@ mod tests {
         let mapped = |four: &str| format!("0000000000000000FFFF0000{four}");
         assert!(reaches_out("010200C0", "01") && reaches_out(&mapped("010200C0"), "02"));
         assert!(!reaches_out("010200C0", "06"));
+        assert!(reaches_out("010200C0", "05"), "it has sent all, and waits for the reply");
+        assert!(!Network::parse("0: 0500000A:9C40 010200C0:0050 05 0:0 0:0 0 0 0 0 1", "").reaches_out);
         for near in ["0100007F", "0500000A", &gateway, &mapped(&gateway), "00000000000000000000000001000000"]
         {
             assert!(!reaches_out(near, "01"), "{near}");

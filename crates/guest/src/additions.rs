@@ -89,7 +89,9 @@ impl Stacked {
     pub(crate) fn finish(mut self) -> io::Result<Vec<Upper>> {
         let views: Vec<_> = self.fresh.iter().flat_map(|(_, views)| views).map(path_of).collect();
         if let Some((before, _)) = &self.fresh {
-            let blend = |view: &PathBuf| blend(&path_of(before), view, "/".as_ref());
+            let before = path_of(before);
+            let blend =
+                |view: &PathBuf| check_links(&before, view).and_then(|()| blend(&before, view, "/".as_ref()));
             views.iter().try_for_each(blend).context("add a layer to the root")?;
         }
         for Mount { overlay, place, upper, is_new, after } in self.mounts {
@@ -106,6 +108,22 @@ impl Stacked {
         }
         Ok(self.uppers)
     }
+}
+
+/// An image whose `/lib` is a link into `/usr` would hide an older template's, and all of that one's programs would fail.
+fn check_links(before: &Path, added: &Path) -> io::Result<()> {
+    for child in fs::read_dir(added)? {
+        let name = child?.file_name();
+        let (old, usr) = (before.join(&name), Path::new("/usr"));
+        if added.join(&name).read_link().is_ok_and(|target| Path::new("/").join(target).starts_with(usr))
+            && !old.is_symlink()
+            && fs::read_dir(old).is_ok_and(|mut files| files.next().is_some())
+        {
+            let cause = format!("its /{} is a link, which would hide the template's files", name.display());
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+        }
+    }
+    Ok(())
 }
 
 /// Where both have a directory, overlayfs shows the addition's. But the template's `/tmp` must keep its mode, its

@@ -18,7 +18,7 @@ pub use convert::Converter;
 pub use digest::Digest;
 pub use local::{LocalImage, LocalLayer};
 pub use oci::{Overlaybd, Recipe, Settings};
-pub use reference::Reference;
+pub use reference::{Reference, has_host};
 pub use registry::{Credentials, Export, ForeignBlobs, Registries, Registry, http_client};
 
 #[derive(Debug, thiserror::Error)]

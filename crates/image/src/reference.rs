@@ -16,6 +16,11 @@ pub struct Reference {
     pub(crate) digest: Option<Digest>,
 }
 
+/// Whether it starts with a registry.
+pub fn has_host(name: &str) -> bool {
+    name.split_once('/').is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost")
+}
+
 impl FromStr for Reference {
     type Err = Error;
 
@@ -29,7 +34,7 @@ impl FromStr for Reference {
         let name = name.to_ascii_lowercase();
         let (registry, path) = match name.split_once('/') {
             Some(("index.docker.io", path)) => (DOCKER_HUB, path),
-            Some((host, path)) if host.contains(['.', ':']) || host == "localhost" => (host, path),
+            Some((host, path)) if has_host(&name) => (host, path),
             _ => (DOCKER_HUB, name.as_str()),
         };
         let is_word = |word: &str, others: &str| {

@@ -113,10 +113,19 @@ impl Walk {
 
     fn compare(&mut self, path: PathBuf, sides: [Option<Entry>; 2]) -> Result<()> {
         let is_untouched = sides.iter().all(|entry| entry.as_ref().is_some_and(|entry| !entry.is_written));
-        if (is_untouched && self.has_one_image)
-            || !(path.starts_with(&self.scope) || self.scope.starts_with(&path))
-        {
+        let leads_to_scope = self.scope.starts_with(&path);
+        if !leads_to_scope && ((is_untouched && self.has_one_image) || !path.starts_with(&self.scope)) {
             return Ok(());
+        }
+        // An empty answer would read as "nothing has changed there".
+        if let (true, [Some(old), Some(new)]) = (leads_to_scope, &sides)
+            && [old.mode & TYPE, new.mode & TYPE] == [SYMLINK; 2]
+            && old.target == new.target
+        {
+            let link = path.display();
+            return Err(Error::Invalid(format!(
+                "{link} is a link, and none is followed: give the path that it leads to"
+            )));
         }
         self.bytes += size_of::<Change>() + path.as_os_str().len();
         if self.bytes > MOST_BYTES || self.changes.len() >= MOST_CHANGES {
@@ -130,6 +139,7 @@ impl Walk {
             self.directories.push((path.clone(), are_directories));
         }
         match sides {
+            _ if is_untouched && self.has_one_image => {}
             [Some(old), Some(new)]
                 if [old.mode & TYPE, new.mode & TYPE] == [FILE; 2] && old.size == new.size =>
             {

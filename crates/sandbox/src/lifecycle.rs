@@ -48,6 +48,8 @@ pub(crate) enum Request {
     Depart,
     VmExited,
     Shutdown,
+    /// No server will be there to wake it, so its time must not run on.
+    Park,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -118,7 +120,7 @@ pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Res
             OnTimeout::Pause => pause(Everything),
             OnTimeout::PauseDiskOnly => pause(DiskOnly),
         },
-        (Running { deadline }, Shutdown) => {
+        (Running { deadline }, Shutdown | Park) => {
             Step::CaptureAndStop(Parked { since: now, time_left: time_until(deadline, now) })
         }
         (Running { deadline }, Sleep | Idle | Depart) => Step::CaptureAndStop(Asleep { deadline }),
@@ -129,6 +131,9 @@ pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Res
         }
         (Asleep { .. }, SetTimeout(time)) => asleep_until(after(now, time)),
         (Asleep { deadline }, Traffic | Unpark) => Step::Restore { deadline, keep: Everything },
+        (Asleep { deadline }, Park) if deadline > now => {
+            Step::Become(Parked { since: now, time_left: time_until(deadline, now) })
+        }
         (Asleep { deadline }, Tick) if deadline <= now => match sandbox.settings.on_timeout {
             OnTimeout::Kill => Step::Destroy,
             OnTimeout::Pause | OnTimeout::PauseDiskOnly => stay_paused,
@@ -157,7 +162,7 @@ pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Res
         // The snapshot that it was paused to is the capture.
         (
             Paused { .. } | Parked { .. } | Asleep { .. },
-            Capture(_) | Unpark | Tick | Sleep | Idle | Depart | VmExited | Shutdown,
+            Capture(_) | Unpark | Tick | Sleep | Idle | Depart | VmExited | Shutdown | Park,
         ) => Step::Nothing,
     })
 }

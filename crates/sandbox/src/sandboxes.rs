@@ -123,8 +123,10 @@ impl Sandboxes {
                 failures.push(format!("{id} ({error})"));
             }
         }
-        // In a cluster each task lets go of its sandbox once that is in the store.
-        if self.context.catalog.is_shared() && self.context.node.store.flush(RELEASE_PATIENCE).await.is_ok() {
+        if !self.context.catalog.is_shared() {
+            self.park_sleepers().await;
+        } else if self.context.node.store.flush(RELEASE_PATIENCE).await.is_ok() {
+            // Each task lets go of its sandbox once that is in the store.
             self.actors.close();
             let _ = tokio::time::timeout(RELEASE_PATIENCE, self.actors.wait()).await;
         }
@@ -135,6 +137,17 @@ impl Sandboxes {
             failures.join(", ")
         );
         Ok(())
+    }
+
+    /// One that this fails for sleeps on.
+    async fn park_sleepers(&self) {
+        for sandbox in self.context.catalog.own_sandboxes().await.unwrap_or_default() {
+            if matches!(sandbox.state, State::Asleep { .. }) {
+                let reply =
+                    self.post(&mut lock(&self.context.inboxes), &sandbox.id, Order::Apply(Request::Park));
+                let _ = reply.await;
+            }
+        }
     }
 
     /// Finishes the transitions under way, and leaves every VM as it is for the next server.

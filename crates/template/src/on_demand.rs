@@ -3,7 +3,7 @@
 use std::io;
 
 use aenv_catalog::Template;
-use aenv_image::Reference;
+use aenv_image::{Reference, has_host};
 use aenv_store::Shape;
 
 use crate::{
@@ -54,10 +54,6 @@ impl ProjectTemplates {
 fn is_reference(name: &str) -> bool {
     let (_, tag) = split_name(name);
     parse_uuid(tag).is_none() && (tag != DEFAULT_TAG || has_host(name))
-}
-
-fn has_host(name: &str) -> bool {
-    name.split_once('/').is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost")
 }
 
 #[cfg(test)]

@@ -114,7 +114,7 @@ impl Exports {
         for (layers, own) in
             [(&sealed.layers.disk, &attachment.disk), (&sealed.layers.memory, &attachment.memory)]
         {
-            self.stacks.get_or_try(layers.clone(), || Ok(own.volume.sealed()))?;
+            self.stacks.get_or(layers.clone(), || own.volume.sealed());
         }
         Ok(sealed)
     }

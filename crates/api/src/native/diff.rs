@@ -21,9 +21,9 @@ use crate::{Caller, Error, Result};
 pub(super) struct Options {
     /// The older one. By default the template that the snapshot's sandbox was created from, with the layers that it added.
     from: Option<String>,
-    /// Only this, what is within it, and the directories that lead to it. Links are not followed.
+    /// Only this, what is within it, and the directories that lead to it. A link on the way is refused.
     path: Option<String>,
-    /// If one has files in its memory alone, let a copy of it run, with no network, until it has written them out.
+    /// Let a copy of each that has memory run, with no network, until it has written its files out.
     run_copy: Option<bool>,
 }
 
@@ -74,7 +74,9 @@ async fn base(caller: &Caller, snapshot: &Template) -> Result<Template> {
 }
 
 async fn readable(caller: &Caller, template: &Template, may_run: bool) -> Result<Snapshot> {
-    let snapshot = caller.templates.manifest(template).await?;
+    let mut snapshot = caller.templates.manifest(template).await?;
+    // Even one that was synced may have written more before it was captured.
+    snapshot.memory.iter_mut().for_each(|memory| memory.is_synced &= !may_run);
     if may_run || snapshot.is_whole_on_disk() {
         return Ok(snapshot);
     }

@@ -13,7 +13,7 @@ use utoipa::IntoParams;
 use crate::extract::{Query, SandboxId};
 use crate::{Caller, Error, Result};
 
-/// Of sandboxes, of ended ones and of snapshots, each.
+/// Of sandboxes, of ended ones, of snapshots and of their older ancestors, each.
 const MOST: u32 = 10_000;
 
 #[derive(Deserialize, IntoParams)]
@@ -23,7 +23,13 @@ pub(super) struct Subject {
     of: Option<String>,
 }
 
-type Member = (TreeNode, Option<Descent>);
+#[derive(Clone)]
+struct Member {
+    node: TreeNode,
+    descent: Option<Descent>,
+    /// What it, or the sandbox that it is a fork or a snapshot of, was created from.
+    base: Option<Id>,
+}
 
 /// Show what sandboxes and snapshots come from
 #[utoipa::path(get, path = "/aenv/v1/tree", params(Subject),
@@ -33,9 +39,9 @@ pub(super) async fn tree(caller: Caller, Query(Subject { of }): Query<Subject>) 
         Some(name) => Some(find(&caller, &name).await?),
         None => None,
     };
-    let founder = subject.as_ref().and_then(|(_, descent)| Some(&descent.as_ref()?.founder));
+    let founder = subject.as_ref().and_then(|it| Some(&it.descent.as_ref()?.founder));
     let Lineage { sandboxes, ended, snapshots } = caller.catalog.lineage(founder, MOST).await?;
-    let truncated =
+    let mut truncated =
         [sandboxes.len(), snapshots.len(), founder.map_or(0, |_| ended.len())].contains(&(MOST as usize));
 
     let mut ended: HashMap<_, _> =
@@ -45,26 +51,38 @@ pub(super) async fn tree(caller: Caller, Query(Subject { of }): Query<Subject>) 
     if founder.is_some() {
         pending.extend(ended.values().cloned());
     }
-    let mut nodes: HashMap<_, _> = pending.iter().map(|(node, _)| (node.id.clone(), node.clone())).collect();
-    // A rollback may lead to a founder's template, which must not then hang beneath a founder.
-    let mut tops = Vec::new();
-    while let Some((child, descent)) = pending.pop() {
-        tops.extend(
-            descent.iter().filter(|it| it.founder.as_str() == child.id).map(|it| it.parent.to_string()),
-        );
-        let Some(Descent { founder, parent }) = descent.filter(|it| !nodes.contains_key(it.parent.as_str()))
-        else {
-            continue;
-        };
-        let ancestor = match ended.remove(&parent) {
-            Some(sandbox) => sandbox,
-            None => match caller.catalog.template(parent.as_str()).await?.filter(|it| it.id == parent) {
-                Some(template) => of_template(template),
-                None => gone(&parent, Some(founder).filter(|it| *it != parent)),
-            },
-        };
-        nodes.insert(parent.to_string(), ancestor.0.clone());
-        pending.push(ancestor);
+    let mut nodes: HashMap<_, _> = pending.iter().map(|it| (it.node.id.clone(), it.node.clone())).collect();
+    let (mut tops, mut lookups) = (Vec::new(), 0..MOST);
+    while let Some(Member { node, descent, base }) = pending.pop() {
+        let Some(Descent { founder, parent }) = descent else { continue };
+        // A rollback may lead to a founder's template, which must not then hang beneath a founder.
+        tops.extend((founder.as_str() == node.id).then(|| parent.to_string()));
+        if !nodes.contains_key(parent.as_str()) {
+            let ancestor = match ended.remove(&parent) {
+                Some(sandbox) => sandbox,
+                None if lookups.next().is_none() => {
+                    truncated = true;
+                    gone(&parent, &founder)
+                }
+                None => {
+                    let template = caller.catalog.template(parent.as_str()).await?;
+                    template.filter(|it| it.id == parent).map_or_else(|| gone(&parent, &founder), of_template)
+                }
+            };
+            nodes.insert(parent.to_string(), ancestor.node.clone());
+            pending.push(ancestor);
+        }
+        // A founder that is gone came from the same template as its own forks and snapshots.
+        if let (true, Some(base), Some(node)) = (parent == founder, base, nodes.get_mut(parent.as_str()))
+            && node.parent.is_none()
+        {
+            node.parent = Some(base.to_string());
+            pending.push(Member {
+                node: node.clone(),
+                descent: Some(Descent { founder, parent: base }),
+                base: None,
+            });
+        }
     }
 
     for top in tops {
@@ -72,7 +90,7 @@ pub(super) async fn tree(caller: Caller, Query(Subject { of }): Query<Subject>) 
     }
     let mut nodes: Vec<_> = nodes.into_values().collect();
     nodes.sort_by(|one, other| (one.created_at, &one.id).cmp(&(other.created_at, &other.id)));
-    if let Some((template, None)) = &subject {
+    if let Some(Member { node: template, descent: None, .. }) = &subject {
         nodes = beneath(&template.id, &nodes);
     }
     Ok(Json(Tree { nodes, truncated }))
@@ -104,7 +122,7 @@ fn of_sandbox(sandbox: &Sandbox, has_ended: bool) -> Member {
         rolled_back_to: sandbox.rolled_back.as_ref().map(|(_, target)| target.to_string()),
         created_at: Some(sandbox.started_at),
     };
-    (node, Some(descent))
+    Member { node, descent: Some(descent), base: Some(sandbox.settings.template.clone()) }
 }
 
 fn of_template(template: Template) -> Member {
@@ -117,14 +135,16 @@ fn of_template(template: Template) -> Member {
         created_at: Some(template.created_at),
         ..TreeNode::default()
     };
-    (node, descent)
+    Member { node, descent, base: template.base }
 }
 
 /// Its own parent went with it, so it is put beneath its founder.
-fn gone(id: &Id, founder: Option<Id>) -> Member {
-    let parent = founder.as_ref().map(Id::to_string);
+fn gone(id: &Id, founder: &Id) -> Member {
+    let founder = (founder != id).then_some(founder);
+    let parent = founder.map(Id::to_string);
     let node = TreeNode { id: id.to_string(), kind: "gone".into(), parent, ..TreeNode::default() };
-    (node, founder.map(|founder| Descent { parent: founder.clone(), founder }))
+    let descent = founder.map(|founder| Descent { parent: founder.clone(), founder: founder.clone() });
+    Member { node, descent, base: None }
 }
 
 fn beneath(top: &str, nodes: &[TreeNode]) -> Vec<TreeNode> {

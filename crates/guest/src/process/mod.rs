@@ -81,7 +81,7 @@ impl Processes {
         tokio::spawn(async move {
             let ending = supervised.supervise(outputs, exit, limit).await;
             journal.note(&format!("process {pid} ended: {}", ending.exit.status));
-            // First, so that what a caller has been told is on the disk.
+            // First, so that what a caller has been told is in the key's file.
             if let Some(key) = &supervised.key
                 && let Err(error) = key.conclude(supervised.transcript.length(), &ending).await
             {

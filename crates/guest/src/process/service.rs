@@ -77,8 +77,13 @@ async fn poll(State(agent): Shared, Unary(command): Unary<Command>) -> Result<Js
     let Command { key, process, user, limit, offset } = command;
     let caller = Caller::named(user.as_deref(), &agent.identity())?;
     let request = Start { process, stdin: Some(false), ..Start::default() };
-    let (_, transcript) =
+    let (pid, transcript) =
         Once { key, request, caller, limit, may_start: offset.is_none() }.find_or_start(agent).await?;
+    // The disk alone does not know how much a command that it cut short had written.
+    if pid != 0 && offset > Some(transcript.length()) {
+        let message = "the command has not written that much, perhaps since a rollback: ask from offset 0";
+        return Err(Error::new(Code::FailedPrecondition, message));
+    }
     let patience = if offset.is_some() { keyed::LONGEST_WAIT } else { keyed::FIRST_WAIT };
     Ok(Json(transcript.poll(offset.unwrap_or(0), patience).await))
 }

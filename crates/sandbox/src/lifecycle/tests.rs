@@ -30,8 +30,20 @@ fn sandbox() -> impl Strategy<Value = Sandbox> {
 fn request() -> impl Strategy<Value = Request> {
     (time(), select(vec![Keep::Everything, Keep::DiskOnly])).prop_flat_map(|(time, keep)| {
         let timed = [Connect(time, keep), Resume(time, keep), Extend(time), SetTimeout(time)];
-        let others =
-            [Traffic, Unpark, Look, Pause(keep), Capture(keep), Tick, Tick, Sleep, Idle, Depart, Shutdown];
+        let others = [
+            Traffic,
+            Unpark,
+            Look,
+            Pause(keep),
+            Capture(keep),
+            Tick,
+            Tick,
+            Sleep,
+            Idle,
+            Depart,
+            Shutdown,
+            Park,
+        ];
         prop_oneof![60 => select([&timed[..], &others].concat()), 1 => select(vec![Kill, VmExited])]
     })
 }
@@ -61,7 +73,10 @@ fn live(mut sandbox: Sandbox, history: Vec<(u64, Request)>) -> TestCaseResult {
         let timed_out = deadline_of(before).is_some_and(|deadline| deadline <= now);
         let Ok(step) = decide(&sandbox, request, now) else {
             prop_assert!(
-                !matches!(request, Connect(..) | Kill | Look | Tick | Sleep | Idle | Depart | Shutdown),
+                !matches!(
+                    request,
+                    Connect(..) | Kill | Look | Tick | Sleep | Idle | Depart | Shutdown | Park
+                ),
                 "never refused"
             );
             continue;
@@ -112,6 +127,7 @@ fn live(mut sandbox: Sandbox, history: Vec<(u64, Request)>) -> TestCaseResult {
                 prop_assert!(matches!(state, State::Paused { .. }), "a pause must keep traffic out")
             }
             (Shutdown, _) => prop_assert!(!has_vm),
+            (Park, deadline) => prop_assert!(!has_vm && (deadline.is_none() || timed_out)),
             (Tick, _) => prop_assert_eq!(state != before, timed_out),
             (Capture(_) | Look | VmExited, _) => prop_assert_eq!(state, before),
             (Kill, _) => prop_assert!(false, "a kill always destroys"),
