@@ -59,9 +59,11 @@ with_postgres() {
     return $status
 }
 
+need_compiler() { need_packages gcc libc6-dev ca-certificates iproute2; }
+
 # Builds the binary in the profile $1, "release" or "debug", and names it in $aenv.
 build() {
-    need_packages gcc libc6-dev ca-certificates iproute2
+    need_compiler
     say "Building aenv"
     # Tests and clippy see the whole workspace. Building the same lets them reuse what this compiles.
     if [[ $1 == release ]]; then cargo build --locked --release; else cargo build --locked --workspace; fi
@@ -74,7 +76,6 @@ need_base_image() {
 
 # What every end-to-end test counts on.
 need_suite() {
-    build debug
     need_packages qemu-system-x86 busybox-static umoci skopeo openssl zstd dnsmasq-base iptables haproxy postgresql
     # Unpacked, because installing it would start a registry on every interface.
     if [[ ! -x $target/registry/usr/bin/docker-registry ]]; then
@@ -83,6 +84,7 @@ need_suite() {
         (cd "$target/registry" && apt-get download -qq docker-registry && dpkg-deb --extract docker-registry_*.deb .)
     fi
     need_python tests/requirements.txt
+    build debug
     cargo rustc --release --locked --package aenv-probe --target-dir "$target/probe" -- -C target-feature=+crt-static -C strip=symbols
     as_root "$aenv" setup
     need_base_image

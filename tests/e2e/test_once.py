@@ -53,6 +53,7 @@ def once(server, sandbox, key, script, *flags, **options):
     return server.try_cli("exec", "--key", key, *flags, sandbox.sandbox_id, "sh", "-c", script, **options)
 
 
+@pytest.mark.heavy
 def test_a_hundred_tries_over_broken_connections_append_once_and_each_sees_all(server, sandbox):
     script = "echo line >> /log; for part in 1 2 3; do seq 200; echo $part >&2; sleep 0.3; done; exit 7"
     lines = "".join(f"{number}\n" for number in range(1, 201)) * 3
@@ -108,6 +109,7 @@ def test_a_key_goes_wherever_its_commands_effects_go(server, sandbox):
     cut_short = ["sh", "-c", "echo c >> /log; echo begun; sleep 1000"]
     path = f"/aenv/v1/sandboxes/{sandbox.sandbox_id}/commands"
     wait_until(lambda: server.api("POST", path, {"key": "c", "argv": cut_short}).json["output"])
+    assert "not written that much" in once(server, sandbox, "c", cut_short[-1], "--offset", "7").stderr
     server.cli("pause", sandbox.sandbox_id, "--no-memory")
     sandbox.connect()
     assert append(sandbox, "a") == aenv.Result("", "", 0, "exit status 0", False, len("said\n"))
@@ -155,6 +157,7 @@ def test_a_key_is_for_one_command_and_is_free_if_that_could_not_start(server, sa
 
 
 @pytest.mark.parametrize("parting", ["disconnect", "pause"])
+@pytest.mark.heavy
 def test_a_stock_client_that_reconnects_gets_what_it_missed(server, sandbox, parting):
     process, seen = start(sandbox, f"echo seen; {GATE}; echo missed; echo too >&2")
     # By now the guest has heard that this arrived.

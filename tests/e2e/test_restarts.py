@@ -23,6 +23,8 @@ def test_a_shutdown_keeps_running_and_paused_sandboxes_and_snapshots(server, san
     run(paused, "probe ask paused")
     paused.pause()
     run(sandbox, "probe ask running")
+    sleeper = server.create(snapshot, metadata={"aenv.idle": "1"})
+    wait_until(lambda: server.describe(sleeper).get("asleep"))
 
     # As `pkill aenv` would.
     os.kill(server.processes()["volume-server"], signal.SIGTERM)
@@ -31,6 +33,8 @@ def test_a_shutdown_keeps_running_and_paused_sandboxes_and_snapshots(server, san
     server.start()
 
     assert run(sandbox, "probe ask notes") == "snapshot running", "it wakes on its next call"
+    assert server.describe(sleeper)["state"] == "paused", "its time has not run on"
+    assert run(sleeper, "probe ask notes") == "snapshot"
     assert not paused.is_running()
     assert run(paused.connect(), "probe ask notes") == "snapshot paused"
     assert run(Sandbox.create(snapshot), "probe ask notes") == "snapshot"
@@ -90,6 +94,7 @@ def test_no_signal_is_lost_or_fatal_during_a_reload_and_bad_settings_prevent_one
     assert run(sandbox, "cat /dev/shm/note") == "kept"
 
 
+@pytest.mark.heavy
 def test_a_deadline_and_a_token_outlive_a_crash_and_a_vm_that_died_meanwhile_is_lost(server, sandbox):
     doomed, path = Sandbox.create("tools", timeout=3600), f"/sandboxes/{sandbox.sandbox_id}"
     before, vmm = server.api("GET", path).json, server.processes()[doomed.sandbox_id]
@@ -124,6 +129,7 @@ def test_a_guest_writes_on_through_the_deaths_of_volume_servers(server, sandbox)
         assert run(guest, f"{read_back}; probe ask sum", timeout=0).split() == [*sums, memory]
 
 
+@pytest.mark.heavy
 def test_without_a_successor_running_sandboxes_are_lost_and_paused_ones_are_not(server, sandbox):
     sandbox.files.write("/file", "kept")
     sandbox.pause()

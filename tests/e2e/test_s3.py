@@ -1,5 +1,6 @@
 """A server whose store is a bucket in MinIO."""
 
+import contextlib
 import itertools
 import json
 import mmap
@@ -14,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import minio
 import pytest
+from e2b import SandboxException
 from harness import Server, fork, hold, run, wait_until
 from images import pull_noise
 from world import DOMAIN
@@ -154,7 +156,9 @@ def test_a_sandbox_whose_memory_cannot_be_read_is_lost(far, s3):
     restart_with_empty_cache(far)
     run(sandbox.connect(), "probe ask notes")
     with s3.injecting(lambda request: "corrupt" if "/layers/" in request.path else None):
-        run(sandbox, "(sleep 1; probe ask sum) > /dev/null 2>&1 &")
+        # Any page may be the first that is read.
+        with contextlib.suppress(SandboxException):
+            run(sandbox, "probe ask sum > /dev/null 2>&1 &")
         ending = far.ending(sandbox)
     assert ending["reason"] == "lost" and "on its memory, a read failed" in ending["detail"]
 
