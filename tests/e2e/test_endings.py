@@ -76,7 +76,11 @@ def test_an_ending_is_forgotten_in_its_time(server, sandbox):
         wait_until(lambda: server.api("GET", f"/aenv/v1/sandboxes/{sandbox.sandbox_id}").status == 404)
     nodes = {node.id: node for node in server.client.tree("tools").nodes}
     founder = nodes[nodes[snapshot].parent_id]
-    assert (founder.id, founder.kind, nodes[founder.parent_id].kind) == (sandbox.sandbox_id, "gone", "template")
+    assert (founder.id, founder.kind, nodes[founder.parent_id].kind) == (
+        sandbox.sandbox_id,
+        "gone",
+        "template",
+    )
 
 
 @pytest.mark.heavy
