@@ -23,8 +23,6 @@ def test_a_shutdown_keeps_running_and_paused_sandboxes_and_snapshots(server, san
     run(paused, "probe ask paused")
     paused.pause()
     run(sandbox, "probe ask running")
-    sleeper = server.create(snapshot, metadata={"aenv.idle": "1"})
-    wait_until(lambda: server.describe(sleeper).get("asleep"))
 
     # As `pkill aenv` would.
     os.kill(server.processes()["volume-server"], signal.SIGTERM)
@@ -33,11 +31,20 @@ def test_a_shutdown_keeps_running_and_paused_sandboxes_and_snapshots(server, san
     server.start()
 
     assert run(sandbox, "probe ask notes") == "snapshot running", "it wakes on its next call"
-    assert server.describe(sleeper)["state"] == "paused", "its time has not run on"
-    assert run(sleeper, "probe ask notes") == "snapshot"
     assert not paused.is_running()
     assert run(paused.connect(), "probe ask notes") == "snapshot paused"
     assert run(Sandbox.create(snapshot), "probe ask notes") == "snapshot"
+
+
+@pytest.mark.vmm_neutral
+def test_a_shutdown_stops_the_clock_of_a_sleeping_sandbox(server):
+    sleeper = server.create("tools", metadata={"aenv.idle": "1"})
+    wait_until(lambda: server.describe(sleeper).get("asleep"))
+    assert server.stop() == 0
+    server.wait_until_gone()
+    server.start()
+    assert server.describe(sleeper)["state"] == "paused", "it has time left, and no deadline"
+    assert run(sleeper, "echo awake") == "awake"
 
 
 def test_a_reload_and_a_crash_leave_the_same_vm_running(server, sandbox):
