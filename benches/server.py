@@ -89,7 +89,7 @@ class Server:
         time.sleep(0.4)
 
     def processes(self) -> Iterator[Path]:
-        """In /proc: itself, its VMMs, its volume server and that one's keeper."""
+        """In /proc: the supervisor, its worker, its VMMs, its volume server and that one's keeper."""
         family = [Path(f"/proc/{self.process.pid}")]
         for process in family:
             yield process
@@ -97,6 +97,12 @@ class Server:
                 for children in list(process.glob("task/*/children")):
                     with contextlib.suppress(FileNotFoundError):
                         family.extend(Path("/proc", pid) for pid in children.read_text().split())
+
+    def worker(self) -> Path:
+        """In /proc: the supervisor's only child."""
+        return Path(
+            "/proc", Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().strip()
+        )
 
     def used_bytes(self) -> int:
         """A page counts once, however many of the processes map it. Their page tables count too."""
@@ -108,11 +114,11 @@ class Server:
         return used
 
     def cpu_seconds(self) -> float:
-        user, system = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        user, system = (self.worker() / "stat").read_text().rpartition(")")[2].split()[11:13]
         return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
     def peak_mib(self) -> float:
-        return bytes_of(Path(f"/proc/{self.process.pid}/status"), "VmHWM") / MIB
+        return bytes_of(self.worker() / "status", "VmHWM") / MIB
 
 
 def bytes_of(file: Path, field: str) -> int:

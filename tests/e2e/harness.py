@@ -18,7 +18,7 @@ from e2b import Sandbox
 Reply = namedtuple("Reply", "status json headers")
 # Only then can a volume server take over from a dead one, and only then is there a keeper.
 CAN_RESEND = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 9)
-SERVERS = {"serve", "volume-server", *(["volume-keeper"] if CAN_RESEND else [])}
+SERVERS = {"supervisor", "serve", "volume-server", *(["volume-keeper"] if CAN_RESEND else [])}
 
 
 def wait_until(condition, explain=lambda: "the condition never held", patience=180):
@@ -112,9 +112,10 @@ class Server:
         self.launch(*flags, **options)
         self.wait_until_ready()
 
-    def launch(self, *flags, **options):
+    def launch(self, *flags, listens=True, **options):
         lane = ["--vmm", self.vmm, "--disk-export", self.disk_export]
-        command = [self.program, "serve", "--home", self.home, "--listen", f"{self.host}:{self.port}", *lane]
+        listen = ["--listen", f"{self.host}:{self.port}"] * listens
+        command = [self.program, "serve", "--home", self.home, *listen, *lane]
         command = [*self.wrapper, *command, "--open-range", "10.8.0.0/24", *flags]
         self.process = subprocess.Popen(command, env=os.environ | self.env, **options)
 
@@ -128,7 +129,9 @@ class Server:
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
-        return self.process.wait()
+        status = self.process.wait()
+        wait_until(lambda: not self.workers())
+        return status
 
     def reload(self):
         (self.home / "run/url").unlink()
@@ -250,21 +253,36 @@ class Server:
                 self.api("DELETE", "/aenv/v1/node/spares")
 
     def processes(self, with_spares=False):
-        """Its processes by role: a subcommand, or the ID of the sandbox whose VMM it is."""
+        """Its processes by role: a subcommand, or the ID of the sandbox whose VMM it is.
+
+        `serve` is the newest worker. Older ones stay for as long as a client keeps a connection open.
+        """
         if not with_spares:
             self.drop_spares()
-        found = {}
-        for process in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                arguments = (process / "cmdline").read_text(errors="replace").split("\0")
-                if str(self.home) in arguments:
-                    found[arguments[1]] = int(process.name)
+        found = dict(self.own_programs())
         for name, record in self.vm_records().items():
             with contextlib.suppress(OSError):
                 # One that has exited has none.
                 if Path(f"/proc/{record['birth']['pid']}/cmdline").read_bytes():
                     found[name] = record["birth"]["pid"]
         return found
+
+    def own_programs(self):
+        """The role and number of each process that names this home, oldest first."""
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                arguments = (process / "cmdline").read_text(errors="replace").split("\0")
+                if str(self.home) in arguments:
+                    is_supervisor = arguments[1] == "serve" and not arguments[-2].startswith("--worker")
+                    started = int((process / "stat").read_text().rpartition(")")[2].split()[19])
+                    found.append(
+                        (started, int(process.name), "supervisor" if is_supervisor else arguments[1])
+                    )
+        return [(role, number) for _, number, role in sorted(found)]
+
+    def workers(self):
+        return [number for role, number in self.own_programs() if role == "serve"]
 
     def vm_records(self):
         records = {}

@@ -4,7 +4,6 @@ import itertools
 import json
 import random
 import shutil
-import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -292,11 +291,10 @@ def test_an_outage_of_s3_delays_uploads_and_moves_and_loses_nothing(trio, s3):
         assert paused.post(trio.others(keeper)[0], "connect").status == 201
         assert trio.owner(paused.sandbox) is keeper and paused.sandbox.pause()
 
-        # It cannot serve again without the store, but must keep its lease.
         reloaded = trio.owner(running.sandbox)
-        reloaded.process.send_signal(signal.SIGHUP)
+        reloaded.reload()
         time.sleep(cluster.LEASE_SECONDS + 2)
-        assert sorted(trio.states(heir)) == ["ready", "ready", "starting"]
+        assert trio.states(heir) == ["ready"] * 3 and trio.each(running.health) == [204] * 3
     trio.start()
     trio.settle()
     keeper.stop()

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import minio
 import pytest
-from faults import Client, Trial
+from faults import Trial
 from harness import SERVERS, Server, hold, run, slots, small_disk, wait_until
 from images import entry, layer, layout
+from model import Client
+from projects import Project
 
 pytestmark = [pytest.mark.timeout(3 * 3600), pytest.mark.one_node]
 
@@ -63,11 +65,14 @@ def descriptors(server):
 
 
 @pytest.mark.heavy
-def test_a_seeded_run_of_calls_and_faults(victim, s3, pytestconfig, soak):
+def test_a_seeded_run_of_calls_and_faults(victim, s3, tools, pytestconfig, soak, tmp_path_factory):
     is_nested = victim.vmm == "firecracker"
     operations = pytestconfig.getoption("--operations") or (5000 if soak and not is_nested else 0)
-    operations, every = (operations, 25) if operations else (48, 6)
-    trial = Trial(victim, s3, pytestconfig.getoption("--fault-seed"))
+    operations, every = (operations, 25) if operations else (48, 4)
+    neighbour = Project(victim)
+    neighbour.cli("pull", f"oci:{tools}", "--name", "tools")
+    seed, directory = pytestconfig.getoption("--fault-seed"), tmp_path_factory.mktemp("images")
+    trial = Trial(victim, s3, seed, neighbour, directory, has_long_outage=operations >= 5000)
     clients = [Client(trial, f"client{number}") for number in range(3)]
     before = holdings(victim, s3)
 

@@ -1,18 +1,14 @@
 """Giving memory back, and what happens when it runs short all the same."""
 
-import contextlib
 from pathlib import Path
 
 import pytest
 from e2b import Sandbox, SandboxState
 from harness import hold, run, start, wait_until
+from neighbours import leaving_free
 
 pytestmark = pytest.mark.one_node
 MIB = 1 << 20
-
-
-def node(server):
-    return server.api("GET", "/aenv/v1/node").json
 
 
 def private_bytes(server, sandbox):
@@ -23,14 +19,6 @@ def private_bytes(server, sandbox):
 def fill_cache(server, sandbox, mib):
     run(sandbox, f"probe fill /big {mib} 1 && sync", timeout=0)
     return private_bytes(server, sandbox)
-
-
-@contextlib.contextmanager
-def leaving_free(server, mib):
-    """Limits memory to what running sandboxes use and this much more, of which 64 MiB are the reserve."""
-    limit = node(server)["privateBytes"] // MIB + mib
-    with server.reloaded_with(f'memory-limit = "{limit}MiB"'):
-        yield
 
 
 @pytest.mark.vmm_neutral

@@ -37,7 +37,7 @@ class Noise(io.RawIOBase):
 
 def test_a_file_larger_than_the_servers_memory_goes_up_and_down(server, sandbox, soak):
     mib = 1024 if soak else 256
-    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
+    Path(f"/proc/{server.processes()['serve']}/clear_refs").write_text("5")
     sent, received = Noise(mib), hashlib.sha1()
     sandbox.files.write("/big", sent, use_octet_stream=True, request_timeout=0)
     assert sandbox.files.get_info("/big").size == mib * MIB

@@ -3,7 +3,6 @@
 import itertools
 import os
 import signal
-import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -54,18 +53,13 @@ def test_a_reload_and_a_crash_leave_the_same_vm_running(server, sandbox):
     # A template that has become hot has a VM of its own for a moment.
     before = wait_until(lambda: len(processes := server.processes()) == len(SERVERS) + 1 and processes)
 
-    with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nHost: test\r\n\r\n")
-        connection.recv(1000)
-        server.process.send_signal(signal.SIGHUP)
-        assert connection.recv(1) == b"", "the old program is gone"
-    server.wait_until_ready()
+    server.reload()
     run(sandbox, "probe ask two")
-    assert server.processes() == before
+    assert server.processes() == {**before, "serve": server.workers()[-1]} != before
 
     server.stop(signal.SIGKILL)
     server.start()
-    assert server.processes() == {**before, "serve": server.process.pid}
+    assert server.processes() == {**before, "supervisor": server.process.pid, "serve": server.workers()[0]}
     sandbox.pause()
     assert (
         run(sandbox.connect(), "probe ask notes; echo 3 > /proc/sys/vm/drop_caches; cat /file")

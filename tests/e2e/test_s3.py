@@ -228,24 +228,17 @@ def test_an_outage_loses_nothing_and_kills_no_sandbox(far, s3, probe, soak, tmp_
     assert len(uploads) == len(set(uploads)), "each went up once"
 
 
-def test_a_reload_waits_out_an_outage(far, s3):
-    def refuse(request):
-        refused.append(request.path)
-        return "refuse"
-
-    def asked_for_roots():
-        return {path for path in refused if "/roots/" in path}
-
-    sandbox, refused = far.create("tools"), []
+def test_a_server_reloads_and_starts_while_the_store_is_away(far, s3):
+    sandbox = far.create("tools")
     hold(sandbox)
     run(sandbox, "probe ask before")
     far.settle()
-    with s3.injecting(refuse):
-        far.process.send_signal(signal.SIGHUP)
-        # Each try asks for another, so the first has failed for good.
-        wait_until(lambda: far.process.poll() is not None or len(asked_for_roots()) > 1)
-    far.wait_until_ready()
-    assert run(sandbox, "probe ask notes") == "before"
+    with s3.injecting(lambda request: "stall"):
+        far.reload()
+        assert run(sandbox, "probe ask reloaded; probe ask notes") == "before reloaded"
+        far.stop(signal.SIGKILL)
+        far.start()
+        assert run(sandbox, "probe ask notes") == "before reloaded"
 
 
 def test_writes_wait_for_uploads_and_fail_only_past_the_budget(far, s3):

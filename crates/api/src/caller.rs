@@ -2,12 +2,13 @@
 //!
 //! Projects' routes have no state, so a [`Caller`] is all that they can get, and its handles know only its project.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use aenv_build::ProjectBuilds;
 use aenv_catalog::{KeyHolder, ProjectCatalog};
 use aenv_messages::Info;
-use aenv_sandbox::{Change, Comparison, ProjectSandboxes};
+use aenv_sandbox::{Change, Comparison, Locks, ProjectSandboxes};
 use aenv_template::{ProjectImporter, ProjectTemplates};
 use axum::body::Body;
 use axum::extract::FromRequestParts;
@@ -58,6 +59,15 @@ impl Caller {
         self.api.routing.as_ref()
     }
 
+    /// See [`Api::successor`].
+    pub(crate) fn successor(&self) -> Option<&Path> {
+        self.api.successor()
+    }
+
+    pub(crate) fn locks(&self) -> &Arc<Locks> {
+        self.api.node.locks()
+    }
+
     pub(crate) fn domain(&self) -> &str {
         &self.api.domain
     }
@@ -82,11 +92,11 @@ impl Caller {
     pub(crate) async fn export(&self, id_or_name: &str) -> Result<Body> {
         let template = self.templates.find(id_or_name).await?;
         self.templates.reach(&template).await?;
-        Ok(Body::from_stream(self.api.node.export(&template.snapshot).await?))
+        Ok(Body::from_stream(self.api.node.export(self.catalog.project(), &template.snapshot).await?))
     }
 
     pub(crate) async fn diff(&self, comparison: Comparison) -> Result<Vec<Change>> {
-        Ok(self.api.node.diff(comparison).await?)
+        Ok(self.api.node.diff(self.catalog.project(), comparison).await?)
     }
 }
 

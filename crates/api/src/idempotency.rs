@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Claim, Project, ProjectCatalog};
+use aenv_sandbox::Subject;
 use aenv_store::{Id, InUse};
 use axum::body::Body;
 use axum::extract::Request;
@@ -118,9 +119,12 @@ pub(crate) async fn once(caller: Caller, request: Request, next: Next) -> Result
     let fingerprint = Id::derived(&[parts.uri.path().as_bytes(), &canonical]);
     let work = next.run(Request::from_parts(parts, Body::from(body)));
     // In a task of its own: it is the client that hung up that will ask again.
-    tokio::spawn(
-        async move { caller.idempotency().run(&caller.catalog, &key, fingerprint.as_str(), work).await },
-    )
+    tokio::spawn(async move {
+        // After a reload, the first request may still be under way in the old process.
+        let name = Id::derived(&[caller.catalog.project().as_str().as_bytes(), key.as_bytes()]);
+        let _lock = caller.locks().lock(Subject::Request(&name)).await;
+        caller.idempotency().run(&caller.catalog, &key, fingerprint.as_str(), work).await
+    })
     .await
     .map_err(Error::internal)?
 }

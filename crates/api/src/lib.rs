@@ -15,11 +15,13 @@ mod operator;
 mod paging;
 mod proxy;
 mod rate;
+mod reload;
 mod requests;
 mod storage;
 mod timing;
 mod uploads;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_build::Builds;
@@ -42,6 +44,7 @@ use crate::error::{Error, Result};
 pub use crate::idempotency::Idempotency;
 pub use crate::proxy::KnownKeys;
 pub use crate::rate::Rates;
+pub use crate::reload::for_old_processes;
 pub use crate::requests::Requests;
 pub use crate::timing::Timings;
 
@@ -67,6 +70,8 @@ pub struct Api {
     /// Guests' ports are at `PORT-ID.DOMAIN`. Clients are told it, so that one that lacks `E2B_SANDBOX_URL` never falls back to E2B's own host.
     pub domain: String,
     pub info: aenv_messages::Info,
+    /// Where the newest process of this server takes the requests that older ones pass on.
+    pub local_socket: PathBuf,
 }
 
 /// How a client connected. The listener gives it in place of the client's address.
@@ -78,8 +83,7 @@ pub enum Scheme {
 
 type Shared = State<Arc<Api>>;
 
-pub fn router(api: Api) -> Router {
-    let api = Arc::new(api);
+pub fn router(api: Arc<Api>) -> Router {
     let unknown = |status| {
         async move |method: Method, uri: Uri| {
             Error::new(status, format!("aenv has no route {method} {}", uri.path()))
@@ -100,12 +104,20 @@ pub fn router(api: Api) -> Router {
         .layer(from_fn_with_state(api.clone(), auth::require_key))
         .route(&signed_path, signed_upload)
         .merge(cluster::peers::routes(api.clone()))
-        .route("/health", get(StatusCode::NO_CONTENT))
+        .route("/health", get(health).with_state(api.clone()))
         .route("/openapi.json", get(document))
         .merge(console::routes())
         .layer(from_fn_with_state(api.clone(), requests::trace))
         .layer(from_fn_with_state(api.clone(), proxy::divert))
-        .layer(from_fn_with_state(api, cluster::peers::greet))
+        .layer(from_fn_with_state(api.clone(), cluster::peers::greet))
+        .layer(from_fn_with_state(api, reload::forward_if_replaced))
+}
+
+async fn health(State(api): Shared) -> Result<StatusCode> {
+    match api.sandboxes.is_closing() && !api.sandboxes.is_retired() {
+        true => Err(Error::unavailable("the server is stopping")),
+        false => Ok(StatusCode::NO_CONTENT),
+    }
 }
 
 fn carries(headers: &HeaderMap, name: &str, secret: &str) -> bool {

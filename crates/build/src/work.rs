@@ -80,7 +80,7 @@ impl Worker {
         say: &(dyn Fn(String) + Sync),
         (stop, limit): (&CancellationToken, Duration),
     ) -> Result<Snapshot> {
-        let vm = Vms { node: &self.node, stop, limit, deadline: Instant::now() + limit };
+        let vm = Vms { node: &self.node, project, stop, limit, deadline: Instant::now() + limit };
         let mut transcript = Transcript::new(say);
         let result = match &work {
             Work::Run(Run { argv, env, user, working_dir, has_services }) => {
@@ -126,6 +126,7 @@ async fn run(guest: Workshop, argv: &[String], transcript: &mut Transcript<'_>) 
 /// The VMs of one step.
 struct Vms<'a> {
     node: &'a Node,
+    project: &'a Project,
     stop: &'a CancellationToken,
     limit: Duration,
     deadline: Instant,
@@ -146,7 +147,7 @@ impl Vms<'_> {
             outcome
                 .map_err(|_| anyhow!("it is over the limit of {hours} hours: split it into several steps"))?
         };
-        let changed = self.node.work_on(parent.clone(), identity, limited).await?;
+        let changed = self.node.work_on(self.project, parent.clone(), identity, limited).await?;
         Ok(changed.unwrap_or(Snapshot { added: Added::default(), ..parent }))
     }
 

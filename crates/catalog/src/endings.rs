@@ -39,7 +39,7 @@ pub struct Ending {
     pub at: Timestamp,
     /// It may quote the guest.
     pub detail: Option<String>,
-    /// Of one that was lost with its node: the template or snapshot that is nearest to its last state.
+    /// Of one that was lost: the template or snapshot that is nearest to its last state.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_snapshot: Option<Id>,
 }

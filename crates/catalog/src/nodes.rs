@@ -24,6 +24,17 @@ pub enum Standing {
 }
 
 impl Catalog {
+    /// Tells this server from earlier ones of its node.
+    pub fn run(&self) -> &Id {
+        &self.run
+    }
+
+    /// For a process that takes over from another on a reload. To the cluster, the two are one server.
+    #[must_use]
+    pub fn continuing(self, run: Id) -> Self {
+        Self { run, ..self }
+    }
+
     /// In place of any earlier server with this node's ID.
     pub async fn join(&self, report: &impl Serialize) -> Result<()> {
         let join = sql("INSERT INTO nodes VALUES ($1, $2, 0, $3) \

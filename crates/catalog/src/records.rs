@@ -32,8 +32,8 @@ pub struct Sandbox {
     /// A failure of ours that its guest may have met, and outlived. However it ends, it then counts as lost.
     #[serde(default)]
     pub harm: Option<String>,
-    /// In a cluster, the manifests to fall back on if its node dies: the last that is known to be durable, and any
-    /// since. One that is still as its template has none.
+    /// The manifests to fall back on if it is lost: the last that is known to be durable, and any since.
+    /// One that is still as its template has none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub fallbacks: Vec<Id>,
     /// When it was last rolled back, and to which template.

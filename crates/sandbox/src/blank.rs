@@ -16,6 +16,7 @@ use anyhow::{Context, Result};
 use rustix::fs::SeekFrom;
 use tokio::sync::OnceCell;
 
+use crate::launch::Uplink;
 use crate::{Laps, Node, blocking, lock};
 
 /// Lets the first who needs a blank make it while the others wait.
@@ -75,7 +76,7 @@ impl Node {
                 empty,
                 Origin::Boot(&self.guest),
                 Identity::default(),
-                &offline,
+                Uplink::New(&offline),
                 &mut Laps::start(),
             )
             .await?;

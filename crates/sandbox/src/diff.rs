@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_catalog::Project;
 use aenv_protocol::process::Blob;
 use aenv_protocol::survey::{DIGEST_PATH, Entry, LIST_PATH};
 use aenv_store::Snapshot;
 use anyhow::anyhow;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
 
 use crate::additions::content_of;
 use crate::reader::Reader;
@@ -66,12 +68,20 @@ struct Walk {
 
 impl Node {
     /// In the order of their paths.
-    pub async fn diff(self: &Arc<Self>, Comparison { old, new, path }: Comparison) -> Result<Vec<Change>> {
+    pub async fn diff(
+        self: &Arc<Self>,
+        project: &Project,
+        Comparison { old, new, path }: Comparison,
+    ) -> Result<Vec<Change>> {
         let has_one_image =
             old.image.layers.iter().map(content_of).eq(new.image.layers.iter().map(content_of));
-        let _turn = self.diffs.acquire().await;
+        let (old, new) = tokio::try_join!(self.files_of(project, old), self.files_of(project, new))?;
+        // A diff has two VMs that no quota counts, and much of the server's memory.
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        let turns = self.diffs.get_or(project.clone(), || Semaphore::new(cpus).into());
+        let _turn = turns.acquire().await;
         let mut walk = Walk {
-            readers: tokio::try_join!(self.read(old), self.read(new))?.into(),
+            readers: tokio::try_join!(self.read(project, old), self.read(project, new))?.into(),
             has_one_image,
             scope: path,
             directories: vec![("/".into(), [true; 2])],
@@ -189,7 +199,7 @@ impl Walk {
                 paths.iter().map(|path| Blob(Bytes::copy_from_slice(path.as_os_str().as_bytes()))).collect();
             let machine = self.readers[side].machine();
             let answers: Vec<T> =
-                machine.while_alive(machine.agent.ask(route, &paths, PATIENCE, LARGEST_REPLY)).await?;
+                machine.while_alive(machine.agent().ask(route, &paths, PATIENCE, LARGEST_REPLY)).await?;
             (answers.len() == paths.len())
                 .then_some(answers)
                 .ok_or_else(|| anyhow!("the guest has left files out"))

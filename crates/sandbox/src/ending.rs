@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::actor::Context;
 use crate::orders::Order;
-use crate::{Error, Node, Result, Sandboxes, lock};
+use crate::{Error, Node, Result, Sandboxes};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 /// For the volume server, which answers from its memory, or for its successor.
@@ -89,7 +89,7 @@ impl Sandboxes {
     /// Ends the VMs that their volumes have failed, so that none hangs or runs on with wrong data.
     pub(crate) async fn watch_volumes(self) {
         let mut known = HashMap::new();
-        while !lock(&self.context.inboxes).closed {
+        loop {
             if let Ok(faults) = self.context.node.volumes.faults().await {
                 for (id, fault) in faults.iter().filter(|(id, fault)| known.get(*id) != Some(*fault)) {
                     tokio::spawn(self.clone().face(id.clone(), fault.clone()));

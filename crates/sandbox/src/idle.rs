@@ -21,9 +21,9 @@ const IDLE_SHARE: f64 = 0.01;
 impl Sandboxes {
     pub(crate) async fn watch_idleness(self) {
         let mut watches: HashMap<Id, JoinHandle<_>> = HashMap::new();
-        while let Some(policies) = self.idle_policies() {
+        loop {
             watches.retain(|_, watch| !watch.is_finished());
-            for (id, time) in policies {
+            for (id, time) in self.idle_policies() {
                 watches
                     .entry(id.clone())
                     .or_insert_with(|| tokio::spawn(self.clone().sleep_if_idle(id, time)));
@@ -32,11 +32,10 @@ impl Sandboxes {
         }
     }
 
-    /// Of those that run, unless the server is closing.
-    fn idle_policies(&self) -> Option<Vec<(Id, Duration)>> {
+    /// Of those that run.
+    fn idle_policies(&self) -> Vec<(Id, Duration)> {
         let inboxes = lock(&self.context.inboxes);
-        let policies = inboxes.by_id.iter().filter_map(|(id, inbox)| Some((id.clone(), policy(inbox)?)));
-        (!inboxes.closed).then(|| policies.collect())
+        inboxes.iter().filter_map(|(id, inbox)| Some((id.clone(), policy(inbox)?))).collect()
     }
 
     /// Watches it for `time`, or until it gets a call.
@@ -48,7 +47,7 @@ impl Sandboxes {
         let (before, measured) = (self.activity(&id).await, Instant::now());
         while measured.elapsed() < time {
             sleep(INTERVAL.min(time.saturating_sub(measured.elapsed()))).await;
-            let has_same_policy = lock(&self.context.inboxes).by_id.get(&id).and_then(policy) == Some(time);
+            let has_same_policy = lock(&self.context.inboxes).get(&id).and_then(policy) == Some(time);
             (has_same_policy && calls.last()? < began).then_some(())?;
         }
         was_idle(before?, self.activity(&id).await?, time).then_some(())?;

@@ -7,7 +7,6 @@ use aenv_protocol::keyed::{Command, LONGEST_WAIT, PATH, Progress};
 use aenv_store::Id;
 
 use crate::agent::{LARGEST_REPLY, Rebuff};
-use crate::lifecycle::Request;
 use crate::{Error, ProjectSandboxes, Result};
 
 /// Within the minute that proxies commonly wait.
@@ -16,8 +15,7 @@ const PATIENCE: Duration = LONGEST_WAIT.saturating_add(Duration::from_secs(30));
 impl ProjectSandboxes {
     /// Starts it, unless its key has. Whatever fails, the same call can be made again.
     pub async fn run_once(&self, id: &Id, command: &Command) -> Result<Progress> {
-        let agent = self.apply(id, Request::Traffic).await?.agent;
-        let agent = agent.ok_or_else(|| Error::NotFound(id.to_string()))?;
+        let agent = self.agent(id).await?;
         agent.ask(PATH, command, PATIENCE, LARGEST_REPLY).await.map_err(|error| {
             match Rebuff::within(&error).map(|reply| (reply.code, reply.message.clone())) {
                 Some((Code::InvalidArgument | Code::Unauthenticated, message)) => Error::Invalid(message),

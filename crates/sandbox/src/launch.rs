@@ -10,9 +10,19 @@ use aenv_vmm::{Guest, Origin, Size, Spec, Vm};
 use aenv_volume::{Attach, Layers};
 use anyhow::{Context, Result};
 
+use crate::link::Link;
+use crate::locks::Subject;
 use crate::machine::Machine;
 use crate::spares::Spare;
-use crate::{Laps, Node, modules};
+use crate::{Agent, Laps, Node};
+
+/// Where a VM's network comes from.
+#[derive(Clone, Copy)]
+pub(crate) enum Uplink<'a> {
+    New(&'a Egress),
+    /// That of the VM which was captured, with its connections.
+    Kept(&'a Arc<Link>),
+}
 
 impl Node {
     /// A failure leaves nothing behind.
@@ -22,42 +32,49 @@ impl Node {
         snapshot: Snapshot,
         origin: Origin<'_>,
         identity: Identity,
-        egress: &Egress,
+        uplink: Uplink<'_>,
         laps: &mut Laps,
     ) -> Result<Machine> {
+        let lock = self.locks.try_lock(Subject::Machine(id))?;
+        if self.directory(id).exists() {
+            // An earlier start or stop was cut short.
+            self.release(id).await;
+        }
         let modules = snapshot.memory.as_ref().and_then(|memory| memory.modules.clone());
         let (size, volumes) = (Size::from(snapshot.shape), self.volumes_of(&snapshot));
-        let (vm, connected) = match self.take_or_spawn(id, size, origin, laps).await {
+        let (vm, pooled_link) = match self.take_or_spawn(id, size, origin, uplink, laps).await {
             Ok(parts) => parts,
             Err(error) => return self.abandon(id, None, error).await,
         };
         let loading = async {
             let files = self.volumes.attach(id, volumes).await?;
             snapshot.memory.iter().for_each(|memory| self.working_sets.prefetch(memory, &files.memory));
-            modules::record(&self.directory(id), modules.as_ref())?;
+            self.record_origin(id, &snapshot)?;
             laps.end("volumes");
             let (image, disk, memory, changes) = (&files.image, &files.disk, &files.memory, &files.changes);
             let spec = Spec { origin, size, image, disk, memory, changes, disk_rate: Some(self.disk_rate) };
             vm.load(&spec).await.map(|()| laps.end("vmm"))
         };
         let connecting = async {
-            let Some(connected) = connected else { return self.connect(vm.namespace(), egress).await };
-            connected.reassign(egress.policy(), egress.resolved.clone()).await.context("set the firewall")?;
-            Ok(connected)
+            match (uplink, pooled_link) {
+                (Uplink::Kept(link), _) => Ok(link.clone()),
+                (Uplink::New(rules), Some(link)) => link.reassign(rules).await.map(|()| link),
+                (Uplink::New(rules), None) => self.connect(&vm, rules).await,
+            }
         };
         let (loaded, connected) = tokio::join!(loading, connecting);
         laps.end("network");
         let starting = async {
-            let (_, egress) = (loaded?, connected?);
+            let (_, link) = (loaded?, connected?);
             // Only now, or a guest that was in the middle of a lookup would find no resolver.
-            vm.start(origin).await.map(|()| egress)
+            vm.start(origin).await.map(|()| link)
         };
-        let egress = match starting.await {
-            Ok(egress) => egress,
+        let link = match starting.await {
+            Ok(link) => link,
             Err(error) => return self.abandon(id, Some(vm), error).await,
         };
         laps.end("vmm");
-        let machine = Machine::new(id, vm, egress, snapshot, modules, identity);
+        let machine = Machine::new((id, lock), vm, link, snapshot, modules, identity);
         self.room.enter(&machine);
         Ok(machine)
     }
@@ -67,6 +84,10 @@ impl Node {
         let namespace = Namespace::create().context("create a network namespace (see `aenv doctor`)")?;
         laps.end("network");
         Vm::spawn(self.vmm.clone(), Some(&self.jail), &self.directory(id), Arc::new(namespace), size, boots)
+    }
+
+    pub(crate) async fn connect(&self, vm: &Vm, rules: &Egress) -> Result<Arc<Link>> {
+        Link::connect(self.network(), &self.locks, Agent::new(vm.namespace().clone()), rules).await
     }
 
     pub(crate) async fn abandon<T>(&self, id: &Id, vm: Option<Vm>, error: anyhow::Error) -> Result<T> {
@@ -82,14 +103,22 @@ impl Node {
         id: &Id,
         size: Size,
         origin: Origin<'_>,
+        uplink: Uplink<'_>,
         laps: &mut Laps,
-    ) -> Result<(Vm, Option<aenv_net::Egress>)> {
+    ) -> Result<(Vm, Option<Arc<Link>>)> {
+        if let Uplink::Kept(link) = uplink {
+            let (jail, namespace) = (Some(&self.jail), link.namespace.clone());
+            return Ok((
+                Vm::spawn(self.vmm.clone(), jail, &self.directory(id), namespace, size, None)?,
+                None,
+            ));
+        }
         let boots = if let Origin::Boot(guest) = origin { Some(guest) } else { None };
         while boots.is_none()
-            && let Some(Spare { id: own, mut vm, egress, .. }) = self.spares.take(size)
+            && let Some(Spare { id: own, mut vm, link, lock: _lock, .. }) = self.spares.take(size)
         {
             if !vm.has_exited() && vm.move_to(&self.directory(id)).is_ok() {
-                return Ok((vm, Some(egress)));
+                return Ok((vm, Some(link)));
             }
             self.release(&own).await;
         }

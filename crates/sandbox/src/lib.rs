@@ -5,16 +5,20 @@
 
 mod actor;
 mod additions;
+mod adoption;
 mod agent;
 mod blank;
 mod custody;
 mod diff;
 mod ending;
+mod eviction;
 mod idle;
 mod keyed;
 mod launch;
 mod lifecycle;
 mod limits;
+mod link;
+mod locks;
 mod loss;
 mod machine;
 mod modules;
@@ -29,6 +33,7 @@ mod room;
 mod sandboxes;
 mod spares;
 mod standby;
+mod starts;
 mod timing;
 mod warm;
 mod working_set;
@@ -41,6 +46,7 @@ pub use agent::{Agent, Stream};
 pub use diff::{Change, Comparison, Difference};
 pub use lifecycle::Refusal;
 pub use limits::check_shape;
+pub use locks::{Lock, Locks, Subject};
 pub use node::{Node, NodeConfig};
 pub use observe::LogEntry;
 pub use project::{Connected, ForkPoint, ProjectSandboxes};
@@ -89,9 +95,11 @@ pub enum Error {
     Draining,
     #[error("sandbox {0} has just passed to another node: try again")]
     Elsewhere(aenv_store::Id),
-    /// The catalog or the store is out of reach.
+    /// The catalog is out of reach, or cannot be written.
     #[error("{0}")]
     Unavailable(String),
+    #[error("{0}")]
+    StoreAway(String),
     #[error("{0:#}")]
     Failed(#[from] anyhow::Error),
 }
@@ -123,6 +131,11 @@ impl Error {
         matches!(self, Self::Elsewhere(_) | Self::Closing)
     }
 
+    /// Whether the host or a service has failed the request, which was in order itself.
+    fn is_failure(&self) -> bool {
+        matches!(self, Self::Failed(_) | Self::Unavailable(_) | Self::StoreAway(_))
+    }
+
     /// For a change to a sandbox's record.
     fn about(sandbox: &aenv_store::Id, error: aenv_catalog::Error) -> Self {
         if matches!(error, aenv_catalog::Error::NotOwner) {
@@ -135,7 +148,7 @@ impl Error {
     /// For a read of the store.
     fn of_store(error: anyhow::Error) -> Self {
         match error.downcast_ref() {
-            Some(cause) if aenv_store::is_outage(cause) => Self::Unavailable(format!("{error:#}: try again")),
+            Some(cause) if aenv_store::is_outage(cause) => Self::StoreAway(format!("{error:#}: try again")),
             _ => Self::Failed(error),
         }
     }

@@ -1,7 +1,8 @@
 //! A sandbox's VM while it runs.
 
+use std::sync::Arc;
+
 use aenv_catalog::Sandbox;
-use aenv_net::Egress;
 use aenv_protocol::connect::Code;
 use aenv_protocol::control::{Addition, Identity, Mount, Partition};
 use aenv_store::{Id, ImageLayer, Snapshot};
@@ -9,46 +10,55 @@ use aenv_vmm::Vm;
 use anyhow::{Result, anyhow};
 
 use crate::agent::Rebuff;
+use crate::eviction::Eviction;
+use crate::link::Link;
+use crate::locks::Lock;
 use crate::{Agent, Error};
 
 pub(crate) struct Machine {
     pub(crate) id: Id,
     pub(crate) vm: Vm,
-    pub(crate) agent: Agent,
-    pub(crate) egress: Egress,
+    pub(crate) link: Arc<Link>,
     /// Gives every capture its shape and image.
     pub(crate) origin: Snapshot,
     /// Those of the kernel that it runs.
     pub(crate) modules: Option<ImageLayer>,
     /// What its next wake tells the guest.
     pub(crate) identity: Identity,
+    pub(crate) eviction: Eviction,
     /// False from the moment the guest may have stood still until it has been woken.
     awake: bool,
     /// Whether its balloon may be inflated.
     is_squeezed: bool,
+    /// Without it, the VM is swept away as a leftover unless a record says that it runs.
+    pub(crate) lock: Lock,
 }
 
 impl Machine {
     pub(crate) fn new(
-        id: &Id,
+        (id, lock): (&Id, Lock),
         vm: Vm,
-        egress: Egress,
+        link: Arc<Link>,
         origin: Snapshot,
         modules: Option<ImageLayer>,
         identity: Identity,
     ) -> Self {
-        let agent = Agent::new(vm.namespace().clone());
         Self {
             id: id.clone(),
-            agent,
             vm,
-            egress,
+            link,
             origin,
             modules,
             identity,
+            eviction: Eviction::default(),
             awake: false,
             is_squeezed: false,
+            lock,
         }
+    }
+
+    pub(crate) fn agent(&self) -> &Agent {
+        &self.link.agent
     }
 
     /// As one that an earlier server ran is.
@@ -77,7 +87,7 @@ impl Machine {
     /// The guest's next wake thaws it.
     pub(crate) async fn freeze_disk(&mut self) -> Result<()> {
         self.awake = false;
-        self.while_alive(self.agent.freeze()).await
+        self.while_alive(self.agent().freeze()).await
     }
 
     pub(crate) async fn stand_still(&mut self) -> Result<()> {
@@ -97,7 +107,7 @@ impl Machine {
     }
 
     pub(crate) async fn wake(&mut self) -> Result<()> {
-        self.while_alive(self.agent.wake(&self.identity)).await?;
+        self.while_alive(self.agent().wake(&self.identity)).await?;
         self.awake = true;
         Ok(())
     }
@@ -119,7 +129,7 @@ impl Machine {
         let modules = modules.and_then(|_| layers.pop());
         let has_additions = layers.iter().any(|layer| layer.added.is_some());
         let mounting = async {
-            let Err(error) = self.agent.mount(&Mount { layers, modules }).await else { return Ok(Ok(())) };
+            let Err(error) = self.agent().mount(&Mount { layers, modules }).await else { return Ok(Ok(())) };
             match Rebuff::within(&error).filter(|reply| has_additions && reply.code == Code::InvalidArgument)
             {
                 Some(reply) => {

@@ -1,7 +1,7 @@
 //! The guest kernel's modules, as a layer. It belongs to a memory, not to an image: it must match the kernel that runs.
 
-use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, ErrorKind, Seek};
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Seek};
 use std::path::Path;
 
 use aenv_image::{Converter, Digest, Recipe};
@@ -9,9 +9,6 @@ use aenv_store::ImageLayer;
 use anyhow::{Context, Result};
 
 use crate::{Node, blocking};
-
-/// In a VM's directory. A machine that started from a blank has no manifest that names its modules.
-const RECORD: &str = "modules.json";
 
 impl Node {
     /// Those of the kernel that this node boots, unless it has none.
@@ -41,16 +38,4 @@ fn pack(tree: &Path, scratch: &Path) -> io::Result<File> {
     tar.append_dir_all(".", tree)?;
     let mut file = tar.into_inner()?.into_inner()?;
     file.rewind().map(|()| file)
-}
-
-pub(crate) fn record(directory: &Path, modules: Option<&ImageLayer>) -> io::Result<()> {
-    fs::write(directory.join(RECORD), serde_json::to_vec(&modules)?)
-}
-
-/// A VM that has not been loaded has none.
-pub(crate) fn recorded(directory: &Path) -> io::Result<Option<ImageLayer>> {
-    match fs::read(directory.join(RECORD)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        text => Ok(serde_json::from_slice(&text?)?),
-    }
 }

@@ -1,16 +1,16 @@
 //! The two verbs: `restore` turns a snapshot into a machine, and `capture` a machine into a snapshot.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use aenv_catalog::{Egress, Keep, Sandbox};
+use aenv_catalog::{Keep, Project};
 use aenv_cluster::RecentLayers;
-use aenv_net::{Namespace, Network};
+use aenv_net::Network;
 use aenv_protocol::control::Identity;
-use aenv_store::{Added, Id, Memory, Platform, Snapshot, Store};
+use aenv_store::{Added, Id, InUse, Memory, Platform, Snapshot, Store};
 use aenv_template::Logins;
 use aenv_vmm::{DiskRate, Guest, Jail, Origin, Saved, Vm, Vmm};
 use aenv_volume::{Layers, Sealed, Volumes};
@@ -18,13 +18,16 @@ use anyhow::Context;
 use tokio::sync::Semaphore;
 
 use crate::blank::Blanks;
-use crate::machine::{Machine, identity};
+use crate::launch::Uplink;
+use crate::locks::Locks;
+use crate::machine::Machine;
 use crate::room::Room;
 use crate::spares::Spares;
 use crate::standby::Standbys;
+use crate::starts::Starts;
 use crate::warm::Warm;
 use crate::working_set::WorkingSets;
-use crate::{Error, Laps, Result, blocking, lock, modules};
+use crate::{Error, Laps, Result, blocking, lock};
 
 pub struct NodeConfig {
     /// Tells this server from others that use the store.
@@ -39,6 +42,8 @@ pub struct NodeConfig {
     /// Gets a directory for each VM.
     pub vms: PathBuf,
     pub scratch: PathBuf,
+    /// The file of the [`Locks`].
+    pub locks: PathBuf,
     /// How many VMMs to keep started ahead of their use, and how many standbys.
     pub spares: usize,
     /// For all VMs together, besides what the host itself can spare.
@@ -62,17 +67,26 @@ pub struct Node {
     pub(crate) standbys: Standbys,
     pub(crate) warm: Warm,
     pub(crate) working_sets: WorkingSets,
-    pub(crate) room: Room,
+    pub(crate) room: Arc<Room>,
+    pub(crate) locks: Arc<Locks>,
     pub(crate) volumes: Arc<Volumes>,
     network: Network,
     pub(crate) vmm: Arc<dyn Vmm>,
     pub(crate) jail: Jail,
     pub(crate) disk_rate: DiskRate,
     vms: PathBuf,
-    /// Starting more at once than the CPUs can serve only makes every start slow.
-    pub(crate) starts: Semaphore,
-    /// Each has two VMs that no quota counts, and much of the server's memory.
-    pub(crate) diffs: Semaphore,
+    pub(crate) starts: Starts,
+    /// Each project has its own turns, since a diff waits for guests.
+    pub(crate) diffs: InUse<Project, Semaphore>,
+}
+
+/// Whom a VM is restored for, and into what.
+pub(crate) struct Start<'a> {
+    pub(crate) id: &'a Id,
+    /// Nothing, if it only fills one of the server's caches.
+    pub(crate) project: Option<&'a Project>,
+    pub(crate) identity: Identity,
+    pub(crate) uplink: Uplink<'a>,
 }
 
 impl Node {
@@ -89,6 +103,7 @@ impl Node {
             network,
             vms,
             scratch,
+            locks,
             spares,
             memory_limit,
             volume_server: (directory, command),
@@ -102,6 +117,10 @@ impl Node {
             Ok(())
         };
         let volumes = Arc::new(Volumes::open(directory, command, remove_all).await?);
+        for entry in std::fs::read_dir(&vms)? {
+            Vm::check_adoptable(&*vmm, &entry?.path())?;
+        }
+        let room = Arc::new(Room::new(memory_limit)?);
         let platform = aenv_vmm::platform(&*vmm);
         let cpus = std::thread::available_parallelism()?.get();
         Ok(Self {
@@ -118,15 +137,16 @@ impl Node {
             standbys: Standbys::new(spares),
             warm: Warm::default(),
             working_sets: WorkingSets::default(),
-            room: Room::new(memory_limit)?,
+            starts: Starts::new(2 * cpus, room.clone()),
+            room,
+            locks: Locks::open(&locks)?,
             volumes,
             network,
             vmm,
             jail,
             disk_rate,
             vms,
-            starts: Semaphore::new(2 * cpus),
-            diffs: Semaphore::new(cpus),
+            diffs: InUse::default(),
         })
     }
 
@@ -143,10 +163,16 @@ impl Node {
         &self.network
     }
 
+    pub fn locks(&self) -> &Arc<Locks> {
+        &self.locks
+    }
+
     /// Removes what the node has put on the host. It ends the machines that are left.
     pub async fn close(&self) -> anyhow::Result<()> {
         self.drop_spares().await;
-        self.sweep(|_| false).await?;
+        for id in self.directories()?.into_iter().chain(self.volumes.status().await?.owners) {
+            self.release(&id).await;
+        }
         self.jail.close();
         self.volumes.shut_down().await?;
         Ok(self.network.close()?)
@@ -157,14 +183,10 @@ impl Node {
         blocking(move || store.manifest(&id)).await.map_err(Error::of_store)
     }
 
-    /// Whether the manifest is here or in the store.
+    /// Whether the manifest is whole, here or in the store.
     pub(crate) async fn can_read(&self, manifest: &Id) -> Result<bool> {
         match self.manifest(manifest).await {
-            Err(Error::Failed(error))
-                if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::NotFound) =>
-            {
-                Ok(false)
-            }
+            Err(Error::Failed(error)) if error.downcast_ref().is_some_and(aenv_store::is_damage) => Ok(false),
             outcome => outcome.map(|_| true),
         }
     }
@@ -183,10 +205,8 @@ impl Node {
     /// A snapshot with no memory starts from a blank. A failure leaves nothing behind.
     pub(crate) async fn restore(
         &self,
-        id: &Id,
+        Start { id, project, identity, uplink }: Start<'_>,
         mut snapshot: Snapshot,
-        identity: Identity,
-        egress: &Egress,
         laps: &mut Laps,
     ) -> Result<Machine> {
         let from_blank = snapshot.memory.is_none();
@@ -205,9 +225,9 @@ impl Node {
         lock(&self.recent_layers).add(&snapshot);
         laps.end("store");
 
-        let _turn = self.starts.acquire().await;
+        let _turn = self.starts.admit(project).await?;
         laps.end("queue");
-        let mut machine = self.launch(id, snapshot, Origin::State(&state), identity, egress, laps).await?;
+        let mut machine = self.launch(id, snapshot, Origin::State(&state), identity, uplink, laps).await?;
         let ready = async {
             machine.wake().await?;
             if let Some(memory) = &machine.origin.memory {
@@ -266,45 +286,11 @@ impl Node {
     }
 
     pub(crate) async fn stop(&self, machine: Machine) {
-        machine.agent.disconnect();
+        // First, because a VMM may be slow to die.
+        drop(machine.link);
         machine.vm.kill().await;
         self.release(&machine.id).await;
-    }
-
-    /// The machine that an earlier server left running for `sandbox`, if it still runs.
-    pub(crate) async fn adopt(&self, sandbox: &Sandbox) -> anyhow::Result<Option<Machine>> {
-        let Some(vm) = Vm::adopt(self.vmm.clone(), &self.directory(&sandbox.id))? else {
-            return Ok(None);
-        };
-        // Only now: the power cut that ended a VM may have taken its manifest too.
-        let origin = Snapshot { shape: sandbox.settings.shape, ..self.manifest(&sandbox.snapshot).await? };
-        let identity = identity(sandbox, &origin);
-        let egress = self.connect(vm.namespace(), &sandbox.settings.egress).await?;
-        let modules = modules::recorded(&self.directory(&sandbox.id))?;
-        let machine = Machine::new(&sandbox.id, vm, egress, origin, modules, identity);
-        self.room.enter(&machine);
-        Ok(Some(machine.maybe_squeezed()))
-    }
-
-    /// Ends what an earlier server left of every machine that is not `wanted`.
-    pub(crate) async fn sweep(&self, wanted: impl Fn(&Id) -> bool) -> anyhow::Result<()> {
-        let mut ids = self.volumes.status().await?.owners;
-        for entry in std::fs::read_dir(&self.vms).context("list VMs")? {
-            ids.extend(Id::try_from(entry?.file_name().display().to_string()).ok());
-        }
-        for id in ids.iter().filter(|id| !wanted(id)) {
-            self.release(id).await;
-        }
-        Ok(())
-    }
-
-    pub(crate) async fn connect(
-        &self,
-        namespace: &Arc<Namespace>,
-        egress: &Egress,
-    ) -> anyhow::Result<aenv_net::Egress> {
-        let connecting = self.network.connect(namespace.clone(), egress.policy(), egress.resolved.clone());
-        connecting.await.context("connect the sandbox to the network (see `aenv doctor`)")
+        drop(machine.lock);
     }
 
     pub(crate) async fn release(&self, id: &Id) {
@@ -317,5 +303,11 @@ impl Node {
 
     pub(crate) fn directory(&self, id: &Id) -> PathBuf {
         self.vms.join(id.as_str())
+    }
+
+    /// Of every VM on the host, whichever process runs it.
+    pub(crate) fn directories(&self) -> io::Result<Vec<Id>> {
+        let entries = std::fs::read_dir(&self.vms)?.flatten();
+        Ok(entries.flat_map(|entry| Id::try_from(entry.file_name().display().to_string())).collect())
     }
 }

@@ -1,12 +1,12 @@
 //! What a sandbox's task can be told, and what it answers.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use aenv_catalog::{Egress, Reservation, Sandbox, Template};
 use aenv_store::{Id, Snapshot};
-use tokio::sync::{mpsc, oneshot};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::time::{Instant, sleep_until};
 
 use crate::lifecycle::{Request, Step};
 use crate::machine::Machine;
@@ -15,8 +15,8 @@ use crate::{Agent, Laps, Result};
 pub(crate) enum Order {
     /// Make this record true, with its deadline that far from the moment it runs.
     Create(Box<(Sandbox, Source, Reservation)>, Duration),
-    /// Take over the machine of an earlier server.
-    Adopt(Box<(Sandbox, Machine)>),
+    /// Take over what another process or task has left under this ID: adopt its VM if it should run, or else remove it.
+    Recover,
     Apply(Request),
     SetEgress(Egress),
     SetRetention(Option<Duration>),
@@ -32,7 +32,7 @@ pub(crate) enum Order {
     Reconcile,
     /// Give it to this node.
     HandOver(Id),
-    /// Leave the machine running for the next server.
+    /// Leave the machine running for the next server, and give up whatever is unfinished.
     Leave,
 }
 
@@ -66,18 +66,85 @@ impl Outcome {
     }
 }
 
-pub(crate) type Message = (Order, oneshot::Sender<Result<Outcome>>);
+pub(crate) type Reply = oneshot::Sender<Result<Outcome>>;
 
+/// How long a kill waits for the orders before it, and then for the VM to be gone.
+pub(crate) const KILL_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The senders' end of a task's queue.
 pub(crate) struct Inbox {
-    pub(crate) sender: mpsc::Sender<Message>,
-    /// Cancelled once a kill is in the queue.
-    pub(crate) doom: CancellationToken,
+    sender: mpsc::Sender<(Order, Reply)>,
+    kills: Kills,
     /// Its record while it runs, so that traffic needs no query.
     pub(crate) running: Option<Sandbox>,
 }
 
-#[derive(Default)]
-pub(crate) struct Inboxes {
-    pub(crate) by_id: HashMap<Id, Inbox>,
-    pub(crate) closed: bool,
+/// The task's end.
+pub(crate) struct Queue {
+    pub(crate) orders: mpsc::Receiver<(Order, Reply)>,
+    pub(crate) kills: Kills,
+}
+
+impl Inbox {
+    pub(crate) fn new() -> (Self, Queue) {
+        // Bounded only so that it tells its length: a kill or a shutdown always gets in.
+        let (sender, orders) = mpsc::channel(Semaphore::MAX_PERMITS);
+        let kills = Kills::default();
+        (Self { sender, kills: kills.clone(), running: None }, Queue { orders, kills })
+    }
+
+    pub(crate) fn waiting(&self) -> usize {
+        self.sender.max_capacity() - self.sender.capacity()
+    }
+
+    pub(crate) fn post(&self, order: Order) -> oneshot::Receiver<Result<Outcome>> {
+        if order.is_kill() {
+            self.kills.0.send_modify(|kills| kills.push_back(Instant::now()));
+        }
+        let (reply, outcome) = oneshot::channel();
+        let _ = self.sender.try_send((order, reply));
+        outcome
+    }
+}
+
+/// When each kill in a queue was posted.
+#[derive(Clone, Default)]
+pub(crate) struct Kills(watch::Sender<VecDeque<Instant>>);
+
+impl Kills {
+    /// Returns when the oldest was posted, as soon as there is one.
+    pub(crate) async fn oldest(&self) -> Instant {
+        let mut kills = self.0.subscribe();
+        let waiting = kills.wait_for(|kills| !kills.is_empty()).await;
+        waiting.expect("this is a sender")[0]
+    }
+
+    /// Returns once a kill has waited for long enough.
+    pub(crate) async fn overdue(&self) {
+        sleep_until(self.oldest().await + KILL_PATIENCE).await;
+    }
+
+    /// A kill that has left the queue interrupts nothing more, even if it fails.
+    pub(crate) fn take_one(&self) {
+        self.0.send_modify(|kills| _ = kills.pop_front());
+    }
+}
+
+pub(crate) type Inboxes = HashMap<Id, Inbox>;
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_kill_that_is_still_in_the_queue_can_interrupt() {
+        let (inbox, queue) = Inbox::new();
+        let _replies = [Request::Look, Request::Kill, Request::Kill].map(|it| inbox.post(Order::Apply(it)));
+        for waits in [true, true, false] {
+            assert_eq!(queue.kills.oldest().now_or_never().is_some(), waits);
+            queue.kills.take_one();
+        }
+    }
 }

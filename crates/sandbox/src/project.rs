@@ -13,7 +13,7 @@ use crate::ending::missing;
 use crate::lifecycle::{Request, Step};
 use crate::limits::check_settings;
 use crate::orders::{Order, Outcome, Source};
-use crate::{Error, Laps, Result, Sandboxes, quota};
+use crate::{Agent, Error, Laps, Result, Sandboxes, quota};
 
 /// One project's sandboxes. To it, no other's exist.
 #[derive(Clone)]
@@ -56,8 +56,7 @@ impl ProjectSandboxes {
         check_settings(&settings, &captured)?;
         laps.end("store");
         // Its template alone would lack the additions.
-        let fallback =
-            |manifest: &Id| (!is_plain && self.all.context.catalog.is_shared()).then(|| manifest.clone());
+        let fallback = |manifest: &Id| (!is_plain).then(|| manifest.clone());
         if captured.memory.is_some() {
             return self.start(template, captured, settings, None, timeout, laps).await;
         }
@@ -75,7 +74,7 @@ impl ProjectSandboxes {
         };
         let sandbox =
             self.start(&manifest, cold.clone(), settings, fallback(&manifest), timeout, laps).await?;
-        if node.warm.has_become_hot(&blend, cold.shape) {
+        if node.warm.has_become_hot(&blend, cold.shape) && !self.all.is_closing() {
             self.all.actors.spawn(node.clone().warm_up(blend, cold));
         }
         Ok(sandbox)
@@ -233,8 +232,7 @@ impl ProjectSandboxes {
 
     pub async fn start_child(&self, point: ForkPoint, timeout: Duration) -> Result<Sandbox> {
         let ForkPoint { manifest, captured, settings } = point;
-        let fallback = self.all.context.catalog.is_shared().then(|| manifest.clone());
-        self.start(&manifest, captured, settings, fallback, timeout, &mut Laps::start()).await
+        self.start(&manifest, captured, settings, Some(manifest.clone()), timeout, &mut Laps::start()).await
     }
 
     /// A disk is whole without its memory only once the guest has written everything to it.
@@ -250,10 +248,20 @@ impl ProjectSandboxes {
         self.order(id, Order::Apply(request)).await
     }
 
-    /// Every order for a sandbox that exists passes here. A sandbox never changes its project.
+    pub(crate) async fn agent(&self, id: &Id) -> Result<Agent> {
+        self.check_own(id).await?;
+        self.all.agent(id).await
+    }
+
     async fn order(&self, id: &Id, order: Order) -> Result<Outcome> {
+        self.check_own(id).await?;
+        self.all.order(id, order).await
+    }
+
+    /// Every order for a sandbox that exists passes here. A sandbox never changes its project.
+    async fn check_own(&self, id: &Id) -> Result<()> {
         match self.catalog.has_sandbox(id).await? {
-            true => self.all.order(id, order).await,
+            true => Ok(()),
             false => Err(missing(id, self.catalog.ended(id).await)),
         }
     }

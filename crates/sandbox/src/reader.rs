@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::{Egress, Keep};
+use aenv_catalog::{Egress, Keep, Project};
 use aenv_protocol::control::Identity;
 use aenv_store::{Id, Shape, Snapshot};
 use anyhow::Context;
@@ -10,8 +10,9 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt, stream};
 use http_body_util::BodyExt;
 
+use crate::launch::Uplink;
 use crate::machine::Machine;
-use crate::room::ADMISSION_PATIENCE;
+use crate::node::Start;
 use crate::{Error, Laps, Node, Result};
 
 /// A blank, with no network, that has mounted a snapshot's disks. It ends when it is dropped, and its writes with it.
@@ -42,40 +43,56 @@ impl Node {
     /// The root as a tar.
     pub async fn export(
         self: &Arc<Self>,
+        project: &Project,
         manifest: &Id,
     ) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
-        let reader = self.read(self.manifest(manifest).await?).await?;
-        let tar = reader.machine().while_alive(reader.machine().agent.export()).await?.into_data_stream();
+        let files = self.files_of(project, self.manifest(manifest).await?).await?;
+        let reader = self.read(project, files).await?;
+        let tar = reader.machine().while_alive(reader.machine().agent().export()).await?.into_data_stream();
         Ok(stream::try_unfold((reader, tar), async |(reader, mut tar)| {
             let chunk = reader.machine().while_alive(async { Ok(tar.try_next().await?) }).await;
             Ok::<_, Error>(chunk?.map(|chunk| (chunk, (reader, tar))))
         }))
     }
 
-    /// If the snapshot is not [whole on its disk](Snapshot::is_whole_on_disk), a copy of it first runs, with no network,
-    /// for as long as it takes to write its files out.
-    pub(crate) async fn read(self: &Arc<Self>, mut snapshot: Snapshot) -> Result<Reader> {
-        let node = self.clone();
-        // In a task of its own, so that the VMs end even if the caller hangs up.
+    /// The snapshot's disks alone. If it is not [whole on those](Snapshot::is_whole_on_disk), a copy of it first runs,
+    /// with no network, for as long as it takes to write its files out.
+    pub(crate) async fn files_of(
+        self: &Arc<Self>,
+        project: &Project,
+        snapshot: Snapshot,
+    ) -> Result<Snapshot> {
+        if snapshot.is_whole_on_disk() {
+            return Ok(Snapshot { memory: None, ..snapshot });
+        }
+        let (node, project) = (self.clone(), project.clone());
+        // In a task of its own, so that the VM ends even if the caller hangs up.
+        let flushing = tokio::spawn(async move {
+            let mut copy = node.start_offline(&project, snapshot).await?;
+            let flushed = node.capture(&mut copy, Keep::DiskOnly, &mut Laps::start()).await;
+            node.stop(copy).await;
+            Ok(flushed?)
+        });
+        flushing.await.context("start a VM to write the files out")?
+    }
+
+    /// `files` comes from [`Self::files_of`].
+    pub(crate) async fn read(self: &Arc<Self>, project: &Project, files: Snapshot) -> Result<Reader> {
+        let (node, project) = (self.clone(), project.clone());
         let starting = tokio::spawn(async move {
-            if !snapshot.is_whole_on_disk() {
-                let mut copy = node.start_offline(snapshot).await?;
-                let flushed = node.capture(&mut copy, Keep::DiskOnly, &mut Laps::start()).await;
-                node.stop(copy).await;
-                snapshot = flushed?;
-            }
-            let shape = Shape { disk_mib: snapshot.shape.disk_mib, ..Shape::default() };
-            let machine = node.start_offline(Snapshot { shape, memory: None, ..snapshot }).await?;
+            let shape = Shape { disk_mib: files.shape.disk_mib, ..Shape::default() };
+            let machine = node.start_offline(&project, Snapshot { shape, ..files }).await?;
             Ok(Reader { node, machine: Some(machine) })
         });
         starting.await.context("start a VM to read the files")?
     }
 
-    async fn start_offline(&self, snapshot: Snapshot) -> Result<Machine> {
-        let _admission = self.room.admit(ADMISSION_PATIENCE).await?;
+    async fn start_offline(&self, project: &Project, snapshot: Snapshot) -> Result<Machine> {
         // A sandbox's start makes this directory, and that is no change of the sandbox's.
         let identity =
             Identity { working_dir: snapshot.image.defaults.working_dir.clone(), ..Identity::default() };
-        self.restore(&Id::random(), snapshot, identity, &Egress::offline(), &mut Laps::start()).await
+        let uplink = Uplink::New(&Egress::offline());
+        let start = Start { id: &Id::random(), project: Some(project), identity, uplink };
+        self.restore(start, snapshot, &mut Laps::start()).await
     }
 }

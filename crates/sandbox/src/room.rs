@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_cluster::{COST_OF_A_START, Load};
@@ -12,12 +12,13 @@ use aenv_process::{HostMemory, Usage};
 use aenv_store::Id;
 
 use crate::agent::Calls;
+use crate::eviction::Eviction;
 use crate::machine::Machine;
 use crate::{Error, Node, Result, lock};
 
-/// How long a start that a client waits for waits for memory.
-pub(crate) const ADMISSION_PATIENCE: Duration = Duration::from_secs(15);
 const BETWEEN_TRIES: Duration = Duration::from_millis(100);
+/// A process that has been replaced no longer measures by the clock, and may still have starts to finish.
+const MAX_MEASURE_AGE: Duration = Duration::from_secs(1);
 
 pub struct MemoryUse {
     pub vms: usize,
@@ -40,6 +41,7 @@ pub(crate) struct Room {
 pub(crate) struct Tenant {
     pub(crate) id: Id,
     pub(crate) calls: Calls,
+    pub(crate) eviction: Eviction,
     process: PathBuf,
     promised: u64,
 }
@@ -57,8 +59,13 @@ struct State {
     available: u64,
     /// What must stay available, for the host and for guests that grow between two measures.
     reserve: u64,
+    measured_at: Option<Instant>,
     starting: u64,
+    /// Starts that have not been admitted yet.
+    queued: u64,
     last_refusal: Option<Instant>,
+    /// Since when no start has been admitted, though some have asked.
+    refusing_since: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,9 +80,40 @@ pub(crate) enum Pressure {
 }
 
 /// Holds room for one start.
-pub(crate) struct Admission<'a>(&'a Room);
+pub(crate) struct Admission(Arc<Room>);
 
-impl Drop for Admission<'_> {
+/// A start that waits. Other nodes are told of it, so that they send no more than will fit.
+pub(crate) struct Queued<'a>(&'a Arc<Room>);
+
+impl Queued<'_> {
+    /// Gives up once nothing at all has been admitted for `timeout` since `began`.
+    pub(crate) async fn admit(self, began: Instant, timeout: Duration) -> Result<Admission> {
+        loop {
+            self.0.refresh();
+            {
+                let mut state = lock(&self.0.state);
+                if state.has_room() {
+                    state.starting += 1;
+                    state.refusing_since = None;
+                    return Ok(Admission(self.0.clone()));
+                }
+                if began.max(state.refusing_since.unwrap_or_else(Instant::now)).elapsed() >= timeout {
+                    return Err(Error::Full);
+                }
+                state.refuse();
+            }
+            tokio::time::sleep(BETWEEN_TRIES).await;
+        }
+    }
+}
+
+impl Drop for Queued<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.state).queued -= 1;
+    }
+}
+
+impl Drop for Admission {
     fn drop(&mut self) {
         let mut state = lock(&self.0.state);
         state.starting -= 1;
@@ -90,9 +128,10 @@ impl Room {
     }
 
     pub(crate) fn enter(&self, machine: &Machine) {
-        let (id, calls, process) = (machine.id.clone(), machine.agent.calls(), machine.vm.process());
+        let (id, calls, process) = (machine.id.clone(), machine.agent().calls(), machine.vm.process());
         let promised = machine.origin.shape.memory_bytes();
-        lock(&self.tenants).insert(id.clone(), Tenant { id, calls, process, promised });
+        let eviction = machine.eviction.clone();
+        lock(&self.tenants).insert(id.clone(), Tenant { id, calls, eviction, process, promised });
     }
 
     pub(crate) fn leave(&self, id: &Id) {
@@ -107,16 +146,36 @@ impl Room {
         lock(&self.tenants).values().cloned().collect()
     }
 
-    pub(crate) async fn admit(&self, patience: Duration) -> Result<Admission<'_>> {
-        let began = Instant::now();
-        while !lock(&self.state).admit() {
-            if began.elapsed() >= patience {
-                return Err(Error::Full);
-            }
-            lock(&self.state).last_refusal = Some(Instant::now());
+    pub(crate) fn enqueue(self: &Arc<Self>) -> Queued<'_> {
+        lock(&self.state).queued += 1;
+        Queued(self)
+    }
+
+    /// For a VM that was evicted. If it `is_urgent`, idle ones make way for it. If not, it makes way for starts.
+    pub(crate) async fn wait_for_room(&self, is_urgent: bool) {
+        loop {
             tokio::time::sleep(BETWEEN_TRIES).await;
+            self.refresh();
+            let mut state = lock(&self.state);
+            if state.has_room() && (is_urgent || state.queued == 0) {
+                return;
+            }
+            if is_urgent {
+                state.refuse();
+            }
         }
-        Ok(Admission(self))
+    }
+
+    /// What is available, and how much of that is the reserve.
+    pub(crate) fn levels(&self) -> (u64, u64) {
+        let state = lock(&self.state);
+        (state.available, state.reserve)
+    }
+
+    fn refresh(&self) {
+        if lock(&self.state).measured_at.is_none_or(|when| when.elapsed() > MAX_MEASURE_AGE) {
+            let _ = self.measure();
+        }
     }
 
     pub(crate) fn is_tight(&self) -> bool {
@@ -131,6 +190,7 @@ impl Room {
         let nearest = bounds.min_by_key(|(available, reserve)| i128::from(*available) - i128::from(*reserve));
         let mut state = lock(&self.state);
         (state.available, state.reserve) = nearest.unwrap_or_default();
+        state.measured_at = Some(Instant::now());
         Ok(state.pressure())
     }
 }
@@ -144,17 +204,26 @@ impl State {
         self.free() >= COST_OF_A_START
     }
 
-    fn admit(&mut self) -> bool {
-        let has_room = self.has_room();
-        self.starting += u64::from(has_room);
-        has_room
+    fn unclaimed(&self) -> u64 {
+        self.free().saturating_sub(self.queued * COST_OF_A_START)
+    }
+
+    fn refuse(&mut self) {
+        let now = Instant::now();
+        if !self.is_awaited() || self.refusing_since.is_none() {
+            self.refusing_since = Some(now);
+        }
+        self.last_refusal = Some(now);
+    }
+
+    fn is_awaited(&self) -> bool {
+        self.last_refusal.is_some_and(|when| when.elapsed() < 10 * BETWEEN_TRIES)
     }
 
     fn pressure(&self) -> Pressure {
-        let is_awaited = self.last_refusal.is_some_and(|when| when.elapsed() < 3 * BETWEEN_TRIES);
         if self.available < self.reserve {
             Pressure::Short
-        } else if is_awaited && self.starting == 0 && !self.has_room() {
+        } else if self.is_awaited() && self.starting == 0 && !self.has_room() {
             Pressure::Crowded
         } else if self.available < 2 * self.reserve {
             Pressure::Tight
@@ -170,7 +239,7 @@ impl Node {
         let (vms, layers) = (lock(&self.room.tenants).len(), lock(&self.recent_layers).sketch());
         Load {
             vms,
-            free_bytes: lock(&self.room.state).free(),
+            free_bytes: lock(&self.room.state).unclaimed(),
             layers,
             is_draining: self.is_draining.load(Relaxed),
         }
@@ -178,12 +247,16 @@ impl Node {
 
     /// How many sandboxes it would start now without any wait.
     pub fn places(&self) -> u64 {
-        if self.is_draining.load(Relaxed) { 0 } else { lock(&self.room.state).free() / COST_OF_A_START }
+        if self.is_draining.load(Relaxed) { 0 } else { lock(&self.room.state).unclaimed() / COST_OF_A_START }
     }
 
     /// While it drains, it wakes only what it has already.
     pub fn set_draining(&self, is_draining: bool) {
         self.is_draining.store(is_draining, Relaxed);
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.is_draining.load(Relaxed)
     }
 
     pub(crate) fn refuse_if_draining(&self) -> Result<()> {
@@ -213,8 +286,8 @@ mod tests {
 
     #[tokio::test]
     async fn starts_count_from_their_admission_until_the_next_measure() {
-        let room = Room::new(Some(3 * COST_OF_A_START)).unwrap();
-        let admit = || room.admit(Duration::ZERO);
+        let room = Arc::new(Room::new(Some(3 * COST_OF_A_START)).unwrap());
+        let admit = || room.enqueue().admit(Instant::now(), Duration::ZERO);
         let both = (admit().await.unwrap(), admit().await.unwrap());
         room.measure().unwrap();
         assert!(matches!(admit().await, Err(Error::Full)));

@@ -1,18 +1,18 @@
 //! All of a node's sandboxes, whichever their project, and the tasks that own them.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::{Catalog, Sandbox, State};
 use aenv_store::Id;
 use aenv_template::Templates;
+use futures_util::FutureExt;
 use jiff::Timestamp;
-use tokio::sync::{Semaphore, mpsc, oneshot};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
-use crate::actor::{Actor, Context};
+use crate::actor::{self, Context};
 use crate::lifecycle::Request;
 use crate::limits::MOST_WAITING;
 use crate::orders::{Inbox, Inboxes, Order, Outcome};
@@ -21,6 +21,10 @@ use crate::{Agent, Error, Node, Result, lock};
 /// How long a paused sandbox may outlast its retention.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(2);
 const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// One sweep in this many also asks the volume server what it has.
+const THOROUGH_SWEEPS: u32 = 10;
+const WAKE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Sandboxes {
@@ -29,51 +33,34 @@ pub struct Sandboxes {
 }
 
 impl Sandboxes {
-    /// Adopts the sandboxes that still run, records as lost those whose VM is gone, and ends VMs that belong to none.
-    pub async fn open(
-        node: Arc<Node>,
-        catalog: Catalog,
-        templates: Templates,
-        keep_ended: Duration,
-    ) -> Result<Self> {
-        let context = Arc::new(Context {
-            node,
-            catalog,
-            templates,
-            inboxes: Default::default(),
-            endings: Default::default(),
-        });
-        let (Context { node, catalog, .. }, mut machines) = (&*context, Vec::new());
-        for sandbox in catalog.own_sandboxes().await? {
-            if !matches!(sandbox.state, State::Running { .. }) {
-                continue;
-            }
-            match node.adopt(&sandbox).await? {
-                Some(machine) => machines.push((sandbox, machine)),
-                None => {
-                    context.record_loss(&sandbox, "its VM or its volumes ended while no server ran").await?
-                }
-            }
-        }
-        let adopted: HashSet<Id> = machines.iter().map(|(sandbox, _)| sandbox.id.clone()).collect();
-        node.sweep(|id| adopted.contains(id)).await?;
-
+    /// In the background, this adopts the sandboxes that still run, records as lost those whose VM is gone, and ends VMs
+    /// that belong to none. So no sandbox can keep the server from starting.
+    pub fn open(node: Arc<Node>, catalog: Catalog, templates: Templates, keep_ended: Duration) -> Self {
+        let (inboxes, endings, closing, retired) = Default::default();
+        let context = Arc::new(Context { node, catalog, templates, inboxes, endings, closing, retired });
         let sandboxes = Self { context, actors: TaskTracker::new() };
-        for (sandbox, machine) in machines {
-            let id = sandbox.id.clone();
-            // Not awaited: one guest that never answers must not hold up the server.
-            drop(sandboxes.post(
-                &mut lock(&sandboxes.context.inboxes),
-                &id,
-                Order::Adopt(Box::new((sandbox, machine))),
-            ));
+        let closing = &sandboxes.context.closing;
+        for watch in [
+            sandboxes.clone().recover_running().boxed(),
+            sandboxes.clone().keep_sweeping().boxed(),
+            sandboxes.clone().expire(keep_ended).boxed(),
+            sandboxes.clone().watch_volumes().boxed(),
+            sandboxes.clone().relieve_pressure().boxed(),
+            sandboxes.clone().watch_idleness().boxed(),
+        ] {
+            tokio::spawn(closing.clone().run_until_cancelled_owned(watch));
         }
-        tokio::spawn(sandboxes.clone().expire(keep_ended));
-        tokio::spawn(sandboxes.clone().watch_volumes());
-        tokio::spawn(sandboxes.clone().relieve_pressure());
-        tokio::spawn(sandboxes.clone().watch_idleness());
-        tokio::spawn(sandboxes.context.node.clone().keep_spares());
-        Ok(sandboxes)
+        sandboxes.actors.spawn(sandboxes.context.node.clone().keep_spares(closing.clone()));
+        sandboxes
+    }
+
+    /// See [`Self::retire`].
+    pub fn is_retired(&self) -> bool {
+        self.context.retired.is_cancelled()
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.context.closing.is_cancelled()
     }
 
     /// Of one that runs here, this asks the catalog nothing.
@@ -89,14 +76,14 @@ impl Sandboxes {
 
     /// If it runs on this node.
     pub fn running(&self, id: &Id) -> Option<Sandbox> {
-        lock(&self.context.inboxes).by_id.get(id)?.running.clone()
+        lock(&self.context.inboxes).get(id)?.running.clone()
     }
 
     /// The ID of the sandbox whose access token `fits`.
     pub async fn find_by_token(&self, fits: impl Fn(&str) -> bool) -> Result<Option<String>> {
         let running =
             |inbox: &Inbox| inbox.running.as_ref().map(|it| (it.id.to_string(), it.access_token.clone()));
-        let near: Vec<_> = lock(&self.context.inboxes).by_id.values().filter_map(running).collect();
+        let near: Vec<_> = lock(&self.context.inboxes).values().filter_map(running).collect();
         if let Some((id, _)) = near.into_iter().find(|(_, token)| fits(token)) {
             return Ok(Some(id));
         }
@@ -110,16 +97,26 @@ impl Sandboxes {
             .map(|(id, _)| id))
     }
 
-    /// Waits for any transition under way.
+    /// Waits for any transition under way. To its user a sleeping sandbox runs, so this also waits for whatever it needs
+    /// to wake.
     pub async fn agent(&self, id: &Id) -> Result<Agent> {
-        self.apply(id, Request::Traffic).await?.agent.ok_or_else(|| Error::NotFound(id.to_string()))
+        loop {
+            match self.apply(id, Request::Traffic).await {
+                Err(Error::Full | Error::StoreAway(_)) => sleep(WAKE_RETRY_INTERVAL).await,
+                outcome => return outcome?.agent.ok_or_else(|| Error::NotFound(id.to_string())),
+            }
+        }
     }
 
     /// Parks every running sandbox. Any that cannot be captured is left running, and named in the error.
     pub async fn shut_down(&self) -> anyhow::Result<()> {
         let mut failures = Vec::new();
-        for (reply, id) in self.close_with(|| Order::Apply(Request::Shutdown)) {
-            if let Ok(Err(error @ (Error::Failed(_) | Error::Unavailable(_)))) = reply.await {
+        // Some may not have been adopted yet.
+        let vms = self.context.node.directories().unwrap_or_default();
+        for (reply, id) in self.close_with(vms, || Order::Apply(Request::Shutdown)) {
+            if let Ok(Err(error)) = reply.await
+                && error.is_failure()
+            {
                 failures.push(format!("{id} ({error})"));
             }
         }
@@ -128,7 +125,7 @@ impl Sandboxes {
         } else if self.context.node.store.flush(RELEASE_PATIENCE).await.is_ok() {
             // Each task lets go of its sandbox once that is in the store.
             self.actors.close();
-            let _ = tokio::time::timeout(RELEASE_PATIENCE, self.actors.wait()).await;
+            let _ = timeout(RELEASE_PATIENCE, self.actors.wait()).await;
         }
         self.leave().await;
         anyhow::ensure!(
@@ -152,29 +149,69 @@ impl Sandboxes {
 
     /// Finishes the transitions under way, and leaves every VM as it is for the next server.
     pub async fn leave(&self) {
-        self.close_with(|| Order::Leave);
-        self.actors.close();
-        self.actors.wait().await;
-        self.context.node.drop_spares().await;
+        self.close_with(Vec::new(), || Order::Leave);
+        self.finish().await;
     }
 
-    /// Refuses callers from now on, and gives every task an order.
-    fn close_with(&self, order: impl Fn() -> Order) -> Vec<(oneshot::Receiver<Result<Outcome>>, Id)> {
+    /// For a reload. Each sandbox passes to the next process as soon as its own orders are done, so one that is stuck
+    /// delays no other. From now on only creates are carried out here, for the requests that are still under way.
+    pub fn retire(&self) {
+        let _no_order_is_being_posted = lock(&self.context.inboxes);
+        self.context.closing.cancel();
+        self.context.retired.cancel();
+    }
+
+    /// Returns once every task has ended.
+    pub async fn finish(&self) {
+        self.actors.close();
+        self.actors.wait().await;
+    }
+
+    /// Refuses callers from now on, and gives an order to every task and for each of `more`.
+    fn close_with(
+        &self,
+        mut more: Vec<Id>,
+        order: impl Fn() -> Order,
+    ) -> Vec<(oneshot::Receiver<Result<Outcome>>, Id)> {
         let mut inboxes = lock(&self.context.inboxes);
-        inboxes.closed = true;
-        let ids: Vec<Id> = inboxes.by_id.keys().cloned().collect();
-        ids.into_iter().map(|id| (self.post(&mut inboxes, &id, order()), id)).collect()
+        self.context.closing.cancel();
+        more.retain(|id| !inboxes.contains_key(id));
+        more.extend(inboxes.keys().cloned());
+        more.into_iter().map(|id| (self.post(&mut inboxes, &id, order()), id)).collect()
+    }
+
+    /// Finds those whose VM has gone together with its directory.
+    async fn recover_running(self) {
+        let sandboxes = loop {
+            match self.context.catalog.own_sandboxes().await {
+                Ok(sandboxes) => break sandboxes,
+                Err(_) => sleep(SWEEP_INTERVAL).await,
+            }
+        };
+        for sandbox in sandboxes.iter().filter(|sandbox| matches!(sandbox.state, State::Running { .. })) {
+            self.nudge(&sandbox.id, Order::Recover);
+        }
+    }
+
+    /// Whatever leaves a VM behind, be it a crash, a reload, a panic or a cancelled start, this finds it.
+    async fn keep_sweeping(self) {
+        for round in (0..THOROUGH_SWEEPS).cycle() {
+            if let Ok(Ok(ids)) = timeout(SWEEP_INTERVAL, self.context.node.unattended(round == 0)).await {
+                ids.iter().for_each(|id| self.nudge(id, Order::Recover));
+            }
+            sleep(SWEEP_INTERVAL).await;
+        }
     }
 
     /// Paused, sleeping and ended sandboxes have no task to watch their time.
     async fn expire(self, keep_ended: Duration) {
-        while !lock(&self.context.inboxes).closed {
+        loop {
             for sandbox in self.context.catalog.due_sandboxes(Timestamp::now()).await.unwrap_or_default() {
-                // A failure is met again in the next round.
-                let _ = self.apply(&sandbox.id, Request::Tick).await;
+                // A failure is met again in the next round. One that is stuck must not hold up the others.
+                let _ = timeout(EXPIRY_INTERVAL, self.apply(&sandbox.id, Request::Tick)).await;
             }
             let _ = self.context.catalog.forget_endings(Timestamp::now() - keep_ended).await;
-            tokio::time::sleep(EXPIRY_INTERVAL).await;
+            sleep(EXPIRY_INTERVAL).await;
         }
     }
 
@@ -183,39 +220,36 @@ impl Sandboxes {
     }
 
     pub(crate) async fn order(&self, id: &Id, order: Order) -> Result<Outcome> {
-        let (reply, doom) = {
-            let mut inboxes = lock(&self.context.inboxes);
-            if inboxes.closed {
-                return Err(Error::Closing);
-            }
-            let waiting = inboxes
-                .by_id
-                .get(id)
-                .map_or(0, |Inbox { sender, .. }| sender.max_capacity() - sender.capacity());
-            if waiting >= MOST_WAITING && !order.is_kill() {
-                return Err(Error::Busy(id.clone()));
-            }
-            (self.post(&mut inboxes, id, order), inboxes.by_id[id].doom.clone())
-        };
-        reply.await.map_err(|_| match doom.is_cancelled() {
+        let reply = self.try_post(id, order)?;
+        reply.await.map_err(|_| match self.is_retired() {
             true => Error::Interrupted(id.clone()),
             false => anyhow::anyhow!("the task of sandbox {id} crashed: see the server's log").into(),
         })?
     }
 
-    fn post(&self, inboxes: &mut Inboxes, id: &Id, order: Order) -> oneshot::Receiver<Result<Outcome>> {
-        let inbox = inboxes.by_id.entry(id.clone()).or_insert_with(|| {
-            // Bounded only so that it tells its length: a kill or a shutdown always gets in.
-            let (sender, inbox) = mpsc::channel(Semaphore::MAX_PERMITS);
-            let doom = CancellationToken::new();
-            self.actors.spawn(Actor::new(self.context.clone(), id.clone()).run(inbox, doom.clone()));
-            Inbox { sender, doom, running: None }
-        });
-        if order.is_kill() {
-            inbox.doom.cancel();
+    /// For an order whose outcome nobody waits for.
+    fn nudge(&self, id: &Id, order: Order) {
+        let _ = self.try_post(id, order);
+    }
+
+    fn try_post(&self, id: &Id, order: Order) -> Result<oneshot::Receiver<Result<Outcome>>> {
+        let mut inboxes = lock(&self.context.inboxes);
+        let is_late_create = self.is_retired() && matches!(order, Order::Create(..));
+        if self.is_closing() && !is_late_create {
+            return Err(Error::Closing);
         }
-        let (reply, outcome) = oneshot::channel();
-        let _ = inbox.sender.try_send((order, reply));
-        outcome
+        if inboxes.get(id).is_some_and(|inbox| inbox.waiting() >= MOST_WAITING) && !order.is_kill() {
+            return Err(Error::Busy(id.clone()));
+        }
+        Ok(self.post(&mut inboxes, id, order))
+    }
+
+    fn post(&self, inboxes: &mut Inboxes, id: &Id, order: Order) -> oneshot::Receiver<Result<Outcome>> {
+        let inbox = inboxes.entry(id.clone()).or_insert_with(|| {
+            let (inbox, queue) = Inbox::new();
+            self.actors.spawn(actor::run(self.context.clone(), id.clone(), queue));
+            inbox
+        });
+        inbox.post(order)
     }
 }

@@ -9,10 +9,13 @@ use std::time::Duration;
 use aenv_catalog::Egress;
 use aenv_store::Id;
 use aenv_vmm::{Size, Vm};
-use anyhow::Result;
+use anyhow::Context;
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
-use crate::{Laps, Node, lock};
+use crate::link::Link;
+use crate::locks::{Lock, Subject};
+use crate::{Error, Laps, Node, Result, lock};
 
 const LIFETIME: Duration = Duration::from_secs(3600);
 /// A new sandbox's first command should not share a CPU with the making of its successor.
@@ -21,7 +24,8 @@ const HEAD_START: Duration = Duration::from_millis(100);
 pub(crate) struct Spare {
     pub(crate) id: Id,
     pub(crate) vm: Vm,
-    pub(crate) egress: aenv_net::Egress,
+    pub(crate) link: Arc<Link>,
+    pub(crate) lock: Lock,
     size: Size,
 }
 
@@ -75,16 +79,24 @@ impl Node {
 
     /// Standbys too. There are none again until after the next start.
     pub async fn drop_spares(&self) {
+        self.drop_ready_spares().await;
+        let _none_is_being_made = self.spares.making.lock().await;
+        self.drop_ready_spares().await;
+    }
+
+    /// This does not wait for one that is being made, which may itself be waiting for the store.
+    pub(crate) async fn drop_ready_spares(&self) {
         *lock(&self.spares.wanted) = None;
         self.standbys.want_none();
-        let _none_is_being_made = self.spares.making.lock().await;
         self.trim_spares(0).await;
         self.trim_standbys(0).await;
     }
 
-    pub(crate) async fn keep_spares(self: Arc<Self>) {
-        loop {
-            if tokio::time::timeout(LIFETIME, self.spares.asked.notified()).await.is_err() {
+    /// Returns once `closing` is cancelled, and has then dropped them all.
+    pub(crate) async fn keep_spares(self: Arc<Self>, closing: CancellationToken) {
+        let asked = || tokio::time::timeout(LIFETIME, self.spares.asked.notified());
+        while let Some(asked) = closing.run_until_cancelled(asked()).await {
+            if asked.is_err() {
                 self.drop_spares().await;
             }
             tokio::time::sleep(HEAD_START).await;
@@ -97,6 +109,7 @@ impl Node {
             {
                 match self.make_spare(size).await {
                     Ok(spare) => lock(&self.spares.ready).push_back(spare),
+                    Err(Error::Full) => break,
                     Err(error) => {
                         tracing::warn!("cannot start a spare VMM: {error:#}");
                         break;
@@ -105,18 +118,21 @@ impl Node {
                 self.trim_spares(self.spares.most).await;
             }
         }
+        self.drop_ready_spares().await;
     }
 
     async fn make_spare(&self, size: Size) -> Result<Spare> {
-        let (id, _turn) = (Id::random(), self.starts.acquire().await);
+        let _turn = self.starts.admit(None).await?;
+        let id = Id::random();
+        let lock = self.locks.try_lock(Subject::Machine(&id)).context("lock the VM")?;
         let vm = match self.spawn(&id, size, None, &mut Laps::start()) {
             Ok(vm) => vm,
-            Err(error) => return self.abandon(&id, None, error).await,
+            Err(error) => return Ok(self.abandon(&id, None, error).await?),
         };
-        let egress = Egress::default();
-        match tokio::join!(vm.settle(), self.connect(vm.namespace(), &egress)) {
-            (Ok(()), Ok(egress)) => Ok(Spare { id, vm, egress, size }),
-            (Err(error), _) | (_, Err(error)) => self.abandon(&id, Some(vm), error).await,
+        let rules = Egress::default();
+        match tokio::join!(vm.settle(), self.connect(&vm, &rules)) {
+            (Ok(()), Ok(link)) => Ok(Spare { id, vm, link, lock, size }),
+            (Err(error), _) | (_, Err(error)) => Ok(self.abandon(&id, Some(vm), error).await?),
         }
     }
 

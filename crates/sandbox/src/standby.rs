@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 use aenv_catalog::Egress;
 use aenv_protocol::control::Identity;
 use aenv_store::{Id, Snapshot};
-use anyhow::{Context, Result};
+use anyhow::Result;
 
+use crate::launch::Uplink;
 use crate::machine::Machine;
+use crate::node::Start;
 use crate::{Laps, Node, lock, warm};
 
 /// Only one that has waited this long makes way. So many templates that take turns waste few restores.
@@ -86,8 +88,7 @@ impl Node {
         self.room.enter(&machine);
         machine.identity = identity;
         let assigning = async {
-            let resolved = egress.resolved.clone();
-            machine.egress.reassign(egress.policy(), resolved).await.context("set the firewall")?;
+            machine.link.reassign(egress).await?;
             laps.end("network");
             machine.proceed().await
         };
@@ -125,8 +126,9 @@ impl Node {
     }
 
     async fn make_standby(&self, warm: Snapshot) -> Result<Machine> {
-        let (identity, egress) = (warm::identity(&warm), Egress::default());
-        let mut machine = self.restore(&Id::random(), warm, identity, &egress, &mut Laps::start()).await?;
+        let uplink = Uplink::New(&Egress::default());
+        let start = Start { id: &Id::random(), project: None, identity: warm::identity(&warm), uplink };
+        let mut machine = self.restore(start, warm, &mut Laps::start()).await?;
         self.room.leave(&machine.id);
         match machine.stand_still().await {
             Ok(()) => Ok(machine),

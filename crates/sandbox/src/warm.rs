@@ -11,6 +11,8 @@ use aenv_protocol::control::Identity;
 use aenv_store::{Defaults, Holder, Id, Root, Shape, Snapshot};
 use anyhow::Result;
 
+use crate::launch::Uplink;
+use crate::node::Start;
 use crate::{Laps, Node, lock};
 
 /// A template is hot after this many starts within a lifetime.
@@ -63,9 +65,10 @@ impl Node {
     }
 
     async fn capture_mounted(&self, cold: Snapshot) -> Result<(Id, Snapshot)> {
-        let (_admission, laps) = (self.room.admit(Duration::ZERO).await?, &mut Laps::start());
-        let identity = identity(&cold);
-        let mut machine = self.restore(&Id::random(), cold, identity, &Egress::offline(), laps).await?;
+        let laps = &mut Laps::start();
+        let uplink = Uplink::New(&Egress::offline());
+        let start = Start { id: &Id::random(), project: None, identity: identity(&cold), uplink };
+        let mut machine = self.restore(start, cold, laps).await?;
         let captured = self.capture(&mut machine, Keep::Everything, laps).await;
         self.stop(machine).await;
 

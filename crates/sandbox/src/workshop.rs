@@ -1,25 +1,30 @@
 //! A VM that lives for one step of a build. It is no sandbox: it has no record, and no client can reach it.
 
 use std::io;
-use std::time::Duration;
+use std::pin::{Pin, pin};
+use std::time::{Duration, SystemTime};
 
-use aenv_catalog::{Egress, Keep};
+use aenv_catalog::{Egress, Keep, Project};
 use aenv_protocol::build::{CHORE_PATH, COPY_PATH, Chore, Copy, GATHER_PATH};
 use aenv_protocol::connect::{Decoder, End, Frame};
 use aenv_protocol::control::Identity;
 use aenv_protocol::process::{Event, Exit, Output, Report, Start};
-use aenv_store::{Id, Snapshot};
+use aenv_store::{Holder, Id, Root, Snapshot};
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
+use futures_util::future::try_maybe_done;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Incoming;
 use hyper::{Request, StatusCode};
 
-use crate::{Agent, Laps, Node};
+use crate::launch::Uplink;
+use crate::machine::Machine;
+use crate::node;
+use crate::{Agent, Error, Laps, Node};
 
-/// For memory. No request is waiting for a step.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// Longer than any step, whose result names the disk's layers that were sealed on the way.
+const EVICTED_HOLD: Duration = Duration::from_secs(8 * 3600);
 
 impl Node {
     /// Restores `snapshot`, lets `work` change it, and captures what that asks to keep, if anything.
@@ -27,27 +32,80 @@ impl Node {
     /// This must be awaited to its end. It is `work` that may give up.
     pub async fn work_on<F: Future<Output = Result<Option<Keep>>>>(
         &self,
+        project: &Project,
         snapshot: Snapshot,
         identity: Identity,
         work: impl FnOnce(Workshop) -> F,
     ) -> Result<Option<Snapshot>> {
-        let (admission, laps) = (self.room.admit(PATIENCE).await?, &mut Laps::start());
-        let mut machine = self.restore(&Id::random(), snapshot, identity, &Egress::default(), laps).await?;
+        let laps = &mut Laps::start();
+        let uplink = Uplink::New(&Egress::default());
+        let start = node::Start { id: &Id::random(), project: Some(project), identity, uplink };
+        let mut machine = self.restore(start, snapshot, laps).await?;
         self.spares.want(machine.origin.shape.into());
-        drop(admission);
-        let wanted = tokio::select! {
-            wanted = work(Workshop { agent: machine.agent.clone() }) => wanted,
-            _ = machine.vm.exited() => Err(anyhow!("the VM exited. {}", machine.vm.last_words())),
+        let mut work = pin!(try_maybe_done(work(Workshop { agent: machine.agent().clone() })));
+        let mut sealed_bytes = 0;
+        let worked = loop {
+            machine.eviction.allow();
+            tokio::select! {
+                biased;
+                worked = &mut work => break worked,
+                _ = machine.vm.exited() => break Err(anyhow!("the VM exited. {}", machine.vm.last_words())),
+                _ = machine.eviction.requested() => {}
+            }
+            match self.capture_for_eviction(&mut machine).await {
+                Ok(captured) => {
+                    sealed_bytes += captured.added.disk_bytes;
+                    machine = self.evict_and_restore(project, machine, captured, work.as_mut()).await?;
+                }
+                Err(error) => machine.hold_back(&error).await,
+            }
         };
-        let captured = match wanted {
+        let captured = match worked.map(|()| work.take_output().flatten()) {
             Ok(Some(keep)) => {
-                let is_synced = keep == Keep::Everything && machine.agent.sync().await;
-                self.capture(&mut machine, keep, laps).await.map(|it| Some(it.synced_if(is_synced)))
+                let is_synced = keep == Keep::Everything && machine.agent().sync().await;
+                self.capture(&mut machine, keep, laps).await.map(|mut captured| {
+                    captured.added.disk_bytes += sealed_bytes;
+                    Some(captured.synced_if(is_synced))
+                })
             }
             other => other.map(|_| None),
         };
         self.stop(machine).await;
         captured
+    }
+
+    async fn capture_for_eviction(&self, machine: &mut Machine) -> Result<Snapshot> {
+        let captured = self.capture(machine, Keep::Everything, &mut Laps::start()).await?;
+        let manifest = self.store.put_manifest(&captured)?;
+        let holder = Holder::Build { until: SystemTime::now() + EVICTED_HOLD };
+        self.store.put_root(&manifest, &Root { manifests: vec![manifest.clone()], holder })?;
+        Ok(captured)
+    }
+
+    /// The step's connections wait meanwhile. If `work` gives up, so does this.
+    async fn evict_and_restore(
+        &self,
+        project: &Project,
+        machine: Machine,
+        captured: Snapshot,
+        mut work: Pin<&mut impl Future<Output = Result<()>>>,
+    ) -> Result<Machine> {
+        let (id, link, identity) = (machine.id.clone(), machine.link.clone(), machine.identity.clone());
+        link.prolong_connections();
+        self.stop(machine).await;
+        tracing::warn!("memory is short: a build of the project {} waits", project.as_str());
+        loop {
+            tokio::select! {
+                Err(error) = work.as_mut() => return Err(error),
+                () = self.room.wait_for_room(true) => {}
+            }
+            let uplink = Uplink::Kept(&link);
+            let start = node::Start { id: &id, project: Some(project), identity: identity.clone(), uplink };
+            match self.restore(start, captured.clone(), &mut Laps::start()).await {
+                Err(Error::Full | Error::StoreAway(_)) => {}
+                outcome => return Ok(outcome?),
+            }
+        }
     }
 }
 

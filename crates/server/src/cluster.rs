@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aenv_build::Builds;
 use aenv_catalog::Catalog;
-use aenv_client::local::variable;
+use aenv_client::local::{read_text, variable, write_private};
 use aenv_cluster::{Address, Cluster, Profile, key_hash};
 use aenv_sandbox::{Node, Sandboxes};
 use aenv_store::{Id, Store};
@@ -14,10 +14,13 @@ use aenv_template::Templates;
 use anyhow::{Context, Result, ensure};
 
 use crate::config::Membership;
+use crate::home::Home;
 
 /// For what no heartbeat tells of, such as a claim whose answer was lost.
 const RECONCILE_EVERY: Duration = Duration::from_secs(60);
 const RECONCILE_AGAIN_AFTER: Duration = Duration::from_secs(2);
+const STORE_TIMEOUT: Duration = Duration::from_secs(2);
+const OTHER_STORE: &str = "this is not the cluster's store: give every node the same --store";
 
 /// How other nodes reach this server, and what it checks keys against.
 pub(crate) struct Door<'a> {
@@ -43,6 +46,7 @@ pub(crate) async fn check(
     door: &Door<'_>,
     catalog: &Catalog,
     store: &Store,
+    home: &Home,
 ) -> Result<()> {
     door.address(membership.advertise.as_deref())?;
     let others = catalog
@@ -58,11 +62,19 @@ pub(crate) async fn check(
         );
         tracing::warn!("other nodes have another AENV_API_KEY, and each takes only its own");
     }
-    check_store(catalog, store).await
+    // A node that has passed the check before does not wait for a store that is away.
+    let (record, mark) = (home.root().join("catalog/store-mark"), catalog.fact("store").await?);
+    if let Some(mark) = mark.filter(|mark| read_text(&record).is_ok_and(|own| own == *mark)) {
+        let looking = tokio::time::timeout(STORE_TIMEOUT, has_mark(store, mark)).await;
+        ensure!(!matches!(looking, Ok(Ok(false))), OTHER_STORE);
+        return Ok(());
+    }
+    write_private(&record, &check_store(catalog, store).await?)
 }
 
 /// Nodes may name one store in different ways, so the first leaves a mark in it that the others look for.
-pub(crate) async fn check_store(catalog: &Catalog, store: &Store) -> Result<()> {
+/// Returns that mark.
+pub(crate) async fn check_store(catalog: &Catalog, store: &Store) -> Result<String> {
     let mark = match catalog.fact("store").await? {
         Some(mark) => mark,
         None => {
@@ -71,10 +83,14 @@ pub(crate) async fn check_store(catalog: &Catalog, store: &Store) -> Result<()> 
             catalog.agree_on("store", mark.as_str()).await?
         }
     };
-    let mark = mark.try_into()?;
-    let found = tokio::task::block_in_place(|| store.root(&mark)).context("cannot read the store")?;
-    ensure!(found.is_some(), "this is not the cluster's store: give every node the same --store");
-    Ok(())
+    ensure!(has_mark(store, mark.clone()).await?, OTHER_STORE);
+    Ok(mark)
+}
+
+async fn has_mark(store: &Store, mark: String) -> Result<bool> {
+    let (store, mark) = (store.clone(), mark.try_into()?);
+    let found = tokio::task::spawn_blocking(move || store.root(&mark)).await?;
+    Ok(found.context("cannot read the store")?.is_some())
 }
 
 pub(crate) async fn join(

@@ -23,7 +23,6 @@ use crate::bench::BenchFlags;
 use crate::config::{LogFormat, ServeFlags};
 use crate::home::Home;
 use crate::migrate::MigrateFlags;
-use crate::serve::Signals;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -38,6 +37,9 @@ pub enum Command {
         /// Only read the settings and the certificate, and fail if they have a mistake
         #[arg(long)]
         check: bool,
+        /// Serve as a worker of the supervisor that has this process ID
+        #[arg(long, hide = true)]
+        worker: Option<i32>,
     },
     /// Copy a stopped single node's catalog and store into a cluster
     Migrate(MigrateFlags),
@@ -76,9 +78,10 @@ pub fn run(home: &Path, command: Command, as_table: bool, asked_for_json: bool) 
         }
         Command::Bench(flags) => return block_on(bench::bench(&home, flags, asked_for_json)),
         Command::Setup(flags) => block_on(host::setup(&home, flags))?,
-        Command::Serve { flags, check: true } => serve::check(&home, *flags)?,
-        Command::Serve { flags, check: false } => {
-            return block_on(serve::serve(home, *flags, Signals::listen()?));
+        Command::Serve { flags, check: true, .. } => serve::check(&home, *flags)?,
+        Command::Serve { flags, worker: None, .. } => return serve::supervise(&home, *flags),
+        Command::Serve { flags, worker: Some(supervisor), .. } => {
+            return serve::work(&home, *flags, supervisor);
         }
         Command::Migrate(flags) => block_on(migrate::migrate(&home, flags))?,
         Command::VolumeServer { settings } => serve::volume_server(&home, &settings)?,

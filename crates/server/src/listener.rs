@@ -14,8 +14,8 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use rustix::net::sockopt;
-use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -29,7 +29,7 @@ use crate::unread;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
-    connections: usize,
+    pub(crate) connections: usize,
     /// For a TLS handshake, and for each request's headers. So an idle connection lasts this long too.
     patience: Duration,
 }
@@ -54,6 +54,7 @@ type Connection = Either<TcpStream, TlsStream<TcpStream>>;
 pub(crate) struct Serving {
     closing: CancellationToken,
     conversations: TaskTracker,
+    connections: TaskTracker,
 }
 
 impl Serving {
@@ -67,13 +68,37 @@ impl Serving {
         let places = Arc::new(Semaphore::new(limits.connections));
         // This waits out a failure, such as a lack of descriptors.
         while let Some((stream, _)) = self.closing.run_until_cancelled(Listener::accept(&mut socket)).await {
-            let (tls, routes, closing) = (tls.clone(), routes.clone(), self.closing.clone());
-            match places.clone().try_acquire_owned() {
-                Ok(place) => {
-                    self.conversations.spawn(converse(stream, place, tls, routes, limits.patience, closing))
-                }
-                Err(_) => tokio::spawn(refuse(stream, CROWDED)),
+            let Ok(place) = places.clone().try_acquire_owned() else {
+                tokio::spawn(refuse(stream, CROWDED));
+                continue;
             };
+            let (serving, tls, routes) = (self.clone(), tls.clone(), routes.clone());
+            self.conversations.spawn(async move {
+                let _ = tune(&stream);
+                let (connection, scheme) = match tls {
+                    Some(tls) => timeout(limits.patience, greet(stream, tls)).await??,
+                    None => (Either::Left(stream), Scheme::Http),
+                };
+                serving.converse(connection, Some(place), scheme, routes, limits.patience).await
+            });
+        }
+    }
+
+    /// For older workers, which have counted their clients' connections themselves.
+    pub(crate) async fn serve_local(self, mut socket: UnixListener, routes: Router) {
+        loop {
+            let (stream, _) = Listener::accept(&mut socket).await;
+            let conversation =
+                self.clone().converse(stream, None, Scheme::Http, routes.clone(), LIMITS.patience);
+            self.conversations.spawn(conversation);
+        }
+    }
+
+    /// Upgraded ones too. Nothing may be accepting more.
+    pub(crate) async fn until_no_connections(&self) {
+        for tracker in [&self.conversations, &self.connections] {
+            tracker.close();
+            tracker.wait().await;
         }
     }
 
@@ -83,36 +108,32 @@ impl Serving {
         self.conversations.close();
         let _ = timeout(patience, self.conversations.wait()).await;
     }
-}
 
-async fn converse(
-    stream: TcpStream,
-    place: OwnedSemaphorePermit,
-    tls: Option<TlsAcceptor>,
-    routes: Router,
-    patience: Duration,
-    closing: CancellationToken,
-) -> io::Result<()> {
-    let _ = tune(&stream);
-    let (connection, scheme) = match tls {
-        Some(tls) => timeout(patience, greet(stream, tls)).await??,
-        None => (Either::Left(stream), Scheme::Http),
-    };
-    // The connection itself keeps its place, because after an upgrade it outlives this task.
-    let connection = InspectReader::new(connection, move |_| _ = &place);
-    let routes = TowerToHyperService::new(routes);
-    let service = service_fn(|mut request| {
-        request.extensions_mut().insert(ConnectInfo(scheme));
-        unread::answer(routes.clone(), request)
-    });
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(patience);
-    let mut conversation = pin!(http.serve_connection(TokioIo::new(connection), service).with_upgrades());
-    if let Some(outcome) = closing.run_until_cancelled(&mut conversation).await {
-        return outcome.map_err(io::Error::other);
+    async fn converse(
+        self,
+        connection: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        place: Option<OwnedSemaphorePermit>,
+        scheme: Scheme,
+        routes: Router,
+        patience: Duration,
+    ) -> io::Result<()> {
+        // The connection itself keeps these, because after an upgrade it outlives this task.
+        let held = (place, self.connections.token());
+        let connection = InspectReader::new(connection, move |_| _ = &held);
+        let routes = TowerToHyperService::new(routes);
+        let service = service_fn(|mut request| {
+            request.extensions_mut().insert(ConnectInfo(scheme));
+            unread::answer(routes.clone(), request)
+        });
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(patience);
+        let mut conversation = pin!(http.serve_connection(TokioIo::new(connection), service).with_upgrades());
+        if let Some(outcome) = self.closing.run_until_cancelled(&mut conversation).await {
+            return outcome.map_err(io::Error::other);
+        }
+        conversation.as_mut().graceful_shutdown();
+        conversation.await.map_err(io::Error::other)
     }
-    conversation.as_mut().graceful_shutdown();
-    conversation.await.map_err(io::Error::other)
 }
 
 fn tune(stream: &TcpStream) -> io::Result<()> {

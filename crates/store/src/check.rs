@@ -70,6 +70,13 @@ impl Store {
     }
 }
 
+impl Layers {
+    /// Reads all of a layer, and so tests every checksum.
+    pub fn verify(self: &Arc<Self>, id: &Id) -> io::Result<()> {
+        check_layer(self, id, true)
+    }
+}
+
 fn check_layer(layers: &Arc<Layers>, id: &Id, read_all: bool) -> io::Result<()> {
     const STEP: u64 = 1 << 20;
     let file = layers.file(id, None);

@@ -57,6 +57,12 @@ pub fn is_outage(error: &std::io::Error) -> bool {
     error.kind() == std::io::ErrorKind::NotConnected
 }
 
+/// Whether an object is missing or corrupt, which no waiting will mend.
+pub fn is_damage(error: &std::io::Error) -> bool {
+    use std::io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+    matches!(error.kind(), NotFound | InvalidData | UnexpectedEof)
+}
+
 /// Turns "not found" into `None`.
 fn found<T>(outcome: std::io::Result<T>) -> std::io::Result<Option<T>> {
     match outcome {

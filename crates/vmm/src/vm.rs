@@ -146,11 +146,21 @@ impl Vm {
         self.step("start", self.vmm.start(self, origin)).await
     }
 
+    /// Fails if a VM runs in `directory` that `vmm` could not control.
+    pub fn check_adoptable(vmm: &dyn Vmm, directory: &Path) -> Result<()> {
+        if let Ok(Some(Record { vmm: owner, birth, .. })) = Record::read(directory) {
+            let has_ended = || Process::born(&birth).is_ok_and(|it| it.is_none_or(|it| it.has_exited()));
+            ensure!(
+                owner == vmm.name() || has_ended(),
+                "sandboxes still run under {owner}: serve with --vmm {owner}"
+            );
+        }
+        Ok(())
+    }
+
     /// The VM that an earlier server left running in `directory`, if any.
     pub fn adopt(vmm: Arc<dyn Vmm>, directory: &Path) -> Result<Option<Self>> {
-        let Some(Record { vmm: owner, platform, birth, .. }) = Record::read(directory)? else {
-            return Ok(None);
-        };
+        let Some(Record { platform, birth, .. }) = Record::read(directory)? else { return Ok(None) };
         let Some(process) = Process::born(&birth)? else { return Ok(None) };
         let held = (
             File::open(jail::cell_of(&process.proc_file(""))),
@@ -165,7 +175,6 @@ impl Vm {
             }
             (cell, namespace) => (cell?, Arc::new(namespace?)),
         };
-        ensure!(owner == vmm.name(), "sandboxes still run under {owner}: serve with --vmm {owner}");
         Ok(Some(Self::of(vmm, directory, cell, process, namespace, platform)?))
     }
 

@@ -1,6 +1,7 @@
 //! Starts the volume server, and a successor whenever it dies.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -29,6 +30,7 @@ pub(crate) struct Supervisor {
 impl Supervisor {
     /// The server that runs already, or else one that has taken over from a dead one.
     pub(crate) async fn find(&mut self) -> io::Result<Option<Process>> {
+        let _only_one_starts_it = self.take_turn().await?;
         let keeper = keeper::socket_in(&self.directory);
         for _ in 0..MOST_DEATHS {
             if let Some(process) = Process::listening_on(&socket_in(&self.directory)).await? {
@@ -84,6 +86,13 @@ impl Supervisor {
             }
         });
         receiver
+    }
+
+    /// After a reload, the old API server watches the volume server too, until it exits.
+    async fn take_turn(&self) -> io::Result<File> {
+        std::fs::create_dir_all(&self.directory)?;
+        let turn = File::create(self.directory.join("supervisor"))?;
+        tokio::task::spawn_blocking(|| turn.lock().map(|()| turn)).await?
     }
 
     /// Without the keeper the mount is cut off, and what waits on it can be killed.

@@ -1,4 +1,5 @@
-//! The layers that take a control call to the node that should carry it out. On a single node they do nothing.
+//! The layers that take a control call to the node that should carry it out. On a single node they only pass a
+//! call that has met a reload on to the new process.
 
 use aenv_cluster::{Hop, Need};
 use aenv_store::Id;
@@ -13,7 +14,7 @@ use serde_json::Value;
 use super::{Journey, unreachable};
 use crate::error::Misrouted;
 use crate::extract::{SandboxId, Segment, read_body, without_mark};
-use crate::{Caller, Result};
+use crate::{Caller, Result, reload};
 
 /// What decides where a call goes.
 enum Subject {
@@ -70,26 +71,36 @@ pub(crate) async fn to_named_node(
 }
 
 async fn route(subject: Subject, caller: Caller, request: Request, next: Next) -> Result<Response> {
-    let Some(routing) = caller.routing() else { return Ok(next.run(request).await) };
+    let journey = caller.routing().map(|routing| routing.journey(request.extensions()));
+    if journey.is_none() && !matches!(subject, Subject::Sandbox(_)) {
+        return Ok(next.run(request).await);
+    }
     let (parts, body) = request.into_parts();
-    let (journey, body) = (routing.journey(&parts.extensions), read_body(body).await?);
+    let body = read_body(body).await?;
+    let request = || Request::from_parts(parts.clone(), body.clone().into());
+    let holder = Some(caller.holder().clone());
     loop {
-        let request = Request::from_parts(parts.clone(), body.clone().into());
-        let last_word = match journey.destination(&subject, &caller, &parts.method, &body).await? {
-            None => match next.clone().run(request).await {
+        let last_word = if let Some(journey) = &journey
+            && let Some(node) = journey.destination(&subject, &caller, &parts.method, &body).await?
+        {
+            match journey.pass_on(&node, Hop { holder: holder.clone(), ..Hop::default() }, request()).await? {
+                Ok(response) => return Ok(response),
+                Err(_) => Err(unreachable(&node)),
+            }
+        } else {
+            match next.clone().run(request()).await {
                 response if response.extensions().get::<Misrouted>().is_some() => Ok(response),
                 response => return Ok(response),
-            },
-            Some(node) => {
-                let hop = Hop { holder: Some(caller.holder().clone()), ..Hop::default() };
-                match journey.pass_on(&node, hop, request).await? {
-                    Ok(response) => return Ok(response),
-                    Err(_) => Err(unreachable(&node)),
-                }
             }
         };
-        if !journey.wait().await {
-            return last_word;
+        if let Some(successor) = caller.successor() {
+            let mut request = request();
+            request.extensions_mut().get_or_insert_default::<Hop>().holder = holder;
+            return reload::forward(successor, request).await;
+        }
+        match &journey {
+            Some(journey) if journey.wait().await => {}
+            _ => return last_word,
         }
     }
 }

@@ -22,7 +22,7 @@ pub use self::secrets::KnownKeys;
 use self::signature::Signature;
 use crate::cluster::Found;
 use crate::extract::SandboxId;
-use crate::{Api, Error, Result, Shared};
+use crate::{Api, Error, Result, Shared, reload};
 
 /// Takes the requests that are meant for a sandbox, and lets the others through.
 pub(crate) async fn divert(State(api): Shared, request: Request, next: Next) -> Result<Response> {
@@ -70,6 +70,9 @@ async fn deliver(
             return Ok(answer);
         }
         let guest = match (api.sandboxes.agent(id).await, &journey) {
+            (Err(error), _) if let (true, Some(successor)) = (error.is_misrouted(), api.successor()) => {
+                return reload::forward(successor, request).await;
+            }
             (Err(error), Some(journey)) if error.is_misrouted() && journey.wait().await => continue,
             (outcome, _) => outcome.map_err(unreachable)?,
         };

@@ -1,13 +1,13 @@
 //! Whose sandbox it is. A node claims one to change it, and in a cluster lets go once it neither runs nor has anything
 //! left to upload. So what is no node's is whole in the store, and can wake anywhere.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_catalog::{Sandbox, State};
 use aenv_store::Id;
 use jiff::Timestamp;
 
-use super::Actor;
+use super::{Actor, SETTLE_INTERVAL};
 use crate::lifecycle::Request;
 use crate::{Error, Result, lock};
 
@@ -20,12 +20,15 @@ const MOVE_PATIENCE: Duration = Duration::from_secs(10);
 impl Actor {
     /// This claims nothing, so the record may be of one that is no node's.
     pub(super) async fn record(&mut self) -> Result<Sandbox> {
+        if self.termination.is_some() {
+            return Err(self.missing().await);
+        }
         if let Some(sandbox) = &self.record {
             return Ok(sandbox.clone());
         }
         let catalog = &self.context.catalog;
         match catalog.sandbox(&self.id).await? {
-            None => Err(self.context.missing(&self.id).await),
+            None => Err(self.missing().await),
             Some(sandbox) if sandbox.node.is_none() => Ok(sandbox),
             Some(sandbox) if sandbox.node.as_ref() == Some(catalog.node()) => self.take_charge(sandbox).await,
             Some(_) => Err(Error::Elsewhere(self.id.clone())),
@@ -45,30 +48,63 @@ impl Actor {
         }
     }
 
-    /// Of one that no task has had: an earlier server's, or a dead node's.
-    async fn take_charge(&mut self, sandbox: Sandbox) -> Result<Sandbox> {
-        let cause = match sandbox.state {
-            State::Running { .. } if self.machine.is_none() => {
-                Some("its node died, or was cut off from the catalog")
+    /// Takes over a sandbox that has no task: a paused one, or one that was left by another process or a dead node.
+    async fn take_charge(&mut self, row: Sandbox) -> Result<Sandbox> {
+        let (node, is_shared) = (self.context.node.clone(), self.context.catalog.is_shared());
+        let unconfirmed = node.unconfirmed(&self.id).map(|own| Sandbox { node: row.node.clone(), ..own });
+        let sandbox = unconfirmed.clone().unwrap_or(row.clone());
+        let cause = if matches!(sandbox.state, State::Running { .. }) {
+            match node.adopt(&sandbox).await {
+                Ok(Some(machine)) => {
+                    machine.eviction.allow();
+                    self.machine = Some(machine);
+                    self.is_adopted = true;
+                    self.is_unsure = unconfirmed.is_some();
+                    None
+                }
+                Ok(None) if is_shared && !node.directory(&self.id).exists() => {
+                    Some("its node died, or was cut off from the catalog".into())
+                }
+                Ok(None) => Some("its VM or its volumes ended while no server ran".into()),
+                Err(Error::Failed(error)) if error.downcast_ref().is_some_and(aenv_store::is_damage) => {
+                    Some(format!("its VM could not be adopted: {error:#}"))
+                }
+                Err(error) => return Err(error),
             }
-            _ if self.context.catalog.is_shared()
-                && !self.context.node.can_read(&sandbox.snapshot).await? =>
-            {
-                Some("its node died before its pause was in the store")
-            }
-            _ => None,
+        } else if (is_shared || !node.store.is_durable(&row.snapshot))
+            && !node.can_read(&row.snapshot).await?
+        {
+            Some("its host failed before its pause was in the store".into())
+        } else {
+            None
         };
         if let Some(cause) = cause {
-            self.context.record_loss(&sandbox, cause).await?;
-            return Err(self.context.missing(&self.id).await);
+            self.lose(row, cause).await;
+            return Err(self.missing().await);
         }
         self.remember(Some(sandbox.clone()));
         Ok(sandbox)
     }
 
+    /// Adopts the VM if the record says that it runs here, and removes it if not.
+    pub(super) async fn recover(&mut self) -> Result<()> {
+        match self.record().await {
+            Err(error) if error.is_failure() => {
+                tracing::warn!("cannot take over sandbox {} yet: {error}", self.id);
+                Err(error)
+            }
+            outcome => {
+                if self.machine.is_none() {
+                    self.context.node.release(&self.id).await;
+                }
+                outcome.map(drop)
+            }
+        }
+    }
+
     pub(super) async fn write(&mut self, mut sandbox: Sandbox, event: Option<&str>) -> Result<()> {
         if let Some(machine) = &self.machine {
-            sandbox.settings.egress.resolved = machine.egress.resolved().await;
+            sandbox.settings.egress.resolved = machine.link.egress.resolved().await;
         }
         sandbox.history.extend(event.map(|event| (Timestamp::now(), event.into())));
         sandbox.history.drain(..sandbox.history.len().saturating_sub(LONGEST_HISTORY));
@@ -78,14 +114,29 @@ impl Actor {
             if is_new { catalog.add_sandbox(&sandbox).await } else { catalog.update_sandbox(&sandbox).await }
         };
         let written = catalog.of(&sandbox.project).with_root(root, write).await;
-        self.is_unsure = written.is_err();
         match written {
-            Ok(()) => self.remember(Some(sandbox)),
+            Ok(()) => {
+                if std::mem::take(&mut self.is_unsure) {
+                    self.context.node.confirm(&self.id);
+                }
+                self.remember(Some(sandbox));
+            }
             Err(aenv_catalog::Error::NotOwner) => self.disown().await,
-            Err(_) => {}
+            Err(_) => self.doubt(),
         }
         self.laps.end("catalog");
         written.map_err(|error| Error::about(&self.id, error))
+    }
+
+    /// After a write that failed, the catalog may have either record. Until it takes this task's, that is kept beside the VM.
+    fn doubt(&mut self) {
+        self.is_unsure = true;
+        self.settle_at = Instant::now() + SETTLE_INTERVAL;
+        if let (Some(sandbox), Some(_)) = (&self.record, &self.machine)
+            && let Err(error) = self.context.node.keep_unconfirmed(sandbox)
+        {
+            tracing::warn!("cannot keep the record of sandbox {} beside its VM: {error}", self.id);
+        }
     }
 
     /// For what is not worth failing a request over.
@@ -104,19 +155,17 @@ impl Actor {
 
     pub(super) fn publish(&self, running: Option<&Sandbox>) {
         let running = running.cloned();
-        lock(&self.context.inboxes).by_id.entry(self.id.clone()).and_modify(|inbox| inbox.running = running);
+        lock(&self.context.inboxes).entry(self.id.clone()).and_modify(|inbox| inbox.running = running);
     }
 
     /// Adds `manifest`, and forgets what a durable one makes needless.
     pub(super) fn add_fallback(&self, Sandbox { fallbacks, .. }: &mut Sandbox, manifest: &Id) {
-        if self.context.catalog.is_shared() {
-            let durable = fallbacks.iter().rposition(|earlier| self.context.node.store.is_durable(earlier));
-            fallbacks.drain(..durable.unwrap_or(0));
-            if fallbacks.len() == MOST_FALLBACKS {
-                fallbacks.remove(1);
-            }
-            fallbacks.push(manifest.clone());
+        let durable = fallbacks.iter().rposition(|earlier| self.context.node.store.is_durable(earlier));
+        fallbacks.drain(..durable.unwrap_or(0));
+        if fallbacks.len() == MOST_FALLBACKS {
+            fallbacks.remove(1);
         }
+        fallbacks.push(manifest.clone());
     }
 
     /// Makes the catalog and this task agree. The catalog says whose the sandbox is, and its owner all else.
@@ -135,14 +184,11 @@ impl Actor {
         self.context.catalog.is_shared()
             && self.machine.is_none()
             && self.record.is_some()
-            && !self.is_wrecked
+            && self.is_settled()
     }
 
     pub(super) async fn until_releasable(&self) -> Option<()> {
         self.is_lingering().then_some(())?;
-        if self.is_unsure {
-            tokio::time::sleep(RELEASE_AGAIN_AFTER).await;
-        }
         while self.context.node.store.flush(Duration::MAX).await.is_err() {
             tokio::time::sleep(RELEASE_AGAIN_AFTER).await;
         }
@@ -166,6 +212,7 @@ impl Actor {
         }
         self.claim().await?;
         self.apply(Request::Depart).await?;
+        self.evicted = None;
         self.stop_spent().await;
         if let Err(error) = store.flush(MOVE_PATIENCE).await {
             return self.apply(Request::Unpark).await.and(Err(unavailable(error.to_string())));
@@ -175,6 +222,7 @@ impl Actor {
 
     async fn disown(&mut self) {
         self.remember(None);
+        self.is_unsure = false;
         if let Some(machine) = self.machine.take() {
             tracing::warn!("ending the VM of {}, which the cluster has taken for lost", self.id);
             self.context.node.stop(machine).await;

@@ -1,32 +1,34 @@
 //! The task that owns one sandbox. It takes one request at a time, and only a kill can interrupt one.
 
 mod custody;
+mod eviction;
 mod steps;
+mod task;
+mod termination;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Catalog, Ending, Keep, OnTimeout, Reason, Retention, Sandbox, State};
+use aenv_catalog::{Catalog, Keep, OnTimeout, Reason, Retention, Sandbox, State};
 use aenv_store::Id;
 use aenv_template::Templates;
-use futures_util::FutureExt;
 use jiff::Timestamp;
-use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use self::eviction::Evicted;
+pub(crate) use self::task::run;
+use self::termination::Termination;
 use crate::lifecycle::{Request, Step, after, time_until};
 use crate::machine::Machine;
 use crate::observe::CREATED;
-use crate::orders::{Inboxes, Message, Order, Outcome};
+use crate::orders::{Inboxes, Order, Outcome, Queue, Reply};
 use crate::{Error, Laps, Node, Result, lock};
 
 /// How long a sandbox runs on after it could not be paused at its deadline.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
-
 const WAKE_AGAIN_AFTER: Duration = Duration::from_secs(5);
-/// How long a kill waits for the requests before it, and then for the VM to be gone.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+const SETTLE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What all actors share.
 pub(crate) struct Context {
@@ -36,16 +38,23 @@ pub(crate) struct Context {
     pub(crate) inboxes: Mutex<Inboxes>,
     /// How many sandboxes this server has seen end, in the order of `Reason::ALL`.
     pub(crate) endings: [AtomicU64; Reason::ALL.len()],
+    /// The server is stopping, or has been replaced.
+    pub(crate) closing: CancellationToken,
+    /// It has been replaced, by a process that waits to take over each sandbox.
+    pub(crate) retired: CancellationToken,
 }
 
 enum Turn {
     Own(Request),
-    Ordered(Message),
+    Ordered(Order),
+    Evict { is_busy: bool },
+    WakeEvicted,
     Rewrite,
+    Settle,
     Release,
 }
 
-pub(crate) struct Actor {
+struct Actor {
     context: Arc<Context>,
     id: Id,
     /// The catalog's row, while it is this node's. Only this task writes it.
@@ -53,78 +62,139 @@ pub(crate) struct Actor {
     /// The last write failed, and may have taken effect all the same.
     is_unsure: bool,
     machine: Option<Machine>,
+    /// The machine has just been adopted, and its last owner may have died in the middle of a capture.
+    is_adopted: bool,
     /// One that has been captured for a pause. Its caller need not wait for its removal.
     spent: Option<Machine>,
+    evicted: Option<Evicted>,
     failed_to_wake: Option<Instant>,
-    /// A request has been dropped halfway for a kill that waits, which is all that the sandbox is still fit for.
+    /// A turn has been dropped halfway for a kill that waits, which is all that this actor is still fit for.
     is_wrecked: bool,
-    /// Once it has begun to end. A kill that cuts that short does not change the reason.
-    ending: Option<Ending>,
+    /// From when it begins to end until the catalog says so. A kill that cuts that short does not change the reason.
+    termination: Option<Termination>,
+    /// When the catalog is next given what it has failed to take.
+    settle_at: Instant,
     /// Of the present request.
     laps: Laps,
 }
 
 impl Actor {
-    pub(crate) fn new(context: Arc<Context>, id: Id) -> Self {
+    fn new(context: Arc<Context>, id: Id) -> Self {
         Self {
             context,
             id,
             record: None,
             is_unsure: false,
             machine: None,
+            is_adopted: false,
             spent: None,
+            evicted: None,
             failed_to_wake: None,
             is_wrecked: false,
-            ending: None,
+            termination: None,
+            settle_at: Instant::now(),
             laps: Laps::start(),
         }
     }
 
     /// Returns when there is neither a machine nor a request, so a paused sandbox costs only its row.
-    pub(crate) async fn run(mut self, mut inbox: mpsc::Receiver<Message>, doom: CancellationToken) {
-        let overdue = doom.cancelled().then(|()| tokio::time::sleep(KILL_PATIENCE)).fuse();
-        let mut overdue = std::pin::pin!(overdue);
-        loop {
+    async fn serve(mut self, queue: &mut Queue) {
+        let retired = self.context.retired.clone();
+        while !self.try_exit(queue) {
+            let mut caller = None;
             let turn = tokio::select! {
                 biased;
                 request = self.own_request() => Turn::Own(request),
-                Some(message) = inbox.recv() => Turn::Ordered(message),
+                Some(is_busy) = self.eviction_requested() => Turn::Evict { is_busy },
+                Some((order, reply)) = queue.orders.recv() => {
+                    caller = Some(reply);
+                    Turn::Ordered(order)
+                }
+                () = retired.cancelled(), if self.is_settled() => continue,
+                Some(()) = self.until_unsettled() => Turn::Settle,
+                Some(()) = self.until_evicted_fits() => Turn::WakeEvicted,
                 Some(()) = self.names_learned() => Turn::Rewrite,
                 Some(()) = self.until_releasable() => Turn::Release,
             };
-            let is_kill = matches!(&turn, Turn::Ordered((order, _)) if order.is_kill());
-            tokio::select! {
-                () = self.take(turn) => {}
-                () = &mut overdue, if !is_kill => self.is_wrecked = true,
+            let is_kill = matches!(&turn, Turn::Ordered(order) if order.is_kill());
+            if is_kill {
+                queue.kills.take_one();
             }
-            // Senders hold this lock too, so no message can slip in between the test and the removal.
-            let mut inboxes = lock(&self.context.inboxes);
-            if self.machine.is_none() && inbox.is_empty() && !self.is_lingering() {
-                inboxes.by_id.remove(&self.id);
-                return;
+            tokio::select! {
+                biased;
+                () = queue.kills.overdue(), if !is_kill => self.is_wrecked = true,
+                () = self.take(turn, &mut caller) => {}
+            }
+            if let Some(caller) = caller {
+                drop(caller.send(Err(Error::Interrupted(self.id.clone()))));
+            }
+            if is_kill && self.is_wrecked {
+                self.start_afresh();
             }
         }
     }
 
-    async fn take(&mut self, turn: Turn) {
+    fn try_exit(&mut self, queue: &Queue) -> bool {
+        let context = self.context.clone();
+        // Senders hold this lock too, so no order can slip in between the test and the removal.
+        let mut inboxes = lock(&context.inboxes);
+        let has_work = (self.machine.is_some() || self.is_lingering()) && !context.retired.is_cancelled();
+        if has_work || !self.is_settled() || !queue.orders.is_empty() {
+            return false;
+        }
+        inboxes.remove(&self.id);
+        drop(inboxes);
+        self.leave();
+        true
+    }
+
+    /// Whether another task would find all that this one knows, in the catalog and in the VM's directory.
+    fn is_settled(&self) -> bool {
+        (!self.is_unsure || self.machine.is_some()) && self.termination.is_none() && self.evicted.is_none()
+    }
+
+    /// Forgets all that an interrupted turn may have left half changed. The next order finds it out again.
+    fn start_afresh(&mut self) {
+        self.publish(None);
+        self.leave();
+        *self =
+            Self { termination: self.termination.take(), ..Self::new(self.context.clone(), self.id.clone()) };
+    }
+
+    fn leave(&mut self) {
+        if let Some(machine) = self.machine.take() {
+            self.context.node.leave(machine);
+        }
+    }
+
+    async fn take(&mut self, turn: Turn, caller: &mut Option<Reply>) {
         match turn {
             Turn::Own(request) => self.apply_own(request).await,
+            Turn::Evict { is_busy } => self.evict(is_busy).await,
+            Turn::WakeEvicted => self.wake_evicted().await,
             Turn::Rewrite => self.rewrite().await,
+            Turn::Settle => self.settle().await,
             Turn::Release => drop(self.release(None).await),
             // Traffic whose sender has hung up needs no guest.
-            Turn::Ordered((Order::Apply(Request::Traffic), reply)) if reply.is_closed() => {}
-            Turn::Ordered((order, _)) if self.is_wrecked && !order.is_kill() => {}
-            Turn::Ordered((order, reply)) => {
+            Turn::Ordered(Order::Apply(Request::Traffic))
+                if caller.as_ref().is_some_and(Reply::is_closed) => {}
+            Turn::Ordered(order) => {
                 let mut outcome = self.obey(order).await;
                 // A caller whose request met the VM's end hears of that, and not of the symptom.
                 if outcome.is_err() && self.machine.as_ref().is_some_and(|machine| machine.vm.has_exited()) {
                     self.apply_own(Request::VmExited).await;
-                    outcome = Err(self.context.missing(&self.id).await);
+                    outcome = Err(self.missing().await);
                 }
-                drop(reply.send(outcome));
+                if let Some(caller) = caller.take() {
+                    drop(caller.send(outcome));
+                }
             }
         }
+        self.forget_evicted_unless_asleep();
         self.stop_spent().await;
+        if std::mem::take(&mut self.is_adopted) {
+            self.proceed().await;
+        }
     }
 
     async fn own_request(&self) -> Request {
@@ -141,8 +211,27 @@ impl Actor {
     }
 
     async fn names_learned(&self) -> Option<()> {
-        self.machine.as_ref().filter(|_| !self.is_wrecked)?.egress.learned().await;
+        self.machine.as_ref()?.link.egress.learned().await;
         Some(())
+    }
+
+    async fn until_unsettled(&self) -> Option<()> {
+        (self.is_unsure || self.termination.is_some()).then_some(())?;
+        tokio::time::sleep_until(self.settle_at.into()).await;
+        Some(())
+    }
+
+    /// Gives the catalog what it has failed to take.
+    async fn settle(&mut self) {
+        if self.termination.is_some() {
+            let _ = self.finish_termination().await;
+        } else if let Some(sandbox) = self.record.clone() {
+            let _ = self.write(sandbox, None).await;
+        } else {
+            // A create failed to write its record. If that is there all the same, this ends it.
+            self.is_unsure = self.record().await.is_err_and(|error| error.is_failure());
+        }
+        self.settle_at = Instant::now() + SETTLE_INTERVAL;
     }
 
     async fn apply_own(&mut self, request: Request) {
@@ -170,14 +259,9 @@ impl Actor {
                 let _ = reservation.transfer(&self.id).await;
                 self.restore(sandbox, source, timeout, CREATED).await?;
             }
-            Order::Adopt(adopted) => {
-                let (sandbox, machine) = *adopted;
-                self.remember(Some(sandbox));
-                self.machine = Some(machine);
-                // The earlier server may have died in the middle of a capture.
-                self.proceed().await;
-            }
+            Order::Recover => self.recover().await?,
             Order::Apply(Request::Traffic) => return self.admit_traffic().await,
+            Order::Apply(Request::Kill) => return self.kill().await.map(|sandbox| self.outcome(sandbox)),
             Order::Apply(request) => return self.apply(request).await,
             Order::SetEgress(egress) => self.set_egress(egress).await?,
             Order::SetRetention(time) => {
@@ -196,7 +280,7 @@ impl Actor {
                 }
             }
             Order::IfQuiet(time, request) => {
-                if self.machine.as_ref().is_some_and(|it| it.agent.calls().quiet_for() >= Some(time)) {
+                if self.machine.as_ref().is_some_and(|it| it.agent().calls().quiet_for() >= Some(time)) {
                     return self.apply(request).await;
                 }
             }
@@ -218,7 +302,8 @@ impl Actor {
                 return self.hand_over(&heir).await.map(|()| self.outcome(sandbox));
             }
             Order::Leave => {
-                (self.machine, self.record) = (None, None);
+                self.termination = None;
+                self.start_afresh();
                 return Err(Error::Closing);
             }
         }
@@ -230,7 +315,7 @@ impl Actor {
             step: Step::Nothing,
             snapshot: sandbox.snapshot.clone(),
             sandbox,
-            agent: self.machine.as_ref().map(|machine| machine.agent.clone()),
+            agent: self.machine.as_ref().map(|machine| machine.agent().clone()),
             laps: self.laps.take(),
         }
     }

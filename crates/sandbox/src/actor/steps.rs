@@ -2,18 +2,18 @@
 
 use std::time::Duration;
 
-use aenv_catalog::{Captures, Demand, Egress, Keep, Reason, Reservation, Sandbox, Settings, State, Template};
+use aenv_catalog::{Captures, Demand, Egress, Keep, Reservation, Sandbox, Settings, State, Template};
 use aenv_store::{Id, Snapshot};
 use anyhow::Context as _;
 use jiff::Timestamp;
 
-use super::{Actor, KILL_PATIENCE};
-use crate::ending::verdict;
+use super::Actor;
+use crate::launch::Uplink;
 use crate::lifecycle::{Request, Step, after, decide, rolled_back, time_until};
 use crate::machine::identity;
+use crate::node::Start;
 use crate::orders::{Outcome, Source};
-use crate::room::ADMISSION_PATIENCE;
-use crate::{Error, Result, lock, quota};
+use crate::{Error, Result, quota};
 
 impl Actor {
     pub(super) async fn apply(&mut self, request: Request) -> Result<Outcome> {
@@ -29,13 +29,16 @@ impl Actor {
             sandbox = self.claim().await?;
             step = decide(&sandbox)?;
         }
+        if matches!(request, Request::Shutdown) {
+            self.evicted = None;
+        }
         let mut checkpoint = None;
         match step {
             Step::Nothing => {}
             Step::Become(state) => self.write(Sandbox { state, ..sandbox.clone() }, None).await?,
             Step::Restore { deadline, keep } => {
                 let _reservation = self.admit_resume(&sandbox).await?;
-                // It was paused on a single node.
+                // Its record was stored without them.
                 if sandbox.fallbacks.is_empty() {
                     let pause = sandbox.snapshot.clone();
                     self.add_fallback(&mut sandbox, &pause);
@@ -48,28 +51,24 @@ impl Actor {
             }
             Step::CaptureAndStop(state) => self.pause(sandbox.clone(), state, request).await?,
             Step::CaptureAndContinue(keep) => {
-                let captured = self.capture(keep).await;
+                let captured = self.capture(&mut sandbox, keep).await;
                 self.proceed().await;
                 self.laps.end("guest");
-                self.add_fallback(&mut sandbox, checkpoint.insert(captured?));
-                match keep {
-                    Keep::Everything => sandbox.captures.whole = checkpoint.clone(),
-                    Keep::DiskOnly => sandbox.captures.disk_only = checkpoint.clone(),
-                }
+                checkpoint = Some(captured?);
                 self.write(sandbox.clone(), Some("captured for a snapshot or a fork")).await?;
             }
-            Step::Destroy => self.end(&sandbox, request).await?,
+            Step::Destroy => self.end(sandbox.clone(), request).await?,
         }
         // What it is unparked for must not find it asleep again.
         if let (Request::Unpark, Some(machine)) = (request, &self.machine) {
-            machine.agent.note_call();
+            machine.agent().note_call();
         }
         if let (Request::Traffic | Request::Connect(..), Some(machine)) = (request, &mut self.machine) {
-            machine.agent.note_call();
+            machine.agent().note_call();
             machine.proceed().await?;
         }
         sandbox = self.record.clone().unwrap_or(sandbox);
-        let agent = self.machine.as_ref().map(|machine| machine.agent.clone());
+        let agent = self.machine.as_ref().map(|machine| machine.agent().clone());
         let laps = self.laps.take();
         Ok(Outcome { step, snapshot: checkpoint.unwrap_or(sandbox.snapshot.clone()), sandbox, agent, laps })
     }
@@ -94,19 +93,20 @@ impl Actor {
     ) -> Result<()> {
         let (node, Settings { shape, egress, .. }) = (&self.context.node, &sandbox.settings);
         self.laps.end("store");
-        self.machine = Some(match source {
+        let machine = match source {
             Source::Snapshot(snapshot) => {
-                let _admission = node.room.admit(ADMISSION_PATIENCE).await?;
-                self.laps.end("queue");
-                let (identity, snapshot) =
-                    (identity(&sandbox, &snapshot), Snapshot { shape: *shape, ..snapshot });
-                node.restore(&self.id, snapshot, identity, egress, &mut self.laps).await?
+                let uplink = self.evicted.as_ref().map_or(Uplink::New(egress), |it| Uplink::Kept(&it.link));
+                let identity = identity(&sandbox, &snapshot);
+                let start = Start { id: &self.id, project: Some(&sandbox.project), identity, uplink };
+                node.restore(start, Snapshot { shape: *shape, ..snapshot }, &mut self.laps).await?
             }
             Source::Standby(machine) => {
                 let identity = identity(&sandbox, &machine.origin);
                 node.assign(machine, identity, egress, &mut self.laps).await?
             }
-        });
+        };
+        machine.eviction.allow();
+        self.machine = Some(machine);
         node.spares.want((*shape).into());
         let deadline = match sandbox.state {
             State::Asleep { deadline } => deadline,
@@ -116,6 +116,8 @@ impl Actor {
         sandbox.state = State::Running { deadline };
         let written = self.write(sandbox, Some(event)).await;
         if written.is_err() {
+            // The guest may have sent something, which it would not remember after the next restore.
+            self.evicted = None;
             self.stop().await;
         }
         written
@@ -132,9 +134,8 @@ impl Actor {
             Request::Tick => "paused at its deadline",
             _ => "paused",
         };
-        let paused = match self.capture(keep).await {
+        let paused = match self.capture(&mut sandbox, keep).await {
             Ok(snapshot) => {
-                self.add_fallback(&mut sandbox, &snapshot);
                 let (captures, harm) = (Captures::default(), self.harm().await.or(sandbox.harm));
                 self.write(Sandbox { state, snapshot, captures, harm, ..sandbox }, Some(event)).await
             }
@@ -166,40 +167,10 @@ impl Actor {
         };
         self.add_fallback(&mut sandbox, &template.snapshot);
         self.write(sandbox, Some(&event)).await?;
+        self.evicted = None;
         self.stop().await;
         self.laps.end("vmm");
         Ok(was_running)
-    }
-
-    async fn end(&mut self, sandbox: &Sandbox, cause: Request) -> Result<()> {
-        let exit = match &self.machine {
-            Some(machine) if machine.vm.has_exited() => Some(machine.vm.exited().await),
-            _ => None,
-        };
-        let asked = if matches!(cause, Request::Kill) { Reason::Killed } else { Reason::Timeout };
-        let found = verdict(asked, exit, self.harm().await.or(sandbox.harm.clone()));
-        let ending = self.ending.get_or_insert(found).clone();
-        self.publish(None);
-        // First, so that a client whose connection breaks finds the reason.
-        let mut recorded = self.context.record_ending(sandbox, ending.clone()).await;
-        let (node, id, machine) = (self.context.node.clone(), self.id.clone(), self.machine.take());
-        self.record = None;
-        if machine.is_some() || self.is_wrecked {
-            // A VMM cannot die while it waits for its memory.
-            let removal = tokio::spawn(async move {
-                match machine {
-                    Some(machine) => node.stop(machine).await,
-                    None => node.release(&id).await,
-                }
-            });
-            let _ = tokio::time::timeout(KILL_PATIENCE, removal).await;
-        }
-        // The disk may be full, and a record must not go on saying that it runs.
-        while !matches!(recorded, Ok(()) | Err(Error::Elsewhere(_))) && !lock(&self.context.inboxes).closed {
-            tokio::time::sleep(Duration::from_millis(500)).await;
-            recorded = self.context.record_ending(sandbox, ending.clone()).await;
-        }
-        recorded
     }
 
     pub(super) async fn harm(&self) -> Option<String> {
@@ -209,19 +180,27 @@ impl Actor {
     /// After a failure either the old rules or the new are in force, until a call succeeds.
     pub(super) async fn set_egress(&mut self, egress: Egress) -> Result<()> {
         let mut sandbox = self.claim().await?;
-        if let Some(machine) = &self.machine {
-            machine.egress.enforce(egress.policy()).await.context("change the firewall")?;
+        let kept = self.evicted.as_ref().map(|evicted| &evicted.link);
+        if let Some(link) = self.machine.as_ref().map(|machine| &machine.link).or(kept) {
+            link.egress.enforce(egress.policy()).await.context("change the firewall")?;
         }
         sandbox.settings.egress = Egress { resolved: sandbox.settings.egress.resolved, ..egress };
         self.write(sandbox, Some("network rules changed")).await
     }
 
-    async fn capture(&mut self, keep: Keep) -> Result<Id> {
+    /// The record names the capture from now on, even if writing it fails, because the VM builds on its layers.
+    async fn capture(&mut self, sandbox: &mut Sandbox, keep: Keep) -> Result<Id> {
         let node = &self.context.node;
         let machine = self.machine.as_mut().ok_or_else(|| Error::NotFound(self.id.to_string()))?;
         let snapshot = node.capture(machine, keep, &mut self.laps).await?;
         let manifest = node.store.put_manifest(&snapshot).context("store the manifest")?;
         self.laps.end("store");
+        self.add_fallback(sandbox, &manifest);
+        match keep {
+            Keep::Everything => sandbox.captures.whole = Some(manifest.clone()),
+            Keep::DiskOnly => sandbox.captures.disk_only = Some(manifest.clone()),
+        }
+        self.record = Some(sandbox.clone());
         Ok(manifest)
     }
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use aenv_net::Namespace;
 use aenv_protocol::{AGENT_PORT, control};
+use aenv_store::Id;
 use anyhow::{Result, ensure};
 use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, UPGRADE};
@@ -15,10 +16,11 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub(crate) use self::requests::{LARGEST_REPLY, Rebuff};
 use crate::lock;
+use crate::locks::{Locks, Subject};
 
 /// Enough for a boot on a busy, emulated host.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -33,11 +35,24 @@ pub struct Agent {
     stopped: CancellationToken,
     /// When a caller last came. Each copy but the machine's own stands for a call under way.
     last_call: Arc<Mutex<Instant>>,
+    old_calls: Option<OldCalls>,
 }
+
+/// Tells whether a process from before a reload still has calls open to this sandbox.
+type OldCalls = (Arc<Locks>, Id);
 
 impl Agent {
     pub(crate) fn new(namespace: Arc<Namespace>) -> Self {
-        Self { namespace, stopped: CancellationToken::new(), last_call: Arc::new(Instant::now().into()) }
+        let last_call = Arc::new(Instant::now().into());
+        Self { namespace, stopped: CancellationToken::new(), last_call, old_calls: None }
+    }
+
+    pub(crate) fn shared_with_old_processes(self, sandbox: &Id, locks: &Arc<Locks>) -> Self {
+        Self { old_calls: Some((locks.clone(), sandbox.clone())), ..self }
+    }
+
+    pub(crate) fn namespace(&self) -> &Arc<Namespace> {
+        &self.namespace
     }
 
     pub(crate) fn note_call(&self) {
@@ -45,12 +60,11 @@ impl Agent {
     }
 
     pub(crate) fn calls(&self) -> Calls {
-        Calls(Arc::downgrade(&self.last_call))
+        Calls { last: Arc::downgrade(&self.last_call), old: self.old_calls.clone() }
     }
 
-    /// Breaks every connection, which a stopped guest would never close.
-    pub(crate) fn disconnect(&self) {
-        self.stopped.cancel();
+    pub(crate) fn disconnect_on_drop(&self) -> DropGuard {
+        self.stopped.clone().drop_guard()
     }
 
     /// Runs `work` until it ends or the sandbox stops.
@@ -96,16 +110,21 @@ impl Agent {
 
 /// Watches the calls to an agent, without being one.
 #[derive(Clone)]
-pub(crate) struct Calls(Weak<Mutex<Instant>>);
+pub(crate) struct Calls {
+    last: Weak<Mutex<Instant>>,
+    old: Option<OldCalls>,
+}
 
 impl Calls {
     /// How long there has been none. While one is under way, nothing.
     pub(crate) fn quiet_for(&self) -> Option<Duration> {
-        (self.0.strong_count() == 1).then(|| self.last())?.map(|last| last.elapsed())
+        let has_old =
+            self.old.as_ref().is_some_and(|(locks, id)| locks.is_held_elsewhere(Subject::Calls(id)));
+        (self.last.strong_count() == 1 && !has_old).then(|| self.last())?.map(|last| last.elapsed())
     }
 
     /// When one last came, unless the machine is gone.
     pub(crate) fn last(&self) -> Option<Instant> {
-        self.0.upgrade().map(|last| *lock(&last))
+        self.last.upgrade().map(|last| *lock(&last))
     }
 }

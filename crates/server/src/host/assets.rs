@@ -40,7 +40,12 @@ impl Assets {
     /// Writes its `initramfs`. A guest that has no balloon's driver returns no memory.
     pub(crate) fn guest(&self, initramfs: PathBuf, has_balloon: bool) -> Result<Guest> {
         let kernel = self.kernel()?;
-        std::fs::write(&initramfs, aenv_vmm::initramfs(AGENT, &self.boot_modules(has_balloon)?))?;
+        let archive = aenv_vmm::initramfs(AGENT, &self.boot_modules(has_balloon)?);
+        // During a reload the old worker may be booting from it.
+        if !std::fs::read(&initramfs).is_ok_and(|old| old == archive) {
+            let partial = initramfs.with_extension("partial");
+            std::fs::write(&partial, archive).and_then(|()| std::fs::rename(&partial, &initramfs))?;
+        }
         Ok(Guest { kernel, initramfs, modules: self.modules() })
     }
 

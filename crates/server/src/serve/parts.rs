@@ -1,7 +1,6 @@
 //! Opening what a server is made of, some of which an earlier server may have left running.
 
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -29,13 +28,10 @@ pub(super) async fn open_node(
     store: &Store,
     logins: Logins,
     vmm: Arc<dyn Vmm>,
-    program: &Path,
 ) -> Result<Node> {
     let scratch = home.run("scratch");
-    let _ = std::fs::remove_dir_all(&scratch);
-    std::fs::create_dir(&scratch)?;
-
-    let mut volume_server = Command::new(program);
+    // Read now: once an upgrade has replaced the file, this names a deleted one.
+    let mut volume_server = Command::new(std::env::current_exe()?);
     volume_server
         .arg("volume-server")
         .arg("--home")
@@ -65,6 +61,7 @@ pub(super) async fn open_node(
         guest: Assets::of(home).guest(home.run("initramfs"), config.returns_memory)?,
         vms: home.run("vms"),
         scratch,
+        locks: home.run("locks"),
         spares: config.spares.into(),
         memory_limit: config.memory_limit,
         volume_server: (home.run("volumes"), volume_server),
@@ -109,15 +106,7 @@ pub(super) async fn open_store(home: &Home, storage: &mut Storage) -> Result<Sto
         tracing::warn!("the store stays {running} until the server is stopped and started");
         storage.store = running;
     }
-    // Its sandboxes still run, so an outage is to be waited out.
-    let (store, began) = (Store::open(&storage.store, &home.staging())?, Instant::now());
-    while let Err(error) = tokio::task::block_in_place(|| store.root(&Id::random()))
-        && began.elapsed() < aenv_volume::OUTAGE_PATIENCE
-    {
-        tracing::warn!("waiting for the store: {error}");
-        tokio::time::sleep(Duration::from_secs(1)).await;
-    }
-    Ok(store)
+    Ok(Store::open(&storage.store, &home.staging())?)
 }
 
 fn open_network(fingerprint: &str, config: &Config) -> Result<Network> {

@@ -1,83 +1,71 @@
-//! The signals that stop and reload the server. One that comes during a reload waits for the next program.
+//! The signals that stop and reload the server. The supervisor keeps them blocked and takes them one by one.
+//! A worker inherits the block, so none can kill it before it has its handlers.
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::Command;
+use std::ptr::null_mut;
 
-use futures_util::FutureExt;
-use futures_util::future::select_all;
-use libc::{SIGHUP, SIGINT, SIGTERM, c_int};
-use tokio::signal::unix::{Signal, signal};
+use libc::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, c_int, sigset_t};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// A stop comes before a reload.
-const HEARD: [c_int; 3] = [SIGTERM, SIGINT, SIGHUP];
+const SUPERVISED: [c_int; 5] = [SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGCHLD];
 
-pub(crate) struct Signals(Vec<Signal>);
+pub(super) fn block() {
+    change_mask(libc::SIG_BLOCK);
+}
 
-impl Signals {
-    /// From here on a signal waits until there is an orderly way to stop. Call it before there are other threads,
-    /// which would inherit the block that [`Self::reexecute`] leaves.
-    pub(crate) fn listen() -> io::Result<Self> {
+pub(super) fn wait() -> c_int {
+    let mut number = 0;
+    // SAFETY: both pointers are valid for the call.
+    unsafe { libc::sigwait(&set_of(&SUPERVISED), &raw mut number) };
+    number
+}
+
+pub(super) fn take_pending(number: c_int) -> bool {
+    let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the set and the timeout are valid for the call, and the signal's details may be null.
+    unsafe { libc::sigtimedwait(&set_of(&[number]), null_mut(), &raw const at_once) == number }
+}
+
+/// A worker's order to stop. It waits until there is an orderly way to do so.
+pub(super) struct Stop([Signal; 2]);
+
+impl Stop {
+    /// Call it before there are other threads, which would inherit the block.
+    pub(super) fn listen() -> io::Result<Self> {
         // The handlers outlive it, and any later runtime delivers what they have caught.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
         let _entered = runtime.enter();
-        let signals = HEARD.into_iter().map(|number| signal(number.into())).collect::<io::Result<_>>()?;
+        // `pkill -HUP aenv` reaches the workers too, and only the supervisor acts on it.
+        drop(signal(SignalKind::hangup())?);
+        let stop = Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
         change_mask(libc::SIG_UNBLOCK);
-        Ok(Self(signals))
+        Ok(stop)
     }
 
-    /// Returns once the server is to stop, or to reload as `program`.
-    pub(super) async fn next(&mut self, program: &Path) -> Wish {
-        loop {
-            let (_, which, _) = select_all(self.0.iter_mut().map(|signal| signal.recv().boxed())).await;
-            if HEARD[which] != SIGHUP {
-                return Wish::Stop;
-            }
-            // A server that failed to start would leave its sandboxes with none.
-            match tokio::task::block_in_place(|| again(program).arg("--check").output()) {
-                Ok(check) if check.status.success() => return Wish::Reload,
-                Ok(check) => {
-                    tracing::error!("not reloading: {}", String::from_utf8_lossy(&check.stderr).trim())
-                }
-                Err(error) => tracing::error!("not reloading: cannot run {}: {error}", program.display()),
-            }
+    pub(super) async fn received(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
         }
     }
-
-    pub(super) fn reexecute(mut self, program: &Path) -> anyhow::Error {
-        change_mask(libc::SIG_BLOCK);
-        for (signal, number) in self.0.iter_mut().zip(HEARD) {
-            if signal.recv().now_or_never().is_some() {
-                // SAFETY: it takes no pointer. The signal is blocked, and so stays pending through the exec.
-                unsafe { libc::raise(number) };
-            }
-        }
-        anyhow::Error::new(again(program).exec()).context(format!("cannot run {} again", program.display()))
-    }
-}
-
-pub(super) enum Wish {
-    Stop,
-    Reload,
-}
-
-fn again(program: &Path) -> Command {
-    let mut command = Command::new(program);
-    command.args(std::env::args_os().skip(1));
-    command
 }
 
 /// Of this thread.
 fn change_mask(how: c_int) {
+    // SAFETY: the set is valid for the call, and the old mask may be null.
+    unsafe { libc::pthread_sigmask(how, &set_of(&SUPERVISED), null_mut()) };
+}
+
+fn set_of(numbers: &[c_int]) -> sigset_t {
     let mut set = MaybeUninit::uninit();
-    // SAFETY: `sigemptyset` initializes the set before the others read it, and the old mask may be null.
+    // SAFETY: `sigemptyset` initializes the set before anything reads it.
     unsafe {
         libc::sigemptyset(set.as_mut_ptr());
-        for number in HEARD {
-            libc::sigaddset(set.as_mut_ptr(), number);
+        for number in numbers {
+            libc::sigaddset(set.as_mut_ptr(), *number);
         }
-        libc::pthread_sigmask(how, set.as_ptr(), std::ptr::null_mut());
+        set.assume_init()
     }
 }

@@ -41,7 +41,6 @@ impl Groups {
             _ => vec![nearest_that_delegates(&own("").context("this host has no control groups")?)?],
         };
         let groups = Self(parents.iter().map(|parent| parent.join(&name)).collect());
-        groups.close();
         for group in &groups.0 {
             fs::create_dir_all(group).with_context(|| format!("cannot create {}", group.display()))?;
         }

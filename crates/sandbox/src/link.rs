@@ -1,0 +1,85 @@
+//! A guest's network namespace, with the connections that pass through it.
+//!
+//! A link can outlast its VM. A guest that is restored into the same link finds its connections as it left them.
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_catalog::Egress;
+use aenv_net::{Namespace, Network};
+use aenv_store::Id;
+use anyhow::{Context, Result};
+use tokio::time::sleep;
+use tokio_util::sync::DropGuard;
+
+use crate::Agent;
+use crate::locks::{Lock, Locks, Subject};
+
+/// The link's last owner closes its resolver's port a moment after it has let go.
+const PORT_TIMEOUT: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+pub(crate) struct Link {
+    pub(crate) agent: Agent,
+    pub(crate) egress: aenv_net::Egress,
+    pub(crate) namespace: Arc<Namespace>,
+    /// Breaks every connection, which a stopped guest would never close.
+    disconnect: DropGuard,
+    _lock: Lock,
+}
+
+impl Link {
+    /// Gives the namespace its way out, or takes over the one that it has.
+    pub(crate) async fn connect(
+        network: &Network,
+        locks: &Arc<Locks>,
+        agent: Agent,
+        rules: &Egress,
+    ) -> Result<Arc<Self>> {
+        let namespace = agent.namespace().clone();
+        let lock = locks.try_lock(Subject::Link(namespace.user()?))?;
+        let began = Instant::now();
+        let egress = loop {
+            match network.connect(namespace.clone(), rules.policy(), rules.resolved.clone()).await {
+                Err(error) if error.kind() == ErrorKind::AddrInUse && began.elapsed() < PORT_TIMEOUT => {
+                    sleep(POLL_INTERVAL).await
+                }
+                outcome => {
+                    break outcome.context("connect the sandbox to the network (see `aenv doctor`)")?;
+                }
+            }
+        };
+        Ok(Arc::new(Self { disconnect: agent.disconnect_on_drop(), agent, egress, namespace, _lock: lock }))
+    }
+
+    /// For a link in which nothing of a user's has run.
+    pub(crate) async fn reassign(&self, rules: &Egress) -> Result<()> {
+        self.egress.reassign(rules.policy(), rules.resolved.clone()).await.context("set the firewall")
+    }
+
+    /// Lets connections wait for hours while the guest is away. By default TCP gives up after a quarter of an hour.
+    pub(crate) fn prolong_connections(&self) {
+        let _ = self.namespace.enter(|| std::fs::write("/proc/sys/net/ipv4/tcp_retries2", "255"));
+    }
+
+    /// Leaves the link to the next process. The calls that are open go on in this one, until they end or the guest does.
+    /// `vmm` is the directory in `/proc` of the VM's process.
+    pub(crate) fn leave(self, sandbox: &Id, vmm: PathBuf, locks: Arc<Locks>) {
+        let (calls, stopped) = (self.agent.calls(), self.disconnect.disarm());
+        let (Ok(number), Ok(lock)) = (self.namespace.user(), locks.try_lock(Subject::Calls(sandbox))) else {
+            return;
+        };
+        tokio::spawn(async move {
+            let _lock = lock;
+            while calls.last().is_some() {
+                // A process that has exited has no namespaces, even before it is reaped.
+                if !vmm.join("ns/net").exists() && !locks.is_held(Subject::Link(number)) {
+                    return stopped.cancel();
+                }
+                sleep(5 * POLL_INTERVAL).await;
+            }
+        });
+    }
+}

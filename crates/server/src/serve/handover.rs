@@ -1,0 +1,124 @@
+//! How the worker that serves passes the listening socket to its successor. The port never closes, so no client is refused.
+//!
+//! The successor connects and gets the socket and a [`Greeting`]. When it has prepared all that can fail, it sends its
+//! [`Verdict`]. The old worker then stops taking work, and closes the connection to say so.
+//!
+//! The two may be of different versions, so a new field needs a default.
+
+use std::io::{self, BufRead, BufReader, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::net::TcpListener;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use aenv_store::Id;
+use anyhow::{Context, Result};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
+};
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncBufReadExt;
+
+/// For each of the old worker's two answers.
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Greeting {
+    /// The setting that the socket was bound for.
+    pub(super) listen: String,
+    /// To a cluster, the two workers are one run of one node.
+    pub(super) run: Id,
+    pub(super) is_draining: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Verdict {
+    Ready,
+    Failed(String),
+}
+
+/// The worker that serves, as its successor sees it. Its calls block.
+pub(super) struct Predecessor {
+    stream: UnixStream,
+    pub(super) greeting: Greeting,
+}
+
+impl Predecessor {
+    /// With its listening socket. On a fresh start there is none.
+    pub(super) fn find(socket: &Path) -> Result<Option<(Self, TcpListener)>> {
+        let Ok(stream) = aenv_process::connect_blocking(socket) else { return Ok(None) };
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        rustix::net::recvmsg(
+            &stream,
+            &mut [IoSliceMut::new(&mut [0])],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+        .context("the running server does not answer")?;
+        let listener = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        let listener = listener.context("the running server is stopping")?;
+        let mut line = String::new();
+        BufReader::new(&stream).read_line(&mut line)?;
+        Ok(Some((Self { stream, greeting: serde_json::from_str(&line)? }, listener.into())))
+    }
+
+    /// Returns once it takes no more work, or has died.
+    pub(super) fn relieve(mut self) {
+        let _ = self.send(&Verdict::Ready).and_then(|()| self.stream.read(&mut [0]));
+    }
+
+    /// It writes the reason to its log, whose format this worker may have failed to learn.
+    pub(super) fn give_up(mut self, error: &anyhow::Error) -> io::Result<()> {
+        self.send(&Verdict::Failed(format!("{error:#}")))
+    }
+
+    fn send(&mut self, verdict: &Verdict) -> io::Result<()> {
+        self.stream.write_all((serde_json::to_string(verdict)? + "\n").as_bytes())
+    }
+}
+
+/// Returns once a successor is ready. That one waits until the returned connection is dropped.
+pub(super) async fn wait_for_successor(
+    socket: tokio::net::UnixListener,
+    listener: TcpListener,
+    greeting: impl Fn() -> Greeting,
+) -> impl Sized {
+    loop {
+        let Ok((stream, _)) = socket.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let mut stream = tokio::io::BufReader::new(stream);
+        let verdict = async {
+            greet(stream.get_ref().as_fd(), listener.as_fd(), &greeting())?;
+            let mut line = String::new();
+            stream.read_line(&mut line).await?;
+            serde_json::from_str(&line).context("the new process ended before it was ready")
+        };
+        match verdict.await {
+            Ok(Verdict::Ready) => return stream,
+            Ok(Verdict::Failed(reason)) => tracing::error!("not reloading: {reason}"),
+            Err(error) => tracing::error!("not reloading: {error}"),
+        }
+    }
+}
+
+/// The message is far smaller than a new socket's buffer, so it goes out whole.
+fn greet(stream: BorrowedFd<'_>, listener: BorrowedFd<'_>, greeting: &Greeting) -> Result<()> {
+    let descriptors = [listener];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    // The first byte only carries the descriptor.
+    let message = format!(" {}\n", serde_json::to_string(greeting)?);
+    rustix::net::sendmsg(stream, &[IoSlice::new(message.as_bytes())], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! All of a worker's start that may fail or take long. On a reload the old worker serves meanwhile, so nothing here may
+//! disturb it.
+
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_catalog::Catalog;
+use aenv_cluster::Cluster;
+use aenv_messages::Info;
+use aenv_sandbox::Node;
+use aenv_store::{Shape, Store};
+use aenv_template::Logins;
+use aenv_volume::Volumes;
+use anyhow::{Context, Result};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::handover::Greeting;
+use super::parts::{open_catalog, open_node, open_store};
+use crate::cluster::Door;
+use crate::config::{Config, ServeFlags};
+use crate::home::Home;
+use crate::host::{Assets, choose_vmm, hardware};
+use crate::{cluster, log, tls};
+
+/// Mending may have to read the store, and a start does not wait for one that is away.
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) struct Prepared {
+    pub(super) config: Config,
+    pub(super) key: String,
+    pub(super) tls: Option<TlsAcceptor>,
+    pub(super) port: Port,
+    pub(super) catalog: Catalog,
+    pub(super) store: Store,
+    pub(super) logins: Logins,
+    pub(super) node: Arc<Node>,
+    pub(super) cluster: Option<Arc<Cluster>>,
+    pub(super) info: Info,
+    /// For the log.
+    pub(super) vmm: String,
+}
+
+impl Prepared {
+    pub(super) async fn open(
+        home: &Home,
+        flags: ServeFlags,
+        inheritance: Option<(Greeting, TcpListener)>,
+    ) -> Result<Self> {
+        let mut config = Config::load(home, flags)?;
+        log::start(config.log_format);
+        let key = home.api_key()?;
+        let (tls, certificate) = config.tls.as_ref().map(|tls| tls::acceptor(tls, home)).transpose()?.unzip();
+        let predecessor = inheritance.as_ref().map(|(greeting, _)| greeting.clone());
+        let port = Port::open(&config.listen, inheritance).with_context(|| {
+            format!("cannot listen on {}: choose another --listen HOST:PORT", config.listen)
+        })?;
+        let door = Door { listening_on: port.address, certificate, key: &key };
+
+        let mut catalog = open_catalog(home, &config).await?;
+        if let Some(predecessor) = &predecessor {
+            catalog = catalog.continuing(predecessor.run.clone());
+        }
+        // Booting a kernel may take longer than a lease.
+        let has_vms = Volumes::live_in(&home.run("volumes")).await?;
+        let _holding = (catalog.is_shared() && has_vms && predecessor.is_none())
+            .then(|| AbortOnDropHandle::new(tokio::spawn(aenv_cluster::hold_place(catalog.clone()))));
+        let store = open_store(home, &mut config.storage).await?;
+        if let Some(membership) = &config.membership {
+            cluster::check(membership, &door, &catalog, &store, home).await?;
+        }
+        // A predecessor finishes its own changes, and still uses its files.
+        if predecessor.is_none() {
+            recover(home, &catalog, &store).await?;
+        }
+
+        let vmm = choose_vmm(&Assets::of(home), config.vmm).await?.announce();
+        let logins = Logins::new(catalog.clone(), config.storage.registries.clone());
+        let node = Arc::new(open_node(home, &config, &store, logins.clone(), vmm.clone()).await?);
+        node.set_draining(predecessor.as_ref().is_some_and(|it| it.is_draining));
+        let joining = async {
+            node.prepare(Shape::default()).await?;
+            let disk_export = node.volumes().status().await?.export.to_string();
+            let cluster = match &config.membership {
+                Some(membership) => Some(cluster::join(membership, &door, &catalog, &node).await?),
+                None => None,
+            };
+            anyhow::Ok((disk_export, cluster))
+        };
+        let (disk_export, cluster) = match joining.await {
+            Ok(joined) => joined,
+            Err(error) if has_vms => return Err(error),
+            Err(error) => return node.close().await.and(Err(error)),
+        };
+        let info = Info {
+            version: env!("CARGO_PKG_VERSION").into(),
+            vmm: vmm.name().into(),
+            emulated: vmm.is_emulated(),
+            disk_export,
+            hardware: hardware(),
+        };
+        let vmm = vmm.state_format().to_string();
+        Ok(Self { config, key, tls, port, catalog, store, logins, node, cluster, info, vmm })
+    }
+}
+
+/// Clears up after the last server, which may have crashed.
+async fn recover(home: &Home, catalog: &Catalog, store: &Store) -> Result<()> {
+    let recovered = tokio::time::timeout(RECOVERY_TIMEOUT, catalog.recover(store)).await;
+    if let Err(error) = recovered.context("the store does not answer").and_then(|outcome| Ok(outcome?)) {
+        tracing::warn!("what the last server left half done waits for the next start: {error}");
+    }
+    let scratch = home.run("scratch");
+    let _ = std::fs::remove_dir_all(&scratch);
+    Ok(std::fs::create_dir_all(&scratch)?)
+}
+
+pub(super) struct Port {
+    pub(super) address: SocketAddr,
+    /// Nothing, while the predecessor has the same port number at another address.
+    socket: Option<TcpListener>,
+}
+
+impl Port {
+    fn open(listen: &str, inheritance: Option<(Greeting, TcpListener)>) -> std::io::Result<Self> {
+        let taken = inheritance.as_ref().map(|(_, socket)| socket.local_addr()).transpose()?;
+        let socket = match inheritance {
+            Some((greeting, socket)) if greeting.listen == listen => Ok(socket),
+            _ => bind(listen),
+        };
+        match (socket, taken) {
+            (Ok(socket), _) => Ok(Self { address: socket.local_addr()?, socket: Some(socket) }),
+            (Err(error), Some(taken)) if error.kind() == ErrorKind::AddrInUse => {
+                let address = listen.to_socket_addrs()?.find(|address| address.port() == taken.port());
+                Ok(Self { address: address.ok_or(error)?, socket: None })
+            }
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    /// Once any predecessor has stopped listening.
+    pub(super) fn into_socket(self) -> Result<TcpListener> {
+        let socket = self.socket.map_or_else(|| bind(self.address), Ok);
+        socket.with_context(|| format!("cannot listen on {}", self.address))
+    }
+}
+
+fn bind(address: impl ToSocketAddrs) -> std::io::Result<TcpListener> {
+    /// Connections wait here while one worker hands over to the next. The kernel lowers it to its own limit.
+    const BACKLOG: i32 = 65_535;
+    let socket = TcpListener::bind(address)?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    socket.set_nonblocking(true).map(|()| socket)
+}
