@@ -68,14 +68,13 @@ impl Catalog {
         .bind(&build.project)
         .bind(&self.node)
         .run(&self.database)
-        .await
-        .map(drop)
-    }
-
-    /// This node's. In a cluster, one that waits is no node's.
-    pub async fn unfinished_builds(&self) -> Result<Vec<Build>> {
-        let query = sql("SELECT record, node FROM builds WHERE NOT has_ended AND (node = $1 OR NOT $2)");
-        read(query.bind(&self.node).bind(self.is_shared()), &self.database).await
+        .await?;
+        if build.progress.has_ended() {
+            let forget = sql("DELETE FROM build_jobs \
+                 WHERE build = $1 AND EXISTS (SELECT 1 FROM builds WHERE id = $1 AND has_ended)");
+            forget.bind(&build.id).run(&self.database).await?;
+        }
+        Ok(())
     }
 
     pub async fn forget_builds_before(&self, time: Timestamp) -> Result<()> {
@@ -102,15 +101,6 @@ impl ProjectCatalog {
         Ok(read(query.bind(&self.project).bind(id), &self.database).await?.pop())
     }
 
-    /// Makes it this node's to carry out, unless it has been started or has ended.
-    pub async fn claim_build(&self, id: &Id) -> Result<Option<Build>> {
-        let claim = sql(
-            "UPDATE builds SET node = $3 WHERE project = $1 AND id = $2 AND node IS NULL AND NOT has_ended \
-             RETURNING record, node",
-        );
-        Ok(read(claim.bind(&self.project).bind(id).bind(&self.node), &self.database).await?.pop())
-    }
-
     /// Oldest first.
     pub async fn builds_of(&self, family: &str) -> Result<Vec<Build>> {
         let rows =
@@ -118,9 +108,10 @@ impl ProjectCatalog {
         read(rows.bind(&self.project).bind(family), &self.database).await
     }
 
+    /// One that was never started counts only if it was requested after `since`.
     pub async fn count_unfinished_builds(&self, since: Timestamp) -> Result<i64> {
-        let count =
-            sql("SELECT COUNT(*) FROM builds WHERE project = $1 AND created_at > $2 AND NOT has_ended");
+        let count = sql("SELECT COUNT(*) FROM builds \
+             WHERE project = $1 AND NOT has_ended AND (created_at > $2 OR node IS NOT NULL)");
         count.bind(&self.project).bind(nanoseconds(since)).value(&self.database).await
     }
 
@@ -137,35 +128,35 @@ async fn read(query: Statement, database: &Database) -> Result<Vec<Build>> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    #[tokio::test]
-    async fn a_log_is_read_from_any_offset_and_goes_with_its_build() {
-        let (_directory, catalog) = crate::tests::open().await;
-        let own = catalog.of(&Project::default());
-        let (id, at) = (Id::random(), Timestamp::UNIX_EPOCH);
+    pub(crate) async fn requested(catalog: &Catalog) -> Build {
         let build = Build {
-            id: id.clone(),
+            id: Id::random(),
             project: Project::default(),
             family: "app".into(),
             names: vec![],
             shape: Shape::default(),
             free_disk_mib: None,
             progress: Progress::Waiting,
-            created_at: at,
-            updated_at: at,
+            created_at: Timestamp::now(),
+            updated_at: Timestamp::now(),
             node: None,
         };
-        catalog.put_build(&build).await.unwrap();
+        catalog.put_build(&build).await.map(|()| build).unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_log_is_read_from_any_offset_and_goes_with_its_build() {
+        let (_directory, catalog) = crate::tests::open().await;
+        let own = catalog.of(&Project::default());
+        let Build { id, created_at: at, .. } = requested(&catalog).await;
         let lines = ["a", "b\0", "c"].map(|text| Line { at, text: text.into() });
         for batch in lines.chunks(2) {
             catalog.extend_log(&id, batch).await.unwrap();
         }
         assert_eq!(own.log(&id, 1, 9).await.unwrap(), lines[1..]);
-        let (started, again) =
-            (own.claim_build(&id).await.unwrap().unwrap(), own.claim_build(&id).await.unwrap());
-        assert_eq!((catalog.unfinished_builds().await.unwrap(), again), (vec![started], None));
 
         catalog.forget_builds_before(Timestamp::now()).await.unwrap();
         assert_eq!(own.log(&id, 0, 9).await.unwrap(), []);

@@ -111,6 +111,61 @@ async fn all_of_a_version_5_catalog_is_the_default_projects() {
 }
 
 #[tokio::test]
+async fn a_version_9_catalog_opens_whole_beside_its_own_server() {
+    const BUILD: &str = r#"{"id":"d","family":"app","names":[],"shape":{"vcpus":1,"memory_mib":256,"disk_mib":64},"progress":"waiting","created_at":"2026-01-01T00:00:00Z","updated_at":"2026-01-01T00:00:00Z"}"#;
+    const QUOTA: &str = r#"{"running":3,"vcpus":null,"memory_mib":null,"sandboxes":null,"templates":7}"#;
+    let place = place().await;
+    let old = Database::open(&place.location, &MIGRATIONS[..9]).await.unwrap();
+    for (insert, record) in [
+        ("INSERT INTO nodes VALUES ('n', '', 0, $1)", "null"),
+        (
+            "INSERT INTO sandboxes VALUES ('a', $1, NULL, 1, TRUE, 'default', 1, 256, 'n', 't', 'a')",
+            SANDBOX_V1,
+        ),
+        ("INSERT INTO templates VALUES ('a', $1, 1, 'c', 1, NULL, 'default', NULL, 'c')", TEMPLATE_V1),
+        ("INSERT INTO names VALUES ('default', $1, 'a')", "app"),
+        ("INSERT INTO builds VALUES ('d', $1, 'app', 1, FALSE, 'default', 'n')", BUILD),
+        ("INSERT INTO build_logs VALUES ('d', 0, $1)", r#"{"at":"2026-01-01T00:00:00Z","text":"FROM base"}"#),
+        ("INSERT INTO quotas VALUES ('default', $1)", QUOTA),
+    ] {
+        sql(insert).bind(record).run(&old).await.unwrap();
+    }
+
+    let id = |text: &str| Id::try_from(text.to_owned()).unwrap();
+    let catalog = Catalog::open(&place.location, id("n")).await.unwrap();
+    let own = catalog.of(&Project::default());
+    assert_eq!(Catalog::inspect(&place.location).await.unwrap(), 10);
+    assert_eq!(catalog.own_sandboxes().await.unwrap().len(), 1);
+    assert_eq!(own.template("app").await.unwrap().unwrap().id, id("a"));
+    assert_eq!(own.log(&id("d"), 0, 9).await.unwrap()[0].text, "FROM base");
+    assert_eq!(
+        own.quota().await.unwrap(),
+        Quota { running: Some(3), templates: Some(7), ..Quota::default() }
+    );
+    assert_eq!(own.uncounted_templates().await.unwrap(), [id("a")]);
+    let job = catalog.due_jobs(None).await.unwrap().pop().unwrap();
+    assert_eq!(catalog.take_job(&job).await.unwrap().unwrap().1, JobState::InputLost);
+
+    // The older server's statements still work, also on rows that the new tables refer to.
+    let objects = [(id("layer"), 5)].into();
+    let lifetime = std::time::Duration::from_secs(60);
+    own.hold(&Hold { id: id("a"), kind: HoldKind::Template, objects, lifetime }).await.unwrap();
+    own.attach_hold(&id("a")).await.unwrap();
+    own.cancel_job(&id("d")).await.unwrap();
+    std::mem::forget(own.reserve(&id("d"), Demand::BuildVm(Default::default())).await.unwrap());
+    for statement in [
+        "INSERT INTO builds VALUES ('e', '', 'app', 1, FALSE, 'default', NULL)",
+        "DELETE FROM builds",
+        "DELETE FROM templates",
+        "DELETE FROM sandboxes",
+        "DELETE FROM nodes",
+    ] {
+        assert!(sql(statement).run(&old).await.unwrap(), "{statement}");
+    }
+    assert_eq!(own.usage().await.unwrap(), Usage::default());
+}
+
+#[tokio::test]
 async fn a_name_moves_and_never_hides_an_id() {
     let (_directory, catalog) = open().await;
     let catalog = catalog.of(&Project::default());

@@ -6,22 +6,25 @@ mod logins;
 mod name;
 mod on_demand;
 mod sharing;
+mod storage;
 mod upkeep;
 
 use std::io;
 use std::sync::Arc;
 
 use aenv_catalog::{
-    Catalog, Demand, Descent, Excess, Project, ProjectCatalog, Reservation, Sandbox, Source, Template,
-    TemplateQuery, Window,
+    Catalog, Demand, Descent, Excess, Hold, HoldKind, Project, ProjectCatalog, Reservation, Sandbox, Source,
+    Template, TemplateQuery, Window,
 };
-use aenv_store::{Id, Image, Shape, Snapshot, Store};
+use aenv_store::{Id, Image, Shape, Snapshot, Store, is_outage};
 use jiff::Timestamp;
 
 pub use crate::family::Family;
 pub use crate::import::{Importer, ProjectImporter};
 pub use crate::logins::Logins;
 pub use crate::name::{DEFAULT_TAG, as_uuid, parse_name, parse_uuid, split_name, tagged_names};
+use crate::storage::UNCLAIMED_LIFETIME;
+pub use crate::storage::{Allowance, MIN_FREE_BYTES, Storage};
 pub use crate::upkeep::{Reindexed, Upkeep};
 
 #[derive(Debug, thiserror::Error)]
@@ -85,6 +88,10 @@ impl Templates {
 }
 
 impl ProjectTemplates {
+    pub fn storage(&self) -> Storage {
+        Storage { catalog: self.catalog.clone(), store: self.store.clone() }
+    }
+
     pub async fn find(&self, id_or_name: &str) -> Result<Template> {
         self.look_up(id_or_name).await?.ok_or_else(|| Error::NotFound(id_or_name.into()))
     }
@@ -151,11 +158,8 @@ impl ProjectTemplates {
         snapshot: &Snapshot,
         of: &Sandbox,
     ) -> Result<Template> {
-        self.admit(Template {
-            names: name.into_iter().collect(),
-            ..self.describe_snapshot(snapshot, of).await?
-        })
-        .await
+        let template = self.describe_snapshot(snapshot, of).await?;
+        self.admit(Template { names: name.into_iter().collect(), ..template }, snapshot).await
     }
 
     /// Without an `id`, it has its manifest's.
@@ -167,17 +171,40 @@ impl ProjectTemplates {
         source: Source,
     ) -> Result<Template> {
         let template = self.describe(snapshot, source)?;
-        self.admit(Template { id: id.unwrap_or(template.id), names, ..template }).await
+        self.admit(Template { id: id.unwrap_or(template.id), names, ..template }, snapshot).await
     }
 
-    async fn admit(&self, template: Template) -> Result<Template> {
+    async fn admit(&self, template: Template, snapshot: &Snapshot) -> Result<Template> {
         let reservation = self.reserve(&template.id).await?;
+        self.storage().admit(&self.hold_on(&template, snapshot).await?).await?;
         self.record(template, Some(reservation)).await
     }
 
     /// Keeps what a lost sandbox had stored, whatever the quota.
     pub async fn rescue(&self, snapshot: &Snapshot, sandbox: &Sandbox) -> Result<Template> {
-        self.record(self.describe_snapshot(snapshot, sandbox).await?, None).await
+        let template = self.describe_snapshot(snapshot, sandbox).await?;
+        self.catalog.hold(&self.hold_on(&template, snapshot).await?).await?;
+        self.record(template, None).await
+    }
+
+    /// Adds to the project's stored bytes the templates that an older version made, or that a reindex brought back.
+    pub async fn count_older_templates(&self) -> Result<()> {
+        for id in self.catalog.uncounted_templates().await? {
+            let Some(template) = self.catalog.template(id.as_str()).await? else { continue };
+            match self.manifest(&template).await {
+                Ok(snapshot) => self.catalog.hold(&self.hold_on(&template, &snapshot).await?).await?,
+                Err(Error::Io(error)) if is_outage(&error) => return Err(error.into()),
+                Err(error) => {
+                    tracing::warn!("the template {id} is left out of its project's storage: {error}")
+                }
+            }
+            self.catalog.attach_hold(&id).await?;
+        }
+        Ok(())
+    }
+
+    async fn hold_on(&self, template: &Template, snapshot: &Snapshot) -> Result<Hold> {
+        self.storage().hold_on(&template.id, HoldKind::Template, snapshot, UNCLAIMED_LIFETIME).await
     }
 
     /// Its parent is the last snapshot that the sandbox took or was rolled back to, or else the sandbox.
@@ -222,7 +249,11 @@ impl ProjectTemplates {
         self.whole(async move {
             let _until_recorded = reservation;
             let root = (&this.store, &template.id, template.root());
-            let renamed = this.catalog.with_root(root, this.catalog.add_template(&template)).await?;
+            let renamed = this.catalog.with_root(root, this.catalog.add_template(&template)).await;
+            if let Err(error) = this.catalog.attach_hold(&template.id).await {
+                tracing::warn!("the template {} is left out of its project's storage: {error}", template.id);
+            }
+            let renamed = renamed?;
             this.follow(&template.id, template.root());
             this.renew_roots(renamed).await.map(|()| template)
         })
@@ -231,7 +262,10 @@ impl ProjectTemplates {
 
     /// Spares a caller long work whose result could not be kept.
     pub async fn check_quota(&self) -> Result<()> {
-        self.catalog.excess(Demand::Template).await?.map_or(Ok(()), |excess| Err(Error::OverQuota(excess)))
+        match self.catalog.excess(Demand::Template).await? {
+            Some(excess) => Err(Error::OverQuota(excess)),
+            None => self.storage().check().await.map(drop),
+        }
     }
 
     async fn reserve(&self, id: &Id) -> Result<Reservation> {
