@@ -11,6 +11,7 @@ use axum::http::StatusCode;
 use axum::http::header::HOST;
 use axum::http::request::Parts;
 use axum::routing::{MethodRouter, put};
+use futures_util::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use serde::Deserialize;
 use utoipa_axum::router::OpenApiRouter;
@@ -22,6 +23,8 @@ use crate::{Api, Caller, Error, Result, Scheme, Shared, is_same_secret};
 const SIGNED_PATH: &str = "/aenv/v1/signed-uploads";
 /// Until the upload starts.
 const SIGNATURE_LASTS: Duration = Duration::from_secs(3600);
+/// How long the rest of a refused upload is read, so that a client that is still sending sees the refusal.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) fn routes() -> OpenApiRouter {
     OpenApiRouter::new().routes(routes!(check_upload, upload))
@@ -79,10 +82,15 @@ async fn check_upload(caller: Caller, Segment(key): Segment) -> Result<StatusCod
 /// Upload a build's files, under a key that stands for their content
 #[utoipa::path(put, path = "/aenv/v1/uploads/{key}", params(("key" = String, Path)),
     request_body(content = String, content_type = "application/octet-stream"),
-    responses((status = 204, description = "They are kept for a week after their last use")))]
+    responses((status = 204, description = "They are kept for a week after their last use, or until their room is needed")))]
 async fn upload(caller: Caller, Segment(key): Segment, request: Request) -> Result<StatusCode> {
-    let (length, tar) = (request.body().size_hint().exact(), chunks(request.into_body()));
-    caller.builds.uploads().put(&parse(key)?, length, tar).await?;
+    let (key, length) = (parse(key)?, request.body().size_hint().exact());
+    let mut tar = Box::pin(chunks(request.into_body()).fuse());
+    let outcome = caller.builds.uploads().put(&key, length, &mut tar).await;
+    if outcome.is_err() {
+        tokio::spawn(tokio::time::timeout(DRAIN_TIMEOUT, tar.try_for_each(|_| std::future::ready(Ok(())))));
+    }
+    outcome?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -1,35 +1,29 @@
-//! A build's life: requested, started, and ended by success, failure, its client or the server's stop.
+//! A build's life: requested, started, and ended by success, failure or its client.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::sync::{Arc, Mutex};
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Build, Catalog, Line, Progress, Project, ProjectCatalog, Source};
-use aenv_plan::Plan;
+use aenv_catalog::{Build, Catalog, Line, Progress, Project, ProjectCatalog};
 use aenv_sandbox::Node;
 use aenv_store::{Id, Shape, Store};
 use aenv_template::{
     DEFAULT_TAG, ProjectTemplates, Templates, parse_name, parse_uuid, split_name, tagged_names,
 };
-use anyhow::anyhow;
 use jiff::Timestamp;
 use tokio::sync::oneshot;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 use crate::cache::Cache;
-use crate::job::Job;
+use crate::quota::Quotas;
+use crate::runner::Runner;
 use crate::steps::Steps;
 use crate::work::Worker;
-use crate::{BASE, Error, Log, ProjectUploads, Result, Uploads, lock, log};
+use crate::{Error, Input, Planner, ProjectUploads, Result, Uploads};
 
 const RECORDS_LAST: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Of one project. A build that was requested and never started stops counting after a day.
 pub(crate) const MOST_UNFINISHED: i64 = 1000;
 const UNFINISHED_COUNTS_FOR: Duration = Duration::from_secs(24 * 3600);
-const INTERRUPTED: &str =
-    "the server stopped during the build: build again, and its finished steps are cached";
 
 pub struct Request {
     /// It may have a tag.
@@ -41,14 +35,9 @@ pub struct Request {
 
 pub struct Builds {
     catalog: Catalog,
-    store: Store,
     templates: Templates,
     uploads: Uploads,
-    steps: Steps,
-    /// Those under way, and what cancels each.
-    jobs: Mutex<HashMap<(Project, Id), CancellationToken>>,
-    closing: CancellationToken,
-    tasks: TaskTracker,
+    runner: Arc<Runner>,
 }
 
 /// One project's builds, with its own uploads and its own cache of steps.
@@ -60,37 +49,39 @@ pub struct ProjectBuilds {
 }
 
 impl Builds {
+    /// Resumes in the background the builds that the last server left, and so needs only the catalog.
+    ///
+    /// They start VMs at once, so the last server's VMs must have been swept before this.
     pub async fn open(
         node: Arc<Node>,
         store: Store,
         catalog: Catalog,
         templates: Templates,
         uploads: Uploads,
+        planner: Box<dyn Planner>,
     ) -> Result<Arc<Self>> {
-        let tasks = TaskTracker::new();
-        let steps =
-            Steps::new(Worker { node, uploads: uploads.clone() }, Cache::new(store.clone()), tasks.clone());
-        let (jobs, closing) = Default::default();
-        let builds = Self { catalog, store, templates, uploads, steps, jobs, closing, tasks };
+        let worker = Worker { node, uploads: uploads.clone(), quotas: Quotas::new(catalog.clone()) };
+        let steps = Steps::new(worker, Cache::new(store.clone()), templates.clone());
+        let runner = Runner::new(catalog.clone(), store, templates.clone(), uploads.clone(), planner, steps);
+        let builds = Self { catalog, templates, uploads, runner };
         builds.reconcile().await.map(|()| Arc::new(builds))
     }
 
-    /// Ends the records that are this node's and have no job: an earlier server's, or a dead node's.
+    /// Takes up the starts and cancels that reached another server: an earlier one of this node, or a node that has
+    /// died or left. With nothing to do, this is one query.
     pub async fn reconcile(&self) -> Result<()> {
-        for build in self.catalog.unfinished_builds().await? {
-            if !lock(&self.jobs).contains_key(&(build.project.clone(), build.id.clone())) {
-                let template = self.templates.of(&build.project).look_up(build.id.as_str()).await?;
-                self.end(build, template.map(drop).ok_or(anyhow!(INTERRUPTED))).await?;
-            }
-        }
-        Ok(())
+        self.runner.reconcile(None).await
     }
 
-    /// Interrupts every build, and waits until their VMs are gone.
+    /// Leaves every build to the next server. This waits for neither a VM nor the store, and takes three seconds at
+    /// most. Starts and cancels that come later are only recorded.
     pub async fn shut_down(&self) {
-        self.closing.cancel();
-        self.tasks.close();
-        self.tasks.wait().await;
+        self.runner.shut_down().await;
+    }
+
+    /// After [`Self::shut_down`], returns when the builds' VMs are gone. That may wait for the store.
+    pub async fn wait_for_vms(&self) {
+        self.runner.wait_for_vms().await;
     }
 
     pub fn uploads(&self) -> &Uploads {
@@ -103,15 +94,6 @@ impl Builds {
             catalog: self.catalog.of(project),
             templates: self.templates.of(project),
         }
-    }
-
-    async fn end(&self, build: Build, outcome: anyhow::Result<()>) -> Result<()> {
-        let place = if let Progress::Building { place } = &build.progress { place } else { BASE }.to_owned();
-        let progress = match outcome {
-            Ok(()) => Progress::Ready,
-            Err(error) => Progress::Failed { place, message: format!("{error:#}") },
-        };
-        Ok(self.catalog.put_build(&Build { progress, updated_at: Timestamp::now(), ..build }).await?)
     }
 }
 
@@ -153,34 +135,17 @@ impl ProjectBuilds {
         Ok(build)
     }
 
-    /// Builds what `planner` comes up with. This does nothing unless the build waits, so a client may repeat it.
-    pub async fn start<F>(&self, id: Id, planner: impl FnOnce(Log) -> F + Send + 'static) -> Result<()>
-    where
-        F: Future<Output = anyhow::Result<Plan>> + Send,
-    {
-        let stop = match lock(&self.all.jobs).entry(self.job(&id)) {
-            Entry::Occupied(_) => return Ok(()),
-            Entry::Vacant(entry) => entry.insert(self.all.closing.child_token()).clone(),
-        };
-        let (builds, (tell, claimed)) = (self.clone(), oneshot::channel());
-        self.all.tasks.spawn(async move {
-            let mut waiting = None;
-            let _ = tell.send(builds.catalog.claim_build(&id).await.map(|build| waiting = build));
-            if let Some(build) = waiting
-                && let Err(error) = builds.conduct(build, planner, stop).await
-            {
-                tracing::error!("cannot keep the record of the build {id}: {error}");
-            }
-            lock(&builds.all.jobs).remove(&builds.job(&id));
-        });
-        Ok(claimed.await.map_err(std::io::Error::other)??)
+    /// This does nothing unless the build waits, so a client may repeat it.
+    pub async fn start(&self, id: &Id, input: &Input) -> Result<()> {
+        let input = input.encode().map_err(|error| Error::Invalid(format!("the plan is wrong: {error}")))?;
+        let (catalog, build) = (self.catalog.clone(), id.clone());
+        self.change_job(id, async move { catalog.add_job(&build, &input).await }).await
     }
 
     /// A step that another build shares runs on.
     pub async fn cancel(&self, id: &Id) -> Result<()> {
-        self.start(id.clone(), |_| std::future::pending()).await?;
-        lock(&self.all.jobs).get(&self.job(id)).inspect(|stop| stop.cancel());
-        Ok(())
+        let (catalog, build) = (self.catalog.clone(), id.clone());
+        self.change_job(id, async move { catalog.cancel_job(&build).await }).await
     }
 
     /// By ID or UUID; or the latest under a name.
@@ -206,41 +171,19 @@ impl ProjectBuilds {
         Ok(self.catalog.log(id, offset, limit).await?)
     }
 
-    fn job(&self, id: &Id) -> (Project, Id) {
-        (self.catalog.project().clone(), id.clone())
-    }
-
-    async fn conduct<F: Future<Output = anyhow::Result<Plan>>>(
+    /// Writes to the catalog and then acts on it, even if the caller hangs up.
+    async fn change_job(
         &self,
-        mut build: Build,
-        planner: impl FnOnce(Log) -> F,
-        stop: CancellationToken,
+        id: &Id,
+        write: impl Future<Output = aenv_catalog::Result<()>> + Send + 'static,
     ) -> Result<()> {
-        let ((log, notes), shape, free_disk_mib) = (log::open(), build.shape, build.free_disk_mib);
-        let working = async move {
-            log.enter(BASE);
-            let job = async {
-                let plan = planner(log.clone()).await?;
-                let (steps, templates, force) = (&self.all.steps, &self.templates, plan.force);
-                let project = self.catalog.project();
-                Job { project, steps, templates, log: &log, shape, free_disk_mib, force }.run(plan).await
-            };
-            let why =
-                || if self.all.closing.is_cancelled() { INTERRUPTED } else { "the build was cancelled" };
-            stop.run_until_cancelled(job).await.unwrap_or_else(|| Err(anyhow!(why())))
-        };
-        let (snapshot, ()) = tokio::join!(working, notes.keep(&self.all.catalog, &mut build));
-
-        let publishing = async {
-            let source = Source::Build { family: build.family.clone() };
-            self.templates.add_as(Some(build.id.clone()), build.names.clone(), &snapshot?, source).await?;
-            // So that the next build finds these steps cached, on whichever node it runs.
-            if self.all.catalog.is_shared() {
-                let _ = self.all.store.flush(Duration::ZERO).await;
-            }
-            Ok(())
-        };
-        let outcome = publishing.await;
-        self.all.end(build, outcome).await
+        let (tell, written) = oneshot::channel();
+        let (runner, id) = (self.all.runner.clone(), id.clone());
+        tokio::spawn(async move {
+            let _ = tell.send(write.await);
+            // A write that timed out may have been committed all the same.
+            runner.attend(&id).await;
+        });
+        Ok(written.await.map_err(io::Error::other)??)
     }
 }

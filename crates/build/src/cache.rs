@@ -9,6 +9,8 @@ use aenv_store::{Holder, Id, Root, Snapshot, Store};
 const DAY: Duration = Duration::from_secs(24 * 3600);
 /// After its last use, give or take a day.
 pub(crate) const LIFETIME: Duration = DAY.saturating_mul(7);
+/// For what only the running build needs. It is longer than any step.
+const HOLD_TIME: Duration = DAY;
 
 pub(crate) struct Cache {
     store: Store,
@@ -19,7 +21,17 @@ impl Cache {
         Self { store }
     }
 
+    /// A result that is found stays for as long as a new one would.
     pub(crate) async fn find(&self, key: &Id) -> io::Result<Option<Snapshot>> {
+        self.read(key, LIFETIME - DAY).await
+    }
+
+    /// For a key that was given to [`Self::keep`] as a `receipt`.
+    pub(crate) async fn find_receipt(&self, key: &Id) -> io::Result<Option<Snapshot>> {
+        self.read(key, Duration::ZERO).await
+    }
+
+    async fn read(&self, key: &Id, renew_below: Duration) -> io::Result<Option<Snapshot>> {
         let (store, key) = (self.store.clone(), key.clone());
         tokio::task::spawn_blocking(move || {
             let Some(Root { manifests, holder: Holder::Build { until } }) = store.root(&key)? else {
@@ -33,7 +45,7 @@ impl Cache {
                 Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
                 result => result?,
             };
-            if left < LIFETIME - DAY {
+            if left < renew_below {
                 store.put_root(&key, &root(manifests, LIFETIME))?;
             }
             Ok(Some(result))
@@ -41,18 +53,34 @@ impl Cache {
         .await?
     }
 
-    pub(crate) fn keep(&self, key: &Id, result: &Snapshot) -> io::Result<()> {
-        self.store.put_root(key, &root(vec![self.store.put_manifest(result)?], LIFETIME))
+    /// A forced step's result is also kept under a `receipt`, a key that only its own build knows.
+    pub(crate) fn keep(&self, key: &Id, receipt: Option<&Id>, result: &Snapshot) -> io::Result<()> {
+        let manifests = vec![self.store.put_manifest(result)?];
+        if let Some(receipt) = receipt {
+            self.store.put_root(receipt, &root(manifests.clone(), HOLD_TIME))?;
+        }
+        self.store.put_root(key, &root(manifests, LIFETIME))
     }
 
     /// A step's input may be an image that no template names, or a template that is deleted meanwhile.
-    pub(crate) fn hold<'a>(
-        &self,
-        inputs: impl Iterator<Item = &'a Snapshot>,
-        time: Duration,
-    ) -> io::Result<()> {
+    pub(crate) fn hold<'a>(&self, inputs: impl Iterator<Item = &'a Snapshot>) -> io::Result<Held<'_>> {
         let manifests = inputs.map(|input| self.store.put_manifest(input)).collect::<io::Result<_>>()?;
-        self.store.put_root(&Id::random(), &root(manifests, time))
+        let held = Held { store: &self.store, id: Id::random(), root: root(manifests, HOLD_TIME) };
+        self.store.put_root(&held.id, &held.root).map(|()| held)
+    }
+}
+
+/// Keeps a step's inputs in the store until it is dropped.
+pub(crate) struct Held<'a> {
+    store: &'a Store,
+    id: Id,
+    root: Root,
+}
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        // If this fails, the root lapses.
+        let _ = self.store.put_root(&self.id, &self.root.clone().ended());
     }
 }
 

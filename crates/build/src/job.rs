@@ -1,9 +1,11 @@
 //! One build: turns a plan into a chain of [`Work`].
 
-use aenv_catalog::Project;
+use std::collections::BTreeSet;
+
+use aenv_catalog::Build;
 use aenv_plan::{Action, Base, Launch, Plan, Source, Stage, Step};
 use aenv_protocol::build::{Chore, Copy};
-use aenv_store::{Added, Image, Shape, Snapshot};
+use aenv_store::{Added, Id, Image, Shape, Snapshot};
 use aenv_template::ProjectTemplates;
 use anyhow::{Context, Result};
 
@@ -35,13 +37,20 @@ pub fn check_plan(plan: &Plan) -> crate::Result<()> {
     Err(Error::Invalid(fault))
 }
 
+/// The keys of the uploads that its steps copy from.
+pub(crate) fn uploads_of(plan: &Plan) -> BTreeSet<Id> {
+    let key = |step: &Step| match &step.action {
+        Action::Copy { source: Source::Upload { key, .. }, .. } => Some(key.clone()),
+        _ => None,
+    };
+    plan.stages.iter().flat_map(|stage| &stage.steps).filter_map(key).collect()
+}
+
 pub(crate) struct Job<'a> {
-    pub(crate) project: &'a Project,
+    pub(crate) build: &'a Build,
     pub(crate) steps: &'a Steps,
     pub(crate) templates: &'a ProjectTemplates,
     pub(crate) log: &'a Log,
-    pub(crate) shape: Shape,
-    pub(crate) free_disk_mib: Option<u32>,
     pub(crate) force: bool,
 }
 
@@ -52,8 +61,9 @@ impl Job<'_> {
         for Stage { base, steps } in plan.stages {
             self.log.enter(BASE);
             let mut snapshot = self.open(base, &built).await?;
-            if snapshot.shape.disk_mib < self.shape.disk_mib {
-                let (work, mib) = (Work::Grow { disk_mib: self.shape.disk_mib }, self.shape.disk_mib);
+            if snapshot.shape.disk_mib < self.build.shape.disk_mib {
+                let (work, mib) =
+                    (Work::Grow { disk_mib: self.build.shape.disk_mib }, self.build.shape.disk_mib);
                 snapshot = self.take(&format!("grow the disk to {mib} MiB"), snapshot, work, false).await?;
             }
             for Step { place, title, action, force } in steps {
@@ -66,7 +76,7 @@ impl Job<'_> {
 
         self.log.enter(FINALIZE);
         let mut snapshot = built.pop().context("the plan has no stage")?;
-        if let Some(mib) = self.free_disk_mib.filter(|mib| *mib > 0) {
+        if let Some(mib) = self.build.free_disk_mib.filter(|mib| *mib > 0) {
             let title = format!("keep {mib} MiB of the disk free");
             snapshot = self.take(&title, snapshot, Work::Spare { mib }, false).await?;
         }
@@ -96,8 +106,8 @@ impl Job<'_> {
         if snapshot.memory.is_some() {
             snapshot = self.take("write out the base's files", snapshot, Work::Flush, false).await?;
         }
-        let disk_mib = if snapshot.disk.is_empty() { self.shape } else { snapshot.shape }.disk_mib;
-        Ok(Snapshot { shape: Shape { disk_mib, ..self.shape }, added: Added::default(), ..snapshot })
+        let disk_mib = if snapshot.disk.is_empty() { self.build.shape } else { snapshot.shape }.disk_mib;
+        Ok(Snapshot { shape: Shape { disk_mib, ..self.build.shape }, added: Added::default(), ..snapshot })
     }
 
     async fn work_for(&self, action: Action, built: &[Snapshot]) -> Result<Work> {
@@ -117,8 +127,7 @@ impl Job<'_> {
 
     /// The result may be another build's, so all that the work does not determine is taken from `parent`.
     async fn take(&self, title: &str, parent: Snapshot, work: Work, force: bool) -> Result<Snapshot> {
-        let outcome =
-            self.steps.take(self.project, title, &parent, work, force || self.force, self.log).await;
+        let outcome = self.steps.take(self.build, title, &parent, work, force || self.force, self.log).await;
         let Snapshot { shape, disk, memory, added, .. } = outcome.with_context(|| headline(title))?;
         Ok(Snapshot {
             shape: Shape { disk_mib: shape.disk_mib, ..parent.shape },

@@ -1,13 +1,18 @@
 //! Builds. A step is `restore`, some work, and `capture`, so nothing of a build runs on the host.
 //!
 //! A build's template appears only when all of it has succeeded. Until then its names stay where they are.
+//! A started build outlives its server: the catalog has its input, and the cache has its finished steps.
 
 mod builds;
 mod cache;
+mod failure;
+mod input;
 mod job;
 mod launch;
 mod log;
 mod output;
+mod quota;
+mod runner;
 mod shell;
 mod steps;
 mod uploads;
@@ -16,6 +21,7 @@ mod work;
 use aenv_store::lock;
 
 pub use builds::{Builds, ProjectBuilds, Request};
+pub use input::{Input, Planner};
 pub use job::check_plan;
 pub use log::Log;
 pub use uploads::{ProjectUploads, UPLOADS_PATH, Uploads};
@@ -32,6 +38,16 @@ pub enum Error {
     Invalid(String),
     #[error("the files are over the limit of 10 GiB for one step: copy them in several")]
     TooLarge,
+    #[error(
+        "the files are over the {mib} MiB that the server's disk has room for in one upload: copy fewer at once, \
+         or give the server's home more space"
+    )]
+    NoSpace { mib: u64 },
+    #[error(
+        "uploads in progress and the files of running builds take all of the project's share of the server's disk: \
+         try again when some have ended"
+    )]
+    UploadsBusy,
     // Harbor queues its builds only on these words.
     #[error("the project has the maximum number of concurrent builds, {most}: try again, or cancel some", most = builds::MOST_UNFINISHED)]
     TooMany,

@@ -1,16 +1,19 @@
 //! Getting a step's result: from the cache, from another build that is at the same step, or by doing the work.
+//!
+//! Steps take no turns. Only the host's memory and the project's quota limit how many run, so one that sleeps delays none.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use aenv_catalog::Project;
+use aenv_catalog::{Build, HoldKind, Project};
 use aenv_store::{Id, InUse, Platform, Snapshot};
-use anyhow::{Context, Result, anyhow};
-use tokio::sync::{Semaphore, watch};
+use aenv_template::Templates;
+use anyhow::{Context, Result};
+use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-use crate::cache::Cache;
+use crate::cache::{Cache, LIFETIME};
+use crate::failure::Failure;
 use crate::work::{Files, Work, Worker};
 use crate::{Log, lock};
 
@@ -24,7 +27,7 @@ pub(crate) struct Steps {
 struct Shared {
     worker: Worker,
     cache: Cache,
-    turns: Semaphore,
+    templates: Templates,
 }
 
 /// One run of a step. It is abandoned when the last build that waits for it lets go.
@@ -38,24 +41,28 @@ struct Flight {
 #[derive(Default)]
 struct Progress {
     lines: Vec<String>,
-    outcome: Option<Result<Snapshot, String>>,
+    outcome: Option<Result<Snapshot, Failure>>,
 }
 
 impl Steps {
-    pub(crate) fn new(worker: Worker, cache: Cache, tasks: TaskTracker) -> Self {
-        // Most steps wait for the network as much as they compute.
-        let turns = Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from).max(2));
-        Self { shared: Arc::new(Shared { worker, cache, turns }), flights: InUse::default(), tasks }
+    pub(crate) fn new(worker: Worker, cache: Cache, templates: Templates) -> Self {
+        let shared = Arc::new(Shared { worker, cache, templates });
+        Self { shared, flights: InUse::default(), tasks: TaskTracker::new() }
+    }
+
+    pub(crate) async fn wait_until_idle(&self) {
+        self.tasks.close();
+        self.tasks.wait().await;
     }
 
     pub(crate) fn platform(&self) -> &Platform {
         self.shared.worker.node.platform()
     }
 
-    /// With `force`, the work is done anew, and its result replaces the cache's.
+    /// With `force`, the work is done anew, and its result replaces the cache's. A resumed build does not repeat it.
     pub(crate) async fn take(
         &self,
-        project: &Project,
+        Build { id: build, project, .. }: &Build,
         title: &str,
         parent: &Snapshot,
         work: Work,
@@ -68,7 +75,15 @@ impl Steps {
         // Before the cache is read, or a flight could land in between and be missed both ways.
         let join = || self.flights.get_or((key.clone(), parent.shape.memory_mib), Flight::new);
         let flight = if force { Flight::new() } else { join() };
-        if !force && let Some(result) = self.shared.cache.find(&key).await? {
+        let receipt = force.then(|| Id::derived(&[key.as_str().as_bytes(), build.as_str().as_bytes()]));
+        let cached = match &receipt {
+            Some(receipt) => self.shared.cache.find_receipt(receipt).await?,
+            None => self.shared.cache.find(&key).await?,
+        };
+        if let Some(result) = cached {
+            if !self.shared.templates.of(project).storage().renew(&key, LIFETIME).await? {
+                self.shared.count(project, &key, &result).await?;
+            }
             log.say(format!("[cached] {title}"));
             return Ok(result);
         }
@@ -78,9 +93,8 @@ impl Steps {
             let (shared, project, parent) = (self.shared.clone(), project.clone(), parent.clone());
             self.tasks.spawn(async move {
                 let say = |line| progress.send_modify(|progress| progress.lines.push(line));
-                let outcome = shared.run(&project, &key, parent, work, &say, &stop).await;
-                progress
-                    .send_modify(|progress| progress.outcome = Some(outcome.map_err(|e| format!("{e:#}"))));
+                let outcome = shared.run(&project, (&key, receipt.as_ref()), parent, work, &say, &stop).await;
+                progress.send_modify(|progress| progress.outcome = Some(outcome.map_err(Failure::from)));
             });
         }
         flight.follow(log).await
@@ -91,18 +105,26 @@ impl Shared {
     async fn run(
         &self,
         project: &Project,
-        key: &Id,
+        (key, receipt): (&Id, Option<&Id>),
         parent: Snapshot,
         work: Work,
         say: &(dyn Fn(String) + Sync),
         stop: &CancellationToken,
     ) -> Result<Snapshot> {
-        const LONGEST_STEP: Duration = Duration::from_secs(6 * 3600);
-        self.cache.hold([&parent].into_iter().chain(work.other_input()), 4 * LONGEST_STEP)?;
-        let _turn = stop.run_until_cancelled(self.turns.acquire()).await.context("it was abandoned")??;
-        let result = self.worker.perform(project, parent, work, say, (stop, LONGEST_STEP)).await?;
-        self.cache.keep(key, &result)?;
+        self.templates.of(project).storage().check().await?;
+        let _inputs = self.cache.hold([&parent].into_iter().chain(work.other_input()))?;
+        let result = self.worker.perform(project, parent, work, say, stop).await?;
+        self.count(project, key, &result).await?;
+        self.cache.keep(key, receipt, &result)?;
         Ok(result)
+    }
+
+    /// Counts a result in the project's stored bytes.
+    async fn count(&self, project: &Project, key: &Id, result: &Snapshot) -> Result<()> {
+        let storage = self.templates.of(project).storage();
+        let evicted = storage.admit(&storage.hold_on(key, HoldKind::Step, result, LIFETIME).await?).await?;
+        self.worker.uploads.evict(&evicted);
+        Ok(())
     }
 }
 
@@ -125,7 +147,7 @@ impl Flight {
             progress.lines[seen..].iter().for_each(|line| log.say(line));
             seen = progress.lines.len();
             if let Some(outcome) = progress.outcome.clone() {
-                return outcome.map_err(|message| anyhow!(message));
+                return Ok(outcome?);
             }
         }
     }

@@ -15,7 +15,12 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::output::Transcript;
+use crate::quota::Quotas;
 use crate::{Uploads, launch, shell};
+
+/// This includes waiting for room under the quota, and for memory.
+const STEP_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
+const ABANDONED: &str = "it was abandoned";
 
 /// Its JSON is a part of its key in the cache.
 #[derive(Serialize)]
@@ -68,6 +73,7 @@ impl Serialize for Files {
 pub(crate) struct Worker {
     pub(crate) node: Arc<Node>,
     pub(crate) uploads: Uploads,
+    pub(crate) quotas: Quotas,
 }
 
 impl Worker {
@@ -78,9 +84,10 @@ impl Worker {
         parent: Snapshot,
         work: Work,
         say: &(dyn Fn(String) + Sync),
-        (stop, limit): (&CancellationToken, Duration),
+        stop: &CancellationToken,
     ) -> Result<Snapshot> {
-        let vm = Vms { node: &self.node, stop, limit, deadline: Instant::now() + limit };
+        let deadline = Instant::now() + STEP_TIMEOUT;
+        let vm = Vms { node: &self.node, quotas: &self.quotas, project, say, stop, deadline };
         let mut transcript = Transcript::new(say);
         let result = match &work {
             Work::Run(Run { argv, env, user, working_dir, has_services }) => {
@@ -92,13 +99,13 @@ impl Worker {
                 vm.change(parent, Identity::default(), |guest| async move { guest.chore(chore).await }).await
             }
             Work::Unpack { upload, copy } => {
-                let tar = self.uploads.of(project).read(upload).await?;
+                let tar = vm.bounded(self.uploads.of(project).read(upload)).await?;
                 vm.change(parent, Identity::default(), |guest| async move { guest.copy(copy, tar).await })
                     .await
             }
             Work::Take { source, patterns, copy } => {
                 let gather = |guest: Workshop| async move {
-                    Ok(self.uploads.spool(guest.gather(patterns).await?).await?)
+                    Ok(self.uploads.of(project).spool(guest.gather(patterns).await?).await?)
                 };
                 let tar = vm.inspect(source.0.clone(), gather).await?;
                 vm.change(parent, Identity::default(), |guest| async move { guest.copy(copy, tar).await })
@@ -126,8 +133,10 @@ async fn run(guest: Workshop, argv: &[String], transcript: &mut Transcript<'_>) 
 /// The VMs of one step.
 struct Vms<'a> {
     node: &'a Node,
+    quotas: &'a Quotas,
+    project: &'a Project,
+    say: &'a (dyn Fn(String) + Sync),
     stop: &'a CancellationToken,
-    limit: Duration,
     deadline: Instant,
 }
 
@@ -139,15 +148,34 @@ impl Vms<'_> {
         identity: Identity,
         work: impl FnOnce(Workshop) -> F,
     ) -> Result<Snapshot> {
-        let limited = |guest| async {
-            let timed = tokio::time::timeout_at(self.deadline, work(guest));
-            let outcome = self.stop.run_until_cancelled(timed).await.context("it was abandoned")?;
-            let hours = self.limit.as_secs() / 3600;
-            outcome
-                .map_err(|_| anyhow!("it is over the limit of {hours} hours: split it into several steps"))?
+        let reservation = self.bounded(self.quotas.admit(self.project, parent.shape, self.say)).await?;
+        let mut work = Some(work);
+        let changed = loop {
+            let unused = &mut work;
+            let bounded = |guest| self.bounded(async move { unused.take().context(ABANDONED)?(guest).await });
+            match self.node.work_on(parent.clone(), identity.clone(), bounded).await {
+                // The host has had no memory for a minute. No client is waiting for a reply, so the step waits on.
+                Err(error)
+                    if work.is_some() && matches!(error.downcast_ref(), Some(aenv_sandbox::Error::Full)) =>
+                {
+                    ensure!(!self.stop.is_cancelled(), ABANDONED);
+                    if Instant::now() >= self.deadline {
+                        break Err(error);
+                    }
+                }
+                outcome => break outcome,
+            }
         };
-        let changed = self.node.work_on(parent.clone(), identity, limited).await?;
-        Ok(changed.unwrap_or(Snapshot { added: Added::default(), ..parent }))
+        reservation.release().await;
+        Ok(changed?.unwrap_or(Snapshot { added: Added::default(), ..parent }))
+    }
+
+    /// Ends `work` when the step is abandoned or out of time.
+    async fn bounded<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let timed = tokio::time::timeout_at(self.deadline, work);
+        let outcome = self.stop.run_until_cancelled(timed).await.context(ABANDONED)?;
+        let hours = STEP_TIMEOUT.as_secs() / 3600;
+        outcome.map_err(|_| anyhow!("it is over the limit of {hours} hours: split it into several steps"))?
     }
 
     async fn change<F: Future<Output = Result<()>>>(

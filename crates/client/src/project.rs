@@ -29,8 +29,16 @@ pub(super) async fn quota(server: &Connection, command: QuotaCommand, as_table: 
         QuotaCommand::Show { project: Some(project) } => {
             server.get(&["aenv", "v1", "projects", &project, "quota"]).await?
         }
-        QuotaCommand::Set { project, running, cpu, memory, sandboxes, templates } => {
-            let quota = Amounts { running, vcpus: cpu, memory_mib: memory, sandboxes, templates };
+        QuotaCommand::Set { project, running, cpu, memory, sandboxes, templates, builds, storage } => {
+            let quota = Amounts {
+                running,
+                vcpus: cpu,
+                memory_mib: memory,
+                sandboxes,
+                templates,
+                builds,
+                storage_mib: storage,
+            };
             let request = server.request(Method::PUT, &["aenv", "v1", "projects", &project, "quota"]);
             server.send(request.json(&quota)).await?.json().await?
         }
@@ -43,6 +51,8 @@ pub(super) async fn quota(server: &Connection, command: QuotaCommand, as_table: 
         ("cpu", "cpuCount"),
         ("memory", "memoryMB"),
         ("sandboxes", "sandboxes"),
+        ("builds", "builds"),
+        ("storage", "storageMB"),
         ("templates", "templates"),
     ];
     let rows = flags

@@ -1,6 +1,6 @@
 //! Our own routes for builds, which take a plan.
 
-use aenv_build::{Request, check_plan};
+use aenv_build::{Input, Request, check_plan};
 use aenv_catalog::{Build, Progress};
 use aenv_messages::{BuildStatus, BuildView, NewBuild};
 use aenv_store::Shape;
@@ -43,7 +43,7 @@ pub(super) async fn build_plan(
     check_plan(&plan)?;
     let shape = super::shape(resources, Shape::default())?;
     let build = caller.builds.request(Request { name, tags: vec![], shape, free_disk_mib: None }).await?;
-    caller.builds.start(build.id.clone(), |_| async { Ok(plan) }).await?;
+    caller.builds.start(&build.id, &Input::Plan(Box::new(plan))).await?;
     Ok((StatusCode::ACCEPTED, Json(view(build, vec![]))))
 }
 

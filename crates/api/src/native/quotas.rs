@@ -8,17 +8,19 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::extract::{Body, Segment};
-use crate::{Caller, Result, Shared};
+use crate::{Caller, Error, Result, Shared};
 
-fn allowed(Quota { running, vcpus, memory_mib, sandboxes, templates }: Quota) -> Amounts {
-    Amounts { running, vcpus, memory_mib, sandboxes, templates }
+fn allowed(
+    Quota { running, vcpus, memory_mib, sandboxes, templates, builds, storage_mib }: Quota,
+) -> Amounts {
+    Amounts { running, vcpus, memory_mib, sandboxes, templates, builds, storage_mib }
 }
 
-fn used(Usage { running, vcpus, memory_mib, sandboxes, templates }: Usage) -> Amounts {
-    let [running, vcpus, memory_mib, sandboxes, templates] =
-        [running, vcpus, memory_mib, sandboxes, templates]
+fn used(Usage { running, vcpus, memory_mib, sandboxes, templates, builds, storage_mib }: Usage) -> Amounts {
+    let [running, vcpus, memory_mib, sandboxes, templates, builds, storage_mib] =
+        [running, vcpus, memory_mib, sandboxes, templates, builds, storage_mib]
             .map(|used| Some(used.try_into().unwrap_or(u32::MAX)));
-    Amounts { running, vcpus, memory_mib, sandboxes, templates }
+    Amounts { running, vcpus, memory_mib, sandboxes, templates, builds, storage_mib }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -54,9 +56,18 @@ pub(crate) async fn project_quota(State(api): Shared, Segment(project): Segment)
 pub(crate) async fn set_quota(
     State(api): Shared,
     Segment(project): Segment,
-    Body(Amounts { running, vcpus, memory_mib, sandboxes, templates }): Body<Amounts>,
+    Body(Amounts { running, vcpus, memory_mib, sandboxes, templates, builds, storage_mib }): Body<Amounts>,
 ) -> Result<Json<QuotaView>> {
     let project = Project::try_from(project)?;
-    api.catalog.set_quota(&project, Quota { running, vcpus, memory_mib, sandboxes, templates }).await?;
+    api.catalog
+        .set_quota(&project, Quota { running, vcpus, memory_mib, sandboxes, templates, builds, storage_mib })
+        .await?;
+    if storage_mib.is_some() {
+        // In a task of its own, because it reads manifests, which may outlast the client's patience.
+        let templates = api.templates.of(&project);
+        tokio::spawn(async move { templates.count_older_templates().await })
+            .await
+            .map_err(Error::internal)??;
+    }
     view(&api.catalog.of(&project)).await
 }

@@ -9,35 +9,45 @@ use reqwest::Method;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::Connection;
+use crate::retry::{persist, when_reachable};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Starts a build and follows it. An interrupt cancels it.
 pub(super) async fn build(server: &Connection, request: &NewBuild) -> Result<String> {
     let mut interrupts = signal(SignalKind::interrupt())?;
-    let BuildView { id, .. } =
-        serde_json::from_value(server.post(&["aenv", "v1", "builds"], request).await?)?;
+    let start = || server.request(Method::POST, &["aenv", "v1", "builds"]).json(request);
+    let BuildView { id, .. } = tokio::select! {
+        reply = when_reachable(server, start) => reply?.json().await?,
+        _ = interrupts.recv() => bail!("the build may have started: see `aenv template watch {}`", request.name),
+    };
     let cancel = async {
         interrupts.recv().await;
         let path = ["aenv", "v1", "builds", &id];
         tokio::select! {
-            Err(error) = server.delete(&path) => return Err(error),
+            Err(error) = persist(server, true, || server.request(Method::DELETE, &path)) => return Err(error),
             _ = interrupts.recv() => {}
         }
         bail!("the build may not have ended: see `aenv template watch {id}`")
     };
     tokio::select! {
-        outcome = watch(server, &id) => outcome,
+        outcome = follow(server, &id, true) => outcome,
         impatience = cancel => impatience,
     }
 }
 
 pub(crate) async fn watch(server: &Connection, id_or_name: &str) -> Result<String> {
+    follow(server, id_or_name, false).await
+}
+
+/// A build outlives its server, so this waits for one that restarts.
+async fn follow(server: &Connection, id_or_name: &str, mut has_connected: bool) -> Result<String> {
     let (mut id, mut offset) = (id_or_name.to_owned(), 0);
     loop {
         let request =
-            server.request(Method::GET, &["aenv", "v1", "builds", &id]).query(&[("offset", offset)]);
-        let build: BuildView = server.send(request).await?.json().await?;
+            || server.request(Method::GET, &["aenv", "v1", "builds", &id]).query(&[("offset", offset)]);
+        let build: BuildView = serde_json::from_slice(&persist(server, has_connected, request).await?)?;
+        has_connected = true;
         // Another build may take the name meanwhile.
         (id, offset) = (build.id, offset + build.lines.len());
         for line in &build.lines {

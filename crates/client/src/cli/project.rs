@@ -32,10 +32,10 @@ pub enum QuotaCommand {
         /// Running sandboxes
         #[arg(long, value_name = "COUNT")]
         running: Option<u32>,
-        /// Their vCPUs, together
+        /// The vCPUs of running sandboxes and builds, together
         #[arg(long, value_name = "COUNT")]
         cpu: Option<u32>,
-        /// Their memory, together
+        /// The memory of running sandboxes and builds, together
         #[arg(long, value_name = "MIB")]
         memory: Option<u32>,
         /// Sandboxes, running or paused
@@ -44,5 +44,11 @@ pub enum QuotaCommand {
         /// Templates and snapshots
         #[arg(long, value_name = "COUNT")]
         templates: Option<u32>,
+        /// Builds that run a step at once
+        #[arg(long, value_name = "COUNT")]
+        builds: Option<u32>,
+        /// What templates, snapshots, uploads and cached build steps store, together
+        #[arg(long, value_name = "MIB")]
+        storage: Option<u32>,
     },
 }

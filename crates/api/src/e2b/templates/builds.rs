@@ -10,9 +10,11 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
 use super::instruction::upload_key;
+use super::planner::input_for;
 use super::recipe::Recipe;
 use crate::e2b::wire::Reply;
 use crate::extract::{Body, Query, Segment};
@@ -106,10 +108,10 @@ pub(super) async fn upload_link(
 pub(super) async fn start_build(
     caller: Caller,
     Segment(ids): Segment<(String, String)>,
-    Body(recipe): Body<Recipe>,
+    Body(recipe): Body<Value>,
 ) -> Result<StatusCode> {
-    let (build, recipe, own) = (find(&caller, ids).await?, recipe.check()?, caller.clone());
-    caller.builds.start(build.id, |log| async move { recipe.plan(&own, &log).await }).await?;
+    let build = find(&caller, ids).await?;
+    caller.builds.start(&build.id, &input_for(recipe, &caller.cipher(), &build.project)?).await?;
     Ok(StatusCode::ACCEPTED)
 }
 

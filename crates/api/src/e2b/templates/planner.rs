@@ -1,0 +1,69 @@
+//! A recipe waits in the catalog as its client sent it, except that its registry login is encrypted. Whichever server
+//! runs the build makes the plan.
+
+use std::sync::Arc;
+
+use aenv_build::{Input, Log, Planner};
+use aenv_catalog::Project;
+use aenv_plan::Plan;
+use aenv_template::{Importer, Templates};
+use anyhow::{Context, anyhow};
+use futures_util::future::BoxFuture;
+use serde_json::Value;
+
+use super::recipe::{Checked, Recipe};
+use crate::cipher::Cipher;
+use crate::{Error, Result};
+
+const LOGIN: &str = "fromImageRegistry";
+
+pub struct RecipePlanner {
+    templates: Templates,
+    importer: Arc<Importer>,
+    cipher: Cipher,
+}
+
+/// Refuses a recipe that cannot make a plan.
+pub(super) fn input_for(mut recipe: Value, cipher: &Cipher, project: &Project) -> Result<Input> {
+    check(&recipe)?;
+    // Serde would also take the fields as an array, in which the login could not be found.
+    let fields = recipe
+        .as_object_mut()
+        .ok_or_else(|| Error::invalid("the request's JSON is wrong: send an object"))?;
+    if let Some(login) = fields.get_mut(LOGIN).filter(|login| !login.is_null()) {
+        *login = cipher.encrypt(project, login.to_string()).into();
+    }
+    Ok(Input::Recipe(recipe))
+}
+
+fn check(recipe: &Value) -> Result<Checked> {
+    let wrong = |error| Error::invalid(format!("the request's JSON is wrong: {error}"));
+    serde_path_to_error::deserialize::<_, Recipe>(recipe).map_err(wrong)?.check()
+}
+
+impl RecipePlanner {
+    pub fn new(templates: Templates, importer: Arc<Importer>, api_key: &str) -> Self {
+        Self { templates, importer, cipher: Cipher::new(api_key) }
+    }
+}
+
+impl Planner for RecipePlanner {
+    fn plan<'a>(
+        &'a self,
+        project: &'a Project,
+        recipe: &'a Value,
+        log: &'a Log,
+    ) -> BoxFuture<'a, anyhow::Result<Plan>> {
+        const KEY_CHANGED: &str =
+            "the server's API key has changed, so the build's registry login cannot be read: build again";
+        Box::pin(async move {
+            let mut recipe = recipe.clone();
+            if let Some(text) = recipe[LOGIN].as_str() {
+                recipe[LOGIN] =
+                    serde_json::from_slice(&self.cipher.decrypt(project, text).context(KEY_CHANGED)?)?;
+            }
+            let recipe = check(&recipe).map_err(|error| anyhow!(error.into_message()))?;
+            recipe.plan(&self.templates.of(project), &self.importer.of(project), log).await
+        })
+    }
+}

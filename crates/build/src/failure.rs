@@ -1,0 +1,69 @@
+//! Telling a build's own failures from the server's passing ones, after which the build tries again.
+
+use std::error::Error as StdError;
+
+use aenv_store::is_outage;
+
+use crate::Error;
+
+/// A step's failure, in a form that all the builds that share the step can have.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub(crate) struct Failure {
+    message: String,
+    is_transient: bool,
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self { message: format!("{error:#}"), is_transient: is_transient(&error) }
+    }
+}
+
+/// Whether the store or the catalog was out of reach, or the server had no room for the moment.
+pub(crate) fn is_transient(error: &anyhow::Error) -> bool {
+    error.chain().any(may_pass)
+}
+
+/// A transparent variant leaves its content out of an error's chain, so those are opened here.
+fn may_pass(cause: &(dyn StdError + 'static)) -> bool {
+    use aenv_template::Error as Template;
+    if let Some(error) = cause.downcast_ref::<Error>() {
+        match error {
+            Error::Template(inner) => may_pass(inner),
+            Error::Catalog(inner) => may_pass(inner),
+            other => matches!(other, Error::UploadsBusy),
+        }
+    } else if let Some(error) = cause.downcast_ref::<Template>() {
+        match error {
+            Template::Io(inner) | Template::Image(aenv_image::Error::Io(inner)) => is_outage(inner),
+            Template::Catalog(inner) => may_pass(inner),
+            other => matches!(other, Template::NotYetStored(..)),
+        }
+    } else if let Some(error) = cause.downcast_ref::<aenv_sandbox::Error>() {
+        match error {
+            aenv_sandbox::Error::Failed(inner) => is_transient(inner),
+            other => matches!(other, aenv_sandbox::Error::Unavailable(_)),
+        }
+    } else {
+        matches!(cause.downcast_ref(), Some(aenv_catalog::Error::Unavailable(_)))
+            || matches!(cause.downcast_ref(), Some(Failure { is_transient: true, .. }))
+            || cause.downcast_ref().is_some_and(is_outage)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::ErrorKind;
+
+    use super::*;
+
+    #[test]
+    fn an_outage_is_recognised_through_every_wrapper() {
+        for (kind, passes) in [(ErrorKind::NotConnected, true), (ErrorKind::NotFound, false)] {
+            let of_step = anyhow::Error::from(Error::Template(aenv_template::Error::Io(kind.into())));
+            let of_build = anyhow::Error::from(Failure::from(of_step)).context("RUN make");
+            assert_eq!(is_transient(&of_build), passes);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Waiting until a step's VM fits in its project's quota.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_catalog::{Catalog, Demand, Project, Reservation};
+use aenv_store::{Id, InUse, Shape};
+use anyhow::{Result, bail};
+use tokio::sync::Mutex;
+
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(2);
+
+pub(crate) struct Quotas {
+    catalog: Catalog,
+    /// Room may be made on another node, so only the catalog can tell, and only the first of each queue asks it.
+    /// Each size of VM has its own queue, so that one that does not fit holds back none that does.
+    queues: InUse<(Project, u32, u32), Mutex<()>>,
+}
+
+impl Quotas {
+    pub(crate) fn new(catalog: Catalog) -> Self {
+        Self { catalog, queues: InUse::default() }
+    }
+
+    /// Says once why it waits, if it does.
+    pub(crate) async fn admit(
+        &self,
+        project: &Project,
+        shape: Shape,
+        say: &(dyn Fn(String) + Sync),
+    ) -> Result<Reservation> {
+        let (catalog, vm, began) = (self.catalog.of(project), Id::random(), Instant::now());
+        let queue = self.queues.get_or((project.clone(), shape.vcpus, shape.memory_mib), Arc::default);
+        let mut first = None;
+        loop {
+            let excess = match catalog.reserve(&vm, Demand::BuildVm(shape)).await? {
+                Ok(reservation) => return Ok(reservation),
+                Err(excess) => excess,
+            };
+            if excess.is_hopeless() {
+                bail!(
+                    "{excess}, and this step alone is more: ask for less, or have it raised with `aenv quota set`"
+                );
+            }
+            if first.is_none() {
+                say(format!("waiting, because {excess}"));
+                first = Some(queue.lock().await);
+            } else {
+                tokio::time::sleep((began.elapsed() / 8).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! The started builds of this node. The catalog says which they are, and each gets a task here.
+//!
+//! A new build and a resumed one take the same path: the job runs from its first step, and finds in the cache the
+//! steps that are done.
+
+use std::collections::{HashMap, HashSet};
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use aenv_catalog::{Build, Catalog, DueJob, JobState, Progress, Source};
+use aenv_store::{Id, Snapshot, Store};
+use aenv_template::Templates;
+use anyhow::{anyhow, bail};
+use futures_util::FutureExt;
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::failure::is_transient;
+use crate::job::{Job, uploads_of};
+use crate::steps::Steps;
+use crate::{BASE, Input, Log, Planner, Result, Uploads, lock, log};
+
+/// A build that was running at this many crashes of a server may be their cause, and is not resumed again.
+const MAX_CRASHES: i64 = 3;
+/// How long a build waits for a store or a catalog that is out of reach.
+const OUTAGE_TIMEOUT: Duration = Duration::from_secs(3600);
+const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
+/// How long a shutdown waits for the catalog.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
+const CANCELLED: &str = "the build was cancelled";
+
+pub(crate) struct Runner {
+    catalog: Catalog,
+    store: Store,
+    templates: Templates,
+    uploads: Uploads,
+    planner: Box<dyn Planner>,
+    steps: Steps,
+    running: Mutex<HashMap<Id, Controls>>,
+    /// Held while jobs are taken, so that none is taken twice, or after a shutdown has released them.
+    taking: tokio::sync::Mutex<()>,
+    closing: CancellationToken,
+    tasks: TaskTracker,
+}
+
+#[derive(Clone)]
+struct Controls {
+    /// Makes the build fail.
+    cancel: CancellationToken,
+    /// Stops the work and leaves the record as it is, for another server.
+    abandon: CancellationToken,
+}
+
+impl Runner {
+    pub(crate) fn new(
+        catalog: Catalog,
+        store: Store,
+        templates: Templates,
+        uploads: Uploads,
+        planner: Box<dyn Planner>,
+        steps: Steps,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            catalog,
+            store,
+            templates,
+            uploads,
+            planner,
+            steps,
+            running: Mutex::default(),
+            taking: Default::default(),
+            closing: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        })
+    }
+
+    /// Starts, cancels and abandons tasks until they match the catalog: all of them, or `only` one build's.
+    pub(crate) async fn reconcile(self: &Arc<Self>, only: Option<&Id>) -> Result<()> {
+        let _taking = self.taking.lock().await;
+        if self.closing.is_cancelled() {
+            return Ok(());
+        }
+        let due = self.catalog.due_jobs(only).await?;
+        if only.is_none() {
+            // The others have just ended, or went to another node while this one was cut off.
+            let own: HashSet<_> = due.iter().map(|job| &job.build).collect();
+            let running = lock(&self.running);
+            running.iter().filter(|(id, _)| !own.contains(id)).for_each(|(_, task)| task.abandon.cancel());
+        }
+        for job in &due {
+            let task = lock(&self.running).get(&job.build).cloned();
+            match task {
+                Some(task) if job.is_cancelled => task.cancel.cancel(),
+                Some(_) => {}
+                None => self.take(job).await?,
+            }
+        }
+        Ok(())
+    }
+
+    /// For a job whose row has just been written. Nothing else may come back to it, so this does not give up.
+    pub(crate) async fn attend(self: &Arc<Self>, build: &Id) {
+        while let Err(error) = self.reconcile(Some(build)).await {
+            tracing::warn!("cannot take up the build {build} yet: {error}");
+            sleep(MIN_RETRY_DELAY).await;
+        }
+    }
+
+    pub(crate) async fn shut_down(self: &Arc<Self>) {
+        self.closing.cancel();
+        self.tasks.close();
+        let this = self.clone();
+        let releasing = tokio::spawn(async move {
+            let _taking = this.taking.lock().await;
+            if let Err(error) = this.catalog.release_jobs().await {
+                tracing::warn!("the next server will count a crash against each build: {error}");
+            }
+            // A task now only writes the rest of its log, or finishes publishing.
+            this.tasks.wait().await;
+        });
+        let _ = timeout(SHUTDOWN_TIMEOUT, releasing).await;
+    }
+
+    pub(crate) async fn wait_for_vms(&self) {
+        self.steps.wait_until_idle().await;
+    }
+
+    async fn take(self: &Arc<Self>, job: &DueJob) -> Result<()> {
+        let Some((build, state)) = self.catalog.take_job(job).await? else { return Ok(()) };
+        let controls = Controls { cancel: CancellationToken::new(), abandon: self.closing.child_token() };
+        lock(&self.running).insert(build.id.clone(), controls.clone());
+        let this = self.clone();
+        self.tasks.spawn(async move {
+            let id = build.id.clone();
+            this.conduct(build, state, &controls).await;
+            lock(&this.running).remove(&id);
+        });
+        Ok(())
+    }
+
+    async fn conduct(&self, mut build: Build, state: JobState, Controls { cancel, abandon }: &Controls) {
+        let (log, notes) = log::open();
+        let requested = &build.clone();
+        let working = async move {
+            let work = async {
+                // The last server may have stopped between publishing the template and recording that.
+                if retrying(&log, || self.is_published(requested)).await? {
+                    return Ok(None);
+                }
+                let input = &input_of(state)?;
+                if requested.progress != Progress::Waiting {
+                    log.say("the build was interrupted, and goes on from its last finished step");
+                }
+                retrying(&log, || self.make(requested, input, &log)).await.map(Some)
+            };
+            let work = cancel.run_until_cancelled(AssertUnwindSafe(work).catch_unwind());
+            abandon.run_until_cancelled(work).await.map(|outcome| match outcome {
+                Some(Ok(outcome)) => outcome,
+                Some(Err(_)) => Err(anyhow!("the build has met a bug of the server: see the server's log")),
+                None => Err(anyhow!(CANCELLED)),
+            })
+        };
+        let (outcome, ()) = tokio::join!(working, notes.keep(&self.catalog, &mut build));
+        let outcome = match outcome {
+            None => return,
+            Some(Ok(Some(snapshot))) => self.publish(&build, &snapshot, abandon).await,
+            Some(outcome) => outcome.map(drop),
+        };
+        // A shutdown may be what made it fail, so the next server finds out for itself.
+        if outcome.is_ok() || !abandon.is_cancelled() {
+            self.end(build, outcome, abandon).await;
+        }
+    }
+
+    async fn is_published(&self, build: &Build) -> anyhow::Result<bool> {
+        let template = self.templates.of(&build.project).look_up(build.id.as_str()).await?;
+        Ok(template.is_some_and(|template| template.id == build.id))
+    }
+
+    async fn make(&self, build: &Build, input: &Input, log: &Log) -> anyhow::Result<Snapshot> {
+        log.enter(BASE);
+        let plan = match input {
+            Input::Plan(plan) => (**plan).clone(),
+            Input::Recipe(recipe) => self.planner.plan(&build.project, recipe, log).await?,
+        };
+        let (templates, uploads) = (&self.templates.of(&build.project), self.uploads.of(&build.project));
+        let job = Job { build, steps: &self.steps, templates, log, force: plan.force };
+        tokio::select! {
+            biased;
+            never = uploads.keep(uploads_of(&plan)) => match never {},
+            outcome = job.run(plan) => outcome,
+        }
+    }
+
+    /// Once it has begun, a cancel is too late.
+    async fn publish(
+        &self,
+        build: &Build,
+        snapshot: &Snapshot,
+        abandon: &CancellationToken,
+    ) -> anyhow::Result<()> {
+        let templates = self.templates.of(&build.project);
+        let add = async || {
+            if !self.is_published(build).await? {
+                let source = Source::Build { family: build.family.clone() };
+                templates.add_as(Some(build.id.clone()), build.names.clone(), snapshot, source).await?;
+            }
+            anyhow::Ok(())
+        };
+        while let Err(error) = add().await {
+            if !is_transient(&error) || abandon.run_until_cancelled(sleep(MIN_RETRY_DELAY)).await.is_none() {
+                return Err(error);
+            }
+        }
+        // So that the next build finds these steps cached, on whichever node it runs.
+        if self.catalog.is_shared() {
+            abandon.run_until_cancelled(self.store.flush(Duration::ZERO)).await;
+        }
+        Ok(())
+    }
+
+    async fn end(&self, build: Build, outcome: anyhow::Result<()>, abandon: &CancellationToken) {
+        let place = if let Progress::Building { place } = &build.progress { place } else { BASE }.to_owned();
+        let progress = match outcome {
+            Ok(()) => Progress::Ready,
+            Err(error) => Progress::Failed { place, message: format!("{error:#}") },
+        };
+        let build = Build { progress, updated_at: Timestamp::now(), ..build };
+        while let Err(error) = self.catalog.put_build(&build).await {
+            tracing::warn!("cannot record the end of the build {} yet: {error}", build.id);
+            if abandon.run_until_cancelled(sleep(5 * MIN_RETRY_DELAY)).await.is_none() {
+                return;
+            }
+        }
+    }
+}
+
+/// Or why the job must not run.
+fn input_of(state: JobState) -> anyhow::Result<Input> {
+    const REMEDY: &str = "build again, and its finished steps are cached";
+    match state {
+        JobState::Runnable { input, crashes } if crashes < MAX_CRASHES => Input::decode(&input),
+        JobState::Runnable { crashes, .. } => {
+            bail!("the server crashed {crashes} times during the build: {REMEDY}")
+        }
+        JobState::Cancelled => bail!(CANCELLED),
+        JobState::InputLost => bail!("the server stopped during the build, before it was upgraded: {REMEDY}"),
+    }
+}
+
+async fn retrying<T, F: Future<Output = anyhow::Result<T>>>(
+    log: &Log,
+    work: impl Fn() -> F,
+) -> anyhow::Result<T> {
+    let (mut failing_since, mut delay) = (None, MIN_RETRY_DELAY);
+    loop {
+        match work().await {
+            Err(error)
+                if is_transient(&error)
+                    && failing_since.get_or_insert_with(Instant::now).elapsed() < OUTAGE_TIMEOUT =>
+            {
+                log.say(format!("trying again in {} s, because of: {error:#}", delay.as_secs()));
+                sleep(delay).await;
+                delay = MAX_RETRY_DELAY.min(2 * delay);
+            }
+            outcome => return outcome,
+        }
+    }
+}
