@@ -1,6 +1,5 @@
 """Building templates with E2B's SDK."""
 
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
@@ -129,7 +128,7 @@ def test_a_forced_step_runs_again_and_so_does_all_after_it():
 
 
 @pytest.mark.vmm_neutral
-def test_a_failed_or_interrupted_build_replaces_nothing(server, world):
+def test_a_failed_or_cancelled_build_replaces_nothing(server, world):
     good, _ = build(tools(), "kept")
     failing = tools().set_envs({"A": "1"}).run_cmd("echo the cause >&2; exit 3")
     reason = outcome(begin(failing, "kept")).reason
@@ -137,20 +136,12 @@ def test_a_failed_or_interrupted_build_replaces_nothing(server, world):
     reason = outcome(begin(Template().from_template("missing"), "kept")).reason
     assert reason.step == "base" and '"missing" was not found' in reason.message
 
-    def cancel():
-        assert server.api("DELETE", "/aenv/v1/builds/kept").status == 204
-
-    def crash():
-        server.stop(signal.SIGKILL)
-        server.start()
-
     world.greeter.forget()
-    for interrupt, cause in (cancel, "cancelled"), (crash, "server stopped"):
-        info = begin(gated("never"), "kept")
-        with world.greeter.clients.get(timeout=180):
-            interrupt()
-            reason = outcome(info).reason
-        assert reason.step == "1" and cause in reason.message
+    info = begin(gated("never"), "kept")
+    with world.greeter.clients.get(timeout=180):
+        assert server.api("DELETE", "/aenv/v1/builds/kept").status == 204
+        reason = outcome(info).reason
+    assert reason.step == "1" and "cancelled" in reason.message
     detail = Template.get_info("kept")
     assert (str(detail.default_build.build_id), detail.build_status) == (good.build_id, "error")
 

@@ -13,6 +13,7 @@ use axum::body::Body;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 
+use crate::cipher::Cipher;
 use crate::uploads::Signer;
 use crate::{Api, Error, Idempotency, Result, Routing, Timings};
 
@@ -76,6 +77,10 @@ impl Caller {
 
     pub(crate) fn signer(&self) -> Signer<'_> {
         Signer::new(&self.api.key, self.holder.key_id())
+    }
+
+    pub(crate) fn cipher(&self) -> Cipher {
+        Cipher::new(&self.api.key)
     }
 
     /// A tar of all of a template's files.

@@ -175,7 +175,8 @@ impl From<aenv_build::Error> for Error {
             NotFound(_) => StatusCode::NOT_FOUND,
             Invalid(_) => StatusCode::BAD_REQUEST,
             TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            TooMany => StatusCode::TOO_MANY_REQUESTS,
+            NoSpace { .. } => StatusCode::INSUFFICIENT_STORAGE,
+            TooMany | UploadsBusy => StatusCode::TOO_MANY_REQUESTS,
             Catalog(error) => return error.into(),
             Io(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };

@@ -2,6 +2,7 @@
 
 mod auth;
 mod caller;
+mod cipher;
 mod cluster;
 mod console;
 mod e2b;
@@ -38,6 +39,7 @@ use subtle::ConstantTimeEq;
 
 use crate::caller::Caller;
 pub use crate::cluster::Routing;
+pub use crate::e2b::templates::planner::RecipePlanner;
 use crate::error::{Error, Result};
 pub use crate::idempotency::Idempotency;
 pub use crate::proxy::KnownKeys;

@@ -7,6 +7,7 @@ mod database;
 mod endings;
 mod facts;
 mod intents;
+mod jobs;
 mod keys;
 mod lineage;
 mod merge;
@@ -19,6 +20,7 @@ mod requests;
 mod restore;
 mod roots;
 mod sandboxes;
+mod storage;
 mod templates;
 mod window;
 
@@ -30,6 +32,7 @@ pub use crate::builds::{Build, Line, Progress};
 use crate::database::Database;
 pub use crate::database::{InvalidUrl, Location, PostgresUrl};
 pub use crate::endings::{Ended, Ending, Reason};
+pub use crate::jobs::{DueJob, JobState};
 pub use crate::keys::{Key, KeyHolder, new_secret};
 pub use crate::lineage::{Descent, Lineage};
 pub use crate::nodes::{Heartbeat, Standing};
@@ -40,6 +43,7 @@ pub use crate::records::{
 };
 pub use crate::requests::Claim;
 pub use crate::restore::Restoring;
+pub use crate::storage::{Evicted, Hold, HoldKind, Shortfall};
 pub use crate::templates::TemplateQuery;
 pub use crate::window::Window;
 
@@ -54,6 +58,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/7.sql"),
     include_str!("../migrations/8.sql"),
     include_str!("../migrations/9.sql"),
+    include_str!("../migrations/10.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -67,7 +72,7 @@ pub enum Error {
     #[error("the cluster has {0} already, and it is another: delete one of the two")]
     Clash(String),
     #[error("catalog: {0}")]
-    Sql(#[from] sqlx::Error),
+    Sql(#[source] sqlx::Error),
     #[error("catalog: a record is malformed: {0}")]
     Record(#[from] serde_json::Error),
     #[error("cannot store a record's root: {0}")]
@@ -75,6 +80,15 @@ pub enum Error {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        match error {
+            sqlx::Error::PoolClosed => Self::Unavailable("the server is stopping".into()),
+            other => Self::Sql(other),
+        }
+    }
+}
 
 impl Error {
     /// For a statement that would make this node a sandbox's owner.

@@ -29,7 +29,7 @@ macro_rules! table {
 }
 
 /// Each after those that it refers to.
-const TABLES: [Table; 10] = [
+const TABLES: [Table; 13] = [
     table!("api_keys", Some("the key"), name Text, id Text, hash Text, record Text),
     table!("quotas", Some("a quota for the project"), project Text, record Text),
     table!("templates", None, id Text, record Text, created_at Integer, sandbox Text, used_at Integer,
@@ -38,6 +38,10 @@ const TABLES: [Table; 10] = [
     table!("published", None, project Text, family Text),
     table!("builds", None, id Text, record Text, family Text, created_at Integer, has_ended Flag, project Text),
     table!("build_logs", None, build Text, position Integer, record Text),
+    table!("build_jobs", None, build Text, input Text, crashes Integer),
+    table!("stored_objects", None, project Text, id Text, bytes Integer, holds Integer),
+    table!("storage_holds", None, project Text, id Text, kind Text, objects Text, template Text, used_at Integer,
+        expires_at Integer),
     table!("sandboxes", None, id Text, record Text, expires_at Integer, started_at Integer, is_paused Flag,
         project Text, vcpus Integer, memory_mib Integer, access_token Text, founder Text),
     table!("endings", None, id Text, record Text, project Text, started_at Integer, ended_at Integer,
@@ -167,7 +171,8 @@ mod tests {
         let (_file, single) = single().await;
         let columns = sql("SELECT tables.name || '.' || columns.name \
              FROM sqlite_schema AS tables, pragma_table_info(tables.name) AS columns WHERE tables.type = 'table' \
-             AND tables.name NOT IN ('_sqlx_migrations', 'nodes', 'facts', 'chores', 'uploads', 'reservations', 'intents') \
+             AND tables.name NOT IN ('_sqlx_migrations', 'nodes', 'facts', 'chores', 'uploads', 'reservations', 'intents', \
+             'build_vms', 'storage_locks') \
              AND columns.name NOT IN ('node', 'staged_on', 'run') ORDER BY 1");
         let merged =
             |table: &'static Table| table.columns.iter().map(|(name, _)| format!("{}.{name}", table.name));

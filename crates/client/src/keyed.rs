@@ -1,27 +1,16 @@
 //! `aenv exec --key`: a program that runs once, and whose output outlasts any connection.
 
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
 use aenv_messages::{Command, CommandProgress};
 use anyhow::{Context, Result};
-use reqwest::{Method, StatusCode};
+use reqwest::Method;
 
 use super::exec::show;
+use super::retry::persist;
 use super::table::as_text;
 use super::{Connection, lookup};
 use crate::cli::Exec;
-
-/// Longer than the server takes to answer. A connection may die without a word.
-const REPLY_PATIENCE: Duration = Duration::from_secs(90);
-/// Enough for a server to restart.
-const PATIENCE: Duration = Duration::from_secs(120);
-const PASSING: [StatusCode; 4] = [
-    StatusCode::TOO_MANY_REQUESTS,
-    StatusCode::BAD_GATEWAY,
-    StatusCode::SERVICE_UNAVAILABLE,
-    StatusCode::GATEWAY_TIMEOUT,
-];
 
 pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode> {
     let Exec { key, offset, command: argv, env, cwd, user, sandbox, .. } = request;
@@ -55,28 +44,7 @@ pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode>
     }
 }
 
-/// Repeats the request for as long as its failures may pass.
 async fn poll(server: &Connection, id: &str, command: &Command) -> Result<CommandProgress> {
-    let (mut failing_since, mut has_connected) = (None, command.offset.is_some());
-    loop {
-        let request = server.request(Method::POST, &["aenv", "v1", "sandboxes", id, "commands"]);
-        let failure = match server.exchange(request.json(command).timeout(REPLY_PATIENCE)).await {
-            Ok(response) if response.status().is_success() => match response.json().await {
-                Ok(progress) => return Ok(progress),
-                Err(error) => error.into(),
-            },
-            Ok(response) if PASSING.contains(&response.status()) => server.refusal(response).await,
-            Ok(response) => return Err(server.refusal(response).await),
-            Err(error) if !has_connected && error.downcast_ref().is_some_and(reqwest::Error::is_connect) => {
-                return Err(error);
-            }
-            Err(error) => error,
-        };
-        let waited = failing_since.get_or_insert_with(Instant::now).elapsed();
-        if waited > PATIENCE {
-            return Err(failure);
-        }
-        has_connected = true;
-        tokio::time::sleep((waited / 4).clamp(Duration::from_millis(20), Duration::from_secs(1))).await;
-    }
+    let request = || server.request(Method::POST, &["aenv", "v1", "sandboxes", id, "commands"]).json(command);
+    Ok(serde_json::from_slice(&persist(server, command.offset.is_some(), request).await?)?)
 }

@@ -17,6 +17,7 @@ mod node;
 mod progress;
 mod project;
 mod pull;
+mod retry;
 mod sandbox;
 mod shell;
 mod snapshot;

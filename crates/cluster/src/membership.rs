@@ -150,6 +150,10 @@ impl Cluster {
             };
             peers.insert(node, peer);
         }
+        // A node that has left may have left builds behind.
+        if !before.is_empty() {
+            self.upheaval.notify_one();
+        }
         before.into_values().for_each(|gone| gone.link.close());
         Ok(())
     }

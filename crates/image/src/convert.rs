@@ -41,6 +41,12 @@ impl Converter {
         Ok(self.store.conversion(&self.conversion_id(digest))?.is_some())
     }
 
+    /// What `digest` was converted to, if it was.
+    pub fn layer(&self, digest: &Digest) -> Result<Option<ImageLayer>> {
+        let id = self.conversion_id(digest);
+        Ok(self.store.conversion(&id)?.map(|conversion| image_layer(&id, &conversion)))
+    }
+
     /// Reads layers with a cache of its own, for one job.
     pub fn reader(&self) -> Result<Arc<Layers>> {
         Ok(Layers::new(self.store.clone(), Cache::temporary(&self.scratch)?, Duration::from_secs(10)))

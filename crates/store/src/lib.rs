@@ -19,6 +19,7 @@ mod lazy;
 mod manifest;
 mod root;
 mod runner;
+mod size;
 mod staging;
 mod store;
 mod trace;

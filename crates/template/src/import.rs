@@ -15,7 +15,7 @@ use futures_util::{Stream, TryStreamExt};
 use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use crate::{Error, Logins, Result, blocking};
+use crate::{Error, Logins, Result, Storage, Templates, blocking};
 
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 const DOWNLOAD_ATTEMPTS: u32 = 3;
@@ -24,6 +24,7 @@ pub struct Importer {
     converter: Converter,
     registries: Registries,
     logins: Logins,
+    templates: Templates,
     foreign: Arc<ForeignBlobs>,
     volumes: Arc<Volumes>,
     /// Each conversion keeps a CPU busy and its layer's tree in memory.
@@ -38,6 +39,7 @@ pub struct ProjectImporter {
     all: Arc<Importer>,
     converter: Converter,
     project: Project,
+    storage: Storage,
 }
 
 impl Importer {
@@ -45,23 +47,35 @@ impl Importer {
         converter: Converter,
         registries: Registries,
         logins: Logins,
+        templates: Templates,
         volumes: Arc<Volumes>,
     ) -> io::Result<Self> {
         let conversions =
             Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from).max(4)));
         let foreign = Arc::new(ForeignBlobs::new(registries.clone())?);
-        Ok(Self { converter, registries, logins, foreign, volumes, conversions, gates: InUse::default() })
+        Ok(Self {
+            converter,
+            registries,
+            logins,
+            templates,
+            foreign,
+            volumes,
+            conversions,
+            gates: InUse::default(),
+        })
     }
 
     pub fn of(self: &Arc<Self>, project: &Project) -> ProjectImporter {
         let converter = self.converter.owned_by(project.salt());
-        ProjectImporter { all: self.clone(), converter, project: project.clone() }
+        let storage = self.templates.of(project).storage();
+        ProjectImporter { all: self.clone(), converter, project: project.clone(), storage }
     }
 }
 
 impl ProjectImporter {
     /// Converts an image's layers, in parallel, straight from its registry.
     pub async fn pull(&self, reference: Reference, credentials: Option<Credentials>) -> Result<Image> {
+        self.storage.check().await?;
         let registry = self.all.registries.open(reference.clone(), credentials.clone())?;
         let recipe = registry.recipe().await?;
         if let Some(Overlaybd { blobs, filesystem }) = recipe.overlaybd {
@@ -93,12 +107,13 @@ impl ProjectImporter {
             // Or the sender would see a broken connection.
             return Ok(blob.try_for_each(async |_| Ok(())).await?);
         };
-        let (digest, blob) = (digest.clone(), reader(blob));
-        self.work((self.turn().await?, only_one), move |converter| converter.convert(&digest, blob)).await
+        let job = self.conversion(digest, reader(blob)).await?;
+        self.work((self.turn().await?, only_one), job).await
     }
 
     /// Makes an image of layers that were pulled or uploaded.
     pub async fn assemble(&self, recipe: Recipe) -> Result<Image> {
+        self.storage.check().await?;
         self.work(self.turn().await?, move |converter| converter.assemble(&recipe)).await
     }
 
@@ -136,9 +151,9 @@ impl ProjectImporter {
             let broke = Arc::new(std::sync::OnceLock::new());
             let witness = broke.clone();
             let blob = registry.layer(digest).await?.bytes_stream().inspect_err(move |_| _ = witness.set(()));
-            let (digest, blob) = (digest.clone(), reader(blob.map_err(io::Error::other)));
+            let job = self.conversion(digest, reader(blob.map_err(io::Error::other))).await?;
             attempts += 1;
-            match self.work((turn, only_one), move |converter| converter.convert(&digest, blob)).await {
+            match self.work((turn, only_one), job).await {
                 Err(error) if broke.get().is_some() && attempts < DOWNLOAD_ATTEMPTS => {
                     tracing::warn!("trying again: {error}")
                 }
@@ -146,6 +161,17 @@ impl ProjectImporter {
             }
         }
         Ok(())
+    }
+
+    /// The job that converts a layer under the project's quota.
+    async fn conversion<R: io::Read>(
+        &self,
+        digest: &Digest,
+        blob: R,
+    ) -> Result<impl FnOnce(&Converter) -> aenv_image::Result<()> + use<R>> {
+        let allowance = self.storage.check().await?;
+        let (digest, volumes) = (digest.clone(), self.all.volumes.clone());
+        Ok(move |converter: &Converter| allowance.convert(converter, &digest, blob, || volumes.free_bytes()))
     }
 
     /// The right to convert a layer, unless that has been done by the time that it is this caller's turn.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aenv_build::UPLOADS_PATH;
-use aenv_catalog::Sandbox;
+use aenv_catalog::{Project, Sandbox};
 use aenv_cluster::{Hop, LAYERS_PATH, PEER_HEADER};
 use aenv_store::Id;
 use axum::body::Body;
@@ -49,6 +49,7 @@ pub(crate) fn routes(api: Arc<Api>) -> Router {
         .route(&format!("{SANDBOXES_PATH}/{{id}}"), get(check_running).post(wake))
         .route(&format!("{LAYERS_PATH}/{{id}}/{{start}}/{{end}}"), get(read_layer))
         .route(&format!("{UPLOADS_PATH}/{{id}}"), get(read_upload))
+        .route(&format!("{UPLOADS_PATH}/{{id}}/copy/{{project}}"), get(copy_upload))
         .route_layer(from_fn(require_node))
         .layer(DefaultBodyLimit::disable())
         .with_state(api)
@@ -93,6 +94,10 @@ async fn read_layer(
     Segment((layer, start, end)): Segment<(Id, u64, u64)>,
 ) -> Result<Vec<u8>> {
     api.node.volumes().read_layer(layer, start..end).await.map_err(Error::unavailable)
+}
+
+async fn copy_upload(State(api): Shared, Segment((name, project)): Segment<(Id, Project)>) -> Result<()> {
+    Ok(api.builds.uploads().fetch(&name, &project).await?)
 }
 
 async fn read_upload(State(api): Shared, Segment(name): Segment<Id>) -> Result<Body> {

@@ -8,7 +8,7 @@ mod network;
 mod options;
 mod sandboxes;
 mod snapshots;
-mod templates;
+pub(crate) mod templates;
 pub(crate) mod wire;
 
 use axum::http::StatusCode;

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_api::{Api, Idempotency, KnownKeys, Rates, Requests, Routing, Timings};
+use aenv_api::{Api, Idempotency, KnownKeys, Rates, RecipePlanner, Requests, Routing, Timings};
 use aenv_build::{Builds, Uploads};
 use aenv_catalog::Catalog;
 use aenv_client::local::{variable, write_private};
@@ -38,6 +38,8 @@ use crate::{cluster, listener, log, tls};
 
 /// How long a stop waits for a store that fails.
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(20);
+/// How long a stop waits for builds' VMs that are still starting.
+const BUILD_VMS_TIMEOUT: Duration = Duration::from_secs(30);
 /// The systemd unit does not restart on it, or two servers with one ID would replace each other for ever.
 const REPLACED: u8 = 78;
 
@@ -89,11 +91,19 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags, mut signals: Signals) -
     let heart = cluster.clone().map(|cluster| tokio::spawn(cluster.keep_beating()));
     let heartbeat = heart.as_ref().map(JoinHandle::abort_handle);
     let templates = Templates::new(catalog.clone(), store.clone());
-    let uploads = Uploads::open(&home.uploads(), cluster.clone().map(|cluster| (cluster, catalog.clone())))?;
-    let builds =
-        Builds::open(node.clone(), store.clone(), catalog.clone(), templates.clone(), uploads).await?;
     let sandboxes =
         Sandboxes::open(node.clone(), catalog.clone(), templates.clone(), config.keep_ended).await?;
+    let converter = Converter::new(store.clone(), &home.run("scratch"));
+    let (registries, volumes) = (config.storage.registries.clone(), node.volumes().clone());
+    let importer =
+        Arc::new(Importer::new(converter.clone(), registries, logins, templates.clone(), volumes)?);
+    let peers = cluster.clone().map(|cluster| (cluster, catalog.clone()));
+    let uploads = Uploads::open(&home.uploads(), templates.clone(), peers)?;
+    let planner = Box::new(RecipePlanner::new(templates.clone(), importer.clone(), &key));
+    // After the sandboxes, whose opening ends every VM that is no sandbox's.
+    let builds =
+        Builds::open(node.clone(), store.clone(), catalog.clone(), templates.clone(), uploads, planner)
+            .await?;
 
     let serving = listener::Serving::default();
     let ending = async {
@@ -104,8 +114,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags, mut signals: Signals) -
         write_private(&home.url_file(), &format!("http://{host}\n"))?;
         let scheme = if tls.is_some() { "https" } else { "http" };
         tracing::info!("serving {scheme}://{address} with {} and {disk_export} disks", vmm.state_format());
-        let converter = Converter::new(store.clone(), &home.run("scratch"));
-        let upkeep = Upkeep::new(templates.clone(), converter.clone());
+        let upkeep = Upkeep::new(templates.clone(), converter);
         config.gc_interval.map(|interval| tokio::spawn(upkeep.clone().collect_every(interval)));
         config.expire_unused.map(|time| tokio::spawn(upkeep.clone().expire_unused(time)));
         let routes = aenv_api::router(Api {
@@ -113,8 +122,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags, mut signals: Signals) -
             sandboxes: sandboxes.clone(),
             templates: templates.clone(),
             builds: builds.clone(),
-            importer: Importer::new(converter, config.storage.registries, logins, node.volumes().clone())?
-                .into(),
+            importer,
             upkeep,
             node: node.clone(),
             routing: cluster
@@ -158,9 +166,10 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags, mut signals: Signals) -
         }
     };
     let ending = ending.await;
-    // Without their volumes the builds' VMs cannot end by themselves. The next start removes them.
-    if !matches!(ending, Ok(Ending::VolumesLost { .. })) {
-        builds.shut_down().await;
+    builds.shut_down().await;
+    // The next start removes any that are left. Without their volumes they cannot end by themselves.
+    if !matches!(ending, Ok(Ending::VolumesLost { .. } | Ending::Asked(Wish::Reload))) {
+        let _ = tokio::time::timeout(BUILD_VMS_TIMEOUT, builds.wait_for_vms()).await;
     }
     match ending {
         Ok(Ending::Asked(Wish::Reload)) => {

@@ -5,6 +5,7 @@ mod builds;
 mod expand;
 mod instruction;
 mod listing;
+pub(crate) mod planner;
 mod ready;
 mod recipe;
 mod tags;

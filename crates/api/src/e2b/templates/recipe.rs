@@ -6,12 +6,13 @@ use aenv_image::{Credentials, Reference};
 use aenv_plan::{Base, Launch, Plan, Stage, login_shell};
 use aenv_protocol::build::USUAL_USER;
 use aenv_store::{Image, Start};
+use aenv_template::{ProjectImporter, ProjectTemplates};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::instruction::{Context, Instruction};
 use super::ready;
-use crate::{Caller, Error, Result};
+use crate::{Error, Result};
 
 /// What clients build on unless they are told otherwise. Our `base` stands in for it.
 const USUAL_IMAGES: [&str; 2] = ["e2bdev/base", "e2bdev/base:latest"];
@@ -97,27 +98,28 @@ impl Recipe {
 }
 
 impl Checked {
-    pub(super) async fn plan(self, caller: &Caller, log: &Log) -> anyhow::Result<Plan> {
+    pub(super) async fn plan(
+        self,
+        templates: &ProjectTemplates,
+        importer: &ProjectImporter,
+        log: &Log,
+    ) -> anyhow::Result<Plan> {
         let Self(recipe) = self;
         let name =
             recipe.from_image.as_ref().or(recipe.from_template.as_ref()).map_or("", |name| name.trim());
         log.say(format!("FROM {name}"));
         let local = match (&recipe.from_image, USUAL_IMAGES.contains(&name)) {
-            (None, _) => Some(caller.templates.find(name).await?),
-            (Some(_), true) if let Some(base) = caller.templates.look_up("base").await? => Some(base),
+            (None, _) => Some(templates.find(name).await?),
+            (Some(_), true) if let Some(base) = templates.look_up("base").await? => Some(base),
             // So that an image which was imported from a file can be built on.
-            (Some(_), _) => {
-                caller.templates.look_up(name).await?.filter(|local| local.source == Source::Image)
-            }
+            (Some(_), _) => templates.look_up(name).await?.filter(|local| local.source == Source::Image),
         };
         let (base, image) = match local {
-            Some(local) => {
-                (Base::Template(local.id.to_string()), caller.templates.manifest(&local).await?.image)
-            }
+            Some(local) => (Base::Template(local.id.to_string()), templates.manifest(&local).await?.image),
             None => {
                 let reference = name.parse::<Reference>().map_err(anyhow::Error::msg)?;
                 let credentials = recipe.from_image_registry.as_ref().and_then(Login::credentials);
-                let image = caller.importer.pull(reference, credentials).await?;
+                let image = importer.pull(reference, credentials).await?;
                 (Base::Image(Box::new(image.clone())), image)
             }
         };
