@@ -1,10 +1,12 @@
 """Builds outlive their server, and keep to their project's share of the host."""
 
 import contextlib
+import gzip
 import json
 import os
 import secrets
 import signal
+import sqlite3
 import subprocess
 from http.client import HTTPConnection
 
@@ -219,6 +221,37 @@ def test_stored_bytes_count_once_and_caches_make_room(team):
     assert team.api("DELETE", f"/templates/{built}").status == 204
     assert [snapshot().status for _ in range(2)] == [201, 201]
     assert image + 14 <= used(team)["storageMB"] <= image + 24
+
+
+def test_layers_count_from_their_upload(team):
+    def put(layer):
+        return team.api("PUT", f"/aenv/v1/layers/{images.digest(layer)}", layer)
+
+    def zeros(name, mib):
+        return gzip.compress(images.layer(images.entry(name, bytes(mib * MIB))))
+
+    image = used(team)["storageMB"]
+    team.limit("--storage", str(image + 4))
+    assert put(zeros("fits", 2)).status == 204
+    assert image + 2 <= used(team)["storageMB"] <= image + 3
+    # Its size shows only once it has been converted.
+    refusal = put(zeros("expands", 8))
+    assert refusal.status == 400 and "MiB of storage" in refusal.json["message"]
+    assert put(zeros("later", 0)).status == 403
+
+
+@pytest.mark.one_node
+def test_setting_a_storage_quota_counts_older_templates(server, team):
+    image = used(team)["storageMB"]
+    # As after an upgrade or a reindex.
+    with contextlib.closing(sqlite3.connect(server.home / "catalog/catalog.db")) as catalog, catalog:
+        for table in "storage_holds", "stored_objects":
+            catalog.execute(f"DELETE FROM {table} WHERE project = ?", [team.name])
+    assert used(team)["storageMB"] == 0
+    team.limit("--storage", "1000")
+    assert used(team)["storageMB"] == image > 0
+    assert team.api("DELETE", "/templates/tools").status == 204
+    assert used(team)["storageMB"] == 0
 
 
 @pytest.mark.one_node
