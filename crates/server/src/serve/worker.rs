@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_api::{Api, Idempotency, KnownKeys, Rates, Requests, Routing, Timings};
+use aenv_api::{Api, Idempotency, KnownKeys, Rates, RecipePlanner, Requests, Routing, Timings};
 use aenv_build::{Builds, Uploads};
 use aenv_client::local::write_private;
 use aenv_cluster::PARTING;
@@ -30,6 +30,8 @@ use crate::listener::{LIMITS, Serving};
 
 /// How long a stop waits for a store that fails.
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(20);
+/// How long a stop waits for builds' VMs that are still starting. The next sweep removes any that are left.
+const BUILD_VMS_TIMEOUT: Duration = Duration::from_secs(30);
 /// The systemd unit does not restart on it, or two servers with one ID would replace each other for ever.
 const REPLACED: u8 = 78;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -45,8 +47,12 @@ pub(super) async fn run(
     let templates = Templates::new(catalog.clone(), store.clone());
     let converter = Converter::new(store.clone(), &home.run("scratch"));
     let upkeep = Upkeep::new(templates.clone(), converter.clone());
-    let importer = Importer::new(converter, config.storage.registries, logins, node.volumes().clone())?;
-    let uploads = Uploads::open(&home.uploads(), cluster.clone().map(|cluster| (cluster, catalog.clone())))?;
+    let (registries, volumes) = (config.storage.registries, node.volumes().clone());
+    let importer = Arc::new(Importer::new(converter, registries, logins, templates.clone(), volumes)?);
+    let peers = cluster.clone().map(|cluster| (cluster, catalog.clone()));
+    let uploads = Uploads::open(&home.uploads(), templates.clone(), peers)?;
+    let planner = Box::new(RecipePlanner::new(templates.clone(), importer.clone(), &key));
+    let builds = Builds::open(node.clone(), store.clone(), catalog.clone(), templates.clone(), uploads, planner);
     let local_socket = home.run("http");
     let (handover, local) = (listen(&home.run("handover"))?, listen(&local_socket)?);
 
@@ -58,8 +64,6 @@ pub(super) async fn run(
     }
     let socket = port.into_socket()?;
     let sandboxes = Sandboxes::open(node.clone(), catalog.clone(), templates.clone(), config.keep_ended);
-    let builds =
-        Builds::open(node.clone(), store.clone(), catalog.clone(), templates.clone(), uploads).await?;
     let scheme = if tls.is_some() { "https" } else { "http" };
     tracing::info!("serving {scheme}://{address} with {vmm} and {} disks", info.disk_export);
     let api = Arc::new(Api {
@@ -67,7 +71,7 @@ pub(super) async fn run(
         sandboxes: sandboxes.clone(),
         templates: templates.clone(),
         builds: builds.clone(),
-        importer: importer.into(),
+        importer,
         upkeep: upkeep.clone(),
         node: node.clone(),
         routing: cluster
@@ -93,6 +97,7 @@ pub(super) async fn run(
     let serving_local = serving.clone().serve_local(local, aenv_api::for_old_processes(routes.clone()));
     let serving_local = AbortOnDropHandle::new(tokio::spawn(serving_local));
     duties.spawn(serving.clone().serve(TcpListener::from_std(socket.try_clone()?)?, tls, routes, LIMITS));
+    duties.spawn(resume_builds(builds.clone(), is_reload));
     config.gc_interval.map(|interval| duties.spawn(upkeep.clone().collect_every(interval)));
     config.expire_unused.map(|time| duties.spawn(upkeep.expire_unused(time)));
     let mut heart =
@@ -139,10 +144,11 @@ pub(super) async fn run(
             tracing::error!(
                 "the volume server died with no successor, and running sandboxes are lost; starting afresh. {last_words}"
             );
+            builds.shut_down().await;
             Ok(RESTART.into())
         }
         Event::Replaced => {
-            builds.shut_down().await;
+            stop_builds(&builds).await;
             sandboxes.leave().await;
             node.close().await?;
             tracing::error!(
@@ -151,7 +157,7 @@ pub(super) async fn run(
             Ok(REPLACED.into())
         }
         Event::Stop => {
-            builds.shut_down().await;
+            stop_builds(&builds).await;
             let stopped = shut_down(&api, heart).await;
             if api.routing.is_some() {
                 // The calls that waited for its sandboxes have been passed on, and their replies come through here.
@@ -183,6 +189,18 @@ fn write_url(home: &Home, address: SocketAddr) {
     if let Err(error) = write_private(&home.url_file(), &format!("http://{host}\n")) {
         tracing::warn!("{error:#}");
     }
+}
+
+/// After a reload it keeps looking, because an old worker only records the starts and cancels that it is still serving.
+async fn resume_builds(builds: Arc<Builds>, is_reload: bool) {
+    while builds.reconcile().await.is_err() || is_reload {
+        sleep(POLL_INTERVAL).await;
+    }
+}
+
+async fn stop_builds(builds: &Builds) {
+    builds.shut_down().await;
+    let _ = tokio::time::timeout(BUILD_VMS_TIMEOUT, builds.wait_for_vms()).await;
 }
 
 async fn finish_requests(api: Arc<Api>, serving: &Serving) {
