@@ -43,7 +43,7 @@ fn may_pass(cause: &(dyn StdError + 'static)) -> bool {
     } else if let Some(error) = cause.downcast_ref::<aenv_sandbox::Error>() {
         match error {
             aenv_sandbox::Error::Failed(inner) => is_transient(inner),
-            other => matches!(other, aenv_sandbox::Error::Unavailable(_)),
+            other => matches!(other, aenv_sandbox::Error::Unavailable(_) | aenv_sandbox::Error::StoreAway(_)),
         }
     } else {
         matches!(cause.downcast_ref(), Some(aenv_catalog::Error::Unavailable(_)))
