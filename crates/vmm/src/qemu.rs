@@ -40,8 +40,12 @@ impl Qemu {
         command.args(["-machine", "microvm,acpi=on,rtc=on"]);
         command.args(match self.accelerator {
             Accelerator::Kvm => ["-accel", "kvm", "-cpu", "host"],
+            // All vCPUs take turns on one thread. With a thread each, one may go on running its translation of code that
+            // another has just rewritten, and a kernel that patches itself then panics.
             // The translation cache is private memory. Bytewise string instructions and five-level paging emulate slowly.
-            Accelerator::Emulation => ["-accel", "tcg,tb-size=64", "-cpu", "max,-erms,-fsrm,-la57"],
+            Accelerator::Emulation => {
+                ["-accel", "tcg,thread=single,tb-size=64", "-cpu", "max,-erms,-fsrm,-la57"]
+            }
         });
         command
     }
