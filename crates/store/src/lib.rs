@@ -17,6 +17,7 @@ mod in_use;
 mod layers;
 mod lazy;
 mod manifest;
+mod platform;
 mod root;
 mod runner;
 mod staging;
@@ -35,9 +36,10 @@ pub use in_use::InUse;
 pub use layers::{LayerFile, Layers, Neighbours};
 pub use lazy::{Origin, SEGMENT};
 pub use manifest::{
-    Added, Blob, Defaults, Foreign, Image, ImageLayer, Memory, Placement, Placing, Platform, Ready, Shape,
-    Snapshot, Start,
+    Added, Blob, Defaults, Foreign, Image, ImageLayer, Memory, Placement, Placing, Ready, Shape, Snapshot,
+    Start,
 };
+pub use platform::Platform;
 pub use root::{Conversion, Holder, Root};
 pub use runner::{Runner, in_parallel, install_tls, tls_provider};
 pub use staging::allocated_bytes;

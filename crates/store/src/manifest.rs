@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Id, Shelf};
+use crate::{Id, Platform, Shelf};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -214,17 +214,4 @@ pub struct Memory {
     /// The guest wrote out its files just before, so the disk can be read without this memory.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_synced: bool,
-}
-
-/// What a host must match to run captured memory.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Platform {
-    pub vmm: String,
-    pub cpu: String,
-}
-
-impl std::fmt::Display for Platform {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "{} on {}", self.vmm, self.cpu)
-    }
 }

@@ -4,6 +4,7 @@
 //! names in [`file`], because a snapshot records paths.
 
 mod console;
+mod cpu;
 mod exit;
 mod firecracker;
 mod initramfs;
@@ -14,16 +15,16 @@ mod qmp;
 mod record;
 mod vm;
 
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use aenv_process::Mapping;
-use aenv_store::{Platform, Shape};
+use aenv_store::Shape;
 use anyhow::Result;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
+pub use crate::cpu::{cpu_info, platform};
 pub use crate::exit::Exit;
 pub use crate::firecracker::Firecracker;
 pub use crate::initramfs::initramfs;
@@ -129,26 +130,4 @@ pub trait Vmm: Send + Sync {
     /// Writes a paused VM's state. It also writes at least the pages that changed since the VM was last saved or
     /// loaded, or else says where they are.
     async fn save(&self, vm: &Vm) -> Result<Option<Mapping>>;
-}
-
-/// The first value of `key` in `/proc/cpuinfo`.
-pub fn cpu_info(key: &str) -> String {
-    // By lines: the whole file is slow to make on a large host.
-    let lines =
-        std::fs::File::open("/proc/cpuinfo").into_iter().flat_map(|file| BufReader::new(file).lines());
-    let value = |line: String| {
-        line.split_once(':').filter(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned())
-    };
-    lines.map_while(Result::ok).find_map(value).unwrap_or_default()
-}
-
-/// What a VM that `vmm` starts on this host depends on.
-pub fn platform(vmm: &dyn Vmm) -> Platform {
-    let cpu = match vmm.is_emulated() {
-        true => "an emulated CPU".into(),
-        false => {
-            format!("{} family {} model {}", cpu_info("vendor_id"), cpu_info("cpu family"), cpu_info("model"))
-        }
-    };
-    Platform { vmm: vmm.state_format().into(), cpu }
 }
