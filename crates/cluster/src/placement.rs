@@ -51,7 +51,8 @@ impl Cluster {
 
 fn choose(peers: &mut HashMap<Id, Peer>, need: &Need, random: &mut fastrand::Rng) -> Option<Id> {
     let fits = |(id, peer): &(&Id, &Peer)| {
-        let runs_it = need.platform.as_ref().is_none_or(|platform| *platform == peer.report.profile.platform);
+        let runs_it =
+            need.platform.as_ref().is_none_or(|platform| peer.report.profile.platform.can_restore(platform));
         let is_willing = peer.report.is_open && !peer.report.load.is_draining && !peer.is_silent();
         runs_it && is_willing && Some(*id) != need.not_on.as_ref()
     };
@@ -93,7 +94,7 @@ mod tests {
     use crate::{Address, Load, Profile, RecentLayers, Report};
 
     fn platform(vmm: &str) -> Platform {
-        Platform { vmm: vmm.into(), cpu: "any".into() }
+        Platform { vmm: vmm.into(), cpu: "any".into(), features: Default::default() }
     }
 
     /// Nodes named by their numbers, each with room for 100 starts unless `adjust` says otherwise.

@@ -45,7 +45,7 @@ impl Node {
         let find_or_boot = async || {
             let kernel = self.guest.kernel.metadata()?;
             let machine = format!(
-                "{} {} {} {} {:?}",
+                "{:?} {} {} {} {:?}",
                 self.platform,
                 shape.vcpus,
                 shape.memory_mib,

@@ -170,13 +170,14 @@ impl Node {
     }
 
     pub(crate) fn check_platform(&self, memory: &Memory) -> Result<()> {
-        if memory.platform == self.platform {
+        if self.platform.can_restore(&memory.platform) {
             return Ok(());
         }
         Err(Error::Invalid(format!(
             "its memory was captured by {}, and this server runs {}: use a server like the first, or resume \
              a paused sandbox from its disk alone with memory=false (`aenv resume --no-memory`)",
-            memory.platform, self.platform
+            memory.platform,
+            self.platform.compared_to(&memory.platform)
         )))
     }
 

@@ -126,7 +126,8 @@ impl Journey<'_> {
     fn place(&self, need: Need) -> Option<Id> {
         let Routing { cluster, node, .. } = self.routing;
         let has_room = node.places() > 0;
-        let can_take = has_room && need.platform.as_ref().is_none_or(|platform| platform == node.platform());
+        let can_take =
+            has_room && need.platform.as_ref().is_none_or(|platform| node.platform().can_restore(platform));
         if (self.hop.count > 0 && can_take) || self.hop.count >= MOST_DECLINES {
             return None;
         }

@@ -65,10 +65,13 @@ impl Routing {
         if heir.id == *self.cluster.id() {
             return Ok(self.sandboxes.wake(id).await?);
         }
-        if let Some(own) = self.need_to_move(&sandbox).await.platform.filter(|own| *own != profile.platform) {
+        if let Some(own) =
+            self.need_to_move(&sandbox).await.platform.filter(|own| !profile.platform.can_restore(own))
+        {
             return refuse(format!(
                 "its memory is of {own}, and {} runs {}: choose another node",
-                profile.name, profile.platform
+                profile.name,
+                profile.platform.compared_to(&own)
             ));
         }
         if self.cluster.get(&heir.id, ROOM_PATH).await.is_none() {
