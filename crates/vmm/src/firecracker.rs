@@ -5,7 +5,7 @@ use std::process::Command;
 
 use aenv_process::Mapping;
 use aenv_protocol::link::GUEST;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
@@ -15,17 +15,40 @@ use serde_json::{Value, json};
 
 use crate::{DiskRate, KERNEL_ARGUMENTS, Origin, Size, Spec, Vm, Vmm, file};
 
+/// The oldest release that is accepted. Among those before it, 1.14.0 and 1.14.1 corrupt diff snapshots over 3 GiB.
+const MIN_VERSION: (u32, u32) = (1, 16);
+
 pub struct Firecracker {
     program: PathBuf,
     state_format: String,
 }
 
 impl Firecracker {
+    /// Fails if `program` is too old.
     pub fn new(program: PathBuf) -> Result<Self> {
-        let printed = aenv_process::run(Command::new(&program).arg("--snapshot-version"))?;
-        let version = String::from_utf8_lossy(&printed).lines().next().unwrap_or_default().to_owned();
-        Ok(Self { program, state_format: format!("firecracker (snapshot format {version})") })
+        let ask = |flag| {
+            let printed = aenv_process::run(Command::new(&program).arg(flag))?;
+            anyhow::Ok(String::from_utf8_lossy(&printed).lines().next().unwrap_or_default().to_owned())
+        };
+        let release = ask("--version")?;
+        let version = version_in(&release)
+            .with_context(|| format!("{} gives its version as {release:?}", program.display()))?;
+        let (major, minor) = MIN_VERSION;
+        ensure!(
+            version >= MIN_VERSION,
+            "{} is {release}, and aenv needs {major}.{minor} or later",
+            program.display()
+        );
+        let state_format = format!("firecracker (snapshot format {})", ask("--snapshot-version")?);
+        Ok(Self { program, state_format })
     }
+}
+
+/// The first two numbers of a line like "Firecracker v1.16.1".
+fn version_in(release: &str) -> Option<(u32, u32)> {
+    let mut numbers =
+        release.strip_prefix("Firecracker v")?.split(['.', '-']).map(|number| number.parse().ok());
+    numbers.next()?.zip(numbers.next()?)
 }
 
 /// Firecracker exits when the guest resets through the keyboard controller, which is good for nothing else.

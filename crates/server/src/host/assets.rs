@@ -61,10 +61,4 @@ impl Assets {
     pub(super) fn own_firecracker(&self) -> PathBuf {
         self.0.join("firecracker")
     }
-
-    /// The one on `PATH`, else the one that `aenv setup` downloaded.
-    pub(super) fn firecracker(&self) -> Option<PathBuf> {
-        aenv_process::find_program("firecracker")
-            .or_else(|| Some(self.own_firecracker()).filter(|path| path.exists()))
-    }
 }

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use aenv_vmm::{Accelerator, Firecracker, Qemu, Vmm, prove_kvm};
-use anyhow::{Context, Result};
+use aenv_vmm::{Accelerator, Qemu, Vmm, prove_kvm};
+use anyhow::{Context, Result, bail};
 
+use super::firecracker::Search;
 use super::{Assets, QEMU};
 use crate::config::VmmChoice;
-
-const NO_FIRECRACKER: &str = "Firecracker is missing: run `aenv setup`, or put `firecracker` on PATH";
 
 pub(crate) struct Chosen {
     pub(crate) vmm: Arc<dyn Vmm>,
@@ -36,23 +35,34 @@ pub(crate) async fn choose_vmm(assets: &Assets, choice: VmmChoice) -> Result<Cho
             .context("QEMU is missing: run `aenv setup`, or install qemu-system-x86")?;
         Qemu::new(program, accelerator)
     };
-    let (on_kvm, shortfall): (Arc<dyn Vmm>, _) = match (choice, assets.firecracker()) {
+    let search = Search::run(assets);
+    let is_outdated = choice == VmmChoice::Auto && search.found_only_unusable();
+    let (on_kvm, shortfall): (Arc<dyn Vmm>, _) = match (choice, search.require()) {
         // Whoever names it vouches for KVM, and the first blank shows whether they were right.
-        (VmmChoice::Firecracker, program) => {
-            return Ok(Chosen {
-                vmm: Arc::new(Firecracker::new(program.context(NO_FIRECRACKER)?)?),
-                shortfall: None,
-            });
+        (VmmChoice::Firecracker, firecracker) => {
+            return Ok(Chosen { vmm: Arc::new(firecracker?), shortfall: None });
         }
-        (VmmChoice::Auto, Some(program)) => (Arc::new(Firecracker::new(program)?), None),
-        (VmmChoice::Auto, None) => (Arc::new(qemu(Accelerator::Kvm)?), Some(NO_FIRECRACKER.into())),
+        (VmmChoice::Auto, Ok(firecracker)) => (Arc::new(firecracker), None),
+        (VmmChoice::Auto, Err(why)) => {
+            (Arc::new(qemu(Accelerator::Kvm).with_context(|| why.to_string())?), Some(why.to_string()))
+        }
         (VmmChoice::Qemu, _) => (Arc::new(qemu(Accelerator::Kvm)?), None),
     };
     match prove_kvm(&*on_kvm, &kernel, assets.root()).await {
+        // This host is meant to run Firecracker, and QEMU could restore none of the memory that was captured here.
+        Ok(()) if is_outdated => bail!("{}, or serve with --vmm qemu", shortfall.unwrap_or_default()),
         Ok(()) => Ok(Chosen { vmm: on_kvm, shortfall }),
         Err(error) => {
             let emulator = qemu(Accelerator::Emulation).with_context(|| format!("{error:#}"))?;
             Ok(Chosen { vmm: Arc::new(emulator), shortfall: Some(format!("{error:#}")) })
         }
     }
+}
+
+/// Fails if an outdated Firecracker would keep a server from starting.
+pub(crate) async fn check_firecracker(assets: &Assets, choice: VmmChoice) -> Result<()> {
+    if Search::run(assets).found_only_unusable() {
+        choose_vmm(assets, choice).await?;
+    }
+    Ok(())
 }

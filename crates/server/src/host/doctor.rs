@@ -61,7 +61,8 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
     let namespace = namespace.context("cannot build a guest's network");
     let forwarding =
         aenv_net::check_forwarding().map(|()| "no other firewall drops it".into()).map_err(Into::into);
-    let ublk = aenv_volume::check_ublk().map(|()| "disks are block devices".into()).map_err(Into::into);
+    let ublk =
+        aenv_volume::check_ublk().map(|()| "`--disk-export ublk` can be used".into()).map_err(Into::into);
 
     // Naming Firecracker would skip the boot that proves KVM.
     let chosen = choose_vmm(&assets, if vmm == VmmChoice::Qemu { vmm } else { VmmChoice::Auto }).await;
@@ -116,12 +117,7 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
             aenv_vmm::check_cgroups(),
             "VMMs have no limits on CPU, memory and processes until /sys/fs/cgroup is writable",
         ),
-        check(
-            "firecracker",
-            for_firecracker,
-            shown(assets.firecracker()),
-            "run `aenv setup`, or put `firecracker` on PATH",
-        ),
+        check("firecracker", for_firecracker, probes::firecracker(&assets), ""),
         check(
             "qemu",
             Warning,
@@ -132,7 +128,7 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
             "ublk",
             needed_if(export == ExportChoice::Ublk),
             ublk,
-            "try `modprobe ublk_drv`, as the server does; without it, disks need FUSE",
+            "only `--disk-export ublk` needs it, and the server then tries `modprobe ublk_drv`",
         ),
     ];
     print_list(

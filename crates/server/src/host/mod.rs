@@ -10,7 +10,7 @@ mod service;
 mod setup;
 
 pub(crate) use self::assets::Assets;
-pub(crate) use self::choice::choose_vmm;
+pub(crate) use self::choice::{check_firecracker, choose_vmm};
 pub(crate) use self::doctor::doctor;
 pub(crate) use self::probes::hardware;
 pub(crate) use self::service::take_the_services_variables;

@@ -5,12 +5,13 @@ use std::path::Path;
 use aenv_catalog::{Catalog, Location};
 use aenv_process::HostMemory;
 use aenv_store::{Id, Store};
-use aenv_vmm::cpu_info;
+use aenv_vmm::{Vmm, cpu_info};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::Access;
 use rustix::process::Resource;
 
 use super::Assets;
+use super::firecracker::Search;
 use super::kernel::{OLDEST, version_of};
 
 /// The first in which FUSE resends what a dead server has left unanswered.
@@ -47,6 +48,12 @@ fn release_in(kernel: &[u8]) -> Option<String> {
     };
     let rest = &kernel[kernel.windows(BANNER.len() + 1).position(is_banner)? + BANNER.len()..];
     Some(String::from_utf8_lossy(rest.split(|byte| !byte.is_ascii_graphic()).next()?).into())
+}
+
+pub(super) fn firecracker(assets: &Assets) -> Result<String> {
+    let search = Search::run(assets);
+    let passed_over: String = search.rejected.iter().map(|why| format!(", because {why}")).collect();
+    Ok(format!("{}{passed_over}", search.require()?.program().display()))
 }
 
 pub(super) fn pvm(guest_boots: bool) -> Result<String> {

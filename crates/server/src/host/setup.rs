@@ -20,7 +20,7 @@ pub(crate) async fn setup(home: &Home, flags: SetupFlags) -> Result<()> {
         None if assets.kernel().is_err() => kernel::install_packaged(&assets)?,
         None => {}
     }
-    if assets.firecracker().is_none()
+    if firecracker::Search::run(&assets).usable.is_none()
         && let Err(error) = firecracker::download(&assets).await
     {
         eprintln!("Firecracker is not installed: {error:#}");
