@@ -37,7 +37,6 @@ else
     install -D "$work/aenv" /usr/local/bin/aenv
     sed 's#/usr/bin/aenv#/usr/local/bin/aenv#' "$work/aenv.service" |
         install -D -m 644 /dev/stdin /usr/local/lib/systemd/system/aenv.service
-    install -D -m 644 "$work/59-aenv.rules" /usr/local/lib/udev/rules.d/59-aenv.rules
     if [ -d /run/systemd/system ]; then systemctl daemon-reload && systemctl try-reload-or-restart aenv; fi
 fi
 echo "Installed. To start the server, now and at every boot: systemctl enable --now aenv"

@@ -11,6 +11,7 @@ store: ""
 # Guests' ports are at PORT-ID.DOMAIN. TLS and the Ingress need it.
 domain: ""
 # More of the server's variables, such as AWS_REGION, AWS_ENDPOINT_URL or AENV_CACHE_SIZE.
+# Disks go over FUSE. With `AENV_DISK_EXPORT: ublk` here, pods also mount the machine's /dev and udev's rules.
 env: {}
 
 # Variables that go into a Secret. AENV_CATALOG is required. AENV_API_KEY is generated unless it is given.

@@ -1,3 +1,4 @@
+{{- $usesUblk := get (.Values.env | default dict) "AENV_DISK_EXPORT" | toString | lower | eq "ublk" -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -72,19 +73,27 @@ spec:
           resources: {{ toJson .Values.resources }}
           volumeMounts:
             - { name: home, mountPath: /var/lib/aenv }
+            {{- if $usesUblk }}
             # ublk's devices appear after the container has started.
             - { name: devices, mountPath: /dev }
+            # The server adds a rule that keeps the machine's udev from reading them.
+            - { name: udev-rules, mountPath: /run/udev/rules.d }
+            {{- end }}
             {{- if .Values.tlsSecret }}
             - { name: tls, mountPath: /etc/aenv/tls, readOnly: true }
             {{- end }}
-          # The default is a file that the kubelet would make in the machine's /dev.
+          # With ublk, the default is a file that the kubelet would make in the machine's /dev.
           terminationMessagePath: /run/termination-log
           terminationMessagePolicy: FallbackToLogsOnError
       volumes:
         - name: home
           hostPath: { path: {{ .Values.home | quote }}, type: DirectoryOrCreate }
+        {{- if $usesUblk }}
         - name: devices
           hostPath: { path: /dev }
+        - name: udev-rules
+          hostPath: { path: /run/udev/rules.d, type: DirectoryOrCreate }
+        {{- end }}
         {{- with .Values.tlsSecret }}
         - name: tls
           secret: { secretName: {{ quote . }} }

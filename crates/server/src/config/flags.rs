@@ -26,18 +26,19 @@ pub(crate) enum VmmChoice {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
 pub(crate) enum ExportChoice {
+    // `auto` is the default, whatever the host has: ublk can panic some kernels, so it is used only on request.
     #[default]
-    Auto,
-    Ublk,
+    #[value(alias = "auto")]
+    #[serde(alias = "Auto")]
     Fuse,
+    Ublk,
 }
 
-impl ExportChoice {
-    pub(crate) fn required(self) -> Option<DiskExport> {
-        match self {
-            Self::Auto => None,
-            Self::Ublk => Some(DiskExport::Ublk),
-            Self::Fuse => Some(DiskExport::Fuse),
+impl From<ExportChoice> for DiskExport {
+    fn from(choice: ExportChoice) -> Self {
+        match choice {
+            ExportChoice::Fuse => Self::Fuse,
+            ExportChoice::Ublk => Self::Ublk,
         }
     }
 }
@@ -133,7 +134,7 @@ pub struct ServeFlags {
     )]
     #[serde(alias = "registry_mirror", deserialize_with = "file::mirrors")]
     pub(super) registry_mirror: Option<Vec<String>>,
-    /// How disks reach the VMM [default: auto]
+    /// How disks reach the VMM [default: fuse]
     #[arg(long, env = "AENV_DISK_EXPORT", ignore_case = true)]
     #[serde(alias = "disk_export", deserialize_with = "file::choice")]
     pub(super) disk_export: Option<ExportChoice>,

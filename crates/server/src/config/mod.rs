@@ -195,6 +195,15 @@ mod tests {
     }
 
     #[test]
+    fn disks_use_fuse_unless_ublk_is_named() {
+        let export = |text| load(text, ServeFlags::default()).unwrap().storage.disk_export;
+        assert_eq!(
+            ["", "disk-export = 'Auto'", "disk-export = 'ublk'"].map(export),
+            [ExportChoice::Fuse, ExportChoice::Fuse, ExportChoice::Ublk]
+        );
+    }
+
+    #[test]
     fn sizes_and_times_may_be_bare_numbers() {
         let config =
             load("cache-size = 1073741824\ngc-interval = 0\nkeep-ended = 90", ServeFlags::default()).unwrap();

@@ -2,6 +2,7 @@
 
 mod control;
 mod queue;
+mod setup;
 
 use std::collections::HashSet;
 use std::io;
@@ -45,11 +46,12 @@ pub(crate) struct Ublk {
 
 impl Ublk {
     pub(crate) fn open(directory: &Path, workers: Arc<Workers>) -> io::Result<Self> {
-        // Distributions ship the driver without loading it. If this fails, the second try says what is wrong.
         let control = Control::open().or_else(|_| {
-            let _ = aenv_process::run(aenv_process::tool("modprobe").arg("ublk_drv"));
+            setup::load_driver();
             Control::open()
         })?;
+        setup::raise_device_limit();
+        setup::hide_disks_from_udev()?;
         Ok(Self { control: Arc::new(control), owner_tag: owner_tag(directory)?, workers })
     }
 
