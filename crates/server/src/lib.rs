@@ -76,7 +76,7 @@ pub fn run(home: &Path, command: Command, as_table: bool, asked_for_json: bool) 
         }
         Command::Bench(flags) => return block_on(bench::bench(&home, flags, asked_for_json)),
         Command::Setup(flags) => block_on(host::setup(&home, flags))?,
-        Command::Serve { flags, check: true } => serve::check(&home, *flags)?,
+        Command::Serve { flags, check: true } => block_on(serve::check(&home, *flags))?,
         Command::Serve { flags, check: false } => {
             return block_on(serve::serve(home, *flags, Signals::listen()?));
         }

@@ -37,8 +37,7 @@ pub struct ServerConfig {
     /// The most bytes that may be on this host alone.
     pub staging_size: u64,
     pub registries: Registries,
-    /// With none: ublk where the kernel has it.
-    pub export: Option<DiskExport>,
+    pub export: DiskExport,
     /// Calls [`crate::keep`] on the directory.
     pub keeper: Command,
 }
@@ -68,13 +67,8 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
 
     let needs_ublk =
         inherited.iter().flat_map(|(_, entry)| entry).flat_map(|it| it.places).any(|it| it.is_ublk);
-    let ublk = match if needs_ublk { Some(DiskExport::Ublk) } else { export } {
-        Some(DiskExport::Fuse) => None,
-        Some(DiskExport::Ublk) => Some(Ublk::open(&directory, workers)?),
-        None => Ublk::open(&directory, workers)
-            .inspect_err(|error| tracing::info!("disks use FUSE: {error}"))
-            .ok(),
-    };
+    let ublk =
+        (needs_ublk || export == DiskExport::Ublk).then(|| Ublk::open(&directory, workers)).transpose()?;
     let relay = Arc::new(Relay::in_directory(&directory));
     let layers = Layers::among(Some(relay), store.clone(), Cache::open(&cache.0, cache.1)?, OUTAGE_PATIENCE);
     let uploader = Arc::new(Uploader::new(store.clone(), layers.clone()));

@@ -33,7 +33,7 @@ use self::signals::Wish;
 use crate::cluster::Door;
 use crate::config::{Config, ServeFlags, Tls};
 use crate::home::Home;
-use crate::host::{Assets, choose_vmm, hardware};
+use crate::host::{Assets, check_firecracker, choose_vmm, hardware};
 use crate::{cluster, listener, log, tls};
 
 /// How long a stop waits for a store that fails.
@@ -42,8 +42,10 @@ const UPLOAD_PATIENCE: Duration = Duration::from_secs(20);
 const REPLACED: u8 = 78;
 
 /// Fails if the settings would keep a server from starting.
-pub(crate) fn check(home: &Home, flags: ServeFlags) -> Result<()> {
-    match Config::load(home, flags)?.tls {
+pub(crate) async fn check(home: &Home, flags: ServeFlags) -> Result<()> {
+    let config = Config::load(home, flags)?;
+    check_firecracker(&Assets::of(home), config.vmm).await?;
+    match config.tls {
         Some(given @ Tls::Given { .. }) => tls::acceptor(&given, home).map(drop),
         _ => Ok(()),
     }

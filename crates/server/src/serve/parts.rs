@@ -142,7 +142,7 @@ pub(crate) fn volume_server(home: &Home, settings: &str) -> Result<()> {
         cache: (home.cache(), cache_size),
         staging_size: staging_size.unwrap_or(filesystem.f_blocks * filesystem.f_frsize / 2),
         registries,
-        export: disk_export.required(),
+        export: disk_export.into(),
         keeper,
     };
     Ok(aenv_volume::serve(config)?)
