@@ -1,5 +1,6 @@
 //! The connections that the kernel tracks in the calling thread's namespace.
 
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -10,6 +11,7 @@ use crate::netlink::{DUMP, NETFILTER_IPV4, Netlink, attribute, find, nested};
 
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
+const GET_STATISTICS: u16 = 0x105;
 
 const ORIGINAL: u16 = 1;
 const ZONE: u16 = 18;
@@ -24,27 +26,42 @@ const PROTOCOL: [u16; 2] = [2, 1];
 const SOURCE_PORT: [u16; 2] = [2, 2];
 const DESTINATION_PORT: [u16; 2] = [2, 3];
 
-/// Forgets the connections from `source` to `doomed` addresses. Returns the two ends of those that were TCP.
+/// How many connections the table holds.
+pub(crate) fn table_size() -> io::Result<u32> {
+    const SETTING: &str = "/proc/sys/net/netfilter/nf_conntrack_max";
+    const USUAL: u32 = 262_144;
+    let text = fs::read_to_string(SETTING).or_else(|_| {
+        // The setting belongs to a module, which any request makes the kernel load.
+        Netlink::open(Some(rustix::net::netlink::NETFILTER))?.ask(GET_STATISTICS, 0, &NETFILTER_IPV4)?;
+        fs::read_to_string(SETTING)
+    })?;
+    // Zero is no limit.
+    Ok(text.trim().parse().ok().filter(|size| *size > 0).unwrap_or(USUAL))
+}
+
+/// Of the connections from `source`, or from anywhere, forgets those whose source and destination are `doomed`.
+/// Returns the two ends of those that were TCP.
 pub(crate) fn forget(
-    source: Ipv4Addr,
-    doomed: impl Fn(Ipv4Addr) -> bool,
+    source: Option<Ipv4Addr>,
+    doomed: impl Fn(Ipv4Addr, Ipv4Addr) -> bool,
 ) -> io::Result<Vec<(SocketAddrV4, SocketAddrV4)>> {
     let netlink = Netlink::open(Some(rustix::net::netlink::NETFILTER))?;
-    let from_source = [
-        NETFILTER_IPV4.to_vec(),
-        nested(ORIGINAL, &[nested(SOURCE[0], &[attribute(SOURCE[1], &source.octets())])]),
-        nested(FILTER, &[attribute(FILTER_ORIGINAL, &FILTER_BY_SOURCE.to_ne_bytes())]),
-    ];
+    let mut request = NETFILTER_IPV4.to_vec();
+    if let Some(source) = source {
+        request.extend(nested(ORIGINAL, &[nested(SOURCE[0], &[attribute(SOURCE[1], &source.octets())])]));
+        request.extend(nested(FILTER, &[attribute(FILTER_ORIGINAL, &FILTER_BY_SOURCE.to_ne_bytes())]));
+    }
     let mut streams = Vec::new();
-    for entry in netlink.ask(GET, DUMP, &from_source.concat())? {
+    for entry in netlink.ask(GET, DUMP, &request)? {
         let attributes = entry.get(NETFILTER_IPV4.len()..).unwrap_or_default();
         let Some(tuple) = find(attributes, &[ORIGINAL]) else { continue };
         let address = |path: [u16; 2]| Some(Ipv4Addr::from(*find(tuple, &path)?.first_chunk::<4>()?));
         let end = |host, port: [u16; 2]| {
             Some(SocketAddrV4::new(address(host)?, u16::from_be_bytes(*find(tuple, &port)?.first_chunk()?)))
         };
+        let Some((from, to)) = address(SOURCE).zip(address(DESTINATION)) else { continue };
         // Older kernels ignore the filter.
-        if address(SOURCE) != Some(source) || !address(DESTINATION).is_some_and(&doomed) {
+        if source.is_some_and(|source| source != from) || !doomed(from, to) {
             continue;
         }
         let zone = find(attributes, &[ZONE]).map(|zone| attribute(ZONE, zone)).unwrap_or_default();
@@ -68,7 +85,7 @@ pub(crate) fn forget(
 /// Only the guest knows a connection's sequence numbers. A SYN in its peer's name makes it send an ACK that holds
 /// them (RFC 5961, section 4), and the firewall answers that with a reset.
 pub(crate) fn cut(doomed: impl Fn(Ipv4Addr) -> bool) -> io::Result<()> {
-    for (guest, peer) in forget(GUEST.address, doomed)? {
+    for (guest, peer) in forget(Some(GUEST.address), |_, peer| doomed(peer))? {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
 

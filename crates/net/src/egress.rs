@@ -10,7 +10,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::policy::Ranges;
 use crate::resolver::Answer;
-use crate::{Namespace, Policy, Resolved, Terms, blocking, conntrack, firewall, resolver};
+use crate::{Namespace, Network, Policy, Resolved, blocking, conntrack, firewall, resolver};
 
 /// Dropping this stops the resolver. The rules stay for as long as the namespace.
 pub struct Egress {
@@ -21,12 +21,18 @@ pub struct Egress {
 impl Egress {
     pub(crate) async fn start(
         namespace: Arc<Namespace>,
-        terms: Arc<Terms>,
+        network: Network,
         policy: Policy,
         resolved: Resolved,
     ) -> io::Result<Self> {
         let rules = Mutex::new(Rules { policy: Policy::default(), resolved, installed: String::new() });
-        let filter = Arc::new(Filter { namespace, terms, rules, learned: Notify::new() });
+        let filter = Arc::new(Filter {
+            namespace,
+            network,
+            rules,
+            learned: Notify::new(),
+            lookup_turn: Mutex::new(()),
+        });
         filter.enforce(policy).await?;
         let stop = CancellationToken::new();
         tokio::spawn(stop.clone().run_until_cancelled_owned(resolver::serve(filter.clone())?));
@@ -61,9 +67,10 @@ impl Egress {
 /// What the resolver shares with its owner.
 pub(crate) struct Filter {
     pub(crate) namespace: Arc<Namespace>,
-    terms: Arc<Terms>,
+    network: Network,
     rules: Mutex<Rules>,
     learned: Notify,
+    lookup_turn: Mutex<()>,
 }
 
 struct Rules {
@@ -77,6 +84,12 @@ struct Rules {
 impl Filter {
     pub(crate) async fn resolves(&self, name: &str) -> bool {
         self.rules.lock().await.policy.resolves(name)
+    }
+
+    /// Waits until the host's resolvers may be asked. A guest has one place in that queue, so guests take turns.
+    pub(crate) async fn wait_to_look_up(&self) {
+        let _turn = self.lookup_turn.lock().await;
+        self.network.lookups().wait().await;
     }
 
     /// Says whether the guest may have the answer. It connects at once, so the rules are ready when this returns.
@@ -118,7 +131,7 @@ impl Filter {
         resolved: &Resolved,
         installed: &mut String,
     ) -> io::Result<bool> {
-        let script = firewall::for_sandbox(&policy.ranges(resolved), &self.terms, policy.has_domains());
+        let script = self.network.sandbox_rules(&policy.ranges(resolved), policy.has_domains());
         if *installed == script {
             return Ok(false);
         }

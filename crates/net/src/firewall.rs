@@ -1,4 +1,8 @@
 //! The two nftables rulesets. Only numbers and addresses are put into their text.
+//!
+//! Anyone may flush the host's ruleset, and many firewalls do when they reload. So guests depend on it to get anywhere:
+//! a sandbox's ruleset **seals** each outgoing packet by turning its source into a multicast address, which Linux
+//! neither routes nor delivers. Only the host's ruleset turns it back.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -7,16 +11,22 @@ use aenv_protocol::link::{GATEWAY, GUEST};
 use ipnet::Ipv4Net;
 use rustix::fs::MemfdFlags;
 
-use crate::netlink::{NETFILTER_IPV4, Netlink, attribute};
+use crate::netlink::{DUMP, NETFILTER_IPV4, Netlink, find, text};
 use crate::policy::Ranges;
-use crate::uplink::UPLINK;
+use crate::shares::{GUEST_RATE, Shares};
+use crate::uplink::{PREFIX, UPLINK};
 use crate::{TAP, Terms};
 
 /// Private, shared, link-local and special ranges, and Azure's metadata address, which is outside them all.
 const CLOSED: &str = "0.0.0.0/8, 10.0.0.0/8, 100.64.0.0/10, 127.0.0.0/8, 168.63.129.16, 169.254.0.0/16, \
     172.16.0.0/12, 192.0.0.0/24, 192.168.0.0/16, 224.0.0.0/3";
 
-const NEW_CONNECTIONS: &str = "250/second burst 2000 packets";
+/// One bit turns 169.254.0.0/16, which has the slots' addresses, into 233.254.0.0/16.
+const SEAL: &str = "ip saddr set ip saddr | 64.0.0.0";
+const UNSEAL: &str = "ip saddr 233.254.0.0/16 ip saddr set ip saddr & 191.255.255.255";
+/// The host's chain that unseals.
+const GATE: &str = "gate";
+const HOST_TABLE_PREFIX: &str = "aenv-";
 
 /// A refusal, not silence, so that programs fail at once.
 const REFUSE: &str = "chain refuse {
@@ -25,7 +35,7 @@ const REFUSE: &str = "chain refuse {
 }";
 
 /// The rules in a VM's namespace. They judge every packet, both ways, so a change holds for open connections too.
-pub(crate) fn for_sandbox(ranges: &Ranges, terms: &Terms, capture_dns: bool) -> String {
+pub(crate) fn for_sandbox(ranges: &Ranges, terms: &Terms, shares: Shares, capture_dns: bool) -> String {
     let (gateway, guest) = (GATEWAY.address, GUEST.address);
     let (allow, deny) = (bound_for(&ranges.allowed, "accept"), bound_for(&ranges.denied, "goto refuse"));
     let open = bound_for(&terms.opened, "return");
@@ -39,8 +49,17 @@ pub(crate) fn for_sandbox(ranges: &Ranges, terms: &Terms, capture_dns: bool) -> 
         true => format!("iifname {TAP} meta l4proto {{ tcp, udp }} th dport 53 dnat to {gateway}"),
         false => String::new(),
     };
+    let too_fast = GUEST_RATE.exceeded();
+    // The host holds a guest to its share. This namespace's entries take the host's memory too, and there are more of
+    // them: for queries, and for connections that the host has refused.
+    let max_tracked = 4 * shares.per_guest();
     let chains = format!(
-        "chain forged {{
+        "set tracked {{ type ipv4_addr; size 8; flags dynamic; }}
+        chain admit {{
+            {too_fast} drop
+            add @tracked {{ ip saddr ct count over {max_tracked} }} goto refuse
+        }}
+        chain forged {{
             type filter hook prerouting priority raw
             iifname {TAP} ip saddr != {guest} drop
         }}
@@ -55,6 +74,7 @@ pub(crate) fn for_sandbox(ranges: &Ranges, terms: &Terms, capture_dns: bool) -> 
         chain input {{
             type filter hook input priority filter
             iifname {UPLINK} goto refuse
+            iifname {TAP} ct state new ct status & confirmed == 0 goto admit
         }}
         chain fence {{
             {open}
@@ -66,8 +86,7 @@ pub(crate) fn for_sandbox(ranges: &Ranges, terms: &Terms, capture_dns: bool) -> 
             iifname {UPLINK} ct state new drop
             # What a restored guest has left of a connection, or one that was cut.
             ct state new tcp flags & syn == 0 goto refuse
-            # Each takes a place in a table that the whole host shares.
-            ct state new limit rate over {NEW_CONNECTIONS} drop
+            ct status & confirmed == 0 jump admit
             {outward}
             {inward}
             jump fence
@@ -77,16 +96,42 @@ pub(crate) fn for_sandbox(ranges: &Ranges, terms: &Terms, capture_dns: bool) -> 
         chain postrouting {{
             type nat hook postrouting priority srcnat
             oifname {UPLINK} masquerade
+        }}
+        chain seal {{
+            type filter hook postrouting priority srcnat + 10
+            oifname {UPLINK} {SEAL}
         }}"
     );
     replacing("aenv", &chains)
 }
 
 /// The rules on the host, for the interfaces of one server, which are those of the device group `group`.
-pub(crate) fn for_host(group: u32, opened: &[Ipv4Net]) -> String {
+/// The interfaces with the indexes `restricted` may forward only to guests.
+pub(crate) fn for_host(group: u32, opened: &[Ipv4Net], shares: Shares, restricted: &[u32]) -> String {
     let open = bound_for(opened, "accept");
+    let open_untracked = if_any(opened, |ranges| format!("ip daddr {ranges} accept"));
+    // A bridge may show the firewall what it passes between its own ports.
+    let bridged = if_any(restricted.iter().map(|index| format!("{index} . {index}")), |pairs| {
+        format!("iif . oif != {pairs}")
+    });
+    let restrict =
+        if_any(restricted, |indexes| format!("iif {indexes} oifname != \"{PREFIX}*\" {bridged} drop"));
+    let shares = shares.rules();
     let chains = format!(
-        "chain input {{
+        "{shares}
+        chain {GATE} {{
+            type filter hook prerouting priority raw - 10
+            iifgroup != {group} accept
+            {UNSEAL}
+            {open_untracked}
+            # Here already, because a flush may come between this chain and the next.
+            fib daddr type != unicast goto refuse
+        }}
+        chain connections {{
+            type filter hook prerouting priority mangle
+            iifgroup {group} ct state new ct status & confirmed == 0 goto share
+        }}
+        chain input {{
             type filter hook input priority filter - 1
             iifgroup != {group} accept
             {open}
@@ -94,6 +139,7 @@ pub(crate) fn for_host(group: u32, opened: &[Ipv4Net]) -> String {
         }}
         chain forward {{
             type filter hook forward priority filter - 1
+            {restrict}
             oifgroup {group} ct state new,invalid,untracked drop
             iifgroup != {group} accept
             tcp flags & syn == syn tcp option maxseg size set rt mtu
@@ -111,17 +157,18 @@ pub(crate) fn for_host(group: u32, opened: &[Ipv4Net]) -> String {
 }
 
 pub(crate) fn host_table(group: u32) -> String {
-    format!("aenv-{group}")
+    format!("{HOST_TABLE_PREFIX}{group}")
 }
 
-/// A rule for connections made to `ranges`. There is no empty set in nftables.
+/// A rule for connections made to `ranges`.
 fn bound_for(ranges: &[Ipv4Net], verdict: &str) -> String {
-    let set: Vec<_> = ranges.iter().map(Ipv4Net::to_string).collect();
-    if set.is_empty() {
-        String::new()
-    } else {
-        format!("ct original ip daddr {{ {} }} {verdict}", set.join(", "))
-    }
+    if_any(ranges, |ranges| format!("ct original ip daddr {ranges} {verdict}"))
+}
+
+/// What `rule` makes of the set of `members`, or nothing: there is no empty set in nftables.
+fn if_any(members: impl IntoIterator<Item: ToString>, rule: impl FnOnce(String) -> String) -> String {
+    let members: Vec<_> = members.into_iter().map(|member| member.to_string()).collect();
+    if members.is_empty() { String::new() } else { rule(format!("{{ {} }}", members.join(", "))) }
 }
 
 fn replacing(table: &str, chains: &str) -> String {
@@ -136,13 +183,23 @@ pub(crate) fn apply(script: &str) -> io::Result<()> {
     aenv_process::run(aenv_process::tool("nft").args(["--file", "-"]).stdin(input)).map(drop)
 }
 
-/// By netlink, which unlike `nft` is cheap enough to ask every second.
-pub(crate) fn exists(table: &str) -> io::Result<bool> {
+/// Whether the host's `table` is there and has its rules. By netlink, which unlike `nft` is cheap enough to ask often.
+pub(crate) fn is_installed(table: &str) -> io::Result<bool> {
+    const GET_RULE: u16 = 0xA07;
+    const TABLE: u16 = 1;
+    const CHAIN: u16 = 2;
+    Ok(!list(GET_RULE, &[text(TABLE, table), text(CHAIN, GATE)].concat())?.is_empty())
+}
+
+/// Whether any server has a table on the host.
+pub(crate) fn has_host_tables() -> io::Result<bool> {
     const GET_TABLE: u16 = 0xA01;
     const NAME: u16 = 1;
-    let request = [NETFILTER_IPV4.to_vec(), attribute(NAME, format!("{table}\0").as_bytes())].concat();
-    match Netlink::open(Some(rustix::net::netlink::NETFILTER))?.ask(GET_TABLE, 0, &request) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-        found => found.map(|_| true),
-    }
+    let tables = list(GET_TABLE, &[])?;
+    let mut names = tables.iter().filter_map(|table| find(table.get(NETFILTER_IPV4.len()..)?, &[NAME]));
+    Ok(names.any(|name| name.starts_with(HOST_TABLE_PREFIX.as_bytes())))
+}
+
+fn list(kind: u16, filter: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+    Netlink::open(Some(rustix::net::netlink::NETFILTER))?.ask(kind, DUMP, &[&NETFILTER_IPV4, filter].concat())
 }

@@ -11,12 +11,14 @@
 mod conntrack;
 mod egress;
 mod firewall;
+mod forwarding;
 mod host;
 mod namespace;
 mod neighbours;
 mod netlink;
 mod policy;
 mod resolver;
+mod shares;
 mod uplink;
 
 pub use crate::egress::Egress;

@@ -1,7 +1,7 @@
-//! Just enough netlink to make a veth pair, find a table, and read and delete tracked connections.
+//! Just enough netlink for veth pairs, routing rules, a look at the firewall, and tracked connections.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::buffer::spare_capacity;
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
@@ -55,11 +55,21 @@ impl Netlink {
     }
 }
 
+impl AsFd for Netlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let length = u16::try_from(4 + value.len()).expect("attributes are small");
     let mut bytes = [&length.to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
     bytes.resize(bytes.len().next_multiple_of(4), 0);
     bytes
+}
+
+pub(crate) fn text(kind: u16, value: &str) -> Vec<u8> {
+    attribute(kind, format!("{value}\0").as_bytes())
 }
 
 pub(crate) fn nested(kind: u16, parts: &[Vec<u8>]) -> Vec<u8> {

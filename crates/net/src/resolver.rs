@@ -90,6 +90,7 @@ async fn answer(filter: &Filter, query: &[u8], transport: Transport) -> Option<V
     if !is_plain || !filter.resolves(&name).await {
         return failure(RCODE::NameError);
     }
+    filter.wait_to_look_up().await;
     let Some(mut reply) = ask_host(question.clone(), transport).await else {
         return failure(RCODE::ServerFailure);
     };

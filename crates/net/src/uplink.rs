@@ -3,20 +3,23 @@
 //! Its slot is the number in the name of the host's end, which the kernel chooses. So servers share a host without
 //! knowing of each other, and a slot is free again when its namespace is gone, however that came about.
 
+use std::cell::LazyCell;
+use std::collections::BTreeSet;
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 
 use aenv_protocol::link::{End, Interface};
+use ipnet::Ipv4Net;
 
-use crate::netlink::{CREATE_NEW, Netlink, attribute, find, nested};
-use crate::{Namespace, conntrack};
+use crate::netlink::{CREATE_NEW, Netlink, attribute, find, nested, text};
+use crate::{Namespace, TAP, conntrack, forwarding};
 
 pub(crate) const UPLINK: &str = "uplink";
 /// The host's ends are this and their slot's number.
 pub(crate) const PREFIX: &str = "aenv";
 /// Link-local addresses clash with no routed network. This quarter of them has no well-known service.
-const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 192, 0);
+pub(crate) const SLOT_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 192, 0), 18);
 const SLOTS: u32 = 4096;
 const HOST_MAC: [u8; 6] = [0x02, 0xAE, 0, 0, 1, 1];
 const UPLINK_MAC: [u8; 6] = [0x02, 0xAE, 0, 0, 1, 2];
@@ -43,29 +46,44 @@ pub(crate) fn join(namespace: &Namespace, group: u32) -> io::Result<()> {
     }
     create_pair(&netlink, group)?;
     let host_end = Interface::numbered(peer_index(&netlink)?)?;
-    let slot = host_end.name().strip_prefix(PREFIX).and_then(|number| number.parse().ok());
-    let slot: u32 = slot
+    let slot = slot_named(&host_end.name())
         .filter(|slot| *slot < SLOTS)
         .ok_or_else(|| io::Error::other(format!("all {SLOTS} network slots of this host are in use")))?;
-    let end = |offset: u32, mac| End { address: (FIRST_ADDRESS.to_bits() + 4 * slot + offset).into(), mac };
+    let end =
+        |offset: u32, mac| End { address: (SLOT_RANGE.network().to_bits() + 4 * slot + offset).into(), mac };
     let (host, own) = (end(1, HOST_MAC), end(2, UPLINK_MAC));
 
     // The host would pass the replies to the slot's last user on to this one.
-    conntrack::forget(own.address, |_| true)?;
+    conntrack::forget(Some(own.address), |_, _| true)?;
+    forwarding::enable_on(&host_end.name())?;
     host_end.connect(host, own)?;
     namespace.enter(|| {
         let uplink = Interface::named(UPLINK)?;
         uplink.connect(own, host)?;
         uplink.route_through(host)?;
-        enable_forwarding()
+        [TAP, UPLINK].into_iter().try_for_each(forwarding::enable_on)
     })
 }
 
-/// In the calling thread's namespace.
-pub(crate) fn enable_forwarding() -> io::Result<()> {
-    const SETTING: &str = "/proc/sys/net/ipv4/ip_forward";
-    // A container may have it on, and read-only.
-    if std::fs::read(SETTING)?.starts_with(b"1") { Ok(()) } else { std::fs::write(SETTING, "1") }
+/// The slot whose end on the host has this name.
+pub(crate) fn slot_named(interface: &str) -> Option<u32> {
+    interface.strip_prefix(PREFIX)?.parse().ok()
+}
+
+/// The slots that are in use, by any server.
+pub(crate) fn slots() -> io::Result<BTreeSet<u32>> {
+    Ok(forwarding::interfaces()?.iter().filter_map(|name| slot_named(name)).collect())
+}
+
+/// Forgets the connections of guests that are gone. They would count against the others' shares for days.
+pub(crate) fn forget_free_slots() -> io::Result<()> {
+    // Read only once the connections have been listed, so that those of a guest that has just started are spared.
+    let used = LazyCell::new(slots);
+    let is_of_free_slot = |source: Ipv4Addr, _| {
+        let slot = || (source.to_bits() - SLOT_RANGE.network().to_bits()) / 4;
+        SLOT_RANGE.contains(&source) && used.as_ref().is_ok_and(|used| !used.contains(&slot()))
+    };
+    conntrack::forget(None, is_of_free_slot).map(drop)
 }
 
 fn create_pair(netlink: &Netlink, group: u32) -> io::Result<()> {
@@ -92,6 +110,6 @@ fn peer_index(netlink: &Netlink) -> io::Result<u32> {
     Ok(u32::from_ne_bytes(*index.ok_or(io::ErrorKind::InvalidData)?))
 }
 
-fn name(text: &str) -> Vec<u8> {
-    attribute(NAME, format!("{text}\0").as_bytes())
+fn name(name: &str) -> Vec<u8> {
+    text(NAME, name)
 }
