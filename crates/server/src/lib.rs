@@ -78,7 +78,7 @@ pub fn run(home: &Path, command: Command, as_table: bool, asked_for_json: bool) 
         }
         Command::Bench(flags) => return block_on(bench::bench(&home, flags, asked_for_json)),
         Command::Setup(flags) => block_on(host::setup(&home, flags))?,
-        Command::Serve { flags, check: true, .. } => serve::check(&home, *flags)?,
+        Command::Serve { flags, check: true, .. } => block_on(serve::check(&home, *flags))?,
         Command::Serve { flags, worker: None, .. } => return serve::supervise(&home, *flags),
         Command::Serve { flags, worker: Some(supervisor), .. } => {
             return serve::work(&home, *flags, supervisor);

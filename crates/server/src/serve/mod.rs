@@ -20,11 +20,14 @@ use self::signals::Stop;
 pub(crate) use self::supervisor::supervise;
 use crate::config::{Config, ServeFlags, Tls};
 use crate::home::Home;
+use crate::host::{Assets, check_firecracker};
 use crate::{listener, tls};
 
 /// Fails if the settings would keep a server from starting.
-pub(crate) fn check(home: &Home, flags: ServeFlags) -> Result<()> {
-    match Config::load(home, flags)?.tls {
+pub(crate) async fn check(home: &Home, flags: ServeFlags) -> Result<()> {
+    let config = Config::load(home, flags)?;
+    check_firecracker(&Assets::of(home), config.vmm).await?;
+    match config.tls {
         Some(given @ Tls::Given { .. }) => tls::acceptor(&given, home).map(drop),
         _ => Ok(()),
     }
