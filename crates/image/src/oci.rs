@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use aenv_protocol::environment;
 use aenv_store::{Blob, Defaults};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -43,6 +44,8 @@ pub struct Settings {
 
 impl Recipe {
     pub(crate) fn check(&self) -> Result<()> {
+        environment::check_defaults(&self.config.defaults().env)
+            .map_err(|error| Error::OverLimit(format!("in the image's configuration, {error}")))?;
         match self.overlaybd.as_ref().map_or(self.layers.len(), |image| image.blobs.len()) {
             ..=MOST_LAYERS => Ok(()),
             count => Err(Error::OverLimit(format!(

@@ -4,6 +4,7 @@ pub mod archive;
 pub mod build;
 pub mod connect;
 pub mod control;
+pub mod environment;
 pub mod keyed;
 #[cfg(target_os = "linux")]
 pub mod link;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use aenv_catalog::Settings;
+use aenv_protocol::environment;
 use aenv_store::{Shape, Snapshot};
 
 use crate::{Error, Result};
@@ -11,8 +12,6 @@ use crate::{Error, Result};
 const VCPUS: RangeInclusive<u32> = 1..=32;
 const MEMORY_MIB: RangeInclusive<u32> = 192..=256 << 10;
 const DISK_MIB: RangeInclusive<u32> = 64..=1 << 20;
-/// Half of the 2 MiB that Linux gives a program's arguments and environment together.
-const LARGEST_ENV: usize = 1 << 20;
 /// Every list reads it, and every transition writes it.
 const LARGEST_METADATA: usize = 64 << 10;
 const MOST_METADATA: usize = 1000;
@@ -21,7 +20,7 @@ pub(crate) const MOST_WAITING: usize = 1000;
 
 pub(crate) fn check_settings(settings: &Settings, snapshot: &Snapshot) -> Result<()> {
     check_shape(settings.shape)?;
-    check_env(settings)?;
+    check_env(&settings.env, &snapshot.image.defaults.env)?;
     check_metadata(&settings.metadata)?;
     let Shape { vcpus, memory_mib, disk_mib } = snapshot.shape;
     let held = if snapshot.memory.is_some() && snapshot.shape != settings.shape {
@@ -50,21 +49,18 @@ pub fn check_shape(shape: Shape) -> Result<()> {
     }
 }
 
-fn check_env(settings: &Settings) -> Result<()> {
-    let is_bad = |(name, value): &(&String, &String)| {
-        name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
-    };
-    if let Some((name, _)) = settings.env.iter().find(is_bad) {
-        return Err(Error::Invalid(format!(
-            "the variable {name:?} needs a name without '=', and must hold no NUL"
-        )));
-    }
-    if bytes_in(&settings.env) > LARGEST_ENV {
-        return Err(Error::Invalid(
-            "the environment is over the limit of 1 MiB: pass large values as files".into(),
-        ));
-    }
-    Ok(())
+/// A snapshot keeps its sandbox's variables, so they add up from one generation to the next.
+fn check_env(own: &BTreeMap<String, String>, inherited: &BTreeMap<String, String>) -> Result<()> {
+    environment::check_defaults(own)
+        .and_then(|()| own.iter().try_for_each(|(name, value)| environment::check_variable(name, value)))
+        .map_err(|error| Error::Invalid(error.to_string()))?;
+    let mut all = inherited.clone();
+    all.extend(own.clone());
+    environment::check_defaults(&all).map_err(|error| {
+        Error::Invalid(format!(
+            "with the template's variables, {error}, and set the template's to \"\" in envVars"
+        ))
+    })
 }
 
 fn check_metadata(metadata: &BTreeMap<String, String>) -> Result<()> {

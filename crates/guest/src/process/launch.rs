@@ -9,8 +9,8 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use aenv_protocol::DEFAULT_PATH;
 use aenv_protocol::process::{Size, Start};
+use aenv_protocol::{DEFAULT_PATH, environment};
 use rustix::process::{Gid, Pid, Uid};
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
@@ -37,9 +37,11 @@ pub(super) fn launch(request: &Start, caller: &Caller, env: &BTreeMap<String, St
     }
     // The SDKs always ask for bash.
     let program = if config.cmd == "/bin/bash" { crate::shell() } else { &config.cmd };
+    let env = variables(account, env, &config.envs)?;
+    let argv = std::iter::once(program).chain(config.args.iter().map(String::as_str));
+    environment::check_command(argv, &env).map_err(Error::invalid)?;
     let mut command = Command::new(program);
-    command.args(&config.args).env_clear().env("PATH", DEFAULT_PATH).env("HOME", &account.home);
-    command.env("USER", &account.name).env("LOGNAME", &account.name).envs(env).envs(&config.envs);
+    command.args(&config.args).env_clear().envs(env);
 
     let (input, outputs, terminal) = match request.pty {
         Some(pty) => {
@@ -58,6 +60,24 @@ pub(super) fn launch(request: &Start, caller: &Caller, env: &BTreeMap<String, St
         .spawn()
         .map_err(|error| Error::invalid(format!("cannot run {program} in the sandbox: {error}")))?;
     Ok(Launched { pid: Pid::from_child(&child), input, outputs, terminal })
+}
+
+/// The command's own win over the sandbox's, and those over the account's.
+fn variables(
+    account: &Account,
+    of_sandbox: &BTreeMap<String, String>,
+    own: &BTreeMap<String, String>,
+) -> Result<BTreeMap<String, String>> {
+    own.iter()
+        .try_for_each(|(name, value)| environment::check_variable(name, value))
+        .map_err(Error::invalid)?;
+    let home = account.home.to_string_lossy();
+    let usual =
+        [("PATH", DEFAULT_PATH), ("HOME", &home), ("USER", &account.name), ("LOGNAME", &account.name)];
+    let mut all = BTreeMap::from(usual.map(|(name, value)| (name.into(), value.into())));
+    all.extend(of_sandbox.clone());
+    all.extend(own.clone());
+    Ok(all)
 }
 
 fn attach_pipes(
