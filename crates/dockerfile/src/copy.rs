@@ -4,6 +4,7 @@ use aenv_plan::{Action, Source, Target};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::context::{Item, Upload, is_archive};
+use crate::planner::Planner;
 use crate::stage::Stage;
 use crate::syntax::Instruction;
 use crate::words::{self, Scope};
@@ -48,9 +49,17 @@ fn mode(text: &str) -> Result<u32> {
     mode.with_context(|| format!("--chmod={text} is not an octal mode: write one such as 755"))
 }
 
-impl Stage<'_, '_> {
-    pub(crate) fn copy(&mut self, instruction: &Instruction) -> Result<()> {
-        let (scope, keyword) = (self.scope(), instruction.keyword);
+impl Stage<'_> {
+    /// The stage or the image that an instruction copies from, if it does.
+    pub(crate) fn source_name(&self, planner: &Planner, instruction: &Instruction) -> Result<Option<String>> {
+        if instruction.keyword != "COPY" {
+            return Ok(None);
+        }
+        Ok(Flags::of(instruction, &self.scope(planner))?.from)
+    }
+
+    pub(crate) fn copy(&mut self, planner: &mut Planner, instruction: &Instruction) -> Result<()> {
+        let (scope, keyword) = (self.scope(planner), instruction.keyword);
         let Flags { from, owner, mode, unpacks } = Flags::of(instruction, &scope)?;
         let split =
             || words::split(&instruction.arguments, scope.escape).into_iter().map(Into::into).collect();
@@ -66,13 +75,12 @@ impl Stage<'_, '_> {
         if let Some(from) = from {
             ensure!(instruction.heredocs.is_empty(), "a here-document is in no stage: remove --from");
             let patterns = sources.iter().map(|source| scope.expand(source)).collect::<Result<_>>()?;
-            let source = Source::Files { base: self.planner.source(&from, self.index)?, patterns };
-            self.add_step(instruction, Action::Copy { source, target });
-            return Ok(());
+            let source = Source::Files { base: planner.source(&from, self.index)?, patterns };
+            return self.add_step(planner, instruction, Action::Copy { source, target });
         }
         let mut items = Vec::new();
         for source in sources {
-            items.extend(self.items(instruction, source, &scope)?);
+            items.extend(Self::items(planner, instruction, source, &scope)?);
         }
         let target = if items.len() > 1 { into_directory(target) } else { target };
         // Later sources overwrite earlier ones, so an archive's step goes between those of its neighbours.
@@ -80,18 +88,22 @@ impl Stage<'_, '_> {
         for item in items {
             match item {
                 Item::File { path, .. } if unpacks && is_archive(&path) => {
-                    self.send(instruction, Upload::of_items(std::mem::take(&mut plain))?, target.clone());
+                    self.send(
+                        planner,
+                        instruction,
+                        Upload::of_items(std::mem::take(&mut plain))?,
+                        target.clone(),
+                    )?;
                     let target = into_directory(Target { mode: None, ..target.clone() });
-                    self.send(instruction, Some(Upload::of_archive(path)?), target);
+                    self.send(planner, instruction, Some(Upload::of_archive(path)?), target)?;
                 }
                 _ => plain.push(item),
             }
         }
-        self.send(instruction, Upload::of_items(plain)?, target);
-        Ok(())
+        self.send(planner, instruction, Upload::of_items(plain)?, target)
     }
 
-    fn items(&self, instruction: &Instruction, source: &str, scope: &Scope) -> Result<Vec<Item>> {
+    fn items(planner: &Planner, instruction: &Instruction, source: &str, scope: &Scope) -> Result<Vec<Item>> {
         if let Some(heredoc) = instruction.heredocs.iter().find(|heredoc| heredoc.opener == source) {
             let text = if heredoc.is_quoted() {
                 heredoc.body.clone()
@@ -106,16 +118,20 @@ impl Stage<'_, '_> {
             "{} of a URL is not supported: fetch it with RUN, or put it in the context",
             instruction.keyword
         );
-        self.planner.context.select(&source)
+        planner.context.select(&source)
     }
 
-    fn send(&mut self, instruction: &Instruction, upload: Option<Upload>, target: Target) {
-        let Some(upload) = upload else { return };
+    fn send(
+        &mut self,
+        planner: &mut Planner,
+        instruction: &Instruction,
+        upload: Option<Upload>,
+        target: Target,
+    ) -> Result<()> {
+        let Some(upload) = upload else { return Ok(()) };
         let source = Source::Upload { key: upload.key().clone(), select: None };
-        self.add_step(instruction, Action::Copy { source, target });
-        if self.planner.uploads.iter().all(|other| other.key() != upload.key()) {
-            self.planner.uploads.push(upload);
-        }
+        planner.add_upload(upload);
+        self.add_step(planner, instruction, Action::Copy { source, target })
     }
 }
 

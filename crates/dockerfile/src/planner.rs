@@ -1,9 +1,10 @@
 //! The file as a whole: its global arguments, and which stages the target needs.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use aenv_plan::{Base, Plan};
-use aenv_store::Defaults;
+use aenv_plan::{Base, Budget, Plan};
+use aenv_protocol::environment;
+use aenv_store::{Defaults, Id};
 use anyhow::{Context as _, Result, bail, ensure};
 
 use crate::context::Context;
@@ -18,8 +19,6 @@ const PROXY_ARGS: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PRO
 
 /// A stage as it is written.
 struct Section<'a> {
-    /// In lower case.
-    name: Option<String>,
     from: &'a Instruction,
     origin: &'a str,
     body: &'a [Instruction],
@@ -28,12 +27,16 @@ struct Section<'a> {
 pub(crate) struct Planner<'a> {
     pub(crate) context: &'a Context,
     pub(crate) escape: char,
-    pub(crate) uploads: Vec<Upload>,
+    pub(crate) budget: &'a Budget,
     pub(crate) warnings: Vec<String>,
+    uploads: Vec<Upload>,
+    upload_keys: HashSet<Id>,
     given: &'a Variables,
     /// What `FROM` sees.
     globals: Variables,
     sections: &'a [Section<'a>],
+    /// The index of each section that has a name, by that name in lower case.
+    names: HashMap<String, usize>,
     find: &'a mut dyn FnMut(&str) -> Result<Template>,
     templates: HashMap<String, Template>,
     stages: Vec<aenv_plan::Stage>,
@@ -50,15 +53,19 @@ pub(crate) fn plan(
     let first_from = file.instructions.iter().position(|instruction| instruction.keyword == "FROM");
     let (preamble, rest) =
         file.instructions.split_at(first_from.context("there is no FROM: start with FROM IMAGE")?);
-    let sections = sections(rest, file.escape)?;
+    let (sections, names) = sections(rest, file.escape)?;
+    let budget = Budget::default();
     let mut planner = Planner {
         context,
         escape: file.escape,
+        budget: &budget,
         uploads: Vec::new(),
+        upload_keys: HashSet::new(),
         warnings: unused_args(file, &options.args),
         given: &options.args,
         globals: platform_args(),
         sections: &sections,
+        names,
         find,
         templates: HashMap::new(),
         stages: Vec::new(),
@@ -67,13 +74,16 @@ pub(crate) fn plan(
     for instruction in preamble {
         instruction.line.blame(planner.declare_globals(instruction))?;
     }
-    let (_, state) = planner.stage(planner.target(options.target.as_deref())?)?;
+    let target = planner.target(options.target.as_deref())?;
+    planner.plan_stages(target)?;
+    let (_, state) = planner.inherit(target)?;
     let plan =
         Plan { stages: planner.stages, launch: state.launch(), defaults: state.defaults, force: false };
+    plan.check_commands()?;
     Ok(Translation { plan, uploads: planner.uploads, warnings: planner.warnings })
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
     fn declare_globals(&mut self, instruction: &Instruction) -> Result<()> {
         ensure!(instruction.keyword == "ARG", "only ARG may come before the first FROM: move this below it");
         for word in words::split(&instruction.arguments, self.escape) {
@@ -83,8 +93,9 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn global_scope(&self) -> Scope {
-        Scope { variables: self.globals.clone(), escape: self.escape }
+    fn global_scope(&self) -> Scope<'_> {
+        const NONE: &Variables = &Variables::new();
+        Scope { args: &self.globals, env: NONE, escape: self.escape, budget: self.budget }
     }
 
     /// The name and the value, if it has one, that `ARG NAME[=DEFAULT]` declares.
@@ -97,7 +108,16 @@ impl Planner<'_> {
             (None, Some(default)) => Some(scope.expand(default)?),
             (None, None) => self.globals.get(name).cloned(),
         };
-        Ok(value.map(|value| (name.into(), value)))
+        let Some(value) = value else { return Ok(None) };
+        environment::check_variable(name, &value)?;
+        self.budget.charge(value.len())?;
+        Ok(Some((name.into(), value)))
+    }
+
+    pub(crate) fn add_upload(&mut self, upload: Upload) {
+        if self.upload_keys.insert(upload.key().clone()) {
+            self.uploads.push(upload);
+        }
     }
 
     pub(crate) fn proxy_args(&self) -> Variables {
@@ -105,36 +125,73 @@ impl Planner<'_> {
     }
 
     fn section_named(&self, name: &str) -> Option<usize> {
-        self.sections.iter().position(|section| section.name == Some(name.to_ascii_lowercase()))
+        self.names.get(&name.to_ascii_lowercase()).copied()
     }
 
     fn target(&self, name: Option<&str>) -> Result<usize> {
         let Some(name) = name else { return Ok(self.sections.len() - 1) };
-        let names: Vec<_> = self.sections.iter().filter_map(|section| section.name.as_deref()).collect();
+        let mut names: Vec<_> = self.names.keys().map(String::as_str).collect();
+        names.sort_by_key(|name| self.names[*name]);
         self.section_named(name).with_context(|| match &names[..] {
             [] => format!("no stage is called {name}: name one with FROM IMAGE AS {name}"),
             _ => format!("no stage is called {name}: choose among {}", names.join(", ")),
         })
     }
 
-    /// Plans a section, once, and so after all those that it needs.
-    fn stage(&mut self, index: usize) -> Result<(Base, State)> {
-        if !self.planned.contains_key(&index) {
-            let section = &self.sections[index];
-            let (base, state) = section.from.line.blame(self.origin(index))?;
-            let mut stage = Stage::new(self, index, state);
-            for instruction in section.body {
-                instruction.line.blame(stage.apply(instruction))?;
+    /// Plans the section `target`, and before it those that it needs.
+    ///
+    /// A chain of stages may have any length, so those that wait for another are kept in a list, not on the call stack.
+    fn plan_stages(&mut self, target: usize) -> Result<()> {
+        let mut waiting = vec![(target, None)];
+        while let Some((index, mut stage)) = waiting.pop() {
+            if let Some(needed) = self.advance(index, &mut stage)? {
+                waiting.extend([(index, stage), (needed, None)]);
+            } else if let Some(Stage { base, steps, state, .. }) = stage {
+                self.planned.insert(index, (self.stages.len(), state));
+                self.stages.push(aenv_plan::Stage { base, steps });
             }
-            let Stage { steps, state, .. } = stage;
-            self.planned.insert(index, (self.stages.len(), state));
-            self.stages.push(aenv_plan::Stage { base, steps });
         }
-        let (position, state) = &self.planned[&index];
+        Ok(())
+    }
+
+    /// Goes on with a section until it ends, or until it needs one that is not planned yet, which is returned.
+    fn advance(&mut self, index: usize, stage: &mut Option<Stage<'a>>) -> Result<Option<usize>> {
+        let Section { from, body, .. } = self.sections[index];
+        let stage = match stage {
+            Some(stage) => stage,
+            None => {
+                let name = from.line.blame(self.origin(index))?;
+                let origin = match self.section_named(&name).filter(|earlier| *earlier < index) {
+                    Some(earlier) if !self.planned.contains_key(&earlier) => return Ok(Some(earlier)),
+                    Some(earlier) => self.inherit(earlier),
+                    None => self.image(&name),
+                };
+                let (base, state) = from.line.blame(origin)?;
+                stage.insert(Stage::new(index, base, state, body))
+            }
+        };
+        while let [instruction, rest @ ..] = stage.remaining {
+            if let Some(name) = instruction.line.blame(stage.source_name(self, instruction))?
+                && let Some(earlier) = instruction.line.blame(self.source_section(&name, index))?
+                && !self.planned.contains_key(&earlier)
+            {
+                return Ok(Some(earlier));
+            }
+            instruction.line.blame(stage.apply(self, instruction))?;
+            stage.remaining = rest;
+        }
+        Ok(None)
+    }
+
+    /// What a stage gets from the planned section that it starts from.
+    fn inherit(&self, section: usize) -> Result<(Base, State)> {
+        let (position, state) = &self.planned[&section];
+        state.charge_to(self.budget)?;
         Ok((Base::Stage(*position), state.clone()))
     }
 
-    fn origin(&mut self, index: usize) -> Result<(Base, State)> {
+    /// The stage or the image that a section's `FROM` names.
+    fn origin(&self, index: usize) -> Result<String> {
         let (section, scope) = (&self.sections[index], self.global_scope());
         for (flag, value) in &section.from.flags {
             ensure!(flag == "platform", "FROM has no flag --{flag}: remove it");
@@ -150,20 +207,25 @@ impl Planner<'_> {
             "{} is empty: give it a value with an ARG before the first FROM",
             section.origin
         );
-        match self.section_named(&name).filter(|earlier| *earlier < index) {
-            Some(earlier) => self.stage(earlier),
-            None => self.image(&name),
-        }
+        Ok(name)
     }
 
-    /// What `COPY --from=name` means in the section `current`.
+    /// The section that `COPY --from=name` means in the section `current`, unless it means an image.
+    fn source_section(&self, name: &str, current: usize) -> Result<Option<usize>> {
+        let section = name.parse().ok().or_else(|| self.section_named(name));
+        ensure!(
+            section.is_none_or(|section| section < current),
+            "the stage {name} does not come before this one: copy from an earlier stage"
+        );
+        Ok(section)
+    }
+
+    /// What `COPY --from=name` copies from. If that is a stage, it has been planned.
     pub(crate) fn source(&mut self, name: &str, current: usize) -> Result<Base> {
-        let (base, _) = match name.parse().ok().or_else(|| self.section_named(name)) {
-            Some(earlier) if earlier < current => self.stage(earlier)?,
-            Some(_) => bail!("the stage {name} does not come before this one: copy from an earlier stage"),
-            None => self.image(name)?,
-        };
-        Ok(base)
+        Ok(match self.source_section(name, current)? {
+            Some(earlier) => Base::Stage(self.planned[&earlier].0),
+            None => self.image(name)?.0,
+        })
     }
 
     fn image(&mut self, name: &str) -> Result<(Base, State)> {
@@ -174,13 +236,19 @@ impl Planner<'_> {
             self.templates.insert(name.into(), (self.find)(name)?);
         }
         let Template { id, defaults } = self.templates[name].clone();
-        Ok((Base::Template(id), State::of_image(defaults)))
+        let state = State::of_image(defaults);
+        state.charge_to(self.budget)?;
+        Ok((Base::Template(id), state))
     }
 }
 
-/// `instructions` start with a `FROM`.
-fn sections(instructions: &[Instruction], escape: char) -> Result<Vec<Section<'_>>> {
+/// `instructions` start with a `FROM`. Also gives the index of each section that has a name.
+fn sections(
+    instructions: &[Instruction],
+    escape: char,
+) -> Result<(Vec<Section<'_>>, HashMap<String, usize>)> {
     let mut sections = Vec::<Section>::new();
+    let mut names = HashMap::new();
     for chunk in instructions.chunk_by(|_, next| next.keyword != "FROM") {
         let (from, body) = (&chunk[0], &chunk[1..]);
         let (origin, name) = match words::split(&from.arguments, escape)[..] {
@@ -190,12 +258,12 @@ fn sections(instructions: &[Instruction], escape: char) -> Result<Vec<Section<'_
             }
             _ => bail!("{}: write FROM IMAGE or FROM IMAGE AS NAME, with nothing after it", from.line),
         };
-        if let Some(twin) = sections.iter().find(|other| name.is_some() && other.name == name) {
-            bail!("{}: the stage at {} has the same name: rename one", from.line, twin.from.line);
+        if let Some(twin) = name.and_then(|name| names.insert(name, sections.len())) {
+            bail!("{}: the stage at {} has the same name: rename one", from.line, sections[twin].from.line);
         }
-        sections.push(Section { name, from, origin, body });
+        sections.push(Section { from, origin, body });
     }
-    Ok(sections)
+    Ok((sections, names))
 }
 
 fn platform_args() -> Variables {

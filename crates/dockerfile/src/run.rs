@@ -5,19 +5,21 @@ use std::collections::HashMap;
 use aenv_plan::{Action, Run};
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::planner::Planner;
 use crate::stage::Stage;
 use crate::syntax::Instruction;
 
 /// Saves `$1` where no template keeps it, and gives it to the interpreter in the remaining arguments.
 const INTERPRET: &str = r#"printf %s "$1" >/dev/shm/script && shift && exec "$@" /dev/shm/script"#;
 
-impl Stage<'_, '_> {
-    pub(crate) fn run(&mut self, instruction: &Instruction) -> Result<()> {
+impl Stage<'_> {
+    pub(crate) fn run(&mut self, planner: &mut Planner, instruction: &Instruction) -> Result<()> {
         for (flag, value) in &instruction.flags {
-            match (flag.as_str(), self.scope().expand(value)?.as_str()) {
+            let expanded = self.scope(planner).expand(value)?;
+            match (flag.as_str(), expanded.as_str()) {
                 // A step has a machine to itself, with the network and every privilege.
                 ("network", "default" | "host") | ("security", "sandbox" | "insecure") => {}
-                ("mount", options) => self.mount(instruction, options)?,
+                ("mount", options) => self.mount(planner, instruction, options)?,
                 _ => bail!("RUN --{flag}={value} is not supported: remove the flag"),
             }
         }
@@ -25,13 +27,12 @@ impl Stage<'_, '_> {
         ensure!(!argv.is_empty(), "RUN has no command: add one, or remove it");
         let run = Run {
             argv,
-            env: self.planner.proxy_args().into_iter().chain(self.state.variables()).collect(),
+            env: planner.proxy_args().into_iter().chain(self.state.variables()).collect(),
             user: self.state.defaults.user.clone(),
             working_dir: Some(self.state.working_dir().into()),
             has_services: false,
         };
-        self.add_step(instruction, Action::Run(run));
-        Ok(())
+        self.add_step(planner, instruction, Action::Run(run))
     }
 
     fn shell_form(&self, Instruction { arguments, heredocs, .. }: &Instruction) -> Vec<String> {
@@ -48,7 +49,7 @@ impl Stage<'_, '_> {
     }
 
     /// A command must work with whatever its cache holds, so an ordinary directory can stand for one.
-    fn mount(&mut self, instruction: &Instruction, options: &str) -> Result<()> {
+    fn mount(&mut self, planner: &mut Planner, instruction: &Instruction, options: &str) -> Result<()> {
         let options: HashMap<_, _> = options.split(',').filter_map(|option| option.split_once('=')).collect();
         match options.get("type").copied().unwrap_or("bind") {
             "cache" if !options.contains_key("from") => {}
@@ -65,11 +66,10 @@ impl Stage<'_, '_> {
         let path = self.state.absolute(target.context("the mount has no target: add target=DIR")?);
         let owner = options.get("uid").map(|uid| format!("{uid}:{}", options.get("gid").unwrap_or(&"0")));
         let line = instruction.line;
-        self.planner
+        planner
             .warnings
             .push(format!("{line}: the cache {path} is an ordinary directory, which keeps its files"));
-        self.add_step(instruction, Action::MakeDirectory { path, owner });
-        Ok(())
+        self.add_step(planner, instruction, Action::MakeDirectory { path, owner })
     }
 }
 

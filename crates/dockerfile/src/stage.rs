@@ -1,7 +1,7 @@
 //! What each instruction does to its stage. `RUN` and `COPY` have files of their own.
 
-use aenv_plan::{Action, Launch, Step};
-use aenv_protocol::DEFAULT_PATH;
+use aenv_plan::{Action, Base, Budget, Launch, Step};
+use aenv_protocol::{DEFAULT_PATH, environment};
 use aenv_store::{Defaults, Start};
 use anyhow::{Context, Result, bail, ensure};
 
@@ -29,6 +29,14 @@ impl State {
             shell: vec!["/bin/sh".into(), "-c".into()],
             has_own_command: false,
         }
+    }
+
+    /// For one more copy of it.
+    pub(crate) fn charge_to(&self, budget: &Budget) -> Result<()> {
+        let Defaults { env, user, working_dir, entrypoint, cmd } = &self.defaults;
+        budget.charge_variables(env)?;
+        budget.charge_variables(&self.args)?;
+        budget.charge_strings(self.shell.iter().chain(user).chain(working_dir).chain(entrypoint).chain(cmd))
     }
 
     /// `ENV` wins over `ARG`.
@@ -67,49 +75,60 @@ impl State {
     }
 }
 
-pub(crate) struct Stage<'a, 'p> {
-    pub(crate) planner: &'a mut Planner<'p>,
+/// A stage while it is planned.
+pub(crate) struct Stage<'a> {
     /// Among the file's stages.
     pub(crate) index: usize,
+    pub(crate) base: Base,
     pub(crate) state: State,
     pub(crate) steps: Vec<Step>,
+    /// The instructions that have not been applied yet.
+    pub(crate) remaining: &'a [Instruction],
     /// `ENTRYPOINT` drops a `CMD` that the stage only inherited.
     has_set_cmd: bool,
 }
 
-impl<'a, 'p> Stage<'a, 'p> {
-    pub(crate) fn new(planner: &'a mut Planner<'p>, index: usize, state: State) -> Self {
-        Self { planner, index, state, steps: Vec::new(), has_set_cmd: false }
+impl<'a> Stage<'a> {
+    pub(crate) fn new(index: usize, base: Base, state: State, body: &'a [Instruction]) -> Self {
+        Self { index, base, state, steps: Vec::new(), remaining: body, has_set_cmd: false }
     }
 
-    pub(crate) fn scope(&self) -> Scope {
-        Scope { variables: self.state.variables(), escape: self.planner.escape }
+    pub(crate) fn scope<'s, 'p: 's>(&'s self, planner: &Planner<'p>) -> Scope<'s> {
+        let State { args, defaults, .. } = &self.state;
+        Scope { args, env: &defaults.env, escape: planner.escape, budget: planner.budget }
     }
 
-    pub(crate) fn add_step(&mut self, instruction: &Instruction, action: Action) {
-        self.steps.push(Step {
-            place: instruction.line.to_string(),
-            title: instruction.title(),
-            action,
-            force: false,
-        });
+    pub(crate) fn add_step(
+        &mut self,
+        planner: &Planner,
+        instruction: &Instruction,
+        action: Action,
+    ) -> Result<()> {
+        let step =
+            Step { place: instruction.line.to_string(), title: instruction.title(), action, force: false };
+        planner.budget.charge_step(&step)?;
+        self.steps.push(step);
+        Ok(())
     }
 
-    pub(crate) fn apply(&mut self, instruction: &Instruction) -> Result<()> {
+    pub(crate) fn apply(&mut self, planner: &mut Planner, instruction: &Instruction) -> Result<()> {
         let Instruction { keyword, arguments, flags, .. } = instruction;
         match (*keyword, flags.first()) {
-            ("RUN", _) => self.run(instruction)?,
-            ("COPY" | "ADD", _) => self.copy(instruction)?,
+            ("RUN", _) => self.run(planner, instruction)?,
+            ("COPY" | "ADD", _) => self.copy(planner, instruction)?,
             ("EXPOSE" | "HEALTHCHECK" | "LABEL" | "MAINTAINER" | "STOPSIGNAL" | "VOLUME", _) => {}
             (_, Some((flag, _))) => bail!("{keyword} has no flag --{flag}: remove it"),
-            ("ARG", _) => self.declare(arguments)?,
-            ("ENV", _) => self.state.defaults.env.extend(assignments(arguments, &self.scope())?),
-            ("WORKDIR", _) => self.change_directory(instruction)?,
+            ("ARG", _) => self.declare(planner, arguments)?,
+            ("ENV", _) => {
+                let variables = assignments(arguments, &self.scope(planner))?;
+                self.state.defaults.env.extend(variables);
+            }
+            ("WORKDIR", _) => self.change_directory(planner, instruction)?,
             ("USER", _) => {
-                let is_one_word = words::split(arguments, self.planner.escape).len() == 1;
+                let is_one_word = words::split(arguments, planner.escape).len() == 1;
                 ensure!(is_one_word, "write USER NAME or USER NAME:GROUP, with nothing after it");
                 self.state.defaults.user =
-                    Some(self.scope().expand(arguments)?).filter(|user| !user.is_empty());
+                    Some(self.scope(planner).expand(arguments)?).filter(|user| !user.is_empty());
             }
             ("SHELL", _) => {
                 let shell = instruction.exec_form().filter(|shell| !shell.is_empty());
@@ -133,21 +152,20 @@ impl<'a, 'p> Stage<'a, 'p> {
         Ok(())
     }
 
-    fn declare(&mut self, arguments: &str) -> Result<()> {
-        for word in words::split(arguments, self.planner.escape) {
-            self.state.args.extend(self.planner.argument(word, &self.scope())?);
+    fn declare(&mut self, planner: &Planner, arguments: &str) -> Result<()> {
+        for word in words::split(arguments, planner.escape) {
+            let argument = planner.argument(word, &self.scope(planner))?;
+            self.state.args.extend(argument);
         }
         Ok(())
     }
 
-    fn change_directory(&mut self, instruction: &Instruction) -> Result<()> {
-        let path = self.state.absolute(&self.scope().expand(&instruction.arguments)?);
+    fn change_directory(&mut self, planner: &Planner, instruction: &Instruction) -> Result<()> {
+        let path = self.state.absolute(&self.scope(planner).expand(&instruction.arguments)?);
         self.state.defaults.working_dir = Some(path.clone());
         if path != "/" {
-            self.add_step(
-                instruction,
-                Action::MakeDirectory { path, owner: self.state.defaults.user.clone() },
-            );
+            let owner = self.state.defaults.user.clone();
+            self.add_step(planner, instruction, Action::MakeDirectory { path, owner })?;
         }
         Ok(())
     }
@@ -164,7 +182,9 @@ fn assignments(arguments: &str, scope: &Scope) -> Result<Vec<(String, String)>> 
     let assign = |name, value| {
         let name = scope.expand(name)?;
         ensure!(!name.is_empty(), "a variable has no name: {REMEDY}");
-        Ok((name, scope.expand(value)?))
+        let value = scope.expand(value)?;
+        environment::check_variable(&name, &value)?;
+        Ok((name, value))
     };
     let (first, rest) = words::first(arguments, scope.escape);
     if !first.contains('=') && !rest.is_empty() {

@@ -62,9 +62,9 @@ impl Heredoc {
 pub(crate) struct Line(usize);
 
 impl Line {
-    /// Names this line in an error, unless that comes from a stage which it needs, and so has a line already.
+    /// Names this line in an error.
     pub(crate) fn blame<T>(self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| if error.is::<Self>() { error } else { error.context(self) })
+        outcome.context(self)
     }
 }
 

@@ -304,3 +304,36 @@ fn a_refusal_names_the_line_and_the_cause() {
         assert!(project.refusal(text).contains(cause), "{}", project.refusal(text));
     }
 }
+
+#[test]
+fn a_short_file_cannot_make_a_huge_plan() {
+    let project = Project::with("file");
+    let doubled = |keyword, times| {
+        format!("{keyword} A=xxxxxxxxxxxxxxxx\n{}", format!("{keyword} A=$A$A\n").repeat(times))
+    };
+    let many: String = (0..20).map(|number| format!("ENV V{number}=$A\n")).collect();
+    for (body, cause) in [
+        (doubled("ARG", 40), "128 KiB"),
+        (doubled("ENV", 40), "128 KiB"),
+        (format!("ENV A={}", "${B:-".repeat(100_000)), "32 deep"),
+        (doubled("ENV", 12) + &"RUN a\n".repeat(1000), "32 MiB"),
+        (doubled("ENV", 12) + &"WORKDIR $A\n".repeat(1000), "32 MiB"),
+        (doubled("ENV", 12) + &many, "1 MiB"),
+        (format!("RUN {}", "a".repeat(200_000)), "line 2: a command or an argument of 200000 bytes"),
+    ] {
+        let refusal = project.refusal(format!("FROM image\n{body}"));
+        assert!(refusal.contains(cause) && refusal.len() < 1000, "{refusal}");
+    }
+}
+
+#[test]
+fn a_chain_of_stages_of_any_length_is_planned_in_order() {
+    let link = |number: usize| match number % 2 {
+        0 => format!("FROM s{} AS s{number}\n", number - 1),
+        _ => format!("FROM scratch AS s{number}\nCOPY --from=s{} a b\n", number - 1),
+    };
+    let text = format!("FROM image AS s0\n{}", (1..=20_000).map(link).collect::<String>());
+    let stages = Project::with("file").translate(text, &Options::default()).unwrap().plan.stages;
+    assert_eq!((stages.len(), &stages[20_000].base), (20_001, &Base::Stage(19_999)));
+    assert_eq!(stages[19_999].steps.len(), 1);
+}

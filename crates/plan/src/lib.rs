@@ -3,11 +3,19 @@
 //! A plan has no variables and no `ENV`, `USER` or `WORKDIR` left in it: each action carries all that it depends on.
 //! So an action and the files before it determine the files after it, and are the key of its result in the cache.
 
+mod budget;
+mod expand;
+
 use std::collections::BTreeMap;
 
 pub use aenv_protocol::build::Target;
+use aenv_protocol::environment;
 use aenv_store::{Defaults, Id, Image, Start};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+
+pub use crate::budget::Budget;
+pub use crate::expand::{Syntax, expand};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
@@ -20,6 +28,23 @@ pub struct Plan {
     /// Take nothing from the cache.
     #[serde(default)]
     pub force: bool,
+}
+
+impl Plan {
+    /// Fails if Linux could not start one of its commands, or those of the result's sandboxes.
+    pub fn check_commands(&self) -> Result<()> {
+        let check = |argv: &[String], env| environment::check_command(argv.iter().map(String::as_str), env);
+        for step in self.stages.iter().flat_map(|stage| &stage.steps) {
+            if let Action::Run(run) = &step.action {
+                check(&run.argv, &run.env).with_context(|| step.place.clone())?;
+            }
+        }
+        environment::check_defaults(&self.defaults.env)?;
+        if let Launch::Start(start) = &self.launch {
+            check(&start.argv, &self.defaults.env).context("the start command")?;
+        }
+        Ok(())
+    }
 }
 
 /// What runs in the result.

@@ -14,6 +14,7 @@ pub mod layers;
 pub mod manifests;
 mod memory;
 mod tars;
+pub mod variables;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 
-use aenv_parsers::{conversion, frames, guest, layers, manifests};
+use aenv_parsers::{conversion, frames, guest, layers, manifests, variables};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{RngSeed, TestRunner};
@@ -95,6 +95,11 @@ fn tars_are_refused_or_become_sound_filesystems() {
 #[test]
 fn frames_read_alike_in_any_pieces() {
     holds(frames::check, &frames::seeds(), 4000);
+}
+
+#[test]
+fn variables_expand_within_their_bounds() {
+    holds(variables::check, &variables::seeds(), 2000);
 }
 
 #[test]

@@ -82,17 +82,26 @@ fn rule(line: &str) -> Result<Option<Rule>> {
     Ok((!parts.is_empty()).then_some(Rule { is_exception, parts }))
 }
 
+/// Follows all ways to match at once, because trying them in turn takes exponential time.
 fn compare(parts: &[Part], path: &Path) -> Match {
-    let mut names = path.iter();
-    match (parts, names.next()) {
-        ([], _) => Match::Yes,
-        (_, None) => Match::PerhapsBelow,
-        ([Part::AnyDepth, rest @ ..], _) => compare(rest, path).max(compare(parts, names.as_path())),
-        ([Part::Name(pattern), rest @ ..], Some(name)) if pattern.matches(&name.to_string_lossy()) => {
-            compare(rest, names.as_path())
+    // For each number of parts, whether that many can match the names so far.
+    let mut reached = vec![false; parts.len() + 1];
+    reached[0] = true;
+    for name in path {
+        let mut next = vec![false; reached.len()];
+        for (index, part) in parts.iter().enumerate() {
+            match part {
+                _ if !reached[index] => {}
+                Part::AnyDepth => (next[index], reached[index + 1]) = (true, true),
+                Part::Name(pattern) => next[index + 1] = pattern.matches(&name.to_string_lossy()),
+            }
         }
-        _ => Match::No,
+        if reached[parts.len()] || next[parts.len()] {
+            return Match::Yes;
+        }
+        reached = next;
     }
+    if reached.contains(&true) { Match::PerhapsBelow } else { Match::No }
 }
 
 #[cfg(test)]
@@ -119,6 +128,12 @@ mod tests {
             assert_eq!(hidden.split(' ').find(|path| !ignore.hides(path.as_ref())), None, "{text}");
             assert_eq!(shown.split(' ').find(|path| ignore.hides(path.as_ref())), None, "{text}");
         }
+    }
+
+    #[test]
+    fn a_pattern_may_have_any_number_of_double_stars() {
+        let ignore = ignore(&format!("{}z", "**/".repeat(100_000)));
+        assert!(ignore.hides("a/b/c/d/z".as_ref()) && !ignore.hides("a/b/c/d/e".as_ref()));
     }
 
     #[test]

@@ -152,7 +152,7 @@ fn unreadable(path: &Path) -> String {
 }
 
 /// Go's patterns differ from `glob`'s in `[^a]`, in backslashes, and in that `**` may stand anywhere.
-pub(crate) fn wildcard(pattern: &str) -> Result<glob::Pattern> {
+fn wildcard(pattern: &str) -> Result<glob::Pattern> {
     let (mut text, mut characters, mut in_class) = (String::new(), pattern.chars().peekable(), false);
     while let Some(character) = characters.next() {
         match character {

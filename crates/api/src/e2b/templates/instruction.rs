@@ -2,13 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use aenv_plan::{Action, Run, Source, Step, Target, login_shell};
-use aenv_protocol::DEFAULT_PATH;
+use aenv_plan::{Action, Budget, Run, Source, Step, Syntax, Target, expand, login_shell};
+use aenv_protocol::{DEFAULT_PATH, environment};
 use aenv_store::{Defaults, Id};
+use anyhow::{Context as _, Result, bail};
 use serde::Deserialize;
 use utoipa::ToSchema;
-
-use super::expand::expand;
 
 /// A client's hash is of its files and their names, and not of the tar.
 pub(super) fn upload_key(hash: &str) -> Id {
@@ -32,6 +31,7 @@ pub(super) struct Context {
     pub(super) defaults: Defaults,
     pub(super) steps: Vec<Step>,
     accounts: BTreeSet<String>,
+    budget: Budget,
     /// An instruction that makes no step hands this on to the next that does.
     force: bool,
 }
@@ -41,71 +41,81 @@ impl Context {
         Self { defaults, ..Self::default() }
     }
 
-    pub(super) fn follow(&mut self, instruction: &Instruction, place: &str) -> Result<(), String> {
+    pub(super) fn follow(&mut self, instruction: &Instruction, place: &str) -> Result<()> {
         let (kind, args) = (instruction.kind.to_uppercase(), instruction.args.as_deref().unwrap_or_default());
         let optional = |index: usize| args.get(index).filter(|arg| !arg.is_empty());
         self.force |= instruction.force == Some(true);
         match (kind.as_str(), args) {
             ("RUN", [command] | [command, _]) => {
-                let Defaults { env, user, working_dir, .. } = self.defaults.clone();
-                let (argv, user) = (login_shell(command, &env), optional(1).cloned().or(user));
-                let run = Run { argv, env, user, working_dir, has_services: true };
-                self.add(place, &format!("RUN {command}"), Action::Run(run));
+                let Defaults { env, user, working_dir, .. } = &self.defaults;
+                let run = Run {
+                    argv: login_shell(command, env),
+                    env: env.clone(),
+                    user: optional(1).or(user.as_ref()).cloned(),
+                    working_dir: working_dir.clone(),
+                    has_services: true,
+                };
+                self.add(place, &format!("RUN {command}"), Action::Run(run))?;
             }
             ("COPY" | "ADD", [source, target, ..]) => {
-                let hash = instruction.files_hash.as_ref().ok_or("COPY needs a filesHash")?;
+                let hash = instruction.files_hash.as_ref().context("COPY needs a filesHash")?;
                 let octal = |mode: &String| {
                     let parsed = u32::from_str_radix(mode, 8).ok().filter(|mode| *mode <= 0o7777);
-                    parsed.ok_or(format!("{mode:?} is no mode: use octal digits, such as 0644"))
+                    parsed.with_context(|| format!("{mode:?} is no mode: use octal digits, such as 0644"))
                 };
-                let owner = optional(2).map(|owner| self.expand(owner)).or(self.defaults.user.clone());
+                let owner = optional(2).map(|owner| self.expand(owner)).transpose()?;
                 let action = Action::Copy {
                     source: Source::Upload { key: upload_key(hash), select: Some(source.clone()) },
                     target: Target {
-                        path: self.absolute(target),
-                        owner: owner.or(Some("0".into())),
+                        path: self.absolute(target)?,
+                        owner: owner.or_else(|| self.defaults.user.clone()).or(Some("0".into())),
                         mode: optional(3).map(octal).transpose()?,
                     },
                 };
-                self.add(place, &format!("COPY {source} {target}"), action);
+                self.add(place, &format!("COPY {source} {target}"), action)?;
             }
             ("ENV" | "ARG", pairs) if pairs.len().is_multiple_of(2) => {
-                let is_bad = |name: &&String| name.is_empty() || name.contains(['=', '\0']);
-                if let Some(name) = pairs.iter().step_by(2).find(is_bad) {
-                    return Err(format!("{name:?} cannot name a variable: use text without '='"));
+                // No value sees another of the same instruction.
+                let mut values = Vec::new();
+                for [name, value] in pairs.as_chunks().0 {
+                    let value = self.expand(value)?;
+                    environment::check_variable(name, &value)?;
+                    values.push((name.clone(), value));
                 }
-                let values: Vec<_> =
-                    pairs.chunks(2).map(|pair| (pair[0].clone(), self.expand(&pair[1]))).collect();
                 self.defaults.env.extend(values);
             }
             ("WORKDIR", [path]) => {
-                let path = format!("/{}", self.absolute(path).trim_matches('/'));
+                let path = format!("/{}", self.absolute(path)?.trim_matches('/'));
                 if path != "/" {
                     let action =
                         Action::MakeDirectory { path: path.clone(), owner: self.defaults.user.clone() };
-                    self.add(place, &format!("WORKDIR {path}"), action);
+                    self.add(place, &format!("WORKDIR {path}"), action)?;
                 }
                 self.defaults.working_dir = Some(path);
             }
-            ("USER", [user, ..]) => self.become_user(self.expand(user), place, &format!("USER {user}")),
+            ("USER", [user, ..]) => self.become_user(self.expand(user)?, place, &format!("USER {user}"))?,
             ("RUN" | "COPY" | "ADD" | "ENV" | "ARG" | "WORKDIR" | "USER", _) => {
-                return Err(format!("{kind} cannot take {} arguments", args.len()));
+                bail!("{kind} cannot take {} arguments", args.len());
             }
-            _ => return Err(format!("{kind:?} is unknown: use COPY, ENV, RUN, USER or WORKDIR")),
+            _ => bail!("{kind:?} is unknown: use COPY, ENV, RUN, USER or WORKDIR"),
         }
         Ok(())
     }
 
-    pub(super) fn become_user(&mut self, user: String, place: &str, title: &str) {
+    pub(super) fn become_user(&mut self, user: String, place: &str, title: &str) -> Result<()> {
         let name = user.split(':').next().unwrap_or_default().to_owned();
         if name != "root" && name.parse::<u32>().is_err() && self.accounts.insert(name.clone()) {
-            self.add(place, title, Action::AddUser { name });
+            self.add(place, title, Action::AddUser { name })?;
         }
         self.defaults.user = Some(user);
+        Ok(())
     }
 
-    fn add(&mut self, place: &str, title: &str, action: Action) {
-        self.steps.push(Step { place: place.into(), title: title.into(), action, force: self.force });
+    fn add(&mut self, place: &str, title: &str, action: Action) -> Result<()> {
+        let step = Step { place: place.into(), title: title.into(), action, force: self.force };
+        self.budget.charge_step(&step)?;
+        self.steps.push(step);
+        Ok(())
     }
 
     fn home(&self) -> String {
@@ -115,25 +125,30 @@ impl Context {
         }
     }
 
-    fn expand(&self, text: &str) -> String {
-        expand(text, &|name| match (self.defaults.env.get(name), name) {
+    fn expand(&self, text: &str) -> Result<String> {
+        let lookup = |name: &str| match (self.defaults.env.get(name), name) {
             (None, "PATH") => Some(DEFAULT_PATH.into()),
             (None, "HOME") => Some(self.home()),
             (value, _) => value.cloned(),
-        })
+        };
+        expand(text, Syntax::Argument, &lookup, &self.budget)
     }
 
     /// A last slash, which makes a target a directory, is kept.
-    fn absolute(&self, path: &str) -> String {
-        let (path, directory) = (self.expand(path), self.defaults.working_dir.clone());
-        let start =
-            if path.starts_with('/') { String::new() } else { directory.unwrap_or_else(|| self.home()) };
+    fn absolute(&self, path: &str) -> Result<String> {
+        let path = self.expand(path)?;
+        let start = match &self.defaults.working_dir {
+            _ if path.starts_with('/') => String::new(),
+            Some(directory) => directory.clone(),
+            None => self.home(),
+        };
+        self.budget.charge(start.len())?;
         let mut parts = Vec::new();
         for part in start.split('/').chain(path.split('/')).filter(|part| !["", "."].contains(part)) {
             if part == ".." { _ = parts.pop() } else { parts.push(part) }
         }
         parts.extend(path.rsplit('/').next().filter(|last| ["", ".", ".."].contains(last)).map(|_| ""));
-        format!("/{}", parts.join("/"))
+        Ok(format!("/{}", parts.join("/")))
     }
 }
 
@@ -141,7 +156,7 @@ impl Context {
 mod tests {
     use super::*;
 
-    fn follow(instructions: &[(&str, &[&str])]) -> Result<Context, String> {
+    fn follow(instructions: &[(&str, &[&str])]) -> Result<Context> {
         let mut context = Context::default();
         for (kind, args) in instructions {
             let instruction = serde_json::json!({"type": kind, "args": args, "filesHash": "0"});
@@ -160,8 +175,8 @@ mod tests {
             (Some("/"), "/..", "/"),
         ] {
             let mut context = follow(&[("USER", &["ada:staff"])]).unwrap();
-            context.defaults.working_dir = directory.map(|path| context.absolute(path));
-            assert_eq!(context.absolute(given), expected);
+            context.defaults.working_dir = directory.map(|path| context.absolute(path).unwrap());
+            assert_eq!(context.absolute(given).unwrap(), expected);
         }
     }
 
@@ -172,6 +187,19 @@ mod tests {
         let context = follow(&[&idle[..], &[("USER", &["$WHO"]), ("USER", &["ada"])]].concat()).unwrap();
         let actions: Vec<_> = context.steps.into_iter().map(|step| step.action).collect();
         assert_eq!(actions, [Action::AddUser { name: "ada".into() }]);
+    }
+
+    #[test]
+    fn a_short_recipe_cannot_make_a_huge_plan() {
+        let refusal = |doublings, last: (&'static str, &'static [&'static str]), count| {
+            let mut instructions: Vec<(&str, &[&str])> = vec![("ENV", &["A", "xxxxxxxxxxxxxxxx"])];
+            instructions.extend(std::iter::repeat_n(("ENV", &["A", "$A$A"][..]), doublings));
+            instructions.extend(std::iter::repeat_n(last, count));
+            follow(&instructions).err().unwrap().to_string()
+        };
+        assert!(refusal(40, ("RUN", &["true"]), 1).contains("128 KiB"));
+        assert!(refusal(12, ("RUN", &["true"]), 1000).contains("32 MiB"));
+        assert!(refusal(12, ("WORKDIR", &["$A"]), 1000).contains("32 MiB"));
     }
 
     #[test]

@@ -2,7 +2,6 @@
 //! ours.
 
 mod builds;
-mod expand;
 mod instruction;
 mod listing;
 mod ready;

@@ -6,6 +6,7 @@ use aenv_image::{Credentials, Reference};
 use aenv_plan::{Base, Launch, Plan, Stage, login_shell};
 use aenv_protocol::build::USUAL_USER;
 use aenv_store::{Image, Start};
+use anyhow::Context as _;
 use serde::Deserialize;
 use utoipa::ToSchema;
 
@@ -61,19 +62,20 @@ impl Recipe {
                  `aws ecr get-login-password` prints",
             ));
         }
-        check_plan(&self.lower(Base::Scratch, Image::default()).map_err(Error::invalid)?)?;
+        let plan = self.lower(Base::Scratch, Image::default());
+        check_plan(&plan.map_err(|error| Error::invalid(format!("{error:#}")))?)?;
         Ok(Checked(self))
     }
 
-    fn lower(&self, base: Base, Image { defaults, start, .. }: Image) -> std::result::Result<Plan, String> {
+    fn lower(&self, base: Base, Image { defaults, start, .. }: Image) -> anyhow::Result<Plan> {
         let mut context = Context::new(defaults);
         if self.from_image.is_some() {
             context.defaults.working_dir = None;
-            context.become_user(USUAL_USER.into(), aenv_build::BASE, "add the user `user`");
+            context.become_user(USUAL_USER.into(), aenv_build::BASE, "add the user `user`")?;
         }
         for (number, instruction) in (1..).zip(self.steps.iter().flatten()) {
             let place = format!("step {number}");
-            context.follow(instruction, &place).map_err(|fault| format!("{place}: {fault}"))?;
+            context.follow(instruction, &place).context(place)?;
         }
         let Context { defaults, steps, .. } = context;
         let launch = match (&self.start_cmd, &self.ready_cmd) {
@@ -121,7 +123,7 @@ impl Checked {
                 (Base::Image(Box::new(image.clone())), image)
             }
         };
-        recipe.lower(base, image).map_err(anyhow::Error::msg)
+        recipe.lower(base, image)
     }
 }
 

@@ -1,0 +1,62 @@
+//! The bound on the time and memory that making a plan takes.
+//!
+//! A short build can describe a huge plan: a variable may be used many times, and each command carries the whole
+//! environment. So a planner charges all text that it copies to one budget.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+
+use crate::{Action, Source, Step};
+
+const MAX_BYTES: usize = 32 << 20;
+/// What a string takes in memory besides its text.
+const STRING_OVERHEAD: usize = 48;
+
+pub struct Budget {
+    left: Cell<usize>,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { left: Cell::new(MAX_BYTES) }
+    }
+}
+
+impl Budget {
+    pub fn charge(&self, bytes: usize) -> Result<()> {
+        self.left.set(self.left.get().checked_sub(bytes).context(
+            "with its variables filled in, the build is over the limit of 32 MiB: keep large values in files",
+        )?);
+        Ok(())
+    }
+
+    pub fn charge_strings<'a>(&self, strings: impl IntoIterator<Item = &'a String>) -> Result<()> {
+        strings.into_iter().try_for_each(|string| self.charge(string.len() + STRING_OVERHEAD))
+    }
+
+    pub fn charge_variables(&self, variables: &BTreeMap<String, String>) -> Result<()> {
+        self.charge_strings(variables.keys().chain(variables.values()))
+    }
+
+    pub fn charge_step(&self, step: &Step) -> Result<()> {
+        self.charge(size_of::<Step>())?;
+        self.charge_strings([&step.place, &step.title])?;
+        match &step.action {
+            Action::Run(run) => {
+                self.charge_variables(&run.env)?;
+                self.charge_strings(run.argv.iter().chain(&run.user).chain(&run.working_dir))
+            }
+            Action::Copy { source, target } => {
+                self.charge_strings(target.owner.iter().chain([&target.path]))?;
+                match source {
+                    Source::Upload { select, .. } => self.charge_strings(select),
+                    Source::Files { patterns, .. } => self.charge_strings(patterns),
+                }
+            }
+            Action::MakeDirectory { path, owner } => self.charge_strings(owner.iter().chain([path])),
+            Action::AddUser { name } => self.charge_strings([name]),
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! Variables in builds. Each line of the input is expanded, and becomes the value of `A` for the next.
+
+use aenv_plan::{Budget, Syntax, expand};
+use aenv_protocol::environment::MAX_STRING;
+
+use crate::{MIB, memory, seed};
+
+pub fn check(input: &[u8]) -> bool {
+    let Some((mode, rest)) = input.split_first() else { return false };
+    let Ok(text) = str::from_utf8(rest) else { return false };
+    let syntax = [Syntax::Word { escape: '\\' }, Syntax::Document, Syntax::Argument][usize::from(mode % 3)];
+    let budget = Budget::default();
+    let assign = |value: String, line: &str| {
+        let expanded = expand(line, syntax, &|name| (name == "A").then(|| value.clone()), &budget).ok()?;
+        assert!(syntax == Syntax::Document || expanded.len() <= MAX_STRING);
+        assert!(line.contains(['$', '\\', '"', '\'']) || expanded == line);
+        Some(expanded)
+    };
+    // A search holds each byte of the budget as a character of four.
+    memory::within(192 * MIB, || text.lines().try_fold(String::new(), assign)).is_some()
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let lines = "/é/b.c\n$A${A}\n${B:-${A:+\"$A\"'}'}}\n${A#*/}${A%%.[a-c]?*}\n${A//\\//$A}\n${A:?no} \\$A";
+    (0..3).map(|mode| seed(mode, lines)).collect()
+}
