@@ -1,8 +1,8 @@
 //! What an OCI layer's tar means: its entries, whiteouts and links, as a tree.
 
 use std::io::Read;
-use std::rc::Rc;
 
+use crate::budget::Meter;
 use crate::erofs::{Writer, can_store_xattr};
 use crate::tar_stream::{Entry, Kind, TarStream};
 use crate::tree::{Body, Directory, Leaf, Name, Node};
@@ -12,57 +12,59 @@ const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 const LONGEST_NAME: usize = 255;
 const LONGEST_LINK: usize = 4095;
-/// The tree is held in memory. This allows about four million files.
-const METADATA_BUDGET: usize = 1 << 30;
-const COST_OF_A_NODE: usize = 200;
+/// A tar need not list the directories that its files are in, and two bytes of a path make one. Beyond this many, each
+/// such directory needs an entry of some kind, so that a conversion's work grows no faster than its tar.
+const MAX_IMPLIED: usize = 100_000;
 
 /// Reads `tar` into a tree, passing each file's content to `writer`.
-pub(crate) fn read(tar: impl Read, writer: &mut Writer) -> Result<Directory> {
-    let (mut tar, mut root, mut cost) = (TarStream::new(tar), Directory::implied(), 0);
+pub(crate) fn read(tar: impl Read, writer: &mut Writer, meter: &mut Meter) -> Result<Directory> {
+    let mut tar = TarStream::new(tar);
+    let mut root = Directory::implied();
+    let mut may_imply = MAX_IMPLIED;
     while let Some(Entry { path, mut attributes, kind }) = tar.next_entry()? {
         attributes.xattrs.retain(|name, _| can_store_xattr(name));
+        if attributes.xattrs.is_empty() {
+            // An emptied map keeps its node.
+            attributes.xattrs.clear();
+        }
         let location = root.locate(&path)?;
         check_names(&path, &location, &kind)?;
-
-        let new_nodes =
-            (1..=location.len()).rev().take_while(|depth| root.get(&location[..*depth]).is_none());
-        cost += new_nodes.map(|depth| COST_OF_A_NODE + location[depth - 1].len()).sum::<usize>()
-            + link_target(&kind).len();
-        cost += attributes.xattrs.iter().map(|(name, value)| name.len() + value.len() + 64).sum::<usize>();
-        if cost > METADATA_BUDGET {
-            return Err(Error::OverLimit(
-                "a layer is over the limit of 1 GiB of names and attributes: split it".into(),
-            ));
-        }
 
         let Some((name, parents)) = location.split_last() else {
             if !matches!(kind, Kind::Directory) {
                 return Err(Error::damaged(format!("{} would replace the root directory", shown(&path))));
             }
-            (root.attributes, root.implied) = (attributes, false);
+            root.set_attributes(attributes, meter)?;
+            root.implied = false;
             continue;
         };
         // AUFS's bookkeeping, in images built long ago.
         if parents.iter().any(|parent| parent.starts_with(WHITEOUT)) {
             continue;
         }
+        may_imply = (may_imply + 1).checked_sub(root.missing_directories(parents)).ok_or_else(|| {
+            Error::OverLimit(format!(
+                "a layer is over the limit of {MAX_IMPLIED} directories that its tar does not list: list them"
+            ))
+        })?;
         if name.starts_with(WHITEOUT) {
-            white_out(root.enter_all(parents), name);
+            white_out(root.enter_all(parents, meter)?, name, meter)?;
             continue;
         }
         let node = match kind {
             Kind::Directory => {
-                let directory = root.enter_all(&location);
-                (directory.attributes, directory.implied) = (attributes, false);
+                let directory = root.enter_all(&location, meter)?;
+                directory.set_attributes(attributes, meter)?;
+                directory.implied = false;
                 continue;
             }
             Kind::File { size } => {
                 let block = writer.append(size, |buffer| tar.read_content(buffer))?;
-                Node::Leaf(Rc::new(Leaf { attributes, body: Body::File { layer: 0, block, size } }))
+                Node::Leaf(Leaf::new(attributes, Body::File { layer: 0, block, size }, meter)?)
             }
             // To overlayfs, device 0:0 is a whiteout.
             Kind::Special(Body::CharDevice(0)) => Node::Whiteout,
-            Kind::Special(body) => Node::Leaf(Rc::new(Leaf { attributes, body })),
+            Kind::Special(body) => Node::Leaf(Leaf::new(attributes, body, meter)?),
             Kind::HardLink { target } => {
                 let target = root.locate(&target)?;
                 match root.get(&target) {
@@ -74,25 +76,22 @@ pub(crate) fn read(tar: impl Read, writer: &mut Writer) -> Result<Directory> {
                 }
             }
         };
-        // Symlinks can make this far longer than the tar's own text.
-        if let Node::LinkBelow(target) = &node {
-            cost += target.len();
-        }
-        root.enter_all(parents).children.insert(name.clone(), node);
+        root.enter_all(parents, meter)?.insert(name, node, meter)?;
     }
     Ok(root)
 }
 
 /// A whiteout hides lower layers only, never an entry of its own layer, whichever comes first in the tar.
-fn white_out(parent: &mut Directory, marker: &[u8]) {
+fn white_out(parent: &mut Directory, marker: &[u8], meter: &mut Meter) -> Result<()> {
     let hidden = &marker[WHITEOUT.len()..];
-    if marker == OPAQUE {
-        parent.opaque = true;
-    } else if !matches!(hidden, b"" | b"." | b"..")
-        && let Node::Directory(own) = parent.children.entry(hidden.to_vec()).or_insert(Node::Whiteout)
-    {
-        (own.opaque, own.implied) = (true, false);
+    match parent.children.get_mut(hidden) {
+        _ if marker == OPAQUE => parent.opaque = true,
+        _ if matches!(hidden, b"" | b"." | b"..") => {}
+        Some(Node::Directory(own)) => (own.opaque, own.implied) = (true, false),
+        Some(_) => {}
+        None => parent.insert(hidden, Node::Whiteout, meter)?,
     }
+    Ok(())
 }
 
 fn link_target(kind: &Kind) -> &[u8] {

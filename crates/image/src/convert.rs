@@ -1,6 +1,7 @@
 //! From OCI layers to stored layers, and from those to an image.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io::{BufWriter, Read};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -10,25 +11,32 @@ use std::time::Duration;
 use aenv_layer::{Codec, Layer, Source, Stack};
 use aenv_store::{Cache, Conversion, Id, Image, ImageLayer, Layers, Shelf, Store};
 
+use crate::budget::{Budget, MAX_MEMORY, Meter, hash_entry};
 use crate::digest::Hashing;
-use crate::erofs::{self, Writer};
+use crate::erofs::{self, Metadata, Writer};
 use crate::tree::{Body, Directory, Leaf, Node};
 use crate::{Digest, Error, Recipe, Result, changeset, compression, repair};
 
 /// Part of every conversion's ID. Changing it has all layers converted afresh.
 const CONVERSION: &[u8] = b"erofs 1";
 
-/// Its methods block.
+/// Its methods block. It shares one budget of CPUs and memory with its clones.
 #[derive(Clone)]
 pub struct Converter {
     store: Store,
     scratch: PathBuf,
     owner: Option<String>,
+    budget: Arc<Budget>,
 }
 
 impl Converter {
     pub fn new(store: Store, scratch: &Path) -> Self {
-        Self { store, scratch: scratch.into(), owner: None }
+        Self::with_max_memory(store, scratch, MAX_MEMORY)
+    }
+
+    /// One that refuses a layer or an image whose names and attributes take more than `bytes` of memory.
+    pub fn with_max_memory(store: Store, scratch: &Path, bytes: usize) -> Self {
+        Self { store, scratch: scratch.into(), owner: None, budget: Budget::new(bytes).into() }
     }
 
     /// One that knows only the layers that were converted for `owner`. A digest is no proof of having the content.
@@ -46,12 +54,21 @@ impl Converter {
         Ok(Layers::new(self.store.clone(), Cache::temporary(&self.scratch)?, Duration::from_secs(10)))
     }
 
-    /// Converts a layer as it streams by. Nothing is stored unless it is whole and matches `digest`.
+    /// A file with no name, to hold a layer until it is converted.
+    pub fn scratch_file(&self) -> Result<File> {
+        Ok(tempfile::tempfile_in(&self.scratch)?)
+    }
+
+    /// Nothing is stored unless the layer is whole and matches `digest`.
+    ///
+    /// Other conversions may wait for this one, so `blob` must be on this host: see [`Self::scratch_file`].
     pub fn convert(&self, digest: &Digest, blob: impl Read) -> Result<()> {
+        let slot = self.budget.slot(&self.owner)?;
+        let mut meter = slot.meter();
         let mut blob = Hashing::new(blob);
         let mut writer = Writer::create(&self.scratch)?;
         let tree = compression::decompress(&mut blob).map_err(Error::damaged).and_then(|mut tar| {
-            let tree = changeset::read(&mut tar, &mut writer)?;
+            let tree = changeset::read(&mut tar, &mut writer, &mut meter)?;
             // The compression's own checksum comes last.
             std::io::copy(&mut tar, &mut std::io::sink()).map_err(Error::damaged)?;
             Ok(tree)
@@ -62,7 +79,9 @@ impl Converter {
         }
         let tree = tree?;
         let (may_need_repair, hides_all_below) = (repair::may_need_repair(&tree), tree.opaque);
-        let conversion = Conversion { may_need_repair, hides_all_below, ..self.put(&writer.finish(tree)?)? };
+        writer.write_tree(tree, &mut meter)?;
+        drop(meter);
+        let conversion = Conversion { may_need_repair, hides_all_below, ..self.put(&writer.seal()?)? };
         Ok(self.store.put_conversion(&self.conversion_id(digest), &conversion)?)
     }
 
@@ -100,15 +119,29 @@ impl Converter {
         let reader = self.reader()?;
         let open = |layer: &ImageLayer| Ok(Stack::default().with(&reader.file(&layer.id, None).layer()?, 0));
         let filesystems = layers.iter().map(open).collect::<Result<Vec<_>>>()?;
-        let trees = filesystems
-            .iter()
-            .enumerate()
-            .map(|(index, filesystem)| Ok(erofs::read_tree(filesystem, index)?));
-        let Some(mut tree) = repair::repair(trees)? else { return Ok(None) };
+        let fetch = |filesystem: &Stack| Ok(Metadata::fetch(filesystem, &self.scratch)?);
+        let metadata = filesystems.iter().map(fetch).collect::<Result<Vec<_>>>()?;
 
+        // Only this part takes a slot. What comes before and after it may wait for the store.
         let mut writer = Writer::create(&self.scratch)?;
-        copy_content(&mut tree, &filesystems, &mut writer, &mut HashMap::new())?;
-        let conversion = self.put(&writer.finish(tree)?)?;
+        let copies = {
+            let slot = self.budget.slot(&self.owner)?;
+            let meter = &mut slot.meter();
+            let Some(mut tree) = repair::repair(&metadata, meter)? else { return Ok(None) };
+            let mut copies = Copies::default();
+            copies.allocate(&mut tree, &mut writer, meter)?;
+            writer.write_tree(tree, meter)?;
+            copies.pending
+        };
+        for Content { layer, from, to, size } in copies {
+            let mut offset = u64::from(from) * erofs::BLOCK;
+            writer.write(to, size, |buffer| {
+                filesystems[layer].read_at(buffer, offset)?;
+                offset += buffer.len() as u64;
+                Ok(())
+            })?;
+        }
+        let conversion = self.put(&writer.seal()?)?;
         self.store.put_conversion(&id, &conversion)?;
         Ok(Some(image_layer(&id, &conversion)))
     }
@@ -127,37 +160,43 @@ fn image_layer(id: &Id, conversion: &Conversion) -> ImageLayer {
     ImageLayer { id: conversion.layer(id), size: conversion.size, foreign: None, added: None }
 }
 
-/// Copies the files of `directory` out of the layers that hold them. `copies` keeps hard links together.
-fn copy_content(
-    directory: &mut Directory,
-    layers: &[Stack],
-    writer: &mut Writer,
-    copies: &mut HashMap<(usize, u32), Rc<Leaf>>,
-) -> Result<()> {
-    for node in directory.children.values_mut() {
-        if let Node::Directory(child) = node {
-            copy_content(child, layers, writer, copies)?;
-        } else if let Node::Leaf(leaf) = node
-            && let Body::File { layer, block, size: size @ 1.. } = leaf.body
-        {
-            if let Some(copy) = copies.get(&(layer, block)) {
-                *leaf = copy.clone();
-                continue;
+/// A file's content that a repair layer takes from the image's layer number `layer`. Its places are blocks.
+struct Content {
+    layer: usize,
+    from: u32,
+    to: u32,
+    size: u64,
+}
+
+#[derive(Default)]
+struct Copies {
+    pending: Vec<Content>,
+    /// By layer and block, which keeps hard links together.
+    leaves: HashMap<(usize, u32), Rc<Leaf>>,
+}
+
+impl Copies {
+    /// Gives the files of `directory` their own blocks in `writer`.
+    fn allocate(&mut self, directory: &mut Directory, writer: &mut Writer, meter: &mut Meter) -> Result<()> {
+        for node in directory.children.values_mut() {
+            if let Node::Directory(child) = node {
+                self.allocate(child, writer, meter)?;
+            } else if let Node::Leaf(leaf) = node
+                && let Body::File { layer, block: from, size: size @ 1.. } = leaf.body
+            {
+                if let Some(copy) = self.leaves.get(&(layer, from)) {
+                    *leaf = copy.clone();
+                    continue;
+                }
+                meter.charge(2 * size_of::<Content>() + hash_entry::<(usize, u32), Rc<Leaf>>())?;
+                let to = writer.allocate(size)?;
+                *leaf = Leaf::new(leaf.attributes.clone(), Body::File { layer, block: to, size }, meter)?;
+                self.pending.push(Content { layer, from, to, size });
+                self.leaves.insert((layer, from), leaf.clone());
             }
-            let mut offset = u64::from(block) * erofs::BLOCK;
-            let copied = writer.append(size, |buffer| {
-                layers[layer].read_at(buffer, offset)?;
-                offset += buffer.len() as u64;
-                Ok(())
-            })?;
-            *leaf = Rc::new(Leaf {
-                attributes: leaf.attributes.clone(),
-                body: Body::File { layer, block: copied, size },
-            });
-            copies.insert((layer, block), leaf.clone());
         }
+        Ok(())
     }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! OCI images: finding them, and turning their layers into EROFS filesystems that a guest stacks with overlayfs.
 
+mod budget;
 mod changeset;
 mod compression;
 mod convert;

@@ -6,6 +6,8 @@
 
 use std::rc::Rc;
 
+use crate::budget::Meter;
+use crate::erofs::Metadata;
 use crate::tree::{Directory, Name, Node};
 use crate::{Error, Result, shown};
 
@@ -22,31 +24,32 @@ pub(crate) fn may_need_repair(root: &Directory) -> bool {
 }
 
 /// The repair layer for `layers`, lowest first, if they need one.
-pub(crate) fn repair(layers: impl Iterator<Item = Result<Directory>>) -> Result<Option<Directory>> {
+pub(crate) fn repair(layers: &[Metadata], meter: &mut Meter) -> Result<Option<Directory>> {
     let (mut unpacked, mut overlaid) = (Directory::implied(), Directory::implied());
-    for layer in layers {
-        let mut layer = layer?;
-        overlay(&mut overlaid, &layer);
+    for (index, layer) in layers.iter().enumerate() {
+        let mut layer = layer.tree(index, meter)?;
+        overlay(&mut overlaid, &layer, meter)?;
         bind_links(&mut layer, &unpacked)?;
-        unpack(&mut unpacked, &[], &layer)?;
+        unpack(&mut unpacked, &[], &layer, meter)?;
     }
     overlaid.attributes.mtime = unpacked.attributes.mtime;
-    Ok(difference(&unpacked, Some(&overlaid)))
+    difference(&unpacked, Some(&overlaid), meter)
 }
 
 /// Adds a layer as overlayfs does.
-fn overlay(merged: &mut Directory, layer: &Directory) {
-    merged.attributes = layer.attributes.clone();
+fn overlay(merged: &mut Directory, layer: &Directory, meter: &mut Meter) -> Result<()> {
+    merged.set_attributes(layer.attributes.clone(), meter)?;
     if layer.opaque {
         merged.children.clear();
     }
     for (name, node) in &layer.children {
         match node {
-            Node::Directory(directory) => overlay(merged.enter(name), directory),
-            Node::Leaf(_) => drop(merged.children.insert(name.clone(), node.clone())),
+            Node::Directory(directory) => overlay(merged.enter(name, meter)?, directory, meter)?,
+            Node::Leaf(_) => merged.insert(name, node.clone(), meter)?,
             Node::Whiteout | Node::LinkBelow(_) => drop(merged.children.remove(name)),
         }
     }
+    Ok(())
 }
 
 fn bind_links(layer: &mut Directory, below: &Directory) -> Result<()> {
@@ -69,10 +72,10 @@ fn bind_links(layer: &mut Directory, below: &Directory) -> Result<()> {
 }
 
 /// Adds a layer's directory at `path` as tar does.
-fn unpack(root: &mut Directory, path: &[Name], layer: &Directory) -> Result<()> {
-    let merged = root.enter_all(path);
+fn unpack(root: &mut Directory, path: &[Name], layer: &Directory, meter: &mut Meter) -> Result<()> {
+    let merged = root.enter_all(path, meter)?;
     if !layer.implied {
-        merged.attributes = layer.attributes.clone();
+        merged.set_attributes(layer.attributes.clone(), meter)?;
     }
     if layer.opaque {
         merged.children.clear();
@@ -83,51 +86,55 @@ fn unpack(root: &mut Directory, path: &[Name], layer: &Directory) -> Result<()> 
                 let path = [path, std::slice::from_ref(name)].concat();
                 let path = if directory.implied { root.resolve(&path)? } else { path };
                 if directory.implied {
-                    make_implied(root, &path);
+                    make_implied(root, &path, meter)?;
                 }
-                unpack(root, &path, directory)?;
+                unpack(root, &path, directory, meter)?;
             }
-            Node::Whiteout => drop(root.enter_all(path).children.remove(name)),
-            _ => drop(root.enter_all(path).children.insert(name.clone(), node.clone())),
+            Node::Whiteout => drop(root.enter_all(path, meter)?.children.remove(name)),
+            _ => root.enter_all(path, meter)?.insert(name, node.clone(), meter)?,
         }
     }
     Ok(())
 }
 
 /// Makes what is missing of `path` as `mkdir -p` does: a set-group-ID directory passes that on, with its group.
-fn make_implied(root: &mut Directory, path: &[Name]) {
+fn make_implied(root: &mut Directory, path: &[Name], meter: &mut Meter) -> Result<()> {
     const SET_GROUP_ID: u16 = 0o2000;
-    path.iter().fold(root, |parent, name| {
+    let mut parent = root;
+    for name in path {
         let inherits = parent.attributes.mode & SET_GROUP_ID != 0 && !parent.children.contains_key(name);
-        let (gid, child) = (parent.attributes.gid, parent.enter(name));
+        let (gid, child) = (parent.attributes.gid, parent.enter(name, meter)?);
         if inherits {
             child.attributes.mode |= SET_GROUP_ID;
             child.attributes.gid = gid;
         }
-        child
-    });
+        parent = child;
+    }
+    Ok(())
 }
 
 /// The directory that turns `shown` into `wanted` when it is laid on top, if they differ.
-fn difference(wanted: &Directory, shown: Option<&Directory>) -> Option<Directory> {
+fn difference(wanted: &Directory, shown: Option<&Directory>, meter: &mut Meter) -> Result<Option<Directory>> {
     let mut patch =
         Directory { attributes: wanted.attributes.clone(), implied: false, ..Directory::implied() };
-    let surplus = shown
-        .iter()
-        .flat_map(|shown| shown.children.keys())
-        .filter(|name| !wanted.children.contains_key(*name));
-    patch.children.extend(surplus.map(|name| (name.clone(), Node::Whiteout)));
+    let names = shown.iter().flat_map(|shown| shown.children.keys());
+    for surplus in names.filter(|name| !wanted.children.contains_key(*name)) {
+        patch.insert(surplus, Node::Whiteout, meter)?;
+    }
     for (name, node) in &wanted.children {
         let change = match (node, shown.and_then(|shown| shown.children.get(name))) {
-            (Node::Directory(wanted), Some(Node::Directory(shown))) => {
-                difference(wanted, Some(shown)).map(Node::Directory)
+            (Node::Directory(wanted), shown) => {
+                let shown = if let Some(Node::Directory(shown)) = shown { Some(&**shown) } else { None };
+                difference(wanted, shown, meter)?.map(|patch| Node::Directory(patch.into()))
             }
-            (Node::Directory(wanted), _) => difference(wanted, None).map(Node::Directory),
             (Node::Leaf(wanted), Some(Node::Leaf(shown))) if Rc::ptr_eq(wanted, shown) => None,
             _ => Some(node.clone()),
         };
-        patch.children.extend(change.map(|change| (name.clone(), change)));
+        if let Some(change) = change {
+            patch.insert(name, change, meter)?;
+        }
     }
-    (!patch.children.is_empty() || shown.is_none_or(|shown| shown.attributes != wanted.attributes))
-        .then_some(patch)
+    let differs =
+        !patch.children.is_empty() || shown.is_none_or(|shown| shown.attributes != wanted.attributes);
+    Ok(differs.then_some(patch))
 }

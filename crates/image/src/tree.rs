@@ -1,8 +1,11 @@
 //! A layer's or an image's files, without their content.
+//!
+//! Whatever makes a tree larger takes a [`Meter`], and charges it what the allocator hands out.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use crate::budget::{Meter, allocation, map_entry};
 use crate::{Error, Result, shown};
 
 /// Also bounds the recursion of everything that walks a tree.
@@ -24,7 +27,7 @@ pub(crate) struct Attributes {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Node {
-    Directory(Directory),
+    Directory(Box<Directory>),
     /// Hard links share one.
     Leaf(Rc<Leaf>),
     /// Hides the name in lower layers.
@@ -64,7 +67,35 @@ pub(crate) enum Body {
     Fifo,
 }
 
+impl Attributes {
+    fn cost(&self) -> usize {
+        let cost = |(index, (name, value)): (usize, (&Vec<u8>, &Vec<u8>))| {
+            map_entry::<Vec<u8>, Vec<u8>>(index) + allocation(name.capacity()) + allocation(value.capacity())
+        };
+        self.xattrs.iter().enumerate().map(cost).sum()
+    }
+}
+
+impl Leaf {
+    pub(crate) fn new(attributes: Attributes, body: Body, meter: &mut Meter) -> Result<Rc<Self>> {
+        let target = if let Body::Symlink(target) = &body { target.capacity() } else { 0 };
+        // An `Rc` has two counters.
+        meter
+            .charge(allocation(size_of::<(Self, usize, usize)>()) + attributes.cost() + allocation(target))?;
+        Ok(Rc::new(Self { attributes, body }))
+    }
+}
+
 impl Node {
+    /// Without a directory's children and a leaf, which were charged when they were made.
+    fn cost(&self) -> usize {
+        match self {
+            Self::Directory(directory) => allocation(size_of::<Directory>()) + directory.attributes.cost(),
+            Self::LinkBelow(target) => allocation(target.capacity()),
+            Self::Leaf(_) | Self::Whiteout => 0,
+        }
+    }
+
     pub(crate) fn symlink_target(&self) -> Option<&[u8]> {
         match self {
             Self::Leaf(leaf) => match &leaf.body {
@@ -90,26 +121,50 @@ impl Directory {
     pub(crate) fn get(&self, path: &[Name]) -> Option<&Node> {
         let (last, parents) = path.split_last()?;
         let parent = parents.iter().try_fold(self, |directory, name| match directory.children.get(name) {
-            Some(Node::Directory(child)) => Some(child),
+            Some(Node::Directory(child)) => Some(&**child),
             _ => None,
         });
         parent?.children.get(last)
     }
 
+    /// How many of the names that `path` ends with are not directories yet.
+    pub(crate) fn missing_directories(&self, path: &[Name]) -> usize {
+        let existing = path.iter().scan(self, |directory, name| {
+            let Node::Directory(child) = directory.children.get(name)? else { return None };
+            *directory = child;
+            Some(())
+        });
+        path.len() - existing.count()
+    }
+
+    pub(crate) fn set_attributes(&mut self, attributes: Attributes, meter: &mut Meter) -> Result<()> {
+        meter.charge(attributes.cost())?;
+        self.attributes = attributes;
+        Ok(())
+    }
+
+    /// Replaces anything of that name.
+    pub(crate) fn insert(&mut self, name: &[u8], node: Node, meter: &mut Meter) -> Result<()> {
+        meter.charge(map_entry::<Name, Node>(self.children.len()) + allocation(name.len()) + node.cost())?;
+        self.children.insert(name.to_vec(), node);
+        Ok(())
+    }
+
     /// The child directory `name`, which replaces anything else of that name.
-    pub(crate) fn enter(&mut self, name: &[u8]) -> &mut Self {
-        let node = self.children.entry(name.to_vec()).or_insert_with(|| Node::Directory(Self::implied()));
-        if !matches!(node, Node::Directory(_)) {
-            *node = Node::Directory(Self { implied: false, opaque: true, ..Self::implied() });
+    pub(crate) fn enter(&mut self, name: &[u8], meter: &mut Meter) -> Result<&mut Self> {
+        let old = self.children.get(name);
+        if !matches!(old, Some(Node::Directory(_))) {
+            let new = Self { implied: old.is_none(), opaque: old.is_some(), ..Self::implied() };
+            self.insert(name, Node::Directory(new.into()), meter)?;
         }
-        match node {
-            Node::Directory(directory) => directory,
+        match self.children.get_mut(name) {
+            Some(Node::Directory(directory)) => Ok(directory),
             _ => unreachable!("it was just made a directory"),
         }
     }
 
-    pub(crate) fn enter_all(&mut self, path: &[Name]) -> &mut Self {
-        path.iter().fold(self, |directory, name| directory.enter(name))
+    pub(crate) fn enter_all(&mut self, path: &[Name], meter: &mut Meter) -> Result<&mut Self> {
+        path.iter().try_fold(self, |directory, name| directory.enter(name, meter))
     }
 
     /// Follows every symlink in `path`, with this directory as the root, which none can lead out of.

@@ -1,8 +1,11 @@
 //! Getting images' layers into the store, each once, from registries or from uploads.
+//!
+//! A layer is received whole before it is converted, and receiving takes nothing that another import could wait for.
+//! The [`Converter`] shares the CPUs and the memory between projects.
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::AtomicU64;
 
 use aenv_catalog::Project;
 use aenv_image::{
@@ -10,15 +13,26 @@ use aenv_image::{
 };
 use aenv_store::{Foreign, Id, Image, ImageLayer, InUse};
 use aenv_volume::{DRIVE_SIZE, Volumes};
-use bytes::Bytes;
-use futures_util::{Stream, TryStreamExt};
-use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, oneshot};
 
-use crate::{Error, Logins, Result, blocking};
+use crate::spool::{Blob, Spool};
+use crate::{Error, Logins, Result};
 
-const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 const DOWNLOAD_ATTEMPTS: u32 = 3;
+/// Layers of one image that are pulled at once.
+const MAX_DOWNLOADS: usize = 8;
+/// For each project, and each kind of [`Job`].
+const MAX_THREADS: usize = 16;
+
+/// The kinds are counted apart, so that a project's slow registry does not hold up its conversions.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Job {
+    LookUp,
+    Convert,
+    Assemble,
+    Inspect,
+}
 
 pub struct Importer {
     converter: Converter,
@@ -26,8 +40,9 @@ pub struct Importer {
     logins: Logins,
     foreign: Arc<ForeignBlobs>,
     volumes: Arc<Volumes>,
-    /// Each conversion keeps a CPU busy and its layer's tree in memory.
-    conversions: Arc<Semaphore>,
+    threads: InUse<(Project, Job), Semaphore>,
+    /// The bytes of each project's layers that are arriving, or wait to be converted.
+    spooled: InUse<Project, AtomicU64>,
     /// Lets imports that share a layer convert it once, and creates that share an image pull it once.
     gates: InUse<(Project, String), Mutex<()>>,
 }
@@ -47,10 +62,17 @@ impl Importer {
         logins: Logins,
         volumes: Arc<Volumes>,
     ) -> io::Result<Self> {
-        let conversions =
-            Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from).max(4)));
         let foreign = Arc::new(ForeignBlobs::new(registries.clone())?);
-        Ok(Self { converter, registries, logins, foreign, volumes, conversions, gates: InUse::default() })
+        Ok(Self {
+            converter,
+            registries,
+            logins,
+            foreign,
+            volumes,
+            threads: InUse::default(),
+            spooled: InUse::default(),
+            gates: InUse::default(),
+        })
     }
 
     pub fn of(self: &Arc<Self>, project: &Project) -> ProjectImporter {
@@ -60,7 +82,7 @@ impl Importer {
 }
 
 impl ProjectImporter {
-    /// Converts an image's layers, in parallel, straight from its registry.
+    /// Downloads and converts an image's layers, several at a time.
     pub async fn pull(&self, reference: Reference, credentials: Option<Credentials>) -> Result<Image> {
         let registry = self.all.registries.open(reference.clone(), credentials.clone())?;
         let recipe = registry.recipe().await?;
@@ -76,36 +98,37 @@ impl ProjectImporter {
                 start: None,
             });
         }
-        futures_util::future::try_join_all(
-            recipe.layers.iter().map(|digest| self.download(&registry, digest)),
-        )
-        .await?;
+        let downloads: Vec<_> = recipe
+            .layers
+            .iter()
+            .map(|digest| self.download(&registry, &reference.registry, digest))
+            .collect();
+        stream::iter(downloads).buffer_unordered(MAX_DOWNLOADS).try_collect::<()>().await?;
         self.assemble(recipe).await
     }
 
     pub async fn has_layer(&self, digest: &Digest) -> Result<bool> {
-        let (converter, digest) = (self.converter.clone(), digest.clone());
-        blocking(move || converter.has(&digest)).await
+        let digest = digest.clone();
+        self.work(Job::LookUp, move |converter| converter.has(&digest)).await
     }
 
     pub async fn upload_layer(&self, digest: &Digest, blob: impl Blob) -> Result<()> {
-        let Some(only_one) = self.claim(digest).await? else {
+        if self.has_layer(digest).await? {
             // Or the sender would see a broken connection.
             return Ok(blob.try_for_each(async |_| Ok(())).await?);
-        };
-        let (digest, blob) = (digest.clone(), reader(blob));
-        self.work((self.turn().await?, only_one), move |converter| converter.convert(&digest, blob)).await
+        }
+        self.convert(digest, self.receive(blob).await?).await
     }
 
     /// Makes an image of layers that were pulled or uploaded.
     pub async fn assemble(&self, recipe: Recipe) -> Result<Image> {
-        self.work(self.turn().await?, move |converter| converter.assemble(&recipe)).await
+        self.work(Job::Assemble, move |converter| converter.assemble(&recipe)).await
     }
 
     /// Reads only each blob's index, which proves that it can be run and gives the filesystem's size.
     async fn inspect(&self, foreign: Foreign) -> Result<ImageLayer> {
         let blobs_in = self.all.foreign.clone();
-        self.work(self.turn().await?, move |converter| {
+        self.work(Job::Inspect, move |converter| {
             let unfit = |cause: &dyn std::fmt::Display| {
                 aenv_image::Error::Invalid(format!("the image cannot run from its registry: {cause}"))
             };
@@ -129,65 +152,66 @@ impl ProjectImporter {
         .await
     }
 
-    async fn download(&self, registry: &Registry, digest: &Digest) -> Result<()> {
+    async fn download(&self, registry: &Registry, host: &str, digest: &Digest) -> Result<()> {
+        // The host is in the subject, so that a slow registry does not hold up a pull of the same layer from another.
+        let _only_one = self.alone_with(format!("download {host} {digest}")).await;
         let mut attempts = 0;
-        while let Some(only_one) = self.claim(digest).await? {
-            let turn = self.turn().await?;
-            let broke = Arc::new(std::sync::OnceLock::new());
-            let witness = broke.clone();
-            let blob = registry.layer(digest).await?.bytes_stream().inspect_err(move |_| _ = witness.set(()));
-            let (digest, blob) = (digest.clone(), reader(blob.map_err(io::Error::other)));
+        while !self.has_layer(digest).await? {
             attempts += 1;
-            match self.work((turn, only_one), move |converter| converter.convert(&digest, blob)).await {
-                Err(error) if broke.get().is_some() && attempts < DOWNLOAD_ATTEMPTS => {
+            let blob = registry.layer(digest).await?.bytes_stream().map_err(io::Error::other);
+            match self.receive(blob).await {
+                Err(error @ Error::Image(aenv_image::Error::Registry(_))) if attempts < DOWNLOAD_ATTEMPTS => {
                     tracing::warn!("trying again: {error}")
                 }
-                outcome => return outcome,
+                file => return self.convert(digest, file?).await,
             }
         }
         Ok(())
     }
 
-    /// The right to convert a layer, unless that has been done by the time that it is this caller's turn.
-    async fn claim(&self, digest: &Digest) -> Result<Option<OwnedMutexGuard<()>>> {
+    async fn receive(&self, blob: impl Blob) -> Result<Spool> {
+        let total = self.all.spooled.get_or(self.project.clone(), Arc::default);
+        Ok(Spool::receive(blob, self.converter.scratch_file()?, total).await?)
+    }
+
+    /// Does nothing if another import has brought the layer meanwhile.
+    async fn convert(&self, digest: &Digest, blob: Spool) -> Result<()> {
         let only_one = self.alone_with(format!("layer {digest}")).await;
-        Ok((!self.has_layer(digest).await?).then_some(only_one))
+        if self.has_layer(digest).await? {
+            return Ok(());
+        }
+        let digest = digest.clone();
+        // The job goes on if its caller hangs up, so it is the job that keeps the lock.
+        self.work(Job::Convert, move |converter| {
+            let _only_one = only_one;
+            converter.convert(&digest, blob)
+        })
+        .await
     }
 
     pub(crate) async fn alone_with(&self, subject: String) -> OwnedMutexGuard<()> {
         self.all.gates.get_or((self.project.clone(), subject), Arc::default).lock_owned().await
     }
 
-    async fn turn(&self) -> Result<OwnedSemaphorePermit> {
-        let turn = self.all.conversions.clone().acquire_owned().await.map_err(io::Error::other)?;
-        self.all.volumes.wait_for_room().await.map(|()| turn).map_err(Error::Io)
-    }
-
-    /// The job goes on if its caller hangs up, so it is the job that keeps what is `held`.
+    /// A job may block for long, so it gets a thread of its own: all projects share the runtime's pool.
     async fn work<T: Send + 'static>(
         &self,
-        held: impl Send + 'static,
+        kind: Job,
         job: impl FnOnce(&Converter) -> aenv_image::Result<T> + Send + 'static,
     ) -> Result<T> {
+        let threads =
+            self.all.threads.get_or((self.project.clone(), kind), || Semaphore::new(MAX_THREADS).into());
+        let permit = threads.acquire_owned().await.map_err(io::Error::other)?;
+        if matches!(kind, Job::Convert | Job::Assemble) {
+            self.all.volumes.wait_for_room().await?;
+        }
         let converter = self.converter.clone();
-        let job = move || {
-            let _held = held;
-            job(&converter)
-        };
-        blocking(job).await
+        let runtime = tokio::runtime::Handle::current();
+        let (sender, outcome) = oneshot::channel();
+        std::thread::Builder::new().name("import".into()).spawn(move || {
+            let _held = (permit, runtime.enter());
+            let _ = sender.send(job(&converter));
+        })?;
+        Ok(outcome.await.map_err(|_| io::Error::other("an import crashed: see the server's log"))??)
     }
 }
-
-/// Fails if the sender stalls, or it would keep its turn for ever.
-fn reader(blob: impl Blob) -> impl io::Read + Send + 'static {
-    let chunks = futures_util::stream::try_unfold(Box::pin(blob), |mut blob| async move {
-        let chunk = tokio::time::timeout(LONGEST_SILENCE, blob.try_next()).await??;
-        io::Result::Ok(chunk.map(|chunk| (chunk, blob)))
-    });
-    SyncIoBridge::new(StreamReader::new(Box::pin(chunks)))
-}
-
-/// An OCI layer's bytes as they arrive.
-pub trait Blob: Stream<Item = io::Result<Bytes>> + Send + 'static {}
-
-impl<T: Stream<Item = io::Result<Bytes>> + Send + 'static> Blob for T {}

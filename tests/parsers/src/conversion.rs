@@ -60,6 +60,20 @@ fn convert(blobs: &[Vec<u8>]) -> Option<Node> {
     Some(shown)
 }
 
+/// Imports an image with `max_memory` for its names and attributes, and checks that it holds little more than that.
+pub fn import_within(max_memory: usize, blobs: &[Vec<u8>]) -> Result<(), Error> {
+    let home = tempfile::tempdir().unwrap();
+    let store =
+        Store::open(&home.path().join("store").to_string_lossy(), &home.path().join("staging")).unwrap();
+    let converter = Converter::with_max_memory(store, home.path(), max_memory);
+    let layers: Vec<_> = blobs.iter().map(|blob| Digest::of(blob)).collect();
+    // The rest is for buffers, whose sizes are fixed.
+    memory::within(max_memory + 2 * MIB, || {
+        layers.iter().zip(blobs).try_for_each(|(digest, blob)| converter.convert(digest, &blob[..]))?;
+        converter.assemble(&Recipe { layers, ..Recipe::default() }).map(drop)
+    })
+}
+
 fn overlay(shown: &mut Node, upper: Node) {
     if upper.is_opaque || upper.mode & KIND != DIRECTORY {
         shown.children.clear();

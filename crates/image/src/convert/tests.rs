@@ -81,8 +81,13 @@ impl Bench {
             Stack::default().with(&self.converter.reader().unwrap().file(&top.id, None).layer().unwrap(), 0),
             Vec::new(),
         );
-        list(&erofs::read_tree(&filesystem, 0).unwrap(), "", &filesystem, &mut lines);
+        list(&self.tree(&filesystem), "", &filesystem, &mut lines);
         lines
+    }
+
+    fn tree(&self, filesystem: &Stack) -> Directory {
+        let slot = self.converter.budget.slot(&None).unwrap();
+        Metadata::fetch(filesystem, self.directory.path()).unwrap().tree(0, &mut slot.meter()).unwrap()
     }
 
     fn refusal(&self, blob: Vec<u8>) -> String {
@@ -185,6 +190,13 @@ fn bad_layers_are_refused_by_their_cause() {
     assert!(bench.refusal(tar(&[(Link, "a", "nowhere")])).contains("\"nowhere\", which is no file"));
 }
 
+#[test]
+fn a_small_tar_cannot_imply_countless_directories() {
+    let paths: Vec<_> = (0..2000).map(|number| format!("{number}/{}f", "d/".repeat(499))).collect();
+    let layer = tar(&paths.iter().map(|path| (Regular, path.as_str(), "")).collect::<Vec<_>>());
+    assert!(Bench::new().refusal(layer).contains("directories that its tar does not list"));
+}
+
 /// Of the one file in a layer, which has this PAX record.
 fn attributes_with(key: &str, value: &str) -> Result<crate::tree::Attributes> {
     let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_ustar());
@@ -194,7 +206,7 @@ fn attributes_with(key: &str, value: &str) -> Result<crate::tree::Attributes> {
     let bench = Bench::new();
     let id = &bench.image(&[archive.into_inner().unwrap()])?.layers[0].id;
     let filesystem = Stack::default().with(&bench.converter.reader()?.file(id, None).layer()?, 0);
-    match &erofs::read_tree(&filesystem, 0)?.children[&b"a"[..]] {
+    match &bench.tree(&filesystem).children[&b"a"[..]] {
         Node::Leaf(leaf) => Ok(leaf.attributes.clone()),
         other => panic!("{other:?}"),
     }

@@ -7,7 +7,7 @@ mod read;
 mod write;
 mod xattr;
 
-pub(crate) use read::read_tree;
+pub(crate) use read::Metadata;
 pub(crate) use write::Writer;
 pub(crate) use xattr::can_store as can_store_xattr;
 
@@ -21,6 +21,8 @@ const SLOT: usize = 32;
 const ROOT: u16 = 1;
 const INODE: usize = 64;
 const DIRENT: usize = 12;
+/// How much is copied at once.
+const CHUNK: usize = 1 << 20;
 
 const FIFO: u16 = 0o010_000;
 const CHAR_DEVICE: u16 = 0o020_000;

@@ -7,10 +7,10 @@ use std::rc::Rc;
 use aenv_layer::{Draft, Layer};
 
 use super::*;
+use crate::budget::{Meter, allocation, hash_entry};
 use crate::tree::{Attributes, Body, Directory, Leaf, Node};
 use crate::{Error, Result};
 
-const CHUNK: usize = 1 << 20;
 const LARGEST_LAYER: u64 = 256 << 30;
 
 pub(crate) struct Writer {
@@ -24,9 +24,11 @@ struct Planned<'a> {
     number: u64,
     parent: u64,
     links: u32,
-    /// Names with their types and inode numbers.
-    entries: Vec<(&'a [u8], u16, u64)>,
+    entries: Vec<Entry<'a>>,
 }
+
+/// A name in a directory, with its type and its inode's number.
+type Entry<'a> = (&'a [u8], u16, u64);
 
 impl Writer {
     pub(crate) fn create(scratch: &Path) -> Result<Self> {
@@ -34,26 +36,44 @@ impl Writer {
     }
 
     /// Stores `size` bytes, which `fill` gives piece by piece. Returns their first block.
-    pub(crate) fn append(&mut self, size: u64, mut fill: impl FnMut(&mut [u8]) -> Result<()>) -> Result<u32> {
-        let (first, start) = (self.next_block, u64::from(self.next_block) * BLOCK);
-        let end = Some(start.saturating_add(size)).filter(|end| *end <= LARGEST_LAYER);
+    pub(crate) fn append(&mut self, size: u64, fill: impl FnMut(&mut [u8]) -> Result<()>) -> Result<u32> {
+        let first = self.allocate(size)?;
+        self.write(first, size, fill).map(|()| first)
+    }
+
+    /// Sets blocks aside for `size` bytes, and returns the first.
+    pub(crate) fn allocate(&mut self, size: u64) -> Result<u32> {
+        let first = self.next_block;
+        let end = Some((u64::from(first) * BLOCK).saturating_add(size)).filter(|end| *end <= LARGEST_LAYER);
         self.next_block = end
             .and_then(|end| end.div_ceil(BLOCK).try_into().ok())
             .ok_or_else(|| Error::OverLimit("a layer is over the limit of 256 GiB: split it".into()))?;
+        Ok(first)
+    }
+
+    /// Fills the blocks that were allocated from `first` on.
+    pub(crate) fn write(
+        &mut self,
+        first: u32,
+        size: u64,
+        mut fill: impl FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let start = u64::from(first) * BLOCK;
         for done in (0..size).step_by(CHUNK) {
             let length = usize::try_from(size - done).map_or(CHUNK, |left| left.min(CHUNK));
             let mut chunk = vec![0; length.next_multiple_of(BLOCK_LENGTH)];
             fill(&mut chunk[..length])?;
             self.draft.write_at(&chunk, start + done)?;
         }
-        Ok(first)
+        Ok(())
     }
 
-    /// Writes the metadata of `root`, whose files have been appended.
-    pub(crate) fn finish(mut self, root: Directory) -> Result<Layer> {
-        let root = Node::Directory(root);
-        let inodes = plan(&root)?;
-        let mut table = vec![0; usize::from(ROOT) * SLOT];
+    /// Writes the metadata of `root`, whose files have their blocks.
+    pub(crate) fn write_tree(&mut self, root: Directory, meter: &mut Meter) -> Result<()> {
+        let root = Node::Directory(root.into());
+        let (inodes, table_length) = plan(&root, meter)?;
+        let mut table = Vec::with_capacity(table_length);
+        table.resize(usize::from(ROOT) * SLOT, 0);
         for inode in &inodes {
             table.extend(self.encode(inode)?);
             table.resize(table.len().next_multiple_of(SLOT), 0);
@@ -72,7 +92,10 @@ impl Writer {
         ]
         .concat();
         superblock.resize(512, 0);
-        self.draft.write_at(&superblock, SUPERBLOCK_AT)?;
+        Ok(self.draft.write_at(&superblock, SUPERBLOCK_AT)?)
+    }
+
+    pub(crate) fn seal(mut self) -> Result<Layer> {
         Ok(self.draft.seal(u64::from(self.next_block) * BLOCK)?)
     }
 
@@ -115,32 +138,48 @@ impl Writer {
     }
 }
 
-/// Numbers the inodes breadth first, which keeps a directory's children together.
-fn plan(root: &Node) -> Result<Vec<Planned<'_>>> {
-    let slots =
-        |node| xattr::encode(&xattr::of(node)).map(|(bytes, _)| (INODE + bytes.len()).div_ceil(SLOT) as u64);
+/// Numbers the inodes breadth first, which keeps a directory's children together. Also gives the length of their table.
+///
+/// It charges `meter` for all the memory that writing them takes.
+fn plan<'a>(root: &'a Node, meter: &mut Meter) -> Result<(Vec<Planned<'a>>, usize)> {
+    let length =
+        |node| xattr::encode(&xattr::of(node)).map(|(bytes, _)| (INODE + bytes.len()).next_multiple_of(SLOT));
     let mut inodes =
         vec![Planned { node: root, number: ROOT.into(), parent: ROOT.into(), links: 2, entries: Vec::new() }];
-    let mut next_number = u64::from(ROOT) + slots(root)?;
+    let mut table_length = usize::from(ROOT) * SLOT + length(root)?;
     let mut leaves: HashMap<*const Leaf, usize> = HashMap::new();
+    let mut largest_listing = 0;
 
     for parent in 0.. {
         let Some(planned) = inodes.get(parent) else { break };
         let Node::Directory(directory) = planned.node else { continue };
+        meter.charge(allocation(directory.children.len() * size_of::<Entry>()))?;
+        inodes[parent].entries.reserve_exact(directory.children.len());
+        // Listings are made one at a time, each from a sorted copy of its entries and in a vector that doubles.
+        let listing = |name: &Vec<u8>| size_of::<Entry>() + 2 * (DIRENT + name.len());
+        let listing: usize = directory.children.keys().map(listing).sum();
+        meter.charge(listing.saturating_sub(largest_listing))?;
+        largest_listing = largest_listing.max(listing);
         for (name, node) in &directory.children {
             let index = match node {
-                Node::Leaf(leaf) => *leaves.entry(Rc::as_ptr(leaf)).or_insert(inodes.len()),
+                Node::Leaf(leaf) if Rc::strong_count(leaf) > 1 => {
+                    meter.charge(hash_entry::<*const Leaf, usize>())?;
+                    *leaves.entry(Rc::as_ptr(leaf)).or_insert(inodes.len())
+                }
                 _ => inodes.len(),
             };
             if index == inodes.len() {
+                let length = length(node)?;
+                // `inodes` doubles as it grows.
+                meter.charge(2 * size_of::<Planned>() + length)?;
                 inodes.push(Planned {
                     node,
-                    number: next_number,
+                    number: (table_length / SLOT) as u64,
                     parent: inodes[parent].number,
                     links: 0,
                     entries: Vec::new(),
                 });
-                next_number += slots(node)?;
+                table_length += length;
             }
             let is_directory = u32::from(kind(node) == DIRECTORY);
             inodes[index].links += 1 + is_directory;
@@ -149,7 +188,7 @@ fn plan(root: &Node) -> Result<Vec<Planned<'_>>> {
             inodes[parent].entries.push(entry);
         }
     }
-    Ok(inodes)
+    Ok((inodes, table_length))
 }
 
 fn kind(node: &Node) -> u16 {
@@ -168,8 +207,8 @@ fn kind(node: &Node) -> u16 {
 
 /// A directory's content. Each block holds fixed-size entries and then their names; the kernel bisects by name.
 fn listing(directory: &Planned) -> Vec<u8> {
-    let mut entries = directory.entries.clone();
-    entries.extend([(&b"."[..], DIRECTORY, directory.number), (b"..", DIRECTORY, directory.parent)]);
+    let own = [(&b"."[..], DIRECTORY, directory.number), (b"..", DIRECTORY, directory.parent)];
+    let mut entries = [&directory.entries[..], &own].concat();
     entries.sort_unstable();
 
     let (mut bytes, mut rest) = (Vec::new(), entries.as_slice());
