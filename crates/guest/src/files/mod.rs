@@ -6,6 +6,7 @@ mod transfer;
 mod tree;
 mod watch;
 mod watcher;
+mod write;
 
 use std::io;
 use std::path::Path;

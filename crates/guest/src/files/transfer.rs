@@ -1,8 +1,7 @@
 //! `/files`: streamed downloads and uploads.
 
-use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::Json;
@@ -13,15 +12,15 @@ use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use rustix::fs::XattrFlags;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
+use super::blocking;
 use super::entry::{METADATA_PREFIX, metadata};
-use super::{blocking, create_directories};
+use super::write::{FileWriter, Metadata};
 use crate::Context;
-use crate::account::{Account, Caller};
+use crate::account::Caller;
 use crate::rpc::{Error, Result};
 use crate::server::{Agent, Shared};
 
@@ -76,17 +75,19 @@ pub(crate) async fn consume<F: Future>(
     work: impl FnOnce(BoxStream<'static, io::Result<Bytes>>) -> F,
 ) -> F::Output {
     let mut body = body.into_data_stream();
-    let (sender, mut chunks) = tokio::sync::mpsc::channel(1);
+    let (sender, chunks) = tokio::sync::mpsc::channel(1);
     let receive = async move {
         while let Some(chunk) = body.next().await {
-            let _ = sender.send(chunk.map_err(io::Error::other)).await;
+            let _ = sender.send(chunk.map(Some).map_err(io::Error::other)).await;
         }
+        let _ = sender.send(Ok(None)).await;
     };
-    tokio::join!(
-        receive,
-        work(futures_util::stream::poll_fn(move |context| chunks.poll_recv(context)).boxed())
-    )
-    .1
+    // If the connection breaks, this function is dropped while a thread may still read. That must not look like the end.
+    let chunks = futures_util::stream::try_unfold(chunks, async |mut chunks| {
+        let broken = || Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the upload broke off"));
+        io::Result::Ok(chunks.recv().await.unwrap_or_else(broken)?.map(|chunk| (chunk, chunks)))
+    });
+    tokio::join!(receive, work(chunks.fuse().boxed())).1
 }
 
 async fn write_files(
@@ -99,7 +100,7 @@ async fn write_files(
     let boundary =
         headers.get(CONTENT_TYPE).and_then(|value| multer::parse_boundary(value.to_str().ok()?).ok());
     let no_path = || Error::invalid("name the file with ?path=");
-    let upload = Arc::new(Upload { caller, headers });
+    let upload = Arc::new(Upload { caller, headers, scratch: agent.disk.path().await? });
     let Some(boundary) = boundary else {
         return Ok(vec![upload.write(target.path.ok_or_else(no_path)?, body).await?]);
     };
@@ -121,6 +122,7 @@ async fn write_files(
 struct Upload {
     caller: Caller,
     headers: HeaderMap,
+    scratch: PathBuf,
 }
 
 impl Upload {
@@ -133,8 +135,10 @@ impl Upload {
         blocking(move || {
             let path = self.caller.resolve(&path);
             let content = decoded(content, &self.headers)?;
-            let written = create(&path, &self.caller.account, content);
-            written.and_then(|()| self.replace_metadata(&path)).context(path.display())?;
+            let owner = self.caller.account.ids();
+            let writer =
+                FileWriter { path: &path, owner, metadata: &self.metadata(), scratch: &self.scratch };
+            writer.write(content).context(path.display())?;
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let (metadata, path) = (metadata(&path), path.to_string_lossy());
             Ok(json!({"name": name, "type": "file", "path": path, "metadata": metadata}))
@@ -142,21 +146,12 @@ impl Upload {
         .await
     }
 
-    fn replace_metadata(&self, path: &Path) -> io::Result<()> {
-        for key in metadata(path).keys() {
-            rustix::fs::removexattr(path, format!("{METADATA_PREFIX}{key}"))?;
-        }
-        for (name, value) in &self.headers {
-            if let Some(key) = name.as_str().strip_prefix("x-metadata-") {
-                rustix::fs::setxattr(
-                    path,
-                    format!("{METADATA_PREFIX}{key}"),
-                    value.as_bytes(),
-                    XattrFlags::empty(),
-                )?;
-            }
-        }
-        Ok(())
+    fn metadata(&self) -> Metadata {
+        let pairs = self.headers.iter().filter_map(|(name, value)| {
+            let key = name.as_str().strip_prefix("x-metadata-")?;
+            Some((format!("{METADATA_PREFIX}{key}").into(), value.as_bytes().into()))
+        });
+        pairs.collect()
     }
 }
 
@@ -168,14 +163,4 @@ fn decoded(content: impl Read + 'static, headers: &HeaderMap) -> Result<Box<dyn 
         }
         Some(name) => Err(Error::invalid(format!("the encoding {name:?} is unknown: use gzip or none"))),
     }
-}
-
-fn create(path: &Path, owner: &Account, content: impl Read) -> io::Result<()> {
-    create_directories(path.parent().unwrap_or(path), owner.ids())?;
-    let mut file = File::create(path)?;
-    // Writing to a device, such as /dev/null, must not take it from everyone else.
-    if file.metadata()?.is_file() {
-        std::os::unix::fs::fchown(&file, Some(owner.uid), Some(owner.gid))?;
-    }
-    io::copy(&mut io::BufReader::with_capacity(128 << 10, content), &mut file).map(drop)
 }
