@@ -16,7 +16,7 @@ impl Api {
         if is_same_secret(secret, &self.key) {
             return Ok(Some(KeyHolder::Operator));
         }
-        Ok(self.catalog.key_with_secret(secret).await?.map(KeyHolder::Of))
+        Ok(self.lookups.key(&self.catalog, secret).await?.map(KeyHolder::Of))
     }
 }
 

@@ -1,7 +1,6 @@
 //! Signed URLs, which let their holder read or write one file without the sandbox's token.
 
 use aenv_catalog::Sandbox;
-use aenv_sandbox::Sandboxes;
 use axum::extract::{Query, Request};
 use axum::http::{Method, StatusCode};
 use base64::Engine;
@@ -36,12 +35,8 @@ impl Signature {
         Query::try_from_uri(request.uri()).ok().map(|Query(signature)| Self { operation, ..signature })
     }
 
-    pub(super) async fn signer(&self, sandboxes: &Sandboxes) -> Result<String> {
-        sandboxes.find_by_token(|token| self.is_by(token)).await?.ok_or_else(mismatch)
-    }
-
     pub(super) fn check(&self, sandbox: &Sandbox) -> Result<()> {
-        if !self.is_by(&sandbox.access_token) {
+        if !self.verifier().is_some_and(|verifier| verifier.is_by(&sandbox.access_token)) {
             return Err(mismatch());
         }
         if self.signature_expiration.is_some_and(|end| end < Timestamp::now().as_second()) {
@@ -51,17 +46,34 @@ impl Signature {
         Ok(())
     }
 
-    fn is_by(&self, token: &str) -> bool {
+    /// Nothing, if no token could have made the signature.
+    pub(super) fn verifier(&self) -> Option<Verifier> {
         let Self { path, operation, username, .. } = self;
-        let expiry = self.signature_expiration.map(|end| format!(":{end}")).unwrap_or_default();
-        let digest = Sha256::digest(format!("{path}:{operation}:{username}:{token}{expiry}"));
-        let expected = format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(digest));
         // A plus that was not escaped arrives as a space.
-        expected.as_bytes().ct_eq(self.signature.replace(' ', "+").as_bytes()).into()
+        let encoded = self.signature.strip_prefix("v1_")?.replace(' ', "+");
+        Some(Verifier {
+            digest: BASE64_STANDARD_NO_PAD.decode(encoded).ok()?.try_into().ok()?,
+            before_token: Sha256::new_with_prefix(format!("{path}:{operation}:{username}:")),
+            after_token: self.signature_expiration.map(|end| format!(":{end}")).unwrap_or_default(),
+        })
     }
 }
 
-fn mismatch() -> Error {
+/// Tries tokens, each in the same short time however long the path is.
+pub(super) struct Verifier {
+    digest: [u8; 32],
+    before_token: Sha256,
+    after_token: String,
+}
+
+impl Verifier {
+    pub(super) fn is_by(&self, token: &str) -> bool {
+        let digest = self.before_token.clone().chain_update(token).chain_update(&self.after_token).finalize();
+        digest[..].ct_eq(&self.digest).into()
+    }
+}
+
+pub(super) fn mismatch() -> Error {
     let message =
         "the signature is not for this path, user and method, or its sandbox is gone: make a new URL";
     Error::new(StatusCode::UNAUTHORIZED, message)
