@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use aenv_catalog::{OnTimeout, Retention, Settings};
+use aenv_catalog::{NetworkRules, OnTimeout, Retention, Settings};
 use aenv_messages::Resources;
 use aenv_sandbox::Laps;
 use axum::Json;
@@ -26,6 +26,13 @@ use crate::{Caller, Error, Result, Routing};
 const MOST_FORKS: usize = 256;
 /// More would only wait, and might give up on memory that those before them merely hold while they start.
 const CHILDREN_AT_ONCE: usize = 32;
+
+/// Of the route. E2B's CLI and its older SDKs use the first.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Version {
+    V1,
+    V2,
+}
 
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -51,6 +58,7 @@ pub(super) struct NewSandbox {
     paused_retention_seconds: Option<u32>,
     #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
     has_internet: Option<bool>,
+    /// For what this and `allow_internet_access` leave out, the rules that a snapshot was taken under hold.
     network: Option<NetworkOptions>,
     #[serde(flatten)]
     resources: Resources,
@@ -86,19 +94,19 @@ impl NewSandbox {
 #[utoipa::path(post, path = "/v2/sandboxes", params(KeyHeader), request_body = NewSandbox,
     responses((status = 201, description = "It runs, and its agent answers", body = SandboxView)))]
 pub(super) async fn create(caller: Caller, Body(request): Body<NewSandbox>) -> Result<Response> {
-    create_for(&caller, request, V2_TIMEOUT).await
+    create_for(&caller, request, Version::V2).await
 }
 
 /// Create a sandbox, by default for 15 seconds
 #[utoipa::path(post, path = "/sandboxes", params(KeyHeader), request_body = NewSandbox,
     responses((status = 201, description = "It runs, and its agent answers", body = SandboxView)))]
 pub(super) async fn create_v1(caller: Caller, Body(request): Body<NewSandbox>) -> Result<Response> {
-    create_for(&caller, request, V1_TIMEOUT).await
+    create_for(&caller, request, Version::V1).await
 }
 
-async fn create_for(caller: &Caller, request: NewSandbox, default_timeout: u32) -> Result<Response> {
+async fn create_for(caller: &Caller, request: NewSandbox, version: Version) -> Result<Response> {
     request.refuse_what_is_lacking()?;
-    let timeout = request.timeout.unwrap_or(default_timeout);
+    let timeout = request.timeout.unwrap_or(if version == Version::V1 { V1_TIMEOUT } else { V2_TIMEOUT });
     let resumes = request.auto_resume.is_some_and(|option| option.enabled);
     let on_timeout = match (request.auto_pause, request.auto_pause_memory) {
         (Some(true), Some(false)) if resumes => {
@@ -110,7 +118,7 @@ async fn create_for(caller: &Caller, request: NewSandbox, default_timeout: u32) 
         (Some(true), _) => OnTimeout::Pause,
         _ => OnTimeout::Kill,
     };
-    let (ingress, egress) = request.network.unwrap_or_default().parse(request.has_internet)?;
+    let network = request.network.unwrap_or_default().parse(request.has_internet, version)?;
     let retention = retention(request.paused_retention_seconds)?;
     let metadata = request.metadata.unwrap_or_default();
     let (idle, layers) =
@@ -120,6 +128,8 @@ async fn create_for(caller: &Caller, request: NewSandbox, default_timeout: u32) 
     let template = caller.templates.take_or_pull(&request.template, &caller.importer).await?;
     let additions = layers::find(caller, &layers).await?;
     laps.end("catalog");
+    let NetworkRules { ingress, egress } =
+        network.over(template.network.as_deref().cloned().unwrap_or_default());
     let settings = Settings {
         descent: template.as_parent(),
         template_family: template.family().map(Into::into),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_catalog::{Egress, Ingress, Settings};
+use aenv_catalog::{Egress, Ingress, NetworkRules, Settings};
 use aenv_net::{Destination, Policy};
 use axum::http::StatusCode;
 use axum::http::uri::Authority;
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::create::Version;
 use super::options::{is_set, refuse_unsupported};
 use crate::extract::{Body, SandboxId};
 use crate::{Caller, Error, Result};
@@ -39,24 +40,64 @@ pub(super) struct NetworkOptions {
     others: BTreeMap<String, Value>,
 }
 
+/// What a create says about the network. For all that it leaves unsaid, a snapshot's rules hold.
+pub(super) struct NetworkRequest {
+    allow_public_traffic: Option<bool>,
+    expose_localhost_ports: Option<bool>,
+    /// An empty one is none.
+    host_mask: Option<String>,
+    egress: Egress,
+    has_allow_out: bool,
+    /// Whether it says what is denied, and so replaces all egress rules.
+    replaces_egress: bool,
+}
+
+impl NetworkRequest {
+    pub(super) fn over(self, NetworkRules { ingress, egress }: NetworkRules) -> NetworkRules {
+        let ingress = Ingress {
+            is_private: self.allow_public_traffic.map_or(ingress.is_private, |allows| !allows),
+            hides_loopback: self.expose_localhost_ports.map_or(ingress.hides_loopback, |exposes| !exposes),
+            host_mask: self.host_mask.or(ingress.host_mask).filter(|mask| !mask.is_empty()),
+        };
+        let egress = if self.replaces_egress || egress == Egress::default() {
+            // Programs in the snapshot's memory still know these addresses.
+            Egress { resolved: egress.resolved, ..self.egress }
+        } else if self.has_allow_out {
+            // Alone, `allowOut` only makes exceptions. To drop the denials for it would open everything.
+            Egress { rules: Policy { allow: self.egress.rules.allow, ..egress.rules }, ..egress }
+        } else {
+            egress
+        };
+        NetworkRules { ingress, egress }
+    }
+}
+
 impl NetworkOptions {
-    pub(super) fn parse(self, has_internet: Option<bool>) -> Result<(Ingress, Egress)> {
-        let host_mask = self.mask_request_host.filter(|mask| !mask.is_empty());
+    /// The clients that use `Version::V1` fill in defaults, which must not open what a snapshot has closed. They always
+    /// send `allow_internet_access: true`, and Python's adds `allowPublicTraffic: true` to any other network option.
+    pub(super) fn parse(self, has_internet: Option<bool>, version: Version) -> Result<NetworkRequest> {
+        let has_others = self.allow_out.is_some()
+            || self.deny_out.is_some()
+            || self.mask_request_host.is_some()
+            || !self.others.is_empty();
+        let is_said = |allows: &bool| !allows || version == Version::V2;
         let is_host = |mask: &String| {
             mask.len() <= LONGEST_MASK && mask.replace("${PORT}", "1").parse::<Authority>().is_ok()
         };
-        if !host_mask.as_ref().is_none_or(is_host) {
+        if !self.mask_request_host.as_ref().filter(|mask| !mask.is_empty()).is_none_or(is_host) {
             return Err(Error::invalid(format!(
                 "maskRequestHost is no host of up to {LONGEST_MASK} bytes: write one like localhost:${{PORT}}"
             )));
         }
-        let ingress = Ingress {
-            is_private: self.allow_public_traffic == Some(false),
-            hides_loopback: self.expose_localhost_ports == Some(false),
-            host_mask,
-        };
         let Self { allow_out, deny_out, others, .. } = self;
-        Ok((ingress, NetworkUpdate { allow_out, deny_out, has_internet, others }.parse()?))
+        Ok(NetworkRequest {
+            allow_public_traffic: self.allow_public_traffic.filter(|allows| is_said(allows) || !has_others),
+            expose_localhost_ports: self.expose_localhost_ports,
+            host_mask: self.mask_request_host,
+            has_allow_out: allow_out.is_some(),
+            replaces_egress: deny_out.is_some() || has_internet.as_ref().is_some_and(is_said),
+            egress: NetworkUpdate { allow_out, deny_out, has_internet, others }.parse()?,
+        })
     }
 
     pub(super) fn of(Settings { ingress, egress, .. }: &Settings) -> Self {
@@ -126,4 +167,52 @@ pub(super) async fn set_network(
 ) -> Result<StatusCode> {
     caller.sandboxes.set_egress(&id, request.parse()?).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn rules(
+        network: Value,
+        has_internet: Option<bool>,
+        version: Version,
+        of: &NetworkRules,
+    ) -> NetworkRules {
+        let options: NetworkOptions = serde_json::from_value(network).unwrap();
+        options.parse(has_internet, version).unwrap().over(of.clone())
+    }
+
+    #[test]
+    fn a_create_changes_only_the_rules_that_its_user_names() {
+        use Version::{V1, V2};
+        let network = json!({"allowPublicTraffic": false, "allowOut": ["a.test"], "maskRequestHost": "m"});
+        let closed = rules(network, Some(false), V2, &NetworkRules::default());
+        assert_eq!(rules(json!({}), None, V2, &closed), closed);
+        assert_eq!(rules(json!({}), Some(true), V1, &closed), closed);
+
+        for (network, has_internet, version, expected) in [
+            (json!({}), Some(true), V2, "private, allows [], denies []"),
+            (json!({}), Some(false), V1, "private, allows [], denies [0.0.0.0/0]"),
+            (json!({"denyOut": []}), Some(true), V1, "private, allows [], denies []"),
+            (json!({"allowOut": ["b.test"]}), None, V2, "private, allows [b.test], denies [0.0.0.0/0]"),
+            (
+                json!({"allowPublicTraffic": true}),
+                Some(true),
+                V1,
+                "public, allows [a.test], denies [0.0.0.0/0]",
+            ),
+            (json!({"allowPublicTraffic": true, "denyOut": []}), None, V1, "private, allows [], denies []"),
+            (json!({"allowPublicTraffic": true, "denyOut": []}), None, V2, "public, allows [], denies []"),
+        ] {
+            let NetworkRules { ingress, egress } = rules(network, has_internet, version, &closed);
+            let list = |rules: Vec<Destination>| rules.iter().map(ToString::to_string).collect::<String>();
+            let Policy { allow, deny } = egress.policy();
+            let ports = if ingress.is_private { "private" } else { "public" };
+            assert_eq!(format!("{ports}, allows [{}], denies [{}]", list(allow), list(deny)), expected);
+        }
+        assert_eq!(rules(json!({"maskRequestHost": ""}), None, V2, &closed).ingress.host_mask, None);
+    }
 }

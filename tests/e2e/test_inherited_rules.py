@@ -1,0 +1,57 @@
+"""A snapshot holds its sandbox's secrets, so its sandboxes get the network rules that guarded them."""
+
+import contextlib
+import json
+import sqlite3
+
+import pytest
+from e2b import ALL_TRAFFIC, Sandbox
+from harness import run
+from world import ONE, PORT, TWO
+
+pytestmark = [pytest.mark.vmm_neutral, pytest.mark.usefixtures("world")]
+
+
+def reaches(sandbox):
+    outcomes = run(sandbox, f"probe dial {ONE}:{PORT} {TWO}:{PORT}").splitlines()
+    return [host for host, outcome in zip([ONE, TWO], outcomes, strict=True) if outcome[0].isdigit()]
+
+
+def is_private(server, sandbox):
+    headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": 8000}
+    return server.api("GET", "/", key="", headers=headers).status == 403
+
+
+def test_a_snapshots_sandboxes_have_its_rules_unless_they_set_their_own(server):
+    origin = Sandbox.create("tools", allow_internet_access=False, network={"allow_public_traffic": False})
+    snapshot = origin.create_snapshot().snapshot_id
+    heir = Sandbox.create(snapshot)
+    assert (reaches(heir), is_private(server, heir)) == ([], True)
+    assert heir.traffic_access_token not in (None, origin.traffic_access_token)
+
+    # What E2B's CLI and its older SDKs send when their user has said nothing.
+    reply = server.api(
+        "POST", "/sandboxes", {"templateID": snapshot, "allow_internet_access": True, "timeout": 3600}
+    )
+    older = Sandbox.connect(reply.json["sandboxID"])
+    assert (reaches(older), is_private(server, older)) == ([], True)
+
+    online = Sandbox.create(snapshot, allow_internet_access=True)
+    assert (reaches(online), is_private(server, online)) == ([ONE, TWO], True)
+    public = Sandbox.create(snapshot, network={"allow_public_traffic": True, "allow_out": [TWO]})
+    assert (reaches(public), is_private(server, public)) == ([TWO], False)
+
+
+@pytest.mark.one_node
+def test_the_latest_rules_are_kept_in_the_store(server, sandbox):
+    sandbox.update_network({"allow_out": [ONE], "deny_out": [ALL_TRAFFIC]})
+    snapshot = sandbox.create_snapshot().snapshot_id
+    sandbox.kill()
+    server.settle()
+    with (
+        contextlib.closing(sqlite3.connect(server.home / "catalog/catalog.db", timeout=60)) as catalog,
+        catalog,
+    ):
+        catalog.execute("DELETE FROM templates WHERE id = ?", [snapshot])
+    assert json.loads(server.cli("store", "reindex"))["templates"] >= 1
+    assert reaches(Sandbox.create(snapshot)) == [ONE]
