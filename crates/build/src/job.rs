@@ -29,6 +29,8 @@ pub fn check_plan(plan: &Plan) -> crate::Result<()> {
         format!("the build is over the limit of {MOST_STEPS} steps: join some, or build in two parts")
     } else if let Some(index) = plan.stages.iter().enumerate().position(refers_ahead) {
         format!("stage {index} uses itself or a later stage: put that one first")
+    } else if let Err(error) = plan.check_commands() {
+        format!("{error:#}")
     } else {
         return Ok(());
     };
