@@ -215,6 +215,10 @@ def test_a_dead_nodes_running_sandboxes_are_lost_and_name_their_last_snapshot(tr
     run(running.sandbox, "probe ask later")
     snapshot = running.sandbox.create_snapshot().snapshot_id
     paused.sandbox.pause()
+    # Its move leaves a capture that is no snapshot yet.
+    closed = trio.create("tools", allow_internet_access=False, network={"allow_public_traffic": False})
+    for node in healthy, doomed:
+        trio.cli("move", closed.sandbox_id, node.name)
     trio.settle()
     doomed.die()
 
@@ -225,6 +229,8 @@ def test_a_dead_nodes_running_sandboxes_are_lost_and_name_their_last_snapshot(tr
     assert (refused.status, "lost" in refused.json["message"], set(statuses)) == (404, True, {204})
     assert (ending["reason"], ending["lastSnapshotID"]) == ("lost", snapshot.split(":")[0])
     assert run(trio.create(snapshot), "probe ask notes") == f"{running.note} later"
+    heir = trio.describe(trio.create(trio.ending(closed)["lastSnapshotID"]))
+    assert (heir["allowInternetAccess"], heir["network"]["allowPublicTraffic"]) == (False, False)
     paused.sandbox.connect()
     paused.check()
     assert trio.states() == ["ready"] * 2

@@ -137,6 +137,23 @@ impl Egress {
     }
 }
 
+/// A sandbox's rules, as its snapshots keep them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NetworkRules {
+    pub ingress: Ingress,
+    pub egress: Egress,
+}
+
+impl NetworkRules {
+    /// Nothing, if it has no rule.
+    pub fn of(Settings { ingress, egress, .. }: &Settings) -> Option<Box<Self>> {
+        let egress = if egress.policy() == Policy::default() { Egress::default() } else { egress.clone() };
+        Some(Self { ingress: ingress.clone(), egress })
+            .filter(|rules| *rules != Self::default())
+            .map(Box::new)
+    }
+}
+
 /// What a capture keeps, or a restore uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -202,6 +219,9 @@ pub struct Template {
     /// Of a snapshot: the template that its sandbox was created from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base: Option<Id>,
+    /// Of a snapshot: its sandbox's rules, which guard the secrets in it. Its own sandboxes inherit them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<Box<NetworkRules>>,
     /// These have a table of their own, because a name moves to the newest template that claims it.
     #[serde(skip)]
     pub names: Vec<String>,

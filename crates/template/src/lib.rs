@@ -6,14 +6,15 @@ mod logins;
 mod name;
 mod on_demand;
 mod sharing;
+mod spool;
 mod upkeep;
 
 use std::io;
 use std::sync::Arc;
 
 use aenv_catalog::{
-    Catalog, Demand, Descent, Excess, Project, ProjectCatalog, Reservation, Sandbox, Source, Template,
-    TemplateQuery, Window,
+    Catalog, Demand, Descent, Excess, NetworkRules, Project, ProjectCatalog, Reservation, Sandbox, Source,
+    Template, TemplateQuery, Window,
 };
 use aenv_store::{Id, Image, Shape, Snapshot, Store};
 use jiff::Timestamp;
@@ -195,6 +196,7 @@ impl ProjectTemplates {
                 ..sandbox.descent()
             }),
             base: Some(sandbox.settings.template.clone()),
+            network: NetworkRules::of(&sandbox.settings),
             ..self.describe(snapshot, Source::Sandbox(sandbox.id.clone()))?
         })
     }
@@ -212,6 +214,7 @@ impl ProjectTemplates {
             added: snapshot.added,
             descent: None,
             base: None,
+            network: None,
             names: Vec::new(),
             staged_on: self.all.is_shared().then(|| self.all.node().clone()),
         })
