@@ -18,6 +18,7 @@ mod rate;
 mod requests;
 mod storage;
 mod timing;
+mod unauthenticated;
 mod uploads;
 
 use std::sync::Arc;
@@ -28,22 +29,25 @@ use aenv_sandbox::{Node, Sandboxes};
 use aenv_store::Store;
 use aenv_template::{Importer, Templates, Upkeep};
 
+use axum::body::Bytes;
 use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::from_fn_with_state;
 use axum::routing::get;
 
-use axum::{Json, Router};
+use axum::Router;
 use subtle::ConstantTimeEq;
 
 use crate::caller::Caller;
 pub use crate::cluster::Routing;
 use crate::error::{Error, Result};
 pub use crate::idempotency::Idempotency;
-pub use crate::proxy::KnownKeys;
+pub use crate::proxy::{KnownKeys, Signers};
 pub use crate::rate::Rates;
 pub use crate::requests::Requests;
 pub use crate::timing::Timings;
+pub use crate::unauthenticated::Lookups;
 
 /// All of the server. Only the operator's routes and the proxy get it: the others get a `Caller`.
 pub struct Api {
@@ -62,6 +66,8 @@ pub struct Api {
     pub requests: Requests,
     pub rates: Rates,
     pub known_keys: KnownKeys,
+    pub lookups: Lookups,
+    pub signers: Signers,
     /// The server's own, which is the operator's.
     pub key: String,
     /// Guests' ports are at `PORT-ID.DOMAIN`. Clients are told it, so that one that lacks `E2B_SANDBOX_URL` never falls back to E2B's own host.
@@ -92,7 +98,9 @@ pub fn router(api: Api) -> Router {
         .merge(uploads::routes())
         .merge(operator::routes(api.clone()))
         .split_for_parts();
-    let document = Json(openapi::complete(document));
+    // Anyone may ask for it, so it is encoded only once.
+    let document =
+        ([(CONTENT_TYPE, "application/json")], Bytes::from(openapi::complete(document).to_string()));
     let (signed_path, signed_upload) = uploads::signed_route(api.clone());
     routes
         .fallback(unknown(StatusCode::NOT_IMPLEMENTED))

@@ -38,6 +38,11 @@ pub fn new_secret() -> String {
     format!("{PREFIX}{}", random_hex(RANDOM_BYTES))
 }
 
+/// Whether `text` has the form of a key's secret. Nothing else needs looking up.
+pub fn is_key_shaped(text: &str) -> bool {
+    text.strip_prefix(PREFIX).is_some_and(|digits| digits.len() == 2 * RANDOM_BYTES)
+}
+
 /// A secret is too random to be guessed from its hash, so a quick one will do.
 fn hash(secret: &str) -> String {
     Id::derived(&[b"api key", secret.as_bytes()]).to_string()
@@ -57,7 +62,7 @@ impl Catalog {
     }
 
     pub async fn key_with_secret(&self, secret: &str) -> Result<Option<Key>> {
-        if secret.strip_prefix(PREFIX).is_none_or(|digits| digits.len() != 2 * RANDOM_BYTES) {
+        if !is_key_shaped(secret) {
             return Ok(None);
         }
         let rows = sql("SELECT record FROM api_keys WHERE hash = $1").bind(hash(secret));

@@ -30,13 +30,14 @@ pub use crate::builds::{Build, Line, Progress};
 use crate::database::Database;
 pub use crate::database::{InvalidUrl, Location, PostgresUrl};
 pub use crate::endings::{Ended, Ending, Reason};
-pub use crate::keys::{Key, KeyHolder, new_secret};
+pub use crate::keys::{Key, KeyHolder, is_key_shaped, new_secret};
 pub use crate::lineage::{Descent, Lineage};
 pub use crate::nodes::{Heartbeat, Standing};
 pub use crate::project::{InvalidLabel, Project, ProjectCatalog, parse_label};
 pub use crate::quotas::{Demand, Excess, Quota, Reservation, Usage};
 pub use crate::records::{
-    Captures, Egress, Ingress, Keep, OnTimeout, Retention, Sandbox, Settings, Source, State, Template,
+    Captures, Egress, Ingress, Keep, NetworkRules, OnTimeout, Retention, Sandbox, Settings, Source, State,
+    Template,
 };
 pub use crate::requests::Claim;
 pub use crate::restore::Restoring;

@@ -88,9 +88,10 @@ impl Catalog {
         read(batch.bind(id), &self.database).await
     }
 
-    /// Each sandbox's ID and access token, without the cost of its record.
-    pub async fn access_tokens(&self) -> Result<Vec<(String, String)>> {
-        sql("SELECT id, access_token FROM sandboxes").rows(&self.database).await
+    /// A batch of sandboxes' IDs, in order, each with its access token and without the cost of its record.
+    pub async fn access_tokens(&self, after: &str) -> Result<Vec<(String, String)>> {
+        let batch = sql("SELECT id, access_token FROM sandboxes WHERE id > $1 ORDER BY id LIMIT 250");
+        batch.bind(after).rows(&self.database).await
     }
 
     /// Those that are not another node's. See `Sandbox::due_at`.

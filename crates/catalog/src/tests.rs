@@ -64,7 +64,7 @@ async fn a_version_1_catalog_opens() {
     let all = Catalog::open(&place.location, Id::random()).await.unwrap();
     let sandbox: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
     assert_eq!(all.own_sandboxes().await.unwrap().len(), 1);
-    assert_eq!(all.access_tokens().await.unwrap(), [("a".into(), "t".into())]);
+    assert_eq!(all.access_tokens("").await.unwrap(), [("a".into(), "t".into())]);
     let catalog = all.of(&Project::default());
     assert_eq!(catalog.sandboxes_in(Window::newest(1), Some(true)).await.unwrap(), [sandbox]);
     let from_c =

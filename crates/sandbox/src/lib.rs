@@ -30,6 +30,7 @@ mod sandboxes;
 mod spares;
 mod standby;
 mod timing;
+mod tokens;
 mod warm;
 mod working_set;
 mod workshop;

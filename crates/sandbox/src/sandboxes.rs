@@ -92,24 +92,6 @@ impl Sandboxes {
         lock(&self.context.inboxes).by_id.get(id)?.running.clone()
     }
 
-    /// The ID of the sandbox whose access token `fits`.
-    pub async fn find_by_token(&self, fits: impl Fn(&str) -> bool) -> Result<Option<String>> {
-        let running =
-            |inbox: &Inbox| inbox.running.as_ref().map(|it| (it.id.to_string(), it.access_token.clone()));
-        let near: Vec<_> = lock(&self.context.inboxes).by_id.values().filter_map(running).collect();
-        if let Some((id, _)) = near.into_iter().find(|(_, token)| fits(token)) {
-            return Ok(Some(id));
-        }
-        Ok(self
-            .context
-            .catalog
-            .access_tokens()
-            .await?
-            .into_iter()
-            .find(|(_, token)| fits(token))
-            .map(|(id, _)| id))
-    }
-
     /// Waits for any transition under way.
     pub async fn agent(&self, id: &Id) -> Result<Agent> {
         self.apply(id, Request::Traffic).await?.agent.ok_or_else(|| Error::NotFound(id.to_string()))

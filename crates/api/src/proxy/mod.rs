@@ -4,6 +4,7 @@ mod agent;
 mod port;
 mod secrets;
 mod signature;
+mod signers;
 
 use aenv_catalog::Sandbox;
 use aenv_cluster::Hop;
@@ -20,6 +21,7 @@ use axum::response::{IntoResponse, Response};
 pub(crate) use self::port::end_hop;
 pub use self::secrets::KnownKeys;
 use self::signature::Signature;
+pub use self::signers::Signers;
 use crate::cluster::Found;
 use crate::extract::SandboxId;
 use crate::{Api, Error, Result, Shared};
@@ -35,7 +37,7 @@ pub(crate) async fn divert(State(api): Shared, request: Request, next: Next) -> 
             (id.into(), port.parse().ok().filter(|port| *port > 0).ok_or_else(no_port)?)
         }
         // Given one URL for all sandboxes, the SDKs make signed URLs that name none.
-        (.., Some(signature)) => (signature.signer(&api.sandboxes).await?, AGENT_PORT),
+        (.., Some(signature)) => (api.signers.find(&api.sandboxes, signature).await?.to_string(), AGENT_PORT),
         (None, None, None) => return Ok(next.run(request).await),
     };
     deliver(&api, &SandboxId::parse(&id).map_err(unreachable)?, port, signature, request).await
@@ -52,7 +54,10 @@ async fn deliver(
     let journey = api.routing.as_ref().map(|routing| routing.journey(request.extensions()));
     loop {
         let sandbox = match &journey {
-            None => api.sandboxes.get(id).await.map_err(unreachable)?,
+            None => match api.sandboxes.running(id) {
+                Some(sandbox) => sandbox,
+                None => api.lookups.run(api.sandboxes.get(id)).await?.map_err(unreachable)?,
+            },
             Some(journey) => match journey.find(id).await.map_err(unreachable)? {
                 Found::Here(sandbox) => *sandbox,
                 Found::At(node) => match journey.pass_to_guest(node, (id, port), request).await? {

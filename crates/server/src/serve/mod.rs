@@ -125,6 +125,8 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags, mut signals: Signals) -
             requests: Requests::default(),
             rates: Rates::new(config.request_rate),
             known_keys: KnownKeys::default(),
+            lookups: Default::default(),
+            signers: Default::default(),
             key,
             idempotency: Idempotency::default(),
             domain: config.domain.unwrap_or_else(|| format!("localhost:{}", address.port())),
