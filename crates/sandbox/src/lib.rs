@@ -35,6 +35,7 @@ mod spares;
 mod standby;
 mod starts;
 mod timing;
+mod tokens;
 mod warm;
 mod working_set;
 mod workshop;

@@ -79,24 +79,6 @@ impl Sandboxes {
         lock(&self.context.inboxes).get(id)?.running.clone()
     }
 
-    /// The ID of the sandbox whose access token `fits`.
-    pub async fn find_by_token(&self, fits: impl Fn(&str) -> bool) -> Result<Option<String>> {
-        let running =
-            |inbox: &Inbox| inbox.running.as_ref().map(|it| (it.id.to_string(), it.access_token.clone()));
-        let near: Vec<_> = lock(&self.context.inboxes).values().filter_map(running).collect();
-        if let Some((id, _)) = near.into_iter().find(|(_, token)| fits(token)) {
-            return Ok(Some(id));
-        }
-        Ok(self
-            .context
-            .catalog
-            .access_tokens()
-            .await?
-            .into_iter()
-            .find(|(_, token)| fits(token))
-            .map(|(id, _)| id))
-    }
-
     /// Waits for any transition under way. To its user a sleeping sandbox runs, so this also waits for whatever it needs
     /// to wake.
     pub async fn agent(&self, id: &Id) -> Result<Agent> {

@@ -7,13 +7,14 @@ mod name;
 mod on_demand;
 mod sharing;
 mod storage;
+mod spool;
 mod upkeep;
 
 use std::io;
 use std::sync::Arc;
 
 use aenv_catalog::{
-    Catalog, Demand, Descent, Excess, Hold, HoldKind, Project, ProjectCatalog, Reservation, Sandbox, Source,
+    Catalog, Demand, Descent, Excess, Hold, HoldKind, NetworkRules, Project, ProjectCatalog, Reservation, Sandbox, Source,
     Template, TemplateQuery, Window,
 };
 use aenv_store::{Id, Image, Shape, Snapshot, Store, is_outage};
@@ -222,6 +223,7 @@ impl ProjectTemplates {
                 ..sandbox.descent()
             }),
             base: Some(sandbox.settings.template.clone()),
+            network: NetworkRules::of(&sandbox.settings),
             ..self.describe(snapshot, Source::Sandbox(sandbox.id.clone()))?
         })
     }
@@ -239,6 +241,7 @@ impl ProjectTemplates {
             added: snapshot.added,
             descent: None,
             base: None,
+            network: None,
             names: Vec::new(),
             staged_on: self.all.is_shared().then(|| self.all.node().clone()),
         })

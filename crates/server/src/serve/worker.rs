@@ -82,6 +82,8 @@ pub(super) async fn run(
         requests: Requests::default(),
         rates: Rates::new(config.request_rate),
         known_keys: KnownKeys::default(),
+        lookups: Default::default(),
+        signers: Default::default(),
         key,
         idempotency: Idempotency::default(),
         domain: config.domain.unwrap_or_else(|| format!("localhost:{}", address.port())),
