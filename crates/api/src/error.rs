@@ -155,7 +155,7 @@ impl From<aenv_template::Error> for Error {
             }
             Template::OverQuota(_) => StatusCode::FORBIDDEN,
             Template::Image(Image::Registry(_)) => StatusCode::BAD_GATEWAY,
-            Template::Stranded(..) => StatusCode::CONFLICT,
+            Template::Stranded(..) | Template::Unanswered(_) => StatusCode::CONFLICT,
             Template::NotYetStored(..) => StatusCode::SERVICE_UNAVAILABLE,
             Template::Catalog(error) => return error.into(),
             Template::Image(Image::Io(ref cause)) | Template::Io(ref cause) if is_outage(cause) => {

@@ -14,7 +14,7 @@ impl ProjectCatalog {
     ) -> Result<T> {
         let intent = self.intend(subject).await?;
         let written = async {
-            store.put_root(subject, &root)?;
+            self.put_root(store, subject, &root).await?;
             write.await
         }
         .await;
@@ -32,7 +32,7 @@ impl ProjectCatalog {
     ) -> Result<()> {
         let intent = self.intend(subject).await?;
         delete.await?;
-        if store.put_root(subject, &root.ended()).is_ok() {
+        if self.put_root(store, subject, &root.ended()).await.is_ok() {
             self.fulfil(intent);
         }
         Ok(())
@@ -58,17 +58,18 @@ impl ProjectCatalog {
     /// `stored` is the root that the store has, if the caller knows it.
     async fn mend_root(&self, store: &Store, subject: &Id, stored: Option<Root>) -> Result<()> {
         let template = self.template(subject.as_str()).await?.filter(|template| template.id == *subject);
+        let id = self.root_id(subject).await?;
         let root = match (self.sandbox(subject).await?, template, stored) {
             (Some(sandbox), ..) => Some(sandbox.root()),
             (_, Some(template), _) => Some(template.root()),
             (.., Some(stored)) => Some(stored.ended()),
             (None, None, None) => {
-                let (store, subject) = (store.clone(), subject.clone());
-                let reading = tokio::task::spawn_blocking(move || store.root(&subject));
+                let (store, id) = (store.clone(), id.clone());
+                let reading = tokio::task::spawn_blocking(move || store.root(&id));
                 reading.await.map_err(std::io::Error::other)??.map(Root::ended)
             }
         };
-        Ok(root.iter().try_for_each(|root| store.put_root(subject, root))?)
+        Ok(root.iter().try_for_each(|root| store.put_root(&id, root))?)
     }
 }
 
@@ -77,8 +78,9 @@ impl Catalog {
     pub async fn recover(&self, store: &Store) -> Result<()> {
         // Meanwhile another node may have ended a sandbox, whose pause would then go up and hold for ever.
         for holder in store.staged_holders()?.iter().filter(|_| self.is_shared()) {
-            if self.sandbox(holder).await?.is_none()
-                && let Some(root @ Root { holder: Holder::PausedSandbox(_), .. }) = store.root(holder)?
+            if let Some(root @ Root { holder: Holder::PausedSandbox(_), .. }) = store.root(holder)?
+                && let Some(sandbox) = root.record_id()
+                && self.sandbox(&sandbox).await?.is_none()
             {
                 store.put_root(holder, &root.ended())?;
             }
@@ -157,7 +159,7 @@ mod tests {
         assert!(matches!(holder(), Holder::Ended { .. }), "a kill is finished");
 
         let lost = Id::random();
-        store.put_root(&lost, &paused.root()).unwrap();
+        store.put_root(&lost, &Sandbox { id: lost.clone(), ..paused.clone() }.root()).unwrap();
         catalog.recover(&store).await.unwrap();
         assert_eq!(
             store.root(&lost).unwrap().unwrap().has_ended(),

@@ -39,7 +39,7 @@ pub use crate::records::{
     Captures, Egress, Ingress, Keep, OnTimeout, Retention, Sandbox, Settings, Source, State, Template,
 };
 pub use crate::requests::Claim;
-pub use crate::restore::Restoring;
+pub use crate::roots::RecordRoot;
 pub use crate::templates::TemplateQuery;
 pub use crate::window::Window;
 

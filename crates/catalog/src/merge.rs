@@ -70,6 +70,12 @@ impl Catalog {
                 after = *last;
             }
         }
+        // These name the roots of adopted records.
+        let roots = sql("SELECT name, value FROM facts WHERE name LIKE 'root %'");
+        for (name, value) in roots.rows::<(String, String)>(&single.database).await? {
+            let copy = sql("INSERT INTO facts VALUES ($1, $2) ON CONFLICT DO NOTHING");
+            copy.bind(name).bind(value).run(&mut transaction).await?;
+        }
         transaction.commit().await
     }
 }

@@ -37,6 +37,13 @@ impl Catalog {
         rows.bind(BATCH).records(&self.database).await
     }
 
+    /// Those that were last used no later than `time`, and have a name that starts with `prefix`.
+    pub async fn named_templates_unused_since(&self, prefix: &str, time: Timestamp) -> Result<Vec<Template>> {
+        let rows = sql("SELECT record FROM names JOIN templates ON templates.id = names.template \
+             WHERE name LIKE $1 || '%' AND used_at <= $2");
+        rows.bind(prefix).bind(time.as_second()).records(&self.database).await
+    }
+
     /// A batch of templates' IDs, in order, each with its manifest's.
     pub async fn template_manifests(&self, after: &str) -> Result<Vec<(String, Id)>> {
         let rows = sql("SELECT id, record FROM templates WHERE id > $1 ORDER BY id LIMIT $2");

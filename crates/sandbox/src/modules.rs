@@ -14,14 +14,15 @@ use crate::{Node, blocking};
 const RECORD: &str = "modules.json";
 
 impl Node {
-    /// Those of the kernel that this node boots, unless it has none.
-    pub(crate) async fn modules_layer(&self) -> Result<Option<ImageLayer>> {
+    /// Those of the kernel that this node boots, unless it has none. They are converted again if the store, which may
+    /// have them, is not up.
+    pub(crate) async fn modules_layer(&self, is_store_up: bool) -> Result<Option<ImageLayer>> {
         let Some(tree) = self.guest.modules.clone() else { return Ok(None) };
         let (converter, scratch) = (Converter::new(self.store.clone(), &self.scratch), self.scratch.clone());
         let convert = move || {
             let mut tar = pack(&tree, &scratch)?;
             let digest = Digest::of_stream(&tar)?;
-            if !converter.has(&digest)? {
+            if !(is_store_up && converter.has(&digest).unwrap_or(false)) {
                 tar.rewind()?;
                 converter.convert(&digest, BufReader::new(tar))?;
             }

@@ -156,6 +156,7 @@ impl Sandboxes {
         self.actors.close();
         self.actors.wait().await;
         self.context.node.drop_spares().await;
+        self.context.node.blanks.close().await;
     }
 
     /// Refuses callers from now on, and gives every task an order.

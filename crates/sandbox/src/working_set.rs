@@ -21,6 +21,8 @@ use crate::lock;
 const READ_AHEAD: usize = 128 << 10;
 /// A guest that touches more while it wakes is doing work of its own.
 const LARGEST: usize = 32 << 20;
+/// Callers can have any number of blanks made. What is forgotten is learned again at the next start.
+const MAX_KNOWN: usize = 256;
 
 /// By the lowest layer of memory.
 #[derive(Default)]
@@ -35,7 +37,11 @@ impl WorkingSets {
             && runs.iter().map(|run| run.length).sum::<usize>() <= LARGEST
         {
             let pieces = runs.into_iter().flat_map(|run| run.cut(READ_AHEAD)).collect();
-            lock(&self.0).insert(blank.clone(), pieces);
+            let mut known = lock(&self.0);
+            if known.len() >= MAX_KNOWN {
+                known.clear();
+            }
+            known.insert(blank.clone(), pieces);
         }
     }
 

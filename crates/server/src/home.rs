@@ -51,6 +51,10 @@ impl Home {
         self.0.join("cache")
     }
 
+    pub(crate) fn metadata_cache(&self) -> PathBuf {
+        self.0.join("metadata-cache")
+    }
+
     /// Tells this home from others that use the same store.
     pub(crate) fn id(&self) -> Result<Id> {
         let file = self.0.join("catalog/id");

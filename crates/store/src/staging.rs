@@ -16,6 +16,8 @@ use crate::{Id, Shelf, about, found, lock};
 
 pub(crate) struct Staging {
     pub(crate) directory: PathBuf,
+    /// Tells it from any other staging directory on any host, until the next boot.
+    pub(crate) id: Id,
     last_serial: Mutex<u128>,
 }
 
@@ -26,11 +28,13 @@ pub(crate) fn holder_of(entry: &str) -> Option<Id> {
 
 impl Staging {
     pub(crate) fn open(directory: &Path) -> io::Result<Self> {
-        let staging = Self { directory: directory.into(), last_serial: Mutex::default() };
         for shelf in Shelf::ALL {
             DirBuilder::new().recursive(true).mode(0o700).create(directory.join(shelf.name()))?;
         }
         let (boot, witness) = (fs::read("/proc/sys/kernel/random/boot_id")?, directory.join("boot"));
+        let inode = directory.metadata()?;
+        let id = Id::derived(&[&boot, &inode.dev().to_le_bytes(), &inode.ino().to_le_bytes()]);
+        let staging = Self { directory: directory.into(), id, last_serial: Mutex::default() };
         if found(fs::read(&witness))?.as_ref() != Some(&boot) {
             staging.drop_unsynced()?;
             fs::write(witness, boot)?;

@@ -1,5 +1,6 @@
 //! Between stores: whether two hosts see the same one, and copying one into another.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use crate::store::WIDTH;
@@ -15,14 +16,19 @@ impl Store {
 
     /// Copies what `other` lacks, each object after those that it names. Nothing may be changing this store.
     pub fn copy_to(&self, other: &Self) -> io::Result<()> {
-        // Until its root is there a collection may take an object, which the second round then finds missing.
+        // Until its root is there, only this keeps an object from the other store's collections.
+        let holder = Id::derived(&[b"copy", self.staging.id.as_str().as_bytes()]);
+        let objects =
+            [Shelf::Layers, Shelf::States, Shelf::Manifests].into_iter().flat_map(|shelf| self.ids(shelf));
+        other.hold(&holder, objects.collect::<io::Result<_>>()?)?;
+        // A collection that began before the hold may take an object, which the second round then finds missing.
         for shelf in Shelf::ALL.into_iter().cycle().take(2 * Shelf::ALL.len()) {
             in_parallel(self.bucket.list(shelf.name()), WIDTH, |object| {
                 let Ok(id) = Id::try_from(object?.name) else { return Ok(()) };
                 if other.keeps(shelf, &id)? { Ok(()) } else { self.copy(&shelf.key(id), other) }
             })?;
         }
-        Ok(())
+        other.hold(&holder, BTreeSet::new())
     }
 
     /// A record's root may be from an earlier copy. Those of blanks and of builds' steps are the store's own.

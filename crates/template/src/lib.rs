@@ -5,6 +5,9 @@ mod import;
 mod logins;
 mod name;
 mod on_demand;
+mod reindex;
+mod roll_call;
+mod roots;
 mod sharing;
 mod upkeep;
 
@@ -22,7 +25,8 @@ pub use crate::family::Family;
 pub use crate::import::{Importer, ProjectImporter};
 pub use crate::logins::Logins;
 pub use crate::name::{DEFAULT_TAG, as_uuid, parse_name, parse_uuid, split_name, tagged_names};
-pub use crate::upkeep::{Reindexed, Upkeep};
+pub use crate::reindex::{Forgotten, Reindexed};
+pub use crate::upkeep::Upkeep;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -41,6 +45,10 @@ pub enum Error {
         "template {0} never reached the store, and its node {1} is gone: start that node, or make it anew"
     )]
     Stranded(Id, Id),
+    #[error(
+        "the server {0} uses this store, but has not said which records are its own: see its log, or stop it"
+    )]
+    Unanswered(Id),
     #[error(transparent)]
     Image(#[from] aenv_image::Error),
     #[error(transparent)]
@@ -242,7 +250,7 @@ impl ProjectTemplates {
     async fn renew_roots(&self, ids: Vec<String>) -> Result<()> {
         for id in ids {
             if let Some(template) = self.catalog.template(&id).await? {
-                self.store.put_root(&template.id, &template.root())?;
+                self.catalog.put_root(&self.store, &template.id, &template.root()).await?;
                 self.follow(&template.id, template.root());
             }
         }

@@ -70,7 +70,9 @@ impl ProjectTemplates {
             Some(template) => Some(template.root()).filter(|root| root.holder != written.holder),
             None => Some(written.clone().ended()).filter(|_| !written.has_ended()),
         };
-        right.iter().try_for_each(|root| self.store.put_root(id, root))?;
+        if let Some(root) = &right {
+            self.catalog.put_root(&self.store, id, root).await?;
+        }
         Ok(right)
     }
 

@@ -14,9 +14,10 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
 
+use crate::ledger::Entry;
 use crate::neighbours::Relay;
 use crate::supervisor::{Incumbent, Supervisor};
-use crate::wire::{Attach, Fault, Files, Request, Sealed, Status, socket_in};
+use crate::wire::{Attach, Fault, Files, Layers, Request, Sealed, Status, socket_in};
 use crate::{keeper, space, ublk};
 
 /// How long after it has dropped a call a server may take to be gone.
@@ -95,6 +96,21 @@ impl Volumes {
     /// Drops the owner's volumes, if it has any, and what it has not sealed. Its VMM must have been killed.
     pub async fn detach(&self, owner: &Id) -> io::Result<()> {
         self.call(Request::Detach { owner: owner.clone() }).await
+    }
+
+    /// The layers that each owner was attached with. They are read from the ledgers, which a server of any release has.
+    pub async fn attached(&self) -> io::Result<Vec<(Id, Layers)>> {
+        let ledgers = self.directory.join("ledgers");
+        let entries = tokio::task::spawn_blocking(move || Entry::read_all(&ledgers)).await??;
+        Ok(entries
+            .into_iter()
+            .filter_map(|(owner, entry)| Some((owner, entry.ok()?.request.layers)))
+            .collect())
+    }
+
+    /// Of the memory files that [`Attach::keep_memory`] has kept, only those of `stacks` stay.
+    pub async fn keep_only_memories(&self, stacks: Vec<Vec<Id>>) -> io::Result<()> {
+        self.call(Request::KeepOnlyMemories(stacks)).await
     }
 
     /// Lets the server get parts of layers from `fetch`, which answers with another node's [`Self::read_layer`].

@@ -34,7 +34,7 @@ pub(crate) struct Exports {
     images: InUse<Vec<Placement>, Export>,
     /// The page cache is per file, so restores of one snapshot share pages by sharing this.
     memories: InUse<(Vec<Id>, u64), Export>,
-    kept_memories: Mutex<HashMap<PathBuf, Arc<Export>>>,
+    kept_memories: Mutex<HashMap<Vec<Id>, Arc<Export>>>,
 }
 
 impl Exports {
@@ -128,6 +128,10 @@ impl Exports {
         self.compactor.prune();
     }
 
+    pub(crate) fn keep_only_memories(&self, stacks: &[Vec<Id>]) {
+        lock(&self.kept_memories).retain(|layers, _| stacks.contains(layers));
+    }
+
     pub(crate) fn attachment(&self, owner: &Id) -> io::Result<Arc<Attachment>> {
         let attachment = lock(&self.attachments).get(owner).cloned();
         attachment.unwrap_or_else(|| Err(format!("{owner} has no volumes"))).map_err(io::Error::other)
@@ -153,7 +157,7 @@ impl Exports {
             file(Kind::Memory(self.stack(&layers.memory)?.1), |places| places.memory).map(Arc::new)
         })?;
         if keep_memory {
-            lock(&self.kept_memories).insert(memory_file.path().into(), memory_file.clone());
+            lock(&self.kept_memories).insert(layers.memory.clone(), memory_file.clone());
         }
         Ok(Attachment {
             image_drive: image_drive.into(),

@@ -163,6 +163,10 @@ fn answer(stream: &UnixStream, exports: &Exports, layers: &Layers, shutdown: &Se
             exports.detach(&owner);
             reply(stream, Ok(()));
         }
+        Ok(Request::KeepOnlyMemories(stacks)) => {
+            exports.keep_only_memories(&stacks);
+            reply(stream, Ok(()));
+        }
         Ok(Request::Shutdown) => {
             reply(stream, Ok(()));
             let _ = shutdown.send(());

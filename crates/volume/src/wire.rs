@@ -32,6 +32,8 @@ pub(crate) enum Request {
     Detach {
         owner: Id,
     },
+    /// Gives up the memory files that [`Attach::keep_memory`] has kept, except those of these stacks.
+    KeepOnlyMemories(Vec<Vec<Id>>),
     /// What has gone wrong with each owner's volumes, if anything has.
     Faults,
     /// Answered once staging has room for an import.

@@ -176,8 +176,10 @@ pub enum StoreCommand {
         #[arg(long)]
         deep: bool,
     },
-    /// Add to the catalog the templates, snapshots and paused sandboxes that only the store has
+    /// Add to the catalog the templates, snapshots and paused sandboxes of servers that do not run
     Reindex,
+    /// After a reindex, stop keeping data for the servers that it adopted from, because they are lost for good
+    Forget,
 }
 
 #[derive(Args, Clone, Copy, Default)]

@@ -15,10 +15,6 @@ impl Credentials {
 }
 
 impl Registries {
-    pub fn login_name(foreign: &Foreign) -> Id {
-        Id::derived_for(foreign.owner.as_deref(), &[foreign.repository.as_bytes()])
-    }
-
     pub fn save_login(&self, name: &Id, login: &str) -> io::Result<()> {
         let path = self.logins.join(name.as_str());
         if fs::read(&path).is_ok_and(|saved| saved == login.as_bytes()) {
@@ -33,6 +29,6 @@ impl Registries {
 
     /// Empty if there is none.
     pub(crate) fn saved_login(&self, foreign: &Foreign) -> Vec<u8> {
-        fs::read(self.logins.join(Self::login_name(foreign).as_str())).unwrap_or_default()
+        fs::read(self.logins.join(foreign.login_name().as_str())).unwrap_or_default()
     }
 }

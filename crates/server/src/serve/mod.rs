@@ -81,6 +81,7 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags, mut signals: Signals) -
     let vmm = choose_vmm(&Assets::of(&home), config.vmm).await?.announce();
     let logins = Logins::new(catalog.clone(), config.storage.registries.clone());
     let node = Arc::new(open_node(&home, &config, &store, logins.clone(), vmm.clone(), &program).await?);
+    tokio::spawn(node.clone().keep_blanks());
     let cluster = match &config.membership {
         Some(membership) => Some(cluster::join(membership, &door, &catalog, &node).await?),
         None => None,
@@ -105,7 +106,8 @@ pub(crate) async fn serve(home: Home, flags: ServeFlags, mut signals: Signals) -
         let scheme = if tls.is_some() { "https" } else { "http" };
         tracing::info!("serving {scheme}://{address} with {} and {disk_export} disks", vmm.state_format());
         let converter = Converter::new(store.clone(), &home.run("scratch"));
-        let upkeep = Upkeep::new(templates.clone(), converter.clone());
+        let upkeep = Upkeep::new(templates.clone(), converter.clone(), logins.clone());
+        tokio::spawn(upkeep.clone().answer_roll_calls());
         config.gc_interval.map(|interval| tokio::spawn(upkeep.clone().collect_every(interval)));
         config.expire_unused.map(|time| tokio::spawn(upkeep.clone().expire_unused(time)));
         let routes = aenv_api::router(Api {

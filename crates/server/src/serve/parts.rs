@@ -101,7 +101,7 @@ pub(super) async fn open_store(home: &Home, storage: &mut Storage) -> Result<Sto
     let record = home.run("store");
     if !Volumes::live_in(&home.run("volumes")).await? {
         write_private(&record, &storage.store)?;
-        return Ok(Store::open(&storage.store, &home.staging())?);
+        return store_at(&storage.store, home);
     }
     if let Ok(running) = read_text(&record)
         && running != storage.store
@@ -110,7 +110,7 @@ pub(super) async fn open_store(home: &Home, storage: &mut Storage) -> Result<Sto
         storage.store = running;
     }
     // Its sandboxes still run, so an outage is to be waited out.
-    let (store, began) = (Store::open(&storage.store, &home.staging())?, Instant::now());
+    let (store, began) = (store_at(&storage.store, home)?, Instant::now());
     while let Err(error) = tokio::task::block_in_place(|| store.root(&Id::random()))
         && began.elapsed() < aenv_volume::OUTAGE_PATIENCE
     {
@@ -118,6 +118,10 @@ pub(super) async fn open_store(home: &Home, storage: &mut Storage) -> Result<Sto
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     Ok(store)
+}
+
+fn store_at(location: &str, home: &Home) -> Result<Store> {
+    Ok(Store::open(location, &home.staging())?.with_metadata_cache(home.metadata_cache()))
 }
 
 fn open_network(fingerprint: &str, config: &Config) -> Result<Network> {
@@ -138,7 +142,7 @@ pub(crate) fn volume_server(home: &Home, settings: &str) -> Result<()> {
     keeper.arg0("aenv").arg("volume-keeper").arg("--home").arg(home.root()).env_clear();
     let config = aenv_volume::ServerConfig {
         directory: home.run("volumes"),
-        store: Store::open(&store, &home.staging())?,
+        store: store_at(&store, home)?,
         cache: (home.cache(), cache_size),
         staging_size: staging_size.unwrap_or(filesystem.f_blocks * filesystem.f_frsize / 2),
         registries,
