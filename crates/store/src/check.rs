@@ -1,30 +1,54 @@
-//! Whether the bucket has, whole, all that its roots need.
+//! Whether the bucket has, whole, all that its roots and a catalog's records need.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::{Arc, Mutex};
 
 use aenv_layer::Source;
 use serde::Serialize;
 
-use crate::{Holder, Id, Layers, Root, Shelf, Snapshot, Store, lock};
+use crate::store::WIDTH;
+use crate::{Holder, Id, Layers, Root, Shelf, Snapshot, Store, in_parallel, lock};
 
 const MOST_PROBLEMS_SHOWN: usize = 100;
 /// Past this, a shared layer is merely checked again.
 const MOST_REMEMBERED: usize = 200_000;
 
 #[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Findings {
     /// Templates, snapshots, sandboxes and blanks.
     pub checked: u64,
     pub damaged: u64,
     /// The first hundred.
     pub problems: Vec<String>,
+    /// Templates, snapshots and paused sandboxes that only the store has. They may be another server's.
+    pub not_in_catalog: u64,
+}
+
+impl Findings {
+    fn add(&mut self, subject: &Id, outcome: io::Result<()>) {
+        self.checked += 1;
+        if let Err(error) = outcome {
+            self.damaged += 1;
+            self.problems.push(format!("{subject}: {error}"));
+            self.problems.truncate(MOST_PROBLEMS_SHOWN);
+        }
+    }
 }
 
 impl Store {
     /// Opens every layer, which reads its index. With `read_all`, also tests every block's checksum.
-    pub fn check(&self, layers: &Arc<Layers>, read_all: bool) -> io::Result<Findings> {
+    ///
+    /// `known` are the roots that the catalog accounts for. `unrooted` has, by their IDs, the roots that its records
+    /// need and the bucket lacks.
+    pub fn check(
+        &self,
+        layers: &Arc<Layers>,
+        read_all: bool,
+        known: &HashSet<Id>,
+        unrooted: &HashMap<Id, Root>,
+    ) -> io::Result<Findings> {
         let (findings, sound) = (Mutex::new(Findings::default()), Mutex::new(HashSet::new()));
         let check_object = |(shelf, id): (Shelf, Id)| {
             if lock(&sound).contains(&id) {
@@ -41,7 +65,7 @@ impl Store {
             sound.insert(id);
             Ok(())
         };
-        let check_root = |root: Root| {
+        let check_root = |root: &Root| {
             root.manifests.iter().try_for_each(|id| {
                 let manifest = self.stored::<Snapshot>(Shelf::Manifests, id)?;
                 let manifest =
@@ -49,20 +73,26 @@ impl Store {
                 manifest.needs().into_iter().try_for_each(check_object)
             })
         };
-        self.each_root(|holder, root| {
-            // What these name may be going, and is no loss.
-            if root
-                .as_ref()
-                .is_ok_and(|root| matches!(root.holder, Holder::Ended { .. } | Holder::Build { .. }))
-            {
-                return Ok(());
-            }
-            let (outcome, mut findings) = (root.and_then(check_root), lock(&findings));
-            findings.checked += 1;
-            if let Err(error) = outcome {
-                findings.damaged += 1;
-                findings.problems.push(format!("{holder}: {error}"));
-                findings.problems.truncate(MOST_PROBLEMS_SHOWN);
+        in_parallel(unrooted, WIDTH, |(id, root)| {
+            let outcome = check_root(root).and(Err(io::Error::other(
+                "it is whole, but its root is missing or out of date: run `aenv store gc`, which writes it again",
+            )));
+            lock(&findings).add(&root.record_id().unwrap_or(id.clone()), outcome);
+            Ok(())
+        })?;
+        let others =
+            self.ids(Shelf::Roots).filter(|id| !id.as_ref().is_ok_and(|id| unrooted.contains_key(id)));
+        self.each_root(others, |id, root| {
+            match root {
+                // What these name may be going, and is no loss.
+                None | Some(Ok(Root { holder: Holder::Ended { .. } | Holder::Build { .. }, .. })) => {}
+                Some(Err(error)) => lock(&findings).add(&id, Err(error)),
+                Some(Ok(root)) => {
+                    let outcome = check_root(&root);
+                    let mut findings = lock(&findings);
+                    findings.not_in_catalog += u64::from(root.record().is_some() && !known.contains(&id));
+                    findings.add(&root.record_id().unwrap_or(id), outcome);
+                }
             }
             Ok(())
         })?;

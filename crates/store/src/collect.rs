@@ -1,8 +1,11 @@
 //! Garbage collection, which needs no lock and no word with the other servers that use the bucket.
 //!
-//! Whatever a server needs is reachable from a root, or was written within the grace period. A need passes from one
-//! holder to another only through a new manifest or an ended root, and both count as held for that period. Roots are
-//! read before manifests, so a hold that was handed on meanwhile is still seen.
+//! Whatever a server needs is in a hold, is reachable from a root, or was written within the grace period. A need passes
+//! from one root to another only through a new manifest or an ended root, and both count as needed for that period.
+//! Holds are read before roots, and roots before manifests, so a need that was handed on meanwhile is still seen.
+//!
+//! An upload is in a hold from before its first byte until its root has landed. So either a collection reads that hold
+//! or that root, or the upload began after the collection did and its objects are young, however the bucket dates them.
 
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::io;
@@ -11,15 +14,25 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
+use crate::hold::Hold;
 use crate::store::WIDTH;
-use crate::{Conversion, Holder, Id, Root, Shelf, Snapshot, Store, in_parallel};
+use crate::{BlankRoot, Conversion, Holder, Id, Shelf, Snapshot, Store, in_parallel};
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Collected {
     pub kept: u64,
     pub kept_bytes: u64,
     pub deleted: u64,
+    #[serde(skip)]
+    marks: Marks,
+}
+
+impl Collected {
+    /// Whether an image that stays in the store needs the login of this name. Rarely, it says so of one that none does.
+    pub fn needs_login(&self, name: &Id) -> bool {
+        self.marks.has(name)
+    }
 }
 
 /// A Bloom filter, so its size is fixed: 32 MiB err about once in 500 when they hold twenty million marks. An error
@@ -48,7 +61,7 @@ impl Marks {
 }
 
 impl Store {
-    /// Deletes what nothing has needed for `grace`, which must be longer than any create, pull or upload takes.
+    /// Deletes what nothing has needed for `grace`, which must be longer than any create or pull takes.
     /// If anything that might hold something cannot be read, nothing below it is deleted.
     pub fn collect(
         &self,
@@ -80,6 +93,12 @@ impl Store {
         };
 
         also_held.into_iter().try_for_each(|manifest| manifest.map(|id| marks.add(&id)))?;
+        sweep(Shelf::Holds, &|id, _| {
+            let Some(hold) = self.stored::<Hold>(Shelf::Holds, id)? else { return Ok(true) };
+            let holds = hold.until > horizon;
+            hold.objects.iter().filter(|_| holds).for_each(|id| marks.add(id));
+            Ok(holds)
+        })?;
         sweep(Shelf::Roots, &|id, _| self.mark_root(id, horizon, &marks))?;
         sweep(Shelf::Manifests, &|id, is_young| {
             let stays = is_young || marks.has(id);
@@ -97,11 +116,9 @@ impl Store {
                 Some(at) if at <= horizon => return Ok(false),
                 // A pull may have just found it, so its layer stays for one more period.
                 None if !is_young && !marks.has(&layer) => {
-                    self.replace(
-                        Shelf::Conversions,
-                        id,
-                        &Conversion { retired_at: Some(SystemTime::now()), ..conversion },
-                    )?;
+                    let retired = Conversion { retired_at: Some(SystemTime::now()), ..conversion };
+                    // A full disk must not stop the collection. The next one tries again.
+                    let _ = self.replace(Shelf::Conversions, id, &retired);
                 }
                 _ => {}
             }
@@ -111,25 +128,42 @@ impl Store {
         for shelf in [Shelf::Layers, Shelf::States, Shelf::Traces] {
             sweep(shelf, &|id, is_young| Ok(is_young || marks.has(id)))?;
         }
+        sweep(Shelf::Multiparts, &|id, is_young| {
+            let stays = is_young || marks.has(id);
+            if !stays {
+                self.bucket.abort_upload(id.as_str())?;
+            }
+            Ok(stays)
+        })?;
         Ok(Collected {
             kept: kept.into_inner(),
             kept_bytes: kept_bytes.into_inner(),
             deleted: deleted.into_inner(),
+            marks,
         })
     }
 
     /// Says whether it still holds. Its times are its own: it may have changed since it was listed.
     fn mark_root(&self, id: &Id, horizon: SystemTime, marks: &Marks) -> io::Result<bool> {
+        // A root with no manifest, such as a cluster's mark, is never entered and so stays.
         let mut followed = Vec::new();
-        while let Some(root) =
-            self.stored::<Root>(Shelf::Roots, id)?.filter(|root| root.manifests != followed)
+        while let Some(BlankRoot { root, until }) =
+            self.stored::<BlankRoot>(Shelf::Roots, id)?.filter(|dated| dated.root.manifests != followed)
         {
-            if let Holder::Ended { at: end }
-            | Holder::RunningSandbox { until: end }
-            | Holder::Build { until: end } = root.holder
-                && end <= horizon
-            {
+            let end = match root.holder {
+                Holder::Ended { at: end }
+                | Holder::RunningSandbox { until: end }
+                | Holder::Build { until: end } => Some(end),
+                Holder::Blank => until,
+                Holder::Template(_) | Holder::PausedSandbox(_) => None,
+            };
+            if end.is_some_and(|end| end <= horizon) {
                 return Ok(false);
+            }
+            if root.holder == Holder::Blank && until.is_none() {
+                let until = Some(SystemTime::now() + BlankRoot::TIME_TO_UPGRADE);
+                // On a full disk this is left to the next collection, and this one goes on to make room.
+                let _ = self.replace(Shelf::Roots, id, &BlankRoot { root: root.clone(), until });
             }
             let were_there = root
                 .manifests
@@ -150,11 +184,7 @@ impl Store {
         let Some(manifest) = self.stored::<Snapshot>(Shelf::Manifests, id)? else { return Ok(false) };
         marks.add(id);
         marks.add(("followed", id));
-        manifest.needs().iter().for_each(|(_, id)| marks.add(id));
-        // For their traces.
-        for foreign in manifest.image.layers.iter().flat_map(|layer| &layer.foreign) {
-            foreign.blobs.iter().for_each(|blob| marks.add(foreign.id_of(blob)));
-        }
+        manifest.references().iter().for_each(|id| marks.add(id));
         Ok(true)
     }
 }

@@ -6,17 +6,20 @@
 //!
 //! Nothing goes up until a [`Root`] or a [`Conversion`] needs it, and nothing stays once none does. Calls block.
 
+mod adoption;
 mod bucket;
 mod cache;
 mod check;
 mod collect;
 mod document;
 mod fair;
+mod hold;
 mod id;
 mod in_use;
 mod layers;
 mod lazy;
 mod manifest;
+mod metadata_cache;
 mod root;
 mod runner;
 mod staging;
@@ -25,6 +28,7 @@ mod trace;
 mod transfer;
 mod upload;
 
+pub use adoption::{Adoption, Answer};
 pub use bucket::Piece;
 pub use cache::{Cache, CacheReport};
 pub use check::Findings;
@@ -38,7 +42,7 @@ pub use manifest::{
     Added, Blob, Defaults, Foreign, Image, ImageLayer, Memory, Placement, Placing, Platform, Ready, Shape,
     Snapshot, Start,
 };
-pub use root::{Conversion, Holder, Root};
+pub use root::{BlankRoot, Conversion, Holder, Root};
 pub use runner::{Runner, in_parallel, install_tls, tls_provider};
 pub use staging::allocated_bytes;
 pub use store::{Shelf, Store};
@@ -54,7 +58,12 @@ fn about(what: impl std::fmt::Display, error: &std::io::Error) -> std::io::Error
 
 /// Whether a far store has failed to answer as it should, which may pass.
 pub fn is_outage(error: &std::io::Error) -> bool {
-    error.kind() == std::io::ErrorKind::NotConnected
+    error.kind() == std::io::ErrorKind::NotConnected || is_refusal(error)
+}
+
+/// Whether a far store has answered that the credentials or the bucket's name are wrong.
+pub fn is_refusal(error: &std::io::Error) -> bool {
+    error.kind() == std::io::ErrorKind::ConnectionRefused
 }
 
 /// Turns "not found" into `None`.

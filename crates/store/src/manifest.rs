@@ -45,6 +45,16 @@ impl Snapshot {
         let state = self.memory.iter().map(|memory| (Shelf::States, memory.state.clone()));
         layers.map(|id| (Shelf::Layers, id.clone())).chain(state).collect()
     }
+
+    /// All that a collection keeps for it: those objects, and the traces and logins of the layers in registries.
+    pub(crate) fn references(&self) -> Vec<Id> {
+        let mut ids: Vec<_> = self.needs().into_iter().map(|(_, id)| id).collect();
+        for foreign in self.image.layers.iter().flat_map(|layer| &layer.foreign) {
+            ids.extend(foreign.blobs.iter().map(|blob| foreign.id_of(blob)));
+            ids.push(foreign.login_name());
+        }
+        ids
+    }
 }
 
 /// What a capture stored that the one before had not, before compression.
@@ -133,6 +143,11 @@ pub struct Blob {
 }
 
 impl Foreign {
+    /// What the login for its repository is saved under.
+    pub fn login_name(&self) -> Id {
+        Id::derived_for(self.owner.as_deref(), &[self.repository.as_bytes()])
+    }
+
     /// What a blob is cached under. Its digest cannot be checked on a part, so no other registry may supply it.
     pub fn id_of(&self, blob: &Blob) -> Id {
         Id::derived_for(self.owner.as_deref(), &[self.repository.as_bytes(), blob.digest.as_bytes()])

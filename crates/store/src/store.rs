@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -12,8 +12,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::bucket::{self, Bucket};
+use crate::metadata_cache::MetadataCache;
 use crate::staging::{Staging, holder_of};
-use crate::{Conversion, Id, Root, Snapshot, about, document, found, in_parallel, lock};
+use crate::{BlankRoot, Conversion, Id, Root, Snapshot, about, document, found, in_parallel, lock};
 
 /// How many requests for small objects are in flight when all must be read.
 pub(crate) const WIDTH: usize = 16;
@@ -30,11 +31,28 @@ pub enum Shelf {
     Roots,
     /// What to prefetch of a layer.
     Traces,
+    Holds,
+    /// Uploads to S3 that are in parts and not finished.
+    Multiparts,
+    RollCalls,
+    Answers,
+    Adoptions,
 }
 
 impl Shelf {
-    pub(crate) const ALL: [Self; 6] =
-        [Self::Layers, Self::States, Self::Manifests, Self::Conversions, Self::Roots, Self::Traces];
+    pub(crate) const ALL: [Self; 11] = [
+        Self::Layers,
+        Self::States,
+        Self::Manifests,
+        Self::Conversions,
+        Self::Roots,
+        Self::Traces,
+        Self::Holds,
+        Self::Multiparts,
+        Self::RollCalls,
+        Self::Answers,
+        Self::Adoptions,
+    ];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -44,6 +62,11 @@ impl Shelf {
             Self::Conversions => "conversions",
             Self::Roots => "roots",
             Self::Traces => "traces",
+            Self::Holds => "holds",
+            Self::Multiparts => "multiparts",
+            Self::RollCalls => "rollcalls",
+            Self::Answers => "answers",
+            Self::Adoptions => "adoptions",
         }
     }
 
@@ -59,6 +82,7 @@ pub struct Store {
     pub(crate) bucket: Arc<dyn Bucket>,
     /// Recent manifests and states from a far bucket, and their total size.
     remembered: Arc<Mutex<(HashMap<String, Bytes>, usize)>>,
+    metadata_cache: Option<Arc<MetadataCache>>,
 }
 
 impl Store {
@@ -67,7 +91,13 @@ impl Store {
         let staged = Staging::open(staging).map_err(|error| about(staging.display(), &error))?;
         let bucket = bucket::open(location, staging)
             .map_err(|error| about(format!("the store {location}"), &error))?;
-        Ok(Self { staging: Arc::new(staged), bucket, remembered: Arc::default() })
+        Ok(Self { staging: Arc::new(staged), bucket, remembered: Arc::default(), metadata_cache: None })
+    }
+
+    /// Keeps copies of a far bucket's manifests and states in `directory`.
+    #[must_use]
+    pub fn with_metadata_cache(self, directory: PathBuf) -> Self {
+        Self { metadata_cache: self.is_far().then(|| Arc::new(MetadataCache::new(directory))), ..self }
     }
 
     /// Stages `file`, which must never change again. It is linked, not copied, if it is on the same filesystem.
@@ -116,19 +146,25 @@ impl Store {
         self.staging.put_root(holder, &document::encode(root)?)
     }
 
+    pub fn put_blank_root(&self, holder: &Id, root: &BlankRoot) -> io::Result<()> {
+        self.staging.put_root(holder, &document::encode(root)?)
+    }
+
     pub fn manifest(&self, id: &Id) -> io::Result<Snapshot> {
         if let Some(bytes) = self.near(Shelf::Manifests, id)? {
             return document::decode(&bytes);
         }
-        let key = Shelf::Manifests.key(id);
-        self.fetch(&key, |bytes| document::decode(&bytes).inspect(|_| self.remember(key.clone(), bytes)))
+        let open = |bytes: Bytes| {
+            document::decode(&bytes).inspect(|_| self.keep_fetched(Shelf::Manifests, id, bytes))
+        };
+        self.fetch(&Shelf::Manifests.key(id), open)
     }
 
     pub fn state(&self, id: &Id) -> io::Result<Bytes> {
         match self.near(Shelf::States, id)? {
             Some(bytes) => Ok(bytes),
             None => {
-                self.stored_state(id).inspect(|bytes| self.remember(Shelf::States.key(id), bytes.clone()))
+                self.stored_state(id).inspect(|bytes| self.keep_fetched(Shelf::States, id, bytes.clone()))
             }
         }
     }
@@ -143,6 +179,14 @@ impl Store {
     }
 
     pub fn root(&self, holder: &Id) -> io::Result<Option<Root>> {
+        self.latest_root(holder)
+    }
+
+    pub fn blank_root(&self, holder: &Id) -> io::Result<Option<BlankRoot>> {
+        self.latest_root(holder)
+    }
+
+    fn latest_root<T: DeserializeOwned>(&self, holder: &Id) -> io::Result<Option<T>> {
         let suffix = format!("-{holder}");
         let waiting = self.staging.names(Shelf::Roots)?.into_iter().rfind(|name| name.ends_with(&suffix));
         match waiting.map(|name| self.staged(Shelf::Roots, &name)).transpose()?.flatten() {
@@ -156,11 +200,25 @@ impl Store {
         Ok(self.staging.names(Shelf::Roots)?.iter().filter_map(|entry| holder_of(entry)).collect())
     }
 
-    /// Shows `visit` every root in the bucket, from several threads.
-    pub fn each_root(&self, visit: impl Fn(Id, io::Result<Root>) -> io::Result<()> + Sync) -> io::Result<()> {
-        in_parallel(self.bucket.list(Shelf::Roots.name()), WIDTH, |object| {
-            let Ok(id) = Id::try_from(object?.name) else { return Ok(()) };
-            self.stored(Shelf::Roots, &id).transpose().map_or(Ok(()), |root| visit(id, root))
+    /// Those that are in the bucket, in any order.
+    pub fn ids(&self, shelf: Shelf) -> impl Iterator<Item = io::Result<Id>> + Send {
+        // What has no ID is a write that is under way, or was when its writer died.
+        self.bucket
+            .list(shelf.name())
+            .filter_map(|object| object.map(|it| it.name.try_into().ok()).transpose())
+    }
+
+    /// Reads the roots of `holders` from the bucket and shows them to `visit`, from several threads. One that is
+    /// missing is `None`.
+    pub fn each_root(
+        &self,
+        holders: impl Iterator<Item = io::Result<Id>> + Send,
+        visit: impl Fn(Id, Option<io::Result<Root>>) -> io::Result<()> + Sync,
+    ) -> io::Result<()> {
+        in_parallel(holders, WIDTH, |holder| {
+            let holder = holder?;
+            let root = self.stored(Shelf::Roots, &holder).transpose();
+            visit(holder, root)
         })
     }
 
@@ -274,10 +332,27 @@ impl Store {
             .map_err(|error| about(format!("the store's {key}"), &error))
     }
 
-    /// From memory or from staging.
+    /// From memory, from staging or from the metadata cache.
     fn near(&self, shelf: Shelf, id: &Id) -> io::Result<Option<Bytes>> {
         let remembered = lock(&self.remembered).0.get(&shelf.key(id)).cloned();
-        remembered.map_or_else(|| self.staged(shelf, id.as_str()), |bytes| Ok(Some(bytes)))
+        let fresh = remembered.map_or_else(|| self.staged(shelf, id.as_str()), |bytes| Ok(Some(bytes)))?;
+        let Some(cache) = &self.metadata_cache else { return Ok(fresh) };
+        cache.touch(id);
+        Ok(fresh.or_else(|| cache.get(id)))
+    }
+
+    fn keep_fetched(&self, shelf: Shelf, id: &Id, bytes: Bytes) {
+        self.metadata_cache.iter().for_each(|cache| cache.put(id, &bytes));
+        self.remember(shelf.key(id), bytes);
+    }
+
+    /// For a staged object that is now in the bucket, and about to leave staging.
+    pub(crate) fn keep_uploaded(&self, shelf: Shelf, id: &Id) {
+        if let (Some(cache), Shelf::Manifests | Shelf::States) = (&self.metadata_cache, shelf)
+            && let Ok(Some(bytes)) = self.staged(shelf, id.as_str())
+        {
+            cache.put(id, &bytes);
+        }
     }
 
     pub(crate) fn is_far(&self) -> bool {

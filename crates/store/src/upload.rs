@@ -1,6 +1,8 @@
 //! Empties staging into the bucket: layers and states, then the documents that name them, then the roots.
+//!
+//! Until its root is there, a hold keeps an object from collections.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -17,6 +19,8 @@ use crate::{
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+/// How soon the hold covers a root that waits behind a long upload. Until then the grace period does.
+const HOLD_INTERVAL: Duration = Duration::from_secs(60);
 const ROOTS_AT_ONCE: usize = 256;
 /// Nothing of a batch is durable, or gives back its space, before all of it is up.
 const BYTES_AT_ONCE: u64 = 256 << 20;
@@ -27,8 +31,10 @@ const ORPHAN_AGE: Duration = Duration::from_secs(600);
 pub struct Uploader {
     store: Store,
     layers: Arc<Layers>,
-    /// Layers of a batch that failed later, which need not go up twice.
+    /// Layers of a batch that failed later, which need not go up twice, and when each upload began.
     sent: Mutex<HashMap<Id, Instant>>,
+    /// Whether the bucket may have this uploader's hold. It is locked while the hold changes or staging shrinks.
+    is_holding: Mutex<bool>,
 }
 
 /// Staged objects, each of which needs only what is in the bucket or in an earlier list.
@@ -37,14 +43,32 @@ struct Batch {
     blobs: HashSet<(Shelf, Id)>,
     documents: HashSet<(Shelf, Id)>,
     roots: Vec<String>,
+    /// How many of the waiting roots and conversions it covers.
+    entries: usize,
 }
 
 impl Uploader {
     pub fn new(store: Store, layers: Arc<Layers>) -> Self {
-        Self { store, layers, sent: Mutex::default() }
+        // A predecessor that died may have left its hold.
+        Self { store, layers, sent: Mutex::default(), is_holding: true.into() }
     }
 
     pub fn run(&self) -> ! {
+        std::thread::scope(|scope| {
+            scope.spawn(|| self.keep_holding());
+            self.keep_uploading()
+        })
+    }
+
+    fn keep_holding(&self) {
+        loop {
+            std::thread::sleep(HOLD_INTERVAL);
+            // The uploads meet the same failure, and report it.
+            let _ = self.hold_all_waiting();
+        }
+    }
+
+    fn keep_uploading(&self) -> ! {
         let (mut backoff, mut swept, trouble) =
             (POLL_INTERVAL, Instant::now(), self.store.staging.trouble_file());
         loop {
@@ -92,8 +116,14 @@ impl Uploader {
     }
 
     /// Says whether there was any.
-    fn upload_some(&self) -> io::Result<bool> {
-        let Batch { blobs, documents, roots } = self.next_batch()?;
+    pub(crate) fn upload_some(&self) -> io::Result<bool> {
+        let Batch { blobs, documents, roots, entries } = self.next_batch()?;
+        if roots.is_empty() && documents.is_empty() {
+            return Ok(false);
+        }
+        if !blobs.is_empty() {
+            self.hold_all_waiting()?;
+        }
         in_parallel(&blobs, LAYERS_AT_ONCE, |(shelf, id)| self.send_blob(*shelf, id))?;
         in_parallel(&blobs, WIDTH, |(shelf, id)| self.confirm(*shelf, id))?;
         in_parallel(&documents, WIDTH, |(shelf, id)| self.send(*shelf, id.as_str(), id))?;
@@ -101,14 +131,50 @@ impl Uploader {
             roots.iter().filter_map(|entry| Some((holder_of(entry)?, entry))).collect();
         in_parallel(&latest, WIDTH, |(holder, entry)| self.send(Shelf::Roots, entry, holder))?;
 
-        // Only now, since until its root is there a collection may take an object, and it must be sent again.
+        let mut is_holding = lock(&self.is_holding);
+        if *is_holding && self.waiting()?.len() == entries {
+            self.store.hold(&self.store.staging.id, BTreeSet::new())?;
+            *is_holding = false;
+        }
+        // Only now, since after a failure an object may have to be sent again.
         for (shelf, id) in blobs.iter().chain(&documents) {
+            self.store.keep_uploaded(*shelf, id);
             fs::remove_file(self.store.staging.path(*shelf, id.as_str()))?;
             self.layers.moved(id);
         }
         roots.iter().try_for_each(|entry| fs::remove_file(self.store.staging.path(Shelf::Roots, entry)))?;
         lock(&self.sent).clear();
-        Ok(!(roots.is_empty() && documents.is_empty()))
+        Ok(true)
+    }
+
+    /// Holds all that the waiting roots and conversions need. That includes what is in the bucket already, whose other
+    /// users may be deleted while they wait.
+    fn hold_all_waiting(&self) -> io::Result<()> {
+        let mut is_holding = lock(&self.is_holding);
+        let mut objects = BTreeSet::new();
+        for (shelf, name) in self.waiting()? {
+            // One that cannot be read is reported when its turn comes, and must not hold up those before it.
+            objects.extend(self.references_of(shelf, &name).unwrap_or_default());
+        }
+        if objects.is_empty() {
+            return Ok(());
+        }
+        *is_holding = true;
+        self.store.hold(&self.store.staging.id, objects)
+    }
+
+    /// A collection itself follows a manifest that is in the bucket.
+    fn references_of(&self, shelf: Shelf, name: &str) -> io::Result<Vec<Id>> {
+        if shelf == Shelf::Conversions {
+            return Ok(self.batch_of(shelf, name)?.blobs.into_iter().map(|(_, id)| id).collect());
+        }
+        let mut references = Vec::new();
+        for id in self.read::<Root>(shelf, name)?.map(|root| root.manifests).unwrap_or_default() {
+            let manifest = self.read::<Snapshot>(Shelf::Manifests, id.as_str())?;
+            references.extend(manifest.iter().flat_map(Snapshot::references));
+            references.push(id);
+        }
+        Ok(references)
     }
 
     /// Roots in their order, and then conversions.
@@ -122,13 +188,14 @@ impl Uploader {
     fn next_batch(&self) -> io::Result<Batch> {
         let (mut batch, mut bytes) = (Batch::default(), 0);
         for (shelf, name) in self.waiting()?.into_iter().take(ROOTS_AT_ONCE) {
-            let Batch { blobs, documents, roots } = self.batch_of(shelf, &name)?;
+            let Batch { blobs, documents, roots, .. } = self.batch_of(shelf, &name)?;
             for (shelf, id) in blobs.difference(&batch.blobs) {
                 bytes += fs::metadata(self.store.staging.path(*shelf, id.as_str()))?.len();
             }
             batch.blobs.extend(blobs);
             batch.documents.extend(documents);
             batch.roots.extend(roots);
+            batch.entries += 1;
             if bytes > BYTES_AT_ONCE {
                 break;
             }
@@ -157,7 +224,8 @@ impl Uploader {
         Ok(batch)
     }
 
-    /// A blob that went up long ago, and that nothing names yet, may have been collected.
+    /// A blob whose upload began long ago may have been collected after all: a hold lapses in a long outage, and
+    /// servers of earlier releases know no holds.
     fn confirm(&self, shelf: Shelf, id: &Id) -> io::Result<()> {
         let is_old = lock(&self.sent).get(id).is_some_and(|when| when.elapsed() > ORPHAN_AGE);
         if is_old && found(self.store.bucket.read(&shelf.key(id), 0..1))?.is_none() {
@@ -185,6 +253,7 @@ impl Uploader {
         }
         let path = self.store.staging.path(shelf, id.as_str());
         let file = FileSource::open(&path)?;
+        let began = Instant::now();
         self.store.bucket.put(&shelf.key(id), &|output| {
             let mut output = self.layers.caching(shelf, id, file.size(), output);
             match aenv_layer::is_compressed(&file)? {
@@ -197,7 +266,7 @@ impl Uploader {
             output.finish();
             Ok(())
         })?;
-        lock(&self.sent).insert(id.clone(), Instant::now());
+        lock(&self.sent).insert(id.clone(), began);
         Ok(())
     }
 

@@ -22,6 +22,7 @@ pub struct Piece {
 pub(crate) struct Object {
     pub(crate) name: String,
     pub(crate) size: u64,
+    /// AWS dates an object that went up in parts from the start of its upload.
     pub(crate) modified: SystemTime,
 }
 
@@ -35,6 +36,10 @@ pub(crate) trait Bucket: Send + Sync {
     fn read(&self, key: &str, range: Range<u64>) -> io::Result<Piece>;
     /// When this returns the object is durable. It appears whole or not at all, in place of any other.
     fn put(&self, key: &str, content: Content<'_>) -> io::Result<()>;
+    /// Frees the parts of an unfinished upload that has a record of this name on [`crate::Shelf::Multiparts`].
+    fn abort_upload(&self, _name: &str) -> io::Result<()> {
+        Ok(())
+    }
     fn delete(&self, key: &str) -> io::Result<()>;
     /// In any order, and in bounded memory.
     fn list(&self, shelf: &str) -> Listing<'_>;

@@ -1,7 +1,8 @@
 //! A bucket in S3, or in a server that speaks it.
 
-use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Write};
+mod upload;
+
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,17 +11,16 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::path::Path;
-use object_store::{ClientOptions, GetOptions, MultipartUpload, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ClientOptions, GetOptions, ObjectStore, ObjectStoreExt, RetryConfig};
 use reqwest::Url;
 
+use self::upload::Upload;
 use super::{Bucket, Content, Listing, Object, Piece};
 use crate::{Runner, install_tls};
 
 /// A read that is silent for this long is made again.
 const STALL: Duration = Duration::from_secs(10);
 const SLOWEST_PART: Duration = Duration::from_secs(120);
-const SMALLEST_PART: usize = 8 << 20;
-const PARTS_AT_ONCE: usize = 2;
 
 pub(super) struct S3 {
     reader: AmazonS3,
@@ -121,9 +121,14 @@ fn configure(bucket: &str, variable: impl Fn(&str) -> Option<String>) -> io::Res
 }
 
 fn failure(error: object_store::Error) -> io::Error {
-    let is_missing =
-        matches!(error, object_store::Error::NotFound { .. }) && !error.to_string().contains("NoSuchBucket");
-    io::Error::new(if is_missing { ErrorKind::NotFound } else { ErrorKind::NotConnected }, error.to_string())
+    use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
+    let message = error.to_string();
+    let kind = match error {
+        NotFound { .. } if !message.contains("NoSuchBucket") => ErrorKind::NotFound,
+        NotFound { .. } | PermissionDenied { .. } | Unauthenticated { .. } => ErrorKind::ConnectionRefused,
+        _ => ErrorKind::NotConnected,
+    };
+    io::Error::new(kind, message)
 }
 
 impl Bucket for S3 {
@@ -136,14 +141,11 @@ impl Bucket for S3 {
     }
 
     fn put(&self, key: &str, content: Content<'_>) -> io::Result<()> {
-        let (buffer, sending) = (Vec::new(), VecDeque::new());
-        let mut upload =
-            Upload { bucket: self, path: self.path(key), buffer, multipart: None, parts: 0, sending };
-        let outcome = content(&mut upload).and_then(|()| upload.finish());
-        if let Some(mut abandoned) = upload.multipart.take() {
-            let _ = self.runner.run(async move { abandoned.abort().await.map_err(failure) });
-        }
-        outcome
+        Upload::new(self, key).send(content)
+    }
+
+    fn abort_upload(&self, name: &str) -> io::Result<()> {
+        upload::abort(self, name)
     }
 
     fn delete(&self, key: &str) -> io::Result<()> {
@@ -175,64 +177,6 @@ impl Bucket for S3 {
 
     fn local(&self) -> Option<&PathBuf> {
         None
-    }
-}
-
-/// One request if the content turns out small, else parts.
-struct Upload<'a> {
-    bucket: &'a S3,
-    path: Path,
-    buffer: Vec<u8>,
-    multipart: Option<Box<dyn MultipartUpload>>,
-    parts: usize,
-    sending: VecDeque<Box<dyn FnOnce() -> io::Result<()>>>,
-}
-
-impl Upload<'_> {
-    fn send_part(&mut self) -> io::Result<()> {
-        let (client, path, runner) = (self.bucket.writer.clone(), self.path.clone(), &self.bucket.runner);
-        let multipart = match &mut self.multipart {
-            Some(multipart) => multipart,
-            none => {
-                none.insert(runner.run(async move { client.put_multipart(&path).await.map_err(failure) })?)
-            }
-        };
-        let part = multipart.put_part(std::mem::take(&mut self.buffer).into());
-        self.sending.push_back(runner.start(async { part.await.map_err(failure) }));
-        self.parts += 1;
-        self.sending.drain(..self.sending.len().saturating_sub(PARTS_AT_ONCE)).try_for_each(|sent| sent())
-    }
-
-    fn finish(&mut self) -> io::Result<()> {
-        if self.multipart.is_some() && !self.buffer.is_empty() {
-            self.send_part()?;
-        }
-        self.sending.drain(..).try_for_each(|sent| sent())?;
-        let (client, path, whole) =
-            (self.bucket.writer.clone(), self.path.clone(), std::mem::take(&mut self.buffer));
-        let multipart = self.multipart.take();
-        self.bucket.runner.run(async move {
-            let stored = match multipart {
-                Some(mut multipart) => multipart.complete().await,
-                None => client.put(&path, whole.into()).await,
-            };
-            stored.map(drop).map_err(failure)
-        })
-    }
-}
-
-impl Write for Upload<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.buffer.extend_from_slice(bytes);
-        // They grow, because there may be only 10,000.
-        if self.buffer.len() >= SMALLEST_PART << (self.parts / 1500) {
-            self.send_part()?;
-        }
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::*;
 use crate::bucket::{Bucket, Content, Listing, Piece};
-use crate::lock;
+use crate::{Cache, Layers, Root, Uploader, lock};
 
 const GRACE: Duration = Duration::from_secs(3600);
 
@@ -107,4 +107,92 @@ fn a_root_that_ends_after_it_was_listed_gets_its_grace() {
     });
     assert_eq!(overtaken.collect(GRACE, std::iter::empty()).unwrap().deleted, 0);
     assert_eq!(store.collect(Duration::ZERO, std::iter::empty()).unwrap().deleted, 3);
+}
+
+/// A real bucket that dates objects as AWS dates one that went up in parts: from the start of its upload, which here
+/// took longer than the grace period. Another server collects before every write.
+struct Slow(Store);
+
+impl Bucket for Slow {
+    fn get(&self, key: &str) -> io::Result<Bytes> {
+        self.0.bucket.get(key)
+    }
+
+    fn read(&self, key: &str, range: Range<u64>) -> io::Result<Piece> {
+        self.0.bucket.read(key, range)
+    }
+
+    fn put(&self, key: &str, content: Content<'_>) -> io::Result<()> {
+        self.0.collect(GRACE, std::iter::empty())?;
+        self.0.bucket.put(key, content)?;
+        std::fs::File::open(self.local().unwrap().join(key))?.set_modified(SystemTime::now() - 2 * GRACE)
+    }
+
+    fn delete(&self, key: &str) -> io::Result<()> {
+        self.0.bucket.delete(key)
+    }
+
+    fn list(&self, shelf: &str) -> Listing<'_> {
+        self.0.bucket.list(shelf)
+    }
+
+    fn local(&self) -> Option<&PathBuf> {
+        self.0.bucket.local()
+    }
+}
+
+#[test]
+fn nothing_is_deleted_whose_root_is_still_to_land_however_long_its_upload_takes() {
+    let home = tempfile::tempdir().unwrap();
+    let (other, [parent, _, inherited]) = old_store(&home);
+    let own = Id::random();
+    other.put_with(Shelf::Layers, &own, |file| io::Write::write_all(file, &[1; 4096])).unwrap();
+    let disk = vec![inherited.clone(), own.clone()];
+    let manifest = other.put_manifest(&Snapshot { disk, ..Snapshot::default() }).unwrap();
+    let root = Root { manifests: vec![manifest.clone()], holder: Holder::Template(().into()) };
+    other.put_root(&Id::random(), &root).unwrap();
+    // Its parent was deleted, and the parent's grace period ends once the upload has begun.
+    let collector = interrupted(&other, Shelf::Holds.key(&other.staging.id), move |other| {
+        let holder = Holder::Ended { at: SystemTime::UNIX_EPOCH };
+        other
+            .replace(Shelf::Roots, &parent, &Root { holder, ..other.root(&parent).unwrap().unwrap() })
+            .unwrap();
+    });
+    let mut store = other.clone();
+    store.bucket = Arc::new(Slow(collector));
+    let layers = Layers::new(store.clone(), Cache::temporary(home.path()).unwrap(), Duration::ZERO);
+
+    assert!(Uploader::new(store, layers).upload_some().unwrap());
+    assert_eq!(other.ids(Shelf::Holds).count(), 0, "the hold ends with the upload");
+    assert_eq!(other.collect(GRACE, std::iter::empty()).unwrap().kept, 4);
+    assert!(file(&other, Shelf::Manifests, &manifest).exists());
+    assert!([own, inherited].iter().all(|layer| file(&other, Shelf::Layers, layer).exists()));
+}
+
+#[test]
+fn the_hold_of_a_dead_server_lapses() {
+    let home = tempfile::tempdir().unwrap();
+    let (store, _) = old_store(&home);
+    let [holder, layer] = [(); 2].map(|()| Id::random());
+    put_old(&store, Shelf::Layers, &layer, &());
+    store.hold(&holder, [layer.clone()].into()).unwrap();
+    assert_eq!(store.collect(Duration::ZERO, std::iter::empty()).unwrap().deleted, 0);
+    put_old(&store, Shelf::Holds, &holder, &Hold { objects: [layer].into(), until: SystemTime::UNIX_EPOCH });
+    assert_eq!(store.collect(GRACE, std::iter::empty()).unwrap().deleted, 2);
+}
+
+#[test]
+fn a_blank_that_nobody_renews_goes_but_a_clusters_mark_stays() {
+    let home = tempfile::tempdir().unwrap();
+    // Its root is as the last release wrote it, with no time.
+    let (store, [blank, ..]) = old_store(&home);
+    let mark = Id::random();
+    store.mark(&mark).unwrap();
+    assert_eq!(store.collect(Duration::ZERO, std::iter::empty()).unwrap().deleted, 0);
+    let dated = store.blank_root(&blank).unwrap().unwrap();
+    assert!(dated.until.unwrap() > SystemTime::now() + BlankRoot::TIME_TO_UPGRADE - GRACE);
+    assert_eq!(store.blank_root(&mark).unwrap().unwrap().until, None);
+
+    store.replace(Shelf::Roots, &blank, &BlankRoot { until: Some(SystemTime::UNIX_EPOCH), ..dated }).unwrap();
+    assert_eq!(store.collect(GRACE, std::iter::empty()).unwrap().deleted, 3);
 }

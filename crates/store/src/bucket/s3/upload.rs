@@ -1,0 +1,142 @@
+//! Writing an object to S3: one request if it turns out small, else parts.
+//!
+//! S3 keeps and bills the parts of an upload that is never finished, and lists none of them as an object. So each such
+//! upload has a record in the bucket, from which the next attempt or a collection aborts it.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+
+use object_store::ObjectStoreExt;
+use object_store::multipart::{MultipartStore, PartId};
+use serde::{Deserialize, Serialize};
+
+use super::{S3, failure};
+use crate::bucket::{Bucket, Content};
+use crate::{Shelf, document, found};
+
+const SMALLEST_PART: usize = 8 << 20;
+const PARTS_AT_ONCE: usize = 2;
+
+/// Stored under its object's name.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    key: String,
+    upload_id: String,
+}
+
+pub(super) struct Upload<'a> {
+    bucket: &'a S3,
+    key: &'a str,
+    buffer: Vec<u8>,
+    /// Once it is in parts.
+    id: Option<String>,
+    sending: VecDeque<Box<dyn FnOnce() -> io::Result<PartId>>>,
+    sent: Vec<PartId>,
+}
+
+impl<'a> Upload<'a> {
+    pub(super) fn new(bucket: &'a S3, key: &'a str) -> Self {
+        Self { bucket, key, buffer: Vec::new(), id: None, sending: VecDeque::new(), sent: Vec::new() }
+    }
+
+    pub(super) fn send(mut self, content: Content<'_>) -> io::Result<()> {
+        let outcome = content(&mut self).and_then(|()| self.finish());
+        if self.id.is_some() {
+            // A record that stays is found by the next attempt, or by a collection.
+            let _ = match outcome {
+                Ok(()) => self.bucket.delete(&Shelf::Multiparts.key(self.name())),
+                Err(_) => abort(self.bucket, self.name()),
+            };
+        }
+        outcome
+    }
+
+    fn name(&self) -> &str {
+        self.key.rsplit_once('/').map_or(self.key, |(_, name)| name)
+    }
+
+    fn parts(&self) -> usize {
+        self.sent.len() + self.sending.len()
+    }
+
+    fn begin(&self) -> io::Result<String> {
+        abort(self.bucket, self.name())?;
+        let (client, path) = (self.bucket.writer.clone(), self.bucket.path(self.key));
+        let id =
+            self.bucket.runner.run(async move { client.create_multipart(&path).await.map_err(failure) })?;
+        let record = document::encode(&Record { key: self.key.into(), upload_id: id.clone() })?;
+        self.bucket.put(&Shelf::Multiparts.key(self.name()), &|output| output.write_all(&record))?;
+        Ok(id)
+    }
+
+    fn send_part(&mut self) -> io::Result<()> {
+        let id = self.id.clone().map_or_else(|| self.begin(), Ok)?;
+        self.id = Some(id.clone());
+        let (client, path) = (self.bucket.writer.clone(), self.bucket.path(self.key));
+        let index = self.parts();
+        let bytes = std::mem::take(&mut self.buffer).into();
+        let part = async move { client.put_part(&path, &id, index, bytes).await.map_err(failure) };
+        self.sending.push_back(self.bucket.runner.start(part));
+        self.wait_for_all_but(PARTS_AT_ONCE)
+    }
+
+    fn wait_for_all_but(&mut self, count: usize) -> io::Result<()> {
+        for outcome in self.sending.drain(..self.sending.len().saturating_sub(count)) {
+            self.sent.push(outcome()?);
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self) -> io::Result<()> {
+        if self.id.is_some() && !self.buffer.is_empty() {
+            self.send_part()?;
+        }
+        self.wait_for_all_but(0)?;
+        let (client, path) = (self.bucket.writer.clone(), self.bucket.path(self.key));
+        let id = self.id.clone();
+        let parts = std::mem::take(&mut self.sent);
+        let whole = std::mem::take(&mut self.buffer);
+        self.bucket.runner.run(async move {
+            let stored = match id {
+                Some(id) => client.complete_multipart(&path, &id, parts).await,
+                None => client.put(&path, whole.into()).await,
+            };
+            stored.map(drop).map_err(failure)
+        })
+    }
+}
+
+impl Write for Upload<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.buffer.extend_from_slice(bytes);
+        // They grow, because there may be only 10,000.
+        if self.buffer.len() >= SMALLEST_PART << (self.parts() / 1500) {
+            self.send_part()?;
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Aborts the upload whose record has this name, if there is one, and deletes the record.
+pub(super) fn abort(bucket: &S3, name: &str) -> io::Result<()> {
+    let record_key = Shelf::Multiparts.key(name);
+    let Some(bytes) = found(bucket.get(&record_key))? else { return Ok(()) };
+    // A damaged record must not block its object's uploads.
+    if let Ok(Record { key, upload_id }) = document::decode(&bytes) {
+        let (client, path) = (bucket.writer.clone(), bucket.path(&key));
+        let aborted = bucket
+            .runner
+            .run(async move { client.abort_multipart(&path, &upload_id).await.map_err(failure) });
+        // It may have been finished already. Credentials that may not abort leave it to the bucket's own rules.
+        if let Err(error) = found(aborted)
+            && !crate::is_refusal(&error)
+        {
+            return Err(error);
+        }
+    }
+    bucket.delete(&record_key)
+}
