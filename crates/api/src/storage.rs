@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_store::{Collected, Findings};
-use aenv_template::{Reindexed, Upkeep};
+use aenv_template::{Forgotten, Reindexed, Upkeep};
 use aenv_volume::Status;
 use axum::Json;
 use axum::extract::State;
@@ -24,6 +24,7 @@ pub(crate) fn routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(collect))
         .routes(routes!(check))
         .routes(routes!(reindex))
+        .routes(routes!(forget))
 }
 
 /// The counts are since the volume server started.
@@ -85,6 +86,9 @@ struct Collect {
     responses((status = 200, description = "How many objects were `kept` and `deleted`, and `keptBytes`", body = Object)))]
 async fn collect(State(api): Shared, Body(request): Body<Collect>) -> Result<Json<Collected>> {
     let grace = request.grace.map_or(Upkeep::GRACE, |seconds| Duration::from_secs(seconds.into()));
+    if let Err(error) = api.node.trim_blanks(grace).await {
+        tracing::warn!("unused blanks stay until the next collection: {error:#}");
+    }
     Ok(Json(api.upkeep.collect(grace).await?))
 }
 
@@ -94,16 +98,23 @@ struct Check {
     deep: Option<bool>,
 }
 
-/// Check that the store has all that its templates and sandboxes need
+/// Check that the store has all that its roots and the catalog's records need
 #[utoipa::path(post, path = "/aenv/v1/store/check", request_body = Check,
-    responses((status = 200, description = "How many were `checked` and `damaged`, and the `problems`", body = Object)))]
+    responses((status = 200, description = "How many were `checked` and `damaged`, the `problems`, and how many are `notInCatalog`", body = Object)))]
 async fn check(State(api): Shared, Body(request): Body<Check>) -> Result<Json<Findings>> {
     Ok(Json(api.upkeep.check(request.deep == Some(true)).await?))
 }
 
-/// Add to the catalog what only the store has
+/// Add to the catalog what the store has of servers that do not run
 #[utoipa::path(post, path = "/aenv/v1/store/reindex",
     responses((status = 200, description = "How many `templates` and `sandboxes` were added", body = Object)))]
 async fn reindex(State(api): Shared) -> Result<Json<Reindexed>> {
     Ok(Json(api.upkeep.reindex().await?))
+}
+
+/// Stop keeping data for the servers whose records a reindex has adopted, unless they have come back
+#[utoipa::path(post, path = "/aenv/v1/store/forget",
+    responses((status = 200, description = "How many of their records were `released`", body = Object)))]
+async fn forget(State(api): Shared) -> Result<Json<Forgotten>> {
+    Ok(Json(api.upkeep.forget().await?))
 }

@@ -18,6 +18,29 @@ impl Catalog {
         set.bind(name).bind(value).run(&self.database).await.map(drop)
     }
 
+    /// Sets a fact that [`Self::forget_fact`] must leave alone for a while.
+    pub async fn renew_fact(&self, name: &str, value: &str) -> Result<()> {
+        self.take_chore(name, Duration::ZERO, Timestamp::now()).await?;
+        self.set_fact(name, value).await
+    }
+
+    /// Deletes it, unless it was renewed after `time`.
+    pub async fn forget_fact(&self, name: &str, time: Timestamp) -> Result<()> {
+        for forget in [
+            "DELETE FROM facts WHERE name = $1 \
+             AND NOT EXISTS (SELECT 1 FROM chores WHERE name = $1 AND begun_at > $2)",
+            "DELETE FROM chores WHERE name = $1 AND begun_at <= $2",
+        ] {
+            sql(forget).bind(name).bind(time.as_second()).run(&self.database).await?;
+        }
+        Ok(())
+    }
+
+    /// The names that start with `prefix`, which must hold no wildcard.
+    pub async fn fact_names(&self, prefix: &'static str) -> Result<Vec<String>> {
+        sql("SELECT name FROM facts WHERE name LIKE $1 || '%'").bind(prefix).column(&self.database).await
+    }
+
     /// Returns the first value that any node has proposed.
     pub async fn agree_on(&self, name: &str, proposal: &str) -> Result<String> {
         let agree = sql("INSERT INTO facts VALUES ($1, $2) \
@@ -56,6 +79,19 @@ mod tests {
 
     use super::*;
     use crate::tests::open;
+
+    #[tokio::test]
+    async fn a_fact_that_was_just_renewed_is_not_forgotten() {
+        let (_place, catalog) = open().await;
+        catalog.set_fact("login old", "").await.unwrap();
+        catalog.renew_fact("login new", "").await.unwrap();
+        for (age, left) in [(3600, vec!["login new"]), (0, vec![])] {
+            for name in catalog.fact_names("login ").await.unwrap() {
+                catalog.forget_fact(&name, Timestamp::now() - Duration::from_secs(age)).await.unwrap();
+            }
+            assert_eq!(catalog.fact_names("login ").await.unwrap(), left);
+        }
+    }
 
     #[tokio::test]
     async fn nodes_that_ask_at_once_agree() {

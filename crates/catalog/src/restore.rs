@@ -3,61 +3,58 @@
 //! They come in no order, so a commit rewrites pages all over each index. Only a large batch shares those among its
 //! rows: with a small one, each row costs more the larger the catalog grows.
 
+use std::collections::HashSet;
+
+use aenv_store::Id;
+
 use crate::database::{Transaction, sql};
 use crate::templates::insert;
-use crate::{Catalog, Result, Template, nanoseconds};
+use crate::{Catalog, Result, Template, nanoseconds, parse};
 
-/// Every other use of the catalog waits for a batch.
-const BATCH: usize = 10_000;
 /// In KiB. Pages that do not fit are written more than once.
 const LARGE_CACHE: &str = "PRAGMA cache_size = -16000";
 const USUAL_CACHE: &str = "PRAGMA cache_size = -2000";
-
-/// Adds the templates that are missing, in any order. A name goes to the newest that claims it.
-pub struct Restoring<'a> {
-    catalog: &'a Catalog,
-    batch: Vec<Template>,
-    added: u64,
-}
+const MAX_IDS_PER_QUERY: usize = 500;
 
 impl Catalog {
-    pub fn restore_templates(&self) -> Restoring<'_> {
-        Restoring { catalog: self, batch: Vec::new(), added: 0 }
+    /// Those of `ids` that are a template's or a sandbox's, even one that has ended.
+    pub async fn known_records(&self, ids: &[Id]) -> Result<HashSet<Id>> {
+        let mut known = HashSet::new();
+        for ids in ids.chunks(MAX_IDS_PER_QUERY) {
+            for table in ["templates", "sandboxes", "endings"] {
+                let mut query = sql("SELECT id FROM ");
+                query.push(table).push(" WHERE id IN (NULL");
+                ids.iter().for_each(|id| _ = query.push(", ").push_value(id));
+                query.push(")");
+                for id in query.column(&self.database).await? {
+                    known.insert(parse(id)?);
+                }
+            }
+        }
+        Ok(known)
     }
-}
 
-impl Restoring<'_> {
-    pub async fn add(&mut self, template: Template) -> Result<()> {
-        self.batch.push(template);
-        if self.batch.len() < BATCH { Ok(()) } else { self.commit().await }
-    }
-
-    /// Counts those that were missing.
-    pub async fn finish(mut self) -> Result<u64> {
-        self.commit().await.map(|()| self.added)
-    }
-
-    async fn commit(&mut self) -> Result<()> {
-        self.batch.sort_unstable_by(|one, other| one.id.as_str().cmp(other.id.as_str()));
+    /// Adds the templates that are missing, and counts them. A name goes to the newest that claims it, of any batch.
+    ///
+    /// Every other use of the catalog waits meanwhile.
+    pub async fn restore_templates(&self, mut batch: Vec<Template>) -> Result<u64> {
+        batch.sort_unstable_by(|one, other| one.id.as_str().cmp(other.id.as_str()));
         self.tune(LARGE_CACHE).await?;
-        let mut transaction = self.catalog.database.begin().await?;
-        for template in self.batch.drain(..) {
+        let mut transaction = self.database.begin().await?;
+        let mut added = 0;
+        for template in batch {
             if insert(&mut transaction, &template).await? {
-                self.added += 1;
+                added += 1;
                 claim_names(&mut transaction, &template).await?;
             }
         }
         transaction.commit().await?;
-        self.tune(USUAL_CACHE).await
+        self.tune(USUAL_CACHE).await.map(|()| added)
     }
 
     /// PostgreSQL's cache is its operator's to set.
     async fn tune(&self, pragma: &'static str) -> Result<()> {
-        if self.catalog.is_shared() {
-            Ok(())
-        } else {
-            sql(pragma).run(&self.catalog.database).await.map(drop)
-        }
+        if self.is_shared() { Ok(()) } else { sql(pragma).run(&self.database).await.map(drop) }
     }
 }
 
@@ -80,7 +77,7 @@ async fn claim_names(transaction: &mut Transaction, template: &Template) -> Resu
 
 #[cfg(test)]
 mod tests {
-    use aenv_store::{Id, Shape};
+    use aenv_store::Shape;
     use jiff::Timestamp;
     use serde_json::json;
 
@@ -94,11 +91,10 @@ mod tests {
             let record = json!({"id": id, "snapshot": id, "shape": Shape::default(), "source": "image", "created_at": made});
             Template { names: vec!["wanted".into()], ..serde_json::from_value(record).unwrap() }
         });
-        let mut restoring = catalog.restore_templates();
-        for template in std::iter::repeat_n(&old, BATCH - 1).chain([&newest, &new]) {
-            restoring.add(template.clone()).await.unwrap();
-        }
-        assert_eq!(restoring.finish().await.unwrap(), 3);
+        let ids = [old.id.clone(), new.id.clone()];
+        assert_eq!(catalog.restore_templates(vec![old.clone(), old, newest.clone()]).await.unwrap(), 2);
+        assert_eq!(catalog.known_records(&ids).await.unwrap(), [ids[0].clone()].into());
+        assert_eq!(catalog.restore_templates(vec![new]).await.unwrap(), 1);
         assert_eq!(catalog.of(&newest.project).template("wanted").await.unwrap(), Some(newest));
     }
 }

@@ -1,11 +1,19 @@
 //! Logins for images that stay in their registries. Any node may have to read one, so a cluster keeps them in its
 //! catalog. Each node's volume server reads its own copy.
 
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::time::SystemTime;
+
 use aenv_catalog::Catalog;
 use aenv_image::{Credentials, Registries};
-use aenv_store::{Foreign, Image};
+use aenv_store::{Foreign, Id, Image};
+use jiff::Timestamp;
 
 use crate::Result;
+
+const FACT_PREFIX: &str = "login ";
 
 #[derive(Clone)]
 pub struct Logins {
@@ -19,10 +27,12 @@ impl Logins {
     }
 
     pub(crate) async fn keep(&self, foreign: &Foreign, credentials: &Credentials) -> Result<()> {
-        let (name, login) = (Registries::login_name(foreign), credentials.as_saved());
+        let (name, login) = (foreign.login_name(), credentials.as_saved());
         self.registries.save_login(&name, &login)?;
+        // No template needs it until this pull ends, so a collection must see that it is new.
+        File::open(self.registries.logins.join(name.as_str()))?.set_modified(SystemTime::now())?;
         if self.catalog.is_shared() {
-            self.catalog.set_fact(&fact(&name), &login).await?;
+            self.catalog.renew_fact(&fact(&name), &login).await?;
         }
         Ok(())
     }
@@ -32,7 +42,7 @@ impl Logins {
         for foreign in
             image.layers.iter().flat_map(|layer| &layer.foreign).filter(|_| self.catalog.is_shared())
         {
-            let name = Registries::login_name(foreign);
+            let name = foreign.login_name();
             if let Some(login) = self.catalog.fact(&fact(&name)).await? {
                 self.registries.save_login(&name, &login)?;
             }
@@ -42,15 +52,47 @@ impl Logins {
 
     /// Gives the cluster those of this home that it lacks.
     pub async fn share_all(&self) -> Result<()> {
-        for file in std::fs::read_dir(&self.registries.logins).into_iter().flatten() {
+        for file in fs::read_dir(&self.registries.logins).into_iter().flatten() {
             let file = file?;
-            let (name, login) = (file.file_name(), std::fs::read_to_string(file.path())?);
+            let (name, login) = (file.file_name(), fs::read_to_string(file.path())?);
             self.catalog.agree_on(&fact(&name.display()), &login).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes those that no image needs, unless a pull has given them after `horizon`.
+    pub(crate) async fn collect(&self, horizon: Timestamp, is_needed: impl Fn(&Id) -> bool) -> Result<()> {
+        let is_needed = |name: &str| Id::try_from(name.to_owned()).is_ok_and(|name| is_needed(&name));
+        for fact in self.catalog.fact_names(FACT_PREFIX).await? {
+            if !is_needed(&fact[FACT_PREFIX.len()..]) {
+                self.catalog.forget_fact(&fact, horizon).await?;
+            }
+        }
+        self.delete_files(horizon, is_needed)
+    }
+
+    /// Deletes this node's copies of those that another node's collection has deleted.
+    pub(crate) async fn follow_cluster(&self, horizon: Timestamp) -> Result<()> {
+        let shared: HashSet<_> = self.catalog.fact_names(FACT_PREFIX).await?.into_iter().collect();
+        self.delete_files(horizon, |name| shared.contains(&fact(&name)))
+    }
+
+    fn delete_files(&self, horizon: Timestamp, is_needed: impl Fn(&str) -> bool) -> Result<()> {
+        for file in fs::read_dir(&self.registries.logins).into_iter().flatten() {
+            let file = file?;
+            let is_old = file.metadata().and_then(|it| it.modified()).is_ok_and(|at| at <= horizon.into());
+            if is_old
+                && !is_needed(&file.file_name().to_string_lossy())
+                && let Err(error) = fs::remove_file(file.path())
+                && error.kind() != ErrorKind::NotFound
+            {
+                return Err(error.into());
+            }
         }
         Ok(())
     }
 }
 
 fn fact(name: &impl std::fmt::Display) -> String {
-    format!("login {name}")
+    format!("{FACT_PREFIX}{name}")
 }

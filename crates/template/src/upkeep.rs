@@ -4,42 +4,39 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Restoring, Sandbox, Template};
+use aenv_catalog::Source;
 use aenv_image::Converter;
-use aenv_store::{Collected, Findings, Holder, Id, Root};
+use aenv_store::{Collected, Findings, Id};
 use jiff::Timestamp;
-use serde::Serialize;
 use tokio::sync::{Mutex, mpsc, watch};
 
-use crate::{Result, Templates, blocking};
+use crate::{Forgotten, Logins, Reindexed, Result, Templates, blocking, reindex, roll_call, roots};
 
 const BATCH: u32 = 500;
 /// How long uploads may fail before a job that needs them gives up.
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(10);
-
-#[derive(Default, Serialize)]
-pub struct Reindexed {
-    pub templates: u64,
-    pub sandboxes: u64,
-    /// Roots that could not be read. `check` names them.
-    pub damaged: u64,
-}
+/// `aenv start --layer` keeps a local image under this and a hash, and uploads it again if it is gone.
+const LAYER_PREFIX: &str = "layer-";
+const LAYER_HASH_LENGTH: usize = 48;
+/// After the last use of such a template.
+const LAYER_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Clone)]
 pub struct Upkeep {
     templates: Templates,
     converter: Converter,
+    logins: Logins,
     /// Each job reads everything, so they take turns.
     turn: Arc<Mutex<()>>,
     stored_bytes: watch::Sender<Option<u64>>,
 }
 
 impl Upkeep {
-    /// Longer than any create, pull or upload.
+    /// Longer than any create or pull.
     pub const GRACE: Duration = Duration::from_secs(3600);
 
-    pub fn new(templates: Templates, converter: Converter) -> Self {
-        Self { templates, converter, turn: Arc::default(), stored_bytes: watch::Sender::default() }
+    pub fn new(templates: Templates, converter: Converter, logins: Logins) -> Self {
+        Self { templates, converter, logins, turn: Arc::default(), stored_bytes: watch::Sender::default() }
     }
 
     /// As of this server's last collection, since only a listing of the whole store can tell.
@@ -54,6 +51,9 @@ impl Upkeep {
             let is_ours =
                 self.templates.catalog.take_chore("collect", interval.mul_f32(0.9), Timestamp::now());
             if matches!(is_ours.await, Ok(false)) {
+                if let Err(error) = self.logins.follow_cluster(ago(Self::GRACE)).await {
+                    tracing::error!("cannot delete unused logins: {error}");
+                }
                 continue;
             }
             match self.collect(Self::GRACE).await {
@@ -69,16 +69,25 @@ impl Upkeep {
     pub async fn expire_unused(self, time: Duration) {
         loop {
             tokio::time::sleep((time / 4).min(Self::GRACE)).await;
-            if let Err(error) =
-                self.expire(Timestamp::now().checked_sub(time).unwrap_or(Timestamp::MIN)).await
-            {
+            if let Err(error) = self.expire(ago(time)).await {
                 tracing::error!("cannot delete unused templates: {error}");
             }
         }
     }
 
+    /// A `grace` that is shorter than the usual one also shortens the life of unused `layer-HASH` templates.
     pub async fn collect(&self, grace: Duration) -> Result<Collected> {
         let turn = self.take_turn().await?;
+        let layer_lifetime = if grace < Self::GRACE { grace } else { grace.max(LAYER_LIFETIME) };
+        // These two write, and the collection may be what makes room on a full disk.
+        let expired = self.expire_layers(ago(layer_lifetime)).await;
+        let mended = roots::mend(&self.templates.catalog, &self.templates.store).await;
+        if let Err(error) = expired.and(mended) {
+            tracing::warn!("the collection goes on, although its preparation failed: {error}");
+        }
+        // A pull that gave a login before this time has ended, and the flush brings its template to the store.
+        let horizon = ago(grace);
+        self.templates.store.flush(UPLOAD_PATIENCE).await?;
         let (Templates { catalog, store, .. }, (sender, mut held)) =
             (self.templates.clone(), mpsc::channel(BATCH as usize));
         // What the catalog names stays, even if its root has been lost, or a dead node's late upload has replaced it.
@@ -90,57 +99,54 @@ impl Upkeep {
         let held = std::iter::from_fn(move || held.blocking_recv());
         let collected = blocking(move || (store.collect(grace, held), turn).0).await?;
         self.stored_bytes.send_replace(Some(collected.kept_bytes));
+        self.logins.collect(horizon, |name| collected.needs_login(name)).await?;
         Ok(collected)
     }
 
     pub async fn check(&self, read_all: bool) -> Result<Findings> {
-        let (turn, store, reader) =
-            (self.take_turn().await?, self.templates.store.clone(), self.converter.reader()?);
-        blocking(move || (store.check(&reader, read_all), turn).0).await
+        let turn = self.take_turn().await?;
+        let Templates { catalog, store, .. } = self.templates.clone();
+        let reader = self.converter.reader()?;
+        let unrooted = roots::unrooted(&catalog, &store).await?;
+        let unrooted = unrooted.into_iter().map(|it| (it.needed.id, it.needed.root)).collect();
+        let mut known = catalog.root_ids().await?;
+        blocking(move || {
+            let _turn = turn;
+            known.extend(store.adoptions()?.into_iter().flat_map(|(_, adoption)| adoption.roots));
+            store.check(&reader, read_all, &known, &unrooted)
+        })
+        .await
     }
 
-    /// Adds to the catalog the templates, snapshots and paused sandboxes that only the store has.
+    /// Adds to the catalog the templates, snapshots and paused sandboxes that no server that runs has.
     pub async fn reindex(&self) -> Result<Reindexed> {
-        let (_turn, store) = (self.take_turn().await?, self.templates.store.clone());
-        let (sender, mut roots) = mpsc::channel(BATCH as usize);
-        let reading =
-            blocking(move || store.each_root(|_, root| sender.blocking_send(root).map_err(io::Error::other)));
-        let writing = async move {
-            let (mut counts, mut batch) = (Reindexed::default(), Vec::new());
-            let mut templates = self.templates.catalog.restore_templates();
-            while roots.recv_many(&mut batch, BATCH as usize).await > 0 {
-                self.restore(std::mem::take(&mut batch), &mut templates, &mut counts).await?;
-            }
-            Ok(Reindexed { templates: templates.finish().await?, ..counts })
-        };
-        tokio::try_join!(writing, reading).map(|(counts, ())| counts)
+        let _turn = self.take_turn().await?;
+        reindex::reindex(&self.templates.catalog, &self.templates.store).await
     }
 
-    async fn restore(
-        &self,
-        roots: Vec<io::Result<Root>>,
-        templates: &mut Restoring<'_>,
-        counts: &mut Reindexed,
-    ) -> Result<()> {
-        let catalog = &self.templates.catalog;
-        for root in roots {
-            match root.map(|root| root.holder) {
-                Ok(Holder::Template(record)) if let Ok(template) = Template::from_root(record.clone()) => {
-                    templates.add(template).await?
-                }
-                Ok(Holder::PausedSandbox(record))
-                    if let Ok(sandbox) = serde_json::from_value::<Sandbox>(record.clone()) =>
-                {
-                    counts.sandboxes += u64::from(catalog.restore_sandbox(&sandbox).await?);
-                }
-                Ok(
-                    Holder::RunningSandbox { .. }
-                    | Holder::Blank
-                    | Holder::Build { .. }
-                    | Holder::Ended { .. },
-                ) => {}
-                Err(error) if error.kind() != io::ErrorKind::InvalidData => return Err(error.into()),
-                _ => counts.damaged += 1,
+    /// Stops keeping data for the servers whose records were adopted, unless they have come back.
+    pub async fn forget(&self) -> Result<Forgotten> {
+        let _turn = self.take_turn().await?;
+        reindex::forget(&self.templates.catalog, &self.templates.store).await
+    }
+
+    /// Keeps other servers' reindexes from adopting this catalog's records. It never returns.
+    pub async fn answer_roll_calls(self) {
+        roll_call::keep_answering(self.templates.catalog, self.templates.store).await;
+    }
+
+    async fn expire_layers(&self, before: Timestamp) -> Result<()> {
+        let is_hash =
+            |text: &str| text.len() == LAYER_HASH_LENGTH && text.bytes().all(|it| it.is_ascii_hexdigit());
+        for unused in self.templates.catalog.named_templates_unused_since(LAYER_PREFIX, before).await? {
+            let templates = self.templates.of(&unused.project);
+            // One that a user has given a name stays.
+            if let Some(template) = templates.look_up(unused.id.as_str()).await?
+                && template.source == Source::Image
+                && template.names.iter().all(|name| name.strip_prefix(LAYER_PREFIX).is_some_and(is_hash))
+            {
+                tracing::info!("deleting the unused template {}", template.id);
+                templates.remove(template).await?;
             }
         }
         Ok(())
@@ -164,6 +170,10 @@ impl Upkeep {
         let (turn, store) = (self.turn.clone().lock_owned().await, &self.templates.store);
         Ok(store.flush(UPLOAD_PATIENCE).await.map(|()| turn)?)
     }
+}
+
+fn ago(time: Duration) -> Timestamp {
+    Timestamp::now().checked_sub(time).unwrap_or(Timestamp::MIN)
 }
 
 async fn send_held(
