@@ -1,71 +1,179 @@
 //! Blanks: a booted kernel that has touched no drive, and a formatted disk. Any image starts from these two.
+//!
+//! Each is made in a task of its own. A caller that is killed meanwhile only stops waiting, so it leaves no VM behind,
+//! and the next caller finds the work done.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
+mod disk;
+mod slots;
+mod upkeep;
+
+use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 
 use aenv_catalog::{Egress, Keep};
-use aenv_layer::Draft;
 use aenv_protocol::control::Identity;
-use aenv_store::{Holder, Id, Memory, Root, Shape, Shelf, Snapshot};
+use aenv_store::{BlankRoot, Holder, Id, Memory, Shape, Shelf, Snapshot, Store};
 use aenv_vmm::{KERNEL_ARGUMENTS, Origin};
-use anyhow::{Context, Result};
-use rustix::fs::SeekFrom;
-use tokio::sync::OnceCell;
+use anyhow::{Context, Result, anyhow};
+use tokio::sync::{Notify, Semaphore};
+use tokio_util::task::TaskTracker;
 
+use self::disk::format_disk;
+use self::slots::{Blank, Kind, Slots};
+use self::upkeep::Upkeep;
 use crate::{Laps, Node, blocking, lock};
 
-/// Lets the first who needs a blank make it while the others wait.
-#[derive(Default)]
+/// Making another blank is quicker than waiting longer for the store.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
+/// A boot outlasts a caller that is killed, so no quota bounds how many there are.
+const MAX_MADE_AT_ONCE: usize = 4;
+
 pub(crate) struct Blanks {
-    memories: Cells<(u32, u32), Memory>,
-    disks: Cells<u32, Id>,
+    slots: Mutex<Slots>,
+    /// For [`Node::keep_blanks`], which can give each a task that owns the node.
+    requests: Mutex<Vec<Request>>,
+    requested: Notify,
+    jobs: TaskTracker,
+    turns: Semaphore,
+    overfull: Notify,
+    upkeep: tokio::sync::Mutex<Upkeep>,
 }
 
-type Cells<K, V> = Mutex<HashMap<K, Arc<OnceCell<V>>>>;
+#[derive(Clone, Copy)]
+struct Request {
+    kind: Kind,
+    shape: Shape,
+    /// The server is starting, and will keep this blank.
+    is_default: bool,
+}
+
+impl Default for Blanks {
+    fn default() -> Self {
+        Self {
+            slots: Mutex::default(),
+            requests: Mutex::default(),
+            requested: Notify::new(),
+            jobs: TaskTracker::new(),
+            turns: Semaphore::new(MAX_MADE_AT_ONCE),
+            overfull: Notify::new(),
+            upkeep: Default::default(),
+        }
+    }
+}
 
 impl Blanks {
     pub(crate) fn includes(&self, memory: &Memory) -> bool {
-        lock(&self.memories).values().any(|blank| blank.get() == Some(memory))
+        lock(&self.slots).has_memory(&memory.layers)
+    }
+
+    /// Waits for the boots under way, whose VMs the next server would not know.
+    pub(crate) async fn close(&self) {
+        self.jobs.close();
+        self.jobs.wait().await;
+    }
+
+    async fn get(&self, request: Request) -> Result<Snapshot> {
+        let (mut slot, is_new) = lock(&self.slots).subscribe(request.kind, request.is_default);
+        if is_new {
+            lock(&self.requests).push(request);
+            self.requested.notify_one();
+        }
+        let outcome = slot.wait_for(Option::is_some).await?.clone().context("the blank was not made")?;
+        outcome.map(|blank| blank.snapshot).map_err(|cause| anyhow!(cause))
     }
 }
 
 impl Node {
+    /// Makes blanks when they are asked for, and looks after them in the store. No start works without this task.
+    pub async fn keep_blanks(self: Arc<Self>) {
+        tokio::spawn(self.clone().keep_trimming_blanks());
+        loop {
+            self.blanks.requested.notified().await;
+            for request in std::mem::take(&mut *lock(&self.blanks.requests)) {
+                self.blanks.jobs.spawn(self.clone().fill_slot(request));
+            }
+        }
+    }
+
     /// Makes the blanks of `shape` now, so that no sandbox waits for them. It also proves that this host can run one.
     pub async fn prepare(&self, shape: Shape) -> Result<()> {
-        self.blank_disk(shape).await?;
-        self.blank_memory(shape).await.map(drop)
+        let get = |kind| self.blanks.get(Request { kind, shape, is_default: true });
+        tokio::try_join!(get(Kind::disk(shape)), get(Kind::memory(shape))).map(drop)
     }
 
     pub(crate) async fn blank_memory(&self, shape: Shape) -> Result<Memory> {
-        let cell = lock(&self.blanks.memories).entry((shape.vcpus, shape.memory_mib)).or_default().clone();
-        let find_or_boot = async || {
-            let kernel = self.guest.kernel.metadata()?;
-            let machine = format!(
-                "{} {} {} {} {:?}",
-                self.platform,
-                shape.vcpus,
-                shape.memory_mib,
-                kernel.len(),
-                kernel.modified()?
-            );
-            let id = Id::derived(&[
-                b"blank 1",
-                self.id.as_str().as_bytes(),
-                KERNEL_ARGUMENTS.as_bytes(),
-                machine.as_bytes(),
-                &tokio::fs::read(&self.guest.initramfs).await?,
-            ]);
-            let boot = async { self.boot_blank(shape).await.context("the guest kernel did not boot") };
-            self.find_or_keep(id, boot).await?.memory.context("a blank has no memory")
-        };
-        cell.get_or_try_init(find_or_boot).await.cloned()
+        let request = Request { kind: Kind::memory(shape), shape, is_default: false };
+        self.blanks.get(request).await?.memory.context("a blank has no memory")
     }
 
-    async fn boot_blank(&self, shape: Shape) -> Result<Snapshot> {
+    pub(crate) async fn blank_disk(&self, shape: Shape) -> Result<Id> {
+        let request = Request { kind: Kind::disk(shape), shape, is_default: false };
+        self.blanks.get(request).await?.disk.pop().context("a blank has no disk")
+    }
+
+    async fn fill_slot(self: Arc<Self>, request: Request) {
+        let node = self.clone();
+        // In a further task, so that even a panic reaches those who wait.
+        let outcome = tokio::spawn(async move { node.find_or_make(request).await }).await;
+        let Some(outcome) = outcome.unwrap_or_else(|panic| Err(panic.into())).transpose() else { return };
+        let mut slots = lock(&self.blanks.slots);
+        slots.fill(request.kind, outcome.map_err(|error| format!("{error:#}")));
+        if slots.is_overfull() {
+            self.blanks.overfull.notify_one();
+        }
+    }
+
+    /// Makes nothing if all who asked have gone by the time that its turn comes.
+    async fn find_or_make(&self, Request { kind, shape, is_default }: Request) -> Result<Option<Blank>> {
+        let mut root = self.blank_root(kind).await?;
+        let is_store_up = match look_up(&self.store, &root).await {
+            Ok(Some(found)) if found.is_due_for_renewal() => return self.renew_blank(found).map(Some),
+            Ok(Some(found)) => return Ok(Some(found)),
+            Ok(None) => true,
+            // Wrong settings are no outage. But a server that has VMs to look after must come up.
+            Err(error)
+                if is_default
+                    && aenv_store::is_refusal(&error)
+                    && self.volumes.attached().await?.is_empty() =>
+            {
+                return Err(error).context("cannot read the store");
+            }
+            Err(error) => {
+                tracing::warn!("making a new blank, because the store cannot be read: {error}");
+                // The usual root may be keeping another blank, under VMs that still run.
+                root = Id::derived(&[Id::random().as_str().as_bytes()]);
+                false
+            }
+        };
+        let _turn = self.blanks.turns.acquire().await?;
+        if lock(&self.blanks.slots).remove_if_abandoned(kind) {
+            return Ok(None);
+        }
+        let snapshot = match kind {
+            Kind::Memory { .. } => {
+                self.boot_blank(shape, is_store_up).await.context("the guest kernel did not boot")?
+            }
+            Kind::Disk { .. } => self.format_blank(shape).await?,
+        };
+        let manifest = self.store.put_manifest(&snapshot)?;
+        self.renew_blank(Blank { root, manifest, snapshot, until: SystemTime::now() }).map(Some)
+    }
+
+    /// Each server has blanks of its own: no two runs agree on their bytes, and a sandbox depends on those.
+    async fn blank_root(&self, kind: Kind) -> Result<Id> {
+        let node = self.id.as_str().as_bytes();
+        let (vcpus, mib) = match kind {
+            Kind::Disk { mib } => return Ok(Id::derived(&[b"ext4 1", node, &mib.to_le_bytes()])),
+            Kind::Memory { vcpus, mib } => (vcpus, mib),
+        };
+        let kernel = self.guest.kernel.metadata()?;
+        let machine = format!("{} {vcpus} {mib} {} {:?}", self.platform, kernel.len(), kernel.modified()?);
+        let initramfs = tokio::fs::read(&self.guest.initramfs).await?;
+        Ok(Id::derived(&[b"blank 1", node, KERNEL_ARGUMENTS.as_bytes(), machine.as_bytes(), &initramfs]))
+    }
+
+    async fn boot_blank(&self, shape: Shape, is_store_up: bool) -> Result<Snapshot> {
         tracing::info!("booting a blank with {} vCPUs and {} MiB", shape.vcpus, shape.memory_mib);
         let empty = Snapshot { shape, ..Snapshot::default() };
         let offline = Egress::offline();
@@ -85,82 +193,40 @@ impl Node {
         };
         self.stop(machine).await;
 
-        let (blank, modules) = (captured?, self.modules_layer().await?);
+        let blank = captured?;
+        let modules = self.modules_layer(is_store_up).await?;
         Ok(Snapshot { memory: blank.memory.map(|memory| Memory { modules, ..memory }), ..blank })
     }
 
-    pub(crate) async fn blank_disk(&self, shape: Shape) -> Result<Id> {
-        let cell = lock(&self.blanks.disks).entry(shape.disk_mib).or_default().clone();
+    async fn format_blank(&self, shape: Shape) -> Result<Snapshot> {
         let (store, scratch) = (self.store.clone(), self.scratch.clone());
-        let format = blocking(move || {
+        blocking(move || {
             let layer = Id::random();
             store.put_file(Shelf::Layers, &layer, format_disk(shape.disk_bytes(), &scratch)?.path())?;
             Ok(Snapshot { shape, disk: vec![layer], ..Snapshot::default() })
-        });
-        let id = Id::derived(&[b"ext4 1", self.id.as_str().as_bytes(), &shape.disk_mib.to_le_bytes()]);
-        let find_or_format =
-            async || self.find_or_keep(id, format).await?.disk.pop().context("a blank has no disk");
-        cell.get_or_try_init(find_or_format).await.cloned()
-    }
-
-    /// Each server has blanks of its own: no two runs agree on their bytes, and a sandbox depends on those.
-    async fn find_or_keep(
-        &self,
-        holder: Id,
-        make: impl Future<Output = Result<Snapshot>>,
-    ) -> Result<Snapshot> {
-        let (store, wanted) = (self.store.clone(), holder.clone());
-        let root = blocking(move || store.root(&wanted)).await.context("cannot read the store")?;
-        if let Some(manifest) = root.and_then(|mut root| root.manifests.pop()) {
-            return Ok(self.manifest(&manifest).await?);
-        }
-        let blank = make.await?;
-        self.store.put_root(
-            &holder,
-            &Root { manifests: vec![self.store.put_manifest(&blank)?], holder: Holder::Blank },
-        )?;
-        Ok(blank)
+        })
+        .await
     }
 }
 
-/// A sealed draft that holds an empty ext4 filesystem.
-fn format_disk(size: u64, scratch: &Path) -> io::Result<Draft> {
-    let sparse = tempfile::NamedTempFile::new_in(scratch)?;
-    sparse.as_file().set_len(size)?;
-    aenv_process::run(
-        aenv_process::tool("mkfs.ext4")
-            .args([
-                "-q",
-                "-F",
-                "-b",
-                "4096",
-                "-I",
-                "256",
-                "-m",
-                "0",
-                "-E",
-                "lazy_itable_init=1,lazy_journal_init=1,nodiscard",
-            ])
-            .arg(sparse.path()),
-    )?;
-    let mut draft = Draft::create(scratch)?;
-    copy_data(sparse.as_file(), &mut draft)?;
-    draft.seal(size)?;
-    Ok(draft)
-}
-
-/// Copies all but the file's holes.
-fn copy_data(file: &File, draft: &mut Draft) -> io::Result<()> {
-    let mut offset = 0;
-    loop {
-        offset = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
-            Err(rustix::io::Errno::NXIO) => return Ok(()),
-            start => start?,
-        };
-        let length = (rustix::fs::seek(file, SeekFrom::Hole(offset))? - offset).min(1 << 20);
-        let mut chunk = vec![0; usize::try_from(length).map_err(io::Error::other)?];
-        file.read_exact_at(&mut chunk, offset)?;
-        draft.write_at(&chunk, offset)?;
-        offset += length;
+/// A blank that has ended, lapsed or been damaged counts as missing.
+async fn look_up(store: &Store, root: &Id) -> io::Result<Option<Blank>> {
+    let (store, id) = (store.clone(), root.clone());
+    let reading = tokio::task::spawn_blocking(move || {
+        let Some(BlankRoot { mut root, until }) = store.blank_root(&id)? else { return Ok(None) };
+        // One of an earlier release has no time, and is renewed at once.
+        let holds = root.holder == Holder::Blank && until.is_none_or(|until| until > SystemTime::now());
+        let Some(manifest) = root.manifests.pop().filter(|_| holds) else { return Ok(None) };
+        let snapshot = store.manifest(&manifest)?;
+        io::Result::Ok(Some(Blank {
+            root: id,
+            manifest,
+            snapshot,
+            until: until.unwrap_or(SystemTime::UNIX_EPOCH),
+        }))
+    });
+    match tokio::time::timeout(LOOKUP_TIMEOUT, reading).await?? {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData) => Ok(None),
+        outcome => outcome,
     }
 }

@@ -1,0 +1,51 @@
+//! Formatting a blank disk.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use aenv_layer::Draft;
+use rustix::fs::SeekFrom;
+
+/// A sealed draft that holds an empty ext4 filesystem.
+pub(super) fn format_disk(size: u64, scratch: &Path) -> io::Result<Draft> {
+    let sparse = tempfile::NamedTempFile::new_in(scratch)?;
+    sparse.as_file().set_len(size)?;
+    aenv_process::run(
+        aenv_process::tool("mkfs.ext4")
+            .args([
+                "-q",
+                "-F",
+                "-b",
+                "4096",
+                "-I",
+                "256",
+                "-m",
+                "0",
+                "-E",
+                "lazy_itable_init=1,lazy_journal_init=1,nodiscard",
+            ])
+            .arg(sparse.path()),
+    )?;
+    let mut draft = Draft::create(scratch)?;
+    copy_data(sparse.as_file(), &mut draft)?;
+    draft.seal(size)?;
+    Ok(draft)
+}
+
+/// Copies all but the file's holes.
+fn copy_data(file: &File, draft: &mut Draft) -> io::Result<()> {
+    let mut offset = 0;
+    loop {
+        offset = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
+            Err(rustix::io::Errno::NXIO) => return Ok(()),
+            start => start?,
+        };
+        let length = (rustix::fs::seek(file, SeekFrom::Hole(offset))? - offset).min(1 << 20);
+        let mut chunk = vec![0; usize::try_from(length).map_err(io::Error::other)?];
+        file.read_exact_at(&mut chunk, offset)?;
+        draft.write_at(&chunk, offset)?;
+        offset += length;
+    }
+}
