@@ -43,8 +43,8 @@ pub use crate::records::{
     Template,
 };
 pub use crate::requests::Claim;
-pub use crate::restore::Restoring;
 pub use crate::storage::{Evicted, Hold, HoldKind, Shortfall};
+pub use crate::roots::RecordRoot;
 pub use crate::templates::TemplateQuery;
 pub use crate::window::Window;
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -56,11 +56,11 @@ impl Node {
         let id = &sandbox.id;
         let lock = self.locks.try_lock(Subject::Machine(id)).context("lock the VM")?;
         let Some(vm) = Vm::adopt(self.vmm.clone(), &self.directory(id))? else { return Ok(None) };
-        let (origin, modules) = self.origin_of(sandbox).await?;
+        let origin = self.origin_of(sandbox).await?;
         let agent = Agent::new(vm.namespace().clone()).shared_with_old_processes(id, &self.locks);
         let link = Link::connect(self.network(), &self.locks, agent, &sandbox.settings.egress).await?;
         let identity = identity(sandbox, &origin);
-        let machine = Machine::new((id, lock), vm, link, origin, modules, identity);
+        let machine = Machine::new((id, lock), vm, link, origin, self.modules_of(id), identity);
         self.room.enter(&machine);
         Ok(Some(machine.maybe_squeezed()))
     }
@@ -83,20 +83,22 @@ impl Node {
         Ok(ids)
     }
 
-    async fn origin_of(&self, sandbox: &Sandbox) -> Result<(Snapshot, Option<ImageLayer>)> {
-        let directory = self.directory(&sandbox.id);
-        if let Some(origin) = read::<Snapshot>(&directory.join(ORIGIN)) {
-            let modules = origin.memory.as_ref().and_then(|memory| memory.modules.clone());
-            return Ok((origin, modules));
+    /// Those of the kernel that the VM runs. One that has not been loaded has none.
+    pub(crate) fn modules_of(&self, id: &Id) -> Option<ImageLayer> {
+        let directory = self.directory(id);
+        match read::<Snapshot>(&directory.join(ORIGIN)) {
+            Some(origin) => origin.memory?.modules,
+            None => serde_json::from_slice(&fs::read(directory.join(MODULES)).ok()?).ok()?,
+        }
+    }
+
+    async fn origin_of(&self, sandbox: &Sandbox) -> Result<Snapshot> {
+        if let Some(origin) = read(&self.directory(&sandbox.id).join(ORIGIN)) {
+            return Ok(origin);
         }
         let manifest = tokio::time::timeout(MANIFEST_TIMEOUT, self.manifest(&sandbox.snapshot)).await;
-        let manifest =
-            manifest.map_err(|_| Error::StoreAway("the store does not answer: try again".into()))??;
-        let modules = match fs::read(directory.join(MODULES)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => None,
-            text => serde_json::from_slice(&text.context(MODULES)?).context(MODULES)?,
-        };
-        Ok((Snapshot { shape: sandbox.settings.shape, ..manifest }, modules))
+        let manifest = manifest.map_err(|_| Error::StoreAway("the store does not answer: try again".into()))??;
+        Ok(Snapshot { shape: sandbox.settings.shape, ..manifest })
     }
 }
 

@@ -47,6 +47,7 @@ impl Sandboxes {
             sandboxes.clone().watch_volumes().boxed(),
             sandboxes.clone().relieve_pressure().boxed(),
             sandboxes.clone().watch_idleness().boxed(),
+            sandboxes.context.node.clone().keep_trimming_blanks().boxed(),
         ] {
             tokio::spawn(closing.clone().run_until_cancelled_owned(watch));
         }
@@ -147,6 +148,7 @@ impl Sandboxes {
     pub async fn finish(&self) {
         self.actors.close();
         self.actors.wait().await;
+        self.context.node.blanks.close().await;
     }
 
     /// Refuses callers from now on, and gives an order to every task and for each of `more`.

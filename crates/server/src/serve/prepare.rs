@@ -79,6 +79,7 @@ impl Prepared {
         let vmm = choose_vmm(&Assets::of(home), config.vmm).await?.announce();
         let logins = Logins::new(catalog.clone(), config.storage.registries.clone());
         let node = Arc::new(open_node(home, &config, &store, logins.clone(), vmm.clone()).await?);
+        tokio::spawn(node.clone().keep_blanks());
         node.set_draining(predecessor.as_ref().is_some_and(|it| it.is_draining));
         let joining = async {
             node.prepare(Shape::default()).await?;

@@ -46,7 +46,7 @@ pub(super) async fn run(
     let address = port.address;
     let templates = Templates::new(catalog.clone(), store.clone());
     let converter = Converter::new(store.clone(), &home.run("scratch"));
-    let upkeep = Upkeep::new(templates.clone(), converter.clone());
+    let upkeep = Upkeep::new(templates.clone(), converter.clone(), logins.clone());
     let (registries, volumes) = (config.storage.registries, node.volumes().clone());
     let importer = Arc::new(Importer::new(converter, registries, logins, templates.clone(), volumes)?);
     let peers = cluster.clone().map(|cluster| (cluster, catalog.clone()));
@@ -100,6 +100,7 @@ pub(super) async fn run(
     let serving_local = AbortOnDropHandle::new(tokio::spawn(serving_local));
     duties.spawn(serving.clone().serve(TcpListener::from_std(socket.try_clone()?)?, tls, routes, LIMITS));
     duties.spawn(resume_builds(builds.clone(), is_reload));
+    duties.spawn(upkeep.clone().answer_roll_calls());
     config.gc_interval.map(|interval| duties.spawn(upkeep.clone().collect_every(interval)));
     config.expire_unused.map(|time| duties.spawn(upkeep.expire_unused(time)));
     let mut heart =
