@@ -248,7 +248,7 @@ def test_a_reload_waits_out_an_outage(far, s3):
     assert run(sandbox, "probe ask notes") == "before"
 
 
-def test_writes_wait_for_uploads_and_fail_only_past_the_budget(far, s3):
+def test_writes_wait_for_uploads(far, s3):
     with far.restarted_with("--staging-size", "32MiB"), ThreadPoolExecutor(1) as pool:
         sandbox = far.create("tools")
         with s3.injecting(lambda request: "refuse" if request.command != "GET" else None):
@@ -260,8 +260,7 @@ def test_writes_wait_for_uploads_and_fail_only_past_the_budget(far, s3):
             status = far.storage()
             assert not writing.done() and status["unsealedBytes"] + status["stagedBytes"] <= 33 * MIB
         writing.result()
-        run(sandbox, "(probe fill /third 20 3; sync) > /dev/null 2>&1 &")
-        assert "staging-size" in far.ending(sandbox)["detail"]
+        run(sandbox, "probe fill /third 20 3 && sync", timeout=0)
         far.kill_all()
 
 

@@ -24,7 +24,7 @@ impl ProjectCatalog {
         written
     }
 
-    /// Lets `delete` remove the record, and then ends its `root`. That may wait for the next start, if the disk is full.
+    /// Lets `delete` remove the record, and then ends its `root`. If that fails, the intent stays for [`Catalog::recover`].
     pub async fn without_root(
         &self,
         (store, subject, root): (&Store, &Id, Root),

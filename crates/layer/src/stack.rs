@@ -22,6 +22,12 @@ pub struct Stack {
 }
 
 impl Stack {
+    /// A stack that reads as `source` does, which must take reads at any offset.
+    pub fn over(source: Arc<dyn Source>) -> Self {
+        let extent = Extent { start: 0, end: u64::MAX, stored_at: Some(0) };
+        Self { size: source.size(), spans: vec![Span { extent, file: source }] }
+    }
+
     /// This stack under `layer`, whose first byte lands at `offset`.
     #[must_use]
     pub fn with(&self, layer: &Layer, offset: u64) -> Self {

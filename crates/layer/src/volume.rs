@@ -17,6 +17,7 @@ struct Layers {
     /// Made by the first write, so that an idle volume costs no file and seals to nothing.
     top: Option<Draft>,
     top_path: PathBuf,
+    is_closed: bool,
 }
 
 impl Layers {
@@ -26,6 +27,7 @@ impl Layers {
         buffer: &mut [u8],
         offset: u64,
     ) -> io::Result<impl FnOnce(Reach, &mut [u8]) -> io::Result<()> + use<>> {
+        self.check_open()?;
         let (lower, whole) = (self.lower.clone(), 0..buffer.len());
         let gaps = self.top.as_ref().map_or_else(|| Ok(vec![whole]), |top| top.read_own(buffer, offset))?;
         Ok(move |reach, buffer: &mut [u8]| {
@@ -35,20 +37,18 @@ impl Layers {
         })
     }
 
+    /// Takes whole sectors.
     fn write_at(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
-        let end = offset + data.len() as u64;
-        let (first, last) = (offset - offset % SECTOR, end.next_multiple_of(SECTOR));
-        if (first, last) != (offset, end) {
-            let mut sectors = vec![0; in_memory(last - first)];
-            self.begin_read(&mut sectors, first)?(Reach::Far, &mut sectors)?;
-            crate::put(&mut sectors, in_memory(offset - first), data);
-            return self.write_at(&sectors, first);
-        }
+        self.check_open()?;
         match &mut self.top {
             Some(top) => top,
             empty => empty.insert(Draft::open(&self.top_path)?),
         }
         .write_at(data, offset)
+    }
+
+    fn check_open(&self) -> io::Result<()> {
+        if self.is_closed { Err(io::Error::other("the volume is closed")) } else { Ok(()) }
     }
 }
 
@@ -56,7 +56,7 @@ impl Volume {
     /// A volume that refuses writes past `size`. It takes over any draft that a dead process left at `draft`.
     pub fn open(lower: Arc<Stack>, size: u64, draft: PathBuf) -> io::Result<Self> {
         let top = draft.try_exists()?.then(|| Draft::open(&draft)).transpose()?;
-        Ok(Self { size, layers: RwLock::new(Layers { lower, top, top_path: draft }) })
+        Ok(Self { size, layers: RwLock::new(Layers { lower, top, top_path: draft, is_closed: false }) })
     }
 
     /// How much it has stored since the last seal.
@@ -64,26 +64,48 @@ impl Volume {
         self.layers.read().expect("no writer panics").top.as_ref().map_or(0, Draft::weight)
     }
 
-    /// Whole sectors need nothing from below.
     pub fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        self.check_quota(data, offset)?;
-        self.lock().write_at(data, offset)
+        self.write_within(Reach::Far, data, offset)
     }
 
-    /// Like [`Self::write_at`], but stores only the pages that differ from what the volume holds.
+    /// Whole sectors need nothing from below. The rest of a partly written one is read within `reach`.
+    pub fn write_within(&self, reach: Reach, data: &[u8], offset: u64) -> io::Result<()> {
+        self.check_quota(data, offset)?;
+        let end = offset + data.len() as u64;
+        let (first, last) = (offset - offset % SECTOR, end.next_multiple_of(SECTOR));
+        if (first, last) == (offset, end) {
+            return self.lock().write_at(data, offset);
+        }
+        let mut sectors = vec![0; in_memory(last - first)];
+        loop {
+            // Without the lock, because it may wait for the store.
+            let lower = self.sealed();
+            lower.read_within(reach, &mut sectors, first)?;
+            let mut layers = self.lock();
+            if Arc::ptr_eq(&lower, &layers.lower) {
+                layers.top.iter().try_for_each(|top| top.read_own(&mut sectors, first).map(drop))?;
+                crate::put(&mut sectors, in_memory(offset - first), data);
+                return layers.write_at(&sectors, first);
+            }
+        }
+    }
+
+    /// Like [`Self::write_within`], but stores only the pages that differ from what the volume holds.
     pub fn write_changes_at(&self, reach: Reach, data: &[u8], offset: u64) -> io::Result<()> {
         self.check_quota(data, offset)?;
         let mut held = vec![0; data.len()];
-        match self.read_within(reach, &mut held, offset) {
-            // The VMM will not offer these pages again, and comparing only saves space.
-            Err(_) if reach == Reach::Far => return self.write_at(data, offset),
-            outcome => outcome?,
-        }
-        let mut layers = self.lock();
+        self.read_within(reach, &mut held, offset)?;
         page_runs(offset, data.len(), |page| data[page.clone()] != held[page])
             .into_iter()
             .filter(|(_, changed)| *changed)
-            .try_for_each(|(run, _)| layers.write_at(&data[run.clone()], offset + run.start as u64))
+            .try_for_each(|(run, _)| self.write_within(reach, &data[run.clone()], offset + run.start as u64))
+    }
+
+    /// Deletes the draft at once, whoever still has the volume. Reads, writes and seals then fail.
+    pub fn close(&self) {
+        let mut layers = self.lock();
+        layers.is_closed = true;
+        layers.top = None;
     }
 
     /// Turns the writes since the last seal, if there are any, into a layer and hands its file to `publish`. Later
@@ -96,10 +118,13 @@ impl Volume {
         publish: impl FnOnce(&Path) -> io::Result<T>,
     ) -> io::Result<Option<T>> {
         let mut layers = self.lock();
+        layers.check_open()?;
         let Some(top) = &mut layers.top else { return Ok(None) };
         let layer = top.seal(self.size)?;
         let published = publish(top.path())?;
-        *layers = Layers { lower: Arc::new(layers.lower.with(&layer, 0)), top: None, top_path: next_draft };
+        layers.lower = Arc::new(layers.lower.with(&layer, 0));
+        layers.top = None;
+        layers.top_path = next_draft;
         Ok(Some(published))
     }
 

@@ -4,8 +4,12 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use aenv_client::local::{KEY_FILE, URL_FILE, private_directory, read_text, variable, write_private};
-use aenv_store::Id;
+use aenv_store::{Ballast, Id};
 use anyhow::{Context, Result, bail, ensure};
+
+/// What a start gets on a full disk, for the few small files and directories that it makes.
+const ROOM_TO_START: u64 = 256 << 10;
+const BALLAST_SIZE: u64 = 32 * ROOM_TO_START;
 
 pub(crate) struct Home(PathBuf);
 
@@ -82,6 +86,9 @@ impl Home {
         for name in ["catalog", "run", "secrets"] {
             private_directory(&self.0.join(name)).with_context(cannot)?;
         }
+        let ballast = Ballast::new(self.run("ballast"), BALLAST_SIZE);
+        ballast.refill();
+        ballast.release(ROOM_TO_START, ROOM_TO_START);
         let lock = File::create(self.run("lock")).with_context(cannot)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {

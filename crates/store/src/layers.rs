@@ -5,13 +5,15 @@ use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_layer::{FileSource, Layer, Reach, Source};
 
+use crate::cache::CHUNK;
 use crate::lazy::{Caching, Chunks, Lazy};
+use crate::outage::LastOutage;
 use crate::trace::Recorder;
-use crate::{Cache, CacheReport, Id, Origin, Piece, SEGMENT, Shelf, Store, about, found, lock};
+use crate::{Cache, CacheReport, Id, Miss, Origin, Piece, SEGMENT, Shelf, Store, about, found, lock};
 
 /// A smaller layer is mostly fetched by opening it.
 const SMALLEST_TRACED: u64 = 1 << 20;
@@ -40,12 +42,13 @@ pub struct LayerFile {
     place: Mutex<Option<Arc<dyn Source>>>,
     /// Held while the place is looked for, which may wait for the store.
     finding: Mutex<()>,
+    last_outage: LastOutage,
     size: OnceLock<u64>,
     recorder: OnceLock<Recorder>,
 }
 
 impl Layers {
-    /// A read that fails is tried again for `patience`.
+    /// A read that meets an outage is tried again for `patience`.
     pub fn new(store: Store, cache: Cache, patience: Duration) -> Arc<Self> {
         Self::among(None, store, cache, patience)
     }
@@ -71,6 +74,11 @@ impl Layers {
         })
     }
 
+    /// Whether the store is anywhere but on the home's own filesystem.
+    pub fn is_store_far(&self) -> bool {
+        self.store.is_far()
+    }
+
     pub fn report(&self) -> CacheReport {
         self.cache.report()
     }
@@ -79,13 +87,14 @@ impl Layers {
     pub fn file(self: &Arc<Self>, id: &Id, origin: Option<Arc<dyn Origin>>) -> Arc<LayerFile> {
         let mut open = lock(&self.open);
         open.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (place, finding, size, recorder) = Default::default();
+            let (place, finding, last_outage, size, recorder) = Default::default();
             let file = Arc::new(LayerFile {
                 layers: self.clone(),
                 id: id.clone(),
                 origin,
                 place,
                 finding,
+                last_outage,
                 size,
                 recorder,
             });
@@ -149,9 +158,20 @@ impl LayerFile {
         }
     }
 
+    /// What a read from `offset` on would wait for.
+    pub fn miss_at(&self, offset: u64) -> Miss {
+        let registry = self.origin.as_ref().and_then(|origin| origin.registry()).map(str::to_owned);
+        Miss { registry, layer: self.id.clone(), chunk: offset / CHUNK }
+    }
+
     fn place(&self) -> io::Result<Arc<dyn Source>> {
+        let began = Instant::now();
         let _finding = lock(&self.finding);
-        let file = self.known_place().map_or_else(|| self.find(), Ok)?;
+        if let Some(file) = self.known_place() {
+            return Ok(file);
+        }
+        self.last_outage.check_since(began)?;
+        let file = self.find().inspect_err(|error| self.last_outage.note(error))?;
         self.size.get_or_init(|| file.size());
         Ok(lock(&self.place).insert(file).clone())
     }
@@ -202,11 +222,11 @@ impl Source for LayerFile {
 
     fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         self.recorder.get().inspect(|recorder| recorder.note(offset..offset + buffer.len() as u64));
-        let place = match reach {
-            Reach::Near => self.known_place().ok_or(ErrorKind::WouldBlock)?,
-            Reach::Far => self.place()?,
-        };
-        place.read_within(reach, buffer, offset)
+        if reach == Reach::Far {
+            return self.place()?.read_at(buffer, offset);
+        }
+        let read = self.known_place().and_then(|place| place.read_within(reach, buffer, offset).ok());
+        read.ok_or_else(|| self.miss_at(offset).into())
     }
 
     fn prefetch(&self, ranges: &[Range<u64>]) {

@@ -9,7 +9,8 @@ use aenv_layer::{Reach, Source};
 use sha2::{Digest, Sha256};
 
 use crate::cache::{CHUNK, Key};
-use crate::{Cache, Id, Piece, in_memory, in_parallel, lock};
+use crate::outage::LastOutage;
+use crate::{Cache, Id, Piece, in_memory, in_parallel, is_outage, lock, outage};
 
 /// No fetch crosses a multiple of this. Each segment may come from another node, and two nodes that had claimed parts
 /// of each other's would wait for one another.
@@ -23,11 +24,17 @@ const SIZE_CHUNK: u64 = u64::MAX;
 
 /// Where an object's bytes are.
 pub trait Origin: Send + Sync {
-    /// The piece may hold more than `range`, and less only where the object ends.
+    /// The piece may hold more than `range`, and less only where the object ends. `NotFound` and `InvalidData` mean
+    /// damage, and any other failure counts as an outage.
     fn fetch(&self, range: Range<u64>) -> io::Result<Piece>;
 
     /// Something that it gave was damaged.
     fn distrust(&self) {}
+
+    /// The registry's name, unless it is the store.
+    fn registry(&self) -> Option<&str> {
+        None
+    }
 }
 
 /// An object's place in the cache.
@@ -71,12 +78,14 @@ pub(crate) struct Lazy {
     size: u64,
     /// Ends where the last fetch that a reader waited for did, and is as long as that was meant to be.
     last_miss: Mutex<Range<u64>>,
+    last_outage: LastOutage,
 }
 
 impl Lazy {
     pub(crate) fn open(origin: Arc<dyn Origin>, chunks: Chunks, patience: Duration) -> io::Result<Self> {
-        let (mut lazy, mut size) =
-            (Self { origin, chunks, patience, size: 0, last_miss: Mutex::default() }, [0; 8]);
+        let (last_miss, last_outage) = Default::default();
+        let mut lazy = Self { origin, chunks, patience, size: 0, last_miss, last_outage };
+        let mut size = [0; 8];
         if lazy.chunks.cache.read(lazy.chunks.key(SIZE_CHUNK), &mut size, 0) {
             lazy.size = u64::from_le_bytes(size);
         } else {
@@ -96,9 +105,13 @@ impl Lazy {
         let ahead = if chunk == last.end { 2 * (last.end - last.start) } else { 0 };
         let end = needed.max(chunk + ahead).min(end_of_segment(chunk)).min(self.size.div_ceil(CHUNK));
 
+        let began = Instant::now();
         let claim = cache.claim((chunk..end).map(|chunk| self.chunks.key(chunk)));
         if claim.keys.is_empty() {
             cache.wait_for(self.chunks.key(chunk));
+            if began.elapsed() >= self.patience {
+                self.last_outage.check_since(began)?;
+            }
             return Ok(None);
         }
         let claimed = chunk..chunk + claim.keys.len() as u64;
@@ -108,38 +121,40 @@ impl Lazy {
     }
 
     fn fetch(&self, chunks: Range<u64>, patience: Duration) -> io::Result<Piece> {
-        let (wanted, began, mut backoff) =
-            (chunks.start * CHUNK..chunks.end * CHUNK, Instant::now(), Duration::from_millis(50));
-        let is_whole = |piece: &Piece| {
-            let end = piece.start + piece.bytes.len() as u64;
-            piece.start <= wanted.start
-                && (wanted.end.min(piece.size)..=piece.size).contains(&end)
-                && [0, piece.size].contains(&self.size)
-        };
+        let (began, mut backoff) = (Instant::now(), Duration::from_millis(50));
         loop {
-            let error = match self.origin.fetch(wanted.clone()) {
-                Ok(piece) if is_whole(&piece) => {
-                    self.chunks.keep(&piece);
-                    self.chunks.cache.count(|report| {
-                        report.fetches += 1;
-                        report.fetched_bytes += piece.bytes.len() as u64;
-                    });
-                    return Ok(piece);
+            match self.fetch_once(chunks.start * CHUNK..chunks.end * CHUNK) {
+                Err(error) if is_outage(&error) && began.elapsed() < patience => {
+                    tracing::warn!("a read will be tried again: {error}");
+                    std::thread::sleep(backoff);
+                    backoff = LONGEST_BACKOFF.min(2 * backoff);
                 }
-                Ok(_) => {
-                    // It may be the size that is wrong, and that must not outlast this reader.
-                    self.chunks.cache.remove(self.chunks.key(SIZE_CHUNK));
-                    io::Error::other("the reply was not the range that was asked for")
-                }
-                Err(error) => error,
-            };
-            if error.kind() == ErrorKind::NotFound || began.elapsed() >= patience {
-                return Err(error);
+                outcome => return outcome.inspect_err(|error| self.last_outage.note(error)),
             }
-            tracing::warn!("a read will be tried again: {error}");
-            std::thread::sleep(backoff);
-            backoff = LONGEST_BACKOFF.min(2 * backoff);
         }
+    }
+
+    fn fetch_once(&self, wanted: Range<u64>) -> io::Result<Piece> {
+        let piece = self.origin.fetch(wanted.clone()).map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::InvalidData => error,
+            _ => outage(error),
+        })?;
+        if ![0, piece.size].contains(&self.size) {
+            // It may be the cached size that is wrong, and that must not outlast this reader.
+            self.chunks.cache.remove(self.chunks.key(SIZE_CHUNK));
+            let sizes = format!("the object had {} bytes, and now has {}", self.size, piece.size);
+            return Err(io::Error::new(ErrorKind::InvalidData, sizes));
+        }
+        let end = piece.start + piece.bytes.len() as u64;
+        if piece.start > wanted.start || !(wanted.end.min(piece.size)..=piece.size).contains(&end) {
+            return Err(outage("the reply was not the range that was asked for"));
+        }
+        self.chunks.keep(&piece);
+        self.chunks.cache.count(|report| {
+            report.fetches += 1;
+            report.fetched_bytes += piece.bytes.len() as u64;
+        });
+        Ok(piece)
     }
 }
 

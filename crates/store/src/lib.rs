@@ -6,6 +6,7 @@
 //!
 //! Nothing goes up until a [`Root`] or a [`Conversion`] needs it, and nothing stays once none does. Calls block.
 
+mod backlog;
 mod bucket;
 mod cache;
 mod check;
@@ -17,6 +18,8 @@ mod in_use;
 mod layers;
 mod lazy;
 mod manifest;
+mod outage;
+mod reserve;
 mod root;
 mod runner;
 mod staging;
@@ -38,6 +41,8 @@ pub use manifest::{
     Added, Blob, Defaults, Foreign, Image, ImageLayer, Memory, Placement, Placing, Platform, Ready, Shape,
     Snapshot, Start,
 };
+pub use outage::{Miss, outage};
+pub use reserve::{Ballast, free_bytes, is_disk_full, preallocate};
 pub use root::{Conversion, Holder, Root};
 pub use runner::{Runner, in_parallel, install_tls, tls_provider};
 pub use staging::allocated_bytes;

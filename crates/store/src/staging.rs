@@ -12,7 +12,8 @@ use std::time::UNIX_EPOCH;
 
 use tempfile::NamedTempFile;
 
-use crate::{Id, Shelf, about, found, lock};
+use crate::reserve::SpareFiles;
+use crate::{Id, Root, Shelf, about, document, found, is_disk_full, lock};
 
 pub(crate) struct Staging {
     pub(crate) directory: PathBuf,
@@ -76,7 +77,15 @@ impl Staging {
         // Held throughout, so that no entry appears before one that was made earlier.
         let mut serial = lock(&self.last_serial);
         *serial = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros().max(*serial + 1);
-        self.put(Shelf::Roots, &format!("{serial:020}-{holder}"), |file| file.write_all(bytes))
+        let name = format!("{serial:020}-{holder}");
+        match self.put(Shelf::Roots, &name, |file| file.write_all(bytes)) {
+            // A deletion is what frees space, so it must not need any.
+            Err(error) if is_disk_full(&error) && document::decode::<Root>(bytes)?.has_ended() => {
+                let spares = SpareFiles::of(&self.directory);
+                spares.put(&self.path(Shelf::Roots, &name), |file| file.write_all(bytes)).or(Err(error))
+            }
+            outcome => outcome,
+        }
     }
 
     /// Makes a file outlast a power cut, unless it has gone up meanwhile.

@@ -2,6 +2,8 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use aenv_process::{Mapping, Run};
@@ -13,6 +15,7 @@ use crate::fuse::Exported;
 use crate::growing::Growing;
 use crate::ledger::{Ledger, Places};
 use crate::lock;
+use crate::spill::SpillRoot;
 use crate::ublk::Device;
 use crate::wire::{Fault, Files, Harm, Layers, Sealed};
 
@@ -46,6 +49,13 @@ impl Export {
     }
 }
 
+impl Drop for Export {
+    /// A device cannot be removed while requests wait on it.
+    fn drop(&mut self) {
+        self.content.close();
+    }
+}
+
 /// An export that other VMs may have too. What failed before this one came is not its concern.
 pub(crate) struct Share {
     pub(crate) export: Arc<Export>,
@@ -68,6 +78,9 @@ pub(crate) struct Attachment {
     pub(crate) changes_file: Export,
     /// A client that has died may have left a step of a capture under way, which must not overtake the next.
     pub(crate) capturing: Mutex<()>,
+    pub(crate) spill_root: SpillRoot,
+    /// Since the last capture, which they count for.
+    pub(crate) spilled_bytes: AtomicU64,
 }
 
 impl Attachment {
@@ -97,7 +110,8 @@ impl Attachment {
         let (_turn, changes) = (lock(&self.capturing), &self.changes_file.content);
         in_parallel(memory.written()?.chunks(RUNS_AT_ONCE), COPIERS, |runs| {
             let mut buffer = vec![0; Run::LONGEST];
-            runs.iter().try_for_each(|run| changes.write(memory.read(*run, &mut buffer)?, run.offset))
+            runs.iter()
+                .try_for_each(|run| changes.write_blocking(memory.read(*run, &mut buffer)?, run.offset))
         })
     }
 
@@ -110,7 +124,36 @@ impl Attachment {
         let (disk, disk_bytes) = self.disk.seal(compactor, |now| ledger.amend(|entry| entry.disk = now))?;
         let (memory, memory_bytes) =
             self.memory.seal(compactor, |now| ledger.amend(|entry| entry.memory = now))?;
+        let disk_bytes = disk_bytes + self.spilled_bytes.swap(0, Relaxed);
         Ok(Sealed { layers: Layers { disk, memory }, added: Added { disk_bytes, memory_bytes } })
+    }
+
+    /// Seals the disk's draft while its VM runs, and has it uploaded. Says whether it did.
+    pub(crate) fn spill(&self, compactor: &Arc<Compactor>) -> io::Result<bool> {
+        // A capture that is under way seals it anyway, and a disk that has lost a write is about to go.
+        let (Ok(_turn), (0, _)) = (self.capturing.try_lock(), self.disk_drive.content.failures()) else {
+            return Ok(false);
+        };
+        let ledger = &self.ledger;
+        self.spill_root.begin(|holder| ledger.amend(|entry| entry.spill_root = Some(holder)))?;
+        let (layers, bytes) = self.disk.seal(compactor, |now| ledger.amend(|entry| entry.disk = now))?;
+        self.spilled_bytes.fetch_add(bytes, Relaxed);
+        if bytes > 0 {
+            self.spill_root.hold(layers)?;
+        }
+        Ok(bytes > 0)
+    }
+
+    pub(crate) fn renew_spill_root(&self) -> io::Result<()> {
+        self.spill_root.hold(self.disk.layers())
+    }
+
+    /// Frees what is its own, even while a step of a capture still has it. Its VMM must have been killed.
+    pub(crate) fn close(&self) {
+        self.ledger.close();
+        self.disk_drive.content.close();
+        self.changes_file.content.close();
+        self.spill_root.end();
     }
 
     fn exports(&self) -> [&Export; 4] {

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use aenv_process::{Mapping, Process};
-use aenv_store::Id;
+use aenv_store::{Id, outage};
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -16,11 +16,15 @@ use tokio::sync::watch;
 
 use crate::neighbours::Relay;
 use crate::supervisor::{Incumbent, Supervisor};
-use crate::wire::{Attach, Fault, Files, Request, Sealed, Status, socket_in};
+use crate::wire::{Attach, Fault, Files, OUTAGE, Request, Sealed, Status, socket_in};
 use crate::{keeper, space, ublk};
 
 /// How long after it has dropped a call a server may take to be gone.
 const DYING: Duration = Duration::from_secs(10);
+/// The server gives up on an outage sooner, unless a fetch stalls for long.
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
+/// A VMM that has not died this long after its kill is waiting for its volumes.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A call that meets the server's death waits for its successor.
 pub struct Volumes {
@@ -62,7 +66,7 @@ impl Volumes {
 
     /// On the disk that has them.
     pub fn free_bytes(&self) -> u64 {
-        space::free_in(&self.directory)
+        aenv_store::free_bytes(&self.directory)
     }
 
     pub async fn faults(&self) -> io::Result<HashMap<Id, Fault>> {
@@ -78,8 +82,11 @@ impl Volumes {
         self.call(Request::WaitForRoom).await
     }
 
+    /// If layers cannot be fetched for now, it fails with an error for which [`aenv_store::is_outage`] holds.
     pub async fn attach(&self, owner: &Id, volumes: Attach) -> io::Result<Files> {
-        self.call(Request::Attach { owner: owner.clone(), volumes }).await
+        let attaching = self.call(Request::Attach { owner: owner.clone(), volumes });
+        let too_slow = |_| outage(format!("{OUTAGE}the layers did not open within {ATTACH_TIMEOUT:?}"));
+        tokio::time::timeout(ATTACH_TIMEOUT, attaching).await.map_err(too_slow)?
     }
 
     /// For the next seal. The owner's VM must stand still.
@@ -95,6 +102,17 @@ impl Volumes {
     /// Drops the owner's volumes, if it has any, and what it has not sealed. Its VMM must have been killed.
     pub async fn detach(&self, owner: &Id) -> io::Result<()> {
         self.call(Request::Detach { owner: owner.clone() }).await
+    }
+
+    /// Awaits `kill`, which ends the owner's VMM. That cannot exit while a ublk device owes it an answer, so if it takes
+    /// long the volumes are detached under it.
+    pub async fn unblocking<T>(&self, owner: &Id, kill: impl Future<Output = T>) -> T {
+        let mut kill = std::pin::pin!(kill);
+        match tokio::time::timeout(EXIT_TIMEOUT, &mut kill).await {
+            Ok(outcome) => outcome,
+            // The caller detaches again, and hears of any failure then.
+            Err(_) => tokio::join!(kill, self.detach(owner)).0,
+        }
     }
 
     /// Lets the server get parts of layers from `fetch`, which answers with another node's [`Self::read_layer`].
@@ -132,6 +150,7 @@ impl Volumes {
         loop {
             let process = incumbent.borrow_and_update().clone().map_err(|_| failed("it has died".into()))?;
             let error = match exchange(&socket_in(&self.directory), &request).await {
+                Ok(Err(cause)) if cause.starts_with(OUTAGE) => return Err(outage(cause)),
                 Ok(outcome) => return outcome.map_err(failed),
                 Err(error) => error,
             };

@@ -57,7 +57,8 @@ impl Compactor {
     pub(crate) fn merge_for(self: &Arc<Self>, stack: &[Arc<LayerFile>]) -> Option<Arc<Merge>> {
         self.prune();
         let mut merges = lock(&self.merges);
-        if stack.len() <= DEEPEST {
+        // After a takeover, a stack that has not been read has no sizes yet.
+        if stack.len() <= DEEPEST || stack.iter().any(|file| file.size() == 0) {
             return None;
         }
         if let Some(merge) = merges.iter().find(|merge| merge.place_in(stack).is_some()) {

@@ -1,24 +1,36 @@
 //! What an export reads and writes.
 //!
-//! The threads that take the kernel's requests are shared, so they only try what can be done at once. The rest is for
-//! [`crate::workers`].
+//! The threads that take the kernel's requests are shared, so they only make near attempts, which never wait. The rest
+//! is for [`crate::workers`]. An attempt that meets an outage, or finds no room and says `WouldBlock`, can be repeated.
 
 use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use aenv_layer::{Reach, Source, Stack, Volume};
+use aenv_store::{Miss, is_disk_full, is_outage};
 use rustix::io::Errno;
+use tokio::sync::watch;
 
 use crate::budget::{Budget, POLL_INTERVAL};
 use crate::ledger::Ledger;
-use crate::{OUTAGE_PATIENCE, lock};
+use crate::lock;
+
+/// How long a capture does without the store after a fetch has failed, so that it meets one stall and not thousands.
+const COMPARISON_BACKOFF: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub(crate) struct Content {
     pub(crate) kind: Kind,
+    state: Arc<State>,
+}
+
+#[derive(Default)]
+struct State {
     /// How many requests have failed for good, and why the last did.
-    failures: Arc<Mutex<(u64, String)>>,
+    failures: Mutex<(u64, String)>,
+    comparison_failed_at: Mutex<Option<Instant>>,
+    is_closed: watch::Sender<bool>,
 }
 
 #[derive(Clone)]
@@ -31,101 +43,102 @@ pub(crate) enum Kind {
 
 impl From<Kind> for Content {
     fn from(kind: Kind) -> Self {
-        Self { kind, failures: Arc::default() }
+        Self { kind, state: Arc::default() }
     }
 }
 
 impl Content {
     pub(crate) fn failures(&self) -> (u64, String) {
-        lock(&self.failures).clone()
+        lock(&self.state.failures).clone()
     }
 
-    /// Says whether it could.
-    pub(crate) fn read_at_once(&self, buffer: &mut [u8], offset: u64) -> bool {
-        self.source().read_within(Reach::Near, buffer, offset).is_ok()
+    /// Fails the requests that wait, and frees the draft. No VM that still runs may be using it.
+    pub(crate) fn close(&self) {
+        self.state.is_closed.send_replace(true);
+        if let Kind::Disk(volume, ..) | Kind::Changes(volume, _) = &self.kind {
+            volume.close();
+        }
     }
 
-    /// May wait for the store or a registry.
-    pub(crate) fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.source().read_at(buffer, offset).map_err(|error| self.fail("a read", &error))
+    pub(crate) async fn closed(&self) {
+        let _ = self.state.is_closed.subscribe().wait_for(|is_closed| *is_closed).await;
     }
 
-    /// Says whether it could. If not, a part may be written.
-    pub(crate) fn write_at_once(&self, data: &[u8], offset: u64) -> bool {
-        let length = data.len() as u64;
+    pub(crate) fn read(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        match self.source().read_within(reach, buffer, offset) {
+            Err(error) if reach == Reach::Far && !is_outage(&error) => Err(self.fail("a read", &error)),
+            outcome => outcome,
+        }
+    }
+
+    /// After a failure a part may be written.
+    pub(crate) fn write(&self, reach: Reach, data: &[u8], offset: u64) -> io::Result<()> {
         match &self.kind {
-            Kind::Image(_) | Kind::Memory(_) => false,
+            Kind::Image(_) | Kind::Memory(_) => Err(Errno::ROFS.into()),
             Kind::Disk(volume, budget, _) => {
-                budget.reserve_at_once(length, volume.unsealed_bytes())
-                    && volume.write_at(data, offset).is_ok()
+                budget.reserve(data.len() as u64, volume.unsealed_bytes())?;
+                volume.write_within(reach, data, offset).map_err(|error| match error.kind() {
+                    _ if is_disk_full(&error) => ErrorKind::WouldBlock.into(),
+                    // A guest that writes past its filesystem loses nothing that a snapshot should hold.
+                    ErrorKind::FileTooLarge => error,
+                    _ if reach == Reach::Near || is_outage(&error) => error,
+                    _ => self.fail("a write", &error),
+                })
             }
             Kind::Changes(volume, budget) => {
-                budget.reserve_at_once(length, 0)
-                    && budget.space.check_for_capture().is_ok()
-                    && volume.write_changes_at(Reach::Near, data, offset).is_ok()
+                budget.reserve_for_capture(data.len() as u64)?;
+                self.write_changes(volume, reach, data, offset)
             }
         }
     }
 
-    /// May wait for room, and for the store.
-    pub(crate) fn write(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        match &self.kind {
-            Kind::Image(_) | Kind::Memory(_) => Err(Errno::ROFS.into()),
-            Kind::Disk(volume, budget, ledger) => match write_patiently(volume, budget, ledger, data, offset)
-            {
-                // A guest that writes past its filesystem loses nothing that a snapshot should hold.
-                Err(error) if error.kind() != ErrorKind::FileTooLarge => Err(self.fail("a write", &error)),
-                outcome => outcome,
-            },
-            Kind::Changes(volume, budget) => {
-                // A capture waits for room but is never refused it, because it is what lets drafts be uploaded.
-                let _ = budget.reserve(data.len() as u64, 0, || false);
-                budget.space.check_for_capture()?;
-                volume.write_changes_at(Reach::Far, data, offset)
+    /// For a caller that has a thread of its own to wait in.
+    pub(crate) fn write_blocking(&self, data: &[u8], offset: u64) -> io::Result<()> {
+        loop {
+            match self.write(Reach::Far, data, offset) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock && !*self.state.is_closed.borrow() => {
+                    std::thread::sleep(POLL_INTERVAL);
+                }
+                outcome => return outcome,
             }
         }
     }
 
     /// Notes a request that has failed for good. Whatever the cause, to a guest it is the device that failed.
     pub(crate) fn fail(&self, request: &str, cause: &io::Error) -> io::Error {
-        let failure = format!("{request} failed: {cause}");
-        tracing::error!("{failure}");
-        if let Kind::Disk(.., ledger) = &self.kind {
-            ledger.void();
+        if !*self.state.is_closed.borrow() {
+            let failure = format!("{request} failed: {cause}");
+            tracing::error!("{failure}");
+            if let Kind::Disk(.., ledger) = &self.kind {
+                ledger.void();
+            }
+            let mut failures = lock(&self.state.failures);
+            *failures = (failures.0 + 1, failure);
         }
-        let mut failures = lock(&self.failures);
-        *failures = (failures.0 + 1, failure);
         Errno::IO.into()
+    }
+
+    /// Comparing only saves space, so pages whose earlier state cannot be read are stored as they are.
+    fn write_changes(&self, volume: &Volume, reach: Reach, data: &[u8], offset: u64) -> io::Result<()> {
+        let failed_at = *lock(&self.state.comparison_failed_at);
+        let may_fetch = failed_at.is_none_or(|time| time.elapsed() > COMPARISON_BACKOFF);
+        let reach = if may_fetch { reach } else { Reach::Near };
+        match volume.write_changes_at(reach, data, offset) {
+            Err(error) if reach == Reach::Far => {
+                if is_outage(&error) {
+                    *lock(&self.state.comparison_failed_at) = Some(Instant::now());
+                }
+                volume.write_at(data, offset)
+            }
+            Err(error) if !may_fetch && Miss::within(&error).is_some() => volume.write_at(data, offset),
+            outcome => outcome,
+        }
     }
 
     fn source(&self) -> &dyn Source {
         match &self.kind {
             Kind::Image(stack) | Kind::Memory(stack) => &**stack,
             Kind::Disk(volume, ..) | Kind::Changes(volume, _) => &**volume,
-        }
-    }
-}
-
-/// A full host disk is waited out like any outage, unless the VM is gone.
-fn write_patiently(
-    volume: &Volume,
-    budget: &Budget,
-    ledger: &Ledger,
-    data: &[u8],
-    offset: u64,
-) -> io::Result<()> {
-    let (began, length, held) = (Instant::now(), data.len() as u64, volume.unsealed_bytes());
-    budget.reserve(length, held, || ledger.is_closed())?;
-    loop {
-        match budget.space.check_for_write(length, held).and_then(|()| volume.write_at(data, offset)) {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
-                    && began.elapsed() < OUTAGE_PATIENCE
-                    && !ledger.is_closed() =>
-            {
-                std::thread::sleep(POLL_INTERVAL);
-            }
-            outcome => return outcome,
         }
     }
 }

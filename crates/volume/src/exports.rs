@@ -4,21 +4,28 @@ use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use aenv_image::ForeignBlobs;
 use aenv_layer::Stack;
-use aenv_store::{Id, InUse, LayerFile, Placement};
+use aenv_store::{Id, InUse, LayerFile, Placement, is_outage};
 
 use crate::attachment::{Attachment, Export, Outlet};
 use crate::budget::Budget;
 use crate::compaction::Compactor;
 use crate::content::{Content, Kind};
 use crate::fuse::Mount;
-use crate::growing::{Growing, stack};
+use crate::growing::Growing;
 use crate::ledger::{Entry, Ledger, Places, Progress};
+use crate::spill::SpillRoot;
+use crate::stacks::{self, Placed};
 use crate::ublk::Ublk;
 use crate::wire::{Attach, DiskExport, Fault, Files, Harm, Sealed, Status};
 use crate::{DRIVE_SIZE, lock};
+
+/// How long an attach tries to open layers through an outage.
+const OUTAGE_TIMEOUT: Duration = Duration::from_secs(15);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Exports {
     compactor: Arc<Compactor>,
@@ -31,7 +38,9 @@ pub(crate) struct Exports {
     /// Or why a predecessor's could not be taken over.
     attachments: Mutex<HashMap<Id, Result<Arc<Attachment>, String>>>,
     stacks: InUse<Vec<Id>, Stack>,
-    images: InUse<Vec<Placement>, Export>,
+    images: InUse<Vec<Placement>, Stack>,
+    /// By their places. An earlier release gave all the VMs of an image one drive.
+    inherited_image_drives: InUse<(bool, u64), Export>,
     /// The page cache is per file, so restores of one snapshot share pages by sharing this.
     memories: InUse<(Vec<Id>, u64), Export>,
     kept_memories: Mutex<HashMap<PathBuf, Arc<Export>>>,
@@ -56,6 +65,7 @@ impl Exports {
             attachments: Mutex::default(),
             stacks,
             images,
+            inherited_image_drives: InUse::default(),
             memories,
             kept_memories: Mutex::default(),
         }
@@ -64,12 +74,10 @@ impl Exports {
     pub(crate) fn status(&self) -> Status {
         let export = if self.ublk.is_some() { DiskExport::Ublk } else { DiskExport::Fuse };
         let owners = lock(&self.attachments).keys().cloned().collect();
-        Status {
-            export,
-            owners,
-            cache: self.compactor.layers.report(),
-            draft_bytes: self.budget.draft_bytes(),
-        }
+        let (mut cache, workers) = (self.compactor.layers.report(), self.mount.workers());
+        cache.waits += workers.shared_fetches();
+        let draft_bytes = self.budget.draft_bytes();
+        Status { export, owners, cache, draft_bytes, pending_requests: workers.pending() }
     }
 
     pub(crate) fn faults(&self) -> HashMap<Id, Fault> {
@@ -84,7 +92,15 @@ impl Exports {
         request: Attach,
         is_wanted: impl Fn() -> bool,
     ) -> io::Result<Files> {
-        let attachment = Arc::new(self.open(&owner, Entry::new(request))?);
+        let began = Instant::now();
+        let attachment = loop {
+            match self.open(&owner, Entry::new(request.clone())) {
+                Err(error) if is_outage(&error) && began.elapsed() < OUTAGE_TIMEOUT && is_wanted() => {
+                    std::thread::sleep(RETRY_INTERVAL);
+                }
+                outcome => break Arc::new(outcome?),
+            }
+        };
         let mut attachments = lock(&self.attachments);
         if !is_wanted() {
             return Err(io::ErrorKind::ConnectionAborted.into());
@@ -92,7 +108,7 @@ impl Exports {
         attachment.ledger.amend(|entry| entry.places = Some(attachment.places()))?;
         let replaced = attachments.insert(owner, Ok(attachment.clone()));
         drop(attachments);
-        replaced.into_iter().flatten().for_each(|old| old.ledger.close());
+        replaced.into_iter().flatten().for_each(|old| old.close());
         Ok(attachment.files())
     }
 
@@ -119,10 +135,18 @@ impl Exports {
         Ok(sealed)
     }
 
+    pub(crate) fn spill(&self, attachment: &Attachment) -> io::Result<bool> {
+        attachment.spill(&self.compactor)
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Attachment>> {
+        lock(&self.attachments).values().flatten().cloned().collect()
+    }
+
     pub(crate) fn detach(&self, owner: &Id) {
         // Dropped after the lock, because removing a device is slow.
         let Some(attachment) = lock(&self.attachments).remove(owner) else { return };
-        attachment.iter().for_each(|attachment| attachment.ledger.close());
+        attachment.iter().for_each(|attachment| attachment.close());
         let _ = std::fs::remove_file(self.ledgers.join(owner.as_str()));
         drop(attachment);
         self.compactor.prune();
@@ -144,13 +168,32 @@ impl Exports {
         };
         let file = |kind, place: fn(Places) -> u64| self.export(kind, memory_size, None, places.map(place));
 
-        let disk = self.growing(entry.disk, disk_size, &self.budget.drafts)?;
-        let memory = self.growing(entry.memory, memory_size, &self.budget.passing)?;
-        let image_drive = self.images.get_or_try(image.clone(), || {
-            drive(Kind::Image(self.image(&image)?), |places| places.image).map(Arc::new)
-        })?;
+        // A predecessor's VMs run already, and must not wait for a store that only some of them need.
+        let open = |placed: Placed| match places {
+            Some(_) => Ok(stacks::deferred(placed)),
+            None => stacks::open_and_warm(&placed),
+        };
+        let stack = |layers: &[Id]| {
+            let files = self.files(layers);
+            let stack = self.stacks.get_or_try(layers.to_vec(), || open(stacks::at_start(&files)))?;
+            io::Result::Ok((files, stack))
+        };
+        let growing = |Progress { layers, draft }, size, drafts: &Path| {
+            let (files, lower) = stack(&layers)?;
+            Growing::open(files, lower, size, (drafts, draft), &self.compactor)
+        };
+
+        let disk = growing(entry.disk, disk_size, &self.budget.drafts)?;
+        let memory = growing(entry.memory, memory_size, &self.budget.passing)?;
+        let image = self.images.get_or_try(image.clone(), || open(self.image_files(&image)?))?;
+        // Each VM has a drive of its own, because reads that wait fill a ublk device's queue.
+        let image_drive = || drive(Kind::Image(image), |places| places.image).map(Arc::new);
+        let image_drive = match places {
+            Some(own) => self.inherited_image_drives.get_or_try((own.is_ublk, own.image), image_drive)?,
+            None => image_drive()?,
+        };
         let memory_file = self.memories.get_or_try((layers.memory.clone(), memory_size), || {
-            file(Kind::Memory(self.stack(&layers.memory)?.1), |places| places.memory).map(Arc::new)
+            file(Kind::Memory(stack(&layers.memory)?.1), |places| places.memory).map(Arc::new)
         })?;
         if keep_memory {
             lock(&self.kept_memories).insert(memory_file.path().into(), memory_file.clone());
@@ -166,21 +209,16 @@ impl Exports {
             disk,
             memory,
             capturing: Mutex::default(),
+            spill_root: SpillRoot::new(self.compactor.store.clone(), entry.spill_root),
+            spilled_bytes: 0.into(),
         })
     }
 
-    fn growing(&self, Progress { layers, draft }: Progress, size: u64, drafts: &Path) -> io::Result<Growing> {
-        let (files, lower) = self.stack(&layers)?;
-        Growing::open(files, lower, size, (drafts, draft), &self.compactor)
+    fn files(&self, layers: &[Id]) -> Vec<Arc<LayerFile>> {
+        layers.iter().map(|id| self.compactor.layers.file(id, None)).collect()
     }
 
-    fn stack(&self, layers: &[Id]) -> io::Result<(Vec<Arc<LayerFile>>, Arc<Stack>)> {
-        let files: Vec<_> = layers.iter().map(|id| self.compactor.layers.file(id, None)).collect();
-        let open = || warmed(&files.iter().map(|file| (file.clone(), 0)).collect::<Vec<_>>());
-        self.stacks.get_or_try(layers.to_vec(), open).map(|stack| (files, stack))
-    }
-
-    fn image(&self, placements: &[Placement]) -> io::Result<Arc<Stack>> {
+    fn image_files(&self, placements: &[Placement]) -> io::Result<Placed> {
         let mut placed = Vec::new();
         for Placement { layer, offset, foreign } in placements {
             let files = match foreign {
@@ -191,7 +229,7 @@ impl Exports {
             };
             placed.extend(files.into_iter().map(|file| (file, *offset)));
         }
-        warmed(&placed)
+        Ok(placed)
     }
 
     /// With `place`, where a predecessor had it.
@@ -213,11 +251,4 @@ fn fault_of(attachment: &Result<Arc<Attachment>, String>) -> Option<Fault> {
         Ok(attachment) => attachment.fault(),
         Err(cause) => Some(Fault { harm: Harm::Fatal, count: 1, cause: cause.clone() }),
     }
-}
-
-/// A stack that a guest is about to read.
-fn warmed(placed: &[(Arc<LayerFile>, u64)]) -> io::Result<Arc<Stack>> {
-    let stack = stack(placed.iter().map(|(file, offset)| (file, *offset)))?;
-    placed.iter().for_each(|(file, _)| file.warm());
-    Ok(stack)
 }

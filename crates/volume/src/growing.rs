@@ -4,14 +4,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use aenv_layer::{Layer, Source, Stack, Volume};
-use aenv_store::{Id, LayerFile, Shelf, in_parallel};
+use aenv_layer::{Source, Stack, Volume};
+use aenv_store::{Id, LayerFile, Shelf};
 
 use crate::compaction::{Compactor, Merge};
 use crate::ledger::Progress;
-use crate::lock;
-
-const OPENINGS_AT_ONCE: usize = 16;
+use crate::{lock, stacks};
 
 pub(crate) struct Growing {
     pub(crate) volume: Arc<Volume>,
@@ -45,6 +43,11 @@ impl Growing {
         Ok(Self { volume, drafts: drafts.into(), sealed: sealed.into() })
     }
 
+    /// The whole stack.
+    pub(crate) fn layers(&self) -> Vec<Id> {
+        ids(&lock(&self.sealed).files)
+    }
+
     /// Returns the whole stack, and the size of what it has just gained. Each step counts only once `note` has it.
     pub(crate) fn seal(
         &self,
@@ -52,7 +55,6 @@ impl Growing {
         note: impl Fn(Progress) -> io::Result<()>,
     ) -> io::Result<(Vec<Id>, u64)> {
         let (sealed, below) = (&mut *lock(&self.sealed), self.volume.sealed());
-        let ids = |files: &[Arc<LayerFile>]| files.iter().map(|file| file.id().clone()).collect();
         let (file, next, mut added) = (compactor.layers.file(&Id::random(), None), Id::random(), 0);
         let taller = [&sealed.files[..], std::slice::from_ref(&file)].concat();
         let publish = |path: &Path| {
@@ -66,8 +68,10 @@ impl Growing {
             self.volume.rebase(Arc::new(below.with(&file.layer()?, 0)));
             added = file.size();
         }
-        if let Some(shorter) = sealed.merge.as_ref().and_then(|merge| merge.apply(&sealed.files)) {
-            let lower = stack(shorter.iter().map(|file| (file, 0)))?;
+        if let Some(shorter) = sealed.merge.as_ref().and_then(|merge| merge.apply(&sealed.files))
+            // The deep stack does as well, and needs no store.
+            && let Ok(lower) = stacks::open(&stacks::at_start(&shorter))
+        {
             note(Progress { layers: ids(&shorter), draft: sealed.draft.clone() })?;
             self.volume.rebase(lower);
             sealed.files = shorter;
@@ -77,10 +81,6 @@ impl Growing {
     }
 }
 
-/// Each file comes with its offset. They are opened together, since each may take several trips to the store.
-pub(crate) fn stack<'a>(files: impl Iterator<Item = (&'a Arc<LayerFile>, u64)>) -> io::Result<Arc<Stack>> {
-    let mut opened: Vec<(_, _, Option<Layer>)> = files.map(|(file, offset)| (file, offset, None)).collect();
-    in_parallel(&mut opened, OPENINGS_AT_ONCE, |(file, _, layer)| file.layer().map(|it| *layer = Some(it)))?;
-    let layers = opened.iter().filter_map(|(_, offset, layer)| Some((layer.as_ref()?, *offset)));
-    Ok(Arc::new(layers.fold(Stack::default(), |stack, (layer, offset)| stack.with(layer, offset))))
+fn ids(files: &[Arc<LayerFile>]) -> Vec<Id> {
+    files.iter().map(|file| file.id().clone()).collect()
 }

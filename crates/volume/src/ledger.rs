@@ -23,6 +23,9 @@ pub(crate) struct Entry {
     pub(crate) memory: Progress,
     /// Unless it is new.
     pub(crate) places: Option<Places>,
+    /// The holder of the root that names its spilled layers, if it has any.
+    #[serde(default)]
+    pub(crate) spill_root: Option<Id>,
 }
 
 /// How far a writable volume has come.
@@ -46,7 +49,7 @@ impl Entry {
     pub(crate) fn new(request: Attach) -> Self {
         let [disk, memory] = [&request.layers.disk, &request.layers.memory]
             .map(|layers| Progress { layers: layers.clone(), draft: Id::random() });
-        Self { version: VERSION, request, disk, memory, places: None }
+        Self { version: VERSION, request, disk, memory, places: None, spill_root: None }
     }
 
     /// Each owner's in `directory`.
@@ -97,11 +100,22 @@ impl Ledger {
         }
     }
 
-    pub(crate) fn is_closed(&self) -> bool {
-        lock(&self.entry).is_none()
-    }
-
     pub(crate) fn close(&self) {
         *lock(&self.entry) = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LEDGER_V1: &str = r#"{"version":1,"request":{"image":[{"layer":"a","offset":0,"foreign":null}],"layers":{"disk":["b"],"memory":["c"]},"disk_size":4096,"memory_size":4096,"keep_memory":false},"disk":{"layers":["b","d"],"draft":"e"},"memory":{"layers":["c"],"draft":"f"},"places":{"is_ublk":false,"image":2,"disk":3,"memory":4,"changes":5}}"#;
+
+    #[test]
+    fn a_ledger_of_the_first_release_opens() {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join("owner"), LEDGER_V1).unwrap();
+        let entry = Entry::read_all(directory.path()).unwrap().remove(0).1.unwrap();
+        assert_eq!((entry.disk.layers.len(), entry.spill_root), (2, None));
     }
 }

@@ -9,13 +9,17 @@ mod client;
 mod compaction;
 mod content;
 mod exports;
+mod fetches;
 mod fuse;
 mod growing;
 mod keeper;
 mod ledger;
 mod neighbours;
+mod requester;
 mod server;
 mod space;
+mod spill;
+mod stacks;
 mod supervisor;
 mod ublk;
 mod wire;
@@ -32,5 +36,5 @@ pub use wire::{Attach, DiskExport, Fault, Files, Harm, Layers, Sealed, Status};
 /// What every drive claims to hold. A snapshot freezes a drive's size, and any image or disk must fit later.
 pub const DRIVE_SIZE: u64 = 1 << 40;
 
-/// How long a guest is kept waiting for the store, a registry or disk space before its read or write fails.
+/// How long an import waits for room in staging while uploads fail. A guest waits for as long as it takes.
 pub const OUTAGE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(300);

@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
+use std::time::Duration;
 
 use aenv_image::{ForeignBlobs, Registries};
-use aenv_store::{Cache, Id, Layers, Store, Uploader};
+use aenv_store::{Cache, Id, Layers, Store, Uploader, is_outage};
 use rustix::net::RecvFlags;
 use serde::Serialize;
 
-use crate::OUTAGE_PATIENCE;
 use crate::budget::Budget;
 use crate::compaction::Compactor;
 use crate::exports::Exports;
@@ -24,8 +24,9 @@ use crate::keeper::Keeper;
 use crate::ledger::Entry;
 use crate::neighbours::{self, Relay};
 use crate::space::Space;
+use crate::spill::keep_spilling;
 use crate::ublk::Ublk;
-use crate::wire::{DiskExport, Request, socket_in};
+use crate::wire::{DiskExport, OUTAGE, Request, socket_in};
 use crate::workers::Workers;
 
 pub struct ServerConfig {
@@ -51,7 +52,7 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
     unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
     let only_one = File::open(&directory)?;
     only_one.try_lock().map_err(|_| io::Error::other("another is running"))?;
-    // At once, so that a takeover that waits for the store is found and not begun again.
+    // At once, so that a takeover that is under way is found and not begun again.
     let listener = aenv_process::listen(&socket_in(&directory))?;
 
     let (keeper, workers) = (Keeper::default(), Arc::new(Workers::new()?));
@@ -76,7 +77,8 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
             .ok(),
     };
     let relay = Arc::new(Relay::in_directory(&directory));
-    let layers = Layers::among(Some(relay), store.clone(), Cache::open(&cache.0, cache.1)?, OUTAGE_PATIENCE);
+    // A read is tried once. The workers repeat it, and keep no thread in between.
+    let layers = Layers::among(Some(relay), store.clone(), Cache::open(&cache.0, cache.1)?, Duration::ZERO);
     let uploader = Arc::new(Uploader::new(store.clone(), layers.clone()));
     let budget = Arc::new(Budget::new(staging_size, drafts, passing, Space::new(&directory), store.clone()));
     let compactor = Compactor {
@@ -96,7 +98,11 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
     let (uploading, securing, budget) = (uploader.clone(), uploader.clone(), exports.budget.clone());
     std::thread::Builder::new().name("securer".into()).spawn(move || securing.keep_securing())?;
     std::thread::Builder::new().name("uploader".into()).spawn(move || uploading.run())?;
-    std::thread::Builder::new().name("space".into()).spawn(move || budget.space.watch())?;
+    std::thread::Builder::new().name("space".into()).spawn(move || budget.space.watch(&budget.store))?;
+    let (spilling, is_store_far) = (exports.clone(), layers.is_store_far());
+    std::thread::Builder::new()
+        .name("spiller".into())
+        .spawn(move || keep_spilling(&spilling, is_store_far))?;
     let (shutdown, shutdown_requested) = mpsc::channel();
     let served = exports.clone();
     std::thread::spawn(move || {
@@ -172,7 +178,8 @@ fn answer(stream: &UnixStream, exports: &Exports, layers: &Layers, shutdown: &Se
 }
 
 fn reply<T: Serialize>(mut stream: &UnixStream, outcome: io::Result<T>) {
-    let line = serde_json::to_vec(&outcome.map_err(|error| error.to_string()));
+    let describe = |error| if is_outage(&error) { format!("{OUTAGE}{error}") } else { error.to_string() };
+    let line = serde_json::to_vec(&outcome.map_err(describe));
     if let Err(error) = line.map_err(io::Error::from).and_then(|line| stream.write_all(&line)) {
         tracing::warn!("a client missed its reply: {error}");
     }

@@ -1,19 +1,18 @@
 //! The free space of the host's disk, which others use too. Its last part is for what keeps sandboxes alive.
 
-use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use rustix::fs::FallocateFlags;
+use aenv_store::{Ballast, Store, free_bytes};
 
 use crate::budget::margin;
 
 /// Captures leave this much, so that after one has failed its guest can go on writing.
 const RESERVE: u64 = 64 << 20;
-/// Given up when the disk is full all the same, for guests and the catalog to live on.
+/// Given up when the disk is full all the same, for guests to live on for a while.
 const BALLAST: u64 = 32 << 20;
 const NEARLY_NOTHING: u64 = 4 << 20;
 
@@ -25,26 +24,22 @@ pub(crate) struct Space {
 
 impl Space {
     pub(crate) fn new(directory: &Path) -> Self {
-        Self { directory: directory.into(), free: free_in(directory).into() }
+        Self { directory: directory.into(), free: free_bytes(directory).into() }
     }
 
-    pub(crate) fn watch(&self) -> ! {
-        let ballast = self.directory.join("ballast");
+    pub(crate) fn watch(&self, store: &Store) -> ! {
+        let ballast = Ballast::new(self.directory.join("ballast"), BALLAST);
         loop {
-            let free = self.measure();
-            if free < NEARLY_NOTHING {
-                let _ = fs::remove_file(&ballast);
-            } else if free > RESERVE + 2 * BALLAST
-                && let Ok(file) = File::create_new(&ballast)
-            {
-                let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, BALLAST);
-            }
+            store.refill_reserve();
+            ballast.refill();
+            ballast.release(BALLAST, NEARLY_NOTHING);
+            self.measure();
             std::thread::sleep(Duration::from_millis(500));
         }
     }
 
     pub(crate) fn measure(&self) -> u64 {
-        let free = free_in(&self.directory);
+        let free = free_bytes(&self.directory);
         self.free.store(free, Relaxed);
         free
     }
@@ -54,8 +49,9 @@ impl Space {
         bytes + margin(held) <= self.free.load(Relaxed)
     }
 
-    pub(crate) fn check_for_write(&self, bytes: u64, held: u64) -> io::Result<()> {
-        check(bytes + margin(held) <= self.measure())
+    /// Whether a draft that has `held` bytes is about to find no room, by the last measure.
+    pub(crate) fn is_short(&self, held: u64) -> bool {
+        !self.fits(RESERVE, held)
     }
 
     pub(crate) fn check_for_capture(&self) -> io::Result<()> {
@@ -66,12 +62,6 @@ impl Space {
 /// Fails if a capture of volumes in `directory` would.
 pub(crate) fn check_for_capture(directory: &Path) -> io::Result<()> {
     Space::new(directory).check_for_capture()
-}
-
-/// A filesystem that tells nothing is taken to have room.
-pub(crate) fn free_in(directory: &Path) -> u64 {
-    let told = rustix::fs::statvfs(directory).ok().filter(|disk| disk.f_blocks > 0);
-    told.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
 fn check(fits: bool) -> io::Result<()> {

@@ -10,6 +10,9 @@ use aenv_process::Mapping;
 use aenv_store::{Added, CacheReport, Id, Placement};
 use serde::{Deserialize, Serialize};
 
+/// Begins the text of a failure that is only an outage.
+pub(crate) const OUTAGE: &str = "the store or a registry is not available: ";
+
 pub(crate) fn socket_in(directory: &Path) -> PathBuf {
     directory.join("socket")
 }
@@ -52,6 +55,9 @@ pub struct Status {
     pub cache: CacheReport,
     #[serde(default)]
     pub draft_bytes: u64,
+    /// Reads and writes that wait for a fetch or for room.
+    #[serde(default)]
+    pub pending_requests: u64,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,83 +1,163 @@
-//! Threads for the requests that have to wait, so that those that need not can pass them.
+//! The requests that have to wait, so that those that need not can pass them.
+//!
+//! A request waits as a task, for as long as it takes. It has a thread and a read buffer only during one attempt.
 //!
 //! Requests thus finish in any order, as a disk's may. A write is answered only once it is in its draft, so whoever
 //! has waited for the answers, as a flush does, has nothing left here.
 
-use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
+use aenv_layer::Reach;
+use aenv_store::{Miss, is_outage};
+use rustix::io::Errno;
 use tokio::runtime::{Builder, Runtime};
+use tokio::task::spawn_blocking;
 
 use crate::content::Content;
+use crate::fetches::{Fetches, MAX_FETCHES};
+use crate::requester::Requester;
 
-/// For reads, and as many for writes. They start on demand and end when idle. Further requests queue.
-const MOST_THREADS: usize = 256;
+/// They start on demand and end when idle. Fetches can never take them all.
+const MAX_THREADS: usize = MAX_FETCHES + 64;
+const MIN_BACKOFF: Duration = Duration::from_millis(10);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
+
+/// A request that could not be answered at once.
+pub(crate) struct Pending {
+    pub(crate) content: Content,
+    pub(crate) offset: u64,
+    /// What the first attempt failed with.
+    pub(crate) obstacle: io::Error,
+    pub(crate) requester: Requester,
+}
 
 pub(crate) struct Workers {
-    reads: Pool,
-    /// Apart, or a full staging would stop reads from a store that is well.
-    writes: Pool,
+    runtime: Option<Runtime>,
+    fetches: Arc<Fetches>,
+    pending: Arc<AtomicU64>,
 }
 
 impl Workers {
     pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self { reads: Pool::new("far-read")?, writes: Pool::new("slow-write")? })
+        let runtime = Builder::new_multi_thread()
+            .worker_threads(1)
+            .max_blocking_threads(MAX_THREADS)
+            .thread_name("worker")
+            .enable_time()
+            .build()?;
+        Ok(Self { runtime: Some(runtime), fetches: Arc::default(), pending: Arc::default() })
+    }
+
+    /// How many requests wait now.
+    pub(crate) fn pending(&self) -> u64 {
+        self.pending.load(Relaxed)
+    }
+
+    /// How often a request has queued behind another that needed the same bytes.
+    pub(crate) fn shared_fetches(&self) -> u64 {
+        self.fetches.shared()
     }
 
     pub(crate) fn read(
         &self,
-        content: Content,
+        request: Pending,
         length: usize,
-        offset: u64,
         reply: impl FnOnce(io::Result<Vec<u8>>) + Send + 'static,
     ) {
-        let read = move || {
+        let (content, offset) = (request.content.clone(), request.offset);
+        let read = move |reach| {
             let mut bytes = vec![0; length];
-            content.read(&mut bytes, offset).map(|()| bytes)
+            content.read(reach, &mut bytes, offset).map(|()| bytes)
         };
-        self.reads.start(read, reply);
+        self.start(request, read, reply);
     }
 
     pub(crate) fn write(
         &self,
-        content: Content,
+        request: Pending,
         data: Vec<u8>,
-        offset: u64,
         reply: impl FnOnce(io::Result<()>) + Send + 'static,
     ) {
-        self.writes.start(move || content.write(&data, offset), reply);
+        let (content, offset) = (request.content.clone(), request.offset);
+        self.start(request, move |reach| content.write(reach, &data, offset), reply);
     }
 
     pub(crate) fn tidy(&self, work: impl FnOnce() + Send + 'static) {
-        self.reads.start(|| Ok(()), |_| work());
-    }
-}
-
-struct Pool(Option<Runtime>);
-
-impl Pool {
-    fn new(name: &str) -> io::Result<Self> {
-        Builder::new_current_thread()
-            .max_blocking_threads(MOST_THREADS)
-            .thread_name(name)
-            .build()
-            .map(Some)
-            .map(Self)
+        self.runtime().spawn_blocking(work);
     }
 
-    fn start<T>(
+    fn start<T: Send + 'static>(
         &self,
-        work: impl FnOnce() -> io::Result<T> + Send + 'static,
+        Pending { content, obstacle, requester, .. }: Pending,
+        attempt: impl Fn(Reach) -> io::Result<T> + Send + Sync + 'static,
         reply: impl FnOnce(io::Result<T>) + Send + 'static,
     ) {
-        // Even after a panic, since a device cannot be removed while a request is unanswered.
-        let job = || reply(catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(rustix::io::Errno::IO.into())));
-        self.0.as_ref().expect("only a drop takes it").spawn_blocking(job);
+        let (fetches, pending) = (self.fetches.clone(), self.pending.clone());
+        pending.fetch_add(1, Relaxed);
+        self.runtime().spawn(async move {
+            // A process cannot exit, and a device cannot be removed, while a request of theirs is unanswered.
+            let outcome = tokio::select! {
+                outcome = retry(&fetches, obstacle, Arc::new(attempt)) => outcome,
+                () = content.closed() => Err(Errno::IO.into()),
+                () = requester.gone() => Err(Errno::IO.into()),
+            };
+            pending.fetch_sub(1, Relaxed);
+            reply(outcome);
+        });
+    }
+
+    fn runtime(&self) -> &Runtime {
+        self.runtime.as_ref().expect("only a drop takes it")
     }
 }
 
-impl Drop for Pool {
+impl Drop for Workers {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }
+
+/// Returns once an attempt has succeeded, or has failed for another reason than an outage or a lack of room.
+async fn retry<T: Send + 'static>(
+    fetches: &Fetches,
+    mut obstacle: io::Error,
+    attempt: Arc<impl Fn(Reach) -> io::Result<T> + Send + Sync + 'static>,
+) -> io::Result<T> {
+    let (mut backoff, mut is_logged) = (MIN_BACKOFF, false);
+    loop {
+        let (turn, thread) = match Miss::within(&obstacle) {
+            Some(miss) => Some(fetches.wait_for_turn(miss).await).unzip(),
+            None => (None, None),
+        };
+        if turn.is_some() || obstacle.kind() != ErrorKind::WouldBlock {
+            let far = attempt.clone();
+            // The thread counts until the attempt ends, even if the request is given up before.
+            match spawn_blocking(move || (far(Reach::Far), thread).0).await? {
+                Err(error) if is_outage(&error) => {
+                    if !std::mem::replace(&mut is_logged, true) {
+                        tracing::warn!("a read waits until it can be fetched: {error}");
+                    }
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                outcome => return outcome,
+            }
+        }
+        // It keeps its turn meanwhile, so that many requests do not hammer a server that is down.
+        tokio::time::sleep(backoff).await;
+        drop(turn);
+        backoff = MAX_BACKOFF.min(2 * backoff);
+
+        let near = attempt.clone();
+        obstacle = match spawn_blocking(move || near(Reach::Near)).await? {
+            Ok(done) => return Ok(done),
+            Err(error) => error,
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests;

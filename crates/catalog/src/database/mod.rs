@@ -1,13 +1,14 @@
 //! SQLite or PostgreSQL, behind the part of SQL that they share.
 
 mod postgres;
+mod sqlite;
 mod statement;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{AssertSqlSafe, SqlSafeStr, Sqlite, SqlitePool};
 
 pub use self::postgres::{InvalidUrl, PostgresUrl};
@@ -39,15 +40,11 @@ impl Database {
     pub(crate) async fn open(location: &Location, migrations: &[&str]) -> Result<Self> {
         let (database, migrated) = match location {
             Location::File(path) => {
-                let options = SqliteConnectOptions::new()
-                    .filename(path)
-                    .create_if_missing(true)
-                    .journal_mode(SqliteJournalMode::Wal)
-                    .synchronous(SqliteSynchronous::Normal);
-                // SQLite has one writer anyway, and queueing here is quicker than its retries.
-                let pool = SqlitePoolOptions::new().max_connections(1).test_before_acquire(false);
-                let pool = pool.connect_with(options).await?;
+                let pool = sqlite::connect(path).await?;
                 let migrated = migrator(migrations, str::to_owned).run(&pool).await;
+                if migrated.is_ok() {
+                    sqlite::keep_reserve(path, pool.clone()).await;
+                }
                 (Self::Sqlite(pool), migrated)
             }
             Location::Postgres(url) => {

@@ -22,6 +22,8 @@ const FOREVER: u64 = 1 << 30;
 pub(super) struct Request<'a> {
     pub(super) number: u64,
     pub(super) inode: u64,
+    /// The ID of the thread that asks, or 0.
+    pub(super) thread: u32,
     pub(super) operation: Operation<'a>,
 }
 
@@ -72,7 +74,7 @@ impl<'a> Request<'a> {
             43 => Operation::Allocate,
             _ => Operation::Other,
         };
-        Some(Self { number: long(8)?, inode: long(16)?, operation })
+        Some(Self { number: long(8)?, inode: long(16)?, thread: word(32)?, operation })
     }
 }
 

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use aenv_layer::Reach;
 use rustix::io::Errno;
 
 use super::abi::{self, Attributes, Channel, Operation, Reply, Request};
 use crate::content::{Content, Kind};
 use crate::lock;
-use crate::workers::Workers;
+use crate::requester::Requester;
+use crate::workers::{Pending, Workers};
 
 #[derive(Clone)]
 pub(super) struct File {
@@ -30,13 +32,16 @@ pub(super) struct Files {
 
 impl Files {
     /// `spare` is the calling thread's, for the bytes of a read.
-    pub(super) fn answer(&self, Request { number, inode, operation }: Request<'_>, spare: &mut Vec<u8>) {
+    pub(super) fn answer(&self, request: Request<'_>, spare: &mut Vec<u8>) {
+        let Request { number, inode, thread, operation } = request;
         let reply = match (operation, self.file(inode)) {
             (Operation::Forget, _) => return,
             (Operation::Read { offset, length }, Ok(file)) => {
-                return self.read(number, file, offset, length, spare);
+                return self.read((number, thread), file, offset, length, spare);
             }
-            (Operation::Write { offset, data }, Ok(file)) => return self.write(number, file, offset, data),
+            (Operation::Write { offset, data }, Ok(file)) => {
+                return self.write((number, thread), file, offset, data);
+            }
             (Operation::Lookup(name), _) => {
                 let inode = str::from_utf8(name).ok().and_then(|name| name.parse().ok());
                 let inode = inode.filter(|inode| *inode != abi::ROOT).ok_or(Errno::NOENT);
@@ -80,25 +85,30 @@ impl Files {
         Ok(Attributes { inode, size: file.size, mode: libc::S_IFREG | mode })
     }
 
-    fn read(&self, number: u64, File { content, size }: File, offset: u64, length: u32, spare: &mut Vec<u8>) {
-        let length = length.min(u32::try_from(size.saturating_sub(offset)).unwrap_or(u32::MAX)) as usize;
+    fn read(&self, (number, thread): (u64, u32), file: File, offset: u64, length: u32, spare: &mut Vec<u8>) {
+        let length = length.min(u32::try_from(file.size.saturating_sub(offset)).unwrap_or(u32::MAX)) as usize;
         spare.resize(length.max(spare.len()), 0);
-        if content.read_at_once(&mut spare[..length], offset) {
+        let Err(obstacle) = file.content.read(Reach::Near, &mut spare[..length], offset) else {
             return self.channel.answer(number, Ok(&spare[..length]));
-        }
+        };
+        let requester =
+            if file.is_memory() { Requester::PageCacheFiller(thread) } else { Requester::Thread(thread) };
         let channel = self.channel.clone();
-        self.workers.read(content, length, offset, move |read| {
-            channel.answer(number, read.as_deref().map_err(errno))
-        });
+        self.workers.read(
+            Pending { content: file.content, offset, obstacle, requester },
+            length,
+            move |read| channel.answer(number, read.as_deref().map_err(errno)),
+        );
     }
 
-    fn write(&self, number: u64, File { content, .. }: File, offset: u64, data: &[u8]) {
+    fn write(&self, (number, thread): (u64, u32), File { content, .. }: File, offset: u64, data: &[u8]) {
         let Reply(written) = Reply::written(data.len());
-        if content.write_at_once(data, offset) {
+        let Err(obstacle) = content.write(Reach::Near, data, offset) else {
             return self.channel.answer(number, Ok(&written));
-        }
+        };
+        let pending = Pending { content, offset, obstacle, requester: Requester::Thread(thread) };
         let channel = self.channel.clone();
-        self.workers.write(content, data.to_vec(), offset, move |outcome| {
+        self.workers.write(pending, data.to_vec(), move |outcome| {
             channel.answer(number, outcome.as_ref().map(|()| &*written).map_err(errno));
         });
     }

@@ -57,6 +57,10 @@ impl Mount {
         Self { path: path.into(), files: Arc::new(files), next_inode, can_resend }
     }
 
+    pub(crate) fn workers(&self) -> &Workers {
+        &self.files.workers
+    }
+
     pub(crate) fn connection(&self) -> BorrowedFd<'_> {
         self.files.channel.0.as_fd()
     }

@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 
+use aenv_layer::Reach;
 use io_uring::opcode::{PollAdd, UringCmd16};
 use io_uring::{IoUring, squeue, types};
 use rustix::mm::{MapFlags, ProtFlags};
@@ -15,7 +16,8 @@ use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabiliti
 use super::{opcode, pack};
 use crate::content::Content;
 use crate::lock;
-use crate::workers::Workers;
+use crate::requester::Requester;
+use crate::workers::{Pending, Workers};
 
 pub(super) const LARGEST_REQUEST: u32 = 256 << 10;
 
@@ -161,17 +163,21 @@ impl Queue {
     fn begin(&self, request: Request, buffer: &mut [u8]) -> Option<io::Result<()>> {
         let (Served { content, workers, .. }, offset) = (&self.served, request.offset);
         let mailbox = self.mailbox.clone();
+        let pending =
+            |obstacle| Pending { content: content.clone(), offset, obstacle, requester: Requester::Unknown };
         match request.operation {
-            READ if content.read_at_once(buffer, offset) => return Some(self.deliver(request, buffer)),
             READ => {
-                workers.read(content.clone(), buffer.len(), offset, move |read| mailbox.post(request, read))
+                let Err(obstacle) = content.read(Reach::Near, buffer, offset) else {
+                    return Some(self.deliver(request, buffer));
+                };
+                workers.read(pending(obstacle), buffer.len(), move |read| mailbox.post(request, read));
             }
             WRITE => {
-                let received = self.device.read_exact_at(buffer, window(request.tag));
-                if received.is_err() || content.write_at_once(buffer, offset) {
-                    return Some(received.map_err(|error| content.fail("a write", &error)));
+                if let Err(error) = self.device.read_exact_at(buffer, window(request.tag)) {
+                    return Some(Err(content.fail("a write", &error)));
                 }
-                workers.write(content.clone(), buffer.to_vec(), offset, move |written| {
+                let Err(obstacle) = content.write(Reach::Near, buffer, offset) else { return Some(Ok(())) };
+                workers.write(pending(obstacle), buffer.to_vec(), move |written| {
                     mailbox.post(request, written.map(|()| Vec::new()));
                 });
             }

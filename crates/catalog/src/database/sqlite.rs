@@ -1,0 +1,155 @@
+//! A single node's database, which must take the deletions that free a full disk.
+//!
+//! So it keeps room inside its own files, where nothing else can take it: free pages in the database, and blocks for the
+//! write-ahead log. SQLite deletes that log when it closes, and a second link saves its blocks for the next start.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use aenv_store::{Ballast, free_bytes, preallocate};
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::{Connection, SqliteConnection, SqliteExecutor, SqlitePool};
+
+/// Twice the size at which SQLite starts the log over.
+const LOG_SIZE: u64 = 8 << 20;
+const LOG_HEADER_SIZE: usize = 32;
+const FREE_PAGES: i64 = 512;
+const PAGE_SIZE: i64 = 4096;
+/// Free pages are added only while the disk has this much room.
+const MIN_FREE: u64 = 64 << 20;
+/// For the log's index, which SQLite makes afresh at each start.
+const INDEX_SIZE: u64 = 64 << 10;
+const BALLAST_SIZE: u64 = 64 * INDEX_SIZE;
+const REFILL_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(super) async fn connect(path: &Path) -> sqlx::Result<SqlitePool> {
+    let options = SqliteConnectOptions::new().filename(path).create_if_missing(true);
+    let first = open_log(&options, &Reserve::of(path)).await?;
+    let options = options.journal_mode(SqliteJournalMode::Wal).synchronous(SqliteSynchronous::Normal);
+    // SQLite has one writer anyway, and queueing here is quicker than its retries. Connecting again would need room.
+    let pool = SqlitePoolOptions::new().max_connections(1).test_before_acquire(false);
+    let pool = pool.idle_timeout(None).max_lifetime(None).connect_with(options).await?;
+    first.close().await.map(|()| pool)
+}
+
+/// Returns a connection that has opened the log and its index, which later connections then share.
+async fn open_log(options: &SqliteConnectOptions, reserve: &Reserve) -> sqlx::Result<SqliteConnection> {
+    loop {
+        // Without it, SQLite makes a new log.
+        let _ = reserve.reuse_log();
+        let mut connection = SqliteConnection::connect_with(options).await?;
+        let Err(error) = free_pages(&mut connection).await else { return Ok(connection) };
+        // Closing deletes the log, and so must be over before the next attempt.
+        connection.close().await?;
+        if !reserve.ballast.release(INDEX_SIZE, INDEX_SIZE) {
+            return Err(error);
+        }
+    }
+}
+
+/// Sets the room aside, and then keeps it so in the background until `pool` is closed.
+pub(super) async fn keep_reserve(path: &Path, pool: SqlitePool) {
+    let reserve = Reserve::of(path);
+    reserve.refill(&pool).await;
+    tokio::spawn(async move {
+        while tokio::time::timeout(REFILL_INTERVAL, pool.close_event()).await.is_err() {
+            reserve.refill(&pool).await;
+        }
+    });
+}
+
+struct Reserve {
+    log: PathBuf,
+    /// The second link to the log.
+    kept_log: PathBuf,
+    ballast: Ballast,
+}
+
+impl Reserve {
+    fn of(database: &Path) -> Self {
+        let mut log = database.as_os_str().to_owned();
+        log.push("-wal");
+        Self {
+            log: log.into(),
+            kept_log: database.with_extension("kept-log"),
+            ballast: Ballast::new(database.with_extension("ballast"), BALLAST_SIZE),
+        }
+    }
+
+    /// SQLite deletes a log only once all of it is in the database, and takes one with no header to be empty.
+    fn reuse_log(&self) -> io::Result<()> {
+        let mut kept = File::options().write(true).open(&self.kept_log)?;
+        kept.lock()?;
+        if self.log.try_exists()? {
+            return Ok(());
+        }
+        kept.write_all(&[0; LOG_HEADER_SIZE])?;
+        kept.sync_data()?;
+        fs::hard_link(&self.kept_log, &self.log)
+    }
+
+    /// What fails for lack of room is tried again the next time.
+    async fn refill(&self, pool: &SqlitePool) {
+        let _ = self.keep_log();
+        self.ballast.refill();
+        if free_bytes(&self.log) > MIN_FREE && free_pages(pool).await.is_ok_and(|free| free < FREE_PAGES / 2)
+        {
+            let _ = add_free_pages(pool).await;
+        }
+    }
+
+    /// Closing a file drops the process's locks on it, but SQLite has none on the log.
+    fn keep_log(&self) -> io::Result<()> {
+        let log = File::options().write(true).open(&self.log)?;
+        if self.kept_log.metadata().ok().map(|kept| kept.ino()) != Some(log.metadata()?.ino()) {
+            let _ = fs::remove_file(&self.kept_log);
+            fs::hard_link(&self.log, &self.kept_log)?;
+        }
+        preallocate(&log, LOG_SIZE)
+    }
+}
+
+async fn free_pages(database: impl SqliteExecutor<'_>) -> sqlx::Result<i64> {
+    sqlx::query_scalar("PRAGMA freelist_count").fetch_one(database).await
+}
+
+/// In separate transactions, or SQLite would never write the pages.
+async fn add_free_pages(pool: &SqlitePool) -> sqlx::Result<()> {
+    let connection = &mut *pool.acquire().await?;
+    sqlx::query("CREATE TABLE IF NOT EXISTS filler (bytes BLOB)").execute(&mut *connection).await?;
+    let fill = sqlx::query("INSERT INTO filler VALUES (zeroblob($1))").bind(FREE_PAGES * PAGE_SIZE);
+    fill.execute(&mut *connection).await?;
+    sqlx::query("DROP TABLE filler").execute(&mut *connection).await?;
+    sqlx::query("PRAGMA wal_checkpoint").execute(connection).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_kept_log_is_used_again_and_brings_back_nothing_old() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("catalog.db");
+        let log = || Reserve::of(&path).log.metadata().unwrap();
+
+        let pool = connect(&path).await.unwrap();
+        sqlx::query("CREATE TABLE notes AS SELECT 'old' AS text").execute(&pool).await.unwrap();
+        keep_reserve(&path, pool.clone()).await;
+        let first = log().ino();
+        pool.close().await;
+
+        // As an earlier release would, which knows nothing of the kept log.
+        let other = SqlitePool::connect_with(SqliteConnectOptions::new().filename(&path)).await.unwrap();
+        sqlx::query("UPDATE notes SET text = 'new'").execute(&other).await.unwrap();
+        other.close().await;
+
+        let pool = connect(&path).await.unwrap();
+        let text: String = sqlx::query_scalar("SELECT text FROM notes").fetch_one(&pool).await.unwrap();
+        assert_eq!((&*text, log().ino()), ("new", first));
+        assert!(log().blocks() * 512 >= LOG_SIZE && free_pages(&pool).await.unwrap() >= FREE_PAGES);
+    }
+}

@@ -1,0 +1,145 @@
+//! Disk space that is set aside, so that what frees space still works when there is none.
+//!
+//! Space that is given back can be taken by whatever is filling the disk. So a small document goes into the blocks of a
+//! file that exists already, and ballast is only for writers that cannot do that.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::FallocateFlags;
+use tempfile::NamedTempFile;
+
+use crate::{Id, Store};
+
+const SPARE_PREFIX: &str = "spare-";
+const SPARE_FILES: usize = 512;
+const SPARE_FILE_SIZE: usize = 8 << 10;
+/// Ballast is taken on only while much more than this stays free.
+const MIN_FREE: u64 = 64 << 20;
+
+pub fn is_disk_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+}
+
+/// On the filesystem that has `path`. One that tells nothing is taken to have room.
+pub fn free_bytes(path: &Path) -> u64 {
+    let told = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0);
+    told.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+/// Gives the first `bytes` of `file` their blocks, and leaves its size and content alone.
+pub fn preallocate(file: &File, bytes: u64) -> io::Result<()> {
+    Ok(rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, bytes)?)
+}
+
+/// A file that only takes up space, to give it back when the disk is full.
+pub struct Ballast {
+    path: PathBuf,
+    size: u64,
+}
+
+impl Ballast {
+    pub fn new(path: PathBuf, size: u64) -> Self {
+        Self { path, size }
+    }
+
+    /// Does nothing unless there is room to spare.
+    pub fn refill(&self) {
+        if self.held() < self.size
+            && self.free() > MIN_FREE + 2 * self.size
+            && let Ok(file) = File::options().append(true).create(true).open(&self.path)
+        {
+            let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, self.size);
+        }
+    }
+
+    /// Gives back up to `bytes` if less than `wanted` is free, and says whether it did.
+    pub fn release(&self, bytes: u64, wanted: u64) -> bool {
+        let held = self.held();
+        let shrink = |file: File| file.set_len(held.saturating_sub(bytes));
+        held > 0
+            && self.free() < wanted
+            && File::options().write(true).open(&self.path).and_then(shrink).is_ok()
+    }
+
+    fn held(&self) -> u64 {
+        self.path.metadata().map_or(0, |file| file.len())
+    }
+
+    fn free(&self) -> u64 {
+        free_bytes(self.path.parent().unwrap_or(&self.path))
+    }
+}
+
+/// Files whose blocks are there already. Any process may take one.
+pub(crate) struct SpareFiles(PathBuf);
+
+impl SpareFiles {
+    pub(crate) fn of(staging: &Path) -> Self {
+        Self(staging.into())
+    }
+
+    /// Puts what `content` writes at `path`, in one step and durably, if it is small enough.
+    pub(crate) fn put(
+        &self,
+        path: &Path,
+        content: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut buffer = io::Cursor::new([0; SPARE_FILE_SIZE]);
+        content(&mut buffer)?;
+        let (length, directory) = (buffer.position(), path.parent().unwrap_or(path));
+        let taken = directory.join(format!(".{}", Id::random()));
+        self.files()?.find(|spare| fs::rename(spare, &taken).is_ok()).ok_or(ErrorKind::StorageFull)?;
+        let mut file = File::options().write(true).open(&taken)?;
+        file.write_all(buffer.get_ref())?;
+        file.set_len(length)?;
+        file.sync_all()?;
+        fs::rename(&taken, path)?;
+        File::open(directory)?.sync_all()
+    }
+
+    fn refill(&self) -> io::Result<()> {
+        for _ in self.files()?.count()..SPARE_FILES {
+            let mut file = NamedTempFile::new_in(&self.0)?;
+            file.write_all(&[0; SPARE_FILE_SIZE])?;
+            file.persist(self.0.join(format!("{SPARE_PREFIX}{}", Id::random())))?;
+        }
+        Ok(())
+    }
+
+    fn files(&self) -> io::Result<impl Iterator<Item = PathBuf>> {
+        let entries = fs::read_dir(&self.0)?.flatten();
+        Ok(entries
+            .filter(|it| it.file_name().to_string_lossy().starts_with(SPARE_PREFIX))
+            .map(|it| it.path()))
+    }
+}
+
+impl Store {
+    /// Sets aside the room that deleting and collecting need, as far as there is any.
+    pub fn refill_reserve(&self) {
+        let _ = SpareFiles::of(&self.staging.directory).refill();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn a_small_document_takes_a_spare_file_and_a_large_one_is_refused() {
+        let home = tempfile::tempdir().unwrap();
+        let (spares, path) = (SpareFiles::of(home.path()), home.path().join("document"));
+        spares.refill().unwrap();
+        let inodes: Vec<_> = spares.files().unwrap().map(|file| file.metadata().unwrap().ino()).collect();
+
+        spares.put(&path, |output| output.write_all(b"small")).unwrap();
+        spares.put(&path, |output| output.write_all(&[1; SPARE_FILE_SIZE + 1])).unwrap_err();
+        assert_eq!(fs::read(&path).unwrap(), b"small");
+        assert!(inodes.contains(&path.metadata().unwrap().ino()));
+        assert_eq!(spares.files().unwrap().count(), SPARE_FILES - 1);
+    }
+}

@@ -1,0 +1,59 @@
+//! Opening layers as a stack, which reads their indexes and so may need the store or a registry.
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+
+use aenv_layer::{Layer, Reach, Source, Stack};
+use aenv_store::{LayerFile, in_parallel};
+
+const OPENINGS_AT_ONCE: usize = 16;
+
+/// Layers, lowest first, each with its offset.
+pub(crate) type Placed = Vec<(Arc<LayerFile>, u64)>;
+
+pub(crate) fn at_start(files: &[Arc<LayerFile>]) -> Placed {
+    files.iter().map(|file| (file.clone(), 0)).collect()
+}
+
+/// The layers are opened together, since each may take several trips to the store.
+pub(crate) fn open(placed: &Placed) -> io::Result<Arc<Stack>> {
+    let mut layers: Vec<Option<Layer>> = placed.iter().map(|_| None).collect();
+    in_parallel(placed.iter().zip(&mut layers), OPENINGS_AT_ONCE, |((file, _), layer)| {
+        file.layer().map(|opened| *layer = Some(opened))
+    })?;
+    let layers = layers.iter().flatten().zip(placed);
+    Ok(Arc::new(layers.fold(Stack::default(), |stack, (layer, (_, offset))| stack.with(layer, *offset))))
+}
+
+/// For a stack that a guest is about to start from.
+pub(crate) fn open_and_warm(placed: &Placed) -> io::Result<Arc<Stack>> {
+    open(placed).inspect(|_| placed.iter().for_each(|(file, _)| file.warm()))
+}
+
+/// A stack that its first read opens. So a takeover needs no store, and an outage holds up only the VMs that read.
+pub(crate) fn deferred(placed: Placed) -> Arc<Stack> {
+    Arc::new(Stack::over(Arc::new(Deferred { placed, opened: OnceLock::new() })))
+}
+
+struct Deferred {
+    placed: Placed,
+    opened: OnceLock<Arc<Stack>>,
+}
+
+impl Source for Deferred {
+    fn size(&self) -> u64 {
+        self.opened.get().map_or(0, |stack| stack.size())
+    }
+
+    fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        let stack = match (self.opened.get(), self.placed.last()) {
+            (Some(stack), _) => stack,
+            (None, Some((top, _))) if reach == Reach::Near => return Err(top.miss_at(0).into()),
+            (None, _) => {
+                let stack = open(&self.placed)?;
+                self.opened.get_or_init(|| stack)
+            }
+        };
+        stack.read_within(reach, buffer, offset)
+    }
+}
