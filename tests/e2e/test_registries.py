@@ -151,7 +151,7 @@ def test_an_overlaybd_image_is_read_by_ranges_and_never_stored(server, proxy, pr
         expected = subprocess.check_output([probe, "sum", root / name], text=True).strip()
         return server.cli("exec", sandbox, "/probe", "sum", f"/{name}") == expected
 
-    faults = iter(["corrupt", None, "truncate", "refuse"])
+    faults = iter(["corrupt", None, "truncate", "refuse", (403, {})])
     with proxy.injecting(lambda request: next(faults, None)):
         assert reads_right("other") and not list(faults)
     with proxy.injecting(lambda request: request.headers.__delitem__("Range")):

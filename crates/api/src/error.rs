@@ -147,9 +147,9 @@ impl From<aenv_template::Error> for Error {
         use aenv_image::Error as Image;
         use aenv_template::Error as Template;
         let status = match error {
-            Template::NotFound(_) | Template::NotPulled(..) | Template::Image(Image::NotFound(_)) => {
-                StatusCode::NOT_FOUND
-            }
+            Template::NotFound(_)
+            | Template::NotPulled(..)
+            | Template::Image(Image::NotFound(_) | Image::Denied(_)) => StatusCode::NOT_FOUND,
             Template::InvalidName(_) | Template::Image(Image::Invalid(_) | Image::OverLimit(_)) => {
                 StatusCode::BAD_REQUEST
             }

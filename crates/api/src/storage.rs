@@ -35,6 +35,8 @@ struct StoreStatus {
     fetched_bytes: u64,
     /// How often a read had to wait for a fetch.
     waits: u64,
+    /// Guests' reads and writes that wait now, for a fetch or for room.
+    requests_waiting: u64,
     /// What running sandboxes have written since their last capture.
     unsealed_bytes: u64,
     staged_bytes: u64,
@@ -65,6 +67,7 @@ async fn store_status(State(api): Shared) -> Result<Json<StoreStatus>> {
         fetches: status.cache.fetches,
         fetched_bytes: status.cache.fetched_bytes,
         waits: status.cache.waits,
+        requests_waiting: status.pending_requests,
         unsealed_bytes: status.draft_bytes,
         staged_bytes: api.store.staged_bytes(),
         free_bytes: api.node.volumes().free_bytes(),

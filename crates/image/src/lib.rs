@@ -30,6 +30,9 @@ pub enum Error {
     OverLimit(String),
     #[error("{0}")]
     NotFound(String),
+    /// The registry wants another login. Many also say so of an image that does not exist.
+    #[error("{0}")]
+    Denied(String),
     /// The registry is unreachable or failed.
     #[error("{0}")]
     Registry(String),

@@ -71,7 +71,7 @@ impl Node {
 
     pub(crate) async fn abandon<T>(&self, id: &Id, vm: Option<Vm>, error: anyhow::Error) -> Result<T> {
         if let Some(vm) = vm {
-            vm.kill().await;
+            self.volumes.unblocking(id, vm.kill()).await;
         }
         self.release(id).await;
         Err(error)

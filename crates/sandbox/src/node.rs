@@ -207,7 +207,8 @@ impl Node {
 
         let _turn = self.starts.acquire().await;
         laps.end("queue");
-        let mut machine = self.launch(id, snapshot, Origin::State(&state), identity, egress, laps).await?;
+        let launched = self.launch(id, snapshot, Origin::State(&state), identity, egress, laps).await;
+        let mut machine = launched.map_err(Error::of_store)?;
         let ready = async {
             machine.wake().await?;
             if let Some(memory) = &machine.origin.memory {
@@ -267,7 +268,7 @@ impl Node {
 
     pub(crate) async fn stop(&self, machine: Machine) {
         machine.agent.disconnect();
-        machine.vm.kill().await;
+        self.volumes.unblocking(&machine.id, machine.vm.kill()).await;
         self.release(&machine.id).await;
     }
 
@@ -309,7 +310,7 @@ impl Node {
 
     pub(crate) async fn release(&self, id: &Id) {
         self.room.leave(id);
-        let removed = Vm::remove(&self.directory(id)).await;
+        let removed = self.volumes.unblocking(id, Vm::remove(&self.directory(id))).await;
         if let Err(error) = removed.and(self.volumes.detach(id).await) {
             tracing::error!("cannot clean up after {id}: {error:#}");
         }

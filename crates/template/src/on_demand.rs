@@ -31,11 +31,11 @@ impl ProjectTemplates {
         let pulling = tokio::spawn(self.clone().pull(name.clone(), reference, importer.clone()));
         match pulling.await.map_err(io::Error::other)? {
             // It may well have been meant as a template.
-            Err(Error::Image(cause @ (aenv_image::Error::NotFound(_) | aenv_image::Error::Registry(_))))
-                if !has_host(&name) =>
-            {
-                Err(Error::NotPulled(name, cause))
-            }
+            Err(Error::Image(
+                cause @ (aenv_image::Error::NotFound(_)
+                | aenv_image::Error::Denied(_)
+                | aenv_image::Error::Registry(_)),
+            )) if !has_host(&name) => Err(Error::NotPulled(name, cause)),
             outcome => outcome,
         }
     }

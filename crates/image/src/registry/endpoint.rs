@@ -184,7 +184,7 @@ impl Endpoint {
             404 => Err(Error::NotFound(format!(
                 "{reference} was not found in its registry: check the name and tag"
             ))),
-            401 | 403 => Err(Error::NotFound(format!(
+            401 | 403 => Err(Error::Denied(format!(
                 "the registry denied access to {reference}: check the name, or run `docker login {}`",
                 reference.registry
             ))),

@@ -2,9 +2,9 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use aenv_store::{Foreign, Id, InUse, LayerFile, Layers, Origin, Piece, Runner};
+use aenv_store::{Foreign, Id, InUse, LayerFile, Layers, Origin, Piece, Runner, lock};
 use reqwest::StatusCode;
 use reqwest::header::CONTENT_RANGE;
 
@@ -14,61 +14,82 @@ use crate::{Digest, Error, Registries, Registry, Result};
 /// A server that ignores `Range` starts from the top each time, so this much on both sides is worth keeping.
 const WINDFALL: u64 = 16 << 20;
 
-pub struct ForeignBlobs {
+pub struct ForeignBlobs(Arc<Clients>);
+
+struct Clients {
     registries: Registries,
-    runner: Arc<Runner>,
+    runner: Runner,
     /// So that the blobs of one image share a token and connections.
-    clients: InUse<Id, Registry>,
+    by_login: InUse<Id, Registry>,
 }
 
 impl ForeignBlobs {
     pub fn new(registries: Registries) -> io::Result<Self> {
-        Ok(Self { registries, runner: Arc::new(Runner::new()?), clients: InUse::default() })
+        Ok(Self(Arc::new(Clients { registries, runner: Runner::new()?, by_login: InUse::default() })))
     }
 
     /// Lowest first.
     pub fn files(&self, layers: &Arc<Layers>, foreign: &Foreign) -> Result<Vec<Arc<LayerFile>>> {
-        let registry = self.client(foreign)?;
+        let registry = self.0.get(foreign)?;
         let file = |blob: &aenv_store::Blob| {
-            let (registry, runner, digest) =
-                (registry.clone(), self.runner.clone(), blob.digest.clone().try_into()?);
-            Ok(layers.file(
-                &foreign.id_of(blob),
-                Some(Arc::new(Remote { registry, runner, digest, size: blob.size })),
-            ))
+            let remote = Remote {
+                clients: self.0.clone(),
+                foreign: Foreign { blobs: Vec::new(), ..foreign.clone() },
+                registry: registry.clone().into(),
+                digest: blob.digest.clone().try_into()?,
+                size: blob.size,
+            };
+            Ok(layers.file(&foreign.id_of(blob), Some(Arc::new(remote))))
         };
         foreign.blobs.iter().map(file).collect()
     }
+}
 
-    fn client(&self, foreign: &Foreign) -> Result<Arc<Registry>> {
+impl Clients {
+    /// With the login that is saved now.
+    fn get(&self, foreign: &Foreign) -> Result<Arc<Registry>> {
         let (repository, login) = (&foreign.repository, self.registries.saved_login(foreign));
-        self.clients.get_or_try(Id::derived(&[repository.as_bytes(), &login]), || {
+        self.by_login.get_or_try(Id::derived(&[repository.as_bytes(), &login]), || {
             Ok(Arc::new(self.registries.open(repository.parse()?, serde_json::from_slice(&login).ok())?))
         })
     }
 }
 
-#[derive(Clone)]
 struct Remote {
-    registry: Arc<Registry>,
-    runner: Arc<Runner>,
+    clients: Arc<Clients>,
+    foreign: Foreign,
+    registry: Mutex<Arc<Registry>>,
     digest: Digest,
     size: u64,
 }
 
 impl Origin for Remote {
     fn fetch(&self, range: Range<u64>) -> io::Result<Piece> {
-        let remote = self.clone();
-        self.runner.run(async move {
-            remote.read(range).await.map_err(|error| match error {
-                Error::NotFound(message) => io::Error::new(ErrorKind::NotFound, message),
-                other => io::Error::other(other),
-            })
-        })
+        let registry = lock(&self.registry).clone();
+        let blob = Blob { registry, digest: self.digest.clone(), size: self.size };
+        match self.clients.runner.run(async move { Ok(blob.read(range).await) })? {
+            Err(Error::NotFound(message)) => Err(io::Error::new(ErrorKind::NotFound, message)),
+            // A login that has expired is an outage, which ends when a pull saves another.
+            Err(Error::Denied(message)) => {
+                *lock(&self.registry) = self.clients.get(&self.foreign).map_err(io::Error::other)?;
+                Err(io::Error::other(message))
+            }
+            outcome => outcome.map_err(io::Error::other),
+        }
+    }
+
+    fn registry(&self) -> Option<&str> {
+        self.foreign.repository.split('/').next()
     }
 }
 
-impl Remote {
+struct Blob {
+    registry: Arc<Registry>,
+    digest: Digest,
+    size: u64,
+}
+
+impl Blob {
     async fn read(&self, range: Range<u64>) -> Result<Piece> {
         let (start, end) = (range.start, range.end.min(self.size));
         let asked = format!("bytes={start}-{}", end.saturating_sub(1));

@@ -123,6 +123,10 @@ fn configure(bucket: &str, variable: impl Fn(&str) -> Option<String>) -> io::Res
 fn failure(error: object_store::Error) -> io::Error {
     let is_missing =
         matches!(error, object_store::Error::NotFound { .. }) && !error.to_string().contains("NoSuchBucket");
+    // An object that ends before the range has been cut short.
+    if error.to_string().contains("<Code>InvalidRange</Code>") {
+        return io::Error::new(ErrorKind::InvalidData, error.to_string());
+    }
     io::Error::new(if is_missing { ErrorKind::NotFound } else { ErrorKind::NotConnected }, error.to_string())
 }
 

@@ -17,7 +17,7 @@ use crate::workers::Workers;
 
 /// How many requests a device holds at once. One that waits for the store keeps its place.
 const DISK_DEPTH: u16 = 8;
-/// All the sandboxes of an image share its device.
+/// A takeover needs it to stay as it is: a device keeps the depth that it was made with.
 const IMAGE_DEPTH: u16 = 512;
 
 /// Whether this host can serve ublk devices, and if not, why.
