@@ -39,5 +39,13 @@ pub fn write_private(path: &Path, text: &str) -> Result<()> {
         file.as_file().sync_all()?;
         file.persist(path).map(drop).map_err(std::io::Error::from)
     };
-    write().with_context(|| format!("cannot write {}", path.display()))
+    // On a full disk, into the blocks that it has.
+    let overwrite = |error: std::io::Error| match error.kind() {
+        std::io::ErrorKind::StorageFull if path.exists() => {
+            let mut file = fs::File::options().write(true).open(path)?;
+            file.write_all(text.as_bytes()).and_then(|()| file.set_len(text.len() as u64))
+        }
+        _ => Err(error),
+    };
+    write().or_else(overwrite).with_context(|| format!("cannot write {}", path.display()))
 }

@@ -63,6 +63,11 @@ impl Uploader {
                 Err(error) => {
                     tracing::warn!("an upload failed: {error}");
                     let _ = fs::write(&trouble, error.to_string());
+                    if crate::is_disk_full(&error)
+                        && let Err(error) = crate::backlog::send_deletions_first(&self.store, &self.layers)
+                    {
+                        tracing::warn!("deletions wait behind the uploads: {error}");
+                    }
                     backoff = LONGEST_BACKOFF.min(2 * backoff);
                 }
             }

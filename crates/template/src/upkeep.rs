@@ -78,7 +78,11 @@ impl Upkeep {
     }
 
     pub async fn collect(&self, grace: Duration) -> Result<Collected> {
-        let turn = self.take_turn().await?;
+        let turn = self.turn.clone().lock_owned().await;
+        // A full store takes no uploads, and only a collection can change that.
+        if let Err(error) = self.templates.store.flush(UPLOAD_PATIENCE).await {
+            tracing::warn!("the collection goes on without waiting: {error}");
+        }
         let (Templates { catalog, store, .. }, (sender, mut held)) =
             (self.templates.clone(), mpsc::channel(BATCH as usize));
         // What the catalog names stays, even if its root has been lost, or a dead node's late upload has replaced it.

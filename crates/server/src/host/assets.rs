@@ -40,7 +40,11 @@ impl Assets {
     /// Writes its `initramfs`. A guest that has no balloon's driver returns no memory.
     pub(crate) fn guest(&self, initramfs: PathBuf, has_balloon: bool) -> Result<Guest> {
         let kernel = self.kernel()?;
-        std::fs::write(&initramfs, aenv_vmm::initramfs(AGENT, &self.boot_modules(has_balloon)?))?;
+        let archive = aenv_vmm::initramfs(AGENT, &self.boot_modules(has_balloon)?);
+        // The disk may be full.
+        if !std::fs::read(&initramfs).is_ok_and(|old| old == archive) {
+            std::fs::write(&initramfs, archive)?;
+        }
         Ok(Guest { kernel, initramfs, modules: self.modules() })
     }
 

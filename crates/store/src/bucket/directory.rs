@@ -10,11 +10,13 @@ use bytes::Bytes;
 use tempfile::NamedTempFile;
 
 use super::{Bucket, Content, Listing, Object, Piece};
-use crate::{Shelf, found, in_memory};
+use crate::reserve::SpareFiles;
+use crate::{Shelf, found, in_memory, is_disk_full};
 
 pub(super) struct Directory {
     root: PathBuf,
     is_local: bool,
+    spares: SpareFiles,
 }
 
 impl Directory {
@@ -22,7 +24,8 @@ impl Directory {
         for shelf in Shelf::ALL {
             DirBuilder::new().recursive(true).mode(0o700).create(root.join(shelf.name()))?;
         }
-        Ok(Self { root: root.canonicalize()?, is_local: root.metadata()?.dev() == home.metadata()?.dev() })
+        let is_local = root.metadata()?.dev() == home.metadata()?.dev();
+        Ok(Self { root: root.canonicalize()?, is_local, spares: SpareFiles::of(home) })
     }
 
     /// A filesystem that is not mounted must not look like one that has lost the object.
@@ -50,14 +53,13 @@ impl Bucket for Directory {
 
     fn put(&self, key: &str, content: Content<'_>) -> io::Result<()> {
         let path = self.root.join(key);
-        let shelf = path.parent().unwrap_or(&self.root);
-        let file = NamedTempFile::new_in(shelf)?;
-        let mut output = BufWriter::with_capacity(1 << 20, file.as_file());
-        content(&mut output).and_then(|()| output.flush())?;
-        drop(output);
-        file.as_file().sync_all()?;
-        file.persist(&path)?;
-        File::open(shelf)?.sync_all()
+        match write(&path, content) {
+            // Deleting and collecting write small documents.
+            Err(error) if is_disk_full(&error) && self.is_local => {
+                self.spares.put(&path, content).or(Err(error))
+            }
+            outcome => outcome,
+        }
     }
 
     fn delete(&self, key: &str) -> io::Result<()> {
@@ -83,4 +85,15 @@ impl Bucket for Directory {
     fn local(&self) -> Option<&PathBuf> {
         self.is_local.then_some(&self.root)
     }
+}
+
+fn write(path: &Path, content: Content<'_>) -> io::Result<()> {
+    let shelf = path.parent().unwrap_or(path);
+    let file = NamedTempFile::new_in(shelf)?;
+    let mut output = BufWriter::with_capacity(1 << 20, file.as_file());
+    content(&mut output).and_then(|()| output.flush())?;
+    drop(output);
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    File::open(shelf)?.sync_all()
 }
