@@ -97,7 +97,8 @@ impl Node {
             return Ok(origin);
         }
         let manifest = tokio::time::timeout(MANIFEST_TIMEOUT, self.manifest(&sandbox.snapshot)).await;
-        let manifest = manifest.map_err(|_| Error::StoreAway("the store does not answer: try again".into()))??;
+        let manifest =
+            manifest.map_err(|_| Error::StoreAway("the store does not answer: try again".into()))??;
         Ok(Snapshot { shape: sandbox.settings.shape, ..manifest })
     }
 }

@@ -19,10 +19,10 @@ use anyhow::{Context, Result, anyhow};
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::task::TaskTracker;
 
-use crate::launch::Uplink;
 use self::disk::format_disk;
 use self::slots::{Blank, Kind, Slots};
 use self::upkeep::Upkeep;
+use crate::launch::Uplink;
 use crate::{Laps, Node, blocking, lock};
 
 /// Making another blank is quicker than waiting longer for the store.

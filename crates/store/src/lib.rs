@@ -7,6 +7,7 @@
 //! Nothing goes up until a [`Root`] or a [`Conversion`] needs it, and nothing stays once none does. Calls block.
 
 mod adoption;
+mod backlog;
 mod bucket;
 mod cache;
 mod check;
@@ -19,8 +20,10 @@ mod in_use;
 mod layers;
 mod lazy;
 mod manifest;
-mod platform;
 mod metadata_cache;
+mod outage;
+mod platform;
+mod reserve;
 mod root;
 mod runner;
 mod size;
@@ -44,7 +47,9 @@ pub use manifest::{
     Added, Blob, Defaults, Foreign, Image, ImageLayer, Memory, Placement, Placing, Ready, Shape, Snapshot,
     Start,
 };
+pub use outage::{Miss, outage};
 pub use platform::Platform;
+pub use reserve::{Ballast, free_bytes, is_disk_full, preallocate};
 pub use root::{BlankRoot, Conversion, Holder, Root};
 pub use runner::{Runner, in_parallel, install_tls, tls_provider};
 pub use staging::allocated_bytes;

@@ -179,7 +179,8 @@ impl ProjectImporter {
     async fn receive(&self, blob: impl Blob) -> Result<Spool> {
         let total = self.all.spooled.get_or(self.project.clone(), Arc::default);
         let allowance = self.storage.check().await?;
-        let check = |bytes| allowance.check(bytes).map_err(|error| aenv_image::Error::OverLimit(error.to_string()));
+        let check =
+            |bytes| allowance.check(bytes).map_err(|error| aenv_image::Error::OverLimit(error.to_string()));
         Ok(Spool::receive(blob, self.converter.scratch_file()?, total, check).await?)
     }
 

@@ -9,16 +9,16 @@ mod reindex;
 mod roll_call;
 mod roots;
 mod sharing;
-mod storage;
 mod spool;
+mod storage;
 mod upkeep;
 
 use std::io;
 use std::sync::Arc;
 
 use aenv_catalog::{
-    Catalog, Demand, Descent, Excess, Hold, HoldKind, NetworkRules, Project, ProjectCatalog, Reservation, Sandbox, Source,
-    Template, TemplateQuery, Window,
+    Catalog, Demand, Descent, Excess, Hold, HoldKind, NetworkRules, Project, ProjectCatalog, Reservation,
+    Sandbox, Source, Template, TemplateQuery, Window,
 };
 use aenv_store::{Id, Image, Shape, Snapshot, Store, is_outage};
 use jiff::Timestamp;
@@ -27,9 +27,9 @@ pub use crate::family::Family;
 pub use crate::import::{Importer, ProjectImporter};
 pub use crate::logins::Logins;
 pub use crate::name::{DEFAULT_TAG, as_uuid, parse_name, parse_uuid, split_name, tagged_names};
+pub use crate::reindex::{Forgotten, Reindexed};
 use crate::storage::UNCLAIMED_LIFETIME;
 pub use crate::storage::{Allowance, MIN_FREE_BYTES, Storage};
-pub use crate::reindex::{Forgotten, Reindexed};
 pub use crate::upkeep::Upkeep;
 
 #[derive(Debug, thiserror::Error)]

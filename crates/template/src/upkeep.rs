@@ -77,7 +77,15 @@ impl Upkeep {
 
     /// A `grace` that is shorter than the usual one also shortens the life of unused `layer-HASH` templates.
     pub async fn collect(&self, grace: Duration) -> Result<Collected> {
-        let turn = self.take_turn().await?;
+        let turn = self.turn.clone().lock_owned().await;
+        // A full store takes no uploads, and only a collection can change that.
+        let flush = async || {
+            let flushed = self.templates.store.flush(UPLOAD_PATIENCE).await;
+            flushed
+                .inspect_err(|error| tracing::warn!("the collection goes on without waiting: {error}"))
+                .is_ok()
+        };
+        let mut is_flushed = flush().await;
         let layer_lifetime = if grace < Self::GRACE { grace } else { grace.max(LAYER_LIFETIME) };
         // These two write, and the collection may be what makes room on a full disk.
         let expired = self.expire_layers(ago(layer_lifetime)).await;
@@ -87,7 +95,7 @@ impl Upkeep {
         }
         // A pull that gave a login before this time has ended, and the flush brings its template to the store.
         let horizon = ago(grace);
-        self.templates.store.flush(UPLOAD_PATIENCE).await?;
+        is_flushed = is_flushed && flush().await;
         let (Templates { catalog, store, .. }, (sender, mut held)) =
             (self.templates.clone(), mpsc::channel(BATCH as usize));
         // What the catalog names stays, even if its root has been lost, or a dead node's late upload has replaced it.
@@ -100,7 +108,9 @@ impl Upkeep {
         let held = std::iter::from_fn(move || held.blocking_recv());
         let collected = blocking(move || (store.collect(grace, held), turn).0).await?;
         self.stored_bytes.send_replace(Some(collected.kept_bytes));
-        self.logins.collect(horizon, |name| collected.needs_login(name)).await?;
+        if is_flushed {
+            self.logins.collect(horizon, |name| collected.needs_login(name)).await?;
+        }
         Ok(collected)
     }
 

@@ -124,6 +124,8 @@ fn failure(error: object_store::Error) -> io::Error {
     use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
     let message = error.to_string();
     let kind = match error {
+        // An object that ends before the range has been cut short.
+        _ if message.contains("<Code>InvalidRange</Code>") => ErrorKind::InvalidData,
         NotFound { .. } if !message.contains("NoSuchBucket") => ErrorKind::NotFound,
         NotFound { .. } | PermissionDenied { .. } | Unauthenticated { .. } => ErrorKind::ConnectionRefused,
         _ => ErrorKind::NotConnected,
