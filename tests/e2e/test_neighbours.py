@@ -67,8 +67,8 @@ def test_work_in_the_background_goes_on_after_an_eviction_with_no_call_to_wake_i
     def has_woken():
         return was_evicted(server.api, sandbox) and sandbox.sandbox_id in server.processes()
 
-    with leaving_free(server, 80):
-        run(sandbox, "(probe fill /dev/shm/big 120 1; while :; do :; done) > /dev/null 2>&1 &")
+    with leaving_free(server, 80, at_least=192):
+        run(sandbox, "(probe fill /dev/shm/big 160 1; while :; do :; done) > /dev/null 2>&1 &")
         wait_until(has_woken)
         sandbox.kill()
 

@@ -27,6 +27,14 @@ const UNCONFIRMED: &str = "unconfirmed.json";
 const MODULES: &str = "modules.json";
 const MANIFEST_TIMEOUT: Duration = Duration::from_secs(5);
 
+pub(crate) enum Adoption {
+    Done(Box<Machine>),
+    /// No VM runs in its directory.
+    Gone,
+    /// The VM runs, but the snapshot that its captures build on is damaged.
+    Damaged(anyhow::Error),
+}
+
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
     version: u32,
@@ -51,18 +59,23 @@ impl Node {
         let _ = fs::remove_file(self.directory(id).join(UNCONFIRMED));
     }
 
-    /// The machine that another process, or a task that failed, has left for `sandbox`, if it still runs.
-    pub(crate) async fn adopt(&self, sandbox: &Sandbox) -> Result<Option<Machine>> {
+    /// Takes over the machine that another process, or a task that failed, has left for `sandbox`.
+    pub(crate) async fn adopt(&self, sandbox: &Sandbox) -> Result<Adoption> {
         let id = &sandbox.id;
         let lock = self.locks.try_lock(Subject::Machine(id)).context("lock the VM")?;
-        let Some(vm) = Vm::adopt(self.vmm.clone(), &self.directory(id))? else { return Ok(None) };
-        let origin = self.origin_of(sandbox).await?;
+        let Some(vm) = Vm::adopt(self.vmm.clone(), &self.directory(id))? else { return Ok(Adoption::Gone) };
+        let origin = match self.origin_of(sandbox).await {
+            Err(Error::Failed(error)) if error.downcast_ref().is_some_and(aenv_store::is_damage) => {
+                return Ok(Adoption::Damaged(error));
+            }
+            origin => origin?,
+        };
         let agent = Agent::new(vm.namespace().clone()).shared_with_old_processes(id, &self.locks);
         let link = Link::connect(self.network(), &self.locks, agent, &sandbox.settings.egress).await?;
         let identity = identity(sandbox, &origin);
         let machine = Machine::new((id, lock), vm, link, origin, self.modules_of(id), identity);
         self.room.enter(&machine);
-        Ok(Some(machine.maybe_squeezed()))
+        Ok(Adoption::Done(machine.maybe_squeezed().into()))
     }
 
     /// Leaves the machine running, for [`Self::adopt`].

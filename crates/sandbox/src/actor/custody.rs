@@ -8,6 +8,7 @@ use aenv_store::Id;
 use jiff::Timestamp;
 
 use super::{Actor, SETTLE_INTERVAL};
+use crate::adoption::Adoption;
 use crate::lifecycle::Request;
 use crate::{Error, Result, lock};
 
@@ -54,22 +55,19 @@ impl Actor {
         let unconfirmed = node.unconfirmed(&self.id).map(|own| Sandbox { node: row.node.clone(), ..own });
         let sandbox = unconfirmed.clone().unwrap_or(row.clone());
         let cause = if matches!(sandbox.state, State::Running { .. }) {
-            match node.adopt(&sandbox).await {
-                Ok(Some(machine)) => {
+            match node.adopt(&sandbox).await? {
+                Adoption::Done(machine) => {
                     machine.eviction.allow();
-                    self.machine = Some(machine);
+                    self.machine = Some(*machine);
                     self.is_adopted = true;
                     self.is_unsure = unconfirmed.is_some();
                     None
                 }
-                Ok(None) if is_shared && !node.directory(&self.id).exists() => {
+                Adoption::Gone if is_shared && !node.directory(&self.id).exists() => {
                     Some("its node died, or was cut off from the catalog".into())
                 }
-                Ok(None) => Some("its VM or its volumes ended while no server ran".into()),
-                Err(Error::Failed(error)) if error.downcast_ref().is_some_and(aenv_store::is_damage) => {
-                    Some(format!("its VM could not be adopted: {error:#}"))
-                }
-                Err(error) => return Err(error),
+                Adoption::Gone => Some("its VM or its volumes ended while no server ran".into()),
+                Adoption::Damaged(error) => Some(format!("its VM could not be adopted: {error:#}")),
             }
         } else if (is_shared || !node.store.is_durable(&row.snapshot))
             && !node.can_read(&row.snapshot).await?
