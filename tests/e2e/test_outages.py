@@ -7,6 +7,7 @@ import os
 import shutil
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import minio
@@ -117,12 +118,28 @@ def test_of_two_that_wait_for_the_same_memory_one_is_killed_and_one_goes_on(far,
 
 
 @pytest.mark.vmm_neutral
-def test_a_create_in_an_outage_is_told_to_come_back_and_a_missing_layer_is_damage(far, s3, probe, tmp_path):
+def test_a_start_in_an_outage_is_told_to_come_back_and_a_missing_layer_is_damage(far, s3, probe, tmp_path):
+    def refuse(request):
+        """All of the image's layer, and all but the indexes of the paused sandbox's."""
+        start = int(request.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        return (request.path == layer or 0 < start < sizes.get(request.path, 0) - MIB // 4) and (503, {})
+
     image, _, layer = pull_to_store(far, s3, probe, tmp_path / "away", 4)
+    paused = far.create("tools")
+    hold(paused, 4)
+    memory = run(paused, "probe ask sum")
+    s3.log.clear()
+    paused.pause()
     restart_with_empty_cache(far)
-    with s3.injecting(lambda request: request.path == layer and (503, {})):
-        reply = far.api("POST", "/v2/sandboxes", {"templateID": image})
-    assert (reply.status, "not available" in reply.json["message"]) == (503, True), reply.json
+    sizes = Counter()
+    for upload in s3.seen("PUT", "/layers/"):
+        sizes[upload.path.partition("?")[0]] += upload.size
+    starts = {"/v2/sandboxes": {"templateID": image}, f"/sandboxes/{paused.sandbox_id}/resume": {}}
+    with s3.injecting(refuse), ThreadPoolExecutor(2) as pool:
+        created, resumed = pool.map(lambda start: far.api("POST", *start), starts.items())
+    assert (created.status, "a registry is not available" in created.json["message"]) == (503, True), created
+    assert (resumed.status, "volumes are not available" in resumed.json["message"]) == (503, True), resumed
+    assert run(paused.connect(), "probe ask sum") == memory
 
     sandbox = far.create(image)
     with s3.injecting(lambda request: request.path == layer and (404, {})):
@@ -211,7 +228,7 @@ def test_readers_and_writers_outlast_an_outage_of_six_minutes(far, s3, probe, tm
 
 @contextlib.contextmanager
 def kept_full(directory):
-    """Something else on the host takes every byte that becomes free."""
+    """Something else takes every byte that becomes free in a running server's home, whose ballast is gone."""
 
     def fill():
         for step in 1 << 24, 1 << 20, 1 << 12:
@@ -228,6 +245,8 @@ def kept_full(directory):
         try:
             fill()
             pool.submit(keep_filling)
+            wait_until(lambda: (directory / "run/volumes/ballast").stat().st_size == 0)
+            wait_until(lambda: shutil.disk_usage(directory).free == 0)
             yield lambda: filler.stat().st_size
         finally:
             finished.set()
@@ -243,8 +262,8 @@ def test_space_can_be_freed_on_a_disk_that_is_kept_full(server, tools, probe, tm
 
     def delete_and_collect(template):
         assert small.api("DELETE", f"/templates/{template}").status == 204
-        # An image's layers take several runs.
-        for _ in range(3):
+        # An image's layers take two runs.
+        for _ in range(2):
             small.cli("store", "gc", "--grace", "0")
 
     (home := tmp_path / "home").mkdir()
@@ -253,15 +272,13 @@ def test_space_can_be_freed_on_a_disk_that_is_kept_full(server, tools, probe, tm
         small.start()
         try:
             image = small.cli("pull", f"oci:{tools}")
-            templates = [pull_noise(small, probe, tmp_path / f"noise-{number}", 4)[0] for number in range(2)]
+            templates = [pull_noise(small, probe, tmp_path / f"noise-{number}", 4)[0] for number in range(3)]
             writer, doomed = small.create(image), small.create(image)
             checksum = run(writer, "probe fill /dev/shm/file 8 1; probe sum /dev/shm/file")
             run(doomed, "probe fill /file 8 1; sync")
             small.settle()
             with ThreadPoolExecutor(1) as pool:
                 with kept_full(home) as taken:
-                    wait_until(lambda: (home / "run/volumes/ballast").stat().st_size == 0)
-                    wait_until(lambda: shutil.disk_usage(home).free == 0)
                     command = (
                         "cp /dev/shm/file /file; sync; echo 3 > /proc/sys/vm/drop_caches; probe sum /file"
                     )
@@ -273,10 +290,19 @@ def test_space_can_be_freed_on_a_disk_that_is_kept_full(server, tools, probe, tm
             writer.kill()
             assert [small.ending(sandbox)["reason"] for sandbox in (writer, doomed)] == ["killed"] * 2
 
+            # The disk fills before this image is uploaded, and the deletions come after it.
+            away = (home / "store/layers").rename(home / "away")
+            stuck, _ = pull_noise(small, probe, tmp_path / "stuck", 8)
             with kept_full(home) as taken:
+                away.rename(home / "store/layers")
+                frees(3, lambda: delete_and_collect(templates[1]))
+                assert small.storage()["uploadsWaiting"]
+                frees(7, lambda: small.api("DELETE", f"/templates/{stuck}"))
+                small.settle()
                 for _ in range(2):
                     assert small.stop() == 0
                     small.start()
-                frees(3, lambda: delete_and_collect(templates[1]))
+                frees(3, lambda: delete_and_collect(templates[2]))
+            small.cli("store", "check")
         finally:
             small.stop()

@@ -106,6 +106,10 @@ impl Attachment {
             .or_else(|| fault(Harm::Possible, "image", &image.export, image.earlier_failures))
     }
 
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.exports().iter().any(|export| export.content.is_stalled())
+    }
+
     pub(crate) fn copy_changes(&self, memory: &Mapping) -> io::Result<()> {
         let (_turn, changes) = (lock(&self.capturing), &self.changes_file.content);
         in_parallel(memory.written()?.chunks(RUNS_AT_ONCE), COPIERS, |runs| {

@@ -17,12 +17,13 @@ use tokio::sync::watch;
 use crate::neighbours::Relay;
 use crate::supervisor::{Incumbent, Supervisor};
 use crate::wire::{Attach, Fault, Files, OUTAGE, Request, Sealed, Status, socket_in};
-use crate::{keeper, space, ublk};
+use crate::{STALL_TIMEOUT, keeper, space, ublk};
 
 /// How long after it has dropped a call a server may take to be gone.
 const DYING: Duration = Duration::from_secs(10);
 /// The server gives up on an outage sooner, unless a fetch stalls for long.
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
+const STALL_POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A VMM that has not died this long after its kill is waiting for its volumes.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -87,6 +88,24 @@ impl Volumes {
         let attaching = self.call(Request::Attach { owner: owner.clone(), volumes });
         let too_slow = |_| outage(format!("{OUTAGE}the layers did not open within {ATTACH_TIMEOUT:?}"));
         tokio::time::timeout(ATTACH_TIMEOUT, attaching).await.map_err(too_slow)?
+    }
+
+    /// Awaits `work`, a step of the start of the owner's VM. Gives up with an outage once its volumes keep it waiting.
+    pub async fn unless_stalled<T>(&self, owner: &Id, work: impl Future<Output = T>) -> io::Result<T> {
+        let stalled = async {
+            tokio::time::sleep(STALL_TIMEOUT).await;
+            // A server of an earlier release does not know the request.
+            while !self.call(Request::IsStalled { owner: owner.clone() }).await.unwrap_or(false) {
+                tokio::time::sleep(STALL_POLL_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = work => Ok(outcome),
+            () = stalled => Err(outage(
+                "the sandbox's volumes are not available: they wait for the store, a registry or disk space",
+            )),
+        }
     }
 
     /// For the next seal. The owner's VM must stand still.

@@ -3,6 +3,7 @@
 //! The threads that take the kernel's requests are shared, so they only make near attempts, which never wait. The rest
 //! is for [`crate::workers`]. An attempt that meets an outage, or finds no room and says `WouldBlock`, can be repeated.
 
+use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -31,6 +32,8 @@ struct State {
     failures: Mutex<(u64, String)>,
     comparison_failed_at: Mutex<Option<Instant>>,
     is_closed: watch::Sender<bool>,
+    /// Each request that has waited for long holds a reference.
+    stalls: Arc<()>,
 }
 
 #[derive(Clone)]
@@ -62,6 +65,16 @@ impl Content {
 
     pub(crate) async fn closed(&self) {
         let _ = self.state.is_closed.subscribe().wait_for(|is_closed| *is_closed).await;
+    }
+
+    /// It counts as stalled until this future is dropped.
+    pub(crate) async fn stall(&self) -> Infallible {
+        let _reference = self.state.stalls.clone();
+        std::future::pending().await
+    }
+
+    pub(crate) fn is_stalled(&self) -> bool {
+        Arc::strong_count(&self.state.stalls) > 1
     }
 
     pub(crate) fn read(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {

@@ -21,10 +21,8 @@ use crate::spill::SpillRoot;
 use crate::stacks::{self, Placed};
 use crate::ublk::Ublk;
 use crate::wire::{Attach, DiskExport, Fault, Files, Harm, Sealed, Status};
-use crate::{DRIVE_SIZE, lock};
+use crate::{DRIVE_SIZE, STALL_TIMEOUT, lock};
 
-/// How long an attach tries to open layers through an outage.
-const OUTAGE_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Exports {
@@ -95,7 +93,7 @@ impl Exports {
         let began = Instant::now();
         let attachment = loop {
             match self.open(&owner, Entry::new(request.clone())) {
-                Err(error) if is_outage(&error) && began.elapsed() < OUTAGE_TIMEOUT && is_wanted() => {
+                Err(error) if is_outage(&error) && began.elapsed() < STALL_TIMEOUT && is_wanted() => {
                     std::thread::sleep(RETRY_INTERVAL);
                 }
                 outcome => break Arc::new(outcome?),

@@ -38,3 +38,6 @@ pub const DRIVE_SIZE: u64 = 1 << 40;
 
 /// How long an import waits for room in staging while uploads fail. A guest waits for as long as it takes.
 pub const OUTAGE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(300);
+
+/// How long the start of a VM waits for its layers before it is told that they are not available.
+const STALL_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(15);

@@ -152,6 +152,9 @@ fn answer(stream: &UnixStream, exports: &Exports, layers: &Layers, shutdown: &Se
     match serde_json::from_str(&line) {
         Ok(Request::Status) => reply(stream, Ok(exports.status())),
         Ok(Request::Faults) => reply(stream, Ok(exports.faults())),
+        Ok(Request::IsStalled { owner }) => {
+            reply(stream, exports.attachment(&owner).map(|own| own.is_stalled()))
+        }
         Ok(Request::WaitForRoom) => reply(stream, exports.budget.wait_to_import()),
         Ok(Request::ReadLayer { layer, range }) => {
             // The other node then asks the store, and hears the cause itself.

@@ -37,6 +37,10 @@ pub(crate) enum Request {
     },
     /// What has gone wrong with each owner's volumes, if anything has.
     Faults,
+    /// Whether a request to the owner's volumes has been waiting for long.
+    IsStalled {
+        owner: Id,
+    },
     /// Answered once staging has room for an import.
     WaitForRoom,
     /// For another node. Its answer is no JSON: see [`crate::neighbours`].

@@ -17,6 +17,7 @@ use rustix::io::Errno;
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::spawn_blocking;
 
+use crate::STALL_TIMEOUT;
 use crate::content::Content;
 use crate::fetches::{Fetches, MAX_FETCHES};
 use crate::requester::Requester;
@@ -99,11 +100,16 @@ impl Workers {
         let (fetches, pending) = (self.fetches.clone(), self.pending.clone());
         pending.fetch_add(1, Relaxed);
         self.runtime().spawn(async move {
+            let stall = async {
+                tokio::time::sleep(STALL_TIMEOUT).await;
+                content.stall().await
+            };
             // A process cannot exit, and a device cannot be removed, while a request of theirs is unanswered.
             let outcome = tokio::select! {
                 outcome = retry(&fetches, obstacle, Arc::new(attempt)) => outcome,
                 () = content.closed() => Err(Errno::IO.into()),
                 () = requester.gone() => Err(Errno::IO.into()),
+                never = stall => match never {},
             };
             pending.fetch_sub(1, Relaxed);
             reply(outcome);
