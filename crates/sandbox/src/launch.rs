@@ -38,7 +38,7 @@ impl Node {
             laps.end("volumes");
             let (image, disk, memory, changes) = (&files.image, &files.disk, &files.memory, &files.changes);
             let spec = Spec { origin, size, image, disk, memory, changes, disk_rate: Some(self.disk_rate) };
-            vm.load(&spec).await.map(|()| laps.end("vmm"))
+            self.volumes.unless_stalled(id, vm.load(&spec)).await?.map(|()| laps.end("vmm"))
         };
         let connecting = async {
             let Some(connected) = connected else { return self.connect(vm.namespace(), egress).await };
@@ -50,7 +50,7 @@ impl Node {
         let starting = async {
             let (_, egress) = (loaded?, connected?);
             // Only now, or a guest that was in the middle of a lookup would find no resolver.
-            vm.start(origin).await.map(|()| egress)
+            self.volumes.unless_stalled(id, vm.start(origin)).await?.map(|()| egress)
         };
         let egress = match starting.await {
             Ok(egress) => egress,

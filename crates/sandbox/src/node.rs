@@ -216,7 +216,8 @@ impl Node {
             }
             if from_blank { machine.mount().await } else { Ok(()) }
         };
-        if let Err(error) = ready.await {
+        let ready = self.volumes.unless_stalled(id, ready).await;
+        if let Err(error) = ready.unwrap_or_else(|stall| Err(Error::of_store(stall.into()))) {
             self.stop(machine).await;
             return Err(error);
         }
