@@ -5,6 +5,8 @@ import json
 import mmap
 import os
 import shutil
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -17,6 +19,13 @@ from images import pull_noise
 
 pytestmark = pytest.mark.one_node
 MIB = 1 << 20
+# As a VMM does once the kernel has stopped reading ahead for it. SIGKILL alone does not end such a fault.
+FAULT_WITHOUT_READ_AHEAD = """
+import mmap, os, sys
+memory = mmap.mmap(os.open(sys.argv[1], os.O_RDONLY), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+memory.madvise(mmap.MADV_RANDOM)
+memory[:: 1 << 16]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +118,12 @@ def test_of_two_that_wait_for_the_same_memory_one_is_killed_and_one_goes_on(far,
     with ThreadPoolExecutor(2) as pool:
         # As S3 answers credentials that have expired.
         with s3.injecting(lambda request: (400, {})):
+            file = far.home / "run/vms" / doomed.sandbox_id / "memory"
+            process = subprocess.Popen([sys.executable, "-c", FAULT_WITHOUT_READ_AHEAD, file])
+            wait_for_waiters(far)
+            process.kill()
+            process.wait(60)
+
             pool.submit(patiently, doomed, "probe ask sum")
             wait_for_waiters(far)
             reading = pool.submit(patiently, survivor, "probe ask sum")

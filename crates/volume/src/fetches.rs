@@ -53,7 +53,7 @@ impl Default for Fetches {
 
 impl Fetches {
     /// The narrowest bound comes first, so a reader that queues holds nothing that other sources need.
-    pub(crate) async fn wait_for_turn(&self, miss: &Miss) -> (Turn, ThreadPermit) {
+    pub(crate) async fn wait_for_turn(&self, miss: &Miss) -> (Arc<Turn>, ThreadPermit) {
         let queue = self.layers.get_or(miss.layer.clone(), || {
             Arc::new(LayerQueue { chunks: InUse::default(), readers: semaphore(MAX_PER_LAYER) })
         });
@@ -67,7 +67,7 @@ impl Fetches {
                 vec![acquire(&registry).await, acquire(&self.all_registries).await]
             }
         };
-        (Turn { _queue: queue, _permits: turn }, ThreadPermit { _permits: thread })
+        (Arc::new(Turn { _queue: queue, _permits: turn }), ThreadPermit { _permits: thread })
     }
 
     /// How often a reader has queued behind another for the same chunk.

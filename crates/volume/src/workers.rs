@@ -141,8 +141,9 @@ async fn retry<T: Send + 'static>(
         };
         if turn.is_some() || obstacle.kind() != ErrorKind::WouldBlock {
             let far = attempt.clone();
-            // The thread counts until the attempt ends, even if the request is given up before.
-            match spawn_blocking(move || (far(Reach::Far), thread).0).await? {
+            let permits = (turn.clone(), thread);
+            // The attempt counts until it ends, even if the request is given up before.
+            match spawn_blocking(move || (far(Reach::Far), permits).0).await? {
                 Err(error) if is_outage(&error) => {
                     if !std::mem::replace(&mut is_logged, true) {
                         tracing::warn!("a read waits until it can be fetched: {error}");
