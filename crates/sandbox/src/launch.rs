@@ -53,7 +53,7 @@ impl Node {
             laps.end("volumes");
             let (image, disk, memory, changes) = (&files.image, &files.disk, &files.memory, &files.changes);
             let spec = Spec { origin, size, image, disk, memory, changes, disk_rate: Some(self.disk_rate) };
-            vm.load(&spec).await.map(|()| laps.end("vmm"))
+            self.volumes.unless_stalled(id, vm.load(&spec)).await?.map(|()| laps.end("vmm"))
         };
         let connecting = async {
             match (uplink, pooled_link) {
@@ -67,7 +67,7 @@ impl Node {
         let starting = async {
             let (_, link) = (loaded?, connected?);
             // Only now, or a guest that was in the middle of a lookup would find no resolver.
-            vm.start(origin).await.map(|()| link)
+            self.volumes.unless_stalled(id, vm.start(origin)).await?.map(|()| link)
         };
         let link = match starting.await {
             Ok(link) => link,

@@ -17,6 +17,7 @@ use rustix::io::Errno;
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::spawn_blocking;
 
+use crate::STALL_TIMEOUT;
 use crate::content::Content;
 use crate::fetches::{Fetches, MAX_FETCHES};
 use crate::requester::Requester;
@@ -99,11 +100,16 @@ impl Workers {
         let (fetches, pending) = (self.fetches.clone(), self.pending.clone());
         pending.fetch_add(1, Relaxed);
         self.runtime().spawn(async move {
+            let stall = async {
+                tokio::time::sleep(STALL_TIMEOUT).await;
+                content.stall().await
+            };
             // A process cannot exit, and a device cannot be removed, while a request of theirs is unanswered.
             let outcome = tokio::select! {
                 outcome = retry(&fetches, obstacle, Arc::new(attempt)) => outcome,
                 () = content.closed() => Err(Errno::IO.into()),
                 () = requester.gone() => Err(Errno::IO.into()),
+                never = stall => match never {},
             };
             pending.fetch_sub(1, Relaxed);
             reply(outcome);
@@ -135,8 +141,9 @@ async fn retry<T: Send + 'static>(
         };
         if turn.is_some() || obstacle.kind() != ErrorKind::WouldBlock {
             let far = attempt.clone();
-            // The thread counts until the attempt ends, even if the request is given up before.
-            match spawn_blocking(move || (far(Reach::Far), thread).0).await? {
+            let permits = (turn.clone(), thread);
+            // The attempt counts until it ends, even if the request is given up before.
+            match spawn_blocking(move || (far(Reach::Far), permits).0).await? {
                 Err(error) if is_outage(&error) => {
                     if !std::mem::replace(&mut is_logged, true) {
                         tracing::warn!("a read waits until it can be fetched: {error}");
