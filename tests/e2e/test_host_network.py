@@ -9,6 +9,8 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from ipaddress import IPv4Address
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,7 @@ pytestmark = [pytest.mark.vmm_neutral, pytest.mark.one_node, pytest.mark.usefixt
 OTHER_PORT = PORT + 1
 IP_FORWARD = Path("/proc/sys/net/ipv4/ip_forward")
 TABLE_SIZE = 4096
+SHARE = TABLE_SIZE // 64
 
 
 def nft(*arguments):
@@ -42,8 +45,8 @@ def has_input(receiver, within=0):
 
 
 @contextlib.contextmanager
-def neighbour(link, prefix):
-    """Runs code in a network behind the host's interface `link`, where all of PREFIX.0/24 answers."""
+def neighbour(link, addresses):
+    """Runs code in a network behind the host's interface `link`, which has the range `addresses`."""
 
     def populate(host):
         unshare(NETWORK)
@@ -53,7 +56,7 @@ def neighbour(link, prefix):
             "link set eth0 up",
             "link set lo up",
             "route add default via 198.19.0.1",
-            f"route add local {prefix}.0/24 dev lo",
+            f"route add local {addresses} dev lo",
         )
         return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
@@ -63,7 +66,7 @@ def neighbour(link, prefix):
         ip(
             f"address add 198.19.0.1/30 dev {link}",
             f"link set {link} up",
-            f"route add {prefix}.0/24 via 198.19.0.2",
+            f"route add {addresses} via 198.19.0.2",
         )
         yield lambda work: inside(f"/proc/self/fd/{namespace}", work)
     finally:
@@ -118,7 +121,7 @@ def test_the_host_routes_between_its_other_networks_only_if_its_operator_says_so
         IP_FORWARD.write_text("0")
         untouched = routing_rules()
         server.start()
-        office = stack.enter_context(neighbour("office", "198.51.100"))
+        office = stack.enter_context(neighbour("office", "198.51.100.0/24"))
         sender = stack.enter_context(office(lambda: datagram_socket("198.51.100.1")))
         receiver = stack.enter_context(world.run(lambda: datagram_socket(ONE, OTHER_PORT)))
         world.run(lambda: ip(f"route add 198.51.100.0/24 via {HOST}"))
@@ -174,18 +177,27 @@ def small_table(server, tmp_path):
 
 
 @pytest.mark.usefixtures("small_table")
-def test_no_guest_fills_the_connection_table_nor_do_all_together(server, world):
-    share = TABLE_SIZE // 64
+def test_a_guest_has_a_share_of_the_connection_table(server, world):
     greedy, modest = (Sandbox.create("tools", timeout=3600) for _ in range(2))
-    assert dial(greedy, share + 6) == [HOST] * share + ["refused"] * 6
+    assert dial(greedy, SHARE + 6) == [HOST] * SHARE + ["refused"] * 6
     greedy.update_network({"deny_out": ["192.0.2.1"]})
     server.reload()
     assert dial(greedy) == ["refused"] and dial(modest) == [HOST]
     world.greeter.forget()
     wait_until(lambda: dial(greedy) == [HOST])
 
-    # Hundreds of guests, as the host sees them: addresses behind a link of the server's device group.
-    with neighbour("crowd", "198.18.0") as crowd, world.run(lambda: datagram_socket(ONE, OTHER_PORT)) as peer:
+
+@pytest.mark.usefixtures("small_table")
+def test_all_guests_together_leave_half_of_the_connection_table(world, request):
+    """To the host, a guest is an address behind a link of the server's device group."""
+    # No exchange may be forgotten while the test counts them. This setting is the namespace's own.
+    timeout = Path("/proc/sys/net/netfilter/nf_conntrack_udp_timeout")
+    request.addfinalizer(partial(timeout.write_text, timeout.read_text()))
+    timeout.write_text("600")
+    with (
+        neighbour("crowd", "198.18.0.0/22") as crowd,
+        world.run(lambda: datagram_socket(ONE, OTHER_PORT)) as peer,
+    ):
         ip("link set crowd group " + re.search(r"aenv-(\d+)", nft("list tables"))[1])
         wait_until(lambda: Path("/proc/sys/net/ipv4/conf/crowd/forwarding").read_text() != "0\n")
         Path("/proc/sys/net/ipv4/conf/crowd/forwarding").write_text("1")
@@ -196,17 +208,17 @@ def test_no_guest_fills_the_connection_table_nor_do_all_together(server, world):
             admitted = 0
             for guest in guests:
                 for port in range(2000, 2000 + each):
-                    with datagram_socket(f"198.18.0.{guest}", port) as sender:
+                    with datagram_socket(str(IPv4Address("198.18.0.0") + guest), port) as sender:
                         sender.sendto(b"hello", (ONE, OTHER_PORT))
                     while has_input(peer):
                         admitted += len(peer.recv(1))
             return admitted
 
-        admitted = crowd(lambda: connect(range(1, 81), share))
-        assert TABLE_SIZE // 8 < admitted <= TABLE_SIZE // 4 + 80 * share // 16
-        assert dial(modest) == [HOST], "heavy users leave room for the others"
-        admitted += crowd(lambda: connect(range(81, 255), share))
-        assert admitted <= TABLE_SIZE // 2
+        admitted = crowd(lambda: connect(range(1, 21), SHARE))
+        assert TABLE_SIZE // 8 < admitted <= TABLE_SIZE // 4 + 20 * SHARE // 16
+        assert crowd(lambda: connect([21], 2)) == 2, "heavy users leave room for the others"
+        admitted += 2 + crowd(lambda: connect(range(22, 422), 4))
+        assert TABLE_SIZE // 3 < admitted <= TABLE_SIZE // 2
 
 
 def test_the_host_forgets_the_connections_of_a_guest_that_is_gone(server, sandbox, world):
