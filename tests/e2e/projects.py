@@ -10,7 +10,7 @@ class Project:
     def __init__(self, server):
         self.server, self.name = server, f"team-{secrets.token_hex(4)}"
         self.key = server.cli("key", "create", self.name, "--project", self.name)
-        self.sdk = {"api_url": server.url, "api_key": self.key}
+        self.sdk = server.sdk_options() | {"api_key": self.key}
 
     def api(self, method, path, body=None, headers=()):
         return self.server.api(method, path, body, self.key, headers)
