@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aenv_store::{Ballast, free_bytes, preallocate};
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{Connection, SqliteConnection, SqliteExecutor, SqlitePool};
+use sqlx::SqlitePool;
+use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
 
 /// Twice the size at which SQLite starts the log over.
 const LOG_SIZE: u64 = 8 << 20;
@@ -27,21 +27,22 @@ const REFILL_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) async fn connect(path: &Path) -> sqlx::Result<SqlitePool> {
     let options = SqliteConnectOptions::new().filename(path).create_if_missing(true);
-    let first = open_log(&options, &Reserve::of(path)).await?;
-    let options = options.journal_mode(SqliteJournalMode::Wal).synchronous(SqliteSynchronous::Normal);
     // SQLite has one writer anyway, and queueing here is quicker than its retries. Connecting again would need room.
     let pool = SqlitePoolOptions::new().max_connections(1).test_before_acquire(false);
-    let pool = pool.idle_timeout(None).max_lifetime(None).connect_with(options).await?;
-    first.close().await.map(|()| pool)
+    let pool = pool.idle_timeout(None).max_lifetime(None).connect_lazy_with(options.clone());
+    open_log(&pool, &Reserve::of(path)).await?;
+    pool.set_connect_options(options.synchronous(SqliteSynchronous::Normal));
+    Ok(pool)
 }
 
-/// Returns a connection that has opened the log and its index, which later connections then share.
-async fn open_log(options: &SqliteConnectOptions, reserve: &Reserve) -> sqlx::Result<SqliteConnection> {
+/// Apart from connecting, because a connection that fails there is closed in the background.
+async fn open_log(pool: &SqlitePool, reserve: &Reserve) -> sqlx::Result<()> {
+    const SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA freelist_count";
     loop {
         // Without it, SQLite makes a new log.
         let _ = reserve.reuse_log();
-        let mut connection = SqliteConnection::connect_with(options).await?;
-        let Err(error) = free_pages(&mut connection).await else { return Ok(connection) };
+        let mut connection = pool.acquire().await?;
+        let Err(error) = sqlx::query(SETTINGS).execute(&mut *connection).await else { return Ok(()) };
         // Closing deletes the log, and so must be over before the next attempt.
         connection.close().await?;
         if !reserve.ballast.release(INDEX_SIZE, INDEX_SIZE) {
@@ -112,8 +113,8 @@ impl Reserve {
     }
 }
 
-async fn free_pages(database: impl SqliteExecutor<'_>) -> sqlx::Result<i64> {
-    sqlx::query_scalar("PRAGMA freelist_count").fetch_one(database).await
+async fn free_pages(pool: &SqlitePool) -> sqlx::Result<i64> {
+    sqlx::query_scalar("PRAGMA freelist_count").fetch_one(pool).await
 }
 
 /// In separate transactions, or SQLite would never write the pages.
