@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Catalog, Demand, Location, OnTimeout, Project, Sandbox, Settings, Source, State};
+use aenv_catalog::{Catalog, Demand, Location, OnTimeout, Project, Sandbox, Settings, State};
 use aenv_cluster::{Address, Cluster, Load, Need, Profile, RecentLayers};
-use aenv_store::{Id, Platform, Snapshot, Store, random_hex};
+use aenv_store::{Id, Image, ImageLayer, Platform, Shape, Store, random_hex};
 use aenv_template::Templates;
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -46,7 +46,11 @@ impl Node {
             name: "simulated".into(),
             version: env!("CARGO_PKG_VERSION").into(),
             address: Address { authority: "127.0.0.1:1".into(), certificate: None },
-            platform: Platform { vmm: "simulated".into(), cpu: "simulated".into() },
+            platform: Platform {
+                vmm: "simulated".into(),
+                cpu: "simulated".into(),
+                features: Default::default(),
+            },
             lease: LEASE,
             key_hash: Id::random(),
         };
@@ -157,9 +161,11 @@ fn every<F: Future<Output = Result<()>> + Send>(
 async fn add_templates(node: &Node) -> Result<()> {
     let (common, project) = (Id::random(), Project::default());
     for number in 0..TEMPLATES {
-        let snapshot = Snapshot { disk: vec![common.clone(), Id::random()], ..Snapshot::default() };
+        let layers =
+            [common.clone(), Id::random()].map(|id| ImageLayer { id, size: 1, foreign: None, added: None });
+        let image = Image { layers: layers.into(), ..Image::default() };
         let name = aenv_template::parse_name(&format!("task{number}"))?;
-        let template = node.templates.of(&project).add_as(None, vec![name], &snapshot, Source::Image).await?;
+        let template = node.templates.of(&project).add_image(name, image, Shape::default()).await?;
         node.catalog.of(&project).note_template_stored(&template.id).await?;
     }
     Ok(())

@@ -5,6 +5,7 @@ import select
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 from e2b import ALL_TRAFFIC, CommandExitException, Sandbox
@@ -149,6 +150,27 @@ def test_rules_and_what_they_resolved_to_outlive_a_crash_a_pause_and_a_fork(serv
 
 @pytest.mark.vmm_neutral
 @pytest.mark.one_node
+@pytest.mark.one_node
+@pytest.mark.vmm_neutral
+def test_a_lookup_that_finds_no_resolver_is_answered_by_the_next(server, sandbox):
+    def unanswered():
+        """Datagrams that came to a port with no socket, in the sandbox's namespace."""
+        counts = [line.split() for line in Path(f"/proc/{vmm}/net/snmp").read_text().splitlines()]
+        return int(dict(zip(*(line for line in counts if line[0] == "Udp:"), strict=True))["NoPorts"])
+
+    vmm = server.processes()[sandbox.sandbox_id]
+    lookups = (
+        "until [ -e /stop ]; do probe resolve one.test > /dev/null || touch /failed; done; touch /stopped"
+    )
+    run(sandbox, f"echo 'options attempts:5 timeout:5' >> /etc/resolv.conf; ({lookups}) > /dev/null 2>&1 &")
+    server.stop(signal.SIGKILL)
+    try:
+        wait_until(unanswered)
+    finally:
+        server.start()
+    assert run(sandbox, "touch /stop; until [ -e /stopped ]; do sleep 0.1; done; ls /failed || true") == ""
+
+
 def test_a_reused_slot_carries_no_connection_of_the_old_sandbox(server, sandbox, world):
     def send_datagram(sender):
         process = sender.commands.run(f"probe datagram {ONE}:{PORT}", background=True)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
@@ -47,9 +48,28 @@ def holdings(server, s3):
     server.settle()
     for _ in range(2):
         server.cli("store", "gc", "--grace", "0")
-    shelves = (shelf for shelf in (s3.bucket / "faults").iterdir() if shelf.name != "traces")
-    stored = sum(path.stat().st_size for shelf in shelves for path in shelf.rglob("*") if path.is_file())
-    return server.footprint() | {"stored bytes": stored, "descriptors": descriptors(server)}
+    return server.footprint() | {"stored bytes": sum(stored(s3).values()), "descriptors": descriptors(server)}
+
+
+def stored(s3):
+    """The size of each object."""
+    objects = (path for path in (s3.bucket / "faults").glob("*/*") if path.parent.name != "traces")
+    return {
+        f"{path.parent.name}/{path.name}": sum(
+            part.stat().st_size for part in path.rglob("*") if part.is_file()
+        )
+        for path in objects
+    }
+
+
+def forget_warm_memory(server, s3):
+    """That cache's roots last for an hour. Each has the name of its manifest, which a sandbox's root never has."""
+    server.reload()
+    server.settle()
+    for root in (s3.bucket / "faults/roots").iterdir():
+        is_own_manifest = (s3.bucket / "faults/manifests" / root.name).exists()
+        if is_own_manifest and b'"running_sandbox"' in (root / "xl.meta").read_bytes():
+            shutil.rmtree(root)
 
 
 def descriptors(server):
@@ -74,7 +94,7 @@ def test_a_seeded_run_of_calls_and_faults(victim, s3, tools, pytestconfig, soak,
     seed, directory = pytestconfig.getoption("--fault-seed"), tmp_path_factory.mktemp("images")
     trial = Trial(victim, s3, seed, neighbour, directory, has_long_outage=operations >= 5000)
     clients = [Client(trial, f"client{number}") for number in range(3)]
-    before = holdings(victim, s3)
+    before, objects = holdings(victim, s3), stored(s3)
 
     with ThreadPoolExecutor(len(clients) + 1) as pool:
         jobs = [pool.submit(trial.work, client, operations, every) for client in clients]
@@ -90,7 +110,11 @@ def test_a_seeded_run_of_calls_and_faults(victim, s3, tools, pytestconfig, soak,
     for template in victim.api("GET", "/aenv/v1/templates").json:
         if not template["names"]:
             victim.api("DELETE", f"/templates/{template['templateID']}")
-    wait_until(lambda: holdings(victim, s3) == before, lambda: f"{before} became {holdings(victim, s3)}")
+    forget_warm_memory(victim, s3)
+    wait_until(
+        lambda: holdings(victim, s3) == before,
+        lambda: (before, holdings(victim, s3), dict(stored(s3).items() ^ objects.items())),
+    )
     victim.cli("store", "check", "--deep")
     if operations >= 5000:
         # What a capture staged before it was cut short stays for ten minutes.

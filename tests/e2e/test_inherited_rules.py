@@ -42,6 +42,15 @@ def test_a_snapshots_sandboxes_have_its_rules_unless_they_set_their_own(server):
     assert (reaches(public), is_private(server, public)) == ([TWO], False)
 
 
+def test_a_template_that_is_built_on_a_snapshot_has_its_rules(server, tmp_path):
+    origin = Sandbox.create("tools", allow_internet_access=False, network={"allow_public_traffic": False})
+    origin.create_snapshot(name="guarded")
+    (tmp_path / "Dockerfile").write_text("FROM guarded AS first\nFROM first\nRUN touch /built\n")
+    server.cli("build", tmp_path, "--name", "on-guarded")
+    heir = Sandbox.create("on-guarded")
+    assert (reaches(heir), is_private(server, heir)) == ([], True)
+
+
 @pytest.mark.one_node
 def test_the_latest_rules_are_kept_in_the_store(server, sandbox):
     sandbox.update_network({"allow_out": [ONE], "deny_out": [ALL_TRAFFIC]})

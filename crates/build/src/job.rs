@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use aenv_catalog::Build;
+use aenv_catalog::{Build, NetworkRules};
 use aenv_plan::{Action, Base, Launch, Plan, Source, Stage, Step};
 use aenv_protocol::build::{Chore, Copy};
 use aenv_store::{Added, Id, Image, Shape, Snapshot};
@@ -57,6 +57,19 @@ pub(crate) struct Job<'a> {
 }
 
 impl Job<'_> {
+    /// A template has the secrets of the snapshot that it is built on, so it has that one's network rules too.
+    pub(crate) async fn inherited_rules(&self, plan: &Plan) -> Result<Option<Box<NetworkRules>>> {
+        check_plan(plan)?;
+        let mut stage = plan.stages.last();
+        while let Some(Stage { base: Base::Stage(index), .. }) = stage {
+            stage = plan.stages.get(*index);
+        }
+        match stage {
+            Some(Stage { base: Base::Template(name), .. }) => Ok(self.templates.find(name).await?.network),
+            _ => Ok(None),
+        }
+    }
+
     pub(crate) async fn run(&self, plan: Plan) -> Result<Snapshot> {
         check_plan(&plan)?;
         let mut built = Vec::new();

@@ -8,7 +8,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_catalog::{Build, Catalog, DueJob, JobState, Progress, Source};
+use aenv_catalog::{Build, Catalog, DueJob, JobState, NetworkRules, Progress};
 use aenv_store::{Id, Snapshot, Store};
 use aenv_template::Templates;
 use anyhow::{anyhow, bail};
@@ -45,6 +45,11 @@ pub(crate) struct Runner {
     taking: tokio::sync::Mutex<()>,
     closing: CancellationToken,
     tasks: TaskTracker,
+}
+
+struct Built {
+    snapshot: Snapshot,
+    network: Option<Box<NetworkRules>>,
 }
 
 #[derive(Clone)]
@@ -167,7 +172,7 @@ impl Runner {
         let (outcome, ()) = tokio::join!(working, notes.keep(&self.catalog, &mut build));
         let outcome = match outcome {
             None => return,
-            Some(Ok(Some(snapshot))) => self.publish(&build, &snapshot, abandon).await,
+            Some(Ok(Some(built))) => self.publish(&build, &built, abandon).await,
             Some(outcome) => outcome.map(drop),
         };
         // A shutdown may be what made it fail, so the next server finds out for itself.
@@ -181,7 +186,7 @@ impl Runner {
         Ok(template.is_some_and(|template| template.id == build.id))
     }
 
-    async fn make(&self, build: &Build, input: &Input, log: &Log) -> anyhow::Result<Snapshot> {
+    async fn make(&self, build: &Build, input: &Input, log: &Log) -> anyhow::Result<Built> {
         log.enter(BASE);
         let plan = match input {
             Input::Plan(plan) => (**plan).clone(),
@@ -189,10 +194,11 @@ impl Runner {
         };
         let (templates, uploads) = (&self.templates.of(&build.project), self.uploads.of(&build.project));
         let job = Job { build, steps: &self.steps, templates, log, force: plan.force };
+        let network = job.inherited_rules(&plan).await?;
         tokio::select! {
             biased;
             never = uploads.keep(uploads_of(&plan)) => match never {},
-            outcome = job.run(plan) => outcome,
+            outcome = job.run(plan) => Ok(Built { snapshot: outcome?, network }),
         }
     }
 
@@ -200,14 +206,13 @@ impl Runner {
     async fn publish(
         &self,
         build: &Build,
-        snapshot: &Snapshot,
+        Built { snapshot, network }: &Built,
         abandon: &CancellationToken,
     ) -> anyhow::Result<()> {
         let templates = self.templates.of(&build.project);
         let add = async || {
             if !self.is_published(build).await? {
-                let source = Source::Build { family: build.family.clone() };
-                templates.add_as(Some(build.id.clone()), build.names.clone(), snapshot, source).await?;
+                templates.add_build(build, snapshot, network.clone()).await?;
             }
             anyhow::Ok(())
         };

@@ -43,8 +43,8 @@ impl Catalog {
             .bind(&self.run)
             .bind(serde_json::to_string(report)?)
             .run(&self.database)
-            .await?;
-        self.forget_reservations().await
+            .await
+            .map(drop)
     }
 
     pub async fn beat(&self, report: &impl Serialize) -> Result<Standing> {
@@ -108,8 +108,7 @@ impl Catalog {
     /// For a single node, which has no heartbeat.
     pub(crate) async fn stand_alone(&self) -> Result<()> {
         let insert = sql("INSERT INTO nodes VALUES ($1, '', 0, 'null') ON CONFLICT DO NOTHING");
-        insert.bind(&self.node).run(&self.database).await?;
-        self.forget_reservations().await
+        insert.bind(&self.node).run(&self.database).await.map(drop)
     }
 }
 

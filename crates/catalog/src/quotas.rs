@@ -154,7 +154,7 @@ impl Catalog {
     }
 
     /// Those that this node's last server left.
-    pub(crate) async fn forget_reservations(&self) -> Result<()> {
+    pub async fn forget_reservations(&self) -> Result<()> {
         for forget in ["DELETE FROM reservations WHERE node = $1", "DELETE FROM build_vms WHERE node = $1"] {
             sql(forget).bind(&self.node).run(&self.database).await?;
         }

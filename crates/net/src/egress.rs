@@ -33,9 +33,11 @@ impl Egress {
             learned: Notify::new(),
             lookup_turn: Mutex::new(()),
         });
+        // Queries wait in its socket until the rules are there.
+        let resolver = resolver::serve(filter.clone())?;
         filter.enforce(policy).await?;
         let stop = CancellationToken::new();
-        tokio::spawn(stop.clone().run_until_cancelled_owned(resolver::serve(filter.clone())?));
+        tokio::spawn(stop.clone().run_until_cancelled_owned(resolver));
         Ok(Self { filter, _resolver: stop.drop_guard() })
     }
 

@@ -49,6 +49,8 @@ pub(crate) fn for_sandbox(ranges: &Ranges, terms: &Terms, shares: Shares, captur
         true => format!("iifname {TAP} meta l4proto {{ tcp, udp }} th dport 53 dnat to {gateway}"),
         false => String::new(),
     };
+    // An ICMP error quotes the packet that it is about, whose destination and port are at these bits.
+    let quotes_a_query = format!("@th,192,32 {} @th,240,16 53", gateway.to_bits());
     let too_fast = GUEST_RATE.exceeded();
     // The host holds a guest to its share. This namespace's entries take the host's memory too, and there are more of
     // them: for queries, and for connections that the host has refused.
@@ -66,6 +68,11 @@ pub(crate) fn for_sandbox(ranges: &Ranges, terms: &Terms, shares: Shares, captur
         chain impersonated {{
             type filter hook output priority raw
             oifname {TAP} ip saddr != {gateway} notrack
+        }}
+        # While one server hands over to the next, no resolver listens. A guest that is not told so asks again.
+        chain between_resolvers {{
+            type filter hook output priority filter
+            icmp type destination-unreachable {quotes_a_query} drop
         }}
         chain dns {{
             type nat hook prerouting priority dstnat

@@ -100,6 +100,11 @@ impl Network {
         join(repairs, upkeep).await.0
     }
 
+    /// Has [`Self::guard`] apply the rules again. Another process of this server may have replaced them.
+    pub fn reinstall(&self) {
+        self.state().installed.clear();
+    }
+
     /// Removes the rules. No guest of this server may be left.
     pub fn close(&self) -> io::Result<()> {
         let table = &self.0.table;

@@ -82,7 +82,7 @@ impl Node {
     pub(crate) fn leave(&self, machine: Machine) {
         self.room.leave(&machine.id);
         if let Some(link) = Arc::into_inner(machine.link) {
-            link.leave(&machine.id, machine.vm.process(), self.locks.clone());
+            link.leave(&machine.id, machine.vm.process(), self.directory(&machine.id), self.locks.clone());
         }
     }
 

@@ -128,7 +128,10 @@ impl Node {
     async fn find_or_make(&self, Request { kind, shape, is_default }: Request) -> Result<Option<Blank>> {
         let mut root = self.blank_root(kind).await?;
         let is_store_up = match look_up(&self.store, &root).await {
-            Ok(Some(found)) if found.is_due_for_renewal() => return self.renew_blank(found).map(Some),
+            Ok(Some(found)) if found.is_due_for_renewal() => {
+                // The disk may be full. It has not lapsed, and is renewed later.
+                return Ok(Some(self.renew_blank(found.clone()).unwrap_or(found)));
+            }
             Ok(Some(found)) => return Ok(Some(found)),
             Ok(None) => true,
             // Wrong settings are no outage. But a server that has VMs to look after must come up.

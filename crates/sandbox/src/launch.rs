@@ -67,7 +67,11 @@ impl Node {
         let starting = async {
             let (_, link) = (loaded?, connected?);
             // Only now, or a guest that was in the middle of a lookup would find no resolver.
-            self.volumes.unless_stalled(id, vm.start(origin)).await?.map(|()| link)
+            match uplink {
+                Uplink::New(_) => self.volumes.unless_stalled(id, vm.start(origin)).await??,
+                Uplink::Kept(_) => vm.start(origin).await?,
+            }
+            Ok(link)
         };
         let link = match starting.await {
             Ok(link) => link,

@@ -19,6 +19,8 @@ use crate::locks::{Lock, Locks, Subject};
 
 /// The link's last owner closes its resolver's port a moment after it has let go.
 const PORT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A link has no owner for a moment whenever it passes from one process to the next.
+const ADOPTION_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(crate) struct Link {
@@ -65,17 +67,20 @@ impl Link {
     }
 
     /// Leaves the link to the next process. The calls that are open go on in this one, until they end or the guest does.
-    /// `vmm` is the directory in `/proc` of the VM's process.
-    pub(crate) fn leave(self, sandbox: &Id, vmm: PathBuf, locks: Arc<Locks>) {
+    /// `vmm` is the directory in `/proc` of the VM's process, and `directory` the VM's own.
+    pub(crate) fn leave(self, sandbox: &Id, vmm: PathBuf, directory: PathBuf, locks: Arc<Locks>) {
         let (calls, stopped) = (self.agent.calls(), self.disconnect.disarm());
         let (Ok(number), Ok(lock)) = (self.namespace.user(), locks.try_lock(Subject::Calls(sandbox))) else {
             return;
         };
         tokio::spawn(async move {
             let _lock = lock;
+            let mut last_attended = Instant::now();
             while calls.last().is_some() {
                 // A process that has exited has no namespaces, even before it is reaped.
-                if !vmm.join("ns/net").exists() && !locks.is_held(Subject::Link(number)) {
+                if vmm.join("ns/net").exists() || locks.is_held(Subject::Link(number)) {
+                    last_attended = Instant::now();
+                } else if !directory.exists() || last_attended.elapsed() > ADOPTION_TIMEOUT {
                     return stopped.cancel();
                 }
                 sleep(5 * POLL_INTERVAL).await;

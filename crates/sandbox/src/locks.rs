@@ -27,6 +27,8 @@ pub enum Subject<'a> {
     Calls(&'a Id),
     /// A network namespace, by its number, has a guest or waits for one to come back.
     Link(u32),
+    /// A start waits for memory, which only the process that serves can make room for.
+    Memory,
     /// A request with an idempotency key is under way.
     Request(&'a Id),
 }
@@ -38,6 +40,7 @@ impl Subject<'_> {
             Self::Kill(id) => ("kill", id.to_string()),
             Self::Calls(id) => ("calls", id.to_string()),
             Self::Link(number) => ("link", number.to_string()),
+            Self::Memory => ("memory", String::new()),
             Self::Request(id) => ("request", id.to_string()),
         };
         let hash = Id::derived(&[kind.as_bytes(), name.as_bytes()]);
@@ -46,7 +49,7 @@ impl Subject<'_> {
 
     /// These only tell of something, so any number of processes may hold one.
     fn is_shared(self) -> bool {
-        matches!(self, Self::Kill(_) | Self::Calls(_) | Self::Link(_))
+        matches!(self, Self::Kill(_) | Self::Calls(_) | Self::Link(_) | Self::Memory)
     }
 }
 
@@ -104,6 +107,13 @@ impl Locks {
             -1 => Err(io::Error::last_os_error()),
             _ => Ok(range.l_type.into()),
         }
+    }
+}
+
+#[cfg(test)]
+impl Locks {
+    pub(crate) fn temporary() -> Arc<Self> {
+        Arc::new(Self { file: tempfile::tempfile().unwrap(), holders: Mutex::default() })
     }
 }
 

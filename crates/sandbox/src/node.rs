@@ -120,7 +120,8 @@ impl Node {
         for entry in std::fs::read_dir(&vms)? {
             Vm::check_adoptable(&*vmm, &entry?.path())?;
         }
-        let room = Arc::new(Room::new(memory_limit)?);
+        let locks = Locks::open(&locks)?;
+        let room = Arc::new(Room::new(memory_limit, locks.clone())?);
         let platform = aenv_vmm::platform(&*vmm);
         let cpus = std::thread::available_parallelism()?.get();
         Ok(Self {
@@ -139,7 +140,7 @@ impl Node {
             working_sets: WorkingSets::default(),
             starts: Starts::new(2 * cpus, room.clone()),
             room,
-            locks: Locks::open(&locks)?,
+            locks,
             volumes,
             network,
             vmm,
@@ -230,6 +231,13 @@ impl Node {
         laps.end("queue");
         let launched = self.launch(id, snapshot, Origin::State(&state), identity, uplink, laps).await;
         let mut machine = launched.map_err(Error::of_store)?;
+        if let Uplink::Kept(_) = uplink {
+            // The guest may have answered on its connections already, so it must not be restored a second time.
+            if let Err(error) = machine.wake().await {
+                tracing::error!("the VM {id} runs, but did not wake: {error:#}");
+            }
+            return Ok(machine);
+        }
         let ready = async {
             machine.wake().await?;
             if let Some(memory) = &machine.origin.memory {

@@ -13,6 +13,7 @@ use aenv_store::Id;
 
 use crate::agent::Calls;
 use crate::eviction::Eviction;
+use crate::locks::{Locks, Subject};
 use crate::machine::Machine;
 use crate::{Error, Node, Result, lock};
 
@@ -33,6 +34,7 @@ pub struct MemoryUse {
 
 pub(crate) struct Room {
     limit: Option<u64>,
+    locks: Arc<Locks>,
     tenants: Mutex<HashMap<Id, Tenant>>,
     state: Mutex<State>,
 }
@@ -88,6 +90,7 @@ pub(crate) struct Queued<'a>(&'a Arc<Room>);
 impl Queued<'_> {
     /// Gives up once nothing at all has been admitted for `timeout` since `began`.
     pub(crate) async fn admit(self, began: Instant, timeout: Duration) -> Result<Admission> {
+        let mut announcement = None;
         loop {
             self.0.refresh();
             {
@@ -102,6 +105,7 @@ impl Queued<'_> {
                 }
                 state.refuse();
             }
+            announcement = announcement.or_else(|| self.0.locks.try_lock(Subject::Memory).ok());
             tokio::time::sleep(BETWEEN_TRIES).await;
         }
     }
@@ -122,8 +126,8 @@ impl Drop for Admission {
 }
 
 impl Room {
-    pub(crate) fn new(limit: Option<u64>) -> io::Result<Self> {
-        let room = Self { limit, tenants: Mutex::default(), state: Mutex::default() };
+    pub(crate) fn new(limit: Option<u64>, locks: Arc<Locks>) -> io::Result<Self> {
+        let room = Self { limit, locks, tenants: Mutex::default(), state: Mutex::default() };
         room.measure().map(|_| room)
     }
 
@@ -153,6 +157,7 @@ impl Room {
 
     /// For a VM that was evicted. If it `is_urgent`, idle ones make way for it. If not, it makes way for starts.
     pub(crate) async fn wait_for_room(&self, is_urgent: bool) {
+        let _announcement = is_urgent.then(|| self.locks.try_lock(Subject::Memory));
         loop {
             tokio::time::sleep(BETWEEN_TRIES).await;
             self.refresh();
@@ -191,6 +196,9 @@ impl Room {
         let mut state = lock(&self.state);
         (state.available, state.reserve) = nearest.unwrap_or_default();
         state.measured_at = Some(Instant::now());
+        if !state.has_room() && self.locks.is_held_elsewhere(Subject::Memory) {
+            state.last_refusal = Some(Instant::now());
+        }
         Ok(state.pressure())
     }
 }
@@ -286,7 +294,7 @@ mod tests {
 
     #[tokio::test]
     async fn starts_count_from_their_admission_until_the_next_measure() {
-        let room = Arc::new(Room::new(Some(3 * COST_OF_A_START)).unwrap());
+        let room = Arc::new(Room::new(Some(3 * COST_OF_A_START), Locks::temporary()).unwrap());
         let admit = || room.enqueue().admit(Instant::now(), Duration::ZERO);
         let both = (admit().await.unwrap(), admit().await.unwrap());
         room.measure().unwrap();

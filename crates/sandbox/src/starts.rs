@@ -48,7 +48,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_start_that_never_ends_does_not_keep_its_turn() {
-        let starts = Starts::new(1, Arc::new(Room::new(None).unwrap()));
+        let starts = Starts::new(1, Arc::new(Room::new(None, crate::Locks::temporary()).unwrap()));
         let _stuck = starts.admit(Some(&Project::default())).await.unwrap();
         starts.admit(Some(&Project::default())).await.unwrap();
     }

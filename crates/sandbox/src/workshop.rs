@@ -19,6 +19,7 @@ use hyper::body::Incoming;
 use hyper::{Request, StatusCode};
 
 use crate::launch::Uplink;
+use crate::locks::Subject;
 use crate::machine::Machine;
 use crate::node;
 use crate::{Agent, Error, Laps, Node};
@@ -38,8 +39,12 @@ impl Node {
         work: impl FnOnce(Workshop) -> F,
     ) -> Result<Option<Snapshot>> {
         let laps = &mut Laps::start();
-        let uplink = Uplink::New(&Egress::default());
-        let start = node::Start { id: &Id::random(), project: Some(project), identity, uplink };
+        let id = Id::random();
+        // Also while it is evicted, or a sweep could take its next start for a leftover.
+        let _lock = self.locks.try_lock(Subject::Machine(&id))?;
+        // Processes in a snapshot's memory are not the build's, and may have been kept off the network.
+        let rules = if snapshot.memory.is_some() { Egress::offline() } else { Egress::default() };
+        let start = node::Start { id: &id, uplink: Uplink::New(&rules), project: Some(project), identity };
         let mut machine = self.restore(start, snapshot, laps).await?;
         self.spares.want(machine.origin.shape.into());
         let mut work = pin!(try_maybe_done(work(Workshop { agent: machine.agent().clone() })));

@@ -17,8 +17,8 @@ use std::io;
 use std::sync::Arc;
 
 use aenv_catalog::{
-    Catalog, Demand, Descent, Excess, Hold, HoldKind, NetworkRules, Project, ProjectCatalog, Reservation,
-    Sandbox, Source, Template, TemplateQuery, Window,
+    Build, Catalog, Demand, Descent, Excess, Hold, HoldKind, NetworkRules, Project, ProjectCatalog,
+    Reservation, Sandbox, Source, Template, TemplateQuery, Window,
 };
 use aenv_store::{Id, Image, Shape, Snapshot, Store, is_outage};
 use jiff::Timestamp;
@@ -157,7 +157,8 @@ impl ProjectTemplates {
         {
             return self.take_into_use(same.id.as_str()).await;
         }
-        self.add_as(None, vec![name], &snapshot, Source::Image).await
+        self.admit(Template { names: vec![name], ..self.describe(&snapshot, Source::Image)? }, &snapshot)
+            .await
     }
 
     /// `name` comes from [`parse_name`], and is taken from any template that has it.
@@ -171,16 +172,19 @@ impl ProjectTemplates {
         self.admit(Template { names: name.into_iter().collect(), ..template }, snapshot).await
     }
 
-    /// Without an `id`, it has its manifest's.
-    pub async fn add_as(
+    /// It has the build's ID and names.
+    pub async fn add_build(
         &self,
-        id: Option<Id>,
-        names: Vec<String>,
+        build: &Build,
         snapshot: &Snapshot,
-        source: Source,
+        network: Option<Box<NetworkRules>>,
     ) -> Result<Template> {
-        let template = self.describe(snapshot, source)?;
-        self.admit(Template { id: id.unwrap_or(template.id), names, ..template }, snapshot).await
+        let template = self.describe(snapshot, Source::Build { family: build.family.clone() })?;
+        self.admit(
+            Template { id: build.id.clone(), names: build.names.clone(), network, ..template },
+            snapshot,
+        )
+        .await
     }
 
     async fn admit(&self, template: Template, snapshot: &Snapshot) -> Result<Template> {

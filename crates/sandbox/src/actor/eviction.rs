@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use aenv_catalog::{Sandbox, State};
 use tokio::time::{sleep_until, timeout};
 
-use super::{Actor, WAKE_AGAIN_AFTER};
+use super::{Actor, Context, WAKE_AGAIN_AFTER};
 use crate::Error;
 use crate::lifecycle::Request;
 use crate::link::Link;
@@ -53,7 +53,11 @@ impl Actor {
     pub(super) async fn until_evicted_fits(&self) -> Option<()> {
         let evicted = self.evicted.as_ref()?;
         sleep_until(evicted.not_before.into()).await;
-        self.context.node.room.wait_for_room(evicted.is_busy).await;
+        let Context { node, retired, .. } = &*self.context;
+        if evicted.is_busy || retired.run_until_cancelled(node.room.wait_for_room(false)).await.is_none() {
+            // After a reload its calls wait too, in the new process, until this one has woken it and let go.
+            node.room.wait_for_room(true).await;
+        }
         Some(())
     }
 

@@ -114,10 +114,13 @@ impl Actor {
             _ => after(Timestamp::now(), timeout),
         };
         sandbox.state = State::Running { deadline };
+        if self.evicted.take().is_some() {
+            // Its calls have gone on already, so it keeps running. A write that fails is repeated.
+            self.remember(Some(sandbox.clone()));
+            return self.write(sandbox, Some(event)).await;
+        }
         let written = self.write(sandbox, Some(event)).await;
         if written.is_err() {
-            // The guest may have sent something, which it would not remember after the next restore.
-            self.evicted = None;
             self.stop().await;
         }
         written

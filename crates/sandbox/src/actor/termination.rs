@@ -101,11 +101,14 @@ impl Actor {
             return Ok(());
         };
         if ending.reason == Reason::Lost && ending.last_snapshot.is_none() {
-            let rescue = self.context.last_snapshot(sandbox, *has_met_a_fault);
-            ending.last_snapshot = match is_killed {
-                true => timeout(KILL_PATIENCE, rescue).await.ok().and_then(Result::ok),
-                false => Some(rescue.await?),
-            };
+            let rescue = self.context.last_snapshot(sandbox, *has_met_a_fault && !*is_killed);
+            ending.last_snapshot = Some(match is_killed {
+                true => match timeout(KILL_PATIENCE, rescue).await {
+                    Ok(Ok(snapshot)) => snapshot,
+                    _ => sandbox.settings.template.clone(),
+                },
+                false => rescue.await?,
+            });
         }
         self.context.record_ending(sandbox, ending.clone()).await
     }

@@ -90,6 +90,7 @@ pub(super) async fn wait_for_successor(
     socket: tokio::net::UnixListener,
     listener: TcpListener,
     greeting: impl Fn() -> Greeting,
+    after_failure: impl Fn(),
 ) -> impl Sized {
     loop {
         let Ok((stream, _)) = socket.accept().await else {
@@ -108,6 +109,7 @@ pub(super) async fn wait_for_successor(
             Ok(Verdict::Failed(reason)) => tracing::error!("not reloading: {reason}"),
             Err(error) => tracing::error!("not reloading: {error}"),
         }
+        after_failure();
     }
 }
 

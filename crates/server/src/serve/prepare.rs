@@ -113,6 +113,7 @@ async fn recover(home: &Home, catalog: &Catalog, store: &Store) -> Result<()> {
     if let Err(error) = recovered.context("the store does not answer").and_then(|outcome| Ok(outcome?)) {
         tracing::warn!("what the last server left half done waits for the next start: {error}");
     }
+    catalog.forget_reservations().await?;
     let scratch = home.run("scratch");
     let _ = std::fs::remove_dir_all(&scratch);
     Ok(std::fs::create_dir_all(&scratch)?)

@@ -115,6 +115,8 @@ pub(super) async fn run(
         supervisor::report_ready()?;
     }
 
+    // The predecessor may have put its own rules back since this worker opened the network.
+    node.network().reinstall();
     let greeting = || Greeting {
         listen: config.listen.clone(),
         run: catalog.run().clone(),
@@ -123,7 +125,7 @@ pub(super) async fn run(
     let event = tokio::select! {
         biased;
         () = stop.received() => Event::Stop,
-        successor = wait_for_successor(handover, socket, greeting) => Event::Reload(successor),
+        successor = wait_for_successor(handover, socket, greeting, || node.network().reinstall()) => Event::Reload(successor),
         Some(_) = OptionFuture::from(heart.as_mut()) => Event::Replaced,
         last_words = node.volumes().lost() => Event::VolumesLost { last_words },
         never = node.network().guard() => match never {},
@@ -139,7 +141,7 @@ pub(super) async fn run(
             sleep(POLL_INTERVAL).await;
             drop(serving_local);
             tokio::select! {
-                () = finish_requests(api, &serving).then(|()| sandboxes.finish()) => {}
+                () = finish_requests(api, &serving).then(|()| builds.wait_for_vms()).then(|()| sandboxes.finish()) => {}
                 () = stop.received() => {}
             }
             Ok(ExitCode::SUCCESS)
