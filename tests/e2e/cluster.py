@@ -82,10 +82,11 @@ class Node(Server):
     def die(self):
         """As if its power were cut, but for its disk."""
         processes = self.processes(with_spares=True).values()
-        for how in signal.SIGSTOP, signal.SIGKILL:
-            for process in processes:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process, how)
+        with self.outlasting_workers():
+            for how in signal.SIGSTOP, signal.SIGKILL:
+                for process in processes:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(process, how)
         self.process.wait()
 
     @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import shutil
 import signal
 import socket
@@ -128,10 +129,19 @@ class Server:
         wait_until(is_ready)
 
     def stop(self, how=signal.SIGTERM):
-        self.process.send_signal(how)
-        status = self.process.wait()
-        wait_until(lambda: not self.workers())
-        return status
+        with self.outlasting_workers():
+            self.process.send_signal(how)
+            return self.process.wait()
+
+    @contextlib.contextmanager
+    def outlasting_workers(self):
+        """A supervisor that is killed is gone a moment before its workers, and their sockets."""
+        with contextlib.ExitStack() as stack:
+            for worker in self.workers():
+                with contextlib.suppress(ProcessLookupError):
+                    stack.callback(os.close, handle := os.pidfd_open(worker))
+                    stack.callback(select.select, [handle], [], [], 180)
+            yield
 
     def reload(self):
         (self.home / "run/url").unlink()

@@ -6,7 +6,6 @@ import json
 import mmap
 import os
 import shutil
-import signal
 import subprocess
 import tarfile
 import threading
@@ -226,19 +225,6 @@ def test_an_outage_loses_nothing_and_kills_no_sandbox(far, s3, probe, soak, tmp_
     assert [run(box, "probe ask notes") for box in (writer, far.create("saved"))] == ["before"] * 2
     uploads = [exchange.path for exchange in s3.seen("PUT", "/layers/")]
     assert len(uploads) == len(set(uploads)), "each went up once"
-
-
-def test_a_server_reloads_and_starts_while_the_store_is_away(far, s3):
-    sandbox = far.create("tools")
-    hold(sandbox)
-    run(sandbox, "probe ask before")
-    far.settle()
-    with s3.injecting(lambda request: "stall"):
-        far.reload()
-        assert run(sandbox, "probe ask reloaded; probe ask notes") == "before reloaded"
-        far.stop(signal.SIGKILL)
-        far.start()
-        assert run(sandbox, "probe ask notes") == "before reloaded"
 
 
 def test_writes_wait_for_uploads(far, s3):

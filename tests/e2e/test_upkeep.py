@@ -248,6 +248,9 @@ def test_a_server_starts_during_an_outage_and_runs_what_it_has(start, s3, tools,
             assert run(sandbox.connect(), LOOK).split() == ["before", "kept"]
             new = far.create("tools")
             run(new, "echo new > /file")
+            far.reload()
+            far.stop(signal.SIGKILL)
+            far.start()
             new.pause()
         finally:
             recovered.set()
