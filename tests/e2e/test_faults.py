@@ -63,7 +63,7 @@ def stored(s3):
 
 
 def forget_warm_memory(server, s3):
-    """That cache's roots last for an hour. Each has the name of its manifest, which a sandbox's root never has."""
+    """Its roots last for an hour. Each has the name of its manifest, which a sandbox's root never has."""
     server.reload()
     server.settle()
     for root in (s3.bucket / "faults/roots").iterdir():
