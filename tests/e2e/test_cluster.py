@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import shutil
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -307,6 +308,19 @@ def test_an_outage_of_s3_delays_uploads_and_moves_and_loses_nothing(trio, s3):
     paused.sandbox.connect()
     paused.check()
     running.check()
+
+
+@pytest.mark.slow
+def test_a_node_that_is_stopped_during_an_outage_of_s3_stays_until_its_sandboxes_are_stored(trio, s3):
+    witness = Witness(trio)
+    witness.check()
+    node = trio.owner(witness.sandbox)
+    with s3.stopped():
+        node.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            node.process.wait(60)
+    assert node.process.wait() == 0
+    witness.check()
 
 
 def test_a_rolling_restart_loses_nothing(trio):

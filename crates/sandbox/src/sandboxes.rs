@@ -103,12 +103,9 @@ impl Sandboxes {
                 failures.push(format!("{id} ({error})"));
             }
         }
-        if !self.context.catalog.is_shared() {
-            self.park_sleepers().await;
-        } else if self.context.node.store.flush(RELEASE_PATIENCE).await.is_ok() {
-            // Each task lets go of its sandbox once that is in the store.
-            self.actors.close();
-            let _ = timeout(RELEASE_PATIENCE, self.actors.wait()).await;
+        match self.context.catalog.is_shared() {
+            true => self.release_all().await,
+            false => self.park_sleepers().await,
         }
         self.leave().await;
         anyhow::ensure!(
@@ -117,6 +114,23 @@ impl Sandboxes {
             failures.join(", ")
         );
         Ok(())
+    }
+
+    /// The cluster would take a sandbox for lost if its node left before its capture was in the store. So this waits
+    /// out an outage of any length.
+    async fn release_all(&self) {
+        let Node { store, volumes, .. } = &*self.context.node;
+        while !self.is_empty()
+            && let Err(error) = tokio::select! {
+                flushed = store.flush(RELEASE_PATIENCE) => flushed,
+                _ = volumes.lost() => return,
+            }
+        {
+            tracing::warn!("not stopping until the sandboxes are in the store: {error}");
+        }
+        // Each task lets go of its sandbox once that is in the store.
+        self.actors.close();
+        let _ = timeout(RELEASE_PATIENCE, self.actors.wait()).await;
     }
 
     /// One that this fails for sleeps on.
