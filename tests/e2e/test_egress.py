@@ -153,10 +153,9 @@ def test_rules_and_what_they_resolved_to_outlive_a_crash_a_pause_and_a_fork(serv
 @pytest.mark.one_node
 @pytest.mark.vmm_neutral
 def test_a_lookup_that_finds_no_resolver_is_answered_by_the_next(server, sandbox):
-    def unanswered():
-        """Datagrams that came to a port with no socket, in the sandbox's namespace."""
-        counts = [line.split() for line in Path(f"/proc/{vmm}/net/snmp").read_text().splitlines()]
-        return int(dict(zip(*(line for line in counts if line[0] == "Udp:"), strict=True))["NoPorts"])
+    def counter(snmp, protocol, name):
+        rows = (row for row in map(str.split, snmp.splitlines()) if row[0] == f"{protocol}:")
+        return int(dict(zip(*rows, strict=True))[name])
 
     vmm = server.processes()[sandbox.sandbox_id]
     lookups = (
@@ -165,10 +164,11 @@ def test_a_lookup_that_finds_no_resolver_is_answered_by_the_next(server, sandbox
     run(sandbox, f"echo 'options attempts:5 timeout:5' >> /etc/resolv.conf; ({lookups}) > /dev/null 2>&1 &")
     server.stop(signal.SIGKILL)
     try:
-        wait_until(unanswered)
+        wait_until(lambda: counter(Path(f"/proc/{vmm}/net/snmp").read_text(), "Udp", "NoPorts"))
     finally:
         server.start()
     assert run(sandbox, "touch /stop; until [ -e /stopped ]; do sleep 0.1; done; ls /failed || true") == ""
+    assert counter(run(sandbox, "cat /proc/net/snmp"), "Icmp", "InDestUnreachs") == 0, "it was refused"
 
 
 def test_a_reused_slot_carries_no_connection_of_the_old_sandbox(server, sandbox, world):
