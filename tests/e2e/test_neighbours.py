@@ -52,9 +52,9 @@ def test_starts_that_wait_for_a_frozen_guest_hold_up_no_resume_and_no_reload(ser
 
 def test_a_guest_that_outgrows_the_host_is_delayed_and_breaks_no_call(server, sandbox):
     idle, hog = server.create("tools"), server.create("tools")
-    with leaving_free(server, 100):
+    with leaving_free(server, 100, at_least=160):
         waiting, _ = start(sandbox, "echo started; until [ -e /done ]; do sleep 1; done; echo finished")
-        grow = "probe fill /dev/shm/big 200 1 && probe sum /dev/shm/big"
+        grow = "probe fill /dev/shm/big 128 1 && probe sum /dev/shm/big"
         digest = run(hog, grow, timeout=0, request_timeout=0)
         assert was_evicted(server.api, idle) and was_evicted(server.api, hog)
         sandbox.files.write("/done", "")
