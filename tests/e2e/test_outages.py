@@ -17,7 +17,7 @@ import pytest
 from harness import CAN_RESEND, Server, hold, run, small_disk, wait_until
 from images import pull_noise
 
-pytestmark = pytest.mark.one_node
+pytestmark = [pytest.mark.one_node, pytest.mark.heavy]
 MIB = 1 << 20
 # As a VMM does once the kernel has stopped reading ahead for it. SIGKILL alone does not end such a fault.
 FAULT_WITHOUT_READ_AHEAD = """
@@ -85,25 +85,29 @@ def kill_and_see_it_gone(server, sandbox):
 
 def test_stalled_reads_hold_up_no_other_fetch_and_no_kill(far, s3, probe, tmp_path):
     def read_drive(offset):
-        with mmap.mmap(-1, 4096) as page, contextlib.suppress(OSError):
-            os.preadv(drive, [page], offset)
+        with (
+            mmap.mmap(-1, 4096) as page,
+            contextlib.suppress(OSError),
+            open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as drive,
+        ):
+            os.preadv(drive.fileno(), [page], offset)
 
     image, _, layer = pull_to_store(far, s3, probe, tmp_path / "stalled", 16)
     other_image, checksum, _ = pull_to_store(far, s3, probe, tmp_path / "other", 2)
     restart_with_empty_cache(far)
     stalled, other = far.create(image), far.create(other_image)
     run(stalled, "probe sum /bin/probe")
-    # More than the store gets threads. The offsets lie within the noise.
-    count, path = 300, far.home / "run/vms" / stalled.sandbox_id / "image"
+    # More than the store gets threads. A ublk device queues fewer, so there only the guest reads.
+    count = 300 if far.disk_export == "fuse" else 0
+    path = far.home / "run/vms" / stalled.sandbox_id / "image"
     with ThreadPoolExecutor(count + 1) as pool, s3.injecting(lambda it: it.path == layer and "stall"):
         pool.submit(patiently, stalled, "probe sum /noise")
         wait_for_waiters(far)
-        drive = os.open(path, os.O_RDONLY | os.O_DIRECT)
-        with open(drive):
-            reads = [pool.submit(read_drive, 8 * MIB + number * 16384) for number in range(count)]
-            wait_for_waiters(far, count)
-            assert run(other, "probe sum /noise", timeout=120) == checksum
-            assert not any(read.done() for read in reads)
+        # The offsets lie within the noise.
+        reads = [pool.submit(read_drive, 8 * MIB + number * 16384) for number in range(count)]
+        wait_for_waiters(far, count)
+        assert run(other, "probe sum /noise", timeout=120) == checksum
+        assert not any(read.done() for read in reads)
         kill_and_see_it_gone(far, stalled)
         wait_until(lambda: far.storage()["requestsWaiting"] == 0)
 

@@ -362,6 +362,8 @@ mod tests {
         build.release().await;
         std::mem::forget(reserve(Demand::BuildVm(shape)).await.unwrap());
         catalog.join(&()).await.unwrap();
+        assert_eq!(own.usage().await.unwrap().builds, 1, "on a reload the old process still runs it");
+        catalog.forget_reservations().await.unwrap();
         assert_eq!(own.usage().await.unwrap().builds, 0, "a server that starts forgets the last one's VMs");
     }
 
@@ -382,7 +384,7 @@ mod tests {
         catalog.set_quota(own.project(), Quota { templates: Some(1), ..Quota::default() }).await.unwrap();
         std::mem::forget(own.reserve(&Id::random(), Demand::Template).await.unwrap());
         for (node, left) in [(Id::random(), 1), (catalog.node.clone(), 0)] {
-            Catalog::open(&place.location, node).await.unwrap().join(&()).await.unwrap();
+            Catalog::open(&place.location, node).await.unwrap().forget_reservations().await.unwrap();
             assert_eq!(own.usage().await.unwrap().templates, left);
         }
     }
