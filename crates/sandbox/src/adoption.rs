@@ -74,7 +74,7 @@ impl Node {
         let link = Link::connect(self.network(), &self.locks, agent, &sandbox.settings.egress).await?;
         let identity = identity(sandbox, &origin);
         let machine = Machine::new((id, lock), vm, link, origin, self.modules_of(id), identity);
-        self.room.enter(&machine);
+        self.room.adopt(&machine);
         Ok(Adoption::Done(machine.maybe_squeezed().into()))
     }
 

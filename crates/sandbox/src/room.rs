@@ -138,6 +138,12 @@ impl Room {
         lock(&self.tenants).insert(id.clone(), Tenant { id, calls, eviction, process, promised });
     }
 
+    /// For a VM that is large already. The next admission then measures afresh.
+    pub(crate) fn adopt(&self, machine: &Machine) {
+        self.enter(machine);
+        lock(&self.state).measured_at = None;
+    }
+
     pub(crate) fn leave(&self, id: &Id) {
         lock(&self.tenants).remove(id);
     }
