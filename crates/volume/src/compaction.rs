@@ -83,6 +83,14 @@ impl Compactor {
         Some(merge)
     }
 
+    /// An idle server has no capture and no detach that would drop a merge which nobody came back for.
+    pub(crate) fn keep_pruning(&self) -> ! {
+        loop {
+            std::thread::sleep(SHELF_LIFE / 5);
+            self.prune();
+        }
+    }
+
     pub(crate) fn prune(&self) {
         let is_awaited = |merge: &Merge| merge.began.elapsed() < SHELF_LIFE;
         lock(&self.merges)

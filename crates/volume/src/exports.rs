@@ -26,7 +26,7 @@ use crate::{DRIVE_SIZE, STALL_TIMEOUT, lock};
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Exports {
-    compactor: Arc<Compactor>,
+    pub(crate) compactor: Arc<Compactor>,
     pub(crate) budget: Arc<Budget>,
     foreign: ForeignBlobs,
     pub(crate) mount: Mount,

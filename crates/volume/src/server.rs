@@ -93,6 +93,8 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
     std::thread::Builder::new().name("securer".into()).spawn(move || securing.keep_securing())?;
     std::thread::Builder::new().name("uploader".into()).spawn(move || uploading.run())?;
     std::thread::Builder::new().name("space".into()).spawn(move || budget.space.watch(&budget.store))?;
+    let compactor = exports.compactor.clone();
+    std::thread::Builder::new().name("pruner".into()).spawn(move || compactor.keep_pruning())?;
     let (spilling, is_store_far) = (exports.clone(), layers.is_store_far());
     std::thread::Builder::new()
         .name("spiller".into())
