@@ -12,8 +12,8 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import minio
 import pytest
+from far import end_all_vms, restart_with_empty_cache, serving_from_s3
 from harness import CAN_RESEND, Server, hold, run, small_disk, wait_until
 from images import pull_noise
 
@@ -30,29 +30,14 @@ memory[:: 1 << 16]
 
 @pytest.fixture(scope="module")
 def far_server(server, s3, tools, tmp_path_factory):
-    env = minio.environment(s3, "outages")
-    far = Server(server.program, tmp_path_factory.mktemp("far"), server.vmm, server.disk_export, env)
-    try:
-        far.start()
-        far.cli("pull", f"oci:{tools}", "--name", "tools")
+    with serving_from_s3(server, s3, "outages", tools, tmp_path_factory.mktemp("far")) as far:
         yield far
-    finally:
-        far.stop()
-    shutil.rmtree(far.home)
 
 
 @pytest.fixture
 def far(far_server):
     yield far_server
-    far_server.kill_all()
-    far_server.drop_spares()
-    wait_until(lambda: far_server.storage()["unsealedBytes"] == 0)
-
-
-def restart_with_empty_cache(far, *flags):
-    far.stop()
-    shutil.rmtree(far.home / "cache")
-    far.start(*flags)
+    end_all_vms(far_server)
 
 
 def pull_to_store(far, s3, probe, directory, mib):

@@ -12,10 +12,10 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import minio
 import pytest
 from e2b import SandboxException
-from harness import Server, fork, hold, run, wait_until
+from far import end_all_vms, restart_with_empty_cache, serving_from_s3
+from harness import fork, hold, run, wait_until
 from images import pull_noise
 from world import DOMAIN
 
@@ -25,15 +25,8 @@ MIB = 1 << 20
 
 @pytest.fixture(scope="module")
 def far_server(server, s3, tools, tmp_path_factory):
-    env = minio.environment(s3, "some/prefix")
-    far = Server(server.program, tmp_path_factory.mktemp("far"), server.vmm, server.disk_export, env)
-    try:
-        far.start()
-        far.cli("pull", f"oci:{tools}", "--name", "tools")
+    with serving_from_s3(server, s3, "some/prefix", tools, tmp_path_factory.mktemp("far")) as far:
         yield far
-    finally:
-        far.stop()
-    shutil.rmtree(far.home)
 
 
 @pytest.fixture
@@ -41,15 +34,7 @@ def far(far_server, s3):
     far_server.settle()
     s3.log.clear()
     yield far_server
-    far_server.kill_all()
-    far_server.drop_spares()
-    wait_until(lambda: far_server.storage()["unsealedBytes"] == 0)
-
-
-def restart_with_empty_cache(far, *flags):
-    far.stop()
-    shutil.rmtree(far.home / "cache")
-    far.start(*flags)
+    end_all_vms(far_server)
 
 
 def grown(archive, directory, mib):
