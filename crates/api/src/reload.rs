@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use aenv_cluster::Hop;
+use aenv_cluster::{Hop, relay_upgraded};
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{ConnectInfo, Request, State};
@@ -69,11 +69,7 @@ pub(crate) async fn forward(successor: &Path, mut request: Request) -> Result<Re
     let mut response = exchange.await.map_err(failed)?;
     end_hop(response.headers_mut());
     if let (StatusCode::SWITCHING_PROTOCOLS, Some(client)) = (response.status(), client) {
-        let server = hyper::upgrade::on(&mut response);
-        tokio::spawn(async move {
-            let (client, server) = tokio::try_join!(client, server).ok()?;
-            tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await.ok()
-        });
+        tokio::spawn(relay_upgraded(client, hyper::upgrade::on(&mut response)));
     }
     Ok(response.map(Body::new))
 }

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 pub use crate::layers::LAYERS_PATH;
-pub use crate::link::{PARTING, Undelivered};
+pub use crate::link::{PARTING, Undelivered, relay_upgraded};
 use crate::membership::Peer;
 pub use crate::membership::{Member, hold_place};
 pub use crate::pinning::fingerprint;

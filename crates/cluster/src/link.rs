@@ -66,10 +66,7 @@ impl Cluster {
         }
         if let (StatusCode::SWITCHING_PROTOCOLS, Some(client)) = (response.status(), client) {
             let node = hyper::upgrade::on(&mut response);
-            tokio::spawn(link.closed.clone().run_until_cancelled_owned(async move {
-                let (client, node) = tokio::try_join!(client, node).ok()?;
-                tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(node)).await.ok()
-            }));
+            tokio::spawn(link.closed.clone().run_until_cancelled_owned(relay_upgraded(client, node)));
         }
         Ok(response)
     }
@@ -84,6 +81,13 @@ impl Cluster {
     /// Until its next heartbeat.
     pub(crate) fn shun(&self, node: &Id) {
         lock(&self.peers).entry(node.clone()).and_modify(|peer| peer.is_unreachable = true);
+    }
+}
+
+/// Once both connections have been upgraded, copies between them until they end.
+pub async fn relay_upgraded(client: OnUpgrade, server: OnUpgrade) {
+    if let Ok((client, server)) = tokio::try_join!(client, server) {
+        let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
     }
 }
 

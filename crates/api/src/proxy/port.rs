@@ -1,12 +1,12 @@
 //! Requests for the services that users run: HTTP, and whatever it is upgraded to.
 
 use aenv_catalog::Sandbox;
+use aenv_cluster::relay_upgraded;
 use aenv_sandbox::Agent;
 use axum::extract::{ConnectInfo, Request};
 use axum::http::header::{CONNECTION, HOST, UPGRADE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::Response;
-use hyper_util::rt::TokioIo;
 
 use super::send;
 use crate::{Api, Error, Result, Scheme, carries};
@@ -47,11 +47,7 @@ pub(super) async fn forward(
     let mut response = send(api, sandbox, &agent, port, request).await?;
     end_hop(response.headers_mut());
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let service = hyper::upgrade::on(&mut response);
-        let relay = async move {
-            let (client, service) = tokio::try_join!(client, service).ok()?;
-            tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(service)).await.ok()
-        };
+        let relay = relay_upgraded(client, hyper::upgrade::on(&mut response));
         tokio::spawn(async move { agent.while_running(relay).await });
     }
     Ok(response)
