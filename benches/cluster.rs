@@ -7,10 +7,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Catalog, Demand, Location, OnTimeout, Project, Sandbox, Settings, State};
+use aenv_catalog::{Catalog, Demand, Location};
 use aenv_cluster::{Address, Cluster, Load, Need, Profile, RecentLayers};
-use aenv_store::{Id, Image, ImageLayer, Platform, Shape, Store, random_hex};
+use aenv_store::Store;
 use aenv_template::Templates;
+use aenv_types::{
+    Id, Image, ImageLayer, OnTimeout, Platform, Project, Sandbox, Settings, Shape, State, random_hex,
+};
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
@@ -134,7 +137,7 @@ impl Node {
             traffic_token: None,
             history: vec![(now, "created".into())],
             captures: Default::default(),
-            harm: None,
+            fault: None,
             fallbacks: Vec::new(),
             rolled_back: None,
             node: None,
@@ -161,8 +164,12 @@ fn every<F: Future<Output = Result<()>> + Send>(
 async fn add_templates(node: &Node) -> Result<()> {
     let (common, project) = (Id::random(), Project::default());
     for number in 0..TEMPLATES {
-        let layers =
-            [common.clone(), Id::random()].map(|id| ImageLayer { id, size: 1, foreign: None, added: None });
+        let layers = [common.clone(), Id::random()].map(|id| ImageLayer {
+            id,
+            size: 1,
+            registry_image: None,
+            added: None,
+        });
         let image = Image { layers: layers.into(), ..Image::default() };
         let name = aenv_template::parse_name(&format!("task{number}"))?;
         let template = node.templates.of(&project).add_image(name, image, Shape::default()).await?;

@@ -5,9 +5,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use aenv_api_types::Info;
 use aenv_build::ProjectBuilds;
 use aenv_catalog::{KeyHolder, ProjectCatalog};
-use aenv_messages::Info;
 use aenv_sandbox::{Change, Comparison, Locks, ProjectSandboxes};
 use aenv_template::{ProjectImporter, ProjectTemplates};
 use axum::body::Body;

@@ -1,7 +1,7 @@
 //! Encrypts what the catalog must keep and its readers must not see. The key is derived from the server's own API key,
 //! which all nodes of a cluster have and the catalog does not.
 
-use aenv_catalog::Project;
+use aenv_types::Project;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce};

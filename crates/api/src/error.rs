@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
 /// A message may quote what the caller sent.
-const LONGEST_MESSAGE: usize = 4096;
+const MAX_MESSAGE: usize = 4096;
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
 pub(crate) struct Error {
@@ -43,7 +43,7 @@ fn as_number<S: Serializer>(status: &StatusCode, serializer: S) -> std::result::
 impl Error {
     pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
         let mut message = message.to_string();
-        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE));
         if status == StatusCode::INTERNAL_SERVER_ERROR {
             tracing::error!("{message}");
         }
@@ -117,8 +117,8 @@ impl From<aenv_catalog::Error> for Error {
     }
 }
 
-impl From<aenv_catalog::InvalidLabel> for Error {
-    fn from(error: aenv_catalog::InvalidLabel) -> Self {
+impl From<aenv_types::InvalidLabel> for Error {
+    fn from(error: aenv_types::InvalidLabel) -> Self {
         Self::invalid(error)
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use aenv_store::Id;
+use aenv_types::Id;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::StatusCode;
@@ -13,9 +13,9 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
 
-const LARGEST_BODY: usize = 2 << 20;
+const MAX_BODY: usize = 2 << 20;
 /// For all of a JSON body, and for each part of an upload.
-const BODY_PATIENCE: Duration = Duration::from_secs(60);
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A JSON body, whatever its declared type. No body is `{}`.
 pub(crate) struct Body<T>(pub(crate) T);
@@ -46,7 +46,7 @@ pub(crate) fn without_mark(text: &[u8]) -> &[u8] {
 pub(crate) fn chunks(body: axum::body::Body) -> impl Stream<Item = io::Result<Bytes>> + Send {
     futures_util::stream::try_unfold(body.into_data_stream(), |mut body| async move {
         let stalled = |_| io::Error::new(io::ErrorKind::TimedOut, "nothing came for a minute: send it again");
-        let chunk = tokio::time::timeout(BODY_PATIENCE, body.try_next()).await.map_err(stalled)?;
+        let chunk = tokio::time::timeout(BODY_TIMEOUT, body.try_next()).await.map_err(stalled)?;
         Ok(chunk.map_err(io::Error::other)?.map(|chunk| (chunk, body)))
     })
 }
@@ -55,21 +55,21 @@ pub(crate) async fn read_body(body: axum::body::Body) -> Result<Bytes> {
     let late = |_| {
         Error::new(StatusCode::REQUEST_TIMEOUT, "the body took over the limit of a minute: send it again")
     };
-    tokio::time::timeout(BODY_PATIENCE, collect(body)).await.map_err(late)?
+    tokio::time::timeout(BODY_TIMEOUT, collect(body)).await.map_err(late)?
 }
 
 async fn collect(body: axum::body::Body) -> Result<Bytes> {
     let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
     // Reading on for a while lets a client that is still sending see the refusal.
-    while length <= 16 * LARGEST_BODY
+    while length <= 16 * MAX_BODY
         && let Some(chunk) = chunks.try_next().await.map_err(Error::invalid)?
     {
         length += chunk.len();
-        if length <= LARGEST_BODY {
+        if length <= MAX_BODY {
             bytes.extend_from_slice(&chunk);
         }
     }
-    if length > LARGEST_BODY {
+    if length > MAX_BODY {
         return Err(Error::new(
             StatusCode::PAYLOAD_TOO_LARGE,
             "the body is over the limit of 2 MiB: send large data as files",

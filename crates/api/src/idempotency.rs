@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Claim, Project, ProjectCatalog};
+use aenv_catalog::{Claim, ProjectCatalog};
 use aenv_sandbox::Subject;
-use aenv_store::{Id, InUse};
+use aenv_sync::InUse;
+use aenv_types::{Id, Project};
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::StatusCode;
@@ -21,7 +22,7 @@ use crate::extract::read_body;
 use crate::{Caller, Error, Result};
 
 /// For the first request. Longer than any takes.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
 
 #[derive(IntoParams)]
@@ -51,14 +52,14 @@ impl Idempotency {
         work: impl Future<Output = Response>,
     ) -> Result<Response> {
         let gate = self.gates.get_or((catalog.project().clone(), key.into()), Arc::default);
-        let turn = tokio::time::timeout(PATIENCE, gate.lock_owned()).await;
+        let turn = tokio::time::timeout(TIMEOUT, gate.lock_owned()).await;
         let turn = turn.map_err(|_| {
             Error::unavailable("this Idempotency-Key's first request has not ended: try again")
         })?;
         let began = Instant::now();
         let claim = loop {
             match catalog.claim(key, fingerprint, Timestamp::now()).await? {
-                Claim::UnderWay if began.elapsed() < PATIENCE => tokio::time::sleep(BETWEEN_LOOKS).await,
+                Claim::UnderWay if began.elapsed() < TIMEOUT => tokio::time::sleep(BETWEEN_LOOKS).await,
                 claim => break claim,
             }
         };

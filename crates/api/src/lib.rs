@@ -31,7 +31,6 @@ use aenv_catalog::Catalog;
 use aenv_sandbox::{Node, Sandboxes};
 use aenv_store::Store;
 use aenv_template::{Importer, Templates, Upkeep};
-
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
@@ -77,7 +76,7 @@ pub struct Api {
     pub key: String,
     /// Guests' ports are at `PORT-ID.DOMAIN`. Clients are told it, so that one that lacks `E2B_SANDBOX_URL` never falls back to E2B's own host.
     pub domain: String,
-    pub info: aenv_messages::Info,
+    pub info: aenv_api_types::Info,
     /// Where the newest process of this server takes the requests that older ones pass on.
     pub local_socket: PathBuf,
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, Write};
 
-use aenv_catalog::Reason;
+use aenv_types::Reason;
 use axum::extract::State;
 use axum::response::IntoResponse;
 

@@ -15,8 +15,8 @@ mod sandboxes;
 pub(crate) mod templates;
 pub(crate) mod tree;
 
-use aenv_messages::{Info, Resources};
-use aenv_store::Shape;
+use aenv_api_types::{Info, Resources};
+use aenv_types::Shape;
 use axum::Json;
 use axum::middleware::from_fn;
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};

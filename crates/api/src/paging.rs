@@ -2,7 +2,8 @@
 
 use std::num::NonZeroU32;
 
-use aenv_catalog::{Template, TemplateQuery, Window};
+use aenv_catalog::{TemplateQuery, Window};
+use aenv_types::Template;
 use axum::Json;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use jiff::Timestamp;
@@ -12,7 +13,7 @@ use utoipa::IntoParams;
 use crate::{Caller, Error, Result};
 
 const USUAL_PAGE: u32 = 100;
-const LONGEST_PAGE: u32 = 1000;
+const MAX_PAGE: u32 = 1000;
 /// How many records are read at once, while a filter leaves a page short.
 const BATCH: u32 = 1000;
 
@@ -84,7 +85,7 @@ impl Paging {
     }
 
     fn limit(&self) -> u32 {
-        self.limit.map_or(USUAL_PAGE, u32::from).min(LONGEST_PAGE)
+        self.limit.map_or(USUAL_PAGE, u32::from).min(MAX_PAGE)
     }
 
     fn oldest_first(&self) -> Result<bool> {

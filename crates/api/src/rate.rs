@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use aenv_store::Id;
+use aenv_types::Id;
 use axum::http::StatusCode;
 
 use crate::{Error, Result};

@@ -59,7 +59,7 @@ pub(crate) async fn forward(successor: &Path, mut request: Request) -> Result<Re
     readdress(&mut request);
 
     let exchange = async {
-        let stream = TokioIo::new(aenv_process::connect(successor).await?);
+        let stream = TokioIo::new(aenv_host::connect(successor).await?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
         tokio::spawn(connection.with_upgrades());
         anyhow::Ok(sender.send_request(request).await?)

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use aenv_cluster::Hop;
-use aenv_store::random_hex;
+use aenv_types::random_hex;
 use axum::extract::{Request, State};
 use axum::http::HeaderValue;
 use axum::middleware::Next;
@@ -15,7 +15,7 @@ use tracing::Instrument;
 use crate::{Error, Result, Shared};
 
 const HEADER: &str = "x-request-id";
-const LONGEST_ID: usize = 64;
+const MAX_ID: usize = 64;
 
 /// How many have been answered with each status.
 #[derive(Default)]
@@ -29,7 +29,7 @@ impl Requests {
 
 pub(crate) async fn trace(State(api): Shared, mut request: Request, next: Next) -> Result<Response> {
     let is_plain = |id: &&str| {
-        (1..=LONGEST_ID).contains(&id.len())
+        (1..=MAX_ID).contains(&id.len())
             && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
     };
     let given = request.headers().get(HEADER).and_then(|id| id.to_str().ok()).filter(is_plain);

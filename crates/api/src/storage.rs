@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_storaged::Status;
 use aenv_store::{Collected, Findings};
 use aenv_template::{Forgotten, Reindexed, Upkeep};
-use aenv_volume::Status;
 use axum::Json;
 use axum::extract::State;
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,7 @@ use utoipa_axum::routes;
 use crate::extract::Body;
 use crate::{Api, Error, Result, Shared};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) fn routes() -> OpenApiRouter<Arc<Api>> {
     OpenApiRouter::new()
@@ -53,7 +53,7 @@ struct StoreStatus {
 
 /// Tells of a volume server that is stuck, and does not wait with it.
 pub(crate) async fn volumes_status(api: &Api) -> Result<Status> {
-    let status = tokio::time::timeout(PATIENCE, api.node.volumes().status()).await;
+    let status = tokio::time::timeout(TIMEOUT, api.node.volumes().status()).await;
     let silent =
         |_| Error::unavailable("the volume server does not answer: see its log, in HOME/run/volumes");
     status.map_err(silent)?.map_err(Error::unavailable)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use aenv_sandbox::Laps;
+use aenv_sandbox::PhaseTimer;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -36,9 +36,14 @@ pub(crate) struct Bucket {
 }
 
 impl Timings {
-    pub(crate) fn reply(&self, operation: &'static str, laps: &Laps, reply: impl IntoResponse) -> Response {
+    pub(crate) fn reply(
+        &self,
+        operation: &'static str,
+        timer: &PhaseTimer,
+        reply: impl IntoResponse,
+    ) -> Response {
         let (mut histograms, mut header) = (self.0.lock().expect("no holder panics"), Vec::new());
-        for (phase, time) in laps.phases().iter().copied().chain([("total", laps.total())]) {
+        for (phase, time) in timer.phases().iter().copied().chain([("total", timer.total())]) {
             let time = time.div_duration_f64(Duration::from_millis(1));
             histograms
                 .entry((operation, phase))

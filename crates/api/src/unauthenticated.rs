@@ -8,7 +8,8 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use aenv_catalog::{Catalog, Key};
-use aenv_store::{Id, lock};
+use aenv_sync::lock;
+use aenv_types::Id;
 use tokio::sync::Semaphore;
 
 use crate::{Error, Result};
@@ -54,7 +55,8 @@ impl Lookups {
 
 #[cfg(test)]
 mod tests {
-    use aenv_catalog::{Location, Project, new_secret};
+    use aenv_catalog::{Location, new_secret};
+    use aenv_types::Project;
     use futures_util::FutureExt;
 
     use super::*;

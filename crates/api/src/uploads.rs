@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::KeyHolder;
-use aenv_store::Id;
+use aenv_types::Id;
 use axum::body::HttpBody;
 use axum::extract::{ConnectInfo, Request, State};
 use axum::http::StatusCode;

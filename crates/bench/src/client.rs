@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use aenv_messages::Info;
-use aenv_messages::NodeStatus;
+use aenv_api_types::{Info, NodeStatus};
 use anyhow::{Context, Result, bail};
 use futures_util::future::try_join_all;
 use reqwest::{Method, RequestBuilder, Response};

@@ -10,10 +10,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_guest_protocol::AGENT_PORT;
+use aenv_host::{Mapping, Run, Usage};
 use aenv_net::Namespace;
-use aenv_process::{Mapping, Run, Usage};
-use aenv_protocol::AGENT_PORT;
-use aenv_store::{Id, Shape};
+use aenv_types::{Id, Shape};
 use aenv_vmm::{Guest, Origin, Saved, Size, Spec, Vm, Vmm};
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
@@ -23,7 +23,7 @@ use tokio::time::timeout;
 
 use crate::client::since;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Floor {
     vmm: Arc<dyn Vmm>,
@@ -65,9 +65,7 @@ impl Floor {
         floor.start(vm, Origin::Boot(guest)).await?;
         let answering =
             async { while !matches!(timeout(Duration::from_secs(1), greet(vm)).await, Ok(Ok(()))) {} };
-        timeout(PATIENCE, answering)
-            .await
-            .with_context(|| format!("it did not boot: {}", vm.last_words()))?;
+        timeout(TIMEOUT, answering).await.with_context(|| format!("it did not boot: {}", vm.last_words()))?;
         vm.pause().await?;
         let Saved { state, unwritten } = vm.save().await?;
         unwritten.iter().try_for_each(|memory| copy_written(memory, &floor.path().join("saved")))?;
@@ -79,8 +77,8 @@ impl Floor {
     /// Restores `count` at once. Returns the milliseconds until all have answered.
     pub(crate) async fn restore(&self, count: usize) -> Result<(f64, Running)> {
         // Afresh, because QEMU's balloon punches holes in a plain file.
-        let mut copy = aenv_process::tool("cp");
-        aenv_process::run(
+        let mut copy = aenv_host::tool("cp");
+        aenv_host::run(
             copy.args(["--sparse=always", "--remove-destination", "saved", "memory"])
                 .current_dir(self.path()),
         )?;
@@ -92,7 +90,7 @@ impl Floor {
         }
         let answer = async |vm| {
             self.start(vm, Origin::State(&self.state)).await?;
-            timeout(PATIENCE, greet(vm)).await?
+            timeout(TIMEOUT, greet(vm)).await?
         };
         join_all(running.0.iter().map(answer)).await.into_iter().collect::<Result<()>>()?;
         Ok((since(began), running))

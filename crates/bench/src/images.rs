@@ -2,7 +2,7 @@
 
 use std::io;
 
-use aenv_store::{Id, random_hex};
+use aenv_types::{Id, random_hex};
 
 const LAYERS: usize = 10;
 const FILES: usize = 100;

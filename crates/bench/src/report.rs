@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use aenv_messages::Info;
+use aenv_api_types::Info;
 use serde::Serialize;
 
 use crate::client::Timed;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_store::Id;
+use aenv_types::Id;
 use anyhow::Result;
 use futures_util::future::try_join_all;
 

@@ -4,12 +4,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Build, Catalog, Line, Progress, Project, ProjectCatalog};
+use aenv_catalog::{Build, Catalog, Line, Progress, ProjectCatalog};
 use aenv_sandbox::Node;
-use aenv_store::{Id, Shape, Store};
+use aenv_store::Store;
 use aenv_template::{
     DEFAULT_TAG, ProjectTemplates, Templates, parse_name, parse_uuid, split_name, tagged_names,
 };
+use aenv_types::{Id, Project, Shape};
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
@@ -22,7 +23,7 @@ use crate::{Error, Input, Planner, ProjectUploads, Result, Uploads};
 
 const RECORDS_LAST: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Of one project. A build that was requested and never started stops counting after a day.
-pub(crate) const MOST_UNFINISHED: i64 = 1000;
+pub(crate) const MAX_UNFINISHED: i64 = 1000;
 const UNFINISHED_COUNTS_FOR: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Request {
@@ -112,7 +113,7 @@ impl ProjectBuilds {
 
         let now = Timestamp::now();
         self.templates.check_quota().await?;
-        if self.catalog.count_unfinished_builds(now - UNFINISHED_COUNTS_FOR).await? >= MOST_UNFINISHED {
+        if self.catalog.count_unfinished_builds(now - UNFINISHED_COUNTS_FOR).await? >= MAX_UNFINISHED {
             return Err(Error::TooMany);
         }
         let build = Build {

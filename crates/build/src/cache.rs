@@ -4,7 +4,8 @@
 use std::io::{self, ErrorKind};
 use std::time::{Duration, SystemTime};
 
-use aenv_store::{Holder, Id, Root, Snapshot, Store};
+use aenv_store::Store;
+use aenv_types::{GcRoot, Holder, Id, Snapshot};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 /// After its last use, give or take a day.
@@ -34,7 +35,7 @@ impl Cache {
     async fn read(&self, key: &Id, renew_below: Duration) -> io::Result<Option<Snapshot>> {
         let (store, key) = (self.store.clone(), key.clone());
         tokio::task::spawn_blocking(move || {
-            let Some(Root { manifests, holder: Holder::Build { until } }) = store.root(&key)? else {
+            let Some(GcRoot { manifests, holder: Holder::Build { until } }) = store.root(&key)? else {
                 return Ok(None);
             };
             let (Some(manifest), Ok(left)) = (manifests.first(), until.duration_since(SystemTime::now()))
@@ -74,7 +75,7 @@ impl Cache {
 pub(crate) struct Held<'a> {
     store: &'a Store,
     id: Id,
-    root: Root,
+    root: GcRoot,
 }
 
 impl Drop for Held<'_> {
@@ -84,8 +85,8 @@ impl Drop for Held<'_> {
     }
 }
 
-fn root(manifests: Vec<Id>, time: Duration) -> Root {
-    Root { manifests, holder: Holder::Build { until: SystemTime::now() + time } }
+fn root(manifests: Vec<Id>, time: Duration) -> GcRoot {
+    GcRoot { manifests, holder: Holder::Build { until: SystemTime::now() + time } }
 }
 
 #[cfg(test)]
@@ -106,7 +107,7 @@ mod tests {
         assert!(matches!(holder, Holder::Build { until } if until > SystemTime::now() + 6 * DAY));
 
         store
-            .put_root(&key, &Root { manifests, holder: Holder::Build { until: SystemTime::UNIX_EPOCH } })
+            .put_root(&key, &GcRoot { manifests, holder: Holder::Build { until: SystemTime::UNIX_EPOCH } })
             .unwrap();
         assert_eq!(cache.find(&key).await.unwrap(), None);
     }

@@ -1,7 +1,7 @@
 //! What a build is to make. It stays in the catalog until the build ends, so that any server can carry the build on.
 
-use aenv_catalog::Project;
-use aenv_plan::Plan;
+use aenv_build_plan::Plan;
+use aenv_types::Project;
 use anyhow::{Context, Result, ensure};
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};

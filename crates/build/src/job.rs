@@ -2,18 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use aenv_catalog::{Build, NetworkRules};
-use aenv_plan::{Action, Base, Launch, Plan, Source, Stage, Step};
-use aenv_protocol::build::{Chore, Copy};
-use aenv_store::{Added, Id, Image, Shape, Snapshot};
+use aenv_build_plan::{Action, Base, Launch, Plan, Source, Stage, Step};
+use aenv_catalog::Build;
+use aenv_guest_protocol::build::{Chore, Copy};
 use aenv_template::ProjectTemplates;
+use aenv_types::{Added, Id, Image, NetworkRules, Shape, Snapshot};
 use anyhow::{Context, Result};
 
 use crate::steps::Steps;
 use crate::work::{Files, Work};
 use crate::{BASE, Error, FINALIZE, Log};
 
-const MOST_STEPS: usize = 1000;
+const MAX_STEPS: usize = 1000;
 
 /// Refuses what could only fail once it was under way.
 pub fn check_plan(plan: &Plan) -> crate::Result<()> {
@@ -27,8 +27,8 @@ pub fn check_plan(plan: &Plan) -> crate::Result<()> {
     };
     let fault = if plan.stages.is_empty() {
         "the plan has no stage: give it one".into()
-    } else if count.max(plan.stages.len()) > MOST_STEPS {
-        format!("the build is over the limit of {MOST_STEPS} steps: join some, or build in two parts")
+    } else if count.max(plan.stages.len()) > MAX_STEPS {
+        format!("the build is over the limit of {MAX_STEPS} steps: join some, or build in two parts")
     } else if let Some(index) = plan.stages.iter().enumerate().position(refers_ahead) {
         format!("stage {index} uses itself or a later stage: put that one first")
     } else if let Err(error) = plan.check_commands() {

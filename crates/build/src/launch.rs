@@ -3,18 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_catalog::Keep;
-use aenv_plan::login_shell;
-use aenv_protocol::control::Identity;
-use aenv_sandbox::Workshop;
-use aenv_store::{Defaults, Ready, Start};
+use aenv_build_plan::login_shell;
+use aenv_guest_protocol::control::Identity;
+use aenv_sandbox::BuildVm;
+use aenv_types::{Defaults, Keep, Ready, Start};
 use anyhow::{Result, anyhow, bail};
 use tokio::time::{sleep, timeout};
 
 use crate::output::Transcript;
 use crate::shell::request;
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 const SETTLING: Duration = Duration::from_secs(2);
 const BETWEEN_CHECKS: Duration = Duration::from_millis(250);
 
@@ -30,7 +29,7 @@ pub(crate) fn identity(start: &Start, defaults: &Defaults) -> Identity {
 }
 
 pub(crate) async fn launch(
-    guest: Workshop,
+    guest: BuildVm,
     start: &Start,
     env: &Env,
     transcript: &mut Transcript<'_>,
@@ -57,7 +56,7 @@ pub(crate) async fn launch(
     ready.await.map(|()| Some(Keep::Everything))
 }
 
-async fn until_ready(guest: &Workshop, checks: &[Ready], env: &Env) -> Result<()> {
+async fn until_ready(guest: &BuildVm, checks: &[Ready], env: &Env) -> Result<()> {
     if checks.is_empty() {
         sleep(SETTLING).await;
     }
@@ -71,12 +70,12 @@ async fn until_ready(guest: &Workshop, checks: &[Ready], env: &Env) -> Result<()
         }
         Ok(())
     };
-    let outcome = timeout(PATIENCE, waiting).await;
+    let outcome = timeout(TIMEOUT, waiting).await;
     outcome.map_err(|_| anyhow!("it was not ready after 10 minutes: {complaint}"))?
 }
 
 /// Why the check does not hold yet.
-async fn objection(guest: &Workshop, check: &Ready, env: &Env) -> Result<Option<String>> {
+async fn objection(guest: &BuildVm, check: &Ready, env: &Env) -> Result<Option<String>> {
     Ok(match check {
         Ready::Port(port) => (!guest.accepts(*port).await).then(|| format!("nothing listens on port {port}")),
         Ready::Http { port, path, status } => match guest.get(*port, path).await {

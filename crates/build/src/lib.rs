@@ -18,7 +18,7 @@ mod steps;
 mod uploads;
 mod work;
 
-use aenv_store::lock;
+use aenv_sync::lock;
 
 pub use builds::{Builds, ProjectBuilds, Request};
 pub use input::{Input, Planner};
@@ -49,7 +49,7 @@ pub enum Error {
     )]
     UploadsBusy,
     // Harbor queues its builds only on these words.
-    #[error("the project has the maximum number of concurrent builds, {most}: try again, or cancel some", most = builds::MOST_UNFINISHED)]
+    #[error("the project has the maximum number of concurrent builds, {most}: try again, or cancel some", most = builds::MAX_UNFINISHED)]
     TooMany,
     #[error(transparent)]
     Template(#[from] aenv_template::Error),

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use aenv_protocol::process::{Blob, Output};
+use aenv_guest_protocol::process::{Blob, Output};
 use anyhow::{Result, anyhow};
 
-const MOST_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 /// Counted for each line besides its text, so that empty ones reach the limit too.
 const LINE_COST: usize = 32;
-const LONGEST_LINE: usize = 4096;
+const MAX_LINE: usize = 4096;
 const LINES_IN_FAILURE: usize = 20;
 
 pub(crate) struct Transcript<'a> {
@@ -31,8 +31,7 @@ impl<'a> Transcript<'a> {
         };
         for byte in bytes {
             let starts_character = byte & 0xC0 != 0x80;
-            if byte == b'\n' || self.partial[stream].len() >= LONGEST_LINE - usize::from(starts_character) * 4
-            {
+            if byte == b'\n' || self.partial[stream].len() >= MAX_LINE - usize::from(starts_character) * 4 {
                 self.end_line(stream);
             }
             self.partial[stream].extend((byte != b'\n').then_some(byte));
@@ -67,9 +66,9 @@ impl<'a> Transcript<'a> {
         let text = String::from_utf8_lossy(&bytes);
         // Of a progress bar, a terminal would show only the last state.
         let line = text.trim_end_matches('\r').rsplit('\r').next().unwrap_or_default().to_owned();
-        let had_room = self.bytes <= MOST_BYTES;
+        let had_room = self.bytes <= MAX_BYTES;
         self.bytes += line.len() + LINE_COST;
-        if self.bytes <= MOST_BYTES {
+        if self.bytes <= MAX_BYTES {
             (self.say)(line.clone());
         } else if had_room {
             (self.say)("(the log keeps only the first 1 MiB of a step's output)".into());
@@ -112,14 +111,14 @@ mod tests {
     fn an_endless_line_is_broken_between_characters() {
         let text = "€".repeat(5000);
         let (lines, _) = transcribe([stdout(text.clone())]);
-        assert!(lines.iter().all(|line| line.len() <= LONGEST_LINE));
+        assert!(lines.iter().all(|line| line.len() <= MAX_LINE));
         assert_eq!(lines.concat(), text);
     }
 
     #[test]
     fn a_failure_shows_the_end_of_what_the_log_cut_off() {
         let (lines, failure) = transcribe([stdout("\n".repeat(100_000)), stdout("the cause")]);
-        assert_eq!(lines.len(), MOST_BYTES / LINE_COST + 1);
+        assert_eq!(lines.len(), MAX_BYTES / LINE_COST + 1);
         assert!(failure.ends_with("\nthe cause"));
     }
 }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Catalog, Demand, Project, Reservation};
-use aenv_store::{Id, InUse, Shape};
+use aenv_catalog::{Catalog, Demand, Reservation};
+use aenv_sync::InUse;
+use aenv_types::{Id, Project, Shape};
 use anyhow::{Result, bail};
 use tokio::sync::Mutex;
 

@@ -8,9 +8,10 @@ use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_catalog::{Build, Catalog, DueJob, JobState, NetworkRules, Progress};
-use aenv_store::{Id, Snapshot, Store};
+use aenv_catalog::{Build, Catalog, DueJob, JobState, Progress};
+use aenv_store::Store;
 use aenv_template::Templates;
+use aenv_types::{Id, NetworkRules, Snapshot};
 use anyhow::{anyhow, bail};
 use futures_util::FutureExt;
 use jiff::Timestamp;

@@ -1,6 +1,6 @@
 //! Commands as the agent takes them.
 
-use aenv_protocol::process::{Config, Start};
+use aenv_guest_protocol::process::{Config, Start};
 use anyhow::{Context, Result};
 
 /// For a log: a shell's script without the shell.
@@ -22,7 +22,7 @@ pub(crate) fn request(argv: &[String]) -> Result<Start> {
 
 #[cfg(test)]
 mod tests {
-    use aenv_plan::login_shell;
+    use aenv_build_plan::login_shell;
 
     use super::*;
 

@@ -4,9 +4,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use aenv_catalog::{Build, HoldKind, Project};
-use aenv_store::{Id, InUse, Platform, Snapshot};
+use aenv_catalog::{Build, HoldKind};
+use aenv_sync::InUse;
 use aenv_template::Templates;
+use aenv_types::{Id, Platform, Project, Snapshot};
 use anyhow::{Context, Result};
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};

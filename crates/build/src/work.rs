@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Keep, Project};
-use aenv_plan::Run;
-use aenv_protocol::build::{Chore, Copy};
-use aenv_protocol::control::Identity;
-use aenv_sandbox::{Node, Workshop, check_shape};
-use aenv_store::{Added, Defaults, Id, Platform, Shape, Snapshot, Start};
+use aenv_build_plan::Run;
+use aenv_guest_protocol::build::{Chore, Copy};
+use aenv_guest_protocol::control::Identity;
+use aenv_sandbox::{BuildVm, Node, check_shape};
+use aenv_types::{Added, Defaults, Id, Keep, Platform, Project, Shape, Snapshot, Start};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Serialize, Serializer};
 use tokio::time::Instant;
@@ -104,7 +103,7 @@ impl Worker {
                     .await
             }
             Work::Take { source, patterns, copy } => {
-                let gather = |guest: Workshop| async move {
+                let gather = |guest: BuildVm| async move {
                     Ok(self.uploads.of(project).spool(guest.gather(patterns).await?).await?)
                 };
                 let tar = vm.inspect(source.0.clone(), gather).await?;
@@ -123,8 +122,8 @@ impl Worker {
     }
 }
 
-async fn run(guest: Workshop, argv: &[String], transcript: &mut Transcript<'_>) -> Result<()> {
-    let request = aenv_protocol::process::Start { ends_all: true, ..shell::request(argv)? };
+async fn run(guest: BuildVm, argv: &[String], transcript: &mut Transcript<'_>) -> Result<()> {
+    let request = aenv_guest_protocol::process::Start { ends_all: true, ..shell::request(argv)? };
     let exit = guest.start(&request).await?.wait(|output| transcript.add(output)).await?;
     ensure!(exit.exit_code == 0, "it ended with {}", exit.status);
     Ok(())
@@ -146,7 +145,7 @@ impl Vms<'_> {
         &self,
         parent: Snapshot,
         identity: Identity,
-        work: impl FnOnce(Workshop) -> F,
+        work: impl FnOnce(BuildVm) -> F,
     ) -> Result<Snapshot> {
         let reservation = self.bounded(self.quotas.admit(self.project, parent.shape, self.say)).await?;
         let mut work = Some(work);
@@ -182,7 +181,7 @@ impl Vms<'_> {
         &self,
         parent: Snapshot,
         identity: Identity,
-        work: impl FnOnce(Workshop) -> F,
+        work: impl FnOnce(BuildVm) -> F,
     ) -> Result<Snapshot> {
         self.work_on(parent, identity, |guest| async { work(guest).await.map(|()| Some(Keep::DiskOnly)) })
             .await
@@ -191,7 +190,7 @@ impl Vms<'_> {
     async fn inspect<T, F: Future<Output = Result<T>>>(
         &self,
         snapshot: Snapshot,
-        look: impl FnOnce(Workshop) -> F,
+        look: impl FnOnce(BuildVm) -> F,
     ) -> Result<T> {
         let mut found = None;
         let slot = &mut found;

@@ -1,11 +1,11 @@
 //! Builds and their logs. One that succeeds leaves a template with the same ID, which outlives this record.
 
-use aenv_store::{Id, Shape};
+use aenv_types::{Id, Project, Shape};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::database::{Database, Statement, sql};
-use crate::{Catalog, Project, ProjectCatalog, Result, nanoseconds};
+use crate::{Catalog, ProjectCatalog, Result, nanoseconds};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Build {

@@ -1,58 +1,13 @@
 //! Why sandboxes ended.
 
-use aenv_store::Id;
+use aenv_types::{Ended, Id, Sandbox, Termination};
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
 use crate::database::sql;
-use crate::{Catalog, Error, ProjectCatalog, Result, Sandbox, Window, nanoseconds};
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Reason {
-    Killed,
-    Timeout,
-    GuestCrash,
-    GuestOutOfMemory,
-    /// The infrastructure failed it.
-    Lost,
-}
-
-impl Reason {
-    pub const ALL: [Self; 5] =
-        [Self::Killed, Self::Timeout, Self::GuestCrash, Self::GuestOutOfMemory, Self::Lost];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Killed => "killed",
-            Self::Timeout => "timeout",
-            Self::GuestCrash => "guest_crash",
-            Self::GuestOutOfMemory => "guest_out_of_memory",
-            Self::Lost => "lost",
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ending {
-    pub reason: Reason,
-    pub at: Timestamp,
-    /// It may quote the guest.
-    pub detail: Option<String>,
-    /// Of one that was lost: the template or snapshot that is nearest to its last state.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub last_snapshot: Option<Id>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ended {
-    /// Its last record, without what is secret or large.
-    pub sandbox: Sandbox,
-    pub ending: Ending,
-}
+use crate::{Catalog, Error, ProjectCatalog, Result, Window, nanoseconds};
 
 impl Catalog {
-    pub async fn end_sandbox(&self, sandbox: &Sandbox, ending: Ending) -> Result<()> {
+    pub async fn end_sandbox(&self, sandbox: &Sandbox, ending: Termination) -> Result<()> {
         let mut sandbox = Sandbox {
             access_token: String::new(),
             traffic_token: None,
@@ -60,7 +15,7 @@ impl Catalog {
             ..sandbox.clone()
         };
         (sandbox.settings.env, sandbox.settings.egress) = Default::default();
-        let ended = Ended { sandbox, ending };
+        let ended = Ended { sandbox, termination: ending };
         let (id, mut transaction) = (ended.sandbox.id.as_str(), self.database.begin().await?);
         let delete = sql("DELETE FROM sandboxes WHERE id = $1 AND node = $2").bind(id).bind(&self.node);
         if !delete.run(&mut transaction).await? {
@@ -71,7 +26,7 @@ impl Catalog {
             .bind(serde_json::to_string(&ended)?)
             .bind(&ended.sandbox.project)
             .bind(nanoseconds(ended.sandbox.started_at))
-            .bind(nanoseconds(ended.ending.at))
+            .bind(nanoseconds(ended.termination.at))
             .bind(&ended.sandbox.descent().founder)
             .run(&mut transaction)
             .await?;
@@ -104,6 +59,8 @@ impl ProjectCatalog {
 
 #[cfg(test)]
 mod tests {
+    use aenv_types::Reason;
+
     use super::*;
     use crate::tests::{SANDBOX_V1, open};
 
@@ -114,7 +71,7 @@ mod tests {
         (sandbox.access_token, sandbox.traffic_token) = ("secret".into(), Some("secret".into()));
         sandbox.settings.env.insert("TOKEN".into(), "secret".into());
         catalog.add_sandbox(&sandbox).await.unwrap();
-        let ending = Ending {
+        let ending = Termination {
             reason: Reason::Lost,
             at: Timestamp::from_second(9).unwrap(),
             detail: None,
@@ -124,7 +81,10 @@ mod tests {
         catalog.forget_endings(ending.at).await.unwrap();
 
         let ended = catalog.of(&sandbox.project).ended(&sandbox.id).await.unwrap().unwrap();
-        assert_eq!((&ended.ending, &ended.sandbox.settings.metadata), (&ending, &sandbox.settings.metadata));
+        assert_eq!(
+            (&ended.termination, &ended.sandbox.settings.metadata),
+            (&ending, &sandbox.settings.metadata)
+        );
         assert!(!format!("{ended:?}").contains("secret"));
         assert_eq!(catalog.sandbox(&sandbox.id).await.unwrap(), None);
         assert_eq!(

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_store::Id;
+use aenv_types::Id;
 use jiff::Timestamp;
 
 use crate::database::sql;

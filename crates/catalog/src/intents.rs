@@ -1,6 +1,7 @@
 //! Changes to a record and its root together. One that is cut short is finished or undone: the record decides.
 
-use aenv_store::{Holder, Id, Root, Store};
+use aenv_store::Store;
+use aenv_types::{GcRoot, Holder, Id};
 
 use crate::database::{Statement, sql};
 use crate::{Catalog, Error, ProjectCatalog, Result, parse};
@@ -9,7 +10,7 @@ impl ProjectCatalog {
     /// Stores `root`, and then lets `write` make the record that needs it. Nothing else may be changing `subject`.
     pub async fn with_root<T>(
         &self,
-        (store, subject, root): (&Store, &Id, Root),
+        (store, subject, root): (&Store, &Id, GcRoot),
         write: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let intent = self.intend(subject).await?;
@@ -27,7 +28,7 @@ impl ProjectCatalog {
     /// Lets `delete` remove the record, and then ends its `root`. If that fails, the intent stays for [`Catalog::recover`].
     pub async fn without_root(
         &self,
-        (store, subject, root): (&Store, &Id, Root),
+        (store, subject, root): (&Store, &Id, GcRoot),
         delete: impl Future<Output = Result<()>>,
     ) -> Result<()> {
         let intent = self.intend(subject).await?;
@@ -56,7 +57,7 @@ impl ProjectCatalog {
     }
 
     /// `stored` is the root that the store has, if the caller knows it.
-    async fn mend_root(&self, store: &Store, subject: &Id, stored: Option<Root>) -> Result<()> {
+    async fn mend_root(&self, store: &Store, subject: &Id, stored: Option<GcRoot>) -> Result<()> {
         let template = self.template(subject.as_str()).await?.filter(|template| template.id == *subject);
         let id = self.root_id(subject).await?;
         let root = match (self.sandbox(subject).await?, template, stored) {
@@ -66,7 +67,7 @@ impl ProjectCatalog {
             (None, None, None) => {
                 let (store, id) = (store.clone(), id.clone());
                 let reading = tokio::task::spawn_blocking(move || store.root(&id));
-                reading.await.map_err(std::io::Error::other)??.map(Root::ended)
+                reading.await.map_err(std::io::Error::other)??.map(GcRoot::ended)
             }
         };
         Ok(root.iter().try_for_each(|root| store.put_root(&id, root))?)
@@ -78,7 +79,7 @@ impl Catalog {
     pub async fn recover(&self, store: &Store) -> Result<()> {
         // Meanwhile another node may have ended a sandbox, whose pause would then go up and hold for ever.
         for holder in store.staged_holders()?.iter().filter(|_| self.is_shared()) {
-            if let Some(root @ Root { holder: Holder::PausedSandbox(_), .. }) = store.root(holder)?
+            if let Some(root @ GcRoot { holder: Holder::PausedSandbox(_), .. }) = store.root(holder)?
                 && let Some(sandbox) = root.record_id()
                 && self.sandbox(&sandbox).await?.is_none()
             {
@@ -115,7 +116,7 @@ mod tests {
 
     use super::*;
     use crate::tests::{SANDBOX_V1, open};
-    use crate::{Sandbox, State};
+    use aenv_types::{Sandbox, State};
 
     /// Drops `change` once it has reached `point`, as a crash would.
     async fn crash_in<F: Future>(change: impl FnOnce(oneshot::Sender<()>) -> F) {

@@ -3,7 +3,7 @@
 //! A server that stops or reloads releases its jobs. So a job that still names another process was interrupted by a
 //! crash, and the server that takes it over counts that.
 
-use aenv_store::Id;
+use aenv_types::Id;
 
 use crate::database::sql;
 use crate::{Build, Catalog, ProjectCatalog, Result, parse};

@@ -1,11 +1,11 @@
 //! API keys. The catalog has only their hashes.
 
-use aenv_store::{Id, random_hex};
+use aenv_types::{Id, Project, random_hex};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::database::sql;
-use crate::{Catalog, Project, Result};
+use crate::{Catalog, Result};
 
 /// Older E2B clients insist on this form.
 const PREFIX: &str = "e2b_";

@@ -15,7 +15,6 @@ mod names;
 mod nodes;
 mod project;
 mod quotas;
-mod records;
 mod requests;
 mod restore;
 mod roots;
@@ -24,24 +23,19 @@ mod storage;
 mod templates;
 mod window;
 
-use aenv_store::Id;
+use aenv_types::Id;
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 
 pub use crate::builds::{Build, Line, Progress};
 use crate::database::Database;
 pub use crate::database::{InvalidUrl, Location, PostgresUrl};
-pub use crate::endings::{Ended, Ending, Reason};
 pub use crate::jobs::{DueJob, JobState};
 pub use crate::keys::{Key, KeyHolder, is_key_shaped, new_secret};
-pub use crate::lineage::{Descent, Lineage};
+pub use crate::lineage::Lineage;
 pub use crate::nodes::{Heartbeat, Standing};
-pub use crate::project::{InvalidLabel, Project, ProjectCatalog, parse_label};
+pub use crate::project::ProjectCatalog;
 pub use crate::quotas::{Demand, Excess, Quota, Reservation, Usage};
-pub use crate::records::{
-    Captures, Egress, Ingress, Keep, NetworkRules, OnTimeout, Retention, Sandbox, Settings, Source, State,
-    Template,
-};
 pub use crate::requests::Claim;
 pub use crate::roots::RecordRoot;
 pub use crate::storage::{Evicted, Hold, HoldKind, Shortfall};

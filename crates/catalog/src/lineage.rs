@@ -3,47 +3,13 @@
 //! Any of them may be deleted, so a walk from child to parent would break off. Each names its founder too, and one
 //! query finds all that are left of a lineage.
 
-use aenv_store::Id;
+use aenv_types::{Ended, Id, Sandbox, Template};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use crate::database::{Statement, sql};
-use crate::{Ended, ProjectCatalog, Result, Sandbox, Source, Template, Window};
+use crate::{ProjectCatalog, Result, Window};
 
 const BATCH: u32 = 100;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Descent {
-    /// The first sandbox of the lineage, which was created from an image or a build.
-    pub founder: Id,
-    /// A template, a snapshot or a sandbox.
-    pub parent: Id,
-}
-
-impl Sandbox {
-    pub fn descent(&self) -> Descent {
-        let own = || Descent { founder: self.id.clone(), parent: self.settings.template.clone() };
-        self.settings.descent.clone().unwrap_or_else(own)
-    }
-
-    /// For what is made of it.
-    pub fn as_parent(&self) -> Descent {
-        Descent { parent: self.id.clone(), ..self.descent() }
-    }
-}
-
-impl Template {
-    /// Only a snapshot has one.
-    pub fn descent(&self) -> Option<Descent> {
-        let Source::Sandbox(sandbox) = &self.source else { return None };
-        self.descent.clone().or_else(|| Some(Descent { founder: sandbox.clone(), parent: sandbox.clone() }))
-    }
-
-    /// For what is made of it.
-    pub fn as_parent(&self) -> Option<Descent> {
-        Some(Descent { parent: self.id.clone(), ..self.descent()? })
-    }
-}
 
 /// Each newest first. The sandboxes lack their variables and metadata, which may be large.
 pub struct Lineage {

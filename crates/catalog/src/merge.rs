@@ -129,11 +129,12 @@ impl Table {
 
 #[cfg(test)]
 mod tests {
-    use aenv_store::Id;
+    use aenv_types::Id;
 
     use super::*;
     use crate::tests::{SANDBOX_V1, open, template};
-    use crate::{Location, Project, Sandbox, Window};
+    use crate::{Location, Window};
+    use aenv_types::{Project, Sandbox};
 
     async fn single() -> (tempfile::TempDir, Catalog) {
         let directory = tempfile::tempdir().unwrap();

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use aenv_store::Id;
+use aenv_types::{Id, Project};
 
 use crate::database::{Transaction, sql};
-use crate::{Project, ProjectCatalog, Result};
+use crate::{ProjectCatalog, Result};
 
 impl ProjectCatalog {
     /// Gives the names to `template`, or to none. Returns the IDs of the templates that had them.

@@ -1,6 +1,6 @@
 //! Which nodes there are. A node holds its lease by counting up, so no two clocks need agree.
 
-use aenv_store::Id;
+use aenv_types::Id;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -117,8 +117,9 @@ mod tests {
     use futures_util::future::join_all;
 
     use super::*;
+    use crate::Error;
     use crate::tests::{SANDBOX_V1, another_node, open, template};
-    use crate::{Ending, Error, Reason, Sandbox, State};
+    use aenv_types::{Reason, Sandbox, State, Termination};
 
     async fn count_of(catalog: &Catalog) -> i64 {
         let all = catalog.heartbeats::<()>().await.unwrap();
@@ -142,24 +143,24 @@ mod tests {
 
     #[tokio::test]
     async fn an_expelled_node_commits_nothing() {
-        let (_place, heir) = open().await;
+        let (_place, target) = open().await;
         let (silent, sandbox) =
-            (another_node(&heir).await, serde_json::from_str::<Sandbox>(SANDBOX_V1).unwrap());
+            (another_node(&target).await, serde_json::from_str::<Sandbox>(SANDBOX_V1).unwrap());
         silent.add_sandbox(&sandbox).await.unwrap();
         let seen = count_of(&silent).await;
         assert_eq!(silent.beat(&()).await.unwrap(), Standing::Member);
-        assert!(!heir.inherit(&silent.node, seen).await.unwrap(), "a late heartbeat saves it");
+        assert!(!target.inherit(&silent.node, seen).await.unwrap(), "a late heartbeat saves it");
         silent.leave().await.unwrap();
-        assert!(heir.inherit(&silent.node, count_of(&silent).await).await.unwrap());
+        assert!(target.inherit(&silent.node, count_of(&silent).await).await.unwrap());
 
         let ending =
-            Ending { reason: Reason::Killed, at: sandbox.started_at, detail: None, last_snapshot: None };
+            Termination { reason: Reason::Killed, at: sandbox.started_at, detail: None, last_snapshot: None };
         assert!(matches!(silent.update_sandbox(&sandbox).await, Err(Error::NotOwner)));
         assert!(matches!(silent.end_sandbox(&sandbox, ending).await, Err(Error::NotOwner)));
         silent.release_sandbox(&sandbox.id, None).await.unwrap();
-        assert_eq!(heir.own_sandboxes().await.unwrap().len(), 1);
+        assert_eq!(target.own_sandboxes().await.unwrap().len(), 1);
 
-        heir.release_sandbox(&sandbox.id, Some(&silent.node)).await.unwrap();
+        target.release_sandbox(&sandbox.id, Some(&silent.node)).await.unwrap();
         let new = Sandbox { id: Id::random(), ..sandbox.clone() };
         assert!(matches!(silent.add_sandbox(&new).await, Err(Error::Unavailable(_))));
         assert!(matches!(silent.claim_sandbox(&sandbox.id).await, Err(Error::Unavailable(_))));
@@ -179,13 +180,13 @@ mod tests {
 
     #[tokio::test]
     async fn an_expelled_node_publishes_no_build() {
-        let (_place, heir) = open().await;
-        let (silent, built) = (another_node(&heir).await, template("app"));
+        let (_place, target) = open().await;
+        let (silent, built) = (another_node(&target).await, template("app"));
         let begin = sql("INSERT INTO builds VALUES ($1, '', 'app', 0, FALSE, 'default', $2)");
-        begin.bind(&built.id).bind(&silent.node).run(&heir.database).await.unwrap();
-        assert!(heir.inherit(&silent.node, count_of(&silent).await).await.unwrap());
+        begin.bind(&built.id).bind(&silent.node).run(&target.database).await.unwrap();
+        assert!(target.inherit(&silent.node, count_of(&silent).await).await.unwrap());
         assert!(matches!(silent.of(&built.project).add_template(&built).await, Err(Error::NotOwner)));
-        assert_eq!(heir.of(&built.project).template("app").await.unwrap(), None);
+        assert_eq!(target.of(&built.project).template("app").await.unwrap(), None);
     }
 
     #[tokio::test]

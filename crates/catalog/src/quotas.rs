@@ -7,11 +7,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use aenv_store::{Id, Shape};
+use aenv_types::{Id, Project, Shape};
 use serde::{Deserialize, Serialize};
 
 use crate::database::{Database, Statement, Transaction, sql};
-use crate::{Catalog, Error, Project, ProjectCatalog, Result};
+use crate::{Catalog, Error, ProjectCatalog, Result};
 
 /// What is left out has no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -314,7 +314,7 @@ mod tests {
 
     use super::*;
     use crate::tests::{SANDBOX_V1, open};
-    use crate::{Sandbox, State};
+    use aenv_types::{Sandbox, State};
 
     #[tokio::test]
     async fn a_sandbox_counts_once_from_its_admission_until_its_end() {

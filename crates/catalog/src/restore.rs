@@ -5,11 +5,11 @@
 
 use std::collections::HashSet;
 
-use aenv_store::Id;
+use aenv_types::{Id, Template};
 
 use crate::database::{Transaction, sql};
 use crate::templates::insert;
-use crate::{Catalog, Result, Template, nanoseconds, parse};
+use crate::{Catalog, Result, nanoseconds, parse};
 
 /// In KiB. Pages that do not fit are written more than once.
 const LARGE_CACHE: &str = "PRAGMA cache_size = -16000";
@@ -77,7 +77,7 @@ async fn claim_names(transaction: &mut Transaction, template: &Template) -> Resu
 
 #[cfg(test)]
 mod tests {
-    use aenv_store::Shape;
+    use aenv_types::Shape;
     use jiff::Timestamp;
     use serde_json::json;
 

@@ -5,62 +5,30 @@
 //! has yet to be ended when it is deleted.
 
 use std::collections::HashSet;
-use std::time::{Duration, SystemTime};
 
-use aenv_store::{Holder, Id, Root, Store};
-use serde_json::{Value, json};
+use aenv_store::Store;
+use aenv_types::{GcRoot, Id, Sandbox, Template};
 
 use crate::database::{Database, sql};
-use crate::{Catalog, ProjectCatalog, Result, Sandbox, State, Template, parse};
+use crate::{Catalog, ProjectCatalog, Result, parse};
 
-/// A sandbox outlasts its deadline while its server is down.
-const OVERTIME: Duration = Duration::from_secs(24 * 3600);
 const PAGE: i64 = 1000;
-
-impl Sandbox {
-    pub fn root(&self) -> Root {
-        let holder = match self.state {
-            State::Running { deadline } => {
-                Holder::RunningSandbox { until: SystemTime::from(deadline) + OVERTIME }
-            }
-            State::Paused { .. } | State::Parked { .. } | State::Asleep { .. } => {
-                Holder::PausedSandbox(json!(self))
-            }
-        };
-        let manifests =
-            [Some(&self.snapshot), self.captures.whole.as_ref(), self.captures.disk_only.as_ref()];
-        Root { manifests: manifests.into_iter().flatten().cloned().collect(), holder }
-    }
-}
-
-impl Template {
-    pub fn root(&self) -> Root {
-        let mut record = json!(self);
-        record["names"] = json!(self.names);
-        Root { manifests: vec![self.snapshot.clone()], holder: Holder::Template(record) }
-    }
-
-    pub fn from_root(mut record: Value) -> serde_json::Result<Self> {
-        let names = serde_json::from_value(record.get_mut("names").map(Value::take).unwrap_or_default())?;
-        Ok(Self { names, ..serde_json::from_value(record)? })
-    }
-}
 
 /// The root that a record needs in the store.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RecordRoot {
     pub record: Id,
     pub id: Id,
-    pub root: Root,
+    pub root: GcRoot,
 }
 
 impl RecordRoot {
-    fn new(record: Id, adopted: Option<String>, root: Root) -> Result<Self> {
+    fn new(record: Id, adopted: Option<String>, root: GcRoot) -> Result<Self> {
         Ok(Self { id: adopted.map_or(Ok(record.clone()), parse)?, record, root })
     }
 
     /// Whether `stored` keeps the record's manifests, for as long as the record needs them.
-    pub fn is_met_by(&self, stored: &Root) -> bool {
+    pub fn is_met_by(&self, stored: &GcRoot) -> bool {
         use std::mem::discriminant;
         stored.manifests == self.root.manifests
             && discriminant(&stored.holder) == discriminant(&self.root.holder)
@@ -74,7 +42,7 @@ impl ProjectCatalog {
     }
 
     /// Replaces the root of `record`.
-    pub async fn put_root(&self, store: &Store, record: &Id, root: &Root) -> Result<()> {
+    pub async fn put_root(&self, store: &Store, record: &Id, root: &GcRoot) -> Result<()> {
         Ok(store.put_root(&self.root_id(record).await?, root)?)
     }
 }

@@ -3,44 +3,38 @@
 //! A record is changed only by the node that its row names. Each statement tests that itself, so a node that has
 //! lost a sandbox, and does not know it yet, can commit nothing.
 
-use aenv_store::Id;
+use aenv_types::{Id, Sandbox};
 use jiff::Timestamp;
 
 use crate::database::{Database, Statement, sql};
-use crate::{Catalog, Error, ProjectCatalog, Result, Sandbox, Window, nanoseconds};
+use crate::{Catalog, Error, ProjectCatalog, Result, Window, nanoseconds};
 
-impl Sandbox {
-    /// Its place in a list.
-    pub fn position(&self) -> (i64, String) {
-        (nanoseconds(self.started_at), self.id.to_string())
-    }
-
-    /// The values of a row, but for its node.
-    fn fill(&self, statement: &'static str) -> Result<Statement> {
-        Ok(sql(statement)
-            .bind(&self.id)
-            .bind(serde_json::to_string(self)?)
-            .bind(self.due_at().map(Timestamp::as_second))
-            .bind(nanoseconds(self.started_at))
-            .bind(self.state.is_paused())
-            .bind(&self.project)
-            .bind(self.settings.shape.vcpus)
-            .bind(self.settings.shape.memory_mib)
-            .bind(&self.access_token)
-            .bind(&self.descent().founder))
-    }
+/// The values of a row, but for its node.
+fn fill(sandbox: &Sandbox, statement: &'static str) -> Result<Statement> {
+    Ok(sql(statement)
+        .bind(&sandbox.id)
+        .bind(serde_json::to_string(sandbox)?)
+        .bind(sandbox.due_at().map(Timestamp::as_second))
+        .bind(nanoseconds(sandbox.started_at))
+        .bind(sandbox.state.is_paused())
+        .bind(&sandbox.project)
+        .bind(sandbox.settings.shape.vcpus)
+        .bind(sandbox.settings.shape.memory_mib)
+        .bind(&sandbox.access_token)
+        .bind(&sandbox.descent().founder))
 }
 
 impl Catalog {
     /// As this node's.
     pub async fn add_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
         let insert =
-            sandbox.fill("INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $11, $9, $10)")?;
+            fill(sandbox, "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $11, $9, $10)")?;
         insert.bind(&self.node).run(&self.database).await.map(drop).map_err(Error::unless_expelled)
     }
 
     pub async fn update_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
-        let update = sandbox.fill(
+        let update = fill(
+            sandbox,
             "UPDATE sandboxes SET record = $2, expires_at = $3, started_at = $4, is_paused = $5, project = $6, \
              vcpus = $7, memory_mib = $8, access_token = $9, founder = $10 WHERE id = $1 AND node = $11",
         )?;
@@ -49,7 +43,8 @@ impl Catalog {
 
     /// Adds it, as no node's, unless it is there or has ended. Says whether it did.
     pub async fn restore_sandbox(&self, sandbox: &Sandbox) -> Result<bool> {
-        let insert = sandbox.fill(
+        let insert = fill(
+            sandbox,
             "INSERT INTO sandboxes SELECT $1, $2, $3, $4, $5, $6, $7, $8, NULL, $9, $10 \
              WHERE NOT EXISTS (SELECT 1 FROM endings WHERE id = $1) ON CONFLICT DO NOTHING",
         )?;
@@ -64,12 +59,12 @@ impl Catalog {
         claimed.map_err(Error::unless_expelled)?.pop().ok_or(Error::NotOwner)
     }
 
-    /// Gives it to `heir`, or to whichever node claims it. All that it needs must be in the store.
-    pub async fn release_sandbox(&self, id: &Id, heir: Option<&Id>) -> Result<()> {
+    /// Gives it to `target`, or to whichever node claims it. All that it needs must be in the store.
+    pub async fn release_sandbox(&self, id: &Id, target: Option<&Id>) -> Result<()> {
         // One that was given up on may still arrive, after a resume. In users' text the quotes would be escaped.
         let release = sql(r#"UPDATE sandboxes SET node = (SELECT id FROM nodes WHERE id = $3)
              WHERE id = $1 AND node = $2 AND record NOT LIKE '%"state":{"running":%'"#);
-        release.bind(id).bind(&self.node).bind(heir).run(&self.database).await.map(drop)
+        release.bind(id).bind(&self.node).bind(target).run(&self.database).await.map(drop)
     }
 
     pub async fn sandbox(&self, id: &Id) -> Result<Option<Sandbox>> {

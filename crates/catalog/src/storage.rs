@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_store::Id;
+use aenv_types::Id;
 use jiff::Timestamp;
 
 use crate::database::{Statement, Transaction, sql};
@@ -245,7 +245,8 @@ mod tests {
     use super::*;
     use crate::builds::tests::requested;
     use crate::tests::{open, template};
-    use crate::{Catalog, Project, Quota};
+    use crate::{Catalog, Quota};
+    use aenv_types::Project;
 
     const MIB: u64 = 1 << 20;
 

@@ -1,11 +1,11 @@
 //! Templates and their names. There may be millions, so every query here follows an index.
 
-use aenv_store::Id;
+use aenv_types::{Id, Source, Template};
 use jiff::Timestamp;
 
 use crate::database::{Statement, Transaction, sql};
 use crate::names::move_names;
-use crate::{Catalog, Error, ProjectCatalog, Result, Source, Template, Window, nanoseconds};
+use crate::{Catalog, Error, ProjectCatalog, Result, Window, nanoseconds};
 
 const BATCH: i64 = 1000;
 

@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::path::Path;
 
+use aenv_api_types::Resources;
+use aenv_build_plan::{Action, Plan, Step};
+use aenv_guest_protocol::build::USUAL_USER;
+use aenv_host::apt;
 use aenv_image::Digest;
-use aenv_messages::Resources;
-use aenv_plan::{Action, Plan, Step};
-use aenv_process::apt;
-use aenv_protocol::build::USUAL_USER;
 use anyhow::{Context, Result};
 use serde_json::json;
 
@@ -85,13 +85,13 @@ fn bootstrap(tar: &Path) -> Result<()> {
     apt::update()?;
     let (release, sources) = apt::distribution_sources()?;
     let _spinner = progress::spinner(&format!("Building the base image from {release}'s packages"));
-    let mut mmdebstrap = aenv_process::tool("mmdebstrap");
+    let mut mmdebstrap = aenv_host::tool("mmdebstrap");
     mmdebstrap
         .args(["--variant=minbase", "--include", PACKAGES, "--keyring=/usr/share/keyrings"])
         .args(["doc", "man", "locale"].map(|name| format!("--dpkgopt=path-exclude=/usr/share/{name}/*")))
         .arg("--dpkgopt=path-include=/usr/share/doc/*/copyright")
         .args(["--customize-hook", r#"chroot "$1" sh -c "$CUSTOMIZE""#])
         .env("CUSTOMIZE", CUSTOMIZE);
-    aenv_process::run(mmdebstrap.arg(release).arg(tar).args(sources))?;
+    aenv_host::run(mmdebstrap.arg(release).arg(tar).args(sources))?;
     Ok(())
 }

@@ -3,8 +3,8 @@
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
-use aenv_protocol::connect::{Decoder, End, Frame, STREAM_CONTENT_TYPE};
-use aenv_protocol::process::{
+use aenv_guest_protocol::connect::{Decoder, End, Frame, STREAM_CONTENT_TYPE};
+use aenv_guest_protocol::process::{
     Blob, Config, Event, Input, Output, Pty, Report, Select, Selector, SendInput, SendSignal, Signal, Size,
     Start, Update,
 };

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use aenv_messages::{Command, CommandProgress};
+use aenv_api_types::{Command, CommandProgress};
 use anyhow::{Context, Result};
 use reqwest::Method;
 

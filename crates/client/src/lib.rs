@@ -30,7 +30,7 @@ use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use aenv_messages::Resources;
+use aenv_api_types::Resources;
 use anyhow::{Context, Result};
 use reqwest::Method;
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! `aenv key` and `aenv quota`.
 
-use aenv_messages::Amounts;
+use aenv_api_types::Amounts;
 use anyhow::Result;
 use reqwest::Method;
 use serde_json::{Value, json};

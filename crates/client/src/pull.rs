@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use aenv_api_types::{LayerStatus, NewImage, Pull, Resources};
 use aenv_image::{LocalImage, Recipe};
-use aenv_messages::{LayerStatus, NewImage, Pull, Resources};
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;

@@ -5,9 +5,9 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use aenv_api_types::split_layer;
 use aenv_image::{LocalImage, has_host};
-use aenv_messages::split_layer;
-use aenv_store::Id;
+use aenv_types::Id;
 use anyhow::{Context, Result};
 use serde_json::json;
 

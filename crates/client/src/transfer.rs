@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use aenv_protocol::archive::{self, Unpacker};
+use aenv_guest_protocol::archive::{self, Unpacker};
 use anyhow::{Context, Result, bail};
 use futures_util::TryStreamExt;
 use reqwest::{Body, Method};

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use aenv_messages::{Tree, TreeNode};
+use aenv_api_types::{Tree, TreeNode};
 use anyhow::Result;
 use reqwest::Method;
 

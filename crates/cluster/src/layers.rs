@@ -5,14 +5,15 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use aenv_store::{Id, SEGMENT};
+use aenv_store::SEGMENT;
+use aenv_types::Id;
 use bytes::Bytes;
 
 use crate::Cluster;
 
 pub const LAYERS_PATH: &str = "/aenv/peer/layers";
 /// After this the reader asks the store itself.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Cluster {
     /// The home's answer, unless this node is the home or that one fails. `range` lies within one segment.
@@ -24,6 +25,6 @@ impl Cluster {
                 self.get(&home, &format!("{LAYERS_PATH}/{layer}/{}/{}", range.start, range.end)).await?;
             axum::body::to_bytes(body, usize::try_from(2 * SEGMENT).ok()?).await.ok()
         };
-        tokio::time::timeout(PATIENCE, reading).await.inspect_err(|_| self.shun(&home)).ok()?
+        tokio::time::timeout(TIMEOUT, reading).await.inspect_err(|_| self.shun(&home)).ok()?
     }
 }

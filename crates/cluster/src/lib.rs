@@ -16,7 +16,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_catalog::Catalog;
-use aenv_store::{Id, Platform, lock};
+use aenv_sync::lock;
+use aenv_types::{Id, Platform};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
@@ -88,7 +89,7 @@ impl Cluster {
         profile: Profile,
         load: impl Fn() -> Load + Send + Sync + 'static,
     ) -> aenv_catalog::Result<Arc<Self>> {
-        let secret = catalog.agree_on("secret", &aenv_store::random_hex(32)).await?;
+        let secret = catalog.agree_on("secret", &aenv_types::random_hex(32)).await?;
         let (is_open, peers, looked, upheaval) = Default::default();
         let cluster =
             Self { catalog, profile, load: Box::new(load), is_open, secret, peers, looked, upheaval };

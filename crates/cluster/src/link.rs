@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_store::Id;
+use aenv_types::Id;
 use axum::body::Body;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::upgrade::OnUpgrade;
@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use crate::seal::seal;
 use crate::{Address, Cluster, Hop, lock, pinning};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// While a reply is awaited.
 const CHECK_EVERY: Duration = Duration::from_secs(5);
 /// Well within the time for which a server keeps an idle connection.
@@ -109,7 +109,7 @@ impl Link {
             let is_new = idle.is_none();
             let mut sender = match idle {
                 Some(sender) => sender,
-                None => match tokio::time::timeout(CONNECT_PATIENCE, self.connect()).await {
+                None => match tokio::time::timeout(CONNECT_TIMEOUT, self.connect()).await {
                     Ok(Ok(sender)) => sender,
                     _ => return Err(Undelivered::Unsent(request.into())),
                 },
@@ -137,15 +137,17 @@ impl Link {
         let mut failures = 0;
         while failures < 2 {
             tokio::time::sleep(CHECK_EVERY).await;
-            failures =
-                match tokio::time::timeout(CONNECT_PATIENCE, TcpStream::connect(&self.address.authority))
-                    .await
-                {
-                    Ok(Ok(_)) => 0,
-                    // One that is stopping still finishes its replies.
-                    Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => 0,
-                    _ => failures + 1,
-                };
+            failures = match tokio::time::timeout(
+                CONNECT_TIMEOUT,
+                TcpStream::connect(&self.address.authority),
+            )
+            .await
+            {
+                Ok(Ok(_)) => 0,
+                // One that is stopping still finishes its replies.
+                Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => 0,
+                _ => failures + 1,
+            };
         }
     }
 

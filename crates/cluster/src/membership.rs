@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Catalog, Heartbeat, Result, Standing};
-use aenv_store::Id;
+use aenv_types::Id;
 
 use crate::link::Link;
 use crate::{Cluster, Report, lock};

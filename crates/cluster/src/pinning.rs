@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use aenv_store::Id;
+use aenv_types::Id;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};

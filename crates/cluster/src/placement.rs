@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use aenv_store::{Id, Platform, Snapshot};
+use aenv_types::{Id, Platform, Snapshot};
 
 use crate::membership::Peer;
 use crate::{Cluster, lock};
@@ -88,7 +88,7 @@ fn room(peer: &Peer) -> i128 {
 mod tests {
     use std::time::Duration;
 
-    use aenv_store::Memory;
+    use aenv_types::Memory;
 
     use super::*;
     use crate::{Address, Load, Profile, RecentLayers, Report};

@@ -1,7 +1,7 @@
 //! How a request and its reply prove that they come from a node. The secret itself is never sent.
 
 use aenv_catalog::KeyHolder;
-use aenv_store::Id;
+use aenv_types::Id;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use hyper::header::HeaderValue;

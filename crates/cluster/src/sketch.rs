@@ -1,6 +1,6 @@
 //! Which layers a node has used of late, and so has in its cache, in a size that fits a heartbeat.
 
-use aenv_store::{Id, Snapshot};
+use aenv_types::{Id, Snapshot};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};

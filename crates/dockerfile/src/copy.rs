@@ -1,6 +1,6 @@
 //! `COPY` and `ADD`.
 
-use aenv_plan::{Action, Source, Target};
+use aenv_build_plan::{Action, Source, Target};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::context::{Item, Upload, is_archive};

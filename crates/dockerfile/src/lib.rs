@@ -14,8 +14,8 @@ mod words;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use aenv_plan::Plan;
-use aenv_store::Defaults;
+use aenv_build_plan::Plan;
+use aenv_types::Defaults;
 use anyhow::{Context as _, Result, ensure};
 
 use self::context::Context;

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use aenv_plan::{Base, Budget, Plan};
-use aenv_protocol::environment;
-use aenv_store::{Defaults, Id};
+use aenv_build_plan::{Base, Budget, Plan};
+use aenv_guest_protocol::environment;
+use aenv_types::{Defaults, Id};
 use anyhow::{Context as _, Result, bail, ensure};
 
 use crate::context::Context;
@@ -39,7 +39,7 @@ pub(crate) struct Planner<'a> {
     names: HashMap<String, usize>,
     find: &'a mut dyn FnMut(&str) -> Result<Template>,
     templates: HashMap<String, Template>,
-    stages: Vec<aenv_plan::Stage>,
+    stages: Vec<aenv_build_plan::Stage>,
     /// By section: its index in `stages`, and how it ends.
     planned: HashMap<usize, (usize, State)>,
 }
@@ -148,7 +148,7 @@ impl<'a> Planner<'a> {
                 waiting.extend([(index, stage), (needed, None)]);
             } else if let Some(Stage { base, steps, state, .. }) = stage {
                 self.planned.insert(index, (self.stages.len(), state));
-                self.stages.push(aenv_plan::Stage { base, steps });
+                self.stages.push(aenv_build_plan::Stage { base, steps });
             }
         }
         Ok(())

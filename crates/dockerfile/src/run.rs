@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use aenv_plan::{Action, Run};
+use aenv_build_plan::{Action, Run};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::planner::Planner;

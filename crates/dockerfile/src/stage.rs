@@ -1,8 +1,8 @@
 //! What each instruction does to its stage. `RUN` and `COPY` have files of their own.
 
-use aenv_plan::{Action, Base, Budget, Launch, Step};
-use aenv_protocol::{DEFAULT_PATH, environment};
-use aenv_store::{Defaults, Start};
+use aenv_build_plan::{Action, Base, Budget, Launch, Step};
+use aenv_guest_protocol::{DEFAULT_PATH, environment};
+use aenv_types::{Defaults, Start};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::components;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_plan::{Budget, Syntax, expand};
+use aenv_build_plan::{Budget, Syntax, expand};
 use anyhow::{Context, Result};
 
 pub(crate) type Variables = BTreeMap<String, String>;

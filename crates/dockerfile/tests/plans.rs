@@ -6,9 +6,9 @@ use std::io::{Read, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::time::SystemTime;
 
+use aenv_build_plan::{Action, Base, Launch, Run, Source};
 use aenv_dockerfile::{Options, Template, Translation, translate};
-use aenv_plan::{Action, Base, Launch, Run, Source};
-use aenv_store::Defaults;
+use aenv_types::Defaults;
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
 

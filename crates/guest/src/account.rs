@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use aenv_protocol::connect::Code;
-use aenv_protocol::control::Identity;
+use aenv_guest_protocol::connect::Code;
+use aenv_guest_protocol::control::Identity;
 use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
 use base64::Engine;

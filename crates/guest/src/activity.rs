@@ -9,8 +9,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aenv_protocol::control::Activity;
-use aenv_protocol::link::GATEWAY;
+use aenv_guest_protocol::control::Activity;
+use aenv_guest_protocol::link::GATEWAY;
 
 const TICK: Duration = Duration::from_millis(10);
 const KERNEL_THREAD: u64 = 0x0020_0000;

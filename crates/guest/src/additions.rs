@@ -9,7 +9,7 @@ use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use aenv_protocol::control::Addition;
+use aenv_guest_protocol::control::Addition;
 
 use crate::root::{DISK, EMPTY, UPPER};
 use crate::survey::Upper;

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use aenv_protocol::link::{GATEWAY, GUEST, Interface};
+use aenv_guest_protocol::link::{GATEWAY, GUEST, Interface};
 use rustix::mount::MountFlags;
 use rustix::process::{Resource, Rlimit};
 

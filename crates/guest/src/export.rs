@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
-use aenv_protocol::archive::{self, Output};
+use aenv_guest_protocol::archive::{self, Output};
 use axum::body::Body;
 use tar::{Builder, Header};
 

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use aenv_protocol::control::Remark;
+use aenv_guest_protocol::control::Remark;
 
 use crate::{lock, since_epoch};
 
-const MOST_REMARKS: usize = 500;
-const LONGEST_MESSAGE: usize = 200;
+const MAX_REMARKS: usize = 500;
+const MAX_MESSAGE: usize = 200;
 
 #[derive(Clone, Default)]
 pub(crate) struct Journal(Arc<Mutex<VecDeque<Remark>>>);
@@ -28,10 +28,10 @@ impl Journal {
 
     fn add(&self, message: &str, is_warning: bool) {
         let mut remarks = lock(&self.0);
-        if remarks.len() == MOST_REMARKS {
+        if remarks.len() == MAX_REMARKS {
             remarks.pop_front();
         }
-        let message = message[..message.floor_char_boundary(LONGEST_MESSAGE)].into();
+        let message = message[..message.floor_char_boundary(MAX_MESSAGE)].into();
         remarks.push_back(Remark { at: since_epoch(), is_warning, message });
     }
 }

@@ -3,7 +3,7 @@
 
 use std::{fs, io};
 
-use aenv_protocol::link::GATEWAY;
+use aenv_guest_protocol::link::GATEWAY;
 
 pub(crate) const HOSTNAME: &str = "sandbox";
 

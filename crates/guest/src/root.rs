@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 
-use aenv_protocol::control::{Mount, Partition};
+use aenv_guest_protocol::control::{Mount, Partition};
 use rustix::mount::{self as sys, MountFlags};
 
 use crate::additions::Stacked;

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use aenv_protocol::connect::{self, Code, Decoder, End, Frame, STREAM_CONTENT_TYPE};
+use aenv_guest_protocol::connect::{self, Code, Decoder, End, Frame, STREAM_CONTENT_TYPE};
 use axum::Json;
 use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::{FromRequest, Request};

@@ -5,10 +5,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
-use aenv_protocol::AGENT_PORT;
-use aenv_protocol::connect::Code;
-use aenv_protocol::control::{self, Activity, Identity, Mount, Remark, Wake};
-use aenv_protocol::link::{GATEWAY, GUEST};
+use aenv_guest_protocol::AGENT_PORT;
+use aenv_guest_protocol::connect::Code;
+use aenv_guest_protocol::control::{self, Activity, Identity, Mount, Remark, Wake};
+use aenv_guest_protocol::link::{GATEWAY, GUEST};
 use axum::extract::connect_info::Connected;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{StatusCode, Uri};
@@ -82,7 +82,7 @@ pub(crate) async fn serve() -> io::Result<()> {
         .fallback(async |uri: Uri| {
             Error::new(Code::Unimplemented, format!("aenv does not support {}", uri.path()))
         })
-        .layer(DefaultBodyLimit::max(aenv_protocol::connect::LARGEST_MESSAGE))
+        .layer(DefaultBodyLimit::max(aenv_guest_protocol::connect::MAX_MESSAGE))
         .with_state(Arc::new(agent));
     let listener = HostOnly(TcpListener::bind((GUEST.address, AGENT_PORT)).await?);
     axum::serve(listener, routes.into_make_service_with_connect_info::<Link>()).await

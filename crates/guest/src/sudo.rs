@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, io};
 
-use aenv_protocol::DEFAULT_PATH;
+use aenv_guest_protocol::DEFAULT_PATH;
 use rustix::process::{Gid, geteuid, getgid, getuid};
 
 use crate::Context;

@@ -8,8 +8,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aenv_protocol::process::Blob;
-use aenv_protocol::survey::{DIGEST_PATH, Entry, LIST_PATH};
+use aenv_guest_protocol::process::Blob;
+use aenv_guest_protocol::survey::{DIGEST_PATH, Entry, LIST_PATH};
 use axum::extract::State;
 use axum::routing::post;
 use axum::{Json, Router};

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_protocol::control::Usage;
+use aenv_guest_protocol::control::Usage;
 
 use crate::journal::Journal;
 use crate::reclaim::Sweeper;
@@ -12,7 +12,7 @@ use crate::{lock, since_epoch};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// An hour's.
-const MOST_SAMPLES: usize = 720;
+const MAX_SAMPLES: usize = 720;
 
 #[derive(Clone)]
 pub(crate) struct Meter {
@@ -52,7 +52,7 @@ impl Meter {
             }
             self.report_memory_kills();
             let (now, mut state) = (ticks(), lock(&self.state));
-            if state.samples.len() == MOST_SAMPLES {
+            if state.samples.len() == MAX_SAMPLES {
                 state.samples.pop_front();
             }
             let before = std::mem::replace(&mut state.ticks, now);

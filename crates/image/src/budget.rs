@@ -7,7 +7,7 @@
 //!
 //! Whoever holds a slot reads only this host's disk: a slow client, registry or store must not keep others waiting.
 
-use aenv_store::{FairPermit, FairSemaphore};
+use aenv_sync::{FairPermit, FairSemaphore};
 
 use crate::{Error, Result};
 

@@ -10,8 +10,8 @@ use crate::{Error, Result, shown};
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
-const LONGEST_NAME: usize = 255;
-const LONGEST_LINK: usize = 4095;
+const MAX_NAME: usize = 255;
+const MAX_LINK: usize = 4095;
 /// A tar need not list the directories that its files are in, and two bytes of a path make one. Beyond this many, each
 /// such directory needs an entry of some kind, so that a conversion's work grows no faster than its tar.
 const MAX_IMPLIED: usize = 100_000;
@@ -105,10 +105,10 @@ fn check_names(path: &[u8], location: &[Name], kind: &Kind) -> Result<()> {
     if path.contains(&0) || link_target(kind).contains(&0) {
         return Err(Error::damaged(format!("{} has a NUL in its name or target", shown(path))));
     }
-    let too_long = |name: &Name| name.strip_prefix(WHITEOUT).unwrap_or(name).len() > LONGEST_NAME;
-    if location.iter().any(too_long) || link_target(kind).len() > LONGEST_LINK {
+    let too_long = |name: &Name| name.strip_prefix(WHITEOUT).unwrap_or(name).len() > MAX_NAME;
+    if location.iter().any(too_long) || link_target(kind).len() > MAX_LINK {
         return Err(Error::OverLimit(format!(
-            "{} is over Linux's limit of {LONGEST_NAME} bytes in a name or {LONGEST_LINK} in a link: shorten it",
+            "{} is over Linux's limit of {MAX_NAME} bytes in a name or {MAX_LINK} in a link: shorten it",
             shown(path)
         )));
     }

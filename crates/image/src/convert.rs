@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_layer::{Codec, Layer, Source, Stack};
-use aenv_store::{Cache, Conversion, Id, Image, ImageLayer, Layers, Shelf, Store};
+use aenv_store::{Cache, Conversion, Layers, Shelf, Store};
+use aenv_types::{Id, Image, ImageLayer};
 
 use crate::budget::{Budget, MAX_MEMORY, Meter, hash_entry};
 use crate::digest::Hashing;
@@ -163,7 +164,7 @@ impl Converter {
 }
 
 fn image_layer(id: &Id, conversion: &Conversion) -> ImageLayer {
-    ImageLayer { id: conversion.layer(id), size: conversion.size, foreign: None, added: None }
+    ImageLayer { id: conversion.layer(id), size: conversion.size, registry_image: None, added: None }
 }
 
 /// A file's content that a repair layer takes from the image's layer number `layer`. Its places are blocks.

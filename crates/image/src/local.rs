@@ -9,7 +9,7 @@ use serde::Deserialize;
 use tempfile::NamedTempFile;
 
 use crate::compression::{decompress, first_bytes, is_compressed};
-use crate::oci::{self, Config, Descriptor, Document, Documents, LARGEST_DOCUMENT};
+use crate::oci::{self, Config, Descriptor, Document, Documents, MAX_DOCUMENT};
 use crate::{Digest, Error, Recipe, Result};
 
 pub struct LocalImage {
@@ -225,7 +225,7 @@ impl Files {
 
     fn read(&self, name: &str) -> Result<Vec<u8>> {
         let (member, mut bytes) = (self.find(name)?, Vec::new());
-        if member.size > LARGEST_DOCUMENT {
+        if member.size > MAX_DOCUMENT {
             return Err(Error::OverLimit(format!("{name} is over the limit of 8 MiB")));
         }
         member.open()?.read_to_end(&mut bytes)?;

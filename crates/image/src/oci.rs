@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use aenv_protocol::environment;
-use aenv_store::{Blob, Defaults};
+use aenv_guest_protocol::environment;
+use aenv_types::{Blob, Defaults};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{Digest, Error, Result};
 
-pub(crate) const LARGEST_DOCUMENT: u64 = 8 << 20;
+pub(crate) const MAX_DOCUMENT: u64 = 8 << 20;
 /// A Linux disk has at most 255 partitions, and a few are kept for our own layers.
-const MOST_LAYERS: usize = 250;
+const MAX_LAYERS: usize = 250;
 const OVERLAYBD: &str = "containerd.io/snapshot/overlaybd/";
 
 /// All that a template needs of an image, apart from the bytes of its layers.
@@ -47,9 +47,9 @@ impl Recipe {
         environment::check_defaults(&self.config.defaults().env)
             .map_err(|error| Error::OverLimit(format!("in the image's configuration, {error}")))?;
         match self.overlaybd.as_ref().map_or(self.layers.len(), |image| image.blobs.len()) {
-            ..=MOST_LAYERS => Ok(()),
+            ..=MAX_LAYERS => Ok(()),
             count => Err(Error::OverLimit(format!(
-                "{count} layers are over the limit of {MOST_LAYERS}: squash the image"
+                "{count} layers are over the limit of {MAX_LAYERS}: squash the image"
             ))),
         }
     }

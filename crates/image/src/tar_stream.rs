@@ -13,7 +13,7 @@ use crate::tree::{Attributes, Body};
 use crate::{Error, Result, shown};
 
 const BLOCK: u64 = 512;
-const LARGEST_EXTENSION: u64 = 1 << 20;
+const MAX_EXTENSION: u64 = 1 << 20;
 
 pub(crate) struct Entry {
     pub(crate) path: Vec<u8>,
@@ -115,7 +115,7 @@ impl<R: Read> TarStream<R> {
 
     fn extension(&mut self, header: &Header) -> Result<Vec<u8>> {
         let size = header.entry_size().map_err(Error::damaged)?;
-        if size > LARGEST_EXTENSION {
+        if size > MAX_EXTENSION {
             return Err(Error::OverLimit(format!("a tar header of {size} bytes is over the limit of 1 MiB")));
         }
         self.begin_content(size);

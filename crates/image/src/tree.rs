@@ -10,7 +10,7 @@ use crate::{Error, Result, shown};
 
 /// Also bounds the recursion of everything that walks a tree.
 const DEEPEST_PATH: usize = 512;
-const MOST_SYMLINKS: usize = 40;
+const MAX_SYMLINKS: usize = 40;
 
 pub(crate) type Name = Vec<u8>;
 
@@ -182,10 +182,10 @@ impl Directory {
                 resolved.truncate(if target.starts_with(b"/") { 0 } else { resolved.len() - 1 });
                 pending.extend(components(target).rev());
             }
-            if followed > MOST_SYMLINKS || resolved.len() > DEEPEST_PATH {
+            if followed > MAX_SYMLINKS || resolved.len() > DEEPEST_PATH {
                 let path = shown(&path.join(&b'/'));
                 return Err(Error::OverLimit(format!(
-                    "{path} is over the limit of {DEEPEST_PATH} directories or {MOST_SYMLINKS} symlinks in a path"
+                    "{path} is over the limit of {DEEPEST_PATH} directories or {MAX_SYMLINKS} symlinks in a path"
                 )));
             }
         }

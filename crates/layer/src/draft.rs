@@ -15,12 +15,12 @@ use crate::journal::Journal;
 use crate::{FileSource, Layer, PAGE, SECTOR, in_memory, lsmt};
 
 const LEAST_ALLOTTED: u64 = 1 << 20;
-const MOST_ALLOTTED: u64 = 16 << 20;
+const MAX_ALLOTTED: u64 = 16 << 20;
 
 /// An LSMT file whose index is still in memory. Dropping it deletes the file.
 ///
 /// A sector is stored at most once, because rewrites happen in place: the file never outgrows the disk.
-pub struct Draft {
+pub struct WritableLayer {
     file: NamedTempFile,
     extents: ExtentMap,
     data_end: u64,
@@ -29,7 +29,7 @@ pub struct Draft {
     journal: Option<Journal>,
 }
 
-impl Draft {
+impl WritableLayer {
     pub fn create(directory: &Path) -> io::Result<Self> {
         let file = NamedTempFile::with_prefix_in("draft-", directory)?;
         Ok(Self { file, extents: ExtentMap::default(), data_end: lsmt::FRAME, allotted: 0, journal: None })
@@ -92,7 +92,7 @@ impl Draft {
 
     /// ext4 accounts for each block that a write adds, which costs as much as the copy. For many at once it costs little.
     fn allot(&mut self, coming: u64) {
-        let ahead = (self.weight() / 8).min(MOST_ALLOTTED);
+        let ahead = (self.weight() / 8).min(MAX_ALLOTTED);
         if self.data_end + coming > self.allotted && ahead >= LEAST_ALLOTTED {
             // If it fails, the write itself finds out whether there is room.
             let _ = rustix::fs::fallocate(self.file.as_file(), FallocateFlags::empty(), self.data_end, ahead);

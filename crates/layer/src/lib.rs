@@ -1,6 +1,6 @@
 //! Block layers in overlaybd's format.
 //!
-//! A [`Draft`] takes writes and seals into an immutable [`Layer`]. A [`Stack`] reads many layers through one
+//! A [`WritableLayer`] takes writes and seals into an immutable [`Layer`]. A [`Stack`] reads many layers through one
 //! merged index. A [`Volume`] is a stack with a draft on top.
 
 mod draft;
@@ -15,7 +15,7 @@ mod volume;
 mod wrapper;
 mod zfile;
 
-pub use draft::Draft;
+pub use draft::WritableLayer;
 pub use layer::Layer;
 pub use merge::merge;
 pub use source::{FileSource, Reach, Source, trying_again};

@@ -22,7 +22,7 @@ const DISK_SECTOR_MASK: u64 = (1 << 50) - 1;
 const FILE_SECTOR_MASK: u64 = (1 << 55) - 1;
 const READS_AS_ZERO: u64 = 1 << 55;
 /// The most whole pages that an entry's 14-bit sector count holds.
-const LONGEST_ENTRY: u64 = 16376 * SECTOR;
+const MAX_ENTRY: u64 = 16376 * SECTOR;
 
 pub(crate) fn header(disk_size: u64) -> Vec<u8> {
     frame(IS_HEADER, 0, 0, disk_size)
@@ -35,8 +35,8 @@ pub(crate) fn tail(extents: impl Iterator<Item = Extent>, index_at: u64, disk_si
         |first: u64, second: u64| bytes.extend([first, second].into_iter().flat_map(u64::to_le_bytes));
     let mut count = 0;
     for extent in extents {
-        for start in (extent.start..extent.end).step_by(crate::in_memory(LONGEST_ENTRY)) {
-            let part = extent.clip(start, start + LONGEST_ENTRY);
+        for start in (extent.start..extent.end).step_by(crate::in_memory(MAX_ENTRY)) {
+            let part = extent.clip(start, start + MAX_ENTRY);
             // overlaybd checks the position of a zero entry too, so it points at the first data sector.
             let position = part.stored_at.map_or(READS_AS_ZERO | (FRAME / SECTOR), |at| at / SECTOR);
             push((part.start / SECTOR) | ((part.end - part.start) / SECTOR) << 50, position);

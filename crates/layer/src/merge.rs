@@ -3,12 +3,12 @@
 use std::io;
 
 use crate::extent::{Extent, ExtentMap};
-use crate::{Draft, Layer, Source, Stack};
+use crate::{Layer, Source, Stack, WritableLayer};
 
 const STEP: usize = 1 << 20;
 
 /// Writes to `draft` what `layers`, lowest first, do to any stack below them. Their zeros go on hiding it.
-pub fn merge(layers: &[Layer], draft: &mut Draft) -> io::Result<()> {
+pub fn merge(layers: &[Layer], draft: &mut WritableLayer) -> io::Result<()> {
     let (mut covered, mut stack) = (ExtentMap::default(), Stack::default());
     for layer in layers {
         layer.extents.iter().for_each(|extent| covered.insert(Extent { stored_at: None, ..*extent }));

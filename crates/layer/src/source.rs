@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crate::damaged;
 
-const LARGEST_RANGE: u64 = 1 << 30;
+const MAX_RANGE: u64 = 1 << 30;
 /// How often bytes that fail their checksum are fetched again.
 const REFETCHES: u32 = 6;
 
@@ -43,7 +43,7 @@ pub trait Source: Send + Sync {
     /// Reads a range whose bounds came from the data itself, checking them before it allocates.
     fn read_range(&self, offset: u64, length: u64) -> io::Result<Vec<u8>> {
         check_range(self.size(), offset, length)?;
-        if length > LARGEST_RANGE {
+        if length > MAX_RANGE {
             return Err(damaged(format!("an index of {length} bytes is over the limit of 1 GiB")));
         }
         let mut bytes = vec![0; usize::try_from(length).map_err(damaged)?];

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, RwLock, RwLockWriteGuard};
 
 use crate::draft::page_runs;
-use crate::{Draft, Reach, SECTOR, Source, Stack, in_memory};
+use crate::{Reach, SECTOR, Source, Stack, WritableLayer, in_memory};
 
 pub struct Volume {
     size: u64,
@@ -15,7 +15,7 @@ pub struct Volume {
 struct Layers {
     lower: Arc<Stack>,
     /// Made by the first write, so that an idle volume costs no file and seals to nothing.
-    top: Option<Draft>,
+    top: Option<WritableLayer>,
     top_path: PathBuf,
     is_closed: bool,
 }
@@ -42,7 +42,7 @@ impl Layers {
         self.check_open()?;
         match &mut self.top {
             Some(top) => top,
-            empty => empty.insert(Draft::open(&self.top_path)?),
+            empty => empty.insert(WritableLayer::open(&self.top_path)?),
         }
         .write_at(data, offset)
     }
@@ -55,13 +55,13 @@ impl Layers {
 impl Volume {
     /// A volume that refuses writes past `size`. It takes over any draft that a dead process left at `draft`.
     pub fn open(lower: Arc<Stack>, size: u64, draft: PathBuf) -> io::Result<Self> {
-        let top = draft.try_exists()?.then(|| Draft::open(&draft)).transpose()?;
+        let top = draft.try_exists()?.then(|| WritableLayer::open(&draft)).transpose()?;
         Ok(Self { size, layers: RwLock::new(Layers { lower, top, top_path: draft, is_closed: false }) })
     }
 
     /// How much it has stored since the last seal.
     pub fn unsealed_bytes(&self) -> u64 {
-        self.layers.read().expect("no writer panics").top.as_ref().map_or(0, Draft::weight)
+        self.layers.read().expect("no writer panics").top.as_ref().map_or(0, WritableLayer::weight)
     }
 
     pub fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {

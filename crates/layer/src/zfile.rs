@@ -15,7 +15,7 @@ const FRAME: u64 = 512;
 const BLOCK: u32 = 32 << 10;
 const BLOCK_SEED: u32 = 100_007;
 /// A capture compares page by page, in two threads, and neighbouring pages share a block.
-const MOST_RECENT: usize = 2;
+const MAX_RECENT: usize = 2;
 
 const IS_HEADER: u64 = 1 << 0;
 const IS_DATA_FILE: u64 = 1 << 1;
@@ -228,7 +228,7 @@ impl ZFile {
                 self.decode(block, stored, &mut whole)?;
                 wanted.copy_from_slice(&whole[in_memory(from - block_start)..][..wanted.len()]);
                 let mut recent = self.recent();
-                recent.truncate(MOST_RECENT - 1);
+                recent.truncate(MAX_RECENT - 1);
                 recent.push_front((block, whole));
             }
         }

@@ -95,8 +95,8 @@ proptest! {
                 }
                 Step::FailToSeal => prop_assert!(!matches!(volume.seal(draft(0), |_| Err::<(), _>(io::Error::other("full"))), Ok(Some(())))),
                 Step::TakeOver => {
-                    let heir = Volume::open(volume.sealed(), SIZE as u64, draft(files.len())).unwrap();
-                    std::mem::forget(std::mem::replace(&mut volume, heir));
+                    let target = Volume::open(volume.sealed(), SIZE as u64, draft(files.len())).unwrap();
+                    std::mem::forget(std::mem::replace(&mut volume, target));
                 }
                 Step::Reopen(codec) => {
                     let stack = files.iter().fold(Stack::default(), |stack, path| stack.with(&open(path, codec), 0));

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use aenv_protocol::link::GUEST;
+use aenv_guest_protocol::link::GUEST;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use crate::netlink::{DUMP, NETFILTER_IPV4, Netlink, attribute, find, nested};

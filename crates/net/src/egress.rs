@@ -4,13 +4,14 @@ use std::io;
 
 use std::sync::Arc;
 
+use aenv_sync::blocking;
+use aenv_types::{Policy, Ranges, Resolved};
 use futures_util::{StreamExt, stream};
 use tokio::sync::{Mutex, Notify};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::policy::Ranges;
 use crate::resolver::Answer;
-use crate::{Namespace, Network, Policy, Resolved, blocking, conntrack, firewall, resolver};
+use crate::{Namespace, Network, conntrack, firewall, resolver};
 
 /// Dropping this stops the resolver. The rules stay for as long as the namespace.
 pub struct Egress {
@@ -112,8 +113,8 @@ impl Filter {
         let lookups: Vec<_> =
             new.denied_domains().map(async |name| (name, resolver::addresses_of(name).await)).collect();
         let denied: Vec<_> = stream::iter(lookups)
-            .buffer_unordered(resolver::MOST_AT_ONCE)
-            .take_until(tokio::time::sleep(3 * resolver::PATIENCE))
+            .buffer_unordered(resolver::MAX_AT_ONCE)
+            .take_until(tokio::time::sleep(3 * resolver::TIMEOUT))
             .collect()
             .await;
 

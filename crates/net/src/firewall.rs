@@ -7,12 +7,12 @@
 use std::fs::File;
 use std::io::{self, Seek, Write};
 
-use aenv_protocol::link::{GATEWAY, GUEST};
+use aenv_guest_protocol::link::{GATEWAY, GUEST};
+use aenv_types::Ranges;
 use ipnet::Ipv4Net;
 use rustix::fs::MemfdFlags;
 
 use crate::netlink::{DUMP, NETFILTER_IPV4, Netlink, find, text};
-use crate::policy::Ranges;
 use crate::shares::{GUEST_RATE, Shares};
 use crate::uplink::{PREFIX, UPLINK};
 use crate::{TAP, Terms};
@@ -187,7 +187,7 @@ pub(crate) fn apply(script: &str) -> io::Result<()> {
     let mut input = File::from(rustix::fs::memfd_create("rules", MemfdFlags::CLOEXEC)?);
     input.write_all(script.as_bytes())?;
     input.rewind()?;
-    aenv_process::run(aenv_process::tool("nft").args(["--file", "-"]).stdin(input)).map(drop)
+    aenv_host::run(aenv_host::tool("nft").args(["--file", "-"]).stdin(input)).map(drop)
 }
 
 /// Whether the host's `table` is there and has its rules. By netlink, which unlike `nft` is cheap enough to ask often.

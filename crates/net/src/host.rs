@@ -7,14 +7,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use aenv_sync::blocking;
+use aenv_types::{Policy, Ranges, Resolved};
 use futures_util::future::join;
 use ipnet::Ipv4Net;
 use tokio::time::{sleep, timeout};
 
 use crate::forwarding::{Changes, Restricted};
-use crate::policy::Ranges;
 use crate::shares::{RateLimiter, Shares};
-use crate::{Egress, Namespace, Policy, Resolved, blocking, conntrack, firewall, neighbours, uplink};
+use crate::{Egress, Namespace, conntrack, firewall, neighbours, uplink};
 
 /// With the interval below, a flush is noticed within a second.
 const GUARD_INTERVAL: Duration = Duration::from_millis(900);

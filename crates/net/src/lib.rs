@@ -16,7 +16,6 @@ mod host;
 mod namespace;
 mod neighbours;
 mod netlink;
-mod policy;
 mod resolver;
 mod shares;
 mod uplink;
@@ -25,11 +24,3 @@ pub use crate::egress::Egress;
 pub use crate::host::{Network, Terms, check_support};
 pub use crate::namespace::{Namespace, TAP};
 pub use crate::neighbours::check_forwarding;
-pub use crate::policy::{Destination, Policy, Resolved, is_domain};
-
-/// Netlink and `nft` block, and a namespace is entered by a whole thread.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
-) -> std::io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
-}

@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use aenv_protocol::link::{GATEWAY, GUEST, Interface};
+use aenv_guest_protocol::link::{GATEWAY, GUEST, Interface};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use tokio::net::{TcpSocket, TcpStream};
 

@@ -40,13 +40,12 @@ fn edit(verb: &str, direction: &str, label: &str) -> io::Result<Vec<u8>> {
 }
 
 fn iptables(arguments: &[&str]) -> io::Result<Vec<u8>> {
-    aenv_process::run(aenv_process::tool("iptables").arg("--wait").args(arguments))
+    aenv_host::run(aenv_host::tool("iptables").arg("--wait").args(arguments))
 }
 
 /// Fails if a table that is not iptables' drops forwarded packets, and does not name our interfaces both ways.
 pub fn check_forwarding() -> io::Result<()> {
-    let ruleset =
-        aenv_process::run(aenv_process::tool("nft").args(["--json", "--terse", "list", "ruleset"]))?;
+    let ruleset = aenv_host::run(aenv_host::tool("nft").args(["--json", "--terse", "list", "ruleset"]))?;
     let ruleset: Value = serde_json::from_slice(&ruleset)?;
     let items = |kind| ruleset["nftables"].as_array().into_iter().flatten().map(move |item| &item[kind]);
     let drops = |chain: &&Value| {

@@ -6,7 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_protocol::link::GATEWAY;
+use aenv_guest_protocol::link::GATEWAY;
+use aenv_types::is_domain;
 use futures_util::{StreamExt, stream};
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE};
@@ -15,16 +16,15 @@ use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::time::timeout;
 
 use crate::egress::Filter;
-use crate::policy::is_domain;
 
 const PORT: u16 = 53;
-pub(crate) const MOST_AT_ONCE: usize = 32;
+pub(crate) const MAX_AT_ONCE: usize = 32;
 /// For each of the host's resolvers.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(3);
 const IDLE_CONNECTION: Duration = Duration::from_secs(30);
 /// The parser follows any number of compression pointers, so a long message could keep it busy.
-const LARGEST_QUERY: usize = 512;
-const MOST_RECORDS: usize = 256;
+const MAX_QUERY: usize = 512;
+const MAX_RECORDS: usize = 256;
 
 #[derive(Clone, Copy)]
 enum Transport {
@@ -48,7 +48,7 @@ pub(crate) fn serve(filter: Arc<Filter>) -> io::Result<impl Future<Output = ()>>
 
 async fn serve_datagrams(filter: &Filter, socket: &UdpSocket) {
     let queries = stream::repeat(()).then(|()| async {
-        let mut query = Vec::with_capacity(LARGEST_QUERY);
+        let mut query = Vec::with_capacity(MAX_QUERY);
         socket.recv_buf_from(&mut query).await.map(|(_, asker)| (query, asker))
     });
     let reply = |received: io::Result<(Vec<u8>, SocketAddr)>| async move {
@@ -58,12 +58,12 @@ async fn serve_datagrams(filter: &Filter, socket: &UdpSocket) {
             let _ = socket.send_to(&answer, asker).await;
         }
     };
-    queries.for_each_concurrent(MOST_AT_ONCE, reply).await;
+    queries.for_each_concurrent(MAX_AT_ONCE, reply).await;
 }
 
 async fn serve_streams(filter: &Filter, listener: &TcpListener) {
     let converse = |accepted: io::Result<(TcpStream, SocketAddr)>| async move {
-        let Ok((mut stream, _)) = accepted else { return tokio::time::sleep(PATIENCE).await };
+        let Ok((mut stream, _)) = accepted else { return tokio::time::sleep(TIMEOUT).await };
         // A socket that waited for a stopped guest's goodbye would keep the namespace.
         let _ = stream.set_zero_linger();
         while let Ok(Ok(query)) = timeout(IDLE_CONNECTION, read_message(&mut stream)).await
@@ -71,11 +71,11 @@ async fn serve_streams(filter: &Filter, listener: &TcpListener) {
             && write_message(&mut stream, &answer).await.is_ok()
         {}
     };
-    stream::repeat(()).then(|()| listener.accept()).for_each_concurrent(MOST_AT_ONCE, converse).await;
+    stream::repeat(()).then(|()| listener.accept()).for_each_concurrent(MAX_AT_ONCE, converse).await;
 }
 
 async fn answer(filter: &Filter, query: &[u8], transport: Transport) -> Option<Vec<u8>> {
-    let query = Packet::parse(&query[..query.len().min(LARGEST_QUERY)]).ok()?;
+    let query = Packet::parse(&query[..query.len().min(MAX_QUERY)]).ok()?;
     let [question] = &query.questions[..] else { return None };
     let failure = |code| {
         let mut reply = Packet::new_reply(query.id());
@@ -126,7 +126,7 @@ pub(crate) struct Answer {
 impl Answer {
     fn read(reply: &[u8]) -> Self {
         let mut answer = Self::default();
-        for record in Packet::parse(reply).iter().flat_map(|reply| &reply.answers).take(MOST_RECORDS) {
+        for record in Packet::parse(reply).iter().flat_map(|reply| &reply.answers).take(MAX_RECORDS) {
             match &record.rdata {
                 RData::A(record) => answer.addresses.push(record.address.into()),
                 RData::CNAME(alias) => answer.aliases.push(alias.to_string().to_ascii_lowercase()),
@@ -149,7 +149,7 @@ async fn ask_host(question: Question<'_>, transport: Transport) -> Option<Vec<u8
 
     // Read each time, because DHCP and VPNs change it.
     for server in nameservers(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default()) {
-        if let Ok(Ok(reply)) = timeout(PATIENCE, exchange((server, PORT).into(), &query, transport)).await
+        if let Ok(Ok(reply)) = timeout(TIMEOUT, exchange((server, PORT).into(), &query, transport)).await
             && reply.starts_with(&id)
             && matches!(simple_dns::header_buffer::rcode(&reply), Ok(RCODE::NoError | RCODE::NameError))
         {

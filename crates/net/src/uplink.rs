@@ -9,7 +9,7 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 
-use aenv_protocol::link::{End, Interface};
+use aenv_guest_protocol::link::{End, Interface};
 use ipnet::Ipv4Net;
 
 use crate::netlink::{CREATE_NEW, Netlink, attribute, find, nested, text};

@@ -1,13 +1,13 @@
 //! Images that are added to a template when a sandbox is created. Only a manifest is made: the guest stacks them.
 
-use aenv_store::{Id, ImageLayer, Placing, Snapshot};
+use aenv_types::{Id, ImageLayer, Placing, Snapshot};
 
 use crate::{Error, Result};
 
-pub const MOST_ADDITIONS: usize = 16;
+pub const MAX_ADDITIONS: usize = 16;
 /// A drive has 255 partitions, and the kernel's modules take one.
-const MOST_LAYERS: usize = 254;
-const LONGEST_PATH: usize = 1024;
+const MAX_LAYERS: usize = 254;
+const MAX_PATH: usize = 1024;
 
 pub struct Addition {
     /// The first says where.
@@ -24,9 +24,9 @@ impl Addition {
             )));
         }
         let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
-        if path.len() > LONGEST_PATH || path.contains('\0') || parts.contains(&"..") {
+        if path.len() > MAX_PATH || path.contains('\0') || parts.contains(&"..") {
             return Err(Error::Invalid(format!(
-                "a layer cannot be at {path:?}: give a path without `..`, of up to {LONGEST_PATH} bytes"
+                "a layer cannot be at {path:?}: give a path without `..`, of up to {MAX_PATH} bytes"
             )));
         }
         if let Some(lowest) = layers.first_mut() {
@@ -69,9 +69,9 @@ pub(crate) fn stack(mut template: Snapshot, additions: Vec<Addition>) -> Result<
         .pop()
         .zip(image.layers.last())
         .map(|(place, top)| place.offset.saturating_add(top.size));
-    if image.layers.len() > MOST_LAYERS || end > Some(aenv_volume::DRIVE_SIZE) {
+    if image.layers.len() > MAX_LAYERS || end > Some(aenv_storaged::DRIVE_SIZE) {
         return Err(Error::Invalid(format!(
-            "with those added, the image is over the limit of {MOST_LAYERS} layers or 1 TiB: add fewer"
+            "with those added, the image is over the limit of {MAX_LAYERS} layers or 1 TiB: add fewer"
         )));
     }
     Ok(template)

@@ -7,8 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::Sandbox;
-use aenv_store::{Id, ImageLayer, Snapshot};
+use aenv_types::{Id, ImageLayer, Sandbox, Snapshot};
 use aenv_vmm::Vm;
 use anyhow::Context;
 use serde::de::DeserializeOwned;

@@ -11,9 +11,10 @@ use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use aenv_catalog::{Egress, Keep};
-use aenv_protocol::control::Identity;
-use aenv_store::{BlankRoot, Holder, Id, Memory, Shape, Shelf, Snapshot, Store};
+use aenv_guest_protocol::control::Identity;
+use aenv_store::{Shelf, Store};
+use aenv_sync::{blocking, lock};
+use aenv_types::{BaseSnapshotRoot, Egress, Holder, Id, Keep, Memory, Shape, Snapshot};
 use aenv_vmm::{KERNEL_ARGUMENTS, Origin};
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::{Notify, Semaphore};
@@ -23,7 +24,7 @@ use self::disk::format_disk;
 use self::slots::{Blank, Kind, Slots};
 use self::upkeep::Upkeep;
 use crate::launch::Uplink;
-use crate::{Laps, Node, blocking, lock};
+use crate::{Node, PhaseTimer};
 
 /// Making another blank is quicker than waiting longer for the store.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -126,7 +127,7 @@ impl Node {
 
     /// Makes nothing if all who asked have gone by the time that its turn comes.
     async fn find_or_make(&self, Request { kind, shape, is_default }: Request) -> Result<Option<Blank>> {
-        let mut root = self.blank_root(kind).await?;
+        let mut root = self.base_snapshot_root(kind).await?;
         let is_store_up = match look_up(&self.store, &root).await {
             Ok(Some(found)) if found.is_due_for_renewal() => {
                 // The disk may be full. It has not lapsed, and is renewed later.
@@ -164,7 +165,7 @@ impl Node {
     }
 
     /// Each server has blanks of its own: no two runs agree on their bytes, and a sandbox depends on those.
-    async fn blank_root(&self, kind: Kind) -> Result<Id> {
+    async fn base_snapshot_root(&self, kind: Kind) -> Result<Id> {
         let node = self.id.as_str().as_bytes();
         let (vcpus, mib) = match kind {
             Kind::Disk { mib } => return Ok(Id::derived(&[b"ext4 1", node, &mib.to_le_bytes()])),
@@ -187,11 +188,11 @@ impl Node {
                 Origin::Boot(&self.guest),
                 Identity::default(),
                 Uplink::New(&offline),
-                &mut Laps::start(),
+                &mut PhaseTimer::start(),
             )
             .await?;
         let captured = match machine.wake().await {
-            Ok(()) => self.capture(&mut machine, Keep::Everything, &mut Laps::start()).await,
+            Ok(()) => self.capture(&mut machine, Keep::Everything, &mut PhaseTimer::start()).await,
             Err(error) => Err(error),
         };
         self.stop(machine).await;
@@ -216,9 +217,12 @@ impl Node {
 async fn look_up(store: &Store, root: &Id) -> io::Result<Option<Blank>> {
     let (store, id) = (store.clone(), root.clone());
     let reading = tokio::task::spawn_blocking(move || {
-        let Some(BlankRoot { mut root, until }) = store.blank_root(&id)? else { return Ok(None) };
+        let Some(BaseSnapshotRoot { mut root, until }) = store.base_snapshot_root(&id)? else {
+            return Ok(None);
+        };
         // One of an earlier release has no time, and is renewed at once.
-        let holds = root.holder == Holder::Blank && until.is_none_or(|until| until > SystemTime::now());
+        let holds =
+            root.holder == Holder::BaseSnapshot && until.is_none_or(|until| until > SystemTime::now());
         let Some(manifest) = root.manifests.pop().filter(|_| holds) else { return Ok(None) };
         let snapshot = store.manifest(&manifest)?;
         io::Result::Ok(Some(Blank {

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use aenv_catalog::State;
-use aenv_store::Id;
+use aenv_sync::lock;
+use aenv_types::{Id, State};
 use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 
 use crate::lifecycle::Request;
 use crate::orders::Order;
-use crate::{Result, Sandboxes, lock};
+use crate::{Result, Sandboxes};
 
 const AT_ONCE: usize = 16;
 /// A sandbox that is stuck gets to the order later, and must not hold up the others.
@@ -52,9 +52,9 @@ impl Sandboxes {
         lock(&self.context.inboxes).is_empty()
     }
 
-    /// Stores it with its memory, and makes it `heir`'s, where it sleeps until [`Self::wake`] or any call.
-    pub async fn hand_over(&self, id: &Id, heir: &Id) -> Result<()> {
-        self.order(id, Order::HandOver(heir.clone())).await.map(drop)
+    /// Stores it with its memory, and makes it `target`'s, where it sleeps until [`Self::wake`] or any call.
+    pub async fn migrate(&self, id: &Id, target: &Id) -> Result<()> {
+        self.order(id, Order::HandOver(target.clone())).await.map(drop)
     }
 
     /// Unless its user has paused it.

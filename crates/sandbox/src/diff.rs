@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::Project;
-use aenv_protocol::process::Blob;
-use aenv_protocol::survey::{DIGEST_PATH, Entry, LIST_PATH};
-use aenv_store::Snapshot;
+use aenv_guest_protocol::process::Blob;
+use aenv_guest_protocol::survey::{DIGEST_PATH, Entry, LIST_PATH};
+use aenv_types::{Project, Snapshot};
 use anyhow::anyhow;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
@@ -21,11 +20,11 @@ use crate::reader::Reader;
 use crate::{Error, Node, Result};
 
 const PATHS_AT_ONCE: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(600);
-const LARGEST_REPLY: usize = 64 << 20;
-const MOST_CHANGES: usize = 200_000;
+const TIMEOUT: Duration = Duration::from_secs(600);
+const MAX_REPLY: usize = 64 << 20;
+const MAX_CHANGES: usize = 200_000;
 /// Of the paths that wait for a look or have changed.
-const MOST_BYTES: usize = 256 << 20;
+const MAX_BYTES: usize = 256 << 20;
 
 const TYPE: u32 = 0o170_000;
 const DIRECTORY: u32 = 0o040_000;
@@ -138,9 +137,9 @@ impl Walk {
             )));
         }
         self.bytes += size_of::<Change>() + path.as_os_str().len();
-        if self.bytes > MOST_BYTES || self.changes.len() >= MOST_CHANGES {
+        if self.bytes > MAX_BYTES || self.changes.len() >= MAX_CHANGES {
             return Err(Error::Invalid(format!(
-                "the two are over the limit of {MOST_CHANGES} changes, or of 256 MiB of paths: compare one path at a time"
+                "the two are over the limit of {MAX_CHANGES} changes, or of 256 MiB of paths: compare one path at a time"
             )));
         }
         let are_directories =
@@ -199,7 +198,7 @@ impl Walk {
                 paths.iter().map(|path| Blob(Bytes::copy_from_slice(path.as_os_str().as_bytes()))).collect();
             let machine = self.readers[side].machine();
             let answers: Vec<T> =
-                machine.while_alive(machine.agent().ask(route, &paths, PATIENCE, LARGEST_REPLY)).await?;
+                machine.while_alive(machine.agent().ask(route, &paths, TIMEOUT, MAX_REPLY)).await?;
             (answers.len() == paths.len())
                 .then_some(answers)
                 .ok_or_else(|| anyhow!("the guest has left files out"))

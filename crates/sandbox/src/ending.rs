@@ -4,10 +4,9 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use aenv_catalog::{Ended, Ending, Reason, Sandbox};
-use aenv_store::Id;
+use aenv_storaged::{Fault, Harm};
+use aenv_types::{Ended, Id, Reason, Sandbox, Termination};
 use aenv_vmm::{Exit, Vm};
-use aenv_volume::{Fault, Harm};
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
@@ -17,17 +16,17 @@ use crate::{Error, Node, Result, Sandboxes};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 /// For the volume server, which answers from its memory, or for its successor.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// `asked` holds if the VM still ran, and nothing had gone wrong.
-pub(crate) fn verdict(asked: Reason, exit: Option<Exit>, harm: Option<String>) -> Ending {
+pub(crate) fn verdict(asked: Reason, exit: Option<Exit>, harm: Option<String>) -> Termination {
     let (reason, detail) = match (harm, exit) {
         (Some(detail), _) | (None, Some(Exit::Failure(detail))) => (Reason::Lost, Some(detail)),
         (None, Some(Exit::GuestCrash(detail))) => (Reason::GuestCrash, Some(detail)),
         (None, Some(Exit::GuestOutOfMemory(detail))) => (Reason::GuestOutOfMemory, Some(detail)),
         (None, None) => (asked, None),
     };
-    Ending { reason, at: Timestamp::now(), detail, last_snapshot: None }
+    Termination { reason, at: Timestamp::now(), detail, last_snapshot: None }
 }
 
 pub(crate) fn in_words(reason: Reason) -> &'static str {
@@ -43,14 +42,14 @@ pub(crate) fn in_words(reason: Reason) -> &'static str {
 /// What a caller hears who asks for a sandbox that has no record.
 pub(crate) fn missing(id: &Id, found: aenv_catalog::Result<Option<Ended>>) -> Error {
     match found {
-        Ok(Some(ended)) => Error::Ended(id.clone(), ended.ending.reason),
+        Ok(Some(ended)) => Error::Ended(id.clone(), ended.termination.reason),
         Ok(None) => Error::NotFound(id.to_string()),
         Err(error) => error.into(),
     }
 }
 
 impl Context {
-    pub(crate) async fn record_ending(&self, sandbox: &Sandbox, ending: Ending) -> Result<()> {
+    pub(crate) async fn record_ending(&self, sandbox: &Sandbox, ending: Termination) -> Result<()> {
         let (root, record) = ((&self.node.store, &sandbox.id, sandbox.root()), ending.clone());
         self.catalog
             .of(&sandbox.project)
@@ -72,7 +71,7 @@ impl Context {
 impl Node {
     /// What has gone wrong with a machine's volumes, if anything has.
     pub(crate) async fn harm_to(&self, id: &Id) -> Option<String> {
-        match timeout(PATIENCE, self.volumes.faults()).await {
+        match timeout(TIMEOUT, self.volumes.faults()).await {
             Ok(Ok(mut faults)) => faults.remove(id).map(|fault| fault.cause),
             Ok(Err(error)) => Some(error.to_string()),
             Err(_) => Some("the volume server did not answer".into()),

@@ -3,14 +3,15 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use aenv_protocol::control::Activity;
-use aenv_store::Id;
+use aenv_guest_protocol::control::Activity;
+use aenv_sync::lock;
+use aenv_types::Id;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
+use crate::Sandboxes;
 use crate::lifecycle::Request;
 use crate::orders::{Inbox, Order};
-use crate::{Sandboxes, lock};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// Calls come in bursts, and each look costs the guest a walk through its processes.

@@ -2,21 +2,21 @@
 
 use std::time::Duration;
 
-use aenv_protocol::connect::Code;
-use aenv_protocol::keyed::{Command, LONGEST_WAIT, PATH, Progress};
-use aenv_store::Id;
+use aenv_guest_protocol::connect::Code;
+use aenv_guest_protocol::keyed::{Command, MAX_WAIT, PATH, Progress};
+use aenv_types::Id;
 
-use crate::agent::{LARGEST_REPLY, Rebuff};
+use crate::agent::{MAX_REPLY, Rebuff};
 use crate::{Error, ProjectSandboxes, Result};
 
 /// Within the minute that proxies commonly wait.
-const PATIENCE: Duration = LONGEST_WAIT.saturating_add(Duration::from_secs(30));
+const TIMEOUT: Duration = MAX_WAIT.saturating_add(Duration::from_secs(30));
 
 impl ProjectSandboxes {
     /// Starts it, unless its key has. Whatever fails, the same call can be made again.
     pub async fn run_once(&self, id: &Id, command: &Command) -> Result<Progress> {
         let agent = self.agent(id).await?;
-        agent.ask(PATH, command, PATIENCE, LARGEST_REPLY).await.map_err(|error| {
+        agent.ask(PATH, command, TIMEOUT, MAX_REPLY).await.map_err(|error| {
             match Rebuff::within(&error).map(|reply| (reply.code, reply.message.clone())) {
                 Some((Code::InvalidArgument | Code::Unauthenticated, message)) => Error::Invalid(message),
                 Some((Code::Unimplemented, _)) => Error::Conflict(format!(

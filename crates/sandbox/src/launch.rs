@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::Egress;
+use aenv_guest_protocol::control::Identity;
 use aenv_net::Namespace;
-use aenv_protocol::control::Identity;
-use aenv_store::{Id, Snapshot};
+use aenv_storaged::{Attach, Layers};
+use aenv_types::{Egress, Id, Snapshot};
 use aenv_vmm::{Guest, Origin, Size, Spec, Vm};
-use aenv_volume::{Attach, Layers};
 use anyhow::{Context, Result};
 
 use crate::link::Link;
 use crate::locks::Subject;
 use crate::machine::Machine;
 use crate::spares::Spare;
-use crate::{Agent, Laps, Node};
+use crate::{Agent, Node, PhaseTimer};
 
 /// Where a VM's network comes from.
 #[derive(Clone, Copy)]
@@ -33,7 +32,7 @@ impl Node {
         origin: Origin<'_>,
         identity: Identity,
         uplink: Uplink<'_>,
-        laps: &mut Laps,
+        timer: &mut PhaseTimer,
     ) -> Result<Machine> {
         let lock = self.locks.try_lock(Subject::Machine(id))?;
         if self.directory(id).exists() {
@@ -42,7 +41,7 @@ impl Node {
         }
         let modules = snapshot.memory.as_ref().and_then(|memory| memory.modules.clone());
         let (size, volumes) = (Size::from(snapshot.shape), self.volumes_of(&snapshot));
-        let (vm, pooled_link) = match self.take_or_spawn(id, size, origin, uplink, laps).await {
+        let (vm, pooled_link) = match self.take_or_spawn(id, size, origin, uplink, timer).await {
             Ok(parts) => parts,
             Err(error) => return self.abandon(id, None, error).await,
         };
@@ -50,10 +49,10 @@ impl Node {
             let files = self.volumes.attach(id, volumes).await?;
             snapshot.memory.iter().for_each(|memory| self.working_sets.prefetch(memory, &files.memory));
             self.record_origin(id, &snapshot)?;
-            laps.end("volumes");
+            timer.end("volumes");
             let (image, disk, memory, changes) = (&files.image, &files.disk, &files.memory, &files.changes);
             let spec = Spec { origin, size, image, disk, memory, changes, disk_rate: Some(self.disk_rate) };
-            self.volumes.unless_stalled(id, vm.load(&spec)).await?.map(|()| laps.end("vmm"))
+            self.volumes.unless_stalled(id, vm.load(&spec)).await?.map(|()| timer.end("vmm"))
         };
         let connecting = async {
             match (uplink, pooled_link) {
@@ -63,7 +62,7 @@ impl Node {
             }
         };
         let (loaded, connected) = tokio::join!(loading, connecting);
-        laps.end("network");
+        timer.end("network");
         let starting = async {
             let (_, link) = (loaded?, connected?);
             // Only now, or a guest that was in the middle of a lookup would find no resolver.
@@ -77,16 +76,22 @@ impl Node {
             Ok(link) => link,
             Err(error) => return self.abandon(id, Some(vm), error).await,
         };
-        laps.end("vmm");
+        timer.end("vmm");
         let machine = Machine::new((id, lock), vm, link, snapshot, modules, identity);
         self.room.enter(&machine);
         Ok(machine)
     }
 
     /// In a namespace that has no way out yet.
-    pub(crate) fn spawn(&self, id: &Id, size: Size, boots: Option<&Guest>, laps: &mut Laps) -> Result<Vm> {
+    pub(crate) fn spawn(
+        &self,
+        id: &Id,
+        size: Size,
+        boots: Option<&Guest>,
+        timer: &mut PhaseTimer,
+    ) -> Result<Vm> {
         let namespace = Namespace::create().context("create a network namespace (see `aenv doctor`)")?;
-        laps.end("network");
+        timer.end("network");
         Vm::spawn(self.vmm.clone(), Some(&self.jail), &self.directory(id), Arc::new(namespace), size, boots)
     }
 
@@ -108,7 +113,7 @@ impl Node {
         size: Size,
         origin: Origin<'_>,
         uplink: Uplink<'_>,
-        laps: &mut Laps,
+        timer: &mut PhaseTimer,
     ) -> Result<(Vm, Option<Arc<Link>>)> {
         if let Uplink::Kept(link) = uplink {
             let (jail, namespace) = (Some(&self.jail), link.namespace.clone());
@@ -126,8 +131,8 @@ impl Node {
             }
             self.release(&own).await;
         }
-        let vm = self.spawn(id, size, boots, laps)?;
-        laps.end("vmm");
+        let vm = self.spawn(id, size, boots, timer)?;
+        timer.end("vmm");
         Ok((vm, None))
     }
 

@@ -8,6 +8,7 @@ mod additions;
 mod adoption;
 mod agent;
 mod blank;
+mod build_vm;
 mod custody;
 mod diff;
 mod ending;
@@ -38,12 +39,10 @@ mod timing;
 mod tokens;
 mod warm;
 mod working_set;
-mod workshop;
 
-use aenv_store::lock;
-
-pub use additions::{Addition, MOST_ADDITIONS};
+pub use additions::{Addition, MAX_ADDITIONS};
 pub use agent::{Agent, Stream};
+pub use build_vm::{BuildVm, Running};
 pub use diff::{Change, Comparison, Difference};
 pub use lifecycle::Refusal;
 pub use limits::check_shape;
@@ -54,19 +53,18 @@ pub use project::{Connected, ForkPoint, ProjectSandboxes};
 pub use room::MemoryUse;
 pub use sandboxes::Sandboxes;
 pub use spares::SpareCount;
-pub use timing::Laps;
-pub use workshop::{Running, Workshop};
+pub use timing::PhaseTimer;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("sandbox {0:?} was not found: check its ID; it may also have ended long ago")]
     NotFound(String),
     #[error("sandbox {id} was not found: {why} (reason: {name})", id = .0, why = ending::in_words(*.1), name = .1.name())]
-    Ended(aenv_store::Id, aenv_catalog::Reason),
+    Ended(aenv_types::Id, aenv_types::Reason),
     #[error("sandbox {0} was not found any more: a kill has cut this request short")]
-    Interrupted(aenv_store::Id),
+    Interrupted(aenv_types::Id),
     #[error("sandbox {0} {1}")]
-    Refused(aenv_store::Id, Refusal),
+    Refused(aenv_types::Id, Refusal),
     /// The request cannot work as it stands.
     #[error("{0}")]
     Invalid(String),
@@ -76,7 +74,7 @@ pub enum Error {
     #[error(
         "the agent of sandbox {0} does not answer ({1:#}): try again; a plain pause and a kill work without it"
     )]
-    Unresponsive(aenv_store::Id, anyhow::Error),
+    Unresponsive(aenv_types::Id, anyhow::Error),
     // Harbor queues its trials only on these words.
     #[error(
         "the host's memory holds the maximum number of concurrent sandboxes: try again, or end or pause some"
@@ -86,8 +84,8 @@ pub enum Error {
     QuotaFull(aenv_catalog::Excess),
     #[error("{0}, and this sandbox alone is more: ask for less, or have it raised with `aenv quota set`")]
     BeyondQuota(aenv_catalog::Excess),
-    #[error("sandbox {0} has {most} requests waiting, which is the limit: try again, with fewer at once", most = limits::MOST_WAITING)]
-    Busy(aenv_store::Id),
+    #[error("sandbox {0} has {most} requests waiting, which is the limit: try again, with fewer at once", most = limits::MAX_WAITING)]
+    Busy(aenv_types::Id),
     #[error("the server is stopping or reloading: try again")]
     Closing,
     #[error(
@@ -95,7 +93,7 @@ pub enum Error {
     )]
     Draining,
     #[error("sandbox {0} has just passed to another node: try again")]
-    Elsewhere(aenv_store::Id),
+    Elsewhere(aenv_types::Id),
     /// The catalog is out of reach, or cannot be written.
     #[error("{0}")]
     Unavailable(String),
@@ -138,7 +136,7 @@ impl Error {
     }
 
     /// For a change to a sandbox's record.
-    fn about(sandbox: &aenv_store::Id, error: aenv_catalog::Error) -> Self {
+    fn about(sandbox: &aenv_types::Id, error: aenv_catalog::Error) -> Self {
         if matches!(error, aenv_catalog::Error::NotOwner) {
             Self::Elsewhere(sandbox.clone())
         } else {
@@ -153,11 +151,4 @@ impl Error {
             _ => Self::Failed(error),
         }
     }
-}
-
-/// Runs file work off the runtime's threads.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
-) -> anyhow::Result<T> {
-    Ok(tokio::task::spawn_blocking(work).await??)
 }

@@ -15,7 +15,7 @@
 
 use std::time::Duration;
 
-use aenv_catalog::{Keep, OnTimeout, Sandbox, State};
+use aenv_types::{Keep, OnTimeout, Sandbox, State};
 use jiff::Timestamp;
 
 #[derive(Clone, Copy, Debug)]

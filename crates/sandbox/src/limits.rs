@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use aenv_catalog::Settings;
-use aenv_protocol::environment;
-use aenv_store::{Shape, Snapshot};
+use aenv_guest_protocol::environment;
+use aenv_types::{Settings, Shape, Snapshot};
 
 use crate::{Error, Result};
 
@@ -13,10 +12,10 @@ const VCPUS: RangeInclusive<u32> = 1..=32;
 const MEMORY_MIB: RangeInclusive<u32> = 192..=256 << 10;
 const DISK_MIB: RangeInclusive<u32> = 64..=1 << 20;
 /// Every list reads it, and every transition writes it.
-const LARGEST_METADATA: usize = 64 << 10;
-const MOST_METADATA: usize = 1000;
+const MAX_METADATA_BYTES: usize = 64 << 10;
+const MAX_METADATA: usize = 1000;
 /// Requests in one sandbox's queue.
-pub(crate) const MOST_WAITING: usize = 1000;
+pub(crate) const MAX_WAITING: usize = 1000;
 
 pub(crate) fn check_settings(settings: &Settings, snapshot: &Snapshot) -> Result<()> {
     check_shape(settings.shape)?;
@@ -64,9 +63,9 @@ fn check_env(own: &BTreeMap<String, String>, inherited: &BTreeMap<String, String
 }
 
 fn check_metadata(metadata: &BTreeMap<String, String>) -> Result<()> {
-    if metadata.len() > MOST_METADATA || bytes_in(metadata) > LARGEST_METADATA {
+    if metadata.len() > MAX_METADATA || bytes_in(metadata) > MAX_METADATA_BYTES {
         return Err(Error::Invalid(format!(
-            "the metadata is over the limit of {MOST_METADATA} entries or 64 KiB: keep large values in files"
+            "the metadata is over the limit of {MAX_METADATA} entries or 64 KiB: keep large values in files"
         )));
     }
     Ok(())

@@ -7,9 +7,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_catalog::Egress;
 use aenv_net::{Namespace, Network};
-use aenv_store::Id;
+use aenv_types::{Egress, Id};
 use anyhow::{Context, Result};
 use tokio::time::sleep;
 use tokio_util::sync::DropGuard;

@@ -9,10 +9,9 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_store::Id;
+use aenv_sync::lock;
+use aenv_types::Id;
 use libc::{c_int, c_short};
-
-use crate::lock;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 

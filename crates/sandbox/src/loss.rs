@@ -3,12 +3,13 @@
 use std::io;
 use std::time::Duration;
 
-use aenv_catalog::{Sandbox, TemplateQuery, Window};
+use aenv_catalog::{TemplateQuery, Window};
 use aenv_image::Converter;
-use aenv_store::{Id, Snapshot};
+use aenv_sync::blocking;
+use aenv_types::{Id, Sandbox, Snapshot};
 
 use crate::actor::Context;
-use crate::{Node, Result, blocking};
+use crate::{Node, Result};
 
 /// The sandbox's callers wait meanwhile. What could not be read in this time is taken to be whole.
 const VERIFY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -61,7 +62,9 @@ impl Node {
         let (converter, layers) = (Converter::new(self.store.clone(), &self.scratch), layers.to_vec());
         let reading = blocking(move || {
             let reader = converter.reader().map_err(io::Error::other)?;
-            Ok(layers.iter().any(|id| reader.verify(id).is_err_and(|error| aenv_store::is_damage(&error))))
+            io::Result::Ok(
+                layers.iter().any(|id| reader.verify(id).is_err_and(|error| aenv_store::is_damage(&error))),
+            )
         });
         matches!(tokio::time::timeout(VERIFY_TIMEOUT, reading).await, Ok(Ok(true)))
     }

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::Sandbox;
-use aenv_protocol::connect::Code;
-use aenv_protocol::control::{Addition, Identity, Mount, Partition};
-use aenv_store::{Id, ImageLayer, Snapshot};
+use aenv_guest_protocol::connect::Code;
+use aenv_guest_protocol::control::{Addition, Identity, Mount, Partition};
+use aenv_types::{Id, ImageLayer, Sandbox, Snapshot};
 use aenv_vmm::Vm;
 use anyhow::{Result, anyhow};
 
@@ -119,7 +118,7 @@ impl Machine {
             .map(|(place, layer)| Partition {
                 offset: place.offset,
                 size: layer.size,
-                filesystem: place.foreign.map(|foreign| foreign.filesystem),
+                filesystem: place.registry_image.map(|registry_image| registry_image.filesystem),
                 added: layer
                     .added
                     .as_ref()

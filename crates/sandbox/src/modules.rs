@@ -5,10 +5,11 @@ use std::io::{self, BufReader, BufWriter, Seek};
 use std::path::Path;
 
 use aenv_image::{Converter, Digest, Recipe};
-use aenv_store::ImageLayer;
+use aenv_sync::blocking;
+use aenv_types::ImageLayer;
 use anyhow::{Context, Result};
 
-use crate::{Node, blocking};
+use crate::Node;
 
 impl Node {
     /// Those of the kernel that this node boots, unless it has none. They are converted again if the store, which may

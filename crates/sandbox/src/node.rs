@@ -6,14 +6,15 @@ use std::process::Command;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use aenv_catalog::{Keep, Project};
 use aenv_cluster::RecentLayers;
+use aenv_guest_protocol::control::Identity;
 use aenv_net::Network;
-use aenv_protocol::control::Identity;
-use aenv_store::{Added, Id, InUse, Memory, Platform, Snapshot, Store};
+use aenv_storaged::{Layers, Sealed, Volumes};
+use aenv_store::Store;
+use aenv_sync::{InUse, blocking, lock};
 use aenv_template::Logins;
+use aenv_types::{Added, Id, Keep, Memory, Platform, Project, Snapshot};
 use aenv_vmm::{DiskRate, Guest, Jail, Origin, Saved, Vm, Vmm};
-use aenv_volume::{Layers, Sealed, Volumes};
 use anyhow::Context;
 use tokio::sync::Semaphore;
 
@@ -27,7 +28,7 @@ use crate::standby::Standbys;
 use crate::starts::Starts;
 use crate::warm::Warm;
 use crate::working_set::WorkingSets;
-use crate::{Error, Laps, Result, blocking, lock};
+use crate::{Error, PhaseTimer, Result};
 
 pub struct NodeConfig {
     /// Tells this server from others that use the store.
@@ -181,7 +182,7 @@ impl Node {
 
     pub async fn manifest(&self, id: &Id) -> Result<Snapshot> {
         let (store, id) = (self.store.clone(), id.clone());
-        blocking(move || store.manifest(&id)).await.map_err(Error::of_store)
+        blocking(move || store.manifest(&id)).await.map_err(|error| Error::of_store(error.into()))
     }
 
     /// Whether the manifest is whole, here or in the store.
@@ -209,7 +210,7 @@ impl Node {
         &self,
         Start { id, project, identity, uplink }: Start<'_>,
         mut snapshot: Snapshot,
-        laps: &mut Laps,
+        timer: &mut PhaseTimer,
     ) -> Result<Machine> {
         let from_blank = snapshot.memory.is_none();
         let memory = match snapshot.memory.take() {
@@ -221,15 +222,16 @@ impl Node {
             snapshot.disk.push(self.blank_disk(snapshot.shape).await?);
         }
         let (store, state) = (self.store.clone(), memory.state.clone());
-        let state = blocking(move || store.state(&state)).await.map_err(Error::of_store)?;
+        let state =
+            blocking(move || store.state(&state)).await.map_err(|error| Error::of_store(error.into()))?;
         snapshot.memory = Some(memory);
         self.logins.fetch(&snapshot.image).await?;
         lock(&self.recent_layers).add(&snapshot);
-        laps.end("store");
+        timer.end("store");
 
         let _turn = self.starts.admit(project).await?;
-        laps.end("queue");
-        let launched = self.launch(id, snapshot, Origin::State(&state), identity, uplink, laps).await;
+        timer.end("queue");
+        let launched = self.launch(id, snapshot, Origin::State(&state), identity, uplink, timer).await;
         let mut machine = launched.map_err(Error::of_store)?;
         if let Uplink::Kept(_) = uplink {
             // The guest may have answered on its connections already, so it must not be restored a second time.
@@ -250,7 +252,7 @@ impl Node {
             self.stop(machine).await;
             return Err(error);
         }
-        laps.end("guest");
+        timer.end("guest");
         Ok(machine)
     }
 
@@ -259,26 +261,26 @@ impl Node {
         &self,
         machine: &mut Machine,
         keep: Keep,
-        laps: &mut Laps,
+        timer: &mut PhaseTimer,
     ) -> anyhow::Result<Snapshot> {
         self.volumes.check_for_capture()?;
         if keep == Keep::DiskOnly {
             machine.freeze_disk().await?;
-            laps.end("guest");
+            timer.end("guest");
         }
         machine.stand_still().await?;
         let mut saved = match keep {
             Keep::Everything => Some(machine.vm.save().await?),
             Keep::DiskOnly => None,
         };
-        laps.end("vmm");
+        timer.end("vmm");
         if let Some(memory) = saved.as_mut().and_then(|saved| saved.unwritten.take()) {
             self.volumes.copy_changes(&machine.id, memory).await.context("store the guest's memory")?;
         }
         machine.vm.flush_disk().await?;
         let Sealed { layers: Layers { disk, memory: layers }, added } =
             self.volumes.seal(&machine.id).await?;
-        laps.end("volumes");
+        timer.end("volumes");
         let Some(Saved { state, .. }) = saved else {
             return Ok(Snapshot {
                 disk,

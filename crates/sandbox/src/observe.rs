@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use aenv_protocol::control::Usage;
-use aenv_store::Id;
+use aenv_guest_protocol::control::Usage;
+use aenv_types::Id;
 use jiff::Timestamp;
 
 use crate::lifecycle::{Request, after};

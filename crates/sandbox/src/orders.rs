@@ -3,14 +3,14 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-use aenv_catalog::{Egress, Reservation, Sandbox, Template};
-use aenv_store::{Id, Snapshot};
+use aenv_catalog::Reservation;
+use aenv_types::{Egress, Id, Sandbox, Snapshot, Template};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep_until};
 
 use crate::lifecycle::{Request, Step};
 use crate::machine::Machine;
-use crate::{Agent, Laps, Result};
+use crate::{Agent, PhaseTimer, Result};
 
 pub(crate) enum Order {
     /// Make this record true, with its deadline that far from the moment it runs.
@@ -55,13 +55,13 @@ pub(crate) struct Outcome {
     /// The manifest of its latest capture.
     pub(crate) snapshot: Id,
     pub(crate) agent: Option<Agent>,
-    pub(crate) laps: Laps,
+    pub(crate) timer: PhaseTimer,
 }
 
 impl Outcome {
     /// Adds its phases to a caller's.
-    pub(crate) fn timed(mut self, laps: &mut Laps) -> Self {
-        laps.include(self.laps.take());
+    pub(crate) fn timed(mut self, timer: &mut PhaseTimer) -> Self {
+        timer.include(self.timer.take());
         self
     }
 }
@@ -69,7 +69,7 @@ impl Outcome {
 pub(crate) type Reply = oneshot::Sender<Result<Outcome>>;
 
 /// How long a kill waits for the orders before it, and then for the VM to be gone.
-pub(crate) const KILL_PATIENCE: Duration = Duration::from_secs(5);
+pub(crate) const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The senders' end of a task's queue.
 pub(crate) struct Inbox {
@@ -121,7 +121,7 @@ impl Kills {
 
     /// Returns once a kill has waited for long enough.
     pub(crate) async fn overdue(&self) {
-        sleep_until(self.oldest().await + KILL_PATIENCE).await;
+        sleep_until(self.oldest().await + KILL_TIMEOUT).await;
     }
 
     /// A kill that has left the queue interrupts nothing more, even if it fails.

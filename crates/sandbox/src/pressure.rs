@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use aenv_store::Id;
+use aenv_types::Id;
 use tokio::time::sleep;
 
 use crate::Sandboxes;

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use aenv_catalog::{Demand, Egress, Keep, Project, ProjectCatalog, Sandbox, Settings, State, Template};
-use aenv_store::{Holder, Id, Root, Snapshot, random_hex};
+use aenv_catalog::{Demand, ProjectCatalog};
+use aenv_types::{
+    Egress, GcRoot, Holder, Id, Keep, Project, Sandbox, Settings, Snapshot, State, Template, random_hex,
+};
 use anyhow::Context as _;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -13,7 +15,7 @@ use crate::ending::missing;
 use crate::lifecycle::{Request, Step};
 use crate::limits::check_settings;
 use crate::orders::{Order, Outcome, Source};
-use crate::{Agent, Error, Laps, Result, Sandboxes, quota};
+use crate::{Agent, Error, PhaseTimer, Result, Sandboxes, quota};
 
 /// One project's sandboxes. To it, no other's exist.
 #[derive(Clone)]
@@ -48,21 +50,21 @@ impl ProjectSandboxes {
         (template, additions): (&Id, Vec<Addition>),
         settings: Settings,
         timeout: Duration,
-        laps: &mut Laps,
+        timer: &mut PhaseTimer,
     ) -> Result<Sandbox> {
         let node = &self.all.context.node;
         let (is_plain, blend) = (additions.is_empty(), additions::name_of(template, &additions));
         let captured = additions::stack(node.manifest(template).await?, additions)?;
         check_settings(&settings, &captured)?;
-        laps.end("store");
+        timer.end("store");
         // Its template alone would lack the additions.
         let fallback = |manifest: &Id| (!is_plain).then(|| manifest.clone());
         if captured.memory.is_some() {
-            return self.start(template, captured, settings, None, timeout, laps).await;
+            return self.start(template, captured, settings, None, timeout, timer).await;
         }
         if let Some((manifest, warm)) = node.warm.find(&blend, settings.shape) {
             let sandbox =
-                self.start(&manifest, warm.clone(), settings, fallback(&manifest), timeout, laps).await?;
+                self.start(&manifest, warm.clone(), settings, fallback(&manifest), timeout, timer).await?;
             node.want_standby(manifest, warm);
             return Ok(sandbox);
         }
@@ -73,7 +75,7 @@ impl ProjectSandboxes {
             node.store.put_manifest(&cold).context("store the manifest")?
         };
         let sandbox =
-            self.start(&manifest, cold.clone(), settings, fallback(&manifest), timeout, laps).await?;
+            self.start(&manifest, cold.clone(), settings, fallback(&manifest), timeout, timer).await?;
         if node.warm.has_become_hot(&blend, cold.shape) && !self.all.is_closing() {
             self.all.actors.spawn(node.clone().warm_up(blend, cold));
         }
@@ -87,12 +89,12 @@ impl ProjectSandboxes {
         settings: Settings,
         fallback: Option<Id>,
         timeout: Duration,
-        laps: &mut Laps,
+        timer: &mut PhaseTimer,
     ) -> Result<Sandbox> {
         self.all.context.node.refuse_if_draining()?;
         let fresh = Id::random();
         let reservation = quota::admit(&self.catalog, &fresh, Demand::NewSandbox(settings.shape)).await?;
-        laps.end("queue");
+        timer.end("queue");
         let standby = self.all.context.node.take_standby(snapshot).await;
         let (id, now) = (standby.as_ref().map_or(fresh, |it| it.id.clone()), Timestamp::now());
         let sandbox = Sandbox {
@@ -104,7 +106,7 @@ impl ProjectSandboxes {
             traffic_token: settings.ingress.is_private.then(|| random_hex(32)),
             history: Vec::new(),
             captures: Default::default(),
-            harm: None,
+            fault: None,
             fallbacks: fallback.into_iter().collect(),
             rolled_back: None,
             node: None,
@@ -113,7 +115,7 @@ impl ProjectSandboxes {
         };
         let source = standby.map_or(Source::Snapshot(captured), Source::Standby);
         let create = Order::Create(Box::new((sandbox, source, reservation)), timeout);
-        Ok(self.all.order(&id, create).await?.timed(laps).sandbox)
+        Ok(self.all.order(&id, create).await?.timed(timer).sandbox)
     }
 
     pub async fn get(&self, id: &Id) -> Result<Sandbox> {
@@ -129,16 +131,22 @@ impl ProjectSandboxes {
         id: &Id,
         timeout: Duration,
         keep: Keep,
-        laps: &mut Laps,
+        timer: &mut PhaseTimer,
     ) -> Result<Connected> {
         let Outcome { sandbox, step, .. } =
-            self.apply(id, Request::Connect(timeout, keep)).await?.timed(laps);
+            self.apply(id, Request::Connect(timeout, keep)).await?.timed(timer);
         Ok(Connected { sandbox, was_restored: matches!(step, Step::Restore { .. }) })
     }
 
     /// Unlike [`Self::connect`], refuses a sandbox that runs.
-    pub async fn resume(&self, id: &Id, timeout: Duration, keep: Keep, laps: &mut Laps) -> Result<Sandbox> {
-        Ok(self.apply(id, Request::Resume(timeout, keep)).await?.timed(laps).sandbox)
+    pub async fn resume(
+        &self,
+        id: &Id,
+        timeout: Duration,
+        keep: Keep,
+        timer: &mut PhaseTimer,
+    ) -> Result<Sandbox> {
+        Ok(self.apply(id, Request::Resume(timeout, keep)).await?.timed(timer).sandbox)
     }
 
     pub async fn set_timeout(&self, id: &Id, timeout: Duration) -> Result<()> {
@@ -163,8 +171,8 @@ impl ProjectSandboxes {
         self.order(id, Order::SetIdle(time)).await.map(drop)
     }
 
-    pub async fn pause(&self, id: &Id, keep: Keep, laps: &mut Laps) -> Result<()> {
-        self.capture(id, keep, Request::Pause(keep)).await.map(|outcome| drop(outcome.timed(laps)))
+    pub async fn pause(&self, id: &Id, keep: Keep, timer: &mut PhaseTimer) -> Result<()> {
+        self.capture(id, keep, Request::Pause(keep)).await.map(|outcome| drop(outcome.timed(timer)))
     }
 
     /// Fails if the sandbox runs and its agent does not answer.
@@ -180,19 +188,24 @@ impl ProjectSandboxes {
     }
 
     /// Back in place, with its ID, tokens, settings and deadline. One that is paused stays so.
-    pub async fn roll_back(&self, id: &Id, target: Template, laps: &mut Laps) -> Result<Sandbox> {
+    pub async fn roll_back(&self, id: &Id, target: Template, timer: &mut PhaseTimer) -> Result<Sandbox> {
         let snapshot = self.all.context.node.manifest(&target.snapshot).await?;
         check_settings(&self.get(id).await?.settings, &snapshot)?;
-        laps.end("store");
-        Ok(self.order(id, Order::RollBack(Box::new((target, snapshot)))).await?.timed(laps).sandbox)
+        timer.end("store");
+        Ok(self.order(id, Order::RollBack(Box::new((target, snapshot)))).await?.timed(timer).sandbox)
     }
 
     /// Returns a manifest that stands without the sandbox, with the variables that it was created with.
-    pub async fn checkpoint(&self, id: &Id, keep: Keep, laps: &mut Laps) -> Result<(Sandbox, Snapshot)> {
+    pub async fn checkpoint(
+        &self,
+        id: &Id,
+        keep: Keep,
+        timer: &mut PhaseTimer,
+    ) -> Result<(Sandbox, Snapshot)> {
         let is_synced = keep == Keep::Everything && self.sync(id).await?;
-        laps.end("guest");
+        timer.end("guest");
         let Outcome { sandbox, snapshot, .. } =
-            self.capture(id, keep, Request::Capture(keep)).await?.timed(laps);
+            self.capture(id, keep, Request::Capture(keep)).await?.timed(timer);
         let mut snapshot = self.all.context.node.manifest(&snapshot).await?.synced_if(is_synced);
         snapshot.image.defaults.env.extend(sandbox.settings.env.clone());
         Ok((sandbox, snapshot))
@@ -213,26 +226,27 @@ impl ProjectSandboxes {
     }
 
     /// A fork is this one capture, and then a [`Self::start_child`] for each copy.
-    pub async fn fork_point(&self, id: &Id, laps: &mut Laps) -> Result<ForkPoint> {
+    pub async fn fork_point(&self, id: &Id, timer: &mut PhaseTimer) -> Result<ForkPoint> {
         let Outcome { sandbox, snapshot, .. } =
-            self.apply(id, Request::Capture(Keep::Everything)).await?.timed(laps);
+            self.apply(id, Request::Capture(Keep::Everything)).await?.timed(timer);
         // A root of its own, since the parent's may move on before the children have theirs.
         let node = &self.all.context.node;
         let captured = node.manifest(&snapshot).await?;
         let point = node.store.put_manifest(&captured).context("store the manifest")?;
-        let root = Root {
+        let root = GcRoot {
             manifests: vec![point.clone()],
             holder: Holder::Ended { at: std::time::SystemTime::now() },
         };
         node.store.put_root(&point, &root).context("store the fork point")?;
-        laps.end("store");
+        timer.end("store");
         let settings = Settings { descent: Some(sandbox.as_parent()), ..sandbox.settings };
         Ok(ForkPoint { manifest: point, captured, settings })
     }
 
     pub async fn start_child(&self, point: ForkPoint, timeout: Duration) -> Result<Sandbox> {
         let ForkPoint { manifest, captured, settings } = point;
-        self.start(&manifest, captured, settings, Some(manifest.clone()), timeout, &mut Laps::start()).await
+        self.start(&manifest, captured, settings, Some(manifest.clone()), timeout, &mut PhaseTimer::start())
+            .await
     }
 
     /// A disk is whole without its memory only once the guest has written everything to it.

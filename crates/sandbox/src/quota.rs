@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Demand, ProjectCatalog, Reservation};
-use aenv_store::Id;
+use aenv_types::Id;
 
 use crate::{Error, Result};
 
 /// Long enough for a kill or a pause that is under way. The SDKs try four times within their minute.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 /// Room may be made on another node, so only the catalog can tell.
 const BETWEEN_TRIES: Duration = Duration::from_millis(250);
 
@@ -18,7 +18,7 @@ pub(crate) async fn admit(catalog: &ProjectCatalog, sandbox: &Id, demand: Demand
         match catalog.reserve(sandbox, demand).await? {
             Ok(reservation) => return Ok(reservation),
             Err(excess) if excess.is_hopeless() => return Err(Error::BeyondQuota(excess)),
-            Err(excess) if began.elapsed() >= PATIENCE => return Err(Error::QuotaFull(excess)),
+            Err(excess) if began.elapsed() >= TIMEOUT => return Err(Error::QuotaFull(excess)),
             Err(_) => tokio::time::sleep(BETWEEN_TRIES).await,
         }
     }

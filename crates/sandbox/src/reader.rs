@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::{Egress, Keep, Project};
-use aenv_protocol::control::Identity;
-use aenv_store::{Id, Shape, Snapshot};
+use aenv_guest_protocol::control::Identity;
+use aenv_types::{Egress, Id, Keep, Project, Shape, Snapshot};
 use anyhow::Context;
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt, stream};
@@ -13,7 +12,7 @@ use http_body_util::BodyExt;
 use crate::launch::Uplink;
 use crate::machine::Machine;
 use crate::node::Start;
-use crate::{Error, Laps, Node, Result};
+use crate::{Error, Node, PhaseTimer, Result};
 
 /// A blank, with no network, that has mounted a snapshot's disks. It ends when it is dropped, and its writes with it.
 pub(crate) struct Reader {
@@ -69,7 +68,7 @@ impl Node {
         // In a task of its own, so that the VM ends even if the caller hangs up.
         let flushing = tokio::spawn(async move {
             let mut copy = node.start_offline(&project, snapshot).await?;
-            let flushed = node.capture(&mut copy, Keep::DiskOnly, &mut Laps::start()).await;
+            let flushed = node.capture(&mut copy, Keep::DiskOnly, &mut PhaseTimer::start()).await;
             node.stop(copy).await;
             Ok(flushed?)
         });
@@ -93,6 +92,6 @@ impl Node {
             Identity { working_dir: snapshot.image.defaults.working_dir.clone(), ..Identity::default() };
         let uplink = Uplink::New(&Egress::offline());
         let start = Start { id: &Id::random(), project: Some(project), identity, uplink };
-        self.restore(start, snapshot, &mut Laps::start()).await
+        self.restore(start, snapshot, &mut PhaseTimer::start()).await
     }
 }

@@ -8,14 +8,15 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_cluster::{COST_OF_A_START, Load};
-use aenv_process::{HostMemory, Usage};
-use aenv_store::Id;
+use aenv_host::{HostMemory, Usage};
+use aenv_sync::lock;
+use aenv_types::Id;
 
 use crate::agent::Calls;
 use crate::eviction::Eviction;
 use crate::locks::{Locks, Subject};
 use crate::machine::Machine;
-use crate::{Error, Node, Result, lock};
+use crate::{Error, Node, Result};
 
 const BETWEEN_TRIES: Duration = Duration::from_millis(100);
 /// A process that has been replaced no longer measures by the clock, and may still have starts to finish.

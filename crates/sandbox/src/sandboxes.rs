@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Catalog, Sandbox, State};
-use aenv_store::Id;
+use aenv_catalog::Catalog;
+use aenv_sync::lock;
 use aenv_template::Templates;
+use aenv_types::{Id, Sandbox, State};
 use futures_util::FutureExt;
 use jiff::Timestamp;
 use tokio::sync::oneshot;
@@ -14,13 +15,13 @@ use tokio_util::task::TaskTracker;
 
 use crate::actor::{self, Context};
 use crate::lifecycle::Request;
-use crate::limits::MOST_WAITING;
+use crate::limits::MAX_WAITING;
 use crate::orders::{Inbox, Inboxes, Order, Outcome};
-use crate::{Agent, Error, Node, Result, lock};
+use crate::{Agent, Error, Node, Result};
 
 /// How long a paused sandbox may outlast its retention.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(2);
-const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// One sweep in this many also asks the volume server what it has.
 const THOROUGH_SWEEPS: u32 = 10;
@@ -122,7 +123,7 @@ impl Sandboxes {
         let Node { store, volumes, .. } = &*self.context.node;
         while !self.is_empty()
             && let Err(error) = tokio::select! {
-                flushed = store.flush(RELEASE_PATIENCE) => flushed,
+                flushed = store.flush(RELEASE_TIMEOUT) => flushed,
                 _ = volumes.lost() => return,
             }
         {
@@ -130,7 +131,7 @@ impl Sandboxes {
         }
         // Each task lets go of its sandbox once that is in the store.
         self.actors.close();
-        let _ = timeout(RELEASE_PATIENCE, self.actors.wait()).await;
+        let _ = timeout(RELEASE_TIMEOUT, self.actors.wait()).await;
     }
 
     /// One that this fails for sleeps on.
@@ -236,7 +237,7 @@ impl Sandboxes {
         if self.is_closing() && !is_late_create {
             return Err(Error::Closing);
         }
-        if inboxes.get(id).is_some_and(|inbox| inbox.waiting() >= MOST_WAITING) && !order.is_kill() {
+        if inboxes.get(id).is_some_and(|inbox| inbox.waiting() >= MAX_WAITING) && !order.is_kill() {
             return Err(Error::Busy(id.clone()));
         }
         Ok(self.post(&mut inboxes, id, order))

@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_catalog::Egress;
-use aenv_store::Id;
+use aenv_sync::lock;
+use aenv_types::{Egress, Id};
 use aenv_vmm::{Size, Vm};
 use anyhow::Context;
 use tokio::sync::Notify;
@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::link::Link;
 use crate::locks::{Lock, Subject};
-use crate::{Error, Laps, Node, Result, lock};
+use crate::{Error, Node, PhaseTimer, Result};
 
 const LIFETIME: Duration = Duration::from_secs(3600);
 /// A new sandbox's first command should not share a CPU with the making of its successor.
@@ -125,7 +125,7 @@ impl Node {
         let _turn = self.starts.admit(None).await?;
         let id = Id::random();
         let lock = self.locks.try_lock(Subject::Machine(&id)).context("lock the VM")?;
-        let vm = match self.spawn(&id, size, None, &mut Laps::start()) {
+        let vm = match self.spawn(&id, size, None, &mut PhaseTimer::start()) {
             Ok(vm) => vm,
             Err(error) => return Ok(self.abandon(&id, None, error).await?),
         };

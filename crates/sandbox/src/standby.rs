@@ -6,15 +6,15 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use aenv_catalog::Egress;
-use aenv_protocol::control::Identity;
-use aenv_store::{Id, Snapshot};
+use aenv_guest_protocol::control::Identity;
+use aenv_sync::lock;
+use aenv_types::{Egress, Id, Snapshot};
 use anyhow::Result;
 
 use crate::launch::Uplink;
 use crate::machine::Machine;
 use crate::node::Start;
-use crate::{Laps, Node, lock, warm};
+use crate::{Node, PhaseTimer, warm};
 
 /// Only one that has waited this long makes way. So many templates that take turns waste few restores.
 const TENURE: Duration = Duration::from_secs(60);
@@ -83,20 +83,20 @@ impl Node {
         mut machine: Machine,
         identity: Identity,
         egress: &Egress,
-        laps: &mut Laps,
+        timer: &mut PhaseTimer,
     ) -> Result<Machine> {
         self.room.enter(&machine);
         machine.identity = identity;
         let assigning = async {
             machine.link.reassign(egress).await?;
-            laps.end("network");
+            timer.end("network");
             machine.proceed().await
         };
         if let Err(error) = assigning.await {
             self.stop(machine).await;
             return Err(error);
         }
-        laps.end("guest");
+        timer.end("guest");
         Ok(machine)
     }
 
@@ -128,7 +128,7 @@ impl Node {
     async fn make_standby(&self, warm: Snapshot) -> Result<Machine> {
         let uplink = Uplink::New(&Egress::default());
         let start = Start { id: &Id::random(), project: None, identity: warm::identity(&warm), uplink };
-        let mut machine = self.restore(start, warm, &mut Laps::start()).await?;
+        let mut machine = self.restore(start, warm, &mut PhaseTimer::start()).await?;
         self.room.leave(&machine.id);
         match machine.stand_still().await {
             Ok(()) => Ok(machine),

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_catalog::Project;
-use aenv_store::FairSemaphore;
+use aenv_sync::FairSemaphore;
+use aenv_types::Project;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::Result;

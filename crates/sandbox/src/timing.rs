@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 /// Phases follow each other with no gap, so they add up to the whole. One that recurs is summed.
-pub struct Laps {
+pub struct PhaseTimer {
     phases: Vec<(&'static str, Duration)>,
     last_end: Instant,
 }
 
-impl Laps {
+impl PhaseTimer {
     pub fn start() -> Self {
         Self { phases: Vec::new(), last_end: Instant::now() }
     }
@@ -52,16 +52,16 @@ mod tests {
 
     #[test]
     fn phases_add_up_to_the_whole_even_across_tasks() {
-        let mut laps = Laps::start();
-        let start = laps.last_end;
-        laps.end("store");
-        let mut other = Laps::start();
+        let mut timer = PhaseTimer::start();
+        let start = timer.last_end;
+        timer.end("store");
+        let mut other = PhaseTimer::start();
         ["vmm", "store"].into_iter().for_each(|phase| other.end(phase));
-        laps.include(other);
+        timer.include(other);
         assert_eq!(
-            laps.phases().iter().map(|(name, _)| *name).collect::<Vec<_>>(),
+            timer.phases().iter().map(|(name, _)| *name).collect::<Vec<_>>(),
             ["store", "queue", "vmm"]
         );
-        assert_eq!(laps.total(), laps.last_end - start);
+        assert_eq!(timer.total(), timer.last_end - start);
     }
 }

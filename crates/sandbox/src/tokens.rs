@@ -1,6 +1,8 @@
 //! Sandboxes' IDs with their access tokens, for finding the one that has signed a URL.
 
-use crate::{Result, Sandboxes, lock};
+use aenv_sync::lock;
+
+use crate::{Result, Sandboxes};
 
 impl Sandboxes {
     /// Of those that run on this node. It asks the catalog nothing.

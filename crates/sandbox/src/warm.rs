@@ -6,19 +6,19 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
-use aenv_catalog::{Egress, Keep};
-use aenv_protocol::control::Identity;
-use aenv_store::{Defaults, Holder, Id, Root, Shape, Snapshot};
+use aenv_guest_protocol::control::Identity;
+use aenv_sync::lock;
+use aenv_types::{Defaults, Egress, GcRoot, Holder, Id, Keep, Shape, Snapshot};
 use anyhow::Result;
 
 use crate::launch::Uplink;
 use crate::node::Start;
-use crate::{Laps, Node, lock};
+use crate::{Node, PhaseTimer};
 
 /// A template is hot after this many starts within a lifetime.
 const STARTS: u32 = 3;
 pub(crate) const LIFETIME: Duration = Duration::from_secs(3600);
-const MOST_TRACKED: usize = 4096;
+const MAX_TRACKED: usize = 4096;
 
 #[derive(Default)]
 pub(crate) struct Warm(Mutex<HashMap<(Id, Shape), Heat>>);
@@ -40,7 +40,7 @@ impl Warm {
     pub(crate) fn has_become_hot(&self, template: &Id, shape: Shape) -> bool {
         let mut all = lock(&self.0);
         // Most templates are started once, and must not crowd out those that are warm.
-        let is_crowded = all.len() >= MOST_TRACKED;
+        let is_crowded = all.len() >= MAX_TRACKED;
         all.retain(|_, heat| heat.since.elapsed() < LIFETIME && (!is_crowded || heat.starts >= STARTS));
         let new = Heat { since: Instant::now(), starts: 0, warm: None };
         let heat = all.entry((template.clone(), shape)).or_insert(new);
@@ -65,16 +65,16 @@ impl Node {
     }
 
     async fn capture_mounted(&self, cold: Snapshot) -> Result<(Id, Snapshot)> {
-        let laps = &mut Laps::start();
+        let timer = &mut PhaseTimer::start();
         let uplink = Uplink::New(&Egress::offline());
         let start = Start { id: &Id::random(), project: None, identity: identity(&cold), uplink };
-        let mut machine = self.restore(start, cold, laps).await?;
-        let captured = self.capture(&mut machine, Keep::Everything, laps).await;
+        let mut machine = self.restore(start, cold, timer).await?;
+        let captured = self.capture(&mut machine, Keep::Everything, timer).await;
         self.stop(machine).await;
 
         let warm = captured?;
         let (manifest, until) = (self.store.put_manifest(&warm)?, SystemTime::now() + LIFETIME);
-        let root = Root { manifests: vec![manifest.clone()], holder: Holder::RunningSandbox { until } };
+        let root = GcRoot { manifests: vec![manifest.clone()], holder: Holder::RunningSandbox { until } };
         self.store.put_root(&manifest, &root)?;
         Ok((manifest, warm))
     }
@@ -89,8 +89,8 @@ mod tests {
         let (warm, hot, shape) = (Warm::default(), Id::random(), Shape::default());
         let start = |template: &Id| warm.has_become_hot(template, shape);
         assert_eq!([(); 4].map(|()| start(&hot)), [false, false, true, false]);
-        assert!((0..MOST_TRACKED).all(|_| !start(&Id::random())));
-        assert!(lock(&warm.0).len() < MOST_TRACKED);
+        assert!((0..MAX_TRACKED).all(|_| !start(&Id::random())));
+        assert!(lock(&warm.0).len() < MAX_TRACKED);
         assert_eq!([(); 4].map(|()| start(&hot)), [false; 4]);
     }
 }

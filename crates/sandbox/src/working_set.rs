@@ -9,13 +9,12 @@ use std::num::NonZero;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use aenv_process::Run;
-use aenv_store::{Id, Memory};
+use aenv_host::Run;
+use aenv_sync::lock;
+use aenv_types::{Id, Memory};
 use aenv_vmm::Vm;
 use rustix::fs::Advice;
 use tokio::task::spawn_blocking;
-
-use crate::lock;
 
 /// The kernel reads no more for one piece of advice.
 const READ_AHEAD: usize = 128 << 10;

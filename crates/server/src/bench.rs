@@ -3,9 +3,9 @@
 use std::io::Write;
 use std::process::ExitCode;
 
+use aenv_api_types::Info;
 use aenv_bench::{Client, Floor};
 use aenv_client::Credentials;
-use aenv_messages::Info;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 

@@ -9,8 +9,9 @@ use aenv_catalog::Catalog;
 use aenv_client::local::{read_text, variable, write_private};
 use aenv_cluster::{Address, Cluster, Profile, key_hash};
 use aenv_sandbox::{Node, Sandboxes};
-use aenv_store::{Id, Store};
+use aenv_store::Store;
 use aenv_template::Templates;
+use aenv_types::Id;
 use anyhow::{Context, Result, ensure};
 
 use crate::config::Membership;

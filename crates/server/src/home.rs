@@ -4,7 +4,8 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use aenv_client::local::{KEY_FILE, URL_FILE, private_directory, read_text, variable, write_private};
-use aenv_store::{Ballast, Id};
+use aenv_store::Ballast;
+use aenv_types::Id;
 use anyhow::{Context, Result, bail, ensure};
 
 /// What a start gets on a full disk, for the few small files and directories that it makes.

@@ -1,10 +1,11 @@
 //! `aenv migrate`, which brings a single node's data into a cluster.
 
-use aenv_catalog::{Catalog, Location, State};
+use aenv_catalog::{Catalog, Location};
 use aenv_client::local::read_text;
+use aenv_storaged::Volumes;
 use aenv_store::Store;
 use aenv_template::Logins;
-use aenv_volume::Volumes;
+use aenv_types::State;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use aenv_client::local::{read_text, write_private};
-use aenv_store::Id;
+use aenv_types::Id;
 use anyhow::{Context, Result};
 use rcgen::{
     BasicConstraints, CertificateParams, CidrSubnet, DnType, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa,

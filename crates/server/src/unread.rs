@@ -16,8 +16,8 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 /// Past these, a new connection is cheaper than the rest of the body.
-const MOST_BYTES: usize = 1 << 20;
-const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_BYTES: usize = 1 << 20;
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Has `routes` answer. What they dropped of the body is then read, or else the reply says that the connection ends.
 pub(crate) async fn answer<S, B>(routes: S, request: Request<Incoming>) -> Result<Response<B>, S::Error>
@@ -38,8 +38,8 @@ where
 
 /// Whether it reached the end.
 async fn discard(rest: Incoming) -> bool {
-    rest.size_hint().lower() <= MOST_BYTES as u64
-        && matches!(timeout(PATIENCE, Limited::new(rest, MOST_BYTES).collect()).await, Ok(Ok(_)))
+    rest.size_hint().lower() <= MAX_BYTES as u64
+        && matches!(timeout(TIMEOUT, Limited::new(rest, MAX_BYTES).collect()).await, Ok(Ok(_)))
 }
 
 /// A body that goes back to its lender if it is dropped before its end.

@@ -5,11 +5,12 @@
 
 use std::io;
 
+use aenv_types::{GcRoot, Id};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::store::WIDTH;
-use crate::{Id, Root, Shelf, Store, in_parallel};
+use crate::{Shelf, Store, in_parallel};
 
 #[derive(Serialize, Deserialize)]
 struct RollCall {
@@ -71,7 +72,7 @@ impl Store {
     }
 
     /// Writes the adopter's `new` roots straight to the bucket, and then records that they succeed the `old` ones.
-    pub fn adopt(&self, old: Vec<Id>, new: impl Iterator<Item = (Id, Root)> + Send) -> io::Result<()> {
+    pub fn adopt(&self, old: Vec<Id>, new: impl Iterator<Item = (Id, GcRoot)> + Send) -> io::Result<()> {
         in_parallel(new, WIDTH, |(id, root)| self.replace(Shelf::Roots, &id, &root))?;
         if old.is_empty() {
             return Ok(());
@@ -81,7 +82,7 @@ impl Store {
 
     /// Ends `roots`, which are those of the adoption that no server uses, and then deletes the adoption.
     pub fn end_adoption(&self, adoption: &Id, roots: &[Id]) -> io::Result<()> {
-        in_parallel(roots, WIDTH, |id| match self.stored::<Root>(Shelf::Roots, id)? {
+        in_parallel(roots, WIDTH, |id| match self.stored::<GcRoot>(Shelf::Roots, id)? {
             Some(root) if !root.has_ended() => self.replace(Shelf::Roots, id, &root.ended()),
             _ => Ok(()),
         })?;

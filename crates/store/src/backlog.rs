@@ -8,8 +8,11 @@ use std::fs;
 use std::io;
 use std::time::{Duration, SystemTime};
 
+use aenv_types::{GcRoot, Holder, Id, Snapshot};
+
+use crate::references::needs;
 use crate::staging::holder_of;
-use crate::{Conversion, Holder, Id, Layers, Root, Shelf, Snapshot, Store, document, found};
+use crate::{Conversion, Layers, Shelf, Store, document, found};
 
 /// How long the backlog's root holds if this host dies.
 const HOLD_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -20,7 +23,7 @@ type Objects = HashSet<(Shelf, Id)>;
 #[derive(Default)]
 struct Queued {
     entries: Vec<String>,
-    latest: Option<Root>,
+    latest: Option<GcRoot>,
     /// The manifests of all of them, and what the staged ones among those name.
     needs: Objects,
 }
@@ -32,7 +35,7 @@ pub(crate) fn send_deletions_first(store: &Store, layers: &Layers) -> io::Result
     let mut queue = read_queue(store)?;
     let earlier_hold = queue.remove(&own);
     let (mut ended, live): (Vec<_>, Vec<_>) =
-        queue.into_iter().partition(|(_, queued)| queued.latest.as_ref().is_some_and(Root::has_ended));
+        queue.into_iter().partition(|(_, queued)| queued.latest.as_ref().is_some_and(GcRoot::has_ended));
     let mut kept: Objects = live.into_iter().flat_map(|(_, queued)| queued.needs).collect();
 
     // A VM that still has a layer open may be about to name it in a root of its own.
@@ -61,10 +64,10 @@ fn read_queue(store: &Store) -> io::Result<BTreeMap<Id, Queued>> {
         let (Some(holder), Some(bytes)) = (holder_of(&entry), store.staged(Shelf::Roots, &entry)?) else {
             continue;
         };
-        let (queued, root) = (queue.entry(holder).or_default(), document::decode::<Root>(&bytes)?);
+        let (queued, root) = (queue.entry(holder).or_default(), document::decode::<GcRoot>(&bytes)?);
         for id in &root.manifests {
             if let Some(bytes) = store.staged(Shelf::Manifests, id.as_str())? {
-                queued.needs.extend(document::decode::<Snapshot>(&bytes)?.needs());
+                queued.needs.extend(needs(&document::decode::<Snapshot>(&bytes)?));
             }
             queued.needs.insert((Shelf::Manifests, id.clone()));
         }
@@ -84,7 +87,7 @@ fn hold(store: &Store, holder: &Id, objects: &Objects) -> io::Result<()> {
     let disk = stored(Shelf::Layers).chain(stored(Shelf::States)).collect();
     store.replace(Shelf::Manifests, &list, &Snapshot { disk, ..Snapshot::default() })?;
     let manifests = stored(Shelf::Manifests).chain([list]).collect();
-    let root = Root { manifests, holder: Holder::Build { until } };
+    let root = GcRoot { manifests, holder: Holder::Build { until } };
     store.replace(Shelf::Roots, holder, &root)?;
     store.put_root(holder, &root.ended())
 }
@@ -120,7 +123,7 @@ mod tests {
         let layers = Layers::new(store.clone(), Cache::temporary(home.path()).unwrap(), Duration::ZERO);
         let [shared, unshared, waiting, abandoned, template, manifest] = [(); 6].map(|()| Id::random());
         let snapshot = |disk: [&Id; 2]| Snapshot { disk: disk.map(Id::clone).into(), ..Snapshot::default() };
-        let root = |manifest| Root { manifests: vec![manifest], holder: Holder::Template(().into()) };
+        let root = |manifest| GcRoot { manifests: vec![manifest], holder: Holder::Template(().into()) };
 
         // A template is in the bucket. Two snapshots of it wait, and then it and one of them are deleted.
         [&shared, &unshared]

@@ -5,14 +5,17 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use aenv_layer::Source;
+use aenv_sync::lock;
+use aenv_types::{GcRoot, Holder, Id, Snapshot};
 use serde::Serialize;
 
+use crate::references::needs;
 use crate::store::WIDTH;
-use crate::{Holder, Id, Layers, Root, Shelf, Snapshot, Store, in_parallel, lock};
+use crate::{Layers, Shelf, Store, in_parallel};
 
-const MOST_PROBLEMS_SHOWN: usize = 100;
+const MAX_PROBLEMS_SHOWN: usize = 100;
 /// Past this, a shared layer is merely checked again.
-const MOST_REMEMBERED: usize = 200_000;
+const MAX_REMEMBERED: usize = 200_000;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -32,7 +35,7 @@ impl Findings {
         if let Err(error) = outcome {
             self.damaged += 1;
             self.problems.push(format!("{subject}: {error}"));
-            self.problems.truncate(MOST_PROBLEMS_SHOWN);
+            self.problems.truncate(MAX_PROBLEMS_SHOWN);
         }
     }
 }
@@ -47,7 +50,7 @@ impl Store {
         layers: &Arc<Layers>,
         read_all: bool,
         known: &HashSet<Id>,
-        unrooted: &HashMap<Id, Root>,
+        unrooted: &HashMap<Id, GcRoot>,
     ) -> io::Result<Findings> {
         let (findings, sound) = (Mutex::new(Findings::default()), Mutex::new(HashSet::new()));
         let check_object = |(shelf, id): (Shelf, Id)| {
@@ -59,18 +62,18 @@ impl Store {
                 _ => check_layer(layers, &id, read_all)?,
             }
             let mut sound = lock(&sound);
-            if sound.len() == MOST_REMEMBERED {
+            if sound.len() == MAX_REMEMBERED {
                 sound.clear();
             }
             sound.insert(id);
             Ok(())
         };
-        let check_root = |root: &Root| {
+        let check_root = |root: &GcRoot| {
             root.manifests.iter().try_for_each(|id| {
                 let manifest = self.stored::<Snapshot>(Shelf::Manifests, id)?;
                 let manifest =
                     manifest.ok_or_else(|| io::Error::other(format!("the manifest {id} is missing")))?;
-                manifest.needs().into_iter().try_for_each(check_object)
+                needs(&manifest).into_iter().try_for_each(check_object)
             })
         };
         in_parallel(unrooted, WIDTH, |(id, root)| {
@@ -85,7 +88,7 @@ impl Store {
         self.each_root(others, |id, root| {
             match root {
                 // What these name may be going, and is no loss.
-                None | Some(Ok(Root { holder: Holder::Ended { .. } | Holder::Build { .. }, .. })) => {}
+                None | Some(Ok(GcRoot { holder: Holder::Ended { .. } | Holder::Build { .. }, .. })) => {}
                 Some(Err(error)) => lock(&findings).add(&id, Err(error)),
                 Some(Ok(root)) => {
                     let outcome = check_root(&root);

@@ -12,11 +12,13 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
+use aenv_types::{BaseSnapshotRoot, Holder, Id, Snapshot};
 use serde::Serialize;
 
 use crate::hold::Hold;
+use crate::references::references;
 use crate::store::WIDTH;
-use crate::{BlankRoot, Conversion, Holder, Id, Shelf, Snapshot, Store, in_parallel};
+use crate::{Conversion, Shelf, Store, in_parallel};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -147,23 +149,24 @@ impl Store {
     fn mark_root(&self, id: &Id, horizon: SystemTime, marks: &Marks) -> io::Result<bool> {
         // A root with no manifest, such as a cluster's mark, is never entered and so stays.
         let mut followed = Vec::new();
-        while let Some(BlankRoot { root, until }) =
-            self.stored::<BlankRoot>(Shelf::Roots, id)?.filter(|dated| dated.root.manifests != followed)
+        while let Some(BaseSnapshotRoot { root, until }) = self
+            .stored::<BaseSnapshotRoot>(Shelf::Roots, id)?
+            .filter(|dated| dated.root.manifests != followed)
         {
             let end = match root.holder {
                 Holder::Ended { at: end }
                 | Holder::RunningSandbox { until: end }
                 | Holder::Build { until: end } => Some(end),
-                Holder::Blank => until,
+                Holder::BaseSnapshot => until,
                 Holder::Template(_) | Holder::PausedSandbox(_) => None,
             };
             if end.is_some_and(|end| end <= horizon) {
                 return Ok(false);
             }
-            if root.holder == Holder::Blank && until.is_none() {
-                let until = Some(SystemTime::now() + BlankRoot::TIME_TO_UPGRADE);
+            if root.holder == Holder::BaseSnapshot && until.is_none() {
+                let until = Some(SystemTime::now() + BaseSnapshotRoot::TIME_TO_UPGRADE);
                 // On a full disk this is left to the next collection, and this one goes on to make room.
-                let _ = self.replace(Shelf::Roots, id, &BlankRoot { root: root.clone(), until });
+                let _ = self.replace(Shelf::Roots, id, &BaseSnapshotRoot { root: root.clone(), until });
             }
             let were_there = root
                 .manifests
@@ -184,7 +187,7 @@ impl Store {
         let Some(manifest) = self.stored::<Snapshot>(Shelf::Manifests, id)? else { return Ok(false) };
         marks.add(id);
         marks.add(("followed", id));
-        manifest.references().iter().for_each(|id| marks.add(id));
+        references(&manifest).iter().for_each(|id| marks.add(id));
         Ok(true)
     }
 }

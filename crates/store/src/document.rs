@@ -43,7 +43,7 @@ fn ending(content: &[u8]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Snapshot;
+    use aenv_types::Snapshot;
 
     const MANIFEST_V1: &str = r#"{"version":1,"shape":{"vcpus":1,"memory_mib":256,"disk_mib":1024},"image":{"layers":[{"id":"a","size":4096},{"id":"b","size":8192}],"defaults":{"env":{"A":"1"},"user":"me","working_dir":null}},"disk":["c"],"memory":{"layers":["d"],"state":"e","platform":{"vmm":"qemu 7.2","cpu":"emulated"}}}"#;
 

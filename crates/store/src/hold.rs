@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::{Duration, SystemTime};
 
+use aenv_types::Id;
 use serde::{Deserialize, Serialize};
 
-use crate::{Id, Shelf, Store};
+use crate::{Shelf, Store};
 
 /// A server may die without a word, so its holds lapse unless it renews them.
 const LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);

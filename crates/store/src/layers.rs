@@ -8,17 +8,19 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use aenv_layer::{FileSource, Layer, Reach, Source};
+use aenv_sync::lock;
+use aenv_types::Id;
 
 use crate::cache::CHUNK;
 use crate::lazy::{Caching, Chunks, Lazy};
 use crate::outage::LastOutage;
 use crate::trace::Recorder;
-use crate::{Cache, CacheReport, Id, Miss, Origin, Piece, SEGMENT, Shelf, Store, about, found, lock};
+use crate::{Cache, CacheReport, Miss, Origin, Piece, SEGMENT, Shelf, Store, about, found};
 
 /// A smaller layer is mostly fetched by opening it.
 const SMALLEST_TRACED: u64 = 1 << 20;
 /// A larger layer would only pass through the cache on its way up.
-const LARGEST_CACHED_ON_UPLOAD: u64 = 1 << 30;
+const MAX_CACHED_ON_UPLOAD: u64 = 1 << 30;
 
 /// Other nodes, which are asked for a part of a layer before the store is.
 pub trait Neighbours: Send + Sync {
@@ -128,7 +130,7 @@ impl Layers {
         size: u64,
         output: &'a mut dyn Write,
     ) -> Caching<'a> {
-        let is_worth_it = shelf == Shelf::Layers && self.store.is_far() && size <= LARGEST_CACHED_ON_UPLOAD;
+        let is_worth_it = shelf == Shelf::Layers && self.store.is_far() && size <= MAX_CACHED_ON_UPLOAD;
         Caching {
             output,
             chunks: is_worth_it.then(|| Chunks::new(self.cache.clone(), id)),

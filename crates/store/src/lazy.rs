@@ -6,19 +6,21 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_layer::{Reach, Source};
+use aenv_sync::lock;
+use aenv_types::Id;
 use sha2::{Digest, Sha256};
 
 use crate::cache::{CHUNK, Key};
 use crate::outage::LastOutage;
-use crate::{Cache, Id, Piece, in_memory, in_parallel, is_outage, lock, outage};
+use crate::{Cache, Piece, in_memory, in_parallel, is_outage, outage};
 
 /// No fetch crosses a multiple of this. Each segment may come from another node, and two nodes that had claimed parts
 /// of each other's would wait for one another.
 pub const SEGMENT: u64 = 4 << 20;
 /// In chunks.
-const LONGEST_FETCH: u64 = SEGMENT / CHUNK;
+const MAX_FETCH: u64 = SEGMENT / CHUNK;
 const PREFETCHES_AT_ONCE: usize = 8;
-const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// The chunk that holds the object's size.
 const SIZE_CHUNK: u64 = u64::MAX;
 
@@ -116,7 +118,7 @@ impl Lazy {
         }
         let claimed = chunk..chunk + claim.keys.len() as u64;
         // One that its segment's end has cut short must not slow the reader down.
-        *lock(&self.last_miss) = claimed.end.saturating_sub(ahead.min(LONGEST_FETCH)).min(chunk)..claimed.end;
+        *lock(&self.last_miss) = claimed.end.saturating_sub(ahead.min(MAX_FETCH)).min(chunk)..claimed.end;
         self.fetch(claimed, self.patience).map(Some)
     }
 
@@ -127,7 +129,7 @@ impl Lazy {
                 Err(error) if is_outage(&error) && began.elapsed() < patience => {
                     tracing::warn!("a read will be tried again: {error}");
                     std::thread::sleep(backoff);
-                    backoff = LONGEST_BACKOFF.min(2 * backoff);
+                    backoff = MAX_BACKOFF.min(2 * backoff);
                 }
                 outcome => return outcome.inspect_err(|error| self.last_outage.note(error)),
             }
@@ -222,7 +224,7 @@ impl Source for Lazy {
 }
 
 fn end_of_segment(chunk: u64) -> u64 {
-    (chunk + 1).next_multiple_of(LONGEST_FETCH)
+    (chunk + 1).next_multiple_of(MAX_FETCH)
 }
 
 /// Passes an object on, and leaves a copy in the cache if it has been given a place there.

@@ -4,7 +4,7 @@
 //! capture, import ──▶ staging ──upload──▶ bucket ──ranges──▶ cache ──▶ guests
 //! ```
 //!
-//! Nothing goes up until a [`Root`] or a [`Conversion`] needs it, and nothing stays once none does. Calls block.
+//! Nothing goes up until a [`GcRoot`] or a [`Conversion`] needs it, and nothing stays once none does. Calls block.
 
 mod adoption;
 mod backlog;
@@ -12,19 +12,15 @@ mod bucket;
 mod cache;
 mod check;
 mod collect;
+mod conversion;
 mod document;
-mod fair;
 mod hold;
-mod id;
-mod in_use;
 mod layers;
 mod lazy;
-mod manifest;
 mod metadata_cache;
 mod outage;
-mod platform;
+mod references;
 mod reserve;
-mod root;
 mod runner;
 mod size;
 mod staging;
@@ -38,27 +34,15 @@ pub use bucket::Piece;
 pub use cache::{Cache, CacheReport};
 pub use check::Findings;
 pub use collect::Collected;
-pub use fair::{FairPermit, FairSemaphore};
-pub use id::{Id, InvalidId, random_hex};
-pub use in_use::InUse;
+pub use conversion::Conversion;
 pub use layers::{LayerFile, Layers, Neighbours};
 pub use lazy::{Origin, SEGMENT};
-pub use manifest::{
-    Added, Blob, Defaults, Foreign, Image, ImageLayer, Memory, Placement, Placing, Ready, Shape, Snapshot,
-    Start,
-};
 pub use outage::{Miss, outage};
-pub use platform::Platform;
 pub use reserve::{Ballast, free_bytes, is_disk_full, preallocate};
-pub use root::{BlankRoot, Conversion, Holder, Root};
 pub use runner::{Runner, in_parallel, install_tls, tls_provider};
 pub use staging::allocated_bytes;
 pub use store::{Shelf, Store};
 pub use upload::Uploader;
-
-pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().expect("no holder panics")
-}
 
 fn about(what: impl std::fmt::Display, error: &std::io::Error) -> std::io::Error {
     std::io::Error::new(error.kind(), format!("{what}: {error}"))

@@ -11,10 +11,9 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
+use aenv_types::Id;
 use bytes::Bytes;
 use tempfile::NamedTempFile;
-
-use crate::Id;
 
 const MAX_BYTES: u64 = 64 << 20;
 /// What a file takes at the least.

@@ -4,7 +4,10 @@ use std::io::{self, ErrorKind};
 use std::sync::Mutex;
 use std::time::Instant;
 
-use crate::{Id, is_outage, lock};
+use aenv_sync::lock;
+use aenv_types::Id;
+
+use crate::is_outage;
 
 /// Why a near read failed. It names what a far read would wait for, so that readers can queue for that alone.
 #[derive(Clone, Debug, thiserror::Error)]

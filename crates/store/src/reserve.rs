@@ -7,10 +7,11 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
+use aenv_types::Id;
 use rustix::fs::FallocateFlags;
 use tempfile::NamedTempFile;
 
-use crate::{Id, Store};
+use crate::Store;
 
 const SPARE_PREFIX: &str = "spare-";
 const SPARE_FILES: usize = 512;

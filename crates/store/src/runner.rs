@@ -3,9 +3,8 @@
 use std::io;
 use std::sync::{Mutex, mpsc};
 
+use aenv_sync::lock;
 use tokio::runtime::{Builder, Runtime};
-
-use crate::lock;
 
 /// A runtime of its own, so that it works from any thread, even one of another runtime.
 pub struct Runner(Option<Runtime>);

@@ -3,7 +3,9 @@
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
-use crate::{Id, Shelf, Store};
+use aenv_types::Id;
+
+use crate::{Shelf, Store};
 
 impl Store {
     /// The layer's size, if it is still in staging. This never waits for the bucket.

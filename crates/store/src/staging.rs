@@ -10,10 +10,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::UNIX_EPOCH;
 
+use aenv_sync::lock;
+use aenv_types::{GcRoot, Id};
 use tempfile::NamedTempFile;
 
 use crate::reserve::SpareFiles;
-use crate::{Id, Root, Shelf, about, document, found, is_disk_full, lock};
+use crate::{Shelf, about, document, found, is_disk_full};
 
 pub(crate) struct Staging {
     pub(crate) directory: PathBuf,
@@ -84,7 +86,7 @@ impl Staging {
         let name = format!("{serial:020}-{holder}");
         match self.put(Shelf::Roots, &name, |file| file.write_all(bytes)) {
             // A deletion is what frees space, so it must not need any.
-            Err(error) if is_disk_full(&error) && document::decode::<Root>(bytes)?.has_ended() => {
+            Err(error) if is_disk_full(&error) && document::decode::<GcRoot>(bytes)?.has_ended() => {
                 let spares = SpareFiles::of(&self.directory);
                 spares.put(&self.path(Shelf::Roots, &name), |file| file.write_all(bytes)).or(Err(error))
             }
@@ -145,7 +147,8 @@ pub fn allocated_bytes(directory: &Path) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Snapshot, Store};
+    use crate::Store;
+    use aenv_types::Snapshot;
 
     #[test]
     fn a_reboot_drops_what_was_not_synced_and_that_is_not_called_durable() {

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use aenv_sync::lock;
+use aenv_types::{BaseSnapshotRoot, GcRoot, Id, Snapshot};
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,12 +16,12 @@ use serde::de::DeserializeOwned;
 use crate::bucket::{self, Bucket};
 use crate::metadata_cache::MetadataCache;
 use crate::staging::{Staging, holder_of};
-use crate::{BlankRoot, Conversion, Id, Root, Snapshot, about, document, found, in_parallel, lock};
+use crate::{Conversion, about, document, found, in_parallel};
 
 /// How many requests for small objects are in flight when all must be read.
 pub(crate) const WIDTH: usize = 16;
 const SHORTEST_NAP: Duration = Duration::from_millis(20);
-const MOST_REMEMBERED_BYTES: usize = 16 << 20;
+const MAX_REMEMBERED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Shelf {
@@ -142,11 +144,11 @@ impl Store {
     }
 
     /// Replaces the holder's root, and starts the upload of all that it needs.
-    pub fn put_root(&self, holder: &Id, root: &Root) -> io::Result<()> {
+    pub fn put_root(&self, holder: &Id, root: &GcRoot) -> io::Result<()> {
         self.staging.put_root(holder, &document::encode(root)?)
     }
 
-    pub fn put_blank_root(&self, holder: &Id, root: &BlankRoot) -> io::Result<()> {
+    pub fn put_base_snapshot_root(&self, holder: &Id, root: &BaseSnapshotRoot) -> io::Result<()> {
         self.staging.put_root(holder, &document::encode(root)?)
     }
 
@@ -178,11 +180,11 @@ impl Store {
         Ok(conversion.filter(|conversion| conversion.retired_at.is_none()))
     }
 
-    pub fn root(&self, holder: &Id) -> io::Result<Option<Root>> {
+    pub fn root(&self, holder: &Id) -> io::Result<Option<GcRoot>> {
         self.latest_root(holder)
     }
 
-    pub fn blank_root(&self, holder: &Id) -> io::Result<Option<BlankRoot>> {
+    pub fn base_snapshot_root(&self, holder: &Id) -> io::Result<Option<BaseSnapshotRoot>> {
         self.latest_root(holder)
     }
 
@@ -213,7 +215,7 @@ impl Store {
     pub fn each_root(
         &self,
         holders: impl Iterator<Item = io::Result<Id>> + Send,
-        visit: impl Fn(Id, Option<io::Result<Root>>) -> io::Result<()> + Sync,
+        visit: impl Fn(Id, Option<io::Result<GcRoot>>) -> io::Result<()> + Sync,
     ) -> io::Result<()> {
         in_parallel(holders, WIDTH, |holder| {
             let holder = holder?;
@@ -362,7 +364,7 @@ impl Store {
     fn remember(&self, key: String, bytes: Bytes) {
         if self.is_far() {
             let (objects, size) = &mut *lock(&self.remembered);
-            if *size > MOST_REMEMBERED_BYTES {
+            if *size > MAX_REMEMBERED_BYTES {
                 (*objects, *size) = Default::default();
             }
             *size += bytes.len();

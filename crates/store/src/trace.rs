@@ -7,12 +7,14 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use aenv_layer::Source;
+use aenv_sync::lock;
+use aenv_types::Id;
 use serde::{Deserialize, Serialize};
 
-use crate::{Id, Shelf, Store, lock};
+use crate::{Shelf, Store};
 
 const BLOCK: u64 = 32 << 10;
-const MOST_BLOCKS: usize = 2048;
+const MAX_BLOCKS: usize = 2048;
 /// Fewer are not worth a request of their own.
 const FEWEST_NEW_BLOCKS: usize = 16;
 const RECORDING_TIME: Duration = Duration::from_secs(60);
@@ -48,7 +50,7 @@ impl Recorder {
             let new: Vec<_> = seen
                 .blocks
                 .difference(&known.blocks)
-                .take(MOST_BLOCKS.saturating_sub(known.blocks.len()))
+                .take(MAX_BLOCKS.saturating_sub(known.blocks.len()))
                 .collect();
             if new.len() >= FEWEST_NEW_BLOCKS {
                 let _ = store.replace(
@@ -62,7 +64,7 @@ impl Recorder {
     }
 
     pub(crate) fn note(&self, range: Range<u64>) {
-        if let Some(trace) = lock(&self.trace).as_mut().filter(|trace| trace.blocks.len() < MOST_BLOCKS) {
+        if let Some(trace) = lock(&self.trace).as_mut().filter(|trace| trace.blocks.len() < MAX_BLOCKS) {
             trace.blocks.extend(range.start / BLOCK..range.end.div_ceil(BLOCK));
         }
     }

@@ -3,15 +3,17 @@
 use std::collections::BTreeSet;
 use std::io;
 
+use aenv_types::{GcRoot, Holder, Id};
+
 use crate::store::WIDTH;
-use crate::{Holder, Id, Root, Shelf, Store, found, in_parallel};
+use crate::{Shelf, Store, found, in_parallel};
 
 const PART: u64 = 8 << 20;
 
 impl Store {
     /// Leaves `mark` in the bucket for good, where [`Self::root`] finds it from any host that has the same.
     pub fn mark(&self, mark: &Id) -> io::Result<()> {
-        self.replace(Shelf::Roots, mark, &Root { manifests: Vec::new(), holder: Holder::Blank })
+        self.replace(Shelf::Roots, mark, &GcRoot { manifests: Vec::new(), holder: Holder::BaseSnapshot })
     }
 
     /// Copies what `other` lacks, each object after those that it names. Nothing may be changing this store.
@@ -34,8 +36,10 @@ impl Store {
     /// A record's root may be from an earlier copy. Those of blanks and of builds' steps are the store's own.
     fn keeps(&self, shelf: Shelf, id: &Id) -> io::Result<bool> {
         if shelf == Shelf::Roots {
-            let root: Option<Root> = self.stored(shelf, id)?;
-            return Ok(root.is_some_and(|root| matches!(root.holder, Holder::Blank | Holder::Build { .. })));
+            let root: Option<GcRoot> = self.stored(shelf, id)?;
+            return Ok(
+                root.is_some_and(|root| matches!(root.holder, Holder::BaseSnapshot | Holder::Build { .. }))
+            );
         }
         Ok(found(self.bucket.read(&shelf.key(id), 0..1))?.is_some())
     }

@@ -10,15 +10,16 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use aenv_layer::{Codec, FileSource, Source};
+use aenv_sync::lock;
+use aenv_types::{GcRoot, Id, Snapshot};
 
+use crate::references::needs;
 use crate::staging::holder_of;
 use crate::store::WIDTH;
-use crate::{
-    Conversion, Id, Layers, Root, Shelf, Snapshot, Store, about, document, found, in_parallel, lock,
-};
+use crate::{Conversion, Layers, Shelf, Store, about, document, found, in_parallel};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
 /// How soon the hold covers a root that waits behind a long upload. Until then the grace period does.
 const HOLD_INTERVAL: Duration = Duration::from_secs(60);
 const ROOTS_AT_ONCE: usize = 256;
@@ -92,7 +93,7 @@ impl Uploader {
                     {
                         tracing::warn!("deletions wait behind the uploads: {error}");
                     }
-                    backoff = LONGEST_BACKOFF.min(2 * backoff);
+                    backoff = MAX_BACKOFF.min(2 * backoff);
                 }
             }
             std::thread::sleep(backoff);
@@ -174,9 +175,9 @@ impl Uploader {
             return Ok(self.batch_of(shelf, name)?.blobs.into_iter().map(|(_, id)| id).collect());
         }
         let mut references = Vec::new();
-        for id in self.read::<Root>(shelf, name)?.map(|root| root.manifests).unwrap_or_default() {
+        for id in self.read::<GcRoot>(shelf, name)?.map(|root| root.manifests).unwrap_or_default() {
             let manifest = self.read::<Snapshot>(Shelf::Manifests, id.as_str())?;
-            references.extend(manifest.iter().flat_map(Snapshot::references));
+            references.extend(manifest.iter().flat_map(crate::references::references));
             references.push(id);
         }
         Ok(references)
@@ -213,9 +214,9 @@ impl Uploader {
         let mut batch = Batch::default();
         if shelf == Shelf::Roots {
             batch.roots.push(name.into());
-            for id in self.read::<Root>(shelf, name)?.map(|root| root.manifests).unwrap_or_default() {
+            for id in self.read::<GcRoot>(shelf, name)?.map(|root| root.manifests).unwrap_or_default() {
                 if let Some(manifest) = self.read::<Snapshot>(Shelf::Manifests, id.as_str())? {
-                    batch.blobs.extend(manifest.needs());
+                    batch.blobs.extend(needs(&manifest));
                     batch.documents.insert((Shelf::Manifests, id));
                 }
             }

@@ -1,7 +1,7 @@
 //! The templates that share a name and differ in its tag. E2B calls the family a template, and each member a build.
 
-use aenv_catalog::{Template, TemplateQuery, Window};
-use aenv_store::Id;
+use aenv_catalog::{TemplateQuery, Window};
+use aenv_types::{Id, Template};
 
 use crate::{Error, ProjectTemplates, Result, name, split_name, tagged_names};
 

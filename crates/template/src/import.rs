@@ -7,12 +7,12 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use aenv_catalog::Project;
 use aenv_image::{
     Converter, Credentials, Digest, ForeignBlobs, Overlaybd, Recipe, Reference, Registries, Registry,
 };
-use aenv_store::{Foreign, Id, Image, ImageLayer, InUse};
-use aenv_volume::{DRIVE_SIZE, Volumes};
+use aenv_storaged::{DRIVE_SIZE, Volumes};
+use aenv_sync::InUse;
+use aenv_types::{Id, Image, ImageLayer, Project, RegistryImage};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, oneshot};
 
@@ -39,7 +39,7 @@ pub struct Importer {
     registries: Registries,
     logins: Logins,
     templates: Templates,
-    foreign: Arc<ForeignBlobs>,
+    registry_image: Arc<ForeignBlobs>,
     volumes: Arc<Volumes>,
     threads: InUse<(Project, Job), Semaphore>,
     /// The bytes of each project's layers that are arriving, or wait to be converted.
@@ -65,13 +65,13 @@ impl Importer {
         templates: Templates,
         volumes: Arc<Volumes>,
     ) -> io::Result<Self> {
-        let foreign = Arc::new(ForeignBlobs::new(registries.clone())?);
+        let registry_image = Arc::new(ForeignBlobs::new(registries.clone())?);
         Ok(Self {
             converter,
             registries,
             logins,
             templates,
-            foreign,
+            registry_image,
             volumes,
             threads: InUse::default(),
             spooled: InUse::default(),
@@ -94,12 +94,13 @@ impl ProjectImporter {
         let recipe = registry.recipe().await?;
         if let Some(Overlaybd { blobs, filesystem }) = recipe.overlaybd {
             let owner = self.project.salt().map(Into::into);
-            let foreign = Foreign { repository: reference.repository(), blobs, filesystem, owner };
+            let registry_image =
+                RegistryImage { repository: reference.repository(), blobs, filesystem, owner };
             if let Some(credentials) = &credentials {
-                self.all.logins.keep(&foreign, credentials).await?;
+                self.all.logins.keep(&registry_image, credentials).await?;
             }
             return Ok(Image {
-                layers: vec![self.inspect(foreign).await?],
+                layers: vec![self.inspect(registry_image).await?],
                 defaults: recipe.config.defaults(),
                 start: None,
             });
@@ -133,14 +134,14 @@ impl ProjectImporter {
     }
 
     /// Reads only each blob's index, which proves that it can be run and gives the filesystem's size.
-    async fn inspect(&self, foreign: Foreign) -> Result<ImageLayer> {
-        let blobs_in = self.all.foreign.clone();
+    async fn inspect(&self, registry_image: RegistryImage) -> Result<ImageLayer> {
+        let blobs_in = self.all.registry_image.clone();
         self.work(Job::Inspect, move |converter| {
             let unfit = |cause: &dyn std::fmt::Display| {
                 aenv_image::Error::Invalid(format!("the image cannot run from its registry: {cause}"))
             };
             let mut size = 0;
-            for file in blobs_in.files(&converter.reader()?, &foreign)? {
+            for file in blobs_in.files(&converter.reader()?, &registry_image)? {
                 size = Some(file.layer().map_err(|error| unfit(&error))?.disk_size())
                     .filter(|own| *own > 0)
                     .unwrap_or(size);
@@ -148,11 +149,11 @@ impl ProjectImporter {
             if !(1..=DRIVE_SIZE).contains(&size) {
                 return Err(unfit(&"its disk is empty, or over the limit of 1 TiB"));
             }
-            let digests: Vec<_> = foreign.blobs.iter().map(|blob| blob.digest.as_bytes()).collect();
+            let digests: Vec<_> = registry_image.blobs.iter().map(|blob| blob.digest.as_bytes()).collect();
             Ok(ImageLayer {
-                id: Id::derived_for(foreign.owner.as_deref(), &digests),
+                id: Id::derived_for(registry_image.owner.as_deref(), &digests),
                 size,
-                foreign: Some(foreign),
+                registry_image: Some(registry_image),
                 added: None,
             })
         })

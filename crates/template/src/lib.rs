@@ -17,10 +17,10 @@ use std::io;
 use std::sync::Arc;
 
 use aenv_catalog::{
-    Build, Catalog, Demand, Descent, Excess, Hold, HoldKind, NetworkRules, Project, ProjectCatalog,
-    Reservation, Sandbox, Source, Template, TemplateQuery, Window,
+    Build, Catalog, Demand, Excess, Hold, HoldKind, ProjectCatalog, Reservation, TemplateQuery, Window,
 };
-use aenv_store::{Id, Image, Shape, Snapshot, Store, is_outage};
+use aenv_store::{Store, is_outage};
+use aenv_types::{Descent, Id, Image, NetworkRules, Project, Sandbox, Shape, Snapshot, Source, Template};
 use jiff::Timestamp;
 
 pub use crate::family::Family;

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use aenv_catalog::Catalog;
 use aenv_image::{Credentials, Registries};
-use aenv_store::{Foreign, Id, Image};
+use aenv_types::{Id, Image, RegistryImage};
 use jiff::Timestamp;
 
 use crate::Result;
@@ -26,8 +26,8 @@ impl Logins {
         Self { catalog, registries }
     }
 
-    pub(crate) async fn keep(&self, foreign: &Foreign, credentials: &Credentials) -> Result<()> {
-        let (name, login) = (foreign.login_name(), credentials.as_saved());
+    pub(crate) async fn keep(&self, registry_image: &RegistryImage, credentials: &Credentials) -> Result<()> {
+        let (name, login) = (registry_image.login_name(), credentials.as_saved());
         self.registries.save_login(&name, &login)?;
         // No template needs it until this pull ends, so a collection must see that it is new.
         File::open(self.registries.logins.join(name.as_str()))?.set_modified(SystemTime::now())?;
@@ -39,10 +39,10 @@ impl Logins {
 
     /// Before a VM reads `image`.
     pub async fn fetch(&self, image: &Image) -> Result<()> {
-        for foreign in
-            image.layers.iter().flat_map(|layer| &layer.foreign).filter(|_| self.catalog.is_shared())
+        for registry_image in
+            image.layers.iter().flat_map(|layer| &layer.registry_image).filter(|_| self.catalog.is_shared())
         {
-            let name = foreign.login_name();
+            let name = registry_image.login_name();
             if let Some(login) = self.catalog.fact(&fact(&name)).await? {
                 self.registries.save_login(&name, &login)?;
             }

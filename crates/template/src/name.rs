@@ -1,11 +1,11 @@
 //! Templates' names, and their tags.
 
-use aenv_store::Id;
+use aenv_types::Id;
 
 use crate::{Error, Result};
 
 const LONGEST: usize = 255;
-const MOST_TAGS: usize = 100;
+const MAX_TAGS: usize = 100;
 /// What a name without a tag has.
 pub const DEFAULT_TAG: &str = "default";
 /// Makes an ID of 24 digits as long as a UUID.
@@ -41,9 +41,9 @@ pub fn split_name(name: &str) -> (&str, &str) {
 }
 
 pub fn tagged_names(family: &str, tags: &[String]) -> Result<Vec<String>> {
-    if tags.len() > MOST_TAGS {
+    if tags.len() > MAX_TAGS {
         return Err(Error::InvalidName(format!(
-            "the tags are over the limit of {MOST_TAGS} at once: give them in parts"
+            "the tags are over the limit of {MAX_TAGS} at once: give them in parts"
         )));
     }
     tags.iter().map(|tag| tagged_name(family, tag)).collect()

@@ -2,9 +2,8 @@
 
 use std::io;
 
-use aenv_catalog::Template;
 use aenv_image::{Reference, has_host};
-use aenv_store::Shape;
+use aenv_types::{Shape, Template};
 
 use crate::{
     DEFAULT_TAG, Error, ProjectImporter, ProjectTemplates, Result, parse_name, parse_uuid, split_name,
@@ -66,7 +65,7 @@ mod tests {
             assert!(is_reference(name), "{name}");
         }
         for name in
-            ["bsae", "team/app", "my.app", &format!("app:{}", crate::as_uuid(&aenv_store::Id::random()))]
+            ["bsae", "team/app", "my.app", &format!("app:{}", crate::as_uuid(&aenv_types::Id::random()))]
         {
             assert!(!is_reference(name), "{name}");
         }

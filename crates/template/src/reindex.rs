@@ -8,8 +8,9 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use aenv_catalog::{Catalog, Sandbox, Template};
-use aenv_store::{Answer, Holder, Id, Root, Shelf, Store};
+use aenv_catalog::Catalog;
+use aenv_store::{Answer, Shelf, Store};
+use aenv_types::{GcRoot, Holder, Id, Sandbox, Template};
 use serde::Serialize;
 use tokio::sync::mpsc;
 
@@ -43,7 +44,7 @@ enum Record {
 
 impl Record {
     /// With none, the root is of something that cannot be brought back.
-    fn of(root: Root) -> io::Result<Option<Self>> {
+    fn of(root: GcRoot) -> io::Result<Option<Self>> {
         let record = match root.holder {
             Holder::Template(record) => Template::from_root(record).map(Box::new).map(Self::Template),
             Holder::PausedSandbox(record) => serde_json::from_value(record).map(Self::Sandbox),
@@ -59,7 +60,7 @@ impl Record {
         }
     }
 
-    fn root(&self) -> Root {
+    fn root(&self) -> GcRoot {
         match self {
             Self::Template(template) => template.root(),
             Self::Sandbox(sandbox) => sandbox.root(),

@@ -8,7 +8,8 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use aenv_catalog::Catalog;
-use aenv_store::{Answer, Id, Store};
+use aenv_store::{Answer, Store};
+use aenv_types::Id;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 

@@ -6,7 +6,9 @@ use std::io::{self, ErrorKind};
 use std::sync::Mutex;
 
 use aenv_catalog::{Catalog, RecordRoot};
-use aenv_store::{Id, Root, Store, lock};
+use aenv_store::Store;
+use aenv_sync::lock;
+use aenv_types::{GcRoot, Id};
 
 use crate::Result;
 use crate::roll_call::ask;
@@ -96,7 +98,7 @@ async fn confirm(catalog: &Catalog, store: &Store, record: &Id) -> Result<Option
     Ok(Some(Unrooted { needed, is_displaced: stored.is_some_and(|stored| !stored.has_ended()) }))
 }
 
-fn unless_damaged(root: io::Result<Option<Root>>) -> io::Result<Option<Root>> {
+fn unless_damaged(root: io::Result<Option<GcRoot>>) -> io::Result<Option<GcRoot>> {
     match root {
         Err(error) if error.kind() == ErrorKind::InvalidData => Ok(None),
         outcome => outcome,

@@ -3,13 +3,12 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use aenv_catalog::Template;
-use aenv_store::{Id, Root};
+use aenv_types::{GcRoot, Id, Template};
 
 use crate::{Error, ProjectTemplates, Result, Templates, blocking};
 
 /// Within the minute that E2B's clients wait.
-const PATIENCE: Duration = Duration::from_secs(45);
+const TIMEOUT: Duration = Duration::from_secs(45);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 
 impl Templates {
@@ -31,7 +30,7 @@ impl ProjectTemplates {
                 let is_stored = self.check_stored(template).await?;
                 return if is_stored { Ok(()) } else { Err(Error::Stranded(template.id.clone(), node)) };
             }
-            if began.elapsed() > PATIENCE {
+            if began.elapsed() > TIMEOUT {
                 return Err(Error::NotYetStored(template.id.clone(), node));
             }
             tokio::time::sleep(BETWEEN_LOOKS).await;
@@ -42,7 +41,7 @@ impl ProjectTemplates {
 
     /// For a root that this node has just staged. Another node's later one may reach the store first, so once this one
     /// is there it is compared with the record, and replaced if it is out of date.
-    pub(crate) fn follow(&self, id: &Id, mut written: Root) {
+    pub(crate) fn follow(&self, id: &Id, mut written: GcRoot) {
         if !self.all.is_shared() {
             return;
         }
@@ -59,7 +58,7 @@ impl ProjectTemplates {
     }
 
     /// Returns the root that it has staged in place of `written`, if one was needed.
-    async fn confirm(&self, id: &Id, written: &Root) -> Result<Option<Root>> {
+    async fn confirm(&self, id: &Id, written: &GcRoot) -> Result<Option<GcRoot>> {
         self.store.flush(Duration::MAX).await?;
         let _in_order = self.writing.lock().await;
         let template = self.catalog.template(id.as_str()).await?.filter(|template| template.id == *id);

@@ -6,7 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use aenv_catalog::{Excess, Hold, HoldKind, ProjectCatalog, Quota, Shortfall};
 use aenv_image::{Converter, Digest};
-use aenv_store::{Holder, Id, Root, Snapshot, Store};
+use aenv_store::Store;
+use aenv_types::{GcRoot, Holder, Id, Snapshot};
 use tokio::runtime::Handle;
 
 use crate::{Error, Result, blocking};
@@ -58,7 +59,7 @@ impl Storage {
                 match evicted.kind {
                     HoldKind::Step => {
                         let holder = Holder::Ended { at: SystemTime::now() };
-                        self.store.put_root(&evicted.id, &Root { manifests: Vec::new(), holder })?;
+                        self.store.put_root(&evicted.id, &GcRoot { manifests: Vec::new(), holder })?;
                     }
                     _ => uploads.push(evicted.id),
                 }
@@ -80,7 +81,7 @@ impl Storage {
         snapshot: &Snapshot,
         lifetime: Duration,
     ) -> Result<Hold> {
-        let image = snapshot.image.layers.iter().filter(|layer| layer.foreign.is_none());
+        let image = snapshot.image.layers.iter().filter(|layer| layer.registry_image.is_none());
         let mut objects: BTreeMap<_, _> = image.map(|layer| (layer.id.clone(), layer.size)).collect();
         let mut uploaded = Vec::new();
         for layer in snapshot.disk.iter().chain(snapshot.memory.iter().flat_map(|memory| &memory.layers)) {

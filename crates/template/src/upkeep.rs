@@ -4,9 +4,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Sandbox, Source};
 use aenv_image::Converter;
-use aenv_store::{Collected, Findings, Id, Store};
+use aenv_store::{Collected, Findings, Store};
+use aenv_types::{Id, Sandbox, Source};
 use jiff::Timestamp;
 use tokio::sync::{Mutex, mpsc, watch};
 
@@ -14,7 +14,7 @@ use crate::{Forgotten, Logins, Reindexed, Result, Templates, blocking, reindex, 
 
 const BATCH: u32 = 500;
 /// How long uploads may fail before a job that needs them gives up.
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(10);
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// `aenv start --layer` keeps a local image under this and a hash, and uploads it again if it is gone.
 const LAYER_PREFIX: &str = "layer-";
 const LAYER_HASH_LENGTH: usize = 48;
@@ -80,7 +80,7 @@ impl Upkeep {
         let turn = self.turn.clone().lock_owned().await;
         // A full store takes no uploads, and only a collection can change that.
         let flush = async || {
-            let flushed = self.templates.store.flush(UPLOAD_PATIENCE).await;
+            let flushed = self.templates.store.flush(UPLOAD_TIMEOUT).await;
             flushed
                 .inspect_err(|error| tracing::warn!("the collection goes on without waiting: {error}"))
                 .is_ok()
@@ -179,7 +179,7 @@ impl Upkeep {
     /// The store then has all of this server's roots.
     async fn take_turn(&self) -> Result<tokio::sync::OwnedMutexGuard<()>> {
         let (turn, store) = (self.turn.clone().lock_owned().await, &self.templates.store);
-        Ok(store.flush(UPLOAD_PATIENCE).await.map(|()| turn)?)
+        Ok(store.flush(UPLOAD_TIMEOUT).await.map(|()| turn)?)
     }
 }
 

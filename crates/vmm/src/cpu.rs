@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 
-use aenv_store::Platform;
+use aenv_types::Platform;
 
 use crate::Vmm;
 

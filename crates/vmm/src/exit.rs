@@ -13,14 +13,14 @@ pub enum Exit {
 }
 
 const PANIC: &str = "Kernel panic - not syncing: ";
-const LONGEST_QUOTE: usize = 200;
+const MAX_QUOTE: usize = 200;
 
 impl Exit {
     /// A guest writes what it likes on its console, so its words can only ever put the blame on itself.
     pub(crate) fn of(status: Option<ExitStatus>, console: &str) -> Self {
         let last_line_with = |words: &str| {
             let line = console[console.rfind(words)?..].lines().next()?;
-            Some(line.chars().filter(|letter| !letter.is_control()).take(LONGEST_QUOTE).collect::<String>())
+            Some(line.chars().filter(|letter| !letter.is_control()).take(MAX_QUOTE).collect::<String>())
         };
         let is_out_of_memory =
             |line: &str| line.contains("deadlocked on memory") || line.contains("Out of memory");

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use aenv_process::Mapping;
-use aenv_protocol::link::GUEST;
+use aenv_guest_protocol::link::GUEST;
+use aenv_host::Mapping;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -27,7 +27,7 @@ impl Firecracker {
     /// Fails if `program` is too old.
     pub fn new(program: PathBuf) -> Result<Self> {
         let ask = |flag| {
-            let printed = aenv_process::run(Command::new(&program).arg(flag))?;
+            let printed = aenv_host::run(Command::new(&program).arg(flag))?;
             anyhow::Ok(String::from_utf8_lossy(&printed).lines().next().unwrap_or_default().to_owned())
         };
         let release = ask("--version")?;

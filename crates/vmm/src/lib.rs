@@ -18,8 +18,8 @@ mod vm;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use aenv_process::Mapping;
-use aenv_store::Shape;
+use aenv_host::Mapping;
+use aenv_types::Shape;
 use anyhow::Result;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::time::Duration;
 
-use aenv_process::Process;
+use aenv_host::Process;
 use anyhow::{Context, Result, anyhow};
 
 use crate::{Vmm, cpu_info, file};
@@ -44,7 +44,7 @@ async fn boot(vmm: &dyn Vmm, kernel: &Path) -> Result<&'static str> {
 
     let directory = tempfile::tempdir()?;
     let (mut command, log) = (vmm.probe_command(kernel, directory.path())?, directory.path().join(file::LOG));
-    aenv_process::log_to(&mut command, &log)?;
+    aenv_host::log_to(&mut command, &log)?;
     let process = Process::spawn(&mut command)?;
     let _ = tokio::time::timeout(patience, process.exited()).await;
     process.kill().await;

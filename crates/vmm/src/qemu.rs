@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use aenv_process::Mapping;
-use aenv_protocol::link::GUEST;
+use aenv_guest_protocol::link::GUEST;
+use aenv_host::Mapping;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use serde_json::json;
@@ -27,7 +27,7 @@ pub struct Qemu {
 
 impl Qemu {
     pub fn new(program: PathBuf, accelerator: Accelerator) -> Result<Self> {
-        let printed = String::from_utf8(aenv_process::run(Command::new(&program).arg("--version"))?)?;
+        let printed = String::from_utf8(aenv_host::run(Command::new(&program).arg("--version"))?)?;
         // "QEMU emulator version 7.2.22 (…)". `microvm` has no versioned machine types, so only patch releases agree.
         let version = printed.split_whitespace().nth(3).and_then(|version| version.rsplit_once('.'));
         let (release, _) = version.context("QEMU's version is unreadable")?;
@@ -98,8 +98,7 @@ impl Vmm for Qemu {
 
     /// Its firmware, and the modules that a distribution has built apart.
     fn resources(&self) -> Vec<PathBuf> {
-        let firmware =
-            aenv_process::run(Command::new(&self.program).args(["-L", "help"])).unwrap_or_default();
+        let firmware = aenv_host::run(Command::new(&self.program).args(["-L", "help"])).unwrap_or_default();
         let prefix = self.program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
         let modules = ["lib/x86_64-linux-gnu", "lib64", "lib"]
             .map(|own| prefix.join(own).join("qemu/accel-tcg-x86_64.so"));

@@ -4,8 +4,8 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use aenv_process::{Birth, Process};
-use aenv_store::Platform;
+use aenv_host::{Birth, Process};
+use aenv_types::Platform;
 use serde::{Deserialize, Serialize};
 
 use crate::jail::Group;

@@ -9,9 +9,9 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use aenv_host::{Mapping, Process};
 use aenv_net::Namespace;
-use aenv_process::{Mapping, Process};
-use aenv_store::Platform;
+use aenv_types::Platform;
 use anyhow::{Context, Result, anyhow, ensure};
 use tokio::net::UnixStream;
 use tokio::task::{JoinHandle, spawn_blocking};
@@ -22,8 +22,8 @@ use crate::record::{self, Record};
 use crate::{Exit, Guest, Origin, Size, Spec, Vmm, file};
 
 /// Only a VMM that hangs takes this long. Saving much memory is the slowest step.
-const PATIENCE: Duration = Duration::from_secs(600);
-const LARGEST_STATE: u64 = 16 << 20;
+const TIMEOUT: Duration = Duration::from_secs(600);
+const MAX_STATE: u64 = 16 << 20;
 
 /// Dropping this leaves the VM running, for [`Vm::adopt`].
 pub struct Vm {
@@ -69,7 +69,7 @@ impl Vm {
                 .context("confine the VMM (see `aenv doctor`)")?,
             None => {
                 let cell = furnish(directory, copies, command.current_dir(directory))?;
-                (namespace.enter(|| aenv_process::start(&mut command))?, cell)
+                (namespace.enter(|| aenv_host::start(&mut command))?, cell)
             }
         };
         let (process, group) = (Process::of(child)?, jail.and_then(|jail| jail.group(size)));
@@ -230,9 +230,9 @@ impl Vm {
         // The VMM may have made it a pipe, or huge.
         let (file, mut state) =
             (File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path)?, Vec::new());
-        let length = file.take(LARGEST_STATE).read_to_end(&mut state)? as u64;
+        let length = file.take(MAX_STATE).read_to_end(&mut state)? as u64;
         fs::remove_file(path)?;
-        ensure!(length < LARGEST_STATE, "the VM's state is over {LARGEST_STATE} bytes");
+        ensure!(length < MAX_STATE, "the VM's state is over {MAX_STATE} bytes");
         Ok(Saved { state, unwritten })
     }
 
@@ -284,7 +284,7 @@ impl Vm {
     }
 
     async fn step<T>(&self, verb: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let outcome = tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| Err(anyhow!("it hangs")));
+        let outcome = tokio::time::timeout(TIMEOUT, work).await.unwrap_or_else(|_| Err(anyhow!("it hangs")));
         outcome.map_err(|error| {
             anyhow!("{} could not {verb} the VM: {error:#}. {}", self.vmm.name(), self.last_words())
         })

@@ -1,7 +1,7 @@
 //! Connect's frames. The first byte is the size of the pieces in which the rest arrives.
 
-use aenv_protocol::connect::{Code, Decoder, End, Error, Frame, LARGEST_MESSAGE};
-use aenv_protocol::process::{Blob, Event, Exit, Input, Output, Report, Selector, StreamInput};
+use aenv_guest_protocol::connect::{Code, Decoder, End, Error, Frame, MAX_MESSAGE};
+use aenv_guest_protocol::process::{Blob, Event, Exit, Input, Output, Report, Selector, StreamInput};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -39,7 +39,7 @@ fn model<T: Serialize + DeserializeOwned>(mut wire: &[u8]) -> (Vec<Vec<u8>>, boo
     while let [flags, a, b, c, d, rest @ ..] = wire {
         let length = u32::from_be_bytes([*a, *b, *c, *d]) as usize;
         let Some((body, rest)) = rest.split_at_checked(length) else {
-            return (frames, length > LARGEST_MESSAGE);
+            return (frames, length > MAX_MESSAGE);
         };
         let body = match flags & 2 {
             0 => serde_json::from_slice::<T>(body).and_then(|message| serde_json::to_vec(&message)),

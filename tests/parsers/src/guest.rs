@@ -6,10 +6,10 @@ use std::io::Read;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 
-use aenv_protocol::archive::Unpacker;
-use aenv_protocol::build::{Chore, Copy};
-use aenv_protocol::control::{Mount, Remark, Usage, Wake};
-use aenv_protocol::process::{Event, Report, SendInput, SendSignal, Start, Update};
+use aenv_guest_protocol::archive::Unpacker;
+use aenv_guest_protocol::build::{Chore, Copy};
+use aenv_guest_protocol::control::{Mount, Remark, Usage, Wake};
+use aenv_guest_protocol::process::{Event, Report, SendInput, SendSignal, Start, Update};
 use tar::EntryType::{Directory, GNULongLink, GNULongName, Link, Regular, Symlink, XHeader};
 
 use crate::{MIB, memory, round_trip, seed, tars};

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
-use aenv_layer::{Codec, Draft, Layer, Reach, SECTOR, Source, Stack};
+use aenv_layer::{Codec, Layer, Reach, SECTOR, Source, Stack, WritableLayer};
 use tar::EntryType;
 
 use crate::{MIB, index, memory, number, seed, tars};
@@ -131,8 +131,8 @@ fn reads_as(layer: &Layer, offset: u64, entries: &[Entry]) {
     }
 }
 
-fn sealed(write: impl FnOnce(&mut Draft) -> io::Result<()>) -> Vec<u8> {
-    let mut draft = Draft::create(&std::env::temp_dir()).unwrap();
+fn sealed(write: impl FnOnce(&mut WritableLayer) -> io::Result<()>) -> Vec<u8> {
+    let mut draft = WritableLayer::create(&std::env::temp_dir()).unwrap();
     write(&mut draft).and_then(|()| draft.seal(1 << 20)).unwrap();
     std::fs::read(draft.path()).unwrap()
 }

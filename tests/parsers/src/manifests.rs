@@ -5,7 +5,8 @@ use std::io::{Read, Write};
 use std::path::Path;
 
 use aenv_image::{Digest, Error, LocalImage, Reference, Settings};
-use aenv_store::{Holder, Id, Shelf, Snapshot, Store};
+use aenv_store::{Shelf, Store};
+use aenv_types::{Holder, Id, Snapshot};
 use futures_util::FutureExt;
 use tar::EntryType::{Regular, Symlink};
 

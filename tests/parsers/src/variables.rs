@@ -1,7 +1,7 @@
 //! Variables in builds. Each line of the input is expanded, and becomes the value of `A` for the next.
 
-use aenv_plan::{Budget, Syntax, expand};
-use aenv_protocol::environment::MAX_STRING;
+use aenv_build_plan::{Budget, Syntax, expand};
+use aenv_guest_protocol::environment::MAX_STRING;
 
 use crate::{MIB, memory, seed};
 

@@ -2,8 +2,8 @@
 //! call that has met a reload on to the new process.
 
 use aenv_cluster::{Hop, Need};
-use aenv_store::Id;
 use aenv_template::split_name;
+use aenv_types::Id;
 use axum::body::Bytes;
 use axum::extract::Request;
 use axum::http::Method;

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use aenv_catalog::{Project, Sandbox};
 use aenv_cluster::{Hop, Need};
 use aenv_sandbox::ForkPoint;
+use aenv_types::{Project, Sandbox};
 use axum::extract::Request;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 
 use super::peers::CHILDREN_PATH;
-use super::{MOST_DECLINES, Routing};
+use super::{MAX_DECLINES, Routing};
 use crate::Result;
 
 #[derive(Serialize, Deserialize)]
@@ -37,7 +37,7 @@ impl Routing {
         let need = Need { not_on: Some(self.cluster.id().clone()), ..Need::of(&point.captured) };
         let child =
             serde_json::to_vec(&NewChild { project: project.clone(), point: point.clone(), timeout }).ok()?;
-        for _ in 0..MOST_DECLINES {
+        for _ in 0..MAX_DECLINES {
             let node = self.cluster.place(&need)?;
             let request = Request::post(CHILDREN_PATH).header("content-type", "application/json");
             match self.call::<Sandbox>(&node, &Hop::default(), request.body(child.clone().into()).ok()?).await

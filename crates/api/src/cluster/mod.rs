@@ -10,10 +10,11 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{KeyHolder, Sandbox};
+use aenv_catalog::KeyHolder;
 use aenv_cluster::{Cluster, Hop, Need, Undelivered};
 use aenv_sandbox::{Node, Sandboxes};
-use aenv_store::{Id, Store};
+use aenv_store::Store;
+use aenv_types::{Id, Sandbox};
 use axum::body::Body;
 use axum::extract::{ConnectInfo, Request};
 use axum::http::{Extensions, StatusCode};
@@ -29,14 +30,14 @@ use crate::proxy::{end_hop, readdress};
 use crate::{Error, Result, Scheme};
 
 /// A node that gets a start after this many others keeps it, and waits for room.
-const MOST_DECLINES: u8 = 3;
-const MOST_HOPS: u8 = 8;
+const MAX_DECLINES: u8 = 3;
+const MAX_HOPS: u8 = 8;
 /// Beyond the lease, after which a dead node's sandboxes have a definite answer.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 /// Placement does without a manifest that the store is slow to give.
-const MANIFEST_PATIENCE: Duration = Duration::from_secs(2);
+const MANIFEST_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long uploads may fail before a call that needs them does.
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(10);
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Routing {
     pub(crate) cluster: Arc<Cluster>,
@@ -75,7 +76,7 @@ impl Routing {
 
     /// Returns once every node can use the layers that this one has converted.
     pub(crate) async fn share_layers(&self) -> Result<()> {
-        self.store.flush_conversions(UPLOAD_PATIENCE).await.map_err(Error::unavailable)
+        self.store.flush_conversions(UPLOAD_TIMEOUT).await.map_err(Error::unavailable)
     }
 
     /// Makes a `GET` on behalf of `holder`, unless the sandbox is not another node's.
@@ -114,7 +115,7 @@ impl Routing {
     }
 
     async fn need_for(&self, manifest: &Id) -> Need {
-        match tokio::time::timeout(MANIFEST_PATIENCE, self.node.manifest(manifest)).await {
+        match tokio::time::timeout(MANIFEST_TIMEOUT, self.node.manifest(manifest)).await {
             Ok(Ok(snapshot)) => Need::of(&snapshot),
             _ => Need::default(),
         }
@@ -128,7 +129,7 @@ impl Journey<'_> {
         let has_room = node.places() > 0;
         let can_take =
             has_room && need.platform.as_ref().is_none_or(|platform| node.platform().can_restore(platform));
-        if (self.hop.count > 0 && can_take) || self.hop.count >= MOST_DECLINES {
+        if (self.hop.count > 0 && can_take) || self.hop.count >= MAX_DECLINES {
             return None;
         }
         let not_on = (!has_room).then(|| cluster.id().clone());
@@ -149,7 +150,7 @@ impl Journey<'_> {
         hop: Hop,
         mut request: Request,
     ) -> Result<std::result::Result<Response, Box<Request>>> {
-        if self.hop.count >= MOST_HOPS {
+        if self.hop.count >= MAX_HOPS {
             return Err(Error::unavailable("the sandbox keeps moving between nodes: try again"));
         }
         end_hop(request.headers_mut());
@@ -173,7 +174,7 @@ impl Journey<'_> {
         tokio::time::sleep((waited / 4).clamp(Duration::from_millis(10), Duration::from_secs(1))).await;
         // The node may have come back under another address.
         let _ = cluster.look_again().await;
-        waited < cluster.lease() + PATIENCE
+        waited < cluster.lease() + TIMEOUT
     }
 }
 

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Sandbox, State};
 use aenv_cluster::{Hop, Member, Need};
 use aenv_sandbox::Error::{Elsewhere, Ended, Interrupted, NotFound};
-use aenv_store::Id;
+use aenv_types::{Id, Sandbox, State};
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::StatusCode;
@@ -15,13 +14,13 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::peers::{ROOM_PATH, SANDBOXES_PATH};
-use super::{MOST_DECLINES, Routing, UPLOAD_PATIENCE};
+use super::{MAX_DECLINES, Routing, UPLOAD_TIMEOUT};
 use crate::{Error, Result};
 
 /// Each stands still until it is uploaded, so more at once only make each wait longer.
 const MOVES_AT_ONCE: usize = 4;
 /// For the starts that were under way when a drain began.
-const START_PATIENCE: Duration = Duration::from_secs(120);
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Default, Serialize, ToSchema)]
 pub(crate) struct Drained {
@@ -56,13 +55,13 @@ impl Routing {
         }
     }
 
-    pub(crate) async fn move_to(&self, id: &Id, heir: &Member) -> Result<()> {
-        let (sandbox, profile) = (self.sandboxes.get(id).await?, &heir.report.profile);
+    pub(crate) async fn move_to(&self, id: &Id, target: &Member) -> Result<()> {
+        let (sandbox, profile) = (self.sandboxes.get(id).await?, &target.report.profile);
         let refuse = |why: String| Err(Error::new(StatusCode::CONFLICT, why));
         if matches!(sandbox.state, State::Paused { .. }) {
             return refuse(format!("sandbox {id} is paused, and will resume on any node: resume it first"));
         }
-        if heir.id == *self.cluster.id() {
+        if target.id == *self.cluster.id() {
             return Ok(self.sandboxes.wake(id).await?);
         }
         if let Some(own) =
@@ -74,14 +73,14 @@ impl Routing {
                 profile.platform.compared_to(&own)
             ));
         }
-        if self.cluster.get(&heir.id, ROOM_PATH).await.is_none() {
+        if self.cluster.get(&target.id, ROOM_PATH).await.is_none() {
             return refuse(format!(
                 "{} is full, draining or out of reach: choose another node",
                 profile.name
             ));
         }
-        self.sandboxes.hand_over(id, &heir.id).await?;
-        self.wake_at(id, &heir.id).await
+        self.sandboxes.migrate(id, &target.id).await?;
+        self.wake_at(id, &target.id).await
     }
 
     pub(crate) async fn set_draining(&self, is_draining: bool) -> Result<()> {
@@ -97,8 +96,8 @@ impl Routing {
             let mut running = self.sandboxes.running_here();
             running.retain(|id| !drained.failed.contains_key(id.as_str()));
             if running.is_empty() {
-                self.store.flush(UPLOAD_PATIENCE).await.map_err(Error::unavailable)?;
-                if self.sandboxes.is_empty() || !drained.failed.is_empty() || began.elapsed() > START_PATIENCE
+                self.store.flush(UPLOAD_TIMEOUT).await.map_err(Error::unavailable)?;
+                if self.sandboxes.is_empty() || !drained.failed.is_empty() || began.elapsed() > START_TIMEOUT
                 {
                     self.node.drop_spares().await;
                     return Ok(drained);
@@ -119,12 +118,12 @@ impl Routing {
     async fn move_away(&self, id: &Id) -> Result<bool> {
         let Some(sandbox) = self.sandboxes.running(id) else { return Ok(false) };
         let need = Need { not_on: Some(self.cluster.id().clone()), ..self.need_to_move(&sandbox).await };
-        for heir in std::iter::from_fn(|| self.cluster.place(&need)).take(MOST_DECLINES.into()) {
-            if self.cluster.get(&heir, ROOM_PATH).await.is_some() {
-                return match self.sandboxes.hand_over(id, &heir).await {
+        for target in std::iter::from_fn(|| self.cluster.place(&need)).take(MAX_DECLINES.into()) {
+            if self.cluster.get(&target, ROOM_PATH).await.is_some() {
+                return match self.sandboxes.migrate(id, &target).await {
                     Err(NotFound(_) | Ended(..) | Interrupted(_) | Elsewhere(_)) => Ok(false),
                     Err(error) => Err(error.into()),
-                    Ok(()) => self.wake_at(id, &heir).await.map(|()| true),
+                    Ok(()) => self.wake_at(id, &target).await.map(|()| true),
                 };
             }
         }
@@ -139,10 +138,10 @@ impl Routing {
         need
     }
 
-    async fn wake_at(&self, id: &Id, heir: &Id) -> Result<()> {
+    async fn wake_at(&self, id: &Id, target: &Id) -> Result<()> {
         let request =
             Request::post(format!("{SANDBOXES_PATH}/{id}")).body(Body::empty()).map_err(Error::internal)?;
-        self.call(heir, &Hop::default(), request).await.map_err(|error| {
+        self.call(target, &Hop::default(), request).await.map_err(|error| {
             let cause = error.into_message();
             Error::unavailable(format!(
                 "sandbox {id} is stored, and sleeps until its next call: it did not wake: {cause}"

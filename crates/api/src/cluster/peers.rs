@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use aenv_build::UPLOADS_PATH;
-use aenv_catalog::{Project, Sandbox};
 use aenv_cluster::{Hop, LAYERS_PATH, PEER_HEADER};
-use aenv_store::Id;
+use aenv_types::{Id, Project, Sandbox};
 use axum::body::Body;
 use axum::extract::{ConnectInfo, DefaultBodyLimit, Request, State};
 use axum::http::{HeaderValue, StatusCode};

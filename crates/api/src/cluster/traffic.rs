@@ -1,8 +1,7 @@
 //! Finding the node for a request to a guest. Once a sandbox runs and has been found, that takes no query.
 
-use aenv_catalog::{Sandbox, State};
 use aenv_cluster::Hop;
-use aenv_store::Id;
+use aenv_types::{Id, Sandbox, State};
 use axum::extract::Request;
 use axum::response::Response;
 use futures_util::future::select_ok;
@@ -11,7 +10,7 @@ use super::peers::SANDBOXES_PATH;
 use super::{Journey, PassedOn, Routing, unreachable};
 use crate::Result;
 
-const MOST_REMEMBERED: usize = 1 << 18;
+const MAX_REMEMBERED: usize = 1 << 18;
 
 pub(crate) enum Found {
     Here(Box<Sandbox>),
@@ -69,13 +68,13 @@ impl Routing {
         let asking = select_ok(
             self.cluster.members().into_iter().map(|it| it.id).chain([self.cluster.id().clone()]).map(ask),
         );
-        let (node, _) = tokio::time::timeout(super::PATIENCE, asking).await.ok()?.ok()?;
+        let (node, _) = tokio::time::timeout(super::TIMEOUT, asking).await.ok()?.ok()?;
         Some(node)
     }
 
     fn remember(&self, sandbox: &Id, owner: Option<&Id>) {
         let mut owners = self.owners();
-        if owners.len() >= MOST_REMEMBERED {
+        if owners.len() >= MAX_REMEMBERED {
             owners.clear();
         }
         match owner {

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use aenv_catalog::{NetworkRules, OnTimeout, Retention, Settings};
-use aenv_messages::Resources;
-use aenv_sandbox::Laps;
+use aenv_api_types::Resources;
+use aenv_sandbox::PhaseTimer;
+use aenv_types::{NetworkRules, OnTimeout, Retention, Settings};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
@@ -23,7 +23,7 @@ use crate::idempotency::KeyHeader;
 use crate::native::{self, idle, layers};
 use crate::{Caller, Error, Result, Routing};
 
-const MOST_FORKS: usize = 256;
+const MAX_FORKS: usize = 256;
 /// More would only wait, and might give up on memory that those before them merely hold while they start.
 const CHILDREN_AT_ONCE: usize = 32;
 
@@ -124,10 +124,10 @@ async fn create_for(caller: &Caller, request: NewSandbox, version: Version) -> R
     let (idle, layers) =
         (idle::at_create(request.idle_seconds, &metadata)?, layers::asked(request.layers, &metadata)?);
 
-    let laps = &mut Laps::start();
+    let timer = &mut PhaseTimer::start();
     let template = caller.templates.take_or_pull(&request.template, &caller.importer).await?;
     let additions = layers::find(caller, &layers).await?;
-    laps.end("catalog");
+    timer.end("catalog");
     let NetworkRules { ingress, egress } =
         network.over(template.network.as_deref().cloned().unwrap_or_default());
     let settings = Settings {
@@ -146,10 +146,10 @@ async fn create_for(caller: &Caller, request: NewSandbox, version: Version) -> R
         idle,
     };
     let sandbox =
-        caller.sandboxes.create((&template.snapshot, additions), settings, seconds(timeout), laps).await?;
+        caller.sandboxes.create((&template.snapshot, additions), settings, seconds(timeout), timer).await?;
     Ok(caller.timings().reply(
         "create",
-        laps,
+        timer,
         (StatusCode::CREATED, Json(SandboxView::detailed(sandbox, caller.domain()))),
     ))
 }
@@ -178,12 +178,12 @@ pub(super) async fn fork(
     Body(request): Body<Fork>,
 ) -> Result<Response> {
     let count = request.count.unwrap_or(1);
-    if !(1..=MOST_FORKS).contains(&count) {
-        return Err(Error::invalid(format!("a count of {count} is out of range: ask for 1 to {MOST_FORKS}")));
+    if !(1..=MAX_FORKS).contains(&count) {
+        return Err(Error::invalid(format!("a count of {count} is out of range: ask for 1 to {MAX_FORKS}")));
     }
     // E2B's schema says 15 seconds, which is over before a caller has looked at sixteen children.
-    let (timeout, laps) = (seconds(request.timeout.unwrap_or(V2_TIMEOUT)), &mut Laps::start());
-    let point = caller.sandboxes.fork_point(&id, laps).await?;
+    let (timeout, timer) = (seconds(request.timeout.unwrap_or(V2_TIMEOUT)), &mut PhaseTimer::start());
+    let point = caller.sandboxes.fork_point(&id, timer).await?;
     let places = caller.routing().map_or(count, Routing::places);
     // Once one has waited for room in vain, the rest do not each wait as long.
     let no_room = OnceLock::<Error>::new();
@@ -203,10 +203,10 @@ pub(super) async fn fork(
         child
     };
     let children: Vec<_> = stream::iter(0..count).map(start).buffered(CHILDREN_AT_ONCE).collect().await;
-    laps.end("children");
+    timer.end("children");
     let views = children.into_iter().map(|child| match child {
         Ok(sandbox) => Child::Sandbox(Box::new(SandboxView::detailed(sandbox, caller.domain()))),
         Err(error) => Child::Error(error),
     });
-    Ok(caller.timings().reply("fork", laps, (StatusCode::CREATED, Json(views.collect::<Vec<_>>()))))
+    Ok(caller.timings().reply("fork", timer, (StatusCode::CREATED, Json(views.collect::<Vec<_>>()))))
 }

@@ -1,6 +1,7 @@
 //! Lists of sandboxes, and their filters.
 
-use aenv_catalog::{Sandbox, Window};
+use aenv_catalog::Window;
+use aenv_types::Sandbox;
 use axum::Json;
 use axum::response::Response;
 use jiff::Timestamp;

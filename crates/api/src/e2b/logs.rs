@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_store::Id;
+use aenv_types::Id;
 use axum::Json;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_store::Id;
+use aenv_types::Id;
 use axum::Json;
 use futures_util::future::join_all;
 use jiff::Timestamp;
@@ -12,7 +12,7 @@ use utoipa::{IntoParams, ToSchema};
 use crate::extract::{Query, SandboxId};
 use crate::{Caller, Error, Result};
 
-const MOST_SANDBOXES: usize = 100;
+const MAX_SANDBOXES: usize = 100;
 
 /// Sizes are in bytes.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -96,9 +96,9 @@ pub(super) async fn latest_metrics(
     Query(selection): Query<Selection>,
 ) -> Result<Json<LatestMetrics>> {
     let ids: Vec<Id> = selection.sandbox_ids.split(',').flat_map(SandboxId::parse).collect();
-    if ids.len() > MOST_SANDBOXES {
+    if ids.len() > MAX_SANDBOXES {
         return Err(Error::invalid(format!(
-            "sandbox_ids is over the limit of {MOST_SANDBOXES}: ask in parts"
+            "sandbox_ids is over the limit of {MAX_SANDBOXES}: ask in parts"
         )));
     }
     let latest = ids.iter().map(async |id| Some((id.to_string(), history(&caller, id).await.ok()?.pop()?)));

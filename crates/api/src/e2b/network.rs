@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_catalog::{Egress, Ingress, NetworkRules, Settings};
-use aenv_net::{Destination, Policy};
+use aenv_types::{Destination, Egress, Ingress, NetworkRules, Policy, Settings};
 use axum::http::StatusCode;
 use axum::http::uri::Authority;
 use serde::{Deserialize, Serialize};
@@ -15,8 +14,8 @@ use super::options::{is_set, refuse_unsupported};
 use crate::extract::{Body, SandboxId};
 use crate::{Caller, Error, Result};
 
-const MOST_RULES: usize = 1000;
-const LONGEST_MASK: usize = 255;
+const MAX_RULES: usize = 1000;
+const MAX_MASK: usize = 255;
 /// When these are empty, what they ask for holds already.
 const LACKING: [&str; 4] = ["dnsServers", "egressProxy", "httpsPorts", "rules"];
 
@@ -82,11 +81,11 @@ impl NetworkOptions {
             || !self.others.is_empty();
         let is_said = |allows: &bool| !allows || version == Version::V2;
         let is_host = |mask: &String| {
-            mask.len() <= LONGEST_MASK && mask.replace("${PORT}", "1").parse::<Authority>().is_ok()
+            mask.len() <= MAX_MASK && mask.replace("${PORT}", "1").parse::<Authority>().is_ok()
         };
         if !self.mask_request_host.as_ref().filter(|mask| !mask.is_empty()).is_none_or(is_host) {
             return Err(Error::invalid(format!(
-                "maskRequestHost is no host of up to {LONGEST_MASK} bytes: write one like localhost:${{PORT}}"
+                "maskRequestHost is no host of up to {MAX_MASK} bytes: write one like localhost:${{PORT}}"
             )));
         }
         let Self { allow_out, deny_out, others, .. } = self;
@@ -146,9 +145,9 @@ impl NetworkUpdate {
 
 fn destinations(field: &str, texts: Option<Vec<String>>) -> Result<Vec<Destination>> {
     let texts = texts.unwrap_or_default();
-    if texts.len() > MOST_RULES {
+    if texts.len() > MAX_RULES {
         return Err(Error::invalid(format!(
-            "{field} is over the limit of {MOST_RULES} entries: use ranges and wildcards"
+            "{field} is over the limit of {MAX_RULES} entries: use ranges and wildcards"
         )));
     }
     texts

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_catalog::Keep;
+use aenv_types::Keep;
 use serde_json::Value;
 
 use crate::{Error, Result};

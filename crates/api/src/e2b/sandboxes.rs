@@ -1,8 +1,8 @@
 //! Routes that act on one sandbox.
 
-use aenv_messages::Resources;
-use aenv_sandbox::Laps;
-use aenv_store::Id;
+use aenv_api_types::Resources;
+use aenv_sandbox::PhaseTimer;
+use aenv_types::Id;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -45,7 +45,7 @@ pub(super) struct Connect {
 impl Connect {
     async fn refuse_changes(&self, caller: &Caller, id: &Id) -> Result<()> {
         let settings = caller.sandboxes.get(id).await?.settings;
-        let pauses = settings.on_timeout != aenv_catalog::OnTimeout::Kill;
+        let pauses = settings.on_timeout != aenv_types::OnTimeout::Kill;
         refuse_unsupported("changing autoPause", self.auto_pause.is_some_and(|asked| asked != pauses))?;
         refuse_unsupported(
             "changing a sandbox's size",
@@ -54,14 +54,14 @@ impl Connect {
     }
 
     async fn run(self, caller: &Caller, id: &Id, default_timeout: u32) -> Result<Response> {
-        let laps = &mut Laps::start();
+        let timer = &mut PhaseTimer::start();
         self.refuse_changes(caller, id).await?;
-        laps.end("catalog");
+        timer.end("catalog");
         let timeout = seconds(self.timeout.unwrap_or(default_timeout));
-        let connected = caller.sandboxes.connect(id, timeout, keep(self.memory), laps).await?;
+        let connected = caller.sandboxes.connect(id, timeout, keep(self.memory), timer).await?;
         let view = Json(SandboxView::detailed(connected.sandbox, caller.domain()));
         Ok(match connected.was_restored {
-            true => caller.timings().reply("resume", laps, (StatusCode::CREATED, view)),
+            true => caller.timings().reply("resume", timer, (StatusCode::CREATED, view)),
             false => view.into_response(),
         })
     }
@@ -99,14 +99,14 @@ pub(super) async fn resume(
     SandboxId(id): SandboxId,
     Body(request): Body<Connect>,
 ) -> Result<Response> {
-    let laps = &mut Laps::start();
+    let timer = &mut PhaseTimer::start();
     request.refuse_changes(&caller, &id).await?;
-    laps.end("catalog");
+    timer.end("catalog");
     let timeout = seconds(request.timeout.unwrap_or(V1_TIMEOUT));
-    let sandbox = caller.sandboxes.resume(&id, timeout, keep(request.memory), laps).await?;
+    let sandbox = caller.sandboxes.resume(&id, timeout, keep(request.memory), timer).await?;
     Ok(caller.timings().reply(
         "resume",
-        laps,
+        timer,
         (StatusCode::CREATED, Json(SandboxView::detailed(sandbox, caller.domain()))),
     ))
 }
@@ -131,9 +131,9 @@ pub(super) async fn pause(
     if request.require_healthy_guest == Some(true) {
         caller.sandboxes.check_health(&id).await?;
     }
-    let laps = &mut Laps::start();
-    caller.sandboxes.pause(&id, keep(request.memory), laps).await?;
-    Ok(caller.timings().reply("pause", laps, StatusCode::NO_CONTENT))
+    let timer = &mut PhaseTimer::start();
+    caller.sandboxes.pause(&id, keep(request.memory), timer).await?;
+    Ok(caller.timings().reply("pause", timer, StatusCode::NO_CONTENT))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -1,8 +1,9 @@
 //! Snapshots, which to E2B's clients are templates made from sandboxes.
 
-use aenv_catalog::{Template, TemplateQuery};
-use aenv_sandbox::Laps;
+use aenv_catalog::TemplateQuery;
+use aenv_sandbox::PhaseTimer;
 use aenv_template::parse_name;
+use aenv_types::Template;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
@@ -48,13 +49,13 @@ pub(super) async fn create_snapshot(
     Body(request): Body<NewSnapshot>,
 ) -> Result<Response> {
     let name = request.name.as_deref().map(parse_name).transpose()?;
-    let laps = &mut Laps::start();
-    let (sandbox, snapshot) = caller.sandboxes.checkpoint(&id, keep(request.memory), laps).await?;
+    let timer = &mut PhaseTimer::start();
+    let (sandbox, snapshot) = caller.sandboxes.checkpoint(&id, keep(request.memory), timer).await?;
     let template = caller.templates.add_snapshot(name, &snapshot, &sandbox).await?;
-    laps.end("catalog");
+    timer.end("catalog");
     Ok(caller.timings().reply(
         "snapshot",
-        laps,
+        timer,
         (StatusCode::CREATED, Json(SnapshotView::of(template, &caller))),
     ))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_catalog::{Ended, Keep, OnTimeout, Sandbox, State};
+use aenv_types::{Ended, Keep, OnTimeout, Sandbox, State};
 use axum::Json;
 use axum::http::StatusCode;
 use jiff::Timestamp;
@@ -122,7 +122,7 @@ impl From<Sandbox> for ListedSandbox {
             asleep: matches!(sandbox.state, State::Asleep { .. }),
             pause_mode,
             reason: None,
-            detail: sandbox.harm,
+            detail: sandbox.fault,
             last_snapshot: None,
             node: sandbox.node.map(|node| node.to_string()),
         }
@@ -130,7 +130,7 @@ impl From<Sandbox> for ListedSandbox {
 }
 
 impl From<Ended> for ListedSandbox {
-    fn from(Ended { sandbox, ending }: Ended) -> Self {
+    fn from(Ended { sandbox, termination: ending }: Ended) -> Self {
         let (reason, detail, end_at) = (Some(ending.reason.name()), ending.detail, ending.at);
         let last_snapshot = ending.last_snapshot.map(|id| id.to_string());
         Self {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_catalog::{Sandbox, Window};
-use aenv_store::Id;
+use aenv_catalog::Window;
+use aenv_types::{Id, Sandbox};
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode};
 use axum::{Json, Router};

@@ -1,9 +1,9 @@
 //! Our own routes for builds, which take a plan.
 
+use aenv_api_types::{BuildStatus, BuildView, NewBuild};
 use aenv_build::{Input, Request, check_plan};
 use aenv_catalog::{Build, Progress};
-use aenv_messages::{BuildStatus, BuildView, NewBuild};
-use aenv_store::Shape;
+use aenv_types::Shape;
 use axum::Json;
 use axum::http::StatusCode;
 use serde::Deserialize;
@@ -12,7 +12,7 @@ use utoipa::IntoParams;
 use crate::extract::{Body, Query, Segment};
 use crate::{Caller, Result};
 
-pub(crate) const MOST_LINES: u32 = 1000;
+pub(crate) const MAX_LINES: u32 = 1000;
 
 pub(crate) fn status_of(progress: &Progress) -> BuildStatus {
     match progress {
@@ -63,7 +63,7 @@ pub(super) async fn follow_build(
     Query(Position { offset }): Query<Position>,
 ) -> Result<Json<BuildView>> {
     let build = caller.builds.find(&id_or_name).await?;
-    let lines = caller.builds.log(&build.id, offset.unwrap_or(0), MOST_LINES).await?;
+    let lines = caller.builds.log(&build.id, offset.unwrap_or(0), MAX_LINES).await?;
     Ok(Json(view(build, lines.into_iter().map(|line| line.text).collect())))
 }
 

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use aenv_messages::{Command, CommandExit, CommandProgress};
-use aenv_protocol::keyed::{self, Ending};
-use aenv_protocol::process::Config;
+use aenv_api_types::{Command, CommandExit, CommandProgress};
+use aenv_guest_protocol::keyed::{self, Ending};
+use aenv_guest_protocol::process::Config;
 use axum::Json;
 
 use crate::extract::{Body, SandboxId};

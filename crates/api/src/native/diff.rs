@@ -4,9 +4,8 @@ use std::fmt::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
-use aenv_catalog::Template;
 use aenv_sandbox::{Change, Comparison, Difference};
-use aenv_store::Snapshot;
+use aenv_types::{Snapshot, Template};
 use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};

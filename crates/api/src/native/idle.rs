@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_messages::units;
+use aenv_api_types::units;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use utoipa::ToSchema;

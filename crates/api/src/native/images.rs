@@ -1,9 +1,9 @@
 //! Templates from images: pulled from a registry, or uploaded layer by layer.
 
+use aenv_api_types::{LayerStatus, NewImage, Pull};
 use aenv_image::{Digest, Recipe, Reference};
-use aenv_messages::{LayerStatus, NewImage, Pull};
-use aenv_store::Shape;
 use aenv_template::parse_name;
+use aenv_types::Shape;
 use axum::Json;
 use axum::http::StatusCode;
 

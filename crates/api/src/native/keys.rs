@@ -1,6 +1,7 @@
 //! Making, listing and revoking keys.
 
-use aenv_catalog::{Key, Project, parse_label};
+use aenv_catalog::Key;
+use aenv_types::{Project, parse_label};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_messages::split_layer;
-use aenv_sandbox::{Addition, MOST_ADDITIONS};
+use aenv_api_types::split_layer;
+use aenv_sandbox::{Addition, MAX_ADDITIONS};
 use futures_util::future::try_join_all;
 
 use crate::{Caller, Error, Result};
@@ -14,9 +14,9 @@ const METADATA_KEY: &str = "aenv.layers";
 pub(crate) fn asked(field: Option<Vec<String>>, metadata: &BTreeMap<String, String>) -> Result<Vec<String>> {
     let listed = metadata.get(METADATA_KEY).into_iter().flat_map(|list| list.split(','));
     let layers = field.unwrap_or_else(|| listed.filter(|it| !it.trim().is_empty()).map(Into::into).collect());
-    if layers.len() > MOST_ADDITIONS {
+    if layers.len() > MAX_ADDITIONS {
         return Err(Error::invalid(format!(
-            "the layers are over the limit of {MOST_ADDITIONS}: join some in one image"
+            "the layers are over the limit of {MAX_ADDITIONS}: join some in one image"
         )));
     }
     Ok(layers)

@@ -1,6 +1,6 @@
 //! Routes about the host's speed and memory.
 
-use aenv_messages::NodeStatus;
+use aenv_api_types::NodeStatus;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;

@@ -1,7 +1,8 @@
 //! Setting and reading projects' quotas.
 
-use aenv_catalog::{Project, ProjectCatalog, Quota, Usage};
-use aenv_messages::Amounts;
+use aenv_api_types::Amounts;
+use aenv_catalog::{ProjectCatalog, Quota, Usage};
+use aenv_types::Project;
 use axum::Json;
 use axum::extract::State;
 use serde::Serialize;

@@ -1,7 +1,7 @@
 //! What E2B's routes lack for sandboxes: those that have ended, and going back.
 
-use aenv_catalog::{Ended, Reason};
-use aenv_sandbox::Laps;
+use aenv_sandbox::PhaseTimer;
+use aenv_types::{Ended, Reason};
 use axum::Json;
 use axum::response::Response;
 use serde::Deserialize;
@@ -41,7 +41,7 @@ pub(super) async fn list_all(
     if states.contains(&"ended") {
         let (position, matches) = (|ended: &Ended| ended.sandbox.position(), filter.matcher());
         let matches =
-            |ended: &Ended| matches(&ended.sandbox) && reasons.contains(&ended.ending.reason.name());
+            |ended: &Ended| matches(&ended.sandbox) && reasons.contains(&ended.termination.reason.name());
         let ended =
             gather(window.clone(), |window| caller.catalog.ended_in(window), position, matches).await?;
         found.extend(ended.into_iter().map(|ended| (position(&ended), ended.into())));
@@ -78,11 +78,11 @@ pub(super) async fn roll_back(
     SandboxId(id): SandboxId,
     Body(request): Body<Rollback>,
 ) -> Result<Response> {
-    let laps = &mut Laps::start();
+    let timer = &mut PhaseTimer::start();
     // Of the two, a missing sandbox is the one to name.
     caller.sandboxes.get(&id).await?;
     let target = caller.templates.take_into_use(&request.snapshot).await?;
-    laps.end("catalog");
-    let sandbox = caller.sandboxes.roll_back(&id, target, laps).await?;
-    Ok(caller.timings().reply("rollback", laps, Json(SandboxView::detailed(sandbox, caller.domain()))))
+    timer.end("catalog");
+    let sandbox = caller.sandboxes.roll_back(&id, target, timer).await?;
+    Ok(caller.timings().reply("rollback", timer, Json(SandboxView::detailed(sandbox, caller.domain()))))
 }

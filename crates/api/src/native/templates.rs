@@ -1,8 +1,8 @@
 //! Reading templates and snapshots.
 
-use aenv_catalog::{Source, Template, TemplateQuery};
-use aenv_messages::Resources;
-use aenv_store::Added;
+use aenv_api_types::Resources;
+use aenv_catalog::TemplateQuery;
+use aenv_types::{Added, Source, Template};
 use axum::Json;
 use axum::response::Response;
 use jiff::Timestamp;

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use aenv_catalog::{Descent, Lineage, Sandbox, Template};
-use aenv_messages::{Tree, TreeNode};
-use aenv_store::Id;
+use aenv_api_types::{Tree, TreeNode};
+use aenv_catalog::Lineage;
+use aenv_types::{Descent, Id, Sandbox, Template};
 use axum::Json;
 use axum::http::StatusCode;
 use serde::Deserialize;

@@ -1,8 +1,8 @@
 //! Requests for a guest's agent.
 
-use aenv_catalog::{Sandbox, State};
-use aenv_protocol::{AGENT_PORT, archive};
+use aenv_guest_protocol::{AGENT_PORT, archive};
 use aenv_sandbox::{Agent, Refusal};
+use aenv_types::{Sandbox, State};
 use axum::extract::Request;
 use axum::http::header::HOST;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};

@@ -6,11 +6,10 @@ mod secrets;
 mod signature;
 mod signers;
 
-use aenv_catalog::Sandbox;
 use aenv_cluster::Hop;
-use aenv_protocol::AGENT_PORT;
+use aenv_guest_protocol::AGENT_PORT;
 use aenv_sandbox::Agent;
-use aenv_store::Id;
+use aenv_types::{Id, Sandbox};
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::header::HOST;

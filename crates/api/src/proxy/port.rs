@@ -1,8 +1,8 @@
 //! Requests for the services that users run: HTTP, and whatever it is upgraded to.
 
-use aenv_catalog::Sandbox;
 use aenv_cluster::relay_upgraded;
 use aenv_sandbox::Agent;
+use aenv_types::Sandbox;
 use axum::extract::{ConnectInfo, Request};
 use axum::http::header::{CONNECTION, HOST, UPGRADE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};

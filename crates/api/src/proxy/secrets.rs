@@ -3,8 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Mutex;
 
-use aenv_catalog::Sandbox;
-use aenv_store::Id;
+use aenv_types::{Id, Sandbox};
 use axum::extract::Request;
 use axum::http::{HeaderValue, Uri};
 

@@ -1,6 +1,6 @@
 //! Signed URLs, which let their holder read or write one file without the sandbox's token.
 
-use aenv_catalog::Sandbox;
+use aenv_types::Sandbox;
 use axum::extract::{Query, Request};
 use axum::http::{Method, StatusCode};
 use base64::Engine;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_sandbox::Sandboxes;
-use aenv_store::Id;
+use aenv_types::Id;
 use axum::http::StatusCode;
 use tokio::sync::Mutex;
 use tokio::time::Instant;

@@ -12,9 +12,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
-use aenv_catalog::Project;
-use aenv_store::Id;
 use aenv_template::MIN_FREE_BYTES;
+use aenv_types::{Id, Project};
 use tempfile::NamedTempFile;
 
 use crate::cache::LIFETIME;

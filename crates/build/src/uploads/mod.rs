@@ -11,10 +11,11 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use aenv_catalog::{Catalog, Hold, HoldKind, Project};
+use aenv_catalog::{Catalog, Hold, HoldKind};
 use aenv_cluster::Cluster;
-use aenv_store::{Id, InUse};
+use aenv_sync::InUse;
 use aenv_template::{Allowance, Storage, Templates};
+use aenv_types::{Id, Project};
 use anyhow::Context;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;

@@ -13,9 +13,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{Error, Result};
 
-const MOST_CONNECTIONS: usize = 8;
+const MAX_CONNECTIONS: usize = 8;
 /// For a connection, and for each statement.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// One that has been idle for longer may have missed a restart of its server.
 const TRUSTED_FOR: Duration = Duration::from_secs(1);
 const KEPT_FOR: Duration = Duration::from_secs(60);
@@ -73,7 +73,7 @@ pub(crate) struct Connection {
 
 impl Pool {
     pub(super) fn new(url: PostgresUrl) -> Arc<Self> {
-        Arc::new(Self { url, idle: Mutex::default(), places: Arc::new(Semaphore::new(MOST_CONNECTIONS)) })
+        Arc::new(Self { url, idle: Mutex::default(), places: Arc::new(Semaphore::new(MAX_CONNECTIONS)) })
     }
 
     pub(super) async fn take(self: &Arc<Self>) -> Result<Connection> {
@@ -116,8 +116,8 @@ pub(super) fn bounded<T>(work: impl Future<Output = sqlx::Result<T>>) -> impl Fu
     // sqlx's futures take many kilobytes, which every caller's future would otherwise grow by.
     let work = Box::pin(work);
     async move {
-        let cause = match tokio::time::timeout(PATIENCE, work).await {
-            Err(_) => format!("no answer within {PATIENCE:?}"),
+        let cause = match tokio::time::timeout(TIMEOUT, work).await {
+            Err(_) => format!("no answer within {TIMEOUT:?}"),
             Ok(Err(sqlx::Error::Io(error))) => error.to_string(),
             Ok(Err(sqlx::Error::Database(error))) if error.code().is_some_and(|code| passes(&code)) => {
                 error.message().into()

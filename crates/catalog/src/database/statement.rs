@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use aenv_store::Id;
+use aenv_types::{Id, Project};
 use serde::de::DeserializeOwned;
 use sqlx::postgres::PgRow;
 use sqlx::sqlite::SqliteRow;
@@ -10,7 +10,7 @@ use sqlx::{Arguments, AssertSqlSafe, Encode, FromRow, Postgres, Sqlite, Type};
 
 use super::postgres::bounded;
 use super::{Database, Transaction};
-use crate::{Project, Result};
+use crate::Result;
 
 /// Its text is made of constants alone, so nothing of a user's can become SQL.
 #[derive(Clone)]

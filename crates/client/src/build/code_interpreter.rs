@@ -3,7 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use aenv_store::Ready;
+use aenv_types::Ready;
 use anyhow::Result;
 
 use crate::Connection;

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use aenv_api_types::{NewBuild, Resources};
+use aenv_build_plan::Plan;
 use aenv_dockerfile::{Options, Template, Translation, translate};
-use aenv_messages::NewBuild;
-use aenv_messages::Resources;
-use aenv_plan::Plan;
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use tokio::runtime::Handle;

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
-use aenv_messages::{BuildStatus, BuildView, NewBuild};
+use aenv_api_types::{BuildStatus, BuildView, NewBuild};
 use anyhow::{Result, bail};
 use reqwest::Method;
 use tokio::signal::unix::{SignalKind, signal};

@@ -6,12 +6,11 @@ mod follow;
 mod startup;
 mod upload;
 
+use aenv_api_types::{NewBuild, Resources};
+use aenv_build_plan::{Base, Plan, Stage};
 use aenv_dockerfile::Template;
 use aenv_image::Settings;
-use aenv_messages::NewBuild;
-use aenv_messages::Resources;
-use aenv_plan::{Base, Plan, Stage};
-use aenv_store::Id;
+use aenv_types::Id;
 use anyhow::Result;
 
 pub(super) use self::code_interpreter::code_interpreter;

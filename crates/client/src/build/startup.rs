@@ -1,7 +1,7 @@
 //! What `--start-cmd`, `--ready-cmd` and `--probe` do to a plan.
 
-use aenv_plan::{Launch, Plan, login_shell};
-use aenv_store::{Ready, Start};
+use aenv_build_plan::{Launch, Plan, login_shell};
+use aenv_types::{Ready, Start};
 
 use crate::cli::Startup;
 

@@ -4,7 +4,7 @@ mod project;
 mod sandbox;
 mod template;
 
-use aenv_messages::units::seconds;
+use aenv_api_types::units::seconds;
 use clap::{Args, Subcommand};
 
 pub(crate) use self::project::{KeyCommand, QuotaCommand};

@@ -1,6 +1,6 @@
 //! The flags of the commands that start and use sandboxes.
 
-use aenv_messages::units::seconds;
+use aenv_api_types::units::seconds;
 use clap::Args;
 
 use super::{Size, variable};

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use aenv_store::Ready;
+use aenv_types::Ready;
 use clap::{Args, Subcommand};
 use reqwest::Url;
 

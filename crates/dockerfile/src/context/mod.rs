@@ -14,7 +14,7 @@ pub(crate) use self::upload::is_archive;
 use crate::components;
 
 /// As in Linux.
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 
 /// One source of a `COPY`.
 pub(crate) enum Item {
@@ -139,7 +139,7 @@ impl Context {
                 && let Ok(target) = self.root.join(&real).read_link()
             {
                 links += 1;
-                ensure!(links <= MOST_LINKS, "the links at {} form a loop: mend them", path.display());
+                ensure!(links <= MAX_LINKS, "the links at {} form a loop: mend them", path.display());
                 real.pop();
                 rest = target.join(rest);
             }

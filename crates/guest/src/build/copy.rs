@@ -8,8 +8,8 @@ use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 
-use aenv_protocol::archive::set_times;
-use aenv_protocol::build::{Copy, Target};
+use aenv_guest_protocol::archive::set_times;
+use aenv_guest_protocol::build::{Copy, Target};
 use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 use tar::{Archive, Entry, EntryType, Header};
 

@@ -7,8 +7,8 @@ mod users;
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::sync::Arc;
 
-use aenv_protocol::archive;
-use aenv_protocol::build::{CHORE_PATH, COPY_PATH, Chore, GATHER_PATH};
+use aenv_guest_protocol::archive;
+use aenv_guest_protocol::build::{CHORE_PATH, COPY_PATH, Chore, GATHER_PATH};
 use axum::Router;
 use axum::body::Body;
 use axum::extract::State;

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use aenv_protocol::build::USUAL_USER;
+use aenv_guest_protocol::build::USUAL_USER;
 
 use super::invalid;
 use crate::account::Accounts;

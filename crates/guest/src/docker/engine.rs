@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use aenv_protocol::DEFAULT_PATH;
+use aenv_guest_protocol::DEFAULT_PATH;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
@@ -21,7 +21,7 @@ const LOG: &str = "/var/log/docker.log";
 const OWN_SOCKET: &str = "/var/run/docker/engine.sock";
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Enough for a busy, emulated host.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(super) struct Engine {
     pub(super) program: PathBuf,
@@ -39,7 +39,7 @@ impl Engine {
 
     pub(super) async fn bring_up(&self) -> io::Result<()> {
         let silent = |_| Err(io::Error::other(format!("dockerd runs, but does not answer on {SOCKET}")));
-        let outcome = tokio::time::timeout(PATIENCE, self.start_and_wait()).await.unwrap_or_else(silent);
+        let outcome = tokio::time::timeout(TIMEOUT, self.start_and_wait()).await.unwrap_or_else(silent);
         outcome.inspect_err(|error| self.journal.warn(&error.to_string()))
     }
 

@@ -19,7 +19,7 @@ use crate::account::Accounts;
 use crate::journal::Journal;
 
 /// How long a client that only asks whether the engine is up waits for it.
-const POLLERS_PATIENCE: Duration = Duration::from_secs(3);
+const POLLERS_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) fn listen(program: PathBuf, journal: Journal) -> io::Result<()> {
     let listener =
@@ -52,7 +52,7 @@ async fn serve(mut listener: UnixListener, engine: Engine) {
 
 /// Holds clients until the engine answers, or has failed to.
 async fn start(listener: &mut UnixListener, engine: &Engine, mut waiting: Vec<UnixStream>) {
-    let (mut starting, mut patience) = (pin!(engine.bring_up()), pin!(tokio::time::sleep(POLLERS_PATIENCE)));
+    let (mut starting, mut patience) = (pin!(engine.bring_up()), pin!(tokio::time::sleep(POLLERS_TIMEOUT)));
     let outcome = loop {
         tokio::select! {
             outcome = &mut starting => break outcome,

@@ -34,7 +34,7 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         .route("/filesystem.Filesystem/CreateWatcher", post(watch::create))
         .route("/filesystem.Filesystem/GetWatcherEvents", post(watch::events))
         .route("/filesystem.Filesystem/RemoveWatcher", post(watch::remove))
-        .route(aenv_protocol::archive::PATH, get(tree::download).put(tree::upload))
+        .route(aenv_guest_protocol::archive::PATH, get(tree::download).put(tree::upload))
 }
 
 /// The file's extended attributes whose names are `wanted`.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use std::{fs, io};
 
-use aenv_protocol::connect::Code;
+use aenv_guest_protocol::connect::Code;
 use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 
-use aenv_protocol::archive::{self, Unpacker};
+use aenv_guest_protocol::archive::{self, Unpacker};
 use axum::body::Body;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;

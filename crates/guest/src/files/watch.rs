@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use aenv_protocol::connect::Code;
+use aenv_guest_protocol::connect::Code;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;

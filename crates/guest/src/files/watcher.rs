@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use aenv_protocol::connect::Code;
+use aenv_guest_protocol::connect::Code;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,7 @@ use crate::Context;
 use crate::account::Accounts;
 use crate::rpc::{Error, Result};
 
-const MOST_PENDING: usize = 16_384;
+const MAX_PENDING: usize = 16_384;
 const CREATE: &str = "EVENT_TYPE_CREATE";
 /// A move is a rename of the old name and a creation of the new one.
 const KINDS: [(ReadFlags, &str); 6] = [
@@ -90,7 +90,7 @@ impl Watcher {
         self.collect();
         if std::mem::take(&mut self.has_missed_events) {
             let message =
-                format!("events were missed: watch less, or fetch them before {MOST_PENDING} gather");
+                format!("events were missed: watch less, or fetch them before {MAX_PENDING} gather");
             return Err(Error::new(Code::ResourceExhausted, message));
         }
         Ok(std::mem::take(&mut self.pending))
@@ -157,7 +157,7 @@ impl Watcher {
     }
 
     fn report(&mut self, path: &Path, kind: &'static str, flags: ReadFlags) {
-        if self.pending.len() == MOST_PENDING {
+        if self.pending.len() == MAX_PENDING {
             self.has_missed_events = true;
             return;
         }

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use aenv_protocol::process::{Blob, Output};
+use aenv_guest_protocol::process::{Blob, Output};
 
 /// Bounds what a process costs that changes its channel after every byte.
-const MOST_RUNS: usize = 1 << 16;
+const MAX_RUNS: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Channel {
@@ -41,7 +41,7 @@ impl Backlog {
 
     /// Where it would start after a push of this length.
     pub(super) fn start_after(&self, length: usize) -> u64 {
-        let for_runs = if self.runs.len() == MOST_RUNS { self.runs[0].0 } else { self.start };
+        let for_runs = if self.runs.len() == MAX_RUNS { self.runs[0].0 } else { self.start };
         (self.end() + length as u64).saturating_sub(self.limit as u64).max(for_runs)
     }
 
@@ -111,9 +111,9 @@ mod tests {
     #[test]
     fn changes_of_channel_are_bounded_too() {
         let mut backlog = Backlog::new(0, 1 << 20);
-        for channel in [Channel::Stdout, Channel::Stderr].into_iter().cycle().take(MOST_RUNS + 5) {
+        for channel in [Channel::Stdout, Channel::Stderr].into_iter().cycle().take(MAX_RUNS + 5) {
             backlog.push(channel, b"x");
         }
-        assert_eq!((backlog.start(), replay(&backlog).len()), (5, MOST_RUNS));
+        assert_eq!((backlog.start(), replay(&backlog).len()), (5, MAX_RUNS));
     }
 }

@@ -10,9 +10,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_protocol::connect::Code;
-use aenv_protocol::keyed::Ending;
-use aenv_protocol::process::{Exit, Start};
+use aenv_guest_protocol::connect::Code;
+use aenv_guest_protocol::keyed::Ending;
+use aenv_guest_protocol::process::{Exit, Start};
 use sha2::{Digest, Sha256};
 
 use super::backlog::Backlog;
@@ -25,7 +25,7 @@ use crate::{Context, lock};
 
 /// Disks hold this name and these files: they can never change.
 const DIRECTORY: &str = "keys-1";
-const LONGEST_KEY: usize = 255;
+const MAX_KEY: usize = 255;
 
 #[derive(Clone)]
 pub(super) struct Key {
@@ -70,8 +70,8 @@ impl Once {
     }
 
     async fn key(&self, agent: &Agent) -> Result<Key> {
-        if !(1..=LONGEST_KEY).contains(&self.key.len()) {
-            return Err(Error::invalid(format!("a command's key is 1 to {LONGEST_KEY} bytes")));
+        if !(1..=MAX_KEY).contains(&self.key.len()) {
+            return Err(Error::invalid(format!("a command's key is 1 to {MAX_KEY} bytes")));
         }
         let command = serde_json::to_vec(&(&self.request.process, self.caller.account.ids()));
         Ok(Key {

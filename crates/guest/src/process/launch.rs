@@ -9,8 +9,8 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use aenv_protocol::process::{Size, Start};
-use aenv_protocol::{DEFAULT_PATH, environment};
+use aenv_guest_protocol::process::{Size, Start};
+use aenv_guest_protocol::{DEFAULT_PATH, environment};
 use rustix::process::{Gid, Pid, Uid};
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;

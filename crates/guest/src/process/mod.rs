@@ -14,8 +14,8 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_protocol::connect::Code;
-use aenv_protocol::process::{Selector, Start};
+use aenv_guest_protocol::connect::Code;
+use aenv_guest_protocol::process::{Selector, Start};
 use rustix::process::{Pid, Signal};
 
 use self::keys::Key;
@@ -29,7 +29,7 @@ use crate::lock;
 use crate::rpc::{Error, Result};
 
 /// Of the processes that have ended, the latest stay for clients that come late, within both of these.
-const MOST_ENDED: usize = 1024;
+const MAX_ENDED: usize = 1024;
 const WEIGHT_OF_ENDED: usize = 16 << 20;
 
 /// The processes that clients started.
@@ -124,7 +124,7 @@ fn retire(all: &mut Vec<Arc<Process>>, ended: &Arc<Process>) {
             return true;
         }
         (count, weight) = (count + 1, weight + process.weight());
-        count == 1 || (count <= MOST_ENDED && weight <= WEIGHT_OF_ENDED) || process.transcript.is_being_read()
+        count == 1 || (count <= MAX_ENDED && weight <= WEIGHT_OF_ENDED) || process.transcript.is_being_read()
     });
     all.reverse();
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_protocol::keyed::{Ending, Progress};
-use aenv_protocol::process::Output;
+use aenv_guest_protocol::keyed::{Ending, Progress};
+use aenv_guest_protocol::process::Output;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
 use tokio::sync::watch;
@@ -17,14 +17,14 @@ use super::receipts::{Link, Receipts};
 
 const PIECE: usize = 32 << 10;
 /// These keep a [`Progress`] within what the host accepts.
-const LARGEST_PROGRESS: u64 = 512 << 10;
-const MOST_PIECES: usize = 1024;
+const MAX_PROGRESS: u64 = 512 << 10;
+const MAX_PIECES: usize = 1024;
 /// How long one who polls counts as a reader.
 const LEASE: Duration = Duration::from_secs(10);
 /// For more to come, which spares a quick command a second request.
 const LINGERING: Duration = Duration::from_millis(50);
 /// For the acknowledgement of what a listener was sent last.
-const RECEIPT_PATIENCE: Duration = Duration::from_secs(1);
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub(super) struct Transcript(Arc<watch::Sender<State>>);
@@ -130,14 +130,14 @@ impl Transcript {
         hold();
         self.until(Instant::now() + patience, |state| state.has_news_from(offset)).await;
         hold();
-        let plenty = offset.saturating_add(LARGEST_PROGRESS);
+        let plenty = offset.saturating_add(MAX_PROGRESS);
         self.until(Instant::now() + LINGERING, |state| state.has_news_from(plenty)).await;
 
         let State { backlog, ending, .. } = &*self.0.borrow();
         let (start, mut output) = (offset.max(backlog.start()), Vec::new());
         let mut next = start;
-        while next - start < LARGEST_PROGRESS
-            && output.len() < MOST_PIECES
+        while next - start < MAX_PROGRESS
+            && output.len() < MAX_PIECES
             && let Some(piece) = backlog.piece(next, PIECE)
         {
             next += piece.bytes().len() as u64;
@@ -198,7 +198,7 @@ impl Drop for Listener {
         let (transcript, number) = (self.transcript.clone(), self.number);
         tokio::spawn(async move {
             if !has_all {
-                tokio::time::sleep(RECEIPT_PATIENCE).await;
+                tokio::time::sleep(RECEIPT_TIMEOUT).await;
             }
             transcript.change(|state| {
                 let confirmed = state.listeners.remove(&number).map(|mut place| place.receipts.confirmed());

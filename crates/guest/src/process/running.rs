@@ -5,9 +5,9 @@ use std::pin::pin;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use aenv_protocol::connect::Code;
-use aenv_protocol::keyed::Ending;
-use aenv_protocol::process::{Config, Exit, Signal, Size, Start};
+use aenv_guest_protocol::connect::Code;
+use aenv_guest_protocol::keyed::Ending;
+use aenv_guest_protocol::process::{Config, Exit, Signal, Size, Start};
 use rustix::process::Pid;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe::Sender;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_protocol::connect::Code;
-use aenv_protocol::keyed::{self, Command, Ending, Progress};
-use aenv_protocol::process::{
+use aenv_guest_protocol::connect::Code;
+use aenv_guest_protocol::keyed::{self, Command, Ending, Progress};
+use aenv_guest_protocol::process::{
     Blob, Event, Input, Output, Report, Select, SendInput, SendSignal, Start, StreamInput, Update,
 };
 use axum::body::Body;
@@ -84,7 +84,7 @@ async fn poll(State(agent): Shared, Unary(command): Unary<Command>) -> Result<Js
         let message = "the command has not written that much, perhaps since a rollback: ask from offset 0";
         return Err(Error::new(Code::FailedPrecondition, message));
     }
-    let patience = if offset.is_some() { keyed::LONGEST_WAIT } else { keyed::FIRST_WAIT };
+    let patience = if offset.is_some() { keyed::MAX_WAIT } else { keyed::FIRST_WAIT };
     Ok(Json(transcript.poll(offset.unwrap_or(0), patience).await))
 }
 

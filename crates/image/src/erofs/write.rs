@@ -4,17 +4,17 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
 
-use aenv_layer::{Draft, Layer};
+use aenv_layer::{Layer, WritableLayer};
 
 use super::*;
 use crate::budget::{Meter, allocation, hash_entry};
 use crate::tree::{Attributes, Body, Directory, Leaf, Node};
 use crate::{Error, Result};
 
-const LARGEST_LAYER: u64 = 256 << 30;
+const MAX_LAYER: u64 = 256 << 30;
 
 pub(crate) struct Writer {
-    draft: Draft,
+    draft: WritableLayer,
     next_block: u32,
 }
 
@@ -32,7 +32,7 @@ type Entry<'a> = (&'a [u8], u16, u64);
 
 impl Writer {
     pub(crate) fn create(scratch: &Path) -> Result<Self> {
-        Ok(Self { draft: Draft::create(scratch)?, next_block: 1 })
+        Ok(Self { draft: WritableLayer::create(scratch)?, next_block: 1 })
     }
 
     /// Stores `size` bytes, which `fill` gives piece by piece. Returns their first block.
@@ -44,7 +44,7 @@ impl Writer {
     /// Sets blocks aside for `size` bytes, and returns the first.
     pub(crate) fn allocate(&mut self, size: u64) -> Result<u32> {
         let first = self.next_block;
-        let end = Some((u64::from(first) * BLOCK).saturating_add(size)).filter(|end| *end <= LARGEST_LAYER);
+        let end = Some((u64::from(first) * BLOCK).saturating_add(size)).filter(|end| *end <= MAX_LAYER);
         self.next_block = end
             .and_then(|end| end.div_ceil(BLOCK).try_into().ok())
             .ok_or_else(|| Error::OverLimit("a layer is over the limit of 256 GiB: split it".into()))?;

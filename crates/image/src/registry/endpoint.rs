@@ -9,11 +9,11 @@ use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
-use crate::oci::{self, LARGEST_DOCUMENT};
+use crate::oci::{self, MAX_DOCUMENT};
 use crate::{Error, Reference, Result};
 
 const RETRIES: u32 = 4;
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const MAX_WAIT: Duration = Duration::from_secs(60);
 /// Docker's user name for a password that is really a refresh token.
 const IDENTITY_TOKEN: &str = "<token>";
 
@@ -108,7 +108,7 @@ impl Endpoint {
             let wait = asked.map_or(Duration::from_millis(250 << retries), Duration::from_secs);
             if !matches!(response.status().as_u16(), 429 | 500 | 502..=504)
                 || retries == RETRIES
-                || wait > LONGEST_WAIT
+                || wait > MAX_WAIT
             {
                 return self.check(response);
             }
@@ -202,7 +202,7 @@ pub(super) async fn document(mut response: Response) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(|error| unreachable(&error))? {
         bytes.extend(chunk);
-        if bytes.len() as u64 > LARGEST_DOCUMENT {
+        if bytes.len() as u64 > MAX_DOCUMENT {
             return Err(Error::OverLimit("a manifest or configuration is over the limit of 8 MiB".into()));
         }
     }

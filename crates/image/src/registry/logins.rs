@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 
-use aenv_store::{Foreign, Id};
+use aenv_types::{Id, RegistryImage};
 
 use crate::{Credentials, Registries};
 
@@ -28,7 +28,7 @@ impl Registries {
     }
 
     /// Empty if there is none.
-    pub(crate) fn saved_login(&self, foreign: &Foreign) -> Vec<u8> {
-        fs::read(self.logins.join(foreign.login_name().as_str())).unwrap_or_default()
+    pub(crate) fn saved_login(&self, registry_image: &RegistryImage) -> Vec<u8> {
+        fs::read(self.logins.join(registry_image.login_name().as_str())).unwrap_or_default()
     }
 }

@@ -4,7 +4,9 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use aenv_store::{Foreign, Id, InUse, LayerFile, Layers, Origin, Piece, Runner, lock};
+use aenv_store::{LayerFile, Layers, Origin, Piece, Runner};
+use aenv_sync::{InUse, lock};
+use aenv_types::{Id, RegistryImage};
 use reqwest::StatusCode;
 use reqwest::header::CONTENT_RANGE;
 
@@ -29,26 +31,26 @@ impl ForeignBlobs {
     }
 
     /// Lowest first.
-    pub fn files(&self, layers: &Arc<Layers>, foreign: &Foreign) -> Result<Vec<Arc<LayerFile>>> {
-        let registry = self.0.get(foreign)?;
-        let file = |blob: &aenv_store::Blob| {
+    pub fn files(&self, layers: &Arc<Layers>, registry_image: &RegistryImage) -> Result<Vec<Arc<LayerFile>>> {
+        let registry = self.0.get(registry_image)?;
+        let file = |blob: &aenv_types::Blob| {
             let remote = Remote {
                 clients: self.0.clone(),
-                foreign: Foreign { blobs: Vec::new(), ..foreign.clone() },
+                registry_image: RegistryImage { blobs: Vec::new(), ..registry_image.clone() },
                 registry: registry.clone().into(),
                 digest: blob.digest.clone().try_into()?,
                 size: blob.size,
             };
-            Ok(layers.file(&foreign.id_of(blob), Some(Arc::new(remote))))
+            Ok(layers.file(&registry_image.id_of(blob), Some(Arc::new(remote))))
         };
-        foreign.blobs.iter().map(file).collect()
+        registry_image.blobs.iter().map(file).collect()
     }
 }
 
 impl Clients {
     /// With the login that is saved now.
-    fn get(&self, foreign: &Foreign) -> Result<Arc<Registry>> {
-        let (repository, login) = (&foreign.repository, self.registries.saved_login(foreign));
+    fn get(&self, registry_image: &RegistryImage) -> Result<Arc<Registry>> {
+        let (repository, login) = (&registry_image.repository, self.registries.saved_login(registry_image));
         self.by_login.get_or_try(Id::derived(&[repository.as_bytes(), &login]), || {
             Ok(Arc::new(self.registries.open(repository.parse()?, serde_json::from_slice(&login).ok())?))
         })
@@ -57,7 +59,7 @@ impl Clients {
 
 struct Remote {
     clients: Arc<Clients>,
-    foreign: Foreign,
+    registry_image: RegistryImage,
     registry: Mutex<Arc<Registry>>,
     digest: Digest,
     size: u64,
@@ -71,7 +73,7 @@ impl Origin for Remote {
             Err(Error::NotFound(message)) => Err(io::Error::new(ErrorKind::NotFound, message)),
             // A login that has expired is an outage, which ends when a pull saves another.
             Err(Error::Denied(message)) => {
-                *lock(&self.registry) = self.clients.get(&self.foreign).map_err(io::Error::other)?;
+                *lock(&self.registry) = self.clients.get(&self.registry_image).map_err(io::Error::other)?;
                 Err(io::Error::other(message))
             }
             outcome => outcome.map_err(io::Error::other),
@@ -79,7 +81,7 @@ impl Origin for Remote {
     }
 
     fn registry(&self) -> Option<&str> {
-        self.foreign.repository.split('/').next()
+        self.registry_image.repository.split('/').next()
     }
 }
 

@@ -3,20 +3,20 @@
 
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Sandbox, State};
-use aenv_store::Id;
+use aenv_sync::lock;
+use aenv_types::{Id, Sandbox, State};
 use jiff::Timestamp;
 
 use super::{Actor, SETTLE_INTERVAL};
 use crate::adoption::Adoption;
 use crate::lifecycle::Request;
-use crate::{Error, Result, lock};
+use crate::{Error, Result};
 
-const LONGEST_HISTORY: usize = 32;
-const MOST_FALLBACKS: usize = 8;
+const MAX_HISTORY: usize = 32;
+const MAX_FALLBACKS: usize = 8;
 const RELEASE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// How long a sandbox that is to move stands still while uploads fail.
-const MOVE_PATIENCE: Duration = Duration::from_secs(10);
+const MOVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Actor {
     /// This claims nothing, so the record may be of one that is no node's.
@@ -105,7 +105,7 @@ impl Actor {
             sandbox.settings.egress.resolved = machine.link.egress.resolved().await;
         }
         sandbox.history.extend(event.map(|event| (Timestamp::now(), event.into())));
-        sandbox.history.drain(..sandbox.history.len().saturating_sub(LONGEST_HISTORY));
+        sandbox.history.drain(..sandbox.history.len().saturating_sub(MAX_HISTORY));
         let (catalog, root) = (&self.context.catalog, (&self.context.node.store, &self.id, sandbox.root()));
         let is_new = sandbox.node.replace(catalog.node().clone()).is_none();
         let write = async {
@@ -122,7 +122,7 @@ impl Actor {
             Err(aenv_catalog::Error::NotOwner) => self.disown().await,
             Err(_) => self.doubt(),
         }
-        self.laps.end("catalog");
+        self.timer.end("catalog");
         written.map_err(|error| Error::about(&self.id, error))
     }
 
@@ -160,7 +160,7 @@ impl Actor {
     pub(super) fn add_fallback(&self, Sandbox { fallbacks, .. }: &mut Sandbox, manifest: &Id) {
         let durable = fallbacks.iter().rposition(|earlier| self.context.node.store.is_durable(earlier));
         fallbacks.drain(..durable.unwrap_or(0));
-        if fallbacks.len() == MOST_FALLBACKS {
+        if fallbacks.len() == MAX_FALLBACKS {
             fallbacks.remove(1);
         }
         fallbacks.push(manifest.clone());
@@ -193,17 +193,17 @@ impl Actor {
         Some(())
     }
 
-    pub(super) async fn release(&mut self, heir: Option<&Id>) -> Result<()> {
+    pub(super) async fn release(&mut self, target: Option<&Id>) -> Result<()> {
         if let (true, Some(sandbox)) = (self.is_unsure, self.record.clone()) {
             return self.write(sandbox, None).await;
         }
         // Even after a failure it may be another's. If it is not, the next reconciliation finds it.
         self.remember(None);
-        Ok(self.context.catalog.release_sandbox(&self.id, heir).await?)
+        Ok(self.context.catalog.release_sandbox(&self.id, target).await?)
     }
 
-    /// Leaves it asleep, and `heir`'s to wake. Its callers wait meanwhile, and then look for it again.
-    pub(super) async fn hand_over(&mut self, heir: &Id) -> Result<()> {
+    /// Leaves it asleep, and `target`'s to wake. Its callers wait meanwhile, and then look for it again.
+    pub(super) async fn migrate(&mut self, target: &Id) -> Result<()> {
         let (store, unavailable) = (self.context.node.store.clone(), Error::Unavailable);
         if let Some(cause) = store.trouble() {
             return Err(unavailable(format!("nothing can move while uploads to the store fail ({cause})")));
@@ -212,10 +212,10 @@ impl Actor {
         self.apply(Request::Depart).await?;
         self.evicted = None;
         self.stop_spent().await;
-        if let Err(error) = store.flush(MOVE_PATIENCE).await {
+        if let Err(error) = store.flush(MOVE_TIMEOUT).await {
             return self.apply(Request::Unpark).await.and(Err(unavailable(error.to_string())));
         }
-        self.release(Some(heir)).await
+        self.release(Some(target)).await
     }
 
     async fn disown(&mut self) {

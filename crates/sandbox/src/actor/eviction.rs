@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Sandbox, State};
+use aenv_types::{Sandbox, State};
 use tokio::time::{sleep_until, timeout};
 
 use super::{Actor, Context, WAKE_AGAIN_AFTER};

@@ -10,20 +10,21 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Catalog, Keep, OnTimeout, Reason, Retention, Sandbox, State};
-use aenv_store::Id;
+use aenv_catalog::Catalog;
+use aenv_sync::lock;
 use aenv_template::Templates;
+use aenv_types::{Id, Keep, OnTimeout, Reason, Retention, Sandbox, State};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use self::eviction::Evicted;
 pub(crate) use self::task::run;
-use self::termination::Termination;
+use self::termination::PendingTermination;
 use crate::lifecycle::{Request, Step, after, time_until};
 use crate::machine::Machine;
 use crate::observe::CREATED;
 use crate::orders::{Inboxes, Order, Outcome, Queue, Reply};
-use crate::{Error, Laps, Node, Result, lock};
+use crate::{Error, Node, PhaseTimer, Result};
 
 /// How long a sandbox runs on after it could not be paused at its deadline.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -71,11 +72,11 @@ struct Actor {
     /// A turn has been dropped halfway for a kill that waits, which is all that this actor is still fit for.
     is_wrecked: bool,
     /// From when it begins to end until the catalog says so. A kill that cuts that short does not change the reason.
-    termination: Option<Termination>,
+    termination: Option<PendingTermination>,
     /// When the catalog is next given what it has failed to take.
     settle_at: Instant,
     /// Of the present request.
-    laps: Laps,
+    timer: PhaseTimer,
 }
 
 impl Actor {
@@ -93,7 +94,7 @@ impl Actor {
             is_wrecked: false,
             termination: None,
             settle_at: Instant::now(),
-            laps: Laps::start(),
+            timer: PhaseTimer::start(),
         }
     }
 
@@ -251,7 +252,7 @@ impl Actor {
     }
 
     async fn obey(&mut self, order: Order) -> Result<Outcome> {
-        self.laps = Laps::start();
+        self.timer = PhaseTimer::start();
         match order {
             Order::Create(new, timeout) => {
                 let (sandbox, source, reservation) = *new;
@@ -291,15 +292,15 @@ impl Actor {
             }
             Order::NoteHarm => {
                 let sandbox = self.record().await?;
-                if let (None, Some(harm)) = (&sandbox.harm, self.harm().await) {
+                if let (None, Some(harm)) = (&sandbox.fault, self.harm().await) {
                     let event = format!("may have met a failure of the host's: {harm}");
-                    self.write(Sandbox { harm: Some(harm), ..sandbox }, Some(&event)).await?;
+                    self.write(Sandbox { fault: Some(harm), ..sandbox }, Some(&event)).await?;
                 }
             }
             Order::Reconcile => self.reconcile().await?,
-            Order::HandOver(heir) => {
+            Order::HandOver(target) => {
                 let sandbox = self.record().await?;
-                return self.hand_over(&heir).await.map(|()| self.outcome(sandbox));
+                return self.migrate(&target).await.map(|()| self.outcome(sandbox));
             }
             Order::Leave => {
                 self.termination = None;
@@ -316,7 +317,7 @@ impl Actor {
             snapshot: sandbox.snapshot.clone(),
             sandbox,
             agent: self.machine.as_ref().map(|machine| machine.agent().clone()),
-            laps: self.laps.take(),
+            timer: self.timer.take(),
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use aenv_catalog::{Captures, Demand, Egress, Keep, Reservation, Sandbox, Settings, State, Template};
-use aenv_store::{Id, Snapshot};
+use aenv_catalog::{Demand, Reservation};
+use aenv_types::{Captures, Egress, Id, Keep, Sandbox, Settings, Snapshot, State, Template};
 use anyhow::Context as _;
 use jiff::Timestamp;
 
@@ -53,7 +53,7 @@ impl Actor {
             Step::CaptureAndContinue(keep) => {
                 let captured = self.capture(&mut sandbox, keep).await;
                 self.proceed().await;
-                self.laps.end("guest");
+                self.timer.end("guest");
                 checkpoint = Some(captured?);
                 self.write(sandbox.clone(), Some("captured for a snapshot or a fork")).await?;
             }
@@ -69,8 +69,8 @@ impl Actor {
         }
         sandbox = self.record.clone().unwrap_or(sandbox);
         let agent = self.machine.as_ref().map(|machine| machine.agent().clone());
-        let laps = self.laps.take();
-        Ok(Outcome { step, snapshot: checkpoint.unwrap_or(sandbox.snapshot.clone()), sandbox, agent, laps })
+        let timer = self.timer.take();
+        Ok(Outcome { step, snapshot: checkpoint.unwrap_or(sandbox.snapshot.clone()), sandbox, agent, timer })
     }
 
     /// One that sleeps has counted as running all along.
@@ -80,7 +80,7 @@ impl Actor {
         }
         let catalog = self.context.catalog.of(&sandbox.project);
         let reservation = quota::admit(&catalog, &self.id, Demand::Resume(sandbox.settings.shape)).await?;
-        self.laps.end("queue");
+        self.timer.end("queue");
         Ok(Some(reservation))
     }
 
@@ -92,17 +92,17 @@ impl Actor {
         event: &str,
     ) -> Result<()> {
         let (node, Settings { shape, egress, .. }) = (&self.context.node, &sandbox.settings);
-        self.laps.end("store");
+        self.timer.end("store");
         let machine = match source {
             Source::Snapshot(snapshot) => {
                 let uplink = self.evicted.as_ref().map_or(Uplink::New(egress), |it| Uplink::Kept(&it.link));
                 let identity = identity(&sandbox, &snapshot);
                 let start = Start { id: &self.id, project: Some(&sandbox.project), identity, uplink };
-                node.restore(start, Snapshot { shape: *shape, ..snapshot }, &mut self.laps).await?
+                node.restore(start, Snapshot { shape: *shape, ..snapshot }, &mut self.timer).await?
             }
             Source::Standby(machine) => {
                 let identity = identity(&sandbox, &machine.origin);
-                node.assign(machine, identity, egress, &mut self.laps).await?
+                node.assign(machine, identity, egress, &mut self.timer).await?
             }
         };
         machine.eviction.allow();
@@ -139,8 +139,8 @@ impl Actor {
         };
         let paused = match self.capture(&mut sandbox, keep).await {
             Ok(snapshot) => {
-                let (captures, harm) = (Captures::default(), self.harm().await.or(sandbox.harm));
-                self.write(Sandbox { state, snapshot, captures, harm, ..sandbox }, Some(event)).await
+                let (captures, harm) = (Captures::default(), self.harm().await.or(sandbox.fault));
+                self.write(Sandbox { state, snapshot, captures, fault: harm, ..sandbox }, Some(event)).await
             }
             Err(error) => Err(error),
         };
@@ -172,7 +172,7 @@ impl Actor {
         self.write(sandbox, Some(&event)).await?;
         self.evicted = None;
         self.stop().await;
-        self.laps.end("vmm");
+        self.timer.end("vmm");
         Ok(was_running)
     }
 
@@ -195,9 +195,9 @@ impl Actor {
     async fn capture(&mut self, sandbox: &mut Sandbox, keep: Keep) -> Result<Id> {
         let node = &self.context.node;
         let machine = self.machine.as_mut().ok_or_else(|| Error::NotFound(self.id.to_string()))?;
-        let snapshot = node.capture(machine, keep, &mut self.laps).await?;
+        let snapshot = node.capture(machine, keep, &mut self.timer).await?;
         let manifest = node.store.put_manifest(&snapshot).context("store the manifest")?;
-        self.laps.end("store");
+        self.timer.end("store");
         self.add_fallback(sandbox, &manifest);
         match keep {
             Keep::Everything => sandbox.captures.whole = Some(manifest.clone()),

@@ -4,15 +4,15 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_store::Id;
+use aenv_sync::lock;
+use aenv_types::Id;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::sleep;
 
 use super::{Actor, Context};
-use crate::lock;
 use crate::locks::Subject;
-use crate::orders::{KILL_PATIENCE, Queue};
+use crate::orders::{KILL_TIMEOUT, Queue};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -40,7 +40,7 @@ pub(crate) async fn run(context: Arc<Context>, id: Id, mut queue: Queue) {
         while !locks.is_held_elsewhere(Subject::Kill(&id)) {
             sleep(POLL_INTERVAL).await;
         }
-        sleep(KILL_PATIENCE).await;
+        sleep(KILL_TIMEOUT).await;
     };
     tokio::select! {
         () = serving => {}

@@ -1,19 +1,19 @@
 //! Ending a sandbox. Its VM ends even while the catalog cannot be written, and the task stays until that can.
 
-use aenv_catalog::{Ending, Reason, Sandbox};
+use aenv_types::{Reason, Sandbox, Termination};
 use tokio::time::timeout;
 
 use super::Actor;
 use crate::ending::verdict;
 use crate::lifecycle::Request;
 use crate::locks::Subject;
-use crate::orders::KILL_PATIENCE;
+use crate::orders::KILL_TIMEOUT;
 use crate::{Error, Result};
 
 #[derive(Clone)]
-pub(super) struct Termination {
+pub(super) struct PendingTermination {
     sandbox: Sandbox,
-    ending: Ending,
+    ending: Termination,
     /// Its volumes have failed it, so its captures may be damaged.
     has_met_a_fault: bool,
     /// A client waits for it to be gone, and that must not depend on the store or on free space.
@@ -28,7 +28,7 @@ impl Actor {
             let sandbox = termination.sandbox.clone();
             return self.finish_termination().await.map(|()| sandbox);
         }
-        let sandbox = match timeout(KILL_PATIENCE, self.claim()).await {
+        let sandbox = match timeout(KILL_TIMEOUT, self.claim()).await {
             Ok(Ok(sandbox)) => sandbox,
             Ok(Err(error)) if !error.is_failure() => return Err(error),
             _ => {
@@ -45,11 +45,11 @@ impl Actor {
             _ => None,
         };
         let is_killed = matches!(cause, Request::Kill);
-        let harm = self.harm().await.or(sandbox.harm.clone());
+        let harm = self.harm().await.or(sandbox.fault.clone());
         let has_met_a_fault = harm.is_some();
         let ending = verdict(if is_killed { Reason::Killed } else { Reason::Timeout }, exit, harm);
         self.termination
-            .get_or_insert(Termination { sandbox, ending, has_met_a_fault, is_killed })
+            .get_or_insert(PendingTermination { sandbox, ending, has_met_a_fault, is_killed })
             .is_killed = is_killed;
         self.finish_termination().await
     }
@@ -57,8 +57,8 @@ impl Actor {
     /// For one that was found without its VM or its capture.
     pub(super) async fn lose(&mut self, sandbox: Sandbox, cause: String) {
         let ending = verdict(Reason::Lost, None, Some(cause));
-        let has_met_a_fault = sandbox.harm.is_some();
-        self.termination = Some(Termination { sandbox, ending, has_met_a_fault, is_killed: false });
+        let has_met_a_fault = sandbox.fault.is_some();
+        self.termination = Some(PendingTermination { sandbox, ending, has_met_a_fault, is_killed: false });
         if let Err(error) = self.finish_termination().await {
             tracing::error!("{error}");
         }
@@ -97,13 +97,14 @@ impl Actor {
     }
 
     async fn record_termination(&mut self) -> Result<()> {
-        let Some(Termination { sandbox, ending, has_met_a_fault, is_killed }) = &mut self.termination else {
+        let Some(PendingTermination { sandbox, ending, has_met_a_fault, is_killed }) = &mut self.termination
+        else {
             return Ok(());
         };
         if ending.reason == Reason::Lost && ending.last_snapshot.is_none() {
             let rescue = self.context.last_snapshot(sandbox, *has_met_a_fault && !*is_killed);
             ending.last_snapshot = Some(match is_killed {
-                true => match timeout(KILL_PATIENCE, rescue).await {
+                true => match timeout(KILL_TIMEOUT, rescue).await {
                     Ok(Ok(snapshot)) => snapshot,
                     _ => sandbox.settings.template.clone(),
                 },
@@ -128,7 +129,7 @@ impl Actor {
                 None => node.release(&id).await,
             }
         });
-        let _ = timeout(KILL_PATIENCE, removal).await;
+        let _ = timeout(KILL_TIMEOUT, removal).await;
         true
     }
 }

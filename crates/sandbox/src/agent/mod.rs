@@ -6,9 +6,10 @@ use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use aenv_guest_protocol::{AGENT_PORT, control};
 use aenv_net::Namespace;
-use aenv_protocol::{AGENT_PORT, control};
-use aenv_store::Id;
+use aenv_sync::lock;
+use aenv_types::Id;
 use anyhow::{Result, ensure};
 use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, UPGRADE};
@@ -18,12 +19,11 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub(crate) use self::requests::{LARGEST_REPLY, Rebuff};
-use crate::lock;
+pub(crate) use self::requests::{MAX_REPLY, Rebuff};
 use crate::locks::{Locks, Subject};
 
 /// Enough for a boot on a busy, emulated host.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
@@ -82,7 +82,7 @@ impl Agent {
                 direct => Ok(Box::new(direct?) as Box<dyn Stream>),
             }
         };
-        self.while_running(timeout(PATIENCE, connecting))
+        self.while_running(timeout(TIMEOUT, connecting))
             .await
             .ok_or_else(|| io::Error::other("the sandbox stopped"))??
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use aenv_protocol::control::{self, Activity, Identity, Mount, Remark, Usage, Wake};
-use aenv_protocol::{AGENT_PORT, connect};
+use aenv_guest_protocol::control::{self, Activity, Identity, Mount, Remark, Usage, Wake};
+use aenv_guest_protocol::{AGENT_PORT, connect};
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
@@ -15,12 +15,12 @@ use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{Agent, PATIENCE, Stream};
+use super::{Agent, Stream, TIMEOUT};
 
 /// For what a running agent answers from its memory.
-const QUESTION_PATIENCE: Duration = Duration::from_secs(20);
-const SYNC_PATIENCE: Duration = Duration::from_secs(30);
-pub(crate) const LARGEST_REPLY: usize = 1 << 20;
+const QUESTION_TIMEOUT: Duration = Duration::from_secs(20);
+const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const MAX_REPLY: usize = 1 << 20;
 /// The guest's clock is behind by at most the time that setting it took.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
 
@@ -51,14 +51,14 @@ impl Agent {
                 getrandom::fill(&mut entropy).map_err(anyhow::Error::msg)?;
                 let (sent, now) = (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH)?);
                 let wake = Wake { now, entropy, identity: identity.clone() };
-                self.control(stream, control::WAKE_PATH, &wake, LARGEST_REPLY).await?;
+                self.control(stream, control::WAKE_PATH, &wake, MAX_REPLY).await?;
                 if sent.elapsed() < CLOCK_TOLERANCE {
                     break;
                 }
             }
             Ok(())
         };
-        bounded(PATIENCE, waking).await
+        bounded(TIMEOUT, waking).await
     }
 
     pub(crate) async fn mount(&self, request: &Mount) -> Result<()> {
@@ -71,7 +71,7 @@ impl Agent {
 
     /// Says whether all that the guest has written so far is now on its disk.
     pub(crate) async fn sync(&self) -> bool {
-        bounded(SYNC_PATIENCE, self.command(control::SYNC_PATH, &())).await.is_ok()
+        bounded(SYNC_TIMEOUT, self.command(control::SYNC_PATH, &())).await.is_ok()
     }
 
     pub(crate) async fn activity(&self) -> Result<Activity> {
@@ -105,20 +105,19 @@ impl Agent {
         if status.is_success() {
             return Ok(response.into_body());
         }
-        let refusal = serde_json::from_slice::<connect::Error>(&whole(response, LARGEST_REPLY).await?);
+        let refusal = serde_json::from_slice::<connect::Error>(&whole(response, MAX_REPLY).await?);
         Err(refusal.map_or_else(|_| anyhow!("the guest answered {status}"), |error| anyhow!(error.message)))
     }
 
     async fn command(&self, path: &str, message: &impl Serialize) -> Result<()> {
-        let asking =
-            async { self.control(self.connect_when_ready().await, path, message, LARGEST_REPLY).await };
-        bounded(PATIENCE, asking).await.map(drop)
+        let asking = async { self.control(self.connect_when_ready().await, path, message, MAX_REPLY).await };
+        bounded(TIMEOUT, asking).await.map(drop)
     }
 
     async fn question<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         // Its connection closes a moment after the reply, and must not pass for a call until then.
         let unnoticed = Self { last_call: Arc::new(Instant::now().into()), ..self.clone() };
-        unnoticed.ask(path, &(), QUESTION_PATIENCE, LARGEST_REPLY).await
+        unnoticed.ask(path, &(), QUESTION_TIMEOUT, MAX_REPLY).await
     }
 
     pub(crate) async fn ask<T: DeserializeOwned>(

@@ -5,15 +5,15 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use aenv_layer::Draft;
+use aenv_layer::WritableLayer;
 use rustix::fs::SeekFrom;
 
 /// A sealed draft that holds an empty ext4 filesystem.
-pub(super) fn format_disk(size: u64, scratch: &Path) -> io::Result<Draft> {
+pub(super) fn format_disk(size: u64, scratch: &Path) -> io::Result<WritableLayer> {
     let sparse = tempfile::NamedTempFile::new_in(scratch)?;
     sparse.as_file().set_len(size)?;
-    aenv_process::run(
-        aenv_process::tool("mkfs.ext4")
+    aenv_host::run(
+        aenv_host::tool("mkfs.ext4")
             .args([
                 "-q",
                 "-F",
@@ -28,14 +28,14 @@ pub(super) fn format_disk(size: u64, scratch: &Path) -> io::Result<Draft> {
             ])
             .arg(sparse.path()),
     )?;
-    let mut draft = Draft::create(scratch)?;
+    let mut draft = WritableLayer::create(scratch)?;
     copy_data(sparse.as_file(), &mut draft)?;
     draft.seal(size)?;
     Ok(draft)
 }
 
 /// Copies all but the file's holes.
-fn copy_data(file: &File, draft: &mut Draft) -> io::Result<()> {
+fn copy_data(file: &File, draft: &mut WritableLayer) -> io::Result<()> {
     let mut offset = 0;
     loop {
         offset = match rustix::fs::seek(file, SeekFrom::Data(offset)) {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant, SystemTime};
 
-use aenv_store::{Id, Shape, Snapshot};
+use aenv_types::{Id, Shape, Snapshot};
 use tokio::sync::watch;
 
 /// Of memories, and of disks. Callers choose the sizes, so there could be millions.

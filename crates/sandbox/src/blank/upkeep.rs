@@ -8,11 +8,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use aenv_store::{BlankRoot, Holder, Id, Root};
+use aenv_sync::{blocking, lock};
+use aenv_types::{BaseSnapshotRoot, GcRoot, Holder, Id};
 use anyhow::Result;
 
 use super::slots::{Blank, Kind};
-use crate::{Node, blocking, lock};
+use crate::Node;
 
 const INTERVAL: Duration = Duration::from_secs(60);
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -29,8 +30,8 @@ pub(super) struct Upkeep {
 }
 
 impl Blank {
-    fn as_root(&self) -> Root {
-        Root { manifests: vec![self.manifest.clone()], holder: Holder::Blank }
+    fn as_root(&self) -> GcRoot {
+        GcRoot { manifests: vec![self.manifest.clone()], holder: Holder::BaseSnapshot }
     }
 
     pub(super) fn is_due_for_renewal(&self) -> bool {
@@ -87,7 +88,10 @@ impl Node {
     /// Stages its root, with a full lifetime.
     pub(super) fn renew_blank(&self, blank: Blank) -> Result<Blank> {
         let until = SystemTime::now() + LIFETIME;
-        self.store.put_blank_root(&blank.root, &BlankRoot { root: blank.as_root(), until: Some(until) })?;
+        self.store.put_base_snapshot_root(
+            &blank.root,
+            &BaseSnapshotRoot { root: blank.as_root(), until: Some(until) },
+        )?;
         Ok(Blank { until, ..blank })
     }
 

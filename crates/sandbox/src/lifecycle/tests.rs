@@ -1,4 +1,4 @@
-use aenv_catalog::Retention;
+use aenv_types::Retention;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{RngSeed, TestCaseResult, TestRunner};

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use aenv_volume::DiskExport;
+use aenv_storaged::DiskExport;
 use clap::builder::BoolishValueParser;
 use clap::{Args, Command, FromArgMatches, ValueEnum};
 use serde::{Deserialize, Serialize};

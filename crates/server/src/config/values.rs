@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use aenv_messages::units;
-use aenv_net::Destination;
+use aenv_api_types::units;
+use aenv_types::Destination;
 use anyhow::{Context, Result, anyhow, ensure};
 use ipnet::Ipv4Net;
 
@@ -67,7 +67,7 @@ pub(super) fn domain(text: &str) -> Result<String> {
     let domain = text.trim().to_ascii_lowercase();
     let (host, port) = domain.split_once(':').unwrap_or((&domain, "443"));
     ensure!(
-        aenv_net::is_domain(host) && port.parse::<u16>().is_ok(),
+        aenv_types::is_domain(host) && port.parse::<u16>().is_ok(),
         "the domain {text:?} is malformed: write one like sandbox.example.com:8443, with no scheme or wildcard"
     );
     Ok(domain)

@@ -31,7 +31,7 @@ impl Chosen {
 pub(crate) async fn choose_vmm(assets: &Assets, choice: VmmChoice) -> Result<Chosen> {
     let kernel = assets.kernel()?;
     let qemu = |accelerator| {
-        let program = aenv_process::find_program(QEMU)
+        let program = aenv_host::find_program(QEMU)
             .context("QEMU is missing: run `aenv setup`, or install qemu-system-x86")?;
         Qemu::new(program, accelerator)
     };

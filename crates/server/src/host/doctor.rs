@@ -4,7 +4,7 @@ use std::fs::File;
 use std::process::ExitCode;
 
 use aenv_client::print_list;
-use aenv_process::find_program;
+use aenv_host::find_program;
 use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 
@@ -62,7 +62,7 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
     let forwarding =
         aenv_net::check_forwarding().map(|()| "no other firewall drops it".into()).map_err(Into::into);
     let ublk =
-        aenv_volume::check_ublk().map(|()| "`--disk-export ublk` can be used".into()).map_err(Into::into);
+        aenv_storaged::check_ublk().map(|()| "`--disk-export ublk` can be used".into()).map_err(Into::into);
 
     // Naming Firecracker would skip the boot that proves KVM.
     let chosen = choose_vmm(&assets, if vmm == VmmChoice::Qemu { vmm } else { VmmChoice::Auto }).await;

@@ -27,10 +27,9 @@ impl Search {
     pub(super) fn run(assets: &Assets) -> Self {
         let own = Some(assets.own_firecracker()).filter(|path| path.exists());
         let mut search = Self::default();
-        search.usable =
-            aenv_process::find_program("firecracker").into_iter().chain(own).find_map(|program| {
-                Firecracker::new(program).map_err(|error| search.rejected.push(format!("{error:#}"))).ok()
-            });
+        search.usable = aenv_host::find_program("firecracker").into_iter().chain(own).find_map(|program| {
+            Firecracker::new(program).map_err(|error| search.rejected.push(format!("{error:#}"))).ok()
+        });
         search
     }
 

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use aenv_process::{apt, run, tool};
+use aenv_host::{apt, run, tool};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Assets;

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use aenv_catalog::{Catalog, Location};
-use aenv_process::HostMemory;
-use aenv_store::{Id, Store};
+use aenv_host::HostMemory;
+use aenv_store::Store;
+use aenv_types::Id;
 use aenv_vmm::{Vmm, cpu_info};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::Access;

@@ -1,6 +1,6 @@
 //! `aenv setup`.
 
-use aenv_process::apt;
+use aenv_host::apt;
 use anyhow::{Context, Result};
 
 use super::{Assets, QEMU, choose_vmm, firecracker, kernel};

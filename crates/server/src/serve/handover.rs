@@ -13,7 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use aenv_store::Id;
+use aenv_types::Id;
 use anyhow::{Context, Result};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -49,7 +49,7 @@ pub(super) struct Predecessor {
 impl Predecessor {
     /// With its listening socket. On a fresh start there is none.
     pub(super) fn find(socket: &Path) -> Result<Option<(Self, TcpListener)>> {
-        let Ok(stream) = aenv_process::connect_blocking(socket) else { return Ok(None) };
+        let Ok(stream) = aenv_host::connect_blocking(socket) else { return Ok(None) };
         stream.set_read_timeout(Some(TIMEOUT))?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -9,10 +9,11 @@ use aenv_catalog::Catalog;
 use aenv_client::local::{read_text, variable, write_private};
 use aenv_net::Network;
 use aenv_sandbox::{Node, NodeConfig};
-use aenv_store::{Id, Store};
+use aenv_storaged::Volumes;
+use aenv_store::Store;
 use aenv_template::Logins;
+use aenv_types::Id;
 use aenv_vmm::{Jail, Vmm};
-use aenv_volume::Volumes;
 use anyhow::{Context, Result, ensure};
 
 use crate::config::{Config, Storage};
@@ -20,7 +21,7 @@ use crate::home::Home;
 use crate::host::Assets;
 
 /// How long a start waits for PostgreSQL, which may be starting too.
-const CATALOG_PATIENCE: Duration = Duration::from_secs(60);
+const CATALOG_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) async fn open_node(
     home: &Home,
@@ -80,7 +81,7 @@ pub(super) async fn open_catalog(home: &Home, config: &Config) -> Result<Catalog
     let (location, began) = (config.catalog(home), Instant::now());
     let catalog = loop {
         match Catalog::open(&location, home.id()?).await {
-            Err(error @ aenv_catalog::Error::Unavailable(_)) if began.elapsed() < CATALOG_PATIENCE => {
+            Err(error @ aenv_catalog::Error::Unavailable(_)) if began.elapsed() < CATALOG_TIMEOUT => {
                 tracing::warn!("waiting: {error}");
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
@@ -129,7 +130,7 @@ pub(crate) fn volume_server(home: &Home, settings: &str) -> Result<()> {
     // This program, even after an upgrade has replaced its file.
     let mut keeper = Command::new("/proc/self/exe");
     keeper.arg0("aenv").arg("volume-keeper").arg("--home").arg(home.root()).env_clear();
-    let config = aenv_volume::ServerConfig {
+    let config = aenv_storaged::ServerConfig {
         directory: home.run("volumes"),
         store: store_at(&store, home)?,
         cache: (home.cache(), cache_size),
@@ -138,5 +139,5 @@ pub(crate) fn volume_server(home: &Home, settings: &str) -> Result<()> {
         export: disk_export.into(),
         keeper,
     };
-    Ok(aenv_volume::serve(config)?)
+    Ok(aenv_storaged::serve(config)?)
 }

@@ -6,13 +6,14 @@ use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_api_types::Info;
 use aenv_catalog::Catalog;
 use aenv_cluster::Cluster;
-use aenv_messages::Info;
 use aenv_sandbox::Node;
-use aenv_store::{Shape, Store};
+use aenv_storaged::Volumes;
+use aenv_store::Store;
 use aenv_template::Logins;
-use aenv_volume::Volumes;
+use aenv_types::Shape;
 use anyhow::{Context, Result};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;

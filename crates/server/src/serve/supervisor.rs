@@ -95,7 +95,7 @@ impl Workers {
     fn start(&mut self) -> Result<()> {
         let mut command = Command::new(&self.program);
         command.args(std::env::args_os().skip(1)).arg(format!("--worker={}", std::process::id()));
-        let worker = aenv_process::start(command.stdin(self.home_lock.try_clone()?))?;
+        let worker = aenv_host::start(command.stdin(self.home_lock.try_clone()?))?;
         self.starting = Some(Pid::from_child(&worker));
         Ok(())
     }

@@ -29,7 +29,7 @@ use crate::home::Home;
 use crate::listener::{LIMITS, Serving};
 
 /// How long a stop waits for a store that fails.
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(20);
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a stop waits for builds' VMs that are still starting. The next sweep removes any that are left.
 const BUILD_VMS_TIMEOUT: Duration = Duration::from_secs(30);
 /// The systemd unit does not restart on it, or two servers with one ID would replace each other for ever.
@@ -185,7 +185,7 @@ enum Event<Successor> {
 }
 
 fn listen(path: &std::path::Path) -> std::io::Result<UnixListener> {
-    let socket = aenv_process::listen(path)?;
+    let socket = aenv_host::listen(path)?;
     socket.set_nonblocking(true).and_then(|()| UnixListener::from_std(socket))
 }
 
@@ -224,7 +224,7 @@ async fn shut_down(api: &Api, heart: Option<AbortOnDropHandle<()>>) -> Result<()
     let parked = sandboxes.shut_down().await;
     tracing::info!("finishing uploads");
     tokio::select! {
-        flushed = store.flush(UPLOAD_PATIENCE) => {
+        flushed = store.flush(UPLOAD_TIMEOUT) => {
             // It stays staged, and goes up after the next start.
             let _ = flushed.inspect_err(|error| tracing::warn!("{error}"));
         }

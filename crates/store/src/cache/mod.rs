@@ -12,10 +12,11 @@ use std::path::Path;
 use std::sync::{Condvar, Mutex};
 use std::time::Instant;
 
+use aenv_sync::lock;
 use serde::{Deserialize, Serialize};
 
 use self::policy::Policy;
-use crate::{in_memory, lock};
+use crate::in_memory;
 
 pub(crate) const CHUNK: u64 = 64 << 10;
 /// A key, a length and a checksum.

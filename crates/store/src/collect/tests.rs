@@ -2,11 +2,13 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use aenv_sync::lock;
+use aenv_types::GcRoot;
 use bytes::Bytes;
 
 use super::*;
 use crate::bucket::{Bucket, Content, Listing, Piece};
-use crate::{Cache, Layers, Root, Uploader, lock};
+use crate::{Cache, Layers, Uploader};
 
 const GRACE: Duration = Duration::from_secs(3600);
 
@@ -75,7 +77,12 @@ fn old_store(home: &tempfile::TempDir) -> (Store, [Id; 3]) {
         &manifest,
         &Snapshot { disk: vec![layer.clone()], ..Snapshot::default() },
     );
-    put_old(&store, Shelf::Roots, &root, &Root { manifests: vec![manifest.clone()], holder: Holder::Blank });
+    put_old(
+        &store,
+        Shelf::Roots,
+        &root,
+        &GcRoot { manifests: vec![manifest.clone()], holder: Holder::BaseSnapshot },
+    );
     (store, [root, manifest, layer])
 }
 
@@ -88,7 +95,9 @@ fn a_root_is_followed_when_it_moves_on_and_another_collection_takes_what_it_left
         // Old, so that nothing but its root can keep it.
         let next = Id::random();
         put_old(&other, Shelf::Manifests, &next, &other.manifest(&left).unwrap());
-        other.replace(Shelf::Roots, &root, &Root { manifests: vec![next], holder: Holder::Blank }).unwrap();
+        other
+            .replace(Shelf::Roots, &root, &GcRoot { manifests: vec![next], holder: Holder::BaseSnapshot })
+            .unwrap();
         other.collect(GRACE, std::iter::empty()).unwrap();
     });
     let Collected { kept, deleted, .. } = overtaken.collect(GRACE, std::iter::empty()).unwrap();
@@ -149,13 +158,13 @@ fn nothing_is_deleted_whose_root_is_still_to_land_however_long_its_upload_takes(
     other.put_with(Shelf::Layers, &own, |file| io::Write::write_all(file, &[1; 4096])).unwrap();
     let disk = vec![inherited.clone(), own.clone()];
     let manifest = other.put_manifest(&Snapshot { disk, ..Snapshot::default() }).unwrap();
-    let root = Root { manifests: vec![manifest.clone()], holder: Holder::Template(().into()) };
+    let root = GcRoot { manifests: vec![manifest.clone()], holder: Holder::Template(().into()) };
     other.put_root(&Id::random(), &root).unwrap();
     // Its parent was deleted, and the parent's grace period ends once the upload has begun.
     let collector = interrupted(&other, Shelf::Holds.key(&other.staging.id), move |other| {
         let holder = Holder::Ended { at: SystemTime::UNIX_EPOCH };
         other
-            .replace(Shelf::Roots, &parent, &Root { holder, ..other.root(&parent).unwrap().unwrap() })
+            .replace(Shelf::Roots, &parent, &GcRoot { holder, ..other.root(&parent).unwrap().unwrap() })
             .unwrap();
     });
     let mut store = other.clone();
@@ -189,10 +198,12 @@ fn a_blank_that_nobody_renews_goes_but_a_clusters_mark_stays() {
     let mark = Id::random();
     store.mark(&mark).unwrap();
     assert_eq!(store.collect(Duration::ZERO, std::iter::empty()).unwrap().deleted, 0);
-    let dated = store.blank_root(&blank).unwrap().unwrap();
-    assert!(dated.until.unwrap() > SystemTime::now() + BlankRoot::TIME_TO_UPGRADE - GRACE);
-    assert_eq!(store.blank_root(&mark).unwrap().unwrap().until, None);
+    let dated = store.base_snapshot_root(&blank).unwrap().unwrap();
+    assert!(dated.until.unwrap() > SystemTime::now() + BaseSnapshotRoot::TIME_TO_UPGRADE - GRACE);
+    assert_eq!(store.base_snapshot_root(&mark).unwrap().unwrap().until, None);
 
-    store.replace(Shelf::Roots, &blank, &BlankRoot { until: Some(SystemTime::UNIX_EPOCH), ..dated }).unwrap();
+    store
+        .replace(Shelf::Roots, &blank, &BaseSnapshotRoot { until: Some(SystemTime::UNIX_EPOCH), ..dated })
+        .unwrap();
     assert_eq!(store.collect(GRACE, std::iter::empty()).unwrap().deleted, 3);
 }

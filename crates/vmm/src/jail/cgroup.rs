@@ -4,7 +4,7 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use aenv_store::Id;
+use aenv_types::Id;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 

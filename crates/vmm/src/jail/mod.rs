@@ -24,7 +24,7 @@ pub(crate) use self::root::{CELL, Loan, lend};
 use self::seccomp::Filters;
 use crate::{Size, Vmm};
 
-const MOST_FILES: u64 = 2048;
+const MAX_FILES: u64 = 2048;
 
 pub struct Jail {
     /// A mount namespace, which each VMM gets a copy of.
@@ -69,8 +69,8 @@ impl Jail {
             become_user(network.user()?)?;
             block_polite_signals();
             self.filters.apply()?;
-            let child = aenv_process::start(command)?;
-            for (resource, most) in [(Resource::Nofile, Some(MOST_FILES)), (Resource::Core, Some(0))] {
+            let child = aenv_host::start(command)?;
+            for (resource, most) in [(Resource::Nofile, Some(MAX_FILES)), (Resource::Core, Some(0))] {
                 // It fails if the limit is lower already, or the child has exited.
                 let _ = rustix::process::prlimit(
                     Some(Pid::from_child(&child)),

@@ -16,7 +16,7 @@ pub(crate) const CELL: &str = "/vm";
 
 /// The program, and its libraries unless it is static.
 pub(super) fn loaded_with(program: &Path) -> Vec<PathBuf> {
-    let listed = aenv_process::run(aenv_process::tool("ldd").arg(program).env_remove("LD_PRELOAD"));
+    let listed = aenv_host::run(aenv_host::tool("ldd").arg(program).env_remove("LD_PRELOAD"));
     let listed = String::from_utf8_lossy(&listed.unwrap_or_default()).into_owned();
     let library = |line: &str| Some(line.get(line.find('/')?..line.rfind(" (")?)?.into());
     listed.lines().filter_map(library).chain([program.into(), "/etc/ld.so.cache".into()]).collect()

@@ -38,7 +38,7 @@ const ALLOWED: &[c_long] = &[
 ];
 
 /// Enough for the pages that KVM shares with a vCPU, and for Firecracker's ring of buffers.
-const LONGEST_SHARED_MAPPING: u64 = 16 << 10;
+const MAX_SHARED_MAPPING: u64 = 16 << 10;
 const NEW_NAMESPACES: c_int =
     CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
 
@@ -61,7 +61,7 @@ impl Filters {
             // QEMU opens memory for writing, and a shared mapping would reach the pages that other VMs map.
             // That leaves the first few, which no guest uses once it has booted.
             (SYS_mmap, vec![lacks(3, MAP_SHARED)?]),
-            (SYS_mmap, vec![at_most(1, LONGEST_SHARED_MAPPING)?, at_most(5, 0)?]),
+            (SYS_mmap, vec![at_most(1, MAX_SHARED_MAPPING)?, at_most(5, 0)?]),
         ] {
             rules.entry(call).or_default().push(SeccompRule::new(conditions)?);
         }

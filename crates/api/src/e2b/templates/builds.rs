@@ -1,10 +1,10 @@
 //! A client requests a build, uploads what each `COPY` needs, starts it, and polls its status.
 
+use aenv_api_types::{BuildStatus, Resources};
 use aenv_build::{BASE, FINALIZE, Request};
 use aenv_catalog::{Build, Line, Progress};
-use aenv_messages::{BuildStatus, Resources};
-use aenv_store::Shape;
 use aenv_template::{as_uuid, split_name};
+use aenv_types::Shape;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
@@ -18,7 +18,7 @@ use super::planner::input_for;
 use super::recipe::Recipe;
 use crate::e2b::wire::Reply;
 use crate::extract::{Body, Query, Segment};
-use crate::native::builds::MOST_LINES;
+use crate::native::builds::MAX_LINES;
 use crate::{Caller, Error, Result, native};
 
 #[derive(Deserialize, ToSchema)]
@@ -127,7 +127,7 @@ pub(super) struct Window {
 
 impl Window {
     async fn of(&self, build: &Build, caller: &Caller) -> Result<Vec<BuildLogEntry>> {
-        let limit = self.limit.unwrap_or(MOST_LINES).min(MOST_LINES);
+        let limit = self.limit.unwrap_or(MAX_LINES).min(MAX_LINES);
         let lines = caller.builds.log(&build.id, self.logs_offset.unwrap_or(0), limit).await?;
         let entry = |Line { at, text }| BuildLogEntry { timestamp: at, message: text, level: "info" };
         Ok(lines.into_iter().map(entry).collect())

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use aenv_plan::{Action, Budget, Run, Source, Step, Syntax, Target, expand, login_shell};
-use aenv_protocol::{DEFAULT_PATH, environment};
-use aenv_store::{Defaults, Id};
+use aenv_build_plan::{Action, Budget, Run, Source, Step, Syntax, Target, expand, login_shell};
+use aenv_guest_protocol::{DEFAULT_PATH, environment};
+use aenv_types::{Defaults, Id};
 use anyhow::{Context as _, Result, bail};
 use serde::Deserialize;
 use utoipa::ToSchema;

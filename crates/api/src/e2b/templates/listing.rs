@@ -1,8 +1,9 @@
 //! Listing, describing and deleting templates and their builds.
 
-use aenv_catalog::{Build, Progress, Template, TemplateQuery, Window};
-use aenv_messages::{BuildStatus, Resources};
+use aenv_api_types::{BuildStatus, Resources};
+use aenv_catalog::{Build, Progress, TemplateQuery, Window};
 use aenv_template::{Family, as_uuid, split_name};
+use aenv_types::Template;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
@@ -18,7 +19,7 @@ use crate::paging::{Page, Paging};
 use crate::{Caller, Result};
 
 /// Of one family, and in a list that has no pages.
-const MOST_LISTED: u32 = 10_000;
+const MAX_LISTED: u32 = 10_000;
 
 /// With the keys of both versions of the API.
 #[derive(Serialize, ToSchema)]
@@ -156,7 +157,7 @@ async fn builds_of(Family { name, member }: &Family, caller: &Caller) -> Result<
     if member.family().is_none() {
         return Ok(vec![member.clone().into()]);
     }
-    let ready = caller.templates.latest_builds(name, MOST_LISTED).await?;
+    let ready = caller.templates.latest_builds(name, MAX_LISTED).await?;
     let mut others = caller.builds.of_family(name).await?;
     others.retain(|build| build.progress != Progress::Ready && ready.iter().all(|own| own.id != build.id));
     let mut builds: Vec<ListedBuild> =
@@ -166,7 +167,7 @@ async fn builds_of(Family { name, member }: &Family, caller: &Caller) -> Result<
 }
 
 fn one_per_family() -> TemplateQuery {
-    TemplateQuery { one_per_family: true, window: Window::newest(MOST_LISTED), ..TemplateQuery::default() }
+    TemplateQuery { one_per_family: true, window: Window::newest(MAX_LISTED), ..TemplateQuery::default() }
 }
 
 /// List the newest 10,000 templates, with no pages

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 
 use aenv_build::{Input, Log, Planner};
-use aenv_catalog::Project;
-use aenv_plan::Plan;
+use aenv_build_plan::Plan;
 use aenv_template::{Importer, Templates};
+use aenv_types::Project;
 use anyhow::{Context, anyhow};
 use futures_util::future::BoxFuture;
 use serde_json::Value;

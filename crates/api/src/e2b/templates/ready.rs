@@ -1,6 +1,6 @@
 //! The clients' built-in ready checks call `ss`, `curl` and `pgrep`, which most images lack. These need no tool.
 
-use aenv_store::Ready;
+use aenv_types::Ready;
 use axum::http::Uri;
 
 /// What clients wait for after a Dockerfile's `CMD`. That is often a shell, or something else that cannot run alone.

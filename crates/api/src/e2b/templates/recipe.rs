@@ -1,12 +1,11 @@
 //! What E2B's clients ask to have built, as a plan.
 
 use aenv_build::{Log, check_plan};
-use aenv_catalog::Source;
+use aenv_build_plan::{Base, Launch, Plan, Stage, login_shell};
+use aenv_guest_protocol::build::USUAL_USER;
 use aenv_image::{Credentials, Reference};
-use aenv_plan::{Base, Launch, Plan, Stage, login_shell};
-use aenv_protocol::build::USUAL_USER;
-use aenv_store::{Image, Start};
 use aenv_template::{ProjectImporter, ProjectTemplates};
+use aenv_types::{Image, Source, Start};
 use anyhow::Context as _;
 use serde::Deserialize;
 use utoipa::ToSchema;

@@ -1,0 +1,167 @@
+//! One VM's volumes.
+
+use std::io;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use aenv_host::{Mapping, Run};
+use aenv_store::in_parallel;
+use aenv_types::Added;
+
+use crate::compaction::Compactor;
+use crate::content::Content;
+use crate::fuse::Exported;
+use crate::growing::Growing;
+use crate::ledger::{Ledger, Places};
+use crate::lock;
+use crate::spill::SpillRoot;
+use crate::ublk::Device;
+use crate::wire::{Fault, Files, Harm, Layers, Sealed};
+
+/// One reads and compares while the other writes. A file takes one write at a time, so more would only wait.
+const COPIERS: usize = 2;
+const RUNS_AT_ONCE: usize = 32;
+
+pub(crate) enum Outlet {
+    Ublk(Device),
+    Fuse(Exported),
+}
+
+pub(crate) struct Export {
+    pub(crate) content: Content,
+    pub(crate) outlet: Outlet,
+}
+
+impl Export {
+    pub(crate) fn path(&self) -> &Path {
+        match &self.outlet {
+            Outlet::Ublk(device) => &device.path,
+            Outlet::Fuse(file) => &file.path,
+        }
+    }
+
+    fn place(&self) -> u64 {
+        match &self.outlet {
+            Outlet::Ublk(device) => device.number.into(),
+            Outlet::Fuse(file) => file.inode,
+        }
+    }
+}
+
+impl Drop for Export {
+    /// A device cannot be removed while requests wait on it.
+    fn drop(&mut self) {
+        self.content.close();
+    }
+}
+
+/// An export that other VMs may have too. What failed before this one came is not its concern.
+pub(crate) struct Share {
+    pub(crate) export: Arc<Export>,
+    earlier_failures: u64,
+}
+
+impl From<Arc<Export>> for Share {
+    fn from(export: Arc<Export>) -> Self {
+        Self { earlier_failures: export.content.failures().0, export }
+    }
+}
+
+pub(crate) struct Attachment {
+    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) disk: Growing,
+    pub(crate) memory: Growing,
+    pub(crate) image_drive: Share,
+    pub(crate) disk_drive: Export,
+    pub(crate) memory_file: Share,
+    pub(crate) changes_file: Export,
+    /// A client that has died may have left a step of a capture under way, which must not overtake the next.
+    pub(crate) capturing: Mutex<()>,
+    pub(crate) spill_root: SpillRoot,
+    /// Since the last capture, which they count for.
+    pub(crate) spilled_bytes: AtomicU64,
+}
+
+impl Attachment {
+    pub(crate) fn files(&self) -> Files {
+        let [image, disk, memory, changes] = self.exports().map(|export| export.path().into());
+        Files { image, disk, memory, changes }
+    }
+
+    pub(crate) fn places(&self) -> Places {
+        let [image, disk, memory, changes] = self.exports().map(Export::place);
+        Places { is_ublk: matches!(self.disk_drive.outlet, Outlet::Ublk(_)), image, disk, memory, changes }
+    }
+
+    /// The worst.
+    pub(crate) fn fault(&self) -> Option<Fault> {
+        let fault = |harm, name, export: &Export, earlier| {
+            let (count, cause) = export.content.failures();
+            (count > earlier).then(|| Fault { harm, count, cause: format!("on its {name}, {cause}") })
+        };
+        let (image, memory) = (&self.image_drive, &self.memory_file);
+        fault(Harm::Fatal, "disk", &self.disk_drive, 0)
+            .or_else(|| fault(Harm::Possible, "memory", &memory.export, memory.earlier_failures))
+            .or_else(|| fault(Harm::Possible, "image", &image.export, image.earlier_failures))
+    }
+
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.exports().iter().any(|export| export.content.is_stalled())
+    }
+
+    pub(crate) fn copy_changes(&self, memory: &Mapping) -> io::Result<()> {
+        let (_turn, changes) = (lock(&self.capturing), &self.changes_file.content);
+        in_parallel(memory.written()?.chunks(RUNS_AT_ONCE), COPIERS, |runs| {
+            let mut buffer = vec![0; Run::LONGEST];
+            runs.iter()
+                .try_for_each(|run| changes.write_blocking(memory.read(*run, &mut buffer)?, run.offset))
+        })
+    }
+
+    pub(crate) fn seal(&self, compactor: &Arc<Compactor>) -> io::Result<Sealed> {
+        let (_turn, ledger) = (lock(&self.capturing), &self.ledger);
+        // Under ublk the host's page cache acknowledges a write before it gets here, so the guest may not know.
+        if let Some(Fault { harm: Harm::Fatal, cause, .. }) = self.fault() {
+            return Err(io::Error::other(cause));
+        }
+        let (disk, disk_bytes) = self.disk.seal(compactor, |now| ledger.amend(|entry| entry.disk = now))?;
+        let (memory, memory_bytes) =
+            self.memory.seal(compactor, |now| ledger.amend(|entry| entry.memory = now))?;
+        let disk_bytes = disk_bytes + self.spilled_bytes.swap(0, Relaxed);
+        Ok(Sealed { layers: Layers { disk, memory }, added: Added { disk_bytes, memory_bytes } })
+    }
+
+    /// Seals the disk's draft while its VM runs, and has it uploaded. Says whether it did.
+    pub(crate) fn spill(&self, compactor: &Arc<Compactor>) -> io::Result<bool> {
+        // A capture that is under way seals it anyway, and a disk that has lost a write is about to go.
+        let (Ok(_turn), (0, _)) = (self.capturing.try_lock(), self.disk_drive.content.failures()) else {
+            return Ok(false);
+        };
+        let ledger = &self.ledger;
+        self.spill_root.begin(|holder| ledger.amend(|entry| entry.spill_root = Some(holder)))?;
+        let (layers, bytes) = self.disk.seal(compactor, |now| ledger.amend(|entry| entry.disk = now))?;
+        self.spilled_bytes.fetch_add(bytes, Relaxed);
+        if bytes > 0 {
+            self.spill_root.hold(layers)?;
+        }
+        Ok(bytes > 0)
+    }
+
+    pub(crate) fn renew_spill_root(&self) -> io::Result<()> {
+        self.spill_root.hold(self.disk.layers())
+    }
+
+    /// Frees what is its own, even while a step of a capture still has it. Its VMM must have been killed.
+    pub(crate) fn close(&self) {
+        self.ledger.close();
+        self.disk_drive.content.close();
+        self.changes_file.content.close();
+        self.spill_root.end();
+    }
+
+    fn exports(&self) -> [&Export; 4] {
+        [&self.image_drive.export, &self.disk_drive, &self.memory_file.export, &self.changes_file]
+    }
+}

@@ -1,0 +1,81 @@
+//! The threads that take the kernel's requests.
+//!
+//! The kernel wakes the reader that has waited longest, whose stack and buffers are the coldest. So only a few wait
+//! there, and the others are called on when all of those are busy.
+
+use std::io::{ErrorKind, Read};
+use std::sync::{Arc, Condvar, Mutex};
+
+use super::abi::{BUFFER_SIZE, Request};
+use super::files::Files;
+use crate::lock;
+
+/// Many, because each may wait for the host's disk.
+const MAX_THREADS: usize = 64;
+const MAX_READING: usize = 2;
+
+pub(super) struct Readers {
+    files: Arc<Files>,
+    counts: Mutex<Counts>,
+    needed: Condvar,
+}
+
+#[derive(Default)]
+struct Counts {
+    threads: usize,
+    reading: usize,
+    resting: usize,
+}
+
+impl Readers {
+    pub(super) fn start(files: Arc<Files>) {
+        let readers = Arc::new(Self { files, counts: Mutex::default(), needed: Condvar::new() });
+        readers.call_on_another(&mut lock(&readers.counts));
+    }
+
+    fn call_on_another(self: &Arc<Self>, counts: &mut Counts) {
+        if counts.resting > 0 {
+            self.needed.notify_one();
+        } else if counts.threads < MAX_THREADS {
+            let readers = self.clone();
+            let spawned = std::thread::Builder::new().name("fuse".into()).spawn(move || readers.run());
+            counts.threads += usize::from(spawned.is_ok());
+        }
+    }
+
+    /// Until the filesystem is unmounted.
+    fn run(self: Arc<Self>) {
+        let (mut buffer, mut spare) = (vec![0; BUFFER_SIZE], Vec::new());
+        loop {
+            self.wait_for_turn(&mut spare);
+            let read = (&self.files.channel.0).read(&mut buffer);
+            self.end_turn();
+            match read.map(|length| Request::parse(&buffer[..length])) {
+                Ok(Some(request)) => self.files.answer(request, &mut spare),
+                Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::NotFound) => {}
+                Ok(None) | Err(_) => return,
+            }
+        }
+    }
+
+    fn wait_for_turn(&self, spare: &mut Vec<u8>) {
+        let mut counts = lock(&self.counts);
+        // Or in time every thread would keep room for the longest read.
+        if counts.reading >= MAX_READING {
+            *spare = Vec::new();
+        }
+        counts.resting += 1;
+        counts =
+            self.needed.wait_while(counts, |counts| counts.reading >= MAX_READING).expect("no holder panics");
+        counts.resting -= 1;
+        counts.reading += 1;
+    }
+
+    fn end_turn(self: &Arc<Self>) {
+        let mut counts = lock(&self.counts);
+        counts.reading -= 1;
+        if counts.reading == 0 {
+            self.call_on_another(&mut counts);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Names of stored objects.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// Lowercase letters and digits, so it is safe as a file name, an object key and a DNS label.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Id(String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not an ID: an ID is 1 to 63 lowercase letters and digits")]
+pub struct InvalidId(String);
+
+impl Id {
+    pub fn random() -> Self {
+        Self(random_hex(12))
+    }
+
+    /// The ID of something that `inputs` fully determine.
+    pub fn derived(inputs: &[&[u8]]) -> Self {
+        let mut hash = Sha256::new();
+        for input in inputs {
+            hash.update((input.len() as u64).to_le_bytes());
+            hash.update(input);
+        }
+        Self(hex::encode(&hash.finalize()[..24]))
+    }
+
+    /// The same, but different for each `owner`. With none it is [`Self::derived`].
+    pub fn derived_for(owner: Option<&str>, inputs: &[&[u8]]) -> Self {
+        Self::derived(&[inputs, owner.map(str::as_bytes).as_slice()].concat())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+pub type BuildId = Id;
+pub type LayerId = Id;
+pub type ManifestId = Id;
+pub type NodeId = Id;
+pub type SandboxId = Id;
+pub type TemplateId = Id;
+pub type VmId = Id;
+
+pub fn random_hex(bytes: usize) -> String {
+    let mut random = vec![0; bytes];
+    getrandom::fill(&mut random).expect("the kernel gives random bytes");
+    hex::encode(random)
+}
+
+impl TryFrom<String> for Id {
+    type Error = InvalidId;
+
+    fn try_from(text: String) -> Result<Self, InvalidId> {
+        let fits = (1..64).contains(&text.len())
+            && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9'));
+        if fits { Ok(Self(text)) } else { Err(InvalidId(text)) }
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_id_cannot_leave_its_directory() {
+        for text in ["", "..", "a/b", "A", "a b", &"a".repeat(64)] {
+            assert!(Id::try_from(text.to_owned()).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn derivation_keeps_inputs_apart() {
+        assert_ne!(Id::derived(&[b"ab", b"c"]), Id::derived(&[b"a", b"bc"]));
+    }
+}

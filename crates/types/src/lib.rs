@@ -1,0 +1,30 @@
+//! The data that the other crates share: IDs, the snapshot manifest and records. Nothing here does I/O.
+//!
+//! Most of these types are stored as JSON. A new field needs a default, and a renamed one keeps its stored name.
+
+mod gc_root;
+mod id;
+mod lineage;
+mod manifest;
+mod platform;
+mod policy;
+mod project;
+mod records;
+mod termination;
+
+pub use gc_root::{BaseSnapshotRoot, GcRoot, Holder};
+pub use id::{BuildId, LayerId, ManifestId, NodeId, SandboxId, TemplateId, VmId};
+pub use id::{Id, InvalidId, random_hex};
+pub use lineage::Descent;
+pub use manifest::{
+    Added, Blob, Defaults, Image, ImageLayer, Memory, Placement, Placing, Ready, RegistryImage, Shape,
+    Snapshot, Start,
+};
+pub use platform::Platform;
+pub use policy::{Destination, Policy, Ranges, Resolved, is_domain};
+pub use project::{InvalidLabel, Project, parse_label};
+pub use records::{
+    Captures, Egress, Ingress, Keep, NetworkRules, OnTimeout, Retention, Sandbox, Settings, Source, State,
+    Template,
+};
+pub use termination::{Ended, Reason, Termination};

@@ -1,0 +1,213 @@
+//! The snapshot manifest. Templates, checkpoints, paused sandboxes, fork points and blanks are all this.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Id, Platform};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub shape: Shape,
+    pub image: Image,
+    /// The writable disk's layers, lowest first. With none, a sandbox gets a newly formatted disk.
+    pub disk: Vec<Id>,
+    /// With none, a sandbox starts from a blank.
+    pub memory: Option<Memory>,
+    #[serde(default, skip_serializing_if = "Added::is_nothing")]
+    pub added: Added,
+}
+
+impl Snapshot {
+    /// Those that a restore reads. The later one comes, the fewer other snapshots have it.
+    pub fn layers(&self) -> Vec<Id> {
+        let (image, memory) = (self.image.layers.iter().map(|layer| &layer.id), self.memory.iter());
+        image.chain(&self.disk).chain(memory.flat_map(|memory| &memory.layers)).cloned().collect()
+    }
+
+    /// See [`Memory::is_synced`].
+    #[must_use]
+    pub fn synced_if(mut self, is_synced: bool) -> Self {
+        self.memory.iter_mut().for_each(|memory| memory.is_synced |= is_synced);
+        self
+    }
+
+    /// Whether its disk has all of its files.
+    pub fn is_whole_on_disk(&self) -> bool {
+        self.memory.as_ref().is_none_or(|memory| memory.is_synced)
+    }
+}
+
+/// What a capture stored that the one before had not, before compression.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Added {
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+}
+
+impl Added {
+    fn is_nothing(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Shape {
+    pub vcpus: u32,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+}
+
+impl Shape {
+    pub fn memory_bytes(self) -> u64 {
+        u64::from(self.memory_mib) << 20
+    }
+
+    pub fn disk_bytes(self) -> u64 {
+        u64::from(self.disk_mib) << 20
+    }
+}
+
+impl Default for Shape {
+    fn default() -> Self {
+        Self { vcpus: 1, memory_mib: 1024, disk_mib: 20 << 10 }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Image {
+    /// Lowest first.
+    pub layers: Vec<ImageLayer>,
+    pub defaults: Defaults,
+    /// For the builds that start from this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<Start>,
+}
+
+/// One filesystem of `size` bytes: EROFS in the stored layer `id`, unless it is foreign.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImageLayer {
+    pub id: Id,
+    pub size: u64,
+    #[serde(default, rename = "foreign", skip_serializing_if = "Option::is_none")]
+    pub registry_image: Option<RegistryImage>,
+    /// If so, it is the lowest layer of another image, which was added at a sandbox's creation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub added: Option<Placing>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Placing {
+    /// Where that image's root shows.
+    pub path: String,
+    /// Names its directories on the disk. It is random, so that an earlier guest cannot have prepared them.
+    pub id: Id,
+}
+
+/// An image in overlaybd's format, which stays in its registry.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RegistryImage {
+    /// With its registry.
+    pub repository: String,
+    /// Lowest first. Together they are the filesystem.
+    pub blobs: Vec<Blob>,
+    pub filesystem: String,
+    /// Whose login reads it. Owners share neither logins nor cached bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Blob {
+    pub digest: String,
+    pub size: u64,
+}
+
+impl RegistryImage {
+    /// What the login for its repository is saved under.
+    pub fn login_name(&self) -> Id {
+        Id::derived_for(self.owner.as_deref(), &[self.repository.as_bytes()])
+    }
+
+    /// What a blob is cached under. Its digest cannot be checked on a part, so no other registry may supply it.
+    pub fn id_of(&self, blob: &Blob) -> Id {
+        Id::derived_for(self.owner.as_deref(), &[self.repository.as_bytes(), blob.digest.as_bytes()])
+    }
+}
+
+/// What a command gets unless it asks otherwise.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Defaults {
+    pub env: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub working_dir: Option<String>,
+    /// These two are the image's. They are kept for builds and exports: a sandbox runs neither.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub entrypoint: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cmd: Vec<String>,
+}
+
+/// What a build leaves running in a template.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Start {
+    /// With none, the build only waits.
+    pub argv: Vec<String>,
+    pub user: Option<String>,
+    pub working_dir: Option<String>,
+    /// All must hold before the memory is captured. With none, the command gets a moment to settle.
+    #[serde(default)]
+    pub ready: Vec<Ready>,
+    /// If so, a command that fails only leaves the template with nothing running.
+    #[serde(default)]
+    pub may_fail: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ready {
+    /// This shell command succeeds.
+    Command(String),
+    /// This TCP port accepts a connection.
+    Port(u16),
+    /// A GET of this port has this status.
+    Http { port: u16, path: String, status: u16 },
+}
+
+/// A layer's place on a drive.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Placement {
+    pub layer: Id,
+    pub offset: u64,
+    #[serde(default, rename = "foreign")]
+    pub registry_image: Option<RegistryImage>,
+}
+
+impl Image {
+    /// Lays the layers end to end, and then `modules`. A guest's memory holds these offsets, so the rule is part of
+    /// the format.
+    pub fn placements(&self, modules: Option<&ImageLayer>) -> Vec<Placement> {
+        let mut end = 0u64;
+        let place = |layer: &ImageLayer| {
+            let offset = end.checked_next_multiple_of(1 << 20).unwrap_or(u64::MAX);
+            end = offset.saturating_add(layer.size);
+            Placement { layer: layer.id.clone(), offset, registry_image: layer.registry_image.clone() }
+        };
+        self.layers.iter().chain(modules).map(place).collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Memory {
+    /// Lowest first.
+    pub layers: Vec<Id>,
+    /// The VMM's own record of vCPUs and devices.
+    pub state: Id,
+    pub platform: Platform,
+    /// Those of the kernel in it. On the drive they follow the image's layers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub modules: Option<ImageLayer>,
+    /// The guest wrote out its files just before, so the disk can be read without this memory.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_synced: bool,
+}

@@ -1,0 +1,256 @@
+//! What the catalog stores, as JSON. A new field needs a default, so that older rows still open.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Added, Descent, Destination, Id, Policy, Project, Resolved, Shape};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sandbox {
+    pub id: Id,
+    #[serde(default)]
+    pub project: Project,
+    /// The manifest that it was last restored from or paused to.
+    pub snapshot: Id,
+    pub state: State,
+    pub access_token: String,
+    pub started_at: Timestamp,
+    pub settings: Settings,
+    /// What a request to one of its ports must carry, if they are private.
+    #[serde(default)]
+    pub traffic_token: Option<String>,
+    /// Its latest transitions, oldest first.
+    #[serde(default)]
+    pub history: Vec<(Timestamp, String)>,
+    #[serde(default)]
+    pub captures: Captures,
+    /// A failure of ours that its guest may have met, and outlived. However it ends, it then counts as lost.
+    #[serde(default, rename = "harm")]
+    pub fault: Option<String>,
+    /// The manifests to fall back on if it is lost: the last that is known to be durable, and any since.
+    /// One that is still as its template has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fallbacks: Vec<Id>,
+    /// When it was last rolled back, and to which template.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rolled_back: Option<(Timestamp, Id)>,
+    /// Its owner, from a column of its own.
+    #[serde(skip)]
+    pub node: Option<Id>,
+}
+
+/// The latest manifests since it was restored. Its next capture builds on their layers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Captures {
+    pub whole: Option<Id>,
+    pub disk_only: Option<Id>,
+}
+
+impl Sandbox {
+    /// Its place in a list, which is ordered by the time of the start.
+    pub fn position(&self) -> (i64, String) {
+        (self.started_at.as_nanosecond().try_into().unwrap_or(i64::MAX), self.id.to_string())
+    }
+
+    /// When something must be done about it, though it has no VM and so no task.
+    pub fn due_at(&self) -> Option<Timestamp> {
+        if let State::Asleep { deadline } = self.state { Some(deadline) } else { self.expires_at() }
+    }
+
+    /// When it will be deleted, unless it is resumed before.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        let (State::Paused { since, .. }, Some(retention)) = (self.state, self.settings.retention) else {
+            return None;
+        };
+        since.max(retention.set_at).checked_add(retention.time).ok()
+    }
+}
+
+/// What a sandbox was created with, and what its forks inherit.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub template: Id,
+    pub template_name: Option<String>,
+    #[serde(default)]
+    pub template_family: Option<String>,
+    pub shape: Shape,
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub on_timeout: OnTimeout,
+    /// If set, traffic resumes it from a pause, for this long.
+    #[serde(default)]
+    pub auto_resume: Option<Duration>,
+    #[serde(default)]
+    pub retention: Option<Retention>,
+    #[serde(default)]
+    pub ingress: Ingress,
+    #[serde(default)]
+    pub egress: Egress,
+    /// If set, it is put to sleep when it has been idle for this long.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle: Option<Duration>,
+    /// Unless it founds a lineage. A fork has its own. See [`Sandbox::descent`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub descent: Option<Descent>,
+}
+
+impl Settings {
+    /// See [`Template::public_id`].
+    pub fn public_template_id(&self) -> &str {
+        self.template_family.as_deref().unwrap_or(self.template.as_str())
+    }
+}
+
+/// How long a paused sandbox is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Retention {
+    pub time: Duration,
+    /// The clock starts at this or at the pause, whichever is later.
+    pub set_at: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ingress {
+    pub is_private: bool,
+    pub hides_loopback: bool,
+    /// The `Host` that its services see, in which `${PORT}` stands for the port.
+    pub host_mask: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Egress {
+    pub rules: Policy,
+    /// As it was given. `false` is one more rule, which denies everything.
+    pub has_internet: Option<bool>,
+    pub resolved: Resolved,
+}
+
+impl Egress {
+    pub fn offline() -> Self {
+        Self { has_internet: Some(false), ..Self::default() }
+    }
+
+    pub fn policy(&self) -> Policy {
+        let mut policy = self.rules.clone();
+        policy.deny.extend((self.has_internet == Some(false)).then(Destination::everywhere));
+        policy
+    }
+}
+
+/// A sandbox's rules, as its snapshots keep them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NetworkRules {
+    pub ingress: Ingress,
+    pub egress: Egress,
+}
+
+impl NetworkRules {
+    /// Nothing, if it has no rule.
+    pub fn of(Settings { ingress, egress, .. }: &Settings) -> Option<Box<Self>> {
+        let egress = if egress.policy() == Policy::default() { Egress::default() } else { egress.clone() };
+        Some(Self { ingress: ingress.clone(), egress })
+            .filter(|rules| *rules != Self::default())
+            .map(Box::new)
+    }
+}
+
+/// What a capture keeps, or a restore uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Keep {
+    #[default]
+    Everything,
+    DiskOnly,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnTimeout {
+    Kill,
+    Pause,
+    PauseDiskOnly,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Running {
+        deadline: Timestamp,
+    },
+    Paused {
+        since: Timestamp,
+        #[serde(default)]
+        kept: Keep,
+    },
+    /// Paused by the server's shutdown, not by its user: any call wakes it, with the time it had left.
+    Parked {
+        since: Timestamp,
+        time_left: Duration,
+    },
+    /// Paused because it was idle or the host ran short of memory, or to move.
+    /// To its user it runs: any call wakes it, and its time passes.
+    Asleep {
+        deadline: Timestamp,
+    },
+}
+
+impl State {
+    /// As its user sees it.
+    pub fn is_paused(self) -> bool {
+        matches!(self, Self::Paused { .. } | Self::Parked { .. })
+    }
+}
+
+/// A snapshot that sandboxes can be created from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Template {
+    pub id: Id,
+    #[serde(default)]
+    pub project: Project,
+    pub snapshot: Id,
+    pub shape: Shape,
+    pub source: Source,
+    pub created_at: Timestamp,
+    #[serde(default)]
+    pub added: Added,
+    /// See [`Self::descent`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub descent: Option<Descent>,
+    /// Of a snapshot: the template that its sandbox was created from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<Id>,
+    /// Of a snapshot: its sandbox's rules, which guard the secrets in it. Its own sandboxes inherit them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<Box<NetworkRules>>,
+    /// These have a table of their own, because a name moves to the newest template that claims it.
+    #[serde(skip)]
+    pub names: Vec<String>,
+    /// In a cluster, the node that has it alone, until it is in the store. From a column of its own.
+    #[serde(skip)]
+    pub staged_on: Option<Id>,
+}
+
+impl Template {
+    pub fn family(&self) -> Option<&str> {
+        if let Source::Build { family } = &self.source { Some(family) } else { None }
+    }
+
+    /// What E2B's clients know it by. To them, all builds under one name are one template.
+    pub fn public_id(&self) -> &str {
+        self.family().unwrap_or(self.id.as_str())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Image,
+    Sandbox(Id),
+    /// Under this name, whatever the tag.
+    Build {
+        family: String,
+    },
+}

@@ -1,0 +1,51 @@
+//! Why sandboxes ended.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Id, Sandbox};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Killed,
+    Timeout,
+    GuestCrash,
+    GuestOutOfMemory,
+    /// The infrastructure failed it.
+    Lost,
+}
+
+impl Reason {
+    pub const ALL: [Self; 5] =
+        [Self::Killed, Self::Timeout, Self::GuestCrash, Self::GuestOutOfMemory, Self::Lost];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Killed => "killed",
+            Self::Timeout => "timeout",
+            Self::GuestCrash => "guest_crash",
+            Self::GuestOutOfMemory => "guest_out_of_memory",
+            Self::Lost => "lost",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Termination {
+    pub reason: Reason,
+    pub at: Timestamp,
+    /// It may quote the guest.
+    pub detail: Option<String>,
+    /// Of one that was lost: the template or snapshot that is nearest to its last state.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_snapshot: Option<Id>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ended {
+    /// Its last record, without what is secret or large.
+    pub sandbox: Sandbox,
+    #[serde(rename = "ending")]
+    pub termination: Termination,
+}
