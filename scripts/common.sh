@@ -62,11 +62,14 @@ with_postgres() {
 need_compiler() { need_packages gcc libc6-dev ca-certificates iproute2; }
 
 # Builds the binary in the profile $1, "release" or "debug", and names it in $aenv.
+# The unit tests simulate tokio's clock. A build without that feature would share none of tokio's dependants with them.
+like_tests=(--locked --workspace --features tokio/test-util)
+
 build() {
     need_compiler
     say "Building aenv"
     # Tests and clippy see the whole workspace. Building the same lets them reuse what this compiles.
-    if [[ $1 == release ]]; then cargo build --locked --release; else cargo build --locked --workspace; fi
+    if [[ $1 == release ]]; then cargo build --locked --release; else cargo build "${like_tests[@]}"; fi
     aenv=$target/$1/aenv
 }
 

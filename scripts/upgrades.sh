@@ -21,7 +21,7 @@ need_earlier_release() {
     cp -a --reflink=auto "$target/agent" "$work/target"
     # Dated now, so that cargo finds its own crates out of date.
     git archive "$earlier_release" | tar --extract --touch --directory "$work"
-    (cd "$work" && CARGO_TARGET_DIR=$work/target CARGO_INCREMENTAL=0 cargo build --locked --workspace --bin aenv)
+    (cd "$work" && CARGO_TARGET_DIR=$work/target CARGO_INCREMENTAL=0 cargo build "${like_tests[@]}" --bin aenv)
     install -D "$work/target/debug/aenv" "$program"
     rm -rf "$work"
 }

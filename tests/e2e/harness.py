@@ -295,8 +295,10 @@ class Server:
         return [number for role, number in self.own_programs() if role == "serve"]
 
     def vm_records(self):
-        records = {}
-        for path in (self.home / "run/vms").iterdir():
+        """By the ID of each VM's sandbox, which has a link to the VM's directory, or else by the VM's own."""
+        records, paths = {}, list((self.home / "run/vms").iterdir())
+        linked = {path.resolve().name for path in paths if path.is_symlink()}
+        for path in (path for path in paths if path.name not in linked):
             with contextlib.suppress(OSError, ValueError):
                 records[path.name] = record = json.loads((path / "vmm.json").read_text())
                 self.cgroups |= {Path(own).parent for own in (record["group"] or {}).get("directories", [])}

@@ -93,3 +93,15 @@ def test_a_kill_that_the_catalog_refuses_answers_and_is_recorded_once_it_can_be(
         assert sandbox.sandbox_id not in server.processes()
         assert server.api("POST", f"{path}/pause").json["reason"] == "killed"
     assert server.ending(sandbox)["reason"] == "killed"
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_a_kill_that_the_catalog_refuses_outlasts_a_crash(server, sandbox, is_paused):
+    if is_paused:
+        sandbox.pause()
+    with failing(server, "BEFORE INSERT ON endings"):
+        assert server.api("DELETE", f"/sandboxes/{sandbox.sandbox_id}").status == 503
+        server.stop(signal.SIGKILL)
+    server.start()
+    assert server.ending(sandbox)["reason"] == "killed"
+    wait_until(lambda: not list((server.home / "run/terminations-1").iterdir()))

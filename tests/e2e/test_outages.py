@@ -59,11 +59,9 @@ def wait_for_waiters(server, count=1):
 
 def kill_and_see_it_gone(server, sandbox):
     vmm = server.processes()[sandbox.sandbox_id]
+    vm = (server.home / "run/vms" / sandbox.sandbox_id).resolve().name
     assert server.api("DELETE", f"/sandboxes/{sandbox.sandbox_id}").status == 204
-    traces = (
-        f"/proc/{vmm}",
-        *(server.home / "run" / it / sandbox.sandbox_id for it in ("vms", "volumes/ledgers")),
-    )
+    traces = (f"/proc/{vmm}", *(server.home / "run" / it / vm for it in ("vms", "volumes/ledgers")))
     wait_until(lambda: not any(map(os.path.exists, traces)), patience=60)
     assert server.ending(sandbox)["reason"] == "killed"
 

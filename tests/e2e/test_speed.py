@@ -88,7 +88,7 @@ def test_a_standby_becomes_a_sandbox_like_any_other_and_a_dead_one_is_passed_ove
     standbys = waiting()
     assert node(server)["vms"] == 0 and server.api("GET", "/v2/sandboxes").json == []
     fenced = Sandbox.create("tools", envs={"OWN": "mine"}, network={"deny_out": [ONE]})
-    assert fenced.sandbox_id in standbys and node(server)["vms"] == 1
+    assert server.processes()[fenced.sandbox_id] in standbys.values() and node(server)["vms"] == 1
     script = f"echo $OWN $E2B_SANDBOX_ID; probe dial {ONE}:{PORT} {TWO}:{PORT}"
     own, refused, reached = run(fenced, script).splitlines()
     assert own == f"mine {fenced.sandbox_id}" and "refused" in refused and "refused" not in reached

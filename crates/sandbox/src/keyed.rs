@@ -4,24 +4,22 @@ use std::time::Duration;
 
 use aenv_guest_protocol::connect::Code;
 use aenv_guest_protocol::keyed::{Command, MAX_WAIT, PATH, Progress};
-use aenv_types::Id;
+use aenv_machine::{AgentError, MAX_REPLY};
+use aenv_types::SandboxId;
 
-use crate::agent::{MAX_REPLY, Rebuff};
-use crate::{Error, ProjectSandboxes, Result};
+use crate::error::{Error, Result};
+use crate::project::ProjectSandboxes;
 
-/// Within the minute that proxies commonly wait.
-const TIMEOUT: Duration = MAX_WAIT.saturating_add(Duration::from_secs(30));
+/// This is within the minute that proxies commonly wait.
+const REPLY_TIMEOUT: Duration = MAX_WAIT.saturating_add(Duration::from_secs(30));
 
 impl ProjectSandboxes {
-    /// Starts it, unless its key has. Whatever fails, the same call can be made again.
-    pub async fn run_once(&self, id: &Id, command: &Command) -> Result<Progress> {
+    /// Starts the command, unless a command with its key has started. Whatever fails, the same call can be made again.
+    pub async fn run_once(&self, id: &SandboxId, command: &Command) -> Result<Progress> {
         let agent = self.agent(id).await?;
-        agent.ask(PATH, command, TIMEOUT, MAX_REPLY).await.map_err(|error| {
-            match Rebuff::within(&error).map(|reply| (reply.code, reply.message.clone())) {
+        agent.ask(PATH, command, REPLY_TIMEOUT, MAX_REPLY).await.map_err(|error| {
+            match AgentError::within(&error).map(|reply| (reply.code, reply.message.clone())) {
                 Some((Code::InvalidArgument | Code::Unauthenticated, message)) => Error::Invalid(message),
-                Some((Code::Unimplemented, _)) => Error::Conflict(format!(
-                    "sandbox {id} has an agent from before there were keys: pause it with memory=false and resume it"
-                )),
                 Some((_, message)) => Error::Conflict(message),
                 None => Error::Unresponsive(id.clone(), error),
             }

@@ -1,7 +1,8 @@
-//! What a request does to a sandbox, as a pure function.
+//! What an input does to a sandbox, as a pure function.
 //!
 //! ```text
-//!            pause, timeout                    shutdown
+//!                             create
+//!            pause, timeout     ▼      shutdown
 //!   Paused ◀──────────────── Running ─────────────────────▶ Parked
 //!     │    ────────────────▶    │    ◀─────────────────────
 //!     │    connect; traffic,    │    connect, traffic, new timeout
@@ -10,60 +11,120 @@
 //!   kill, retention's end     kill, timeout, the VM's exit
 //! ```
 //!
-//! `Asleep` is to its user the same as `Running`. Idleness, a shortage of memory, a move or a rollback leads there, and
-//! traffic back.
+//! To its user, a sandbox that is `Asleep` is running. Idleness, an eviction, a migration or a rollback puts it to sleep,
+//! and traffic wakes it.
 
 use std::time::Duration;
 
-use aenv_types::{Keep, OnTimeout, Sandbox, State};
+use aenv_machine::Source;
+use aenv_types::{
+    Captures, Keep, ManifestId, Memory, NodeId, OnTimeout, Project, Reason, Sandbox, SandboxId, Settings,
+    State, TemplateId,
+};
 use jiff::Timestamp;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Request {
+/// The first entry of every sandbox's history.
+pub(crate) const CREATED: &str = "created";
+
+#[derive(Clone, Debug)]
+pub(crate) enum Input {
+    Create(Box<NewSandbox>),
     /// Run for at least this long from now.
     Connect(Duration, Keep),
-    /// The same, for a sandbox that does not run.
+    /// Like `Connect`, but refused if the sandbox runs.
     Resume(Duration, Keep),
-    /// The same, for one that its user has not paused.
+    /// Like `Connect`, but refused if its user has paused the sandbox.
     Extend(Duration),
     /// Run for exactly this long from now.
     SetTimeout(Duration),
     /// A call is on its way to the guest.
     Traffic,
-    /// The next request needs the guest, unless its user has paused it.
-    Unpark,
+    /// The next input needs the guest, unless its user has paused the sandbox.
+    Wake,
     /// Changes nothing.
     Look,
     Pause(Keep),
-    /// For a checkpoint or a fork.
+    /// For a snapshot or a fork.
     Capture(Keep),
+    RollBack(Box<Checkpoint>),
+    /// Pass to this node, and sleep until it wakes the sandbox.
+    Migrate(NodeId),
     Kill,
     /// The deadline or the retention may have passed.
     Tick,
-    /// The host needs its memory.
-    Sleep,
-    /// It has nothing to do.
+    /// The host needs the VM's memory.
+    Evict,
+    /// The guest has nothing to do.
     Idle,
-    /// It is to wake on another node.
-    Depart,
     VmExited,
+    /// The sandbox was found without its VM or its capture, or with a termination that is still to be recorded.
+    Gone(Reason),
+    /// The server is stopping.
     Shutdown,
-    /// No server will be there to wake it, so its time must not run on.
+    /// Like `Shutdown`, but no other node can wake the sandbox, so its time stops even if it is asleep.
     Park,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Step {
+#[derive(Clone, Debug)]
+pub(crate) struct NewSandbox {
+    pub(crate) id: SandboxId,
+    pub(crate) project: Project,
+    pub(crate) settings: Settings,
+    pub(crate) access_token: String,
+    pub(crate) traffic_token: Option<String>,
+    pub(crate) manifest: ManifestId,
+    pub(crate) source: Source,
+    /// If so, its template lacks some of what it starts with, and would be a poor thing to leave after a loss.
+    pub(crate) differs_from_template: bool,
+    pub(crate) timeout: Duration,
+}
+
+/// What a rollback goes back to.
+#[derive(Clone, Debug)]
+pub(crate) struct Checkpoint {
+    pub(crate) template: TemplateId,
+    pub(crate) manifest: ManifestId,
+    pub(crate) memory: Option<Memory>,
+}
+
+/// What the task must do. Each action comes with the record to do it to.
+#[derive(Debug)]
+pub(crate) enum Action {
     Nothing,
-    /// Only the record changes.
-    Become(State),
-    Restore {
-        deadline: Timestamp,
-        keep: Keep,
-    },
-    CaptureAndStop(State),
+    /// Only the record has changed.
+    Write,
+    /// Get the first VM, and then write the new record.
+    Start(Box<Source>, Deadline),
+    Restore(Keep, Deadline),
+    CaptureAndStop(Suspension),
     CaptureAndContinue(Keep),
-    Destroy,
+    /// Write the changed record, and then drop any VM.
+    RollBack(Box<Checkpoint>),
+    /// Capture and stop any VM, and then give the record to the node.
+    Migrate(Option<Suspension>, NodeId),
+    /// A fault or the VM's exit may turn out to be the real reason.
+    Terminate(Reason),
+}
+
+/// The state that a capture leads to if it succeeds, and the entry for the sandbox's history.
+#[derive(Debug)]
+pub(crate) struct Suspension(pub(crate) State, pub(crate) &'static str);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Deadline {
+    At(Timestamp),
+    /// Counted from when the VM is ready, so that a slow start does not use up the sandbox's time.
+    After(Duration),
+}
+
+impl Deadline {
+    /// The state of a sandbox whose VM is ready at `now`.
+    pub(crate) fn running(self, now: Timestamp) -> State {
+        match self {
+            Self::At(deadline) => State::Running { deadline },
+            Self::After(time) => State::Running { deadline: after(now, time) },
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
@@ -78,6 +139,8 @@ pub enum Refusal {
     DiskIncomplete,
     #[error("is paused: connect to it first, or run `aenv resume`")]
     Paused,
+    #[error("has not been created")]
+    NotCreated,
 }
 
 pub(crate) fn after(now: Timestamp, time: Duration) -> Timestamp {
@@ -88,63 +151,78 @@ pub(crate) fn time_until(deadline: Timestamp, now: Timestamp) -> Duration {
     deadline.duration_since(now).try_into().unwrap_or_default()
 }
 
-/// The state that it has once its snapshot is another, and any VM has been dropped. To its user it is the same.
-pub(crate) fn rolled_back(state: State, kept: Keep) -> State {
-    match state {
-        State::Running { deadline } => State::Asleep { deadline },
-        State::Paused { since, .. } => State::Paused { since, kept },
-        State::Asleep { .. } | State::Parked { .. } => state,
-    }
-}
-
-pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Result<Step, Refusal> {
-    use {Keep::*, Request::*, State::*};
-    let running_for = |time| Step::Become(Running { deadline: after(now, time) });
-    let restore = |time, keep| Step::Restore { deadline: after(now, time), keep };
-    let pause = |kept| Step::CaptureAndStop(Paused { since: now, kept });
-    let asleep_until = |deadline| Step::Become(Asleep { deadline });
-    let stay_paused = Step::Become(Paused { since: now, kept: Everything });
-    Ok(match (sandbox.state, request) {
-        (_, Kill) | (Running { .. }, VmExited) => Step::Destroy,
-        (_, Look) => Step::Nothing,
+/// `current` is the sandbox's record, unless it has none yet.
+pub(crate) fn decide(
+    current: Option<Sandbox>,
+    input: Input,
+    now: Timestamp,
+) -> Result<(Sandbox, Action), Refusal> {
+    use {Input::*, Keep::*, State::*};
+    let Some(mut sandbox) = current else {
+        return if let Create(new) = input { Ok(create(*new, now)) } else { Err(Refusal::NotCreated) };
+    };
+    let (state, expires_at) = (sandbox.state, sandbox.expires_at());
+    let Settings { on_timeout, auto_resume, .. } = sandbox.settings;
+    let mut change_to = |state| {
+        sandbox.state = state;
+        Action::Write
+    };
+    let restore = |time, keep| Action::Restore(keep, Deadline::After(time));
+    let suspend = |state, event| Action::CaptureAndStop(Suspension(state, event));
+    let paused = |kept| Paused { since: now, kept };
+    let parked = |deadline| Parked { since: now, time_left: time_until(deadline, now) };
+    let action = match (state, input) {
+        (_, Create(_)) | (Running { .. } | Asleep { .. }, Resume(..)) => return Err(Refusal::AlreadyRunning),
+        (_, Look) => Action::Nothing,
+        (_, Kill) => Action::Terminate(Reason::Killed),
+        (_, Gone(reason)) => Action::Terminate(reason),
+        (_, RollBack(checkpoint)) => {
+            return Ok((roll_back(sandbox, &checkpoint, now), Action::RollBack(checkpoint)));
+        }
 
         (Running { deadline }, Connect(time, _) | Extend(time)) if after(now, time) > deadline => {
-            running_for(time)
+            change_to(Running { deadline: after(now, time) })
         }
-        (Running { .. }, SetTimeout(time)) => running_for(time),
-        (Running { .. } | Asleep { .. }, Resume(..)) => return Err(Refusal::AlreadyRunning),
-        (Running { .. }, Pause(keep)) => pause(keep),
-        (Running { .. }, Capture(keep)) => Step::CaptureAndContinue(keep),
-        (Running { deadline }, Tick) if deadline <= now => match sandbox.settings.on_timeout {
-            OnTimeout::Kill => Step::Destroy,
-            OnTimeout::Pause => pause(Everything),
-            OnTimeout::PauseDiskOnly => pause(DiskOnly),
+        (Running { .. }, SetTimeout(time)) => change_to(Running { deadline: after(now, time) }),
+        (Running { .. }, Pause(keep)) => suspend(paused(keep), "paused"),
+        (Running { .. }, Capture(keep)) => Action::CaptureAndContinue(keep),
+        (Running { .. }, VmExited) => Action::Terminate(Reason::Lost),
+        (Running { deadline }, Tick) if deadline <= now => match on_timeout {
+            OnTimeout::Kill => Action::Terminate(Reason::Timeout),
+            OnTimeout::Pause => suspend(paused(Everything), "paused at its deadline"),
+            OnTimeout::PauseDiskOnly => suspend(paused(DiskOnly), "paused at its deadline"),
         },
         (Running { deadline }, Shutdown | Park) => {
-            Step::CaptureAndStop(Parked { since: now, time_left: time_until(deadline, now) })
+            suspend(parked(deadline), "paused, because the server stopped")
         }
-        (Running { deadline }, Sleep | Idle | Depart) => Step::CaptureAndStop(Asleep { deadline }),
-        (Running { .. }, Connect(..) | Extend(_) | Traffic | Unpark | Tick) => Step::Nothing,
+        (Running { deadline }, Evict) => {
+            suspend(Asleep { deadline }, "put to sleep, because the host ran short of memory")
+        }
+        (Running { deadline }, Idle) => suspend(Asleep { deadline }, "put to sleep, because it was idle"),
+        (Running { deadline }, Migrate(target)) => {
+            Action::Migrate(Some(Suspension(Asleep { deadline }, "stored, to wake on another node")), target)
+        }
+        (Running { .. }, Connect(..) | Extend(_) | Traffic | Wake | Tick) => Action::Nothing,
 
         (Asleep { deadline }, Connect(time, _) | Extend(time)) => {
-            asleep_until(deadline.max(after(now, time)))
+            change_to(Asleep { deadline: deadline.max(after(now, time)) })
         }
-        (Asleep { .. }, SetTimeout(time)) => asleep_until(after(now, time)),
-        (Asleep { deadline }, Traffic | Unpark) => Step::Restore { deadline, keep: Everything },
-        (Asleep { deadline }, Park) if deadline > now => {
-            Step::Become(Parked { since: now, time_left: time_until(deadline, now) })
-        }
-        (Asleep { deadline }, Tick) if deadline <= now => match sandbox.settings.on_timeout {
-            OnTimeout::Kill => Step::Destroy,
-            OnTimeout::Pause | OnTimeout::PauseDiskOnly => stay_paused,
+        (Asleep { .. }, SetTimeout(time)) => change_to(Asleep { deadline: after(now, time) }),
+        (Asleep { deadline }, Traffic | Wake) => Action::Restore(Everything, Deadline::At(deadline)),
+        (Asleep { deadline }, Park) if deadline > now => change_to(parked(deadline)),
+        (Asleep { deadline }, Tick) if deadline <= now => match on_timeout {
+            OnTimeout::Kill => Action::Terminate(Reason::Timeout),
+            OnTimeout::Pause | OnTimeout::PauseDiskOnly => change_to(paused(Everything)),
         },
 
         (Paused { .. }, Connect(time, keep) | Resume(time, keep)) => restore(time, keep),
-        // Without its memory it would have none of the services that the traffic is for.
-        (Paused { kept: Everything, .. }, Traffic) if let Some(time) = sandbox.settings.auto_resume => {
+        // Without its memory the sandbox would have none of the services that the traffic is for.
+        (Paused { kept: Everything, .. }, Traffic) if let Some(time) = auto_resume => {
             restore(time, Everything)
         }
-        (Paused { .. }, Tick) if sandbox.expires_at().is_some_and(|end| end <= now) => Step::Destroy,
+        (Paused { .. }, Tick) if expires_at.is_some_and(|end| end <= now) => {
+            Action::Terminate(Reason::Timeout)
+        }
         (Paused { .. }, SetTimeout(_) | Extend(_) | Traffic) => return Err(Refusal::Paused),
         (Paused { .. }, Pause(_)) => return Err(Refusal::AlreadyPaused),
 
@@ -153,19 +231,59 @@ pub(crate) fn decide(sandbox: &Sandbox, request: Request, now: Timestamp) -> Res
         }
         (Parked { time_left, .. }, Extend(time)) => restore(time.max(time_left), Everything),
         (Parked { .. }, SetTimeout(time)) => restore(time, Everything),
-        (Parked { time_left, .. }, Traffic | Unpark) => restore(time_left, Everything),
-        (Parked { .. } | Asleep { .. }, Pause(_)) => stay_paused,
+        (Parked { time_left, .. }, Traffic | Wake) => restore(time_left, Everything),
+        (Parked { .. } | Asleep { .. }, Pause(_)) => change_to(paused(Everything)),
 
         (Paused { kept: Everything, .. } | Parked { .. } | Asleep { .. }, Capture(DiskOnly)) => {
             return Err(Refusal::DiskIncomplete);
         }
-        // The snapshot that it was paused to is the capture.
+        (Paused { .. } | Parked { .. } | Asleep { .. }, Migrate(target)) => Action::Migrate(None, target),
+        // A capture needs no work, because the snapshot that the sandbox was paused to serves as one.
         (
             Paused { .. } | Parked { .. } | Asleep { .. },
-            Capture(_) | Unpark | Tick | Sleep | Idle | Depart | VmExited | Shutdown | Park,
-        ) => Step::Nothing,
-    })
+            Capture(_) | Wake | Tick | Evict | Idle | VmExited | Shutdown | Park,
+        ) => Action::Nothing,
+    };
+    Ok((sandbox, action))
+}
+
+fn create(new: NewSandbox, now: Timestamp) -> (Sandbox, Action) {
+    let deadline = Deadline::After(new.timeout);
+    let sandbox = Sandbox {
+        id: new.id,
+        project: new.project,
+        fallbacks: new.differs_from_template.then(|| new.manifest.clone()).into_iter().collect(),
+        snapshot: new.manifest,
+        state: deadline.running(now),
+        access_token: new.access_token,
+        traffic_token: new.traffic_token,
+        started_at: now,
+        settings: new.settings,
+        history: Vec::new(),
+        captures: Captures::default(),
+        fault: None,
+        rolled_back: None,
+        node: None,
+    };
+    (sandbox, Action::Start(new.source.into(), deadline))
+}
+
+/// To its user, the sandbox stays running or paused as it was.
+fn roll_back(sandbox: Sandbox, checkpoint: &Checkpoint, now: Timestamp) -> Sandbox {
+    let kept = if checkpoint.memory.is_some() { Keep::Everything } else { Keep::DiskOnly };
+    Sandbox {
+        state: match sandbox.state {
+            State::Running { deadline } => State::Asleep { deadline },
+            State::Paused { since, .. } => State::Paused { since, kept },
+            state @ (State::Asleep { .. } | State::Parked { .. }) => state,
+        },
+        snapshot: checkpoint.manifest.clone(),
+        captures: Captures::default(),
+        fallbacks: vec![checkpoint.manifest.clone()],
+        rolled_back: Some((now, checkpoint.template.clone())),
+        ..sandbox
+    }
 }
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -1,21 +1,16 @@
-//! What a sandbox may ask for, and be asked.
+//! What a sandbox may be created with.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 
 use aenv_guest_protocol::environment;
+use aenv_machine::check_shape;
 use aenv_types::{Settings, Shape, Snapshot};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
-const VCPUS: RangeInclusive<u32> = 1..=32;
-const MEMORY_MIB: RangeInclusive<u32> = 192..=256 << 10;
-const DISK_MIB: RangeInclusive<u32> = 64..=1 << 20;
-/// Every list reads it, and every transition writes it.
+/// Every list reads the metadata, and every transition writes it.
 const MAX_METADATA_BYTES: usize = 64 << 10;
 const MAX_METADATA: usize = 1000;
-/// Requests in one sandbox's queue.
-pub(crate) const MAX_WAITING: usize = 1000;
 
 pub(crate) fn check_settings(settings: &Settings, snapshot: &Snapshot) -> Result<()> {
     check_shape(settings.shape)?;
@@ -30,22 +25,6 @@ pub(crate) fn check_settings(settings: &Settings, snapshot: &Snapshot) -> Result
         return Ok(());
     };
     Err(Error::Invalid(format!("the snapshot holds {held}: ask for the same, or for nothing")))
-}
-
-pub fn check_shape(shape: Shape) -> Result<()> {
-    let limits = [
-        (shape.vcpus, VCPUS, "vCPUs (cpuCount)"),
-        (shape.memory_mib, MEMORY_MIB, "MiB of memory (memoryMB)"),
-        (shape.disk_mib, DISK_MIB, "MiB of disk (diskSizeMB)"),
-    ];
-    match limits.into_iter().find(|(asked, allowed, _)| !allowed.contains(asked)) {
-        Some((asked, allowed, unit)) => Err(Error::Invalid(format!(
-            "{asked} {unit} is out of range: ask for {} to {}",
-            allowed.start(),
-            allowed.end()
-        ))),
-        None => Ok(()),
-    }
 }
 
 /// A snapshot keeps its sandbox's variables, so they add up from one generation to the next.

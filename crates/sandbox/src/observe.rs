@@ -3,15 +3,13 @@
 use std::time::Duration;
 
 use aenv_guest_protocol::control::Usage;
-use aenv_types::Id;
+use aenv_types::SandboxId;
 use jiff::Timestamp;
 
-use crate::lifecycle::{Request, after};
-use crate::orders::Outcome;
-use crate::{Error, ProjectSandboxes, Result};
-
-/// The first entry of every log.
-pub(crate) const CREATED: &str = "created";
+use crate::command::Outcome;
+use crate::error::{Error, Result};
+use crate::lifecycle::{CREATED, Input, after};
+use crate::project::ProjectSandboxes;
 
 pub struct LogEntry {
     pub at: Timestamp,
@@ -22,8 +20,8 @@ pub struct LogEntry {
 
 impl ProjectSandboxes {
     /// Oldest first. The guest's entries are in its memory, so they show only while it runs.
-    pub async fn log(&self, id: &Id) -> Result<Vec<LogEntry>> {
-        let Outcome { sandbox, agent, .. } = self.apply(id, Request::Look).await?;
+    pub async fn log(&self, id: &SandboxId) -> Result<Vec<LogEntry>> {
+        let Outcome { sandbox, agent, .. } = self.apply(id, Input::Look).await?;
         let own = |at, is_warning, message| LogEntry { at, is_warning, from_guest: false, message };
         let mut entries: Vec<_> =
             sandbox.history.into_iter().map(|(at, message)| own(at, false, message)).collect();
@@ -39,7 +37,7 @@ impl ProjectSandboxes {
             }
             None => {}
         }
-        // What is older is an ancestor's.
+        // Older entries came with the snapshot, and are an ancestor's.
         entries.retain(|entry| entry.at >= sandbox.started_at);
         // The guest's clock is behind by the time that setting it took.
         if let Some(created) = entries.first().filter(|first| first.message == CREATED).map(|first| first.at)
@@ -51,8 +49,8 @@ impl ProjectSandboxes {
     }
 
     /// Oldest first. A sandbox that does not run has none.
-    pub async fn usage(&self, id: &Id) -> Result<Vec<(Timestamp, Usage)>> {
-        let Outcome { sandbox, agent: Some(agent), .. } = self.apply(id, Request::Look).await? else {
+    pub async fn usage(&self, id: &SandboxId) -> Result<Vec<(Timestamp, Usage)>> {
+        let Outcome { sandbox, agent: Some(agent), .. } = self.apply(id, Input::Look).await? else {
             return Ok(Vec::new());
         };
         let samples = agent.usage().await.map_err(|error| Error::Unresponsive(id.clone(), error))?;

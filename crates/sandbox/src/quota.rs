@@ -3,23 +3,27 @@
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Demand, ProjectCatalog, Reservation};
-use aenv_types::Id;
+use aenv_types::SandboxId;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
-/// Long enough for a kill or a pause that is under way. The SDKs try four times within their minute.
-const TIMEOUT: Duration = Duration::from_secs(3);
+/// This is long enough for a kill or a pause that is under way. The SDKs try four times within their minute.
+const QUOTA_TIMEOUT: Duration = Duration::from_secs(3);
 /// Room may be made on another node, so only the catalog can tell.
-const BETWEEN_TRIES: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-pub(crate) async fn admit(catalog: &ProjectCatalog, sandbox: &Id, demand: Demand) -> Result<Reservation> {
+pub(crate) async fn admit(
+    catalog: &ProjectCatalog,
+    sandbox: &SandboxId,
+    demand: Demand,
+) -> Result<Reservation> {
     let began = Instant::now();
     loop {
         match catalog.reserve(sandbox, demand).await? {
             Ok(reservation) => return Ok(reservation),
             Err(excess) if excess.is_hopeless() => return Err(Error::BeyondQuota(excess)),
-            Err(excess) if began.elapsed() >= TIMEOUT => return Err(Error::QuotaFull(excess)),
-            Err(_) => tokio::time::sleep(BETWEEN_TRIES).await,
+            Err(excess) if began.elapsed() >= QUOTA_TIMEOUT => return Err(Error::QuotaFull(excess)),
+            Err(_) => tokio::time::sleep(RETRY_INTERVAL).await,
         }
     }
 }

@@ -1,112 +1,212 @@
-//! All of a node's sandboxes, whichever their project, and the tasks that own them.
+//! All of a node's sandboxes, whichever their project.
 
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::Catalog;
-use aenv_sync::lock;
+use aenv_image::Converter;
+use aenv_machine::{Agent, Machines};
 use aenv_template::Templates;
-use aenv_types::{Id, Sandbox, State};
-use futures_util::FutureExt;
+use aenv_types::{NodeId, Project, Reason, Sandbox, SandboxId, State};
+use futures_util::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
-use tokio::sync::oneshot;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
-use crate::actor::{self, Context};
-use crate::lifecycle::Request;
-use crate::limits::MAX_WAITING;
-use crate::orders::{Inbox, Inboxes, Order, Outcome};
-use crate::{Agent, Error, Node, Result};
+use crate::command::Command;
+use crate::error::Result;
+use crate::lifecycle::Input;
+use crate::loss::Salvage;
+use crate::project::ProjectSandboxes;
+use crate::records::{RecordStore, Records};
+use crate::registry::Registry;
+use crate::task::{Context, Ownership, Task, supervise};
+use crate::unrecorded::Unrecorded;
+use crate::watchers::{faults, idle, pressure, sweep};
 
-/// How long a paused sandbox may outlast its retention.
-const EXPIRY_INTERVAL: Duration = Duration::from_secs(2);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
-const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-/// One sweep in this many also asks the volume server what it has.
-const THOROUGH_SWEEPS: u32 = 10;
-const WAKE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const RECONCILED_AT_ONCE: usize = 16;
+/// A sandbox that is stuck reconciles later, and must not hold up the others.
+const RECONCILE_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Config {
+    pub machines: Arc<Machines>,
+    pub catalog: Catalog,
+    pub templates: Templates,
+    pub converter: Converter,
+    pub ownership: Ownership,
+    /// A directory for the terminations that the catalog refuses.
+    pub unrecorded: PathBuf,
+    /// How long the catalog remembers why a sandbox ended.
+    pub keep_ended: Duration,
+}
 
 #[derive(Clone)]
 pub struct Sandboxes {
-    pub(crate) context: Arc<Context>,
-    pub(crate) actors: TaskTracker,
+    registry: Arc<Registry>,
+    machines: Arc<Machines>,
+    records: Arc<Records>,
+    ownership: Ownership,
+    background: TaskTracker,
 }
 
 impl Sandboxes {
     /// In the background, this adopts the sandboxes that still run, records as lost those whose VM is gone, and ends VMs
     /// that belong to none. So no sandbox can keep the server from starting.
-    pub fn open(node: Arc<Node>, catalog: Catalog, templates: Templates, keep_ended: Duration) -> Self {
-        let (inboxes, endings, closing, retired) = Default::default();
-        let context = Arc::new(Context { node, catalog, templates, inboxes, endings, closing, retired });
-        let sandboxes = Self { context, actors: TaskTracker::new() };
-        let closing = &sandboxes.context.closing;
-        for watch in [
-            sandboxes.clone().recover_running().boxed(),
-            sandboxes.clone().keep_sweeping().boxed(),
-            sandboxes.clone().expire(keep_ended).boxed(),
-            sandboxes.clone().watch_volumes().boxed(),
-            sandboxes.clone().relieve_pressure().boxed(),
-            sandboxes.clone().watch_idleness().boxed(),
-            sandboxes.context.node.clone().keep_trimming_blanks().boxed(),
-        ] {
-            tokio::spawn(closing.clone().run_until_cancelled_owned(watch));
-        }
-        sandboxes.actors.spawn(sandboxes.context.node.clone().keep_spares(closing.clone()));
+    pub fn open(config: Config) -> Self {
+        let Config { machines, catalog, templates, converter, ownership, unrecorded, keep_ended } = config;
+        let store = machines.store().clone();
+        let salvage = Salvage { store: store.clone(), templates, converter };
+        let records = Arc::new(Records::new(catalog, store, salvage, Unrecorded::open(unrecorded)));
+        let now = Box::new(Timestamp::now);
+        let context =
+            Arc::new(Context { machines: machines.clone(), records: records.clone(), ownership, now });
+        let registry = Registry::new(Box::new(move |registry, id, queue| {
+            let context = context.clone();
+            let locks = context.machines.inventory().locks().clone();
+            supervise(locks, registry.clone(), id.clone(), queue, move |queue| {
+                Task::new(context.clone(), registry.clone(), id.clone()).run(queue).boxed()
+            })
+            .boxed()
+        }));
+        let sandboxes = Self { registry, machines, records, ownership, background: TaskTracker::new() };
+        sandboxes.background.spawn(sandboxes.clone().watch(keep_ended));
         sandboxes
+    }
+
+    async fn watch(self, keep_ended: Duration) {
+        let Self { registry, machines, records, .. } = &self;
+        let watchers = async {
+            tokio::join!(
+                sweep::recover_running(registry, records.catalog()),
+                sweep::sweep(registry, machines, records),
+                sweep::expire(registry, records.catalog(), keep_ended),
+                faults::watch(registry, machines),
+                pressure::watch(registry, machines),
+                idle::watch(registry, machines),
+            )
+        };
+        // The pools have a task of their own, because starting a VMM blocks for a moment.
+        self.background.spawn(aenv_machine::maintain(machines.clone(), registry.closing().clone()));
+        registry.closing().run_until_cancelled(watchers).await;
+    }
+
+    pub fn of(&self, project: &Project) -> ProjectSandboxes {
+        ProjectSandboxes::new(
+            self.registry.clone(),
+            self.machines.clone(),
+            self.records.catalog().of(project),
+        )
     }
 
     /// See [`Self::retire`].
     pub fn is_retired(&self) -> bool {
-        self.context.retired.is_cancelled()
+        self.registry.retired().is_cancelled()
     }
 
     pub fn is_closing(&self) -> bool {
-        self.context.closing.is_cancelled()
+        self.registry.closing().is_cancelled()
     }
 
-    /// Of one that runs here, this asks the catalog nothing.
-    pub async fn get(&self, id: &Id) -> Result<Sandbox> {
+    /// Whether no sandbox has a task here: none runs or starts, and none waits for its upload.
+    pub fn is_empty(&self) -> bool {
+        self.registry.is_empty()
+    }
+
+    /// For a sandbox that runs here, this asks the catalog nothing.
+    pub async fn get(&self, id: &SandboxId) -> Result<Sandbox> {
         if let Some(sandbox) = self.running(id) {
             return Ok(sandbox);
         }
-        match self.context.catalog.sandbox(id).await? {
+        match self.records.get(id).await? {
             Some(sandbox) => Ok(sandbox),
-            None => Err(self.context.missing(id).await),
+            None => Err(self.records.missing(id).await),
         }
     }
 
-    /// If it runs on this node.
-    pub fn running(&self, id: &Id) -> Option<Sandbox> {
-        lock(&self.context.inboxes).get(id)?.running.clone()
+    /// The sandbox's record, if it runs on this node.
+    pub fn running(&self, id: &SandboxId) -> Option<Sandbox> {
+        self.registry.running(id, Sandbox::clone)
     }
 
-    /// Waits for any transition under way. To its user a sleeping sandbox runs, so this also waits for whatever it needs
-    /// to wake.
-    pub async fn agent(&self, id: &Id) -> Result<Agent> {
+    pub fn running_here(&self) -> Vec<SandboxId> {
+        self.registry.all_running(|sandbox| sandbox.id.clone())
+    }
+
+    /// The ID and the access token of each sandbox that runs here. This asks the catalog nothing.
+    pub fn running_tokens(&self) -> Vec<(String, String)> {
+        self.registry.all_running(|sandbox| (sandbox.id.to_string(), sandbox.access_token.clone()))
+    }
+
+    /// The ID and the access token of every sandbox. They are read in small batches, so that other queries get their turn.
+    pub async fn stored_tokens(&self) -> Result<Vec<(String, String)>> {
+        let mut tokens: Vec<(String, String)> = Vec::new();
         loop {
-            match self.apply(id, Request::Traffic).await {
-                Err(Error::Full | Error::StoreAway(_)) => sleep(WAKE_RETRY_INTERVAL).await,
-                outcome => return outcome?.agent.ok_or_else(|| Error::NotFound(id.to_string())),
+            let batch = self.records.catalog().access_tokens(tokens.last().map_or("", |(id, _)| id)).await?;
+            if batch.is_empty() {
+                return Ok(tokens);
             }
+            tokens.extend(batch);
         }
+    }
+
+    /// How many have ended for this reason since the server started.
+    pub fn count_ended(&self, reason: Reason) -> u64 {
+        self.records.count_terminations(reason)
+    }
+
+    /// Waits for any transition under way, and for whatever a sleeping sandbox needs to wake.
+    pub async fn agent(&self, id: &SandboxId) -> Result<Agent> {
+        self.registry.agent(id).await
+    }
+
+    /// Wakes the sandbox, unless its user has paused it.
+    pub async fn wake(&self, id: &SandboxId) -> Result<()> {
+        self.registry.apply(id, Input::Wake).await.map(drop)
+    }
+
+    /// Stores the sandbox with its memory, and gives it to `target`. There it sleeps until [`Self::wake`] or any call.
+    pub async fn migrate(&self, id: &SandboxId, target: &NodeId) -> Result<()> {
+        self.registry.apply(id, Input::Migrate(target.clone())).await.map(drop)
+    }
+
+    /// Ends the VMs of the sandboxes that this node has lost, and takes over those that it has inherited.
+    pub async fn reconcile(&self) -> Result<()> {
+        let rows = self.records.catalog().own_sandboxes().await?;
+        let mut running =
+            HashMap::<_, _>::from_iter(self.registry.all_running(|it| (it.id.clone(), it.state)));
+        let differing = rows.into_iter().filter(|row| running.remove(&row.id) != Some(row.state));
+        let mut doubtful: Vec<_> = differing.map(|row| row.id).collect();
+        doubtful.extend(running.into_keys());
+
+        let reconcile =
+            async |id| match timeout(RECONCILE_TIMEOUT, self.registry.send(&id, Command::Reconcile)).await {
+                Ok(Err(error)) if error.is_failure() => Err(error),
+                _ => Ok(()),
+            };
+        let outcomes: Vec<_> =
+            stream::iter(doubtful).map(reconcile).buffer_unordered(RECONCILED_AT_ONCE).collect().await;
+        outcomes.into_iter().collect()
     }
 
     /// Parks every running sandbox. Any that cannot be captured is left running, and named in the error.
     pub async fn shut_down(&self) -> anyhow::Result<()> {
         let mut failures = Vec::new();
-        // Some may not have been adopted yet.
-        let vms = self.context.node.directories().unwrap_or_default();
-        for (reply, id) in self.close_with(vms, || Order::Apply(Request::Shutdown)) {
+        // Some VMs may not have been adopted yet, so their sandboxes have no task.
+        let inventory = self.machines.inventory();
+        let owners = inventory.vms(false).await.and_then(|vms| inventory.owners(vms)).unwrap_or_default();
+        for (reply, id) in self.registry.close(owners, || Command::Apply(Input::Shutdown)) {
             if let Ok(Err(error)) = reply.await
                 && error.is_failure()
             {
                 failures.push(format!("{id} ({error})"));
             }
         }
-        match self.context.catalog.is_shared() {
-            true => self.release_all().await,
-            false => self.park_sleepers().await,
+        match self.ownership {
+            Ownership::WhileNeeded => self.release_all().await,
+            Ownership::Permanent => self.park_sleepers().await,
         }
         self.leave().await;
         anyhow::ensure!(
@@ -117,138 +217,47 @@ impl Sandboxes {
         Ok(())
     }
 
-    /// The cluster would take a sandbox for lost if its node left before its capture was in the store. So this waits
-    /// out an outage of any length.
+    /// The other nodes would take a sandbox for lost if its node left before its capture was in the store. So this
+    /// waits out an outage of any length.
     async fn release_all(&self) {
-        let Node { store, volumes, .. } = &*self.context.node;
         while !self.is_empty()
             && let Err(error) = tokio::select! {
-                flushed = store.flush(RELEASE_TIMEOUT) => flushed,
-                _ = volumes.lost() => return,
+                flushed = self.records.flush(RELEASE_TIMEOUT) => flushed,
+                _ = self.machines.volumes().lost() => return,
             }
         {
             tracing::warn!("not stopping until the sandboxes are in the store: {error}");
         }
-        // Each task lets go of its sandbox once that is in the store.
-        self.actors.close();
-        let _ = timeout(RELEASE_TIMEOUT, self.actors.wait()).await;
+        // Each task releases its sandbox once that is in the store, and then ends.
+        let _ = timeout(RELEASE_TIMEOUT, self.registry.finish()).await;
     }
 
-    /// One that this fails for sleeps on.
+    /// A sandbox for which this fails sleeps on, and its time passes.
     async fn park_sleepers(&self) {
-        for sandbox in self.context.catalog.own_sandboxes().await.unwrap_or_default() {
+        for sandbox in self.records.catalog().own_sandboxes().await.unwrap_or_default() {
             if matches!(sandbox.state, State::Asleep { .. }) {
-                let reply =
-                    self.post(&mut lock(&self.context.inboxes), &sandbox.id, Order::Apply(Request::Park));
-                let _ = reply.await;
+                let _ = self.registry.post_while_closing(&sandbox.id, Command::Apply(Input::Park)).await;
             }
         }
     }
 
     /// Finishes the transitions under way, and leaves every VM as it is for the next server.
     pub async fn leave(&self) {
-        self.close_with(Vec::new(), || Order::Leave);
+        self.registry.close(Vec::new(), || Command::Leave);
         self.finish().await;
     }
 
-    /// For a reload. Each sandbox passes to the next process as soon as its own orders are done, so one that is stuck
+    /// For a reload. Each sandbox passes to the next process as soon as its own commands are done, so one that is stuck
     /// delays no other. From now on only creates are carried out here, for the requests that are still under way.
     pub fn retire(&self) {
-        let _no_order_is_being_posted = lock(&self.context.inboxes);
-        self.context.closing.cancel();
-        self.context.retired.cancel();
+        self.registry.retire();
     }
 
-    /// Returns once every task has ended.
+    /// Returns once every task has ended, and no VM is being started in the background.
     pub async fn finish(&self) {
-        self.actors.close();
-        self.actors.wait().await;
-        self.context.node.blanks.close().await;
-    }
-
-    /// Refuses callers from now on, and gives an order to every task and for each of `more`.
-    fn close_with(
-        &self,
-        mut more: Vec<Id>,
-        order: impl Fn() -> Order,
-    ) -> Vec<(oneshot::Receiver<Result<Outcome>>, Id)> {
-        let mut inboxes = lock(&self.context.inboxes);
-        self.context.closing.cancel();
-        more.retain(|id| !inboxes.contains_key(id));
-        more.extend(inboxes.keys().cloned());
-        more.into_iter().map(|id| (self.post(&mut inboxes, &id, order()), id)).collect()
-    }
-
-    /// Finds those whose VM has gone together with its directory.
-    async fn recover_running(self) {
-        let sandboxes = loop {
-            match self.context.catalog.own_sandboxes().await {
-                Ok(sandboxes) => break sandboxes,
-                Err(_) => sleep(SWEEP_INTERVAL).await,
-            }
-        };
-        for sandbox in sandboxes.iter().filter(|sandbox| matches!(sandbox.state, State::Running { .. })) {
-            self.nudge(&sandbox.id, Order::Recover);
-        }
-    }
-
-    /// Whatever leaves a VM behind, be it a crash, a reload, a panic or a cancelled start, this finds it.
-    async fn keep_sweeping(self) {
-        for round in (0..THOROUGH_SWEEPS).cycle() {
-            if let Ok(Ok(ids)) = timeout(SWEEP_INTERVAL, self.context.node.unattended(round == 0)).await {
-                ids.iter().for_each(|id| self.nudge(id, Order::Recover));
-            }
-            sleep(SWEEP_INTERVAL).await;
-        }
-    }
-
-    /// Paused, sleeping and ended sandboxes have no task to watch their time.
-    async fn expire(self, keep_ended: Duration) {
-        loop {
-            for sandbox in self.context.catalog.due_sandboxes(Timestamp::now()).await.unwrap_or_default() {
-                // A failure is met again in the next round. One that is stuck must not hold up the others.
-                let _ = timeout(EXPIRY_INTERVAL, self.apply(&sandbox.id, Request::Tick)).await;
-            }
-            let _ = self.context.catalog.forget_endings(Timestamp::now() - keep_ended).await;
-            sleep(EXPIRY_INTERVAL).await;
-        }
-    }
-
-    pub(crate) async fn apply(&self, id: &Id, request: Request) -> Result<Outcome> {
-        self.order(id, Order::Apply(request)).await
-    }
-
-    pub(crate) async fn order(&self, id: &Id, order: Order) -> Result<Outcome> {
-        let reply = self.try_post(id, order)?;
-        reply.await.map_err(|_| match self.is_retired() {
-            true => Error::Interrupted(id.clone()),
-            false => anyhow::anyhow!("the task of sandbox {id} crashed: see the server's log").into(),
-        })?
-    }
-
-    /// For an order whose outcome nobody waits for.
-    fn nudge(&self, id: &Id, order: Order) {
-        let _ = self.try_post(id, order);
-    }
-
-    fn try_post(&self, id: &Id, order: Order) -> Result<oneshot::Receiver<Result<Outcome>>> {
-        let mut inboxes = lock(&self.context.inboxes);
-        let is_late_create = self.is_retired() && matches!(order, Order::Create(..));
-        if self.is_closing() && !is_late_create {
-            return Err(Error::Closing);
-        }
-        if inboxes.get(id).is_some_and(|inbox| inbox.waiting() >= MAX_WAITING) && !order.is_kill() {
-            return Err(Error::Busy(id.clone()));
-        }
-        Ok(self.post(&mut inboxes, id, order))
-    }
-
-    fn post(&self, inboxes: &mut Inboxes, id: &Id, order: Order) -> oneshot::Receiver<Result<Outcome>> {
-        let inbox = inboxes.entry(id.clone()).or_insert_with(|| {
-            let (inbox, queue) = Inbox::new();
-            self.actors.spawn(actor::run(self.context.clone(), id.clone(), queue));
-            inbox
-        });
-        inbox.post(order)
+        self.registry.finish().await;
+        self.background.close();
+        self.background.wait().await;
+        self.machines.base_snapshots().close().await;
     }
 }

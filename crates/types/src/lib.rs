@@ -5,17 +5,20 @@
 mod gc_root;
 mod id;
 mod lineage;
+mod load;
 mod manifest;
 mod platform;
 mod policy;
 mod project;
 mod records;
+mod sketch;
 mod termination;
 
 pub use gc_root::{BaseSnapshotRoot, GcRoot, Holder};
 pub use id::{BuildId, LayerId, ManifestId, NodeId, SandboxId, TemplateId, VmId};
 pub use id::{Id, InvalidId, random_hex};
 pub use lineage::Descent;
+pub use load::{COST_OF_A_START, Load};
 pub use manifest::{
     Added, Blob, Defaults, Image, ImageLayer, Memory, Placement, Placing, Ready, RegistryImage, Shape,
     Snapshot, Start,
@@ -27,4 +30,5 @@ pub use records::{
     Captures, Egress, Ingress, Keep, NetworkRules, OnTimeout, Retention, Sandbox, Settings, Source, State,
     Template,
 };
+pub use sketch::{RecentLayers, Sketch, mark};
 pub use termination::{Ended, Reason, Termination};

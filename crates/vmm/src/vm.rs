@@ -109,12 +109,6 @@ impl Vm {
         self.step("start", self.vmm.settle(self)).await
     }
 
-    pub fn move_to(&mut self, directory: &Path) -> Result<()> {
-        fs::rename(&self.directory, directory).with_context(|| format!("create {}", directory.display()))?;
-        self.directory = directory.into();
-        Ok(())
-    }
-
     /// The guest then waits for [`Self::start`].
     pub async fn load(&self, spec: &Spec<'_>) -> Result<()> {
         let files = [
@@ -176,6 +170,11 @@ impl Vm {
             (cell, namespace) => (cell?, Arc::new(namespace?)),
         };
         Ok(Some(Self::of(vmm, directory, cell, process, namespace, platform)?))
+    }
+
+    /// The directory in `/proc` of the VMM that runs in `directory`, if one does.
+    pub fn process_in(directory: &Path) -> Option<PathBuf> {
+        Some(record::process_in(directory).ok()??.proc_file(""))
     }
 
     /// Kills any VMM of `directory`, and does not wait.

@@ -1,0 +1,129 @@
+//! The way to a guest's agent and ports.
+
+mod requests;
+
+use std::io::{self, ErrorKind};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use aenv_guest_protocol::{AGENT_PORT, control};
+use aenv_net::Namespace;
+use aenv_sync::lock;
+use anyhow::{Result, ensure};
+use hyper::body::{Body, Incoming};
+use hyper::header::{CONNECTION, UPGRADE};
+use hyper::{Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+pub use self::requests::{AgentError, MAX_REPLY};
+use crate::locks::{Locks, Subject};
+
+/// How long the agent may take to answer. It is enough for a boot on a busy, emulated host.
+const AGENT_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
+
+#[derive(Clone)]
+pub struct Agent {
+    namespace: Arc<Namespace>,
+    stopped: CancellationToken,
+    /// When a caller last came. Each clone of the agent, except the link's own, stands for a call under way.
+    last_call: Arc<Mutex<Instant>>,
+    old_calls: Option<OldCalls>,
+}
+
+/// Tells whether a process from before a reload still has calls open to this guest. The number is its namespace's.
+type OldCalls = (Arc<Locks>, u32);
+
+impl Agent {
+    pub(crate) fn new(namespace: Arc<Namespace>) -> Self {
+        let last_call = Arc::new(Instant::now().into());
+        Self { namespace, stopped: CancellationToken::new(), last_call, old_calls: None }
+    }
+
+    pub(crate) fn shared_with_old_processes(self, locks: &Arc<Locks>) -> Self {
+        Self { old_calls: self.namespace.user().ok().map(|number| (locks.clone(), number)), ..self }
+    }
+
+    pub(crate) fn namespace(&self) -> &Arc<Namespace> {
+        &self.namespace
+    }
+
+    pub fn note_call(&self) {
+        *lock(&self.last_call) = Instant::now();
+    }
+
+    pub fn calls(&self) -> Calls {
+        Calls { last: Arc::downgrade(&self.last_call), old: self.old_calls.clone() }
+    }
+
+    pub(crate) fn disconnect_on_drop(&self) -> DropGuard {
+        self.stopped.clone().drop_guard()
+    }
+
+    /// Runs `work` until it ends or the sandbox stops.
+    pub async fn while_running<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.stopped.run_until_cancelled(work).await
+    }
+
+    /// A port where nothing listens refuses the connection.
+    pub async fn connect(&self, port: u16, try_loopback: bool) -> io::Result<Box<dyn Stream>> {
+        let connecting = async {
+            match self.namespace.connect_to_guest(port).await {
+                Err(refusal) if refusal.kind() == ErrorKind::ConnectionRefused && try_loopback => {
+                    self.tunnel(port).await.map_err(|_| refusal)
+                }
+                direct => Ok(Box::new(direct?) as Box<dyn Stream>),
+            }
+        };
+        self.while_running(timeout(AGENT_TIMEOUT, connecting))
+            .await
+            .ok_or_else(|| io::Error::other("the sandbox stopped"))??
+    }
+
+    /// Makes `request` the only one on `stream`. Both bodies stream, and the response may be an upgrade.
+    pub async fn exchange<B>(&self, stream: impl Stream, request: Request<B>) -> Result<Response<Incoming>>
+    where
+        B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+    {
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        let agent = self.clone();
+        tokio::spawn(async move { agent.while_running(connection.with_upgrades()).await });
+        Ok(sender.send_request(request).await?)
+    }
+
+    async fn tunnel(&self, port: u16) -> Result<Box<dyn Stream>> {
+        let request =
+            Request::post(control::TUNNEL_PATH).header(CONNECTION, "upgrade").header(UPGRADE, "tcp");
+        let request = request.header("host", "sandbox").body(port.to_string())?;
+        let response = self.exchange(self.namespace.connect_to_guest(AGENT_PORT).await?, request).await?;
+        ensure!(response.status() == StatusCode::SWITCHING_PROTOCOLS, "the port is closed");
+        Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
+    }
+}
+
+/// Watches the calls to an agent, without being one.
+#[derive(Clone)]
+pub struct Calls {
+    last: Weak<Mutex<Instant>>,
+    old: Option<OldCalls>,
+}
+
+impl Calls {
+    /// How long there has been no call, or `None` while one is under way.
+    pub fn quiet_for(&self) -> Option<Duration> {
+        let has_old =
+            self.old.as_ref().is_some_and(|(locks, number)| locks.is_held_elsewhere(Subject::Calls(*number)));
+        (self.last.strong_count() == 1 && !has_old).then(|| self.last())?.map(|last| last.elapsed())
+    }
+
+    /// When the last call came, unless the machine is gone.
+    pub fn last(&self) -> Option<Instant> {
+        self.last.upgrade().map(|last| *lock(&last))
+    }
+}

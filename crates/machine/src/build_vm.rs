@@ -1,0 +1,176 @@
+//! A VM that lives for one step of a build. It is no sandbox: it has no record, and no client can reach it.
+
+use std::io;
+use std::pin::pin;
+use std::time::{Duration, SystemTime};
+
+use aenv_guest_protocol::build::{CHORE_PATH, COPY_PATH, Chore, Copy, GATHER_PATH};
+use aenv_guest_protocol::connect::{Decoder, End, Frame};
+use aenv_guest_protocol::control::Identity;
+use aenv_guest_protocol::process::{Event, Exit, Output, Report, Start};
+use aenv_types::{Egress, GcRoot, Holder, Keep, Project, Snapshot};
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::Bytes;
+use futures_util::future::try_maybe_done;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::Incoming;
+use hyper::{Request, StatusCode};
+
+use crate::agent::Agent;
+use crate::error::Error;
+use crate::launcher::Uplink;
+use crate::machine::Machine;
+use crate::machines::{self, Machines, Purpose};
+use crate::timer::PhaseTimer;
+
+/// How long the capture of an evicted VM is kept. It must outlast the step, whose result names the capture's disk layers.
+const EVICTED_HOLD: Duration = Duration::from_secs(8 * 3600);
+
+/// What a step can ask of its VM. Nothing here has a time limit, because the step has one.
+pub struct BuildVm {
+    agent: Agent,
+}
+
+impl BuildVm {
+    /// Restores `snapshot`, lets `work` change it, and captures what `work` asks to keep, if anything.
+    ///
+    /// This must be awaited to its end. To give up, make `work` fail.
+    pub async fn run<F: Future<Output = Result<Option<Keep>>>>(
+        machines: &Machines,
+        project: &Project,
+        snapshot: Snapshot,
+        identity: Identity,
+        egress: &Egress,
+        work: impl FnOnce(Self) -> F,
+    ) -> Result<Option<Snapshot>> {
+        let start = async |snapshot: Snapshot, uplink: Uplink<'_>| {
+            let start =
+                machines::Start { purpose: Purpose::Build(project), identity: identity.clone(), uplink };
+            Ok::<_, Error>(machines.acquire(start, snapshot.into(), &mut PhaseTimer::start()).await?.0)
+        };
+        // Processes in a snapshot's memory are not the build's, and may have been kept off the network.
+        let rules = if snapshot.memory.is_some() { &Egress::offline() } else { egress };
+        let mut machine = start(snapshot, Uplink::New(rules)).await?;
+        let mut work = pin!(try_maybe_done(work(Self { agent: machine.agent().clone() })));
+        let mut sealed_bytes = 0;
+        let worked = loop {
+            tokio::select! {
+                biased;
+                worked = &mut work => break worked,
+                _ = machine.vm().exited() => break Err(anyhow!("the VM exited. {}", machine.vm().last_words())),
+                _ = machine.eviction().requested() => {}
+            }
+            let captured = match capture_for_eviction(machines, &mut machine).await {
+                Ok(captured) => captured,
+                Err(error) => {
+                    machine.throttle(&error).await;
+                    continue;
+                }
+            };
+            sealed_bytes += captured.added.disk_bytes;
+            // The step's connections wait in the link until the VM is back.
+            let link = machine.link().clone();
+            link.prolong_connections();
+            machine.stop().await;
+            tracing::warn!("memory is short: a build of the project {project} waits");
+            machine = loop {
+                tokio::select! {
+                    Err(error) = &mut work => return Err(error),
+                    () = machines.budget().wait_for_room(true) => {}
+                }
+                match start(captured.clone(), Uplink::Kept(&link)).await {
+                    Err(Error::Full | Error::StoreAway(_)) => {}
+                    outcome => break outcome?,
+                }
+            };
+        };
+        let captured = match worked.map(|()| work.take_output().flatten()) {
+            Ok(Some(keep)) => {
+                let is_synced = keep == Keep::Everything && machine.agent().sync().await;
+                machines.capture(&mut machine, keep, &mut PhaseTimer::start()).await.map(|mut captured| {
+                    captured.added.disk_bytes += sealed_bytes;
+                    Some(captured.synced_if(is_synced))
+                })
+            }
+            other => other.map(|_| None),
+        };
+        machine.stop().await;
+        captured
+    }
+
+    /// Starts a process as the identity's user, in its directory.
+    pub async fn start(&self, request: &Start) -> Result<Running> {
+        let request = Full::new(Frame::Message(request).encode());
+        Ok(Running {
+            events: self.agent.post("/process.Process/Start", request).await?,
+            decoder: Decoder::default(),
+        })
+    }
+
+    pub async fn chore(&self, chore: &Chore) -> Result<()> {
+        self.agent.post(CHORE_PATH, serde_json::to_string(chore)?).await.map(drop)
+    }
+
+    pub async fn copy(
+        &self,
+        request: &Copy,
+        tar: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<()> {
+        let line = Bytes::from(serde_json::to_string(request)? + "\n");
+        let body = stream::iter([Ok(line)]).chain(tar).map_ok(hyper::body::Frame::data);
+        self.agent.post(COPY_PATH, StreamBody::new(body)).await.map(drop)
+    }
+
+    pub async fn gather(&self, patterns: &[String]) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>> {
+        let tar = self.agent.post(GATHER_PATH, serde_json::to_string(patterns)?).await?;
+        Ok(tar.into_data_stream().map_err(io::Error::other))
+    }
+
+    pub async fn free_bytes(&self) -> Result<u64> {
+        let usage = self.agent.usage().await?.pop().context("the guest reports no usage")?;
+        Ok(usage.disk_total.saturating_sub(usage.disk_used))
+    }
+
+    pub async fn accepts(&self, port: u16) -> bool {
+        self.agent.connect(port, true).await.is_ok()
+    }
+
+    pub async fn get(&self, port: u16, path: &str) -> Result<StatusCode> {
+        let request = Request::get(path).header("host", format!("localhost:{port}")).body(String::new())?;
+        Ok(self.agent.exchange(self.agent.connect(port, true).await?, request).await?.status())
+    }
+}
+
+async fn capture_for_eviction(machines: &Machines, machine: &mut Machine) -> Result<Snapshot> {
+    let captured = machines.capture(machine, Keep::Everything, &mut PhaseTimer::start()).await?;
+    let manifest = machines.store().put_manifest(&captured)?;
+    let holder = Holder::Build { until: SystemTime::now() + EVICTED_HOLD };
+    machines.store().put_root(&manifest, &GcRoot { manifests: vec![manifest.clone()], holder })?;
+    Ok(captured)
+}
+
+/// Dropping this leaves the process running.
+pub struct Running {
+    events: Incoming,
+    decoder: Decoder,
+}
+
+impl Running {
+    /// Shows `output` all that the process prints. It may be interrupted, and called again.
+    pub async fn wait(&mut self, mut output: impl FnMut(Output)) -> Result<Exit> {
+        const BROKEN: &str = "the guest stopped before the command ended";
+        loop {
+            match self.decoder.take::<Report>()? {
+                Some(Frame::Message(Report { event: Event::Data(data) })) => output(data),
+                Some(Frame::Message(Report { event: Event::End(exit) })) => return Ok(exit),
+                Some(Frame::Message(_)) => {}
+                Some(Frame::End(End { error })) => bail!(error.map_or(BROKEN.into(), |error| error.message)),
+                None => {
+                    let frame = self.events.frame().await.context(BROKEN)?.context(BROKEN)?;
+                    self.decoder.feed(&frame.into_data().unwrap_or_default());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! The two verbs on one host: restoring a snapshot into a VM, and capturing a VM into a snapshot.
+//!
+//! Start at [`Machines::acquire`]. This crate has no catalog, and knows a sandbox only as the owner of a VM.
+
+mod additions;
+mod admission;
+mod agent;
+mod base;
+mod budget;
+mod build_vm;
+mod diff;
+mod error;
+mod eviction;
+mod inventory;
+mod launcher;
+mod link;
+mod locks;
+mod machine;
+mod machines;
+mod maintenance;
+mod pools;
+mod reader;
+mod shape;
+mod timer;
+mod working_set;
+
+pub use additions::{Addition, MAX_ADDITIONS, Source};
+pub use agent::{Agent, AgentError, Calls, MAX_REPLY, Stream};
+pub use budget::{MemoryBudget, Pressure, VmUsage};
+pub use build_vm::{BuildVm, Running};
+pub use diff::{Change, Comparison, Differ, Difference};
+pub use error::{Error, Result};
+pub use eviction::{MIN_QUIET, evict};
+pub use launcher::{Adoption, Uplink};
+pub use link::Link;
+pub use locks::{Lock, Locks, Subject};
+pub use machine::{Machine, identity};
+pub use machines::{Config, FetchLogins, Machines, MemoryUse, Purpose, Start, read_manifest};
+pub use maintenance::maintain;
+pub use pools::PoolCount;
+pub use reader::export;
+pub use shape::check_shape;
+pub use timer::PhaseTimer;

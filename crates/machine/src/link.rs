@@ -1,0 +1,107 @@
+//! A guest's network namespace, with the connections that pass through it.
+//!
+//! A link can outlast its VM. A guest that is restored into the same link finds its connections as it left them.
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_net::Network;
+use aenv_types::{Egress, Resolved};
+use anyhow::{Context, Result};
+use tokio::time::sleep;
+use tokio_util::sync::DropGuard;
+
+use crate::agent::Agent;
+use crate::locks::{Lock, Locks, Subject};
+
+/// The link's last owner closes its resolver's port a moment after it has let go.
+const PORT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A link has no owner for a moment whenever it passes from one process to the next.
+const ADOPTION_TIMEOUT: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+pub struct Link {
+    agent: Agent,
+    egress: aenv_net::Egress,
+    /// Breaks every connection, which a stopped guest would never close.
+    disconnect: DropGuard,
+    _lock: Lock,
+}
+
+impl Link {
+    /// Gives the namespace its way out, or takes over the one that it has.
+    pub(crate) async fn connect(
+        network: &Network,
+        locks: &Arc<Locks>,
+        agent: Agent,
+        rules: &Egress,
+    ) -> Result<Arc<Self>> {
+        let namespace = agent.namespace().clone();
+        let lock = locks.try_lock(Subject::Link(namespace.user()?))?;
+        let began = Instant::now();
+        let egress = loop {
+            match network.connect(namespace.clone(), rules.policy(), rules.resolved.clone()).await {
+                Err(error) if error.kind() == ErrorKind::AddrInUse && began.elapsed() < PORT_TIMEOUT => {
+                    sleep(POLL_INTERVAL).await
+                }
+                outcome => {
+                    break outcome.context("connect the sandbox to the network (see `aenv doctor`)")?;
+                }
+            }
+        };
+        Ok(Arc::new(Self { disconnect: agent.disconnect_on_drop(), agent, egress, _lock: lock }))
+    }
+
+    pub fn agent(&self) -> &Agent {
+        &self.agent
+    }
+
+    /// Applies new rules, to the connections that are open too.
+    pub async fn enforce(&self, rules: &Egress) -> Result<()> {
+        self.egress.enforce(rules.policy()).await.context("change the firewall")
+    }
+
+    /// The addresses that the allowed names have resolved to.
+    pub async fn resolved(&self) -> Resolved {
+        self.egress.resolved().await
+    }
+
+    /// Returns when [`Self::resolved`] has grown.
+    pub async fn name_resolved(&self) {
+        self.egress.learned().await;
+    }
+
+    /// Sets the first rules of a pooled link, in which nothing of a user's has run.
+    pub(crate) async fn reassign(&self, rules: &Egress) -> Result<()> {
+        self.egress.reassign(rules.policy(), rules.resolved.clone()).await.context("set the firewall")
+    }
+
+    /// Lets connections wait for hours while the guest is away. By default TCP gives up after a quarter of an hour.
+    pub fn prolong_connections(&self) {
+        let _ = self.agent.namespace().enter(|| std::fs::write("/proc/sys/net/ipv4/tcp_retries2", "255"));
+    }
+
+    /// Leaves the link to the next process. The calls that are open go on in this one, until they end or the guest does.
+    /// `vmm` is the directory in `/proc` of the VM's process, and `directory` the VM's own.
+    pub(crate) fn leave(self, vmm: PathBuf, directory: PathBuf, locks: Arc<Locks>) {
+        let calls = self.agent.calls();
+        let stopped = self.disconnect.disarm();
+        let Ok(number) = self.agent.namespace().user() else { return };
+        let Ok(lock) = locks.try_lock(Subject::Calls(number)) else { return };
+        tokio::spawn(async move {
+            let _lock = lock;
+            let mut last_attended = Instant::now();
+            while calls.last().is_some() {
+                // A process that has exited has no namespaces, even before it is reaped.
+                if vmm.join("ns/net").exists() || locks.is_held(Subject::Link(number)) {
+                    last_attended = Instant::now();
+                } else if !directory.exists() || last_attended.elapsed() > ADOPTION_TIMEOUT {
+                    return stopped.cancel();
+                }
+                sleep(5 * POLL_INTERVAL).await;
+            }
+        });
+    }
+}

@@ -1,0 +1,401 @@
+//! This host's means of running VMs. [`Machines::acquire`] is the one way to get a VM from a snapshot.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use aenv_guest_protocol::control::Identity;
+use aenv_host::Usage;
+use aenv_net::Network;
+use aenv_storaged::Volumes;
+use aenv_store::Store;
+use aenv_sync::{blocking, lock};
+use aenv_types::{
+    Egress, Image, Keep, Load, ManifestId, Memory, NodeId, Platform, Project, RecentLayers, Sandbox,
+    SandboxId, Snapshot,
+};
+use aenv_vmm::{DiskRate, Guest, Jail, Origin, Size, Vmm};
+use anyhow::Context;
+use futures_util::future::BoxFuture;
+
+use crate::additions::Source;
+use crate::admission::Admission;
+use crate::base::{BaseSnapshots, Builder};
+use crate::budget::MemoryBudget;
+use crate::error::{Error, Result};
+use crate::inventory::Inventory;
+use crate::launcher::{Adoption, EmptyVmm, Launch, Launcher, Uplink};
+use crate::locks::Locks;
+use crate::machine::Machine;
+use crate::pools::Pools;
+use crate::timer::PhaseTimer;
+
+/// How long an adoption waits for a manifest.
+const MANIFEST_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Gives the storage daemon the logins that an image's registry-backed layers need.
+pub type FetchLogins = Box<dyn Fn(Image) -> BoxFuture<'static, Result<()>> + Send + Sync>;
+
+pub struct Config {
+    /// Tells this server from others that use the store.
+    pub node: NodeId,
+    pub store: Store,
+    pub fetch_logins: FetchLogins,
+    pub vmm: Arc<dyn Vmm>,
+    pub jail: Jail,
+    pub disk_rate: DiskRate,
+    pub guest: Guest,
+    pub network: Network,
+    /// Gets a directory for each VM.
+    pub vms: PathBuf,
+    pub scratch: PathBuf,
+    /// The file of the [`Locks`].
+    pub locks: PathBuf,
+    /// The most pooled VMMs, and the most pooled VMs.
+    pub pool_size: usize,
+    /// For all VMs together, besides what the host itself can spare.
+    pub memory_limit: Option<u64>,
+    /// Where the storage daemon runs, and how to start one there.
+    pub storage_daemon: (PathBuf, Command),
+}
+
+pub struct Machines {
+    store: Store,
+    fetch_logins: FetchLogins,
+    inventory: Arc<Inventory>,
+    launcher: Arc<Launcher>,
+    base_snapshots: Arc<BaseSnapshots>,
+    pools: Pools,
+    budget: Arc<MemoryBudget>,
+    admission: Admission,
+    recent_layers: Mutex<RecentLayers>,
+    is_draining: AtomicBool,
+}
+
+/// Whom a VM is for, and what it is given.
+pub struct Start<'a> {
+    pub purpose: Purpose<'a>,
+    pub identity: Identity,
+    pub uplink: Uplink<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    Sandbox(&'a Project, &'a SandboxId),
+    Build(&'a Project),
+    /// To read a snapshot's files.
+    Read(&'a Project),
+    /// To fill one of the pools.
+    Pool,
+}
+
+pub struct MemoryUse {
+    pub vms: usize,
+    pub promised: u64,
+    /// What VMs use, without the pages that they share.
+    pub private: u64,
+    /// What this server and the storage daemon use.
+    pub servers: u64,
+    /// What is left until the host is short.
+    pub left: u64,
+}
+
+impl Machines {
+    pub async fn open(config: Config) -> anyhow::Result<Self> {
+        let Config { node, store, vmm, .. } = config;
+        let locks = Locks::open(&config.locks)?;
+        let inventory = Inventory::open(config.vms, locks.clone(), &*vmm, config.storage_daemon).await?;
+        let budget = MemoryBudget::new(config.memory_limit, locks, inventory.processes().await?)?;
+        let launcher = Launcher::new(
+            vmm,
+            config.jail,
+            config.network,
+            config.disk_rate,
+            inventory.clone(),
+            budget.clone(),
+        );
+        let launcher = Arc::new(launcher);
+        let builder =
+            Builder::new(node.clone(), config.guest, launcher.clone(), store.clone(), config.scratch);
+        Ok(Self {
+            base_snapshots: BaseSnapshots::new(builder, node, store.clone(), inventory.clone()),
+            store,
+            fetch_logins: config.fetch_logins,
+            inventory,
+            launcher,
+            pools: Pools::new(config.pool_size),
+            admission: Admission::new(2 * std::thread::available_parallelism()?.get(), budget.clone()),
+            budget,
+            recent_layers: Mutex::default(),
+            is_draining: false.into(),
+        })
+    }
+
+    /// Gets a running VM by the quickest way there is. A failure leaves nothing behind.
+    ///
+    /// If the VM did not start from a manifest that the caller has, this also returns the one that it did start from.
+    pub async fn acquire(
+        &self,
+        start: Start<'_>,
+        source: Source,
+        timer: &mut PhaseTimer,
+    ) -> Result<(Machine, Option<ManifestId>)> {
+        let Source { snapshot, cache_key, has_additions } = source;
+        let (shape, purpose) = (snapshot.shape, start.purpose);
+        let cached = cache_key.as_ref().and_then(|key| self.pools.template_memory().find(key, shape));
+        let acquired = if let Some((manifest, mounted)) = cached {
+            // The template is started often, so a VM that has mounted it was captured. A restore of that may be waiting.
+            let machine = if let (Purpose::Sandbox(_, sandbox), Uplink::New(rules)) = (purpose, start.uplink)
+                && let Some(pooled) = self.pools.take_vm(&manifest).await
+            {
+                self.assign(pooled, sandbox, start.identity, rules, timer).await?
+            } else {
+                self.restore(start, mounted.clone(), timer).await?
+            };
+            self.pools.want_vm(manifest.clone(), mounted);
+            (machine, Some(manifest))
+        } else {
+            let manifest = has_additions.then(|| self.store.put_manifest(&snapshot));
+            let manifest = manifest.transpose().context("store the manifest")?;
+            let machine = self.restore(start, snapshot.clone(), timer).await?;
+            if let Some(key) = cache_key {
+                self.pools.template_memory().count_start(key, snapshot);
+            }
+            (machine, manifest)
+        };
+        if let Purpose::Sandbox(..) | Purpose::Build(_) = purpose {
+            acquired.0.eviction().allow();
+            self.pools.want_vmm(shape.into());
+        }
+        Ok(acquired)
+    }
+
+    /// Base snapshots supply the memory and the disk that `snapshot` lacks, and the pool a VMM if it has one.
+    async fn restore(
+        &self,
+        Start { purpose, identity, uplink }: Start<'_>,
+        mut snapshot: Snapshot,
+        timer: &mut PhaseTimer,
+    ) -> Result<Machine> {
+        let needs_mount = snapshot.memory.is_none();
+        let memory = match snapshot.memory.take() {
+            Some(memory) => memory,
+            None => self.base_snapshots.memory(snapshot.shape, purpose.project()).await?,
+        };
+        self.check_platform(&memory)?;
+        if snapshot.disk.is_empty() {
+            snapshot.disk.push(self.base_snapshots.disk(snapshot.shape, purpose.project()).await?);
+        }
+        snapshot.memory = Some(memory.clone());
+        let (store, state) = (self.store.clone(), memory.state.clone());
+        let state = blocking(move || store.state(&state)).await.map_err(Error::of_store)?;
+        (self.fetch_logins)(snapshot.image.clone()).await?;
+        lock(&self.recent_layers).add(&snapshot);
+        timer.end("store");
+
+        let turn = self.admission.wait_for_turn(purpose.project()).await?;
+        timer.end("queue");
+        let (sandbox, size) = (purpose.sandbox(), snapshot.shape.into());
+        let vmm = match uplink {
+            Uplink::New(_) if let Some(pooled) = self.pools.take_vmm(size, sandbox).await => pooled,
+            Uplink::New(_) => self.launcher.spawn(sandbox, size, None, None, timer).await?,
+            Uplink::Kept(link) => self.launcher.spawn(sandbox, size, None, Some(link), timer).await?,
+        };
+        let _turn = turn.hold_while_busy(vmm.vm().process());
+        let keep_memory = self.base_snapshots.includes(&memory);
+        let launch = Launch { snapshot, origin: Origin::State(&state), identity, uplink, keep_memory };
+        let mut machine = self.launcher.launch(vmm, launch, timer).await.map_err(Error::of_store)?;
+
+        let id = machine.id().clone();
+        if let Uplink::Kept(_) = uplink {
+            // The guest may have answered on its connections already, so it must not be restored a second time.
+            if let Err(error) = machine.wake().await {
+                tracing::error!("the VM {id} runs, but did not wake: {error:#}");
+            }
+            return Ok(machine);
+        }
+        let waking = async {
+            machine.wake().await?;
+            self.launcher.working_sets().learn(&memory, machine.vm()).await;
+            if needs_mount { machine.mount().await } else { Ok(()) }
+        };
+        let woken = self.volumes().unless_stalled(&id, waking).await;
+        if let Err(error) = woken.unwrap_or_else(|stall| Err(Error::of_store(stall))) {
+            machine.stop().await;
+            return Err(error);
+        }
+        timer.end("guest");
+        Ok(machine)
+    }
+
+    /// Gives a pooled VM to a sandbox.
+    async fn assign(
+        &self,
+        mut machine: Machine,
+        sandbox: &SandboxId,
+        identity: Identity,
+        rules: &Egress,
+        timer: &mut PhaseTimer,
+    ) -> Result<Machine> {
+        let assigning = async {
+            machine.assign(sandbox, identity).await?;
+            machine.register(&self.budget);
+            machine.link().reassign(rules).await?;
+            timer.end("network");
+            machine.resume().await
+        };
+        if let Err(error) = assigning.await {
+            machine.stop().await;
+            return Err(error.into());
+        }
+        timer.end("guest");
+        Ok(machine)
+    }
+
+    /// Stores what has changed since the machine's last capture. It leaves the VM paused, and may do so on failure too.
+    pub async fn capture(
+        &self,
+        machine: &mut Machine,
+        keep: Keep,
+        timer: &mut PhaseTimer,
+    ) -> anyhow::Result<Snapshot> {
+        let captured = machine.capture(&self.store, keep, timer).await?;
+        if captured.memory.is_some() {
+            lock(&self.recent_layers).add(&captured);
+        }
+        Ok(captured)
+    }
+
+    /// Takes over the VM that another process, or a task that has failed, left for `sandbox`.
+    pub async fn adopt(&self, sandbox: &Sandbox) -> Result<Adoption> {
+        let stored_origin = async {
+            let manifest = tokio::time::timeout(MANIFEST_TIMEOUT, self.manifest(&sandbox.snapshot)).await;
+            let manifest =
+                manifest.map_err(|_| Error::StoreAway("the store does not answer: try again".into()))??;
+            Ok(Snapshot { shape: sandbox.settings.shape, ..manifest })
+        };
+        let adoption = self.launcher.adopt(sandbox, stored_origin).await?;
+        if let Adoption::Done(machine) = &adoption {
+            machine.eviction().allow();
+        }
+        Ok(adoption)
+    }
+
+    pub(crate) async fn spawn_for_pool(&self, size: Size) -> Result<EmptyVmm> {
+        let _turn = self.admission.wait_for_turn(None).await?;
+        Ok(self.launcher.spawn_connected(size).await?)
+    }
+
+    pub async fn manifest(&self, id: &ManifestId) -> Result<Snapshot> {
+        read_manifest(&self.store, id).await
+    }
+
+    pub fn check_platform(&self, memory: &Memory) -> Result<()> {
+        if self.platform().can_restore(&memory.platform) {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "its memory was captured by {}, and this server runs {}: use a server like the first, or resume \
+             a paused sandbox from its disk alone with memory=false (`aenv resume --no-memory`)",
+            memory.platform,
+            self.platform().compared_to(&memory.platform)
+        )))
+    }
+
+    /// What this node tells the others.
+    pub fn load(&self) -> Load {
+        Load {
+            vms: self.budget.count(),
+            free_bytes: self.budget.unclaimed_bytes(),
+            layers: lock(&self.recent_layers).sketch(),
+            is_draining: self.is_draining(),
+        }
+    }
+
+    /// How many sandboxes this node would start now without any wait.
+    pub fn places(&self) -> u64 {
+        if self.is_draining() { 0 } else { self.budget.unclaimed_bytes() / aenv_types::COST_OF_A_START }
+    }
+
+    /// A node that drains takes no new sandbox, and wakes only those that it has.
+    pub fn set_draining(&self, is_draining: bool) {
+        self.is_draining.store(is_draining, Relaxed);
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.is_draining.load(Relaxed)
+    }
+
+    pub fn memory_use(&self) -> MemoryUse {
+        let vms = self.budget.vms();
+        let servers = [Some("/proc/self".into()), self.volumes().process()];
+        let (available, reserve) = self.budget.levels();
+        MemoryUse {
+            vms: vms.len(),
+            promised: vms.iter().map(|vm| vm.promised).sum(),
+            private: vms.iter().map(|vm| vm.measure().private_bytes).sum(),
+            servers: servers.iter().flatten().flat_map(|it| Usage::of(it)).map(|it| it.private_bytes).sum(),
+            left: available.saturating_sub(reserve),
+        }
+    }
+
+    /// Ends the VMs that are left, and removes all that was put on the host.
+    pub async fn close(&self) -> anyhow::Result<()> {
+        self.pools.empty().await;
+        self.launcher.close().await
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub fn inventory(&self) -> &Inventory {
+        &self.inventory
+    }
+
+    pub fn volumes(&self) -> &Arc<Volumes> {
+        self.inventory.volumes()
+    }
+
+    pub fn base_snapshots(&self) -> &Arc<BaseSnapshots> {
+        &self.base_snapshots
+    }
+
+    pub fn pools(&self) -> &Pools {
+        &self.pools
+    }
+
+    pub fn budget(&self) -> &MemoryBudget {
+        &self.budget
+    }
+
+    /// What memory must have been captured by, for this node to restore it.
+    pub fn platform(&self) -> &Platform {
+        self.launcher.platform()
+    }
+
+    pub fn network(&self) -> &Network {
+        self.launcher.network()
+    }
+}
+
+pub async fn read_manifest(store: &Store, id: &ManifestId) -> Result<Snapshot> {
+    let (store, id) = (store.clone(), id.clone());
+    blocking(move || store.manifest(&id)).await.map_err(Error::of_store)
+}
+
+impl<'a> Purpose<'a> {
+    fn project(self) -> Option<&'a Project> {
+        match self {
+            Self::Sandbox(project, _) | Self::Build(project) | Self::Read(project) => Some(project),
+            Self::Pool => None,
+        }
+    }
+
+    fn sandbox(self) -> Option<&'a SandboxId> {
+        if let Self::Sandbox(_, sandbox) = self { Some(sandbox) } else { None }
+    }
+}

@@ -1,0 +1,108 @@
+//! What goes on in the background: refilling the pools, and trimming the base snapshots.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use aenv_types::{Egress, GcRoot, Holder, Id, Keep, Snapshot};
+use anyhow::Result;
+use futures_util::TryFutureExt;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::error::Error;
+use crate::launcher::Uplink;
+use crate::machine::{Machine, image_identity};
+use crate::machines::{Machines, Purpose, Start};
+use crate::pools::template_memory::LIFETIME;
+use crate::timer::PhaseTimer;
+
+/// The pools are emptied after this long without a start.
+const MAX_IDLE: Duration = Duration::from_secs(3600);
+/// A new sandbox's first command should not share a CPU with the refill that follows it.
+const REFILL_DELAY: Duration = Duration::from_millis(100);
+
+/// Runs until `closing` is cancelled. It then finishes the VMs that it is starting, and empties the pools.
+pub async fn maintain(machines: Arc<Machines>, closing: CancellationToken) {
+    let refilling = async {
+        while let Some(demand) =
+            closing.run_until_cancelled(timeout(MAX_IDLE, machines.pools().demand())).await
+        {
+            if demand.is_err() {
+                machines.pools().empty().await;
+            }
+            sleep(REFILL_DELAY).await;
+            refill(&machines).await;
+        }
+        machines.pools().empty_now().await;
+    };
+    let caching = async {
+        let mut captures = JoinSet::new();
+        while let Some(due) = closing.run_until_cancelled(machines.pools().template_memory().take_due()).await
+        {
+            while captures.try_join_next().is_some() {}
+            for (key, template) in due {
+                let capture = cache_template_memory(machines.clone(), key.clone(), template);
+                captures.spawn(
+                    capture.map_err(move |error| tracing::warn!("the template {key} stays cold: {error:#}")),
+                );
+            }
+        }
+        captures.join_all().await;
+    };
+    tokio::join!(refilling, caching, closing.run_until_cancelled(machines.base_snapshots().keep_trimming()));
+}
+
+async fn refill(machines: &Machines) {
+    let pools = machines.pools();
+    let _refilling = pools.begin_refill().await;
+    // VMs come first, because each uses up a pooled VMM.
+    while !machines.budget().is_tight()
+        && let Some((manifest, mounted)) = pools.due_vm()
+    {
+        let started = start_pooled_vm(machines, mounted).await;
+        pools.add_vm(
+            manifest,
+            started.inspect_err(|error| tracing::warn!("cannot pool a VM: {error:#}")).ok(),
+        );
+    }
+    pools.trim().await;
+    while !machines.budget().is_tight()
+        && let Some(size) = pools.due_vmm()
+    {
+        match machines.spawn_for_pool(size).await {
+            Ok(vmm) => pools.add_vmm(size, vmm),
+            Err(Error::Full) => break,
+            Err(error) => return tracing::warn!("cannot pool a VMM: {error:#}"),
+        }
+        pools.trim().await;
+    }
+}
+
+async fn start_pooled_vm(machines: &Machines, mounted: Snapshot) -> Result<Machine> {
+    let mut machine = start(machines, mounted, &Egress::default()).await?;
+    if let Err(error) = machine.set_aside().await {
+        machine.stop().await;
+        return Err(error);
+    }
+    Ok(machine)
+}
+
+async fn cache_template_memory(machines: Arc<Machines>, key: Id, template: Snapshot) -> Result<()> {
+    let mut machine = start(&machines, template, &Egress::offline()).await?;
+    let captured = machines.capture(&mut machine, Keep::Everything, &mut PhaseTimer::start()).await;
+    machine.stop().await;
+
+    let mounted = captured?;
+    let manifest = machines.store().put_manifest(&mounted)?;
+    let holder = Holder::RunningSandbox { until: SystemTime::now() + LIFETIME };
+    machines.store().put_root(&manifest, &GcRoot { manifests: vec![manifest.clone()], holder })?;
+    machines.pools().template_memory().insert(key, manifest, mounted);
+    Ok(())
+}
+
+async fn start(machines: &Machines, snapshot: Snapshot, rules: &Egress) -> Result<Machine> {
+    let identity = image_identity(&snapshot.image.defaults);
+    let start = Start { purpose: Purpose::Pool, identity, uplink: Uplink::New(rules) };
+    Ok(machines.acquire(start, snapshot.into(), &mut PhaseTimer::start()).await?.0)
+}

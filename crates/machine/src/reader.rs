@@ -1,0 +1,87 @@
+//! A snapshot's files, read by a VM that runs nothing of the snapshot's. The host never mounts what a guest wrote.
+
+use std::sync::Arc;
+
+use aenv_guest_protocol::control::Identity;
+use aenv_types::{Egress, Keep, ManifestId, Project, Shape, Snapshot};
+use anyhow::Context;
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt, stream};
+use http_body_util::BodyExt;
+
+use crate::error::{Error, Result};
+use crate::launcher::Uplink;
+use crate::machine::Machine;
+use crate::machines::{Machines, Purpose, Start};
+use crate::timer::PhaseTimer;
+
+/// A VM with no network that has mounted a snapshot's disks. It ends when it is dropped, and its writes with it.
+pub(crate) struct Reader(Option<Machine>);
+
+impl Reader {
+    /// `files` comes from [`files_of`].
+    pub(crate) async fn start(machines: &Arc<Machines>, project: &Project, files: Snapshot) -> Result<Self> {
+        let (machines, project) = (machines.clone(), project.clone());
+        // A task of its own starts the VM, so that the VM is stopped even if the caller hangs up.
+        let starting = tokio::spawn(async move {
+            let shape = Shape { disk_mib: files.shape.disk_mib, ..Shape::default() };
+            Ok(Self(Some(start_offline(&machines, &project, Snapshot { shape, ..files }).await?)))
+        });
+        starting.await.context("start a VM to read the files")?
+    }
+
+    pub(crate) fn machine(&self) -> &Machine {
+        self.0.as_ref().expect("only dropping takes it")
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        if let Some(machine) = self.0.take() {
+            tokio::spawn(machine.stop());
+        }
+    }
+}
+
+/// Streams a snapshot's root filesystem as a tar.
+pub async fn export(
+    machines: &Arc<Machines>,
+    project: &Project,
+    manifest: &ManifestId,
+) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
+    let files = files_of(machines, project, machines.manifest(manifest).await?).await?;
+    let reader = Reader::start(machines, project, files).await?;
+    let tar = reader.machine().while_alive(reader.machine().agent().export()).await?.into_data_stream();
+    Ok(stream::try_unfold((reader, tar), async |(reader, mut tar)| {
+        let chunk = reader.machine().while_alive(async { Ok(tar.try_next().await?) }).await;
+        Ok::<_, Error>(chunk?.map(|chunk| (chunk, (reader, tar))))
+    }))
+}
+
+/// The snapshot without its memory. If its disk [lacks some files](Snapshot::is_whole_on_disk), a copy of it first
+/// runs, with no network, for as long as it takes to write them out.
+pub(crate) async fn files_of(
+    machines: &Arc<Machines>,
+    project: &Project,
+    snapshot: Snapshot,
+) -> Result<Snapshot> {
+    if snapshot.is_whole_on_disk() {
+        return Ok(Snapshot { memory: None, ..snapshot });
+    }
+    let (machines, project) = (machines.clone(), project.clone());
+    let flushing = tokio::spawn(async move {
+        let mut copy = start_offline(&machines, &project, snapshot).await?;
+        let flushed = machines.capture(&mut copy, Keep::DiskOnly, &mut PhaseTimer::start()).await;
+        copy.stop().await;
+        Ok(flushed?)
+    });
+    flushing.await.context("start a VM to write the files out")?
+}
+
+async fn start_offline(machines: &Machines, project: &Project, snapshot: Snapshot) -> Result<Machine> {
+    // Every sandbox's start makes the working directory, so a diff must not show it as a change.
+    let identity =
+        Identity { working_dir: snapshot.image.defaults.working_dir.clone(), ..Identity::default() };
+    let start = Start { purpose: Purpose::Read(project), identity, uplink: Uplink::New(&Egress::offline()) };
+    Ok(machines.acquire(start, snapshot.into(), &mut PhaseTimer::start()).await?.0)
+}

@@ -1,0 +1,157 @@
+//! How a sandbox's task reaches what is stored: its record in the catalog, and its manifests.
+
+use std::io;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use aenv_catalog::{Catalog, Demand};
+use aenv_store::Store;
+use aenv_types::{ManifestId, NodeId, Reason, Sandbox, SandboxId, Snapshot, TemplateId, Termination};
+use async_trait::async_trait;
+
+use crate::command::Reservation;
+use crate::error::{Error, Result, in_words};
+use crate::loss::Salvage;
+use crate::quota;
+use crate::unrecorded::Unrecorded;
+
+/// A change that fails may have taken effect all the same. It fails with [`Error::Elsewhere`] if the sandbox is not
+/// this node's.
+#[async_trait]
+pub(crate) trait RecordStore: Send + Sync {
+    fn node(&self) -> &NodeId;
+    async fn get(&self, id: &SandboxId) -> Result<Option<Sandbox>>;
+    /// Makes the sandbox this node's, unless it is another's or has ended.
+    async fn claim(&self, id: &SandboxId) -> Result<Sandbox>;
+    async fn write(&self, sandbox: &Sandbox, is_new: bool) -> Result<()>;
+    /// Gives the sandbox to `target`, or to whichever node claims it.
+    async fn release(&self, id: &SandboxId, target: Option<&NodeId>) -> Result<()>;
+    async fn terminate(&self, sandbox: &Sandbox, termination: Termination) -> Result<()>;
+    /// The answer for a sandbox that has no record.
+    async fn missing(&self, id: &SandboxId) -> Error;
+    /// See [`Unrecorded`].
+    fn unrecorded(&self, id: &SandboxId) -> Option<Reason>;
+    fn set_unrecorded(&self, id: &SandboxId, reason: Option<Reason>) -> io::Result<()>;
+    /// Waits for room to resume the sandbox under its project's quota.
+    async fn reserve_resume(&self, sandbox: &Sandbox) -> Result<Reservation>;
+    /// See [`Salvage::last_snapshot`].
+    async fn last_snapshot(&self, sandbox: &Sandbox, verify: bool) -> Result<TemplateId>;
+    async fn manifest(&self, id: &ManifestId) -> Result<Snapshot>;
+    fn is_durable(&self, manifest: &ManifestId) -> bool;
+    /// Why uploads to the store fail at present, if they do.
+    fn upload_trouble(&self) -> Option<String>;
+    /// Waits until all that is staged is in the store. It gives up once uploads have failed for `timeout`.
+    async fn flush(&self, timeout: Duration) -> io::Result<()>;
+}
+
+pub(crate) struct Records {
+    catalog: Catalog,
+    store: Store,
+    salvage: Salvage,
+    unrecorded: Unrecorded,
+    /// How many sandboxes this server has seen end, in the order of `Reason::ALL`.
+    terminations: [AtomicU64; Reason::ALL.len()],
+}
+
+impl Records {
+    pub(crate) fn new(catalog: Catalog, store: Store, salvage: Salvage, unrecorded: Unrecorded) -> Self {
+        Self { catalog, store, salvage, unrecorded, terminations: Default::default() }
+    }
+
+    pub(crate) fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    pub(crate) fn all_unrecorded(&self) -> Vec<SandboxId> {
+        self.unrecorded.sandboxes()
+    }
+
+    pub(crate) fn count_terminations(&self, reason: Reason) -> u64 {
+        self.terminations[reason as usize].load(Relaxed)
+    }
+}
+
+#[async_trait]
+impl RecordStore for Records {
+    fn node(&self) -> &NodeId {
+        self.catalog.node()
+    }
+
+    async fn get(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
+        Ok(self.catalog.sandbox(id).await?)
+    }
+
+    async fn claim(&self, id: &SandboxId) -> Result<Sandbox> {
+        self.catalog.claim_sandbox(id).await.map_err(about(id))
+    }
+
+    async fn write(&self, sandbox: &Sandbox, is_new: bool) -> Result<()> {
+        let catalog = &self.catalog;
+        let write = async {
+            if is_new { catalog.add_sandbox(sandbox).await } else { catalog.update_sandbox(sandbox).await }
+        };
+        let own = catalog.of(&sandbox.project);
+        own.with_root((&self.store, &sandbox.id, sandbox.root()), write).await.map_err(about(&sandbox.id))
+    }
+
+    async fn release(&self, id: &SandboxId, target: Option<&NodeId>) -> Result<()> {
+        Ok(self.catalog.release_sandbox(id, target).await?)
+    }
+
+    async fn terminate(&self, sandbox: &Sandbox, termination: Termination) -> Result<()> {
+        let delete = self.catalog.end_sandbox(sandbox, termination.clone());
+        let own = self.catalog.of(&sandbox.project);
+        own.without_root((&self.store, &sandbox.id, sandbox.root()), delete)
+            .await
+            .map_err(about(&sandbox.id))?;
+        self.terminations[termination.reason as usize].fetch_add(1, Relaxed);
+        if let Some(detail) = termination.detail {
+            tracing::warn!("sandbox {} has ended: {}: {detail}", sandbox.id, in_words(termination.reason));
+        }
+        Ok(())
+    }
+
+    async fn missing(&self, id: &SandboxId) -> Error {
+        Error::missing(id, self.catalog.ended(id).await)
+    }
+
+    fn unrecorded(&self, id: &SandboxId) -> Option<Reason> {
+        self.unrecorded.get(id)
+    }
+
+    fn set_unrecorded(&self, id: &SandboxId, reason: Option<Reason>) -> io::Result<()> {
+        self.unrecorded.set(id, reason)
+    }
+
+    async fn reserve_resume(&self, Sandbox { id, project, settings, .. }: &Sandbox) -> Result<Reservation> {
+        Ok(Box::new(quota::admit(&self.catalog.of(project), id, Demand::Resume(settings.shape)).await?))
+    }
+
+    async fn last_snapshot(&self, sandbox: &Sandbox, verify: bool) -> Result<TemplateId> {
+        self.salvage.last_snapshot(sandbox, verify).await
+    }
+
+    async fn manifest(&self, id: &ManifestId) -> Result<Snapshot> {
+        Ok(aenv_machine::read_manifest(&self.store, id).await?)
+    }
+
+    fn is_durable(&self, manifest: &ManifestId) -> bool {
+        self.store.is_durable(manifest)
+    }
+
+    fn upload_trouble(&self) -> Option<String> {
+        self.store.trouble()
+    }
+
+    async fn flush(&self, timeout: Duration) -> io::Result<()> {
+        self.store.flush(timeout).await
+    }
+}
+
+fn about(id: &SandboxId) -> impl FnOnce(aenv_catalog::Error) -> Error {
+    |error| match error {
+        aenv_catalog::Error::NotOwner => Error::Elsewhere(id.clone()),
+        other => other.into(),
+    }
+}

@@ -1,0 +1,189 @@
+//! A task's VM, in the stages of its life: running, stopping after a capture, or evicted and waiting to come back.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_machine::{Agent, PhaseTimer, Source};
+use aenv_types::{Egress, Keep, ManifestId, Sandbox, SandboxId};
+use aenv_vmm::Exit;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::error::{Error, Result};
+use crate::machines::{Link, Machine, MachineProvider};
+use crate::queue::KILL_TIMEOUT;
+
+/// How long after a failed wake the next one is tried.
+pub(super) const WAKE_RETRY_INTERVAL: Duration = Duration::from_secs(5);
+/// After this many, an evicted sandbox's calls break, and it sleeps until the next call.
+const MAX_FAILED_WAKES: u32 = 60;
+
+pub(super) struct Vm<M: MachineProvider> {
+    machines: Arc<M>,
+    sandbox: SandboxId,
+    running: Option<M::Machine>,
+    /// A machine that has been captured for a pause. The caller gets its answer before this is stopped.
+    stopping: Option<M::Machine>,
+    evicted: Option<Evicted<M::Link>>,
+    /// The machine has just been adopted, and its last owner may have died in the middle of a capture.
+    needs_resume: bool,
+}
+
+/// What is kept of a VM that was evicted while it had work.
+struct Evicted<L> {
+    link: L,
+    /// The guest was computing or in a call, and not just waiting for a timer.
+    is_busy: bool,
+    failed_wakes: u32,
+    not_before: Instant,
+}
+
+impl<M: MachineProvider> Vm<M> {
+    pub(super) fn new(machines: Arc<M>, sandbox: SandboxId) -> Self {
+        Self { machines, sandbox, running: None, stopping: None, evicted: None, needs_resume: false }
+    }
+
+    pub(super) fn running(&self) -> Option<&M::Machine> {
+        self.running.as_ref()
+    }
+
+    pub(super) fn running_mut(&mut self) -> Option<&mut M::Machine> {
+        self.running.as_mut()
+    }
+
+    pub(super) fn agent(&self) -> Option<&Agent> {
+        self.running()?.link().agent()
+    }
+
+    pub(super) async fn fault(&self) -> Option<String> {
+        self.running()?.fault().await
+    }
+
+    pub(super) async fn exit(&self) -> Option<Exit> {
+        Some(self.running().filter(|machine| machine.has_exited())?.exited().await)
+    }
+
+    /// An evicted VM comes back into its link. See [`MachineProvider::acquire`] for the result.
+    pub(super) async fn acquire(
+        &mut self,
+        sandbox: &Sandbox,
+        source: Source,
+        timer: &mut PhaseTimer,
+    ) -> Result<Option<ManifestId>> {
+        let kept = self.evicted.as_ref().map(|evicted| &evicted.link);
+        let (machine, manifest) = self.machines.acquire(sandbox, source, kept, timer).await?;
+        self.running = Some(machine);
+        self.evicted = None;
+        Ok(manifest)
+    }
+
+    pub(super) fn adopt(&mut self, machine: M::Machine) {
+        self.running = Some(machine);
+        self.needs_resume = true;
+    }
+
+    pub(super) async fn capture(&mut self, keep: Keep, timer: &mut PhaseTimer) -> Result<ManifestId> {
+        let machine = self.running.as_mut().ok_or_else(|| Error::NotFound(self.sandbox.to_string()))?;
+        self.machines.capture(machine, keep, timer).await
+    }
+
+    /// A failure here takes nothing from the capture before it, so it is only logged. The next call tries again.
+    pub(super) async fn resume(&mut self) {
+        if let Some(machine) = &mut self.running
+            && let Err(error) = machine.resume().await
+        {
+            tracing::error!("sandbox {} did not continue: {error:#}", self.sandbox);
+        }
+    }
+
+    pub(super) async fn enforce(&self, rules: &Egress) -> Result<()> {
+        if let Some(link) = self.running().map(Machine::link).or(self.evicted.as_ref().map(|it| &it.link)) {
+            link.enforce(rules).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn stop_later(&mut self) {
+        self.stopping = self.running.take();
+    }
+
+    /// Does what was put off until the caller had its answer.
+    pub(super) async fn catch_up(&mut self) {
+        if let Some(machine) = self.stopping.take() {
+            machine.stop().await;
+        }
+        if std::mem::take(&mut self.needs_resume) {
+            self.resume().await;
+        }
+    }
+
+    pub(super) async fn stop(&mut self) {
+        self.evicted = None;
+        if let Some(machine) = self.running.take() {
+            machine.stop().await;
+        }
+    }
+
+    /// Also removes a VM that this task does not have, as after an interrupted start. Says whether there was any.
+    pub(super) async fn destroy(&mut self) -> bool {
+        self.evicted = None;
+        let machine = self.running.take();
+        if machine.is_none() && !self.machines.has_vm(&self.sandbox) {
+            return false;
+        }
+        let (machines, sandbox) = (self.machines.clone(), self.sandbox.clone());
+        // A VMM cannot die while it waits for its memory, so this may go on in the background.
+        let removal = tokio::spawn(async move {
+            match machine {
+                Some(machine) => machine.stop().await,
+                None => machines.remove(&sandbox).await,
+            }
+        });
+        let _ = timeout(KILL_TIMEOUT, removal).await;
+        true
+    }
+
+    /// Leaves the machine running, for another task or process to adopt.
+    pub(super) fn leave(&mut self) {
+        if let Some(machine) = self.running.take() {
+            machine.leave();
+        }
+    }
+
+    /// Keeps the connections of a VM that has just been evicted.
+    pub(super) fn keep_evicted(&mut self, link: M::Link, is_busy: bool) {
+        link.prolong_connections();
+        self.evicted = Some(Evicted { link, is_busy, failed_wakes: 0, not_before: Instant::now() });
+    }
+
+    pub(super) fn is_evicted(&self) -> bool {
+        self.evicted.is_some()
+    }
+
+    /// This breaks the calls that wait for it.
+    pub(super) fn forget_evicted(&mut self) {
+        self.evicted = None;
+    }
+
+    /// Returns once an evicted VM fits again, or with `None` at once if there is no such VM.
+    pub(super) async fn until_evicted_fits(&self, retired: &CancellationToken) -> Option<()> {
+        let evicted = self.evicted.as_ref()?;
+        sleep_until(evicted.not_before).await;
+        // After a reload it is urgent too: its calls wait in the new process until this one has woken it and let go.
+        if evicted.is_busy || retired.run_until_cancelled(self.machines.wait_for_room(false)).await.is_none()
+        {
+            self.machines.wait_for_room(true).await;
+        }
+        Some(())
+    }
+
+    pub(super) fn note_failed_wake(&mut self, error: &Error) {
+        let Some(evicted) = &mut self.evicted else { return };
+        evicted.not_before = Instant::now() + WAKE_RETRY_INTERVAL;
+        if !matches!(error, Error::Full | Error::StoreAway(_) | Error::Unavailable(_)) {
+            tracing::error!("sandbox {} did not wake: {error}", self.sandbox);
+            evicted.failed_wakes += 1;
+        }
+        self.evicted.take_if(|evicted| evicted.failed_wakes >= MAX_FAILED_WAKES);
+    }
+}
