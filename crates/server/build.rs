@@ -8,7 +8,7 @@ use std::process::Command;
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() -> Result<(), Box<dyn Error>> {
-    for input in ["../guest", "../guest-protocol", "../../Cargo.toml", "../../Cargo.lock"] {
+    for input in ["../guest", "../guest-protocol", "../sync", "../../Cargo.toml", "../../Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }
     // OUT_DIR is TARGET_DIR/PROFILE/build/PACKAGE/out. The outer build holds the lock on the profile's directory,
