@@ -1,4 +1,4 @@
-//! What a build asks of the agent, besides running commands. Each VM of a build holds the present agent.
+//! What a build asks of the agent, besides running commands. A build VM always runs the current version's agent.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ pub const COPY_PATH: &str = "/aenv/v1/build/copy";
 /// Takes a list of patterns, and gives a tar of what matches, for [`COPY_PATH`].
 pub const GATHER_PATH: &str = "/aenv/v1/build/gather";
 
-/// Who E2B's clients expect to be.
+/// The account that E2B's clients expect a sandbox to have.
 pub const USUAL_USER: &str = "user";
 
 #[derive(Serialize, Deserialize)]
@@ -22,18 +22,18 @@ pub enum Chore {
 #[derive(Serialize, Deserialize)]
 pub struct Copy {
     pub target: Target,
-    /// The tar's paths start with the part of this pattern that has no wildcard, which is left out.
+    /// A pattern. The tar's paths start with its part before the first wildcard, and that prefix is removed.
     pub select: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Target {
-    /// Absolute. It is a directory, which is created if need be; but if it neither is one nor ends with a slash, a
-    /// single file is copied to it.
+    /// An absolute path. It names a directory, which is created if needed. The exception is a single file, which is
+    /// copied to the path itself if that is not a directory and does not end with a slash.
     pub path: String,
-    /// `user` or `user:group`, by name or number, for what is copied and for new parents. Without it, what is copied
-    /// keeps the source's numbers.
+    /// The owner of the copies and of new parent directories, as `user` or `user:group`, by name or number. Without it,
+    /// the copies keep the source's numeric IDs.
     pub owner: Option<String>,
-    /// For every file and directory that is copied.
+    /// The mode of every file and directory that is copied.
     pub mode: Option<u32>,
 }

@@ -60,7 +60,7 @@ impl<T: Serialize> Frame<T> {
     }
 }
 
-/// Cuts frames from bytes that arrive in any pieces.
+/// Decodes frames from a byte stream that may be split anywhere.
 #[derive(Default)]
 pub struct Decoder {
     pending: BytesMut,
@@ -76,9 +76,8 @@ impl Decoder {
         let Some(&[flags, length @ ..]) = self.pending.first_chunk::<5>() else { return Ok(None) };
         let length = u32::from_be_bytes(length) as usize;
         if length > MAX_MESSAGE {
-            return Err(io::Error::other(format!(
-                "a message of {length} bytes exceeds the limit, {MAX_MESSAGE}"
-            )));
+            let message = format!("a message of {length} bytes exceeds the limit, {MAX_MESSAGE}");
+            return Err(io::Error::other(message));
         }
         let Some(body) = self.pending.get(5..5 + length) else { return Ok(None) };
         let frame = match flags & END_OF_STREAM {

@@ -1,7 +1,7 @@
 //! The host's requests to the agent, which the proxy never forwards.
 //!
-//! Old snapshots hold old agents. So a field may be added only if an agent that ignores it still works;
-//! anything else takes a path with a new version.
+//! A snapshot's memory holds the agent that it was taken with. So a field may be added only if an agent that ignores it
+//! still works. Any other change needs a path with a new version.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,46 +12,44 @@ pub const WAKE_PATH: &str = "/aenv/v1/wake";
 pub const MOUNT_PATH: &str = "/aenv/v1/mount";
 /// Writes everything to the disk, and holds further writes until the next [`Wake`].
 pub const FREEZE_PATH: &str = "/aenv/v1/freeze";
-/// Writes to the disk all that has been written to files so far.
+/// Flushes the page cache to the disk.
 pub const SYNC_PATH: &str = "/aenv/v1/sync";
-/// Gives the present [`Activity`].
+/// Returns the current [`Activity`].
 pub const ACTIVITY_PATH: &str = "/aenv/v1/activity";
-/// Gives a list of [`Usage`], oldest first. The last is the present.
+/// Returns a list of [`Usage`] samples, oldest first. The last is taken for this request.
 pub const USAGE_PATH: &str = "/aenv/v1/usage";
-/// Gives a list of [`Remark`], oldest first.
+/// Returns a list of [`Remark`], oldest first.
 pub const JOURNAL_PATH: &str = "/aenv/v1/journal";
-/// Gives the root as an OCI layer.
+/// Returns the root filesystem as an OCI layer.
 pub const EXPORT_PATH: &str = "/aenv/v1/export";
-/// Takes a port, and upgrades the connection to one with that port of the guest's loopback.
+/// Takes a port, and upgrades the connection to a tunnel to that port on the guest's loopback.
 pub const TUNNEL_PATH: &str = "/aenv/v1/tunnel";
 
-/// Sent whenever the guest has stood still, before any caller gets in.
+/// Sent whenever the guest has been paused or restored, before any client's request is let through.
 #[derive(Serialize, Deserialize)]
 pub struct Wake {
-    /// Since the Unix epoch.
+    /// The time since the Unix epoch.
     pub now: Duration,
     pub entropy: [u8; 32],
     pub identity: Identity,
 }
 
-/// What makes the guest this sandbox and not its sibling.
+/// The settings that differ between sandboxes restored from the same snapshot.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Identity {
     pub env: BTreeMap<String, String>,
     /// `user` or `user:group`, by name or number.
     pub user: Option<String>,
     pub working_dir: Option<String>,
-    /// Whether the agent may start what the image has installed, which is a Docker engine.
-    #[serde(default)]
+    /// Whether the agent may start services that the image has installed. The only such service is a Docker engine.
     pub has_services: bool,
 }
 
-/// Sent once, to a blank: assemble the root from these parts of the image drive, lowest first, and the disk.
+/// Sent once to a restored base snapshot. The agent stacks these layers, lowest first, and the disk into the root.
 #[derive(Serialize, Deserialize)]
 pub struct Mount {
     pub layers: Vec<Partition>,
-    /// The kernel's `lib/modules/RELEASE`, which is no part of the root.
-    #[serde(default)]
+    /// The layer with the kernel's `lib/modules/RELEASE`, which is mounted outside the root's overlay.
     pub modules: Option<Partition>,
 }
 
@@ -59,38 +57,36 @@ pub struct Mount {
 pub struct Partition {
     pub offset: u64,
     pub size: u64,
-    /// EROFS unless it is named.
-    #[serde(default)]
+    /// The filesystem's type. The default is EROFS.
     pub filesystem: Option<String>,
-    /// It is the lowest layer of another image, which lies above those before. Only a blank's agent needs to know.
-    #[serde(default)]
+    /// Set on the lowest layer of an added image, which lies above all the layers before it.
     pub added: Option<Addition>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Addition {
-    /// Where its root is to show.
+    /// Where the image's root appears in the sandbox.
     pub path: String,
-    /// For its directories on the disk.
+    /// Names the image's directories on the disk.
     pub name: String,
 }
 
-/// Of all processes but the agent and the kernel's. Two of these tell whether any worked in between.
+/// Covers all processes but the agent and kernel threads. Comparing two samples shows whether any worked between them.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Activity {
     pub cpu_time: Duration,
-    /// It changes when one starts or ends.
+    /// The sum of their PIDs, which changes when a process starts or ends.
     pub census: u64,
-    /// One runs, or waits for something that would not wake a sleeping sandbox.
+    /// Whether a process is running, or is waiting for something that would not wake a sleeping sandbox.
     pub is_working: bool,
 }
 
 /// Sizes are in bytes.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Usage {
-    /// Since the Unix epoch.
+    /// The time since the Unix epoch.
     pub at: Duration,
-    /// Of all CPUs together, since the sample before.
+    /// The load of all CPUs together since the previous sample.
     #[serde(deserialize_with = "finite")]
     pub cpu_percent: f32,
     pub memory_used: u64,
@@ -100,7 +96,7 @@ pub struct Usage {
     pub disk_total: u64,
 }
 
-/// A number too large for its type becomes infinity, which JSON would pass on as `null`.
+/// Rejects a number too large for `f32`. It would become infinity, which JSON would pass on as `null`.
 fn finite<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f32, D::Error> {
     let number = f32::deserialize(deserializer)?;
     if number.is_finite() { Ok(number) } else { Err(serde::de::Error::custom("a number is out of range")) }
@@ -108,7 +104,7 @@ fn finite<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f32, D::Error> {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Remark {
-    /// Since the Unix epoch.
+    /// The time since the Unix epoch.
     pub at: Duration,
     pub is_warning: bool,
     pub message: String,

@@ -5,28 +5,21 @@
 
 use std::collections::BTreeMap;
 
-/// Of one argument, or of one `NAME=VALUE`. Linux's `MAX_ARG_STRLEN` also counts the NUL at its end.
+/// The longest argument or `NAME=VALUE`. Linux's `MAX_ARG_STRLEN` also counts the NUL at its end.
 pub const MAX_STRING: usize = (128 << 10) - 1;
-/// Of arguments and variables together. Linux allows a quarter of the stack's 8 MiB.
+/// The limit on arguments and variables together. Linux allows a quarter of the stack's 8 MiB.
 const MAX_COMMAND: usize = 2 << 20;
-/// Of the variables that every command gets. The other half is left for the command's own.
+/// The limit on the variables that every command gets. The other half is left for the command's own.
 const MAX_DEFAULTS: usize = MAX_COMMAND / 2;
 /// Linux counts a NUL and a pointer with each string.
 const STRING_OVERHEAD: usize = 9;
 
 type Variables = BTreeMap<String, String>;
 
-/// Why no program could be started with something, and what to do about it.
-#[derive(Debug)]
+/// Says why an argument or a variable would stop a program from starting, and what to do about it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Error(String);
-
-impl std::fmt::Display for Error {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Error {}
 
 /// Checks a variable that a user sets.
 pub fn check_variable(name: &str, value: &str) -> Result<(), Error> {
@@ -44,7 +37,7 @@ pub fn check_defaults(variables: &Variables) -> Result<(), Error> {
     variables.iter().try_for_each(|(name, value)| check_string(name, value))
 }
 
-/// Checks all that one program is started with.
+/// Checks the arguments and variables of one command.
 pub fn check_command<'a>(
     argv: impl IntoIterator<Item = &'a str>,
     variables: &Variables,

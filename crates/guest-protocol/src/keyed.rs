@@ -1,4 +1,4 @@
-//! Commands that run once for each key. A caller repeats one request, with a growing offset, until it has the ending.
+//! Commands that run once for each key. A caller repeats one request, with a growing offset, until the command ends.
 
 use std::time::Duration;
 
@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::process::{Config, Exit, Output};
 
-/// Takes a [`Command`], and gives its [`Progress`].
+/// Takes a [`Command`], and returns its [`Progress`].
 pub const PATH: &str = "/aenv/v1/command";
-/// By this variable of a command, E2B's clients give it a key.
+/// E2B's clients give a command a key by setting this environment variable.
 pub const VARIABLE: &str = "AENV_KEY";
-/// How long a request waits for news. One with no offset hardly does, so that its caller soon has one.
+/// How long a request waits for output. The first, which has no offset, waits briefly so its caller soon gets one.
 pub const FIRST_WAIT: Duration = Duration::from_millis(250);
 pub const MAX_WAIT: Duration = Duration::from_secs(20);
 
@@ -19,19 +19,19 @@ pub struct Command {
     pub key: String,
     pub process: Config,
     pub user: Option<String>,
-    /// After which it is killed.
+    /// The command is killed after this time.
     pub limit: Option<Duration>,
-    /// How many bytes of its two outputs, together, the caller has. With one, the key must be known: a caller that
-    /// follows a command through a rollback must not start it anew.
+    /// How many bytes of stdout and stderr together the caller has. If this is set, the key must already be known, so
+    /// that a caller who follows a command across a rollback does not start it again.
     pub offset: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Progress {
-    /// The bytes between the offset and `output`, which are no longer kept.
+    /// How many bytes between the offset and `output` are no longer kept.
     pub dropped: u64,
     pub output: Vec<Output>,
-    /// Once no output is left.
+    /// Set once the command has ended and `output` holds the last of its output.
     pub ending: Option<Ending>,
 }
 

@@ -1,4 +1,4 @@
-//! All that the host and the guest agent agree on.
+//! The messages, paths and constants that the host and the guest agent share.
 
 pub mod archive;
 pub mod build;
@@ -14,5 +14,5 @@ pub mod survey;
 /// Where the agent listens, as E2B's clients expect.
 pub const AGENT_PORT: u16 = 49983;
 
-/// For an image that names none.
+/// The `PATH` for an image that sets none.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

@@ -1,6 +1,6 @@
 //! The link between a guest and its network namespace.
 //!
-//! It is the same for every VM, so a snapshot needs no rewriting. Snapshots hold it: it can never change.
+//! Its addresses are the same for every VM, so a snapshot needs no rewriting. Snapshots hold them, so they are fixed.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -42,11 +42,8 @@ impl Interface {
     }
 
     pub fn name(&self) -> String {
-        self.name
-            .iter()
-            .take_while(|byte| **byte != 0)
-            .map(|byte| char::from(byte.to_ne_bytes()[0]))
-            .collect()
+        let bytes = self.name.iter().map(|byte| byte.to_ne_bytes()[0]);
+        bytes.take_while(|byte| *byte != 0).map(char::from).collect()
     }
 
     /// Makes a tap that lasts as long as its namespace, and that the user `owner` may attach to.
@@ -70,7 +67,7 @@ impl Interface {
         self.set(libc::SIOCSIFFLAGS, |value| value.ifru_flags = 1)
     }
 
-    /// Makes this the `own` end. The peer's MAC is entered by hand: one lost ARP request would cost a second.
+    /// Configures this as the `own` end. The peer gets a static ARP entry, because a lost ARP request costs a second.
     pub fn connect(&self, own: End, peer: End) -> io::Result<()> {
         self.set(libc::SIOCSIFHWADDR, |value| value.ifru_hwaddr = hardware_address(own.mac))?;
         self.set(libc::SIOCSIFADDR, |value| value.ifru_addr = internet_address(own.address))?;
@@ -92,8 +89,9 @@ impl Interface {
         let anywhere = internet_address(Ipv4Addr::UNSPECIFIED);
         // SAFETY: `rtentry` is plain C data, for which all zeros is valid.
         let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
-        (route.rt_dst, route.rt_genmask, route.rt_gateway) =
-            (anywhere, anywhere, internet_address(peer.address));
+        route.rt_dst = anywhere;
+        route.rt_genmask = anywhere;
+        route.rt_gateway = internet_address(peer.address);
         route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
         // SAFETY: SIOCADDRT takes an `rtentry`, and this one's only pointer is null.
         unsafe { ioctl(&self.socket, libc::SIOCADDRT, route) }

@@ -51,9 +51,9 @@ pub struct Start {
     pub process: Config,
     pub pty: Option<Pty>,
     pub tag: Option<String>,
-    /// An open pipe unless `false`.
+    /// Standard input is an open pipe unless this is `false`.
     pub stdin: Option<bool>,
-    /// Our own, for a build's steps: its exit kills every other process, as it would in a container.
+    /// An extension of aenv's, for build steps: when this process exits, all others are killed, as in a container.
     #[serde(default)]
     pub ends_all: bool,
 }
@@ -145,7 +145,7 @@ impl Output {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Exit {
-    /// -1 after a signal.
+    /// This is -1 if a signal ended the process.
     pub exit_code: i32,
     pub exited: bool,
     pub status: String,
@@ -153,7 +153,7 @@ pub struct Exit {
     pub error: Option<String>,
 }
 
-/// In the words of E2B's agent, which clients match.
+/// The names that E2B's agent gives to signals. Clients match on them.
 const SIGNALS: [(i32, &str); 6] = [
     (libc::SIGHUP, "hangup"),
     (libc::SIGINT, "interrupt"),
@@ -177,7 +177,7 @@ impl Exit {
         Self { exit_code: -1, exited: false, error: Some(status.clone()), status }
     }
 
-    /// As a shell reports it.
+    /// The status as a shell reports it: the exit code, or 128 plus the signal's number.
     pub fn shell_status(&self) -> u8 {
         let signal = || (1..=64).find(|signal| Self::by_signal(*signal) == *self);
         let status = if self.exited { Some(self.exit_code) } else { signal().map(|signal| 128 + signal) };

@@ -1,4 +1,4 @@
-//! Looking at a root's files without reading them out, in order to compare two roots. Paths are absolute, and any bytes.
+//! Lists and hashes files inside the guest, so that two snapshots can be compared. Paths are absolute, and any bytes.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,15 +12,15 @@ pub const DIGEST_PATH: &str = "/aenv/v1/survey/digest";
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
     pub name: Blob,
-    /// With its type.
+    /// The mode, including the bits of the file's type.
     pub mode: u32,
     pub owner: (u32, u32),
     /// A file's length, or a device's number.
     pub size: u64,
-    /// Of a symbolic link.
+    /// The target of a symbolic link.
     pub target: Option<Blob>,
     /// The SHA-256 of its extended attributes, if it has any.
     pub attributes: Option<Blob>,
-    /// Unless so, it and all within it are as the image has them.
+    /// If this is false, the entry and everything in it are unchanged from the image.
     pub is_written: bool,
 }

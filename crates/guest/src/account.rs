@@ -1,15 +1,8 @@
-//! Who a request acts as, from the image's own `/etc/passwd` and `/etc/group` if it has them.
+//! Users and groups, read from the image's `/etc/passwd` and `/etc/group` if it has them.
 
 use std::path::{Path, PathBuf};
 
-use aenv_guest_protocol::connect::Code;
-use aenv_guest_protocol::control::Identity;
-use axum::http::HeaderMap;
-use axum::http::header::AUTHORIZATION;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-
-use crate::rpc::{Error, Result};
+use crate::os::read_text;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Account {
@@ -33,10 +26,9 @@ pub(crate) struct Accounts {
 
 impl Accounts {
     pub(crate) fn load() -> Self {
-        let read = |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
         Self {
-            passwd: read("/etc/passwd") + "\nroot:x:0:0::/root:",
-            group: read("/etc/group") + "\nroot:x:0:",
+            passwd: read_text("/etc/passwd") + "\nroot:x:0:0::/root:",
+            group: read_text("/etc/group") + "\nroot:x:0:",
         }
     }
 
@@ -86,7 +78,7 @@ impl Accounts {
     }
 }
 
-/// To `setuid` and `chown`, the largest number means "unchanged".
+/// Parses a user or group ID. The largest is refused, because `setuid` and `chown` take it to mean "unchanged".
 fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }
@@ -98,54 +90,6 @@ fn entries(file: &str) -> impl Iterator<Item = Vec<&str>> {
 /// The first entry with this name or number.
 fn lookup<'a>(file: &'a str, key: &str) -> Option<Vec<&'a str>> {
     entries(file).find(|fields| fields[0] == key || fields[2] == key)
-}
-
-/// An account, and the place where its relative work starts.
-pub(crate) struct Caller {
-    pub(crate) account: Account,
-    working_dir: Option<String>,
-}
-
-impl Caller {
-    /// With no name: the image's user, else root.
-    pub(crate) fn named(name: Option<&str>, identity: &Identity) -> Result<Self> {
-        let name = name.filter(|name| !name.is_empty()).or(identity.user.as_deref()).unwrap_or("0");
-        let unknown = || {
-            Error::new(
-                Code::Unauthenticated,
-                format!("the sandbox has no user {name:?}: see its /etc/passwd"),
-            )
-        };
-        Ok(Self {
-            account: Accounts::load().find(name).ok_or_else(unknown)?,
-            working_dir: identity.working_dir.clone(),
-        })
-    }
-
-    /// RPCs name their user as `Authorization: Basic base64("name:")`.
-    pub(crate) fn of_rpc(headers: &HeaderMap, identity: &Identity) -> Result<Self> {
-        let Some(header) = headers.get(AUTHORIZATION) else { return Self::named(None, identity) };
-        let decoded = header
-            .as_bytes()
-            .strip_prefix(b"Basic ")
-            .and_then(|encoded| BASE64_STANDARD.decode(encoded).ok());
-        let pair = decoded
-            .ok_or_else(|| Error::new(Code::Unauthenticated, "name the user with Basic authorization"))?;
-        let pair = String::from_utf8_lossy(&pair);
-        Self::named(Some(pair.rsplit_once(':').map_or(&pair, |(name, _)| name)), identity)
-    }
-
-    /// An empty path is the image's working directory, else home. Relative paths and `~` start from home.
-    pub(crate) fn resolve(&self, path: &str) -> PathBuf {
-        let home = &self.account.home;
-        let full = match (path, &self.working_dir) {
-            ("", Some(working_dir)) => Path::new("/").join(working_dir),
-            ("", None) if !home.is_dir() => "/".into(),
-            ("~", _) => home.clone(),
-            _ => home.join(path.strip_prefix("~/").unwrap_or(path)),
-        };
-        full.components().collect()
-    }
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
-//! Whether anything in the sandbox has work to do, which sleep would hold up. In doubt, it has.
+//! Decides whether the sandbox has work that putting it to sleep would delay. When in doubt, the answer is yes.
 //!
-//! Only a call wakes a sandbox. So a process that waits for a timer or for a reply from outside is working, however
-//! little CPU it uses. The exception is a server that waits for events: nearly all keep a timer, and live for calls.
+//! Only an API call wakes a sandbox. So a process that waits for a timer or for a remote reply counts as working,
+//! however little CPU it uses. Servers are the exception: nearly all keep a timer, but they exist to answer calls.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -12,37 +12,39 @@ use std::time::Duration;
 use aenv_guest_protocol::control::Activity;
 use aenv_guest_protocol::link::GATEWAY;
 
+use crate::os::{children, read_text};
+
 const TICK: Duration = Duration::from_millis(10);
 const KERNEL_THREAD: u64 = 0x0020_0000;
 
 pub(crate) fn measure() -> Activity {
     let (mut activity, mut networks) = (Activity::default(), HashMap::new());
-    for process in children("/proc".as_ref()) {
+    for process in children("/proc") {
         let pid = process.file_name().and_then(|name| name.to_str()?.parse::<u64>().ok());
         let Some(pid) = pid.filter(|pid| *pid != 1) else { continue };
-        let stat = read(&process.join("stat"));
+        let stat = read_text(process.join("stat"));
         let fields = fields(&stat);
         let number = |index: usize| fields.get(index).and_then(|text| text.parse::<u64>().ok()).unwrap_or(0);
         if number(6) & KERNEL_THREAD != 0 {
             continue;
         }
-        // Its own, and that of the children which it has collected.
+        // Fields 11 to 14 are the CPU times of the process and of the children that it has reaped.
         activity.cpu_time += TICK * (11..15).map(number).sum::<u64>().try_into().unwrap_or(u32::MAX);
         activity.census += pid;
 
         let namespace = process.join("ns/net").read_link().unwrap_or_default();
         let network = networks.entry(namespace).or_insert_with(|| Network::of(&process));
-        let wait = |task: PathBuf| Wait::of(&read(&task.join("stat")), &read(&task.join("syscall")));
-        let waits: Vec<_> = children(&process.join("task")).map(wait).collect();
+        let wait = |task: PathBuf| Wait::of(&read_text(task.join("stat")), &read_text(task.join("syscall")));
+        let waits: Vec<_> = children(process.join("task")).map(wait).collect();
         activity.is_working |= waits.contains(&Wait::Timer)
-            || network.reaches_out
+            || network.has_remote_peer
             || ((waits.contains(&Wait::EventOrTimer) || has_timer(&process))
                 && !network.is_served_by(&process));
     }
     activity
 }
 
-/// Those of a `stat` file that follow the program's name.
+/// The fields of a `stat` file that follow the program's name.
 fn fields(stat: &str) -> Vec<&str> {
     stat.rsplit(')').next().unwrap_or_default().split_whitespace().collect()
 }
@@ -52,7 +54,7 @@ fn fields(stat: &str) -> Vec<&str> {
 enum Wait {
     Event,
     EventOrTimer,
-    /// Or for the disk, or for nothing, since it runs.
+    /// This also covers a thread that is running, or waiting for the disk.
     Timer,
 }
 
@@ -67,7 +69,7 @@ impl Wait {
         let is_set = |index| argument(index) != Some(0);
         let has_milliseconds = |index| argument(index).is_some_and(|number| number & (1 << 31) == 0);
         let (has_event, has_timer) = match words.first().map(|number| number.parse()) {
-            // An alarm shows nowhere, and is what a pause mostly waits for.
+            // `pause` usually waits for an alarm, which `/proc` does not show.
             Some(Err(_) | Ok(libc::SYS_nanosleep | libc::SYS_clock_nanosleep | libc::SYS_pause)) => {
                 (false, true)
             }
@@ -88,26 +90,26 @@ impl Wait {
     }
 }
 
-/// One that signals it, or that it reads from.
+/// Whether the process has a POSIX timer or an armed timerfd.
 fn has_timer(process: &Path) -> bool {
     let is_armed =
         |info: &str| info.lines().any(|line| line.starts_with("it_value:") && !line.ends_with("(0, 0)"));
-    !read(&process.join("timers")).is_empty()
-        || children(&process.join("fdinfo")).any(|file| is_armed(&read(&file)))
+    !read_text(process.join("timers")).is_empty()
+        || children(process.join("fdinfo")).any(|file| is_armed(&read_text(file)))
 }
 
 /// The sockets of one namespace.
 #[derive(Default)]
 struct Network {
-    /// As a process's descriptors name them.
+    /// The listening sockets, named as the links in `/proc/PID/fd` name them.
     listening: HashSet<PathBuf>,
-    /// It has a TCP connection with something that is neither itself nor the host's proxy.
-    reaches_out: bool,
+    /// Whether there is a TCP connection to anything but the guest itself or the host's proxy.
+    has_remote_peer: bool,
 }
 
 impl Network {
     fn of(process: &Path) -> Self {
-        let table = |name| read(&process.join("net").join(name));
+        let table = |name| read_text(process.join("net").join(name));
         Self::parse(&(table("tcp") + &table("tcp6")), &table("unix"))
     }
 
@@ -124,12 +126,12 @@ impl Network {
                 [_, _, _, LISTENING, _, _, _, _, _, inode, ..] | [_, _, _, ACCEPTS, _, _, inode, ..] => {
                     network.listening.insert(format!("socket:[{inode}]").into());
                 }
-                // It is closed, and only the kernel still has it.
+                // Inode 0 means that the process has closed the socket, and only the kernel still holds it.
                 [_, _, _, SENDING_LAST | SENT_ALL, _, _, _, _, _, "0", ..] => {}
                 [_, own, peer, ESTABLISHED | CONNECTING | SENDING_LAST | SENT_ALL, ..] => {
-                    let is_near =
+                    let is_local =
                         |ip: IpAddr| ip.is_loopback() || ip == GATEWAY.address || Some(ip) == address(own);
-                    network.reaches_out |= !address(peer).is_some_and(is_near);
+                    network.has_remote_peer |= !address(peer).is_some_and(is_local);
                 }
                 _ => {}
             }
@@ -138,11 +140,11 @@ impl Network {
     }
 
     fn is_served_by(&self, process: &Path) -> bool {
-        children(&process.join("fd")).flat_map(fs::read_link).any(|target| self.listening.contains(&target))
+        children(process.join("fd")).flat_map(fs::read_link).any(|target| self.listening.contains(&target))
     }
 }
 
-/// The kernel prints it as words in its own byte order, and then the port.
+/// Parses an address from `/proc/net/tcp`, which prints 32-bit words in the CPU's byte order and then the port.
 fn address(text: &str) -> Option<IpAddr> {
     let mut bytes = hex::decode(text.split_once(':')?.0).ok()?;
     bytes.chunks_mut(4).for_each(<[u8]>::reverse);
@@ -150,14 +152,6 @@ fn address(text: &str) -> Option<IpAddr> {
         Ok(four) => Some(Ipv4Addr::from(four).into()),
         Err(bytes) => Some(Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical()),
     }
-}
-
-fn children(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-fn read(path: &Path) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
 #[cfg(test)]
@@ -195,19 +189,19 @@ mod tests {
 
     #[test]
     fn only_a_connection_to_another_host_reaches_out() {
-        let reaches_out = |peer: &str, state: &str| {
+        let has_remote_peer = |peer: &str, state: &str| {
             Network::parse(&format!("0: 0500000A:9C40 {peer}:0050 {state} 0:0 0:0 0 0 0 77 1"), "")
-                .reaches_out
+                .has_remote_peer
         };
         let gateway = format!("{:08X}", GATEWAY.address.to_bits().swap_bytes());
         let mapped = |four: &str| format!("0000000000000000FFFF0000{four}");
-        assert!(reaches_out("010200C0", "01") && reaches_out(&mapped("010200C0"), "02"));
-        assert!(!reaches_out("010200C0", "06"));
-        assert!(reaches_out("010200C0", "05"), "it has sent all, and waits for the reply");
-        assert!(!Network::parse("0: 0500000A:9C40 010200C0:0050 05 0:0 0:0 0 0 0 0 1", "").reaches_out);
-        for near in ["0100007F", "0500000A", &gateway, &mapped(&gateway), "00000000000000000000000001000000"]
+        assert!(has_remote_peer("010200C0", "01") && has_remote_peer(&mapped("010200C0"), "02"));
+        assert!(!has_remote_peer("010200C0", "06"));
+        assert!(has_remote_peer("010200C0", "05"), "it has sent all, and waits for the reply");
+        assert!(!Network::parse("0: 0500000A:9C40 010200C0:0050 05 0:0 0:0 0 0 0 0 1", "").has_remote_peer);
+        for local in ["0100007F", "0500000A", &gateway, &mapped(&gateway), "00000000000000000000000001000000"]
         {
-            assert!(!reaches_out(near, "01"), "{near}");
+            assert!(!has_remote_peer(local, "01"), "{local}");
         }
     }
 }

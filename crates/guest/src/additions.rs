@@ -1,8 +1,8 @@
 //! The images that were added to a template when a sandbox was created.
 //!
-//! One that has a path is an overlay of its own, mounted there. One for the root must lie above all that the template
-//! has, and a built template has its files in the upper directory. So that directory becomes one more layer, beneath
-//! the addition, and a new one takes its place. Disks hold these directories' names: they can never change.
+//! An image with a path is a separate overlay, mounted there. An image for the root must lie above all of the
+//! template's files, and a built template has files in the upper directory. So that directory becomes one more lower
+//! layer, and a new upper directory replaces it. Stored disks hold these directories' names, so they must not change.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
@@ -11,19 +11,20 @@ use std::{fs, io};
 
 use aenv_guest_protocol::control::Addition;
 
-use crate::root::{DISK, EMPTY, UPPER};
-use crate::survey::Upper;
-use crate::{Context, overlay, path_of};
+use crate::disk::Upper;
+use crate::error::Context;
+use crate::os::path_of;
+use crate::overlay::{self, DISK, EMPTY, UPPER};
 
-/// A layer beneath all others, with the paths that additions are mounted at. Overlayfs renames no directory that a layer
-/// has, so no user can move a mount aside, and put files in its place that the next mount would hide.
+/// The lowest layer, which holds the additions' mount points. Overlayfs never renames a directory that a lower layer
+/// has, so a user cannot move a mount aside and put files in its place that the next mount would hide.
 const PLACES: &str = "/places";
 
-/// What is left to do once the root is in place.
+/// The additions stacked so far, with the work that must wait until the root is in place.
 #[derive(Default)]
 pub(crate) struct Stacked {
     uppers: Vec<Upper>,
-    /// The root without the additions that are new to this disk, and each of those.
+    /// If this disk has not seen some of the additions before: a view of the root without them, and a view of each.
     fresh: Option<(OwnedFd, Vec<OwnedFd>)>,
     mounts: Vec<Mount>,
 }
@@ -38,8 +39,8 @@ struct Mount {
 }
 
 impl Stacked {
-    /// Adds to the root's `lowers` an image whose `layers` are mounted. `model` is the directory whose attributes the root
-    /// is to have.
+    /// Adds an image, whose `layers` are already mounted, to the root's `lowers`. `model` is the directory from which
+    /// the root takes its owner and mode.
     pub(crate) fn add(
         &mut self,
         (Addition { path, name }, mut layers): (Addition, Vec<String>),
@@ -53,11 +54,9 @@ impl Stacked {
             fs::create_dir_all(format!("{PLACES}{path}")).context(format!("add a layer at {path}"))?;
             let name = format!("added-{name}");
             let (upper, work) = (format!("{DISK}/{name}"), format!("{DISK}/{name}-work"));
-            let is_new = overlay::provide_upper(&upper, &layers[layers.len() - 1])?;
-            let (overlay, after) = (
-                overlay::make(&layers, Some((&upper, &work)))?,
-                self.fresh.as_ref().map_or(0, |it| it.1.len()),
-            );
+            let is_new = overlay::ensure_upper(&upper, &layers[layers.len() - 1])?;
+            let overlay = overlay::make(&layers, Some((&upper, &work)))?;
+            let after = self.fresh.as_ref().map_or(0, |(_, views)| views.len());
             self.mounts.push(Mount { overlay, place: path, upper: name, is_new, after });
             return Ok(());
         }
@@ -65,14 +64,15 @@ impl Stacked {
         let beneath = format!("{DISK}/{name}");
         let is_new = !Path::new(&beneath).exists();
         if is_new {
-            overlay::provide_upper(UPPER, model)?;
+            overlay::ensure_upper(UPPER, model)?;
             fs::rename(UPPER, &beneath)?;
         }
         self.uppers.push(Upper { place: "/".into(), name });
         model.clone_from(&beneath);
         lowers.push(beneath);
 
-        // Merged on their own, so that their whiteouts hide nothing of the template's. An overlay needs two.
+        // The image's layers are merged separately, so that their whiteouts hide none of the template's files. An
+        // overlay needs at least two layers.
         layers.insert(0, EMPTY.into());
         let view = overlay::make(&layers, None)?;
         overlay::attach(&view, &view_path)?;
@@ -85,14 +85,15 @@ impl Stacked {
         Ok(())
     }
 
-    /// Returns the upper directories that it has besides the root's own.
+    /// Mounts the additions that have paths. Returns every upper directory but the root's own.
     pub(crate) fn finish(mut self) -> io::Result<Vec<Upper>> {
         let views: Vec<_> = self.fresh.iter().flat_map(|(_, views)| views).map(path_of).collect();
         if let Some((before, _)) = &self.fresh {
             let before = path_of(before);
-            let blend =
-                |view: &PathBuf| check_links(&before, view).and_then(|()| blend(&before, view, "/".as_ref()));
-            views.iter().try_for_each(blend).context("add a layer to the root")?;
+            let reconcile = |view: &PathBuf| {
+                check_links(&before, view).and_then(|()| reconcile(&before, view, "/".as_ref()))
+            };
+            views.iter().try_for_each(reconcile).context("add a layer to the root")?;
         }
         for Mount { overlay, place, upper, is_new, after } in self.mounts {
             match overlay::attach(&overlay, &place).and_then(|()| fs::canonicalize(&place)) {
@@ -110,7 +111,7 @@ impl Stacked {
     }
 }
 
-/// An image whose `/lib` is a link into `/usr` would hide an older template's, and all of that one's programs would fail.
+/// Refuses an image whose `/lib` links into `/usr` if that would hide the template's `/lib` and break its programs.
 fn check_links(before: &Path, added: &Path) -> io::Result<()> {
     for child in fs::read_dir(added)? {
         let name = child?.file_name();
@@ -126,9 +127,9 @@ fn check_links(before: &Path, added: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Where both have a directory, overlayfs shows the addition's. But the template's `/tmp` must keep its mode, its
-/// `/home/user` its owner, and its `/bin` must stay a link to `/usr/bin`. The three paths are of the same place.
-fn blend(before: &Path, added: &Path, merged: &Path) -> io::Result<()> {
+/// Where both have a directory, overlayfs shows the addition's. This restores what the template needs: the mode of
+/// `/tmp`, the owner of `/home/user`, `/bin` as a link to `/usr/bin`. The arguments are three views of one directory.
+fn reconcile(before: &Path, added: &Path, merged: &Path) -> io::Result<()> {
     for child in fs::read_dir(added)? {
         let child = child?;
         if !child.file_type()?.is_dir() {
@@ -141,7 +142,7 @@ fn blend(before: &Path, added: &Path, merged: &Path) -> io::Result<()> {
             if attributes(old) != attributes(path.metadata()?) {
                 overlay::copy_attributes(&before, &path)?;
             }
-            blend(&before, &added, &path)?;
+            reconcile(&before, &added, &path)?;
         } else if let Ok(target) = before.read_link()
             && merged.join(&target).is_dir()
         {

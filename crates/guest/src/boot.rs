@@ -1,4 +1,4 @@
-//! What happens once, before a blank is captured. The drives stay untouched: a restore swaps their content.
+//! Runs once, before the base snapshot is captured. It must not read the drives, because a restore swaps them.
 
 use std::fs::{self, File};
 use std::io;
@@ -9,13 +9,14 @@ use aenv_guest_protocol::link::{GATEWAY, GUEST, Interface};
 use rustix::mount::MountFlags;
 use rustix::process::{Resource, Rlimit};
 
-use crate::Context;
+use crate::error::Context;
+use crate::os;
 
-/// They need nothing of an image, so a start only has to move them into its root.
-pub(crate) const KERNELS_TREES: [&str; 3] = ["/proc", "/sys", "/dev"];
+/// These do not depend on the image, so they are mounted at boot and only moved into the root later.
+pub(crate) const KERNEL_MOUNTS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
 pub(crate) fn prepare() -> io::Result<()> {
-    mount_kernels_trees()?;
+    mount_kernel_filesystems()?;
     load_modules(Path::new("/modules"))?;
     crate::modules::make_devices()?;
     crate::reclaim::configure()?;
@@ -26,7 +27,9 @@ pub(crate) fn prepare() -> io::Result<()> {
     link.connect(GUEST, GATEWAY).and_then(|()| link.route_through(GATEWAY)).context("configure eth0")
 }
 
-fn mount_kernels_trees() -> io::Result<()> {
+fn mount_kernel_filesystems() -> io::Result<()> {
+    let mount =
+        |kind, target, options| os::mount(kind, target, kind, MountFlags::NOSUID, options).context(target);
     mount("proc", "/proc", c"")?;
     mount("sysfs", "/sys", c"")?;
     mount("cgroup2", "/sys/fs/cgroup", c"")?;
@@ -34,29 +37,22 @@ fn mount_kernels_trees() -> io::Result<()> {
     mount("devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666")?;
     mount("tmpfs", "/dev/shm", c"")?;
     symlink("/proc/self/fd", "/dev/fd")?;
-    (0..)
-        .zip(["stdin", "stdout", "stderr"])
-        .try_for_each(|(fd, name)| symlink(format!("fd/{fd}"), format!("/dev/{name}")))
+    let mut streams = ["stdin", "stdout", "stderr"].into_iter().enumerate();
+    streams.try_for_each(|(fd, name)| symlink(format!("fd/{fd}"), format!("/dev/{name}")))
 }
 
-/// Mounts a filesystem that has no device.
-fn mount(kind: &str, target: &str, options: &std::ffi::CStr) -> io::Result<()> {
-    fs::create_dir_all(target).context(target)?;
-    rustix::mount::mount(kind, target, kind, MountFlags::NOSUID, options).context(format!("mount {target}"))
-}
-
-/// The host names the modules so that their order is that of their dependencies.
+/// Loads the modules in name order. The host names them so that dependencies come first.
 fn load_modules(directory: &Path) -> io::Result<()> {
     let mut modules =
         fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     modules.sort();
     for module in modules {
         match rustix::system::finit_module(File::open(&module)?, c"", 0) {
-            // An accelerated variant that this CPU cannot run.
+            // The module is an accelerated variant that this CPU cannot run.
             Err(rustix::io::Errno::NODEV) => {}
             outcome => outcome.context(module.display())?,
         }
-        // The initial filesystem is memory.
+        // The initramfs is in memory, so deleting the file frees that memory.
         fs::remove_file(module)?;
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! The whole root as an OCI layer. It runs in a VM in which nothing else has.
+//! Exports the root filesystem as an OCI layer. This runs in a VM in which no other process has run.
 
 use std::fs::Metadata;
 use std::io;
@@ -9,42 +9,38 @@ use aenv_guest_protocol::archive::{self, Output};
 use axum::body::Body;
 use tar::{Builder, Header};
 
-use crate::boot::KERNELS_TREES;
+use crate::boot::KERNEL_MOUNTS;
 use crate::rpc::Unary;
-use crate::{docker, files, modules};
+use crate::{docker, modules, xattr};
 
-/// These are the sandbox's own, and any runtime provides its own.
+/// Every container runtime writes its own copies of these.
 const LEFT_OUT: [&str; 2] = ["/etc/hostname", "/etc/resolv.conf"];
 
 pub(crate) async fn root(_: Unary<()>) -> Body {
-    Body::from_stream(archive::stream_with(vec![("/".into(), ".".into())], complete))
+    Body::from_stream(archive::stream_with(vec![("/".into(), ".".into())], add_extras))
 }
 
 pub(crate) fn is_left_out(path: &Path, file: &Metadata) -> bool {
     LEFT_OUT.map(Path::new).contains(&path) || file.file_type().is_socket() || modules::is_link(path)
 }
 
-/// These are kept as empty directories.
+/// Whether `path` is a mount point, which is exported as an empty directory.
 pub(crate) fn is_mounted(path: &Path) -> bool {
-    KERNELS_TREES.map(Path::new).contains(&path) || docker::is_data(path)
+    KERNEL_MOUNTS.map(Path::new).contains(&path) || docker::is_data(path)
 }
 
-/// Adds what a plain copy leaves out: attributes, devices and pipes.
-pub(crate) fn complete(builder: &mut Builder<Output>, path: &Path, name: &Path) -> io::Result<bool> {
+/// Adds what a plain copy leaves out: extended attributes, devices and pipes. Returns whether to pack `path` too.
+pub(crate) fn add_extras(builder: &mut Builder<Output>, path: &Path, name: &Path) -> io::Result<bool> {
     let file = path.symlink_metadata()?;
     let kind = file.file_type();
     if is_left_out(path, &file) {
         return Ok(false);
     }
     if !kind.is_symlink() {
-        let xattrs = files::own_xattrs(path);
-        let keys: Vec<_> = xattrs
-            .iter()
-            .map(|(name, _)| format!("SCHILY.xattr.{}", String::from_utf8_lossy(name)))
-            .collect();
-        builder.append_pax_extensions(
-            keys.iter().zip(&xattrs).map(|(key, (_, value))| (key.as_str(), &value[..])),
-        )?;
+        let xattrs = xattr::without_overlay(path);
+        let key = |name: &[u8]| format!("SCHILY.xattr.{}", String::from_utf8_lossy(name));
+        let records: Vec<_> = xattrs.iter().map(|(name, value)| (key(name), value)).collect();
+        builder.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), &value[..])))?;
     }
     if !is_mounted(path) && (kind.is_file() || kind.is_dir() || kind.is_symlink()) {
         return Ok(true);

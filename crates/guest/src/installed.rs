@@ -1,4 +1,4 @@
-//! Does for an image's programs what booting would, whether they are there at the start or are installed later.
+//! Sets up Docker and `modprobe` as booting would, whether the image has them or they are installed later.
 
 use std::fs::File;
 use std::io;
@@ -15,7 +15,7 @@ use crate::journal::Journal;
 use crate::{docker, modules};
 
 const PROGRAMS: [&str; 4] = ["/usr/local/bin", "/usr/sbin", "/usr/bin", "/bin"];
-/// A package adds its group, in /etc, after its programs.
+/// The file names to watch for. `group` is here because a package adds its group to /etc after its programs.
 const OF_INTEREST: [&str; 4] = ["containerd", "dockerd", "kmod", "group"];
 
 pub(crate) struct Installed {
@@ -33,16 +33,16 @@ impl Installed {
         Self { disk, identity, journal, has_services, has_engine_data: false, has_engine_socket: false }
     }
 
-    /// What is there now has been seen to when this returns.
-    pub(crate) fn attend(mut self) -> io::Result<()> {
+    /// Sets up what is installed now, and then watches for more in the background.
+    pub(crate) fn start(mut self) -> io::Result<()> {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
         // SAFETY: the descriptor is owned, so it stays open and the same.
         let inotify = unsafe { AsyncFd::register(inotify) }?;
         for directory in PROGRAMS.into_iter().chain(["/etc"]) {
-            // An image need not have it.
+            // The image may not have this directory.
             let _ = inotify::add_watch(&inotify, directory, WatchFlags::CREATE | WatchFlags::MOVED_TO);
         }
-        self.look();
+        self.set_up();
         tokio::spawn(self.watch(inotify));
         Ok(())
     }
@@ -52,26 +52,26 @@ impl Installed {
             tokio::select! {
                 ready = inotify.readable() => {
                     ready?.clear_ready();
-                    if !has_news(inotify.get_ref()) {
+                    if !has_relevant_change(inotify.get_ref()) {
                         continue;
                     }
                 }
-                // A build's memory has become a sandbox's.
+                // This happens when a sandbox is restored from memory that was captured in a build.
                 _ = self.identity.wait_for(|identity| identity.has_services), if !self.has_services => {
                     self.has_services = true;
                 }
             }
-            // The disk may be frozen by now, and only this thread can thaw it.
-            let look = move || {
-                self.look();
+            // The disk may be frozen by now, so this thread, which has to thaw it, must not write to it.
+            let set_up = move || {
+                self.set_up();
                 self
             };
-            self = tokio::task::spawn_blocking(look).await?;
+            self = tokio::task::spawn_blocking(set_up).await?;
         }
     }
 
-    fn look(&mut self) {
-        if let Err(error) = self.provide_for_docker() {
+    fn set_up(&mut self) {
+        if let Err(error) = self.set_up_docker() {
             self.journal.warn(&format!("Docker will not work: {error}"));
         }
         if self.has_services
@@ -82,7 +82,7 @@ impl Installed {
         }
     }
 
-    fn provide_for_docker(&mut self) -> io::Result<()> {
+    fn set_up_docker(&mut self) -> io::Result<()> {
         let dockerd = find("dockerd");
         if !self.has_engine_data && (dockerd.is_some() || find("containerd").is_some()) {
             self.has_engine_data = true;
@@ -93,7 +93,7 @@ impl Installed {
             docker::listen(dockerd, self.journal.clone())?;
             self.has_engine_socket = true;
         }
-        docker::admit_group()
+        docker::grant_to_docker_group()
     }
 }
 
@@ -101,14 +101,14 @@ fn find(program: &str) -> Option<PathBuf> {
     PROGRAMS.iter().map(|directory| Path::new(directory).join(program)).find(|path| path.exists())
 }
 
-/// Empties the kernel's queue.
-fn has_news(inotify: &OwnedFd) -> bool {
-    let (mut buffer, mut has_news) = ([MaybeUninit::uninit(); 4096], false);
+/// Drains the inotify queue, and returns whether any event was about a file of interest.
+fn has_relevant_change(inotify: &OwnedFd) -> bool {
+    let (mut buffer, mut has_relevant_change) = ([MaybeUninit::uninit(); 4096], false);
     let mut reader = inotify::Reader::new(inotify, &mut buffer);
     while let Ok(change) = reader.next() {
-        // One with no name says that some were lost.
+        // An event with no name means that the queue overflowed.
         let name = change.file_name().map(|name| name.to_string_lossy());
-        has_news |= name.is_none_or(|name| OF_INTEREST.contains(&&*name));
+        has_relevant_change |= name.is_none_or(|name| OF_INTEREST.contains(&&*name));
     }
-    has_news
+    has_relevant_change
 }

@@ -1,20 +1,21 @@
-//! The latest things that happened in the guest, for the sandbox's log.
+//! A bounded log of events in the guest, which the host shows in the sandbox's log.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use aenv_guest_protocol::control::Remark;
+use aenv_sync::lock;
 
-use crate::{lock, since_epoch};
+use crate::os::since_epoch;
 
-const MAX_REMARKS: usize = 500;
+const MAX_ENTRIES: usize = 500;
 const MAX_MESSAGE: usize = 200;
 
 #[derive(Clone, Default)]
 pub(crate) struct Journal(Arc<Mutex<VecDeque<Remark>>>);
 
 impl Journal {
-    pub(crate) fn note(&self, message: &str) {
+    pub(crate) fn info(&self, message: &str) {
         self.add(message, false);
     }
 
@@ -22,16 +23,16 @@ impl Journal {
         self.add(message, true);
     }
 
-    pub(crate) fn remarks(&self) -> VecDeque<Remark> {
+    pub(crate) fn entries(&self) -> VecDeque<Remark> {
         lock(&self.0).clone()
     }
 
     fn add(&self, message: &str, is_warning: bool) {
-        let mut remarks = lock(&self.0);
-        if remarks.len() == MAX_REMARKS {
-            remarks.pop_front();
+        let mut entries = lock(&self.0);
+        if entries.len() == MAX_ENTRIES {
+            entries.pop_front();
         }
         let message = message[..message.floor_char_boundary(MAX_MESSAGE)].into();
-        remarks.push_back(Remark { at: since_epoch(), is_warning, message });
+        entries.push_back(Remark { at: since_epoch(), is_warning, message });
     }
 }

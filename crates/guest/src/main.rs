@@ -7,14 +7,20 @@ mod activity;
 mod additions;
 mod boot;
 mod build;
+mod caller;
+mod control;
 mod disk;
 mod docker;
+mod error;
 mod export;
 mod files;
+mod inspect;
 mod installed;
 mod journal;
+mod listener;
 mod modules;
 mod names;
+mod os;
 mod overlay;
 mod process;
 mod reclaim;
@@ -22,15 +28,15 @@ mod root;
 mod rpc;
 mod server;
 mod sudo;
-mod survey;
 mod tunnel;
 mod usage;
 mod wake;
+mod xattr;
 
 use std::io;
 
 fn main() -> io::Result<()> {
-    // First, because that copy is set-user-ID, and must do nothing else whatever it is called.
+    // This check comes first because the `sudo` copy is set-user-ID, and must do nothing else under any name.
     if sudo::is_called() {
         sudo::main();
     }
@@ -43,34 +49,6 @@ fn main() -> io::Result<()> {
         ));
     }
     boot::prepare()?;
-    // One thread spawns and reaps, so no exit can be collected before its process is on record.
+    // A single thread both spawns and reaps, so a process cannot be reaped before it has been recorded.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(server::serve())
-}
-
-/// Says which step failed.
-trait Context<T> {
-    fn context(self, step: impl std::fmt::Display) -> io::Result<T>;
-}
-
-impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
-    fn context(self, step: impl std::fmt::Display) -> io::Result<T> {
-        self.map_err(Into::into).map_err(|error| io::Error::new(error.kind(), format!("{step}: {error}")))
-    }
-}
-
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().expect("a panic aborts, so no lock is poisoned")
-}
-
-/// For what no path leads to from the sandbox's root.
-fn path_of(descriptor: &impl std::os::fd::AsRawFd) -> std::path::PathBuf {
-    format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
-}
-
-fn shell() -> &'static str {
-    if std::path::Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" }
-}
-
-fn since_epoch() -> std::time::Duration {
-    std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

@@ -8,12 +8,13 @@ use std::{env, io};
 use rustix::fs::{CWD, FileType, Mode};
 use rustix::io::Errno;
 
-use crate::Context;
+use crate::error::Context;
+use crate::os::children;
 
 /// Where the host's layer is mounted. Nothing under /dev is part of the image.
 pub(crate) const TREE: &str = "/dev/.modules";
 const LOADER: &str = "/proc/1/exe";
-/// Opening one loads its module, which would otherwise make it only then. The numbers are minors of `misc`.
+/// Opening one of these loads its module, so the node must exist first. Each has its `misc` minor and its mode.
 const DEVICES: [(&str, u32, u32); 3] =
     [("/dev/fuse", 229, 0o666), ("/dev/net/tun", 200, 0o666), ("/dev/loop-control", 237, 0o660)];
 
@@ -33,7 +34,7 @@ pub(crate) fn load_on_demand() -> io::Result<()> {
     fs::write("/proc/sys/kernel/modprobe", LOADER).context("name the module loader")
 }
 
-/// For the image's own `modprobe`, which looks nowhere else.
+/// Links the modules into `/lib/modules`, the only place where the image's own `modprobe` looks.
 pub(crate) fn link() -> io::Result<()> {
     let link = Path::new("/lib/modules").join(&*rustix::system::uname().release().to_string_lossy());
     if link.symlink_metadata().is_ok() || !Path::new(TREE).exists() {
@@ -46,8 +47,8 @@ pub(crate) fn link() -> io::Result<()> {
 pub(crate) fn is_link(path: &Path) -> bool {
     let leads_here = |path: &Path| path.read_link().is_ok_and(|target| target == Path::new(TREE));
     let holds_only_links = || {
-        let mut entries = fs::read_dir(path).into_iter().flatten().flatten().peekable();
-        entries.peek().is_some() && entries.all(|entry| leads_here(&entry.path()))
+        let mut entries = children(path).peekable();
+        entries.peek().is_some() && entries.all(|entry| leads_here(&entry))
     };
     if path.ends_with("lib/modules") {
         return holds_only_links();
@@ -59,7 +60,7 @@ pub(crate) fn is_called() -> bool {
     env::args_os().next().is_some_and(|name| name == LOADER)
 }
 
-/// The kernel's arguments are `-q -- NAME`. It gives no streams, so a failure goes to its log.
+/// The kernel runs this with `-q -- NAME` and no standard streams, so a failure goes to the kernel's log.
 pub(crate) fn main() -> io::Result<()> {
     let name = env::args_os().next_back().unwrap_or_default().to_string_lossy().into_owned();
     load(&name).inspect_err(|error| _ = fs::write("/dev/kmsg", format!("cannot load {name}: {error}\n")))
@@ -72,7 +73,7 @@ fn load(name: &str) -> io::Result<()> {
     for file in files_for(name, &read("modules.dep")?, &read("modules.alias")?) {
         let flags = if file.ends_with(".ko") { 0 } else { COMPRESSED };
         match rustix::system::finit_module(File::open(Path::new(TREE).join(file))?, c"", flags) {
-            // The second is an accelerated variant that this CPU cannot run.
+            // ENODEV comes from an accelerated variant that this CPU cannot run.
             Err(Errno::EXIST | Errno::NODEV) => {}
             outcome => outcome.context(file)?,
         }
@@ -80,7 +81,7 @@ fn load(name: &str) -> io::Result<()> {
     Ok(())
 }
 
-/// The files of the modules that `name` or its aliases stand for, each after those that it needs.
+/// The module files that `name` or its aliases stand for, with dependencies first.
 fn files_for<'a>(name: &str, dependencies: &'a str, aliases: &str) -> Vec<&'a str> {
     let aliases = aliases.lines().filter_map(|line| line.strip_prefix("alias ")?.split_once(' '));
     let meant = aliases.filter(|(pattern, _)| matches(pattern, name)).map(|(_, module)| module);
@@ -94,7 +95,7 @@ fn files_for<'a>(name: &str, dependencies: &'a str, aliases: &str) -> Vec<&'a st
     wanted.flat_map(|(file, needs)| needs.split_whitespace().rev().chain([file])).collect()
 }
 
-/// `*` stands for any text, and `-` and `_` are one. Only hardware's aliases use other wildcards.
+/// `*` matches any text, and `-` equals `_`. Only hardware aliases use other wildcards.
 fn matches(pattern: &str, name: &str) -> bool {
     fn rest_matches(pattern: &[u8], name: &[u8]) -> bool {
         match (pattern, name) {

@@ -1,4 +1,4 @@
-//! Making overlays.
+//! Creates and mounts overlay filesystems.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -8,9 +8,14 @@ use std::{fs, io};
 use rustix::fs::{CWD, XattrFlags};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
 
-use crate::{Context, files};
+use crate::error::Context;
+use crate::xattr;
 
-/// Of `lowers`, lowest first, and not yet attached. With an upper directory and a work directory, it can be written.
+pub(crate) const DISK: &str = "/disk";
+pub(crate) const UPPER: &str = "/disk/upper";
+pub(crate) const EMPTY: &str = "/empty";
+
+/// Creates a detached overlay of `lowers`, lowest first. `writable` gives its upper and work directories.
 pub(crate) fn make(lowers: &[String], writable: Option<(&str, &str)>) -> io::Result<OwnedFd> {
     let overlay = mount::fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)?;
     let layers = lowers.iter().rev().map(|lower| ("lowerdir+", lower.as_str()));
@@ -31,8 +36,8 @@ pub(crate) fn attach(tree: &OwnedFd, place: &str) -> io::Result<()> {
     Ok(mount::move_mount(tree, "", CWD, place, flags)?)
 }
 
-/// Says whether `upper` was missing. An overlay's root has its attributes, so a new one gets those of `model`.
-pub(crate) fn provide_upper(upper: &str, model: &str) -> io::Result<bool> {
+/// Creates `upper` with the attributes of `model`, which the overlay's root then shows. Returns whether it is new.
+pub(crate) fn ensure_upper(upper: &str, model: &str) -> io::Result<bool> {
     let is_missing = !Path::new(upper).exists();
     if is_missing {
         fs::create_dir(upper)?;
@@ -45,7 +50,7 @@ pub(crate) fn copy_attributes(from: &Path, to: &Path) -> io::Result<()> {
     let metadata = from.metadata()?;
     std::os::unix::fs::chown(to, Some(metadata.uid()), Some(metadata.gid()))?;
     fs::set_permissions(to, metadata.permissions())?;
-    for (name, value) in files::own_xattrs(from) {
+    for (name, value) in xattr::without_overlay(from) {
         rustix::fs::setxattr(to, name, &value, XattrFlags::empty())?;
     }
     Ok(())

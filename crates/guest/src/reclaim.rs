@@ -1,33 +1,33 @@
-//! Giving the host back what the guest does not use.
+//! Returns memory that the guest does not use to the host.
 //!
-//! The balloon reports free pages by itself. But a guest fills free memory with its page cache and never empties that,
-//! so DAMON drops what has gone cold.
+//! The balloon reports free pages by itself. But a guest fills free memory with page cache and never empties it, so the
+//! kernel's DAMON is set to drop the pages that have gone cold.
 
 use std::path::Path;
 use std::{fs, io};
 
-use crate::Context;
-use crate::usage::field;
+use crate::error::Context;
+use crate::os::field;
 
 const BALLOON: &str = "/sys/bus/virtio/drivers/virtio_balloon";
-/// In KiB, of page cache that no process maps.
-const WORTH_SWEEPING: u64 = 4 << 10;
+/// DAMON runs only if there is more page cache than this that no process maps.
+const MIN_RECLAIMABLE_KIB: u64 = 4 << 10;
 
 const SETTINGS: [(&str, &str, &str); 10] = [
-    // Blocks of 32 KiB. Those of the usual 2 MiB are rare among what was once the page cache.
+    // Report free blocks of 32 KiB. The default, 2 MiB, is rare in memory that once held page cache.
     ("page_reporting", "page_reporting_order", "3"),
-    // By default it does nothing while half of memory is free, which is when there is most to give back.
+    // By default DAMON does nothing while half of memory is free, which is when there is most to give back.
     ("damon_reclaim", "wmarks_high", "1000"),
     ("damon_reclaim", "wmarks_mid", "1000"),
     ("damon_reclaim", "wmarks_low", "0"),
-    // In microseconds. Each sample wakes an idle guest.
+    // The intervals are in microseconds. They are long, because each sample wakes an idle guest.
     ("damon_reclaim", "sample_interval", "1000000"),
     ("damon_reclaim", "aggr_interval", "5000000"),
-    // A page goes when two sweeps, this far apart, find it unused.
+    // A page is dropped when two sweeps, this far apart, find it unused.
     ("damon_reclaim", "min_age", "20000000"),
     // There is no swap.
     ("damon_reclaim", "skip_anon", "Y"),
-    // A sweep that is cut short spends its time on free memory, and never reaches the cache.
+    // No quotas: a sweep that is cut short spends its time on free memory, and never reaches the cache.
     ("damon_reclaim", "quota_ms", "0"),
     ("damon_reclaim", "quota_sz", "0"),
 ];
@@ -38,13 +38,13 @@ pub(crate) fn configure() -> io::Result<()> {
 
 /// A sweep visits every page of memory, so DAMON runs only while it has something to find.
 #[derive(Default)]
-pub(crate) struct Sweeper {
+pub(crate) struct Reclaimer {
     is_on: bool,
 }
 
-impl Sweeper {
+impl Reclaimer {
     pub(crate) fn adjust(&mut self, meminfo: &str) -> io::Result<()> {
-        let is_wanted = is_worth_sweeping(meminfo);
+        let is_wanted = is_worth_reclaiming(meminfo);
         if std::mem::replace(&mut self.is_on, is_wanted) == is_wanted {
             return Ok(());
         }
@@ -52,14 +52,14 @@ impl Sweeper {
     }
 }
 
-fn is_worth_sweeping(meminfo: &str) -> bool {
+fn is_worth_reclaiming(meminfo: &str) -> bool {
     let cached = field(meminfo, "Active(file):") + field(meminfo, "Inactive(file):");
-    // What is mapped may be shared memory, which is not in that sum.
+    // `Mapped` includes shared memory, which `cached` does not.
     let mapped = field(meminfo, "Mapped:").saturating_sub(field(meminfo, "Shmem:"));
-    cached > mapped + WORTH_SWEEPING
+    cached > mapped + MIN_RECLAIMABLE_KIB
 }
 
-/// Without a balloon nothing could be returned. A kernel that lacks a setting does without it.
+/// Sets a module's parameter, unless the kernel lacks it or there is no balloon to return memory through.
 fn set(module: &str, name: &str, value: &str) -> io::Result<()> {
     let file = Path::new("/sys/module").join(module).join("parameters").join(name);
     if Path::new(BALLOON).exists() && file.exists() { fs::write(file, value).context(name) } else { Ok(()) }
@@ -72,7 +72,7 @@ mod tests {
     #[test]
     fn only_a_cache_that_could_be_dropped_is_swept() {
         let is_swept = |cached: u64, mapped: u64, shared: u64| {
-            is_worth_sweeping(&format!(
+            is_worth_reclaiming(&format!(
                 "Active(file): 1000 kB\nInactive(file): {cached} kB\nMapped: {mapped} kB\nShmem: {shared} kB\n"
             ))
         };

@@ -1,4 +1,4 @@
-//! Turns a blank into a sandbox: stacks the image's layers and the disk, and makes that the root.
+//! Turns a restored base snapshot into a sandbox: stacks the image's layers and the disk, and makes that the root.
 
 use std::fs::{self, File};
 use std::io;
@@ -8,13 +8,12 @@ use aenv_guest_protocol::control::{Mount, Partition};
 use rustix::mount::{self as sys, MountFlags};
 
 use crate::additions::Stacked;
-use crate::boot::KERNELS_TREES;
-use crate::survey::Upper;
-use crate::{Context, modules, overlay};
+use crate::boot::KERNEL_MOUNTS;
+use crate::disk::Upper;
+use crate::error::Context;
+use crate::overlay::{self, DISK, EMPTY, UPPER};
+use crate::{modules, os};
 
-pub(crate) const DISK: &str = "/disk";
-pub(crate) const UPPER: &str = "/disk/upper";
-pub(crate) const EMPTY: &str = "/empty";
 const WORK: &str = "/disk/work";
 const NEW_ROOT: &str = "/sysroot";
 
@@ -34,7 +33,7 @@ pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
         let kind = layer.filesystem.as_deref().unwrap_or("erofs");
         // A journal cannot be replayed on a read-only drive.
         let options = if kind == "ext4" { c"noload" } else { c"" };
-        mount_drive(&format!("{image}{number}"), target, kind, MountFlags::RDONLY, options)
+        os::mount(&format!("{image}{number}"), target, kind, MountFlags::RDONLY, options)
     };
     let (mut lowers, mut additions) = (Vec::new(), Vec::new());
     for (number, layer) in (1..).zip(&request.layers) {
@@ -48,11 +47,11 @@ pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
         lowers.push(EMPTY.into());
     }
     // Unwritten sectors read as zeros already, and background work would only grow snapshots.
-    mount_drive(&disk, DISK, "ext4", MountFlags::empty(), c"noinit_itable,no_prefetch_block_bitmaps")?;
+    os::mount(&disk, DISK, "ext4", MountFlags::empty(), c"noinit_itable,no_prefetch_block_bitmaps")?;
     let (disk, mut stacked, mut model) =
         (File::open(DISK)?, Stacked::default(), lowers[lowers.len() - 1].clone());
     additions.into_iter().try_for_each(|addition| stacked.add(addition, &mut lowers, &mut model))?;
-    let is_new = overlay::provide_upper(UPPER, &model)?;
+    let is_new = overlay::ensure_upper(UPPER, &model)?;
     overlay::attach(&overlay::make(&lowers, Some((UPPER, WORK)))?, NEW_ROOT)?;
     switch_root()?;
 
@@ -70,11 +69,8 @@ fn find_drive(read_only: bool) -> io::Result<String> {
     let is_it = |name: &&str| {
         fs::read(format!("/sys/block/{name}/ro")).is_ok_and(|flag| flag.starts_with(b"1") == read_only)
     };
-    ["vda", "vdb"]
-        .into_iter()
-        .find(is_it)
-        .map(|name| format!("/dev/{name}"))
-        .ok_or_else(|| io::Error::other("a drive is missing"))
+    let name = ["vda", "vdb"].into_iter().find(is_it);
+    name.map(|name| format!("/dev/{name}")).ok_or_else(|| io::Error::other("a drive is missing"))
 }
 
 fn add_partition(drive: &File, number: i32, place: &Partition) -> io::Result<()> {
@@ -91,29 +87,15 @@ fn add_partition(drive: &File, number: i32, place: &Partition) -> io::Result<()>
     let argument =
         Argument(ADD_PARTITION, 0, size_of::<Extent>().try_into().map_err(io::Error::other)?, &extent);
     // SAFETY: both structures have the layout that BLKPG reads, and outlive the call.
-    match unsafe { libc::ioctl(drive.as_raw_fd(), BLKPG, &raw const argument) } {
-        -1 => Err(io::Error::last_os_error()),
-        _ => Ok(()),
-    }
-}
-
-fn mount_drive(
-    device: &str,
-    target: &str,
-    kind: &str,
-    flags: MountFlags,
-    options: &std::ffi::CStr,
-) -> io::Result<()> {
-    fs::create_dir_all(target)?;
-    sys::mount(device, target, kind, flags, options).context(format!("mount {device} as {kind}"))
+    os::check(unsafe { libc::ioctl(drive.as_raw_fd(), BLKPG, &raw const argument) })
 }
 
 fn switch_root() -> io::Result<()> {
-    let trees = KERNELS_TREES.map(File::open);
+    let trees = KERNEL_MOUNTS.map(File::open);
     std::env::set_current_dir(NEW_ROOT)?;
     sys::mount_move(".", "/").context("move the root")?;
     std::os::unix::fs::chroot(".")?;
-    // Only now, because the image may have links in their places.
-    let mut trees = trees.into_iter().zip(KERNELS_TREES);
+    // The mounts move after the `chroot`, because the image may have symlinks at their paths.
+    let mut trees = trees.into_iter().zip(KERNEL_MOUNTS);
     trees.try_for_each(|(tree, place)| overlay::attach(&tree?.into(), place).context(format!("move {place}")))
 }

@@ -11,7 +11,8 @@ use axum::extract::{FromRequest, Request};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -141,4 +142,25 @@ pub(crate) fn keepalive_interval(headers: &HeaderMap) -> Duration {
 
 pub(crate) fn number(headers: &HeaderMap, name: &str) -> Option<u64> {
     headers.get(name)?.to_str().ok()?.parse().ok().filter(|number| *number > 0)
+}
+
+/// Runs `work` on a request's body, and drains the body even if `work` fails, so that the client gets the error.
+pub(crate) async fn consume<F: Future>(
+    body: Body,
+    work: impl FnOnce(BoxStream<'static, io::Result<Bytes>>) -> F,
+) -> F::Output {
+    let mut body = body.into_data_stream();
+    let (sender, chunks) = tokio::sync::mpsc::channel(1);
+    let receive = async move {
+        while let Some(chunk) = body.next().await {
+            let _ = sender.send(chunk.map(Some).map_err(io::Error::other)).await;
+        }
+        let _ = sender.send(Ok(None)).await;
+    };
+    // If the connection breaks, this future is dropped while a thread may still read. It must get an error, not EOF.
+    let chunks = futures_util::stream::try_unfold(chunks, async |mut chunks| {
+        let broken = || Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the upload broke off"));
+        io::Result::Ok(chunks.recv().await.unwrap_or_else(broken)?.map(|chunk| (chunk, chunks)))
+    });
+    tokio::join!(receive, work(chunks.fuse().boxed())).1
 }

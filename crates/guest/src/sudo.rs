@@ -1,6 +1,6 @@
 //! `sudo`, for an image that has none: E2B's users count on it, and a build may have no package to install.
 //!
-//! It is a set-user-ID copy of this program, which the real one's package replaces. Both read the same grants.
+//! It is a set-user-ID copy of this program. Installing the real sudo replaces it, and both read `/etc/sudoers.d`.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -14,8 +14,9 @@ use std::{env, io};
 use aenv_guest_protocol::DEFAULT_PATH;
 use rustix::process::{Gid, geteuid, getgid, getuid};
 
-use crate::Context;
 use crate::account::Accounts;
+use crate::error::Context;
+use crate::os;
 
 const PROGRAM: &str = "/usr/bin/sudo";
 const GRANTS: &str = "/etc/sudoers.d";
@@ -33,7 +34,7 @@ pub(crate) fn allow(name: &str) -> io::Result<()> {
     fs::set_permissions(PROGRAM, Permissions::from_mode(0o4755))
 }
 
-/// The real one skips a file with a dot in its name.
+/// The real sudo ignores a file with a dot in its name.
 fn grant_file(name: &str) -> PathBuf {
     Path::new(GRANTS).join(format!("aenv-{}", name.replace('.', "+")))
 }
@@ -84,9 +85,8 @@ impl Request {
                     let (flags, user) =
                         letters.split_once('u').map_or((letters, None), |(a, b)| (a, Some(b)));
                     if !flags.chars().all(|flag| "EHSiknsv".contains(flag)) {
-                        return Err(io::Error::other(format!(
-                            "this small one lacks {text}: install the sudo package"
-                        )));
+                        let message = format!("this small one lacks {text}: install the sudo package");
+                        return Err(io::Error::other(message));
                     }
                     request.user = user.and_then(value).or(request.user);
                     request.keeps_all |= flags.contains('E');
@@ -109,17 +109,15 @@ impl Request {
     fn run(self) -> io::Result<Infallible> {
         let accounts = Accounts::load();
         let caller = accounts.user_name(getuid().as_raw());
-        if !getuid().is_root()
-            && !fs::read_to_string(grant_file(&caller)).is_ok_and(|text| text == grant(&caller))
-        {
-            return Err(io::Error::other(format!(
-                "{caller} may not use it: install the sudo package, and set that up"
-            )));
+        let is_granted = || fs::read_to_string(grant_file(&caller)).is_ok_and(|text| text == grant(&caller));
+        if !getuid().is_root() && !is_granted() {
+            let message = format!("{caller} may not use it: install the sudo package, and set that up");
+            return Err(io::Error::other(message));
         }
         let wanted = self.user.as_deref().unwrap_or("root").trim_start_matches('#');
         let account =
             accounts.find(wanted).ok_or_else(|| io::Error::other(format!("unknown user {wanted}")))?;
-        let shell = crate::shell();
+        let shell = os::shell();
         let mut argv = Vec::<OsString>::new();
         if self.is_login || self.wants_shell {
             argv.extend([shell].into_iter().chain(self.is_login.then_some("-l")).map(Into::into));
@@ -128,26 +126,23 @@ impl Request {
             );
         }
         argv.extend(self.command);
-        // With no command, it has only been asked whether it works.
+        // With no command, as in `sudo -v`, the caller only asks whether it may use sudo.
         let Some((program, arguments)) = argv.split_first() else { std::process::exit(0) };
 
         let is_kept = |name: &OsString| {
             KEPT.iter().any(|kept| name == kept) || self.kept.iter().any(|kept| name == &**kept)
         };
         let mut command = Command::new(program);
-        command
-            .args(arguments)
-            .env_clear()
-            .envs(env::vars_os().filter(|(name, _)| self.keeps_all || is_kept(name)));
+        command.args(arguments).env_clear();
+        command.envs(env::vars_os().filter(|(name, _)| self.keeps_all || is_kept(name)));
         command.env("PATH", DEFAULT_PATH).env("HOME", &account.home).env("SHELL", shell);
         command.env("USER", &account.name).env("LOGNAME", &account.name).env("SUDO_USER", caller);
         command.env("SUDO_UID", getuid().as_raw().to_string()).env("SUDO_GID", getgid().as_raw().to_string());
         if self.is_login && account.home.is_dir() {
             command.current_dir(&account.home);
         }
-        rustix::thread::set_thread_groups(
-            &account.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>(),
-        )?;
+        let groups: Vec<_> = account.groups.iter().copied().map(Gid::from_raw).collect();
+        rustix::thread::set_thread_groups(&groups)?;
         rustix::thread::set_thread_gid(Gid::from_raw(account.gid))?;
         rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(account.uid))?;
         Err(command.envs(self.set).exec()).context(program.display())

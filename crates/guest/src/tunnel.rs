@@ -1,4 +1,4 @@
-//! The host's way to services that listen only on loopback.
+//! Lets the host connect to services that listen only on the guest's loopback.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 

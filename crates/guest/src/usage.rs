@@ -5,17 +5,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_guest_protocol::control::Usage;
+use aenv_sync::lock;
 
 use crate::journal::Journal;
-use crate::reclaim::Sweeper;
-use crate::{lock, since_epoch};
+use crate::os::{field, read_text, since_epoch};
+use crate::reclaim::Reclaimer;
 
 const INTERVAL: Duration = Duration::from_secs(5);
-/// An hour's.
+/// One hour of samples.
 const MAX_SAMPLES: usize = 720;
 
 #[derive(Clone)]
-pub(crate) struct Meter {
+pub(crate) struct Sampler {
     state: Arc<Mutex<State>>,
     journal: Journal,
 }
@@ -23,9 +24,9 @@ pub(crate) struct Meter {
 #[derive(Default)]
 struct State {
     samples: VecDeque<Usage>,
-    /// At the latest sample.
+    /// The CPU ticks at the latest sample.
     ticks: Ticks,
-    memory_kills: u64,
+    oom_kills: u64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -34,23 +35,23 @@ struct Ticks {
     total: u64,
 }
 
-impl Meter {
+impl Sampler {
     pub(crate) fn new(journal: Journal) -> Self {
         Self { state: Arc::default(), journal }
     }
 
-    /// Needs the sandbox's root.
+    /// Takes samples for ever. The sandbox's root must be mounted first.
     pub(crate) async fn run(self) {
         lock(&self.state).ticks = ticks();
-        let mut sweeper = Sweeper::default();
+        let mut reclaimer = Reclaimer::default();
         loop {
             tokio::time::sleep(INTERVAL).await;
-            let memory = read("/proc/meminfo");
-            // Here, because a timer of its own would wake an idle guest once more.
-            if let Err(error) = sweeper.adjust(&memory) {
+            let memory = read_text("/proc/meminfo");
+            // Reclaim shares this timer, because a second one would wake an idle guest more often.
+            if let Err(error) = reclaimer.adjust(&memory) {
                 self.journal.warn(&format!("cold page cache may stay in memory: {error}"));
             }
-            self.report_memory_kills();
+            self.report_oom_kills();
             let (now, mut state) = (ticks(), lock(&self.state));
             if state.samples.len() == MAX_SAMPLES {
                 state.samples.pop_front();
@@ -60,16 +61,21 @@ impl Meter {
         }
     }
 
-    /// With one more, taken now.
+    /// Returns the stored samples, followed by one that is taken now.
     pub(crate) fn samples(&self) -> Vec<Usage> {
         let state = lock(&self.state);
-        state.samples.iter().copied().chain([sample(state.ticks, ticks(), &read("/proc/meminfo"))]).collect()
+        state
+            .samples
+            .iter()
+            .copied()
+            .chain([sample(state.ticks, ticks(), &read_text("/proc/meminfo"))])
+            .collect()
     }
 
-    /// To the process's owner such a kill looks like any other.
-    pub(crate) fn report_memory_kills(&self) {
-        let total = field(&read("/proc/vmstat"), "oom_kill");
-        let new = total.saturating_sub(std::mem::replace(&mut lock(&self.state).memory_kills, total));
+    /// Logs new kills by the OOM killer, which a client could not tell from any other SIGKILL.
+    pub(crate) fn report_oom_kills(&self) {
+        let total = field(&read_text("/proc/vmstat"), "oom_kill");
+        let new = total.saturating_sub(std::mem::replace(&mut lock(&self.state).oom_kills, total));
         if new > 0 {
             self.journal.warn(&format!("out of memory: the kernel killed {new} of the sandbox's processes"));
         }
@@ -96,19 +102,6 @@ fn sample(before: Ticks, now: Ticks, memory: &str) -> Usage {
 fn ticks() -> Ticks {
     // User, nice, system, idle, iowait, irq, softirq and steal. The rest are counted in these.
     let times: Vec<u64> =
-        read("/proc/stat").split_whitespace().skip(1).take(8).flat_map(str::parse).collect();
+        read_text("/proc/stat").split_whitespace().skip(1).take(8).flat_map(str::parse).collect();
     Ticks { idle: times.iter().skip(3).take(2).sum(), total: times.iter().sum() }
-}
-
-fn read(path: &str) -> String {
-    std::fs::read_to_string(path).unwrap_or_default()
-}
-
-/// The number after the word `name`.
-pub(crate) fn field(text: &str, name: &str) -> u64 {
-    text.split_whitespace()
-        .skip_while(|word| *word != name)
-        .nth(1)
-        .and_then(|number| number.parse().ok())
-        .unwrap_or(0)
 }

@@ -1,5 +1,4 @@
-//! A guest that has stood still has a stale clock, and a restored one has its siblings' random state and
-//! variables.
+//! Refreshes what goes stale in a paused or restored guest: the clock, the random state and the sandbox's variables.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -10,14 +9,16 @@ use std::time::Duration;
 
 use rustix::time::ClockId;
 
+use crate::os;
+
 pub(crate) fn set_clock(now: Duration) -> io::Result<()> {
     Ok(rustix::time::clock_settime(ClockId::Realtime, now.try_into().map_err(io::Error::other)?)?)
 }
 
-/// For processes that a template or a parent started. The form is that of `/proc/PID/environ`.
+/// Writes `/dev/environ`, in the format of `/proc/PID/environ`, for processes that a template or a parent started.
 pub(crate) fn publish_variables(env: &BTreeMap<String, String>) -> io::Result<()> {
     let entries: String = env.iter().flat_map(|(name, value)| [name, "=", value, "\0"]).collect();
-    // In place, so that it keeps the owner to whom root has given it.
+    // The file is rewritten in place, so that it keeps any owner that root has given it.
     let mut file =
         File::options().write(true).create(true).truncate(true).mode(0o600).open("/dev/environ")?;
     file.write_all(entries.as_bytes())
@@ -46,9 +47,7 @@ impl Randomness {
         let credit = Credit { bits: 256, length: 32, bytes: entropy };
         for request in [RNDADDENTROPY, RNDRESEEDCRNG] {
             // SAFETY: the first request reads a `rand_pool_info` of the stated length; the second reads nothing.
-            if unsafe { libc::ioctl(self.0.as_raw_fd(), request, &raw const credit) } == -1 {
-                return Err(io::Error::last_os_error());
-            }
+            os::check(unsafe { libc::ioctl(self.0.as_raw_fd(), request, &raw const credit) })?;
         }
         Ok(())
     }

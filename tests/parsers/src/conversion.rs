@@ -123,7 +123,7 @@ fn follow(script: &[u8]) -> (Vec<Vec<u8>>, Option<Node>) {
     (layers.into_iter().map(|layer| layer.into_inner().unwrap()).collect(), model)
 }
 
-/// Few names, so that entries meet.
+/// Paths are made of few names, so that entries often collide.
 fn path(code: u8) -> Vec<&'static str> {
     (0..=code % 3).map(|depth| ["a", "b", "c"][usize::from(code / 3 / 3u8.pow(depth.into()) % 3)]).collect()
 }

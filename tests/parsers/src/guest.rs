@@ -51,12 +51,12 @@ fn archive(tar: &[u8]) -> bool {
     let parent = scratch.path().join("d/".repeat(DEPTH));
     let (root, neighbour) = (parent.join("root"), parent.join("neighbour"));
     fs::create_dir_all(&parent).and_then(|()| fs::write(&neighbour, "whole")).unwrap();
-    let before = survey(scratch.path());
+    let before = list_tree(scratch.path());
 
-    let outcome = memory::within(MIB, || Unpacker::wary(root.clone()).unpack(tar));
+    let outcome = memory::within(MIB, || Unpacker::untrusted(root.clone()).unpack(tar));
 
     let (inside, outside): (BTreeMap<_, _>, _) =
-        survey(scratch.path()).into_iter().partition(|(path, _)| path.starts_with(&root));
+        list_tree(scratch.path()).into_iter().partition(|(path, _)| path.starts_with(&root));
     assert_eq!(outside, before, "something outside the root changed");
     assert!(neighbour.metadata().unwrap().nlink() == 1 && !root.is_symlink());
     for (path, (mode, _)) in &inside {
@@ -94,8 +94,8 @@ fn names(tar: &[u8]) -> Option<BTreeMap<PathBuf, Option<Vec<u8>>>> {
     Some(named)
 }
 
-/// The mode and content of all below `directory`. It opens each up, for a user who is not root.
-fn survey(directory: &Path) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
+/// The mode and content of everything below `directory`. Each is made readable first, in case this is not root.
+fn list_tree(directory: &Path) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
     let mut found = BTreeMap::new();
     for entry in fs::read_dir(directory).unwrap() {
         let path = entry.unwrap().path();
@@ -104,7 +104,7 @@ fn survey(directory: &Path) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
             fs::set_permissions(&path, Permissions::from_mode(file.mode() | 0o700)).unwrap();
         }
         if file.is_dir() {
-            found.extend(survey(&path));
+            found.extend(list_tree(&path));
         }
         let content = if file.is_file() { fs::read(&path).unwrap() } else { Vec::new() };
         found.insert(path, (file.mode(), content));
@@ -122,7 +122,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         r#"{"event":{"end":{"exitCode":-1,"status":"signal: killed","error":"signal: killed"}}}"#,
     ];
     let wake = format!(
-        r#"{{"now":{{"secs":1,"nanos":2}},"entropy":{:?},"identity":{{"env":{{"A":"1"}},"user":"u:g"}}}}"#,
+        r#"{{"now":{{"secs":1,"nanos":2}},"entropy":{:?},"identity":{{"env":{{"A":"1"}},"user":"u:g","has_services":true}}}}"#,
         [7; 32]
     );
     let requests = [

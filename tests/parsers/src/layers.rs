@@ -14,7 +14,7 @@ const SECTOR_LENGTH: usize = 512;
 const BELOW: u8 = 0xBE;
 const SECTORS_BELOW: u64 = 32;
 
-/// A far blob works through the ranges that it is told of, so they must lie within it.
+/// A remote blob fetches the ranges that it is given, so they must lie within it.
 struct Blob(Vec<u8>);
 
 impl Blob {

@@ -3,7 +3,7 @@
 //! Each family has `check`, which panics on a fault and says whether the parser accepted the input, and `seeds`, which
 //! are all accepted. An input's first byte chooses how the rest is used.
 
-// A panic is how a check reports.
+// A check reports a fault by panicking.
 #![allow(clippy::unwrap_used)]
 
 pub mod conversion;
@@ -42,7 +42,7 @@ fn index(number: u64) -> usize {
     number.try_into().unwrap()
 }
 
-/// What is read from `json` can be passed on, and then reads the same.
+/// Checks that whatever parses from `json` can be serialised again, and then parses to the same value.
 fn round_trip<T: Serialize + DeserializeOwned>(json: &[u8]) -> Option<T> {
     let read: T = memory::within(4096 + 64 * json.len(), || serde_json::from_slice(json)).ok()?;
     let written = serde_json::to_string(&read).unwrap();

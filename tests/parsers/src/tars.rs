@@ -30,7 +30,7 @@ pub(crate) fn pax(records: &[&str]) -> String {
     records.iter().map(|record| format!("{:03} {record}\n", record.len() + 5)).collect()
 }
 
-/// Puts right the checksum of whatever looks like a header, so that a change gets past it.
+/// Corrects the checksum of whatever looks like a header, so that a mutation reaches the code behind that check.
 pub(crate) fn mended(tar: &[u8]) -> Vec<u8> {
     let mut tar = tar.to_vec();
     for block in tar.chunks_exact_mut(512).filter(|block| block[257..].starts_with(b"ustar")) {
@@ -46,7 +46,7 @@ pub(crate) fn gzip(plain: &[u8]) -> Vec<u8> {
     encoder.write_all(plain).and_then(|()| encoder.finish()).unwrap()
 }
 
-/// Whether it holds too much to be worth the time. A large layer is no fault.
+/// Whether the input is too large to be worth checking. Being large is not a fault.
 pub(crate) fn is_large(blob: &[u8]) -> bool {
     const LARGEST: u64 = 256 << 10;
     let mut plain = aenv_image::decompress(blob).unwrap().take(LARGEST);

@@ -16,7 +16,7 @@ pub fn check(input: &[u8]) -> bool {
         assert!(line.contains(['$', '\\', '"', '\'']) || expanded == line);
         Some(expanded)
     };
-    // A search holds each byte of the budget as a character of four.
+    // A search turns each byte of the budget into a four-byte `char`.
     memory::within(192 * MIB, || text.lines().try_fold(String::new(), assign)).is_some()
 }
 

@@ -1,4 +1,4 @@
-//! The sender's side.
+//! Packs files into a tar stream.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -12,11 +12,13 @@ use tar::{Builder, EntryType, Header};
 use tokio::io::DuplexStream;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::{CHUNK, at};
+use super::paths::at;
+
+pub(super) const CHUNK: usize = 128 << 10;
 
 pub type Output = io::BufWriter<SyncIoBridge<DuplexStream>>;
 
-/// May add to the archive ahead of a path, which has the name that follows. Says whether it is still to be packed.
+/// Called with each path and its name in the archive. It may add entries, and returns whether to pack the path too.
 type Before<W> = fn(&mut Builder<W>, &Path, &Path) -> io::Result<bool>;
 
 /// Packs `source` as the stream is read. Devices, sockets and pipes are left out.
@@ -55,7 +57,7 @@ pub(super) fn pack<W: Write>(
     builder.into_inner()?.flush()
 }
 
-/// Returns the names of its children.
+/// Packs one entry. If it is a directory, returns the names in it.
 fn pack_one(
     builder: &mut Builder<impl Write>,
     path: &Path,
@@ -77,9 +79,8 @@ fn pack_one(
         let mut content = File::open(path)?.take(file.len());
         builder.append_data(&mut header, name, &mut content)?;
         if content.limit() > 0 {
-            return Err(io::Error::other(
-                "it is shorter than its size says: copy it when nothing changes it",
-            ));
+            let message = "it is shorter than its size says: copy it when nothing changes it";
+            return Err(io::Error::other(message));
         }
         if file.nlink() > 1 {
             first_names.insert((file.dev(), file.ino()), name.into());

@@ -1,8 +1,7 @@
-//! The receiver's side, which trusts nothing in the archive.
+//! Unpacks a tar stream, and trusts nothing in it.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashSet};
-use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -12,41 +11,37 @@ use std::time::{Duration, UNIX_EPOCH};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 use tar::{Archive, Entry, EntryType, Header};
 
-use super::{CHUNK, at, refuse_special};
+use super::pack::CHUNK;
+use super::paths::{at, refuse_special};
 
 const MAX_HEADER: u64 = 64 << 10;
 
-/// Follows no link.
+/// Sets the times of `path` to the header's. If `path` is a link, it is not followed.
 pub fn set_times(path: &Path, header: &Header) -> io::Result<()> {
     let time = Timespec { tv_sec: header.mtime()?.try_into().unwrap_or(0), tv_nsec: 0 };
     let times = Timestamps { last_access: time, last_modification: time };
     Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
-/// Where a thing called `name` goes when it is copied to `destination`, as with `cp`. With no name, it merges.
-pub fn landing(destination: &Path, name: Option<&OsStr>) -> PathBuf {
-    if destination.is_dir() { destination.join(name.unwrap_or_default()) } else { destination.into() }
-}
-
-/// Writes nothing outside `root`, whatever the archive holds, and replaces a file only with a whole one.
+/// Writes nothing outside `root`, whatever the archive holds, and replaces a file only once all of it has arrived.
 pub struct Unpacker {
     root: PathBuf,
     owner: Option<(u32, u32)>,
     mode_mask: u32,
-    /// What this archive has named. Only these may hold, or be linked to by, its later entries.
-    /// A directory that was there before has no header, and keeps its mode and owner.
+    /// The directories that this archive has named. Later entries must lie in one of these, and hard links must point
+    /// into `files`. A directory that existed before has no header here, and keeps its mode and owner.
     directories: BTreeMap<PathBuf, Option<Header>>,
     files: HashSet<PathBuf>,
 }
 
 impl Unpacker {
-    /// For what a guest sent, whose programs must not gain the privileges of whoever copies them.
-    pub fn wary(root: PathBuf) -> Self {
+    /// For an archive from a guest. Set-ID bits are dropped, so its programs cannot gain the receiver's privileges.
+    pub fn untrusted(root: PathBuf) -> Self {
         Self { root, owner: None, mode_mask: 0o1777, directories: BTreeMap::new(), files: HashSet::new() }
     }
 
     pub fn for_owner(root: PathBuf, uid: u32, gid: u32) -> Self {
-        Self { owner: Some((uid, gid)), mode_mask: 0o7777, ..Self::wary(root) }
+        Self { owner: Some((uid, gid)), mode_mask: 0o7777, ..Self::untrusted(root) }
     }
 
     pub fn unpack(mut self, input: impl Read) -> io::Result<()> {
@@ -54,8 +49,8 @@ impl Unpacker {
         self.root = self.root.canonicalize().ok().filter(|target| target.is_file()).unwrap_or(self.root);
         refuse_special(&self.root).map_err(|error| at(&self.root, error))?;
         let unpacked = self.unpack_entries(input);
-        // Last, and children first: a directory's mode may forbid what had to be done in it. After a failure too,
-        // since another attempt would leave them as they are.
+        // Directories get their modes last, children first, because a mode may forbid writing. This happens after a
+        // failure too, because a second attempt would find them existing and leave them as they are.
         let mut made =
             self.directories.iter().rev().filter_map(|(path, header)| Some((path, header.as_ref()?)));
         unpacked.and(made.try_for_each(|(path, header)| self.finish(&File::open(path)?, header)))
@@ -63,8 +58,7 @@ impl Unpacker {
 
     fn unpack_entries(&mut self, input: impl Read) -> io::Result<()> {
         let allowance = Cell::new(MAX_HEADER);
-
-        let mut archive = Archive::new(Rationed(input, &allowance));
+        let mut archive = Archive::new(Limited(input, &allowance));
         for entry in archive.entries()? {
             let mut entry = entry?;
             allowance.set(entry.size().saturating_add(MAX_HEADER));
@@ -72,7 +66,7 @@ impl Unpacker {
             self.unpack_one(&mut entry, &path).map_err(|error| at(&path, error))?;
             allowance.set(MAX_HEADER);
         }
-        // A sender that fails also ends its archive. Only the end of the stream tells.
+        // A sender that fails still ends its archive properly, so read on to see whether the stream ends in an error.
         io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
     }
 
@@ -99,30 +93,25 @@ impl Unpacker {
             return Ok(());
         }
         let target = entry.link_name()?.unwrap_or_default().into_owned();
-        let partial =
-            tempfile::Builder::new().prefix(".aenv-").make_in(path.parent().unwrap_or(path), |partial| {
-                match header.entry_type() {
-                    // As the root, it would lead the next copy anywhere.
-                    EntryType::Symlink if path != self.root => std::os::unix::fs::symlink(&target, partial),
-                    EntryType::Link => fs::hard_link(
-                        self.files.get(&self.place(&target)?).ok_or(ErrorKind::NotFound)?,
-                        partial,
-                    ),
-                    EntryType::Regular => {
-                        let mut file =
-                            File::options().write(true).create_new(true).mode(0o600).open(partial)?;
-                        let written = fill(&mut file, entry).and_then(|()| self.finish(&file, &header));
-                        written.inspect_err(|_| drop(fs::remove_file(partial)))
-                    }
-                    other => {
-                        Err(io::Error::other(format!("an entry of the kind {other:?} cannot be copied")))
-                    }
-                }
-            })?;
+        let create = |partial: &Path| match header.entry_type() {
+            // A link at the root itself could redirect the next copy to any place.
+            EntryType::Symlink if path != self.root => std::os::unix::fs::symlink(&target, partial),
+            EntryType::Link => {
+                fs::hard_link(self.files.get(&self.place(&target)?).ok_or(ErrorKind::NotFound)?, partial)
+            }
+            EntryType::Regular => {
+                let mut file = File::options().write(true).create_new(true).mode(0o600).open(partial)?;
+                let written = fill(&mut file, entry).and_then(|()| self.finish(&file, &header));
+                written.inspect_err(|_| drop(fs::remove_file(partial)))
+            }
+            other => Err(io::Error::other(format!("an entry of the kind {other:?} cannot be copied"))),
+        };
+        let directory = path.parent().unwrap_or(path);
+        let partial = tempfile::Builder::new().prefix(".aenv-").make_in(directory, create)?;
         if header.entry_type().is_symlink() {
             self.finish_symlink(partial.path(), &header)?;
         }
-        // Renaming one name of a file to another does nothing, and would leave both.
+        // Renaming one hard link over another of the same file does nothing, and would leave the temporary name.
         let inode = |path: &Path| path.symlink_metadata().map(|file| (file.dev(), file.ino())).ok();
         if !header.entry_type().is_hard_link() || inode(partial.path()) != inode(path) {
             partial.persist(path)?;
@@ -140,9 +129,8 @@ impl Unpacker {
     fn finish(&self, file: &File, header: &Header) -> io::Result<()> {
         let (uid, gid) = self.owner.unzip();
         std::os::unix::fs::fchown(file, uid, gid)?;
-        file.set_modified(
-            UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime()?)).unwrap_or(UNIX_EPOCH),
-        )?;
+        let modified = UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime()?));
+        file.set_modified(modified.unwrap_or(UNIX_EPOCH))?;
         file.set_permissions(Permissions::from_mode(header.mode()? & self.mode_mask))
     }
 }
@@ -155,16 +143,15 @@ fn fill(file: &mut File, entry: &mut Entry<'_, impl Read>) -> io::Result<()> {
     }
 }
 
-/// Fails once it has read what it is allowed, because `tar` would gather a name of any length in memory.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+/// A reader that fails past a byte limit. Without it, `tar` would read a name of any length into memory.
+struct Limited<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for Limited<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.0.read(buffer)?;
         let left = self.1.get().checked_sub(length as u64);
-        self.1.set(
-            left.ok_or_else(|| io::Error::other("a header in the archive is over the limit of 64 KiB"))?,
-        );
+        let too_long = || io::Error::other("a header in the archive is over the limit of 64 KiB");
+        self.1.set(left.ok_or_else(too_long)?);
         Ok(length)
     }
 }
@@ -208,7 +195,7 @@ mod tests {
             let victim = outside.path().join("victim");
             fs::write(&victim, "whole").unwrap();
             assert!(
-                Unpacker::wary(outside.path().join("root")).unpack(&archive(entries)[..]).is_err(),
+                Unpacker::untrusted(outside.path().join("root")).unpack(&archive(entries)[..]).is_err(),
                 "{entries:?}"
             );
             assert_eq!(
@@ -234,7 +221,7 @@ mod tests {
         ] {
             let outside = tempfile::tempdir().unwrap();
             let root = outside.path().join("root");
-            assert_eq!(Unpacker::wary(root.clone()).unpack(&tar[..]).is_ok(), is_valid);
+            assert_eq!(Unpacker::untrusted(root.clone()).unpack(&tar[..]).is_ok(), is_valid);
             let count = |path: &Path| fs::read_dir(path).map_or(0, Iterator::count);
             assert_eq!((count(outside.path()), count(&root)), (1, names));
         }
@@ -244,7 +231,7 @@ mod tests {
     fn a_download_gains_no_privilege() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("program");
-        Unpacker::wary(path.clone()).unpack(&archive(&[(EntryType::Regular, ".", "")])[..]).unwrap();
+        Unpacker::untrusted(path.clone()).unpack(&archive(&[(EntryType::Regular, ".", "")])[..]).unwrap();
         assert_eq!(path.metadata().unwrap().mode() & 0o7777, 0o755);
     }
 
@@ -254,7 +241,7 @@ mod tests {
         let ([new, old], mut packed) = (["new", "old"].map(|name| directory.path().join(name)), Vec::new());
         fs::write(&new, [7; 5000]).and(fs::write(&old, "old")).unwrap();
         pack(vec![(new, ".".into())], &mut packed, |_, _, _| Ok(true)).unwrap();
-        assert!(Unpacker::wary(old.clone()).unpack(&packed[..2000]).is_err());
+        assert!(Unpacker::untrusted(old.clone()).unpack(&packed[..2000]).is_err());
         assert_eq!(
             (fs::read(old).unwrap(), fs::read_dir(directory.path()).unwrap().count()),
             (b"old".into(), 2)

@@ -1,6 +1,6 @@
 //! The target's side of `COPY`: merges a tar into the root.
 //!
-//! Unlike a download it need not be wary of the archive, whose author may run any command here.
+//! Unlike a download, this trusts the archive: its author can already run any command in this VM.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
@@ -13,10 +13,9 @@ use aenv_guest_protocol::build::{Copy, Target};
 use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 use tar::{Archive, Entry, EntryType, Header};
 
-use super::invalid;
-use crate::Context;
 use crate::account::Accounts;
-use crate::files::create_directories;
+use crate::error::{Context, invalid};
+use crate::os::create_directories;
 
 pub(super) fn unpack(request: &Copy, input: impl Read) -> io::Result<()> {
     let owner = request.target.owner.as_deref().map(find_owner).transpose()?;
@@ -33,11 +32,11 @@ pub(super) fn unpack(request: &Copy, input: impl Read) -> io::Result<()> {
             merger.write(&mut entry, &path).context(path.display())?;
         }
     }
-    // A sender that fails also ends its archive. Only the end of the stream tells.
+    // A sender that fails still ends its archive properly, so read on to see whether the stream ends in an error.
     io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
 }
 
-/// As in Docker, a number alone is the group's too.
+/// As in Docker, a single number is both the user ID and the group ID.
 fn find_owner(owner: &str) -> io::Result<(u32, u32)> {
     let account = || Accounts::load().find(owner).map(|account| account.ids());
     let unknown = || invalid(format!("there is no user or group {owner:?}: add it first, or use numbers"));
@@ -55,7 +54,7 @@ fn normalize(name: &Path) -> io::Result<PathBuf> {
     name.components().filter_map(keep).collect()
 }
 
-/// What is left of `name` after the start that it shares with `pattern`. A file keeps at least its own name.
+/// Strips from `name` the leading components that it shares with `pattern`. A file keeps at least its own name.
 fn below<'a>(pattern: &str, name: &'a Path, is_directory: bool) -> &'a Path {
     let mut literal = Vec::new();
     for part in pattern.split('/').filter(|part| !["", "."].contains(part)) {
@@ -72,12 +71,12 @@ struct Merger<'a> {
     owner: Option<(u32, u32)>,
     /// Where each of the archive's files went, for its hard links.
     placed: HashMap<PathBuf, PathBuf>,
-    /// While the only file so far lies at the target's own path: its name there if another follows.
+    /// Set while a single file has been written to the target path itself. If more follow, it moves to this name.
     alone: Option<PathBuf>,
 }
 
 impl Merger<'_> {
-    /// Makes the way for an entry. The target's own directory keeps its attributes, and so has no path.
+    /// Creates an entry's parents and returns its path, or `None` for the target directory, which stays as it is.
     fn place(&mut self, name: &Path, relative: &Path, is_directory: bool) -> io::Result<Option<PathBuf>> {
         let root = Path::new(&self.target.path);
         if let Some(first) = self.alone.take() {
@@ -111,7 +110,7 @@ impl Merger<'_> {
         let (header, link) = (entry.header().clone(), entry.link_name()?.unwrap_or_default().into_owned());
         let kind = header.entry_type();
         match path.symlink_metadata() {
-            // Such as /lib, which leads to /usr/lib.
+            // Keep a link to a directory, such as /lib to /usr/lib.
             Ok(old) if kind.is_dir() && old.is_symlink() && path.is_dir() => return Ok(()),
             Ok(old) if kind.is_dir() && old.is_dir() => return self.own(path, &header),
             Ok(old) if old.is_dir() => {
@@ -138,16 +137,16 @@ impl Merger<'_> {
             _ if io::copy(entry, &mut File::create_new(path)?)? == entry.size() => {}
             _ => return Err(io::Error::new(ErrorKind::UnexpectedEof, "the archive breaks off")),
         }
-        // In this order, because a new owner clears the set-ID bits and capabilities.
+        // The owner comes first, because changing it clears the set-ID bits and capabilities.
         self.own(path, &header)?;
         for (name, value) in xattrs {
-            // An archive from another system has kinds that Linux lacks.
+            // An archive from another system may have attributes that Linux does not support.
             let _ = rustix::fs::lsetxattr(path, name, &value, XattrFlags::empty());
         }
         set_times(path, &header)
     }
 
-    /// Changes only what differs: /proc allows nothing.
+    /// Sets the owner and mode, but only if they differ, because /proc refuses any change.
     fn own(&self, path: &Path, header: &Header) -> io::Result<()> {
         let number =
             |field: io::Result<u64>| field.ok().and_then(|number| number.try_into().ok()).unwrap_or(0);
@@ -165,11 +164,10 @@ impl Merger<'_> {
 
 fn xattrs(entry: &mut Entry<'_, impl Read>) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
     let records = entry.pax_extensions()?.into_iter().flatten().flatten();
-    Ok(records
-        .filter_map(|record| {
-            Some((record.key_bytes().strip_prefix(b"SCHILY.xattr.")?.into(), record.value_bytes().into()))
-        })
-        .collect())
+    let xattr = |record: tar::PaxExtension<'_>| {
+        Some((record.key_bytes().strip_prefix(b"SCHILY.xattr.")?.into(), record.value_bytes().into()))
+    };
+    Ok(records.filter_map(xattr).collect())
 }
 
 #[cfg(test)]

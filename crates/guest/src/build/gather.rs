@@ -3,10 +3,9 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::invalid;
-use crate::Context;
+use crate::error::{Context, invalid};
 
-/// Each match, and its name at the target. A link is followed if it is itself a match.
+/// Returns each matching path with its name in the archive. A link is followed if it is itself a match.
 pub(super) fn matches(patterns: &[String]) -> io::Result<Vec<(PathBuf, PathBuf)>> {
     let mut sources = Vec::new();
     for pattern in patterns {

@@ -4,11 +4,11 @@ mod copy;
 mod gather;
 mod users;
 
-use std::io::{self, BufRead, BufReader, ErrorKind};
-use std::sync::Arc;
+use std::io::{self, BufRead, BufReader};
 
 use aenv_guest_protocol::archive;
 use aenv_guest_protocol::build::{CHORE_PATH, COPY_PATH, Chore, GATHER_PATH};
+use aenv_sync::blocking;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::State;
@@ -17,16 +17,21 @@ use flate2::bufread::MultiGzDecoder;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::account::Accounts;
-use crate::files::{blocking, consume, create_directories};
-use crate::rpc::{Result, Unary};
-use crate::server::{Agent, Shared};
-use crate::{Context, export};
+use crate::disk::Disk;
+use crate::error::Context;
+use crate::export;
+use crate::os::create_directories;
+use crate::rpc::{Result, Unary, consume};
 
-pub(crate) fn routes() -> Router<Arc<Agent>> {
-    Router::new().route(CHORE_PATH, post(chore)).route(COPY_PATH, post(copy)).route(GATHER_PATH, post(gather))
+pub(crate) fn routes(disk: Disk) -> Router {
+    Router::new()
+        .route(CHORE_PATH, post(chore))
+        .route(COPY_PATH, post(copy))
+        .route(GATHER_PATH, post(gather))
+        .with_state(disk)
 }
 
-async fn chore(State(agent): Shared, Unary(chore): Unary<Chore>) -> Result<()> {
+async fn chore(State(disk): State<Disk>, Unary(chore): Unary<Chore>) -> Result<()> {
     Ok(match chore {
         Chore::MakeDirectory { path, owner } => {
             // A missing account fails the first command, as it does in Docker.
@@ -34,7 +39,7 @@ async fn chore(State(agent): Shared, Unary(chore): Unary<Chore>) -> Result<()> {
             create_directories(path.as_ref(), owner.map_or((0, 0), |owner| owner.ids()))
         }
         Chore::AddUser { name } => users::add(&name),
-        Chore::GrowDisk { bytes } => agent.disk.grow(bytes).await.context("grow the disk"),
+        Chore::GrowDisk { bytes } => disk.grow(bytes).await.context("grow the disk"),
     }?)
 }
 
@@ -57,10 +62,6 @@ async fn copy(body: Body) -> Result<()> {
 }
 
 async fn gather(Unary(patterns): Unary<Vec<String>>) -> Result<Body> {
-    let sources = blocking(move || Ok(gather::matches(&patterns)?)).await?;
-    Ok(Body::from_stream(archive::stream_with(sources, export::complete)))
-}
-
-fn invalid(message: String) -> io::Error {
-    io::Error::new(ErrorKind::InvalidInput, message)
+    let sources = blocking(move || gather::matches(&patterns)).await?;
+    Ok(Body::from_stream(archive::stream_with(sources, export::add_extras)))
 }

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use aenv_guest_protocol::build::USUAL_USER;
 
-use super::invalid;
 use crate::account::Accounts;
-use crate::{Context, sudo};
+use crate::error::{Context, invalid};
+use crate::{os, sudo};
 
 pub(super) fn add(name: &str) -> io::Result<()> {
     let accounts = Accounts::load();
@@ -29,7 +29,7 @@ fn create(name: &str, accounts: &Accounts) -> io::Result<()> {
     let uid = accounts.free_number().ok_or_else(|| io::Error::other("no number is free"))?;
     let (group, home) = (accounts.group_number(name), Path::new("/home").join(name));
     let gid = group.unwrap_or(uid);
-    let shell = crate::shell();
+    let shell = os::shell();
     append("/etc/passwd", &format!("{name}:x:{uid}:{gid}::{}:{shell}", home.display()))?;
     if group.is_none() {
         append("/etc/group", &format!("{name}:x:{gid}:"))?;

@@ -1,21 +1,23 @@
-//! The engine's directories. An overlay cannot hold another's upper directory, so its data lies beside the root's.
+//! The engine's data directories. Overlayfs cannot be nested, so they are bind-mounted straight from the disk.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, Mode};
+use rustix::fs::Mode;
 use rustix::io::Errno;
-use rustix::mount::{self, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::mount::{self, MountPropagationFlags, OpenTreeFlags};
 
-use super::SOCKET;
-use crate::Context;
+use super::engine::SOCKET;
+use crate::error::Context;
 use crate::journal::Journal;
+use crate::os::children;
+use crate::overlay;
 
-/// Names on the disk, and their places. Disks hold the names: they can never change.
+/// Each directory's name on the disk, and its mount point. Stored disks hold the names, so they must not change.
 const DATA: [(&str, &str); 2] = [("docker", "/var/lib/docker"), ("containerd", "/var/lib/containerd")];
-/// A booted machine has these in memory. Here they outlast their processes, whose numbers others then get.
+/// A normal machine keeps these in a tmpfs. Here they survive a restart, and would name PIDs of other processes.
 const STALE: [&str; 6] = [
     SOCKET,
     "/var/run/docker",
@@ -25,7 +27,7 @@ const STALE: [&str; 6] = [
     "/run/containerd",
 ];
 
-/// Comes before any engine has run.
+/// Must be called before any engine runs.
 pub(crate) fn prepare(disk: &File, journal: &Journal) -> io::Result<()> {
     for path in STALE {
         let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
@@ -36,11 +38,11 @@ pub(crate) fn prepare(disk: &File, journal: &Journal) -> io::Result<()> {
         }
         bind(disk, name, place).context(format!("mount {place}"))?;
     }
-    // As systemd does, for volumes that pass mounts on.
+    // Make mounts shared, as systemd does, for volumes that use mount propagation.
     Ok(mount::mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?)
 }
 
-/// Whether `path` is one of the places, with the disk mounted on it.
+/// Whether `path` is a data directory with the disk mounted on it.
 pub(crate) fn is_data(path: &Path) -> bool {
     let device = |path: &Path| path.metadata().map(|file| file.dev()).ok();
     DATA.iter().any(|(_, place)| path == Path::new(place)) && device(path) != device(Path::new("/"))
@@ -51,19 +53,16 @@ fn bind(disk: &File, name: &str, place: &str) -> io::Result<()> {
         Err(Errno::EXIST) => {}
         outcome => outcome?,
     }
-    fs::create_dir_all(place)?;
-    let tree =
-        mount::open_tree(disk, name, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
-    Ok(mount::move_mount(tree, "", CWD, place, flags)?)
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    overlay::attach(&mount::open_tree(disk, name, flags)?, place)
 }
 
-/// Whether it has a container that is to run whenever the engine does.
+/// Whether any container has a restart policy, and so should run whenever the engine does.
 pub(super) fn has_restarting_container() -> bool {
-    let restarts = |container: fs::DirEntry| {
-        let config = fs::read(container.path().join("hostconfig.json")).unwrap_or_default();
+    let restarts = |container: PathBuf| {
+        let config = fs::read(container.join("hostconfig.json")).unwrap_or_default();
         let config: serde_json::Value = serde_json::from_slice(&config).unwrap_or_default();
         config["RestartPolicy"]["Name"].as_str().is_some_and(|policy| !["", "no"].contains(&policy))
     };
-    fs::read_dir("/var/lib/docker/containers").into_iter().flatten().flatten().any(restarts)
+    children("/var/lib/docker/containers").any(restarts)
 }

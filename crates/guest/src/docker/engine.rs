@@ -1,4 +1,4 @@
-//! Getting an engine to answer: the one that a user is starting, or else a new one.
+//! Connects to dockerd. It waits for one that a user is starting, or else starts one.
 
 use std::fs::{self, File};
 use std::io;
@@ -9,37 +9,40 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use aenv_guest_protocol::DEFAULT_PATH;
+use aenv_sync::blocking;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use super::SOCKET;
-use crate::Context;
+use crate::error::Context;
 use crate::journal::Journal;
+use crate::os::children;
 
-/// Where Docker's own init script puts it.
+/// Where clients look for the engine.
+pub(super) const SOCKET: &str = "/var/run/docker.sock";
+/// The same path as in Docker's own init script.
 const LOG: &str = "/var/log/docker.log";
 const OWN_SOCKET: &str = "/var/run/docker/engine.sock";
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Enough for a busy, emulated host.
-const TIMEOUT: Duration = Duration::from_secs(300);
+const START_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(super) struct Engine {
     pub(super) program: PathBuf,
     pub(super) journal: Journal,
-    /// The inode of the agent's socket. An engine that is told of no other puts its own in that one's place.
-    pub(super) stand_in: u64,
+    /// A dockerd that a user starts replaces the agent's socket with its own, which shows as a change of inode.
+    pub(super) agent_socket_inode: u64,
 }
 
 impl Engine {
-    /// An engine listens long before it answers.
+    /// Success does not mean that the engine is ready: it listens long before it answers.
     pub(super) async fn connect(&self) -> io::Result<UnixStream> {
-        let is_replaced = fs::metadata(SOCKET).is_ok_and(|socket| socket.ino() != self.stand_in);
+        let is_replaced = fs::metadata(SOCKET).is_ok_and(|socket| socket.ino() != self.agent_socket_inode);
         UnixStream::connect(if is_replaced { SOCKET } else { OWN_SOCKET }).await
     }
 
     pub(super) async fn bring_up(&self) -> io::Result<()> {
         let silent = |_| Err(io::Error::other(format!("dockerd runs, but does not answer on {SOCKET}")));
-        let outcome = tokio::time::timeout(TIMEOUT, self.start_and_wait()).await.unwrap_or_else(silent);
+        let outcome = tokio::time::timeout(START_TIMEOUT, self.start_and_wait()).await.unwrap_or_else(silent);
         outcome.inspect_err(|error| self.journal.warn(&error.to_string()))
     }
 
@@ -63,21 +66,21 @@ impl Engine {
         engine.read_u8().await.map(drop)
     }
 
-    /// It starts containerd itself, as it does when a user runs it, so both find the same data.
+    /// dockerd starts containerd itself, as it does when a user runs it, so both ways use the same data.
     async fn start(&self) -> io::Result<()> {
-        // Off this thread, because the disk may be frozen.
-        let log = tokio::task::spawn_blocking(|| {
+        // The disk may be frozen, so the agent's only thread must not write to it.
+        let log = blocking(|| {
             ["/var/log", "/var/run/docker"].into_iter().try_for_each(fs::create_dir_all)?;
             File::options().create(true).append(true).open(LOG)
         });
-        let (log, mut command) = (log.await??, Command::new(&self.program));
-        // It refuses to be told twice.
+        let (log, mut command) = (log.await?, Command::new(&self.program));
+        // dockerd refuses to start if both a flag and its configuration file name its sockets.
         if !is_configured("hosts") {
             command.arg(format!("--host=unix://{OWN_SOCKET}"));
         }
         command.env_clear().env("PATH", DEFAULT_PATH).env("HOME", "/root").current_dir("/").process_group(0);
         let pid = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?.id();
-        self.journal.note(&format!("process {pid} started: dockerd, which logs to {LOG}"));
+        self.journal.info(&format!("process {pid} started: dockerd, which logs to {LOG}"));
         Ok(())
     }
 }
@@ -87,12 +90,12 @@ fn is_configured(key: &str) -> bool {
     serde_json::from_slice::<serde_json::Value>(&config).is_ok_and(|config| config.get(key).is_some())
 }
 
-/// Whoever started it.
+/// Whether any dockerd is running, whoever started it.
 fn is_running() -> bool {
-    let is_engine = |process: fs::DirEntry| {
-        fs::read(process.path().join("comm")).is_ok_and(|name| name == b"dockerd\n")
-            // One that has ended, and that its parent has not collected, has none.
-            && process.path().join("exe").read_link().is_ok()
+    let is_engine = |process: PathBuf| {
+        fs::read(process.join("comm")).is_ok_and(|name| name == b"dockerd\n")
+            // A zombie has no `exe` link.
+            && process.join("exe").read_link().is_ok()
     };
-    fs::read_dir("/proc").into_iter().flatten().flatten().any(is_engine)
+    children("/proc").any(is_engine)
 }

@@ -5,7 +5,4 @@ mod engine;
 mod socket;
 
 pub(crate) use self::data::{is_data, prepare};
-pub(crate) use self::socket::{admit_group, listen};
-
-/// Where clients look for the engine.
-const SOCKET: &str = "/var/run/docker.sock";
+pub(crate) use self::socket::{grant_to_docker_group, listen};

@@ -1,37 +1,39 @@
 //! Socket activation. The engine costs nothing until its first client, and a user may still start it with other flags.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::pin::pin;
 use std::time::Duration;
+use std::{fs, io};
 
 use axum::serve::Listener;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::{ReadHalf, WriteHalf};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::engine::Engine;
-use super::{SOCKET, data};
-use crate::Context;
+use super::data;
+use super::engine::{Engine, SOCKET};
 use crate::account::Accounts;
+use crate::error::Context;
 use crate::journal::Journal;
 
 /// How long a client that only asks whether the engine is up waits for it.
-const POLLERS_TIMEOUT: Duration = Duration::from_secs(3);
+const POLLER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) fn listen(program: PathBuf, journal: Journal) -> io::Result<()> {
     let listener =
         fs::create_dir_all("/var/run").and_then(|()| UnixListener::bind(SOCKET)).context(SOCKET)?;
     fs::set_permissions(SOCKET, PermissionsExt::from_mode(0o660))?;
-    tokio::spawn(serve(listener, Engine { program, journal, stand_in: fs::metadata(SOCKET)?.ino() }));
+    tokio::spawn(serve(
+        listener,
+        Engine { program, journal, agent_socket_inode: fs::metadata(SOCKET)?.ino() },
+    ));
     Ok(())
 }
 
-pub(crate) fn admit_group() -> io::Result<()> {
+pub(crate) fn grant_to_docker_group() -> io::Result<()> {
     match std::os::unix::fs::chown(SOCKET, None, Accounts::load().group_number("docker")) {
-        // A user's engine has come and gone.
+        // A dockerd that a user started has removed the socket on its way out.
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         outcome => outcome.context(SOCKET),
     }
@@ -52,12 +54,13 @@ async fn serve(mut listener: UnixListener, engine: Engine) {
 
 /// Holds clients until the engine answers, or has failed to.
 async fn start(listener: &mut UnixListener, engine: &Engine, mut waiting: Vec<UnixStream>) {
-    let (mut starting, mut patience) = (pin!(engine.bring_up()), pin!(tokio::time::sleep(POLLERS_TIMEOUT)));
+    let (mut starting, mut poller_deadline) =
+        (pin!(engine.bring_up()), pin!(tokio::time::sleep(POLLER_TIMEOUT)));
     let outcome = loop {
         tokio::select! {
             outcome = &mut starting => break outcome,
             (client, _) = Listener::accept(listener) => waiting.push(client),
-            () = &mut patience, if waiting.iter().any(is_poller) => {
+            () = &mut poller_deadline, if waiting.iter().any(is_poller) => {
                 for poller in waiting.extract_if(.., |client| is_poller(client)) {
                     tokio::spawn(refuse(poller, "dockerd is still starting: try again".into()));
                 }
@@ -73,8 +76,8 @@ async fn start(listener: &mut UnixListener, engine: &Engine, mut waiting: Vec<Un
     }
 }
 
-/// Scripts wait for an engine by repeating `docker info`, and take one slow answer for a hang.
-/// The request cannot tell: every command's first is the same.
+/// Whether the client is `docker info` or `docker version`. Scripts poll with those, and take a slow answer for a hang.
+/// The command line is the only clue, because every command's first request is the same.
 fn is_poller(client: &UnixStream) -> bool {
     let pid = client.peer_cred().ok().and_then(|peer| peer.pid()).unwrap_or_default();
     let command = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
@@ -82,16 +85,15 @@ fn is_poller(client: &UnixStream) -> bool {
 }
 
 async fn refuse(mut client: UnixStream, reason: String) -> io::Result<()> {
-    // Go's client takes an answer that comes before its request for a fault.
+    // Go's HTTP client treats a response that arrives before its request as an error.
     client.readable().await?;
     let head = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-type: text/plain";
-    client
-        .write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{reason}", reason.len()).as_bytes())
-        .await?;
+    let response = format!("{head}\r\ncontent-length: {}\r\n\r\n{reason}", reason.len());
+    client.write_all(response.as_bytes()).await?;
     tokio::io::copy(&mut client, &mut tokio::io::sink()).await.map(drop)
 }
 
-/// Each way on its own: a container that stops reading may still have output on its way.
+/// Each direction ends separately, because a container that stops reading may still have output to send.
 async fn relay(mut client: UnixStream, mut engine: UnixStream) {
     let pass = async |mut from: ReadHalf<'_>, mut to: WriteHalf<'_>| {
         let _ = tokio::io::copy(&mut from, &mut to).await;

@@ -8,8 +8,9 @@ use std::path::Path;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::Context;
 use crate::account::Accounts;
+use crate::error::Context;
+use crate::xattr;
 
 /// Users' metadata is kept in extended attributes under this prefix.
 pub(super) const METADATA_PREFIX: &str = "user.e2b.";
@@ -35,22 +36,18 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    /// A symlink has its target's type.
+    /// A symlink is reported with its target's type.
     pub(super) fn of(path: &Path, accounts: &Accounts) -> io::Result<Self> {
         let own = path.symlink_metadata().context(path.display())?;
         let target =
             own.is_symlink().then(|| path.canonicalize().or_else(|_| path.read_link())).transpose()?;
-        let letter = if own.is_symlink() {
-            'L'
-        } else if own.is_dir() {
-            'd'
-        } else {
-            '-'
+        let letter = match own.file_type() {
+            kind if kind.is_symlink() => 'L',
+            kind if kind.is_dir() => 'd',
+            _ => '-',
         };
-        let bits = "rwxrwxrwx"
-            .chars()
-            .zip((0..9).rev())
-            .map(|(set, bit)| if own.mode() >> bit & 1 == 1 { set } else { '-' });
+        let show = |(set, bit): (char, u32)| if own.mode() & (1u32 << bit) != 0 { set } else { '-' };
+        let bits = "rwxrwxrwx".chars().zip((0..9u32).rev()).map(show);
         Ok(Self {
             name: path.file_name().unwrap_or(path.as_os_str()).display().to_string(),
             kind: if path.is_dir() { "FILE_TYPE_DIRECTORY" } else { "FILE_TYPE_FILE" },
@@ -70,6 +67,6 @@ impl Entry {
 
 pub(super) fn metadata(path: &Path) -> BTreeMap<String, String> {
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    let xattrs = super::xattrs(path, |name| name.starts_with(METADATA_PREFIX.as_bytes()));
+    let xattrs = xattr::read(path, |name| name.starts_with(METADATA_PREFIX.as_bytes()));
     xattrs.iter().map(|(name, value)| (text(&name[METADATA_PREFIX.len()..]), text(value))).collect()
 }

@@ -4,33 +4,37 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use axum::Json;
+use aenv_sync::blocking;
 use axum::body::{Body, Bytes};
 use axum::extract::{Query, State};
 use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use futures_util::stream::BoxStream;
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use axum::routing::get;
+use axum::{Json, Router};
+use futures_util::{Stream, TryStreamExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
-use super::blocking;
 use super::entry::{METADATA_PREFIX, metadata};
 use super::write::{FileWriter, Metadata};
-use crate::Context;
-use crate::account::Caller;
-use crate::rpc::{Error, Result};
-use crate::server::{Agent, Shared};
+use crate::caller::{Caller, Callers};
+use crate::disk::Disk;
+use crate::error::Context;
+use crate::rpc::{Error, Result, consume};
+
+pub(super) fn routes(callers: Callers, disk: Disk) -> Router {
+    Router::new().route("/files", get(download).post(upload)).with_state((callers, disk))
+}
 
 #[derive(Deserialize)]
-pub(super) struct Target {
+struct Target {
     path: Option<String>,
     username: Option<String>,
 }
 
-/// Unlike an RPC's, this error has a number for its code.
+/// An error whose `code` is the HTTP status, where an RPC's is a name.
 pub(super) struct RestError(Error);
 
 impl<E: Into<Error>> From<E> for RestError {
@@ -48,59 +52,39 @@ impl IntoResponse for RestError {
 
 pub(super) type Reply = std::result::Result<Response, RestError>;
 
-pub(super) async fn download(State(agent): Shared, Query(target): Query<Target>) -> Reply {
-    let path = Caller::named(target.username.as_deref(), &agent.identity())?
-        .resolve(&target.path.unwrap_or_default());
+async fn download(State((callers, _)): State<(Callers, Disk)>, Query(target): Query<Target>) -> Reply {
+    let path = callers.named(target.username.as_deref())?.resolve(&target.path.unwrap_or_default());
     let file = tokio::fs::File::open(&path).await.context(path.display())?;
     if file.metadata().await?.is_dir() {
         return Err(Error::invalid(format!("{} is a directory", path.display())).into());
     }
-    // No length: a file may grow meanwhile, and those in /proc do not know theirs.
+    // There is no Content-Length, because a file may grow meanwhile and files in /proc report no size.
     let body = Body::from_stream(ReaderStream::with_capacity(file, 128 << 10));
     Ok(([(CONTENT_TYPE, "application/octet-stream")], body).into_response())
 }
 
-pub(super) async fn upload(
-    State(agent): Shared,
+async fn upload(
+    State((callers, disk)): State<(Callers, Disk)>,
     Query(target): Query<Target>,
     headers: HeaderMap,
     body: Body,
 ) -> Reply {
-    Ok(Json(consume(body, |chunks| write_files(&agent, target, headers, chunks)).await?).into_response())
-}
-
-/// Reads `body` to its end even if `work` fails, or the client would see a broken connection instead of the reason.
-pub(crate) async fn consume<F: Future>(
-    body: Body,
-    work: impl FnOnce(BoxStream<'static, io::Result<Bytes>>) -> F,
-) -> F::Output {
-    let mut body = body.into_data_stream();
-    let (sender, chunks) = tokio::sync::mpsc::channel(1);
-    let receive = async move {
-        while let Some(chunk) = body.next().await {
-            let _ = sender.send(chunk.map(Some).map_err(io::Error::other)).await;
-        }
-        let _ = sender.send(Ok(None)).await;
-    };
-    // If the connection breaks, this function is dropped while a thread may still read. That must not look like the end.
-    let chunks = futures_util::stream::try_unfold(chunks, async |mut chunks| {
-        let broken = || Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the upload broke off"));
-        io::Result::Ok(chunks.recv().await.unwrap_or_else(broken)?.map(|chunk| (chunk, chunks)))
-    });
-    tokio::join!(receive, work(chunks.fuse().boxed())).1
+    Ok(Json(consume(body, |chunks| write_files(callers, disk, target, headers, chunks)).await?)
+        .into_response())
 }
 
 async fn write_files(
-    agent: &Agent,
+    callers: Callers,
+    disk: Disk,
     target: Target,
     headers: HeaderMap,
     body: impl Stream<Item = io::Result<Bytes>> + Send + Unpin + 'static,
 ) -> Result<Vec<Value>> {
-    let caller = Caller::named(target.username.as_deref(), &agent.identity())?;
+    let caller = callers.named(target.username.as_deref())?;
     let boundary =
         headers.get(CONTENT_TYPE).and_then(|value| multer::parse_boundary(value.to_str().ok()?).ok());
     let no_path = || Error::invalid("name the file with ?path=");
-    let upload = Arc::new(Upload { caller, headers, scratch: agent.disk.path().await? });
+    let upload = Arc::new(Upload { caller, headers, scratch: disk.path().await? });
     let Some(boundary) = boundary else {
         return Ok(vec![upload.write(target.path.ok_or_else(no_path)?, body).await?]);
     };
@@ -108,11 +92,8 @@ async fn write_files(
     let (mut parts, mut written) = (multer::Multipart::new(body, boundary), Vec::new());
     while let Some(part) = parts.next_field().await.map_err(Error::invalid)? {
         if part.name() == Some("file") {
-            let path = target
-                .path
-                .clone()
-                .or_else(|| Some(part.file_name()?.replace("%22", "\"")))
-                .ok_or_else(no_path)?;
+            let part_name = || Some(part.file_name()?.replace("%22", "\""));
+            let path = target.path.clone().or_else(part_name).ok_or_else(no_path)?;
             written.push(upload.clone().write(path, part.map_err(io::Error::other)).await?);
         }
     }

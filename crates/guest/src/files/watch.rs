@@ -7,91 +7,101 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use aenv_guest_protocol::connect::Code;
-use axum::Json;
+use aenv_sync::{blocking, lock};
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
+use axum::routing::post;
+use axum::{Json, Router};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::unix::AsyncFd;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::blocking;
 use super::watcher::{Options, Watcher};
-use crate::account::Caller;
-use crate::lock;
+use crate::caller::Callers;
 use crate::rpc::{Empty, Error, Incoming, Result, Unary, keepalive_interval, outgoing};
-use crate::server::{Agent, Shared};
 
-/// Those that clients poll.
-#[derive(Default)]
-pub(crate) struct Watchers {
-    by_id: Mutex<HashMap<String, Polled>>,
-    made: AtomicU64,
+pub(super) fn routes(callers: Callers) -> Router {
+    Router::new()
+        .route("/filesystem.Filesystem/WatchDir", post(watch))
+        .route("/filesystem.Filesystem/CreateWatcher", post(create))
+        .route("/filesystem.Filesystem/GetWatcherEvents", post(events))
+        .route("/filesystem.Filesystem/RemoveWatcher", post(remove))
+        .with_state(Arc::new(Service { callers, polled: Mutex::default(), next_id: AtomicU64::new(0) }))
+}
+
+type Shared = State<Arc<Service>>;
+
+struct Service {
+    callers: Callers,
+    /// The watchers that clients poll, by ID.
+    polled: Mutex<HashMap<String, Polled>>,
+    next_id: AtomicU64,
 }
 
 struct Polled {
     watcher: Arc<Mutex<Watcher>>,
-    /// Between polls, new directories must be watched too.
+    /// Reads events between polls, so that new directories are watched too.
     _collector: AbortOnDropHandle<()>,
 }
 
-/// Says when a watcher has something to collect.
-struct Bell(AsyncFd<OwnedFd>);
+/// Signals when a watcher has events to collect.
+struct Readiness(AsyncFd<OwnedFd>);
 
-impl Bell {
-    async fn rung(&self) -> io::Result<()> {
+impl Readiness {
+    async fn wait(&self) -> io::Result<()> {
         self.0.readable().await.map(|mut readiness| readiness.clear_ready())
     }
 }
 
-async fn open(agent: &Agent, headers: &HeaderMap, options: Options) -> Result<(Watcher, Bell)> {
-    let root = Caller::of_rpc(headers, &agent.identity())?.resolve(&options.path);
+async fn open(callers: &Callers, headers: &HeaderMap, options: Options) -> Result<(Watcher, Readiness)> {
+    let root = callers.of_rpc(headers)?.resolve(&options.path);
     let watcher = blocking(|| Watcher::new(root, options)).await?;
     // SAFETY: an `OwnedFd` stays open and the same until it is dropped.
-    let bell = unsafe { AsyncFd::register(watcher.inotify.try_clone()?) }.map_err(io::Error::from)?;
-    Ok((watcher, Bell(bell)))
+    let readiness = unsafe { AsyncFd::register(watcher.inotify.try_clone()?) }.map_err(io::Error::from)?;
+    Ok((watcher, Readiness(readiness)))
 }
 
-pub(super) async fn stream(State(agent): Shared, headers: HeaderMap, body: Body) -> Response {
+async fn watch(State(service): Shared, headers: HeaderMap, body: Body) -> Response {
     let keepalive = keepalive_interval(&headers);
-    let opened = async { open(&agent, &headers, Incoming::only(body).await?).await };
+    let opened = async { open(&service.callers, &headers, Incoming::only(body).await?).await };
     outgoing(opened.await.map(|opened| {
-        let batches = stream::try_unfold(opened, move |(mut watcher, bell)| async move {
-            let batch = match tokio::time::timeout(keepalive, bell.rung()).await {
+        let batches = stream::try_unfold(opened, move |(mut watcher, readiness)| async move {
+            let batch = match tokio::time::timeout(keepalive, readiness.wait()).await {
                 Ok(_) => watcher.take()?.iter().map(|event| json!({"filesystem": event})).collect(),
                 Err(_) => vec![json!({"keepalive": {}})],
             };
-            Result::Ok(Some((stream::iter(batch).map(Ok), (watcher, bell))))
+            Result::Ok(Some((stream::iter(batch).map(Ok), (watcher, readiness))))
         });
         stream::iter([Ok(json!({"start": {}}))]).chain(batches.try_flatten())
     }))
 }
 
-pub(super) async fn create(
-    State(agent): Shared,
+async fn create(
+    State(service): Shared,
     headers: HeaderMap,
     Unary(options): Unary<Options>,
 ) -> Result<Json<Value>> {
-    let (watcher, bell) = open(&agent, &headers, options).await?;
+    let (watcher, readiness) = open(&service.callers, &headers, options).await?;
     let watcher = Arc::new(Mutex::new(watcher));
     let collected = watcher.clone();
     let collector = tokio::spawn(async move {
-        while bell.rung().await.is_ok() {
+        while readiness.wait().await.is_ok() {
             lock(&collected).collect();
         }
     });
-    let id = format!("w{}", agent.watchers.made.fetch_add(1, Ordering::Relaxed));
-    lock(&agent.watchers.by_id)
+    let id = format!("w{}", service.next_id.fetch_add(1, Ordering::Relaxed));
+    lock(&service.polled)
         .insert(id.clone(), Polled { watcher, _collector: AbortOnDropHandle::new(collector) });
     Ok(Json(json!({"watcherId": id})))
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Select {
+struct Select {
     watcher_id: String,
 }
 
@@ -101,15 +111,13 @@ impl Select {
     }
 }
 
-pub(super) async fn events(State(agent): Shared, Unary(select): Unary<Select>) -> Result<Json<Value>> {
-    let watchers = lock(&agent.watchers.by_id);
+async fn events(State(service): Shared, Unary(select): Unary<Select>) -> Result<Json<Value>> {
+    let watchers = lock(&service.polled);
     let events = lock(&watchers.get(&select.watcher_id).ok_or_else(|| select.unknown())?.watcher).take()?;
     Ok(Json(json!({"events": events})))
 }
 
-pub(super) async fn remove(State(agent): Shared, Unary(select): Unary<Select>) -> Result<Json<Empty>> {
-    lock(&agent.watchers.by_id)
-        .remove(&select.watcher_id)
-        .map(|_| Json(Empty {}))
-        .ok_or_else(|| select.unknown())
+async fn remove(State(service): Shared, Unary(select): Unary<Select>) -> Result<Json<Empty>> {
+    lock(&service.polled).remove(&select.watcher_id).ok_or_else(|| select.unknown())?;
+    Ok(Json(Empty {}))
 }

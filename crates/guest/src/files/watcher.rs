@@ -13,8 +13,8 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use serde::{Deserialize, Serialize};
 
 use super::entry::Entry;
-use crate::Context;
 use crate::account::Accounts;
+use crate::error::Context;
 use crate::rpc::{Error, Result};
 
 const MAX_PENDING: usize = 16_384;
@@ -55,7 +55,7 @@ pub(super) struct Watcher {
     pub(super) inotify: OwnedFd,
     root: PathBuf,
     options: Options,
-    /// By watch descriptor, relative to the root.
+    /// Each watch descriptor's directory, relative to the root.
     directories: HashMap<i32, PathBuf>,
     pending: Vec<Event>,
     has_missed_events: bool,
@@ -85,7 +85,7 @@ impl Watcher {
         Ok(watcher)
     }
 
-    /// All that has happened since the last call.
+    /// Returns the events since the last call.
     pub(super) fn take(&mut self) -> Result<Vec<Event>> {
         self.collect();
         if std::mem::take(&mut self.has_missed_events) {
@@ -116,10 +116,9 @@ impl Watcher {
     }
 
     fn follow(&mut self, path: PathBuf, flags: ReadFlags) -> io::Result<()> {
-        KINDS
-            .iter()
-            .filter(|(flag, _)| flags.contains(*flag))
-            .for_each(|(_, kind)| self.report(&path, kind, flags));
+        for (_, kind) in KINDS.iter().filter(|(flag, _)| flags.contains(*flag)) {
+            self.report(&path, kind, flags);
+        }
         if !(self.options.recursive && flags.contains(ReadFlags::ISDIR)) {
             return Ok(());
         }
@@ -133,7 +132,7 @@ impl Watcher {
         Ok(())
     }
 
-    /// What a new directory holds already was made before it could be watched, so that is reported here.
+    /// Watches `top`. If it is new, what it already holds is reported as created, because inotify missed that.
     fn watch(&mut self, top: PathBuf, is_new: bool) -> io::Result<()> {
         let wanted =
             KINDS.iter().map(|(flag, _)| WatchFlags::from_bits_retain(flag.bits())).collect::<WatchFlags>();

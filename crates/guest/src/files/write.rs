@@ -1,20 +1,21 @@
-//! Writing a file so that a failure leaves what was there.
+//! Writes a file so that a failure leaves the old content.
 //!
-//! Renaming a new file over the old one would do that, but would part it from its hard links, its open descriptors and
-//! its watchers. So the content is first received whole, and then copied into the old file in an order in which all that
-//! can fail for lack of space comes before the first old byte changes.
+//! Renaming a new file over the old one would do that, but would cut off its hard links, open descriptors and watchers.
+//! So the content is first received whole, and then copied into the old file. Every step that can fail for lack of
+//! space comes before the first old byte changes.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use rustix::fs::{FallocateFlags, MemfdFlags, XattrFlags};
+use rustix::fs::{FallocateFlags, MemfdFlags, OFlags, XattrFlags};
 use rustix::io::Errno;
 
 use super::entry::METADATA_PREFIX;
-use super::{create_directories, xattrs};
+use crate::os::create_directories;
+use crate::xattr;
 
 const CHUNK: usize = 128 << 10;
 /// Content up to this size waits in memory, so that a full disk does not stop a small file from being replaced.
@@ -26,7 +27,7 @@ pub(super) type Metadata = Vec<(Vec<u8>, Vec<u8>)>;
 pub(super) struct FileWriter<'a> {
     pub(super) path: &'a Path,
     pub(super) owner: (u32, u32),
-    /// It replaces the file's.
+    /// This replaces the file's existing metadata.
     pub(super) metadata: &'a Metadata,
     /// A directory on the disk that nobody watches.
     pub(super) scratch: &'a Path,
@@ -38,7 +39,7 @@ impl FileWriter<'_> {
         create_directories(self.path.parent().unwrap_or(self.path), self.owner)?;
         match self.path.metadata() {
             Ok(old) if old.is_file() => self.replace(&self.spool(content)?),
-            // A device or a FIFO has no content to lose, and must not be taken from everyone else.
+            // A device or a FIFO has no content to lose, and keeps its owner because others use it.
             Ok(_) => {
                 io::copy(&mut content, &mut File::create(self.path)?)?;
                 self.set_metadata(self.metadata)
@@ -52,9 +53,9 @@ impl FileWriter<'_> {
         let mut file = File::create(self.path)?;
         let written = self.own(&file).and_then(|()| io::copy(&mut content, &mut file));
         let written = written.and_then(|_| self.set_metadata(self.metadata));
-        // If it has another length, then someone else has written it since, such as the client's second attempt.
+        // A different length means that someone else has written the file since, such as the client's retry.
         if written.is_err() && file.stream_position()? == file.metadata()?.len() {
-            // The path may be a link, which was there before.
+            // If the path is a link, the link existed before and must stay.
             fs::remove_file(self.path.canonicalize()?)?;
         }
         written
@@ -62,17 +63,12 @@ impl FileWriter<'_> {
 
     fn spool(&self, mut content: impl Read) -> io::Result<File> {
         let mut start = Vec::new();
-        let mut spool =
-            if content.by_ref().take(MAX_IN_MEMORY + 1).read_to_end(&mut start)? as u64 > MAX_IN_MEMORY {
-                File::options()
-                    .read(true)
-                    .write(true)
-                    .mode(0o600)
-                    .custom_flags(libc::O_TMPFILE)
-                    .open(self.scratch)?
-            } else {
-                rustix::fs::memfd_create("upload", MemfdFlags::CLOEXEC)?.into()
-            };
+        let length = content.by_ref().take(MAX_IN_MEMORY + 1).read_to_end(&mut start)? as u64;
+        let mut spool = File::from(if length > MAX_IN_MEMORY {
+            rustix::fs::open(self.scratch, OFlags::RDWR | OFlags::TMPFILE | OFlags::CLOEXEC, 0o600.into())?
+        } else {
+            rustix::fs::memfd_create("upload", MemfdFlags::CLOEXEC)?
+        });
         spool.write_all(&start)?;
         io::copy(&mut content, &mut spool)?;
         Ok(spool)
@@ -80,7 +76,7 @@ impl FileWriter<'_> {
 
     fn replace(&self, spool: &File) -> io::Result<()> {
         let length = spool.metadata()?.len();
-        // Truncating at once spares the overlay from copying a file of the image up, which takes space.
+        // Truncating on open spares overlayfs from copying up the image's file, which takes space.
         let file = File::options().write(true).create(true).truncate(length == 0).open(self.path)?;
         let old = file.metadata()?;
         let old_metadata = self.current_metadata();
@@ -99,7 +95,7 @@ impl FileWriter<'_> {
         if length < old.len() {
             file.set_len(length)?;
         }
-        // The files in /proc allow no change of owner, not even to the same.
+        // Files in /proc refuse `chown`, even to the owner that they have.
         self.own(&file)
             .or_else(|error| if (old.uid(), old.gid()) == self.owner { Ok(()) } else { Err(error) })
     }
@@ -109,7 +105,7 @@ impl FileWriter<'_> {
     }
 
     fn current_metadata(&self) -> Metadata {
-        xattrs(self.path, |name| name.starts_with(METADATA_PREFIX.as_bytes()))
+        xattr::read(self.path, |name| name.starts_with(METADATA_PREFIX.as_bytes()))
     }
 
     fn set_metadata(&self, metadata: &Metadata) -> io::Result<()> {
@@ -132,7 +128,7 @@ fn allocate(file: &File, length: u64) -> io::Result<()> {
     }
 }
 
-/// Copies `range` to the same place in `file`. The spool gives its blocks back as it goes, for `file` to use.
+/// Copies `range` to the same offset in `file`, and frees the spool's blocks as it goes so that `file` can use them.
 fn transfer(spool: &File, file: &File, range: Range<u64>) -> io::Result<()> {
     let mut buffer = vec![0; CHUNK];
     for at in range.clone().step_by(CHUNK) {

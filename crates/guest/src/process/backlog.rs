@@ -1,10 +1,10 @@
-//! The last of a process's output. An offset counts the bytes of all its channels together, from its start.
+//! A ring buffer of a process's latest output. Offsets count the bytes of all channels together, from the start.
 
 use std::collections::VecDeque;
 
 use aenv_guest_protocol::process::{Blob, Output};
 
-/// Bounds what a process costs that changes its channel after every byte.
+/// Bounds the memory used for a process that switches channel after every byte.
 const MAX_RUNS: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,11 +35,11 @@ impl Backlog {
         self.start + self.bytes.len() as u64
     }
 
-    pub(super) fn weight(&self) -> usize {
+    pub(super) fn memory_size(&self) -> usize {
         self.bytes.capacity() + self.runs.capacity() * size_of::<(u64, Channel)>()
     }
 
-    /// Where it would start after a push of this length.
+    /// The offset of the oldest byte that would remain after a push of this length.
     pub(super) fn start_after(&self, length: usize) -> u64 {
         let for_runs = if self.runs.len() == MAX_RUNS { self.runs[0].0 } else { self.start };
         (self.end() + length as u64).saturating_sub(self.limit as u64).max(for_runs)
@@ -52,7 +52,7 @@ impl Backlog {
         self.start = start;
         while self.runs.pop_front_if(|(end, _)| *end <= start).is_some() {}
 
-        // Left to itself it would double past the limit.
+        // Reserve by hand, because `VecDeque` would double its capacity past the limit.
         let room = (self.bytes.len() + bytes.len()).next_power_of_two().min(self.limit);
         self.bytes.reserve_exact(room - self.bytes.len());
         self.bytes.extend(bytes);
@@ -60,10 +60,10 @@ impl Backlog {
         self.runs.push_back((self.end(), channel));
     }
 
-    /// Up to `most` bytes of one channel. `offset` must not be before the start.
-    pub(super) fn piece(&self, offset: u64, most: usize) -> Option<Output> {
+    /// Returns up to `max_length` bytes of one channel. `offset` must not be before the start.
+    pub(super) fn piece(&self, offset: u64, max_length: usize) -> Option<Output> {
         let (end, channel) = *self.runs.get(self.runs.partition_point(|(end, _)| *end <= offset))?;
-        let range = self.index(offset)..self.index(end.min(offset + most as u64));
+        let range = self.index(offset)..self.index(end.min(offset + max_length as u64));
         let (front, back) = self.bytes.as_slices();
         let [in_front, in_back] = [(front, 0), (back, front.len())].map(|(part, at)| {
             let [from, to] = [range.start, range.end].map(|index| index.saturating_sub(at).min(part.len()));

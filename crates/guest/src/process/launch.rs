@@ -17,7 +17,9 @@ use rustix::termios::Winsize;
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 use super::backlog::Channel;
-use crate::account::{Account, Caller};
+use crate::account::Account;
+use crate::caller::Caller;
+use crate::os;
 use crate::rpc::{Error, Result};
 
 pub(super) type OutputStream = (Receiver, Channel);
@@ -36,7 +38,7 @@ pub(super) fn launch(request: &Start, caller: &Caller, env: &BTreeMap<String, St
         return Err(Error::invalid(format!("cwd '{}' does not exist", directory.display())));
     }
     // The SDKs always ask for bash.
-    let program = if config.cmd == "/bin/bash" { crate::shell() } else { &config.cmd };
+    let program = if config.cmd == "/bin/bash" { os::shell() } else { &config.cmd };
     let env = variables(account, env, &config.envs)?;
     let argv = std::iter::once(program).chain(config.args.iter().map(String::as_str));
     environment::check_command(argv, &env).map_err(Error::invalid)?;
@@ -62,15 +64,15 @@ pub(super) fn launch(request: &Start, caller: &Caller, env: &BTreeMap<String, St
     Ok(Launched { pid: Pid::from_child(&child), input, outputs, terminal })
 }
 
-/// The command's own win over the sandbox's, and those over the account's.
+/// The command's variables override the sandbox's, which override the account's.
 fn variables(
     account: &Account,
     of_sandbox: &BTreeMap<String, String>,
     own: &BTreeMap<String, String>,
 ) -> Result<BTreeMap<String, String>> {
-    own.iter()
-        .try_for_each(|(name, value)| environment::check_variable(name, value))
-        .map_err(Error::invalid)?;
+    for (name, value) in own {
+        environment::check_variable(name, value).map_err(Error::invalid)?;
+    }
     let home = account.home.to_string_lossy();
     let usual =
         [("PATH", DEFAULT_PATH), ("HOME", &home), ("USER", &account.name), ("LOGNAME", &account.name)];
@@ -114,10 +116,8 @@ fn attach_terminal(command: &mut Command, account: &Account, size: Size) -> io::
 }
 
 pub(super) fn resize(terminal: &OwnedFd, size: Size) -> io::Result<()> {
-    Ok(rustix::termios::tcsetwinsize(
-        terminal,
-        Winsize { ws_row: size.rows, ws_col: size.cols, ws_xpixel: 0, ws_ypixel: 0 },
-    )?)
+    let size = Winsize { ws_row: size.rows, ws_col: size.cols, ws_xpixel: 0, ws_ypixel: 0 };
+    Ok(rustix::termios::tcsetwinsize(terminal, size)?)
 }
 
 /// Gives the process a session of its own, so that a signal can reach its children too.

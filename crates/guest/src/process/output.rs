@@ -1,5 +1,5 @@
-//! A process's output and its ending, and who reads them. A reader that falls behind slows the process down, so that it
-//! misses nothing. With no reader, the oldest output is dropped.
+//! A process's output and exit, and their readers. A reader that falls behind slows the process down, so that it misses
+//! nothing. With no reader, the oldest output is dropped.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,19 +12,19 @@ use tokio::net::unix::pipe::Receiver;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::acks::{Acks, Socket};
 use super::backlog::{Backlog, Channel};
-use super::receipts::{Link, Receipts};
 
 const PIECE: usize = 32 << 10;
 /// These keep a [`Progress`] within what the host accepts.
 const MAX_PROGRESS: u64 = 512 << 10;
 const MAX_PIECES: usize = 1024;
-/// How long one who polls counts as a reader.
+/// How long a polling client counts as a reader after its last poll.
 const LEASE: Duration = Duration::from_secs(10);
-/// For more to come, which spares a quick command a second request.
-const LINGERING: Duration = Duration::from_millis(50);
-/// For the acknowledgement of what a listener was sent last.
-const RECEIPT_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a poll waits for more output. This spares a quick command a second request.
+const LINGER: Duration = Duration::from_millis(50);
+/// How long to wait for the host to acknowledge the last output sent to a listener that has left.
+const ACK_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub(super) struct Transcript(Arc<watch::Sender<State>>);
@@ -32,22 +32,22 @@ pub(super) struct Transcript(Arc<watch::Sender<State>>);
 struct State {
     backlog: Backlog,
     ending: Option<Ending>,
-    /// By number.
-    listeners: BTreeMap<u64, Place>,
-    /// The furthest that any listener which is no longer here has got.
+    /// The connected listeners, by number.
+    listeners: BTreeMap<u64, Cursor>,
+    /// The highest offset that was delivered to any listener that has left.
     delivered: u64,
     /// The offset of the last poll, and the end of its lease.
     polled: Option<(u64, Instant)>,
 }
 
-struct Place {
-    /// Of what it is to get next, unless it has gone.
+struct Cursor {
+    /// The offset of the next byte to send, or `None` once the listener has left.
     offset: Option<u64>,
-    receipts: Receipts,
+    acks: Acks,
 }
 
 impl State {
-    fn has_news_from(&self, offset: u64) -> bool {
+    fn has_update_from(&self, offset: u64) -> bool {
         self.ending.is_some() || self.backlog.end() > offset
     }
 
@@ -56,7 +56,7 @@ impl State {
     }
 
     fn has_room(&self, length: usize) -> bool {
-        let mut wanted = self.listeners.values().filter_map(|place| place.offset).chain(self.polled());
+        let mut wanted = self.listeners.values().filter_map(|cursor| cursor.offset).chain(self.polled());
         self.ending.is_some()
             || wanted.all(|offset| offset.max(self.backlog.start()) >= self.backlog.start_after(length))
     }
@@ -72,7 +72,7 @@ impl Transcript {
         self.0.borrow().ending.is_some()
     }
 
-    /// Whether one who polls may be back for more.
+    /// Whether a polling client may come back for more output.
     pub(super) fn is_being_read(&self) -> bool {
         let state = self.0.borrow();
         state.polled().is_some_and(|offset| offset < state.backlog.end())
@@ -82,20 +82,20 @@ impl Transcript {
         self.0.borrow().backlog.end()
     }
 
-    pub(super) fn weight(&self) -> usize {
-        self.0.borrow().backlog.weight()
+    pub(super) fn memory_size(&self) -> usize {
+        self.0.borrow().backlog.memory_size()
     }
 
     pub(super) fn end(&self, ending: Ending) {
         self.0.send_modify(|state| state.ending = Some(ending));
     }
 
-    /// What a descendant writes after the ending is read and dropped.
+    /// Copies `source` into the backlog. What a descendant writes after the process has ended is read and dropped.
     pub(super) async fn record(self, mut source: Receiver, channel: Channel) {
         let (mut chunk, mut changes) = (Vec::with_capacity(PIECE), self.0.subscribe());
         while let Ok(length @ 1..) = source.read_buf(&mut chunk).await {
             while !changes.borrow_and_update().has_room(length) {
-                // A lease ends without a change.
+                // A lease expires without a notification, so check again from time to time.
                 let _ = timeout(LEASE / 10, changes.changed()).await;
             }
             if !self.has_ended() {
@@ -105,33 +105,32 @@ impl Transcript {
         }
     }
 
-    /// The offset up to which some listener has had it.
+    /// The offset up to which the output has reached some listener.
     pub(super) fn delivered(&self) -> u64 {
         self.change(|state| {
-            state.listeners.values_mut().map(|it| it.receipts.confirmed()).fold(state.delivered, u64::max)
+            state.listeners.values_mut().map(|it| it.acks.confirmed()).fold(state.delivered, u64::max)
         })
     }
 
-    /// From `offset` on. Also gives how many bytes from there are no longer kept.
-    pub(super) fn listen(&self, offset: u64, link: Link) -> (Listener, u64) {
+    /// Adds a listener at `offset`. Also returns how many bytes from there on are no longer kept.
+    pub(super) fn listen(&self, offset: u64, socket: Socket) -> (Listener, u64) {
         self.change(|state| {
             let number = state.listeners.last_key_value().map_or(0, |(last, _)| last + 1);
             let start = offset.max(state.backlog.start());
-            state
-                .listeners
-                .insert(number, Place { offset: Some(start), receipts: Receipts::new(link, offset) });
+            let cursor = Cursor { offset: Some(start), acks: Acks::new(socket, offset) };
+            state.listeners.insert(number, cursor);
             (Listener { transcript: self.clone(), number }, start - offset)
         })
     }
 
-    /// Waits up to `patience` for news.
-    pub(super) async fn poll(&self, offset: u64, patience: Duration) -> Progress {
+    /// Waits up to `max_wait` for new output or for the exit.
+    pub(super) async fn poll(&self, offset: u64, max_wait: Duration) -> Progress {
         let hold = || self.0.send_modify(|state| state.polled = Some((offset, Instant::now() + LEASE)));
         hold();
-        self.until(Instant::now() + patience, |state| state.has_news_from(offset)).await;
+        self.until(Instant::now() + max_wait, |state| state.has_update_from(offset)).await;
         hold();
         let plenty = offset.saturating_add(MAX_PROGRESS);
-        self.until(Instant::now() + LINGERING, |state| state.has_news_from(plenty)).await;
+        self.until(Instant::now() + LINGER, |state| state.has_update_from(plenty)).await;
 
         let State { backlog, ending, .. } = &*self.0.borrow();
         let (start, mut output) = (offset.max(backlog.start()), Vec::new());
@@ -162,31 +161,31 @@ pub(super) struct Listener {
     number: u64,
 }
 
-pub(super) enum News {
+pub(super) enum Next {
     Output(Output),
     Ending(Ending),
 }
 
 impl Listener {
-    /// Unless there is none for this long.
-    pub(super) async fn next(&self, patience: Duration) -> Option<News> {
-        let (Transcript(shared), offset) = (&self.transcript, self.with_place(|place| place.offset)?);
-        let _ = timeout(patience, shared.subscribe().wait_for(|state| state.has_news_from(offset))).await;
+    /// Returns `None` if nothing happens within `max_wait`.
+    pub(super) async fn next(&self, max_wait: Duration) -> Option<Next> {
+        let (Transcript(shared), offset) = (&self.transcript, self.with_cursor(|cursor| cursor.offset)?);
+        let _ = timeout(max_wait, shared.subscribe().wait_for(|state| state.has_update_from(offset))).await;
         let Some(piece) = shared.borrow().backlog.piece(offset, PIECE) else {
-            return shared.borrow().ending.clone().map(News::Ending);
+            return shared.borrow().ending.clone().map(Next::Ending);
         };
-        self.with_place(|place| place.offset = Some(offset + piece.bytes().len() as u64));
-        Some(News::Output(piece))
+        self.with_cursor(|cursor| cursor.offset = Some(offset + piece.bytes().len() as u64));
+        Some(Next::Output(piece))
     }
 
-    /// Must be told of every chunk of its response.
+    /// Must be called for every chunk of the listener's response.
     pub(super) fn note_sent(&self, length: usize) {
-        self.with_place(|place| {
-            place.offset.into_iter().for_each(|offset| place.receipts.note(length, offset))
+        self.with_cursor(|cursor| {
+            cursor.offset.into_iter().for_each(|offset| cursor.acks.note(length, offset))
         });
     }
 
-    fn with_place<T>(&self, change: impl FnOnce(&mut Place) -> T) -> T {
+    fn with_cursor<T>(&self, change: impl FnOnce(&mut Cursor) -> T) -> T {
         self.transcript
             .change(|state| change(state.listeners.get_mut(&self.number).expect("it outlasts this")))
     }
@@ -194,14 +193,14 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let has_all = self.with_place(|place| place.offset.take() == Some(place.receipts.confirmed()));
+        let has_all = self.with_cursor(|cursor| cursor.offset.take() == Some(cursor.acks.confirmed()));
         let (transcript, number) = (self.transcript.clone(), self.number);
         tokio::spawn(async move {
             if !has_all {
-                tokio::time::sleep(RECEIPT_TIMEOUT).await;
+                tokio::time::sleep(ACK_TIMEOUT).await;
             }
             transcript.change(|state| {
-                let confirmed = state.listeners.remove(&number).map(|mut place| place.receipts.confirmed());
+                let confirmed = state.listeners.remove(&number).map(|mut cursor| cursor.acks.confirmed());
                 state.delivered = state.delivered.max(confirmed.unwrap_or(0));
             });
         });

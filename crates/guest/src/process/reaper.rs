@@ -5,11 +5,10 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use aenv_guest_protocol::process::Exit;
+use aenv_sync::lock;
 use rustix::process::{Pid, WaitOptions, WaitStatus};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
-
-use crate::lock;
 
 pub(super) struct Reaper {
     expected: Arc<Mutex<HashMap<Pid, oneshot::Sender<Exit>>>>,
@@ -29,7 +28,7 @@ impl Reaper {
         Ok(reaper)
     }
 
-    /// Must follow the spawn with no `await` between them.
+    /// Must be called right after the spawn, with no `await` between, or the exit could be missed.
     pub(super) fn expect(&self, pid: Pid) -> oneshot::Receiver<Exit> {
         let (sender, receiver) = oneshot::channel();
         lock(&self.expected).insert(pid, sender);
@@ -38,7 +37,6 @@ impl Reaper {
 }
 
 fn describe(status: WaitStatus) -> Exit {
-    status
-        .terminating_signal()
-        .map_or_else(|| Exit::with_code(status.exit_status().unwrap_or_default()), Exit::by_signal)
+    let exited = || Exit::with_code(status.exit_status().unwrap_or_default());
+    status.terminating_signal().map_or_else(exited, Exit::by_signal)
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use aenv_guest_protocol::connect::Code;
 use aenv_guest_protocol::keyed::Ending;
 use aenv_guest_protocol::process::{Config, Exit, Signal, Size, Start};
+use aenv_sync::lock;
 use rustix::process::Pid;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe::Sender;
@@ -17,11 +18,10 @@ use super::backlog::Backlog;
 use super::keys::Key;
 use super::launch::{self, Launched, OutputStream};
 use super::output::Transcript;
-use crate::lock;
 use crate::rpc::{Error, Result};
 
-/// How long to wait for last words when a descendant may hold the output open for ever.
-const LAST_OUTPUT: Duration = Duration::from_millis(500);
+/// How long to wait for remaining output when a descendant may hold the pipe open for ever.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 const OUTPUT_KEPT: usize = 1 << 20;
 const OUTPUT_KEPT_WITH_A_KEY: usize = 8 << 20;
 
@@ -37,7 +37,7 @@ pub(super) struct Process {
 }
 
 impl Process {
-    /// With the outputs, for [`Self::supervise`].
+    /// Also returns the output streams, to be passed to [`Self::supervise`].
     pub(super) fn new(request: Start, key: Option<Key>, launched: Launched) -> (Self, Vec<OutputStream>) {
         let kept = if key.is_some() { OUTPUT_KEPT_WITH_A_KEY } else { OUTPUT_KEPT };
         let process = Self {
@@ -61,10 +61,10 @@ impl Process {
         self.transcript.has_ended()
     }
 
-    /// Roughly, the memory that it takes.
-    pub(super) fn weight(&self) -> usize {
+    /// An estimate of the bytes that this record holds.
+    pub(super) fn memory_size(&self) -> usize {
         let Config { args, envs, .. } = &self.config;
-        self.transcript.weight() + args.iter().chain(envs.values()).map(String::len).sum::<usize>()
+        self.transcript.memory_size() + args.iter().chain(envs.values()).map(String::len).sum::<usize>()
     }
 
     pub(super) async fn write(&self, bytes: &[u8]) -> Result<()> {
@@ -80,10 +80,8 @@ impl Process {
 
     pub(super) fn resize(&self, size: Size) -> Result<()> {
         let terminal = lock(&self.terminal);
-        Ok(launch::resize(
-            terminal.as_ref().ok_or_else(|| Error::invalid("the process has no terminal"))?,
-            size,
-        )?)
+        let terminal = terminal.as_ref().ok_or_else(|| Error::invalid("the process has no terminal"))?;
+        Ok(launch::resize(terminal, size)?)
     }
 
     pub(super) fn signal(&self, signal: Signal) {
@@ -91,7 +89,7 @@ impl Process {
             Signal::Terminate => rustix::process::Signal::TERM,
             Signal::Kill => rustix::process::Signal::KILL,
         };
-        // It fails only if they have all exited.
+        // This fails only if the whole process group has exited.
         let _ = rustix::process::kill_process_group(self.pid, number);
         self.killed.cancel();
     }
@@ -112,7 +110,7 @@ impl Process {
             }
             let given_up = async {
                 self.killed.cancelled().await;
-                tokio::time::sleep(LAST_OUTPUT).await;
+                tokio::time::sleep(DRAIN_TIMEOUT).await;
             };
             tokio::select! { _ = drained => exit, () = given_up => exit }
         });

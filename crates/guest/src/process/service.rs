@@ -17,15 +17,22 @@ use axum::{Json, Router};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
-use super::keys::Once;
-use super::output::{Listener, News};
-use super::receipts::Link;
+use super::acks::Socket;
+use super::output::{Listener, Next};
 use super::running::Process;
-use crate::account::Caller;
+use super::table::{KeyedStart, Processes};
+use crate::caller::Callers;
 use crate::rpc::{Empty, Error, Incoming, Result, Unary, keepalive_interval, number, outgoing};
-use crate::server::{Agent, Shared};
 
-pub(crate) fn routes() -> Router<Arc<Agent>> {
+#[derive(Clone)]
+struct Service {
+    processes: Arc<Processes>,
+    callers: Callers,
+}
+
+type Shared = State<Service>;
+
+pub(crate) fn routes(processes: Arc<Processes>, callers: Callers) -> Router {
     Router::new()
         .route("/process.Process/Start", post(start))
         .route("/process.Process/Connect", post(connect))
@@ -36,56 +43,58 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         .route("/process.Process/SendSignal", post(send_signal))
         .route("/process.Process/CloseStdin", post(close_stdin))
         .route(keyed::PATH, post(poll))
+        .with_state(Service { processes, callers })
 }
 
 async fn start(
-    State(agent): Shared,
-    ConnectInfo(link): ConnectInfo<Link>,
+    State(service): Shared,
+    ConnectInfo(socket): ConnectInfo<Socket>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
     let starting = async {
-        let (mut request, identity) = (Incoming::only::<Start>(body).await?, agent.identity());
+        let mut request = Incoming::only::<Start>(body).await?;
         let limit = number(&headers, "connect-timeout-ms").map(Duration::from_millis);
-        let caller = Caller::of_rpc(&headers, &identity)?;
+        let caller = service.callers.of_rpc(&headers)?;
         if let Some(key) = request.process.envs.remove(keyed::VARIABLE) {
-            return Once { key, request, caller, limit, may_start: true }.find_or_start(agent).await;
+            let start = KeyedStart { key, request, caller, limit, may_start: true };
+            return service.processes.find_or_start(start).await;
         }
-        let process = agent.processes.spawn(request, None, &caller, &identity.env, limit)?;
+        let process = service.processes.spawn(request, None, &caller, limit)?;
         Ok((process.pid(), process.transcript.clone()))
     };
     starting
         .await
-        .map_or_else(failure, |(pid, transcript)| reports(pid, transcript.listen(0, link), &headers))
+        .map_or_else(failure, |(pid, transcript)| reports(pid, transcript.listen(0, socket), &headers))
 }
 
-/// With the output that no client has had.
+/// Attaches to a process, starting with the output that no client has received.
 async fn connect(
-    State(agent): Shared,
-    ConnectInfo(link): ConnectInfo<Link>,
+    State(service): Shared,
+    ConnectInfo(socket): ConnectInfo<Socket>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let process = Incoming::only(body).await.and_then(|it: Select| agent.processes.find(&it.process));
+    let process = Incoming::only(body).await.and_then(|it: Select| service.processes.find(&it.process));
     process.map_or_else(failure, |process| {
         let transcript = &process.transcript;
-        reports(process.pid(), transcript.listen(transcript.delivered(), link), &headers)
+        reports(process.pid(), transcript.listen(transcript.delivered(), socket), &headers)
     })
 }
 
-async fn poll(State(agent): Shared, Unary(command): Unary<Command>) -> Result<Json<Progress>> {
+async fn poll(State(service): Shared, Unary(command): Unary<Command>) -> Result<Json<Progress>> {
     let Command { key, process, user, limit, offset } = command;
-    let caller = Caller::named(user.as_deref(), &agent.identity())?;
+    let caller = service.callers.named(user.as_deref())?;
     let request = Start { process, stdin: Some(false), ..Start::default() };
-    let (pid, transcript) =
-        Once { key, request, caller, limit, may_start: offset.is_none() }.find_or_start(agent).await?;
-    // The disk alone does not know how much a command that it cut short had written.
+    let start = KeyedStart { key, request, caller, limit, may_start: offset.is_none() };
+    let (pid, transcript) = service.processes.find_or_start(start).await?;
+    // A PID of 0 is exempt: the disk does not record how much an interrupted command had written.
     if pid != 0 && offset > Some(transcript.length()) {
         let message = "the command has not written that much, perhaps since a rollback: ask from offset 0";
         return Err(Error::new(Code::FailedPrecondition, message));
     }
-    let patience = if offset.is_some() { keyed::MAX_WAIT } else { keyed::FIRST_WAIT };
-    Ok(Json(transcript.poll(offset.unwrap_or(0), patience).await))
+    let max_wait = if offset.is_some() { keyed::MAX_WAIT } else { keyed::FIRST_WAIT };
+    Ok(Json(transcript.poll(offset.unwrap_or(0), max_wait).await))
 }
 
 fn failure(error: Error) -> Response {
@@ -102,9 +111,9 @@ fn reports(pid: u32, (listener, dropped): (Listener, u64), headers: &HeaderMap) 
     let rest = stream::unfold(Some(listener.clone()), move |listener| async move {
         Some(match listener.as_ref()?.next(keepalive).await {
             None => (Ok(Event::Keepalive {}), listener),
-            Some(News::Output(output)) => (Ok(Event::Data(output)), listener),
-            Some(News::Ending(Ending { exit, timed_out: false })) => (Ok(Event::End(exit)), None),
-            Some(News::Ending(_)) => (
+            Some(Next::Output(output)) => (Ok(Event::Data(output)), listener),
+            Some(Next::Ending(Ending { exit, timed_out: false })) => (Ok(Event::End(exit)), None),
+            Some(Next::Ending(_)) => (
                 Err(Error::new(Code::DeadlineExceeded, "the command ran past its timeout and was killed")),
                 None,
             ),
@@ -117,36 +126,33 @@ fn reports(pid: u32, (listener, dropped): (Listener, u64), headers: &HeaderMap) 
     })
 }
 
-async fn list(State(agent): Shared, _: Unary<Value>) -> Json<Value> {
+async fn list(State(service): Shared, _: Unary<Value>) -> Json<Value> {
     let describe =
         |process: &Arc<Process>| json!({"config": process.config, "pid": process.pid(), "tag": process.tag});
-    Json(json!({"processes": agent.processes.running().iter().map(describe).collect::<Vec<_>>()}))
+    Json(json!({"processes": service.processes.running().iter().map(describe).collect::<Vec<_>>()}))
 }
 
-async fn update(State(agent): Shared, Unary(request): Unary<Update>) -> Result<Json<Empty>> {
-    let process = agent.processes.find_running(&request.process)?;
+async fn update(State(service): Shared, Unary(request): Unary<Update>) -> Result<Json<Empty>> {
+    let process = service.processes.find_running(&request.process)?;
     request.pty.map(|pty| process.resize(pty.size)).transpose()?;
     Ok(Json(Empty {}))
 }
 
-async fn send_input(State(agent): Shared, Unary(request): Unary<SendInput>) -> Result<Json<Empty>> {
+async fn send_input(State(service): Shared, Unary(request): Unary<SendInput>) -> Result<Json<Empty>> {
     let (Input::Stdin(bytes) | Input::Pty(bytes)) = request.input;
-    agent.processes.find_running(&request.process)?.write(&bytes.0).await?;
+    service.processes.find_running(&request.process)?.write(&bytes.0).await?;
     Ok(Json(Empty {}))
 }
 
-async fn stream_input(State(agent): Shared, body: Body) -> Response {
+async fn stream_input(State(service): Shared, body: Body) -> Response {
     let (mut incoming, mut target) = (Incoming::new(body), None);
     let forwarded = async {
         while let Some(message) = incoming.next().await? {
             match message {
-                StreamInput::Start { process } => target = Some(agent.processes.find_running(&process)?),
+                StreamInput::Start { process } => target = Some(service.processes.find_running(&process)?),
                 StreamInput::Data { input: Input::Stdin(bytes) | Input::Pty(bytes) } => {
-                    target
-                        .as_ref()
-                        .ok_or_else(|| Error::invalid("select a process first"))?
-                        .write(&bytes.0)
-                        .await?;
+                    let process = target.as_ref().ok_or_else(|| Error::invalid("select a process first"))?;
+                    process.write(&bytes.0).await?;
                 }
                 StreamInput::Keepalive {} => {}
             }
@@ -156,12 +162,12 @@ async fn stream_input(State(agent): Shared, body: Body) -> Response {
     outgoing(forwarded.await)
 }
 
-async fn send_signal(State(agent): Shared, Unary(request): Unary<SendSignal>) -> Result<Json<Empty>> {
-    agent.processes.find_running(&request.process)?.signal(request.signal);
+async fn send_signal(State(service): Shared, Unary(request): Unary<SendSignal>) -> Result<Json<Empty>> {
+    service.processes.find_running(&request.process)?.signal(request.signal);
     Ok(Json(Empty {}))
 }
 
-async fn close_stdin(State(agent): Shared, Unary(request): Unary<Select>) -> Result<Json<Empty>> {
-    agent.processes.find_running(&request.process)?.close_input().await;
+async fn close_stdin(State(service): Shared, Unary(request): Unary<Select>) -> Result<Json<Empty>> {
+    service.processes.find_running(&request.process)?.close_input().await;
     Ok(Json(Empty {}))
 }

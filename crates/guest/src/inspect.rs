@@ -1,38 +1,35 @@
-//! Describes the root's files, for the host to compare. It runs in a VM in which nothing else has.
+//! Lists and hashes files, for the host to compare. This runs in a VM in which no other process has run.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 
 use aenv_guest_protocol::process::Blob;
 use aenv_guest_protocol::survey::{DIGEST_PATH, Entry, LIST_PATH};
+use aenv_sync::blocking;
 use axum::extract::State;
 use axum::routing::post;
 use axum::{Json, Router};
 use sha2::{Digest, Sha256};
 
+use crate::disk::{Disk, Upper};
+use crate::error::Context;
 use crate::rpc::{Result, Unary};
-use crate::server::{Agent, Shared};
-use crate::{Context, export, files};
+use crate::{export, xattr};
 
-/// A directory of the disk that takes, or once took, the writes to a part of the root.
-#[derive(Clone)]
-pub(crate) struct Upper {
-    pub(crate) place: PathBuf,
-    /// From the disk's root.
-    pub(crate) name: String,
+pub(crate) fn routes(disk: Disk) -> Router {
+    Router::new().route(LIST_PATH, post(list)).route(DIGEST_PATH, post(digest)).with_state(disk)
 }
 
-pub(crate) fn routes() -> Router<Arc<Agent>> {
-    Router::new().route(LIST_PATH, post(list)).route(DIGEST_PATH, post(digest))
-}
-
-async fn list(State(agent): Shared, Unary(directories): Unary<Vec<Blob>>) -> Result<Json<Vec<Vec<Entry>>>> {
-    let (disk, uppers) = (agent.disk.path().await?, agent.uppers.get().cloned().unwrap_or_default());
+async fn list(
+    State(disk): State<Disk>,
+    Unary(directories): Unary<Vec<Blob>>,
+) -> Result<Json<Vec<Vec<Entry>>>> {
+    let uppers = disk.uppers();
+    let disk = disk.path().await?;
     let is_written = move |path: &Path| {
         uppers.iter().any(|Upper { place, name }| match path.strip_prefix(place) {
             Ok(within) => disk.join(name).join(within).symlink_metadata().is_ok(),
@@ -69,7 +66,7 @@ async fn for_each<T: Send + 'static>(
     paths: Vec<Blob>,
     look: impl Fn(&Path) -> io::Result<T> + Send + 'static,
 ) -> Result<Json<Vec<T>>> {
-    files::blocking(move || {
+    blocking(move || {
         let paths = paths.iter().map(|path| Path::new(OsStr::from_bytes(&path.0)));
         Ok(Json(paths.map(|path| look(path).context(path.display())).collect::<io::Result<_>>()?))
     })
@@ -77,19 +74,16 @@ async fn for_each<T: Send + 'static>(
 }
 
 fn describe(path: &Path, file: &fs::Metadata, is_written: bool) -> io::Result<Entry> {
-    let mut attributes = if file.is_symlink() { Vec::new() } else { files::own_xattrs(path) };
+    let mut attributes = if file.is_symlink() { Vec::new() } else { xattr::without_overlay(path) };
     attributes.sort();
     let digest = || serde_json::to_vec(&attributes).map(|all| blob(Sha256::digest(all).to_vec()));
+    let target = file.is_symlink().then(|| path.read_link()).transpose()?;
     Ok(Entry {
         name: blob(path.file_name().unwrap_or_default().as_bytes().into()),
         mode: file.mode(),
         owner: (file.uid(), file.gid()),
         size: if file.is_file() { file.len() } else { file.rdev() },
-        target: file
-            .is_symlink()
-            .then(|| path.read_link())
-            .transpose()?
-            .map(|to| blob(to.into_os_string().into_vec())),
+        target: target.map(|path| blob(path.into_os_string().into_vec())),
         attributes: (!attributes.is_empty()).then(digest).transpose()?,
         is_written,
     })

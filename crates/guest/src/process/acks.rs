@@ -1,48 +1,44 @@
 //! How much of a process's output has left the guest.
 //!
-//! A client that reconnects does not say what it has. Nor does a write prove anything: after a pause, or a restart of
-//! the server, the first ones still succeed. So this goes by what the host's TCP has acknowledged.
+//! A client that reconnects does not say what it has received. A successful write proves nothing either: after a pause
+//! or a restart of the server, the first writes still succeed. So this counts what the host's TCP has acknowledged.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 
-/// A connection's socket, which can be asked even after the connection has failed.
-#[derive(Clone)]
-pub(crate) struct Link(Option<Arc<OwnedFd>>);
+use libc::{IPPROTO_TCP, TCP_INFO};
 
-impl Link {
+use crate::os::check;
+
+/// A duplicate of a connection's socket, which can be queried even after the connection has failed.
+#[derive(Clone)]
+pub(crate) struct Socket(Option<Arc<OwnedFd>>);
+
+impl Socket {
     pub(crate) fn of(socket: &impl AsFd) -> Self {
         Self(socket.as_fd().try_clone_to_owned().ok().map(Arc::new))
     }
 
-    /// The bytes that are acknowledged, and those that are written.
+    /// Returns how many bytes have been acknowledged, and how many have been written.
     fn counts(&self) -> Option<(u64, u64)> {
-        /// In `tcp_info`, as an array of words.
+        /// The index of `tcpi_bytes_acked` when `tcp_info` is read as an array of `u64`.
         const BYTES_ACKED: usize = 15;
         let (socket, mut info, mut queued) = (self.0.as_ref()?.as_raw_fd(), [0u64; BYTES_ACKED + 1], 0u32);
         let mut length = size_of_val(&info).try_into().ok()?;
-        // SAFETY: the first call writes at most `length` bytes to `info`, and the second one `int` to `queued`.
-        let statuses = unsafe {
-            [
-                libc::getsockopt(
-                    socket,
-                    libc::IPPROTO_TCP,
-                    libc::TCP_INFO,
-                    info.as_mut_ptr().cast(),
-                    &raw mut length,
-                ),
-                libc::ioctl(socket, libc::TIOCOUTQ, &raw mut queued),
-            ]
-        };
-        (statuses == [0; 2]).then(|| (info[BYTES_ACKED], info[BYTES_ACKED] + u64::from(queued)))
+        let buffer = info.as_mut_ptr().cast();
+        // SAFETY: the call writes at most `length` bytes to `info`.
+        check(unsafe { libc::getsockopt(socket, IPPROTO_TCP, TCP_INFO, buffer, &raw mut length) }).ok()?;
+        // SAFETY: the call writes one `int` to `queued`.
+        check(unsafe { libc::ioctl(socket, libc::TIOCOUTQ, &raw mut queued) }).ok()?;
+        Some((info[BYTES_ACKED], info[BYTES_ACKED] + u64::from(queued)))
     }
 }
 
-/// For the one response of a connection.
-pub(super) struct Receipts {
-    link: Link,
-    /// What went before the body. It shows whenever all of the body so far has been written.
+/// Maps acknowledged TCP bytes to offsets in the output, for a connection that carries one response.
+pub(super) struct Acks {
+    socket: Socket,
+    /// The size of the response's head. It can be worked out whenever all of the body so far has been written.
     head: u64,
     body: u64,
     /// Where each chunk ends in the body, and in the output.
@@ -50,22 +46,22 @@ pub(super) struct Receipts {
     confirmed: u64,
 }
 
-impl Receipts {
-    pub(super) fn new(link: Link, offset: u64) -> Self {
-        Self { link, head: 0, body: 0, unconfirmed: VecDeque::new(), confirmed: offset }
+impl Acks {
+    pub(super) fn new(socket: Socket, offset: u64) -> Self {
+        Self { socket, head: 0, body: 0, unconfirmed: VecDeque::new(), confirmed: offset }
     }
 
-    /// A chunk of `length` bytes, which takes the output up to `offset`, is about to be written.
+    /// Records that a chunk of `length` bytes, which takes the output up to `offset`, is about to be written.
     pub(super) fn note(&mut self, length: usize, offset: u64) {
         self.confirmed();
-        // HTTP puts its length before it, and ends both lines.
+        // Chunked encoding adds the length in hex and two line ends.
         self.body += (format!("{length:x}").len() + length + 4) as u64;
         self.unconfirmed.push_back((self.body, offset));
     }
 
     /// The offset up to which the output has arrived.
     pub(super) fn confirmed(&mut self) -> u64 {
-        let (acknowledged, written) = self.link.counts().unwrap_or((u64::MAX, 0));
+        let (acknowledged, written) = self.socket.counts().unwrap_or((u64::MAX, 0));
         self.head = self.head.max(written.saturating_sub(self.body));
         while let Some((_, offset)) =
             self.unconfirmed.pop_front_if(|(end, _)| self.head + *end <= acknowledged)
@@ -88,15 +84,15 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut host = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let (mut guest, _) = listener.accept().unwrap();
-        let mut receipts = Receipts::new(Link::of(&guest), 0);
+        let mut acks = Acks::new(Socket::of(&guest), 0);
 
-        receipts.note(1, 1);
+        acks.note(1, 1);
         guest.write_all(b"a head that is longer than a chunk\r\n1\r\na\r\n").unwrap();
         assert!(host.read(&mut [0; 100]).unwrap() > 0);
         drop(host);
         assert_eq!(guest.read(&mut [0]).unwrap(), 0);
-        receipts.note(1, 2);
+        acks.note(1, 2);
         guest.write_all(b"1\r\nb\r\n").unwrap();
-        assert_eq!(receipts.confirmed(), 1);
+        assert_eq!(acks.confirmed(), 1);
     }
 }

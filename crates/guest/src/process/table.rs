@@ -1,0 +1,171 @@
+//! The table of the processes that clients have started.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use aenv_guest_protocol::connect::Code;
+use aenv_guest_protocol::control::Identity;
+use aenv_guest_protocol::process::{Selector, Start};
+use aenv_sync::{blocking, lock};
+use rustix::process::{Pid, Signal};
+use tokio::sync::watch;
+
+use super::keys::Key;
+use super::launch;
+use super::output::Transcript;
+use super::reaper::Reaper;
+use super::running::Process;
+use crate::caller::Caller;
+use crate::disk::Disk;
+use crate::journal::Journal;
+use crate::rpc::{Error, Result};
+
+/// The latest processes to end are kept for clients that connect late, within both of these limits.
+const MAX_ENDED: usize = 1024;
+const MAX_ENDED_BYTES: usize = 16 << 20;
+
+/// A request to run a command unless one with the same key has run.
+pub(super) struct KeyedStart {
+    pub(super) key: String,
+    pub(super) request: Start,
+    pub(super) caller: Caller,
+    pub(super) limit: Option<Duration>,
+    /// If this is false, an unknown key is an error.
+    pub(super) may_start: bool,
+}
+
+pub(crate) struct Processes {
+    reaper: Reaper,
+    identity: watch::Receiver<Identity>,
+    disk: Disk,
+    journal: Journal,
+    /// A process moves to the back when it starts, and again when it ends.
+    all: Arc<Mutex<Vec<Arc<Process>>>>,
+    /// Held from the search for a key until its process has started.
+    claiming: tokio::sync::Mutex<()>,
+}
+
+impl Processes {
+    pub(crate) fn start(
+        identity: watch::Receiver<Identity>,
+        disk: Disk,
+        journal: Journal,
+    ) -> io::Result<Self> {
+        let reaper = Reaper::start()?;
+        Ok(Self { reaper, identity, disk, journal, all: Arc::default(), claiming: Default::default() })
+    }
+
+    /// Whether a command with a key is running, in which case a client will come back for its result.
+    pub(crate) fn has_keyed_command(&self) -> bool {
+        self.running().iter().any(|process| process.key.is_some())
+    }
+
+    /// Returns the command's PID and its transcript. The PID is 0 if only the disk remembers the command.
+    pub(super) async fn find_or_start(self: Arc<Self>, start: KeyedStart) -> Result<(u32, Transcript)> {
+        // This runs in its own task, so that a caller who hangs up cannot leave a key taken by a command that never ran.
+        tokio::spawn(async move { self.claim(start).await }).await.map_err(io::Error::other)?
+    }
+
+    async fn claim(&self, start: KeyedStart) -> Result<(u32, Transcript)> {
+        let KeyedStart { key, request, caller, limit, may_start } = start;
+        let key = Key::new(&self.disk.path().await?, &key, &request.process, &caller.account)?;
+        let _claiming = self.claiming.lock().await;
+        for process in lock(&self.all).iter() {
+            if process.key.as_ref().map_or(Ok(false), |other| key.matches(other))? {
+                return Ok((process.pid(), process.transcript.clone()));
+            }
+        }
+        let stored = key.clone();
+        if let Some(transcript) = blocking(move || stored.recall_or_take(may_start)).await? {
+            return Ok((0, transcript));
+        }
+        match self.spawn(request, Some(key.clone()), &caller, limit) {
+            Ok(process) => Ok((process.pid(), process.transcript.clone())),
+            Err(error) => key.release().await.and(Err(error)),
+        }
+    }
+
+    pub(super) fn spawn(
+        &self,
+        request: Start,
+        key: Option<Key>,
+        caller: &Caller,
+        limit: Option<Duration>,
+    ) -> Result<Arc<Process>> {
+        let launched = launch::launch(&request, caller, &self.identity.borrow().env)?;
+        let (exit, ends_all) = (self.reaper.expect(launched.pid), request.ends_all);
+        let exit = async move {
+            let exit = exit.await.unwrap_or_default();
+            if ends_all {
+                // This is `kill(-1)`, which signals every other process. It fails if there is none.
+                let _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
+            }
+            exit
+        };
+        let (process, outputs) = Process::new(request, key, launched);
+        let process = Arc::new(process);
+        lock(&self.all).push(process.clone());
+
+        let (pid, config) = (process.pid(), &process.config);
+        self.journal.info(&format!("process {pid} started: {} {}", config.cmd, config.args.join(" ")));
+
+        let (all, journal, supervised) = (self.all.clone(), self.journal.clone(), process.clone());
+        tokio::spawn(async move {
+            let ending = supervised.supervise(outputs, exit, limit).await;
+            journal.info(&format!("process {pid} ended: {}", ending.exit.status));
+            // Write the key's file first, so that no client sees a result that the disk does not have.
+            if let Some(key) = &supervised.key
+                && let Err(error) = key.record_exit(supervised.transcript.length(), &ending).await
+            {
+                journal.warn(&format!("the ending of process {pid} is in memory alone: {error}"));
+            }
+            supervised.transcript.end(ending);
+            retire(&mut lock(&all), &supervised);
+            supervised.close_input().await;
+        });
+        Ok(process)
+    }
+
+    pub(super) fn running(&self) -> Vec<Arc<Process>> {
+        lock(&self.all).iter().filter(|process| !process.has_ended()).cloned().collect()
+    }
+
+    /// Prefers a running process, and then the one that ended last.
+    pub(super) fn find(&self, selector: &Selector) -> Result<Arc<Process>> {
+        let all = lock(&self.all);
+        let matching = all.iter().rev().filter(|process| match selector {
+            Selector::Pid(pid) => process.pid() == *pid,
+            Selector::Tag(tag) => process.tag.as_ref() == Some(tag),
+        });
+        matching.min_by_key(|process| process.has_ended()).cloned().ok_or_else(|| not_found(selector))
+    }
+
+    pub(super) fn find_running(&self, selector: &Selector) -> Result<Arc<Process>> {
+        Some(self.find(selector)?).filter(|process| !process.has_ended()).ok_or_else(|| not_found(selector))
+    }
+}
+
+/// Moves `ended` to the back, and drops the processes that ended longest ago if the limits are exceeded.
+fn retire(all: &mut Vec<Arc<Process>>, ended: &Arc<Process>) {
+    all.retain(|process| !Arc::ptr_eq(process, ended));
+    all.push(ended.clone());
+    let (mut count, mut bytes) = (0, 0);
+    all.reverse();
+    all.retain(|process| {
+        if !process.has_ended() {
+            return true;
+        }
+        count += 1;
+        bytes += process.memory_size();
+        count == 1 || (count <= MAX_ENDED && bytes <= MAX_ENDED_BYTES) || process.transcript.is_being_read()
+    });
+    all.reverse();
+}
+
+fn not_found(selector: &Selector) -> Error {
+    match selector {
+        Selector::Pid(pid) => Error::new(Code::NotFound, format!("process with pid {pid} not found")),
+        Selector::Tag(tag) => Error::new(Code::NotFound, format!("process with tag {tag:?} not found")),
+    }
+}
