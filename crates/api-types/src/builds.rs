@@ -1,10 +1,10 @@
-//! Builds, which take a plan.
+//! The requests and replies of builds.
 
 use aenv_build_plan::Plan;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Resources;
+use crate::resources::Resources;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct NewBuild {
@@ -27,14 +27,14 @@ pub enum BuildStatus {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct BuildView {
-    /// Its template's too, once it is ready.
+    /// The build's ID, which is also its template's once it is ready.
     pub id: String,
     pub names: Vec<String>,
     pub status: BuildStatus,
-    /// Where it is, or failed: a step's place, `base` or `finalize`.
+    /// Where the build is, or where it failed: a step's place, `base` or `finalize`.
     pub place: Option<String>,
-    /// Why it failed.
+    /// Why the build failed.
     pub message: Option<String>,
-    /// Up to 1000, from the offset. The log is at its end when the build has ended and there are none.
+    /// Up to 1000 lines of the log, from the offset. The log is complete when the build has ended and this is empty.
     pub lines: Vec<String>,
 }

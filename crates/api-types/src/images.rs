@@ -4,14 +4,14 @@ use aenv_image::{Credentials, Digest};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Resources;
+use crate::resources::Resources;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Pull {
     pub reference: String,
-    /// The reference, unless given.
+    /// The template's name. The default is the reference.
     pub name: Option<String>,
-    /// `username` and `password`.
+    /// The registry's `username` and `password`.
     #[schema(value_type = Option<BTreeMap<String, String>>)]
     pub credentials: Option<Credentials>,
     #[serde(flatten)]
@@ -22,7 +22,7 @@ pub struct Pull {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct NewImage {
     pub name: String,
-    /// Their digests, lowest first.
+    /// The layers' digests, lowest first.
     #[schema(value_type = Vec<String>)]
     pub layers: Vec<Digest>,
     /// `Env`, `User`, `WorkingDir`, `Entrypoint` and `Cmd`, as in an OCI image's configuration.
@@ -38,7 +38,7 @@ pub struct LayerStatus {
     pub present: bool,
 }
 
-/// `IMAGE[:/path]` as the image and the path.
+/// Splits `IMAGE[:/path]` into the image and the path.
 pub fn split_layer(layer: &str) -> (&str, &str) {
     let layer = layer.trim();
     let transports = ["docker://", "oci:", "oci-archive:", "docker-archive:"];

@@ -1,4 +1,4 @@
-//! What a server says of itself.
+//! A server's version and load.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -10,27 +10,26 @@ pub struct Info {
     pub vmm: String,
     pub emulated: bool,
     pub disk_export: String,
-    #[serde(default)]
     pub hardware: String,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeStatus {
-    /// Those of sandboxes and of builds' steps.
+    /// The number of VMs that run sandboxes or build steps.
     pub vms: usize,
     pub promised_bytes: u64,
-    /// What those VMs use and do not share.
+    /// The memory that those VMs use and do not share.
     pub private_bytes: u64,
-    /// The same of the server and the volume server.
+    /// The private memory of the server and the storage process.
     pub server_bytes: u64,
-    /// What VMs may still take before sandboxes are put to sleep.
+    /// The memory that VMs may still take before sandboxes are put to sleep.
     pub bytes_left: u64,
-    /// VMMs that wait for a sandbox.
+    /// The number of pooled VMMs.
     pub spares: usize,
-    /// Restored machines of hot templates that do, and those that are still to be made.
+    /// The number of pooled VMs of hot templates. `standbysDue` counts those that are still to be made.
     pub standbys: usize,
     pub standbys_due: usize,
-    /// Of each kind.
+    /// The size limit of each pool.
     pub most_spares: usize,
 }

@@ -1,4 +1,4 @@
-//! What a project may have, and has.
+//! A project's quota and usage.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -8,19 +8,19 @@ use utoipa::ToSchema;
 #[serde(deny_unknown_fields)]
 pub struct Amounts {
     pub running: Option<u32>,
-    /// Of the running sandboxes and builds together.
+    /// The total for running sandboxes and builds.
     #[serde(rename = "cpuCount")]
     pub vcpus: Option<u32>,
-    /// Of the running sandboxes and builds together.
+    /// The total for running sandboxes and builds.
     #[serde(rename = "memoryMB")]
     pub memory_mib: Option<u32>,
-    /// Running or paused.
+    /// Sandboxes, running or paused.
     pub sandboxes: Option<u32>,
-    /// With snapshots.
+    /// Templates and snapshots.
     pub templates: Option<u32>,
-    /// Those that are running a step. Others wait for their turn.
+    /// Builds that are running a step. Others wait for their turn.
     pub builds: Option<u32>,
-    /// Of templates, snapshots, uploads and cached steps. A layer that several of them share counts once.
+    /// The size of templates, snapshots, uploads and cached steps. A layer that several of them share counts once.
     #[serde(rename = "storageMB")]
     pub storage_mib: Option<u32>,
 }

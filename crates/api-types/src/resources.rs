@@ -4,7 +4,7 @@ use aenv_types::Shape;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// What is left out takes its default.
+/// A field that is left out takes its default.
 #[derive(Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 pub struct Resources {
     #[serde(rename = "cpuCount", default, deserialize_with = "vcpus")]
@@ -15,7 +15,7 @@ pub struct Resources {
     pub disk_mib: Option<u32>,
 }
 
-/// A flattened field's errors have no path, so these name their fields themselves.
+/// Serde does not name a flattened field in its errors, so these deserializers add the name.
 macro_rules! amounts {
     ($($function:ident: $field:literal),*) => {$(
         fn $function<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {

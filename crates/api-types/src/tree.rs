@@ -6,9 +6,9 @@ use utoipa::ToSchema;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Tree {
-    /// Oldest first. Each one's parent is among them.
+    /// The nodes, oldest first. Each node's parent is in the list too.
     pub nodes: Vec<TreeNode>,
-    /// Only the newest 10,000 of a kind are here.
+    /// Whether the list was cut to the newest 10,000 nodes of a kind.
     pub truncated: bool,
 }
 
@@ -18,13 +18,13 @@ pub struct TreeNode {
     pub id: String,
     /// `template`, `sandbox`, `fork`, `snapshot`, or `gone` for one that is deleted or forgotten.
     pub kind: String,
-    /// A snapshot's is the last one that its sandbox took or was rolled back to, or else that sandbox.
+    /// A snapshot's parent is the last snapshot that its sandbox took or was rolled back to, or else that sandbox.
     #[serde(rename = "parentID")]
     pub parent: Option<String>,
     pub names: Vec<String>,
-    /// Of a sandbox or a fork: `running`, `paused` or `ended`.
+    /// For a sandbox or a fork: `running`, `paused` or `ended`.
     pub state: Option<String>,
-    /// Of a sandbox or a fork: where its last rollback went.
+    /// For a sandbox or a fork: the snapshot of its last rollback.
     pub rolled_back_to: Option<String>,
     #[schema(value_type = Option<String>, format = DateTime)]
     pub created_at: Option<Timestamp>,

@@ -3,10 +3,8 @@
 pub fn seconds(text: &str) -> Result<u32, &'static str> {
     let text = text.trim().to_ascii_lowercase();
     let units = [('d', 24 * 3600), ('h', 3600), ('m', 60), ('s', 1)];
-    let (count, unit) = units
-        .iter()
-        .find_map(|(letter, unit)| Some((text.strip_suffix(*letter)?, *unit)))
-        .unwrap_or((&text, 1));
+    let suffixed = units.iter().find_map(|(letter, unit)| Some((text.strip_suffix(*letter)?, *unit)));
+    let (count, unit) = suffixed.unwrap_or((&text, 1));
     let seconds = count.trim().parse::<u32>().ok().and_then(|count| count.checked_mul(unit));
     seconds.ok_or("write a whole number of seconds, or one like 15m, 24h or 7d, of under 136 years")
 }

@@ -1,25 +1,26 @@
-//! The calls that are measured. It remembers what it has made, so as to remove that and nothing else.
+//! The API calls that are measured. The client records what it creates, so that it deletes that and nothing else.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use aenv_api_types::{Info, NodeStatus};
+use aenv_sync::lock;
 use anyhow::{Context, Result, bail};
 use futures_util::future::try_join_all;
 use reqwest::{Method, RequestBuilder, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-/// In seconds. It bounds what a benchmark that is killed leaves running.
-const TIMEOUT: u32 = 900;
+/// The sandboxes' timeout in seconds, which bounds how long they outlive a benchmark that is killed.
+const SANDBOX_TIMEOUT: u32 = 900;
 
 pub struct Client {
     http: reqwest::Client,
     url: String,
     key: String,
-    /// The paths at which to delete it all.
-    made: Mutex<Vec<String>>,
+    /// The URL paths of the sandboxes and templates to delete.
+    created: Mutex<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -30,7 +31,7 @@ pub(crate) struct Sandbox {
     token: String,
 }
 
-/// In milliseconds.
+/// The time that a call took, in milliseconds.
 #[derive(Clone, Default)]
 pub(crate) struct Timed {
     pub(crate) whole: f64,
@@ -45,10 +46,8 @@ impl Timed {
             let (name, time) = entry.trim().split_once(";dur=")?;
             Some((name.to_owned(), time.parse().ok()?))
         };
-        Self {
-            whole: since(began),
-            phases: header.unwrap_or_default().split(',').filter_map(phase).collect(),
-        }
+        let phases = header.unwrap_or_default().split(',').filter_map(phase).collect();
+        Self { whole: since(began), phases }
     }
 
     pub(crate) fn sum(&self, phases: &[&str]) -> f64 {
@@ -64,7 +63,7 @@ impl Client {
     pub fn new(url: &str, key: String) -> Result<Self> {
         let http =
             aenv_image::http_client(&url.parse()?).redirect(reqwest::redirect::Policy::none()).build()?;
-        Ok(Self { http, url: url.trim_end_matches('/').into(), key, made: Mutex::default() })
+        Ok(Self { http, url: url.trim_end_matches('/').into(), key, created: Mutex::default() })
     }
 
     pub async fn info(&self) -> Result<Info> {
@@ -75,17 +74,17 @@ impl Client {
         Ok(send(self.request(Method::GET, "/aenv/v1/node")).await?.json().await?)
     }
 
-    /// Waits until the server has made its spares and uploaded all, or until that is plainly not about to happen.
-    pub(crate) async fn settle(&self, with_spares: bool) -> Result<()> {
-        if !with_spares {
+    /// Waits until the server has filled its pools and finished its uploads, or gives up after 100 polls.
+    pub(crate) async fn settle(&self, with_pool: bool) -> Result<()> {
+        if !with_pool {
             send(self.request(Method::DELETE, "/aenv/v1/node/spares")).await?;
         }
         for _ in 0..100 {
             tokio::time::sleep(Duration::from_millis(50)).await;
             let store: Value = send(self.request(Method::GET, "/aenv/v1/store")).await?.json().await?;
             let node = self.node().await?;
-            let has_spares = node.spares >= node.most_spares && node.standbys_due == 0;
-            if store["uploadsWaiting"] == 0 && (has_spares || !with_spares) {
+            let is_pool_full = node.spares >= node.most_spares && node.standbys_due == 0;
+            if store["uploadsWaiting"] == 0 && (is_pool_full || !with_pool) {
                 break;
             }
         }
@@ -99,34 +98,34 @@ impl Client {
             send(self.request(Method::PUT, &format!("/aenv/v1/layers/{digest}")).body(tar)).await?;
         }
         let (_, template) = self.post("/aenv/v1/images", json!({"name": name, "layers": digests})).await?;
-        self.note_template(&template["templateID"])
+        self.track_template(&template["templateID"])
     }
 
-    /// This and the other starts take until the agent has answered a request through the proxy.
+    /// The time of a create, a resume or a fork runs until the agent has answered a request through the proxy.
     pub(crate) async fn create(&self, template: &str) -> Result<(Timed, Sandbox)> {
         let began = Instant::now();
         let (timed, reply) =
-            self.post("/v2/sandboxes", json!({"templateID": template, "timeout": TIMEOUT})).await?;
-        let sandbox = self.note_sandbox(reply)?;
-        self.greet(&sandbox).await?;
+            self.post("/v2/sandboxes", json!({"templateID": template, "timeout": SANDBOX_TIMEOUT})).await?;
+        let sandbox = self.track_sandbox(reply)?;
+        self.check_health(&sandbox).await?;
         Ok((Timed { whole: since(began), ..timed }, sandbox))
     }
 
     pub(crate) async fn resume(&self, sandbox: &Sandbox) -> Result<Timed> {
         let (began, path) = (Instant::now(), format!("/v2/sandboxes/{}/connect", sandbox.id));
-        let (timed, _) = self.post(&path, json!({"timeout": TIMEOUT})).await?;
-        self.greet(sandbox).await?;
+        let (timed, _) = self.post(&path, json!({"timeout": SANDBOX_TIMEOUT})).await?;
+        self.check_health(sandbox).await?;
         Ok(Timed { whole: since(began), ..timed })
     }
 
     pub(crate) async fn fork(&self, sandbox: &Sandbox, count: usize) -> Result<(Timed, Vec<Sandbox>)> {
         let (began, path) = (Instant::now(), format!("/sandboxes/{}/fork", sandbox.id));
-        let (timed, reply) = self.post(&path, json!({"count": count, "timeout": TIMEOUT})).await?;
+        let (timed, reply) = self.post(&path, json!({"count": count, "timeout": SANDBOX_TIMEOUT})).await?;
         let note =
-            |child: &Value| self.note_sandbox(child["sandbox"].clone()).with_context(|| child.to_string());
+            |child: &Value| self.track_sandbox(child["sandbox"].clone()).with_context(|| child.to_string());
         let children: Vec<_> = reply.as_array().into_iter().flatten().map(note).collect();
         let children = children.into_iter().collect::<Result<Vec<_>>>()?;
-        try_join_all(children.iter().map(|child| self.greet(child))).await?;
+        try_join_all(children.iter().map(|child| self.check_health(child))).await?;
         Ok((Timed { whole: since(began), ..timed }, children))
     }
 
@@ -136,24 +135,24 @@ impl Client {
 
     pub(crate) async fn snapshot(&self, sandbox: &Sandbox) -> Result<Timed> {
         let (timed, snapshot) = self.post(&format!("/sandboxes/{}/snapshots", sandbox.id), json!({})).await?;
-        self.note_template(&snapshot["snapshotID"]).map(|_| timed)
+        self.track_template(&snapshot["snapshotID"]).map(|_| timed)
     }
 
     pub(crate) async fn kill(&self, sandbox: Sandbox) -> Result<()> {
         let path = format!("/sandboxes/{}", sandbox.id);
-        self.made().retain(|made| *made != path);
+        lock(&self.created).retain(|created| *created != path);
         send(self.request(Method::DELETE, &path)).await.map(drop)
     }
 
     pub(crate) async fn clean_up(&self) -> Result<()> {
-        let (made, mut outcome) = (std::mem::take(&mut *self.made()), Ok(()));
-        for path in made.iter().rev() {
+        let (created, mut outcome) = (std::mem::take(&mut *lock(&self.created)), Ok(()));
+        for path in created.iter().rev() {
             outcome = outcome.and(send(self.request(Method::DELETE, path)).await.map(drop));
         }
         outcome
     }
 
-    async fn greet(&self, Sandbox { id, token }: &Sandbox) -> Result<()> {
+    async fn check_health(&self, Sandbox { id, token }: &Sandbox) -> Result<()> {
         let request = self.http.get(format!("{}/health", self.url));
         send(request.header("e2b-sandbox-id", id).header("x-access-token", token)).await.map(drop)
     }
@@ -165,20 +164,16 @@ impl Client {
         Ok((timed, serde_json::from_slice(&response.bytes().await?).unwrap_or_default()))
     }
 
-    fn note_sandbox(&self, reply: Value) -> Result<Sandbox> {
+    fn track_sandbox(&self, reply: Value) -> Result<Sandbox> {
         let sandbox: Sandbox = serde_json::from_value(reply)?;
-        self.made().push(format!("/sandboxes/{}", sandbox.id));
+        lock(&self.created).push(format!("/sandboxes/{}", sandbox.id));
         Ok(sandbox)
     }
 
-    fn note_template(&self, id: &Value) -> Result<String> {
+    fn track_template(&self, id: &Value) -> Result<String> {
         let id = id.as_str().context("the server's reply has no ID")?;
-        self.made().push(format!("/templates/{id}"));
+        lock(&self.created).push(format!("/templates/{id}"));
         Ok(id.into())
-    }
-
-    fn made(&self) -> std::sync::MutexGuard<'_, Vec<String>> {
-        self.made.lock().expect("no holder panics")
     }
 
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
@@ -191,10 +186,8 @@ async fn send(request: RequestBuilder) -> Result<Response> {
         request.send().await.context("the server does not answer: start `aenv serve`, or set AENV_URL")?;
     if !response.status().is_success() {
         let status = response.status();
-        bail!(
-            "the server answered {status}: {}",
-            response.json::<Value>().await.unwrap_or_default()["message"]
-        );
+        let reply = response.json::<Value>().await.unwrap_or_default();
+        bail!("the server answered {status}: {}", reply["message"]);
     }
     Ok(response)
 }

@@ -1,7 +1,7 @@
 //! The least that a start can cost without a pool: the server's VMM and guest, restored from plain files.
 //!
-//! It has every advantage. It is not confined, its files are in the page cache, its tap is made beforehand, and its guest is a blank that
-//! has no root to mount and is not told the time. The clock runs from the VMM's start to the agent's first answer.
+//! The floor has every advantage. Its VMM is not jailed, its files are in the page cache, and its tap already exists.
+//! Its guest mounts no root and is not told the time. The clock runs from the VMM's start to the agent's first answer.
 
 use std::fs::File;
 use std::io;
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use aenv_guest_protocol::AGENT_PORT;
 use aenv_host::{Mapping, Run, Usage};
 use aenv_net::Namespace;
-use aenv_types::{Id, Shape};
+use aenv_types::{Shape, VmId};
 use aenv_vmm::{Guest, Origin, Saved, Size, Spec, Vm, Vmm};
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
@@ -23,7 +23,7 @@ use tokio::time::timeout;
 
 use crate::client::since;
 
-const TIMEOUT: Duration = Duration::from_secs(120);
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Floor {
     vmm: Arc<dyn Vmm>,
@@ -31,7 +31,7 @@ pub struct Floor {
     state: Vec<u8>,
 }
 
-/// Dropping this ends them.
+/// Running VMs, which are killed when this is dropped.
 pub(crate) struct Running(Vec<Vm>);
 
 impl Drop for Running {
@@ -41,7 +41,7 @@ impl Drop for Running {
 }
 
 impl Running {
-    /// Of each, on average.
+    /// The average private memory of one VM.
     pub(crate) fn private_bytes(&self) -> u64 {
         let total: u64 =
             self.0.iter().flat_map(|vm| Usage::of(&vm.process())).map(|it| it.private_bytes).sum();
@@ -64,8 +64,10 @@ impl Floor {
         let vm = &booted.0[0];
         floor.start(vm, Origin::Boot(guest)).await?;
         let answering =
-            async { while !matches!(timeout(Duration::from_secs(1), greet(vm)).await, Ok(Ok(()))) {} };
-        timeout(TIMEOUT, answering).await.with_context(|| format!("it did not boot: {}", vm.last_words()))?;
+            async { while !matches!(timeout(Duration::from_secs(1), check_health(vm)).await, Ok(Ok(()))) {} };
+        timeout(START_TIMEOUT, answering)
+            .await
+            .with_context(|| format!("it did not boot: {}", vm.last_words()))?;
         vm.pause().await?;
         let Saved { state, unwritten } = vm.save().await?;
         unwritten.iter().try_for_each(|memory| copy_written(memory, &floor.path().join("saved")))?;
@@ -76,12 +78,10 @@ impl Floor {
 
     /// Restores `count` at once. Returns the milliseconds until all have answered.
     pub(crate) async fn restore(&self, count: usize) -> Result<(f64, Running)> {
-        // Afresh, because QEMU's balloon punches holes in a plain file.
+        // The memory file is copied each time, because QEMU's balloon punches holes in a plain file.
         let mut copy = aenv_host::tool("cp");
-        aenv_host::run(
-            copy.args(["--sparse=always", "--remove-destination", "saved", "memory"])
-                .current_dir(self.path()),
-        )?;
+        copy.args(["--sparse=always", "--remove-destination", "saved", "memory"]);
+        aenv_host::run(copy.current_dir(self.path()))?;
         let namespaces = (0..count).map(|_| Namespace::create()).collect::<Result<Vec<_>, _>>()?;
 
         let (began, mut running) = (Instant::now(), Running(Vec::new()));
@@ -90,30 +90,22 @@ impl Floor {
         }
         let answer = async |vm| {
             self.start(vm, Origin::State(&self.state)).await?;
-            timeout(TIMEOUT, greet(vm)).await?
+            timeout(START_TIMEOUT, check_health(vm)).await?
         };
         join_all(running.0.iter().map(answer)).await.into_iter().collect::<Result<()>>()?;
         Ok((since(began), running))
     }
 
     fn spawn(&self, namespace: Namespace, boots: Option<&Guest>) -> Result<Vm> {
-        let directory = self.path().join(Id::random().as_str());
+        let directory = self.path().join(VmId::random().as_str());
         Vm::spawn(self.vmm.clone(), None, &directory, Arc::new(namespace), Shape::default().into(), boots)
     }
 
     async fn start(&self, vm: &Vm, origin: Origin<'_>) -> Result<()> {
         let [image, disk, memory, changes] =
             &["image", "disk", "memory", "saved"].map(|name| self.path().join(name));
-        vm.load(&Spec {
-            origin,
-            size: Size::from(Shape::default()),
-            image,
-            disk,
-            memory,
-            changes,
-            disk_rate: None,
-        })
-        .await?;
+        let size = Size::from(Shape::default());
+        vm.load(&Spec { origin, size, image, disk, memory, changes, disk_rate: None }).await?;
         vm.start(origin).await
     }
 
@@ -124,13 +116,11 @@ impl Floor {
 
 fn copy_written(memory: &Mapping, target: &Path) -> io::Result<()> {
     let (target, mut buffer) = (File::options().write(true).open(target)?, vec![0; Run::LONGEST]);
-    memory
-        .written()?
-        .into_iter()
-        .try_for_each(|run| target.write_all_at(memory.read(run, &mut buffer)?, run.offset))
+    let mut runs = memory.written()?.into_iter();
+    runs.try_for_each(|run| target.write_all_at(memory.read(run, &mut buffer)?, run.offset))
 }
 
-async fn greet(vm: &Vm) -> Result<()> {
+async fn check_health(vm: &Vm) -> Result<()> {
     let (mut stream, mut status) = (vm.namespace().connect_to_guest(AGENT_PORT).await?, [0; 12]);
     stream.write_all(b"GET /health HTTP/1.1\r\nhost: sandbox\r\n\r\n").await?;
     stream.read_exact(&mut status).await?;

@@ -1,4 +1,4 @@
-//! Images that no server has seen. The agent needs nothing from an image, so theirs are only data.
+//! Generates images that no server has seen. They hold only random data, since the agent needs nothing from an image.
 
 use std::io;
 

@@ -12,7 +12,7 @@ use crate::client::Timed;
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     server: Info,
-    /// Whether it could be measured, which takes root on the server's host.
+    /// Whether the floor could be measured, which needs root on the server's host.
     has_floor: bool,
     rounds: usize,
     pub(crate) rows: Vec<Row>,
@@ -25,20 +25,20 @@ pub(crate) struct Row {
     unit: &'static str,
     p50: f64,
     p99: f64,
-    /// The median of what it is compared with.
+    /// The median of the baseline.
     floor: Option<f64>,
-    /// What that is, unless it is the bare VMM.
+    /// The baseline's name, unless it is the bare VMM.
     #[serde(skip_serializing_if = "Option::is_none")]
     compared_with: Option<&'static str>,
-    /// The most that `--check` allows of the median.
+    /// The highest median that `--check` accepts.
     #[serde(skip_serializing_if = "Option::is_none")]
     limit: Option<f64>,
-    /// The medians of the server's own account.
+    /// The median of each phase that the server reports.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     phases: BTreeMap<String, f64>,
 }
 
-/// By the nearest rank, so the 99th of fewer than a hundred is their greatest.
+/// Uses the nearest rank, so the 99th percentile of fewer than a hundred samples is their maximum.
 fn percentile(samples: impl IntoIterator<Item = f64>, percent: usize) -> Option<f64> {
     let mut sorted: Vec<_> = samples.into_iter().collect();
     sorted.sort_by(f64::total_cmp);
@@ -58,10 +58,8 @@ impl Row {
         };
         let phases =
             samples.iter().take(1).flat_map(|first| first.phases.keys()).filter_map(median).collect();
-        Self {
-            phases,
-            ..Self::new(name, "ms", &samples.iter().map(|it| it.whole).collect::<Vec<_>>(), floor)
-        }
+        let totals: Vec<_> = samples.iter().map(|it| it.whole).collect();
+        Self { phases, ..Self::new(name, "ms", &totals, floor) }
     }
 
     pub(crate) fn compared_with(self, other: &'static str) -> Self {
@@ -78,7 +76,7 @@ impl Report {
         Self { server, has_floor, rounds, rows: Vec::new() }
     }
 
-    /// What is over its limit. The limits are for hardware, so under emulation there is no verdict.
+    /// Describes the rows that are over their limits. Returns `None` under emulation, where the limits do not apply.
     pub fn misses(&self) -> Option<Vec<String>> {
         let miss = |row: &Row| {
             let limit = row.limit.filter(|limit| row.p50 > *limit)?;

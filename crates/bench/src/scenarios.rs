@@ -1,4 +1,4 @@
-//! What is measured.
+//! The scenarios that are measured.
 
 use std::time::Duration;
 
@@ -6,21 +6,22 @@ use aenv_types::Id;
 use anyhow::Result;
 use futures_util::future::try_join_all;
 
-use crate::client::Timed;
+use crate::client::{Client, Timed};
+use crate::floor::Floor;
+use crate::images;
 use crate::report::Row;
-use crate::{Client, Floor, images};
 
 const START_LIMIT: f64 = 50.0;
 const CAPTURE_LIMIT: f64 = 100.0;
 const FORKS: usize = 16;
 /// Long enough for a guest's timers to have run.
-const IDLING: Duration = Duration::from_secs(6);
+const IDLE_TIME: Duration = Duration::from_secs(6);
 
 pub(crate) struct Bench<'a> {
     client: &'a Client,
     floor: Option<&'a Floor>,
     rounds: usize,
-    say: &'a dyn Fn(&str),
+    progress: &'a dyn Fn(&str),
     hot: String,
 }
 
@@ -38,20 +39,20 @@ impl<'a> Bench<'a> {
         client: &'a Client,
         floor: Option<&'a Floor>,
         rounds: usize,
-        say: &'a dyn Fn(&str),
+        progress: &'a dyn Fn(&str),
     ) -> Result<Self> {
-        say("making a template hot");
+        progress("making a template hot");
         let hot = import(client).await?;
         for _ in 0..6 {
             let (_, sandbox) = client.create(&hot).await?;
             client.settle(true).await?;
             client.kill(sandbox).await?;
         }
-        Ok(Self { client, floor, rounds, say, hot })
+        Ok(Self { client, floor, rounds, progress, hot })
     }
 
     pub(crate) async fn measure(&self) -> Result<Vec<Row>> {
-        (self.say)("create, pause, resume and snapshot");
+        (self.progress)("create, pause, resume and snapshot");
         let Cycles { floor, create, pause, resume, snapshot } = self.cycles(true).await?;
         let ours = |timed: &Timed| timed.sum(&["total"]) - timed.sum(&["vmm", "guest"]);
         let ours = |samples: &[Timed]| samples.iter().map(ours).collect::<Vec<_>>();
@@ -63,34 +64,32 @@ impl<'a> Bench<'a> {
             Row::timed("pause", &pause, &floor).limited_to(CAPTURE_LIMIT),
             Row::timed("snapshot", &snapshot, &floor).limited_to(CAPTURE_LIMIT),
         ];
-        (self.say)("first starts");
+        (self.progress)("first starts");
         rows.push(self.first_starts().await?);
-        (self.say)("a long lineage");
+        (self.progress)("a long lineage");
         rows.extend(self.lineage().await?);
-        (self.say)("forks");
+        (self.progress)("forks");
         rows.extend(self.forks().await?);
-        (self.say)("create and resume with no spares");
+        (self.progress)("create and resume with no spares");
         let Cycles { floor, create, resume, .. } = self.cycles(false).await?;
-        rows.extend([
-            Row::timed("create, no spares", &create, &floor),
-            Row::timed("resume, no spares", &resume, &floor),
-        ]);
+        rows.push(Row::timed("create, no spares", &create, &floor));
+        rows.push(Row::timed("resume, no spares", &resume, &floor));
         Ok(rows)
     }
 
-    async fn cycles(&self, with_spares: bool) -> Result<Cycles> {
+    async fn cycles(&self, with_pool: bool) -> Result<Cycles> {
         let (client, mut cycles) = (self.client, Cycles::default());
         for _ in 0..self.rounds {
-            client.settle(with_spares).await?;
+            client.settle(with_pool).await?;
             cycles.floor.extend(self.floor().await?);
-            client.settle(with_spares).await?;
+            client.settle(with_pool).await?;
             let (timed, sandbox) = client.create(&self.hot).await?;
             cycles.create.push(timed);
-            client.settle(with_spares).await?;
+            client.settle(with_pool).await?;
             cycles.pause.push(client.pause(&sandbox).await?);
-            client.settle(with_spares).await?;
+            client.settle(with_pool).await?;
             cycles.resume.push(client.resume(&sandbox).await?);
-            client.settle(with_spares).await?;
+            client.settle(with_pool).await?;
             cycles.snapshot.push(client.snapshot(&sandbox).await?);
             client.kill(sandbox).await?;
         }
@@ -110,7 +109,7 @@ impl<'a> Bench<'a> {
         Ok(Row::timed("first start of 10 new layers", &starts, &floor))
     }
 
-    /// The first tenth of a sandbox's generations, and the last.
+    /// Pauses and snapshots one sandbox many times, and compares the last tenth of the rounds with the first.
     async fn lineage(&self) -> Result<[Row; 2]> {
         let (client, mut snapshots, mut resumes) = (self.client, Vec::new(), Vec::new());
         let ((_, sandbox), generations) = (client.create(&self.hot).await?, 5 * self.rounds);
@@ -137,19 +136,19 @@ impl<'a> Bench<'a> {
         for _ in 0..self.rounds.div_ceil(4) {
             if let Some(floor) = self.floor {
                 let (time, running) = floor.restore(FORKS).await?;
-                tokio::time::sleep(IDLING).await;
+                tokio::time::sleep(IDLE_TIME).await;
                 floors.push(time);
                 bare.push(mib(running.private_bytes()));
                 running.end().await;
             }
             let ((_, source), (_, twin)) = (client.create(&self.hot).await?, client.create(&self.hot).await?);
-            tokio::time::sleep(IDLING).await;
+            tokio::time::sleep(IDLE_TIME).await;
             snapshots.push(client.snapshot(&twin).await?);
             client.kill(twin).await?;
             client.settle(true).await?;
             let before = client.node().await?;
             let (timed, children) = client.fork(&source, FORKS).await?;
-            tokio::time::sleep(IDLING).await;
+            tokio::time::sleep(IDLE_TIME).await;
             let [before, after] =
                 [before, client.node().await?].map(|node| node.private_bytes + node.server_bytes);
             memory.push(mib(after.saturating_sub(before)) / FORKS as f64);

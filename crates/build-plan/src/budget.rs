@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
-use crate::{Action, Source, Step};
+use crate::plan::{Action, Source, Step};
 
 const MAX_BYTES: usize = 32 << 20;
 /// What a string takes in memory besides its text.

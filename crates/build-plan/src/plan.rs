@@ -1,31 +1,22 @@
-//! What a build does, whichever language it was written in.
-//!
-//! A plan has no variables and no `ENV`, `USER` or `WORKDIR` left in it: each action carries all that it depends on.
-//! So an action and the files before it determine the files after it, and are the key of its result in the cache.
-
-mod budget;
-mod expand;
+//! The types that make up a plan.
 
 use std::collections::BTreeMap;
 
-pub use aenv_guest_protocol::build::Target;
+use aenv_guest_protocol::build::Target;
 use aenv_guest_protocol::environment;
 use aenv_types::{Defaults, Id, Image, Start};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-pub use crate::budget::Budget;
-pub use crate::expand::{Syntax, expand};
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
-    /// All of them are built, in order. The last is the result.
+    /// The stages, which are all built, in order. The last is the result.
     pub stages: Vec<Stage>,
-    /// Of the result.
+    /// The defaults for commands in the result's sandboxes.
     pub defaults: Defaults,
     #[serde(default)]
     pub launch: Launch,
-    /// Take nothing from the cache.
+    /// Whether to ignore the cache.
     #[serde(default)]
     pub force: bool,
 }
@@ -47,7 +38,7 @@ impl Plan {
     }
 }
 
-/// What runs in the result.
+/// What is left running in the resulting template.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Launch {
@@ -68,23 +59,23 @@ pub struct Stage {
 #[serde(rename_all = "snake_case")]
 pub enum Base {
     Scratch,
-    /// By ID or name.
+    /// A template, by ID or name.
     Template(String),
     /// The result of an earlier stage, by its index.
     Stage(usize),
-    /// One that the server has just imported.
+    /// An image that the server has just imported.
     #[serde(skip)]
     Image(Box<Image>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
-    /// Where it was written, such as `line 12`. A failure names this.
+    /// Where the step was written, such as `line 12`. Errors name this.
     pub place: String,
-    /// For the log, such as `RUN make`.
+    /// The step's text in the log, such as `RUN make`.
     pub title: String,
     pub action: Action,
-    /// Run it even if the cache has its result.
+    /// Whether to run the step even if the cache has its result.
     #[serde(default)]
     pub force: bool,
 }
@@ -97,7 +88,7 @@ pub enum Action {
         source: Source,
         target: Target,
     },
-    /// With its parents. Those that are new belong to `owner`, or else to root.
+    /// Creates a directory and its parents. New ones belong to `owner`, or else to root.
     MakeDirectory {
         path: String,
         owner: Option<String>,
@@ -108,16 +99,16 @@ pub enum Action {
     },
 }
 
-/// It has no input. Whatever it leaves running is killed when it exits.
+/// A command. It has no standard input, and whatever it leaves running is killed when it exits.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     /// The program is looked for in the `PATH` of `env`.
     pub argv: Vec<String>,
-    /// All of it, except that `PATH` and `HOME` have defaults.
+    /// The whole environment, except that `PATH` and `HOME` have defaults.
     pub env: BTreeMap<String, String>,
     /// `user` or `user:group`, by name or number. Root, unless given.
     pub user: Option<String>,
-    /// The user's home, unless given.
+    /// The default is the user's home.
     pub working_dir: Option<String>,
     /// Whether an installed container engine is there to use, as it is in a sandbox.
     #[serde(default)]
@@ -127,18 +118,18 @@ pub struct Run {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
-    /// An uploaded tar, plain or gzipped, whose key stands for its content. Its paths are relative to the target.
+    /// An uploaded tar, plain or gzipped, whose key identifies its content. Its paths are relative to the target.
     ///
     /// A tar of a directory's content starts with an entry for `.`, which is not itself copied. A tar of nothing but
     /// one other entry is a single file: see [`Target::path`].
     ///
-    /// With `select`, the tar is a part of a build context instead, of what matches that pattern.
+    /// With `select`, the tar instead holds the part of a build context that matches that pattern.
     Upload { key: Id, select: Option<String> },
     /// What matches `patterns` in the root of `base`: each file, and the content of each directory.
     Files { base: Base, patterns: Vec<String> },
 }
 
-/// As E2B runs commands. Many a login profile overwrites `PATH`, so the one in `env` is put back in front.
+/// Runs `command` in a login shell, as E2B does. Many profiles overwrite `PATH`, so the one in `env` is prepended.
 pub fn login_shell(command: &str, env: &BTreeMap<String, String>) -> Vec<String> {
     let restore = env.get("PATH").map(|path| format!("PATH='{}':$PATH; ", path.replace('\'', r"'\''")));
     ["/bin/bash".into(), "-l".into(), "-c".into(), restore.unwrap_or_default() + command].into()

@@ -2,12 +2,14 @@
 
 use anyhow::Result;
 use reqwest::{Method, RequestBuilder};
+use serde::Serialize;
 
-use super::{Connection, lookup, text};
+use crate::connection::{Connection, text};
+use crate::lookup;
 
 #[derive(Clone)]
 pub(super) struct Agent {
-    pub(super) server: Connection,
+    server: Connection,
     sandbox: String,
     token: String,
 }
@@ -22,5 +24,13 @@ impl Agent {
     pub(super) fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let request = self.server.request(method, &path.split('/').skip(1).collect::<Vec<_>>());
         request.header("e2b-sandbox-id", &self.sandbox).header("x-access-token", &self.token)
+    }
+
+    pub(super) fn rpc(&self, method: &str) -> RequestBuilder {
+        self.request(Method::POST, &format!("/process.Process/{method}"))
+    }
+
+    pub(super) async fn call(&self, method: &str, message: &impl Serialize) -> Result<()> {
+        self.server.send(self.rpc(method).json(message)).await.map(drop)
     }
 }

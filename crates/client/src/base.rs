@@ -11,7 +11,8 @@ use aenv_image::Digest;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{Connection, build, progress, pull};
+use crate::connection::Connection;
+use crate::{build, import, progress};
 
 const PACKAGES: &str = "bash,ca-certificates,curl,git,iproute2,less,ncurses-base,ncurses-term,procps,python-is-python3,python3,sudo";
 
@@ -22,22 +23,15 @@ echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
 chmod 440 /etc/sudoers.d/user
 rm -f /etc/hostname /etc/resolv.conf";
 
-/// Returns the template's name.
 pub(super) async fn make(server: &Connection) -> Result<String> {
     // The build takes a minute: find out first whether the server is there.
     server.get(&["aenv", "v1", "info"]).await?;
     let archive = tempfile::NamedTempFile::new()?;
     save(archive.path())?;
-    pull::pull(
-        server,
-        &format!("docker-archive:{}", archive.path().display()),
-        Some("base".into()),
-        Resources::default(),
-    )
-    .await
+    let reference = format!("docker-archive:{}", archive.path().display());
+    import::pull(server, &reference, Some("base".into()), Resources::default()).await
 }
 
-/// Returns the template's name.
 pub(super) async fn make_of_image(server: &Connection, reference: &str) -> Result<String> {
     let add_user = |plan: &mut Plan| {
         plan.stages[0].steps.push(Step {
@@ -48,7 +42,8 @@ pub(super) async fn make_of_image(server: &Connection, reference: &str) -> Resul
         });
         plan.defaults.env.entry("LANG".into()).or_insert_with(|| "C.UTF-8".into());
         // Commands start at home, where they may write.
-        (plan.defaults.user, plan.defaults.working_dir) = (Some(USUAL_USER.into()), None);
+        plan.defaults.working_dir = None;
+        plan.defaults.user = Some(USUAL_USER.into());
     };
     build::on_image(server, reference, "base".into(), Resources::default(), add_user).await
 }

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Connection, print_list, progress};
+use crate::connection::Connection;
+use crate::output::print_list;
+use crate::progress;
 
 pub(super) async fn run(
     server: &Connection,
@@ -25,7 +27,8 @@ pub(super) async fn run(
     let mut results = progress::during("Working", server.post(&["aenv", "v1", "batch"], &request)).await?;
     let (mut total, mut failures) = (0, 0);
     for result in results.as_array_mut().into_iter().flatten() {
-        (total, failures) = (total + 1, failures + usize::from(result["result"] == "failed"));
+        total += 1;
+        failures += usize::from(result["result"] == "failed");
         if as_table {
             result["error"] = result["error"]["message"].take();
         }

@@ -1,11 +1,11 @@
-//! Requests to the server, with its refusals as errors.
+//! Sends requests to the server, and turns its error responses into errors.
 
 use anyhow::{Context, Result, anyhow};
 use reqwest::{Client, Method, RequestBuilder, Response, Url};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Credentials;
+use crate::output::as_text;
 
 #[derive(Clone)]
 pub(super) struct Connection {
@@ -15,14 +15,13 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(credentials: Credentials) -> Result<Self> {
-        let base = Url::parse(&credentials.url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let base = base.with_context(|| {
-            format!("{:?} is not a server's address: write http://HOST:PORT", credentials.url)
-        })?;
-        // A redirect would take the key along.
+    pub(super) fn new(url: &str, key: &str) -> Result<Self> {
+        let base = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let base =
+            base.with_context(|| format!("{url:?} is not a server's address: write http://HOST:PORT"))?;
+        // Following a redirect would send the key to another address.
         let client = aenv_image::http_client(&base).redirect(reqwest::redirect::Policy::none()).build()?;
-        Ok(Self { client, base, key: credentials.api_key })
+        Ok(Self { client, base, key: key.into() })
     }
 
     /// Each part of `path` is escaped, so a name stays one segment whatever it holds.
@@ -67,7 +66,7 @@ impl Connection {
         let status = response.status();
         match response.json::<Value>().await.unwrap_or_default()["message"].as_str() {
             Some(message) => {
-                anyhow!(message.lines().map(super::table::as_text).collect::<Vec<_>>().join("\n"))
+                anyhow!(message.lines().map(as_text).collect::<Vec<_>>().join("\n"))
             }
             None => anyhow!("{} answered {status}: check that it is an aenv server", self.base),
         }
@@ -77,24 +76,19 @@ impl Connection {
         Ok(self.send(self.request(Method::GET, path)).await?.json().await?)
     }
 
-    /// Every page of a list.
+    /// Fetches every page of a list.
     pub(super) async fn get_all(&self, path: &[&str], query: &[(&str, &str)]) -> Result<Value> {
         let (mut items, mut token) = (Vec::new(), Some(String::new()));
         while let Some(next) = token {
-            let page = self
-                .send(
-                    self.request(Method::GET, path)
-                        .query(query)
-                        .query(&[("nextToken", next.as_str()), ("limit", "1000")]),
-                )
-                .await?;
+            let request = self.request(Method::GET, path).query(query);
+            let page = self.send(request.query(&[("nextToken", next.as_str()), ("limit", "1000")])).await?;
             token = page.headers().get("x-next-token").and_then(|token| token.to_str().ok()).map(Into::into);
             items.extend(page.json::<Vec<Value>>().await?);
         }
         Ok(items.into())
     }
 
-    /// No reply is `null`.
+    /// An empty reply is returned as `null`.
     pub(super) async fn post(&self, path: &[&str], body: &impl Serialize) -> Result<Value> {
         let reply = self.send(self.request(Method::POST, path).json(body)).await?.bytes().await?;
         Ok(if reply.is_empty() { Value::Null } else { serde_json::from_slice(&reply)? })
@@ -103,4 +97,8 @@ impl Connection {
     pub(super) async fn delete(&self, path: &[&str]) -> Result<()> {
         self.send(self.request(Method::DELETE, path)).await.map(drop)
     }
+}
+
+pub(super) fn text<'a>(reply: &'a Value, key: &str) -> Result<&'a str> {
+    reply[key].as_str().with_context(|| format!("the server's reply lacks {key}"))
 }

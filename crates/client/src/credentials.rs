@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::Connection;
+use crate::connection::Connection;
 use crate::local::{KEY_FILE, URL_FILE, read_text, variable, write_private};
 
 pub(crate) const DEFAULT_URL: &str = "http://127.0.0.1:8080";
@@ -17,7 +17,7 @@ pub struct Credentials {
     pub api_key: String,
 }
 
-/// What one place knows: a server's address, its key, or both.
+/// What one source of settings gives: a server's address, its key, or both.
 type Place = (Option<String>, Option<String>);
 
 impl Credentials {
@@ -47,6 +47,10 @@ impl Credentials {
         Ok(Self { api_key: key.with_context(no_key)?, url })
     }
 
+    pub(super) fn connect(&self) -> Result<Connection> {
+        Connection::new(&self.url, &self.api_key)
+    }
+
     pub(super) fn exports(&self) -> String {
         let pairs =
             [("E2B_API_URL", &self.url), ("E2B_SANDBOX_URL", &self.url), ("E2B_API_KEY", &self.api_key)];
@@ -54,14 +58,12 @@ impl Credentials {
     }
 }
 
-/// The first address, and the first key that is not known to be another server's.
+/// Picks the first address, and the first key that is not known to belong to another server.
 fn choose(places: [Place; 4]) -> (String, Option<String>) {
     let url = places.iter().find_map(|(url, _)| url.as_deref().map(normalize)).unwrap_or_default();
     let server = |url: &str| normalize(url).replace("//localhost", "//127.0.0.1");
-    let mut fitting = places
-        .into_iter()
-        .filter(|(its_url, _)| its_url.as_deref().is_none_or(|its| server(its) == server(&url)));
-    let key = fitting.find_map(|(_, key)| key);
+    let fits = |(its_url, _): &Place| its_url.as_deref().is_none_or(|its| server(its) == server(&url));
+    let key = places.into_iter().filter(fits).find_map(|(_, key)| key);
     (url, key)
 }
 
@@ -77,9 +79,8 @@ fn shell_word(text: &str) -> String {
 }
 
 fn saved_file() -> Option<PathBuf> {
-    let config = variable("XDG_CONFIG_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(std::env::home_dir()?.join(".config")))?;
+    let in_home = || Some(std::env::home_dir()?.join(".config"));
+    let config = variable("XDG_CONFIG_HOME").map(PathBuf::from).or_else(in_home)?;
     Some(config.join("aenv/credentials.json"))
 }
 
@@ -91,20 +92,15 @@ pub(super) async fn authenticate(url: &str, api_key: Option<String>) -> Result<(
             if std::io::stdin().is_terminal() {
                 eprint!("API key: ");
             }
-            std::io::stdin()
-                .lines()
-                .next()
-                .context("no key was given: pass --api-key, or write it to standard input")??
+            let line = std::io::stdin().lines().next();
+            line.context("no key was given: pass --api-key, or write it to standard input")??
         }
     };
     let credentials = Credentials { url: normalize(url), api_key: api_key.trim().into() };
-    Connection::new(credentials.clone())?.get(&["aenv", "v1", "info"]).await?;
+    credentials.connect()?.get(&["aenv", "v1", "info"]).await?;
     let path = saved_file().context("there is no home directory to save to: set HOME")?;
-    write_private(
-        &path,
-        &serde_json::json!({"version": 1, "url": credentials.url, "api_key": credentials.api_key})
-            .to_string(),
-    )?;
+    let saved = serde_json::json!({"version": 1, "url": credentials.url, "api_key": credentials.api_key});
+    write_private(&path, &saved.to_string())?;
     eprintln!("Saved in {}", path.display());
     Ok(())
 }

@@ -9,26 +9,15 @@ use aenv_guest_protocol::process::{
     Start, Update,
 };
 use anyhow::{Context, Result, bail};
-use reqwest::{Method, RequestBuilder, Response};
+use reqwest::Response;
 use rustix::termios::{self, OptionalActions, Termios};
-use serde::Serialize;
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::Connection;
-use super::agent::Agent;
+use crate::agent::Agent;
 use crate::cli::Exec;
+use crate::connection::Connection;
 use crate::local::variable;
-
-impl Agent {
-    fn rpc(&self, method: &str) -> RequestBuilder {
-        self.request(Method::POST, &format!("/process.Process/{method}"))
-    }
-
-    async fn call(&self, method: &str, message: &impl Serialize) -> Result<()> {
-        self.server.send(self.rpc(method).json(message)).await.map(drop)
-    }
-}
 
 pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode> {
     let agent = Agent::of(server, &request.sandbox).await?;
@@ -95,7 +84,7 @@ impl Events {
     }
 }
 
-/// Ends quietly on failure: a program may close its input, and a lost sandbox shows in the output stream.
+/// Errors are not shown: a program may close its input, and a lost sandbox shows in the output stream.
 async fn forward_input(agent: Agent, pid: u32) -> Result<()> {
     let (mut stdin, process) = (tokio::io::stdin(), Selector::Pid(pid));
     loop {
@@ -103,12 +92,8 @@ async fn forward_input(agent: Agent, pid: u32) -> Result<()> {
         if stdin.read_buf(&mut chunk).await? == 0 {
             return agent.call("CloseStdin", &Select { process }).await;
         }
-        agent
-            .call(
-                "SendInput",
-                &SendInput { process: process.clone(), input: Input::Stdin(Blob(chunk.freeze())) },
-            )
-            .await?;
+        let input = Input::Stdin(Blob(chunk.freeze()));
+        agent.call("SendInput", &SendInput { process: process.clone(), input }).await?;
     }
 }
 
@@ -117,9 +102,9 @@ async fn forward_signals(agent: Agent, pid: u32, on_terminal: bool) -> Result<()
     let (mut interrupts, mut terminations) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut resizes = signal(SignalKind::window_change())?;
-    // Not otherwise, because listening would undo `nohup`.
+    // Catch SIGHUP only with a terminal, because a handler would undo `nohup`.
     let mut hangups = on_terminal.then(|| signal(SignalKind::hangup())).transpose()?;
-    // A shell on a terminal ignores being asked.
+    // An interactive shell ignores SIGTERM.
     let mut next = if on_terminal { Signal::Kill } else { Signal::Terminate };
     loop {
         let process = Selector::Pid(pid);
@@ -132,18 +117,15 @@ async fn forward_signals(agent: Agent, pid: u32, on_terminal: bool) -> Result<()
                 continue;
             }
         }
-        let _ = agent
-            .call("SendSignal", &SendSignal { process, signal: std::mem::replace(&mut next, Signal::Kill) })
-            .await;
+        let signal = std::mem::replace(&mut next, Signal::Kill);
+        let _ = agent.call("SendSignal", &SendSignal { process, signal }).await;
     }
 }
 
 fn terminal() -> Pty {
     let window = termios::tcgetwinsize(std::io::stdout()).ok().filter(|window| window.ws_col > 0);
-    Pty {
-        size: window
-            .map_or(Size { cols: 80, rows: 24 }, |window| Size { cols: window.ws_col, rows: window.ws_row }),
-    }
+    let (cols, rows) = window.map_or((80, 24), |window| (window.ws_col, window.ws_row));
+    Pty { size: Size { cols, rows } }
 }
 
 /// Passes every key to the sandbox, until dropped.

@@ -6,11 +6,12 @@ use aenv_api_types::{Command, CommandProgress};
 use anyhow::{Context, Result};
 use reqwest::Method;
 
-use super::exec::show;
-use super::retry::persist;
-use super::table::as_text;
-use super::{Connection, lookup};
 use crate::cli::Exec;
+use crate::connection::Connection;
+use crate::exec::show;
+use crate::lookup;
+use crate::output::as_text;
+use crate::retry::with_retries;
 
 pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode> {
     let Exec { key, offset, command: argv, env, cwd, user, sandbox, .. } = request;
@@ -34,10 +35,8 @@ pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode>
         command.offset = Some(offset);
         if let Some(exit) = exit {
             if exit.timed_out || exit.status.starts_with("unknown") {
-                eprintln!(
-                    "aenv: its status is {}",
-                    if exit.timed_out { "that of a timeout".into() } else { as_text(&exit.status) }
-                );
+                let status = if exit.timed_out { "that of a timeout" } else { &exit.status };
+                eprintln!("aenv: its status is {}", as_text(status));
             }
             return Ok(exit.code.into());
         }
@@ -46,5 +45,5 @@ pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode>
 
 async fn poll(server: &Connection, id: &str, command: &Command) -> Result<CommandProgress> {
     let request = || server.request(Method::POST, &["aenv", "v1", "sandboxes", id, "commands"]).json(command);
-    Ok(serde_json::from_slice(&persist(server, command.offset.is_some(), request).await?)?)
+    Ok(serde_json::from_slice(&with_retries(server, command.offset.is_some(), request).await?)?)
 }

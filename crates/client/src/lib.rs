@@ -8,12 +8,14 @@ mod cli;
 mod connection;
 mod credentials;
 mod exec;
+mod import;
 mod keyed;
 pub mod local;
 mod login;
 mod logs;
 mod lookup;
 mod node;
+mod output;
 mod progress;
 mod project;
 mod pull;
@@ -22,31 +24,26 @@ mod sandbox;
 mod shell;
 mod snapshot;
 mod store;
-mod table;
 mod transfer;
 mod tree;
 
-use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use aenv_api_types::Resources;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use reqwest::Method;
-use serde_json::{Value, json};
+use serde_json::json;
 
 pub use self::cli::Command;
-use self::connection::Connection;
 pub use self::credentials::Credentials;
-pub use self::table::print_list;
-use crate::cli::{Chosen, IdleTime, Size, SnapshotCommand, TemplateCommand};
+pub use self::output::{is_broken_pipe, print_list};
+use crate::cli::{Chosen, IdleTime, SnapshotCommand, TemplateCommand};
+use crate::output::print;
 use crate::sandbox::act;
-
-const SIZE_COLUMNS: [(&str, &str); 2] = [("CPU", "cpuCount"), ("MIB", "memoryMB")];
 
 pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCode> {
     use Command::*;
-    let server = || Connection::new(Credentials::find(home)?);
+    let server = || Credentials::find(home)?.connect();
     match command {
         Auth { url, api_key } => credentials::authenticate(&url, api_key).await?,
         Env => print(&Credentials::find(home)?.exports())?,
@@ -109,13 +106,8 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
             sandbox::delete(&server()?, &sandboxes).await?
         }
         Pause { chosen, no_memory } => {
-            batch::run(
-                &server()?,
-                chosen.selector,
-                json!({"action": "pause", "memory": !no_memory}),
-                as_table,
-            )
-            .await?
+            let request = json!({"action": "pause", "memory": !no_memory});
+            batch::run(&server()?, chosen.selector, request, as_table).await?;
         }
         Resume { chosen, no_memory, timeout } => {
             let request = json!({"action": "resume", "timeout": timeout.seconds(), "memory": !no_memory});
@@ -131,30 +123,10 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
     Ok(ExitCode::SUCCESS)
 }
 
-/// As in `aenv ls | head -1`.
-pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
-}
-
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(work);
     // A read of standard input cannot be cancelled, and must not delay the exit.
     runtime.shutdown_background();
     outcome
-}
-
-impl From<Size> for Resources {
-    fn from(size: Size) -> Self {
-        Self { vcpus: size.cpu, memory_mib: size.memory, disk_mib: size.disk }
-    }
-}
-
-fn text<'a>(reply: &'a Value, key: &str) -> Result<&'a str> {
-    reply[key].as_str().with_context(|| format!("the server's reply lacks {key}"))
-}
-
-/// Unlike `println!`, survives a closed pipe.
-fn print(line: &str) -> Result<()> {
-    Ok(writeln!(std::io::stdout(), "{line}")?)
 }

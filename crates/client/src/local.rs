@@ -1,4 +1,4 @@
-//! This machine's variables and small files.
+//! Environment variables and small files on the local host.
 
 use std::fs::{self, DirBuilder};
 use std::io::Write;
@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 pub const DEFAULT_HOME: &str = "/var/lib/aenv";
-/// Where a server's home has its key, and the URL at which it last listened.
+/// The files in a server's home that hold its key and the URL at which it last listened.
 pub const KEY_FILE: &str = "secrets/api-key";
 pub const URL_FILE: &str = "run/url";
 
@@ -17,7 +17,7 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// A file that a person may have edited.
+/// Reads a file that a person may have edited, and drops any byte-order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let text = String::from_utf8(bytes)
@@ -39,7 +39,7 @@ pub fn write_private(path: &Path, text: &str) -> Result<()> {
         file.as_file().sync_all()?;
         file.persist(path).map(drop).map_err(std::io::Error::from)
     };
-    // On a full disk, into the blocks that it has.
+    // A full disk has no room for a new file, so overwrite the old one in place.
     let overwrite = |error: std::io::Error| match error.kind() {
         std::io::ErrorKind::StorageFull if path.exists() => {
             let mut file = fs::File::options().write(true).open(path)?;

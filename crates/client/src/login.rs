@@ -1,4 +1,4 @@
-//! The logins that Docker has: in its `config.json`, or with the helpers that it names there.
+//! Finds a registry's login in Docker's `config.json`, or through the credential helpers that it names.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::local::{read_text, variable};
 
-/// What Docker files its Hub's login under.
+/// The key under which Docker stores the login for Docker Hub.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 
 pub(super) fn find(reference: &Reference) -> Result<Option<Credentials>> {
@@ -53,7 +53,7 @@ fn stored(entry: &Value) -> Option<Credentials> {
         .map(|(username, password)| Credentials { username: username.into(), password: password.into() })
 }
 
-/// A helper fails when it has no login, and a public image needs none.
+/// A failure is not an error: a helper fails when it has no login, and a public image needs none.
 fn ask_helper(name: &str, server: &str) -> Option<Credentials> {
     let program = format!("docker-credential-{name}");
     let helper = Command::new(&program).arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();

@@ -6,12 +6,13 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::table::as_text;
-use super::{Connection, lookup, print, text};
+use crate::connection::{Connection, text};
+use crate::lookup;
+use crate::output::{as_text, print};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// One entry on each line, as text or as JSON.
+/// Prints one entry on each line, as text or as JSON.
 pub(super) async fn logs(server: &Connection, sandbox: &str, follow: bool, as_table: bool) -> Result<()> {
     let id = lookup::sandbox(server, sandbox).await?;
     let path = ["v2", "sandboxes", &id, "logs"];

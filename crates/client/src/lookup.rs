@@ -1,21 +1,21 @@
-//! Sandboxes and templates by the start of their IDs.
+//! Finds sandboxes and templates by a prefix of their IDs.
 
 use anyhow::{Result, bail};
 use reqwest::Method;
 use serde_json::Value;
 
-use super::Connection;
+use crate::connection::Connection;
 
 const WHOLE_ID: usize = 24;
 
-/// Text that starts no ID comes back as it is, for the server to refuse.
+/// Text that is no ID's prefix is returned unchanged, for the server to refuse.
 pub(super) async fn sandbox(server: &Connection, text: &str) -> Result<String> {
     let Some(prefix) = as_prefix(text) else { return Ok(text.into()) };
     let request = server.request(Method::GET, &["v2", "sandboxes"]).query(&[("prefix", &prefix)]);
     only(&server.send(request).await?.json::<Vec<Value>>().await?, "sandboxID", &prefix)
 }
 
-/// A name wins over the start of an ID.
+/// A name takes precedence over a prefix of an ID.
 pub(super) async fn template(server: &Connection, text: &str) -> Result<String> {
     let Some(prefix) = as_prefix(text) else { return Ok(text.into()) };
     if server.find_template(text).await?.is_some() {

@@ -3,8 +3,10 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::{Connection, print, print_list, progress};
 use crate::cli::NodeCommand;
+use crate::connection::Connection;
+use crate::output::{print, print_list};
+use crate::{lookup, progress};
 
 pub(super) async fn command(server: &Connection, command: NodeCommand, as_table: bool) -> Result<()> {
     match command {
@@ -33,8 +35,8 @@ pub(super) async fn command(server: &Connection, command: NodeCommand, as_table:
 }
 
 pub(super) async fn move_sandbox(server: &Connection, sandbox: &str, node: &str) -> Result<()> {
-    // Another project's is in none of this key's lists, and takes its whole ID.
-    let id = super::lookup::sandbox(server, sandbox).await.unwrap_or_else(|_| sandbox.into());
+    // Another project's sandbox is not in this key's lists, so it must be given by its whole ID.
+    let id = lookup::sandbox(server, sandbox).await.unwrap_or_else(|_| sandbox.into());
     let path = ["aenv", "v1", "sandboxes", &id, "move"];
     progress::during(&id, server.post(&path, &json!({"node": node}))).await.map(drop)
 }

@@ -1,9 +1,11 @@
-//! Lists, for people and for programs.
+//! Prints results on standard output, as tables for people or as JSON for programs.
+
+use std::io::{ErrorKind, Write};
 
 use anyhow::Result;
 use serde_json::Value;
 
-use super::print;
+pub(super) const SIZE_COLUMNS: [(&str, &str); 2] = [("CPU", "cpuCount"), ("MIB", "memoryMB")];
 
 /// Prints `items` whole as JSON, or as a table of `columns`, each a heading and a key.
 pub fn print_list(items: &Value, as_table: bool, columns: &[(&str, &str)]) -> Result<()> {
@@ -12,15 +14,13 @@ pub fn print_list(items: &Value, as_table: bool, columns: &[(&str, &str)]) -> Re
 
 fn table(items: &Value, columns: &[(&str, &str)]) -> String {
     let mut rows: Vec<Vec<String>> = vec![columns.iter().map(|(heading, _)| (*heading).into()).collect()];
-    rows.extend(items.as_array().into_iter().flatten().map(|item| {
-        columns
-            .iter()
-            .map(|(_, key)| match item[key].as_u64() {
-                Some(size) if key.ends_with("Bytes") => indicatif::HumanBytes(size).to_string(),
-                _ => cell(&item[key]),
-            })
-            .collect()
-    }));
+    for item in items.as_array().into_iter().flatten() {
+        let cells = columns.iter().map(|(_, key)| match item[key].as_u64() {
+            Some(size) if key.ends_with("Bytes") => indicatif::HumanBytes(size).to_string(),
+            _ => cell(&item[key]),
+        });
+        rows.push(cells.collect());
+    }
     let widths: Vec<usize> = (0..columns.len())
         .map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0))
         .collect();
@@ -44,9 +44,19 @@ fn cell(value: &Value) -> String {
     }
 }
 
-/// Users' and guests' text must not drive the terminal.
+/// Replaces control characters, so that text from a user or a guest cannot drive the terminal.
 pub(super) fn as_text(text: &str) -> String {
     text.replace(char::is_control, " ")
+}
+
+/// Unlike `println!`, this returns an error instead of panicking when the pipe is closed.
+pub(super) fn print(line: &str) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{line}")?)
+}
+
+/// Whether the reader of standard output has gone, as in `aenv ls | head -1`.
+pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Progress of long work, on standard error if that is a terminal. Each display goes when it is dropped.
+//! Progress bars, on standard error if that is a terminal. Each disappears when it is dropped.
 
 use std::io;
 use std::time::Duration;
@@ -26,7 +26,7 @@ pub(super) fn bytes(message: &str, total: Option<u64>) -> ProgressBar {
     show(message, total, template)
 }
 
-/// For a spinner whose work has turned out to be a transfer.
+/// Turns a spinner into a bar that counts bytes.
 pub(super) fn switch_to_bytes(bar: &ProgressBar) {
     bar.set_style(style(BYTES_OF_TOTAL));
     bar.set_length(0);

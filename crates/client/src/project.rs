@@ -5,8 +5,9 @@ use anyhow::Result;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::{Connection, print, print_list, text};
 use crate::cli::{KeyCommand, QuotaCommand};
+use crate::connection::{Connection, text};
+use crate::output::{print, print_list};
 
 pub(super) async fn key(server: &Connection, command: KeyCommand, as_table: bool) -> Result<()> {
     match command {

@@ -6,23 +6,23 @@ use anyhow::Result;
 use bytes::Bytes;
 use reqwest::{RequestBuilder, Response, StatusCode};
 
-use super::Connection;
+use crate::connection::Connection;
 
-/// Longer than the server takes to answer. A connection may die without a word.
+/// This is longer than the server's longest poll. It catches a connection that has died silently.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(90);
 /// Enough for a server to restart.
-const ABSENCE_TIMEOUT: Duration = Duration::from_secs(120);
-const PASSING: [StatusCode; 4] = [
+const RETRY_TIMEOUT: Duration = Duration::from_secs(120);
+const TRANSIENT: [StatusCode; 4] = [
     StatusCode::TOO_MANY_REQUESTS,
     StatusCode::BAD_GATEWAY,
     StatusCode::SERVICE_UNAVAILABLE,
     StatusCode::GATEWAY_TIMEOUT,
 ];
 
-/// Repeats a request that is safe to repeat, for as long as its failures may pass, and returns the reply's body.
+/// Retries an idempotent request while its failures may be transient, and returns the reply's body.
 ///
 /// A server that has never been reached is more likely a wrong address than a restart, so that fails at once.
-pub(super) async fn persist(
+pub(super) async fn with_retries(
     server: &Connection,
     mut has_connected: bool,
     request: impl Fn() -> RequestBuilder,
@@ -34,7 +34,7 @@ pub(super) async fn persist(
                 Ok(body) => return Ok(body),
                 Err(error) => error.into(),
             },
-            Ok(response) if PASSING.contains(&response.status()) => server.refusal(response).await,
+            Ok(response) if TRANSIENT.contains(&response.status()) => server.refusal(response).await,
             Ok(response) => return Err(server.refusal(response).await),
             Err(error) if !has_connected && is_unsent(&error) => return Err(error),
             Err(error) => error,
@@ -65,7 +65,7 @@ fn is_unsent(error: &anyhow::Error) -> bool {
 /// Waits before the next try, or gives up with `failure`.
 async fn back_off(failing_since: Instant, failure: anyhow::Error) -> Result<()> {
     let waited = failing_since.elapsed();
-    if waited > ABSENCE_TIMEOUT {
+    if waited > RETRY_TIMEOUT {
         return Err(failure);
     }
     tokio::time::sleep((waited / 4).clamp(Duration::from_millis(20), Duration::from_secs(1))).await;

@@ -3,7 +3,9 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Connection, SIZE_COLUMNS, lookup, print, print_list, progress, text};
+use crate::connection::{Connection, text};
+use crate::output::{SIZE_COLUMNS, print, print_list};
+use crate::{lookup, progress};
 
 /// Posts to one of a sandbox's routes.
 pub(super) async fn act(server: &Connection, sandbox: &str, route: &str, request: Value) -> Result<Value> {

@@ -11,18 +11,21 @@ use aenv_types::Id;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{Connection, exec, lookup, print, progress, pull, text};
 use crate::cli::{Exec, Size, Start, Timeout};
+use crate::connection::{Connection, text};
+use crate::output::print;
+use crate::{exec, import, lookup, progress};
 
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCode> {
     let Start { template, cold, detach, env, metadata, layer, idle, timeout, size } = request;
     let template = match cold {
-        true => pull::pull(server, &template, None, Size::default().into()).await?,
+        true => import::pull(server, &template, None, Size::default().into()).await?,
         false => lookup::template(server, &template).await?,
     };
-    let layers = futures_util::future::try_join_all(layer.iter().map(|layer| provide(server, layer))).await?;
+    let layers =
+        futures_util::future::try_join_all(layer.iter().map(|layer| ensure_layer(server, layer))).await?;
     let request = json!({
         "layers": (!layers.is_empty()).then_some(layers), "idleSeconds": idle, "metadata": BTreeMap::from_iter(metadata),
         "templateID": template, "timeout": timeout.seconds(), "envVars": BTreeMap::from_iter(env),
@@ -41,11 +44,11 @@ pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCod
     Ok(status)
 }
 
-/// Pulls its image from here if that is where it is, or its registry's login. The server judges other names.
-async fn provide(server: &Connection, layer: &str) -> Result<String> {
+/// Pulls a `--layer` image that is local or names a registry, whose login is here. The server resolves other names.
+async fn ensure_layer(server: &Connection, layer: &str) -> Result<String> {
     let (image, path) = split_layer(layer);
     let (name, may_pull) = match LocalImage::open(image).await? {
-        // Named by its content: two files may have one name, and a template may have it too.
+        // Name the template by its content, because two files, or a file and a template, may share a name.
         Some(local) => {
             let digests: Vec<_> = local.recipe.layers.iter().map(|digest| digest.hex().as_bytes()).collect();
             (format!("layer-{}", Id::derived(&digests)), true)
@@ -53,7 +56,7 @@ async fn provide(server: &Connection, layer: &str) -> Result<String> {
         None => (lookup::template(server, image).await?, has_host(image)),
     };
     if may_pull && server.find_template(&name).await?.is_none() {
-        pull::pull(server, image, Some(name.clone()), Size::default().into()).await?;
+        import::pull(server, image, Some(name.clone()), Size::default().into()).await?;
     }
     Ok(format!("{name}:{path}"))
 }

@@ -5,15 +5,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use aenv_image::{Export, Reference, Registries};
+use aenv_sync::blocking;
 use anyhow::{Context, Result};
 use futures_util::TryStreamExt;
 use reqwest::Method;
 use serde_json::{Value, json};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::{Connection, SIZE_COLUMNS, login, lookup, print, print_list, progress, text};
 use crate::cli::Diff;
+use crate::connection::{Connection, text};
+use crate::output::{SIZE_COLUMNS, print, print_list};
 use crate::sandbox::act;
+use crate::{login, lookup, progress};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -75,11 +78,8 @@ pub(super) async fn diff(server: &Connection, request: Diff, as_table: bool) -> 
     let call = server.request(Method::GET, &["aenv", "v1", "templates", &id, "diff"]);
     let call = call.query(&[("from", from), ("path", request.path)]).query(&[("runCopy", request.run_copy)]);
     let changes = progress::during("Comparing", server.send(call)).await?.json().await?;
-    print_list(
-        &changes,
-        as_table,
-        &[("CHANGE", "change"), ("TYPE", "type"), ("IN", "aspects"), ("PATH", "path")],
-    )
+    let columns = [("CHANGE", "change"), ("TYPE", "type"), ("IN", "aspects"), ("PATH", "path")];
+    print_list(&changes, as_table, &columns)
 }
 
 pub(super) async fn export(
@@ -118,9 +118,7 @@ async fn download(server: &Connection, snapshot: &str) -> Result<Export> {
     let response =
         server.send(server.request(Method::GET, &["aenv", "v1", "templates", &id, "filesystem"])).await?;
     let broken = |_| io::Error::other("the snapshot's files could not all be read: see the server's log");
-    let tar = SyncIoBridge::new(StreamReader::new(Box::pin(progress::counted(
-        response.bytes_stream().map_err(broken),
-        &bar,
-    ))));
-    Ok(tokio::task::spawn_blocking(move || Export::of(tar, &settings)).await??)
+    let chunks = progress::counted(response.bytes_stream().map_err(broken), &bar);
+    let tar = SyncIoBridge::new(StreamReader::new(Box::pin(chunks)));
+    blocking(move || Ok(Export::of(tar, &settings)?)).await
 }

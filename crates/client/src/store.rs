@@ -3,8 +3,10 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::{Connection, print, progress};
 use crate::cli::StoreCommand;
+use crate::connection::Connection;
+use crate::output::print;
+use crate::progress;
 
 pub(super) async fn command(server: &Connection, command: StoreCommand) -> Result<()> {
     let post = async |job, request| {

@@ -6,24 +6,27 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use aenv_guest_protocol::archive::{self, Unpacker};
+use aenv_sync::blocking;
 use anyhow::{Context, Result, bail};
 use futures_util::TryStreamExt;
 use reqwest::{Body, Method};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::agent::Agent;
-use super::{Connection, progress};
+use crate::agent::Agent;
 use crate::cli::Transfer;
+use crate::connection::Connection;
+use crate::output::as_text;
+use crate::progress;
 
 pub(super) async fn upload(server: &Connection, request: Transfer) -> Result<()> {
     let source = archive::resolve(request.source.as_ref()).context("cannot read the source")?;
     let agent = Agent::of(server, &request.sandbox).await?;
 
     let bar = progress::bytes("Uploading", Some(size(&source)));
-    // The HTTP client would bury this under its own error.
+    // Keep any error from reading the source, which the HTTP client would hide behind its own.
     let local_failure = Arc::new(OnceLock::new());
-    let witness = local_failure.clone();
-    let chunks = archive::stream(source).inspect_err(move |error| drop(witness.set(error.to_string())));
+    let failure = local_failure.clone();
+    let chunks = archive::stream(source).inspect_err(move |error| drop(failure.set(error.to_string())));
     let query = [
         ("path", Some(request.destination.as_str())),
         ("name", name(&request.source)),
@@ -45,7 +48,8 @@ pub(super) async fn download(server: &Connection, request: Transfer) -> Result<(
     let destination = Path::new(&request.destination);
     let parent = destination.parent().filter(|_| !request.destination.ends_with('/')).unwrap_or(destination);
     std::fs::create_dir_all(parent).with_context(|| format!("cannot make {}", parent.display()))?;
-    let unpacker = Unpacker::wary(archive::landing(destination, name(&request.source).map(OsStr::new)));
+    let unpacker =
+        Unpacker::untrusted(archive::target_path(destination, name(&request.source).map(OsStr::new)));
     let bar = progress::bytes("Downloading", None);
     let broken = |_| {
         io::Error::other(
@@ -54,17 +58,17 @@ pub(super) async fn download(server: &Connection, request: Transfer) -> Result<(
     };
     let chunks = progress::counted(response.bytes_stream().map_err(broken), &bar);
     let input = SyncIoBridge::new(StreamReader::new(Box::pin(chunks)));
-    // The names in an error are the guest's.
-    let unpacked = tokio::task::spawn_blocking(|| unpacker.unpack(input)).await?;
-    unpacked.map_err(|error| anyhow::Error::msg(super::table::as_text(&error.to_string())))
+    // The file names in an error come from the guest, so they are sanitised.
+    let unpacked = blocking(|| unpacker.unpack(input)).await;
+    unpacked.map_err(|error| anyhow::Error::msg(as_text(&error.to_string())))
 }
 
-/// As with `cp`, `dir/.` has none: it stands for what is in the directory.
+/// The name of the copy. As with `cp`, `dir/.` has none, and stands for the directory's content.
 fn name(source: &str) -> Option<&str> {
     source.trim_end_matches('/').rsplit('/').next().filter(|name| !matches!(*name, "" | "." | ".." | "~"))
 }
 
-/// Near enough for a progress bar.
+/// Estimates the size of the archive, for the progress bar.
 fn size(path: &Path) -> u64 {
     match path.symlink_metadata() {
         Ok(file) if file.is_dir() => {

@@ -6,8 +6,9 @@ use aenv_api_types::{Tree, TreeNode};
 use anyhow::Result;
 use reqwest::Method;
 
-use super::table::as_text;
-use super::{Connection, lookup, print};
+use crate::connection::Connection;
+use crate::lookup;
+use crate::output::{as_text, print};
 
 pub(super) async fn show(server: &Connection, of: Option<String>, as_table: bool) -> Result<()> {
     let of = match of {
@@ -30,7 +31,7 @@ pub(super) async fn show(server: &Connection, of: Option<String>, as_table: bool
 fn draw(nodes: &[TreeNode]) -> Vec<String> {
     let mut children: HashMap<_, Vec<_>> = HashMap::new();
     nodes.iter().rev().for_each(|node| children.entry(node.parent.as_deref()).or_default().push(node));
-    // Each with what goes before its own line, and before its children's.
+    // Each pending node has the prefix of its own line, and the prefix of its children's lines.
     let tops = children.remove(&None).into_iter().flatten();
     let (mut pending, mut lines): (Vec<_>, _) =
         (tops.map(|node| (node, String::new(), String::new())).collect(), Vec::new());
@@ -46,9 +47,9 @@ fn draw(nodes: &[TreeNode]) -> Vec<String> {
 
 fn describe(node: &TreeNode) -> String {
     let rollback = node.rolled_back_to.as_ref().map(|target| format!("rolled back to {target}"));
-    let remarks: Vec<_> =
+    let details: Vec<_> =
         node.names.iter().chain(&node.state).chain(&rollback).map(|text| as_text(text)).collect();
-    format!("{} {}  {}", node.kind, node.id, remarks.join(", ")).trim_end().into()
+    format!("{} {}  {}", node.kind, node.id, details.join(", ")).trim_end().into()
 }
 
 #[cfg(test)]

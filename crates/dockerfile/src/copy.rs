@@ -1,10 +1,10 @@
 //! `COPY` and `ADD`.
 
-use aenv_build_plan::{Action, Source, Target};
+use aenv_build_plan::{Action, Base, Source, Target};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::context::{Item, Upload, is_archive};
-use crate::planner::Planner;
+use crate::session::Session;
 use crate::stage::Stage;
 use crate::syntax::Instruction;
 use crate::words::{self, Scope};
@@ -31,7 +31,7 @@ impl Flags {
                 ("ADD", "unpack") => all.unpacks = value.as_deref() != Some("false"),
                 (_, "chown") => all.owner = value,
                 (_, "chmod") => all.mode = value.as_deref().map(mode).transpose()?,
-                // It is about how Docker caches.
+                // `--link` only affects how Docker caches.
                 (_, "link") => {}
                 (_, "exclude") => bail!("{keyword} --exclude is not supported: use .dockerignore"),
                 (_, "parents") => {
@@ -49,90 +49,90 @@ fn mode(text: &str) -> Result<u32> {
     mode.with_context(|| format!("--chmod={text} is not an octal mode: write one such as 755"))
 }
 
-impl Stage<'_> {
-    /// The stage or the image that an instruction copies from, if it does.
-    pub(crate) fn source_name(&self, planner: &Planner, instruction: &Instruction) -> Result<Option<String>> {
-        if instruction.keyword != "COPY" {
-            return Ok(None);
-        }
-        Ok(Flags::of(instruction, &self.scope(planner))?.from)
+/// The stage or the image that an instruction copies from, if it does.
+pub(crate) fn source_name(
+    stage: &Stage,
+    session: &Session,
+    instruction: &Instruction,
+) -> Result<Option<String>> {
+    if instruction.keyword != "COPY" {
+        return Ok(None);
     }
+    Ok(Flags::of(instruction, &stage.scope(session))?.from)
+}
 
-    pub(crate) fn copy(&mut self, planner: &mut Planner, instruction: &Instruction) -> Result<()> {
-        let (scope, keyword) = (self.scope(planner), instruction.keyword);
-        let Flags { from, owner, mode, unpacks } = Flags::of(instruction, &scope)?;
-        let split =
-            || words::split(&instruction.arguments, scope.escape).into_iter().map(Into::into).collect();
-        let words = instruction.exec_form().unwrap_or_else(split);
-        let Some((destination, sources @ [_, ..])) = words.split_last() else {
-            bail!("{keyword} lacks a source or a destination: write {keyword} SOURCE DESTINATION");
-        };
-        let destination = scope.expand(destination)?;
-        let target = Target { path: self.state.absolute(&destination), owner, mode };
-        let names_directory = matches!(destination.rsplit('/').next(), Some("" | "." | ".."));
-        let target = if names_directory || sources.len() > 1 { into_directory(target) } else { target };
+/// `find_base` finds the stage or the image that `--from` names.
+pub(crate) fn apply(
+    stage: &mut Stage,
+    session: &mut Session,
+    instruction: &Instruction,
+    find_base: impl FnOnce(&str) -> Result<Base>,
+) -> Result<()> {
+    let (scope, keyword) = (stage.scope(session), instruction.keyword);
+    let Flags { from, owner, mode, unpacks } = Flags::of(instruction, &scope)?;
+    let split = || words::split(&instruction.arguments, scope.escape).into_iter().map(Into::into).collect();
+    let words = instruction.exec_form().unwrap_or_else(split);
+    let Some((destination, sources @ [_, ..])) = words.split_last() else {
+        bail!("{keyword} lacks a source or a destination: write {keyword} SOURCE DESTINATION");
+    };
+    let destination = scope.expand(destination)?;
+    let target = Target { path: stage.state.absolute(&destination), owner, mode };
+    let names_directory = matches!(destination.rsplit('/').next(), Some("" | "." | ".."));
+    let target = if names_directory || sources.len() > 1 { into_directory(target) } else { target };
 
-        if let Some(from) = from {
-            ensure!(instruction.heredocs.is_empty(), "a here-document is in no stage: remove --from");
-            let patterns = sources.iter().map(|source| scope.expand(source)).collect::<Result<_>>()?;
-            let source = Source::Files { base: planner.source(&from, self.index)?, patterns };
-            return self.add_step(planner, instruction, Action::Copy { source, target });
-        }
-        let mut items = Vec::new();
-        for source in sources {
-            items.extend(Self::items(planner, instruction, source, &scope)?);
-        }
-        let target = if items.len() > 1 { into_directory(target) } else { target };
-        // Later sources overwrite earlier ones, so an archive's step goes between those of its neighbours.
-        let mut plain = Vec::new();
-        for item in items {
-            match item {
-                Item::File { path, .. } if unpacks && is_archive(&path) => {
-                    self.send(
-                        planner,
-                        instruction,
-                        Upload::of_items(std::mem::take(&mut plain))?,
-                        target.clone(),
-                    )?;
-                    let target = into_directory(Target { mode: None, ..target.clone() });
-                    self.send(planner, instruction, Some(Upload::of_archive(path)?), target)?;
-                }
-                _ => plain.push(item),
+    if let Some(from) = from {
+        ensure!(instruction.heredocs.is_empty(), "a here-document is in no stage: remove --from");
+        let patterns = sources.iter().map(|source| scope.expand(source)).collect::<Result<_>>()?;
+        let source = Source::Files { base: find_base(&from)?, patterns };
+        return stage.add_step(session, instruction, Action::Copy { source, target });
+    }
+    let mut items = Vec::new();
+    for source in sources {
+        items.extend(select(session, instruction, source, &scope)?);
+    }
+    let target = if items.len() > 1 { into_directory(target) } else { target };
+    // Later sources overwrite earlier ones, so an archive's step goes between those of its neighbours.
+    let mut plain = Vec::new();
+    for item in items {
+        match item {
+            Item::File { path, .. } if unpacks && is_archive(&path) => {
+                let earlier = Upload::of_items(std::mem::take(&mut plain))?;
+                send(stage, session, instruction, earlier, target.clone())?;
+                let target = into_directory(Target { mode: None, ..target.clone() });
+                send(stage, session, instruction, Some(Upload::of_archive(path)?), target)?;
             }
+            _ => plain.push(item),
         }
-        self.send(planner, instruction, Upload::of_items(plain)?, target)
     }
+    send(stage, session, instruction, Upload::of_items(plain)?, target)
+}
 
-    fn items(planner: &Planner, instruction: &Instruction, source: &str, scope: &Scope) -> Result<Vec<Item>> {
-        if let Some(heredoc) = instruction.heredocs.iter().find(|heredoc| heredoc.opener == source) {
-            let text = if heredoc.is_quoted() {
-                heredoc.body.clone()
-            } else {
-                scope.expand_document(&heredoc.body)?
-            };
-            return Ok(vec![Item::Text { name: heredoc.name.clone().into(), text }]);
-        }
-        let source = scope.expand(source)?;
-        ensure!(
-            !source.contains("://") && !source.starts_with("git@"),
-            "{} of a URL is not supported: fetch it with RUN, or put it in the context",
-            instruction.keyword
-        );
-        planner.context.select(&source)
+fn select(session: &Session, instruction: &Instruction, source: &str, scope: &Scope) -> Result<Vec<Item>> {
+    if let Some(heredoc) = instruction.heredocs.iter().find(|heredoc| heredoc.opener == source) {
+        let text =
+            if heredoc.is_quoted() { heredoc.body.clone() } else { scope.expand_document(&heredoc.body)? };
+        return Ok(vec![Item::Text { name: heredoc.name.clone().into(), text }]);
     }
+    let source = scope.expand(source)?;
+    ensure!(
+        !source.contains("://") && !source.starts_with("git@"),
+        "{} of a URL is not supported: fetch it with RUN, or put it in the context",
+        instruction.keyword
+    );
+    session.context.select(&source)
+}
 
-    fn send(
-        &mut self,
-        planner: &mut Planner,
-        instruction: &Instruction,
-        upload: Option<Upload>,
-        target: Target,
-    ) -> Result<()> {
-        let Some(upload) = upload else { return Ok(()) };
-        let source = Source::Upload { key: upload.key().clone(), select: None };
-        planner.add_upload(upload);
-        self.add_step(planner, instruction, Action::Copy { source, target })
-    }
+fn send(
+    stage: &mut Stage,
+    session: &mut Session,
+    instruction: &Instruction,
+    upload: Option<Upload>,
+    target: Target,
+) -> Result<()> {
+    let Some(upload) = upload else { return Ok(()) };
+    let source = Source::Upload { key: upload.key().clone(), select: None };
+    session.add_upload(upload);
+    stage.add_step(session, instruction, Action::Copy { source, target })
 }
 
 fn into_directory(target: Target) -> Target {

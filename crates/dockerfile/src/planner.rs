@@ -1,21 +1,40 @@
-//! The file as a whole: its global arguments, and which stages the target needs.
+//! Finds the stages that the target needs, and plans them in order.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use aenv_build_plan::{Base, Budget, Plan};
-use aenv_guest_protocol::environment;
-use aenv_types::{Defaults, Id};
+use aenv_types::Defaults;
 use anyhow::{Context as _, Result, bail, ensure};
 
-use crate::context::Context;
+use crate::context::{Context, Upload};
+use crate::session::{PLATFORM, Session};
 use crate::stage::{Stage, State};
 use crate::syntax::{Dockerfile, Instruction};
-use crate::words::{self, Scope, Variables};
-use crate::{Options, Template, Translation, Upload};
+use crate::words::{self, Scope};
+use crate::{copy, run};
 
-const PLATFORM: &str = "linux/amd64";
-/// `RUN` gets these, in either case, with no `ARG`.
-const PROXY_ARGS: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];
+#[derive(Default)]
+pub struct Options {
+    /// Values for `ARG`.
+    pub args: BTreeMap<String, String>,
+    /// The stage that is the result. The last, unless given.
+    pub target: Option<String>,
+}
+
+/// The template that is used for an image that `FROM` or `COPY --from` names.
+#[derive(Clone)]
+pub struct Template {
+    pub id: String,
+    pub defaults: Defaults,
+}
+
+pub struct Translation {
+    /// The plan starts the `ENTRYPOINT` and `CMD` if the Dockerfile itself sets either.
+    pub plan: Plan,
+    /// What the server must have before it gets the plan.
+    pub uploads: Vec<Upload>,
+    pub warnings: Vec<String>,
+}
 
 /// A stage as it is written.
 struct Section<'a> {
@@ -24,23 +43,15 @@ struct Section<'a> {
     body: &'a [Instruction],
 }
 
-pub(crate) struct Planner<'a> {
-    pub(crate) context: &'a Context,
-    pub(crate) escape: char,
-    pub(crate) budget: &'a Budget,
-    pub(crate) warnings: Vec<String>,
-    uploads: Vec<Upload>,
-    upload_keys: HashSet<Id>,
-    given: &'a Variables,
-    /// What `FROM` sees.
-    globals: Variables,
+struct Planner<'a> {
+    budget: &'a Budget,
     sections: &'a [Section<'a>],
     /// The index of each section that has a name, by that name in lower case.
     names: HashMap<String, usize>,
     find: &'a mut dyn FnMut(&str) -> Result<Template>,
     templates: HashMap<String, Template>,
     stages: Vec<aenv_build_plan::Stage>,
-    /// By section: its index in `stages`, and how it ends.
+    /// For each planned section: its index in `stages`, and its final state.
     planned: HashMap<usize, (usize, State)>,
 }
 
@@ -55,15 +66,9 @@ pub(crate) fn plan(
         file.instructions.split_at(first_from.context("there is no FROM: start with FROM IMAGE")?);
     let (sections, names) = sections(rest, file.escape)?;
     let budget = Budget::default();
+    let mut session = Session::new(file, context, &options.args, &budget);
     let mut planner = Planner {
-        context,
-        escape: file.escape,
         budget: &budget,
-        uploads: Vec::new(),
-        upload_keys: HashSet::new(),
-        warnings: unused_args(file, &options.args),
-        given: &options.args,
-        globals: platform_args(),
         sections: &sections,
         names,
         find,
@@ -72,58 +77,18 @@ pub(crate) fn plan(
         planned: HashMap::new(),
     };
     for instruction in preamble {
-        instruction.line.blame(planner.declare_globals(instruction))?;
+        instruction.line.annotate(session.declare_globals(instruction))?;
     }
     let target = planner.target(options.target.as_deref())?;
-    planner.plan_stages(target)?;
+    planner.plan_stages(&mut session, target)?;
     let (_, state) = planner.inherit(target)?;
     let plan =
         Plan { stages: planner.stages, launch: state.launch(), defaults: state.defaults, force: false };
     plan.check_commands()?;
-    Ok(Translation { plan, uploads: planner.uploads, warnings: planner.warnings })
+    Ok(Translation { plan, uploads: session.uploads, warnings: session.warnings })
 }
 
 impl<'a> Planner<'a> {
-    fn declare_globals(&mut self, instruction: &Instruction) -> Result<()> {
-        ensure!(instruction.keyword == "ARG", "only ARG may come before the first FROM: move this below it");
-        for word in words::split(&instruction.arguments, self.escape) {
-            let argument = self.argument(word, &self.global_scope())?;
-            self.globals.extend(argument);
-        }
-        Ok(())
-    }
-
-    fn global_scope(&self) -> Scope<'_> {
-        const NONE: &Variables = &Variables::new();
-        Scope { args: &self.globals, env: NONE, escape: self.escape, budget: self.budget }
-    }
-
-    /// The name and the value, if it has one, that `ARG NAME[=DEFAULT]` declares.
-    pub(crate) fn argument(&self, word: &str, scope: &Scope) -> Result<Option<(String, String)>> {
-        let (name, default) =
-            word.split_once('=').map_or((word, None), |(name, default)| (name, Some(default)));
-        ensure!(!name.is_empty(), "{word} has no name: write ARG NAME or ARG NAME=VALUE, with no spaces");
-        let value = match (self.given.get(name), default) {
-            (Some(given), _) => Some(given.clone()),
-            (None, Some(default)) => Some(scope.expand(default)?),
-            (None, None) => self.globals.get(name).cloned(),
-        };
-        let Some(value) = value else { return Ok(None) };
-        environment::check_variable(name, &value)?;
-        self.budget.charge(value.len())?;
-        Ok(Some((name.into(), value)))
-    }
-
-    pub(crate) fn add_upload(&mut self, upload: Upload) {
-        if self.upload_keys.insert(upload.key().clone()) {
-            self.uploads.push(upload);
-        }
-    }
-
-    pub(crate) fn proxy_args(&self) -> Variables {
-        self.given.clone().into_iter().filter(|(name, _)| is_proxy_arg(name)).collect()
-    }
-
     fn section_named(&self, name: &str) -> Option<usize> {
         self.names.get(&name.to_ascii_lowercase()).copied()
     }
@@ -141,10 +106,10 @@ impl<'a> Planner<'a> {
     /// Plans the section `target`, and before it those that it needs.
     ///
     /// A chain of stages may have any length, so those that wait for another are kept in a list, not on the call stack.
-    fn plan_stages(&mut self, target: usize) -> Result<()> {
+    fn plan_stages(&mut self, session: &mut Session, target: usize) -> Result<()> {
         let mut waiting = vec![(target, None)];
         while let Some((index, mut stage)) = waiting.pop() {
-            if let Some(needed) = self.advance(index, &mut stage)? {
+            if let Some(needed) = self.advance(session, index, &mut stage)? {
                 waiting.extend([(index, stage), (needed, None)]);
             } else if let Some(Stage { base, steps, state, .. }) = stage {
                 self.planned.insert(index, (self.stages.len(), state));
@@ -154,30 +119,39 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// Goes on with a section until it ends, or until it needs one that is not planned yet, which is returned.
-    fn advance(&mut self, index: usize, stage: &mut Option<Stage<'a>>) -> Result<Option<usize>> {
+    /// Plans a section until it ends, or until it needs a section that is not planned yet, whose index is returned.
+    fn advance(
+        &mut self,
+        session: &mut Session,
+        index: usize,
+        stage: &mut Option<Stage<'a>>,
+    ) -> Result<Option<usize>> {
         let Section { from, body, .. } = self.sections[index];
         let stage = match stage {
             Some(stage) => stage,
             None => {
-                let name = from.line.blame(self.origin(index))?;
+                let name = from.line.annotate(self.origin(index, &session.global_scope()))?;
                 let origin = match self.section_named(&name).filter(|earlier| *earlier < index) {
                     Some(earlier) if !self.planned.contains_key(&earlier) => return Ok(Some(earlier)),
                     Some(earlier) => self.inherit(earlier),
                     None => self.image(&name),
                 };
-                let (base, state) = from.line.blame(origin)?;
-                stage.insert(Stage::new(index, base, state, body))
+                let (base, state) = from.line.annotate(origin)?;
+                stage.insert(Stage::new(base, state, body))
             }
         };
         while let [instruction, rest @ ..] = stage.remaining {
-            if let Some(name) = instruction.line.blame(stage.source_name(self, instruction))?
-                && let Some(earlier) = instruction.line.blame(self.source_section(&name, index))?
+            if let Some(name) = instruction.line.annotate(copy::source_name(stage, session, instruction))?
+                && let Some(earlier) = instruction.line.annotate(self.source_section(&name, index))?
                 && !self.planned.contains_key(&earlier)
             {
                 return Ok(Some(earlier));
             }
-            instruction.line.blame(stage.apply(self, instruction))?;
+            instruction.line.annotate(match instruction.keyword {
+                "RUN" => run::apply(stage, session, instruction),
+                "COPY" | "ADD" => copy::apply(stage, session, instruction, |name| self.source(name, index)),
+                _ => stage.apply(session, instruction),
+            })?;
             stage.remaining = rest;
         }
         Ok(None)
@@ -191,8 +165,8 @@ impl<'a> Planner<'a> {
     }
 
     /// The stage or the image that a section's `FROM` names.
-    fn origin(&self, index: usize) -> Result<String> {
-        let (section, scope) = (&self.sections[index], self.global_scope());
+    fn origin(&self, index: usize, scope: &Scope) -> Result<String> {
+        let section = &self.sections[index];
         for (flag, value) in &section.from.flags {
             ensure!(flag == "platform", "FROM has no flag --{flag}: remove it");
             let platform = scope.expand(value)?.to_ascii_lowercase().replace("x86_64", "amd64");
@@ -202,11 +176,8 @@ impl<'a> Planner<'a> {
             );
         }
         let name = scope.expand(section.origin)?;
-        ensure!(
-            !name.is_empty(),
-            "{} is empty: give it a value with an ARG before the first FROM",
-            section.origin
-        );
+        let written = section.origin;
+        ensure!(!name.is_empty(), "{written} is empty: give it a value with an ARG before the first FROM");
         Ok(name)
     }
 
@@ -221,7 +192,7 @@ impl<'a> Planner<'a> {
     }
 
     /// What `COPY --from=name` copies from. If that is a stage, it has been planned.
-    pub(crate) fn source(&mut self, name: &str, current: usize) -> Result<Base> {
+    fn source(&mut self, name: &str, current: usize) -> Result<Base> {
         Ok(match self.source_section(name, current)? {
             Some(earlier) => Base::Stage(self.planned[&earlier].0),
             None => self.image(name)?.0,
@@ -264,22 +235,4 @@ fn sections(
         sections.push(Section { from, origin, body });
     }
     Ok((sections, names))
-}
-
-fn platform_args() -> Variables {
-    let parts = [("PLATFORM", PLATFORM), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
-    let of = |side| parts.map(|(part, value)| (format!("{side}{part}"), value.to_owned()));
-    BTreeMap::from_iter(["BUILD", "TARGET"].into_iter().flat_map(of))
-}
-
-fn is_proxy_arg(name: &str) -> bool {
-    PROXY_ARGS.iter().any(|proxy| proxy.eq_ignore_ascii_case(name))
-}
-
-fn unused_args(file: &Dockerfile, given: &Variables) -> Vec<String> {
-    let declarations = file.instructions.iter().filter(|instruction| instruction.keyword == "ARG");
-    let words = declarations.flat_map(|instruction| words::split(&instruction.arguments, file.escape));
-    let declared: BTreeSet<_> = words.filter_map(|word| word.split('=').next()).collect();
-    let unused = given.keys().filter(|name| !declared.contains(name.as_str()) && !is_proxy_arg(name));
-    unused.map(|name| format!("--build-arg {name} has no effect, because no ARG declares it")).collect()
 }

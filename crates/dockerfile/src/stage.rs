@@ -5,12 +5,12 @@ use aenv_guest_protocol::{DEFAULT_PATH, environment};
 use aenv_types::{Defaults, Start};
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::components;
-use crate::planner::Planner;
+use crate::session::Session;
 use crate::syntax::Instruction;
+use crate::text::components;
 use crate::words::{self, Scope, Variables};
 
-/// All that a stage hands on to one that starts from it, besides its files.
+/// Everything but files that a stage passes on to a stage that starts from it.
 #[derive(Clone)]
 pub(crate) struct State {
     pub(crate) defaults: Defaults,
@@ -23,15 +23,11 @@ pub(crate) struct State {
 impl State {
     pub(crate) fn of_image(mut defaults: Defaults) -> Self {
         defaults.env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
-        Self {
-            defaults,
-            args: Variables::new(),
-            shell: vec!["/bin/sh".into(), "-c".into()],
-            has_own_command: false,
-        }
+        let shell = vec!["/bin/sh".into(), "-c".into()];
+        Self { defaults, args: Variables::new(), shell, has_own_command: false }
     }
 
-    /// For one more copy of it.
+    /// Charges the budget for one more copy of this state.
     pub(crate) fn charge_to(&self, budget: &Budget) -> Result<()> {
         let Defaults { env, user, working_dir, entrypoint, cmd } = &self.defaults;
         budget.charge_variables(env)?;
@@ -48,7 +44,7 @@ impl State {
         self.defaults.working_dir.as_deref().unwrap_or("/")
     }
 
-    /// With no slash at its end, unless it is the root.
+    /// Resolves `path` against the working directory. The result ends with a slash only if it is the root.
     pub(crate) fn absolute(&self, path: &str) -> String {
         let start = if path.starts_with('/') { "" } else { self.working_dir() };
         format!("/{}", components(&format!("{start}/{path}")).join("/"))
@@ -77,8 +73,6 @@ impl State {
 
 /// A stage while it is planned.
 pub(crate) struct Stage<'a> {
-    /// Among the file's stages.
-    pub(crate) index: usize,
     pub(crate) base: Base,
     pub(crate) state: State,
     pub(crate) steps: Vec<Step>,
@@ -89,46 +83,44 @@ pub(crate) struct Stage<'a> {
 }
 
 impl<'a> Stage<'a> {
-    pub(crate) fn new(index: usize, base: Base, state: State, body: &'a [Instruction]) -> Self {
-        Self { index, base, state, steps: Vec::new(), remaining: body, has_set_cmd: false }
+    pub(crate) fn new(base: Base, state: State, body: &'a [Instruction]) -> Self {
+        Self { base, state, steps: Vec::new(), remaining: body, has_set_cmd: false }
     }
 
-    pub(crate) fn scope<'s, 'p: 's>(&'s self, planner: &Planner<'p>) -> Scope<'s> {
+    pub(crate) fn scope<'s, 'p: 's>(&'s self, session: &Session<'p>) -> Scope<'s> {
         let State { args, defaults, .. } = &self.state;
-        Scope { args, env: &defaults.env, escape: planner.escape, budget: planner.budget }
+        Scope { args, env: &defaults.env, escape: session.escape, budget: session.budget }
     }
 
     pub(crate) fn add_step(
         &mut self,
-        planner: &Planner,
+        session: &Session,
         instruction: &Instruction,
         action: Action,
     ) -> Result<()> {
         let step =
             Step { place: instruction.line.to_string(), title: instruction.title(), action, force: false };
-        planner.budget.charge_step(&step)?;
+        session.budget.charge_step(&step)?;
         self.steps.push(step);
         Ok(())
     }
 
-    pub(crate) fn apply(&mut self, planner: &mut Planner, instruction: &Instruction) -> Result<()> {
+    pub(crate) fn apply(&mut self, session: &Session, instruction: &Instruction) -> Result<()> {
         let Instruction { keyword, arguments, flags, .. } = instruction;
         match (*keyword, flags.first()) {
-            ("RUN", _) => self.run(planner, instruction)?,
-            ("COPY" | "ADD", _) => self.copy(planner, instruction)?,
             ("EXPOSE" | "HEALTHCHECK" | "LABEL" | "MAINTAINER" | "STOPSIGNAL" | "VOLUME", _) => {}
             (_, Some((flag, _))) => bail!("{keyword} has no flag --{flag}: remove it"),
-            ("ARG", _) => self.declare(planner, arguments)?,
+            ("ARG", _) => self.declare(session, arguments)?,
             ("ENV", _) => {
-                let variables = assignments(arguments, &self.scope(planner))?;
+                let variables = assignments(arguments, &self.scope(session))?;
                 self.state.defaults.env.extend(variables);
             }
-            ("WORKDIR", _) => self.change_directory(planner, instruction)?,
+            ("WORKDIR", _) => self.change_directory(session, instruction)?,
             ("USER", _) => {
-                let is_one_word = words::split(arguments, planner.escape).len() == 1;
+                let is_one_word = words::split(arguments, session.escape).len() == 1;
                 ensure!(is_one_word, "write USER NAME or USER NAME:GROUP, with nothing after it");
                 self.state.defaults.user =
-                    Some(self.scope(planner).expand(arguments)?).filter(|user| !user.is_empty());
+                    Some(self.scope(session).expand(arguments)?).filter(|user| !user.is_empty());
             }
             ("SHELL", _) => {
                 let shell = instruction.exec_form().filter(|shell| !shell.is_empty());
@@ -152,20 +144,20 @@ impl<'a> Stage<'a> {
         Ok(())
     }
 
-    fn declare(&mut self, planner: &Planner, arguments: &str) -> Result<()> {
-        for word in words::split(arguments, planner.escape) {
-            let argument = planner.argument(word, &self.scope(planner))?;
+    fn declare(&mut self, session: &Session, arguments: &str) -> Result<()> {
+        for word in words::split(arguments, session.escape) {
+            let argument = session.argument(word, &self.scope(session))?;
             self.state.args.extend(argument);
         }
         Ok(())
     }
 
-    fn change_directory(&mut self, planner: &Planner, instruction: &Instruction) -> Result<()> {
-        let path = self.state.absolute(&self.scope(planner).expand(&instruction.arguments)?);
+    fn change_directory(&mut self, session: &Session, instruction: &Instruction) -> Result<()> {
+        let path = self.state.absolute(&self.scope(session).expand(&instruction.arguments)?);
         self.state.defaults.working_dir = Some(path.clone());
         if path != "/" {
             let owner = self.state.defaults.user.clone();
-            self.add_step(planner, instruction, Action::MakeDirectory { path, owner })?;
+            self.add_step(session, instruction, Action::MakeDirectory { path, owner })?;
         }
         Ok(())
     }
@@ -176,7 +168,7 @@ impl<'a> Stage<'a> {
     }
 }
 
-/// Of `ENV A=1 B=2`, in which no value sees another, or of the older `ENV A the rest of the line`.
+/// Parses `ENV A=1 B=2`, in which no value sees another, or the older `ENV A the rest of the line`.
 fn assignments(arguments: &str, scope: &Scope) -> Result<Vec<(String, String)>> {
     const REMEDY: &str = "write ENV NAME=VALUE, and quote a value that has spaces";
     let assign = |name, value| {

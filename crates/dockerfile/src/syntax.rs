@@ -32,11 +32,11 @@ pub(crate) struct Dockerfile {
     pub(crate) instructions: Vec<Instruction>,
 }
 
-/// Its text is as written, with quotes and variables.
+/// One instruction. Its text is as written, with quotes and variables.
 pub(crate) struct Instruction {
-    /// Where it starts.
+    /// The line on which the instruction starts.
     pub(crate) line: Line,
-    /// In upper case.
+    /// The keyword, in upper case.
     pub(crate) keyword: &'static str,
     /// Each name, without its dashes, and its value, which may be empty.
     pub(crate) flags: Vec<(String, String)>,
@@ -48,7 +48,7 @@ pub(crate) struct Heredoc {
     /// The word that opens it, such as `<<-"EOF"`.
     pub(crate) opener: String,
     pub(crate) name: String,
-    /// After `<<-`, without its lines' leading tabs.
+    /// The document's text. After `<<-`, leading tabs are removed from each line.
     pub(crate) body: String,
 }
 
@@ -63,7 +63,7 @@ pub(crate) struct Line(usize);
 
 impl Line {
     /// Names this line in an error.
-    pub(crate) fn blame<T>(self, outcome: Result<T>) -> Result<T> {
+    pub(crate) fn annotate<T>(self, outcome: Result<T>) -> Result<T> {
         outcome.context(self)
     }
 }
@@ -80,7 +80,7 @@ impl Instruction {
         serde_json::from_str(&self.arguments).ok()
     }
 
-    /// One line, for the log.
+    /// The instruction on one line, for the log.
     pub(crate) fn title(&self) -> String {
         let flags = self.flags.iter().map(|(name, value)| match value.as_str() {
             "" => format!("--{name}"),
@@ -96,7 +96,7 @@ pub(crate) fn parse(text: &str) -> Result<Dockerfile> {
     let (mut reader, mut instructions) = (Reader { escape: escape_of(&lines)?, lines, next: 0 }, Vec::new());
     while let Some(first) = reader.significant_line() {
         let line = Line(reader.next);
-        instructions.push(line.blame(reader.instruction(line, first))?);
+        instructions.push(line.annotate(reader.instruction(line, first))?);
     }
     Ok(Dockerfile { escape: reader.escape, instructions })
 }
@@ -124,7 +124,7 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    /// The next that is neither empty nor a comment.
+    /// Returns the next line that is neither empty nor a comment.
     fn significant_line(&mut self) -> Option<&'a str> {
         let is_significant = |line: &&str| line.trim_start().chars().next().is_some_and(|first| first != '#');
         self.next += self.lines[self.next..].iter().position(is_significant)? + 1;
@@ -191,7 +191,7 @@ impl<'a> Reader<'a> {
             }
             match self.body(&name, strips_tabs) {
                 Some(body) => heredocs.push(Heredoc { opener: [word, *apart].concat(), name, body }),
-                // Such as the shift in `$((1 << 2))`.
+                // This `<<` opens no document. It may be a shift, as in `$((1 << 2))`.
                 None if joined.is_empty() => {}
                 None => bail!(
                     "the here-document never ends: close it with {name} alone on a line, with no spaces"

@@ -23,7 +23,7 @@ pub(crate) fn first(text: &str, escape: char) -> (&str, &str) {
     (text, "")
 }
 
-/// The words keep their quotes.
+/// Splits `text` into words, which keep their quotes.
 pub(crate) fn split(text: &str, escape: char) -> Vec<&str> {
     let pairs = std::iter::successors(Some(first(text, escape)), |(_, rest)| Some(first(rest, escape)));
     pairs.map(|(word, _)| word).take_while(|word| !word.is_empty()).collect()
@@ -32,7 +32,7 @@ pub(crate) fn split(text: &str, escape: char) -> Vec<&str> {
 /// The variables as an instruction finds them.
 pub(crate) struct Scope<'a> {
     pub(crate) args: &'a Variables,
-    /// These win over `args`.
+    /// These override `args`.
     pub(crate) env: &'a Variables,
     pub(crate) escape: char,
     pub(crate) budget: &'a Budget,

@@ -9,9 +9,9 @@ use aenv_guest_protocol::environment::MAX_STRING;
 use anyhow::{Result, bail, ensure};
 
 use self::pattern::Pattern;
-use crate::Budget;
+use crate::budget::Budget;
 
-/// Of `${` within `${`. It bounds the lexer's recursion.
+/// The deepest nesting of `${`, which bounds the lexer's recursion.
 const MAX_DEPTH: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,7 +42,7 @@ pub fn expand(
 #[derive(Clone, Copy, PartialEq)]
 enum Escapes {
     Remove,
-    /// For a pattern, in which they tell a star from a wildcard.
+    /// Patterns keep their escapes, which tell a literal star from a wildcard.
     Keep,
 }
 
@@ -89,7 +89,7 @@ impl<'a> Lexer<'a> {
         Ok(())
     }
 
-    /// Stops before any of `ends`.
+    /// Reads and expands text up to, but not including, any of `ends`.
     fn until(&mut self, ends: &[char], escapes: Escapes) -> Result<String> {
         let (mut text, mut open_braces) = (String::new(), 0usize);
         while let Some(character) = self.next_if(|next| open_braces > 0 || !ends.contains(&next)) {
@@ -118,7 +118,7 @@ impl<'a> Lexer<'a> {
         Ok(text)
     }
 
-    /// Up to and including `end`, or else to the end of the text. Only what is special here can be escaped.
+    /// Reads text as within double quotes, through `end` or to the end. Only special characters can be escaped.
     fn weakly_quoted(&mut self, end: Option<char>) -> Result<String> {
         let (mut text, escape) = (String::new(), self.escape());
         loop {
@@ -138,7 +138,7 @@ impl<'a> Lexer<'a> {
         }
     }
 
-    /// It is empty if no name comes next.
+    /// Reads a variable's name, which is empty if no name comes next.
     fn name(&mut self) -> &'a str {
         match (self.syntax, self.rest.chars().next()) {
             (Syntax::Argument, Some('0'..='9')) => "",
@@ -159,7 +159,7 @@ impl<'a> Lexer<'a> {
         Ok(value)
     }
 
-    /// What follows a `$`.
+    /// Expands what follows a `$`.
     fn variable(&mut self) -> Result<String> {
         let start = self.rest;
         let has_braces = self.take('{');
@@ -190,7 +190,7 @@ impl<'a> Lexer<'a> {
         modified
     }
 
-    /// What follows `${NAME`, up to and including the `}`.
+    /// Expands what follows `${NAME`, up to and including the `}`.
     fn modify(&mut self, name: &str, value: Option<String>) -> Result<String> {
         let has_colon = self.take(':');
         let value = value.filter(|value| !(has_colon && value.is_empty()));
@@ -228,7 +228,7 @@ impl<'a> Lexer<'a> {
         Pattern::parse(&text)
     }
 
-    /// What follows `${NAME#` or `${NAME%`.
+    /// Expands what follows `${NAME#` or `${NAME%`.
     fn trim(&mut self, value: &str, operator: char) -> Result<String> {
         let longest = self.take(operator);
         let pattern = self.pattern(&['}'], value)?;
@@ -241,7 +241,7 @@ impl<'a> Lexer<'a> {
         Ok(characters[removed..].iter().rev().collect())
     }
 
-    /// What follows `${NAME/`.
+    /// Expands what follows `${NAME/`.
     fn replace(&mut self, value: &str) -> Result<String> {
         let replaces_all = self.take('/');
         let pattern = self.pattern(&['/', '}'], value)?;

@@ -9,10 +9,10 @@ use anyhow::{Context, Result};
 /// About what a character of a pattern takes in memory.
 pub(super) const BYTES_PER_CHARACTER: usize = 128;
 
-/// What lies between its stars. There is one more piece than there are stars.
+/// A pattern, split into the pieces between its stars. There is one more piece than there are stars.
 pub(super) struct Pattern(Vec<Vec<Class>>);
 
-/// The characters that may stand in one place.
+/// The characters that match at one position.
 struct Class {
     ranges: Vec<RangeInclusive<char>>,
     is_negated: bool,
@@ -55,7 +55,7 @@ impl Pattern {
         Some(end)
     }
 
-    /// The first match in `text`, as long as it can be, unless that is empty.
+    /// Finds the first match in `text`, as long as it can be. An empty match does not count.
     pub(super) fn find(&self, text: &[char]) -> Option<Range<usize>> {
         // If the other pieces do not follow the first place where the first piece fits, they follow no later one.
         let start = (0..text.len()).find(|at| starts_with(&text[*at..], &self.0[0]))?;

@@ -1,4 +1,4 @@
-//! `aenv template code-interpreter`: a build whose context is in this program.
+//! `aenv template code-interpreter`: builds a Dockerfile that is embedded in this program.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -6,10 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use aenv_types::Ready;
 use anyhow::Result;
 
-use crate::Connection;
 use crate::cli::{Build, Recipe, Startup};
+use crate::connection::Connection;
 
-/// E2B's code interpreter SDKs ask for both.
+/// E2B's code interpreter SDKs expect this template name and this port.
 const NAME: &str = "code-interpreter-v1";
 const PORT: u16 = 49999;
 
@@ -39,5 +39,5 @@ pub(crate) async fn code_interpreter(server: &Connection, recipe: Recipe) -> Res
         startup: Startup { probe, ..Startup::default() },
         recipe,
     };
-    super::dockerfile(server, request).await
+    super::dockerfile::dockerfile(server, request).await
 }

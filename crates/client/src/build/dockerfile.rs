@@ -9,9 +9,12 @@ use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use tokio::runtime::Handle;
 
-use super::{follow, template, upload};
+use super::image::template;
+use super::startup::apply_startup;
+use super::{follow, upload};
 use crate::cli::Build;
-use crate::{Connection, progress, pull};
+use crate::connection::Connection;
+use crate::{import, progress};
 
 pub(crate) async fn dockerfile(server: &Connection, request: Build) -> Result<String> {
     let Build { dockerfile, name, context, target, pull, startup, recipe } = request;
@@ -21,11 +24,11 @@ pub(crate) async fn dockerfile(server: &Connection, request: Build) -> Result<St
 
     let Translation { mut plan, uploads, warnings } = tokio::task::block_in_place(|| {
         let spinner = progress::spinner("Reading the context");
-        let find = |image: &str| Handle::current().block_on(stand_in(server, image, pull, &spinner));
+        let find = |image: &str| Handle::current().block_on(find_or_pull(server, image, pull, &spinner));
         translate(&file, &context, &options, find)
     })?;
     warnings.iter().for_each(|warning| eprintln!("Warning: {warning}"));
-    startup.apply(&mut plan);
+    apply_startup(startup, &mut plan);
     upload::send_missing(server, uploads).await?;
     let plan = Plan { force: recipe.no_cache, ..plan };
     follow::build(server, &NewBuild { name, plan, resources: recipe.size.into() }).await
@@ -40,18 +43,18 @@ fn arguments(flags: &[String]) -> BTreeMap<String, String> {
     flags.iter().filter_map(pair).collect()
 }
 
-/// Templates are what local images are to Docker: one of that name is used, and a pulled image becomes one.
-async fn stand_in(
+/// Templates play the part of Docker's local images: one with the image's name is used, or else it is pulled.
+async fn find_or_pull(
     server: &Connection,
     image: &str,
     must_pull: bool,
     spinner: &ProgressBar,
 ) -> Result<Template> {
-    // No registry has ours.
+    // `base` is aenv's own template, which no registry has.
     let is_base = image == "base";
     if (must_pull && !is_base) || server.find_template(image).await?.is_none() {
         ensure!(!is_base, "there is no template base: make it with `aenv template base`");
-        let pulling = pull::pull_with(server, image, Some(image.into()), Resources::default(), spinner);
+        let pulling = import::pull_with(server, image, Some(image.into()), Resources::default(), spinner);
         spinner.suspend(|| eprintln!("Pulling {image}"));
         pulling.await.with_context(|| format!("cannot pull {image}"))?;
     }

@@ -1,4 +1,4 @@
-//! A build's log, on standard error, and its outcome.
+//! Prints a build's log on standard error, and waits for its outcome.
 
 use std::io::Write;
 use std::time::Duration;
@@ -8,8 +8,8 @@ use anyhow::{Result, bail};
 use reqwest::Method;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::Connection;
-use crate::retry::{persist, when_reachable};
+use crate::connection::Connection;
+use crate::retry::{when_reachable, with_retries};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -25,14 +25,14 @@ pub(super) async fn build(server: &Connection, request: &NewBuild) -> Result<Str
         interrupts.recv().await;
         let path = ["aenv", "v1", "builds", &id];
         tokio::select! {
-            Err(error) = persist(server, true, || server.request(Method::DELETE, &path)) => return Err(error),
+            Err(error) = with_retries(server, true, || server.request(Method::DELETE, &path)) => return Err(error),
             _ = interrupts.recv() => {}
         }
         bail!("the build may not have ended: see `aenv template watch {id}`")
     };
     tokio::select! {
         outcome = follow(server, &id, true) => outcome,
-        impatience = cancel => impatience,
+        cancelled = cancel => cancelled,
     }
 }
 
@@ -46,10 +46,11 @@ async fn follow(server: &Connection, id_or_name: &str, mut has_connected: bool) 
     loop {
         let request =
             || server.request(Method::GET, &["aenv", "v1", "builds", &id]).query(&[("offset", offset)]);
-        let build: BuildView = serde_json::from_slice(&persist(server, has_connected, request).await?)?;
+        let build: BuildView = serde_json::from_slice(&with_retries(server, has_connected, request).await?)?;
         has_connected = true;
-        // Another build may take the name meanwhile.
-        (id, offset) = (build.id, offset + build.lines.len());
+        // Go on by ID, because another build may take the name meanwhile.
+        id = build.id;
+        offset += build.lines.len();
         for line in &build.lines {
             writeln!(std::io::stderr(), "{}", printable(line))?;
         }
@@ -66,7 +67,7 @@ async fn follow(server: &Connection, id_or_name: &str, mut has_connected: bool) 
     }
 }
 
-/// A guest's text must not drive the terminal. Colours are common in it, so those go whole.
+/// Removes control characters, so that a guest cannot drive the terminal. Colour sequences are removed whole.
 fn printable(text: &str) -> String {
     let mut pieces = text.split("\u{1B}[");
     let (first, is_parameter) = (pieces.next(), |character| matches!(character, '0'..='9' | ';' | '?'));

@@ -5,22 +5,20 @@ use aenv_types::{Ready, Start};
 
 use crate::cli::Startup;
 
-impl Startup {
-    pub(crate) fn apply(self, Plan { launch, defaults, .. }: &mut Plan) {
-        let ready: Vec<_> = self.probe.into_iter().chain(self.ready_cmd.map(Ready::Command)).collect();
-        let (argv, working_dir) = match self.start_cmd.as_deref().map(str::trim) {
-            None if ready.is_empty() => return,
-            // Docker starts it in the root, not at home.
-            None => (
-                [&defaults.entrypoint[..], &defaults.cmd].concat(),
-                defaults.working_dir.clone().or(Some("/".into())),
-            ),
-            Some("") => (Vec::new(), None),
-            Some(command) => (login_shell(command, &defaults.env), None),
-        };
-        *launch = match argv.is_empty() && ready.is_empty() {
-            true => Launch::Nothing,
-            false => Launch::Start(Start { argv, working_dir, ready, ..Start::default() }),
-        };
-    }
+pub(crate) fn apply_startup(startup: Startup, Plan { launch, defaults, .. }: &mut Plan) {
+    let ready: Vec<_> = startup.probe.into_iter().chain(startup.ready_cmd.map(Ready::Command)).collect();
+    let (argv, working_dir) = match startup.start_cmd.as_deref().map(str::trim) {
+        None if ready.is_empty() => return,
+        // Docker starts it in the root, not at home.
+        None => (
+            [&defaults.entrypoint[..], &defaults.cmd].concat(),
+            defaults.working_dir.clone().or(Some("/".into())),
+        ),
+        Some("") => (Vec::new(), None),
+        Some(command) => (login_shell(command, &defaults.env), None),
+    };
+    *launch = match argv.is_empty() && ready.is_empty() {
+        true => Launch::Nothing,
+        false => Launch::Start(Start { argv, working_dir, ready, ..Start::default() }),
+    };
 }

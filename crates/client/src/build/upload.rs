@@ -11,7 +11,9 @@ use reqwest::{Body, Method};
 use tokio::sync::oneshot;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use crate::{Connection, progress};
+use crate::connection::Connection;
+use crate::output::is_broken_pipe;
+use crate::progress;
 
 const CHUNK: usize = 256 << 10;
 
@@ -28,18 +30,18 @@ pub(super) async fn send_missing(server: &Connection, uploads: Vec<Upload>) -> R
 }
 
 async fn send(server: &Connection, path: &[&str], upload: Upload, bar: &ProgressBar) -> Result<()> {
-    let ((writer, reader), (vouch, verdict)) = (tokio::io::duplex(CHUNK), oneshot::channel());
+    let ((writer, reader), (confirm, confirmation)) = (tokio::io::duplex(CHUNK), oneshot::channel());
     let output = BufWriter::with_capacity(CHUNK, SyncIoBridge::new(writer));
     let packing =
-        tokio::task::spawn_blocking(move || upload.write(output).map(|()| _ = vouch.send(Bytes::new())));
-    // Unless the packer vouches for it, the body breaks off, and the server keeps nothing.
-    let end = stream::once(async { verdict.await.map_err(std::io::Error::other) });
+        tokio::task::spawn_blocking(move || upload.write(output).map(|()| _ = confirm.send(Bytes::new())));
+    // The body ends in an error unless packing succeeded, so the server never keeps a partial upload.
+    let end = stream::once(async { confirmation.await.map_err(std::io::Error::other) });
     let body =
         Body::wrap_stream(progress::counted(ReaderStream::with_capacity(reader, CHUNK).chain(end), bar));
     let Err(failure) = server.send(server.request(Method::PUT, path).body(body)).await else { return Ok(()) };
-    // Each side's failure breaks the other.
+    // A failure on either side breaks the other, so report the one that came first.
     match packing.await? {
-        Err(cause) if !crate::is_broken_pipe(&cause) => Err(cause),
+        Err(cause) if !is_broken_pipe(&cause) => Err(cause),
         _ => Err(failure),
     }
 }

@@ -1,12 +1,15 @@
 //! Commands and flags.
 
+mod common;
 mod project;
 mod sandbox;
 mod template;
 
 use aenv_api_types::units::seconds;
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 
+pub(crate) use self::common::Size;
+use self::common::variable;
 pub(crate) use self::project::{KeyCommand, QuotaCommand};
 pub(crate) use self::sandbox::{Chosen, Diff, Exec, IdleTime, Start, Timeout, Transfer};
 pub(crate) use self::template::{Build, Pull, Recipe, SnapshotCommand, Startup, TemplateCommand};
@@ -180,21 +183,4 @@ pub enum StoreCommand {
     Reindex,
     /// After a reindex, stop keeping data for the servers that it adopted from, because they are lost for good
     Forget,
-}
-
-#[derive(Args, Clone, Copy, Default)]
-pub struct Size {
-    /// vCPUs [default: the template's, at first 1]
-    #[arg(long, value_name = "COUNT")]
-    pub(crate) cpu: Option<u32>,
-    /// Memory [default: the template's, at first 1024]
-    #[arg(long, value_name = "MIB")]
-    pub(crate) memory: Option<u32>,
-    /// Disk [default: the template's, at first 20480]
-    #[arg(long, value_name = "MIB")]
-    pub(crate) disk: Option<u32>,
-}
-
-fn variable(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
 }

@@ -3,7 +3,7 @@
 use aenv_api_types::units::seconds;
 use clap::Args;
 
-use super::{Size, variable};
+use super::common::{Size, variable};
 
 #[derive(Args)]
 pub struct Start {

@@ -6,7 +6,7 @@ use aenv_types::Ready;
 use clap::{Args, Subcommand};
 use reqwest::Url;
 
-use super::Size;
+use super::common::Size;
 
 #[derive(Args)]
 pub struct Pull {

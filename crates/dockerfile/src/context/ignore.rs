@@ -4,13 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::wildcard;
-use crate::{components, read_text};
+use crate::text::{components, read_text};
 
 #[derive(Default)]
 pub(super) struct Ignore {
     pub(super) file: PathBuf,
-    /// The last that matches decides.
+    /// The last rule that matches decides.
     rules: Vec<Rule>,
 }
 
@@ -28,28 +27,24 @@ enum Part {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Match {
     No,
-    /// The path is too short to tell of what is in it.
+    /// The rule may match something inside this path.
     PerhapsBelow,
-    /// The path, or a directory that it is in.
+    /// The rule matches the path, or a directory that contains it.
     Yes,
 }
 
 impl Ignore {
     pub(super) fn read(file: &Path) -> Result<Self> {
-        Ok(Self {
-            rules: rules(&read_text(file)?).with_context(|| file.display().to_string())?,
-            file: file.into(),
-        })
+        let rules = rules(&read_text(file)?).with_context(|| file.display().to_string())?;
+        Ok(Self { file: file.into(), rules })
     }
 
     pub(super) fn hides(&self, path: &Path) -> bool {
-        self.rules
-            .iter()
-            .rfind(|rule| compare(&rule.parts, path) == Match::Yes)
-            .is_some_and(|rule| !rule.is_exception)
+        let last_match = self.rules.iter().rfind(|rule| compare(&rule.parts, path) == Match::Yes);
+        last_match.is_some_and(|rule| !rule.is_exception)
     }
 
-    /// If so, it need not be read, and need not be readable.
+    /// Whether everything in `directory` is hidden. Such a directory is never read, so it need not be readable.
     pub(super) fn hides_all_in(&self, directory: &Path) -> bool {
         let matters = |rule: &&Rule| match compare(&rule.parts, directory) {
             Match::No => false,
@@ -82,7 +77,7 @@ fn rule(line: &str) -> Result<Option<Rule>> {
     Ok((!parts.is_empty()).then_some(Rule { is_exception, parts }))
 }
 
-/// Follows all ways to match at once, because trying them in turn takes exponential time.
+/// Tracks all partial matches at once, because backtracking would take exponential time.
 fn compare(parts: &[Part], path: &Path) -> Match {
     // For each number of parts, whether that many can match the names so far.
     let mut reached = vec![false; parts.len() + 1];
@@ -102,6 +97,28 @@ fn compare(parts: &[Part], path: &Path) -> Match {
         reached = next;
     }
     if reached.contains(&true) { Match::PerhapsBelow } else { Match::No }
+}
+
+/// Go's patterns differ from `glob`'s in `[^a]`, in backslashes, and in that `**` may stand anywhere.
+pub(super) fn wildcard(pattern: &str) -> Result<glob::Pattern> {
+    let (mut text, mut characters, mut in_class) = (String::new(), pattern.chars().peekable(), false);
+    while let Some(character) = characters.next() {
+        match character {
+            '\\' if in_class => text.extend(characters.next()),
+            '\\' => text += &glob::Pattern::escape(&characters.next().unwrap_or('\\').to_string()),
+            '*' if text.ends_with('*') => {}
+            '[' if !in_class => {
+                in_class = true;
+                text += if characters.next_if_eq(&'^').is_some() { "[!" } else { "[" };
+            }
+            _ => {
+                in_class &= character != ']';
+                text.push(character);
+            }
+        }
+    }
+    let parsed = glob::Pattern::new(&text).ok();
+    parsed.with_context(|| format!("{pattern} is not a pattern: close its [, or write [[]"))
 }
 
 #[cfg(test)]

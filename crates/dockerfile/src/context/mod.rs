@@ -8,30 +8,14 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 
-use self::ignore::Ignore;
+use self::ignore::{Ignore, wildcard};
 pub use self::upload::Upload;
-pub(crate) use self::upload::is_archive;
-use crate::components;
+use self::upload::unreadable;
+pub(crate) use self::upload::{Item, is_archive};
+use crate::text::components;
 
-/// As in Linux.
+/// The most links that one path may lead through, as in Linux.
 const MAX_LINKS: usize = 40;
-
-/// One source of a `COPY`.
-pub(crate) enum Item {
-    File {
-        name: PathBuf,
-        path: PathBuf,
-    },
-    Text {
-        name: PathBuf,
-        text: String,
-    },
-    /// What is in it, by name within it, each directory before its content.
-    Directory {
-        path: PathBuf,
-        names: Vec<PathBuf>,
-    },
-}
 
 /// The paths that its methods take and give are relative to its root.
 pub(crate) struct Context {
@@ -57,10 +41,8 @@ impl Context {
         } else if self.root.join(self.resolve(&path)?).exists() {
             bail!("{source} is hidden by {}: change that, or copy something else", self.ignore.file.display())
         } else {
-            bail!(
-                "the context {} has no {source}: check the path, or choose another context",
-                self.root.display()
-            )
+            let root = self.root.display();
+            bail!("the context {root} has no {source}: check the path, or choose another context")
         }
     }
 
@@ -112,7 +94,7 @@ impl Context {
         Ok(())
     }
 
-    /// Sorted, so that a key does not depend on the filesystem.
+    /// The names are sorted, so that an upload's key does not depend on the filesystem's order.
     fn children(&self, directory: &Path) -> Result<Vec<OsString>> {
         let path = self.root.join(directory);
         let names =
@@ -145,31 +127,4 @@ impl Context {
             }
         }
     }
-}
-
-fn unreadable(path: &Path) -> String {
-    format!("cannot read {} (if it is not needed, add it to .dockerignore)", path.display())
-}
-
-/// Go's patterns differ from `glob`'s in `[^a]`, in backslashes, and in that `**` may stand anywhere.
-fn wildcard(pattern: &str) -> Result<glob::Pattern> {
-    let (mut text, mut characters, mut in_class) = (String::new(), pattern.chars().peekable(), false);
-    while let Some(character) = characters.next() {
-        match character {
-            '\\' if in_class => text.extend(characters.next()),
-            '\\' => text += &glob::Pattern::escape(&characters.next().unwrap_or('\\').to_string()),
-            '*' if text.ends_with('*') => {}
-            '[' if !in_class => {
-                in_class = true;
-                text += if characters.next_if_eq(&'^').is_some() { "[!" } else { "[" };
-            }
-            _ => {
-                in_class &= character != ']';
-                text.push(character);
-            }
-        }
-    }
-    glob::Pattern::new(&text)
-        .ok()
-        .with_context(|| format!("{pattern} is not a pattern: close its [, or write [[]"))
 }

@@ -1,4 +1,4 @@
-//! The tars that carry a context's files. Each is made twice and never held: once for its key, and once to be sent.
+//! The tars that carry a context's files. None is kept in memory: each is packed once to hash it, and again to send it.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -12,7 +12,22 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
-use super::{Item, unreadable};
+/// One source of a `COPY`.
+pub(crate) enum Item {
+    File {
+        name: PathBuf,
+        path: PathBuf,
+    },
+    Text {
+        name: PathBuf,
+        text: String,
+    },
+    /// `names` lists the directory's content by relative path, with each directory before what it holds.
+    Directory {
+        path: PathBuf,
+        names: Vec<PathBuf>,
+    },
+}
 
 pub struct Upload {
     key: Id,
@@ -37,17 +52,15 @@ impl Upload {
         Ok(Self { key: content.write(io::sink())?, content })
     }
 
-    /// As in Docker's cache, files' times and owners are no part of it.
+    /// A hash of the content. As in Docker's cache, it ignores the files' times and owners.
     pub fn key(&self) -> &Id {
         &self.key
     }
 
     /// If this fails, what it wrote must not be kept under the key.
     pub fn write(&self, output: impl Write) -> Result<()> {
-        ensure!(
-            self.content.write(output)? == self.key,
-            "the context changed while it was read: build again"
-        );
+        let key = self.content.write(output)?;
+        ensure!(key == self.key, "the context changed while it was read: build again");
         Ok(())
     }
 }
@@ -72,7 +85,7 @@ impl Content {
     }
 }
 
-/// As in Docker, the content tells, and not the name.
+/// As in Docker, an archive is recognised by its content and not by its name.
 pub(crate) fn is_archive(path: &Path) -> bool {
     let starts_as_tar =
         |input| Ok(tar::Archive::new(input).entries()?.next().is_some_and(|entry| entry.is_ok()));
@@ -99,11 +112,8 @@ impl<W: Write> Packer<'_, W> {
             Item::File { name, path } => self.file(name, path).with_context(|| unreadable(path)),
             Item::Text { name, text } => {
                 let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
-                Ok(self.append(
-                    header(EntryType::Regular, 0o644, text.len() as u64, now),
-                    name,
-                    text.as_bytes(),
-                )?)
+                let header = header(EntryType::Regular, 0o644, text.len() as u64, now);
+                Ok(self.append(header, name, text.as_bytes())?)
             }
             Item::Directory { path, names } => {
                 self.append(header(EntryType::Directory, 0o755, 0, 0), ".".as_ref(), io::empty())?;
@@ -148,7 +158,7 @@ impl<W: Write> Packer<'_, W> {
     }
 }
 
-/// What comes from a context belongs to root.
+/// Files from a context belong to root.
 fn header(kind: EntryType, mode: u32, size: u64, modified: u64) -> Header {
     let mut header = Header::new_gnu();
     header.set_entry_type(kind);
@@ -166,4 +176,8 @@ impl<R: Read> Read for Hashed<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).inspect(|count| self.1.update(&buffer[..*count]))
     }
+}
+
+pub(super) fn unreadable(path: &Path) -> String {
+    format!("cannot read {} (if it is not needed, add it to .dockerignore)", path.display())
 }
