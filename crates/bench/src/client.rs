@@ -112,14 +112,16 @@ impl Client {
     }
 
     pub(crate) async fn resume(&self, sandbox: &Sandbox) -> Result<Timed> {
-        let (began, path) = (Instant::now(), format!("/v2/sandboxes/{}/connect", sandbox.id));
+        let began = Instant::now();
+        let path = format!("/v2/sandboxes/{}/connect", sandbox.id);
         let (timed, _) = self.post(&path, json!({"timeout": SANDBOX_TIMEOUT})).await?;
         self.check_health(sandbox).await?;
         Ok(Timed { whole: since(began), ..timed })
     }
 
     pub(crate) async fn fork(&self, sandbox: &Sandbox, count: usize) -> Result<(Timed, Vec<Sandbox>)> {
-        let (began, path) = (Instant::now(), format!("/sandboxes/{}/fork", sandbox.id));
+        let began = Instant::now();
+        let path = format!("/sandboxes/{}/fork", sandbox.id);
         let (timed, reply) = self.post(&path, json!({"count": count, "timeout": SANDBOX_TIMEOUT})).await?;
         let note =
             |child: &Value| self.track_sandbox(child["sandbox"].clone()).with_context(|| child.to_string());
@@ -145,7 +147,8 @@ impl Client {
     }
 
     pub(crate) async fn clean_up(&self) -> Result<()> {
-        let (created, mut outcome) = (std::mem::take(&mut *lock(&self.created)), Ok(()));
+        let created = std::mem::take(&mut *lock(&self.created));
+        let mut outcome = Ok(());
         for path in created.iter().rev() {
             outcome = outcome.and(send(self.request(Method::DELETE, path)).await.map(drop));
         }

@@ -84,7 +84,8 @@ impl Floor {
         aenv_host::run(copy.current_dir(self.path()))?;
         let namespaces = (0..count).map(|_| Namespace::create()).collect::<Result<Vec<_>, _>>()?;
 
-        let (began, mut running) = (Instant::now(), Running(Vec::new()));
+        let began = Instant::now();
+        let mut running = Running(Vec::new());
         for namespace in namespaces {
             running.0.push(self.spawn(namespace, None)?);
         }
@@ -115,13 +116,15 @@ impl Floor {
 }
 
 fn copy_written(memory: &Mapping, target: &Path) -> io::Result<()> {
-    let (target, mut buffer) = (File::options().write(true).open(target)?, vec![0; Run::LONGEST]);
+    let target = File::options().write(true).open(target)?;
+    let mut buffer = vec![0; Run::LONGEST];
     let mut runs = memory.written()?.into_iter();
     runs.try_for_each(|run| target.write_all_at(memory.read(run, &mut buffer)?, run.offset))
 }
 
 async fn check_health(vm: &Vm) -> Result<()> {
-    let (mut stream, mut status) = (vm.namespace().connect_to_guest(AGENT_PORT).await?, [0; 12]);
+    let mut stream = vm.namespace().connect_to_guest(AGENT_PORT).await?;
+    let mut status = [0; 12];
     stream.write_all(b"GET /health HTTP/1.1\r\nhost: sandbox\r\n\r\n").await?;
     stream.read_exact(&mut status).await?;
     ensure!(&status == b"HTTP/1.1 204", "the agent answered {}", status.escape_ascii());

@@ -12,9 +12,11 @@ pub(crate) fn unseen() -> io::Result<Vec<Vec<u8>>> {
 }
 
 fn layer() -> io::Result<Vec<u8>> {
-    let (mut tar, directory) = (tar::Builder::new(Vec::new()), Id::random());
+    let mut tar = tar::Builder::new(Vec::new());
+    let directory = Id::random();
     for number in 0..FILES {
-        let (mut header, content) = (tar::Header::new_gnu(), random_hex(2048));
+        let mut header = tar::Header::new_gnu();
+        let content = random_hex(2048);
         header.set_size(content.len() as u64);
         header.set_mode(0o644);
         header.set_uid(0);

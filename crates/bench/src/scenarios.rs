@@ -78,7 +78,8 @@ impl<'a> Bench<'a> {
     }
 
     async fn cycles(&self, with_pool: bool) -> Result<Cycles> {
-        let (client, mut cycles) = (self.client, Cycles::default());
+        let client = self.client;
+        let mut cycles = Cycles::default();
         for _ in 0..self.rounds {
             client.settle(with_pool).await?;
             cycles.floor.extend(self.floor().await?);
@@ -111,8 +112,11 @@ impl<'a> Bench<'a> {
 
     /// Pauses and snapshots one sandbox many times, and compares the last tenth of the rounds with the first.
     async fn lineage(&self) -> Result<[Row; 2]> {
-        let (client, mut snapshots, mut resumes) = (self.client, Vec::new(), Vec::new());
-        let ((_, sandbox), generations) = (client.create(&self.hot).await?, 5 * self.rounds);
+        let client = self.client;
+        let mut snapshots = Vec::new();
+        let mut resumes = Vec::new();
+        let (_, sandbox) = client.create(&self.hot).await?;
+        let generations = 5 * self.rounds;
         for _ in 0..generations {
             client.pause(&sandbox).await?;
             client.settle(true).await?;
@@ -130,7 +134,8 @@ impl<'a> Bench<'a> {
     }
 
     async fn forks(&self) -> Result<[Row; 3]> {
-        let (client, mib) = (self.client, |bytes: u64| bytes as f64 / f64::from(1 << 20));
+        let client = self.client;
+        let mib = |bytes: u64| bytes as f64 / f64::from(1 << 20);
         let (mut forks, mut floors, mut memory, mut bare) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let mut snapshots = Vec::new();
         for _ in 0..self.rounds.div_ceil(4) {

@@ -78,7 +78,8 @@ impl Connection {
 
     /// Fetches every page of a list.
     pub(super) async fn get_all(&self, path: &[&str], query: &[(&str, &str)]) -> Result<Value> {
-        let (mut items, mut token) = (Vec::new(), Some(String::new()));
+        let mut items = Vec::new();
+        let mut token = Some(String::new());
         while let Some(next) = token {
             let request = self.request(Method::GET, path).query(query);
             let page = self.send(request.query(&[("nextToken", next.as_str()), ("limit", "1000")])).await?;

@@ -86,7 +86,8 @@ impl Events {
 
 /// Errors are not shown: a program may close its input, and a lost sandbox shows in the output stream.
 async fn forward_input(agent: Agent, pid: u32) -> Result<()> {
-    let (mut stdin, process) = (tokio::io::stdin(), Selector::Pid(pid));
+    let mut stdin = tokio::io::stdin();
+    let process = Selector::Pid(pid);
     loop {
         let mut chunk = bytes::BytesMut::with_capacity(256 << 10);
         if stdin.read_buf(&mut chunk).await? == 0 {

@@ -15,7 +15,8 @@ use crate::retry::with_retries;
 
 pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode> {
     let Exec { key, offset, command: argv, env, cwd, user, sandbox, .. } = request;
-    let (key, env) = (key.unwrap_or_default(), Some(env.into_iter().collect()));
+    let key = key.unwrap_or_default();
+    let env = Some(env.into_iter().collect());
     let mut command = Command { key, argv, env, cwd, user, timeout: None, offset };
     let id = lookup::sandbox(server, &sandbox).await?;
     loop {

@@ -16,7 +16,8 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) async fn logs(server: &Connection, sandbox: &str, follow: bool, as_table: bool) -> Result<()> {
     let id = lookup::sandbox(server, sandbox).await?;
     let path = ["v2", "sandboxes", &id, "logs"];
-    let (mut log, mut printed_until) = (server.get(&path).await?, Timestamp::MIN);
+    let mut log = server.get(&path).await?;
+    let mut printed_until = Timestamp::MIN;
     loop {
         let since = printed_until;
         for entry in log["logs"].as_array().into_iter().flatten() {

@@ -19,7 +19,8 @@ const PARALLEL_PULLS: usize = 8;
 
 pub(super) async fn command(server: &Connection, request: cli::Pull) -> Result<()> {
     let cli::Pull { reference, from_file, name, startup, size } = request;
-    let (reference, resources) = (reference.unwrap_or_default(), size.into());
+    let reference = reference.unwrap_or_default();
+    let resources = size.into();
     match from_file {
         Some(list) => pull_list(server, &list, resources).await,
         None if startup == Startup::default() => print(&pull(server, &reference, name, resources).await?),
@@ -46,7 +47,8 @@ async fn pull_list(server: &Connection, list: &Path, resources: Resources) -> Re
             _ => bail!("{}, line {number}: write a reference, and perhaps a name after it", list.display()),
         }
     }
-    let (total, bar) = (wanted.len(), progress::count("Pulling", wanted.len()));
+    let total = wanted.len();
+    let bar = progress::count("Pulling", wanted.len());
     let pulls = stream::iter(wanted).map(async |(number, reference, name)| {
         let pulled = async {
             if let Some(template) = server.find_template(name.unwrap_or(reference)).await? {
@@ -56,7 +58,8 @@ async fn pull_list(server: &Connection, list: &Path, resources: Resources) -> Re
         };
         pulled.await.with_context(|| format!("line {number}, {reference}"))
     });
-    let (mut outcomes, mut failures) = (pulls.buffer_unordered(PARALLEL_PULLS), 0);
+    let mut outcomes = pulls.buffer_unordered(PARALLEL_PULLS);
+    let mut failures = 0;
     while let Some(outcome) = outcomes.next().await {
         bar.inc(1);
         match outcome {

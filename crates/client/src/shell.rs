@@ -73,7 +73,8 @@ pub(super) async fn connect(
 }
 
 async fn shell(server: &Connection, id: &str, user: Option<String>, timeout: Timeout) -> Result<ExitCode> {
-    let (tty, command) = (std::io::stdin().is_terminal(), vec!["/bin/bash".into(), "-l".into()]);
+    let tty = std::io::stdin().is_terminal();
+    let command = vec!["/bin/bash".into(), "-l".into()];
     let shell = Exec { user, interactive: true, tty, sandbox: id.into(), command, ..Exec::default() };
     let renew = async {
         loop {

@@ -64,8 +64,10 @@ pub(super) async fn list(server: &Connection, as_table: bool) -> Result<()> {
 }
 
 pub(super) async fn roll_back(server: &Connection, sandbox: &str, snapshot: &str) -> Result<()> {
-    let (id, snapshot) = (lookup::sandbox(server, sandbox).await?, lookup::template(server, snapshot).await?);
-    let (path, request) = (["aenv", "v1", "sandboxes", &id, "rollback"], json!({"snapshotID": snapshot}));
+    let id = lookup::sandbox(server, sandbox).await?;
+    let snapshot = lookup::template(server, snapshot).await?;
+    let path = ["aenv", "v1", "sandboxes", &id, "rollback"];
+    let request = json!({"snapshotID": snapshot});
     progress::during(&id, server.post(&path, &request)).await.map(drop)
 }
 
@@ -101,8 +103,8 @@ pub(super) async fn export(
         None => {
             let reference: Reference = destination.parse()?;
             let plain_http_hosts = insecure.then(|| reference.registry.clone()).into_iter().collect();
-            let (registries, login) =
-                (Registries { plain_http_hosts, ..Registries::default() }, login::find(&reference)?);
+            let registries = Registries { plain_http_hosts, ..Registries::default() };
+            let login = login::find(&reference)?;
             let export = download(server, snapshot).await?;
             progress::during("Pushing", export.push(&registries, &reference, login)).await?;
             export

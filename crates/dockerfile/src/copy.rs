@@ -68,7 +68,8 @@ pub(crate) fn apply(
     instruction: &Instruction,
     find_base: impl FnOnce(&str) -> Result<Base>,
 ) -> Result<()> {
-    let (scope, keyword) = (stage.scope(session), instruction.keyword);
+    let scope = stage.scope(session);
+    let keyword = instruction.keyword;
     let Flags { from, owner, mode, unpacks } = Flags::of(instruction, &scope)?;
     let split = || words::split(&instruction.arguments, scope.escape).into_iter().map(Into::into).collect();
     let words = instruction.exec_form().unwrap_or_else(split);

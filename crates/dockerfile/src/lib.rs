@@ -29,7 +29,8 @@ pub fn translate(
     options: &Options,
     mut find: impl FnMut(&str) -> Result<Template>,
 ) -> Result<Translation> {
-    let (text, context) = (read_text(dockerfile)?, Context::open(context, dockerfile)?);
+    let text = read_text(dockerfile)?;
+    let context = Context::open(context, dockerfile)?;
     syntax::parse(&text)
         .and_then(|file| planner::plan(&file, &context, options, &mut find))
         .with_context(|| dockerfile.display().to_string())

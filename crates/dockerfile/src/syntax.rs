@@ -93,7 +93,8 @@ impl Instruction {
 
 pub(crate) fn parse(text: &str) -> Result<Dockerfile> {
     let lines: Vec<_> = text.lines().collect();
-    let (mut reader, mut instructions) = (Reader { escape: escape_of(&lines)?, lines, next: 0 }, Vec::new());
+    let mut reader = Reader { escape: escape_of(&lines)?, lines, next: 0 };
+    let mut instructions = Vec::new();
     while let Some(first) = reader.significant_line() {
         let line = Line(reader.next);
         instructions.push(line.annotate(reader.instruction(line, first))?);
@@ -132,7 +133,8 @@ impl<'a> Reader<'a> {
     }
 
     fn join_continuations(&mut self, first: &'a str) -> String {
-        let (mut whole, mut line) = (String::new(), first);
+        let mut whole = String::new();
+        let mut line = first;
         while let Some(start) = line.trim_end().strip_suffix(self.escape)
             && !start.ends_with(self.escape)
         {
@@ -178,7 +180,8 @@ impl<'a> Reader<'a> {
 
     /// Takes the body of each here-document that `arguments` open.
     fn heredocs(&mut self, arguments: &str) -> Result<Vec<Heredoc>> {
-        let (words, mut heredocs) = (words::split(arguments, '\\'), Vec::new());
+        let words = words::split(arguments, '\\');
+        let mut heredocs = Vec::new();
         for (index, word) in words.iter().enumerate() {
             let Some(rest) = word.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix("<<") else {
                 continue;

@@ -10,7 +10,8 @@ pub(crate) type Variables = BTreeMap<String, String>;
 /// The first word, with its quotes, and what follows it.
 pub(crate) fn first(text: &str, escape: char) -> (&str, &str) {
     let text = text.trim();
-    let (mut characters, mut quote) = (text.char_indices(), None);
+    let mut characters = text.char_indices();
+    let mut quote = None;
     while let Some((at, character)) = characters.next() {
         match (quote, character) {
             (None, _) if character.is_whitespace() => return (&text[..at], text[at..].trim_start()),

@@ -18,7 +18,8 @@ const TICK: Duration = Duration::from_millis(10);
 const KERNEL_THREAD: u64 = 0x0020_0000;
 
 pub(crate) fn measure() -> Activity {
-    let (mut activity, mut networks) = (Activity::default(), HashMap::new());
+    let mut activity = Activity::default();
+    let mut networks = HashMap::new();
     for process in children("/proc") {
         let pid = process.file_name().and_then(|name| name.to_str()?.parse::<u64>().ok());
         let Some(pid) = pid.filter(|pid| *pid != 1) else { continue };

@@ -60,7 +60,8 @@ impl Stacked {
             self.mounts.push(Mount { overlay, place: path, upper: name, is_new, after });
             return Ok(());
         }
-        let (view_path, name) = (format!("/added/{name}"), format!("beneath-{name}"));
+        let view_path = format!("/added/{name}");
+        let name = format!("beneath-{name}");
         let beneath = format!("{DISK}/{name}");
         let is_new = !Path::new(&beneath).exists();
         if is_new {
@@ -115,7 +116,8 @@ impl Stacked {
 fn check_links(before: &Path, added: &Path) -> io::Result<()> {
     for child in fs::read_dir(added)? {
         let name = child?.file_name();
-        let (old, usr) = (before.join(&name), Path::new("/usr"));
+        let old = before.join(&name);
+        let usr = Path::new("/usr");
         if added.join(&name).read_link().is_ok_and(|target| Path::new("/").join(target).starts_with(usr))
             && !old.is_symlink()
             && fs::read_dir(old).is_ok_and(|mut files| files.next().is_some())
@@ -157,7 +159,9 @@ fn reconcile(before: &Path, added: &Path, merged: &Path) -> io::Result<()> {
 fn copy_into(source: &Path, directory: &Path) -> io::Result<()> {
     for child in fs::read_dir(source)? {
         let child = child?;
-        let (from, to, file) = (child.path(), directory.join(child.file_name()), child.metadata()?);
+        let from = child.path();
+        let to = directory.join(child.file_name());
+        let file = child.metadata()?;
         if file.is_dir() && to.is_dir() {
             copy_into(&from, &to)?;
             continue;

@@ -103,7 +103,8 @@ fn find(program: &str) -> Option<PathBuf> {
 
 /// Drains the inotify queue, and returns whether any event was about a file of interest.
 fn has_relevant_change(inotify: &OwnedFd) -> bool {
-    let (mut buffer, mut has_relevant_change) = ([MaybeUninit::uninit(); 4096], false);
+    let mut buffer = [MaybeUninit::uninit(); 4096];
+    let mut has_relevant_change = false;
     let mut reader = inotify::Reader::new(inotify, &mut buffer);
     while let Ok(change) = reader.next() {
         // An event with no name means that the queue overflowed.

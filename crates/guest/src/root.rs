@@ -25,8 +25,10 @@ pub(crate) struct Assembled {
 }
 
 pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
-    let (image, disk) = (find_drive(true)?, find_drive(false)?);
-    let (image_drive, mut number) = (File::open(&image)?, 0);
+    let image = find_drive(true)?;
+    let disk = find_drive(false)?;
+    let image_drive = File::open(&image)?;
+    let mut number = 0;
     let mut mount_layer = |layer: &Partition, target: &str| {
         number += 1;
         add_partition(&image_drive, number, layer).context(format!("add partition {number}"))?;
@@ -48,8 +50,9 @@ pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
     }
     // Unwritten sectors read as zeros already, and background work would only grow snapshots.
     os::mount(&disk, DISK, "ext4", MountFlags::empty(), c"noinit_itable,no_prefetch_block_bitmaps")?;
-    let (disk, mut stacked, mut model) =
-        (File::open(DISK)?, Stacked::default(), lowers[lowers.len() - 1].clone());
+    let disk = File::open(DISK)?;
+    let mut stacked = Stacked::default();
+    let mut model = lowers[lowers.len() - 1].clone();
     additions.into_iter().try_for_each(|addition| stacked.add(addition, &mut lowers, &mut model))?;
     let is_new = overlay::ensure_upper(UPPER, &model)?;
     overlay::attach(&overlay::make(&lowers, Some((UPPER, WORK)))?, NEW_ROOT)?;

@@ -52,7 +52,8 @@ impl Sampler {
                 self.journal.warn(&format!("cold page cache may stay in memory: {error}"));
             }
             self.report_oom_kills();
-            let (now, mut state) = (ticks(), lock(&self.state));
+            let now = ticks();
+            let mut state = lock(&self.state);
             if state.samples.len() == MAX_SAMPLES {
                 state.samples.pop_front();
             }

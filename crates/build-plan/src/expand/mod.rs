@@ -91,7 +91,8 @@ impl<'a> Lexer<'a> {
 
     /// Reads and expands text up to, but not including, any of `ends`.
     fn until(&mut self, ends: &[char], escapes: Escapes) -> Result<String> {
-        let (mut text, mut open_braces) = (String::new(), 0usize);
+        let mut text = String::new();
+        let mut open_braces = 0usize;
         while let Some(character) = self.next_if(|next| open_braces > 0 || !ends.contains(&next)) {
             match character {
                 '$' => text += &self.variable()?,
@@ -120,7 +121,8 @@ impl<'a> Lexer<'a> {
 
     /// Reads text as within double quotes, through `end` or to the end. Only special characters can be escaped.
     fn weakly_quoted(&mut self, end: Option<char>) -> Result<String> {
-        let (mut text, escape) = (String::new(), self.escape());
+        let mut text = String::new();
+        let escape = self.escape();
         loop {
             match self.next() {
                 next if next == end => return Ok(text),
@@ -248,7 +250,8 @@ impl<'a> Lexer<'a> {
         self.take('/');
         let new = self.until(&['}'], Escapes::Remove)?;
         let characters: Vec<char> = value.chars().collect();
-        let (mut text, mut rest) = (String::new(), &characters[..]);
+        let mut text = String::new();
+        let mut rest = &characters[..];
         while let Some(found) = pattern.find(rest) {
             self.budget.charge(new.len())?;
             text.extend(&rest[..found.start]);

@@ -20,7 +20,9 @@ struct Class {
 
 impl Pattern {
     pub(super) fn parse(text: &str) -> Result<Self> {
-        let (mut pieces, mut piece, mut rest) = (Vec::new(), Vec::new(), text.chars());
+        let mut pieces = Vec::new();
+        let mut piece = Vec::new();
+        let mut rest = text.chars();
         while let Some(character) = rest.next() {
             match character {
                 '*' => pieces.push(std::mem::take(&mut piece)),

@@ -42,7 +42,8 @@ pub(crate) async fn watch(server: &Connection, id_or_name: &str) -> Result<Strin
 
 /// A build outlives its server, so this waits for one that restarts.
 async fn follow(server: &Connection, id_or_name: &str, mut has_connected: bool) -> Result<String> {
-    let (mut id, mut offset) = (id_or_name.to_owned(), 0);
+    let mut id = id_or_name.to_owned();
+    let mut offset = 0;
     loop {
         let request =
             || server.request(Method::GET, &["aenv", "v1", "builds", &id]).query(&[("offset", offset)]);
@@ -70,7 +71,8 @@ async fn follow(server: &Connection, id_or_name: &str, mut has_connected: bool) 
 /// Removes control characters, so that a guest cannot drive the terminal. Colour sequences are removed whole.
 fn printable(text: &str) -> String {
     let mut pieces = text.split("\u{1B}[");
-    let (first, is_parameter) = (pieces.next(), |character| matches!(character, '0'..='9' | ';' | '?'));
+    let first = pieces.next();
+    let is_parameter = |character| matches!(character, '0'..='9' | ';' | '?');
     let rest = pieces.map(|piece| piece.trim_start_matches(is_parameter).get(1..).unwrap_or_default());
     let characters = first.into_iter().chain(rest).flat_map(str::chars);
     characters.filter(|character| !character.is_control() || "\t\n".contains(*character)).collect()

@@ -30,7 +30,8 @@ pub(super) async fn send_missing(server: &Connection, uploads: Vec<Upload>) -> R
 }
 
 async fn send(server: &Connection, path: &[&str], upload: Upload, bar: &ProgressBar) -> Result<()> {
-    let ((writer, reader), (confirm, confirmation)) = (tokio::io::duplex(CHUNK), oneshot::channel());
+    let (writer, reader) = tokio::io::duplex(CHUNK);
+    let (confirm, confirmation) = oneshot::channel();
     let output = BufWriter::with_capacity(CHUNK, SyncIoBridge::new(writer));
     let packing =
         tokio::task::spawn_blocking(move || upload.write(output).map(|()| _ = confirm.send(Bytes::new())));

@@ -101,7 +101,9 @@ fn compare(parts: &[Part], path: &Path) -> Match {
 
 /// Go's patterns differ from `glob`'s in `[^a]`, in backslashes, and in that `**` may stand anywhere.
 pub(super) fn wildcard(pattern: &str) -> Result<glob::Pattern> {
-    let (mut text, mut characters, mut in_class) = (String::new(), pattern.chars().peekable(), false);
+    let mut text = String::new();
+    let mut characters = pattern.chars().peekable();
+    let mut in_class = false;
     while let Some(character) = characters.next() {
         match character {
             '\\' if in_class => text.extend(characters.next()),

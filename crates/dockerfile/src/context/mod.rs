@@ -64,8 +64,8 @@ impl Context {
 
     fn item(&self, written: &Path) -> Result<Option<Item>> {
         let real = self.resolve(written)?;
-        let (path, is_hidden) =
-            (self.root.join(&real), self.ignore.hides(&real) || self.ignore.hides(written));
+        let path = self.root.join(&real);
+        let is_hidden = self.ignore.hides(&real) || self.ignore.hides(written);
         if path.is_dir() {
             let mut names = Vec::new();
             self.walk(&real, Path::new(""), &mut names)?;
@@ -81,7 +81,8 @@ impl Context {
             return Ok(());
         }
         for child in self.children(directory)? {
-            let (path, name) = (directory.join(&child), name.join(&child));
+            let path = directory.join(&child);
+            let name = name.join(&child);
             names.push(name.clone());
             let count = names.len();
             if self.root.join(&path).symlink_metadata().is_ok_and(|file| file.is_dir()) {
@@ -106,7 +107,9 @@ impl Context {
 
     /// Follows links as if the context were the root.
     fn resolve(&self, path: &Path) -> Result<PathBuf> {
-        let (mut real, mut rest, mut links) = (PathBuf::new(), path.to_owned(), 0);
+        let mut real = PathBuf::new();
+        let mut rest = path.to_owned();
+        let mut links = 0;
         loop {
             let mut parts = rest.components();
             match parts.next() {

@@ -135,7 +135,8 @@ impl<W: Write> Packer<'_, W> {
         } else if file.file_type().is_fifo() {
             self.append(header(EntryType::Fifo, 0), name, io::empty())
         } else if file.is_symlink() {
-            let (mut header, target) = (header(EntryType::Symlink, 0), path.read_link()?);
+            let mut header = header(EntryType::Symlink, 0);
+            let target = path.read_link()?;
             self.describe(&header, name, &target)?;
             self.tar.append_link(&mut header, name, target)
         } else {

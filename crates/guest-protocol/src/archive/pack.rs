@@ -43,7 +43,8 @@ pub(super) fn pack<W: Write>(
     output: W,
     before: Before<W>,
 ) -> io::Result<()> {
-    let (mut builder, mut first_names) = (Builder::new(output), HashMap::new());
+    let mut builder = Builder::new(output);
+    let mut first_names = HashMap::new();
     pending.reverse();
     while let Some((path, name)) = pending.pop() {
         if !before(&mut builder, &path, &name).map_err(|error| at(&path, error))? {
@@ -64,7 +65,8 @@ fn pack_one(
     name: &Path,
     first_names: &mut HashMap<(u64, u64), PathBuf>,
 ) -> io::Result<Vec<std::ffi::OsString>> {
-    let (file, mut header) = (path.symlink_metadata()?, Header::new_gnu());
+    let file = path.symlink_metadata()?;
+    let mut header = Header::new_gnu();
     header.set_metadata(&file);
     if file.is_dir() {
         builder.append_data(&mut header, name, io::empty())?;

@@ -23,7 +23,8 @@ pub(super) fn unpack(request: &Copy, input: impl Read) -> io::Result<()> {
     let mut archive = Archive::new(input);
     for entry in archive.entries().context("read the archive")? {
         let mut entry = entry.context("read the archive")?;
-        let (name, kind) = (normalize(&entry.path()?)?, entry.header().entry_type());
+        let name = normalize(&entry.path()?)?;
+        let kind = entry.header().entry_type();
         if kind.is_pax_global_extensions() {
             continue;
         }
@@ -107,7 +108,8 @@ impl Merger<'_> {
     }
 
     fn write(&self, entry: &mut Entry<'_, impl Read>, path: &Path) -> io::Result<()> {
-        let (header, link) = (entry.header().clone(), entry.link_name()?.unwrap_or_default().into_owned());
+        let header = entry.header().clone();
+        let link = entry.link_name()?.unwrap_or_default().into_owned();
         let kind = header.entry_type();
         match path.symlink_metadata() {
             // Keep a link to a directory, such as /lib to /usr/lib.
@@ -151,7 +153,8 @@ impl Merger<'_> {
         let number =
             |field: io::Result<u64>| field.ok().and_then(|number| number.try_into().ok()).unwrap_or(0);
         let (uid, gid) = self.owner.unwrap_or_else(|| (number(header.uid()), number(header.gid())));
-        let (old, mode) = (path.symlink_metadata()?, self.target.mode.unwrap_or(header.mode()?) & 0o7777);
+        let old = path.symlink_metadata()?;
+        let mode = self.target.mode.unwrap_or(header.mode()?) & 0o7777;
         if (old.uid(), old.gid()) != (uid, gid) {
             std::os::unix::fs::lchown(path, Some(uid), Some(gid))?;
         }

@@ -27,7 +27,8 @@ fn create(name: &str, accounts: &Accounts) -> io::Result<()> {
         return Err(invalid("use a name of up to 32 letters, digits, dots, dashes and underscores".into()));
     }
     let uid = accounts.free_number().ok_or_else(|| io::Error::other("no number is free"))?;
-    let (group, home) = (accounts.group_number(name), Path::new("/home").join(name));
+    let group = accounts.group_number(name);
+    let home = Path::new("/home").join(name);
     let gid = group.unwrap_or(uid);
     let shell = os::shell();
     append("/etc/passwd", &format!("{name}:x:{uid}:{gid}::{}:{shell}", home.display()))?;

@@ -73,7 +73,8 @@ impl Engine {
             ["/var/log", "/var/run/docker"].into_iter().try_for_each(fs::create_dir_all)?;
             File::options().create(true).append(true).open(LOG)
         });
-        let (log, mut command) = (log.await?, Command::new(&self.program));
+        let log = log.await?;
+        let mut command = Command::new(&self.program);
         // dockerd refuses to start if both a flag and its configuration file name its sockets.
         if !is_configured("hosts") {
             command.arg(format!("--host=unix://{OWN_SOCKET}"));

@@ -54,8 +54,8 @@ async fn serve(mut listener: UnixListener, engine: Engine) {
 
 /// Holds clients until the engine answers, or has failed to.
 async fn start(listener: &mut UnixListener, engine: &Engine, mut waiting: Vec<UnixStream>) {
-    let (mut starting, mut poller_deadline) =
-        (pin!(engine.bring_up()), pin!(tokio::time::sleep(POLLER_TIMEOUT)));
+    let mut starting = pin!(engine.bring_up());
+    let mut poller_deadline = pin!(tokio::time::sleep(POLLER_TIMEOUT));
     let outcome = loop {
         tokio::select! {
             outcome = &mut starting => break outcome,

@@ -89,7 +89,8 @@ async fn write_files(
         return Ok(vec![upload.write(target.path.ok_or_else(no_path)?, body).await?]);
     };
 
-    let (mut parts, mut written) = (multer::Multipart::new(body, boundary), Vec::new());
+    let mut parts = multer::Multipart::new(body, boundary);
+    let mut written = Vec::new();
     while let Some(part) = parts.next_field().await.map_err(Error::invalid)? {
         if part.name() == Some("file") {
             let part_name = || Some(part.file_name()?.replace("%22", "\""));
@@ -121,7 +122,8 @@ impl Upload {
                 FileWriter { path: &path, owner, metadata: &self.metadata(), scratch: &self.scratch };
             writer.write(content).context(path.display())?;
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            let (metadata, path) = (metadata(&path), path.to_string_lossy());
+            let metadata = metadata(&path);
+            let path = path.to_string_lossy();
             Ok(json!({"name": name, "type": "file", "path": path, "metadata": metadata}))
         })
         .await

@@ -39,7 +39,8 @@ async fn upload(State(callers): State<Callers>, Query(target): Query<Target>, bo
         let caller = callers.named(target.username.as_deref())?;
         let input = SyncIoBridge::new(StreamReader::new(chunks));
         blocking(move || {
-            let (destination, owner) = (caller.resolve(&target.path), &caller.account);
+            let destination = caller.resolve(&target.path);
+            let owner = &caller.account;
             let parent = destination.parent().filter(|_| !target.path.ends_with('/'));
             create_directories(parent.unwrap_or(&destination), owner.ids())?;
             let root = archive::target_path(&destination, target.name.as_deref().map(OsStr::new));

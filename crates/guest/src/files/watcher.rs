@@ -98,7 +98,8 @@ impl Watcher {
 
     /// Empties the kernel's queue.
     pub(super) fn collect(&mut self) {
-        let (mut buffer, mut changes) = ([MaybeUninit::uninit(); 4096], Vec::new());
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut changes = Vec::new();
         let mut reader = inotify::Reader::new(&self.inotify, &mut buffer);
         while let Ok(change) = reader.next() {
             let name = change.file_name().map(|name| OsStr::from_bytes(name.to_bytes()).to_owned());

@@ -24,7 +24,9 @@ impl Socket {
     fn counts(&self) -> Option<(u64, u64)> {
         /// The index of `tcpi_bytes_acked` when `tcp_info` is read as an array of `u64`.
         const BYTES_ACKED: usize = 15;
-        let (socket, mut info, mut queued) = (self.0.as_ref()?.as_raw_fd(), [0u64; BYTES_ACKED + 1], 0u32);
+        let socket = self.0.as_ref()?.as_raw_fd();
+        let mut info = [0u64; BYTES_ACKED + 1];
+        let mut queued = 0u32;
         let mut length = size_of_val(&info).try_into().ok()?;
         let buffer = info.as_mut_ptr().cast();
         // SAFETY: the call writes at most `length` bytes to `info`.

@@ -55,7 +55,8 @@ impl Key {
 
     /// `length` is the total size of the command's output.
     pub(super) async fn record_exit(&self, length: u64, ending: &Ending) -> io::Result<()> {
-        let (file, line) = (self.file.clone(), serde_json::to_vec(&(length, ending))?);
+        let file = self.file.clone();
+        let line = serde_json::to_vec(&(length, ending))?;
         blocking(move || File::options().append(true).open(file)?.write_all(&line)).await
     }
 

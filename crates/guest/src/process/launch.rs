@@ -32,7 +32,8 @@ pub(super) struct Launched {
 }
 
 pub(super) fn launch(request: &Start, caller: &Caller, env: &BTreeMap<String, String>) -> Result<Launched> {
-    let (config, account) = (&request.process, &caller.account);
+    let config = &request.process;
+    let account = &caller.account;
     let directory = caller.resolve(config.cwd.as_deref().unwrap_or_default());
     if !directory.is_dir() {
         return Err(Error::invalid(format!("cwd '{}' does not exist", directory.display())));
@@ -93,7 +94,9 @@ fn attach_pipes(
         std::os::unix::fs::fchown(&reader, Some(account.uid), Some(account.gid))?;
         io::Result::Ok((OwnedFd::from(reader), OwnedFd::from(writer)))
     };
-    let (stdin, stdout, stderr) = (with_input.then(pipe).transpose()?.unzip(), pipe()?, pipe()?);
+    let stdin = with_input.then(pipe).transpose()?.unzip();
+    let stdout = pipe()?;
+    let stderr = pipe()?;
     command.stdin(stdin.0.map_or(Stdio::null(), Stdio::from)).stdout(stdout.1).stderr(stderr.1);
     let outputs = [
         (Receiver::from_owned_fd(stdout.0)?, Channel::Stdout),
@@ -129,7 +132,8 @@ fn become_account(
 ) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
     let groups: Vec<Gid> = account.groups.iter().copied().map(Gid::from_raw).collect();
-    let (directory, stdin) = (CString::new(directory.as_os_str().as_bytes())?, io::stdin());
+    let directory = CString::new(directory.as_os_str().as_bytes())?;
+    let stdin = io::stdin();
     let in_child = move || {
         rustix::process::setsid()?;
         if on_terminal {

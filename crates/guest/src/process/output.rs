@@ -92,7 +92,8 @@ impl Transcript {
 
     /// Copies `source` into the backlog. What a descendant writes after the process has ended is read and dropped.
     pub(super) async fn record(self, mut source: Receiver, channel: Channel) {
-        let (mut chunk, mut changes) = (Vec::with_capacity(PIECE), self.0.subscribe());
+        let mut chunk = Vec::with_capacity(PIECE);
+        let mut changes = self.0.subscribe();
         while let Ok(length @ 1..) = source.read_buf(&mut chunk).await {
             while !changes.borrow_and_update().has_room(length) {
                 // A lease expires without a notification, so check again from time to time.
@@ -133,7 +134,8 @@ impl Transcript {
         self.until(Instant::now() + LINGER, |state| state.has_update_from(plenty)).await;
 
         let State { backlog, ending, .. } = &*self.0.borrow();
-        let (start, mut output) = (offset.max(backlog.start()), Vec::new());
+        let start = offset.max(backlog.start());
+        let mut output = Vec::new();
         let mut next = start;
         while next - start < MAX_PROGRESS
             && output.len() < MAX_PIECES
@@ -169,7 +171,8 @@ pub(super) enum Next {
 impl Listener {
     /// Returns `None` if nothing happens within `max_wait`.
     pub(super) async fn next(&self, max_wait: Duration) -> Option<Next> {
-        let (Transcript(shared), offset) = (&self.transcript, self.with_cursor(|cursor| cursor.offset)?);
+        let Transcript(shared) = &self.transcript;
+        let offset = self.with_cursor(|cursor| cursor.offset)?;
         let _ = timeout(max_wait, shared.subscribe().wait_for(|state| state.has_update_from(offset))).await;
         let Some(piece) = shared.borrow().backlog.piece(offset, PIECE) else {
             return shared.borrow().ending.clone().map(Next::Ending);
@@ -194,7 +197,8 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         let has_all = self.with_cursor(|cursor| cursor.offset.take() == Some(cursor.acks.confirmed()));
-        let (transcript, number) = (self.transcript.clone(), self.number);
+        let transcript = self.transcript.clone();
+        let number = self.number;
         tokio::spawn(async move {
             if !has_all {
                 tokio::time::sleep(ACK_TIMEOUT).await;

@@ -17,7 +17,8 @@ pub(super) struct Reaper {
 impl Reaper {
     pub(super) fn start() -> io::Result<Self> {
         let reaper = Self { expected: Arc::default() };
-        let (expected, mut deaths) = (reaper.expected.clone(), signal(SignalKind::child())?);
+        let expected = reaper.expected.clone();
+        let mut deaths = signal(SignalKind::child())?;
         tokio::spawn(async move {
             while deaths.recv().await.is_some() {
                 while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {

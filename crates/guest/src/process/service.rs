@@ -102,7 +102,8 @@ fn failure(error: Error) -> Response {
 }
 
 fn reports(pid: u32, (listener, dropped): (Listener, u64), headers: &HeaderMap) -> Response {
-    let (keepalive, listener) = (keepalive_interval(headers), Arc::new(listener));
+    let keepalive = keepalive_interval(headers);
+    let listener = Arc::new(listener);
     let notice = (dropped > 0).then(|| {
         let text =
             format!("[aenv: {dropped} bytes of output are missing here, because they are no longer kept]\n");
@@ -145,7 +146,8 @@ async fn send_input(State(service): Shared, Unary(request): Unary<SendInput>) ->
 }
 
 async fn stream_input(State(service): Shared, body: Body) -> Response {
-    let (mut incoming, mut target) = (Incoming::new(body), None);
+    let mut incoming = Incoming::new(body);
+    let mut target = None;
     let forwarded = async {
         while let Some(message) = incoming.next().await? {
             match message {

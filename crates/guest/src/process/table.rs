@@ -94,7 +94,8 @@ impl Processes {
         limit: Option<Duration>,
     ) -> Result<Arc<Process>> {
         let launched = launch::launch(&request, caller, &self.identity.borrow().env)?;
-        let (exit, ends_all) = (self.reaper.expect(launched.pid), request.ends_all);
+        let exit = self.reaper.expect(launched.pid);
+        let ends_all = request.ends_all;
         let exit = async move {
             let exit = exit.await.unwrap_or_default();
             if ends_all {
@@ -107,10 +108,13 @@ impl Processes {
         let process = Arc::new(process);
         lock(&self.all).push(process.clone());
 
-        let (pid, config) = (process.pid(), &process.config);
+        let pid = process.pid();
+        let config = &process.config;
         self.journal.info(&format!("process {pid} started: {} {}", config.cmd, config.args.join(" ")));
 
-        let (all, journal, supervised) = (self.all.clone(), self.journal.clone(), process.clone());
+        let all = self.all.clone();
+        let journal = self.journal.clone();
+        let supervised = process.clone();
         tokio::spawn(async move {
             let ending = supervised.supervise(outputs, exit, limit).await;
             journal.info(&format!("process {pid} ended: {}", ending.exit.status));
