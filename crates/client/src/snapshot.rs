@@ -5,15 +5,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use aenv_image::{Export, Reference, Registries};
+use aenv_sync::blocking;
 use anyhow::{Context, Result};
 use futures_util::TryStreamExt;
 use reqwest::Method;
 use serde_json::{Value, json};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::{Connection, SIZE_COLUMNS, login, lookup, print, print_list, progress, text};
 use crate::cli::Diff;
+use crate::connection::{Connection, text};
+use crate::output::{SIZE_COLUMNS, print, print_list};
 use crate::sandbox::act;
+use crate::{login, lookup, progress};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -61,8 +64,10 @@ pub(super) async fn list(server: &Connection, as_table: bool) -> Result<()> {
 }
 
 pub(super) async fn roll_back(server: &Connection, sandbox: &str, snapshot: &str) -> Result<()> {
-    let (id, snapshot) = (lookup::sandbox(server, sandbox).await?, lookup::template(server, snapshot).await?);
-    let (path, request) = (["aenv", "v1", "sandboxes", &id, "rollback"], json!({"snapshotID": snapshot}));
+    let id = lookup::sandbox(server, sandbox).await?;
+    let snapshot = lookup::template(server, snapshot).await?;
+    let path = ["aenv", "v1", "sandboxes", &id, "rollback"];
+    let request = json!({"snapshotID": snapshot});
     progress::during(&id, server.post(&path, &request)).await.map(drop)
 }
 
@@ -75,11 +80,8 @@ pub(super) async fn diff(server: &Connection, request: Diff, as_table: bool) -> 
     let call = server.request(Method::GET, &["aenv", "v1", "templates", &id, "diff"]);
     let call = call.query(&[("from", from), ("path", request.path)]).query(&[("runCopy", request.run_copy)]);
     let changes = progress::during("Comparing", server.send(call)).await?.json().await?;
-    print_list(
-        &changes,
-        as_table,
-        &[("CHANGE", "change"), ("TYPE", "type"), ("IN", "aspects"), ("PATH", "path")],
-    )
+    let columns = [("CHANGE", "change"), ("TYPE", "type"), ("IN", "aspects"), ("PATH", "path")];
+    print_list(&changes, as_table, &columns)
 }
 
 pub(super) async fn export(
@@ -101,8 +103,8 @@ pub(super) async fn export(
         None => {
             let reference: Reference = destination.parse()?;
             let plain_http_hosts = insecure.then(|| reference.registry.clone()).into_iter().collect();
-            let (registries, login) =
-                (Registries { plain_http_hosts, ..Registries::default() }, login::find(&reference)?);
+            let registries = Registries { plain_http_hosts, ..Registries::default() };
+            let login = login::find(&reference)?;
             let export = download(server, snapshot).await?;
             progress::during("Pushing", export.push(&registries, &reference, login)).await?;
             export
@@ -118,9 +120,7 @@ async fn download(server: &Connection, snapshot: &str) -> Result<Export> {
     let response =
         server.send(server.request(Method::GET, &["aenv", "v1", "templates", &id, "filesystem"])).await?;
     let broken = |_| io::Error::other("the snapshot's files could not all be read: see the server's log");
-    let tar = SyncIoBridge::new(StreamReader::new(Box::pin(progress::counted(
-        response.bytes_stream().map_err(broken),
-        &bar,
-    ))));
-    Ok(tokio::task::spawn_blocking(move || Export::of(tar, &settings)).await??)
+    let chunks = progress::counted(response.bytes_stream().map_err(broken), &bar);
+    let tar = SyncIoBridge::new(StreamReader::new(Box::pin(chunks)));
+    blocking(move || Ok(Export::of(tar, &settings)?)).await
 }

@@ -1,4 +1,4 @@
-//! The sender's side.
+//! Packs files into a tar stream.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -12,11 +12,13 @@ use tar::{Builder, EntryType, Header};
 use tokio::io::DuplexStream;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::{CHUNK, at};
+use super::paths::at;
+
+pub(super) const CHUNK: usize = 128 << 10;
 
 pub type Output = io::BufWriter<SyncIoBridge<DuplexStream>>;
 
-/// May add to the archive ahead of a path, which has the name that follows. Says whether it is still to be packed.
+/// Called with each path and its name in the archive. It may add entries, and returns whether to pack the path too.
 type Before<W> = fn(&mut Builder<W>, &Path, &Path) -> io::Result<bool>;
 
 /// Packs `source` as the stream is read. Devices, sockets and pipes are left out.
@@ -41,7 +43,8 @@ pub(super) fn pack<W: Write>(
     output: W,
     before: Before<W>,
 ) -> io::Result<()> {
-    let (mut builder, mut first_names) = (Builder::new(output), HashMap::new());
+    let mut builder = Builder::new(output);
+    let mut first_names = HashMap::new();
     pending.reverse();
     while let Some((path, name)) = pending.pop() {
         if !before(&mut builder, &path, &name).map_err(|error| at(&path, error))? {
@@ -55,14 +58,15 @@ pub(super) fn pack<W: Write>(
     builder.into_inner()?.flush()
 }
 
-/// Returns the names of its children.
+/// Packs one entry. If it is a directory, returns the names in it.
 fn pack_one(
     builder: &mut Builder<impl Write>,
     path: &Path,
     name: &Path,
     first_names: &mut HashMap<(u64, u64), PathBuf>,
 ) -> io::Result<Vec<std::ffi::OsString>> {
-    let (file, mut header) = (path.symlink_metadata()?, Header::new_gnu());
+    let file = path.symlink_metadata()?;
+    let mut header = Header::new_gnu();
     header.set_metadata(&file);
     if file.is_dir() {
         builder.append_data(&mut header, name, io::empty())?;
@@ -77,9 +81,8 @@ fn pack_one(
         let mut content = File::open(path)?.take(file.len());
         builder.append_data(&mut header, name, &mut content)?;
         if content.limit() > 0 {
-            return Err(io::Error::other(
-                "it is shorter than its size says: copy it when nothing changes it",
-            ));
+            let message = "it is shorter than its size says: copy it when nothing changes it";
+            return Err(io::Error::other(message));
         }
         if file.nlink() > 1 {
             first_names.insert((file.dev(), file.ino()), name.into());

@@ -5,11 +5,10 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use aenv_guest_protocol::process::Exit;
+use aenv_sync::lock;
 use rustix::process::{Pid, WaitOptions, WaitStatus};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
-
-use crate::lock;
 
 pub(super) struct Reaper {
     expected: Arc<Mutex<HashMap<Pid, oneshot::Sender<Exit>>>>,
@@ -18,7 +17,8 @@ pub(super) struct Reaper {
 impl Reaper {
     pub(super) fn start() -> io::Result<Self> {
         let reaper = Self { expected: Arc::default() };
-        let (expected, mut deaths) = (reaper.expected.clone(), signal(SignalKind::child())?);
+        let expected = reaper.expected.clone();
+        let mut deaths = signal(SignalKind::child())?;
         tokio::spawn(async move {
             while deaths.recv().await.is_some() {
                 while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
@@ -29,7 +29,7 @@ impl Reaper {
         Ok(reaper)
     }
 
-    /// Must follow the spawn with no `await` between them.
+    /// Must be called right after the spawn, with no `await` between, or the exit could be missed.
     pub(super) fn expect(&self, pid: Pid) -> oneshot::Receiver<Exit> {
         let (sender, receiver) = oneshot::channel();
         lock(&self.expected).insert(pid, sender);
@@ -38,7 +38,6 @@ impl Reaper {
 }
 
 fn describe(status: WaitStatus) -> Exit {
-    status
-        .terminating_signal()
-        .map_or_else(|| Exit::with_code(status.exit_status().unwrap_or_default()), Exit::by_signal)
+    let exited = || Exit::with_code(status.exit_status().unwrap_or_default());
+    status.terminating_signal().map_or_else(exited, Exit::by_signal)
 }
