@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{find_program, run, tool};
+use crate::tools::{find_program, run, tool};
 
 /// Installs the package of each `(program, package)` whose program is missing.
 pub fn require(tools: &[(&str, &str)]) -> Result<()> {
@@ -21,15 +21,12 @@ pub fn require(tools: &[(&str, &str)]) -> Result<()> {
     );
     eprintln!("Installing {list}");
     update()?;
-    let mut install = tool("apt-get");
-    run(install
-        .args(["install", "-y", "--no-install-recommends"])
-        .args(missing)
-        .env("DEBIAN_FRONTEND", "noninteractive"))?;
+    let install = ["install", "-y", "--no-install-recommends"];
+    run(tool("apt-get").args(install).args(missing).env("DEBIAN_FRONTEND", "noninteractive"))?;
     Ok(())
 }
 
-/// Refreshes the package lists if it can. Stale ones may still do, so only the next step reports a failure.
+/// Refreshes the package lists. A failed refresh is ignored, because the old lists may be good enough.
 pub fn update() -> Result<()> {
     find_program("apt-get").context(
         "this host has no apt: use Debian or Ubuntu, `aenv setup --kernel FILE` or `aenv template base --from IMAGE`",
@@ -56,7 +53,7 @@ pub fn unpack(packages: &[String], directory: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The distribution's own sources, as lines of a `sources.list`, with its release's name.
+/// Returns the release's codename, and the distribution's own sources as lines of a `sources.list`.
 pub fn distribution_sources() -> Result<(String, Vec<String>)> {
     let release = std::fs::read_to_string("/etc/os-release")?;
     let codename = ["UBUNTU_CODENAME=", "VERSION_CODENAME="]
@@ -65,12 +62,8 @@ pub fn distribution_sources() -> Result<(String, Vec<String>)> {
     let codename = codename.context("/etc/os-release names no release")?.trim_matches('"').to_owned();
 
     let format = "$(ORIGIN) deb $(REPO_URI) $(RELEASE) $(COMPONENT)";
-    let targets = String::from_utf8(run(tool("apt-get").args([
-        "indextargets",
-        "--format",
-        format,
-        "Created-By: Packages",
-    ]))?)?;
+    let query = ["indextargets", "--format", format, "Created-By: Packages"];
+    let targets = String::from_utf8(run(tool("apt-get").args(query))?)?;
     let own = targets
         .lines()
         .filter_map(|line| line.strip_prefix("Debian ").or_else(|| line.strip_prefix("Ubuntu ")));

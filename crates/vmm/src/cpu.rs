@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 
 use aenv_types::Platform;
 
-use crate::Vmm;
+use crate::backend::Vmm;
 
 /// The flags that stand for instructions, registers or paging modes that a guest may be using.
 ///
@@ -22,7 +22,7 @@ const FEATURE_PREFIXES: [&str; 5] = ["amx", "avx", "sha", "sse", "xsave"];
 
 /// The first value of `key` in `/proc/cpuinfo`.
 pub fn cpu_info(key: &str) -> String {
-    // By lines: the whole file is slow to make on a large host.
+    // The file is read only as far as needed, because the kernel is slow to generate all of it on a large host.
     let lines = File::open("/proc/cpuinfo").into_iter().flat_map(|file| BufReader::new(file).lines());
     let value = |line: String| {
         line.split_once(':').filter(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned())
@@ -36,16 +36,9 @@ pub fn platform(vmm: &dyn Vmm) -> Platform {
     if vmm.is_emulated() {
         return Platform { vmm: format, cpu: "an emulated CPU".into(), features: BTreeSet::new() };
     }
-    Platform {
-        vmm: format,
-        cpu: format!(
-            "{} family {} model {}",
-            cpu_info("vendor_id"),
-            cpu_info("cpu family"),
-            cpu_info("model")
-        ),
-        features: features_among(&cpu_info("flags")),
-    }
+    let [vendor, family, model, flags] = ["vendor_id", "cpu family", "model", "flags"].map(cpu_info);
+    let cpu = format!("{vendor} family {family} model {model}");
+    Platform { vmm: format, cpu, features: features_among(&flags) }
 }
 
 fn features_among(flags: &str) -> BTreeSet<String> {

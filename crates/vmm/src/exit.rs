@@ -1,8 +1,8 @@
-//! Why a VMM exited that nobody had asked to.
+//! Why a VMM exited unexpectedly.
 
 use std::process::ExitStatus;
 
-/// Each with the words that show it.
+/// Each variant holds the evidence, such as a line from the guest's console.
 #[derive(Debug, PartialEq)]
 pub enum Exit {
     /// The guest's kernel panicked, rebooted or powered off.
@@ -16,7 +16,7 @@ const PANIC: &str = "Kernel panic - not syncing: ";
 const MAX_QUOTE: usize = 200;
 
 impl Exit {
-    /// A guest writes what it likes on its console, so its words can only ever put the blame on itself.
+    /// A guest controls its console, so the console's text can only ever put the blame on the guest.
     pub(crate) fn of(status: Option<ExitStatus>, console: &str) -> Self {
         let last_line_with = |words: &str| {
             let line = console[console.rfind(words)?..].lines().next()?;

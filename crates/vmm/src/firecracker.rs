@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use aenv_guest_protocol::link::GUEST;
-use aenv_host::Mapping;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -13,9 +12,11 @@ use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 
-use crate::{DiskRate, KERNEL_ARGUMENTS, Origin, Size, Spec, Vm, Vmm, file};
+use crate::backend::{DirtyPages, Instance, Vmm};
+use crate::file;
+use crate::spec::{DiskRate, KERNEL_ARGUMENTS, Origin, Size, Spec};
 
-/// The oldest release that is accepted. Among those before it, 1.14.0 and 1.14.1 corrupt diff snapshots over 3 GiB.
+/// The oldest release that is accepted. Two earlier ones, 1.14.0 and 1.14.1, corrupt diff snapshots over 3 GiB.
 const MIN_VERSION: (u32, u32) = (1, 16);
 
 pub struct Firecracker {
@@ -31,14 +32,11 @@ impl Firecracker {
             anyhow::Ok(String::from_utf8_lossy(&printed).lines().next().unwrap_or_default().to_owned())
         };
         let release = ask("--version")?;
-        let version = version_in(&release)
-            .with_context(|| format!("{} gives its version as {release:?}", program.display()))?;
+        let path = program.display();
+        let version =
+            version_in(&release).with_context(|| format!("{path} gives its version as {release:?}"))?;
         let (major, minor) = MIN_VERSION;
-        ensure!(
-            version >= MIN_VERSION,
-            "{} is {release}, and aenv needs {major}.{minor} or later",
-            program.display()
-        );
+        ensure!(version >= MIN_VERSION, "{path} is {release}, and aenv needs {major}.{minor} or later");
         let state_format = format!("firecracker (snapshot format {})", ask("--snapshot-version")?);
         Ok(Self { program, state_format })
     }
@@ -51,7 +49,7 @@ fn version_in(release: &str) -> Option<(u32, u32)> {
     numbers.next()?.zip(numbers.next()?)
 }
 
-/// Firecracker exits when the guest resets through the keyboard controller, which is good for nothing else.
+/// Firecracker exits when the guest resets through the keyboard controller. Guests need that device for nothing else.
 fn kernel_arguments() -> String {
     format!("{KERNEL_ARGUMENTS} reboot=k i8042.nokbd i8042.noaux")
 }
@@ -101,11 +99,11 @@ impl Vmm for Firecracker {
         command
     }
 
-    async fn settle(&self, vm: &Vm) -> Result<()> {
-        vm.control().await.map(drop)
+    async fn wait_until_ready(&self, vm: &Instance) -> Result<()> {
+        Ok(vm.connect().await.map(drop)?)
     }
 
-    async fn load(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()> {
+    async fn load(&self, vm: &Instance, spec: &Spec<'_>) -> Result<()> {
         if let Origin::Boot(_) = spec.origin {
             return configure(vm, spec.size).await;
         }
@@ -119,18 +117,13 @@ impl Vmm for Firecracker {
         let each_second = |size: u64| json!({"size": size, "refill_time": 1000});
         for name in [file::IMAGE, file::DISK] {
             let limits = json!({"bandwidth": each_second(bytes), "ops": each_second(requests.into())});
-            call(
-                vm,
-                Method::PATCH,
-                &format!("/drives/{name}"),
-                json!({"drive_id": name, "rate_limiter": limits}),
-            )
-            .await?;
+            let drive = json!({"drive_id": name, "rate_limiter": limits});
+            call(vm, Method::PATCH, &format!("/drives/{name}"), drive).await?;
         }
         Ok(())
     }
 
-    async fn start(&self, vm: &Vm, origin: Origin<'_>) -> Result<()> {
+    async fn start(&self, vm: &Instance, origin: Origin<'_>) -> Result<()> {
         match origin {
             Origin::Boot(_) => {
                 call(vm, Method::PUT, "/actions", json!({"action_type": "InstanceStart"})).await
@@ -139,47 +132,42 @@ impl Vmm for Firecracker {
         }
     }
 
-    async fn set_balloon(&self, vm: &Vm, _: Size, mib: u32) -> Result<()> {
+    async fn set_balloon(&self, vm: &Instance, _: Size, mib: u32) -> Result<()> {
         call(vm, Method::PATCH, "/balloon", json!({"amount_mib": mib})).await
     }
 
-    async fn pause(&self, vm: &Vm) -> Result<()> {
+    async fn pause(&self, vm: &Instance) -> Result<()> {
         call(vm, Method::PATCH, "/vm", json!({"state": "Paused"})).await
     }
 
-    async fn resume(&self, vm: &Vm) -> Result<()> {
+    async fn resume(&self, vm: &Instance) -> Result<()> {
         call(vm, Method::PATCH, "/vm", json!({"state": "Resumed"})).await
     }
 
-    async fn save(&self, vm: &Vm) -> Result<Option<Mapping>> {
+    async fn save(&self, vm: &Instance) -> Result<DirtyPages> {
         let diff = json!({"snapshot_type": "Diff", "snapshot_path": file::STATE_SAVED, "mem_file_path": file::CHANGES});
-        call(vm, Method::PUT, "/snapshot/create", diff).await.map(|()| None)
+        call(vm, Method::PUT, "/snapshot/create", diff).await.map(|()| DirtyPages::Written)
     }
 }
 
-async fn configure(vm: &Vm, size: Size) -> Result<()> {
+async fn configure(vm: &Instance, size: Size) -> Result<()> {
     let drive = |name: &str| {
         let read_only = name == file::IMAGE;
         let cache = if read_only { "Unsafe" } else { "Writeback" };
         json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only, "cache_type": cache})
     };
+    // Without dirty tracking, a diff snapshot holds every resident page, and misses those that were swapped out.
+    let machine =
+        json!({"vcpu_count": size.vcpus, "mem_size_mib": size.memory_mib, "track_dirty_pages": true});
+    let boot = json!({"kernel_image_path": file::KERNEL, "initrd_path": file::INITRAMFS, "boot_args": kernel_arguments()});
+    let network = json!({"iface_id": "eth0", "host_dev_name": aenv_net::TAP, "guest_mac": GUEST.mac_text()});
     let settings = [
-        // Without dirty tracking a diff holds every resident page, and is wrong under swap.
-        (
-            "/machine-config",
-            json!({"vcpu_count": size.vcpus, "mem_size_mib": size.memory_mib, "track_dirty_pages": true}),
-        ),
-        (
-            "/boot-source",
-            json!({"kernel_image_path": file::KERNEL, "initrd_path": file::INITRAMFS, "boot_args": kernel_arguments()}),
-        ),
+        ("/machine-config", machine),
+        ("/boot-source", boot),
         ("/drives/image", drive(file::IMAGE)),
         ("/drives/disk", drive(file::DISK)),
-        (
-            "/network-interfaces/eth0",
-            json!({"iface_id": "eth0", "host_dev_name": aenv_net::TAP, "guest_mac": GUEST.mac_text()}),
-        ),
-        // Reporting only: free page hinting has a documented race.
+        ("/network-interfaces/eth0", network),
+        // Free page hinting stays off, because it has a documented race.
         ("/balloon", json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true})),
     ];
     for (path, body) in settings {
@@ -188,9 +176,9 @@ async fn configure(vm: &Vm, size: Size) -> Result<()> {
     Ok(())
 }
 
-async fn call(vm: &Vm, method: Method, path: &str, body: Value) -> Result<()> {
+async fn call(vm: &Instance, method: Method, path: &str, body: Value) -> Result<()> {
     let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(vm.control().await?)).await?;
+        hyper::client::conn::http1::handshake(TokioIo::new(vm.connect().await?)).await?;
     tokio::spawn(connection);
     let request =
         Request::builder().method(method).uri(path).body(Full::new(Bytes::from(body.to_string())))?;

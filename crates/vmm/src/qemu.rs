@@ -5,13 +5,14 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use aenv_guest_protocol::link::GUEST;
-use aenv_host::Mapping;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use serde_json::json;
 
+use crate::backend::{DirtyPages, Instance, Vmm};
+use crate::file;
 use crate::qmp::Qmp;
-use crate::{DiskRate, KERNEL_ARGUMENTS, Origin, Size, Spec, Vm, Vmm, file};
+use crate::spec::{DiskRate, KERNEL_ARGUMENTS, Origin, Size, Spec};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Accelerator {
@@ -40,9 +41,9 @@ impl Qemu {
         command.args(["-machine", "microvm,acpi=on,rtc=on"]);
         command.args(match self.accelerator {
             Accelerator::Kvm => ["-accel", "kvm", "-cpu", "host"],
-            // All vCPUs take turns on one thread. With a thread each, one may go on running its translation of code that
-            // another has just rewritten, and a kernel that patches itself then panics.
-            // The translation cache is private memory. Bytewise string instructions and five-level paging emulate slowly.
+            // All vCPUs share one thread. With a thread each, one may go on running its translation of code that
+            // another has just rewritten, and a kernel that patches itself then panics. The translation cache is
+            // small because it is private memory. Bytewise string instructions and five-level paging emulate slowly.
             Accelerator::Emulation => {
                 ["-accel", "tcg,thread=single,tb-size=64", "-cpu", "max,-erms,-fsrm,-la57"]
             }
@@ -56,10 +57,8 @@ impl Qemu {
             // Under emulation the guest's own calibration hangs at random. And before QEMU 8, `cmpxchg16b` can leave
             // garbage in the flags, on which the kernel panics if an interrupt follows.
             Accelerator::Emulation => {
-                format!(
-                    "{KERNEL_ARGUMENTS} reboot=t clearcpuid=cx16 tsc=reliable tsc_early_khz={}",
-                    tsc_khz()
-                )
+                let khz = tsc_khz();
+                format!("{KERNEL_ARGUMENTS} reboot=t clearcpuid=cx16 tsc=reliable tsc_early_khz={khz}")
             }
         }
     }
@@ -82,10 +81,6 @@ fn tsc_khz() -> u128 {
     u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
 }
 
-async fn monitor(vm: &Vm) -> Result<Qmp> {
-    Qmp::new(vm.control().await?).await
-}
-
 #[async_trait]
 impl Vmm for Qemu {
     fn name(&self) -> &'static str {
@@ -96,7 +91,7 @@ impl Vmm for Qemu {
         &self.program
     }
 
-    /// Its firmware, and the modules that a distribution has built apart.
+    /// QEMU's firmware, and its emulator if the distribution builds that as a module.
     fn resources(&self) -> Vec<PathBuf> {
         let firmware = aenv_host::run(Command::new(&self.program).args(["-L", "help"])).unwrap_or_default();
         let prefix = self.program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
@@ -128,10 +123,10 @@ impl Vmm for Qemu {
         let drive = |name: &str| format!("virtio-blk-device,id={name}-drive,drive={name},werror=report");
         let mut command = self.bare_machine();
         command
-            // Unless it waits, two of its threads may both try to accept an early client, and one then hangs.
+            // Without `wait=on`, two of QEMU's threads may both try to accept an early client, and one then hangs.
             .args(["-preconfig", "-S", "-qmp", &format!("unix:{},server=on,wait=on", file::CONTROL)])
             .args(["-machine", "suppress-vmdesc=on", "-global", "migration.send-configuration=off"])
-            // Nothing on the link needs telling that the guest has moved.
+            // No other device shares the link, so there is no need to announce that the guest has moved.
             .args(["-global", "migration.announce-rounds=0"])
             .args(["-serial", &format!("file:{}", file::LOG)])
             .args(["-smp", &size.vcpus.to_string(), "-m", &format!("{}M", size.memory_mib)])
@@ -148,19 +143,18 @@ impl Vmm for Qemu {
         command
     }
 
-    async fn settle(&self, vm: &Vm) -> Result<()> {
-        monitor(vm).await.map(drop)
+    async fn wait_until_ready(&self, vm: &Instance) -> Result<()> {
+        Qmp::connect(vm).await.map(drop)
     }
 
-    async fn load(&self, vm: &Vm, spec: &Spec<'_>) -> Result<()> {
-        let mut monitor = monitor(vm).await?;
+    async fn load(&self, vm: &Instance, spec: &Spec<'_>) -> Result<()> {
+        let mut monitor = Qmp::connect(vm).await?;
         let size = u64::from(spec.size.memory_mib) << 20;
         let memory =
             json!({"qom-type": "memory-backend-file", "id": "ram", "size": size, "mem-path": file::MEMORY});
         monitor.call("object-add", memory).await?;
-        monitor
-            .call("qom-set", json!({"path": "/machine", "property": "memory-backend", "value": "ram"}))
-            .await?;
+        let backend = json!({"path": "/machine", "property": "memory-backend", "value": "ram"});
+        monitor.call("qom-set", backend).await?;
         for (name, read_only) in [(file::IMAGE, true), (file::DISK, false)] {
             let is_file = tokio::fs::metadata(vm.path(name)).await?.is_file();
             let driver = if is_file { "file" } else { "host_device" };
@@ -177,35 +171,32 @@ impl Vmm for Qemu {
         }
         if let Origin::State(_) = spec.origin {
             monitor.call("migrate-incoming", json!({"uri": "fd:0"})).await?;
-            // QEMU loads in the thread that answers, so each question waits for it.
+            // QEMU loads the state in the monitor's thread, so each query waits for it and this loop does not spin.
             while monitor.call("query-status", json!({})).await?["status"] == "inmigrate" {}
         }
         Ok(())
     }
 
-    async fn start(&self, vm: &Vm, _: Origin<'_>) -> Result<()> {
+    async fn start(&self, vm: &Instance, _: Origin<'_>) -> Result<()> {
         self.resume(vm).await
     }
 
-    async fn set_balloon(&self, vm: &Vm, size: Size, mib: u32) -> Result<()> {
+    async fn set_balloon(&self, vm: &Instance, size: Size, mib: u32) -> Result<()> {
         let left = u64::from(size.memory_mib - mib) << 20;
-        monitor(vm).await?.call("balloon", json!({"value": left})).await.map(drop)
+        Qmp::connect(vm).await?.call("balloon", json!({"value": left})).await.map(drop)
     }
 
-    async fn pause(&self, vm: &Vm) -> Result<()> {
-        monitor(vm).await?.call("stop", json!({})).await.map(drop)
+    async fn pause(&self, vm: &Instance) -> Result<()> {
+        Qmp::connect(vm).await?.call("stop", json!({})).await.map(drop)
     }
 
-    async fn resume(&self, vm: &Vm) -> Result<()> {
-        monitor(vm).await?.call("cont", json!({})).await.map(drop)
+    async fn resume(&self, vm: &Instance) -> Result<()> {
+        Qmp::connect(vm).await?.call("cont", json!({})).await.map(drop)
     }
 
     /// A migration would write all of a private mapping. This command writes everything but memory.
-    async fn save(&self, vm: &Vm) -> Result<Option<Mapping>> {
-        monitor(vm)
-            .await?
-            .call("xen-save-devices-state", json!({"filename": file::STATE_SAVED, "live": false}))
-            .await?;
-        Ok(Some(vm.memory().await.context("find the guest's memory")?))
+    async fn save(&self, vm: &Instance) -> Result<DirtyPages> {
+        let target = json!({"filename": file::STATE_SAVED, "live": false});
+        Qmp::connect(vm).await?.call("xen-save-devices-state", target).await.map(|_| DirtyPages::InProcess)
     }
 }

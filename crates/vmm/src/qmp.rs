@@ -5,11 +5,13 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
+use crate::backend::Instance;
+
 pub(crate) struct Qmp(BufReader<UnixStream>);
 
 impl Qmp {
-    pub(crate) async fn new(stream: UnixStream) -> Result<Self> {
-        let mut qmp = Self(BufReader::new(stream));
+    pub(crate) async fn connect(vm: &Instance) -> Result<Self> {
+        let mut qmp = Self(BufReader::new(vm.connect().await?));
         qmp.read().await?;
         qmp.call("qmp_capabilities", json!({})).await?;
         Ok(qmp)

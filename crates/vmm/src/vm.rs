@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,38 +10,40 @@ use std::time::Duration;
 
 use aenv_host::{Mapping, Process};
 use aenv_net::Namespace;
+use aenv_sync::{blocking, lock};
 use aenv_types::Platform;
 use anyhow::{Context, Result, anyhow, ensure};
-use tokio::net::UnixStream;
 use tokio::task::{JoinHandle, spawn_blocking};
 
+use crate::backend::{DirtyPages, Instance, Vmm};
 use crate::console::{self, Console};
-use crate::jail::{self, CELL, Jail, Loan};
+use crate::exit::Exit;
+use crate::jail::{self, Jail, WORKDIR};
 use crate::record::{self, Record};
-use crate::{Exit, Guest, Origin, Size, Spec, Vmm, file};
+use crate::spec::{Guest, Origin, Size, Spec};
+use crate::{cpu, file};
 
 /// Only a VMM that hangs takes this long. Saving much memory is the slowest step.
-const TIMEOUT: Duration = Duration::from_secs(600);
+const STEP_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_STATE: u64 = 16 << 20;
 
 /// Dropping this leaves the VM running, for [`Vm::adopt`].
 pub struct Vm {
     vmm: Arc<dyn Vmm>,
     directory: PathBuf,
-    /// The VMM's working directory. Without a jail it is `directory`.
-    cell: File,
+    instance: Instance,
+    /// Without a jail, the VMM's working directory is `directory`.
     is_jailed: bool,
-    process: Process,
     console: Console,
     namespace: Arc<Namespace>,
     platform: Platform,
-    /// Its move to its control group, which only the guest's start need wait for.
+    /// The task that moves the VMM to its control group. It is slow, and only [`Self::start`] has to wait for it.
     confining: Mutex<Option<JoinHandle<io::Result<()>>>>,
 }
 
 pub struct Saved {
     pub state: Vec<u8>,
-    /// The guest's memory, if the VMM has left its changes for the caller to copy.
+    /// The guest's memory, if the caller has to copy the dirty pages out of it.
     pub unwritten: Option<Mapping>,
 }
 
@@ -57,56 +58,50 @@ impl Vm {
         boots: Option<&Guest>,
     ) -> Result<Self> {
         fs::create_dir(directory).with_context(|| format!("create {}", directory.display()))?;
-        let (mut command, platform) = (vmm.command(size, boots.is_some()), crate::platform(&*vmm));
+        let mut command = vmm.command(size, boots.is_some());
         command.env_clear().env(record::MARK, record::mark_of(directory));
-        let copies = boots
-            .iter()
-            .flat_map(|guest| [(file::KERNEL, &guest.kernel), (file::INITRAMFS, &guest.initramfs)]);
-        let copies = copies.map(|(name, path)| Ok((name, File::open(path)?))).collect::<io::Result<_>>()?;
-        let (child, cell) = match jail {
+        let mut copies = Vec::new();
+        if let Some(guest) = boots {
+            copies.push((file::KERNEL, File::open(&guest.kernel)?));
+            copies.push((file::INITRAMFS, File::open(&guest.initramfs)?));
+        }
+        let platform = cpu::platform(&*vmm);
+        let (child, workdir) = match jail {
             Some(jail) => jail
-                .start(&mut command, &namespace, |command| furnish(CELL.as_ref(), copies, command))
+                .start(&mut command, &namespace, |command| prepare(WORKDIR.as_ref(), copies, command))
                 .context("confine the VMM (see `aenv doctor`)")?,
             None => {
-                let cell = furnish(directory, copies, command.current_dir(directory))?;
-                (namespace.enter(|| aenv_host::start(&mut command))?, cell)
+                let workdir = prepare(directory, copies, command.current_dir(directory))?;
+                (namespace.enter(|| aenv_host::start(&mut command))?, workdir)
             }
         };
-        let (process, group) = (Process::of(child)?, jail.and_then(|jail| jail.group(size)));
-        let record = Record { vmm: vmm.name().into(), platform, birth: process.birth()?, group };
+        let process = Process::from_child(child)?;
+        let group = jail.and_then(|jail| jail.new_cgroup(size));
+        let record = Record { vmm: vmm.name().into(), platform, process: process.identity()?, group };
         record.write(directory)?;
-        // Should the kernel ever have to kill for memory, one sandbox is less to lose than a server.
+        // If the host runs out of memory, it is better to lose one sandbox than the server.
         let _ = fs::write(process.proc_file("oom_score_adj"), "500");
-        let number = process.number();
-        let confining = record.group.map(|group| spawn_blocking(move || group.confine(number))).into();
-        let vm = Self::of(vmm, directory, cell, process, namespace, record.platform)?;
+        let pid = process.pid();
+        let confining = record.group.map(|group| spawn_blocking(move || group.confine(pid))).into();
+        let vm = Self::new(vmm, directory.into(), Instance { process, workdir }, namespace, record.platform)?;
         Ok(Self { is_jailed: jail.is_some(), confining, ..vm })
     }
 
-    fn of(
+    fn new(
         vmm: Arc<dyn Vmm>,
-        directory: &Path,
-        cell: File,
-        process: Process,
+        directory: PathBuf,
+        instance: Instance,
         namespace: Arc<Namespace>,
         platform: Platform,
     ) -> io::Result<Self> {
-        let (directory, console) = (directory.into(), Console::attend(&within(&cell, file::LOG))?);
-        Ok(Self {
-            vmm,
-            directory,
-            cell,
-            is_jailed: true,
-            process,
-            console,
-            namespace,
-            platform,
-            confining: None.into(),
-        })
+        let console = Console::open(&instance.path(file::LOG))?;
+        let confining = Mutex::default();
+        Ok(Self { vmm, directory, instance, is_jailed: true, console, namespace, platform, confining })
     }
 
+    /// Waits until the VMM accepts commands.
     pub async fn settle(&self) -> Result<()> {
-        self.step("start", self.vmm.settle(self)).await
+        self.step("start", self.vmm.wait_until_ready(&self.instance)).await
     }
 
     pub fn move_to(&mut self, directory: &Path) -> Result<()> {
@@ -115,7 +110,7 @@ impl Vm {
         Ok(())
     }
 
-    /// The guest then waits for [`Self::start`].
+    /// Gives the VMM its drives, its memory and any saved state. The guest does not run until [`Self::start`].
     pub async fn load(&self, spec: &Spec<'_>) -> Result<()> {
         let files = [
             (spec.image, file::IMAGE, false),
@@ -125,31 +120,26 @@ impl Vm {
         ];
         files.iter().try_for_each(|(target, name, _)| symlink(target, self.directory.join(name)))?;
         if self.is_jailed {
-            let files =
-                files.map(|(source, name, writes)| (source.to_owned(), Path::new(CELL).join(name), writes));
-            let namespace = self.process.proc_file("ns/mnt");
-            let lend = move || {
-                let loans = files.iter().map(|(source, target, writes)| Loan::of(source, target, *writes));
-                jail::lend(&namespace, loans.collect::<io::Result<_>>()?)
-            };
-            self.step("open", async { Ok(spawn_blocking(lend).await??) }).await?;
+            let files = files.map(|(source, name, is_writable)| (source.to_owned(), name, is_writable));
+            let namespace = self.instance.process.proc_file("ns/mnt");
+            self.step("open", blocking(move || Ok(jail::bind_files(&namespace, &files)?))).await?;
         }
         if let Origin::State(state) = spec.origin {
-            // Not truncated, which would make ext4 write it out when it is closed.
-            File::options().write(true).open(self.path(file::STATE_TO_LOAD))?.write_all(state)?;
+            // The file is not truncated, because ext4 would then write it to disk as soon as it is closed.
+            File::options().write(true).open(self.instance.path(file::STATE_TO_LOAD))?.write_all(state)?;
         }
-        self.step("load", self.vmm.load(self, spec)).await
+        self.step("load", self.vmm.load(&self.instance, spec)).await
     }
 
     pub async fn start(&self, origin: Origin<'_>) -> Result<()> {
         self.step("limit", self.confined()).await?;
-        self.step("start", self.vmm.start(self, origin)).await
+        self.step("start", self.vmm.start(&self.instance, origin)).await
     }
 
     /// Fails if a VM runs in `directory` that `vmm` could not control.
     pub fn check_adoptable(vmm: &dyn Vmm, directory: &Path) -> Result<()> {
-        if let Ok(Some(Record { vmm: owner, birth, .. })) = Record::read(directory) {
-            let has_ended = || Process::born(&birth).is_ok_and(|it| it.is_none_or(|it| it.has_exited()));
+        if let Ok(Some(Record { vmm: owner, process, .. })) = Record::read(directory) {
+            let has_ended = || Process::find(&process).is_ok_and(|it| it.is_none_or(|it| it.has_exited()));
             ensure!(
                 owner == vmm.name() || has_ended(),
                 "sandboxes still run under {owner}: serve with --vmm {owner}"
@@ -160,36 +150,30 @@ impl Vm {
 
     /// The VM that an earlier server left running in `directory`, if any.
     pub fn adopt(vmm: Arc<dyn Vmm>, directory: &Path) -> Result<Option<Self>> {
-        let Some(Record { platform, birth, .. }) = Record::read(directory)? else { return Ok(None) };
-        let Some(process) = Process::born(&birth)? else { return Ok(None) };
-        let held = (
-            File::open(jail::cell_of(&process.proc_file(""))),
-            Namespace::open(&process.proc_file("ns/net")),
-        );
-        let (cell, namespace) = match held {
-            // It is exiting.
-            (Err(error), _) | (_, Err(error))
-                if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) =>
-            {
-                return Ok(None);
-            }
-            (cell, namespace) => (cell?, Arc::new(namespace?)),
-        };
-        Ok(Some(Self::of(vmm, directory, cell, process, namespace, platform)?))
+        let Some(Record { platform, process, .. }) = Record::read(directory)? else { return Ok(None) };
+        let Some(process) = Process::find(&process)? else { return Ok(None) };
+        let workdir = File::open(process.proc_file(&format!("root{WORKDIR}")));
+        let namespace = Namespace::open(&process.proc_file("ns/net"));
+        let is_exiting = |error: &io::Error| matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH));
+        if workdir.as_ref().is_err_and(is_exiting) || namespace.as_ref().is_err_and(is_exiting) {
+            return Ok(None);
+        }
+        let instance = Instance { process, workdir: workdir? };
+        Ok(Some(Self::new(vmm, directory.into(), instance, namespace?.into(), platform)?))
     }
 
     /// Kills any VMM of `directory`, and does not wait.
     pub fn doom_in(directory: &Path) -> io::Result<()> {
-        record::process_in(directory).map(|process| process.iter().for_each(Process::doom))
+        record::process_in(directory).map(|process| process.iter().for_each(Process::start_kill))
     }
 
-    /// Ends any VM in `directory`, and removes that.
+    /// Kills any VMM of `directory`, and removes its control group and the directory.
     pub async fn remove(directory: &Path) -> io::Result<()> {
         if let Some(process) = record::process_in(directory)? {
             process.kill().await;
         }
         if let Some(group) = Record::read(directory)?.and_then(|record| record.group) {
-            spawn_blocking(move || group.remove()).await?;
+            spawn_blocking(move || group.cgroup.remove()).await?;
         }
         if directory.exists() { fs::remove_dir_all(directory) } else { Ok(()) }
     }
@@ -203,33 +187,40 @@ impl Vm {
     }
 
     pub async fn pause(&self) -> Result<()> {
-        self.step("pause", self.vmm.pause(self)).await
+        self.step("pause", self.vmm.pause(&self.instance)).await
     }
 
-    /// Does nothing to a VM that runs.
+    /// Does nothing if the VM is already running.
     pub async fn resume(&self) -> Result<()> {
-        self.step("resume", self.vmm.resume(self)).await
+        self.step("resume", self.vmm.resume(&self.instance)).await
     }
 
     pub async fn set_balloon(&self, size: Size, mib: u32) -> Result<()> {
-        self.step("squeeze", self.vmm.set_balloon(self, size, mib)).await
+        self.step("inflate the balloon of", self.vmm.set_balloon(&self.instance, size, mib)).await
     }
 
     /// The VMM's directory in `/proc`.
     pub fn process(&self) -> PathBuf {
-        self.process.proc_file("")
+        self.instance.process.proc_file("")
     }
 
     pub async fn memory(&self) -> io::Result<Mapping> {
-        self.process.mapping_of(&self.directory.join(file::MEMORY)).await
+        Mapping::find(&self.instance.process, &self.directory.join(file::MEMORY)).await
     }
 
-    /// For a paused VM.
+    /// Saves the state of a paused VM.
     pub async fn save(&self) -> Result<Saved> {
-        let (unwritten, path) = (self.step("save", self.vmm.save(self)).await?, self.path(file::STATE_SAVED));
-        // The VMM may have made it a pipe, or huge.
-        let (file, mut state) =
-            (File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path)?, Vec::new());
+        let save = async {
+            match self.vmm.save(&self.instance).await? {
+                DirtyPages::Written => Ok(None),
+                DirtyPages::InProcess => self.memory().await.map(Some).context("find the guest's memory"),
+            }
+        };
+        let unwritten = self.step("save", save).await?;
+        // A compromised VMM may have made the file a pipe, or huge.
+        let path = self.instance.path(file::STATE_SAVED);
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path)?;
+        let mut state = Vec::new();
         let length = file.take(MAX_STATE).read_to_end(&mut state)? as u64;
         fs::remove_file(path)?;
         ensure!(length < MAX_STATE, "the VM's state is over {MAX_STATE} bytes");
@@ -239,25 +230,25 @@ impl Vm {
     /// When this returns, every write has left the host's caches. Firecracker flushes too, but only logs a failure.
     pub async fn flush_disk(&self) -> Result<()> {
         let disk = self.directory.join(file::DISK);
-        spawn_blocking(|| File::open(disk)?.sync_all()).await?.context("flush the disk")
+        blocking(|| File::open(disk)?.sync_all()).await.context("flush the disk")
     }
 
     pub async fn exited(&self) -> Exit {
-        Exit::of(self.process.exited().await, &self.console.text())
+        Exit::of(self.instance.process.exited().await, &self.console.text())
     }
 
     pub fn has_exited(&self) -> bool {
-        self.process.has_exited()
+        self.instance.process.has_exited()
     }
 
-    /// Kills it, and does not wait.
+    /// Kills the VMM, and does not wait.
     pub fn doom(&self) {
-        self.process.doom();
+        self.instance.process.start_kill();
     }
 
     pub async fn kill(&self) {
-        self.process.kill().await;
-        // Or its control group could be made after it has been removed.
+        self.instance.process.kill().await;
+        // Otherwise the task could create the control group after `remove` has run.
         let _ = self.confined().await;
     }
 
@@ -269,40 +260,27 @@ impl Vm {
         lines.map(|line| line.replace(char::is_control, "")).collect::<Vec<_>>().join(" | ")
     }
 
-    /// One of the VMM's files.
-    pub(crate) fn path(&self, name: &str) -> PathBuf {
-        within(&self.cell, name)
-    }
-
     async fn confined(&self) -> Result<()> {
-        let Some(confining) = self.confining.lock().expect("no holder panics").take() else { return Ok(()) };
+        let Some(confining) = lock(&self.confining).take() else { return Ok(()) };
         Ok(confining.await??)
     }
 
-    pub(crate) async fn control(&self) -> Result<UnixStream> {
-        Ok(self.process.connect(&self.path(file::CONTROL)).await?)
-    }
-
     async fn step<T>(&self, verb: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let outcome = tokio::time::timeout(TIMEOUT, work).await.unwrap_or_else(|_| Err(anyhow!("it hangs")));
-        outcome.map_err(|error| {
+        let outcome = tokio::time::timeout(STEP_TIMEOUT, work).await;
+        outcome.unwrap_or_else(|_| Err(anyhow!("it hangs"))).map_err(|error| {
             anyhow!("{} could not {verb} the VM: {error:#}. {}", self.vmm.name(), self.last_words())
         })
     }
 }
 
-/// Puts in `cell` what the VMM starts with, and opens it.
-fn furnish(cell: &Path, copies: Vec<(&str, File)>, command: &mut Command) -> io::Result<File> {
+/// Fills `workdir` with the files that the VMM starts with, and opens it.
+fn prepare(workdir: &Path, copies: Vec<(&str, File)>, command: &mut Command) -> io::Result<File> {
     let create =
-        |name| File::options().read(true).write(true).create_new(true).mode(0o644).open(cell.join(name));
+        |name| File::options().read(true).write(true).create_new(true).mode(0o644).open(workdir.join(name));
     for (name, mut source) in copies {
         io::copy(&mut source, &mut create(name)?)?;
     }
-    let log = console::create(&cell.join(file::LOG))?;
+    let log = console::create(&workdir.join(file::LOG))?;
     command.stdin(create(file::STATE_TO_LOAD)?).stdout(log.try_clone()?).stderr(log);
-    File::open(cell)
-}
-
-fn within(directory: &File, name: &str) -> PathBuf {
-    format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()).into()
+    File::open(workdir)
 }

@@ -1,28 +1,30 @@
-//! What a VMM is confined to, in case its guest takes it over.
+//! Confines a VMM, in case its guest takes it over.
 //!
 //! Namespaces, credentials and seccomp filters belong to a thread, and a child inherits them. So a thread of the server
 //! confines itself, starts the VMM and ends. Nothing runs between a fork and an exec.
 
-mod cgroup;
 mod root;
 mod seccomp;
+mod thread;
 
 use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command};
 
+use aenv_host::{Cgroup, CgroupLimits};
 use aenv_net::Namespace;
+use aenv_types::Id;
 use anyhow::{Context, Result};
-use rustix::process::{Gid, Pid, Resource, Rlimit, Uid};
-use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use rustix::thread::UnshareFlags;
+use serde::{Deserialize, Serialize};
 
-pub(crate) use self::cgroup::Group;
-use self::cgroup::Groups;
-pub use self::cgroup::check as check_cgroups;
-pub(crate) use self::root::{CELL, Loan, lend};
+pub(crate) use self::root::{WORKDIR, bind_files};
 use self::seccomp::Filters;
-use crate::{Size, Vmm};
+use self::thread::{become_user, block_termination_signals, in_own_thread, unshare};
+use crate::backend::Vmm;
+use crate::spec::Size;
 
 const MAX_FILES: u64 = 2048;
 
@@ -30,108 +32,78 @@ pub struct Jail {
     /// A mount namespace, which each VMM gets a copy of.
     root: File,
     filters: Filters,
-    groups: Option<Groups>,
+    /// The parent of the VMMs' control groups, if the host lets the server create one.
+    cgroup: Option<Cgroup>,
 }
 
 impl Jail {
-    /// `name` tells this server's control groups from others'. `scratch` is any directory.
+    /// `name` distinguishes this server's control groups. `scratch` is any directory.
     pub fn new(vmm: &dyn Vmm, name: &str, scratch: &Path) -> Result<Self> {
-        let files = [root::loaded_with(vmm.program()), vmm.resources()].concat();
+        let files = [root::program_files(vmm.program()), vmm.resources()].concat();
         let root = in_own_thread(|| root::build(&files, !vmm.is_emulated(), scratch))
             .context("cannot make a root for VMMs (a container needs SYS_ADMIN and MKNOD)")?;
-        let groups = Groups::open(name).inspect_err(|error| {
+        let cgroup = Cgroup::create_parent(&format!("aenv-{name}")).inspect_err(|error| {
             tracing::warn!("VMMs have no limits on CPU, memory and processes: {error:#}")
         });
-        Ok(Self { root, filters: Filters::compile()?, groups: groups.ok() })
+        Ok(Self { root, filters: Filters::compile()?, cgroup: cgroup.ok() })
     }
 
-    /// For when no VMM is left.
+    /// Removes the control groups. Call this when no VMM is left.
     pub fn close(&self) {
-        self.groups.iter().for_each(Groups::close);
+        self.cgroup.iter().for_each(Cgroup::remove);
     }
 
-    pub(crate) fn group(&self, size: Size) -> Option<Group> {
-        self.groups.as_ref().map(|groups| groups.new_group(size))
+    pub(crate) fn new_cgroup(&self, size: Size) -> Option<VmCgroup> {
+        Some(VmCgroup { cgroup: self.cgroup.as_ref()?.child(Id::random().as_str()), size })
     }
 
-    /// Starts `command` in `network`, with [`CELL`] as its directory. `furnish` runs there first, still as root.
+    /// Starts `command` in `network`, with [`WORKDIR`] as its directory. `prepare` runs there first, still as root.
     pub(crate) fn start<T: Send>(
         &self,
         command: &mut Command,
         network: &Namespace,
-        furnish: impl FnOnce(&mut Command) -> io::Result<T> + Send,
+        prepare: impl FnOnce(&mut Command) -> io::Result<T> + Send,
     ) -> io::Result<(Child, T)> {
         in_own_thread(|| {
             network.move_thread_in()?;
             root::enter_copy(&self.root)?;
-            let furnished = furnish(command)?;
+            let prepared = prepare(command)?;
             unshare(UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS)?;
             become_user(network.user()?)?;
-            block_polite_signals();
+            block_termination_signals();
             self.filters.apply()?;
             let child = aenv_host::start(command)?;
-            for (resource, most) in [(Resource::Nofile, Some(MAX_FILES)), (Resource::Core, Some(0))] {
-                // It fails if the limit is lower already, or the child has exited.
-                let _ = rustix::process::prlimit(
-                    Some(Pid::from_child(&child)),
-                    resource,
-                    Rlimit { current: most, maximum: most },
-                );
+            for (resource, max) in [(Resource::Nofile, Some(MAX_FILES)), (Resource::Core, Some(0))] {
+                // This fails if the limit is lower already, or if the child has exited.
+                let _ =
+                    prlimit(Some(Pid::from_child(&child)), resource, Rlimit { current: max, maximum: max });
             }
-            Ok((child, furnished))
+            Ok((child, prepared))
         })
     }
 }
 
-/// The directory of the confined process whose directory in `/proc` is `process`.
-pub(crate) fn cell_of(process: &Path) -> PathBuf {
-    process.join(format!("root{CELL}"))
+/// One VMM's control group.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct VmCgroup {
+    #[serde(flatten)]
+    pub(crate) cgroup: Cgroup,
+    size: Size,
 }
 
-/// The thread has a root, a directory and a umask of its own.
-fn in_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-    let work = || {
-        unshare(UnshareFlags::FS)?;
-        rustix::process::umask(rustix::fs::Mode::empty());
-        work()
-    };
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().name("jailer".into()).spawn_scoped(scope, work)?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
-}
-
-fn unshare(what: UnshareFlags) -> io::Result<()> {
-    assert!(!what.contains(UnshareFlags::FILES));
-    // SAFETY: unsharing is unsound only for the descriptor table, and this leaves that shared.
-    Ok(unsafe { thread::unshare_unsafe(what) }?)
-}
-
-/// With no capabilities, and no way to gain any.
-fn become_user(number: u32) -> io::Result<()> {
-    let (user, group, none) = (Uid::from_raw(number), Gid::from_raw(number), CapabilitySet::empty());
-    for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
-        match thread::remove_capability_from_bounding_set(capability) {
-            // Past the last that this kernel has.
-            Err(rustix::io::Errno::INVAL) => break,
-            outcome => outcome?,
-        }
+impl VmCgroup {
+    /// The limits leave room for the VMM's own work, so a guest that uses all its resources reaches none of them.
+    pub(crate) fn confine(&self, pid: i32) -> io::Result<()> {
+        let vcpus = u64::from(self.size.vcpus);
+        let guest_bytes = u64::from(self.size.memory_mib) << 20;
+        let memory_bytes = guest_bytes + guest_bytes / 4 + (256 << 20);
+        self.cgroup.confine(pid, &CgroupLimits { cpus: vcpus + 1, memory_bytes, threads: vcpus + 96 })
     }
-    thread::set_thread_groups(&[])?;
-    thread::set_thread_res_gid(group, group, group)?;
-    thread::set_thread_res_uid(user, user, user)?;
-    thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
-    Ok(thread::set_no_new_privs(true)?)
 }
 
-/// QEMU would answer them by exiting as if its guest had asked it to.
-fn block_polite_signals() {
-    // SAFETY: zeros are an empty set, which outlives the calls, and the mask is this thread's alone.
-    unsafe {
-        let mut signals = std::mem::zeroed();
-        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
-            libc::sigaddset(&raw mut signals, signal);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const signals, std::ptr::null_mut());
-    }
+/// Checks that the server can create control groups, and says which version the host has.
+pub fn check_cgroups() -> Result<String> {
+    let cgroup = Cgroup::create_parent(&format!("aenv-check-{}", Id::random()))?;
+    cgroup.remove();
+    Ok(format!("version {}", cgroup.version()))
 }

@@ -1,4 +1,4 @@
-//! A VMM's root: its program and a few devices, read-only, and a cell in memory for its own VM's files.
+//! A VMM's root filesystem: its program and a few devices, read-only, and a tmpfs for its own VM's files.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,12 +10,12 @@ use rustix::fs::{CWD, FileType, Mode};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
-use super::{in_own_thread, unshare};
+use super::thread::{in_own_thread, unshare};
 
-pub(crate) const CELL: &str = "/vm";
+pub(crate) const WORKDIR: &str = "/vm";
 
 /// The program, and its libraries unless it is static.
-pub(super) fn loaded_with(program: &Path) -> Vec<PathBuf> {
+pub(super) fn program_files(program: &Path) -> Vec<PathBuf> {
     let listed = aenv_host::run(aenv_host::tool("ldd").arg(program).env_remove("LD_PRELOAD"));
     let listed = String::from_utf8_lossy(&listed.unwrap_or_default()).into_owned();
     let library = |line: &str| Some(line.get(line.find('/')?..line.rfind(" (")?)?.into());
@@ -28,45 +28,50 @@ pub(super) fn build(files: &[PathBuf], has_kvm: bool, mountpoint: &Path) -> io::
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     let namespace = File::open("/proc/thread-self/ns/mnt")?;
     let present = files.iter().filter(|file| file.exists());
-    let loans: Vec<_> = present.map(|file| Loan::of(file, file, false)).collect::<io::Result<_>>()?;
+    let binds: Vec<_> = present.map(|file| Bind::new(file, file, false)).collect::<io::Result<_>>()?;
     let devices =
         ["/dev/null", "/dev/urandom", "/dev/net/tun"].into_iter().chain(has_kvm.then_some("/dev/kvm"));
     let devices: Vec<_> =
-        devices.map(|path| Loan::of(path.as_ref(), path.as_ref(), true)).collect::<io::Result<_>>()?;
+        devices.map(|path| Bind::new(path.as_ref(), path.as_ref(), true)).collect::<io::Result<_>>()?;
 
     mount::mount("root", mountpoint, "tmpfs", MountFlags::NOSUID, c"mode=755")?;
     std::env::set_current_dir(mountpoint)?;
     rustix::process::pivot_root(".", ".")?;
-    // Only now, so that a mount that it holds can be removed on the host.
+    // Detach the host's tree, so that this namespace keeps none of the host's mounts busy.
     mount::unmount(".", UnmountFlags::DETACH)?;
-    loans.into_iter().chain(devices).try_for_each(Loan::place)?;
-    fs::create_dir(CELL)?;
+    binds.into_iter().chain(devices).try_for_each(Bind::attach)?;
+    fs::create_dir(WORKDIR)?;
     mount::mount_remount("/", MountFlags::RDONLY | MountFlags::NOSUID, c"")?;
     Ok(namespace)
 }
 
-/// Moves this thread to an empty cell in a copy of `root`.
+/// Moves this thread to a copy of the mount namespace `root`, and into an empty [`WORKDIR`] there.
 pub(super) fn enter_copy(root: &File) -> io::Result<()> {
     enter(root)?;
     unshare(UnshareFlags::NEWNS)?;
-    // The server works here too, so the VMM can neither replace what root has made nor lay a link for it to follow.
+    // The server opens files here too. The sticky bit and NOSYMFOLLOW stop the VMM from replacing or redirecting them.
     let flags = MountFlags::NOSUID | MountFlags::NOEXEC | MountFlags::NOSYMFOLLOW;
-    mount::mount("cell", CELL, "tmpfs", flags, c"mode=1777,size=256m,nr_inodes=32")?;
-    std::env::set_current_dir(CELL)
+    mount::mount("cell", WORKDIR, "tmpfs", flags, c"mode=1777,size=256m,nr_inodes=32")?;
+    std::env::set_current_dir(WORKDIR)
 }
 
-/// Puts `loans` in the mount namespace at `namespace`.
-pub(crate) fn lend(namespace: &Path, loans: Vec<Loan>) -> io::Result<()> {
+/// Puts files in the [`WORKDIR`] of the mount namespace at `namespace`. Each is a source, a name, and whether the VMM
+/// may write to it.
+pub(crate) fn bind_files(namespace: &Path, files: &[(PathBuf, &str, bool)]) -> io::Result<()> {
+    let open = |(source, name, is_writable): &(PathBuf, &str, bool)| {
+        Bind::new(source, &Path::new(WORKDIR).join(name), *is_writable)
+    };
+    let binds = files.iter().map(open).collect::<io::Result<Vec<_>>>()?;
     let namespace = File::open(namespace)?;
-    in_own_thread(|| enter(&namespace).and_then(|()| loans.into_iter().try_for_each(Loan::place)))
+    in_own_thread(|| enter(&namespace).and_then(|()| binds.into_iter().try_for_each(Bind::attach)))
 }
 
 fn enter(namespace: &File) -> io::Result<()> {
     Ok(rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))?)
 }
 
-/// One of the host's files, on its way into a jail.
-pub(crate) struct Loan {
+/// One of the host's files, opened so that it can be attached in another mount namespace.
+struct Bind {
     source: Source,
     target: PathBuf,
     is_writable: bool,
@@ -77,12 +82,12 @@ enum Source {
         tree: OwnedFd,
         is_directory: bool,
     },
-    /// It gets a node of its own, since only root may open the host's.
+    /// A device gets a new node, because only root may open the host's.
     Device(FileType, u64),
 }
 
-impl Loan {
-    pub(crate) fn of(source: &Path, target: &Path, is_writable: bool) -> io::Result<Self> {
+impl Bind {
+    fn new(source: &Path, target: &Path, is_writable: bool) -> io::Result<Self> {
         let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", source.display()));
         let file = source.metadata().map_err(named)?;
         let source = match file.file_type() {
@@ -97,7 +102,7 @@ impl Loan {
         Ok(Self { source, target: target.into(), is_writable })
     }
 
-    fn place(self) -> io::Result<()> {
+    fn attach(self) -> io::Result<()> {
         let Self { source, target, is_writable } = self;
         fs::create_dir_all(target.parent().unwrap_or(&target))?;
         let (tree, is_directory) = match source {

@@ -58,8 +58,8 @@ impl Filters {
             (SYS_socket, vec![int(0, SeccompCmpOp::Eq, AF_UNIX)?]),
             (SYS_socketpair, vec![int(0, SeccompCmpOp::Eq, AF_UNIX)?]),
             (SYS_clone, vec![lacks(0, NEW_NAMESPACES)?]),
-            // QEMU opens memory for writing, and a shared mapping would reach the pages that other VMs map.
-            // That leaves the first few, which no guest uses once it has booted.
+            // QEMU opens the memory file for writing, so a shared mapping could change pages that other VMs map.
+            // Small ones at offset 0 are allowed: no guest uses those first pages once it has booted.
             (SYS_mmap, vec![lacks(3, MAP_SHARED)?]),
             (SYS_mmap, vec![at_most(1, MAX_SHARED_MAPPING)?, at_most(5, 0)?]),
         ] {
@@ -71,12 +71,12 @@ impl Filters {
         Ok(Self([
             // QEMU's balloon punches holes in the memory file, and frees nothing unless that seems to work.
             filter([(SYS_fallocate, Vec::new())].into(), SeccompAction::Allow, SeccompAction::Errno(0))?,
-            // As from an older kernel, so that a newer C library falls back to what is listed.
+            // ENOSYS looks like an older kernel, so a newer C library falls back to the calls that are listed.
             filter(rules, SeccompAction::Errno(ENOSYS.cast_unsigned()), SeccompAction::Allow)?,
         ]))
     }
 
-    /// To this thread, and all that it starts.
+    /// Applies the filters to this thread and to every process that it starts.
     pub(super) fn apply(&self) -> io::Result<()> {
         self.0.iter().try_for_each(|program| seccompiler::apply_filter(program)).map_err(io::Error::other)
     }

@@ -1,9 +1,12 @@
-//! What the host has of memory, and what a process uses, as the kernel tells it.
+//! How much memory the host has, and how much memory and CPU time a process uses.
 
-use std::fs::read_to_string;
+use std::fs::{self, read_to_string};
 use std::io;
 use std::path::Path;
 use std::time::Duration;
+
+use super::cgroup;
+use super::procfs::{SYSTEM_TIME, USER_TIME, stat_field};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct HostMemory {
@@ -13,24 +16,20 @@ pub struct HostMemory {
 }
 
 impl HostMemory {
-    /// The machine's, and then that of each control group which limits this process.
+    /// Returns the machine's memory, followed by that of each control group that limits this process.
     pub fn read() -> io::Result<Vec<Self>> {
         let info = read_to_string("/proc/meminfo")?;
         let bytes = |name| field(&info, name).map(|kib| kib << 10).ok_or(io::ErrorKind::InvalidData);
         let machine = Self { total: bytes("MemTotal:")?, available: bytes("MemAvailable:")? };
-        let groups =
-            of_groups(&read_to_string("/proc/self/cgroup").unwrap_or_default(), "/sys/fs/cgroup".as_ref());
-        Ok([machine]
-            .into_iter()
-            .chain(groups.into_iter().filter(|group| group.total < machine.total))
-            .collect())
+        let memberships = read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let groups = of_groups(&memberships, cgroup::MOUNT.as_ref()).into_iter();
+        Ok([machine].into_iter().chain(groups.filter(|group| group.total < machine.total)).collect())
     }
 }
 
 fn of_groups(memberships: &str, root: &Path) -> Vec<HostMemory> {
     let mut groups = Vec::new();
-    for (controllers, path) in memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))
-    {
+    for (controllers, path) in cgroup::memberships(memberships) {
         let (mount, limit, usage, prefix) = match controllers {
             "" => (root.into(), "memory.max", "memory.current", ""),
             "memory" => (root.join("memory"), "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -39,36 +38,34 @@ fn of_groups(memberships: &str, root: &Path) -> Vec<HostMemory> {
         let of_group = |group: &Path| {
             let read = |name| read_to_string(mount.join(group).join(name)).ok();
             let total: u64 = read(limit)?.trim().parse().ok()?;
-            let (used, stat) = (read(usage)?.trim().parse::<u64>().ok()?, read("memory.stat")?);
+            let used: u64 = read(usage)?.trim().parse().ok()?;
+            let stat = read("memory.stat")?;
             let list = |name| field(&stat, &format!("{prefix}{name}")).unwrap_or(0);
             let cache = list("active_file") + list("inactive_file");
             Some(HostMemory { total, available: total.saturating_sub(used.saturating_sub(cache)) })
         };
-        groups.extend(Path::new(path.trim_start_matches('/')).ancestors().filter_map(of_group));
+        groups.extend(Path::new(path).ancestors().filter_map(of_group));
     }
     groups
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
-    /// With its page tables.
+    /// Resident anonymous memory and page tables.
     pub private_bytes: u64,
     pub cpu_time: Duration,
 }
 
 impl Usage {
-    /// `process` is a directory in `/proc`.
+    /// `process` is the directory `/proc/PID`.
     pub fn of(process: &Path) -> io::Result<Self> {
         const TICK: Duration = Duration::from_millis(10);
-        // Both hold its name, which need not be text.
-        let read = |name| {
-            std::fs::read(process.join(name)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
-        };
-        let (status, stat) = (read("status")?, read("stat")?);
+        let status = fs::read(process.join("status"))?;
+        let status = String::from_utf8_lossy(&status);
         let kib: u64 = ["RssAnon:", "VmPTE:"].into_iter().filter_map(|name| field(&status, name)).sum();
-        // `utime` and `stime`, counted from the end of the program's name.
-        let times = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(2);
-        Ok(Self { private_bytes: kib << 10, cpu_time: TICK * times.flat_map(str::parse::<u32>).sum() })
+        let stat = fs::read(process.join("stat"))?;
+        let ticks = [USER_TIME, SYSTEM_TIME].into_iter().filter_map(|time| stat_field::<u32>(&stat, time));
+        Ok(Self { private_bytes: kib << 10, cpu_time: TICK * ticks.sum() })
     }
 }
 

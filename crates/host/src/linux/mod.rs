@@ -1,0 +1,15 @@
+//! The part of this crate that only a server needs.
+
+mod cgroup;
+mod mapping;
+mod process;
+mod procfs;
+mod socket;
+mod usage;
+
+pub use self::cgroup::{Cgroup, CgroupLimits};
+pub use self::mapping::{Mapping, Run};
+pub use self::process::{Process, ProcessIdentity, last_words, log_to, start};
+pub use self::procfs::{boot_id, path_in};
+pub use self::socket::{connect, connect_blocking, listen};
+pub use self::usage::{HostMemory, Usage};

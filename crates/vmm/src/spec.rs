@@ -1,0 +1,60 @@
+//! What a VM is started with, whichever VMM runs it.
+
+use std::path::{Path, PathBuf};
+
+use aenv_types::Shape;
+use serde::{Deserialize, Serialize};
+
+/// Huge pages are opt-in, because each one that a guest touches costs the host, and the next capture, 2 MiB.
+/// The per-CPU free lists are short, because the balloon cannot return the pages that wait in them.
+/// Proactive compaction, frequent statistics and the watchdog are off: they wake an idle guest four times a second.
+pub const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 pci=off audit=0 cryptomgr.notests no_timer_check \
+    transparent_hugepage=madvise sysctl.vm.percpu_pagelist_high_fraction=512 \
+    sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=10 nowatchdog";
+
+pub struct Guest {
+    /// An uncompressed ELF kernel.
+    pub kernel: PathBuf,
+    pub initramfs: PathBuf,
+    /// The kernel's `lib/modules/RELEASE`, unless it has everything built in.
+    pub modules: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Size {
+    pub vcpus: u32,
+    pub memory_mib: u32,
+}
+
+impl From<Shape> for Size {
+    fn from(Shape { vcpus, memory_mib, .. }: Shape) -> Self {
+        Self { vcpus, memory_mib }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Origin<'a> {
+    Boot(&'a Guest),
+    /// The state that an earlier VM saved.
+    State(&'a [u8]),
+}
+
+pub struct Spec<'a> {
+    pub origin: Origin<'a>,
+    pub size: Size,
+    pub image: &'a Path,
+    pub disk: &'a Path,
+    /// The VMM maps this file privately, so it never changes.
+    pub memory: &'a Path,
+    /// Where the VMM may write dirty pages when it saves, each at its offset in memory.
+    pub changes: &'a Path,
+    /// If this is `None`, the VM keeps the limits that it was saved with.
+    pub disk_rate: Option<DiskRate>,
+}
+
+/// The most that a guest may read from and write to each drive in a second. Zero means no limit.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskRate {
+    pub bytes: u64,
+    pub requests: u32,
+}
