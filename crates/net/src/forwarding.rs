@@ -4,8 +4,8 @@
 //! host's other interfaces too. Where the operator has it off, the server turns it on and **restricts** that interface
 //! to forwarding to guests. It never writes `ip_forward`, which would turn on all interfaces at once.
 //!
-//! A restriction is enforced twice. The host's ruleset has a rule that holds however a packet is routed. A routing rule
-//! just before the main table holds when that ruleset has been flushed.
+//! A restriction is enforced twice. A rule in the host's ruleset applies however a packet is routed. A routing rule
+//! just before the main table still applies after that ruleset has been flushed.
 //!
 //! The kernel holds all the state, so it outlives a server and is shared by the servers of a host.
 
@@ -21,7 +21,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::io::unix::AsyncFd;
 
 use crate::netlink::{CREATE_NEW, DUMP, Netlink, attribute, find, text};
-use crate::uplink::{self, SLOT_RANGE};
+use crate::slot;
 
 const SETTINGS: &str = "/proc/sys/net/ipv4/conf";
 const OFF: &str = "0";
@@ -45,14 +45,14 @@ const BLACKHOLE: u8 = 6;
 const MAIN_TABLE: u8 = 254;
 /// systemd-networkd deletes the rules that it did not make, unless they have this protocol.
 const BY_KERNEL: u8 = 2;
-/// The main table's is 32766.
+/// Just before the main table's rule, which has 32766.
 const DISCARD_PRIORITY: u32 = 32_765;
 
 /// The host's interfaces that the operator does not let forward.
 pub(crate) struct Restricted {
     /// The index of each, by its name.
     interfaces: BTreeMap<String, u32>,
-    /// Those that do not forward to guests yet.
+    /// The interfaces whose forwarding is still off.
     off: Vec<String>,
 }
 
@@ -60,13 +60,13 @@ impl Restricted {
     pub(crate) fn find() -> io::Result<Self> {
         const LOOPBACK: u32 = 1;
         let mut found = Self { interfaces: BTreeMap::new(), off: Vec::new() };
-        // This is `ip_forward`. On a router there is nothing to turn on.
+        // The setting for "all" is `ip_forward`. On a router there is nothing to turn on.
         if read("all")? != OFF {
             return Ok(found);
         }
-        let netlink = Netlink::open(None)?;
-        for name in interfaces()?.into_iter().filter(|name| uplink::slot_named(name).is_none()) {
-            // It may be gone already.
+        let netlink = Netlink::route()?;
+        for name in interfaces()?.into_iter().filter(|name| slot::of_interface(name).is_none()) {
+            // The interface may have been removed since it was listed.
             let Ok(setting) = read(&name) else { continue };
             if [OFF, RESTRICTED].contains(&setting.as_str())
                 && let Ok(index) = rustix::net::netdevice::name_to_index(&netlink, &name)
@@ -83,28 +83,28 @@ impl Restricted {
         self.interfaces.values().copied()
     }
 
-    /// Lets them forward to guests. The host's ruleset must restrict them already.
+    /// Lets the interfaces forward to guests. The host's ruleset must restrict them already.
     pub(crate) fn enable(&self) -> io::Result<()> {
         set_routing_rules(&self.interfaces.keys().cloned().collect())?;
         if self.off.is_empty() {
             return Ok(());
         }
         // Whatever turned these off may have turned off the guests' links too.
-        let mut links = interfaces()?.into_iter().filter(|name| uplink::slot_named(name).is_some());
+        let mut links = interfaces()?.into_iter().filter(|name| slot::of_interface(name).is_some());
         links.try_for_each(|link| enable_on(&link))?;
         // The operator may have turned one on in the meantime.
         let mut still_off = self.off.iter().filter(|name| read(name).is_ok_and(|setting| setting == OFF));
         still_off.try_for_each(|name| write(name, RESTRICTED))
     }
 
-    /// Leaves them as the operator had them.
+    /// Turns their forwarding off again, as the operator had it.
     pub(crate) fn disable(&self) -> io::Result<()> {
         self.interfaces.keys().try_for_each(|name| write(name, OFF))?;
         set_routing_rules(&BTreeSet::new())
     }
 }
 
-/// Tells when an interface has appeared, or its forwarding has been turned on or off.
+/// Watches for new interfaces, and for changes to an interface's forwarding setting.
 pub(crate) struct Changes(AsyncFd<OwnedFd>);
 
 impl Changes {
@@ -118,7 +118,7 @@ impl Changes {
         Ok(Self(unsafe { AsyncFd::register(socket) }?))
     }
 
-    /// Returns at once if there has been one since the last call.
+    /// Waits for a change. Returns at once if there has been one since the last call.
     pub(crate) async fn next(&self) {
         let Ok(mut ready) = self.0.readable().await else { return std::future::pending().await };
         // The messages are dropped unread. ENOBUFS says that the kernel has dropped some already.
@@ -127,12 +127,12 @@ impl Changes {
     }
 }
 
-/// For one of the server's own interfaces, in the calling thread's namespace.
+/// Turns forwarding on, unrestricted, for one of the server's own interfaces in the calling thread's namespace.
 pub(crate) fn enable_on(interface: &str) -> io::Result<()> {
     write(interface, ON)
 }
 
-/// The names of those in the calling thread's namespace.
+/// The names of the interfaces in the calling thread's namespace.
 pub(crate) fn interfaces() -> io::Result<Vec<String>> {
     let names = fs::read_dir(SETTINGS)?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
     Ok(names.filter(|name| name != "all" && name != "default").collect())
@@ -149,16 +149,16 @@ fn write(interface: &str, setting: &str) -> io::Result<()> {
     }
 }
 
-/// Makes the kernel discard what arrives on these interfaces, and no others, unless it is for the host or a guest.
+/// Makes exactly the `wanted` interfaces discard the packets that are neither for the host nor for a guest.
 fn set_routing_rules(wanted: &BTreeSet<String>) -> io::Result<()> {
-    let netlink = Netlink::open(None)?;
-    let rules = netlink.ask(GET_RULE, DUMP, &rule_header(0, 0, 0))?;
+    let netlink = Netlink::route()?;
+    let rules = netlink.request(GET_RULE, DUMP, &rule_header(0, 0, 0))?;
     let present: BTreeSet<_> = rules.iter().filter_map(|rule| discarded_interface(rule)).collect();
     if wanted.is_empty() && present.is_empty() {
         return Ok(());
     }
     // Another server may be making the same change.
-    let change = |kind, flags, rule: Vec<u8>| match netlink.ask(kind, flags, &rule) {
+    let change = |kind, flags, rule: Vec<u8>| match netlink.request(kind, flags, &rule) {
         Err(error) if matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::NotFound) => Ok(()),
         outcome => outcome.map(drop),
     };
@@ -172,11 +172,11 @@ fn set_routing_rules(wanted: &BTreeSet<String>) -> io::Result<()> {
     stale.into_iter().try_for_each(|rule| change(DELETE_RULE, 0, rule))
 }
 
-/// `to SLOT_RANGE lookup main suppress_prefixlength 29`, which finds a slot's route but no default route.
+/// `to 169.254.192.0/18 lookup main suppress_prefixlength 29`, which finds a slot's route but no default route.
 fn guests_rule() -> Vec<u8> {
     [
-        rule_header(SLOT_RANGE.prefix_len(), MAIN_TABLE, LOOK_UP),
-        attribute(DESTINATION, &SLOT_RANGE.network().octets()),
+        rule_header(slot::RANGE.prefix_len(), MAIN_TABLE, LOOK_UP),
+        attribute(DESTINATION, &slot::RANGE.network().octets()),
         attribute(SUPPRESS_PREFIX, &29u32.to_ne_bytes()),
         attribute(PRIORITY, &(DISCARD_PRIORITY - 1).to_ne_bytes()),
         attribute(PROTOCOL, &[BY_KERNEL]),
@@ -184,15 +184,11 @@ fn guests_rule() -> Vec<u8> {
     .concat()
 }
 
-/// `iif INTERFACE blackhole`. The table of the host's own addresses comes before it.
+/// `iif INTERFACE blackhole`. Packets for the host itself match the local table first.
 fn discard_rule(interface: &str) -> Vec<u8> {
-    [
-        rule_header(0, 0, BLACKHOLE),
-        text(INPUT_NAME, interface),
-        attribute(PRIORITY, &DISCARD_PRIORITY.to_ne_bytes()),
-        attribute(PROTOCOL, &[BY_KERNEL]),
-    ]
-    .concat()
+    let priority = attribute(PRIORITY, &DISCARD_PRIORITY.to_ne_bytes());
+    let protocol = attribute(PROTOCOL, &[BY_KERNEL]);
+    [rule_header(0, 0, BLACKHOLE), text(INPUT_NAME, interface), priority, protocol].concat()
 }
 
 /// The interface that `rule` names, if it is a [`discard_rule`].

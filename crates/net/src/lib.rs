@@ -1,4 +1,4 @@
-//! Guests' networks.
+//! Networking for guests.
 //!
 //! ```text
 //! guest ── tap0 ─┤ the VM's namespace ├─ uplink ── aenvN ─┤ the host ├── the world
@@ -8,19 +8,22 @@
 //!
 //! The server reaches a guest from inside its namespace. Nothing else can open a connection to it.
 
+mod connection_limits;
 mod conntrack;
 mod egress;
+mod filter;
 mod firewall;
 mod forwarding;
-mod host;
 mod namespace;
-mod neighbours;
 mod netlink;
+mod network;
+mod other_firewalls;
 mod resolver;
-mod shares;
+mod slot;
 mod uplink;
 
 pub use crate::egress::Egress;
-pub use crate::host::{Network, Terms, check_support};
+pub use crate::firewall::Terms;
 pub use crate::namespace::{Namespace, TAP};
-pub use crate::neighbours::check_forwarding;
+pub use crate::network::{Network, check_support};
+pub use crate::other_firewalls::check_forwarding;

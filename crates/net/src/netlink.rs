@@ -1,10 +1,10 @@
-//! Just enough netlink for veth pairs, routing rules, a look at the firewall, and tracked connections.
+//! A minimal netlink client, for veth pairs, routing rules, listing nftables rules, and tracked connections.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::buffer::spare_capacity;
-use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, socket_with};
 
 pub(crate) const CREATE_NEW: u16 = 0x600;
 pub(crate) const DUMP: u16 = 0x300;
@@ -20,15 +20,20 @@ const HEADER: usize = 16;
 pub(crate) struct Netlink(OwnedFd);
 
 impl Netlink {
-    /// With no protocol, it is the routing one.
-    pub(crate) fn open(protocol: Option<Protocol>) -> io::Result<Self> {
-        let socket =
-            rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol);
-        Ok(Self(socket?))
+    pub(crate) fn route() -> io::Result<Self> {
+        Self::open(None)
     }
 
-    /// Returns the payloads of the replies.
-    pub(crate) fn ask(&self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+    pub(crate) fn netfilter() -> io::Result<Self> {
+        Self::open(Some(rustix::net::netlink::NETFILTER))
+    }
+
+    fn open(protocol: Option<Protocol>) -> io::Result<Self> {
+        Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?))
+    }
+
+    /// Sends one message, and returns the payloads of the replies.
+    pub(crate) fn request(&self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         let length = u32::try_from(HEADER + payload.len()).map_err(io::Error::other)?.to_ne_bytes();
         let flags = (flags | REQUEST_AND_ACKNOWLEDGE).to_ne_bytes();
         let request = [&length[..], &kind.to_ne_bytes(), &flags, &[0; 8], payload].concat();
@@ -76,7 +81,7 @@ pub(crate) fn nested(kind: u16, parts: &[Vec<u8>]) -> Vec<u8> {
     attribute(kind | NESTED, &parts.concat())
 }
 
-/// The value that `path` leads to through nested attributes.
+/// Finds an attribute's value. `path` has its type, after the types of the attributes that it is nested in.
 pub(crate) fn find<'a>(mut attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
     let Some((wanted, deeper)) = path.split_first() else { return Some(attributes) };
     loop {

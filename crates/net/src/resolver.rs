@@ -13,15 +13,17 @@ use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
-use tokio::time::timeout;
+use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
 
-use crate::egress::Filter;
+use crate::connection_limits::RateLimiter;
+use crate::filter::Filter;
 
 const PORT: u16 = 53;
-pub(crate) const MAX_AT_ONCE: usize = 32;
-/// For each of the host's resolvers.
-pub(crate) const TIMEOUT: Duration = Duration::from_secs(3);
-const IDLE_CONNECTION: Duration = Duration::from_secs(30);
+const MAX_AT_ONCE: usize = 32;
+/// How long to wait for each of the host's resolvers.
+const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(3);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The parser follows any number of compression pointers, so a long message could keep it busy.
 const MAX_QUERY: usize = 512;
 const MAX_RECORDS: usize = 256;
@@ -32,49 +34,56 @@ enum Transport {
     Tcp,
 }
 
-/// Listens at once, and answers for as long as the future is polled.
-pub(crate) fn serve(filter: Arc<Filter>) -> io::Result<impl Future<Output = ()>> {
-    let address = SocketAddr::from((GATEWAY.address, PORT));
-    let (udp, tcp) = filter
-        .namespace
-        .enter(|| Ok((std::net::UdpSocket::bind(address)?, std::net::TcpListener::bind(address)?)))?;
-    udp.set_nonblocking(true)?;
-    tcp.set_nonblocking(true)?;
-    let (udp, tcp) = (UdpSocket::from_std(udp)?, TcpListener::from_std(tcp)?);
-    Ok(async move {
-        tokio::join!(serve_datagrams(&filter, &udp), serve_streams(&filter, &tcp));
-    })
+struct Resolver {
+    filter: Arc<Filter>,
+    /// Limits the lookups of all guests together.
+    lookups: Arc<RateLimiter>,
+    /// Gives this guest only one place in the limiter's queue, so that guests take turns.
+    turn: Mutex<()>,
 }
 
-async fn serve_datagrams(filter: &Filter, socket: &UdpSocket) {
+/// Binds the sockets at once, and answers queries for as long as the future is polled.
+pub(crate) fn serve(filter: Arc<Filter>, lookups: Arc<RateLimiter>) -> io::Result<impl Future<Output = ()>> {
+    let address = SocketAddr::from((GATEWAY.address, PORT));
+    let bind = || Ok((std::net::UdpSocket::bind(address)?, std::net::TcpListener::bind(address)?));
+    let (udp, tcp) = filter.namespace.enter(bind)?;
+    udp.set_nonblocking(true)?;
+    tcp.set_nonblocking(true)?;
+    let udp = UdpSocket::from_std(udp)?;
+    let tcp = TcpListener::from_std(tcp)?;
+    let resolver = Resolver { filter, lookups, turn: Mutex::new(()) };
+    Ok(async move { _ = tokio::join!(serve_udp(&resolver, &udp), serve_tcp(&resolver, &tcp)) })
+}
+
+async fn serve_udp(resolver: &Resolver, socket: &UdpSocket) {
     let queries = stream::repeat(()).then(|()| async {
         let mut query = Vec::with_capacity(MAX_QUERY);
-        socket.recv_buf_from(&mut query).await.map(|(_, asker)| (query, asker))
+        socket.recv_buf_from(&mut query).await.map(|(_, client)| (query, client))
     });
     let reply = |received: io::Result<(Vec<u8>, SocketAddr)>| async move {
-        if let Ok((query, asker)) = received
-            && let Some(answer) = answer(filter, &query, Transport::Udp).await
+        if let Ok((query, client)) = received
+            && let Some(answer) = answer(resolver, &query, Transport::Udp).await
         {
-            let _ = socket.send_to(&answer, asker).await;
+            let _ = socket.send_to(&answer, client).await;
         }
     };
     queries.for_each_concurrent(MAX_AT_ONCE, reply).await;
 }
 
-async fn serve_streams(filter: &Filter, listener: &TcpListener) {
-    let converse = |accepted: io::Result<(TcpStream, SocketAddr)>| async move {
-        let Ok((mut stream, _)) = accepted else { return tokio::time::sleep(TIMEOUT).await };
-        // A socket that waited for a stopped guest's goodbye would keep the namespace.
+async fn serve_tcp(resolver: &Resolver, listener: &TcpListener) {
+    let serve = |accepted: io::Result<(TcpStream, SocketAddr)>| async move {
+        let Ok((mut stream, _)) = accepted else { return sleep(UPSTREAM_TIMEOUT).await };
+        // A socket that waited for a stopped guest's FIN would keep the namespace alive.
         let _ = stream.set_zero_linger();
-        while let Ok(Ok(query)) = timeout(IDLE_CONNECTION, read_message(&mut stream)).await
-            && let Some(answer) = answer(filter, &query, Transport::Tcp).await
+        while let Ok(Ok(query)) = timeout(IDLE_TIMEOUT, read_message(&mut stream)).await
+            && let Some(answer) = answer(resolver, &query, Transport::Tcp).await
             && write_message(&mut stream, &answer).await.is_ok()
         {}
     };
-    stream::repeat(()).then(|()| listener.accept()).for_each_concurrent(MAX_AT_ONCE, converse).await;
+    stream::repeat(()).then(|()| listener.accept()).for_each_concurrent(MAX_AT_ONCE, serve).await;
 }
 
-async fn answer(filter: &Filter, query: &[u8], transport: Transport) -> Option<Vec<u8>> {
+async fn answer(resolver: &Resolver, query: &[u8], transport: Transport) -> Option<Vec<u8>> {
     let query = Packet::parse(&query[..query.len().min(MAX_QUERY)]).ok()?;
     let [question] = &query.questions[..] else { return None };
     let failure = |code| {
@@ -87,18 +96,21 @@ async fn answer(filter: &Filter, query: &[u8], transport: Transport) -> Option<V
     let name = question.qname.to_string().to_ascii_lowercase();
     // A dot within a label would make a name look like another's subdomain.
     let is_plain = is_domain(&name) && name.split('.').count() == question.qname.get_labels().len();
-    if !is_plain || !filter.resolves(&name).await {
+    if !is_plain || !resolver.filter.may_resolve(&name).await {
         return failure(RCODE::NameError);
     }
-    filter.wait_to_look_up().await;
+    let turn = resolver.turn.lock().await;
+    resolver.lookups.wait().await;
+    drop(turn);
     let Some(mut reply) = ask_host(question.clone(), transport).await else {
         return failure(RCODE::ServerFailure);
     };
-    match filter.learn(&name, &Answer::read(&reply)).await {
+    let Answer { aliases, addresses } = Answer::read(&reply);
+    match resolver.filter.learn(&name, &aliases, &addresses).await {
         Ok(true) => {}
         Ok(false) => return failure(RCODE::NameError),
         Err(error) => {
-            tracing::error!("cannot open the way to {name}: {error}");
+            tracing::error!("cannot update the firewall for {name}: {error}");
             return failure(RCODE::ServerFailure);
         }
     }
@@ -106,21 +118,26 @@ async fn answer(filter: &Filter, query: &[u8], transport: Transport) -> Option<V
     Some(reply)
 }
 
-/// Nothing, if the name does not resolve.
-pub(crate) async fn addresses_of(name: &str) -> Vec<Ipv4Addr> {
-    let question = Question::new(Name::new_unchecked(name), TYPE::A.into(), CLASS::IN.into(), false);
+/// Looks up the names of denied domains. A name that does not resolve in time gets no addresses, or is left out.
+pub(crate) async fn resolve_all(names: Vec<String>) -> Vec<(String, Vec<Ipv4Addr>)> {
+    let lookups = stream::iter(names).map(resolve).buffer_unordered(MAX_AT_ONCE);
+    lookups.take_until(sleep(3 * UPSTREAM_TIMEOUT)).collect().await
+}
+
+async fn resolve(name: String) -> (String, Vec<Ipv4Addr>) {
+    let question = Question::new(Name::new_unchecked(&name), TYPE::A.into(), CLASS::IN.into(), false);
     let reply = ask_host(question, Transport::Udp).await;
     if reply.is_none() {
         tracing::warn!("no resolver answers for {name}, so a rule that denies it holds only for the name");
     }
-    Answer::read(&reply.unwrap_or_default()).addresses
+    (name, Answer::read(&reply.unwrap_or_default()).addresses)
 }
 
 #[derive(Default)]
-pub(crate) struct Answer {
-    /// The names that the one asked for led through.
-    pub(crate) aliases: Vec<String>,
-    pub(crate) addresses: Vec<Ipv4Addr>,
+struct Answer {
+    /// The targets of the CNAME records.
+    aliases: Vec<String>,
+    addresses: Vec<Ipv4Addr>,
 }
 
 impl Answer {
@@ -137,9 +154,9 @@ impl Answer {
     }
 }
 
-/// Only the question leaves: whatever else a guest put in its query stays here.
+/// Asks the host's resolvers. Only the question is forwarded, never anything else that a guest put in its query.
 async fn ask_host(question: Question<'_>, transport: Transport) -> Option<Vec<u8>> {
-    // The ID is ours, so that a guest cannot help anyone to forge the answer.
+    // The query gets a fresh ID, so that a guest cannot help anyone to forge the answer.
     let mut id = [0; 2];
     rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty()).ok()?;
     let mut query = Packet::new_query(u16::from_be_bytes(id));
@@ -147,9 +164,9 @@ async fn ask_host(question: Question<'_>, transport: Transport) -> Option<Vec<u8
     query.questions.push(question);
     let query = query.build_bytes_vec().ok()?;
 
-    // Read each time, because DHCP and VPNs change it.
+    // The file is read each time, because DHCP and VPNs change it.
     for server in nameservers(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default()) {
-        if let Ok(Ok(reply)) = timeout(TIMEOUT, exchange((server, PORT).into(), &query, transport)).await
+        if let Ok(Ok(reply)) = timeout(UPSTREAM_TIMEOUT, exchange(server, &query, transport)).await
             && reply.starts_with(&id)
             && matches!(simple_dns::header_buffer::rcode(&reply), Ok(RCODE::NoError | RCODE::NameError))
         {
@@ -159,7 +176,7 @@ async fn ask_host(question: Question<'_>, transport: Transport) -> Option<Vec<u8
     None
 }
 
-/// As the C library reads them: the first three, or else this host.
+/// Reads `resolv.conf` as the C library does: the first three servers count, and the default is this host.
 fn nameservers(configuration: &str) -> Vec<IpAddr> {
     let address =
         |line: &str| line.trim().strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
@@ -167,18 +184,19 @@ fn nameservers(configuration: &str) -> Vec<IpAddr> {
     if servers.is_empty() { vec![Ipv4Addr::LOCALHOST.into()] } else { servers }
 }
 
-async fn exchange(server: SocketAddr, query: &[u8], transport: Transport) -> io::Result<Vec<u8>> {
+async fn exchange(server: IpAddr, query: &[u8], transport: Transport) -> io::Result<Vec<u8>> {
     match transport {
         Transport::Udp => {
             let any: IpAddr =
                 if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-            let (socket, mut reply) = (UdpSocket::bind((any, 0)).await?, Vec::with_capacity(4096));
-            socket.connect(server).await?;
+            let socket = UdpSocket::bind((any, 0)).await?;
+            socket.connect((server, PORT)).await?;
             socket.send(query).await?;
+            let mut reply = Vec::with_capacity(4096);
             socket.recv_buf(&mut reply).await.map(|_| reply)
         }
         Transport::Tcp => {
-            let mut stream = TcpStream::connect(server).await?;
+            let mut stream = TcpStream::connect((server, PORT)).await?;
             write_message(&mut stream, query).await?;
             read_message(&mut stream).await
         }

@@ -1,4 +1,4 @@
-//! Where a sandbox may connect to, as pure functions.
+//! The egress policy: where a sandbox may connect to, and which names it may resolve.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 const E2B_RESOLVER: Ipv4Addr = Ipv4Addr::new(8, 8, 8, 8);
 const MAX_RESOLVED: usize = 1024;
 
-/// Parsing is the only way to make one, so no user's text reaches the firewall.
+/// An address, range or domain in a rule. It can only be made by parsing, so no user's text reaches the firewall.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Destination(Kind);
@@ -21,7 +21,7 @@ enum Kind {
     Address(IpAddr),
     Range(IpNet),
     Domain(String),
-    /// `*.example.com`, held as `.example.com`: any depth below it, but not itself.
+    /// `*.example.com`, stored as `.example.com`. It matches subdomains at any depth, but not `example.com`.
     Subdomains(String),
 }
 
@@ -108,7 +108,7 @@ impl From<Destination> for String {
     }
 }
 
-/// What is allowed is reachable, and so is whatever is not denied.
+/// A destination is reachable if it is allowed, or else if it is not denied.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Policy {
     pub allow: Vec<Destination>,
@@ -116,15 +116,15 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Where everything is denied, a query is a way out too, so only allowed names resolve.
-    pub fn resolves(&self, name: &str) -> bool {
+    /// A DNS query can carry data out, so a policy that denies all addresses resolves only the names that it allows.
+    pub fn may_resolve(&self, name: &str) -> bool {
         let ranges = self.ranges(&Resolved::default());
         let is_closed = ranges.denied == [Ipv4Net::default()] && !ranges.permit(E2B_RESOLVER);
         covers(&self.allow, name) || !(covers(&self.deny, name) || is_closed)
     }
 
-    /// Whether `name` may lead through `alias`.
-    pub fn follows(&self, name: &str, alias: &str) -> bool {
+    /// Whether an answer for `name` may contain a CNAME record that points to `alias`.
+    pub fn may_follow(&self, name: &str, alias: &str) -> bool {
         covers(&self.allow, name) || !self.denies(alias)
     }
 
@@ -133,10 +133,8 @@ impl Policy {
     }
 
     pub fn has_domains(&self) -> bool {
-        self.allow
-            .iter()
-            .chain(&self.deny)
-            .any(|rule| matches!(rule.0, Kind::Domain(_) | Kind::Subdomains(_)))
+        let mut rules = self.allow.iter().chain(&self.deny);
+        rules.any(|rule| matches!(rule.0, Kind::Domain(_) | Kind::Subdomains(_)))
     }
 
     pub fn denied_domains(&self) -> impl Iterator<Item = &str> {
@@ -146,14 +144,11 @@ impl Policy {
         })
     }
 
-    /// A domain stands for the addresses that it has resolved to.
+    /// The policy as address ranges, with each domain replaced by the addresses that it has resolved to.
     pub fn ranges(&self, resolved: &Resolved) -> Ranges {
         let ranges = |rules: &[Destination]| {
-            let named = resolved
-                .0
-                .iter()
-                .filter(|(name, _)| covers(rules, name))
-                .map(|(_, address)| (*address).into());
+            let covered = resolved.0.iter().filter(|(name, _)| covers(rules, name));
+            let named = covered.map(|(_, address)| (*address).into());
             Ipv4Net::aggregate(&rules.iter().filter_map(Destination::range).chain(named).collect())
         };
         Ranges { allowed: ranges(&self.allow), denied: ranges(&self.deny) }
@@ -177,14 +172,13 @@ impl Ranges {
     }
 }
 
-/// Names and the addresses that they have had. Programs keep answers for longer than DNS allows, so
-/// these never expire.
+/// The addresses that names have resolved to. They never expire, because programs cache them longer than DNS allows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Resolved(Vec<(String, Ipv4Addr)>);
 
 impl Resolved {
-    /// When it is full, the oldest of what no rule needs goes first, and what a denial needs goes last.
-    pub fn note(&mut self, name: &str, addresses: &[Ipv4Addr], policy: &Policy) {
+    /// When the list is full, entries that no rule needs are dropped first, and those that a denial needs last.
+    pub fn record(&mut self, name: &str, addresses: &[Ipv4Addr], policy: &Policy) {
         self.0.retain(|known| known.0 != name || !addresses.contains(&known.1));
         self.0.extend(addresses.iter().map(|address| (name.into(), *address)));
         if let Some(excess @ 1..) = self.0.len().checked_sub(MAX_RESOLVED) {
@@ -224,12 +218,12 @@ mod tests {
     fn a_closed_sandbox_resolves_only_what_it_may_reach() {
         let closed = policy(&["*.good.test", "exact.test"], &["0.0.0.0/1", "128.0.0.0/1"]);
         let names = ["a.b.good.test", "exact.test", "good.test", "notgood.test", "a.exact.test"];
-        assert_eq!(names.map(|name| closed.resolves(name)), [true, true, false, false, false]);
-        assert!(policy(&["8.8.8.8"], &["0.0.0.0/0"]).resolves("any.test"));
+        assert_eq!(names.map(|name| closed.may_resolve(name)), [true, true, false, false, false]);
+        assert!(policy(&["8.8.8.8"], &["0.0.0.0/0"]).may_resolve("any.test"));
 
         let open = policy(&["but.bad.test"], &["*.bad.test", "8.8.8.8"]);
         assert_eq!(
-            ["a.bad.test", "but.bad.test", "any.test"].map(|name| open.resolves(name)),
+            ["a.bad.test", "but.bad.test", "any.test"].map(|name| open.may_resolve(name)),
             [false, true, true]
         );
     }
@@ -238,9 +232,9 @@ mod tests {
     fn no_flood_of_lookups_lifts_a_denial() {
         let (policy, mut resolved) = (policy(&["*.good.test"], &["*.test"]), Resolved::default());
         let bad = Ipv4Addr::new(192, 0, 2, 1);
-        resolved.note("bad.test", &[bad], &policy);
+        resolved.record("bad.test", &[bad], &policy);
         for number in 0..1100 {
-            resolved.note("a.good.test", &[Ipv4Addr::from_bits(number)], &policy);
+            resolved.record("a.good.test", &[Ipv4Addr::from_bits(number)], &policy);
         }
         assert_eq!(resolved.0.len(), MAX_RESOLVED);
         assert!(!policy.ranges(&resolved).permit(bad));

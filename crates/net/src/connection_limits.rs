@@ -1,16 +1,16 @@
-//! Guests' shares of the host's connection table. When that table is full, the host itself can open no connection.
+//! Limits on guests' use of the host's conntrack table. When that table is full, the host can open no connection.
 //!
-//! An open connection is counted. One that has closed stays in the table for a while and is not counted, so the rate
-//! of new ones is limited too. Guests that use much draw on a smaller pool first, which leaves room for the rest.
+//! Open connections are counted. Closed ones stay in the table for a while uncounted, so the rate of new connections
+//! is limited too. Heavy users must also fit into a smaller pool, which leaves room for the other guests.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-/// How many connections one guest may open in a second, and at once after a quiet time.
+/// How fast one guest may open connections.
 pub(crate) const GUEST_RATE: Rate = Rate { per_second: 250, burst: 2000 };
-/// A guest that opens more in a second is a heavy user.
+/// A guest that opens more connections in a second is a heavy user.
 const MAX_LIGHT_RATE: u32 = 10;
-/// The kernel walks the list of a count's connections for each new one, so no list may be very long.
+/// For each new connection, `ct count` walks a list of those that it has counted, so no list may be very long.
 const MAX_PER_GUEST: u32 = 16_384;
 const MAX_PER_SHARD: u32 = 512;
 /// How long the table keeps a guest's closed TCP connection. By default that is two minutes.
@@ -23,19 +23,19 @@ pub(crate) struct Rate {
 }
 
 impl Rate {
-    /// An nftables expression that matches the packets beyond it.
+    /// An nftables expression that matches the packets that exceed this rate.
     pub(crate) fn exceeded(self) -> String {
         format!("limit rate over {}/second burst {} packets", self.per_second, self.burst)
     }
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Shares {
+pub(crate) struct ConnectionLimits {
     /// `nf_conntrack_max`
     pub(crate) table_size: u32,
 }
 
-impl Shares {
+impl ConnectionLimits {
     /// The most connections that one guest may have open.
     pub(crate) fn per_guest(self) -> u32 {
         (self.table_size / 64).clamp(16, MAX_PER_GUEST)
@@ -73,7 +73,7 @@ impl Shares {
         )
     }
 
-    /// A chain that admits open connections up to so many `quarters` of the table.
+    /// A chain that admits connections until they fill the given number of `quarters` of the table.
     fn pool(self, name: &str, quarters: u32) -> String {
         let size = self.table_size / 4 * quarters;
         // Connections are dealt to the shards in turn.
@@ -93,25 +93,25 @@ impl Shares {
         )
     }
 
-    /// The server asks the host's resolvers for guests, and each question stays in the table for half a minute.
+    /// Limits the DNS queries that the server forwards for guests. Each stays in the table for half a minute.
     pub(crate) fn lookups(self) -> RateLimiter {
         RateLimiter::new((self.table_size / 512).max(GUEST_RATE.per_second))
     }
 }
 
-/// Delays what exceeds a rate, in the order of arrival.
+/// Delays callers that exceed a rate, and serves them in order of arrival.
 pub(crate) struct RateLimiter {
     interval: Duration,
-    /// When all that was admitted so far will have been paid for.
-    paid_at: Mutex<Instant>,
+    /// When the last caller so far would be admitted if there were no bursts.
+    admitted_at: Mutex<Instant>,
 }
 
 impl RateLimiter {
-    /// What the rate allows in this time may come at once.
+    /// A burst may be as large as what the rate allows in this time.
     const BURST: Duration = Duration::from_secs(4);
 
     fn new(per_second: u32) -> Self {
-        Self { interval: Duration::from_secs(1) / per_second, paid_at: Mutex::new(Instant::now()) }
+        Self { interval: Duration::from_secs(1) / per_second, admitted_at: Mutex::new(Instant::now()) }
     }
 
     pub(crate) async fn wait(&self) {
@@ -122,9 +122,9 @@ impl RateLimiter {
     }
 
     fn reserve(&self, now: Instant) -> Duration {
-        let mut paid_at = self.paid_at.lock().unwrap_or_else(PoisonError::into_inner);
-        *paid_at = now.max(*paid_at) + self.interval;
-        (*paid_at - now).saturating_sub(Self::BURST)
+        let mut admitted_at = aenv_sync::lock(&self.admitted_at);
+        *admitted_at = now.max(*admitted_at) + self.interval;
+        (*admitted_at - now).saturating_sub(Self::BURST)
     }
 }
 

@@ -1,4 +1,4 @@
-//! One server's share of the host's network.
+//! One server's rules and settings on the host, and the tasks that keep them in place.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -10,28 +10,22 @@ use std::time::Duration;
 use aenv_sync::blocking;
 use aenv_types::{Policy, Ranges, Resolved};
 use futures_util::future::join;
-use ipnet::Ipv4Net;
 use tokio::time::{sleep, timeout};
 
+use crate::connection_limits::{ConnectionLimits, RateLimiter};
+use crate::egress::Egress;
+use crate::filter::Filter;
+use crate::firewall::{self, Firewall, Terms};
 use crate::forwarding::{Changes, Restricted};
-use crate::shares::{RateLimiter, Shares};
-use crate::{Egress, Namespace, conntrack, firewall, neighbours, uplink};
+use crate::namespace::Namespace;
+use crate::{conntrack, other_firewalls, uplink};
 
-/// With the interval below, a flush is noticed within a second.
+/// This and [`MIN_REPAIR_INTERVAL`] add up to a second, so a flushed ruleset is noticed within that time.
 const GUARD_INTERVAL: Duration = Duration::from_millis(900);
 /// Each guest that starts changes the host's interfaces, and many may start at once.
 const MIN_REPAIR_INTERVAL: Duration = Duration::from_millis(100);
-/// For the chores that cost more than a few system calls.
+/// How often to do the maintenance that costs more than a few system calls.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
-
-/// What the operator grants every guest.
-#[derive(Clone, Debug, Default)]
-pub struct Terms {
-    /// Guests may reach the host and private ranges only within these.
-    pub opened: Vec<Ipv4Net>,
-    /// The most bytes a second, each way. Zero is no limit.
-    pub rate: u64,
-}
 
 #[derive(Clone)]
 pub struct Network(Arc<Shared>);
@@ -40,9 +34,8 @@ struct Shared {
     /// The device group of this server's links.
     group: u32,
     table: String,
-    terms: Terms,
-    shares: Shares,
-    lookups: RateLimiter,
+    firewall: Arc<Firewall>,
+    lookups: Arc<RateLimiter>,
     state: Mutex<State>,
     /// Whether a guest has been connected since the last upkeep.
     has_connected: AtomicBool,
@@ -50,27 +43,26 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    /// The script that the host was last given.
+    /// The nftables script that was last applied on the host.
     installed: String,
     /// A repair that began before the network was closed must not bring the rules back.
     is_closed: bool,
-    /// Those that were in use at the last upkeep.
+    /// The slots that were in use at the last upkeep.
     slots: BTreeSet<u32>,
 }
 
 impl Network {
-    /// Makes the host a gateway for guests. `server` tells this server's rules from others', and stays the same
+    /// Makes the host a gateway for guests. `server` distinguishes this server's rules, and must stay the same
     /// across its restarts. Guests that are running already notice nothing.
     pub fn open(server: u32, terms: Terms) -> io::Result<Self> {
-        // Groups are signed in some tools, and every other device is in the zeroth.
+        // Some tools read a group as a signed number, and all other devices are in group 0.
         let group = server >> 1 | 1;
-        let shares = Shares { table_size: conntrack::table_size()? };
+        let limits = ConnectionLimits { table_size: conntrack::table_size()? };
         let network = Self(Arc::new(Shared {
             group,
             table: firewall::host_table(group),
-            terms: Terms { opened: Ipv4Net::aggregate(&terms.opened), ..terms },
-            shares,
-            lookups: shares.lookups(),
+            firewall: Firewall::new(terms, limits).into(),
+            lookups: limits.lookups().into(),
             state: Mutex::default(),
             has_connected: AtomicBool::new(true),
         }));
@@ -78,7 +70,7 @@ impl Network {
         Ok(network)
     }
 
-    /// Keeps the host a gateway while its firewall is reloaded and its interfaces come and go.
+    /// Repairs the host's rules and settings whenever its firewall is reloaded or its interfaces change.
     pub async fn guard(&self) -> Infallible {
         let changes =
             Changes::watch().inspect_err(|error| tracing::warn!("cannot watch interfaces: {error}"));
@@ -101,7 +93,7 @@ impl Network {
         join(repairs, upkeep).await.0
     }
 
-    /// Has [`Self::guard`] apply the rules again. Another process of this server may have replaced them.
+    /// Makes [`Self::guard`] apply the rules again. Another process of this server may have replaced them.
     pub fn reinstall(&self) {
         self.state().installed.clear();
     }
@@ -110,32 +102,25 @@ impl Network {
     pub fn close(&self) -> io::Result<()> {
         let table = &self.0.table;
         self.state().is_closed = true;
-        neighbours::withdraw(table);
+        other_firewalls::remove_rules(table);
         firewall::apply(&format!("add table ip {table}\ndelete table ip {table}\n"))?;
         if firewall::has_host_tables()? { Ok(()) } else { Restricted::find()?.disable() }
     }
 
-    /// Gives `namespace` its way out, or takes over the one that an earlier server gave it.
+    /// Gives `namespace` its rules and its uplink, or takes over those that an earlier server gave it.
     pub async fn connect(
         &self,
         namespace: Arc<Namespace>,
         policy: Policy,
         resolved: Resolved,
     ) -> io::Result<Egress> {
-        // The rules first, so that no packet ever leaves unjudged.
-        let egress = Egress::start(namespace.clone(), self.clone(), policy, resolved).await?;
+        // The rules are installed before the link exists, so that no packet ever leaves unchecked.
+        let filter = Filter::new(namespace.clone(), self.0.firewall.clone(), resolved);
+        let egress = Egress::start(filter, policy, self.0.lookups.clone()).await?;
         let group = self.0.group;
         blocking(move || uplink::join(&namespace, group)).await?;
         self.0.has_connected.store(true, Ordering::Relaxed);
         Ok(egress)
-    }
-
-    pub(crate) fn sandbox_rules(&self, ranges: &Ranges, capture_dns: bool) -> String {
-        firewall::for_sandbox(ranges, &self.0.terms, self.0.shares, capture_dns)
-    }
-
-    pub(crate) fn lookups(&self) -> &RateLimiter {
-        &self.0.lookups
     }
 
     async fn run(&self, chore: fn(&Self) -> io::Result<()>) {
@@ -147,19 +132,18 @@ impl Network {
 
     /// Installs the rules if they are gone or out of date, and then lets the host forward for guests.
     fn repair(&self) -> io::Result<()> {
-        let Shared { group, table, terms, shares, .. } = &*self.0;
+        let Shared { group, table, .. } = &*self.0;
         let mut state = self.state();
         if state.is_closed {
             return Ok(());
         }
         let restricted = Restricted::find()?;
-        let script =
-            firewall::for_host(*group, &terms.opened, *shares, &Vec::from_iter(restricted.indexes()));
+        let script = self.0.firewall.host_rules(*group, &Vec::from_iter(restricted.indexes()));
         let is_current = state.installed == script;
         if !is_current || !firewall::is_installed(table)? {
             firewall::apply(&script)?;
             state.installed = script;
-            neighbours::ask_for_passage(table);
+            other_firewalls::allow_guests(table);
             if is_current {
                 tracing::warn!("the firewall was flushed; its rules are back");
             }
@@ -173,14 +157,14 @@ impl Network {
         if state.is_closed {
             return Ok(());
         }
-        // Docker, for one, starts to drop forwarded packets whenever it is started.
-        neighbours::ask_for_passage(&self.0.table);
+        // Docker, for example, makes iptables drop forwarded packets each time it starts.
+        other_firewalls::allow_guests(&self.0.table);
         let has_left = !state.slots.is_subset(&slots);
         state.slots = slots;
         drop(state);
         // A guest may also have come and gone since the last time.
         if self.0.has_connected.swap(false, Ordering::Relaxed) || has_left {
-            uplink::forget_free_slots()?;
+            uplink::delete_stale_connections()?;
         }
         Ok(())
     }
@@ -190,11 +174,12 @@ impl Network {
     }
 }
 
-/// Builds a guest's network between two scratch namespaces, which leaves the host's alone.
+/// Checks that the host can build a guest's network. It uses two temporary namespaces, so the host is not changed.
 pub fn check_support() -> io::Result<()> {
-    let (host, sandbox) = (Namespace::create()?, Namespace::create()?);
+    let host = Namespace::create()?;
+    let sandbox = Namespace::create()?;
     let network = host.enter(|| Network::open(0, Terms::default()))?;
     let nothing = Ranges { allowed: Vec::new(), denied: Vec::new() };
-    sandbox.enter(|| firewall::apply(&network.sandbox_rules(&nothing, true)))?;
+    sandbox.enter(|| firewall::apply(&network.0.firewall.sandbox_rules(&nothing, true)))?;
     host.enter(|| uplink::join(&sandbox, network.0.group))
 }
