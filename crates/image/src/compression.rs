@@ -1,4 +1,4 @@
-//! Compression is told by its magic number: media types and file names often lie.
+//! Compression is detected by its magic number, because media types and file names are often wrong.
 
 use std::io::{self, BufReader, Cursor, Read};
 

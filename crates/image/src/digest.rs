@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// `sha256:` and 64 lowercase hex digits.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -64,7 +64,7 @@ impl fmt::Display for Digest {
 pub(crate) struct Hashing<R> {
     inner: R,
     hash: Sha256,
-    /// Whoever reads through this takes a broken transfer for a broken archive. This tells them apart.
+    /// An error from `inner`. Without it, a broken transfer would be reported as a damaged archive.
     failure: Option<String>,
 }
 

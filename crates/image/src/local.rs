@@ -114,7 +114,8 @@ fn docker_image(files: &Files, tag: Option<&str>) -> Result<Found> {
         return Err(Error::damaged("its manifest and its configuration list different layers"));
     }
 
-    let (mut digests, mut layers) = (Vec::new(), Vec::new());
+    let mut digests = Vec::new();
+    let mut layers = Vec::new();
     for (path, plain_digest) in image.layers.iter().zip(plain_digests) {
         let layer = files.find(path)?;
         digests.push(match digest_in_name(path) {
@@ -131,7 +132,7 @@ fn docker_image(files: &Files, tag: Option<&str>) -> Result<Found> {
     Ok((config.into_recipe(digests)?, layers, name))
 }
 
-/// The image called `wanted`, or the only one.
+/// Picks the image called `wanted`, or else the only image.
 fn choose<T>(
     mut images: Vec<T>,
     wanted: Option<&str>,
@@ -180,7 +181,8 @@ impl Files {
         let length = path.metadata()?.len();
         let not_a_tar = |_| Error::damaged("it is cut short, or is no tar file");
 
-        let (mut members, mut links) = (HashMap::new(), Vec::new());
+        let mut members = HashMap::new();
+        let mut links = Vec::new();
         for entry in tar::Archive::new(File::open(path)?).entries_with_seek()? {
             let entry = entry.map_err(not_a_tar)?;
             let name = normalize(&entry.path().map_err(not_a_tar)?);
@@ -212,33 +214,27 @@ impl Files {
                 path.metadata().ok().map(|metadata| LocalLayer { path, offset: 0, size: metadata.len() })
             }
         };
-        found.ok_or_else(|| match name {
-            "index.json" => {
-                Error::damaged("it has no index.json (for `docker save` files write docker-archive:)")
-            }
-            "manifest.json" => {
-                Error::damaged("it has no manifest.json (for OCI archives write oci-archive:)")
-            }
-            _ => Error::damaged(format!("{name} is missing")),
-        })
+        let problem = match name {
+            "index.json" => "it has no index.json (for `docker save` files write docker-archive:)",
+            "manifest.json" => "it has no manifest.json (for OCI archives write oci-archive:)",
+            _ => &format!("{name} is missing"),
+        };
+        found.ok_or_else(|| Error::damaged(problem))
     }
 
     fn read(&self, name: &str) -> Result<Vec<u8>> {
-        let (member, mut bytes) = (self.find(name)?, Vec::new());
+        let member = self.find(name)?;
         if member.size > MAX_DOCUMENT {
             return Err(Error::OverLimit(format!("{name} is over the limit of 8 MiB")));
         }
+        let mut bytes = Vec::new();
         member.open()?.read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 }
 
 impl Documents for Files {
-    async fn manifest(&self, digest: &Digest) -> Result<Vec<u8>> {
-        self.blob(digest).await
-    }
-
-    async fn blob(&self, digest: &Digest) -> Result<Vec<u8>> {
+    async fn fetch(&self, _: &str, digest: &Digest) -> Result<Vec<u8>> {
         self.read(&blob_path(digest))
     }
 }

@@ -1,4 +1,6 @@
 //! The OCI documents that describe an image, and the walk from an index down to its layers.
+//!
+//! The types are more lenient than the specification, because real images leave out fields that it requires.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +22,7 @@ pub struct Recipe {
     /// Lowest first.
     pub layers: Vec<Digest>,
     pub config: Settings,
-    /// Then `layers` is empty: these are read where they are.
+    /// Set for an image in overlaybd's format, which is read from its registry on demand. `layers` is then empty.
     pub overlaybd: Option<Overlaybd>,
 }
 
@@ -148,20 +150,20 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> 
     })
 }
 
-/// A registry or a layout.
+/// A source of an image's documents: a registry or an OCI layout.
 pub(crate) trait Documents {
-    async fn manifest(&self, digest: &Digest) -> Result<Vec<u8>>;
-    async fn blob(&self, digest: &Digest) -> Result<Vec<u8>>;
+    /// `kind` is "manifests" or "blobs", as in a registry's URLs.
+    async fn fetch(&self, kind: &str, digest: &Digest) -> Result<Vec<u8>>;
 }
 
 /// Follows `document` down to this platform's image, checking every digest on the way.
 pub(crate) async fn resolve(mut document: Document, source: &impl Documents) -> Result<Recipe> {
-    // A cycle would need a document to hold its own digest.
+    // This loop ends, because a cycle would need a document to contain its own digest.
     while let Some(manifests) = &document.manifests {
         let Some(ours) = manifests.iter().find(|manifest| manifest.is_for_our_platform()) else {
             return Err(other_platforms(manifests.iter().filter_map(|manifest| manifest.platform.as_ref())));
         };
-        let bytes = source.manifest(&ours.digest).await?;
+        let bytes = source.fetch("manifests", &ours.digest).await?;
         ours.digest.expect(&Digest::of(&bytes), "the manifest")?;
         document = parse(&bytes, "the manifest")?;
     }
@@ -170,9 +172,10 @@ pub(crate) async fn resolve(mut document: Document, source: &impl Documents) -> 
             "the manifest is not in the OCI or Docker v2 form: push the image again".into(),
         ));
     };
-    let bytes = source.blob(&config.digest).await?;
+    let bytes = source.fetch("blobs", &config.digest).await?;
     config.digest.expect(&Digest::of(&bytes), "the image's configuration")?;
-    let (overlaybd, digests) = (overlaybd(&layers)?, layers.into_iter().map(|layer| layer.digest).collect());
+    let overlaybd = overlaybd(&layers)?;
+    let digests = layers.into_iter().map(|layer| layer.digest).collect();
     let recipe = parse::<Config>(&bytes, "the image's configuration")?.into_recipe(digests)?;
     Ok(if overlaybd.is_some() { Recipe { layers: Vec::new(), overlaybd, ..recipe } } else { recipe })
 }
@@ -181,7 +184,7 @@ fn overlaybd(layers: &[Descriptor]) -> Result<Option<Overlaybd>> {
     if layers.iter().all(|layer| layer.overlaybd("blob-digest").is_none()) {
         return Ok(None);
     }
-    // That one holds a trace, and no part of the disk.
+    // An acceleration layer holds a prefetch trace, and no part of the disk.
     let layers: Vec<_> =
         layers.iter().filter(|layer| layer.overlaybd("acceleration-layer").is_none()).collect();
     let filesystem = layers.iter().rev().find_map(|layer| layer.overlaybd("blob-fs-type")).unwrap_or("ext4");

@@ -8,15 +8,15 @@ pub(crate) const DOCKER_HUB: &str = "docker.io";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reference {
-    /// With its port, if it has one.
+    /// The host, with its port if it has one.
     pub registry: String,
     pub(crate) repository: String,
     pub(crate) tag: String,
-    /// Wins over the tag.
+    /// If there is a digest, the tag is ignored.
     pub(crate) digest: Option<Digest>,
 }
 
-/// Whether it starts with a registry.
+/// Whether an image's name starts with a registry's host.
 pub fn has_host(name: &str) -> bool {
     name.split_once('/').is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost")
 }
@@ -39,9 +39,7 @@ impl FromStr for Reference {
         };
         let is_word = |word: &str, others: &str| {
             word.starts_with(|first: char| first.is_ascii_alphanumeric() || "_[".contains(first))
-                && word
-                    .chars()
-                    .all(|character| character.is_ascii_alphanumeric() || others.contains(character))
+                && word.chars().all(|each| each.is_ascii_alphanumeric() || others.contains(each))
         };
         if !(is_word(registry, ".-:[]")
             && !registry.ends_with(':')
@@ -63,7 +61,7 @@ impl FromStr for Reference {
 }
 
 impl Reference {
-    /// Without its tag or digest.
+    /// The full name, without its tag or digest.
     pub fn repository(&self) -> String {
         format!("{}/{}", self.registry, self.repository)
     }

@@ -198,7 +198,7 @@ fn a_small_tar_cannot_imply_countless_directories() {
 }
 
 /// Of the one file in a layer, which has this PAX record.
-fn attributes_with(key: &str, value: &str) -> Result<crate::tree::Attributes> {
+fn attributes_with(key: &str, value: &str) -> Result<tree::Attributes> {
     let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_ustar());
     header.set_size(0);
     archive.append_pax_extensions([(key, value.as_bytes())]).unwrap();

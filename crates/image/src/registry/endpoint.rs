@@ -1,10 +1,10 @@
-//! One server that has a repository: logging in to it, and waiting when it says to.
+//! Requests to one repository on one server, with authentication and retries.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use reqwest::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use reqwest::header::{ACCEPT, RANGE, RETRY_AFTER, WWW_AUTHENTICATE};
 use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
@@ -12,6 +12,8 @@ use tokio::sync::Mutex;
 use crate::oci::{self, MAX_DOCUMENT};
 use crate::{Error, Reference, Result};
 
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 const RETRIES: u32 = 4;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 /// Docker's user name for a password that is really a refresh token.
@@ -23,6 +25,12 @@ pub struct Credentials {
     pub password: String,
 }
 
+impl Credentials {
+    pub fn as_saved(&self) -> String {
+        serde_json::json!({"version": 1, "username": self.username, "password": self.password}).to_string()
+    }
+}
+
 #[derive(Clone)]
 enum Authorization {
     Anonymous,
@@ -32,7 +40,9 @@ enum Authorization {
 
 /// A client for talking to `url`. Loopback needs neither a proxy nor, over plain HTTP, the host's certificates.
 pub fn http_client(url: &Url) -> ClientBuilder {
-    aenv_store::install_tls();
+    // This fails only if a provider is installed already.
+    #[allow(deprecated, reason = "the alternative, aws-lc, adds minutes of C to every cold build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
     let client = Client::builder().user_agent("aenv").connect_timeout(Duration::from_secs(15));
     match (is_loopback(url), url.scheme()) {
         (true, "http") => client.no_proxy().tls_certs_only([]),
@@ -48,7 +58,7 @@ pub(super) fn is_loopback(url: &Url) -> bool {
 
 pub(super) struct Endpoint {
     pub(super) client: Client,
-    /// The repository's, with a slash at its end.
+    /// The repository's URL, ending in a slash.
     pub(super) base: Url,
     reference: Reference,
     /// `pull`, or `pull,push`.
@@ -69,15 +79,23 @@ impl Endpoint {
             base.map_err(|error| Error::Invalid(format!("{server:?} is not a registry's address: {error}")))?;
         let client = match actions {
             "pull" => http_client(&base).read_timeout(Duration::from_secs(30)),
-            // That time would run while a blob is being sent.
+            // A read timeout would expire while a large blob is being uploaded.
             _ => http_client(&base),
         };
-        let (client, authorization) =
-            (client.build().map_err(|error| unreachable(&error))?, Authorization::Anonymous.into());
+        let client = client.build()?;
+        let authorization = Authorization::Anonymous.into();
         Ok(Self { client, base, reference: reference.clone(), actions, credentials, authorization })
     }
 
-    /// Sends what `request` makes, and again after a login, a rate limit or a passing failure.
+    pub(super) async fn get(&self, path: &str, range: Option<&str>, may_retry: bool) -> Result<Response> {
+        let request = || {
+            let request = self.client.get(format!("{}{path}", self.base)).header(ACCEPT, MANIFEST_TYPES);
+            Ok(range.into_iter().fold(request, |request, range| request.header(RANGE, range)))
+        };
+        self.call(may_retry, request).await
+    }
+
+    /// Sends the request that `request` builds. Repeats it after a login, a rate limit or a transient failure.
     pub(super) async fn call(
         &self,
         may_retry: bool,
@@ -86,30 +104,28 @@ impl Endpoint {
         let mut retries = if may_retry { 0 } else { RETRIES };
         loop {
             let mut response = match self.send(request()?).await {
-                // It was there, and broke off.
+                // The server was reachable, but the exchange broke off.
                 Err(error) if !error.is_connect() && retries < RETRIES => {
                     retries += 1;
                     continue;
                 }
-                outcome => outcome.map_err(|error| unreachable(&error))?,
+                outcome => outcome?,
             };
-            // Tokens expire within minutes, so any request may meet this, not only the first. The login is not for
-            // whatever host a redirect has led to.
+            // Tokens expire within minutes, so any request may be challenged. Credentials never go to another host
+            // that a redirect has led to.
             if response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == self.base.origin()
             {
                 let challenge =
                     response.headers().get(WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
                 let answer = self.answer(challenge.unwrap_or_default()).await?;
                 *self.authorization.lock().await = answer;
-                response = self.send(request()?).await.map_err(|error| unreachable(&error))?;
+                response = self.send(request()?).await?;
             }
             let asked =
                 response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
             let wait = asked.map_or(Duration::from_millis(250 << retries), Duration::from_secs);
-            if !matches!(response.status().as_u16(), 429 | 500 | 502..=504)
-                || retries == RETRIES
-                || wait > MAX_WAIT
-            {
+            let is_transient = matches!(response.status().as_u16(), 429 | 500 | 502..=504);
+            if !is_transient || retries == RETRIES || wait > MAX_WAIT {
                 return self.check(response);
             }
             tokio::time::sleep(wait).await;
@@ -143,10 +159,8 @@ impl Endpoint {
         let realm = parameters.remove("realm").and_then(|realm| Url::parse(&realm).ok());
         let Some(realm) = realm.filter(|realm| realm.scheme() == "https" || self.base.scheme() == "http")
         else {
-            return Err(Error::Registry(format!(
-                "{} names no secure token service",
-                self.reference.registry
-            )));
+            let registry = &self.reference.registry;
+            return Err(Error::Registry(format!("{registry} names no secure token service")));
         };
         let scope = format!("repository:{}:{}", self.reference.repository, self.actions);
         let query: Vec<_> =
@@ -154,18 +168,15 @@ impl Endpoint {
         let request = match &self.credentials {
             Some(Credentials { username, password }) if username == IDENTITY_TOKEN => {
                 let mut form = form_urlencoded::Serializer::new(String::new());
-                form.extend_pairs([
-                    ("grant_type", "refresh_token"),
-                    ("client_id", "aenv"),
-                    ("refresh_token", password),
-                ]);
+                form.append_pair("grant_type", "refresh_token").append_pair("client_id", "aenv");
+                form.append_pair("refresh_token", password);
                 let request =
                     self.client.post(realm).header("content-type", "application/x-www-form-urlencoded");
                 request.body(form.extend_pairs(&query).finish())
             }
             _ => self.with_credentials(self.client.get(realm).query(&query)),
         };
-        let response = self.check(request.send().await.map_err(|error| unreachable(&error))?)?;
+        let response = self.check(request.send().await?)?;
         let grant: Grant = oci::parse(&document(response).await?, "the registry's token")?;
         Ok(grant.token.or(grant.access_token).map_or(Authorization::Anonymous, Authorization::Bearer))
     }
@@ -178,7 +189,8 @@ impl Endpoint {
     }
 
     fn check(&self, response: Response) -> Result<Response> {
-        let (reference, status) = (&self.reference, response.status());
+        let reference = &self.reference;
+        let status = response.status();
         match status.as_u16() {
             200..300 => Ok(response),
             404 => Err(Error::NotFound(format!(
@@ -200,24 +212,13 @@ impl Endpoint {
 
 pub(super) async fn document(mut response: Response) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(|error| unreachable(&error))? {
+    while let Some(chunk) = response.chunk().await? {
         bytes.extend(chunk);
         if bytes.len() as u64 > MAX_DOCUMENT {
             return Err(Error::OverLimit("a manifest or configuration is over the limit of 8 MiB".into()));
         }
     }
     Ok(bytes)
-}
-
-pub(super) fn unreachable(error: &reqwest::Error) -> Error {
-    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-    let causes = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
-    // A redirect's query may be a signature.
-    let query = error.url().and_then(Url::query).map(|query| format!("?{query}"));
-    Error::Registry(format!(
-        "cannot reach the registry: {}; check the address, and list a plain-HTTP one in --insecure-registry",
-        query.map_or(causes.clone(), |query| causes.replace(&query, ""))
-    ))
 }
 
 /// The parameters of `Bearer realm="…",service="…"`. A quoted value may hold commas.

@@ -1,4 +1,4 @@
-//! Making an image of one tar, and putting it in a registry or a layout.
+//! Making a single-layer image from a tar, and writing it to a registry or an OCI layout.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -46,7 +46,7 @@ impl Blob {
 }
 
 impl Export {
-    /// Blocks.
+    /// This blocks while it compresses the tar.
     pub fn of(tar: impl Read, settings: &Settings) -> Result<Self> {
         let mut tar = Hashing::new(tar);
         let layer = Blob::new(|file| {
@@ -69,9 +69,10 @@ impl Export {
         &self.manifest.digest
     }
 
-    /// The layout's other tags stay.
+    /// Adds the image to the layout in `directory`, and keeps the layout's other tags.
     pub fn write_layout(&self, directory: &Path, tag: &str) -> Result<()> {
-        let (blobs, index_file) = (directory.join("blobs/sha256"), directory.join("index.json"));
+        let blobs = directory.join("blobs/sha256");
+        let index_file = directory.join("index.json");
         let mut index = json!({"schemaVersion": 2});
         if index_file.exists() {
             index = oci::parse::<serde_json::Map<_, _>>(&fs::read(&index_file)?, "index.json")?.into();
@@ -82,11 +83,8 @@ impl Export {
         }
         let mut own = self.manifest.descriptor(MANIFEST_TYPE);
         own["annotations"] = json!({TAG_KEY: tag});
-        let others = index["manifests"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter(|other| other["annotations"][TAG_KEY] != tag);
+        let manifests = index["manifests"].as_array().into_iter().flatten();
+        let others = manifests.filter(|other| other["annotations"][TAG_KEY] != tag);
         index["manifests"] = others.cloned().chain([own]).collect();
         fs::write(directory.join("oci-layout"), r#"{"imageLayoutVersion":"1.0.0"}"#)?;
         Ok(fs::write(index_file, index.to_string())?)
@@ -101,17 +99,14 @@ impl Export {
         let endpoint = Endpoint::new(&registries.server(reference), reference, "pull,push", credentials)?;
         let (client, base) = (&endpoint.client, &endpoint.base);
         let put = |url: &str, blob: &Blob, media_type| {
-            let content = tokio_util::io::ReaderStream::with_capacity(
-                tokio::fs::File::from_std(blob.file.reopen()?),
-                256 << 10,
-            );
+            let file = tokio::fs::File::from_std(blob.file.reopen()?);
+            let content = tokio_util::io::ReaderStream::with_capacity(file, 256 << 10);
             let request = client.put(url).header(CONTENT_TYPE, media_type).header(CONTENT_LENGTH, blob.size);
             Ok(request.body(reqwest::Body::wrap_stream(content)))
         };
         for blob in [&self.layer, &self.config] {
-            let opened = endpoint
-                .call(true, || Ok(client.post(format!("{base}blobs/uploads/")).header(CONTENT_LENGTH, 0)))
-                .await?;
+            let open = || Ok(client.post(format!("{base}blobs/uploads/")).header(CONTENT_LENGTH, 0));
+            let opened = endpoint.call(true, open).await?;
             let place =
                 opened.headers().get(LOCATION).and_then(|location| base.join(location.to_str().ok()?).ok());
             let mut place =

@@ -5,11 +5,11 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use crate::budget::{Meter, allocation, map_entry};
-use crate::{Error, Result, shown};
+use super::budget::{Meter, allocation, map_entry};
+use crate::error::{Error, Result, shown};
 
-/// Also bounds the recursion of everything that walks a tree.
-const DEEPEST_PATH: usize = 512;
+/// The most directories in a path. This also bounds the recursion of everything that walks a tree.
+const MAX_DEPTH: usize = 512;
 const MAX_SYMLINKS: usize = 40;
 
 pub(crate) type Name = Vec<u8>;
@@ -28,7 +28,7 @@ pub(crate) struct Attributes {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Node {
     Directory(Box<Directory>),
-    /// Hard links share one.
+    /// Anything but a directory. Hard links share one leaf.
     Leaf(Rc<Leaf>),
     /// Hides the name in lower layers.
     Whiteout,
@@ -87,7 +87,7 @@ impl Leaf {
 }
 
 impl Node {
-    /// Without a directory's children and a leaf, which were charged when they were made.
+    /// The node's memory. This excludes leaves and a directory's children, which were charged when they were made.
     fn cost(&self) -> usize {
         match self {
             Self::Directory(directory) => allocation(size_of::<Directory>()) + directory.attributes.cost(),
@@ -97,13 +97,9 @@ impl Node {
     }
 
     pub(crate) fn symlink_target(&self) -> Option<&[u8]> {
-        match self {
-            Self::Leaf(leaf) => match &leaf.body {
-                Body::Symlink(target) => Some(target),
-                _ => None,
-            },
-            _ => None,
-        }
+        let Self::Leaf(leaf) = self else { return None };
+        let Body::Symlink(target) = &leaf.body else { return None };
+        Some(target)
     }
 }
 
@@ -113,7 +109,7 @@ impl Directory {
         Self { attributes, children: BTreeMap::new(), implied: true, opaque: false }
     }
 
-    /// Whether nothing but its time tells this from a directory that no tar describes.
+    /// Whether the attributes, apart from the time, are those of a directory that no tar lists.
     pub(crate) fn has_default_attributes(&self) -> bool {
         Attributes { mtime: (0, 0), ..self.attributes.clone() } == Self::implied().attributes
     }
@@ -127,7 +123,7 @@ impl Directory {
         parent?.children.get(last)
     }
 
-    /// How many of the names that `path` ends with are not directories yet.
+    /// How many directories [`Self::enter_all`] would create for `path`.
     pub(crate) fn missing_directories(&self, path: &[Name]) -> usize {
         let existing = path.iter().scan(self, |directory, name| {
             let Node::Directory(child) = directory.children.get(name)? else { return None };
@@ -143,14 +139,14 @@ impl Directory {
         Ok(())
     }
 
-    /// Replaces anything of that name.
+    /// Adds a child, replacing any other of that name.
     pub(crate) fn insert(&mut self, name: &[u8], node: Node, meter: &mut Meter) -> Result<()> {
         meter.charge(map_entry::<Name, Node>(self.children.len()) + allocation(name.len()) + node.cost())?;
         self.children.insert(name.to_vec(), node);
         Ok(())
     }
 
-    /// The child directory `name`, which replaces anything else of that name.
+    /// Returns the child directory `name`. If there is none, creates it in place of anything else of that name.
     pub(crate) fn enter(&mut self, name: &[u8], meter: &mut Meter) -> Result<&mut Self> {
         let old = self.children.get(name);
         if !matches!(old, Some(Node::Directory(_))) {
@@ -167,10 +163,11 @@ impl Directory {
         path.iter().try_fold(self, |directory, name| directory.enter(name, meter))
     }
 
-    /// Follows every symlink in `path`, with this directory as the root, which none can lead out of.
+    /// Follows every symlink in `path`. This directory is the root, and no link can lead out of it.
     pub(crate) fn resolve(&self, path: &[Name]) -> Result<Vec<Name>> {
         let mut pending: Vec<Name> = path.iter().rev().cloned().collect();
-        let (mut resolved, mut followed) = (Vec::new(), 0);
+        let mut resolved = Vec::new();
+        let mut followed = 0;
         while let Some(name) = pending.pop() {
             if name == b".." {
                 resolved.pop();
@@ -182,17 +179,17 @@ impl Directory {
                 resolved.truncate(if target.starts_with(b"/") { 0 } else { resolved.len() - 1 });
                 pending.extend(components(target).rev());
             }
-            if followed > MAX_SYMLINKS || resolved.len() > DEEPEST_PATH {
+            if followed > MAX_SYMLINKS || resolved.len() > MAX_DEPTH {
                 let path = shown(&path.join(&b'/'));
                 return Err(Error::OverLimit(format!(
-                    "{path} is over the limit of {DEEPEST_PATH} directories or {MAX_SYMLINKS} symlinks in a path"
+                    "{path} is over the limit of {MAX_DEPTH} directories or {MAX_SYMLINKS} symlinks in a path"
                 )));
             }
         }
         Ok(resolved)
     }
 
-    /// The resolved path of a tar entry, whose own name is not followed.
+    /// Resolves a tar entry's path. A symlink in the last component is not followed.
     pub(crate) fn locate(&self, path: &[u8]) -> Result<Vec<Name>> {
         let mut clean = Vec::new();
         for name in components(path) {

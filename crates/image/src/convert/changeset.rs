@@ -1,19 +1,19 @@
-//! What an OCI layer's tar means: its entries, whiteouts and links, as a tree.
+//! Reads an OCI layer's tar, with its whiteouts and links, into a tree.
 
 use std::io::Read;
 
-use crate::budget::Meter;
-use crate::erofs::{Writer, can_store_xattr};
-use crate::tar_stream::{Entry, Kind, TarStream};
-use crate::tree::{Body, Directory, Leaf, Name, Node};
-use crate::{Error, Result, shown};
+use super::budget::Meter;
+use super::erofs::{Writer, can_store_xattr};
+use super::tar_stream::{Entry, Kind, TarStream};
+use super::tree::{Body, Directory, Leaf, Name, Node};
+use crate::error::{Error, Result, shown};
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 const MAX_NAME: usize = 255;
 const MAX_LINK: usize = 4095;
-/// A tar need not list the directories that its files are in, and two bytes of a path make one. Beyond this many, each
-/// such directory needs an entry of some kind, so that a conversion's work grows no faster than its tar.
+/// A tar need not list the directories that its files are in, so two bytes of a path can create one. A layer may imply
+/// this many, plus one for each entry, so that a conversion's work grows no faster than its tar.
 const MAX_IMPLIED: usize = 100_000;
 
 /// Reads `tar` into a tree, passing each file's content to `writer`.
@@ -24,7 +24,7 @@ pub(crate) fn read(tar: impl Read, writer: &mut Writer, meter: &mut Meter) -> Re
     while let Some(Entry { path, mut attributes, kind }) = tar.next_entry()? {
         attributes.xattrs.retain(|name, _| can_store_xattr(name));
         if attributes.xattrs.is_empty() {
-            // An emptied map keeps its node.
+            // `retain` keeps the emptied map's allocation, and `clear` frees it.
             attributes.xattrs.clear();
         }
         let location = root.locate(&path)?;
@@ -38,7 +38,7 @@ pub(crate) fn read(tar: impl Read, writer: &mut Writer, meter: &mut Meter) -> Re
             root.implied = false;
             continue;
         };
-        // AUFS's bookkeeping, in images built long ago.
+        // Old images contain AUFS's own directories, such as `.wh..wh.plnk`.
         if parents.iter().any(|parent| parent.starts_with(WHITEOUT)) {
             continue;
         }

@@ -1,4 +1,4 @@
-//! Writing a filesystem into a draft layer.
+//! Writing a filesystem into a writable layer.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -7,18 +7,18 @@ use std::rc::Rc;
 use aenv_layer::{Layer, WritableLayer};
 
 use super::*;
-use crate::budget::{Meter, allocation, hash_entry};
-use crate::tree::{Attributes, Body, Directory, Leaf, Node};
-use crate::{Error, Result};
+use crate::convert::budget::{Meter, allocation, hash_entry};
+use crate::convert::tree::{Attributes, Body, Directory, Leaf, Node};
+use crate::error::{Error, Result};
 
 const MAX_LAYER: u64 = 256 << 30;
 
 pub(crate) struct Writer {
-    draft: WritableLayer,
+    layer: WritableLayer,
     next_block: u32,
 }
 
-/// An inode whose place in the table is settled.
+/// An inode that has been given its place in the table.
 struct Planned<'a> {
     node: &'a Node,
     number: u64,
@@ -32,7 +32,7 @@ type Entry<'a> = (&'a [u8], u16, u64);
 
 impl Writer {
     pub(crate) fn create(scratch: &Path) -> Result<Self> {
-        Ok(Self { draft: WritableLayer::create(scratch)?, next_block: 1 })
+        Ok(Self { layer: WritableLayer::create(scratch)?, next_block: 1 })
     }
 
     /// Stores `size` bytes, which `fill` gives piece by piece. Returns their first block.
@@ -63,12 +63,12 @@ impl Writer {
             let length = usize::try_from(size - done).map_or(CHUNK, |left| left.min(CHUNK));
             let mut chunk = vec![0; length.next_multiple_of(BLOCK_LENGTH)];
             fill(&mut chunk[..length])?;
-            self.draft.write_at(&chunk, start + done)?;
+            self.layer.write_at(&chunk, start + done)?;
         }
         Ok(())
     }
 
-    /// Writes the metadata of `root`, whose files have their blocks.
+    /// Writes the directories, inodes and superblock. The files' blocks must be allocated already.
     pub(crate) fn write_tree(&mut self, root: Directory, meter: &mut Meter) -> Result<()> {
         let root = Node::Directory(root.into());
         let (inodes, table_length) = plan(&root, meter)?;
@@ -92,11 +92,11 @@ impl Writer {
         ]
         .concat();
         superblock.resize(512, 0);
-        Ok(self.draft.write_at(&superblock, SUPERBLOCK_AT)?)
+        Ok(self.layer.write_at(&superblock, SUPERBLOCK_AT)?)
     }
 
     pub(crate) fn seal(mut self) -> Result<Layer> {
-        Ok(self.draft.seal(u64::from(self.next_block) * BLOCK)?)
+        Ok(self.layer.seal(u64::from(self.next_block) * BLOCK)?)
     }
 
     fn append_bytes(&mut self, mut bytes: &[u8]) -> Result<u32> {
@@ -211,7 +211,8 @@ fn listing(directory: &Planned) -> Vec<u8> {
     let mut entries = [&directory.entries[..], &own].concat();
     entries.sort_unstable();
 
-    let (mut bytes, mut rest) = (Vec::new(), entries.as_slice());
+    let mut bytes = Vec::new();
+    let mut rest = entries.as_slice();
     while !rest.is_empty() {
         let mut used = 0;
         let fitting = rest.iter().take_while(|(name, ..)| {

@@ -1,4 +1,11 @@
-//! From OCI layers to stored layers, and from those to an image.
+//! Converts OCI layers to stored EROFS layers, and assembles those into an image.
+
+mod budget;
+mod changeset;
+mod erofs;
+mod repair;
+mod tar_stream;
+mod tree;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -10,18 +17,18 @@ use std::time::Duration;
 
 use aenv_layer::{Codec, Layer, Source, Stack};
 use aenv_store::{Cache, Conversion, Layers, Shelf, Store};
-use aenv_types::{Id, Image, ImageLayer};
+use aenv_types::{Id, Image, ImageLayer, LayerId};
 
-use crate::budget::{Budget, MAX_MEMORY, Meter, hash_entry};
+use self::budget::{Budget, MAX_MEMORY, Meter, hash_entry};
+use self::erofs::{Metadata, Writer};
+use self::tree::{Body, Directory, Leaf, Node};
 use crate::digest::Hashing;
-use crate::erofs::{self, Metadata, Writer};
-use crate::tree::{Body, Directory, Leaf, Node};
-use crate::{Digest, Error, Recipe, Result, changeset, compression, repair};
+use crate::{Digest, Error, Recipe, Result, compression};
 
-/// Part of every conversion's ID. Changing it has all layers converted afresh.
+/// Part of every conversion's ID. Changing it causes all layers to be converted again.
 const CONVERSION: &[u8] = b"erofs 1";
 
-/// Its methods block. It shares one budget of CPUs and memory with its clones.
+/// A converter's methods block. It shares one budget of CPUs and memory with its clones.
 #[derive(Clone)]
 pub struct Converter {
     store: Store,
@@ -35,12 +42,12 @@ impl Converter {
         Self::with_max_memory(store, scratch, MAX_MEMORY)
     }
 
-    /// One that refuses a layer or an image whose names and attributes take more than `bytes` of memory.
+    /// A converter that refuses a layer or an image whose names and attributes take more than `bytes` of memory.
     pub fn with_max_memory(store: Store, scratch: &Path, bytes: usize) -> Self {
         Self { store, scratch: scratch.into(), owner: None, budget: Budget::new(bytes).into() }
     }
 
-    /// One that knows only the layers that were converted for `owner`. A digest is no proof of having the content.
+    /// A converter that sees only `owner`'s layers, because knowing a digest is no proof of having the content.
     #[must_use]
     pub fn owned_by(&self, owner: Option<&str>) -> Self {
         Self { owner: owner.map(Into::into), ..self.clone() }
@@ -50,13 +57,13 @@ impl Converter {
         Ok(self.store.conversion(&self.conversion_id(digest))?.is_some())
     }
 
-    /// What `digest` was converted to, if it was.
+    /// The stored layer that `digest` was converted to, if any.
     pub fn layer(&self, digest: &Digest) -> Result<Option<ImageLayer>> {
         let id = self.conversion_id(digest);
         Ok(self.store.conversion(&id)?.map(|conversion| image_layer(&id, &conversion)))
     }
 
-    /// Reads layers with a cache of its own, for one job.
+    /// Returns a reader of layers that has a temporary cache of its own.
     pub fn reader(&self) -> Result<Arc<Layers>> {
         Ok(Layers::new(self.store.clone(), Cache::temporary(&self.scratch)?, Duration::from_secs(10)))
     }
@@ -66,7 +73,7 @@ impl Converter {
         Ok(tempfile::tempfile_in(&self.scratch)?)
     }
 
-    /// Nothing is stored unless the layer is whole and matches `digest`.
+    /// Converts and stores a layer. Nothing is stored unless the layer is whole and matches `digest`.
     ///
     /// Other conversions may wait for this one, so `blob` must be on this host: see [`Self::scratch_file`].
     pub fn convert(&self, digest: &Digest, blob: impl Read) -> Result<()> {
@@ -76,16 +83,17 @@ impl Converter {
         let mut writer = Writer::create(&self.scratch)?;
         let tree = compression::decompress(&mut blob).map_err(Error::damaged).and_then(|mut tar| {
             let tree = changeset::read(&mut tar, &mut writer, &mut meter)?;
-            // The compression's own checksum comes last.
+            // Read to the end, so that the decompressor verifies its checksum.
             std::io::copy(&mut tar, &mut std::io::sink()).map_err(Error::damaged)?;
             Ok(tree)
         });
-        // A wrong digest explains damage better than the damage's symptom does.
+        // If the layer is damaged, a digest mismatch is a clearer error than whatever the parser found.
         if matches!(tree, Ok(_) | Err(Error::Invalid(_))) {
             digest.expect(&blob.finish()?, "a layer")?;
         }
         let tree = tree?;
-        let (may_need_repair, hides_all_below) = (repair::may_need_repair(&tree), tree.opaque);
+        let may_need_repair = repair::may_need_repair(&tree);
+        let hides_all_below = tree.opaque;
         writer.write_tree(tree, &mut meter)?;
         drop(meter);
         let conversion = Conversion { may_need_repair, hides_all_below, ..self.put(&writer.seal()?)? };
@@ -95,7 +103,9 @@ impl Converter {
     /// Makes an image of layers that have been converted.
     pub fn assemble(&self, recipe: &Recipe) -> Result<Image> {
         recipe.check()?;
-        let (mut layers, mut may_need_repair, mut visible_from) = (Vec::new(), false, 0);
+        let mut layers = Vec::new();
+        let mut may_need_repair = false;
+        let mut visible_from = 0;
         for digest in &recipe.layers {
             let id = self.conversion_id(digest);
             let missing = || Error::Invalid(format!("the layer {digest} is missing: upload it first"));
@@ -153,9 +163,9 @@ impl Converter {
         Ok(Some(image_layer(&id, &conversion)))
     }
 
-    /// Under a new ID, so that a collection that is deleting an earlier copy cannot take this one.
+    /// Stores `layer` under a new ID, so that a collection that is deleting an earlier copy cannot delete this one.
     fn put(&self, layer: &Layer) -> Result<Conversion> {
-        let id = Id::random();
+        let id = LayerId::random();
         self.store.put_with(Shelf::Layers, &id, |file| {
             aenv_layer::compress(layer.file(), Codec::Lz4, BufWriter::with_capacity(1 << 20, file))
         })?;
@@ -167,7 +177,7 @@ fn image_layer(id: &Id, conversion: &Conversion) -> ImageLayer {
     ImageLayer { id: conversion.layer(id), size: conversion.size, registry_image: None, added: None }
 }
 
-/// A file's content that a repair layer takes from the image's layer number `layer`. Its places are blocks.
+/// File content to copy from block `from` of the image's layer number `layer` to block `to` of the repair layer.
 struct Content {
     layer: usize,
     from: u32,
@@ -178,7 +188,7 @@ struct Content {
 #[derive(Default)]
 struct Copies {
     pending: Vec<Content>,
-    /// By layer and block, which keeps hard links together.
+    /// The copies by their source's layer and block, so that hard links share one copy.
     leaves: HashMap<(usize, u32), Rc<Leaf>>,
 }
 

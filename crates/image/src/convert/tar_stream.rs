@@ -9,8 +9,8 @@ use std::str::FromStr;
 
 use tar::{EntryType, Header};
 
-use crate::tree::{Attributes, Body};
-use crate::{Error, Result, shown};
+use super::tree::{Attributes, Body};
+use crate::error::{Error, Result, shown};
 
 const BLOCK: u64 = 512;
 const MAX_EXTENSION: u64 = 1 << 20;
@@ -47,7 +47,8 @@ impl<R: Read> TarStream<R> {
     }
 
     pub(crate) fn next_entry(&mut self) -> Result<Option<Entry>> {
-        let (mut pax, mut gnu) = (Records::new(), Records::new());
+        let mut pax = Records::new();
+        let mut gnu = Records::new();
         while let Some(header) = self.next_header()? {
             let mut long_name = |key: &[u8], mut name: Vec<u8>| {
                 name.truncate(name.iter().position(|byte| *byte == 0).unwrap_or(name.len()));
@@ -81,12 +82,13 @@ impl<R: Read> TarStream<R> {
     }
 
     fn begin_content(&mut self, size: u64) {
-        (self.unread_content, self.padding) = (size, size.wrapping_neg() % BLOCK);
+        self.unread_content = size;
+        self.padding = size.wrapping_neg() % BLOCK;
     }
 
     fn next_header(&mut self) -> Result<Option<Header>> {
-        let (content, padding) =
-            (std::mem::take(&mut self.unread_content), std::mem::take(&mut self.padding));
+        let content = std::mem::take(&mut self.unread_content);
+        let padding = std::mem::take(&mut self.padding);
         let mut skip =
             |length| io::copy(&mut (&mut self.input).take(length), &mut io::sink()).map_err(Error::damaged);
         if skip(content)? < content {
@@ -102,8 +104,8 @@ impl<R: Read> TarStream<R> {
         if (block.len() as u64) < BLOCK {
             return Err(cut_short());
         }
-        let (header, mut resummed) =
-            (Header::from_byte_slice(&block), Header::from_byte_slice(&block).clone());
+        let header = Header::from_byte_slice(&block);
+        let mut resummed = header.clone();
         resummed.set_cksum();
         if header.cksum().ok() != resummed.cksum().ok() {
             return Err(Error::damaged(
@@ -155,8 +157,8 @@ fn number<T: FromStr>(text: &[u8]) -> Option<T> {
 fn timestamp(text: &[u8]) -> Option<(i64, u32)> {
     let text = std::str::from_utf8(text).ok()?;
     let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let (seconds, nanoseconds): (i64, u32) =
-        (seconds.parse().ok()?, format!("{fraction:0<9.9}").parse().ok()?);
+    let seconds: i64 = seconds.parse().ok()?;
+    let nanoseconds: u32 = format!("{fraction:0<9.9}").parse().ok()?;
     // An inode's nanoseconds count forwards, even before 1970.
     if text.starts_with('-') && nanoseconds > 0 {
         return Some((seconds.checked_sub(1)?, 1_000_000_000 - nanoseconds));

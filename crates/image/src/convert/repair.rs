@@ -2,30 +2,31 @@
 //!
 //! A layer is converted without knowing what lies below it. So it cannot know the attributes of a directory that it
 //! only implies, nor that such a directory is really a symlink, nor the file behind a hard link into a lower layer.
-//! The repair is the difference between the two readings of the same layers.
+//! The repair layer is the difference between the unpacked tree and the tree that overlayfs shows.
 
 use std::rc::Rc;
 
-use crate::budget::Meter;
-use crate::erofs::Metadata;
-use crate::tree::{Directory, Name, Node};
-use crate::{Error, Result, shown};
+use super::budget::Meter;
+use super::erofs::Metadata;
+use super::tree::{Directory, Name, Node};
+use crate::error::{Error, Result, shown};
 
 /// Whether a layer can look wrong under overlayfs.
 pub(crate) fn may_need_repair(root: &Directory) -> bool {
-    fn has_loose_ends(directory: &Directory) -> bool {
+    fn depends_on_lower_layers(directory: &Directory) -> bool {
         directory.children.values().any(|child| match child {
-            Node::Directory(child) => child.implied || has_loose_ends(child),
+            Node::Directory(child) => child.implied || depends_on_lower_layers(child),
             other => matches!(other, Node::LinkBelow(_)),
         })
     }
     // Nearly every tar implies the root, which matters only if another gives it unusual attributes.
-    has_loose_ends(root) || !root.has_default_attributes()
+    depends_on_lower_layers(root) || !root.has_default_attributes()
 }
 
 /// The repair layer for `layers`, lowest first, if they need one.
 pub(crate) fn repair(layers: &[Metadata], meter: &mut Meter) -> Result<Option<Directory>> {
-    let (mut unpacked, mut overlaid) = (Directory::implied(), Directory::implied());
+    let mut unpacked = Directory::implied();
+    let mut overlaid = Directory::implied();
     for (index, layer) in layers.iter().enumerate() {
         let mut layer = layer.tree(index, meter)?;
         overlay(&mut overlaid, &layer, meter)?;
@@ -59,10 +60,8 @@ fn bind_links(layer: &mut Directory, below: &Directory) -> Result<()> {
             Node::LinkBelow(target) => match below.get(&below.locate(target)?) {
                 Some(leaf @ Node::Leaf(_)) => *node = leaf.clone(),
                 _ => {
-                    return Err(Error::damaged(format!(
-                        "a hard link points to {}, which is no file",
-                        shown(target)
-                    )));
+                    let target = shown(target);
+                    return Err(Error::damaged(format!("a hard link points to {target}, which is no file")));
                 }
             },
             Node::Leaf(_) | Node::Whiteout => {}
@@ -97,13 +96,14 @@ fn unpack(root: &mut Directory, path: &[Name], layer: &Directory, meter: &mut Me
     Ok(())
 }
 
-/// Makes what is missing of `path` as `mkdir -p` does: a set-group-ID directory passes that on, with its group.
+/// Creates `path` as `mkdir -p` does: a new directory inherits a parent's set-group-ID bit, and then its group too.
 fn make_implied(root: &mut Directory, path: &[Name], meter: &mut Meter) -> Result<()> {
     const SET_GROUP_ID: u16 = 0o2000;
     let mut parent = root;
     for name in path {
         let inherits = parent.attributes.mode & SET_GROUP_ID != 0 && !parent.children.contains_key(name);
-        let (gid, child) = (parent.attributes.gid, parent.enter(name, meter)?);
+        let gid = parent.attributes.gid;
+        let child = parent.enter(name, meter)?;
         if inherits {
             child.attributes.mode |= SET_GROUP_ID;
             child.attributes.gid = gid;

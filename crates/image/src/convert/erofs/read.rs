@@ -10,10 +10,10 @@ use aenv_layer::{FileSource, Source};
 
 use super::*;
 use crate::Result;
-use crate::budget::{Meter, hash_entry};
-use crate::tree::{Attributes, Body, Directory, Leaf, Name, Node};
+use crate::convert::budget::{Meter, hash_entry};
+use crate::convert::tree::{Attributes, Body, Directory, Leaf, Name, Node};
 
-/// A copy on this host of all of a filesystem but its files' content, which is a hole in the copy.
+/// A local, sparse copy of a filesystem, which leaves out its files' content.
 pub(crate) struct Metadata {
     copy: FileSource,
     table_at: u64,
@@ -53,7 +53,7 @@ fn malformed() -> io::Error {
 struct Reader<'a> {
     metadata: &'a Metadata,
     layer: usize,
-    /// Those that have several names, by their inodes' numbers.
+    /// The files that have several hard links, by inode number.
     leaves: HashMap<u64, Rc<Leaf>>,
 }
 
@@ -112,7 +112,7 @@ impl Reader<'_> {
     }
 }
 
-/// Those in one block of a directory's listing.
+/// The names and inode numbers in one block of a directory's listing.
 fn entries(block: &[u8]) -> Option<Vec<(Name, u64)>> {
     let name_at = |entry: &[u8]| usize::from(u16::from_le_bytes(field(entry, 8)));
     let mut entries = Vec::new();

@@ -9,15 +9,15 @@
 
 use aenv_sync::{FairPermit, FairSemaphore};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
-/// What one conversion may take.
+/// The most memory that one conversion may use.
 pub(crate) const MAX_MEMORY: usize = 1 << 30;
-/// The part of that which comes with a slot.
+/// A slot comes with one of this many equal shares of that maximum.
 const SHARES: usize = 16;
 const MIN_SLOTS: usize = 4;
 const MAX_SLOTS: usize = 16;
-/// Less than this is not worth a walk through the allocator's free lists.
+/// A conversion that used less memory than this is not worth a call to `malloc_trim`.
 const TRIM_THRESHOLD: usize = 1 << 20;
 
 type Owner = Option<String>;
@@ -48,7 +48,7 @@ impl Budget {
         Self { slots, reserve: FairSemaphore::new(1), max_memory }
     }
 
-    /// Blocks until one is free.
+    /// Blocks until a slot is free.
     pub(crate) fn slot<'a>(&'a self, owner: &'a Owner) -> Result<Slot<'a>> {
         Ok(Slot { budget: self, owner, _permit: acquire(&self.slots, owner)? })
     }
@@ -108,12 +108,12 @@ pub(crate) fn map_entry<K, V>(length: usize) -> usize {
     let node = allocation(16 + 11 * (size_of::<K>() + size_of::<V>()));
     match length {
         0 => node,
-        // A node above others also has 12 pointers, and there is one for every five below it at most.
+        // An inner node also has 12 pointers, and there is at most one for every five nodes below it.
         _ => (node + 96 / 5) / 5,
     }
 }
 
-/// What one more entry costs a `HashMap<K, V>`, which is least full just when it holds both its old and its new table.
+/// What one more entry costs a `HashMap<K, V>` at worst, which is while it grows and holds both of its tables.
 pub(crate) fn hash_entry<K, V>() -> usize {
     (size_of::<(K, V)>() + 1) * 7 / 2
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::field;
-use crate::tree::Node;
-use crate::{Error, Result, shown};
+use crate::convert::tree::Node;
+use crate::error::{Error, Result, shown};
 
 pub(super) type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
 
@@ -27,7 +27,7 @@ const PREFIXES: [(u8, &[u8]); 5] = [
     (6, b"security."),
 ];
 
-/// Linux has no other names, and an SELinux label belongs to the host that built the image.
+/// Whether Linux accepts the name. An SELinux label is refused too: it belongs to the host that built the image.
 pub(crate) fn can_store(name: &[u8]) -> bool {
     // An ACL's prefix is its whole name.
     let is_whole = |(_, suffix): (u8, &[u8])| suffix.is_empty() == name.starts_with(b"system.");
@@ -101,7 +101,8 @@ pub(super) fn encoded_length(count: u16) -> u64 {
 }
 
 pub(super) fn decode(bytes: &[u8]) -> Option<Xattrs> {
-    let (mut xattrs, mut at) = (Xattrs::new(), HEADER);
+    let mut xattrs = Xattrs::new();
+    let mut at = HEADER;
     while let Some(head) = bytes.get(at..at + 4) {
         let length = usize::from(head[0]) + usize::from(u16::from_le_bytes(field(head, 2)));
         let (suffix, value) = bytes.get(at + 4..at + 4 + length)?.split_at(head[0].into());
