@@ -60,7 +60,7 @@ mod tests {
     fn a_record_keeps_its_stored_form() {
         let stored = serde_json::json!({
             "vmm": "qemu",
-            "platform": {"vmm": "qemu 7.2", "cpu": "an emulated CPU", "features": []},
+            "platform": {"vmm": "qemu 7.2", "cpu": "an emulated CPU"},
             "birth": {"boot": "b\n", "pid": 7, "tick": 9},
             "group": {"directories": ["/sys/fs/cgroup/aenv-a/b"], "size": {"vcpus": 2, "memory_mib": 512}},
         });
