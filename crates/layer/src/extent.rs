@@ -21,7 +21,7 @@ impl Extent {
         Self { start, end: end.min(self.end), stored_at: self.stored_at.map(|at| at + (start - self.start)) }
     }
 
-    /// This extent's place in a buffer that mirrors the disk from `origin` on.
+    /// This extent's range in a buffer whose first byte is the disk's byte `origin`.
     pub(crate) fn within(self, origin: u64) -> Range<usize> {
         in_memory(self.start - origin)..in_memory(self.end - origin)
     }

@@ -1,5 +1,5 @@
-//! A draft's index as it grows, so that another process can take the draft over. Nothing is synced: a draft has no use
-//! after the host goes down.
+//! A log of a writable layer's extents, from which the next process rebuilds the layer's index after a crash. It is
+//! never synced, because a writable layer is useless once the host, and with it the VM, has gone down.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -9,17 +9,17 @@ use tempfile::NamedTempFile;
 use crate::extent::Extent;
 use crate::field;
 
-/// An extent's start, its end, and its place in the draft, which is 0 for zeros.
+/// The size of an entry: an extent's start, its end, and its position in the layer's file (0 for zeros).
 const ENTRY: usize = 24;
 
 pub(crate) struct Journal {
     file: NamedTempFile,
-    /// Of the last whole entry.
+    /// The end of the last complete entry. The next entry overwrites a torn one.
     end: u64,
 }
 
 impl Journal {
-    /// With the extents that `file` holds already, oldest first.
+    /// Also returns the extents that `file` holds already, oldest first.
     pub(crate) fn open(file: NamedTempFile) -> io::Result<(Self, Vec<Extent>)> {
         let extent = |entry: &[u8]| {
             let [start, end, place] = [0, 8, 16].map(|at| u64::from_le_bytes(field(entry, at)));
@@ -29,7 +29,7 @@ impl Journal {
         Ok((Self { file, end: (extents.len() * ENTRY) as u64 }, extents))
     }
 
-    /// The extent's bytes must be in the draft already.
+    /// The extent's bytes must be in the layer's file already.
     pub(crate) fn add(&mut self, Extent { start, end, stored_at }: Extent) -> io::Result<()> {
         let entry = [start, end, stored_at.unwrap_or(0)].map(u64::to_le_bytes);
         self.file.as_file().write_all_at(entry.as_flattened(), self.end)?;

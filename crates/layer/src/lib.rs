@@ -1,9 +1,9 @@
 //! Block layers in overlaybd's format.
 //!
 //! A [`WritableLayer`] takes writes and seals into an immutable [`Layer`]. A [`Stack`] reads many layers through one
-//! merged index. A [`Volume`] is a stack with a draft on top.
+//! merged index. A [`BlockDevice`] is a stack with a writable layer on top.
 
-mod draft;
+mod device;
 mod extent;
 mod journal;
 mod layer;
@@ -11,16 +11,16 @@ mod lsmt;
 mod merge;
 mod source;
 mod stack;
-mod volume;
 mod wrapper;
+mod writable;
 mod zfile;
 
-pub use draft::WritableLayer;
+pub use device::BlockDevice;
 pub use layer::Layer;
 pub use merge::merge;
 pub use source::{FileSource, Reach, Source, trying_again};
 pub use stack::Stack;
-pub use volume::Volume;
+pub use writable::WritableLayer;
 pub use zfile::{Codec, Unwrapped, compress, is_compressed, unwrap};
 
 /// The unit of a layer's index.
@@ -32,8 +32,8 @@ fn damaged(what: impl std::fmt::Display) -> std::io::Error {
     std::io::Error::new(std::io::ErrorKind::InvalidData, format!("damaged layer: {what}"))
 }
 
-/// A length that is bounded by a buffer already in memory.
-fn in_memory(length: u64) -> usize {
+/// Converts a length that cannot overflow, because it is bounded by a buffer in memory.
+pub fn in_memory(length: u64) -> usize {
     usize::try_from(length).expect("the length lies within a buffer")
 }
 

@@ -21,7 +21,7 @@ const ENTRY: usize = 16;
 const DISK_SECTOR_MASK: u64 = (1 << 50) - 1;
 const FILE_SECTOR_MASK: u64 = (1 << 55) - 1;
 const READS_AS_ZERO: u64 = 1 << 55;
-/// The most whole pages that an entry's 14-bit sector count holds.
+/// The longest run of whole pages that an entry's 14-bit sector count can describe.
 const MAX_ENTRY: u64 = 16376 * SECTOR;
 
 pub(crate) fn header(disk_size: u64) -> Vec<u8> {

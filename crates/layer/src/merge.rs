@@ -1,4 +1,4 @@
-//! Compaction: one layer in place of several.
+//! Compaction: merges several layers into one.
 
 use std::io;
 
@@ -7,9 +7,10 @@ use crate::{Layer, Source, Stack, WritableLayer};
 
 const STEP: usize = 1 << 20;
 
-/// Writes to `draft` what `layers`, lowest first, do to any stack below them. Their zeros go on hiding it.
-pub fn merge(layers: &[Layer], draft: &mut WritableLayer) -> io::Result<()> {
-    let (mut covered, mut stack) = (ExtentMap::default(), Stack::default());
+/// Writes the combined content of `layers`, lowest first, to `output`. Their zeros still hide the layers below.
+pub fn merge(layers: &[Layer], output: &mut WritableLayer) -> io::Result<()> {
+    let mut covered = ExtentMap::default();
+    let mut stack = Stack::default();
     for layer in layers {
         layer.extents.iter().for_each(|extent| covered.insert(Extent { stored_at: None, ..*extent }));
         stack = stack.with(layer, 0);
@@ -18,7 +19,7 @@ pub fn merge(layers: &[Layer], draft: &mut WritableLayer) -> io::Result<()> {
         for start in (extent.start..extent.end).step_by(STEP) {
             let mut bytes = vec![0; crate::in_memory(extent.end - start).min(STEP)];
             stack.read_at(&mut bytes, start)?;
-            draft.write_at(&bytes, start)?;
+            output.write_at(&bytes, start)?;
         }
     }
     Ok(())

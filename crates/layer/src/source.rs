@@ -13,12 +13,12 @@ const MAX_RANGE: u64 = 1 << 30;
 /// How often bytes that fail their checksum are fetched again.
 const REFETCHES: u32 = 6;
 
-/// How far a read may go for its bytes.
+/// Whether a read may use the network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
-    /// This host's memory and disks. The read never waits for a network. Where it fails, a far one may succeed.
-    Near,
-    Far,
+    /// Only this host's memory and disks, so the read never waits long. If it fails, a remote read may succeed.
+    Local,
+    Remote,
 }
 
 /// Immutable bytes, readable at any offset.
@@ -29,13 +29,13 @@ pub trait Source: Send + Sync {
     fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()>;
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.read_within(Reach::Far, buffer, offset)
+        self.read_within(Reach::Remote, buffer, offset)
     }
 
-    /// Gets these bytes ready, if they are far away.
+    /// Fetches these ranges ahead of time, if the source is remote.
     fn prefetch(&self, _ranges: &[Range<u64>]) {}
 
-    /// These bytes were wrong. Says whether reading them again may give others.
+    /// Drops any cached copy of a range that was corrupt. Returns whether reading it again may give other bytes.
     fn distrust(&self, _range: Range<u64>) -> bool {
         false
     }
@@ -52,7 +52,7 @@ pub trait Source: Send + Sync {
     }
 }
 
-/// Repeats `read` while it finds damage, and `may_differ` says that the damage may have happened on the way.
+/// Retries `read` while it finds corrupt data and `may_differ` says that the corruption may be in transit.
 pub fn trying_again<T>(
     may_differ: impl Fn() -> bool,
     mut read: impl FnMut() -> io::Result<T>,
@@ -140,9 +140,8 @@ impl Source for Window {
     }
 
     fn prefetch(&self, ranges: &[Range<u64>]) {
-        self.whole.prefetch(
-            &ranges.iter().map(|range| self.start + range.start..self.start + range.end).collect::<Vec<_>>(),
-        );
+        let shifted = ranges.iter().map(|range| self.start + range.start..self.start + range.end);
+        self.whole.prefetch(&shifted.collect::<Vec<_>>());
     }
 
     fn distrust(&self, range: Range<u64>) -> bool {

@@ -10,7 +10,7 @@ use crate::{Layer, Reach, Source};
 #[derive(Clone)]
 struct Span {
     extent: Extent,
-    /// Holding files here, not in a list, closes a layer once it is wholly hidden.
+    /// Each span holds its own file, so a layer's file is closed once higher layers hide all of it.
     file: Arc<dyn Source>,
 }
 
@@ -22,30 +22,29 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// A stack that reads as `source` does, which must take reads at any offset.
+    /// Wraps `source` as a stack. The source must accept reads at any offset, even past its size.
     pub fn over(source: Arc<dyn Source>) -> Self {
         let extent = Extent { start: 0, end: u64::MAX, stored_at: Some(0) };
         Self { size: source.size(), spans: vec![Span { extent, file: source }] }
     }
 
-    /// This stack under `layer`, whose first byte lands at `offset`.
+    /// Returns this stack with `layer` on top, placed so that the layer's first byte is at `offset`.
     #[must_use]
     pub fn with(&self, layer: &Layer, offset: u64) -> Self {
+        let below =
+            |start, end| self.lookup(start, end).map(|(extent, file)| Span { extent, file: file.clone() });
         let mut spans = Vec::with_capacity(self.spans.len() + layer.extents.len());
         let mut covered = 0;
         for extent in &layer.extents {
             let [start, end] = [extent.start, extent.end].map(|at| at.saturating_add(offset));
             let extent = Extent { start, end, ..*extent };
-            spans.extend(
-                self.lookup(covered, extent.start).map(|(extent, file)| Span { extent, file: file.clone() }),
-            );
+            spans.extend(below(covered, extent.start));
             if extent.stored_at.is_some() {
                 spans.push(Span { extent, file: layer.file.clone() });
             }
             covered = extent.end;
         }
-        spans
-            .extend(self.lookup(covered, u64::MAX).map(|(extent, file)| Span { extent, file: file.clone() }));
+        spans.extend(below(covered, u64::MAX));
         let size = if layer.disk_size == 0 { self.size } else { offset.saturating_add(layer.disk_size) };
         Self { spans, size }
     }

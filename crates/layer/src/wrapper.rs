@@ -8,7 +8,7 @@ use crate::{Source, damaged};
 
 const BLOCK: u64 = 512;
 
-/// The archive's one member, or `blob` itself when it is no archive.
+/// Returns the archive's only member, or `blob` itself if it is not a tar archive.
 pub(crate) fn unwrap(blob: Arc<dyn Source>) -> io::Result<Arc<dyn Source>> {
     let first = blob.read_range(0, BLOCK.min(blob.size()))?;
     if first.len() as u64 != BLOCK || &first[257..262] != b"ustar" {

@@ -1,4 +1,4 @@
-//! ZFile: compression in independent blocks, so that any range reads without the rest.
+//! ZFile: compression in independent blocks, so that any range can be read without the rest.
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
@@ -14,7 +14,7 @@ const FRAME: u64 = 512;
 /// The largest block that overlaybd can always read back.
 const BLOCK: u32 = 32 << 10;
 const BLOCK_SEED: u32 = 100_007;
-/// A capture compares page by page, in two threads, and neighbouring pages share a block.
+/// How many decoded blocks are kept. A capture reads page by page in two threads, and adjacent pages share a block.
 const MAX_RECENT: usize = 2;
 
 const IS_HEADER: u64 = 1 << 0;
@@ -37,7 +37,8 @@ fn checksum(seed: u32, bytes: &[u8]) -> u32 {
 /// Writes `plain` to `out` as a ZFile.
 pub fn compress(plain: &dyn Source, codec: Codec, mut out: impl Write) -> io::Result<()> {
     out.write_all(&frame(IS_HEADER, codec, 0, &[], 0))?;
-    let (mut table, mut table_at) = (Vec::new(), FRAME);
+    let mut table = Vec::new();
+    let mut table_at = FRAME;
     for start in (0..plain.size()).step_by(BLOCK as usize) {
         let block = plain.read_range(start, u64::from(BLOCK).min(plain.size() - start))?;
         let mut stored = match codec {
@@ -99,7 +100,7 @@ struct ZFile {
     /// Block `i` is stored at `bounds[i]..bounds[i + 1]`.
     bounds: Vec<u64>,
     size: u64,
-    /// Blocks that were decoded for the sake of a part, by number.
+    /// The latest blocks that were decoded for a partial read, each with its number.
     recent: Mutex<VecDeque<(usize, Vec<u8>)>>,
 }
 
@@ -134,8 +135,8 @@ impl ZFile {
             bounds.push(bounds[block] + length);
         }
         check_range(blob.size(), 0, bounds[bounds.len() - 1])?;
-        let (blocks_have_checksums, recent) = (frame[88] == 1, Mutex::default());
-        Ok(Self { blob, codec, block_size, blocks_have_checksums, bounds, size, recent })
+        let blocks_have_checksums = frame[88] == 1;
+        Ok(Self { blob, codec, block_size, blocks_have_checksums, bounds, size, recent: Mutex::default() })
     }
 
     fn decode(&self, block: usize, mut stored: &[u8], plain: &mut [u8]) -> io::Result<()> {
@@ -149,47 +150,12 @@ impl ZFile {
             Codec::Lz4 => lz4_flex::block::decompress_into(stored, plain).ok(),
             Codec::Zstd => zstd::bulk::decompress_to_buffer(stored, plain).ok(),
         };
-        if length == Some(plain.len()) {
-            Ok(())
-        } else {
-            Err(damaged(format!("ZFile block {block} does not decode")))
+        if length != Some(plain.len()) {
+            return Err(damaged(format!("ZFile block {block} does not decode")));
         }
-    }
-}
-
-fn read_frame(blob: &dyn Source, at: u64) -> io::Result<(Vec<u8>, u64)> {
-    let mut frame = blob.read_range(at, FRAME)?;
-    let (stated, flags) = (u32::from_le_bytes(field(&frame, 28)), u64::from_le_bytes(field(&frame, 32)));
-    put(&mut frame, 28, &[0; 4]);
-    if !frame.starts_with(MAGIC) || (flags & HAS_CHECKSUMS != 0 && checksum(0, &frame) != stated) {
-        return Err(damaged("its ZFile header or trailer is missing or fails its checksum"));
-    }
-    Ok((frame, flags))
-}
-
-impl Source for ZFile {
-    fn size(&self) -> u64 {
-        self.size
+        Ok(())
     }
 
-    fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        check_range(self.size, offset, buffer.len() as u64)?;
-        let stored = self.stored(offset..offset + buffer.len() as u64);
-        trying_again(
-            || reach == Reach::Far && self.blob.distrust(stored.clone()),
-            || self.read_once(reach, buffer, offset),
-        )
-    }
-
-    fn prefetch(&self, ranges: &[Range<u64>]) {
-        let within = ranges.iter().filter(|range| range.start < self.size);
-        self.blob.prefetch(
-            &within.map(|range| self.stored(range.start..range.end.min(self.size))).collect::<Vec<_>>(),
-        );
-    }
-}
-
-impl ZFile {
     fn recent(&self) -> std::sync::MutexGuard<'_, VecDeque<(usize, Vec<u8>)>> {
         self.recent.lock().expect("no holder panics")
     }
@@ -210,9 +176,8 @@ impl ZFile {
             buffer.copy_from_slice(&whole[in_memory(offset % self.block_size)..][..buffer.len()]);
             return Ok(());
         }
-        let origin = self.bounds[blocks.start];
-        let length = self.bounds[blocks.end] - origin;
-        let mut all_stored = vec![0; in_memory(length)];
+        let Range { start: origin, end: stored_end } = self.stored(offset..end);
+        let mut all_stored = vec![0; in_memory(stored_end - origin)];
         self.blob.read_within(reach, &mut all_stored, origin)?;
         for block in blocks {
             let stored = &all_stored
@@ -233,6 +198,38 @@ impl ZFile {
             }
         }
         Ok(())
+    }
+}
+
+fn read_frame(blob: &dyn Source, at: u64) -> io::Result<(Vec<u8>, u64)> {
+    let mut frame = blob.read_range(at, FRAME)?;
+    let stated = u32::from_le_bytes(field(&frame, 28));
+    let flags = u64::from_le_bytes(field(&frame, 32));
+    put(&mut frame, 28, &[0; 4]);
+    if !frame.starts_with(MAGIC) || (flags & HAS_CHECKSUMS != 0 && checksum(0, &frame) != stated) {
+        return Err(damaged("its ZFile header or trailer is missing or fails its checksum"));
+    }
+    Ok((frame, flags))
+}
+
+impl Source for ZFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        check_range(self.size, offset, buffer.len() as u64)?;
+        let stored = self.stored(offset..offset + buffer.len() as u64);
+        trying_again(
+            || reach == Reach::Remote && self.blob.distrust(stored.clone()),
+            || self.read_once(reach, buffer, offset),
+        )
+    }
+
+    fn prefetch(&self, ranges: &[Range<u64>]) {
+        let within = ranges.iter().filter(|range| range.start < self.size);
+        let stored = within.map(|range| self.stored(range.start..range.end.min(self.size)));
+        self.blob.prefetch(&stored.collect::<Vec<_>>());
     }
 }
 

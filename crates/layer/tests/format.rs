@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use aenv_layer::{FileSource, Layer, Reach, Source, Stack, Volume};
+use aenv_layer::{BlockDevice, FileSource, Layer, Reach, Source, Stack};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
@@ -11,21 +11,21 @@ const MIB: usize = 1 << 20;
 /// A header, one block of index and a trailer.
 const OVERHEAD: usize = 3 * 4096;
 
-fn sealed(volume: &Volume, directory: &TempDir) -> Option<Vec<u8>> {
-    volume.seal(directory.path().join("next"), |path| std::fs::read(path)).unwrap()
+fn sealed(device: &BlockDevice, directory: &TempDir) -> Option<Vec<u8>> {
+    device.seal(directory.path().join("next"), |path| std::fs::read(path)).unwrap()
 }
 
-fn scratch_volume() -> (Volume, TempDir) {
+fn scratch_device() -> (BlockDevice, TempDir) {
     let directory = tempfile::tempdir().unwrap();
-    (Volume::open(Arc::default(), 64 << 20, directory.path().join("draft")).unwrap(), directory)
+    (BlockDevice::open(Arc::default(), 64 << 20, directory.path().join("top")).unwrap(), directory)
 }
 
 #[test]
 fn fields_lie_where_overlaybd_reads_them() {
-    let (volume, directory) = scratch_volume();
-    volume.write_at(&[7; 1024], 4096).unwrap();
-    volume.write_at(&[0; 4096], 8192).unwrap();
-    let file = sealed(&volume, &directory).unwrap();
+    let (device, directory) = scratch_device();
+    device.write_at(&[7; 1024], 4096).unwrap();
+    device.write_at(&[0; 4096], 8192).unwrap();
+    let file = sealed(&device, &directory).unwrap();
     let word = |at: usize| u64::from_le_bytes(file[at..at + 8].try_into().unwrap());
     let (index, trailer) = (4096 + 1024, file.len() - 4096);
 
@@ -39,52 +39,52 @@ fn fields_lie_where_overlaybd_reads_them() {
 
 #[test]
 fn zeros_rewrites_and_unchanged_pages_take_no_room() {
-    let (volume, directory) = scratch_volume();
-    volume.write_at(&vec![0; 8 * MIB], 0).unwrap();
-    (1..=5).for_each(|round| volume.write_at(&vec![round; MIB], 0).unwrap());
-    assert_eq!(sealed(&volume, &directory).unwrap().len(), MIB + OVERHEAD);
+    let (device, directory) = scratch_device();
+    device.write_at(&vec![0; 8 * MIB], 0).unwrap();
+    (1..=5).for_each(|round| device.write_at(&vec![round; MIB], 0).unwrap());
+    assert_eq!(sealed(&device, &directory).unwrap().len(), MIB + OVERHEAD);
 
     let mut same = vec![5; MIB];
-    volume.write_changes_at(Reach::Far, &same, 0).unwrap();
-    assert_eq!(sealed(&volume, &directory), None);
+    device.write_changes_at(Reach::Remote, &same, 0).unwrap();
+    assert_eq!(sealed(&device, &directory), None);
 
     same[100_000] = 6;
-    volume.write_changes_at(Reach::Far, &same, 0).unwrap();
-    assert_eq!(sealed(&volume, &directory).unwrap().len(), 4096 + OVERHEAD);
+    device.write_changes_at(Reach::Remote, &same, 0).unwrap();
+    assert_eq!(sealed(&device, &directory).unwrap().len(), 4096 + OVERHEAD);
 }
 
 #[test]
 fn a_write_longer_than_an_entry_reads_back_wherever_the_layer_is_placed() {
-    let (volume, directory) = scratch_volume();
+    let (device, directory) = scratch_device();
     let data: Vec<u8> = (0..5 << 20).flat_map(u32::to_le_bytes).collect();
-    volume.write_at(&data, 0).unwrap();
-    let stack = Stack::default().with(&Layer::open(sealed(&volume, &directory).unwrap()).unwrap(), 1 << 30);
+    device.write_at(&data, 0).unwrap();
+    let stack = Stack::default().with(&Layer::open(sealed(&device, &directory).unwrap()).unwrap(), 1 << 30);
     assert!(stack.read_range(1 << 30, data.len() as u64).unwrap() == data);
 }
 
 #[test]
 fn what_is_placed_past_the_last_offset_is_left_out() {
-    let (volume, directory) = scratch_volume();
-    volume.write_at(&[7; 8192], 0).and_then(|()| volume.write_at(&[8; 512], 1 << 20)).unwrap();
+    let (device, directory) = scratch_device();
+    device.write_at(&[7; 8192], 0).and_then(|()| device.write_at(&[8; 512], 1 << 20)).unwrap();
     let stack =
-        Stack::default().with(&Layer::open(sealed(&volume, &directory).unwrap()).unwrap(), u64::MAX - 4095);
+        Stack::default().with(&Layer::open(sealed(&device, &directory).unwrap()).unwrap(), u64::MAX - 4095);
     assert_eq!(stack.read_range(u64::MAX - 4096, 2).unwrap(), [0, 7]);
     assert!(stack.read_range(0, 2 << 20).unwrap() == vec![0; 2 * MIB]);
 }
 
 #[test]
 fn writes_past_the_quota_are_refused() {
-    let (volume, _directory) = scratch_volume();
+    let (device, _directory) = scratch_device();
     for offset in [(64 << 20) - 511, u64::MAX] {
-        assert_eq!(volume.write_at(&[1; 512], offset).unwrap_err().kind(), std::io::ErrorKind::FileTooLarge);
+        assert_eq!(device.write_at(&[1; 512], offset).unwrap_err().kind(), std::io::ErrorKind::FileTooLarge);
     }
 }
 
 #[test]
 fn a_tar_wrapper_is_seen_through() {
-    let (volume, directory) = scratch_volume();
-    volume.write_at(b"hello", 700).unwrap();
-    let file = sealed(&volume, &directory).unwrap();
+    let (device, directory) = scratch_device();
+    device.write_at(b"hello", 700).unwrap();
+    let file = sealed(&device, &directory).unwrap();
     for pax in [false, true] {
         let mut archive = tar::Builder::new(Vec::new());
         let mut header = tar::Header::new_ustar();

@@ -1,11 +1,11 @@
-//! A volume must behave as a plain byte array, whatever is written, sealed and reopened.
+//! A block device must behave as a plain byte array, whatever is written, sealed and reopened.
 #![cfg(test)]
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aenv_layer::{Codec, FileSource, Layer, Reach, Source, Stack, Volume, compress};
+use aenv_layer::{BlockDevice, Codec, FileSource, Layer, Reach, Source, Stack, compress};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -68,13 +68,13 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn a_volume_is_a_byte_array(steps in prop::collection::vec(step(), 1..60)) {
+    fn a_device_is_a_byte_array(steps in prop::collection::vec(step(), 1..60)) {
         let directory = tempfile::tempdir().unwrap();
-        let draft = |number: usize| directory.path().join(format!("draft-{number}"));
-        let mut volume = Volume::open(Arc::default(), SIZE as u64, draft(0)).unwrap();
+        let top = |number: usize| directory.path().join(format!("top-{number}"));
+        let mut device = BlockDevice::open(Arc::default(), SIZE as u64, top(0)).unwrap();
         let mut model = vec![0u8; SIZE];
         let mut files: Vec<PathBuf> = Vec::new();
-        let mut history = vec![(volume.sealed(), model.clone())];
+        let mut history = vec![(device.sealed(), model.clone())];
 
         for step in steps {
             match step {
@@ -82,30 +82,30 @@ proptest! {
                     // Varies with the position, so that misplaced bytes show; a fill of zero gives zeros.
                     let data: Vec<u8> = (offset..offset + length).map(|at| fill.wrapping_mul((at % 251).to_le_bytes()[0])).collect();
                     match only_changes {
-                        true => volume.write_changes_at(Reach::Near, &data, offset as u64).unwrap(),
-                        false => volume.write_at(&data, offset as u64).unwrap(),
+                        true => device.write_changes_at(Reach::Local, &data, offset as u64).unwrap(),
+                        false => device.write_at(&data, offset as u64).unwrap(),
                     }
                     model[offset..offset + length].copy_from_slice(&data);
                 }
-                Step::Read { offset, length } => prop_assert!(read(&volume, offset, length) == model[offset..offset + length]),
+                Step::Read { offset, length } => prop_assert!(read(&device, offset, length) == model[offset..offset + length]),
                 Step::Seal => {
                     let path = directory.path().join(files.len().to_string());
-                    files.extend(volume.seal(draft(files.len() + 1), |draft| std::fs::hard_link(draft, &path).map(|()| path)).unwrap());
-                    history.push((volume.sealed(), model.clone()));
+                    files.extend(device.seal(top(files.len() + 1), |file| std::fs::hard_link(file, &path).map(|()| path)).unwrap());
+                    history.push((device.sealed(), model.clone()));
                 }
-                Step::FailToSeal => prop_assert!(!matches!(volume.seal(draft(0), |_| Err::<(), _>(io::Error::other("full"))), Ok(Some(())))),
+                Step::FailToSeal => prop_assert!(!matches!(device.seal(top(0), |_| Err::<(), _>(io::Error::other("full"))), Ok(Some(())))),
                 Step::TakeOver => {
-                    let target = Volume::open(volume.sealed(), SIZE as u64, draft(files.len())).unwrap();
-                    std::mem::forget(std::mem::replace(&mut volume, target));
+                    let successor = BlockDevice::open(device.sealed(), SIZE as u64, top(files.len())).unwrap();
+                    std::mem::forget(std::mem::replace(&mut device, successor));
                 }
                 Step::Reopen(codec) => {
                     let stack = files.iter().fold(Stack::default(), |stack, path| stack.with(&open(path, codec), 0));
-                    drop(volume);
-                    volume = Volume::open(Arc::new(stack), SIZE as u64, draft(files.len())).unwrap();
+                    drop(device);
+                    device = BlockDevice::open(Arc::new(stack), SIZE as u64, top(files.len())).unwrap();
                     model.clone_from(&history.last().unwrap().1);
                 }
             }
-            prop_assert!(read(&volume, 0, SIZE) == model);
+            prop_assert!(read(&device, 0, SIZE) == model);
         }
         for (stack, then) in history {
             prop_assert!(read(&*stack, 0, SIZE) == then, "a sealed stack changed");
@@ -118,9 +118,9 @@ proptest! {
         flips in prop::collection::vec((any::<prop::sample::Index>(), 1..=255u8), 1..40),
     ) {
         let directory = tempfile::tempdir().unwrap();
-        let volume = Volume::open(Arc::default(), SIZE as u64, directory.path().join("draft")).unwrap();
-        (0..40).for_each(|n| volume.write_at(&[n + 1; 512], u64::from(n) * 1024).unwrap());
-        let mut blob = volume.seal(PathBuf::new(), |path| std::fs::read(path)).unwrap().unwrap();
+        let device = BlockDevice::open(Arc::default(), SIZE as u64, directory.path().join("top")).unwrap();
+        (0..40).for_each(|n| device.write_at(&[n + 1; 512], u64::from(n) * 1024).unwrap());
+        let mut blob = device.seal(PathBuf::new(), |path| std::fs::read(path)).unwrap().unwrap();
         if let Some(codec) = codec {
             compress(&std::mem::take(&mut blob), codec, &mut blob).unwrap();
         }
@@ -130,6 +130,6 @@ proptest! {
         let mut bytes = vec![0; SIZE];
         let outcome = Layer::open(blob).and_then(|layer| Stack::default().with(&layer, 0).read_at(&mut bytes, 0));
         // Only ZFile has checksums, so only it promises the right bytes or none.
-        prop_assert!(outcome.is_err() || codec.is_none() || bytes == read(&volume, 0, SIZE));
+        prop_assert!(outcome.is_err() || codec.is_none() || bytes == read(&device, 0, SIZE));
     }
 }

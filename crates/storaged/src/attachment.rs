@@ -1,4 +1,4 @@
-//! One VM's volumes.
+//! An attachment: the image, disk and memory devices of one VM.
 
 use std::io;
 use std::path::Path;
@@ -8,19 +8,18 @@ use std::sync::{Arc, Mutex};
 
 use aenv_host::{Mapping, Run};
 use aenv_store::in_parallel;
-use aenv_types::Added;
+use aenv_types::{Added, LayerId};
 
-use crate::compaction::Compactor;
 use crate::content::Content;
 use crate::fuse::Exported;
-use crate::growing::Growing;
-use crate::ledger::{Ledger, Places};
 use crate::lock;
-use crate::spill::SpillRoot;
+use crate::recovery::{Places, RecordFile};
+use crate::spill_root::SpillRoot;
 use crate::ublk::Device;
 use crate::wire::{Fault, Files, Harm, Layers, Sealed};
+use crate::writable_stack::WritableStack;
 
-/// One reads and compares while the other writes. A file takes one write at a time, so more would only wait.
+/// One thread compares pages while the other writes. A file takes one write at a time, so more would only wait.
 const COPIERS: usize = 2;
 const RUNS_AT_ONCE: usize = 32;
 
@@ -51,13 +50,13 @@ impl Export {
 }
 
 impl Drop for Export {
-    /// A device cannot be removed while requests wait on it.
+    /// Fails the waiting requests first, because a device cannot be removed while it has any.
     fn drop(&mut self) {
         self.content.close();
     }
 }
 
-/// An export that other VMs may have too. What failed before this one came is not its concern.
+/// An export that other VMs may use too. Failures from before this VM was attached do not count against it.
 pub(crate) struct Share {
     pub(crate) export: Arc<Export>,
     earlier_failures: u64,
@@ -70,17 +69,17 @@ impl From<Arc<Export>> for Share {
 }
 
 pub(crate) struct Attachment {
-    pub(crate) ledger: Arc<Ledger>,
-    pub(crate) disk: Growing,
-    pub(crate) memory: Growing,
+    pub(crate) record_file: Arc<RecordFile>,
+    pub(crate) disk: WritableStack,
+    pub(crate) memory: WritableStack,
     pub(crate) image_drive: Share,
     pub(crate) disk_drive: Export,
     pub(crate) memory_file: Share,
     pub(crate) changes_file: Export,
-    /// A client that has died may have left a step of a capture under way, which must not overtake the next.
+    /// Serialises the steps of captures, since a client that died may have left one running.
     pub(crate) capturing: Mutex<()>,
     pub(crate) spill_root: SpillRoot,
-    /// Since the last capture, which they count for.
+    /// How much has been spilled since the last capture. The next capture reports it as added.
     pub(crate) spilled_bytes: AtomicU64,
 }
 
@@ -95,7 +94,7 @@ impl Attachment {
         Places { is_ublk: matches!(self.disk_drive.outlet, Outlet::Ublk(_)), image, disk, memory, changes }
     }
 
-    /// The worst.
+    /// Returns the most severe fault, if any request has failed for good.
     pub(crate) fn fault(&self) -> Option<Fault> {
         let fault = |harm, name, export: &Export, earlier| {
             let (count, cause) = export.content.failures();
@@ -112,7 +111,8 @@ impl Attachment {
     }
 
     pub(crate) fn copy_changes(&self, memory: &Mapping) -> io::Result<()> {
-        let (_turn, changes) = (lock(&self.capturing), &self.changes_file.content);
+        let _turn = lock(&self.capturing);
+        let changes = &self.changes_file.content;
         in_parallel(memory.written()?.chunks(RUNS_AT_ONCE), COPIERS, |runs| {
             let mut buffer = vec![0; Run::LONGEST];
             runs.iter()
@@ -120,28 +120,27 @@ impl Attachment {
         })
     }
 
-    pub(crate) fn seal(&self, compactor: &Arc<Compactor>) -> io::Result<Sealed> {
-        let (_turn, ledger) = (lock(&self.capturing), &self.ledger);
-        // Under ublk the host's page cache acknowledges a write before it gets here, so the guest may not know.
+    pub(crate) fn seal(&self) -> io::Result<Sealed> {
+        let _turn = lock(&self.capturing);
+        // With ublk, the host's page cache acknowledges a write early, so the guest may not know that one was lost.
         if let Some(Fault { harm: Harm::Fatal, cause, .. }) = self.fault() {
             return Err(io::Error::other(cause));
         }
-        let (disk, disk_bytes) = self.disk.seal(compactor, |now| ledger.amend(|entry| entry.disk = now))?;
+        let (disk, disk_bytes) = self.seal_disk()?;
         let (memory, memory_bytes) =
-            self.memory.seal(compactor, |now| ledger.amend(|entry| entry.memory = now))?;
+            self.memory.seal(|now| self.record_file.update(|record| record.memory = now))?;
         let disk_bytes = disk_bytes + self.spilled_bytes.swap(0, Relaxed);
         Ok(Sealed { layers: Layers { disk, memory }, added: Added { disk_bytes, memory_bytes } })
     }
 
-    /// Seals the disk's draft while its VM runs, and has it uploaded. Says whether it did.
-    pub(crate) fn spill(&self, compactor: &Arc<Compactor>) -> io::Result<bool> {
-        // A capture that is under way seals it anyway, and a disk that has lost a write is about to go.
+    /// Seals the disk's writable layer while the VM runs, and has it uploaded. Returns false if nothing was sealed.
+    pub(crate) fn spill(&self) -> io::Result<bool> {
+        // A capture that is under way seals the disk anyway, and a disk that has lost a write is about to be detached.
         let (Ok(_turn), (0, _)) = (self.capturing.try_lock(), self.disk_drive.content.failures()) else {
             return Ok(false);
         };
-        let ledger = &self.ledger;
-        self.spill_root.begin(|holder| ledger.amend(|entry| entry.spill_root = Some(holder)))?;
-        let (layers, bytes) = self.disk.seal(compactor, |now| ledger.amend(|entry| entry.disk = now))?;
+        self.spill_root.begin(|holder| self.record_file.update(|record| record.spill_root = Some(holder)))?;
+        let (layers, bytes) = self.seal_disk()?;
         self.spilled_bytes.fetch_add(bytes, Relaxed);
         if bytes > 0 {
             self.spill_root.hold(layers)?;
@@ -153,12 +152,16 @@ impl Attachment {
         self.spill_root.hold(self.disk.layers())
     }
 
-    /// Frees what is its own, even while a step of a capture still has it. Its VMM must have been killed.
+    /// Frees the VM's own devices, even while a step of a capture still uses them. The VMM must have been killed.
     pub(crate) fn close(&self) {
-        self.ledger.close();
+        self.record_file.close();
         self.disk_drive.content.close();
         self.changes_file.content.close();
         self.spill_root.end();
+    }
+
+    fn seal_disk(&self) -> io::Result<(Vec<LayerId>, u64)> {
+        self.disk.seal(|now| self.record_file.update(|record| record.disk = now))
     }
 
     fn exports(&self) -> [&Export; 4] {

@@ -1,4 +1,4 @@
-//! Deep stacks are merged in the background. The next capture that finds a merge done names it in place of its parts.
+//! Merges deep stacks in the background. The first capture after a merge has finished uses it in place of its parts.
 
 use std::io;
 use std::sync::atomic::AtomicBool;
@@ -7,23 +7,23 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use aenv_layer::{Source, WritableLayer};
-use aenv_store::{LayerFile, Layers, Shelf, Store};
-use aenv_types::Id;
+use aenv_store::{LayerFile, Layers, Shelf};
+use aenv_types::LayerId;
 
 use crate::budget::Budget;
 use crate::lock;
 
-const DEEPEST: usize = 16;
-/// The most that stay as they are, because others share them or because they are large.
+const MAX_DEPTH: usize = 16;
+/// The most layers at the bottom of a stack that stay unmerged, because they are shared or large.
 const MAX_KEPT: usize = 8;
-/// How long a merge waits for a sandbox that has just stopped.
+/// How long after its start a merge is kept although no stack uses it, in case its sandbox resumes.
 const SHELF_LIFE: Duration = Duration::from_secs(300);
 
 pub(crate) struct Merge {
-    parts: Vec<Id>,
+    parts: Vec<LayerId>,
     began: Instant,
     result: OnceLock<Option<Arc<LayerFile>>>,
-    /// It serves once. After that it goes to the store, where nothing would hold it for a second user.
+    /// A merge is used only once. Its layer is then uploaded, and might be collected before a second user names it.
     is_used: AtomicBool,
 }
 
@@ -32,34 +32,39 @@ impl Merge {
         stack.windows(self.parts.len()).position(|window| window.iter().map(|file| file.id()).eq(&self.parts))
     }
 
-    fn is_spoilt(&self) -> bool {
+    fn is_spent(&self) -> bool {
         matches!(self.result.get(), Some(None)) || self.is_used.load(Relaxed)
     }
 
-    /// `stack` with the result in place of its parts, if that is ready.
+    /// Returns `stack` with the merged layer in place of its parts, if the merge has finished and is still unused.
     pub(crate) fn apply(&self, stack: &[Arc<LayerFile>]) -> Option<Vec<Arc<LayerFile>>> {
-        let (result, place) = (self.result.get()?.clone()?, self.place_in(stack)?);
+        let result = self.result.get()?.clone()?;
+        let place = self.place_in(stack)?;
         let shorter = [&stack[..place], &[result], &stack[place + self.parts.len()..]].concat();
         (!self.is_used.swap(true, Relaxed)).then_some(shorter)
     }
 }
 
 pub(crate) struct Compactor {
-    pub(crate) store: Store,
-    pub(crate) layers: Arc<Layers>,
-    pub(crate) budget: Arc<Budget>,
-    pub(crate) merges: Mutex<Vec<Arc<Merge>>>,
-    /// One at a time, since guests need the CPUs and the disk.
-    pub(crate) turn: Mutex<()>,
+    layers: Arc<Layers>,
+    budget: Arc<Budget>,
+    shelf_life: Duration,
+    merges: Mutex<Vec<Arc<Merge>>>,
+    /// Only one merge runs at a time, since guests need the CPUs and the disk.
+    turn: Mutex<()>,
 }
 
 impl Compactor {
-    /// The merge that will shorten `stack`, if that is deep. It lasts while it is held.
+    pub(crate) fn new(layers: Arc<Layers>, budget: Arc<Budget>) -> Self {
+        Self { layers, budget, shelf_life: SHELF_LIFE, merges: Mutex::default(), turn: Mutex::default() }
+    }
+
+    /// Finds or starts the merge that will shorten `stack`, if that is too deep. A merge is kept while it is held.
     pub(crate) fn merge_for(self: &Arc<Self>, stack: &[Arc<LayerFile>]) -> Option<Arc<Merge>> {
         self.prune();
         let mut merges = lock(&self.merges);
         // After a takeover, a stack that has not been read has no sizes yet.
-        if stack.len() <= DEEPEST || stack.iter().any(|file| file.size() == 0) {
+        if stack.len() <= MAX_DEPTH || stack.iter().any(|file| file.size() == 0) {
             return None;
         }
         if let Some(merge) = merges.iter().find(|merge| merge.place_in(stack).is_some()) {
@@ -75,7 +80,8 @@ impl Compactor {
         });
         merges.push(merge.clone());
 
-        let (compactor, pending) = (self.clone(), merge.clone());
+        let compactor = self.clone();
+        let pending = merge.clone();
         std::thread::spawn(move || {
             let result =
                 compactor.write(&parts).inspect_err(|error| tracing::warn!("a compaction failed: {error}"));
@@ -84,18 +90,19 @@ impl Compactor {
         Some(merge)
     }
 
-    /// An idle server has no capture and no detach that would drop a merge which nobody came back for.
+    /// Prunes periodically, because an idle daemon has no capture or detach that would drop an abandoned merge.
     pub(crate) fn keep_pruning(&self) -> ! {
         loop {
-            std::thread::sleep(SHELF_LIFE / 5);
+            std::thread::sleep(self.shelf_life / 5);
             self.prune();
         }
     }
 
+    /// Drops the merges that failed or were used, and those that no stack holds and whose shelf life is over.
     pub(crate) fn prune(&self) {
-        let is_awaited = |merge: &Merge| merge.began.elapsed() < SHELF_LIFE;
+        let is_awaited = |merge: &Merge| merge.began.elapsed() < self.shelf_life;
         lock(&self.merges)
-            .retain(|merge| !merge.is_spoilt() && (Arc::strong_count(merge) > 1 || is_awaited(merge)));
+            .retain(|merge| !merge.is_spent() && (Arc::strong_count(merge) > 1 || is_awaited(merge)));
     }
 
     fn write(&self, parts: &[Arc<LayerFile>]) -> io::Result<Arc<LayerFile>> {
@@ -104,16 +111,20 @@ impl Compactor {
             return Err(io::Error::other("staging has no room to spare"));
         }
         let layers = parts.iter().map(LayerFile::layer).collect::<io::Result<Vec<_>>>()?;
-        let (mut draft, id) = (WritableLayer::create(&self.budget.passing)?, Id::random());
-        aenv_layer::merge(&layers, &mut draft)?;
-        draft.seal(layers.last().map_or(0, aenv_layer::Layer::disk_size))?;
-        self.store.put_file(Shelf::Layers, &id, draft.path())?;
+        let mut merged = WritableLayer::create(&self.budget.passing)?;
+        aenv_layer::merge(&layers, &mut merged)?;
+        merged.seal(layers.last().map_or(0, aenv_layer::Layer::disk_size))?;
+        let id = LayerId::random();
+        self.layers.store().put_file(Shelf::Layers, &id, merged.path())?;
         Ok(self.layers.file(&id, None))
     }
 }
 
-/// How many layers to leave at the bottom: the blank, and those that outweigh all above them. So a byte is copied
-/// again only when the stack above it has doubled.
+/// How many layers to leave at the bottom: the base snapshot's, and those that are larger than all above them. So a
+/// byte is copied again only when the stack above it has doubled.
 fn kept(sizes: &[u64]) -> usize {
     (1..MAX_KEPT).find(|index| sizes[*index] <= sizes[index + 1..].iter().sum()).unwrap_or(MAX_KEPT)
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,23 +1,23 @@
-//! What an export reads and writes.
+//! The data behind an export, and how each kind of export is read and written.
 //!
-//! The threads that take the kernel's requests are shared, so they only make near attempts, which never wait. The rest
-//! is for [`crate::workers`]. An attempt that meets an outage, or finds no room and says `WouldBlock`, can be repeated.
+//! The threads that take the kernel's requests are shared, so they make only local attempts, which never wait. They
+//! leave the rest to [`crate::workers`]. An attempt can be repeated after an outage, or after `WouldBlock` (no room).
 
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_layer::{Reach, Source, Stack, Volume};
+use aenv_layer::{BlockDevice, Reach, Source, Stack};
 use aenv_store::{Miss, is_disk_full, is_outage};
 use rustix::io::Errno;
 use tokio::sync::watch;
 
 use crate::budget::{Budget, POLL_INTERVAL};
-use crate::ledger::Ledger;
 use crate::lock;
+use crate::recovery::RecordFile;
 
-/// How long a capture does without the store after a fetch has failed, so that it meets one stall and not thousands.
+/// How long captures avoid the store after a failed fetch, so that a capture stalls once and not for every page.
 const COMPARISON_BACKOFF: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
@@ -32,16 +32,16 @@ struct State {
     failures: Mutex<(u64, String)>,
     comparison_failed_at: Mutex<Option<Instant>>,
     is_closed: watch::Sender<bool>,
-    /// Each request that has waited for long holds a reference.
+    /// Each stalled request holds a clone, so the reference count says whether there are any.
     stalls: Arc<()>,
 }
 
 #[derive(Clone)]
 pub(crate) enum Kind {
     Image(Arc<Stack>),
-    Disk(Arc<Volume>, Arc<Budget>, Arc<Ledger>),
+    Disk(Arc<BlockDevice>, Arc<Budget>, Arc<RecordFile>),
     Memory(Arc<Stack>),
-    Changes(Arc<Volume>, Arc<Budget>),
+    Changes(Arc<BlockDevice>, Arc<Budget>),
 }
 
 impl From<Kind> for Content {
@@ -55,11 +55,11 @@ impl Content {
         lock(&self.state.failures).clone()
     }
 
-    /// Fails the requests that wait, and frees the draft. No VM that still runs may be using it.
+    /// Fails the waiting requests and deletes the writable layer. No running VM may be using this content.
     pub(crate) fn close(&self) {
         self.state.is_closed.send_replace(true);
-        if let Kind::Disk(volume, ..) | Kind::Changes(volume, _) = &self.kind {
-            volume.close();
+        if let Kind::Disk(device, ..) | Kind::Changes(device, _) = &self.kind {
+            device.close();
         }
     }
 
@@ -67,7 +67,7 @@ impl Content {
         let _ = self.state.is_closed.subscribe().wait_for(|is_closed| *is_closed).await;
     }
 
-    /// It counts as stalled until this future is dropped.
+    /// The content counts as stalled until this future is dropped.
     pub(crate) async fn stall(&self) -> Infallible {
         let _reference = self.state.stalls.clone();
         std::future::pending().await
@@ -79,36 +79,36 @@ impl Content {
 
     pub(crate) fn read(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         match self.source().read_within(reach, buffer, offset) {
-            Err(error) if reach == Reach::Far && !is_outage(&error) => Err(self.fail("a read", &error)),
+            Err(error) if reach == Reach::Remote && !is_outage(&error) => Err(self.fail("a read", &error)),
             outcome => outcome,
         }
     }
 
-    /// After a failure a part may be written.
+    /// After a failure, a part of `data` may have been written.
     pub(crate) fn write(&self, reach: Reach, data: &[u8], offset: u64) -> io::Result<()> {
         match &self.kind {
             Kind::Image(_) | Kind::Memory(_) => Err(Errno::ROFS.into()),
-            Kind::Disk(volume, budget, _) => {
-                budget.reserve(data.len() as u64, volume.unsealed_bytes())?;
-                volume.write_within(reach, data, offset).map_err(|error| match error.kind() {
+            Kind::Disk(device, budget, _) => {
+                budget.reserve(data.len() as u64, device.unsealed_bytes())?;
+                device.write_within(reach, data, offset).map_err(|error| match error.kind() {
                     _ if is_disk_full(&error) => ErrorKind::WouldBlock.into(),
                     // A guest that writes past its filesystem loses nothing that a snapshot should hold.
                     ErrorKind::FileTooLarge => error,
-                    _ if reach == Reach::Near || is_outage(&error) => error,
+                    _ if reach == Reach::Local || is_outage(&error) => error,
                     _ => self.fail("a write", &error),
                 })
             }
-            Kind::Changes(volume, budget) => {
+            Kind::Changes(device, budget) => {
                 budget.reserve_for_capture(data.len() as u64)?;
-                self.write_changes(volume, reach, data, offset)
+                self.write_changes(device, reach, data, offset)
             }
         }
     }
 
-    /// For a caller that has a thread of its own to wait in.
+    /// Like [`Self::write`], but blocks the thread until there is room.
     pub(crate) fn write_blocking(&self, data: &[u8], offset: u64) -> io::Result<()> {
         loop {
-            match self.write(Reach::Far, data, offset) {
+            match self.write(Reach::Remote, data, offset) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock && !*self.state.is_closed.borrow() => {
                     std::thread::sleep(POLL_INTERVAL);
                 }
@@ -117,13 +117,13 @@ impl Content {
         }
     }
 
-    /// Notes a request that has failed for good. Whatever the cause, to a guest it is the device that failed.
+    /// Records a request that has failed for good. Returns `EIO`, which is what a guest sees whatever the cause.
     pub(crate) fn fail(&self, request: &str, cause: &io::Error) -> io::Error {
         if !*self.state.is_closed.borrow() {
             let failure = format!("{request} failed: {cause}");
             tracing::error!("{failure}");
-            if let Kind::Disk(.., ledger) = &self.kind {
-                ledger.void();
+            if let Kind::Disk(.., record_file) = &self.kind {
+                record_file.invalidate();
             }
             let mut failures = lock(&self.state.failures);
             *failures = (failures.0 + 1, failure);
@@ -132,18 +132,18 @@ impl Content {
     }
 
     /// Comparing only saves space, so pages whose earlier state cannot be read are stored as they are.
-    fn write_changes(&self, volume: &Volume, reach: Reach, data: &[u8], offset: u64) -> io::Result<()> {
+    fn write_changes(&self, device: &BlockDevice, reach: Reach, data: &[u8], offset: u64) -> io::Result<()> {
         let failed_at = *lock(&self.state.comparison_failed_at);
         let may_fetch = failed_at.is_none_or(|time| time.elapsed() > COMPARISON_BACKOFF);
-        let reach = if may_fetch { reach } else { Reach::Near };
-        match volume.write_changes_at(reach, data, offset) {
-            Err(error) if reach == Reach::Far => {
+        let reach = if may_fetch { reach } else { Reach::Local };
+        match device.write_changes_at(reach, data, offset) {
+            Err(error) if reach == Reach::Remote => {
                 if is_outage(&error) {
                     *lock(&self.state.comparison_failed_at) = Some(Instant::now());
                 }
-                volume.write_at(data, offset)
+                device.write_at(data, offset)
             }
-            Err(error) if !may_fetch && Miss::within(&error).is_some() => volume.write_at(data, offset),
+            Err(error) if !may_fetch && Miss::within(&error).is_some() => device.write_at(data, offset),
             outcome => outcome,
         }
     }
@@ -151,7 +151,7 @@ impl Content {
     fn source(&self) -> &dyn Source {
         match &self.kind {
             Kind::Image(stack) | Kind::Memory(stack) => &**stack,
-            Kind::Disk(volume, ..) | Kind::Changes(volume, _) => &**volume,
+            Kind::Disk(device, ..) | Kind::Changes(device, _) => &**device,
         }
     }
 }

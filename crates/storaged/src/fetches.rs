@@ -1,4 +1,4 @@
-//! Bounds on the reads that are being fetched, so that those that stall hold up only what needs the same source.
+//! Limits concurrent fetches, so that a stalled source holds up only the reads that need that source.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use aenv_store::Miss;
 use aenv_sync::InUse;
-use aenv_types::Id;
+use aenv_types::LayerId;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub(crate) const MAX_PER_LAYER: usize = 32;
@@ -17,7 +17,7 @@ const MAX_FROM_REGISTRIES: usize = 512;
 pub(crate) const MAX_FETCHES: usize = MAX_FROM_STORE + MAX_FROM_REGISTRIES;
 
 pub(crate) struct Fetches {
-    layers: InUse<Id, LayerQueue>,
+    layers: InUse<LayerId, LayerQueue>,
     store: Arc<Semaphore>,
     each_registry: InUse<String, Semaphore>,
     all_registries: Arc<Semaphore>,
@@ -37,9 +37,7 @@ pub(crate) struct Turn {
 }
 
 /// The right to keep a thread waiting for the store or for a registry.
-pub(crate) struct ThreadPermit {
-    _permits: Vec<OwnedSemaphorePermit>,
-}
+pub(crate) type ThreadPermits = Vec<OwnedSemaphorePermit>;
 
 impl Default for Fetches {
     fn default() -> Self {
@@ -54,8 +52,8 @@ impl Default for Fetches {
 }
 
 impl Fetches {
-    /// The narrowest bound comes first, so a reader that queues holds nothing that other sources need.
-    pub(crate) async fn wait_for_turn(&self, miss: &Miss) -> (Arc<Turn>, ThreadPermit) {
+    /// The narrowest limit is acquired first, so a reader that queues holds no permit that other sources need.
+    pub(crate) async fn wait_for_turn(&self, miss: &Miss) -> (Arc<Turn>, ThreadPermits) {
         let queue = self.layers.get_or(miss.layer.clone(), || {
             Arc::new(LayerQueue { chunks: InUse::default(), readers: semaphore(MAX_PER_LAYER) })
         });
@@ -69,7 +67,7 @@ impl Fetches {
                 vec![acquire(&registry).await, acquire(&self.all_registries).await]
             }
         };
-        (Arc::new(Turn { _queue: queue, _permits: turn }), ThreadPermit { _permits: thread })
+        (Arc::new(Turn { _queue: queue, _permits: turn }), thread)
     }
 
     /// How often a reader has queued behind another for the same chunk.

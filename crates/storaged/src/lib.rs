@@ -1,39 +1,42 @@
-//! The volume server, which turns layers into the files and devices that VMMs open, and its client.
+//! The storage daemon, which turns layers into the files and block devices that VMMs open, and its client.
 //!
-//! It is a process of its own so that VMs keep their disks and memory while the API server restarts. When it
-//! dies, a successor takes over from the [`keeper`] and the [`ledger`]s, and the VMs only wait.
+//! It is a separate process so that VMs keep their disks and memory while the API server restarts. If it dies, VMs only
+//! wait: its successor gets the FUSE connection from the [`fd_holder`], and the rest from the [`recovery`] records.
 
 mod attachment;
 mod budget;
 mod client;
 mod compaction;
 mod content;
+mod daemon;
 mod exports;
+mod fd_holder;
 mod fetches;
+#[cfg(test)]
+mod fixture;
 mod fuse;
-mod growing;
-mod keeper;
-mod ledger;
 mod neighbours;
+mod recovery;
 mod requester;
-mod server;
 mod space;
 mod spill;
+mod spill_root;
 mod stacks;
 mod supervisor;
 mod ublk;
 mod wire;
 mod workers;
+mod writable_stack;
 
 use aenv_sync::lock;
 
 pub use client::Volumes;
-pub use keeper::keep;
-pub use server::{ServerConfig, serve};
+pub use daemon::{ServerConfig, serve};
+pub use fd_holder::keep;
 pub use ublk::check as check_ublk;
 pub use wire::{Attach, DiskExport, Fault, Files, Harm, Layers, Sealed, Status};
 
-/// What every drive claims to hold. A snapshot freezes a drive's size, and any image or disk must fit later.
+/// The size that every drive reports. A snapshot freezes a drive's size, and any image or disk must fit later.
 pub const DRIVE_SIZE: u64 = 1 << 40;
 
 /// How long an import waits for room in staging while uploads fail. A guest waits for as long as it takes.

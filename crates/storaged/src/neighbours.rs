@@ -1,6 +1,6 @@
-//! Reads of layers that pass between nodes. Only the API server knows the cluster, so they pass through it.
+//! Reads of layers from other nodes. Only the API server knows the cluster, so it relays them for the daemon.
 //!
-//! An answer is the whole layer's size, in 8 bytes, and then the bytes of the range. No answer is a failure.
+//! An answer is the whole layer's size in 8 bytes, followed by the range's bytes. An empty answer is a failure.
 
 use std::io::{self, Read, Write};
 use std::ops::Range;
@@ -9,17 +9,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_store::{Neighbours, Piece};
-use aenv_types::Id;
+use aenv_types::LayerId;
 use bytes::Bytes;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::wire::Request;
 
-/// For an API server that has stopped without closing its socket.
-const TIMEOUT: Duration = Duration::from_secs(8);
+/// Bounds the wait for an API server that has stopped without closing its socket.
+const RELAY_TIMEOUT: Duration = Duration::from_secs(8);
 
-/// The volume server's way to the API server. A single node's does not listen.
+/// The socket on which the API server takes the daemon's reads. Outside a cluster, nothing listens on it.
 pub(crate) struct Relay(PathBuf);
 
 impl Relay {
@@ -29,13 +29,16 @@ impl Relay {
 
     pub(crate) fn serve<F: Future<Output = Option<Bytes>> + Send>(
         &self,
-        fetch: impl Fn(Id, Range<u64>) -> F + Send + Sync + 'static,
+        fetch: impl Fn(LayerId, Range<u64>) -> F + Send + Sync + 'static,
     ) -> io::Result<()> {
-        let (listener, fetch) = (aenv_host::listen(&self.0)?, Arc::new(fetch));
+        let listener = aenv_host::listen(&self.0)?;
         let listener = listener.set_nonblocking(true).and_then(|()| UnixListener::from_std(listener))?;
+        let fetch = Arc::new(fetch);
         let answer = move |stream: UnixStream| {
-            let (mut stream, mut line, fetch) = (BufReader::new(stream), String::new(), fetch.clone());
+            let fetch = fetch.clone();
             async move {
+                let mut stream = BufReader::new(stream);
+                let mut line = String::new();
                 stream.read_line(&mut line).await.ok()?;
                 let Request::ReadLayer { layer, range } = serde_json::from_str(&line).ok()? else {
                     return None;
@@ -56,11 +59,12 @@ impl Relay {
 }
 
 impl Neighbours for Relay {
-    fn fetch(&self, layer: &Id, range: Range<u64>) -> Option<Piece> {
-        let (mut stream, start, mut answer) =
-            (aenv_host::connect_blocking(&self.0).ok()?, range.start, Vec::new());
+    fn fetch(&self, layer: &LayerId, range: Range<u64>) -> Option<Piece> {
+        let mut stream = aenv_host::connect_blocking(&self.0).ok()?;
+        let start = range.start;
         let line = serde_json::to_string(&Request::ReadLayer { layer: layer.clone(), range }).ok()? + "\n";
-        stream.set_read_timeout(Some(TIMEOUT)).and_then(|()| stream.write_all(line.as_bytes())).ok()?;
+        stream.set_read_timeout(Some(RELAY_TIMEOUT)).and_then(|()| stream.write_all(line.as_bytes())).ok()?;
+        let mut answer = Vec::new();
         stream.read_to_end(&mut answer).ok()?;
         let size = u64::from_le_bytes(*answer.first_chunk()?);
         Some(Piece { start, size, bytes: Bytes::from(answer).slice(8..) })

@@ -10,15 +10,15 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Requester {
-    /// It is outside this PID namespace, or the request is ublk's.
+    /// The thread is outside this PID namespace, or the request came through ublk.
     Unknown,
     Thread(u32),
-    /// It reads into the page cache, perhaps ahead of any need. Whoever needs a page that failed asks for it again.
+    /// The thread reads into the page cache, perhaps as read-ahead. If that fails, whoever needs the page asks again.
     PageCacheFiller(u32),
 }
 
 impl Requester {
-    /// Returns once failing its request would harm no running VM.
+    /// Returns once the thread's request can be failed without affecting a running VM.
     pub(crate) async fn gone(self) {
         let (Self::Thread(thread @ 1..) | Self::PageCacheFiller(thread @ 1..)) = self else {
             return std::future::pending().await;

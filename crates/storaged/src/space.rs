@@ -1,4 +1,4 @@
-//! The free space of the host's disk, which others use too. Its last part is for what keeps sandboxes alive.
+//! Tracks the free space on the host's disk, which other programs use too. The last of it is kept for running guests.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -8,17 +8,21 @@ use std::time::Duration;
 
 use aenv_store::{Ballast, Store, free_bytes};
 
-use crate::budget::margin;
-
-/// Captures leave this much, so that after one has failed its guest can go on writing.
+/// Captures leave this much free, so that a guest can go on writing after its capture has failed.
 const RESERVE: u64 = 64 << 20;
-/// Given up when the disk is full all the same, for guests to live on for a while.
+/// Released if the disk fills up anyway, so that guests can run for a while longer.
 const BALLAST: u64 = 32 << 20;
-const NEARLY_NOTHING: u64 = 4 << 20;
+const NEARLY_FULL: u64 = 4 << 20;
+
+/// The room that a writable layer of `held` bytes must leave free. So the largest layer is the first to wait, and a
+/// sandbox that fills its disk never takes the last of the room from the others.
+pub(crate) fn margin(held: u64) -> u64 {
+    held / 8
+}
 
 pub(crate) struct Space {
     directory: PathBuf,
-    /// At the last measure.
+    /// The free bytes at the last measurement.
     free: AtomicU64,
 }
 
@@ -32,7 +36,7 @@ impl Space {
         loop {
             store.refill_reserve();
             ballast.refill();
-            ballast.release(BALLAST, NEARLY_NOTHING);
+            ballast.release(BALLAST, NEARLY_FULL);
             self.measure();
             std::thread::sleep(Duration::from_millis(500));
         }
@@ -44,29 +48,23 @@ impl Space {
         free
     }
 
-    /// By the last measure, for a draft that has `held` bytes.
+    /// Whether `bytes` more fit in a writable layer that holds `held` bytes, by the last measurement.
     pub(crate) fn fits(&self, bytes: u64, held: u64) -> bool {
         bytes + margin(held) <= self.free.load(Relaxed)
     }
 
-    /// Whether a draft that has `held` bytes is about to find no room, by the last measure.
+    /// Whether a writable layer that holds `held` bytes is about to run out of room, by the last measurement.
     pub(crate) fn is_short(&self, held: u64) -> bool {
         !self.fits(RESERVE, held)
     }
 
     pub(crate) fn check_for_capture(&self) -> io::Result<()> {
-        check(self.free.load(Relaxed) >= RESERVE || self.measure() >= RESERVE)
+        if self.free.load(Relaxed) >= RESERVE || self.measure() >= RESERVE {
+            return Ok(());
+        }
+        Err(io::Error::new(
+            ErrorKind::StorageFull,
+            "the host's disk is full: make room under the server's home",
+        ))
     }
-}
-
-/// Fails if a capture of volumes in `directory` would.
-pub(crate) fn check_for_capture(directory: &Path) -> io::Result<()> {
-    Space::new(directory).check_for_capture()
-}
-
-fn check(fits: bool) -> io::Result<()> {
-    let full = || {
-        io::Error::new(ErrorKind::StorageFull, "the host's disk is full: make room under the server's home")
-    };
-    fits.then_some(()).ok_or_else(full)
 }

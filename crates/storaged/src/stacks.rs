@@ -15,7 +15,7 @@ pub(crate) fn at_start(files: &[Arc<LayerFile>]) -> Placed {
     files.iter().map(|file| (file.clone(), 0)).collect()
 }
 
-/// The layers are opened together, since each may take several trips to the store.
+/// Opens the layers in parallel, since each may take several round trips to the store.
 pub(crate) fn open(placed: &Placed) -> io::Result<Arc<Stack>> {
     let mut layers: Vec<Option<Layer>> = placed.iter().map(|_| None).collect();
     in_parallel(placed.iter().zip(&mut layers), OPENINGS_AT_ONCE, |((file, _), layer)| {
@@ -25,12 +25,12 @@ pub(crate) fn open(placed: &Placed) -> io::Result<Arc<Stack>> {
     Ok(Arc::new(layers.fold(Stack::default(), |stack, (layer, (_, offset))| stack.with(layer, *offset))))
 }
 
-/// For a stack that a guest is about to start from.
+/// Opens a stack that a guest is about to start from, and starts prefetching its layers.
 pub(crate) fn open_and_warm(placed: &Placed) -> io::Result<Arc<Stack>> {
     open(placed).inspect(|_| placed.iter().for_each(|(file, _)| file.warm()))
 }
 
-/// A stack that its first read opens. So a takeover needs no store, and an outage holds up only the VMs that read.
+/// Returns a stack that opens on its first read, so a takeover needs no store and an outage blocks only VMs that read.
 pub(crate) fn deferred(placed: Placed) -> Arc<Stack> {
     Arc::new(Stack::over(Arc::new(Deferred { placed, opened: OnceLock::new() })))
 }
@@ -48,7 +48,7 @@ impl Source for Deferred {
     fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let stack = match (self.opened.get(), self.placed.last()) {
             (Some(stack), _) => stack,
-            (None, Some((top, _))) if reach == Reach::Near => return Err(top.miss_at(0).into()),
+            (None, Some((top, _))) if reach == Reach::Local => return Err(top.miss_at(0).into()),
             (None, _) => {
                 let stack = open(&self.placed)?;
                 self.opened.get_or_init(|| stack)

@@ -1,4 +1,4 @@
-//! Starts the volume server, and a successor whenever it dies.
+//! Starts the storage daemon, and a successor whenever it dies.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -9,59 +9,63 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_host::{Process, last_words};
+use aenv_sync::blocking;
 use tokio::sync::watch;
 
-use crate::client::exchange;
 use crate::wire::{Request, socket_in};
-use crate::{Status, keeper};
+use crate::{Status, fd_holder};
 
-/// More deaths than this in a minute, and its VMs would only hang.
+/// After more deaths than this in a minute the supervisor gives up, because the VMs would only hang.
 const MAX_DEATHS: usize = 30;
-const AFTER_A_FAILED_START: Duration = Duration::from_millis(500);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-/// The latest server, or the last words of one that has no successor.
+/// The current daemon, or the end of the log of one that has no successor.
 pub(crate) type Incumbent = Result<Arc<Process>, String>;
 
 pub(crate) struct Supervisor {
-    pub(crate) directory: PathBuf,
-    pub(crate) command: Command,
+    directory: PathBuf,
+    command: Command,
 }
 
 impl Supervisor {
-    /// The server that runs already, or else one that has taken over from a dead one.
+    pub(crate) fn new(directory: PathBuf, command: Command) -> Self {
+        Self { directory, command }
+    }
+
+    /// Finds the running daemon, or starts a successor if a dead one left an FD holder. Otherwise returns `None`.
     pub(crate) async fn find(&mut self) -> io::Result<Option<Process>> {
         let _only_one_starts_it = self.take_turn().await?;
-        let keeper = keeper::socket_in(&self.directory);
+        let fd_holder = fd_holder::socket_in(&self.directory);
         for _ in 0..MAX_DEATHS {
             if let Some(process) = Process::listening_on(&socket_in(&self.directory)).await? {
                 return Ok(Some(process));
             }
-            if Process::listening_on(&keeper).await?.is_none() {
+            if Process::listening_on(&fd_holder).await?.is_none() {
                 return Ok(None);
             }
             match self.start().await {
                 Ok(process) => return Ok(Some(process)),
                 Err(error) => tracing::error!("{error}"),
             }
-            tokio::time::sleep(AFTER_A_FAILED_START).await;
+            tokio::time::sleep(RETRY_INTERVAL).await;
         }
         self.give_up().await.map(|()| None)
     }
 
     pub(crate) async fn start(&mut self) -> io::Result<Process> {
         std::fs::create_dir_all(&self.directory)?;
-        let (socket, log) = (socket_in(&self.directory), self.log());
+        let socket = socket_in(&self.directory);
+        let log = self.log();
         aenv_host::log_to(&mut self.command, &log)?;
         let process = Process::spawn(&mut self.command)?;
-        // Or the command would hold the log open.
+        // Otherwise the command would hold the log open.
         self.command.stdout(Stdio::null()).stderr(Stdio::null());
-        if process.connect(&socket).await.is_ok()
-            && exchange::<Status>(&socket, &Request::Status).await.is_ok()
+        if process.connect(&socket).await.is_ok() && Request::Status.exchange::<Status>(&socket).await.is_ok()
         {
             return Ok(process);
         }
         process.exited().await;
-        Err(io::Error::other(format!("the volume server did not start: {}", last_words(&log))))
+        Err(io::Error::other(format!("the storage daemon did not start: {}", last_words(&log))))
     }
 
     pub(crate) fn supervise(mut self, process: Process) -> watch::Receiver<Incumbent> {
@@ -71,7 +75,7 @@ impl Supervisor {
             let mut deaths = VecDeque::new();
             loop {
                 process.exited().await;
-                let words = last_words(&self.log());
+                let log_tail = last_words(&self.log());
                 deaths.retain(|when: &Instant| when.elapsed() < Duration::from_secs(60));
                 deaths.push_back(Instant::now());
                 let successor = if deaths.len() > MAX_DEATHS {
@@ -79,8 +83,8 @@ impl Supervisor {
                 } else {
                     self.find().await
                 };
-                let Ok(Some(successor)) = successor else { return incumbent.send(Err(words)) };
-                tracing::warn!("the volume server died, and another has taken over. {words}");
+                let Ok(Some(successor)) = successor else { return incumbent.send(Err(log_tail)) };
+                tracing::warn!("the storage daemon died, and another has taken over. {log_tail}");
                 process = Arc::new(successor);
                 incumbent.send(Ok(process.clone()))?;
             }
@@ -88,17 +92,17 @@ impl Supervisor {
         receiver
     }
 
-    /// After a reload, the old API server watches the volume server too, until it exits.
+    /// Takes a lock, because after a reload the old API server also supervises the daemon until it exits.
     async fn take_turn(&self) -> io::Result<File> {
         std::fs::create_dir_all(&self.directory)?;
         let turn = File::create(self.directory.join("supervisor"))?;
-        tokio::task::spawn_blocking(|| turn.lock().map(|()| turn)).await?
+        blocking(|| turn.lock().map(|()| turn)).await
     }
 
-    /// Without the keeper the mount is cut off, and what waits on it can be killed.
+    /// Kills the FD holder. That aborts the FUSE connection, so that the VMMs which wait on it can be killed.
     async fn give_up(&self) -> io::Result<()> {
-        if let Some(keeper) = Process::listening_on(&keeper::socket_in(&self.directory)).await? {
-            keeper.kill().await;
+        if let Some(fd_holder) = Process::listening_on(&fd_holder::socket_in(&self.directory)).await? {
+            fd_holder.kill().await;
         }
         Ok(())
     }

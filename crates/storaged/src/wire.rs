@@ -1,17 +1,20 @@
-//! What client and server say over the socket: one line of JSON each way, per connection.
+//! The protocol between the client and the daemon: each connection carries one line of JSON each way.
 //!
-//! A running volume server may be older than its client, so changes here must be additions. A request is sent
-//! again if its server dies, so each must bear that.
+//! A running daemon may be older than its client, so changes here must be additions. A request is sent again if the
+//! daemon dies, so each must be safe to repeat.
 
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use aenv_host::Mapping;
 use aenv_store::CacheReport;
-use aenv_types::{Added, Id, Placement};
+use aenv_types::{Added, LayerId, Placement, VmId};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-/// Begins the text of a failure that is only an outage.
+/// The prefix of an error message that reports an outage.
 pub(crate) const OUTAGE: &str = "the store or a registry is not available: ";
 
 pub(crate) fn socket_in(directory: &Path) -> PathBuf {
@@ -22,45 +25,59 @@ pub(crate) fn socket_in(directory: &Path) -> PathBuf {
 pub(crate) enum Request {
     Status,
     Attach {
-        owner: Id,
-        volumes: Attach,
+        owner: VmId,
+        #[serde(rename = "volumes")]
+        devices: Attach,
     },
-    /// Does with the pages that a VMM has written what [`Files::changes`] would, with fewer copies.
+    /// Has the same effect as writing a VMM's dirty pages to [`Files::changes`], with fewer copies.
     CopyChanges {
-        owner: Id,
+        owner: VmId,
         memory: Mapping,
     },
     Seal {
-        owner: Id,
+        owner: VmId,
     },
     Detach {
-        owner: Id,
+        owner: VmId,
     },
-    /// Gives up the memory files that [`Attach::keep_memory`] has kept, except those of these stacks.
-    KeepOnlyMemories(Vec<Vec<Id>>),
-    /// What has gone wrong with each owner's volumes, if anything has.
+    /// Releases the memory files that [`Attach::keep_memory`] has kept, except those of these stacks.
+    KeepOnlyMemories(Vec<Vec<LayerId>>),
+    /// Asks for the fault of each VM that has one.
     Faults,
-    /// Whether a request to the owner's volumes has been waiting for long.
+    /// Asks whether a read or a write on the owner's devices has been waiting for long.
     IsStalled {
-        owner: Id,
+        owner: VmId,
     },
     /// Answered once staging has room for an import.
     WaitForRoom,
-    /// For another node. Its answer is no JSON: see [`crate::neighbours`].
+    /// Reads a layer for another node. The answer is not JSON: see [`crate::neighbours`].
     ReadLayer {
-        layer: Id,
+        layer: LayerId,
         range: Range<u64>,
     },
     Shutdown,
 }
 
+impl Request {
+    /// Sends the request and parses the reply. The inner result is the daemon's answer.
+    pub(crate) async fn exchange<T: DeserializeOwned>(&self, socket: &Path) -> io::Result<Result<T, String>> {
+        Ok(serde_json::from_slice(&self.ask(socket).await?)?)
+    }
+
+    pub(crate) async fn ask(&self, socket: &Path) -> io::Result<Vec<u8>> {
+        let mut stream = aenv_host::connect(socket).await?;
+        stream.write_all((serde_json::to_string(self)? + "\n").as_bytes()).await?;
+        let mut reply = Vec::new();
+        stream.read_to_end(&mut reply).await.map(|_| reply)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Status {
     pub export: DiskExport,
-    pub owners: Vec<Id>,
-    #[serde(default)]
+    pub owners: Vec<VmId>,
     pub cache: CacheReport,
-    #[serde(default)]
+    #[serde(rename = "draft_bytes")]
     pub draft_bytes: u64,
     /// Reads and writes that wait for a fetch or for room.
     #[serde(default)]
@@ -71,56 +88,51 @@ pub struct Status {
 pub struct Sealed {
     #[serde(flatten)]
     pub layers: Layers,
-    #[serde(default)]
     pub added: Added,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum DiskExport {
     Ublk,
     Fuse,
 }
 
-impl std::fmt::Display for DiskExport {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(if *self == Self::Ublk { "ublk" } else { "fuse" })
-    }
-}
-
-/// Requests to a VM's volumes that have failed for good.
+/// Reads or writes on a VM's devices that have failed for good.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fault {
+    #[serde(rename = "harm")]
     pub harm: Harm,
     pub count: u64,
-    /// Of the last.
+    /// Why the last one failed.
     pub cause: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Harm {
-    /// The volume is shared, and the request may have been another VM's.
+    /// The device is shared, so the failed request may have been another VM's.
     Possible,
-    /// The VM must not run on.
+    /// The VM must be stopped.
     Fatal,
 }
 
-/// One VM's three volumes.
+/// Describes a VM's three devices: image, disk and memory.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Attach {
     pub image: Vec<Placement>,
     pub layers: Layers,
     pub disk_size: u64,
     pub memory_size: u64,
-    /// Keeps the memory file, and so its page cache, after its last VM is gone. For blanks, which every start needs.
+    /// Keeps the memory file and its page cache after its last VM is gone. Set for base snapshots, which starts share.
     pub keep_memory: bool,
 }
 
-/// The stacks of the two writable volumes, lowest layer first.
+/// The stacks of the two writable devices, lowest layer first.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Layers {
-    pub disk: Vec<Id>,
-    pub memory: Vec<Id>,
+    pub disk: Vec<LayerId>,
+    pub memory: Vec<LayerId>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -129,6 +141,26 @@ pub struct Files {
     pub disk: PathBuf,
     /// Memory as it was attached, to map privately. All who attach the same layers get the same file.
     pub memory: PathBuf,
-    /// Takes memory's pages at a capture, and keeps those that changed.
+    /// A capture writes memory's pages to this file, which stores those that changed.
     pub changes: PathBuf,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_round_trip<T: Serialize + DeserializeOwned>(json: &str) {
+        assert_eq!(serde_json::to_string(&serde_json::from_str::<T>(json).unwrap()).unwrap(), json);
+    }
+
+    #[test]
+    fn messages_keep_the_spelling_of_the_first_release() {
+        assert_round_trip::<Request>(
+            r#"{"Attach":{"owner":"a","volumes":{"image":[],"layers":{"disk":["b"],"memory":[]},"disk_size":1,"memory_size":2,"keep_memory":false}}}"#,
+        );
+        assert_round_trip::<Fault>(r#"{"harm":"Fatal","count":1,"cause":"why"}"#);
+        let status = r#"{"export":"fuse","owners":["a"],"cache":{"held_bytes":0,"fetches":0,"fetched_bytes":0,"waits":0},"draft_bytes":7}"#;
+        let status: Status = serde_json::from_str(status).unwrap();
+        assert_eq!((status.export.to_string(), status.draft_bytes), ("fuse".into(), 7));
+    }
 }

@@ -1,9 +1,9 @@
-//! The requests that have to wait, so that those that need not can pass them.
+//! Runs the requests that have to wait for a fetch or for room, so that other requests can overtake them.
 //!
 //! A request waits as a task, for as long as it takes. It has a thread and a read buffer only during one attempt.
 //!
-//! Requests thus finish in any order, as a disk's may. A write is answered only once it is in its draft, so whoever
-//! has waited for the answers, as a flush does, has nothing left here.
+//! Requests thus finish in any order, as a real disk's may. A write is answered only once it is in its writable layer,
+//! so a flush, which waits for the answers, leaves nothing pending here.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
@@ -12,17 +12,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use aenv_layer::Reach;
-use aenv_store::{Miss, is_outage};
+use aenv_store::{Miss, Runner, is_outage};
+use aenv_sync::blocking;
 use rustix::io::Errno;
-use tokio::runtime::{Builder, Runtime};
-use tokio::task::spawn_blocking;
+use tokio::runtime::Builder;
 
 use crate::STALL_TIMEOUT;
 use crate::content::Content;
 use crate::fetches::{Fetches, MAX_FETCHES};
 use crate::requester::Requester;
 
-/// They start on demand and end when idle. Fetches can never take them all.
+/// Threads start on demand and end when idle. There are more than fetches can occupy.
 const MAX_THREADS: usize = MAX_FETCHES + 64;
 const MIN_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
@@ -37,20 +37,16 @@ pub(crate) struct Pending {
 }
 
 pub(crate) struct Workers {
-    runtime: Option<Runtime>,
+    runner: Runner,
     fetches: Arc<Fetches>,
     pending: Arc<AtomicU64>,
 }
 
 impl Workers {
     pub(crate) fn new() -> io::Result<Self> {
-        let runtime = Builder::new_multi_thread()
-            .worker_threads(1)
-            .max_blocking_threads(MAX_THREADS)
-            .thread_name("worker")
-            .enable_time()
-            .build()?;
-        Ok(Self { runtime: Some(runtime), fetches: Arc::default(), pending: Arc::default() })
+        let mut builder = Builder::new_multi_thread();
+        builder.worker_threads(1).max_blocking_threads(MAX_THREADS).thread_name("worker").enable_time();
+        Ok(Self { runner: Runner::build(&mut builder)?, fetches: Arc::default(), pending: Arc::default() })
     }
 
     /// How many requests wait now.
@@ -87,8 +83,8 @@ impl Workers {
         self.start(request, move |reach| content.write(reach, &data, offset), reply);
     }
 
-    pub(crate) fn tidy(&self, work: impl FnOnce() + Send + 'static) {
-        self.runtime().spawn_blocking(work);
+    pub(crate) fn in_background(&self, work: impl FnOnce() + Send + 'static) {
+        self.runner.runtime().spawn_blocking(work);
     }
 
     fn start<T: Send + 'static>(
@@ -97,14 +93,15 @@ impl Workers {
         attempt: impl Fn(Reach) -> io::Result<T> + Send + Sync + 'static,
         reply: impl FnOnce(io::Result<T>) + Send + 'static,
     ) {
-        let (fetches, pending) = (self.fetches.clone(), self.pending.clone());
+        let fetches = self.fetches.clone();
+        let pending = self.pending.clone();
         pending.fetch_add(1, Relaxed);
-        self.runtime().spawn(async move {
+        self.runner.runtime().spawn(async move {
             let stall = async {
                 tokio::time::sleep(STALL_TIMEOUT).await;
                 content.stall().await
             };
-            // A process cannot exit, and a device cannot be removed, while a request of theirs is unanswered.
+            // An unanswered request blocks its process's exit and its device's removal, so either one cancels it.
             let outcome = tokio::select! {
                 outcome = retry(&fetches, obstacle, Arc::new(attempt)) => outcome,
                 () = content.closed() => Err(Errno::IO.into()),
@@ -115,16 +112,6 @@ impl Workers {
             reply(outcome);
         });
     }
-
-    fn runtime(&self) -> &Runtime {
-        self.runtime.as_ref().expect("only a drop takes it")
-    }
-}
-
-impl Drop for Workers {
-    fn drop(&mut self) {
-        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
-    }
 }
 
 /// Returns once an attempt has succeeded, or has failed for another reason than an outage or a lack of room.
@@ -133,17 +120,18 @@ async fn retry<T: Send + 'static>(
     mut obstacle: io::Error,
     attempt: Arc<impl Fn(Reach) -> io::Result<T> + Send + Sync + 'static>,
 ) -> io::Result<T> {
-    let (mut backoff, mut is_logged) = (MIN_BACKOFF, false);
+    let mut backoff = MIN_BACKOFF;
+    let mut is_logged = false;
     loop {
         let (turn, thread) = match Miss::within(&obstacle) {
             Some(miss) => Some(fetches.wait_for_turn(miss).await).unzip(),
             None => (None, None),
         };
         if turn.is_some() || obstacle.kind() != ErrorKind::WouldBlock {
-            let far = attempt.clone();
+            let remote = attempt.clone();
             let permits = (turn.clone(), thread);
-            // The attempt counts until it ends, even if the request is given up before.
-            match spawn_blocking(move || (far(Reach::Far), permits).0).await? {
+            // The attempt holds its permits until it ends, even if the request is cancelled first.
+            match blocking(move || (remote(Reach::Remote), permits).0).await {
                 Err(error) if is_outage(&error) => {
                     if !std::mem::replace(&mut is_logged, true) {
                         tracing::warn!("a read waits until it can be fetched: {error}");
@@ -153,13 +141,13 @@ async fn retry<T: Send + 'static>(
                 outcome => return outcome,
             }
         }
-        // It keeps its turn meanwhile, so that many requests do not hammer a server that is down.
+        // The request keeps its turn while it sleeps, so that many requests do not hammer a server that is down.
         tokio::time::sleep(backoff).await;
         drop(turn);
         backoff = MAX_BACKOFF.min(2 * backoff);
 
-        let near = attempt.clone();
-        obstacle = match spawn_blocking(move || near(Reach::Near)).await? {
+        let local = attempt.clone();
+        obstacle = match blocking(move || io::Result::Ok(local(Reach::Local))).await? {
             Ok(done) => return Ok(done),
             Err(error) => error,
         };

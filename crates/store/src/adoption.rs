@@ -1,15 +1,15 @@
-//! What servers write in the bucket so that one of them can adopt the records of another that is gone.
+//! The documents through which one server adopts the records of another that is gone (`aenv store reindex`).
 //!
-//! A roll call asks every server which roots it uses. An adoption lists the roots whose records another catalog has
-//! taken. Those roots stay, because their server may only be stopped.
+//! A roll call asks every server which GC roots it uses. An adoption lists the GC roots whose records another catalog
+//! has copied. Those roots are left in place, because their server may only be stopped.
 
 use std::io;
 
-use aenv_types::{GcRoot, Id};
+use aenv_types::{GcRoot, Id, NodeId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::store::WIDTH;
+use crate::bucket::REQUESTS_AT_ONCE;
 use crate::{Shelf, Store, in_parallel};
 
 #[derive(Serialize, Deserialize)]
@@ -21,7 +21,7 @@ struct RollCall {
 #[derive(Serialize, Deserialize)]
 pub struct Answer {
     pub call: Id,
-    /// With none, the server is still listing them.
+    /// `None` while the server is still listing its GC roots.
     pub roots: Option<Vec<Id>>,
 }
 
@@ -38,62 +38,63 @@ fn latest() -> Id {
 impl Store {
     pub fn call_roll(&self) -> io::Result<Id> {
         let id = Id::random();
-        self.replace(Shelf::RollCalls, &latest(), &RollCall { id: id.clone() }).map(|()| id)
+        self.bucket().put_document(Shelf::RollCalls, &latest(), &RollCall { id: id.clone() }).map(|()| id)
     }
 
     pub fn latest_roll_call(&self) -> io::Result<Option<Id>> {
-        Ok(self.stored::<RollCall>(Shelf::RollCalls, &latest())?.map(|call| call.id))
+        Ok(self.bucket().document::<RollCall>(Shelf::RollCalls, &latest())?.map(|call| call.id))
     }
 
-    pub fn answer(&self, server: &Id) -> io::Result<Option<Answer>> {
-        self.stored(Shelf::Answers, server)
+    pub fn answer(&self, server: &NodeId) -> io::Result<Option<Answer>> {
+        self.bucket().document(Shelf::Answers, server)
     }
 
-    /// Each with its server's ID.
-    pub fn answers(&self) -> io::Result<Vec<(Id, Answer)>> {
+    /// Returns every answer with its server's ID.
+    pub fn answers(&self) -> io::Result<Vec<(NodeId, Answer)>> {
         self.documents(Shelf::Answers)
     }
 
-    pub fn put_answer(&self, server: &Id, answer: &Answer) -> io::Result<()> {
-        self.replace(Shelf::Answers, server, answer)
+    pub fn put_answer(&self, server: &NodeId, answer: &Answer) -> io::Result<()> {
+        self.bucket().put_document(Shelf::Answers, server, answer)
     }
 
     /// Deletes the server's answer, unless it has answered another call than `call` meanwhile.
-    pub fn delete_answer(&self, server: &Id, call: &Id) -> io::Result<()> {
+    pub fn delete_answer(&self, server: &NodeId, call: &Id) -> io::Result<()> {
         match self.answer(server)? {
-            Some(answer) if answer.call == *call => self.bucket.delete(&Shelf::Answers.key(server)),
+            Some(answer) if answer.call == *call => self.bucket().delete(&Shelf::Answers.key(server)),
             _ => Ok(()),
         }
     }
 
-    /// Each with its own ID.
     pub fn adoptions(&self) -> io::Result<Vec<(Id, Adoption)>> {
         self.documents(Shelf::Adoptions)
     }
 
-    /// Writes the adopter's `new` roots straight to the bucket, and then records that they succeed the `old` ones.
+    /// Writes the adopter's `new` GC roots straight to the bucket, and then records that they replace the `old` ones.
     pub fn adopt(&self, old: Vec<Id>, new: impl Iterator<Item = (Id, GcRoot)> + Send) -> io::Result<()> {
-        in_parallel(new, WIDTH, |(id, root)| self.replace(Shelf::Roots, &id, &root))?;
+        let bucket = self.bucket();
+        in_parallel(new, REQUESTS_AT_ONCE, |(id, root)| bucket.put_document(Shelf::Roots, &id, &root))?;
         if old.is_empty() {
             return Ok(());
         }
-        self.replace(Shelf::Adoptions, &Id::random(), &Adoption { roots: old })
+        bucket.put_document(Shelf::Adoptions, &Id::random(), &Adoption { roots: old })
     }
 
-    /// Ends `roots`, which are those of the adoption that no server uses, and then deletes the adoption.
+    /// Ends `roots`, the adoption's GC roots that no server uses, and then deletes the adoption.
     pub fn end_adoption(&self, adoption: &Id, roots: &[Id]) -> io::Result<()> {
-        in_parallel(roots, WIDTH, |id| match self.stored::<GcRoot>(Shelf::Roots, id)? {
-            Some(root) if !root.has_ended() => self.replace(Shelf::Roots, id, &root.ended()),
+        let bucket = self.bucket();
+        in_parallel(roots, REQUESTS_AT_ONCE, |id| match bucket.document::<GcRoot>(Shelf::Roots, id)? {
+            Some(root) if !root.has_ended() => bucket.put_document(Shelf::Roots, id, &root.ended()),
             _ => Ok(()),
         })?;
-        self.bucket.delete(&Shelf::Adoptions.key(adoption))
+        bucket.delete(&Shelf::Adoptions.key(adoption))
     }
 
     fn documents<T: DeserializeOwned>(&self, shelf: Shelf) -> io::Result<Vec<(Id, T)>> {
         let mut documents = Vec::new();
         for id in self.ids(shelf) {
             let id = id?;
-            documents.extend(self.stored(shelf, &id)?.map(|document| (id, document)));
+            documents.extend(self.bucket().document(shelf, &id)?.map(|document| (id, document)));
         }
         Ok(documents)
     }

@@ -1,74 +1,83 @@
-//! Lets deletions pass the uploads that a full store cannot take, since only deletions can make room there.
+//! Lets deletions overtake the uploads that a full store cannot take, since only deletions can make room there.
 //!
-//! Roots normally go up in order, so that a hold ends only after what was made from it holds for itself. Here a root of
-//! the backlog's own stands in for the roots that stay behind.
+//! GC roots are normally uploaded in order, so that a snapshot's root ends only after the roots of all that was made
+//! from it are stored. When a deletion overtakes such roots, the uploader's hold protects what they need.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs;
 use std::io;
-use std::time::{Duration, SystemTime};
 
-use aenv_types::{GcRoot, Holder, Id, Snapshot};
+use aenv_types::{GcRoot, Id, Snapshot};
 
+use crate::bucket::Bucket;
 use crate::references::needs;
-use crate::staging::holder_of;
-use crate::{Conversion, Layers, Shelf, Store, document, found};
-
-/// How long the backlog's root holds if this host dies.
-const HOLD_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+use crate::staging::{Staging, holder_of};
+use crate::{Conversion, Layers, Shelf, found};
 
 type Objects = HashSet<(Shelf, Id)>;
 
-/// One holder's staged roots.
+/// One holder's staged GC roots.
 #[derive(Default)]
 struct Queued {
     entries: Vec<String>,
     latest: Option<GcRoot>,
-    /// The manifests of all of them, and what the staged ones among those name.
+    /// The manifests of all of these roots, and the objects that the staged ones among those manifests name.
     needs: Objects,
 }
 
-/// Sends the roots that have ended, and drops what was staged for them alone. Only the uploader may call it.
-pub(crate) fn send_deletions_first(store: &Store, layers: &Layers) -> io::Result<()> {
-    let own =
-        Id::derived(&[b"backlog", store.staging.directory.canonicalize()?.as_os_str().as_encoded_bytes()]);
-    let mut queue = read_queue(store)?;
-    let earlier_hold = queue.remove(&own);
-    let (mut ended, live): (Vec<_>, Vec<_>) =
-        queue.into_iter().partition(|(_, queued)| queued.latest.as_ref().is_some_and(GcRoot::has_ended));
-    let mut kept: Objects = live.into_iter().flat_map(|(_, queued)| queued.needs).collect();
-
-    // A VM that still has a layer open may be about to name it in a root of its own.
-    let is_in_use = |object @ (shelf, id): &(Shelf, Id)| {
-        *shelf == Shelf::Layers && !kept.contains(object) && is_staged(store, object) && layers.is_open(id)
-    };
-    let postponed: Vec<_> = ended.extract_if(.., |(_, queued)| queued.needs.iter().any(is_in_use)).collect();
-    kept.extend(postponed.into_iter().flat_map(|(_, queued)| queued.needs));
-
-    if kept.is_empty() {
-        ended.extend(earlier_hold.map(|queued| (own, queued)));
-    } else if !ended.is_empty() {
-        hold(store, &own, &kept)?;
-    }
-    for (holder, Queued { entries, latest, needs }) in ended {
-        store.replace(Shelf::Roots, &holder, &latest)?;
-        entries.iter().try_for_each(|entry| fs::remove_file(store.staging.path(Shelf::Roots, entry)))?;
-        unstage(store, needs.difference(&kept).collect())?;
-    }
-    Ok(())
+/// The staged GC roots that have ended and may be sent now.
+pub(crate) struct Deletions {
+    ended: BTreeMap<Id, Queued>,
+    /// What the other staged roots need.
+    kept: Objects,
 }
 
-fn read_queue(store: &Store) -> io::Result<BTreeMap<Id, Queued>> {
-    let mut queue = BTreeMap::<_, Queued>::new();
-    for entry in store.staging.names(Shelf::Roots)? {
-        let (Some(holder), Some(bytes)) = (holder_of(&entry), store.staged(Shelf::Roots, &entry)?) else {
-            continue;
+impl Deletions {
+    pub(crate) fn find(staging: &Staging, layers: &Layers) -> io::Result<Self> {
+        let mut ended = read_queue(staging)?;
+        let live = ended.extract_if(.., |_, queued| !queued.latest.as_ref().is_some_and(GcRoot::has_ended));
+        let mut kept: Objects = live.flat_map(|(_, queued)| queued.needs).collect();
+
+        // A VM that still has a layer open may be about to name it in a root of its own, so that deletion waits.
+        let is_in_use = |object @ (shelf, id): &(Shelf, Id)| {
+            *shelf == Shelf::Layers
+                && !kept.contains(object)
+                && staging.contains(*shelf, id.as_str())
+                && layers.is_open(id)
         };
-        let (queued, root) = (queue.entry(holder).or_default(), document::decode::<GcRoot>(&bytes)?);
+        let postponed: Vec<_> =
+            ended.extract_if(.., |_, queued| queued.needs.iter().any(is_in_use)).collect();
+        kept.extend(postponed.into_iter().flat_map(|(_, queued)| queued.needs));
+        Ok(Self { ended, kept })
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.ended.is_empty()
+    }
+
+    pub(crate) fn includes(&self, entry: &str) -> bool {
+        holder_of(entry).is_some_and(|holder| self.ended.contains_key(&holder))
+    }
+
+    /// Sends the ended roots, and drops what was staged for them alone.
+    pub(crate) fn send(self, staging: &Staging, bucket: &dyn Bucket) -> io::Result<()> {
+        for (holder, Queued { entries, latest, needs }) in self.ended {
+            bucket.put_document(Shelf::Roots, &holder, &latest)?;
+            entries.iter().try_for_each(|entry| staging.remove(Shelf::Roots, entry))?;
+            unstage(staging, needs.difference(&self.kept).collect())?;
+        }
+        Ok(())
+    }
+}
+
+fn read_queue(staging: &Staging) -> io::Result<BTreeMap<Id, Queued>> {
+    let mut queue = BTreeMap::<_, Queued>::new();
+    for entry in staging.names(Shelf::Roots)? {
+        let Some(holder) = holder_of(&entry) else { continue };
+        let Some(root) = staging.document::<GcRoot>(Shelf::Roots, &entry)? else { continue };
+        let queued = queue.entry(holder).or_default();
         for id in &root.manifests {
-            if let Some(bytes) = store.staged(Shelf::Manifests, id.as_str())? {
-                queued.needs.extend(needs(&document::decode::<Snapshot>(&bytes)?));
-            }
+            let manifest = staging.document::<Snapshot>(Shelf::Manifests, id.as_str())?;
+            queued.needs.extend(manifest.iter().flat_map(needs));
             queued.needs.insert((Shelf::Manifests, id.clone()));
         }
         queued.entries.push(entry);
@@ -77,61 +86,50 @@ fn read_queue(store: &Store) -> io::Result<BTreeMap<Id, Queued>> {
     Ok(queue)
 }
 
-/// Keeps those of `objects` that are in the bucket from collection, until all that is staged now has gone up.
-fn hold(store: &Store, holder: &Id, objects: &Objects) -> io::Result<()> {
-    let stored = |wanted| {
-        let on_shelf = objects.iter().filter(move |object| object.0 == wanted && !is_staged(store, object));
-        on_shelf.map(|(_, id)| id.clone())
-    };
-    let (list, until) = (Id::random(), SystemTime::now() + HOLD_LIFETIME);
-    let disk = stored(Shelf::Layers).chain(stored(Shelf::States)).collect();
-    store.replace(Shelf::Manifests, &list, &Snapshot { disk, ..Snapshot::default() })?;
-    let manifests = stored(Shelf::Manifests).chain([list]).collect();
-    let root = GcRoot { manifests, holder: Holder::Build { until } };
-    store.replace(Shelf::Roots, holder, &root)?;
-    store.put_root(holder, &root.ended())
-}
-
-fn unstage(store: &Store, objects: HashSet<&(Shelf, Id)>) -> io::Result<()> {
-    // First the records that would lead another import to those layers.
-    for id in store.staging.names(Shelf::Conversions)?.into_iter().filter_map(|name| Id::try_from(name).ok())
-    {
-        let Some(bytes) = store.staged(Shelf::Conversions, id.as_str())? else { continue };
-        if objects.contains(&(Shelf::Layers, document::decode::<Conversion>(&bytes)?.layer(&id))) {
-            store.unstage(Shelf::Conversions, &id)?;
+fn unstage(staging: &Staging, objects: HashSet<&(Shelf, Id)>) -> io::Result<()> {
+    // The conversions go first, because they would lead another import to these layers.
+    for id in staging.names(Shelf::Conversions)?.into_iter().flat_map(Id::try_from) {
+        let conversion = staging.document::<Conversion>(Shelf::Conversions, id.as_str())?;
+        if conversion.is_some_and(|it| objects.contains(&(Shelf::Layers, it.layer(&id)))) {
+            staging.remove(Shelf::Conversions, id.as_str())?;
         }
     }
-    objects.into_iter().try_for_each(|(shelf, id)| found(store.unstage(*shelf, id)).map(drop))
-}
-
-fn is_staged(store: &Store, (shelf, id): &(Shelf, Id)) -> bool {
-    store.staging.path(*shelf, id.as_str()).exists()
+    objects.into_iter().try_for_each(|(shelf, id)| found(staging.remove(*shelf, id.as_str())).map(drop))
 }
 
 #[cfg(test)]
 mod tests {
     use std::io::Write;
+    use std::time::Duration;
+
+    use aenv_types::Holder;
 
     use super::*;
-    use crate::Cache;
+    use crate::{Cache, Store, Uploader};
 
     #[test]
     fn a_deletion_frees_only_what_no_waiting_root_needs() {
         let home = tempfile::tempdir().unwrap();
-        let store =
-            Store::open(&home.path().join("store").to_string_lossy(), &home.path().join("staging")).unwrap();
+        let store = Store::in_directory(home.path());
         let layers = Layers::new(store.clone(), Cache::temporary(home.path()).unwrap(), Duration::ZERO);
+        let uploader = Uploader::new(store.clone(), layers);
         let [shared, unshared, waiting, abandoned, template, manifest] = [(); 6].map(|()| Id::random());
         let snapshot = |disk: [&Id; 2]| Snapshot { disk: disk.map(Id::clone).into(), ..Snapshot::default() };
         let root = |manifest| GcRoot { manifests: vec![manifest], holder: Holder::Template(().into()) };
+        let delete_and_collect = || {
+            uploader.send_deletions_first().unwrap();
+            store.collect(Duration::ZERO, std::iter::empty()).unwrap();
+        };
+        let is_stored = |id| store.bucket().size(Shelf::Layers, id).is_ok();
+        let is_staged = |id: &Id| store.staging().contains(Shelf::Layers, id.as_str());
 
         // A template is in the bucket. Two snapshots of it wait, and then it and one of them are deleted.
-        [&shared, &unshared]
-            .iter()
-            .for_each(|id| store.replace(Shelf::Layers, id, &Snapshot::default()).unwrap());
-        store.replace(Shelf::Manifests, &manifest, &snapshot([&shared, &unshared])).unwrap();
-        store.replace(Shelf::Roots, &template, &root(manifest.clone())).unwrap();
-        let [_, deleted] = [&waiting, &abandoned].map(|layer| {
+        for id in [&shared, &unshared] {
+            store.bucket().put_document(Shelf::Layers, id, &Snapshot::default()).unwrap();
+        }
+        store.bucket().put_document(Shelf::Manifests, &manifest, &snapshot([&shared, &unshared])).unwrap();
+        store.bucket().put_document(Shelf::Roots, &template, &root(manifest.clone())).unwrap();
+        let [remaining, deleted] = [&waiting, &abandoned].map(|layer| {
             store.put_with(Shelf::Layers, layer, |file| file.write_all(b"layer")).unwrap();
             let root = root(store.put_manifest(&snapshot([&shared, layer])).unwrap());
             store.put_root(layer, &root).map(|()| root).unwrap()
@@ -139,10 +137,14 @@ mod tests {
         store.put_root(&abandoned, &deleted.ended()).unwrap();
         store.put_root(&template, &root(manifest).ended()).unwrap();
 
-        send_deletions_first(&store, &layers).unwrap();
-        store.collect(Duration::ZERO, std::iter::empty()).unwrap();
-        let is_stored = |id| store.bucket.get(&Shelf::Layers.key(id)).is_ok();
+        delete_and_collect();
         assert_eq!([&shared, &unshared].map(is_stored), [true, false]);
-        assert_eq!([waiting, abandoned].map(|id| is_staged(&store, &(Shelf::Layers, id))), [true, false]);
+        assert_eq!([&waiting, &abandoned].map(is_staged), [true, false]);
+
+        // With the last snapshot deleted too, no hold is left to keep anything.
+        store.put_root(&waiting, &remaining.ended()).unwrap();
+        delete_and_collect();
+        assert!(!is_stored(&shared) && !is_staged(&waiting));
+        assert_eq!(store.ids(Shelf::Holds).count(), 0);
     }
 }

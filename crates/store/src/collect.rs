@@ -1,24 +1,25 @@
-//! Garbage collection, which needs no lock and no word with the other servers that use the bucket.
+//! Mark-and-sweep garbage collection. It needs no lock, and no coordination with other servers that use the bucket.
 //!
-//! Whatever a server needs is in a hold, is reachable from a root, or was written within the grace period. A need passes
-//! from one root to another only through a new manifest or an ended root, and both count as needed for that period.
-//! Holds are read before roots, and roots before manifests, so a need that was handed on meanwhile is still seen.
+//! Every object that a server needs is in a hold, is reachable from a GC root, or was written within the grace period.
+//! An object passes from one root to another only through a new manifest or an ended root, and both protect it for the
+//! grace period. Holds are read before roots, and roots before manifests, so an object that moves meanwhile is marked.
 //!
-//! An upload is in a hold from before its first byte until its root has landed. So either a collection reads that hold
-//! or that root, or the upload began after the collection did and its objects are young, however the bucket dates them.
+//! An upload is in a hold from before its first byte until its root is stored. So a collection either reads that hold
+//! or that root, or it began before the upload did, and then the objects are young however the bucket dates them.
 
-use std::hash::{BuildHasher, Hash, RandomState};
+use std::hash::RandomState;
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
-use aenv_types::{BaseSnapshotRoot, Holder, Id, Snapshot};
+use aenv_types::{BaseSnapshotRoot, Holder, Id, ManifestId, Snapshot};
+use fastbloom::AtomicBloomFilter;
 use serde::Serialize;
 
+use crate::bucket::{Bucket, REQUESTS_AT_ONCE};
 use crate::hold::Hold;
 use crate::references::references;
-use crate::store::WIDTH;
-use crate::{Conversion, Shelf, Store, in_parallel};
+use crate::{Conversion, Shelf, in_parallel};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -31,165 +32,134 @@ pub struct Collected {
 }
 
 impl Collected {
-    /// Whether an image that stays in the store needs the login of this name. Rarely, it says so of one that none does.
+    /// Whether an image that stays in the store needs the registry login `name`. There are rare false positives.
     pub fn needs_login(&self, name: &Id) -> bool {
-        self.marks.has(name)
+        self.marks.contains(name)
     }
 }
 
-/// A Bloom filter, so its size is fixed: 32 MiB err about once in 500 when they hold twenty million marks. An error
-/// only keeps some garbage until the next run, which hashes differently.
-struct Marks {
-    bits: Vec<AtomicU64>,
-    hasher: RandomState,
-}
+/// The marked IDs, as a Bloom filter of 32 MiB. With twenty million marks, about one lookup in 500 is a false positive.
+/// That only keeps some garbage until the next run, which hashes differently.
+type Marks = AtomicBloomFilter<RandomState>;
+const MARK_BITS: usize = 256 << 20;
 
-impl Marks {
-    const WORDS: usize = 4 << 20;
-
-    fn places(&self, id: impl Hash) -> impl Iterator<Item = (&AtomicU64, u64)> {
-        (0..6u8)
-            .map(move |round| self.hasher.hash_one((round, &id)))
-            .map(|hash| (&self.bits[crate::in_memory((hash >> 6) % Self::WORDS as u64)], 1 << (hash % 64)))
-    }
-
-    fn add(&self, id: impl Hash) {
-        self.places(id).for_each(|(word, bit)| _ = word.fetch_or(bit, Relaxed));
-    }
-
-    fn has(&self, id: impl Hash) -> bool {
-        self.places(id).all(|(word, bit)| word.load(Relaxed) & bit != 0)
-    }
-}
-
-impl Store {
-    /// Deletes what nothing has needed for `grace`, which must be longer than any create or pull takes.
-    /// If anything that might hold something cannot be read, nothing below it is deleted.
-    pub fn collect(
-        &self,
-        grace: Duration,
-        also_held: impl Iterator<Item = io::Result<Id>>,
-    ) -> io::Result<Collected> {
-        let horizon = SystemTime::now().checked_sub(grace).unwrap_or(SystemTime::UNIX_EPOCH);
-        let marks = Marks {
-            bits: (0..Marks::WORDS).map(|_| AtomicU64::new(0)).collect(),
-            hasher: RandomState::new(),
-        };
-        let [kept, kept_bytes, deleted] = [0; 3].map(AtomicU64::new);
-        // `keep` is also told whether the object is young.
-        let sweep = |shelf: Shelf, keep: &(dyn Fn(&Id, bool) -> io::Result<bool> + Sync)| {
-            in_parallel(self.bucket.list(shelf.name()), WIDTH, |object| {
-                let object = object?;
-                let is_young = object.modified > horizon;
-                // What has no ID is a write that is under way, or was when its writer died.
-                let stays =
-                    Id::try_from(object.name.clone()).map_or(Ok(is_young), |id| keep(&id, is_young))?;
-                if !stays {
-                    deleted.fetch_add(1, Relaxed);
-                    return self.bucket.delete(&shelf.key(object.name));
-                }
-                kept.fetch_add(1, Relaxed);
-                kept_bytes.fetch_add(object.size, Relaxed);
-                Ok(())
-            })
-        };
-
-        also_held.into_iter().try_for_each(|manifest| manifest.map(|id| marks.add(&id)))?;
-        sweep(Shelf::Holds, &|id, _| {
-            let Some(hold) = self.stored::<Hold>(Shelf::Holds, id)? else { return Ok(true) };
-            let holds = hold.until > horizon;
-            hold.objects.iter().filter(|_| holds).for_each(|id| marks.add(id));
-            Ok(holds)
-        })?;
-        sweep(Shelf::Roots, &|id, _| self.mark_root(id, horizon, &marks))?;
-        sweep(Shelf::Manifests, &|id, is_young| {
-            let stays = is_young || marks.has(id);
-            if is_young || (stays && !marks.has(("followed", id))) {
-                self.mark_manifest(id, &marks)?;
-            }
-            Ok(stays)
-        })?;
-        sweep(Shelf::Conversions, &|id, is_young| {
-            let Some(conversion) = self.stored::<Conversion>(Shelf::Conversions, id)? else {
-                return Ok(true);
-            };
-            let layer = conversion.layer(id);
-            match conversion.retired_at {
-                Some(at) if at <= horizon => return Ok(false),
-                // A pull may have just found it, so its layer stays for one more period.
-                None if !is_young && !marks.has(&layer) => {
-                    let retired = Conversion { retired_at: Some(SystemTime::now()), ..conversion };
-                    // A full disk must not stop the collection. The next one tries again.
-                    let _ = self.replace(Shelf::Conversions, id, &retired);
-                }
-                _ => {}
-            }
-            marks.add(&layer);
-            Ok(true)
-        })?;
-        for shelf in [Shelf::Layers, Shelf::States, Shelf::Traces] {
-            sweep(shelf, &|id, is_young| Ok(is_young || marks.has(id)))?;
-        }
-        sweep(Shelf::Multiparts, &|id, is_young| {
-            let stays = is_young || marks.has(id);
+pub(crate) fn collect(
+    bucket: &dyn Bucket,
+    grace: Duration,
+    also_held: impl Iterator<Item = io::Result<ManifestId>>,
+) -> io::Result<Collected> {
+    let horizon = SystemTime::now().checked_sub(grace).unwrap_or(SystemTime::UNIX_EPOCH);
+    let marks = AtomicBloomFilter::with_num_bits(MARK_BITS).hasher(RandomState::new()).hashes(6);
+    let [kept, kept_bytes, deleted] = [0; 3].map(AtomicU64::new);
+    // The second argument of `keep` says whether the object was written within the grace period.
+    let sweep = |shelf: Shelf, keep: &(dyn Fn(&Id, bool) -> io::Result<bool> + Sync)| {
+        in_parallel(bucket.list(shelf.name()), REQUESTS_AT_ONCE, |object| {
+            let object = object?;
+            let is_young = object.modified > horizon;
+            // A name that is not an ID is a temporary file, of a write that is under way or whose writer died.
+            let stays = Id::try_from(object.name.clone()).map_or(Ok(is_young), |id| keep(&id, is_young))?;
             if !stays {
-                self.bucket.abort_upload(id.as_str())?;
+                deleted.fetch_add(1, Relaxed);
+                return bucket.delete(&shelf.key(object.name));
             }
-            Ok(stays)
-        })?;
-        Ok(Collected {
-            kept: kept.into_inner(),
-            kept_bytes: kept_bytes.into_inner(),
-            deleted: deleted.into_inner(),
-            marks,
+            kept.fetch_add(1, Relaxed);
+            kept_bytes.fetch_add(object.size, Relaxed);
+            Ok(())
         })
-    }
+    };
 
-    /// Says whether it still holds. Its times are its own: it may have changed since it was listed.
-    fn mark_root(&self, id: &Id, horizon: SystemTime, marks: &Marks) -> io::Result<bool> {
-        // A root with no manifest, such as a cluster's mark, is never entered and so stays.
-        let mut followed = Vec::new();
-        while let Some(BaseSnapshotRoot { root, until }) = self
-            .stored::<BaseSnapshotRoot>(Shelf::Roots, id)?
-            .filter(|dated| dated.root.manifests != followed)
-        {
-            let end = match root.holder {
-                Holder::Ended { at: end }
-                | Holder::RunningSandbox { until: end }
-                | Holder::Build { until: end } => Some(end),
-                Holder::BaseSnapshot => until,
-                Holder::Template(_) | Holder::PausedSandbox(_) => None,
-            };
-            if end.is_some_and(|end| end <= horizon) {
-                return Ok(false);
-            }
-            if root.holder == Holder::BaseSnapshot && until.is_none() {
-                let until = Some(SystemTime::now() + BaseSnapshotRoot::TIME_TO_UPGRADE);
-                // On a full disk this is left to the next collection, and this one goes on to make room.
-                let _ = self.replace(Shelf::Roots, id, &BaseSnapshotRoot { root: root.clone(), until });
-            }
-            let were_there = root
-                .manifests
-                .iter()
-                .map(|id| self.mark_manifest(id, marks))
-                .collect::<io::Result<Vec<_>>>()?;
-            // Otherwise the root may have moved on, and another collection have taken what it left.
-            if !were_there.contains(&false) {
-                break;
-            }
-            followed = root.manifests;
+    for manifest in also_held {
+        marks.insert(&manifest?);
+    }
+    sweep(Shelf::Holds, &|id, _| {
+        let Some(hold) = bucket.document::<Hold>(Shelf::Holds, id)? else { return Ok(true) };
+        let holds = hold.until > horizon;
+        marks.insert_all(hold.objects.iter().filter(|_| holds));
+        Ok(holds)
+    })?;
+    sweep(Shelf::Roots, &|id, _| mark_root(bucket, id, horizon, &marks))?;
+    sweep(Shelf::Manifests, &|id, is_young| {
+        let stays = is_young || marks.contains(id);
+        if is_young || (stays && !marks.contains(&("followed", id))) {
+            mark_manifest(bucket, id, &marks)?;
         }
+        Ok(stays)
+    })?;
+    sweep(Shelf::Conversions, &|id, is_young| {
+        let Some(conversion) = bucket.document::<Conversion>(Shelf::Conversions, id)? else {
+            return Ok(true);
+        };
+        let layer = conversion.layer(id);
+        match conversion.retired_at {
+            Some(at) if at <= horizon => return Ok(false),
+            // A pull may have just found this conversion, so its layer stays for one more grace period.
+            None if !is_young && !marks.contains(&layer) => {
+                let retired = Conversion { retired_at: Some(SystemTime::now()), ..conversion };
+                // A full disk must not stop the collection. The next one tries again.
+                let _ = bucket.put_document(Shelf::Conversions, id, &retired);
+            }
+            _ => {}
+        }
+        marks.insert(&layer);
         Ok(true)
+    })?;
+    for shelf in [Shelf::Layers, Shelf::States, Shelf::Traces] {
+        sweep(shelf, &|id, is_young| Ok(is_young || marks.contains(id)))?;
     }
+    sweep(Shelf::Multiparts, &|id, is_young| {
+        let stays = is_young || marks.contains(id);
+        if !stays {
+            bucket.abort_upload(id.as_str())?;
+        }
+        Ok(stays)
+    })?;
+    let [kept, kept_bytes, deleted] = [kept, kept_bytes, deleted].map(AtomicU64::into_inner);
+    Ok(Collected { kept, kept_bytes, deleted, marks })
+}
 
-    /// Says whether it is there.
-    fn mark_manifest(&self, id: &Id, marks: &Marks) -> io::Result<bool> {
-        let Some(manifest) = self.stored::<Snapshot>(Shelf::Manifests, id)? else { return Ok(false) };
-        marks.add(id);
-        marks.add(("followed", id));
-        references(&manifest).iter().for_each(|id| marks.add(id));
-        Ok(true)
+/// Marks what a GC root needs, and returns whether the root stays. This goes by the times inside the root and not
+/// by the listing's, because the root may have been replaced since it was listed.
+fn mark_root(bucket: &dyn Bucket, id: &Id, horizon: SystemTime, marks: &Marks) -> io::Result<bool> {
+    // A root with no manifest, such as a cluster's marker, skips this loop and so stays.
+    let mut followed = Vec::new();
+    let read = || bucket.document::<BaseSnapshotRoot>(Shelf::Roots, id);
+    while let Some(BaseSnapshotRoot { root, until }) = read()?.filter(|it| it.root.manifests != followed) {
+        let end = match root.holder {
+            Holder::Ended { at: end }
+            | Holder::RunningSandbox { until: end }
+            | Holder::Build { until: end } => Some(end),
+            Holder::BaseSnapshot => until,
+            Holder::Template(_) | Holder::PausedSandbox(_) => None,
+        };
+        if end.is_some_and(|end| end <= horizon) {
+            return Ok(false);
+        }
+        // The first release gave a base snapshot's root no expiry.
+        if root.holder == Holder::BaseSnapshot && until.is_none() {
+            let until = Some(SystemTime::now() + BaseSnapshotRoot::TIME_TO_UPGRADE);
+            // On a full disk the next collection dates the root, and this one goes on to free space.
+            let _ = bucket.put_document(Shelf::Roots, id, &BaseSnapshotRoot { root: root.clone(), until });
+        }
+        let mut were_all_there = true;
+        for manifest in &root.manifests {
+            were_all_there &= mark_manifest(bucket, manifest, marks)?;
+        }
+        // If a manifest is missing, the root may have been replaced and its old manifest collected: read it again.
+        if were_all_there {
+            break;
+        }
+        followed = root.manifests;
     }
+    Ok(true)
+}
+
+/// Marks a manifest and all that it refers to. Returns false if the manifest is missing.
+fn mark_manifest(bucket: &dyn Bucket, id: &Id, marks: &Marks) -> io::Result<bool> {
+    let Some(manifest) = bucket.document::<Snapshot>(Shelf::Manifests, id)? else { return Ok(false) };
+    marks.insert(id);
+    marks.insert(&("followed", id));
+    marks.insert_all(&references(&manifest));
+    Ok(true)
 }
 
 #[cfg(test)]

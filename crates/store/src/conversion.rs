@@ -2,26 +2,26 @@
 
 use std::time::SystemTime;
 
-use aenv_types::Id;
+use aenv_types::{Id, LayerId};
 use serde::{Deserialize, Serialize};
 
 /// What an OCI layer, or the repair of some, was converted to. Stored under an ID that the input determines.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Conversion {
-    /// With none, the layer has the conversion's own ID.
+    /// If this is `None`, the layer has the same ID as the conversion.
     #[serde(default)]
-    pub layer: Option<Id>,
+    pub layer: Option<LayerId>,
     pub size: u64,
     pub may_need_repair: bool,
-    /// Its root is opaque, which overlayfs ignores.
+    /// The layer's root directory is opaque, which overlayfs ignores.
     pub hides_all_below: bool,
-    /// No image needs it, and its layer is about to go. New images must convert it again.
+    /// When a collection found that no image needs the layer. New images must convert it again.
     #[serde(default)]
     pub retired_at: Option<SystemTime>,
 }
 
 impl Conversion {
-    pub fn layer(&self, own: &Id) -> Id {
+    pub fn layer(&self, own: &Id) -> LayerId {
         self.layer.as_ref().unwrap_or(own).clone()
     }
 }

@@ -21,7 +21,7 @@ pub(crate) fn encode(document: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Damage is `InvalidData`. A document may lack its checksum, as one that was mended by hand must.
+/// Fails with `InvalidData` if the document is corrupt. The checksum is optional, so that an operator can edit one.
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     let damaged = |cause: &dyn std::fmt::Display| {
         io::Error::new(ErrorKind::InvalidData, format!("it is damaged: {cause}"))

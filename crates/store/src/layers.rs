@@ -9,40 +9,40 @@ use std::time::{Duration, Instant};
 
 use aenv_layer::{FileSource, Layer, Reach, Source};
 use aenv_sync::lock;
-use aenv_types::Id;
+use aenv_types::LayerId;
 
 use crate::cache::CHUNK;
 use crate::lazy::{Caching, Chunks, Lazy};
 use crate::outage::LastOutage;
 use crate::trace::Recorder;
-use crate::{Cache, CacheReport, Miss, Origin, Piece, SEGMENT, Shelf, Store, about, found};
+use crate::{Cache, CacheReport, Miss, Origin, Piece, SEGMENT, Shelf, Store, about, found, in_memory};
 
-/// A smaller layer is mostly fetched by opening it.
-const SMALLEST_TRACED: u64 = 1 << 20;
-/// A larger layer would only pass through the cache on its way up.
+/// Smaller layers are not traced, because opening one fetches most of it anyway.
+const MIN_TRACED: u64 = 1 << 20;
+/// Larger layers are not cached as they are uploaded, because they would only flush the cache.
 const MAX_CACHED_ON_UPLOAD: u64 = 1 << 30;
 
 /// Other nodes, which are asked for a part of a layer before the store is.
 pub trait Neighbours: Send + Sync {
-    fn fetch(&self, layer: &Id, range: Range<u64>) -> Option<Piece>;
+    fn fetch(&self, layer: &LayerId, range: Range<u64>) -> Option<Piece>;
 }
 
 pub struct Layers {
     store: Store,
     neighbours: Option<Arc<dyn Neighbours>>,
     cache: Arc<Cache>,
-    patience: Duration,
-    open: Mutex<HashMap<Id, Weak<LayerFile>>>,
+    timeout: Duration,
+    open: Mutex<HashMap<LayerId, Weak<LayerFile>>>,
 }
 
 /// A layer as a bare LSMT file. It goes on reading the same when its staged file is uploaded and removed.
 pub struct LayerFile {
     layers: Arc<Layers>,
-    id: Id,
-    /// With none, it is the store's.
+    id: LayerId,
+    /// The layer's registry, or `None` if the layer is in the store.
     origin: Option<Arc<dyn Origin>>,
     place: Mutex<Option<Arc<dyn Source>>>,
-    /// Held while the place is looked for, which may wait for the store.
+    /// Held while the layer is being located, which may wait for the store.
     finding: Mutex<()>,
     last_outage: LastOutage,
     size: OnceLock<u64>,
@@ -50,55 +50,50 @@ pub struct LayerFile {
 }
 
 impl Layers {
-    /// A read that meets an outage is tried again for `patience`.
-    pub fn new(store: Store, cache: Cache, patience: Duration) -> Arc<Self> {
-        Self::among(None, store, cache, patience)
+    /// A read that meets an outage is retried until `timeout` has passed.
+    pub fn new(store: Store, cache: Cache, timeout: Duration) -> Arc<Self> {
+        Self::among(None, store, cache, timeout)
     }
 
     pub fn among(
         neighbours: Option<Arc<dyn Neighbours>>,
         store: Store,
         cache: Cache,
-        patience: Duration,
+        timeout: Duration,
     ) -> Arc<Self> {
-        Arc::new(Self { store, neighbours, cache: Arc::new(cache), patience, open: Mutex::default() })
+        Arc::new(Self { store, neighbours, cache: Arc::new(cache), timeout, open: Mutex::default() })
     }
 
-    /// A layer's bytes as the bucket has them, through the cache. They are checked by the neighbour that asks.
-    pub fn read_for_neighbour(&self, id: &Id, range: Range<u64>) -> io::Result<Piece> {
+    /// Reads a layer's raw bytes through the cache, for another node. That node verifies the checksums.
+    pub fn read_for_neighbour(&self, id: &LayerId, range: Range<u64>) -> io::Result<Piece> {
         let origin = Arc::new(InBucket::new(&self.store, id, None));
         let blob = Lazy::open(origin, Chunks::new(self.cache.clone(), id), Duration::ZERO)?;
         let length = range.end.min(blob.size()).saturating_sub(range.start).min(SEGMENT);
-        Ok(Piece {
-            start: range.start,
-            bytes: blob.read_range(range.start, length)?.into(),
-            size: blob.size(),
-        })
+        let bytes = blob.read_range(range.start, length)?.into();
+        Ok(Piece { start: range.start, bytes, size: blob.size() })
     }
 
-    /// Whether the store is anywhere but on the home's own filesystem.
-    pub fn is_store_far(&self) -> bool {
-        self.store.is_far()
+    pub fn store(&self) -> &Store {
+        &self.store
     }
 
     pub fn report(&self) -> CacheReport {
         self.cache.report()
     }
 
-    /// The store's layer, unless it has another `origin`.
-    pub fn file(self: &Arc<Self>, id: &Id, origin: Option<Arc<dyn Origin>>) -> Arc<LayerFile> {
+    /// Returns a shared handle to a layer, which is read from `origin` if there is one and otherwise from the store.
+    pub fn file(self: &Arc<Self>, id: &LayerId, origin: Option<Arc<dyn Origin>>) -> Arc<LayerFile> {
         let mut open = lock(&self.open);
         open.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (place, finding, last_outage, size, recorder) = Default::default();
             let file = Arc::new(LayerFile {
                 layers: self.clone(),
                 id: id.clone(),
                 origin,
-                place,
-                finding,
-                last_outage,
-                size,
-                recorder,
+                place: Mutex::default(),
+                finding: Mutex::default(),
+                last_outage: LastOutage::default(),
+                size: OnceLock::new(),
+                recorder: OnceLock::new(),
             });
             if open.len() == open.capacity() {
                 open.retain(|_, file| file.strong_count() > 0);
@@ -108,40 +103,53 @@ impl Layers {
         })
     }
 
-    pub(crate) fn is_open(&self, id: &Id) -> bool {
+    /// Reads all of a layer, and so tests every checksum.
+    pub fn verify(self: &Arc<Self>, id: &LayerId) -> io::Result<()> {
+        self.check(id, true)
+    }
+
+    /// Reads a layer's index, and with `read_all` its data too.
+    pub(crate) fn check(self: &Arc<Self>, id: &LayerId, read_all: bool) -> io::Result<()> {
+        const STEP: u64 = 1 << 20;
+        let file = self.file(id, None);
+        file.layer()?;
+        let end = if read_all { file.size() } else { 0 };
+        for start in (0..end).step_by(in_memory(STEP)) {
+            let read = file.read_range(start, STEP.min(end - start));
+            read.map_err(|error| about(format!("the layer {id}"), &error))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_open(&self, id: &LayerId) -> bool {
         lock(&self.open).get(id).is_some_and(|file| file.strong_count() > 0)
     }
 
-    /// Its staged file is gone, and holding that open would keep the space.
-    pub(crate) fn moved(&self, id: &Id) {
+    /// Closes the staged file of a layer that has been uploaded, so that its disk space is freed.
+    pub(crate) fn moved(&self, id: &LayerId) {
         let file = lock(&self.open).get(id).and_then(Weak::upgrade);
         if let Some(file) = file {
-            // A search that is under way may have found the staged file.
+            // A lookup that is under way may have just opened the staged file, so wait for it.
             let _finding = lock(&file.finding);
             *lock(&file.place) = None;
         }
     }
 
-    /// For an upload, so that what has just been captured need not be fetched back.
+    /// Wraps an upload's `output` to fill the cache too, so that a fresh capture need not be fetched back.
     pub(crate) fn caching<'a>(
         &self,
         shelf: Shelf,
-        id: &Id,
+        id: &LayerId,
         size: u64,
         output: &'a mut dyn Write,
     ) -> Caching<'a> {
-        let is_worth_it = shelf == Shelf::Layers && self.store.is_far() && size <= MAX_CACHED_ON_UPLOAD;
-        Caching {
-            output,
-            chunks: is_worth_it.then(|| Chunks::new(self.cache.clone(), id)),
-            kept: 0,
-            pending: Vec::new(),
-        }
+        let is_worth_it = shelf == Shelf::Layers && self.store.is_remote() && size <= MAX_CACHED_ON_UPLOAD;
+        Caching::new(output, is_worth_it.then(|| Chunks::new(self.cache.clone(), id)))
     }
 }
 
 impl LayerFile {
-    pub fn id(&self) -> &Id {
+    pub fn id(&self) -> &LayerId {
         &self.id
     }
 
@@ -151,16 +159,16 @@ impl LayerFile {
             .map_err(|error| about(format!("the layer {}", self.id), &error))
     }
 
-    /// For a layer that a guest is about to start from: fetches what earlier starts read, and records this one's reads.
+    /// Prefetches what earlier VMs read of this layer as they started, and records what this VM reads.
     pub fn warm(self: &Arc<Self>) {
-        let is_far = self.origin.is_some() || self.layers.store.is_far();
-        if is_far && self.size() >= SMALLEST_TRACED {
+        let is_remote = self.origin.is_some() || self.layers.store.is_remote();
+        if is_remote && self.size() >= MIN_TRACED {
             let file: Weak<Self> = Arc::downgrade(self);
             self.recorder.get_or_init(|| Recorder::start(self.layers.store.clone(), self.id.clone(), file));
         }
     }
 
-    /// What a read from `offset` on would wait for.
+    /// Describes the fetch that a read at `offset` would wait for.
     pub fn miss_at(&self, offset: u64) -> Miss {
         let registry = self.origin.as_ref().and_then(|origin| origin.registry()).map(str::to_owned);
         Miss { registry, layer: self.id.clone(), chunk: offset / CHUNK }
@@ -183,48 +191,37 @@ impl LayerFile {
     }
 
     fn find(&self) -> io::Result<Arc<dyn Source>> {
-        let (Layers { store, neighbours, cache, patience, .. }, key) =
-            (&*self.layers, Shelf::Layers.key(&self.id));
-        let near = match (
-            found(FileSource::open(&store.staging.path(Shelf::Layers, self.id.as_str())))?,
-            store.bucket.local(),
-        ) {
+        let Layers { store, neighbours, cache, timeout, .. } = &*self.layers;
+        let staged = found(FileSource::open(&store.staging().path(Shelf::Layers, self.id.as_str())))?;
+        let local = match (staged, store.bucket().local()) {
             (None, Some(directory)) if self.origin.is_none() => {
-                Some(FileSource::open(&directory.join(&key))?)
+                Some(FileSource::open(&directory.join(Shelf::Layers.key(&self.id)))?)
             }
             (staged, _) => staged,
         };
-        if let Some(file) = near {
+        if let Some(file) = local {
             return Ok(aenv_layer::unwrap(Arc::new(file))?.file);
         }
-        let origin = self
-            .origin
-            .clone()
-            .unwrap_or_else(|| Arc::new(InBucket::new(store, &self.id, neighbours.clone())));
-        let blob: Arc<dyn Source> =
-            Arc::new(Lazy::open(origin, Chunks::new(cache.clone(), &self.id), *patience)?);
-        aenv_layer::trying_again(
-            || blob.distrust(0..blob.size()),
-            || match aenv_layer::unwrap(blob.clone())? {
-                unwrapped if unwrapped.has_checksums => Ok(unwrapped.file),
-                _ => Err(io::Error::new(
-                    ErrorKind::InvalidData,
-                    "it is damaged, or is no ZFile with checksums",
-                )),
-            },
-        )
+        let in_bucket = || Arc::new(InBucket::new(store, &self.id, neighbours.clone())) as _;
+        let origin = self.origin.clone().unwrap_or_else(in_bucket);
+        let blob = Arc::new(Lazy::open(origin, Chunks::new(cache.clone(), &self.id), *timeout)?);
+        let open = || match aenv_layer::unwrap(blob.clone())? {
+            unwrapped if unwrapped.has_checksums => Ok(unwrapped.file),
+            _ => Err(io::Error::new(ErrorKind::InvalidData, "it is damaged, or is no ZFile with checksums")),
+        };
+        aenv_layer::trying_again(|| blob.distrust(0..blob.size()), open)
     }
 }
 
 impl Source for LayerFile {
-    /// Zero until it has been read.
+    /// The size is zero until the layer has been opened or read.
     fn size(&self) -> u64 {
         self.size.get().copied().unwrap_or_default()
     }
 
     fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         self.recorder.get().inspect(|recorder| recorder.note(offset..offset + buffer.len() as u64));
-        if reach == Reach::Far {
+        if reach == Reach::Remote {
             return self.place()?.read_at(buffer, offset);
         }
         let read = self.known_place().and_then(|place| place.read_within(reach, buffer, offset).ok());
@@ -238,14 +235,14 @@ impl Source for LayerFile {
 
 struct InBucket {
     store: Store,
-    layer: Id,
+    layer: LayerId,
     neighbours: Option<Arc<dyn Neighbours>>,
-    /// A neighbour's cache would give the same damage again.
+    /// Set after corrupt data, which a neighbour's cache would only supply again.
     is_distrusted: AtomicBool,
 }
 
 impl InBucket {
-    fn new(store: &Store, layer: &Id, neighbours: Option<Arc<dyn Neighbours>>) -> Self {
+    fn new(store: &Store, layer: &LayerId, neighbours: Option<Arc<dyn Neighbours>>) -> Self {
         Self { store: store.clone(), layer: layer.clone(), neighbours, is_distrusted: false.into() }
     }
 }
@@ -257,7 +254,7 @@ impl Origin for InBucket {
         match neighbours.and_then(|neighbours| neighbours.fetch(&self.layer, range.clone())).filter(is_whole)
         {
             Some(piece) => Ok(piece),
-            None => self.store.bucket.read(&Shelf::Layers.key(&self.layer), range),
+            None => self.store.bucket().read(&Shelf::Layers.key(&self.layer), range),
         }
     }
 

@@ -1,4 +1,4 @@
-//! A far object, read through the cache as it is needed.
+//! A remote object, read on demand through the cache.
 
 use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
@@ -7,21 +7,21 @@ use std::time::{Duration, Instant};
 
 use aenv_layer::{Reach, Source};
 use aenv_sync::lock;
-use aenv_types::Id;
+use aenv_types::LayerId;
 use sha2::{Digest, Sha256};
 
 use crate::cache::{CHUNK, Key};
 use crate::outage::LastOutage;
 use crate::{Cache, Piece, in_memory, in_parallel, is_outage, outage};
 
-/// No fetch crosses a multiple of this. Each segment may come from another node, and two nodes that had claimed parts
-/// of each other's would wait for one another.
+/// No fetch crosses a multiple of this size. Each segment may come from a different node, and two nodes that had
+/// claimed parts of each other's segments would deadlock.
 pub const SEGMENT: u64 = 4 << 20;
-/// In chunks.
+/// The most chunks that one request fetches.
 const MAX_FETCH: u64 = SEGMENT / CHUNK;
 const PREFETCHES_AT_ONCE: usize = 8;
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
-/// The chunk that holds the object's size.
+/// The number of the pseudo-chunk under which the object's size is cached.
 const SIZE_CHUNK: u64 = u64::MAX;
 
 /// Where an object's bytes are.
@@ -30,16 +30,16 @@ pub trait Origin: Send + Sync {
     /// damage, and any other failure counts as an outage.
     fn fetch(&self, range: Range<u64>) -> io::Result<Piece>;
 
-    /// Something that it gave was damaged.
+    /// Tells the origin that bytes which it returned were corrupt.
     fn distrust(&self) {}
 
-    /// The registry's name, unless it is the store.
+    /// The registry's name, or `None` for the store.
     fn registry(&self) -> Option<&str> {
         None
     }
 }
 
-/// An object's place in the cache.
+/// One object's chunks in the cache.
 #[derive(Clone)]
 pub(crate) struct Chunks {
     cache: Arc<Cache>,
@@ -47,7 +47,7 @@ pub(crate) struct Chunks {
 }
 
 impl Chunks {
-    pub(crate) fn new(cache: Arc<Cache>, id: &Id) -> Self {
+    pub(crate) fn new(cache: Arc<Cache>, id: &LayerId) -> Self {
         let digest = Sha256::digest(id.as_str());
         Self { cache, base: Key::from_le_bytes(std::array::from_fn(|index| digest[index])) }
     }
@@ -60,12 +60,11 @@ impl Chunks {
         self.cache.insert(self.key(SIZE_CHUNK), &size.to_le_bytes());
     }
 
-    /// Its whole chunks.
+    /// Caches every complete chunk in `piece`.
     fn keep(&self, piece: &Piece) {
         let end = piece.start + piece.bytes.len() as u64;
-        for chunk in
-            piece.start.div_ceil(CHUNK)..if end == piece.size { end.div_ceil(CHUNK) } else { end / CHUNK }
-        {
+        let end_chunk = if end == piece.size { end.div_ceil(CHUNK) } else { end / CHUNK };
+        for chunk in piece.start.div_ceil(CHUNK)..end_chunk {
             let bytes = &piece.bytes[in_memory(chunk * CHUNK - piece.start)..];
             self.cache.insert(self.key(chunk), &bytes[..bytes.len().min(in_memory(CHUNK))]);
         }
@@ -76,33 +75,33 @@ pub(crate) struct Lazy {
     origin: Arc<dyn Origin>,
     chunks: Chunks,
     /// How long a read is tried before it fails.
-    patience: Duration,
+    timeout: Duration,
     size: u64,
-    /// Ends where the last fetch that a reader waited for did, and is as long as that was meant to be.
+    /// The read-ahead window, in chunks. It ends where the last fetch for a reader ended.
     last_miss: Mutex<Range<u64>>,
     last_outage: LastOutage,
 }
 
 impl Lazy {
-    pub(crate) fn open(origin: Arc<dyn Origin>, chunks: Chunks, patience: Duration) -> io::Result<Self> {
+    pub(crate) fn open(origin: Arc<dyn Origin>, chunks: Chunks, timeout: Duration) -> io::Result<Self> {
         let (last_miss, last_outage) = Default::default();
-        let mut lazy = Self { origin, chunks, patience, size: 0, last_miss, last_outage };
+        let mut lazy = Self { origin, chunks, timeout, size: 0, last_miss, last_outage };
         let mut size = [0; 8];
         if lazy.chunks.cache.read(lazy.chunks.key(SIZE_CHUNK), &mut size, 0) {
             lazy.size = u64::from_le_bytes(size);
         } else {
             lazy.chunks.cache.count(|report| report.waits += 1);
-            lazy.size = lazy.fetch(0..1, patience)?.size;
+            lazy.size = lazy.fetch(0..1, timeout)?.size;
             lazy.chunks.keep_size(lazy.size);
         }
         Ok(lazy)
     }
 
-    /// The reader needs the chunks up to `needed`, and this returns once the first is in the cache or in the result.
+    /// Fetches from `chunk` up to at least `needed`. Returns `None` after waiting for another thread's fetch instead.
     fn miss(&self, chunk: u64, needed: u64) -> io::Result<Option<Piece>> {
         let cache = &self.chunks.cache;
         cache.count(|report| report.waits += 1);
-        // A reader that goes on where the last fetch ended gets twice as much.
+        // A sequential reader gets twice as much as last time.
         let last = lock(&self.last_miss).clone();
         let ahead = if chunk == last.end { 2 * (last.end - last.start) } else { 0 };
         let end = needed.max(chunk + ahead).min(end_of_segment(chunk)).min(self.size.div_ceil(CHUNK));
@@ -111,22 +110,23 @@ impl Lazy {
         let claim = cache.claim((chunk..end).map(|chunk| self.chunks.key(chunk)));
         if claim.keys.is_empty() {
             cache.wait_for(self.chunks.key(chunk));
-            if began.elapsed() >= self.patience {
+            if began.elapsed() >= self.timeout {
                 self.last_outage.check_since(began)?;
             }
             return Ok(None);
         }
         let claimed = chunk..chunk + claim.keys.len() as u64;
-        // One that its segment's end has cut short must not slow the reader down.
+        // The window keeps its full length even if the end of a segment cut this fetch short.
         *lock(&self.last_miss) = claimed.end.saturating_sub(ahead.min(MAX_FETCH)).min(chunk)..claimed.end;
-        self.fetch(claimed, self.patience).map(Some)
+        self.fetch(claimed, self.timeout).map(Some)
     }
 
-    fn fetch(&self, chunks: Range<u64>, patience: Duration) -> io::Result<Piece> {
-        let (began, mut backoff) = (Instant::now(), Duration::from_millis(50));
+    fn fetch(&self, chunks: Range<u64>, timeout: Duration) -> io::Result<Piece> {
+        let began = Instant::now();
+        let mut backoff = Duration::from_millis(50);
         loop {
             match self.fetch_once(chunks.start * CHUNK..chunks.end * CHUNK) {
-                Err(error) if is_outage(&error) && began.elapsed() < patience => {
+                Err(error) if is_outage(&error) && began.elapsed() < timeout => {
                     tracing::warn!("a read will be tried again: {error}");
                     std::thread::sleep(backoff);
                     backoff = MAX_BACKOFF.min(2 * backoff);
@@ -142,7 +142,7 @@ impl Lazy {
             _ => outage(error),
         })?;
         if ![0, piece.size].contains(&self.size) {
-            // It may be the cached size that is wrong, and that must not outlast this reader.
+            // The cached size may be the wrong one, so the next reader must fetch it again.
             self.chunks.cache.remove(self.chunks.key(SIZE_CHUNK));
             let sizes = format!("the object had {} bytes, and now has {}", self.size, piece.size);
             return Err(io::Error::new(ErrorKind::InvalidData, sizes));
@@ -174,16 +174,17 @@ impl Source for Lazy {
             let (chunk, within) = (offset / CHUNK, offset % CHUNK);
             let mut length = in_memory((end - offset).min(CHUNK - within));
             if !self.chunks.cache.read(self.chunks.key(chunk), &mut buffer[..length], within) {
-                if reach == Reach::Near {
+                if reach == Reach::Local {
                     return Err(ErrorKind::WouldBlock.into());
                 }
-                // Not from the cache, which may have no room.
+                // Copy from the fetched piece, because the cache may have had no room for it.
                 let Some(piece) = self.miss(chunk, end.div_ceil(CHUNK))? else { continue };
                 let bytes = &piece.bytes[in_memory(offset - piece.start)..];
                 length = bytes.len().min(buffer.len());
                 buffer[..length].copy_from_slice(&bytes[..length]);
             }
-            (buffer, offset) = (&mut buffer[length..], offset + length as u64);
+            buffer = &mut buffer[length..];
+            offset += length as u64;
         }
         Ok(())
     }
@@ -200,7 +201,7 @@ impl Source for Lazy {
                 _ => runs.push(chunk..chunk + 1),
             }
         }
-        // A reader that needs what failed here fetches it itself.
+        // Failures are ignored: a reader that needs those chunks fetches them itself.
         let _ = in_parallel(runs, PREFETCHES_AT_ONCE, |mut run| {
             while !run.is_empty() {
                 let claim = self.chunks.cache.claim(run.clone().map(|chunk| self.chunks.key(chunk)));
@@ -227,15 +228,19 @@ fn end_of_segment(chunk: u64) -> u64 {
     (chunk + 1).next_multiple_of(MAX_FETCH)
 }
 
-/// Passes an object on, and leaves a copy in the cache if it has been given a place there.
+/// Writes an object to `output`, and also to the cache if `chunks` is set.
 pub(crate) struct Caching<'a> {
-    pub(crate) output: &'a mut dyn Write,
-    pub(crate) chunks: Option<Chunks>,
-    pub(crate) kept: u64,
-    pub(crate) pending: Vec<u8>,
+    output: &'a mut dyn Write,
+    chunks: Option<Chunks>,
+    kept: u64,
+    pending: Vec<u8>,
 }
 
-impl Caching<'_> {
+impl<'a> Caching<'a> {
+    pub(crate) fn new(output: &'a mut dyn Write, chunks: Option<Chunks>) -> Self {
+        Self { output, chunks, kept: 0, pending: Vec::new() }
+    }
+
     pub(crate) fn finish(self) {
         if let Some(chunks) = self.chunks {
             chunks.cache.insert(chunks.key(self.kept), &self.pending);

@@ -4,7 +4,7 @@
 //! capture, import ──▶ staging ──upload──▶ bucket ──ranges──▶ cache ──▶ guests
 //! ```
 //!
-//! Nothing goes up until a [`GcRoot`] or a [`Conversion`] needs it, and nothing stays once none does. Calls block.
+//! An object is uploaded once a GC root or a [`Conversion`] needs it, and collected once none does. Calls block.
 
 mod adoption;
 mod backlog;
@@ -22,12 +22,14 @@ mod outage;
 mod references;
 mod reserve;
 mod runner;
-mod size;
+mod shelf;
 mod staging;
 mod store;
 mod trace;
 mod transfer;
 mod upload;
+
+use aenv_layer::in_memory;
 
 pub use adoption::{Adoption, Answer};
 pub use bucket::Piece;
@@ -37,31 +39,17 @@ pub use collect::Collected;
 pub use conversion::Conversion;
 pub use layers::{LayerFile, Layers, Neighbours};
 pub use lazy::{Origin, SEGMENT};
-pub use outage::{Miss, outage};
+pub use outage::{Miss, is_damage, is_outage, is_refusal, outage};
 pub use reserve::{Ballast, free_bytes, is_disk_full, preallocate};
 pub use runner::{Runner, in_parallel, install_tls, tls_provider};
+pub use shelf::Shelf;
 pub use staging::allocated_bytes;
-pub use store::{Shelf, Store};
+pub use store::Store;
 pub use upload::Uploader;
 
+/// Prefixes an error's message with `what`, and keeps its kind.
 fn about(what: impl std::fmt::Display, error: &std::io::Error) -> std::io::Error {
     std::io::Error::new(error.kind(), format!("{what}: {error}"))
-}
-
-/// Whether a far store has failed to answer as it should, which may pass.
-pub fn is_outage(error: &std::io::Error) -> bool {
-    error.kind() == std::io::ErrorKind::NotConnected || is_refusal(error)
-}
-
-/// Whether a far store has answered that the credentials or the bucket's name are wrong.
-pub fn is_refusal(error: &std::io::Error) -> bool {
-    error.kind() == std::io::ErrorKind::ConnectionRefused
-}
-
-/// Whether an object is missing or corrupt, which no waiting will mend.
-pub fn is_damage(error: &std::io::Error) -> bool {
-    use std::io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
-    matches!(error.kind(), NotFound | InvalidData | UnexpectedEof)
 }
 
 /// Turns "not found" into `None`.
@@ -70,9 +58,4 @@ fn found<T>(outcome: std::io::Result<T>) -> std::io::Result<Option<T>> {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
         outcome => outcome.map(Some),
     }
-}
-
-/// A length that is bounded by a buffer already in memory.
-fn in_memory(length: u64) -> usize {
-    usize::try_from(length).expect("the length lies within a buffer")
 }

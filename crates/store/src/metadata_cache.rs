@@ -1,7 +1,7 @@
 //! Local copies of the manifests and states in a remote bucket, so that a server that starts during an outage can still
-//! restore what it has cached. The API server and the volume server share the directory.
+//! restore what it has cached. The API server and the storage daemon share the directory.
 //!
-//! It is only a cache: failures are passed over, and nothing is synced. A checksum tells a copy that is torn.
+//! Since this is only a cache, failures are ignored and nothing is synced. A checksum detects a torn copy.
 
 use std::cmp::Reverse;
 use std::fs::{self, DirBuilder, File};
@@ -16,13 +16,13 @@ use bytes::Bytes;
 use tempfile::NamedTempFile;
 
 const MAX_BYTES: u64 = 64 << 20;
-/// What a file takes at the least.
+/// The least disk space that a file takes.
 const BLOCK: u64 = 4096;
 
 pub(crate) struct MetadataCache {
     directory: PathBuf,
     max_bytes: u64,
-    /// By this process, since it last pruned.
+    /// How much this process has added since it last pruned.
     added_bytes: AtomicU64,
 }
 
@@ -39,7 +39,7 @@ impl MetadataCache {
         is_whole.then(|| Bytes::copy_from_slice(bytes))
     }
 
-    /// Puts off its eviction.
+    /// Marks a copy as recently used, which delays its eviction.
     pub(crate) fn touch(&self, id: &Id) {
         let _ =
             File::open(self.directory.join(id.as_str())).and_then(|it| it.set_modified(SystemTime::now()));
@@ -62,7 +62,7 @@ impl MetadataCache {
         Ok(file.persist(self.directory.join(id.as_str())).map(drop)?)
     }
 
-    /// Keeps the most recently used.
+    /// Deletes the least recently used copies until the rest fit the bound.
     fn prune(&self) {
         let describe = |entry: fs::DirEntry| {
             let file = entry.metadata().ok()?;

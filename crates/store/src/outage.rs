@@ -5,17 +5,15 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use aenv_sync::lock;
-use aenv_types::Id;
+use aenv_types::LayerId;
 
-use crate::is_outage;
-
-/// Why a near read failed. It names what a far read would wait for, so that readers can queue for that alone.
+/// The error of a local read. It names the fetch that is needed, so that the reader queues only behind that one.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("a part of the layer {layer} is not on this host")]
 pub struct Miss {
-    /// With none, the layer is in the store.
+    /// `None` if the layer is in the store.
     pub registry: Option<String>,
-    pub layer: Id,
+    pub layer: LayerId,
     pub chunk: u64,
 }
 
@@ -31,12 +29,27 @@ impl From<Miss> for io::Error {
     }
 }
 
+/// Whether a remote store or a registry is unavailable, so that a later attempt may succeed.
+pub fn is_outage(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::NotConnected || is_refusal(error)
+}
+
+/// Whether a remote store has answered that the credentials or the bucket's name are wrong.
+pub fn is_refusal(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::ConnectionRefused
+}
+
+/// Whether an object is missing or corrupt, so that retrying cannot help.
+pub fn is_damage(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData | ErrorKind::UnexpectedEof)
+}
+
 /// An error for which [`is_outage`] holds.
 pub fn outage(cause: impl std::fmt::Display) -> io::Error {
     io::Error::new(ErrorKind::NotConnected, cause.to_string())
 }
 
-/// Lets the threads that waited for another's fetch share its failure. Otherwise each would stall in its turn.
+/// Shares a fetch's failure with the threads that waited for it. Otherwise each of them would time out in turn.
 #[derive(Default)]
 pub(crate) struct LastOutage(Mutex<Option<(Instant, String)>>);
 

@@ -4,7 +4,7 @@ use aenv_types::{Id, Snapshot};
 
 use crate::Shelf;
 
-/// The objects that it names.
+/// The layers and the state that a manifest needs from the store.
 pub(crate) fn needs(snapshot: &Snapshot) -> Vec<(Shelf, Id)> {
     let on_drive =
         snapshot.image.layers.iter().chain(snapshot.memory.iter().flat_map(|memory| &memory.modules));
@@ -14,7 +14,7 @@ pub(crate) fn needs(snapshot: &Snapshot) -> Vec<(Shelf, Id)> {
     layers.map(|id| (Shelf::Layers, id.clone())).chain(state).collect()
 }
 
-/// All that a collection keeps for it: those objects, and the traces and logins of the layers in registries.
+/// All that a collection keeps for a manifest: what it [`needs`], and its registry-backed layers' traces and logins.
 pub(crate) fn references(snapshot: &Snapshot) -> Vec<Id> {
     let mut ids: Vec<_> = needs(snapshot).into_iter().map(|(_, id)| id).collect();
     for registry_image in snapshot.image.layers.iter().flat_map(|layer| &layer.registry_image) {

@@ -1,7 +1,7 @@
-//! Disk space that is set aside, so that what frees space still works when there is none.
+//! Disk space that is set aside, so that deletion and collection still work on a full disk.
 //!
-//! Space that is given back can be taken by whatever is filling the disk. So a small document goes into the blocks of a
-//! file that exists already, and ballast is only for writers that cannot do that.
+//! Space that is released can be taken by whatever is filling the disk. So a small document overwrites the blocks of a
+//! spare file, and ballast is only for writers that cannot do that.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -11,25 +11,23 @@ use aenv_types::Id;
 use rustix::fs::FallocateFlags;
 use tempfile::NamedTempFile;
 
-use crate::Store;
-
 const SPARE_PREFIX: &str = "spare-";
 const SPARE_FILES: usize = 512;
 const SPARE_FILE_SIZE: usize = 8 << 10;
-/// Ballast is taken on only while much more than this stays free.
+/// Ballast is allocated only while well over this much stays free.
 const MIN_FREE: u64 = 64 << 20;
 
 pub fn is_disk_full(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
-/// On the filesystem that has `path`. One that tells nothing is taken to have room.
+/// The free space on the filesystem of `path`. One that reports no size is assumed to have room.
 pub fn free_bytes(path: &Path) -> u64 {
-    let told = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0);
-    told.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    let disk = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0);
+    disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
-/// Gives the first `bytes` of `file` their blocks, and leaves its size and content alone.
+/// Allocates the first `bytes` of `file`, without changing its size or content.
 pub fn preallocate(file: &File, bytes: u64) -> io::Result<()> {
     Ok(rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, bytes)?)
 }
@@ -45,7 +43,7 @@ impl Ballast {
         Self { path, size }
     }
 
-    /// Does nothing unless there is room to spare.
+    /// Grows the ballast back to its full size, if the disk has room to spare.
     pub fn refill(&self) {
         if self.held() < self.size
             && self.free() > MIN_FREE + 2 * self.size
@@ -55,7 +53,7 @@ impl Ballast {
         }
     }
 
-    /// Gives back up to `bytes` if less than `wanted` is free, and says whether it did.
+    /// Frees up to `bytes` if the disk has less than `wanted` free. Returns whether it freed any.
     pub fn release(&self, bytes: u64, wanted: u64) -> bool {
         let held = self.held();
         let shrink = |file: File| file.set_len(held.saturating_sub(bytes));
@@ -73,7 +71,7 @@ impl Ballast {
     }
 }
 
-/// Files whose blocks are there already. Any process may take one.
+/// Small files whose blocks are allocated already. Any process may take one, by renaming it.
 pub(crate) struct SpareFiles(PathBuf);
 
 impl SpareFiles {
@@ -81,7 +79,7 @@ impl SpareFiles {
         Self(staging.into())
     }
 
-    /// Puts what `content` writes at `path`, in one step and durably, if it is small enough.
+    /// Stores what `content` writes at `path`, atomically and durably. Fails if it does not fit a spare file.
     pub(crate) fn put(
         &self,
         path: &Path,
@@ -89,18 +87,18 @@ impl SpareFiles {
     ) -> io::Result<()> {
         let mut buffer = io::Cursor::new([0; SPARE_FILE_SIZE]);
         content(&mut buffer)?;
-        let (length, directory) = (buffer.position(), path.parent().unwrap_or(path));
+        let directory = path.parent().unwrap_or(path);
         let taken = directory.join(format!(".{}", Id::random()));
         self.files()?.find(|spare| fs::rename(spare, &taken).is_ok()).ok_or(ErrorKind::StorageFull)?;
         let mut file = File::options().write(true).open(&taken)?;
         file.write_all(buffer.get_ref())?;
-        file.set_len(length)?;
+        file.set_len(buffer.position())?;
         file.sync_all()?;
         fs::rename(&taken, path)?;
         File::open(directory)?.sync_all()
     }
 
-    fn refill(&self) -> io::Result<()> {
+    pub(crate) fn refill(&self) -> io::Result<()> {
         for _ in self.files()?.count()..SPARE_FILES {
             let mut file = NamedTempFile::new_in(&self.0)?;
             file.write_all(&[0; SPARE_FILE_SIZE])?;
@@ -114,13 +112,6 @@ impl SpareFiles {
         Ok(entries
             .filter(|it| it.file_name().to_string_lossy().starts_with(SPARE_PREFIX))
             .map(|it| it.path()))
-    }
-}
-
-impl Store {
-    /// Sets aside the room that deleting and collecting need, as far as there is any.
-    pub fn refill_reserve(&self) {
-        let _ = SpareFiles::of(&self.staging.directory).refill();
     }
 }
 

@@ -1,4 +1,4 @@
-//! Network clients are asynchronous, and those who read layers are threads that wait.
+//! Runs asynchronous network clients for the blocking threads that read layers.
 
 use std::io;
 use std::sync::{Mutex, mpsc};
@@ -6,14 +6,20 @@ use std::sync::{Mutex, mpsc};
 use aenv_sync::lock;
 use tokio::runtime::{Builder, Runtime};
 
-/// A runtime of its own, so that it works from any thread, even one of another runtime.
+/// A private Tokio runtime. It can be used and dropped on any thread, even one of another runtime.
 pub struct Runner(Option<Runtime>);
 
 impl Runner {
     pub fn new() -> io::Result<Self> {
-        Ok(Self(Some(
-            Builder::new_multi_thread().worker_threads(2).thread_name("remote").enable_all().build()?,
-        )))
+        Self::build(Builder::new_multi_thread().worker_threads(2).thread_name("remote").enable_all())
+    }
+
+    pub fn build(builder: &mut Builder) -> io::Result<Self> {
+        Ok(Self(Some(builder.build()?)))
+    }
+
+    pub fn runtime(&self) -> &Runtime {
+        self.0.as_ref().expect("only a drop takes it")
     }
 
     pub fn run<T: Send + 'static>(
@@ -23,13 +29,13 @@ impl Runner {
         self.start(work)()
     }
 
-    /// Returns a function that waits for the outcome.
+    /// Starts `work`, and returns a function that waits for its result.
     pub(crate) fn start<T: Send + 'static, F: Future<Output = io::Result<T>> + Send + 'static>(
         &self,
         work: F,
     ) -> Box<dyn FnOnce() -> io::Result<T>> {
         let (sender, outcome) = mpsc::channel();
-        self.0.as_ref().expect("only a drop takes it").spawn(async move { sender.send(work.await) });
+        self.runtime().spawn(async move { sender.send(work.await) });
         Box::new(move || outcome.recv().map_err(io::Error::other)?)
     }
 }
@@ -40,7 +46,7 @@ impl Drop for Runner {
     }
 }
 
-/// HTTP clients need this before they are built.
+/// Installs the TLS provider. Call this before building an HTTP client.
 pub fn install_tls() {
     // An error means that it is installed already.
     let _ = tls_provider().install_default();

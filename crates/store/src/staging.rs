@@ -1,57 +1,90 @@
-//! What is not yet in the bucket. The API server and the volume server both add to it, and the latter empties it.
+//! Objects that are not in the bucket yet. The API server and the storage daemon add them, and the daemon uploads them.
 //!
-//! Adding syncs nothing, so that a pause is quick. The uploader soon syncs each file and makes it read-only;
-//! what is still writable after a reboot may be torn, and is dropped.
+//! Adding an object syncs nothing, so that a pause is quick. The uploader soon syncs each file and makes it read-only.
+//! A file that is still writable after a reboot may be torn, and is dropped.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use aenv_sync::lock;
 use aenv_types::{GcRoot, Id};
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
 use crate::reserve::SpareFiles;
 use crate::{Shelf, about, document, found, is_disk_full};
 
 pub(crate) struct Staging {
-    pub(crate) directory: PathBuf,
-    /// Tells it from any other staging directory on any host, until the next boot.
-    pub(crate) id: Id,
+    directory: PathBuf,
+    /// Distinguishes this directory from every other staging directory on any host, until the next boot.
+    id: Id,
     last_serial: Mutex<u128>,
 }
 
-/// A root waits as `SERIAL-ID`, so that its versions go up in order.
+/// Returns the holder of a staged GC root. Its file is named `SERIAL-HOLDER`, so that versions upload in order.
 pub(crate) fn holder_of(entry: &str) -> Option<Id> {
     entry.split_once('-')?.1.to_owned().try_into().ok()
 }
 
 impl Staging {
     pub(crate) fn open(directory: &Path) -> io::Result<Self> {
-        for shelf in Shelf::ALL {
+        for &shelf in Shelf::ALL {
             DirBuilder::new().recursive(true).mode(0o700).create(directory.join(shelf.name()))?;
         }
-        let (boot, witness) = (fs::read("/proc/sys/kernel/random/boot_id")?, directory.join("boot"));
+        let boot = fs::read("/proc/sys/kernel/random/boot_id")?;
+        let last_boot = directory.join("boot");
         let inode = directory.metadata()?;
         let id = Id::derived(&[&boot, &inode.dev().to_le_bytes(), &inode.ino().to_le_bytes()]);
         let staging = Self { directory: directory.into(), id, last_serial: Mutex::default() };
-        if found(fs::read(&witness))?.as_ref() != Some(&boot) {
+        if found(fs::read(&last_boot))?.as_ref() != Some(&boot) {
             staging.drop_unsynced()?;
-            fs::write(witness, boot)?;
+            fs::write(last_boot, boot)?;
         }
         let last = staging.names(Shelf::Roots)?.pop();
         *lock(&staging.last_serial) = last.and_then(|name| name.split('-').next()?.parse().ok()).unwrap_or(0);
         Ok(staging)
     }
 
+    pub(crate) fn id(&self) -> &Id {
+        &self.id
+    }
+
+    pub(crate) fn spare_files(&self) -> SpareFiles {
+        SpareFiles::of(&self.directory)
+    }
+
     pub(crate) fn path(&self, shelf: Shelf, name: &str) -> PathBuf {
         self.directory.join(shelf.name()).join(name)
     }
 
-    /// In order.
+    pub(crate) fn contains(&self, shelf: Shelf, name: &str) -> bool {
+        self.path(shelf, name).exists()
+    }
+
+    pub(crate) fn read(&self, shelf: Shelf, name: &str) -> io::Result<Option<Bytes>> {
+        Ok(found(fs::read(self.path(shelf, name)))?.map(Into::into))
+    }
+
+    pub(crate) fn document<T: DeserializeOwned>(&self, shelf: Shelf, name: &str) -> io::Result<Option<T>> {
+        self.read(shelf, name)?.map(|bytes| document::decode(&bytes)).transpose()
+    }
+
+    pub(crate) fn remove(&self, shelf: Shelf, name: &str) -> io::Result<()> {
+        fs::remove_file(self.path(shelf, name))
+    }
+
+    /// Lists what starts an upload: the GC roots in their order, and then the conversions.
+    pub(crate) fn waiting(&self) -> io::Result<Vec<(Shelf, String)>> {
+        let on = |shelf| self.names(shelf).map(|names| names.into_iter().map(move |name| (shelf, name)));
+        Ok(on(Shelf::Roots)?.chain(on(Shelf::Conversions)?).collect())
+    }
+
+    /// Returns the names on a shelf, sorted.
     pub(crate) fn names(&self, shelf: Shelf) -> io::Result<Vec<String>> {
         let names =
             fs::read_dir(self.path(shelf, ""))?.map(|entry| Ok(entry?.file_name().display().to_string()));
@@ -61,7 +94,7 @@ impl Staging {
         Ok(names)
     }
 
-    /// What already has the name stays.
+    /// Adds an object atomically. If the name exists already, the existing object stays.
     pub(crate) fn put(
         &self,
         shelf: Shelf,
@@ -80,21 +113,21 @@ impl Staging {
     }
 
     pub(crate) fn put_root(&self, holder: &Id, bytes: &[u8]) -> io::Result<()> {
-        // Held throughout, so that no entry appears before one that was made earlier.
+        // The lock is held until the file exists, so that roots appear in the order of their serial numbers.
         let mut serial = lock(&self.last_serial);
         *serial = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros().max(*serial + 1);
         let name = format!("{serial:020}-{holder}");
         match self.put(Shelf::Roots, &name, |file| file.write_all(bytes)) {
-            // A deletion is what frees space, so it must not need any.
+            // A deletion frees space, so it must work on a full disk.
             Err(error) if is_disk_full(&error) && document::decode::<GcRoot>(bytes)?.has_ended() => {
-                let spares = SpareFiles::of(&self.directory);
+                let spares = self.spare_files();
                 spares.put(&self.path(Shelf::Roots, &name), |file| file.write_all(bytes)).or(Err(error))
             }
             outcome => outcome,
         }
     }
 
-    /// Makes a file outlast a power cut, unless it has gone up meanwhile.
+    /// Syncs a file and marks it as synced, unless it has been uploaded meanwhile.
     pub(crate) fn secure(&self, shelf: Shelf, name: &str) -> io::Result<()> {
         let Some(file) = found(File::open(self.path(shelf, name)))? else { return Ok(()) };
         file.sync_all().and_then(|()| file.set_permissions(Permissions::from_mode(0o400)))
@@ -104,7 +137,7 @@ impl Staging {
         fs::metadata(self.path(shelf, name)).is_ok_and(|file| file.permissions().readonly())
     }
 
-    /// Its mark that a manifest was dropped, and so is not in the bucket either.
+    /// The marker of a manifest that was dropped after a reboot, and so is not in the bucket either.
     pub(crate) fn lost_file(&self, manifest: &str) -> PathBuf {
         self.directory.join(format!("lost-{manifest}"))
     }
@@ -113,32 +146,50 @@ impl Staging {
         Shelf::ALL.iter().map(|shelf| allocated_bytes(&self.path(*shelf, ""))).sum()
     }
 
-    /// Where the uploader says why it is stuck, while it is.
+    /// The file that holds the uploader's last error, for as long as uploads fail.
     pub(crate) fn trouble_file(&self) -> PathBuf {
         self.directory.join("trouble")
     }
 
+    /// Deletes the files that have not been open for `max_age`. Call it only while no root is waiting.
+    pub(crate) fn sweep(&self, max_age: Duration, is_open: impl Fn(&Id) -> bool) {
+        for file in
+            Shelf::ALL.iter().flat_map(|shelf| fs::read_dir(self.path(*shelf, ""))).flatten().flatten()
+        {
+            let Ok(metadata) = file.metadata() else { continue };
+            // The age is by ctime, which linking sets: the last write to a layer may be long before its seal.
+            let changed = UNIX_EPOCH + Duration::from_secs(metadata.ctime().unsigned_abs());
+            if Id::try_from(file.file_name().display().to_string()).is_ok_and(|id| is_open(&id)) {
+                // Reset its ctime, because its last user may close it just before a root names it.
+                let _ = fs::set_permissions(file.path(), metadata.permissions());
+            } else if changed.elapsed().is_ok_and(|age| age > max_age) {
+                let _ = fs::remove_file(file.path());
+            }
+        }
+    }
+
     fn drop_unsynced(&self) -> io::Result<()> {
-        for shelf in Shelf::ALL {
+        for &shelf in Shelf::ALL {
             for entry in fs::read_dir(self.path(shelf, ""))? {
                 let entry = entry?;
-                if !entry.metadata()?.permissions().readonly() {
-                    tracing::warn!(
-                        "dropping {}, which the host's last stop may have torn",
-                        entry.path().display()
-                    );
-                    if shelf == Shelf::Manifests {
-                        File::create(self.lost_file(&entry.file_name().to_string_lossy()))?;
-                    }
-                    fs::remove_file(entry.path())?;
+                if entry.metadata()?.permissions().readonly() {
+                    continue;
                 }
+                tracing::warn!(
+                    "dropping {}, which the host's last stop may have torn",
+                    entry.path().display()
+                );
+                if shelf == Shelf::Manifests {
+                    File::create(self.lost_file(&entry.file_name().to_string_lossy()))?;
+                }
+                fs::remove_file(entry.path())?;
             }
         }
         Ok(())
     }
 }
 
-/// Of the files directly in `directory`.
+/// The disk space used by the files directly in `directory`.
 pub fn allocated_bytes(directory: &Path) -> u64 {
     let files = fs::read_dir(directory).into_iter().flatten().flatten();
     files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
@@ -153,12 +204,10 @@ mod tests {
     #[test]
     fn a_reboot_drops_what_was_not_synced_and_that_is_not_called_durable() {
         let home = tempfile::tempdir().unwrap();
-        let open = || {
-            Store::open(&home.path().join("store").to_string_lossy(), &home.path().join("staging")).unwrap()
-        };
+        let open = || Store::in_directory(home.path());
         let store = open();
         let [synced, torn] = [(); 2].map(|()| store.put_manifest(&Snapshot::default()).unwrap());
-        store.staging.secure(Shelf::Manifests, synced.as_str()).unwrap();
+        store.staging().secure(Shelf::Manifests, synced.as_str()).unwrap();
         assert!(open().manifest(&torn).is_ok(), "a restart of the server drops nothing");
 
         fs::write(home.path().join("staging/boot"), "an earlier one").unwrap();

@@ -2,87 +2,32 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_sync::lock;
-use aenv_types::{BaseSnapshotRoot, GcRoot, Id, Snapshot};
+use aenv_types::{BaseSnapshotRoot, GcRoot, Holder, Id, LayerId, ManifestId, Snapshot};
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::bucket::{self, Bucket};
+use crate::bucket::{self, Bucket, REQUESTS_AT_ONCE};
 use crate::metadata_cache::MetadataCache;
 use crate::staging::{Staging, holder_of};
-use crate::{Conversion, about, document, found, in_parallel};
+use crate::{Collected, Conversion, Shelf, about, collect, document, hold, in_parallel, transfer};
 
-/// How many requests for small objects are in flight when all must be read.
-pub(crate) const WIDTH: usize = 16;
-const SHORTEST_NAP: Duration = Duration::from_millis(20);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_REMEMBERED_BYTES: usize = 16 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Shelf {
-    Layers,
-    /// VMM state files, in the VMM's own format.
-    States,
-    Manifests,
-    Conversions,
-    Roots,
-    /// What to prefetch of a layer.
-    Traces,
-    Holds,
-    /// Uploads to S3 that are in parts and not finished.
-    Multiparts,
-    RollCalls,
-    Answers,
-    Adoptions,
-}
-
-impl Shelf {
-    pub(crate) const ALL: [Self; 11] = [
-        Self::Layers,
-        Self::States,
-        Self::Manifests,
-        Self::Conversions,
-        Self::Roots,
-        Self::Traces,
-        Self::Holds,
-        Self::Multiparts,
-        Self::RollCalls,
-        Self::Answers,
-        Self::Adoptions,
-    ];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Layers => "layers",
-            Self::States => "states",
-            Self::Manifests => "manifests",
-            Self::Conversions => "conversions",
-            Self::Roots => "roots",
-            Self::Traces => "traces",
-            Self::Holds => "holds",
-            Self::Multiparts => "multiparts",
-            Self::RollCalls => "rollcalls",
-            Self::Answers => "answers",
-            Self::Adoptions => "adoptions",
-        }
-    }
-
-    pub(crate) fn key(self, name: impl std::fmt::Display) -> String {
-        format!("{}/{name}", self.name())
-    }
-}
 
 /// Layers, states and manifests never change, and their IDs are never used twice.
 #[derive(Clone)]
 pub struct Store {
-    pub(crate) staging: Arc<Staging>,
-    pub(crate) bucket: Arc<dyn Bucket>,
-    /// Recent manifests and states from a far bucket, and their total size.
+    staging: Arc<Staging>,
+    bucket: Arc<dyn Bucket>,
+    /// Recent manifests and states of a remote bucket, and their total size.
     remembered: Arc<Mutex<(HashMap<String, Bytes>, usize)>>,
     metadata_cache: Option<Arc<MetadataCache>>,
 }
@@ -96,10 +41,10 @@ impl Store {
         Ok(Self { staging: Arc::new(staged), bucket, remembered: Arc::default(), metadata_cache: None })
     }
 
-    /// Keeps copies of a far bucket's manifests and states in `directory`.
+    /// Keeps copies of a remote bucket's manifests and states in `directory`.
     #[must_use]
     pub fn with_metadata_cache(self, directory: PathBuf) -> Self {
-        Self { metadata_cache: self.is_far().then(|| Arc::new(MetadataCache::new(directory))), ..self }
+        Self { metadata_cache: self.is_remote().then(|| Arc::new(MetadataCache::new(directory))), ..self }
     }
 
     /// Stages `file`, which must never change again. It is linked, not copied, if it is on the same filesystem.
@@ -108,9 +53,9 @@ impl Store {
             .or_else(|_| self.put_with(shelf, id, |out| io::copy(&mut File::open(file)?, out).map(drop)))
     }
 
-    /// Takes back an object that nothing names.
+    /// Removes a staged object that nothing refers to.
     pub fn unstage(&self, shelf: Shelf, id: &Id) -> io::Result<()> {
-        fs::remove_file(self.staging.path(shelf, id.as_str()))
+        self.staging.remove(shelf, id.as_str())
     }
 
     /// Stages what `write` writes.
@@ -131,19 +76,19 @@ impl Store {
         Ok(id)
     }
 
-    /// Stages it under a new ID.
-    pub fn put_manifest(&self, manifest: &Snapshot) -> io::Result<Id> {
-        let id = Id::random();
-        let bytes = self.put_document(Shelf::Manifests, &id, manifest)?;
+    /// Stages a manifest under a new ID.
+    pub fn put_manifest(&self, manifest: &Snapshot) -> io::Result<ManifestId> {
+        let id = ManifestId::random();
+        let bytes = self.stage_document(Shelf::Manifests, &id, manifest)?;
         self.remember(Shelf::Manifests.key(&id), bytes);
         Ok(id)
     }
 
     pub fn put_conversion(&self, id: &Id, conversion: &Conversion) -> io::Result<()> {
-        self.put_document(Shelf::Conversions, id, conversion).map(drop)
+        self.stage_document(Shelf::Conversions, id, conversion).map(drop)
     }
 
-    /// Replaces the holder's root, and starts the upload of all that it needs.
+    /// Replaces the holder's GC root, and starts the upload of all that the root needs.
     pub fn put_root(&self, holder: &Id, root: &GcRoot) -> io::Result<()> {
         self.staging.put_root(holder, &document::encode(root)?)
     }
@@ -152,30 +97,28 @@ impl Store {
         self.staging.put_root(holder, &document::encode(root)?)
     }
 
-    pub fn manifest(&self, id: &Id) -> io::Result<Snapshot> {
-        if let Some(bytes) = self.near(Shelf::Manifests, id)? {
+    pub fn manifest(&self, id: &ManifestId) -> io::Result<Snapshot> {
+        if let Some(bytes) = self.local(Shelf::Manifests, id)? {
             return document::decode(&bytes);
         }
         let open = |bytes: Bytes| {
             document::decode(&bytes).inspect(|_| self.keep_fetched(Shelf::Manifests, id, bytes))
         };
-        self.fetch(&Shelf::Manifests.key(id), open)
+        self.bucket.fetch(&Shelf::Manifests.key(id), open)
     }
 
     pub fn state(&self, id: &Id) -> io::Result<Bytes> {
-        match self.near(Shelf::States, id)? {
-            Some(bytes) => Ok(bytes),
-            None => {
-                self.stored_state(id).inspect(|bytes| self.keep_fetched(Shelf::States, id, bytes.clone()))
-            }
+        if let Some(bytes) = self.local(Shelf::States, id)? {
+            return Ok(bytes);
         }
+        self.bucket.state(id).inspect(|bytes| self.keep_fetched(Shelf::States, id, bytes.clone()))
     }
 
-    /// Unless it is retired.
+    /// Returns `None` if the conversion is missing or retired.
     pub fn conversion(&self, id: &Id) -> io::Result<Option<Conversion>> {
-        let conversion = match self.staged(Shelf::Conversions, id.as_str())? {
-            Some(bytes) => Some(document::decode::<Conversion>(&bytes)?),
-            None => self.stored(Shelf::Conversions, id)?,
+        let conversion = match self.staging.document::<Conversion>(Shelf::Conversions, id.as_str())? {
+            Some(conversion) => Some(conversion),
+            None => self.bucket.document(Shelf::Conversions, id)?,
         };
         Ok(conversion.filter(|conversion| conversion.retired_at.is_none()))
     }
@@ -191,42 +134,38 @@ impl Store {
     fn latest_root<T: DeserializeOwned>(&self, holder: &Id) -> io::Result<Option<T>> {
         let suffix = format!("-{holder}");
         let waiting = self.staging.names(Shelf::Roots)?.into_iter().rfind(|name| name.ends_with(&suffix));
-        match waiting.map(|name| self.staged(Shelf::Roots, &name)).transpose()?.flatten() {
-            Some(bytes) => document::decode(&bytes).map(Some),
-            None => self.stored(Shelf::Roots, holder),
+        match waiting.map(|name| self.staging.document(Shelf::Roots, &name)).transpose()?.flatten() {
+            Some(root) => Ok(Some(root)),
+            None => self.bucket.document(Shelf::Roots, holder),
         }
     }
 
-    /// Those whose roots wait in staging.
+    /// The holders that have a GC root in staging.
     pub fn staged_holders(&self) -> io::Result<BTreeSet<Id>> {
         Ok(self.staging.names(Shelf::Roots)?.iter().filter_map(|entry| holder_of(entry)).collect())
     }
 
-    /// Those that are in the bucket, in any order.
+    /// The IDs on a shelf of the bucket, in any order.
     pub fn ids(&self, shelf: Shelf) -> impl Iterator<Item = io::Result<Id>> + Send {
-        // What has no ID is a write that is under way, or was when its writer died.
-        self.bucket
-            .list(shelf.name())
-            .filter_map(|object| object.map(|it| it.name.try_into().ok()).transpose())
+        self.bucket.ids(shelf)
     }
 
-    /// Reads the roots of `holders` from the bucket and shows them to `visit`, from several threads. One that is
-    /// missing is `None`.
+    /// Passes each holder's GC root in the bucket to `visit`, from several threads. A missing root is `None`.
     pub fn each_root(
         &self,
         holders: impl Iterator<Item = io::Result<Id>> + Send,
         visit: impl Fn(Id, Option<io::Result<GcRoot>>) -> io::Result<()> + Sync,
     ) -> io::Result<()> {
-        in_parallel(holders, WIDTH, |holder| {
+        in_parallel(holders, REQUESTS_AT_ONCE, |holder| {
             let holder = holder?;
-            let root = self.stored(Shelf::Roots, &holder).transpose();
+            let root = self.bucket.document(Shelf::Roots, &holder).transpose();
             visit(holder, root)
         })
     }
 
-    /// Whether the manifest, and the root that first named it, are in the bucket.
-    pub fn is_durable(&self, manifest: &Id) -> bool {
-        !self.staging.path(Shelf::Manifests, manifest.as_str()).exists()
+    /// Whether the manifest, and the GC root that first named it, are in the bucket.
+    pub fn is_durable(&self, manifest: &ManifestId) -> bool {
+        !self.staging.contains(Shelf::Manifests, manifest.as_str())
             && !self.staging.lost_file(manifest.as_str()).exists()
     }
 
@@ -234,37 +173,86 @@ impl Store {
         self.staging.bytes()
     }
 
-    /// How many roots and conversions are not yet in the bucket.
-    pub fn waiting(&self) -> io::Result<usize> {
-        Ok(self.staging.names(Shelf::Roots)?.len() + self.staging.names(Shelf::Conversions)?.len())
+    /// The layer's size, if it is still in staging. This never waits for the bucket.
+    pub fn staged_layer_bytes(&self, id: &LayerId) -> Option<u64> {
+        let file = self.staging.path(Shelf::Layers, id.as_str()).metadata().ok()?;
+        // A sealed layer may have holes.
+        Some(file.len().min(file.blocks() * 512))
     }
 
-    /// Why uploads fail, while they do.
+    /// The layer's size in the bucket.
+    pub fn stored_layer_bytes(&self, id: &LayerId) -> io::Result<u64> {
+        self.bucket.size(Shelf::Layers, id)
+    }
+
+    /// How many GC roots and conversions are not yet in the bucket.
+    pub fn waiting(&self) -> io::Result<usize> {
+        Ok(self.staging.waiting()?.len())
+    }
+
+    /// The uploader's last error, for as long as uploads fail.
     pub fn trouble(&self) -> Option<String> {
         fs::read_to_string(self.staging.trouble_file()).ok()
     }
 
-    /// Waits until every root so far is in the bucket, or until uploads have failed for `patience`.
-    pub async fn flush(&self, patience: Duration) -> io::Result<()> {
-        // They go up in order.
-        self.wait_until_sent(Shelf::Roots, self.staging.names(Shelf::Roots)?.pop(), patience).await
+    /// Replaces the holder's hold, straight in the bucket. No collection that starts afterwards deletes `objects`.
+    ///
+    /// An object may leave a hold as soon as a GC root in the bucket needs it, because collections read holds first.
+    pub fn hold(&self, holder: &Id, objects: BTreeSet<Id>) -> io::Result<()> {
+        hold::replace(self.bucket(), holder, objects)
     }
 
-    /// The same for conversions, and their layers.
-    pub async fn flush_conversions(&self, patience: Duration) -> io::Result<()> {
-        self.wait_until_sent(Shelf::Conversions, self.staging.names(Shelf::Conversions)?, patience).await
+    /// Deletes what nothing has needed for `grace`, which must be longer than any create or pull takes.
+    /// If a hold, a GC root or a manifest cannot be read, nothing that it might refer to is deleted.
+    pub fn collect(
+        &self,
+        grace: Duration,
+        also_held: impl Iterator<Item = io::Result<ManifestId>>,
+    ) -> io::Result<Collected> {
+        collect::collect(self.bucket(), grace, also_held)
     }
 
-    /// Waits until uploads have made `is_enough` true, or have failed for `patience`.
+    /// Stores a permanent marker. Another host can tell that it has the same bucket by finding it with [`Self::root`].
+    pub fn mark(&self, mark: &Id) -> io::Result<()> {
+        self.bucket.put_document(
+            Shelf::Roots,
+            mark,
+            &GcRoot { manifests: Vec::new(), holder: Holder::BaseSnapshot },
+        )
+    }
+
+    /// Copies every object that `other` lacks. Nothing may be changing this store.
+    pub fn copy_to(&self, other: &Self) -> io::Result<()> {
+        let holder = Id::derived(&[b"copy", self.staging.id().as_str().as_bytes()]);
+        transfer::copy_missing(self.bucket(), other.bucket(), &holder)
+    }
+
+    /// Sets aside the disk space that deletion and collection need, as far as there is any.
+    pub fn refill_reserve(&self) {
+        let _ = self.staging.spare_files().refill();
+    }
+
+    /// Waits until every GC root so far is in the bucket, or until uploads have failed for `timeout`.
+    pub async fn flush(&self, timeout: Duration) -> io::Result<()> {
+        // Roots are uploaded in order, so it is enough to wait for the last.
+        self.wait_until_sent(Shelf::Roots, self.staging.names(Shelf::Roots)?.pop(), timeout).await
+    }
+
+    /// Like [`Self::flush`], for conversions and their layers.
+    pub async fn flush_conversions(&self, timeout: Duration) -> io::Result<()> {
+        self.wait_until_sent(Shelf::Conversions, self.staging.names(Shelf::Conversions)?, timeout).await
+    }
+
+    /// Waits until uploads have made `is_enough` true, or have failed for `timeout`.
     pub fn wait_for_uploads(
         &self,
-        patience: Duration,
+        timeout: Duration,
         is_enough: impl Fn() -> io::Result<bool>,
     ) -> io::Result<()> {
-        let mut last_well = Instant::now();
+        let mut last_healthy = Instant::now();
         while !is_enough()? {
-            self.check_uploads(&mut last_well, patience)?;
-            std::thread::sleep(SHORTEST_NAP);
+            self.check_uploads(&mut last_healthy, timeout)?;
+            std::thread::sleep(MIN_POLL_INTERVAL);
         }
         Ok(())
     }
@@ -273,71 +261,57 @@ impl Store {
         &self,
         shelf: Shelf,
         names: impl IntoIterator<Item = String>,
-        patience: Duration,
+        timeout: Duration,
     ) -> io::Result<()> {
-        let (began, mut last_well) = (Instant::now(), Instant::now());
+        let began = Instant::now();
+        let mut last_healthy = began;
         for name in names {
-            while self.staging.path(shelf, &name).exists() {
-                self.check_uploads(&mut last_well, patience)?;
-                // In an outage, every paused sandbox of a cluster waits here.
-                tokio::time::sleep((began.elapsed() / 8).clamp(SHORTEST_NAP, Duration::from_secs(1))).await;
+            while self.staging.contains(shelf, &name) {
+                self.check_uploads(&mut last_healthy, timeout)?;
+                // Polling slows down with time, because in an outage every paused sandbox of a cluster waits here.
+                tokio::time::sleep((began.elapsed() / 8).clamp(MIN_POLL_INTERVAL, Duration::from_secs(1)))
+                    .await;
             }
         }
         Ok(())
     }
 
-    fn check_uploads(&self, last_well: &mut Instant, patience: Duration) -> io::Result<()> {
+    fn check_uploads(&self, last_healthy: &mut Instant, timeout: Duration) -> io::Result<()> {
         match self.trouble() {
-            Some(cause) if last_well.elapsed() >= patience => {
-                Err(io::Error::other(format!("uploads to the store fail, and will be tried again: {cause}")))
+            Some(cause) if last_healthy.elapsed() >= timeout => {
+                return Err(io::Error::other(format!(
+                    "uploads to the store fail, and will be tried again: {cause}"
+                )));
             }
-            Some(_) => Ok(()),
-            None => {
-                *last_well = Instant::now();
-                Ok(())
-            }
+            Some(_) => {}
+            None => *last_healthy = Instant::now(),
         }
+        Ok(())
     }
 
-    pub(crate) fn staged(&self, shelf: Shelf, name: &str) -> io::Result<Option<Bytes>> {
-        Ok(found(fs::read(self.staging.path(shelf, name)))?.map(Into::into))
+    /// Whether the bucket is anywhere but on the home's own filesystem.
+    pub fn is_remote(&self) -> bool {
+        self.bucket.is_remote()
     }
 
-    /// A document from the bucket itself.
-    pub(crate) fn stored<T: DeserializeOwned>(&self, shelf: Shelf, id: &Id) -> io::Result<Option<T>> {
-        found(self.fetch(&shelf.key(id), |bytes| document::decode(&bytes)))
+    pub(crate) fn bucket(&self) -> &dyn Bucket {
+        &*self.bucket
     }
 
-    pub(crate) fn stored_state(&self, id: &Id) -> io::Result<Bytes> {
-        self.fetch(&Shelf::States.key(id), |bytes| match aenv_layer::unwrap(Arc::new(bytes.to_vec()))? {
-            state if state.has_checksums || !self.is_far() => {
-                Ok(state.file.read_range(0, state.file.size())?.into())
-            }
-            _ => Err(io::Error::new(ErrorKind::InvalidData, "it is damaged")),
-        })
+    pub(crate) fn staging(&self) -> &Staging {
+        &self.staging
     }
 
-    /// Straight to the bucket.
-    pub(crate) fn replace(&self, shelf: Shelf, id: &Id, document: &impl Serialize) -> io::Result<()> {
-        let bytes = document::encode(document)?;
-        self.bucket.put(&shelf.key(id), &|output| output.write_all(&bytes))
-    }
-
-    fn put_document(&self, shelf: Shelf, id: &Id, document: &impl Serialize) -> io::Result<Bytes> {
+    fn stage_document(&self, shelf: Shelf, id: &Id, document: &impl Serialize) -> io::Result<Bytes> {
         let bytes = document::encode(document)?;
         self.put_with(shelf, id, |file| file.write_all(&bytes)).map(|()| bytes.into())
     }
 
-    /// What fails to `open` may have been damaged on the way.
-    fn fetch<T>(&self, key: &str, open: impl Fn(Bytes) -> io::Result<T>) -> io::Result<T> {
-        aenv_layer::trying_again(|| self.is_far(), || self.bucket.get(key).and_then(&open))
-            .map_err(|error| about(format!("the store's {key}"), &error))
-    }
-
-    /// From memory, from staging or from the metadata cache.
-    fn near(&self, shelf: Shelf, id: &Id) -> io::Result<Option<Bytes>> {
+    /// Reads an object from memory, from staging or from the metadata cache.
+    fn local(&self, shelf: Shelf, id: &Id) -> io::Result<Option<Bytes>> {
         let remembered = lock(&self.remembered).0.get(&shelf.key(id)).cloned();
-        let fresh = remembered.map_or_else(|| self.staged(shelf, id.as_str()), |bytes| Ok(Some(bytes)))?;
+        let fresh =
+            remembered.map_or_else(|| self.staging.read(shelf, id.as_str()), |bytes| Ok(Some(bytes)))?;
         let Some(cache) = &self.metadata_cache else { return Ok(fresh) };
         cache.touch(id);
         Ok(fresh.or_else(|| cache.get(id)))
@@ -348,27 +322,39 @@ impl Store {
         self.remember(shelf.key(id), bytes);
     }
 
-    /// For a staged object that is now in the bucket, and about to leave staging.
+    /// Copies a manifest or a state to the metadata cache, once it is uploaded and before it leaves staging.
     pub(crate) fn keep_uploaded(&self, shelf: Shelf, id: &Id) {
         if let (Some(cache), Shelf::Manifests | Shelf::States) = (&self.metadata_cache, shelf)
-            && let Ok(Some(bytes)) = self.staged(shelf, id.as_str())
+            && let Ok(Some(bytes)) = self.staging.read(shelf, id.as_str())
         {
             cache.put(id, &bytes);
         }
     }
 
-    pub(crate) fn is_far(&self) -> bool {
-        self.bucket.local().is_none()
-    }
-
     fn remember(&self, key: String, bytes: Bytes) {
-        if self.is_far() {
+        if self.is_remote() {
             let (objects, size) = &mut *lock(&self.remembered);
             if *size > MAX_REMEMBERED_BYTES {
                 (*objects, *size) = Default::default();
             }
             *size += bytes.len();
             objects.insert(key, bytes);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Store {
+        pub(crate) fn in_directory(home: &Path) -> Self {
+            Self::open(&home.join("store").to_string_lossy(), &home.join("staging")).unwrap()
+        }
+
+        /// The same store, with `wrap` around its bucket.
+        pub(crate) fn wrapped<B: Bucket + 'static>(&self, wrap: impl FnOnce(Arc<dyn Bucket>) -> B) -> Self {
+            Self { bucket: Arc::new(wrap(self.bucket.clone())), ..self.clone() }
         }
     }
 }

@@ -8,56 +8,50 @@ use std::time::Duration;
 
 use aenv_layer::Source;
 use aenv_sync::lock;
-use aenv_types::Id;
+use aenv_types::LayerId;
 use serde::{Deserialize, Serialize};
 
 use crate::{Shelf, Store};
 
 const BLOCK: u64 = 32 << 10;
 const MAX_BLOCKS: usize = 2048;
-/// Fewer are not worth a request of their own.
-const FEWEST_NEW_BLOCKS: usize = 16;
+/// A trace is updated only if it gains at least this many blocks.
+const MIN_NEW_BLOCKS: usize = 16;
 const RECORDING_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Default, Serialize, Deserialize)]
 struct Trace {
-    /// Of the uncompressed file.
+    /// Block numbers in the uncompressed file.
     blocks: BTreeSet<u64>,
 }
 
-/// Records until its time is up or it is dropped.
+/// Records which blocks are read, until [`RECORDING_TIME`] has passed or the recorder is dropped.
 pub(crate) struct Recorder {
     trace: Arc<Mutex<Option<Trace>>>,
     _alive: Sender<()>,
 }
 
 impl Recorder {
-    /// Also prefetches what earlier recorders saw. It is all a matter of speed, so failures are passed over.
-    pub(crate) fn start(store: Store, id: Id, file: Weak<dyn Source>) -> Self {
-        let (trace, (_alive, dropped)) = (Arc::new(Mutex::new(Some(Trace::default()))), mpsc::channel());
+    /// Prefetches the stored trace and starts recording. Failures are ignored, since they only cost speed.
+    pub(crate) fn start(store: Store, id: LayerId, file: Weak<dyn Source>) -> Self {
+        let trace = Arc::new(Mutex::new(Some(Trace::default())));
+        let (_alive, dropped) = mpsc::channel();
         let recording = trace.clone();
         std::thread::spawn(move || {
-            let Ok(known) = store.stored::<Trace>(Shelf::Traces, &id).map(Option::unwrap_or_default) else {
-                return;
-            };
-            let ranges = known.blocks.iter().filter_map(|block| {
+            let Ok(known) = store.bucket().document::<Trace>(Shelf::Traces, &id) else { return };
+            let mut blocks = known.unwrap_or_default().blocks;
+            let ranges = blocks.iter().filter_map(|block| {
                 Some(block.checked_mul(BLOCK)?..block.checked_add(1)?.checked_mul(BLOCK)?)
             });
             file.upgrade().inspect(|file| file.prefetch(&ranges.collect::<Vec<_>>()));
 
             let _ = dropped.recv_timeout(RECORDING_TIME);
             let seen = lock(&recording).take().unwrap_or_default();
-            let new: Vec<_> = seen
-                .blocks
-                .difference(&known.blocks)
-                .take(MAX_BLOCKS.saturating_sub(known.blocks.len()))
-                .collect();
-            if new.len() >= FEWEST_NEW_BLOCKS {
-                let _ = store.replace(
-                    Shelf::Traces,
-                    &id,
-                    &Trace { blocks: known.blocks.iter().chain(new).copied().collect() },
-                );
+            let room = MAX_BLOCKS.saturating_sub(blocks.len());
+            let new: Vec<_> = seen.blocks.difference(&blocks).take(room).copied().collect();
+            if new.len() >= MIN_NEW_BLOCKS {
+                blocks.extend(new);
+                let _ = store.bucket().put_document(Shelf::Traces, &id, &Trace { blocks });
             }
         });
         Self { trace, _alive }

@@ -1,60 +1,52 @@
-//! Between stores: whether two hosts see the same one, and copying one into another.
+//! Copies one bucket into another.
 
 use std::collections::BTreeSet;
 use std::io;
 
 use aenv_types::{GcRoot, Holder, Id};
 
-use crate::store::WIDTH;
-use crate::{Shelf, Store, found, in_parallel};
+use crate::bucket::{Bucket, REQUESTS_AT_ONCE};
+use crate::{Shelf, found, hold, in_parallel};
 
 const PART: u64 = 8 << 20;
 
-impl Store {
-    /// Leaves `mark` in the bucket for good, where [`Self::root`] finds it from any host that has the same.
-    pub fn mark(&self, mark: &Id) -> io::Result<()> {
-        self.replace(Shelf::Roots, mark, &GcRoot { manifests: Vec::new(), holder: Holder::BaseSnapshot })
+/// Copies what `target` lacks, each object after those that it names. Until their GC roots have arrived, a hold of
+/// `holder` protects the objects from the target's collections.
+pub(crate) fn copy_missing(source: &dyn Bucket, target: &dyn Bucket, holder: &Id) -> io::Result<()> {
+    let objects =
+        [Shelf::Layers, Shelf::States, Shelf::Manifests].into_iter().flat_map(|shelf| source.ids(shelf));
+    hold::replace(target, holder, objects.collect::<io::Result<_>>()?)?;
+    // A collection that began before the hold may delete an object, so a second round copies what is missing again.
+    for shelf in Shelf::ALL.repeat(2) {
+        in_parallel(source.ids(shelf), REQUESTS_AT_ONCE, |id| {
+            let id = id?;
+            if keeps_own(target, shelf, &id)? { Ok(()) } else { copy(source, target, &shelf.key(id)) }
+        })?;
     }
+    hold::replace(target, holder, BTreeSet::new())
+}
 
-    /// Copies what `other` lacks, each object after those that it names. Nothing may be changing this store.
-    pub fn copy_to(&self, other: &Self) -> io::Result<()> {
-        // Until its root is there, only this keeps an object from the other store's collections.
-        let holder = Id::derived(&[b"copy", self.staging.id.as_str().as_bytes()]);
-        let objects =
-            [Shelf::Layers, Shelf::States, Shelf::Manifests].into_iter().flat_map(|shelf| self.ids(shelf));
-        other.hold(&holder, objects.collect::<io::Result<_>>()?)?;
-        // A collection that began before the hold may take an object, which the second round then finds missing.
-        for shelf in Shelf::ALL.into_iter().cycle().take(2 * Shelf::ALL.len()) {
-            in_parallel(self.bucket.list(shelf.name()), WIDTH, |object| {
-                let Ok(id) = Id::try_from(object?.name) else { return Ok(()) };
-                if other.keeps(shelf, &id)? { Ok(()) } else { self.copy(&shelf.key(id), other) }
-            })?;
-        }
-        other.hold(&holder, BTreeSet::new())
+/// Whether `target` has a copy that must stay. A record's GC root is overwritten, since it may be from an earlier copy.
+fn keeps_own(target: &dyn Bucket, shelf: Shelf, id: &Id) -> io::Result<bool> {
+    if shelf == Shelf::Roots {
+        let root: Option<GcRoot> = target.document(shelf, id)?;
+        return Ok(
+            root.is_some_and(|root| matches!(root.holder, Holder::BaseSnapshot | Holder::Build { .. }))
+        );
     }
+    Ok(found(target.size(shelf, id))?.is_some())
+}
 
-    /// A record's root may be from an earlier copy. Those of blanks and of builds' steps are the store's own.
-    fn keeps(&self, shelf: Shelf, id: &Id) -> io::Result<bool> {
-        if shelf == Shelf::Roots {
-            let root: Option<GcRoot> = self.stored(shelf, id)?;
-            return Ok(
-                root.is_some_and(|root| matches!(root.holder, Holder::BaseSnapshot | Holder::Build { .. }))
-            );
-        }
-        Ok(found(self.bucket.read(&shelf.key(id), 0..1))?.is_some())
-    }
-
-    fn copy(&self, key: &str, other: &Self) -> io::Result<()> {
-        other.bucket.put(key, &|output| {
-            let mut offset = 0;
-            loop {
-                let piece = self.bucket.read(key, offset..offset + PART)?;
-                output.write_all(&piece.bytes)?;
-                offset += PART;
-                if offset >= piece.size {
-                    return Ok(());
-                }
+fn copy(source: &dyn Bucket, target: &dyn Bucket, key: &str) -> io::Result<()> {
+    target.put(key, &|output| {
+        let mut offset = 0;
+        loop {
+            let piece = source.read(key, offset..offset + PART)?;
+            output.write_all(&piece.bytes)?;
+            offset += PART;
+            if offset >= piece.size {
+                return Ok(());
             }
-        })
-    }
+        }
+    })
 }

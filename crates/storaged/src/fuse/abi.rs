@@ -1,6 +1,6 @@
 //! The few messages of `linux/fuse.h` that exports need.
 //!
-//! They are spoken here because no library can join a connection that another process has initialised.
+//! They are implemented here because no library can join a connection that another process has initialised.
 
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
@@ -16,7 +16,7 @@ pub(super) const DIRECT_IO: u32 = 1 << 0;
 pub(super) const KEEP_CACHE: u32 = 1 << 1;
 pub(super) const NO_FLUSH: u32 = 1 << 5;
 
-/// In seconds. Nothing about a file ever changes, and no name is used twice.
+/// How many seconds the kernel may cache metadata. A file's attributes never change, and no name is used twice.
 const FOREVER: u64 = 1 << 30;
 
 pub(super) struct Request<'a> {
@@ -48,7 +48,7 @@ pub(super) enum Operation<'a> {
     Statistics,
     /// A flush, a sync or a close.
     Settle,
-    /// It takes no reply.
+    /// The kernel expects no reply to this.
     Forget,
     Other,
 }
@@ -84,14 +84,14 @@ pub(super) struct Attributes {
     pub(super) mode: u32,
 }
 
-/// A structure, field by field.
+/// The bytes of a reply's C structure, built field by field.
 #[derive(Default)]
 pub(super) struct Reply(pub(super) Vec<u8>);
 
 impl Reply {
     pub(super) fn init(read_ahead: u32) -> Self {
         const ASYNC_READ_BIG_WRITES_AND_MAX_PAGES: u32 = 1 << 0 | 1 << 5 | 1 << 22;
-        // Read-ahead counts as background, and by default a few stalled reads would hold up every file's.
+        // Read-ahead counts as background work, and with the default limit a few stalled reads would block all of it.
         let background_limits = u32::MAX;
         let version = Self::default().words([7, 38, read_ahead, ASYNC_READ_BIG_WRITES_AND_MAX_PAGES]);
         version.words([background_limits, MAX_WRITE, 1, MAX_WRITE / 4096]).longs([0; 4])
@@ -136,7 +136,7 @@ impl Reply {
 pub(super) struct Channel(pub(super) File);
 
 impl Channel {
-    /// It fails only if nobody waits for the answer any more.
+    /// Errors are ignored, because a reply fails only if nobody waits for it any more.
     pub(super) fn answer(&self, request: u64, outcome: Result<&[u8], Errno>) {
         let _ = match outcome {
             Ok(body) => self.send(0, request, body),
@@ -151,12 +151,12 @@ impl Channel {
         let _ = self.send(3, 0, &[&notice, name.as_bytes(), &[0]].concat());
     }
 
-    /// Asks again for the requests that a dead server took and never answered.
+    /// Has the kernel resend the requests that a dead daemon took and never answered.
     pub(super) fn resend(&self) -> io::Result<()> {
         self.send(7, 0, &[])
     }
 
-    /// `code` is an error, or the kind of a notice.
+    /// `code` is a negated error number in a reply, and the notification's type in a notification.
     fn send(&self, code: i32, request: u64, body: &[u8]) -> io::Result<()> {
         let length = u32::try_from(16 + body.len()).map_err(io::Error::other)?;
         let Reply(header) = Reply::default().words([length, code.cast_unsigned()]).longs([request]);

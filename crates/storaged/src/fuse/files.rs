@@ -31,7 +31,7 @@ pub(super) struct Files {
 }
 
 impl Files {
-    /// `spare` is the calling thread's, for the bytes of a read.
+    /// `spare` is the calling thread's buffer for the bytes of a read.
     pub(super) fn answer(&self, request: Request<'_>, spare: &mut Vec<u8>) {
         let Request { number, inode, thread, operation } = request;
         let reply = match (operation, self.file(inode)) {
@@ -58,7 +58,7 @@ impl Files {
             }
             // The layers' own files are cached already, and a write must arrive before it is acknowledged.
             (Operation::Open, Ok(_)) => Ok(Reply::opened(abi::DIRECT_IO | abi::NO_FLUSH)),
-            // Every answered write has reached its draft already.
+            // Every answered write is in its writable layer already.
             (Operation::Settle, _) => Ok(Reply::default()),
             (Operation::Statistics, _) => Ok(Reply::statistics()),
             (Operation::Allocate, _) => Err(Errno::OPNOTSUPP),
@@ -72,10 +72,10 @@ impl Files {
         lock(&self.by_inode).get(&inode).cloned().ok_or(Errno::NOENT)
     }
 
-    /// Only a VMM's jail leads to its files, so their modes need keep nobody out.
+    /// A VMM can reach only the files in its own jail, so the modes need not restrict anyone.
     ///
-    /// QEMU opens memory for writing, and a write would change the page cache that other VMs map before it could be
-    /// refused here. But the kernel first asks to clear a set-user-ID bit, and that is refused in time.
+    /// QEMU opens memory for writing, and a write would change the page cache that other VMs map before the daemon
+    /// could refuse it. So memory is set-user-ID: before a write the kernel asks to clear that bit, which is refused.
     fn attributes(&self, inode: u64) -> Result<Attributes, Errno> {
         if inode == abi::ROOT {
             return Ok(Attributes { inode, size: 0, mode: libc::S_IFDIR | 0o700 });
@@ -88,22 +88,20 @@ impl Files {
     fn read(&self, (number, thread): (u64, u32), file: File, offset: u64, length: u32, spare: &mut Vec<u8>) {
         let length = length.min(u32::try_from(file.size.saturating_sub(offset)).unwrap_or(u32::MAX)) as usize;
         spare.resize(length.max(spare.len()), 0);
-        let Err(obstacle) = file.content.read(Reach::Near, &mut spare[..length], offset) else {
+        let Err(obstacle) = file.content.read(Reach::Local, &mut spare[..length], offset) else {
             return self.channel.answer(number, Ok(&spare[..length]));
         };
         let requester =
             if file.is_memory() { Requester::PageCacheFiller(thread) } else { Requester::Thread(thread) };
         let channel = self.channel.clone();
-        self.workers.read(
-            Pending { content: file.content, offset, obstacle, requester },
-            length,
-            move |read| channel.answer(number, read.as_deref().map_err(errno)),
-        );
+        let pending = Pending { content: file.content, offset, obstacle, requester };
+        self.workers
+            .read(pending, length, move |read| channel.answer(number, read.as_deref().map_err(errno)));
     }
 
     fn write(&self, (number, thread): (u64, u32), File { content, .. }: File, offset: u64, data: &[u8]) {
         let Reply(written) = Reply::written(data.len());
-        let Err(obstacle) = content.write(Reach::Near, data, offset) else {
+        let Err(obstacle) = content.write(Reach::Local, data, offset) else {
             return self.channel.answer(number, Ok(&written));
         };
         let pending = Pending { content, offset, obstacle, requester: Requester::Thread(thread) };

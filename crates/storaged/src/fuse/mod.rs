@@ -1,6 +1,6 @@
 //! Exports as files in one flat FUSE directory, each named by its inode number.
 //!
-//! This process must never open them: it would wait on itself.
+//! The daemon must never open these files, because it would wait for itself.
 
 mod abi;
 mod files;
@@ -8,7 +8,7 @@ mod readers;
 
 use std::ffi::CString;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -28,13 +28,13 @@ pub(crate) struct Mount {
     path: PathBuf,
     files: Arc<Files>,
     next_inode: AtomicU64,
-    /// Whether a successor could take it over.
-    pub(crate) can_resend: bool,
+    /// Whether the kernel can resend unanswered requests, which a successor needs to take the mount over.
+    can_resend: bool,
 }
 
 impl Mount {
     pub(crate) fn new(path: &Path, workers: Arc<Workers>) -> io::Result<Self> {
-        // A killed server leaves its mount.
+        // A daemon that was killed leaves its mount behind.
         unmount(path);
         std::fs::create_dir_all(path)?;
         let (channel, can_resend) = mount(path)
@@ -49,7 +49,7 @@ impl Mount {
     }
 
     fn of(path: &Path, channel: Channel, can_resend: bool, workers: Arc<Workers>) -> Self {
-        // The kernel remembers every number. Counting from the clock, a successor uses none again.
+        // The kernel remembers inode numbers. They count up from the clock, so that a successor reuses none.
         let now = clock_gettime(ClockId::Boottime);
         let next_inode =
             AtomicU64::new(now.tv_sec.unsigned_abs() * 1_000_000_000 + now.tv_nsec.unsigned_abs());
@@ -61,16 +61,17 @@ impl Mount {
         &self.files.workers
     }
 
-    pub(crate) fn connection(&self) -> BorrowedFd<'_> {
-        self.files.channel.0.as_fd()
+    /// A copy of the connection for the FD holder, unless no successor could use it.
+    pub(crate) fn connection_for_successor(&self) -> io::Result<Option<OwnedFd>> {
+        self.can_resend.then(|| self.files.channel.0.try_clone().map(OwnedFd::from)).transpose()
     }
 
-    /// A predecessor's files must be exported again before this.
+    /// A previous daemon's files must be exported again before this is called.
     pub(crate) fn start_answering(&self) {
         Readers::start(self.files.clone());
     }
 
-    /// With `inode`, in the place of a predecessor's file.
+    /// If `inode` is given, the file replaces the one that a previous daemon exported under that number.
     pub(crate) fn export(&self, content: Content, size: u64, inode: Option<u64>) -> Exported {
         let inode = inode.unwrap_or_else(|| self.next_inode.fetch_add(1, Ordering::Relaxed));
         lock(&self.files.by_inode).insert(inode, File { content, size });
@@ -115,8 +116,9 @@ pub(crate) struct Exported {
 impl Drop for Exported {
     fn drop(&mut self) {
         lock(&self.files.by_inode).remove(&self.inode);
-        // In the background: it waits for any lookup under way, and during a takeover nobody answers that yet.
-        let (channel, name) = (self.files.channel.clone(), self.inode.to_string());
-        self.files.workers.tidy(move || channel.invalidate(&name));
+        // This runs in the background, because it waits for lookups, and during a takeover nobody answers them yet.
+        let channel = self.files.channel.clone();
+        let name = self.inode.to_string();
+        self.files.workers.in_background(move || channel.invalidate(&name));
     }
 }

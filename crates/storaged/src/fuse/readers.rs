@@ -1,7 +1,7 @@
 //! The threads that take the kernel's requests.
 //!
-//! The kernel wakes the reader that has waited longest, whose stack and buffers are the coldest. So only a few wait
-//! there, and the others are called on when all of those are busy.
+//! The kernel wakes the reader that has waited longest, whose stack and buffers are the coldest in the CPU's caches. So
+//! only a few threads wait in the kernel, and another is woken when all of those are busy.
 
 use std::io::{ErrorKind, Read};
 use std::sync::{Arc, Condvar, Mutex};
@@ -10,7 +10,7 @@ use super::abi::{BUFFER_SIZE, Request};
 use super::files::Files;
 use crate::lock;
 
-/// Many, because each may wait for the host's disk.
+/// The limit is high because each thread may block on the host's disk.
 const MAX_THREADS: usize = 64;
 const MAX_READING: usize = 2;
 
@@ -30,10 +30,10 @@ struct Counts {
 impl Readers {
     pub(super) fn start(files: Arc<Files>) {
         let readers = Arc::new(Self { files, counts: Mutex::default(), needed: Condvar::new() });
-        readers.call_on_another(&mut lock(&readers.counts));
+        readers.wake_another(&mut lock(&readers.counts));
     }
 
-    fn call_on_another(self: &Arc<Self>, counts: &mut Counts) {
+    fn wake_another(self: &Arc<Self>, counts: &mut Counts) {
         if counts.resting > 0 {
             self.needed.notify_one();
         } else if counts.threads < MAX_THREADS {
@@ -43,9 +43,10 @@ impl Readers {
         }
     }
 
-    /// Until the filesystem is unmounted.
+    /// Answers requests until the filesystem is unmounted.
     fn run(self: Arc<Self>) {
-        let (mut buffer, mut spare) = (vec![0; BUFFER_SIZE], Vec::new());
+        let mut buffer = vec![0; BUFFER_SIZE];
+        let mut spare = Vec::new();
         loop {
             self.wait_for_turn(&mut spare);
             let read = (&self.files.channel.0).read(&mut buffer);
@@ -60,13 +61,13 @@ impl Readers {
 
     fn wait_for_turn(&self, spare: &mut Vec<u8>) {
         let mut counts = lock(&self.counts);
-        // Or in time every thread would keep room for the longest read.
+        // A thread frees its buffer before it rests, or in time every thread would hold one of the largest size.
         if counts.reading >= MAX_READING {
             *spare = Vec::new();
         }
         counts.resting += 1;
-        counts =
-            self.needed.wait_while(counts, |counts| counts.reading >= MAX_READING).expect("no holder panics");
+        let is_crowded = |counts: &mut Counts| counts.reading >= MAX_READING;
+        counts = self.needed.wait_while(counts, is_crowded).expect("no holder panics");
         counts.resting -= 1;
         counts.reading += 1;
     }
@@ -75,7 +76,7 @@ impl Readers {
         let mut counts = lock(&self.counts);
         counts.reading -= 1;
         if counts.reading == 0 {
-            self.call_on_another(&mut counts);
+            self.wake_another(&mut counts);
         }
     }
 }

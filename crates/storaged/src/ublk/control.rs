@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
+use bytemuck::{Pod, Zeroable};
 use io_uring::opcode::UringCmd80;
 use io_uring::{IoUring, cqueue, squeue, types};
 
@@ -24,9 +25,9 @@ const END_USER_RECOVERY: u32 = opcode(0x11, 32);
 const DEL_DEV_ASYNC: u32 = opcode(0x14, 32) & READ_ONLY_COMMAND;
 const GET_FEATURES: u32 = opcode(0x13, 32) & READ_ONLY_COMMAND;
 
-/// The server copies each request's bytes itself, so a deep queue needs no buffer for each place in it.
+/// The daemon copies each request's bytes itself, so a deep queue needs no buffer for each of its slots.
 const USER_COPY: u64 = 1 << 7;
-/// A device outlives its server, and a successor gets the requests that were under way.
+/// A device outlives its daemon, and the successor gets the requests that were under way.
 const USER_RECOVERY_WITH_REISSUE: u64 = 1 << 3 | 1 << 4;
 const ANY_DEVICE: u32 = u32::MAX;
 const NO_QUEUE: u16 = u16::MAX;
@@ -34,7 +35,7 @@ const RECOVERY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// `ublksrv_ctrl_dev_info`
 #[repr(C)]
-#[derive(Default)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 struct DeviceInfo {
     queues: u16,
     queue_depth: u16,
@@ -43,14 +44,14 @@ struct DeviceInfo {
     number: u32,
     server_pid: u64,
     flags: u64,
-    /// The driver keeps this for the server and never looks at it.
+    /// The driver stores this value for the daemon and never looks at it.
     owner_tag: u64,
     reserved: [u64; 3],
 }
 
 /// `ublk_params`, as far as its basic part.
 #[repr(C)]
-#[derive(Default)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 struct Parameters {
     length: u32,
     parts: u32,
@@ -62,21 +63,6 @@ struct Parameters {
     sectors: u64,
     boundary_mask: u64,
 }
-
-/// A structure that the driver may read and fill.
-///
-/// # Safety
-///
-/// The type must have no padding, and every bit pattern must be valid for it.
-unsafe trait Plain {}
-// SAFETY: it has no bytes.
-unsafe impl Plain for () {}
-// SAFETY: an integer.
-unsafe impl Plain for u64 {}
-// SAFETY: integers alone, each at its natural alignment.
-unsafe impl Plain for DeviceInfo {}
-// SAFETY: integers alone, each at its natural alignment.
-unsafe impl Plain for Parameters {}
 
 pub(super) struct Control(File);
 
@@ -134,7 +120,7 @@ impl Control {
         self.command(STOP_DEV, device, &mut (), 0)
     }
 
-    /// Waits while the driver has not yet noticed the last server's death.
+    /// Retries until the driver has noticed that the previous daemon died.
     pub(super) fn start_recovery(&self, device: u32) -> io::Result<()> {
         let began = Instant::now();
         loop {
@@ -159,7 +145,7 @@ impl Control {
     }
 
     /// Each command has a ring of its own, so that a slow one holds up no other.
-    fn command<T: Plain>(&self, opcode: u32, device: u32, buffer: &mut T, argument: u64) -> io::Result<()> {
+    fn command<T: Pod>(&self, opcode: u32, device: u32, buffer: &mut T, argument: u64) -> io::Result<()> {
         let mut ring = IoUring::<squeue::Entry128, cqueue::Entry>::builder().build(1)?;
         let length = u16::try_from(size_of::<T>()).map_err(io::Error::other)?;
         let address = if length == 0 { 0 } else { std::ptr::from_mut(buffer) as u64 };
@@ -171,8 +157,8 @@ impl Control {
             &argument.to_ne_bytes(),
         ]);
         let entry = UringCmd80::new(types::Fd(self.0.as_raw_fd()), opcode).cmd(command).build();
-        // SAFETY: the driver touches at most `length` bytes of `buffer`, which is `Plain` and stays borrowed
-        // until the command completes or turns out never to have been submitted.
+        // SAFETY: the driver touches at most `length` bytes of `buffer`, which is valid with any content (`Pod`) and
+        // stays borrowed until the command completes or turns out never to have been submitted.
         unsafe { ring.submission().push(&entry) }.map_err(io::Error::other)?;
         loop {
             match ring.submit_and_wait(1) {

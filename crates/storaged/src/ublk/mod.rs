@@ -18,7 +18,7 @@ use crate::workers::Workers;
 
 /// How many requests a device holds at once. One that waits for the store keeps its place.
 const DISK_DEPTH: u16 = 8;
-/// A takeover needs it to stay as it is: a device keeps the depth that it was made with.
+/// This must never change: a device keeps the depth that it was created with, and a successor assumes this one.
 const IMAGE_DEPTH: u16 = 512;
 
 /// Whether this host can serve ublk devices, and if not, why.
@@ -26,13 +26,13 @@ pub fn check() -> io::Result<()> {
     Control::open().map(drop)
 }
 
-/// Fails every request to the devices that dead servers in `directory` have left. Until then their VMMs cannot die.
+/// Fails every request to the devices that dead daemons in `directory` have left. Until then their VMMs cannot exit.
 pub(crate) fn abandon(directory: &Path) -> io::Result<()> {
     let (Ok(control), Ok(owner_tag)) = (Control::open(), owner_tag(directory)) else { return Ok(()) };
     control.devices(owner_tag)?.try_for_each(|number| control.stop(number))
 }
 
-/// Marks a server's devices among those of other servers on the host.
+/// A tag that tells this daemon's devices from those of other daemons on the host.
 fn owner_tag(directory: &Path) -> io::Result<u64> {
     let identity = directory.metadata()?;
     Ok(0xAE00_0000_0000_0000 ^ identity.dev().rotate_left(40) ^ identity.ino())
@@ -55,7 +55,7 @@ impl Ublk {
         Ok(Self { control: Arc::new(control), owner_tag: owner_tag(directory)?, workers })
     }
 
-    /// Of the devices that killed servers in the same directory have left.
+    /// Removes the devices that dead daemons in the same directory have left, except those in `wanted`.
     pub(crate) fn remove_all_but(&self, wanted: &HashSet<u64>) -> io::Result<()> {
         let mut unwanted = self.control.devices(self.owner_tag)?.filter(|&own| !wanted.contains(&own.into()));
         unwanted.try_for_each(|number| self.control.delete(number))
@@ -68,7 +68,7 @@ impl Ublk {
         self.control.start(device.number).map(|()| device)
     }
 
-    /// Serves a dead server's device.
+    /// Serves a device that a dead daemon has left.
     pub(crate) fn take_over(&self, content: Content, number: u32) -> io::Result<Device> {
         self.control.start_recovery(number)?;
         let mut device = self.device(number);
@@ -77,17 +77,14 @@ impl Ublk {
     }
 
     fn device(&self, number: u32) -> Device {
-        Device {
-            number,
-            path: format!("/dev/ublkb{number}").into(),
-            control: self.control.clone(),
-            queue: None,
-        }
+        let path = format!("/dev/ublkb{number}").into();
+        Device { number, path, control: self.control.clone(), queue: None }
     }
 
     fn serve(&self, device: &mut Device, content: Content) -> io::Result<()> {
-        let (depth, workers) = (depth_for(&content), self.workers.clone());
-        device.queue = Some(queue::spawn(device.number, depth, Served { content, workers })?);
+        let depth = depth_for(&content);
+        let served = Served { content, workers: self.workers.clone() };
+        device.queue = Some(queue::spawn(device.number, depth, served)?);
         Ok(())
     }
 }

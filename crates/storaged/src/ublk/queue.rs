@@ -1,4 +1,4 @@
-//! The thread that answers one device's requests. Those that have to wait go to workers, and come back to it.
+//! The thread that answers one device's requests. Requests that must wait go to the workers, which post them back.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
@@ -10,7 +10,7 @@ use std::thread::JoinHandle;
 use aenv_layer::Reach;
 use io_uring::opcode::{PollAdd, UringCmd16};
 use io_uring::{IoUring, squeue, types};
-use rustix::mm::{MapFlags, ProtFlags};
+use memmap2::{MmapOptions, MmapRaw};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
 use super::{opcode, pack};
@@ -25,7 +25,7 @@ const FETCH: u32 = opcode(0x20, 16);
 const COMMIT_AND_FETCH: u32 = opcode(0x21, 16);
 const READ: u32 = 0;
 const WRITE: u32 = 1;
-/// Marks the completion that the bell causes. The others carry their tags.
+/// The user data of the completion that the mailbox's bell causes. Other completions carry their request's tag.
 const BELL: u64 = u64::MAX;
 
 /// `ublksrv_io_desc`
@@ -60,7 +60,7 @@ pub(super) fn spawn(device: u32, depth: u16, served: Served) -> io::Result<JoinH
     Ok(thread)
 }
 
-/// The host's kernel would look for partitions on a guest's disk, if the thread that first fetches had them.
+/// Runs `work` without `CAP_SYS_ADMIN`. If the first fetch had it, the host would scan the guest's disk for partitions.
 fn without_admin_rights<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let own = capabilities(None)?;
     set_capabilities(None, CapabilitySets { effective: own.effective - CapabilitySet::SYS_ADMIN, ..own })?;
@@ -80,7 +80,7 @@ struct Request {
 /// Where workers leave what they have finished, with the bytes that they read.
 struct Mailbox {
     finished: Mutex<Vec<(Request, io::Result<Vec<u8>>)>>,
-    /// A pipe, which gets a byte for each.
+    /// A pipe that gets a byte for each finished request, to wake the queue's thread.
     bell: (PipeReader, PipeWriter),
 }
 
@@ -90,7 +90,7 @@ impl Mailbox {
         (&self.bell.1).write_all(&[0]).expect("both ends are open");
     }
 
-    /// For when the bell has rung. It is silenced first, so that whatever is posted later rings it again.
+    /// Takes the finished requests. The pipe is drained first, so that a later post wakes the thread again.
     fn take(&self) -> Vec<(Request, io::Result<Vec<u8>>)> {
         let _ = (&self.bell.0).read(&mut [0; 512]);
         std::mem::take(&mut lock(&self.finished))
@@ -100,7 +100,7 @@ impl Mailbox {
 /// Each tag's descriptor belongs to the driver from a fetch until its completion, and then to us.
 struct Queue {
     ring: IoUring,
-    descriptors: Mapping,
+    descriptors: MmapRaw,
     device: File,
     mailbox: Arc<Mailbox>,
     served: Served,
@@ -109,12 +109,10 @@ struct Queue {
 impl Queue {
     fn open(device: u32, depth: u16, served: Served) -> io::Result<Self> {
         let device = File::options().read(true).write(true).open(format!("/dev/ublkc{device}"))?;
+        let length = (usize::from(depth) * size_of::<Descriptor>()).next_multiple_of(4096);
         let mut queue = Self {
             ring: IoUring::new(u32::from(depth) + 1)?,
-            descriptors: Mapping::of(
-                &device,
-                (usize::from(depth) * size_of::<Descriptor>()).next_multiple_of(4096),
-            )?,
+            descriptors: MmapOptions::new().len(length).map_raw_read_only(&device)?,
             device,
             mailbox: Arc::new(Mailbox { finished: Mutex::default(), bell: io::pipe()? }),
             served,
@@ -126,7 +124,7 @@ impl Queue {
     }
 
     fn serve(mut self, mut live_tags: u16) -> io::Result<()> {
-        // Takes memory only for the pages that get used.
+        // The buffer takes memory only for the pages that get used.
         let mut buffer = vec![0; MAX_REQUEST as usize];
         while live_tags > 0 {
             match self.ring.submit_and_wait(1) {
@@ -154,20 +152,21 @@ impl Queue {
     fn request(&self, tag: u16) -> Request {
         // SAFETY: the mapping holds a descriptor for each tag, and this tag's fetch has completed.
         let Descriptor { operation_and_flags, sectors, first_sector, .. } =
-            unsafe { self.descriptors.address.cast::<Descriptor>().add(tag.into()).read_volatile() };
+            unsafe { self.descriptors.as_ptr().cast::<Descriptor>().add(tag.into()).read_volatile() };
         let length = sectors.min(MAX_REQUEST >> 9) << 9;
         Request { tag, operation: operation_and_flags & 0xFF, offset: first_sector << 9, length }
     }
 
     /// Returns the outcome, unless that will come by the mailbox.
     fn begin(&self, request: Request, buffer: &mut [u8]) -> Option<io::Result<()>> {
-        let (Served { content, workers, .. }, offset) = (&self.served, request.offset);
+        let Served { content, workers } = &self.served;
+        let offset = request.offset;
         let mailbox = self.mailbox.clone();
         let pending =
             |obstacle| Pending { content: content.clone(), offset, obstacle, requester: Requester::Unknown };
         match request.operation {
             READ => {
-                let Err(obstacle) = content.read(Reach::Near, buffer, offset) else {
+                let Err(obstacle) = content.read(Reach::Local, buffer, offset) else {
                     return Some(self.deliver(request, buffer));
                 };
                 workers.read(pending(obstacle), buffer.len(), move |read| mailbox.post(request, read));
@@ -176,7 +175,7 @@ impl Queue {
                 if let Err(error) = self.device.read_exact_at(buffer, window(request.tag)) {
                     return Some(Err(content.fail("a write", &error)));
                 }
-                let Err(obstacle) = content.write(Reach::Near, buffer, offset) else { return Some(Ok(())) };
+                let Err(obstacle) = content.write(Reach::Local, buffer, offset) else { return Some(Ok(())) };
                 workers.write(pending(obstacle), buffer.to_vec(), move |written| {
                     mailbox.post(request, written.map(|()| Vec::new()));
                 });
@@ -192,10 +191,12 @@ impl Queue {
     }
 
     fn commit(&mut self, request: Request, outcome: io::Result<()>) -> io::Result<()> {
-        let Err(error) = outcome else {
-            return self.command(COMMIT_AND_FETCH, request.tag, request.length.cast_signed());
-        };
-        self.command(COMMIT_AND_FETCH, request.tag, -error.raw_os_error().unwrap_or(libc::EIO))
+        let errno = |error: io::Error| -error.raw_os_error().unwrap_or(libc::EIO);
+        self.command(
+            COMMIT_AND_FETCH,
+            request.tag,
+            outcome.map_or_else(errno, |()| request.length.cast_signed()),
+        )
     }
 
     /// `result` is the number of bytes moved, or an error number, negated.
@@ -220,26 +221,4 @@ impl Queue {
 /// Where in the character device a tag's bytes are: `UBLKSRV_IO_BUF_OFFSET` and `UBLK_TAG_OFF`.
 fn window(tag: u16) -> u64 {
     0x8000_0000 + (u64::from(tag) << 25)
-}
-
-struct Mapping {
-    address: *mut std::ffi::c_void,
-    length: usize,
-}
-
-impl Mapping {
-    fn of(file: &File, length: usize) -> io::Result<Self> {
-        // SAFETY: the kernel picks the address, so nothing that exists is replaced.
-        let address = unsafe {
-            rustix::mm::mmap(std::ptr::null_mut(), length, ProtFlags::READ, MapFlags::SHARED, file, 0)
-        }?;
-        Ok(Self { address, length })
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: this is the range that was mapped, and no reference into it outlives a call.
-        let _ = unsafe { rustix::mm::munmap(self.address, self.length) };
-    }
 }

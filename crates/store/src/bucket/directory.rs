@@ -21,7 +21,7 @@ pub(super) struct Directory {
 
 impl Directory {
     pub(super) fn open(root: &Path, home: &Path) -> io::Result<Self> {
-        for shelf in Shelf::ALL {
+        for &shelf in Shelf::ALL {
             DirBuilder::new().recursive(true).mode(0o700).create(root.join(shelf.name()))?;
         }
         let is_local = root.metadata()?.dev() == home.metadata()?.dev();
@@ -54,7 +54,7 @@ impl Bucket for Directory {
     fn put(&self, key: &str, content: Content<'_>) -> io::Result<()> {
         let path = self.root.join(key);
         match write(&path, content) {
-            // Deleting and collecting write small documents.
+            // Deletion and collection must work on a full disk, and the documents that they write are small.
             Err(error) if is_disk_full(&error) && self.is_local => {
                 self.spares.put(&path, content).or(Err(error))
             }

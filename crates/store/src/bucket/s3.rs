@@ -18,9 +18,9 @@ use self::upload::Upload;
 use super::{Bucket, Content, Listing, Object, Piece};
 use crate::{Runner, install_tls};
 
-/// A read that is silent for this long is made again.
-const STALL: Duration = Duration::from_secs(10);
-const SLOWEST_PART: Duration = Duration::from_secs(120);
+/// A read that receives nothing for this long is retried.
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(super) struct S3 {
     reader: AmazonS3,
@@ -44,8 +44,8 @@ impl S3 {
             .with_http1_only();
         let client = |options| builder.clone().with_client_options(options).build().map_err(failure);
         Ok(Self {
-            reader: client(options.clone().with_timeout_disabled().with_read_timeout(STALL))?,
-            writer: client(options.with_timeout(SLOWEST_PART))?,
+            reader: client(options.clone().with_timeout_disabled().with_read_timeout(READ_TIMEOUT))?,
+            writer: client(options.with_timeout(WRITE_TIMEOUT))?,
             prefix: Path::parse(prefix).map_err(io::Error::other)?,
             runner: Runner::new()?,
         })
@@ -65,8 +65,8 @@ impl S3 {
     }
 }
 
-/// Also says whether the endpoint is plain HTTP. Left without credentials, the client would ask the cloud's metadata
-/// address for some, so it is left so only on request.
+/// Returns the client's builder, and whether the endpoint is plain HTTP. A client without credentials would ask the
+/// cloud's metadata address for some, so that is allowed only if the operator asks for it.
 fn configure(bucket: &str, variable: impl Fn(&str) -> Option<String>) -> io::Result<(AmazonS3Builder, bool)> {
     let refuse = |message: &str| Err(io::Error::new(ErrorKind::InvalidInput, message));
     let choice = |name| variable(name).map(|value| value.to_ascii_lowercase());
@@ -108,16 +108,11 @@ fn configure(bucket: &str, variable: impl Fn(&str) -> Option<String>) -> io::Res
         });
     }
     let region = variable("AWS_REGION").or_else(|| variable("AWS_DEFAULT_REGION"));
-    // Briefly: those who can wait out an outage try again themselves.
-    let retry = RetryConfig { max_retries: 3, retry_timeout: 2 * STALL, ..RetryConfig::default() };
+    // The client retries only briefly, because callers that can wait out an outage retry by themselves.
+    let retry = RetryConfig { max_retries: 3, retry_timeout: 2 * READ_TIMEOUT, ..RetryConfig::default() };
     let builder = region.into_iter().fold(builder, AmazonS3Builder::with_region).with_retry(retry);
-    Ok((
-        builder
-            .with_bucket_name(bucket)
-            .with_virtual_hosted_style_request(is_virtual)
-            .with_disable_bulk_delete(true),
-        is_plain,
-    ))
+    let builder = builder.with_bucket_name(bucket).with_virtual_hosted_style_request(is_virtual);
+    Ok((builder.with_disable_bulk_delete(true), is_plain))
 }
 
 fn failure(error: object_store::Error) -> io::Error {

@@ -1,4 +1,4 @@
-//! Chunks of far objects, in two files that can never be larger than the bound: slots, and an index of what is in each.
+//! A bounded cache of chunks of remote objects, in two files: fixed-size slots, and an index of what is in each.
 //!
 //! Nothing is synced. Each entry has a checksum, which is tested when a chunk from before a restart is first read.
 
@@ -19,10 +19,10 @@ use self::policy::Policy;
 use crate::in_memory;
 
 pub(crate) const CHUNK: u64 = 64 << 10;
-/// A key, a length and a checksum.
+/// The size of an index entry: a key, a length and a checksum.
 const ENTRY: usize = 24;
 
-/// Zero is no chunk's.
+/// Identifies a chunk. Zero marks an empty slot.
 pub(crate) type Key = u128;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -44,17 +44,17 @@ pub struct Cache {
 struct State {
     places: HashMap<Key, Place>,
     policy: Policy,
-    /// Being fetched.
+    /// The chunks that some thread is fetching.
     claimed: HashSet<Key>,
     insertions: u64,
     report: CacheReport,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 struct Place {
     slot: usize,
     length: u32,
-    /// Tells this chunk from the same one inserted later, which a slow reader must not mistake for it.
+    /// Distinguishes this copy from a later one of the same chunk, in case the slot is reused during a read.
     insertion: u64,
     untested_checksum: Option<u32>,
 }
@@ -67,13 +67,13 @@ impl Cache {
         Self::on(options.open(directory.join("slots.1"))?, options.open(directory.join("index.1"))?, bound)
     }
 
-    /// For one job.
+    /// A small cache in unnamed files, which disappear when it is dropped.
     pub fn temporary(directory: &Path) -> io::Result<Self> {
         Self::on(tempfile::tempfile_in(directory)?, tempfile::tempfile_in(directory)?, 64 << 20)
     }
 
     fn on(slots: File, index: File, bound: u64) -> io::Result<Self> {
-        // A fiftieth is left for the filesystem's own records of the files.
+        // 2% of the bound is left for the filesystem's metadata.
         let capacity = (bound - bound / 50) / (CHUNK + ENTRY as u64);
         let count = capacity.min(index.metadata()?.len() / ENTRY as u64);
         index.set_len(count * ENTRY as u64).and(slots.set_len(count * CHUNK))?;
@@ -82,8 +82,8 @@ impl Cache {
 
         let parse = |(slot, entry): (usize, &[u8; ENTRY])| {
             let [key @ .., a, b, c, d, e, f, g, h] = *entry;
-            let (length, untested_checksum) =
-                (u32::from_le_bytes([a, b, c, d]), Some(u32::from_le_bytes([e, f, g, h])));
+            let length = u32::from_le_bytes([a, b, c, d]);
+            let untested_checksum = Some(u32::from_le_bytes([e, f, g, h]));
             (Key::from_le_bytes(key), Place { slot, length, insertion: 0, untested_checksum })
         };
         let entries = entries.as_chunks().0.iter().enumerate().map(parse);
@@ -103,7 +103,7 @@ impl Cache {
         add(&mut lock(&self.state).report);
     }
 
-    /// Says whether it could fill `buffer` from `offset` in the chunk.
+    /// Fills `buffer` from `offset` in the chunk. Returns false on a miss.
     pub(crate) fn read(&self, key: Key, buffer: &mut [u8], offset: u64) -> bool {
         let Some(place) = lock(&self.state).places.get(&key).copied() else { return false };
         let start = place.slot as u64 * CHUNK;
@@ -117,11 +117,8 @@ impl Cache {
 
         let state = &mut *lock(&self.state);
         // The slot may have gone to another chunk meanwhile.
-        match state
-            .places
-            .get_mut(&key)
-            .filter(|now| (now.slot, now.insertion) == (place.slot, place.insertion))
-        {
+        let is_same = |now: &&mut Place| now.slot == place.slot && now.insertion == place.insertion;
+        match state.places.get_mut(&key).filter(is_same) {
             Some(now) if is_good => {
                 now.untested_checksum = None;
                 state.policy.touch(place.slot, Instant::now());
@@ -133,7 +130,7 @@ impl Cache {
         false
     }
 
-    /// A failure, as of a full disk, only costs a later fetch.
+    /// Failures, such as a full disk, are ignored: they only cost a later fetch.
     pub(crate) fn insert(&self, key: Key, chunk: &[u8]) {
         let slot = {
             let state = &mut *lock(&self.state);
@@ -149,18 +146,15 @@ impl Cache {
         let length = u32::try_from(chunk.len()).expect("a chunk is small");
         let entry =
             [&key.to_le_bytes()[..], &length.to_le_bytes(), &checksum(key, chunk).to_le_bytes()].concat();
-        let written = self
-            .slots
-            .write_all_at(chunk, slot as u64 * CHUNK)
-            .and(self.index.write_all_at(&entry, (slot * ENTRY) as u64));
+        let written = self.slots.write_all_at(chunk, slot as u64 * CHUNK);
+        let indexed = self.index.write_all_at(&entry, (slot * ENTRY) as u64);
 
         let state = &mut *lock(&self.state);
         state.policy.admit(slot, key);
         state.insertions += 1;
-        if written.is_ok() {
-            state
-                .places
-                .insert(key, Place { slot, length, insertion: state.insertions, untested_checksum: None });
+        if written.is_ok() && indexed.is_ok() {
+            let place = Place { slot, length, insertion: state.insertions, untested_checksum: None };
+            state.places.insert(key, place);
         }
     }
 
@@ -171,7 +165,7 @@ impl Cache {
         }
     }
 
-    /// Takes on the fetching of as many of `keys`, from the first, as are neither here nor another's to fetch.
+    /// Claims `keys` for the caller to fetch, up to the first one that is cached or claimed already.
     pub(crate) fn claim(&self, keys: impl Iterator<Item = Key>) -> Claim<'_> {
         let state = &mut *lock(&self.state);
         let keys =
@@ -179,7 +173,7 @@ impl Cache {
         Claim { cache: self, keys }
     }
 
-    /// Until nobody is fetching `key`.
+    /// Blocks until no thread is fetching `key`.
     pub(crate) fn wait_for(&self, key: Key) {
         drop(self.landed.wait_while(lock(&self.state), |state| state.claimed.contains(&key)));
     }

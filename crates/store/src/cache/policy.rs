@@ -1,7 +1,7 @@
-//! Which chunk leaves the cache: S3-FIFO (Yang et al., SOSP 2023).
+//! The cache's eviction policy: S3-FIFO (Yang et al., SOSP 2023).
 //!
-//! A new chunk waits in a small queue, and leaves from there unless it is used again, so a scan displaces only that
-//! queue. One that comes back soon after leaving skips it.
+//! A new chunk enters a small queue and is evicted from there unless it is used again, so a scan displaces only that
+//! queue. A chunk that returns soon after its eviction (a ghost) goes straight to the main queue.
 
 use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -23,11 +23,12 @@ pub(super) struct Policy {
     slots: Vec<Slot>,
     small: VecDeque<usize>,
     main: VecDeque<usize>,
-    ghosts: (VecDeque<Key>, HashSet<Key>),
+    ghosts: HashSet<Key>,
+    ghost_order: VecDeque<Key>,
 }
 
 impl Policy {
-    /// `held` is what the first slots hold already.
+    /// `held` has the keys of the slots that are filled already, from slot 0 on.
     pub(super) fn new(capacity: usize, held: impl Iterator<Item = Key>) -> Self {
         let slots: Vec<_> = held.map(|key| Slot { key, ..Slot::default() }).collect();
         Self {
@@ -35,18 +36,20 @@ impl Policy {
             small: VecDeque::new(),
             main: (0..slots.len()).collect(),
             slots,
-            ghosts: Default::default(),
+            ghosts: HashSet::new(),
+            ghost_order: VecDeque::new(),
         }
     }
 
     pub(super) fn touch(&mut self, slot: usize, now: Instant) {
         let slot = &mut self.slots[slot];
         if now - *slot.first_use.get_or_insert(now) > SAME_USE {
-            (slot.first_use, slot.reuses) = (Some(now), 3.min(slot.reuses + 1));
+            slot.first_use = Some(now);
+            slot.reuses = 3.min(slot.reuses + 1);
         }
     }
 
-    /// Takes a slot out of the queues until it is [admitted](Self::admit), and names the key that it had.
+    /// Frees a slot and returns it with the key that it held. The slot is in no queue until [`Self::admit`].
     pub(super) fn vacate(&mut self) -> Option<(usize, Key)> {
         if self.slots.len() < self.capacity {
             self.slots.push(Slot::default());
@@ -61,12 +64,11 @@ impl Policy {
                 self.main.push_back(index);
                 continue;
             }
-            let (order, ghosts) = &mut self.ghosts;
-            if from_small && ghosts.insert(slot.key) {
-                order.push_back(slot.key);
-                order
-                    .drain(..order.len().saturating_sub(self.capacity))
-                    .for_each(|oldest| _ = ghosts.remove(&oldest));
+            if from_small && self.ghosts.insert(slot.key) {
+                self.ghost_order.push_back(slot.key);
+                for oldest in self.ghost_order.drain(..self.ghost_order.len().saturating_sub(self.capacity)) {
+                    self.ghosts.remove(&oldest);
+                }
             }
             return Some((index, slot.key));
         }
@@ -74,7 +76,7 @@ impl Policy {
 
     pub(super) fn admit(&mut self, slot: usize, key: Key) {
         self.slots[slot] = Slot { key, ..Slot::default() };
-        if self.ghosts.1.contains(&key) { &mut self.main } else { &mut self.small }.push_back(slot);
+        if self.ghosts.contains(&key) { &mut self.main } else { &mut self.small }.push_back(slot);
     }
 }
 

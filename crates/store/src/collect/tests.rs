@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::*;
 use crate::bucket::{Bucket, Content, Listing, Piece};
-use crate::{Cache, Layers, Uploader};
+use crate::{Cache, Layers, Store, Uploader};
 
 const GRACE: Duration = Duration::from_secs(3600);
 
@@ -50,25 +50,23 @@ impl Bucket for Interrupted {
 }
 
 fn interrupted(store: &Store, key: String, work: impl FnOnce(Store) + Send + 'static) -> Store {
-    let (mut view, other) = (store.clone(), store.clone());
+    let other = store.clone();
     let work: Interruption = Box::new(|| work(other));
-    view.bucket = Arc::new(Interrupted { bucket: store.bucket.clone(), key, work: Some(work).into() });
-    view
+    store.wrapped(|bucket| Interrupted { bucket, key, work: Some(work).into() })
 }
 
 fn file(store: &Store, shelf: Shelf, id: &Id) -> PathBuf {
-    store.bucket.local().unwrap().join(shelf.key(id))
+    store.bucket().local().unwrap().join(shelf.key(id))
 }
 
 fn put_old(store: &Store, shelf: Shelf, id: &Id, document: &impl Serialize) {
-    store.replace(shelf, id, document).unwrap();
+    store.bucket().put_document(shelf, id, document).unwrap();
     std::fs::File::open(file(store, shelf, id)).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
 }
 
 /// A store with one root, its manifest and that one's layer, all older than the grace period.
 fn old_store(home: &tempfile::TempDir) -> (Store, [Id; 3]) {
-    let store =
-        Store::open(&home.path().join("store").to_string_lossy(), &home.path().join("staging")).unwrap();
+    let store = Store::in_directory(home.path());
     let [root, manifest, layer] = [(); 3].map(|()| Id::random());
     put_old(&store, Shelf::Layers, &layer, &());
     put_old(
@@ -96,7 +94,12 @@ fn a_root_is_followed_when_it_moves_on_and_another_collection_takes_what_it_left
         let next = Id::random();
         put_old(&other, Shelf::Manifests, &next, &other.manifest(&left).unwrap());
         other
-            .replace(Shelf::Roots, &root, &GcRoot { manifests: vec![next], holder: Holder::BaseSnapshot })
+            .bucket()
+            .put_document(
+                Shelf::Roots,
+                &root,
+                &GcRoot { manifests: vec![next], holder: Holder::BaseSnapshot },
+            )
             .unwrap();
         other.collect(GRACE, std::iter::empty()).unwrap();
     });
@@ -112,7 +115,10 @@ fn a_root_that_ends_after_it_was_listed_gets_its_grace() {
     let home = tempfile::tempdir().unwrap();
     let (store, [root, ..]) = old_store(&home);
     let overtaken = interrupted(&store, Shelf::Roots.key(&root), move |other| {
-        other.replace(Shelf::Roots, &root, &other.root(&root).unwrap().unwrap().ended()).unwrap();
+        other
+            .bucket()
+            .put_document(Shelf::Roots, &root, &other.root(&root).unwrap().unwrap().ended())
+            .unwrap();
     });
     assert_eq!(overtaken.collect(GRACE, std::iter::empty()).unwrap().deleted, 0);
     assert_eq!(store.collect(Duration::ZERO, std::iter::empty()).unwrap().deleted, 3);
@@ -124,29 +130,29 @@ struct Slow(Store);
 
 impl Bucket for Slow {
     fn get(&self, key: &str) -> io::Result<Bytes> {
-        self.0.bucket.get(key)
+        self.0.bucket().get(key)
     }
 
     fn read(&self, key: &str, range: Range<u64>) -> io::Result<Piece> {
-        self.0.bucket.read(key, range)
+        self.0.bucket().read(key, range)
     }
 
     fn put(&self, key: &str, content: Content<'_>) -> io::Result<()> {
         self.0.collect(GRACE, std::iter::empty())?;
-        self.0.bucket.put(key, content)?;
+        self.0.bucket().put(key, content)?;
         std::fs::File::open(self.local().unwrap().join(key))?.set_modified(SystemTime::now() - 2 * GRACE)
     }
 
     fn delete(&self, key: &str) -> io::Result<()> {
-        self.0.bucket.delete(key)
+        self.0.bucket().delete(key)
     }
 
     fn list(&self, shelf: &str) -> Listing<'_> {
-        self.0.bucket.list(shelf)
+        self.0.bucket().list(shelf)
     }
 
     fn local(&self) -> Option<&PathBuf> {
-        self.0.bucket.local()
+        self.0.bucket().local()
     }
 }
 
@@ -161,14 +167,14 @@ fn nothing_is_deleted_whose_root_is_still_to_land_however_long_its_upload_takes(
     let root = GcRoot { manifests: vec![manifest.clone()], holder: Holder::Template(().into()) };
     other.put_root(&Id::random(), &root).unwrap();
     // Its parent was deleted, and the parent's grace period ends once the upload has begun.
-    let collector = interrupted(&other, Shelf::Holds.key(&other.staging.id), move |other| {
+    let collector = interrupted(&other, Shelf::Holds.key(other.staging().id()), move |other| {
         let holder = Holder::Ended { at: SystemTime::UNIX_EPOCH };
         other
-            .replace(Shelf::Roots, &parent, &GcRoot { holder, ..other.root(&parent).unwrap().unwrap() })
+            .bucket()
+            .put_document(Shelf::Roots, &parent, &GcRoot { holder, ..other.root(&parent).unwrap().unwrap() })
             .unwrap();
     });
-    let mut store = other.clone();
-    store.bucket = Arc::new(Slow(collector));
+    let store = other.wrapped(|_| Slow(collector));
     let layers = Layers::new(store.clone(), Cache::temporary(home.path()).unwrap(), Duration::ZERO);
 
     assert!(Uploader::new(store, layers).upload_some().unwrap());
@@ -191,19 +197,20 @@ fn the_hold_of_a_dead_server_lapses() {
 }
 
 #[test]
-fn a_blank_that_nobody_renews_goes_but_a_clusters_mark_stays() {
+fn a_base_snapshot_that_nobody_renews_goes_but_a_clusters_mark_stays() {
     let home = tempfile::tempdir().unwrap();
-    // Its root is as the last release wrote it, with no time.
-    let (store, [blank, ..]) = old_store(&home);
+    // Its root is as the first release wrote it, with no time.
+    let (store, [base, ..]) = old_store(&home);
     let mark = Id::random();
     store.mark(&mark).unwrap();
     assert_eq!(store.collect(Duration::ZERO, std::iter::empty()).unwrap().deleted, 0);
-    let dated = store.base_snapshot_root(&blank).unwrap().unwrap();
+    let dated = store.base_snapshot_root(&base).unwrap().unwrap();
     assert!(dated.until.unwrap() > SystemTime::now() + BaseSnapshotRoot::TIME_TO_UPGRADE - GRACE);
     assert_eq!(store.base_snapshot_root(&mark).unwrap().unwrap().until, None);
 
     store
-        .replace(Shelf::Roots, &blank, &BaseSnapshotRoot { until: Some(SystemTime::UNIX_EPOCH), ..dated })
+        .bucket()
+        .put_document(Shelf::Roots, &base, &BaseSnapshotRoot { until: Some(SystemTime::UNIX_EPOCH), ..dated })
         .unwrap();
     assert_eq!(store.collect(GRACE, std::iter::empty()).unwrap().deleted, 3);
 }

@@ -26,8 +26,8 @@ impl Origin for Faulty {
     }
 }
 
-/// Sixteen mebibytes that do not compress, as they are and as they read from afar.
-fn far(period: u64, bound: u64) -> (Vec<u8>, Arc<dyn Source>, Arc<Cache>) {
+/// Returns 16 MiB that do not compress, the same bytes as a remote object, and that object's cache.
+fn remote(period: u64, bound: u64) -> (Vec<u8>, Arc<dyn Source>, Arc<Cache>) {
     let plain: Vec<u8> =
         (0..2u64 << 20).flat_map(|word| word.wrapping_mul(0x9E37_79B9_7F4A_7C15).to_le_bytes()).collect();
     let (mut blob, directory) = (Vec::new(), tempfile::tempdir().unwrap());
@@ -35,13 +35,13 @@ fn far(period: u64, bound: u64) -> (Vec<u8>, Arc<dyn Source>, Arc<Cache>) {
     let cache = Arc::new(Cache::open(directory.path(), bound).unwrap());
     let origin = Arc::new(Faulty { blob, period, calls: 0.into() });
     let lazy =
-        Lazy::open(origin, Chunks::new(cache.clone(), &Id::random()), Duration::from_secs(60)).unwrap();
+        Lazy::open(origin, Chunks::new(cache.clone(), &LayerId::random()), Duration::from_secs(60)).unwrap();
     (plain, aenv_layer::unwrap(Arc::new(lazy)).unwrap().file, cache)
 }
 
 #[test]
 fn readers_get_the_right_bytes_through_faults_and_a_tiny_cache() {
-    let (plain, file, _) = far(7, 8 * CHUNK);
+    let (plain, file, _) = remote(7, 8 * CHUNK);
     in_parallel(0..300u64, 8, |seed| {
         let (offset, length) = (seed.wrapping_mul(0x9E37_79B9) % (15 << 20), seed * 997 % 200_000);
         assert!(file.read_range(offset, length)? == plain.read_range(offset, length)?);
@@ -52,7 +52,7 @@ fn readers_get_the_right_bytes_through_faults_and_a_tiny_cache() {
 
 #[test]
 fn simultaneous_scans_fetch_each_byte_once_in_few_requests() {
-    let (plain, file, cache) = far(u64::MAX, 64 << 20);
+    let (plain, file, cache) = remote(u64::MAX, 64 << 20);
     let scan = |_| {
         (0..plain.size())
             .step_by(128 << 10)
@@ -68,12 +68,12 @@ fn simultaneous_scans_fetch_each_byte_once_in_few_requests() {
 }
 
 #[test]
-fn a_near_read_gets_what_is_cached_and_never_fetches() {
-    let (plain, file, cache) = far(u64::MAX, 64 << 20);
+fn a_local_read_gets_what_is_cached_and_never_fetches() {
+    let (plain, file, cache) = remote(u64::MAX, 64 << 20);
     let (mut page, offset, fetches) = ([0; 4096], 8 << 20, cache.report().fetches);
-    assert!(file.read_within(Reach::Near, &mut page, offset).is_err() && cache.report().fetches == fetches);
+    assert!(file.read_within(Reach::Local, &mut page, offset).is_err() && cache.report().fetches == fetches);
     file.read_range(offset, 4096).unwrap();
-    file.read_within(Reach::Near, &mut page, offset).unwrap();
+    file.read_within(Reach::Local, &mut page, offset).unwrap();
     assert!(page[..] == plain.read_range(offset, 4096).unwrap());
 }
 
@@ -85,7 +85,7 @@ fn a_wrong_size_does_not_stay_in_the_cache() {
     // It shows either in a reply that states another, or as damage in what is cached.
     let notices: [fn(Lazy) -> bool; 2] = [|lazy| lazy.read_range(0, 1).is_err(), |lazy| lazy.distrust(0..1)];
     for notice in notices {
-        let chunks = Chunks::new(cache.clone(), &Id::random());
+        let chunks = Chunks::new(cache.clone(), &LayerId::random());
         let open = || Lazy::open(origin.clone(), chunks.clone(), Duration::ZERO).unwrap();
         chunks.keep_size(size - 1);
         assert!(notice(open()));

@@ -1,4 +1,4 @@
-//! Writing an object to S3: one request if it turns out small, else parts.
+//! Writes an object to S3: in one request if it turns out to be small, and otherwise as a multipart upload.
 //!
 //! S3 keeps and bills the parts of an upload that is never finished, and lists none of them as an object. So each such
 //! upload has a record in the bucket, from which the next attempt or a collection aborts it.
@@ -14,10 +14,10 @@ use super::{S3, failure};
 use crate::bucket::{Bucket, Content};
 use crate::{Shelf, document, found};
 
-const SMALLEST_PART: usize = 8 << 20;
+const MIN_PART: usize = 8 << 20;
 const PARTS_AT_ONCE: usize = 2;
 
-/// Stored under its object's name.
+/// The record of an unfinished multipart upload. It is stored under the name of the object that is being uploaded.
 #[derive(Serialize, Deserialize)]
 struct Record {
     key: String,
@@ -28,7 +28,7 @@ pub(super) struct Upload<'a> {
     bucket: &'a S3,
     key: &'a str,
     buffer: Vec<u8>,
-    /// Once it is in parts.
+    /// The multipart upload's ID, once one has begun.
     id: Option<String>,
     sending: VecDeque<Box<dyn FnOnce() -> io::Result<PartId>>>,
     sent: Vec<PartId>,
@@ -42,7 +42,7 @@ impl<'a> Upload<'a> {
     pub(super) fn send(mut self, content: Content<'_>) -> io::Result<()> {
         let outcome = content(&mut self).and_then(|()| self.finish());
         if self.id.is_some() {
-            // A record that stays is found by the next attempt, or by a collection.
+            // If this cleanup fails, the next attempt or a collection finds the record.
             let _ = match outcome {
                 Ok(()) => self.bucket.delete(&Shelf::Multiparts.key(self.name())),
                 Err(_) => abort(self.bucket, self.name()),
@@ -109,8 +109,8 @@ impl<'a> Upload<'a> {
 impl Write for Upload<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.buffer.extend_from_slice(bytes);
-        // They grow, because there may be only 10,000.
-        if self.buffer.len() >= SMALLEST_PART << (self.parts() / 1500) {
+        // Parts get larger as the upload goes on, because S3 allows only 10,000 of them.
+        if self.buffer.len() >= MIN_PART << (self.parts() / 1500) {
             self.send_part()?;
         }
         Ok(bytes.len())
@@ -131,7 +131,7 @@ pub(super) fn abort(bucket: &S3, name: &str) -> io::Result<()> {
         let aborted = bucket
             .runner
             .run(async move { client.abort_multipart(&path, &upload_id).await.map_err(failure) });
-        // It may have been finished already. Credentials that may not abort leave it to the bucket's own rules.
+        // The upload may be complete already. Without permission to abort, it is left to the bucket's lifecycle rules.
         if let Err(error) = found(aborted)
             && !crate::is_refusal(&error)
         {

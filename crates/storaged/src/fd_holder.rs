@@ -1,6 +1,6 @@
-//! The keeper: a process that only holds the FUSE connection, so that the mount outlives the volume server.
+//! The FD holder: a process that only holds the FUSE connection open, so that the mount outlives the storage daemon.
 //!
-//! It hands the connection to whoever calls, and exits when a caller says anything.
+//! It sends the connection's descriptor to whoever connects, and exits when a caller writes a byte.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
@@ -22,7 +22,7 @@ pub(crate) fn socket_in(directory: &Path) -> PathBuf {
     directory.join("keeper")
 }
 
-/// The keeper's whole life. The connection is its standard input.
+/// The FD holder's main function. The FUSE connection is its standard input.
 pub fn keep(directory: &Path) -> io::Result<()> {
     let stdin = io::stdin();
     let connection = [stdin.as_fd()];
@@ -38,18 +38,18 @@ pub fn keep(directory: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The volume server's line to its keeper.
+/// The daemon's handle on its FD holder.
 #[derive(Clone, Default)]
-pub(crate) struct Keeper(Arc<Mutex<Line>>);
+pub(crate) struct FdHolder(Arc<Mutex<State>>);
 
 #[derive(Default)]
-struct Line {
+struct State {
     stream: Option<Arc<UnixStream>>,
     is_dismissed: bool,
 }
 
-impl Keeper {
-    /// The connection that a keeper in `directory` holds, if there is one.
+impl FdHolder {
+    /// Receives the FUSE connection from the FD holder in `directory`, if one is running.
     pub(crate) fn inherit(&self, directory: &Path) -> Option<OwnedFd> {
         let stream = aenv_host::connect_blocking(&socket_in(directory)).ok()?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -63,7 +63,7 @@ impl Keeper {
         descriptors.next()
     }
 
-    /// Returns once there is a keeper, and starts another whenever it dies. `command` must call [`keep`].
+    /// Returns once an FD holder runs, and starts another whenever it dies. `command` must call [`keep`].
     pub(crate) fn maintain(
         &self,
         directory: &Path,
@@ -71,31 +71,32 @@ impl Keeper {
         connection: OwnedFd,
     ) -> io::Result<()> {
         command.stdin(connection).stdout(Stdio::null());
-        let (keeper, directory) = (self.clone(), directory.to_owned());
+        let holder = self.clone();
+        let directory = directory.to_owned();
         if lock(&self.0).stream.is_none() {
-            keeper.start(&directory, &mut command)?;
+            holder.start(&directory, &mut command)?;
         }
         let replace = move || {
-            while keeper.wait_for_death() {
-                if let Err(error) = keeper.start(&directory, &mut command) {
-                    tracing::error!("cannot start a keeper: {error}");
+            while holder.wait_for_death() {
+                if let Err(error) = holder.start(&directory, &mut command) {
+                    tracing::error!("cannot start an FD holder: {error}");
                     std::thread::sleep(Duration::from_secs(10));
                 }
             }
         };
-        std::thread::Builder::new().name("keeper".into()).spawn(replace).map(drop)
+        std::thread::Builder::new().name("fd-holder".into()).spawn(replace).map(drop)
     }
 
-    /// Returns once it is gone.
+    /// Tells the FD holder to exit, and waits until it has.
     pub(crate) fn dismiss(&self) {
-        let mut line = lock(&self.0);
-        line.is_dismissed = true;
-        if let Some(mut stream) = line.stream.as_deref() {
+        let mut state = lock(&self.0);
+        state.is_dismissed = true;
+        if let Some(mut stream) = state.stream.as_deref() {
             let _ = stream.write_all(&[0]).and_then(|()| stream.read(&mut [0]));
         }
     }
 
-    /// Says whether another is wanted.
+    /// Blocks until the FD holder has exited. Returns whether it should be replaced.
     fn wait_for_death(&self) -> bool {
         let stream = lock(&self.0).stream.clone();
         let _ = stream.as_deref().map(|mut stream| stream.read(&mut [0]));
@@ -106,7 +107,7 @@ impl Keeper {
         let mut child = command.spawn()?;
         while self.inherit(directory).is_none() {
             if let Some(status) = child.try_wait()? {
-                return Err(io::Error::other(format!("the keeper ended with {status}")));
+                return Err(io::Error::other(format!("the FD holder ended with {status}")));
             }
             std::thread::sleep(Duration::from_millis(1));
         }

@@ -14,29 +14,34 @@ use crate::extent::{Extent, ExtentMap};
 use crate::journal::Journal;
 use crate::{FileSource, Layer, PAGE, SECTOR, in_memory, lsmt};
 
-const LEAST_ALLOTTED: u64 = 1 << 20;
-const MAX_ALLOTTED: u64 = 16 << 20;
+const MIN_PREALLOCATION: u64 = 1 << 20;
+const MAX_PREALLOCATION: u64 = 16 << 20;
 
 /// An LSMT file whose index is still in memory. Dropping it deletes the file.
 ///
-/// A sector is stored at most once, because rewrites happen in place: the file never outgrows the disk.
+/// Rewrites happen in place, so a sector is stored at most once and the file never outgrows the disk.
 pub struct WritableLayer {
     file: NamedTempFile,
     extents: ExtentMap,
     data_end: u64,
-    /// How far the file has been asked to hold blocks.
-    allotted: u64,
+    /// The end of the range that has been preallocated.
+    preallocated: u64,
     journal: Option<Journal>,
 }
 
 impl WritableLayer {
     pub fn create(directory: &Path) -> io::Result<Self> {
         let file = NamedTempFile::with_prefix_in("draft-", directory)?;
-        Ok(Self { file, extents: ExtentMap::default(), data_end: lsmt::FRAME, allotted: 0, journal: None })
+        Ok(Self {
+            file,
+            extents: ExtentMap::default(),
+            data_end: lsmt::FRAME,
+            preallocated: 0,
+            journal: None,
+        })
     }
 
-    /// A draft that outlasts the death of its process, with what an earlier one wrote at `path`. Its journal is beside it,
-    /// under the same stem.
+    /// Opens or creates a layer that survives a crash of this process. Its journal is `path` plus `.journal`.
     pub fn open(path: &Path) -> io::Result<Self> {
         let open = |path: &Path| {
             let file =
@@ -45,20 +50,20 @@ impl WritableLayer {
         };
         let (journal, written) = Journal::open(open(&path.with_extension("journal"))?)?;
         let ends = written.iter().filter_map(|extent| Some(extent.stored_at? + extent.end - extent.start));
-        let (data_end, mut extents) = (ends.max().unwrap_or(lsmt::FRAME), ExtentMap::default());
+        let data_end = ends.max().unwrap_or(lsmt::FRAME);
+        let mut extents = ExtentMap::default();
         written.into_iter().for_each(|extent| extents.insert(extent));
-        Ok(Self { file: open(path)?, extents, data_end, allotted: 0, journal: Some(journal) })
+        Ok(Self { file: open(path)?, extents, data_end, preallocated: 0, journal: Some(journal) })
     }
 
-    /// The bytes that it has stored.
-    pub(crate) fn weight(&self) -> u64 {
+    pub(crate) fn unsealed_bytes(&self) -> u64 {
         self.data_end - lsmt::FRAME
     }
 
     /// Writes whole sectors.
     pub fn write_at(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
         let end = offset + data.len() as u64;
-        assert!(offset.is_multiple_of(SECTOR) && end.is_multiple_of(SECTOR), "a draft takes whole sectors");
+        assert!(offset.is_multiple_of(SECTOR) && end.is_multiple_of(SECTOR), "a layer takes whole sectors");
         let mut written = offset;
         for extent in self.extents.lookup(offset, end).collect::<Vec<_>>() {
             let Some(stored_at) = extent.stored_at else { continue };
@@ -69,18 +74,18 @@ impl WritableLayer {
         self.append(&data[in_memory(written - offset)..], written)
     }
 
-    /// Records sectors that have no place in the file yet. Pages of zeros get an entry and no place.
+    /// Appends sectors that are not in the file yet. A page of zeros gets an index entry and takes no space.
     fn append(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
         for (run, zero) in page_runs(offset, data.len(), |page| is_zero(&data[page])) {
             let (start, end) = (offset + run.start as u64, offset + run.end as u64);
             let extent = Extent { start, end, stored_at: (!zero).then_some(self.data_end) };
             if !zero {
-                self.allot(end - start);
+                self.preallocate(end - start);
                 self.file.as_file().write_all_at(&data[run], self.data_end)?;
             } else if self.extents.lookup(start, end).map(|old| old.end - old.start).sum::<u64>()
                 == end - start
             {
-                // Zeros over zeros would grow the journal for ever.
+                // These sectors are zero entries already. Recording them again would grow the journal without bound.
                 continue;
             }
             self.journal.iter_mut().try_for_each(|journal| journal.add(extent))?;
@@ -90,19 +95,20 @@ impl WritableLayer {
         Ok(())
     }
 
-    /// ext4 accounts for each block that a write adds, which costs as much as the copy. For many at once it costs little.
-    fn allot(&mut self, coming: u64) {
-        let ahead = (self.weight() / 8).min(MAX_ALLOTTED);
-        if self.data_end + coming > self.allotted && ahead >= LEAST_ALLOTTED {
-            // If it fails, the write itself finds out whether there is room.
+    /// Allocates ahead, because in ext4 allocating blocks write by write costs as much as copying the data.
+    fn preallocate(&mut self, coming: u64) {
+        let ahead = (self.unsealed_bytes() / 8).min(MAX_PREALLOCATION);
+        if self.data_end + coming > self.preallocated && ahead >= MIN_PREALLOCATION {
+            // A failure does not matter here: the write itself reports a full disk.
             let _ = rustix::fs::fallocate(self.file.as_file(), FallocateFlags::empty(), self.data_end, ahead);
-            self.allotted = self.data_end + ahead;
+            self.preallocated = self.data_end + ahead;
         }
     }
 
-    /// Fills the parts of `buffer` that it has, and returns the others.
+    /// Fills the parts of `buffer` that this layer covers, and returns the ranges that it does not cover.
     pub(crate) fn read_own(&self, buffer: &mut [u8], offset: u64) -> io::Result<Vec<Range<usize>>> {
-        let (mut gaps, mut filled) = (Vec::new(), 0);
+        let mut gaps = Vec::new();
+        let mut filled = 0;
         for extent in self.extents.lookup(offset, offset + buffer.len() as u64) {
             let place = extent.within(offset);
             gaps.push(filled..place.start);
@@ -118,7 +124,7 @@ impl WritableLayer {
 
     /// Completes the file at [`Self::path`] without copying any data.
     ///
-    /// A later write undoes this, and with it the returned layer: keep either the draft or the layer.
+    /// A later write corrupts the returned layer, so the caller must keep either `self` or the layer, not both.
     pub fn seal(&mut self, disk_size: u64) -> io::Result<Layer> {
         let file = self.file.as_file();
         let tail = lsmt::tail(self.extents.iter(), self.data_end, disk_size);
@@ -126,7 +132,7 @@ impl WritableLayer {
         file.write_all_at(&tail, self.data_end)?;
         file.set_len(self.data_end + tail.len() as u64)?;
         let file = Arc::new(FileSource::new(file.try_clone()?)?);
-        self.allotted = 0;
+        self.preallocated = 0;
         Ok(Layer { file, extents: self.extents.iter().collect(), disk_size })
     }
 
@@ -140,7 +146,7 @@ fn is_zero(page: &[u8]) -> bool {
     page == &ZEROS[..page.len()]
 }
 
-/// Cuts a buffer that mirrors the disk from `offset` on at page boundaries, and joins neighbours that `test` alike.
+/// Splits `length` bytes at disk position `offset` into runs of pages for which `test` gives the same answer.
 pub(crate) fn page_runs(
     offset: u64,
     length: usize,

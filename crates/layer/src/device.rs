@@ -1,34 +1,36 @@
-//! A writable disk: a stack with a draft on top.
+//! A block device: a stack of sealed layers with a writable layer on top.
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, RwLock, RwLockWriteGuard};
 
-use crate::draft::page_runs;
+use crate::writable::page_runs;
 use crate::{Reach, SECTOR, Source, Stack, WritableLayer, in_memory};
 
-pub struct Volume {
+pub struct BlockDevice {
     size: u64,
     layers: RwLock<Layers>,
 }
 
 struct Layers {
     lower: Arc<Stack>,
-    /// Made by the first write, so that an idle volume costs no file and seals to nothing.
+    /// Created by the first write, so that an idle device has no file and sealing it adds no layer.
     top: Option<WritableLayer>,
     top_path: PathBuf,
     is_closed: bool,
 }
 
 impl Layers {
-    /// Fills what the draft has. What it returns fills the rest, which may wait for the store and so needs no lock.
+    /// Reads what the writable layer covers, and returns a function that reads the rest from the sealed layers. That
+    /// may wait for the store, so the caller releases the lock first.
     fn begin_read(
         &self,
         buffer: &mut [u8],
         offset: u64,
     ) -> io::Result<impl FnOnce(Reach, &mut [u8]) -> io::Result<()> + use<>> {
         self.check_open()?;
-        let (lower, whole) = (self.lower.clone(), 0..buffer.len());
+        let lower = self.lower.clone();
+        let whole = 0..buffer.len();
         let gaps = self.top.as_ref().map_or_else(|| Ok(vec![whole]), |top| top.read_own(buffer, offset))?;
         Ok(move |reach, buffer: &mut [u8]| {
             gaps.into_iter().try_for_each(|gap| {
@@ -48,27 +50,26 @@ impl Layers {
     }
 
     fn check_open(&self) -> io::Result<()> {
-        if self.is_closed { Err(io::Error::other("the volume is closed")) } else { Ok(()) }
+        if self.is_closed { Err(io::Error::other("the device is closed")) } else { Ok(()) }
     }
 }
 
-impl Volume {
-    /// A volume that refuses writes past `size`. It takes over any draft that a dead process left at `draft`.
-    pub fn open(lower: Arc<Stack>, size: u64, draft: PathBuf) -> io::Result<Self> {
-        let top = draft.try_exists()?.then(|| WritableLayer::open(&draft)).transpose()?;
-        Ok(Self { size, layers: RwLock::new(Layers { lower, top, top_path: draft, is_closed: false }) })
+impl BlockDevice {
+    /// Opens a device of `size` bytes. If a crashed process left a writable layer at `top_path`, its writes are kept.
+    pub fn open(lower: Arc<Stack>, size: u64, top_path: PathBuf) -> io::Result<Self> {
+        let top = top_path.try_exists()?.then(|| WritableLayer::open(&top_path)).transpose()?;
+        Ok(Self { size, layers: RwLock::new(Layers { lower, top, top_path, is_closed: false }) })
     }
 
-    /// How much it has stored since the last seal.
     pub fn unsealed_bytes(&self) -> u64 {
-        self.layers.read().expect("no writer panics").top.as_ref().map_or(0, WritableLayer::weight)
+        self.layers.read().expect("no writer panics").top.as_ref().map_or(0, WritableLayer::unsealed_bytes)
     }
 
     pub fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        self.write_within(Reach::Far, data, offset)
+        self.write_within(Reach::Remote, data, offset)
     }
 
-    /// Whole sectors need nothing from below. The rest of a partly written one is read within `reach`.
+    /// If the write covers only part of a sector, the rest of that sector is read first, within `reach`.
     pub fn write_within(&self, reach: Reach, data: &[u8], offset: u64) -> io::Result<()> {
         self.check_quota(data, offset)?;
         let end = offset + data.len() as u64;
@@ -78,7 +79,7 @@ impl Volume {
         }
         let mut sectors = vec![0; in_memory(last - first)];
         loop {
-            // Without the lock, because it may wait for the store.
+            // This read may wait for the store, so it holds no lock, and is repeated if a seal came between.
             let lower = self.sealed();
             lower.read_within(reach, &mut sectors, first)?;
             let mut layers = self.lock();
@@ -90,7 +91,7 @@ impl Volume {
         }
     }
 
-    /// Like [`Self::write_within`], but stores only the pages that differ from what the volume holds.
+    /// Like [`Self::write_within`], but stores only the pages that differ from the device's content.
     pub fn write_changes_at(&self, reach: Reach, data: &[u8], offset: u64) -> io::Result<()> {
         self.check_quota(data, offset)?;
         let mut held = vec![0; data.len()];
@@ -101,7 +102,7 @@ impl Volume {
             .try_for_each(|(run, _)| self.write_within(reach, &data[run.clone()], offset + run.start as u64))
     }
 
-    /// Deletes the draft at once, whoever still has the volume. Reads, writes and seals then fail.
+    /// Deletes the writable layer at once, even if others still hold the device. Reads, writes and seals then fail.
     pub fn close(&self) {
         let mut layers = self.lock();
         layers.is_closed = true;
@@ -109,12 +110,12 @@ impl Volume {
     }
 
     /// Turns the writes since the last seal, if there are any, into a layer and hands its file to `publish`. Later
-    /// writes then go to `next_draft`.
+    /// writes go to a new writable layer at `next_path`.
     ///
-    /// When `publish` fails it must keep no link to the file: the writes stay on top and join the next seal.
+    /// If `publish` fails it must keep no link to the file, because the layer stays writable until the next seal.
     pub fn seal<T>(
         &self,
-        next_draft: PathBuf,
+        next_path: PathBuf,
         publish: impl FnOnce(&Path) -> io::Result<T>,
     ) -> io::Result<Option<T>> {
         let mut layers = self.lock();
@@ -124,11 +125,11 @@ impl Volume {
         let published = publish(top.path())?;
         layers.lower = Arc::new(layers.lower.with(&layer, 0));
         layers.top = None;
-        layers.top_path = next_draft;
+        layers.top_path = next_path;
         Ok(Some(published))
     }
 
-    /// Puts `lower`, which must read the same, in place of everything sealed so far.
+    /// Replaces the sealed layers with `lower`, which must have the same content.
     pub fn rebase(&self, lower: Arc<Stack>) {
         self.lock().lower = lower;
     }
@@ -150,7 +151,7 @@ impl Volume {
     }
 }
 
-impl Source for Volume {
+impl Source for BlockDevice {
     fn size(&self) -> u64 {
         self.size
     }
