@@ -152,7 +152,17 @@ impl Vms<'_> {
         let changed = loop {
             let unused = &mut work;
             let bounded = |guest| self.bounded(async move { unused.take().context(ABANDONED)?(guest).await });
-            match self.node.work_on(self.project, parent.clone(), identity.clone(), bounded).await {
+            match self
+                .node
+                .work_on(
+                    self.project,
+                    parent.clone(),
+                    &aenv_types::Egress::default(),
+                    identity.clone(),
+                    bounded,
+                )
+                .await
+            {
                 // The host has had no memory for a while. No client is waiting for a reply, so the step waits on.
                 Err(error)
                     if work.is_some() && matches!(error.downcast_ref(), Some(aenv_sandbox::Error::Full)) =>

@@ -34,6 +34,7 @@ impl Node {
         &self,
         project: &Project,
         snapshot: Snapshot,
+        egress: &Egress,
         identity: Identity,
         work: impl FnOnce(BuildVm) -> F,
     ) -> Result<Option<Snapshot>> {
@@ -42,7 +43,7 @@ impl Node {
         // Also while it is evicted, or a sweep could take its next start for a leftover.
         let _lock = self.locks.try_lock(Subject::Machine(&id))?;
         // Processes in a snapshot's memory are not the build's, and may have been kept off the network.
-        let rules = if snapshot.memory.is_some() { Egress::offline() } else { Egress::default() };
+        let rules = if snapshot.memory.is_some() { Egress::offline() } else { egress.clone() };
         let start = node::Start { id: &id, uplink: Uplink::New(&rules), project: Some(project), identity };
         let mut machine = self.restore(start, snapshot, timer).await?;
         self.spares.want(machine.origin.shape.into());
