@@ -10,10 +10,11 @@ from harness import run
 from world import ONE, PORT, TWO
 
 pytestmark = [pytest.mark.vmm_neutral, pytest.mark.usefixtures("world")]
+DIAL = f"probe dial {ONE}:{PORT} {TWO}:{PORT}"
 
 
-def reaches(sandbox):
-    outcomes = run(sandbox, f"probe dial {ONE}:{PORT} {TWO}:{PORT}").splitlines()
+def reaches(sandbox, command=DIAL):
+    outcomes = run(sandbox, command).splitlines()
     return [host for host, outcome in zip([ONE, TWO], outcomes, strict=True) if outcome[0].isdigit()]
 
 
@@ -49,6 +50,47 @@ def test_a_template_that_is_built_on_a_snapshot_has_its_rules(server, tmp_path):
     server.cli("build", tmp_path, "--name", "on-guarded")
     heir = Sandbox.create("on-guarded")
     assert (reaches(heir), is_private(server, heir)) == ([], True)
+
+
+def test_each_stage_of_a_build_runs_under_the_rules_of_its_own_base(server, sandbox, tmp_path):
+    sandbox.update_network({"allow_out": [ONE], "deny_out": [ALL_TRAFFIC]})
+    sandbox.create_snapshot(name="restricted")
+    (tmp_path / "Dockerfile").write_text(f"""
+        FROM restricted AS first
+        RUN {DIAL} >/first
+        FROM tools AS open
+        COPY --from=first /first /copied
+        RUN {DIAL} >/open
+        FROM first
+        COPY --from=open /open /open
+        RUN {DIAL} >/last
+    """)
+    start = [f"--start-cmd={DIAL} >/tmp/partial; mv /tmp/partial /tmp/start", "--ready-cmd=test -s /tmp/start"]
+    server.cli("build", tmp_path, "--name", "staged", *start)
+    built = Sandbox.create("staged")
+    reached = [reaches(built, f"cat /{file}") for file in ("first", "open", "last", "tmp/start")]
+    assert reached == [[ONE], [ONE, TWO], [ONE], [ONE]]
+
+
+@pytest.mark.one_node
+def test_builds_on_the_same_files_under_other_rules_share_no_step(server, tools, tmp_path):
+    offline = {"ingress": {"is_private": False, "hides_loopback": False}}
+    offline["egress"] = {"rules": {"allow": [], "deny": []}, "has_internet": False, "resolved": []}
+    server.cli("pull", f"oci:{tools}", "--name", "offline-tools")
+    # No call gives rules to a template and leaves its layers as they are.
+    with (
+        contextlib.closing(sqlite3.connect(server.home / "catalog/catalog.db", timeout=60)) as catalog,
+        catalog,
+    ):
+        catalog.execute(
+            "UPDATE templates SET record = json_set(record, '$.network', json(?)) "
+            "WHERE id = (SELECT template FROM names WHERE name = 'offline-tools')",
+            [json.dumps(offline)],
+        )
+    for base, hosts in ("offline-tools", []), ("tools", [ONE, TWO]):
+        (tmp_path / "Dockerfile").write_text(f"FROM {base}\nRUN {DIAL} >/reached\n")
+        server.cli("build", tmp_path, "--name", f"on-{base}")
+        assert reaches(Sandbox.create(f"on-{base}"), "cat /reached") == hosts
 
 
 @pytest.mark.one_node

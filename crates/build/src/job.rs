@@ -6,11 +6,11 @@ use aenv_build_plan::{Action, Base, Launch, Plan, Source, Stage, Step};
 use aenv_catalog::Build;
 use aenv_guest_protocol::build::{Chore, Copy};
 use aenv_template::ProjectTemplates;
-use aenv_types::{Added, Id, Image, NetworkRules, Shape, Snapshot};
+use aenv_types::{Added, Egress, Id, NetworkRules, Shape, Snapshot};
 use anyhow::{Context, Result};
 
 use crate::steps::Steps;
-use crate::work::{Files, Work};
+use crate::work::{Files, StepInput, Work};
 use crate::{BASE, Error, FINALIZE, Log};
 
 const MAX_STEPS: usize = 1000;
@@ -56,76 +56,85 @@ pub(crate) struct Job<'a> {
     pub(crate) force: bool,
 }
 
-impl Job<'_> {
-    /// A template has the secrets of the snapshot that it is built on, so it has that one's network rules too.
-    pub(crate) async fn inherited_rules(&self, plan: &Plan) -> Result<Option<Box<NetworkRules>>> {
-        check_plan(plan)?;
-        let mut stage = plan.stages.last();
-        while let Some(Stage { base: Base::Stage(index), .. }) = stage {
-            stage = plan.stages.get(*index);
-        }
-        match stage {
-            Some(Stage { base: Base::Template(name), .. }) => Ok(self.templates.find(name).await?.network),
-            _ => Ok(None),
-        }
-    }
+/// A stage's result so far.
+#[derive(Clone, Default)]
+pub(crate) struct Built {
+    pub(crate) snapshot: Snapshot,
+    /// The rules of the template that the stage descends from. They guard the secrets in that template's files, so
+    /// they hold for the stage's VMs and for the template that is made of it.
+    pub(crate) network: Option<Box<NetworkRules>>,
+}
 
-    pub(crate) async fn run(&self, plan: Plan) -> Result<Snapshot> {
+impl Built {
+    fn egress(&self) -> Egress {
+        self.network.as_ref().map(|rules| rules.egress.clone()).unwrap_or_default()
+    }
+}
+
+impl Job<'_> {
+    pub(crate) async fn run(&self, plan: Plan) -> Result<Built> {
         check_plan(&plan)?;
-        let mut built = Vec::new();
+        let mut stages = Vec::new();
         for Stage { base, steps } in plan.stages {
             self.log.enter(BASE);
-            let mut snapshot = self.open(base, &built).await?;
-            if snapshot.shape.disk_mib < self.build.shape.disk_mib {
-                let (work, mib) =
-                    (Work::Grow { disk_mib: self.build.shape.disk_mib }, self.build.shape.disk_mib);
-                snapshot = self.take(&format!("grow the disk to {mib} MiB"), snapshot, work, false).await?;
+            let mut built = self.open(base, &stages).await?;
+            let disk_mib = self.build.shape.disk_mib;
+            if built.snapshot.shape.disk_mib < disk_mib {
+                let title = format!("grow the disk to {disk_mib} MiB");
+                built = self.apply(&title, built, Work::Grow { disk_mib }, false).await?;
             }
             for Step { place, title, action, force } in steps {
                 self.log.enter(&place);
-                let work = self.work_for(action, &built).await?;
-                snapshot = self.take(&title, snapshot, work, force).await?;
+                let work = self.work_for(action, &stages).await?;
+                built = self.apply(&title, built, work, force).await?;
             }
-            built.push(snapshot);
+            stages.push(built);
         }
 
         self.log.enter(FINALIZE);
-        let mut snapshot = built.pop().context("the plan has no stage")?;
+        let mut built = stages.pop().context("the plan has no stage")?;
         if let Some(mib) = self.build.free_disk_mib.filter(|mib| *mib > 0) {
             let title = format!("keep {mib} MiB of the disk free");
-            snapshot = self.take(&title, snapshot, Work::Spare { mib }, false).await?;
+            built = self.apply(&title, built, Work::Spare { mib }, false).await?;
         }
-        let start = match plan.launch {
-            Launch::Inherit => snapshot.image.start.take(),
-            Launch::Nothing => None,
-            Launch::Start(start) => Some(start),
-        };
-        snapshot.image = Image { defaults: plan.defaults.clone(), start: start.clone(), ..snapshot.image };
-        let Some(start) = start else { return Ok(snapshot) };
+        let image = &mut built.snapshot.image;
+        image.defaults = plan.defaults.clone();
+        match plan.launch {
+            Launch::Inherit => {}
+            Launch::Nothing => image.start = None,
+            Launch::Start(start) => image.start = Some(start),
+        }
+        let Some(start) = image.start.clone() else { return Ok(built) };
         let title = format!("start {}", crate::shell::shown(&start.argv));
         let platform = self.steps.platform().clone();
-        let work = Work::Launch { start, defaults: plan.defaults, shape: snapshot.shape, platform };
-        self.take(&title, snapshot, work, false).await
+        let work = Work::Launch { start, defaults: plan.defaults, shape: built.snapshot.shape, platform };
+        self.apply(&title, built, work, false).await
     }
 
-    /// The files of `base`, with no memory, and with this build's CPUs and memory size.
-    async fn open(&self, base: Base, built: &[Snapshot]) -> Result<Snapshot> {
-        let mut snapshot = match base {
-            Base::Scratch => Snapshot::default(),
-            Base::Image(image) => Snapshot { image: *image, ..Snapshot::default() },
-            Base::Stage(index) => return built.get(index).cloned().context("that stage comes later"),
+    /// Returns the files of `base`, with no memory, and with this build's CPUs and memory size.
+    async fn open(&self, base: Base, stages: &[Built]) -> Result<Built> {
+        let mut built = Built::default();
+        match base {
+            Base::Scratch => {}
+            Base::Image(image) => built.snapshot.image = *image,
+            Base::Stage(index) => return stages.get(index).cloned().context("that stage comes later"),
             Base::Template(name) => {
-                self.templates.manifest(&self.templates.take_into_use(&name).await?).await?
+                let template = self.templates.take_into_use(&name).await?;
+                built.snapshot = self.templates.manifest(&template).await?;
+                built.network = template.network;
             }
-        };
-        if snapshot.memory.is_some() {
-            snapshot = self.take("write out the base's files", snapshot, Work::Flush, false).await?;
         }
+        if built.snapshot.memory.is_some() {
+            built = self.apply("write out the base's files", built, Work::Flush, false).await?;
+        }
+        let snapshot = &mut built.snapshot;
         let disk_mib = if snapshot.disk.is_empty() { self.build.shape } else { snapshot.shape }.disk_mib;
-        Ok(Snapshot { shape: Shape { disk_mib, ..self.build.shape }, added: Added::default(), ..snapshot })
+        snapshot.shape = Shape { disk_mib, ..self.build.shape };
+        snapshot.added = Added::default();
+        Ok(built)
     }
 
-    async fn work_for(&self, action: Action, built: &[Snapshot]) -> Result<Work> {
+    async fn work_for(&self, action: Action, stages: &[Built]) -> Result<Work> {
         Ok(match action {
             Action::Run(run) => Work::Run(run),
             Action::MakeDirectory { path, owner } => Work::Chore(Chore::MakeDirectory { path, owner }),
@@ -134,23 +143,32 @@ impl Job<'_> {
                 Work::Unpack { upload: key, copy: Copy { target, select } }
             }
             Action::Copy { source: Source::Files { base, patterns }, target } => {
-                let source = Box::new(Files(self.open(base, built).await?));
-                Work::Take { source, patterns, copy: Copy { target, select: None } }
+                let source = self.open(base, stages).await?;
+                Work::Take {
+                    source_egress: source.egress(),
+                    source: Box::new(Files(source.snapshot)),
+                    patterns,
+                    copy: Copy { target, select: None },
+                }
             }
         })
     }
 
-    /// The result may be another build's, so all that the work does not determine is taken from `parent`.
-    async fn take(&self, title: &str, parent: Snapshot, work: Work, force: bool) -> Result<Snapshot> {
-        let outcome = self.steps.take(self.build, title, &parent, work, force || self.force, self.log).await;
+    /// Runs one step. Its result may be another build's, so all that `work` does not determine comes from `built`.
+    async fn apply(&self, title: &str, built: Built, work: Work, force: bool) -> Result<Built> {
+        let egress = built.egress();
+        let Built { snapshot: parent, network } = built;
+        let input = StepInput { project: self.build.project.clone(), parent: parent.clone(), egress, work };
+        let outcome = self.steps.take(self.build, title, input, force || self.force, self.log).await;
         let Snapshot { shape, disk, memory, added, .. } = outcome.with_context(|| headline(title))?;
-        Ok(Snapshot {
+        let snapshot = Snapshot {
             shape: Shape { disk_mib: shape.disk_mib, ..parent.shape },
             added: Added { disk_bytes: parent.added.disk_bytes + added.disk_bytes, ..added },
             image: parent.image,
             disk,
             memory,
-        })
+        };
+        Ok(Built { snapshot, network })
     }
 }
 

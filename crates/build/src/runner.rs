@@ -11,7 +11,7 @@ use std::time::Duration;
 use aenv_catalog::{Build, Catalog, DueJob, JobState, Progress};
 use aenv_store::Store;
 use aenv_template::Templates;
-use aenv_types::{Id, NetworkRules, Snapshot};
+use aenv_types::Id;
 use anyhow::{anyhow, bail};
 use futures_util::FutureExt;
 use jiff::Timestamp;
@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::failure::is_transient;
-use crate::job::{Job, uploads_of};
+use crate::job::{Built, Job, uploads_of};
 use crate::steps::Steps;
 use crate::{BASE, Input, Log, Planner, Result, Uploads, lock, log};
 
@@ -46,11 +46,6 @@ pub(crate) struct Runner {
     taking: tokio::sync::Mutex<()>,
     closing: CancellationToken,
     tasks: TaskTracker,
-}
-
-struct Built {
-    snapshot: Snapshot,
-    network: Option<Box<NetworkRules>>,
 }
 
 #[derive(Clone)]
@@ -195,11 +190,11 @@ impl Runner {
         };
         let (templates, uploads) = (&self.templates.of(&build.project), self.uploads.of(&build.project));
         let job = Job { build, steps: &self.steps, templates, log, force: plan.force };
-        let network = job.inherited_rules(&plan).await?;
+
         tokio::select! {
             biased;
             never = uploads.keep(uploads_of(&plan)) => match never {},
-            outcome = job.run(plan) => Ok(Built { snapshot: outcome?, network }),
+            outcome = job.run(plan) => outcome,
         }
     }
 

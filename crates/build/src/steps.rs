@@ -15,7 +15,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::cache::{Cache, LIFETIME};
 use crate::failure::Failure;
-use crate::work::{Files, Work, Worker};
+use crate::work::{StepInput, Worker};
 use crate::{Log, lock};
 
 pub(crate) struct Steps {
@@ -65,16 +65,13 @@ impl Steps {
         &self,
         Build { id: build, project, .. }: &Build,
         title: &str,
-        parent: &Snapshot,
-        work: Work,
+        input: StepInput,
         force: bool,
         log: &Log,
     ) -> Result<Snapshot> {
-        // The parent counts by its layers, not by its own key, so all that follows a forced step runs again.
-        let inputs = serde_json::to_vec(&(Files(parent.clone()), &work))?;
-        let key = Id::derived_for(project.salt(), &[b"step 1", &inputs]);
+        let key = input.key()?;
         // Before the cache is read, or a flight could land in between and be missed both ways.
-        let join = || self.flights.get_or((key.clone(), parent.shape.memory_mib), Flight::new);
+        let join = || self.flights.get_or((key.clone(), input.parent.shape.memory_mib), Flight::new);
         let flight = if force { Flight::new() } else { join() };
         let receipt = force.then(|| Id::derived(&[key.as_str().as_bytes(), build.as_str().as_bytes()]));
         let cached = match &receipt {
@@ -91,10 +88,10 @@ impl Steps {
         let controls = lock(&flight.controls).take();
         log.say(format!("[{}] {title}", if controls.is_some() { "running" } else { "shared" }));
         if let Some((progress, stop)) = controls {
-            let (shared, project, parent) = (self.shared.clone(), project.clone(), parent.clone());
+            let shared = self.shared.clone();
             self.tasks.spawn(async move {
                 let say = |line| progress.send_modify(|progress| progress.lines.push(line));
-                let outcome = shared.run(&project, (&key, receipt.as_ref()), parent, work, &say, &stop).await;
+                let outcome = shared.run(input, &key, receipt.as_ref(), &say, &stop).await;
                 progress.send_modify(|progress| progress.outcome = Some(outcome.map_err(Failure::from)));
             });
         }
@@ -105,16 +102,16 @@ impl Steps {
 impl Shared {
     async fn run(
         &self,
-        project: &Project,
-        (key, receipt): (&Id, Option<&Id>),
-        parent: Snapshot,
-        work: Work,
+        input: StepInput,
+        key: &Id,
+        receipt: Option<&Id>,
         say: &(dyn Fn(String) + Sync),
         stop: &CancellationToken,
     ) -> Result<Snapshot> {
+        let project = &input.project.clone();
         self.templates.of(project).storage().check().await?;
-        let _inputs = self.cache.hold([&parent].into_iter().chain(work.other_input()))?;
-        let result = self.worker.perform(project, parent, work, say, stop).await?;
+        let _inputs = self.cache.hold([&input.parent].into_iter().chain(input.work.other_input()))?;
+        let result = self.worker.perform(input, say, stop).await?;
         self.count(project, key, &result).await?;
         self.cache.keep(key, receipt, &result)?;
         Ok(result)

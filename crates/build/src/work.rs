@@ -7,7 +7,7 @@ use aenv_build_plan::Run;
 use aenv_guest_protocol::build::{Chore, Copy};
 use aenv_guest_protocol::control::Identity;
 use aenv_sandbox::{BuildVm, Node, check_shape};
-use aenv_types::{Added, Defaults, Id, Keep, Platform, Project, Shape, Snapshot, Start};
+use aenv_types::{Added, Defaults, Egress, Id, Keep, Platform, Policy, Project, Shape, Snapshot, Start};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Serialize, Serializer};
 use tokio::time::Instant;
@@ -32,6 +32,9 @@ pub(crate) enum Work {
     },
     Take {
         source: Box<Files>,
+        /// The rules of the VM that reads `source`. They cannot change the files, so the key leaves them out.
+        #[serde(skip)]
+        source_egress: Egress,
         patterns: Vec<String>,
         copy: Copy,
     },
@@ -69,6 +72,30 @@ impl Serialize for Files {
     }
 }
 
+/// All that determines a step's result.
+pub(crate) struct StepInput {
+    pub(crate) project: Project,
+    pub(crate) parent: Snapshot,
+    /// The rules of the snapshot that `parent` descends from, whose secrets it may hold.
+    pub(crate) egress: Egress,
+    pub(crate) work: Work,
+}
+
+impl StepInput {
+    /// The step's key in the cache.
+    ///
+    /// The parent counts by its layers and not by its own key, so every step after a forced one runs again.
+    /// Egress rules count because a command may do something else when it cannot reach a host.
+    pub(crate) fn key(&self) -> serde_json::Result<Id> {
+        let mut inputs = serde_json::to_vec(&(Files(self.parent.clone()), &self.work))?;
+        let policy = self.egress.policy();
+        if policy != Policy::default() {
+            serde_json::to_writer(&mut inputs, &policy)?;
+        }
+        Ok(Id::derived_for(self.project.salt(), &[b"step 1", &inputs]))
+    }
+}
+
 pub(crate) struct Worker {
     pub(crate) node: Arc<Node>,
     pub(crate) uploads: Uploads,
@@ -79,14 +106,13 @@ impl Worker {
     /// This must be awaited to its end, which `stop` or the time limit brings about.
     pub(crate) async fn perform(
         &self,
-        project: &Project,
-        parent: Snapshot,
-        work: Work,
+        input: StepInput,
         say: &(dyn Fn(String) + Sync),
         stop: &CancellationToken,
     ) -> Result<Snapshot> {
+        let StepInput { ref project, parent, ref egress, work } = input;
         let deadline = Instant::now() + STEP_TIMEOUT;
-        let vm = Vms { node: &self.node, quotas: &self.quotas, project, say, stop, deadline };
+        let vm = Vms { node: &self.node, quotas: &self.quotas, project, egress, say, stop, deadline };
         let mut transcript = Transcript::new(say);
         let result = match &work {
             Work::Run(Run { argv, env, user, working_dir, has_services }) => {
@@ -102,11 +128,11 @@ impl Worker {
                 vm.change(parent, Identity::default(), |guest| async move { guest.copy(copy, tar).await })
                     .await
             }
-            Work::Take { source, patterns, copy } => {
+            Work::Take { source, source_egress, patterns, copy } => {
                 let gather = |guest: BuildVm| async move {
                     Ok(self.uploads.of(project).spool(guest.gather(patterns).await?).await?)
                 };
-                let tar = vm.inspect(source.0.clone(), gather).await?;
+                let tar = Vms { egress: source_egress, ..vm }.inspect(source.0.clone(), gather).await?;
                 vm.change(parent, Identity::default(), |guest| async move { guest.copy(copy, tar).await })
                     .await
             }
@@ -134,6 +160,7 @@ struct Vms<'a> {
     node: &'a Node,
     quotas: &'a Quotas,
     project: &'a Project,
+    egress: &'a Egress,
     say: &'a (dyn Fn(String) + Sync),
     stop: &'a CancellationToken,
     deadline: Instant,
@@ -154,13 +181,7 @@ impl Vms<'_> {
             let bounded = |guest| self.bounded(async move { unused.take().context(ABANDONED)?(guest).await });
             match self
                 .node
-                .work_on(
-                    self.project,
-                    parent.clone(),
-                    &aenv_types::Egress::default(),
-                    identity.clone(),
-                    bounded,
-                )
+                .work_on(self.project, parent.clone(), self.egress, identity.clone(), bounded)
                 .await
             {
                 // The host has had no memory for a while. No client is waiting for a reply, so the step waits on.
