@@ -38,7 +38,7 @@ pub use conversion::Conversion;
 pub use layers::{LayerFile, Layers, Neighbours};
 pub use lazy::{Origin, SEGMENT};
 pub use outage::{Miss, outage};
-pub use reserve::{Ballast, free_bytes, is_disk_full, preallocate};
+pub use reserve::{Ballast, DiskSpace, free_bytes, is_disk_full, preallocate};
 pub use runner::{Runner, in_parallel, install_tls, tls_provider};
 pub use staging::allocated_bytes;
 pub use store::{Shelf, Store};

@@ -23,10 +23,26 @@ pub fn is_disk_full(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
-/// On the filesystem that has `path`. One that tells nothing is taken to have room.
+/// The size of a filesystem and how much of it is free, in bytes.
+#[derive(Clone, Copy)]
+pub struct DiskSpace {
+    pub total: u64,
+    pub free: u64,
+}
+
+impl DiskSpace {
+    /// Measures the filesystem that has `path`. One that reports nothing is taken to have room.
+    pub fn of(path: &Path) -> Self {
+        let reported = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0);
+        reported.map_or(Self { total: u64::MAX, free: u64::MAX }, |disk| Self {
+            total: disk.f_blocks.saturating_mul(disk.f_frsize),
+            free: disk.f_bavail.saturating_mul(disk.f_frsize),
+        })
+    }
+}
+
 pub fn free_bytes(path: &Path) -> u64 {
-    let told = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0);
-    told.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    DiskSpace::of(path).free
 }
 
 /// Gives the first `bytes` of `file` their blocks, and leaves its size and content alone.
@@ -118,6 +134,11 @@ impl SpareFiles {
 }
 
 impl Store {
+    /// Measures the disk that holds staging, which is the home's.
+    pub fn staging_disk(&self) -> DiskSpace {
+        DiskSpace::of(&self.staging.directory)
+    }
+
     /// Sets aside the room that deleting and collecting need, as far as there is any.
     pub fn refill_reserve(&self) {
         let _ = SpareFiles::of(&self.staging.directory).refill();
