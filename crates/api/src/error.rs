@@ -154,6 +154,7 @@ impl From<aenv_template::Error> for Error {
                 StatusCode::BAD_REQUEST
             }
             Template::OverQuota(_) => StatusCode::FORBIDDEN,
+            Template::DiskShortage(_) => StatusCode::INSUFFICIENT_STORAGE,
             Template::Image(Image::Registry(_)) => StatusCode::BAD_GATEWAY,
             Template::Stranded(..) | Template::Unanswered(_) => StatusCode::CONFLICT,
             Template::NotYetStored(..) => StatusCode::SERVICE_UNAVAILABLE,

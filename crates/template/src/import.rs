@@ -180,9 +180,7 @@ impl ProjectImporter {
     async fn receive(&self, blob: impl Blob) -> Result<Spool> {
         let total = self.all.spooled.get_or(self.project.clone(), Arc::default);
         let allowance = self.storage.check().await?;
-        let check =
-            |bytes| allowance.check(bytes).map_err(|error| aenv_image::Error::OverLimit(error.to_string()));
-        Ok(Spool::receive(blob, self.converter.scratch_file()?, total, check).await?)
+        Spool::receive(blob, self.converter.scratch_file()?, total, &allowance).await
     }
 
     /// Does nothing if another import has brought the layer meanwhile.
@@ -192,13 +190,13 @@ impl ProjectImporter {
             return Ok(());
         }
         let allowance = self.storage.check().await?;
-        let (digest, volumes) = (digest.clone(), self.all.volumes.clone());
+        let digest = digest.clone();
         // The job goes on if its caller hangs up, so it is the job that keeps the lock.
         self.work(Job::Convert, move |converter| {
             let _only_one = only_one;
-            allowance.convert(converter, &digest, blob, || volumes.free_bytes())
+            Ok(allowance.convert(converter, &digest, blob))
         })
-        .await
+        .await?
     }
 
     pub(crate) async fn alone_with(&self, subject: String) -> OwnedMutexGuard<()> {

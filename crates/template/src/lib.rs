@@ -29,7 +29,7 @@ pub use crate::logins::Logins;
 pub use crate::name::{DEFAULT_TAG, as_uuid, parse_name, parse_uuid, split_name, tagged_names};
 pub use crate::reindex::{Forgotten, Reindexed};
 use crate::storage::UNCLAIMED_LIFETIME;
-pub use crate::storage::{Allowance, MIN_FREE_BYTES, Storage};
+pub use crate::storage::{Allowance, DiskShortage, Storage, disk_reserve};
 pub use crate::upkeep::Upkeep;
 
 #[derive(Debug, thiserror::Error)]
@@ -43,6 +43,8 @@ pub enum Error {
     InvalidName(String),
     #[error("{0}: delete some, or have it raised with `aenv quota set`")]
     OverQuota(Excess),
+    #[error(transparent)]
+    DiskShortage(#[from] DiskShortage),
     #[error("template {0} is not in the store yet, and only the node {1} has it: try again")]
     NotYetStored(Id, Id),
     #[error(

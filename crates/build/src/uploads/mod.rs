@@ -146,7 +146,9 @@ impl Uploads {
                 return Err(Error::TooLarge);
             }
             let arriving = claim.grow(chunk.len() as u64).await?;
-            allowance.map_or(Ok(()), |allowance| allowance.check(arriving))?;
+            if let Some(allowance) = allowance {
+                allowance.check(arriving).await?;
+            }
             file.write_all(&chunk).await?;
         }
         file.flush().await?;
@@ -190,7 +192,7 @@ impl ProjectUploads {
             return Err(Error::TooLarge);
         }
         let (name, allowance) = (self.name(key), self.storage.check().await?);
-        allowance.check(length)?;
+        allowance.check(length).await?;
         self.all.directory.check_length(length)?;
         let (file, claim) = self.all.receive(&self.project, Some(&allowance), tar).await?;
         self.count(&name, claim.length()).await?;
