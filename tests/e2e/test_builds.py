@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import secrets
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -16,8 +17,8 @@ import minio
 import pytest
 import registry
 from e2b import Template
-from harness import Server, run, small_disk, wait_until
-from projects import project
+from harness import Server, filled, hold, run, small_disk, wait_until
+from projects import Project, project
 from world import ONE, PORT
 
 pytestmark = pytest.mark.vmm_neutral
@@ -286,6 +287,50 @@ def test_uploads_never_fill_the_disk_or_push_out_another_project(server):
             assert (put(greedy, "second", 10).status, put(modest, "second", 10).status) == (429, 204)
         wait_until(lambda: 25 * MIB not in sizes())
         assert put(greedy, "second", 10).status == 204
+
+
+@pytest.mark.heavy
+@pytest.mark.one_node
+def test_a_project_without_a_quota_leaves_room_on_the_disk_for_others(server, tools, tmp_path):
+    def put_layer(own, mib):
+        layer = images.layer(images.entry("noise", os.urandom(int(mib * MIB))))
+        reply = own.api("PUT", f"/aenv/v1/layers/{images.digest(layer)}", layer)
+        small.settle()
+        return reply
+
+    with small_disk(tmp_path, 768) as home:
+        small = Server(server.program, home, server.vmm, server.disk_export)
+        small.start()
+        try:
+            greedy, modest = Project(small), Project(small)
+            for own in greedy, modest:
+                own.cli("pull", f"oci:{tools}", "--name", "tools")
+            sandbox = modest.create()
+            hold(sandbox, 8)
+            small.settle()
+
+            # The reserve of this disk is 128 MiB. The server reads a small request to its end even if it refuses it.
+            with filled(home, but=288 * MIB):
+                assert [put_layer(greedy, 16).status for _ in range(4)] == [204] * 4
+                refusal = next(reply for _ in range(99) if (reply := put_layer(greedy, 0.5)).status != 204)
+                assert refusal.status == 507 and f"project {greedy.name} stores" in refusal.json["message"]
+                assert shutil.disk_usage(home).free > 192 * MIB
+                assert greedy.api("PUT", "/aenv/v1/uploads/more", bytes(MIB)).status == 507
+                assert put_layer(modest, 4).status == 204
+                assert "projects that store less" in outcome(greedy, begin(greedy, command("true")))["message"]
+                sandbox.pause()
+                sandbox.connect()
+
+            # A step that is running stops at the reserve too, and a snapshot may use that.
+            build = begin(modest, command("echo begun; sleep 600"))
+            wait_until(lambda: "begun" in report(modest, build)["lines"])
+            with filled(home, but=120 * MIB):
+                assert "kept for running sandboxes" in outcome(modest, build)["message"]
+                assert put_layer(modest, 0).status == 507
+                sandbox.create_snapshot()
+            assert put_layer(greedy, 1).status == 204
+        finally:
+            small.stop()
 
 
 @pytest.mark.one_node

@@ -2,11 +2,13 @@
 //!
 //! Steps take no turns. Only the host's memory and the project's quota limit how many run, so one that sleeps delays none.
 
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use aenv_catalog::{Build, HoldKind};
 use aenv_sync::InUse;
-use aenv_template::Templates;
+use aenv_template::{Allowance, DiskShortage, Templates};
 use aenv_types::{Id, Platform, Project, Snapshot};
 use anyhow::{Context, Result};
 use tokio::sync::watch;
@@ -17,6 +19,8 @@ use crate::cache::{Cache, LIFETIME};
 use crate::failure::Failure;
 use crate::work::{StepInput, Worker};
 use crate::{Log, lock};
+
+const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Steps {
     shared: Arc<Shared>,
@@ -109,9 +113,20 @@ impl Shared {
         stop: &CancellationToken,
     ) -> Result<Snapshot> {
         let project = &input.project.clone();
-        self.templates.of(project).storage().check().await?;
+        let allowance = self.templates.of(project).storage().check().await?;
+        allowance.check_disk(0).await?;
         let _inputs = self.cache.hold([&input.parent].into_iter().chain(input.work.other_input()))?;
-        let result = self.worker.perform(input, say, stop).await?;
+        let stop = stop.child_token();
+        let mut performing = pin!(self.worker.perform(input, say, &stop));
+        let result = tokio::select! {
+            result = &mut performing => result?,
+            shortage = wait_for_disk_shortage(&allowance) => {
+                stop.cancel();
+                // This removes the step's VM, and with it all that the step has written.
+                let _ = performing.await;
+                return Err(shortage.into());
+            }
+        };
         self.count(project, key, &result).await?;
         self.cache.keep(key, receipt, &result)?;
         Ok(result)
@@ -123,6 +138,16 @@ impl Shared {
         let evicted = storage.admit(&storage.hold_on(key, HoldKind::Step, result, LIFETIME).await?).await?;
         self.worker.uploads.evict(&evicted);
         Ok(())
+    }
+}
+
+async fn wait_for_disk_shortage(allowance: &Allowance) -> DiskShortage {
+    loop {
+        tokio::time::sleep(DISK_CHECK_INTERVAL).await;
+        // A catalog that is out of reach is no reason to stop a step.
+        if let Err(aenv_template::Error::DiskShortage(shortage)) = allowance.check_disk(0).await {
+            return shortage;
+        }
     }
 }
 

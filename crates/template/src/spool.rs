@@ -12,9 +12,10 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use tokio::io::{AsyncWriteExt, BufWriter};
 
+use crate::storage::blame_layer;
+use crate::{Allowance, Result};
+
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
-/// The disk's free space is measured each time that a project has spooled this much more.
-const STRIDE: u64 = 16 << 20;
 
 /// An OCI layer's bytes as they arrive.
 pub trait Blob: Stream<Item = io::Result<Bytes>> + Send {}
@@ -41,19 +42,18 @@ impl Spool {
         blob: impl Blob,
         file: File,
         total: Arc<AtomicU64>,
-        check_size: impl Fn(u64) -> aenv_image::Result<()>,
-    ) -> aenv_image::Result<Self> {
+        allowance: &Allowance,
+    ) -> Result<Self> {
         let mut blob = pin!(blob);
         let mut file = BufWriter::with_capacity(256 << 10, tokio::fs::File::from_std(file));
         let mut share = Share { bytes: 0, total };
         while let Some(chunk) = next_chunk(&mut blob).await? {
             let length = chunk.len() as u64;
-            let before = share.total.fetch_add(length, Relaxed);
+            let spooled = share.total.fetch_add(length, Relaxed) + length;
             share.bytes += length;
-            check_size(share.bytes)?;
-            if before / STRIDE != (before + length) / STRIDE {
-                check_space(file.get_ref(), before + length)?;
-            }
+            allowance.check_quota(share.bytes).map_err(blame_layer)?;
+            // Converting the project's spooled layers will take their size again.
+            allowance.check_disk(spooled).await?;
             file.write_all(&chunk).await?;
         }
         file.flush().await?;
@@ -82,28 +82,26 @@ async fn next_chunk(blob: &mut (impl Blob + Unpin)) -> aenv_image::Result<Option
         .map_err(|why| aenv_image::Error::Registry(format!("a layer's transfer broke off: {why}; try again")))
 }
 
-/// Converting layers takes their size again. To insist on that room also keeps one project from filling the disk with
-/// endless or countless uploads.
-fn check_space(file: &tokio::fs::File, spooled: u64) -> io::Result<()> {
-    let disk = rustix::fs::fstatvfs(file)?;
-    if disk.f_bavail.saturating_mul(disk.f_frsize) < spooled {
-        let message = "the server's disk has no room to convert the layer: import fewer at once, or free some space there";
-        return Err(io::Error::new(io::ErrorKind::StorageFull, message));
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
+    use aenv_catalog::{Catalog, Location};
+    use aenv_store::Store;
+    use aenv_types::{NodeId, Project};
     use futures_util::stream;
 
     use super::*;
+    use crate::Storage;
 
     #[tokio::test]
     async fn a_project_spools_no_more_than_the_disk_has_left() {
+        let home = tempfile::tempdir().unwrap();
+        let path = |name| home.path().join(name);
+        let store = Store::open(path("store").to_str().unwrap(), &path("staging")).unwrap();
+        let catalog = Catalog::open(&Location::File(path("catalog")), NodeId::random()).await.unwrap();
+        let allowance = Storage { catalog: catalog.of(&Project::default()), store }.check().await.unwrap();
         let receive = async |total: &Arc<AtomicU64>| {
             let blob = stream::iter([Ok(Bytes::from_static(b"layer"))]);
-            Spool::receive(blob, tempfile::tempfile().unwrap(), total.clone(), |_| Ok(())).await
+            Spool::receive(blob, tempfile::tempfile().unwrap(), total.clone(), &allowance).await
         };
         let total = Arc::new(AtomicU64::new(0));
         let spool = receive(&total).await.unwrap();
@@ -112,7 +110,7 @@ mod tests {
 
         let more_than_any_disk = (1 << 60) - 1;
         total.store(more_than_any_disk, Relaxed);
-        assert!(receive(&total).await.err().unwrap().to_string().contains("no room"));
+        assert!(receive(&total).await.err().unwrap().to_string().contains("nearly full"));
         assert_eq!(total.load(Relaxed), more_than_any_disk);
     }
 }

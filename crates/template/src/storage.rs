@@ -1,4 +1,9 @@
-//! Admission of what a project stores under its quota. Its cached steps and uploads are evicted to make room.
+//! Decides whether a project may store more. There are two limits.
+//!
+//! - Its quota, if it has one. The project's cached steps and uploads are evicted to make room under it.
+//! - The home's disk. Imports, uploads and build steps leave a [reserve](disk_reserve) free for the catalog and for
+//!   running sandboxes. Besides that, a project leaves as much free as it stores already, up to a second reserve.
+//!   So the projects that store the most are refused first, and the others can go on.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -6,9 +11,10 @@ use std::time::{Duration, SystemTime};
 
 use aenv_catalog::{Excess, Hold, HoldKind, ProjectCatalog, Quota, Shortfall};
 use aenv_image::{Converter, Digest};
-use aenv_store::Store;
-use aenv_types::{GcRoot, Holder, Id, Snapshot};
+use aenv_store::{DiskSpace, Store};
+use aenv_types::{GcRoot, Holder, Id, Project, Snapshot};
 use tokio::runtime::Handle;
+use tokio::sync::OnceCell;
 
 use crate::{Error, Result, blocking};
 
@@ -16,8 +22,26 @@ use crate::{Error, Result, blocking};
 pub(crate) const UNCLAIMED_LIFETIME: Duration = crate::Upkeep::GRACE;
 /// A snapshot must not wait for a store that is away.
 const MEASURE_TIMEOUT: Duration = Duration::from_secs(5);
-/// Uploads and imports leave this much of the home's disk to the catalog and to running sandboxes.
-pub const MIN_FREE_BYTES: u64 = 128 << 20;
+
+/// How many bytes of `disk` imports, uploads and build steps must leave free.
+pub fn disk_reserve(disk: DiskSpace) -> u64 {
+    (disk.total / 10).clamp(128 << 20, 8 << 30)
+}
+
+/// Why the home's disk takes no more of a project's imports, uploads and build steps.
+#[derive(Debug, thiserror::Error)]
+pub enum DiskShortage {
+    #[error(
+        "the server's disk is nearly full, and its last {reserve_mib} MiB are kept for running sandboxes: \
+         delete templates or snapshots and run `aenv store gc`, or give the server's home more space"
+    )]
+    Reserve { reserve_mib: u64 },
+    #[error(
+        "the server's disk is nearly full, and the project {project} stores {stored_mib} MiB, so the rest is kept \
+         for projects that store less: delete templates or snapshots, or give the server's home more space"
+    )]
+    Share { project: Project, stored_mib: u64 },
+}
 
 /// One project's stored bytes.
 #[derive(Clone)]
@@ -30,6 +54,8 @@ pub struct Storage {
 pub struct Allowance {
     storage: Storage,
     quota: Quota,
+    /// Summing these is slow for a large project, so it is done once, and only when the disk is nearly full.
+    stored_bytes: OnceCell<u64>,
 }
 
 impl Storage {
@@ -41,7 +67,7 @@ impl Storage {
             self.admit(&Hold { id: Id::random(), kind: HoldKind::Import, objects, lifetime: Duration::ZERO })
                 .await?;
         }
-        Ok(Allowance { storage: self.clone(), quota })
+        Ok(Allowance { storage: self.clone(), quota, stored_bytes: OnceCell::new() })
     }
 
     /// Returns the uploads that were evicted for it, whose files can be deleted.
@@ -109,8 +135,14 @@ impl Storage {
 }
 
 impl Allowance {
+    /// Refuses `bytes` that have yet to be stored, if the quota or the disk cannot take them.
+    pub async fn check(&self, bytes: u64) -> Result<()> {
+        self.check_quota(bytes)?;
+        self.check_disk(bytes).await
+    }
+
     /// Refuses a number of bytes that would be too many even if the project stored nothing else.
-    pub fn check(&self, bytes: u64) -> Result<()> {
+    pub(crate) fn check_quota(&self, bytes: u64) -> Result<()> {
         match self.quota.storage_bytes() {
             Some(limit) if bytes > limit => {
                 Err(Error::OverQuota(Excess::of_storage(self.storage.catalog.project(), self.quota, bytes)))
@@ -119,58 +151,78 @@ impl Allowance {
         }
     }
 
+    /// Refuses to write `bytes` more to the home's disk unless enough stays free. See the module's comment.
+    pub async fn check_disk(&self, bytes: u64) -> Result<()> {
+        let disk = self.storage.store.staging_disk();
+        let reserve = disk_reserve(disk);
+        let left = disk.free.saturating_sub(bytes);
+        if left < reserve {
+            return Err(DiskShortage::Reserve { reserve_mib: reserve >> 20 }.into());
+        }
+        if left >= 2 * reserve {
+            return Ok(());
+        }
+        let catalog = &self.storage.catalog;
+        let stored = *self.stored_bytes.get_or_try_init(|| catalog.stored_bytes()).await?;
+        if left - reserve < stored {
+            let project = catalog.project().clone();
+            return Err(DiskShortage::Share { project, stored_mib: stored.div_ceil(1 << 20) }.into());
+        }
+        Ok(())
+    }
+
     /// Converts a layer and counts it. This blocks, and belongs in the job that goes on when a client hangs up.
-    pub(crate) fn convert(
-        &self,
-        converter: &Converter,
-        digest: &Digest,
-        blob: impl Read,
-        free_bytes: impl Fn() -> u64,
-    ) -> aenv_image::Result<()> {
-        let check = |bytes| match self.check(bytes) {
-            Err(error) => Err(error.to_string()),
-            Ok(()) if free_bytes() < MIN_FREE_BYTES => {
-                Err("the server's disk has no space left for this layer: free some, and try again".into())
-            }
-            Ok(()) => Ok(()),
-        };
-        let mut blob = Metered { blob, check, bytes: 0, refusal: None };
+    pub(crate) fn convert(&self, converter: &Converter, digest: &Digest, blob: impl Read) -> Result<()> {
+        let mut blob = DiskChecked { blob, allowance: self, refusal: None };
         let converted = converter.convert(digest, &mut blob);
-        blob.refusal.map_or(converted, |refusal| Err(aenv_image::Error::OverLimit(refusal)))?;
+        blob.refusal.map_or(converted.map_err(Error::from), Err)?;
 
         let Some(layer) = converter.layer(digest)? else { return Ok(()) };
         let objects = [(layer.id.clone(), layer.size)].into();
         let hold = Hold { id: layer.id, kind: HoldKind::Import, objects, lifetime: UNCLAIMED_LIFETIME };
-        let count = async {
+        Handle::current().block_on(async {
             let admitted = self.storage.admit(&hold).await;
             // The layer is stored by now, so it counts even if it does not fit.
             if let Err(Error::OverQuota(_)) = admitted {
                 self.storage.catalog.hold(&hold).await?;
             }
-            admitted
-        };
-        Handle::current().block_on(count).map(drop).map_err(|error| match error {
-            Error::OverQuota(_) => aenv_image::Error::OverLimit(error.to_string()),
-            other => io::Error::other(other).into(),
+            admitted.map(drop).map_err(blame_layer)
         })
     }
 }
 
-/// Breaks off once `check` refuses the bytes that have been read so far.
-struct Metered<R, F> {
-    blob: R,
-    check: F,
-    bytes: u64,
-    refusal: Option<String>,
+/// Reports a layer that does not fit the quota as a layer that is too large.
+pub(crate) fn blame_layer(error: Error) -> Error {
+    match error {
+        Error::OverQuota(_) => aenv_image::Error::OverLimit(error.to_string()).into(),
+        other => other,
+    }
 }
 
-impl<R: Read, F: Fn(u64) -> std::result::Result<(), String>> Read for Metered<R, F> {
+/// A layer's bytes, which break off once their conversion has left too little of the disk.
+struct DiskChecked<'a, R> {
+    blob: R,
+    allowance: &'a Allowance,
+    refusal: Option<Error>,
+}
+
+impl<R: Read> Read for DiskChecked<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.blob.read(buffer)?;
-        self.bytes += length as u64;
-        (self.check)(self.bytes).map(|()| length).map_err(|refusal| {
+        if let Err(refusal) = Handle::current().block_on(self.allowance.check_disk(0)) {
             self.refusal = Some(refusal);
-            io::ErrorKind::StorageFull.into()
-        })
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        self.blob.read(buffer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_reserve_is_a_tenth_of_the_disk_within_bounds() {
+        let reserve_mib = |total_mib: u64| disk_reserve(DiskSpace { total: total_mib << 20, free: 0 }) >> 20;
+        assert_eq!([768, 20 << 10, 1 << 20].map(reserve_mib), [128, 2 << 10, 8 << 10]);
     }
 }

@@ -12,7 +12,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
-use aenv_template::MIN_FREE_BYTES;
+use aenv_store::DiskSpace;
+use aenv_template::disk_reserve;
 use aenv_types::{Id, Project};
 use tempfile::NamedTempFile;
 
@@ -28,14 +29,9 @@ const UNFINISHED_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(super) struct Directory {
     path: PathBuf,
-    measure: fn(&Path) -> io::Result<Disk>,
+    measure: fn(&Path) -> DiskSpace,
     index: Mutex<Index>,
     scanned_at: Mutex<Instant>,
-}
-
-struct Disk {
-    total: u64,
-    free: u64,
 }
 
 #[derive(Default)]
@@ -76,13 +72,10 @@ pub(super) struct Pin {
 
 impl Directory {
     pub(super) fn open(path: &Path) -> io::Result<Arc<Self>> {
-        Self::open_with(path, |path| {
-            let disk = rustix::fs::statvfs(path)?;
-            Ok(Disk { total: disk.f_blocks * disk.f_frsize, free: disk.f_bavail * disk.f_frsize })
-        })
+        Self::open_with(path, DiskSpace::of)
     }
 
-    fn open_with(path: &Path, measure: fn(&Path) -> io::Result<Disk>) -> io::Result<Arc<Self>> {
+    fn open_with(path: &Path, measure: fn(&Path) -> DiskSpace) -> io::Result<Arc<Self>> {
         fs::create_dir_all(path)?;
         let directory =
             Self { path: path.into(), measure, index: Mutex::default(), scanned_at: Instant::now().into() };
@@ -147,9 +140,9 @@ impl Directory {
 
     /// Gives nothing if the upload is missing, or its project has as many busy ones as it may.
     pub(super) fn pin(self: &Arc<Self>, name: &Id) -> io::Result<Option<Pin>> {
-        let disk = (self.measure)(&self.path)?;
+        let disk = (self.measure)(&self.path);
         let mut index = lock(&self.index);
-        let capacity = index.capacity(&disk);
+        let capacity = index.capacity(disk);
         let fits = |entry: &Entry| entry.pins > 0 || index.may_be_busy(&entry.project, entry.bytes, capacity);
         if !index.entries.get(name).is_some_and(fits) {
             return Ok(None);
@@ -165,8 +158,8 @@ impl Directory {
 
     /// Refuses a length that would be too great even if no other upload were here.
     pub(super) fn check_length(&self, length: u64) -> Result<()> {
-        let disk = (self.measure)(&self.path)?;
-        check_length(length, lock(&self.index).capacity(&disk))
+        let disk = (self.measure)(&self.path);
+        check_length(length, lock(&self.index).capacity(disk))
     }
 
     pub(super) async fn create(self: &Arc<Self>, project: &Project) -> Result<(NamedTempFile, Claim)> {
@@ -206,11 +199,11 @@ fn check_length(length: u64, capacity: u64) -> Result<()> {
 impl Claim {
     /// Makes room for `bytes` more. Returns how many bytes the project's unfinished files then have together.
     pub(super) async fn grow(&mut self, bytes: u64) -> Result<u64> {
-        let disk = (self.directory.measure)(&self.directory.path)?;
+        let disk = (self.directory.measure)(&self.directory.path);
         let mut evicted = Vec::new();
         let arriving = {
             let mut index = lock(&self.directory.index);
-            let capacity = index.capacity(&disk);
+            let capacity = index.capacity(disk);
             check_length(self.length + bytes, capacity)?;
             if !index.may_be_busy(&self.project, bytes, capacity) {
                 return Err(Error::UploadsBusy);
@@ -264,8 +257,8 @@ impl Drop for Pin {
 }
 
 impl Index {
-    fn capacity(&self, disk: &Disk) -> u64 {
-        (disk.total / 4).min((self.held() + disk.free).saturating_sub(MIN_FREE_BYTES))
+    fn capacity(&self, disk: DiskSpace) -> u64 {
+        (disk.total / 4).min(disk.free.saturating_add(self.held()).saturating_sub(disk_reserve(disk)))
     }
 
     fn held(&self) -> u64 {
@@ -342,7 +335,7 @@ mod tests {
 
     /// It has room for 8 MiB.
     fn open(path: &Path) -> Arc<Directory> {
-        Directory::open_with(path, |_| Ok(Disk { total: 32 << 20, free: 1 << 40 })).unwrap()
+        Directory::open_with(path, |_| DiskSpace { total: 32 << 20, free: 1 << 40 }).unwrap()
     }
 
     fn projects() -> [Project; 2] {
@@ -401,7 +394,7 @@ mod tests {
     #[tokio::test]
     async fn nothing_is_taken_from_the_last_of_the_disk() {
         let path = tempfile::tempdir().unwrap();
-        let full = Directory::open_with(path.path(), |_| Ok(Disk { total: 1 << 40, free: MIN_FREE_BYTES }));
+        let full = Directory::open_with(path.path(), |_| DiskSpace { total: 1 << 40, free: 8 << 30 });
         assert!(matches!(begin(&full.unwrap(), &Project::default()).await, Err(Error::NoSpace { mib: 0 })));
     }
 

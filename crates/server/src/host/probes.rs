@@ -92,8 +92,7 @@ pub(super) fn store(location: &str) -> Result<String> {
     ensure!(nearest.is_dir(), "{} is no directory", nearest.display());
     rustix::fs::access(nearest, Access::WRITE_OK)
         .with_context(|| format!("cannot write to {}", nearest.display()))?;
-    let disk = rustix::fs::statvfs(nearest)?;
-    Ok(format!("{location} has {} GiB free", disk.f_bavail.saturating_mul(disk.f_frsize) >> 30))
+    Ok(format!("{location} has {} GiB free", aenv_store::free_bytes(nearest) >> 30))
 }
 
 pub(super) async fn catalog(location: &Location) -> Result<String> {
