@@ -114,6 +114,9 @@ impl Catalog {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
+    use aenv_types::{Keep, Retention, SandboxId};
     use futures_util::future::join_all;
 
     use super::*;
@@ -169,13 +172,26 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_sandbox_that_runs_is_never_released() {
+    async fn a_sandbox_is_released_in_every_state_but_running() {
         let (_place, catalog) = open().await;
         let parked: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
-        let running = Sandbox { state: State::Running { deadline: parked.started_at }, ..parked };
-        catalog.add_sandbox(&running).await.unwrap();
-        catalog.release_sandbox(&running.id, None).await.unwrap();
-        assert_eq!(catalog.own_sandboxes().await.unwrap().len(), 1);
+        let time = parked.started_at;
+        for (state, is_released) in [
+            (State::Running { deadline: time }, false),
+            (State::Asleep { deadline: time }, true),
+            (State::Paused { since: time, kept: Keep::Everything }, true),
+            (parked.state, true),
+        ] {
+            let mut sandbox = Sandbox { state, ..parked.clone() };
+            for retention in [None, Some(Retention { time: Duration::from_secs(60), set_at: time })] {
+                sandbox.id = SandboxId::random();
+                sandbox.settings.retention = retention;
+                catalog.add_sandbox(&sandbox).await.unwrap();
+                catalog.release_sandbox(&sandbox.id, None).await.unwrap();
+                let owner = catalog.sandbox(&sandbox.id).await.unwrap().unwrap().node;
+                assert_eq!(owner.is_none(), is_released, "{state:?}");
+            }
+        }
     }
 
     #[tokio::test]

@@ -61,9 +61,10 @@ impl Catalog {
 
     /// Gives it to `target`, or to whichever node claims it. All that it needs must be in the store.
     pub async fn release_sandbox(&self, id: &Id, target: Option<&Id>) -> Result<()> {
-        // One that was given up on may still arrive, after a resume. In users' text the quotes would be escaped.
-        let release = sql(r#"UPDATE sandboxes SET node = (SELECT id FROM nodes WHERE id = $3)
-             WHERE id = $1 AND node = $2 AND record NOT LIKE '%"state":{"running":%'"#);
+        // A release that timed out may still reach the database after a resume, so it must skip a running sandbox.
+        // Of the states that are not paused, only sleep has a due time.
+        let release = sql("UPDATE sandboxes SET node = (SELECT id FROM nodes WHERE id = $3) \
+             WHERE id = $1 AND node = $2 AND (is_paused OR expires_at IS NOT NULL)");
         release.bind(id).bind(&self.node).bind(target).run(&self.database).await.map(drop)
     }
 
