@@ -1,4 +1,8 @@
--- This only adds tables, so a server of version 9 can go on beside a newer one. Times are in Unix nanoseconds.
+-- A server of version 9 can go on beside a newer one. It inserts rows without naming their columns, so no table that
+-- it knows may gain one. Times are in Unix nanoseconds.
+
+-- This index served only to fill in the rows of catalogs from before the first release.
+DROP INDEX templates_unfilled;
 
 -- What a server needs to carry on a build that has been started. The row is deleted when the build ends.
 CREATE TABLE build_jobs (

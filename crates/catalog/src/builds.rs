@@ -10,7 +10,6 @@ use crate::{Catalog, ProjectCatalog, Result, nanoseconds};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Build {
     pub id: Id,
-    #[serde(default)]
     pub project: Project,
     /// Its name without a tag.
     pub family: String,

@@ -75,10 +75,17 @@ impl ProjectCatalog {
 }
 
 impl Catalog {
-    /// Mends the roots that this node's last server was changing. No change may be under way.
+    /// Repairs the GC roots that this node's last server was changing. No change may be under way.
     pub async fn recover(&self, store: &Store) -> Result<()> {
-        // Meanwhile another node may have ended a sandbox, whose pause would then go up and hold for ever.
-        for holder in store.staged_holders()?.iter().filter(|_| self.is_shared()) {
+        self.mend(store, sql("SELECT id, subject, project FROM intents WHERE node = $1").bind(&self.node))
+            .await
+    }
+
+    /// Ends the staged GC roots of paused sandboxes that another node ended while this one was down. Uploading such a
+    /// root would keep its layers for ever. This is only for a cluster: on a single node, a root with no record is
+    /// what a reindex restores.
+    pub async fn end_orphaned_roots(&self, store: &Store) -> Result<()> {
+        for holder in &store.staged_holders()? {
             if let Some(root @ GcRoot { holder: Holder::PausedSandbox(_), .. }) = store.root(holder)?
                 && let Some(sandbox) = root.record_id()
                 && self.sandbox(&sandbox).await?.is_none()
@@ -86,8 +93,7 @@ impl Catalog {
                 store.put_root(holder, &root.ended())?;
             }
         }
-        self.mend(store, sql("SELECT id, subject, project FROM intents WHERE node = $1").bind(&self.node))
-            .await
+        Ok(())
     }
 
     /// The same for nodes that have been expelled, unless a sandbox has an owner, whose root it then is.
@@ -162,10 +168,8 @@ mod tests {
         let lost = Id::random();
         store.put_root(&lost, &Sandbox { id: lost.clone(), ..paused.clone() }.root()).unwrap();
         catalog.recover(&store).await.unwrap();
-        assert_eq!(
-            store.root(&lost).unwrap().unwrap().has_ended(),
-            catalog.is_shared(),
-            "so is another node's"
-        );
+        assert!(!store.root(&lost).unwrap().unwrap().has_ended(), "a reindex may need it");
+        catalog.end_orphaned_roots(&store).await.unwrap();
+        assert!(store.root(&lost).unwrap().unwrap().has_ended());
     }
 }

@@ -34,9 +34,8 @@ impl Catalog {
         let mut query = sql("SELECT id, build IS NOT NULL AND input IS NULL, node \
              FROM builds LEFT JOIN build_jobs ON build = id \
              WHERE NOT has_ended AND (node IS NOT NULL OR build IS NOT NULL) \
-             AND (node = $1 OR NOT $2 OR NOT EXISTS (SELECT 1 FROM nodes WHERE nodes.id = builds.node))")
-        .bind(&self.node)
-        .bind(self.is_shared());
+             AND (node = $1 OR NOT EXISTS (SELECT 1 FROM nodes WHERE nodes.id = builds.node))")
+        .bind(&self.node);
         if let Some(build) = only {
             query.push(" AND id = ").push_value(build);
         }
@@ -110,6 +109,7 @@ mod tests {
     use crate::Progress;
     use crate::builds::tests::requested;
     use crate::tests::{another_node, open};
+    use aenv_types::NodeId;
 
     async fn take(catalog: &Catalog) -> Option<JobState> {
         let job = catalog.due_jobs(None).await.unwrap().pop()?;
@@ -154,12 +154,22 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_single_node_keeps_its_jobs_under_a_new_id() {
+        let directory = tempfile::tempdir().unwrap();
+        let location = crate::Location::File(directory.path().join("db"));
+        let old = Catalog::open(&location, NodeId::random()).await.unwrap();
+        let build = requested(&old).await;
+        old.of(&build.project).add_job(&build.id, "plan").await.unwrap();
+        assert_eq!(take(&Catalog::open(&location, NodeId::random()).await.unwrap()).await, runnable(0));
+    }
+
+    #[tokio::test]
     async fn the_job_of_a_node_that_has_left_goes_to_one_other() {
         let (_place, leaver) = open().await;
         let (build, others) =
             (requested(&leaver).await, join_all([0; 4].map(|_| another_node(&leaver))).await);
         leaver.of(&build.project).add_job(&build.id, "plan").await.unwrap();
-        assert_eq!(others[0].due_jobs(None).await.unwrap().is_empty(), leaver.is_shared());
+        assert_eq!(others[0].due_jobs(None).await.unwrap(), []);
         leaver.leave().await.unwrap();
         let job = others[0].due_jobs(None).await.unwrap().pop().unwrap();
         let taken = join_all(others.iter().map(|node| node.take_job(&job))).await;

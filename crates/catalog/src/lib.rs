@@ -120,10 +120,8 @@ impl Catalog {
     /// A node owns nothing in a shared catalog before it has [joined](Self::join).
     pub async fn open(location: &Location, node: Id) -> Result<Self> {
         let catalog = Self { database: Database::open(location, MIGRATIONS).await?, node, run: Id::random() };
-        if !catalog.is_shared() {
-            catalog.stand_alone().await?;
-            catalog.fill_template_columns().await?;
-            catalog.own_every_sandbox().await?;
+        if let Location::File(_) = location {
+            catalog.become_sole_node().await?;
         }
         Ok(catalog)
     }

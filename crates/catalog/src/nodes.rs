@@ -105,10 +105,16 @@ impl Catalog {
         leave.bind(&self.node).bind(&self.run).run(&self.database).await.map(drop)
     }
 
-    /// For a single node, which has no heartbeat.
-    pub(crate) async fn stand_alone(&self) -> Result<()> {
-        let insert = sql("INSERT INTO nodes VALUES ($1, '', 0, 'null') ON CONFLICT DO NOTHING");
-        insert.bind(&self.node).run(&self.database).await.map(drop)
+    /// Registers a single node, which sends no heartbeats. It takes all sandboxes and builds, since its ID may be new.
+    pub(crate) async fn become_sole_node(&self) -> Result<()> {
+        for statement in [
+            "INSERT INTO nodes VALUES ($1, '', 0, 'null') ON CONFLICT DO NOTHING",
+            "UPDATE sandboxes SET node = $1 WHERE COALESCE(node, '') <> $1",
+            "UPDATE builds SET node = $1 WHERE NOT has_ended AND node <> $1",
+        ] {
+            sql(statement).bind(&self.node).run(&self.database).await?;
+        }
+        Ok(())
     }
 }
 

@@ -7,13 +7,10 @@ use std::collections::HashSet;
 
 use aenv_types::{Id, Template};
 
-use crate::database::{Transaction, sql};
+use crate::database::{PageCache, Transaction, sql};
 use crate::templates::insert;
 use crate::{Catalog, Result, nanoseconds, parse};
 
-/// In KiB. Pages that do not fit are written more than once.
-const LARGE_CACHE: &str = "PRAGMA cache_size = -16000";
-const USUAL_CACHE: &str = "PRAGMA cache_size = -2000";
 const MAX_IDS_PER_QUERY: usize = 500;
 
 impl Catalog {
@@ -39,7 +36,7 @@ impl Catalog {
     /// Every other use of the catalog waits meanwhile.
     pub async fn restore_templates(&self, mut batch: Vec<Template>) -> Result<u64> {
         batch.sort_unstable_by(|one, other| one.id.as_str().cmp(other.id.as_str()));
-        self.tune(LARGE_CACHE).await?;
+        self.database.set_cache(PageCache::Large).await?;
         let mut transaction = self.database.begin().await?;
         let mut added = 0;
         for template in batch {
@@ -49,12 +46,7 @@ impl Catalog {
             }
         }
         transaction.commit().await?;
-        self.tune(USUAL_CACHE).await.map(|()| added)
-    }
-
-    /// PostgreSQL's cache is its operator's to set.
-    async fn tune(&self, pragma: &'static str) -> Result<()> {
-        if self.is_shared() { Ok(()) } else { sql(pragma).run(&self.database).await.map(drop) }
+        self.database.set_cache(PageCache::Default).await.map(|()| added)
     }
 }
 

@@ -95,17 +95,6 @@ impl Catalog {
         let due = sql("SELECT record, node FROM sandboxes WHERE expires_at < $1 AND COALESCE(node, $2) = $2");
         read(due.bind(now.as_second()).bind(&self.node), &self.database).await
     }
-
-    /// For a single node, whose ID may have changed, and whose rows may be older than some columns.
-    pub(crate) async fn own_every_sandbox(&self) -> Result<()> {
-        let claim = sql("UPDATE sandboxes SET node = $1 WHERE COALESCE(node, '') <> $1");
-        claim.bind(&self.node).run(&self.database).await?;
-        let unfilled = sql("SELECT record FROM sandboxes WHERE access_token IS NULL");
-        for sandbox in unfilled.records(&self.database).await? {
-            self.update_sandbox(&sandbox).await?;
-        }
-        Ok(())
-    }
 }
 
 impl ProjectCatalog {

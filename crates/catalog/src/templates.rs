@@ -59,19 +59,6 @@ impl Catalog {
              WHERE staged_on IS NOT NULL AND staged_on NOT IN (SELECT id FROM nodes WHERE id <> $1)");
         query.bind(&self.node).records_with_node(&self.database, staged_on).await
     }
-
-    pub(crate) async fn fill_template_columns(&self) -> Result<()> {
-        let unfilled = || sql("SELECT record FROM templates WHERE created_at IS NULL LIMIT 1");
-        while let Some(template) = unfilled().records::<Template>(&self.database).await?.pop() {
-            let update = sql(
-                "UPDATE templates SET created_at = $2, sandbox = $3, founder = $3, used_at = $4 WHERE id = $1",
-            );
-            let update =
-                update.bind(&template.id).bind(nanoseconds(template.created_at)).bind(sandbox(&template));
-            update.bind(Timestamp::now().as_second()).run(&self.database).await?;
-        }
-        Ok(())
-    }
 }
 
 impl ProjectCatalog {
@@ -190,6 +177,6 @@ fn staged_on(template: &mut Template) -> &mut Option<Id> {
     &mut template.staged_on
 }
 
-pub(crate) fn sandbox(template: &Template) -> Option<&str> {
+fn sandbox(template: &Template) -> Option<&str> {
     if let Source::Sandbox(id) = &template.source { Some(id.as_str()) } else { None }
 }

@@ -33,14 +33,6 @@ async fn place() -> Place {
     Place { directory, location: Location::Postgres(format!("{server}/{name}").parse().unwrap()) }
 }
 
-/// Only a file can be of a version from before there were clusters.
-async fn old_file(version: usize) -> (Place, Database) {
-    let directory = tempfile::tempdir().unwrap();
-    let location = Location::File(directory.path().join("db"));
-    let database = Database::open(&location, &MIGRATIONS[..version]).await.unwrap();
-    (Place { directory, location }, database)
-}
-
 pub(crate) async fn open() -> (Place, Catalog) {
     let place = place().await;
     let catalog = Catalog::open(&place.location, Id::random()).await.unwrap();
@@ -58,63 +50,8 @@ pub(crate) fn template(name: &str) -> Template {
 }
 
 #[tokio::test]
-async fn a_version_1_catalog_opens() {
-    let (place, old) = old_file(1).await;
-    sql("INSERT INTO sandboxes VALUES ('a', $1)").bind(SANDBOX_V1).run(&old).await.unwrap();
-    sql("INSERT INTO templates VALUES ('a', $1)").bind(TEMPLATE_V1).run(&old).await.unwrap();
-
-    let all = Catalog::open(&place.location, Id::random()).await.unwrap();
-    let sandbox: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
-    assert_eq!(all.own_sandboxes().await.unwrap().len(), 1);
-    assert_eq!(all.access_tokens("").await.unwrap(), [("a".into(), "t".into())]);
-    let catalog = all.of(&Project::default());
-    assert_eq!(catalog.sandboxes_in(Window::newest(1), Some(true)).await.unwrap(), [sandbox]);
-    let from_c =
-        TemplateQuery { sandbox: Some("c".into()), window: Window::newest(1), ..TemplateQuery::default() };
-    assert_eq!(catalog.templates(from_c).await.unwrap(), [serde_json::from_str(TEMPLATE_V1).unwrap()]);
-    let founded_by = async |id: &str| {
-        let found = catalog.lineage(Some(&id.to_owned().try_into().unwrap()), 9).await.unwrap();
-        (found.sandboxes.len(), found.snapshots.len())
-    };
-    assert_eq!([founded_by("a").await, founded_by("c").await], [(1, 0), (0, 1)]);
-}
-
-#[tokio::test]
-async fn all_of_a_version_5_catalog_is_the_default_projects() {
-    const BUILD: &str = r#"{"id":"d","family":"app","names":[],"shape":{"vcpus":1,"memory_mib":256,"disk_mib":64},"progress":"ready","created_at":"2026-01-01T00:00:00Z","updated_at":"2026-01-01T00:00:00Z"}"#;
-    let (place, old) = old_file(5).await;
-    let running = SANDBOX_V1.replace(r#""parked":{"since""#, r#""running":{"deadline""#);
-    for (insert, record) in [
-        ("INSERT INTO sandboxes VALUES ('a', $1, NULL, 1, FALSE)", running.as_str()),
-        ("INSERT INTO templates VALUES ('a', $1, 1, 'c', 1, NULL)", TEMPLATE_V1),
-        ("INSERT INTO builds VALUES ('d', $1, 'app', 1, TRUE)", BUILD),
-    ] {
-        sql(insert).bind(record).run(&old).await.unwrap();
-    }
-    let rest = "INSERT INTO names VALUES ('app', 'a'); INSERT INTO published VALUES ('app'); \
-        INSERT INTO requests VALUES ('key', 'same', 'reply', 0)";
-    sql(rest).run(&old).await.unwrap();
-
-    let catalog = Catalog::open(&place.location, Id::random()).await.unwrap();
-    for (project, has) in [("default", true), ("other", false)] {
-        let own = catalog.of(&project.to_owned().try_into().unwrap());
-        let found = [
-            own.sandbox(&"a".to_owned().try_into().unwrap()).await.unwrap().is_some(),
-            own.usage().await.unwrap().memory_mib == 256,
-            own.template("a").await.unwrap().is_some(),
-            own.template("app").await.unwrap().is_some(),
-            own.lineage(Some(&"c".to_owned().try_into().unwrap()), 9).await.unwrap().snapshots.len() == 1,
-            own.is_published("app").await.unwrap(),
-            own.builds_of("app").await.unwrap().len() == 1,
-            own.claim("key", "same", Timestamp::UNIX_EPOCH).await.unwrap() != Claim::Granted,
-        ];
-        assert_eq!(found, [has; 8], "{project}");
-    }
-}
-
-#[tokio::test]
 async fn a_version_9_catalog_opens_whole_beside_its_own_server() {
-    const BUILD: &str = r#"{"id":"d","family":"app","names":[],"shape":{"vcpus":1,"memory_mib":256,"disk_mib":64},"progress":"waiting","created_at":"2026-01-01T00:00:00Z","updated_at":"2026-01-01T00:00:00Z"}"#;
+    const BUILD: &str = r#"{"id":"d","project":"default","family":"app","names":[],"shape":{"vcpus":1,"memory_mib":256,"disk_mib":64},"progress":"waiting","created_at":"2026-01-01T00:00:00Z","updated_at":"2026-01-01T00:00:00Z"}"#;
     const QUOTA: &str = r#"{"running":3,"vcpus":null,"memory_mib":null,"sandboxes":null,"templates":7}"#;
     let place = place().await;
     let old = Database::open(&place.location, &MIGRATIONS[..9]).await.unwrap();
@@ -138,6 +75,7 @@ async fn a_version_9_catalog_opens_whole_beside_its_own_server() {
     let own = catalog.of(&Project::default());
     assert_eq!(Catalog::inspect(&place.location).await.unwrap(), 10);
     assert_eq!(catalog.own_sandboxes().await.unwrap().len(), 1);
+    assert_eq!(catalog.access_tokens("").await.unwrap(), [("a".into(), "t".into())]);
     assert_eq!(own.template("app").await.unwrap().unwrap().id, id("a"));
     assert_eq!(own.log(&id("d"), 0, 9).await.unwrap()[0].text, "FROM base");
     assert_eq!(
@@ -147,6 +85,16 @@ async fn a_version_9_catalog_opens_whole_beside_its_own_server() {
     assert_eq!(own.uncounted_templates().await.unwrap(), [id("a")]);
     let job = catalog.due_jobs(None).await.unwrap().pop().unwrap();
     assert_eq!(catalog.take_job(&job).await.unwrap().unwrap().1, JobState::InputLost);
+
+    // The older server's rows have all that a release tests.
+    let running = SANDBOX_V1.replace(r#""parked":{"since""#, r#""running":{"deadline""#);
+    let insert =
+        sql("INSERT INTO sandboxes VALUES ('b', $1, NULL, 1, FALSE, 'default', 1, 256, 'n', 't', 'b')");
+    insert.bind(running).run(&old).await.unwrap();
+    for (sandbox, owner) in [("a", None), ("b", Some(id("n")))] {
+        catalog.release_sandbox(&id(sandbox), None).await.unwrap();
+        assert_eq!(catalog.sandbox(&id(sandbox)).await.unwrap().unwrap().node, owner);
+    }
 
     // The older server's statements still work, also on rows that the new tables refer to.
     let objects = [(id("layer"), 5)].into();
@@ -231,8 +179,10 @@ async fn a_newer_catalog_asks_for_an_upgrade() {
 
 #[tokio::test]
 async fn an_inspection_migrates_nothing() {
-    let (new, (old, _open)) = (place().await, old_file(5).await);
-    for (place, version) in [(&new, 0), (&old, 5), (&new, 0), (&old, 5)] {
+    let new = place().await;
+    let old = place().await;
+    let _open = Database::open(&old.location, &MIGRATIONS[..9]).await.unwrap();
+    for (place, version) in [(&new, 0), (&old, 9), (&new, 0), (&old, 9)] {
         assert_eq!(Catalog::inspect(&place.location).await.unwrap(), version);
     }
 }

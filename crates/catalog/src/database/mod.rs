@@ -36,6 +36,12 @@ pub(crate) enum Transaction {
     Postgres(postgres::Connection),
 }
 
+pub(crate) enum PageCache {
+    Default,
+    /// For large transactions, in which the pages that do not fit would be written more than once.
+    Large,
+}
+
 impl Database {
     pub(crate) async fn open(location: &Location, migrations: &[&str]) -> Result<Self> {
         let (database, migrated) = match location {
@@ -83,6 +89,16 @@ impl Database {
 
     pub(crate) fn is_shared(&self) -> bool {
         matches!(self, Self::Postgres(_))
+    }
+
+    /// Sets the size of SQLite's page cache. PostgreSQL's is its operator's to set.
+    pub(crate) async fn set_cache(&self, size: PageCache) -> Result<()> {
+        let pragma = match (self, size) {
+            (Self::Postgres(_), _) => return Ok(()),
+            (Self::Sqlite(_), PageCache::Default) => "PRAGMA cache_size = -2000",
+            (Self::Sqlite(_), PageCache::Large) => "PRAGMA cache_size = -16000",
+        };
+        sql(pragma).run(self).await.map(drop)
     }
 
     pub(crate) async fn begin(&self) -> Result<Transaction> {

@@ -66,7 +66,7 @@ impl Prepared {
         }
         // Booting a kernel may take longer than a lease.
         let has_vms = Volumes::live_in(&home.run("volumes")).await?;
-        let _holding = (catalog.is_shared() && has_vms && predecessor.is_none())
+        let _holding = (config.membership.is_some() && has_vms && predecessor.is_none())
             .then(|| AbortOnDropHandle::new(tokio::spawn(aenv_cluster::hold_place(catalog.clone()))));
         let store = open_store(home, &mut config.storage).await?;
         if let Some(membership) = &config.membership {
@@ -74,7 +74,7 @@ impl Prepared {
         }
         // A predecessor finishes its own changes, and still uses its files.
         if predecessor.is_none() {
-            recover(home, &catalog, &store).await?;
+            recover(home, &config, &catalog, &store).await?;
         }
 
         let vmm = choose_vmm(&Assets::of(home), config.vmm).await?.announce();
@@ -109,8 +109,14 @@ impl Prepared {
 }
 
 /// Clears up after the last server, which may have crashed.
-async fn recover(home: &Home, catalog: &Catalog, store: &Store) -> Result<()> {
-    let recovered = tokio::time::timeout(RECOVERY_TIMEOUT, catalog.recover(store)).await;
+async fn recover(home: &Home, config: &Config, catalog: &Catalog, store: &Store) -> Result<()> {
+    let repairing = async {
+        if config.membership.is_some() {
+            catalog.end_orphaned_roots(store).await?;
+        }
+        catalog.recover(store).await
+    };
+    let recovered = tokio::time::timeout(RECOVERY_TIMEOUT, repairing).await;
     if let Err(error) = recovered.context("the store does not answer").and_then(|outcome| Ok(outcome?)) {
         tracing::warn!("what the last server left half done waits for the next start: {error}");
     }
