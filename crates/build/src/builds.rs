@@ -10,7 +10,7 @@ use aenv_store::Store;
 use aenv_template::{
     DEFAULT_TAG, ProjectTemplates, Templates, parse_name, parse_uuid, split_name, tagged_names,
 };
-use aenv_types::{Id, Project, Shape};
+use aenv_types::{BuildId, Project, Shape};
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
@@ -117,7 +117,7 @@ impl ProjectBuilds {
             return Err(Error::TooMany);
         }
         let build = Build {
-            id: Id::random(),
+            id: BuildId::random(),
             project: self.catalog.project().clone(),
             family: parse_name(family)?,
             names,
@@ -134,14 +134,14 @@ impl ProjectBuilds {
     }
 
     /// This does nothing unless the build waits, so a client may repeat it.
-    pub async fn start(&self, id: &Id, input: &Input) -> Result<()> {
+    pub async fn start(&self, id: &BuildId, input: &Input) -> Result<()> {
         let input = input.encode().map_err(|error| Error::Invalid(format!("the plan is wrong: {error}")))?;
         let (catalog, build) = (self.catalog.clone(), id.clone());
         self.change_job(id, async move { catalog.add_job(&build, &input).await }).await
     }
 
     /// A step that another build shares runs on.
-    pub async fn cancel(&self, id: &Id) -> Result<()> {
+    pub async fn cancel(&self, id: &BuildId) -> Result<()> {
         let (catalog, build) = (self.catalog.clone(), id.clone());
         self.change_job(id, async move { catalog.cancel_job(&build).await }).await
     }
@@ -165,14 +165,14 @@ impl ProjectBuilds {
     }
 
     /// It is complete before the build's record says that it has ended.
-    pub async fn log(&self, id: &Id, offset: u32, limit: u32) -> Result<Vec<Line>> {
+    pub async fn log(&self, id: &BuildId, offset: u32, limit: u32) -> Result<Vec<Line>> {
         Ok(self.catalog.log(id, offset, limit).await?)
     }
 
     /// Writes to the catalog and then acts on it, even if the caller hangs up.
     async fn change_job(
         &self,
-        id: &Id,
+        id: &BuildId,
         write: impl Future<Output = aenv_catalog::Result<()>> + Send + 'static,
     ) -> Result<()> {
         let (tell, written) = oneshot::channel();

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::time::{Duration, SystemTime};
 
 use aenv_store::Store;
-use aenv_types::{GcRoot, Holder, Id, Snapshot};
+use aenv_types::{GcRoot, Holder, Id, ManifestId, Snapshot};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 /// After its last use, give or take a day.
@@ -85,7 +85,7 @@ impl Drop for Held<'_> {
     }
 }
 
-fn root(manifests: Vec<Id>, time: Duration) -> GcRoot {
+fn root(manifests: Vec<ManifestId>, time: Duration) -> GcRoot {
     GcRoot { manifests, holder: Holder::Build { until: SystemTime::now() + time } }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use aenv_catalog::{Build, Catalog, DueJob, JobState, Progress};
 use aenv_store::Store;
 use aenv_template::Templates;
-use aenv_types::Id;
+use aenv_types::BuildId;
 use anyhow::{anyhow, bail};
 use futures_util::FutureExt;
 use jiff::Timestamp;
@@ -41,7 +41,7 @@ pub(crate) struct Runner {
     uploads: Uploads,
     planner: Box<dyn Planner>,
     steps: Steps,
-    running: Mutex<HashMap<Id, Controls>>,
+    running: Mutex<HashMap<BuildId, Controls>>,
     /// Held while jobs are taken, so that none is taken twice, or after a shutdown has released them.
     taking: tokio::sync::Mutex<()>,
     closing: CancellationToken,
@@ -80,7 +80,7 @@ impl Runner {
     }
 
     /// Starts, cancels and abandons tasks until they match the catalog: all of them, or `only` one build's.
-    pub(crate) async fn reconcile(self: &Arc<Self>, only: Option<&Id>) -> Result<()> {
+    pub(crate) async fn reconcile(self: &Arc<Self>, only: Option<&BuildId>) -> Result<()> {
         let _taking = self.taking.lock().await;
         if self.closing.is_cancelled() {
             return Ok(());
@@ -104,7 +104,7 @@ impl Runner {
     }
 
     /// For a job whose row has just been written. Nothing else may come back to it, so this does not give up.
-    pub(crate) async fn attend(self: &Arc<Self>, build: &Id) {
+    pub(crate) async fn attend(self: &Arc<Self>, build: &BuildId) {
         while let Err(error) = self.reconcile(Some(build)).await {
             tracing::warn!("cannot take up the build {build} yet: {error}");
             sleep(MIN_RETRY_DELAY).await;

@@ -1,6 +1,6 @@
-//! Builds and their logs. One that succeeds leaves a template with the same ID, which outlives this record.
+//! Builds and their logs. A successful build leaves a template with the same ID, which outlives the build's record.
 
-use aenv_types::{Id, Project, Shape};
+use aenv_types::{BuildId, NodeId, Project, Shape};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -9,11 +9,11 @@ use crate::{Catalog, ProjectCatalog, Result, nanoseconds};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Build {
-    pub id: Id,
+    pub id: BuildId,
     pub project: Project,
-    /// Its name without a tag.
+    /// The build's name, without a tag.
     pub family: String,
-    /// What its template will be called.
+    /// The names that its template will get.
     pub names: Vec<String>,
     pub shape: Shape,
     /// The disk grows until this much is free.
@@ -21,16 +21,16 @@ pub struct Build {
     pub progress: Progress,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
-    /// The one that has started it, from a column of its own.
+    /// The node that started the build. It is stored in a column of its own.
     #[serde(skip)]
-    pub node: Option<Id>,
+    pub node: Option<NodeId>,
 }
 
-/// A place is a step's own, such as `line 12`, or else `base` or `finalize`.
+/// How far a build is. A `place` names a step, such as `line 12`, or is `base` or `finalize`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Progress {
-    /// For its client to say what to build.
+    /// The client has yet to say what to build.
     Waiting,
     Building {
         place: String,
@@ -55,7 +55,7 @@ pub struct Line {
 }
 
 impl Catalog {
-    /// This does nothing to one that has ended, or is another node's.
+    /// Adds or updates a build's record, unless the build has ended or belongs to another node.
     pub async fn put_build(&self, build: &Build) -> Result<()> {
         sql("INSERT INTO builds VALUES ($1, $2, $3, $4, $5, $6, NULL) ON CONFLICT (id) DO UPDATE \
              SET record = $2, has_ended = $5 WHERE NOT builds.has_ended AND COALESCE(builds.node, $7) = $7")
@@ -81,7 +81,7 @@ impl Catalog {
         Ok(())
     }
 
-    pub async fn extend_log(&self, build: &Id, lines: &[Line]) -> Result<()> {
+    pub async fn extend_log(&self, build: &BuildId, lines: &[Line]) -> Result<()> {
         let mut transaction = self.database.begin().await?;
         for line in lines {
             sql("INSERT INTO build_logs SELECT $1, COALESCE(MAX(position) + 1, 0), $2 FROM build_logs WHERE build = $1")
@@ -95,26 +95,26 @@ impl Catalog {
 }
 
 impl ProjectCatalog {
-    pub async fn build(&self, id: &Id) -> Result<Option<Build>> {
+    pub async fn build(&self, id: &BuildId) -> Result<Option<Build>> {
         let query = sql("SELECT record, node FROM builds WHERE project = $1 AND id = $2");
         Ok(read(query.bind(&self.project).bind(id), &self.database).await?.pop())
     }
 
-    /// Oldest first.
+    /// Lists a family's builds, oldest first.
     pub async fn builds_of(&self, family: &str) -> Result<Vec<Build>> {
         let rows =
             sql("SELECT record, node FROM builds WHERE project = $1 AND family = $2 ORDER BY created_at");
         read(rows.bind(&self.project).bind(family), &self.database).await
     }
 
-    /// One that was never started counts only if it was requested after `since`.
+    /// A build that was never started counts only if it was requested after `since`.
     pub async fn count_unfinished_builds(&self, since: Timestamp) -> Result<i64> {
         let count = sql("SELECT COUNT(*) FROM builds \
              WHERE project = $1 AND NOT has_ended AND (created_at > $2 OR node IS NOT NULL)");
         count.bind(&self.project).bind(nanoseconds(since)).value(&self.database).await
     }
 
-    pub async fn log(&self, build: &Id, offset: u32, limit: u32) -> Result<Vec<Line>> {
+    pub async fn log(&self, build: &BuildId, offset: u32, limit: u32) -> Result<Vec<Line>> {
         let rows = sql("SELECT build_logs.record FROM build_logs JOIN builds ON id = build \
              WHERE project = $1 AND build = $2 AND position >= $3 ORDER BY position LIMIT $4");
         let rows = rows.bind(&self.project).bind(build);
@@ -129,6 +129,7 @@ async fn read(query: Statement, database: &Database) -> Result<Vec<Build>> {
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
+    use aenv_types::Id;
 
     pub(crate) async fn requested(catalog: &Catalog) -> Build {
         let build = Build {

@@ -1,8 +1,8 @@
-//! The little that nodes share besides their records.
+//! What nodes share besides records: named values (facts), turns at periodic work (chores), and where uploads are.
 
 use std::time::Duration;
 
-use aenv_types::Id;
+use aenv_types::{Id, NodeId};
 use jiff::Timestamp;
 
 use crate::database::sql;
@@ -18,13 +18,13 @@ impl Catalog {
         set.bind(name).bind(value).run(&self.database).await.map(drop)
     }
 
-    /// Sets a fact that [`Self::forget_fact`] must leave alone for a while.
+    /// Sets a fact and notes the time, which [`Self::forget_fact`] checks.
     pub async fn renew_fact(&self, name: &str, value: &str) -> Result<()> {
         self.take_chore(name, Duration::ZERO, Timestamp::now()).await?;
         self.set_fact(name, value).await
     }
 
-    /// Deletes it, unless it was renewed after `time`.
+    /// Deletes a fact, unless it was renewed after `time`.
     pub async fn forget_fact(&self, name: &str, time: Timestamp) -> Result<()> {
         for forget in [
             "DELETE FROM facts WHERE name = $1 \
@@ -36,7 +36,7 @@ impl Catalog {
         Ok(())
     }
 
-    /// The names that start with `prefix`, which must hold no wildcard.
+    /// Lists the facts whose names start with `prefix`, which must hold no wildcard.
     pub async fn fact_names(&self, prefix: &'static str) -> Result<Vec<String>> {
         sql("SELECT name FROM facts WHERE name LIKE $1 || '%'").bind(prefix).column(&self.database).await
     }
@@ -48,7 +48,8 @@ impl Catalog {
         agree.bind(name).bind(proposal).value(&self.database).await
     }
 
-    /// Says whether it is for this node to do `chore` now: of all that ask within `interval`, it is for one.
+    /// Returns whether this node should do `chore` now. Of all the nodes that ask within `interval`, one gets
+    /// `true`.
     pub async fn take_chore(&self, chore: &str, interval: Duration, now: Timestamp) -> Result<bool> {
         let take = sql("INSERT INTO chores VALUES ($1, $2) \
              ON CONFLICT (name) DO UPDATE SET begun_at = $2 WHERE chores.begun_at <= $3");
@@ -56,7 +57,7 @@ impl Catalog {
         take.bind(chore).bind(now.as_second()).bind(due.as_second()).run(&self.database).await
     }
 
-    /// Says that this node has the upload. Forgets those that have had no use within `lifetime`.
+    /// Records that this node has the upload, and forgets the uploads that were not used within `lifetime`.
     pub async fn hold_upload(&self, upload: &Id, lifetime: Duration) -> Result<()> {
         let now = Timestamp::now();
         let forget = sql("DELETE FROM uploads WHERE used_at < $1").bind((now - lifetime).as_second());
@@ -67,7 +68,7 @@ impl Catalog {
         hold.bind(upload).bind(&self.node).bind(now.as_second()).run(&self.database).await.map(drop)
     }
 
-    pub async fn holder_of_upload(&self, upload: &Id) -> Result<Option<Id>> {
+    pub async fn holder_of_upload(&self, upload: &Id) -> Result<Option<NodeId>> {
         let holder = sql("SELECT node FROM uploads WHERE id = $1").bind(upload);
         holder.column(&self.database).await?.pop().map(parse).transpose()
     }

@@ -1,6 +1,10 @@
-//! Changes to a record and its root together. One that is cut short is finished or undone: the record decides.
+//! Changing a record and its GC root together.
+//!
+//! A row in `intents` marks each such change. After a failure or a crash, the root is rewritten to match the
+//! record.
 
 use aenv_store::Store;
+use aenv_sync::blocking;
 use aenv_types::{GcRoot, Holder, Id};
 
 use crate::database::{Statement, sql};
@@ -13,34 +17,36 @@ impl ProjectCatalog {
         (store, subject, root): (&Store, &Id, GcRoot),
         write: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let intent = self.intend(subject).await?;
+        let intent = self.begin_intent(subject).await?;
         let written = async {
             self.put_root(store, subject, &root).await?;
             write.await
         }
         .await;
-        if written.is_ok() || self.mend_root(store, subject, Some(root)).await.is_ok() {
-            self.fulfil(intent);
+        if written.is_ok() || self.repair_root(store, subject, Some(root)).await.is_ok() {
+            self.finish_intent(intent);
         }
         written
     }
 
-    /// Lets `delete` remove the record, and then ends its `root`. If that fails, the intent stays for [`Catalog::recover`].
+    /// Lets `delete` remove the record, and then ends its `root`. After a failure the intent stays, for
+    /// [`Catalog::recover`].
     pub async fn without_root(
         &self,
         (store, subject, root): (&Store, &Id, GcRoot),
         delete: impl Future<Output = Result<()>>,
     ) -> Result<()> {
-        let intent = self.intend(subject).await?;
+        let intent = self.begin_intent(subject).await?;
         delete.await?;
         if self.put_root(store, subject, &root.ended()).await.is_ok() {
-            self.fulfil(intent);
+            self.finish_intent(intent);
         }
         Ok(())
     }
 
-    /// A root is not fenced as a record is, so a node that has lost the sandbox is stopped here.
-    async fn intend(&self, subject: &Id) -> Result<String> {
+    /// The store cannot check who owns a sandbox, so this refuses a node that has lost it before that node writes a
+    /// root.
+    async fn begin_intent(&self, subject: &Id) -> Result<String> {
         let intent = Id::random().to_string();
         let insert = sql("INSERT INTO intents SELECT $1, $2, $3, $4 \
              WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = $2 AND COALESCE(node, '') <> $4)");
@@ -48,16 +54,17 @@ impl ProjectCatalog {
         insert.run(&self.database).await?.then_some(intent).ok_or(Error::NotOwner)
     }
 
-    /// In the background: one that stays costs only a needless root.
-    fn fulfil(&self, intent: String) {
+    /// Deletes the intent in the background. If that fails, the next start only writes the same root again.
+    fn finish_intent(&self, intent: String) {
         let database = self.database.clone();
         tokio::spawn(
             async move { sql("DELETE FROM intents WHERE id = $1").bind(intent).run(&database).await },
         );
     }
 
-    /// `stored` is the root that the store has, if the caller knows it.
-    async fn mend_root(&self, store: &Store, subject: &Id, stored: Option<GcRoot>) -> Result<()> {
+    /// Makes the root of `subject` match its record. `stored` is the root that the store has, if the caller knows
+    /// it.
+    async fn repair_root(&self, store: &Store, subject: &Id, stored: Option<GcRoot>) -> Result<()> {
         let template = self.template(subject.as_str()).await?.filter(|template| template.id == *subject);
         let id = self.root_id(subject).await?;
         let root = match (self.sandbox(subject).await?, template, stored) {
@@ -66,8 +73,7 @@ impl ProjectCatalog {
             (.., Some(stored)) => Some(stored.ended()),
             (None, None, None) => {
                 let (store, id) = (store.clone(), id.clone());
-                let reading = tokio::task::spawn_blocking(move || store.root(&id));
-                reading.await.map_err(std::io::Error::other)??.map(GcRoot::ended)
+                blocking(move || store.root(&id)).await?.map(GcRoot::ended)
             }
         };
         Ok(root.iter().try_for_each(|root| store.put_root(&id, root))?)
@@ -77,8 +83,11 @@ impl ProjectCatalog {
 impl Catalog {
     /// Repairs the GC roots that this node's last server was changing. No change may be under way.
     pub async fn recover(&self, store: &Store) -> Result<()> {
-        self.mend(store, sql("SELECT id, subject, project FROM intents WHERE node = $1").bind(&self.node))
-            .await
+        self.repair_roots(
+            store,
+            sql("SELECT id, subject, project FROM intents WHERE node = $1").bind(&self.node),
+        )
+        .await
     }
 
     /// Ends the staged GC roots of paused sandboxes that another node ended while this one was down. Uploading such a
@@ -96,20 +105,21 @@ impl Catalog {
         Ok(())
     }
 
-    /// The same for nodes that have been expelled, unless a sandbox has an owner, whose root it then is.
+    /// Repairs the GC roots that expelled nodes were changing. A sandbox that has a new owner is left to that
+    /// owner.
     pub async fn recover_for_the_expelled(&self, store: &Store) -> Result<()> {
         let intents = sql(
             "SELECT id, subject, project FROM intents WHERE node NOT IN (SELECT id FROM nodes) \
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE sandboxes.id = subject AND sandboxes.node IS NOT NULL)",
         );
-        self.mend(store, intents).await
+        self.repair_roots(store, intents).await
     }
 
-    async fn mend(&self, store: &Store, intents: Statement) -> Result<()> {
+    async fn repair_roots(&self, store: &Store, intents: Statement) -> Result<()> {
         for (intent, subject, project) in intents.rows::<(String, String, String)>(&self.database).await? {
             let catalog = self.of(&parse(project)?);
-            catalog.mend_root(store, &parse(subject)?, None).await?;
-            catalog.fulfil(intent);
+            catalog.repair_root(store, &parse(subject)?, None).await?;
+            catalog.finish_intent(intent);
         }
         Ok(())
     }

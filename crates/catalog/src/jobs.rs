@@ -3,7 +3,7 @@
 //! A server that stops or reloads releases its jobs. So a job that still names another process was interrupted by a
 //! crash, and the server that takes it over counts that.
 
-use aenv_types::Id;
+use aenv_types::BuildId;
 
 use crate::database::sql;
 use crate::{Build, Catalog, ProjectCatalog, Result, parse};
@@ -11,9 +11,9 @@ use crate::{Build, Catalog, ProjectCatalog, Result, parse};
 /// A job that this node is running, or should take over.
 #[derive(Debug, PartialEq)]
 pub struct DueJob {
-    pub build: Id,
+    pub build: BuildId,
     pub is_cancelled: bool,
-    /// This node, or one that has left.
+    /// The job's present node: this one, or one that has left the cluster.
     node: Option<String>,
 }
 
@@ -24,13 +24,13 @@ pub enum JobState {
         crashes: i64,
     },
     Cancelled,
-    /// The server that started it was of a version that did not keep a build's input.
+    /// The build was started by release 0.1.0, which did not keep a build's input.
     InputLost,
 }
 
 impl Catalog {
-    /// With `only`, the answer is about that build alone.
-    pub async fn due_jobs(&self, only: Option<&Id>) -> Result<Vec<DueJob>> {
+    /// Lists the jobs that this node should be running. With `only`, the answer is about that build alone.
+    pub async fn due_jobs(&self, only: Option<&BuildId>) -> Result<Vec<DueJob>> {
         let mut query = sql("SELECT id, build IS NOT NULL AND input IS NULL, node \
              FROM builds LEFT JOIN build_jobs ON build = id \
              WHERE NOT has_ended AND (node IS NOT NULL OR build IS NOT NULL) \
@@ -74,7 +74,7 @@ impl Catalog {
 
 impl ProjectCatalog {
     /// Gives this node a job for the build, unless the build has been started or has ended.
-    pub async fn add_job(&self, build: &Id, input: &str) -> Result<()> {
+    pub async fn add_job(&self, build: &BuildId, input: &str) -> Result<()> {
         let mut transaction = self.database.begin().await?;
         let claim = sql("UPDATE builds SET node = $3 \
              WHERE project = $1 AND id = $2 AND node IS NULL AND NOT has_ended");
@@ -86,8 +86,9 @@ impl ProjectCatalog {
         transaction.commit().await
     }
 
-    /// The server that has the job, or takes it next, ends the build. One that was never started gets a job for that.
-    pub async fn cancel_job(&self, build: &Id) -> Result<()> {
+    /// Marks the job as cancelled. The server that has it, or takes it next, then ends the build. A build that was
+    /// never started gets a job for that purpose.
+    pub async fn cancel_job(&self, build: &BuildId) -> Result<()> {
         let mut transaction = self.database.begin().await?;
         let claim = sql(
             "UPDATE builds SET node = COALESCE(node, $3) WHERE project = $1 AND id = $2 AND NOT has_ended",

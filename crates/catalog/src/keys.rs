@@ -13,7 +13,7 @@ const RANDOM_BYTES: usize = 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Key {
-    /// Unlike its name, never used again.
+    /// Unlike the key's name, its ID is never used again.
     pub id: Id,
     pub name: String,
     pub project: Project,
@@ -38,21 +38,21 @@ pub fn new_secret() -> String {
     format!("{PREFIX}{}", random_hex(RANDOM_BYTES))
 }
 
-/// Whether `text` has the form of a key's secret. Nothing else needs looking up.
+/// Whether `text` has the form of a key's secret. Other text can be refused without a query.
 pub fn is_key_shaped(text: &str) -> bool {
     text.strip_prefix(PREFIX).is_some_and(|digits| digits.len() == 2 * RANDOM_BYTES)
 }
 
-/// A secret is too random to be guessed from its hash, so a quick one will do.
+/// A secret is too random to be guessed from its hash, so a fast hash is enough.
 fn hash(secret: &str) -> String {
     Id::derived(&[b"api key", secret.as_bytes()]).to_string()
 }
 
 impl Catalog {
-    /// Returns the key and its secret, which cannot be had again; or nothing, if the name is taken.
+    /// Returns the key and its secret, which cannot be read again later. Returns `None` if the name is taken.
     pub async fn create_key(&self, name: String, project: Project) -> Result<Option<(Key, String)>> {
-        let (key, secret) =
-            (Key { id: Id::random(), name, project, created_at: Timestamp::now() }, new_secret());
+        let key = Key { id: Id::random(), name, project, created_at: Timestamp::now() };
+        let secret = new_secret();
         let insert = sql("INSERT INTO api_keys VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING")
             .bind(&key.id)
             .bind(&key.name)
@@ -78,7 +78,7 @@ impl Catalog {
         sql("SELECT record FROM api_keys ORDER BY name").records(&self.database).await
     }
 
-    /// Says whether there was one.
+    /// Returns whether there was such a key.
     pub async fn revoke_key(&self, name: &str) -> Result<bool> {
         let delete = sql("DELETE FROM api_keys WHERE name = $1").bind(name);
         delete.run(&self.database).await

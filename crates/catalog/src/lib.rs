@@ -2,10 +2,11 @@
 //!
 //! [`Catalog`] is for the server's own work. What a client asks for goes through its [`ProjectCatalog`].
 
+mod admission;
 mod builds;
 mod database;
-mod endings;
 mod facts;
+mod gc_roots;
 mod intents;
 mod jobs;
 mod keys;
@@ -16,33 +17,36 @@ mod nodes;
 mod project;
 mod quotas;
 mod requests;
+mod reservation;
 mod restore;
-mod roots;
 mod sandboxes;
 mod storage;
 mod templates;
+mod terminations;
 mod window;
 
-use aenv_types::Id;
+use aenv_types::{Id, NodeId};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 
+pub use crate::admission::Demand;
 pub use crate::builds::{Build, Line, Progress};
 use crate::database::Database;
 pub use crate::database::{InvalidUrl, Location, PostgresUrl};
+pub use crate::gc_roots::RecordRoot;
 pub use crate::jobs::{DueJob, JobState};
 pub use crate::keys::{Key, KeyHolder, is_key_shaped, new_secret};
 pub use crate::lineage::Lineage;
 pub use crate::nodes::{Heartbeat, Standing};
 pub use crate::project::ProjectCatalog;
-pub use crate::quotas::{Demand, Excess, Quota, Reservation, Usage};
+pub use crate::quotas::{Excess, Quota, Usage};
 pub use crate::requests::Claim;
-pub use crate::roots::RecordRoot;
+pub use crate::reservation::Reservation;
 pub use crate::storage::{Evicted, Hold, HoldKind, Shortfall};
 pub use crate::templates::TemplateQuery;
 pub use crate::window::Window;
 
-/// Applied in order. A released one never changes: its checksum is in every catalog.
+/// The migrations, in order. A released one never changes, because its checksum is in every catalog.
 const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/1.sql"),
     include_str!("../migrations/2.sql"),
@@ -86,7 +90,7 @@ impl From<sqlx::Error> for Error {
 }
 
 impl Error {
-    /// For a statement that would make this node a sandbox's owner.
+    /// Explains the failure of a statement that names this node as an owner after the cluster has expelled it.
     fn unless_expelled(self) -> Self {
         match self {
             Self::Sql(sqlx::Error::Database(error)) if error.is_foreign_key_violation() => {
@@ -100,14 +104,14 @@ impl Error {
 #[derive(Clone)]
 pub struct Catalog {
     database: Database,
-    /// The one that has opened it.
-    node: Id,
-    /// Tells this server from earlier ones of its node.
+    /// The node that opened the catalog.
+    node: NodeId,
+    /// Identifies this run of the server. It is new at each start.
     run: Id,
 }
 
 impl Catalog {
-    /// Its version, which is 0 before any server has used it. Unlike [`Self::open`], this migrates nothing.
+    /// Returns the catalog's version, which is 0 before any server has used it. This migrates nothing.
     pub async fn inspect(location: &Location) -> Result<i64> {
         match Database::version_at(location).await? {
             version if usize::try_from(version).is_ok_and(|version| version <= MIGRATIONS.len()) => {
@@ -118,7 +122,7 @@ impl Catalog {
     }
 
     /// A node owns nothing in a shared catalog before it has [joined](Self::join).
-    pub async fn open(location: &Location, node: Id) -> Result<Self> {
+    pub async fn open(location: &Location, node: NodeId) -> Result<Self> {
         let catalog = Self { database: Database::open(location, MIGRATIONS).await?, node, run: Id::random() };
         if let Location::File(_) = location {
             catalog.become_sole_node().await?;
@@ -126,22 +130,22 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// On the same connections.
+    /// Opens the catalog as another node, on the same connections.
     #[cfg(test)]
-    fn as_node(&self, node: Id) -> Self {
+    fn as_node(&self, node: NodeId) -> Self {
         Self { database: self.database.clone(), node, run: Id::random() }
     }
 
-    pub fn node(&self) -> &Id {
+    pub fn node(&self) -> &NodeId {
         &self.node
     }
 
-    /// Whether other nodes may use it.
+    /// Whether this is a cluster's catalog.
     pub fn is_shared(&self) -> bool {
         self.database.is_shared()
     }
 
-    /// Moves everything of SQLite's into the main file and syncs it.
+    /// Closes the catalog. SQLite moves its log into the main file and syncs it.
     pub async fn close(&self) {
         self.database.close().await;
     }
@@ -151,7 +155,7 @@ fn nanoseconds(time: Timestamp) -> i64 {
     time.as_nanosecond().try_into().unwrap_or(i64::MAX)
 }
 
-/// A column that holds an ID or a project.
+/// Parses a column that holds an ID or a project.
 fn parse<T: DeserializeOwned>(text: String) -> Result<T> {
     Ok(serde_json::from_value(text.into())?)
 }

@@ -1,9 +1,9 @@
 //! What each sandbox and snapshot comes from.
 //!
-//! Any of them may be deleted, so a walk from child to parent would break off. Each names its founder too, and one
-//! query finds all that are left of a lineage.
+//! Any ancestor may be deleted, so a walk from child to parent could break off. Each record therefore also names
+//! its founder, the first sandbox of its lineage, and one query finds all that are left.
 
-use aenv_types::{Ended, Id, Sandbox, Template};
+use aenv_types::{Ended, Sandbox, SandboxId, Template};
 use serde::de::DeserializeOwned;
 
 use crate::database::{Statement, sql};
@@ -11,7 +11,7 @@ use crate::{ProjectCatalog, Result, Window};
 
 const BATCH: u32 = 100;
 
-/// Each newest first. The sandboxes lack their variables and metadata, which may be large.
+/// Each list is newest first. The sandboxes lack their variables, metadata and egress rules, which may be large.
 pub struct Lineage {
     pub sandboxes: Vec<Sandbox>,
     pub ended: Vec<Ended>,
@@ -19,8 +19,8 @@ pub struct Lineage {
 }
 
 impl ProjectCatalog {
-    /// Up to `limit` of each kind. With no `founder`, of all lineages.
-    pub async fn lineage(&self, founder: Option<&Id>, limit: u32) -> Result<Lineage> {
+    /// Returns up to `limit` records of each kind. With no `founder`, they come from all lineages.
+    pub async fn lineage(&self, founder: Option<&SandboxId>, limit: u32) -> Result<Lineage> {
         let select = |start: &'static str| {
             let mut query = sql(start).bind(&self.project);
             if let Some(founder) = founder {
@@ -30,13 +30,17 @@ impl ProjectCatalog {
         };
         let snapshots =
             select("SELECT record, staged_on FROM templates WHERE project = $1 AND sandbox IS NOT NULL");
-        // In this order, one that ends meanwhile is found twice and not missed.
+        // Live sandboxes are read first, so one that ends meanwhile is found twice instead of never.
         Ok(Lineage {
             sandboxes: self
-                .slimmed(|| select("SELECT record FROM sandboxes WHERE project = $1"), limit, |it| it)
+                .without_settings(
+                    || select("SELECT record FROM sandboxes WHERE project = $1"),
+                    limit,
+                    |it| it,
+                )
                 .await?,
             ended: self
-                .slimmed(
+                .without_settings(
                     || select("SELECT record FROM endings WHERE project = $1"),
                     limit,
                     |it: &mut Ended| &mut it.sandbox,
@@ -46,13 +50,15 @@ impl ProjectCatalog {
         })
     }
 
-    async fn slimmed<T: DeserializeOwned>(
+    async fn without_settings<T: DeserializeOwned>(
         &self,
         select: impl Fn() -> Statement,
         limit: u32,
         sandbox_of: fn(&mut T) -> &mut Sandbox,
     ) -> Result<Vec<T>> {
-        let (mut found, mut window, limit) = (Vec::new(), Window::newest(BATCH), limit as usize);
+        let limit = limit as usize;
+        let mut found = Vec::new();
+        let mut window = Window::newest(BATCH);
         while found.len() < limit {
             let batch: Vec<T> = window.clone().finish(select(), "started_at").records(&self.database).await?;
             if batch.is_empty() {

@@ -9,9 +9,10 @@ const BATCH: i64 = 1000;
 
 struct Table {
     name: &'static str,
-    /// Ownership is left out: nothing runs, and all is in the store.
+    /// The columns that name a node are left out, because nothing runs and everything is in the store.
     columns: &'static [(&'static str, Kind)],
-    /// If a row is in the way, it must agree in all the columns. Otherwise it is the same thing.
+    /// What to call a row in an error if the cluster has a different row with its key. With `None`, equal keys mean
+    /// equal things, and the cluster's row stays.
     clash: Option<&'static str>,
 }
 
@@ -28,7 +29,7 @@ macro_rules! table {
     };
 }
 
-/// Each after those that it refers to.
+/// Each table comes after those that it refers to.
 const TABLES: [Table; 13] = [
     table!("api_keys", Some("the key"), name Text, id Text, hash Text, record Text),
     table!("quotas", Some("a quota for the project"), project Text, record Text),
@@ -51,15 +52,15 @@ const TABLES: [Table; 13] = [
 
 impl Catalog {
     pub async fn has_merged(&self, single: &Self) -> Result<bool> {
-        Ok(self.fact(&mark(single)).await?.is_some())
+        Ok(self.fact(&merge_marker(single)).await?.is_some())
     }
 
-    /// Adds all of `single`, which is a file that no server uses, or on failure nothing.
+    /// Copies all of `single`, a catalog file that no server is using, in one transaction.
     ///
-    /// Only once, or what has since been deleted or revoked here would come back.
+    /// A second call does nothing, or it would bring back what has since been deleted or revoked in the cluster.
     pub async fn merge(&self, single: &Self) -> Result<()> {
         let mut transaction = self.database.begin().await?;
-        let note = sql("INSERT INTO facts VALUES ($1, '') ON CONFLICT DO NOTHING").bind(mark(single));
+        let note = sql("INSERT INTO facts VALUES ($1, '') ON CONFLICT DO NOTHING").bind(merge_marker(single));
         if !note.run(&mut transaction).await? {
             return transaction.commit().await;
         }
@@ -74,7 +75,7 @@ impl Catalog {
                 after = *last;
             }
         }
-        // These name the roots of adopted records.
+        // These facts name the GC roots of adopted records.
         let roots = sql("SELECT name, value FROM facts WHERE name LIKE 'root %'");
         for (name, value) in roots.rows::<(String, String)>(&single.database).await? {
             let copy = sql("INSERT INTO facts VALUES ($1, $2) ON CONFLICT DO NOTHING");
@@ -84,7 +85,7 @@ impl Catalog {
     }
 }
 
-fn mark(single: &Catalog) -> String {
+fn merge_marker(single: &Catalog) -> String {
     format!("merged {}", single.node)
 }
 

@@ -2,21 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use aenv_types::{Id, Project};
+use aenv_types::{Project, TemplateId};
 
 use crate::database::{Transaction, sql};
 use crate::{ProjectCatalog, Result};
 
 impl ProjectCatalog {
     /// Gives the names to `template`, or to none. Returns the IDs of the templates that had them.
-    pub async fn move_names(&self, names: &[String], template: Option<&Id>) -> Result<Vec<String>> {
+    pub async fn move_names(&self, names: &[String], template: Option<&TemplateId>) -> Result<Vec<String>> {
         let mut transaction = self.database.begin().await?;
         let losers = move_names(&mut transaction, &self.project, names, template).await?;
         transaction.commit().await?;
         Ok(losers)
     }
 
-    /// `family` itself, if it is a name, and all that continue it with a colon.
+    /// Lists the names in a family: `family` itself, and every `family:TAG`.
     pub async fn names_in(&self, family: &str) -> Result<Vec<String>> {
         let rows = sql("SELECT name FROM names WHERE project = $2 AND name = $1 UNION ALL \
              SELECT name FROM names WHERE project = $2 AND name > $1 || ':' AND name < $1 || ';' ORDER BY name");
@@ -42,10 +42,10 @@ pub(crate) async fn move_names(
     transaction: &mut Transaction,
     project: &Project,
     names: &[String],
-    template: Option<&Id>,
+    template: Option<&TemplateId>,
 ) -> Result<Vec<String>> {
     let mut losers = Vec::new();
-    // In order, so that two nodes cannot each wait for the other's lock.
+    // Names are locked in sorted order, so that two nodes cannot deadlock.
     for name in BTreeSet::from_iter(names) {
         // Another node may claim the name between the two statements.
         loop {

@@ -1,6 +1,6 @@
-//! Which nodes there are. A node holds its lease by counting up, so no two clocks need agree.
+//! The cluster's nodes. A node renews its lease by incrementing a counter, so the nodes' clocks need not agree.
 
-use aenv_types::Id;
+use aenv_types::{Id, NodeId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -8,34 +8,34 @@ use crate::database::sql;
 use crate::{Catalog, Result, parse};
 
 pub struct Heartbeat<T> {
-    pub node: Id,
+    pub node: NodeId,
     pub count: i64,
-    /// Nothing, if this version of aenv cannot read it.
+    /// `None` if this version of aenv cannot read the report.
     pub report: Option<T>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Standing {
     Member,
-    /// It was taken for dead, and has lost all that it owned. It is now a member again.
+    /// The node was expelled and lost all that it owned. It is now a member again.
     Readmitted,
-    /// Another server has started with its ID.
+    /// Another server has started with the same node ID.
     Replaced,
 }
 
 impl Catalog {
-    /// Tells this server from earlier ones of its node.
+    /// Identifies this run of the server among the runs of its node.
     pub fn run(&self) -> &Id {
         &self.run
     }
 
-    /// For a process that takes over from another on a reload. To the cluster, the two are one server.
+    /// Takes the run ID of the process that this one replaces on a reload. To the cluster, the two are one server.
     #[must_use]
     pub fn continuing(self, run: Id) -> Self {
         Self { run, ..self }
     }
 
-    /// In place of any earlier server with this node's ID.
+    /// Joins the cluster, replacing any earlier server that had this node's ID.
     pub async fn join(&self, report: &impl Serialize) -> Result<()> {
         let join = sql("INSERT INTO nodes VALUES ($1, $2, 0, $3) \
              ON CONFLICT (id) DO UPDATE SET run = $2, beat = nodes.beat + 1, record = $3");
@@ -58,7 +58,7 @@ impl Catalog {
         })
     }
 
-    /// A heartbeat on behalf of this node's last server.
+    /// Sends a heartbeat on behalf of this node's last server, which keeps the lease while the new server starts.
     pub async fn prolong(&self, report: &impl Serialize) -> Result<()> {
         let beat =
             sql("UPDATE nodes SET beat = beat + 1, record = $2 WHERE id = $1 AND run <> $3").bind(&self.node);
@@ -72,14 +72,15 @@ impl Catalog {
         sql("SELECT id, beat, record FROM nodes").rows(&self.database).await?.into_iter().map(read).collect()
     }
 
-    pub async fn has_node(&self, node: &Id) -> Result<bool> {
+    pub async fn has_node(&self, node: &NodeId) -> Result<bool> {
         sql("SELECT EXISTS (SELECT 1 FROM nodes WHERE id = $1)").bind(node).value(&self.database).await
     }
 
-    /// Expels `node` and takes all that it owned, unless it has beaten since `count`. Says whether it did.
+    /// Expels `node` and takes all that it owned, unless its heartbeat has moved past `count`. Returns whether it
+    /// did.
     ///
     /// A sandbox's row refers to its node's, so an expelled node can neither keep nor claim any.
-    pub async fn inherit(&self, node: &Id, count: i64) -> Result<bool> {
+    pub async fn inherit(&self, node: &NodeId, count: i64) -> Result<bool> {
         let mut transaction = self.database.begin().await?;
         let lock = sql("UPDATE nodes SET beat = beat WHERE id = $1 AND beat = $2").bind(node).bind(count);
         let is_silent = lock.run(&mut transaction).await?;
@@ -97,7 +98,7 @@ impl Catalog {
         transaction.commit().await.map(|()| is_silent)
     }
 
-    /// Unless it still owns a sandbox. Then it has until its lease lapses to come back.
+    /// Leaves the cluster. A node that still owns a sandbox stays, and may come back until its lease lapses.
     pub async fn leave(&self) -> Result<()> {
         self.forget_reservations().await?;
         let leave = sql("DELETE FROM nodes WHERE id = $1 AND run = $2 \

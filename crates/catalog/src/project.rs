@@ -1,15 +1,15 @@
 //! The part of the catalog that one project sees.
 
-use aenv_types::{Id, Project};
+use aenv_types::{Id, NodeId, Project};
 
 use crate::Catalog;
 use crate::database::Database;
 
-/// One project's part of the catalog. To each of its queries, another project's rows do not exist.
+/// A handle whose queries see only one project's rows.
 #[derive(Clone)]
 pub struct ProjectCatalog {
     pub(crate) database: Database,
-    pub(crate) node: Id,
+    pub(crate) node: NodeId,
     pub(crate) run: Id,
     pub(crate) project: Project,
 }

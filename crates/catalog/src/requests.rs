@@ -7,25 +7,25 @@ use jiff::Timestamp;
 use crate::database::sql;
 use crate::{ProjectCatalog, Result};
 
-const REMEMBERED_FOR: Duration = Duration::from_secs(24 * 3600);
+const KEY_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Debug, PartialEq)]
 pub enum Claim {
-    /// The key is new. Its claimer must settle it.
+    /// The key is new. The caller must do the work and then call [`ProjectCatalog::settle`].
     Granted,
     Answered(String),
-    /// Another node is at work on it.
+    /// Another node is working on the request.
     UnderWay,
-    /// It was claimed, and not settled.
+    /// The key was claimed and never settled, and no other node is working on it.
     Unsettled,
-    /// It came with another request.
+    /// The key was used with a different request.
     Mismatch,
 }
 
 impl ProjectCatalog {
     pub async fn claim(&self, key: &str, fingerprint: &str, now: Timestamp) -> Result<Claim> {
         let forget = sql("DELETE FROM requests WHERE received_at < $1");
-        forget.bind((now - REMEMBERED_FOR).as_second()).run(&self.database).await?;
+        forget.bind((now - KEY_LIFETIME).as_second()).run(&self.database).await?;
         // Another node may free the key between the two statements.
         loop {
             let insert = sql("INSERT INTO requests VALUES ($1, $2, $3, NULL, $4, $5) ON CONFLICT DO NOTHING");
@@ -48,7 +48,7 @@ impl ProjectCatalog {
         }
     }
 
-    /// With no reply the request failed, and its key is free again.
+    /// Stores the reply. `None` means that the request failed, and frees its key.
     pub async fn settle(&self, key: &str, reply: Option<&str>) -> Result<()> {
         let statement = match reply {
             Some(reply) => sql("UPDATE requests SET reply = $1 WHERE project = $2 AND key = $3").bind(reply),
@@ -73,8 +73,8 @@ mod tests {
         assert_eq!(claim("b", now).await, Claim::Granted);
         catalog.settle("key", Some("reply")).await.unwrap();
         assert_eq!(claim("a", now).await, Claim::Mismatch);
-        assert_eq!(claim("b", now + REMEMBERED_FOR).await, Claim::Answered("reply".into()));
-        assert_eq!(claim("a", now + 2 * REMEMBERED_FOR).await, Claim::Granted);
+        assert_eq!(claim("b", now + KEY_LIFETIME).await, Claim::Answered("reply".into()));
+        assert_eq!(claim("a", now + 2 * KEY_LIFETIME).await, Claim::Granted);
     }
 
     #[tokio::test]

@@ -1,7 +1,7 @@
-//! Putting back the templates that only the store has.
+//! Putting back the templates that only the store has, for `aenv store reindex`.
 //!
-//! They come in no order, so a commit rewrites pages all over each index. Only a large batch shares those among its
-//! rows: with a small one, each row costs more the larger the catalog grows.
+//! Templates arrive in no order, so each commit rewrites pages all over each index. A large batch shares that cost
+//! among its rows. With small batches, each row would cost more as the catalog grows.
 
 use std::collections::HashSet;
 
@@ -14,15 +14,13 @@ use crate::{Catalog, Result, nanoseconds, parse};
 const MAX_IDS_PER_QUERY: usize = 500;
 
 impl Catalog {
-    /// Those of `ids` that are a template's or a sandbox's, even one that has ended.
+    /// Returns those of `ids` that belong to a template or a sandbox, even one that has ended.
     pub async fn known_records(&self, ids: &[Id]) -> Result<HashSet<Id>> {
         let mut known = HashSet::new();
         for ids in ids.chunks(MAX_IDS_PER_QUERY) {
             for table in ["templates", "sandboxes", "endings"] {
                 let mut query = sql("SELECT id FROM ");
-                query.push(table).push(" WHERE id IN (NULL");
-                ids.iter().for_each(|id| _ = query.push(", ").push_value(id));
-                query.push(")");
+                query.push(table).push(" WHERE id").push_in(ids);
                 for id in query.column(&self.database).await? {
                     known.insert(parse(id)?);
                 }
@@ -31,7 +29,8 @@ impl Catalog {
         Ok(known)
     }
 
-    /// Adds the templates that are missing, and counts them. A name goes to the newest that claims it, of any batch.
+    /// Adds the templates that are missing, and counts them. Across all batches, a name goes to the newest template
+    /// that claims it.
     ///
     /// Every other use of the catalog waits meanwhile.
     pub async fn restore_templates(&self, mut batch: Vec<Template>) -> Result<u64> {

@@ -1,16 +1,17 @@
-//! Sandboxes' records. Most may be of paused ones, so a page of a list must not cost more for them.
+//! Sandboxes' records. Most sandboxes may be paused, so the cost of a page of a list must not grow with their
+//! number.
 //!
 //! A record is changed only by the node that its row names. Each statement tests that itself, so a node that has
 //! lost a sandbox, and does not know it yet, can commit nothing.
 
-use aenv_types::{Id, Sandbox};
+use aenv_types::{NodeId, Sandbox, SandboxId};
 use jiff::Timestamp;
 
 use crate::database::{Database, Statement, sql};
 use crate::{Catalog, Error, ProjectCatalog, Result, Window, nanoseconds};
 
-/// The values of a row, but for its node.
-fn fill(sandbox: &Sandbox, statement: &'static str) -> Result<Statement> {
+/// Binds every column of the sandbox's row except `node`, as `$1` to `$10`.
+fn bind_row(sandbox: &Sandbox, statement: &'static str) -> Result<Statement> {
     Ok(sql(statement)
         .bind(&sandbox.id)
         .bind(serde_json::to_string(sandbox)?)
@@ -25,15 +26,15 @@ fn fill(sandbox: &Sandbox, statement: &'static str) -> Result<Statement> {
 }
 
 impl Catalog {
-    /// As this node's.
+    /// Adds a sandbox that this node owns.
     pub async fn add_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
         let insert =
-            fill(sandbox, "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $11, $9, $10)")?;
+            bind_row(sandbox, "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $11, $9, $10)")?;
         insert.bind(&self.node).run(&self.database).await.map(drop).map_err(Error::unless_expelled)
     }
 
     pub async fn update_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
-        let update = fill(
+        let update = bind_row(
             sandbox,
             "UPDATE sandboxes SET record = $2, expires_at = $3, started_at = $4, is_paused = $5, project = $6, \
              vcpus = $7, memory_mib = $8, access_token = $9, founder = $10 WHERE id = $1 AND node = $11",
@@ -41,9 +42,9 @@ impl Catalog {
         update.bind(&self.node).run(&self.database).await?.then_some(()).ok_or(Error::NotOwner)
     }
 
-    /// Adds it, as no node's, unless it is there or has ended. Says whether it did.
+    /// Adds a sandbox that has no owner, unless it exists or has ended. Returns whether it did.
     pub async fn restore_sandbox(&self, sandbox: &Sandbox) -> Result<bool> {
-        let insert = fill(
+        let insert = bind_row(
             sandbox,
             "INSERT INTO sandboxes SELECT $1, $2, $3, $4, $5, $6, $7, $8, NULL, $9, $10 \
              WHERE NOT EXISTS (SELECT 1 FROM endings WHERE id = $1) ON CONFLICT DO NOTHING",
@@ -51,16 +52,17 @@ impl Catalog {
         insert.run(&self.database).await
     }
 
-    /// Makes it this node's, unless it is another's or has ended, and returns its record as it then is.
-    pub async fn claim_sandbox(&self, id: &Id) -> Result<Sandbox> {
+    /// Takes ownership of a sandbox and returns its current record. Fails if another node owns it, or if it has
+    /// ended.
+    pub async fn claim_sandbox(&self, id: &SandboxId) -> Result<Sandbox> {
         let claim = sql("UPDATE sandboxes SET node = $2 WHERE id = $1 AND (node IS NULL OR node = $2) \
              RETURNING record, node");
         let claimed = read(claim.bind(id).bind(&self.node), &self.database).await;
         claimed.map_err(Error::unless_expelled)?.pop().ok_or(Error::NotOwner)
     }
 
-    /// Gives it to `target`, or to whichever node claims it. All that it needs must be in the store.
-    pub async fn release_sandbox(&self, id: &Id, target: Option<&Id>) -> Result<()> {
+    /// Gives a sandbox to `target`, or to whichever node claims it. All of its data must be in the store.
+    pub async fn release_sandbox(&self, id: &SandboxId, target: Option<&NodeId>) -> Result<()> {
         // A release that timed out may still reach the database after a resume, so it must skip a running sandbox.
         // Of the states that are not paused, only sleep has a due time.
         let release = sql("UPDATE sandboxes SET node = (SELECT id FROM nodes WHERE id = $3) \
@@ -68,7 +70,7 @@ impl Catalog {
         release.bind(id).bind(&self.node).bind(target).run(&self.database).await.map(drop)
     }
 
-    pub async fn sandbox(&self, id: &Id) -> Result<Option<Sandbox>> {
+    pub async fn sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
         Ok(read(sql("SELECT record, node FROM sandboxes WHERE id = $1").bind(id), &self.database)
             .await?
             .pop())
@@ -78,19 +80,19 @@ impl Catalog {
         read(sql("SELECT record, node FROM sandboxes WHERE node = $1").bind(&self.node), &self.database).await
     }
 
-    /// A batch, in the order of their IDs.
+    /// Returns the next batch of sandboxes, in the order of their IDs.
     pub async fn sandboxes_after(&self, id: &str) -> Result<Vec<Sandbox>> {
         let batch = sql("SELECT record, node FROM sandboxes WHERE id > $1 ORDER BY id LIMIT 1000");
         read(batch.bind(id), &self.database).await
     }
 
-    /// A batch of sandboxes' IDs, in order, each with its access token and without the cost of its record.
+    /// Returns the next batch of sandbox IDs, in order, each with its access token. No record is parsed.
     pub async fn access_tokens(&self, after: &str) -> Result<Vec<(String, String)>> {
         let batch = sql("SELECT id, access_token FROM sandboxes WHERE id > $1 ORDER BY id LIMIT 250");
         batch.bind(after).rows(&self.database).await
     }
 
-    /// Those that are not another node's. See `Sandbox::due_at`.
+    /// Lists the sandboxes that are past their [`Sandbox::due_at`] and that no other node owns.
     pub async fn due_sandboxes(&self, now: Timestamp) -> Result<Vec<Sandbox>> {
         let due = sql("SELECT record, node FROM sandboxes WHERE expires_at < $1 AND COALESCE(node, $2) = $2");
         read(due.bind(now.as_second()).bind(&self.node), &self.database).await
@@ -98,17 +100,17 @@ impl Catalog {
 }
 
 impl ProjectCatalog {
-    pub async fn sandbox(&self, id: &Id) -> Result<Option<Sandbox>> {
+    pub async fn sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
         let query = sql("SELECT record, node FROM sandboxes WHERE project = $1 AND id = $2");
         Ok(self.read(query.bind(&self.project).bind(id)).await?.pop())
     }
 
-    pub async fn has_sandbox(&self, id: &Id) -> Result<bool> {
+    pub async fn has_sandbox(&self, id: &SandboxId) -> Result<bool> {
         let query = sql("SELECT EXISTS (SELECT 1 FROM sandboxes WHERE project = $1 AND id = $2)");
         query.bind(&self.project).bind(id).value(&self.database).await
     }
 
-    /// With `is_paused`, only those of which that is so.
+    /// Lists a page of sandboxes: the paused ones, the others, or with `None` all.
     pub async fn sandboxes_in(&self, window: Window, is_paused: Option<bool>) -> Result<Vec<Sandbox>> {
         let mut query = sql("SELECT record, node FROM sandboxes WHERE project = $1").bind(&self.project);
         if let Some(is_paused) = is_paused {
@@ -117,11 +119,12 @@ impl ProjectCatalog {
         self.read(window.finish(query, "started_at")).await
     }
 
-    /// Outside a cluster a client has no use for the node, whose ID may change.
+    /// On a single node this leaves out the owner: clients have no use for it, and its ID may change.
     async fn read(&self, query: Statement) -> Result<Vec<Sandbox>> {
-        match self.database.is_shared() {
-            true => read(query, &self.database).await,
-            false => query.records(&self.database).await,
+        if self.database.is_shared() {
+            read(query, &self.database).await
+        } else {
+            query.records(&self.database).await
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_types::Id;
+use aenv_types::{Id, TemplateId};
 use jiff::Timestamp;
 
 use crate::database::{Statement, Transaction, sql};
@@ -16,10 +16,10 @@ use crate::{Excess, ProjectCatalog, Result, nanoseconds, parse};
 const BATCH: i64 = 100;
 
 pub struct Hold {
-    /// That of the template, step, layer or upload. A hold replaces an earlier one with its ID.
+    /// The ID of the template, step, layer or upload. A hold replaces an earlier one with the same ID.
     pub id: Id,
     pub kind: HoldKind,
-    /// With their sizes in bytes. An object that is counted already keeps the size that it has.
+    /// The objects and their sizes in bytes. An object that is counted already keeps its recorded size.
     pub objects: BTreeMap<Id, u64>,
     pub lifetime: Duration,
 }
@@ -50,7 +50,7 @@ impl HoldKind {
 #[derive(Debug)]
 pub struct Shortfall {
     pub excess: Excess,
-    /// How many must be freed for it to fit.
+    /// How many bytes must be freed for the hold to fit.
     pub bytes: u64,
 }
 
@@ -99,13 +99,13 @@ impl ProjectCatalog {
     }
 
     /// Makes a template's hold last for as long as the template exists. If there is no such template, the hold ends.
-    pub async fn attach_hold(&self, template: &Id) -> Result<()> {
+    pub async fn attach_hold(&self, template: &TemplateId) -> Result<()> {
         let attach = sql("UPDATE storage_holds SET expires_at = 0, \
              template = (SELECT id FROM templates WHERE id = $2) WHERE project = $1 AND id = $2");
         attach.bind(&self.project).bind(template).run(&self.database).await.map(drop)
     }
 
-    /// Puts off its expiry and its eviction. Says whether there is such a hold.
+    /// Postpones a hold's expiry and eviction. Returns whether the hold exists.
     pub async fn renew_hold(&self, id: &Id, lifetime: Duration) -> Result<bool> {
         let renew =
             sql("UPDATE storage_holds SET used_at = $3, expires_at = $4 WHERE project = $1 AND id = $2");
@@ -129,13 +129,13 @@ impl ProjectCatalog {
         transaction.commit().await.map(|()| Some(Evicted { id, kind, freed_bytes }))
     }
 
-    /// Those of `objects` that are counted already.
+    /// Returns those of `objects` that are counted already.
     pub async fn counted_objects(&self, objects: &[Id]) -> Result<Vec<Id>> {
         self.find_objects(objects).column(&self.database).await?.into_iter().map(parse).collect()
     }
 
-    /// The IDs of the templates that have no hold: they are older than this table, or came from a reindex.
-    pub async fn uncounted_templates(&self) -> Result<Vec<Id>> {
+    /// Lists the templates that have no hold, because release 0.1.0 made them or a reindex restored them.
+    pub async fn uncounted_templates(&self) -> Result<Vec<TemplateId>> {
         let query = sql("SELECT id FROM templates \
              WHERE project = $1 AND NOT EXISTS (SELECT 1 FROM storage_holds WHERE template = templates.id)");
         query.bind(&self.project).column(&self.database).await?.into_iter().map(parse).collect()
@@ -189,14 +189,15 @@ impl ProjectCatalog {
         .map(drop)
     }
 
-    /// Releases one batch, and says whether there was any.
+    /// Releases one batch of expired holds, and returns whether there were any.
     async fn release_expired(&self) -> Result<bool> {
         let mut transaction = self.lock_storage().await?;
         let freed = self.release(&mut transaction, self.delete_expired()).await?;
         transaction.commit().await.map(|()| freed.is_some())
     }
 
-    /// Runs a statement that deletes holds and returns their objects. Gives the bytes freed, if it deleted any hold.
+    /// Runs `delete`, which must delete holds and return their objects. Returns the bytes freed, or `None` if no
+    /// hold was deleted.
     async fn release(&self, transaction: &mut Transaction, delete: Statement) -> Result<Option<u64>> {
         let mut freed = None;
         for objects in delete.records::<Vec<Id>>(&mut *transaction).await? {
@@ -230,11 +231,7 @@ impl ProjectCatalog {
 }
 
 fn among<'a>(mut statement: Statement, ids: impl IntoIterator<Item = &'a Id>) -> Statement {
-    statement.push(" AND id IN (NULL");
-    for id in ids {
-        statement.push(", ").push_value(id);
-    }
-    statement.push(")");
+    statement.push(" AND id").push_in(ids);
     statement
 }
 

@@ -1,6 +1,6 @@
 //! Templates and their names. There may be millions, so every query here follows an index.
 
-use aenv_types::{Id, Source, Template};
+use aenv_types::{ManifestId, NodeId, Source, Template, TemplateId};
 use jiff::Timestamp;
 
 use crate::database::{Statement, Transaction, sql};
@@ -12,14 +12,14 @@ const BATCH: i64 = 1000;
 #[derive(Default)]
 pub struct TemplateQuery {
     pub only_snapshots: bool,
-    /// That it is a snapshot of.
+    /// Only the snapshots of this sandbox.
     pub sandbox: Option<String>,
     pub name: Option<String>,
-    /// That it was built under.
+    /// Only the templates that were built under this name.
     pub family: Option<String>,
-    /// Leave out snapshots, and each family's builds but the newest.
+    /// Leaves out snapshots, and all but the newest build of each family.
     pub one_per_family: bool,
-    /// Of its ID.
+    /// Only the templates whose IDs start with this.
     pub prefix: Option<String>,
     pub window: Window,
 }
@@ -31,21 +31,21 @@ impl TemplateQuery {
 }
 
 impl Catalog {
-    /// A batch of those that were last used before `time`.
+    /// Returns a batch of the templates that were last used before `time`.
     pub async fn templates_unused_since(&self, time: Timestamp) -> Result<Vec<Template>> {
         let rows = sql("SELECT record FROM templates WHERE used_at < $1 LIMIT $2").bind(time.as_second());
         rows.bind(BATCH).records(&self.database).await
     }
 
-    /// Those that were last used no later than `time`, and have a name that starts with `prefix`.
+    /// Lists the templates that were last used no later than `time`, and have a name that starts with `prefix`.
     pub async fn named_templates_unused_since(&self, prefix: &str, time: Timestamp) -> Result<Vec<Template>> {
         let rows = sql("SELECT record FROM names JOIN templates ON templates.id = names.template \
              WHERE name LIKE $1 || '%' AND used_at <= $2");
         rows.bind(prefix).bind(time.as_second()).records(&self.database).await
     }
 
-    /// A batch of templates' IDs, in order, each with its manifest's.
-    pub async fn template_manifests(&self, after: &str) -> Result<Vec<(String, Id)>> {
+    /// Returns the next batch of template IDs, in order, each with the ID of its manifest.
+    pub async fn template_manifests(&self, after: &str) -> Result<Vec<(String, ManifestId)>> {
         let rows = sql("SELECT id, record FROM templates WHERE id > $1 ORDER BY id LIMIT $2");
         let rows: Vec<(String, String)> = rows.bind(after).bind(BATCH).rows(&self.database).await?;
         rows.into_iter()
@@ -53,7 +53,7 @@ impl Catalog {
             .collect()
     }
 
-    /// Those that are not known to be in the store, and are on this node or on one that is gone.
+    /// Lists the templates that may not have reached the store, and are staged on this node or on one that is gone.
     pub async fn staged_templates(&self) -> Result<Vec<Template>> {
         let query = sql("SELECT record, staged_on FROM templates \
              WHERE staged_on IS NOT NULL AND staged_on NOT IN (SELECT id FROM nodes WHERE id <> $1)");
@@ -62,10 +62,10 @@ impl Catalog {
 }
 
 impl ProjectCatalog {
-    /// Takes the template's names from whichever had them, and returns the IDs of those.
+    /// Adds a template and moves its names to it. Returns the IDs of the templates that had those names.
     pub async fn add_template(&self, template: &Template) -> Result<Vec<String>> {
         let mut transaction = self.database.begin().await?;
-        // A node that was taken for dead must not publish a build that has been failed for it.
+        // An expelled node must not publish a build that another node has taken over or ended.
         let fence = sql(
             "UPDATE builds SET node = node WHERE id = $1 RETURNING has_ended OR COALESCE(node, $2) <> $2",
         );
@@ -78,7 +78,7 @@ impl ProjectCatalog {
         Ok(losers)
     }
 
-    /// An ID wins over a name that looks like it.
+    /// Finds a template by its ID or, if none has that ID, by its name.
     pub async fn template(&self, id_or_name: &str) -> Result<Option<Template>> {
         let rows = sql("SELECT record, staged_on FROM templates WHERE project = $2 AND \
              id IN ($1, (SELECT template FROM names WHERE project = $2 AND name = $1)) ORDER BY id = $1");
@@ -86,7 +86,8 @@ impl ProjectCatalog {
     }
 
     pub async fn templates(&self, wanted: TemplateQuery) -> Result<Vec<Template>> {
-        // A prefix narrows more than the project does. The expression keeps the planner from the project's indexes.
+        // A prefix is more selective than the project. The `|| ''` keeps the planner from choosing the project's
+        // indexes.
         let project = if wanted.prefix.is_some() { "project || '' = $1" } else { "project = $1" };
         let mut query = sql("SELECT record, staged_on FROM templates WHERE ").bind(&self.project);
         query.push(project);
@@ -121,19 +122,19 @@ impl ProjectCatalog {
         count.bind(&self.project).bind(family).value(&self.database).await
     }
 
-    pub async fn note_template_use(&self, id: &Id) -> Result<()> {
+    pub async fn note_template_use(&self, id: &TemplateId) -> Result<()> {
         let update = sql("UPDATE templates SET used_at = $2 WHERE id = $1 AND used_at < $2 AND project = $3");
         let update = update.bind(id).bind(Timestamp::now().as_second());
         update.bind(&self.project).run(&self.database).await?;
         Ok(())
     }
 
-    pub async fn note_template_stored(&self, id: &Id) -> Result<()> {
+    pub async fn note_template_stored(&self, id: &TemplateId) -> Result<()> {
         let update = sql("UPDATE templates SET staged_on = NULL WHERE project = $1 AND id = $2");
         update.bind(&self.project).bind(id).run(&self.database).await.map(drop)
     }
 
-    pub async fn delete_template(&self, id: &Id) -> Result<()> {
+    pub async fn delete_template(&self, id: &TemplateId) -> Result<()> {
         let delete = sql("DELETE FROM templates WHERE project = $1 AND id = $2");
         delete.bind(&self.project).bind(id).run(&self.database).await?;
         Ok(())
@@ -141,9 +142,8 @@ impl ProjectCatalog {
 
     pub(crate) async fn with_names(&self, query: Statement) -> Result<Vec<Template>> {
         let mut templates = query.records_with_node(&self.database, staged_on).await?;
-        let mut names = sql("SELECT name, template FROM names WHERE template IN (NULL");
-        templates.iter().for_each(|template| _ = names.push(", ").push_value(&template.id));
-        names.push(")");
+        let mut names = sql("SELECT name, template FROM names WHERE template");
+        names.push_in(templates.iter().map(|template| &template.id));
         let mut names: Vec<(String, String)> = names.rows(&self.database).await?;
         names.sort();
         for template in &mut templates {
@@ -157,7 +157,7 @@ impl ProjectCatalog {
     }
 }
 
-/// Says whether it was missing.
+/// Adds the template's row unless it exists. Returns whether it did.
 pub(crate) async fn insert(transaction: &mut Transaction, template: &Template) -> Result<bool> {
     sql("INSERT INTO templates VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING")
         .bind(&template.id)
@@ -173,7 +173,7 @@ pub(crate) async fn insert(transaction: &mut Transaction, template: &Template) -
         .await
 }
 
-fn staged_on(template: &mut Template) -> &mut Option<Id> {
+fn staged_on(template: &mut Template) -> &mut Option<NodeId> {
     &mut template.staged_on
 }
 

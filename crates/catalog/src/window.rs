@@ -1,11 +1,11 @@
-//! A part of a list that is in order of age.
+//! One page of a list that is ordered by age.
 
 use crate::database::Statement;
 
 #[derive(Clone, Default)]
 pub struct Window {
     pub oldest_first: bool,
-    /// The last of the part before: its time in Unix nanoseconds, and its ID.
+    /// The last item of the previous page: its time in Unix nanoseconds, and its ID.
     pub after: Option<(i64, String)>,
     pub limit: u32,
 }
@@ -15,7 +15,7 @@ impl Window {
         Self { limit, ..Self::default() }
     }
 
-    /// Ends a query whose `WHERE` has begun. `time` is a column.
+    /// Adds the page's bounds, order and limit to a query that ends in a `WHERE` clause. `time` names a column.
     pub(crate) fn finish(self, mut query: Statement, time: &'static str) -> Statement {
         let (beyond, order) = if self.oldest_first { (", id) > (", " ASC") } else { (", id) < (", " DESC") };
         if let Some((last_time, last_id)) = self.after {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use aenv_client::local::{KEY_FILE, URL_FILE, private_directory, read_text, variable, write_private};
 use aenv_store::Ballast;
-use aenv_types::Id;
+use aenv_types::NodeId;
 use anyhow::{Context, Result, bail, ensure};
 
 /// What a start gets on a full disk, for the few small files and directories that it makes.
@@ -61,10 +61,10 @@ impl Home {
     }
 
     /// Tells this home from others that use the same store.
-    pub(crate) fn id(&self) -> Result<Id> {
+    pub(crate) fn id(&self) -> Result<NodeId> {
         let file = self.0.join("catalog/id");
         if !file.exists() {
-            write_private(&file, Id::random().as_str())?;
+            write_private(&file, NodeId::random().as_str())?;
         }
         read_text(&file)?.trim().to_owned().try_into().with_context(|| format!("delete {}", file.display()))
     }

@@ -18,9 +18,9 @@ use crate::{Error, Result};
 /// Where a catalog is.
 #[derive(Clone, Debug)]
 pub enum Location {
-    /// A single node's.
+    /// A single node's SQLite file.
     File(PathBuf),
-    /// A cluster's.
+    /// A cluster's database.
     Postgres(PostgresUrl),
 }
 
@@ -30,7 +30,7 @@ pub(crate) enum Database {
     Postgres(Arc<postgres::Pool>),
 }
 
-/// Undone unless it is committed.
+/// A transaction is rolled back if it is dropped without a commit.
 pub(crate) enum Transaction {
     Sqlite(sqlx::Transaction<'static, Sqlite>),
     Postgres(postgres::Connection),
@@ -67,7 +67,7 @@ impl Database {
         }
     }
 
-    /// Changes nothing, so it is safe beside a server of any version.
+    /// Reads the schema's version. This changes nothing, so it is safe beside a server of any version.
     pub(crate) async fn version_at(location: &Location) -> Result<i64> {
         const VERSION: &str = "SELECT COALESCE(MAX(version), 0) FROM _sqlx_migrations";
         match location {

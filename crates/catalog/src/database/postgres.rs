@@ -4,9 +4,10 @@
 //! whose server has vanished. Here a connection that is not given back is simply closed.
 
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use aenv_sync::lock;
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{ConnectOptions, Connection as _, PgConnection};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -14,15 +15,16 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::{Error, Result};
 
 const MAX_CONNECTIONS: usize = 8;
-/// For a connection, and for each statement.
-const TIMEOUT: Duration = Duration::from_secs(10);
-/// One that has been idle for longer may have missed a restart of its server.
-const TRUSTED_FOR: Duration = Duration::from_secs(1);
-const KEPT_FOR: Duration = Duration::from_secs(60);
-/// So that a node that is cut off in a transaction does not keep its locks, and notices stay out of our log.
+/// Limits getting a connection, and each statement.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
+/// A connection that has been idle for this long is pinged before use, because its server may have restarted.
+const PING_AFTER: Duration = Duration::from_secs(1);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// These free the locks of a node that is cut off during a transaction, and keep PostgreSQL's notices out of our
+/// log.
 const SETTINGS: &str = "SET idle_in_transaction_session_timeout = '15s'; SET client_min_messages = warning";
 
-/// It may hold a password, so it does not print.
+/// The URL may hold a password, so `Debug` shows only its host.
 #[derive(Clone)]
 pub struct PostgresUrl(Box<PgConnectOptions>);
 
@@ -49,7 +51,7 @@ impl std::fmt::Debug for PostgresUrl {
 
 impl PostgresUrl {
     pub(super) async fn connect(&self) -> Result<PgConnection> {
-        bounded(self.open()).await
+        with_timeout(self.open()).await
     }
 
     async fn open(&self) -> sqlx::Result<PgConnection> {
@@ -60,66 +62,65 @@ impl PostgresUrl {
 
 pub(crate) struct Pool {
     url: PostgresUrl,
-    /// The longest idle first.
+    /// The connection that has been idle longest comes first.
     idle: Mutex<Vec<(PgConnection, Instant)>>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 pub(crate) struct Connection {
     pub(super) raw: PgConnection,
     pool: Arc<Pool>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Pool {
     pub(super) fn new(url: PostgresUrl) -> Arc<Self> {
-        Arc::new(Self { url, idle: Mutex::default(), places: Arc::new(Semaphore::new(MAX_CONNECTIONS)) })
+        Arc::new(Self { url, idle: Mutex::default(), permits: Arc::new(Semaphore::new(MAX_CONNECTIONS)) })
     }
 
     pub(super) async fn take(self: &Arc<Self>) -> Result<Connection> {
-        bounded(async {
-            let _place = self.places.clone().acquire_owned().await.map_err(|_| sqlx::Error::PoolClosed)?;
-            Ok(Connection { raw: self.reuse_or_connect().await?, pool: self.clone(), _place })
+        with_timeout(async {
+            let _permit = self.permits.clone().acquire_owned().await.map_err(|_| sqlx::Error::PoolClosed)?;
+            Ok(Connection { raw: self.reuse_or_connect().await?, pool: self.clone(), _permit })
         })
         .await
     }
 
     async fn reuse_or_connect(&self) -> sqlx::Result<PgConnection> {
-        let idle = self.idle().pop();
+        let idle = lock(&self.idle).pop();
         if let Some((mut raw, since)) = idle
-            && (since.elapsed() < TRUSTED_FOR || raw.ping().await.is_ok())
+            && (since.elapsed() < PING_AFTER || raw.ping().await.is_ok())
         {
             return Ok(raw);
         }
         self.url.open().await
     }
-
-    fn idle(&self) -> MutexGuard<'_, Vec<(PgConnection, Instant)>> {
-        self.idle.lock().expect("no holder panics")
-    }
 }
 
 impl Connection {
-    /// Only with no statement and no transaction under way.
+    /// Returns the connection to the pool. No statement or transaction may be under way.
     pub(super) fn give_back(self) {
-        let mut idle = self.pool.idle();
-        idle.retain(|(_, since)| since.elapsed() < KEPT_FOR);
+        let mut idle = lock(&self.pool.idle);
+        idle.retain(|(_, since)| since.elapsed() < IDLE_TIMEOUT);
         idle.push((self.raw, Instant::now()));
     }
 }
 
-/// Tells the failures that pass from those that do not.
-pub(super) fn bounded<T>(work: impl Future<Output = sqlx::Result<T>>) -> impl Future<Output = Result<T>> {
-    // A lost connection, a deadlock, a lack of resources, a shutdown, and a standby that is not yet promoted.
-    const PASSING: [&str; 5] = ["08", "40", "53", "57", "25"];
-    let passes = |code: &str| PASSING.iter().any(|class| code.starts_with(class));
+/// Awaits `work` for at most [`QUERY_TIMEOUT`], and reports every transient failure as [`Error::Unavailable`].
+pub(super) fn with_timeout<T>(
+    work: impl Future<Output = sqlx::Result<T>>,
+) -> impl Future<Output = Result<T>> {
+    // The SQLSTATE classes of a lost connection, a deadlock, a lack of resources, a shutdown and an unpromoted
+    // standby.
+    const TRANSIENT: [&str; 5] = ["08", "40", "53", "57", "25"];
+    let is_transient = |code: &str| TRANSIENT.iter().any(|class| code.starts_with(class));
     // sqlx's futures take many kilobytes, which every caller's future would otherwise grow by.
     let work = Box::pin(work);
     async move {
-        let cause = match tokio::time::timeout(TIMEOUT, work).await {
-            Err(_) => format!("no answer within {TIMEOUT:?}"),
+        let cause = match tokio::time::timeout(QUERY_TIMEOUT, work).await {
+            Err(_) => format!("no answer within {QUERY_TIMEOUT:?}"),
             Ok(Err(sqlx::Error::Io(error))) => error.to_string(),
-            Ok(Err(sqlx::Error::Database(error))) if error.code().is_some_and(|code| passes(&code)) => {
+            Ok(Err(sqlx::Error::Database(error))) if error.code().is_some_and(|code| is_transient(&code)) => {
                 error.message().into()
             }
             Ok(outcome) => return Ok(outcome?),

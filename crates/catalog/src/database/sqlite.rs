@@ -1,7 +1,8 @@
-//! A single node's database, which must take the deletions that free a full disk.
+//! A single node's database. Freeing a full disk starts with deleting rows, so this must work on a full disk.
 //!
-//! So it keeps room inside its own files, where nothing else can take it: free pages in the database, and blocks for the
-//! write-ahead log. SQLite deletes that log when it closes, and a second link saves its blocks for the next start.
+//! It therefore keeps room inside its own files, where nothing else can take it: free pages in the database, and
+//! blocks for the write-ahead log. SQLite deletes that log when it closes, and a second link saves its blocks for
+//! the next start.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -20,7 +21,7 @@ const FREE_PAGES: i64 = 512;
 const PAGE_SIZE: i64 = 4096;
 /// Free pages are added only while the disk has this much room.
 const MIN_FREE: u64 = 64 << 20;
-/// For the log's index, which SQLite makes afresh at each start.
+/// The size of the log's index, which SQLite makes afresh at each start.
 const INDEX_SIZE: u64 = 64 << 10;
 const BALLAST_SIZE: u64 = 64 * INDEX_SIZE;
 const REFILL_INTERVAL: Duration = Duration::from_secs(10);
@@ -35,11 +36,12 @@ pub(super) async fn connect(path: &Path) -> sqlx::Result<SqlitePool> {
     Ok(pool)
 }
 
-/// Apart from connecting, because a connection that fails there is closed in the background.
+/// Opens the write-ahead log. This is not left to the connect options, because sqlx closes a connection that fails
+/// there in the background, which would race with the next attempt.
 async fn open_log(pool: &SqlitePool, reserve: &Reserve) -> sqlx::Result<()> {
     const SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA freelist_count";
     loop {
-        // Without it, SQLite makes a new log.
+        // If this fails, SQLite makes a new log.
         let _ = reserve.reuse_log();
         let mut connection = pool.acquire().await?;
         let Err(error) = sqlx::query(SETTINGS).execute(&mut *connection).await else { return Ok(()) };
@@ -51,7 +53,7 @@ async fn open_log(pool: &SqlitePool, reserve: &Reserve) -> sqlx::Result<()> {
     }
 }
 
-/// Sets the room aside, and then keeps it so in the background until `pool` is closed.
+/// Sets the room aside, and then refills it in the background until `pool` is closed.
 pub(super) async fn keep_reserve(path: &Path, pool: SqlitePool) {
     let reserve = Reserve::of(path);
     reserve.refill(&pool).await;
@@ -80,7 +82,8 @@ impl Reserve {
         }
     }
 
-    /// SQLite deletes a log only once all of it is in the database, and takes one with no header to be empty.
+    /// Links the kept log into place with its header zeroed. That is safe: SQLite deletes a log only once all of it
+    /// is in the database, and treats a log with no header as empty.
     fn reuse_log(&self) -> io::Result<()> {
         let mut kept = File::options().write(true).open(&self.kept_log)?;
         kept.lock()?;
@@ -117,7 +120,8 @@ async fn free_pages(pool: &SqlitePool) -> sqlx::Result<i64> {
     sqlx::query_scalar("PRAGMA freelist_count").fetch_one(pool).await
 }
 
-/// In separate transactions, or SQLite would never write the pages.
+/// Grows the database by filling a table and dropping it. In a single transaction, SQLite would never write the
+/// pages.
 async fn add_free_pages(pool: &SqlitePool) -> sqlx::Result<()> {
     let connection = &mut *pool.acquire().await?;
     sqlx::query("CREATE TABLE IF NOT EXISTS filler (bytes BLOB)").execute(&mut *connection).await?;

@@ -2,17 +2,17 @@
 
 use std::borrow::Cow;
 
-use aenv_types::{Id, Project};
+use aenv_types::{Id, NodeId, Project};
 use serde::de::DeserializeOwned;
 use sqlx::postgres::PgRow;
 use sqlx::sqlite::SqliteRow;
 use sqlx::{Arguments, AssertSqlSafe, Encode, FromRow, Postgres, Sqlite, Type};
 
-use super::postgres::bounded;
+use super::postgres::with_timeout;
 use super::{Database, Transaction};
 use crate::Result;
 
-/// Its text is made of constants alone, so nothing of a user's can become SQL.
+/// A statement's text is made only of constants, so no user's input can become SQL.
 #[derive(Clone)]
 pub(crate) struct Statement {
     text: Cow<'static, str>,
@@ -59,18 +59,18 @@ macro_rules! on {
             Target::Alone(Database::Postgres(pool)) => {
                 let mut connection = pool.take().await?;
                 let ($executor, $values) = (&mut connection.raw, arguments::<Postgres>(values)?);
-                bounded(async { $work }).await.inspect(|_| connection.give_back())
+                with_timeout(async { $work }).await.inspect(|_| connection.give_back())
             }
             Target::Within(Transaction::Postgres(connection)) => {
                 let ($executor, $values) = (&mut connection.raw, arguments::<Postgres>(values)?);
-                bounded(async { $work }).await
+                with_timeout(async { $work }).await
             }
         }
     }};
 }
 
 impl Statement {
-    /// For the next of `$1`, `$2` and so on.
+    /// Binds the next of `$1`, `$2` and so on.
     pub(crate) fn bind(mut self, value: impl Into<Value>) -> Self {
         self.values.push(value.into());
         self
@@ -87,7 +87,16 @@ impl Statement {
         self
     }
 
-    /// Says whether it changed any row.
+    /// Appends `IN (...)`. The list starts with a null, which matches nothing, because it may not be empty.
+    pub(crate) fn push_in(&mut self, values: impl IntoIterator<Item: Into<Value>>) -> &mut Self {
+        self.push(" IN (NULL");
+        for value in values {
+            self.push(", ").push_value(value);
+        }
+        self.push(")")
+    }
+
+    /// Runs the statement, and returns whether it changed any row.
     pub(crate) async fn run(self, target: impl Into<Target<'_>>) -> Result<bool> {
         on!(target.into(), self, |executor, text, values| {
             sqlx::query_with(text, values).execute(executor).await.map(|done| done.rows_affected() > 0)
@@ -107,7 +116,7 @@ impl Statement {
         Ok(self.rows(target).await?.into_iter().map(|(value,)| value).collect())
     }
 
-    /// Of a query that always gives one, such as a count.
+    /// Returns the one value of a query that always has one, such as a count.
     pub(crate) async fn value<T>(self, target: impl Into<Target<'_>>) -> Result<T>
     where
         (T,): Row,
@@ -115,16 +124,16 @@ impl Statement {
         Ok(self.column(target).await?.pop().ok_or(sqlx::Error::RowNotFound)?)
     }
 
-    /// Of a column of JSON.
+    /// Parses a column of JSON records.
     pub(crate) async fn records<T: DeserializeOwned>(self, target: impl Into<Target<'_>>) -> Result<Vec<T>> {
         self.column::<String>(target).await?.iter().map(|row| Ok(serde_json::from_str(row)?)).collect()
     }
 
-    /// Of a column of JSON and one that names a node, which goes where `place` says.
+    /// Parses rows of a JSON record and a node's ID. The ID is stored in the field that `place` returns.
     pub(crate) async fn records_with_node<T: DeserializeOwned>(
         self,
         target: impl Into<Target<'_>>,
-        place: fn(&mut T) -> &mut Option<Id>,
+        place: fn(&mut T) -> &mut Option<NodeId>,
     ) -> Result<Vec<T>> {
         let parse = |(record, node): (String, Option<String>)| {
             let mut record = serde_json::from_str(&record)?;

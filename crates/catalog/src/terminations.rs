@@ -1,13 +1,13 @@
-//! Why sandboxes ended.
+//! The records of sandboxes that have ended, and why they did. Their table is called `endings`.
 
-use aenv_types::{Ended, Id, Sandbox, Termination};
+use aenv_types::{Ended, Sandbox, SandboxId, Termination};
 use jiff::Timestamp;
 
 use crate::database::sql;
 use crate::{Catalog, Error, ProjectCatalog, Result, Window, nanoseconds};
 
 impl Catalog {
-    pub async fn end_sandbox(&self, sandbox: &Sandbox, ending: Termination) -> Result<()> {
+    pub async fn end_sandbox(&self, sandbox: &Sandbox, termination: Termination) -> Result<()> {
         let mut sandbox = Sandbox {
             access_token: String::new(),
             traffic_token: None,
@@ -15,8 +15,9 @@ impl Catalog {
             ..sandbox.clone()
         };
         (sandbox.settings.env, sandbox.settings.egress) = Default::default();
-        let ended = Ended { sandbox, termination: ending };
-        let (id, mut transaction) = (ended.sandbox.id.as_str(), self.database.begin().await?);
+        let ended = Ended { sandbox, termination };
+        let id = &ended.sandbox.id;
+        let mut transaction = self.database.begin().await?;
         let delete = sql("DELETE FROM sandboxes WHERE id = $1 AND node = $2").bind(id).bind(&self.node);
         if !delete.run(&mut transaction).await? {
             return Err(Error::NotOwner);
@@ -33,7 +34,7 @@ impl Catalog {
         transaction.commit().await
     }
 
-    pub async fn ended(&self, id: &Id) -> Result<Option<Ended>> {
+    pub async fn ended(&self, id: &SandboxId) -> Result<Option<Ended>> {
         let rows = sql("SELECT record FROM endings WHERE id = $1").bind(id);
         Ok(rows.records(&self.database).await?.pop())
     }
@@ -45,12 +46,12 @@ impl Catalog {
 }
 
 impl ProjectCatalog {
-    pub async fn ended(&self, id: &Id) -> Result<Option<Ended>> {
+    pub async fn ended(&self, id: &SandboxId) -> Result<Option<Ended>> {
         let rows = sql("SELECT record FROM endings WHERE project = $1 AND id = $2");
         Ok(rows.bind(&self.project).bind(id).records(&self.database).await?.pop())
     }
 
-    /// In the order of their starts.
+    /// Lists ended sandboxes by the time at which they started.
     pub async fn ended_in(&self, window: Window) -> Result<Vec<Ended>> {
         let query = sql("SELECT record FROM endings WHERE project = $1").bind(&self.project);
         window.finish(query, "started_at").records(&self.database).await
@@ -65,25 +66,25 @@ mod tests {
     use crate::tests::{SANDBOX_V1, open};
 
     #[tokio::test]
-    async fn an_ending_takes_the_records_place_for_a_time_and_holds_no_secret() {
+    async fn a_termination_takes_the_records_place_for_a_time_and_holds_no_secret() {
         let (_directory, catalog) = open().await;
         let mut sandbox: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
         (sandbox.access_token, sandbox.traffic_token) = ("secret".into(), Some("secret".into()));
         sandbox.settings.env.insert("TOKEN".into(), "secret".into());
         catalog.add_sandbox(&sandbox).await.unwrap();
-        let ending = Termination {
+        let termination = Termination {
             reason: Reason::Lost,
             at: Timestamp::from_second(9).unwrap(),
             detail: None,
             last_snapshot: None,
         };
-        catalog.end_sandbox(&sandbox, ending.clone()).await.unwrap();
-        catalog.forget_endings(ending.at).await.unwrap();
+        catalog.end_sandbox(&sandbox, termination.clone()).await.unwrap();
+        catalog.forget_endings(termination.at).await.unwrap();
 
         let ended = catalog.of(&sandbox.project).ended(&sandbox.id).await.unwrap().unwrap();
         assert_eq!(
             (&ended.termination, &ended.sandbox.settings.metadata),
-            (&ending, &sandbox.settings.metadata)
+            (&termination, &sandbox.settings.metadata)
         );
         assert!(!format!("{ended:?}").contains("secret"));
         assert_eq!(catalog.sandbox(&sandbox.id).await.unwrap(), None);

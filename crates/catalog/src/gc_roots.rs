@@ -1,8 +1,9 @@
-//! Records as the store's roots, which keep their snapshots there, and bring them back after the catalog is lost.
+//! Each record has a GC root in the store. It keeps the record's snapshot, and can restore the record to a new
+//! catalog.
 //!
-//! A root has its record's ID, unless the record was adopted from another catalog. That one may come back and still use
-//! the first root, so the adopter writes its own under another ID. A fact names it, and outlasts the record, whose root
-//! has yet to be ended when it is deleted.
+//! A root has its record's ID, unless the record was adopted from another catalog. That catalog may come back and
+//! still use the first root, so the adopter writes its own under another ID. A fact names that ID. The fact
+//! outlasts the record, because the root must still be ended after the record is deleted.
 
 use std::collections::HashSet;
 
@@ -68,7 +69,8 @@ impl Catalog {
     /// The IDs of the roots of all records, and of those that are being made or deleted.
     pub async fn root_ids(&self) -> Result<HashSet<Id>> {
         let mut ids = HashSet::new();
-        // Intents come first, because one stays until its record is there.
+        // Intents are read first. An intent stays until its record exists, so a record that is being made is not
+        // missed.
         for (table, column) in [("intents", "subject"), ("sandboxes", "id"), ("templates", "id")] {
             let mut after = String::new();
             loop {
@@ -97,7 +99,7 @@ impl Catalog {
         self.page_of("sandboxes", id).await?.into_iter().map(read).collect()
     }
 
-    /// The same for templates. These roots lack the templates' names.
+    /// A page of templates' roots, in the order of the templates' IDs. These roots lack the templates' names.
     pub async fn template_roots_after(&self, id: &str) -> Result<Vec<RecordRoot>> {
         let read = |(record, adopted): (String, Option<String>)| {
             let template: Template = serde_json::from_str(&record)?;
@@ -121,7 +123,8 @@ impl Catalog {
         Ok(Some(RecordRoot { record: record.clone(), id: root_id(&self.database, record).await?, root }))
     }
 
-    /// Whether the root of `record` may rightly differ from it: it is being changed, or may wait on another node.
+    /// Whether the root of `record` may differ from the record without damage: it is being changed, or may still be
+    /// in another node's staging.
     pub async fn is_root_in_flux(&self, record: &Id) -> Result<bool> {
         let query = sql("SELECT EXISTS (SELECT 1 FROM intents WHERE subject = $1) \
              OR EXISTS (SELECT 1 FROM sandboxes WHERE id = $1 AND node <> $2) \
@@ -129,7 +132,7 @@ impl Catalog {
         query.bind(record).bind(&self.node).value(&self.database).await
     }
 
-    /// Records, each with its root's ID if it was adopted.
+    /// Reads a page of records, each with its root's ID if it was adopted.
     async fn page_of(&self, table: &'static str, after: &str) -> Result<Vec<(String, Option<String>)>> {
         let mut page = sql("SELECT record, facts.value FROM ");
         page.push(table).push(" LEFT JOIN facts ON facts.name = 'root ' || id WHERE id > ").push_value(after);
