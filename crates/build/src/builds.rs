@@ -1,4 +1,4 @@
-//! A build's life: requested, started, and ended by success, failure or its client.
+//! The operations on builds: request, start, cancel, find and read the log.
 
 use std::io;
 use std::sync::Arc;
@@ -21,13 +21,14 @@ use crate::steps::Steps;
 use crate::work::Worker;
 use crate::{Error, Input, Planner, ProjectUploads, Result, Uploads};
 
-const RECORDS_LAST: Duration = Duration::from_secs(30 * 24 * 3600);
-/// Of one project. A build that was requested and never started stops counting after a day.
+const RECORD_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+/// How many unfinished builds a project may have. One that was requested and never started stops counting after a
+/// day.
 pub(crate) const MAX_UNFINISHED: i64 = 1000;
-const UNFINISHED_COUNTS_FOR: Duration = Duration::from_secs(24 * 3600);
+const UNSTARTED_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Request {
-    /// It may have a tag.
+    /// The template's name, which may have a tag.
     pub name: String,
     pub tags: Vec<String>,
     pub shape: Shape,
@@ -65,8 +66,8 @@ impl Builds {
         Arc::new(Self { catalog, templates, uploads, runner })
     }
 
-    /// Takes up the starts and cancels that reached another server: an earlier one of this node, or a node that has
-    /// died or left. With nothing to do, this is one query.
+    /// Acts on the starts and cancels that reached another server: an earlier one of this node, or a node that has
+    /// died or left. With nothing to do, this costs one query.
     pub async fn reconcile(&self) -> Result<()> {
         self.runner.reconcile(None).await
     }
@@ -113,7 +114,7 @@ impl ProjectBuilds {
 
         let now = Timestamp::now();
         self.templates.check_quota().await?;
-        if self.catalog.count_unfinished_builds(now - UNFINISHED_COUNTS_FOR).await? >= MAX_UNFINISHED {
+        if self.catalog.count_unfinished_builds(now - UNSTARTED_TIMEOUT).await? >= MAX_UNFINISHED {
             return Err(Error::TooMany);
         }
         let build = Build {
@@ -128,25 +129,25 @@ impl ProjectBuilds {
             updated_at: now,
             node: None,
         };
-        self.all.catalog.forget_builds_before(now - RECORDS_LAST).await?;
+        self.all.catalog.forget_builds_before(now - RECORD_LIFETIME).await?;
         self.all.catalog.put_build(&build).await?;
         Ok(build)
     }
 
-    /// This does nothing unless the build waits, so a client may repeat it.
+    /// Starts a waiting build. It does nothing to any other, so a client may repeat the call.
     pub async fn start(&self, id: &BuildId, input: &Input) -> Result<()> {
         let input = input.encode().map_err(|error| Error::Invalid(format!("the plan is wrong: {error}")))?;
         let (catalog, build) = (self.catalog.clone(), id.clone());
         self.change_job(id, async move { catalog.add_job(&build, &input).await }).await
     }
 
-    /// A step that another build shares runs on.
+    /// Cancels a build. A step that another build shares runs on.
     pub async fn cancel(&self, id: &BuildId) -> Result<()> {
         let (catalog, build) = (self.catalog.clone(), id.clone());
         self.change_job(id, async move { catalog.cancel_job(&build).await }).await
     }
 
-    /// By ID or UUID; or the latest under a name.
+    /// Finds a build by its ID or UUID, or else the latest build under a name.
     pub async fn find(&self, id_or_name: &str) -> Result<Build> {
         let name = parse_name(id_or_name)?;
         if let Some(id) = parse_uuid(&name).or_else(|| name.clone().try_into().ok())
@@ -159,12 +160,12 @@ impl ProjectBuilds {
         latest.ok_or_else(|| Error::NotFound(id_or_name.into()))
     }
 
-    /// Oldest first.
+    /// Lists a family's builds, oldest first.
     pub async fn of_family(&self, family: &str) -> Result<Vec<Build>> {
         Ok(self.catalog.builds_of(family).await?)
     }
 
-    /// It is complete before the build's record says that it has ended.
+    /// Reads a build's log, which is complete before the build's record says that it has ended.
     pub async fn log(&self, id: &BuildId, offset: u32, limit: u32) -> Result<Vec<Line>> {
         Ok(self.catalog.log(id, offset, limit).await?)
     }
@@ -180,7 +181,7 @@ impl ProjectBuilds {
         tokio::spawn(async move {
             let _ = tell.send(write.await);
             // A write that timed out may have been committed all the same.
-            runner.attend(&id).await;
+            runner.reconcile_with_retries(&id).await;
         });
         Ok(written.await.map_err(io::Error::other)??)
     }

@@ -1,16 +1,17 @@
-//! The results of steps. Each is a root in the store, so servers that share a store share their cache, and garbage
-//! collection evicts.
+//! The cache of steps' results. Each result is a GC root that expires, so servers that share a store share their
+//! cache, and garbage collection does the evicting.
 
 use std::io::{self, ErrorKind};
 use std::time::{Duration, SystemTime};
 
 use aenv_store::Store;
+use aenv_sync::blocking;
 use aenv_types::{GcRoot, Holder, Id, ManifestId, Snapshot};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
-/// After its last use, give or take a day.
+/// How long a result stays after its last use, give or take a day.
 pub(crate) const LIFETIME: Duration = DAY.saturating_mul(7);
-/// For what only the running build needs. It is longer than any step.
+/// How long to keep what only the running build needs. This is longer than any step.
 const HOLD_TIME: Duration = DAY;
 
 pub(crate) struct Cache {
@@ -22,19 +23,19 @@ impl Cache {
         Self { store }
     }
 
-    /// A result that is found stays for as long as a new one would.
+    /// Looks up a result, and renews it.
     pub(crate) async fn find(&self, key: &Id) -> io::Result<Option<Snapshot>> {
         self.read(key, LIFETIME - DAY).await
     }
 
-    /// For a key that was given to [`Self::keep`] as a `receipt`.
+    /// Looks up a result by the `receipt` that was given to [`Self::keep`].
     pub(crate) async fn find_receipt(&self, key: &Id) -> io::Result<Option<Snapshot>> {
         self.read(key, Duration::ZERO).await
     }
 
     async fn read(&self, key: &Id, renew_below: Duration) -> io::Result<Option<Snapshot>> {
         let (store, key) = (self.store.clone(), key.clone());
-        tokio::task::spawn_blocking(move || {
+        blocking(move || {
             let Some(GcRoot { manifests, holder: Holder::Build { until } }) = store.root(&key)? else {
                 return Ok(None);
             };
@@ -51,10 +52,11 @@ impl Cache {
             }
             Ok(Some(result))
         })
-        .await?
+        .await
     }
 
-    /// A forced step's result is also kept under a `receipt`, a key that only its own build knows.
+    /// Stores a result. That of a forced step is also stored under `receipt`, a key that only its own build knows,
+    /// so that the build does not repeat the step when it is resumed.
     pub(crate) fn keep(&self, key: &Id, receipt: Option<&Id>, result: &Snapshot) -> io::Result<()> {
         let manifests = vec![self.store.put_manifest(result)?];
         if let Some(receipt) = receipt {
@@ -63,7 +65,8 @@ impl Cache {
         self.store.put_root(key, &root(manifests, LIFETIME))
     }
 
-    /// A step's input may be an image that no template names, or a template that is deleted meanwhile.
+    /// Protects a step's inputs from collection. An input may be an image that no template names, or a template
+    /// that is deleted while the step runs.
     pub(crate) fn hold<'a>(&self, inputs: impl Iterator<Item = &'a Snapshot>) -> io::Result<Held<'_>> {
         let manifests = inputs.map(|input| self.store.put_manifest(input)).collect::<io::Result<_>>()?;
         let held = Held { store: &self.store, id: Id::random(), root: root(manifests, HOLD_TIME) };

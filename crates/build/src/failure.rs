@@ -1,4 +1,4 @@
-//! Telling a build's own failures from the server's passing ones, after which the build tries again.
+//! Tells a build's own failures from the server's transient ones, after which the build tries again.
 
 use std::error::Error as StdError;
 
@@ -6,7 +6,7 @@ use aenv_store::is_outage;
 
 use crate::Error;
 
-/// A step's failure, in a form that all the builds that share the step can have.
+/// A step's failure. It can be cloned for each of the builds that share the step.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub(crate) struct Failure {
@@ -22,22 +22,22 @@ impl From<anyhow::Error> for Failure {
 
 /// Whether the store or the catalog was out of reach, or the server had no room for the moment.
 pub(crate) fn is_transient(error: &anyhow::Error) -> bool {
-    error.chain().any(may_pass)
+    error.chain().any(is_transient_cause)
 }
 
-/// A transparent variant leaves its content out of an error's chain, so those are opened here.
-fn may_pass(cause: &(dyn StdError + 'static)) -> bool {
+/// An `#[error(transparent)]` variant leaves its inner error out of the chain, so this looks inside those.
+fn is_transient_cause(cause: &(dyn StdError + 'static)) -> bool {
     use aenv_template::Error as Template;
     if let Some(error) = cause.downcast_ref::<Error>() {
         match error {
-            Error::Template(inner) => may_pass(inner),
-            Error::Catalog(inner) => may_pass(inner),
+            Error::Template(inner) => is_transient_cause(inner),
+            Error::Catalog(inner) => is_transient_cause(inner),
             other => matches!(other, Error::UploadsBusy),
         }
     } else if let Some(error) = cause.downcast_ref::<Template>() {
         match error {
             Template::Io(inner) | Template::Image(aenv_image::Error::Io(inner)) => is_outage(inner),
-            Template::Catalog(inner) => may_pass(inner),
+            Template::Catalog(inner) => is_transient_cause(inner),
             other => matches!(other, Template::NotYetStored(..)),
         }
     } else if let Some(error) = cause.downcast_ref::<aenv_sandbox::Error>() {

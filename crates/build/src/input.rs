@@ -15,11 +15,12 @@ const VERSION: u32 = 1;
 #[serde(rename_all = "snake_case")]
 pub enum Input {
     Plan(Box<Plan>),
-    /// What the [`Planner`] makes a plan of. It is stored as it is, so it must hold no password in the clear.
+    /// A request that the [`Planner`] turns into a plan. It is stored as it is, so it must hold no password in the
+    /// clear.
     Recipe(Value),
 }
 
-/// Makes a plan of a recipe, which may take pulling its base image. It is called again each time a build is resumed.
+/// Turns a recipe into a plan, which may mean pulling its base image. It runs again each time a build is resumed.
 pub trait Planner: Send + Sync {
     fn plan<'a>(
         &'a self,

@@ -15,7 +15,7 @@ use crate::{BASE, Error, FINALIZE, Log};
 
 const MAX_STEPS: usize = 1000;
 
-/// Refuses what could only fail once it was under way.
+/// Refuses a plan that would be sure to fail once it was under way.
 pub fn check_plan(plan: &Plan) -> crate::Result<()> {
     let count: usize = plan.stages.iter().map(|stage| stage.steps.len()).sum();
     let refers_ahead = |(index, stage): (usize, &Stage)| {
@@ -25,7 +25,7 @@ pub fn check_plan(plan: &Plan) -> crate::Result<()> {
         });
         sources.chain([&stage.base]).any(|base| matches!(base, Base::Stage(other) if *other >= index))
     };
-    let fault = if plan.stages.is_empty() {
+    let mistake = if plan.stages.is_empty() {
         "the plan has no stage: give it one".into()
     } else if count.max(plan.stages.len()) > MAX_STEPS {
         format!("the build is over the limit of {MAX_STEPS} steps: join some, or build in two parts")
@@ -36,10 +36,10 @@ pub fn check_plan(plan: &Plan) -> crate::Result<()> {
     } else {
         return Ok(());
     };
-    Err(Error::Invalid(fault))
+    Err(Error::Invalid(mistake))
 }
 
-/// The keys of the uploads that its steps copy from.
+/// Returns the keys of the uploads that the plan's steps copy from.
 pub(crate) fn uploads_of(plan: &Plan) -> BTreeSet<Id> {
     let key = |step: &Step| match &step.action {
         Action::Copy { source: Source::Upload { key, .. }, .. } => Some(key.clone()),
@@ -95,7 +95,7 @@ impl Job<'_> {
         let mut built = stages.pop().context("the plan has no stage")?;
         if let Some(mib) = self.build.free_disk_mib.filter(|mib| *mib > 0) {
             let title = format!("keep {mib} MiB of the disk free");
-            built = self.apply(&title, built, Work::Spare { mib }, false).await?;
+            built = self.apply(&title, built, Work::EnsureFree { mib }, false).await?;
         }
         let image = &mut built.snapshot.image;
         image.defaults = plan.defaults.clone();
@@ -144,7 +144,7 @@ impl Job<'_> {
             }
             Action::Copy { source: Source::Files { base, patterns }, target } => {
                 let source = self.open(base, stages).await?;
-                Work::Take {
+                Work::CopyFrom {
                     source_egress: source.egress(),
                     source: Box::new(Files(source.snapshot)),
                     patterns,
@@ -159,7 +159,7 @@ impl Job<'_> {
         let egress = built.egress();
         let Built { snapshot: parent, network } = built;
         let input = StepInput { project: self.build.project.clone(), parent: parent.clone(), egress, work };
-        let outcome = self.steps.take(self.build, title, input, force || self.force, self.log).await;
+        let outcome = self.steps.result_of(self.build, title, input, force || self.force, self.log).await;
         let Snapshot { shape, disk, memory, added, .. } = outcome.with_context(|| headline(title))?;
         let snapshot = Snapshot {
             shape: Shape { disk_mib: shape.disk_mib, ..parent.shape },

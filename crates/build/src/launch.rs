@@ -13,9 +13,10 @@ use tokio::time::{sleep, timeout};
 use crate::output::Transcript;
 use crate::shell::request;
 
-const TIMEOUT: Duration = Duration::from_secs(600);
-const SETTLING: Duration = Duration::from_secs(2);
-const BETWEEN_CHECKS: Duration = Duration::from_millis(250);
+const READY_TIMEOUT: Duration = Duration::from_secs(600);
+/// A command that has no readiness check gets this long to start.
+const SETTLE_TIME: Duration = Duration::from_secs(2);
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 type Env = BTreeMap<String, String>;
 
@@ -43,7 +44,7 @@ pub(crate) async fn launch(
             ready = &mut ready => return ready.map(|()| Some(Keep::Everything)),
         };
         match (exit.exit_code, start.may_fail) {
-            // It may have left a daemon behind.
+            // The command may have left a daemon behind, so the checks still decide.
             (0, false) => {}
             (0, true) => return until_ready(&guest, &[], env).await.map(|()| Some(Keep::Everything)),
             (_, false) => bail!("it ended with {} before it was ready", exit.status),
@@ -58,24 +59,24 @@ pub(crate) async fn launch(
 
 async fn until_ready(guest: &BuildVm, checks: &[Ready], env: &Env) -> Result<()> {
     if checks.is_empty() {
-        sleep(SETTLING).await;
+        sleep(SETTLE_TIME).await;
     }
-    let mut complaint = "its check has not ended".to_owned();
+    let mut last_failure = "its check has not ended".to_owned();
     let waiting = async {
         for check in checks {
-            while let Some(cause) = objection(guest, check, env).await? {
-                complaint = cause;
-                sleep(BETWEEN_CHECKS).await;
+            while let Some(cause) = why_not_ready(guest, check, env).await? {
+                last_failure = cause;
+                sleep(CHECK_INTERVAL).await;
             }
         }
         Ok(())
     };
-    let outcome = timeout(TIMEOUT, waiting).await;
-    outcome.map_err(|_| anyhow!("it was not ready after 10 minutes: {complaint}"))?
+    let outcome = timeout(READY_TIMEOUT, waiting).await;
+    outcome.map_err(|_| anyhow!("it was not ready after 10 minutes: {last_failure}"))?
 }
 
-/// Why the check does not hold yet.
-async fn objection(guest: &BuildVm, check: &Ready, env: &Env) -> Result<Option<String>> {
+/// Runs a check once. Returns why it failed, or `None` if it passed.
+async fn why_not_ready(guest: &BuildVm, check: &Ready, env: &Env) -> Result<Option<String>> {
     Ok(match check {
         Ready::Port(port) => (!guest.accepts(*port).await).then(|| format!("nothing listens on port {port}")),
         Ready::Http { port, path, status } => match guest.get(*port, path).await {
@@ -84,7 +85,8 @@ async fn objection(guest: &BuildVm, check: &Ready, env: &Env) -> Result<Option<S
             Err(error) => Some(format!("GET {path} on port {port} fails: {error:#}")),
         },
         Ready::Command(command) => {
-            let (mut transcript, argv) = (Transcript::new(&drop), login_shell(command, env));
+            let mut transcript = Transcript::new(&drop);
+            let argv = login_shell(command, env);
             let exit = guest.start(&request(&argv)?).await?.wait(|output| transcript.add(output)).await?;
             let failure = (exit.exit_code != 0).then(|| anyhow!("`{command}` ended with {}", exit.status));
             failure.and_then(|failure| transcript.conclude::<()>(Err(failure)).err()).map(|e| e.to_string())

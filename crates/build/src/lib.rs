@@ -1,4 +1,4 @@
-//! Builds. A step is `restore`, some work, and `capture`, so nothing of a build runs on the host.
+//! Builds. A step restores a VM, works in it and captures it, so no part of a build runs on the host.
 //!
 //! A build's template appears only when all of it has succeeded. Until then its names stay where they are.
 //! A started build outlives its server: the catalog has its input, and the cache has its finished steps.
@@ -18,15 +18,13 @@ mod steps;
 mod uploads;
 mod work;
 
-use aenv_sync::lock;
-
 pub use builds::{Builds, ProjectBuilds, Request};
 pub use input::{Input, Planner};
 pub use job::check_plan;
 pub use log::Log;
 pub use uploads::{ProjectUploads, UPLOADS_PATH, Uploads};
 
-/// The places of a failure that is not a step's.
+/// What a failure's `place` is when it comes before a stage's first step, or after the last stage.
 pub const BASE: &str = "base";
 pub const FINALIZE: &str = "finalize";
 
@@ -48,8 +46,8 @@ pub enum Error {
          try again when some have ended"
     )]
     UploadsBusy,
-    // Harbor queues its builds only on these words.
-    #[error("the project has the maximum number of concurrent builds, {most}: try again, or cancel some", most = builds::MAX_UNFINISHED)]
+    // Harbor queues a build, instead of failing it, only if the message has these words.
+    #[error("the project has the maximum number of concurrent builds, {max}: try again, or cancel some", max = builds::MAX_UNFINISHED)]
     TooMany,
     #[error(transparent)]
     Template(#[from] aenv_template::Error),

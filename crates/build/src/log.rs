@@ -1,4 +1,4 @@
-//! What a build says of itself, on its way to the catalog.
+//! A build's log lines and progress, on their way to the catalog.
 
 use aenv_catalog::{Build, Catalog, Line, Progress};
 use jiff::Timestamp;
@@ -6,43 +6,43 @@ use tokio::sync::mpsc;
 
 const BATCH: usize = 500;
 
-/// Writing never waits. What a step may print is limited, and so this is too.
+/// Writing to a log never waits. The queue stays small because each step's output is limited.
 #[derive(Clone)]
-pub struct Log(mpsc::UnboundedSender<Note>);
+pub struct Log(mpsc::UnboundedSender<Entry>);
 
-pub(crate) struct Notes(mpsc::UnboundedReceiver<Note>);
+pub(crate) struct LogWriter(mpsc::UnboundedReceiver<Entry>);
 
-enum Note {
+enum Entry {
     Line(Line),
     Place(String),
 }
 
-pub(crate) fn open() -> (Log, Notes) {
+pub(crate) fn open() -> (Log, LogWriter) {
     let (sender, receiver) = mpsc::unbounded_channel();
-    (Log(sender), Notes(receiver))
+    (Log(sender), LogWriter(receiver))
 }
 
 impl Log {
     pub fn say(&self, text: impl Into<String>) {
-        let _ = self.0.send(Note::Line(Line { at: Timestamp::now(), text: text.into() }));
+        let _ = self.0.send(Entry::Line(Line { at: Timestamp::now(), text: text.into() }));
     }
 
-    /// A failure from now on is that of `place`.
+    /// Records that the build has reached `place`, which a failure will name.
     pub(crate) fn enter(&self, place: &str) {
-        let _ = self.0.send(Note::Place(place.into()));
+        let _ = self.0.send(Entry::Place(place.into()));
     }
 }
 
-impl Notes {
-    /// Until the last [`Log`] is dropped.
-    pub(crate) async fn keep(mut self, catalog: &Catalog, build: &mut Build) {
-        let mut notes = Vec::new();
-        while self.0.recv_many(&mut notes, BATCH).await > 0 {
+impl LogWriter {
+    /// Writes entries to the catalog until the last [`Log`] is dropped.
+    pub(crate) async fn write_to(mut self, catalog: &Catalog, build: &mut Build) {
+        let mut entries = Vec::new();
+        while self.0.recv_many(&mut entries, BATCH).await > 0 {
             let mut lines = Vec::new();
-            for note in notes.drain(..) {
-                match note {
-                    Note::Line(line) => lines.push(line),
-                    Note::Place(place) => build.progress = Progress::Building { place },
+            for entry in entries.drain(..) {
+                match entry {
+                    Entry::Line(line) => lines.push(line),
+                    Entry::Place(place) => build.progress = Progress::Building { place },
                 }
             }
             build.updated_at = Timestamp::now();

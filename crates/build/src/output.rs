@@ -6,14 +6,14 @@ use aenv_guest_protocol::process::{Blob, Output};
 use anyhow::{Result, anyhow};
 
 const MAX_BYTES: usize = 1 << 20;
-/// Counted for each line besides its text, so that empty ones reach the limit too.
+/// Each line counts for this much more than its text, so that empty lines reach the limit too.
 const LINE_COST: usize = 32;
 const MAX_LINE: usize = 4096;
 const LINES_IN_FAILURE: usize = 20;
 
 pub(crate) struct Transcript<'a> {
     say: &'a (dyn Fn(String) + Sync),
-    /// Of each stream, the line that has not ended.
+    /// The unfinished lines of standard output and standard error.
     partial: [Vec<u8>; 2],
     bytes: usize,
     last_lines: VecDeque<String>,
@@ -38,13 +38,13 @@ impl<'a> Transcript<'a> {
         }
     }
 
-    /// Our own words.
+    /// Logs a line of the server's own, after all of the command's output so far.
     pub(crate) fn remark(&mut self, text: String) {
         self.end_lines();
         (self.say)(text);
     }
 
-    /// A failure gets the last lines, even if the log had no room for them.
+    /// Ends the transcript. An error gets the last lines of output, even if the log had no room for them.
     pub(crate) fn conclude<T>(mut self, outcome: Result<T>) -> Result<T> {
         self.end_lines();
         match Vec::from(self.last_lines).join("\n") {
@@ -64,7 +64,7 @@ impl<'a> Transcript<'a> {
     fn end_line(&mut self, stream: usize) {
         let bytes = std::mem::take(&mut self.partial[stream]);
         let text = String::from_utf8_lossy(&bytes);
-        // Of a progress bar, a terminal would show only the last state.
+        // A progress bar redraws itself with carriage returns. Only its last state is kept, as on a terminal.
         let line = text.trim_end_matches('\r').rsplit('\r').next().unwrap_or_default().to_owned();
         let had_room = self.bytes <= MAX_BYTES;
         self.bytes += line.len() + LINE_COST;

@@ -14,8 +14,8 @@ const MAX_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) struct Quotas {
     catalog: Catalog,
-    /// Room may be made on another node, so only the catalog can tell, and only the first of each queue asks it.
-    /// Each size of VM has its own queue, so that one that does not fit holds back none that does.
+    /// Another node may free room, so the catalog must be polled, and only the first step in each queue polls it.
+    /// Each size of VM has its own queue, so that a VM that does not fit delays none that does.
     queues: InUse<(Project, u32, u32), Mutex<()>>,
 }
 
@@ -24,14 +24,16 @@ impl Quotas {
         Self { catalog, queues: InUse::default() }
     }
 
-    /// Says once why it waits, if it does.
+    /// Waits until the quota has room for a VM of `shape`. If it has to wait, it logs the reason once.
     pub(crate) async fn admit(
         &self,
         project: &Project,
         shape: Shape,
         say: &(dyn Fn(String) + Sync),
     ) -> Result<Reservation> {
-        let (catalog, vm, began) = (self.catalog.of(project), Id::random(), Instant::now());
+        let catalog = self.catalog.of(project);
+        let vm = Id::random();
+        let began = Instant::now();
         let queue = self.queues.get_or((project.clone(), shape.vcpus, shape.memory_mib), Arc::default);
         let mut first = None;
         loop {

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use aenv_catalog::{Build, Catalog, DueJob, JobState, Progress};
 use aenv_store::Store;
+use aenv_sync::lock;
 use aenv_template::Templates;
 use aenv_types::BuildId;
 use anyhow::{anyhow, bail};
@@ -22,7 +23,7 @@ use tokio_util::task::TaskTracker;
 use crate::failure::is_transient;
 use crate::job::{Built, Job, uploads_of};
 use crate::steps::Steps;
-use crate::{BASE, Input, Log, Planner, Result, Uploads, lock, log};
+use crate::{BASE, Input, Log, Planner, Result, Uploads, log};
 
 /// A build that was running at this many crashes of a server may be their cause, and is not resumed again.
 const MAX_CRASHES: i64 = 3;
@@ -79,7 +80,8 @@ impl Runner {
         })
     }
 
-    /// Starts, cancels and abandons tasks until they match the catalog: all of them, or `only` one build's.
+    /// Starts, cancels and abandons tasks until they match the catalog's jobs. With `only`, it looks at that build
+    /// alone.
     pub(crate) async fn reconcile(self: &Arc<Self>, only: Option<&BuildId>) -> Result<()> {
         let _taking = self.taking.lock().await;
         if self.closing.is_cancelled() {
@@ -87,7 +89,7 @@ impl Runner {
         }
         let due = self.catalog.due_jobs(only).await?;
         if only.is_none() {
-            // The others have just ended, or went to another node while this one was cut off.
+            // Any other build has just ended, or went to another node while this one was cut off.
             let own: HashSet<_> = due.iter().map(|job| &job.build).collect();
             let running = lock(&self.running);
             running.iter().filter(|(id, _)| !own.contains(id)).for_each(|(_, task)| task.abandon.cancel());
@@ -103,8 +105,8 @@ impl Runner {
         Ok(())
     }
 
-    /// For a job whose row has just been written. Nothing else may come back to it, so this does not give up.
-    pub(crate) async fn attend(self: &Arc<Self>, build: &BuildId) {
+    /// Reconciles a job whose row has just been written. Nothing else may look at it again, so this never gives up.
+    pub(crate) async fn reconcile_with_retries(self: &Arc<Self>, build: &BuildId) {
         while let Err(error) = self.reconcile(Some(build)).await {
             tracing::warn!("cannot take up the build {build} yet: {error}");
             sleep(MIN_RETRY_DELAY).await;
@@ -137,14 +139,14 @@ impl Runner {
         let this = self.clone();
         self.tasks.spawn(async move {
             let id = build.id.clone();
-            this.conduct(build, state, &controls).await;
+            this.run_job(build, state, &controls).await;
             lock(&this.running).remove(&id);
         });
         Ok(())
     }
 
-    async fn conduct(&self, mut build: Build, state: JobState, Controls { cancel, abandon }: &Controls) {
-        let (log, notes) = log::open();
+    async fn run_job(&self, mut build: Build, state: JobState, Controls { cancel, abandon }: &Controls) {
+        let (log, log_writer) = log::open();
         let requested = &build.clone();
         let working = async move {
             let work = async {
@@ -165,7 +167,7 @@ impl Runner {
                 None => Err(anyhow!(CANCELLED)),
             })
         };
-        let (outcome, ()) = tokio::join!(working, notes.keep(&self.catalog, &mut build));
+        let (outcome, ()) = tokio::join!(working, log_writer.write_to(&self.catalog, &mut build));
         let outcome = match outcome {
             None => return,
             Some(Ok(Some(built))) => self.publish(&build, &built, abandon).await,
@@ -188,7 +190,8 @@ impl Runner {
             Input::Plan(plan) => (**plan).clone(),
             Input::Recipe(recipe) => self.planner.plan(&build.project, recipe, log).await?,
         };
-        let (templates, uploads) = (&self.templates.of(&build.project), self.uploads.of(&build.project));
+        let templates = &self.templates.of(&build.project);
+        let uploads = self.uploads.of(&build.project);
         let job = Job { build, steps: &self.steps, templates, log, force: plan.force };
 
         tokio::select! {
@@ -198,7 +201,7 @@ impl Runner {
         }
     }
 
-    /// Once it has begun, a cancel is too late.
+    /// Makes the build's template. Once this has begun, a cancel is too late.
     async fn publish(
         &self,
         build: &Build,
@@ -217,7 +220,7 @@ impl Runner {
                 return Err(error);
             }
         }
-        // So that the next build finds these steps cached, on whichever node it runs.
+        // The steps are uploaded first, so that the next build finds them cached on whichever node it runs.
         if self.catalog.is_shared() {
             abandon.run_until_cancelled(self.store.flush(Duration::ZERO)).await;
         }
@@ -240,7 +243,7 @@ impl Runner {
     }
 }
 
-/// Or why the job must not run.
+/// Returns the job's input, or the reason why the job must not run.
 fn input_of(state: JobState) -> anyhow::Result<Input> {
     const REMEDY: &str = "build again, and its finished steps are cached";
     match state {
@@ -257,7 +260,8 @@ async fn retrying<T, F: Future<Output = anyhow::Result<T>>>(
     log: &Log,
     work: impl Fn() -> F,
 ) -> anyhow::Result<T> {
-    let (mut failing_since, mut delay) = (None, MIN_RETRY_DELAY);
+    let mut failing_since = None;
+    let mut delay = MIN_RETRY_DELAY;
     loop {
         match work().await {
             Err(error)

@@ -3,7 +3,7 @@
 use aenv_guest_protocol::process::{Config, Start};
 use anyhow::{Context, Result};
 
-/// For a log: a shell's script without the shell.
+/// Formats a command for the log. A shell's script is shown without the shell.
 pub(crate) fn shown(argv: &[String]) -> String {
     match argv {
         [] => "nothing, and wait until it is ready".into(),

@@ -1,13 +1,14 @@
 //! Getting a step's result: from the cache, from another build that is at the same step, or by doing the work.
 //!
-//! Steps take no turns. Only the host's memory and the project's quota limit how many run, so one that sleeps delays none.
+//! There is no fixed number of slots. Only the host's memory and the project's quota limit how many steps run, so a
+//! step that sleeps delays no other.
 
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_catalog::{Build, HoldKind};
-use aenv_sync::InUse;
+use aenv_sync::{InUse, lock};
 use aenv_template::{Allowance, DiskShortage, Templates};
 use aenv_types::{Id, Platform, Project, Snapshot};
 use anyhow::{Context, Result};
@@ -15,17 +16,18 @@ use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+use crate::Log;
 use crate::cache::{Cache, LIFETIME};
 use crate::failure::Failure;
 use crate::work::{StepInput, Worker};
-use crate::{Log, lock};
 
 const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Steps {
     shared: Arc<Shared>,
-    /// By key and memory size: a build must not fail for the lack of memory that another asked for.
-    flights: InUse<(Id, u32), Flight>,
+    /// Indexed by key and memory size, so that a build never fails because another build asked for too little
+    /// memory.
+    in_flight: InUse<(Id, u32), InFlightStep>,
     tasks: TaskTracker,
 }
 
@@ -35,10 +37,10 @@ struct Shared {
     templates: Templates,
 }
 
-/// One run of a step. It is abandoned when the last build that waits for it lets go.
-struct Flight {
+/// One run of a step, which several builds may share. It is abandoned when the last of them drops it.
+struct InFlightStep {
     progress: watch::Receiver<Progress>,
-    /// Whoever takes this does the work.
+    /// The first build takes these, and starts the work.
     controls: Mutex<Option<(watch::Sender<Progress>, CancellationToken)>>,
     _abandon: DropGuard,
 }
@@ -52,7 +54,7 @@ struct Progress {
 impl Steps {
     pub(crate) fn new(worker: Worker, cache: Cache, templates: Templates) -> Self {
         let shared = Arc::new(Shared { worker, cache, templates });
-        Self { shared, flights: InUse::default(), tasks: TaskTracker::new() }
+        Self { shared, in_flight: InUse::default(), tasks: TaskTracker::new() }
     }
 
     pub(crate) async fn wait_until_idle(&self) {
@@ -65,7 +67,7 @@ impl Steps {
     }
 
     /// With `force`, the work is done anew, and its result replaces the cache's. A resumed build does not repeat it.
-    pub(crate) async fn take(
+    pub(crate) async fn result_of(
         &self,
         Build { id: build, project, .. }: &Build,
         title: &str,
@@ -74,9 +76,10 @@ impl Steps {
         log: &Log,
     ) -> Result<Snapshot> {
         let key = input.key()?;
-        // Before the cache is read, or a flight could land in between and be missed both ways.
-        let join = || self.flights.get_or((key.clone(), input.parent.shape.memory_mib), Flight::new);
-        let flight = if force { Flight::new() } else { join() };
+        // Joining comes before the cache is read. Otherwise a run could finish in between, and be found in neither
+        // place.
+        let join = || self.in_flight.get_or((key.clone(), input.parent.shape.memory_mib), InFlightStep::new);
+        let step = if force { InFlightStep::new() } else { join() };
         let receipt = force.then(|| Id::derived(&[key.as_str().as_bytes(), build.as_str().as_bytes()]));
         let cached = match &receipt {
             Some(receipt) => self.shared.cache.find_receipt(receipt).await?,
@@ -89,7 +92,7 @@ impl Steps {
             log.say(format!("[cached] {title}"));
             return Ok(result);
         }
-        let controls = lock(&flight.controls).take();
+        let controls = lock(&step.controls).take();
         log.say(format!("[{}] {title}", if controls.is_some() { "running" } else { "shared" }));
         if let Some((progress, stop)) = controls {
             let shared = self.shared.clone();
@@ -99,7 +102,7 @@ impl Steps {
                 progress.send_modify(|progress| progress.outcome = Some(outcome.map_err(Failure::from)));
             });
         }
-        flight.follow(log).await
+        step.follow(log).await
     }
 }
 
@@ -151,9 +154,10 @@ async fn wait_for_disk_shortage(allowance: &Allowance) -> DiskShortage {
     }
 }
 
-impl Flight {
+impl InFlightStep {
     fn new() -> Arc<Self> {
-        let ((sender, progress), stop) = (watch::channel(Progress::default()), CancellationToken::new());
+        let (sender, progress) = watch::channel(Progress::default());
+        let stop = CancellationToken::new();
         Arc::new(Self {
             progress,
             controls: Mutex::new(Some((sender, stop.clone()))),
@@ -161,9 +165,10 @@ impl Flight {
         })
     }
 
-    /// Copies all of its output to `log`, from the start.
+    /// Copies the step's output to `log`, from its start, and returns the step's result.
     async fn follow(&self, log: &Log) -> Result<Snapshot> {
-        let (mut receiver, mut seen) = (self.progress.clone(), 0);
+        let mut receiver = self.progress.clone();
+        let mut seen = 0;
         loop {
             let news = receiver.wait_for(|now| now.lines.len() > seen || now.outcome.is_some());
             let progress = news.await.context("the step was lost: see the server's log")?;

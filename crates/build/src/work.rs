@@ -17,11 +17,11 @@ use crate::output::Transcript;
 use crate::quota::Quotas;
 use crate::{Uploads, launch, shell};
 
-/// This includes waiting for room under the quota, and for memory.
+/// A step's time includes waiting for room under the quota, and for memory.
 const STEP_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 const ABANDONED: &str = "it was abandoned";
 
-/// Its JSON is a part of its key in the cache.
+/// What a step does. Its JSON is part of the step's key in the cache, so the serialized names never change.
 #[derive(Serialize)]
 pub(crate) enum Work {
     Run(Run),
@@ -30,7 +30,9 @@ pub(crate) enum Work {
         upload: Id,
         copy: Copy,
     },
-    Take {
+    /// Copies files out of another snapshot.
+    #[serde(rename = "Take")]
+    CopyFrom {
         source: Box<Files>,
         /// The rules of the VM that reads `source`. They cannot change the files, so the key leaves them out.
         #[serde(skip)]
@@ -38,16 +40,17 @@ pub(crate) enum Work {
         patterns: Vec<String>,
         copy: Copy,
     },
-    /// Leaves the memory behind, once the files that are in it alone have been written out.
+    /// Writes the guest's page cache to its disk, and then drops the snapshot's memory.
     Flush,
     Grow {
         disk_mib: u32,
     },
     /// Grows the disk if less than this is free.
-    Spare {
+    #[serde(rename = "Spare")]
+    EnsureFree {
         mib: u32,
     },
-    /// Its result has memory, which fits only one shape and platform.
+    /// Runs the start command. The result has memory, which can be restored only on the same shape and platform.
     Launch {
         start: Start,
         defaults: Defaults,
@@ -58,11 +61,11 @@ pub(crate) enum Work {
 
 impl Work {
     pub(crate) fn other_input(&self) -> Option<&Snapshot> {
-        if let Self::Take { source, .. } = self { Some(&source.0) } else { None }
+        if let Self::CopyFrom { source, .. } = self { Some(&source.0) } else { None }
     }
 }
 
-/// A snapshot of which a key has only what determines its files.
+/// A snapshot that serializes only the parts that determine its files, for use in a key.
 pub(crate) struct Files(pub(crate) Snapshot);
 
 impl Serialize for Files {
@@ -103,7 +106,7 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// This must be awaited to its end, which `stop` or the time limit brings about.
+    /// Does a step's work. The future must be awaited to its end: to end it early, cancel `stop`.
     pub(crate) async fn perform(
         &self,
         input: StepInput,
@@ -112,36 +115,43 @@ impl Worker {
     ) -> Result<Snapshot> {
         let StepInput { ref project, parent, ref egress, work } = input;
         let deadline = Instant::now() + STEP_TIMEOUT;
-        let vm = Vms { node: &self.node, quotas: &self.quotas, project, egress, say, stop, deadline };
+        let vm = StepVms { node: &self.node, quotas: &self.quotas, project, egress, say, stop, deadline };
         let mut transcript = Transcript::new(say);
         let result = match &work {
             Work::Run(Run { argv, env, user, working_dir, has_services }) => {
-                let (env, working_dir) = (env.clone(), working_dir.clone());
-                let identity = Identity { env, user: user.clone(), working_dir, has_services: *has_services };
+                let identity = Identity {
+                    env: env.clone(),
+                    user: user.clone(),
+                    working_dir: working_dir.clone(),
+                    has_services: *has_services,
+                };
                 vm.change(parent, identity, |guest| run(guest, argv, &mut transcript)).await
             }
             Work::Chore(chore) => {
                 vm.change(parent, Identity::default(), |guest| async move { guest.chore(chore).await }).await
             }
             Work::Unpack { upload, copy } => {
-                let tar = vm.bounded(self.uploads.of(project).read(upload)).await?;
+                let tar = vm.until_stopped(self.uploads.of(project).read(upload)).await?;
                 vm.change(parent, Identity::default(), |guest| async move { guest.copy(copy, tar).await })
                     .await
             }
-            Work::Take { source, source_egress, patterns, copy } => {
+            Work::CopyFrom { source, source_egress, patterns, copy } => {
                 let gather = |guest: BuildVm| async move {
                     Ok(self.uploads.of(project).spool(guest.gather(patterns).await?).await?)
                 };
-                let tar = Vms { egress: source_egress, ..vm }.inspect(source.0.clone(), gather).await?;
+                let tar = StepVms { egress: source_egress, ..vm }.inspect(source.0.clone(), gather).await?;
                 vm.change(parent, Identity::default(), |guest| async move { guest.copy(copy, tar).await })
                     .await
             }
             Work::Flush => vm.change(parent, Identity::default(), |_| async { Ok(()) }).await,
             Work::Grow { disk_mib } => vm.grow(parent, *disk_mib).await,
-            Work::Spare { mib } => vm.spare(parent, *mib).await,
+            Work::EnsureFree { mib } => vm.ensure_free(parent, *mib).await,
             Work::Launch { start, defaults, .. } => {
-                let (identity, env) = (launch::identity(start, defaults), &defaults.env);
-                vm.work_on(parent, identity, |guest| launch::launch(guest, start, env, &mut transcript)).await
+                let identity = launch::identity(start, defaults);
+                vm.work_on(parent, identity, |guest| {
+                    launch::launch(guest, start, &defaults.env, &mut transcript)
+                })
+                .await
             }
         };
         transcript.conclude(result)
@@ -156,7 +166,7 @@ async fn run(guest: BuildVm, argv: &[String], transcript: &mut Transcript<'_>) -
 }
 
 /// The VMs of one step.
-struct Vms<'a> {
+struct StepVms<'a> {
     node: &'a Node,
     quotas: &'a Quotas,
     project: &'a Project,
@@ -166,25 +176,27 @@ struct Vms<'a> {
     deadline: Instant,
 }
 
-impl Vms<'_> {
-    /// If `work` keeps nothing, the result is `parent`.
+impl StepVms<'_> {
+    /// Runs `work` in a VM that is restored from `parent`. If `work` keeps nothing, the result is `parent`.
     async fn work_on<F: Future<Output = Result<Option<Keep>>>>(
         &self,
         parent: Snapshot,
         identity: Identity,
         work: impl FnOnce(BuildVm) -> F,
     ) -> Result<Snapshot> {
-        let reservation = self.bounded(self.quotas.admit(self.project, parent.shape, self.say)).await?;
+        let reservation = self.until_stopped(self.quotas.admit(self.project, parent.shape, self.say)).await?;
         let mut work = Some(work);
         let changed = loop {
             let unused = &mut work;
-            let bounded = |guest| self.bounded(async move { unused.take().context(ABANDONED)?(guest).await });
+            let bounded =
+                |guest| self.until_stopped(async move { unused.take().context(ABANDONED)?(guest).await });
             match self
                 .node
                 .work_on(self.project, parent.clone(), self.egress, identity.clone(), bounded)
                 .await
             {
-                // The host has had no memory for a while. No client is waiting for a reply, so the step waits on.
+                // The host has had no memory for a while. No client is waiting for a reply, so the step tries
+                // again.
                 Err(error)
                     if work.is_some() && matches!(error.downcast_ref(), Some(aenv_sandbox::Error::Full)) =>
                 {
@@ -201,7 +213,7 @@ impl Vms<'_> {
     }
 
     /// Ends `work` when the step is abandoned or out of time.
-    async fn bounded<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    async fn until_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let timed = tokio::time::timeout_at(self.deadline, work);
         let outcome = self.stop.run_until_cancelled(timed).await.context(ABANDONED)?;
         let hours = STEP_TIMEOUT.as_secs() / 3600;
@@ -237,7 +249,7 @@ impl Vms<'_> {
         self.change(snapshot, Identity::default(), |guest| async move { guest.chore(&chore).await }).await
     }
 
-    async fn spare(&self, snapshot: Snapshot, mib: u32) -> Result<Snapshot> {
+    async fn ensure_free(&self, snapshot: Snapshot, mib: u32) -> Result<Snapshot> {
         let free = self.inspect(snapshot.clone(), |guest| async move { guest.free_bytes().await }).await?;
         match mib.saturating_sub((free >> 20).try_into()?) {
             0 => Ok(Snapshot { added: Added::default(), ..snapshot }),
@@ -248,5 +260,25 @@ impl Vms<'_> {
                 self.grow(snapshot, disk_mib).await
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stored_keys_stay_valid_and_only_real_rules_change_them() {
+        let key = |egress| {
+            let work = Work::EnsureFree { mib: 5 };
+            StepInput { project: Project::default(), parent: Snapshot::default(), egress, work }
+                .key()
+                .unwrap()
+        };
+        let stored = format!(r#"[[[],[],{},null],{{"Spare":{{"mib":5}}}}]"#, Shape::default().disk_mib);
+        let open = Id::derived(&[b"step 1", stored.as_bytes()]);
+        assert_eq!(key(Egress::default()), open);
+        assert_eq!(key(Egress { has_internet: Some(true), ..Egress::default() }), open);
+        assert_ne!(key(Egress::offline()), open);
     }
 }

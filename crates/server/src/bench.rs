@@ -1,4 +1,4 @@
-//! `aenv bench`: finds the server, and sets up the floor if this is its host.
+//! `aenv bench`. On the server's own host it also measures the floor: the same operations on the bare VMM.
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -50,7 +50,8 @@ pub(crate) async fn bench(home: &Home, flags: BenchFlags, wants_json: bool) -> R
 async fn floor(home: &Home, server: &Info) -> Result<Floor> {
     const REMEDY: &str = "run this as root on the server's host, with its --home";
     ensure!(rustix::process::geteuid().is_root() && server.hardware == hardware(), REMEDY);
-    let (assets, choice) = (Assets::of(home), VmmChoice::from_str(&server.vmm, true).ok().context(REMEDY)?);
+    let assets = Assets::of(home);
+    let choice = VmmChoice::from_str(&server.vmm, true).ok().context(REMEDY)?;
     let vmm = choose_vmm(&assets, choice).await?.vmm;
     ensure!(vmm.is_emulated() == server.emulated, REMEDY);
     let directory = tempfile::tempdir()?;

@@ -8,7 +8,7 @@ use aenv_store::Ballast;
 use aenv_types::NodeId;
 use anyhow::{Context, Result, bail, ensure};
 
-/// What a start gets on a full disk, for the few small files and directories that it makes.
+/// How much ballast a start releases on a full disk, for the few small files and directories that it makes.
 const ROOM_TO_START: u64 = 256 << 10;
 const BALLAST_SIZE: u64 = 32 * ROOM_TO_START;
 
@@ -60,7 +60,7 @@ impl Home {
         self.0.join("metadata-cache")
     }
 
-    /// Tells this home from others that use the same store.
+    /// The node's ID, which tells this home from others that use the same store. The first call generates it.
     pub(crate) fn id(&self) -> Result<NodeId> {
         let file = self.0.join("catalog/id");
         if !file.exists() {
@@ -69,7 +69,7 @@ impl Home {
         read_text(&file)?.trim().to_owned().try_into().with_context(|| format!("delete {}", file.display()))
     }
 
-    /// The certificate, which anyone may read, and the key of the authority that vouches for `host`.
+    /// The paths of the certificate and the key of the authority for `host`. Anyone may read the certificate.
     pub(crate) fn authority(&self, host: &str) -> (PathBuf, PathBuf) {
         (self.0.join(format!("ca-{host}.pem")), self.0.join(format!("secrets/ca-{host}.key")))
     }
@@ -79,7 +79,7 @@ impl Home {
         self.0.join(URL_FILE)
     }
 
-    /// What matters only while processes run.
+    /// The path of a file or directory that matters only while processes run.
     pub(crate) fn run(&self, name: &str) -> PathBuf {
         self.0.join("run").join(name)
     }

@@ -64,16 +64,16 @@ pub struct SetupFlags {
     modules: Option<PathBuf>,
 }
 
-/// `bench` prints a table even into a pipe, unless JSON was asked for.
+/// Runs a command. `bench` prints a table even into a pipe, so it needs to know whether JSON was asked for.
 pub fn run(home: &Path, command: Command, as_table: bool, asked_for_json: bool) -> Result<ExitCode> {
-    // The server's settings say how its log is to look.
+    // `serve` starts the log itself, once it has read the format from its settings.
     if !matches!(command, Command::Serve { .. }) {
         log::start(LogFormat::Text);
     }
     let home = Home::new(home)?;
     match command {
         Command::Doctor => {
-            host::take_the_services_variables(&home)?;
+            host::reexec_with_service_variables(&home)?;
             return block_on(host::doctor(&home, as_table));
         }
         Command::Bench(flags) => return block_on(bench::bench(&home, flags, asked_for_json)),

@@ -30,30 +30,31 @@ use crate::unread;
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     pub(crate) connections: usize,
-    /// For a TLS handshake, and for each request's headers. So an idle connection lasts this long too.
-    patience: Duration,
+    /// Limits a TLS handshake, and the wait for each request's headers. An idle connection is therefore closed
+    /// after this long.
+    header_timeout: Duration,
 }
 
-/// The patience is no round number of minutes, or a client that calls that often would race with the closing.
-pub(crate) const LIMITS: Limits = Limits { connections: 16_384, patience: Duration::from_secs(75) };
+/// The timeout is not a whole number of minutes, or a client that calls once a minute would race with the close.
+pub(crate) const LIMITS: Limits = Limits { connections: 16_384, header_timeout: Duration::from_secs(75) };
 
 /// How long a client that is refused has to read why.
 const LINGER: Duration = Duration::from_secs(2);
-/// What a TLS connection starts with, and no HTTP request does.
+/// The first byte of every TLS connection, and of no HTTP request.
 const HANDSHAKE_RECORD: u8 = 22;
 const USE_TLS: &str = "HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n\r\n\
     {\"code\":400,\"message\":\"this server needs TLS: use an https:// URL\"}";
-const CROWDED: &str = "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 1\r\n\
+const TOO_MANY_CONNECTIONS: &str = "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 1\r\n\
     connection: close\r\n\r\n\
     {\"code\":503,\"message\":\"the server has reached its limit of connections: try again, and reuse or close yours\"}";
 
 type Connection = Either<TcpStream, TlsStream<TcpStream>>;
 
-/// Serves for as long as the process lives, or until it is closed.
+/// Accepts and serves connections until it is closed.
 #[derive(Clone, Default)]
 pub(crate) struct Serving {
     closing: CancellationToken,
-    conversations: TaskTracker,
+    http_tasks: TaskTracker,
     connections: TaskTracker,
 }
 
@@ -65,60 +66,61 @@ impl Serving {
         routes: Router,
         limits: Limits,
     ) {
-        let places = Arc::new(Semaphore::new(limits.connections));
-        // This waits out a failure, such as a lack of descriptors.
+        let permits = Arc::new(Semaphore::new(limits.connections));
+        // axum's `accept` retries after a failure, such as a lack of descriptors.
         while let Some((stream, _)) = self.closing.run_until_cancelled(Listener::accept(&mut socket)).await {
-            let Ok(place) = places.clone().try_acquire_owned() else {
-                tokio::spawn(refuse(stream, CROWDED));
+            let Ok(permit) = permits.clone().try_acquire_owned() else {
+                tokio::spawn(refuse(stream, TOO_MANY_CONNECTIONS));
                 continue;
             };
             let (serving, tls, routes) = (self.clone(), tls.clone(), routes.clone());
-            self.conversations.spawn(async move {
-                let _ = tune(&stream);
+            self.http_tasks.spawn(async move {
+                let _ = set_socket_options(&stream);
                 let (connection, scheme) = match tls {
-                    Some(tls) => timeout(limits.patience, greet(stream, tls)).await??,
+                    Some(tls) => timeout(limits.header_timeout, negotiate_tls(stream, tls)).await??,
                     None => (Either::Left(stream), Scheme::Http),
                 };
-                serving.converse(connection, Some(place), scheme, routes, limits.patience).await
+                serving.serve_http(connection, Some(permit), scheme, routes, limits.header_timeout).await
             });
         }
     }
 
-    /// For older workers, which have counted their clients' connections themselves.
+    /// Serves the requests that retired workers forward. They have no limit here, because those workers counted
+    /// them.
     pub(crate) async fn serve_local(self, mut socket: UnixListener, routes: Router) {
         loop {
             let (stream, _) = Listener::accept(&mut socket).await;
-            let conversation =
-                self.clone().converse(stream, None, Scheme::Http, routes.clone(), LIMITS.patience);
-            self.conversations.spawn(conversation);
+            let http_connection =
+                self.clone().serve_http(stream, None, Scheme::Http, routes.clone(), LIMITS.header_timeout);
+            self.http_tasks.spawn(http_connection);
         }
     }
 
-    /// Upgraded ones too. Nothing may be accepting more.
+    /// Waits until every connection has closed, upgraded ones included. Nothing may be accepting more.
     pub(crate) async fn until_no_connections(&self) {
-        for tracker in [&self.conversations, &self.connections] {
+        for tracker in [&self.http_tasks, &self.connections] {
             tracker.close();
             tracker.wait().await;
         }
     }
 
-    /// Takes no more requests, and gives those under way some time.
-    pub(crate) async fn close(&self, patience: Duration) {
+    /// Stops taking requests, and waits up to `grace` for those that are under way.
+    pub(crate) async fn close(&self, grace: Duration) {
         self.closing.cancel();
-        self.conversations.close();
-        let _ = timeout(patience, self.conversations.wait()).await;
+        self.http_tasks.close();
+        let _ = timeout(grace, self.http_tasks.wait()).await;
     }
 
-    async fn converse(
+    async fn serve_http(
         self,
         connection: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        place: Option<OwnedSemaphorePermit>,
+        permit: Option<OwnedSemaphorePermit>,
         scheme: Scheme,
         routes: Router,
-        patience: Duration,
+        header_timeout: Duration,
     ) -> io::Result<()> {
         // The connection itself keeps these, because after an upgrade it outlives this task.
-        let held = (place, self.connections.token());
+        let held = (permit, self.connections.token());
         let connection = InspectReader::new(connection, move |_| _ = &held);
         let routes = TowerToHyperService::new(routes);
         let service = service_fn(|mut request| {
@@ -126,24 +128,25 @@ impl Serving {
             unread::answer(routes.clone(), request)
         });
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(patience);
-        let mut conversation = pin!(http.serve_connection(TokioIo::new(connection), service).with_upgrades());
-        if let Some(outcome) = self.closing.run_until_cancelled(&mut conversation).await {
+        http.timer(TokioTimer::new()).header_read_timeout(header_timeout);
+        let mut http_connection =
+            pin!(http.serve_connection(TokioIo::new(connection), service).with_upgrades());
+        if let Some(outcome) = self.closing.run_until_cancelled(&mut http_connection).await {
             return outcome.map_err(io::Error::other);
         }
-        conversation.as_mut().graceful_shutdown();
-        conversation.await.map_err(io::Error::other)
+        http_connection.as_mut().graceful_shutdown();
+        http_connection.await.map_err(io::Error::other)
     }
 }
 
-fn tune(stream: &TcpStream) -> io::Result<()> {
+fn set_socket_options(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     // A client that vanished would otherwise hold its stream, and stall its command, for ever.
     sockopt::set_socket_keepalive(stream, true)?;
     Ok(sockopt::set_tcp_keepidle(stream, Duration::from_secs(60))?)
 }
 
-async fn greet(stream: TcpStream, tls: TlsAcceptor) -> io::Result<(Connection, Scheme)> {
+async fn negotiate_tls(stream: TcpStream, tls: TlsAcceptor) -> io::Result<(Connection, Scheme)> {
     let mut first = [0];
     stream.peek(&mut first).await?;
     if first == [HANDSHAKE_RECORD] {
@@ -191,9 +194,9 @@ mod tests {
         const REQUEST: &str = "GET / HTTP/1.0\r\n\r\n";
         let address = listen(Limits { connections: 1, ..LIMITS }).await;
         let first = TcpStream::connect(address).await.unwrap();
-        assert_eq!(ask(address, REQUEST).await, CROWDED);
+        assert_eq!(ask(address, REQUEST).await, TOO_MANY_CONNECTIONS);
         drop(first);
-        while ask(address, REQUEST).await == CROWDED {}
+        while ask(address, REQUEST).await == TOO_MANY_CONNECTIONS {}
         assert!(ask(address, REQUEST).await.contains("404"));
     }
 
@@ -219,7 +222,7 @@ mod tests {
 
     #[tokio::test]
     async fn headers_that_never_end_lose_their_connection() {
-        let address = listen(Limits { patience: Duration::from_millis(50), ..LIMITS }).await;
+        let address = listen(Limits { header_timeout: Duration::from_millis(50), ..LIMITS }).await;
         assert_eq!(ask(address, "GET / HTTP/1.1\r\nhost: a").await, "");
     }
 }

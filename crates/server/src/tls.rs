@@ -24,7 +24,7 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 /// Apple's systems refuse more than 825. Every start and reload makes a new certificate.
 const DAYS_VALID: u32 = 820;
 
-/// With the fingerprint by which other nodes know its certificate.
+/// Returns the acceptor, and the fingerprint by which other nodes know its certificate.
 pub(crate) fn acceptor(tls: &Tls, home: &Home) -> Result<(TlsAcceptor, Id)> {
     let (chain, key) = match tls {
         Tls::Given { certificate, key } => (read_text(certificate)?, read_text(key)?),
@@ -48,9 +48,11 @@ pub(crate) fn acceptor(tls: &Tls, home: &Home) -> Result<(TlsAcceptor, Id)> {
     Ok((Arc::new(config).into(), fingerprint))
 }
 
-/// A certificate and its key, in PEM. The authority is made once, so that clients need to trust it only once.
+/// Returns a new certificate and its key, in PEM. The authority is made once, so clients need to trust it only
+/// once.
 fn generate(host: &str, home: &Home) -> Result<(String, String)> {
-    let (authority, (certificate_file, key_file)) = (authority(host), home.authority(host));
+    let authority = authority(host);
+    let (certificate_file, key_file) = home.authority(host);
     if !(certificate_file.exists() && key_file.exists()) {
         let key = KeyPair::generate()?;
         write_private(&key_file, &key.serialize_pem())?;
@@ -64,15 +66,15 @@ fn generate(host: &str, home: &Home) -> Result<(String, String)> {
 
     let mut leaf = CertificateParams::new([host.into(), format!("*.{host}")])?;
     leaf.distinguished_name.push(DnType::CommonName, "aenv");
-    (leaf.not_before, leaf.not_after) =
-        ((SystemTime::now() - DAY).into(), (SystemTime::now() + DAY * DAYS_VALID).into());
+    leaf.not_before = (SystemTime::now() - DAY).into();
+    leaf.not_after = (SystemTime::now() + DAY * DAYS_VALID).into();
     leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     leaf.use_authority_key_identifier_extension = true;
     let key = KeyPair::generate()?;
     Ok((leaf.signed_by(&key, &issuer)?.pem(), key.serialize_pem()))
 }
 
-/// It can vouch for nothing outside `host`, so trusting it lends this server no other site's name.
+/// The authority can sign only names under `host`, so a client that trusts it trusts this server for no other site.
 fn authority(host: &str) -> CertificateParams {
     let mut authority = CertificateParams::default();
     authority.distinguished_name.push(DnType::CommonName, format!("aenv for {host}"));

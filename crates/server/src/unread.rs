@@ -1,6 +1,7 @@
-//! A request's body that its handler left unread, as a refusal does.
+//! Draining the body of a request whose handler did not read it, as happens with a refusal.
 //!
-//! hyper closes such a connection unannounced, so the client's next request on it fails, and a reset may lose the reply.
+//! hyper would close such a connection without notice. The client's next request on it would fail, and a reset
+//! could lose the reply.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -16,36 +17,39 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 /// Past these, a new connection is cheaper than the rest of the body.
-const MAX_BYTES: usize = 1 << 20;
-const TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_DISCARD_BYTES: usize = 1 << 20;
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Has `routes` answer. What they dropped of the body is then read, or else the reply says that the connection ends.
+/// Calls `routes`, and then reads any body that they left unread. Failing that, the reply says `connection: close`.
 pub(crate) async fn answer<S, B>(routes: S, request: Request<Incoming>) -> Result<Response<B>, S::Error>
 where
-    S: Service<Request<Lent>, Response = Response<B>>,
+    S: Service<Request<ReturnOnDrop>, Response = Response<B>>,
 {
-    // Reading would ask such a client for a body that nobody wants.
-    let is_held_back = request.headers().contains_key(EXPECT);
-    let (lender, mut returned) = oneshot::channel();
-    let mut response = routes.call(request.map(|body| Lent(Some((body, lender))))).await?;
+    // Reading would send `100 Continue`, and so ask the client for a body that nobody wants.
+    let expects_continue = request.headers().contains_key(EXPECT);
+    let (sender, mut returned) = oneshot::channel();
+    let mut response = routes.call(request.map(|body| ReturnOnDrop(Some((body, sender))))).await?;
     if let Ok(rest) = returned.try_recv()
-        && (is_held_back || !discard(rest).await)
+        && (expects_continue || !discard(rest).await)
     {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
     Ok(response)
 }
 
-/// Whether it reached the end.
+/// Reads and drops the rest of a body. Returns whether it reached the end.
 async fn discard(rest: Incoming) -> bool {
-    rest.size_hint().lower() <= MAX_BYTES as u64
-        && matches!(timeout(TIMEOUT, Limited::new(rest, MAX_BYTES).collect()).await, Ok(Ok(_)))
+    rest.size_hint().lower() <= MAX_DISCARD_BYTES as u64
+        && matches!(
+            timeout(DISCARD_TIMEOUT, Limited::new(rest, MAX_DISCARD_BYTES).collect()).await,
+            Ok(Ok(_))
+        )
 }
 
-/// A body that goes back to its lender if it is dropped before its end.
-pub(crate) struct Lent(Option<(Incoming, oneshot::Sender<Incoming>)>);
+/// A body that is sent back through a channel if it is dropped before its end.
+pub(crate) struct ReturnOnDrop(Option<(Incoming, oneshot::Sender<Incoming>)>);
 
-impl Body for Lent {
+impl Body for ReturnOnDrop {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -70,10 +74,10 @@ impl Body for Lent {
     }
 }
 
-impl Drop for Lent {
+impl Drop for ReturnOnDrop {
     fn drop(&mut self) {
-        if let Some((body, lender)) = self.0.take().filter(|(body, _)| !body.is_end_stream()) {
-            let _ = lender.send(body);
+        if let Some((body, sender)) = self.0.take().filter(|(body, _)| !body.is_end_stream()) {
+            let _ = sender.send(body);
         }
     }
 }

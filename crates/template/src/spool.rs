@@ -37,7 +37,7 @@ struct Share {
 impl Spool {
     /// Writes `blob` to `file`, and counts it in `total` until the result is dropped.
     ///
-    /// A fault of the sender's is [`aenv_image::Error::Registry`].
+    /// If the sender fails, the error is [`aenv_image::Error::Registry`].
     pub(crate) async fn receive(
         blob: impl Blob,
         file: File,

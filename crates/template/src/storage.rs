@@ -18,9 +18,9 @@ use tokio::sync::OnceCell;
 
 use crate::{Error, Result, blocking};
 
-/// How long something counts before a template takes it. Collection spares it for as long.
+/// How long a layer counts in a quota before a template takes it. Garbage collection spares it for as long.
 pub(crate) const UNCLAIMED_LIFETIME: Duration = crate::Upkeep::GRACE;
-/// A snapshot must not wait for a store that is away.
+/// Limits the time for measuring layers, because a snapshot must not wait for a store that is unreachable.
 const MEASURE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How many bytes of `disk` imports, uploads and build steps must leave free.
@@ -50,7 +50,7 @@ pub struct Storage {
     pub(crate) store: Store,
 }
 
-/// How much a project may store in all, as its quota was when the work began.
+/// A project's limits for one import, upload or step. It keeps the quota as it was when that work began.
 pub struct Allowance {
     storage: Storage,
     quota: Quota,
@@ -59,7 +59,7 @@ pub struct Allowance {
 }
 
 impl Storage {
-    /// Spares a caller long work whose result could not be kept.
+    /// Fails if the project is over its quota already, which spares the caller work whose result could not be kept.
     pub async fn check(&self) -> Result<Allowance> {
         let quota = self.catalog.quota().await?;
         if quota.storage_bytes().is_some() {
@@ -70,7 +70,8 @@ impl Storage {
         Ok(Allowance { storage: self.clone(), quota, stored_bytes: OnceCell::new() })
     }
 
-    /// Returns the uploads that were evicted for it, whose files can be deleted.
+    /// Adds `hold` under the quota, evicting caches if need be. Returns the evicted uploads, whose files can be
+    /// deleted.
     pub async fn admit(&self, hold: &Hold) -> Result<Vec<Id>> {
         let mut uploads = Vec::new();
         while let Some(Shortfall { excess, bytes }) = self.catalog.try_hold(hold).await? {
@@ -94,12 +95,12 @@ impl Storage {
         Ok(uploads)
     }
 
-    /// Says whether there is such a hold.
+    /// Renews a hold, and returns whether it exists.
     pub async fn renew(&self, id: &Id, lifetime: Duration) -> Result<bool> {
         Ok(self.catalog.renew_hold(id, lifetime).await?)
     }
 
-    /// A hold on all the layers of `snapshot`, but those that stay in a registry.
+    /// Describes a hold on all the layers of `snapshot`, except the registry-backed ones.
     pub async fn hold_on(
         &self,
         id: &Id,
@@ -120,7 +121,7 @@ impl Storage {
         Ok(Hold { id: id.clone(), kind, objects, lifetime })
     }
 
-    /// Asks the store about layers that reached it without a hold, such as those of an earlier pause.
+    /// Asks the store for the sizes of layers that reached it without a hold, such as those of an earlier pause.
     async fn measure(&self, layers: Vec<Id>, sizes: &mut BTreeMap<Id, u64>) -> Result<()> {
         if layers.is_empty() || self.catalog.quota().await?.storage_mib.is_none() {
             return Ok(());

@@ -1,4 +1,4 @@
-//! `config.toml`. Its values are checked as they are read, while their lines are still known.
+//! Reads `config.toml`. Each value is checked as it is parsed, so that an error can name its line.
 
 use std::path::Path;
 

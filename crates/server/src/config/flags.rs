@@ -166,7 +166,7 @@ pub struct ServeFlags {
 }
 
 impl ServeFlags {
-    /// As `aenv serve` would have them with no flag.
+    /// Reads the environment's variables, as `aenv serve` does when it is given no flag.
     pub(crate) fn from_variables() -> Result<Self, clap::Error> {
         Self::from_arg_matches(
             &Self::augment_args(Command::new("aenv serve")).try_get_matches_from(["serve"])?,

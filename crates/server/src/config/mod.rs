@@ -24,7 +24,7 @@ pub(crate) struct Config {
     pub(crate) log_format: LogFormat,
     pub(crate) vmm: VmmChoice,
     pub(crate) storage: Storage,
-    /// In a cluster.
+    /// `None` on a single node.
     pub(crate) membership: Option<Membership>,
     pub(crate) memory_limit: Option<u64>,
     pub(crate) returns_memory: bool,
@@ -95,7 +95,8 @@ impl Config {
             },
         };
         let domain = flags.domain.or(file.domain).as_deref().map(domain).transpose()?;
-        let (certificate, key) = (path(flags.tls_cert, file.tls_cert), path(flags.tls_key, file.tls_key));
+        let certificate = path(flags.tls_cert, file.tls_cert);
+        let key = path(flags.tls_key, file.tls_key);
         let generate = flags.tls_generate.or(file.tls_generate).unwrap_or_default();
         let opened = flags.open_range.or(file.open_range).unwrap_or_default();
         let tls = tls(certificate, key, generate, domain.as_deref())?;
@@ -161,7 +162,7 @@ fn tls(
     generate: bool,
     domain: Option<&str>,
 ) -> Result<Option<Tls>> {
-    // Clients take no wildcard that stands directly under a name like `localhost`.
+    // Clients reject a wildcard directly under a name with no dot, such as `*.localhost`.
     let host = domain.and_then(|domain| domain.split(':').next()).filter(|host| host.contains('.'));
     Ok(match (certificate, key, generate, host) {
         (None, None, false, _) => None,

@@ -1,4 +1,4 @@
-//! Settings' values, from text.
+//! Parses the values of settings.
 
 use std::time::Duration;
 
@@ -37,10 +37,10 @@ pub(super) fn size(name: &str, text: Option<String>) -> Result<Option<u64>> {
     Ok(Some(size))
 }
 
-/// Zero is no limit.
+/// Parses a rate in bytes a second. Zero means no limit.
 pub(super) fn rate(name: &str, text: &str) -> Result<u64> {
     let rate = units::bytes(text).map_err(|remedy| anyhow!("{name} is {text:?}: {remedy}"))?;
-    // Less would not pass a packet, and the kernel counts no more.
+    // A lower rate would not pass a single packet, and the kernel cannot count a higher one.
     ensure!(
         rate == 0 || (128 << 10..=16 << 30).contains(&rate),
         "{name} is {text:?}: make it 128KiB to 16GiB, or 0"
@@ -48,7 +48,7 @@ pub(super) fn rate(name: &str, text: &str) -> Result<u64> {
     Ok(rate)
 }
 
-/// Zero is never.
+/// Parses a duration. Zero means never, and gives `None`.
 pub(super) fn time(name: &str, text: &str) -> Result<Option<Duration>> {
     let seconds = units::seconds(text).map_err(|remedy| anyhow!("{name} is {text:?}: {remedy}"))?;
     Ok((seconds > 0).then(|| Duration::from_secs(seconds.into())))
@@ -57,7 +57,7 @@ pub(super) fn time(name: &str, text: &str) -> Result<Option<Duration>> {
 pub(super) fn mirror(text: &str) -> Result<(String, String)> {
     let (registry, url) = text.split_once('=').unwrap_or(("docker.io", text));
     let url = reqwest::Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    // It is not quoted, because it may hold a password.
+    // The error does not quote the URL, because it may hold a password.
     let url =
         url.context("a registry-mirror is malformed: write one like ghcr.io=https://mirror.example.com")?;
     Ok((registry.trim().to_ascii_lowercase(), url.into()))

@@ -11,7 +11,7 @@ const AGENT: &[u8] = include_bytes!(env!("AENV_GUEST"));
 
 pub(crate) struct Assets(PathBuf);
 
-/// Names within [`Assets::kernel_directory`].
+/// This and the next two are names within [`Assets::kernel_directory`].
 pub(super) const VMLINUX: &str = "vmlinux";
 /// The modules that the agent loads, uncompressed, in the order of their names.
 pub(super) const BOOT_MODULES: &str = "boot";
@@ -37,11 +37,12 @@ impl Assets {
         Ok(path)
     }
 
-    /// Writes its `initramfs`. A guest that has no balloon's driver returns no memory.
+    /// Describes what guests boot, and writes their `initramfs`. Without the balloon's driver a guest returns no
+    /// memory.
     pub(crate) fn guest(&self, initramfs: PathBuf, has_balloon: bool) -> Result<Guest> {
         let kernel = self.kernel()?;
         let archive = aenv_vmm::initramfs(AGENT, &self.boot_modules(has_balloon)?);
-        // During a reload the old worker may be booting from it.
+        // The file is replaced in one step, because during a reload the old worker may be booting from it.
         if !std::fs::read(&initramfs).is_ok_and(|old| old == archive) {
             let partial = initramfs.with_extension("partial");
             std::fs::write(&partial, archive).and_then(|()| std::fs::rename(&partial, &initramfs))?;

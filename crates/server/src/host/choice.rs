@@ -11,13 +11,13 @@ use crate::config::VmmChoice;
 
 pub(crate) struct Chosen {
     pub(crate) vmm: Arc<dyn Vmm>,
-    /// Why this is less than Firecracker on KVM.
-    pub(super) shortfall: Option<String>,
+    /// Why Firecracker on KVM was not chosen, unless the settings ruled it out.
+    pub(super) fallback_reason: Option<String>,
 }
 
 impl Chosen {
     pub(crate) fn announce(self) -> Arc<dyn Vmm> {
-        match &self.shortfall {
+        match &self.fallback_reason {
             Some(why) if self.vmm.is_emulated() => tracing::warn!(
                 "EMULATING GUESTS WITH QEMU: {why}. Emulation is many times slower than KVM, and a weaker boundary."
             ),
@@ -37,10 +37,11 @@ pub(crate) async fn choose_vmm(assets: &Assets, choice: VmmChoice) -> Result<Cho
     };
     let search = Search::run(assets);
     let is_outdated = choice == VmmChoice::Auto && search.found_only_unusable();
-    let (on_kvm, shortfall): (Arc<dyn Vmm>, _) = match (choice, search.require()) {
-        // Whoever names it vouches for KVM, and the first blank shows whether they were right.
+    let (on_kvm, fallback_reason): (Arc<dyn Vmm>, _) = match (choice, search.require()) {
+        // KVM is not tested if the settings name Firecracker. Booting the first base snapshot shows whether it
+        // works.
         (VmmChoice::Firecracker, firecracker) => {
-            return Ok(Chosen { vmm: Arc::new(firecracker?), shortfall: None });
+            return Ok(Chosen { vmm: Arc::new(firecracker?), fallback_reason: None });
         }
         (VmmChoice::Auto, Ok(firecracker)) => (Arc::new(firecracker), None),
         (VmmChoice::Auto, Err(why)) => {
@@ -50,11 +51,11 @@ pub(crate) async fn choose_vmm(assets: &Assets, choice: VmmChoice) -> Result<Cho
     };
     match prove_kvm(&*on_kvm, &kernel, assets.root()).await {
         // This host is meant to run Firecracker, and QEMU could restore none of the memory that was captured here.
-        Ok(()) if is_outdated => bail!("{}, or serve with --vmm qemu", shortfall.unwrap_or_default()),
-        Ok(()) => Ok(Chosen { vmm: on_kvm, shortfall }),
+        Ok(()) if is_outdated => bail!("{}, or serve with --vmm qemu", fallback_reason.unwrap_or_default()),
+        Ok(()) => Ok(Chosen { vmm: on_kvm, fallback_reason }),
         Err(error) => {
             let emulator = qemu(Accelerator::Emulation).with_context(|| format!("{error:#}"))?;
-            Ok(Chosen { vmm: Arc::new(emulator), shortfall: Some(format!("{error:#}")) })
+            Ok(Chosen { vmm: Arc::new(emulator), fallback_reason: Some(format!("{error:#}")) })
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::home::Home;
 #[serde(rename_all = "lowercase")]
 enum Status {
     Ok,
-    /// The server runs without it, but less well.
+    /// The server can run without what was checked, but less well.
     Warning,
     Missing,
 }
@@ -53,7 +53,7 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
     };
     let (vmm, export) =
         config.as_ref().map(|config| (config.vmm, config.storage.disk_export)).unwrap_or_default();
-    // What a setting names has no fallback.
+    // A part that a setting names has no fallback, so its absence is an error and not a warning.
     let needed_if = |is_named| if is_named { Missing } else { Warning };
     let for_firecracker = needed_if(vmm == VmmChoice::Firecracker);
     let config = config.map(|config| format!("listens on {}", config.listen));
@@ -67,7 +67,9 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
     // Naming Firecracker would skip the boot that proves KVM.
     let chosen = choose_vmm(&assets, if vmm == VmmChoice::Qemu { vmm } else { VmmChoice::Auto }).await;
     let kvm = match &chosen {
-        Ok(chosen) if chosen.vmm.is_emulated() => Err(anyhow!(chosen.shortfall.clone().unwrap_or_default())),
+        Ok(chosen) if chosen.vmm.is_emulated() => {
+            Err(anyhow!(chosen.fallback_reason.clone().unwrap_or_default()))
+        }
         Ok(_) => Ok("boots the guest kernel".into()),
         Err(_) => Err(anyhow!("not proven")),
     };

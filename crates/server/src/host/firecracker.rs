@@ -18,7 +18,7 @@ const REMEDY: &str = "run `aenv setup`, or put Firecracker 1.16 or later on PATH
 #[derive(Default)]
 pub(super) struct Search {
     pub(super) usable: Option<Firecracker>,
-    /// Why each program that was tried before it cannot be used.
+    /// Why each program that was tried before `usable` cannot be used.
     pub(super) rejected: Vec<String>,
 }
 

@@ -17,8 +17,8 @@ const CANDIDATES: [&str; 4] = [
     "linux-image-virtual",
     "linux-image-virtual-hwe-22.04",
 ];
-/// The first with overlayfs's `lowerdir+`.
-pub(super) const OLDEST: [u32; 2] = [6, 8];
+/// The first version whose overlayfs has `lowerdir+`.
+pub(super) const MIN_GUEST_VERSION: [u32; 2] = [6, 8];
 const DRIVERS: [&str; 7] =
     ["virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "erofs", "overlay", "ext4"];
 const ELF: &[u8] = b"\x7FELF";
@@ -44,12 +44,12 @@ pub(super) fn install_packaged(assets: &Assets) -> Result<()> {
     install(assets, &image.context("the kernel's packages hold no kernel")?, modules.as_deref())
 }
 
-/// The package that `meta` depends on, and its kernel's release, if that is new enough.
+/// Returns the package that `meta` depends on and its kernel's release, if that release is new enough.
 fn concrete_package(meta: &str) -> Option<(String, String)> {
     let depends = apt::field(meta, "Depends")?;
     let package = depends.split([',', ' ']).find(|word| word.starts_with("linux-image-"))?;
     let release = &package["linux-image-".len()..];
-    (version_of(release)[..] >= OLDEST[..]).then(|| (package.into(), release.into()))
+    (version_of(release)[..] >= MIN_GUEST_VERSION[..]).then(|| (package.into(), release.into()))
 }
 
 /// The first two numbers of a release.
@@ -81,7 +81,8 @@ pub(super) fn install(assets: &Assets, image: &Path, modules: Option<&Path>) -> 
 /// Copies a tree of modules under `root`, and returns those that [`DRIVERS`] need, dependencies first.
 fn copy_modules(tree: &Path, root: &Path) -> Result<Vec<PathBuf>> {
     let tree = tree.canonicalize().with_context(|| format!("cannot read {}", tree.display()))?;
-    let (release, parent) = (tree.file_name().unwrap_or_default(), root.join(MODULES));
+    let release = tree.file_name().unwrap_or_default();
+    let parent = root.join(MODULES);
     fs::create_dir_all(&parent)?;
     run(tool("cp").arg("-r").arg(&tree).arg(parent))?;
     run(tool("depmod").arg("--basedir").arg(root).arg(release))?;
@@ -104,7 +105,7 @@ fn copy_modules(tree: &Path, root: &Path) -> Result<Vec<PathBuf>> {
     Ok(modules)
 }
 
-/// The ELF file itself, or the one inside a bzImage.
+/// Returns `image` if it is an ELF file, or else unpacks the one inside the bzImage.
 fn vmlinux(image: &[u8]) -> Result<Vec<u8>> {
     if image.starts_with(ELF) {
         return Ok(image.to_vec());
@@ -117,7 +118,7 @@ fn vmlinux(image: &[u8]) -> Result<Vec<u8>> {
             .filter(|payload| payload.len() > 4 && image[0x202..].starts_with(b"HdrS"))
     };
     let Some(payload) = payload() else { bail!("it is neither a bzImage nor a vmlinux") };
-    // The build appends the plain size, except to gzip, which ends with it anyway.
+    // The kernel's build appends the uncompressed size to the payload, except with gzip, which ends with it anyway.
     let kernel =
         decompress(if payload.starts_with(&[0x1F, 0x8B]) { payload } else { &payload[..payload.len() - 4] })?;
     ensure!(kernel.starts_with(ELF), "it is not compressed with gzip, xz or zstd: pass its vmlinux");

@@ -1,4 +1,4 @@
-//! Looks at what no other part of the server checks. None changes anything.
+//! The checks of `aenv doctor` that no other part of the server makes. None of them changes anything.
 
 use std::path::Path;
 
@@ -13,19 +13,23 @@ use rustix::process::Resource;
 
 use super::Assets;
 use super::firecracker::Search;
-use super::kernel::{OLDEST, version_of};
+use super::kernel::{MIN_GUEST_VERSION, version_of};
 
-/// The first in which FUSE resends what a dead server has left unanswered.
-const OLDEST_HOST: [u32; 2] = [6, 9];
-/// Enough for a thousand sandboxes.
+/// The first version in which FUSE can resend the requests that a dead server left unanswered.
+const MIN_HOST_VERSION: [u32; 2] = [6, 9];
+/// The kernel settings that a thousand sandboxes need.
 const LIMITS: [(&str, u64); 3] =
     [("kernel.pid_max", 32_768), ("kernel.threads-max", 32_768), ("user.max_net_namespaces", 1024)];
-const OPEN_FILES: u64 = 65_536;
+const MIN_OPEN_FILES: u64 = 65_536;
+
+fn host_release() -> String {
+    rustix::system::uname().release().to_string_lossy().into_owned()
+}
 
 pub(super) fn host_kernel() -> Result<String> {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let release = host_release();
     ensure!(
-        version_of(&release)[..] >= OLDEST_HOST[..],
+        version_of(&release)[..] >= MIN_HOST_VERSION[..],
         "on Linux {release}, sandboxes are lost if the volume server dies"
     );
     Ok(format!("Linux {release}"))
@@ -35,13 +39,13 @@ pub(super) fn guest_kernel(assets: &Assets) -> Result<String> {
     let path = assets.kernel()?;
     let Some(release) = release_in(&std::fs::read(&path)?) else { return Ok(path.display().to_string()) };
     ensure!(
-        version_of(&release)[..] >= OLDEST[..],
+        version_of(&release)[..] >= MIN_GUEST_VERSION[..],
         "Linux {release} cannot stack images' layers: pass one of 6.8 or later to `aenv setup --kernel`"
     );
     Ok(format!("Linux {release}, in {}", path.display()))
 }
 
-/// From the banner that it prints as it boots.
+/// Finds a kernel's release in the banner that it prints as it boots.
 fn release_in(kernel: &[u8]) -> Option<String> {
     const BANNER: &[u8] = b"Linux version ";
     let is_banner = |window: &[u8]| {
@@ -67,14 +71,14 @@ pub(super) fn pvm(guest_boots: bool) -> Result<String> {
 
 pub(super) fn limits() -> Result<String> {
     let files = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
-    let mut low = Vec::from_iter((files < OPEN_FILES).then(|| {
-        format!("only {files} files can be open: set LimitNOFILE or `ulimit -Hn` to {OPEN_FILES} or more")
+    let mut low = Vec::from_iter((files < MIN_OPEN_FILES).then(|| {
+        format!("only {files} files can be open: set LimitNOFILE or `ulimit -Hn` to {MIN_OPEN_FILES} or more")
     }));
-    for (name, least) in LIMITS {
+    for (name, min) in LIMITS {
         let text =
             std::fs::read_to_string(Path::new("/proc/sys").join(name.replace('.', "/"))).unwrap_or_default();
-        if let Some(own) = text.trim().parse::<u64>().ok().filter(|own| *own < least) {
-            low.push(format!("{name} is {own}: run `sysctl {name}={least}`"));
+        if let Some(own) = text.trim().parse::<u64>().ok().filter(|own| *own < min) {
+            low.push(format!("{name} is {own}: run `sysctl {name}={min}`"));
         }
     }
     ensure!(low.is_empty(), "{}", low.join("; "));
@@ -102,14 +106,14 @@ pub(super) async fn catalog(location: &Location) -> Result<String> {
     })
 }
 
-/// For reports of measurements.
+/// Describes this host, for reports of measurements.
 pub(crate) fn hardware() -> String {
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     let memory = HostMemory::read().ok().and_then(|all| Some(all.first()?.total)).unwrap_or(0) >> 30;
     let is_virtual = cpu_info("flags").split(' ').any(|flag| flag == "hypervisor");
-    let (model, kernel) = (cpu_info("model name"), std::fs::read_to_string("/proc/sys/kernel/osrelease"));
+    let model = cpu_info("model name");
     let kind = if is_virtual { ", itself a virtual machine" } else { "" };
-    format!("{model}, {cpus} CPUs, {memory} GiB, Linux {}{kind}", kernel.unwrap_or_default().trim())
+    format!("{model}, {cpus} CPUs, {memory} GiB, Linux {}{kind}", host_release())
 }
 
 #[cfg(test)]

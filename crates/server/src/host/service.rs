@@ -11,8 +11,9 @@ use crate::home::Home;
 
 const FILE: &str = "/etc/default/aenv";
 
-/// For the service's home, runs this command afresh with those that are not set already.
-pub(crate) fn take_the_services_variables(home: &Home) -> Result<()> {
+/// If `home` is the service's, executes this command again with those of the service's variables that are not yet
+/// set.
+pub(crate) fn reexec_with_service_variables(home: &Home) -> Result<()> {
     let text = read_text(Path::new(FILE)).unwrap_or_default();
     let unset: Vec<_> = assignments(&text).filter(|(name, _)| std::env::var_os(name).is_none()).collect();
     if unset.is_empty() || home.root() != Path::new(DEFAULT_HOME) {

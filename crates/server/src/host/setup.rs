@@ -8,7 +8,7 @@ use crate::SetupFlags;
 use crate::config::VmmChoice;
 use crate::home::Home;
 
-/// It fetches only what is missing.
+/// Fetches whatever is missing of the host's tools, the guest kernel and a VMM.
 pub(crate) async fn setup(home: &Home, flags: SetupFlags) -> Result<()> {
     let assets = Assets::of(home);
     std::fs::create_dir_all(assets.root()).with_context(|| {

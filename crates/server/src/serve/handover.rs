@@ -1,7 +1,7 @@
 //! How the worker that serves passes the listening socket to its successor. The port never closes, so no client is refused.
 //!
-//! The successor connects and gets the socket and a [`Greeting`]. When it has prepared all that can fail, it sends its
-//! [`Verdict`]. The old worker then stops taking work, and closes the connection to say so.
+//! The successor connects and gets the socket and a [`Greeting`]. When it has done all the preparation that can
+//! fail, it reports its [`Readiness`]. The old worker then stops taking work, and closes the connection to say so.
 //!
 //! The two may be of different versions, so a new field needs a default.
 
@@ -22,8 +22,8 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncBufReadExt;
 
-/// For each of the old worker's two answers.
-const TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a successor waits for each of the old worker's two replies.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Greeting {
@@ -35,7 +35,7 @@ pub(super) struct Greeting {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Verdict {
+enum Readiness {
     Ready,
     Failed(String),
 }
@@ -47,10 +47,10 @@ pub(super) struct Predecessor {
 }
 
 impl Predecessor {
-    /// With its listening socket. On a fresh start there is none.
+    /// Connects to the worker that serves, and receives its listening socket. Returns `None` on a fresh start.
     pub(super) fn find(socket: &Path) -> Result<Option<(Self, TcpListener)>> {
         let Ok(stream) = aenv_host::connect_blocking(socket) else { return Ok(None) };
-        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         rustix::net::recvmsg(
@@ -70,18 +70,19 @@ impl Predecessor {
         Ok(Some((Self { stream, greeting: serde_json::from_str(&line)? }, listener.into())))
     }
 
-    /// Returns once it takes no more work, or has died.
+    /// Tells the old worker to stop taking work, and returns once it has stopped or died.
     pub(super) fn relieve(mut self) {
-        let _ = self.send(&Verdict::Ready).and_then(|()| self.stream.read(&mut [0]));
+        let _ = self.send(&Readiness::Ready).and_then(|()| self.stream.read(&mut [0]));
     }
 
-    /// It writes the reason to its log, whose format this worker may have failed to learn.
+    /// Reports a failed start. The old worker logs the reason, because this one may not have learnt the log's
+    /// format.
     pub(super) fn give_up(mut self, error: &anyhow::Error) -> io::Result<()> {
-        self.send(&Verdict::Failed(format!("{error:#}")))
+        self.send(&Readiness::Failed(format!("{error:#}")))
     }
 
-    fn send(&mut self, verdict: &Verdict) -> io::Result<()> {
-        self.stream.write_all((serde_json::to_string(verdict)? + "\n").as_bytes())
+    fn send(&mut self, readiness: &Readiness) -> io::Result<()> {
+        self.stream.write_all((serde_json::to_string(readiness)? + "\n").as_bytes())
     }
 }
 
@@ -98,15 +99,15 @@ pub(super) async fn wait_for_successor(
             continue;
         };
         let mut stream = tokio::io::BufReader::new(stream);
-        let verdict = async {
+        let readiness = async {
             greet(stream.get_ref().as_fd(), listener.as_fd(), &greeting())?;
             let mut line = String::new();
             stream.read_line(&mut line).await?;
             serde_json::from_str(&line).context("the new process ended before it was ready")
         };
-        match verdict.await {
-            Ok(Verdict::Ready) => return stream,
-            Ok(Verdict::Failed(reason)) => tracing::error!("not reloading: {reason}"),
+        match readiness.await {
+            Ok(Readiness::Ready) => return stream,
+            Ok(Readiness::Failed(reason)) => tracing::error!("not reloading: {reason}"),
             Err(error) => tracing::error!("not reloading: {error}"),
         }
         after_failure();

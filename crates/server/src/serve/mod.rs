@@ -37,7 +37,8 @@ pub(crate) fn work(home: &Home, flags: ServeFlags, supervisor: i32) -> Result<Ex
     supervisor::attach_to(supervisor)?;
     let mut stop = Stop::listen()?;
     raise_file_limit()?;
-    // Every VMM inherits this. Its own memory would be rounded up to whole huge pages; its guest's is a file's.
+    // Every VMM inherits this setting. Huge pages would round up a VMM's own memory, and cannot help its guest's,
+    // which is a mapped file.
     rustix::thread::disable_transparent_huge_pages(true)?;
     let (predecessor, socket) = Predecessor::find(&home.run("handover"))?.unzip();
     let inheritance = predecessor.as_ref().map(|it| it.greeting.clone()).zip(socket);

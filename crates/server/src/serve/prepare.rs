@@ -1,5 +1,5 @@
-//! All of a worker's start that may fail or take long. On a reload the old worker serves meanwhile, so nothing here may
-//! disturb it.
+//! The part of a worker's start that may fail or take long. On a reload the old worker serves meanwhile, so nothing
+//! here may disturb it.
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
@@ -26,7 +26,7 @@ use crate::home::Home;
 use crate::host::{Assets, choose_vmm, hardware};
 use crate::{cluster, log, tls};
 
-/// Mending may have to read the store, and a start does not wait for one that is away.
+/// Repairing GC roots may have to read the store, and a start does not wait for a store that is unreachable.
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Prepared {
@@ -40,7 +40,7 @@ pub(super) struct Prepared {
     pub(super) node: Arc<Node>,
     pub(super) cluster: Option<Arc<Cluster>>,
     pub(super) info: Info,
-    /// For the log.
+    /// The VMM's name and version, for the log.
     pub(super) vmm: String,
 }
 
@@ -64,7 +64,7 @@ impl Prepared {
         if let Some(predecessor) = &predecessor {
             catalog = catalog.continuing(predecessor.run.clone());
         }
-        // Booting a kernel may take longer than a lease.
+        // Booting a kernel may take longer than a lease, so the last server's lease is renewed meanwhile.
         let has_vms = Volumes::live_in(&home.run("volumes")).await?;
         let _holding = (config.membership.is_some() && has_vms && predecessor.is_none())
             .then(|| AbortOnDropHandle::new(tokio::spawn(aenv_cluster::hold_place(catalog.clone()))));
@@ -128,7 +128,7 @@ async fn recover(home: &Home, config: &Config, catalog: &Catalog, store: &Store)
 
 pub(super) struct Port {
     pub(super) address: SocketAddr,
-    /// Nothing, while the predecessor has the same port number at another address.
+    /// `None` while the predecessor holds the same port number on another address.
     socket: Option<TcpListener>,
 }
 
@@ -149,7 +149,7 @@ impl Port {
         }
     }
 
-    /// Once any predecessor has stopped listening.
+    /// Returns the socket, binding it if need be. Any predecessor must have stopped listening.
     pub(super) fn into_socket(self) -> Result<TcpListener> {
         let socket = self.socket.map_or_else(|| bind(self.address), Ok);
         socket.with_context(|| format!("cannot listen on {}", self.address))

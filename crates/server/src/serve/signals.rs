@@ -27,13 +27,14 @@ pub(super) fn take_pending(number: c_int) -> bool {
     unsafe { libc::sigtimedwait(&set_of(&[number]), null_mut(), &raw const at_once) == number }
 }
 
-/// A worker's order to stop. It waits until there is an orderly way to do so.
+/// The signals that tell a worker to stop. One that comes early is kept until the worker can stop in an orderly
+/// way.
 pub(super) struct Stop([Signal; 2]);
 
 impl Stop {
-    /// Call it before there are other threads, which would inherit the block.
+    /// Installs the handlers. Call this before starting other threads, which would inherit the blocked signals.
     pub(super) fn listen() -> io::Result<Self> {
-        // The handlers outlive it, and any later runtime delivers what they have caught.
+        // The handlers outlive this runtime, and any later runtime delivers the signals that they have caught.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
         let _entered = runtime.enter();
         // `pkill -HUP aenv` reaches the workers too, and only the supervisor acts on it.
@@ -52,7 +53,7 @@ impl Stop {
     }
 }
 
-/// Of this thread.
+/// Blocks or unblocks the supervised signals in this thread.
 fn change_mask(how: c_int) {
     // SAFETY: the set is valid for the call, and the old mask may be null.
     unsafe { libc::pthread_sigmask(how, &set_of(&SUPERVISED), null_mut()) };

@@ -32,9 +32,10 @@ pub(super) const RESTART: u8 = 75;
 const HOME_TIMEOUT: Duration = Duration::from_secs(3);
 
 struct Workers {
-    /// Read at the start: once an upgrade has replaced the file, `/proc` names a deleted one.
+    /// The path is read at the start, because `/proc` names a deleted file once an upgrade has replaced the
+    /// program.
     program: PathBuf,
-    /// Every worker shares it, so the home is free only when all of them are gone.
+    /// Every worker inherits this lock, so the home is free only when all of them are gone.
     home_lock: File,
     starting: Option<Pid>,
     serving: Option<Pid>,
@@ -47,9 +48,10 @@ pub(crate) fn supervise(home: &Home, flags: ServeFlags) -> Result<ExitCode> {
     ensure!(rustix::process::geteuid().is_root(), "the server makes namespaces and mounts: run it as root");
     let program = std::env::current_exe()?;
     let mut workers =
-        Workers { program, home_lock: claim(home)?, starting: None, serving: None, retired: Vec::new() };
+        Workers { program, home_lock: lock_home(home)?, starting: None, serving: None, retired: Vec::new() };
     workers.start()?;
-    let (mut is_stopping, mut is_reload_due) = (false, false);
+    let mut is_stopping = false;
+    let mut is_reload_due = false;
     loop {
         match signals::wait() {
             libc::SIGUSR1 => workers.promote(),
@@ -62,7 +64,8 @@ pub(crate) fn supervise(home: &Home, flags: ServeFlags) -> Result<ExitCode> {
             Some(status) => return Ok(status.into()),
             None => {}
         }
-        // Until a new worker has reported or exited, it is open which one the signal is for.
+        // A stop or a reload waits until a starting worker has reported or exited. Only then is it known which
+        // worker serves.
         if let Some(starting) = workers.starting {
             if is_stopping {
                 let _ = kill_process(starting, Signal::TERM);
@@ -79,14 +82,14 @@ pub(crate) fn supervise(home: &Home, flags: ServeFlags) -> Result<ExitCode> {
     }
 }
 
-/// For a worker: it is to die with its supervisor, as a single process would.
+/// Makes the calling worker die with its supervisor, as if the two were one process.
 pub(super) fn attach_to(supervisor: i32) -> Result<()> {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     ensure!(Pid::as_raw(rustix::process::getppid()) == supervisor, "--worker is for `aenv serve` itself");
     Ok(())
 }
 
-/// For a worker: from now on it is the one that serves.
+/// Tells the supervisor that the calling worker is now the one that serves.
 pub(super) fn report_ready() -> Result<()> {
     Ok(kill_process(rustix::process::getppid().context("the supervisor is gone")?, Signal::USR1)?)
 }
@@ -103,22 +106,22 @@ impl Workers {
     fn promote(&mut self) {
         let Some(ready) = self.starting.take() else { return };
         self.retired.extend(self.serving.replace(ready));
-        if let Err(error) = tell_systemd("READY=1") {
+        if let Err(error) = notify_systemd("READY=1") {
             tracing::warn!("cannot tell systemd that the server is ready: {error}");
         }
     }
 
-    /// The retired ones go at once, because the sandboxes that their streams lead to are about to be paused.
+    /// Retired workers are killed at once, because the sandboxes that their streams lead to are about to be paused.
     fn stop(&self) {
         self.retired.iter().for_each(|worker| _ = kill_process(*worker, Signal::KILL));
         self.serving.iter().for_each(|worker| _ = kill_process(*worker, Signal::TERM));
     }
 
-    /// Returns the status of the worker that the server depended on, if that has ended. No other is left then.
-    /// In a container this also reaps orphans, as the first process must.
+    /// Reaps children. If the worker that the server depends on has ended, this kills the others and returns its
+    /// status. In a container it also reaps orphans, as PID 1 must.
     fn reap(&mut self) -> Option<u8> {
         while let Ok(Some((child, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-            // A worker reports before its predecessor can exit, so the report comes first here too.
+            // A new worker reports before its predecessor can exit, so a pending report is handled before the exit.
             if signals::take_pending(libc::SIGUSR1) {
                 self.promote();
             }
@@ -131,19 +134,19 @@ impl Workers {
                     let _ = kill_process(worker, Signal::KILL);
                     let _ = rustix::process::waitpid(Some(worker), WaitOptions::empty());
                 }
-                return Some(as_a_shell_would(status));
+                return Some(exit_code(status));
             }
         }
         None
     }
 }
 
-fn as_a_shell_would(status: WaitStatus) -> u8 {
+fn exit_code(status: WaitStatus) -> u8 {
     let number = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
     number.and_then(|number| number.try_into().ok()).unwrap_or(1)
 }
 
-fn claim(home: &Home) -> Result<File> {
+fn lock_home(home: &Home) -> Result<File> {
     let began = Instant::now();
     loop {
         match home.claim() {
@@ -153,8 +156,8 @@ fn claim(home: &Home) -> Result<File> {
     }
 }
 
-/// Unless it has not asked.
-fn tell_systemd(state: &str) -> std::io::Result<()> {
+/// Sends `state` to systemd, if systemd has asked for notifications.
+fn notify_systemd(state: &str) -> std::io::Result<()> {
     let Some(socket) = variable("NOTIFY_SOCKET") else { return Ok(()) };
     let address = socket
         .strip_prefix('@')

@@ -1,11 +1,7 @@
-//! The directory of uploads, which takes at most a quarter of its disk and is shared fairly between projects.
-//!
-//! An upload is busy while it arrives or a running build has pinned it, and idle otherwise. Two rules share the room:
-//!
-//! - A project's busy uploads may take half of what other projects' busy uploads leave, so some room is always left.
-//! - Room is made by evicting idle uploads, the oldest first, from the project that holds the most.
+//! The files of uploads, which take at most a quarter of their disk. The [`Index`] decides which of them stay.
 
-use std::collections::{BTreeSet, HashMap};
+mod index;
+
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -13,15 +9,15 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use aenv_store::DiskSpace;
+use aenv_sync::{blocking, lock};
 use aenv_template::disk_reserve;
 use aenv_types::{Id, Project};
 use tempfile::NamedTempFile;
 
+use self::index::{FILE_COST, Index};
 use crate::cache::LIFETIME;
-use crate::{Error, Result, lock};
+use crate::{Error, Result};
 
-/// Counted for each file besides its length, which bounds the number of files too.
-const FILE_COST: u64 = 256 << 10;
 /// During a reload two servers write to the directory, and each learns of the other's files by scanning it.
 const SCAN_INTERVAL: Duration = Duration::from_secs(60);
 /// An unfinished file that has not grown for this long was left by a server that died.
@@ -34,30 +30,7 @@ pub(super) struct Directory {
     scanned_at: Mutex<Instant>,
 }
 
-#[derive(Default)]
-struct Index {
-    entries: HashMap<Id, Entry>,
-    shares: HashMap<Project, Share>,
-}
-
-struct Entry {
-    project: Project,
-    bytes: u64,
-    used_at: SystemTime,
-    pins: usize,
-}
-
-/// What one project holds, in bytes.
-#[derive(Default)]
-struct Share {
-    arriving: u64,
-    arriving_files: u64,
-    pinned: u64,
-    idle: u64,
-    idle_by_age: BTreeSet<(SystemTime, Id)>,
-}
-
-/// The room of a file that is being written. Dropping it gives the room back.
+/// The room that an arriving file takes. Dropping the claim gives the room back.
 pub(super) struct Claim {
     directory: Arc<Directory>,
     project: Project,
@@ -105,12 +78,12 @@ impl Directory {
                 }
                 continue;
             };
-            // Earlier versions did not record whose a file is.
+            // Release 0.1.0 did not record which project a file belongs to.
             let project = owner.clone().unwrap_or_default();
             if owner.is_none() && fs::rename(file.path(), self.file(&name, &project)).is_err() {
                 continue;
             }
-            if !lock(&self.index).entries.contains_key(&name) {
+            if lock(&self.index).owner(&name).is_none() {
                 lock(&self.index).record(&name, &project, metadata.len(), used_at);
             }
             if age > LIFETIME {
@@ -120,14 +93,13 @@ impl Directory {
         Ok(())
     }
 
-    /// Opens an upload, and notes that it was used. Naming its project finds one that has not been scanned yet.
+    /// Opens an upload, and notes that it was used. With `project`, it also finds a file that no scan has seen yet.
     pub(super) fn read(&self, name: &Id, project: Option<&Project>) -> io::Result<Option<File>> {
         let mut index = lock(&self.index);
-        let indexed = index.entries.get(name).map(|entry| &entry.project);
-        let Some(project) = indexed.or(project).cloned() else { return Ok(None) };
+        let Some(project) = index.owner(name).or(project).cloned() else { return Ok(None) };
         let file = match File::open(self.file(name, &project)) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                index.remove(name);
+                index.forget(name);
                 return Ok(None);
             }
             file => file?,
@@ -138,20 +110,15 @@ impl Directory {
         Ok(Some(file))
     }
 
-    /// Gives nothing if the upload is missing, or its project has as many busy ones as it may.
+    /// Returns `None` if the upload is missing, or its project may have no more busy uploads.
     pub(super) fn pin(self: &Arc<Self>, name: &Id) -> io::Result<Option<Pin>> {
         let disk = (self.measure)(&self.path);
         let mut index = lock(&self.index);
-        let capacity = index.capacity(disk);
-        let fits = |entry: &Entry| entry.pins > 0 || index.may_be_busy(&entry.project, entry.bytes, capacity);
-        if !index.entries.get(name).is_some_and(fits) {
-            return Ok(None);
-        }
-        index.change(name, |entry| entry.pins += 1);
-        Ok(Some(Pin { directory: self.clone(), name: name.clone() }))
+        let capacity = capacity(&index, disk);
+        Ok(index.pin(name, capacity).then(|| Pin { directory: self.clone(), name: name.clone() }))
     }
 
-    /// Unless it is pinned.
+    /// Deletes an upload, unless it is pinned.
     pub(super) fn evict(&self, name: &Id) {
         let _closed_after_the_lock = self.unlink(&mut lock(&self.index), name);
     }
@@ -159,20 +126,20 @@ impl Directory {
     /// Refuses a length that would be too great even if no other upload were here.
     pub(super) fn check_length(&self, length: u64) -> Result<()> {
         let disk = (self.measure)(&self.path);
-        check_length(length, lock(&self.index).capacity(disk))
+        check_length(length, capacity(&lock(&self.index), disk))
     }
 
     pub(super) async fn create(self: &Arc<Self>, project: &Project) -> Result<(NamedTempFile, Claim)> {
-        lock(&self.index).share(project).arriving_files += 1;
+        lock(&self.index).begin_arrival(project);
         let mut claim = Claim { directory: self.clone(), project: project.clone(), length: 0 };
         claim.grow(0).await?;
         Ok((NamedTempFile::new_in(&self.path)?, claim))
     }
 
-    /// Freeing a large file's blocks is slow, and happens only when the file that this returns is closed.
+    /// Deletes an unpinned upload and returns its open file. Closing that frees the blocks, which is slow, so the
+    /// caller does it after releasing the lock.
     fn unlink(&self, index: &mut Index, name: &Id) -> Option<File> {
-        index.entries.get(name).filter(|entry| entry.pins == 0)?;
-        let path = self.file(name, &index.remove(name)?.project);
+        let path = self.file(name, &index.evict(name)?);
         let file = File::open(&path).ok();
         let _ = fs::remove_file(path);
         file
@@ -191,9 +158,14 @@ fn parse(file_name: &str) -> Option<(Id, Option<Project>)> {
     Some((name.to_owned().try_into().ok()?, project))
 }
 
+/// How many bytes all uploads may take together.
+fn capacity(index: &Index, disk: DiskSpace) -> u64 {
+    (disk.total / 4).min(disk.free.saturating_add(index.held()).saturating_sub(disk_reserve(disk)))
+}
+
 fn check_length(length: u64, capacity: u64) -> Result<()> {
-    let most = (capacity / 2).saturating_sub(FILE_COST);
-    if length > most || most == 0 { Err(Error::NoSpace { mib: most >> 20 }) } else { Ok(()) }
+    let max = (capacity / 2).saturating_sub(FILE_COST);
+    if length > max || max == 0 { Err(Error::NoSpace { mib: max >> 20 }) } else { Ok(()) }
 }
 
 impl Claim {
@@ -203,7 +175,7 @@ impl Claim {
         let mut evicted = Vec::new();
         let arriving = {
             let mut index = lock(&self.directory.index);
-            let capacity = index.capacity(disk);
+            let capacity = capacity(&index, disk);
             check_length(self.length + bytes, capacity)?;
             if !index.may_be_busy(&self.project, bytes, capacity) {
                 return Err(Error::UploadsBusy);
@@ -214,12 +186,14 @@ impl Claim {
                 evicted.extend(self.directory.unlink(&mut index, &name));
             }
             self.length += bytes;
-            let share = index.share(&self.project);
-            share.arriving += bytes;
-            share.arriving
+            index.grow_arrival(&self.project, bytes)
         };
         if !evicted.is_empty() {
-            tokio::task::spawn_blocking(move || drop(evicted)).await.map_err(io::Error::other)?;
+            blocking(move || {
+                drop(evicted);
+                io::Result::Ok(())
+            })
+            .await?;
         }
         Ok(arriving)
     }
@@ -232,8 +206,8 @@ impl Claim {
     pub(super) fn persist(self, file: NamedTempFile, name: &Id) -> io::Result<()> {
         file.as_file().sync_data()?;
         let mut index = lock(&self.directory.index);
-        // The file that this replaces may be under another project's name, if an earlier version stored it.
-        let project = index.entries.get(name).map_or(&self.project, |old| &old.project).clone();
+        // A file that release 0.1.0 stored is filed under the default project, and is replaced there.
+        let project = index.owner(name).unwrap_or(&self.project).clone();
         file.persist(self.directory.file(name, &project))?;
         index.record(name, &project, self.length, SystemTime::now());
         Ok(())
@@ -242,87 +216,13 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let mut index = lock(&self.directory.index);
-        let share = index.share(&self.project);
-        share.arriving -= self.length;
-        share.arriving_files -= 1;
+        lock(&self.directory.index).end_arrival(&self.project, self.length);
     }
 }
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        // The file may have been deleted by hand and uploaded again, and then has no pin.
-        lock(&self.directory.index).change(&self.name, |entry| entry.pins = entry.pins.saturating_sub(1));
-    }
-}
-
-impl Index {
-    fn capacity(&self, disk: DiskSpace) -> u64 {
-        (disk.total / 4).min(disk.free.saturating_add(self.held()).saturating_sub(disk_reserve(disk)))
-    }
-
-    fn held(&self) -> u64 {
-        self.shares.values().map(Share::held).sum()
-    }
-
-    fn may_be_busy(&self, project: &Project, more: u64, capacity: u64) -> bool {
-        let own = self.shares.get(project).map_or(0, Share::busy);
-        let others = self.shares.values().map(Share::busy).sum::<u64>() - own;
-        own + more <= capacity.saturating_sub(others) / 2
-    }
-
-    fn next_to_evict(&self) -> Option<Id> {
-        let largest = self.shares.values().filter(|share| share.idle > 0).max_by_key(|share| share.held())?;
-        largest.idle_by_age.first().map(|(_, name)| name.clone())
-    }
-
-    fn share(&mut self, project: &Project) -> &mut Share {
-        self.shares.entry(project.clone()).or_default()
-    }
-
-    fn record(&mut self, name: &Id, project: &Project, length: u64, used_at: SystemTime) {
-        let pins = self.remove(name).map_or(0, |old| old.pins);
-        self.insert(name, Entry { project: project.clone(), bytes: length + FILE_COST, used_at, pins });
-    }
-
-    fn change(&mut self, name: &Id, change: impl FnOnce(&mut Entry)) {
-        if let Some(mut entry) = self.remove(name) {
-            change(&mut entry);
-            self.insert(name, entry);
-        }
-    }
-
-    fn insert(&mut self, name: &Id, entry: Entry) {
-        let share = self.share(&entry.project);
-        if entry.pins > 0 {
-            share.pinned += entry.bytes;
-        } else {
-            share.idle += entry.bytes;
-            share.idle_by_age.insert((entry.used_at, name.clone()));
-        }
-        self.entries.insert(name.clone(), entry);
-    }
-
-    fn remove(&mut self, name: &Id) -> Option<Entry> {
-        let entry = self.entries.remove(name)?;
-        let share = self.share(&entry.project);
-        if entry.pins > 0 {
-            share.pinned -= entry.bytes;
-        } else {
-            share.idle -= entry.bytes;
-            share.idle_by_age.remove(&(entry.used_at, name.clone()));
-        }
-        Some(entry)
-    }
-}
-
-impl Share {
-    fn busy(&self) -> u64 {
-        self.arriving + self.arriving_files * FILE_COST + self.pinned
-    }
-
-    fn held(&self) -> u64 {
-        self.busy() + self.idle
+        lock(&self.directory.index).unpin(&self.name);
     }
 }
 
