@@ -35,6 +35,13 @@ pub struct Request {
     pub free_disk_mib: Option<u32>,
 }
 
+/// Which nodes must be able to use a build's cached steps by the time that the build is ready.
+#[derive(Clone, Copy, PartialEq)]
+pub enum CacheScope {
+    Node,
+    Cluster,
+}
+
 pub struct Builds {
     catalog: Catalog,
     templates: Templates,
@@ -59,10 +66,13 @@ impl Builds {
         templates: Templates,
         uploads: Uploads,
         planner: Box<dyn Planner>,
+        cache_scope: CacheScope,
     ) -> Arc<Self> {
         let worker = Worker { node, uploads: uploads.clone(), quotas: Quotas::new(catalog.clone()) };
         let steps = Steps::new(worker, Cache::new(store.clone()), templates.clone());
-        let runner = Runner::new(catalog.clone(), store, templates.clone(), uploads.clone(), planner, steps);
+        let shared_store = (cache_scope == CacheScope::Cluster).then_some(store);
+        let runner =
+            Runner::new(catalog.clone(), shared_store, templates.clone(), uploads.clone(), planner, steps);
         Arc::new(Self { catalog, templates, uploads, runner })
     }
 

@@ -37,7 +37,8 @@ const CANCELLED: &str = "the build was cancelled";
 
 pub(crate) struct Runner {
     catalog: Catalog,
-    store: Store,
+    /// The store, if other nodes read the cache of steps from it.
+    shared_store: Option<Store>,
     templates: Templates,
     uploads: Uploads,
     planner: Box<dyn Planner>,
@@ -60,7 +61,7 @@ struct Controls {
 impl Runner {
     pub(crate) fn new(
         catalog: Catalog,
-        store: Store,
+        shared_store: Option<Store>,
         templates: Templates,
         uploads: Uploads,
         planner: Box<dyn Planner>,
@@ -68,7 +69,7 @@ impl Runner {
     ) -> Arc<Self> {
         Arc::new(Self {
             catalog,
-            store,
+            shared_store,
             templates,
             uploads,
             planner,
@@ -221,8 +222,8 @@ impl Runner {
             }
         }
         // The steps are uploaded first, so that the next build finds them cached on whichever node it runs.
-        if self.catalog.is_shared() {
-            abandon.run_until_cancelled(self.store.flush(Duration::ZERO)).await;
+        if let Some(store) = &self.shared_store {
+            abandon.run_until_cancelled(store.flush(Duration::ZERO)).await;
         }
         Ok(())
     }

@@ -52,8 +52,17 @@ pub(super) async fn run(
     let peers = cluster.clone().map(|cluster| (cluster, catalog.clone()));
     let uploads = Uploads::open(&home.uploads(), templates.clone(), peers)?;
     let planner = Box::new(RecipePlanner::new(templates.clone(), importer.clone(), &key));
-    let builds =
-        Builds::open(node.clone(), store.clone(), catalog.clone(), templates.clone(), uploads, planner);
+    let cache_scope =
+        if cluster.is_some() { aenv_build::CacheScope::Cluster } else { aenv_build::CacheScope::Node };
+    let builds = Builds::open(
+        node.clone(),
+        store.clone(),
+        catalog.clone(),
+        templates.clone(),
+        uploads,
+        planner,
+        cache_scope,
+    );
     let local_socket = home.run("http");
     let (handover, local) = (listen(&home.run("handover"))?, listen(&local_socket)?);
 
