@@ -22,8 +22,7 @@ use crate::work::Worker;
 use crate::{Error, Input, Planner, ProjectUploads, Result, Uploads};
 
 const RECORD_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
-/// How many unfinished builds a project may have. One that was requested and never started stops counting after a
-/// day.
+/// How many unfinished builds a project may have. One that was requested and never started stops counting after a day.
 pub(crate) const MAX_UNFINISHED: i64 = 1000;
 const UNSTARTED_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 

@@ -15,8 +15,7 @@ const VERSION: u32 = 1;
 #[serde(rename_all = "snake_case")]
 pub enum Input {
     Plan(Box<Plan>),
-    /// A request that the [`Planner`] turns into a plan. It is stored as it is, so it must hold no password in the
-    /// clear.
+    /// A request that the [`Planner`] turns into a plan. It is stored as it is, so it must hold no password in the clear.
     Recipe(Value),
 }
 

@@ -81,8 +81,7 @@ impl Runner {
         })
     }
 
-    /// Starts, cancels and abandons tasks until they match the catalog's jobs. With `only`, it looks at that build
-    /// alone.
+    /// Starts, cancels and abandons tasks until they match the catalog's jobs. With `only`, it looks at that build alone.
     pub(crate) async fn reconcile(self: &Arc<Self>, only: Option<&BuildId>) -> Result<()> {
         let _taking = self.taking.lock().await;
         if self.closing.is_cancelled() {

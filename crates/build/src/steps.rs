@@ -25,8 +25,7 @@ const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Steps {
     shared: Arc<Shared>,
-    /// Indexed by key and memory size, so that a build never fails because another build asked for too little
-    /// memory.
+    /// Indexed by key and memory size, so that a build never fails because another build asked for too little memory.
     in_flight: InUse<(Id, u32), InFlightStep>,
     tasks: TaskTracker,
 }
@@ -76,8 +75,7 @@ impl Steps {
         log: &Log,
     ) -> Result<Snapshot> {
         let key = input.key()?;
-        // Joining comes before the cache is read. Otherwise a run could finish in between, and be found in neither
-        // place.
+        // Joining comes before the cache is read. Otherwise a run could finish in between, and be found in neither place.
         let join = || self.in_flight.get_or((key.clone(), input.parent.shape.memory_mib), InFlightStep::new);
         let step = if force { InFlightStep::new() } else { join() };
         let receipt = force.then(|| Id::derived(&[key.as_str().as_bytes(), build.as_str().as_bytes()]));

@@ -195,8 +195,7 @@ impl StepVms<'_> {
                 .work_on(self.project, parent.clone(), self.egress, identity.clone(), bounded)
                 .await
             {
-                // The host has had no memory for a while. No client is waiting for a reply, so the step tries
-                // again.
+                // The host has had no memory for a while. No client is waiting for a reply, so the step tries again.
                 Err(error)
                     if work.is_some() && matches!(error.downcast_ref(), Some(aenv_sandbox::Error::Full)) =>
                 {

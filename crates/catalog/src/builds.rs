@@ -77,8 +77,11 @@ impl Catalog {
     }
 
     pub async fn forget_builds_before(&self, time: Timestamp) -> Result<()> {
-        sql("DELETE FROM builds WHERE created_at < $1").bind(nanoseconds(time)).run(&self.database).await?;
-        Ok(())
+        sql("DELETE FROM builds WHERE created_at < $1")
+            .bind(nanoseconds(time))
+            .run(&self.database)
+            .await
+            .map(drop)
     }
 
     pub async fn extend_log(&self, build: &BuildId, lines: &[Line]) -> Result<()> {

@@ -48,8 +48,7 @@ impl Catalog {
         agree.bind(name).bind(proposal).value(&self.database).await
     }
 
-    /// Returns whether this node should do `chore` now. Of all the nodes that ask within `interval`, one gets
-    /// `true`.
+    /// Returns whether this node should do `chore` now. Of all the nodes that ask within `interval`, one gets `true`.
     pub async fn take_chore(&self, chore: &str, interval: Duration, now: Timestamp) -> Result<bool> {
         let take = sql("INSERT INTO chores VALUES ($1, $2) \
              ON CONFLICT (name) DO UPDATE SET begun_at = $2 WHERE chores.begun_at <= $3");

@@ -1,5 +1,4 @@
-//! Each record has a GC root in the store. It keeps the record's snapshot, and can restore the record to a new
-//! catalog.
+//! Each record has a GC root in the store. It keeps the record's snapshot, and can restore the record to a new catalog.
 //!
 //! A root has its record's ID, unless the record was adopted from another catalog. That catalog may come back and
 //! still use the first root, so the adopter writes its own under another ID. A fact names that ID. The fact
@@ -69,8 +68,7 @@ impl Catalog {
     /// The IDs of the roots of all records, and of those that are being made or deleted.
     pub async fn root_ids(&self) -> Result<HashSet<Id>> {
         let mut ids = HashSet::new();
-        // Intents are read first. An intent stays until its record exists, so a record that is being made is not
-        // missed.
+        // Intents are read first. An intent stays until its record exists, so a record that is being made is not missed.
         for (table, column) in [("intents", "subject"), ("sandboxes", "id"), ("templates", "id")] {
             let mut after = String::new();
             loop {

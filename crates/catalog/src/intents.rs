@@ -1,7 +1,6 @@
 //! Changing a record and its GC root together.
 //!
-//! A row in `intents` marks each such change. After a failure or a crash, the root is rewritten to match the
-//! record.
+//! A row in `intents` marks each such change. After a failure or a crash, the root is rewritten to match the record.
 
 use aenv_store::Store;
 use aenv_sync::blocking;
@@ -44,8 +43,7 @@ impl ProjectCatalog {
         Ok(())
     }
 
-    /// The store cannot check who owns a sandbox, so this refuses a node that has lost it before that node writes a
-    /// root.
+    /// The store cannot check who owns a sandbox, so this refuses a node that has lost it before that node writes a root.
     async fn begin_intent(&self, subject: &Id) -> Result<String> {
         let intent = Id::random().to_string();
         let insert = sql("INSERT INTO intents SELECT $1, $2, $3, $4 \
@@ -62,8 +60,7 @@ impl ProjectCatalog {
         );
     }
 
-    /// Makes the root of `subject` match its record. `stored` is the root that the store has, if the caller knows
-    /// it.
+    /// Makes the root of `subject` match its record. `stored` is the root that the store has, if the caller knows it.
     async fn repair_root(&self, store: &Store, subject: &Id, stored: Option<GcRoot>) -> Result<()> {
         let template = self.template(subject.as_str()).await?.filter(|template| template.id == *subject);
         let id = self.root_id(subject).await?;
@@ -105,8 +102,7 @@ impl Catalog {
         Ok(())
     }
 
-    /// Repairs the GC roots that expelled nodes were changing. A sandbox that has a new owner is left to that
-    /// owner.
+    /// Repairs the GC roots that expelled nodes were changing. A sandbox that has a new owner is left to that owner.
     pub async fn recover_for_the_expelled(&self, store: &Store) -> Result<()> {
         let intents = sql(
             "SELECT id, subject, project FROM intents WHERE node NOT IN (SELECT id FROM nodes) \

@@ -33,8 +33,7 @@ impl ProjectCatalog {
             true => "INSERT INTO published VALUES ($2, $1) ON CONFLICT DO NOTHING",
             false => "DELETE FROM published WHERE family = $1 AND project = $2",
         };
-        sql(change).bind(family).bind(&self.project).run(&self.database).await?;
-        Ok(())
+        sql(change).bind(family).bind(&self.project).run(&self.database).await.map(drop)
     }
 }
 

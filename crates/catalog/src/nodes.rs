@@ -76,8 +76,7 @@ impl Catalog {
         sql("SELECT EXISTS (SELECT 1 FROM nodes WHERE id = $1)").bind(node).value(&self.database).await
     }
 
-    /// Expels `node` and takes all that it owned, unless its heartbeat has moved past `count`. Returns whether it
-    /// did.
+    /// Expels `node` and takes all that it owned, unless its heartbeat has moved past `count`. Returns whether it did.
     ///
     /// A sandbox's row refers to its node's, so an expelled node can neither keep nor claim any.
     pub async fn inherit(&self, node: &NodeId, count: i64) -> Result<bool> {

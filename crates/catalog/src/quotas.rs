@@ -87,8 +87,7 @@ impl Catalog {
                     .bind(serde_json::to_string(&quota)?)
             }
         };
-        change.run(&self.database).await?;
-        Ok(())
+        change.run(&self.database).await.map(drop)
     }
 }
 

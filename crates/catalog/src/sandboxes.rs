@@ -1,5 +1,4 @@
-//! Sandboxes' records. Most sandboxes may be paused, so the cost of a page of a list must not grow with their
-//! number.
+//! Sandboxes' records. Most sandboxes may be paused, so the cost of a page of a list must not grow with their number.
 //!
 //! A record is changed only by the node that its row names. Each statement tests that itself, so a node that has
 //! lost a sandbox, and does not know it yet, can commit nothing.
@@ -52,8 +51,7 @@ impl Catalog {
         insert.run(&self.database).await
     }
 
-    /// Takes ownership of a sandbox and returns its current record. Fails if another node owns it, or if it has
-    /// ended.
+    /// Takes ownership of a sandbox and returns its current record. Fails if another node owns it, or if it has ended.
     pub async fn claim_sandbox(&self, id: &SandboxId) -> Result<Sandbox> {
         let claim = sql("UPDATE sandboxes SET node = $2 WHERE id = $1 AND (node IS NULL OR node = $2) \
              RETURNING record, node");

@@ -86,8 +86,7 @@ impl ProjectCatalog {
     }
 
     pub async fn templates(&self, wanted: TemplateQuery) -> Result<Vec<Template>> {
-        // A prefix is more selective than the project. The `|| ''` keeps the planner from choosing the project's
-        // indexes.
+        // A prefix is more selective than the project. The `|| ''` keeps the planner from choosing the project's indexes.
         let project = if wanted.prefix.is_some() { "project || '' = $1" } else { "project = $1" };
         let mut query = sql("SELECT record, staged_on FROM templates WHERE ").bind(&self.project);
         query.push(project);
@@ -125,8 +124,7 @@ impl ProjectCatalog {
     pub async fn note_template_use(&self, id: &TemplateId) -> Result<()> {
         let update = sql("UPDATE templates SET used_at = $2 WHERE id = $1 AND used_at < $2 AND project = $3");
         let update = update.bind(id).bind(Timestamp::now().as_second());
-        update.bind(&self.project).run(&self.database).await?;
-        Ok(())
+        update.bind(&self.project).run(&self.database).await.map(drop)
     }
 
     pub async fn note_template_stored(&self, id: &TemplateId) -> Result<()> {
@@ -136,8 +134,7 @@ impl ProjectCatalog {
 
     pub async fn delete_template(&self, id: &TemplateId) -> Result<()> {
         let delete = sql("DELETE FROM templates WHERE project = $1 AND id = $2");
-        delete.bind(&self.project).bind(id).run(&self.database).await?;
-        Ok(())
+        delete.bind(&self.project).bind(id).run(&self.database).await.map(drop)
     }
 
     pub(crate) async fn with_names(&self, query: Statement) -> Result<Vec<Template>> {

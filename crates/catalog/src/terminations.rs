@@ -40,8 +40,11 @@ impl Catalog {
     }
 
     pub async fn forget_endings(&self, before: Timestamp) -> Result<()> {
-        sql("DELETE FROM endings WHERE ended_at < $1").bind(nanoseconds(before)).run(&self.database).await?;
-        Ok(())
+        sql("DELETE FROM endings WHERE ended_at < $1")
+            .bind(nanoseconds(before))
+            .run(&self.database)
+            .await
+            .map(drop)
     }
 }
 

@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::TempDir;
 
-use aenv_types::{Project, Sandbox, Template};
+use aenv_types::{Project, Template};
 
 use super::*;
 use crate::database::sql;

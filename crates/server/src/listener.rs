@@ -85,8 +85,7 @@ impl Serving {
         }
     }
 
-    /// Serves the requests that retired workers forward. They have no limit here, because those workers counted
-    /// them.
+    /// Serves the requests that retired workers forward. They have no limit here, because those workers counted them.
     pub(crate) async fn serve_local(self, mut socket: UnixListener, routes: Router) {
         loop {
             let (stream, _) = Listener::accept(&mut socket).await;

@@ -48,8 +48,7 @@ pub(crate) fn acceptor(tls: &Tls, home: &Home) -> Result<(TlsAcceptor, Id)> {
     Ok((Arc::new(config).into(), fingerprint))
 }
 
-/// Returns a new certificate and its key, in PEM. The authority is made once, so clients need to trust it only
-/// once.
+/// Returns a new certificate and its key, in PEM. The authority is made once, so clients need to trust it only once.
 fn generate(host: &str, home: &Home) -> Result<(String, String)> {
     let authority = authority(host);
     let (certificate_file, key_file) = home.authority(host);

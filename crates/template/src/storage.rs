@@ -70,8 +70,7 @@ impl Storage {
         Ok(Allowance { storage: self.clone(), quota, stored_bytes: OnceCell::new() })
     }
 
-    /// Adds `hold` under the quota, evicting caches if need be. Returns the evicted uploads, whose files can be
-    /// deleted.
+    /// Adds `hold` under the quota, evicting caches if need be. Returns the evicted uploads, whose files can be deleted.
     pub async fn admit(&self, hold: &Hold) -> Result<Vec<Id>> {
         let mut uploads = Vec::new();
         while let Some(Shortfall { excess, bytes }) = self.catalog.try_hold(hold).await? {

@@ -20,8 +20,7 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection that has been idle for this long is pinged before use, because its server may have restarted.
 const PING_AFTER: Duration = Duration::from_secs(1);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-/// These free the locks of a node that is cut off during a transaction, and keep PostgreSQL's notices out of our
-/// log.
+/// These free the locks of a node that is cut off during a transaction, and keep PostgreSQL's notices out of our log.
 const SETTINGS: &str = "SET idle_in_transaction_session_timeout = '15s'; SET client_min_messages = warning";
 
 /// The URL may hold a password, so `Debug` shows only its host.
@@ -110,8 +109,7 @@ impl Connection {
 pub(super) fn with_timeout<T>(
     work: impl Future<Output = sqlx::Result<T>>,
 ) -> impl Future<Output = Result<T>> {
-    // The SQLSTATE classes of a lost connection, a deadlock, a lack of resources, a shutdown and an unpromoted
-    // standby.
+    // The SQLSTATE classes of a lost connection, a deadlock, a lack of resources, a shutdown and an unpromoted standby.
     const TRANSIENT: [&str; 5] = ["08", "40", "53", "57", "25"];
     let is_transient = |code: &str| TRANSIENT.iter().any(|class| code.starts_with(class));
     // sqlx's futures take many kilobytes, which every caller's future would otherwise grow by.

@@ -120,8 +120,7 @@ async fn free_pages(pool: &SqlitePool) -> sqlx::Result<i64> {
     sqlx::query_scalar("PRAGMA freelist_count").fetch_one(pool).await
 }
 
-/// Grows the database by filling a table and dropping it. In a single transaction, SQLite would never write the
-/// pages.
+/// Grows the database by filling a table and dropping it. In a single transaction, SQLite would never write the pages.
 async fn add_free_pages(pool: &SqlitePool) -> sqlx::Result<()> {
     let connection = &mut *pool.acquire().await?;
     sqlx::query("CREATE TABLE IF NOT EXISTS filler (bytes BLOB)").execute(&mut *connection).await?;

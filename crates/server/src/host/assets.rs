@@ -37,8 +37,7 @@ impl Assets {
         Ok(path)
     }
 
-    /// Describes what guests boot, and writes their `initramfs`. Without the balloon's driver a guest returns no
-    /// memory.
+    /// Describes what guests boot, and writes their `initramfs`. Without the balloon's driver a guest returns no memory.
     pub(crate) fn guest(&self, initramfs: PathBuf, has_balloon: bool) -> Result<Guest> {
         let kernel = self.kernel()?;
         let archive = aenv_vmm::initramfs(AGENT, &self.boot_modules(has_balloon)?);

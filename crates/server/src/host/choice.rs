@@ -38,8 +38,7 @@ pub(crate) async fn choose_vmm(assets: &Assets, choice: VmmChoice) -> Result<Cho
     let search = Search::run(assets);
     let is_outdated = choice == VmmChoice::Auto && search.found_only_unusable();
     let (on_kvm, fallback_reason): (Arc<dyn Vmm>, _) = match (choice, search.require()) {
-        // KVM is not tested if the settings name Firecracker. Booting the first base snapshot shows whether it
-        // works.
+        // KVM is not tested if the settings name Firecracker. Booting the first base snapshot shows whether it works.
         (VmmChoice::Firecracker, firecracker) => {
             return Ok(Chosen { vmm: Arc::new(firecracker?), fallback_reason: None });
         }

@@ -11,8 +11,7 @@ use crate::home::Home;
 
 const FILE: &str = "/etc/default/aenv";
 
-/// If `home` is the service's, executes this command again with those of the service's variables that are not yet
-/// set.
+/// If `home` is the service's, executes this command again with those of the service's variables that are not yet set.
 pub(crate) fn reexec_with_service_variables(home: &Home) -> Result<()> {
     let text = read_text(Path::new(FILE)).unwrap_or_default();
     let unset: Vec<_> = assignments(&text).filter(|(name, _)| std::env::var_os(name).is_none()).collect();

@@ -75,8 +75,7 @@ impl Predecessor {
         let _ = self.send(&Readiness::Ready).and_then(|()| self.stream.read(&mut [0]));
     }
 
-    /// Reports a failed start. The old worker logs the reason, because this one may not have learnt the log's
-    /// format.
+    /// Reports a failed start. The old worker logs the reason, because this one may not have learnt the log's format.
     pub(super) fn give_up(mut self, error: &anyhow::Error) -> io::Result<()> {
         self.send(&Readiness::Failed(format!("{error:#}")))
     }

@@ -27,8 +27,7 @@ pub(super) fn take_pending(number: c_int) -> bool {
     unsafe { libc::sigtimedwait(&set_of(&[number]), null_mut(), &raw const at_once) == number }
 }
 
-/// The signals that tell a worker to stop. One that comes early is kept until the worker can stop in an orderly
-/// way.
+/// The signals that tell a worker to stop. One that comes early is kept until the worker can stop in an orderly way.
 pub(super) struct Stop([Signal; 2]);
 
 impl Stop {

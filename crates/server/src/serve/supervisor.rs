@@ -32,8 +32,7 @@ pub(super) const RESTART: u8 = 75;
 const HOME_TIMEOUT: Duration = Duration::from_secs(3);
 
 struct Workers {
-    /// The path is read at the start, because `/proc` names a deleted file once an upgrade has replaced the
-    /// program.
+    /// The path is read at the start, because `/proc` names a deleted file once an upgrade has replaced the program.
     program: PathBuf,
     /// Every worker inherits this lock, so the home is free only when all of them are gone.
     home_lock: File,
