@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use aenv_catalog::{Build, Catalog, DueJob, JobState, Progress};
 use aenv_store::Store;
+use aenv_sync::lock;
 use aenv_template::Templates;
-use aenv_types::{Id, NetworkRules, Snapshot};
+use aenv_types::BuildId;
 use anyhow::{anyhow, bail};
 use futures_util::FutureExt;
 use jiff::Timestamp;
@@ -20,9 +21,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::failure::is_transient;
-use crate::job::{Job, uploads_of};
+use crate::job::{Built, Job, uploads_of};
 use crate::steps::Steps;
-use crate::{BASE, Input, Log, Planner, Result, Uploads, lock, log};
+use crate::{BASE, Input, Log, Planner, Result, Uploads, log};
 
 /// A build that was running at this many crashes of a server may be their cause, and is not resumed again.
 const MAX_CRASHES: i64 = 3;
@@ -36,21 +37,17 @@ const CANCELLED: &str = "the build was cancelled";
 
 pub(crate) struct Runner {
     catalog: Catalog,
-    store: Store,
+    /// The store, if other nodes read the cache of steps from it.
+    shared_store: Option<Store>,
     templates: Templates,
     uploads: Uploads,
     planner: Box<dyn Planner>,
     steps: Steps,
-    running: Mutex<HashMap<Id, Controls>>,
+    running: Mutex<HashMap<BuildId, Controls>>,
     /// Held while jobs are taken, so that none is taken twice, or after a shutdown has released them.
     taking: tokio::sync::Mutex<()>,
     closing: CancellationToken,
     tasks: TaskTracker,
-}
-
-struct Built {
-    snapshot: Snapshot,
-    network: Option<Box<NetworkRules>>,
 }
 
 #[derive(Clone)]
@@ -64,7 +61,7 @@ struct Controls {
 impl Runner {
     pub(crate) fn new(
         catalog: Catalog,
-        store: Store,
+        shared_store: Option<Store>,
         templates: Templates,
         uploads: Uploads,
         planner: Box<dyn Planner>,
@@ -72,7 +69,7 @@ impl Runner {
     ) -> Arc<Self> {
         Arc::new(Self {
             catalog,
-            store,
+            shared_store,
             templates,
             uploads,
             planner,
@@ -84,15 +81,15 @@ impl Runner {
         })
     }
 
-    /// Starts, cancels and abandons tasks until they match the catalog: all of them, or `only` one build's.
-    pub(crate) async fn reconcile(self: &Arc<Self>, only: Option<&Id>) -> Result<()> {
+    /// Starts, cancels and abandons tasks until they match the catalog's jobs. With `only`, it looks at that build alone.
+    pub(crate) async fn reconcile(self: &Arc<Self>, only: Option<&BuildId>) -> Result<()> {
         let _taking = self.taking.lock().await;
         if self.closing.is_cancelled() {
             return Ok(());
         }
         let due = self.catalog.due_jobs(only).await?;
         if only.is_none() {
-            // The others have just ended, or went to another node while this one was cut off.
+            // Any other build has just ended, or went to another node while this one was cut off.
             let own: HashSet<_> = due.iter().map(|job| &job.build).collect();
             let running = lock(&self.running);
             running.iter().filter(|(id, _)| !own.contains(id)).for_each(|(_, task)| task.abandon.cancel());
@@ -108,8 +105,8 @@ impl Runner {
         Ok(())
     }
 
-    /// For a job whose row has just been written. Nothing else may come back to it, so this does not give up.
-    pub(crate) async fn attend(self: &Arc<Self>, build: &Id) {
+    /// Reconciles a job whose row has just been written. Nothing else may look at it again, so this never gives up.
+    pub(crate) async fn reconcile_with_retries(self: &Arc<Self>, build: &BuildId) {
         while let Err(error) = self.reconcile(Some(build)).await {
             tracing::warn!("cannot take up the build {build} yet: {error}");
             sleep(MIN_RETRY_DELAY).await;
@@ -142,14 +139,14 @@ impl Runner {
         let this = self.clone();
         self.tasks.spawn(async move {
             let id = build.id.clone();
-            this.conduct(build, state, &controls).await;
+            this.run_job(build, state, &controls).await;
             lock(&this.running).remove(&id);
         });
         Ok(())
     }
 
-    async fn conduct(&self, mut build: Build, state: JobState, Controls { cancel, abandon }: &Controls) {
-        let (log, notes) = log::open();
+    async fn run_job(&self, mut build: Build, state: JobState, Controls { cancel, abandon }: &Controls) {
+        let (log, log_writer) = log::open();
         let requested = &build.clone();
         let working = async move {
             let work = async {
@@ -170,7 +167,7 @@ impl Runner {
                 None => Err(anyhow!(CANCELLED)),
             })
         };
-        let (outcome, ()) = tokio::join!(working, notes.keep(&self.catalog, &mut build));
+        let (outcome, ()) = tokio::join!(working, log_writer.write_to(&self.catalog, &mut build));
         let outcome = match outcome {
             None => return,
             Some(Ok(Some(built))) => self.publish(&build, &built, abandon).await,
@@ -193,17 +190,18 @@ impl Runner {
             Input::Plan(plan) => (**plan).clone(),
             Input::Recipe(recipe) => self.planner.plan(&build.project, recipe, log).await?,
         };
-        let (templates, uploads) = (&self.templates.of(&build.project), self.uploads.of(&build.project));
+        let templates = &self.templates.of(&build.project);
+        let uploads = self.uploads.of(&build.project);
         let job = Job { build, steps: &self.steps, templates, log, force: plan.force };
-        let network = job.inherited_rules(&plan).await?;
+
         tokio::select! {
             biased;
             never = uploads.keep(uploads_of(&plan)) => match never {},
-            outcome = job.run(plan) => Ok(Built { snapshot: outcome?, network }),
+            outcome = job.run(plan) => outcome,
         }
     }
 
-    /// Once it has begun, a cancel is too late.
+    /// Makes the build's template. Once this has begun, a cancel is too late.
     async fn publish(
         &self,
         build: &Build,
@@ -222,9 +220,9 @@ impl Runner {
                 return Err(error);
             }
         }
-        // So that the next build finds these steps cached, on whichever node it runs.
-        if self.catalog.is_shared() {
-            abandon.run_until_cancelled(self.store.flush(Duration::ZERO)).await;
+        // The steps are uploaded first, so that the next build finds them cached on whichever node it runs.
+        if let Some(store) = &self.shared_store {
+            abandon.run_until_cancelled(store.flush(Duration::ZERO)).await;
         }
         Ok(())
     }
@@ -245,7 +243,7 @@ impl Runner {
     }
 }
 
-/// Or why the job must not run.
+/// Returns the job's input, or the reason why the job must not run.
 fn input_of(state: JobState) -> anyhow::Result<Input> {
     const REMEDY: &str = "build again, and its finished steps are cached";
     match state {
@@ -262,7 +260,8 @@ async fn retrying<T, F: Future<Output = anyhow::Result<T>>>(
     log: &Log,
     work: impl Fn() -> F,
 ) -> anyhow::Result<T> {
-    let (mut failing_since, mut delay) = (None, MIN_RETRY_DELAY);
+    let mut failing_since = None;
+    let mut delay = MIN_RETRY_DELAY;
     loop {
         match work().await {
             Err(error)

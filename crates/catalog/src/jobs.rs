@@ -3,7 +3,7 @@
 //! A server that stops or reloads releases its jobs. So a job that still names another process was interrupted by a
 //! crash, and the server that takes it over counts that.
 
-use aenv_types::Id;
+use aenv_types::BuildId;
 
 use crate::database::sql;
 use crate::{Build, Catalog, ProjectCatalog, Result, parse};
@@ -11,9 +11,9 @@ use crate::{Build, Catalog, ProjectCatalog, Result, parse};
 /// A job that this node is running, or should take over.
 #[derive(Debug, PartialEq)]
 pub struct DueJob {
-    pub build: Id,
+    pub build: BuildId,
     pub is_cancelled: bool,
-    /// This node, or one that has left.
+    /// The job's present node: this one, or one that has left the cluster.
     node: Option<String>,
 }
 
@@ -24,19 +24,18 @@ pub enum JobState {
         crashes: i64,
     },
     Cancelled,
-    /// The server that started it was of a version that did not keep a build's input.
+    /// The build was started by release 0.1.0, which did not keep a build's input.
     InputLost,
 }
 
 impl Catalog {
-    /// With `only`, the answer is about that build alone.
-    pub async fn due_jobs(&self, only: Option<&Id>) -> Result<Vec<DueJob>> {
+    /// Lists the jobs that this node should be running. With `only`, the answer is about that build alone.
+    pub async fn due_jobs(&self, only: Option<&BuildId>) -> Result<Vec<DueJob>> {
         let mut query = sql("SELECT id, build IS NOT NULL AND input IS NULL, node \
              FROM builds LEFT JOIN build_jobs ON build = id \
              WHERE NOT has_ended AND (node IS NOT NULL OR build IS NOT NULL) \
-             AND (node = $1 OR NOT $2 OR NOT EXISTS (SELECT 1 FROM nodes WHERE nodes.id = builds.node))")
-        .bind(&self.node)
-        .bind(self.is_shared());
+             AND (node = $1 OR NOT EXISTS (SELECT 1 FROM nodes WHERE nodes.id = builds.node))")
+        .bind(&self.node);
         if let Some(build) = only {
             query.push(" AND id = ").push_value(build);
         }
@@ -75,7 +74,7 @@ impl Catalog {
 
 impl ProjectCatalog {
     /// Gives this node a job for the build, unless the build has been started or has ended.
-    pub async fn add_job(&self, build: &Id, input: &str) -> Result<()> {
+    pub async fn add_job(&self, build: &BuildId, input: &str) -> Result<()> {
         let mut transaction = self.database.begin().await?;
         let claim = sql("UPDATE builds SET node = $3 \
              WHERE project = $1 AND id = $2 AND node IS NULL AND NOT has_ended");
@@ -87,8 +86,9 @@ impl ProjectCatalog {
         transaction.commit().await
     }
 
-    /// The server that has the job, or takes it next, ends the build. One that was never started gets a job for that.
-    pub async fn cancel_job(&self, build: &Id) -> Result<()> {
+    /// Marks the job as cancelled. The server that has it, or takes it next, then ends the build. A build that was
+    /// never started gets a job for that purpose.
+    pub async fn cancel_job(&self, build: &BuildId) -> Result<()> {
         let mut transaction = self.database.begin().await?;
         let claim = sql(
             "UPDATE builds SET node = COALESCE(node, $3) WHERE project = $1 AND id = $2 AND NOT has_ended",
@@ -110,6 +110,7 @@ mod tests {
     use crate::Progress;
     use crate::builds::tests::requested;
     use crate::tests::{another_node, open};
+    use aenv_types::NodeId;
 
     async fn take(catalog: &Catalog) -> Option<JobState> {
         let job = catalog.due_jobs(None).await.unwrap().pop()?;
@@ -154,12 +155,22 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_single_node_keeps_its_jobs_under_a_new_id() {
+        let directory = tempfile::tempdir().unwrap();
+        let location = crate::Location::File(directory.path().join("db"));
+        let old = Catalog::open(&location, NodeId::random()).await.unwrap();
+        let build = requested(&old).await;
+        old.of(&build.project).add_job(&build.id, "plan").await.unwrap();
+        assert_eq!(take(&Catalog::open(&location, NodeId::random()).await.unwrap()).await, runnable(0));
+    }
+
+    #[tokio::test]
     async fn the_job_of_a_node_that_has_left_goes_to_one_other() {
         let (_place, leaver) = open().await;
         let (build, others) =
             (requested(&leaver).await, join_all([0; 4].map(|_| another_node(&leaver))).await);
         leaver.of(&build.project).add_job(&build.id, "plan").await.unwrap();
-        assert_eq!(others[0].due_jobs(None).await.unwrap().is_empty(), leaver.is_shared());
+        assert_eq!(others[0].due_jobs(None).await.unwrap(), []);
         leaver.leave().await.unwrap();
         let job = others[0].due_jobs(None).await.unwrap().pop().unwrap();
         let taken = join_all(others.iter().map(|node| node.take_job(&job))).await;

@@ -40,8 +40,8 @@ impl BuildVm {
         machines: &Machines,
         project: &Project,
         snapshot: Snapshot,
-        identity: Identity,
         egress: &Egress,
+        identity: Identity,
         work: impl FnOnce(Self) -> F,
     ) -> Result<Option<Snapshot>> {
         let start = async |snapshot: Snapshot, uplink: Uplink<'_>| {

@@ -21,10 +21,26 @@ pub fn is_disk_full(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
-/// The free space on the filesystem of `path`. One that reports no size is assumed to have room.
+/// The size of a filesystem and how much of it is free, in bytes.
+#[derive(Clone, Copy)]
+pub struct DiskSpace {
+    pub total: u64,
+    pub free: u64,
+}
+
+impl DiskSpace {
+    /// Measures the filesystem that has `path`. One that reports nothing is taken to have room.
+    pub fn of(path: &Path) -> Self {
+        let reported = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0);
+        reported.map_or(Self { total: u64::MAX, free: u64::MAX }, |disk| Self {
+            total: disk.f_blocks.saturating_mul(disk.f_frsize),
+            free: disk.f_bavail.saturating_mul(disk.f_frsize),
+        })
+    }
+}
+
 pub fn free_bytes(path: &Path) -> u64 {
-    let disk = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0);
-    disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    DiskSpace::of(path).free
 }
 
 /// Allocates the first `bytes` of `file`, without changing its size or content.

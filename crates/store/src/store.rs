@@ -227,6 +227,11 @@ impl Store {
         transfer::copy_missing(self.bucket(), other.bucket(), &holder)
     }
 
+    /// Measures the disk that holds staging, which is the home's.
+    pub fn staging_disk(&self) -> crate::DiskSpace {
+        crate::DiskSpace::of(&self.staging.directory)
+    }
+
     /// Sets aside the disk space that deletion and collection need, as far as there is any.
     pub fn refill_reserve(&self) {
         let _ = self.staging.spare_files().refill();

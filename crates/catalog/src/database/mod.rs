@@ -18,9 +18,9 @@ use crate::{Error, Result};
 /// Where a catalog is.
 #[derive(Clone, Debug)]
 pub enum Location {
-    /// A single node's.
+    /// A single node's SQLite file.
     File(PathBuf),
-    /// A cluster's.
+    /// A cluster's database.
     Postgres(PostgresUrl),
 }
 
@@ -30,10 +30,16 @@ pub(crate) enum Database {
     Postgres(Arc<postgres::Pool>),
 }
 
-/// Undone unless it is committed.
+/// A transaction is rolled back if it is dropped without a commit.
 pub(crate) enum Transaction {
     Sqlite(sqlx::Transaction<'static, Sqlite>),
     Postgres(postgres::Connection),
+}
+
+pub(crate) enum PageCache {
+    Default,
+    /// For large transactions, in which the pages that do not fit would be written more than once.
+    Large,
 }
 
 impl Database {
@@ -61,7 +67,7 @@ impl Database {
         }
     }
 
-    /// Changes nothing, so it is safe beside a server of any version.
+    /// Reads the schema's version. This changes nothing, so it is safe beside a server of any version.
     pub(crate) async fn version_at(location: &Location) -> Result<i64> {
         const VERSION: &str = "SELECT COALESCE(MAX(version), 0) FROM _sqlx_migrations";
         match location {
@@ -83,6 +89,16 @@ impl Database {
 
     pub(crate) fn is_shared(&self) -> bool {
         matches!(self, Self::Postgres(_))
+    }
+
+    /// Sets the size of SQLite's page cache. PostgreSQL's is its operator's to set.
+    pub(crate) async fn set_cache(&self, size: PageCache) -> Result<()> {
+        let pragma = match (self, size) {
+            (Self::Postgres(_), _) => return Ok(()),
+            (Self::Sqlite(_), PageCache::Default) => "PRAGMA cache_size = -2000",
+            (Self::Sqlite(_), PageCache::Large) => "PRAGMA cache_size = -16000",
+        };
+        sql(pragma).run(self).await.map(drop)
     }
 
     pub(crate) async fn begin(&self) -> Result<Transaction> {

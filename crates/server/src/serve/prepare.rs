@@ -1,5 +1,5 @@
-//! All of a worker's start that may fail or take long. On a reload the old worker serves meanwhile, so nothing here may
-//! disturb it.
+//! The part of a worker's start that may fail or take long. On a reload the old worker serves meanwhile, so nothing
+//! here may disturb it.
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
@@ -26,7 +26,7 @@ use crate::home::Home;
 use crate::host::{Assets, choose_vmm, hardware};
 use crate::{cluster, log, tls};
 
-/// Mending may have to read the store, and a start does not wait for one that is away.
+/// Repairing GC roots may have to read the store, and a start does not wait for a store that is unreachable.
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Prepared {
@@ -40,7 +40,7 @@ pub(super) struct Prepared {
     pub(super) node: Arc<Node>,
     pub(super) cluster: Option<Arc<Cluster>>,
     pub(super) info: Info,
-    /// For the log.
+    /// The VMM's name and version, for the log.
     pub(super) vmm: String,
 }
 
@@ -64,9 +64,9 @@ impl Prepared {
         if let Some(predecessor) = &predecessor {
             catalog = catalog.continuing(predecessor.run.clone());
         }
-        // Booting a kernel may take longer than a lease.
+        // Booting a kernel may take longer than a lease, so the last server's lease is renewed meanwhile.
         let has_vms = Volumes::live_in(&home.run("volumes")).await?;
-        let _holding = (catalog.is_shared() && has_vms && predecessor.is_none())
+        let _holding = (config.membership.is_some() && has_vms && predecessor.is_none())
             .then(|| AbortOnDropHandle::new(tokio::spawn(aenv_cluster::hold_place(catalog.clone()))));
         let store = open_store(home, &mut config.storage).await?;
         if let Some(membership) = &config.membership {
@@ -74,7 +74,7 @@ impl Prepared {
         }
         // A predecessor finishes its own changes, and still uses its files.
         if predecessor.is_none() {
-            recover(home, &catalog, &store).await?;
+            recover(home, &config, &catalog, &store).await?;
         }
 
         let vmm = choose_vmm(&Assets::of(home), config.vmm).await?.announce();
@@ -109,8 +109,14 @@ impl Prepared {
 }
 
 /// Clears up after the last server, which may have crashed.
-async fn recover(home: &Home, catalog: &Catalog, store: &Store) -> Result<()> {
-    let recovered = tokio::time::timeout(RECOVERY_TIMEOUT, catalog.recover(store)).await;
+async fn recover(home: &Home, config: &Config, catalog: &Catalog, store: &Store) -> Result<()> {
+    let repairing = async {
+        if config.membership.is_some() {
+            catalog.end_orphaned_roots(store).await?;
+        }
+        catalog.recover(store).await
+    };
+    let recovered = tokio::time::timeout(RECOVERY_TIMEOUT, repairing).await;
     if let Err(error) = recovered.context("the store does not answer").and_then(|outcome| Ok(outcome?)) {
         tracing::warn!("what the last server left half done waits for the next start: {error}");
     }
@@ -122,7 +128,7 @@ async fn recover(home: &Home, catalog: &Catalog, store: &Store) -> Result<()> {
 
 pub(super) struct Port {
     pub(super) address: SocketAddr,
-    /// Nothing, while the predecessor has the same port number at another address.
+    /// `None` while the predecessor holds the same port number on another address.
     socket: Option<TcpListener>,
 }
 
@@ -143,7 +149,7 @@ impl Port {
         }
     }
 
-    /// Once any predecessor has stopped listening.
+    /// Returns the socket, binding it if need be. Any predecessor must have stopped listening.
     pub(super) fn into_socket(self) -> Result<TcpListener> {
         let socket = self.socket.map_or_else(|| bind(self.address), Ok);
         socket.with_context(|| format!("cannot listen on {}", self.address))
