@@ -20,7 +20,8 @@ impl Cipher {
 
     /// The result is Base64 of a random nonce and the ciphertext.
     pub(crate) fn encrypt(&self, owner: &Project, secret: impl Into<Vec<u8>>) -> String {
-        let (mut nonce, mut bytes) = ([0; NONCE_LEN], secret.into());
+        let mut nonce = [0; NONCE_LEN];
+        let mut bytes = secret.into();
         SystemRandom::new().fill(&mut nonce).expect("the kernel gives random bytes");
         self.0
             .seal_in_place_append_tag(

@@ -1,7 +1,7 @@
 //! Every failure as the JSON that E2B's clients need: an empty body crashes them.
 
+use aenv_control::is_outage;
 use aenv_sandbox::Refusal;
-use aenv_store::is_outage;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
-/// A message may quote what the caller sent.
+/// Messages are cut to this length, because they may quote what the caller sent.
 const MAX_MESSAGE: usize = 4096;
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
@@ -32,9 +32,9 @@ pub(crate) struct Error {
     is_misrouted: bool,
 }
 
-/// Marks the reply to a request that has done nothing, and that another node may be able to carry out.
-#[derive(Clone, Copy)]
-pub(crate) struct Misrouted;
+/// Marks the reply to a request that had no effect, and that should be routed again. It has the error's message.
+#[derive(Clone)]
+pub(crate) struct Misrouted(pub(crate) String);
 
 fn as_number<S: Serializer>(status: &StatusCode, serializer: S) -> std::result::Result<S::Ok, S::Error> {
     serializer.serialize_u16(status.as_u16())
@@ -57,14 +57,9 @@ impl Error {
         }
     }
 
-    /// What another node, or another route, has answered.
-    pub(crate) fn relayed(status: StatusCode, body: &[u8]) -> Self {
-        let refusal: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
-        Self::new(status, refusal["message"].as_str().unwrap_or("the request was refused with no reason"))
-    }
-
-    pub(crate) fn with_code(self, error_code: &'static str) -> Self {
-        Self { error_code: Some(error_code), ..self }
+    /// Keeps only the status and the message.
+    pub(crate) fn bare(self) -> Self {
+        Self { error_code: None, reason: None, ..self }
     }
 
     pub(crate) fn with_status(self, status: StatusCode) -> Self {
@@ -79,14 +74,6 @@ impl Error {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause)
     }
 
-    pub(crate) fn unavailable(cause: impl ToString) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, cause)
-    }
-
-    pub(crate) fn status(&self) -> StatusCode {
-        self.status
-    }
-
     pub(crate) fn into_message(self) -> String {
         self.message
     }
@@ -98,22 +85,35 @@ impl Error {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        // Left to themselves the SDKs also retry a 502, even of a create.
+        // Without `should-retry` the SDKs also retry a 502, even of a create.
         let wait = self.retry_after.map(|seconds| [("retry-after", seconds.to_string())]);
         let retry =
             if wait.is_some() || self.status == StatusCode::SERVICE_UNAVAILABLE { "true" } else { "false" };
-        let mark = self.is_misrouted.then_some(Extension(Misrouted));
+        let mark = self.is_misrouted.then(|| Extension(Misrouted(self.message.clone())));
         (self.status, [("should-retry", retry)], wait, mark, Json(self)).into_response()
     }
 }
 
-impl From<aenv_catalog::Error> for Error {
-    fn from(error: aenv_catalog::Error) -> Self {
-        if matches!(error, aenv_catalog::Error::Unavailable(_)) {
-            Self::unavailable(error)
-        } else {
-            Self::internal(error)
-        }
+impl From<aenv_control::Error> for Error {
+    fn from(error: aenv_control::Error) -> Self {
+        use aenv_control::Error::*;
+        let (status, error_code) = match error {
+            Sandbox(error) => return error.into(),
+            Template(error) => return error.into(),
+            Build(error) => return error.into(),
+            Invalid(_) => (StatusCode::BAD_REQUEST, None),
+            NotAPeer => (StatusCode::UNAUTHORIZED, None),
+            NotFound(_) => (StatusCode::NOT_FOUND, None),
+            Conflict(_) => (StatusCode::CONFLICT, None),
+            OutcomeUnknown => (StatusCode::CONFLICT, Some("idempotency_outcome_unknown")),
+            IdempotencyMismatch => (StatusCode::UNPROCESSABLE_ENTITY, Some("idempotency_request_mismatch")),
+            Declined(_) => (StatusCode::MISDIRECTED_REQUEST, None),
+            NoRoom(_) => (StatusCode::TOO_MANY_REQUESTS, None),
+            Unavailable(_) | Misrouted(_) => (StatusCode::SERVICE_UNAVAILABLE, None),
+            Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, None),
+            Remote { status, .. } => (status, None),
+        };
+        Self { error_code, is_misrouted: error.is_misrouted(), ..Self::new(status, error) }
     }
 }
 
@@ -155,9 +155,9 @@ impl From<aenv_template::Error> for Error {
             }
             Template::OverQuota(_) => StatusCode::FORBIDDEN,
             Template::Image(Image::Registry(_)) => StatusCode::BAD_GATEWAY,
-            Template::Stranded(..) | Template::Unanswered(_) => StatusCode::CONFLICT,
+            Template::Stranded(..) => StatusCode::CONFLICT,
             Template::NotYetStored(..) => StatusCode::SERVICE_UNAVAILABLE,
-            Template::Catalog(error) => return error.into(),
+            Template::Catalog(error) => return aenv_control::Error::from(error).into(),
             Template::Image(Image::Io(ref cause)) | Template::Io(ref cause) if is_outage(cause) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
@@ -177,7 +177,7 @@ impl From<aenv_build::Error> for Error {
             TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             NoSpace { .. } => StatusCode::INSUFFICIENT_STORAGE,
             TooMany | UploadsBusy => StatusCode::TOO_MANY_REQUESTS,
-            Catalog(error) => return error.into(),
+            Catalog(error) => return aenv_control::Error::from(error).into(),
             Io(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error)

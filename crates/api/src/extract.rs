@@ -3,7 +3,8 @@
 use std::io;
 use std::time::Duration;
 
-use aenv_types::Id;
+use aenv_control::{Call, parse_sandbox_id};
+use aenv_types::SandboxId;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::StatusCode;
@@ -14,31 +15,46 @@ use serde::de::DeserializeOwned;
 use crate::{Error, Result};
 
 const MAX_BODY: usize = 2 << 20;
-/// For all of a JSON body, and for each part of an upload.
+/// The limit for receiving a whole JSON body, or one chunk of an upload.
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A JSON body, whatever its declared type. No body is `{}`.
+/// A JSON body, whatever its declared type.
 pub(crate) struct Body<T>(pub(crate) T);
 
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let bytes = read_body(request.into_body()).await?;
-        let text = match without_mark(&bytes).trim_ascii() {
-            b"" | b"null" => b"{}",
-            text => text,
-        };
-        let wrong =
-            |error: &dyn std::fmt::Display| Error::invalid(format!("the request's JSON is wrong: {error}"));
-        let mut parser = serde_json::Deserializer::from_slice(text);
-        let parsed = serde_path_to_error::deserialize(&mut parser).map_err(|error| wrong(&error))?;
-        parser.end().map(|()| Self(parsed)).map_err(|error| wrong(&error))
+        parse_json(buffer(request).await?.body()).map(Self)
     }
 }
 
-/// Of the order of bytes, which some editors put first.
-pub(crate) fn without_mark(text: &[u8]) -> &[u8] {
+/// The request with its whole body, for an operation that may have to forward it.
+pub(crate) struct Buffered(pub(crate) Call);
+
+impl<S: Send + Sync> FromRequest<S> for Buffered {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        buffer(request).await.map(Self)
+    }
+}
+
+/// An empty body counts as `{}`.
+pub(crate) fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    let text = match without_bom(body).trim_ascii() {
+        b"" | b"null" => b"{}",
+        text => text,
+    };
+    let wrong =
+        |error: &dyn std::fmt::Display| Error::invalid(format!("the request's JSON is wrong: {error}"));
+    let mut parser = serde_json::Deserializer::from_slice(text);
+    let parsed = serde_path_to_error::deserialize(&mut parser).map_err(|error| wrong(&error))?;
+    parser.end().map(|()| parsed).map_err(|error| wrong(&error))
+}
+
+/// Skips the byte order mark that some editors write.
+pub(crate) fn without_bom(text: &[u8]) -> &[u8] {
     text.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(text)
 }
 
@@ -51,15 +67,18 @@ pub(crate) fn chunks(body: axum::body::Body) -> impl Stream<Item = io::Result<By
     })
 }
 
-pub(crate) async fn read_body(body: axum::body::Body) -> Result<Bytes> {
+pub(crate) async fn buffer(request: Request) -> Result<Call> {
+    let (head, body) = request.into_parts();
     let late = |_| {
         Error::new(StatusCode::REQUEST_TIMEOUT, "the body took over the limit of a minute: send it again")
     };
-    tokio::time::timeout(BODY_TIMEOUT, collect(body)).await.map_err(late)?
+    Ok(Call::from_parts(head, tokio::time::timeout(BODY_TIMEOUT, collect(body)).await.map_err(late)??))
 }
 
 async fn collect(body: axum::body::Body) -> Result<Bytes> {
-    let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
+    let mut chunks = body.into_data_stream();
+    let mut bytes = Vec::new();
+    let mut length = 0;
     // Reading on for a while lets a client that is still sending see the refusal.
     while length <= 16 * MAX_BODY
         && let Some(chunk) = chunks.try_next().await.map_err(Error::invalid)?
@@ -102,19 +121,13 @@ impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Segment
     }
 }
 
-pub(crate) struct SandboxId(pub(crate) Id);
+/// The route's only parameter, as a sandbox's ID.
+pub(crate) struct SandboxPath(pub(crate) SandboxId);
 
-impl SandboxId {
-    /// Text that is no ID names no sandbox.
-    pub(crate) fn parse(text: &str) -> aenv_sandbox::Result<Id> {
-        text.trim().to_ascii_lowercase().try_into().map_err(|_| aenv_sandbox::Error::NotFound(text.into()))
-    }
-}
-
-impl<S: Send + Sync> FromRequestParts<S> for SandboxId {
+impl<S: Send + Sync> FromRequestParts<S> for SandboxPath {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        Ok(Self(Self::parse(&Segment::<String>::from_request_parts(parts, state).await?.0)?))
+        Ok(Self(parse_sandbox_id(&Segment::<String>::from_request_parts(parts, state).await?.0)?))
     }
 }

@@ -2,11 +2,11 @@
 
 use std::fmt::{Display, Write};
 
+use aenv_api_types::Info;
 use aenv_types::Reason;
 use axum::extract::State;
 use axum::response::IntoResponse;
 
-use crate::storage::volumes_status;
 use crate::timing::Histogram;
 use crate::{Api, Shared};
 
@@ -28,82 +28,55 @@ struct Page(String);
 
 impl Page {
     fn of_sandboxes(&mut self, api: &Api) {
-        let (memory, spares, info) = (api.node.memory_use(), api.node.count_spares(), &api.info);
-        let labels = format!(r#"version="{}",vmm="{}",emulated="{}""#, info.version, info.vmm, info.emulated);
-        self.family("info", "gauge", "What the server runs.", [(labels, 1)]);
-        self.single("vms", "gauge", "VMs of sandboxes, builds and diffs.", memory.vms);
-        self.single("spares", "gauge", "VMMs that wait for a sandbox.", spares.vmms);
-        self.single("standbys", "gauge", "Restored machines that wait for a sandbox.", spares.standbys);
-        self.single("memory_promised_bytes", "gauge", "The sizes of the VMs.", memory.promised);
-        self.single("memory_private_bytes", "gauge", "What the VMs use and do not share.", memory.private);
-        self.single(
-            "memory_server_bytes",
-            "gauge",
-            "What the server and the volume server use.",
-            memory.servers,
-        );
-        self.single(
-            "memory_left_bytes",
-            "gauge",
-            "What VMs may take before any is put to sleep.",
-            memory.left,
-        );
+        let Info { version, vmm, emulated, .. } = &api.settings.info;
+        let labels = format!(r#"version="{version}",vmm="{vmm}",emulated="{emulated}""#);
+        self.heading("info", "gauge", "What the server runs.");
+        self.sample("info", &labels, 1);
 
-        let ended = Reason::ALL
-            .map(|reason| (format!(r#"reason="{}""#, reason.name()), api.sandboxes.count_ended(reason)));
-        self.family("sandboxes_ended_total", "counter", "Sandboxes that have ended here.", ended);
-        let requests = api
-            .requests
-            .by_status()
-            .into_iter()
-            .map(|(status, count)| (format!(r#"status="{status}""#), count));
-        self.family(
-            "requests_total",
-            "counter",
-            "Clients' control requests that reached this node first.",
-            requests,
-        );
+        let node = api.control.node.status();
+        self.gauge("vms", "VMs of sandboxes, builds and diffs.", node.vms);
+        self.gauge("spares", "VMMs that wait for a sandbox.", node.spares);
+        self.gauge("standbys", "Restored machines that wait for a sandbox.", node.standbys);
+        self.gauge("memory_promised_bytes", "The sizes of the VMs.", node.promised_bytes);
+        self.gauge("memory_private_bytes", "What the VMs use and do not share.", node.private_bytes);
+        self.gauge("memory_server_bytes", "What the server and the volume server use.", node.server_bytes);
+        self.gauge("memory_left_bytes", "What VMs may take before any is put to sleep.", node.bytes_left);
+
+        self.heading("sandboxes_ended_total", "counter", "Sandboxes that have ended here.");
+        for reason in Reason::ALL {
+            let count = api.control.sandboxes.count_ended(reason);
+            self.sample("sandboxes_ended_total", &format!(r#"reason="{}""#, reason.name()), count);
+        }
+        self.heading("requests_total", "counter", "Clients' control requests that reached this node first.");
+        for (status, count) in api.requests.by_status() {
+            self.sample("requests_total", &format!(r#"status="{status}""#), count);
+        }
     }
 
     async fn of_storage(&mut self, api: &Api) {
-        let status = volumes_status(api).await.ok();
-        self.single(
-            "volume_server_up",
-            "gauge",
-            "Whether the volume server answers.",
-            u8::from(status.is_some()),
-        );
+        let status = api.control.node.volumes_status().await.ok();
+        self.gauge("volume_server_up", "Whether the volume server answers.", u8::from(status.is_some()));
         if let Some(status) = status {
-            self.single("cache_bytes", "gauge", "Copies of far layers.", status.cache.held_bytes);
-            self.single(
+            let cache = status.cache;
+            self.gauge("cache_bytes", "Copies of remote layers.", cache.held_bytes);
+            self.counter(
                 "cache_fetched_bytes_total",
-                "counter",
                 "Read from the store or a registry.",
-                status.cache.fetched_bytes,
+                cache.fetched_bytes,
             );
-            self.single(
-                "cache_waits_total",
-                "counter",
-                "Reads that had to wait for a fetch.",
-                status.cache.waits,
-            );
-            self.single(
+            self.counter("cache_waits_total", "Reads that had to wait for a fetch.", cache.waits);
+            self.gauge(
                 "unsealed_bytes",
-                "gauge",
                 "Written by sandboxes since their last capture.",
                 status.draft_bytes,
             );
         }
-        self.single("staged_bytes", "gauge", "Captured, and not yet in the store.", api.store.staged_bytes());
-        if let Ok(waiting) = api.store.waiting() {
-            self.single("uploads_waiting", "gauge", "Changes that are not yet durable.", waiting);
+        let uploads = api.control.node.upload_status();
+        self.gauge("staged_bytes", "Captured, and not yet in the store.", uploads.staged_bytes);
+        if let Ok(waiting) = uploads.waiting {
+            self.gauge("uploads_waiting", "Changes that are not yet durable.", waiting);
         }
-        self.single(
-            "uploads_failing",
-            "gauge",
-            "Whether uploads fail.",
-            u8::from(api.store.trouble().is_some()),
-        );
+        self.gauge("uploads_failing", "Whether uploads fail.", u8::from(uploads.error.is_some()));
     }
 
     fn of_timings(&mut self, histograms: Vec<Histogram>) {
@@ -124,19 +97,14 @@ impl Page {
         }
     }
 
-    fn single(&mut self, name: &str, kind: &str, help: &str, value: impl Display) {
-        self.family(name, kind, help, [(String::new(), value)]);
+    fn gauge(&mut self, name: &str, help: &str, value: impl Display) {
+        self.heading(name, "gauge", help);
+        self.sample(name, "", value);
     }
 
-    fn family<T: Display>(
-        &mut self,
-        name: &str,
-        kind: &str,
-        help: &str,
-        samples: impl IntoIterator<Item = (String, T)>,
-    ) {
-        self.heading(name, kind, help);
-        samples.into_iter().for_each(|(labels, value)| self.sample(name, &labels, value));
+    fn counter(&mut self, name: &str, help: &str, value: u64) {
+        self.heading(name, "counter", help);
+        self.sample(name, "", value);
     }
 
     fn heading(&mut self, name: &str, kind: &str, help: &str) {

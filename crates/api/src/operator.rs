@@ -6,8 +6,8 @@ use axum::middleware::from_fn;
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};
 use utoipa_axum::routes;
 
-use crate::native::{keys, node, nodes, quotas};
-use crate::{Api, auth, cluster, metrics, storage};
+use crate::native::{keys, node, nodes, quotas, store};
+use crate::{Api, auth, dispatch, metrics};
 
 pub(crate) fn routes(api: Arc<Api>) -> OpenApiRouter {
     OpenApiRouter::new()
@@ -19,9 +19,9 @@ pub(crate) fn routes(api: Arc<Api>) -> OpenApiRouter {
         .routes(routes!(node::timings))
         .routes(routes!(metrics::scrape))
         .routes(routes!(nodes::list_nodes))
-        .routes(routes!(nodes::drain, nodes::undrain).layer(from_fn(cluster::to_named_node)))
-        .routes(routes!(nodes::move_sandbox).layer(from_fn(cluster::to_owner)))
-        .merge(storage::routes())
+        .routes(routes!(nodes::drain, nodes::undrain).layer(from_fn(dispatch::to_named_node)))
+        .routes(routes!(nodes::move_sandbox).layer(from_fn(dispatch::to_owner)))
+        .merge(store::routes())
         .route_layer(from_fn(auth::require_operator))
         .with_state(api)
 }

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use aenv_catalog::{TemplateQuery, Window};
+use aenv_control::{TemplateQuery, Window};
 use aenv_types::Template;
 use axum::Json;
 use axum::response::{AppendHeaders, IntoResponse, Response};
@@ -12,10 +12,8 @@ use utoipa::IntoParams;
 
 use crate::{Caller, Error, Result};
 
-const USUAL_PAGE: u32 = 100;
+const DEFAULT_PAGE: u32 = 100;
 const MAX_PAGE: u32 = 1000;
-/// How many records are read at once, while a filter leaves a page short.
-const BATCH: u32 = 1000;
 
 type Position = (i64, String);
 
@@ -45,7 +43,7 @@ impl<T> Page<T> {
 }
 
 impl Paging {
-    /// Of a whole list, in any order. `key` gives an item's time and ID.
+    /// Takes this page out of a whole list, which may be in any order. `key` gives an item's time and ID.
     pub(crate) fn among<T>(
         &self,
         mut items: Vec<T>,
@@ -71,12 +69,12 @@ impl Paging {
         Ok(self.cut(caller.templates.list(query).await?, TemplateQuery::position_of))
     }
 
-    /// It has one item more than the page, which tells whether another follows.
+    /// The window has one item more than the page, which tells whether another page follows.
     pub(crate) fn window(&self) -> Result<Window> {
         Ok(Window { oldest_first: self.oldest_first()?, after: self.after()?, limit: self.limit() + 1 })
     }
 
-    /// `items` starts with this page.
+    /// Takes this page from the start of `items`.
     pub(crate) fn cut<T>(&self, mut items: Vec<T>, position: impl Fn(&T) -> Position) -> Page<T> {
         let limit = self.limit() as usize;
         let last = (items.len() > limit).then(|| position(&items[limit - 1]));
@@ -85,7 +83,7 @@ impl Paging {
     }
 
     fn limit(&self) -> u32 {
-        self.limit.map_or(USUAL_PAGE, u32::from).min(MAX_PAGE)
+        self.limit.map_or(DEFAULT_PAGE, u32::from).min(MAX_PAGE)
     }
 
     fn oldest_first(&self) -> Result<bool> {
@@ -104,22 +102,4 @@ impl Paging {
             .map(Some)
             .ok_or_else(|| Error::invalid("nextToken is malformed: pass the last page's X-Next-Token"))
     }
-}
-
-/// Fills `window` with those that `match`, or more than fills it.
-pub(crate) async fn gather<T, F: Future<Output = aenv_catalog::Result<Vec<T>>>>(
-    mut window: Window,
-    read: impl Fn(Window) -> F,
-    position: impl Fn(&T) -> Position,
-    matches: impl Fn(&T) -> bool,
-) -> Result<Vec<T>> {
-    let (wanted, mut found) = (window.limit as usize, Vec::new());
-    window.limit = window.limit.min(BATCH);
-    while found.len() < wanted {
-        let batch = read(window.clone()).await?;
-        let Some(last) = batch.last() else { break };
-        window = Window { after: Some(position(last)), limit: BATCH, ..window };
-        found.extend(batch.into_iter().filter(&matches));
-    }
-    Ok(found)
 }

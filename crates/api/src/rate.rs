@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use aenv_sync::lock;
 use aenv_types::Id;
 use axum::http::StatusCode;
 
@@ -12,7 +13,7 @@ use crate::{Error, Result};
 
 const SECOND: Duration = Duration::from_secs(1);
 
-pub struct Rates {
+pub(crate) struct Rates {
     per_second: Option<NonZeroU32>,
     /// When each key's requests so far would end, if they were evenly spaced. The server's own key has no ID.
     busy_until: Mutex<HashMap<Option<Id>, Instant>>,
@@ -20,13 +21,13 @@ pub struct Rates {
 
 impl Rates {
     /// Zero is no limit.
-    pub fn new(per_second: u32) -> Self {
+    pub(crate) fn new(per_second: u32) -> Self {
         Self { per_second: NonZeroU32::new(per_second), busy_until: Mutex::default() }
     }
 
     pub(crate) fn admit(&self, key: Option<&Id>, now: Instant) -> Result<()> {
         let Some(rate) = self.per_second else { return Ok(()) };
-        let mut busy_until = self.busy_until.lock().expect("no holder panics");
+        let mut busy_until = lock(&self.busy_until);
         let own = busy_until.entry(key.cloned()).or_insert(now);
         let with_this = now.max(*own) + SECOND / rate.get();
         if with_this > now + SECOND {

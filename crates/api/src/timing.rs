@@ -1,10 +1,11 @@
-//! Where the time of starts and captures goes: for each in its reply's `Server-Timing`, and for all in histograms.
+//! How long each phase of a start or a capture takes. Each reply has its own in `Server-Timing`, and histograms have all.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use aenv_sandbox::PhaseTimer;
+use aenv_sync::lock;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -15,7 +16,7 @@ const BOUNDS: [f64; 16] = [
 ];
 
 #[derive(Default)]
-pub struct Timings(Mutex<BTreeMap<(&'static str, &'static str), Histogram>>);
+pub(crate) struct Timings(Mutex<BTreeMap<(&'static str, &'static str), Histogram>>);
 
 #[derive(Clone, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -42,7 +43,8 @@ impl Timings {
         timer: &PhaseTimer,
         reply: impl IntoResponse,
     ) -> Response {
-        let (mut histograms, mut header) = (self.0.lock().expect("no holder panics"), Vec::new());
+        let mut histograms = lock(&self.0);
+        let mut header = Vec::new();
         for (phase, time) in timer.phases().iter().copied().chain([("total", timer.total())]) {
             let time = time.div_duration_f64(Duration::from_millis(1));
             histograms
@@ -56,7 +58,7 @@ impl Timings {
     }
 
     pub(crate) fn histograms(&self) -> Vec<Histogram> {
-        self.0.lock().expect("no holder panics").values().cloned().collect()
+        lock(&self.0).values().cloned().collect()
     }
 }
 
@@ -67,7 +69,8 @@ impl Histogram {
     }
 
     fn add(&mut self, time: f64) {
-        (self.count, self.sum_ms) = (self.count + 1, self.sum_ms + time);
+        self.count += 1;
+        self.sum_ms += time;
         self.buckets
             .iter_mut()
             .filter(|bucket| time <= bucket.at_most_ms)

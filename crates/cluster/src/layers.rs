@@ -6,18 +6,18 @@ use std::ops::Range;
 use std::time::Duration;
 
 use aenv_store::SEGMENT;
-use aenv_types::Id;
+use aenv_types::LayerId;
 use bytes::Bytes;
 
 use crate::Cluster;
 
 pub const LAYERS_PATH: &str = "/aenv/peer/layers";
 /// After this the reader asks the store itself.
-const TIMEOUT: Duration = Duration::from_secs(5);
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Cluster {
-    /// The home's answer, unless this node is the home or that one fails. `range` lies within one segment.
-    pub async fn read_layer(&self, layer: &Id, range: Range<u64>) -> Option<Bytes> {
+    /// Reads `range`, which lies within one segment, from its home. Returns `None` if that is this node, or fails.
+    pub async fn read_layer(&self, layer: &LayerId, range: Range<u64>) -> Option<Bytes> {
         let segment = (range.start / SEGMENT).to_le_bytes();
         let home = self.home_of(&[layer.as_str().as_bytes(), &segment]).filter(|home| home != self.id())?;
         let reading = async {
@@ -25,6 +25,9 @@ impl Cluster {
                 self.get(&home, &format!("{LAYERS_PATH}/{layer}/{}/{}", range.start, range.end)).await?;
             axum::body::to_bytes(body, usize::try_from(2 * SEGMENT).ok()?).await.ok()
         };
-        tokio::time::timeout(TIMEOUT, reading).await.inspect_err(|_| self.shun(&home)).ok()?
+        tokio::time::timeout(READ_TIMEOUT, reading)
+            .await
+            .inspect_err(|_| self.mark_unreachable(&home))
+            .ok()?
     }
 }

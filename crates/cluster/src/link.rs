@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_types::Id;
+use aenv_sync::lock;
 use axum::body::Body;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::upgrade::OnUpgrade;
@@ -16,72 +16,30 @@ use tokio::net::TcpStream;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
-use crate::seal::seal;
-use crate::{Address, Cluster, Hop, lock, pinning};
+use crate::{Address, Receipt, pinning};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// While a reply is awaited.
-const CHECK_EVERY: Duration = Duration::from_secs(5);
-/// Well within the time for which a server keeps an idle connection.
-const KEPT_FOR: Duration = Duration::from_secs(30);
-/// A node that has left in good order may still be finishing what it was sent.
-pub const PARTING: Duration = Duration::from_secs(10);
+/// How often a node is probed while a request waits for its reply.
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+/// Well below the time for which a server keeps an idle connection.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a node that has left the cluster in good order may take to finish the requests that it was sent.
+pub const LEAVE_GRACE: Duration = Duration::from_secs(10);
 
 pub enum Undelivered {
-    /// Here it is back, and nothing has come of it.
+    /// The request was not sent, and is given back.
     Unsent(Box<Request<Body>>),
-    /// It may or may not have had its effect.
+    /// The request may or may not have taken effect.
     Unanswered(String),
 }
 
 /// The connections to one node.
 pub(crate) struct Link {
     pub(crate) address: Address,
-    /// The longest idle first.
+    /// Idle connections, oldest first.
     idle: Mutex<Vec<(SendRequest<Body>, Instant)>>,
-    /// Breaks them all, since a node that hangs would not.
+    /// Breaks all the connections, which a node that hangs would never close.
     closed: CancellationToken,
-}
-
-impl Cluster {
-    pub async fn send(
-        &self,
-        to: &Id,
-        hop: &Hop,
-        mut request: Request<Body>,
-    ) -> Result<Response<Body>, Undelivered> {
-        if !self.has(to) {
-            let _ = self.look_again().await;
-        }
-        let Some(link) = lock(&self.peers).get(to).map(|peer| peer.link.clone()) else {
-            return Err(Undelivered::Unsent(request.into()));
-        };
-        let receipt = seal(&self.secret, to, hop, &mut request);
-        let client = request.extensions().get::<OnUpgrade>().cloned();
-        let mut response = link.exchange(request).await.inspect_err(|_| self.shun(to))?;
-        if !receipt.is_on(response.headers_mut()) {
-            self.shun(to);
-            let stranger = format!("what answers at {} is not that node", link.address.authority);
-            return Err(Undelivered::Unanswered(stranger));
-        }
-        if let (StatusCode::SWITCHING_PROTOCOLS, Some(client)) = (response.status(), client) {
-            let node = hyper::upgrade::on(&mut response);
-            tokio::spawn(link.closed.clone().run_until_cancelled_owned(relay_upgraded(client, node)));
-        }
-        Ok(response)
-    }
-
-    /// For the routes that only nodes may call. Returns the body of a success.
-    pub async fn get(&self, from: &Id, target: &str) -> Option<Body> {
-        let request = Request::get(target).body(Body::empty()).ok()?;
-        let response = self.send(from, &Hop::default(), request).await.ok()?;
-        response.status().is_success().then(|| response.into_body())
-    }
-
-    /// Until its next heartbeat.
-    pub(crate) fn shun(&self, node: &Id) {
-        lock(&self.peers).entry(node.clone()).and_modify(|peer| peer.is_unreachable = true);
-    }
 }
 
 /// Once both connections have been upgraded, copies between them until they end.
@@ -98,9 +56,30 @@ impl Link {
 
     pub(crate) fn close(self: Arc<Self>) {
         tokio::spawn(async move {
-            tokio::time::sleep(PARTING).await;
+            tokio::time::sleep(LEAVE_GRACE).await;
             self.closed.cancel();
         });
+    }
+
+    /// Accepts only a response that carries `receipt`.
+    pub(crate) async fn send(
+        self: &Arc<Self>,
+        request: Request<Body>,
+        receipt: &Receipt,
+    ) -> Result<Response<Body>, Undelivered> {
+        let client = request.extensions().get::<OnUpgrade>().cloned();
+        let mut response = self.exchange(request).await?;
+        if !receipt.is_on(response.headers_mut()) {
+            return Err(Undelivered::Unanswered(format!(
+                "what answers at {} is not that node",
+                self.address.authority
+            )));
+        }
+        if let (StatusCode::SWITCHING_PROTOCOLS, Some(client)) = (response.status(), client) {
+            let node = hyper::upgrade::on(&mut response);
+            tokio::spawn(self.closed.clone().run_until_cancelled_owned(relay_upgraded(client, node)));
+        }
+        Ok(response)
     }
 
     async fn exchange(self: &Arc<Self>, mut request: Request<Body>) -> Result<Response<Body>, Undelivered> {
@@ -132,11 +111,12 @@ impl Link {
         }
     }
 
-    /// TCP would go on resending a request for a quarter of an hour, and a reply may rightly take as long.
+    /// Returns once the node cannot be reached. TCP would take a quarter of an hour to notice, and a plain timeout will
+    /// not do, because some replies take as long.
     async fn until_severed(&self) {
         let mut failures = 0;
         while failures < 2 {
-            tokio::time::sleep(CHECK_EVERY).await;
+            tokio::time::sleep(PROBE_INTERVAL).await;
             failures = match tokio::time::timeout(
                 CONNECT_TIMEOUT,
                 TcpStream::connect(&self.address.authority),
@@ -144,7 +124,7 @@ impl Link {
             .await
             {
                 Ok(Ok(_)) => 0,
-                // One that is stopping still finishes its replies.
+                // A node that is stopping refuses connections, but still finishes its replies.
                 Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => 0,
                 _ => failures + 1,
             };
@@ -153,11 +133,11 @@ impl Link {
 
     fn take_idle(&self) -> Option<SendRequest<Body>> {
         let mut idle = lock(&self.idle);
-        idle.retain(|(_, since)| since.elapsed() < KEPT_FOR);
+        idle.retain(|(_, since)| since.elapsed() < IDLE_TIMEOUT);
         idle.pop().map(|(sender, _)| sender)
     }
 
-    /// Once both bodies have passed.
+    /// Puts a connection back in the pool once both bodies have passed.
     async fn keep(self: Arc<Self>, mut sender: SendRequest<Body>) {
         if sender.ready().await.is_ok() {
             lock(&self.idle).push((sender, Instant::now()));
@@ -167,7 +147,7 @@ impl Link {
     async fn connect(&self) -> io::Result<SendRequest<Body>> {
         let stream = TcpStream::connect(&self.address.authority).await?;
         stream.set_nodelay(true)?;
-        // For a node that is cut off from this one alone, and so keeps its lease.
+        // Keepalives detect a node that is cut off from this one alone, and so keeps its lease.
         sockopt::set_socket_keepalive(&stream, true)?;
         sockopt::set_tcp_keepidle(&stream, Duration::from_secs(15))?;
         sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(5))?;

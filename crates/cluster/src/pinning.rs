@@ -1,4 +1,4 @@
-//! A node trusts the very certificate that another has named in the catalog. So nodes need no common authority, and
+//! A node trusts exactly the certificate that another has named in the catalog. So nodes need no common authority, and
 //! no certificate for their own addresses.
 
 use std::sync::Arc;

@@ -1,73 +1,72 @@
 //! Where a sandbox should start: on the best of a few nodes, drawn at random.
 //!
-//! Were it the best of all, every node would pick the same one until its next report.
+//! If it were the best of all nodes, every node would pick the same one until that one's next heartbeat.
 
 use std::collections::HashMap;
 
-use aenv_types::{Id, Platform, Snapshot};
+use aenv_types::{Id, LayerId, NodeId, Platform, Snapshot};
 
-use crate::membership::Peer;
-use crate::{Cluster, lock};
+use crate::peer::Peer;
 
 /// What a VM is taken to need until it has been measured.
 pub const COST_OF_A_START: u64 = 64 << 20;
 const SAMPLE: usize = 3;
-/// How much less memory a node may have for having all of a snapshot's layers.
+/// Having all of a snapshot's layers in its cache makes up for this much less free memory on a node.
 const WORTH_OF_A_CACHE: u64 = 8 * COST_OF_A_START;
 
+/// What a start needs from its node.
 #[derive(Default)]
 pub struct Need {
-    /// That of the memory that is to be restored.
+    /// The platform of the memory that is to be restored.
     pub platform: Option<Platform>,
-    /// As [`Snapshot::layers`] has them.
-    pub layers: Vec<Id>,
+    /// In the order of [`Snapshot::layers`].
+    pub layers: Vec<LayerId>,
     /// The node to take as long as it has room.
-    pub near: Option<Id>,
-    /// One that is known to have none.
-    pub not_on: Option<Id>,
+    pub preferred: Option<NodeId>,
+    /// A node that is known to have no room, or that the sandbox must leave.
+    pub excluded: Option<NodeId>,
 }
 
 impl Need {
+    pub fn preferring(node: Option<NodeId>) -> Self {
+        Self { preferred: node, ..Self::default() }
+    }
+
     pub fn of(snapshot: &Snapshot) -> Self {
         let platform = snapshot.memory.as_ref().map(|memory| memory.platform.clone());
         Self { platform, layers: snapshot.layers(), ..Self::default() }
     }
 }
 
-impl Cluster {
-    /// Only advice: the node itself has the last word.
-    pub fn place(&self, need: &Need) -> Option<Id> {
-        choose(&mut lock(&self.peers), need, &mut fastrand::Rng::new())
-    }
-
-    /// The node that every node picks for `key`. One that comes or goes changes the home of its own share alone.
-    pub fn home_of(&self, key: &[&[u8]]) -> Option<Id> {
-        let (peers, key) = (lock(&self.peers), Id::derived(key));
-        let serving =
-            peers.iter().filter(|(_, peer)| peer.report.is_open && !peer.is_silent()).map(|(id, _)| id);
-        serving.max_by_key(|node| Id::derived(&[node.as_str().as_bytes(), key.as_str().as_bytes()])).cloned()
-    }
+/// Rendezvous hashing: a node that comes or goes changes the home of only its own share of the keys.
+pub(crate) fn home_of(peers: &HashMap<NodeId, Peer>, key: &Id) -> Option<NodeId> {
+    let serving = peers.iter().filter(|(_, peer)| peer.report.is_open && !peer.is_silent()).map(|(id, _)| id);
+    serving.max_by_key(|node| Id::derived(&[node.as_str().as_bytes(), key.as_str().as_bytes()])).cloned()
 }
 
-fn choose(peers: &mut HashMap<Id, Peer>, need: &Need, random: &mut fastrand::Rng) -> Option<Id> {
-    let fits = |(id, peer): &(&Id, &Peer)| {
+pub(crate) fn choose(
+    peers: &mut HashMap<NodeId, Peer>,
+    need: &Need,
+    random: &mut fastrand::Rng,
+) -> Option<NodeId> {
+    let fits = |(id, peer): &(&NodeId, &Peer)| {
         let runs_it =
             need.platform.as_ref().is_none_or(|platform| peer.report.profile.platform.can_restore(platform));
         let is_willing = peer.report.is_open && !peer.report.load.is_draining && !peer.is_silent();
-        runs_it && is_willing && Some(*id) != need.not_on.as_ref()
+        runs_it && is_willing && Some(*id) != need.excluded.as_ref()
     };
     let fitting: Vec<_> = peers.iter().filter(fits).collect();
-    let near = fitting
+    let preferred = fitting
         .iter()
-        .find(|(id, peer)| Some(*id) == need.near.as_ref() && room(peer) >= COST_OF_A_START.into());
+        .find(|(id, peer)| Some(*id) == need.preferred.as_ref() && room(peer) >= COST_OF_A_START.into());
 
     let marks: Vec<_> = need.layers.iter().map(crate::sketch::mark).collect();
     // In a large cluster a sample would seldom hold one of the few that have the topmost layer.
     let has_top =
-        |(_, peer): &&(&Id, &Peer)| marks.last().is_some_and(|top| peer.report.load.layers.has(*top));
+        |(_, peer): &&(&NodeId, &Peer)| marks.last().is_some_and(|top| peer.report.load.layers.has(*top));
     let mut sample = random.choose_multiple(fitting.iter(), SAMPLE);
     sample.extend(random.choose_multiple(fitting.iter().filter(has_top), 1));
-    let merit = |(_, peer): &&(&Id, &Peer)| {
+    let merit = |(_, peer): &&(&NodeId, &Peer)| {
         let cached = marks.iter().filter(|mark| peer.report.load.layers.has(**mark)).count() as u64;
         let room = room(peer);
         (
@@ -75,7 +74,7 @@ fn choose(peers: &mut HashMap<Id, Peer>, need: &Need, random: &mut fastrand::Rng
             room + i128::from(WORTH_OF_A_CACHE * cached / marks.len().max(1) as u64),
         )
     };
-    let chosen = near.or_else(|| sample.into_iter().max_by_key(merit))?.0.clone();
+    let chosen = preferred.or_else(|| sample.into_iter().max_by_key(merit))?.0.clone();
     peers.get_mut(&chosen)?.sent += 1;
     Some(chosen)
 }
@@ -98,7 +97,7 @@ mod tests {
     }
 
     /// Nodes named by their numbers, each with room for 100 starts unless `adjust` says otherwise.
-    fn nodes(count: usize, adjust: impl Fn(usize, &mut Report)) -> HashMap<Id, Peer> {
+    fn nodes(count: usize, adjust: impl Fn(usize, &mut Report)) -> HashMap<NodeId, Peer> {
         let node = |number: usize| {
             let profile = Profile {
                 name: String::new(),
@@ -116,7 +115,7 @@ mod tests {
         (0..count).map(node).collect()
     }
 
-    fn tally(mut nodes: HashMap<Id, Peer>, need: &Need, starts: usize) -> Vec<usize> {
+    fn tally(mut nodes: HashMap<NodeId, Peer>, need: &Need, starts: usize) -> Vec<usize> {
         let (mut counts, mut random) = (vec![0; nodes.len()], fastrand::Rng::with_seed(1));
         let chosen = (0..starts).filter_map(|_| choose(&mut nodes, need, &mut random));
         chosen.for_each(|node| counts[node.as_str().parse::<usize>().unwrap()] += 1);
@@ -147,7 +146,7 @@ mod tests {
             2 => report.is_open = false,
             _ => {}
         };
-        let need = &Need { not_on: Some(full), ..Need::of(&snapshot) };
+        let need = &Need { excluded: Some(full), ..Need::of(&snapshot) };
         assert_eq!(tally(nodes(5, unfit), need, 9), [0, 0, 0, 0, 9]);
         assert_eq!(tally(nodes(4, unfit), need, 9), [0; 4]);
         assert_eq!(tally(nodes(3, unfit), &Need::default(), 9), [9, 0, 0], "a disk alone runs anywhere");
@@ -169,8 +168,8 @@ mod tests {
     }
 
     #[test]
-    fn the_near_node_is_taken_until_it_is_full() {
-        let near = "0".to_owned().try_into().unwrap();
-        assert_eq!(tally(nodes(2, |_, _| ()), &Need { near: Some(near), ..Need::default() }, 130), [100, 30]);
+    fn the_preferred_node_is_taken_until_it_is_full() {
+        let preferred = "0".to_owned().try_into().unwrap();
+        assert_eq!(tally(nodes(2, |_, _| ()), &Need::preferring(Some(preferred)), 130), [100, 30]);
     }
 }

@@ -1,7 +1,10 @@
 //! How a request and its reply prove that they come from a node. The secret itself is never sent.
+//!
+//! A proof is a truncated SHA-256 over length-prefixed fields, one of which is the secret. Nodes of two versions meet
+//! during an upgrade, so this construction cannot change.
 
 use aenv_catalog::KeyHolder;
-use aenv_types::Id;
+use aenv_types::{Id, NodeId, SandboxId};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use hyper::header::HeaderValue;
@@ -9,41 +12,32 @@ use hyper::{HeaderMap, Request};
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
-use crate::Cluster;
-
 pub const PEER_HEADER: &str = "aenv-peer";
 
 /// What a node tells the next about a request.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Hop {
-    /// How many nodes have passed it on.
+    /// How many nodes have forwarded the request.
     pub count: u8,
     /// Whether its client used TLS.
     pub is_https: bool,
     /// Whose key it had, if that has been checked.
     pub holder: Option<KeyHolder>,
     /// The sandbox and the port, if it is for a guest.
-    pub guest: Option<(Id, u16)>,
+    pub guest: Option<(SandboxId, u16)>,
 }
 
 /// What the reply to one request must carry.
 pub struct Receipt(Id);
 
-impl Cluster {
-    /// What a node has said about `request`, if it is true that one has. Takes the header away.
-    pub fn unseal<B>(&self, request: &mut Request<B>) -> Option<(Hop, Receipt)> {
-        unseal(&self.secret, self.id(), request)
-    }
-}
-
-pub(crate) fn seal<B>(secret: &str, to: &Id, hop: &Hop, request: &mut Request<B>) -> Receipt {
+pub(crate) fn seal<B>(secret: &str, to: &NodeId, hop: &Hop, request: &mut Request<B>) -> Receipt {
     let hop = BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(hop).expect("its keys are text"));
     let (proof, receipt) = prove(secret, to, &hop, request);
     request.headers_mut().insert(PEER_HEADER, header(format!("{hop}.{proof}")));
     receipt
 }
 
-fn unseal<B>(secret: &str, to: &Id, request: &mut Request<B>) -> Option<(Hop, Receipt)> {
+pub(crate) fn unseal<B>(secret: &str, to: &NodeId, request: &mut Request<B>) -> Option<(Hop, Receipt)> {
     let value = request.headers_mut().remove(PEER_HEADER)?;
     let (hop, given) = value.to_str().ok()?.split_once('.')?;
     let (proof, receipt) = prove(secret, to, hop, request);
@@ -51,7 +45,7 @@ fn unseal<B>(secret: &str, to: &Id, request: &mut Request<B>) -> Option<(Hop, Re
     Some((serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(hop).ok()?).ok()?, receipt))
 }
 
-fn prove<B>(secret: &str, to: &Id, hop: &str, request: &Request<B>) -> (Id, Receipt) {
+fn prove<B>(secret: &str, to: &NodeId, hop: &str, request: &Request<B>) -> (Id, Receipt) {
     let target = request.uri().path_and_query().map_or("", |target| target.as_str());
     let proof = Id::derived(
         &["request", secret, to.as_str(), hop, request.method().as_str(), target].map(str::as_bytes),
@@ -65,7 +59,7 @@ impl Receipt {
         reply.insert(PEER_HEADER, header(self.0.to_string()));
     }
 
-    /// Takes the header away.
+    /// Checks a reply, and removes the receipt from it.
     pub(crate) fn is_on(&self, reply: &mut HeaderMap) -> bool {
         reply.remove(PEER_HEADER).is_some_and(|given| is_same(given.as_bytes(), &self.0))
     }

@@ -1,12 +1,12 @@
-//! Which layers a node has used of late, and so has in its cache, in a size that fits a heartbeat.
+//! Which layers a node has used recently, and so has in its cache, in a size that fits a heartbeat.
 
-use aenv_types::{Id, Snapshot};
+use aenv_types::{LayerId, Snapshot};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 
 const BYTES: usize = 256;
-/// With two generations of this many, about one in twenty other layers seems to be there.
+/// With two generations of this many layers, the rate of false positives is about one in twenty.
 const GENERATION: usize = 128;
 
 /// A Bloom filter.
@@ -14,11 +14,11 @@ const GENERATION: usize = 128;
 #[serde(into = "String", try_from = "String")]
 pub struct Sketch([u8; BYTES]);
 
-/// A layer's two bits. Every version of aenv must arrive at the same.
+/// A layer's two bits. Every version of aenv must compute the same ones.
 #[derive(Clone, Copy)]
 pub(crate) struct Mark([usize; 2]);
 
-pub(crate) fn mark(layer: &Id) -> Mark {
+pub(crate) fn mark(layer: &LayerId) -> Mark {
     let hash = crc32c::crc32c(layer.as_str().as_bytes()) as usize;
     Mark([hash, hash >> 16].map(|half| half % (8 * BYTES)))
 }
@@ -53,7 +53,7 @@ impl TryFrom<String> for Sketch {
 pub struct RecentLayers {
     newer: Sketch,
     older: Sketch,
-    /// Of those in the newer.
+    /// How many layers the newer sketch has.
     count: usize,
 }
 
@@ -61,7 +61,8 @@ impl RecentLayers {
     pub fn add(&mut self, snapshot: &Snapshot) {
         for mark in snapshot.layers().iter().map(mark) {
             if self.count == GENERATION {
-                (self.older, self.count) = (std::mem::take(&mut self.newer), 0);
+                self.older = std::mem::take(&mut self.newer);
+                self.count = 0;
             }
             self.count += usize::from(!self.newer.has(mark));
             mark.0.iter().for_each(|bit| self.newer.0[bit / 8] |= 1 << (bit % 8));
@@ -75,6 +76,8 @@ impl RecentLayers {
 
 #[cfg(test)]
 mod tests {
+    use aenv_types::Id;
+
     use super::*;
 
     #[test]
@@ -83,7 +86,7 @@ mod tests {
         let mut recent = RecentLayers::default();
         recent.add(&Snapshot { disk: layers.clone(), ..Snapshot::default() });
         let sketch = Sketch::try_from(String::from(recent.sketch())).unwrap();
-        let found = |layers: &[Id]| layers.iter().filter(|layer| sketch.has(mark(layer))).count();
+        let found = |layers: &[LayerId]| layers.iter().filter(|layer| sketch.has(mark(layer))).count();
         assert_eq!(found(&layers[2000 - GENERATION..]), GENERATION);
         assert!(found(&layers[..1000]) < 80);
     }

@@ -10,6 +10,7 @@ use aenv_client::local::{read_text, variable, write_private};
 use aenv_cluster::{Address, Cluster, Profile, key_hash};
 use aenv_sandbox::{Node, Sandboxes};
 use aenv_store::Store;
+use aenv_sync::blocking;
 use aenv_template::Templates;
 use aenv_types::Id;
 use anyhow::{Context, Result, ensure};
@@ -17,9 +18,9 @@ use anyhow::{Context, Result, ensure};
 use crate::config::Membership;
 use crate::home::Home;
 
-/// For what no heartbeat tells of, such as a claim whose answer was lost.
-const RECONCILE_EVERY: Duration = Duration::from_secs(60);
-const RECONCILE_AGAIN_AFTER: Duration = Duration::from_secs(2);
+/// Regular reconciling catches what no heartbeat reveals, such as a claim of a sandbox whose answer was lost.
+const RECONCILE_INTERVAL: Duration = Duration::from_secs(60);
+const RECONCILE_RETRY_DELAY: Duration = Duration::from_secs(2);
 const STORE_TIMEOUT: Duration = Duration::from_secs(2);
 const OTHER_STORE: &str = "this is not the cluster's store: give every node the same --store";
 
@@ -41,7 +42,7 @@ impl Door<'_> {
     }
 }
 
-/// All that can be refused before anything is started.
+/// Checks, before anything is started, that this node's address, key and store fit the cluster.
 pub(crate) async fn check(
     membership: &Membership,
     door: &Door<'_>,
@@ -56,15 +57,16 @@ pub(crate) async fn check(
         .into_iter()
         .filter(|it| it.node != *catalog.node());
     if others.flat_map(|other| other.report).any(|other| other.profile.key_hash != key_hash(door.key)) {
-        // Given on purpose, it is a change of the key, node by node.
+        // A different key that was given explicitly means that the operator is changing it, node by node.
         ensure!(
             variable("AENV_API_KEY").is_some(),
             "the cluster has another API key: set AENV_API_KEY to it"
         );
         tracing::warn!("other nodes have another AENV_API_KEY, and each takes only its own");
     }
-    // A node that has passed the check before does not wait for a store that is away.
-    let (record, mark) = (home.root().join("catalog/store-mark"), catalog.fact("store").await?);
+    // A node that has passed the check before does not wait for a store that is down.
+    let record = home.root().join("catalog/store-mark");
+    let mark = catalog.fact("store").await?;
     if let Some(mark) = mark.filter(|mark| read_text(&record).is_ok_and(|own| own == *mark)) {
         let looking = tokio::time::timeout(STORE_TIMEOUT, has_mark(store, mark)).await;
         ensure!(!matches!(looking, Ok(Ok(false))), OTHER_STORE);
@@ -89,8 +91,9 @@ pub(crate) async fn check_store(catalog: &Catalog, store: &Store) -> Result<Stri
 }
 
 async fn has_mark(store: &Store, mark: String) -> Result<bool> {
-    let (store, mark) = (store.clone(), mark.try_into()?);
-    let found = tokio::task::spawn_blocking(move || store.root(&mark)).await?;
+    let store = store.clone();
+    let mark = mark.try_into()?;
+    let found = blocking(move || store.root(&mark)).await;
     Ok(found.context("cannot read the store")?.is_some())
 }
 
@@ -119,7 +122,7 @@ pub(crate) async fn join(
     Ok(cluster)
 }
 
-/// Sees to what this node has inherited from a dead one, or has lost while it was cut off.
+/// Takes over what this node has inherited from a dead one, and gives up what it lost while it was cut off.
 pub(crate) async fn keep_reconciling(
     cluster: Arc<Cluster>,
     sandboxes: Sandboxes,
@@ -136,7 +139,7 @@ pub(crate) async fn keep_reconciling(
         failure
             .iter()
             .for_each(|error| tracing::warn!("cannot compare this node with the catalog yet: {error}"));
-        let wait = if failure.is_some() { RECONCILE_AGAIN_AFTER } else { RECONCILE_EVERY };
-        let _ = tokio::time::timeout(wait, cluster.upheaval()).await;
+        let wait = if failure.is_some() { RECONCILE_RETRY_DELAY } else { RECONCILE_INTERVAL };
+        let _ = tokio::time::timeout(wait, cluster.ownership_changed()).await;
     }
 }

@@ -23,7 +23,7 @@ pub struct MigrateFlags {
     store: String,
 }
 
-/// It only reads the home's own catalog and store, and can be run again after a failure.
+/// This changes neither the home's own catalog nor its store, and can be run again after a failure.
 pub(crate) async fn migrate(home: &Home, flags: MigrateFlags) -> Result<()> {
     const STOP: &str = "start `aenv serve`, and stop it with SIGTERM";
     ensure!(
@@ -37,10 +37,8 @@ pub(crate) async fn migrate(home: &Home, flags: MigrateFlags) -> Result<()> {
     if let Ok(last_used) = read_text(&home.run("store")) {
         storage.store = last_used;
     }
-    let (single, own) = (
-        Catalog::open(&Location::File(home.catalog_file()), home.id()?).await?,
-        Store::open(&storage.store, &home.staging())?,
-    );
+    let single = Catalog::open(&Location::File(home.catalog_file()), home.id()?).await?;
+    let own = Store::open(&storage.store, &home.staging())?;
     let runs =
         single.own_sandboxes().await?.iter().any(|sandbox| matches!(sandbox.state, State::Running { .. }));
     ensure!(!runs && own.waiting()? == 0, "the server has not stored everything: {STOP}");
@@ -53,7 +51,7 @@ pub(crate) async fn migrate(home: &Home, flags: MigrateFlags) -> Result<()> {
     let shared = Store::open(&flags.store, &home.staging())?;
     check_store(&cluster, &shared).await?;
     tokio::task::block_in_place(|| own.copy_to(&shared)).context("cannot copy the store")?;
-    Logins::new(cluster.clone(), storage.registries).share_all().await?;
+    Logins::new(Some(cluster.clone()), storage.registries).share_all().await?;
     cluster.merge(&single).await?;
     eprintln!(
         "The cluster has all of this node's data. To join it, start `aenv serve` with the same --catalog and --store."

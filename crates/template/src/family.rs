@@ -1,13 +1,13 @@
 //! The templates that share a name and differ in its tag. E2B calls the family a template, and each member a build.
 
 use aenv_catalog::{TemplateQuery, Window};
-use aenv_types::{Id, Template};
+use aenv_types::{Template, TemplateId};
 
 use crate::{Error, ProjectTemplates, Result, name, split_name, tagged_names};
 
 pub struct Family {
     pub name: String,
-    /// The one that was asked for. If that was the default, and there is none, the latest build.
+    /// The template that was asked for, or the latest build if the default tag was asked for and no build has it.
     pub member: Template,
 }
 
@@ -59,7 +59,7 @@ impl ProjectTemplates {
         Ok(tags)
     }
 
-    /// Takes them from whichever members of its family have them.
+    /// Moves `tags` to `template` from whichever members of its family have them.
     pub async fn assign_tags(&self, template: &Template, tags: &[String]) -> Result<()> {
         self.move_tags(of(template), tags, Some(template.id.clone())).await
     }
@@ -68,7 +68,7 @@ impl ProjectTemplates {
         self.move_tags(family, tags, None).await
     }
 
-    /// This is only remembered: no other project sees the template either way.
+    /// The flag is only stored: no other project sees the template either way.
     pub async fn set_published(&self, family: &str, is_published: bool) -> Result<()> {
         Ok(self.catalog.set_published(family, is_published).await?)
     }
@@ -84,10 +84,10 @@ impl ProjectTemplates {
         self.set_published(family, false).await
     }
 
-    async fn move_tags(&self, family: &str, tags: &[String], to: Option<Id>) -> Result<()> {
+    async fn move_tags(&self, family: &str, tags: &[String], to: Option<TemplateId>) -> Result<()> {
         let names = tagged_names(family, tags)?;
         let this = self.clone();
-        self.whole(async move {
+        self.write(async move {
             let mut changed = this.catalog.move_names(&names, to.as_ref()).await?;
             changed.extend(to.map(|id| id.to_string()));
             this.renew_roots(changed).await

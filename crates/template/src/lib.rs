@@ -1,36 +1,37 @@
-//! Templates: named snapshots, made from images, from sandboxes or by builds. And the upkeep of the store that holds them.
+//! Templates: named snapshots, made from images, from sandboxes or by builds.
 
 mod family;
 mod import;
 mod logins;
 mod name;
 mod on_demand;
-mod reindex;
-mod roll_call;
-mod roots;
 mod sharing;
 mod spool;
 mod storage;
-mod upkeep;
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_catalog::{
     Build, Catalog, Demand, Excess, Hold, HoldKind, ProjectCatalog, Reservation, TemplateQuery, Window,
 };
 use aenv_store::{Store, is_outage};
-use aenv_types::{Descent, Id, Image, NetworkRules, Project, Sandbox, Shape, Snapshot, Source, Template};
+use aenv_sync::blocking;
+use aenv_types::{
+    Descent, Image, NetworkRules, NodeId, Project, Sandbox, Shape, Snapshot, Source, Template, TemplateId,
+};
 use jiff::Timestamp;
 
 pub use crate::family::Family;
 pub use crate::import::{Importer, ProjectImporter};
 pub use crate::logins::Logins;
 pub use crate::name::{DEFAULT_TAG, as_uuid, parse_name, parse_uuid, split_name, tagged_names};
-pub use crate::reindex::{Forgotten, Reindexed};
 use crate::storage::UNCLAIMED_LIFETIME;
 pub use crate::storage::{Allowance, MIN_FREE_BYTES, Storage};
-pub use crate::upkeep::Upkeep;
+
+/// How long garbage collection spares what nothing needs any more. No create or pull takes this long.
+pub const GC_GRACE: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -44,15 +45,11 @@ pub enum Error {
     #[error("{0}: delete some, or have it raised with `aenv quota set`")]
     OverQuota(Excess),
     #[error("template {0} is not in the store yet, and only the node {1} has it: try again")]
-    NotYetStored(Id, Id),
+    NotYetStored(TemplateId, NodeId),
     #[error(
         "template {0} never reached the store, and its node {1} is gone: start that node, or make it anew"
     )]
-    Stranded(Id, Id),
-    #[error(
-        "the server {0} uses this store, but has not said which records are its own: see its log, or stop it"
-    )]
-    Unanswered(Id),
+    Stranded(TemplateId, NodeId),
     #[error(transparent)]
     Image(#[from] aenv_image::Error),
     #[error(transparent)]
@@ -67,23 +64,38 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Templates {
     catalog: Catalog,
     store: Store,
-    /// So that roots reach the store in the order of the catalog's changes.
+    /// See [`Self::staged_on`].
+    staging_node: Option<NodeId>,
+    /// Held during each change, so that GC roots reach the store in the order of the catalog's changes.
     writing: Arc<tokio::sync::Mutex<()>>,
 }
 
-/// One project's templates. To it, no other's exist.
+/// One project's templates. Other projects' templates do not exist to it.
 #[derive(Clone)]
 pub struct ProjectTemplates {
-    /// For what is said of nodes.
+    /// Used only for questions about nodes.
     all: Catalog,
     catalog: ProjectCatalog,
     store: Store,
+    staging_node: Option<NodeId>,
     writing: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Templates {
     pub fn new(catalog: Catalog, store: Store) -> Self {
-        Self { catalog, store, writing: Default::default() }
+        Self { catalog, store, staging_node: None, writing: Default::default() }
+    }
+
+    /// For a catalog that other nodes read. A new template's record then names `node` until the template is in the
+    /// store, so that the others know to wait for it.
+    #[must_use]
+    pub fn staged_on(self, node: Option<NodeId>) -> Self {
+        Self { staging_node: node, ..self }
+    }
+
+    /// Whether other nodes wait for what this one has staged.
+    pub fn has_remote_readers(&self) -> bool {
+        self.staging_node.is_some()
     }
 
     pub fn of(&self, project: &Project) -> ProjectTemplates {
@@ -91,6 +103,7 @@ impl Templates {
             all: self.catalog.clone(),
             catalog: self.catalog.of(project),
             store: self.store.clone(),
+            staging_node: self.staging_node.clone(),
             writing: self.writing.clone(),
         }
     }
@@ -118,29 +131,30 @@ impl ProjectTemplates {
         Ok(self.catalog.template(build.as_str()).await?.filter(|template| family::of(template) == family))
     }
 
-    /// Finds it, puts off its expiry, and waits until this node can read it.
+    /// Finds a template, postpones its expiry, and waits until this node can read it.
     pub async fn take_into_use(&self, id_or_name: &str) -> Result<Template> {
         let template = self.find(id_or_name).await?;
         self.catalog.note_template_use(&template.id).await?;
-        self.reach(&template).await.map(|()| template)
+        self.wait_until_readable(&template).await.map(|()| template)
     }
 
     pub async fn list(&self, query: TemplateQuery) -> Result<Vec<Template>> {
         Ok(self.catalog.templates(query).await?)
     }
 
-    /// Whether it would outlive this host.
+    /// Whether the template would survive the loss of this host.
     pub fn is_durable(&self, template: &Template) -> bool {
         template.staged_on.is_none() && self.store.is_durable(&template.snapshot)
     }
 
     pub async fn manifest(&self, template: &Template) -> Result<Snapshot> {
-        self.reach(template).await?;
-        let (store, id) = (self.store.clone(), template.snapshot.clone());
-        blocking(move || store.manifest(&id)).await
+        self.wait_until_readable(template).await?;
+        let store = self.store.clone();
+        let id = template.snapshot.clone();
+        Ok(blocking(move || store.manifest(&id)).await?)
     }
 
-    /// A name that stands for builds, and has no tag, stands for all of them. Sandboxes are not affected.
+    /// Deletes a template. A built template's name without a tag deletes all of its builds. Sandboxes are not affected.
     pub async fn delete(&self, id_or_name: &str) -> Result<()> {
         let Family { member, .. } = self.family(id_or_name).await?;
         match member.family() {
@@ -149,7 +163,7 @@ impl ProjectTemplates {
         }
     }
 
-    /// `name` comes from [`parse_name`]. If it names the same already, that template stays.
+    /// `name` comes from [`parse_name`]. If it already names an identical template, that one is returned.
     pub async fn add_image(&self, name: String, image: Image, shape: Shape) -> Result<Template> {
         let snapshot = Snapshot { shape, image, ..Snapshot::default() };
         if let Some(same) = self.catalog.template(&name).await?
@@ -172,7 +186,7 @@ impl ProjectTemplates {
         self.admit(Template { names: name.into_iter().collect(), ..template }, snapshot).await
     }
 
-    /// It has the build's ID and names.
+    /// The template gets the build's ID and names.
     pub async fn add_build(
         &self,
         build: &Build,
@@ -200,7 +214,7 @@ impl ProjectTemplates {
         self.record(template, None).await
     }
 
-    /// Adds to the project's stored bytes the templates that an older version made, or that a reindex brought back.
+    /// Adds to the project's stored bytes the templates that are not counted yet, such as those that a reindex restored.
     pub async fn count_older_templates(&self) -> Result<()> {
         for id in self.catalog.uncounted_templates().await? {
             let Some(template) = self.catalog.template(id.as_str()).await? else { continue };
@@ -220,7 +234,7 @@ impl ProjectTemplates {
         self.storage().hold_on(&template.id, HoldKind::Template, snapshot, UNCLAIMED_LIFETIME).await
     }
 
-    /// Its parent is the last snapshot that the sandbox took or was rolled back to, or else the sandbox.
+    /// The snapshot's parent is the last snapshot that the sandbox took or was rolled back to, or else the sandbox.
     async fn describe_snapshot(&self, snapshot: &Snapshot, sandbox: &Sandbox) -> Result<Template> {
         let newest = TemplateQuery {
             sandbox: Some(sandbox.id.to_string()),
@@ -240,7 +254,7 @@ impl ProjectTemplates {
         })
     }
 
-    /// Stages its manifest.
+    /// Stages the manifest, and returns the record of a template for it.
     fn describe(&self, snapshot: &Snapshot, source: Source) -> Result<Template> {
         let manifest = self.store.put_manifest(snapshot)?;
         Ok(Template {
@@ -255,13 +269,13 @@ impl ProjectTemplates {
             base: None,
             network: None,
             names: Vec::new(),
-            staged_on: self.all.is_shared().then(|| self.all.node().clone()),
+            staged_on: self.staging_node.clone(),
         })
     }
 
     async fn record(&self, template: Template, reservation: Option<Reservation>) -> Result<Template> {
         let this = self.clone();
-        self.whole(async move {
+        self.write(async move {
             let _until_recorded = reservation;
             let root = (&this.store, &template.id, template.root());
             let renamed = this.catalog.with_root(root, this.catalog.add_template(&template)).await;
@@ -269,13 +283,13 @@ impl ProjectTemplates {
                 tracing::warn!("the template {} is left out of its project's storage: {error}", template.id);
             }
             let renamed = renamed?;
-            this.follow(&template.id, template.root());
+            this.confirm_upload(&template.id, template.root());
             this.renew_roots(renamed).await.map(|()| template)
         })
         .await
     }
 
-    /// Spares a caller long work whose result could not be kept.
+    /// Fails if the quota has no room for another template, so that a caller can skip long work.
     pub async fn check_quota(&self) -> Result<()> {
         match self.catalog.excess(Demand::Template).await? {
             Some(excess) => Err(Error::OverQuota(excess)),
@@ -283,24 +297,25 @@ impl ProjectTemplates {
         }
     }
 
-    async fn reserve(&self, id: &Id) -> Result<Reservation> {
+    async fn reserve(&self, id: &TemplateId) -> Result<Reservation> {
         self.catalog.reserve(id, Demand::Template).await?.map_err(Error::OverQuota)
     }
 
-    /// After their names have changed.
+    /// Rewrites the GC roots of templates whose names have changed, because a root includes its record.
     async fn renew_roots(&self, ids: Vec<String>) -> Result<()> {
         for id in ids {
             if let Some(template) = self.catalog.template(&id).await? {
                 self.catalog.put_root(&self.store, &template.id, &template.root()).await?;
-                self.follow(&template.id, template.root());
+                self.confirm_upload(&template.id, template.root());
             }
         }
         Ok(())
     }
 
-    async fn remove(&self, template: Template) -> Result<()> {
+    /// Deletes this one template. Its sandboxes are not affected.
+    pub async fn remove(&self, template: Template) -> Result<()> {
         let Self { catalog, store, .. } = self.clone();
-        self.whole(async move {
+        self.write(async move {
             let root = (&store, &template.id, template.root());
             Ok(catalog.without_root(root, catalog.delete_template(&template.id)).await?)
         })
@@ -308,21 +323,11 @@ impl ProjectTemplates {
     }
 
     /// Changes the catalog and the store together, even if the caller hangs up.
-    async fn whole<T: Send + 'static>(
+    async fn write<T: Send + 'static>(
         &self,
         change: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
         let only_one = self.writing.clone().lock_owned().await;
         tokio::spawn(async move { (change.await, only_one).0 }).await.map_err(io::Error::other)?
     }
-}
-
-/// Runs the store's work off the runtime's threads.
-async fn blocking<T: Send + 'static, E: Send + 'static>(
-    work: impl FnOnce() -> std::result::Result<T, E> + Send + 'static,
-) -> Result<T>
-where
-    Error: From<E>,
-{
-    Ok(tokio::task::spawn_blocking(work).await.map_err(io::Error::other)??)
 }

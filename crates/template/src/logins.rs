@@ -17,63 +17,68 @@ const FACT_PREFIX: &str = "login ";
 
 #[derive(Clone)]
 pub struct Logins {
-    catalog: Catalog,
+    /// The catalog through which nodes share logins. A single node needs none.
+    shared: Option<Catalog>,
     registries: Registries,
 }
 
 impl Logins {
-    pub fn new(catalog: Catalog, registries: Registries) -> Self {
-        Self { catalog, registries }
+    pub fn new(shared: Option<Catalog>, registries: Registries) -> Self {
+        Self { shared, registries }
     }
 
     pub(crate) async fn keep(&self, registry_image: &RegistryImage, credentials: &Credentials) -> Result<()> {
-        let (name, login) = (registry_image.login_name(), credentials.as_saved());
+        let name = registry_image.login_name();
+        let login = credentials.as_saved();
         self.registries.save_login(&name, &login)?;
         // No template needs it until this pull ends, so a collection must see that it is new.
         File::open(self.registries.logins.join(name.as_str()))?.set_modified(SystemTime::now())?;
-        if self.catalog.is_shared() {
-            self.catalog.renew_fact(&fact(&name), &login).await?;
+        if let Some(catalog) = &self.shared {
+            catalog.renew_fact(&fact(&name), &login).await?;
         }
         Ok(())
     }
 
-    /// Before a VM reads `image`.
+    /// Copies the logins that `image` needs to this node, before a VM reads it.
     pub async fn fetch(&self, image: &Image) -> Result<()> {
-        for registry_image in
-            image.layers.iter().flat_map(|layer| &layer.registry_image).filter(|_| self.catalog.is_shared())
-        {
+        let Some(catalog) = &self.shared else { return Ok(()) };
+        for registry_image in image.layers.iter().flat_map(|layer| &layer.registry_image) {
             let name = registry_image.login_name();
-            if let Some(login) = self.catalog.fact(&fact(&name)).await? {
+            if let Some(login) = catalog.fact(&fact(&name)).await? {
                 self.registries.save_login(&name, &login)?;
             }
         }
         Ok(())
     }
 
-    /// Gives the cluster those of this home that it lacks.
+    /// Adds this node's logins to the catalog, unless it has them.
     pub async fn share_all(&self) -> Result<()> {
+        let Some(catalog) = &self.shared else { return Ok(()) };
         for file in fs::read_dir(&self.registries.logins).into_iter().flatten() {
             let file = file?;
-            let (name, login) = (file.file_name(), fs::read_to_string(file.path())?);
-            self.catalog.agree_on(&fact(&name.display()), &login).await?;
+            let login = fs::read_to_string(file.path())?;
+            catalog.agree_on(&fact(&file.file_name().display()), &login).await?;
         }
         Ok(())
     }
 
-    /// Deletes those that no image needs, unless a pull has given them after `horizon`.
-    pub(crate) async fn collect(&self, horizon: Timestamp, is_needed: impl Fn(&Id) -> bool) -> Result<()> {
+    /// Deletes the logins that no image needs, unless a pull has saved them after `horizon`.
+    pub async fn collect(&self, horizon: Timestamp, is_needed: impl Fn(&Id) -> bool) -> Result<()> {
         let is_needed = |name: &str| Id::try_from(name.to_owned()).is_ok_and(|name| is_needed(&name));
-        for fact in self.catalog.fact_names(FACT_PREFIX).await? {
-            if !is_needed(&fact[FACT_PREFIX.len()..]) {
-                self.catalog.forget_fact(&fact, horizon).await?;
+        if let Some(catalog) = &self.shared {
+            for fact in catalog.fact_names(FACT_PREFIX).await? {
+                if !is_needed(&fact[FACT_PREFIX.len()..]) {
+                    catalog.forget_fact(&fact, horizon).await?;
+                }
             }
         }
         self.delete_files(horizon, is_needed)
     }
 
-    /// Deletes this node's copies of those that another node's collection has deleted.
-    pub(crate) async fn follow_cluster(&self, horizon: Timestamp) -> Result<()> {
-        let shared: HashSet<_> = self.catalog.fact_names(FACT_PREFIX).await?.into_iter().collect();
+    /// Deletes this node's copies of the logins that another node's collection has deleted.
+    pub async fn follow_cluster(&self, horizon: Timestamp) -> Result<()> {
+        let Some(catalog) = &self.shared else { return Ok(()) };
+        let shared: HashSet<_> = catalog.fact_names(FACT_PREFIX).await?.into_iter().collect();
         self.delete_files(horizon, |name| shared.contains(&fact(&name)))
     }
 

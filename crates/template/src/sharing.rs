@@ -3,16 +3,17 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use aenv_types::{GcRoot, Id, Template};
+use aenv_sync::blocking;
+use aenv_types::{GcRoot, Template, TemplateId};
 
-use crate::{Error, ProjectTemplates, Result, Templates, blocking};
+use crate::{Error, ProjectTemplates, Result, Templates};
 
-/// Within the minute that E2B's clients wait.
-const TIMEOUT: Duration = Duration::from_secs(45);
-const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
+/// Shorter than the minute for which E2B's clients wait.
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(45);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Templates {
-    /// Notes which have reached the store, of those that an earlier server or a dead node was uploading.
+    /// Checks the templates that a previous process or a dead node was uploading, and records which reached the store.
     pub async fn reconcile(&self) -> Result<()> {
         for template in self.catalog.staged_templates().await? {
             self.of(&template.project).check_stored(&template).await?;
@@ -22,30 +23,32 @@ impl Templates {
 }
 
 impl ProjectTemplates {
-    /// Returns once this node can read it.
-    pub async fn reach(&self, template: &Template) -> Result<()> {
-        let (began, mut holder) = (Instant::now(), template.staged_on.clone());
+    /// Waits until the node that has staged `template` has uploaded it, unless that is this node.
+    pub async fn wait_until_readable(&self, template: &Template) -> Result<()> {
+        let began = Instant::now();
+        let mut holder = template.staged_on.clone();
         while let Some(node) = holder.filter(|node| node != self.all.node()) {
             if !self.all.has_node(&node).await? {
                 let is_stored = self.check_stored(template).await?;
                 return if is_stored { Ok(()) } else { Err(Error::Stranded(template.id.clone(), node)) };
             }
-            if began.elapsed() > TIMEOUT {
+            if began.elapsed() > UPLOAD_TIMEOUT {
                 return Err(Error::NotYetStored(template.id.clone(), node));
             }
-            tokio::time::sleep(BETWEEN_LOOKS).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
             holder = self.find(template.id.as_str()).await?.staged_on;
         }
         Ok(())
     }
 
-    /// For a root that this node has just staged. Another node's later one may reach the store first, so once this one
-    /// is there it is compared with the record, and replaced if it is out of date.
-    pub(crate) fn follow(&self, id: &Id, mut written: GcRoot) {
-        if !self.all.is_shared() {
+    /// Follows the upload of a GC root that this node has just staged. Another node's newer root may reach the store
+    /// first and be overwritten, so the uploaded root is compared with the record, and replaced if it is out of date.
+    pub(crate) fn confirm_upload(&self, id: &TemplateId, mut written: GcRoot) {
+        if self.staging_node.is_none() {
             return;
         }
-        let (this, id) = (self.clone(), id.clone());
+        let this = self.clone();
+        let id = id.clone();
         tokio::spawn(async move {
             loop {
                 match this.confirm(&id, &written).await {
@@ -58,7 +61,7 @@ impl ProjectTemplates {
     }
 
     /// Returns the root that it has staged in place of `written`, if one was needed.
-    async fn confirm(&self, id: &Id, written: &GcRoot) -> Result<Option<GcRoot>> {
+    async fn confirm(&self, id: &TemplateId, written: &GcRoot) -> Result<Option<GcRoot>> {
         self.store.flush(Duration::MAX).await?;
         let _in_order = self.writing.lock().await;
         let template = self.catalog.template(id.as_str()).await?.filter(|template| template.id == *id);
@@ -76,13 +79,14 @@ impl ProjectTemplates {
     }
 
     async fn check_stored(&self, template: &Template) -> Result<bool> {
-        let (store, manifest) = (self.store.clone(), template.snapshot.clone());
+        let store = self.store.clone();
+        let manifest = template.snapshot.clone();
         match blocking(move || store.manifest(&manifest)).await {
             Ok(_) if self.store.is_durable(&template.snapshot) => {
                 Ok(self.catalog.note_template_stored(&template.id).await.map(|()| true)?)
             }
-            Err(Error::Io(error)) if error.kind() == ErrorKind::NotFound => Ok(false),
-            outcome => outcome.map(|_| false),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            outcome => Ok(outcome.map(|_| false)?),
         }
     }
 }

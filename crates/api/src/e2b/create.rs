@@ -1,38 +1,31 @@
 //! Routes that make sandboxes.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
+use std::time::Duration;
 
-use aenv_api_types::Resources;
-use aenv_sandbox::PhaseTimer;
-use aenv_types::{NetworkRules, OnTimeout, Retention, Settings};
+use aenv_api_types::{Resources, units};
+use aenv_control::Call;
+use aenv_sandbox::{MAX_ADDITIONS, PhaseTimer};
+use aenv_types::{OnTimeout, Sandbox};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use futures_util::{StreamExt, stream};
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::network::NetworkOptions;
-use super::options::{V1_TIMEOUT, V2_TIMEOUT, is_set, refuse_unsupported, retention, seconds};
-use super::wire::SandboxView;
-use crate::extract::{Body, SandboxId};
-use crate::idempotency::KeyHeader;
-use crate::native::{self, idle, layers};
-use crate::{Caller, Error, Result, Routing};
+use crate::extract::{Body, Buffered, SandboxPath, parse_json};
+use crate::idempotency::{KeyHeader, key_of};
+use crate::wire::network::NetworkOptions;
+use crate::wire::options::{
+    V1_TIMEOUT, V2_TIMEOUT, Version, idle, is_set, refuse_unsupported, retention, seconds, shape,
+};
+use crate::wire::sandbox::SandboxView;
+use crate::{Caller, Error, Result};
 
-const MAX_FORKS: usize = 256;
-/// More would only wait, and might give up on memory that those before them merely hold while they start.
-const CHILDREN_AT_ONCE: usize = 32;
-
-/// Of the route. E2B's CLI and its older SDKs use the first.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Version {
-    V1,
-    V2,
-}
+/// E2B's SDKs cannot send our own fields, so these keys of the metadata stand in for them. A field wins over its key.
+const LAYERS_KEY: &str = "aenv.layers";
+const IDLE_KEY: &str = "aenv.idle";
 
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -74,6 +67,36 @@ struct AutoResume {
 }
 
 impl NewSandbox {
+    fn parse(self, version: Version) -> Result<aenv_control::NewSandbox> {
+        self.refuse_what_is_lacking()?;
+        let timeout = self.timeout.unwrap_or(if version == Version::V1 { V1_TIMEOUT } else { V2_TIMEOUT });
+        let resumes = self.auto_resume.is_some_and(|option| option.enabled);
+        let on_timeout = match (self.auto_pause, self.auto_pause_memory) {
+            (Some(true), Some(false)) if resumes => {
+                return Err(Error::invalid(
+                    "autoResume needs the memory that autoPauseMemory=false drops: choose one",
+                ));
+            }
+            (Some(true), Some(false)) => OnTimeout::PauseDiskOnly,
+            (Some(true), _) => OnTimeout::Pause,
+            _ => OnTimeout::Kill,
+        };
+        let metadata = self.metadata.unwrap_or_default();
+        Ok(aenv_control::NewSandbox {
+            template: self.template,
+            shape: shape(self.resources),
+            network: self.network.unwrap_or_default().parse(self.has_internet, version)?,
+            retention: retention(self.paused_retention_seconds)?,
+            idle: idle_time(self.idle_seconds, &metadata)?,
+            layers: layers(self.layers, &metadata)?,
+            metadata,
+            env: self.env_vars.unwrap_or_default(),
+            timeout: seconds(timeout),
+            on_timeout,
+            auto_resume: resumes.then(|| seconds(timeout.max(V2_TIMEOUT))),
+        })
+    }
+
     fn refuse_what_is_lacking(&self) -> Result<()> {
         let given = |option| self.others.get(option).filter(|value| !value.is_null());
         refuse_unsupported("mcp", given("mcp").is_some())?;
@@ -90,68 +113,47 @@ impl NewSandbox {
     }
 }
 
+fn idle_time(field: Option<u32>, metadata: &BTreeMap<String, String>) -> Result<Option<Duration>> {
+    let parse = |text: &String| {
+        units::seconds(text).map_err(|remedy| Error::invalid(format!("{IDLE_KEY} is {text:?}: {remedy}")))
+    };
+    idle(field.map(Ok).or_else(|| metadata.get(IDLE_KEY).map(parse)).transpose()?)
+}
+
+fn layers(field: Option<Vec<String>>, metadata: &BTreeMap<String, String>) -> Result<Vec<String>> {
+    let listed = metadata.get(LAYERS_KEY).into_iter().flat_map(|list| list.split(','));
+    let layers = field.unwrap_or_else(|| listed.filter(|it| !it.trim().is_empty()).map(Into::into).collect());
+    if layers.len() > MAX_ADDITIONS {
+        let message = format!("the layers are over the limit of {MAX_ADDITIONS}: join some in one image");
+        return Err(Error::invalid(message));
+    }
+    Ok(layers)
+}
+
 /// Create a sandbox, by default for 300 seconds
 #[utoipa::path(post, path = "/v2/sandboxes", params(KeyHeader), request_body = NewSandbox,
     responses((status = 201, description = "It runs, and its agent answers", body = SandboxView)))]
-pub(super) async fn create(caller: Caller, Body(request): Body<NewSandbox>) -> Result<Response> {
-    create_for(&caller, request, Version::V2).await
+pub(super) async fn create(caller: Caller, Buffered(call): Buffered) -> Result<Response> {
+    create_for(&caller, call, Version::V2).await
 }
 
 /// Create a sandbox, by default for 15 seconds
 #[utoipa::path(post, path = "/sandboxes", params(KeyHeader), request_body = NewSandbox,
     responses((status = 201, description = "It runs, and its agent answers", body = SandboxView)))]
-pub(super) async fn create_v1(caller: Caller, Body(request): Body<NewSandbox>) -> Result<Response> {
-    create_for(&caller, request, Version::V1).await
+pub(super) async fn create_v1(caller: Caller, Buffered(call): Buffered) -> Result<Response> {
+    create_for(&caller, call, Version::V1).await
 }
 
-async fn create_for(caller: &Caller, request: NewSandbox, version: Version) -> Result<Response> {
-    request.refuse_what_is_lacking()?;
-    let timeout = request.timeout.unwrap_or(if version == Version::V1 { V1_TIMEOUT } else { V2_TIMEOUT });
-    let resumes = request.auto_resume.is_some_and(|option| option.enabled);
-    let on_timeout = match (request.auto_pause, request.auto_pause_memory) {
-        (Some(true), Some(false)) if resumes => {
-            return Err(Error::invalid(
-                "autoResume needs the memory that autoPauseMemory=false drops: choose one",
-            ));
-        }
-        (Some(true), Some(false)) => OnTimeout::PauseDiskOnly,
-        (Some(true), _) => OnTimeout::Pause,
-        _ => OnTimeout::Kill,
-    };
-    let network = request.network.unwrap_or_default().parse(request.has_internet, version)?;
-    let retention = retention(request.paused_retention_seconds)?;
-    let metadata = request.metadata.unwrap_or_default();
-    let (idle, layers) =
-        (idle::at_create(request.idle_seconds, &metadata)?, layers::asked(request.layers, &metadata)?);
-
-    let timer = &mut PhaseTimer::start();
-    let template = caller.templates.take_or_pull(&request.template, &caller.importer).await?;
-    let additions = layers::find(caller, &layers).await?;
-    timer.end("catalog");
-    let NetworkRules { ingress, egress } =
-        network.over(template.network.as_deref().cloned().unwrap_or_default());
-    let settings = Settings {
-        descent: template.as_parent(),
-        template_family: template.family().map(Into::into),
-        template: template.id,
-        template_name: template.names.into_iter().next(),
-        shape: native::shape(request.resources, template.shape)?,
-        metadata,
-        env: request.env_vars.unwrap_or_default(),
-        on_timeout,
-        auto_resume: resumes.then(|| seconds(timeout.max(V2_TIMEOUT))),
-        retention: retention.map(|time| Retention { time, set_at: Timestamp::now() }),
-        ingress,
-        egress,
-        idle,
-    };
-    let sandbox =
-        caller.sandboxes.create((&template.snapshot, additions), settings, seconds(timeout), timer).await?;
-    Ok(caller.timings().reply(
-        "create",
-        timer,
-        (StatusCode::CREATED, Json(SandboxView::detailed(sandbox, caller.domain()))),
-    ))
+async fn create_for(caller: &Caller, call: Call, version: Version) -> Result<Response> {
+    let key = key_of(&call)?;
+    let new = parse_json::<NewSandbox>(call.body())?.parse(version)?;
+    let domain = caller.domain().to_owned();
+    let record =
+        move |sandbox: &Sandbox| serde_json::to_string(&SandboxView::detailed(sandbox.clone(), &domain)).ok();
+    Ok(aenv_control::create(caller, new, call, key, record).await?.respond(|(sandbox, timer)| {
+        let view = Json(SandboxView::detailed(sandbox, caller.domain()));
+        caller.timings().reply("create", &timer, (StatusCode::CREATED, view))
+    }))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -174,39 +176,16 @@ pub(super) enum Child {
     responses((status = 201, description = "Each copy, or why it failed", body = Vec<Child>)))]
 pub(super) async fn fork(
     caller: Caller,
-    SandboxId(id): SandboxId,
+    SandboxPath(id): SandboxPath,
     Body(request): Body<Fork>,
 ) -> Result<Response> {
-    let count = request.count.unwrap_or(1);
-    if !(1..=MAX_FORKS).contains(&count) {
-        return Err(Error::invalid(format!("a count of {count} is out of range: ask for 1 to {MAX_FORKS}")));
-    }
     // E2B's schema says 15 seconds, which is over before a caller has looked at sixteen children.
-    let (timeout, timer) = (seconds(request.timeout.unwrap_or(V2_TIMEOUT)), &mut PhaseTimer::start());
-    let point = caller.sandboxes.fork_point(&id, timer).await?;
-    let places = caller.routing().map_or(count, Routing::places);
-    // Once one has waited for room in vain, the rest do not each wait as long.
-    let no_room = OnceLock::<Error>::new();
-    let start = async |number| {
-        no_room.get().cloned().map_or(Ok(()), Err)?;
-        if let (true, Some(routing)) = (number >= places, caller.routing())
-            && let Some(child) = routing.spill(caller.catalog.project(), &point, timeout).await
-        {
-            return child;
-        }
-        let child = caller.sandboxes.start_child(point.clone(), timeout).await.map_err(Error::from);
-        if let Some(error) =
-            child.as_ref().err().filter(|error| error.status() == StatusCode::TOO_MANY_REQUESTS)
-        {
-            let _ = no_room.set(error.clone());
-        }
-        child
-    };
-    let children: Vec<_> = stream::iter(0..count).map(start).buffered(CHILDREN_AT_ONCE).collect().await;
-    timer.end("children");
+    let timeout = seconds(request.timeout.unwrap_or(V2_TIMEOUT));
+    let timer = &mut PhaseTimer::start();
+    let children = aenv_control::fork(&caller, &id, request.count.unwrap_or(1), timeout, timer).await?;
     let views = children.into_iter().map(|child| match child {
         Ok(sandbox) => Child::Sandbox(Box::new(SandboxView::detailed(sandbox, caller.domain()))),
-        Err(error) => Child::Error(error),
+        Err(error) => Child::Error(error.into()),
     });
     Ok(caller.timings().reply("fork", timer, (StatusCode::CREATED, Json(views.collect::<Vec<_>>()))))
 }

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use aenv_types::Id;
+use aenv_types::SandboxId;
 use axum::Json;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use utoipa::{IntoParams, ToSchema};
 
-use crate::extract::{Query, SandboxId};
+use crate::extract::{Query, SandboxPath};
 use crate::{Caller, Result};
 
 const PAGE: usize = 1000;
@@ -36,7 +36,7 @@ struct LogEntry {
     timestamp: Timestamp,
     level: Level,
     message: String,
-    /// `logger` is `server` or `agent`. What the agent says is the guest's to forge.
+    /// `logger` is `server` or `agent`. A guest can forge what its agent says.
     fields: BTreeMap<&'static str, &'static str>,
 }
 
@@ -56,7 +56,7 @@ pub(super) struct Filter {
 }
 
 impl Filter {
-    async fn apply(&self, caller: &Caller, id: &Id) -> Result<Vec<LogEntry>> {
+    async fn apply(&self, caller: &Caller, id: &SandboxId) -> Result<Vec<LogEntry>> {
         let entries = caller.sandboxes.log(id).await?.into_iter().map(|entry| LogEntry {
             timestamp: entry.at,
             level: if entry.is_warning { Level::Warn } else { Level::Info },
@@ -89,7 +89,7 @@ pub(super) struct Logs {
     responses((status = 200, description = "Its entries", body = Logs)))]
 pub(super) async fn logs(
     caller: Caller,
-    SandboxId(id): SandboxId,
+    SandboxPath(id): SandboxPath,
     Query(filter): Query<Filter>,
 ) -> Result<Json<Logs>> {
     Ok(Json(Logs { logs: filter.apply(&caller, &id).await? }))
@@ -123,7 +123,7 @@ pub(super) struct LogsV1 {
     responses((status = 200, description = "Its entries, oldest first", body = LogsV1)))]
 pub(super) async fn logs_v1(
     caller: Caller,
-    SandboxId(id): SandboxId,
+    SandboxPath(id): SandboxPath,
     Query(filter): Query<FilterV1>,
 ) -> Result<Json<LogsV1>> {
     let log_entries =

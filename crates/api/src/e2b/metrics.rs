@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use aenv_types::Id;
+use aenv_control::parse_sandbox_id;
+use aenv_types::SandboxId;
 use axum::Json;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::extract::{Query, SandboxId};
+use crate::extract::{Query, SandboxPath};
 use crate::{Caller, Error, Result};
 
 const MAX_SANDBOXES: usize = 100;
@@ -30,13 +31,10 @@ pub(super) struct Metric {
     disk_total: u64,
 }
 
-async fn history(caller: &Caller, id: &Id) -> Result<Vec<Metric>> {
+async fn history(caller: &Caller, id: &SandboxId) -> Result<Vec<Metric>> {
     let sandbox = caller.sandboxes.get(id).await?;
-    if let Some(routing) = caller.routing()
-        && let Some(metrics) =
-            routing.ask_owner(&sandbox, caller.holder(), &format!("/sandboxes/{id}/metrics")).await
-    {
-        return metrics;
+    if let Some(metrics) = caller.ask_owner(&sandbox, &format!("/sandboxes/{id}/metrics")).await {
+        return Ok(metrics?);
     }
     let cpu_count = sandbox.settings.shape.vcpus;
     let samples = caller.sandboxes.usage(id).await?.into_iter().map(|(timestamp, usage)| Metric {
@@ -67,7 +65,7 @@ pub(super) struct Period {
     responses((status = 200, description = "A sample for every five seconds, and one for now", body = Vec<Metric>)))]
 pub(super) async fn metrics(
     caller: Caller,
-    SandboxId(id): SandboxId,
+    SandboxPath(id): SandboxPath,
     Query(period): Query<Period>,
 ) -> Result<Json<Vec<Metric>>> {
     let mut metrics = history(&caller, &id).await?;
@@ -95,7 +93,7 @@ pub(super) async fn latest_metrics(
     caller: Caller,
     Query(selection): Query<Selection>,
 ) -> Result<Json<LatestMetrics>> {
-    let ids: Vec<Id> = selection.sandbox_ids.split(',').flat_map(SandboxId::parse).collect();
+    let ids: Vec<_> = selection.sandbox_ids.split(',').flat_map(parse_sandbox_id).collect();
     if ids.len() > MAX_SANDBOXES {
         return Err(Error::invalid(format!(
             "sandbox_ids is over the limit of {MAX_SANDBOXES}: ask in parts"

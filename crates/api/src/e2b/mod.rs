@@ -1,15 +1,12 @@
-//! E2B's control plane. Its clients parse nothing from a success code other than the one they expect.
+//! E2B's control plane. Each route must answer with exactly the success code that its clients expect.
 
 mod create;
-pub(crate) mod listing;
+mod listing;
 mod logs;
 mod metrics;
-mod network;
-mod options;
 mod sandboxes;
 mod snapshots;
 pub(crate) mod templates;
-pub(crate) mod wire;
 
 use axum::http::StatusCode;
 use axum::middleware::from_fn;
@@ -17,7 +14,7 @@ use axum::routing::any;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::{Error, cluster, idempotency};
+use crate::{Error, dispatch, idempotency};
 
 pub(crate) fn routes() -> OpenApiRouter {
     let lacking = |feature: &'static str, instead: &'static str| {
@@ -27,29 +24,25 @@ pub(crate) fn routes() -> OpenApiRouter {
     };
     let volumes = lacking("volumes", "keep files in a snapshot, or upload them");
     let secrets = lacking("secrets", "pass them as variables or files");
-    let creates = OpenApiRouter::new()
-        .routes(routes!(create::create_v1))
-        .routes(routes!(create::create))
-        .route_layer(from_fn(idempotency::once))
-        .route_layer(from_fn(cluster::to_new_home));
     OpenApiRouter::new()
         .routes(routes!(create::fork))
         .routes(routes!(snapshots::create_snapshot))
         .route_layer(from_fn(idempotency::once))
         .routes(routes!(sandboxes::kill))
-        .routes(routes!(sandboxes::connect_v1))
-        .routes(routes!(sandboxes::connect))
-        .routes(routes!(sandboxes::resume))
         .routes(routes!(sandboxes::pause))
         .routes(routes!(sandboxes::set_timeout))
         .routes(routes!(sandboxes::refresh))
         .routes(routes!(sandboxes::set_retention))
-        .routes(routes!(network::set_network))
+        .routes(routes!(sandboxes::set_network))
         .routes(routes!(logs::logs_v1))
         .routes(routes!(logs::logs))
         .routes(routes!(metrics::metrics))
-        .route_layer(from_fn(cluster::to_owner))
-        .merge(creates)
+        .route_layer(from_fn(dispatch::to_owner))
+        .routes(routes!(create::create_v1))
+        .routes(routes!(create::create))
+        .routes(routes!(sandboxes::connect_v1))
+        .routes(routes!(sandboxes::connect))
+        .routes(routes!(sandboxes::resume))
         .routes(routes!(listing::list_running))
         .routes(routes!(listing::list))
         .routes(routes!(sandboxes::describe))

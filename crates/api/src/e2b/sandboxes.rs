@@ -1,30 +1,32 @@
 //! Routes that act on one sandbox.
 
 use aenv_api_types::Resources;
+use aenv_control::{Call, Resume};
 use aenv_sandbox::PhaseTimer;
-use aenv_types::Id;
+use aenv_types::{OnTimeout, SandboxId};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use super::options::{V1_TIMEOUT, V2_TIMEOUT, keep, refuse_unsupported, retention, seconds};
-use super::wire::SandboxView;
-use crate::extract::{Body, SandboxId};
-use crate::{Caller, Result, native};
+use crate::extract::{Body, Buffered, SandboxPath, parse_json};
+use crate::wire::network::NetworkUpdate;
+use crate::wire::options::{V1_TIMEOUT, V2_TIMEOUT, keep, refuse_unsupported, retention, seconds, shape};
+use crate::wire::sandbox::SandboxView;
+use crate::{Caller, Result};
 
 /// Describe a sandbox
 #[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)),
     responses((status = 200, description = "The sandbox", body = SandboxView)))]
-pub(super) async fn describe(caller: Caller, SandboxId(id): SandboxId) -> Result<Json<SandboxView>> {
+pub(super) async fn describe(caller: Caller, SandboxPath(id): SandboxPath) -> Result<Json<SandboxView>> {
     Ok(Json(SandboxView::detailed(caller.sandboxes.get(&id).await?, caller.domain())))
 }
 
 /// End a sandbox, running or paused
 #[utoipa::path(delete, path = "/sandboxes/{id}", params(("id" = String, Path)),
     responses((status = 204, description = "It is gone")))]
-pub(super) async fn kill(caller: Caller, SandboxId(id): SandboxId) -> Result<StatusCode> {
+pub(super) async fn kill(caller: Caller, SandboxPath(id): SandboxPath) -> Result<StatusCode> {
     caller.sandboxes.kill(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -36,35 +38,46 @@ pub(super) struct Connect {
     timeout: Option<u32>,
     /// If false, a paused sandbox starts from its disk alone.
     memory: Option<bool>,
-    /// Only as it was at the sandbox's creation, like the sizes.
+    /// Like the sizes, this is accepted only if it is as the sandbox was created.
     auto_pause: Option<bool>,
     #[serde(flatten)]
     resources: Resources,
 }
 
 impl Connect {
-    async fn refuse_changes(&self, caller: &Caller, id: &Id) -> Result<()> {
+    async fn refuse_changes(&self, caller: &Caller, id: &SandboxId) -> Result<()> {
+        let Resources { vcpus, memory_mib, disk_mib } = self.resources;
+        if self.auto_pause.is_none() && vcpus.or(memory_mib).or(disk_mib).is_none() {
+            return Ok(());
+        }
         let settings = caller.sandboxes.get(id).await?.settings;
-        let pauses = settings.on_timeout != aenv_types::OnTimeout::Kill;
+        let pauses = settings.on_timeout != OnTimeout::Kill;
         refuse_unsupported("changing autoPause", self.auto_pause.is_some_and(|asked| asked != pauses))?;
         refuse_unsupported(
             "changing a sandbox's size",
-            native::shape(self.resources, settings.shape)? != settings.shape,
+            shape(self.resources).over(settings.shape)? != settings.shape,
         )
     }
+}
 
-    async fn run(self, caller: &Caller, id: &Id, default_timeout: u32) -> Result<Response> {
-        let timer = &mut PhaseTimer::start();
-        self.refuse_changes(caller, id).await?;
-        timer.end("catalog");
-        let timeout = seconds(self.timeout.unwrap_or(default_timeout));
-        let connected = caller.sandboxes.connect(id, timeout, keep(self.memory), timer).await?;
+async fn connect_with(
+    caller: &Caller,
+    id: &SandboxId,
+    call: Call,
+    default_timeout: u32,
+    must_be_paused: bool,
+) -> Result<Response> {
+    let request: Connect = parse_json(call.body())?;
+    request.refuse_changes(caller, id).await?;
+    let timeout = seconds(request.timeout.unwrap_or(default_timeout));
+    let options = Resume { timeout, keep: keep(request.memory), must_be_paused };
+    Ok(aenv_control::resume(caller, id, options, call).await?.respond(|(connected, timer)| {
         let view = Json(SandboxView::detailed(connected.sandbox, caller.domain()));
-        Ok(match connected.was_restored {
-            true => caller.timings().reply("resume", timer, (StatusCode::CREATED, view)),
+        match connected.was_restored {
+            true => caller.timings().reply("resume", &timer, (StatusCode::CREATED, view)),
             false => view.into_response(),
-        })
-    }
+        }
+    }))
 }
 
 /// Resume a sandbox if it is paused, and keep it running, by default for 300 seconds
@@ -73,10 +86,10 @@ impl Connect {
         (status = 201, description = "It was resumed", body = SandboxView)))]
 pub(super) async fn connect(
     caller: Caller,
-    SandboxId(id): SandboxId,
-    Body(request): Body<Connect>,
+    SandboxPath(id): SandboxPath,
+    Buffered(call): Buffered,
 ) -> Result<Response> {
-    request.run(&caller, &id, V2_TIMEOUT).await
+    connect_with(&caller, &id, call, V2_TIMEOUT, false).await
 }
 
 /// Resume a sandbox if it is paused, and keep it running, by default for 15 seconds
@@ -85,10 +98,10 @@ pub(super) async fn connect(
         (status = 201, description = "It was resumed", body = SandboxView)))]
 pub(super) async fn connect_v1(
     caller: Caller,
-    SandboxId(id): SandboxId,
-    Body(request): Body<Connect>,
+    SandboxPath(id): SandboxPath,
+    Buffered(call): Buffered,
 ) -> Result<Response> {
-    request.run(&caller, &id, V1_TIMEOUT).await
+    connect_with(&caller, &id, call, V1_TIMEOUT, false).await
 }
 
 /// Resume a paused sandbox, by default for 15 seconds
@@ -96,19 +109,10 @@ pub(super) async fn connect_v1(
     responses((status = 201, description = "It was resumed", body = SandboxView)))]
 pub(super) async fn resume(
     caller: Caller,
-    SandboxId(id): SandboxId,
-    Body(request): Body<Connect>,
+    SandboxPath(id): SandboxPath,
+    Buffered(call): Buffered,
 ) -> Result<Response> {
-    let timer = &mut PhaseTimer::start();
-    request.refuse_changes(&caller, &id).await?;
-    timer.end("catalog");
-    let timeout = seconds(request.timeout.unwrap_or(V1_TIMEOUT));
-    let sandbox = caller.sandboxes.resume(&id, timeout, keep(request.memory), timer).await?;
-    Ok(caller.timings().reply(
-        "resume",
-        timer,
-        (StatusCode::CREATED, Json(SandboxView::detailed(sandbox, caller.domain()))),
-    ))
+    connect_with(&caller, &id, call, V1_TIMEOUT, true).await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -125,7 +129,7 @@ pub(super) struct Pause {
     responses((status = 204, description = "It is paused")))]
 pub(super) async fn pause(
     caller: Caller,
-    SandboxId(id): SandboxId,
+    SandboxPath(id): SandboxPath,
     Body(request): Body<Pause>,
 ) -> Result<Response> {
     if request.require_healthy_guest == Some(true) {
@@ -147,7 +151,7 @@ pub(super) struct NewTimeout {
     responses((status = 204, description = "It is set")))]
 pub(super) async fn set_timeout(
     caller: Caller,
-    SandboxId(id): SandboxId,
+    SandboxPath(id): SandboxPath,
     Body(request): Body<NewTimeout>,
 ) -> Result<StatusCode> {
     caller.sandboxes.set_timeout(&id, seconds(request.timeout)).await?;
@@ -165,7 +169,7 @@ pub(super) struct Refresh {
     responses((status = 204, description = "It is set")))]
 pub(super) async fn refresh(
     caller: Caller,
-    SandboxId(id): SandboxId,
+    SandboxPath(id): SandboxPath,
     Body(request): Body<Refresh>,
 ) -> Result<StatusCode> {
     caller.sandboxes.extend(&id, seconds(request.duration.unwrap_or(V1_TIMEOUT))).await?;
@@ -186,9 +190,21 @@ pub(super) struct NewRetention {
     responses((status = 204, description = "It is set, and its clock starts again")))]
 pub(super) async fn set_retention(
     caller: Caller,
-    SandboxId(id): SandboxId,
+    SandboxPath(id): SandboxPath,
     Body(request): Body<NewRetention>,
 ) -> Result<StatusCode> {
     caller.sandboxes.set_retention(&id, retention(request.paused_retention_seconds)?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Replace all of a sandbox's egress rules
+#[utoipa::path(put, path = "/sandboxes/{id}/network", params(("id" = String, Path)), request_body = NetworkUpdate,
+    responses((status = 204, description = "They hold, and the connections that they forbid are cut")))]
+pub(super) async fn set_network(
+    caller: Caller,
+    SandboxPath(id): SandboxPath,
+    Body(request): Body<NetworkUpdate>,
+) -> Result<StatusCode> {
+    caller.sandboxes.set_egress(&id, request.parse()?).await?;
     Ok(StatusCode::NO_CONTENT)
 }

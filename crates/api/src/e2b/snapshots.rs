@@ -1,6 +1,6 @@
 //! Snapshots, which to E2B's clients are templates made from sandboxes.
 
-use aenv_catalog::TemplateQuery;
+use aenv_control::{TemplateQuery, snapshot};
 use aenv_sandbox::PhaseTimer;
 use aenv_template::parse_name;
 use aenv_types::Template;
@@ -10,11 +10,11 @@ use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::options::keep;
-use crate::extract::{Body, Query, SandboxId};
+use crate::extract::{Body, Query, SandboxPath};
 use crate::idempotency::KeyHeader;
-use crate::native::templates::Storage;
 use crate::paging::Paging;
+use crate::wire::options::keep;
+use crate::wire::template::Storage;
 use crate::{Caller, Result};
 
 #[derive(Serialize, ToSchema)]
@@ -45,19 +45,13 @@ pub(super) struct NewSnapshot {
     responses((status = 201, description = "The snapshot; the sandbox runs on", body = SnapshotView)))]
 pub(super) async fn create_snapshot(
     caller: Caller,
-    SandboxId(id): SandboxId,
+    SandboxPath(id): SandboxPath,
     Body(request): Body<NewSnapshot>,
 ) -> Result<Response> {
-    let name = request.name.as_deref().map(parse_name).transpose()?;
     let timer = &mut PhaseTimer::start();
-    let (sandbox, snapshot) = caller.sandboxes.checkpoint(&id, keep(request.memory), timer).await?;
-    let template = caller.templates.add_snapshot(name, &snapshot, &sandbox).await?;
-    timer.end("catalog");
-    Ok(caller.timings().reply(
-        "snapshot",
-        timer,
-        (StatusCode::CREATED, Json(SnapshotView::of(template, &caller))),
-    ))
+    let template = snapshot(&caller, &id, request.name.as_deref(), keep(request.memory), timer).await?;
+    let view = Json(SnapshotView::of(template, &caller));
+    Ok(caller.timings().reply("snapshot", timer, (StatusCode::CREATED, view)))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -1,8 +1,8 @@
 //! Our own routes for builds, which take a plan.
 
-use aenv_api_types::{BuildStatus, BuildView, NewBuild};
+use aenv_api_types::{BuildView, NewBuild};
 use aenv_build::{Input, Request, check_plan};
-use aenv_catalog::{Build, Progress};
+use aenv_control::{Build, Progress};
 use aenv_types::Shape;
 use axum::Json;
 use axum::http::StatusCode;
@@ -10,18 +10,9 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use crate::extract::{Body, Query, Segment};
+use crate::wire::options::shape;
+use crate::wire::template::{MAX_LINES, status_of};
 use crate::{Caller, Result};
-
-pub(crate) const MAX_LINES: u32 = 1000;
-
-pub(crate) fn status_of(progress: &Progress) -> BuildStatus {
-    match progress {
-        Progress::Waiting => BuildStatus::Waiting,
-        Progress::Building { .. } => BuildStatus::Building,
-        Progress::Ready => BuildStatus::Ready,
-        Progress::Failed { .. } => BuildStatus::Error,
-    }
-}
 
 fn view(Build { id, names, progress, .. }: Build, lines: Vec<String>) -> BuildView {
     let status = status_of(&progress);
@@ -41,7 +32,7 @@ pub(super) async fn build_plan(
     Body(NewBuild { name, plan, resources }): Body<NewBuild>,
 ) -> Result<(StatusCode, Json<BuildView>)> {
     check_plan(&plan)?;
-    let shape = super::shape(resources, Shape::default())?;
+    let shape = shape(resources).over(Shape::default())?;
     let build = caller.builds.request(Request { name, tags: vec![], shape, free_disk_mib: None }).await?;
     caller.builds.start(&build.id, &Input::Plan(Box::new(plan))).await?;
     Ok((StatusCode::ACCEPTED, Json(view(build, vec![]))))

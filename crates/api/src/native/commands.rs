@@ -7,7 +7,7 @@ use aenv_guest_protocol::keyed::{self, Ending};
 use aenv_guest_protocol::process::Config;
 use axum::Json;
 
-use crate::extract::{Body, SandboxId};
+use crate::extract::{Body, SandboxPath};
 use crate::{Caller, Error, Result};
 
 /// Run a command unless its key has, and wait up to 20 seconds for output or its end
@@ -15,7 +15,7 @@ use crate::{Caller, Error, Result};
     responses((status = 200, description = "Repeat the request with this `offset` until there is an `exit`", body = CommandProgress)))]
 pub(super) async fn run_once(
     caller: Caller,
-    SandboxId(id): SandboxId,
+    SandboxPath(id): SandboxPath,
     Body(request): Body<Command>,
 ) -> Result<Json<CommandProgress>> {
     let Command { key, argv, env, cwd, user, timeout, offset } = request;

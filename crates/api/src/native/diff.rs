@@ -2,17 +2,14 @@
 
 use std::fmt::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path};
 
-use aenv_sandbox::{Change, Comparison, Difference};
-use aenv_types::{Snapshot, Template};
+use aenv_sandbox::{Change, Difference};
 use axum::Json;
-use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::extract::{Query, Segment};
-use crate::{Caller, Error, Result};
+use crate::{Caller, Result};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -47,53 +44,10 @@ pub(super) async fn diff(
     Segment(name): Segment,
     Query(options): Query<Options>,
 ) -> Result<Json<Vec<FileChange>>> {
-    let path = Path::new("/").join(options.path.unwrap_or_default());
-    if path.components().any(|part| part == Component::ParentDir) {
-        return Err(Error::invalid("the path has `..` in it: give it from the root"));
-    }
+    let path = options.path.unwrap_or_default();
     let may_run = options.run_copy == Some(true);
-    let template = caller.templates.find(&name).await?;
-    let new = readable(&caller, &template, may_run).await?;
-    let old = match &options.from {
-        Some(name) => readable(&caller, &caller.templates.find(name).await?, may_run).await?,
-        None => with_additions(readable(&caller, &base(&caller, &template).await?, may_run).await?, &new),
-    };
-    let changes = caller.diff(Comparison { old, new, path }).await?;
+    let changes = aenv_control::diff(&caller, options.from.as_deref(), &name, &path, may_run).await?;
     Ok(Json(changes.into_iter().map(FileChange::from).collect()))
-}
-
-async fn base(caller: &Caller, snapshot: &Template) -> Result<Template> {
-    let lacks = |why| Error::invalid(format!("{} {why}: name another to compare it with", snapshot.id));
-    let base = snapshot.base.as_ref().ok_or_else(|| lacks("does not say what it was made from"))?;
-    caller
-        .templates
-        .look_up(base.as_str())
-        .await?
-        .ok_or_else(|| lacks("comes from a template that is deleted"))
-}
-
-async fn readable(caller: &Caller, template: &Template, may_run: bool) -> Result<Snapshot> {
-    let mut snapshot = caller.templates.manifest(template).await?;
-    // Even one that was synced may have written more before it was captured.
-    snapshot.memory.iter_mut().for_each(|memory| memory.is_synced &= !may_run);
-    if may_run || snapshot.is_whole_on_disk() {
-        return Ok(snapshot);
-    }
-    let message = format!(
-        "{} may have files in its memory alone, because its sandbox was paused or stuck, or the store was down: take \
-         a snapshot while that runs, or let a copy run to write them out, with runCopy=true (`--run-copy`)",
-        template.id
-    );
-    Err(Error::new(StatusCode::CONFLICT, message))
-}
-
-/// As the sandbox of `later` started.
-fn with_additions(mut template: Snapshot, later: &Snapshot) -> Snapshot {
-    let added = later.image.layers.strip_prefix(&template.image.layers[..]).unwrap_or_default();
-    if added.first().is_some_and(|layer| layer.added.is_some()) && template.is_whole_on_disk() {
-        template.image.layers.extend_from_slice(added);
-    }
-    template
 }
 
 impl From<Change> for FileChange {

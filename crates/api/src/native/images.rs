@@ -9,6 +9,7 @@ use axum::http::StatusCode;
 
 use super::templates::TemplateView;
 use crate::extract::{Body, Segment, chunks};
+use crate::wire::options::shape;
 use crate::{Caller, Error, Result};
 
 type Created = Result<(StatusCode, Json<TemplateView>)>;
@@ -19,12 +20,10 @@ type Created = Result<(StatusCode, Json<TemplateView>)>;
 pub(super) async fn pull(caller: Caller, Body(request): Body<Pull>) -> Created {
     let reference: Reference = request.reference.parse().map_err(Error::invalid)?;
     let name = parse_name(request.name.as_ref().unwrap_or(&request.reference))?;
-    let shape = super::shape(request.resources, Shape::default())?;
+    let shape = shape(request.resources).over(Shape::default())?;
     let image = caller.importer.pull(reference, request.credentials).await?;
-    Ok((
-        StatusCode::CREATED,
-        Json(TemplateView::of(caller.templates.add_image(name, image, shape).await?, &caller)),
-    ))
+    let template = caller.templates.add_image(name, image, shape).await?;
+    Ok((StatusCode::CREATED, Json(TemplateView::of(template, &caller))))
 }
 
 /// Make a template of uploaded layers
@@ -32,12 +31,11 @@ pub(super) async fn pull(caller: Caller, Body(request): Body<Pull>) -> Created {
     responses((status = 201, description = "The template", body = TemplateView)))]
 pub(super) async fn add_image(caller: Caller, Body(request): Body<NewImage>) -> Created {
     let recipe = Recipe { layers: request.layers, config: request.config, overlaybd: None };
-    let (name, shape) = (parse_name(&request.name)?, super::shape(request.resources, Shape::default())?);
+    let name = parse_name(&request.name)?;
+    let shape = shape(request.resources).over(Shape::default())?;
     let image = caller.importer.assemble(recipe).await?;
-    Ok((
-        StatusCode::CREATED,
-        Json(TemplateView::of(caller.templates.add_image(name, image, shape).await?, &caller)),
-    ))
+    let template = caller.templates.add_image(name, image, shape).await?;
+    Ok((StatusCode::CREATED, Json(TemplateView::of(template, &caller))))
 }
 
 /// Ask whether a layer needs uploading
@@ -45,8 +43,8 @@ pub(super) async fn add_image(caller: Caller, Body(request): Body<NewImage>) -> 
     responses((status = 200, description = "Whether the server has it", body = LayerStatus)))]
 pub(super) async fn layer_status(caller: Caller, Segment(digest): Segment) -> Result<Json<LayerStatus>> {
     let present = caller.importer.has_layer(&digest.try_into().map_err(Error::invalid)?).await?;
-    if let (true, Some(routing)) = (present, caller.routing()) {
-        routing.share_layers().await?;
+    if present {
+        caller.publish_layers().await?;
     }
     Ok(Json(LayerStatus { present }))
 }
@@ -62,8 +60,6 @@ pub(super) async fn upload_layer(
 ) -> Result<StatusCode> {
     let digest = Digest::try_from(digest).map_err(Error::invalid)?;
     caller.importer.upload_layer(&digest, chunks(body)).await?;
-    if let Some(routing) = caller.routing() {
-        routing.share_layers().await?;
-    }
+    caller.publish_layers().await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -1,6 +1,6 @@
 //! Making, listing and revoking keys.
 
-use aenv_catalog::Key;
+use aenv_control::Key;
 use aenv_types::{Project, parse_label};
 use axum::Json;
 use axum::extract::State;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::extract::{Body, Segment};
-use crate::{Error, Result, Shared};
+use crate::{Result, Shared};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -46,12 +46,7 @@ pub(crate) async fn create_key(
     State(api): Shared,
     Body(NewKey { name, project }): Body<NewKey>,
 ) -> Result<(StatusCode, Json<KeyView>)> {
-    let name = parse_label(&name)?;
-    let Some((key, secret)) = api.catalog.create_key(name.clone(), project.unwrap_or_default()).await? else {
-        let message = format!("there is a key named {name} already: choose another name, or revoke that one");
-        return Err(Error::new(StatusCode::CONFLICT, message));
-    };
-    tracing::info!("made the key {name} for the project {}", key.project);
+    let (key, secret) = api.control.keys.create(&parse_label(&name)?, project.unwrap_or_default()).await?;
     Ok((StatusCode::CREATED, Json(KeyView { key: Some(secret), ..key.into() })))
 }
 
@@ -59,18 +54,13 @@ pub(crate) async fn create_key(
 #[utoipa::path(get, path = "/aenv/v1/keys",
     responses((status = 200, description = "Their names and projects", body = Vec<KeyView>)))]
 pub(crate) async fn list_keys(State(api): Shared) -> Result<Json<Vec<KeyView>>> {
-    Ok(Json(api.catalog.keys().await?.into_iter().map(Into::into).collect()))
+    Ok(Json(api.control.keys.list().await?.into_iter().map(Into::into).collect()))
 }
 
 /// Revoke a key
 #[utoipa::path(delete, path = "/aenv/v1/keys/{name}", params(("name" = String, Path)),
     responses((status = 204, description = "It opens nothing any more; its project keeps what it has")))]
 pub(crate) async fn revoke_key(State(api): Shared, Segment(name): Segment) -> Result<StatusCode> {
-    let name = parse_label(&name)?;
-    if !api.catalog.revoke_key(&name).await? {
-        // It does not quote the name, which may be the secret by mistake.
-        return Err(Error::new(StatusCode::NOT_FOUND, "no key has this name: see `aenv key list`"));
-    }
-    tracing::info!("revoked the key {name}");
+    api.control.keys.revoke(&parse_label(&name)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -11,25 +11,14 @@ use crate::timing::Histogram;
 /// Describe the host's memory and its spare VMMs
 #[utoipa::path(get, path = "/aenv/v1/node", responses((status = 200, description = "Their figures", body = NodeStatus)))]
 pub(crate) async fn node_status(State(api): Shared) -> Json<NodeStatus> {
-    let (memory, spares) = (api.node.memory_use(), api.node.count_spares());
-    Json(NodeStatus {
-        vms: memory.vms,
-        promised_bytes: memory.promised,
-        private_bytes: memory.private,
-        server_bytes: memory.servers,
-        bytes_left: memory.left,
-        spares: spares.vmms,
-        standbys: spares.standbys,
-        standbys_due: spares.standbys_due,
-        most_spares: spares.most,
-    })
+    Json(api.control.node.status())
 }
 
 /// End the spare VMMs and the standbys
 #[utoipa::path(delete, path = "/aenv/v1/node/spares",
     responses((status = 204, description = "There are none until after the next start")))]
 pub(crate) async fn drop_spares(State(api): Shared) -> StatusCode {
-    api.node.drop_spares().await;
+    api.control.node.empty_pools().await;
     StatusCode::NO_CONTENT
 }
 

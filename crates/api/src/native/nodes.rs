@@ -1,15 +1,16 @@
 //! A cluster's nodes, and moving sandboxes between them.
 
-use aenv_cluster::Member;
+use std::collections::BTreeMap;
+
+use aenv_control::{Member, detached};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::cluster::Drained;
-use crate::extract::{Body, SandboxId};
-use crate::{Api, Error, Result, Routing, Shared};
+use crate::extract::{Body, SandboxPath};
+use crate::{Result, Shared};
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -31,7 +32,8 @@ pub(crate) struct NodeView {
 
 impl From<Member> for NodeView {
     fn from(Member { id, report, is_silent }: Member) -> Self {
-        let (profile, load) = (&report.profile, &report.load);
+        let profile = &report.profile;
+        let load = &report.load;
         let scheme = if profile.address.certificate.is_some() { "https" } else { "http" };
         Self {
             id: id.to_string(),
@@ -51,19 +53,18 @@ impl From<Member> for NodeView {
     }
 }
 
-fn routing(api: &Api) -> Result<&Routing> {
-    let message =
-        "this server is in no cluster: start each node with --catalog postgres://… and a shared --store";
-    api.routing.as_ref().ok_or_else(|| Error::new(StatusCode::CONFLICT, message))
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Drained {
+    moved: usize,
+    /// The reason for each sandbox that did not move, by its ID.
+    failed: BTreeMap<String, String>,
 }
 
 /// List the cluster's nodes
 #[utoipa::path(get, path = "/aenv/v1/nodes",
     responses((status = 200, description = "All that hold a lease", body = Vec<NodeView>)))]
 pub(crate) async fn list_nodes(State(api): Shared) -> Result<Json<Vec<NodeView>>> {
-    let cluster = &routing(&api)?.cluster;
-    cluster.read_peers().await?;
-    let mut nodes: Vec<_> = cluster.members().into_iter().map(NodeView::from).collect();
+    let mut nodes: Vec<_> = api.control.nodes()?.list().await?.into_iter().map(NodeView::from).collect();
     nodes.sort_by(|one, other| (&one.name, &one.id).cmp(&(&other.name, &other.id)));
     Ok(Json(nodes))
 }
@@ -73,8 +74,9 @@ pub(crate) async fn list_nodes(State(api): Shared) -> Result<Json<Vec<NodeView>>
     params(("node" = String, Path, description = "Its ID or name, or `self`")),
     responses((status = 200, description = "What has moved, and what could not", body = Drained)))]
 pub(crate) async fn drain(State(api): Shared) -> Result<Json<Drained>> {
-    // In a task of its own, so that a client that hangs up leaves none asleep halfway.
-    tokio::spawn(async move { routing(&api)?.drain().await }).await.map_err(Error::internal)?.map(Json)
+    // A client that hangs up must not leave a sandbox asleep halfway through its migration.
+    let drained = detached(async move { api.control.nodes()?.drain().await }).await?;
+    Ok(Json(Drained { moved: drained.moved, failed: drained.failed }))
 }
 
 /// Give a drained node sandboxes again
@@ -82,7 +84,8 @@ pub(crate) async fn drain(State(api): Shared) -> Result<Json<Drained>> {
     params(("node" = String, Path, description = "Its ID or name, or `self`")),
     responses((status = 204, description = "It takes them")))]
 pub(crate) async fn undrain(State(api): Shared) -> Result<StatusCode> {
-    routing(&api)?.set_draining(false).await.map(|()| StatusCode::NO_CONTENT)
+    api.control.nodes()?.set_draining(false).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -96,15 +99,9 @@ pub(crate) struct Move {
     responses((status = 204, description = "It runs there")))]
 pub(crate) async fn move_sandbox(
     State(api): Shared,
-    SandboxId(id): SandboxId,
+    SandboxPath(id): SandboxPath,
     Body(Move { node }): Body<Move>,
 ) -> Result<StatusCode> {
-    let moving = async move {
-        let routing = routing(&api)?;
-        if node.trim().eq_ignore_ascii_case("self") {
-            return Err(Error::invalid("any node may be the one that answers: give a node's ID or name"));
-        }
-        routing.move_to(&id, &routing.find_node(&node).await?).await
-    };
-    tokio::spawn(moving).await.map_err(Error::internal)?.map(|()| StatusCode::NO_CONTENT)
+    detached(async move { api.control.nodes()?.migrate(&id, &node).await }).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

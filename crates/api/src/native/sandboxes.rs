@@ -1,16 +1,19 @@
-//! What E2B's routes lack for sandboxes: those that have ended, and going back.
+//! What E2B's routes lack for sandboxes: those that have ended, rollback, the idle policy and lineage.
 
+use aenv_api_types::Tree;
 use aenv_sandbox::PhaseTimer;
 use aenv_types::{Ended, Reason};
 use axum::Json;
+use axum::http::StatusCode;
 use axum::response::Response;
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
-use crate::e2b::listing::{Filter, chosen};
-use crate::e2b::wire::{ListedSandbox, SandboxView};
-use crate::extract::{Body, Query, SandboxId};
-use crate::paging::{Paging, gather};
+use crate::extract::{Body, Query, SandboxPath};
+use crate::paging::Paging;
+use crate::wire::filter::{Filter, chosen};
+use crate::wire::options::idle;
+use crate::wire::sandbox::{ListedSandbox, SandboxView};
 use crate::{Caller, Result};
 
 #[derive(Deserialize, IntoParams)]
@@ -30,21 +33,21 @@ pub(super) async fn list_all(
     Query(Reasons { reason }): Query<Reasons>,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
-    let (states, window) = (filter.states(&["running", "paused", "ended"])?, paging.window()?);
+    let states = filter.states(&["running", "paused", "ended"])?;
+    let window = paging.window()?;
     let reasons = chosen("reason", reason.as_deref(), &Reason::ALL.map(Reason::name))?;
-    // In this order, one that ends meanwhile is found twice and not missed.
+    // The living are read first, so that a sandbox that ends in between is found twice rather than missed.
     let mut found = std::collections::BTreeMap::new();
     if reason.is_none() {
         let living = filter.living(&caller, &states, window.clone()).await?;
         found.extend(living.into_iter().map(|sandbox| (sandbox.position(), ListedSandbox::from(sandbox))));
     }
     if states.contains(&"ended") {
-        let (position, matches) = (|ended: &Ended| ended.sandbox.position(), filter.matcher());
+        let matches = filter.matcher();
         let matches =
             |ended: &Ended| matches(&ended.sandbox) && reasons.contains(&ended.termination.reason.name());
-        let ended =
-            gather(window.clone(), |window| caller.catalog.ended_in(window), position, matches).await?;
-        found.extend(ended.into_iter().map(|ended| (position(&ended), ended.into())));
+        let ended = caller.records.ended_sandboxes(window.clone(), matches).await?;
+        found.extend(ended.into_iter().map(|ended| (ended.sandbox.position(), ended.into())));
     }
     let mut found = Vec::from_iter(found);
     if !window.oldest_first {
@@ -56,10 +59,13 @@ pub(super) async fn list_all(
 /// Describe a sandbox, and why it ended if it has
 #[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}", params(("id" = String, Path)),
     responses((status = 200, description = "The sandbox", body = ListedSandbox)))]
-pub(super) async fn describe_any(caller: Caller, SandboxId(id): SandboxId) -> Result<Json<ListedSandbox>> {
+pub(super) async fn describe_any(
+    caller: Caller,
+    SandboxPath(id): SandboxPath,
+) -> Result<Json<ListedSandbox>> {
     Ok(Json(match caller.sandboxes.get(&id).await {
         Ok(sandbox) => sandbox.into(),
-        Err(error) => caller.catalog.ended(&id).await?.ok_or(error)?.into(),
+        Err(error) => caller.records.ended_sandbox(&id).await?.ok_or(error)?.into(),
     }))
 }
 
@@ -75,14 +81,45 @@ pub(super) struct Rollback {
     responses((status = 200, description = "It has the same ID, tokens, settings, deadline and state", body = SandboxView)))]
 pub(super) async fn roll_back(
     caller: Caller,
-    SandboxId(id): SandboxId,
+    SandboxPath(id): SandboxPath,
     Body(request): Body<Rollback>,
 ) -> Result<Response> {
     let timer = &mut PhaseTimer::start();
-    // Of the two, a missing sandbox is the one to name.
-    caller.sandboxes.get(&id).await?;
-    let target = caller.templates.take_into_use(&request.snapshot).await?;
-    timer.end("catalog");
-    let sandbox = caller.sandboxes.roll_back(&id, target, timer).await?;
+    let sandbox = aenv_control::roll_back(&caller, &id, &request.snapshot, timer).await?;
     Ok(caller.timings().reply("rollback", timer, Json(SandboxView::detailed(sandbox, caller.domain()))))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct NewIdle {
+    /// With null, it never sleeps for being idle.
+    #[serde(deserialize_with = "Option::deserialize")]
+    #[schema(required, minimum = 1)]
+    idle_seconds: Option<u32>,
+}
+
+/// Set how long a sandbox must be idle before it sleeps
+#[utoipa::path(put, path = "/aenv/v1/sandboxes/{id}/idle", params(("id" = String, Path)), request_body = NewIdle,
+    responses((status = 204, description = "It is set")))]
+pub(super) async fn set_idle(
+    caller: Caller,
+    SandboxPath(id): SandboxPath,
+    Body(request): Body<NewIdle>,
+) -> Result<StatusCode> {
+    caller.sandboxes.set_idle(&id, idle(request.idle_seconds)?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Subject {
+    /// A sandbox or a snapshot, for its whole lineage, or a template. By default all that exist, with their ancestors.
+    of: Option<String>,
+}
+
+/// Show what sandboxes and snapshots come from
+#[utoipa::path(get, path = "/aenv/v1/tree", params(Subject),
+    responses((status = 200, description = "The lineage", body = Tree)))]
+pub(super) async fn tree(caller: Caller, Query(Subject { of }): Query<Subject>) -> Result<Json<Tree>> {
+    Ok(Json(aenv_control::lineage(&caller, of.as_deref()).await?))
 }

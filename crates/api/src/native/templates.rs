@@ -1,8 +1,8 @@
 //! Reading templates and snapshots.
 
 use aenv_api_types::Resources;
-use aenv_catalog::TemplateQuery;
-use aenv_types::{Added, Source, Template};
+use aenv_control::TemplateQuery;
+use aenv_types::{Source, Template};
 use axum::Json;
 use axum::response::Response;
 use jiff::Timestamp;
@@ -11,6 +11,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::extract::{Query, Segment};
 use crate::paging::Paging;
+use crate::wire::template::Storage;
 use crate::{Caller, Result};
 
 #[derive(Serialize, ToSchema)]
@@ -26,23 +27,6 @@ pub(super) struct TemplateView {
     resources: Resources,
     #[serde(flatten)]
     storage: Storage,
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Storage {
-    /// Whether it would outlive this host.
-    durable: bool,
-    /// What it added to the snapshot before it, uncompressed.
-    memory_bytes: u64,
-    disk_bytes: u64,
-}
-
-impl Storage {
-    pub(crate) fn of(template: &Template, caller: &Caller) -> Self {
-        let Added { memory_bytes, disk_bytes } = template.added;
-        Self { durable: caller.templates.is_durable(template), memory_bytes, disk_bytes }
-    }
 }
 
 impl TemplateView {

@@ -1,15 +1,18 @@
 //! Requests for a guest's agent.
 
+use aenv_control::{Control, Delivery};
 use aenv_guest_protocol::{AGENT_PORT, archive};
-use aenv_sandbox::{Agent, Refusal};
+use aenv_sandbox::Refusal;
 use aenv_types::{Sandbox, State};
 use axum::extract::Request;
 use axum::http::header::HOST;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 
-use super::{Signature, secrets, send, unreachable};
-use crate::{Api, Error, Result, carries};
+use super::guest::{send, unreachable};
+use super::secrets::{self, carries};
+use super::signature::Signature;
+use crate::{Error, Result};
 
 /// Headers pass, either way, only if their names start with one of these. Keys, tokens and cookies do not.
 const FORWARDED: [&str; 6] =
@@ -21,7 +24,7 @@ const FOR_BROWSERS: [(&str, &str); 3] = [
     ("access-control-allow-origin", "*"),
 ];
 
-/// Gives an answer if that needs no guest.
+/// Checks the request's token or signature. Returns the response if the request needs no guest.
 pub(super) fn admit(
     sandbox: &Sandbox,
     signature: Option<&Signature>,
@@ -50,19 +53,17 @@ pub(super) fn admit(
 }
 
 pub(super) async fn forward(
-    api: &Api,
-    sandbox: &Sandbox,
-    agent: Agent,
-    mut request: Request,
+    control: &Control,
+    Delivery { sandbox, agent, mut request }: Delivery,
 ) -> Result<Response> {
     *request.uri_mut() = secrets::without_signature(request.uri())?;
     *request.headers_mut() = forwarded(request.headers());
     request.headers_mut().insert(HOST, HeaderValue::from_static("sandbox"));
-    let (parts, body) = send(api, sandbox, &agent, AGENT_PORT, request).await?.into_parts();
+    let (parts, body) = send(control, &sandbox, &agent, AGENT_PORT, request).await?.into_parts();
     Ok((parts.status, forwarded(&parts.headers), FOR_BROWSERS, body).into_response())
 }
 
-/// The agent's other routes are the host's own.
+/// The agent's other routes are only for the host.
 fn is_public(path: &str) -> bool {
     let method =
         path.strip_prefix("/process.Process/").or_else(|| path.strip_prefix("/filesystem.Filesystem/"));

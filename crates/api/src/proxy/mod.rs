@@ -1,89 +1,74 @@
 //! The proxy to guests. It checks every token here, so a guest holds no secret, and it buffers nothing.
 
 mod agent;
+mod guest;
 mod port;
 mod secrets;
 mod signature;
 mod signers;
 
-use aenv_cluster::Hop;
+use std::sync::Arc;
+
+use aenv_control::{Control, Hop, Reply, parse_sandbox_id};
 use aenv_guest_protocol::AGENT_PORT;
-use aenv_sandbox::Agent;
-use aenv_types::{Id, Sandbox};
-use axum::body::Body;
+use aenv_types::Sandbox;
 use axum::extract::{Request, State};
+use axum::http::HeaderMap;
 use axum::http::header::HOST;
-use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-pub(crate) use self::port::end_hop;
-pub use self::secrets::KnownKeys;
+use self::guest::unreachable;
 use self::signature::Signature;
-pub use self::signers::Signers;
-use crate::cluster::Found;
-use crate::extract::SandboxId;
-use crate::{Api, Error, Result, Shared, reload};
+use self::signers::Signers;
+use crate::{Error, Result};
 
-/// Takes the requests that are meant for a sandbox, and lets the others through.
-pub(crate) async fn divert(State(api): Shared, request: Request, next: Next) -> Result<Response> {
-    let signature = Signature::of(&request);
-    let passed_on = request.extensions().get::<Hop>().and_then(|hop| hop.guest.clone());
-    let (id, port) = match (passed_on, addressee(request.headers(), &api.domain), &signature) {
-        (Some((id, port)), ..) => (id.to_string(), port),
-        (_, Some((id, port)), _) => {
-            let no_port = || Error::invalid(format!("{port:?} is no port: name one from 1 to 65535"));
-            (id.into(), port.parse().ok().filter(|port| *port > 0).ok_or_else(no_port)?)
-        }
-        // Given one URL for all sandboxes, the SDKs make signed URLs that name none.
-        (.., Some(signature)) => (api.signers.find(&api.sandboxes, signature).await?.to_string(), AGENT_PORT),
-        (None, None, None) => return Ok(next.run(request).await),
-    };
-    deliver(&api, &SandboxId::parse(&id).map_err(unreachable)?, port, signature, request).await
+pub(crate) struct Proxy {
+    control: Arc<Control>,
+    domain: String,
+    signers: Signers,
 }
 
-/// Wakes the sandbox if it may be woken, on whichever node that is.
-async fn deliver(
-    api: &Api,
-    id: &Id,
-    port: u16,
-    signature: Option<Signature>,
-    mut request: Request,
+impl Proxy {
+    pub(crate) fn new(control: Arc<Control>, domain: String) -> Self {
+        Self { control, domain, signers: Signers::default() }
+    }
+}
+
+/// Takes the requests that are meant for a sandbox, and lets the others through.
+pub(crate) async fn divert(
+    State(proxy): State<Arc<Proxy>>,
+    request: Request,
+    next: Next,
 ) -> Result<Response> {
-    let journey = api.routing.as_ref().map(|routing| routing.journey(request.extensions()));
-    loop {
-        let sandbox = match &journey {
-            None => match api.sandboxes.running(id) {
-                Some(sandbox) => sandbox,
-                None => api.lookups.run(api.sandboxes.get(id)).await?.map_err(unreachable)?,
-            },
-            Some(journey) => match journey.find(id).await.map_err(unreachable)? {
-                Found::Here(sandbox) => *sandbox,
-                Found::At(node) => match journey.pass_to_guest(node, (id, port), request).await? {
-                    Ok(response) => return Ok(response),
-                    Err(unsent) => {
-                        request = *unsent;
-                        continue;
-                    }
-                },
-            },
-        };
-        if port != AGENT_PORT {
-            port::admit(&sandbox, &request)?;
-        } else if let Some(answer) = agent::admit(&sandbox, signature.as_ref(), &request)? {
-            return Ok(answer);
+    let Proxy { control, domain, signers } = &*proxy;
+    let signature = Signature::of(&request);
+    let forwarded = request.extensions().get::<Hop>().and_then(|hop| hop.guest.clone());
+    let (id, port) = match (forwarded, addressee(request.headers(), domain), &signature) {
+        (Some(guest), ..) => guest,
+        (_, Some((id, port)), _) => {
+            let no_port = || Error::invalid(format!("{port:?} is no port: name one from 1 to 65535"));
+            let port = port.parse().ok().filter(|port| *port > 0).ok_or_else(no_port)?;
+            (parse_sandbox_id(id).map_err(unreachable)?, port)
         }
-        let guest = match (api.sandboxes.agent(id).await, &journey) {
-            (Err(error), _) if let (true, Some(successor)) = (error.is_misrouted(), api.successor()) => {
-                return reload::forward(successor, request).await;
-            }
-            (Err(error), Some(journey)) if error.is_misrouted() && journey.wait().await => continue,
-            (outcome, _) => outcome.map_err(unreachable)?,
+        // Given one URL for all sandboxes, the SDKs make signed URLs that name none.
+        (.., Some(signature)) => (signers.find(&control.sandboxes, signature).await?, AGENT_PORT),
+        (None, None, None) => return Ok(next.run(request).await),
+    };
+
+    let check_token = |sandbox: &Sandbox, request: &Request| {
+        let answer = match port {
+            AGENT_PORT => agent::admit(sandbox, signature.as_ref(), request),
+            _ => port::admit(sandbox, request).map(|()| None),
         };
-        return match port {
-            AGENT_PORT => agent::forward(api, &sandbox, guest, request).await,
-            _ => port::forward(api, &sandbox, guest, port, request).await,
-        };
+        answer.unwrap_or_else(|refusal| Some(refusal.into_response()))
+    };
+    match control.traffic.deliver(&id, port, request, check_token).await {
+        Ok(Reply::Done(delivery)) if port == AGENT_PORT => agent::forward(control, delivery).await,
+        Ok(Reply::Done(delivery)) => port::forward(control, delivery, port).await,
+        Ok(Reply::Answered(response)) => Ok(response),
+        Err(aenv_control::Error::Sandbox(error)) => Err(unreachable(error)),
+        Err(error) => Err(error.into()),
     }
 }
 
@@ -99,57 +84,6 @@ fn addressee<'a>(headers: &'a HeaderMap, domain: &str) -> Option<(&'a str, &'a s
         (parent.eq_ignore_ascii_case(name(domain)) && port.parse::<u64>().is_ok()).then_some((id, port))
     });
     by_host.or_else(|| Some((header("e2b-sandbox-id")?, header("e2b-sandbox-port").unwrap_or("49983"))))
-}
-
-/// Makes it HTTP/1.1 with a bare path, which is what the next hop takes.
-pub(crate) fn readdress(request: &mut Request) {
-    let target = request.uri().path_and_query().cloned().map(Uri::from);
-    (*request.uri_mut(), *request.version_mut()) = (target.unwrap_or_default(), Default::default());
-}
-
-/// Sends `request` without this server's secrets.
-async fn send(
-    api: &Api,
-    sandbox: &Sandbox,
-    agent: &Agent,
-    port: u16,
-    mut request: Request,
-) -> Result<Response> {
-    let id = &sandbox.id;
-    secrets::remove_from_headers(api, sandbox, &mut request).await?;
-    readdress(&mut request);
-    let failed = |cause: &dyn std::fmt::Display| {
-        // Clients match these words.
-        let message = match port {
-            AGENT_PORT => format!("sandbox {id} was not found running, or did not answer: {cause:#}"),
-            _ => format!(
-                "sandbox {id} is running, but its port is not open, or speaks no HTTP: port {port}: {cause:#}"
-            ),
-        };
-        Error::new(StatusCode::BAD_GATEWAY, message)
-    };
-    let try_loopback = port != AGENT_PORT && !sandbox.settings.ingress.hides_loopback;
-    let response = match async { agent.exchange(agent.connect(port, try_loopback).await?, request).await }
-        .await
-    {
-        Ok(response) => response,
-        // Its end is a better reason than a broken connection.
-        Err(error) => return Err(api.sandboxes.get(id).await.map_or_else(unreachable, |_| failed(&error))),
-    };
-    // If the sandbox stops, this body fails and the connection breaks, which is how clients learn of it.
-    Ok(response.map(Body::new).into_response())
-}
-
-/// Clients take a 404 here for a missing file. For a sandbox they expect a 502 that says "was not found".
-fn unreachable(error: aenv_sandbox::Error) -> Error {
-    use aenv_sandbox::Error::{Ended, Interrupted, NotFound, Refused};
-    match error {
-        NotFound(_) | Ended(..) | Interrupted(_) => Error::from(error).with_status(StatusCode::BAD_GATEWAY),
-        Refused(id, why) => {
-            Error::new(StatusCode::BAD_GATEWAY, format!("sandbox {id} was not found running: it {why}"))
-        }
-        other => other.into(),
-    }
 }
 
 #[cfg(test)]

@@ -1,29 +1,31 @@
 //! Keeping this server's secrets from guests. Clients send theirs with every request, whoever it is for.
 
-use std::collections::HashSet;
-use std::sync::Mutex;
-
-use aenv_types::{Id, Sandbox};
+use aenv_control::{Control, is_same_secret};
+use aenv_types::Sandbox;
 use axum::extract::Request;
-use axum::http::{HeaderValue, Uri};
+use axum::http::{HeaderMap, HeaderValue, Uri};
 
-use super::port::TRAFFIC_TOKEN;
-use crate::{Api, Error, Result, is_same_secret};
+use crate::{Error, Result};
 
-/// A service may use these for secrets of its own, which pass.
+pub(super) const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
+/// These headers are removed only if they hold one of our secrets, because a service may use them for its own.
 const CARRIERS: [&str; 3] = ["authorization", "x-access-token", "x-api-key"];
 
-/// Hashes of the keys that traffic has carried, which need not be looked up again. A revoked one stays a secret.
-#[derive(Default)]
-pub struct KnownKeys(Mutex<HashSet<Id>>);
+pub(super) fn carries(headers: &HeaderMap, name: &str, secret: &str) -> bool {
+    headers.get(name).is_some_and(|value| is_same_secret(value, secret))
+}
 
-pub(super) async fn remove_from_headers(api: &Api, sandbox: &Sandbox, request: &mut Request) -> Result<()> {
+pub(super) async fn remove_from_headers(
+    control: &Control,
+    sandbox: &Sandbox,
+    request: &mut Request,
+) -> Result<()> {
     let headers = request.headers_mut();
     headers.remove(TRAFFIC_TOKEN);
     for name in CARRIERS {
         let mut holds_ours = false;
         for value in headers.get_all(name) {
-            holds_ours = holds_ours || is_ours(api, sandbox, value).await?;
+            holds_ours = holds_ours || is_ours(control, sandbox, value).await?;
         }
         if holds_ours {
             headers.remove(name);
@@ -32,17 +34,11 @@ pub(super) async fn remove_from_headers(api: &Api, sandbox: &Sandbox, request: &
     Ok(())
 }
 
-async fn is_ours(api: &Api, sandbox: &Sandbox, value: &HeaderValue) -> Result<bool> {
-    // After any scheme, such as `Bearer`.
+async fn is_ours(control: &Control, sandbox: &Sandbox, value: &HeaderValue) -> Result<bool> {
+    // The secret may follow a scheme, such as `Bearer`.
     let secret = value.to_str().ok().and_then(|text| text.rsplit(' ').next()).unwrap_or_default();
     let mut tokens = sandbox.traffic_token.iter().chain([&sandbox.access_token]);
-    let (hash, known) =
-        (Id::derived(&[secret.as_bytes()]), || api.known_keys.0.lock().expect("no holder panics"));
-    let is_a_nodes = api.routing.as_ref().is_some_and(|routing| routing.cluster.knows_key(secret));
-    if is_a_nodes || tokens.any(|token| is_same_secret(secret, token)) || known().contains(&hash) {
-        return Ok(true);
-    }
-    Ok(api.holder_of(secret).await?.inspect(|_| _ = known().insert(hash)).is_some())
+    Ok(tokens.any(|token| is_same_secret(secret, token)) || control.keys.is_secret(secret).await?)
 }
 
 /// The rest of the query stays as it was written.

@@ -46,7 +46,7 @@ impl Signature {
         Ok(())
     }
 
-    /// Nothing, if no token could have made the signature.
+    /// Returns `None` if no token could have made the signature.
     pub(super) fn verifier(&self) -> Option<Verifier> {
         let Self { path, operation, username, .. } = self;
         // A plus that was not escaped arrives as a space.

@@ -7,14 +7,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_control::parse_sandbox_id;
 use aenv_sandbox::Sandboxes;
-use aenv_types::Id;
+use aenv_sync::blocking;
+use aenv_types::SandboxId;
 use axum::http::StatusCode;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::signature::{Signature, Verifier, mismatch};
-use crate::extract::SandboxId;
 use crate::{Error, Result};
 
 /// The rest is this many times as long as the search, so wrong signatures take a fifth of one CPU at most.
@@ -25,7 +26,7 @@ const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
 type Tokens = Arc<Vec<(String, String)>>;
 
 #[derive(Default)]
-pub struct Signers(Arc<Mutex<Stored>>);
+pub(super) struct Signers(Arc<Mutex<Stored>>);
 
 /// The catalog's tokens, as they were last read. A sandbox never changes its token.
 #[derive(Default)]
@@ -35,7 +36,7 @@ struct Stored {
 }
 
 impl Signers {
-    pub(super) async fn find(&self, sandboxes: &Sandboxes, signature: &Signature) -> Result<Id> {
+    pub(super) async fn find(&self, sandboxes: &Sandboxes, signature: &Signature) -> Result<SandboxId> {
         let verifier = Arc::new(signature.verifier().ok_or_else(mismatch)?);
         let asked_at = Instant::now();
         let stored = tokio::time::timeout(QUEUE_TIMEOUT, self.0.clone().lock_owned()).await;
@@ -54,8 +55,8 @@ impl Signers {
             }
             found
         });
-        let id = SandboxId::parse(&search.await.map_err(Error::internal)??.ok_or_else(mismatch)?)?;
-        // The tokens may be older than the sandbox's end.
+        let id = parse_sandbox_id(&search.await.map_err(Error::internal)??.ok_or_else(mismatch)?)?;
+        // The sandbox may have ended since the tokens were read.
         match sandboxes.get(&id).await {
             Err(aenv_sandbox::Error::NotFound(_) | aenv_sandbox::Error::Ended(..)) => Err(mismatch()),
             _ => Ok(id),
@@ -74,7 +75,7 @@ impl Stored {
         if found.is_some() || self.read_at.is_some_and(|read_at| read_at > asked_at) {
             return Ok(found);
         }
-        // The URLs of this node's running sandboxes work while the catalog is away.
+        // This node's running sandboxes are tried first, so that their URLs work while the catalog is down.
         if let Some(id) = signer_among(sandboxes.running_tokens().into(), verifier).await? {
             return Ok(Some(id));
         }
@@ -87,5 +88,5 @@ impl Stored {
 async fn signer_among(tokens: Tokens, verifier: &Arc<Verifier>) -> Result<Option<String>> {
     let verifier = verifier.clone();
     let search = move || tokens.iter().find(|(_, token)| verifier.is_by(token)).map(|(id, _)| id.clone());
-    tokio::task::spawn_blocking(search).await.map_err(Error::internal)
+    blocking(move || std::io::Result::Ok(search())).await.map_err(Error::internal)
 }

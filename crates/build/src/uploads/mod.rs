@@ -1,7 +1,7 @@
 //! The tars that steps copy from. They are only ever opened in a guest.
 //!
-//! In a cluster each stays on the node that got it, and the catalog tells the others where to fetch it. A running build
-//! has its uploads on two nodes, so that it can go on when its own node dies.
+//! Each stays on the node that received it, and other nodes fetch it through [`UploadPeers`]. A running build has its
+//! uploads on two nodes, so that it can go on when its own node dies.
 
 mod directory;
 
@@ -10,13 +10,14 @@ use std::convert::Infallible;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use aenv_catalog::{Catalog, Hold, HoldKind};
-use aenv_cluster::Cluster;
-use aenv_sync::InUse;
+use aenv_catalog::{Hold, HoldKind};
+use aenv_sync::{InUse, blocking};
 use aenv_template::{Allowance, Storage, Templates};
 use aenv_types::{Id, Project};
 use anyhow::Context;
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, TryStreamExt};
@@ -30,21 +31,33 @@ use self::directory::{Claim, Directory};
 use crate::cache::LIFETIME;
 use crate::{Error, Result};
 
-pub const UPLOADS_PATH: &str = "/aenv/peer/uploads";
-const LARGEST: u64 = 10 << 30;
+const MAX_BYTES: u64 = 10 << 30;
 /// What even an empty file counts for in a quota.
 const MIN_QUOTA_BYTES: u64 = 4096;
+
+/// The other nodes that may have an upload, or take a copy of one.
+#[async_trait]
+pub trait UploadPeers: Send + Sync {
+    /// Tells them that this node has the upload, and will keep it for `lifetime`.
+    async fn announce(&self, name: &Id, lifetime: Duration) -> Result<()>;
+
+    /// Reads the upload from any other node that has it.
+    async fn read(&self, name: &Id) -> Result<Option<BoxStream<'static, io::Result<Bytes>>>>;
+
+    /// Has one other node fetch a copy.
+    async fn replicate(&self, name: &Id, project: &Project);
+}
 
 #[derive(Clone)]
 pub struct Uploads {
     directory: Arc<Directory>,
     templates: Templates,
-    cluster: Option<(Arc<Cluster>, Catalog)>,
-    /// Lets those who need another node's upload at once fetch it once.
+    peers: Option<Arc<dyn UploadPeers>>,
+    /// A lock for each upload that is being fetched from another node, so that it is fetched only once.
     fetching: Arc<InUse<Id, Mutex<()>>>,
 }
 
-/// One project's. Clients choose the keys, so the same key in another project is another file.
+/// One project's uploads. Clients choose the keys, so the same key in another project is another file.
 pub struct ProjectUploads {
     all: Uploads,
     project: Project,
@@ -55,12 +68,12 @@ impl Uploads {
     pub fn open(
         directory: &Path,
         templates: Templates,
-        cluster: Option<(Arc<Cluster>, Catalog)>,
+        peers: Option<Arc<dyn UploadPeers>>,
     ) -> io::Result<Self> {
-        Ok(Self { directory: Directory::open(directory)?, templates, cluster, fetching: Arc::default() })
+        Ok(Self { directory: Directory::open(directory)?, templates, peers, fetching: Arc::default() })
     }
 
-    /// This node's own copy, for another node. It then stays for as long as a new one would.
+    /// Reads this node's copy for another node, and renews its lifetime.
     pub async fn read_own(&self, name: &Id) -> Result<Option<ReaderStream<File>>> {
         if self.directory.read(name, None)?.is_none() {
             self.scan().await?;
@@ -72,7 +85,7 @@ impl Uploads {
     pub async fn fetch(&self, name: &Id, project: &Project) -> Result<()> {
         let _only_one = self.fetching.get_or(name.clone(), Arc::default).lock_owned().await;
         if self.directory.read(name, Some(project))?.is_none()
-            && let Some(tar) = self.read_anothers(name).await?
+            && let Some(tar) = self.read_remote(name).await?
         {
             self.persist(self.receive(project, None, tar).await?, name).await?;
         }
@@ -87,45 +100,22 @@ impl Uploads {
         }
     }
 
-    /// Deletes this node's copies of uploads that have made room in a project's quota.
+    /// Deletes this node's copies of uploads that were evicted to make room in a project's quota.
     pub(crate) fn evict(&self, names: &[Id]) {
         names.iter().for_each(|name| self.directory.evict(name));
     }
 
     async fn open_own(&self, name: &Id, project: Option<&Project>) -> Result<Option<std::fs::File>> {
         let file = self.directory.read(name, project)?;
-        if let (Some(_), Some((_, catalog))) = (&file, &self.cluster) {
-            catalog.hold_upload(name, LIFETIME).await?;
+        if let (Some(_), Some(peers)) = (&file, &self.peers) {
+            peers.announce(name, LIFETIME).await?;
         }
         Ok(file)
     }
 
-    /// The catalog names only the node that used it last. If that one has died, another may have a copy.
-    async fn read_anothers(
-        &self,
-        name: &Id,
-    ) -> Result<Option<impl Stream<Item = io::Result<Bytes>> + use<>>> {
-        let Some((cluster, catalog)) = &self.cluster else { return Ok(None) };
-        let Some(holder) = catalog.holder_of_upload(name).await? else { return Ok(None) };
-        let mut nodes = peers(cluster);
-        nodes.retain(|node| *node != holder);
-        nodes.splice(0..0, Some(holder).filter(|holder| holder != cluster.id()));
-        for node in nodes {
-            if let Some(body) = cluster.get(&node, &format!("{UPLOADS_PATH}/{name}")).await {
-                return Ok(Some(body.into_data_stream().map_err(io::Error::other)));
-            }
-        }
-        Ok(None)
-    }
-
-    /// Has one other node fetch a copy.
-    async fn replicate(&self, name: &Id, project: &Project) {
-        let Some((cluster, _)) = &self.cluster else { return };
-        for node in peers(cluster) {
-            if cluster.get(&node, &format!("{UPLOADS_PATH}/{name}/copy/{project}")).await.is_some() {
-                return;
-            }
-        }
+    async fn read_remote(&self, name: &Id) -> Result<Option<BoxStream<'static, io::Result<Bytes>>>> {
+        let Some(peers) = &self.peers else { return Ok(None) };
+        peers.read(name).await
     }
 
     /// Room is claimed as the bytes arrive, so a client that sends slowly holds only what it has sent.
@@ -139,10 +129,11 @@ impl Uploads {
             self.scan().await?;
         }
         let (temporary, mut claim) = self.directory.create(project).await?;
-        let (mut file, mut tar) = (File::from(temporary.reopen()?), std::pin::pin!(tar));
+        let mut file = File::from(temporary.reopen()?);
+        let mut tar = std::pin::pin!(tar);
         let broke_off = |error| Error::Invalid(format!("the files did not arrive whole: {error}"));
         while let Some(chunk) = tar.try_next().await.map_err(broke_off)? {
-            if claim.length() + chunk.len() as u64 > LARGEST {
+            if claim.length() + chunk.len() as u64 > MAX_BYTES {
                 return Err(Error::TooLarge);
             }
             let arriving = claim.grow(chunk.len() as u64).await?;
@@ -155,30 +146,30 @@ impl Uploads {
 
     async fn persist(&self, (file, claim): (NamedTempFile, Claim), name: &Id) -> Result<()> {
         let own = name.clone();
-        tokio::task::spawn_blocking(move || claim.persist(file, &own)).await.map_err(io::Error::other)??;
+        blocking(move || claim.persist(file, &own)).await?;
         self.open_own(name, None).await.map(drop)
     }
 
     async fn scan(&self) -> io::Result<()> {
         let directory = self.directory.clone();
-        tokio::task::spawn_blocking(move || directory.scan()).await?
+        blocking(move || directory.scan()).await
     }
 }
 
 impl ProjectUploads {
-    /// If so, it stays for as long as a new one would. It fails if the upload is missing and would be refused.
+    /// Whether the upload exists, in which case its lifetime is renewed. Fails if it is missing and the quota is full.
     pub async fn has(&self, key: &Id) -> Result<bool> {
         let name = self.name(key);
         let is_counted = self.storage.renew(&name, LIFETIME).await?;
         match self.all.open_own(&name, Some(&self.project)).await? {
             Some(_) if is_counted => Ok(true),
             Some(file) => self.count(&name, file.metadata()?.len()).await.map(|()| true),
-            None if is_counted && self.all.read_anothers(&name).await?.is_some() => Ok(true),
+            None if is_counted && self.all.read_remote(&name).await?.is_some() => Ok(true),
             None => Ok(self.storage.check().await.map(|_| false)?),
         }
     }
 
-    /// Refuses at once a `length` that is declared and too great. One that breaks off leaves nothing.
+    /// Stores an upload. A declared `length` that is too great is refused at once. An interrupted upload leaves nothing.
     pub async fn put(
         &self,
         key: &Id,
@@ -186,10 +177,11 @@ impl ProjectUploads {
         tar: impl Stream<Item = io::Result<Bytes>>,
     ) -> Result<()> {
         let length = length.unwrap_or(0);
-        if length > LARGEST {
+        if length > MAX_BYTES {
             return Err(Error::TooLarge);
         }
-        let (name, allowance) = (self.name(key), self.storage.check().await?);
+        let name = self.name(key);
+        let allowance = self.storage.check().await?;
         allowance.check(length)?;
         self.all.directory.check_length(length)?;
         let (file, claim) = self.all.receive(&self.project, Some(&allowance), tar).await?;
@@ -204,7 +196,7 @@ impl ProjectUploads {
         Ok(chunks(self.all.open_own(&name, Some(&self.project)).await?.context(MISSING)?))
     }
 
-    /// Lets the VM that sends a tar end before the one that takes it starts.
+    /// Buffers a tar on disk, so that the VM that sends it can end before the VM that receives it starts.
     pub(crate) async fn spool(
         &self,
         tar: impl Stream<Item = io::Result<Bytes>>,
@@ -228,21 +220,22 @@ impl ProjectUploads {
             for name in &names {
                 self.storage.renew(name, LIFETIME).await?;
             }
-            for name in names.iter().filter(|_| self.all.cluster.is_some()) {
+            let Some(peers) = &self.all.peers else { return Ok(()) };
+            for name in &names {
                 self.all.fetch(name, &self.project).await?;
                 pins.push(self.all.directory.pin(name)?);
-                self.all.replicate(name, &self.project).await;
+                peers.replicate(name, &self.project).await;
             }
             Result::Ok(())
         };
-        // A step that misses its files says so itself.
+        // This is only a warning, because a step whose files are missing fails with its own message.
         if let Err(error) = keeping.await {
             tracing::warn!("cannot protect the uploads of a build: {error}");
         }
         std::future::pending().await
     }
 
-    /// Counts it in the project's quota.
+    /// Counts an upload in the project's quota.
     async fn count(&self, name: &Id, length: u64) -> Result<()> {
         // A client may send other content under the same key.
         let content = Id::derived(&[name.as_str().as_bytes(), &length.to_le_bytes()]);
@@ -259,20 +252,13 @@ impl ProjectUploads {
     }
 }
 
-/// The other nodes that answer, in an order that all nodes agree on.
-fn peers(cluster: &Cluster) -> Vec<Id> {
-    let members =
-        cluster.members().into_iter().filter(|member| !member.is_silent && member.id != *cluster.id());
-    members.map(|member| member.id).collect::<BTreeSet<_>>().into_iter().collect()
-}
-
 fn chunks(file: std::fs::File) -> ReaderStream<File> {
     ReaderStream::with_capacity(file.into(), 256 << 10)
 }
 
 #[cfg(test)]
 mod tests {
-    use aenv_catalog::{Location, Quota};
+    use aenv_catalog::{Catalog, Location, Quota};
     use aenv_store::Store;
     use futures_util::stream;
 

@@ -5,15 +5,18 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_api::{Api, Idempotency, KnownKeys, Rates, RecipePlanner, Requests, Routing, Timings};
+use aenv_api::{RecipePlanner, Settings};
 use aenv_build::{Builds, Uploads};
+use aenv_catalog::Catalog;
 use aenv_client::local::write_private;
-use aenv_cluster::PARTING;
+use aenv_cluster::{Cluster, LEAVE_GRACE};
+use aenv_control::peers::ClusterUploads;
+use aenv_control::{Components, Control};
 use aenv_image::Converter;
-use aenv_sandbox::Sandboxes;
-use aenv_template::{Importer, Templates, Upkeep};
+use aenv_sandbox::{Node, Sandboxes};
+use aenv_store::Store;
+use aenv_template::{Importer, Templates};
 use anyhow::Result;
-use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::task::JoinSet;
@@ -25,6 +28,7 @@ use super::prepare::Prepared;
 use super::signals::Stop;
 use super::supervisor::{self, RESTART};
 use crate::cluster;
+use crate::config::Config;
 use crate::home::Home;
 use crate::listener::{LIMITS, Serving};
 
@@ -32,7 +36,7 @@ use crate::listener::{LIMITS, Serving};
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a stop waits for builds' VMs that are still starting. The next sweep removes any that are left.
 const BUILD_VMS_TIMEOUT: Duration = Duration::from_secs(30);
-/// The systemd unit does not restart on it, or two servers with one ID would replace each other for ever.
+/// The systemd unit does not restart on this status, or two servers with one ID would replace each other for ever.
 const REPLACED: u8 = 78;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -42,20 +46,10 @@ pub(super) async fn run(
     predecessor: Option<Predecessor>,
     mut stop: Stop,
 ) -> Result<ExitCode> {
-    let Prepared { config, key, tls, port, catalog, store, logins, node, cluster, info, vmm } = prepared;
-    let address = port.address;
-    let templates = Templates::new(catalog.clone(), store.clone());
-    let converter = Converter::new(store.clone(), &home.run("scratch"));
-    let upkeep = Upkeep::new(templates.clone(), converter.clone(), logins.clone());
-    let (registries, volumes) = (config.storage.registries, node.volumes().clone());
-    let importer = Arc::new(Importer::new(converter, registries, logins, templates.clone(), volumes)?);
-    let peers = cluster.clone().map(|cluster| (cluster, catalog.clone()));
-    let uploads = Uploads::open(&home.uploads(), templates.clone(), peers)?;
-    let planner = Box::new(RecipePlanner::new(templates.clone(), importer.clone(), &key));
-    let builds =
-        Builds::open(node.clone(), store.clone(), catalog.clone(), templates.clone(), uploads, planner);
-    let local_socket = home.run("http");
-    let (handover, local) = (listen(&home.run("handover"))?, listen(&local_socket)?);
+    let start_control = prepare_control(home, &prepared)?;
+    let Prepared { config, tls, port, catalog, store, node, cluster, info, vmm, .. } = prepared;
+    let handover = listen(&home.run("handover"))?;
+    let local = listen(&home.run("http"))?;
 
     // From here on a failure ends the server. Connections wait in the sockets' backlogs until they are accepted below.
     let is_reload = predecessor.is_some();
@@ -63,54 +57,23 @@ pub(super) async fn run(
         supervisor::report_ready()?;
         tokio::task::spawn_blocking(|| predecessor.relieve()).await?;
     }
+    let address = port.address;
     let socket = port.into_socket()?;
-    let sandboxes = Sandboxes::open(node.clone(), catalog.clone(), templates.clone(), config.keep_ended);
+    let control = Arc::new(start_control());
     let scheme = if tls.is_some() { "https" } else { "http" };
     tracing::info!("serving {scheme}://{address} with {vmm} and {} disks", info.disk_export);
-    let api = Arc::new(Api {
-        catalog: catalog.clone(),
-        sandboxes: sandboxes.clone(),
-        templates: templates.clone(),
-        builds: builds.clone(),
-        importer,
-        upkeep: upkeep.clone(),
-        node: node.clone(),
-        routing: cluster
-            .clone()
-            .map(|cluster| Routing::new(cluster, node.clone(), sandboxes.clone(), store.clone())),
-        store,
-        timings: Timings::default(),
-        requests: Requests::default(),
-        rates: Rates::new(config.request_rate),
-        known_keys: KnownKeys::default(),
-        lookups: Default::default(),
-        signers: Default::default(),
-        key,
-        idempotency: Idempotency::default(),
-        domain: config.domain.unwrap_or_else(|| format!("localhost:{}", address.port())),
-        info,
-        local_socket,
-    });
     write_url(home, address);
 
-    // What only the worker that serves may do.
-    let mut duties = JoinSet::new();
+    let domain = config.domain.clone().unwrap_or_else(|| format!("localhost:{}", address.port()));
+    let routes =
+        aenv_api::router(control.clone(), Settings { domain, info, request_rate: config.request_rate });
     let serving = Serving::default();
-    let routes = aenv_api::router(api.clone());
-    let serving_local = serving.clone().serve_local(local, aenv_api::for_old_processes(routes.clone()));
-    let serving_local = AbortOnDropHandle::new(tokio::spawn(serving_local));
+    let serving_local =
+        spawn(serving.clone().serve_local(local, aenv_api::for_old_processes(routes.clone())));
+    let mut duties = start_duties(&control, &config, is_reload);
     duties.spawn(serving.clone().serve(TcpListener::from_std(socket.try_clone()?)?, tls, routes, LIMITS));
-    duties.spawn(resume_builds(builds.clone(), is_reload));
-    duties.spawn(upkeep.clone().answer_roll_calls());
-    config.gc_interval.map(|interval| duties.spawn(upkeep.clone().collect_every(interval)));
-    config.expire_unused.map(|time| duties.spawn(upkeep.expire_unused(time)));
-    let mut heart =
-        cluster.clone().map(|cluster| AbortOnDropHandle::new(tokio::spawn(cluster.keep_beating())));
-    if let Some(cluster) = cluster {
-        // If this fails, the next heartbeat tells it.
-        let _ = cluster.open().await;
-        duties.spawn(cluster::keep_reconciling(cluster, sandboxes.clone(), builds.clone(), templates));
-    }
+    let mut heartbeats =
+        OptionFuture::from(cluster.map(|cluster| open_node(cluster, &control, &mut duties))).await;
     if !is_reload {
         supervisor::report_ready()?;
     }
@@ -126,50 +89,22 @@ pub(super) async fn run(
         biased;
         () = stop.received() => Event::Stop,
         successor = wait_for_successor(handover, socket, greeting, || node.network().reinstall()) => Event::Reload(successor),
-        Some(_) = OptionFuture::from(heart.as_mut()) => Event::Replaced,
+        Some(_) = OptionFuture::from(heartbeats.as_mut()) => Event::Replaced,
         last_words = node.volumes().lost() => Event::VolumesLost { last_words },
         never = node.network().guard() => match never {},
     };
+    let worker =
+        Worker { control, node: &node, store, catalog: &catalog, serving, serving_local, duties, heartbeats };
     match event {
-        Event::Reload(successor) => {
-            tracing::info!("reloading; sandboxes keep running, and this process finishes its open requests");
-            duties.shutdown().await;
-            builds.shut_down().await;
-            sandboxes.retire();
-            drop((heart, successor));
-            // An older worker may have connected just before the successor took the local socket's name.
-            sleep(POLL_INTERVAL).await;
-            drop(serving_local);
-            tokio::select! {
-                () = finish_requests(api, &serving).then(|()| builds.wait_for_vms()).then(|()| sandboxes.finish()) => {}
-                () = stop.received() => {}
-            }
-            Ok(ExitCode::SUCCESS)
-        }
+        Event::Stop => worker.stop().await.map(|()| ExitCode::SUCCESS),
+        Event::Reload(successor) => Ok(worker.retire(successor, stop).await),
+        Event::Replaced => worker.leave().await.map(|()| REPLACED.into()),
         Event::VolumesLost { last_words } => {
             tracing::error!(
                 "the volume server died with no successor, and running sandboxes are lost; starting afresh. {last_words}"
             );
-            builds.shut_down().await;
+            worker.control.builds.shut_down().await;
             Ok(RESTART.into())
-        }
-        Event::Replaced => {
-            stop_builds(&builds).await;
-            sandboxes.leave().await;
-            node.close().await?;
-            tracing::error!(
-                "another server has joined with this node's ID: if its home is a copy, delete catalog/id in it"
-            );
-            Ok(REPLACED.into())
-        }
-        Event::Stop => {
-            stop_builds(&builds).await;
-            let stopped = shut_down(&api, heart).await;
-            if api.routing.is_some() {
-                // The calls that waited for its sandboxes have been passed on, and their replies come through here.
-                serving.close(PARTING).await;
-            }
-            stopped.map(|()| ExitCode::SUCCESS)
         }
     }
 }
@@ -184,12 +119,175 @@ enum Event<Successor> {
     },
 }
 
+/// Opens the parts that can fail to open, while a predecessor can still carry on. The returned function starts to adopt
+/// sandboxes, so it must be called only after the predecessor has been relieved.
+fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> Control + use<>> {
+    let Prepared { config, key, catalog, store, logins, node, cluster, .. } = prepared;
+    let templates =
+        Templates::new(catalog.clone(), store.clone()).staged_on(cluster.as_ref().map(|it| it.id().clone()));
+    let converter = Converter::new(store.clone(), &home.run("scratch"));
+    let registries = config.storage.registries.clone();
+    let importer = Importer::new(
+        converter.clone(),
+        registries,
+        logins.clone(),
+        templates.clone(),
+        node.volumes().clone(),
+    );
+    let importer = Arc::new(importer?);
+    let peers =
+        cluster.clone().map(|cluster| Arc::new(ClusterUploads { cluster, catalog: catalog.clone() }) as _);
+    let uploads = Uploads::open(&home.uploads(), templates.clone(), peers)?;
+    let planner = Box::new(RecipePlanner::new(templates.clone(), importer.clone(), key));
+    let components = Components {
+        builds: Builds::open(
+            node.clone(),
+            store.clone(),
+            catalog.clone(),
+            templates.clone(),
+            uploads,
+            planner,
+        ),
+        catalog: catalog.clone(),
+        store: store.clone(),
+        node: node.clone(),
+        cluster: cluster.clone(),
+        logins: logins.clone(),
+        operator_key: key.clone(),
+        local_socket: home.run("http"),
+        templates,
+        importer,
+        converter,
+    };
+    let keep_ended = config.keep_ended;
+    Ok(move || {
+        let Components { node, catalog, templates, .. } = &components;
+        let sandboxes = Sandboxes::open(node.clone(), catalog.clone(), templates.clone(), keep_ended);
+        Control::new(components, sandboxes)
+    })
+}
+
+/// Starts the background work that only the worker that serves may do.
+fn start_duties(control: &Control, config: &Config, is_reload: bool) -> JoinSet<()> {
+    let mut duties = JoinSet::new();
+    duties.spawn(resume_builds(control.builds.clone(), is_reload));
+    duties.spawn(control.upkeep.clone().answer_roll_calls());
+    config.gc_interval.map(|interval| duties.spawn(control.upkeep.clone().collect_every(interval)));
+    config.expire_unused.map(|time| duties.spawn(control.upkeep.clone().expire_unused(time)));
+    duties
+}
+
+/// Tells the cluster that this node takes work. Returns the task that sends its heartbeats.
+async fn open_node(
+    cluster: Arc<Cluster>,
+    control: &Control,
+    duties: &mut JoinSet<()>,
+) -> AbortOnDropHandle<()> {
+    let heartbeats = spawn(cluster.clone().keep_beating());
+    // If this fails, the next heartbeat tells the other nodes.
+    let _ = cluster.open().await;
+    let Control { sandboxes, builds, templates, .. } = control;
+    duties.spawn(cluster::keep_reconciling(cluster, sandboxes.clone(), builds.clone(), templates.clone()));
+    heartbeats
+}
+
+/// A worker that serves, and the three orderly ways in which it can end.
+struct Worker<'a> {
+    control: Arc<Control>,
+    node: &'a Node,
+    store: Store,
+    catalog: &'a Catalog,
+    serving: Serving,
+    /// Takes the requests that older workers forward.
+    serving_local: AbortOnDropHandle<()>,
+    duties: JoinSet<()>,
+    /// Only in a cluster.
+    heartbeats: Option<AbortOnDropHandle<()>>,
+}
+
+impl Worker<'_> {
+    /// Leaves the sandboxes to `successor`, which waits until it is dropped, and then finishes the open requests.
+    async fn retire(mut self, successor: impl Sized, mut stop: Stop) -> ExitCode {
+        tracing::info!("reloading; sandboxes keep running, and this process finishes its open requests");
+        self.duties.shutdown().await;
+        self.control.builds.shut_down().await;
+        self.control.sandboxes.retire();
+        drop(self.heartbeats);
+        drop(successor);
+        // An older worker may have connected just before the successor took the local socket's name.
+        sleep(POLL_INTERVAL).await;
+        drop(self.serving_local);
+        let finish = async {
+            self.serving.until_no_connections().await;
+            // An operation that goes on after its client has hung up still holds `control`.
+            while Arc::strong_count(&self.control) > 1 {
+                sleep(POLL_INTERVAL).await;
+            }
+            self.control.builds.wait_for_vms().await;
+            self.control.sandboxes.finish().await;
+        };
+        tokio::select! {
+            () = finish => {}
+            () = stop.received() => {}
+        }
+        ExitCode::SUCCESS
+    }
+
+    /// Exits without pausing the sandboxes, because another server now has this node's ID.
+    async fn leave(self) -> Result<()> {
+        self.stop_builds().await;
+        self.control.sandboxes.leave().await;
+        self.node.close().await?;
+        tracing::error!(
+            "another server has joined with this node's ID: if its home is a copy, delete catalog/id in it"
+        );
+        Ok(())
+    }
+
+    async fn stop(self) -> Result<()> {
+        self.stop_builds().await;
+        tracing::info!("pausing every sandbox");
+        self.node.set_draining(self.heartbeats.is_some());
+        let paused = self.control.sandboxes.shut_down().await;
+        tracing::info!("finishing uploads");
+        tokio::select! {
+            flushed = self.store.flush(UPLOAD_TIMEOUT) => {
+                // What could not be uploaded stays staged, and is uploaded after the next start.
+                let _ = flushed.inspect_err(|error| tracing::warn!("{error}"));
+            }
+            _ = self.node.volumes().lost() => {}
+        }
+        if let Some(heartbeats) = &self.heartbeats {
+            heartbeats.abort();
+            // If this fails, the node's lease lapses instead.
+            let _ = self.catalog.leave().await;
+        }
+        self.catalog.close().await;
+        // A sandbox that could not be paused still needs its volumes.
+        let closed = if paused.is_ok() { self.node.close().await } else { paused };
+        if self.heartbeats.is_some() {
+            // Requests that waited for this node's sandboxes have been forwarded, and their replies come through here.
+            self.serving.close(LEAVE_GRACE).await;
+        }
+        closed
+    }
+
+    async fn stop_builds(&self) {
+        self.control.builds.shut_down().await;
+        let _ = tokio::time::timeout(BUILD_VMS_TIMEOUT, self.control.builds.wait_for_vms()).await;
+    }
+}
+
+fn spawn(task: impl Future<Output = ()> + Send + 'static) -> AbortOnDropHandle<()> {
+    AbortOnDropHandle::new(tokio::spawn(task))
+}
+
 fn listen(path: &std::path::Path) -> std::io::Result<UnixListener> {
     let socket = aenv_host::listen(path)?;
     socket.set_nonblocking(true).and_then(|()| UnixListener::from_std(socket))
 }
 
-/// For commands on this host. A server without it is better than none, as on a full disk.
+/// Tells commands on this host where the server listens. A failure, as on a full disk, does not stop the server.
 fn write_url(home: &Home, address: SocketAddr) {
     let host = if address.ip().is_unspecified() { ([127, 0, 0, 1], address.port()).into() } else { address };
     if let Err(error) = write_private(&home.url_file(), &format!("http://{host}\n")) {
@@ -197,46 +295,9 @@ fn write_url(home: &Home, address: SocketAddr) {
     }
 }
 
-/// After a reload it keeps looking, because an old worker only records the starts and cancels that it is still serving.
+/// After a reload this keeps looking, because an old worker only records the starts and cancels that it still serves.
 async fn resume_builds(builds: Arc<Builds>, is_reload: bool) {
     while builds.reconcile().await.is_err() || is_reload {
         sleep(POLL_INTERVAL).await;
     }
-}
-
-async fn stop_builds(builds: &Builds) {
-    builds.shut_down().await;
-    let _ = tokio::time::timeout(BUILD_VMS_TIMEOUT, builds.wait_for_vms()).await;
-}
-
-async fn finish_requests(api: Arc<Api>, serving: &Serving) {
-    serving.until_no_connections().await;
-    // Work that goes on after its client has hung up still holds the API.
-    while Arc::strong_count(&api) > 1 {
-        sleep(POLL_INTERVAL).await;
-    }
-}
-
-async fn shut_down(api: &Api, heart: Option<AbortOnDropHandle<()>>) -> Result<()> {
-    let Api { sandboxes, node, store, catalog, .. } = api;
-    tracing::info!("pausing every sandbox");
-    node.set_draining(heart.is_some());
-    let parked = sandboxes.shut_down().await;
-    tracing::info!("finishing uploads");
-    tokio::select! {
-        flushed = store.flush(UPLOAD_TIMEOUT) => {
-            // It stays staged, and goes up after the next start.
-            let _ = flushed.inspect_err(|error| tracing::warn!("{error}"));
-        }
-        _ = node.volumes().lost() => {}
-    }
-    if let Some(heart) = heart {
-        heart.abort();
-        // Otherwise its lease lapses.
-        let _ = catalog.leave().await;
-    }
-    catalog.close().await;
-    // A sandbox that could not be paused still needs its volumes.
-    parked?;
-    node.close().await
 }

@@ -2,7 +2,7 @@
 
 use aenv_api_types::{BuildStatus, Resources};
 use aenv_build::{BASE, FINALIZE, Request};
-use aenv_catalog::{Build, Line, Progress};
+use aenv_control::{Build, Line, Progress};
 use aenv_template::{as_uuid, split_name};
 use aenv_types::Shape;
 use axum::Json;
@@ -16,10 +16,10 @@ use utoipa::{IntoParams, ToSchema};
 use super::instruction::upload_key;
 use super::planner::input_for;
 use super::recipe::Recipe;
-use crate::e2b::wire::Reply;
 use crate::extract::{Body, Query, Segment};
-use crate::native::builds::MAX_LINES;
-use crate::{Caller, Error, Result, native};
+use crate::wire::options::shape;
+use crate::wire::template::{MAX_LINES, status_of};
+use crate::{Caller, Error, Result};
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct NewTemplate {
@@ -61,14 +61,15 @@ impl From<&Build> for Ids {
 /// Request a build
 #[utoipa::path(post, path = "/v3/templates", request_body = NewTemplate,
     responses((status = 202, description = "It waits to be started", body = Requested)))]
-pub(super) async fn request_build(caller: Caller, Body(request): Body<NewTemplate>) -> Reply<Requested> {
+pub(super) async fn request_build(
+    caller: Caller,
+    Body(request): Body<NewTemplate>,
+) -> Result<(StatusCode, Json<Requested>)> {
     let NewTemplate { name, alias, tags, free_disk_mib, resources } = request;
     let name = name.or(alias).ok_or_else(|| Error::invalid("the template needs a name: give one"))?;
     let usual = Shape::default();
-    let shape = native::shape(
-        resources,
-        Shape { disk_mib: usual.disk_mib.max(free_disk_mib.unwrap_or(0)), ..usual },
-    )?;
+    let shape =
+        shape(resources).over(Shape { disk_mib: usual.disk_mib.max(free_disk_mib.unwrap_or(0)), ..usual })?;
     let build =
         caller.builds.request(Request { name, tags: tags.unwrap_or_default(), shape, free_disk_mib }).await?;
     let requested = Requested {
@@ -95,7 +96,7 @@ pub(super) async fn upload_link(
     caller: Caller,
     Segment((_, hash)): Segment<(String, String)>,
     request: Parts,
-) -> Reply<UploadLink> {
+) -> Result<(StatusCode, Json<UploadLink>)> {
     let key = upload_key(&hash);
     let present = caller.builds.uploads().has(&key).await?;
     Ok((StatusCode::CREATED, Json(UploadLink { present, url: caller.signer().url(&key, &request)? })))
@@ -183,8 +184,8 @@ pub(super) async fn build_status(
         }),
         _ => None,
     };
-    let (status, log_entries) =
-        (native::builds::status_of(&build.progress), window.of(&build, &caller).await?);
+    let status = status_of(&build.progress);
+    let log_entries = window.of(&build, &caller).await?;
     Ok(Json(BuildReport { ids: Ids::from(&build), status, logs: vec![], log_entries, reason }))
 }
 

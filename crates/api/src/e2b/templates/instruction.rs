@@ -25,7 +25,7 @@ pub(super) struct Instruction {
     force: Option<bool>,
 }
 
-/// What the instructions so far have come to.
+/// The state after the instructions so far.
 #[derive(Default)]
 pub(super) struct Context {
     pub(super) defaults: Defaults,
@@ -42,7 +42,8 @@ impl Context {
     }
 
     pub(super) fn follow(&mut self, instruction: &Instruction, place: &str) -> Result<()> {
-        let (kind, args) = (instruction.kind.to_uppercase(), instruction.args.as_deref().unwrap_or_default());
+        let kind = instruction.kind.to_uppercase();
+        let args = instruction.args.as_deref().unwrap_or_default();
         let optional = |index: usize| args.get(index).filter(|arg| !arg.is_empty());
         self.force |= instruction.force == Some(true);
         match (kind.as_str(), args) {

@@ -1,7 +1,7 @@
 //! Listing, describing and deleting templates and their builds.
 
 use aenv_api_types::{BuildStatus, Resources};
-use aenv_catalog::{Build, Progress, TemplateQuery, Window};
+use aenv_control::{Build, Progress, TemplateQuery, Window};
 use aenv_template::{Family, as_uuid, split_name};
 use aenv_types::Template;
 use axum::Json;
@@ -12,13 +12,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::e2b::wire::AGENT_VERSION;
 use crate::extract::{Body, Query, Segment};
-use crate::native::builds::status_of;
 use crate::paging::{Page, Paging};
+use crate::wire::sandbox::AGENT_VERSION;
+use crate::wire::template::status_of;
 use crate::{Caller, Result};
 
-/// Of one family, and in a list that has no pages.
+/// The limit for the builds of one family, and for a list that has no pages.
 const MAX_LISTED: u32 = 10_000;
 
 /// With the keys of both versions of the API.
@@ -31,12 +31,12 @@ pub(super) struct ListedTemplate {
     aliases: Vec<String>,
     public: bool,
     is_default: bool,
-    /// Of the latest build under the default tag, whether or not it has succeeded.
+    /// The status of the latest build under the default tag, whether or not it has succeeded.
     build_status: BuildStatus,
     build_count: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
     default_build: Option<ListedBuild>,
-    /// The default build, or else the latest that is ready. The sizes are its too.
+    /// The default build, or else the latest that is ready. The sizes are of the same build.
     #[serde(rename = "buildID")]
     build: String,
     #[serde(flatten)]
@@ -56,9 +56,10 @@ pub(super) struct ListedTemplate {
 
 impl ListedTemplate {
     async fn of(Family { name, member }: Family, caller: &Caller) -> Result<Self> {
-        let (id, mut default, mut created_at) =
-            (member.public_id().into(), Some(member.clone()), member.created_at);
-        let (mut build_status, mut names) = (BuildStatus::Ready, member.names.clone());
+        let mut default = Some(member.clone());
+        let mut created_at = member.created_at;
+        let mut build_status = BuildStatus::Ready;
+        let mut names = member.names.clone();
         if member.family().is_some() {
             names = vec![name.clone()];
             default =
@@ -76,7 +77,7 @@ impl ListedTemplate {
         }
         let shown = default.as_ref().unwrap_or(&member);
         Ok(Self {
-            id,
+            id: member.public_id().into(),
             aliases: names.clone(),
             names,
             public: caller.templates.is_published(&name).await?,
@@ -134,25 +135,20 @@ impl From<Build> for ListedBuild {
 }
 
 impl From<Template> for ListedBuild {
-    fn from(Template { id, project, names, shape, created_at, .. }: Template) -> Self {
-        let (family, progress) = (String::new(), Progress::Ready);
-        Build {
-            node: None,
-            id,
-            project,
-            family,
-            names,
-            shape,
-            free_disk_mib: None,
-            progress,
+    fn from(Template { id, names, shape, created_at, .. }: Template) -> Self {
+        Self {
+            id: as_uuid(&id),
+            status: BuildStatus::Ready,
+            tags: names.iter().map(|name| split_name(name).1.into()).collect(),
+            resources: shape.into(),
             created_at,
             updated_at: created_at,
+            finished_at: Some(created_at),
         }
-        .into()
     }
 }
 
-/// Newest first. One that succeeded counts for as long as its template exists.
+/// Newest first. A build that succeeded is listed for as long as its template exists.
 async fn builds_of(Family { name, member }: &Family, caller: &Caller) -> Result<Vec<ListedBuild>> {
     if member.family().is_none() {
         return Ok(vec![member.clone().into()]);
@@ -210,7 +206,7 @@ pub(super) async fn describe_template(
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct Publication {
-    /// This is only remembered: no other project sees the template either way.
+    /// This is only stored: no other project sees the template either way.
     public: Option<bool>,
 }
 

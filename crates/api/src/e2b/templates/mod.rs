@@ -16,7 +16,7 @@ use utoipa_axum::routes;
 pub(super) fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
         .routes(routes!(builds::start_build))
-        .route_layer(from_fn(crate::cluster::to_templates_builder))
+        .route_layer(from_fn(crate::dispatch::to_templates_builder))
         .routes(routes!(builds::request_build))
         .routes(routes!(builds::upload_link))
         .routes(routes!(builds::build_status))

@@ -44,7 +44,7 @@ enum Login {
     Aws,
 }
 
-/// One that is known to make a plan, whatever its base turns out to hold.
+/// A recipe that is known to make a plan, whatever its base turns out to hold.
 pub(super) struct Checked(Recipe);
 
 impl Recipe {

@@ -7,7 +7,6 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::e2b::wire::Reply;
 use crate::extract::{Body, Segment};
 use crate::{Caller, Result};
 
@@ -49,7 +48,7 @@ pub(super) struct Assigned {
 pub(super) async fn assign_tags(
     caller: Caller,
     Body(Assignment { target, tags }): Body<Assignment>,
-) -> Reply<Assigned> {
+) -> Result<(StatusCode, Json<Assigned>)> {
     let template = caller.templates.find(&target).await?;
     caller.templates.assign_tags(&template, &tags).await?;
     Ok((StatusCode::CREATED, Json(Assigned { build: as_uuid(&template.id), tags })))
@@ -75,7 +74,7 @@ pub(super) struct Tag {
     tag: String,
     #[serde(rename = "buildID")]
     build: String,
-    /// Of the build.
+    /// When the build was made.
     #[schema(value_type = String, format = DateTime)]
     created_at: Timestamp,
 }

@@ -1,0 +1,54 @@
+//! Our own routes.
+
+mod batch;
+mod builds;
+mod commands;
+mod diff;
+mod images;
+pub(crate) mod keys;
+pub(crate) mod node;
+pub(crate) mod nodes;
+pub(crate) mod quotas;
+mod sandboxes;
+pub(crate) mod store;
+mod templates;
+
+use aenv_api_types::Info;
+use axum::Json;
+use axum::middleware::from_fn;
+use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};
+use utoipa_axum::routes;
+
+use crate::{Caller, dispatch};
+
+pub(crate) fn routes() -> OpenApiRouter {
+    OpenApiRouter::new()
+        .routes(routes!(sandboxes::roll_back))
+        .routes(routes!(commands::run_once))
+        .routes(routes!(sandboxes::set_idle))
+        .route_layer(from_fn(dispatch::to_owner))
+        .routes(routes!(batch::batch))
+        .routes(routes!(sandboxes::tree))
+        .routes(routes!(diff::diff))
+        .routes(routes!(info))
+        .routes(routes!(quotas::own_quota))
+        .routes(routes!(sandboxes::list_all))
+        .routes(routes!(sandboxes::describe_any))
+        .routes(routes!(templates::templates))
+        .routes(routes!(templates::template))
+        .routes(routes!(templates::image_config))
+        .routes(routes!(templates::filesystem))
+        .routes(routes!(images::pull))
+        .routes(routes!(images::layer_status, images::upload_layer))
+        .routes(routes!(images::add_image))
+        .routes(routes!(builds::build_plan).layer(from_fn(dispatch::to_new_builder)))
+        .routes(routes!(builds::cancel_build).layer(from_fn(dispatch::to_builder)))
+        .routes(routes!(builds::follow_build))
+}
+
+/// Describe the server
+#[utoipa::path(get, path = "/aenv/v1/info",
+    responses((status = 200, description = "Its version, VMM and disk export", body = Info)))]
+async fn info(caller: Caller) -> Json<Info> {
+    Json(caller.info().clone())
+}

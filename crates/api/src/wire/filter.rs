@@ -1,0 +1,82 @@
+//! The filters of lists of sandboxes.
+
+use aenv_control::Window;
+use aenv_types::Sandbox;
+use jiff::Timestamp;
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use crate::{Caller, Error, Result};
+
+pub(crate) const LIVING: [&str; 2] = ["running", "paused"];
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Filter {
+    /// Pairs that must all match, as a form: `key=value&other=value`.
+    metadata: Option<String>,
+    /// `running`, `paused`, or several with commas between. Under `/aenv/v1/` also `ended`.
+    state: Option<String>,
+    template: Option<String>,
+    #[param(value_type = Option<String>, format = DateTime)]
+    started_after: Option<Timestamp>,
+    /// What the ID starts with.
+    prefix: Option<String>,
+}
+
+/// Returns the items of `known` that the comma-separated `list` names, or all of them if it names none.
+pub(crate) fn chosen<'a>(what: &str, list: Option<&str>, known: &[&'a str]) -> Result<Vec<&'a str>> {
+    let find = |name: &str| {
+        let unknown =
+            || Error::invalid(format!("the {what} {name:?} is unknown: use {}", known.join(" or ")));
+        known.iter().copied().find(|own| own.eq_ignore_ascii_case(name)).ok_or_else(unknown)
+    };
+    let names = list.unwrap_or_default().split(',').map(str::trim).filter(|name| !name.is_empty());
+    names
+        .map(find)
+        .collect::<Result<Vec<_>>>()
+        .map(|chosen| if chosen.is_empty() { known.into() } else { chosen })
+}
+
+impl Filter {
+    pub(crate) fn states<'a>(&self, known: &[&'a str]) -> Result<Vec<&'a str>> {
+        chosen("state", self.state.as_deref(), known)
+    }
+
+    /// Tests a sandbox against every filter except `state`.
+    pub(crate) fn matcher(&self) -> impl Fn(&Sandbox) -> bool {
+        // Clients encode each key and value, then the pairs as a form, and then that as a parameter.
+        let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let pairs = form_urlencoded::parse(self.metadata.as_deref().unwrap_or_default().as_bytes());
+        let metadata: Vec<_> = pairs.map(|(key, value)| (decode(&key), decode(&value))).collect();
+
+        move |Sandbox { id, started_at, settings, .. }| {
+            let is_its_template = |wanted: &String| {
+                [settings.template.as_str(), settings.public_template_id()].contains(&wanted.as_str())
+                    || settings.template_name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(wanted))
+            };
+            metadata.iter().all(|(key, value)| settings.metadata.get(key) == Some(value))
+                && self
+                    .prefix
+                    .as_ref()
+                    .is_none_or(|prefix| id.as_str().starts_with(&prefix.to_ascii_lowercase()))
+                && self.template.as_ref().is_none_or(is_its_template)
+                && self.started_after.is_none_or(|time| *started_at > time)
+        }
+    }
+
+    pub(crate) async fn living(
+        &self,
+        caller: &Caller,
+        states: &[&str],
+        window: Window,
+    ) -> Result<Vec<Sandbox>> {
+        let is_paused = match LIVING.map(|state| states.contains(&state)) {
+            [false, false] => return Ok(Vec::new()),
+            [running, paused] => (running != paused).then_some(paused),
+        };
+        Ok(caller.records.sandboxes(window, is_paused, self.matcher()).await?)
+    }
+}

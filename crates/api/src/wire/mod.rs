@@ -1,0 +1,7 @@
+//! The JSON shapes, options and filters that E2B's routes and our own have in common.
+
+pub(crate) mod filter;
+pub(crate) mod network;
+pub(crate) mod options;
+pub(crate) mod sandbox;
+pub(crate) mod template;

@@ -1,0 +1,68 @@
+//! Reading the options that several routes share.
+
+use std::time::Duration;
+
+use aenv_api_types::Resources;
+use aenv_control::ShapeRequest;
+use aenv_types::Keep;
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+/// The version of a route. E2B's CLI and its older SDKs use the first.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Version {
+    V1,
+    V2,
+}
+
+/// The default timeouts of the API's two versions, in seconds.
+pub(crate) const V1_TIMEOUT: u32 = 15;
+pub(crate) const V2_TIMEOUT: u32 = 300;
+
+pub(crate) fn seconds(count: u32) -> Duration {
+    Duration::from_secs(count.into())
+}
+
+pub(crate) fn keep(memory: Option<bool>) -> Keep {
+    if memory == Some(false) { Keep::DiskOnly } else { Keep::Everything }
+}
+
+pub(crate) fn shape(Resources { vcpus, memory_mib, disk_mib }: Resources) -> ShapeRequest {
+    ShapeRequest { vcpus, memory_mib, disk_mib }
+}
+
+pub(crate) fn idle(count: Option<u32>) -> Result<Option<Duration>> {
+    match count {
+        Some(0) => Err(Error::invalid("the idle time is 0: ask for a second or more, or for none")),
+        count => Ok(count.map(seconds)),
+    }
+}
+
+pub(crate) fn retention(count: Option<u32>) -> Result<Option<Duration>> {
+    match count {
+        Some(0) => Err(Error::invalid(
+            "pausedRetentionSeconds is 0: ask for 1 or more, or for null to keep it for ever",
+        )),
+        count => Ok(count.map(seconds)),
+    }
+}
+
+/// Whether an option says more than its absence would.
+pub(crate) fn is_set(option: &Value) -> bool {
+    match option {
+        Value::Null => false,
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => fields.values().any(is_set),
+        _ => true,
+    }
+}
+
+/// An unsupported option is refused, because ignoring it would give the caller something other than it expects.
+pub(crate) fn refuse_unsupported(option: &str, is_asked: bool) -> Result<()> {
+    if is_asked {
+        Err(Error::invalid(format!("aenv does not support {option}: leave it out")))
+    } else {
+        Ok(())
+    }
+}

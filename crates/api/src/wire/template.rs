@@ -1,0 +1,38 @@
+//! What is said about templates and their builds.
+
+use aenv_api_types::BuildStatus;
+use aenv_control::Progress;
+use aenv_types::{Added, Template};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::Caller;
+
+/// The most lines of a build's log in one reply.
+pub(crate) const MAX_LINES: u32 = 1000;
+
+pub(crate) fn status_of(progress: &Progress) -> BuildStatus {
+    match progress {
+        Progress::Waiting => BuildStatus::Waiting,
+        Progress::Building { .. } => BuildStatus::Building,
+        Progress::Ready => BuildStatus::Ready,
+        Progress::Failed { .. } => BuildStatus::Error,
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Storage {
+    /// Whether it would outlive this host.
+    durable: bool,
+    /// What it added to the snapshot before it, uncompressed.
+    memory_bytes: u64,
+    disk_bytes: u64,
+}
+
+impl Storage {
+    pub(crate) fn of(template: &Template, caller: &Caller) -> Self {
+        let Added { memory_bytes, disk_bytes } = template.added;
+        Self { durable: caller.templates.is_durable(template), memory_bytes, disk_bytes }
+    }
+}

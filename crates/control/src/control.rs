@@ -1,0 +1,108 @@
+//! Everything that a server can do, for any project.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_build::Builds;
+use aenv_catalog::{Catalog, Quota};
+use aenv_cluster::Cluster;
+use aenv_image::Converter;
+use aenv_sandbox::{Node, Sandboxes};
+use aenv_store::{Collected, Store};
+use aenv_template::{GC_GRACE, Importer, Logins, Templates};
+use aenv_types::Project;
+
+use crate::idempotency::Idempotency;
+use crate::keys::Keys;
+use crate::local_node::LocalNode;
+use crate::lookups::Lookups;
+use crate::nodes::Nodes;
+use crate::records::Records;
+use crate::routing::router::Router;
+use crate::routing::traffic::Traffic;
+use crate::upkeep::Upkeep;
+use crate::{Error, Result, detached};
+
+/// What the server opens, and passes to [`Control::new`].
+pub struct Components {
+    pub catalog: Catalog,
+    pub store: Store,
+    pub node: Arc<Node>,
+    pub cluster: Option<Arc<Cluster>>,
+    pub templates: Templates,
+    pub importer: Arc<Importer>,
+    pub builds: Arc<Builds>,
+    pub converter: Converter,
+    pub logins: Logins,
+    pub operator_key: String,
+    /// The socket on which the newest process of this server takes requests from the processes that it replaced.
+    pub local_socket: PathBuf,
+}
+
+pub struct Control {
+    pub sandboxes: Sandboxes,
+    pub templates: Templates,
+    pub importer: Arc<Importer>,
+    pub builds: Arc<Builds>,
+    pub keys: Keys,
+    pub node: LocalNode,
+    pub upkeep: Upkeep,
+    pub router: Arc<Router>,
+    pub traffic: Traffic,
+    pub(crate) idempotency: Idempotency,
+    catalog: Catalog,
+    nodes: Option<Nodes>,
+}
+
+impl Control {
+    pub fn new(components: Components, sandboxes: Sandboxes) -> Self {
+        let Components { catalog, store, cluster, templates, converter, logins, .. } = components;
+        let node = LocalNode::new(components.node, store.clone());
+        let lookups = Arc::<Lookups>::default();
+        let router = Router::new(cluster.clone(), node.clone(), sandboxes.clone(), components.local_socket);
+        let router = Arc::new(router);
+        Self {
+            keys: Keys::new(components.operator_key, catalog.clone(), cluster.clone(), lookups.clone()),
+            upkeep: Upkeep::new(catalog.clone(), store, templates.clone(), converter, logins),
+            traffic: Traffic::new(router.clone(), sandboxes.clone(), lookups),
+            idempotency: Idempotency::new(node.clone()),
+            nodes: cluster.map(|cluster| Nodes::new(cluster, node.clone(), sandboxes.clone())),
+            importer: components.importer,
+            builds: components.builds,
+            sandboxes,
+            templates,
+            node,
+            router,
+            catalog,
+        }
+    }
+
+    /// Fails on a server that is in no cluster.
+    pub fn nodes(&self) -> Result<&Nodes> {
+        let message =
+            "this server is in no cluster: start each node with --catalog postgres://… and a shared --store";
+        self.nodes.as_ref().ok_or_else(|| Error::Conflict(message.into()))
+    }
+
+    pub fn records(&self, project: &Project) -> Records {
+        Records::new(self.catalog.of(project))
+    }
+
+    pub async fn set_quota(&self, project: &Project, quota: Quota) -> Result<()> {
+        self.catalog.set_quota(project, quota).await?;
+        if quota.storage_mib.is_some() {
+            // This reads manifests, which may take longer than the client waits.
+            let templates = self.templates.of(project);
+            detached(async move { Ok(templates.count_older_templates().await?) }).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the base snapshots and the stored objects that nothing has needed for `grace`, by default an hour.
+    pub async fn collect_garbage(&self, grace: Option<Duration>) -> Result<Collected> {
+        let grace = grace.unwrap_or(GC_GRACE);
+        self.node.trim_base_snapshots(grace).await;
+        self.upkeep.collect(grace).await
+    }
+}

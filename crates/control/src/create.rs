@@ -1,0 +1,158 @@
+//! Creating a sandbox from a template, a snapshot or an image.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use aenv_api_types::split_layer;
+use aenv_cluster::Need;
+use aenv_sandbox::{Addition, PhaseTimer, check_shape};
+use aenv_types::{Egress, Ingress, NetworkRules, OnTimeout, Policy, Retention, Sandbox, Settings, Shape};
+use futures_util::future::try_join_all;
+use jiff::Timestamp;
+
+use crate::{Call, IdempotencyKey, ProjectControl, Reply, Result};
+
+#[derive(Clone)]
+pub struct NewSandbox {
+    /// The ID or name of a template or a snapshot, or the reference of an image.
+    pub template: String,
+    /// Images to add, lowest first, each as `IMAGE` or `IMAGE:/path`.
+    pub layers: Vec<String>,
+    pub shape: ShapeRequest,
+    pub network: NetworkRequest,
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub timeout: Duration,
+    pub on_timeout: OnTimeout,
+    /// If set, traffic resumes the sandbox from a pause, for this long.
+    pub auto_resume: Option<Duration>,
+    /// How long the sandbox may stay paused before it is deleted.
+    pub retention: Option<Duration>,
+    /// How long the sandbox must be idle before it sleeps.
+    pub idle: Option<Duration>,
+}
+
+/// Creates a sandbox on the node that suits it best. For a request with a `key`, `record` gives the reply to repeat.
+pub async fn create(
+    project: &ProjectControl,
+    new: NewSandbox,
+    call: Call,
+    key: Option<IdempotencyKey>,
+    record: impl Fn(&Sandbox) -> Option<String> + Clone + Send + Sync + 'static,
+) -> Result<Reply<(Sandbox, PhaseTimer)>> {
+    let route = project.route(&call);
+    let attempt = || async {
+        if route.has_peers()
+            && let Some(node) = route.place(need_of(project, &new.template).await?)
+        {
+            return route.forward(&node, &call).await;
+        }
+
+        let ProjectControl { sandboxes, templates, importer, .. } = project.clone();
+        let new = new.clone();
+        let start_here = async move {
+            let mut timer = PhaseTimer::start();
+            let template = templates.take_or_pull(&new.template, &importer).await?;
+            let additions = try_join_all(new.layers.iter().map(async |layer| {
+                let (name, path) = split_layer(layer);
+                let image = templates.take_or_pull(name, &importer).await?;
+                Result::Ok(Addition::new(name, templates.manifest(&image).await?, path)?)
+            }));
+            let additions = additions.await?;
+            timer.end("catalog");
+
+            let network = new.network.over(template.network.as_deref().cloned().unwrap_or_default());
+            let settings = Settings {
+                descent: template.as_parent(),
+                template_family: template.family().map(Into::into),
+                template: template.id,
+                template_name: template.names.into_iter().next(),
+                shape: new.shape.over(template.shape)?,
+                metadata: new.metadata,
+                env: new.env,
+                on_timeout: new.on_timeout,
+                auto_resume: new.auto_resume,
+                retention: new.retention.map(|time| Retention { time, set_at: Timestamp::now() }),
+                ingress: network.ingress,
+                egress: network.egress,
+                idle: new.idle,
+            };
+            let source = (&template.snapshot, additions);
+            let sandbox = sandboxes.create(source, settings, new.timeout, &mut timer).await?;
+            Ok((sandbox, timer))
+        };
+        // Only the node that starts the sandbox claims the key, so that the reply is recorded even if it gets lost.
+        let record = record.clone();
+        project.once(key.clone(), start_here, move |(sandbox, _)| record(sandbox)).await
+    };
+    route.retry(&call, attempt).await
+}
+
+/// What a node needs in order to start a sandbox from `template`.
+async fn need_of(project: &ProjectControl, template: &str) -> Result<Need> {
+    let control = project.control();
+    match project.templates.find(template).await {
+        // Any other node would have to wait until the template is uploaded.
+        Ok(found) if found.staged_on.is_some() => Ok(Need::preferring(found.staged_on)),
+        Ok(found) => Ok(control.node.need_for(&found.snapshot).await),
+        Err(aenv_template::Error::Catalog(error @ aenv_catalog::Error::Unavailable(_))) => Err(error.into()),
+        // The name may be an image's. All creates from it go to the same node, which pulls it once.
+        Err(_) => Ok(Need::preferring(control.router.home_of(project.records.project(), template))),
+    }
+}
+
+/// The sizes that a request names.
+#[derive(Clone, Copy)]
+pub struct ShapeRequest {
+    pub vcpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+}
+
+impl ShapeRequest {
+    /// Takes the sizes that were not named from `default`, and checks the result against the limits.
+    pub fn over(self, default: Shape) -> Result<Shape> {
+        let shape = Shape {
+            vcpus: self.vcpus.unwrap_or(default.vcpus),
+            memory_mib: self.memory_mib.unwrap_or(default.memory_mib),
+            disk_mib: self.disk_mib.unwrap_or(default.disk_mib),
+        };
+        check_shape(shape)?;
+        Ok(shape)
+    }
+}
+
+/// The network rules that a create names.
+#[derive(Clone)]
+pub struct NetworkRequest {
+    pub is_private: Option<bool>,
+    pub hides_loopback: Option<bool>,
+    /// An empty mask removes the snapshot's.
+    pub host_mask: Option<String>,
+    pub egress: Egress,
+    /// Whether the request lists what is allowed.
+    pub replaces_allowed: bool,
+    /// Whether the request says what is denied, and so replaces all egress rules.
+    pub replaces_egress: bool,
+}
+
+impl NetworkRequest {
+    /// Takes the rules that were not named from those that a snapshot was taken under.
+    pub fn over(self, NetworkRules { ingress, egress }: NetworkRules) -> NetworkRules {
+        let ingress = Ingress {
+            is_private: self.is_private.unwrap_or(ingress.is_private),
+            hides_loopback: self.hides_loopback.unwrap_or(ingress.hides_loopback),
+            host_mask: self.host_mask.or(ingress.host_mask).filter(|mask| !mask.is_empty()),
+        };
+        let egress = if self.replaces_egress || egress == Egress::default() {
+            // Programs in the snapshot's memory still know the addresses that were resolved for them.
+            Egress { resolved: egress.resolved, ..self.egress }
+        } else if self.replaces_allowed {
+            // Allowing only makes exceptions to the denials. Dropping those would open everything.
+            Egress { rules: Policy { allow: self.egress.rules.allow, ..egress.rules }, ..egress }
+        } else {
+            egress
+        };
+        NetworkRules { ingress, egress }
+    }
+}

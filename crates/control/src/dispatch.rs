@@ -1,0 +1,68 @@
+//! Running an operation on the node that has its sandbox, its build, or the name that it gives.
+
+use aenv_cluster::Need;
+use aenv_template::split_name;
+use aenv_types::{NodeId, SandboxId};
+
+use crate::routing::router::Route;
+use crate::{Call, ProjectControl, Reply, Result};
+
+/// What an operation acts on.
+pub enum Target {
+    /// If the operation may wake a sandbox that has no owner, it goes to a node that has room for that.
+    Sandbox { id: SandboxId, may_wake: bool },
+    /// A build that was started, by its ID or name.
+    Build(String),
+    /// A build that is about to start, by the name of its template.
+    NewBuild(String),
+    /// A node, by its ID or name. This is only for the operator.
+    Node(String),
+}
+
+/// Runs `operation` if `target` is on this node, and otherwise forwards `call` to the node that has it.
+pub async fn dispatch<T, F: Future<Output = Result<T>>>(
+    project: &ProjectControl,
+    target: &Target,
+    call: &Call,
+    operation: impl Fn() -> F,
+) -> Result<Reply<T>> {
+    let route = project.route(call);
+    let attempt = || async {
+        match remote_node(project, &route, target).await? {
+            Some(node) => route.forward(&node, call).await,
+            None => operation().await.map(Reply::Done),
+        }
+    };
+    route.retry(call, attempt).await
+}
+
+/// A sandbox or a build that does not exist counts as local, so that the operation refuses it as on a single node.
+async fn remote_node(project: &ProjectControl, route: &Route<'_>, target: &Target) -> Result<Option<NodeId>> {
+    if !route.has_peers() {
+        return Ok(None);
+    }
+    let control = project.control();
+    Ok(match target {
+        Target::Sandbox { id, may_wake } => match control.sandboxes.get(id).await {
+            Ok(sandbox) if sandbox.project == *project.records.project() || project.is_operator() => {
+                route.node_for(&sandbox, *may_wake).await
+            }
+            Err(error @ aenv_sandbox::Error::Unavailable(_)) => return Err(error.into()),
+            _ => None,
+        },
+        Target::Build(name) => {
+            let build = project.builds.find(name).await.ok().filter(|build| !build.progress.has_ended());
+            control.router.if_remote(build.and_then(|build| build.node))
+        }
+        // Builds of one name go to the same node, where they share their in-flight steps.
+        Target::NewBuild(name) => {
+            let name = name.trim().to_ascii_lowercase();
+            route.place(Need::preferring(
+                control.router.home_of(project.records.project(), split_name(&name).0),
+            ))
+        }
+        // Only the first node resolves the name, because a name such as `self` means another node to the next one.
+        Target::Node(_) if route.was_forwarded() => None,
+        Target::Node(name) => control.router.if_remote(Some(control.nodes()?.find(name).await?.id)),
+    })
+}

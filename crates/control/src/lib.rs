@@ -1,0 +1,49 @@
+//! The operations beneath every protocol. A protocol parses a request, calls one of these, and formats the result.
+//!
+//! [`Control`] reaches all projects and is for the operator. A client's request gets a [`ProjectControl`], which reaches
+//! only its project. An operation of several steps, such as [`create`], [`fork`] or [`resume`], is one function here.
+//!
+//! This crate also decides which node carries out a request. Protocols do not know whether there is a cluster: they pass
+//! in the client's HTTP request as a [`Call`], and get a [`Reply`] that is either a result or another node's response.
+
+mod batch;
+mod control;
+mod create;
+mod dispatch;
+mod error;
+mod fork;
+mod idempotency;
+mod keys;
+mod lineage;
+mod local_node;
+mod lookups;
+mod nodes;
+pub mod peers;
+mod project;
+mod records;
+mod resume;
+mod routing;
+mod snapshots;
+mod upkeep;
+
+pub use aenv_catalog::{Build, Key, KeyHolder, Line, Progress, Quota, TemplateQuery, Usage, Window};
+pub use aenv_cluster::{Hop, Member, relay_upgraded};
+pub use aenv_store::{Collected, Findings, is_outage};
+
+pub use crate::batch::{BatchAction, batch};
+pub use crate::control::{Components, Control};
+pub use crate::create::{NetworkRequest, NewSandbox, ShapeRequest, create};
+pub use crate::dispatch::{Target, dispatch};
+pub use crate::error::{Error, Result, detached};
+pub use crate::fork::fork;
+pub use crate::idempotency::IdempotencyKey;
+pub use crate::keys::is_same_secret;
+pub use crate::lineage::lineage;
+pub use crate::nodes::Drained;
+pub use crate::project::ProjectControl;
+pub use crate::records::{Records, parse_sandbox_id};
+pub use crate::resume::{Resume, resume};
+pub use crate::routing::forward::{Call, Reply, Scheme, accept_from_predecessor, end_hop, readdress};
+pub use crate::routing::traffic::Delivery;
+pub use crate::snapshots::{diff, roll_back, snapshot};
+pub use crate::upkeep::{Forgotten, Reindexed};

@@ -1,0 +1,103 @@
+//! What one key lets a request reach.
+
+use std::sync::Arc;
+
+use aenv_build::ProjectBuilds;
+use aenv_catalog::KeyHolder;
+use aenv_cluster::Hop;
+use aenv_sandbox::ProjectSandboxes;
+use aenv_template::{ProjectImporter, ProjectTemplates};
+use aenv_types::Sandbox;
+use axum::body::Body;
+use axum::extract::Request;
+use serde::de::DeserializeOwned;
+
+use crate::records::Records;
+use crate::routing::router::Route;
+use crate::{Call, Control, IdempotencyKey, Reply, Result, detached, peers};
+
+/// Every public handle names the key's project in each query, so no other project exists to it.
+#[derive(Clone)]
+pub struct ProjectControl {
+    pub sandboxes: ProjectSandboxes,
+    pub templates: ProjectTemplates,
+    pub builds: ProjectBuilds,
+    pub importer: ProjectImporter,
+    pub records: Records,
+    holder: KeyHolder,
+    control: Arc<Control>,
+}
+
+impl ProjectControl {
+    pub fn new(control: Arc<Control>, holder: KeyHolder) -> Self {
+        let project = &match &holder {
+            KeyHolder::Operator => Default::default(),
+            KeyHolder::Of(key) => key.project.clone(),
+        };
+        Self {
+            sandboxes: control.sandboxes.of(project),
+            templates: control.templates.of(project),
+            builds: control.builds.of(project),
+            importer: control.importer.of(project),
+            records: control.records(project),
+            holder,
+            control,
+        }
+    }
+
+    pub fn holder(&self) -> &KeyHolder {
+        &self.holder
+    }
+
+    pub fn is_operator(&self) -> bool {
+        matches!(self.holder, KeyHolder::Operator)
+    }
+
+    /// Not public, because it reaches every project.
+    pub(crate) fn control(&self) -> &Control {
+        &self.control
+    }
+
+    pub(crate) fn route(&self, call: &Call) -> Route<'_> {
+        self.control.router.route(call.extensions(), Some(self.holder.clone()))
+    }
+
+    /// Runs `work` unless a request with the same `key` has succeeded, in which case that one's reply is repeated.
+    /// `record` gives the JSON to repeat, or `None` if the result is a failure after all.
+    pub async fn once<T: Send + 'static>(
+        &self,
+        key: Option<IdempotencyKey>,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+        record: impl FnOnce(&T) -> Option<String> + Send + 'static,
+    ) -> Result<Reply<T>> {
+        let Some(key) = key else { return work.await.map(Reply::Done) };
+        let control = self.control.clone();
+        let catalog = self.records.catalog().clone();
+        // A client that hangs up will ask again, and must then find the result.
+        detached(async move { control.idempotency.run(catalog, key, work, record).await }).await
+    }
+
+    /// Sends a `GET` of `path` to the node that owns `sandbox`. Returns `None` if no other node owns it.
+    pub async fn ask_owner<T: DeserializeOwned>(&self, sandbox: &Sandbox, path: &str) -> Option<Result<T>> {
+        let cluster = self.control.router.cluster()?;
+        let owner = self.control.router.if_remote(sandbox.node.clone())?;
+        let hop = Hop { count: 1, holder: Some(self.holder.clone()), ..Hop::default() };
+        Some(peers::call(cluster, &owner, &hop, Request::get(path).body(Body::empty()).ok()?).await)
+    }
+
+    /// Returns once the client's next request can use the image layers that this node has converted, whichever node
+    /// that request reaches.
+    pub async fn publish_layers(&self) -> Result<()> {
+        match self.control.router.cluster() {
+            Some(_) => self.control.node.flush_conversions().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Returns a tar of all of a template's files.
+    pub async fn export(&self, id_or_name: &str) -> Result<Body> {
+        let template = self.templates.find(id_or_name).await?;
+        self.templates.wait_until_readable(&template).await?;
+        self.control.node.export(self.records.project(), &template.snapshot).await
+    }
+}

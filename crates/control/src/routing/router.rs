@@ -1,0 +1,208 @@
+//! Choosing the node for a request, forwarding it there, and trying again when the choice was wrong.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_catalog::KeyHolder;
+use aenv_cluster::{Cluster, Hop, Need, PEER_HEADER, Undelivered};
+use aenv_sandbox::Sandboxes;
+use aenv_types::{NodeId, Project, Sandbox, SandboxId};
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::{Extensions, HeaderValue};
+use axum::response::Response;
+
+use super::forward::{Call, Reply, Scheme, end_hop, readdress, to_successor};
+use crate::local_node::LocalNode;
+use crate::{Error, Result};
+
+/// Once this many nodes have declined to start a sandbox, the next keeps it and waits for room.
+pub(crate) const MAX_DECLINES: u8 = 3;
+const MAX_HOPS: u8 = 8;
+/// How long a request is retried beyond a node's lease. By then a dead node's sandboxes have a new owner.
+pub(crate) const RETRY_TIMEOUT: Duration = Duration::from_secs(15);
+/// Marks a response that the node which sends it got from yet another.
+const PASSED_ON_HEADER: &str = "aenv-passed-on";
+
+pub struct Router {
+    cluster: Option<Arc<Cluster>>,
+    node: LocalNode,
+    sandboxes: Sandboxes,
+    local_socket: PathBuf,
+}
+
+/// Marks a response that comes from another node.
+#[derive(Clone, Copy)]
+pub(crate) struct PassedOn {
+    /// Whether the node that was asked forwarded the request again.
+    pub(crate) by_detour: bool,
+}
+
+impl Router {
+    pub(crate) fn new(
+        cluster: Option<Arc<Cluster>>,
+        node: LocalNode,
+        sandboxes: Sandboxes,
+        local_socket: PathBuf,
+    ) -> Self {
+        Self { cluster, node, sandboxes, local_socket }
+    }
+
+    /// Whether a reload has replaced this process.
+    pub fn is_replaced(&self) -> bool {
+        self.sandboxes.is_retired()
+    }
+
+    pub async fn to_successor(&self, request: Request) -> Result<Response> {
+        to_successor(&self.local_socket, request).await
+    }
+
+    /// Runs `serve` on a request. If the request says that it comes from a node, this checks the proof, gives the
+    /// request its [`Hop`], and signs the response.
+    pub async fn accept<F: Future<Output = Response>>(
+        &self,
+        mut request: Request,
+        serve: impl FnOnce(Request) -> F,
+    ) -> Result<Response> {
+        let (Some(cluster), true) = (&self.cluster, request.headers().contains_key(PEER_HEADER)) else {
+            return Ok(serve(request).await);
+        };
+        let (hop, receipt) = cluster.unseal(&mut request).ok_or(Error::NotAPeer)?;
+        Scheme::set(request.extensions_mut(), hop.is_https);
+        request.extensions_mut().insert(hop);
+        let mut response = serve(request).await;
+        match response.extensions().get::<PassedOn>() {
+            Some(_) => response.headers_mut().insert(PASSED_ON_HEADER, HeaderValue::from_static("true")),
+            None => response.headers_mut().remove(PASSED_ON_HEADER),
+        };
+        receipt.sign(response.headers_mut());
+        Ok(response)
+    }
+
+    pub(crate) fn cluster(&self) -> Option<&Cluster> {
+        self.cluster.as_deref()
+    }
+
+    /// Returns `node` unless it is this one.
+    pub(crate) fn if_remote(&self, node: Option<NodeId>) -> Option<NodeId> {
+        node.filter(|node| self.cluster().is_some_and(|cluster| node != cluster.id()))
+    }
+
+    /// The node that all nodes choose for work on a project's template or image `name`.
+    pub(crate) fn home_of(&self, project: &Project, name: &str) -> Option<NodeId> {
+        self.cluster()?.home_of(&[project.as_str().as_bytes(), name.as_bytes()])
+    }
+
+    /// `holder` is whose key the request has, if it needs one.
+    pub(crate) fn route(&self, request: &Extensions, holder: Option<KeyHolder>) -> Route<'_> {
+        let first = Hop { is_https: Scheme::is_https(request), ..Hop::default() };
+        let hop = Hop { holder, ..request.get().cloned().unwrap_or(first) };
+        Route { router: self, hop, began: Instant::now() }
+    }
+}
+
+/// One request's search for its node. Where a method returns an optional node, `None` means this node.
+pub(crate) struct Route<'a> {
+    router: &'a Router,
+    /// How the request arrived here.
+    hop: Hop,
+    began: Instant,
+}
+
+impl Route<'_> {
+    pub(crate) fn has_peers(&self) -> bool {
+        self.router.cluster().is_some()
+    }
+
+    pub(crate) fn was_forwarded(&self) -> bool {
+        self.hop.count > 0
+    }
+
+    /// Chooses the node for something that is about to start. If no node can take it, it stays here, and fails here
+    /// with the reason.
+    pub(crate) fn place(&self, need: Need) -> Option<NodeId> {
+        let cluster = self.router.cluster()?;
+        let node = &self.router.node;
+        let has_room = node.free_slots() > 0;
+        let can_restore = need.platform.as_ref().is_none_or(|platform| node.platform().can_restore(platform));
+        if (self.was_forwarded() && has_room && can_restore) || self.hop.count >= MAX_DECLINES {
+            return None;
+        }
+        let excluded = (!has_room).then(|| cluster.id().clone());
+        self.router.if_remote(cluster.place(&Need { excluded, ..need }))
+    }
+
+    /// Chooses the sandbox's owner. One that has no owner is placed, if the request may wake it.
+    pub(crate) async fn node_for(&self, sandbox: &Sandbox, may_wake: bool) -> Option<NodeId> {
+        match &sandbox.node {
+            None if may_wake && self.has_peers() => {
+                self.place(self.router.node.need_for(&sandbox.snapshot).await)
+            }
+            owner => self.router.if_remote(owner.clone()),
+        }
+    }
+
+    /// Repeats `attempt` for as long as it is misrouted. After a reload, such a call goes to the successor instead.
+    pub(crate) async fn retry<T, F: Future<Output = Result<Reply<T>>>>(
+        &self,
+        call: &Call,
+        attempt: impl Fn() -> F,
+    ) -> Result<Reply<T>> {
+        loop {
+            let error = match attempt().await {
+                Err(error) if error.is_misrouted() => error,
+                outcome => return outcome,
+            };
+            if self.router.is_replaced() {
+                let mut request = call.clone().map(Body::from);
+                request.extensions_mut().get_or_insert_default::<Hop>().holder = self.hop.holder.clone();
+                return self.router.to_successor(request).await.map(Reply::Answered);
+            }
+            if !self.back_off().await {
+                return Err(error);
+            }
+        }
+    }
+
+    pub(crate) async fn forward<T>(&self, node: &NodeId, call: &Call) -> Result<Reply<T>> {
+        let response = self.send(node, None, call.clone().map(Body::from)).await?;
+        response.map(Reply::Answered).map_err(|_| Error::unreachable(node))
+    }
+
+    /// Gives the request back if the node cannot be reached. `guest` is the sandbox and the port that it is for, if any.
+    pub(crate) async fn send(
+        &self,
+        node: &NodeId,
+        guest: Option<(SandboxId, u16)>,
+        mut request: Request,
+    ) -> Result<std::result::Result<Response, Box<Request>>> {
+        let Some(cluster) = self.router.cluster() else { return Ok(Err(request.into())) };
+        if self.hop.count >= MAX_HOPS {
+            return Err(Error::unavailable("the sandbox keeps moving between nodes: try again"));
+        }
+        end_hop(request.headers_mut());
+        readdress(&mut request);
+        match cluster.send(node, &Hop { count: self.hop.count + 1, guest, ..self.hop.clone() }, request).await
+        {
+            Ok(mut response) => {
+                end_hop(response.headers_mut());
+                let by_detour = response.headers_mut().remove(PASSED_ON_HEADER).is_some();
+                response.extensions_mut().insert(PassedOn { by_detour });
+                Ok(Ok(response))
+            }
+            Err(Undelivered::Unsent(request)) => Ok(Err(request)),
+            Err(Undelivered::Unanswered(cause)) => Err(Error::unanswered(node, &cause)),
+        }
+    }
+
+    /// Waits before the next attempt. Returns false if there should be none.
+    pub(crate) async fn back_off(&self) -> bool {
+        let Some(cluster) = self.router.cluster() else { return false };
+        let waited = self.began.elapsed();
+        tokio::time::sleep((waited / 4).clamp(Duration::from_millis(10), Duration::from_secs(1))).await;
+        // The node may have come back under another address.
+        let _ = cluster.refresh().await;
+        waited < cluster.lease() + RETRY_TIMEOUT
+    }
+}

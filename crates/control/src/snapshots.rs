@@ -1,0 +1,91 @@
+//! Taking a snapshot of a sandbox, rolling back to one, and comparing the files of two.
+
+use std::path::{Component, Path};
+
+use aenv_sandbox::{Change, Comparison, PhaseTimer};
+use aenv_template::parse_name;
+use aenv_types::{Keep, Sandbox, SandboxId, Snapshot, Template};
+
+use crate::{Error, ProjectControl, Result};
+
+/// Keeps the state of a sandbox that this node owns as a template. The sandbox runs on.
+pub async fn snapshot(
+    project: &ProjectControl,
+    id: &SandboxId,
+    name: Option<&str>,
+    keep: Keep,
+    timer: &mut PhaseTimer,
+) -> Result<Template> {
+    let name = name.map(parse_name).transpose()?;
+    let (sandbox, snapshot) = project.sandboxes.checkpoint(id, keep, timer).await?;
+    let template = project.templates.add_snapshot(name, &snapshot, &sandbox).await?;
+    timer.end("catalog");
+    Ok(template)
+}
+
+/// Puts a sandbox that this node owns back to the snapshot or template `target`.
+pub async fn roll_back(
+    project: &ProjectControl,
+    id: &SandboxId,
+    target: &str,
+    timer: &mut PhaseTimer,
+) -> Result<Sandbox> {
+    // If both are missing, the error should name the sandbox.
+    project.sandboxes.get(id).await?;
+    let target = project.templates.take_into_use(target).await?;
+    timer.end("catalog");
+    Ok(project.sandboxes.roll_back(id, target, timer).await?)
+}
+
+/// Lists the files under `path` in which the snapshot `new` differs from `old`, or else from what its sandbox started as.
+/// With `may_run`, a copy of a snapshot that has memory runs until it has written its files to disk.
+pub async fn diff(
+    project: &ProjectControl,
+    old: Option<&str>,
+    new: &str,
+    path: &str,
+    may_run: bool,
+) -> Result<Vec<Change>> {
+    let path = Path::new("/").join(path);
+    if path.components().any(|part| part == Component::ParentDir) {
+        return Err(Error::Invalid("the path has `..` in it: give it from the root".into()));
+    }
+    let template = project.templates.find(new).await?;
+    let new = readable(project, &template, may_run).await?;
+    let old = match old {
+        Some(name) => readable(project, &project.templates.find(name).await?, may_run).await?,
+        None => with_additions(readable(project, &base(project, &template).await?, may_run).await?, &new),
+    };
+    project.control().node.diff(project.records.project(), Comparison { old, new, path }).await
+}
+
+/// The template that the snapshot's sandbox was created from.
+async fn base(project: &ProjectControl, snapshot: &Template) -> Result<Template> {
+    let lacks = |why| Error::Invalid(format!("{} {why}: name another to compare it with", snapshot.id));
+    let base = snapshot.base.as_ref().ok_or_else(|| lacks("does not say what it was made from"))?;
+    let base = project.templates.look_up(base.as_str()).await?;
+    base.ok_or_else(|| lacks("comes from a template that is deleted"))
+}
+
+async fn readable(project: &ProjectControl, template: &Template, may_run: bool) -> Result<Snapshot> {
+    let mut snapshot = project.templates.manifest(template).await?;
+    // Even a guest that was synced may have written more before it was captured.
+    snapshot.memory.iter_mut().for_each(|memory| memory.is_synced &= !may_run);
+    if may_run || snapshot.is_whole_on_disk() {
+        return Ok(snapshot);
+    }
+    Err(Error::Conflict(format!(
+        "{} may have files in its memory alone, because its sandbox was paused or stuck, or the store was down: take \
+         a snapshot while that runs, or let a copy run to write them out, with runCopy=true (`--run-copy`)",
+        template.id
+    )))
+}
+
+/// Adds to `template` the images that the sandbox of `later` was created with.
+fn with_additions(mut template: Snapshot, later: &Snapshot) -> Snapshot {
+    let added = later.image.layers.strip_prefix(&template.image.layers[..]).unwrap_or_default();
+    if added.first().is_some_and(|layer| layer.added.is_some()) && template.is_whole_on_disk() {
+        template.image.layers.extend_from_slice(added);
+    }
+    template
+}
