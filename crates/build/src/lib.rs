@@ -24,7 +24,7 @@ pub use builds::{Builds, ProjectBuilds, Request};
 pub use input::{Input, Planner};
 pub use job::check_plan;
 pub use log::Log;
-pub use uploads::{ProjectUploads, UPLOADS_PATH, Uploads};
+pub use uploads::{ProjectUploads, UploadPeers, Uploads};
 
 /// The places of a failure that is not a step's.
 pub const BASE: &str = "base";

@@ -223,7 +223,7 @@ impl Runner {
             }
         }
         // So that the next build finds these steps cached, on whichever node it runs.
-        if self.catalog.is_shared() {
+        if self.templates.has_remote_readers() {
             abandon.run_until_cancelled(self.store.flush(Duration::ZERO)).await;
         }
         Ok(())

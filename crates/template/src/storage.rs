@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use crate::{Error, Result, blocking};
 
 /// How long something counts before a template takes it. Collection spares it for as long.
-pub(crate) const UNCLAIMED_LIFETIME: Duration = crate::Upkeep::GRACE;
+pub(crate) const UNCLAIMED_LIFETIME: Duration = crate::GC_GRACE;
 /// A snapshot must not wait for a store that is away.
 const MEASURE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Uploads and imports leave this much of the home's disk to the catalog and to running sandboxes.

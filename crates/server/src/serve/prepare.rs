@@ -78,7 +78,8 @@ impl Prepared {
         }
 
         let vmm = choose_vmm(&Assets::of(home), config.vmm).await?.announce();
-        let logins = Logins::new(catalog.clone(), config.storage.registries.clone());
+        let logins =
+            Logins::new(catalog.is_shared().then(|| catalog.clone()), config.storage.registries.clone());
         let node = Arc::new(open_node(home, &config, &store, logins.clone(), vmm.clone()).await?);
         tokio::spawn(node.clone().keep_blanks());
         node.set_draining(predecessor.as_ref().is_some_and(|it| it.is_draining));
