@@ -30,12 +30,12 @@ const FILES: &[(&str, &str)] = files![
     "xterm/xterm.mjs"
 ];
 
-/// The terminal writes styles of its own.
+/// Inline styles are allowed because the terminal writes its own.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; connect-src 'self'; \
     img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 pub(crate) fn routes() -> Router {
-    // Relative, for a server behind a proxy's prefix.
+    // The redirect is relative, so that it works behind a proxy that adds a prefix.
     let enter = || get(async || Redirect::temporary("console/"));
     FILES.iter().fold(
         Router::new().route("/", enter()).route("/console", enter()),

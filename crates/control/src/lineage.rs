@@ -139,7 +139,8 @@ fn gone(id: &Id, founder: &Id) -> Member {
 fn beneath(top: &str, nodes: &[TreeNode]) -> Vec<TreeNode> {
     let mut children: HashMap<_, Vec<_>> = HashMap::new();
     nodes.iter().for_each(|node| children.entry(node.parent.as_deref()).or_default().push(node.id.as_str()));
-    let (mut pending, mut found) = (vec![top], HashSet::new());
+    let mut pending = vec![top];
+    let mut found = HashSet::new();
     while let Some(id) = pending.pop() {
         found.insert(id);
         pending.extend(children.remove(&Some(id)).unwrap_or_default());

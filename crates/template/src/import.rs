@@ -22,7 +22,7 @@ use crate::{Error, Logins, Result, Storage, Templates};
 const DOWNLOAD_ATTEMPTS: u32 = 3;
 /// Layers of one image that are pulled at once.
 const MAX_DOWNLOADS: usize = 8;
-/// For each project, and each kind of [`Job`].
+/// How many threads a project may use for each kind of [`Job`].
 const MAX_THREADS: usize = 16;
 
 /// The kinds are counted apart, so that a project's slow registry does not hold up its conversions.
@@ -121,7 +121,7 @@ impl ProjectImporter {
 
     pub async fn upload_layer(&self, digest: &Digest, blob: impl Blob) -> Result<()> {
         if self.has_layer(digest).await? {
-            // Or the sender would see a broken connection.
+            // The body is read anyway, or the sender would see a broken connection.
             return Ok(blob.try_for_each(async |_| Ok(())).await?);
         }
         self.convert(digest, self.receive(blob).await?).await
@@ -162,7 +162,7 @@ impl ProjectImporter {
 
     async fn download(&self, registry: &Registry, host: &str, digest: &Digest) -> Result<()> {
         // The host is in the subject, so that a slow registry does not hold up a pull of the same layer from another.
-        let _only_one = self.alone_with(format!("download {host} {digest}")).await;
+        let _only_one = self.lock(format!("download {host} {digest}")).await;
         let mut attempts = 0;
         while !self.has_layer(digest).await? {
             attempts += 1;
@@ -187,12 +187,13 @@ impl ProjectImporter {
 
     /// Does nothing if another import has brought the layer meanwhile.
     async fn convert(&self, digest: &Digest, blob: Spool) -> Result<()> {
-        let only_one = self.alone_with(format!("layer {digest}")).await;
+        let only_one = self.lock(format!("layer {digest}")).await;
         if self.has_layer(digest).await? {
             return Ok(());
         }
         let allowance = self.storage.check().await?;
-        let (digest, volumes) = (digest.clone(), self.all.volumes.clone());
+        let digest = digest.clone();
+        let volumes = self.all.volumes.clone();
         // The job goes on if its caller hangs up, so it is the job that keeps the lock.
         self.work(Job::Convert, move |converter| {
             let _only_one = only_one;
@@ -201,7 +202,8 @@ impl ProjectImporter {
         .await
     }
 
-    pub(crate) async fn alone_with(&self, subject: String) -> OwnedMutexGuard<()> {
+    /// Keeps the project's other imports from working on `subject`.
+    pub(crate) async fn lock(&self, subject: String) -> OwnedMutexGuard<()> {
         self.all.gates.get_or((self.project.clone(), subject), Arc::default).lock_owned().await
     }
 

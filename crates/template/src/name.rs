@@ -4,9 +4,9 @@ use aenv_types::Id;
 
 use crate::{Error, Result};
 
-const LONGEST: usize = 255;
+const MAX_LENGTH: usize = 255;
 const MAX_TAGS: usize = 100;
-/// What a name without a tag has.
+/// The tag of a name that gives none.
 pub const DEFAULT_TAG: &str = "default";
 /// Makes an ID of 24 digits as long as a UUID.
 const PADDING: &str = "00000000";
@@ -17,25 +17,25 @@ pub(crate) fn normalize(name: &str) -> String {
     name.strip_suffix(":default").unwrap_or(&name).to_owned()
 }
 
-/// A name for a new template. Any image reference is one.
+/// Checks and normalizes the name of a new template. Every image reference is a valid name.
 pub fn parse_name(text: &str) -> Result<String> {
     let name = normalize(text);
-    if name.is_empty() || name.len() > LONGEST || name.chars().any(char::is_control) {
+    if name.is_empty() || name.len() > MAX_LENGTH || name.chars().any(char::is_control) {
         return Err(Error::InvalidName(format!(
-            "{text:?} cannot name a template: use 1 to {LONGEST} bytes of printable text"
+            "{text:?} cannot name a template: use 1 to {MAX_LENGTH} bytes of printable text"
         )));
     }
     Ok(name)
 }
 
-/// What to look up, in order. As with images, `app` and `app:latest` stand for each other.
+/// The names to look up for `text`, in order. As with images, `app` and `app:latest` stand for each other.
 pub(crate) fn spellings(text: &str) -> [String; 2] {
     let name = normalize(text);
     let other = name.strip_suffix(":latest").map_or_else(|| format!("{name}:latest"), str::to_owned);
     [name, other]
 }
 
-/// Its family and its tag. The colon before a registry's port starts no tag.
+/// Splits a name into its family and its tag. The colon before a registry's port starts no tag.
 pub fn split_name(name: &str) -> (&str, &str) {
     name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, DEFAULT_TAG))
 }

@@ -10,14 +10,14 @@ use crate::{
 };
 
 impl ProjectTemplates {
-    /// Like [`Self::take_into_use`].
+    /// Like [`Self::take_into_use`], but pulls the image `name` if no template has that name.
     pub async fn take_or_pull(&self, name: &str, importer: &ProjectImporter) -> Result<Template> {
         let missing = match self.take_into_use(name).await {
             Err(missing @ Error::NotFound(_)) => missing,
             outcome => return outcome,
         };
         let (Ok(reference), Ok(name)) = (name.parse(), parse_name(name)) else { return Err(missing) };
-        // A tag that a build lacks must not bring an image.
+        // A missing tag of a built template must not pull an image of the same name.
         if !is_reference(&name) || !self.latest_builds(split_name(&name).0, 1).await?.is_empty() {
             return Err(missing);
         }
@@ -29,7 +29,7 @@ impl ProjectTemplates {
         // In a task of its own, so that a client that gives up and asks again finds the work done.
         let pulling = tokio::spawn(self.clone().pull(name.clone(), reference, importer.clone()));
         match pulling.await.map_err(io::Error::other)? {
-            // It may well have been meant as a template.
+            // The name may have been meant as a template, so the error mentions both.
             Err(Error::Image(
                 cause @ (aenv_image::Error::NotFound(_)
                 | aenv_image::Error::Denied(_)
@@ -40,7 +40,7 @@ impl ProjectTemplates {
     }
 
     async fn pull(self, name: String, reference: Reference, importer: ProjectImporter) -> Result<Template> {
-        let _only_one = importer.alone_with(format!("image {name}")).await;
+        let _only_one = importer.lock(format!("image {name}")).await;
         if self.look_up(&name).await?.is_some() {
             return self.take_into_use(&name).await;
         }
@@ -49,7 +49,7 @@ impl ProjectTemplates {
     }
 }
 
-/// A bare word is far more often a mistyped template.
+/// A bare word does not count as a reference, because it is far more often a mistyped template.
 fn is_reference(name: &str) -> bool {
     let (_, tag) = split_name(name);
     parse_uuid(tag).is_none() && (tag != DEFAULT_TAG || has_host(name))

@@ -8,13 +8,13 @@ use axum::http::StatusCode;
 use crate::Shared;
 use crate::timing::Histogram;
 
-/// Describe the host's memory and its spare VMMs
+/// Describe the host's memory and its pools
 #[utoipa::path(get, path = "/aenv/v1/node", responses((status = 200, description = "Their figures", body = NodeStatus)))]
 pub(crate) async fn node_status(State(api): Shared) -> Json<NodeStatus> {
     Json(api.control.node.status())
 }
 
-/// End the spare VMMs and the standbys
+/// End the pooled VMMs and VMs
 #[utoipa::path(delete, path = "/aenv/v1/node/spares",
     responses((status = 204, description = "There are none until after the next start")))]
 pub(crate) async fn drop_spares(State(api): Shared) -> StatusCode {

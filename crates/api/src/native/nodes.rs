@@ -23,7 +23,7 @@ pub(crate) struct NodeView {
     /// `starting`, `ready`, `draining`, or `silent` if it has missed heartbeats.
     state: &'static str,
     version: String,
-    /// Memory moves only between nodes that have the same.
+    /// A sandbox's memory can move only between nodes of the same platform.
     platform: String,
     /// These two are as of its last heartbeat.
     vms: usize,

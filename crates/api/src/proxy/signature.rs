@@ -40,7 +40,7 @@ impl Signature {
             return Err(mismatch());
         }
         if self.signature_expiration.is_some_and(|end| end < Timestamp::now().as_second()) {
-            // Word for word as E2B has it.
+            // Clients expect exactly E2B's words here.
             return Err(Error::new(StatusCode::UNAUTHORIZED, "signature is already expired"));
         }
         Ok(())

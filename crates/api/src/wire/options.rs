@@ -48,7 +48,7 @@ pub(crate) fn retention(count: Option<u32>) -> Result<Option<Duration>> {
     }
 }
 
-/// Whether an option says more than its absence would.
+/// Whether an option has a value other than null or an empty list, at any depth.
 pub(crate) fn is_set(option: &Value) -> bool {
     match option {
         Value::Null => false,

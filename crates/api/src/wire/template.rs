@@ -1,4 +1,4 @@
-//! What is said about templates and their builds.
+//! The parts of replies that describe templates and their builds.
 
 use aenv_api_types::BuildStatus;
 use aenv_control::Progress;
@@ -23,7 +23,7 @@ pub(crate) fn status_of(progress: &Progress) -> BuildStatus {
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Storage {
-    /// Whether it would outlive this host.
+    /// Whether the template would survive the loss of this host.
     durable: bool,
     /// What it added to the snapshot before it, uncompressed.
     memory_bytes: u64,

@@ -35,7 +35,7 @@ pub struct Upkeep {
     templates: Templates,
     converter: Converter,
     logins: Logins,
-    /// Each job reads everything, so they take turns.
+    /// Each job reads the whole store, so only one runs at a time.
     turn: Arc<Mutex<()>>,
     stored_bytes: watch::Sender<Option<u64>>,
 }

@@ -25,7 +25,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
 pub(crate) struct Roll {
     /// The roots of the servers that have answered.
     pub(crate) present: HashSet<Id>,
-    /// The earlier answers of those that have not, each with its server's ID.
+    /// The earlier answers of the servers that have not answered, each with its server's ID.
     pub(crate) absent: Vec<(Id, Answer)>,
 }
 

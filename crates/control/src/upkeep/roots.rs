@@ -15,7 +15,7 @@ use crate::Result;
 
 pub(crate) struct Unrooted {
     pub(crate) needed: RecordRoot,
-    /// Whether a different root that still holds is in its place.
+    /// Whether a different, live root is stored under the same ID.
     is_displaced: bool,
 }
 
@@ -44,13 +44,13 @@ pub(crate) async fn unrooted(catalog: &Catalog, store: &Store) -> Result<Vec<Unr
 /// Writes the roots of the [`unrooted`] records again.
 pub(crate) async fn repair(catalog: &Catalog, store: &Store) -> Result<()> {
     for Unrooted { needed, .. } in unrooted(catalog, store).await? {
-        // Finding them all may have taken minutes.
+        // Each is checked again, because finding them all may have taken minutes.
         let Some(Unrooted { mut needed, is_displaced }) = confirm(catalog, store, &needed.record).await?
         else {
             continue;
         };
         tracing::warn!("the root of {} was missing or out of date, and is written again", needed.record);
-        // An earlier release let two catalogs share a root, so the one that is there may be the other's.
+        // Two catalogs may have a record with the same ID, so the stored root may be the other catalog's.
         if is_displaced && needed.id == needed.record {
             let old = std::mem::replace(&mut needed.id, catalog.adopted_root_id(&needed.record));
             let new = (needed.id.clone(), needed.root.clone());

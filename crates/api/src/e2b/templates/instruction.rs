@@ -9,7 +9,7 @@ use anyhow::{Context as _, Result, bail};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-/// A client's hash is of its files and their names, and not of the tar.
+/// The key for an upload. A client's hash covers its files and their names, so it cannot be checked against the tar.
 pub(super) fn upload_key(hash: &str) -> Id {
     Id::derived(&[b"e2b", hash.as_bytes()])
 }
@@ -76,7 +76,7 @@ impl Context {
                 self.add(place, &format!("COPY {source} {target}"), action)?;
             }
             ("ENV" | "ARG", pairs) if pairs.len().is_multiple_of(2) => {
-                // No value sees another of the same instruction.
+                // All values are expanded before any is set, so none can refer to another in the same instruction.
                 let mut values = Vec::new();
                 for [name, value] in pairs.as_chunks().0 {
                     let value = self.expand(value)?;
@@ -135,7 +135,7 @@ impl Context {
         expand(text, Syntax::Argument, &lookup, &self.budget)
     }
 
-    /// A last slash, which makes a target a directory, is kept.
+    /// A trailing slash, which makes a target a directory, is kept.
     fn absolute(&self, path: &str) -> Result<String> {
         let path = self.expand(path)?;
         let start = match &self.defaults.working_dir {

@@ -21,7 +21,7 @@ use crate::{Caller, Result};
 /// The limit for the builds of one family, and for a list that has no pages.
 const MAX_LISTED: u32 = 10_000;
 
-/// With the keys of both versions of the API.
+/// A template, with the fields of both versions of E2B's API.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct ListedTemplate {

@@ -17,7 +17,7 @@ fn between<'a>(text: &'a str, start: &str, end: &str) -> Option<&'a str> {
     text.strip_prefix(start)?.strip_suffix(end)
 }
 
-/// In whichever way a client has quoted it.
+/// Returns one plain shell word, with or without single quotes around it.
 fn word(text: &str) -> Option<&str> {
     let word = between(text, "'", "'").unwrap_or(text);
     (!word.contains(['\'', '"', '$', '`', ' '])).then_some(word)

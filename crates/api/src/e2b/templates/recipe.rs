@@ -112,7 +112,7 @@ impl Checked {
         let local = match (&recipe.from_image, USUAL_IMAGES.contains(&name)) {
             (None, _) => Some(templates.find(name).await?),
             (Some(_), true) if let Some(base) = templates.look_up("base").await? => Some(base),
-            // So that an image which was imported from a file can be built on.
+            // A local template of that name wins, so that an image which was imported from a file can be built on.
             (Some(_), _) => templates.look_up(name).await?.filter(|local| local.source == Source::Image),
         };
         let (base, image) = match local {
