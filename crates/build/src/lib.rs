@@ -22,7 +22,7 @@ pub use builds::{Builds, CacheScope, ProjectBuilds, Request};
 pub use input::{Input, Planner};
 pub use job::check_plan;
 pub use log::Log;
-pub use uploads::{ProjectUploads, UPLOADS_PATH, Uploads};
+pub use uploads::{ProjectUploads, UploadPeers, Uploads};
 
 /// What a failure's `place` is when it comes before a stage's first step, or after the last stage.
 pub const BASE: &str = "base";

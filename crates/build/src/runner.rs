@@ -221,8 +221,8 @@ impl Runner {
             }
         }
         // The steps are uploaded first, so that the next build finds them cached on whichever node it runs.
-        if let Some(store) = &self.shared_store {
-            abandon.run_until_cancelled(store.flush(Duration::ZERO)).await;
+        if self.templates.has_remote_readers() {
+            abandon.run_until_cancelled(self.store.flush(Duration::ZERO)).await;
         }
         Ok(())
     }

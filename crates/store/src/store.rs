@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use crate::bucket::{self, Bucket, REQUESTS_AT_ONCE};
 use crate::metadata_cache::MetadataCache;
 use crate::staging::{Staging, holder_of};
-use crate::{Collected, Conversion, Shelf, about, collect, document, hold, in_parallel, transfer};
+use crate::{Collected, Conversion, DiskSpace, Shelf, about, collect, document, hold, in_parallel, transfer};
 
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_REMEMBERED_BYTES: usize = 16 << 20;
@@ -228,8 +228,8 @@ impl Store {
     }
 
     /// Measures the disk that holds staging, which is the home's.
-    pub fn staging_disk(&self) -> crate::DiskSpace {
-        crate::DiskSpace::of(&self.staging.directory)
+    pub fn staging_disk(&self) -> DiskSpace {
+        DiskSpace::of(&self.staging.directory)
     }
 
     /// Sets aside the disk space that deletion and collection need, as far as there is any.

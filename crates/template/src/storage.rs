@@ -19,7 +19,7 @@ use tokio::sync::OnceCell;
 use crate::{Error, Result, blocking};
 
 /// How long a layer counts in a quota before a template takes it. Garbage collection spares it for as long.
-pub(crate) const UNCLAIMED_LIFETIME: Duration = crate::Upkeep::GRACE;
+pub(crate) const UNCLAIMED_LIFETIME: Duration = crate::GC_GRACE;
 /// Limits the time for measuring layers, because a snapshot must not wait for a store that is unreachable.
 const MEASURE_TIMEOUT: Duration = Duration::from_secs(5);
 

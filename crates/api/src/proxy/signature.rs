@@ -40,13 +40,13 @@ impl Signature {
             return Err(mismatch());
         }
         if self.signature_expiration.is_some_and(|end| end < Timestamp::now().as_second()) {
-            // Word for word as E2B has it.
+            // Clients expect exactly E2B's words here.
             return Err(Error::new(StatusCode::UNAUTHORIZED, "signature is already expired"));
         }
         Ok(())
     }
 
-    /// Nothing, if no token could have made the signature.
+    /// Returns `None` if no token could have made the signature.
     pub(super) fn verifier(&self) -> Option<Verifier> {
         let Self { path, operation, username, .. } = self;
         // A plus that was not escaped arrives as a space.

@@ -44,7 +44,7 @@ enum Login {
     Aws,
 }
 
-/// One that is known to make a plan, whatever its base turns out to hold.
+/// A recipe that is known to make a plan, whatever its base turns out to hold.
 pub(super) struct Checked(Recipe);
 
 impl Recipe {
@@ -112,7 +112,7 @@ impl Checked {
         let local = match (&recipe.from_image, USUAL_IMAGES.contains(&name)) {
             (None, _) => Some(templates.find(name).await?),
             (Some(_), true) if let Some(base) = templates.look_up("base").await? => Some(base),
-            // So that an image which was imported from a file can be built on.
+            // A local template of that name wins, so that an image which was imported from a file can be built on.
             (Some(_), _) => templates.look_up(name).await?.filter(|local| local.source == Source::Image),
         };
         let (base, image) = match local {
