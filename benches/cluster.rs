@@ -8,11 +8,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Catalog, Demand, Location};
-use aenv_cluster::{Address, Cluster, Load, Need, Profile, RecentLayers};
+use aenv_cluster::{Address, Cluster, Need, Profile};
 use aenv_store::Store;
 use aenv_template::Templates;
 use aenv_types::{
-    Id, Image, ImageLayer, OnTimeout, Platform, Project, Sandbox, Settings, Shape, State, random_hex,
+    Id, Image, ImageLayer, LayerId, Load, NodeId, OnTimeout, Platform, Project, RecentLayers, Sandbox,
+    SandboxId, Settings, Shape, State, random_hex,
 };
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -44,7 +45,8 @@ struct Host {
 impl Node {
     /// With connections of its own.
     async fn join(location: &Location, store: &Store) -> Result<Self> {
-        let (catalog, host) = (Catalog::open(location, Id::random()).await?, Arc::<Mutex<Host>>::default());
+        let (catalog, host) =
+            (Catalog::open(location, NodeId::random()).await?, Arc::<Mutex<Host>>::default());
         let profile = Profile {
             name: "simulated".into(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -91,7 +93,7 @@ impl Node {
     }
 
     /// The part of the node that a client calls.
-    async fn place(&self, template: &str) -> Result<Id> {
+    async fn place(&self, template: &str) -> Result<NodeId> {
         let template = self.templates.of(&Project::default()).find(template).await?;
         let need = Need::of(&self.store.manifest(&template.snapshot)?);
         self.cluster.place(&need).context("no node would have it")
@@ -99,7 +101,7 @@ impl Node {
 
     /// The part of the node that is chosen.
     async fn create(&self, template: &str) -> Result<()> {
-        let (project, id, now) = (Project::default(), Id::random(), Timestamp::now());
+        let (project, id, now) = (Project::default(), SandboxId::random(), Timestamp::now());
         let (catalog, templates) = (self.catalog.of(&project), self.templates.of(&project));
         // It too first decides where the call belongs.
         templates.find(template).await?;
@@ -142,7 +144,7 @@ impl Node {
             rolled_back: None,
             node: None,
         };
-        Ok(catalog.with_root((&self.store, &id, sandbox.root()), self.catalog.add_sandbox(&sandbox)).await?)
+        Ok(catalog.with_root((&self.store, &*id, sandbox.root()), self.catalog.add_sandbox(&sandbox)).await?)
     }
 }
 
@@ -162,9 +164,9 @@ fn every<F: Future<Output = Result<()>> + Send>(
 
 /// All have one layer in common. The first is used for half of the creates.
 async fn add_templates(node: &Node) -> Result<()> {
-    let (common, project) = (Id::random(), Project::default());
+    let (common, project) = (LayerId::random(), Project::default());
     for number in 0..TEMPLATES {
-        let layers = [common.clone(), Id::random()].map(|id| ImageLayer {
+        let layers = [common.clone(), LayerId::random()].map(|id| ImageLayer {
             id,
             size: 1,
             registry_image: None,

@@ -26,10 +26,14 @@ pub struct NodeStatus {
     /// The memory that VMs may still take before sandboxes are put to sleep.
     pub bytes_left: u64,
     /// The number of pooled VMMs.
-    pub spares: usize,
+    #[serde(rename = "spares")]
+    pub pooled_vmms: usize,
     /// The number of pooled VMs of hot templates. `standbysDue` counts those that are still to be made.
-    pub standbys: usize,
-    pub standbys_due: usize,
+    #[serde(rename = "standbys")]
+    pub pooled_vms: usize,
+    #[serde(rename = "standbysDue")]
+    pub pooled_vms_due: usize,
     /// The size limit of each pool.
-    pub most_spares: usize,
+    #[serde(rename = "mostSpares")]
+    pub pool_size: usize,
 }

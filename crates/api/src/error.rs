@@ -132,7 +132,7 @@ impl From<aenv_sandbox::Error> for Error {
             Invalid(_) => StatusCode::BAD_REQUEST,
             BeyondQuota(_) => StatusCode::FORBIDDEN,
             Full | QuotaFull(_) | Busy(_) => StatusCode::TOO_MANY_REQUESTS,
-            Closing | Draining | Elsewhere(_) | Unavailable(_) | StoreAway(_) | Unresponsive(..) => {
+            Closing | Draining | Elsewhere(_) | Unavailable(_) | StoreUnavailable(_) | Unresponsive(..) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
             Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,

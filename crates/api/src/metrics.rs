@@ -35,8 +35,8 @@ impl Page {
 
         let node = api.control.node.status();
         self.gauge("vms", "VMs of sandboxes, builds and diffs.", node.vms);
-        self.gauge("spares", "VMMs that wait for a sandbox.", node.spares);
-        self.gauge("standbys", "Restored machines that wait for a sandbox.", node.standbys);
+        self.gauge("spares", "VMMs that wait for a sandbox.", node.pooled_vmms);
+        self.gauge("standbys", "Restored machines that wait for a sandbox.", node.pooled_vms);
         self.gauge("memory_promised_bytes", "The sizes of the VMs.", node.promised_bytes);
         self.gauge("memory_private_bytes", "What the VMs use and do not share.", node.private_bytes);
         self.gauge("memory_server_bytes", "What the server and the volume server use.", node.server_bytes);
@@ -54,7 +54,7 @@ impl Page {
     }
 
     async fn of_storage(&mut self, api: &Api) {
-        let status = api.control.node.volumes_status().await.ok();
+        let status = api.control.node.storage_status().await.ok();
         self.gauge("volume_server_up", "Whether the volume server answers.", u8::from(status.is_some()));
         if let Some(status) = status {
             let cache = status.cache;
@@ -68,7 +68,7 @@ impl Page {
             self.gauge(
                 "unsealed_bytes",
                 "Written by sandboxes since their last capture.",
-                status.draft_bytes,
+                status.unsealed_bytes,
             );
         }
         let uploads = api.control.node.upload_status();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use aenv_sandbox::PhaseTimer;
+use aenv_machine::PhaseTimer;
 use aenv_sync::lock;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;

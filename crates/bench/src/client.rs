@@ -83,7 +83,7 @@ impl Client {
             tokio::time::sleep(Duration::from_millis(50)).await;
             let store: Value = send(self.request(Method::GET, "/aenv/v1/store")).await?.json().await?;
             let node = self.node().await?;
-            let is_pool_full = node.spares >= node.most_spares && node.standbys_due == 0;
+            let is_pool_full = node.pooled_vmms >= node.pool_size && node.pooled_vms_due == 0;
             if store["uploadsWaiting"] == 0 && (is_pool_full || !with_pool) {
                 break;
             }

@@ -36,7 +36,7 @@ pub(crate) struct Running(Vec<Vm>);
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.0.iter().for_each(Vm::doom);
+        self.0.iter().for_each(Vm::start_kill);
     }
 }
 
@@ -67,7 +67,7 @@ impl Floor {
             async { while !matches!(timeout(Duration::from_secs(1), check_health(vm)).await, Ok(Ok(()))) {} };
         timeout(START_TIMEOUT, answering)
             .await
-            .with_context(|| format!("it did not boot: {}", vm.last_words()))?;
+            .with_context(|| format!("it did not boot: {}", vm.console_tail()))?;
         vm.pause().await?;
         let Saved { state, unwritten } = vm.save().await?;
         unwritten.iter().try_for_each(|memory| copy_written(memory, &floor.path().join("saved")))?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::{Build, Catalog, Line, Progress, ProjectCatalog};
-use aenv_sandbox::Node;
+use aenv_machine::Machines;
 use aenv_store::Store;
 use aenv_template::{
     DEFAULT_TAG, ProjectTemplates, Templates, parse_name, parse_uuid, split_name, tagged_names,
@@ -34,13 +34,6 @@ pub struct Request {
     pub free_disk_mib: Option<u32>,
 }
 
-/// Which nodes must be able to use a build's cached steps by the time that the build is ready.
-#[derive(Clone, Copy, PartialEq)]
-pub enum CacheScope {
-    Node,
-    Cluster,
-}
-
 pub struct Builds {
     catalog: Catalog,
     templates: Templates,
@@ -59,19 +52,16 @@ pub struct ProjectBuilds {
 impl Builds {
     /// The builds that the last server left go on after the first [`Self::reconcile`].
     pub fn open(
-        node: Arc<Node>,
+        machines: Arc<Machines>,
         store: Store,
         catalog: Catalog,
         templates: Templates,
         uploads: Uploads,
         planner: Box<dyn Planner>,
-        cache_scope: CacheScope,
     ) -> Arc<Self> {
-        let worker = Worker { node, uploads: uploads.clone(), quotas: Quotas::new(catalog.clone()) };
+        let worker = Worker { machines, uploads: uploads.clone(), quotas: Quotas::new(catalog.clone()) };
         let steps = Steps::new(worker, Cache::new(store.clone()), templates.clone());
-        let shared_store = (cache_scope == CacheScope::Cluster).then_some(store);
-        let runner =
-            Runner::new(catalog.clone(), shared_store, templates.clone(), uploads.clone(), planner, steps);
+        let runner = Runner::new(catalog.clone(), store, templates.clone(), uploads.clone(), planner, steps);
         Arc::new(Self { catalog, templates, uploads, runner })
     }
 
@@ -160,7 +150,7 @@ impl ProjectBuilds {
     pub async fn find(&self, id_or_name: &str) -> Result<Build> {
         let name = parse_name(id_or_name)?;
         if let Some(id) = parse_uuid(&name).or_else(|| name.clone().try_into().ok())
-            && let Some(build) = self.catalog.build(&id).await?
+            && let Some(build) = self.catalog.build(&id.clone().into()).await?
         {
             return Ok(build);
         }

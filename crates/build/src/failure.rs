@@ -40,10 +40,13 @@ fn is_transient_cause(cause: &(dyn StdError + 'static)) -> bool {
             Template::Catalog(inner) => is_transient_cause(inner),
             other => matches!(other, Template::NotYetStored(..)),
         }
-    } else if let Some(error) = cause.downcast_ref::<aenv_sandbox::Error>() {
+    } else if let Some(error) = cause.downcast_ref::<aenv_machine::Error>() {
         match error {
-            aenv_sandbox::Error::Failed(inner) => is_transient(inner),
-            other => matches!(other, aenv_sandbox::Error::Unavailable(_) | aenv_sandbox::Error::StoreAway(_)),
+            aenv_machine::Error::Failed(inner) => is_transient(inner),
+            other => matches!(
+                other,
+                aenv_machine::Error::Unavailable(_) | aenv_machine::Error::StoreUnavailable(_)
+            ),
         }
     } else {
         matches!(cause.downcast_ref(), Some(aenv_catalog::Error::Unavailable(_)))

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use aenv_build_plan::{Action, Base, Launch, Plan, Source, Stage, Step};
 use aenv_catalog::Build;
-use aenv_guest_protocol::build::{Chore, Copy};
+use aenv_guest_protocol::build::{Copy, Operation};
 use aenv_template::ProjectTemplates;
 use aenv_types::{Added, Egress, Id, NetworkRules, Shape, Snapshot};
 use anyhow::{Context, Result};
@@ -137,8 +137,10 @@ impl Job<'_> {
     async fn work_for(&self, action: Action, stages: &[Built]) -> Result<Work> {
         Ok(match action {
             Action::Run(run) => Work::Run(run),
-            Action::MakeDirectory { path, owner } => Work::Chore(Chore::MakeDirectory { path, owner }),
-            Action::AddUser { name } => Work::Chore(Chore::AddUser { name }),
+            Action::MakeDirectory { path, owner } => {
+                Work::Operation(Operation::MakeDirectory { path, owner })
+            }
+            Action::AddUser { name } => Work::Operation(Operation::AddUser { name }),
             Action::Copy { source: Source::Upload { key, select }, target } => {
                 Work::Unpack { upload: key, copy: Copy { target, select } }
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aenv_build_plan::login_shell;
 use aenv_guest_protocol::control::Identity;
-use aenv_sandbox::BuildVm;
+use aenv_machine::BuildVm;
 use aenv_types::{Defaults, Keep, Ready, Start};
 use anyhow::{Result, anyhow, bail};
 use tokio::time::{sleep, timeout};
@@ -49,7 +49,7 @@ pub(crate) async fn launch(
             (0, true) => return until_ready(&guest, &[], env).await.map(|()| Some(Keep::Everything)),
             (_, false) => bail!("it ended with {} before it was ready", exit.status),
             (_, true) => {
-                transcript.remark(format!("it ended with {}, so the template runs nothing", exit.status));
+                transcript.line(format!("it ended with {}, so the template runs nothing", exit.status));
                 return Ok(None);
             }
         }

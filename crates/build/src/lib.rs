@@ -18,7 +18,7 @@ mod steps;
 mod uploads;
 mod work;
 
-pub use builds::{Builds, CacheScope, ProjectBuilds, Request};
+pub use builds::{Builds, ProjectBuilds, Request};
 pub use input::{Input, Planner};
 pub use job::check_plan;
 pub use log::Log;

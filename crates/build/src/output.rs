@@ -39,7 +39,7 @@ impl<'a> Transcript<'a> {
     }
 
     /// Logs a line of the server's own, after all of the command's output so far.
-    pub(crate) fn remark(&mut self, text: String) {
+    pub(crate) fn line(&mut self, text: String) {
         self.end_lines();
         (self.say)(text);
     }

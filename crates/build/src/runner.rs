@@ -37,8 +37,7 @@ const CANCELLED: &str = "the build was cancelled";
 
 pub(crate) struct Runner {
     catalog: Catalog,
-    /// The store, if other nodes read the cache of steps from it.
-    shared_store: Option<Store>,
+    store: Store,
     templates: Templates,
     uploads: Uploads,
     planner: Box<dyn Planner>,
@@ -61,7 +60,7 @@ struct Controls {
 impl Runner {
     pub(crate) fn new(
         catalog: Catalog,
-        shared_store: Option<Store>,
+        store: Store,
         templates: Templates,
         uploads: Uploads,
         planner: Box<dyn Planner>,
@@ -69,7 +68,7 @@ impl Runner {
     ) -> Arc<Self> {
         Arc::new(Self {
             catalog,
-            shared_store,
+            store,
             templates,
             uploads,
             planner,

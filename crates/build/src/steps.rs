@@ -62,7 +62,7 @@ impl Steps {
     }
 
     pub(crate) fn platform(&self) -> &Platform {
-        self.shared.worker.node.platform()
+        self.shared.worker.machines.platform()
     }
 
     /// With `force`, the work is done anew, and its result replaces the cache's. A resumed build does not repeat it.

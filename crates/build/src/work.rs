@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_build_plan::Run;
-use aenv_guest_protocol::build::{Chore, Copy};
+use aenv_guest_protocol::build::{Copy, Operation};
 use aenv_guest_protocol::control::Identity;
-use aenv_sandbox::{BuildVm, Node, check_shape};
+use aenv_machine::{BuildVm, Machines, check_shape};
 use aenv_types::{Added, Defaults, Egress, Id, Keep, Platform, Policy, Project, Shape, Snapshot, Start};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Serialize, Serializer};
@@ -25,7 +25,7 @@ const ABANDONED: &str = "it was abandoned";
 #[derive(Serialize)]
 pub(crate) enum Work {
     Run(Run),
-    Chore(Chore),
+    Operation(Operation),
     Unpack {
         upload: Id,
         copy: Copy,
@@ -100,7 +100,7 @@ impl StepInput {
 }
 
 pub(crate) struct Worker {
-    pub(crate) node: Arc<Node>,
+    pub(crate) machines: Arc<Machines>,
     pub(crate) uploads: Uploads,
     pub(crate) quotas: Quotas,
 }
@@ -115,7 +115,8 @@ impl Worker {
     ) -> Result<Snapshot> {
         let StepInput { ref project, parent, ref egress, work } = input;
         let deadline = Instant::now() + STEP_TIMEOUT;
-        let vm = StepVms { node: &self.node, quotas: &self.quotas, project, egress, say, stop, deadline };
+        let vm =
+            StepVms { machines: &self.machines, quotas: &self.quotas, project, egress, say, stop, deadline };
         let mut transcript = Transcript::new(say);
         let result = match &work {
             Work::Run(Run { argv, env, user, working_dir, has_services }) => {
@@ -127,8 +128,13 @@ impl Worker {
                 };
                 vm.change(parent, identity, |guest| run(guest, argv, &mut transcript)).await
             }
-            Work::Chore(chore) => {
-                vm.change(parent, Identity::default(), |guest| async move { guest.chore(chore).await }).await
+            Work::Operation(operation) => {
+                vm.change(
+                    parent,
+                    Identity::default(),
+                    |guest| async move { guest.operation(operation).await },
+                )
+                .await
             }
             Work::Unpack { upload, copy } => {
                 let tar = vm.until_stopped(self.uploads.of(project).read(upload)).await?;
@@ -167,7 +173,7 @@ async fn run(guest: BuildVm, argv: &[String], transcript: &mut Transcript<'_>) -
 
 /// The VMs of one step.
 struct StepVms<'a> {
-    node: &'a Node,
+    machines: &'a Machines,
     quotas: &'a Quotas,
     project: &'a Project,
     egress: &'a Egress,
@@ -190,14 +196,19 @@ impl StepVms<'_> {
             let unused = &mut work;
             let bounded =
                 |guest| self.until_stopped(async move { unused.take().context(ABANDONED)?(guest).await });
-            match self
-                .node
-                .work_on(self.project, parent.clone(), self.egress, identity.clone(), bounded)
-                .await
+            match BuildVm::run(
+                self.machines,
+                self.project,
+                parent.clone(),
+                self.egress,
+                identity.clone(),
+                bounded,
+            )
+            .await
             {
                 // The host has had no memory for a while. No client is waiting for a reply, so the step tries again.
                 Err(error)
-                    if work.is_some() && matches!(error.downcast_ref(), Some(aenv_sandbox::Error::Full)) =>
+                    if work.is_some() && matches!(error.downcast_ref(), Some(aenv_machine::Error::Full)) =>
                 {
                     ensure!(!self.stop.is_cancelled(), ABANDONED);
                     if Instant::now() >= self.deadline {
@@ -244,8 +255,9 @@ impl StepVms<'_> {
     async fn grow(&self, mut snapshot: Snapshot, disk_mib: u32) -> Result<Snapshot> {
         snapshot.shape.disk_mib = disk_mib;
         check_shape(snapshot.shape)?;
-        let chore = Chore::GrowDisk { bytes: snapshot.shape.disk_bytes() };
-        self.change(snapshot, Identity::default(), |guest| async move { guest.chore(&chore).await }).await
+        let operation = Operation::GrowDisk { bytes: snapshot.shape.disk_bytes() };
+        self.change(snapshot, Identity::default(), |guest| async move { guest.operation(&operation).await })
+            .await
     }
 
     async fn ensure_free(&self, snapshot: Snapshot, mib: u32) -> Result<Snapshot> {

@@ -60,7 +60,7 @@ impl ProjectCatalog {
         let id = Id::random();
         let shape = demand.shape();
         // The guard exists before the row, so a caller who hangs up during the commit leaves no row behind.
-        let reservation = Reservation::new(self.database.clone(), id.clone(), delete);
+        let reservation = Reservation::new(self.database.clone(), &id, delete);
         let insert = sql(insert)
             .bind(&id)
             .bind(&self.project)
@@ -235,7 +235,7 @@ mod tests {
         let own = catalog.of(&Project::default());
         catalog.set_quota(own.project(), Quota { templates: Some(1), ..Quota::default() }).await.unwrap();
         std::mem::forget(own.reserve(&Id::random(), Demand::Template).await.unwrap());
-        for (node, left) in [(Id::random(), 1), (catalog.node.clone(), 0)] {
+        for (node, left) in [(aenv_types::NodeId::random(), 1), (catalog.node.clone(), 0)] {
             Catalog::open(&place.location, node).await.unwrap().forget_reservations().await.unwrap();
             assert_eq!(own.usage().await.unwrap().templates, left);
         }

@@ -131,12 +131,13 @@ async fn read(query: Statement, database: &Database) -> Result<Vec<Build>> {
 
 #[cfg(test)]
 pub(crate) mod tests {
+    use aenv_types::TemplateId;
+
     use super::*;
-    use aenv_types::Id;
 
     pub(crate) async fn requested(catalog: &Catalog) -> Build {
         let build = Build {
-            id: Id::random(),
+            id: TemplateId::random(),
             project: Project::default(),
             family: "app".into(),
             names: vec![],

@@ -48,12 +48,12 @@ impl Catalog {
         agree.bind(name).bind(proposal).value(&self.database).await
     }
 
-    /// Returns whether this node should do `chore` now. Of all the nodes that ask within `interval`, one gets `true`.
-    pub async fn take_chore(&self, chore: &str, interval: Duration, now: Timestamp) -> Result<bool> {
+    /// Returns whether this node should do `operation` now. Of all the nodes that ask within `interval`, one gets `true`.
+    pub async fn take_chore(&self, operation: &str, interval: Duration, now: Timestamp) -> Result<bool> {
         let take = sql("INSERT INTO chores VALUES ($1, $2) \
              ON CONFLICT (name) DO UPDATE SET begun_at = $2 WHERE chores.begun_at <= $3");
         let due = now.checked_sub(interval).unwrap_or(Timestamp::MIN);
-        take.bind(chore).bind(now.as_second()).bind(due.as_second()).run(&self.database).await
+        take.bind(operation).bind(now.as_second()).bind(due.as_second()).run(&self.database).await
     }
 
     /// Records that this node has the upload, and forgets the uploads that were not used within `lifetime`.

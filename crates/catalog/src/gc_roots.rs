@@ -92,7 +92,7 @@ impl Catalog {
     pub async fn sandbox_roots_after(&self, id: &str) -> Result<Vec<RecordRoot>> {
         let read = |(record, adopted): (String, Option<String>)| {
             let sandbox: Sandbox = serde_json::from_str(&record)?;
-            RecordRoot::new(sandbox.id.clone(), adopted, sandbox.root())
+            RecordRoot::new(sandbox.id.clone().into(), adopted, sandbox.root())
         };
         self.page_of("sandboxes", id).await?.into_iter().map(read).collect()
     }
@@ -101,20 +101,20 @@ impl Catalog {
     pub async fn template_roots_after(&self, id: &str) -> Result<Vec<RecordRoot>> {
         let read = |(record, adopted): (String, Option<String>)| {
             let template: Template = serde_json::from_str(&record)?;
-            RecordRoot::new(template.id.clone(), adopted, template.root())
+            RecordRoot::new(template.id.clone().into(), adopted, template.root())
         };
         self.page_of("templates", id).await?.into_iter().map(read).collect()
     }
 
     /// The root that `record` needs, unless there is no such record.
     pub async fn record_root(&self, record: &Id) -> Result<Option<RecordRoot>> {
-        let root = match self.sandbox(record).await? {
+        let root = match self.sandbox(&record.clone().into()).await? {
             Some(sandbox) => sandbox.root(),
             None => {
                 let project = sql("SELECT project FROM templates WHERE id = $1").bind(record);
                 let Some(project) = project.column(&self.database).await?.pop() else { return Ok(None) };
                 let template = self.of(&parse(project)?).template(record.as_str()).await?;
-                let Some(template) = template.filter(|it| it.id == *record) else { return Ok(None) };
+                let Some(template) = template.filter(|it| *it.id == *record) else { return Ok(None) };
                 template.root()
             }
         };
@@ -146,6 +146,8 @@ async fn root_id(database: &Database, record: &Id) -> Result<Id> {
 
 #[cfg(test)]
 mod tests {
+    use aenv_types::NodeId;
+
     use super::*;
     use crate::Location;
     use crate::tests::{SANDBOX_V1, open, template};
@@ -155,9 +157,9 @@ mod tests {
         let (place, cluster) = open().await;
         let path = |name| place.directory.path().join(name);
         let store = Store::open(path("store").to_str().unwrap(), &path("staging")).unwrap();
-        let single = Catalog::open(&Location::File(path("single")), Id::random()).await.unwrap();
+        let single = Catalog::open(&Location::File(path("single")), NodeId::random()).await.unwrap();
         let (sandbox, template) = (serde_json::from_str::<Sandbox>(SANDBOX_V1).unwrap(), template("app"));
-        let records = [sandbox.id.clone(), template.id.clone()];
+        let records = [sandbox.id.clone().into(), template.id.clone().into()];
         single.note_adopted(&records).await.unwrap();
         single.restore_sandbox(&sandbox).await.unwrap();
         single.restore_templates(vec![template.clone()]).await.unwrap();

@@ -62,9 +62,9 @@ impl ProjectCatalog {
 
     /// Makes the root of `subject` match its record. `stored` is the root that the store has, if the caller knows it.
     async fn repair_root(&self, store: &Store, subject: &Id, stored: Option<GcRoot>) -> Result<()> {
-        let template = self.template(subject.as_str()).await?.filter(|template| template.id == *subject);
+        let template = self.template(subject.as_str()).await?.filter(|template| *template.id == *subject);
         let id = self.root_id(subject).await?;
-        let root = match (self.sandbox(subject).await?, template, stored) {
+        let root = match (self.sandbox(&subject.clone().into()).await?, template, stored) {
             (Some(sandbox), ..) => Some(sandbox.root()),
             (_, Some(template), _) => Some(template.root()),
             (.., Some(stored)) => Some(stored.ended()),
@@ -94,7 +94,7 @@ impl Catalog {
         for holder in &store.staged_holders()? {
             if let Some(root @ GcRoot { holder: Holder::PausedSandbox(_), .. }) = store.root(holder)?
                 && let Some(sandbox) = root.record_id()
-                && self.sandbox(&sandbox).await?.is_none()
+                && self.sandbox(&sandbox.into()).await?.is_none()
             {
                 store.put_root(holder, &root.ended())?;
             }
@@ -152,7 +152,7 @@ mod tests {
         let paused: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
         let running = Sandbox { state: State::Running { deadline: paused.started_at }, ..paused.clone() };
         let (own, of) =
-            (catalog.of(&paused.project), |sandbox: &Sandbox| (&store, &paused.id, sandbox.root()));
+            (catalog.of(&paused.project), |sandbox: &Sandbox| (&store, &*paused.id, sandbox.root()));
         let holder = || store.root(&paused.id).unwrap().unwrap().holder;
 
         crash_in(|point| own.with_root(of(&paused), halt(point))).await;
@@ -172,7 +172,7 @@ mod tests {
         assert!(matches!(holder(), Holder::Ended { .. }), "a kill is finished");
 
         let lost = Id::random();
-        store.put_root(&lost, &Sandbox { id: lost.clone(), ..paused.clone() }.root()).unwrap();
+        store.put_root(&lost, &Sandbox { id: lost.clone().into(), ..paused.clone() }.root()).unwrap();
         catalog.recover(&store).await.unwrap();
         assert!(!store.root(&lost).unwrap().unwrap().has_ended(), "a reindex may need it");
         catalog.end_orphaned_roots(&store).await.unwrap();

@@ -130,7 +130,8 @@ impl Table {
 
 #[cfg(test)]
 mod tests {
-    use aenv_types::Id;
+
+    use aenv_types::NodeId;
 
     use super::*;
     use crate::tests::{SANDBOX_V1, open, template};
@@ -140,7 +141,7 @@ mod tests {
     async fn single() -> (tempfile::TempDir, Catalog) {
         let directory = tempfile::tempdir().unwrap();
         let catalog =
-            Catalog::open(&Location::File(directory.path().join("db")), Id::random()).await.unwrap();
+            Catalog::open(&Location::File(directory.path().join("db")), NodeId::random()).await.unwrap();
         (directory, catalog)
     }
 

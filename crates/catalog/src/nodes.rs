@@ -170,7 +170,7 @@ mod tests {
         assert_eq!(target.own_sandboxes().await.unwrap().len(), 1);
 
         target.release_sandbox(&sandbox.id, Some(&silent.node)).await.unwrap();
-        let new = Sandbox { id: Id::random(), ..sandbox.clone() };
+        let new = Sandbox { id: SandboxId::random(), ..sandbox.clone() };
         assert!(matches!(silent.add_sandbox(&new).await, Err(Error::Unavailable(_))));
         assert!(matches!(silent.claim_sandbox(&sandbox.id).await, Err(Error::Unavailable(_))));
         assert_eq!(silent.beat(&()).await.unwrap(), Standing::Readmitted);

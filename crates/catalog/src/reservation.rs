@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_types::{Id, SandboxId};
+use aenv_types::Id;
 
 use crate::database::{Database, Statement, sql};
 use crate::{Catalog, Result};
@@ -17,28 +17,18 @@ pub struct Reservation {
 
 struct Row {
     database: Database,
-    id: Id,
     delete: Statement,
 }
 
 impl Reservation {
     /// `delete` is the statement that removes the row, with `$1` for its ID.
-    pub(crate) fn new(database: Database, id: Id, delete: &'static str) -> Self {
-        Self { row: Some(Row { delete: sql(delete).bind(&id), database, id }) }
-    }
-
-    /// Moves the reservation to another ID, for a sandbox that did not get the ID that was reserved.
-    pub async fn transfer(&self, subject: &SandboxId) -> Result<()> {
-        if let Some(Row { database, id, .. }) = &self.row {
-            let update = sql("UPDATE reservations SET subject = $2 WHERE id = $1");
-            update.bind(id).bind(subject).run(database).await?;
-        }
-        Ok(())
+    pub(crate) fn new(database: Database, id: &Id, delete: &'static str) -> Self {
+        Self { row: Some(Row { delete: sql(delete).bind(id), database }) }
     }
 
     /// Deletes the row before it returns, unless the catalog fails. A drop deletes it in the background.
     pub async fn release(mut self) {
-        if let Some(Row { database, delete, .. }) = &self.row
+        if let Some(Row { database, delete }) = &self.row
             && delete.clone().run(database).await.is_ok()
         {
             self.row = None;
@@ -48,7 +38,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let (Some(Row { database, delete, .. }), Ok(runtime)) =
+        let (Some(Row { database, delete }), Ok(runtime)) =
             (self.row.take(), tokio::runtime::Handle::try_current())
         else {
             return;

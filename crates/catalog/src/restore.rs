@@ -82,7 +82,7 @@ mod tests {
             let record = json!({"id": id, "snapshot": id, "shape": Shape::default(), "source": "image", "created_at": made});
             Template { names: vec!["wanted".into()], ..serde_json::from_value(record).unwrap() }
         });
-        let ids = [old.id.clone(), new.id.clone()];
+        let ids = [old.id.clone(), new.id.clone()].map(Id::from);
         assert_eq!(catalog.restore_templates(vec![old.clone(), old, newest.clone()]).await.unwrap(), 2);
         assert_eq!(catalog.known_records(&ids).await.unwrap(), [ids[0].clone()].into());
         assert_eq!(catalog.restore_templates(vec![new]).await.unwrap(), 1);

@@ -1,10 +1,9 @@
 //! Every test of this crate runs on SQLite, or on the PostgreSQL server whose URL is in `AENV_TEST_POSTGRES`.
 
+use aenv_types::{Id, NodeId, Project, Template, TemplateId};
 use futures_util::future::join_all;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::TempDir;
-
-use aenv_types::{Project, Template};
 
 use super::*;
 use crate::database::sql;
@@ -35,18 +34,26 @@ async fn place() -> Place {
 
 pub(crate) async fn open() -> (Place, Catalog) {
     let place = place().await;
-    let catalog = Catalog::open(&place.location, Id::random()).await.unwrap();
+    let catalog = Catalog::open(&place.location, NodeId::random()).await.unwrap();
     catalog.join(&()).await.unwrap();
     (place, catalog)
 }
 
 pub(crate) async fn another_node(catalog: &Catalog) -> Catalog {
-    let other = catalog.as_node(Id::random());
+    let other = catalog.as_node(NodeId::random());
     other.join(&()).await.map(|()| other).unwrap()
 }
 
+fn id<T: From<Id>>(text: &str) -> T {
+    Id::try_from(text.to_owned()).unwrap().into()
+}
+
 pub(crate) fn template(name: &str) -> Template {
-    Template { id: Id::random(), names: vec![name.into()], ..serde_json::from_str(TEMPLATE_V1).unwrap() }
+    Template {
+        id: TemplateId::random(),
+        names: vec![name.into()],
+        ..serde_json::from_str(TEMPLATE_V1).unwrap()
+    }
 }
 
 #[tokio::test]
@@ -70,7 +77,6 @@ async fn a_version_9_catalog_opens_whole_beside_its_own_server() {
         sql(insert).bind(record).run(&old).await.unwrap();
     }
 
-    let id = |text: &str| Id::try_from(text.to_owned()).unwrap();
     let catalog = Catalog::open(&place.location, id("n")).await.unwrap();
     let own = catalog.of(&Project::default());
     assert_eq!(Catalog::inspect(&place.location).await.unwrap(), 10);
@@ -162,7 +168,7 @@ async fn text_is_compared_by_its_bytes_whatever_it_holds() {
 async fn nodes_that_start_at_once_migrate_once() {
     let place = place().await;
     let count = if matches!(place.location, Location::File(_)) { 1 } else { 4 };
-    for opened in join_all((0..count).map(|_| Catalog::open(&place.location, Id::random()))).await {
+    for opened in join_all((0..count).map(|_| Catalog::open(&place.location, NodeId::random()))).await {
         let versions =
             sql("SELECT COUNT(*) FROM _sqlx_migrations").value::<i64>(&opened.unwrap().database).await;
         assert_eq!(usize::try_from(versions.unwrap()), Ok(MIGRATIONS.len()));
@@ -173,7 +179,7 @@ async fn nodes_that_start_at_once_migrate_once() {
 async fn a_newer_catalog_asks_for_an_upgrade() {
     let (place, catalog) = open().await;
     sql("UPDATE _sqlx_migrations SET version = 99 WHERE version = 1").run(&catalog.database).await.unwrap();
-    assert!(matches!(Catalog::open(&place.location, Id::random()).await, Err(Error::TooNew(99))));
+    assert!(matches!(Catalog::open(&place.location, NodeId::random()).await, Err(Error::TooNew(99))));
     assert!(matches!(Catalog::inspect(&place.location).await, Err(Error::TooNew(99))));
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use aenv_api_types::Resources;
 use aenv_build_plan::{Action, Plan, Step};
-use aenv_guest_protocol::build::USUAL_USER;
+use aenv_guest_protocol::build::DEFAULT_USER;
 use aenv_host::apt;
 use aenv_image::Digest;
 use anyhow::{Context, Result};
@@ -36,14 +36,14 @@ pub(super) async fn make_of_image(server: &Connection, reference: &str) -> Resul
     let add_user = |plan: &mut Plan| {
         plan.stages[0].steps.push(Step {
             place: "the account".into(),
-            title: format!("add the account {USUAL_USER}"),
-            action: Action::AddUser { name: USUAL_USER.into() },
+            title: format!("add the account {DEFAULT_USER}"),
+            action: Action::AddUser { name: DEFAULT_USER.into() },
             force: false,
         });
         plan.defaults.env.entry("LANG".into()).or_insert_with(|| "C.UTF-8".into());
         // Commands start at home, where they may write.
         plan.defaults.working_dir = None;
-        plan.defaults.user = Some(USUAL_USER.into());
+        plan.defaults.user = Some(DEFAULT_USER.into());
     };
     build::on_image(server, reference, "base".into(), Resources::default(), add_user).await
 }

@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 
 use aenv_catalog::{Catalog, Heartbeat, Result, Standing};
 use aenv_sync::lock;
-use aenv_types::{Id, NodeId};
+use aenv_types::{Id, Load, NodeId};
 use axum::body::Body;
 use hyper::{Request, Response};
 use tokio::sync::Notify;
 
 use crate::peer::{BEATS_IN_A_LEASE, Peer};
-use crate::{Hop, Load, Member, Need, Profile, Receipt, Report, Undelivered, key_hash, placement, seal};
+use crate::{Hop, Member, Need, Profile, Receipt, Report, Undelivered, key_hash, placement, seal};
 
 /// The shortest time between two refreshes, however many callers ask for one.
 const REFRESH_INTERVAL: Duration = Duration::from_millis(250);

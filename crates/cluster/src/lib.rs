@@ -11,14 +11,12 @@ mod pinning;
 mod placement;
 mod report;
 mod seal;
-mod sketch;
 
 pub use crate::cluster::{Cluster, hold_place};
 pub use crate::layers::LAYERS_PATH;
 pub use crate::link::{LEAVE_GRACE, Undelivered, relay_upgraded};
 pub use crate::peer::Member;
 pub use crate::pinning::fingerprint;
-pub use crate::placement::{COST_OF_A_START, Need};
-pub use crate::report::{Address, Load, Profile, Report, key_hash};
+pub use crate::placement::Need;
+pub use crate::report::{Address, Profile, Report, key_hash};
 pub use crate::seal::{Hop, PEER_HEADER, Receipt};
-pub use crate::sketch::{RecentLayers, Sketch};

@@ -4,15 +4,13 @@
 
 use std::collections::HashMap;
 
-use aenv_types::{Id, LayerId, NodeId, Platform, Snapshot};
+use aenv_types::{Id, LayerId, NodeId, Platform, START_BYTES, Snapshot};
 
 use crate::peer::Peer;
 
-/// What a VM is taken to need until it has been measured.
-pub const COST_OF_A_START: u64 = 64 << 20;
 const SAMPLE: usize = 3;
 /// Having all of a snapshot's layers in its cache makes up for this much less free memory on a node.
-const WORTH_OF_A_CACHE: u64 = 8 * COST_OF_A_START;
+const WORTH_OF_A_CACHE: u64 = 8 * START_BYTES;
 
 /// What a start needs from its node.
 #[derive(Default)]
@@ -58,9 +56,9 @@ pub(crate) fn choose(
     let fitting: Vec<_> = peers.iter().filter(fits).collect();
     let preferred = fitting
         .iter()
-        .find(|(id, peer)| Some(*id) == need.preferred.as_ref() && room(peer) >= COST_OF_A_START.into());
+        .find(|(id, peer)| Some(*id) == need.preferred.as_ref() && room(peer) >= START_BYTES.into());
 
-    let marks: Vec<_> = need.layers.iter().map(crate::sketch::mark).collect();
+    let marks: Vec<_> = need.layers.iter().map(aenv_types::mark).collect();
     // In a large cluster a sample would seldom hold one of the few that have the topmost layer.
     let has_top =
         |(_, peer): &&(&NodeId, &Peer)| marks.last().is_some_and(|top| peer.report.load.layers.has(*top));
@@ -69,10 +67,7 @@ pub(crate) fn choose(
     let merit = |(_, peer): &&(&NodeId, &Peer)| {
         let cached = marks.iter().filter(|mark| peer.report.load.layers.has(**mark)).count() as u64;
         let room = room(peer);
-        (
-            room >= COST_OF_A_START.into(),
-            room + i128::from(WORTH_OF_A_CACHE * cached / marks.len().max(1) as u64),
-        )
+        (room >= START_BYTES.into(), room + i128::from(WORTH_OF_A_CACHE * cached / marks.len().max(1) as u64))
     };
     let chosen = preferred.or_else(|| sample.into_iter().max_by_key(merit))?.0.clone();
     peers.get_mut(&chosen)?.sent += 1;
@@ -80,7 +75,7 @@ pub(crate) fn choose(
 }
 
 fn room(peer: &Peer) -> i128 {
-    i128::from(peer.report.load.free_bytes) - i128::from(peer.sent * COST_OF_A_START)
+    i128::from(peer.report.load.free_bytes) - i128::from(peer.sent * START_BYTES)
 }
 
 #[cfg(test)]
@@ -90,7 +85,8 @@ mod tests {
     use aenv_types::Memory;
 
     use super::*;
-    use crate::{Address, Load, Profile, RecentLayers, Report};
+    use crate::{Address, Profile, Report};
+    use aenv_types::{Load, RecentLayers};
 
     fn platform(vmm: &str) -> Platform {
         Platform { vmm: vmm.into(), cpu: "any".into(), features: Default::default() }
@@ -107,7 +103,7 @@ mod tests {
                 lease: Duration::from_secs(30),
                 key_hash: Id::random(),
             };
-            let load = Load { free_bytes: 100 * COST_OF_A_START, ..Load::default() };
+            let load = Load { free_bytes: 100 * START_BYTES, ..Load::default() };
             let mut report = Report { profile, load, is_open: true };
             adjust(number, &mut report);
             (number.to_string().try_into().unwrap(), Peer::new(report, 0, None))
@@ -124,8 +120,7 @@ mod tests {
 
     #[test]
     fn a_burst_between_two_reports_levels_free_memory() {
-        let fuller =
-            |number, report: &mut Report| report.load.free_bytes -= number as u64 * 10 * COST_OF_A_START;
+        let fuller = |number, report: &mut Report| report.load.free_bytes -= number as u64 * 10 * START_BYTES;
         assert_eq!(tally(nodes(3, fuller), &Need::default(), 60), [30, 20, 10]);
     }
 
@@ -154,7 +149,7 @@ mod tests {
 
     #[test]
     fn one_cache_among_many_nodes_draws_some_starts_but_not_all() {
-        let snapshot = Snapshot { disk: vec![Id::random(), Id::random()], ..Snapshot::default() };
+        let snapshot = Snapshot { disk: vec![LayerId::random(), LayerId::random()], ..Snapshot::default() };
         let mut recent = RecentLayers::default();
         recent.add(&snapshot);
         let cached = |number, report: &mut Report| {

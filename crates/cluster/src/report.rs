@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use aenv_types::{Id, Platform};
+use aenv_types::{Id, Load, Platform};
 use serde::{Deserialize, Serialize};
-
-use crate::Sketch;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Report {
@@ -34,15 +32,6 @@ pub struct Address {
     pub authority: String,
     /// The [`fingerprint`] of its certificate, if it has TLS.
     pub certificate: Option<Id>,
-}
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Load {
-    pub vms: usize,
-    /// The memory that VMs may still take.
-    pub free_bytes: u64,
-    pub layers: Sketch,
-    pub is_draining: bool,
 }
 
 pub fn key_hash(key: &str) -> Id {

@@ -79,7 +79,7 @@ mod tests {
 
     #[test]
     fn a_seal_holds_for_one_cluster_one_node_and_one_request() {
-        let (node, hop) = (Id::random(), Hop { count: 2, ..Hop::default() });
+        let (node, hop) = (NodeId::random(), Hop { count: 2, ..Hop::default() });
         let mut sealed = Request::post("/a?b").body(()).unwrap();
         let expected = seal("secret", &node, &hop, &mut sealed);
         let (heard, receipt) = unseal("secret", &node, &mut sealed.clone()).unwrap();
@@ -93,6 +93,6 @@ mod tests {
         seal("guess", &node, &Hop { holder: Some(KeyHolder::Operator), ..hop }, &mut promoted);
         assert!(unseal("secret", &node, &mut elsewhere).is_none());
         assert!(unseal("secret", &node, &mut promoted).is_none());
-        assert!(unseal("secret", &Id::random(), &mut sealed).is_none());
+        assert!(unseal("secret", &NodeId::random(), &mut sealed).is_none());
     }
 }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use aenv_catalog::Window;
+use aenv_machine::PhaseTimer;
 use aenv_sandbox::Error::{Conflict, Ended, Interrupted, NotFound, Refused};
-use aenv_sandbox::{PhaseTimer, Refusal};
+use aenv_sandbox::Refusal;
 use aenv_types::{Keep, Sandbox, SandboxId};
 use axum::http::{Method, StatusCode};
 use futures_util::{StreamExt, stream};

@@ -8,7 +8,8 @@ use aenv_build::Builds;
 use aenv_catalog::{Catalog, Quota};
 use aenv_cluster::Cluster;
 use aenv_image::Converter;
-use aenv_sandbox::{Node, Sandboxes};
+use aenv_machine::Machines;
+use aenv_sandbox::Sandboxes;
 use aenv_store::{Collected, Store};
 use aenv_template::{GC_GRACE, Importer, Logins, Templates};
 use aenv_types::Project;
@@ -28,7 +29,7 @@ use crate::{Error, Result, detached};
 pub struct Components {
     pub catalog: Catalog,
     pub store: Store,
-    pub node: Arc<Node>,
+    pub machines: Arc<Machines>,
     pub cluster: Option<Arc<Cluster>>,
     pub templates: Templates,
     pub importer: Arc<Importer>,
@@ -58,7 +59,7 @@ pub struct Control {
 impl Control {
     pub fn new(components: Components, sandboxes: Sandboxes) -> Self {
         let Components { catalog, store, cluster, templates, converter, logins, .. } = components;
-        let node = LocalNode::new(components.node, store.clone());
+        let node = LocalNode::new(components.machines);
         let lookups = Arc::<Lookups>::default();
         let router = Router::new(cluster.clone(), node.clone(), sandboxes.clone(), components.local_socket);
         let router = Arc::new(router);

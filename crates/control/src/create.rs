@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aenv_api_types::split_layer;
 use aenv_cluster::Need;
-use aenv_sandbox::{Addition, PhaseTimer, check_shape};
+use aenv_machine::{Addition, PhaseTimer, check_shape};
 use aenv_types::{Egress, Ingress, NetworkRules, OnTimeout, Policy, Retention, Sandbox, Settings, Shape};
 use futures_util::future::try_join_all;
 use jiff::Timestamp;

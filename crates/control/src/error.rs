@@ -98,6 +98,12 @@ impl From<aenv_catalog::Error> for Error {
     }
 }
 
+impl From<aenv_machine::Error> for Error {
+    fn from(error: aenv_machine::Error) -> Self {
+        Self::Sandbox(error.into())
+    }
+}
+
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         if aenv_store::is_outage(&error) { Self::unavailable(error) } else { Self::internal(error) }

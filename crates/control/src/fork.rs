@@ -4,8 +4,9 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use aenv_cluster::Need;
+use aenv_machine::PhaseTimer;
 use aenv_sandbox::Error::{Busy, Full, QuotaFull};
-use aenv_sandbox::{ForkPoint, PhaseTimer};
+use aenv_sandbox::ForkPoint;
 use aenv_types::{Sandbox, SandboxId};
 use futures_util::{StreamExt, stream};
 

@@ -47,7 +47,7 @@ pub async fn lineage(project: &ProjectControl, of: Option<&str>) -> Result<Tree>
         // A founder's template is a top of the tree, even if a rollback to it gives it a parent in this lineage.
         tops.extend((founder.as_str() == node.id).then(|| parent.to_string()));
         if !nodes.contains_key(parent.as_str()) {
-            let ancestor = match ended.remove(&parent) {
+            let ancestor = match ended.remove(&parent.clone().into()) {
                 Some(sandbox) => sandbox,
                 None if lookups.next().is_none() => {
                     truncated = true;
@@ -55,20 +55,22 @@ pub async fn lineage(project: &ProjectControl, of: Option<&str>) -> Result<Tree>
                 }
                 None => {
                     let template = catalog.template(parent.as_str()).await?;
-                    template.filter(|it| it.id == parent).map_or_else(|| gone(&parent, &founder), of_template)
+                    template
+                        .filter(|it| *it.id == parent)
+                        .map_or_else(|| gone(&parent, &founder), of_template)
                 }
             };
             nodes.insert(parent.to_string(), ancestor.node.clone());
             pending.push(ancestor);
         }
         // A founder that is gone came from the same template as its own forks and snapshots.
-        if let (true, Some(base), Some(node)) = (parent == founder, base, nodes.get_mut(parent.as_str()))
+        if let (true, Some(base), Some(node)) = (parent == *founder, base, nodes.get_mut(parent.as_str()))
             && node.parent.is_none()
         {
             node.parent = Some(base.to_string());
             pending.push(Member {
                 node: node.clone(),
-                descent: Some(Descent { founder, parent: base }),
+                descent: Some(Descent { founder, parent: base.into() }),
                 base: None,
             });
         }
@@ -104,7 +106,7 @@ fn of_sandbox(sandbox: &Sandbox, has_ended: bool) -> Member {
     let living = if sandbox.state.is_paused() { "paused" } else { "running" };
     let node = TreeNode {
         id: sandbox.id.to_string(),
-        kind: if descent.parent == sandbox.settings.template { "sandbox" } else { "fork" }.into(),
+        kind: if descent.parent == *sandbox.settings.template { "sandbox" } else { "fork" }.into(),
         parent: Some(descent.parent.to_string()),
         names: Vec::new(),
         state: Some(if has_ended { "ended" } else { living }.into()),
@@ -132,7 +134,7 @@ fn gone(id: &Id, founder: &Id) -> Member {
     let founder = (founder != id).then_some(founder);
     let parent = founder.map(Id::to_string);
     let node = TreeNode { id: id.to_string(), kind: "gone".into(), parent, ..TreeNode::default() };
-    let descent = founder.map(|founder| Descent { parent: founder.clone(), founder: founder.clone() });
+    let descent = founder.map(|founder| Descent { parent: founder.clone(), founder: founder.clone().into() });
     Member { node, descent, base: None }
 }
 

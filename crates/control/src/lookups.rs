@@ -59,13 +59,15 @@ mod tests {
     use aenv_types::Project;
     use futures_util::FutureExt;
 
+    use aenv_types::NodeId;
+
     use super::*;
 
     #[tokio::test]
     async fn a_key_that_was_valid_passes_the_queue_of_unknown_ones_until_it_is_revoked() {
         let directory = tempfile::tempdir().unwrap();
         let catalog =
-            Catalog::open(&Location::File(directory.path().join("db")), Id::random()).await.unwrap();
+            Catalog::open(&Location::File(directory.path().join("db")), NodeId::random()).await.unwrap();
         let (key, secret) = catalog.create_key("ci".into(), Project::default()).await.unwrap().unwrap();
         let lookups = Lookups::default();
         assert_eq!(lookups.key(&catalog, &secret).await.unwrap(), Some(key.clone()));

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use aenv_sandbox::{Connected, PhaseTimer};
+use aenv_machine::PhaseTimer;
+use aenv_sandbox::Connected;
 use aenv_types::{Keep, SandboxId};
 
 use crate::{Call, ProjectControl, Reply, Result};

@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path};
 
-use aenv_sandbox::{Change, Comparison, PhaseTimer};
+use aenv_machine::{Change, Comparison, PhaseTimer};
 use aenv_template::parse_name;
 use aenv_types::{Keep, Sandbox, SandboxId, Snapshot, Template};
 

@@ -2,18 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Takes a [`Chore`].
-pub const CHORE_PATH: &str = "/aenv/v1/build/chore";
+/// Takes a [`Operation`].
+pub const OPERATION_PATH: &str = "/aenv/v1/build/chore";
 /// Takes a [`Copy`] on one line, and then a tar.
 pub const COPY_PATH: &str = "/aenv/v1/build/copy";
 /// Takes a list of patterns, and gives a tar of what matches, for [`COPY_PATH`].
 pub const GATHER_PATH: &str = "/aenv/v1/build/gather";
 
 /// The account that E2B's clients expect a sandbox to have.
-pub const USUAL_USER: &str = "user";
+pub const DEFAULT_USER: &str = "user";
 
 #[derive(Serialize, Deserialize)]
-pub enum Chore {
+pub enum Operation {
     MakeDirectory { path: String, owner: Option<String> },
     AddUser { name: String },
     GrowDisk { bytes: u64 },

@@ -18,7 +18,7 @@ pub const SYNC_PATH: &str = "/aenv/v1/sync";
 pub const ACTIVITY_PATH: &str = "/aenv/v1/activity";
 /// Returns a list of [`Usage`] samples, oldest first. The last is taken for this request.
 pub const USAGE_PATH: &str = "/aenv/v1/usage";
-/// Returns a list of [`Remark`], oldest first.
+/// Returns a list of [`LogEntry`], oldest first.
 pub const JOURNAL_PATH: &str = "/aenv/v1/journal";
 /// Returns the root filesystem as an OCI layer.
 pub const EXPORT_PATH: &str = "/aenv/v1/export";
@@ -76,7 +76,8 @@ pub struct Addition {
 pub struct Activity {
     pub cpu_time: Duration,
     /// The sum of their PIDs, which changes when a process starts or ends.
-    pub census: u64,
+    #[serde(rename = "census")]
+    pub pid_sum: u64,
     /// Whether a process is running, or is waiting for something that would not wake a sleeping sandbox.
     pub is_working: bool,
 }
@@ -103,7 +104,7 @@ fn finite<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f32, D::Error> {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Remark {
+pub struct LogEntry {
     /// The time since the Unix epoch.
     pub at: Duration,
     pub is_warning: bool,

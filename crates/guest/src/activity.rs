@@ -31,7 +31,7 @@ pub(crate) fn measure() -> Activity {
         }
         // Fields 11 to 14 are the CPU times of the process and of the children that it has reaped.
         activity.cpu_time += TICK * (11..15).map(number).sum::<u64>().try_into().unwrap_or(u32::MAX);
-        activity.census += pid;
+        activity.pid_sum += pid;
 
         let namespace = process.join("ns/net").read_link().unwrap_or_default();
         let network = networks.entry(namespace).or_insert_with(|| Network::of(&process));

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use aenv_guest_protocol::control::{self, Activity, Identity, Mount, Remark, Usage, Wake};
+use aenv_guest_protocol::control::{self, Activity, Identity, LogEntry, Mount, Usage, Wake};
 use aenv_sync::blocking;
 use axum::extract::State;
 use axum::routing::post;
@@ -101,7 +101,7 @@ async fn usage(State(service): Shared, _: Unary<()>) -> Json<Vec<Usage>> {
     Json(service.sampler.samples())
 }
 
-async fn log(State(service): Shared, _: Unary<()>) -> Json<VecDeque<Remark>> {
+async fn log(State(service): Shared, _: Unary<()>) -> Json<VecDeque<LogEntry>> {
     service.sampler.report_oom_kills();
     Json(service.journal.entries())
 }

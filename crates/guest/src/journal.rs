@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use aenv_guest_protocol::control::Remark;
+use aenv_guest_protocol::control::LogEntry;
 use aenv_sync::lock;
 
 use crate::os::since_epoch;
@@ -12,7 +12,7 @@ const MAX_ENTRIES: usize = 500;
 const MAX_MESSAGE: usize = 200;
 
 #[derive(Clone, Default)]
-pub(crate) struct Journal(Arc<Mutex<VecDeque<Remark>>>);
+pub(crate) struct Journal(Arc<Mutex<VecDeque<LogEntry>>>);
 
 impl Journal {
     pub(crate) fn info(&self, message: &str) {
@@ -23,7 +23,7 @@ impl Journal {
         self.add(message, true);
     }
 
-    pub(crate) fn entries(&self) -> VecDeque<Remark> {
+    pub(crate) fn entries(&self) -> VecDeque<LogEntry> {
         lock(&self.0).clone()
     }
 
@@ -33,6 +33,6 @@ impl Journal {
             entries.pop_front();
         }
         let message = message[..message.floor_char_boundary(MAX_MESSAGE)].into();
-        entries.push_back(Remark { at: since_epoch(), is_warning, message });
+        entries.push_back(LogEntry { at: since_epoch(), is_warning, message });
     }
 }

@@ -19,4 +19,4 @@ pub use oci::{Overlaybd, Recipe, Settings};
 pub use reference::{Reference, has_host};
 pub use registry::{Credentials, Export, Registries, Registry, http_client};
 #[cfg(feature = "store")]
-pub use {convert::Converter, registry::ForeignBlobs};
+pub use {convert::Converter, registry::RegistryBlobs};

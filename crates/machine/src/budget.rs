@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use aenv_host::{HostMemory, Usage};
 use aenv_sync::lock;
-use aenv_types::{COST_OF_A_START, SandboxId, VmId};
+use aenv_types::{START_BYTES, SandboxId, VmId};
 use tokio::sync::watch;
 
 use crate::agent::Calls;
@@ -152,7 +152,7 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         let mut state = lock(&self.0.state);
         state.starting -= 1;
-        state.available = state.available.saturating_sub(COST_OF_A_START);
+        state.available = state.available.saturating_sub(START_BYTES);
     }
 }
 
@@ -200,7 +200,7 @@ impl MemoryBudget {
     /// What is free once the starts that wait have had their share.
     pub(crate) fn unclaimed_bytes(&self) -> u64 {
         let state = lock(&self.state);
-        state.free().saturating_sub(state.queued * COST_OF_A_START)
+        state.free().saturating_sub(state.queued * START_BYTES)
     }
 
     pub(crate) fn enqueue(self: &Arc<Self>) -> Queued<'_> {
@@ -241,7 +241,7 @@ impl MemoryBudget {
     }
 
     pub fn measure(&self) -> io::Result<Pressure> {
-        let with_reserve = |HostMemory { total, available }| (available, (total / 20).max(COST_OF_A_START));
+        let with_reserve = |HostMemory { total, available }| (available, (total / 20).max(START_BYTES));
         let own = self
             .limit
             .map(|total| HostMemory { total, available: total.saturating_sub(self.private_bytes()) });
@@ -266,11 +266,11 @@ impl MemoryBudget {
 
 impl State {
     fn free(&self) -> u64 {
-        self.available.saturating_sub(self.reserve + self.starting * COST_OF_A_START)
+        self.available.saturating_sub(self.reserve + self.starting * START_BYTES)
     }
 
     fn has_room(&self) -> bool {
-        self.free() >= COST_OF_A_START
+        self.free() >= START_BYTES
     }
 
     fn refuse(&mut self) {
@@ -304,8 +304,7 @@ mod tests {
 
     #[tokio::test]
     async fn starts_count_from_their_admission_until_the_next_measure() {
-        let budget =
-            MemoryBudget::new(Some(3 * COST_OF_A_START), Locks::temporary(), HashMap::new()).unwrap();
+        let budget = MemoryBudget::new(Some(3 * START_BYTES), Locks::temporary(), HashMap::new()).unwrap();
         let admit = || budget.enqueue().reserve(Instant::now(), Duration::ZERO);
         let both = (admit().await.unwrap(), admit().await.unwrap());
         budget.measure().unwrap();

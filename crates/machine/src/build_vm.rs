@@ -4,7 +4,7 @@ use std::io;
 use std::pin::pin;
 use std::time::{Duration, SystemTime};
 
-use aenv_guest_protocol::build::{CHORE_PATH, COPY_PATH, Chore, Copy, GATHER_PATH};
+use aenv_guest_protocol::build::{COPY_PATH, Copy, GATHER_PATH, OPERATION_PATH, Operation};
 use aenv_guest_protocol::connect::{Decoder, End, Frame};
 use aenv_guest_protocol::control::Identity;
 use aenv_guest_protocol::process::{Event, Exit, Output, Report, Start};
@@ -58,7 +58,7 @@ impl BuildVm {
             tokio::select! {
                 biased;
                 worked = &mut work => break worked,
-                _ = machine.vm().exited() => break Err(anyhow!("the VM exited. {}", machine.vm().last_words())),
+                _ = machine.vm().exited() => break Err(anyhow!("the VM exited. {}", machine.vm().console_tail())),
                 _ = machine.eviction().requested() => {}
             }
             let captured = match capture_for_eviction(machines, &mut machine).await {
@@ -80,7 +80,7 @@ impl BuildVm {
                     () = machines.budget().wait_for_room(true) => {}
                 }
                 match start(captured.clone(), Uplink::Kept(&link)).await {
-                    Err(Error::Full | Error::StoreAway(_)) => {}
+                    Err(Error::Full | Error::StoreUnavailable(_)) => {}
                     outcome => break outcome?,
                 }
             };
@@ -108,8 +108,8 @@ impl BuildVm {
         })
     }
 
-    pub async fn chore(&self, chore: &Chore) -> Result<()> {
-        self.agent.post(CHORE_PATH, serde_json::to_string(chore)?).await.map(drop)
+    pub async fn operation(&self, operation: &Operation) -> Result<()> {
+        self.agent.post(OPERATION_PATH, serde_json::to_string(operation)?).await.map(drop)
     }
 
     pub async fn copy(

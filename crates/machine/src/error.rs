@@ -14,7 +14,7 @@ pub enum Error {
     #[error("{0}")]
     Unavailable(String),
     #[error("{0}")]
-    StoreAway(String),
+    StoreUnavailable(String),
     #[error("{0:#}")]
     Failed(#[from] anyhow::Error),
 }
@@ -26,7 +26,9 @@ impl Error {
     pub(crate) fn of_store(error: impl Into<anyhow::Error>) -> Self {
         let error = error.into();
         match error.downcast_ref() {
-            Some(cause) if aenv_store::is_outage(cause) => Self::StoreAway(format!("{error:#}: try again")),
+            Some(cause) if aenv_store::is_outage(cause) => {
+                Self::StoreUnavailable(format!("{error:#}: try again"))
+            }
             _ => Self::Failed(error),
         }
     }

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use aenv_types::COST_OF_A_START;
+use aenv_types::START_BYTES;
 use tokio::time::sleep;
 
 use crate::budget::{EvictionStatus, MemoryBudget, Pressure, VmUsage};
@@ -93,7 +93,7 @@ fn choose<T>(candidates: Vec<(T, Candidate)>, shortage: Shortage) -> Vec<(T, Can
     let mut expected = available + coming;
     let mut chosen = Vec::new();
     for (name, own) in idle.into_iter().chain(busy) {
-        let goal = if own.is_busy() { reserve } else { reserve + COST_OF_A_START };
+        let goal = if own.is_busy() { reserve } else { reserve + START_BYTES };
         // Memory that is still to come may come too late.
         let is_dangerous = own.grows && available < reserve / 2;
         if expected < goal || is_dangerous {

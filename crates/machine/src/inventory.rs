@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use aenv_storaged::Volumes;
+use aenv_storaged::StorageClient;
 use aenv_types::{Id, ImageLayer, Sandbox, SandboxId, Snapshot, VmId};
 use aenv_vmm::{Vm, Vmm};
 use serde::de::DeserializeOwned;
@@ -28,7 +28,7 @@ const MODULES: &str = "modules.json";
 pub struct Inventory {
     directory: PathBuf,
     locks: Arc<Locks>,
-    volumes: Arc<Volumes>,
+    storage: Arc<StorageClient>,
 }
 
 /// This process's hold on one VM. Once it is dropped, the VM counts as [unattended](Inventory::unattended).
@@ -56,19 +56,19 @@ impl Inventory {
             }
             Ok(())
         };
-        let volumes = Arc::new(Volumes::open(daemon_directory, daemon, remove_all).await?);
+        let storage = Arc::new(StorageClient::open(daemon_directory, daemon, remove_all).await?);
         for entry in fs::read_dir(&directory)? {
             Vm::check_adoptable(vmm, &entry?.path())?;
         }
-        Ok(Arc::new(Self { directory, locks, volumes }))
+        Ok(Arc::new(Self { directory, locks, storage }))
     }
 
     pub fn locks(&self) -> &Arc<Locks> {
         &self.locks
     }
 
-    pub fn volumes(&self) -> &Arc<Volumes> {
-        &self.volumes
+    pub fn storage(&self) -> &Arc<StorageClient> {
+        &self.storage
     }
 
     /// Fails if another process holds the VM.
@@ -97,7 +97,7 @@ impl Inventory {
         let resolve = |path: PathBuf| id_of(&fs::read_link(&path).unwrap_or(path));
         let mut vms: HashSet<_> = self.paths()?.filter_map(resolve).collect();
         if thoroughly {
-            vms.extend(self.volumes.status().await?.owners);
+            vms.extend(self.storage.status().await?.owners);
         }
         Ok(vms)
     }
@@ -118,7 +118,7 @@ impl Inventory {
 
     /// Kills the VMM, and leaves the rest to the task that watches it.
     pub fn kill(&self, vm: &VmId) -> io::Result<()> {
-        Vm::doom_in(&self.path(vm))
+        Vm::start_kill_in(&self.path(vm))
     }
 
     /// Ends the VM that [`Self::owners`] names so, and removes all that is left of it.
@@ -130,8 +130,8 @@ impl Inventory {
     }
 
     async fn remove_vm(&self, vm: &VmId, sandbox: Option<&SandboxId>) {
-        let removed = self.volumes.unblocking(vm, Vm::remove(&self.path(vm))).await;
-        if let Err(error) = removed.and(self.volumes.detach(vm).await) {
+        let removed = self.storage.unblocking(vm, Vm::remove(&self.path(vm))).await;
+        if let Err(error) = removed.and(self.storage.detach(vm).await) {
             tracing::error!("cannot clean up after the VM {vm}: {error:#}");
         }
         if let Some(sandbox) = sandbox.filter(|sandbox| self.vm_of(sandbox).as_ref() == Some(vm)) {
@@ -206,7 +206,7 @@ impl Entry {
     /// Kills `vm`, and removes all that is left of it.
     pub(crate) async fn remove(self, vm: Option<Vm>) {
         if let Some(vm) = vm {
-            self.inventory.volumes.unblocking(&self.id, vm.kill()).await;
+            self.inventory.storage.unblocking(&self.id, vm.kill()).await;
         }
         self.inventory.remove_vm(&self.id, self.sandbox.as_ref()).await;
     }

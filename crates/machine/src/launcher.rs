@@ -126,7 +126,7 @@ impl Launcher {
     pub(crate) async fn spawn_connected(&self, size: Size) -> Result<EmptyVmm> {
         let vmm = self.spawn(None, size, None, None, &mut PhaseTimer::start()).await?;
         let rules = Egress::default();
-        match tokio::join!(vmm.vm.settle(), self.connect(&vmm.vm, &rules)) {
+        match tokio::join!(vmm.vm.wait_until_ready(), self.connect(&vmm.vm, &rules)) {
             (Ok(()), Ok(link)) => Ok(EmptyVmm { link: Some(link), ..vmm }),
             (Err(error), _) | (_, Err(error)) => {
                 vmm.stop().await;
@@ -142,9 +142,9 @@ impl Launcher {
         Launch { snapshot, origin, identity, uplink, keep_memory }: Launch<'_>,
         timer: &mut PhaseTimer,
     ) -> Result<Machine> {
-        let volumes = self.inventory.volumes();
+        let storage = self.inventory.storage();
         let loading = async {
-            let files = volumes.attach(entry.id(), attachment(&snapshot, keep_memory)).await?;
+            let files = storage.attach(entry.id(), attachment(&snapshot, keep_memory)).await?;
             snapshot.memory.iter().for_each(|memory| self.working_sets.prefetch(memory, &files.memory));
             entry.record_origin(&snapshot)?;
             timer.end("volumes");
@@ -157,7 +157,7 @@ impl Launcher {
                 changes: &files.changes,
                 disk_rate: Some(self.disk_rate),
             };
-            volumes.unless_stalled(entry.id(), vm.load(&spec)).await?.map(|()| timer.end("vmm"))
+            storage.unless_stalled(entry.id(), vm.load(&spec)).await?.map(|()| timer.end("vmm"))
         };
         let connecting = async {
             match (uplink, link) {
@@ -172,7 +172,7 @@ impl Launcher {
         let starting = async {
             let link = loaded.and(connected)?;
             match uplink {
-                Uplink::New(_) => volumes.unless_stalled(entry.id(), vm.start(origin)).await??,
+                Uplink::New(_) => storage.unless_stalled(entry.id(), vm.start(origin)).await??,
                 Uplink::Kept(_) => vm.start(origin).await?,
             }
             Ok(link)
@@ -224,7 +224,7 @@ impl Launcher {
             self.inventory.remove(&owner).await;
         }
         self.jail.close();
-        self.inventory.volumes().shut_down().await?;
+        self.inventory.storage().shut_down().await?;
         Ok(self.network.close()?)
     }
 

@@ -115,8 +115,8 @@ impl Machine {
         keep: Keep,
         timer: &mut PhaseTimer,
     ) -> Result<Snapshot> {
-        let volumes = self.entry.inventory().volumes().clone();
-        volumes.check_for_capture()?;
+        let storage = self.entry.inventory().storage().clone();
+        storage.check_for_capture()?;
         if keep == Keep::DiskOnly {
             // The next wake thaws the filesystem.
             self.is_awake = false;
@@ -130,10 +130,10 @@ impl Machine {
         };
         timer.end("vmm");
         if let Some(memory) = saved.as_mut().and_then(|saved| saved.unwritten.take()) {
-            volumes.copy_changes(self.id(), memory).await.context("store the guest's memory")?;
+            storage.copy_changes(self.id(), memory).await.context("store the guest's memory")?;
         }
         self.vm.flush_disk().await?;
-        let Sealed { layers: Layers { disk, memory: layers }, added } = volumes.seal(self.id()).await?;
+        let Sealed { layers: Layers { disk, memory: layers }, added } = storage.seal(self.id()).await?;
         timer.end("volumes");
         let Some(Saved { state, .. }) = saved else {
             let added = Added { memory_bytes: 0, ..added };
@@ -234,12 +234,12 @@ impl Machine {
             outcome = work => outcome,
             _ = self.vm.exited() => Err(anyhow!("the VM exited")),
         };
-        outcome.map_err(|error| anyhow!("{error:#}. {}", self.vm.last_words()))
+        outcome.map_err(|error| anyhow!("{error:#}. {}", self.vm.console_tail()))
     }
 
     /// What has gone wrong with its disks or its memory, if anything has.
     pub async fn fault(&self) -> Option<String> {
-        match tokio::time::timeout(FAULTS_TIMEOUT, self.entry.inventory().volumes().faults()).await {
+        match tokio::time::timeout(FAULTS_TIMEOUT, self.entry.inventory().storage().faults()).await {
             Ok(Ok(mut faults)) => faults.remove(self.id()).map(|fault| fault.cause),
             Ok(Err(error)) => Some(error.to_string()),
             Err(_) => Some("the storage daemon did not answer".into()),

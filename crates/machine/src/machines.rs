@@ -10,7 +10,7 @@ use std::time::Duration;
 use aenv_guest_protocol::control::Identity;
 use aenv_host::Usage;
 use aenv_net::Network;
-use aenv_storaged::Volumes;
+use aenv_storaged::StorageClient;
 use aenv_store::Store;
 use aenv_sync::{blocking, lock};
 use aenv_types::{
@@ -222,7 +222,7 @@ impl Machines {
             self.launcher.working_sets().learn(&memory, machine.vm()).await;
             if needs_mount { machine.mount().await } else { Ok(()) }
         };
-        let woken = self.volumes().unless_stalled(&id, waking).await;
+        let woken = self.storage().unless_stalled(&id, waking).await;
         if let Err(error) = woken.unwrap_or_else(|stall| Err(Error::of_store(stall))) {
             machine.stop().await;
             return Err(error);
@@ -273,8 +273,8 @@ impl Machines {
     pub async fn adopt(&self, sandbox: &Sandbox) -> Result<Adoption> {
         let stored_origin = async {
             let manifest = tokio::time::timeout(MANIFEST_TIMEOUT, self.manifest(&sandbox.snapshot)).await;
-            let manifest =
-                manifest.map_err(|_| Error::StoreAway("the store does not answer: try again".into()))??;
+            let manifest = manifest
+                .map_err(|_| Error::StoreUnavailable("the store does not answer: try again".into()))??;
             Ok(Snapshot { shape: sandbox.settings.shape, ..manifest })
         };
         let adoption = self.launcher.adopt(sandbox, stored_origin).await?;
@@ -316,8 +316,8 @@ impl Machines {
     }
 
     /// How many sandboxes this node would start now without any wait.
-    pub fn places(&self) -> u64 {
-        if self.is_draining() { 0 } else { self.budget.unclaimed_bytes() / aenv_types::COST_OF_A_START }
+    pub fn free_slots(&self) -> u64 {
+        if self.is_draining() { 0 } else { self.budget.unclaimed_bytes() / aenv_types::START_BYTES }
     }
 
     /// A node that drains takes no new sandbox, and wakes only those that it has.
@@ -331,7 +331,7 @@ impl Machines {
 
     pub fn memory_use(&self) -> MemoryUse {
         let vms = self.budget.vms();
-        let servers = [Some("/proc/self".into()), self.volumes().process()];
+        let servers = [Some("/proc/self".into()), self.storage().process()];
         let (available, reserve) = self.budget.levels();
         MemoryUse {
             vms: vms.len(),
@@ -356,8 +356,8 @@ impl Machines {
         &self.inventory
     }
 
-    pub fn volumes(&self) -> &Arc<Volumes> {
-        self.inventory.volumes()
+    pub fn storage(&self) -> &Arc<StorageClient> {
+        self.inventory.storage()
     }
 
     pub fn base_snapshots(&self) -> &Arc<BaseSnapshots> {

@@ -37,7 +37,7 @@ const REFUSE: &str = "chain refuse {
 
 /// The operator's settings for all guests.
 #[derive(Clone, Debug, Default)]
-pub struct Terms {
+pub struct NetworkConfig {
     /// Guests may reach the host and private networks only within these ranges.
     pub opened: Vec<Ipv4Net>,
     /// The most bytes a second, each way. Zero means no limit.
@@ -46,13 +46,13 @@ pub struct Terms {
 
 /// Writes one server's rulesets.
 pub(crate) struct Firewall {
-    terms: Terms,
+    terms: NetworkConfig,
     limits: ConnectionLimits,
 }
 
 impl Firewall {
-    pub(crate) fn new(terms: Terms, limits: ConnectionLimits) -> Self {
-        Self { terms: Terms { opened: Ipv4Net::aggregate(&terms.opened), ..terms }, limits }
+    pub(crate) fn new(terms: NetworkConfig, limits: ConnectionLimits) -> Self {
+        Self { terms: NetworkConfig { opened: Ipv4Net::aggregate(&terms.opened), ..terms }, limits }
     }
 
     /// The rules in a VM's namespace. They check every packet, both ways, so a change affects open connections too.

@@ -23,7 +23,7 @@ mod slot;
 mod uplink;
 
 pub use crate::egress::Egress;
-pub use crate::firewall::Terms;
+pub use crate::firewall::NetworkConfig;
 pub use crate::namespace::{Namespace, TAP};
 pub use crate::network::{Network, check_support};
 pub use crate::other_firewalls::check_forwarding;

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use crate::connection_limits::{ConnectionLimits, RateLimiter};
 use crate::egress::Egress;
 use crate::filter::Filter;
-use crate::firewall::{self, Firewall, Terms};
+use crate::firewall::{self, Firewall, NetworkConfig};
 use crate::forwarding::{Changes, Restricted};
 use crate::namespace::Namespace;
 use crate::{conntrack, other_firewalls, uplink};
@@ -54,7 +54,7 @@ struct State {
 impl Network {
     /// Makes the host a gateway for guests. `server` distinguishes this server's rules, and must stay the same
     /// across its restarts. Guests that are running already notice nothing.
-    pub fn open(server: u32, terms: Terms) -> io::Result<Self> {
+    pub fn open(server: u32, terms: NetworkConfig) -> io::Result<Self> {
         // Some tools read a group as a signed number, and all other devices are in group 0.
         let group = server >> 1 | 1;
         let limits = ConnectionLimits { table_size: conntrack::table_size()? };
@@ -123,9 +123,9 @@ impl Network {
         Ok(egress)
     }
 
-    async fn run(&self, chore: fn(&Self) -> io::Result<()>) {
+    async fn run(&self, operation: fn(&Self) -> io::Result<()>) {
         let network = self.clone();
-        if let Err(error) = blocking(move || chore(&network)).await {
+        if let Err(error) = blocking(move || operation(&network)).await {
             tracing::error!("cannot maintain the host's network for guests: {error}");
         }
     }
@@ -178,7 +178,7 @@ impl Network {
 pub fn check_support() -> io::Result<()> {
     let host = Namespace::create()?;
     let sandbox = Namespace::create()?;
-    let network = host.enter(|| Network::open(0, Terms::default()))?;
+    let network = host.enter(|| Network::open(0, NetworkConfig::default()))?;
     let nothing = Ranges { allowed: Vec::new(), denied: Vec::new() };
     sandbox.enter(|| firewall::apply(&network.0.firewall.sandbox_rules(&nothing, true)))?;
     host.enter(|| uplink::join(&sandbox, network.0.group))

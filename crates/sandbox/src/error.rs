@@ -47,7 +47,7 @@ pub enum Error {
     #[error("{0}")]
     Unavailable(String),
     #[error("{0}")]
-    StoreAway(String),
+    StoreUnavailable(String),
     #[error("{0:#}")]
     Failed(#[from] anyhow::Error),
 }
@@ -79,7 +79,7 @@ impl From<aenv_machine::Error> for Error {
             aenv_machine::Error::Invalid(message) => Self::Invalid(message),
             aenv_machine::Error::Full => Self::Full,
             aenv_machine::Error::Unavailable(message) => Self::Unavailable(message),
-            aenv_machine::Error::StoreAway(message) => Self::StoreAway(message),
+            aenv_machine::Error::StoreUnavailable(message) => Self::StoreUnavailable(message),
             aenv_machine::Error::Failed(error) => Self::Failed(error),
         }
     }
@@ -93,7 +93,7 @@ impl Error {
 
     /// Whether the host or a service has failed the request, which was in order itself.
     pub(crate) fn is_failure(&self) -> bool {
-        matches!(self, Self::Failed(_) | Self::Unavailable(_) | Self::StoreAway(_))
+        matches!(self, Self::Failed(_) | Self::Unavailable(_) | Self::StoreUnavailable(_))
     }
 
     /// Whether a stored object is missing or corrupt.

@@ -26,11 +26,11 @@ impl ProjectSandboxes {
         let mut entries: Vec<_> =
             sandbox.history.into_iter().map(|(at, message)| own(at, false, message)).collect();
         match async { Some(agent?.journal().await) }.await {
-            Some(Ok(remarks)) => entries.extend(remarks.into_iter().map(|remark| LogEntry {
-                at: moment(remark.at),
-                is_warning: remark.is_warning,
+            Some(Ok(lines)) => entries.extend(lines.into_iter().map(|line| LogEntry {
+                at: moment(line.at),
+                is_warning: line.is_warning,
                 from_guest: true,
-                message: remark.message,
+                message: line.message,
             })),
             Some(Err(error)) => {
                 entries.push(own(Timestamp::now(), true, format!("the agent does not answer: {error:#}")))

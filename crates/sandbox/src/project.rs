@@ -191,7 +191,7 @@ impl ProjectSandboxes {
     /// Has the guest write out its files, so that they can be read from a snapshot without running it. Says whether it did.
     async fn sync(&self, id: &SandboxId) -> Result<bool> {
         // Writing may need a read from the store, and a guest that waits for one cannot be captured.
-        if self.machines.store().trouble().is_some() {
+        if self.machines.store().upload_error().is_some() {
             return Ok(false);
         }
         let Outcome { sandbox, mut agent, .. } = self.apply(id, Input::Look).await?;

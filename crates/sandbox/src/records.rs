@@ -40,7 +40,7 @@ pub(crate) trait RecordStore: Send + Sync {
     async fn manifest(&self, id: &ManifestId) -> Result<Snapshot>;
     fn is_durable(&self, manifest: &ManifestId) -> bool;
     /// Why uploads to the store fail at present, if they do.
-    fn upload_trouble(&self) -> Option<String>;
+    fn upload_error(&self) -> Option<String>;
     /// Waits until all that is staged is in the store. It gives up once uploads have failed for `timeout`.
     async fn flush(&self, timeout: Duration) -> io::Result<()>;
 }
@@ -92,7 +92,7 @@ impl RecordStore for Records {
             if is_new { catalog.add_sandbox(sandbox).await } else { catalog.update_sandbox(sandbox).await }
         };
         let own = catalog.of(&sandbox.project);
-        own.with_root((&self.store, &sandbox.id, sandbox.root()), write).await.map_err(about(&sandbox.id))
+        own.with_root((&self.store, &*sandbox.id, sandbox.root()), write).await.map_err(about(&sandbox.id))
     }
 
     async fn release(&self, id: &SandboxId, target: Option<&NodeId>) -> Result<()> {
@@ -102,7 +102,7 @@ impl RecordStore for Records {
     async fn terminate(&self, sandbox: &Sandbox, termination: Termination) -> Result<()> {
         let delete = self.catalog.end_sandbox(sandbox, termination.clone());
         let own = self.catalog.of(&sandbox.project);
-        own.without_root((&self.store, &sandbox.id, sandbox.root()), delete)
+        own.without_root((&self.store, &*sandbox.id, sandbox.root()), delete)
             .await
             .map_err(about(&sandbox.id))?;
         self.terminations[termination.reason as usize].fetch_add(1, Relaxed);
@@ -140,8 +140,8 @@ impl RecordStore for Records {
         self.store.is_durable(manifest)
     }
 
-    fn upload_trouble(&self) -> Option<String> {
-        self.store.trouble()
+    fn upload_error(&self) -> Option<String> {
+        self.store.upload_error()
     }
 
     async fn flush(&self, timeout: Duration) -> io::Result<()> {

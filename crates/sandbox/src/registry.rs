@@ -66,7 +66,9 @@ impl Registry {
     pub(crate) async fn agent(self: &Arc<Self>, id: &SandboxId) -> Result<Agent> {
         loop {
             match self.apply(id, Input::Traffic).await {
-                Err(Error::Full | Error::StoreAway(_)) => tokio::time::sleep(WAKE_RETRY_INTERVAL).await,
+                Err(Error::Full | Error::StoreUnavailable(_)) => {
+                    tokio::time::sleep(WAKE_RETRY_INTERVAL).await
+                }
                 outcome => return outcome?.agent.ok_or_else(|| Error::NotFound(id.to_string())),
             }
         }

@@ -223,7 +223,7 @@ impl Sandboxes {
         while !self.is_empty()
             && let Err(error) = tokio::select! {
                 flushed = self.records.flush(RELEASE_TIMEOUT) => flushed,
-                _ = self.machines.volumes().lost() => return,
+                _ = self.machines.storage().lost() => return,
             }
         {
             tracing::warn!("not stopping until the sandboxes are in the store: {error}");

@@ -8,7 +8,8 @@ use aenv_build::Builds;
 use aenv_catalog::Catalog;
 use aenv_client::local::{read_text, variable, write_private};
 use aenv_cluster::{Address, Cluster, Profile, key_hash};
-use aenv_sandbox::{Node, Sandboxes};
+use aenv_machine::Machines;
+use aenv_sandbox::Sandboxes;
 use aenv_store::Store;
 use aenv_sync::blocking;
 use aenv_template::Templates;
@@ -101,20 +102,20 @@ pub(crate) async fn join(
     membership: &Membership,
     door: &Door<'_>,
     catalog: &Catalog,
-    node: &Arc<Node>,
+    machines: &Arc<Machines>,
 ) -> Result<Arc<Cluster>> {
     let profile = Profile {
         name: membership.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
         address: door.address(membership.advertise.as_deref())?,
-        platform: node.platform().clone(),
+        platform: machines.platform().clone(),
         lease: membership.lease,
         key_hash: key_hash(door.key),
     };
-    let measured = node.clone();
+    let measured = machines.clone();
     let cluster = Cluster::join(catalog.clone(), profile, move || measured.load()).await?;
     let asked = cluster.clone();
-    node.volumes().relay_reads(move |layer, range| {
+    machines.storage().relay_reads(move |layer, range| {
         let cluster = asked.clone();
         async move { cluster.read_layer(&layer, range).await }
     })?;

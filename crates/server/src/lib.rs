@@ -85,7 +85,7 @@ pub fn run(home: &Path, command: Command, as_table: bool, asked_for_json: bool) 
         }
         Command::Migrate(flags) => block_on(migrate::migrate(&home, flags))?,
         Command::VolumeServer { settings } => serve::volume_server(&home, &settings)?,
-        Command::VolumeKeeper => aenv_storaged::keep(&home.run("volumes"))?,
+        Command::VolumeKeeper => aenv_storaged::hold_connection(&home.run("volumes"))?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -2,7 +2,7 @@
 
 use aenv_catalog::{Catalog, Location};
 use aenv_client::local::read_text;
-use aenv_storaged::Volumes;
+use aenv_storaged::StorageClient;
 use aenv_store::Store;
 use aenv_template::Logins;
 use aenv_types::State;
@@ -32,7 +32,7 @@ pub(crate) async fn migrate(home: &Home, flags: MigrateFlags) -> Result<()> {
         home.root().display()
     );
     let _claim = home.claim()?;
-    ensure!(!Volumes::live_in(&home.run("volumes")).await?, "sandboxes may still run: {STOP}");
+    ensure!(!StorageClient::live_in(&home.run("volumes")).await?, "sandboxes may still run: {STOP}");
     let mut storage = Config::load(home, ServeFlags::default())?.storage;
     if let Ok(last_used) = read_text(&home.run("store")) {
         storage.store = last_used;

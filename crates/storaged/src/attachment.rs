@@ -16,7 +16,7 @@ use crate::lock;
 use crate::recovery::{Places, RecordFile};
 use crate::spill_root::SpillRoot;
 use crate::ublk::Device;
-use crate::wire::{Fault, Files, Harm, Layers, Sealed};
+use crate::wire::{Fault, Files, Layers, Sealed, Severity};
 use crate::writable_stack::WritableStack;
 
 /// One thread compares pages while the other writes. A file takes one write at a time, so more would only wait.
@@ -89,21 +89,21 @@ impl Attachment {
         Files { image, disk, memory, changes }
     }
 
-    pub(crate) fn places(&self) -> Places {
+    pub(crate) fn free_slots(&self) -> Places {
         let [image, disk, memory, changes] = self.exports().map(Export::place);
         Places { is_ublk: matches!(self.disk_drive.outlet, Outlet::Ublk(_)), image, disk, memory, changes }
     }
 
     /// Returns the most severe fault, if any request has failed for good.
     pub(crate) fn fault(&self) -> Option<Fault> {
-        let fault = |harm, name, export: &Export, earlier| {
+        let fault = |severity, name, export: &Export, earlier| {
             let (count, cause) = export.content.failures();
-            (count > earlier).then(|| Fault { harm, count, cause: format!("on its {name}, {cause}") })
+            (count > earlier).then(|| Fault { severity, count, cause: format!("on its {name}, {cause}") })
         };
         let (image, memory) = (&self.image_drive, &self.memory_file);
-        fault(Harm::Fatal, "disk", &self.disk_drive, 0)
-            .or_else(|| fault(Harm::Possible, "memory", &memory.export, memory.earlier_failures))
-            .or_else(|| fault(Harm::Possible, "image", &image.export, image.earlier_failures))
+        fault(Severity::Fatal, "disk", &self.disk_drive, 0)
+            .or_else(|| fault(Severity::Possible, "memory", &memory.export, memory.earlier_failures))
+            .or_else(|| fault(Severity::Possible, "image", &image.export, image.earlier_failures))
     }
 
     pub(crate) fn is_stalled(&self) -> bool {
@@ -123,7 +123,7 @@ impl Attachment {
     pub(crate) fn seal(&self) -> io::Result<Sealed> {
         let _turn = lock(&self.capturing);
         // With ublk, the host's page cache acknowledges a write early, so the guest may not know that one was lost.
-        if let Some(Fault { harm: Harm::Fatal, cause, .. }) = self.fault() {
+        if let Some(Fault { severity: Severity::Fatal, cause, .. }) = self.fault() {
             return Err(io::Error::other(cause));
         }
         let (disk, disk_bytes) = self.seal_disk()?;

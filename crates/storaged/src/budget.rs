@@ -117,7 +117,7 @@ impl Budget {
         }
         let usage = self.measure();
         let is_draining =
-            usage.has_uploads && usage.staged > self.limit / 4 && self.store.trouble().is_none();
+            usage.has_uploads && usage.staged > self.limit / 4 && self.store.upload_error().is_none();
         self.is_draining.store(is_draining, Relaxed);
         self.ceiling.store(usage.ceiling(self.limit), Relaxed);
         let frees_disk = is_store_remote && usage.writable > MIN_SPILL && self.space.is_short(usage.writable);

@@ -31,12 +31,12 @@ const STALL_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The client. If the daemon dies during a call, the call is repeated on its successor.
-pub struct Volumes {
+pub struct StorageClient {
     directory: PathBuf,
     incumbent: watch::Receiver<Incumbent>,
 }
 
-impl Volumes {
+impl StorageClient {
     /// Whether a daemon or an FD holder runs in `directory`, so that VMs may still be using its devices.
     pub async fn live_in(directory: &Path) -> io::Result<bool> {
         Ok(Process::listening_on(&socket_in(directory)).await?.is_some()

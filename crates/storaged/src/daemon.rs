@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 
-use aenv_image::{ForeignBlobs, Registries};
+use aenv_image::{Registries, RegistryBlobs};
 use aenv_store::{Cache, Layers, Store, Uploader, is_outage};
 use rustix::net::RecvFlags;
 use serde::Serialize;
@@ -27,7 +27,7 @@ use crate::ublk::Ublk;
 use crate::wire::{DiskExport, OUTAGE, Request, socket_in};
 use crate::workers::Workers;
 
-pub struct ServerConfig {
+pub struct DaemonConfig {
     /// Holds the socket, the mount and unsealed writes.
     pub directory: PathBuf,
     pub store: Store,
@@ -38,12 +38,20 @@ pub struct ServerConfig {
     pub registries: Registries,
     pub export: DiskExport,
     /// The command that starts the FD holder. It must call [`crate::keep`] on the directory.
-    pub keeper: Command,
+    pub fd_holder: Command,
 }
 
 /// Serves until a client asks for a shutdown. A previous daemon's VMMs must be gone, unless it left an FD holder.
-pub fn serve(config: ServerConfig) -> io::Result<()> {
-    let ServerConfig { directory, store, cache, staging_size, registries, export, keeper } = config;
+pub fn serve(config: DaemonConfig) -> io::Result<()> {
+    let DaemonConfig {
+        directory,
+        store,
+        cache,
+        staging_size,
+        registries,
+        export,
+        fd_holder: fd_holder_command,
+    } = config;
     // `pkill aenv` must spare this process and the FD holder, because the API server needs them to pause its sandboxes.
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
@@ -76,14 +84,14 @@ pub fn serve(config: ServerConfig) -> io::Result<()> {
     let budget = Arc::new(Budget::new(staging_size, writable, passing, Space::new(&directory), store));
     let compactor = Arc::new(Compactor::new(layers.clone(), budget.clone()));
     let connection = mount.connection_for_successor()?;
-    let blobs = ForeignBlobs::new(registries)?;
+    let blobs = RegistryBlobs::new(registries)?;
     let exports =
         Exports::new(layers.clone(), compactor.clone(), budget.clone(), blobs, mount, ublk, records);
     let exports = Arc::new(exports);
     exports.recover(inherited);
     exports.start_answering()?;
     if let Some(connection) = connection {
-        fd_holder.maintain(&directory, keeper, connection)?;
+        fd_holder.maintain(&directory, fd_holder_command, connection)?;
     }
 
     // These start after the takeover, because the uploader removes staged layers that nothing has open.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_image::ForeignBlobs;
+use aenv_image::RegistryBlobs;
 use aenv_layer::Stack;
 use aenv_store::{LayerFile, Layers, is_outage};
 use aenv_sync::InUse;
@@ -21,7 +21,7 @@ use crate::recovery::{Inherited, Places, RecordFile, RecoveryRecord, StackRecord
 use crate::spill_root::SpillRoot;
 use crate::stacks::{self, Placed};
 use crate::ublk::Ublk;
-use crate::wire::{Attach, DiskExport, Fault, Files, Harm, Sealed, Status};
+use crate::wire::{Attach, DiskExport, Fault, Files, Sealed, Severity, Status};
 use crate::writable_stack::WritableStack;
 use crate::{DRIVE_SIZE, STALL_TIMEOUT, lock};
 
@@ -31,7 +31,7 @@ pub(crate) struct Exports {
     layers: Arc<Layers>,
     compactor: Arc<Compactor>,
     budget: Arc<Budget>,
-    registry_blobs: ForeignBlobs,
+    registry_blobs: RegistryBlobs,
     mount: Mount,
     ublk: Option<Ublk>,
     /// The directory of recovery records.
@@ -52,7 +52,7 @@ impl Exports {
         layers: Arc<Layers>,
         compactor: Arc<Compactor>,
         budget: Arc<Budget>,
-        registry_blobs: ForeignBlobs,
+        registry_blobs: RegistryBlobs,
         mount: Mount,
         ublk: Option<Ublk>,
         records: PathBuf,
@@ -80,14 +80,14 @@ impl Exports {
         let workers = self.mount.workers();
         let mut cache = self.layers.report();
         cache.waits += workers.shared_fetches();
-        let draft_bytes = self.budget.unsealed_bytes();
-        Status { export, owners, cache, draft_bytes, pending_requests: workers.pending() }
+        let unsealed_bytes = self.budget.unsealed_bytes();
+        Status { export, owners, cache, unsealed_bytes, pending_requests: workers.pending() }
     }
 
     pub(crate) fn faults(&self) -> HashMap<VmId, Fault> {
         let fault_of = |attachment: &Result<Arc<Attachment>, String>| match attachment {
             Ok(attachment) => attachment.fault(),
-            Err(cause) => Some(Fault { harm: Harm::Fatal, count: 1, cause: cause.clone() }),
+            Err(cause) => Some(Fault { severity: Severity::Fatal, count: 1, cause: cause.clone() }),
         };
         lock(&self.attachments).iter().filter_map(|(vm, own)| Some((vm.clone(), fault_of(own)?))).collect()
     }
@@ -112,7 +112,7 @@ impl Exports {
         if !is_wanted() {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
-        attachment.record_file.update(|record| record.places = Some(attachment.places()))?;
+        attachment.record_file.update(|record| record.places = Some(attachment.free_slots()))?;
         let replaced = attachments.insert(owner, Ok(attachment.clone()));
         drop(attachments);
         replaced.into_iter().flatten().for_each(|old| old.close());
@@ -133,7 +133,7 @@ impl Exports {
 
     /// Call this after [`Self::recover`]. It also removes the ublk devices that were not recovered.
     pub(crate) fn start_answering(&self) -> io::Result<()> {
-        let places = self.all().into_iter().map(|attachment| attachment.places());
+        let places = self.all().into_iter().map(|attachment| attachment.free_slots());
         let devices = places.filter(|own| own.is_ublk).flat_map(|own| [own.image, own.disk]).collect();
         self.mount.start_answering();
         self.ublk.iter().try_for_each(|ublk| ublk.remove_all_but(&devices))

@@ -23,7 +23,7 @@ pub(crate) fn socket_in(directory: &Path) -> PathBuf {
 }
 
 /// The FD holder's main function. The FUSE connection is its standard input.
-pub fn keep(directory: &Path) -> io::Result<()> {
+pub fn hold_connection(directory: &Path) -> io::Result<()> {
     let stdin = io::stdin();
     let connection = [stdin.as_fd()];
     for mut caller in aenv_host::listen(&socket_in(directory))?.incoming().flatten() {

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_image::{ForeignBlobs, Registries};
+use aenv_image::{Registries, RegistryBlobs};
 use aenv_layer::Reach;
 use aenv_store::{Cache, Store, Uploader};
 use aenv_types::VmId;
@@ -58,7 +58,7 @@ impl TestDaemon {
         let connection = tempfile::tempfile().unwrap().into();
         let mount =
             Mount::take_over(&path("exports"), connection, Arc::new(Workers::new().unwrap())).unwrap();
-        let blobs = ForeignBlobs::new(Registries::default()).unwrap();
+        let blobs = RegistryBlobs::new(Registries::default()).unwrap();
         let exports =
             Exports::new(layers.clone(), compactor.clone(), budget.clone(), blobs, mount, None, records);
         exports.recover(inherited);

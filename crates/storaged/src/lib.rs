@@ -30,11 +30,11 @@ mod writable_stack;
 
 use aenv_sync::lock;
 
-pub use client::Volumes;
-pub use daemon::{ServerConfig, serve};
-pub use fd_holder::keep;
+pub use client::StorageClient;
+pub use daemon::{DaemonConfig, serve};
+pub use fd_holder::hold_connection;
 pub use ublk::check as check_ublk;
-pub use wire::{Attach, DiskExport, Fault, Files, Harm, Layers, Sealed, Status};
+pub use wire::{Attach, DiskExport, Fault, Files, Layers, Sealed, Severity, Status};
 
 /// The size that every drive reports. A snapshot freezes a drive's size, and any image or disk must fit later.
 pub const DRIVE_SIZE: u64 = 1 << 40;

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_host::{Process, last_words};
+use aenv_host::{Process, log_tail};
 use aenv_sync::blocking;
 use tokio::sync::watch;
 
@@ -65,7 +65,7 @@ impl Supervisor {
             return Ok(process);
         }
         process.exited().await;
-        Err(io::Error::other(format!("the storage daemon did not start: {}", last_words(&log))))
+        Err(io::Error::other(format!("the storage daemon did not start: {}", log_tail(&log))))
     }
 
     pub(crate) fn supervise(mut self, process: Process) -> watch::Receiver<Incumbent> {
@@ -75,7 +75,7 @@ impl Supervisor {
             let mut deaths = VecDeque::new();
             loop {
                 process.exited().await;
-                let log_tail = last_words(&self.log());
+                let log_tail = log_tail(&self.log());
                 deaths.retain(|when: &Instant| when.elapsed() < Duration::from_secs(60));
                 deaths.push_back(Instant::now());
                 let successor = if deaths.len() > MAX_DEATHS {

@@ -78,7 +78,7 @@ pub struct Status {
     pub owners: Vec<VmId>,
     pub cache: CacheReport,
     #[serde(rename = "draft_bytes")]
-    pub draft_bytes: u64,
+    pub unsealed_bytes: u64,
     /// Reads and writes that wait for a fetch or for room.
     #[serde(default)]
     pub pending_requests: u64,
@@ -103,14 +103,14 @@ pub enum DiskExport {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fault {
     #[serde(rename = "harm")]
-    pub harm: Harm,
+    pub severity: Severity,
     pub count: u64,
     /// Why the last one failed.
     pub cause: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Harm {
+pub enum Severity {
     /// The device is shared, so the failed request may have been another VM's.
     Possible,
     /// The VM must be stopped.
@@ -161,6 +161,6 @@ mod tests {
         assert_round_trip::<Fault>(r#"{"harm":"Fatal","count":1,"cause":"why"}"#);
         let status = r#"{"export":"fuse","owners":["a"],"cache":{"held_bytes":0,"fetches":0,"fetched_bytes":0,"waits":0},"draft_bytes":7}"#;
         let status: Status = serde_json::from_str(status).unwrap();
-        assert_eq!((status.export.to_string(), status.draft_bytes), ("fuse".into(), 7));
+        assert_eq!((status.export.to_string(), status.unsealed_bytes), ("fuse".into(), 7));
     }
 }

@@ -90,11 +90,11 @@ impl Store {
         bucket.delete(&Shelf::Adoptions.key(adoption))
     }
 
-    fn documents<T: DeserializeOwned>(&self, shelf: Shelf) -> io::Result<Vec<(Id, T)>> {
+    fn documents<K: From<Id>, T: DeserializeOwned>(&self, shelf: Shelf) -> io::Result<Vec<(K, T)>> {
         let mut documents = Vec::new();
         for id in self.ids(shelf) {
             let id = id?;
-            documents.extend(self.bucket().document(shelf, &id)?.map(|document| (id, document)));
+            documents.extend(self.bucket().document(shelf, &id)?.map(|document| (id.into(), document)));
         }
         Ok(documents)
     }

@@ -42,7 +42,7 @@ impl Deletions {
             *shelf == Shelf::Layers
                 && !kept.contains(object)
                 && staging.contains(*shelf, id.as_str())
-                && layers.is_open(id)
+                && layers.is_open(&id.clone().into())
         };
         let postponed: Vec<_> =
             ended.extract_if(.., |_, queued| queued.needs.iter().any(is_in_use)).collect();
@@ -78,7 +78,7 @@ fn read_queue(staging: &Staging) -> io::Result<BTreeMap<Id, Queued>> {
         for id in &root.manifests {
             let manifest = staging.document::<Snapshot>(Shelf::Manifests, id.as_str())?;
             queued.needs.extend(manifest.iter().flat_map(needs));
-            queued.needs.insert((Shelf::Manifests, id.clone()));
+            queued.needs.insert((Shelf::Manifests, id.clone().into()));
         }
         queued.entries.push(entry);
         queued.latest = Some(root);
@@ -90,7 +90,7 @@ fn unstage(staging: &Staging, objects: HashSet<&(Shelf, Id)>) -> io::Result<()> 
     // The conversions go first, because they would lead another import to these layers.
     for id in staging.names(Shelf::Conversions)?.into_iter().flat_map(Id::try_from) {
         let conversion = staging.document::<Conversion>(Shelf::Conversions, id.as_str())?;
-        if conversion.is_some_and(|it| objects.contains(&(Shelf::Layers, it.layer(&id)))) {
+        if conversion.is_some_and(|it| objects.contains(&(Shelf::Layers, it.layer(&id).into()))) {
             staging.remove(Shelf::Conversions, id.as_str())?;
         }
     }
@@ -113,8 +113,12 @@ mod tests {
         let store = Store::in_directory(home.path());
         let layers = Layers::new(store.clone(), Cache::temporary(home.path()).unwrap(), Duration::ZERO);
         let uploader = Uploader::new(store.clone(), layers);
-        let [shared, unshared, waiting, abandoned, template, manifest] = [(); 6].map(|()| Id::random());
-        let snapshot = |disk: [&Id; 2]| Snapshot { disk: disk.map(Id::clone).into(), ..Snapshot::default() };
+        let [shared, unshared, waiting, abandoned, template] = [(); 5].map(|()| Id::random());
+        let manifest = aenv_types::ManifestId::random();
+        let snapshot = |disk: [&Id; 2]| Snapshot {
+            disk: disk.map(|id| id.clone().into()).into(),
+            ..Snapshot::default()
+        };
         let root = |manifest| GcRoot { manifests: vec![manifest], holder: Holder::Template(().into()) };
         let delete_and_collect = || {
             uploader.send_deletions_first().unwrap();

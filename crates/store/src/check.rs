@@ -59,7 +59,7 @@ impl Store {
             }
             match shelf {
                 Shelf::States => self.bucket().state(&id).map(drop)?,
-                _ => layers.check(&id, read_all)?,
+                _ => layers.check(&id.clone().into(), read_all)?,
             }
             let mut sound = lock(&sound);
             if sound.len() == MAX_REMEMBERED {

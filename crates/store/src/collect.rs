@@ -7,11 +7,14 @@
 //! An upload is in a hold from before its first byte until its root is stored. So a collection either reads that hold
 //! or that root, or it began before the upload did, and then the objects are young however the bucket dates them.
 
-use std::hash::RandomState;
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
+use aenv_sync::lock;
 use aenv_types::{BaseSnapshotRoot, Holder, Id, ManifestId, Snapshot};
 use fastbloom::AtomicBloomFilter;
 use serde::Serialize;
@@ -43,6 +46,21 @@ impl Collected {
 type Marks = AtomicBloomFilter<RandomState>;
 const MARK_BITS: usize = 256 << 20;
 
+/// The manifests whose references have been marked. A false positive here would delete their layers, so this is no Bloom
+/// filter, but a set of 64-bit hashes.
+#[derive(Default)]
+struct Followed(RandomState, Mutex<HashSet<u64>>);
+
+impl Followed {
+    fn insert(&self, manifest: &Id) {
+        lock(&self.1).insert(self.0.hash_one(manifest));
+    }
+
+    fn contains(&self, manifest: &Id) -> bool {
+        lock(&self.1).contains(&self.0.hash_one(manifest))
+    }
+}
+
 pub(crate) fn collect(
     bucket: &dyn Bucket,
     grace: Duration,
@@ -50,6 +68,7 @@ pub(crate) fn collect(
 ) -> io::Result<Collected> {
     let horizon = SystemTime::now().checked_sub(grace).unwrap_or(SystemTime::UNIX_EPOCH);
     let marks = AtomicBloomFilter::with_num_bits(MARK_BITS).hasher(RandomState::new()).hashes(6);
+    let followed = Followed::default();
     let [kept, kept_bytes, deleted] = [0; 3].map(AtomicU64::new);
     // The second argument of `keep` says whether the object was written within the grace period.
     let sweep = |shelf: Shelf, keep: &(dyn Fn(&Id, bool) -> io::Result<bool> + Sync)| {
@@ -77,11 +96,11 @@ pub(crate) fn collect(
         marks.insert_all(hold.objects.iter().filter(|_| holds));
         Ok(holds)
     })?;
-    sweep(Shelf::Roots, &|id, _| mark_root(bucket, id, horizon, &marks))?;
+    sweep(Shelf::Roots, &|id, _| mark_root(bucket, id, horizon, &marks, &followed))?;
     sweep(Shelf::Manifests, &|id, is_young| {
         let stays = is_young || marks.contains(id);
-        if is_young || (stays && !marks.contains(&("followed", id))) {
-            mark_manifest(bucket, id, &marks)?;
+        if is_young || (stays && !followed.contains(id)) {
+            mark_manifest(bucket, id, &marks, &followed)?;
         }
         Ok(stays)
     })?;
@@ -119,11 +138,17 @@ pub(crate) fn collect(
 
 /// Marks what a GC root needs, and returns whether the root stays. This goes by the times inside the root and not
 /// by the listing's, because the root may have been replaced since it was listed.
-fn mark_root(bucket: &dyn Bucket, id: &Id, horizon: SystemTime, marks: &Marks) -> io::Result<bool> {
+fn mark_root(
+    bucket: &dyn Bucket,
+    id: &Id,
+    horizon: SystemTime,
+    marks: &Marks,
+    followed: &Followed,
+) -> io::Result<bool> {
     // A root with no manifest, such as a cluster's marker, skips this loop and so stays.
-    let mut followed = Vec::new();
+    let mut last_read = Vec::new();
     let read = || bucket.document::<BaseSnapshotRoot>(Shelf::Roots, id);
-    while let Some(BaseSnapshotRoot { root, until }) = read()?.filter(|it| it.root.manifests != followed) {
+    while let Some(BaseSnapshotRoot { root, until }) = read()?.filter(|it| it.root.manifests != last_read) {
         let end = match root.holder {
             Holder::Ended { at: end }
             | Holder::RunningSandbox { until: end }
@@ -142,22 +167,22 @@ fn mark_root(bucket: &dyn Bucket, id: &Id, horizon: SystemTime, marks: &Marks) -
         }
         let mut were_all_there = true;
         for manifest in &root.manifests {
-            were_all_there &= mark_manifest(bucket, manifest, marks)?;
+            were_all_there &= mark_manifest(bucket, manifest, marks, followed)?;
         }
         // If a manifest is missing, the root may have been replaced and its old manifest collected: read it again.
         if were_all_there {
             break;
         }
-        followed = root.manifests;
+        last_read = root.manifests;
     }
     Ok(true)
 }
 
 /// Marks a manifest and all that it refers to. Returns false if the manifest is missing.
-fn mark_manifest(bucket: &dyn Bucket, id: &Id, marks: &Marks) -> io::Result<bool> {
+fn mark_manifest(bucket: &dyn Bucket, id: &Id, marks: &Marks, followed: &Followed) -> io::Result<bool> {
     let Some(manifest) = bucket.document::<Snapshot>(Shelf::Manifests, id)? else { return Ok(false) };
     marks.insert(id);
-    marks.insert(&("followed", id));
+    followed.insert(id);
     marks.insert_all(&references(&manifest));
     Ok(true)
 }

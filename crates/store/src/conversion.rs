@@ -22,6 +22,6 @@ pub struct Conversion {
 
 impl Conversion {
     pub fn layer(&self, own: &Id) -> LayerId {
-        self.layer.as_ref().unwrap_or(own).clone()
+        self.layer.clone().unwrap_or_else(|| own.clone().into())
     }
 }

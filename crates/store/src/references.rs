@@ -11,14 +11,14 @@ pub(crate) fn needs(snapshot: &Snapshot) -> Vec<(Shelf, Id)> {
     let own = on_drive.filter(|layer| layer.registry_image.is_none()).map(|layer| &layer.id);
     let layers = own.chain(&snapshot.disk).chain(snapshot.memory.iter().flat_map(|memory| &memory.layers));
     let state = snapshot.memory.iter().map(|memory| (Shelf::States, memory.state.clone()));
-    layers.map(|id| (Shelf::Layers, id.clone())).chain(state).collect()
+    layers.map(|id| (Shelf::Layers, Id::clone(id))).chain(state).collect()
 }
 
 /// All that a collection keeps for a manifest: what it [`needs`], and its registry-backed layers' traces and logins.
 pub(crate) fn references(snapshot: &Snapshot) -> Vec<Id> {
     let mut ids: Vec<_> = needs(snapshot).into_iter().map(|(_, id)| id).collect();
     for registry_image in snapshot.image.layers.iter().flat_map(|layer| &layer.registry_image) {
-        ids.extend(registry_image.blobs.iter().map(|blob| registry_image.id_of(blob)));
+        ids.extend(registry_image.blobs.iter().map(|blob| Id::from(registry_image.id_of(blob))));
         ids.push(registry_image.login_name());
     }
     ids

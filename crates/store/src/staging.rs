@@ -16,7 +16,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
-use crate::reserve::SpareFiles;
+use crate::reserve::{DiskSpace, SpareFiles};
 use crate::{Shelf, about, document, found, is_disk_full};
 
 pub(crate) struct Staging {
@@ -52,6 +52,10 @@ impl Staging {
 
     pub(crate) fn id(&self) -> &Id {
         &self.id
+    }
+
+    pub(crate) fn disk_space(&self) -> DiskSpace {
+        DiskSpace::of(&self.directory)
     }
 
     pub(crate) fn spare_files(&self) -> SpareFiles {

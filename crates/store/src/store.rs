@@ -191,7 +191,7 @@ impl Store {
     }
 
     /// The uploader's last error, for as long as uploads fail.
-    pub fn trouble(&self) -> Option<String> {
+    pub fn upload_error(&self) -> Option<String> {
         fs::read_to_string(self.staging.trouble_file()).ok()
     }
 
@@ -229,7 +229,7 @@ impl Store {
 
     /// Measures the disk that holds staging, which is the home's.
     pub fn staging_disk(&self) -> DiskSpace {
-        DiskSpace::of(&self.staging.directory)
+        self.staging.disk_space()
     }
 
     /// Sets aside the disk space that deletion and collection need, as far as there is any.
@@ -282,7 +282,7 @@ impl Store {
     }
 
     fn check_uploads(&self, last_healthy: &mut Instant, timeout: Duration) -> io::Result<()> {
-        match self.trouble() {
+        match self.upload_error() {
             Some(cause) if last_healthy.elapsed() >= timeout => {
                 return Err(io::Error::other(format!(
                     "uploads to the store fail, and will be tried again: {cause}"

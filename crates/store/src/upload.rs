@@ -82,7 +82,7 @@ impl Uploader {
                         continue;
                     }
                     if swept.elapsed() > ORPHAN_AGE / 10 {
-                        self.store.staging().sweep(ORPHAN_AGE, |id| self.layers.is_open(id));
+                        self.store.staging().sweep(ORPHAN_AGE, |id| self.layers.is_open(&id.clone().into()));
                         swept = Instant::now();
                     }
                 }
@@ -148,7 +148,7 @@ impl Uploader {
         for (shelf, id) in blobs.iter().chain(&documents) {
             self.store.keep_uploaded(*shelf, id);
             staging.remove(*shelf, id.as_str())?;
-            self.layers.moved(id);
+            self.layers.moved(&id.clone().into());
         }
         roots.iter().try_for_each(|entry| staging.remove(Shelf::Roots, entry))?;
         lock(&self.sent).clear();
@@ -201,7 +201,7 @@ impl Uploader {
         for id in self.read::<GcRoot>(shelf, name)?.map(|root| root.manifests).unwrap_or_default() {
             let manifest = self.read::<Snapshot>(Shelf::Manifests, id.as_str())?;
             references.extend(manifest.iter().flat_map(crate::references::references));
-            references.push(id);
+            references.push(id.into());
         }
         Ok(references)
     }
@@ -233,13 +233,13 @@ impl Uploader {
             for id in self.read::<GcRoot>(shelf, name)?.map(|root| root.manifests).unwrap_or_default() {
                 if let Some(manifest) = self.read::<Snapshot>(Shelf::Manifests, id.as_str())? {
                     batch.blobs.extend(needs(&manifest));
-                    batch.documents.insert((Shelf::Manifests, id));
+                    batch.documents.insert((Shelf::Manifests, id.into()));
                 }
             }
         } else if let (Ok(id), Some(conversion)) =
             (Id::try_from(name.to_owned()), self.read::<Conversion>(shelf, name)?)
         {
-            batch.blobs.insert((Shelf::Layers, conversion.layer(&id)));
+            batch.blobs.insert((Shelf::Layers, conversion.layer(&id).into()));
             batch.documents.insert((shelf, id));
         }
         batch.blobs.retain(|(shelf, id)| self.store.staging().contains(*shelf, id.as_str()));
@@ -276,7 +276,7 @@ impl Uploader {
         let file = FileSource::open(&path)?;
         let began = Instant::now();
         self.store.bucket().put(&shelf.key(id), &|output| {
-            let mut output = self.layers.caching(shelf, id, file.size(), output);
+            let mut output = self.layers.caching(shelf, &id.clone().into(), file.size(), output);
             if aenv_layer::is_compressed(&file)? {
                 io::copy(&mut io::BufReader::with_capacity(1 << 20, fs::File::open(&path)?), &mut output)?;
             } else {

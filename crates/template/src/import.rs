@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use aenv_image::{
-    Converter, Credentials, Digest, ForeignBlobs, Overlaybd, Recipe, Reference, Registries, Registry,
+    Converter, Credentials, Digest, Overlaybd, Recipe, Reference, Registries, Registry, RegistryBlobs,
 };
-use aenv_storaged::{DRIVE_SIZE, Volumes};
+use aenv_storaged::{DRIVE_SIZE, StorageClient};
 use aenv_sync::InUse;
 use aenv_types::{Id, Image, ImageLayer, Project, RegistryImage};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -39,8 +39,8 @@ pub struct Importer {
     registries: Registries,
     logins: Logins,
     templates: Templates,
-    registry_image: Arc<ForeignBlobs>,
-    volumes: Arc<Volumes>,
+    registry_image: Arc<RegistryBlobs>,
+    volumes: Arc<StorageClient>,
     threads: InUse<(Project, Job), Semaphore>,
     /// The bytes of each project's layers that are arriving, or wait to be converted.
     spooled: InUse<Project, AtomicU64>,
@@ -63,9 +63,9 @@ impl Importer {
         registries: Registries,
         logins: Logins,
         templates: Templates,
-        volumes: Arc<Volumes>,
+        volumes: Arc<StorageClient>,
     ) -> io::Result<Self> {
-        let registry_image = Arc::new(ForeignBlobs::new(registries.clone())?);
+        let registry_image = Arc::new(RegistryBlobs::new(registries.clone())?);
         Ok(Self {
             converter,
             registries,
@@ -151,7 +151,7 @@ impl ProjectImporter {
             }
             let digests: Vec<_> = registry_image.blobs.iter().map(|blob| blob.digest.as_bytes()).collect();
             Ok(ImageLayer {
-                id: Id::derived_for(registry_image.owner.as_deref(), &digests),
+                id: Id::derived_for(registry_image.owner.as_deref(), &digests).into(),
                 size,
                 registry_image: Some(registry_image),
                 added: None,

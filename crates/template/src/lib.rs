@@ -19,7 +19,7 @@ use aenv_catalog::{
 use aenv_store::{Store, is_outage};
 use aenv_sync::blocking;
 use aenv_types::{
-    Descent, Image, NetworkRules, NodeId, Project, Sandbox, Shape, Snapshot, Source, Template, TemplateId,
+    Descent, Id, Image, NetworkRules, NodeId, Project, Sandbox, Shape, Snapshot, Source, Template, TemplateId,
 };
 use jiff::Timestamp;
 
@@ -247,7 +247,7 @@ impl ProjectTemplates {
         let last = taken.into_iter().chain(sandbox.rolled_back.clone()).max_by_key(|(time, _)| *time);
         Ok(Template {
             descent: Some(Descent {
-                parent: last.map_or(sandbox.id.clone(), |(_, id)| id),
+                parent: last.map_or(sandbox.id.clone().into(), |(_, id)| id.into()),
                 ..sandbox.descent()
             }),
             base: Some(sandbox.settings.template.clone()),
@@ -260,7 +260,7 @@ impl ProjectTemplates {
     fn describe(&self, snapshot: &Snapshot, source: Source) -> Result<Template> {
         let manifest = self.store.put_manifest(snapshot)?;
         Ok(Template {
-            id: manifest.clone(),
+            id: Id::from(manifest.clone()).into(),
             project: self.catalog.project().clone(),
             snapshot: manifest,
             shape: snapshot.shape,
@@ -279,7 +279,7 @@ impl ProjectTemplates {
         let this = self.clone();
         self.write(async move {
             let _until_recorded = reservation;
-            let root = (&this.store, &template.id, template.root());
+            let root = (&this.store, &*template.id, template.root());
             let renamed = this.catalog.with_root(root, this.catalog.add_template(&template)).await;
             if let Err(error) = this.catalog.attach_hold(&template.id).await {
                 tracing::warn!("the template {} is left out of its project's storage: {error}", template.id);
@@ -307,7 +307,7 @@ impl ProjectTemplates {
     async fn renew_roots(&self, ids: Vec<String>) -> Result<()> {
         for id in ids {
             if let Some(template) = self.catalog.template(&id).await? {
-                self.catalog.put_root(&self.store, &template.id, &template.root()).await?;
+                self.catalog.put_root(&self.store, &*template.id, &template.root()).await?;
                 self.confirm_upload(&template.id, template.root());
             }
         }
@@ -318,7 +318,7 @@ impl ProjectTemplates {
     pub async fn remove(&self, template: Template) -> Result<()> {
         let Self { catalog, store, .. } = self.clone();
         self.write(async move {
-            let root = (&store, &template.id, template.root());
+            let root = (&store, &*template.id, template.root());
             Ok(catalog.without_root(root, catalog.delete_template(&template.id)).await?)
         })
         .await

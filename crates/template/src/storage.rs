@@ -108,12 +108,12 @@ impl Storage {
         lifetime: Duration,
     ) -> Result<Hold> {
         let image = snapshot.image.layers.iter().filter(|layer| layer.registry_image.is_none());
-        let mut objects: BTreeMap<_, _> = image.map(|layer| (layer.id.clone(), layer.size)).collect();
+        let mut objects: BTreeMap<_, _> = image.map(|layer| (layer.id.clone().into(), layer.size)).collect();
         let mut uploaded = Vec::new();
         for layer in snapshot.disk.iter().chain(snapshot.memory.iter().flat_map(|memory| &memory.layers)) {
             let bytes = self.store.staged_layer_bytes(layer);
-            uploaded.extend(bytes.is_none().then(|| layer.clone()));
-            objects.insert(layer.clone(), bytes.unwrap_or(0));
+            uploaded.extend(bytes.is_none().then(|| layer.clone().into()));
+            objects.insert(layer.clone().into(), bytes.unwrap_or(0));
         }
         let measured = tokio::time::timeout(MEASURE_TIMEOUT, self.measure(uploaded, &mut objects)).await;
         measured.unwrap_or(Ok(()))?;
@@ -127,7 +127,7 @@ impl Storage {
         }
         let counted = self.catalog.counted_objects(&layers).await?;
         for layer in layers.into_iter().filter(|layer| !counted.contains(layer)) {
-            let (store, id) = (self.store.clone(), layer.clone());
+            let (store, id) = (self.store.clone(), layer.clone().into());
             sizes.insert(layer, blocking(move || store.stored_layer_bytes(&id)).await.unwrap_or(0));
         }
         Ok(())
@@ -178,8 +178,9 @@ impl Allowance {
         blob.refusal.map_or(converted.map_err(Error::from), Err)?;
 
         let Some(layer) = converter.layer(digest)? else { return Ok(()) };
-        let objects = [(layer.id.clone(), layer.size)].into();
-        let hold = Hold { id: layer.id, kind: HoldKind::Import, objects, lifetime: UNCLAIMED_LIFETIME };
+        let objects = [(layer.id.clone().into(), layer.size)].into();
+        let hold =
+            Hold { id: layer.id.into(), kind: HoldKind::Import, objects, lifetime: UNCLAIMED_LIFETIME };
         Handle::current().block_on(async {
             let admitted = self.storage.admit(&hold).await;
             // The layer is stored by now, so it counts even if it does not fit.

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Id, Sandbox, State, Template};
+use crate::{Id, ManifestId, Sandbox, State, Template};
 
 /// A sandbox outlasts its deadline while its server is down.
 const OVERTIME: Duration = Duration::from_secs(24 * 3600);
@@ -14,7 +14,7 @@ const OVERTIME: Duration = Duration::from_secs(24 * 3600);
 /// under way, perhaps on another host, must see either the hold or its recent end.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GcRoot {
-    pub manifests: Vec<Id>,
+    pub manifests: Vec<ManifestId>,
     pub holder: Holder,
 }
 

@@ -1,4 +1,4 @@
-//! Names of stored objects.
+//! IDs. A plain [`Id`] is for hashes and for keys of mixed kinds, and the typed ones are for all else.
 
 use std::fmt;
 
@@ -39,13 +39,70 @@ impl Id {
     }
 }
 
-pub type BuildId = Id;
-pub type LayerId = Id;
-pub type ManifestId = Id;
-pub type NodeId = Id;
-pub type SandboxId = Id;
-pub type TemplateId = Id;
-pub type VmId = Id;
+/// Declares an ID of one kind, which the compiler keeps apart from the others. It can stand in for a plain [`Id`], as the
+/// name of a GC root or a file, but it takes an explicit conversion to make one from a plain `Id`.
+macro_rules! typed_ids {
+    ($($(#[$doc:meta])* $name:ident,)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(Id);
+
+        impl $name {
+            pub fn random() -> Self {
+                Self(Id::random())
+            }
+        }
+
+        impl std::ops::Deref for $name {
+            type Target = Id;
+
+            fn deref(&self) -> &Id {
+                &self.0
+            }
+        }
+
+        impl From<Id> for $name {
+            fn from(id: Id) -> Self {
+                Self(id)
+            }
+        }
+
+        impl From<$name> for Id {
+            fn from(id: $name) -> Self {
+                id.0
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = InvalidId;
+
+            fn try_from(text: String) -> Result<Self, InvalidId> {
+                text.try_into().map(Self)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(formatter)
+            }
+        }
+    )*};
+}
+
+typed_ids! {
+    SandboxId,
+    /// A sandbox has a new VM after each resume, and some VMs have no sandbox.
+    VmId,
+    NodeId,
+    /// The ID of a template or a snapshot in the catalog.
+    TemplateId,
+    ManifestId,
+    LayerId,
+}
+
+/// A build that succeeds becomes the template of the same ID.
+pub type BuildId = TemplateId;
 
 pub fn random_hex(bytes: usize) -> String {
     let mut random = vec![0; bytes];

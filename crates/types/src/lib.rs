@@ -18,7 +18,7 @@ pub use gc_root::{BaseSnapshotRoot, GcRoot, Holder};
 pub use id::{BuildId, LayerId, ManifestId, NodeId, SandboxId, TemplateId, VmId};
 pub use id::{Id, InvalidId, random_hex};
 pub use lineage::Descent;
-pub use load::{COST_OF_A_START, Load};
+pub use load::{Load, START_BYTES};
 pub use manifest::{
     Added, Blob, Defaults, Image, ImageLayer, Memory, Placement, Placing, Ready, RegistryImage, Shape,
     Snapshot, Start,

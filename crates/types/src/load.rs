@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::Sketch;
 
 /// How much memory a VM is taken to need until it has been measured.
-pub const COST_OF_A_START: u64 = 64 << 20;
+pub const START_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Load {

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Id, Platform};
+use crate::{Id, LayerId, Platform};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub shape: Shape,
     pub image: Image,
     /// The writable disk's layers, lowest first. With none, a sandbox gets a newly formatted disk.
-    pub disk: Vec<Id>,
+    pub disk: Vec<LayerId>,
     /// With none, a sandbox starts from a blank.
     pub memory: Option<Memory>,
     #[serde(default, skip_serializing_if = "Added::is_nothing")]
@@ -20,7 +20,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// Those that a restore reads. The later one comes, the fewer other snapshots have it.
-    pub fn layers(&self) -> Vec<Id> {
+    pub fn layers(&self) -> Vec<LayerId> {
         let (image, memory) = (self.image.layers.iter().map(|layer| &layer.id), self.memory.iter());
         image.chain(&self.disk).chain(memory.flat_map(|memory| &memory.layers)).cloned().collect()
     }
@@ -87,7 +87,7 @@ pub struct Image {
 /// One filesystem of `size` bytes: EROFS in the stored layer `id`, unless it is foreign.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ImageLayer {
-    pub id: Id,
+    pub id: LayerId,
     pub size: u64,
     #[serde(default, rename = "foreign", skip_serializing_if = "Option::is_none")]
     pub registry_image: Option<RegistryImage>,
@@ -130,8 +130,8 @@ impl RegistryImage {
     }
 
     /// What a blob is cached under. Its digest cannot be checked on a part, so no other registry may supply it.
-    pub fn id_of(&self, blob: &Blob) -> Id {
-        Id::derived_for(self.owner.as_deref(), &[self.repository.as_bytes(), blob.digest.as_bytes()])
+    pub fn id_of(&self, blob: &Blob) -> LayerId {
+        Id::derived_for(self.owner.as_deref(), &[self.repository.as_bytes(), blob.digest.as_bytes()]).into()
     }
 }
 
@@ -177,7 +177,7 @@ pub enum Ready {
 /// A layer's place on a drive.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Placement {
-    pub layer: Id,
+    pub layer: LayerId,
     pub offset: u64,
     #[serde(default, rename = "foreign")]
     pub registry_image: Option<RegistryImage>,
@@ -200,7 +200,7 @@ impl Image {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Memory {
     /// Lowest first.
-    pub layers: Vec<Id>,
+    pub layers: Vec<LayerId>,
     /// The VMM's own record of vCPUs and devices.
     pub state: Id,
     pub platform: Platform,

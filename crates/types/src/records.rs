@@ -6,15 +6,17 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Added, Descent, Destination, Id, Policy, Project, Resolved, Shape};
+use crate::{
+    Added, Descent, Destination, ManifestId, NodeId, Policy, Project, Resolved, SandboxId, Shape, TemplateId,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sandbox {
-    pub id: Id,
+    pub id: SandboxId,
     #[serde(default)]
     pub project: Project,
     /// The manifest that it was last restored from or paused to.
-    pub snapshot: Id,
+    pub snapshot: ManifestId,
     pub state: State,
     pub access_token: String,
     pub started_at: Timestamp,
@@ -33,20 +35,20 @@ pub struct Sandbox {
     /// The manifests to fall back on if it is lost: the last that is known to be durable, and any since.
     /// One that is still as its template has none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub fallbacks: Vec<Id>,
+    pub fallbacks: Vec<ManifestId>,
     /// When it was last rolled back, and to which template.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub rolled_back: Option<(Timestamp, Id)>,
+    pub rolled_back: Option<(Timestamp, TemplateId)>,
     /// Its owner, from a column of its own.
     #[serde(skip)]
-    pub node: Option<Id>,
+    pub node: Option<NodeId>,
 }
 
 /// The latest manifests since it was restored. Its next capture builds on their layers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Captures {
-    pub whole: Option<Id>,
-    pub disk_only: Option<Id>,
+    pub whole: Option<ManifestId>,
+    pub disk_only: Option<ManifestId>,
 }
 
 impl Sandbox {
@@ -72,7 +74,7 @@ impl Sandbox {
 /// What a sandbox was created with, and what its forks inherit.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
-    pub template: Id,
+    pub template: TemplateId,
     pub template_name: Option<String>,
     #[serde(default)]
     pub template_family: Option<String>,
@@ -207,10 +209,10 @@ impl State {
 /// A snapshot that sandboxes can be created from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Template {
-    pub id: Id,
+    pub id: TemplateId,
     #[serde(default)]
     pub project: Project,
-    pub snapshot: Id,
+    pub snapshot: ManifestId,
     pub shape: Shape,
     pub source: Source,
     pub created_at: Timestamp,
@@ -221,7 +223,7 @@ pub struct Template {
     pub descent: Option<Descent>,
     /// Of a snapshot: the template that its sandbox was created from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub base: Option<Id>,
+    pub base: Option<TemplateId>,
     /// Of a snapshot: its sandbox's rules, which guard the secrets in it. Its own sandboxes inherit them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<Box<NetworkRules>>,
@@ -230,7 +232,7 @@ pub struct Template {
     pub names: Vec<String>,
     /// In a cluster, the node that has it alone, until it is in the store. From a column of its own.
     #[serde(skip)]
-    pub staged_on: Option<Id>,
+    pub staged_on: Option<NodeId>,
 }
 
 impl Template {
@@ -248,7 +250,7 @@ impl Template {
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     Image,
-    Sandbox(Id),
+    Sandbox(SandboxId),
     /// Under this name, whatever the tag.
     Build {
         family: String,

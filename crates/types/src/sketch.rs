@@ -77,13 +77,13 @@ impl RecentLayers {
 
 #[cfg(test)]
 mod tests {
-    use aenv_types::Id;
-
     use super::*;
+    use crate::Id;
 
     #[test]
     fn recent_layers_are_there_and_few_old_ones_seem_to_be() {
-        let layers: Vec<_> = (0..2000u32).map(|number| Id::derived(&[&number.to_le_bytes()])).collect();
+        let layers: Vec<_> =
+            (0..2000u32).map(|number| LayerId::from(Id::derived(&[&number.to_le_bytes()]))).collect();
         let mut recent = RecentLayers::default();
         recent.add(&Snapshot { disk: layers.clone(), ..Snapshot::default() });
         let sketch = Sketch::try_from(String::from(recent.sketch())).unwrap();

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Id, Sandbox};
+use crate::{Sandbox, TemplateId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -39,7 +39,7 @@ pub struct Termination {
     pub detail: Option<String>,
     /// Of one that was lost: the template or snapshot that is nearest to its last state.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub last_snapshot: Option<Id>,
+    pub last_snapshot: Option<TemplateId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -23,7 +23,7 @@ pub use crate::exit::Exit;
 pub use crate::firecracker::Firecracker;
 pub use crate::initramfs::initramfs;
 pub use crate::jail::{Jail, check_cgroups};
-pub use crate::probe::prove_kvm;
+pub use crate::probe::probe_kvm;
 pub use crate::qemu::{Accelerator, Qemu};
 pub use crate::spec::{DiskRate, Guest, KERNEL_ARGUMENTS, Origin, Size, Spec};
 pub use crate::vm::{Saved, Vm};

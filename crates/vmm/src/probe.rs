@@ -14,7 +14,7 @@ use crate::file;
 const WORKS: &str = "KVM works";
 
 /// Boots `kernel` on `vmm`. The result is kept in the directory `cache` until the host reboots or either file changes.
-pub async fn prove_kvm(vmm: &dyn Vmm, kernel: &Path, cache: &Path) -> Result<()> {
+pub async fn probe_kvm(vmm: &dyn Vmm, kernel: &Path, cache: &Path) -> Result<()> {
     File::options().read(true).write(true).open("/dev/kvm").context("cannot open /dev/kvm")?;
     let stamp = |path: &Path| path.metadata().and_then(|file| Ok((file.len(), file.modified()?)));
     let key = format!("{} {:?} {:?}\n", boot_id()?.trim(), stamp(vmm.program())?, stamp(kernel)?);

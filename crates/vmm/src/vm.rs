@@ -100,7 +100,7 @@ impl Vm {
     }
 
     /// Waits until the VMM accepts commands.
-    pub async fn settle(&self) -> Result<()> {
+    pub async fn wait_until_ready(&self) -> Result<()> {
         self.step("start", self.vmm.wait_until_ready(&self.instance)).await
     }
 
@@ -162,7 +162,7 @@ impl Vm {
     }
 
     /// Kills any VMM of `directory`, and does not wait.
-    pub fn doom_in(directory: &Path) -> io::Result<()> {
+    pub fn start_kill_in(directory: &Path) -> io::Result<()> {
         record::process_in(directory).map(|process| process.iter().for_each(Process::start_kill))
     }
 
@@ -241,7 +241,7 @@ impl Vm {
     }
 
     /// Kills the VMM, and does not wait.
-    pub fn doom(&self) {
+    pub fn start_kill(&self) {
         self.instance.process.start_kill();
     }
 
@@ -252,7 +252,7 @@ impl Vm {
     }
 
     /// What the VMM and the guest's console last printed.
-    pub fn last_words(&self) -> String {
+    pub fn console_tail(&self) -> String {
         let text = self.console.text();
         let end = text[text.ceil_char_boundary(text.len().saturating_sub(1500))..].trim().lines();
         let lines = end.filter(|line| !line.contains("QEMU waiting for connection"));
@@ -267,7 +267,7 @@ impl Vm {
     async fn step<T>(&self, verb: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = tokio::time::timeout(STEP_TIMEOUT, work).await;
         outcome.unwrap_or_else(|_| Err(anyhow!("it hangs"))).map_err(|error| {
-            anyhow!("{} could not {verb} the VM: {error:#}. {}", self.vmm.name(), self.last_words())
+            anyhow!("{} could not {verb} the VM: {error:#}. {}", self.vmm.name(), self.console_tail())
         })
     }
 }

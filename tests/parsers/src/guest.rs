@@ -7,8 +7,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 
 use aenv_guest_protocol::archive::Unpacker;
-use aenv_guest_protocol::build::{Chore, Copy};
-use aenv_guest_protocol::control::{Mount, Remark, Usage, Wake};
+use aenv_guest_protocol::build::{Copy, Operation};
+use aenv_guest_protocol::control::{LogEntry, Mount, Usage, Wake};
 use aenv_guest_protocol::process::{Event, Report, SendInput, SendSignal, Start, Update};
 use tar::EntryType::{Directory, GNULongLink, GNULongName, Link, Regular, Symlink, XHeader};
 
@@ -31,13 +31,13 @@ fn reply(json: &[u8]) -> bool {
     if let Some(Report { event: Event::End(exit) }) = &report {
         assert_eq!(exit.shell_status() == 0, exit.exited && exit.exit_code == 0, "{exit:?}");
     }
-    report.is_some() | round_trip::<Vec<Usage>>(json).is_some() | round_trip::<Vec<Remark>>(json).is_some()
+    report.is_some() | round_trip::<Vec<Usage>>(json).is_some() | round_trip::<Vec<LogEntry>>(json).is_some()
 }
 
 fn request(json: &[u8]) -> bool {
     round_trip::<Wake>(json).is_some()
         | round_trip::<Mount>(json).is_some()
-        | round_trip::<Chore>(json).is_some()
+        | round_trip::<Operation>(json).is_some()
         | round_trip::<Copy>(json).is_some()
         | round_trip::<Start>(json).is_some()
         | round_trip::<SendInput>(json).is_some()

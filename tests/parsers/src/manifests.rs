@@ -57,7 +57,7 @@ fn document(shelf: Shelf, bytes: &[u8]) -> bool {
         store.put_conversion(&copy, &conversion).unwrap();
         assert_eq!(format!("{:?}", store.conversion(&copy).unwrap().unwrap()), format!("{conversion:?}"));
     } else if shelf == Shelf::Manifests {
-        let Ok(snapshot) = memory::within(limit, || store.manifest(&id)) else { return false };
+        let Ok(snapshot) = memory::within(limit, || store.manifest(&id.clone().into())) else { return false };
         assert_eq!(store.manifest(&store.put_manifest(&snapshot).unwrap()).unwrap(), snapshot);
         is_usable(&snapshot);
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aenv_api_types::{Resources, units};
 use aenv_control::Call;
-use aenv_sandbox::{MAX_ADDITIONS, PhaseTimer};
+use aenv_machine::{MAX_ADDITIONS, PhaseTimer};
 use aenv_types::{OnTimeout, Sandbox};
 use axum::Json;
 use axum::http::StatusCode;

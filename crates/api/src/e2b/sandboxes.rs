@@ -2,7 +2,7 @@
 
 use aenv_api_types::Resources;
 use aenv_control::{Call, Resume};
-use aenv_sandbox::PhaseTimer;
+use aenv_machine::PhaseTimer;
 use aenv_types::{OnTimeout, SandboxId};
 use axum::Json;
 use axum::http::StatusCode;

@@ -1,7 +1,7 @@
 //! Snapshots, which to E2B's clients are templates made from sandboxes.
 
 use aenv_control::{TemplateQuery, snapshot};
-use aenv_sandbox::PhaseTimer;
+use aenv_machine::PhaseTimer;
 use aenv_template::parse_name;
 use aenv_types::Template;
 use axum::Json;

@@ -1,7 +1,7 @@
 //! What E2B's routes lack for sandboxes: those that have ended, rollback, the idle policy and lineage.
 
 use aenv_api_types::Tree;
-use aenv_sandbox::PhaseTimer;
+use aenv_machine::PhaseTimer;
 use aenv_types::{Ended, Reason};
 use axum::Json;
 use axum::http::StatusCode;

@@ -50,7 +50,7 @@ struct StoreStatus {
 /// Describe the cache and the uploads
 #[utoipa::path(get, path = "/aenv/v1/store", responses((status = 200, description = "Their figures", body = StoreStatus)))]
 async fn store_status(State(api): Shared) -> Result<Json<StoreStatus>> {
-    let status = api.control.node.volumes_status().await?;
+    let status = api.control.node.storage_status().await?;
     let uploads = api.control.node.upload_status();
     Ok(Json(StoreStatus {
         cached_bytes: status.cache.held_bytes,
@@ -58,7 +58,7 @@ async fn store_status(State(api): Shared) -> Result<Json<StoreStatus>> {
         fetched_bytes: status.cache.fetched_bytes,
         waits: status.cache.waits,
         requests_waiting: status.pending_requests,
-        unsealed_bytes: status.draft_bytes,
+        unsealed_bytes: status.unsealed_bytes,
         staged_bytes: uploads.staged_bytes,
         free_bytes: api.control.node.free_disk_bytes(),
         stored_bytes: api.control.upkeep.stored_bytes(),

@@ -2,7 +2,7 @@
 
 use aenv_control::{Control, readdress};
 use aenv_guest_protocol::AGENT_PORT;
-use aenv_sandbox::Agent;
+use aenv_machine::Agent;
 use aenv_types::Sandbox;
 use axum::body::Body;
 use axum::extract::Request;

@@ -264,6 +264,8 @@ mod tests {
     use aenv_store::Store;
     use futures_util::stream;
 
+    use aenv_types::NodeId;
+
     use super::*;
 
     #[tokio::test]
@@ -271,7 +273,7 @@ mod tests {
         let (home, project) = (tempfile::tempdir().unwrap(), Project::default());
         let path = |name| home.path().join(name);
         let store = Store::open(&path("store").display().to_string(), &path("staging")).unwrap();
-        let catalog = Catalog::open(&Location::File(path("catalog")), Id::random()).await.unwrap();
+        let catalog = Catalog::open(&Location::File(path("catalog")), NodeId::random()).await.unwrap();
         catalog.set_quota(&project, Quota { storage_mib: Some(1), ..Quota::default() }).await.unwrap();
         let uploads =
             Uploads::open(&path("uploads"), Templates::new(catalog, store), None).unwrap().of(&project);

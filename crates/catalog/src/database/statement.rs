@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use aenv_types::{Id, NodeId, Project};
+use aenv_types::{Id, NodeId, Project, SandboxId, TemplateId};
 use serde::de::DeserializeOwned;
 use sqlx::postgres::PgRow;
 use sqlx::sqlite::SqliteRow;
@@ -191,7 +191,12 @@ values! {
     &String: |text| text.as_str().into();
     String: |text| text.as_str().into();
     &Id: |id| id.as_str().into();
-    Option<&Id>: |id| id.map(Id::as_str).into();
+    &SandboxId: |id| id.as_str().into();
+    &TemplateId: |id| id.as_str().into();
+    &NodeId: |id| id.as_str().into();
+    Option<&NodeId>: |id| id.map(|id| id.as_str()).into();
+    Option<&SandboxId>: |id| id.map(|id| id.as_str()).into();
+    Option<&TemplateId>: |id| id.map(|id| id.as_str()).into();
     &Project: |project| project.as_str().into();
     Option<i64>: |number| Self::Integer(number);
     i64: |number| Some(number).into();

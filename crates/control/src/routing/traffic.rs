@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use aenv_sandbox::{Agent, Sandboxes};
+use aenv_machine::Agent;
+use aenv_sandbox::Sandboxes;
 use aenv_sync::lock;
 use aenv_types::{NodeId, Sandbox, SandboxId, State};
 use axum::extract::Request;

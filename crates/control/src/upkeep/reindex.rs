@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use aenv_catalog::Catalog;
 use aenv_store::{Answer, Shelf, Store};
-use aenv_types::{GcRoot, Holder, Id, Sandbox, Template};
+use aenv_types::{GcRoot, Holder, Id, NodeId, Sandbox, Template};
 use serde::Serialize;
 use tokio::sync::mpsc;
 
@@ -94,7 +94,7 @@ pub(crate) async fn reindex(catalog: &Catalog, store: &Store) -> Result<Reindexe
     let (counts, ()) = tokio::try_join!(adopt_all(catalog, store, receiver), reading)?;
     // From now on, an answer of one of these servers shows that it has come back.
     ask(store, move |store| {
-        absent.iter().try_for_each(|(server, last)| store.delete_answer(server, &last.call))
+        absent.iter().try_for_each(|(server, last)| store.delete_answer(&server, &last.call))
     })
     .await?;
     Ok(counts)
@@ -125,7 +125,7 @@ fn unadopted_roots(store: &Store) -> io::Result<Vec<Id>> {
     store.ids(Shelf::Roots).filter(|id| !id.as_ref().is_ok_and(|id| adopted.contains(id))).collect()
 }
 
-fn roots_in(answers: Vec<(Id, Answer)>) -> impl Iterator<Item = Id> {
+fn roots_in(answers: Vec<(NodeId, Answer)>) -> impl Iterator<Item = Id> {
     answers.into_iter().flat_map(|(_, answer)| answer.roots).flatten()
 }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use aenv_catalog::Catalog;
 use aenv_store::{Answer, Store};
 use aenv_sync::blocking;
-use aenv_types::Id;
+use aenv_types::{Id, NodeId};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
@@ -26,7 +26,7 @@ pub(crate) struct Roll {
     /// The roots of the servers that have answered.
     pub(crate) present: HashSet<Id>,
     /// The earlier answers of the servers that have not answered, each with its server's ID.
-    pub(crate) absent: Vec<(Id, Answer)>,
+    pub(crate) absent: Vec<(NodeId, Answer)>,
 }
 
 /// Every root that was in the store before this was called, and that a server that runs uses, is `present`.

@@ -7,7 +7,7 @@ mod users;
 use std::io::{self, BufRead, BufReader};
 
 use aenv_guest_protocol::archive;
-use aenv_guest_protocol::build::{CHORE_PATH, COPY_PATH, Chore, GATHER_PATH};
+use aenv_guest_protocol::build::{COPY_PATH, GATHER_PATH, OPERATION_PATH, Operation};
 use aenv_sync::blocking;
 use axum::Router;
 use axum::body::Body;
@@ -25,21 +25,21 @@ use crate::rpc::{Result, Unary, consume};
 
 pub(crate) fn routes(disk: Disk) -> Router {
     Router::new()
-        .route(CHORE_PATH, post(chore))
+        .route(OPERATION_PATH, post(operation))
         .route(COPY_PATH, post(copy))
         .route(GATHER_PATH, post(gather))
         .with_state(disk)
 }
 
-async fn chore(State(disk): State<Disk>, Unary(chore): Unary<Chore>) -> Result<()> {
-    Ok(match chore {
-        Chore::MakeDirectory { path, owner } => {
+async fn operation(State(disk): State<Disk>, Unary(operation): Unary<Operation>) -> Result<()> {
+    Ok(match operation {
+        Operation::MakeDirectory { path, owner } => {
             // A missing account fails the first command, as it does in Docker.
             let owner = owner.and_then(|owner| Accounts::load().find(&owner));
             create_directories(path.as_ref(), owner.map_or((0, 0), |owner| owner.ids()))
         }
-        Chore::AddUser { name } => users::add(&name),
-        Chore::GrowDisk { bytes } => disk.grow(bytes).await.context("grow the disk"),
+        Operation::AddUser { name } => users::add(&name),
+        Operation::GrowDisk { bytes } => disk.grow(bytes).await.context("grow the disk"),
     }?)
 }
 

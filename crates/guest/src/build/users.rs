@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use aenv_guest_protocol::build::USUAL_USER;
+use aenv_guest_protocol::build::DEFAULT_USER;
 
 use crate::account::Accounts;
 use crate::error::{Context, invalid};
@@ -14,7 +14,7 @@ use crate::{os, sudo};
 pub(super) fn add(name: &str) -> io::Result<()> {
     let accounts = Accounts::load();
     match accounts.find(name) {
-        Some(_) if name != USUAL_USER => return Ok(()),
+        Some(_) if name != DEFAULT_USER => return Ok(()),
         Some(_) => {}
         None => create(name, &accounts).context(format!("add the user {name:?}"))?,
     }

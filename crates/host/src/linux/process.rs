@@ -168,7 +168,7 @@ pub fn log_to(command: &mut Command, log: &Path) -> io::Result<()> {
 }
 
 /// The end of a process's log, for an error message.
-pub fn last_words(log: &Path) -> String {
+pub fn log_tail(log: &Path) -> String {
     let bytes = fs::read(log).unwrap_or_default();
     String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(1500)..]).trim().to_owned()
 }

@@ -10,4 +10,4 @@ pub use self::endpoint::{Credentials, http_client};
 pub use self::pull::{Registries, Registry};
 pub use self::push::Export;
 #[cfg(feature = "store")]
-pub use self::ranges::ForeignBlobs;
+pub use self::ranges::RegistryBlobs;

@@ -16,7 +16,7 @@ use crate::{Digest, Error, Result};
 /// A server that ignores `Range` sends the blob from its start each time, so this much around the range is kept.
 const READ_AROUND: u64 = 16 << 20;
 
-pub struct ForeignBlobs(Arc<Clients>);
+pub struct RegistryBlobs(Arc<Clients>);
 
 struct Clients {
     registries: Registries,
@@ -25,7 +25,7 @@ struct Clients {
     by_login: InUse<Id, Registry>,
 }
 
-impl ForeignBlobs {
+impl RegistryBlobs {
     pub fn new(registries: Registries) -> io::Result<Self> {
         Ok(Self(Arc::new(Clients { registries, runner: Runner::new()?, by_login: InUse::default() })))
     }

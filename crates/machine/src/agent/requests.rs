@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use aenv_guest_protocol::control::{self, Activity, Identity, Mount, Remark, Usage, Wake};
+use aenv_guest_protocol::control::{self, Activity, Identity, LogEntry, Mount, Usage, Wake};
 use aenv_guest_protocol::{AGENT_PORT, connect};
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
@@ -82,7 +82,7 @@ impl Agent {
         self.journal().await.map(drop)
     }
 
-    pub async fn journal(&self) -> Result<Vec<Remark>> {
+    pub async fn journal(&self) -> Result<Vec<LogEntry>> {
         self.question(control::JOURNAL_PATH).await
     }
 

@@ -142,7 +142,7 @@ impl BaseSnapshots {
             Err(error)
                 if is_default
                     && aenv_store::is_refusal(&error)
-                    && self.inventory.volumes().attached().await?.is_empty() =>
+                    && self.inventory.storage().attached().await?.is_empty() =>
             {
                 return Err(error).context("cannot read the store");
             }

@@ -38,12 +38,12 @@ impl Upkeep {
         let memories = kept.iter().flat_map(|(_, base)| &base.snapshot.memory);
         // The storage daemon of release 0.1.0 refuses this, and keeps all memories until it stops.
         let _ =
-            self.inventory.volumes().keep_only_memories(memories.map(|it| it.layers.clone()).collect()).await;
+            self.inventory.storage().keep_only_memories(memories.map(|it| it.layers.clone()).collect()).await;
 
         for (kind, base) in kept {
             base.layers().for_each(|layer| _ = unrooted.remove(layer));
             // A renewal that waits in staging protects nothing.
-            if base.is_due_for_renewal() && self.store.trouble().is_none() {
+            if base.is_due_for_renewal() && self.store.upload_error().is_none() {
                 let renewed = base.renew(&self.store)?;
                 lock(slots).fill(kind, Ok(renewed));
             }
@@ -69,7 +69,7 @@ impl Upkeep {
     /// The lowest layers of every VM's memory and disk, and its kernel's modules. All three came from base snapshots.
     async fn layers_under_vms(&self) -> Result<BTreeSet<LayerId>> {
         let mut in_use = BTreeSet::new();
-        for (vm, layers) in self.inventory.volumes().attached().await? {
+        for (vm, layers) in self.inventory.storage().attached().await? {
             in_use.extend(layers.disk.into_iter().next());
             in_use.extend(layers.memory.into_iter().next());
             // A VM that is still starting has no origin yet. The grace period keeps its base snapshot.

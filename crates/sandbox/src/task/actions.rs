@@ -204,7 +204,7 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         target: NodeId,
     ) -> Result<()> {
         let records = self.owned.context().records.clone();
-        if let Some(cause) = records.upload_trouble() {
+        if let Some(cause) = records.upload_error() {
             return Err(Error::Unavailable(format!(
                 "nothing can move while uploads to the store fail ({cause})"
             )));

@@ -180,7 +180,7 @@ impl<M: MachineProvider> Vm<M> {
     pub(super) fn note_failed_wake(&mut self, error: &Error) {
         let Some(evicted) = &mut self.evicted else { return };
         evicted.not_before = Instant::now() + WAKE_RETRY_INTERVAL;
-        if !matches!(error, Error::Full | Error::StoreAway(_) | Error::Unavailable(_)) {
+        if !matches!(error, Error::Full | Error::StoreUnavailable(_) | Error::Unavailable(_)) {
             tracing::error!("sandbox {} did not wake: {error}", self.sandbox);
             evicted.failed_wakes += 1;
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_machine::Machines;
-use aenv_storaged::Harm;
+use aenv_storaged::Severity;
 use aenv_types::VmId;
 
 use crate::command::Command;
@@ -16,13 +16,13 @@ const INTERVAL: Duration = Duration::from_millis(500);
 pub(crate) async fn watch(registry: &Arc<Registry>, machines: &Arc<Machines>) {
     let mut known = HashMap::new();
     loop {
-        if let Ok(faults) = machines.volumes().faults().await {
+        if let Ok(faults) = machines.storage().faults().await {
             for (vm, fault) in faults.iter().filter(|(vm, fault)| known.get(*vm) != Some(*fault)) {
                 tokio::spawn(respond(
                     registry.clone(),
                     machines.clone(),
                     vm.clone(),
-                    fault.harm == Harm::Fatal,
+                    fault.severity == Severity::Fatal,
                 ));
             }
             known = faults;

@@ -61,7 +61,7 @@ fn policy(registry: &Registry, id: &SandboxId) -> Option<Duration> {
 
 fn was_idle(before: Activity, after: Activity, time: Duration) -> bool {
     !after.is_working
-        && after.census == before.census
+        && after.pid_sum == before.pid_sum
         && after.cpu_time.abs_diff(before.cpu_time) <= time.mul_f64(IDLE_SHARE)
 }
 
@@ -75,7 +75,7 @@ mod tests {
         let computed = |millis| Activity { cpu_time: Duration::from_millis(millis), ..before };
         assert!(was_idle(before, computed(100), time));
         for after in
-            [computed(110), Activity { census: 1, ..before }, Activity { is_working: true, ..before }]
+            [computed(110), Activity { pid_sum: 1, ..before }, Activity { is_working: true, ..before }]
         {
             assert!(!was_idle(before, after, time));
         }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use aenv_catalog::{Location, PostgresUrl};
 use aenv_image::Registries;
-use aenv_net::Terms;
+use aenv_net::NetworkConfig;
 use aenv_vmm::DiskRate;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -34,7 +34,7 @@ pub(crate) struct Config {
     pub(crate) expire_unused: Option<Duration>,
     pub(crate) domain: Option<String>,
     pub(crate) tls: Option<Tls>,
-    pub(crate) network: Terms,
+    pub(crate) network: NetworkConfig,
     pub(crate) disk_rate: DiskRate,
     pub(crate) keep_ended: Duration,
 }
@@ -123,7 +123,7 @@ impl Config {
             membership: membership.transpose()?,
             tls,
             domain,
-            network: Terms {
+            network: NetworkConfig {
                 opened: opened.iter().map(|text| range(text)).collect::<Result<_>>()?,
                 rate: rate(
                     "network-rate",

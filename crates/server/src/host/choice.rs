@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_vmm::{Accelerator, Qemu, Vmm, prove_kvm};
+use aenv_vmm::{Accelerator, Qemu, Vmm, probe_kvm};
 use anyhow::{Context, Result, bail};
 
 use super::firecracker::Search;
@@ -48,7 +48,7 @@ pub(crate) async fn choose_vmm(assets: &Assets, choice: VmmChoice) -> Result<Cho
         }
         (VmmChoice::Qemu, _) => (Arc::new(qemu(Accelerator::Kvm)?), None),
     };
-    match prove_kvm(&*on_kvm, &kernel, assets.root()).await {
+    match probe_kvm(&*on_kvm, &kernel, assets.root()).await {
         // This host is meant to run Firecracker, and QEMU could restore none of the memory that was captured here.
         Ok(()) if is_outdated => bail!("{}, or serve with --vmm qemu", fallback_reason.unwrap_or_default()),
         Ok(()) => Ok(Chosen { vmm: on_kvm, fallback_reason }),

@@ -7,14 +7,15 @@ use std::time::{Duration, Instant};
 
 use aenv_catalog::Catalog;
 use aenv_client::local::{read_text, variable, write_private};
+use aenv_machine::Machines;
 use aenv_net::Network;
-use aenv_sandbox::{Node, NodeConfig};
-use aenv_storaged::Volumes;
+use aenv_storaged::StorageClient;
 use aenv_store::Store;
 use aenv_template::Logins;
-use aenv_types::Id;
+use aenv_types::{Id, Image};
 use aenv_vmm::{Jail, Vmm};
 use anyhow::{Context, Result, ensure};
+use futures_util::FutureExt;
 
 use crate::config::{Config, Storage};
 use crate::home::Home;
@@ -23,13 +24,13 @@ use crate::host::Assets;
 /// How long a start waits for PostgreSQL, which may be starting too.
 const CATALOG_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) async fn open_node(
+pub(super) async fn open_machines(
     home: &Home,
     config: &Config,
     store: &Store,
     logins: Logins,
     vmm: Arc<dyn Vmm>,
-) -> Result<Node> {
+) -> Result<Machines> {
     let scratch = home.run("scratch");
     // Read now: once an upgrade has replaced the file, this names a deleted one.
     let mut volume_server = Command::new(std::env::current_exe()?);
@@ -51,10 +52,10 @@ pub(super) async fn open_node(
     // Tells what this server puts on the host from what others do.
     let fingerprint =
         Id::derived(&[home.root().canonicalize()?.as_os_str().as_encoded_bytes()]).as_str()[..8].to_owned();
-    Node::open(NodeConfig {
-        id: home.id()?,
+    Machines::open(aenv_machine::Config {
+        node: home.id()?,
         store: store.clone(),
-        logins,
+        fetch_logins: Box::new(move |image| fetch_logins(logins.clone(), image).boxed()),
         jail: Jail::new(&*vmm, &fingerprint, &scratch)?,
         vmm,
         network: open_network(&fingerprint, config)?,
@@ -63,11 +64,20 @@ pub(super) async fn open_node(
         vms: home.run("vms"),
         scratch,
         locks: home.run("locks"),
-        spares: config.spares.into(),
+        pool_size: config.spares.into(),
         memory_limit: config.memory_limit,
-        volume_server: (home.run("volumes"), volume_server),
+        storage_daemon: (home.run("volumes"), volume_server),
     })
     .await
+}
+
+async fn fetch_logins(logins: Logins, image: Image) -> aenv_machine::Result<()> {
+    logins.fetch(&image).await.map_err(|error| match error {
+        aenv_template::Error::Catalog(cause @ aenv_catalog::Error::Unavailable(_)) => {
+            aenv_machine::Error::Unavailable(cause.to_string())
+        }
+        other => anyhow::Error::from(other).into(),
+    })
 }
 
 /// VMs that a catalog does not know are ended, so it must not change under them.
@@ -75,7 +85,7 @@ pub(super) async fn open_catalog(home: &Home, config: &Config) -> Result<Catalog
     let (record, kind) = (home.run("catalog"), if config.membership.is_some() { "cluster" } else { "own" });
     let is_as_before = read_text(&record).as_deref().unwrap_or("own") == kind;
     ensure!(
-        is_as_before || !Volumes::live_in(&home.run("volumes")).await?,
+        is_as_before || !StorageClient::live_in(&home.run("volumes")).await?,
         "sandboxes of another catalog may still run: start the server with its earlier --catalog, and stop it first"
     );
     let (location, began) = (config.catalog(home), Instant::now());
@@ -97,7 +107,7 @@ pub(super) async fn open_catalog(home: &Home, config: &Config) -> Result<Catalog
 /// A volume server that has outlived the last API server keeps its settings, and the two must agree on the store.
 pub(super) async fn open_store(home: &Home, storage: &mut Storage) -> Result<Store> {
     let record = home.run("store");
-    if !Volumes::live_in(&home.run("volumes")).await? {
+    if !StorageClient::live_in(&home.run("volumes")).await? {
         write_private(&record, &storage.store)?;
         return store_at(&storage.store, home);
     }
@@ -128,16 +138,16 @@ pub(crate) fn volume_server(home: &Home, settings: &str) -> Result<()> {
         serde_json::from_str(settings)?;
     let filesystem = rustix::fs::statvfs(home.root())?;
     // This program, even after an upgrade has replaced its file.
-    let mut keeper = Command::new("/proc/self/exe");
-    keeper.arg0("aenv").arg("volume-keeper").arg("--home").arg(home.root()).env_clear();
-    let config = aenv_storaged::ServerConfig {
+    let mut fd_holder = Command::new("/proc/self/exe");
+    fd_holder.arg0("aenv").arg("volume-keeper").arg("--home").arg(home.root()).env_clear();
+    let config = aenv_storaged::DaemonConfig {
         directory: home.run("volumes"),
         store: store_at(&store, home)?,
         cache: (home.cache(), cache_size),
         staging_size: staging_size.unwrap_or(filesystem.f_blocks * filesystem.f_frsize / 2),
         registries,
         export: disk_export.into(),
-        keeper,
+        fd_holder,
     };
     Ok(aenv_storaged::serve(config)?)
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use aenv_api_types::Info;
 use aenv_catalog::Catalog;
 use aenv_cluster::Cluster;
-use aenv_sandbox::Node;
-use aenv_storaged::Volumes;
+use aenv_machine::Machines;
+use aenv_storaged::StorageClient;
 use aenv_store::Store;
 use aenv_template::Logins;
 use aenv_types::Shape;
@@ -19,7 +19,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::handover::Greeting;
-use super::parts::{open_catalog, open_node, open_store};
+use super::parts::{open_catalog, open_machines, open_store};
 use crate::cluster::Door;
 use crate::config::{Config, ServeFlags};
 use crate::home::Home;
@@ -37,7 +37,7 @@ pub(super) struct Prepared {
     pub(super) catalog: Catalog,
     pub(super) store: Store,
     pub(super) logins: Logins,
-    pub(super) node: Arc<Node>,
+    pub(super) machines: Arc<Machines>,
     pub(super) cluster: Option<Arc<Cluster>>,
     pub(super) info: Info,
     /// The VMM's name and version, for the log.
@@ -65,7 +65,7 @@ impl Prepared {
             catalog = catalog.continuing(predecessor.run.clone());
         }
         // Booting a kernel may take longer than a lease, so the last server's lease is renewed meanwhile.
-        let has_vms = Volumes::live_in(&home.run("volumes")).await?;
+        let has_vms = StorageClient::live_in(&home.run("volumes")).await?;
         let _holding = (config.membership.is_some() && has_vms && predecessor.is_none())
             .then(|| AbortOnDropHandle::new(tokio::spawn(aenv_cluster::hold_place(catalog.clone()))));
         let store = open_store(home, &mut config.storage).await?;
@@ -80,14 +80,13 @@ impl Prepared {
         let vmm = choose_vmm(&Assets::of(home), config.vmm).await?.announce();
         let logins =
             Logins::new(catalog.is_shared().then(|| catalog.clone()), config.storage.registries.clone());
-        let node = Arc::new(open_node(home, &config, &store, logins.clone(), vmm.clone()).await?);
-        tokio::spawn(node.clone().keep_blanks());
-        node.set_draining(predecessor.as_ref().is_some_and(|it| it.is_draining));
+        let machines = Arc::new(open_machines(home, &config, &store, logins.clone(), vmm.clone()).await?);
+        machines.set_draining(predecessor.as_ref().is_some_and(|it| it.is_draining));
         let joining = async {
-            node.prepare(Shape::default()).await?;
-            let disk_export = node.volumes().status().await?.export.to_string();
+            machines.base_snapshots().prepare(Shape::default()).await?;
+            let disk_export = machines.storage().status().await?.export.to_string();
             let cluster = match &config.membership {
-                Some(membership) => Some(cluster::join(membership, &door, &catalog, &node).await?),
+                Some(membership) => Some(cluster::join(membership, &door, &catalog, &machines).await?),
                 None => None,
             };
             anyhow::Ok((disk_export, cluster))
@@ -95,7 +94,7 @@ impl Prepared {
         let (disk_export, cluster) = match joining.await {
             Ok(joined) => joined,
             Err(error) if has_vms => return Err(error),
-            Err(error) => return node.close().await.and(Err(error)),
+            Err(error) => return machines.close().await.and(Err(error)),
         };
         let info = Info {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -105,7 +104,7 @@ impl Prepared {
             hardware: hardware(),
         };
         let vmm = vmm.state_format().to_string();
-        Ok(Self { config, key, tls, port, catalog, store, logins, node, cluster, info, vmm })
+        Ok(Self { config, key, tls, port, catalog, store, logins, machines, cluster, info, vmm })
     }
 }
 

@@ -13,7 +13,8 @@ use aenv_cluster::{Cluster, LEAVE_GRACE};
 use aenv_control::peers::ClusterUploads;
 use aenv_control::{Components, Control};
 use aenv_image::Converter;
-use aenv_sandbox::{Node, Sandboxes};
+use aenv_machine::Machines;
+use aenv_sandbox::{Ownership, Sandboxes};
 use aenv_store::Store;
 use aenv_template::{Importer, Templates};
 use anyhow::Result;
@@ -47,7 +48,7 @@ pub(super) async fn run(
     mut stop: Stop,
 ) -> Result<ExitCode> {
     let start_control = prepare_control(home, &prepared)?;
-    let Prepared { config, tls, port, catalog, store, node, cluster, info, vmm, .. } = prepared;
+    let Prepared { config, tls, port, catalog, store, machines, cluster, info, vmm, .. } = prepared;
     let handover = listen(&home.run("handover"))?;
     let local = listen(&home.run("http"))?;
 
@@ -79,29 +80,37 @@ pub(super) async fn run(
     }
 
     // The predecessor may have put its own rules back since this worker opened the network.
-    node.network().reinstall();
+    machines.network().reinstall();
     let greeting = || Greeting {
         listen: config.listen.clone(),
         run: catalog.run().clone(),
-        is_draining: node.is_draining(),
+        is_draining: machines.is_draining(),
     };
     let event = tokio::select! {
         biased;
         () = stop.received() => Event::Stop,
-        successor = wait_for_successor(handover, socket, greeting, || node.network().reinstall()) => Event::Reload(successor),
+        successor = wait_for_successor(handover, socket, greeting, || machines.network().reinstall()) => Event::Reload(successor),
         Some(_) = OptionFuture::from(heartbeats.as_mut()) => Event::Replaced,
-        last_words = node.volumes().lost() => Event::VolumesLost { last_words },
-        never = node.network().guard() => match never {},
+        log_tail = machines.storage().lost() => Event::StorageLost { log_tail },
+        never = machines.network().guard() => match never {},
     };
-    let worker =
-        Worker { control, node: &node, store, catalog: &catalog, serving, serving_local, duties, heartbeats };
+    let worker = Worker {
+        control,
+        machines: &machines,
+        store,
+        catalog: &catalog,
+        serving,
+        serving_local,
+        duties,
+        heartbeats,
+    };
     match event {
         Event::Stop => worker.stop().await.map(|()| ExitCode::SUCCESS),
         Event::Reload(successor) => Ok(worker.retire(successor, stop).await),
         Event::Replaced => worker.leave().await.map(|()| REPLACED.into()),
-        Event::VolumesLost { last_words } => {
+        Event::StorageLost { log_tail } => {
             tracing::error!(
-                "the volume server died with no successor, and running sandboxes are lost; starting afresh. {last_words}"
+                "the volume server died with no successor, and running sandboxes are lost; starting afresh. {log_tail}"
             );
             worker.control.builds.shut_down().await;
             Ok(RESTART.into())
@@ -114,15 +123,15 @@ enum Event<Successor> {
     Reload(Successor),
     /// Another server has joined the cluster with this node's ID.
     Replaced,
-    VolumesLost {
-        last_words: String,
+    StorageLost {
+        log_tail: String,
     },
 }
 
 /// Opens the parts that can fail to open, while a predecessor can still carry on. The returned function starts to adopt
 /// sandboxes, so it must be called only after the predecessor has been relieved.
 fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> Control + use<>> {
-    let Prepared { config, key, catalog, store, logins, node, cluster, .. } = prepared;
+    let Prepared { config, key, catalog, store, logins, machines, cluster, .. } = prepared;
     let templates =
         Templates::new(catalog.clone(), store.clone()).staged_on(cluster.as_ref().map(|it| it.id().clone()));
     let converter = Converter::new(store.clone(), &home.run("scratch"));
@@ -132,7 +141,7 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
         registries,
         logins.clone(),
         templates.clone(),
-        node.volumes().clone(),
+        machines.storage().clone(),
     );
     let importer = Arc::new(importer?);
     let peers =
@@ -141,7 +150,7 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
     let planner = Box::new(RecipePlanner::new(templates.clone(), importer.clone(), key));
     let components = Components {
         builds: Builds::open(
-            node.clone(),
+            machines.clone(),
             store.clone(),
             catalog.clone(),
             templates.clone(),
@@ -150,7 +159,7 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
         ),
         catalog: catalog.clone(),
         store: store.clone(),
-        node: node.clone(),
+        machines: machines.clone(),
         cluster: cluster.clone(),
         logins: logins.clone(),
         operator_key: key.clone(),
@@ -159,12 +168,16 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
         importer,
         converter,
     };
-    let keep_ended = config.keep_ended;
-    Ok(move || {
-        let Components { node, catalog, templates, .. } = &components;
-        let sandboxes = Sandboxes::open(node.clone(), catalog.clone(), templates.clone(), keep_ended);
-        Control::new(components, sandboxes)
-    })
+    let sandboxes = aenv_sandbox::Config {
+        machines: machines.clone(),
+        catalog: catalog.clone(),
+        templates: components.templates.clone(),
+        converter: components.converter.clone(),
+        ownership: if cluster.is_some() { Ownership::WhileNeeded } else { Ownership::Permanent },
+        unrecorded: home.run("terminations-1"),
+        keep_ended: config.keep_ended,
+    };
+    Ok(move || Control::new(components, Sandboxes::open(sandboxes)))
 }
 
 /// Starts the background work that only the worker that serves may do.
@@ -194,7 +207,7 @@ async fn open_node(
 /// A worker that serves, and the three orderly ways in which it can end.
 struct Worker<'a> {
     control: Arc<Control>,
-    node: &'a Node,
+    machines: &'a Machines,
     store: Store,
     catalog: &'a Catalog,
     serving: Serving,
@@ -237,7 +250,7 @@ impl Worker<'_> {
     async fn leave(self) -> Result<()> {
         self.stop_builds().await;
         self.control.sandboxes.leave().await;
-        self.node.close().await?;
+        self.machines.close().await?;
         tracing::error!(
             "another server has joined with this node's ID: if its home is a copy, delete catalog/id in it"
         );
@@ -247,7 +260,7 @@ impl Worker<'_> {
     async fn stop(self) -> Result<()> {
         self.stop_builds().await;
         tracing::info!("pausing every sandbox");
-        self.node.set_draining(self.heartbeats.is_some());
+        self.machines.set_draining(self.heartbeats.is_some());
         let paused = self.control.sandboxes.shut_down().await;
         tracing::info!("finishing uploads");
         tokio::select! {
@@ -255,7 +268,7 @@ impl Worker<'_> {
                 // What could not be uploaded stays staged, and is uploaded after the next start.
                 let _ = flushed.inspect_err(|error| tracing::warn!("{error}"));
             }
-            _ = self.node.volumes().lost() => {}
+            _ = self.machines.storage().lost() => {}
         }
         if let Some(heartbeats) = &self.heartbeats {
             heartbeats.abort();
@@ -264,7 +277,7 @@ impl Worker<'_> {
         }
         self.catalog.close().await;
         // A sandbox that could not be paused still needs its volumes.
-        let closed = if paused.is_ok() { self.node.close().await } else { paused };
+        let closed = if paused.is_ok() { self.machines.close().await } else { paused };
         if self.heartbeats.is_some() {
             // Requests that waited for this node's sandboxes have been forwarded, and their replies come through here.
             self.serving.close(LEAVE_GRACE).await;

@@ -125,7 +125,7 @@ fn a_disk_that_lost_a_write_is_neither_sealed_nor_recovered() {
     let daemon = daemon.crash();
     let faults = daemon.exports.faults();
     assert_eq!(faults.len(), 1);
-    assert_eq!(faults[&damaged].harm, Harm::Fatal);
+    assert_eq!(faults[&damaged].severity, Severity::Fatal);
     assert!(daemon.exports.attachment(&damaged).is_err());
     assert!(daemon.read_disk(&sound, PAGE) == [1; PAGE]);
     assert_eq!(daemon.files_in(WRITABLE).len(), 2, "only the sound disk's layer and its journal are left");

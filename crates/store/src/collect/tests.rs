@@ -73,13 +73,13 @@ fn old_store(home: &tempfile::TempDir) -> (Store, [Id; 3]) {
         &store,
         Shelf::Manifests,
         &manifest,
-        &Snapshot { disk: vec![layer.clone()], ..Snapshot::default() },
+        &Snapshot { disk: vec![layer.clone().into()], ..Snapshot::default() },
     );
     put_old(
         &store,
         Shelf::Roots,
         &root,
-        &GcRoot { manifests: vec![manifest.clone()], holder: Holder::BaseSnapshot },
+        &GcRoot { manifests: vec![manifest.clone().into()], holder: Holder::BaseSnapshot },
     );
     (store, [root, manifest, layer])
 }
@@ -91,8 +91,8 @@ fn a_root_is_followed_when_it_moves_on_and_another_collection_takes_what_it_left
     let left = manifest.clone();
     let overtaken = interrupted(&store, Shelf::Manifests.key(&manifest), move |other| {
         // Old, so that nothing but its root can keep it.
-        let next = Id::random();
-        put_old(&other, Shelf::Manifests, &next, &other.manifest(&left).unwrap());
+        let next = aenv_types::ManifestId::random();
+        put_old(&other, Shelf::Manifests, &next, &other.manifest(&left.clone().into()).unwrap());
         other
             .bucket()
             .put_document(
@@ -162,7 +162,7 @@ fn nothing_is_deleted_whose_root_is_still_to_land_however_long_its_upload_takes(
     let (other, [parent, _, inherited]) = old_store(&home);
     let own = Id::random();
     other.put_with(Shelf::Layers, &own, |file| io::Write::write_all(file, &[1; 4096])).unwrap();
-    let disk = vec![inherited.clone(), own.clone()];
+    let disk = vec![inherited.clone().into(), own.clone().into()];
     let manifest = other.put_manifest(&Snapshot { disk, ..Snapshot::default() }).unwrap();
     let root = GcRoot { manifests: vec![manifest.clone()], holder: Holder::Template(().into()) };
     other.put_root(&Id::random(), &root).unwrap();

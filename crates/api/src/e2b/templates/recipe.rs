@@ -2,7 +2,7 @@
 
 use aenv_build::{Log, check_plan};
 use aenv_build_plan::{Base, Launch, Plan, Stage, login_shell};
-use aenv_guest_protocol::build::USUAL_USER;
+use aenv_guest_protocol::build::DEFAULT_USER;
 use aenv_image::{Credentials, Reference};
 use aenv_template::{ProjectImporter, ProjectTemplates};
 use aenv_types::{Image, Source, Start};
@@ -71,7 +71,7 @@ impl Recipe {
         let mut context = Context::new(defaults);
         if self.from_image.is_some() {
             context.defaults.working_dir = None;
-            context.become_user(USUAL_USER.into(), aenv_build::BASE, "add the user `user`")?;
+            context.become_user(DEFAULT_USER.into(), aenv_build::BASE, "add the user `user`")?;
         }
         for (number, instruction) in (1..).zip(self.steps.iter().flatten()) {
             let place = format!("step {number}");

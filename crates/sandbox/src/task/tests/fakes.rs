@@ -196,7 +196,7 @@ impl RecordStore for World {
         true
     }
 
-    fn upload_trouble(&self) -> Option<String> {
+    fn upload_error(&self) -> Option<String> {
         None
     }
 
