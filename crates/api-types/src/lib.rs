@@ -6,6 +6,7 @@ mod images;
 mod node;
 mod quotas;
 mod resources;
+mod timings;
 mod tree;
 pub mod units;
 
@@ -15,4 +16,5 @@ pub use crate::images::{LayerStatus, NewImage, Pull, split_layer};
 pub use crate::node::{Info, NodeStatus};
 pub use crate::quotas::Amounts;
 pub use crate::resources::Resources;
+pub use crate::timings::{Bucket, Histogram};
 pub use crate::tree::{Tree, TreeNode};

@@ -6,13 +6,14 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use aenv_api_types::Info;
-use aenv_control::{KeyHolder, ProjectControl};
+use aenv_control::{KeyHolder, ProjectControl, phase_millis};
+use aenv_machine::PhaseTimer;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
 
 use crate::cipher::Cipher;
 use crate::signer::Signer;
-use crate::timing::Timings;
 use crate::{Api, Error, Result};
 
 #[derive(Clone)]
@@ -35,8 +36,11 @@ impl Caller {
         &self.api.settings.info
     }
 
-    pub(crate) fn timings(&self) -> &Timings {
-        &self.api.timings
+    /// Adds the times of an operation's phases to the node's histograms, and to `reply` as `Server-Timing`.
+    pub(crate) fn timed(&self, name: &'static str, timer: &PhaseTimer, reply: impl IntoResponse) -> Response {
+        self.api.control.timings.record(name, timer);
+        let phases = phase_millis(timer).map(|(phase, time)| format!("{phase};dur={time:.3}"));
+        ([("server-timing", Vec::from_iter(phases).join(", "))], reply).into_response()
     }
 
     pub(crate) fn signer(&self) -> Signer<'_> {

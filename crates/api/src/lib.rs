@@ -23,7 +23,6 @@ mod reload;
 mod requests;
 mod signer;
 mod state;
-mod timing;
 mod uploads;
 mod wire;
 

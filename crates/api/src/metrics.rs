@@ -2,12 +2,11 @@
 
 use std::fmt::{Display, Write};
 
-use aenv_api_types::Info;
+use aenv_api_types::{Histogram, Info};
 use aenv_types::Reason;
 use axum::extract::State;
 use axum::response::IntoResponse;
 
-use crate::timing::Histogram;
 use crate::{Api, Shared};
 
 pub(crate) const PATH: &str = "/metrics";
@@ -19,7 +18,7 @@ pub(crate) async fn scrape(State(api): Shared) -> impl IntoResponse {
     let mut page = Page::default();
     page.of_sandboxes(&api);
     page.of_storage(&api).await;
-    page.of_timings(api.timings.histograms());
+    page.of_timings(api.control.timings.histograms());
     ([("content-type", "text/plain; version=0.0.4")], page.0)
 }
 

@@ -8,7 +8,6 @@ use axum::extract::State;
 
 use crate::rate::Rates;
 use crate::requests::Requests;
-use crate::timing::Timings;
 
 pub struct Settings {
     /// Guests' ports are at `PORT-ID.DOMAIN`. Clients are told the domain, so that one that lacks `E2B_SANDBOX_URL`
@@ -25,7 +24,6 @@ pub(crate) struct Api {
     pub(crate) settings: Settings,
     pub(crate) rates: Rates,
     pub(crate) requests: Arc<Requests>,
-    pub(crate) timings: Timings,
 }
 
 pub(crate) type Shared = State<Arc<Api>>;
@@ -33,6 +31,6 @@ pub(crate) type Shared = State<Arc<Api>>;
 impl Api {
     pub(crate) fn new(control: Arc<Control>, settings: Settings) -> Self {
         let rates = Rates::new(settings.request_rate);
-        Self { control, settings, rates, requests: Arc::default(), timings: Timings::default() }
+        Self { control, settings, rates, requests: Arc::default() }
     }
 }

@@ -12,7 +12,7 @@ use axum::http::{Method, StatusCode};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
-use crate::{Call, Error, ProjectControl, Reply, Result, Resume, Target, detached, dispatch, resume};
+use crate::{Call, Error, ProjectControl, Reply, Result, Target, detached, dispatch};
 
 const SANDBOXES_AT_ONCE: usize = 32;
 
@@ -52,18 +52,8 @@ pub async fn batch(
 
 async fn apply(project: &ProjectControl, id: &SandboxId, action: BatchAction) -> Result<bool> {
     let (call, status_if_unchanged) = remote_call(id, action)?;
-    let target = |may_wake| Target::Sandbox { id: id.clone(), may_wake };
-    let reply = match action {
-        BatchAction::Pause(keep) => {
-            dispatch(project, &target(true), &call, || pause(project, id, keep)).await?
-        }
-        BatchAction::Delete => dispatch(project, &target(false), &call, || delete(project, id)).await?,
-        BatchAction::Resume(timeout, keep) => {
-            let reply = resume(project, id, Resume { timeout, keep, must_be_paused: false }, call).await?;
-            reply.map(|(connected, _)| connected.was_restored)
-        }
-    };
-    let (head, body) = match reply {
+    let target = Target::Sandbox { id: id.clone(), may_wake: !matches!(action, BatchAction::Delete) };
+    let (head, body) = match dispatch(project, &target, &call, || apply_here(project, id, action)).await? {
         Reply::Done(has_changed) => return Ok(has_changed),
         Reply::Answered(response) => response.into_parts(),
     };
@@ -75,19 +65,28 @@ async fn apply(project: &ProjectControl, id: &SandboxId, action: BatchAction) ->
     }
 }
 
-async fn pause(project: &ProjectControl, id: &SandboxId, keep: Keep) -> Result<bool> {
-    match project.sandboxes.pause(id, keep, &mut PhaseTimer::start()).await {
-        Err(Refused(_, why)) if !matches!(why, Refusal::Paused) => Ok(false),
-        Err(Conflict(_)) => Ok(false),
-        outcome => Ok(outcome.map(|()| true)?),
+async fn apply_here(project: &ProjectControl, id: &SandboxId, action: BatchAction) -> Result<bool> {
+    let timings = &project.control().timings;
+    let timer = &mut PhaseTimer::start();
+    match action {
+        BatchAction::Pause(keep) => match project.sandboxes.pause(id, keep, timer).await {
+            Ok(()) => timings.record("pause", timer),
+            Err(Refused(_, why)) if !matches!(why, Refusal::Paused) => return Ok(false),
+            Err(Conflict(_)) => return Ok(false),
+            Err(error) => return Err(error.into()),
+        },
+        BatchAction::Resume(timeout, keep) => {
+            if !project.sandboxes.connect(id, timeout, keep, timer).await?.was_restored {
+                return Ok(false);
+            }
+            timings.record("resume", timer);
+        }
+        BatchAction::Delete => match project.sandboxes.kill(id).await {
+            Err(NotFound(_) | Ended(..) | Interrupted(_)) => return Ok(false),
+            outcome => outcome?,
+        },
     }
-}
-
-async fn delete(project: &ProjectControl, id: &SandboxId) -> Result<bool> {
-    match project.sandboxes.kill(id).await {
-        Err(NotFound(_) | Ended(..) | Interrupted(_)) => Ok(false),
-        outcome => Ok(outcome.map(|()| true)?),
-    }
+    Ok(true)
 }
 
 /// The request for a sandbox that another node or process has, and the status which says that it changed nothing.

@@ -22,6 +22,7 @@ use crate::nodes::Nodes;
 use crate::records::Records;
 use crate::routing::router::Router;
 use crate::routing::traffic::Traffic;
+use crate::timings::Timings;
 use crate::upkeep::Upkeep;
 use crate::{Error, Result, detached};
 
@@ -51,6 +52,7 @@ pub struct Control {
     pub upkeep: Upkeep,
     pub router: Arc<Router>,
     pub traffic: Traffic,
+    pub timings: Timings,
     pub(crate) idempotency: Idempotency,
     catalog: Catalog,
     nodes: Option<Nodes>,
@@ -69,6 +71,7 @@ impl Control {
             traffic: Traffic::new(router.clone(), sandboxes.clone(), lookups),
             idempotency: Idempotency::new(node.clone()),
             nodes: cluster.map(|cluster| Nodes::new(cluster, node.clone(), sandboxes.clone())),
+            timings: Timings::default(),
             importer: components.importer,
             builds: components.builds,
             sandboxes,

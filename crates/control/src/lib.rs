@@ -24,6 +24,7 @@ mod records;
 mod resume;
 mod routing;
 mod snapshots;
+mod timings;
 mod upkeep;
 
 pub use aenv_catalog::{Build, Key, KeyHolder, Line, Progress, Quota, TemplateQuery, Usage, Window};
@@ -46,4 +47,5 @@ pub use crate::resume::{Resume, resume};
 pub use crate::routing::forward::{Call, Reply, Scheme, accept_from_predecessor, end_hop, readdress};
 pub use crate::routing::traffic::Delivery;
 pub use crate::snapshots::{diff, roll_back, snapshot};
+pub use crate::timings::phase_millis;
 pub use crate::upkeep::{Forgotten, Reindexed};

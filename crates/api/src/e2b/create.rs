@@ -152,7 +152,7 @@ async fn create_for(caller: &Caller, call: Call, version: Version) -> Result<Res
         move |sandbox: &Sandbox| serde_json::to_string(&SandboxView::detailed(sandbox.clone(), &domain)).ok();
     Ok(aenv_control::create(caller, new, call, key, record).await?.respond(|(sandbox, timer)| {
         let view = Json(SandboxView::detailed(sandbox, caller.domain()));
-        caller.timings().reply("create", &timer, (StatusCode::CREATED, view))
+        caller.timed("create", &timer, (StatusCode::CREATED, view))
     }))
 }
 
@@ -187,5 +187,5 @@ pub(super) async fn fork(
         Ok(sandbox) => Child::Sandbox(Box::new(SandboxView::detailed(sandbox, caller.domain()))),
         Err(error) => Child::Error(error.into()),
     });
-    Ok(caller.timings().reply("fork", timer, (StatusCode::CREATED, Json(views.collect::<Vec<_>>()))))
+    Ok(caller.timed("fork", timer, (StatusCode::CREATED, Json(views.collect::<Vec<_>>()))))
 }

@@ -74,7 +74,7 @@ async fn connect_with(
     Ok(aenv_control::resume(caller, id, options, call).await?.respond(|(connected, timer)| {
         let view = Json(SandboxView::detailed(connected.sandbox, caller.domain()));
         match connected.was_restored {
-            true => caller.timings().reply("resume", &timer, (StatusCode::CREATED, view)),
+            true => caller.timed("resume", &timer, (StatusCode::CREATED, view)),
             false => view.into_response(),
         }
     }))
@@ -137,7 +137,7 @@ pub(super) async fn pause(
     }
     let timer = &mut PhaseTimer::start();
     caller.sandboxes.pause(&id, keep(request.memory), timer).await?;
-    Ok(caller.timings().reply("pause", timer, StatusCode::NO_CONTENT))
+    Ok(caller.timed("pause", timer, StatusCode::NO_CONTENT))
 }
 
 #[derive(Deserialize, ToSchema)]

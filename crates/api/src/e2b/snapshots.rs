@@ -51,7 +51,7 @@ pub(super) async fn create_snapshot(
     let timer = &mut PhaseTimer::start();
     let template = snapshot(&caller, &id, request.name.as_deref(), keep(request.memory), timer).await?;
     let view = Json(SnapshotView::of(template, &caller));
-    Ok(caller.timings().reply("snapshot", timer, (StatusCode::CREATED, view)))
+    Ok(caller.timed("snapshot", timer, (StatusCode::CREATED, view)))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -1,12 +1,11 @@
 //! Routes about the host's speed and memory.
 
-use aenv_api_types::NodeStatus;
+use aenv_api_types::{Histogram, NodeStatus};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 
 use crate::Shared;
-use crate::timing::Histogram;
 
 /// Describe the host's memory and its pools
 #[utoipa::path(get, path = "/aenv/v1/node", responses((status = 200, description = "Their figures", body = NodeStatus)))]
@@ -26,5 +25,5 @@ pub(crate) async fn drop_spares(State(api): Shared) -> StatusCode {
 #[utoipa::path(get, path = "/aenv/v1/node/timings",
     responses((status = 200, description = "Each bucket counts all up to its bound", body = Vec<Histogram>)))]
 pub(crate) async fn timings(State(api): Shared) -> Json<Vec<Histogram>> {
-    Json(api.timings.histograms())
+    Json(api.control.timings.histograms())
 }

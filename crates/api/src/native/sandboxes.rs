@@ -86,7 +86,7 @@ pub(super) async fn roll_back(
 ) -> Result<Response> {
     let timer = &mut PhaseTimer::start();
     let sandbox = aenv_control::roll_back(&caller, &id, &request.snapshot, timer).await?;
-    Ok(caller.timings().reply("rollback", timer, Json(SandboxView::detailed(sandbox, caller.domain()))))
+    Ok(caller.timed("rollback", timer, Json(SandboxView::detailed(sandbox, caller.domain()))))
 }
 
 #[derive(Deserialize, ToSchema)]
