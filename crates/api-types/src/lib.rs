@@ -13,7 +13,7 @@ pub mod units;
 pub use crate::builds::{BuildStatus, BuildView, NewBuild};
 pub use crate::commands::{Command, CommandExit, CommandProgress};
 pub use crate::images::{LayerStatus, NewImage, Pull, split_layer};
-pub use crate::node::{Info, NodeStatus};
+pub use crate::node::{Drained, Info, NodeStatus};
 pub use crate::quotas::Amounts;
 pub use crate::resources::Resources;
 pub use crate::timings::{Bucket, Histogram};

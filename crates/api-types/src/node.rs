@@ -1,4 +1,6 @@
-//! A server's version and load.
+//! A server's version and load, and the result of draining it.
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -36,4 +38,11 @@ pub struct NodeStatus {
     /// The size limit of each pool.
     #[serde(rename = "mostSpares")]
     pub pool_size: usize,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+pub struct Drained {
+    pub moved: usize,
+    /// The reason for each sandbox that did not move, by its ID.
+    pub failed: BTreeMap<String, String>,
 }

@@ -8,12 +8,13 @@ use std::sync::Arc;
 use aenv_api_types::Info;
 use aenv_control::{KeyHolder, ProjectControl, phase_millis};
 use aenv_machine::PhaseTimer;
+use aenv_types::Id;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 
 use crate::cipher::Cipher;
-use crate::signer::Signer;
+use crate::signer::signed_url;
 use crate::{Api, Error, Result};
 
 #[derive(Clone)]
@@ -43,8 +44,8 @@ impl Caller {
         ([("server-timing", Vec::from_iter(phases).join(", "))], reply).into_response()
     }
 
-    pub(crate) fn signer(&self) -> Signer<'_> {
-        Signer::new(self.api.control.keys.operator_key(), self.holder().key_id())
+    pub(crate) fn upload_url(&self, key: &Id, request: &Parts) -> Result<String> {
+        signed_url(self.api.control.keys.operator_key(), self.holder().key_id(), key, request)
     }
 
     pub(crate) fn cipher(&self) -> Cipher {
@@ -64,10 +65,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        parts
-            .extensions
-            .get()
-            .cloned()
-            .ok_or_else(|| Error::internal("this route is not behind `require_key`"))
+        let caller = parts.extensions.get().cloned();
+        caller.ok_or_else(|| Error::internal("this route is not behind `require_key`"))
     }
 }

@@ -23,13 +23,9 @@ impl Cipher {
         let mut nonce = [0; NONCE_LEN];
         let mut bytes = secret.into();
         SystemRandom::new().fill(&mut nonce).expect("the kernel gives random bytes");
-        self.0
-            .seal_in_place_append_tag(
-                Nonce::assume_unique_for_key(nonce),
-                Aad::from(owner.as_str()),
-                &mut bytes,
-            )
-            .expect("a request is far shorter than the cipher's limit");
+        let unique = Nonce::assume_unique_for_key(nonce);
+        let sealed = self.0.seal_in_place_append_tag(unique, Aad::from(owner.as_str()), &mut bytes);
+        sealed.expect("a request is far shorter than the cipher's limit");
         BASE64_STANDARD.encode([&nonce[..], &bytes].concat())
     }
 

@@ -37,24 +37,23 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self' 'u
 pub(crate) fn routes() -> Router {
     // The redirect is relative, so that it works behind a proxy that adds a prefix.
     let enter = || get(async || Redirect::temporary("console/"));
-    FILES.iter().fold(
-        Router::new().route("/", enter()).route("/console", enter()),
-        |router, (name, content)| {
-            let kind = match name.rsplit('.').next() {
-                Some("html") => "text/html; charset=utf-8",
-                Some("css") => "text/css; charset=utf-8",
-                _ => "text/javascript; charset=utf-8",
-            };
-            let headers = [
-                ("content-type", kind),
-                ("content-security-policy", POLICY),
-                ("cross-origin-opener-policy", "same-origin"),
-                ("x-content-type-options", "nosniff"),
-                ("referrer-policy", "no-referrer"),
-                ("cache-control", "no-cache"),
-            ];
-            router
-                .route(&format!("/console/{}", name.trim_end_matches("index.html")), get((headers, *content)))
-        },
-    )
+    let mut router = Router::new().route("/", enter()).route("/console", enter());
+    for (name, content) in FILES {
+        let kind = match name.rsplit('.').next() {
+            Some("html") => "text/html; charset=utf-8",
+            Some("css") => "text/css; charset=utf-8",
+            _ => "text/javascript; charset=utf-8",
+        };
+        let headers = [
+            ("content-type", kind),
+            ("content-security-policy", POLICY),
+            ("cross-origin-opener-policy", "same-origin"),
+            ("x-content-type-options", "nosniff"),
+            ("referrer-policy", "no-referrer"),
+            ("cache-control", "no-cache"),
+        ];
+        let path = format!("/console/{}", name.trim_end_matches("index.html"));
+        router = router.route(&path, get((headers, *content)));
+    }
+    router
 }

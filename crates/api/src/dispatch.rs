@@ -1,60 +1,46 @@
-//! Layers that tell `control` what a request acts on, so that the handler runs on the node that has it.
+//! The layer that tells `control` what a request acts on, so that the handler runs on the node that has it.
 
-use aenv_control::{Call, Target, dispatch};
+use aenv_control::{Target, dispatch, parse_sandbox_id};
 use axum::body::Body;
+use axum::extract::State;
 use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
 use serde_json::Value;
 
 use crate::error::Misrouted;
-use crate::extract::{Buffered, SandboxPath, Segment, without_bom};
+use crate::extract::{Buffered, Segment, without_bom};
 use crate::{Caller, Result};
 
-pub(crate) async fn to_owner(
+/// Where a route's requests go. The name or ID is the first parameter in the path.
+#[derive(Clone, Copy)]
+pub(crate) enum To {
+    SandboxOwner,
+    Builder,
+    /// If the path has no parameter, the name is the body's `name`.
+    NewBuilder,
+    Node,
+}
+
+pub(crate) async fn route(
+    State(to): State<To>,
     caller: Caller,
-    SandboxPath(id): SandboxPath,
+    Segment(parameters): Segment<Vec<String>>,
     Buffered(call): Buffered,
     next: Next,
 ) -> Result<Response> {
-    run(&caller, Target::Sandbox { id, may_wake: call.method() == Method::POST }, call, next).await
-}
-
-pub(crate) async fn to_builder(
-    caller: Caller,
-    Segment(build): Segment,
-    Buffered(call): Buffered,
-    next: Next,
-) -> Result<Response> {
-    run(&caller, Target::Build(build), call, next).await
-}
-
-/// For a build whose name is in the body. If the name is missing, the handler says so.
-pub(crate) async fn to_new_builder(caller: Caller, Buffered(call): Buffered, next: Next) -> Result<Response> {
-    let body: Value = serde_json::from_slice(without_bom(call.body())).unwrap_or_default();
-    run(&caller, Target::NewBuild(body["name"].as_str().unwrap_or_default().into()), call, next).await
-}
-
-/// For a build whose name is in the path.
-pub(crate) async fn to_templates_builder(
-    caller: Caller,
-    Segment((template, _build)): Segment<(String, String)>,
-    Buffered(call): Buffered,
-    next: Next,
-) -> Result<Response> {
-    run(&caller, Target::NewBuild(template), call, next).await
-}
-
-pub(crate) async fn to_named_node(
-    caller: Caller,
-    Segment(node): Segment,
-    Buffered(call): Buffered,
-    next: Next,
-) -> Result<Response> {
-    run(&caller, Target::Node(node), call, next).await
-}
-
-async fn run(caller: &Caller, target: Target, call: Call, next: Next) -> Result<Response> {
+    let name = parameters.into_iter().next().unwrap_or_else(|| {
+        // If the body has no name either, the handler says so.
+        let body: Value = serde_json::from_slice(without_bom(call.body())).unwrap_or_default();
+        body["name"].as_str().unwrap_or_default().into()
+    });
+    let may_wake = call.method() == Method::POST;
+    let target = match to {
+        To::SandboxOwner => Target::Sandbox { id: parse_sandbox_id(&name)?, may_wake },
+        To::Builder => Target::Build(name),
+        To::NewBuilder => Target::NewBuild(name),
+        To::Node => Target::Node(name),
+    };
     let handle = || async {
         let mut response = next.clone().run(call.clone().map(Body::from)).await;
         match response.extensions_mut().remove() {
@@ -62,5 +48,5 @@ async fn run(caller: &Caller, target: Target, call: Call, next: Next) -> Result<
             None => Ok(response),
         }
     };
-    Ok(dispatch(caller, &target, &call, handle).await?.respond(|response| response))
+    Ok(dispatch(&caller, &target, &call, handle).await?.respond(|response| response))
 }

@@ -13,7 +13,7 @@ pub(crate) type Result<T> = std::result::Result<T, Error>;
 /// Messages are cut to this length, because they may quote what the caller sent.
 const MAX_MESSAGE: usize = 4096;
 
-#[derive(Clone, Debug, Serialize, ToSchema)]
+#[derive(Debug, Default, Serialize, ToSchema)]
 pub(crate) struct Error {
     /// The HTTP status.
     #[serde(rename = "code", serialize_with = "as_number")]
@@ -47,14 +47,8 @@ impl Error {
         if status == StatusCode::INTERNAL_SERVER_ERROR {
             tracing::error!("{message}");
         }
-        Self {
-            status,
-            message,
-            error_code: None,
-            reason: None,
-            retry_after: (status == StatusCode::TOO_MANY_REQUESTS).then_some(5),
-            is_misrouted: false,
-        }
+        let retry_after = (status == StatusCode::TOO_MANY_REQUESTS).then_some(5);
+        Self { status, message, retry_after, ..Self::default() }
     }
 
     /// Keeps only the status and the message.

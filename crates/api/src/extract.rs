@@ -6,7 +6,7 @@ use std::time::Duration;
 use aenv_control::{Call, parse_sandbox_id};
 use aenv_types::SandboxId;
 use axum::body::Bytes;
-use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use futures_util::{Stream, TryStreamExt};
@@ -24,8 +24,8 @@ pub(crate) struct Body<T>(pub(crate) T);
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Error;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self> {
-        parse_json(buffer(request).await?.body()).map(Self)
+    async fn from_request(request: Request, state: &S) -> Result<Self> {
+        parse_json(Buffered::from_request(request, state).await?.0.body()).map(Self)
     }
 }
 
@@ -36,7 +36,12 @@ impl<S: Send + Sync> FromRequest<S> for Buffered {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        buffer(request).await.map(Self)
+        let (head, body) = request.into_parts();
+        let late = |_| {
+            Error::new(StatusCode::REQUEST_TIMEOUT, "the body took over the limit of a minute: send it again")
+        };
+        let body = tokio::time::timeout(BODY_TIMEOUT, collect(body)).await.map_err(late)??;
+        Ok(Self(Call::from_parts(head, body)))
     }
 }
 
@@ -65,14 +70,6 @@ pub(crate) fn chunks(body: axum::body::Body) -> impl Stream<Item = io::Result<By
         let chunk = tokio::time::timeout(BODY_TIMEOUT, body.try_next()).await.map_err(stalled)?;
         Ok(chunk.map_err(io::Error::other)?.map(|chunk| (chunk, body)))
     })
-}
-
-pub(crate) async fn buffer(request: Request) -> Result<Call> {
-    let (head, body) = request.into_parts();
-    let late = |_| {
-        Error::new(StatusCode::REQUEST_TIMEOUT, "the body took over the limit of a minute: send it again")
-    };
-    Ok(Call::from_parts(head, tokio::time::timeout(BODY_TIMEOUT, collect(body)).await.map_err(late)??))
 }
 
 async fn collect(body: axum::body::Body) -> Result<Bytes> {
@@ -114,10 +111,8 @@ impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Segment
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        axum::extract::Path::from_request_parts(parts, state)
-            .await
-            .map(|path| Self(path.0))
-            .map_err(Error::invalid)
+        let Path(parameters) = Path::from_request_parts(parts, state).await.map_err(Error::invalid)?;
+        Ok(Self(parameters))
     }
 }
 

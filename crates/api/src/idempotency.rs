@@ -3,7 +3,6 @@
 use aenv_control::{Call, IdempotencyKey};
 use aenv_types::Id;
 use axum::body::{Body, Bytes};
-use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::response::Parts;
 use axum::middleware::Next;
@@ -11,10 +10,8 @@ use axum::response::Response;
 use serde_json::Value;
 use utoipa::IntoParams;
 
-use crate::extract::buffer;
+use crate::extract::Buffered;
 use crate::{Caller, Error, Result};
-
-const HEADER: &str = "idempotency-key";
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Header)]
@@ -26,7 +23,7 @@ pub(crate) struct KeyHeader {
 }
 
 pub(crate) fn key_of(call: &Call) -> Result<Option<IdempotencyKey>> {
-    let Some(key) = call.headers().get(HEADER) else { return Ok(None) };
+    let Some(key) = call.headers().get("idempotency-key") else { return Ok(None) };
     let key = key.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
     let key = key.ok_or_else(|| Error::invalid("an Idempotency-Key is 1 to 255 ASCII characters"))?.into();
     // The JSON is written afresh, so that spacing and the order of keys make no difference.
@@ -37,11 +34,7 @@ pub(crate) fn key_of(call: &Call) -> Result<Option<IdempotencyKey>> {
 }
 
 /// A layer for routes that answer 201 with JSON, and that already run on the right node.
-pub(crate) async fn once(caller: Caller, request: Request, next: Next) -> Result<Response> {
-    if !request.headers().contains_key(HEADER) {
-        return Ok(next.run(request).await);
-    }
-    let call = buffer(request).await?;
+pub(crate) async fn once(caller: Caller, Buffered(call): Buffered, next: Next) -> Result<Response> {
     let key = key_of(&call)?;
     let work = async move {
         let (head, body) = next.run(call.map(Body::from)).await.into_parts();

@@ -36,38 +36,37 @@ use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::from_fn_with_state;
-use axum::routing::get;
+use axum::routing::{get, put};
 
 use crate::caller::Caller;
 pub use crate::e2b::templates::planner::RecipePlanner;
 use crate::error::{Error, Result};
 use crate::proxy::Proxy;
+use crate::rate::Rates;
 pub use crate::reload::for_old_processes;
+use crate::signer::SIGNED_PATH;
 pub use crate::state::Settings;
 use crate::state::{Api, Shared};
 
 pub fn router(control: Arc<Control>, settings: Settings) -> Router {
     let proxy = Arc::new(Proxy::new(control.clone(), settings.domain.clone()));
-    let api = Arc::new(Api::new(control, settings));
+    let rates = Rates::new(settings.request_rate);
+    let api = Arc::new(Api { control, settings, rates, requests: Arc::default() });
     let unknown = |status| {
         async move |method: Method, uri: Uri| {
             Error::new(status, format!("aenv has no route {method} {}", uri.path()))
         }
     };
-    let (routes, document) = e2b::routes()
-        .merge(native::routes())
-        .merge(uploads::routes())
-        .merge(operator::routes(api.clone()))
-        .split_for_parts();
+    let (routes, document) =
+        e2b::routes().merge(native::routes()).merge(operator::routes(api.clone())).split_for_parts();
     // Anyone may ask for the document, so it is encoded only once.
     let document =
         ([(CONTENT_TYPE, "application/json")], Bytes::from(openapi::complete(document).to_string()));
-    let (signed_path, signed_upload) = uploads::signed_route(api.clone());
     routes
         .fallback(unknown(StatusCode::NOT_IMPLEMENTED))
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
         .layer(from_fn_with_state(api.clone(), auth::require_key))
-        .route(&signed_path, signed_upload)
+        .route(&format!("{SIGNED_PATH}/{{key}}"), put(uploads::upload_signed).with_state(api.clone()))
         .merge(peers::routes(api.clone()))
         .route("/health", get(health).with_state(api.clone()))
         .route("/openapi.json", get(document))

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use axum::middleware::from_fn;
+use axum::middleware::{from_fn, from_fn_with_state};
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};
 use utoipa_axum::routes;
 
+use crate::dispatch::{To, route};
 use crate::native::{keys, node, nodes, quotas, store};
-use crate::{Api, auth, dispatch, metrics};
+use crate::{Api, auth, metrics};
 
 pub(crate) fn routes(api: Arc<Api>) -> OpenApiRouter {
     OpenApiRouter::new()
@@ -19,9 +20,13 @@ pub(crate) fn routes(api: Arc<Api>) -> OpenApiRouter {
         .routes(routes!(node::timings))
         .routes(routes!(metrics::scrape))
         .routes(routes!(nodes::list_nodes))
-        .routes(routes!(nodes::drain, nodes::undrain).layer(from_fn(dispatch::to_named_node)))
-        .routes(routes!(nodes::move_sandbox).layer(from_fn(dispatch::to_owner)))
-        .merge(store::routes())
+        .routes(routes!(nodes::drain, nodes::undrain).layer(from_fn_with_state(To::Node, route)))
+        .routes(routes!(nodes::move_sandbox).layer(from_fn_with_state(To::SandboxOwner, route)))
+        .routes(routes!(store::store_status))
+        .routes(routes!(store::collect))
+        .routes(routes!(store::check))
+        .routes(routes!(store::reindex))
+        .routes(routes!(store::forget))
         .route_layer(from_fn(auth::require_operator))
         .with_state(api)
 }

@@ -6,7 +6,6 @@ use aenv_control::{TemplateQuery, Window};
 use aenv_types::Template;
 use axum::Json;
 use axum::response::{AppendHeaders, IntoResponse, Response};
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
@@ -43,18 +42,10 @@ impl<T> Page<T> {
 }
 
 impl Paging {
-    /// Takes this page out of a whole list, which may be in any order. `key` gives an item's time and ID.
-    pub(crate) fn among<T>(
-        &self,
-        mut items: Vec<T>,
-        key: impl Fn(&T) -> (Timestamp, String),
-    ) -> Result<Page<T>> {
-        let position = |item: &T| {
-            let (time, id) = key(item);
-            (time.as_nanosecond().try_into().unwrap_or(0), id)
-        };
+    /// Takes this page out of a list that may be in any order, and may have items of earlier pages.
+    pub(crate) fn among<T>(&self, mut items: Vec<T>, position: impl Fn(&T) -> Position) -> Result<Page<T>> {
         let oldest_first = self.oldest_first()?;
-        items.sort_by_cached_key(position);
+        items.sort_by_cached_key(&position);
         if !oldest_first {
             items.reverse();
         }
@@ -96,10 +87,8 @@ impl Paging {
 
     fn after(&self) -> Result<Option<Position>> {
         let Some(token) = self.next_token.as_ref().filter(|token| !token.is_empty()) else { return Ok(None) };
-        let position =
-            token.split_at_checked(20).and_then(|(time, id)| Some((time.parse().ok()?, id.into())));
-        position
-            .map(Some)
-            .ok_or_else(|| Error::invalid("nextToken is malformed: pass the last page's X-Next-Token"))
+        let malformed = || Error::invalid("nextToken is malformed: pass the last page's X-Next-Token");
+        let (time, id) = token.split_at_checked(20).ok_or_else(malformed)?;
+        Ok(Some((time.parse().map_err(|_| malformed())?, id.into())))
     }
 }

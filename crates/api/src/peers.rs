@@ -23,7 +23,7 @@ pub(crate) async fn accept(State(api): Shared, request: Request, next: Next) -> 
 
 pub(crate) fn routes(api: Arc<Api>) -> Router {
     Router::new()
-        .route(ROOM_PATH, get(async |State(api): Shared| require_room(&api)))
+        .route(ROOM_PATH, get(async |State(api): Shared| Result::Ok(api.control.node.require_room()?)))
         .route(CHILDREN_PATH, post(start_child))
         .route(&format!("{SANDBOXES_PATH}/{{id}}"), get(check_running).post(wake))
         .route(&format!("{LAYERS_PATH}/{{id}}/{{start}}/{{end}}"), get(read_layer))
@@ -42,15 +42,8 @@ async fn require_node(request: Request, next: Next) -> Result<Response> {
     }
 }
 
-fn require_room(api: &Api) -> Result<()> {
-    match api.control.node.free_slots() {
-        0 => Err(aenv_control::Error::Declined("no room".into()).into()),
-        _ => Ok(()),
-    }
-}
-
 async fn start_child(State(api): Shared, Json(child): Json<NewChild>) -> Result<Json<Sandbox>> {
-    require_room(&api)?;
+    api.control.node.require_room()?;
     Ok(Json(api.control.sandboxes.of(&child.project).start_child(child.point, child.timeout).await?))
 }
 

@@ -27,10 +27,3 @@ pub(crate) struct Api {
 }
 
 pub(crate) type Shared = State<Arc<Api>>;
-
-impl Api {
-    pub(crate) fn new(control: Arc<Control>, settings: Settings) -> Self {
-        let rates = Rates::new(settings.request_rate);
-        Self { control, settings, rates, requests: Arc::default() }
-    }
-}

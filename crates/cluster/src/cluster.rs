@@ -104,10 +104,11 @@ impl Cluster {
         hop: &Hop,
         mut request: Request<Body>,
     ) -> std::result::Result<Response<Body>, Undelivered> {
-        if !self.has(to) {
+        let link = || lock(&self.peers).get(to).map(|peer| peer.link.clone());
+        if link().is_none() {
             let _ = self.refresh().await;
         }
-        let Some(link) = lock(&self.peers).get(to).map(|peer| peer.link.clone()) else {
+        let Some(link) = link() else {
             return Err(Undelivered::Unsent(request.into()));
         };
         let receipt = seal::seal(&self.secret, to, hop, &mut request);
@@ -185,10 +186,6 @@ impl Cluster {
         Ok(())
     }
 
-    fn has(&self, node: &NodeId) -> bool {
-        lock(&self.peers).contains_key(node)
-    }
-
     fn report(&self) -> Report {
         Report { profile: self.profile.clone(), load: (self.load)(), is_open: self.is_open.load(Relaxed) }
     }
@@ -227,7 +224,7 @@ impl Cluster {
         lock(&self.peers).values_mut().for_each(|peer| peer.silence += interval);
         self.read_peers().await?;
         for (node, count) in self.overdue() {
-            if self.catalog.inherit(&node, count).await? {
+            if self.is_open.load(Relaxed) && self.catalog.inherit(&node, count).await? {
                 tracing::warn!("the node {node} has been silent for its whole lease, and is taken for dead");
                 self.ownership_changed.notify_one();
             }
@@ -238,9 +235,7 @@ impl Cluster {
     /// The nodes whose lease has lapsed, each with the number of its last heartbeat.
     fn overdue(&self) -> Vec<(NodeId, i64)> {
         let peers = lock(&self.peers);
-        let can_inherit = self.is_open.load(Relaxed);
-        let overdue =
-            peers.iter().filter(|(_, peer)| can_inherit && peer.silence >= peer.report.profile.lease);
+        let overdue = peers.iter().filter(|(_, peer)| peer.silence >= peer.report.profile.lease);
         overdue.map(|(id, peer)| (id.clone(), peer.count)).collect()
     }
 }

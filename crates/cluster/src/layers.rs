@@ -8,6 +8,7 @@ use std::time::Duration;
 use aenv_store::SEGMENT;
 use aenv_types::LayerId;
 use bytes::Bytes;
+use tokio::time::timeout;
 
 use crate::Cluster;
 
@@ -20,14 +21,9 @@ impl Cluster {
     pub async fn read_layer(&self, layer: &LayerId, range: Range<u64>) -> Option<Bytes> {
         let segment = (range.start / SEGMENT).to_le_bytes();
         let home = self.home_of(&[layer.as_str().as_bytes(), &segment]).filter(|home| home != self.id())?;
-        let reading = async {
-            let body =
-                self.get(&home, &format!("{LAYERS_PATH}/{layer}/{}/{}", range.start, range.end)).await?;
-            axum::body::to_bytes(body, usize::try_from(2 * SEGMENT).ok()?).await.ok()
-        };
-        tokio::time::timeout(READ_TIMEOUT, reading)
-            .await
-            .inspect_err(|_| self.mark_unreachable(&home))
-            .ok()?
+        let path = format!("{LAYERS_PATH}/{layer}/{}/{}", range.start, range.end);
+        let limit = usize::try_from(2 * SEGMENT).ok()?;
+        let reading = async { axum::body::to_bytes(self.get(&home, &path).await?, limit).await.ok() };
+        timeout(READ_TIMEOUT, reading).await.inspect_err(|_| self.mark_unreachable(&home)).ok()?
     }
 }

@@ -13,6 +13,7 @@ use hyper_util::rt::TokioIo;
 use rustix::net::sockopt;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
@@ -56,7 +57,7 @@ impl Link {
 
     pub(crate) fn close(self: Arc<Self>) {
         tokio::spawn(async move {
-            tokio::time::sleep(LEAVE_GRACE).await;
+            sleep(LEAVE_GRACE).await;
             self.closed.cancel();
         });
     }
@@ -70,10 +71,8 @@ impl Link {
         let client = request.extensions().get::<OnUpgrade>().cloned();
         let mut response = self.exchange(request).await?;
         if !receipt.is_on(response.headers_mut()) {
-            return Err(Undelivered::Unanswered(format!(
-                "what answers at {} is not that node",
-                self.address.authority
-            )));
+            let address = &self.address.authority;
+            return Err(Undelivered::Unanswered(format!("what answers at {address} is not that node")));
         }
         if let (StatusCode::SWITCHING_PROTOCOLS, Some(client)) = (response.status(), client) {
             let node = hyper::upgrade::on(&mut response);
@@ -88,7 +87,7 @@ impl Link {
             let is_new = idle.is_none();
             let mut sender = match idle {
                 Some(sender) => sender,
-                None => match tokio::time::timeout(CONNECT_TIMEOUT, self.connect()).await {
+                None => match timeout(CONNECT_TIMEOUT, self.connect()).await {
                     Ok(Ok(sender)) => sender,
                     _ => return Err(Undelivered::Unsent(request.into())),
                 },
@@ -116,13 +115,8 @@ impl Link {
     async fn until_severed(&self) {
         let mut failures = 0;
         while failures < 2 {
-            tokio::time::sleep(PROBE_INTERVAL).await;
-            failures = match tokio::time::timeout(
-                CONNECT_TIMEOUT,
-                TcpStream::connect(&self.address.authority),
-            )
-            .await
-            {
+            sleep(PROBE_INTERVAL).await;
+            failures = match timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.address.authority)).await {
                 Ok(Ok(_)) => 0,
                 // A node that is stopping refuses connections, but still finishes its replies.
                 Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => 0,
@@ -154,9 +148,8 @@ impl Link {
         let stream = match self.address.certificate.clone() {
             Some(certificate) => {
                 let name = ServerName::from(stream.peer_addr()?.ip());
-                Either::Right(
-                    pinning::connector(certificate).map_err(io::Error::other)?.connect(name, stream).await?,
-                )
+                let connector = pinning::connector(certificate).map_err(io::Error::other)?;
+                Either::Right(connector.connect(name, stream).await?)
             }
             None => Either::Left(stream),
         };

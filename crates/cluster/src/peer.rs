@@ -41,14 +41,8 @@ impl Peer {
                 Link::to(address)
             }
         };
-        Self {
-            report: Arc::new(report),
-            link,
-            sent: 0,
-            is_unreachable: false,
-            count,
-            silence: Duration::ZERO,
-        }
+        let report = Arc::new(report);
+        Self { report, link, sent: 0, is_unreachable: false, count, silence: Duration::ZERO }
     }
 
     pub(crate) fn is_silent(&self) -> bool {

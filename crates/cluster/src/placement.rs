@@ -53,10 +53,9 @@ pub(crate) fn choose(
         let is_willing = peer.report.is_open && !peer.report.load.is_draining && !peer.is_silent();
         runs_it && is_willing && Some(*id) != need.excluded.as_ref()
     };
+    let has_room = |peer: &Peer| room(peer) >= START_BYTES.into();
     let fitting: Vec<_> = peers.iter().filter(fits).collect();
-    let preferred = fitting
-        .iter()
-        .find(|(id, peer)| Some(*id) == need.preferred.as_ref() && room(peer) >= START_BYTES.into());
+    let preferred = fitting.iter().find(|(id, peer)| Some(*id) == need.preferred.as_ref() && has_room(peer));
 
     let marks: Vec<_> = need.layers.iter().map(aenv_types::mark).collect();
     // In a large cluster a sample would seldom hold one of the few that have the topmost layer.
@@ -66,8 +65,7 @@ pub(crate) fn choose(
     sample.extend(random.choose_multiple(fitting.iter().filter(has_top), 1));
     let merit = |(_, peer): &&(&NodeId, &Peer)| {
         let cached = marks.iter().filter(|mark| peer.report.load.layers.has(**mark)).count() as u64;
-        let room = room(peer);
-        (room >= START_BYTES.into(), room + i128::from(WORTH_OF_A_CACHE * cached / marks.len().max(1) as u64))
+        (has_room(peer), room(peer) + i128::from(WORTH_OF_A_CACHE * cached / marks.len().max(1) as u64))
     };
     let chosen = preferred.or_else(|| sample.into_iter().max_by_key(merit))?.0.clone();
     peers.get_mut(&chosen)?.sent += 1;

@@ -66,7 +66,7 @@ async fn apply(project: &ProjectControl, id: &SandboxId, action: BatchAction) ->
 }
 
 async fn apply_here(project: &ProjectControl, id: &SandboxId, action: BatchAction) -> Result<bool> {
-    let timings = &project.control().timings;
+    let timings = &project.control.timings;
     let timer = &mut PhaseTimer::start();
     match action {
         BatchAction::Pause(keep) => match project.sandboxes.pause(id, keep, timer).await {

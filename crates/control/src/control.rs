@@ -8,9 +8,9 @@ use aenv_build::Builds;
 use aenv_catalog::{Catalog, Quota};
 use aenv_cluster::Cluster;
 use aenv_image::Converter;
-use aenv_machine::Machines;
+use aenv_machine::{Differ, Machines};
 use aenv_sandbox::Sandboxes;
-use aenv_store::{Collected, Store};
+use aenv_store::Collected;
 use aenv_template::{GC_GRACE, Importer, Logins, Templates};
 use aenv_types::Project;
 
@@ -29,7 +29,6 @@ use crate::{Error, Result, detached};
 /// What the server opens, and passes to [`Control::new`].
 pub struct Components {
     pub catalog: Catalog,
-    pub store: Store,
     pub machines: Arc<Machines>,
     pub cluster: Option<Arc<Cluster>>,
     pub templates: Templates,
@@ -53,44 +52,51 @@ pub struct Control {
     pub router: Arc<Router>,
     pub traffic: Traffic,
     pub timings: Timings,
+    pub(crate) machines: Arc<Machines>,
+    pub(crate) differ: Differ,
     pub(crate) idempotency: Idempotency,
     catalog: Catalog,
-    nodes: Option<Nodes>,
 }
 
 impl Control {
     pub fn new(components: Components, sandboxes: Sandboxes) -> Self {
-        let Components { catalog, store, cluster, templates, converter, logins, .. } = components;
-        let node = LocalNode::new(components.machines);
+        let Components { catalog, machines, cluster, templates, converter, logins, .. } = components;
+        let store = machines.store().clone();
         let lookups = Arc::<Lookups>::default();
-        let router = Router::new(cluster.clone(), node.clone(), sandboxes.clone(), components.local_socket);
-        let router = Arc::new(router);
+        let router = Arc::new(Router {
+            cluster: cluster.clone(),
+            machines: machines.clone(),
+            sandboxes: sandboxes.clone(),
+            local_socket: components.local_socket,
+        });
         Self {
-            keys: Keys::new(components.operator_key, catalog.clone(), cluster.clone(), lookups.clone()),
+            keys: Keys::new(components.operator_key, catalog.clone(), cluster, lookups.clone()),
             upkeep: Upkeep::new(catalog.clone(), store, templates.clone(), converter, logins),
-            traffic: Traffic::new(router.clone(), sandboxes.clone(), lookups),
-            idempotency: Idempotency::new(node.clone()),
-            nodes: cluster.map(|cluster| Nodes::new(cluster, node.clone(), sandboxes.clone())),
+            traffic: Traffic::new(router.clone(), lookups),
+            node: LocalNode(machines.clone()),
+            differ: Differ::new(machines.clone()),
+            idempotency: Idempotency::default(),
             timings: Timings::default(),
             importer: components.importer,
             builds: components.builds,
+            machines,
             sandboxes,
             templates,
-            node,
             router,
             catalog,
         }
     }
 
     /// Fails on a server that is in no cluster.
-    pub fn nodes(&self) -> Result<&Nodes> {
+    pub fn nodes(&self) -> Result<Nodes<'_>> {
         let message =
             "this server is in no cluster: start each node with --catalog postgres://… and a shared --store";
-        self.nodes.as_ref().ok_or_else(|| Error::Conflict(message.into()))
+        let cluster = self.router.cluster().ok_or_else(|| Error::Conflict(message.into()))?;
+        Ok(Nodes { cluster, machines: &self.machines, sandboxes: &self.sandboxes })
     }
 
     pub fn records(&self, project: &Project) -> Records {
-        Records::new(self.catalog.of(project))
+        Records { catalog: self.catalog.of(project) }
     }
 
     pub async fn set_quota(&self, project: &Project, quota: Quota) -> Result<()> {
@@ -106,7 +112,9 @@ impl Control {
     /// Deletes the base snapshots and the stored objects that nothing has needed for `grace`, by default an hour.
     pub async fn collect_garbage(&self, grace: Option<Duration>) -> Result<Collected> {
         let grace = grace.unwrap_or(GC_GRACE);
-        self.node.trim_base_snapshots(grace).await;
+        if let Err(error) = self.machines.base_snapshots().trim(grace).await {
+            tracing::warn!("unused base snapshots stay until the next collection: {error:#}");
+        }
         self.upkeep.collect(grace).await
     }
 }

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_api_types::split_layer;
+use aenv_api_types::{Resources, split_layer};
 use aenv_cluster::Need;
 use aenv_machine::{Addition, PhaseTimer, check_shape};
 use aenv_types::{Egress, Ingress, NetworkRules, OnTimeout, Policy, Retention, Sandbox, Settings, Shape};
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
 
+use crate::routing::router::need_for;
 use crate::{Call, IdempotencyKey, ProjectControl, Reply, Result};
 
 #[derive(Clone)]
@@ -18,7 +19,7 @@ pub struct NewSandbox {
     pub template: String,
     /// Images to add, lowest first, each as `IMAGE` or `IMAGE:/path`.
     pub layers: Vec<String>,
-    pub shape: ShapeRequest,
+    pub resources: Resources,
     pub network: NetworkRequest,
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
@@ -67,7 +68,7 @@ pub async fn create(
                 template_family: template.family().map(Into::into),
                 template: template.id,
                 template_name: template.names.into_iter().next(),
-                shape: new.shape.over(template.shape)?,
+                shape: shape(new.resources, template.shape)?,
                 metadata: new.metadata,
                 env: new.env,
                 on_timeout: new.on_timeout,
@@ -90,36 +91,25 @@ pub async fn create(
 
 /// What a node needs in order to start a sandbox from `template`.
 async fn need_of(project: &ProjectControl, template: &str) -> Result<Need> {
-    let control = project.control();
     match project.templates.find(template).await {
         // Any other node would have to wait until the template is uploaded.
         Ok(found) if found.staged_on.is_some() => Ok(Need::preferring(found.staged_on)),
-        Ok(found) => Ok(control.node.need_for(&found.snapshot).await),
+        Ok(found) => Ok(need_for(&project.control.machines, &found.snapshot).await),
         Err(aenv_template::Error::Catalog(error @ aenv_catalog::Error::Unavailable(_))) => Err(error.into()),
         // The name may be an image's. All creates from it go to the same node, which pulls it once.
-        Err(_) => Ok(Need::preferring(control.router.home_of(project.records.project(), template))),
+        Err(_) => Ok(Need::preferring(project.home_of(template))),
     }
 }
 
-/// The sizes that a request names.
-#[derive(Clone, Copy)]
-pub struct ShapeRequest {
-    pub vcpus: Option<u32>,
-    pub memory_mib: Option<u32>,
-    pub disk_mib: Option<u32>,
-}
-
-impl ShapeRequest {
-    /// Takes the sizes that were not named from `default`, and checks the result against the limits.
-    pub fn over(self, default: Shape) -> Result<Shape> {
-        let shape = Shape {
-            vcpus: self.vcpus.unwrap_or(default.vcpus),
-            memory_mib: self.memory_mib.unwrap_or(default.memory_mib),
-            disk_mib: self.disk_mib.unwrap_or(default.disk_mib),
-        };
-        check_shape(shape)?;
-        Ok(shape)
-    }
+/// Takes the sizes that were not asked for from `default`, and checks the result against the limits.
+pub fn shape(asked: Resources, default: Shape) -> Result<Shape> {
+    let shape = Shape {
+        vcpus: asked.vcpus.unwrap_or(default.vcpus),
+        memory_mib: asked.memory_mib.unwrap_or(default.memory_mib),
+        disk_mib: asked.disk_mib.unwrap_or(default.disk_mib),
+    };
+    check_shape(shape)?;
+    Ok(shape)
 }
 
 /// The network rules that a create names.

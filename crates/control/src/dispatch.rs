@@ -41,7 +41,7 @@ async fn remote_node(project: &ProjectControl, route: &Route<'_>, target: &Targe
     if !route.has_peers() {
         return Ok(None);
     }
-    let control = project.control();
+    let control = &project.control;
     Ok(match target {
         Target::Sandbox { id, may_wake } => match control.sandboxes.get(id).await {
             Ok(sandbox) if sandbox.project == *project.records.project() || project.is_operator() => {
@@ -57,9 +57,7 @@ async fn remote_node(project: &ProjectControl, route: &Route<'_>, target: &Targe
         // Builds of one name go to the same node, where they share their in-flight steps.
         Target::NewBuild(name) => {
             let name = name.trim().to_ascii_lowercase();
-            route.place(Need::preferring(
-                control.router.home_of(project.records.project(), split_name(&name).0),
-            ))
+            route.place(Need::preferring(project.home_of(split_name(&name).0)))
         }
         // Only the first node resolves the name, because a name such as `self` means another node to the next one.
         Target::Node(_) if route.was_forwarded() => None,

@@ -34,14 +34,14 @@ pub async fn fork(
     let point = project.sandboxes.fork_point(id, timer).await?;
 
     // Children share their parent's memory pages only on its node, so they start here for as long as there is room.
-    let free_slots = project.control().node.free_slots();
+    let free_slots = project.control.machines.free_slots();
     // Once one child has waited for room in vain, the rest fail at once with the same message.
     let no_room = OnceLock::<String>::new();
-    let start = async |number| {
+    let start = async |number: usize| {
         if let Some(message) = no_room.get() {
             return Err(Error::NoRoom(message.clone()));
         }
-        if number >= free_slots
+        if number as u64 >= free_slots
             && let Some(child) = start_elsewhere(project, &point, timeout).await
         {
             return child;
@@ -65,8 +65,8 @@ async fn start_elsewhere(
     point: &ForkPoint,
     timeout: Duration,
 ) -> Option<Result<Sandbox>> {
-    let cluster = project.control().router.cluster()?;
-    project.control().node.flush(Duration::ZERO).await.ok()?;
+    let cluster = project.control.router.cluster()?;
+    project.control.machines.store().flush(Duration::ZERO).await.ok()?;
     let need = Need { excluded: Some(cluster.id().clone()), ..Need::of(&point.captured) };
     let child = NewChild { project: project.records.project().clone(), point: point.clone(), timeout };
     for _ in 0..MAX_DECLINES {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Claim, ProjectCatalog};
+use aenv_machine::{Machines, Subject};
 use aenv_sync::InUse;
 use aenv_types::Id;
 use axum::http::StatusCode;
@@ -13,7 +14,6 @@ use jiff::Timestamp;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::time::{sleep, timeout};
 
-use crate::local_node::LocalNode;
 use crate::{Error, Reply, Result};
 
 /// How long a repeat waits for the first request. No request takes this long.
@@ -27,19 +27,16 @@ pub struct IdempotencyKey {
     pub fingerprint: Id,
 }
 
+#[derive(Default)]
 pub(crate) struct Idempotency {
-    node: LocalNode,
     /// A lock for each key in use, on which a repeat waits while the first request runs.
     gates: InUse<Id, Mutex<()>>,
 }
 
 impl Idempotency {
-    pub(crate) fn new(node: LocalNode) -> Self {
-        Self { node, gates: InUse::default() }
-    }
-
     pub(crate) async fn run<T>(
         &self,
+        machines: &Machines,
         catalog: ProjectCatalog,
         IdempotencyKey { key, fingerprint }: IdempotencyKey,
         work: impl Future<Output = Result<T>>,
@@ -47,7 +44,7 @@ impl Idempotency {
     ) -> Result<Reply<T>> {
         let name = Id::derived(&[catalog.project().as_str().as_bytes(), key.as_bytes()]);
         // After a reload, the first request may still be running in the old process.
-        let _lock = self.node.lock_request(&name).await;
+        let _lock = machines.inventory().locks().lock(Subject::Request(&name)).await;
         let turn = timeout(FIRST_REQUEST_TIMEOUT, self.gates.get_or(name, Arc::default).lock_owned()).await;
         let turn = turn.map_err(|_| {
             Error::unavailable("this Idempotency-Key's first request has not ended: try again")

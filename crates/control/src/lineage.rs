@@ -22,7 +22,7 @@ struct Member {
 /// Returns the whole lineage of the sandbox or snapshot `of`, or what descends from it if it is a template.
 /// Without `of`, returns all that exist, with their ancestors.
 pub async fn lineage(project: &ProjectControl, of: Option<&str>) -> Result<Tree> {
-    let catalog = project.records.catalog();
+    let catalog = &project.records.catalog;
     let subject = match of {
         Some(name) => Some(find(project, name).await?),
         None => None,
@@ -33,7 +33,7 @@ pub async fn lineage(project: &ProjectControl, of: Option<&str>) -> Result<Tree>
         .contains(&(MAX_RECORDS as usize));
 
     let mut ended: HashMap<_, _> =
-        ended.iter().map(|it| (it.sandbox.id.clone(), of_sandbox(&it.sandbox, true))).collect();
+        ended.iter().map(|it| (Id::clone(&it.sandbox.id), of_sandbox(&it.sandbox, true))).collect();
     let mut pending: Vec<_> = subject.iter().cloned().chain(snapshots.into_iter().map(of_template)).collect();
     pending.extend(sandboxes.iter().map(|sandbox| of_sandbox(sandbox, false)));
     if founder.is_some() {
@@ -47,7 +47,7 @@ pub async fn lineage(project: &ProjectControl, of: Option<&str>) -> Result<Tree>
         // A founder's template is a top of the tree, even if a rollback to it gives it a parent in this lineage.
         tops.extend((founder.as_str() == node.id).then(|| parent.to_string()));
         if !nodes.contains_key(parent.as_str()) {
-            let ancestor = match ended.remove(&parent.clone().into()) {
+            let ancestor = match ended.remove(&parent) {
                 Some(sandbox) => sandbox,
                 None if lookups.next().is_none() => {
                     truncated = true;
@@ -68,11 +68,8 @@ pub async fn lineage(project: &ProjectControl, of: Option<&str>) -> Result<Tree>
             && node.parent.is_none()
         {
             node.parent = Some(base.to_string());
-            pending.push(Member {
-                node: node.clone(),
-                descent: Some(Descent { founder, parent: base.into() }),
-                base: None,
-            });
+            let descent = Some(Descent { founder, parent: base.into() });
+            pending.push(Member { node: node.clone(), descent, base: None });
         }
     }
 
@@ -89,10 +86,10 @@ pub async fn lineage(project: &ProjectControl, of: Option<&str>) -> Result<Tree>
 
 async fn find(project: &ProjectControl, name: &str) -> Result<Member> {
     if let Ok(id) = parse_sandbox_id(name) {
-        if let Some(sandbox) = project.records.catalog().sandbox(&id).await? {
+        if let Some(sandbox) = project.records.catalog.sandbox(&id).await? {
             return Ok(of_sandbox(&sandbox, false));
         }
-        if let Some(ended) = project.records.catalog().ended(&id).await? {
+        if let Some(ended) = project.records.catalog.ended(&id).await? {
             return Ok(of_sandbox(&ended.sandbox, true));
         }
     }

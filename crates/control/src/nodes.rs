@@ -1,17 +1,17 @@
 //! A cluster's nodes, and migrating sandboxes away from this one: capture here, restore there.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_api_types::Drained;
 use aenv_cluster::{Cluster, Member, Need};
+use aenv_machine::Machines;
 use aenv_sandbox::Error::{Elsewhere, Ended, Interrupted, NotFound};
 use aenv_sandbox::Sandboxes;
 use aenv_types::{NodeId, Sandbox, SandboxId, State};
 use futures_util::{StreamExt, stream};
 
-use crate::local_node::{LocalNode, UPLOAD_TIMEOUT};
-use crate::routing::router::MAX_DECLINES;
+use crate::routing::router::{MAX_DECLINES, need_for};
+use crate::upkeep::UPLOAD_TIMEOUT;
 use crate::{Error, Result, peers};
 
 /// A migrating sandbox is paused until it is uploaded, so more at once would only make each pause longer.
@@ -19,24 +19,13 @@ const MIGRATIONS_AT_ONCE: usize = 4;
 /// How long a drain waits for the sandboxes that were still starting when it began.
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct Nodes {
-    cluster: Arc<Cluster>,
-    node: LocalNode,
-    sandboxes: Sandboxes,
+pub struct Nodes<'a> {
+    pub(crate) cluster: &'a Cluster,
+    pub(crate) machines: &'a Machines,
+    pub(crate) sandboxes: &'a Sandboxes,
 }
 
-#[derive(Default)]
-pub struct Drained {
-    pub moved: usize,
-    /// The reason for each sandbox that did not move, by its ID.
-    pub failed: BTreeMap<String, String>,
-}
-
-impl Nodes {
-    pub(crate) fn new(cluster: Arc<Cluster>, node: LocalNode, sandboxes: Sandboxes) -> Self {
-        Self { cluster, node, sandboxes }
-    }
-
+impl Nodes<'_> {
     pub async fn list(&self) -> Result<Vec<Member>> {
         self.cluster.read_peers().await?;
         Ok(self.cluster.members())
@@ -51,13 +40,11 @@ impl Nodes {
         if found.is_empty() && !wanted.is_empty() {
             found.extend(others.into_iter().filter(|node| node.id.as_str().starts_with(wanted)));
         }
-        match (found.pop(), found.is_empty()) {
-            (Some(node), true) => Ok(node),
-            (Some(_), false) => {
-                Err(Error::Invalid(format!("{name:?} fits several nodes: give the whole ID")))
-            }
-            (None, _) => Err(Error::NotFound(format!("node {name:?} was not found: see `aenv node list`"))),
+        if found.len() > 1 {
+            return Err(Error::Invalid(format!("{name:?} fits several nodes: give the whole ID")));
         }
+        let missing = || Error::NotFound(format!("node {name:?} was not found: see `aenv node list`"));
+        found.pop().ok_or_else(missing)
     }
 
     /// Moves a sandbox that this node owns to the node named `target`, with its memory.
@@ -82,7 +69,7 @@ impl Nodes {
             let theirs = platform.compared_to(&own);
             return refuse(format!("its memory is of {own}, and {name} runs {theirs}: choose another node"));
         }
-        if !peers::has_room(&self.cluster, &target.id).await {
+        if !peers::has_room(self.cluster, &target.id).await {
             return refuse(format!("{name} is full, draining or out of reach: choose another node"));
         }
         self.sandboxes.migrate(id, &target.id).await?;
@@ -90,7 +77,7 @@ impl Nodes {
     }
 
     pub async fn set_draining(&self, is_draining: bool) -> Result<()> {
-        self.node.set_draining(is_draining);
+        self.machines.set_draining(is_draining);
         Ok(self.cluster.announce().await?)
     }
 
@@ -103,10 +90,10 @@ impl Nodes {
             let mut running = self.sandboxes.running_here();
             running.retain(|id| !drained.failed.contains_key(id.as_str()));
             if running.is_empty() {
-                self.node.flush(UPLOAD_TIMEOUT).await?;
+                self.machines.store().flush(UPLOAD_TIMEOUT).await.map_err(Error::unavailable)?;
                 if self.sandboxes.is_empty() || !drained.failed.is_empty() || began.elapsed() > START_TIMEOUT
                 {
-                    self.node.empty_pools().await;
+                    self.machines.pools().empty().await;
                     return Ok(drained);
                 }
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -127,7 +114,7 @@ impl Nodes {
         let Some(sandbox) = self.sandboxes.running(id) else { return Ok(false) };
         let need = Need { excluded: Some(self.cluster.id().clone()), ..self.need_of(&sandbox).await };
         for target in std::iter::from_fn(|| self.cluster.place(&need)).take(MAX_DECLINES.into()) {
-            if peers::has_room(&self.cluster, &target).await {
+            if peers::has_room(self.cluster, &target).await {
                 return match self.sandboxes.migrate(id, &target).await {
                     Err(NotFound(_) | Ended(..) | Interrupted(_) | Elsewhere(_)) => Ok(false),
                     Err(error) => Err(error.into()),
@@ -135,20 +122,21 @@ impl Nodes {
                 };
             }
         }
-        Err(Error::Unavailable(format!("no other node that runs {} has room: add one", self.node.platform())))
+        let platform = self.machines.platform();
+        Err(Error::Unavailable(format!("no other node that runs {platform} has room: add one")))
     }
 
     async fn need_of(&self, sandbox: &Sandbox) -> Need {
-        let mut need = self.node.need_for(&sandbox.snapshot).await;
+        let mut need = need_for(self.machines, &sandbox.snapshot).await;
         // A running sandbox's memory is about to be captured here, whatever it was restored from.
         if matches!(sandbox.state, State::Running { .. }) {
-            need.platform = Some(self.node.platform().clone());
+            need.platform = Some(self.machines.platform().clone());
         }
         need
     }
 
     async fn wake_on(&self, target: &NodeId, id: &SandboxId) -> Result<()> {
-        peers::wake(&self.cluster, target, id).await.map_err(|cause| {
+        peers::wake(self.cluster, target, id).await.map_err(|cause| {
             Error::Unavailable(format!(
                 "sandbox {id} is stored, and sleeps until its next call: it did not wake: {cause}"
             ))

@@ -7,14 +7,15 @@ use aenv_catalog::KeyHolder;
 use aenv_cluster::Hop;
 use aenv_sandbox::ProjectSandboxes;
 use aenv_template::{ProjectImporter, ProjectTemplates};
-use aenv_types::Sandbox;
+use aenv_types::{NodeId, Sandbox};
 use axum::body::Body;
 use axum::extract::Request;
 use serde::de::DeserializeOwned;
 
 use crate::records::Records;
 use crate::routing::router::Route;
-use crate::{Call, Control, IdempotencyKey, Reply, Result, detached, peers};
+use crate::upkeep::UPLOAD_TIMEOUT;
+use crate::{Call, Control, Error, IdempotencyKey, Reply, Result, detached, peers};
 
 /// Every public handle names the key's project in each query, so no other project exists to it.
 #[derive(Clone)]
@@ -25,7 +26,8 @@ pub struct ProjectControl {
     pub importer: ProjectImporter,
     pub records: Records,
     holder: KeyHolder,
-    control: Arc<Control>,
+    /// Not public, because it reaches every project.
+    pub(crate) control: Arc<Control>,
 }
 
 impl ProjectControl {
@@ -53,13 +55,13 @@ impl ProjectControl {
         matches!(self.holder, KeyHolder::Operator)
     }
 
-    /// Not public, because it reaches every project.
-    pub(crate) fn control(&self) -> &Control {
-        &self.control
-    }
-
     pub(crate) fn route(&self, call: &Call) -> Route<'_> {
         self.control.router.route(call.extensions(), Some(self.holder.clone()))
+    }
+
+    /// The node that all nodes choose for work on this project's template or image `name`.
+    pub(crate) fn home_of(&self, name: &str) -> Option<NodeId> {
+        self.control.router.cluster()?.home_of(&[self.records.project().as_str().as_bytes(), name.as_bytes()])
     }
 
     /// Runs `work` unless a request with the same `key` has succeeded, in which case that one's reply is repeated.
@@ -72,9 +74,10 @@ impl ProjectControl {
     ) -> Result<Reply<T>> {
         let Some(key) = key else { return work.await.map(Reply::Done) };
         let control = self.control.clone();
-        let catalog = self.records.catalog().clone();
+        let catalog = self.records.catalog.clone();
         // A client that hangs up will ask again, and must then find the result.
-        detached(async move { control.idempotency.run(catalog, key, work, record).await }).await
+        detached(async move { control.idempotency.run(&control.machines, catalog, key, work, record).await })
+            .await
     }
 
     /// Sends a `GET` of `path` to the node that owns `sandbox`. Returns `None` if no other node owns it.
@@ -88,16 +91,17 @@ impl ProjectControl {
     /// Returns once the client's next request can use the image layers that this node has converted, whichever node
     /// that request reaches.
     pub async fn publish_layers(&self) -> Result<()> {
-        match self.control.router.cluster() {
-            Some(_) => self.control.node.flush_conversions().await,
-            None => Ok(()),
+        if self.control.router.cluster().is_none() {
+            return Ok(());
         }
+        self.control.machines.store().flush_conversions(UPLOAD_TIMEOUT).await.map_err(Error::unavailable)
     }
 
     /// Returns a tar of all of a template's files.
     pub async fn export(&self, id_or_name: &str) -> Result<Body> {
         let template = self.templates.find(id_or_name).await?;
         self.templates.wait_until_readable(&template).await?;
-        self.control.node.export(self.records.project(), &template.snapshot).await
+        let tar = aenv_machine::export(&self.control.machines, self.records.project(), &template.snapshot);
+        Ok(Body::from_stream(tar.await?))
     }
 }

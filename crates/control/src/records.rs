@@ -9,19 +9,13 @@ use crate::Result;
 const BATCH: u32 = 1000;
 
 #[derive(Clone)]
-pub struct Records(ProjectCatalog);
+pub struct Records {
+    pub(crate) catalog: ProjectCatalog,
+}
 
 impl Records {
-    pub(crate) fn new(catalog: ProjectCatalog) -> Self {
-        Self(catalog)
-    }
-
-    pub(crate) fn catalog(&self) -> &ProjectCatalog {
-        &self.0
-    }
-
     pub fn project(&self) -> &Project {
-        self.0.project()
+        self.catalog.project()
     }
 
     /// Lists the sandboxes in `window` that pass the filters. The list may be longer than the window's limit.
@@ -31,7 +25,8 @@ impl Records {
         is_paused: Option<bool>,
         matches: impl Fn(&Sandbox) -> bool,
     ) -> Result<Vec<Sandbox>> {
-        gather(window, |window| self.0.sandboxes_in(window, is_paused), Sandbox::position, matches).await
+        gather(window, |window| self.catalog.sandboxes_in(window, is_paused), Sandbox::position, matches)
+            .await
     }
 
     /// Like [`Self::sandboxes`], for those that have ended.
@@ -40,15 +35,16 @@ impl Records {
         window: Window,
         matches: impl Fn(&Ended) -> bool,
     ) -> Result<Vec<Ended>> {
-        gather(window, |window| self.0.ended_in(window), |ended| ended.sandbox.position(), matches).await
+        gather(window, |window| self.catalog.ended_in(window), |ended| ended.sandbox.position(), matches)
+            .await
     }
 
     pub async fn ended_sandbox(&self, id: &SandboxId) -> Result<Option<Ended>> {
-        Ok(self.0.ended(id).await?)
+        Ok(self.catalog.ended(id).await?)
     }
 
     pub async fn quota(&self) -> Result<(Quota, Usage)> {
-        Ok((self.0.quota().await?, self.0.usage().await?))
+        Ok((self.catalog.quota().await?, self.catalog.usage().await?))
     }
 }
 

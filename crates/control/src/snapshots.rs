@@ -56,7 +56,7 @@ pub async fn diff(
         Some(name) => readable(project, &project.templates.find(name).await?, may_run).await?,
         None => with_additions(readable(project, &base(project, &template).await?, may_run).await?, &new),
     };
-    project.control().node.diff(project.records.project(), Comparison { old, new, path }).await
+    Ok(project.control.differ.diff(project.records.project(), Comparison { old, new, path }).await?)
 }
 
 /// The template that the snapshot's sandbox was created from.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use aenv_build::Builds;
 use aenv_catalog::Catalog;
 use aenv_client::local::{read_text, variable, write_private};
-use aenv_cluster::{Address, Cluster, Profile, key_hash};
+use aenv_cluster::{Address, Cluster, Profile, Report, key_hash};
 use aenv_machine::Machines;
 use aenv_sandbox::Sandboxes;
 use aenv_store::Store;
@@ -52,11 +52,8 @@ pub(crate) async fn check(
     home: &Home,
 ) -> Result<()> {
     door.address(membership.advertise.as_deref())?;
-    let others = catalog
-        .heartbeats::<aenv_cluster::Report>()
-        .await?
-        .into_iter()
-        .filter(|it| it.node != *catalog.node());
+    let heartbeats = catalog.heartbeats::<Report>().await?;
+    let others = heartbeats.into_iter().filter(|it| it.node != *catalog.node());
     if others.flat_map(|other| other.report).any(|other| other.profile.key_hash != key_hash(door.key)) {
         // A different key that was given explicitly means that the operator is changing it, node by node.
         ensure!(
@@ -136,11 +133,11 @@ pub(crate) async fn keep_reconciling(
             builds.reconcile().await.map_err(Into::into),
             templates.reconcile().await.map_err(Into::into),
         ];
-        let failure = outcomes.into_iter().find_map(Result::err);
-        failure
-            .iter()
-            .for_each(|error| tracing::warn!("cannot compare this node with the catalog yet: {error}"));
-        let wait = if failure.is_some() { RECONCILE_RETRY_DELAY } else { RECONCILE_INTERVAL };
+        let mut wait = RECONCILE_INTERVAL;
+        if let Some(error) = outcomes.into_iter().find_map(Result::err) {
+            tracing::warn!("cannot compare this node with the catalog yet: {error}");
+            wait = RECONCILE_RETRY_DELAY;
+        }
         let _ = tokio::time::timeout(wait, cluster.ownership_changed()).await;
     }
 }

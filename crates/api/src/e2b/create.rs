@@ -18,7 +18,7 @@ use crate::extract::{Body, Buffered, SandboxPath, parse_json};
 use crate::idempotency::{KeyHeader, key_of};
 use crate::wire::network::NetworkOptions;
 use crate::wire::options::{
-    V1_TIMEOUT, V2_TIMEOUT, Version, idle, is_set, refuse_unsupported, retention, seconds, shape,
+    V1_TIMEOUT, V2_TIMEOUT, Version, idle, is_set, refuse_unsupported, retention, seconds,
 };
 use crate::wire::sandbox::SandboxView;
 use crate::{Caller, Error, Result};
@@ -84,7 +84,7 @@ impl NewSandbox {
         let metadata = self.metadata.unwrap_or_default();
         Ok(aenv_control::NewSandbox {
             template: self.template,
-            shape: shape(self.resources),
+            resources: self.resources,
             network: self.network.unwrap_or_default().parse(self.has_internet, version)?,
             retention: retention(self.paused_retention_seconds)?,
             idle: idle_time(self.idle_seconds, &metadata)?,
@@ -103,13 +103,12 @@ impl NewSandbox {
         for option in ["iam", "volumeMounts"] {
             refuse_unsupported(option, given(option).is_some_and(is_set))?;
         }
-        match ["allowOut", "denyOut", "allowPublicTraffic"].into_iter().find(|option| given(option).is_some())
-        {
-            Some(misplaced) => {
-                Err(Error::invalid(format!("{misplaced} has no effect there: put it in network")))
+        for option in ["allowOut", "denyOut", "allowPublicTraffic"] {
+            if given(option).is_some() {
+                return Err(Error::invalid(format!("{option} has no effect there: put it in network")));
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 }
 
@@ -172,7 +171,7 @@ pub(super) enum Child {
 }
 
 /// Start copies of a sandbox, running or paused
-#[utoipa::path(post, path = "/sandboxes/{id}/fork", params(("id" = String, Path), KeyHeader), request_body = Fork,
+#[utoipa::path(post, path = "/sandboxes/{id}/fork", params(KeyHeader), request_body = Fork,
     responses((status = 201, description = "Each copy, or why it failed", body = Vec<Child>)))]
 pub(super) async fn fork(
     caller: Caller,

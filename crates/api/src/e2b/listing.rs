@@ -13,16 +13,14 @@ use crate::{Caller, Result};
 
 /// List sandboxes
 #[utoipa::path(get, path = "/v2/sandboxes", params(Filter, Paging),
-    responses((status = 200, description = "One page", body = Vec<ListedSandbox>,
-        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+    responses((status = 200, description = "One page", body = Vec<ListedSandbox>)))]
 pub(super) async fn list(
     caller: Caller,
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
-    Ok(paging
-        .cut(filter.living(&caller, &filter.states(&LIVING)?, paging.window()?).await?, Sandbox::position)
-        .reply(ListedSandbox::from))
+    let sandboxes = filter.living(&caller, &filter.states(&LIVING)?, paging.window()?).await?;
+    Ok(paging.cut(sandboxes, Sandbox::position).reply(ListedSandbox::from))
 }
 
 /// List the sandboxes that run, with no pages

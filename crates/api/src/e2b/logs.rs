@@ -85,7 +85,7 @@ pub(super) struct Logs {
 }
 
 /// Read a sandbox's log
-#[utoipa::path(get, path = "/v2/sandboxes/{id}/logs", params(("id" = String, Path), Filter),
+#[utoipa::path(get, path = "/v2/sandboxes/{id}/logs", params(Filter),
     responses((status = 200, description = "Its entries", body = Logs)))]
 pub(super) async fn logs(
     caller: Caller,
@@ -119,7 +119,7 @@ pub(super) struct LogsV1 {
 }
 
 /// Read a sandbox's log, as lines and as entries
-#[utoipa::path(get, path = "/sandboxes/{id}/logs", params(("id" = String, Path), FilterV1),
+#[utoipa::path(get, path = "/sandboxes/{id}/logs", params(FilterV1),
     responses((status = 200, description = "Its entries, oldest first", body = LogsV1)))]
 pub(super) async fn logs_v1(
     caller: Caller,

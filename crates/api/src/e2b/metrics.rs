@@ -61,7 +61,7 @@ pub(super) struct Period {
 }
 
 /// Read a running sandbox's metrics of the last hour
-#[utoipa::path(get, path = "/sandboxes/{id}/metrics", params(("id" = String, Path), Period),
+#[utoipa::path(get, path = "/sandboxes/{id}/metrics", params(Period),
     responses((status = 200, description = "A sample for every five seconds, and one for now", body = Vec<Metric>)))]
 pub(super) async fn metrics(
     caller: Caller,

@@ -9,12 +9,13 @@ mod snapshots;
 pub(crate) mod templates;
 
 use axum::http::StatusCode;
-use axum::middleware::from_fn;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::any;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::{Error, dispatch, idempotency};
+use crate::dispatch::{To, route};
+use crate::{Error, idempotency};
 
 pub(crate) fn routes() -> OpenApiRouter {
     let lacking = |feature: &'static str, instead: &'static str| {
@@ -37,7 +38,7 @@ pub(crate) fn routes() -> OpenApiRouter {
         .routes(routes!(logs::logs_v1))
         .routes(routes!(logs::logs))
         .routes(routes!(metrics::metrics))
-        .route_layer(from_fn(dispatch::to_owner))
+        .route_layer(from_fn_with_state(To::SandboxOwner, route))
         .routes(routes!(create::create_v1))
         .routes(routes!(create::create))
         .routes(routes!(sandboxes::connect_v1))

@@ -1,7 +1,7 @@
 //! Routes that act on one sandbox.
 
 use aenv_api_types::Resources;
-use aenv_control::{Call, Resume};
+use aenv_control::{Call, Resume, shape};
 use aenv_machine::PhaseTimer;
 use aenv_types::{OnTimeout, SandboxId};
 use axum::Json;
@@ -12,20 +12,19 @@ use utoipa::ToSchema;
 
 use crate::extract::{Body, Buffered, SandboxPath, parse_json};
 use crate::wire::network::NetworkUpdate;
-use crate::wire::options::{V1_TIMEOUT, V2_TIMEOUT, keep, refuse_unsupported, retention, seconds, shape};
+use crate::wire::options::{V1_TIMEOUT, V2_TIMEOUT, keep, refuse_unsupported, retention, seconds};
 use crate::wire::sandbox::SandboxView;
 use crate::{Caller, Result};
 
 /// Describe a sandbox
-#[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)),
+#[utoipa::path(get, path = "/sandboxes/{id}",
     responses((status = 200, description = "The sandbox", body = SandboxView)))]
 pub(super) async fn describe(caller: Caller, SandboxPath(id): SandboxPath) -> Result<Json<SandboxView>> {
     Ok(Json(SandboxView::detailed(caller.sandboxes.get(&id).await?, caller.domain())))
 }
 
 /// End a sandbox, running or paused
-#[utoipa::path(delete, path = "/sandboxes/{id}", params(("id" = String, Path)),
-    responses((status = 204, description = "It is gone")))]
+#[utoipa::path(delete, path = "/sandboxes/{id}", responses((status = 204, description = "It is gone")))]
 pub(super) async fn kill(caller: Caller, SandboxPath(id): SandboxPath) -> Result<StatusCode> {
     caller.sandboxes.kill(&id).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -53,10 +52,8 @@ impl Connect {
         let settings = caller.sandboxes.get(id).await?.settings;
         let pauses = settings.on_timeout != OnTimeout::Kill;
         refuse_unsupported("changing autoPause", self.auto_pause.is_some_and(|asked| asked != pauses))?;
-        refuse_unsupported(
-            "changing a sandbox's size",
-            shape(self.resources).over(settings.shape)? != settings.shape,
-        )
+        let resizes = shape(self.resources, settings.shape)? != settings.shape;
+        refuse_unsupported("changing a sandbox's size", resizes)
     }
 }
 
@@ -81,7 +78,7 @@ async fn connect_with(
 }
 
 /// Resume a sandbox if it is paused, and keep it running, by default for 300 seconds
-#[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
+#[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", request_body = Connect,
     responses((status = 200, description = "It was running", body = SandboxView),
         (status = 201, description = "It was resumed", body = SandboxView)))]
 pub(super) async fn connect(
@@ -93,7 +90,7 @@ pub(super) async fn connect(
 }
 
 /// Resume a sandbox if it is paused, and keep it running, by default for 15 seconds
-#[utoipa::path(post, path = "/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
+#[utoipa::path(post, path = "/sandboxes/{id}/connect", request_body = Connect,
     responses((status = 200, description = "It was running", body = SandboxView),
         (status = 201, description = "It was resumed", body = SandboxView)))]
 pub(super) async fn connect_v1(
@@ -105,7 +102,7 @@ pub(super) async fn connect_v1(
 }
 
 /// Resume a paused sandbox, by default for 15 seconds
-#[utoipa::path(post, path = "/sandboxes/{id}/resume", params(("id" = String, Path)), request_body = Connect,
+#[utoipa::path(post, path = "/sandboxes/{id}/resume", request_body = Connect,
     responses((status = 201, description = "It was resumed", body = SandboxView)))]
 pub(super) async fn resume(
     caller: Caller,
@@ -125,7 +122,7 @@ pub(super) struct Pause {
 }
 
 /// Store a sandbox and stop its VM
-#[utoipa::path(post, path = "/sandboxes/{id}/pause", params(("id" = String, Path)), request_body = Pause,
+#[utoipa::path(post, path = "/sandboxes/{id}/pause", request_body = Pause,
     responses((status = 204, description = "It is paused")))]
 pub(super) async fn pause(
     caller: Caller,
@@ -147,7 +144,7 @@ pub(super) struct NewTimeout {
 }
 
 /// Move a sandbox's deadline, closer or away
-#[utoipa::path(post, path = "/sandboxes/{id}/timeout", params(("id" = String, Path)), request_body = NewTimeout,
+#[utoipa::path(post, path = "/sandboxes/{id}/timeout", request_body = NewTimeout,
     responses((status = 204, description = "It is set")))]
 pub(super) async fn set_timeout(
     caller: Caller,
@@ -165,7 +162,7 @@ pub(super) struct Refresh {
 }
 
 /// Keep a sandbox running for at least some time
-#[utoipa::path(post, path = "/sandboxes/{id}/refreshes", params(("id" = String, Path)), request_body = Refresh,
+#[utoipa::path(post, path = "/sandboxes/{id}/refreshes", request_body = Refresh,
     responses((status = 204, description = "It is set")))]
 pub(super) async fn refresh(
     caller: Caller,
@@ -186,7 +183,7 @@ pub(super) struct NewRetention {
 }
 
 /// Set how long a sandbox may stay paused before it is deleted
-#[utoipa::path(put, path = "/sandboxes/{id}/paused-retention", params(("id" = String, Path)), request_body = NewRetention,
+#[utoipa::path(put, path = "/sandboxes/{id}/paused-retention", request_body = NewRetention,
     responses((status = 204, description = "It is set, and its clock starts again")))]
 pub(super) async fn set_retention(
     caller: Caller,
@@ -198,7 +195,7 @@ pub(super) async fn set_retention(
 }
 
 /// Replace all of a sandbox's egress rules
-#[utoipa::path(put, path = "/sandboxes/{id}/network", params(("id" = String, Path)), request_body = NetworkUpdate,
+#[utoipa::path(put, path = "/sandboxes/{id}/network", request_body = NetworkUpdate,
     responses((status = 204, description = "They hold, and the connections that they forbid are cut")))]
 pub(super) async fn set_network(
     caller: Caller,

@@ -40,8 +40,7 @@ pub(super) struct NewSnapshot {
 }
 
 /// Keep a sandbox's state as a template
-#[utoipa::path(post, path = "/sandboxes/{id}/snapshots", params(("id" = String, Path), KeyHeader),
-    request_body = NewSnapshot,
+#[utoipa::path(post, path = "/sandboxes/{id}/snapshots", params(KeyHeader), request_body = NewSnapshot,
     responses((status = 201, description = "The snapshot; the sandbox runs on", body = SnapshotView)))]
 pub(super) async fn create_snapshot(
     caller: Caller,
@@ -64,8 +63,7 @@ pub(super) struct Filter {
 
 /// List snapshots
 #[utoipa::path(get, path = "/snapshots", params(Filter, Paging),
-    responses((status = 200, description = "One page", body = Vec<SnapshotView>,
-        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+    responses((status = 200, description = "One page", body = Vec<SnapshotView>)))]
 pub(super) async fn list_snapshots(
     caller: Caller,
     Query(filter): Query<Filter>,

@@ -2,7 +2,7 @@
 
 use aenv_api_types::{BuildView, NewBuild};
 use aenv_build::{Input, Request, check_plan};
-use aenv_control::{Build, Progress};
+use aenv_control::{Build, Progress, shape};
 use aenv_types::Shape;
 use axum::Json;
 use axum::http::StatusCode;
@@ -10,7 +10,6 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use crate::extract::{Body, Query, Segment};
-use crate::wire::options::shape;
 use crate::wire::template::{MAX_LINES, status_of};
 use crate::{Caller, Result};
 
@@ -32,7 +31,7 @@ pub(super) async fn build_plan(
     Body(NewBuild { name, plan, resources }): Body<NewBuild>,
 ) -> Result<(StatusCode, Json<BuildView>)> {
     check_plan(&plan)?;
-    let shape = shape(resources).over(Shape::default())?;
+    let shape = shape(resources, Shape::default())?;
     let build = caller.builds.request(Request { name, tags: vec![], shape, free_disk_mib: None }).await?;
     caller.builds.start(&build.id, &Input::Plan(Box::new(plan))).await?;
     Ok((StatusCode::ACCEPTED, Json(view(build, vec![]))))
@@ -46,7 +45,7 @@ pub(super) struct Position {
 }
 
 /// Follow a build, by ID or as the latest under a name
-#[utoipa::path(get, path = "/aenv/v1/builds/{id}", params(("id" = String, Path), Position),
+#[utoipa::path(get, path = "/aenv/v1/builds/{id}", params(Position),
     responses((status = 200, description = "Its status and its log", body = BuildView)))]
 pub(super) async fn follow_build(
     caller: Caller,
@@ -59,7 +58,7 @@ pub(super) async fn follow_build(
 }
 
 /// Cancel a build
-#[utoipa::path(delete, path = "/aenv/v1/builds/{id}", params(("id" = String, Path)),
+#[utoipa::path(delete, path = "/aenv/v1/builds/{id}",
     responses((status = 204, description = "It is about to end, or had ended")))]
 pub(super) async fn cancel_build(caller: Caller, Segment(id_or_name): Segment) -> Result<StatusCode> {
     caller.builds.cancel(&caller.builds.find(&id_or_name).await?.id).await?;

@@ -11,7 +11,7 @@ use crate::extract::{Body, SandboxPath};
 use crate::{Caller, Error, Result};
 
 /// Run a command unless its key has, and wait up to 20 seconds for output or its end
-#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/commands", params(("id" = String, Path)), request_body = Command,
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/commands", request_body = Command,
     responses((status = 200, description = "Repeat the request with this `offset` until there is an `exit`", body = CommandProgress)))]
 pub(super) async fn run_once(
     caller: Caller,

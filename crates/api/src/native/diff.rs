@@ -37,7 +37,7 @@ pub(super) struct FileChange {
 }
 
 /// List the files that a snapshot has added, changed and deleted
-#[utoipa::path(get, path = "/aenv/v1/templates/{id}/diff", params(("id" = String, Path), Options),
+#[utoipa::path(get, path = "/aenv/v1/templates/{id}/diff", params(Options),
     responses((status = 200, description = "In the order of their paths", body = Vec<FileChange>)))]
 pub(super) async fn diff(
     caller: Caller,

@@ -58,7 +58,7 @@ pub(crate) async fn list_keys(State(api): Shared) -> Result<Json<Vec<KeyView>>> 
 }
 
 /// Revoke a key
-#[utoipa::path(delete, path = "/aenv/v1/keys/{name}", params(("name" = String, Path)),
+#[utoipa::path(delete, path = "/aenv/v1/keys/{name}",
     responses((status = 204, description = "It opens nothing any more; its project keeps what it has")))]
 pub(crate) async fn revoke_key(State(api): Shared, Segment(name): Segment) -> Result<StatusCode> {
     api.control.keys.revoke(&parse_label(&name)?).await?;

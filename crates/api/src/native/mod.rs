@@ -15,18 +15,19 @@ mod templates;
 
 use aenv_api_types::Info;
 use axum::Json;
-use axum::middleware::from_fn;
+use axum::middleware::from_fn_with_state;
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};
 use utoipa_axum::routes;
 
-use crate::{Caller, dispatch};
+use crate::dispatch::{To, route};
+use crate::{Caller, uploads};
 
 pub(crate) fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
         .routes(routes!(sandboxes::roll_back))
         .routes(routes!(commands::run_once))
         .routes(routes!(sandboxes::set_idle))
-        .route_layer(from_fn(dispatch::to_owner))
+        .route_layer(from_fn_with_state(To::SandboxOwner, route))
         .routes(routes!(batch::batch))
         .routes(routes!(sandboxes::tree))
         .routes(routes!(diff::diff))
@@ -41,9 +42,10 @@ pub(crate) fn routes() -> OpenApiRouter {
         .routes(routes!(images::pull))
         .routes(routes!(images::layer_status, images::upload_layer))
         .routes(routes!(images::add_image))
-        .routes(routes!(builds::build_plan).layer(from_fn(dispatch::to_new_builder)))
-        .routes(routes!(builds::cancel_build).layer(from_fn(dispatch::to_builder)))
+        .routes(routes!(builds::build_plan).layer(from_fn_with_state(To::NewBuilder, route)))
+        .routes(routes!(builds::cancel_build).layer(from_fn_with_state(To::Builder, route)))
         .routes(routes!(builds::follow_build))
+        .routes(routes!(uploads::check_upload, uploads::upload))
 }
 
 /// Describe the server

@@ -1,7 +1,6 @@
 //! A cluster's nodes, and moving sandboxes between them.
 
-use std::collections::BTreeMap;
-
+use aenv_api_types::Drained;
 use aenv_control::{Member, detached};
 use axum::Json;
 use axum::extract::State;
@@ -53,13 +52,6 @@ impl From<Member> for NodeView {
     }
 }
 
-#[derive(Serialize, ToSchema)]
-pub(crate) struct Drained {
-    moved: usize,
-    /// The reason for each sandbox that did not move, by its ID.
-    failed: BTreeMap<String, String>,
-}
-
 /// List the cluster's nodes
 #[utoipa::path(get, path = "/aenv/v1/nodes",
     responses((status = 200, description = "All that hold a lease", body = Vec<NodeView>)))]
@@ -75,8 +67,7 @@ pub(crate) async fn list_nodes(State(api): Shared) -> Result<Json<Vec<NodeView>>
     responses((status = 200, description = "What has moved, and what could not", body = Drained)))]
 pub(crate) async fn drain(State(api): Shared) -> Result<Json<Drained>> {
     // A client that hangs up must not leave a sandbox asleep halfway through its migration.
-    let drained = detached(async move { api.control.nodes()?.drain().await }).await?;
-    Ok(Json(Drained { moved: drained.moved, failed: drained.failed }))
+    Ok(Json(detached(async move { api.control.nodes()?.drain().await }).await?))
 }
 
 /// Give a drained node sandboxes again
@@ -95,7 +86,7 @@ pub(crate) struct Move {
 }
 
 /// Move a sandbox of any project to a node, with its memory
-#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/move", params(("id" = String, Path)), request_body = Move,
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/move", request_body = Move,
     responses((status = 204, description = "It runs there")))]
 pub(crate) async fn move_sandbox(
     State(api): Shared,

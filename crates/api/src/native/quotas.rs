@@ -44,15 +44,14 @@ pub(crate) async fn own_quota(caller: Caller) -> Result<Json<QuotaView>> {
 }
 
 /// Read a project's quota
-#[utoipa::path(get, path = "/aenv/v1/projects/{project}/quota", params(("project" = String, Path)),
+#[utoipa::path(get, path = "/aenv/v1/projects/{project}/quota",
     responses((status = 200, description = "The quota, and what is used", body = QuotaView)))]
 pub(crate) async fn project_quota(State(api): Shared, Segment(project): Segment) -> Result<Json<QuotaView>> {
     view(&api.control.records(&project.try_into()?)).await
 }
 
 /// Replace a project's quota
-#[utoipa::path(put, path = "/aenv/v1/projects/{project}/quota", params(("project" = String, Path)),
-    request_body = Amounts,
+#[utoipa::path(put, path = "/aenv/v1/projects/{project}/quota", request_body = Amounts,
     responses((status = 200, description = "It holds for what is admitted from now on", body = QuotaView)))]
 pub(crate) async fn set_quota(
     State(api): Shared,

@@ -25,8 +25,7 @@ pub(super) struct Reasons {
 
 /// List sandboxes, those that have ended too
 #[utoipa::path(get, path = "/aenv/v1/sandboxes", params(Filter, Reasons, Paging),
-    responses((status = 200, description = "One page", body = Vec<ListedSandbox>,
-        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+    responses((status = 200, description = "One page", body = Vec<ListedSandbox>)))]
 pub(super) async fn list_all(
     caller: Caller,
     Query(filter): Query<Filter>,
@@ -46,18 +45,15 @@ pub(super) async fn list_all(
         let matches = filter.matcher();
         let matches =
             |ended: &Ended| matches(&ended.sandbox) && reasons.contains(&ended.termination.reason.name());
-        let ended = caller.records.ended_sandboxes(window.clone(), matches).await?;
+        let ended = caller.records.ended_sandboxes(window, matches).await?;
         found.extend(ended.into_iter().map(|ended| (ended.sandbox.position(), ended.into())));
     }
-    let mut found = Vec::from_iter(found);
-    if !window.oldest_first {
-        found.reverse();
-    }
-    Ok(paging.cut(found, |(position, _)| position.clone()).reply(|(_, sandbox)| sandbox))
+    let page = paging.among(Vec::from_iter(found), |(position, _)| position.clone())?;
+    Ok(page.reply(|(_, sandbox)| sandbox))
 }
 
 /// Describe a sandbox, and why it ended if it has
-#[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}", params(("id" = String, Path)),
+#[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}",
     responses((status = 200, description = "The sandbox", body = ListedSandbox)))]
 pub(super) async fn describe_any(
     caller: Caller,
@@ -77,7 +73,7 @@ pub(super) struct Rollback {
 }
 
 /// Put a sandbox back to a snapshot, in place
-#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/rollback", params(("id" = String, Path)), request_body = Rollback,
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/rollback", request_body = Rollback,
     responses((status = 200, description = "It has the same ID, tokens, settings, deadline and state", body = SandboxView)))]
 pub(super) async fn roll_back(
     caller: Caller,
@@ -99,7 +95,7 @@ pub(super) struct NewIdle {
 }
 
 /// Set how long a sandbox must be idle before it sleeps
-#[utoipa::path(put, path = "/aenv/v1/sandboxes/{id}/idle", params(("id" = String, Path)), request_body = NewIdle,
+#[utoipa::path(put, path = "/aenv/v1/sandboxes/{id}/idle", request_body = NewIdle,
     responses((status = 204, description = "It is set")))]
 pub(super) async fn set_idle(
     caller: Caller,

@@ -1,32 +1,19 @@
 //! Routes about the store as a whole.
 
-use std::sync::Arc;
-
 use aenv_control::{Collected, Findings, Forgotten, Reindexed};
 use axum::Json;
 use axum::extract::State;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::extract::Body;
 use crate::wire::options::seconds;
-use crate::{Api, Error, Result, Shared};
-
-pub(crate) fn routes() -> OpenApiRouter<Arc<Api>> {
-    OpenApiRouter::new()
-        .routes(routes!(store_status))
-        .routes(routes!(collect))
-        .routes(routes!(check))
-        .routes(routes!(reindex))
-        .routes(routes!(forget))
-}
+use crate::{Error, Result, Shared};
 
 /// The counts are since the volume server started.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-struct StoreStatus {
+pub(crate) struct StoreStatus {
     cached_bytes: u64,
     fetches: u64,
     fetched_bytes: u64,
@@ -49,7 +36,7 @@ struct StoreStatus {
 
 /// Describe the cache and the uploads
 #[utoipa::path(get, path = "/aenv/v1/store", responses((status = 200, description = "Their figures", body = StoreStatus)))]
-async fn store_status(State(api): Shared) -> Result<Json<StoreStatus>> {
+pub(crate) async fn store_status(State(api): Shared) -> Result<Json<StoreStatus>> {
     let status = api.control.node.storage_status().await?;
     let uploads = api.control.node.upload_status();
     Ok(Json(StoreStatus {
@@ -60,7 +47,7 @@ async fn store_status(State(api): Shared) -> Result<Json<StoreStatus>> {
         requests_waiting: status.pending_requests,
         unsealed_bytes: status.unsealed_bytes,
         staged_bytes: uploads.staged_bytes,
-        free_bytes: api.control.node.free_disk_bytes(),
+        free_bytes: uploads.free_bytes,
         stored_bytes: api.control.upkeep.stored_bytes(),
         uploads_waiting: uploads.waiting.map_err(Error::internal)?,
         upload_error: uploads.error,
@@ -68,7 +55,7 @@ async fn store_status(State(api): Shared) -> Result<Json<StoreStatus>> {
 }
 
 #[derive(Deserialize, ToSchema)]
-struct Collect {
+pub(crate) struct Collect {
     /// In seconds; by default 3600. Less is safe only while no server that uses the store is busy.
     grace: Option<u32>,
 }
@@ -76,12 +63,12 @@ struct Collect {
 /// Delete what nothing has needed for a while
 #[utoipa::path(post, path = "/aenv/v1/store/gc", request_body = Collect,
     responses((status = 200, description = "How many objects were `kept` and `deleted`, and `keptBytes`", body = Object)))]
-async fn collect(State(api): Shared, Body(request): Body<Collect>) -> Result<Json<Collected>> {
-    Ok(Json(api.control.collect_garbage(request.grace.map(seconds)).await?))
+pub(crate) async fn collect(State(api): Shared, Body(body): Body<Collect>) -> Result<Json<Collected>> {
+    Ok(Json(api.control.collect_garbage(body.grace.map(seconds)).await?))
 }
 
 #[derive(Deserialize, ToSchema)]
-struct Check {
+pub(crate) struct Check {
     /// Read every byte, and not only the indexes.
     deep: Option<bool>,
 }
@@ -89,20 +76,20 @@ struct Check {
 /// Check that the store has all that its roots and the catalog's records need
 #[utoipa::path(post, path = "/aenv/v1/store/check", request_body = Check,
     responses((status = 200, description = "How many were `checked` and `damaged`, the `problems`, and how many are `notInCatalog`", body = Object)))]
-async fn check(State(api): Shared, Body(request): Body<Check>) -> Result<Json<Findings>> {
+pub(crate) async fn check(State(api): Shared, Body(request): Body<Check>) -> Result<Json<Findings>> {
     Ok(Json(api.control.upkeep.check(request.deep == Some(true)).await?))
 }
 
 /// Add to the catalog what the store has of servers that do not run
 #[utoipa::path(post, path = "/aenv/v1/store/reindex",
     responses((status = 200, description = "How many `templates` and `sandboxes` were added", body = Object)))]
-async fn reindex(State(api): Shared) -> Result<Json<Reindexed>> {
+pub(crate) async fn reindex(State(api): Shared) -> Result<Json<Reindexed>> {
     Ok(Json(api.control.upkeep.reindex().await?))
 }
 
 /// Stop keeping data for the servers whose records a reindex has adopted, unless they have come back
 #[utoipa::path(post, path = "/aenv/v1/store/forget",
     responses((status = 200, description = "How many of their records were `released`", body = Object)))]
-async fn forget(State(api): Shared) -> Result<Json<Forgotten>> {
+pub(crate) async fn forget(State(api): Shared) -> Result<Json<Forgotten>> {
     Ok(Json(api.control.upkeep.forget().await?))
 }

@@ -4,7 +4,7 @@ use aenv_api_types::Resources;
 use aenv_control::TemplateQuery;
 use aenv_types::{Source, Template};
 use axum::Json;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -53,8 +53,7 @@ pub(super) struct Filter {
 
 /// List templates and snapshots
 #[utoipa::path(get, path = "/aenv/v1/templates", params(Filter, Paging),
-    responses((status = 200, description = "One page", body = Vec<TemplateView>,
-        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+    responses((status = 200, description = "One page", body = Vec<TemplateView>)))]
 pub(super) async fn templates(
     caller: Caller,
     Query(filter): Query<Filter>,
@@ -69,14 +68,14 @@ pub(super) async fn templates(
 }
 
 /// Describe a template or a snapshot, by ID or name
-#[utoipa::path(get, path = "/aenv/v1/templates/{id}", params(("id" = String, Path)),
+#[utoipa::path(get, path = "/aenv/v1/templates/{id}",
     responses((status = 200, description = "The template", body = TemplateView)))]
 pub(super) async fn template(caller: Caller, Segment(name): Segment) -> Result<Json<TemplateView>> {
     Ok(Json(TemplateView::of(caller.templates.find(&name).await?, &caller)))
 }
 
 /// Read the defaults of a template's commands
-#[utoipa::path(get, path = "/aenv/v1/templates/{id}/config", params(("id" = String, Path)),
+#[utoipa::path(get, path = "/aenv/v1/templates/{id}/config",
     responses((status = 200, description = "`Env`, `User`, `WorkingDir`, `Entrypoint` and `Cmd`, as in an OCI image", body = Object)))]
 pub(super) async fn image_config(
     caller: Caller,
@@ -86,11 +85,8 @@ pub(super) async fn image_config(
 }
 
 /// Read all of a template's files
-#[utoipa::path(get, path = "/aenv/v1/templates/{id}/filesystem", params(("id" = String, Path)),
+#[utoipa::path(get, path = "/aenv/v1/templates/{id}/filesystem",
     responses((status = 200, description = "A tar, which breaks off on failure", content_type = "application/x-tar")))]
-pub(super) async fn filesystem(
-    caller: Caller,
-    Segment(name): Segment,
-) -> Result<impl axum::response::IntoResponse> {
+pub(super) async fn filesystem(caller: Caller, Segment(name): Segment) -> Result<impl IntoResponse> {
     Ok(([("content-type", "application/x-tar")], caller.export(&name).await?))
 }

@@ -1,7 +1,7 @@
 //! Requests for a guest's agent.
 
-use aenv_control::{Control, Delivery};
-use aenv_guest_protocol::{AGENT_PORT, archive};
+use aenv_control::{Control, Guest};
+use aenv_guest_protocol::archive;
 use aenv_sandbox::Refusal;
 use aenv_types::{Sandbox, State};
 use axum::extract::Request;
@@ -52,14 +52,11 @@ pub(super) fn admit(
     Ok(None)
 }
 
-pub(super) async fn forward(
-    control: &Control,
-    Delivery { sandbox, agent, mut request }: Delivery,
-) -> Result<Response> {
+pub(super) async fn forward(control: &Control, guest: Guest, mut request: Request) -> Result<Response> {
     *request.uri_mut() = secrets::without_signature(request.uri())?;
     *request.headers_mut() = forwarded(request.headers());
     request.headers_mut().insert(HOST, HeaderValue::from_static("sandbox"));
-    let (parts, body) = send(control, &sandbox, &agent, AGENT_PORT, request).await?.into_parts();
+    let (parts, body) = send(control, &guest, request).await?.into_parts();
     Ok((parts.status, forwarded(&parts.headers), FOR_BROWSERS, body).into_response())
 }
 

@@ -64,8 +64,10 @@ pub(crate) async fn divert(
         answer.unwrap_or_else(|refusal| Some(refusal.into_response()))
     };
     match control.traffic.deliver(&id, port, request, check_token).await {
-        Ok(Reply::Done(delivery)) if port == AGENT_PORT => agent::forward(control, delivery).await,
-        Ok(Reply::Done(delivery)) => port::forward(control, delivery, port).await,
+        Ok(Reply::Done((guest, request))) if port == AGENT_PORT => {
+            agent::forward(control, guest, request).await
+        }
+        Ok(Reply::Done((guest, request))) => port::forward(control, guest, request).await,
         Ok(Reply::Answered(response)) => Ok(response),
         Err(aenv_control::Error::Sandbox(error)) => Err(unreachable(error)),
         Err(error) => Err(error.into()),

@@ -1,6 +1,6 @@
 //! Requests for the services that users run: HTTP, and whatever it is upgraded to.
 
-use aenv_control::{Control, Delivery, Scheme, end_hop, relay_upgraded};
+use aenv_control::{Control, Guest, Scheme, end_hop, relay_upgraded};
 use aenv_types::Sandbox;
 use axum::extract::Request;
 use axum::http::header::HOST;
@@ -20,11 +20,7 @@ pub(super) fn admit(sandbox: &Sandbox, request: &Request) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn forward(
-    control: &Control,
-    Delivery { sandbox, agent, mut request }: Delivery,
-    port: u16,
-) -> Result<Response> {
+pub(super) async fn forward(control: &Control, guest: Guest, mut request: Request) -> Result<Response> {
     let client = hyper::upgrade::on(&mut request);
     let is_https = Scheme::is_https(request.extensions());
     let headers = request.headers_mut();
@@ -32,16 +28,16 @@ pub(super) async fn forward(
     if is_https {
         headers.insert("x-forwarded-proto", HeaderValue::from_static("https"));
     }
-    if let Some(mask) = &sandbox.settings.ingress.host_mask {
-        let mask = mask.replace("${PORT}", &port.to_string()).try_into().map_err(Error::internal)?;
+    if let Some(mask) = &guest.sandbox.settings.ingress.host_mask {
+        let mask = mask.replace("${PORT}", &guest.port.to_string()).try_into().map_err(Error::internal)?;
         headers.insert(HOST, mask).map(|host| headers.insert("x-forwarded-host", host));
     }
 
-    let mut response = send(control, &sandbox, &agent, port, request).await?;
+    let mut response = send(control, &guest, request).await?;
     end_hop(response.headers_mut());
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let relay = relay_upgraded(client, hyper::upgrade::on(&mut response));
-        tokio::spawn(async move { agent.while_running(relay).await });
+        tokio::spawn(async move { guest.agent.while_running(relay).await });
     }
     Ok(response)
 }

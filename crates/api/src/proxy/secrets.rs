@@ -2,7 +2,6 @@
 
 use aenv_control::{Control, is_same_secret};
 use aenv_types::Sandbox;
-use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, Uri};
 
 use crate::{Error, Result};
@@ -15,12 +14,7 @@ pub(super) fn carries(headers: &HeaderMap, name: &str, secret: &str) -> bool {
     headers.get(name).is_some_and(|value| is_same_secret(value, secret))
 }
 
-pub(super) async fn remove_from_headers(
-    control: &Control,
-    sandbox: &Sandbox,
-    request: &mut Request,
-) -> Result<()> {
-    let headers = request.headers_mut();
+pub(super) async fn remove_from(control: &Control, sandbox: &Sandbox, headers: &mut HeaderMap) -> Result<()> {
     headers.remove(TRAFFIC_TOKEN);
     for name in CARRIERS {
         let mut holds_ours = false;

@@ -34,10 +34,8 @@ pub(crate) fn chosen<'a>(what: &str, list: Option<&str>, known: &[&'a str]) -> R
         known.iter().copied().find(|own| own.eq_ignore_ascii_case(name)).ok_or_else(unknown)
     };
     let names = list.unwrap_or_default().split(',').map(str::trim).filter(|name| !name.is_empty());
-    names
-        .map(find)
-        .collect::<Result<Vec<_>>>()
-        .map(|chosen| if chosen.is_empty() { known.into() } else { chosen })
+    let chosen = names.map(find).collect::<Result<Vec<_>>>()?;
+    Ok(if chosen.is_empty() { known.into() } else { chosen })
 }
 
 impl Filter {
@@ -51,6 +49,7 @@ impl Filter {
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let pairs = form_urlencoded::parse(self.metadata.as_deref().unwrap_or_default().as_bytes());
         let metadata: Vec<_> = pairs.map(|(key, value)| (decode(&key), decode(&value))).collect();
+        let prefix = self.prefix.as_deref().unwrap_or_default().to_ascii_lowercase();
 
         move |Sandbox { id, started_at, settings, .. }| {
             let is_its_template = |wanted: &String| {
@@ -58,10 +57,7 @@ impl Filter {
                     || settings.template_name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(wanted))
             };
             metadata.iter().all(|(key, value)| settings.metadata.get(key) == Some(value))
-                && self
-                    .prefix
-                    .as_ref()
-                    .is_none_or(|prefix| id.as_str().starts_with(&prefix.to_ascii_lowercase()))
+                && id.as_str().starts_with(&prefix)
                 && self.template.as_ref().is_none_or(is_its_template)
                 && self.started_after.is_none_or(|time| *started_at > time)
         }

@@ -102,10 +102,8 @@ impl NetworkUpdate {
         }
         let allow = destinations("allowOut", self.allow_out)?;
         let deny = destinations("denyOut", self.deny_out)?;
-        refuse_unsupported(
-            "IPv6 in allowOut, since sandboxes have none",
-            allow.iter().any(Destination::is_ipv6),
-        )?;
+        let allows_ipv6 = allow.iter().any(Destination::is_ipv6);
+        refuse_unsupported("IPv6 in allowOut, since sandboxes have none", allows_ipv6)?;
         Ok(Egress { rules: Policy { allow, deny }, has_internet: self.has_internet, ..Egress::default() })
     }
 }
@@ -117,10 +115,8 @@ fn destinations(field: &str, texts: Option<Vec<String>>) -> Result<Vec<Destinati
             "{field} is over the limit of {MAX_RULES} entries: use ranges and wildcards"
         )));
     }
-    texts
-        .iter()
-        .map(|text| text.parse().map_err(|error| Error::invalid(format!("{field}: {error}"))))
-        .collect()
+    let invalid = |error| Error::invalid(format!("{field}: {error}"));
+    texts.iter().map(|text| text.parse::<Destination>().map_err(invalid)).collect()
 }
 
 #[cfg(test)]

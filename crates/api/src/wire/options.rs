@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use aenv_api_types::Resources;
-use aenv_control::ShapeRequest;
 use aenv_types::Keep;
 use serde_json::Value;
 
@@ -26,10 +24,6 @@ pub(crate) fn seconds(count: u32) -> Duration {
 
 pub(crate) fn keep(memory: Option<bool>) -> Keep {
     if memory == Some(false) { Keep::DiskOnly } else { Keep::Everything }
-}
-
-pub(crate) fn shape(Resources { vcpus, memory_mib, disk_mib }: Resources) -> ShapeRequest {
-    ShapeRequest { vcpus, memory_mib, disk_mib }
 }
 
 pub(crate) fn idle(count: Option<u32>) -> Result<Option<Duration>> {

@@ -32,17 +32,12 @@ pub enum Reply<T> {
 }
 
 impl<T> Reply<T> {
-    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Reply<U> {
-        match self {
-            Self::Done(result) => Reply::Done(convert(result)),
-            Self::Answered(response) => Reply::Answered(response),
-        }
-    }
-
     /// `respond` formats a result in the client's protocol.
     pub fn respond(self, respond: impl FnOnce(T) -> Response) -> Response {
-        let (Reply::Done(response) | Reply::Answered(response)) = self.map(respond);
-        response
+        match self {
+            Self::Done(result) => respond(result),
+            Self::Answered(response) => response,
+        }
     }
 }
 

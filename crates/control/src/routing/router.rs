@@ -6,30 +6,32 @@ use std::time::{Duration, Instant};
 
 use aenv_catalog::KeyHolder;
 use aenv_cluster::{Cluster, Hop, Need, PEER_HEADER, Undelivered};
+use aenv_machine::Machines;
 use aenv_sandbox::Sandboxes;
-use aenv_types::{NodeId, Project, Sandbox, SandboxId};
+use aenv_types::{ManifestId, NodeId, Sandbox, SandboxId};
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{Extensions, HeaderValue};
 use axum::response::Response;
 
 use super::forward::{Call, Reply, Scheme, end_hop, readdress, to_successor};
-use crate::local_node::LocalNode;
 use crate::{Error, Result};
 
 /// Once this many nodes have declined to start a sandbox, the next keeps it and waits for room.
 pub(crate) const MAX_DECLINES: u8 = 3;
 const MAX_HOPS: u8 = 8;
+/// Placement does without a manifest that the store takes longer to return.
+const MANIFEST_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a request is retried beyond a node's lease. By then a dead node's sandboxes have a new owner.
 pub(crate) const RETRY_TIMEOUT: Duration = Duration::from_secs(15);
 /// Marks a response that the node which sends it got from yet another.
 const PASSED_ON_HEADER: &str = "aenv-passed-on";
 
 pub struct Router {
-    cluster: Option<Arc<Cluster>>,
-    node: LocalNode,
-    sandboxes: Sandboxes,
-    local_socket: PathBuf,
+    pub(crate) cluster: Option<Arc<Cluster>>,
+    pub(crate) machines: Arc<Machines>,
+    pub(crate) sandboxes: Sandboxes,
+    pub(crate) local_socket: PathBuf,
 }
 
 /// Marks a response that comes from another node.
@@ -40,15 +42,6 @@ pub(crate) struct PassedOn {
 }
 
 impl Router {
-    pub(crate) fn new(
-        cluster: Option<Arc<Cluster>>,
-        node: LocalNode,
-        sandboxes: Sandboxes,
-        local_socket: PathBuf,
-    ) -> Self {
-        Self { cluster, node, sandboxes, local_socket }
-    }
-
     /// Whether a reload has replaced this process.
     pub fn is_replaced(&self) -> bool {
         self.sandboxes.is_retired()
@@ -89,11 +82,6 @@ impl Router {
         node.filter(|node| self.cluster().is_some_and(|cluster| node != cluster.id()))
     }
 
-    /// The node that all nodes choose for work on a project's template or image `name`.
-    pub(crate) fn home_of(&self, project: &Project, name: &str) -> Option<NodeId> {
-        self.cluster()?.home_of(&[project.as_str().as_bytes(), name.as_bytes()])
-    }
-
     /// `holder` is whose key the request has, if it needs one.
     pub(crate) fn route(&self, request: &Extensions, holder: Option<KeyHolder>) -> Route<'_> {
         let first = Hop { is_https: Scheme::is_https(request), ..Hop::default() };
@@ -123,7 +111,7 @@ impl Route<'_> {
     /// with the reason.
     pub(crate) fn place(&self, need: Need) -> Option<NodeId> {
         let cluster = self.router.cluster()?;
-        let node = &self.router.node;
+        let node = &self.router.machines;
         let has_room = node.free_slots() > 0;
         let can_restore = need.platform.as_ref().is_none_or(|platform| node.platform().can_restore(platform));
         if (self.was_forwarded() && has_room && can_restore) || self.hop.count >= MAX_DECLINES {
@@ -137,7 +125,7 @@ impl Route<'_> {
     pub(crate) async fn node_for(&self, sandbox: &Sandbox, may_wake: bool) -> Option<NodeId> {
         match &sandbox.node {
             None if may_wake && self.has_peers() => {
-                self.place(self.router.node.need_for(&sandbox.snapshot).await)
+                self.place(need_for(&self.router.machines, &sandbox.snapshot).await)
             }
             owner => self.router.if_remote(owner.clone()),
         }
@@ -183,8 +171,8 @@ impl Route<'_> {
         }
         end_hop(request.headers_mut());
         readdress(&mut request);
-        match cluster.send(node, &Hop { count: self.hop.count + 1, guest, ..self.hop.clone() }, request).await
-        {
+        let hop = Hop { count: self.hop.count + 1, guest, ..self.hop.clone() };
+        match cluster.send(node, &hop, request).await {
             Ok(mut response) => {
                 end_hop(response.headers_mut());
                 let by_detour = response.headers_mut().remove(PASSED_ON_HEADER).is_some();
@@ -204,5 +192,13 @@ impl Route<'_> {
         // The node may have come back under another address.
         let _ = cluster.refresh().await;
         waited < cluster.lease() + RETRY_TIMEOUT
+    }
+}
+
+/// What a node needs in order to restore `manifest`.
+pub(crate) async fn need_for(machines: &Machines, manifest: &ManifestId) -> Need {
+    match tokio::time::timeout(MANIFEST_TIMEOUT, machines.manifest(manifest)).await {
+        Ok(Ok(snapshot)) => Need::of(&snapshot),
+        _ => Need::default(),
     }
 }

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use aenv_machine::Agent;
-use aenv_sandbox::Sandboxes;
 use aenv_sync::lock;
 use aenv_types::{NodeId, Sandbox, SandboxId, State};
 use axum::extract::Request;
@@ -19,17 +18,16 @@ const MAX_CACHED_OWNERS: usize = 1 << 18;
 
 pub struct Traffic {
     router: Arc<Router>,
-    sandboxes: Sandboxes,
     lookups: Arc<Lookups>,
     /// The node that last answered for each sandbox that is not this node's.
     owners: Mutex<HashMap<SandboxId, NodeId>>,
 }
 
-/// A request for a guest that runs on this node, and the means to send it there.
-pub struct Delivery {
+/// A port of a guest that runs on this node, and the means to reach it.
+pub struct Guest {
     pub sandbox: Sandbox,
     pub agent: Agent,
-    pub request: Request,
+    pub port: u16,
 }
 
 enum Location {
@@ -38,19 +36,19 @@ enum Location {
 }
 
 impl Traffic {
-    pub(crate) fn new(router: Arc<Router>, sandboxes: Sandboxes, lookups: Arc<Lookups>) -> Self {
-        Self { router, sandboxes, lookups, owners: Mutex::default() }
+    pub(crate) fn new(router: Arc<Router>, lookups: Arc<Lookups>) -> Self {
+        Self { router, lookups, owners: Mutex::default() }
     }
 
-    /// Forwards `request` to the sandbox's node, or wakes the sandbox here. Before any guest is woken, `intercept` may
-    /// answer in its place, for example to refuse a wrong token.
+    /// Forwards `request` to the sandbox's node, or wakes the sandbox here and gives the request back. Before any guest
+    /// is woken, `intercept` may answer in its place, for example to refuse a wrong token.
     pub async fn deliver(
         &self,
         id: &SandboxId,
         port: u16,
         mut request: Request,
         intercept: impl Fn(&Sandbox, &Request) -> Option<Response>,
-    ) -> Result<Reply<Delivery>> {
+    ) -> Result<Reply<(Guest, Request)>> {
         let route = self.router.route(request.extensions(), None);
         loop {
             let error = match self.locate(&route, id).await? {
@@ -69,8 +67,10 @@ impl Traffic {
                     if let Some(response) = intercept(&sandbox, &request) {
                         return Ok(Reply::Answered(response));
                     }
-                    match self.sandboxes.agent(id).await {
-                        Ok(agent) => return Ok(Reply::Done(Delivery { sandbox: *sandbox, agent, request })),
+                    match self.router.sandboxes.agent(id).await {
+                        Ok(agent) => {
+                            return Ok(Reply::Done((Guest { sandbox: *sandbox, agent, port }, request)));
+                        }
                         Err(error) if !error.is_misrouted() => return Err(error.into()),
                         Err(_) if self.router.is_replaced() => {
                             return self.router.to_successor(request).await.map(Reply::Answered);
@@ -86,17 +86,18 @@ impl Traffic {
     }
 
     async fn locate(&self, route: &Route<'_>, id: &SandboxId) -> Result<Location> {
-        if let Some(sandbox) = self.sandboxes.running(id) {
+        let sandboxes = &self.router.sandboxes;
+        if let Some(sandbox) = sandboxes.running(id) {
             return Ok(Location::Local(sandbox.into()));
         }
         let Some(cluster) = self.router.cluster() else {
-            return Ok(Location::Local(self.lookups.run(self.sandboxes.get(id)).await??.into()));
+            return Ok(Location::Local(self.lookups.run(sandboxes.get(id)).await??.into()));
         };
         // A forwarded request followed another node's cache, and following ours might send it back there.
         if let Some(node) = lock(&self.owners).get(id).filter(|_| !route.was_forwarded()) {
             return Ok(Location::Remote(node.clone()));
         }
-        let sandbox = match self.sandboxes.get(id).await {
+        let sandbox = match sandboxes.get(id).await {
             Err(error @ aenv_sandbox::Error::Unavailable(_)) => {
                 let node = tokio::time::timeout(RETRY_TIMEOUT, peers::find_running(cluster, id)).await;
                 return node.ok().flatten().map(Location::Remote).ok_or(error.into());

@@ -19,8 +19,9 @@ use tokio::sync::{Mutex, mpsc, watch};
 
 pub use self::reindex::{Forgotten, Reindexed};
 use crate::Result;
-use crate::local_node::UPLOAD_TIMEOUT;
 
+/// How long uploads may keep failing before an operation that needs them fails.
+pub(crate) const UPLOAD_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_READ_AHEAD: usize = 500;
 /// `aenv start --layer` names a local image with this prefix and a hash, and uploads it again if it is gone.
 const LAYER_PREFIX: &str = "layer-";
@@ -92,10 +93,8 @@ impl Upkeep {
         let turn = self.turn.clone().lock_owned().await;
         // A full store takes no uploads, and only a collection can change that.
         let flush = async || {
-            let flushed = self.store.flush(UPLOAD_TIMEOUT).await;
-            flushed
-                .inspect_err(|error| tracing::warn!("the collection goes on without waiting: {error}"))
-                .is_ok()
+            let warn = |error: &io::Error| tracing::warn!("the collection goes on without waiting: {error}");
+            self.store.flush(UPLOAD_TIMEOUT).await.inspect_err(warn).is_ok()
         };
         let mut is_flushed = flush().await;
         let layer_lifetime = if grace < GC_GRACE { grace } else { grace.max(LAYER_LIFETIME) };

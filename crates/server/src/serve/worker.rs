@@ -15,7 +15,6 @@ use aenv_control::{Components, Control};
 use aenv_image::Converter;
 use aenv_machine::Machines;
 use aenv_sandbox::{Ownership, Sandboxes};
-use aenv_store::Store;
 use aenv_template::{Importer, Templates};
 use anyhow::Result;
 use futures_util::future::OptionFuture;
@@ -48,7 +47,7 @@ pub(super) async fn run(
     mut stop: Stop,
 ) -> Result<ExitCode> {
     let start_control = prepare_control(home, &prepared)?;
-    let Prepared { config, tls, port, catalog, store, machines, cluster, info, vmm, .. } = prepared;
+    let Prepared { config, tls, port, ref catalog, ref machines, cluster, info, vmm, .. } = prepared;
     let handover = listen(&home.run("handover"))?;
     let local = listen(&home.run("http"))?;
 
@@ -73,7 +72,7 @@ pub(super) async fn run(
         spawn(serving.clone().serve_local(local, aenv_api::for_old_processes(routes.clone())));
     let mut duties = start_duties(&control, &config, is_reload);
     duties.spawn(serving.clone().serve(TcpListener::from_std(socket.try_clone()?)?, tls, routes, LIMITS));
-    let mut heartbeats =
+    let heartbeats =
         OptionFuture::from(cluster.map(|cluster| open_node(cluster, &control, &mut duties))).await;
     if !is_reload {
         supervisor::report_ready()?;
@@ -86,46 +85,24 @@ pub(super) async fn run(
         run: catalog.run().clone(),
         is_draining: machines.is_draining(),
     };
-    let event = tokio::select! {
+    let mut worker = Worker { control, machines, catalog, serving, serving_local, duties, heartbeats };
+    tokio::select! {
         biased;
-        () = stop.received() => Event::Stop,
-        successor = wait_for_successor(handover, socket, greeting, || machines.network().reinstall()) => Event::Reload(successor),
-        Some(_) = OptionFuture::from(heartbeats.as_mut()) => Event::Replaced,
-        log_tail = machines.storage().lost() => Event::StorageLost { log_tail },
-        never = machines.network().guard() => match never {},
-    };
-    let worker = Worker {
-        control,
-        machines: &machines,
-        store,
-        catalog: &catalog,
-        serving,
-        serving_local,
-        duties,
-        heartbeats,
-    };
-    match event {
-        Event::Stop => worker.stop().await.map(|()| ExitCode::SUCCESS),
-        Event::Reload(successor) => Ok(worker.retire(successor, stop).await),
-        Event::Replaced => worker.leave().await.map(|()| REPLACED.into()),
-        Event::StorageLost { log_tail } => {
+        () = stop.received() => worker.stop().await.map(|()| ExitCode::SUCCESS),
+        successor = wait_for_successor(handover, socket, greeting, || machines.network().reinstall()) => {
+            Ok(worker.retire(successor, stop).await)
+        }
+        // The heartbeats end only if another server has joined the cluster with this node's ID.
+        Some(_) = OptionFuture::from(worker.heartbeats.as_mut()) => worker.leave().await.map(|()| REPLACED.into()),
+        log_tail = machines.storage().lost() => {
             tracing::error!(
                 "the volume server died with no successor, and running sandboxes are lost; starting afresh. {log_tail}"
             );
             worker.control.builds.shut_down().await;
             Ok(RESTART.into())
         }
+        never = machines.network().guard() => match never {},
     }
-}
-
-enum Event<Successor> {
-    Stop,
-    Reload(Successor),
-    /// Another server has joined the cluster with this node's ID.
-    Replaced,
-    StorageLost {
-        log_tail: String,
-    },
 }
 
 /// Opens the parts that can fail to open, while a predecessor can still carry on. The returned function starts to adopt
@@ -136,29 +113,18 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
         Templates::new(catalog.clone(), store.clone()).staged_on(cluster.as_ref().map(|it| it.id().clone()));
     let converter = Converter::new(store.clone(), &home.run("scratch"));
     let registries = config.storage.registries.clone();
-    let importer = Importer::new(
-        converter.clone(),
-        registries,
-        logins.clone(),
-        templates.clone(),
-        machines.storage().clone(),
-    );
-    let importer = Arc::new(importer?);
+    let storage = machines.storage().clone();
+    let importer = Importer::new(converter.clone(), registries, logins.clone(), templates.clone(), storage)?;
+    let importer = Arc::new(importer);
     let peers =
         cluster.clone().map(|cluster| Arc::new(ClusterUploads { cluster, catalog: catalog.clone() }) as _);
     let uploads = Uploads::open(&home.uploads(), templates.clone(), peers)?;
     let planner = Box::new(RecipePlanner::new(templates.clone(), importer.clone(), key));
+    let builds =
+        Builds::open(machines.clone(), store.clone(), catalog.clone(), templates.clone(), uploads, planner);
     let components = Components {
-        builds: Builds::open(
-            machines.clone(),
-            store.clone(),
-            catalog.clone(),
-            templates.clone(),
-            uploads,
-            planner,
-        ),
+        builds,
         catalog: catalog.clone(),
-        store: store.clone(),
         machines: machines.clone(),
         cluster: cluster.clone(),
         logins: logins.clone(),
@@ -208,7 +174,6 @@ async fn open_node(
 struct Worker<'a> {
     control: Arc<Control>,
     machines: &'a Machines,
-    store: Store,
     catalog: &'a Catalog,
     serving: Serving,
     /// Takes the requests that older workers forward.
@@ -264,7 +229,7 @@ impl Worker<'_> {
         let paused = self.control.sandboxes.shut_down().await;
         tracing::info!("finishing uploads");
         tokio::select! {
-            flushed = self.store.flush(UPLOAD_TIMEOUT) => {
+            flushed = self.machines.store().flush(UPLOAD_TIMEOUT) => {
                 // What could not be uploaded stays staged, and is uploaded after the next start.
                 let _ = flushed.inspect_err(|error| tracing::warn!("{error}"));
             }

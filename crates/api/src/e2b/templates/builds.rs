@@ -2,7 +2,7 @@
 
 use aenv_api_types::{BuildStatus, Resources};
 use aenv_build::{BASE, FINALIZE, Request};
-use aenv_control::{Build, Line, Progress};
+use aenv_control::{Build, Line, Progress, shape};
 use aenv_template::{as_uuid, split_name};
 use aenv_types::Shape;
 use axum::Json;
@@ -17,7 +17,6 @@ use super::instruction::upload_key;
 use super::planner::input_for;
 use super::recipe::Recipe;
 use crate::extract::{Body, Query, Segment};
-use crate::wire::options::shape;
 use crate::wire::template::{MAX_LINES, status_of};
 use crate::{Caller, Error, Result};
 
@@ -69,7 +68,7 @@ pub(super) async fn request_build(
     let name = name.or(alias).ok_or_else(|| Error::invalid("the template needs a name: give one"))?;
     let usual = Shape::default();
     let shape =
-        shape(resources).over(Shape { disk_mib: usual.disk_mib.max(free_disk_mib.unwrap_or(0)), ..usual })?;
+        shape(resources, Shape { disk_mib: usual.disk_mib.max(free_disk_mib.unwrap_or(0)), ..usual })?;
     let build =
         caller.builds.request(Request { name, tags: tags.unwrap_or_default(), shape, free_disk_mib }).await?;
     let requested = Requested {
@@ -90,7 +89,7 @@ pub(super) struct UploadLink {
 }
 
 /// Ask where to upload a step's files
-#[utoipa::path(get, path = "/templates/{id}/files/{hash}", params(("id" = String, Path), ("hash" = String, Path)),
+#[utoipa::path(get, path = "/templates/{id}/files/{hash}",
     responses((status = 201, description = "Where, and whether that is needed", body = UploadLink)))]
 pub(super) async fn upload_link(
     caller: Caller,
@@ -99,12 +98,11 @@ pub(super) async fn upload_link(
 ) -> Result<(StatusCode, Json<UploadLink>)> {
     let key = upload_key(&hash);
     let present = caller.builds.uploads().has(&key).await?;
-    Ok((StatusCode::CREATED, Json(UploadLink { present, url: caller.signer().url(&key, &request)? })))
+    Ok((StatusCode::CREATED, Json(UploadLink { present, url: caller.upload_url(&key, &request)? })))
 }
 
 /// Start a build that was requested
-#[utoipa::path(post, path = "/v2/templates/{id}/builds/{build}",
-    params(("id" = String, Path), ("build" = String, Path)), request_body = Recipe,
+#[utoipa::path(post, path = "/v2/templates/{id}/builds/{build}", request_body = Recipe,
     responses((status = 202, description = "It is under way, or was started before")))]
 pub(super) async fn start_build(
     caller: Caller,
@@ -164,8 +162,7 @@ struct Reason {
 }
 
 /// Read a build's status and log
-#[utoipa::path(get, path = "/templates/{id}/builds/{build}/status",
-    params(("id" = String, Path), ("build" = String, Path), Window),
+#[utoipa::path(get, path = "/templates/{id}/builds/{build}/status", params(Window),
     responses((status = 200, description = "Its status, and a part of its log", body = BuildReport)))]
 pub(super) async fn build_status(
     caller: Caller,
@@ -174,14 +171,11 @@ pub(super) async fn build_status(
 ) -> Result<Json<BuildReport>> {
     let build = find(&caller, ids).await?;
     let reason = match &build.progress {
-        Progress::Failed { place, message } => Some(Reason {
-            message: if [BASE, FINALIZE].contains(&&**place) {
-                message.clone()
-            } else {
-                format!("{place}: {message}")
-            },
-            step: place.trim_start_matches("step ").into(),
-        }),
+        Progress::Failed { place, message } => {
+            let is_step = ![BASE, FINALIZE].contains(&place.as_str());
+            let message = if is_step { format!("{place}: {message}") } else { message.clone() };
+            Some(Reason { message, step: place.trim_start_matches("step ").into() })
+        }
         _ => None,
     };
     let status = status_of(&build.progress);
@@ -195,8 +189,7 @@ pub(super) struct BuildLog {
 }
 
 /// Read a build's log
-#[utoipa::path(get, path = "/templates/{id}/builds/{build}/logs",
-    params(("id" = String, Path), ("build" = String, Path), Window),
+#[utoipa::path(get, path = "/templates/{id}/builds/{build}/logs", params(Window),
     responses((status = 200, description = "A part of it, oldest first", body = BuildLog)))]
 pub(super) async fn build_logs(
     caller: Caller,

@@ -175,15 +175,14 @@ pub(super) async fn list_templates_v1(caller: Caller) -> Result<Json<Vec<ListedT
 
 /// List templates
 #[utoipa::path(get, path = "/v2/templates", params(Paging),
-    responses((status = 200, description = "One page, without snapshots", body = Vec<ListedTemplate>,
-        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+    responses((status = 200, description = "One page, without snapshots", body = Vec<ListedTemplate>)))]
 pub(super) async fn list_templates(caller: Caller, Query(paging): Query<Paging>) -> Result<Response> {
     let Page { items, next } = paging.templates(&caller, one_per_family()).await?;
     Ok(Page { items: ListedTemplate::all(items, &caller).await?, next }.reply(|view| view))
 }
 
 /// Describe a template and its builds
-#[utoipa::path(get, path = "/templates/{id}", params(("id" = String, Path)),
+#[utoipa::path(get, path = "/templates/{id}",
     responses((status = 200, description = "The template", body = ListedTemplate)))]
 pub(super) async fn describe_template_v1(
     caller: Caller,
@@ -195,7 +194,7 @@ pub(super) async fn describe_template_v1(
 }
 
 /// Describe a template
-#[utoipa::path(get, path = "/v2/templates/{id}", params(("id" = String, Path)),
+#[utoipa::path(get, path = "/v2/templates/{id}",
     responses((status = 200, description = "The template", body = ListedTemplate)))]
 pub(super) async fn describe_template(
     caller: Caller,
@@ -211,7 +210,7 @@ pub(super) struct Publication {
 }
 
 /// Mark a template as public or private
-#[utoipa::path(patch, path = "/v2/templates/{id}", params(("id" = String, Path)), request_body = Publication,
+#[utoipa::path(patch, path = "/v2/templates/{id}", request_body = Publication,
     responses((status = 200, description = "The template", body = ListedTemplate)))]
 pub(super) async fn publish(
     caller: Caller,
@@ -226,7 +225,7 @@ pub(super) async fn publish(
 }
 
 /// Delete a snapshot, a build, or a template with all its builds
-#[utoipa::path(delete, path = "/templates/{id}", params(("id" = String, Path)),
+#[utoipa::path(delete, path = "/templates/{id}",
     responses((status = 204, description = "It is gone; sandboxes made from it carry on")))]
 pub(super) async fn delete_template(caller: Caller, Segment(id_or_name): Segment) -> Result<StatusCode> {
     caller.templates.delete(&id_or_name).await?;
@@ -242,9 +241,8 @@ pub(super) struct BuildFilter {
 }
 
 /// List a template's builds
-#[utoipa::path(get, path = "/templates/{id}/builds", params(("id" = String, Path), BuildFilter, Paging),
-    responses((status = 200, description = "One page", body = Vec<ListedBuild>,
-        headers(("X-Next-Token" = String, description = "Absent on the last page")))))]
+#[utoipa::path(get, path = "/templates/{id}/builds", params(BuildFilter, Paging),
+    responses((status = 200, description = "One page", body = Vec<ListedBuild>)))]
 pub(super) async fn list_builds(
     caller: Caller,
     Segment(name): Segment,
@@ -257,5 +255,6 @@ pub(super) async fn list_builds(
     };
     let mut builds = builds_of(&caller.templates.family(&name).await?, &caller).await?;
     builds.retain(|build| allows(&statuses, &[format!("{:?}", build.status)]) && allows(&tags, &build.tags));
-    Ok(paging.among(builds, |build| (build.created_at, build.id.clone()))?.reply(|view| view))
+    let nanos = |time: Timestamp| time.as_nanosecond().try_into().unwrap_or(0);
+    Ok(paging.among(builds, |build| (nanos(build.created_at), build.id.clone()))?.reply(|view| view))
 }

@@ -9,14 +9,16 @@ mod ready;
 mod recipe;
 mod tags;
 
-use axum::middleware::from_fn;
+use axum::middleware::from_fn_with_state;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
+
+use crate::dispatch::{To, route};
 
 pub(super) fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
         .routes(routes!(builds::start_build))
-        .route_layer(from_fn(crate::dispatch::to_templates_builder))
+        .route_layer(from_fn_with_state(To::NewBuilder, route))
         .routes(routes!(builds::request_build))
         .routes(routes!(builds::upload_link))
         .routes(routes!(builds::build_status))

@@ -11,7 +11,7 @@ use anyhow::{Context, anyhow};
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 
-use super::recipe::{Checked, Recipe};
+use super::recipe::Recipe;
 use crate::cipher::Cipher;
 use crate::{Error, Result};
 
@@ -36,7 +36,7 @@ pub(super) fn input_for(mut recipe: Value, cipher: &Cipher, project: &Project) -
     Ok(Input::Recipe(recipe))
 }
 
-fn check(recipe: &Value) -> Result<Checked> {
+fn check(recipe: &Value) -> Result<Recipe> {
     let wrong = |error| Error::invalid(format!("the request's JSON is wrong: {error}"));
     serde_path_to_error::deserialize::<_, Recipe>(recipe).map_err(wrong)?.check()
 }

@@ -44,11 +44,9 @@ enum Login {
     Aws,
 }
 
-/// A recipe that is known to make a plan, whatever its base turns out to hold.
-pub(super) struct Checked(Recipe);
-
 impl Recipe {
-    pub(super) fn check(mut self) -> Result<Checked> {
+    /// A recipe that passes makes a plan, whatever its base turns out to hold.
+    pub(super) fn check(mut self) -> Result<Self> {
         for text in [&mut self.from_image, &mut self.from_template, &mut self.start_cmd, &mut self.ready_cmd]
         {
             *text = text.take().filter(|text| !text.trim().is_empty());
@@ -64,7 +62,7 @@ impl Recipe {
         }
         let plan = self.lower(Base::Scratch, Image::default());
         check_plan(&plan.map_err(|error| Error::invalid(format!("{error:#}")))?)?;
-        Ok(Checked(self))
+        Ok(self)
     }
 
     fn lower(&self, base: Base, Image { defaults, start, .. }: Image) -> anyhow::Result<Plan> {
@@ -96,20 +94,16 @@ impl Recipe {
         };
         Ok(Plan { stages: vec![Stage { base, steps }], defaults, launch, force: self.force == Some(true) })
     }
-}
-
-impl Checked {
+    /// The recipe must have passed [`Self::check`].
     pub(super) async fn plan(
         self,
         templates: &ProjectTemplates,
         importer: &ProjectImporter,
         log: &Log,
     ) -> anyhow::Result<Plan> {
-        let Self(recipe) = self;
-        let name =
-            recipe.from_image.as_ref().or(recipe.from_template.as_ref()).map_or("", |name| name.trim());
+        let name = self.from_image.as_ref().or(self.from_template.as_ref()).map_or("", |name| name.trim());
         log.say(format!("FROM {name}"));
-        let local = match (&recipe.from_image, USUAL_IMAGES.contains(&name)) {
+        let local = match (&self.from_image, USUAL_IMAGES.contains(&name)) {
             (None, _) => Some(templates.find(name).await?),
             (Some(_), true) if let Some(base) = templates.look_up("base").await? => Some(base),
             // A local template of that name wins, so that an image which was imported from a file can be built on.
@@ -119,12 +113,12 @@ impl Checked {
             Some(local) => (Base::Template(local.id.to_string()), templates.manifest(&local).await?.image),
             None => {
                 let reference = name.parse::<Reference>().map_err(anyhow::Error::msg)?;
-                let credentials = recipe.from_image_registry.as_ref().and_then(Login::credentials);
+                let credentials = self.from_image_registry.as_ref().and_then(Login::credentials);
                 let image = importer.pull(reference, credentials).await?;
                 (Base::Image(Box::new(image.clone())), image)
             }
         };
-        recipe.lower(base, image)
+        self.lower(base, image)
     }
 }
 

@@ -18,14 +18,12 @@ pub(super) struct Alias {
 }
 
 /// Ask whether a name is taken
-#[utoipa::path(get, path = "/templates/aliases/{alias}", params(("alias" = String, Path)),
+#[utoipa::path(get, path = "/templates/aliases/{alias}",
     responses((status = 200, description = "Its template", body = Alias)))]
 pub(super) async fn resolve_alias(caller: Caller, Segment(alias): Segment) -> Result<Json<Alias>> {
     let Family { name, member } = caller.templates.family(&alias).await?;
-    Ok(Json(Alias {
-        template: member.public_id().into(),
-        public: caller.templates.is_published(&name).await?,
-    }))
+    let public = caller.templates.is_published(&name).await?;
+    Ok(Json(Alias { template: member.public_id().into(), public }))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -80,11 +78,11 @@ pub(super) struct Tag {
 }
 
 /// List a template's tags
-#[utoipa::path(get, path = "/templates/{id}/tags", params(("id" = String, Path)),
+#[utoipa::path(get, path = "/templates/{id}/tags",
     responses((status = 200, description = "Each with its build", body = Vec<Tag>)))]
 pub(super) async fn list_tags(caller: Caller, Segment(id_or_name): Segment) -> Result<Json<Vec<Tag>>> {
-    let tags = caller.templates.tags(&caller.templates.family(&id_or_name).await?.name).await?.into_iter();
-    Ok(Json(
-        tags.map(|(tag, own)| Tag { tag, build: as_uuid(&own.id), created_at: own.created_at }).collect(),
-    ))
+    let family = caller.templates.family(&id_or_name).await?;
+    let tags = caller.templates.tags(&family.name).await?.into_iter();
+    let views = tags.map(|(tag, own)| Tag { tag, build: as_uuid(&own.id), created_at: own.created_at });
+    Ok(Json(views.collect()))
 }
