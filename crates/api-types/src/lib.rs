@@ -6,13 +6,15 @@ mod images;
 mod node;
 mod quotas;
 mod resources;
+mod timings;
 mod tree;
 pub mod units;
 
 pub use crate::builds::{BuildStatus, BuildView, NewBuild};
 pub use crate::commands::{Command, CommandExit, CommandProgress};
 pub use crate::images::{LayerStatus, NewImage, Pull, split_layer};
-pub use crate::node::{Info, NodeStatus};
+pub use crate::node::{Drained, Info, NodeStatus};
 pub use crate::quotas::Amounts;
 pub use crate::resources::Resources;
+pub use crate::timings::{Bucket, Histogram};
 pub use crate::tree::{Tree, TreeNode};

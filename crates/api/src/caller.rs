@@ -6,13 +6,15 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use aenv_api_types::Info;
-use aenv_control::{KeyHolder, ProjectControl};
+use aenv_control::{KeyHolder, ProjectControl, phase_millis};
+use aenv_machine::PhaseTimer;
+use aenv_types::Id;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
 
 use crate::cipher::Cipher;
-use crate::signer::Signer;
-use crate::timing::Timings;
+use crate::signer::signed_url;
 use crate::{Api, Error, Result};
 
 #[derive(Clone)]
@@ -35,12 +37,15 @@ impl Caller {
         &self.api.settings.info
     }
 
-    pub(crate) fn timings(&self) -> &Timings {
-        &self.api.timings
+    /// Adds the times of an operation's phases to the node's histograms, and to `reply` as `Server-Timing`.
+    pub(crate) fn timed(&self, name: &'static str, timer: &PhaseTimer, reply: impl IntoResponse) -> Response {
+        self.api.control.timings.record(name, timer);
+        let phases = phase_millis(timer).map(|(phase, time)| format!("{phase};dur={time:.3}"));
+        ([("server-timing", Vec::from_iter(phases).join(", "))], reply).into_response()
     }
 
-    pub(crate) fn signer(&self) -> Signer<'_> {
-        Signer::new(self.api.control.keys.operator_key(), self.holder().key_id())
+    pub(crate) fn upload_url(&self, key: &Id, request: &Parts) -> Result<String> {
+        signed_url(self.api.control.keys.operator_key(), self.holder().key_id(), key, request)
     }
 
     pub(crate) fn cipher(&self) -> Cipher {
@@ -60,10 +65,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        parts
-            .extensions
-            .get()
-            .cloned()
-            .ok_or_else(|| Error::internal("this route is not behind `require_key`"))
+        let caller = parts.extensions.get().cloned();
+        caller.ok_or_else(|| Error::internal("this route is not behind `require_key`"))
     }
 }

@@ -18,7 +18,7 @@ use crate::extract::{Body, Buffered, SandboxPath, parse_json};
 use crate::idempotency::{KeyHeader, key_of};
 use crate::wire::network::NetworkOptions;
 use crate::wire::options::{
-    V1_TIMEOUT, V2_TIMEOUT, Version, idle, is_set, refuse_unsupported, retention, seconds, shape,
+    V1_TIMEOUT, V2_TIMEOUT, Version, idle, is_set, refuse_unsupported, retention, seconds,
 };
 use crate::wire::sandbox::SandboxView;
 use crate::{Caller, Error, Result};
@@ -84,7 +84,7 @@ impl NewSandbox {
         let metadata = self.metadata.unwrap_or_default();
         Ok(aenv_control::NewSandbox {
             template: self.template,
-            shape: shape(self.resources),
+            resources: self.resources,
             network: self.network.unwrap_or_default().parse(self.has_internet, version)?,
             retention: retention(self.paused_retention_seconds)?,
             idle: idle_time(self.idle_seconds, &metadata)?,
@@ -103,13 +103,12 @@ impl NewSandbox {
         for option in ["iam", "volumeMounts"] {
             refuse_unsupported(option, given(option).is_some_and(is_set))?;
         }
-        match ["allowOut", "denyOut", "allowPublicTraffic"].into_iter().find(|option| given(option).is_some())
-        {
-            Some(misplaced) => {
-                Err(Error::invalid(format!("{misplaced} has no effect there: put it in network")))
+        for option in ["allowOut", "denyOut", "allowPublicTraffic"] {
+            if given(option).is_some() {
+                return Err(Error::invalid(format!("{option} has no effect there: put it in network")));
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 }
 
@@ -152,7 +151,7 @@ async fn create_for(caller: &Caller, call: Call, version: Version) -> Result<Res
         move |sandbox: &Sandbox| serde_json::to_string(&SandboxView::detailed(sandbox.clone(), &domain)).ok();
     Ok(aenv_control::create(caller, new, call, key, record).await?.respond(|(sandbox, timer)| {
         let view = Json(SandboxView::detailed(sandbox, caller.domain()));
-        caller.timings().reply("create", &timer, (StatusCode::CREATED, view))
+        caller.timed("create", &timer, (StatusCode::CREATED, view))
     }))
 }
 
@@ -172,7 +171,7 @@ pub(super) enum Child {
 }
 
 /// Start copies of a sandbox, running or paused
-#[utoipa::path(post, path = "/sandboxes/{id}/fork", params(("id" = String, Path), KeyHeader), request_body = Fork,
+#[utoipa::path(post, path = "/sandboxes/{id}/fork", params(KeyHeader), request_body = Fork,
     responses((status = 201, description = "Each copy, or why it failed", body = Vec<Child>)))]
 pub(super) async fn fork(
     caller: Caller,
@@ -187,5 +186,5 @@ pub(super) async fn fork(
         Ok(sandbox) => Child::Sandbox(Box::new(SandboxView::detailed(sandbox, caller.domain()))),
         Err(error) => Child::Error(error.into()),
     });
-    Ok(caller.timings().reply("fork", timer, (StatusCode::CREATED, Json(views.collect::<Vec<_>>()))))
+    Ok(caller.timed("fork", timer, (StatusCode::CREATED, Json(views.collect::<Vec<_>>()))))
 }
