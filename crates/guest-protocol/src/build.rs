@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Takes a [`Operation`].
+/// Takes an [`Operation`].
 pub const OPERATION_PATH: &str = "/aenv/v1/build/chore";
 /// Takes a [`Copy`] on one line, and then a tar.
 pub const COPY_PATH: &str = "/aenv/v1/build/copy";

@@ -14,7 +14,7 @@ const MAX_DEFAULTS: usize = MAX_COMMAND / 2;
 /// Linux counts a NUL and a pointer with each string.
 const STRING_OVERHEAD: usize = 9;
 
-type Variables = BTreeMap<String, String>;
+pub type Variables = BTreeMap<String, String>;
 
 /// Says why an argument or a variable would stop a program from starting, and what to do about it.
 #[derive(Debug, thiserror::Error)]
@@ -38,27 +38,20 @@ pub fn check_defaults(variables: &Variables) -> Result<(), Error> {
 }
 
 /// Checks the arguments and variables of one command.
-pub fn check_command<'a>(
-    argv: impl IntoIterator<Item = &'a str>,
-    variables: &Variables,
-) -> Result<(), Error> {
-    let mut size = size_of_variables(variables);
-    for argument in argv {
-        if argument.len() > MAX_STRING {
-            return Err(Error(format!(
-                "a command or an argument of {} bytes is over Linux's limit of 128 KiB: put it in a file",
-                argument.len()
-            )));
+pub fn check_command<'a>(argv: impl IntoIterator<Item = &'a str>, env: &Variables) -> Result<(), Error> {
+    let mut size = size_of_variables(env);
+    for length in argv.into_iter().map(str::len) {
+        if length > MAX_STRING {
+            let fault = "is over Linux's limit of 128 KiB: put it in a file";
+            return Err(Error(format!("a command or an argument of {length} bytes {fault}")));
         }
-        size += argument.len() + STRING_OVERHEAD;
+        size += length + STRING_OVERHEAD;
     }
     if size > MAX_COMMAND {
-        return Err(Error(
-            "the arguments and variables are over Linux's limit of 2 MiB together: pass large values as files"
-                .into(),
-        ));
+        let fault = "are over Linux's limit of 2 MiB together: pass large values as files";
+        return Err(Error(format!("the arguments and variables {fault}")));
     }
-    variables.iter().try_for_each(|(name, value)| check_string(name, value))
+    env.iter().try_for_each(|(name, value)| check_string(name, value))
 }
 
 fn check_string(name: &str, value: &str) -> Result<(), Error> {

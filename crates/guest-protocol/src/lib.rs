@@ -5,11 +5,11 @@ pub mod build;
 pub mod connect;
 pub mod control;
 pub mod environment;
+pub mod inspect;
 pub mod keyed;
 #[cfg(target_os = "linux")]
 pub mod link;
 pub mod process;
-pub mod survey;
 
 /// Where the agent listens, as E2B's clients expect.
 pub const AGENT_PORT: u16 = 49983;

@@ -7,29 +7,30 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use aenv_guest_protocol::inspect::{DIGEST_PATH, Entry, LIST_PATH};
 use aenv_guest_protocol::process::Blob;
-use aenv_guest_protocol::survey::{DIGEST_PATH, Entry, LIST_PATH};
 use aenv_sync::blocking;
 use axum::extract::State;
 use axum::routing::post;
 use axum::{Json, Router};
 use sha2::{Digest, Sha256};
 
-use crate::disk::{Disk, Upper};
+use crate::agent::Agent;
+use crate::disk::Upper;
 use crate::error::Context;
 use crate::rpc::{Result, Unary};
 use crate::{export, xattr};
 
-pub(crate) fn routes(disk: Disk) -> Router {
-    Router::new().route(LIST_PATH, post(list)).route(DIGEST_PATH, post(digest)).with_state(disk)
+/// One result for each path of the request.
+type Reply<T> = Result<Json<Vec<T>>>;
+
+pub(crate) fn routes() -> Router<Agent> {
+    Router::new().route(LIST_PATH, post(list)).route(DIGEST_PATH, post(digest))
 }
 
-async fn list(
-    State(disk): State<Disk>,
-    Unary(directories): Unary<Vec<Blob>>,
-) -> Result<Json<Vec<Vec<Entry>>>> {
-    let uppers = disk.uppers();
-    let disk = disk.path().await?;
+async fn list(State(agent): State<Agent>, Unary(directories): Unary<Vec<Blob>>) -> Reply<Vec<Entry>> {
+    let uppers = agent.disk.uppers();
+    let disk = agent.disk.path().await?;
     let is_written = move |path: &Path| {
         uppers.iter().any(|Upper { place, name }| match path.strip_prefix(place) {
             Ok(within) => disk.join(name).join(within).symlink_metadata().is_ok(),
@@ -53,7 +54,7 @@ async fn list(
     .await
 }
 
-async fn digest(Unary(paths): Unary<Vec<Blob>>) -> Result<Json<Vec<Blob>>> {
+async fn digest(Unary(paths): Unary<Vec<Blob>>) -> Reply<Blob> {
     for_each(paths, |path| {
         let mut hasher = Sha256::new();
         io::copy(&mut io::BufReader::with_capacity(128 << 10, File::open(path)?), &mut hasher)?;
@@ -65,7 +66,7 @@ async fn digest(Unary(paths): Unary<Vec<Blob>>) -> Result<Json<Vec<Blob>>> {
 async fn for_each<T: Send + 'static>(
     paths: Vec<Blob>,
     look: impl Fn(&Path) -> io::Result<T> + Send + 'static,
-) -> Result<Json<Vec<T>>> {
+) -> Reply<T> {
     blocking(move || {
         let paths = paths.iter().map(|path| Path::new(OsStr::from_bytes(&path.0)));
         Ok(Json(paths.map(|path| look(path).context(path.display())).collect::<io::Result<_>>()?))

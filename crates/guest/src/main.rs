@@ -5,9 +5,11 @@
 mod account;
 mod activity;
 mod additions;
+mod agent;
 mod boot;
 mod build;
 mod caller;
+mod changes;
 mod control;
 mod disk;
 mod docker;
@@ -44,9 +46,8 @@ fn main() -> io::Result<()> {
         return modules::main();
     }
     if !rustix::process::getpid().is_init() {
-        return Err(io::Error::other(
-            "this program is a guest's PID 1; it would reconfigure any other machine",
-        ));
+        let message = "this program is a guest's PID 1; it would reconfigure any other machine";
+        return Err(io::Error::other(message));
     }
     boot::prepare()?;
     // A single thread both spawns and reaps, so a process cannot be reaped before it has been recorded.

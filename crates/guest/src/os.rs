@@ -44,16 +44,10 @@ pub(crate) fn check(status: libc::c_int) -> io::Result<()> {
     if status == -1 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// Creates `target` if it is missing.
-pub(crate) fn mount(
-    source: &str,
-    target: &str,
-    kind: &str,
-    flags: MountFlags,
-    data: &CStr,
-) -> io::Result<()> {
-    fs::create_dir_all(target)?;
-    rustix::mount::mount(source, target, kind, flags, data).context(format!("mount {source} as {kind}"))
+/// Creates the mount point `place` if it is missing.
+pub(crate) fn mount(source: &str, place: &str, kind: &str, flags: MountFlags, data: &CStr) -> io::Result<()> {
+    fs::create_dir_all(place)?;
+    rustix::mount::mount(source, place, kind, flags, data).context(format!("mount {source} as {kind}"))
 }
 
 /// Like `mkdir -p`, and gives each new directory this owner.

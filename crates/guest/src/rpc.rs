@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
+use aenv_guest_protocol::archive::Chunks;
 use aenv_guest_protocol::connect::{self, Code, Decoder, End, Frame, STREAM_CONTENT_TYPE};
 use axum::Json;
 use axum::body::{Body, BodyDataStream, Bytes};
@@ -11,8 +12,7 @@ use axum::extract::{FromRequest, Request};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use futures_util::stream::{self, BoxStream};
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -122,7 +122,7 @@ pub(crate) fn outgoing<T: Serialize + Send + 'static>(
 ) -> Response {
     let replies = match replies {
         Ok(replies) => replies.boxed(),
-        Err(error) => stream::once(std::future::ready(error)).map(Err).boxed(),
+        Err(error) => stream::iter([Err(error)]).boxed(),
     };
     let frames = stream::unfold(Some(replies), async |replies| {
         let mut replies = replies?;
@@ -145,10 +145,7 @@ pub(crate) fn number(headers: &HeaderMap, name: &str) -> Option<u64> {
 }
 
 /// Runs `work` on a request's body, and drains the body even if `work` fails, so that the client gets the error.
-pub(crate) async fn consume<F: Future>(
-    body: Body,
-    work: impl FnOnce(BoxStream<'static, io::Result<Bytes>>) -> F,
-) -> F::Output {
+pub(crate) async fn consume<F: Future>(body: Body, work: impl FnOnce(Chunks) -> F) -> F::Output {
     let mut body = body.into_data_stream();
     let (sender, chunks) = tokio::sync::mpsc::channel(1);
     let receive = async move {
@@ -158,7 +155,7 @@ pub(crate) async fn consume<F: Future>(
         let _ = sender.send(Ok(None)).await;
     };
     // If the connection breaks, this future is dropped while a thread may still read. It must get an error, not EOF.
-    let chunks = futures_util::stream::try_unfold(chunks, async |mut chunks| {
+    let chunks = stream::try_unfold(chunks, async |mut chunks| {
         let broken = || Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the upload broke off"));
         io::Result::Ok(chunks.recv().await.unwrap_or_else(broken)?.map(|chunk| (chunk, chunks)))
     });

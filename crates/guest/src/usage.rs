@@ -65,12 +65,8 @@ impl Sampler {
     /// Returns the stored samples, followed by one that is taken now.
     pub(crate) fn samples(&self) -> Vec<Usage> {
         let state = lock(&self.state);
-        state
-            .samples
-            .iter()
-            .copied()
-            .chain([sample(state.ticks, ticks(), &read_text("/proc/meminfo"))])
-            .collect()
+        let current = sample(state.ticks, ticks(), &read_text("/proc/meminfo"));
+        state.samples.iter().copied().chain([current]).collect()
     }
 
     /// Logs new kills by the OOM killer, which a client could not tell from any other SIGKILL.

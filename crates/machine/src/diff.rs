@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_guest_protocol::inspect::{DIGEST_PATH, Entry, LIST_PATH};
 use aenv_guest_protocol::process::Blob;
-use aenv_guest_protocol::survey::{DIGEST_PATH, Entry, LIST_PATH};
 use aenv_sync::InUse;
 use aenv_types::{Project, Snapshot};
 use anyhow::anyhow;

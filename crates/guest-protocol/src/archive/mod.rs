@@ -6,7 +6,7 @@ mod pack;
 mod paths;
 mod unpack;
 
-pub use self::pack::{Output, stream, stream_with};
+pub use self::pack::{Chunks, Output, piped, stream, stream_with};
 pub use self::paths::{resolve, target_path};
 pub use self::unpack::{Unpacker, set_times};
 

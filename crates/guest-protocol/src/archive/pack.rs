@@ -7,7 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt};
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
 use tar::{Builder, EntryType, Header};
 use tokio::io::DuplexStream;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
@@ -16,33 +17,34 @@ use super::paths::at;
 
 pub(super) const CHUNK: usize = 128 << 10;
 
+pub type Chunks = BoxStream<'static, io::Result<Bytes>>;
 pub type Output = io::BufWriter<SyncIoBridge<DuplexStream>>;
+
+/// The paths to pack, each with its name in the archive.
+type Sources = Vec<(PathBuf, PathBuf)>;
 
 /// Called with each path and its name in the archive. It may add entries, and returns whether to pack the path too.
 type Before<W> = fn(&mut Builder<W>, &Path, &Path) -> io::Result<bool>;
 
 /// Packs `source` as the stream is read. Devices, sockets and pipes are left out.
-pub fn stream(source: PathBuf) -> impl Stream<Item = io::Result<Bytes>> {
+pub fn stream(source: PathBuf) -> Chunks {
     stream_with(vec![(source, ".".into())], |_, _, _| Ok(true))
 }
 
-/// Packs each path of `sources` under the name beside it.
-pub fn stream_with(
-    sources: Vec<(PathBuf, PathBuf)>,
-    before: Before<Output>,
-) -> impl Stream<Item = io::Result<Bytes>> {
-    let (writer, reader) = tokio::io::duplex(CHUNK);
-    let output = io::BufWriter::with_capacity(CHUNK, SyncIoBridge::new(writer));
-    let packing = tokio::task::spawn_blocking(move || pack(sources, output, before));
-    let verdict = futures_util::stream::once(async { packing.await?.map(|()| Bytes::new()) });
-    ReaderStream::with_capacity(reader, CHUNK).chain(verdict)
+pub fn stream_with(sources: Sources, before: Before<Output>) -> Chunks {
+    piped(move |output| pack(sources, output, before))
 }
 
-pub(super) fn pack<W: Write>(
-    mut pending: Vec<(PathBuf, PathBuf)>,
-    output: W,
-    before: Before<W>,
-) -> io::Result<()> {
+/// Runs `write` on a thread that may block, and streams what it writes. If it fails, the stream ends in its error.
+pub fn piped(write: impl FnOnce(Output) -> io::Result<()> + Send + 'static) -> Chunks {
+    let (writer, reader) = tokio::io::duplex(CHUNK);
+    let output = io::BufWriter::with_capacity(CHUNK, SyncIoBridge::new(writer));
+    let writing = tokio::task::spawn_blocking(move || write(output));
+    let outcome = futures_util::stream::once(async { writing.await?.map(|()| Bytes::new()) });
+    ReaderStream::with_capacity(reader, CHUNK).chain(outcome).boxed()
+}
+
+pub(super) fn pack<W: Write>(mut pending: Sources, output: W, before: Before<W>) -> io::Result<()> {
     let mut builder = Builder::new(output);
     let mut first_names = HashMap::new();
     pending.reverse();

@@ -109,7 +109,9 @@ impl Unpacker {
         let directory = path.parent().unwrap_or(path);
         let partial = tempfile::Builder::new().prefix(".aenv-").make_in(directory, create)?;
         if header.entry_type().is_symlink() {
-            self.finish_symlink(partial.path(), &header)?;
+            let (uid, gid) = self.owner.unzip();
+            std::os::unix::fs::lchown(partial.path(), uid, gid)?;
+            set_times(partial.path(), &header)?;
         }
         // Renaming one hard link over another of the same file does nothing, and would leave the temporary name.
         let inode = |path: &Path| path.symlink_metadata().map(|file| (file.dev(), file.ino())).ok();
@@ -118,12 +120,6 @@ impl Unpacker {
         }
         self.files.insert(path.into());
         Ok(())
-    }
-
-    fn finish_symlink(&self, path: &Path, header: &Header) -> io::Result<()> {
-        let (uid, gid) = self.owner.unzip();
-        std::os::unix::fs::lchown(path, uid, gid)?;
-        set_times(path, header)
     }
 
     fn finish(&self, file: &File, header: &Header) -> io::Result<()> {

@@ -17,21 +17,20 @@ use flate2::bufread::MultiGzDecoder;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::account::Accounts;
-use crate::disk::Disk;
+use crate::agent::Agent;
 use crate::error::Context;
 use crate::export;
 use crate::os::create_directories;
 use crate::rpc::{Result, Unary, consume};
 
-pub(crate) fn routes(disk: Disk) -> Router {
+pub(crate) fn routes() -> Router<Agent> {
     Router::new()
         .route(OPERATION_PATH, post(operation))
         .route(COPY_PATH, post(copy))
         .route(GATHER_PATH, post(gather))
-        .with_state(disk)
 }
 
-async fn operation(State(disk): State<Disk>, Unary(operation): Unary<Operation>) -> Result<()> {
+async fn operation(State(agent): State<Agent>, Unary(operation): Unary<Operation>) -> Result<()> {
     Ok(match operation {
         Operation::MakeDirectory { path, owner } => {
             // A missing account fails the first command, as it does in Docker.
@@ -39,7 +38,7 @@ async fn operation(State(disk): State<Disk>, Unary(operation): Unary<Operation>)
             create_directories(path.as_ref(), owner.map_or((0, 0), |owner| owner.ids()))
         }
         Operation::AddUser { name } => users::add(&name),
-        Operation::GrowDisk { bytes } => disk.grow(bytes).await.context("grow the disk"),
+        Operation::GrowDisk { bytes } => agent.disk.grow(bytes).await.context("grow the disk"),
     }?)
 }
 

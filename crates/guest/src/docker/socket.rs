@@ -24,10 +24,8 @@ pub(crate) fn listen(program: PathBuf, journal: Journal) -> io::Result<()> {
     let listener =
         fs::create_dir_all("/var/run").and_then(|()| UnixListener::bind(SOCKET)).context(SOCKET)?;
     fs::set_permissions(SOCKET, PermissionsExt::from_mode(0o660))?;
-    tokio::spawn(serve(
-        listener,
-        Engine { program, journal, agent_socket_inode: fs::metadata(SOCKET)?.ino() },
-    ));
+    let engine = Engine { program, journal, agent_socket_inode: fs::metadata(SOCKET)?.ino() };
+    tokio::spawn(serve(listener, engine));
     Ok(())
 }
 

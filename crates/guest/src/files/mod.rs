@@ -3,19 +3,14 @@
 mod entry;
 mod service;
 mod transfer;
-mod tree;
 mod watch;
 mod watcher;
 mod write;
 
 use axum::Router;
 
-use crate::caller::Callers;
-use crate::disk::Disk;
+use crate::agent::Agent;
 
-pub(crate) fn routes(callers: Callers, disk: Disk) -> Router {
-    service::routes(callers.clone())
-        .merge(transfer::routes(callers.clone(), disk))
-        .merge(tree::routes(callers.clone()))
-        .merge(watch::routes(callers))
+pub(crate) fn routes(agent: Agent) -> Router<Agent> {
+    service::routes().merge(transfer::routes()).merge(watch::routes(agent))
 }

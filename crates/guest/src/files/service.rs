@@ -7,28 +7,35 @@ use aenv_guest_protocol::connect::Code;
 use aenv_sync::blocking;
 use axum::extract::State;
 use axum::http::HeaderMap;
-use axum::routing::post;
+use axum::routing::{MethodRouter, post};
 use axum::{Json, Router};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::entry::Entry;
 use crate::account::Accounts;
-use crate::caller::Callers;
+use crate::agent::Agent;
+use crate::caller::Caller;
 use crate::error::Context;
 use crate::os::create_directories;
 use crate::rpc::{Error, Result, Unary};
 
-type Reply = Result<Json<Value>>;
-
-pub(super) fn routes(callers: Callers) -> Router {
+pub(super) fn routes() -> Router<Agent> {
     Router::new()
-        .route("/filesystem.Filesystem/Stat", post(stat))
-        .route("/filesystem.Filesystem/ListDir", post(list))
-        .route("/filesystem.Filesystem/MakeDir", post(make_directory))
-        .route("/filesystem.Filesystem/Move", post(rename))
-        .route("/filesystem.Filesystem/Remove", post(remove))
-        .with_state(callers)
+        .route("/filesystem.Filesystem/Stat", call(stat))
+        .route("/filesystem.Filesystem/ListDir", call(list))
+        .route("/filesystem.Filesystem/MakeDir", call(make_directory))
+        .route("/filesystem.Filesystem/Move", call(rename))
+        .route("/filesystem.Filesystem/Remove", call(remove))
+}
+
+/// A route that finds the request's caller, and then runs `work` on a thread that may block.
+fn call<T: DeserializeOwned + Send + 'static>(work: fn(&Caller, T) -> Result<Value>) -> MethodRouter<Agent> {
+    post(move |State(agent): State<Agent>, headers: HeaderMap, Unary(request): Unary<T>| async move {
+        let caller = Caller::of_rpc(&agent, &headers)?;
+        blocking(move || work(&caller, request)).await.map(Json)
+    })
 }
 
 #[derive(Default, Deserialize)]
@@ -44,23 +51,19 @@ struct Move {
     destination: String,
 }
 
-fn describe(path: &Path) -> Reply {
-    Ok(Json(json!({"entry": Entry::of(path, &Accounts::load())?})))
+fn describe(path: &Path) -> Result<Value> {
+    Ok(json!({"entry": Entry::of(path, &Accounts::load())?}))
 }
 
-async fn stat(State(callers): State<Callers>, headers: HeaderMap, Unary(target): Unary<Target>) -> Reply {
-    let path = callers.of_rpc(&headers)?.resolve(&target.path);
-    blocking(move || describe(&path)).await
+fn stat(caller: &Caller, target: Target) -> Result<Value> {
+    describe(&caller.resolve(&target.path))
 }
 
-async fn list(State(callers): State<Callers>, headers: HeaderMap, Unary(target): Unary<Target>) -> Reply {
-    let path = callers.of_rpc(&headers)?.resolve(&target.path);
-    blocking(move || {
-        let mut entries = Vec::new();
-        walk(&path, target.depth, &Accounts::load(), &mut entries).context(path.display())?;
-        Ok(Json(json!({"entries": entries})))
-    })
-    .await
+fn list(caller: &Caller, target: Target) -> Result<Value> {
+    let path = caller.resolve(&target.path);
+    let mut entries = Vec::new();
+    walk(&path, target.depth, &Accounts::load(), &mut entries).context(path.display())?;
+    Ok(json!({"entries": entries}))
 }
 
 /// Lists depth first, in name order. Files that vanish meanwhile are left out.
@@ -76,49 +79,34 @@ fn walk(directory: &Path, depth: u32, accounts: &Accounts, entries: &mut Vec<Ent
     Ok(())
 }
 
-async fn make_directory(
-    State(callers): State<Callers>,
-    headers: HeaderMap,
-    Unary(target): Unary<Target>,
-) -> Reply {
-    let caller = callers.of_rpc(&headers)?;
-    blocking(move || {
-        let path = caller.resolve(&target.path);
-        if path.is_dir() {
-            let message = format!("directory already exists: {}", path.display());
-            return Err(Error::new(Code::AlreadyExists, message));
-        }
-        create_directories(&path, caller.account.ids())?;
-        describe(&path)
-    })
-    .await
+fn make_directory(caller: &Caller, target: Target) -> Result<Value> {
+    let path = caller.resolve(&target.path);
+    if path.is_dir() {
+        return Err(Error::new(Code::AlreadyExists, format!("directory already exists: {}", path.display())));
+    }
+    create_directories(&path, caller.account.ids())?;
+    describe(&path)
 }
 
-async fn rename(State(callers): State<Callers>, headers: HeaderMap, Unary(request): Unary<Move>) -> Reply {
-    let caller = callers.of_rpc(&headers)?;
-    blocking(move || {
-        let (source, destination) = (caller.resolve(&request.source), caller.resolve(&request.destination));
-        source.symlink_metadata().context(source.display())?;
-        create_directories(destination.parent().unwrap_or(&destination), caller.account.ids())?;
-        let step = format!("move {} to {}", source.display(), destination.display());
-        fs::rename(&source, &destination).context(step)?;
-        describe(&destination)
-    })
-    .await
+fn rename(caller: &Caller, request: Move) -> Result<Value> {
+    let source = caller.resolve(&request.source);
+    let destination = caller.resolve(&request.destination);
+    source.symlink_metadata().context(source.display())?;
+    create_directories(destination.parent().unwrap_or(&destination), caller.account.ids())?;
+    let step = format!("move {} to {}", source.display(), destination.display());
+    fs::rename(&source, &destination).context(step)?;
+    describe(&destination)
 }
 
-async fn remove(State(callers): State<Callers>, headers: HeaderMap, Unary(target): Unary<Target>) -> Reply {
+fn remove(caller: &Caller, target: Target) -> Result<Value> {
     if target.path.is_empty() {
         return Err(Error::invalid("the path to remove is empty"));
     }
-    let path = callers.of_rpc(&headers)?.resolve(&target.path);
-    blocking(move || {
-        let is_directory = path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir());
-        ignore_missing(if is_directory { fs::remove_dir_all(&path) } else { fs::remove_file(&path) })
-            .context(path.display())?;
-        Ok(Json(json!({})))
-    })
-    .await
+    let path = caller.resolve(&target.path);
+    let is_directory = path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir());
+    let removed = if is_directory { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
+    ignore_missing(removed).context(path.display())?;
+    Ok(json!({}))
 }
 
 fn ignore_missing(outcome: io::Result<()>) -> io::Result<()> {

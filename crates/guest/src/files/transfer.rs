@@ -1,31 +1,36 @@
-//! `/files`: streamed downloads and uploads.
+//! Streamed downloads and uploads: of single files for E2B's clients, and of whole trees for `aenv`'s own.
 
+use std::ffi::OsStr;
 use std::io::{self, Read};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use aenv_guest_protocol::archive::{self, Chunks, Unpacker};
 use aenv_sync::blocking;
-use axum::body::{Body, Bytes};
+use axum::body::Body;
 use axum::extract::{Query, State};
-use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
-use futures_util::{Stream, TryStreamExt};
+use futures_util::TryStreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use super::entry::{METADATA_PREFIX, metadata};
 use super::write::{FileWriter, Metadata};
-use crate::caller::{Caller, Callers};
-use crate::disk::Disk;
+use crate::agent::Agent;
+use crate::caller::Caller;
 use crate::error::Context;
+use crate::os::create_directories;
 use crate::rpc::{Error, Result, consume};
 
-pub(super) fn routes(callers: Callers, disk: Disk) -> Router {
-    Router::new().route("/files", get(download).post(upload)).with_state((callers, disk))
+pub(super) fn routes() -> Router<Agent> {
+    Router::new()
+        .route("/files", get(download).post(upload))
+        .route(archive::PATH, get(download_tree).put(upload_tree))
 }
 
 #[derive(Deserialize)]
@@ -34,8 +39,15 @@ struct Target {
     username: Option<String>,
 }
 
+#[derive(Deserialize)]
+struct Tree {
+    path: String,
+    name: Option<String>,
+    username: Option<String>,
+}
+
 /// An error whose `code` is the HTTP status, where an RPC's is a name.
-pub(super) struct RestError(Error);
+struct RestError(Error);
 
 impl<E: Into<Error>> From<E> for RestError {
     fn from(error: E) -> Self {
@@ -50,10 +62,11 @@ impl IntoResponse for RestError {
     }
 }
 
-pub(super) type Reply = std::result::Result<Response, RestError>;
+type Shared = State<Agent>;
+type Reply = std::result::Result<Response, RestError>;
 
-async fn download(State((callers, _)): State<(Callers, Disk)>, Query(target): Query<Target>) -> Reply {
-    let path = callers.named(target.username.as_deref())?.resolve(&target.path.unwrap_or_default());
+async fn download(State(agent): Shared, Query(target): Query<Target>) -> Reply {
+    let path = Caller::named(&agent, target.username.as_deref())?.resolve(&target.path.unwrap_or_default());
     let file = tokio::fs::File::open(&path).await.context(path.display())?;
     if file.metadata().await?.is_dir() {
         return Err(Error::invalid(format!("{} is a directory", path.display())).into());
@@ -63,30 +76,43 @@ async fn download(State((callers, _)): State<(Callers, Disk)>, Query(target): Qu
     Ok(([(CONTENT_TYPE, "application/octet-stream")], body).into_response())
 }
 
-async fn upload(
-    State((callers, disk)): State<(Callers, Disk)>,
-    Query(target): Query<Target>,
-    headers: HeaderMap,
-    body: Body,
-) -> Reply {
-    Ok(Json(consume(body, |chunks| write_files(callers, disk, target, headers, chunks)).await?)
-        .into_response())
+async fn download_tree(State(agent): Shared, Query(tree): Query<Tree>) -> Reply {
+    let path = Caller::named(&agent, tree.username.as_deref())?.resolve(&tree.path);
+    Ok(Body::from_stream(archive::stream(archive::resolve(&path)?)).into_response())
 }
 
-async fn write_files(
-    callers: Callers,
-    disk: Disk,
-    target: Target,
-    headers: HeaderMap,
-    body: impl Stream<Item = io::Result<Bytes>> + Send + Unpin + 'static,
-) -> Result<Vec<Value>> {
-    let caller = callers.named(target.username.as_deref())?;
+async fn upload_tree(State(agent): Shared, Query(tree): Query<Tree>, body: Body) -> Reply {
+    let unpack = async |chunks| {
+        let caller = Caller::named(&agent, tree.username.as_deref())?;
+        let input = SyncIoBridge::new(StreamReader::new(chunks));
+        blocking(move || {
+            let destination = caller.resolve(&tree.path);
+            let owner = &caller.account;
+            let parent = destination.parent().filter(|_| !tree.path.ends_with('/'));
+            create_directories(parent.unwrap_or(&destination), owner.ids())?;
+            let root = archive::target_path(&destination, tree.name.as_deref().map(OsStr::new));
+            Result::Ok(Unpacker::for_owner(root, owner.uid, owner.gid).unpack(input)?)
+        })
+        .await
+    };
+    consume(body, unpack).await?;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+async fn upload(State(agent): Shared, Query(target): Query<Target>, headers: HeaderMap, body: Body) -> Reply {
+    let written = consume(body, |chunks| write_files(agent, target, headers, chunks)).await?;
+    Ok(Json(written).into_response())
+}
+
+async fn write_files(agent: Agent, target: Target, headers: HeaderMap, body: Chunks) -> Result<Vec<Value>> {
+    let caller = Caller::named(&agent, target.username.as_deref())?;
     let boundary =
         headers.get(CONTENT_TYPE).and_then(|value| multer::parse_boundary(value.to_str().ok()?).ok());
     let no_path = || Error::invalid("name the file with ?path=");
-    let upload = Arc::new(Upload { caller, headers, scratch: disk.path().await? });
+    let upload = Arc::new(Upload { caller, headers, scratch: agent.disk.path().await? });
     let Some(boundary) = boundary else {
-        return Ok(vec![upload.write(target.path.ok_or_else(no_path)?, body).await?]);
+        let content = SyncIoBridge::new(StreamReader::new(body));
+        return Ok(vec![upload.write(target.path.ok_or_else(no_path)?, content).await?]);
     };
 
     let mut parts = multer::Multipart::new(body, boundary);
@@ -95,7 +121,8 @@ async fn write_files(
         if part.name() == Some("file") {
             let part_name = || Some(part.file_name()?.replace("%22", "\""));
             let path = target.path.clone().or_else(part_name).ok_or_else(no_path)?;
-            written.push(upload.clone().write(path, part.map_err(io::Error::other)).await?);
+            let content = SyncIoBridge::new(StreamReader::new(part.map_err(io::Error::other)));
+            written.push(upload.clone().write(path, content).await?);
         }
     }
     Ok(written)
@@ -108,12 +135,7 @@ struct Upload {
 }
 
 impl Upload {
-    async fn write(
-        self: Arc<Self>,
-        path: String,
-        content: impl Stream<Item = io::Result<Bytes>> + Send + Unpin + 'static,
-    ) -> Result<Value> {
-        let content = SyncIoBridge::new(StreamReader::new(content));
+    async fn write(self: Arc<Self>, path: String, content: impl Read + Send + 'static) -> Result<Value> {
         blocking(move || {
             let path = self.caller.resolve(&path);
             let content = decoded(content, &self.headers)?;

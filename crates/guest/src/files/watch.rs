@@ -1,8 +1,6 @@
 //! The routes that watch a directory: as a stream, or by polling.
 
 use std::collections::HashMap;
-use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -17,26 +15,28 @@ use axum::{Json, Router};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::io::unix::AsyncFd;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::watcher::{Options, Watcher};
-use crate::caller::Callers;
-use crate::rpc::{Empty, Error, Incoming, Result, Unary, keepalive_interval, outgoing};
+use crate::agent::Agent;
+use crate::caller::Caller;
+use crate::changes::Readiness;
+use crate::rpc::{Error, Incoming, Result, Unary, keepalive_interval, outgoing};
 
-pub(super) fn routes(callers: Callers) -> Router {
+pub(super) fn routes(agent: Agent) -> Router<Agent> {
     Router::new()
         .route("/filesystem.Filesystem/WatchDir", post(watch))
         .route("/filesystem.Filesystem/CreateWatcher", post(create))
         .route("/filesystem.Filesystem/GetWatcherEvents", post(events))
         .route("/filesystem.Filesystem/RemoveWatcher", post(remove))
-        .with_state(Arc::new(Service { callers, polled: Mutex::default(), next_id: AtomicU64::new(0) }))
+        .with_state(Arc::new(Service { agent, polled: Mutex::default(), next_id: AtomicU64::new(0) }))
 }
 
 type Shared = State<Arc<Service>>;
+type Reply = Result<Json<Value>>;
 
 struct Service {
-    callers: Callers,
+    agent: Agent,
     /// The watchers that clients poll, by ID.
     polled: Mutex<HashMap<String, Polled>>,
     next_id: AtomicU64,
@@ -48,26 +48,16 @@ struct Polled {
     _collector: AbortOnDropHandle<()>,
 }
 
-/// Signals when a watcher has events to collect.
-struct Readiness(AsyncFd<OwnedFd>);
-
-impl Readiness {
-    async fn wait(&self) -> io::Result<()> {
-        self.0.readable().await.map(|mut readiness| readiness.clear_ready())
-    }
-}
-
-async fn open(callers: &Callers, headers: &HeaderMap, options: Options) -> Result<(Watcher, Readiness)> {
-    let root = callers.of_rpc(headers)?.resolve(&options.path);
+async fn open(agent: &Agent, headers: &HeaderMap, options: Options) -> Result<(Watcher, Readiness)> {
+    let root = Caller::of_rpc(agent, headers)?.resolve(&options.path);
     let watcher = blocking(|| Watcher::new(root, options)).await?;
-    // SAFETY: an `OwnedFd` stays open and the same until it is dropped.
-    let readiness = unsafe { AsyncFd::register(watcher.inotify.try_clone()?) }.map_err(io::Error::from)?;
-    Ok((watcher, Readiness(readiness)))
+    let readiness = Readiness::of(watcher.inotify.try_clone()?)?;
+    Ok((watcher, readiness))
 }
 
 async fn watch(State(service): Shared, headers: HeaderMap, body: Body) -> Response {
     let keepalive = keepalive_interval(&headers);
-    let opened = async { open(&service.callers, &headers, Incoming::only(body).await?).await };
+    let opened = async { open(&service.agent, &headers, Incoming::only(body).await?).await };
     outgoing(opened.await.map(|opened| {
         let batches = stream::try_unfold(opened, move |(mut watcher, readiness)| async move {
             let batch = match tokio::time::timeout(keepalive, readiness.wait()).await {
@@ -80,12 +70,8 @@ async fn watch(State(service): Shared, headers: HeaderMap, body: Body) -> Respon
     }))
 }
 
-async fn create(
-    State(service): Shared,
-    headers: HeaderMap,
-    Unary(options): Unary<Options>,
-) -> Result<Json<Value>> {
-    let (watcher, readiness) = open(&service.callers, &headers, options).await?;
+async fn create(State(service): Shared, headers: HeaderMap, Unary(options): Unary<Options>) -> Reply {
+    let (watcher, readiness) = open(&service.agent, &headers, options).await?;
     let watcher = Arc::new(Mutex::new(watcher));
     let collected = watcher.clone();
     let collector = tokio::spawn(async move {
@@ -111,13 +97,13 @@ impl Select {
     }
 }
 
-async fn events(State(service): Shared, Unary(select): Unary<Select>) -> Result<Json<Value>> {
+async fn events(State(service): Shared, Unary(select): Unary<Select>) -> Reply {
     let watchers = lock(&service.polled);
     let events = lock(&watchers.get(&select.watcher_id).ok_or_else(|| select.unknown())?.watcher).take()?;
     Ok(Json(json!({"events": events})))
 }
 
-async fn remove(State(service): Shared, Unary(select): Unary<Select>) -> Result<Json<Empty>> {
+async fn remove(State(service): Shared, Unary(select): Unary<Select>) -> Reply {
     lock(&service.polled).remove(&select.watcher_id).ok_or_else(|| select.unknown())?;
-    Ok(Json(Empty {}))
+    Ok(Json(json!({})))
 }

@@ -1,11 +1,8 @@
 //! Changes in a directory or a tree, from inotify.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use aenv_guest_protocol::connect::Code;
@@ -14,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::Entry;
 use crate::account::Accounts;
+use crate::changes;
 use crate::error::Context;
 use crate::rpc::{Error, Result};
 
@@ -98,14 +96,7 @@ impl Watcher {
 
     /// Empties the kernel's queue.
     pub(super) fn collect(&mut self) {
-        let mut buffer = [MaybeUninit::uninit(); 4096];
-        let mut changes = Vec::new();
-        let mut reader = inotify::Reader::new(&self.inotify, &mut buffer);
-        while let Ok(change) = reader.next() {
-            let name = change.file_name().map(|name| OsStr::from_bytes(name.to_bytes()).to_owned());
-            changes.push((change.wd(), change.events(), name));
-        }
-        for (descriptor, flags, name) in changes {
+        for (descriptor, flags, name) in changes::drain(&self.inotify) {
             self.has_missed_events |= flags.contains(ReadFlags::QUEUE_OVERFLOW);
             if flags.contains(ReadFlags::IGNORED) {
                 self.directories.remove(&descriptor);

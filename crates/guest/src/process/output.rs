@@ -2,7 +2,6 @@
 //! nothing. With no reader, the oldest output is dropped.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_guest_protocol::keyed::{Ending, Progress};
@@ -27,7 +26,7 @@ const LINGER: Duration = Duration::from_millis(50);
 const ACK_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub(super) struct Transcript(Arc<watch::Sender<State>>);
+pub(super) struct Transcript(watch::Sender<State>);
 
 struct State {
     backlog: Backlog,
@@ -65,7 +64,7 @@ impl State {
 impl Transcript {
     pub(super) fn new(backlog: Backlog) -> Self {
         let state = State { backlog, ending: None, listeners: BTreeMap::new(), delivered: 0, polled: None };
-        Self(Arc::new(watch::Sender::new(state)))
+        Self(watch::Sender::new(state))
     }
 
     pub(super) fn has_ended(&self) -> bool {

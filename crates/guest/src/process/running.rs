@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::backlog::Backlog;
 use super::keys::Key;
-use super::launch::{self, Launched, OutputStream};
+use super::launch::{self, Outputs, Streams};
 use super::output::Transcript;
 use crate::rpc::{Error, Result};
 
@@ -38,19 +38,19 @@ pub(super) struct Process {
 
 impl Process {
     /// Also returns the output streams, to be passed to [`Self::supervise`].
-    pub(super) fn new(request: Start, key: Option<Key>, launched: Launched) -> (Self, Vec<OutputStream>) {
+    pub(super) fn new(request: Start, key: Option<Key>, pid: Pid, streams: Streams) -> (Self, Outputs) {
         let kept = if key.is_some() { OUTPUT_KEPT_WITH_A_KEY } else { OUTPUT_KEPT };
         let process = Self {
             config: request.process,
             tag: request.tag,
             key,
             transcript: Transcript::new(Backlog::new(0, kept)),
-            pid: launched.pid,
-            input: launched.input.into(),
-            terminal: launched.terminal.into(),
+            pid,
+            input: streams.input.into(),
+            terminal: streams.terminal.into(),
             killed: CancellationToken::new(),
         };
-        (process, launched.outputs)
+        (process, streams.outputs)
     }
 
     pub(super) fn pid(&self) -> u32 {
@@ -97,7 +97,7 @@ impl Process {
     /// Returns when the process and its output have ended.
     pub(super) async fn supervise(
         &self,
-        outputs: Vec<OutputStream>,
+        outputs: Outputs,
         exit: impl Future<Output = Exit>,
         limit: Option<Duration>,
     ) -> Ending {

@@ -20,19 +20,17 @@ use serde_json::{Value, json};
 use super::acks::Socket;
 use super::output::{Listener, Next};
 use super::running::Process;
-use super::table::{KeyedStart, Processes};
-use crate::caller::Callers;
+use super::table::{Job, Processes, Started};
+use crate::agent::Agent;
+use crate::caller::Caller;
 use crate::rpc::{Empty, Error, Incoming, Result, Unary, keepalive_interval, number, outgoing};
 
-#[derive(Clone)]
-struct Service {
-    processes: Arc<Processes>,
-    callers: Callers,
-}
+const TIMED_OUT: &str = "the command ran past its timeout and was killed";
 
-type Shared = State<Service>;
+type Shared = State<Arc<Processes>>;
+type Peer = ConnectInfo<Socket>;
 
-pub(crate) fn routes(processes: Arc<Processes>, callers: Callers) -> Router {
+pub(crate) fn routes(processes: Arc<Processes>) -> Router<Agent> {
     Router::new()
         .route("/process.Process/Start", post(start))
         .route("/process.Process/Connect", post(connect))
@@ -43,51 +41,38 @@ pub(crate) fn routes(processes: Arc<Processes>, callers: Callers) -> Router {
         .route("/process.Process/SendSignal", post(send_signal))
         .route("/process.Process/CloseStdin", post(close_stdin))
         .route(keyed::PATH, post(poll))
-        .with_state(Service { processes, callers })
+        .with_state(processes)
 }
 
-async fn start(
-    State(service): Shared,
-    ConnectInfo(socket): ConnectInfo<Socket>,
-    headers: HeaderMap,
-    body: Body,
-) -> Response {
+async fn start(State(processes): Shared, peer: Peer, headers: HeaderMap, body: Body) -> Response {
     let starting = async {
         let mut request = Incoming::only::<Start>(body).await?;
+        let key = request.process.envs.remove(keyed::VARIABLE);
         let limit = number(&headers, "connect-timeout-ms").map(Duration::from_millis);
-        let caller = service.callers.of_rpc(&headers)?;
-        if let Some(key) = request.process.envs.remove(keyed::VARIABLE) {
-            let start = KeyedStart { key, request, caller, limit, may_start: true };
-            return service.processes.find_or_start(start).await;
+        let job = Job { request, caller: Caller::of_rpc(&processes.agent, &headers)?, limit };
+        match key {
+            Some(key) => processes.run_once(key, job, true).await,
+            None => processes.spawn(job, None),
         }
-        let process = service.processes.spawn(request, None, &caller, limit)?;
-        Ok((process.pid(), process.transcript.clone()))
     };
-    starting
-        .await
-        .map_or_else(failure, |(pid, transcript)| reports(pid, transcript.listen(0, socket), &headers))
+    let report = |(pid, transcript): Started| reports(pid, transcript.listen(0, peer.0), &headers);
+    starting.await.map_or_else(failure, report)
 }
 
 /// Attaches to a process, starting with the output that no client has received.
-async fn connect(
-    State(service): Shared,
-    ConnectInfo(socket): ConnectInfo<Socket>,
-    headers: HeaderMap,
-    body: Body,
-) -> Response {
-    let process = Incoming::only(body).await.and_then(|it: Select| service.processes.find(&it.process));
+async fn connect(State(processes): Shared, peer: Peer, headers: HeaderMap, body: Body) -> Response {
+    let process = Incoming::only(body).await.and_then(|it: Select| processes.find(&it.process));
     process.map_or_else(failure, |process| {
         let transcript = &process.transcript;
-        reports(process.pid(), transcript.listen(transcript.delivered(), socket), &headers)
+        reports(process.pid(), transcript.listen(transcript.delivered(), peer.0), &headers)
     })
 }
 
-async fn poll(State(service): Shared, Unary(command): Unary<Command>) -> Result<Json<Progress>> {
+async fn poll(State(processes): Shared, Unary(command): Unary<Command>) -> Result<Json<Progress>> {
     let Command { key, process, user, limit, offset } = command;
-    let caller = service.callers.named(user.as_deref())?;
+    let caller = Caller::named(&processes.agent, user.as_deref())?;
     let request = Start { process, stdin: Some(false), ..Start::default() };
-    let start = KeyedStart { key, request, caller, limit, may_start: offset.is_none() };
-    let (pid, transcript) = service.processes.find_or_start(start).await?;
+    let (pid, transcript) = processes.run_once(key, Job { request, caller, limit }, offset.is_none()).await?;
     // A PID of 0 is exempt: the disk does not record how much an interrupted command had written.
     if pid != 0 && offset > Some(transcript.length()) {
         let message = "the command has not written that much, perhaps since a rollback: ask from offset 0";
@@ -114,10 +99,7 @@ fn reports(pid: u32, (listener, dropped): (Listener, u64), headers: &HeaderMap) 
             None => (Ok(Event::Keepalive {}), listener),
             Some(Next::Output(output)) => (Ok(Event::Data(output)), listener),
             Some(Next::Ending(Ending { exit, timed_out: false })) => (Ok(Event::End(exit)), None),
-            Some(Next::Ending(_)) => (
-                Err(Error::new(Code::DeadlineExceeded, "the command ran past its timeout and was killed")),
-                None,
-            ),
+            Some(Next::Ending(_)) => (Err(Error::new(Code::DeadlineExceeded, TIMED_OUT)), None),
         })
     });
     let first = [Event::Start { pid }].into_iter().chain(notice).map(Ok);
@@ -127,31 +109,31 @@ fn reports(pid: u32, (listener, dropped): (Listener, u64), headers: &HeaderMap) 
     })
 }
 
-async fn list(State(service): Shared, _: Unary<Value>) -> Json<Value> {
+async fn list(State(processes): Shared, _: Unary<Value>) -> Json<Value> {
     let describe =
         |process: &Arc<Process>| json!({"config": process.config, "pid": process.pid(), "tag": process.tag});
-    Json(json!({"processes": service.processes.running().iter().map(describe).collect::<Vec<_>>()}))
+    Json(json!({"processes": processes.running().iter().map(describe).collect::<Vec<_>>()}))
 }
 
-async fn update(State(service): Shared, Unary(request): Unary<Update>) -> Result<Json<Empty>> {
-    let process = service.processes.find_running(&request.process)?;
+async fn update(State(processes): Shared, Unary(request): Unary<Update>) -> Result<Json<Empty>> {
+    let process = processes.find_running(&request.process)?;
     request.pty.map(|pty| process.resize(pty.size)).transpose()?;
     Ok(Json(Empty {}))
 }
 
-async fn send_input(State(service): Shared, Unary(request): Unary<SendInput>) -> Result<Json<Empty>> {
+async fn send_input(State(processes): Shared, Unary(request): Unary<SendInput>) -> Result<Json<Empty>> {
     let (Input::Stdin(bytes) | Input::Pty(bytes)) = request.input;
-    service.processes.find_running(&request.process)?.write(&bytes.0).await?;
+    processes.find_running(&request.process)?.write(&bytes.0).await?;
     Ok(Json(Empty {}))
 }
 
-async fn stream_input(State(service): Shared, body: Body) -> Response {
+async fn stream_input(State(processes): Shared, body: Body) -> Response {
     let mut incoming = Incoming::new(body);
     let mut target = None;
     let forwarded = async {
         while let Some(message) = incoming.next().await? {
             match message {
-                StreamInput::Start { process } => target = Some(service.processes.find_running(&process)?),
+                StreamInput::Start { process } => target = Some(processes.find_running(&process)?),
                 StreamInput::Data { input: Input::Stdin(bytes) | Input::Pty(bytes) } => {
                     let process = target.as_ref().ok_or_else(|| Error::invalid("select a process first"))?;
                     process.write(&bytes.0).await?;
@@ -164,12 +146,12 @@ async fn stream_input(State(service): Shared, body: Body) -> Response {
     outgoing(forwarded.await)
 }
 
-async fn send_signal(State(service): Shared, Unary(request): Unary<SendSignal>) -> Result<Json<Empty>> {
-    service.processes.find_running(&request.process)?.signal(request.signal);
+async fn send_signal(State(processes): Shared, Unary(request): Unary<SendSignal>) -> Result<Json<Empty>> {
+    processes.find_running(&request.process)?.signal(request.signal);
     Ok(Json(Empty {}))
 }
 
-async fn close_stdin(State(service): Shared, Unary(request): Unary<Select>) -> Result<Json<Empty>> {
-    service.processes.find_running(&request.process)?.close_input().await;
+async fn close_stdin(State(processes): Shared, Unary(request): Unary<Select>) -> Result<Json<Empty>> {
+    processes.find_running(&request.process)?.close_input().await;
     Ok(Json(Empty {}))
 }

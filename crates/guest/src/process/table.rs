@@ -5,41 +5,37 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_guest_protocol::connect::Code;
-use aenv_guest_protocol::control::Identity;
 use aenv_guest_protocol::process::{Selector, Start};
 use aenv_sync::{blocking, lock};
 use rustix::process::{Pid, Signal};
-use tokio::sync::watch;
 
 use super::keys::Key;
 use super::launch;
 use super::output::Transcript;
 use super::reaper::Reaper;
 use super::running::Process;
+use crate::agent::Agent;
 use crate::caller::Caller;
-use crate::disk::Disk;
-use crate::journal::Journal;
 use crate::rpc::{Error, Result};
 
 /// The latest processes to end are kept for clients that connect late, within both of these limits.
 const MAX_ENDED: usize = 1024;
 const MAX_ENDED_BYTES: usize = 16 << 20;
 
-/// A request to run a command unless one with the same key has run.
-pub(super) struct KeyedStart {
-    pub(super) key: String,
+/// A request to run a command.
+pub(super) struct Job {
     pub(super) request: Start,
     pub(super) caller: Caller,
+    /// The command is killed after this time.
     pub(super) limit: Option<Duration>,
-    /// If this is false, an unknown key is an error.
-    pub(super) may_start: bool,
 }
 
+/// A command's PID and its transcript. The PID is 0 if only the disk remembers the command.
+pub(super) type Started = (u32, Transcript);
+
 pub(crate) struct Processes {
+    pub(super) agent: Agent,
     reaper: Reaper,
-    identity: watch::Receiver<Identity>,
-    disk: Disk,
-    journal: Journal,
     /// A process moves to the back when it starts, and again when it ends.
     all: Arc<Mutex<Vec<Arc<Process>>>>,
     /// Held from the search for a key until its process has started.
@@ -47,13 +43,8 @@ pub(crate) struct Processes {
 }
 
 impl Processes {
-    pub(crate) fn start(
-        identity: watch::Receiver<Identity>,
-        disk: Disk,
-        journal: Journal,
-    ) -> io::Result<Self> {
-        let reaper = Reaper::start()?;
-        Ok(Self { reaper, identity, disk, journal, all: Arc::default(), claiming: Default::default() })
+    pub(crate) fn start(agent: Agent) -> io::Result<Self> {
+        Ok(Self { agent, reaper: Reaper::start()?, all: Arc::default(), claiming: Default::default() })
     }
 
     /// Whether a command with a key is running, in which case a client will come back for its result.
@@ -61,15 +52,14 @@ impl Processes {
         self.running().iter().any(|process| process.key.is_some())
     }
 
-    /// Returns the command's PID and its transcript. The PID is 0 if only the disk remembers the command.
-    pub(super) async fn find_or_start(self: Arc<Self>, start: KeyedStart) -> Result<(u32, Transcript)> {
+    /// Starts a command, or finds the one that has this key. Without `may_start`, an unknown key is an error.
+    pub(super) async fn run_once(self: Arc<Self>, key: String, job: Job, may_start: bool) -> Result<Started> {
         // This runs in its own task, so that a caller who hangs up cannot leave a key taken by a command that never ran.
-        tokio::spawn(async move { self.claim(start).await }).await.map_err(io::Error::other)?
+        tokio::spawn(async move { self.claim(&key, job, may_start).await }).await.map_err(io::Error::other)?
     }
 
-    async fn claim(&self, start: KeyedStart) -> Result<(u32, Transcript)> {
-        let KeyedStart { key, request, caller, limit, may_start } = start;
-        let key = Key::new(&self.disk.path().await?, &key, &request.process, &caller.account)?;
+    async fn claim(&self, key: &str, job: Job, may_start: bool) -> Result<Started> {
+        let key = Key::new(&self.agent.disk.path().await?, key, &job.request.process, &job.caller.account)?;
         let _claiming = self.claiming.lock().await;
         for process in lock(&self.all).iter() {
             if process.key.as_ref().map_or(Ok(false), |other| key.matches(other))? {
@@ -80,21 +70,15 @@ impl Processes {
         if let Some(transcript) = blocking(move || stored.recall_or_take(may_start)).await? {
             return Ok((0, transcript));
         }
-        match self.spawn(request, Some(key.clone()), &caller, limit) {
-            Ok(process) => Ok((process.pid(), process.transcript.clone())),
+        match self.spawn(job, Some(key.clone())) {
             Err(error) => key.release().await.and(Err(error)),
+            started => started,
         }
     }
 
-    pub(super) fn spawn(
-        &self,
-        request: Start,
-        key: Option<Key>,
-        caller: &Caller,
-        limit: Option<Duration>,
-    ) -> Result<Arc<Process>> {
-        let launched = launch::launch(&request, caller, &self.identity.borrow().env)?;
-        let exit = self.reaper.expect(launched.pid);
+    pub(super) fn spawn(&self, Job { request, caller, limit }: Job, key: Option<Key>) -> Result<Started> {
+        let (pid, streams) = launch::launch(&request, &caller, &self.agent.identity.borrow().env)?;
+        let exit = self.reaper.expect(pid);
         let ends_all = request.ends_all;
         let exit = async move {
             let exit = exit.await.unwrap_or_default();
@@ -104,16 +88,16 @@ impl Processes {
             }
             exit
         };
-        let (process, outputs) = Process::new(request, key, launched);
+        let (process, outputs) = Process::new(request, key, pid, streams);
         let process = Arc::new(process);
         lock(&self.all).push(process.clone());
 
         let pid = process.pid();
         let config = &process.config;
-        self.journal.info(&format!("process {pid} started: {} {}", config.cmd, config.args.join(" ")));
+        self.agent.journal.info(&format!("process {pid} started: {} {}", config.cmd, config.args.join(" ")));
 
         let all = self.all.clone();
-        let journal = self.journal.clone();
+        let journal = self.agent.journal.clone();
         let supervised = process.clone();
         tokio::spawn(async move {
             let ending = supervised.supervise(outputs, exit, limit).await;
@@ -128,7 +112,7 @@ impl Processes {
             retire(&mut lock(&all), &supervised);
             supervised.close_input().await;
         });
-        Ok(process)
+        Ok((pid, process.transcript.clone()))
     }
 
     pub(super) fn running(&self) -> Vec<Arc<Process>> {
