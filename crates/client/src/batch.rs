@@ -5,26 +5,20 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
+use crate::cli::Pair;
 use crate::connection::Connection;
 use crate::output::print_list;
 use crate::progress;
 
-pub(super) async fn run(
-    server: &Connection,
-    pairs: Vec<(String, String)>,
-    mut request: Value,
-    as_table: bool,
-) -> Result<()> {
+pub(super) async fn run(server: &Connection, pairs: &[Pair], mut body: Value, as_table: bool) -> Result<()> {
     let mut selector = BTreeMap::new();
-    for (key, value) in &pairs {
+    for (key, value) in pairs {
         let earlier = selector.insert(key, value);
-        ensure!(
-            earlier.is_none_or(|it| it == value),
-            "no sandbox has two values for {key:?}: run this once for each"
-        );
+        let agrees = earlier.is_none_or(|earlier| earlier == value);
+        ensure!(agrees, "no sandbox has two values for {key:?}: run this once for each");
     }
-    request["selector"] = json!(selector);
-    let mut results = progress::during("Working", server.post(&["aenv", "v1", "batch"], &request)).await?;
+    body["selector"] = json!(selector);
+    let mut results = progress::during("Working", server.post(&["aenv", "v1", "batch"], &body)).await?;
     let (mut total, mut failures) = (0, 0);
     for result in results.as_array_mut().into_iter().flatten() {
         total += 1;

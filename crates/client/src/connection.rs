@@ -1,11 +1,17 @@
 //! Sends requests to the server, and turns its error responses into errors.
 
+use std::sync::{Arc, OnceLock};
+
+use aenv_guest_protocol::archive::Chunks;
 use anyhow::{Context, Result, anyhow};
-use reqwest::{Client, Method, RequestBuilder, Response, Url};
+use futures_util::{StreamExt, TryStreamExt};
+use indicatif::ProgressBar;
+use reqwest::{Body, Client, Method, RequestBuilder, Response, Url};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::output::as_text;
+use crate::progress;
 
 #[derive(Clone)]
 pub(super) struct Connection {
@@ -37,6 +43,18 @@ impl Connection {
         self.check(self.exchange(request).await?).await
     }
 
+    /// Sends a streamed body. An error in the stream is reported as it is, because the HTTP client would hide it.
+    pub(super) async fn upload(&self, call: RequestBuilder, body: Chunks, bar: &ProgressBar) -> Result<()> {
+        let local_failure = Arc::new(OnceLock::new());
+        let failure = local_failure.clone();
+        let body = body.inspect_err(move |error| drop(failure.set(error.to_string())));
+        let sent = self.send(call.body(Body::wrap_stream(progress::counted(body.boxed(), bar)))).await;
+        match local_failure.get() {
+            Some(failure) => Err(anyhow!("{failure}")),
+            None => sent.map(drop),
+        }
+    }
+
     pub(super) async fn find_template(&self, name: &str) -> Result<Option<Value>> {
         let Some(response) = self.find(&["aenv", "v1", "templates", name]).await? else { return Ok(None) };
         Ok(response.json().await?)
@@ -65,9 +83,7 @@ impl Connection {
     pub(super) async fn refusal(&self, response: Response) -> anyhow::Error {
         let status = response.status();
         match response.json::<Value>().await.unwrap_or_default()["message"].as_str() {
-            Some(message) => {
-                anyhow!(message.lines().map(as_text).collect::<Vec<_>>().join("\n"))
-            }
+            Some(message) => anyhow!(message.lines().map(as_text).collect::<Vec<_>>().join("\n")),
             None => anyhow!("{} answered {status}: check that it is an aenv server", self.base),
         }
     }

@@ -4,14 +4,14 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use crate::connection::Connection;
 use crate::local::{KEY_FILE, URL_FILE, read_text, variable, write_private};
 
 pub(crate) const DEFAULT_URL: &str = "http://127.0.0.1:8080";
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Credentials {
     pub url: String,
     pub api_key: String,

@@ -29,9 +29,9 @@ pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode>
     let start = Start {
         process: Config { cmd: program.clone(), args: arguments.to_vec(), envs, cwd: request.cwd },
         pty: request.tty.then(terminal),
-        ends_all: false,
+
         stdin: Some(with_input),
-        tag: None,
+        ..Start::default()
     };
     let mut call =
         agent.rpc("Start").header("content-type", STREAM_CONTENT_TYPE).body(Frame::Message(start).encode());
@@ -100,8 +100,8 @@ async fn forward_input(agent: Agent, pid: u32) -> Result<()> {
 
 /// The first interrupt asks the program to end, and the next kills it.
 async fn forward_signals(agent: Agent, pid: u32, on_terminal: bool) -> Result<()> {
-    let (mut interrupts, mut terminations) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupts = signal(SignalKind::interrupt())?;
+    let mut terminations = signal(SignalKind::terminate())?;
     let mut resizes = signal(SignalKind::window_change())?;
     // Catch SIGHUP only with a terminal, because a handler would undo `nohup`.
     let mut hangups = on_terminal.then(|| signal(SignalKind::hangup())).transpose()?;

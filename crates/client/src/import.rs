@@ -58,7 +58,7 @@ async fn upload_missing(server: &Connection, image: &LocalImage, bar: &ProgressB
             let size = range.limit();
             bar.inc_length(size);
             let file = tokio::fs::File::from_std(range.into_inner()).take(size);
-            let content = progress::counted(ReaderStream::with_capacity(file, 256 << 10), bar);
+            let content = progress::counted(ReaderStream::with_capacity(file, 256 << 10).boxed(), bar);
             uploads.push(server.request(Method::PUT, &path).body(Body::wrap_stream(content)));
         }
     }

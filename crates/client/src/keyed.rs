@@ -20,17 +20,13 @@ pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode>
     let mut command = Command { key, argv, env, cwd, user, timeout: None, offset };
     let id = lookup::sandbox(server, &sandbox).await?;
     loop {
-        let progress = match (poll(server, &id, &command).await, command.offset) {
-            (outcome, Some(offset @ 1..)) => {
-                outcome.context(format!("to go on, repeat this with --offset {offset}"))
-            }
-            (outcome, _) => outcome,
-        };
-        let CommandProgress { dropped_bytes, output, offset, exit } = progress?;
-        if dropped_bytes > 0 {
-            eprintln!(
-                "aenv: {dropped_bytes} bytes of output are missing here, because they are no longer kept"
-            );
+        let mut progress = poll(server, &id, &command).await;
+        if let Some(offset @ 1..) = command.offset {
+            progress = progress.context(format!("to go on, repeat this with --offset {offset}"));
+        }
+        let CommandProgress { dropped_bytes: dropped, output, offset, exit } = progress?;
+        if dropped > 0 {
+            eprintln!("aenv: {dropped} bytes of output are missing here, because they are no longer kept");
         }
         output.iter().try_for_each(show)?;
         command.offset = Some(offset);

@@ -37,7 +37,7 @@ use serde_json::json;
 pub use self::cli::Command;
 pub use self::credentials::Credentials;
 pub use self::output::{is_broken_pipe, print_list};
-use crate::cli::{Chosen, IdleTime, SnapshotCommand, TemplateCommand};
+use crate::cli::{Chosen, SnapshotCommand, TemplateCommand};
 use crate::output::print;
 use crate::sandbox::act;
 
@@ -87,7 +87,7 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
         Timeout { sandbox, time } => {
             drop(act(&server()?, &sandbox, "timeout", json!({"timeout": time})).await?)
         }
-        Idle { sandbox, time: IdleTime(time) } => {
+        Idle { sandbox, time } => {
             let server = server()?;
             let path = ["aenv", "v1", "sandboxes", &lookup::sandbox(&server, &sandbox).await?, "idle"];
             server.send(server.request(Method::PUT, &path).json(&json!({"idleSeconds": time}))).await?;
@@ -107,14 +107,14 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
         }
         Pause { chosen, no_memory } => {
             let request = json!({"action": "pause", "memory": !no_memory});
-            batch::run(&server()?, chosen.selector, request, as_table).await?;
+            batch::run(&server()?, &chosen.selector, request, as_table).await?;
         }
         Resume { chosen, no_memory, timeout } => {
             let request = json!({"action": "resume", "timeout": timeout.seconds(), "memory": !no_memory});
-            batch::run(&server()?, chosen.selector, request, as_table).await?;
+            batch::run(&server()?, &chosen.selector, request, as_table).await?;
         }
         Delete { selector, .. } => {
-            batch::run(&server()?, selector, json!({"action": "delete"}), as_table).await?
+            batch::run(&server()?, &selector, json!({"action": "delete"}), as_table).await?
         }
         Rollback { sandbox, snapshot } => snapshot::roll_back(&server()?, &sandbox, &snapshot).await?,
         Tree { of } => tree::show(&server()?, of, as_table).await?,

@@ -3,10 +3,13 @@
 use std::io;
 use std::time::Duration;
 
-use bytes::Bytes;
-use futures_util::{Stream, TryStreamExt};
+use aenv_guest_protocol::archive::Chunks;
+use futures_util::{StreamExt, TryStreamExt};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use reqwest::Response;
+use tokio_util::io::{StreamReader, SyncIoBridge};
 
+const BYTES: &str = "{spinner} {msg} {bytes} {bytes_per_sec}";
 const BYTES_OF_TOTAL: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}";
 
 pub(super) fn spinner(message: &str) -> ProgressBar {
@@ -19,11 +22,7 @@ pub(super) async fn during<T>(message: &str, work: impl Future<Output = T>) -> T
 }
 
 pub(super) fn bytes(message: &str, total: Option<u64>) -> ProgressBar {
-    let template = match total {
-        Some(_) => BYTES_OF_TOTAL,
-        None => "{spinner} {msg} {bytes} {bytes_per_sec}",
-    };
-    show(message, total, template)
+    show(message, total, if total.is_some() { BYTES_OF_TOTAL } else { BYTES })
 }
 
 /// Turns a spinner into a bar that counts bytes.
@@ -40,12 +39,16 @@ fn style(template: &str) -> ProgressStyle {
     ProgressStyle::with_template(template).expect("the templates here are well formed")
 }
 
-pub(super) fn counted<S: Stream<Item = io::Result<Bytes>>>(
-    chunks: S,
-    bar: &ProgressBar,
-) -> impl Stream<Item = io::Result<Bytes>> + use<S> {
+/// Advances `bar` as the chunks pass.
+pub(super) fn counted(chunks: Chunks, bar: &ProgressBar) -> Chunks {
     let bar = bar.downgrade();
-    chunks.inspect_ok(move |chunk| bar.upgrade().iter().for_each(|bar| bar.inc(chunk.len() as u64)))
+    chunks.inspect_ok(move |chunk| bar.upgrade().iter().for_each(|bar| bar.inc(chunk.len() as u64))).boxed()
+}
+
+/// Lets a thread that may block read a response's body. `broken` is the error if the body breaks off.
+pub(super) fn reader(response: Response, bar: &ProgressBar, broken: &'static str) -> impl io::Read + use<> {
+    let chunks = response.bytes_stream().map_err(move |_| io::Error::other(broken));
+    SyncIoBridge::new(StreamReader::new(counted(chunks.boxed(), bar)))
 }
 
 fn show(message: &str, total: Option<u64>, template: &str) -> ProgressBar {

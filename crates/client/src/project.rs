@@ -25,21 +25,12 @@ pub(super) async fn key(server: &Connection, command: KeyCommand, as_table: bool
 }
 
 pub(super) async fn quota(server: &Connection, command: QuotaCommand, as_table: bool) -> Result<()> {
+    use QuotaCommand::{Set, Show};
     let report: Value = match command {
-        QuotaCommand::Show { project: None } => server.get(&["aenv", "v1", "quota"]).await?,
-        QuotaCommand::Show { project: Some(project) } => {
-            server.get(&["aenv", "v1", "projects", &project, "quota"]).await?
-        }
-        QuotaCommand::Set { project, running, cpu, memory, sandboxes, templates, builds, storage } => {
-            let quota = Amounts {
-                running,
-                vcpus: cpu,
-                memory_mib: memory,
-                sandboxes,
-                templates,
-                builds,
-                storage_mib: storage,
-            };
+        Show { project: None } => server.get(&["aenv", "v1", "quota"]).await?,
+        Show { project: Some(project) } => server.get(&["aenv", "v1", "projects", &project, "quota"]).await?,
+        Set { project, running, vcpus, memory_mib, sandboxes, templates, builds, storage_mib } => {
+            let quota = Amounts { running, vcpus, memory_mib, sandboxes, templates, builds, storage_mib };
             let request = server.request(Method::PUT, &["aenv", "v1", "projects", &project, "quota"]);
             server.send(request.json(&quota)).await?.json().await?
         }

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
+use crate::cli::Pair;
 use crate::connection::{Connection, text};
 use crate::output::{SIZE_COLUMNS, print, print_list};
 use crate::{lookup, progress};
@@ -13,12 +14,7 @@ pub(super) async fn act(server: &Connection, sandbox: &str, route: &str, request
     progress::during(&id, server.post(&["sandboxes", &id, route], &request)).await
 }
 
-pub(super) async fn list(
-    server: &Connection,
-    all: bool,
-    metadata: &[(String, String)],
-    as_table: bool,
-) -> Result<()> {
+pub(super) async fn list(server: &Connection, all: bool, metadata: &[Pair], as_table: bool) -> Result<()> {
     let first = [("ID", "sandboxID"), ("STATE", "state"), ("TEMPLATE", "alias")];
     let mut columns = [&first[..], &SIZE_COLUMNS, &[("STARTED", "startedAt"), ("UNTIL", "endAt")]].concat();
     columns.extend(all.then_some(("REASON", "reason")));

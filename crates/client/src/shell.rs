@@ -5,13 +5,13 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use aenv_api_types::split_layer;
+use aenv_api_types::{Resources, split_layer};
 use aenv_image::{LocalImage, has_host};
 use aenv_types::Id;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use crate::cli::{Exec, Size, Start, Timeout};
+use crate::cli::{Exec, Start, Timeout};
 use crate::connection::{Connection, text};
 use crate::output::print;
 use crate::{exec, import, lookup, progress};
@@ -21,7 +21,7 @@ const RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
 pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCode> {
     let Start { template, cold, detach, env, metadata, layer, idle, timeout, size } = request;
     let template = match cold {
-        true => import::pull(server, &template, None, Size::default().into()).await?,
+        true => import::pull(server, &template, None, Resources::default()).await?,
         false => lookup::template(server, &template).await?,
     };
     let layers =
@@ -56,7 +56,7 @@ async fn ensure_layer(server: &Connection, layer: &str) -> Result<String> {
         None => (lookup::template(server, image).await?, has_host(image)),
     };
     if may_pull && server.find_template(&name).await?.is_none() {
-        import::pull(server, image, Some(name.clone()), Size::default().into()).await?;
+        import::pull(server, image, Some(name.clone()), Resources::default()).await?;
     }
     Ok(format!("{name}:{path}"))
 }

@@ -1,16 +1,12 @@
 //! `aenv snapshot`, `aenv template ls`, `aenv rollback` and `aenv diff`.
 
-use std::io;
-use std::path::Path;
 use std::time::Duration;
 
 use aenv_image::{Export, Reference, Registries};
 use aenv_sync::blocking;
 use anyhow::{Context, Result};
-use futures_util::TryStreamExt;
 use reqwest::Method;
 use serde_json::{Value, json};
-use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::cli::Diff;
 use crate::connection::{Connection, text};
@@ -84,24 +80,19 @@ pub(super) async fn diff(server: &Connection, request: Diff, as_table: bool) -> 
     print_list(&changes, as_table, &columns)
 }
 
-pub(super) async fn export(
-    server: &Connection,
-    snapshot: &str,
-    destination: &str,
-    insecure: bool,
-) -> Result<()> {
-    let export = match destination.strip_prefix("oci:") {
+pub(super) async fn export(server: &Connection, snapshot: &str, target: &str, insecure: bool) -> Result<()> {
+    let export = match target.strip_prefix("oci:") {
         Some(layout) => {
             let (directory, tag) =
                 layout.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((layout, "latest"));
             let export = download(server, snapshot).await?;
             export
-                .write_layout(Path::new(directory), tag)
+                .write_layout(directory.as_ref(), tag)
                 .with_context(|| format!("cannot write {directory}"))?;
             export
         }
         None => {
-            let reference: Reference = destination.parse()?;
+            let reference: Reference = target.parse()?;
             let plain_http_hosts = insecure.then(|| reference.registry.clone()).into_iter().collect();
             let registries = Registries { plain_http_hosts, ..Registries::default() };
             let login = login::find(&reference)?;
@@ -119,8 +110,7 @@ async fn download(server: &Connection, snapshot: &str) -> Result<Export> {
     let bar = progress::bytes("Reading", None);
     let response =
         server.send(server.request(Method::GET, &["aenv", "v1", "templates", &id, "filesystem"])).await?;
-    let broken = |_| io::Error::other("the snapshot's files could not all be read: see the server's log");
-    let chunks = progress::counted(response.bytes_stream().map_err(broken), &bar);
-    let tar = SyncIoBridge::new(StreamReader::new(Box::pin(chunks)));
+    let broken = "the snapshot's files could not all be read: see the server's log";
+    let tar = progress::reader(response, &bar, broken);
     blocking(move || Ok(Export::of(tar, &settings)?)).await
 }

@@ -3,14 +3,12 @@
 use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
 
 use aenv_guest_protocol::archive::{self, Unpacker};
 use aenv_sync::blocking;
-use anyhow::{Context, Result, bail};
-use futures_util::TryStreamExt;
-use reqwest::{Body, Method};
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use anyhow::{Context, Result};
+use futures_util::{StreamExt, TryStreamExt};
+use reqwest::Method;
 
 use crate::agent::Agent;
 use crate::cli::Transfer;
@@ -23,21 +21,13 @@ pub(super) async fn upload(server: &Connection, request: Transfer) -> Result<()>
     let agent = Agent::of(server, &request.sandbox).await?;
 
     let bar = progress::bytes("Uploading", Some(size(&source)));
-    // Keep any error from reading the source, which the HTTP client would hide behind its own.
-    let local_failure = Arc::new(OnceLock::new());
-    let failure = local_failure.clone();
-    let chunks = archive::stream(source).inspect_err(move |error| drop(failure.set(error.to_string())));
+    let body = archive::stream(source).map_err(|error| io::Error::other(format!("cannot read {error}")));
     let query = [
         ("path", Some(request.destination.as_str())),
         ("name", name(&request.source)),
         ("username", request.user.as_deref()),
     ];
-    let call = agent.request(Method::PUT, archive::PATH).query(&query);
-    let sent = server.send(call.body(Body::wrap_stream(progress::counted(chunks, &bar)))).await;
-    match local_failure.get() {
-        Some(failure) => bail!("cannot read {failure}"),
-        None => sent.map(drop),
-    }
+    server.upload(agent.request(Method::PUT, archive::PATH).query(&query), body.boxed(), &bar).await
 }
 
 pub(super) async fn download(server: &Connection, request: Transfer) -> Result<()> {
@@ -51,13 +41,8 @@ pub(super) async fn download(server: &Connection, request: Transfer) -> Result<(
     let unpacker =
         Unpacker::untrusted(archive::target_path(destination, name(&request.source).map(OsStr::new)));
     let bar = progress::bytes("Downloading", None);
-    let broken = |_| {
-        io::Error::other(
-            "the transfer broke off: the sandbox stopped, or a file in it changed or cannot be read",
-        )
-    };
-    let chunks = progress::counted(response.bytes_stream().map_err(broken), &bar);
-    let input = SyncIoBridge::new(StreamReader::new(Box::pin(chunks)));
+    let broken = "the transfer broke off: the sandbox stopped, or a file in it changed or cannot be read";
+    let input = progress::reader(response, &bar, broken);
     // The file names in an error come from the guest, so they are sanitised.
     let unpacked = blocking(|| unpacker.unpack(input)).await;
     unpacked.map_err(|error| anyhow::Error::msg(as_text(&error.to_string())))

@@ -33,8 +33,8 @@ fn draw(nodes: &[TreeNode]) -> Vec<String> {
     nodes.iter().rev().for_each(|node| children.entry(node.parent.as_deref()).or_default().push(node));
     // Each pending node has the prefix of its own line, and the prefix of its children's lines.
     let tops = children.remove(&None).into_iter().flatten();
-    let (mut pending, mut lines): (Vec<_>, _) =
-        (tops.map(|node| (node, String::new(), String::new())).collect(), Vec::new());
+    let mut pending: Vec<_> = tops.map(|node| (node, String::new(), String::new())).collect();
+    let mut lines = Vec::new();
     while let Some((node, before, indent)) = pending.pop() {
         lines.push(format!("{before}{}", describe(node)));
         for (index, child) in children.remove(&Some(&node.id[..])).into_iter().flatten().enumerate() {

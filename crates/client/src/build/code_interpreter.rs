@@ -30,14 +30,8 @@ pub(crate) async fn code_interpreter(server: &Connection, recipe: Recipe) -> Res
         fs::set_permissions(&path, Permissions::from_mode(0o644))?;
     }
     let probe = vec![Ready::Http { port: PORT, path: "/contexts".into(), status: 200 }];
-    let request = Build {
-        dockerfile: context.path().into(),
-        name: NAME.into(),
-        context: None,
-        target: None,
-        pull: false,
-        startup: Startup { probe, ..Startup::default() },
-        recipe,
-    };
+    let startup = Startup { probe, ..Startup::default() };
+    let dockerfile = context.path().into();
+    let request = Build { dockerfile, name: NAME.into(), startup, recipe, ..Build::default() };
     super::dockerfile::dockerfile(server, request).await
 }

@@ -1,17 +1,20 @@
 //! `aenv build`.
 
 use std::collections::BTreeMap;
+use std::io;
 
 use aenv_api_types::{NewBuild, Resources};
 use aenv_build_plan::Plan;
-use aenv_dockerfile::{Options, Template, Translation, translate};
+use aenv_dockerfile::{Options, Template, Translation, Upload, translate};
+use aenv_guest_protocol::archive;
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
+use reqwest::Method;
 use tokio::runtime::Handle;
 
+use super::follow;
 use super::image::template;
 use super::startup::apply_startup;
-use super::{follow, upload};
 use crate::cli::Build;
 use crate::connection::Connection;
 use crate::{import, progress};
@@ -29,9 +32,25 @@ pub(crate) async fn dockerfile(server: &Connection, request: Build) -> Result<St
     })?;
     warnings.iter().for_each(|warning| eprintln!("Warning: {warning}"));
     apply_startup(startup, &mut plan);
-    upload::send_missing(server, uploads).await?;
+    send_missing(server, uploads).await?;
     let plan = Plan { force: recipe.no_cache, ..plan };
     follow::build(server, &NewBuild { name, plan, resources: recipe.size.into() }).await
+}
+
+async fn send_missing(server: &Connection, uploads: Vec<Upload>) -> Result<()> {
+    let bar = progress::bytes("Uploading", None);
+    for upload in uploads {
+        let path = ["aenv", "v1", "uploads", upload.key().as_str()];
+        if server.find(&path).await?.is_none() {
+            let request = server.request(Method::PUT, &path);
+            // The body ends in an error unless packing succeeded, so the server never keeps a partial upload.
+            let body = archive::piped(move |output| {
+                upload.write(output).map_err(|error| io::Error::other(format!("{error:#}")))
+            });
+            server.upload(request, body, &bar).await?;
+        }
+    }
+    Ok(())
 }
 
 /// As in Docker, a name that has no value here or in the environment keeps its default.

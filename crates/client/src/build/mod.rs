@@ -5,7 +5,6 @@ mod dockerfile;
 mod follow;
 mod image;
 mod startup;
-mod upload;
 
 pub(super) use self::code_interpreter::code_interpreter;
 pub(super) use self::dockerfile::dockerfile;

@@ -1,6 +1,7 @@
 //! Flags that several commands share.
 
 use aenv_api_types::Resources;
+use aenv_api_types::units::seconds;
 use clap::Args;
 
 #[derive(Args, Clone, Copy, Default)]
@@ -22,6 +23,16 @@ impl From<Size> for Resources {
     }
 }
 
-pub(super) fn variable(text: &str) -> Result<(String, String), &'static str> {
+/// `None` stands for `off`. The alias hides the `Option` from clap, which would make the argument optional.
+pub(super) type IdleTime = Option<u32>;
+
+pub(super) fn idle_time(text: &str) -> Result<IdleTime, &'static str> {
+    (!text.trim().eq_ignore_ascii_case("off")).then(|| seconds(text)).transpose()
+}
+
+/// A name and its value.
+pub(crate) type Pair = (String, String);
+
+pub(super) fn variable(text: &str) -> Result<Pair, &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
 }

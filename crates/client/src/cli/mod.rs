@@ -8,10 +8,10 @@ mod template;
 use aenv_api_types::units::seconds;
 use clap::Subcommand;
 
-pub(crate) use self::common::Size;
-use self::common::variable;
+pub(crate) use self::common::Pair;
+use self::common::{IdleTime, idle_time, variable};
 pub(crate) use self::project::{KeyCommand, QuotaCommand};
-pub(crate) use self::sandbox::{Chosen, Diff, Exec, IdleTime, Start, Timeout, Transfer};
+pub(crate) use self::sandbox::{Chosen, Diff, Exec, Start, Timeout, Transfer};
 pub(crate) use self::template::{Build, Pull, Recipe, SnapshotCommand, Startup, TemplateCommand};
 use crate::credentials::DEFAULT_URL;
 
@@ -70,6 +70,7 @@ pub enum Command {
     Idle {
         sandbox: String,
         /// Such as 30 or 5m, or `off`
+        #[arg(value_parser = idle_time)]
         time: IdleTime,
     },
     /// List sandboxes
@@ -80,7 +81,7 @@ pub enum Command {
         all: bool,
         /// Only those with this metadata
         #[arg(long, short, visible_alias = "selector", value_name = "KEY=VALUE", value_parser = variable)]
-        metadata: Vec<(String, String)>,
+        metadata: Vec<Pair>,
     },
     /// Store a sandbox's memory and disk, and stop its VM
     Pause {
@@ -145,7 +146,7 @@ pub enum Command {
         sandboxes: Vec<String>,
         /// Every sandbox that has this metadata; repeat it to narrow the choice
         #[arg(long, short = 'l', conflicts_with = "sandboxes", value_name = "KEY=VALUE", value_parser = variable)]
-        selector: Vec<(String, String)>,
+        selector: Vec<Pair>,
     },
 }
 

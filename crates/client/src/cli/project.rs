@@ -33,11 +33,11 @@ pub enum QuotaCommand {
         #[arg(long, value_name = "COUNT")]
         running: Option<u32>,
         /// The vCPUs of running sandboxes and builds, together
-        #[arg(long, value_name = "COUNT")]
-        cpu: Option<u32>,
+        #[arg(long = "cpu", value_name = "COUNT")]
+        vcpus: Option<u32>,
         /// The memory of running sandboxes and builds, together
-        #[arg(long, value_name = "MIB")]
-        memory: Option<u32>,
+        #[arg(long = "memory", value_name = "MIB")]
+        memory_mib: Option<u32>,
         /// Sandboxes, running or paused
         #[arg(long, value_name = "COUNT")]
         sandboxes: Option<u32>,
@@ -48,7 +48,7 @@ pub enum QuotaCommand {
         #[arg(long, value_name = "COUNT")]
         builds: Option<u32>,
         /// What templates, snapshots, uploads and cached build steps store, together
-        #[arg(long, value_name = "MIB")]
-        storage: Option<u32>,
+        #[arg(long = "storage", value_name = "MIB")]
+        storage_mib: Option<u32>,
     },
 }

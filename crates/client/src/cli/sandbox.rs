@@ -3,7 +3,7 @@
 use aenv_api_types::units::seconds;
 use clap::Args;
 
-use super::common::{Size, variable};
+use super::common::{Pair, Size, variable};
 
 #[derive(Args)]
 pub struct Start {
@@ -18,10 +18,10 @@ pub struct Start {
     pub(crate) detach: bool,
     /// Set a variable in the sandbox
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = variable)]
-    pub(crate) env: Vec<(String, String)>,
+    pub(crate) env: Vec<Pair>,
     /// Give it metadata, which a selector can match
     #[arg(long, short, value_name = "KEY=VALUE", value_parser = variable)]
-    pub(crate) metadata: Vec<(String, String)>,
+    pub(crate) metadata: Vec<Pair>,
     /// Add an image's files over the template's, or at a path
     #[arg(long, value_name = "IMAGE[:/PATH]")]
     pub(crate) layer: Vec<String>,
@@ -56,7 +56,7 @@ pub struct Exec {
     pub(crate) cwd: Option<String>,
     /// Set a variable
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = variable)]
-    pub(crate) env: Vec<(String, String)>,
+    pub(crate) env: Vec<Pair>,
     /// Pass standard input on even if it is a terminal
     #[arg(long, short)]
     pub(crate) interactive: bool,
@@ -83,7 +83,7 @@ pub struct Chosen {
     pub(crate) sandbox: Option<String>,
     /// Every sandbox that has this metadata; repeat it to narrow the choice
     #[arg(long, short = 'l', value_name = "KEY=VALUE", value_parser = variable)]
-    pub(crate) selector: Vec<(String, String)>,
+    pub(crate) selector: Vec<Pair>,
 }
 
 #[derive(Args)]
@@ -97,17 +97,6 @@ pub struct Diff {
     /// For a snapshot of a paused sandbox: run a copy, with no network, until it has written its files out
     #[arg(long)]
     pub(crate) run_copy: bool,
-}
-
-#[derive(Clone, Copy)]
-pub struct IdleTime(pub(crate) Option<u32>);
-
-impl std::str::FromStr for IdleTime {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        (!text.trim().eq_ignore_ascii_case("off")).then(|| seconds(text)).transpose().map(Self)
-    }
 }
 
 #[derive(Args, Clone, Copy)]

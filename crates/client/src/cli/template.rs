@@ -25,7 +25,7 @@ pub struct Pull {
     pub(crate) size: Size,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Build {
     /// A Dockerfile, or a directory that has one
     pub(crate) dockerfile: PathBuf,
@@ -48,7 +48,7 @@ pub struct Build {
 }
 
 /// What any build of a Dockerfile may vary.
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Recipe {
     /// Set an ARG; a name alone takes its value from the environment
     #[arg(long = "build-arg", value_name = "NAME[=VALUE]")]
