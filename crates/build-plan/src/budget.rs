@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 
 use crate::plan::{Action, Source, Step};
 
@@ -14,21 +14,18 @@ const MAX_BYTES: usize = 32 << 20;
 /// What a string takes in memory besides its text.
 const STRING_OVERHEAD: usize = 48;
 
+#[derive(Default)]
 pub struct Budget {
-    left: Cell<usize>,
-}
-
-impl Default for Budget {
-    fn default() -> Self {
-        Self { left: Cell::new(MAX_BYTES) }
-    }
+    spent: Cell<usize>,
 }
 
 impl Budget {
     pub fn charge(&self, bytes: usize) -> Result<()> {
-        self.left.set(self.left.get().checked_sub(bytes).context(
-            "with its variables filled in, the build is over the limit of 32 MiB: keep large values in files",
-        )?);
+        self.spent.set(self.spent.get().saturating_add(bytes));
+        ensure!(
+            self.spent.get() <= MAX_BYTES,
+            "with its variables filled in, the build is over the limit of 32 MiB: keep large values in files"
+        );
         Ok(())
     }
 

@@ -10,5 +10,5 @@ mod plan;
 pub use aenv_guest_protocol::build::Target;
 
 pub use crate::budget::Budget;
-pub use crate::expand::{Syntax, expand};
+pub use crate::expand::{Pattern, Syntax, expand};
 pub use crate::plan::{Action, Base, Launch, Plan, Run, Source, Stage, Step, login_shell};

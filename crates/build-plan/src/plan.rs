@@ -83,20 +83,14 @@ pub struct Step {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
+    /// Runs a command.
     Run(Run),
-    Copy {
-        source: Source,
-        target: Target,
-    },
+    /// Copies files into the root.
+    Copy { source: Source, target: Target },
     /// Creates a directory and its parents. New ones belong to `owner`, or else to root.
-    MakeDirectory {
-        path: String,
-        owner: Option<String>,
-    },
+    MakeDirectory { path: String, owner: Option<String> },
     /// Creates the account if it is missing. A new one, and `user` in any case, may use `sudo` without a password.
-    AddUser {
-        name: String,
-    },
+    AddUser { name: String },
 }
 
 /// A command. It has no standard input, and whatever it leaves running is killed when it exits.

@@ -50,15 +50,11 @@ fn mode(text: &str) -> Result<u32> {
 }
 
 /// The stage or the image that an instruction copies from, if it does.
-pub(crate) fn source_name(
-    stage: &Stage,
-    session: &Session,
-    instruction: &Instruction,
-) -> Result<Option<String>> {
+pub(crate) fn source_name(stage: &Stage, instruction: &Instruction) -> Result<Option<String>> {
     if instruction.keyword != "COPY" {
         return Ok(None);
     }
-    Ok(Flags::of(instruction, &stage.scope(session))?.from)
+    Ok(Flags::of(instruction, &stage.scope())?.from)
 }
 
 /// `find_base` finds the stage or the image that `--from` names.
@@ -68,7 +64,7 @@ pub(crate) fn apply(
     instruction: &Instruction,
     find_base: impl FnOnce(&str) -> Result<Base>,
 ) -> Result<()> {
-    let scope = stage.scope(session);
+    let scope = stage.scope();
     let keyword = instruction.keyword;
     let Flags { from, owner, mode, unpacks } = Flags::of(instruction, &scope)?;
     let split = || words::split(&instruction.arguments, scope.escape).into_iter().map(Into::into).collect();
@@ -85,27 +81,32 @@ pub(crate) fn apply(
         ensure!(instruction.heredocs.is_empty(), "a here-document is in no stage: remove --from");
         let patterns = sources.iter().map(|source| scope.expand(source)).collect::<Result<_>>()?;
         let source = Source::Files { base: find_base(&from)?, patterns };
-        return stage.add_step(session, instruction, Action::Copy { source, target });
+        return stage.add_step(instruction, Action::Copy { source, target });
     }
     let mut items = Vec::new();
     for source in sources {
         items.extend(select(session, instruction, source, &scope)?);
     }
     let target = if items.len() > 1 { into_directory(target) } else { target };
+    let mut send = |upload: Option<Upload>, target| {
+        let Some(upload) = upload else { return Ok(()) };
+        let source = Source::Upload { key: upload.key().clone(), select: None };
+        session.add_upload(upload);
+        stage.add_step(instruction, Action::Copy { source, target })
+    };
     // Later sources overwrite earlier ones, so an archive's step goes between those of its neighbours.
     let mut plain = Vec::new();
     for item in items {
         match item {
             Item::File { path, .. } if unpacks && is_archive(&path) => {
-                let earlier = Upload::of_items(std::mem::take(&mut plain))?;
-                send(stage, session, instruction, earlier, target.clone())?;
+                send(Upload::of_items(std::mem::take(&mut plain))?, target.clone())?;
                 let target = into_directory(Target { mode: None, ..target.clone() });
-                send(stage, session, instruction, Some(Upload::of_archive(path)?), target)?;
+                send(Some(Upload::of_archive(path)?), target)?;
             }
             _ => plain.push(item),
         }
     }
-    send(stage, session, instruction, Upload::of_items(plain)?, target)
+    send(Upload::of_items(plain)?, target)
 }
 
 fn select(session: &Session, instruction: &Instruction, source: &str, scope: &Scope) -> Result<Vec<Item>> {
@@ -121,19 +122,6 @@ fn select(session: &Session, instruction: &Instruction, source: &str, scope: &Sc
         instruction.keyword
     );
     session.context.select(&source)
-}
-
-fn send(
-    stage: &mut Stage,
-    session: &mut Session,
-    instruction: &Instruction,
-    upload: Option<Upload>,
-    target: Target,
-) -> Result<()> {
-    let Some(upload) = upload else { return Ok(()) };
-    let source = Source::Upload { key: upload.key().clone(), select: None };
-    session.add_upload(upload);
-    stage.add_step(session, instruction, Action::Copy { source, target })
 }
 
 fn into_directory(target: Target) -> Target {

@@ -77,7 +77,7 @@ pub(crate) fn plan(
         planned: HashMap::new(),
     };
     for instruction in preamble {
-        instruction.line.annotate(session.declare_globals(instruction))?;
+        session.declare_globals(instruction).context(instruction.line)?;
     }
     let target = planner.target(options.target.as_deref())?;
     planner.plan_stages(&mut session, target)?;
@@ -130,28 +130,29 @@ impl<'a> Planner<'a> {
         let stage = match stage {
             Some(stage) => stage,
             None => {
-                let name = from.line.annotate(self.origin(index, &session.global_scope()))?;
+                let name = self.origin(index, &session.global_scope()).context(from.line)?;
                 let origin = match self.section_named(&name).filter(|earlier| *earlier < index) {
                     Some(earlier) if !self.planned.contains_key(&earlier) => return Ok(Some(earlier)),
                     Some(earlier) => self.inherit(earlier),
                     None => self.image(&name),
                 };
-                let (base, state) = from.line.annotate(origin)?;
-                stage.insert(Stage::new(base, state, body))
+                let (base, state) = origin.context(from.line)?;
+                stage.insert(Stage::new(base, state, body, session.escape, self.budget))
             }
         };
         while let [instruction, rest @ ..] = stage.remaining {
-            if let Some(name) = instruction.line.annotate(copy::source_name(stage, session, instruction))?
-                && let Some(earlier) = instruction.line.annotate(self.source_section(&name, index))?
+            if let Some(name) = copy::source_name(stage, instruction).context(instruction.line)?
+                && let Some(earlier) = self.source_section(&name, index).context(instruction.line)?
                 && !self.planned.contains_key(&earlier)
             {
                 return Ok(Some(earlier));
             }
-            instruction.line.annotate(match instruction.keyword {
+            let applied = match instruction.keyword {
                 "RUN" => run::apply(stage, session, instruction),
                 "COPY" | "ADD" => copy::apply(stage, session, instruction, |name| self.source(name, index)),
                 _ => stage.apply(session, instruction),
-            })?;
+            };
+            applied.context(instruction.line)?;
             stage.remaining = rest;
         }
         Ok(None)

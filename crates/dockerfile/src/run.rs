@@ -14,7 +14,7 @@ const INTERPRET: &str = r#"printf %s "$1" >/dev/shm/script && shift && exec "$@"
 
 pub(crate) fn apply(stage: &mut Stage, session: &mut Session, instruction: &Instruction) -> Result<()> {
     for (flag, value) in &instruction.flags {
-        let expanded = stage.scope(session).expand(value)?;
+        let expanded = stage.scope().expand(value)?;
         match (flag.as_str(), expanded.as_str()) {
             // A step has a machine to itself, with the network and every privilege.
             ("network", "default" | "host") | ("security", "sandbox" | "insecure") => {}
@@ -31,7 +31,7 @@ pub(crate) fn apply(stage: &mut Stage, session: &mut Session, instruction: &Inst
         working_dir: Some(stage.state.working_dir().into()),
         has_services: false,
     };
-    stage.add_step(session, instruction, Action::Run(run))
+    stage.add_step(instruction, Action::Run(run))
 }
 
 fn shell_form(stage: &Stage, Instruction { arguments, heredocs, .. }: &Instruction) -> Vec<String> {
@@ -63,10 +63,9 @@ fn mount(stage: &mut Stage, session: &mut Session, instruction: &Instruction, op
     let path = stage.state.absolute(target.context("the mount has no target: add target=DIR")?);
     let owner = options.get("uid").map(|uid| format!("{uid}:{}", options.get("gid").unwrap_or(&"0")));
     let line = instruction.line;
-    session
-        .warnings
-        .push(format!("{line}: the cache {path} is an ordinary directory, which keeps its files"));
-    stage.add_step(session, instruction, Action::MakeDirectory { path, owner })
+    let warning = format!("{line}: the cache {path} is an ordinary directory, which keeps its files");
+    session.warnings.push(warning);
+    stage.add_step(instruction, Action::MakeDirectory { path, owner })
 }
 
 /// The command for a script that starts with `#!`. As for the kernel, all after the interpreter is one argument.

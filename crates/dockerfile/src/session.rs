@@ -18,7 +18,7 @@ const PROXY_ARGS: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PRO
 pub(crate) struct Session<'a> {
     pub(crate) context: &'a Context,
     pub(crate) escape: char,
-    pub(crate) budget: &'a Budget,
+    budget: &'a Budget,
     pub(crate) warnings: Vec<String>,
     pub(crate) uploads: Vec<Upload>,
     upload_keys: HashSet<Id>,

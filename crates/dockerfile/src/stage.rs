@@ -6,7 +6,7 @@ use aenv_types::{Defaults, Start};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::session::Session;
-use crate::syntax::Instruction;
+use crate::syntax::{IGNORED, Instruction};
 use crate::text::components;
 use crate::words::{self, Scope, Variables};
 
@@ -80,27 +80,30 @@ pub(crate) struct Stage<'a> {
     pub(crate) remaining: &'a [Instruction],
     /// `ENTRYPOINT` drops a `CMD` that the stage only inherited.
     has_set_cmd: bool,
+    escape: char,
+    budget: &'a Budget,
 }
 
 impl<'a> Stage<'a> {
-    pub(crate) fn new(base: Base, state: State, body: &'a [Instruction]) -> Self {
-        Self { base, state, steps: Vec::new(), remaining: body, has_set_cmd: false }
+    pub(crate) fn new(
+        base: Base,
+        state: State,
+        body: &'a [Instruction],
+        escape: char,
+        budget: &'a Budget,
+    ) -> Self {
+        Self { base, state, steps: Vec::new(), remaining: body, has_set_cmd: false, escape, budget }
     }
 
-    pub(crate) fn scope<'s, 'p: 's>(&'s self, session: &Session<'p>) -> Scope<'s> {
+    pub(crate) fn scope(&self) -> Scope<'_> {
         let State { args, defaults, .. } = &self.state;
-        Scope { args, env: &defaults.env, escape: session.escape, budget: session.budget }
+        Scope { args, env: &defaults.env, escape: self.escape, budget: self.budget }
     }
 
-    pub(crate) fn add_step(
-        &mut self,
-        session: &Session,
-        instruction: &Instruction,
-        action: Action,
-    ) -> Result<()> {
+    pub(crate) fn add_step(&mut self, instruction: &Instruction, action: Action) -> Result<()> {
         let step =
             Step { place: instruction.line.to_string(), title: instruction.title(), action, force: false };
-        session.budget.charge_step(&step)?;
+        self.budget.charge_step(&step)?;
         self.steps.push(step);
         Ok(())
     }
@@ -108,19 +111,19 @@ impl<'a> Stage<'a> {
     pub(crate) fn apply(&mut self, session: &Session, instruction: &Instruction) -> Result<()> {
         let Instruction { keyword, arguments, flags, .. } = instruction;
         match (*keyword, flags.first()) {
-            ("EXPOSE" | "HEALTHCHECK" | "LABEL" | "MAINTAINER" | "STOPSIGNAL" | "VOLUME", _) => {}
+            _ if IGNORED.contains(keyword) => {}
             (_, Some((flag, _))) => bail!("{keyword} has no flag --{flag}: remove it"),
             ("ARG", _) => self.declare(session, arguments)?,
             ("ENV", _) => {
-                let variables = assignments(arguments, &self.scope(session))?;
+                let variables = assignments(arguments, &self.scope())?;
                 self.state.defaults.env.extend(variables);
             }
-            ("WORKDIR", _) => self.change_directory(session, instruction)?,
+            ("WORKDIR", _) => self.change_directory(instruction)?,
             ("USER", _) => {
-                let is_one_word = words::split(arguments, session.escape).len() == 1;
+                let is_one_word = words::split(arguments, self.escape).len() == 1;
                 ensure!(is_one_word, "write USER NAME or USER NAME:GROUP, with nothing after it");
                 self.state.defaults.user =
-                    Some(self.scope(session).expand(arguments)?).filter(|user| !user.is_empty());
+                    Some(self.scope().expand(arguments)?).filter(|user| !user.is_empty());
             }
             ("SHELL", _) => {
                 let shell = instruction.exec_form().filter(|shell| !shell.is_empty());
@@ -145,19 +148,19 @@ impl<'a> Stage<'a> {
     }
 
     fn declare(&mut self, session: &Session, arguments: &str) -> Result<()> {
-        for word in words::split(arguments, session.escape) {
-            let argument = session.argument(word, &self.scope(session))?;
+        for word in words::split(arguments, self.escape) {
+            let argument = session.argument(word, &self.scope())?;
             self.state.args.extend(argument);
         }
         Ok(())
     }
 
-    fn change_directory(&mut self, session: &Session, instruction: &Instruction) -> Result<()> {
-        let path = self.state.absolute(&self.scope(session).expand(&instruction.arguments)?);
+    fn change_directory(&mut self, instruction: &Instruction) -> Result<()> {
+        let path = self.state.absolute(&self.scope().expand(&instruction.arguments)?);
         self.state.defaults.working_dir = Some(path.clone());
         if path != "/" {
             let owner = self.state.defaults.user.clone();
-            self.add_step(session, instruction, Action::MakeDirectory { path, owner })?;
+            self.add_step(instruction, Action::MakeDirectory { path, owner })?;
         }
         Ok(())
     }

@@ -6,26 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::words;
 
-const KEYWORDS: [&str; 18] = [
-    "ADD",
-    "ARG",
-    "CMD",
-    "COPY",
-    "ENTRYPOINT",
-    "ENV",
-    "EXPOSE",
-    "FROM",
-    "HEALTHCHECK",
-    "LABEL",
-    "MAINTAINER",
-    "ONBUILD",
-    "RUN",
-    "SHELL",
-    "STOPSIGNAL",
-    "USER",
-    "VOLUME",
-    "WORKDIR",
-];
+const KEYWORDS: [&str; 12] =
+    ["ADD", "ARG", "CMD", "COPY", "ENTRYPOINT", "ENV", "FROM", "ONBUILD", "RUN", "SHELL", "USER", "WORKDIR"];
+/// The keywords that are accepted, but have no effect on a template.
+pub(crate) const IGNORED: [&str; 6] =
+    ["EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"];
 
 pub(crate) struct Dockerfile {
     pub(crate) escape: char,
@@ -61,13 +46,6 @@ impl Heredoc {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Line(usize);
 
-impl Line {
-    /// Names this line in an error.
-    pub(crate) fn annotate<T>(self, outcome: Result<T>) -> Result<T> {
-        outcome.context(self)
-    }
-}
-
 impl fmt::Display for Line {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "line {}", self.0)
@@ -97,7 +75,7 @@ pub(crate) fn parse(text: &str) -> Result<Dockerfile> {
     let mut instructions = Vec::new();
     while let Some(first) = reader.significant_line() {
         let line = Line(reader.next);
-        instructions.push(line.annotate(reader.instruction(line, first))?);
+        instructions.push(reader.instruction(line, first).context(line)?);
     }
     Ok(Dockerfile { escape: reader.escape, instructions })
 }
@@ -147,11 +125,11 @@ impl<'a> Reader<'a> {
     fn instruction(&mut self, line: Line, first: &'a str) -> Result<Instruction> {
         let text = self.join_continuations(first);
         let (word, mut rest) = words::first(&text, self.escape);
-        let keyword = KEYWORDS.into_iter().find(|keyword| keyword.eq_ignore_ascii_case(word));
+        let keyword = KEYWORDS.into_iter().chain(IGNORED).find(|keyword| keyword.eq_ignore_ascii_case(word));
+        let escape = self.escape;
         let keyword = keyword.with_context(|| {
             format!(
-                "{word:?} is not an instruction: check its spelling, or end the line before with {}",
-                self.escape
+                "{word:?} is not an instruction: check its spelling, or end the line before with {escape}"
             )
         })?;
         let mut flags = Vec::new();

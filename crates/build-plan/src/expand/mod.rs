@@ -8,7 +8,7 @@ mod pattern;
 use aenv_guest_protocol::environment::MAX_STRING;
 use anyhow::{Result, bail, ensure};
 
-use self::pattern::Pattern;
+pub use self::pattern::Pattern;
 use crate::budget::Budget;
 
 /// The deepest nesting of `${`, which bounds the lexer's recursion.
@@ -61,7 +61,7 @@ impl<'a> Lexer<'a> {
 
     fn next_if(&mut self, wanted: impl Fn(char) -> bool) -> Option<char> {
         let next = self.rest.chars().next().filter(|next| wanted(*next))?;
-        self.rest = &self.rest[next.len_utf8()..];
+        self.advance(next.len_utf8());
         Some(next)
     }
 
@@ -74,9 +74,12 @@ impl<'a> Lexer<'a> {
     }
 
     fn take_while(&mut self, wanted: impl Fn(char) -> bool) -> &'a str {
-        let taken;
-        (taken, self.rest) =
-            self.rest.split_at(self.rest.find(|next| !wanted(next)).unwrap_or(self.rest.len()));
+        self.advance(self.rest.find(|next| !wanted(next)).unwrap_or(self.rest.len()))
+    }
+
+    fn advance(&mut self, length: usize) -> &'a str {
+        let (taken, rest) = self.rest.split_at(length);
+        self.rest = rest;
         taken
     }
 
@@ -146,11 +149,7 @@ impl<'a> Lexer<'a> {
             (Syntax::Argument, Some('0'..='9')) => "",
             (Syntax::Argument, _) => self.take_while(|next| next.is_ascii_alphanumeric() || next == '_'),
             (_, Some('0'..='9')) => self.take_while(|next| next.is_ascii_digit()),
-            (_, Some('@' | '*' | '#' | '?' | '-' | '$' | '!')) => {
-                let name;
-                (name, self.rest) = self.rest.split_at(1);
-                name
-            }
+            (_, Some('@' | '*' | '#' | '?' | '-' | '$' | '!')) => self.advance(1),
             _ => self.take_while(|next| next.is_alphanumeric() || next == '_'),
         }
     }

@@ -1,4 +1,4 @@
-//! The wildcards in `${NAME#pattern}`, `${NAME%pattern}` and `${NAME/pattern/new}`.
+//! The wildcards in `${NAME#pattern}`, `${NAME%pattern}` and `${NAME/pattern/new}`, and in file names.
 //!
 //! A search takes time in proportion to the text's length times the pattern's, and never backtracks.
 
@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 pub(super) const BYTES_PER_CHARACTER: usize = 128;
 
 /// A pattern, split into the pieces between its stars. There is one more piece than there are stars.
-pub(super) struct Pattern(Vec<Vec<Class>>);
+pub struct Pattern(Vec<Vec<Class>>);
 
 /// The characters that match at one position.
 struct Class {
@@ -19,7 +19,7 @@ struct Class {
 }
 
 impl Pattern {
-    pub(super) fn parse(text: &str) -> Result<Self> {
+    pub fn parse(text: &str) -> Result<Self> {
         let mut pieces = Vec::new();
         let mut piece = Vec::new();
         let mut rest = text.chars();
@@ -35,6 +35,12 @@ impl Pattern {
         }
         pieces.push(piece);
         Ok(Self(pieces))
+    }
+
+    /// Whether all of `text` matches.
+    pub fn matches(&self, text: &str) -> bool {
+        let characters: Vec<char> = text.chars().collect();
+        self.prefix(&characters, true) == Some(characters.len())
     }
 
     /// The pattern that matches the same texts, written backwards.

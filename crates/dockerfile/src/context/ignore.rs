@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use aenv_build_plan::Pattern;
 use anyhow::{Context, Result, ensure};
 
 use crate::text::{components, read_text};
@@ -19,7 +20,7 @@ struct Rule {
 }
 
 enum Part {
-    Name(glob::Pattern),
+    Name(Pattern),
     /// `**`
     AnyDepth,
 }
@@ -99,27 +100,9 @@ fn compare(parts: &[Part], path: &Path) -> Match {
     if reached.contains(&true) { Match::PerhapsBelow } else { Match::No }
 }
 
-/// Go's patterns differ from `glob`'s in `[^a]`, in backslashes, and in that `**` may stand anywhere.
-pub(super) fn wildcard(pattern: &str) -> Result<glob::Pattern> {
-    let mut text = String::new();
-    let mut characters = pattern.chars().peekable();
-    let mut in_class = false;
-    while let Some(character) = characters.next() {
-        match character {
-            '\\' if in_class => text.extend(characters.next()),
-            '\\' => text += &glob::Pattern::escape(&characters.next().unwrap_or('\\').to_string()),
-            '*' if text.ends_with('*') => {}
-            '[' if !in_class => {
-                in_class = true;
-                text += if characters.next_if_eq(&'^').is_some() { "[!" } else { "[" };
-            }
-            _ => {
-                in_class &= character != ']';
-                text.push(character);
-            }
-        }
-    }
-    let parsed = glob::Pattern::new(&text).ok();
+/// Parses the pattern for one name of a path.
+pub(super) fn wildcard(pattern: &str) -> Result<Pattern> {
+    let parsed = Pattern::parse(pattern).ok();
     parsed.with_context(|| format!("{pattern} is not a pattern: close its [, or write [[]"))
 }
 

@@ -14,19 +14,12 @@ use tar::{Builder, EntryType, Header};
 
 /// One source of a `COPY`.
 pub(crate) enum Item {
-    File {
-        name: PathBuf,
-        path: PathBuf,
-    },
-    Text {
-        name: PathBuf,
-        text: String,
-    },
+    /// A file, which is copied as `name`.
+    File { name: PathBuf, path: PathBuf },
+    /// A here-document.
+    Text { name: PathBuf, text: String },
     /// `names` lists the directory's content by relative path, with each directory before what it holds.
-    Directory {
-        path: PathBuf,
-        names: Vec<PathBuf>,
-    },
+    Directory { path: PathBuf, names: Vec<PathBuf> },
 }
 
 pub struct Upload {
