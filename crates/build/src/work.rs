@@ -25,6 +25,7 @@ const ABANDONED: &str = "it was abandoned";
 #[derive(Serialize)]
 pub(crate) enum Work {
     Run(Run),
+    #[serde(rename = "Chore")]
     Operation(Operation),
     Unpack {
         upload: Id,
@@ -291,5 +292,11 @@ mod tests {
         assert_eq!(key(Egress::default()), open);
         assert_eq!(key(Egress { has_internet: Some(true), ..Egress::default() }), open);
         assert_ne!(key(Egress::offline()), open);
+    }
+
+    #[test]
+    fn an_operation_keeps_its_stored_name() {
+        let work = Work::Operation(Operation::AddUser { name: "a".into() });
+        assert_eq!(serde_json::to_string(&work).unwrap(), r#"{"Chore":{"AddUser":{"name":"a"}}}"#);
     }
 }
