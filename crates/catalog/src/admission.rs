@@ -60,7 +60,7 @@ impl ProjectCatalog {
         let id = Id::random();
         let shape = demand.shape();
         // The guard exists before the row, so a caller who hangs up during the commit leaves no row behind.
-        let reservation = Reservation::new(self.database.clone(), &id, delete);
+        let reservation = Reservation::new(self.database.clone(), sql(delete).bind(&id));
         let insert = sql(insert)
             .bind(&id)
             .bind(&self.project)
@@ -80,47 +80,31 @@ impl ProjectCatalog {
         quota: Quota,
         demand: Demand,
     ) -> Result<Option<Excess>> {
-        let mut sums = Vec::new();
-        if let Some(shape) = demand.shape() {
-            let Usage { running, builds, vcpus, memory_mib, .. } = self.count_vms(transaction).await?;
-            sums.extend([
-                match demand {
-                    Demand::BuildVm(_) => ("running builds", quota.builds, builds, 1),
-                    _ => ("running sandboxes", quota.running, running, 1),
-                },
-                ("the vCPUs of running sandboxes and builds", quota.vcpus, vcpus, shape.vcpus),
-                (
-                    "the MiB of memory of running sandboxes and builds",
-                    quota.memory_mib,
-                    memory_mib,
-                    shape.memory_mib,
-                ),
-            ]);
-        }
-        match (demand, quota.sandboxes, quota.templates) {
-            (Demand::NewSandbox(_), limit @ Some(_), _) => {
-                sums.push((
-                    "sandboxes, paused ones included",
-                    limit,
-                    self.count(transaction, COUNT_SANDBOXES).await?,
-                    1,
-                ));
+        let mut excesses = Vec::new();
+        let mut check = |what, limit: Option<u32>, used: i64, asked: u32| {
+            if let Some(limit) = limit.filter(|limit| used + i64::from(asked) > i64::from(*limit)) {
+                excesses.push(Excess { project: self.project.clone(), what, limit, asked });
             }
-            (Demand::Template, _, limit @ Some(_)) => {
-                sums.push((
-                    "templates and snapshots",
-                    limit,
-                    self.count(transaction, COUNT_TEMPLATES).await?,
-                    1,
-                ));
+        };
+        if let Some(Shape { vcpus, memory_mib, .. }) = demand.shape() {
+            let used = self.count_vms(transaction).await?;
+            match demand {
+                Demand::BuildVm(_) => check("running builds", quota.builds, used.builds, 1),
+                _ => check("running sandboxes", quota.running, used.running, 1),
             }
-            _ => {}
+            check("the vCPUs of running sandboxes and builds", quota.vcpus, used.vcpus, vcpus);
+            let what = "the MiB of memory of running sandboxes and builds";
+            check(what, quota.memory_mib, used.memory_mib, memory_mib);
         }
-        let excesses = sums.into_iter().filter_map(|(what, limit, used, asked)| {
-            let limit = limit.filter(|limit| used + i64::from(asked) > i64::from(*limit))?;
-            Some(Excess { project: self.project.clone(), what, limit, asked })
-        });
-        Ok(excesses.min_by_key(|excess| !excess.is_hopeless()))
+        if matches!(demand, Demand::NewSandbox(_)) && quota.sandboxes.is_some() {
+            let used = self.count(transaction, COUNT_SANDBOXES).await?;
+            check("sandboxes, paused ones included", quota.sandboxes, used, 1);
+        }
+        if matches!(demand, Demand::Template) && quota.templates.is_some() {
+            let used = self.count(transaction, COUNT_TEMPLATES).await?;
+            check("templates and snapshots", quota.templates, used, 1);
+        }
+        Ok(excesses.into_iter().min_by_key(|excess| !excess.is_hopeless()))
     }
 
     /// Counts the running sandboxes and build VMs, and sums their vCPUs and memory.

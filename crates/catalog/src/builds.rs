@@ -77,11 +77,8 @@ impl Catalog {
     }
 
     pub async fn forget_builds_before(&self, time: Timestamp) -> Result<()> {
-        sql("DELETE FROM builds WHERE created_at < $1")
-            .bind(nanoseconds(time))
-            .run(&self.database)
-            .await
-            .map(drop)
+        let forget = sql("DELETE FROM builds WHERE created_at < $1").bind(nanoseconds(time));
+        forget.run(&self.database).await.map(drop)
     }
 
     pub async fn extend_log(&self, build: &BuildId, lines: &[Line]) -> Result<()> {

@@ -6,22 +6,18 @@ use aenv_types::{Id, NodeId};
 use jiff::Timestamp;
 
 use crate::database::sql;
-use crate::{Catalog, Result, parse};
+use crate::{Catalog, Result};
 
 impl Catalog {
     pub async fn fact(&self, name: &str) -> Result<Option<String>> {
         Ok(sql("SELECT value FROM facts WHERE name = $1").bind(name).column(&self.database).await?.pop())
     }
 
-    pub async fn set_fact(&self, name: &str, value: &str) -> Result<()> {
-        let set = sql("INSERT INTO facts VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2");
-        set.bind(name).bind(value).run(&self.database).await.map(drop)
-    }
-
     /// Sets a fact and notes the time, which [`Self::forget_fact`] checks.
     pub async fn renew_fact(&self, name: &str, value: &str) -> Result<()> {
         self.take_chore(name, Duration::ZERO, Timestamp::now()).await?;
-        self.set_fact(name, value).await
+        let set = sql("INSERT INTO facts VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2");
+        set.bind(name).bind(value).run(&self.database).await.map(drop)
     }
 
     /// Deletes a fact, unless it was renewed after `time`.
@@ -48,12 +44,12 @@ impl Catalog {
         agree.bind(name).bind(proposal).value(&self.database).await
     }
 
-    /// Returns whether this node should do `operation` now. Of all the nodes that ask within `interval`, one gets `true`.
-    pub async fn take_chore(&self, operation: &str, interval: Duration, now: Timestamp) -> Result<bool> {
+    /// Returns whether this node should do `chore` now. Of all the nodes that ask within `interval`, one gets `true`.
+    pub async fn take_chore(&self, chore: &str, interval: Duration, now: Timestamp) -> Result<bool> {
         let take = sql("INSERT INTO chores VALUES ($1, $2) \
              ON CONFLICT (name) DO UPDATE SET begun_at = $2 WHERE chores.begun_at <= $3");
         let due = now.checked_sub(interval).unwrap_or(Timestamp::MIN);
-        take.bind(operation).bind(now.as_second()).bind(due.as_second()).run(&self.database).await
+        take.bind(chore).bind(now.as_second()).bind(due.as_second()).run(&self.database).await
     }
 
     /// Records that this node has the upload, and forgets the uploads that were not used within `lifetime`.
@@ -68,8 +64,7 @@ impl Catalog {
     }
 
     pub async fn holder_of_upload(&self, upload: &Id) -> Result<Option<NodeId>> {
-        let holder = sql("SELECT node FROM uploads WHERE id = $1").bind(upload);
-        holder.column(&self.database).await?.pop().map(parse).transpose()
+        Ok(sql("SELECT node FROM uploads WHERE id = $1").bind(upload).ids(&self.database).await?.pop())
     }
 }
 
@@ -83,7 +78,7 @@ mod tests {
     #[tokio::test]
     async fn a_fact_that_was_just_renewed_is_not_forgotten() {
         let (_place, catalog) = open().await;
-        catalog.set_fact("login old", "").await.unwrap();
+        catalog.agree_on("login old", "").await.unwrap();
         catalog.renew_fact("login new", "").await.unwrap();
         for (age, left) in [(3600, vec!["login new"]), (0, vec![])] {
             for name in catalog.fact_names("login ").await.unwrap() {

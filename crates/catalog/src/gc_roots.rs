@@ -23,8 +23,8 @@ pub struct RecordRoot {
 }
 
 impl RecordRoot {
-    fn new(record: Id, adopted: Option<String>, root: GcRoot) -> Result<Self> {
-        Ok(Self { id: adopted.map_or(Ok(record.clone()), parse)?, record, root })
+    fn new(record: &Id, adopted: Option<String>, root: GcRoot) -> Result<Self> {
+        Ok(Self { id: adopted.map_or(Ok(record.clone()), parse)?, record: record.clone(), root })
     }
 
     /// Whether `stored` keeps the record's manifests, for as long as the record needs them.
@@ -36,14 +36,9 @@ impl RecordRoot {
 }
 
 impl ProjectCatalog {
-    /// The ID of the root of `record`, which may have been deleted.
-    pub async fn root_id(&self, record: &Id) -> Result<Id> {
-        root_id(&self.database, record).await
-    }
-
     /// Replaces the root of `record`.
     pub async fn put_root(&self, store: &Store, record: &Id, root: &GcRoot) -> Result<()> {
-        Ok(store.put_root(&self.root_id(record).await?, root)?)
+        Ok(store.put_root(&root_id(&self.database, record).await?, root)?)
     }
 }
 
@@ -92,7 +87,7 @@ impl Catalog {
     pub async fn sandbox_roots_after(&self, id: &str) -> Result<Vec<RecordRoot>> {
         let read = |(record, adopted): (String, Option<String>)| {
             let sandbox: Sandbox = serde_json::from_str(&record)?;
-            RecordRoot::new(sandbox.id.clone().into(), adopted, sandbox.root())
+            RecordRoot::new(&sandbox.id, adopted, sandbox.root())
         };
         self.page_of("sandboxes", id).await?.into_iter().map(read).collect()
     }
@@ -101,7 +96,7 @@ impl Catalog {
     pub async fn template_roots_after(&self, id: &str) -> Result<Vec<RecordRoot>> {
         let read = |(record, adopted): (String, Option<String>)| {
             let template: Template = serde_json::from_str(&record)?;
-            RecordRoot::new(template.id.clone().into(), adopted, template.root())
+            RecordRoot::new(&template.id, adopted, template.root())
         };
         self.page_of("templates", id).await?.into_iter().map(read).collect()
     }
@@ -139,9 +134,10 @@ impl Catalog {
     }
 }
 
-async fn root_id(database: &Database, record: &Id) -> Result<Id> {
+/// The ID of the root of `record`, which may have been deleted.
+pub(crate) async fn root_id(database: &Database, record: &Id) -> Result<Id> {
     let adopted = sql("SELECT value FROM facts WHERE name = 'root ' || $1").bind(record);
-    adopted.column(database).await?.pop().map_or(Ok(record.clone()), parse)
+    Ok(adopted.ids(database).await?.pop().unwrap_or_else(|| record.clone()))
 }
 
 #[cfg(test)]

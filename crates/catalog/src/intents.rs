@@ -7,6 +7,7 @@ use aenv_sync::blocking;
 use aenv_types::{GcRoot, Holder, Id};
 
 use crate::database::{Statement, sql};
+use crate::gc_roots::root_id;
 use crate::{Catalog, Error, ProjectCatalog, Result, parse};
 
 impl ProjectCatalog {
@@ -55,15 +56,14 @@ impl ProjectCatalog {
     /// Deletes the intent in the background. If that fails, the next start only writes the same root again.
     fn finish_intent(&self, intent: String) {
         let database = self.database.clone();
-        tokio::spawn(
-            async move { sql("DELETE FROM intents WHERE id = $1").bind(intent).run(&database).await },
-        );
+        let delete = sql("DELETE FROM intents WHERE id = $1").bind(intent);
+        tokio::spawn(async move { delete.run(&database).await });
     }
 
     /// Makes the root of `subject` match its record. `stored` is the root that the store has, if the caller knows it.
     async fn repair_root(&self, store: &Store, subject: &Id, stored: Option<GcRoot>) -> Result<()> {
         let template = self.template(subject.as_str()).await?.filter(|template| *template.id == *subject);
-        let id = self.root_id(subject).await?;
+        let id = root_id(&self.database, subject).await?;
         let root = match (self.sandbox(&subject.clone().into()).await?, template, stored) {
             (Some(sandbox), ..) => Some(sandbox.root()),
             (_, Some(template), _) => Some(template.root()),
@@ -80,11 +80,8 @@ impl ProjectCatalog {
 impl Catalog {
     /// Repairs the GC roots that this node's last server was changing. No change may be under way.
     pub async fn recover(&self, store: &Store) -> Result<()> {
-        self.repair_roots(
-            store,
-            sql("SELECT id, subject, project FROM intents WHERE node = $1").bind(&self.node),
-        )
-        .await
+        let intents = sql("SELECT id, subject, project FROM intents WHERE node = $1").bind(&self.node);
+        self.repair_roots(store, intents).await
     }
 
     /// Ends the staged GC roots of paused sandboxes that another node ended while this one was down. Uploading such a

@@ -113,12 +113,9 @@ pub struct Catalog {
 impl Catalog {
     /// Returns the catalog's version, which is 0 before any server has used it. This migrates nothing.
     pub async fn inspect(location: &Location) -> Result<i64> {
-        match Database::version_at(location).await? {
-            version if usize::try_from(version).is_ok_and(|version| version <= MIGRATIONS.len()) => {
-                Ok(version)
-            }
-            version => Err(Error::TooNew(version)),
-        }
+        let version = Database::version_at(location).await?;
+        let is_known = usize::try_from(version).is_ok_and(|version| version <= MIGRATIONS.len());
+        if is_known { Ok(version) } else { Err(Error::TooNew(version)) }
     }
 
     /// A node owns nothing in a shared catalog before it has [joined](Self::join).

@@ -28,31 +28,21 @@ impl ProjectCatalog {
             }
             query
         };
+        let sandboxes = select("SELECT record FROM sandboxes WHERE project = $1");
+        let ended = select("SELECT record FROM endings WHERE project = $1");
         let snapshots =
             select("SELECT record, staged_on FROM templates WHERE project = $1 AND sandbox IS NOT NULL");
         // Live sandboxes are read first, so one that ends meanwhile is found twice instead of never.
         Ok(Lineage {
-            sandboxes: self
-                .without_settings(
-                    || select("SELECT record FROM sandboxes WHERE project = $1"),
-                    limit,
-                    |it| it,
-                )
-                .await?,
-            ended: self
-                .without_settings(
-                    || select("SELECT record FROM endings WHERE project = $1"),
-                    limit,
-                    |it: &mut Ended| &mut it.sandbox,
-                )
-                .await?,
+            sandboxes: self.without_settings(sandboxes, limit, |it| it).await?,
+            ended: self.without_settings(ended, limit, |it: &mut Ended| &mut it.sandbox).await?,
             snapshots: self.with_names(Window::newest(limit).finish(snapshots, "created_at")).await?,
         })
     }
 
     async fn without_settings<T: DeserializeOwned>(
         &self,
-        select: impl Fn() -> Statement,
+        select: Statement,
         limit: u32,
         sandbox_of: fn(&mut T) -> &mut Sandbox,
     ) -> Result<Vec<T>> {
@@ -60,7 +50,7 @@ impl ProjectCatalog {
         let mut found = Vec::new();
         let mut window = Window::newest(BATCH);
         while found.len() < limit {
-            let batch: Vec<T> = window.clone().finish(select(), "started_at").records(&self.database).await?;
+            let batch: Vec<T> = window.finish(select.clone(), "started_at").records(&self.database).await?;
             if batch.is_empty() {
                 break;
             }

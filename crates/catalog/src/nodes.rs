@@ -39,12 +39,8 @@ impl Catalog {
     pub async fn join(&self, report: &impl Serialize) -> Result<()> {
         let join = sql("INSERT INTO nodes VALUES ($1, $2, 0, $3) \
              ON CONFLICT (id) DO UPDATE SET run = $2, beat = nodes.beat + 1, record = $3");
-        join.bind(&self.node)
-            .bind(&self.run)
-            .bind(serde_json::to_string(report)?)
-            .run(&self.database)
-            .await
-            .map(drop)
+        let join = join.bind(&self.node).bind(&self.run).bind(serde_json::to_string(report)?);
+        join.run(&self.database).await.map(drop)
     }
 
     pub async fn beat(&self, report: &impl Serialize) -> Result<Standing> {

@@ -1,7 +1,5 @@
 //! What a project may have. `admission.rs` enforces these limits, and `storage.rs` the one on stored bytes.
 
-use std::fmt;
-
 use aenv_types::Project;
 use serde::{Deserialize, Serialize};
 
@@ -47,7 +45,8 @@ pub struct Usage {
 }
 
 /// The limit that a demand would exceed.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("project {project} has a quota of {limit} for {what}")]
 pub struct Excess {
     pub(crate) project: Project,
     pub(crate) what: &'static str,
@@ -71,23 +70,16 @@ impl Excess {
     }
 }
 
-impl fmt::Display for Excess {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "project {} has a quota of {} for {}", self.project, self.limit, self.what)
-    }
-}
-
 impl Catalog {
     pub async fn set_quota(&self, project: &Project, quota: Quota) -> Result<()> {
         let change = match quota == Quota::default() {
-            true => sql("DELETE FROM quotas WHERE project = $1").bind(project),
+            true => sql("DELETE FROM quotas WHERE project = $1"),
             false => {
-                sql("INSERT INTO quotas VALUES ($1, $2) ON CONFLICT (project) DO UPDATE SET record = $2")
-                    .bind(project)
+                sql("INSERT INTO quotas VALUES ($2, $1) ON CONFLICT (project) DO UPDATE SET record = $1")
                     .bind(serde_json::to_string(&quota)?)
             }
         };
-        change.run(&self.database).await.map(drop)
+        change.bind(project).run(&self.database).await.map(drop)
     }
 }
 

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use aenv_types::Id;
-
 use crate::database::{Database, Statement, sql};
 use crate::{Catalog, Result};
 
@@ -11,24 +9,18 @@ use crate::{Catalog, Result};
 #[derive(Default)]
 #[must_use]
 pub struct Reservation {
-    /// In a project that has no quota, sandboxes and templates need no row.
-    row: Option<Row>,
-}
-
-struct Row {
-    database: Database,
-    delete: Statement,
+    /// The statement that deletes its row. In a project that has no quota, sandboxes and templates need no row.
+    row: Option<(Database, Statement)>,
 }
 
 impl Reservation {
-    /// `delete` is the statement that removes the row, with `$1` for its ID.
-    pub(crate) fn new(database: Database, id: &Id, delete: &'static str) -> Self {
-        Self { row: Some(Row { delete: sql(delete).bind(id), database }) }
+    pub(crate) fn new(database: Database, delete: Statement) -> Self {
+        Self { row: Some((database, delete)) }
     }
 
     /// Deletes the row before it returns, unless the catalog fails. A drop deletes it in the background.
     pub async fn release(mut self) {
-        if let Some(Row { database, delete }) = &self.row
+        if let Some((database, delete)) = &self.row
             && delete.clone().run(database).await.is_ok()
         {
             self.row = None;
@@ -38,11 +30,8 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let (Some(Row { database, delete }), Ok(runtime)) =
-            (self.row.take(), tokio::runtime::Handle::try_current())
-        else {
-            return;
-        };
+        let Some((database, delete)) = self.row.take() else { return };
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         // If this node dies first, the row goes when it starts again or is expelled.
         runtime.spawn(async move {
             while delete.clone().run(&database).await.is_err() {

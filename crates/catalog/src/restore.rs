@@ -7,11 +7,14 @@ use std::collections::HashSet;
 
 use aenv_types::{Id, Template};
 
-use crate::database::{PageCache, Transaction, sql};
+use crate::database::{Transaction, sql};
 use crate::templates::insert;
-use crate::{Catalog, Result, nanoseconds, parse};
+use crate::{Catalog, Result, nanoseconds};
 
 const MAX_IDS_PER_QUERY: usize = 500;
+/// In a large transaction, the pages that do not fit in the cache would be written more than once.
+const LARGE_CACHE: &str = "PRAGMA cache_size = -16000";
+const DEFAULT_CACHE: &str = "PRAGMA cache_size = -2000";
 
 impl Catalog {
     /// Returns those of `ids` that belong to a template or a sandbox, even one that has ended.
@@ -21,9 +24,7 @@ impl Catalog {
             for table in ["templates", "sandboxes", "endings"] {
                 let mut query = sql("SELECT id FROM ");
                 query.push(table).push(" WHERE id").push_in(ids);
-                for id in query.column(&self.database).await? {
-                    known.insert(parse(id)?);
-                }
+                known.extend(query.ids::<Id>(&self.database).await?);
             }
         }
         Ok(known)
@@ -35,7 +36,7 @@ impl Catalog {
     /// Every other use of the catalog waits meanwhile.
     pub async fn restore_templates(&self, mut batch: Vec<Template>) -> Result<u64> {
         batch.sort_unstable_by(|one, other| one.id.as_str().cmp(other.id.as_str()));
-        self.database.set_cache(PageCache::Large).await?;
+        self.database.tune_sqlite(LARGE_CACHE).await?;
         let mut transaction = self.database.begin().await?;
         let mut added = 0;
         for template in batch {
@@ -45,7 +46,7 @@ impl Catalog {
             }
         }
         transaction.commit().await?;
-        self.database.set_cache(PageCache::Default).await.map(|()| added)
+        self.database.tune_sqlite(DEFAULT_CACHE).await.map(|()| added)
     }
 }
 
@@ -55,13 +56,8 @@ async fn claim_names(transaction: &mut Transaction, template: &Template) -> Resu
             "INSERT INTO names VALUES ($4, $1, $2) ON CONFLICT (project, name) DO UPDATE SET template = $2 \
              WHERE (SELECT created_at FROM templates WHERE id = names.template) < $3",
         );
-        claim
-            .bind(name)
-            .bind(&template.id)
-            .bind(nanoseconds(template.created_at))
-            .bind(&template.project)
-            .run(&mut *transaction)
-            .await?;
+        let claim = claim.bind(name).bind(&template.id).bind(nanoseconds(template.created_at));
+        claim.bind(&template.project).run(&mut *transaction).await?;
     }
     Ok(())
 }

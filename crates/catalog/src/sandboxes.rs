@@ -69,9 +69,8 @@ impl Catalog {
     }
 
     pub async fn sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
-        Ok(read(sql("SELECT record, node FROM sandboxes WHERE id = $1").bind(id), &self.database)
-            .await?
-            .pop())
+        let query = sql("SELECT record, node FROM sandboxes WHERE id = $1").bind(id);
+        Ok(read(query, &self.database).await?.pop())
     }
 
     pub async fn own_sandboxes(&self) -> Result<Vec<Sandbox>> {

@@ -24,7 +24,8 @@ pub struct Hold {
     pub lifetime: Duration,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::AsRefStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum HoldKind {
     Template,
     /// A converted layer that no template or step has taken yet.
@@ -33,17 +34,6 @@ pub enum HoldKind {
     Step,
     /// Files for a build. These can be evicted too.
     Upload,
-}
-
-impl HoldKind {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Template => "template",
-            Self::Import => "import",
-            Self::Step => "step",
-            Self::Upload => "upload",
-        }
-    }
 }
 
 /// Why a hold was refused.
@@ -76,8 +66,8 @@ impl ProjectCatalog {
         while self.release_expired().await? {}
 
         let mut transaction = self.lock_storage().await?;
-        let counted: Vec<String> = self.find_objects(hold.objects.keys()).column(&mut transaction).await?;
-        let new = hold.objects.iter().filter(|(id, _)| counted.iter().all(|old| old != id.as_str()));
+        let counted: Vec<Id> = self.find_objects(hold.objects.keys()).ids(&mut transaction).await?;
+        let new = hold.objects.iter().filter(|(id, _)| !counted.contains(id));
         let new_bytes: u64 = new.map(|(_, bytes)| bytes).sum();
         let total = self.sum(&mut transaction).await? + new_bytes;
         let shortfall = (total > limit || limit == 0).then(|| Shortfall {
@@ -123,22 +113,24 @@ impl ProjectCatalog {
              ORDER BY expires_at LIMIT 1");
         let oldest = oldest.bind(&self.project).bind(i64::MAX).rows::<(String, String)>(&mut transaction);
         let Some((id, kind)) = oldest.await?.pop() else { return transaction.commit().await.map(|()| None) };
+        let delete = sql("DELETE FROM storage_holds WHERE project = $1 AND id = $2 RETURNING objects");
+        let delete = delete.bind(&self.project).bind(&id);
         let id = parse(id)?;
-        let kind = if kind == HoldKind::Step.name() { HoldKind::Step } else { HoldKind::Upload };
-        let freed_bytes = self.release(&mut transaction, self.delete_hold(&id)).await?.unwrap_or(0);
+        let kind = if kind == HoldKind::Step.as_ref() { HoldKind::Step } else { HoldKind::Upload };
+        let freed_bytes = self.release(&mut transaction, delete).await?.unwrap_or(0);
         transaction.commit().await.map(|()| Some(Evicted { id, kind, freed_bytes }))
     }
 
     /// Returns those of `objects` that are counted already.
     pub async fn counted_objects(&self, objects: &[Id]) -> Result<Vec<Id>> {
-        self.find_objects(objects).column(&self.database).await?.into_iter().map(parse).collect()
+        self.find_objects(objects).ids(&self.database).await
     }
 
     /// Lists the templates that have no hold, because release 0.1.0 made them or a reindex restored them.
     pub async fn uncounted_templates(&self) -> Result<Vec<TemplateId>> {
         let query = sql("SELECT id FROM templates \
              WHERE project = $1 AND NOT EXISTS (SELECT 1 FROM storage_holds WHERE template = templates.id)");
-        query.bind(&self.project).column(&self.database).await?.into_iter().map(parse).collect()
+        query.bind(&self.project).ids(&self.database).await
     }
 
     async fn lock_storage(&self) -> Result<Transaction> {
@@ -180,7 +172,7 @@ impl ProjectCatalog {
              VALUES ($1, $2, $3, $4, $5, $6)")
         .bind(&self.project)
         .bind(&hold.id)
-        .bind(hold.kind.name())
+        .bind(hold.kind.as_ref())
         .bind(serde_json::to_string(&hold.objects.keys().collect::<Vec<_>>())?)
         .bind(nanoseconds(now))
         .bind(nanoseconds(now + hold.lifetime))
@@ -210,12 +202,6 @@ impl ProjectCatalog {
             *freed.get_or_insert(0) += sizes.iter().sum::<i64>().unsigned_abs();
         }
         Ok(freed)
-    }
-
-    fn delete_hold(&self, id: &Id) -> Statement {
-        sql("DELETE FROM storage_holds WHERE project = $1 AND id = $2 RETURNING objects")
-            .bind(&self.project)
-            .bind(id)
     }
 
     fn delete_expired(&self) -> Statement {

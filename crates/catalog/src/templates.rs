@@ -144,11 +144,8 @@ impl ProjectCatalog {
         let mut names: Vec<(String, String)> = names.rows(&self.database).await?;
         names.sort();
         for template in &mut templates {
-            template.names = names
-                .iter()
-                .filter(|(_, id)| id == template.id.as_str())
-                .map(|(name, _)| name.clone())
-                .collect();
+            let own = names.iter().filter(|(_, id)| id == template.id.as_str());
+            template.names = own.map(|(name, _)| name.clone()).collect();
         }
         Ok(templates)
     }
@@ -156,11 +153,12 @@ impl ProjectCatalog {
 
 /// Adds the template's row unless it exists. Returns whether it did.
 pub(crate) async fn insert(transaction: &mut Transaction, template: &Template) -> Result<bool> {
+    let sandbox = if let Source::Sandbox(id) = &template.source { Some(id) } else { None };
     sql("INSERT INTO templates VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING")
         .bind(&template.id)
         .bind(serde_json::to_string(template)?)
         .bind(nanoseconds(template.created_at))
-        .bind(sandbox(template))
+        .bind(sandbox)
         .bind(Timestamp::now().as_second())
         .bind(template.family())
         .bind(&template.project)
@@ -172,8 +170,4 @@ pub(crate) async fn insert(transaction: &mut Transaction, template: &Template) -
 
 fn staged_on(template: &mut Template) -> &mut Option<NodeId> {
     &mut template.staged_on
-}
-
-fn sandbox(template: &Template) -> Option<&str> {
-    if let Source::Sandbox(id) = &template.source { Some(id.as_str()) } else { None }
 }

@@ -40,11 +40,8 @@ impl Catalog {
     }
 
     pub async fn forget_endings(&self, before: Timestamp) -> Result<()> {
-        sql("DELETE FROM endings WHERE ended_at < $1")
-            .bind(nanoseconds(before))
-            .run(&self.database)
-            .await
-            .map(drop)
+        let forget = sql("DELETE FROM endings WHERE ended_at < $1").bind(nanoseconds(before));
+        forget.run(&self.database).await.map(drop)
     }
 }
 

@@ -36,12 +36,6 @@ pub(crate) enum Transaction {
     Postgres(postgres::Connection),
 }
 
-pub(crate) enum PageCache {
-    Default,
-    /// For large transactions, in which the pages that do not fit would be written more than once.
-    Large,
-}
-
 impl Database {
     pub(crate) async fn open(location: &Location, migrations: &[&str]) -> Result<Self> {
         let (database, migrated) = match location {
@@ -56,7 +50,7 @@ impl Database {
             Location::Postgres(url) => {
                 // Text sorts by its bytes, as in SQLite, whatever the database's locale.
                 let migrator = migrator(migrations, |text| text.replace(" TEXT", r#" TEXT COLLATE "C""#));
-                let migrated = migrator.run(&mut url.connect().await?).await;
+                let migrated = migrator.run(&mut postgres::with_timeout(url.connect()).await?).await;
                 (Self::Postgres(postgres::Pool::new(url.clone())), migrated)
             }
         };
@@ -73,10 +67,8 @@ impl Database {
         match location {
             Location::File(path) if !path.try_exists()? => Ok(0),
             Location::File(path) => {
-                let pool =
-                    SqlitePool::connect_with(SqliteConnectOptions::new().filename(path).read_only(true))
-                        .await?;
-                sql(VERSION).value(&Self::Sqlite(pool)).await
+                let options = SqliteConnectOptions::new().filename(path).read_only(true);
+                sql(VERSION).value(&Self::Sqlite(SqlitePool::connect_with(options).await?)).await
             }
             Location::Postgres(url) => {
                 let database = Self::Postgres(postgres::Pool::new(url.clone()));
@@ -91,14 +83,9 @@ impl Database {
         matches!(self, Self::Postgres(_))
     }
 
-    /// Sets the size of SQLite's page cache. PostgreSQL's is its operator's to set.
-    pub(crate) async fn set_cache(&self, size: PageCache) -> Result<()> {
-        let pragma = match (self, size) {
-            (Self::Postgres(_), _) => return Ok(()),
-            (Self::Sqlite(_), PageCache::Default) => "PRAGMA cache_size = -2000",
-            (Self::Sqlite(_), PageCache::Large) => "PRAGMA cache_size = -16000",
-        };
-        sql(pragma).run(self).await.map(drop)
+    /// Changes one of SQLite's settings. PostgreSQL's are its operator's to change.
+    pub(crate) async fn tune_sqlite(&self, pragma: &'static str) -> Result<()> {
+        if self.is_shared() { Ok(()) } else { sql(pragma).run(self).await.map(drop) }
     }
 
     pub(crate) async fn begin(&self) -> Result<Transaction> {

@@ -49,11 +49,7 @@ impl std::fmt::Debug for PostgresUrl {
 }
 
 impl PostgresUrl {
-    pub(super) async fn connect(&self) -> Result<PgConnection> {
-        with_timeout(self.open()).await
-    }
-
-    async fn open(&self) -> sqlx::Result<PgConnection> {
+    pub(super) async fn connect(&self) -> sqlx::Result<PgConnection> {
         let mut raw = self.0.connect().await?;
         sqlx::raw_sql(SETTINGS).execute(&mut raw).await.map(|_| raw)
     }
@@ -92,7 +88,7 @@ impl Pool {
         {
             return Ok(raw);
         }
-        self.url.open().await
+        self.url.connect().await
     }
 }
 

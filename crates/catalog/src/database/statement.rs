@@ -124,6 +124,11 @@ impl Statement {
         Ok(self.column(target).await?.pop().ok_or(sqlx::Error::RowNotFound)?)
     }
 
+    /// Parses a column of IDs or projects.
+    pub(crate) async fn ids<T: DeserializeOwned>(self, target: impl Into<Target<'_>>) -> Result<Vec<T>> {
+        self.column(target).await?.into_iter().map(crate::parse).collect()
+    }
+
     /// Parses a column of JSON records.
     pub(crate) async fn records<T: DeserializeOwned>(self, target: impl Into<Target<'_>>) -> Result<Vec<T>> {
         self.column::<String>(target).await?.iter().map(|row| Ok(serde_json::from_str(row)?)).collect()
