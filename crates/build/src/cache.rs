@@ -14,15 +14,9 @@ pub(crate) const LIFETIME: Duration = DAY.saturating_mul(7);
 /// How long to keep what only the running build needs. This is longer than any step.
 const HOLD_TIME: Duration = DAY;
 
-pub(crate) struct Cache {
-    store: Store,
-}
+pub(crate) struct Cache(pub(crate) Store);
 
 impl Cache {
-    pub(crate) fn new(store: Store) -> Self {
-        Self { store }
-    }
-
     /// Looks up a result, and renews it.
     pub(crate) async fn find(&self, key: &Id) -> io::Result<Option<Snapshot>> {
         self.read(key, LIFETIME - DAY).await
@@ -34,7 +28,7 @@ impl Cache {
     }
 
     async fn read(&self, key: &Id, renew_below: Duration) -> io::Result<Option<Snapshot>> {
-        let (store, key) = (self.store.clone(), key.clone());
+        let (store, key) = (self.0.clone(), key.clone());
         blocking(move || {
             let Some(GcRoot { manifests, holder: Holder::Build { until } }) = store.root(&key)? else {
                 return Ok(None);
@@ -58,19 +52,19 @@ impl Cache {
     /// Stores a result. That of a forced step is also stored under `receipt`, a key that only its own build knows,
     /// so that the build does not repeat the step when it is resumed.
     pub(crate) fn keep(&self, key: &Id, receipt: Option<&Id>, result: &Snapshot) -> io::Result<()> {
-        let manifests = vec![self.store.put_manifest(result)?];
+        let manifests = vec![self.0.put_manifest(result)?];
         if let Some(receipt) = receipt {
-            self.store.put_root(receipt, &root(manifests.clone(), HOLD_TIME))?;
+            self.0.put_root(receipt, &root(manifests.clone(), HOLD_TIME))?;
         }
-        self.store.put_root(key, &root(manifests, LIFETIME))
+        self.0.put_root(key, &root(manifests, LIFETIME))
     }
 
     /// Protects a step's inputs from collection. An input may be an image that no template names, or a template
     /// that is deleted while the step runs.
     pub(crate) fn hold<'a>(&self, inputs: impl Iterator<Item = &'a Snapshot>) -> io::Result<Held<'_>> {
-        let manifests = inputs.map(|input| self.store.put_manifest(input)).collect::<io::Result<_>>()?;
-        let held = Held { store: &self.store, id: Id::random(), root: root(manifests, HOLD_TIME) };
-        self.store.put_root(&held.id, &held.root).map(|()| held)
+        let manifests = inputs.map(|input| self.0.put_manifest(input)).collect::<io::Result<_>>()?;
+        let held = Held { store: &self.0, id: Id::random(), root: root(manifests, HOLD_TIME) };
+        self.0.put_root(&held.id, &held.root).map(|()| held)
     }
 }
 
@@ -101,7 +95,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let location = directory.path().join("store").display().to_string();
         let store = Store::open(&location, &directory.path().join("staging")).unwrap();
-        let (cache, key, result) = (Cache::new(store.clone()), Id::random(), Snapshot::default());
+        let (cache, key, result) = (Cache(store.clone()), Id::random(), Snapshot::default());
         let manifests = vec![store.put_manifest(&result).unwrap()];
 
         store.put_root(&key, &root(manifests.clone(), DAY)).unwrap();

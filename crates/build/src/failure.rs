@@ -27,6 +27,7 @@ pub(crate) fn is_transient(error: &anyhow::Error) -> bool {
 
 /// An `#[error(transparent)]` variant leaves its inner error out of the chain, so this looks inside those.
 fn is_transient_cause(cause: &(dyn StdError + 'static)) -> bool {
+    use aenv_machine::Error as Machine;
     use aenv_template::Error as Template;
     if let Some(error) = cause.downcast_ref::<Error>() {
         match error {
@@ -40,13 +41,10 @@ fn is_transient_cause(cause: &(dyn StdError + 'static)) -> bool {
             Template::Catalog(inner) => is_transient_cause(inner),
             other => matches!(other, Template::NotYetStored(..)),
         }
-    } else if let Some(error) = cause.downcast_ref::<aenv_machine::Error>() {
+    } else if let Some(error) = cause.downcast_ref::<Machine>() {
         match error {
-            aenv_machine::Error::Failed(inner) => is_transient(inner),
-            other => matches!(
-                other,
-                aenv_machine::Error::Unavailable(_) | aenv_machine::Error::StoreUnavailable(_)
-            ),
+            Machine::Failed(inner) => is_transient(inner),
+            other => matches!(other, Machine::Unavailable(_) | Machine::StoreUnavailable(_)),
         }
     } else {
         matches!(cause.downcast_ref(), Some(aenv_catalog::Error::Unavailable(_)))

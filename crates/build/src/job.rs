@@ -1,6 +1,7 @@
 //! One build: turns a plan into a chain of [`Work`].
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use aenv_build_plan::{Action, Base, Launch, Plan, Source, Stage, Step};
 use aenv_catalog::Build;
@@ -50,7 +51,7 @@ pub(crate) fn uploads_of(plan: &Plan) -> BTreeSet<Id> {
 
 pub(crate) struct Job<'a> {
     pub(crate) build: &'a Build,
-    pub(crate) steps: &'a Steps,
+    pub(crate) steps: &'a Arc<Steps>,
     pub(crate) templates: &'a ProjectTemplates,
     pub(crate) log: &'a Log,
     pub(crate) force: bool,

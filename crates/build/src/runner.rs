@@ -1,150 +1,54 @@
-//! The started builds of this node. The catalog says which they are, and each gets a task here.
+//! Runs one started build to its end, and records how it ended.
 //!
 //! A new build and a resumed one take the same path: the job runs from its first step, and finds in the cache the
 //! steps that are done.
 
-use std::collections::{HashMap, HashSet};
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Build, Catalog, DueJob, JobState, Progress};
+use aenv_catalog::{Build, Catalog, JobState, Progress};
 use aenv_store::Store;
-use aenv_sync::lock;
 use aenv_template::Templates;
-use aenv_types::BuildId;
-use anyhow::{anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use futures_util::FutureExt;
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 use crate::failure::is_transient;
 use crate::job::{Built, Job, uploads_of};
 use crate::steps::Steps;
-use crate::{BASE, Input, Log, Planner, Result, Uploads, log};
+use crate::{BASE, Input, Log, Planner, Uploads, log};
 
 /// A build that was running at this many crashes of a server may be their cause, and is not resumed again.
 const MAX_CRASHES: i64 = 3;
 /// How long a build waits for a store or a catalog that is out of reach.
 const OUTAGE_TIMEOUT: Duration = Duration::from_secs(3600);
-const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
+pub(crate) const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
-/// How long a shutdown waits for the catalog.
-const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
 const CANCELLED: &str = "the build was cancelled";
 
 pub(crate) struct Runner {
-    catalog: Catalog,
-    store: Store,
-    templates: Templates,
-    uploads: Uploads,
-    planner: Box<dyn Planner>,
-    steps: Steps,
-    running: Mutex<HashMap<BuildId, Controls>>,
-    /// Held while jobs are taken, so that none is taken twice, or after a shutdown has released them.
-    taking: tokio::sync::Mutex<()>,
-    closing: CancellationToken,
-    tasks: TaskTracker,
+    pub(crate) catalog: Catalog,
+    pub(crate) store: Store,
+    pub(crate) templates: Templates,
+    pub(crate) uploads: Uploads,
+    pub(crate) planner: Box<dyn Planner>,
+    pub(crate) steps: Arc<Steps>,
 }
 
 #[derive(Clone)]
-struct Controls {
+pub(crate) struct Controls {
     /// Makes the build fail.
-    cancel: CancellationToken,
+    pub(crate) cancel: CancellationToken,
     /// Stops the work and leaves the record as it is, for another server.
-    abandon: CancellationToken,
+    pub(crate) abandon: CancellationToken,
 }
 
 impl Runner {
-    pub(crate) fn new(
-        catalog: Catalog,
-        store: Store,
-        templates: Templates,
-        uploads: Uploads,
-        planner: Box<dyn Planner>,
-        steps: Steps,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            catalog,
-            store,
-            templates,
-            uploads,
-            planner,
-            steps,
-            running: Mutex::default(),
-            taking: Default::default(),
-            closing: CancellationToken::new(),
-            tasks: TaskTracker::new(),
-        })
-    }
-
-    /// Starts, cancels and abandons tasks until they match the catalog's jobs. With `only`, it looks at that build alone.
-    pub(crate) async fn reconcile(self: &Arc<Self>, only: Option<&BuildId>) -> Result<()> {
-        let _taking = self.taking.lock().await;
-        if self.closing.is_cancelled() {
-            return Ok(());
-        }
-        let due = self.catalog.due_jobs(only).await?;
-        if only.is_none() {
-            // Any other build has just ended, or went to another node while this one was cut off.
-            let own: HashSet<_> = due.iter().map(|job| &job.build).collect();
-            let running = lock(&self.running);
-            running.iter().filter(|(id, _)| !own.contains(id)).for_each(|(_, task)| task.abandon.cancel());
-        }
-        for job in &due {
-            let task = lock(&self.running).get(&job.build).cloned();
-            match task {
-                Some(task) if job.is_cancelled => task.cancel.cancel(),
-                Some(_) => {}
-                None => self.take(job).await?,
-            }
-        }
-        Ok(())
-    }
-
-    /// Reconciles a job whose row has just been written. Nothing else may look at it again, so this never gives up.
-    pub(crate) async fn reconcile_with_retries(self: &Arc<Self>, build: &BuildId) {
-        while let Err(error) = self.reconcile(Some(build)).await {
-            tracing::warn!("cannot take up the build {build} yet: {error}");
-            sleep(MIN_RETRY_DELAY).await;
-        }
-    }
-
-    pub(crate) async fn shut_down(self: &Arc<Self>) {
-        self.closing.cancel();
-        self.tasks.close();
-        let this = self.clone();
-        let releasing = tokio::spawn(async move {
-            let _taking = this.taking.lock().await;
-            if let Err(error) = this.catalog.release_jobs().await {
-                tracing::warn!("the next server will count a crash against each build: {error}");
-            }
-            // A task now only writes the rest of its log, or finishes publishing.
-            this.tasks.wait().await;
-        });
-        let _ = timeout(SHUTDOWN_TIMEOUT, releasing).await;
-    }
-
-    pub(crate) async fn wait_for_vms(&self) {
-        self.steps.wait_until_idle().await;
-    }
-
-    async fn take(self: &Arc<Self>, job: &DueJob) -> Result<()> {
-        let Some((build, state)) = self.catalog.take_job(job).await? else { return Ok(()) };
-        let controls = Controls { cancel: CancellationToken::new(), abandon: self.closing.child_token() };
-        lock(&self.running).insert(build.id.clone(), controls.clone());
-        let this = self.clone();
-        self.tasks.spawn(async move {
-            let id = build.id.clone();
-            this.run_job(build, state, &controls).await;
-            lock(&this.running).remove(&id);
-        });
-        Ok(())
-    }
-
-    async fn run_job(&self, mut build: Build, state: JobState, Controls { cancel, abandon }: &Controls) {
+    pub(crate) async fn run(&self, mut build: Build, state: JobState, controls: &Controls) {
+        let Controls { cancel, abandon } = controls;
         let (log, log_writer) = log::open();
         let requested = &build.clone();
         let working = async move {
@@ -178,12 +82,12 @@ impl Runner {
         }
     }
 
-    async fn is_published(&self, build: &Build) -> anyhow::Result<bool> {
+    async fn is_published(&self, build: &Build) -> Result<bool> {
         let template = self.templates.of(&build.project).look_up(build.id.as_str()).await?;
         Ok(template.is_some_and(|template| template.id == build.id))
     }
 
-    async fn make(&self, build: &Build, input: &Input, log: &Log) -> anyhow::Result<Built> {
+    async fn make(&self, build: &Build, input: &Input, log: &Log) -> Result<Built> {
         log.enter(BASE);
         let plan = match input {
             Input::Plan(plan) => (**plan).clone(),
@@ -206,7 +110,7 @@ impl Runner {
         build: &Build,
         Built { snapshot, network }: &Built,
         abandon: &CancellationToken,
-    ) -> anyhow::Result<()> {
+    ) -> Result<()> {
         let templates = self.templates.of(&build.project);
         let add = async || {
             if !self.is_published(build).await? {
@@ -226,7 +130,7 @@ impl Runner {
         Ok(())
     }
 
-    async fn end(&self, build: Build, outcome: anyhow::Result<()>, abandon: &CancellationToken) {
+    async fn end(&self, build: Build, outcome: Result<()>, abandon: &CancellationToken) {
         let place = if let Progress::Building { place } = &build.progress { place } else { BASE }.to_owned();
         let progress = match outcome {
             Ok(()) => Progress::Ready,
@@ -243,7 +147,7 @@ impl Runner {
 }
 
 /// Returns the job's input, or the reason why the job must not run.
-fn input_of(state: JobState) -> anyhow::Result<Input> {
+fn input_of(state: JobState) -> Result<Input> {
     const REMEDY: &str = "build again, and its finished steps are cached";
     match state {
         JobState::Runnable { input, crashes } if crashes < MAX_CRASHES => Input::decode(&input),
@@ -255,10 +159,7 @@ fn input_of(state: JobState) -> anyhow::Result<Input> {
     }
 }
 
-async fn retrying<T, F: Future<Output = anyhow::Result<T>>>(
-    log: &Log,
-    work: impl Fn() -> F,
-) -> anyhow::Result<T> {
+async fn retrying<T, F: Future<Output = Result<T>>>(log: &Log, work: impl Fn() -> F) -> Result<T> {
     let mut failing_since = None;
     let mut delay = MIN_RETRY_DELAY;
     loop {

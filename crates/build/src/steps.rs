@@ -24,16 +24,12 @@ use crate::work::{StepInput, Worker};
 const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Steps {
-    shared: Arc<Shared>,
-    /// Indexed by key and memory size, so that a build never fails because another build asked for too little memory.
-    in_flight: InUse<(Id, u32), InFlightStep>,
-    tasks: TaskTracker,
-}
-
-struct Shared {
     worker: Worker,
     cache: Cache,
     templates: Templates,
+    /// Indexed by key and memory size, so that a build never fails because another build asked for too little memory.
+    in_flight: InUse<(Id, u32), InFlightStep>,
+    tasks: TaskTracker,
 }
 
 /// One run of a step, which several builds may share. It is abandoned when the last of them drops it.
@@ -51,9 +47,8 @@ struct Progress {
 }
 
 impl Steps {
-    pub(crate) fn new(worker: Worker, cache: Cache, templates: Templates) -> Self {
-        let shared = Arc::new(Shared { worker, cache, templates });
-        Self { shared, in_flight: InUse::default(), tasks: TaskTracker::new() }
+    pub(crate) fn new(worker: Worker, cache: Cache, templates: Templates) -> Arc<Self> {
+        Arc::new(Self { worker, cache, templates, in_flight: InUse::default(), tasks: TaskTracker::new() })
     }
 
     pub(crate) async fn wait_until_idle(&self) {
@@ -62,12 +57,12 @@ impl Steps {
     }
 
     pub(crate) fn platform(&self) -> &Platform {
-        self.shared.worker.machines.platform()
+        self.worker.machines.platform()
     }
 
     /// With `force`, the work is done anew, and its result replaces the cache's. A resumed build does not repeat it.
     pub(crate) async fn result_of(
-        &self,
+        self: &Arc<Self>,
         Build { id: build, project, .. }: &Build,
         title: &str,
         input: StepInput,
@@ -80,12 +75,12 @@ impl Steps {
         let step = if force { InFlightStep::new() } else { join() };
         let receipt = force.then(|| Id::derived(&[key.as_str().as_bytes(), build.as_str().as_bytes()]));
         let cached = match &receipt {
-            Some(receipt) => self.shared.cache.find_receipt(receipt).await?,
-            None => self.shared.cache.find(&key).await?,
+            Some(receipt) => self.cache.find_receipt(receipt).await?,
+            None => self.cache.find(&key).await?,
         };
         if let Some(result) = cached {
-            if !self.shared.templates.of(project).storage().renew(&key, LIFETIME).await? {
-                self.shared.count(project, &key, &result).await?;
+            if !self.templates.storage(project).renew(&key, LIFETIME).await? {
+                self.count(project, &key, &result).await?;
             }
             log.say(format!("[cached] {title}"));
             return Ok(result);
@@ -93,18 +88,16 @@ impl Steps {
         let controls = lock(&step.controls).take();
         log.say(format!("[{}] {title}", if controls.is_some() { "running" } else { "shared" }));
         if let Some((progress, stop)) = controls {
-            let shared = self.shared.clone();
+            let this = self.clone();
             self.tasks.spawn(async move {
                 let say = |line| progress.send_modify(|progress| progress.lines.push(line));
-                let outcome = shared.run(input, &key, receipt.as_ref(), &say, &stop).await;
+                let outcome = this.run(input, &key, receipt.as_ref(), &say, &stop).await;
                 progress.send_modify(|progress| progress.outcome = Some(outcome.map_err(Failure::from)));
             });
         }
         step.follow(log).await
     }
-}
 
-impl Shared {
     async fn run(
         &self,
         input: StepInput,
@@ -114,7 +107,7 @@ impl Shared {
         stop: &CancellationToken,
     ) -> Result<Snapshot> {
         let project = &input.project.clone();
-        let allowance = self.templates.of(project).storage().check().await?;
+        let allowance = self.templates.storage(project).check().await?;
         allowance.check_disk(0).await?;
         let _inputs = self.cache.hold([&input.parent].into_iter().chain(input.work.other_input()))?;
         let stop = stop.child_token();
@@ -135,7 +128,7 @@ impl Shared {
 
     /// Counts a result in the project's stored bytes.
     async fn count(&self, project: &Project, key: &Id, result: &Snapshot) -> Result<()> {
-        let storage = self.templates.of(project).storage();
+        let storage = self.templates.storage(project);
         let evicted = storage.admit(&storage.hold_on(key, HoldKind::Step, result, LIFETIME).await?).await?;
         self.worker.uploads.evict(&evicted);
         Ok(())

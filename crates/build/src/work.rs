@@ -116,8 +116,7 @@ impl Worker {
     ) -> Result<Snapshot> {
         let StepInput { ref project, parent, ref egress, work } = input;
         let deadline = Instant::now() + STEP_TIMEOUT;
-        let vm =
-            StepVms { machines: &self.machines, quotas: &self.quotas, project, egress, say, stop, deadline };
+        let vm = StepVms { worker: self, project, egress, say, stop, deadline };
         let mut transcript = Transcript::new(say);
         let result = match &work {
             Work::Run(Run { argv, env, user, working_dir, has_services }) => {
@@ -127,30 +126,23 @@ impl Worker {
                     working_dir: working_dir.clone(),
                     has_services: *has_services,
                 };
-                vm.change(parent, identity, |guest| run(guest, argv, &mut transcript)).await
+                vm.work_on(parent, identity, |guest| run(guest, argv, &mut transcript)).await
             }
             Work::Operation(operation) => {
-                vm.change(
-                    parent,
-                    Identity::default(),
-                    |guest| async move { guest.operation(operation).await },
-                )
-                .await
+                vm.change(parent, |guest| async move { guest.operation(operation).await }).await
             }
             Work::Unpack { upload, copy } => {
                 let tar = vm.until_stopped(self.uploads.of(project).read(upload)).await?;
-                vm.change(parent, Identity::default(), |guest| async move { guest.copy(copy, tar).await })
-                    .await
+                vm.change(parent, |guest| async move { guest.copy(copy, tar).await }).await
             }
             Work::CopyFrom { source, source_egress, patterns, copy } => {
                 let gather = |guest: BuildVm| async move {
                     Ok(self.uploads.of(project).spool(guest.gather(patterns).await?).await?)
                 };
                 let tar = StepVms { egress: source_egress, ..vm }.inspect(source.0.clone(), gather).await?;
-                vm.change(parent, Identity::default(), |guest| async move { guest.copy(copy, tar).await })
-                    .await
+                vm.change(parent, |guest| async move { guest.copy(copy, tar).await }).await
             }
-            Work::Flush => vm.change(parent, Identity::default(), |_| async { Ok(()) }).await,
+            Work::Flush => vm.change(parent, |_| async { Ok(()) }).await,
             Work::Grow { disk_mib } => vm.grow(parent, *disk_mib).await,
             Work::EnsureFree { mib } => vm.ensure_free(parent, *mib).await,
             Work::Launch { start, defaults, .. } => {
@@ -165,17 +157,16 @@ impl Worker {
     }
 }
 
-async fn run(guest: BuildVm, argv: &[String], transcript: &mut Transcript<'_>) -> Result<()> {
+async fn run(guest: BuildVm, argv: &[String], transcript: &mut Transcript<'_>) -> Result<Option<Keep>> {
     let request = aenv_guest_protocol::process::Start { ends_all: true, ..shell::request(argv)? };
     let exit = guest.start(&request).await?.wait(|output| transcript.add(output)).await?;
     ensure!(exit.exit_code == 0, "it ended with {}", exit.status);
-    Ok(())
+    Ok(Some(Keep::DiskOnly))
 }
 
 /// The VMs of one step.
 struct StepVms<'a> {
-    machines: &'a Machines,
-    quotas: &'a Quotas,
+    worker: &'a Worker,
     project: &'a Project,
     egress: &'a Egress,
     say: &'a (dyn Fn(String) + Sync),
@@ -191,22 +182,16 @@ impl StepVms<'_> {
         identity: Identity,
         work: impl FnOnce(BuildVm) -> F,
     ) -> Result<Snapshot> {
-        let reservation = self.until_stopped(self.quotas.admit(self.project, parent.shape, self.say)).await?;
+        let Worker { machines, quotas, .. } = self.worker;
+        let reservation = self.until_stopped(quotas.admit(self.project, parent.shape, self.say)).await?;
         let mut work = Some(work);
         let changed = loop {
             let unused = &mut work;
             let bounded =
                 |guest| self.until_stopped(async move { unused.take().context(ABANDONED)?(guest).await });
-            match BuildVm::run(
-                self.machines,
-                self.project,
-                parent.clone(),
-                self.egress,
-                identity.clone(),
-                bounded,
-            )
-            .await
-            {
+            let running =
+                BuildVm::run(machines, self.project, parent.clone(), self.egress, identity.clone(), bounded);
+            match running.await {
                 // The host has had no memory for a while. No client is waiting for a reply, so the step tries again.
                 Err(error)
                     if work.is_some() && matches!(error.downcast_ref(), Some(aenv_machine::Error::Full)) =>
@@ -231,14 +216,14 @@ impl StepVms<'_> {
         outcome.map_err(|_| anyhow!("it is over the limit of {hours} hours: split it into several steps"))?
     }
 
+    /// Runs one of the agent's own operations, and keeps the disk that results.
     async fn change<F: Future<Output = Result<()>>>(
         &self,
         parent: Snapshot,
-        identity: Identity,
         work: impl FnOnce(BuildVm) -> F,
     ) -> Result<Snapshot> {
-        self.work_on(parent, identity, |guest| async { work(guest).await.map(|()| Some(Keep::DiskOnly)) })
-            .await
+        let work = |guest| async { work(guest).await.map(|()| Some(Keep::DiskOnly)) };
+        self.work_on(parent, Identity::default(), work).await
     }
 
     async fn inspect<T, F: Future<Output = Result<T>>>(
@@ -257,8 +242,7 @@ impl StepVms<'_> {
         snapshot.shape.disk_mib = disk_mib;
         check_shape(snapshot.shape)?;
         let operation = Operation::GrowDisk { bytes: snapshot.shape.disk_bytes() };
-        self.change(snapshot, Identity::default(), |guest| async move { guest.operation(&operation).await })
-            .await
+        self.change(snapshot, |guest| async move { guest.operation(&operation).await }).await
     }
 
     async fn ensure_free(&self, snapshot: Snapshot, mib: u32) -> Result<Snapshot> {

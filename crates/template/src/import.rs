@@ -39,7 +39,7 @@ pub struct Importer {
     registries: Registries,
     logins: Logins,
     templates: Templates,
-    registry_image: Arc<RegistryBlobs>,
+    registry_blobs: Arc<RegistryBlobs>,
     volumes: Arc<StorageClient>,
     threads: InUse<(Project, Job), Semaphore>,
     /// The bytes of each project's layers that are arriving, or wait to be converted.
@@ -65,13 +65,12 @@ impl Importer {
         templates: Templates,
         volumes: Arc<StorageClient>,
     ) -> io::Result<Self> {
-        let registry_image = Arc::new(RegistryBlobs::new(registries.clone())?);
         Ok(Self {
+            registry_blobs: Arc::new(RegistryBlobs::new(registries.clone())?),
             converter,
             registries,
             logins,
             templates,
-            registry_image,
             volumes,
             threads: InUse::default(),
             spooled: InUse::default(),
@@ -81,7 +80,7 @@ impl Importer {
 
     pub fn of(self: &Arc<Self>, project: &Project) -> ProjectImporter {
         let converter = self.converter.owned_by(project.salt());
-        let storage = self.templates.of(project).storage();
+        let storage = self.templates.storage(project);
         ProjectImporter { all: self.clone(), converter, project: project.clone(), storage }
     }
 }
@@ -99,17 +98,11 @@ impl ProjectImporter {
             if let Some(credentials) = &credentials {
                 self.all.logins.keep(&registry_image, credentials).await?;
             }
-            return Ok(Image {
-                layers: vec![self.inspect(registry_image).await?],
-                defaults: recipe.config.defaults(),
-                start: None,
-            });
+            let layers = vec![self.inspect(registry_image).await?];
+            return Ok(Image { layers, defaults: recipe.config.defaults(), start: None });
         }
-        let downloads: Vec<_> = recipe
-            .layers
-            .iter()
-            .map(|digest| self.download(&registry, &reference.registry, digest))
-            .collect();
+        let download = |digest| self.download(&registry, &reference.registry, digest);
+        let downloads: Vec<_> = recipe.layers.iter().map(download).collect();
         stream::iter(downloads).buffer_unordered(MAX_DOWNLOADS).try_collect::<()>().await?;
         self.assemble(recipe).await
     }
@@ -135,27 +128,22 @@ impl ProjectImporter {
 
     /// Reads only each blob's index, which proves that it can be run and gives the filesystem's size.
     async fn inspect(&self, registry_image: RegistryImage) -> Result<ImageLayer> {
-        let blobs_in = self.all.registry_image.clone();
+        let all = self.all.clone();
         self.work(Job::Inspect, move |converter| {
             let unfit = |cause: &dyn std::fmt::Display| {
                 aenv_image::Error::Invalid(format!("the image cannot run from its registry: {cause}"))
             };
             let mut size = 0;
-            for file in blobs_in.files(&converter.reader()?, &registry_image)? {
-                size = Some(file.layer().map_err(|error| unfit(&error))?.disk_size())
-                    .filter(|own| *own > 0)
-                    .unwrap_or(size);
+            for file in all.registry_blobs.files(&converter.reader()?, &registry_image)? {
+                let own = file.layer().map_err(|error| unfit(&error))?.disk_size();
+                size = if own > 0 { own } else { size };
             }
             if !(1..=DRIVE_SIZE).contains(&size) {
                 return Err(unfit(&"its disk is empty, or over the limit of 1 TiB"));
             }
             let digests: Vec<_> = registry_image.blobs.iter().map(|blob| blob.digest.as_bytes()).collect();
-            Ok(ImageLayer {
-                id: Id::derived_for(registry_image.owner.as_deref(), &digests).into(),
-                size,
-                registry_image: Some(registry_image),
-                added: None,
-            })
+            let id = Id::derived_for(registry_image.owner.as_deref(), &digests).into();
+            Ok(ImageLayer { id, size, registry_image: Some(registry_image), added: None })
         })
         .await
     }

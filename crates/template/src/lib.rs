@@ -5,18 +5,15 @@ mod import;
 mod logins;
 mod name;
 mod on_demand;
-mod sharing;
+mod records;
 mod spool;
 mod storage;
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{
-    Build, Catalog, Demand, Excess, Hold, HoldKind, ProjectCatalog, Reservation, TemplateQuery, Window,
-};
-use aenv_store::{Store, is_outage};
+use aenv_catalog::{Build, Demand, Excess, Hold, HoldKind, ProjectCatalog, TemplateQuery, Window};
+use aenv_store::is_outage;
 use aenv_sync::blocking;
 use aenv_types::{
     Descent, Id, Image, NetworkRules, NodeId, Project, Sandbox, Shape, Snapshot, Source, Template, TemplateId,
@@ -27,6 +24,7 @@ pub use crate::family::Family;
 pub use crate::import::{Importer, ProjectImporter};
 pub use crate::logins::Logins;
 pub use crate::name::{DEFAULT_TAG, as_uuid, parse_name, parse_uuid, split_name, tagged_names};
+pub use crate::records::Templates;
 use crate::storage::UNCLAIMED_LIFETIME;
 pub use crate::storage::{Allowance, DiskShortage, Storage, disk_reserve};
 
@@ -62,60 +60,22 @@ pub enum Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-#[derive(Clone)]
-pub struct Templates {
-    catalog: Catalog,
-    store: Store,
-    /// See [`Self::staged_on`].
-    staging_node: Option<NodeId>,
-    /// Held during each change, so that GC roots reach the store in the order of the catalog's changes.
-    writing: Arc<tokio::sync::Mutex<()>>,
-}
-
 /// One project's templates. Other projects' templates do not exist to it.
 #[derive(Clone)]
 pub struct ProjectTemplates {
-    /// Used only for questions about nodes.
-    all: Catalog,
+    all: Templates,
     catalog: ProjectCatalog,
-    store: Store,
-    staging_node: Option<NodeId>,
-    writing: Arc<tokio::sync::Mutex<()>>,
+    storage: Storage,
 }
 
 impl Templates {
-    pub fn new(catalog: Catalog, store: Store) -> Self {
-        Self { catalog, store, staging_node: None, writing: Default::default() }
-    }
-
-    /// For a catalog that other nodes read. A new template's record then names `node` until the template is in the
-    /// store, so that the others know to wait for it.
-    #[must_use]
-    pub fn staged_on(self, node: Option<NodeId>) -> Self {
-        Self { staging_node: node, ..self }
-    }
-
-    /// Whether other nodes wait for what this one has staged.
-    pub fn has_remote_readers(&self) -> bool {
-        self.staging_node.is_some()
-    }
-
     pub fn of(&self, project: &Project) -> ProjectTemplates {
-        ProjectTemplates {
-            all: self.catalog.clone(),
-            catalog: self.catalog.of(project),
-            store: self.store.clone(),
-            staging_node: self.staging_node.clone(),
-            writing: self.writing.clone(),
-        }
+        let storage = self.storage(project);
+        ProjectTemplates { all: self.clone(), catalog: storage.catalog.clone(), storage }
     }
 }
 
 impl ProjectTemplates {
-    pub fn storage(&self) -> Storage {
-        Storage { catalog: self.catalog.clone(), store: self.store.clone() }
-    }
-
     pub async fn find(&self, id_or_name: &str) -> Result<Template> {
         self.look_up(id_or_name).await?.ok_or_else(|| Error::NotFound(id_or_name.into()))
     }
@@ -146,12 +106,12 @@ impl ProjectTemplates {
 
     /// Whether the template would survive the loss of this host.
     pub fn is_durable(&self, template: &Template) -> bool {
-        template.staged_on.is_none() && self.store.is_durable(&template.snapshot)
+        template.staged_on.is_none() && self.storage.store.is_durable(&template.snapshot)
     }
 
     pub async fn manifest(&self, template: &Template) -> Result<Snapshot> {
         self.wait_until_readable(template).await?;
-        let store = self.store.clone();
+        let store = self.storage.store.clone();
         let id = template.snapshot.clone();
         Ok(blocking(move || store.manifest(&id)).await?)
     }
@@ -173,8 +133,8 @@ impl ProjectTemplates {
         {
             return self.take_into_use(same.id.as_str()).await;
         }
-        self.admit(Template { names: vec![name], ..self.describe(&snapshot, Source::Image)? }, &snapshot)
-            .await
+        let template = self.describe(&snapshot, Source::Image)?;
+        self.admit(Template { names: vec![name], ..template }, &snapshot).await
     }
 
     /// `name` comes from [`parse_name`], and is taken from any template that has it.
@@ -196,24 +156,22 @@ impl ProjectTemplates {
         network: Option<Box<NetworkRules>>,
     ) -> Result<Template> {
         let template = self.describe(snapshot, Source::Build { family: build.family.clone() })?;
-        self.admit(
-            Template { id: build.id.clone(), names: build.names.clone(), network, ..template },
-            snapshot,
-        )
-        .await
+        let template = Template { id: build.id.clone(), names: build.names.clone(), network, ..template };
+        self.admit(template, snapshot).await
     }
 
     async fn admit(&self, template: Template, snapshot: &Snapshot) -> Result<Template> {
-        let reservation = self.reserve(&template.id).await?;
-        self.storage().admit(&self.hold_on(&template, snapshot).await?).await?;
-        self.record(template, Some(reservation)).await
+        let reservation =
+            self.catalog.reserve(&template.id, Demand::Template).await?.map_err(Error::OverQuota)?;
+        self.storage.admit(&self.hold_on(&template, snapshot).await?).await?;
+        self.all.record(template, Some(reservation)).await
     }
 
     /// Keeps what a lost sandbox had stored, whatever the quota.
     pub async fn rescue(&self, snapshot: &Snapshot, sandbox: &Sandbox) -> Result<Template> {
         let template = self.describe_snapshot(snapshot, sandbox).await?;
         self.catalog.hold(&self.hold_on(&template, snapshot).await?).await?;
-        self.record(template, None).await
+        self.all.record(template, None).await
     }
 
     /// Adds to the project's stored bytes the templates that are not counted yet, such as those that a reindex restored.
@@ -233,7 +191,7 @@ impl ProjectTemplates {
     }
 
     async fn hold_on(&self, template: &Template, snapshot: &Snapshot) -> Result<Hold> {
-        self.storage().hold_on(&template.id, HoldKind::Template, snapshot, UNCLAIMED_LIFETIME).await
+        self.storage.hold_on(&template.id, HoldKind::Template, snapshot, UNCLAIMED_LIFETIME).await
     }
 
     /// The snapshot's parent is the last snapshot that the sandbox took or was rolled back to, or else the sandbox.
@@ -258,7 +216,7 @@ impl ProjectTemplates {
 
     /// Stages the manifest, and returns the record of a template for it.
     fn describe(&self, snapshot: &Snapshot, source: Source) -> Result<Template> {
-        let manifest = self.store.put_manifest(snapshot)?;
+        let manifest = self.storage.store.put_manifest(snapshot)?;
         Ok(Template {
             id: Id::from(manifest.clone()).into(),
             project: self.catalog.project().clone(),
@@ -271,65 +229,54 @@ impl ProjectTemplates {
             base: None,
             network: None,
             names: Vec::new(),
-            staged_on: self.staging_node.clone(),
+            staged_on: None,
         })
-    }
-
-    async fn record(&self, template: Template, reservation: Option<Reservation>) -> Result<Template> {
-        let this = self.clone();
-        self.write(async move {
-            let _until_recorded = reservation;
-            let root = (&this.store, &*template.id, template.root());
-            let renamed = this.catalog.with_root(root, this.catalog.add_template(&template)).await;
-            if let Err(error) = this.catalog.attach_hold(&template.id).await {
-                tracing::warn!("the template {} is left out of its project's storage: {error}", template.id);
-            }
-            let renamed = renamed?;
-            this.confirm_upload(&template.id, template.root());
-            this.renew_roots(renamed).await.map(|()| template)
-        })
-        .await
     }
 
     /// Fails if the quota has no room for another template, so that a caller can skip long work.
     pub async fn check_quota(&self) -> Result<()> {
         match self.catalog.excess(Demand::Template).await? {
             Some(excess) => Err(Error::OverQuota(excess)),
-            None => self.storage().check().await.map(drop),
+            None => self.storage.check().await.map(drop),
         }
-    }
-
-    async fn reserve(&self, id: &TemplateId) -> Result<Reservation> {
-        self.catalog.reserve(id, Demand::Template).await?.map_err(Error::OverQuota)
-    }
-
-    /// Rewrites the GC roots of templates whose names have changed, because a root includes its record.
-    async fn renew_roots(&self, ids: Vec<String>) -> Result<()> {
-        for id in ids {
-            if let Some(template) = self.catalog.template(&id).await? {
-                self.catalog.put_root(&self.store, &*template.id, &template.root()).await?;
-                self.confirm_upload(&template.id, template.root());
-            }
-        }
-        Ok(())
     }
 
     /// Deletes this one template. Its sandboxes are not affected.
     pub async fn remove(&self, template: Template) -> Result<()> {
-        let Self { catalog, store, .. } = self.clone();
-        self.write(async move {
-            let root = (&store, &*template.id, template.root());
-            Ok(catalog.without_root(root, catalog.delete_template(&template.id)).await?)
-        })
-        .await
+        self.all.remove(template).await
     }
 
-    /// Changes the catalog and the store together, even if the caller hangs up.
-    async fn write<T: Send + 'static>(
-        &self,
-        change: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        let only_one = self.writing.clone().lock_owned().await;
-        tokio::spawn(async move { (change.await, only_one).0 }).await.map_err(io::Error::other)?
+    /// Waits until the node that has staged `template` has uploaded it, unless that is this node.
+    pub async fn wait_until_readable(&self, template: &Template) -> Result<()> {
+        self.all.wait_until_readable(template).await
+    }
+
+    pub async fn count_builds(&self, family: &str) -> Result<i64> {
+        Ok(self.catalog.count_templates_of(family).await?)
+    }
+
+    pub async fn tags(&self, family: &str) -> Result<Vec<(String, Template)>> {
+        let mut tags = Vec::new();
+        for name in self.catalog.names_in(family).await? {
+            if let (own, tag) = split_name(&name)
+                && own == family
+            {
+                tags.extend(self.catalog.template(&name).await?.map(|template| (tag.into(), template)));
+            }
+        }
+        Ok(tags)
+    }
+
+    /// The flag is only stored: no other project sees the template either way.
+    pub async fn set_published(&self, family: &str, is_published: bool) -> Result<()> {
+        Ok(self.catalog.set_published(family, is_published).await?)
+    }
+
+    pub async fn is_published(&self, family: &str) -> Result<bool> {
+        Ok(self.catalog.is_published(family).await?)
+    }
+
+    async fn move_tags(&self, family: &str, tags: &[String], to: Option<TemplateId>) -> Result<()> {
+        self.all.move_names(self.catalog.project(), tagged_names(family, tags)?, to).await
     }
 }

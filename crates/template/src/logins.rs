@@ -1,5 +1,5 @@
 //! Logins for images that stay in their registries. Any node may have to read one, so a cluster keeps them in its
-//! catalog. Each node's volume server reads its own copy.
+//! catalog. Each node's storage daemon reads its own copy.
 
 use std::collections::HashSet;
 use std::fs::{self, File};

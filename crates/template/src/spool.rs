@@ -22,15 +22,11 @@ pub trait Blob: Stream<Item = io::Result<Bytes>> + Send {}
 
 impl<T: Stream<Item = io::Result<Bytes>> + Send> Blob for T {}
 
-/// A layer that has arrived whole.
+/// A layer in a scratch file.
 pub(crate) struct Spool {
     file: File,
-    _share: Share,
-}
-
-/// One layer's part of all that its project has spooled.
-struct Share {
     bytes: u64,
+    /// The bytes of all the layers that its project has spooled.
     total: Arc<AtomicU64>,
 }
 
@@ -45,21 +41,20 @@ impl Spool {
         allowance: &Allowance,
     ) -> Result<Self> {
         let mut blob = pin!(blob);
-        let mut file = BufWriter::with_capacity(256 << 10, tokio::fs::File::from_std(file));
-        let mut share = Share { bytes: 0, total };
+        let mut writer = BufWriter::with_capacity(256 << 10, tokio::fs::File::from_std(file.try_clone()?));
+        let mut spool = Self { file, bytes: 0, total };
         while let Some(chunk) = next_chunk(&mut blob).await? {
             let length = chunk.len() as u64;
-            let spooled = share.total.fetch_add(length, Relaxed) + length;
-            share.bytes += length;
-            allowance.check_quota(share.bytes).map_err(blame_layer)?;
+            let spooled = spool.total.fetch_add(length, Relaxed) + length;
+            spool.bytes += length;
+            allowance.check_quota(spool.bytes).map_err(blame_layer)?;
             // Converting the project's spooled layers will take their size again.
             allowance.check_disk(spooled).await?;
-            file.write_all(&chunk).await?;
+            writer.write_all(&chunk).await?;
         }
-        file.flush().await?;
-        let mut file = file.into_inner().into_std().await;
-        file.rewind()?;
-        Ok(Self { file, _share: share })
+        writer.flush().await?;
+        spool.file.rewind()?;
+        Ok(spool)
     }
 }
 
@@ -69,7 +64,7 @@ impl Read for Spool {
     }
 }
 
-impl Drop for Share {
+impl Drop for Spool {
     fn drop(&mut self) {
         self.total.fetch_sub(self.bytes, Relaxed);
     }

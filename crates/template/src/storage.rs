@@ -12,11 +12,12 @@ use std::time::{Duration, SystemTime};
 use aenv_catalog::{Excess, Hold, HoldKind, ProjectCatalog, Quota, Shortfall};
 use aenv_image::{Converter, Digest};
 use aenv_store::{DiskSpace, Store};
+use aenv_sync::blocking;
 use aenv_types::{GcRoot, Holder, Id, Project, Snapshot};
 use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 
-use crate::{Error, Result, blocking};
+use crate::{Error, Result};
 
 /// How long a layer counts in a quota before a template takes it. Garbage collection spares it for as long.
 pub(crate) const UNCLAIMED_LIFETIME: Duration = crate::GC_GRACE;
@@ -64,8 +65,8 @@ impl Storage {
         let quota = self.catalog.quota().await?;
         if quota.storage_bytes().is_some() {
             let objects = BTreeMap::new();
-            self.admit(&Hold { id: Id::random(), kind: HoldKind::Import, objects, lifetime: Duration::ZERO })
-                .await?;
+            let empty = Hold { id: Id::random(), kind: HoldKind::Import, objects, lifetime: Duration::ZERO };
+            self.admit(&empty).await?;
         }
         Ok(Allowance { storage: self.clone(), quota, stored_bytes: OnceCell::new() })
     }

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::{Hold, HoldKind};
+use aenv_store::DiskSpace;
 use aenv_sync::{InUse, blocking};
 use aenv_template::{Allowance, Storage, Templates};
 use aenv_types::{Id, Project};
@@ -70,7 +71,8 @@ impl Uploads {
         templates: Templates,
         peers: Option<Arc<dyn UploadPeers>>,
     ) -> io::Result<Self> {
-        Ok(Self { directory: Directory::open(directory)?, templates, peers, fetching: Arc::default() })
+        let directory = Directory::open(directory, DiskSpace::of)?;
+        Ok(Self { directory, templates, peers, fetching: Arc::default() })
     }
 
     /// Reads this node's copy for another node, and renews its lifetime.
@@ -96,7 +98,7 @@ impl Uploads {
         ProjectUploads {
             all: self.clone(),
             project: project.clone(),
-            storage: self.templates.of(project).storage(),
+            storage: self.templates.storage(project),
         }
     }
 
@@ -204,10 +206,8 @@ impl ProjectUploads {
         tar: impl Stream<Item = io::Result<Bytes>>,
     ) -> Result<BoxStream<'static, io::Result<Bytes>>> {
         let (file, claim) = self.all.receive(&self.project, None, tar).await?;
-        let keep_the_room = move |_: &_| {
-            let _claim = &claim;
-        };
-        Ok(chunks(file.reopen()?).inspect(keep_the_room).boxed())
+        // The stream owns the claim, so the room stays taken until the tar has been read.
+        Ok(chunks(file.reopen()?).inspect(move |_| _ = &claim).boxed())
     }
 
     /// Keeps a build's uploads from being evicted, or lost with this node, until the future is dropped.
@@ -217,7 +217,7 @@ impl ProjectUploads {
         let keeping = async {
             for name in &names {
                 self.all.directory.read(name, Some(&self.project))?;
-                pins.push(self.all.directory.pin(name)?);
+                pins.push(self.all.directory.pin(name));
             }
             for name in &names {
                 self.storage.renew(name, LIFETIME).await?;
@@ -225,7 +225,7 @@ impl ProjectUploads {
             let Some(peers) = &self.all.peers else { return Ok(()) };
             for name in &names {
                 self.all.fetch(name, &self.project).await?;
-                pins.push(self.all.directory.pin(name)?);
+                pins.push(self.all.directory.pin(name));
                 peers.replicate(name, &self.project).await;
             }
             Result::Ok(())
@@ -262,9 +262,8 @@ fn chunks(file: std::fs::File) -> ReaderStream<File> {
 mod tests {
     use aenv_catalog::{Catalog, Location, Quota};
     use aenv_store::Store;
-    use futures_util::stream;
-
     use aenv_types::NodeId;
+    use futures_util::stream;
 
     use super::*;
 

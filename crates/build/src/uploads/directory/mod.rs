@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use aenv_store::DiskSpace;
-use aenv_sync::{blocking, lock};
+use aenv_sync::lock;
 use aenv_template::disk_reserve;
 use aenv_types::{Id, Project};
 use tempfile::NamedTempFile;
@@ -44,11 +44,8 @@ pub(super) struct Pin {
 }
 
 impl Directory {
-    pub(super) fn open(path: &Path) -> io::Result<Arc<Self>> {
-        Self::open_with(path, DiskSpace::of)
-    }
-
-    fn open_with(path: &Path, measure: fn(&Path) -> DiskSpace) -> io::Result<Arc<Self>> {
+    /// `measure` tells how much space the disk under a path has.
+    pub(super) fn open(path: &Path, measure: fn(&Path) -> DiskSpace) -> io::Result<Arc<Self>> {
         fs::create_dir_all(path)?;
         let directory =
             Self { path: path.into(), measure, index: Mutex::default(), scanned_at: Instant::now().into() };
@@ -111,11 +108,11 @@ impl Directory {
     }
 
     /// Returns `None` if the upload is missing, or its project may have no more busy uploads.
-    pub(super) fn pin(self: &Arc<Self>, name: &Id) -> io::Result<Option<Pin>> {
+    pub(super) fn pin(self: &Arc<Self>, name: &Id) -> Option<Pin> {
         let disk = (self.measure)(&self.path);
         let mut index = lock(&self.index);
         let capacity = capacity(&index, disk);
-        Ok(index.pin(name, capacity).then(|| Pin { directory: self.clone(), name: name.clone() }))
+        index.pin(name, capacity).then(|| Pin { directory: self.clone(), name: name.clone() })
     }
 
     /// Deletes an upload, unless it is pinned.
@@ -189,11 +186,7 @@ impl Claim {
             index.grow_arrival(&self.project, bytes)
         };
         if !evicted.is_empty() {
-            blocking(move || {
-                drop(evicted);
-                io::Result::Ok(())
-            })
-            .await?;
+            tokio::task::spawn_blocking(|| drop(evicted)).await.map_err(io::Error::from)?;
         }
         Ok(arriving)
     }
@@ -235,7 +228,7 @@ mod tests {
 
     /// It has room for 8 MiB.
     fn open(path: &Path) -> Arc<Directory> {
-        Directory::open_with(path, |_| DiskSpace { total: 32 << 20, free: 1 << 40 }).unwrap()
+        Directory::open(path, |_| DiskSpace { total: 32 << 20, free: 1 << 40 }).unwrap()
     }
 
     fn projects() -> [Project; 2] {
@@ -267,7 +260,7 @@ mod tests {
         let few = put(&open(path.path()), &modest, 3).await;
         let directory = open(path.path());
         let needed = put(&directory, &greedy, 1).await;
-        let _pin = directory.pin(&needed[0]).unwrap().unwrap();
+        let _pin = directory.pin(&needed[0]).unwrap();
         let flood = put(&directory, &greedy, 20).await;
         assert_eq!(present(&directory, &few), few);
         assert_eq!(present(&directory, &needed), needed);
@@ -280,7 +273,7 @@ mod tests {
         let (path, [greedy, modest]) = (tempfile::tempdir().unwrap(), projects());
         let directory = open(path.path());
         let names = put(&directory, &greedy, 8).await;
-        let mut pins: Vec<_> = names.iter().filter_map(|name| directory.pin(name).unwrap()).collect();
+        let mut pins: Vec<_> = names.iter().filter_map(|name| directory.pin(name)).collect();
         assert_eq!(pins.len(), 4);
         pins.pop();
         let arriving = begin(&directory, &greedy).await.unwrap();
@@ -294,7 +287,7 @@ mod tests {
     #[tokio::test]
     async fn nothing_is_taken_from_the_last_of_the_disk() {
         let path = tempfile::tempdir().unwrap();
-        let full = Directory::open_with(path.path(), |_| DiskSpace { total: 1 << 40, free: 8 << 30 });
+        let full = Directory::open(path.path(), |_| DiskSpace { total: 1 << 40, free: 8 << 30 });
         assert!(matches!(begin(&full.unwrap(), &Project::default()).await, Err(Error::NoSpace { mib: 0 })));
     }
 
