@@ -15,20 +15,15 @@ pub use crate::floor::Floor;
 pub use crate::report::Report;
 use crate::scenarios::Bench;
 
-/// `progress` is called with the name of each scenario. Unless it is killed, a run leaves nothing on the server.
-pub async fn run(
-    client: &Client,
-    floor: Option<&Floor>,
-    rounds: usize,
-    progress: &dyn Fn(&str),
-) -> Result<Report> {
-    let mut report = Report::new(client.info().await?, floor.is_some(), rounds);
-    let measuring = async { Bench::prepare(client, floor, rounds, progress).await?.measure().await };
+/// Names each scenario on standard error as it begins. Unless it is killed, a run leaves nothing on the server.
+pub async fn run(client: &Client, floor: Option<&Floor>, rounds: usize) -> Result<Report> {
+    let server = client.info().await?;
+    let measuring = async { Bench::prepare(client, floor, rounds).await?.measure().await };
     let rows = tokio::select! {
         rows = measuring => rows,
         _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
     };
     let cleaned = client.clean_up().await;
-    report.rows = rows?;
+    let report = Report { server, has_floor: floor.is_some(), rounds, rows: rows? };
     cleaned.map(|()| report)
 }

@@ -11,10 +11,10 @@ use crate::client::Timed;
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
-    server: Info,
+    pub(crate) server: Info,
     /// Whether the floor could be measured, which needs root on the server's host.
-    has_floor: bool,
-    rounds: usize,
+    pub(crate) has_floor: bool,
+    pub(crate) rounds: usize,
     pub(crate) rows: Vec<Row>,
 }
 
@@ -72,10 +72,6 @@ impl Row {
 }
 
 impl Report {
-    pub(crate) fn new(server: Info, has_floor: bool, rounds: usize) -> Self {
-        Self { server, has_floor, rounds, rows: Vec::new() }
-    }
-
     /// Describes the rows that are over their limits. Returns `None` under emulation, where the limits do not apply.
     pub fn misses(&self) -> Option<Vec<String>> {
         let miss = |row: &Row| {
@@ -120,7 +116,9 @@ mod tests {
             rows: [("resume", 50.5), ("create", 50.0)]
                 .map(|(name, time)| Row::new(name, "ms", &[time], &[]).limited_to(50.0))
                 .into(),
-            ..Report::new(Info { emulated, ..Info::default() }, false, 1)
+            server: Info { emulated, ..Info::default() },
+            has_floor: false,
+            rounds: 1,
         };
         assert_eq!(report(false).misses().unwrap(), ["resume takes 50.5 ms, which is over 50 ms"]);
         assert_eq!(report(true).misses(), None);

@@ -21,7 +21,6 @@ pub(crate) struct Bench<'a> {
     client: &'a Client,
     floor: Option<&'a Floor>,
     rounds: usize,
-    progress: &'a dyn Fn(&str),
     hot: String,
 }
 
@@ -35,24 +34,19 @@ struct Cycles {
 }
 
 impl<'a> Bench<'a> {
-    pub(crate) async fn prepare(
-        client: &'a Client,
-        floor: Option<&'a Floor>,
-        rounds: usize,
-        progress: &'a dyn Fn(&str),
-    ) -> Result<Self> {
-        progress("making a template hot");
+    pub(crate) async fn prepare(client: &'a Client, floor: Option<&'a Floor>, rounds: usize) -> Result<Self> {
+        announce("making a template hot");
         let hot = import(client).await?;
         for _ in 0..6 {
             let (_, sandbox) = client.create(&hot).await?;
             client.settle(true).await?;
             client.kill(sandbox).await?;
         }
-        Ok(Self { client, floor, rounds, progress, hot })
+        Ok(Self { client, floor, rounds, hot })
     }
 
     pub(crate) async fn measure(&self) -> Result<Vec<Row>> {
-        (self.progress)("create, pause, resume and snapshot");
+        announce("create, pause, resume and snapshot");
         let Cycles { floor, create, pause, resume, snapshot } = self.cycles(true).await?;
         let ours = |timed: &Timed| timed.sum(&["total"]) - timed.sum(&["vmm", "guest"]);
         let ours = |samples: &[Timed]| samples.iter().map(ours).collect::<Vec<_>>();
@@ -64,13 +58,13 @@ impl<'a> Bench<'a> {
             Row::timed("pause", &pause, &floor).limited_to(CAPTURE_LIMIT),
             Row::timed("snapshot", &snapshot, &floor).limited_to(CAPTURE_LIMIT),
         ];
-        (self.progress)("first starts");
+        announce("first starts");
         rows.push(self.first_starts().await?);
-        (self.progress)("a long lineage");
+        announce("a long lineage");
         rows.extend(self.lineage().await?);
-        (self.progress)("forks");
+        announce("forks");
         rows.extend(self.forks().await?);
-        (self.progress)("create and resume with no spares");
+        announce("create and resume with no spares");
         let Cycles { floor, create, resume, .. } = self.cycles(false).await?;
         rows.push(Row::timed("create, no spares", &create, &floor));
         rows.push(Row::timed("resume, no spares", &resume, &floor));
@@ -182,4 +176,8 @@ impl<'a> Bench<'a> {
 
 async fn import(client: &Client) -> Result<String> {
     client.import(&format!("bench-{}", Id::random()), images::unseen()?).await
+}
+
+fn announce(scenario: &str) {
+    eprintln!("Measuring: {scenario}");
 }

@@ -31,8 +31,7 @@ pub(crate) async fn bench(home: &Home, flags: BenchFlags, wants_json: bool) -> R
     let client = Client::new(&url, api_key)?;
     let floor = floor(home, &client.info().await?).await;
     let floor = floor.inspect_err(|error| eprintln!("There will be no floor: {error:#}")).ok();
-    let say = |what: &str| eprintln!("Measuring: {what}");
-    let report = aenv_bench::run(&client, floor.as_ref(), flags.rounds.into(), &say).await?;
+    let report = aenv_bench::run(&client, floor.as_ref(), flags.rounds.into()).await?;
 
     let text =
         if flags.json || wants_json { serde_json::to_string_pretty(&report)? } else { report.to_string() };

@@ -23,21 +23,12 @@ impl Home {
         &self.0
     }
 
-    pub(crate) fn assets(&self) -> PathBuf {
-        let chosen = variable("AENV_ASSETS").and_then(|path| std::path::absolute(path).ok());
-        chosen.unwrap_or_else(|| self.0.join("assets"))
-    }
-
     pub(crate) fn config_file(&self) -> PathBuf {
         self.0.join("config.toml")
     }
 
     pub(crate) fn catalog_file(&self) -> PathBuf {
         self.0.join("catalog/catalog.db")
-    }
-
-    pub(crate) fn key_file(&self) -> PathBuf {
-        self.0.join(KEY_FILE)
     }
 
     pub(crate) fn logins(&self) -> PathBuf {
@@ -105,7 +96,7 @@ impl Home {
 
     /// `$AENV_API_KEY`, or the home's own, which the first start generates.
     pub(crate) fn api_key(&self) -> Result<String> {
-        let file = self.key_file();
+        let file = self.0.join(KEY_FILE);
         let key = match variable("AENV_API_KEY") {
             Some(key) => key,
             None if file.exists() => read_text(&file)?.trim().to_owned(),

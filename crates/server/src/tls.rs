@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use aenv_client::local::{read_text, write_private};
 use aenv_types::Id;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rcgen::{
     BasicConstraints, CertificateParams, CidrSubnet, DnType, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, NameConstraints,
@@ -30,11 +30,9 @@ pub(crate) fn acceptor(tls: &Tls, home: &Home) -> Result<(TlsAcceptor, Id)> {
         Tls::Given { certificate, key } => (read_text(certificate)?, read_text(key)?),
         Tls::Generated { host } => generate(host, home)?,
     };
-    let chain = CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<Vec<_>, _>>();
-    let chain = chain
-        .ok()
-        .filter(|chain| !chain.is_empty())
-        .context("--tls-cert holds no certificate: give one in PEM")?;
+    let chain =
+        CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<Vec<_>, _>>().unwrap_or_default();
+    ensure!(!chain.is_empty(), "--tls-cert holds no certificate: give one in PEM");
     let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
         .context("--tls-key holds no key: give one in PEM, unencrypted")?;
 

@@ -1,95 +1,110 @@
-//! Reads `config.toml`. Each value is checked as it is parsed, so that an error can name its line.
+//! Reads `config.toml`. An error names its line. Every value is checked, even one that a flag overrides.
 
-use std::path::Path;
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
+use std::path::PathBuf;
 
-use aenv_catalog::PostgresUrl;
 use aenv_client::local::read_text;
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use clap::ValueEnum;
-use serde::de::Error;
-use serde::{Deserialize, Deserializer};
+use serde::de::DeserializeOwned;
+use toml::{Spanned, Value};
 
-use super::{ServeFlags, values};
-
-pub(super) fn read(path: &Path) -> Result<ServeFlags> {
-    let text = if path.exists() { read_text(path)? } else { String::new() };
-    toml::from_str(&text).map_err(|error| {
-        let before = &text[..error.span().map_or(0, |span| span.start)];
-        // The value is not quoted, because it may hold a password.
-        let key = before
-            .rsplit('\n')
-            .next()
-            .and_then(|line| line.split_once('='))
-            .map(|(key, _)| format!(", {}", key.trim()));
-        let line = 1 + before.matches('\n').count();
-        anyhow!("{}, line {line}{}: {}", path.display(), key.unwrap_or_default(), error.message())
-    })
+pub(super) struct File {
+    path: PathBuf,
+    text: String,
+    /// Indexed by the setting's name, with dashes where the file has underscores.
+    values: HashMap<String, Spanned<Value>>,
 }
 
-/// A size or a time may be written as a bare number.
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "write text in quotes, or a number")]
-enum Scalar {
-    Text(String),
-    Whole(u64),
-}
-
-macro_rules! checked {
-    ($($name:ident: $check:expr;)*) => {$(
-        pub(super) fn $name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
-            let text = match Scalar::deserialize(deserializer)? {
-                Scalar::Text(text) => text,
-                Scalar::Whole(number) => number.to_string(),
+impl File {
+    /// `names` are the settings that exist. A missing file is read as an empty one.
+    pub(super) fn read(path: PathBuf, names: &[&str]) -> Result<Self> {
+        let text = if path.exists() { read_text(&path)? } else { String::new() };
+        let mut file = Self { path, text, values: HashMap::new() };
+        let table: BTreeMap<Spanned<String>, Spanned<Value>> = toml::from_str(&file.text)
+            .map_err(|error| file.mistake(error.span().map_or(0, |span| span.start), error.message()))?;
+        for (key, value) in table {
+            let name = key.get_ref().replace('_', "-");
+            let mistake = if !names.contains(&name.as_str()) {
+                format!("unknown field `{}`, expected one of `{}`", key.get_ref(), names.join("`, `"))
+            } else if file.values.contains_key(&name) {
+                format!("duplicate field `{name}`")
+            } else {
+                file.values.insert(name, value);
+                continue;
             };
-            let check: fn(&str) -> Result<()> = $check;
-            check(&text).map(|()| Some(text)).map_err(D::Error::custom)
+            return Err(file.mistake(key.span().start, mistake));
         }
-    )*};
-}
+        Ok(file)
+    }
 
-checked! {
-    listen: |text| values::address(text).map(drop);
-    size: |text| values::size("it", Some(text.into())).map(drop);
-    rate: |text| values::rate("it", text).map(drop);
-    time: |text| values::time("it", text).map(drop);
-    domain: |text| values::domain(text).map(drop);
-    catalog: |text| unless_blank(text, |text| Ok(text.parse::<PostgresUrl>()?));
-    advertise: |text| unless_blank(text, |text| values::authority(text, text.contains("https:")));
-    lease: |text| unless_blank(text, values::lease);
-}
+    /// Reads a value that needs no more parsing, such as a count or a path.
+    pub(super) fn plain<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        self.get(name, |value| T::deserialize(value.clone()).map_err(|error| anyhow!("{}", error.message())))
+    }
 
-fn unless_blank<T>(text: &str, check: fn(&str) -> Result<T>) -> Result<()> {
-    if text.trim().is_empty() { Ok(()) } else { check(text).map(drop) }
-}
+    pub(super) fn choice<T: ValueEnum>(&self, name: &str) -> Result<Option<T>> {
+        let allowed = T::value_variants().iter().filter_map(T::to_possible_value);
+        let allowed = allowed.map(|value| value.get_name().to_owned()).collect::<Vec<_>>().join(", ");
+        self.text(name, None, |_, text| {
+            T::from_str(text.trim(), true).map_err(|_| anyhow!("{text:?} is unknown: use one of {allowed}"))
+        })
+    }
 
-pub(super) fn mirrors<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
-    each(deserializer, values::mirror)
-}
+    /// Parses `flag`, or else the file's text or bare number. `parse` also gets what to call the setting in an error.
+    pub(super) fn text<T>(
+        &self,
+        name: &str,
+        flag: Option<String>,
+        parse: impl Fn(&str, &str) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let own = self.get(name, |value| match value {
+            Value::String(text) => parse("it", text),
+            Value::Integer(number @ 0..) => parse("it", &number.to_string()),
+            _ => bail!("write text in quotes, or a number"),
+        })?;
+        Ok(flag.map(|text| parse(name, &text)).transpose()?.or(own))
+    }
 
-pub(super) fn ranges<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
-    each(deserializer, values::range)
-}
+    /// Returns `flag`, or else the file's text, which must pass `check`. Blank text counts as none, because a
+    /// container's unset setting is often an empty variable.
+    pub(super) fn unless_blank<T>(
+        &self,
+        name: &str,
+        flag: Option<String>,
+        check: fn(&str) -> Result<T>,
+    ) -> Result<Option<String>> {
+        let own = self.text(name, None, |_, text| {
+            if text.trim().is_empty() { Ok(text.into()) } else { check(text).map(|_| text.into()) }
+        })?;
+        Ok(flag.or(own).filter(|text| !text.trim().is_empty()))
+    }
 
-fn each<'de, D: Deserializer<'de>, T>(
-    deserializer: D,
-    check: fn(&str) -> Result<T>,
-) -> Result<Option<Vec<String>>, D::Error> {
-    // The usual error would quote a mirror's password.
-    let list = Vec::<String>::deserialize(deserializer)
-        .map_err(|_| D::Error::custom("write a list of texts, in brackets"))?;
-    list.iter().try_for_each(|text| check(text).map(drop)).map_err(D::Error::custom)?;
-    Ok(Some(list))
-}
+    /// Parses the items of `flag`, or else those of the file's list.
+    pub(super) fn list<T>(
+        &self,
+        name: &str,
+        flag: Option<Vec<String>>,
+        parse: fn(&str) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let parse_all = |texts: Vec<String>| texts.iter().map(|text| parse(text)).collect::<Result<Vec<T>>>();
+        // The usual error would quote a mirror's password.
+        let no_list = |_| anyhow!("write a list of texts, in brackets");
+        let own = self.get(name, |value| parse_all(value.clone().try_into().map_err(no_list)?))?;
+        flag.map_or(Ok(own.unwrap_or_default()), parse_all)
+    }
 
-pub(super) fn choice<'de, D: Deserializer<'de>, T: ValueEnum>(
-    deserializer: D,
-) -> Result<Option<T>, D::Error> {
-    let text = String::deserialize(deserializer)?;
-    let allowed: Vec<_> = T::value_variants().iter().map(name_of).collect();
-    let unknown = |_| D::Error::custom(format!("{text:?} is unknown: use one of {}", allowed.join(", ")));
-    T::from_str(text.trim(), true).map(Some).map_err(unknown)
-}
+    fn get<T>(&self, name: &str, parse: impl Fn(&Value) -> Result<T>) -> Result<Option<T>> {
+        let Some(value) = self.values.get(name) else { return Ok(None) };
+        parse(value.get_ref()).map(Some).map_err(|error| self.mistake(value.span().start, error))
+    }
 
-fn name_of(choice: &impl ValueEnum) -> String {
-    choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    /// Names the line and the key at `offset`. The value is not quoted, because it may hold a password.
+    fn mistake(&self, offset: usize, message: impl Display) -> anyhow::Error {
+        let before = &self.text[..offset];
+        let assignment = before.rsplit('\n').next().and_then(|line| line.split_once('='));
+        let key = assignment.map(|(key, _)| format!(", {}", key.trim())).unwrap_or_default();
+        anyhow!("{}, line {}{key}: {message}", self.path.display(), 1 + before.matches('\n').count())
+    }
 }

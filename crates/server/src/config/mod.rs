@@ -14,9 +14,12 @@ use aenv_vmm::DiskRate;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use self::file::File;
 pub(crate) use self::flags::{ExportChoice, LogFormat, ServeFlags, VmmChoice};
-use self::values::{address, authority, domain, lease, mirror, range, rate, size, time};
+use self::values::{address, authority, domain, mirror, range, rate, size, time};
 use crate::home::Home;
+
+const HOUR: Duration = Duration::from_secs(3600);
 
 #[derive(Debug)]
 pub(crate) struct Config {
@@ -48,7 +51,7 @@ pub(crate) struct Membership {
     pub(crate) lease: Duration,
 }
 
-/// What the volume server is started with.
+/// What the storage daemon is started with.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Storage {
     pub(crate) store: String,
@@ -73,85 +76,78 @@ impl Config {
     }
 
     pub(crate) fn load(home: &Home, flags: ServeFlags) -> Result<Self> {
-        let file = file::read(&home.config_file())?;
+        let command = ServeFlags::command();
+        let names: Vec<_> = command.get_arguments().filter_map(clap::Arg::get_long).collect();
+        let file = File::read(home.config_file(), &names)?;
 
         // A relative path in the file starts from the file.
-        let path =
-            |flag: Option<PathBuf>, key: Option<PathBuf>| flag.or(key.map(|key| home.root().join(key)));
+        let path = |name| anyhow::Ok(file.plain::<PathBuf>(name)?.map(|path| home.root().join(path)));
         let in_home = |store: String| {
             if store.contains("://") { store } else { home.root().join(store).display().to_string() }
         };
-        let mirrors = flags.registry_mirror.or(file.registry_mirror).unwrap_or_default();
-        let has_store = flags.store.is_some() || file.store.is_some();
-        let storage = Storage {
-            store: flags.store.unwrap_or_else(|| in_home(file.store.unwrap_or_else(|| "store".into()))),
-            cache_size: size("cache-size", flags.cache_size.or(file.cache_size))?.unwrap_or(20 << 30),
-            staging_size: size("staging-size", flags.staging_size.or(file.staging_size))?,
-            disk_export: flags.disk_export.or(file.disk_export).unwrap_or_default(),
-            registries: Registries {
-                plain_http_hosts: flags.insecure_registry.or(file.insecure_registry).unwrap_or_default(),
-                mirrors: mirrors.iter().map(|text| mirror(text)).collect::<Result<_>>()?,
-                logins: home.logins(),
-            },
-        };
-        let domain = flags.domain.or(file.domain).as_deref().map(domain).transpose()?;
-        let certificate = path(flags.tls_cert, file.tls_cert);
-        let key = path(flags.tls_key, file.tls_key);
-        let generate = flags.tls_generate.or(file.tls_generate).unwrap_or_default();
-        let opened = flags.open_range.or(file.open_range).unwrap_or_default();
+        let store = flags.store.or(file.plain("store")?.map(in_home));
+        let domain = file.text("domain", flags.domain, |_, text| domain(text))?;
+        let certificate = flags.tls_cert.or(path("tls-cert")?);
+        let key = flags.tls_key.or(path("tls-key")?);
+        let generate = flags.tls_generate.or(file.plain("tls-generate")?).unwrap_or_default();
         let tls = tls(certificate, key, generate, domain.as_deref())?;
-        // A container's unset setting is often an empty variable.
-        let given =
-            |flag: Option<String>, key: Option<String>| flag.or(key).filter(|text| !text.trim().is_empty());
-        let membership = given(flags.catalog, file.catalog).map(|catalog| {
+
+        let catalog = file.unless_blank("catalog", flags.catalog, |url| Ok(url.parse::<PostgresUrl>()?))?;
+        let advertise =
+            file.unless_blank("advertise", flags.advertise, |url| authority(url, url.contains("https:")))?;
+        let name = file.unless_blank("node-name", flags.node_name, |_| Ok(()))?;
+        let lease = file.unless_blank("lease", flags.lease, values::lease)?;
+        let membership = catalog.map(|catalog| {
             ensure!(
-                has_store,
+                store.is_some(),
                 "a cluster's nodes share one store: give --store s3://BUCKET/PREFIX, or a shared directory"
             );
             let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
             Ok(Membership {
                 catalog: catalog.parse()?,
-                advertise: given(flags.advertise, file.advertise)
-                    .map(|url| authority(&url, tls.is_some()))
-                    .transpose()?,
-                name: given(flags.node_name, file.node_name)
-                    .map_or_else(host_name, |name| name.trim().into()),
-                lease: lease(given(flags.lease, file.lease).as_deref().unwrap_or("30s"))?,
+                advertise: advertise.map(|url| authority(&url, tls.is_some())).transpose()?,
+                name: name.map_or_else(host_name, |name| name.trim().into()),
+                lease: values::lease(lease.as_deref().unwrap_or("30s"))?,
             })
         });
         Ok(Self {
             membership: membership.transpose()?,
             tls,
             domain,
+            storage: Storage {
+                store: store.unwrap_or_else(|| in_home("store".into())),
+                cache_size: file.text("cache-size", flags.cache_size, size)?.unwrap_or(20 << 30),
+                staging_size: file.text("staging-size", flags.staging_size, size)?,
+                disk_export: flags.disk_export.or(file.choice("disk-export")?).unwrap_or_default(),
+                registries: Registries {
+                    plain_http_hosts: file
+                        .list("insecure-registry", flags.insecure_registry, |host| Ok(host.into()))?,
+                    mirrors: file.list("registry-mirror", flags.registry_mirror, mirror)?,
+                    logins: home.logins(),
+                },
+            },
             network: NetworkConfig {
-                opened: opened.iter().map(|text| range(text)).collect::<Result<_>>()?,
-                rate: rate(
-                    "network-rate",
-                    flags.network_rate.or(file.network_rate).as_deref().unwrap_or("256MiB"),
-                )?,
+                opened: file.list("open-range", flags.open_range, range)?,
+                rate: file.text("network-rate", flags.network_rate, rate)?.unwrap_or(256 << 20),
             },
             disk_rate: DiskRate {
-                bytes: rate("disk-rate", flags.disk_rate.or(file.disk_rate).as_deref().unwrap_or("1GiB"))?,
-                requests: flags.disk_iops.or(file.disk_iops).unwrap_or(50_000),
+                bytes: file.text("disk-rate", flags.disk_rate, rate)?.unwrap_or(1 << 30),
+                requests: flags.disk_iops.or(file.plain("disk-iops")?).unwrap_or(50_000),
             },
-            keep_ended: time("keep-ended", flags.keep_ended.or(file.keep_ended).as_deref().unwrap_or("24h"))?
-                .unwrap_or_default(),
-            listen: address(flags.listen.or(file.listen).as_deref().unwrap_or("127.0.0.1:8080"))?,
-            log_format: flags.log_format.or(file.log_format).unwrap_or_default(),
-            vmm: flags.vmm.or(file.vmm).unwrap_or_default(),
-            storage,
-            memory_limit: size("memory-limit", flags.memory_limit.or(file.memory_limit))?,
-            returns_memory: flags.memory_return.or(file.memory_return).unwrap_or(true),
-            spares: flags.spares.or(file.spares).unwrap_or(4),
-            request_rate: flags.request_rate.or(file.request_rate).unwrap_or(10_000),
-            gc_interval: time(
-                "gc-interval",
-                flags.gc_interval.or(file.gc_interval).as_deref().unwrap_or("6h"),
-            )?,
-            expire_unused: time(
-                "expire-unused",
-                flags.expire_unused.or(file.expire_unused).as_deref().unwrap_or("0"),
-            )?,
+            listen: file
+                .text("listen", flags.listen, |_, text| address(text))?
+                .unwrap_or("127.0.0.1:8080".into()),
+            log_format: flags.log_format.or(file.choice("log-format")?).unwrap_or_default(),
+            vmm: flags.vmm.or(file.choice("vmm")?).unwrap_or_default(),
+            memory_limit: file.text("memory-limit", flags.memory_limit, size)?,
+            returns_memory: flags.memory_return.or(file.plain("memory-return")?).unwrap_or(true),
+            spares: flags.spares.or(file.plain("spares")?).unwrap_or(4),
+            request_rate: flags.request_rate.or(file.plain("request-rate")?).unwrap_or(10_000),
+            keep_ended: file
+                .text("keep-ended", flags.keep_ended, time)?
+                .map_or(24 * HOUR, Option::unwrap_or_default),
+            gc_interval: file.text("gc-interval", flags.gc_interval, time)?.unwrap_or(Some(6 * HOUR)),
+            expire_unused: file.text("expire-unused", flags.expire_unused, time)?.flatten(),
         })
     }
 }
@@ -193,6 +189,14 @@ mod tests {
             (config.listen.as_str(), config.vmm, config.storage.disk_export),
             ("flag:1", VmmChoice::Qemu, ExportChoice::Fuse)
         );
+    }
+
+    #[test]
+    fn every_flag_is_read_from_the_file() {
+        for name in ServeFlags::command().get_arguments().filter_map(clap::Arg::get_long) {
+            let message = load(&format!("{name} = 1.5"), ServeFlags::default()).unwrap_err().to_string();
+            assert!(message.contains(&format!("line 1, {name}: ")), "{message}");
+        }
     }
 
     #[test]

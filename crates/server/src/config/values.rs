@@ -8,18 +8,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use ipnet::Ipv4Net;
 
 pub(super) fn address(text: &str) -> Result<String> {
-    let is_whole = text
-        .trim()
-        .rsplit_once(':')
-        .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+    let (host, port) = text.trim().rsplit_once(':').unwrap_or_default();
+    let is_whole = !host.is_empty() && port.parse::<u16>().is_ok();
     ensure!(is_whole, "listen is {text:?}: write HOST:PORT, such as 0.0.0.0:8080");
     Ok(text.trim().into())
 }
 
 pub(super) fn lease(text: &str) -> Result<Duration> {
-    time("lease", text)?
-        .filter(|lease| lease.as_secs() >= 3)
-        .context("the lease is too short: make it 3s or more")
+    let lease = time("lease", text)?.filter(|lease| lease.as_secs() >= 3);
+    lease.context("the lease is too short: make it 3s or more")
 }
 
 pub(super) fn authority(text: &str, has_tls: bool) -> Result<String> {
@@ -30,11 +27,10 @@ pub(super) fn authority(text: &str, has_tls: bool) -> Result<String> {
     )
 }
 
-pub(super) fn size(name: &str, text: Option<String>) -> Result<Option<u64>> {
-    let Some(text) = text else { return Ok(None) };
-    let size = units::bytes(&text).map_err(|remedy| anyhow!("{name} is {text:?}: {remedy}"))?;
+pub(super) fn size(name: &str, text: &str) -> Result<u64> {
+    let size = units::bytes(text).map_err(|remedy| anyhow!("{name} is {text:?}: {remedy}"))?;
     ensure!(size >= 8 << 20, "{name} is {text:?}: make it 8MiB or more");
-    Ok(Some(size))
+    Ok(size)
 }
 
 /// Parses a rate in bytes a second. Zero means no limit.

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use aenv_client::local::variable;
 use aenv_vmm::Guest;
 use anyhow::{Result, ensure};
 
@@ -19,8 +20,10 @@ pub(super) const BOOT_MODULES: &str = "boot";
 pub(super) const MODULES: &str = "lib/modules";
 
 impl Assets {
+    /// The directory is `$AENV_ASSETS`, or else in the home.
     pub(crate) fn of(home: &Home) -> Self {
-        Self(home.assets())
+        let chosen = variable("AENV_ASSETS").and_then(|path| std::path::absolute(path).ok());
+        Self(chosen.unwrap_or_else(|| home.root().join("assets")))
     }
 
     pub(super) fn root(&self) -> &Path {
@@ -59,7 +62,7 @@ impl Assets {
         paths.iter().map(|path| Ok(std::fs::read(path)?)).collect()
     }
 
-    pub(crate) fn modules(&self) -> Option<PathBuf> {
+    fn modules(&self) -> Option<PathBuf> {
         Some(std::fs::read_dir(self.kernel_directory().join(MODULES)).ok()?.next()?.ok()?.path())
     }
 

@@ -1,10 +1,8 @@
 //! `aenv doctor`: what the host has, what is missing, and how to mend it.
 
-use std::fs::File;
 use std::process::ExitCode;
 
 use aenv_client::print_list;
-use aenv_host::find_program;
 use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 
@@ -36,15 +34,18 @@ fn check(name: &'static str, otherwise: Status, found: Result<String>, remedy: &
     }
 }
 
+fn required(name: &'static str, found: Result<String>, remedy: &str) -> Check {
+    check(name, Status::Missing, found, remedy)
+}
+
+fn optional(name: &'static str, found: Result<String>, remedy: &str) -> Check {
+    check(name, Status::Warning, found, remedy)
+}
+
 /// Fails if the server could not run.
 pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
     use Status::{Missing, Warning};
     let assets = Assets::of(home);
-    let shown =
-        |path: Option<std::path::PathBuf>| path.map(|path| path.display().to_string()).context("not found");
-    let device = |path: &'static str| {
-        File::options().read(true).write(true).open(path).map(|_| path.to_owned()).context(path)
-    };
     let root = rustix::process::geteuid().is_root().then(|| "yes".into()).context("no");
     let config = ServeFlags::from_variables().map_err(Into::into).and_then(|flags| Config::load(home, flags));
     let (store, catalog) = match &config {
@@ -74,58 +75,36 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
         Err(_) => Err(anyhow!("not proven")),
     };
     let checks = [
-        check("root", Missing, root, "run the server with sudo"),
-        check("config", Missing, config, ""),
-        check("store", Missing, store, "check the setting `store`, and for S3 the AWS_* variables"),
-        check(
-            "catalog",
-            Missing,
-            catalog,
-            "check the setting `catalog`; `aenv store reindex` refills a new one",
-        ),
-        check("host kernel", Warning, probes::host_kernel(), "install Linux 6.9 or later"),
-        check("limits", Warning, probes::limits(), ""),
-        check(
+        required("root", root, "run the server with sudo"),
+        required("config", config, ""),
+        required("store", store, "check the setting `store`, and for S3 the AWS_* variables"),
+        required("catalog", catalog, "check the setting `catalog`; `aenv store reindex` refills a new one"),
+        optional("host kernel", probes::host_kernel(), "install Linux 6.9 or later"),
+        optional("limits", probes::limits(), ""),
+        required(
             "network",
-            Missing,
             namespace,
             "run `aenv setup` as root; a container needs SYS_ADMIN, NET_ADMIN, SYS_PTRACE, /dev/net/tun and a writable /proc/sys",
         ),
-        check("forwarding", Warning, forwarding, ""),
-        check(
-            "fuse",
-            Missing,
-            device("/dev/fuse"),
-            "run `modprobe fuse`, or pass the device to the container",
-        ),
-        check(
-            "mkfs.ext4",
-            Missing,
-            shown(find_program("mkfs.ext4")),
-            "run `aenv setup`, or install e2fsprogs",
-        ),
-        check("kernel", Missing, probes::guest_kernel(&assets), ""),
-        check("vmm", Missing, chosen.map(|chosen| chosen.vmm.state_format().into()), ""),
-        check("pvm", Warning, probes::pvm(kvm.is_ok()), "see docs/pvm.md"),
+        optional("forwarding", forwarding, ""),
+        required("fuse", probes::fuse(), "run `modprobe fuse`, or pass the device to the container"),
+        required("mkfs.ext4", probes::program("mkfs.ext4"), "run `aenv setup`, or install e2fsprogs"),
+        required("kernel", probes::guest_kernel(&assets), ""),
+        required("vmm", chosen.map(|chosen| chosen.vmm.state_format().into()), ""),
+        optional("pvm", probes::pvm(kvm.is_ok()), "see docs/pvm.md"),
         check(
             "kvm",
             for_firecracker,
             kvm,
             "guests are emulated until the host is bare metal or has nested virtualization",
         ),
-        check(
+        optional(
             "cgroups",
-            Warning,
             aenv_vmm::check_cgroups(),
             "VMMs have no limits on CPU, memory and processes until /sys/fs/cgroup is writable",
         ),
         check("firecracker", for_firecracker, probes::firecracker(&assets), ""),
-        check(
-            "qemu",
-            Warning,
-            shown(find_program(QEMU)),
-            "install qemu-system-x86 if KVM or Firecracker is missing",
-        ),
+        optional("qemu", probes::program(QEMU), "install qemu-system-x86 if KVM or Firecracker is missing"),
         check(
             "ublk",
             needed_if(export == ExportChoice::Ublk),
@@ -133,10 +112,7 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
             "only `--disk-export ublk` needs it, and the server then tries `modprobe ublk_drv`",
         ),
     ];
-    print_list(
-        &serde_json::to_value(&checks)?,
-        as_table,
-        &[("CHECK", "name"), ("STATUS", "status"), ("DETAIL", "detail")],
-    )?;
+    let columns = [("CHECK", "name"), ("STATUS", "status"), ("DETAIL", "detail")];
+    print_list(&serde_json::to_value(&checks)?, as_table, &columns)?;
     Ok(if checks.iter().any(|check| check.status == Missing) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

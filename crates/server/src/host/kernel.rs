@@ -63,10 +63,8 @@ pub(super) fn install(assets: &Assets, image: &Path, modules: Option<&Path>) -> 
     let staged = staging.path().join("kernel");
     fs::create_dir_all(staged.join(BOOT_MODULES))?;
     let kernel = fs::read(image).map_err(Into::into).and_then(|image| vmlinux(&image));
-    fs::write(
-        staged.join(VMLINUX),
-        kernel.with_context(|| format!("cannot use {} as a kernel", image.display()))?,
-    )?;
+    let kernel = kernel.with_context(|| format!("cannot use {} as a kernel", image.display()))?;
+    fs::write(staged.join(VMLINUX), kernel)?;
     if let Some(modules) = modules {
         for (position, module) in copy_modules(modules, &staged)?.iter().enumerate() {
             let name = module.file_name().unwrap_or_default().to_string_lossy();
@@ -88,11 +86,8 @@ fn copy_modules(tree: &Path, root: &Path) -> Result<Vec<PathBuf>> {
     run(tool("depmod").arg("--basedir").arg(root).arg(release))?;
     // An empty configuration, because the host's own says nothing about the guest.
     let mut modprobe = tool("modprobe");
-    modprobe
-        .args(["--config", "/dev/null", "--show-depends", "--all", "--dirname"])
-        .arg(root)
-        .arg("--set-version")
-        .arg(release);
+    modprobe.args(["--config", "/dev/null", "--show-depends", "--all"]);
+    modprobe.arg("--dirname").arg(root).arg("--set-version").arg(release);
     let steps = String::from_utf8(run(modprobe.args(DRIVERS))?)?;
 
     let mut modules: Vec<PathBuf> = Vec::new();

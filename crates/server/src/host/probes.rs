@@ -21,6 +21,7 @@ const MIN_HOST_VERSION: [u32; 2] = [6, 9];
 const LIMITS: [(&str, u64); 3] =
     [("kernel.pid_max", 32_768), ("kernel.threads-max", 32_768), ("user.max_net_namespaces", 1024)];
 const MIN_OPEN_FILES: u64 = 65_536;
+const FUSE: &str = "/dev/fuse";
 
 fn host_release() -> String {
     rustix::system::uname().release().to_string_lossy().into_owned()
@@ -59,6 +60,14 @@ pub(super) fn firecracker(assets: &Assets) -> Result<String> {
     let search = Search::run(assets);
     let passed_over: String = search.rejected.iter().map(|why| format!(", because {why}")).collect();
     Ok(format!("{}{passed_over}", search.require()?.program().display()))
+}
+
+pub(super) fn program(name: &str) -> Result<String> {
+    Ok(aenv_host::find_program(name).context("not found")?.display().to_string())
+}
+
+pub(super) fn fuse() -> Result<String> {
+    std::fs::File::options().read(true).write(true).open(FUSE).map(|_| FUSE.into()).context(FUSE)
 }
 
 pub(super) fn pvm(guest_boots: bool) -> Result<String> {

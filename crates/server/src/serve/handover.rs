@@ -17,7 +17,7 @@ use aenv_types::Id;
 use anyhow::{Context, Result};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags,
+    SendFlags, recvmsg, sendmsg,
 };
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncBufReadExt;
@@ -53,13 +53,8 @@ impl Predecessor {
         stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        rustix::net::recvmsg(
-            &stream,
-            &mut [IoSliceMut::new(&mut [0])],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )
-        .context("the running server does not answer")?;
+        recvmsg(&stream, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
+            .context("the running server does not answer")?;
         let listener = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
             _ => None,
@@ -121,6 +116,6 @@ fn greet(stream: BorrowedFd<'_>, listener: BorrowedFd<'_>, greeting: &Greeting) 
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
     // The first byte only carries the descriptor.
     let message = format!(" {}\n", serde_json::to_string(greeting)?);
-    rustix::net::sendmsg(stream, &[IoSlice::new(message.as_bytes())], &mut control, SendFlags::NOSIGNAL)?;
+    sendmsg(stream, &[IoSlice::new(message.as_bytes())], &mut control, SendFlags::NOSIGNAL)?;
     Ok(())
 }

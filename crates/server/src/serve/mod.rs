@@ -65,7 +65,7 @@ pub(crate) fn work(home: &Home, flags: ServeFlags, supervisor: i32) -> Result<Ex
     outcome
 }
 
-/// Every VM takes several descriptors here, and one for each of its layers in the volume server.
+/// Every VM takes several descriptors here, and one for each of its layers in the storage daemon.
 fn raise_file_limit() -> Result<()> {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
