@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_host::Usage;
-use aenv_sync::{FairPermit, FairSemaphore};
+use aenv_sync::FairSemaphore;
 use aenv_types::Project;
+use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::budget::{MemoryBudget, Reservation};
+use crate::budget::MemoryBudget;
 use crate::error::Result;
 
 /// A guest that computes for longer is doing work of its own, so its start goes on without holding others up.
@@ -26,9 +27,10 @@ pub(crate) struct Admission {
     budget: Arc<MemoryBudget>,
 }
 
+/// It ends when it is dropped, or after [`MAX_TURN`].
 pub(crate) struct Turn {
-    permit: FairPermit<Option<Project>>,
-    memory: Reservation,
+    vmm: oneshot::Sender<PathBuf>,
+    holder: AbortOnDropHandle<()>,
 }
 
 impl Admission {
@@ -42,20 +44,25 @@ impl Admission {
         let queued = self.budget.enqueue();
         let permit = self.turns.acquire(&project.cloned()).await;
         let memory = queued.reserve(began, project.map_or(Duration::ZERO, |_| MEMORY_TIMEOUT)).await?;
-        Ok(Turn { permit, memory })
+        let (vmm, process) = oneshot::channel::<PathBuf>();
+        let holding = async move {
+            let _memory = memory;
+            if let Ok(process) = process.await {
+                until_idle(&process).await;
+            }
+            drop(permit);
+            std::future::pending::<()>().await;
+        };
+        let holder = tokio::spawn(async { _ = timeout(MAX_TURN, holding).await });
+        Ok(Turn { vmm, holder: AbortOnDropHandle::new(holder) })
     }
 }
 
 impl Turn {
     /// Keeps the turn until the handle is dropped, but only while the process `vmm` computes.
     pub(crate) fn hold_while_busy(self, vmm: PathBuf) -> AbortOnDropHandle<()> {
-        let holding = async move {
-            let Self { permit, memory: _memory } = self;
-            until_idle(&vmm).await;
-            drop(permit);
-            std::future::pending::<()>().await;
-        };
-        AbortOnDropHandle::new(tokio::spawn(async { _ = timeout(MAX_TURN, holding).await }))
+        let _ = self.vmm.send(vmm);
+        self.holder
     }
 }
 
@@ -87,5 +94,13 @@ mod tests {
         let next = timeout(MAX_TURN / 2, admission.wait_for_turn(Some(&project))).await;
         waiting.kill().and_then(|()| waiting.wait()).unwrap();
         assert!(matches!(next, Ok(Ok(_))));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_start_that_never_gets_a_vmm_does_not_keep_its_turn() {
+        let admission =
+            Admission::new(1, MemoryBudget::new(None, Locks::temporary(), Default::default()).unwrap());
+        let _stuck = admission.wait_for_turn(None).await.unwrap();
+        assert!(matches!(timeout(2 * MAX_TURN, admission.wait_for_turn(None)).await, Ok(Ok(_))));
     }
 }

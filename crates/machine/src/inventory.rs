@@ -188,6 +188,11 @@ impl Entry {
         self.inventory.path(&self.id)
     }
 
+    /// The sandbox's link, which leads to whichever VM the sandbox has at the time.
+    pub(crate) fn sandbox_path(&self) -> PathBuf {
+        self.inventory.path(self.sandbox.as_deref().unwrap_or(&self.id))
+    }
+
     /// Makes the VM the sandbox's. From then on a kill finds it, even if it interrupts the start.
     pub(crate) async fn assign(&mut self, sandbox: &SandboxId) -> io::Result<()> {
         if self.inventory.vm_of(sandbox).is_some() {

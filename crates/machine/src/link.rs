@@ -84,8 +84,8 @@ impl Link {
     }
 
     /// Leaves the link to the next process. The calls that are open go on in this one, until they end or the guest does.
-    /// `vmm` is the directory in `/proc` of the VM's process, and `directory` the VM's own.
-    pub(crate) fn leave(self, vmm: PathBuf, directory: PathBuf, locks: Arc<Locks>) {
+    /// `vmm` is the directory in `/proc` of the VM's process, and `sandbox` a path that exists while the sandbox has a VM.
+    pub(crate) fn leave(self, vmm: PathBuf, sandbox: PathBuf, locks: Arc<Locks>) {
         let calls = self.agent.calls();
         let stopped = self.disconnect.disarm();
         let Ok(number) = self.agent.namespace().user() else { return };
@@ -97,7 +97,7 @@ impl Link {
                 // A process that has exited has no namespaces, even before it is reaped.
                 if vmm.join("ns/net").exists() || locks.is_held(Subject::Link(number)) {
                     last_attended = Instant::now();
-                } else if !directory.exists() || last_attended.elapsed() > ADOPTION_TIMEOUT {
+                } else if !sandbox.exists() || last_attended.elapsed() > ADOPTION_TIMEOUT {
                     return stopped.cancel();
                 }
                 sleep(5 * POLL_INTERVAL).await;

@@ -37,7 +37,7 @@ pub enum Subject<'a> {
 impl Subject<'_> {
     fn offset(self) -> i64 {
         let (kind, name) = match self {
-            Self::Sandbox(id) => ("sandbox", id.to_string()),
+            Self::Sandbox(id) => ("machine", id.to_string()),
             Self::Vm(id) => ("vm", id.to_string()),
             Self::Kill(id) => ("kill", id.to_string()),
             Self::Calls(number) => ("calls", number.to_string()),

@@ -255,7 +255,7 @@ impl Machine {
     /// Leaves the VM running, for the next process to adopt. The calls that are open go on in this one.
     pub fn leave(self) {
         if let Some(link) = Arc::into_inner(self.link) {
-            link.leave(self.vm.process(), self.entry.directory(), self.entry.inventory().locks().clone());
+            link.leave(self.vm.process(), self.entry.sandbox_path(), self.entry.inventory().locks().clone());
         }
     }
 }

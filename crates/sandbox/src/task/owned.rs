@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use aenv_machine::Adoption;
 use aenv_types::{ManifestId, NodeId, Reason, Sandbox, SandboxId, State};
-use aenv_vmm::Exit;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::context::{Context, Ownership};
@@ -154,7 +153,7 @@ impl<M: MachineProvider> Owned<M> {
         let now = (self.context.now)();
         if let Ok((sandbox, Action::Terminate(reason))) = decide(Some(row), Input::Gone(reason), now) {
             self.termination =
-                Some(PendingTermination::new(sandbox, reason, cause.map(Exit::Failure), None, now));
+                Some(PendingTermination::new(sandbox, reason, None, None, now).with_cause(cause));
         }
         if let Err(error) = self.finish_termination().await {
             tracing::error!("{error}");

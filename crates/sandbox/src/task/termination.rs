@@ -40,6 +40,12 @@ impl PendingTermination {
         Self { sandbox, termination, has_met_a_fault, is_awaited: false }
     }
 
+    /// For a sandbox that was found without its VM or its capture, that says more than an earlier fault does.
+    pub(super) fn with_cause(mut self, cause: Option<String>) -> Self {
+        self.termination.detail = cause.or(self.termination.detail);
+        self
+    }
+
     pub(super) fn sandbox(&self) -> &Sandbox {
         &self.sandbox
     }
