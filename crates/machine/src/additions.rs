@@ -1,7 +1,7 @@
 //! What a VM starts from: a snapshot, and the images that are added to a template when a sandbox is created.
 //! Adding an image only lengthens the manifest, and the guest stacks the layers.
 
-use aenv_types::{Id, ImageLayer, ManifestId, Placing, Shape, Snapshot};
+use aenv_types::{Id, ImageLayer, ManifestId, Placing, Snapshot};
 
 use crate::error::{Error, Result};
 
@@ -58,12 +58,6 @@ impl Source {
         let cache_key = snapshot.memory.is_none().then(|| cache_key(manifest, &additions));
         Ok(Self { cache_key, has_additions: !additions.is_empty(), snapshot: stack(snapshot, additions)? })
     }
-
-    #[must_use]
-    pub fn with_shape(mut self, shape: Shape) -> Self {
-        self.snapshot.shape = shape;
-        self
-    }
 }
 
 impl From<Snapshot> for Source {
@@ -92,11 +86,8 @@ fn stack(mut template: Snapshot, additions: Vec<Addition>) -> Result<Snapshot> {
     }
     let image = &mut template.image;
     image.layers.extend(additions.into_iter().flat_map(|addition| addition.layers));
-    let end = image
-        .placements(None)
-        .pop()
-        .zip(image.layers.last())
-        .map(|(place, top)| place.offset.saturating_add(top.size));
+    let top = image.placements(None).pop().zip(image.layers.last());
+    let end = top.map(|(place, layer)| place.offset.saturating_add(layer.size));
     if image.layers.len() > MAX_LAYERS || end > Some(aenv_storaged::DRIVE_SIZE) {
         return Err(Error::Invalid(format!(
             "with those added, the image is over the limit of {MAX_LAYERS} layers or 1 TiB: add fewer"

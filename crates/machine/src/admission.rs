@@ -41,9 +41,9 @@ impl Admission {
     /// Waits for a turn, and then for memory.
     pub(crate) async fn wait_for_turn(&self, project: Option<&Project>) -> Result<Turn> {
         let began = Instant::now();
-        let queued = self.budget.enqueue();
+        let _queued = self.budget.enqueue();
         let permit = self.turns.acquire(&project.cloned()).await;
-        let memory = queued.reserve(began, project.map_or(Duration::ZERO, |_| MEMORY_TIMEOUT)).await?;
+        let memory = self.budget.reserve(began, project.map_or(Duration::ZERO, |_| MEMORY_TIMEOUT)).await?;
         let (vmm, process) = oneshot::channel::<PathBuf>();
         let holding = async move {
             let _memory = memory;

@@ -10,6 +10,8 @@ use aenv_host::{HostMemory, Usage};
 use aenv_sync::lock;
 use aenv_types::{START_BYTES, SandboxId, VmId};
 use tokio::sync::watch;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::agent::Calls;
 use crate::error::{Error, Result};
@@ -25,6 +27,8 @@ pub struct MemoryBudget {
     vms: Mutex<HashMap<VmId, VmUsage>>,
     /// The VMMs that ran before this process did, by their directories in `/proc`. They count before they are adopted.
     inherited: Mutex<HashMap<VmId, PathBuf>>,
+    /// It has a token for each start that has no reservation yet.
+    queued: TaskTracker,
     state: Mutex<State>,
 }
 
@@ -47,7 +51,7 @@ impl VmUsage {
 
 /// How the task that owns a VM is asked to evict it.
 #[derive(Clone, Default)]
-pub struct Eviction(watch::Sender<EvictionStatus>);
+pub(crate) struct Eviction(watch::Sender<EvictionStatus>);
 
 #[derive(Clone, Copy, Default)]
 pub(crate) enum EvictionStatus {
@@ -76,7 +80,7 @@ impl Eviction {
     }
 
     /// Waits for a request, and says whether the VM was seen to have work.
-    pub async fn requested(&self) -> bool {
+    pub(crate) async fn requested(&self) -> bool {
         let mut status = self.0.subscribe();
         let request = status.wait_for(|status| matches!(status, EvictionStatus::Requested { .. })).await;
         matches!(request.as_deref(), Ok(EvictionStatus::Requested { is_busy: true, .. }))
@@ -91,8 +95,6 @@ struct State {
     reserve: u64,
     measured_at: Option<Instant>,
     starting: u64,
-    /// Starts that have no reservation yet.
-    queued: u64,
     last_refusal: Option<Instant>,
     /// Since when no start has got a reservation, though some have asked.
     refusing_since: Option<Instant>,
@@ -114,39 +116,6 @@ pub(crate) struct Reservation(Arc<MemoryBudget>);
 
 /// Keeps a VM in the budget until it is dropped.
 pub(crate) struct Registration(Arc<MemoryBudget>, VmId);
-
-/// A start that waits. Other nodes are told of it, so that they send no more than will fit.
-pub(crate) struct Queued<'a>(&'a Arc<MemoryBudget>);
-
-impl Queued<'_> {
-    /// Gives up once no start at all has got a reservation for `timeout` since `began`.
-    pub(crate) async fn reserve(self, began: Instant, timeout: Duration) -> Result<Reservation> {
-        let mut announcement = None;
-        loop {
-            self.0.refresh();
-            {
-                let mut state = lock(&self.0.state);
-                if state.has_room() {
-                    state.starting += 1;
-                    state.refusing_since = None;
-                    return Ok(Reservation(self.0.clone()));
-                }
-                if began.max(state.refusing_since.unwrap_or_else(Instant::now)).elapsed() >= timeout {
-                    return Err(Error::Full);
-                }
-                state.refuse();
-            }
-            announcement = announcement.or_else(|| self.0.locks.try_lock(Subject::Memory).ok());
-            tokio::time::sleep(RETRY_INTERVAL).await;
-        }
-    }
-}
-
-impl Drop for Queued<'_> {
-    fn drop(&mut self) {
-        lock(&self.0.state).queued -= 1;
-    }
-}
 
 impl Drop for Reservation {
     fn drop(&mut self) {
@@ -173,6 +142,7 @@ impl MemoryBudget {
             locks,
             vms: Mutex::default(),
             inherited: inherited.into(),
+            queued: TaskTracker::new(),
             state: Mutex::default(),
         };
         budget.measure().map(|_| Arc::new(budget))
@@ -193,19 +163,36 @@ impl MemoryBudget {
         lock(&self.vms).values().cloned().collect()
     }
 
-    pub(crate) fn count(&self) -> usize {
-        lock(&self.vms).len()
-    }
-
     /// What is free once the starts that wait have had their share.
     pub(crate) fn unclaimed_bytes(&self) -> u64 {
-        let state = lock(&self.state);
-        state.free().saturating_sub(state.queued * START_BYTES)
+        lock(&self.state).free().saturating_sub(self.queued.len() as u64 * START_BYTES)
     }
 
-    pub(crate) fn enqueue(self: &Arc<Self>) -> Queued<'_> {
-        lock(&self.state).queued += 1;
-        Queued(self)
+    /// Counts a start as waiting until the token is dropped. Other nodes are told, so that they send no more than will fit.
+    pub(crate) fn enqueue(&self) -> TaskTrackerToken {
+        self.queued.token()
+    }
+
+    /// Gives up once no start at all has got a reservation for `timeout` since `began`.
+    pub(crate) async fn reserve(self: &Arc<Self>, began: Instant, timeout: Duration) -> Result<Reservation> {
+        let mut announcement = None;
+        loop {
+            self.refresh();
+            {
+                let mut state = lock(&self.state);
+                if state.has_room() {
+                    state.starting += 1;
+                    state.refusing_since = None;
+                    return Ok(Reservation(self.clone()));
+                }
+                if began.max(state.refusing_since.unwrap_or_else(Instant::now)).elapsed() >= timeout {
+                    return Err(Error::Full);
+                }
+                state.refuse();
+            }
+            announcement = announcement.or_else(|| self.locks.try_lock(Subject::Memory).ok());
+            tokio::time::sleep(RETRY_INTERVAL).await;
+        }
     }
 
     /// Waits until an evicted VM fits again. If it `is_urgent`, idle VMs make way for it. If not, it lets starts go first.
@@ -215,7 +202,7 @@ impl MemoryBudget {
             tokio::time::sleep(RETRY_INTERVAL).await;
             self.refresh();
             let mut state = lock(&self.state);
-            if state.has_room() && (is_urgent || state.queued == 0) {
+            if state.has_room() && (is_urgent || self.queued.is_empty()) {
                 return;
             }
             if is_urgent {
@@ -305,7 +292,7 @@ mod tests {
     #[tokio::test]
     async fn starts_count_from_their_admission_until_the_next_measure() {
         let budget = MemoryBudget::new(Some(3 * START_BYTES), Locks::temporary(), HashMap::new()).unwrap();
-        let admit = || budget.enqueue().reserve(Instant::now(), Duration::ZERO);
+        let admit = || budget.reserve(Instant::now(), Duration::ZERO);
         let both = (admit().await.unwrap(), admit().await.unwrap());
         budget.measure().unwrap();
         assert!(matches!(admit().await, Err(Error::Full)));

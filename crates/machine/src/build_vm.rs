@@ -8,7 +8,7 @@ use aenv_guest_protocol::build::{COPY_PATH, Copy, GATHER_PATH, OPERATION_PATH, O
 use aenv_guest_protocol::connect::{Decoder, End, Frame};
 use aenv_guest_protocol::control::Identity;
 use aenv_guest_protocol::process::{Event, Exit, Output, Report, Start};
-use aenv_types::{Egress, GcRoot, Holder, Keep, Project, Snapshot};
+use aenv_types::{Egress, Holder, Keep, Project, Snapshot};
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use futures_util::future::try_maybe_done;
@@ -19,9 +19,10 @@ use hyper::{Request, StatusCode};
 
 use crate::agent::Agent;
 use crate::error::Error;
-use crate::launcher::Uplink;
-use crate::machine::Machine;
-use crate::machines::{self, Machines, Purpose};
+use crate::link::LinkHandle;
+use crate::machine::{Machine, MachineHandle};
+use crate::machines::Machines;
+use crate::start::{self, Purpose, Uplink};
 use crate::timer::PhaseTimer;
 
 /// How long the capture of an evicted VM is kept. It must outlast the step, whose result names the capture's disk layers.
@@ -45,8 +46,7 @@ impl BuildVm {
         work: impl FnOnce(Self) -> F,
     ) -> Result<Option<Snapshot>> {
         let start = async |snapshot: Snapshot, uplink: Uplink<'_>| {
-            let start =
-                machines::Start { purpose: Purpose::Build(project), identity: identity.clone(), uplink };
+            let start = start::Start { purpose: Purpose::Build(project), identity: identity.clone(), uplink };
             Ok::<_, Error>(machines.acquire(start, snapshot.into(), &mut PhaseTimer::start()).await?.0)
         };
         // Processes in a snapshot's memory are not the build's, and may have been kept off the network.
@@ -58,8 +58,8 @@ impl BuildVm {
             tokio::select! {
                 biased;
                 worked = &mut work => break worked,
-                _ = machine.vm().exited() => break Err(anyhow!("the VM exited. {}", machine.vm().console_tail())),
-                _ = machine.eviction().requested() => {}
+                _ = machine.exited() => break Err(anyhow!("the VM exited. {}", machine.vm.console_tail())),
+                _ = machine.eviction_requested() => {}
             }
             let captured = match capture_for_eviction(machines, &mut machine).await {
                 Ok(captured) => captured,
@@ -102,10 +102,8 @@ impl BuildVm {
     /// Starts a process as the identity's user, in its directory.
     pub async fn start(&self, request: &Start) -> Result<Running> {
         let request = Full::new(Frame::Message(request).encode());
-        Ok(Running {
-            events: self.agent.post("/process.Process/Start", request).await?,
-            decoder: Decoder::default(),
-        })
+        let events = self.agent.post("/process.Process/Start", request).await?;
+        Ok(Running { events, decoder: Decoder::default() })
     }
 
     pub async fn operation(&self, operation: &Operation) -> Result<()> {
@@ -144,9 +142,7 @@ impl BuildVm {
 
 async fn capture_for_eviction(machines: &Machines, machine: &mut Machine) -> Result<Snapshot> {
     let captured = machines.capture(machine, Keep::Everything, &mut PhaseTimer::start()).await?;
-    let manifest = machines.store().put_manifest(&captured)?;
-    let holder = Holder::Build { until: SystemTime::now() + EVICTED_HOLD };
-    machines.store().put_root(&manifest, &GcRoot { manifests: vec![manifest.clone()], holder })?;
+    machines.put_with_root(&captured, Holder::Build { until: SystemTime::now() + EVICTED_HOLD })?;
     Ok(captured)
 }
 

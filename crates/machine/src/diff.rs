@@ -11,7 +11,7 @@ use aenv_guest_protocol::process::Blob;
 use aenv_guest_protocol::survey::{DIGEST_PATH, Entry, LIST_PATH};
 use aenv_sync::InUse;
 use aenv_types::{Project, Snapshot};
-use anyhow::anyhow;
+use anyhow::ensure;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
@@ -93,12 +93,10 @@ impl Differ {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         let turns = self.turns.get_or(project.clone(), || Semaphore::new(cpus).into());
         let _turn = turns.acquire().await;
+        let readers =
+            tokio::try_join!(Reader::start(machines, project, old), Reader::start(machines, project, new))?;
         let mut walk = Walk {
-            readers: tokio::try_join!(
-                Reader::start(machines, project, old),
-                Reader::start(machines, project, new)
-            )?
-            .into(),
+            readers: readers.into(),
             has_one_image,
             scope: path,
             directories: vec![("/".into(), [true; 2])],
@@ -217,9 +215,8 @@ impl Walk {
             let machine = self.readers[side].machine();
             let answers: Vec<T> =
                 machine.while_alive(machine.agent().ask(route, &paths, REPLY_TIMEOUT, MAX_REPLY)).await?;
-            (answers.len() == paths.len())
-                .then_some(answers)
-                .ok_or_else(|| anyhow!("the guest has left files out"))
+            ensure!(answers.len() == paths.len(), "the guest has left files out");
+            Ok(answers)
         };
         Ok(tokio::try_join!(ask(0, old), ask(1, new))?.into())
     }

@@ -33,9 +33,9 @@ pub struct Inventory {
 
 /// This process's hold on one VM. Once it is dropped, the VM counts as [unattended](Inventory::unattended).
 pub(crate) struct Entry {
-    inventory: Arc<Inventory>,
-    id: VmId,
-    sandbox: Option<SandboxId>,
+    pub(crate) inventory: Arc<Inventory>,
+    pub(crate) id: VmId,
+    pub(crate) sandbox: Option<SandboxId>,
     _lock: Lock,
 }
 
@@ -172,18 +172,6 @@ impl Inventory {
 }
 
 impl Entry {
-    pub(crate) fn id(&self) -> &VmId {
-        &self.id
-    }
-
-    pub(crate) fn sandbox(&self) -> Option<&SandboxId> {
-        self.sandbox.as_ref()
-    }
-
-    pub(crate) fn inventory(&self) -> &Inventory {
-        &self.inventory
-    }
-
     pub(crate) fn directory(&self) -> PathBuf {
         self.inventory.path(&self.id)
     }

@@ -2,57 +2,38 @@
 
 use std::sync::Arc;
 
-use aenv_guest_protocol::control::Identity;
 use aenv_net::{Namespace, Network};
 use aenv_storaged::{Attach, Layers};
 use aenv_types::{Egress, Platform, Sandbox, SandboxId, Snapshot, VmId};
 use aenv_vmm::{DiskRate, Guest, Jail, Origin, Size, Spec, Vm, Vmm};
 use anyhow::{Context, Result};
 
-use crate::agent::Agent;
 use crate::budget::MemoryBudget;
 use crate::error::Error;
 use crate::inventory::{Entry, Inventory};
 use crate::link::Link;
 use crate::machine::{Machine, identity};
+use crate::start::{Start, Uplink};
 use crate::timer::PhaseTimer;
 use crate::working_set::WorkingSets;
 
 pub(crate) struct Launcher {
-    vmm: Arc<dyn Vmm>,
-    platform: Platform,
-    jail: Jail,
-    network: Network,
-    disk_rate: DiskRate,
-    inventory: Arc<Inventory>,
-    budget: Arc<MemoryBudget>,
-    working_sets: WorkingSets,
+    pub(crate) vmm: Arc<dyn Vmm>,
+    pub(crate) platform: Platform,
+    pub(crate) jail: Jail,
+    pub(crate) network: Network,
+    pub(crate) disk_rate: DiskRate,
+    pub(crate) inventory: Arc<Inventory>,
+    pub(crate) budget: Arc<MemoryBudget>,
+    pub(crate) working_sets: WorkingSets,
 }
 
 /// A VMM that has been started in a network namespace, and has no guest yet.
 pub(crate) struct EmptyVmm {
     entry: Entry,
-    vm: Vm,
+    pub(crate) vm: Vm,
     /// A pooled VMM is connected already, with the default rules.
     link: Option<Arc<Link>>,
-}
-
-/// Where a VM's network comes from.
-#[derive(Clone, Copy)]
-pub enum Uplink<'a> {
-    New(&'a Egress),
-    /// The link of the VM that was captured, with its connections.
-    Kept(&'a Arc<Link>),
-}
-
-/// The guest that [`Launcher::launch`] puts into a VMM.
-pub(crate) struct Launch<'a> {
-    pub(crate) snapshot: Snapshot,
-    pub(crate) origin: Origin<'a>,
-    pub(crate) identity: Identity,
-    pub(crate) uplink: Uplink<'a>,
-    /// The memory is a base snapshot's, so its page cache is worth keeping after the VM has gone.
-    pub(crate) keep_memory: bool,
 }
 
 /// What came of taking over a sandbox's VM.
@@ -66,30 +47,6 @@ pub enum Adoption<M = Machine> {
 }
 
 impl Launcher {
-    pub(crate) fn new(
-        vmm: Arc<dyn Vmm>,
-        jail: Jail,
-        network: Network,
-        disk_rate: DiskRate,
-        inventory: Arc<Inventory>,
-        budget: Arc<MemoryBudget>,
-    ) -> Self {
-        let platform = aenv_vmm::platform(&*vmm);
-        Self { vmm, platform, jail, network, disk_rate, inventory, budget, working_sets: Default::default() }
-    }
-
-    pub(crate) fn platform(&self) -> &Platform {
-        &self.platform
-    }
-
-    pub(crate) fn network(&self) -> &Network {
-        &self.network
-    }
-
-    pub(crate) fn working_sets(&self) -> &WorkingSets {
-        &self.working_sets
-    }
-
     /// Starts a VMM, in the namespace of a kept link or else in a new one. A failure leaves nothing behind.
     pub(crate) async fn spawn(
         &self,
@@ -105,7 +62,7 @@ impl Launcher {
                 entry.assign(sandbox).await?;
             }
             let namespace = match kept {
-                Some(link) => link.agent().namespace().clone(),
+                Some(link) => link.agent.namespace().clone(),
                 None => Namespace::create().context("create a network namespace (see `aenv doctor`)")?.into(),
             };
             timer.end("network");
@@ -136,15 +93,20 @@ impl Launcher {
     }
 
     /// Loads the guest and connects the network side by side, and then starts the guest. A failure leaves nothing behind.
+    ///
+    /// With `keep_memory`, the memory is a base snapshot's, whose page cache is worth keeping after the VM has gone.
     pub(crate) async fn launch(
         &self,
         EmptyVmm { entry, vm, link }: EmptyVmm,
-        Launch { snapshot, origin, identity, uplink, keep_memory }: Launch<'_>,
+        Start { identity, uplink, .. }: Start<'_>,
+        snapshot: Snapshot,
+        origin: Origin<'_>,
+        keep_memory: bool,
         timer: &mut PhaseTimer,
     ) -> Result<Machine> {
         let storage = self.inventory.storage();
         let loading = async {
-            let files = storage.attach(entry.id(), attachment(&snapshot, keep_memory)).await?;
+            let files = storage.attach(&entry.id, attachment(&snapshot, keep_memory)).await?;
             snapshot.memory.iter().for_each(|memory| self.working_sets.prefetch(memory, &files.memory));
             entry.record_origin(&snapshot)?;
             timer.end("volumes");
@@ -157,7 +119,7 @@ impl Launcher {
                 changes: &files.changes,
                 disk_rate: Some(self.disk_rate),
             };
-            storage.unless_stalled(entry.id(), vm.load(&spec)).await?.map(|()| timer.end("vmm"))
+            storage.unless_stalled(&entry.id, vm.load(&spec)).await?.map(|()| timer.end("vmm"))
         };
         let connecting = async {
             match (uplink, link) {
@@ -172,7 +134,7 @@ impl Launcher {
         let starting = async {
             let link = loaded.and(connected)?;
             match uplink {
-                Uplink::New(_) => storage.unless_stalled(entry.id(), vm.start(origin)).await??,
+                Uplink::New(_) => storage.unless_stalled(&entry.id, vm.start(origin)).await??,
                 Uplink::Kept(_) => vm.start(origin).await?,
             }
             Ok(link)
@@ -201,19 +163,18 @@ impl Launcher {
         let Some(id) = self.inventory.vm_of(&sandbox.id) else { return Ok(Adoption::Missing) };
         let entry = self.inventory.hold(id, Some(sandbox.id.clone())).context("lock the VM")?;
         let Some(vm) = Vm::adopt(self.vmm.clone(), &entry.directory())? else { return Ok(Adoption::Exited) };
-        let origin = match self.inventory.origin(entry.id()) {
+        let origin = match self.inventory.origin(&entry.id) {
             Some(origin) => origin,
             None => match stored_origin.await {
                 Err(error) if error.is_damage() => return Ok(Adoption::Damaged(error.to_string())),
                 origin => origin?,
             },
         };
-        let locks = self.inventory.locks();
-        let agent = Agent::new(vm.namespace().clone()).shared_with_old_processes(locks);
-        let link = Link::connect(&self.network, locks, agent, &sandbox.settings.egress).await?;
+        let link = self.connect(&vm, &sandbox.settings.egress).await?;
         let identity = identity(&sandbox.id, &sandbox.settings, &origin.image.defaults);
         let mut machine = Machine::new(entry, vm, link, origin, identity).adopted();
         machine.register(&self.budget);
+        machine.eviction.allow();
         self.budget.expire_measurement();
         Ok(Adoption::Done(machine))
     }
@@ -229,15 +190,11 @@ impl Launcher {
     }
 
     async fn connect(&self, vm: &Vm, rules: &Egress) -> Result<Arc<Link>> {
-        Link::connect(&self.network, self.inventory.locks(), Agent::new(vm.namespace().clone()), rules).await
+        Link::connect(&self.network, self.inventory.locks(), vm.namespace(), rules).await
     }
 }
 
 impl EmptyVmm {
-    pub(crate) fn vm(&self) -> &Vm {
-        &self.vm
-    }
-
     /// Says whether it is fit for use. It may have died while it waited in the pool.
     pub(crate) async fn claim(&mut self, sandbox: Option<&SandboxId>) -> bool {
         match sandbox {

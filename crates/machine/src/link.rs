@@ -7,9 +7,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_net::Network;
+use aenv_net::{Namespace, Network};
 use aenv_types::{Egress, Resolved};
 use anyhow::{Context, Result};
+use async_trait::async_trait;
 use tokio::time::sleep;
 use tokio_util::sync::DropGuard;
 
@@ -22,9 +23,26 @@ const PORT_TIMEOUT: Duration = Duration::from_secs(2);
 const ADOPTION_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
+/// What the owner of a VM can do with its link. It is a trait so that the owner can be tested without a network.
+#[async_trait]
+pub trait LinkHandle: Clone + Send + Sync + 'static {
+    /// Only a fake has no agent.
+    fn agent(&self) -> Option<&Agent>;
+    /// Applies new rules, to the connections that are open too.
+    async fn enforce(&self, rules: &Egress) -> Result<()>;
+    /// The addresses that the allowed names have resolved to.
+    async fn resolved(&self) -> Resolved;
+    /// Returns when [`Self::resolved`] has grown.
+    async fn name_resolved(&self);
+    /// Lets connections wait for hours while the guest is away. By default TCP gives up after a quarter of an hour.
+    fn prolong_connections(&self);
+}
+
 pub struct Link {
-    agent: Agent,
+    pub(crate) agent: Agent,
     egress: aenv_net::Egress,
+    /// The namespace's number, which names the link's locks.
+    number: u32,
     /// Breaks every connection, which a stopped guest would never close.
     disconnect: DropGuard,
     _lock: Lock,
@@ -35,11 +53,11 @@ impl Link {
     pub(crate) async fn connect(
         network: &Network,
         locks: &Arc<Locks>,
-        agent: Agent,
+        namespace: &Arc<Namespace>,
         rules: &Egress,
     ) -> Result<Arc<Self>> {
-        let namespace = agent.namespace().clone();
-        let lock = locks.try_lock(Subject::Link(namespace.user()?))?;
+        let number = namespace.user()?;
+        let lock = locks.try_lock(Subject::Link(number))?;
         let began = Instant::now();
         let egress = loop {
             match network.connect(namespace.clone(), rules.policy(), rules.resolved.clone()).await {
@@ -51,26 +69,8 @@ impl Link {
                 }
             }
         };
-        Ok(Arc::new(Self { disconnect: agent.disconnect_on_drop(), agent, egress, _lock: lock }))
-    }
-
-    pub fn agent(&self) -> &Agent {
-        &self.agent
-    }
-
-    /// Applies new rules, to the connections that are open too.
-    pub async fn enforce(&self, rules: &Egress) -> Result<()> {
-        self.egress.enforce(rules.policy()).await.context("change the firewall")
-    }
-
-    /// The addresses that the allowed names have resolved to.
-    pub async fn resolved(&self) -> Resolved {
-        self.egress.resolved().await
-    }
-
-    /// Returns when [`Self::resolved`] has grown.
-    pub async fn name_resolved(&self) {
-        self.egress.learned().await;
+        let agent = Agent::new(namespace.clone(), (locks.clone(), number));
+        Ok(Arc::new(Self { disconnect: agent.disconnect_on_drop(), agent, egress, number, _lock: lock }))
     }
 
     /// Sets the first rules of a pooled link, in which nothing of a user's has run.
@@ -78,17 +78,12 @@ impl Link {
         self.egress.reassign(rules.policy(), rules.resolved.clone()).await.context("set the firewall")
     }
 
-    /// Lets connections wait for hours while the guest is away. By default TCP gives up after a quarter of an hour.
-    pub fn prolong_connections(&self) {
-        let _ = self.agent.namespace().enter(|| std::fs::write("/proc/sys/net/ipv4/tcp_retries2", "255"));
-    }
-
     /// Leaves the link to the next process. The calls that are open go on in this one, until they end or the guest does.
     /// `vmm` is the directory in `/proc` of the VM's process, and `sandbox` a path that exists while the sandbox has a VM.
     pub(crate) fn leave(self, vmm: PathBuf, sandbox: PathBuf, locks: Arc<Locks>) {
         let calls = self.agent.calls();
         let stopped = self.disconnect.disarm();
-        let Ok(number) = self.agent.namespace().user() else { return };
+        let number = self.number;
         let Ok(lock) = locks.try_lock(Subject::Calls(number)) else { return };
         tokio::spawn(async move {
             let _lock = lock;
@@ -103,5 +98,28 @@ impl Link {
                 sleep(5 * POLL_INTERVAL).await;
             }
         });
+    }
+}
+
+#[async_trait]
+impl LinkHandle for Arc<Link> {
+    fn agent(&self) -> Option<&Agent> {
+        Some(&self.agent)
+    }
+
+    async fn enforce(&self, rules: &Egress) -> Result<()> {
+        self.egress.enforce(rules.policy()).await.context("change the firewall")
+    }
+
+    async fn resolved(&self) -> Resolved {
+        self.egress.resolved().await
+    }
+
+    async fn name_resolved(&self) {
+        self.egress.learned().await;
+    }
+
+    fn prolong_connections(&self) {
+        let _ = self.agent.namespace().enter(|| std::fs::write("/proc/sys/net/ipv4/tcp_retries2", "255"));
     }
 }

@@ -1,22 +1,24 @@
 //! A VM while it runs, and how it is captured.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_guest_protocol::connect::Code;
-use aenv_guest_protocol::control::{Addition, Identity, Mount, Partition};
+use aenv_guest_protocol::control::{Addition, FREEZE_PATH, Identity, MOUNT_PATH, Mount, Partition};
 use aenv_storaged::{Layers, Sealed};
 use aenv_store::Store;
 use aenv_sync::blocking;
-use aenv_types::{Added, Defaults, ImageLayer, Keep, Memory, SandboxId, Settings, Snapshot, VmId};
-use aenv_vmm::{Saved, Vm};
+use aenv_types::{Added, Defaults, ImageLayer, Keep, Memory, SandboxId, Settings, Snapshot};
+use aenv_vmm::{Exit, Saved, Vm};
 use anyhow::{Context, Result, anyhow};
+use async_trait::async_trait;
 
 use crate::agent::{Agent, AgentError};
 use crate::budget::{Eviction, MemoryBudget, Registration, VmUsage};
 use crate::error::Error;
 use crate::inventory::Entry;
-use crate::link::Link;
+use crate::link::{Link, LinkHandle};
 use crate::timer::PhaseTimer;
 
 /// How long a VM that could not be evicted is paused instead.
@@ -24,10 +26,33 @@ const THROTTLE_TIME: Duration = Duration::from_secs(2);
 /// The storage daemon answers from its memory, but its successor may have to start first.
 const FAULTS_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// What the owner of a VM can do with it. It is a trait so that the owner can be tested without a VM.
+#[async_trait]
+pub trait MachineHandle: Send + Sync + 'static {
+    type Link: LinkHandle;
+
+    fn link(&self) -> &Self::Link;
+    fn has_exited(&self) -> bool;
+    async fn exited(&self) -> Exit;
+    /// Waits until the host needs the VM's memory, and says whether the VM was seen to have work.
+    async fn eviction_requested(&self) -> bool;
+    /// What has gone wrong with its disks or its memory, if anything has.
+    async fn fault(&self) -> Option<String>;
+    /// Makes the guest fit for callers, unless it is already.
+    async fn resume(&mut self) -> Result<()>;
+    /// For a VM whose eviction has failed, as it does on a full disk. While it is paused, it at least does not grow.
+    async fn throttle(&mut self, cause: &(dyn Display + Sync));
+    /// The balloon keeps this size until the next call or capture.
+    async fn set_balloon(&mut self, mib: u32) -> Result<()>;
+    async fn stop(self);
+    /// Leaves the VM running, for the next process to adopt. The calls that are open go on in this one.
+    fn leave(self);
+}
+
 /// Dropping it leaves the VM running, for a sweep to adopt or remove.
 pub struct Machine {
-    entry: Entry,
-    vm: Vm,
+    pub(crate) entry: Entry,
+    pub(crate) vm: Vm,
     link: Arc<Link>,
     /// The snapshot that it was restored from, which gives every capture its shape and image.
     origin: Snapshot,
@@ -35,7 +60,7 @@ pub struct Machine {
     modules: Option<ImageLayer>,
     /// What its next wake tells the guest.
     identity: Identity,
-    eviction: Eviction,
+    pub(crate) eviction: Eviction,
     /// A VM that waits in a pool is not counted in the memory budget.
     registration: Option<Registration>,
     /// False from the moment the guest may have been paused until it has been woken.
@@ -61,39 +86,23 @@ impl Machine {
 
     /// For a VM that another process ran until now.
     pub(crate) fn adopted(self) -> Self {
-        Self { modules: self.entry.inventory().modules(self.id()), may_have_balloon: true, ..self }
+        Self { modules: self.entry.inventory.modules(&self.entry.id), may_have_balloon: true, ..self }
     }
 
-    pub fn id(&self) -> &VmId {
-        self.entry.id()
-    }
-
-    pub fn vm(&self) -> &Vm {
-        &self.vm
-    }
-
-    pub fn link(&self) -> &Arc<Link> {
-        &self.link
-    }
-
-    pub fn agent(&self) -> &Agent {
-        self.link.agent()
-    }
-
-    pub fn eviction(&self) -> &Eviction {
-        &self.eviction
+    pub(crate) fn agent(&self) -> &Agent {
+        &self.link.agent
     }
 
     /// Counts its memory in `budget`, until it is dropped or put in a pool.
     pub(crate) fn register(&mut self, budget: &Arc<MemoryBudget>) {
         let usage = VmUsage {
-            sandbox: self.entry.sandbox().cloned(),
+            sandbox: self.entry.sandbox.clone(),
             calls: self.agent().calls(),
             eviction: self.eviction.clone(),
             process: self.vm.process(),
             promised: self.origin.shape.memory_bytes(),
         };
-        self.registration = Some(budget.register(self.id(), usage));
+        self.registration = Some(budget.register(&self.entry.id, usage));
     }
 
     /// Pauses it, to wait in a pool.
@@ -115,12 +124,12 @@ impl Machine {
         keep: Keep,
         timer: &mut PhaseTimer,
     ) -> Result<Snapshot> {
-        let storage = self.entry.inventory().storage().clone();
+        let storage = self.entry.inventory.storage().clone();
         storage.check_for_capture()?;
         if keep == Keep::DiskOnly {
             // The next wake thaws the filesystem.
             self.is_awake = false;
-            self.while_alive(self.agent().freeze()).await?;
+            self.while_alive(self.agent().command(FREEZE_PATH, &())).await?;
             timer.end("guest");
         }
         self.pause().await?;
@@ -130,10 +139,10 @@ impl Machine {
         };
         timer.end("vmm");
         if let Some(memory) = saved.as_mut().and_then(|saved| saved.unwritten.take()) {
-            storage.copy_changes(self.id(), memory).await.context("store the guest's memory")?;
+            storage.copy_changes(&self.entry.id, memory).await.context("store the guest's memory")?;
         }
         self.vm.flush_disk().await?;
-        let Sealed { layers: Layers { disk, memory: layers }, added } = storage.seal(self.id()).await?;
+        let Sealed { layers: Layers { disk, memory: layers }, added } = storage.seal(&self.entry.id).await?;
         timer.end("volumes");
         let Some(Saved { state, .. }) = saved else {
             let added = Added { memory_bytes: 0, ..added };
@@ -144,16 +153,6 @@ impl Machine {
         let platform = self.vm.platform().clone();
         let memory = Memory { layers, state, platform, modules: self.modules.clone(), is_synced: false };
         Ok(Snapshot { disk, memory: Some(memory), added, ..self.origin.clone() })
-    }
-
-    /// Makes the guest fit for callers, unless it is already.
-    pub async fn resume(&mut self) -> Result<()> {
-        if !self.is_awake {
-            self.vm.resume().await?;
-            self.wake().await?;
-        }
-        self.deflate_balloon().await;
-        Ok(())
     }
 
     pub(crate) async fn wake(&mut self) -> Result<()> {
@@ -168,32 +167,10 @@ impl Machine {
         self.vm.pause().await
     }
 
-    /// For a VM whose eviction has failed, as it does on a full disk. While it is paused, it at least does not grow.
-    pub async fn throttle(&mut self, cause: &(dyn std::fmt::Display + Sync)) {
-        tracing::warn!("memory is short, and the VM {} cannot be captured: {cause:#}", self.id());
-        if self.pause().await.is_ok() {
-            tokio::time::sleep(THROTTLE_TIME).await;
-        }
-        if let Err(error) = self.resume().await {
-            tracing::error!("the VM {} did not continue: {error:#}", self.id());
-        }
-        self.eviction.allow();
-    }
-
-    /// The balloon keeps this size until the next call or capture.
-    pub async fn set_balloon(&mut self, mib: u32) -> Result<()> {
-        if self.may_have_balloon || mib > 0 {
-            self.may_have_balloon = true;
-            self.vm.set_balloon(self.origin.shape.into(), mib).await?;
-            self.may_have_balloon = mib > 0;
-        }
-        Ok(())
-    }
-
     /// A guest that has no balloon refuses this, and can do without it.
     async fn deflate_balloon(&mut self) {
         if let Err(error) = self.set_balloon(0).await {
-            tracing::warn!("the VM {}: {error:#}", self.id());
+            tracing::warn!("the VM {}: {error:#}", self.entry.id);
             self.may_have_balloon = false;
         }
     }
@@ -208,16 +185,14 @@ impl Machine {
                 offset: place.offset,
                 size: layer.size,
                 filesystem: place.registry_image.map(|image| image.filesystem),
-                added: layer
-                    .added
-                    .as_ref()
-                    .map(|it| Addition { path: it.path.clone(), name: it.id.to_string() }),
+                added: layer.added.clone().map(|it| Addition { path: it.path, name: it.id.to_string() }),
             })
             .collect();
         let modules = modules.and_then(|_| layers.pop());
         let has_additions = layers.iter().any(|layer| layer.added.is_some());
+        let request = Mount { layers, modules };
         let mounting = async {
-            let Err(error) = self.agent().mount(&Mount { layers, modules }).await else { return Ok(Ok(())) };
+            let Err(error) = self.agent().command(MOUNT_PATH, &request).await else { return Ok(Ok(())) };
             match AgentError::within(&error) {
                 Some(reply) if has_additions && reply.code == Code::InvalidArgument => {
                     Ok(Err(Error::Invalid(format!("cannot {}: give it another path", reply.message))))
@@ -236,26 +211,74 @@ impl Machine {
         };
         outcome.map_err(|error| anyhow!("{error:#}. {}", self.vm.console_tail()))
     }
+}
 
-    /// What has gone wrong with its disks or its memory, if anything has.
-    pub async fn fault(&self) -> Option<String> {
-        match tokio::time::timeout(FAULTS_TIMEOUT, self.entry.inventory().storage().faults()).await {
-            Ok(Ok(mut faults)) => faults.remove(self.id()).map(|fault| fault.cause),
+#[async_trait]
+impl MachineHandle for Machine {
+    type Link = Arc<Link>;
+
+    fn link(&self) -> &Arc<Link> {
+        &self.link
+    }
+
+    fn has_exited(&self) -> bool {
+        self.vm.has_exited()
+    }
+
+    async fn exited(&self) -> Exit {
+        self.vm.exited().await
+    }
+
+    async fn eviction_requested(&self) -> bool {
+        self.eviction.requested().await
+    }
+
+    async fn fault(&self) -> Option<String> {
+        match tokio::time::timeout(FAULTS_TIMEOUT, self.entry.inventory.storage().faults()).await {
+            Ok(Ok(mut faults)) => faults.remove(&self.entry.id).map(|fault| fault.cause),
             Ok(Err(error)) => Some(error.to_string()),
             Err(_) => Some("the storage daemon did not answer".into()),
         }
     }
 
-    pub async fn stop(self) {
+    async fn resume(&mut self) -> Result<()> {
+        if !self.is_awake {
+            self.vm.resume().await?;
+            self.wake().await?;
+        }
+        self.deflate_balloon().await;
+        Ok(())
+    }
+
+    async fn throttle(&mut self, cause: &(dyn Display + Sync)) {
+        tracing::warn!("memory is short, and the VM {} cannot be captured: {cause:#}", self.entry.id);
+        if self.pause().await.is_ok() {
+            tokio::time::sleep(THROTTLE_TIME).await;
+        }
+        if let Err(error) = self.resume().await {
+            tracing::error!("the VM {} did not continue: {error:#}", self.entry.id);
+        }
+        self.eviction.allow();
+    }
+
+    async fn set_balloon(&mut self, mib: u32) -> Result<()> {
+        if self.may_have_balloon || mib > 0 {
+            self.may_have_balloon = true;
+            self.vm.set_balloon(self.origin.shape.into(), mib).await?;
+            self.may_have_balloon = mib > 0;
+        }
+        Ok(())
+    }
+
+    async fn stop(self) {
         // The connections break first, because a VMM may be slow to die.
         drop(self.link);
         self.entry.remove(Some(self.vm)).await;
     }
 
-    /// Leaves the VM running, for the next process to adopt. The calls that are open go on in this one.
-    pub fn leave(self) {
+    fn leave(self) {
         if let Some(link) = Arc::into_inner(self.link) {
-            link.leave(self.vm.process(), self.entry.sandbox_path(), self.entry.inventory().locks().clone());
+            link.leave(self.vm.process(), self.entry.sandbox_path(), self.entry.inventory.locks().clone());
         }
     }
 }

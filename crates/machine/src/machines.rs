@@ -14,7 +14,7 @@ use aenv_storaged::StorageClient;
 use aenv_store::Store;
 use aenv_sync::{blocking, lock};
 use aenv_types::{
-    Egress, Image, Keep, Load, ManifestId, Memory, NodeId, Platform, Project, RecentLayers, Sandbox,
+    Egress, GcRoot, Holder, Image, Keep, Load, ManifestId, Memory, NodeId, Platform, RecentLayers, Sandbox,
     SandboxId, Snapshot,
 };
 use aenv_vmm::{DiskRate, Guest, Jail, Origin, Size, Vmm};
@@ -27,10 +27,11 @@ use crate::base::{BaseSnapshots, Builder};
 use crate::budget::MemoryBudget;
 use crate::error::{Error, Result};
 use crate::inventory::Inventory;
-use crate::launcher::{Adoption, EmptyVmm, Launch, Launcher, Uplink};
+use crate::launcher::{Adoption, EmptyVmm, Launcher};
 use crate::locks::Locks;
-use crate::machine::Machine;
+use crate::machine::{Machine, MachineHandle};
 use crate::pools::Pools;
+use crate::start::{Purpose, Start, Uplink};
 use crate::timer::PhaseTimer;
 
 /// How long an adoption waits for a manifest.
@@ -75,23 +76,6 @@ pub struct Machines {
     is_draining: AtomicBool,
 }
 
-/// Whom a VM is for, and what it is given.
-pub struct Start<'a> {
-    pub purpose: Purpose<'a>,
-    pub identity: Identity,
-    pub uplink: Uplink<'a>,
-}
-
-#[derive(Clone, Copy)]
-pub enum Purpose<'a> {
-    Sandbox(&'a Project, &'a SandboxId),
-    Build(&'a Project),
-    /// To read a snapshot's files.
-    Read(&'a Project),
-    /// To fill one of the pools.
-    Pool,
-}
-
 pub struct MemoryUse {
     pub vms: usize,
     pub promised: u64,
@@ -105,23 +89,23 @@ pub struct MemoryUse {
 
 impl Machines {
     pub async fn open(config: Config) -> anyhow::Result<Self> {
-        let Config { node, store, vmm, .. } = config;
+        let Config { node, store, vmm, guest, scratch, .. } = config;
         let locks = Locks::open(&config.locks)?;
         let inventory = Inventory::open(config.vms, locks.clone(), &*vmm, config.storage_daemon).await?;
         let budget = MemoryBudget::new(config.memory_limit, locks, inventory.processes().await?)?;
-        let launcher = Launcher::new(
+        let launcher = Arc::new(Launcher {
+            platform: aenv_vmm::platform(&*vmm),
             vmm,
-            config.jail,
-            config.network,
-            config.disk_rate,
-            inventory.clone(),
-            budget.clone(),
-        );
-        let launcher = Arc::new(launcher);
-        let builder =
-            Builder::new(node.clone(), config.guest, launcher.clone(), store.clone(), config.scratch);
+            jail: config.jail,
+            network: config.network,
+            disk_rate: config.disk_rate,
+            inventory: inventory.clone(),
+            budget: budget.clone(),
+            working_sets: Default::default(),
+        });
+        let builder = Builder { guest, launcher: launcher.clone(), store: store.clone(), node, scratch };
         Ok(Self {
-            base_snapshots: BaseSnapshots::new(builder, node, store.clone(), inventory.clone()),
+            base_snapshots: BaseSnapshots::new(builder, inventory.clone()),
             store,
             fetch_logins: config.fetch_logins,
             inventory,
@@ -145,7 +129,7 @@ impl Machines {
     ) -> Result<(Machine, Option<ManifestId>)> {
         let Source { snapshot, cache_key, has_additions } = source;
         let (shape, purpose) = (snapshot.shape, start.purpose);
-        let cached = cache_key.as_ref().and_then(|key| self.pools.template_memory().find(key, shape));
+        let cached = cache_key.as_ref().and_then(|key| self.pools.template_memory.find(key, shape));
         let acquired = if let Some((manifest, mounted)) = cached {
             // The template is started often, so a VM that has mounted it was captured. A restore of that may be waiting.
             let machine = if let (Purpose::Sandbox(_, sandbox), Uplink::New(rules)) = (purpose, start.uplink)
@@ -162,12 +146,12 @@ impl Machines {
             let manifest = manifest.transpose().context("store the manifest")?;
             let machine = self.restore(start, snapshot.clone(), timer).await?;
             if let Some(key) = cache_key {
-                self.pools.template_memory().count_start(key, snapshot);
+                self.pools.template_memory.count_start(key, snapshot);
             }
             (machine, manifest)
         };
         if let Purpose::Sandbox(..) | Purpose::Build(_) = purpose {
-            acquired.0.eviction().allow();
+            acquired.0.eviction.allow();
             self.pools.want_vmm(shape.into());
         }
         Ok(acquired)
@@ -176,10 +160,11 @@ impl Machines {
     /// Base snapshots supply the memory and the disk that `snapshot` lacks, and the pool a VMM if it has one.
     async fn restore(
         &self,
-        Start { purpose, identity, uplink }: Start<'_>,
+        start: Start<'_>,
         mut snapshot: Snapshot,
         timer: &mut PhaseTimer,
     ) -> Result<Machine> {
+        let Start { purpose, uplink, .. } = start;
         let needs_mount = snapshot.memory.is_none();
         let memory = match snapshot.memory.take() {
             Some(memory) => memory,
@@ -204,12 +189,12 @@ impl Machines {
             Uplink::New(_) => self.launcher.spawn(sandbox, size, None, None, timer).await?,
             Uplink::Kept(link) => self.launcher.spawn(sandbox, size, None, Some(link), timer).await?,
         };
-        let _turn = turn.hold_while_busy(vmm.vm().process());
+        let _turn = turn.hold_while_busy(vmm.vm.process());
         let keep_memory = self.base_snapshots.includes(&memory);
-        let launch = Launch { snapshot, origin: Origin::State(&state), identity, uplink, keep_memory };
-        let mut machine = self.launcher.launch(vmm, launch, timer).await.map_err(Error::of_store)?;
+        let launching = self.launcher.launch(vmm, start, snapshot, Origin::State(&state), keep_memory, timer);
+        let mut machine = launching.await.map_err(Error::of_store)?;
 
-        let id = machine.id().clone();
+        let id = machine.entry.id.clone();
         if let Uplink::Kept(_) = uplink {
             // The guest may have answered on its connections already, so it must not be restored a second time.
             if let Err(error) = machine.wake().await {
@@ -219,7 +204,7 @@ impl Machines {
         }
         let waking = async {
             machine.wake().await?;
-            self.launcher.working_sets().learn(&memory, machine.vm()).await;
+            self.launcher.working_sets.learn(&memory, &machine.vm).await;
             if needs_mount { machine.mount().await } else { Ok(()) }
         };
         let woken = self.storage().unless_stalled(&id, waking).await;
@@ -273,15 +258,10 @@ impl Machines {
     pub async fn adopt(&self, sandbox: &Sandbox) -> Result<Adoption> {
         let stored_origin = async {
             let manifest = tokio::time::timeout(MANIFEST_TIMEOUT, self.manifest(&sandbox.snapshot)).await;
-            let manifest = manifest
-                .map_err(|_| Error::StoreUnavailable("the store does not answer: try again".into()))??;
-            Ok(Snapshot { shape: sandbox.settings.shape, ..manifest })
+            let too_slow = |_| Error::StoreUnavailable("the store does not answer: try again".into());
+            Ok(Snapshot { shape: sandbox.settings.shape, ..manifest.map_err(too_slow)?? })
         };
-        let adoption = self.launcher.adopt(sandbox, stored_origin).await?;
-        if let Adoption::Done(machine) = &adoption {
-            machine.eviction().allow();
-        }
-        Ok(adoption)
+        self.launcher.adopt(sandbox, stored_origin).await
     }
 
     pub(crate) async fn spawn_for_pool(&self, size: Size) -> Result<EmptyVmm> {
@@ -291,6 +271,13 @@ impl Machines {
 
     pub async fn manifest(&self, id: &ManifestId) -> Result<Snapshot> {
         read_manifest(&self.store, id).await
+    }
+
+    /// Stores a snapshot that no record names, with a GC root of its own.
+    pub fn put_with_root(&self, snapshot: &Snapshot, holder: Holder) -> anyhow::Result<ManifestId> {
+        let manifest = self.store.put_manifest(snapshot).context("store the manifest")?;
+        self.store.put_root(&manifest, &GcRoot { manifests: vec![manifest.clone()], holder })?;
+        Ok(manifest)
     }
 
     pub fn check_platform(&self, memory: &Memory) -> Result<()> {
@@ -308,7 +295,7 @@ impl Machines {
     /// What this node tells the others.
     pub fn load(&self) -> Load {
         Load {
-            vms: self.budget.count(),
+            vms: self.budget.vms().len(),
             free_bytes: self.budget.unclaimed_bytes(),
             layers: lock(&self.recent_layers).sketch(),
             is_draining: self.is_draining(),
@@ -374,28 +361,15 @@ impl Machines {
 
     /// What memory must have been captured by, for this node to restore it.
     pub fn platform(&self) -> &Platform {
-        self.launcher.platform()
+        &self.launcher.platform
     }
 
     pub fn network(&self) -> &Network {
-        self.launcher.network()
+        &self.launcher.network
     }
 }
 
 pub async fn read_manifest(store: &Store, id: &ManifestId) -> Result<Snapshot> {
     let (store, id) = (store.clone(), id.clone());
     blocking(move || store.manifest(&id)).await.map_err(Error::of_store)
-}
-
-impl<'a> Purpose<'a> {
-    fn project(self) -> Option<&'a Project> {
-        match self {
-            Self::Sandbox(project, _) | Self::Build(project) | Self::Read(project) => Some(project),
-            Self::Pool => None,
-        }
-    }
-
-    fn sandbox(self) -> Option<&'a SandboxId> {
-        if let Self::Sandbox(_, sandbox) = self { Some(sandbox) } else { None }
-    }
 }

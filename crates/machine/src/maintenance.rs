@@ -3,18 +3,17 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use aenv_types::{Egress, GcRoot, Holder, Id, Keep, Snapshot};
+use aenv_types::{Egress, Holder, Id, Keep, ManifestId, Snapshot};
 use anyhow::Result;
-use futures_util::TryFutureExt;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::error::Error;
-use crate::launcher::Uplink;
-use crate::machine::{Machine, image_identity};
-use crate::machines::{Machines, Purpose, Start};
+use crate::machine::{Machine, MachineHandle, image_identity};
+use crate::machines::Machines;
 use crate::pools::template_memory::LIFETIME;
+use crate::start::{Purpose, Start, Uplink};
 use crate::timer::PhaseTimer;
 
 /// The pools are emptied after this long without a start.
@@ -24,28 +23,23 @@ const REFILL_DELAY: Duration = Duration::from_millis(100);
 
 /// Runs until `closing` is cancelled. It then finishes the VMs that it is starting, and empties the pools.
 pub async fn maintain(machines: Arc<Machines>, closing: CancellationToken) {
+    let pools = machines.pools();
     let refilling = async {
-        while let Some(demand) =
-            closing.run_until_cancelled(timeout(MAX_IDLE, machines.pools().demand())).await
-        {
+        while let Some(demand) = closing.run_until_cancelled(timeout(MAX_IDLE, pools.demand())).await {
             if demand.is_err() {
-                machines.pools().empty().await;
+                pools.empty().await;
             }
             sleep(REFILL_DELAY).await;
             refill(&machines).await;
         }
-        machines.pools().empty_now().await;
+        pools.empty_now().await;
     };
     let caching = async {
         let mut captures = JoinSet::new();
-        while let Some(due) = closing.run_until_cancelled(machines.pools().template_memory().take_due()).await
-        {
+        while let Some(due) = closing.run_until_cancelled(pools.template_memory.take_due()).await {
             while captures.try_join_next().is_some() {}
             for (key, template) in due {
-                let capture = cache_template_memory(machines.clone(), key.clone(), template);
-                captures.spawn(
-                    capture.map_err(move |error| tracing::warn!("the template {key} stays cold: {error:#}")),
-                );
+                captures.spawn(cache_template_memory(machines.clone(), key, template));
             }
         }
         captures.join_all().await;
@@ -61,10 +55,8 @@ async fn refill(machines: &Machines) {
         && let Some((manifest, mounted)) = pools.due_vm()
     {
         let started = start_pooled_vm(machines, mounted).await;
-        pools.add_vm(
-            manifest,
-            started.inspect_err(|error| tracing::warn!("cannot pool a VM: {error:#}")).ok(),
-        );
+        let machine = started.inspect_err(|error| tracing::warn!("cannot pool a VM: {error:#}")).ok();
+        pools.add_vm(manifest, machine);
     }
     pools.trim().await;
     while !machines.budget().is_tight()
@@ -88,21 +80,25 @@ async fn start_pooled_vm(machines: &Machines, mounted: Snapshot) -> Result<Machi
     Ok(machine)
 }
 
-async fn cache_template_memory(machines: Arc<Machines>, key: Id, template: Snapshot) -> Result<()> {
-    let mut machine = start(&machines, template, &Egress::offline()).await?;
+async fn cache_template_memory(machines: Arc<Machines>, key: Id, template: Snapshot) {
+    match capture_mounted(&machines, template).await {
+        Ok((manifest, mounted)) => machines.pools().template_memory.insert(key, manifest, mounted),
+        Err(error) => tracing::warn!("the template {key} stays cold: {error:#}"),
+    }
+}
+
+async fn capture_mounted(machines: &Machines, template: Snapshot) -> Result<(ManifestId, Snapshot)> {
+    let mut machine = start(machines, template, &Egress::offline()).await?;
     let captured = machines.capture(&mut machine, Keep::Everything, &mut PhaseTimer::start()).await;
     machine.stop().await;
 
     let mounted = captured?;
-    let manifest = machines.store().put_manifest(&mounted)?;
     let holder = Holder::RunningSandbox { until: SystemTime::now() + LIFETIME };
-    machines.store().put_root(&manifest, &GcRoot { manifests: vec![manifest.clone()], holder })?;
-    machines.pools().template_memory().insert(key, manifest, mounted);
-    Ok(())
+    Ok((machines.put_with_root(&mounted, holder)?, mounted))
 }
 
 async fn start(machines: &Machines, snapshot: Snapshot, rules: &Egress) -> Result<Machine> {
     let identity = image_identity(&snapshot.image.defaults);
-    let start = Start { purpose: Purpose::Pool, identity, uplink: Uplink::New(rules) };
+    let start = Start { purpose: Purpose::Cache, identity, uplink: Uplink::New(rules) };
     Ok(machines.acquire(start, snapshot.into(), &mut PhaseTimer::start()).await?.0)
 }

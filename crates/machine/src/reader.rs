@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_guest_protocol::control::Identity;
+use aenv_guest_protocol::control::{EXPORT_PATH, Identity};
 use aenv_types::{Egress, Keep, ManifestId, Project, Shape, Snapshot};
 use anyhow::Context;
 use bytes::Bytes;
@@ -10,9 +10,9 @@ use futures_util::{Stream, TryStreamExt, stream};
 use http_body_util::BodyExt;
 
 use crate::error::{Error, Result};
-use crate::launcher::Uplink;
-use crate::machine::Machine;
-use crate::machines::{Machines, Purpose, Start};
+use crate::machine::{Machine, MachineHandle};
+use crate::machines::Machines;
+use crate::start::{Purpose, Start, Uplink};
 use crate::timer::PhaseTimer;
 
 /// A VM with no network that has mounted a snapshot's disks. It ends when it is dropped, and its writes with it.
@@ -51,7 +51,8 @@ pub async fn export(
 ) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
     let files = files_of(machines, project, machines.manifest(manifest).await?).await?;
     let reader = Reader::start(machines, project, files).await?;
-    let tar = reader.machine().while_alive(reader.machine().agent().export()).await?.into_data_stream();
+    let request = reader.machine().agent().post(EXPORT_PATH, "null".to_owned());
+    let tar = reader.machine().while_alive(request).await?.into_data_stream();
     Ok(stream::try_unfold((reader, tar), async |(reader, mut tar)| {
         let chunk = reader.machine().while_alive(async { Ok(tar.try_next().await?) }).await;
         Ok::<_, Error>(chunk?.map(|chunk| (chunk, (reader, tar))))

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aenv_machine::{Agent, PhaseTimer};
-use aenv_types::{Egress, ManifestId, Sandbox};
+use aenv_types::{Egress, ManifestId, Sandbox, Settings};
 
 use crate::lifecycle::{Input, NewSandbox};
 
@@ -17,8 +17,8 @@ pub(crate) enum Command {
     /// Apply the input, unless the guest has had a call within this time.
     IfQuiet(Duration, Input),
     SetEgress(Egress),
-    SetRetention(Option<Duration>),
-    SetIdle(Option<Duration>),
+    /// Change settings that only the record holds.
+    Configure(Box<dyn FnOnce(&mut Settings) + Send>),
     /// Give the guest's balloon this many MiB.
     SetBalloon(u32),
     /// Note in the record whether the VM's disks or memory have failed it.

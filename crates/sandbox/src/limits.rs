@@ -42,14 +42,11 @@ fn check_env(own: &BTreeMap<String, String>, inherited: &BTreeMap<String, String
 }
 
 fn check_metadata(metadata: &BTreeMap<String, String>) -> Result<()> {
-    if metadata.len() > MAX_METADATA || bytes_in(metadata) > MAX_METADATA_BYTES {
+    let bytes: usize = metadata.iter().map(|(name, value)| name.len() + value.len()).sum();
+    if metadata.len() > MAX_METADATA || bytes > MAX_METADATA_BYTES {
         return Err(Error::Invalid(format!(
             "the metadata is over the limit of {MAX_METADATA} entries or 64 KiB: keep large values in files"
         )));
     }
     Ok(())
-}
-
-fn bytes_in(pairs: &BTreeMap<String, String>) -> usize {
-    pairs.iter().map(|(name, value)| name.len() + value.len()).sum()
 }

@@ -68,9 +68,8 @@ impl Salvage {
         let (converter, layers) = (self.converter.clone(), layers.to_vec());
         let reading = blocking(move || {
             let reader = converter.reader()?;
-            anyhow::Ok(
-                layers.iter().any(|id| reader.verify(id).is_err_and(|error| aenv_store::is_damage(&error))),
-            )
+            let is_damaged = |id| reader.verify(id).is_err_and(|error| aenv_store::is_damage(&error));
+            anyhow::Ok(layers.iter().any(is_damaged))
         });
         matches!(tokio::time::timeout(VERIFY_TIMEOUT, reading).await, Ok(Ok(true)))
     }

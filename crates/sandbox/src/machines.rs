@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use aenv_machine::{Adoption, Agent, Machines, PhaseTimer, Purpose, Source, Start, Uplink, identity};
-use aenv_types::{Egress, Keep, ManifestId, Memory, Resolved, Sandbox, SandboxId};
-use aenv_vmm::Exit;
+use aenv_machine::{
+    Adoption, LinkHandle, MachineHandle, Machines, PhaseTimer, Purpose, Source, Start, Uplink, identity,
+};
+use aenv_types::{Keep, ManifestId, Memory, Sandbox, SandboxId};
 use anyhow::Context;
 use async_trait::async_trait;
 
@@ -12,8 +13,8 @@ use crate::error::{Error, Result};
 
 #[async_trait]
 pub(crate) trait MachineProvider: Send + Sync + 'static {
-    type Link: Link;
-    type Machine: Machine<Link = Self::Link>;
+    type Link: LinkHandle;
+    type Machine: MachineHandle<Link = Self::Link>;
 
     async fn acquire(
         &self,
@@ -40,32 +41,6 @@ pub(crate) trait MachineProvider: Send + Sync + 'static {
 }
 
 #[async_trait]
-pub(crate) trait Machine: Send + Sync + 'static {
-    type Link;
-
-    fn link(&self) -> &Self::Link;
-    fn has_exited(&self) -> bool;
-    async fn exited(&self) -> Exit;
-    async fn eviction_requested(&self) -> bool;
-    async fn fault(&self) -> Option<String>;
-    async fn resume(&mut self) -> anyhow::Result<()>;
-    async fn throttle(&mut self, cause: &Error);
-    async fn set_balloon(&mut self, mib: u32) -> anyhow::Result<()>;
-    async fn stop(self);
-    fn leave(self);
-}
-
-#[async_trait]
-pub(crate) trait Link: Clone + Send + Sync + 'static {
-    /// Only a fake has no agent.
-    fn agent(&self) -> Option<&Agent>;
-    async fn enforce(&self, rules: &Egress) -> anyhow::Result<()>;
-    async fn resolved(&self) -> Resolved;
-    async fn name_resolved(&self);
-    fn prolong_connections(&self);
-}
-
-#[async_trait]
 impl MachineProvider for Machines {
     type Link = Arc<aenv_machine::Link>;
     type Machine = aenv_machine::Machine;
@@ -73,16 +48,17 @@ impl MachineProvider for Machines {
     async fn acquire(
         &self,
         Sandbox { id, project, settings, .. }: &Sandbox,
-        source: Source,
+        mut source: Source,
         kept: Option<&Self::Link>,
         timer: &mut PhaseTimer,
     ) -> Result<(Self::Machine, Option<ManifestId>)> {
+        source.snapshot.shape = settings.shape;
         let start = Start {
             purpose: Purpose::Sandbox(project, id),
             identity: identity(id, settings, &source.snapshot.image.defaults),
             uplink: kept.map_or(Uplink::New(&settings.egress), Uplink::Kept),
         };
-        Ok(self.acquire(start, source.with_shape(settings.shape), timer).await?)
+        Ok(self.acquire(start, source, timer).await?)
     }
 
     async fn capture(
@@ -125,73 +101,5 @@ impl MachineProvider for Machines {
 
     fn check_not_draining(&self) -> Result<()> {
         if self.is_draining() { Err(Error::Draining) } else { Ok(()) }
-    }
-}
-
-#[async_trait]
-impl Machine for aenv_machine::Machine {
-    type Link = Arc<aenv_machine::Link>;
-
-    fn link(&self) -> &Self::Link {
-        self.link()
-    }
-
-    fn has_exited(&self) -> bool {
-        self.vm().has_exited()
-    }
-
-    async fn exited(&self) -> Exit {
-        self.vm().exited().await
-    }
-
-    async fn eviction_requested(&self) -> bool {
-        self.eviction().requested().await
-    }
-
-    async fn fault(&self) -> Option<String> {
-        self.fault().await
-    }
-
-    async fn resume(&mut self) -> anyhow::Result<()> {
-        self.resume().await
-    }
-
-    async fn throttle(&mut self, cause: &Error) {
-        self.throttle(cause).await;
-    }
-
-    async fn set_balloon(&mut self, mib: u32) -> anyhow::Result<()> {
-        self.set_balloon(mib).await
-    }
-
-    async fn stop(self) {
-        self.stop().await;
-    }
-
-    fn leave(self) {
-        self.leave();
-    }
-}
-
-#[async_trait]
-impl Link for Arc<aenv_machine::Link> {
-    fn agent(&self) -> Option<&Agent> {
-        Some((**self).agent())
-    }
-
-    async fn enforce(&self, rules: &Egress) -> anyhow::Result<()> {
-        (**self).enforce(rules).await
-    }
-
-    async fn resolved(&self) -> Resolved {
-        (**self).resolved().await
-    }
-
-    async fn name_resolved(&self) {
-        (**self).name_resolved().await;
-    }
-
-    fn prolong_connections(&self) {
-        (**self).prolong_connections();
     }
 }

@@ -6,10 +6,11 @@ use std::time::Duration;
 use aenv_catalog::{Demand, ProjectCatalog};
 use aenv_machine::{Addition, Agent, Machines, PhaseTimer, Source};
 use aenv_types::{
-    Egress, GcRoot, Holder, Keep, ManifestId, Sandbox, SandboxId, Settings, Snapshot, State, Template,
+    Egress, Holder, Keep, ManifestId, Retention, Sandbox, SandboxId, Settings, Snapshot, State, Template,
     random_hex,
 };
 use anyhow::Context as _;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::command::{Command, Outcome};
@@ -134,11 +135,14 @@ impl ProjectSandboxes {
     }
 
     pub async fn set_retention(&self, id: &SandboxId, time: Option<Duration>) -> Result<()> {
-        self.send(id, Command::SetRetention(time)).await.map(drop)
+        let retention = time.map(|time| Retention { time, set_at: Timestamp::now() });
+        self.send(id, Command::Configure(Box::new(move |settings| settings.retention = retention)))
+            .await
+            .map(drop)
     }
 
     pub async fn set_idle(&self, id: &SandboxId, time: Option<Duration>) -> Result<()> {
-        self.send(id, Command::SetIdle(time)).await.map(drop)
+        self.send(id, Command::Configure(Box::new(move |settings| settings.idle = time))).await.map(drop)
     }
 
     pub async fn pause(&self, id: &SandboxId, keep: Keep, timer: &mut PhaseTimer) -> Result<()> {
@@ -207,17 +211,12 @@ impl ProjectSandboxes {
         let Outcome { sandbox, snapshot, .. } =
             self.apply(id, Input::Capture(Keep::Everything)).await?.timed(timer);
         // The fork point gets a GC root of its own, because the parent's may change before the children have theirs.
-        let store = self.machines.store();
         let captured = self.machines.manifest(&snapshot).await?;
-        let point = store.put_manifest(&captured).context("store the manifest")?;
-        let root = GcRoot {
-            manifests: vec![point.clone()],
-            holder: Holder::Ended { at: std::time::SystemTime::now() },
-        };
-        store.put_root(&point, &root).context("store the fork point")?;
+        let holder = Holder::Ended { at: std::time::SystemTime::now() };
+        let manifest = self.machines.put_with_root(&captured, holder).context("store the fork point")?;
         timer.end("store");
         let settings = Settings { descent: Some(sandbox.as_parent()), ..sandbox.settings };
-        Ok(ForkPoint { manifest: point, captured, settings })
+        Ok(ForkPoint { manifest, captured, settings })
     }
 
     pub async fn start_child(&self, point: ForkPoint, timeout: Duration) -> Result<Sandbox> {

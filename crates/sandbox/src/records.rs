@@ -46,10 +46,10 @@ pub(crate) trait RecordStore: Send + Sync {
 }
 
 pub(crate) struct Records {
-    catalog: Catalog,
+    pub(crate) catalog: Catalog,
     store: Store,
     salvage: Salvage,
-    unrecorded: Unrecorded,
+    pub(crate) unrecorded: Unrecorded,
     /// How many sandboxes this server has seen end, in the order of `Reason::ALL`.
     terminations: [AtomicU64; Reason::ALL.len()],
 }
@@ -57,14 +57,6 @@ pub(crate) struct Records {
 impl Records {
     pub(crate) fn new(catalog: Catalog, store: Store, salvage: Salvage, unrecorded: Unrecorded) -> Self {
         Self { catalog, store, salvage, unrecorded, terminations: Default::default() }
-    }
-
-    pub(crate) fn catalog(&self) -> &Catalog {
-        &self.catalog
-    }
-
-    pub(crate) fn all_unrecorded(&self) -> Vec<SandboxId> {
-        self.unrecorded.sandboxes()
     }
 
     pub(crate) fn count_terminations(&self, reason: Reason) -> u64 {
@@ -102,9 +94,8 @@ impl RecordStore for Records {
     async fn terminate(&self, sandbox: &Sandbox, termination: Termination) -> Result<()> {
         let delete = self.catalog.end_sandbox(sandbox, termination.clone());
         let own = self.catalog.of(&sandbox.project);
-        own.without_root((&self.store, &*sandbox.id, sandbox.root()), delete)
-            .await
-            .map_err(about(&sandbox.id))?;
+        let root = (&self.store, &*sandbox.id, sandbox.root());
+        own.without_root(root, delete).await.map_err(about(&sandbox.id))?;
         self.terminations[termination.reason as usize].fetch_add(1, Relaxed);
         if let Some(detail) = termination.detail {
             tracing::warn!("sandbox {} has ended: {}: {detail}", sandbox.id, in_words(termination.reason));

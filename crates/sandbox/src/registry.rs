@@ -9,6 +9,7 @@ use aenv_sync::lock;
 use aenv_types::{Sandbox, SandboxId};
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -27,8 +28,10 @@ pub(crate) struct Registry {
     entries: Mutex<HashMap<SandboxId, Entry>>,
     new_task: NewTask,
     tasks: TaskTracker,
-    closing: CancellationToken,
-    retired: CancellationToken,
+    /// It is cancelled when the server is stopping, or has been replaced.
+    pub(crate) closing: CancellationToken,
+    /// It is cancelled when the server has been replaced, by a process that waits to take over each sandbox.
+    pub(crate) retired: CancellationToken,
 }
 
 struct Entry {
@@ -48,16 +51,6 @@ impl Registry {
         })
     }
 
-    /// It is cancelled when the server is stopping, or has been replaced.
-    pub(crate) fn closing(&self) -> &CancellationToken {
-        &self.closing
-    }
-
-    /// It is cancelled when the server has been replaced, by a process that waits to take over each sandbox.
-    pub(crate) fn retired(&self) -> &CancellationToken {
-        &self.retired
-    }
-
     pub(crate) async fn apply(self: &Arc<Self>, id: &SandboxId, input: Input) -> Result<Outcome> {
         self.send(id, Command::Apply(input)).await
     }
@@ -66,9 +59,7 @@ impl Registry {
     pub(crate) async fn agent(self: &Arc<Self>, id: &SandboxId) -> Result<Agent> {
         loop {
             match self.apply(id, Input::Traffic).await {
-                Err(Error::Full | Error::StoreUnavailable(_)) => {
-                    tokio::time::sleep(WAKE_RETRY_INTERVAL).await
-                }
+                Err(Error::Full | Error::StoreUnavailable(_)) => sleep(WAKE_RETRY_INTERVAL).await,
                 outcome => return outcome?.agent.ok_or_else(|| Error::NotFound(id.to_string())),
             }
         }

@@ -80,34 +80,30 @@ impl Sandboxes {
         let Self { registry, machines, records, .. } = &self;
         let watchers = async {
             tokio::join!(
-                sweep::recover_running(registry, records.catalog()),
+                sweep::recover_running(registry, &records.catalog),
                 sweep::sweep(registry, machines, records),
-                sweep::expire(registry, records.catalog(), keep_ended),
+                sweep::expire(registry, &records.catalog, keep_ended),
                 faults::watch(registry, machines),
                 pressure::watch(registry, machines),
                 idle::watch(registry, machines),
             )
         };
         // The pools have a task of their own, because starting a VMM blocks for a moment.
-        self.background.spawn(aenv_machine::maintain(machines.clone(), registry.closing().clone()));
-        registry.closing().run_until_cancelled(watchers).await;
+        self.background.spawn(aenv_machine::maintain(machines.clone(), registry.closing.clone()));
+        registry.closing.run_until_cancelled(watchers).await;
     }
 
     pub fn of(&self, project: &Project) -> ProjectSandboxes {
-        ProjectSandboxes::new(
-            self.registry.clone(),
-            self.machines.clone(),
-            self.records.catalog().of(project),
-        )
+        ProjectSandboxes::new(self.registry.clone(), self.machines.clone(), self.records.catalog.of(project))
     }
 
     /// See [`Self::retire`].
     pub fn is_retired(&self) -> bool {
-        self.registry.retired().is_cancelled()
+        self.registry.retired.is_cancelled()
     }
 
     pub fn is_closing(&self) -> bool {
-        self.registry.closing().is_cancelled()
+        self.registry.closing.is_cancelled()
     }
 
     /// Whether no sandbox has a task here: none runs or starts, and none waits for its upload.
@@ -144,7 +140,7 @@ impl Sandboxes {
     pub async fn stored_tokens(&self) -> Result<Vec<(String, String)>> {
         let mut tokens: Vec<(String, String)> = Vec::new();
         loop {
-            let batch = self.records.catalog().access_tokens(tokens.last().map_or("", |(id, _)| id)).await?;
+            let batch = self.records.catalog.access_tokens(tokens.last().map_or("", |(id, _)| id)).await?;
             if batch.is_empty() {
                 return Ok(tokens);
             }
@@ -174,7 +170,7 @@ impl Sandboxes {
 
     /// Ends the VMs of the sandboxes that this node has lost, and takes over those that it has inherited.
     pub async fn reconcile(&self) -> Result<()> {
-        let rows = self.records.catalog().own_sandboxes().await?;
+        let rows = self.records.catalog.own_sandboxes().await?;
         let mut running =
             HashMap::<_, _>::from_iter(self.registry.all_running(|it| (it.id.clone(), it.state)));
         let differing = rows.into_iter().filter(|row| running.remove(&row.id) != Some(row.state));
@@ -234,7 +230,7 @@ impl Sandboxes {
 
     /// A sandbox for which this fails sleeps on, and its time passes.
     async fn park_sleepers(&self) {
-        for sandbox in self.records.catalog().own_sandboxes().await.unwrap_or_default() {
+        for sandbox in self.records.catalog.own_sandboxes().await.unwrap_or_default() {
             if matches!(sandbox.state, State::Asleep { .. }) {
                 let _ = self.registry.post_while_closing(&sandbox.id, Command::Apply(Input::Park)).await;
             }

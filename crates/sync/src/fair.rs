@@ -14,7 +14,7 @@ pub struct FairSemaphore<K: Clone + Eq + Hash>(Arc<Mutex<State<K>>>);
 
 /// Dropping it passes it on.
 pub struct FairPermit<K: Clone + Eq + Hash> {
-    /// Nothing, if its waiter had given up.
+    /// It is `None` if the waiter had given up, so that dropping the permit frees nothing.
     state: Option<Arc<Mutex<State<K>>>>,
     key: K,
 }

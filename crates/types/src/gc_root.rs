@@ -89,7 +89,7 @@ pub enum Holder {
     Ended { at: SystemTime },
 }
 
-/// A blank's root lapses unless its server renews it. The time lies beside the holder, where servers of earlier
+/// A base snapshot's GC root lapses unless its server renews it. The time lies beside the holder, where servers of earlier
 /// releases pass over it.
 #[derive(Serialize, Deserialize)]
 pub struct BaseSnapshotRoot {

@@ -1,12 +1,11 @@
 //! IDs. A plain [`Id`] is for hashes and for keys of mixed kinds, and the typed ones are for all else.
 
-use std::fmt;
-
+use derive_more::{Deref, Display, From, Into};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 /// Lowercase letters and digits, so it is safe as a file name, an object key and a DNS label.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(try_from = "String")]
 pub struct Id(String);
 
@@ -45,6 +44,7 @@ macro_rules! typed_ids {
     ($($(#[$doc:meta])* $name:ident,)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        #[derive(Deref, Display, From, Into)]
         #[serde(transparent)]
         pub struct $name(Id);
 
@@ -54,37 +54,11 @@ macro_rules! typed_ids {
             }
         }
 
-        impl std::ops::Deref for $name {
-            type Target = Id;
-
-            fn deref(&self) -> &Id {
-                &self.0
-            }
-        }
-
-        impl From<Id> for $name {
-            fn from(id: Id) -> Self {
-                Self(id)
-            }
-        }
-
-        impl From<$name> for Id {
-            fn from(id: $name) -> Self {
-                id.0
-            }
-        }
-
         impl TryFrom<String> for $name {
             type Error = InvalidId;
 
             fn try_from(text: String) -> Result<Self, InvalidId> {
                 text.try_into().map(Self)
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.0.fmt(formatter)
             }
         }
     )*};
@@ -117,12 +91,6 @@ impl TryFrom<String> for Id {
         let fits = (1..64).contains(&text.len())
             && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9'));
         if fits { Ok(Self(text)) } else { Err(InvalidId(text)) }
-    }
-}
-
-impl fmt::Display for Id {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
     }
 }
 

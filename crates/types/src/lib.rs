@@ -15,8 +15,7 @@ mod sketch;
 mod termination;
 
 pub use gc_root::{BaseSnapshotRoot, GcRoot, Holder};
-pub use id::{BuildId, LayerId, ManifestId, NodeId, SandboxId, TemplateId, VmId};
-pub use id::{Id, InvalidId, random_hex};
+pub use id::{BuildId, Id, InvalidId, LayerId, ManifestId, NodeId, SandboxId, TemplateId, VmId, random_hex};
 pub use lineage::Descent;
 pub use load::{Load, START_BYTES};
 pub use manifest::{

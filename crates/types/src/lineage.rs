@@ -18,7 +18,7 @@ impl Sandbox {
         self.settings.descent.clone().unwrap_or_else(own)
     }
 
-    /// For what is made of it.
+    /// The descent of whatever is made from it.
     pub fn as_parent(&self) -> Descent {
         Descent { parent: self.id.clone().into(), ..self.descent() }
     }
@@ -28,12 +28,11 @@ impl Template {
     /// Only a snapshot has one.
     pub fn descent(&self) -> Option<Descent> {
         let Source::Sandbox(sandbox) = &self.source else { return None };
-        self.descent
-            .clone()
-            .or_else(|| Some(Descent { founder: sandbox.clone(), parent: sandbox.clone().into() }))
+        let own = || Descent { founder: sandbox.clone(), parent: sandbox.clone().into() };
+        Some(self.descent.clone().unwrap_or_else(own))
     }
 
-    /// For what is made of it.
+    /// The descent of whatever is made from it.
     pub fn as_parent(&self) -> Option<Descent> {
         Some(Descent { parent: self.id.clone().into(), ..self.descent()? })
     }

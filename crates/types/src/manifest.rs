@@ -1,4 +1,4 @@
-//! The snapshot manifest. Templates, checkpoints, paused sandboxes, fork points and blanks are all this.
+//! The snapshot manifest. Templates, checkpoints, paused sandboxes, fork points and base snapshots are all this.
 
 use std::collections::BTreeMap;
 
@@ -12,14 +12,14 @@ pub struct Snapshot {
     pub image: Image,
     /// The writable disk's layers, lowest first. With none, a sandbox gets a newly formatted disk.
     pub disk: Vec<LayerId>,
-    /// With none, a sandbox starts from a blank.
+    /// With none, a sandbox starts from a base snapshot.
     pub memory: Option<Memory>,
     #[serde(default, skip_serializing_if = "Added::is_nothing")]
     pub added: Added,
 }
 
 impl Snapshot {
-    /// Those that a restore reads. The later one comes, the fewer other snapshots have it.
+    /// The layers that a restore reads. The later a layer comes, the fewer other snapshots have it.
     pub fn layers(&self) -> Vec<LayerId> {
         let (image, memory) = (self.image.layers.iter().map(|layer| &layer.id), self.memory.iter());
         image.chain(&self.disk).chain(memory.flat_map(|memory| &memory.layers)).cloned().collect()
@@ -84,7 +84,7 @@ pub struct Image {
     pub start: Option<Start>,
 }
 
-/// One filesystem of `size` bytes: EROFS in the stored layer `id`, unless it is foreign.
+/// One filesystem of `size` bytes: EROFS in the stored layer `id`, unless it is registry-backed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ImageLayer {
     pub id: LayerId,
@@ -107,7 +107,7 @@ pub struct Placing {
 /// An image in overlaybd's format, which stays in its registry.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RegistryImage {
-    /// With its registry.
+    /// It includes the registry's host.
     pub repository: String,
     /// Lowest first. Together they are the filesystem.
     pub blobs: Vec<Blob>,
@@ -204,7 +204,7 @@ pub struct Memory {
     /// The VMM's own record of vCPUs and devices.
     pub state: Id,
     pub platform: Platform,
-    /// Those of the kernel in it. On the drive they follow the image's layers.
+    /// The modules of the kernel in this memory. On the drive they follow the image's layers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub modules: Option<ImageLayer>,
     /// The guest wrote out its files just before, so the disk can be read without this memory.

@@ -1,13 +1,14 @@
 //! Which hosts can run a guest's captured memory.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 /// What a host offers its guests, and so what the memory that is captured there may depend on.
 /// Compare two with [`Self::can_restore`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[display("{vmm} on {cpu}")]
 pub struct Platform {
     pub vmm: String,
     pub cpu: String,
@@ -30,12 +31,6 @@ impl Platform {
         } else {
             format!("{self} without {}", lacking.join(", "))
         }
-    }
-}
-
-impl fmt::Display for Platform {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} on {}", self.vmm, self.cpu)
     }
 }
 

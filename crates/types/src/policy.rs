@@ -1,9 +1,9 @@
 //! The egress policy: where a sandbox may connect to, and which names it may resolve.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
+use derive_more::Display;
 use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
@@ -12,16 +12,17 @@ const E2B_RESOLVER: Ipv4Addr = Ipv4Addr::new(8, 8, 8, 8);
 const MAX_RESOLVED: usize = 1024;
 
 /// An address, range or domain in a rule. It can only be made by parsing, so no user's text reaches the firewall.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Display)]
 #[serde(try_from = "String", into = "String")]
 pub struct Destination(Kind);
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Display)]
 enum Kind {
     Address(IpAddr),
     Range(IpNet),
     Domain(String),
     /// `*.example.com`, stored as `.example.com`. It matches subdomains at any depth, but not `example.com`.
+    #[display("*{_0}")]
     Subdomains(String),
 }
 
@@ -81,17 +82,6 @@ pub fn is_domain(name: &str) -> bool {
     let is_numeric =
         name.rsplit('.').next().is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit()));
     name.len() < 254 && name.split('.').all(is_label) && !is_numeric
-}
-
-impl fmt::Display for Destination {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Kind::Address(address) => address.fmt(formatter),
-            Kind::Range(range) => range.fmt(formatter),
-            Kind::Domain(domain) => domain.fmt(formatter),
-            Kind::Subdomains(suffix) => write!(formatter, "*{suffix}"),
-        }
-    }
 }
 
 impl TryFrom<String> for Destination {

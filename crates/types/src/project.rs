@@ -1,12 +1,11 @@
 //! Projects. A project needs no record: it exists as soon as something names it.
 
-use std::fmt;
-
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 const DEFAULT: &str = "default";
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Display)]
 #[serde(try_from = "String")]
 pub struct Project(String);
 
@@ -37,7 +36,7 @@ impl Project {
     }
 }
 
-/// That of the server's own key.
+/// The project of the server's own key.
 impl Default for Project {
     fn default() -> Self {
         Self(DEFAULT.into())
@@ -49,11 +48,5 @@ impl TryFrom<String> for Project {
 
     fn try_from(text: String) -> Result<Self, InvalidLabel> {
         parse_label(&text).map(Self)
-    }
-}
-
-impl fmt::Display for Project {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
     }
 }

@@ -94,7 +94,7 @@ pub struct Settings {
     /// If set, it is put to sleep when it has been idle for this long.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle: Option<Duration>,
-    /// Unless it founds a lineage. A fork has its own. See [`Sandbox::descent`].
+    /// It is `None` for the first sandbox of a lineage. A fork does not inherit it. See [`Sandbox::descent`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub descent: Option<Descent>,
 }
@@ -150,12 +150,11 @@ pub struct NetworkRules {
 }
 
 impl NetworkRules {
-    /// Nothing, if it has no rule.
+    /// Returns `None` if the sandbox has no rule.
     pub fn of(Settings { ingress, egress, .. }: &Settings) -> Option<Box<Self>> {
         let egress = if egress.policy() == Policy::default() { Egress::default() } else { egress.clone() };
-        Some(Self { ingress: ingress.clone(), egress })
-            .filter(|rules| *rules != Self::default())
-            .map(Box::new)
+        let rules = Self { ingress: ingress.clone(), egress };
+        (rules != Self::default()).then(|| rules.into())
     }
 }
 
@@ -200,7 +199,7 @@ pub enum State {
 }
 
 impl State {
-    /// As its user sees it.
+    /// Whether the sandbox is paused as its user sees it. One that is asleep is not.
     pub fn is_paused(self) -> bool {
         matches!(self, Self::Paused { .. } | Self::Parked { .. })
     }
@@ -221,10 +220,10 @@ pub struct Template {
     /// See [`Self::descent`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub descent: Option<Descent>,
-    /// Of a snapshot: the template that its sandbox was created from.
+    /// For a snapshot, the template that its sandbox was created from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base: Option<TemplateId>,
-    /// Of a snapshot: its sandbox's rules, which guard the secrets in it. Its own sandboxes inherit them.
+    /// For a snapshot, its sandbox's rules, which guard the secrets in it. Its own sandboxes inherit them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<Box<NetworkRules>>,
     /// These have a table of their own, because a name moves to the newest template that claims it.
@@ -251,7 +250,7 @@ impl Template {
 pub enum Source {
     Image,
     Sandbox(SandboxId),
-    /// Under this name, whatever the tag.
+    /// The family is the template's name without its tag.
     Build {
         family: String,
     },

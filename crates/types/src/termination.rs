@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Sandbox, TemplateId};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Reason {
     Killed,
     Timeout,
@@ -21,13 +22,7 @@ impl Reason {
         [Self::Killed, Self::Timeout, Self::GuestCrash, Self::GuestOutOfMemory, Self::Lost];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Killed => "killed",
-            Self::Timeout => "timeout",
-            Self::GuestCrash => "guest_crash",
-            Self::GuestOutOfMemory => "guest_out_of_memory",
-            Self::Lost => "lost",
-        }
+        self.into()
     }
 }
 
@@ -37,7 +32,7 @@ pub struct Termination {
     pub at: Timestamp,
     /// It may quote the guest.
     pub detail: Option<String>,
-    /// Of one that was lost: the template or snapshot that is nearest to its last state.
+    /// For a sandbox that was lost, the template or snapshot that is nearest to its last state.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_snapshot: Option<TemplateId>,
 }

@@ -34,20 +34,16 @@ pub struct Agent {
     stopped: CancellationToken,
     /// When a caller last came. Each clone of the agent, except the link's own, stands for a call under way.
     last_call: Arc<Mutex<Instant>>,
-    old_calls: Option<OldCalls>,
+    old_calls: OldCalls,
 }
 
 /// Tells whether a process from before a reload still has calls open to this guest. The number is its namespace's.
 type OldCalls = (Arc<Locks>, u32);
 
 impl Agent {
-    pub(crate) fn new(namespace: Arc<Namespace>) -> Self {
+    pub(crate) fn new(namespace: Arc<Namespace>, old_calls: OldCalls) -> Self {
         let last_call = Arc::new(Instant::now().into());
-        Self { namespace, stopped: CancellationToken::new(), last_call, old_calls: None }
-    }
-
-    pub(crate) fn shared_with_old_processes(self, locks: &Arc<Locks>) -> Self {
-        Self { old_calls: self.namespace.user().ok().map(|number| (locks.clone(), number)), ..self }
+        Self { namespace, stopped: CancellationToken::new(), last_call, old_calls }
     }
 
     pub(crate) fn namespace(&self) -> &Arc<Namespace> {
@@ -111,15 +107,15 @@ impl Agent {
 #[derive(Clone)]
 pub struct Calls {
     last: Weak<Mutex<Instant>>,
-    old: Option<OldCalls>,
+    old: OldCalls,
 }
 
 impl Calls {
     /// How long there has been no call, or `None` while one is under way.
     pub fn quiet_for(&self) -> Option<Duration> {
-        let has_old =
-            self.old.as_ref().is_some_and(|(locks, number)| locks.is_held_elsewhere(Subject::Calls(*number)));
-        (self.last.strong_count() == 1 && !has_old).then(|| self.last())?.map(|last| last.elapsed())
+        let (locks, number) = &self.old;
+        let is_quiet = self.last.strong_count() == 1 && !locks.is_held_elsewhere(Subject::Calls(*number));
+        self.last().filter(|_| is_quiet).map(|last| last.elapsed())
     }
 
     /// When the last call came, unless the machine is gone.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use aenv_guest_protocol::control::{self, Activity, Identity, LogEntry, Mount, Usage, Wake};
+use aenv_guest_protocol::control::{self, Activity, Identity, LogEntry, Usage, Wake};
 use aenv_guest_protocol::{AGENT_PORT, connect};
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
@@ -61,14 +61,6 @@ impl Agent {
         bounded(AGENT_TIMEOUT, waking).await
     }
 
-    pub(crate) async fn mount(&self, request: &Mount) -> Result<()> {
-        self.command(control::MOUNT_PATH, request).await
-    }
-
-    pub(crate) async fn freeze(&self) -> Result<()> {
-        self.command(control::FREEZE_PATH, &()).await
-    }
-
     /// Says whether all that the guest has written so far is now on its disk.
     pub async fn sync(&self) -> bool {
         bounded(SYNC_TIMEOUT, self.command(control::SYNC_PATH, &())).await.is_ok()
@@ -90,10 +82,6 @@ impl Agent {
         self.question(control::USAGE_PATH).await
     }
 
-    pub(crate) async fn export(&self) -> Result<Incoming> {
-        self.post(control::EXPORT_PATH, "null".to_owned()).await
-    }
-
     /// For a reply that streams. A refusal becomes the agent's message.
     pub(crate) async fn post<B>(&self, path: &str, body: B) -> Result<Incoming>
     where
@@ -109,7 +97,8 @@ impl Agent {
         Err(refusal.map_or_else(|_| anyhow!("the guest answered {status}"), |error| anyhow!(error.message)))
     }
 
-    async fn command(&self, path: &str, message: &impl Serialize) -> Result<()> {
+    /// Waits for the guest to be up, and expects no reply but success.
+    pub(crate) async fn command(&self, path: &str, message: &impl Serialize) -> Result<()> {
         let asking = async { self.control(self.connect_when_ready().await, path, message, MAX_REPLY).await };
         bounded(AGENT_TIMEOUT, asking).await.map(drop)
     }

@@ -13,28 +13,20 @@ use anyhow::{Context, Result};
 use super::disk::format_disk;
 use super::modules::convert_modules;
 use super::slots::Kind;
-use crate::launcher::{Launch, Launcher, Uplink};
+use crate::launcher::Launcher;
+use crate::machine::MachineHandle;
+use crate::start::{Purpose, Start, Uplink};
 use crate::timer::PhaseTimer;
 
 pub(crate) struct Builder {
-    node: NodeId,
-    guest: Guest,
-    launcher: Arc<Launcher>,
-    store: Store,
-    scratch: PathBuf,
+    pub(crate) node: NodeId,
+    pub(crate) guest: Guest,
+    pub(crate) launcher: Arc<Launcher>,
+    pub(crate) store: Store,
+    pub(crate) scratch: PathBuf,
 }
 
 impl Builder {
-    pub(crate) fn new(
-        node: NodeId,
-        guest: Guest,
-        launcher: Arc<Launcher>,
-        store: Store,
-        scratch: PathBuf,
-    ) -> Self {
-        Self { node, guest, launcher, store, scratch }
-    }
-
     /// Each server has base snapshots of its own, because no two boots give the same bytes.
     pub(super) async fn root_id(&self, kind: Kind) -> Result<Id> {
         let node = self.node.as_str().as_bytes();
@@ -44,7 +36,7 @@ impl Builder {
         };
         let kernel = self.guest.kernel.metadata()?;
         let machine =
-            format!("{:?} {vcpus} {mib} {} {:?}", self.launcher.platform(), kernel.len(), kernel.modified()?);
+            format!("{:?} {vcpus} {mib} {} {:?}", self.launcher.platform, kernel.len(), kernel.modified()?);
         let initramfs = tokio::fs::read(&self.guest.initramfs).await?;
         Ok(Id::derived(&[b"blank 1", node, KERNEL_ARGUMENTS.as_bytes(), machine.as_bytes(), &initramfs]))
     }
@@ -68,14 +60,11 @@ impl Builder {
         tracing::info!("booting a base snapshot with {} vCPUs and {} MiB", shape.vcpus, shape.memory_mib);
         let timer = &mut PhaseTimer::start();
         let vmm = self.launcher.spawn(None, shape.into(), Some(&self.guest), None, timer).await?;
-        let launch = Launch {
-            snapshot: Snapshot { shape, ..Snapshot::default() },
-            origin: Origin::Boot(&self.guest),
-            identity: Identity::default(),
-            uplink: Uplink::New(&Egress::offline()),
-            keep_memory: false,
-        };
-        let mut machine = self.launcher.launch(vmm, launch, timer).await?;
+        let uplink = Uplink::New(&Egress::offline());
+        let start = Start { purpose: Purpose::Cache, identity: Identity::default(), uplink };
+        let empty = Snapshot { shape, ..Snapshot::default() };
+        let mut machine =
+            self.launcher.launch(vmm, start, empty, Origin::Boot(&self.guest), false, timer).await?;
         let captured = match machine.wake().await {
             Ok(()) => machine.capture(&self.store, Keep::Everything, timer).await,
             Err(error) => Err(error),

@@ -12,22 +12,10 @@ use rustix::fs::SeekFrom;
 pub(super) fn format_disk(size: u64, scratch: &Path) -> io::Result<WritableLayer> {
     let sparse = tempfile::NamedTempFile::new_in(scratch)?;
     sparse.as_file().set_len(size)?;
-    aenv_host::run(
-        aenv_host::tool("mkfs.ext4")
-            .args([
-                "-q",
-                "-F",
-                "-b",
-                "4096",
-                "-I",
-                "256",
-                "-m",
-                "0",
-                "-E",
-                "lazy_itable_init=1,lazy_journal_init=1,nodiscard",
-            ])
-            .arg(sparse.path()),
-    )?;
+    let mut mkfs = aenv_host::tool("mkfs.ext4");
+    mkfs.args(["-q", "-F", "-b", "4096", "-I", "256", "-m", "0"]);
+    mkfs.args(["-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard"]);
+    aenv_host::run(mkfs.arg(sparse.path()))?;
     let mut layer = WritableLayer::create(scratch)?;
     copy_data(sparse.as_file(), &mut layer)?;
     layer.seal(size)?;

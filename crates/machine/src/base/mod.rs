@@ -13,9 +13,8 @@ mod upkeep;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use aenv_store::Store;
 use aenv_sync::{FairSemaphore, lock};
-use aenv_types::{Id, LayerId, Memory, NodeId, Project, Shape, Snapshot};
+use aenv_types::{Id, LayerId, Memory, Project, Shape, Snapshot};
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
@@ -33,7 +32,6 @@ const MAX_IDLE: Duration = Duration::from_secs(24 * 3600);
 
 pub struct BaseSnapshots {
     builder: Builder,
-    store: Store,
     inventory: Arc<Inventory>,
     slots: Mutex<Slots>,
     jobs: TaskTracker,
@@ -51,11 +49,10 @@ struct Request {
 }
 
 impl BaseSnapshots {
-    pub(crate) fn new(builder: Builder, node: NodeId, store: Store, inventory: Arc<Inventory>) -> Arc<Self> {
+    pub(crate) fn new(builder: Builder, inventory: Arc<Inventory>) -> Arc<Self> {
         Arc::new(Self {
+            upkeep: Upkeep::new(builder.node.clone(), builder.store.clone(), inventory.clone()).into(),
             builder,
-            upkeep: Upkeep::new(node, store.clone(), inventory.clone()).into(),
-            store,
             inventory,
             slots: Mutex::default(),
             jobs: TaskTracker::new(),
@@ -130,11 +127,12 @@ impl BaseSnapshots {
     /// Makes nothing if all who asked have gone by the time that its turn comes.
     async fn find_or_make(&self, request: Request) -> Result<Option<BaseSnapshot>> {
         let Request { kind, shape, project, is_default } = request;
+        let store = &self.builder.store;
         let mut root = self.builder.root_id(kind).await?;
-        let is_store_up = match BaseSnapshot::look_up(&self.store, &root).await {
+        let is_store_up = match BaseSnapshot::look_up(store, &root).await {
             Ok(Some(found)) if found.is_due_for_renewal() => {
                 // The disk may be full. The GC root has not lapsed, and is then renewed later.
-                return Ok(Some(found.clone().renew(&self.store).unwrap_or(found)));
+                return Ok(Some(found.clone().renew(store).unwrap_or(found)));
             }
             Ok(Some(found)) => return Ok(Some(found)),
             Ok(None) => true,
@@ -163,7 +161,7 @@ impl BaseSnapshots {
         if let Some(memory) = &mut snapshot.memory {
             memory.modules = self.builder.modules(is_store_up).await?;
         }
-        let manifest = self.store.put_manifest(&snapshot)?;
-        BaseSnapshot { root, manifest, snapshot, until: SystemTime::now() }.renew(&self.store).map(Some)
+        let manifest = store.put_manifest(&snapshot)?;
+        BaseSnapshot { root, manifest, snapshot, until: SystemTime::now() }.renew(store).map(Some)
     }
 }

@@ -35,12 +35,8 @@ impl BaseSnapshot {
                 root.holder == Holder::BaseSnapshot && until.is_none_or(|until| until > SystemTime::now());
             let Some(manifest) = root.manifests.pop().filter(|_| holds) else { return Ok(None) };
             let snapshot = store.manifest(&manifest)?;
-            io::Result::Ok(Some(Self {
-                root: id,
-                manifest,
-                snapshot,
-                until: until.unwrap_or(SystemTime::UNIX_EPOCH),
-            }))
+            let until = until.unwrap_or(SystemTime::UNIX_EPOCH);
+            io::Result::Ok(Some(Self { root: id, manifest, snapshot, until }))
         });
         match tokio::time::timeout(LOOKUP_TIMEOUT, reading).await? {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData) => Ok(None),
@@ -62,10 +58,8 @@ impl BaseSnapshot {
     /// Stages its GC root, with a full lifetime.
     pub(super) fn renew(self, store: &Store) -> Result<Self> {
         let until = SystemTime::now() + LIFETIME;
-        store.put_base_snapshot_root(
-            &self.root,
-            &BaseSnapshotRoot { root: self.as_root(), until: Some(until) },
-        )?;
+        let stored = BaseSnapshotRoot { root: self.as_root(), until: Some(until) };
+        store.put_base_snapshot_root(&self.root, &stored)?;
         Ok(Self { until, ..self })
     }
 

@@ -48,11 +48,8 @@ impl Upkeep {
                 lock(slots).fill(kind, Ok(renewed));
             }
         }
-        if self
-            .held
-            .as_ref()
-            .is_none_or(|(held, since)| *held != unrooted || since.elapsed() > RENEWAL_INTERVAL)
-        {
+        let fresh = self.held.as_ref().filter(|(_, since)| since.elapsed() <= RENEWAL_INTERVAL);
+        if fresh.is_none_or(|(held, _)| *held != unrooted) {
             let (store, node) = (self.store.clone(), self.node.clone());
             let layers = unrooted.iter().cloned().map(Id::from).collect();
             // A write that fails may still land.

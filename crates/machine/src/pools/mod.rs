@@ -16,7 +16,7 @@ use tokio::sync::{MutexGuard, Notify};
 
 use self::template_memory::TemplateMemory;
 use crate::launcher::EmptyVmm;
-use crate::machine::Machine;
+use crate::machine::{Machine, MachineHandle};
 
 /// A pooled VM makes way for another only at this age, so that many templates that take turns waste few restores.
 const MIN_VM_AGE: Duration = Duration::from_secs(60);
@@ -25,7 +25,7 @@ const MIN_VM_AGE: Duration = Duration::from_secs(60);
 pub struct Pools {
     /// The most of each kind.
     capacity: usize,
-    template_memory: TemplateMemory,
+    pub(crate) template_memory: TemplateMemory,
     state: Mutex<State>,
     demand: Notify,
     refilling: tokio::sync::Mutex<()>,
@@ -60,10 +60,6 @@ impl Pools {
         Self { capacity, ..Self::default() }
     }
 
-    pub(crate) fn template_memory(&self) -> &TemplateMemory {
-        &self.template_memory
-    }
-
     pub fn count(&self) -> PoolCount {
         let State { vmms, vms, due_vms, .. } = &*lock(&self.state);
         PoolCount { vmms: vmms.len(), vms: vms.len(), due_vms: due_vms.len(), capacity: self.capacity }
@@ -82,7 +78,7 @@ impl Pools {
     pub(crate) async fn take_vm(&self, manifest: &ManifestId) -> Option<Machine> {
         loop {
             let pooled = take_first(&mut lock(&self.state).vms, |own| own.manifest == *manifest)?;
-            if !pooled.machine.vm().has_exited() {
+            if !pooled.machine.has_exited() {
                 return Some(pooled.machine);
             }
             pooled.machine.stop().await;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_machine::{PhaseTimer, Source};
+use aenv_machine::{MachineHandle, PhaseTimer, Source};
 use aenv_types::{Captures, Keep, ManifestId, NodeId, Sandbox, State};
 use tokio::time::timeout;
 
@@ -11,7 +11,7 @@ use super::owned::Owned;
 use crate::command::Outcome;
 use crate::error::{Error, Result};
 use crate::lifecycle::{Action, CREATED, Checkpoint, Deadline, Input, Suspension, decide};
-use crate::machines::{Machine, MachineProvider};
+use crate::machines::MachineProvider;
 use crate::queue::KILL_TIMEOUT;
 
 /// How long a sandbox that is migrating stays stopped while uploads fail.
@@ -31,7 +31,7 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
     pub(super) async fn apply(&mut self, input: Input) -> Result<Outcome> {
         let (mut sandbox, action) = self.decide(&input).await?;
         if let Input::Shutdown = input {
-            self.owned.vm_mut().forget_evicted();
+            self.owned.vm.forget_evicted();
         }
         let was_restored = matches!(action, Action::Restore(..));
         let mut captured = None;
@@ -45,7 +45,7 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
             Action::CaptureAndStop(suspension) => self.suspend(sandbox.clone(), suspension).await?,
             Action::CaptureAndContinue(keep) => {
                 let manifest = self.capture(&mut sandbox, keep).await;
-                self.owned.vm_mut().resume().await;
+                self.owned.vm.resume().await;
                 self.timer.end("guest");
                 captured = Some(manifest?);
                 self.write(sandbox.clone(), Some("captured for a snapshot or a fork")).await?;
@@ -59,39 +59,37 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
             Action::Terminate(reason) => self.owned.terminate(sandbox.clone(), reason).await?,
         }
         // What the sandbox was woken for must not find it asleep again.
-        if let (Input::Wake | Input::Traffic | Input::Connect(..), Some(agent)) =
-            (&input, self.owned.vm().agent())
+        let is_call = matches!(input, Input::Traffic | Input::Connect(..));
+        if let Some(agent) = self.owned.vm.agent()
+            && (is_call || matches!(input, Input::Wake))
         {
             agent.note_call();
         }
-        if let (Input::Traffic | Input::Connect(..), Some(machine)) =
-            (&input, self.owned.vm_mut().running_mut())
-        {
+        if is_call && let Some(machine) = self.owned.vm.running_mut() {
             machine.resume().await?;
         }
         let sandbox = self.owned.record().cloned().unwrap_or(sandbox);
         let snapshot = captured.unwrap_or(sandbox.snapshot.clone());
-        let agent = self.owned.vm().agent().cloned();
+        let agent = self.owned.vm.agent().cloned();
         Ok(Outcome { sandbox, was_restored, snapshot, agent, timer: self.timer.take() })
     }
 
     /// A sandbox that has no owner is claimed only if the input changes it.
     async fn decide(&mut self, input: &Input) -> Result<(Sandbox, Action)> {
-        let (context, id) = (self.owned.context().clone(), self.owned.id().clone());
-        let decide = |current| {
-            decide(current, input.clone(), (context.now)())
-                .map_err(|refusal| Error::Refused(id.clone(), refusal))
-        };
+        let context = self.owned.context.clone();
+        let id = self.owned.id.clone();
+        let refused = |refusal| Error::Refused(id.clone(), refusal);
+        let decide = |current| decide(current, input.clone(), (context.now)()).map_err(refused);
         let (sandbox, action) = match input {
             Input::Create(_) => return decide(self.owned.record().cloned()),
             Input::Kill => return decide(Some(self.claim_for_kill().await?)),
             _ => decide(Some(self.owned.load().await?))?,
         };
-        match action {
-            _ if sandbox.node.is_some() => return Ok((sandbox, action)),
-            Action::Nothing => return Ok((sandbox, action)),
-            Action::Restore(..) => context.machines.check_not_draining()?,
-            _ => {}
+        if sandbox.node.is_some() || matches!(action, Action::Nothing) {
+            return Ok((sandbox, action));
+        }
+        if let Action::Restore(..) = action {
+            context.machines.check_not_draining()?;
         }
         decide(Some(self.owned.claim().await?))
     }
@@ -104,12 +102,12 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         match timeout(KILL_TIMEOUT, self.owned.claim()).await {
             Ok(Ok(sandbox)) => Ok(sandbox),
             Ok(Err(error)) if !error.is_failure() => Err(error),
-            _ => self.owned.context().records.claim(self.owned.id()).await,
+            _ => self.owned.context.records.claim(&self.owned.id).await,
         }
     }
 
     async fn restore(&mut self, mut sandbox: Sandbox, keep: Keep, deadline: Deadline) -> Result<()> {
-        let records = self.owned.context().records.clone();
+        let records = self.owned.context.records.clone();
         // A sandbox that sleeps has counted as running all along.
         let mut _reservation = None;
         if sandbox.state.is_paused() {
@@ -134,19 +132,19 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         event: &str,
     ) -> Result<()> {
         self.timer.end("store");
-        let was_evicted = self.owned.vm().is_evicted();
-        if let Some(manifest) = self.owned.vm_mut().acquire(&sandbox, source, &mut self.timer).await? {
+        let was_evicted = self.owned.vm.is_evicted();
+        if let Some(manifest) = self.owned.vm.acquire(&sandbox, source, &mut self.timer).await? {
             sandbox.fallbacks.fill(manifest.clone());
             sandbox.snapshot = manifest;
         }
-        sandbox.state = deadline.running((self.owned.context().now)());
+        sandbox.state = deadline.running((self.owned.context.now)());
         if was_evicted {
             // Its calls have gone on already, so it keeps running even if the write fails. The write is then repeated.
             self.owned.set_record(Some(sandbox.clone()));
         }
         let written = self.write(sandbox, Some(event)).await;
         if written.is_err() && !was_evicted {
-            self.owned.vm_mut().stop().await;
+            self.owned.vm.stop().await;
         }
         written
     }
@@ -156,22 +154,22 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         let keep = if let State::Paused { kept, .. } = state { kept } else { Keep::Everything };
         let suspended = match self.capture(&mut sandbox, keep).await {
             Ok(snapshot) => {
-                let fault = self.owned.vm().fault().await.or(sandbox.fault);
+                let fault = self.owned.vm.fault().await.or(sandbox.fault);
                 let captures = Captures::default();
                 self.write(Sandbox { state, snapshot, captures, fault, ..sandbox }, Some(event)).await
             }
             Err(error) => Err(error),
         };
         match suspended {
-            Ok(()) => self.owned.vm_mut().stop_later(),
-            Err(_) => self.owned.vm_mut().resume().await,
+            Ok(()) => self.owned.vm.stop_later(),
+            Err(_) => self.owned.vm.resume().await,
         }
         suspended
     }
 
     /// The task's record names the capture from now on, even if a write fails, because the VM builds on its layers.
     async fn capture(&mut self, sandbox: &mut Sandbox, keep: Keep) -> Result<ManifestId> {
-        let manifest = self.owned.vm_mut().capture(keep, &mut self.timer).await?;
+        let manifest = self.owned.vm.capture(keep, &mut self.timer).await?;
         self.timer.end("store");
         self.owned.add_fallback(sandbox, &manifest);
         match keep {
@@ -185,13 +183,13 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
     /// Says whether the sandbox had a VM. The record changes first, so after a crash the sandbox is either as it was or
     /// asleep at the snapshot.
     async fn roll_back(&mut self, sandbox: Sandbox, checkpoint: Checkpoint) -> Result<bool> {
-        let was_running = self.owned.vm().running().is_some();
-        let context = self.owned.context();
+        let was_running = self.owned.vm.running().is_some();
+        let context = &self.owned.context;
         if was_running || context.ownership == Ownership::Permanent {
             checkpoint.memory.iter().try_for_each(|memory| context.machines.check_platform(memory))?;
         }
         self.write(sandbox, Some(&format!("rolled back to {}", checkpoint.template))).await?;
-        self.owned.vm_mut().stop().await;
+        self.owned.vm.stop().await;
         self.timer.end("vmm");
         Ok(was_running)
     }
@@ -203,7 +201,7 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         suspension: Option<Suspension>,
         target: NodeId,
     ) -> Result<()> {
-        let records = self.owned.context().records.clone();
+        let records = self.owned.context.records.clone();
         if let Some(cause) = records.upload_error() {
             return Err(Error::Unavailable(format!(
                 "nothing can move while uploads to the store fail ({cause})"
@@ -212,8 +210,8 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         if let Some(suspension) = suspension {
             self.suspend(sandbox, suspension).await?;
         }
-        self.owned.vm_mut().forget_evicted();
-        self.owned.vm_mut().catch_up().await;
+        self.owned.vm.forget_evicted();
+        self.owned.vm.catch_up().await;
         if let Err(error) = records.flush(MIGRATION_TIMEOUT).await {
             Box::pin(self.apply(Input::Wake)).await?;
             return Err(Error::Unavailable(error.to_string()));

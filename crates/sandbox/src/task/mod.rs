@@ -12,7 +12,8 @@ mod vm;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_types::{Egress, Keep, OnTimeout, Retention, Sandbox, SandboxId, State};
+use aenv_machine::{LinkHandle, MachineHandle};
+use aenv_types::{Egress, Keep, OnTimeout, Sandbox, SandboxId, State};
 use tokio::time::{Instant, sleep, timeout};
 
 use self::actions::Transition;
@@ -24,7 +25,7 @@ use self::vm::WAKE_RETRY_INTERVAL;
 use crate::command::{Command, Outcome};
 use crate::error::{Error, Result};
 use crate::lifecycle::{Input, after, time_until};
-use crate::machines::{Link, Machine, MachineProvider};
+use crate::machines::MachineProvider;
 use crate::queue::{Queue, Reply};
 use crate::registry::Registry;
 
@@ -37,9 +38,8 @@ enum Event {
     Command(Command),
     /// The VM has exited, or the deadline has passed.
     Own(Input),
-    EvictionRequested {
-        is_busy: bool,
-    },
+    /// The flag says whether the VM was seen to have work.
+    EvictionRequested(bool),
     EvictedFits,
     NameResolved,
     Retry,
@@ -62,7 +62,7 @@ impl<M: MachineProvider> Task<M> {
 
     /// Returns when there is neither a VM nor a command, so a paused sandbox costs only its row.
     pub(crate) async fn run(mut self, queue: &mut Queue) {
-        let retired = self.registry.retired().clone();
+        let retired = self.registry.retired.clone();
         while !self.try_exit() {
             let mut caller = None;
             let event = tokio::select! {
@@ -74,7 +74,7 @@ impl<M: MachineProvider> Task<M> {
                 }
                 () = retired.cancelled(), if self.owned.is_settled() => continue,
                 Some(()) = self.owned.until_retry() => Event::Retry,
-                Some(()) = self.owned.vm().until_evicted_fits(&retired) => Event::EvictedFits,
+                Some(()) = self.owned.vm.until_evicted_fits(&retired) => Event::EvictedFits,
                 Some(()) = self.until_name_resolved() => Event::NameResolved,
                 Some(()) = self.owned.until_releasable() => Event::Releasable,
             };
@@ -88,35 +88,35 @@ impl<M: MachineProvider> Task<M> {
                 () = self.handle(event, &mut caller) => {}
             }
             if let Some(caller) = caller {
-                drop(caller.send(Err(Error::Interrupted(self.owned.id().clone()))));
+                drop(caller.send(Err(Error::Interrupted(self.owned.id.clone()))));
             }
             if is_kill && std::mem::take(&mut self.is_aborted) {
                 self.owned.reset();
             }
         }
-        self.owned.vm_mut().leave();
+        self.owned.vm.leave();
     }
 
     fn try_exit(&self) -> bool {
-        let has_work = self.owned.vm().running().is_some() || self.owned.is_releasing();
-        (!has_work || self.registry.retired().is_cancelled())
+        let has_work = self.owned.vm.running().is_some() || self.owned.is_releasing();
+        (!has_work || self.registry.retired.is_cancelled())
             && self.owned.is_settled()
-            && self.registry.remove_if_idle(self.owned.id())
+            && self.registry.remove_if_idle(&self.owned.id)
     }
 
     async fn vm_event(&self) -> Option<Event> {
-        let machine = self.owned.vm().running().filter(|_| !self.is_aborted)?;
+        let machine = self.owned.vm.running().filter(|_| !self.is_aborted)?;
         let State::Running { deadline } = self.owned.record()?.state else { return None };
         Some(tokio::select! {
             biased;
             _ = machine.exited() => Event::Own(Input::VmExited),
-            () = sleep(time_until(deadline, (self.owned.context().now)())) => Event::Own(Input::Tick),
-            is_busy = machine.eviction_requested() => Event::EvictionRequested { is_busy },
+            () = sleep(time_until(deadline, (self.owned.context.now)())) => Event::Own(Input::Tick),
+            is_busy = machine.eviction_requested() => Event::EvictionRequested(is_busy),
         })
     }
 
     async fn until_name_resolved(&self) -> Option<()> {
-        self.owned.vm().running()?.link().name_resolved().await;
+        self.owned.vm.running()?.link().name_resolved().await;
         Some(())
     }
 
@@ -128,7 +128,7 @@ impl<M: MachineProvider> Task<M> {
             Event::Command(command) => {
                 let mut outcome = self.execute(command).await;
                 // A caller whose command met the VM's end is told of that, and not of the symptom.
-                if outcome.is_err() && self.owned.vm().running().is_some_and(Machine::has_exited) {
+                if outcome.is_err() && self.owned.vm.running().is_some_and(MachineHandle::has_exited) {
                     self.apply_own(Input::VmExited).await;
                     outcome = Err(self.owned.missing().await);
                 }
@@ -137,24 +137,24 @@ impl<M: MachineProvider> Task<M> {
                 }
             }
             Event::Own(input) => self.apply_own(input).await,
-            Event::EvictionRequested { is_busy } => self.evict(is_busy).await,
+            Event::EvictionRequested(is_busy) => self.evict(is_busy).await,
             Event::EvictedFits => {
                 if let Err(error) = self.apply(Input::Wake).await {
-                    self.owned.vm_mut().note_failed_wake(&error);
+                    self.owned.vm.note_failed_wake(&error);
                 }
             }
             Event::NameResolved => {
                 if let Err(error) = self.owned.rewrite().await {
-                    tracing::error!("sandbox {}: {error}", self.owned.id());
+                    tracing::error!("sandbox {}: {error}", self.owned.id);
                 }
             }
             Event::Retry => self.owned.retry().await,
             Event::Releasable => drop(self.owned.release(None).await),
         }
         if !matches!(self.owned.record(), Some(Sandbox { state: State::Asleep { .. }, .. })) {
-            self.owned.vm_mut().forget_evicted();
+            self.owned.vm.forget_evicted();
         }
-        self.owned.vm_mut().catch_up().await;
+        self.owned.vm.catch_up().await;
     }
 
     async fn execute(&mut self, command: Command) -> Result<Outcome> {
@@ -164,36 +164,30 @@ impl<M: MachineProvider> Task<M> {
             Command::Apply(input) => return self.apply(input).await,
             Command::Create(new, _reservation) => return self.apply(Input::Create(new)).await,
             Command::IfQuiet(time, input) => {
-                if owned.vm().agent().is_some_and(|agent| agent.calls().quiet_for() >= Some(time)) {
+                if owned.vm.agent().is_some_and(|agent| agent.calls().quiet_for() >= Some(time)) {
                     return self.apply(input).await;
                 }
             }
             // After a failure either the old rules or the new are in force, until a call succeeds.
             Command::SetEgress(egress) => {
                 let mut sandbox = owned.claim().await?;
-                owned.vm().enforce(&egress).await?;
+                owned.vm.enforce(&egress).await?;
                 sandbox.settings.egress = Egress { resolved: sandbox.settings.egress.resolved, ..egress };
                 owned.write(sandbox, Some("network rules changed")).await?;
             }
-            Command::SetRetention(time) => {
+            Command::Configure(change) => {
                 let mut sandbox = owned.claim().await?;
-                sandbox.settings.retention =
-                    time.map(|time| Retention { time, set_at: (owned.context().now)() });
-                owned.write(sandbox, None).await?;
-            }
-            Command::SetIdle(time) => {
-                let mut sandbox = owned.claim().await?;
-                sandbox.settings.idle = time;
+                change(&mut sandbox.settings);
                 owned.write(sandbox, None).await?;
             }
             Command::SetBalloon(mib) => {
-                if let Some(machine) = owned.vm_mut().running_mut() {
+                if let Some(machine) = owned.vm.running_mut() {
                     machine.set_balloon(mib).await?;
                 }
             }
             Command::CheckFault => {
                 let sandbox = owned.load().await?;
-                if let (None, Some(fault)) = (&sandbox.fault, owned.vm().fault().await) {
+                if let (None, Some(fault)) = (&sandbox.fault, owned.vm.fault().await) {
                     let event = format!("may have met a failure of the host's: {fault}");
                     owned.write(Sandbox { fault: Some(fault), ..sandbox }, Some(&event)).await?;
                 }
@@ -222,8 +216,8 @@ impl<M: MachineProvider> Task<M> {
             outcome = self.apply(Input::Pause(Keep::Everything)).await;
         }
         if let Err(error) = outcome {
-            tracing::error!("sandbox {}: {error}", self.owned.id());
-            let now = (self.owned.context().now)();
+            tracing::error!("sandbox {}: {error}", self.owned.id);
+            let now = (self.owned.context.now)();
             if let Some(Sandbox { state: State::Running { deadline }, .. }) = self.owned.record_mut() {
                 *deadline = after(now, DEADLINE_RETRY_INTERVAL);
             }
@@ -233,10 +227,8 @@ impl<M: MachineProvider> Task<M> {
     /// Each attempt on a guest that will not wake takes minutes, and other commands must not queue behind many.
     async fn admit_traffic(&mut self) -> Result<Outcome> {
         if self.failed_to_wake.is_some_and(|when| when.elapsed() < WAKE_RETRY_INTERVAL) {
-            return Err(Error::Unresponsive(
-                self.owned.id().clone(),
-                anyhow::anyhow!("it has just failed to wake"),
-            ));
+            let cause = anyhow::anyhow!("it has just failed to wake");
+            return Err(Error::Unresponsive(self.owned.id.clone(), cause));
         }
         let outcome = self.apply(Input::Traffic).await;
         self.failed_to_wake = matches!(outcome, Err(Error::Failed(_))).then(Instant::now);
@@ -245,7 +237,7 @@ impl<M: MachineProvider> Task<M> {
 
     /// Puts the sandbox to sleep. If it has work, it keeps its connections and wakes again by itself.
     async fn evict(&mut self, mut is_busy: bool) {
-        let Some(link) = self.owned.vm().running().map(|machine| machine.link().clone()) else { return };
+        let Some(link) = self.owned.vm.running().map(|machine| machine.link().clone()) else { return };
         is_busy |= link.agent().is_some_and(|agent| agent.calls().quiet_for().is_none());
         let has_work = match link.agent() {
             Some(agent) if !is_busy => {
@@ -253,15 +245,15 @@ impl<M: MachineProvider> Task<M> {
             }
             _ => is_busy,
         };
-        let id = self.owned.id().clone();
+        let id = self.owned.id.clone();
         match self.apply(Input::Evict).await {
             Ok(_) if has_work => {
                 tracing::warn!("memory is short: sandbox {id} sleeps until there is room");
-                self.owned.vm_mut().keep_evicted(link, is_busy);
+                self.owned.vm.keep_evicted(link, is_busy);
             }
             Ok(_) => tracing::warn!("memory is short: sandbox {id} sleeps until its next call"),
             Err(error) => {
-                if let Some(machine) = self.owned.vm_mut().running_mut() {
+                if let Some(machine) = self.owned.vm.running_mut() {
                     machine.throttle(&error).await;
                 }
             }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_machine::Adoption;
+use aenv_machine::{Adoption, LinkHandle, MachineHandle};
 use aenv_types::{ManifestId, NodeId, Reason, Sandbox, SandboxId, State};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -13,7 +13,7 @@ use super::termination::PendingTermination;
 use super::vm::Vm;
 use crate::error::{Error, Result};
 use crate::lifecycle::{Action, Input, decide};
-use crate::machines::{Link, Machine, MachineProvider};
+use crate::machines::MachineProvider;
 use crate::registry::Registry;
 
 const MAX_HISTORY: usize = 32;
@@ -22,9 +22,9 @@ const MAX_FALLBACKS: usize = 8;
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Owned<M: MachineProvider> {
-    context: Arc<Context<M>>,
+    pub(super) context: Arc<Context<M>>,
     registry: Arc<Registry>,
-    id: SandboxId,
+    pub(super) id: SandboxId,
     /// The catalog's row, while it is this node's. Only this task writes it.
     record: Option<Sandbox>,
     /// The last write failed, and may have taken effect all the same.
@@ -32,7 +32,7 @@ pub(super) struct Owned<M: MachineProvider> {
     termination: Option<PendingTermination>,
     /// When the catalog is next given what it has failed to take.
     retry_at: Instant,
-    vm: Vm<M>,
+    pub(super) vm: Vm<M>,
 }
 
 impl<M: MachineProvider> Owned<M> {
@@ -49,22 +49,6 @@ impl<M: MachineProvider> Owned<M> {
             termination: None,
             retry_at: Instant::now(),
         }
-    }
-
-    pub(super) fn id(&self) -> &SandboxId {
-        &self.id
-    }
-
-    pub(super) fn context(&self) -> &Arc<Context<M>> {
-        &self.context
-    }
-
-    pub(super) fn vm(&self) -> &Vm<M> {
-        &self.vm
-    }
-
-    pub(super) fn vm_mut(&mut self) -> &mut Vm<M> {
-        &mut self.vm
     }
 
     pub(super) fn record(&self) -> Option<&Sandbox> {
@@ -288,14 +272,14 @@ impl<M: MachineProvider> Owned<M> {
                 Some(PendingTermination::new(sandbox, asked, exit, fault, (self.context.now)()));
         }
         if let (Some(termination), Reason::Killed) = (&mut self.termination, asked) {
-            termination.set_awaited();
+            termination.is_awaited = true;
         }
         self.finish_termination().await
     }
 
     /// The last record of a sandbox whose termination the catalog does not have yet.
     pub(super) fn terminating(&self) -> Option<&Sandbox> {
-        self.termination.as_ref().map(PendingTermination::sandbox)
+        self.termination.as_ref().map(|termination| &termination.sandbox)
     }
 
     async fn finish_termination(&mut self) -> Result<()> {
@@ -307,6 +291,7 @@ impl<M: MachineProvider> Owned<M> {
             // The disk may have been full until now.
             recorded = self.record_termination().await;
         }
+        let id = &self.id;
         match recorded {
             // An attempt that seemed to fail may have taken effect.
             Err(elsewhere @ Error::Elsewhere(_)) => match self.missing().await {
@@ -314,12 +299,10 @@ impl<M: MachineProvider> Owned<M> {
                 Error::NotFound(_) => Err(elsewhere),
                 failure => Err(failure),
             },
-            recorded => recorded.map_err(|error| {
-                Error::Unavailable(format!(
-                    "sandbox {} has ended, but that is not recorded yet: {error}",
-                    self.id
-                ))
-            }),
+            Err(error) => Err(Error::Unavailable(format!(
+                "sandbox {id} has ended, but that is not recorded yet: {error}"
+            ))),
+            Ok(()) => Ok(()),
         }
     }
 

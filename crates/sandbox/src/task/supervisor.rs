@@ -35,7 +35,7 @@ pub(crate) async fn supervise(
     };
 
     let killed_by_successor = async {
-        registry.retired().cancelled().await;
+        registry.retired.cancelled().await;
         while !locks.is_held_elsewhere(Subject::Kill(&id)) {
             sleep(POLL_INTERVAL).await;
         }

@@ -10,12 +10,12 @@ use crate::queue::KILL_TIMEOUT;
 use crate::records::RecordStore;
 
 pub(super) struct PendingTermination {
-    sandbox: Sandbox,
+    pub(super) sandbox: Sandbox,
     termination: Termination,
     /// The VM's disks or memory have failed it, so its captures may be damaged.
     has_met_a_fault: bool,
     /// A client waits for the sandbox to be gone, and that must not depend on the store or on free space.
-    is_awaited: bool,
+    pub(super) is_awaited: bool,
 }
 
 impl PendingTermination {
@@ -46,16 +46,8 @@ impl PendingTermination {
         self
     }
 
-    pub(super) fn sandbox(&self) -> &Sandbox {
-        &self.sandbox
-    }
-
     pub(super) fn reason(&self) -> Reason {
         self.termination.reason
-    }
-
-    pub(super) fn set_awaited(&mut self) {
-        self.is_awaited = true;
     }
 
     pub(super) async fn record(&mut self, records: &dyn RecordStore) -> Result<()> {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_machine::{Agent, PhaseTimer, Source};
+use aenv_machine::{Agent, LinkHandle, MachineHandle, PhaseTimer, Source};
 use aenv_types::{Egress, Keep, ManifestId, Sandbox, SandboxId};
 use aenv_vmm::Exit;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, Result};
-use crate::machines::{Link, Machine, MachineProvider};
+use crate::machines::MachineProvider;
 use crate::queue::KILL_TIMEOUT;
 
 /// How long after a failed wake the next one is tried.
@@ -97,7 +97,9 @@ impl<M: MachineProvider> Vm<M> {
     }
 
     pub(super) async fn enforce(&self, rules: &Egress) -> Result<()> {
-        if let Some(link) = self.running().map(Machine::link).or(self.evicted.as_ref().map(|it| &it.link)) {
+        if let Some(link) =
+            self.running().map(MachineHandle::link).or(self.evicted.as_ref().map(|it| &it.link))
+        {
             link.enforce(rules).await?;
         }
         Ok(())

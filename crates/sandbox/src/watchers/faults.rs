@@ -18,12 +18,8 @@ pub(crate) async fn watch(registry: &Arc<Registry>, machines: &Arc<Machines>) {
     loop {
         if let Ok(faults) = machines.storage().faults().await {
             for (vm, fault) in faults.iter().filter(|(vm, fault)| known.get(*vm) != Some(*fault)) {
-                tokio::spawn(respond(
-                    registry.clone(),
-                    machines.clone(),
-                    vm.clone(),
-                    fault.severity == Severity::Fatal,
-                ));
+                let is_fatal = fault.severity == Severity::Fatal;
+                tokio::spawn(respond(registry.clone(), machines.clone(), vm.clone(), is_fatal));
             }
             known = faults;
         }

@@ -37,7 +37,7 @@ pub(crate) async fn recover_running(registry: &Arc<Registry>, catalog: &Catalog)
 pub(crate) async fn sweep(registry: &Arc<Registry>, machines: &Machines, records: &Records) {
     let inventory = machines.inventory();
     for round in (0..THOROUGH_SWEEPS).cycle() {
-        let mut owners = records.all_unrecorded();
+        let mut owners = records.unrecorded.sandboxes();
         if let Ok(Ok(unattended)) = timeout(SWEEP_INTERVAL, inventory.unattended(round == 0)).await {
             owners.extend(unattended);
         }

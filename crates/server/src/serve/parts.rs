@@ -32,19 +32,17 @@ pub(super) async fn open_machines(
     vmm: Arc<dyn Vmm>,
 ) -> Result<Machines> {
     let scratch = home.run("scratch");
+    let cores = std::thread::available_parallelism()?;
     // Read now: once an upgrade has replaced the file, this names a deleted one.
-    let mut volume_server = Command::new(std::env::current_exe()?);
-    volume_server
+    let mut storage_daemon = Command::new(std::env::current_exe()?);
+    storage_daemon
         .arg("volume-server")
         .arg("--home")
         .arg(home.root())
         // Any user can read arguments, and a mirror's URL may hold a password.
         .env("AENV_VOLUME_SETTINGS", serde_json::to_string(&config.storage)?)
-        // By default glibc has eight for each core, and each slowly fills with megabytes that were freed.
-        .env(
-            "MALLOC_ARENA_MAX",
-            variable("MALLOC_ARENA_MAX").unwrap_or(std::thread::available_parallelism()?.to_string()),
-        )
+        // By default glibc has eight arenas for each core, and each slowly fills with megabytes that were freed.
+        .env("MALLOC_ARENA_MAX", variable("MALLOC_ARENA_MAX").unwrap_or(cores.to_string()))
         .env_remove("AENV_CATALOG")
         .env_remove("PGPASSWORD")
         .env_remove("AENV_API_KEY")
@@ -66,7 +64,7 @@ pub(super) async fn open_machines(
         locks: home.run("locks"),
         pool_size: config.spares.into(),
         memory_limit: config.memory_limit,
-        storage_daemon: (home.run("volumes"), volume_server),
+        storage_daemon: (home.run("volumes"), storage_daemon),
     })
     .await
 }
@@ -104,7 +102,7 @@ pub(super) async fn open_catalog(home: &Home, config: &Config) -> Result<Catalog
     Ok(catalog)
 }
 
-/// A volume server that has outlived the last API server keeps its settings, and the two must agree on the store.
+/// A storage daemon that has outlived the last API server keeps its settings, and the two must agree on the store.
 pub(super) async fn open_store(home: &Home, storage: &mut Storage) -> Result<Store> {
     let record = home.run("store");
     if !StorageClient::live_in(&home.run("volumes")).await? {

@@ -6,7 +6,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use aenv_machine::{Adoption, Agent, PhaseTimer, Source};
+use aenv_machine::{Adoption, Agent, LinkHandle, MachineHandle, PhaseTimer, Source};
 use aenv_sync::lock;
 use aenv_types::{
     Egress, Keep, ManifestId, Memory, NodeId, Reason, Resolved, Sandbox, SandboxId, Snapshot, State,
@@ -20,7 +20,7 @@ use tokio::time::sleep;
 
 use crate::command::Reservation;
 use crate::error::{Error, Result};
-use crate::machines::{Link, Machine, MachineProvider};
+use crate::machines::MachineProvider;
 use crate::records::RecordStore;
 
 #[derive(Clone, Copy)]
@@ -275,7 +275,7 @@ impl MachineProvider for World {
 }
 
 #[async_trait]
-impl Machine for FakeMachine {
+impl MachineHandle for FakeMachine {
     type Link = World;
 
     fn link(&self) -> &World {
@@ -307,7 +307,7 @@ impl Machine for FakeMachine {
         Ok(self.world.call("resume", resume).await?)
     }
 
-    async fn throttle(&mut self, _: &Error) {}
+    async fn throttle(&mut self, _: &(dyn std::fmt::Display + Sync)) {}
 
     async fn set_balloon(&mut self, _: u32) -> anyhow::Result<()> {
         Ok(())
@@ -322,7 +322,7 @@ impl Machine for FakeMachine {
 }
 
 #[async_trait]
-impl Link for World {
+impl LinkHandle for World {
     fn agent(&self) -> Option<&Agent> {
         None
     }

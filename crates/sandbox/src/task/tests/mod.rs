@@ -141,7 +141,7 @@ async fn live(seed: u64) {
             8 => simulation.post(Command::Apply(random.choice([pause, Input::Idle, Input::Wake]).unwrap())),
             9 => simulation.restart(true).await,
             10 => simulation.restart(false).await,
-            _ => drop(simulation.send(Command::SetIdle(None)).await),
+            _ => drop(simulation.send(Command::Configure(Box::new(|settings| settings.idle = None))).await),
         }
         sleep(Duration::from_millis(random.u64(..1500))).await;
         assert_eq!(world.state().termination, None, "seed {seed}: nothing has ended the sandbox");
