@@ -33,9 +33,9 @@ pub struct Inventory {
 
 /// This process's hold on one VM. Once it is dropped, the VM counts as [unattended](Inventory::unattended).
 pub(crate) struct Entry {
-    inventory: Arc<Inventory>,
-    id: VmId,
-    sandbox: Option<SandboxId>,
+    pub(crate) inventory: Arc<Inventory>,
+    pub(crate) id: VmId,
+    pub(crate) sandbox: Option<SandboxId>,
     _lock: Lock,
 }
 
@@ -172,20 +172,13 @@ impl Inventory {
 }
 
 impl Entry {
-    pub(crate) fn id(&self) -> &VmId {
-        &self.id
-    }
-
-    pub(crate) fn sandbox(&self) -> Option<&SandboxId> {
-        self.sandbox.as_ref()
-    }
-
-    pub(crate) fn inventory(&self) -> &Inventory {
-        &self.inventory
-    }
-
     pub(crate) fn directory(&self) -> PathBuf {
         self.inventory.path(&self.id)
+    }
+
+    /// The sandbox's link, which leads to whichever VM the sandbox has at the time.
+    pub(crate) fn sandbox_path(&self) -> PathBuf {
+        self.inventory.path(self.sandbox.as_deref().unwrap_or(&self.id))
     }
 
     /// Makes the VM the sandbox's. From then on a kill finds it, even if it interrupts the start.

@@ -10,12 +10,12 @@ use crate::queue::KILL_TIMEOUT;
 use crate::records::RecordStore;
 
 pub(super) struct PendingTermination {
-    sandbox: Sandbox,
+    pub(super) sandbox: Sandbox,
     termination: Termination,
     /// The VM's disks or memory have failed it, so its captures may be damaged.
     has_met_a_fault: bool,
     /// A client waits for the sandbox to be gone, and that must not depend on the store or on free space.
-    is_awaited: bool,
+    pub(super) is_awaited: bool,
 }
 
 impl PendingTermination {
@@ -40,16 +40,14 @@ impl PendingTermination {
         Self { sandbox, termination, has_met_a_fault, is_awaited: false }
     }
 
-    pub(super) fn sandbox(&self) -> &Sandbox {
-        &self.sandbox
+    /// For a sandbox that was found without its VM or its capture, that says more than an earlier fault does.
+    pub(super) fn with_cause(mut self, cause: Option<String>) -> Self {
+        self.termination.detail = cause.or(self.termination.detail);
+        self
     }
 
     pub(super) fn reason(&self) -> Reason {
         self.termination.reason
-    }
-
-    pub(super) fn set_awaited(&mut self) {
-        self.is_awaited = true;
     }
 
     pub(super) async fn record(&mut self, records: &dyn RecordStore) -> Result<()> {
