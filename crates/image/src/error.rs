@@ -1,19 +1,15 @@
 //! Why an image could not be found, read or converted.
 
 #[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub enum Error {
     /// The image or its name is wrong, so trying again will not help.
-    #[error("{0}")]
     Invalid(String),
-    #[error("{0}")]
     OverLimit(String),
-    #[error("{0}")]
     NotFound(String),
     /// The registry wants other credentials. Many registries also answer this way for an image that does not exist.
-    #[error("{0}")]
     Denied(String),
     /// The registry is unreachable or failed.
-    #[error("{0}")]
     Registry(String),
     /// This host failed.
     #[error(transparent)]

@@ -21,24 +21,6 @@ struct Layers {
 }
 
 impl Layers {
-    /// Reads what the writable layer covers, and returns a function that reads the rest from the sealed layers. That
-    /// may wait for the store, so the caller releases the lock first.
-    fn begin_read(
-        &self,
-        buffer: &mut [u8],
-        offset: u64,
-    ) -> io::Result<impl FnOnce(Reach, &mut [u8]) -> io::Result<()> + use<>> {
-        self.check_open()?;
-        let lower = self.lower.clone();
-        let whole = 0..buffer.len();
-        let gaps = self.top.as_ref().map_or_else(|| Ok(vec![whole]), |top| top.read_own(buffer, offset))?;
-        Ok(move |reach, buffer: &mut [u8]| {
-            gaps.into_iter().try_for_each(|gap| {
-                lower.read_within(reach, &mut buffer[gap.clone()], offset + gap.start as u64)
-            })
-        })
-    }
-
     /// Takes whole sectors.
     fn write_at(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
         self.check_open()?;
@@ -157,7 +139,16 @@ impl Source for BlockDevice {
     }
 
     fn read_within(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        let finish = self.layers.read().expect("no writer panics").begin_read(buffer, offset)?;
-        finish(reach, buffer)
+        let layers = self.layers.read().expect("no writer panics");
+        layers.check_open()?;
+        let whole = 0..buffer.len();
+        let gaps = layers.top.as_ref().map_or_else(|| Ok(vec![whole]), |top| top.read_own(buffer, offset))?;
+        let lower = layers.lower.clone();
+        // The sealed layers may wait for the store, so they are read without the lock.
+        drop(layers);
+        for gap in gaps {
+            lower.read_within(reach, &mut buffer[gap.clone()], offset + gap.start as u64)?;
+        }
+        Ok(())
     }
 }

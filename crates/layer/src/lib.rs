@@ -38,7 +38,7 @@ pub fn in_memory(length: u64) -> usize {
 }
 
 /// The `N` bytes at `at`, for `from_le_bytes`.
-fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+pub fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
     std::array::from_fn(|i| bytes[at + i])
 }
 

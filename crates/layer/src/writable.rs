@@ -32,13 +32,8 @@ pub struct WritableLayer {
 impl WritableLayer {
     pub fn create(directory: &Path) -> io::Result<Self> {
         let file = NamedTempFile::with_prefix_in("draft-", directory)?;
-        Ok(Self {
-            file,
-            extents: ExtentMap::default(),
-            data_end: lsmt::FRAME,
-            preallocated: 0,
-            journal: None,
-        })
+        let extents = ExtentMap::default();
+        Ok(Self { file, extents, data_end: lsmt::FRAME, preallocated: 0, journal: None })
     }
 
     /// Opens or creates a layer that survives a crash of this process. Its journal is `path` plus `.journal`.

@@ -46,7 +46,7 @@ impl Egress {
 
     /// Waits until a lookup has added to [`Self::resolved`].
     pub async fn learned(&self) {
-        self.filter.learned().await;
+        self.filter.learned.notified().await;
     }
 }
 

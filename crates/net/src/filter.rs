@@ -15,7 +15,8 @@ pub(crate) struct Filter {
     pub(crate) namespace: Arc<Namespace>,
     firewall: Arc<Firewall>,
     rules: Mutex<Rules>,
-    learned: Notify,
+    /// Notified when a lookup has changed the rules.
+    pub(crate) learned: Notify,
 }
 
 #[derive(Default)]
@@ -44,10 +45,6 @@ impl Filter {
 
     pub(crate) async fn set_resolved(&self, resolved: Resolved) {
         self.rules.lock().await.resolved = resolved;
-    }
-
-    pub(crate) async fn learned(&self) {
-        self.learned.notified().await;
     }
 
     /// Returns whether the guest may have a DNS answer. If so, the rules already cover the answer's addresses.

@@ -46,13 +46,13 @@ pub struct NetworkConfig {
 
 /// Writes one server's rulesets.
 pub(crate) struct Firewall {
-    terms: NetworkConfig,
+    config: NetworkConfig,
     limits: ConnectionLimits,
 }
 
 impl Firewall {
-    pub(crate) fn new(terms: NetworkConfig, limits: ConnectionLimits) -> Self {
-        Self { terms: NetworkConfig { opened: Ipv4Net::aggregate(&terms.opened), ..terms }, limits }
+    pub(crate) fn new(config: NetworkConfig, limits: ConnectionLimits) -> Self {
+        Self { config: NetworkConfig { opened: Ipv4Net::aggregate(&config.opened), ..config }, limits }
     }
 
     /// The rules in a VM's namespace. They check every packet, both ways, so a change affects open connections too.
@@ -61,8 +61,8 @@ impl Firewall {
         let guest = GUEST.address;
         let allow = bound_for(&ranges.allowed, "accept");
         let deny = bound_for(&ranges.denied, "goto refuse");
-        let open = bound_for(&self.terms.opened, "return");
-        let police = |link| match self.terms.rate {
+        let open = bound_for(&self.config.opened, "return");
+        let police = |link| match self.config.rate {
             0 => String::new(),
             rate => format!("iifname {link} limit rate over {rate} bytes/second drop"),
         };
@@ -138,7 +138,7 @@ impl Firewall {
     /// The rules on the host for one server's interfaces, which form the device group `group`.
     /// The interfaces with the indexes `restricted` may forward only to guests.
     pub(crate) fn host_rules(&self, group: u32, restricted: &[u32]) -> String {
-        let opened = &self.terms.opened;
+        let opened = &self.config.opened;
         let open = bound_for(opened, "accept");
         let open_untracked = if_any(opened, |ranges| format!("ip daddr {ranges} accept"));
         // A bridge may show the firewall what it passes between its own ports.

@@ -69,7 +69,7 @@ impl Restricted {
             // The interface may have been removed since it was listed.
             let Ok(setting) = read(&name) else { continue };
             if [OFF, RESTRICTED].contains(&setting.as_str())
-                && let Ok(index) = rustix::net::netdevice::name_to_index(&netlink, &name)
+                && let Ok(index) = netlink.index_of(&name)
                 && index != LOOPBACK
             {
                 found.off.extend((setting == OFF).then(|| name.clone()));

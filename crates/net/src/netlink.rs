@@ -1,7 +1,7 @@
 //! A minimal netlink client, for veth pairs, routing rules, listing nftables rules, and tracked connections.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use rustix::buffer::spare_capacity;
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, socket_with};
@@ -32,6 +32,10 @@ impl Netlink {
         Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?))
     }
 
+    pub(crate) fn index_of(&self, interface: &str) -> io::Result<u32> {
+        Ok(rustix::net::netdevice::name_to_index(&self.0, interface)?)
+    }
+
     /// Sends one message, and returns the payloads of the replies.
     pub(crate) fn request(&self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         let length = u32::try_from(HEADER + payload.len()).map_err(io::Error::other)?.to_ne_bytes();
@@ -57,12 +61,6 @@ impl Netlink {
                 rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
             }
         }
-    }
-}
-
-impl AsFd for Netlink {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }
 

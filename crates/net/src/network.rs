@@ -54,14 +54,14 @@ struct State {
 impl Network {
     /// Makes the host a gateway for guests. `server` distinguishes this server's rules, and must stay the same
     /// across its restarts. Guests that are running already notice nothing.
-    pub fn open(server: u32, terms: NetworkConfig) -> io::Result<Self> {
+    pub fn open(server: u32, config: NetworkConfig) -> io::Result<Self> {
         // Some tools read a group as a signed number, and all other devices are in group 0.
         let group = server >> 1 | 1;
         let limits = ConnectionLimits { table_size: conntrack::table_size()? };
         let network = Self(Arc::new(Shared {
             group,
             table: firewall::host_table(group),
-            firewall: Firewall::new(terms, limits).into(),
+            firewall: Firewall::new(config, limits).into(),
             lookups: limits.lookups().into(),
             state: Mutex::default(),
             has_connected: AtomicBool::new(true),

@@ -89,7 +89,7 @@ impl Attachment {
         Files { image, disk, memory, changes }
     }
 
-    pub(crate) fn free_slots(&self) -> Places {
+    pub(crate) fn places(&self) -> Places {
         let [image, disk, memory, changes] = self.exports().map(Export::place);
         Places { is_ublk: matches!(self.disk_drive.outlet, Outlet::Ublk(_)), image, disk, memory, changes }
     }

@@ -50,7 +50,7 @@ impl StorageClient {
         command: Command,
         before_starting_afresh: impl Future<Output = io::Result<()>>,
     ) -> io::Result<Self> {
-        let mut supervisor = Supervisor::new(directory.clone(), command);
+        let mut supervisor = Supervisor { directory: directory.clone(), command };
         let process = match supervisor.find().await? {
             Some(process) => process,
             None => {

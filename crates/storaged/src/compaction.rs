@@ -11,7 +11,7 @@ use aenv_store::{LayerFile, Layers, Shelf};
 use aenv_types::LayerId;
 
 use crate::budget::Budget;
-use crate::lock;
+use crate::{lock, stacks};
 
 const MAX_DEPTH: usize = 16;
 /// The most layers at the bottom of a stack that stay unmerged, because they are shared or large.
@@ -32,7 +32,7 @@ impl Merge {
         stack.windows(self.parts.len()).position(|window| window.iter().map(|file| file.id()).eq(&self.parts))
     }
 
-    fn is_spent(&self) -> bool {
+    fn is_useless(&self) -> bool {
         matches!(self.result.get(), Some(None)) || self.is_used.load(Relaxed)
     }
 
@@ -70,21 +70,17 @@ impl Compactor {
         if let Some(merge) = merges.iter().find(|merge| merge.place_in(stack).is_some()) {
             return Some(merge.clone());
         }
-        let parts = stack[kept(&stack.iter().map(|file| file.size()).collect::<Vec<_>>())..].to_vec();
-        let ids = parts.iter().map(|file| file.id().clone()).collect();
-        let merge = Arc::new(Merge {
-            parts: ids,
-            began: Instant::now(),
-            result: OnceLock::new(),
-            is_used: false.into(),
-        });
+        let files = stack[kept(&stack.iter().map(|file| file.size()).collect::<Vec<_>>())..].to_vec();
+        let parts = stacks::ids(&files);
+        let merge = Merge { parts, began: Instant::now(), result: OnceLock::new(), is_used: false.into() };
+        let merge = Arc::new(merge);
         merges.push(merge.clone());
 
         let compactor = self.clone();
         let pending = merge.clone();
         std::thread::spawn(move || {
             let result =
-                compactor.write(&parts).inspect_err(|error| tracing::warn!("a compaction failed: {error}"));
+                compactor.write(&files).inspect_err(|error| tracing::warn!("a compaction failed: {error}"));
             pending.result.get_or_init(|| result.ok());
         });
         Some(merge)
@@ -102,7 +98,7 @@ impl Compactor {
     pub(crate) fn prune(&self) {
         let is_awaited = |merge: &Merge| merge.began.elapsed() < self.shelf_life;
         lock(&self.merges)
-            .retain(|merge| !merge.is_spent() && (Arc::strong_count(merge) > 1 || is_awaited(merge)));
+            .retain(|merge| !merge.is_useless() && (Arc::strong_count(merge) > 1 || is_awaited(merge)));
     }
 
     fn write(&self, parts: &[Arc<LayerFile>]) -> io::Result<Arc<LayerFile>> {

@@ -37,21 +37,13 @@ pub struct DaemonConfig {
     pub staging_size: u64,
     pub registries: Registries,
     pub export: DiskExport,
-    /// The command that starts the FD holder. It must call [`crate::keep`] on the directory.
+    /// The command that starts the FD holder. It must call [`crate::hold_connection`] on the directory.
     pub fd_holder: Command,
 }
 
 /// Serves until a client asks for a shutdown. A previous daemon's VMMs must be gone, unless it left an FD holder.
 pub fn serve(config: DaemonConfig) -> io::Result<()> {
-    let DaemonConfig {
-        directory,
-        store,
-        cache,
-        staging_size,
-        registries,
-        export,
-        fd_holder: fd_holder_command,
-    } = config;
+    let DaemonConfig { directory, store, cache, export, .. } = config;
     // `pkill aenv` must spare this process and the FD holder, because the API server needs them to pause its sandboxes.
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
@@ -79,19 +71,20 @@ pub fn serve(config: DaemonConfig) -> io::Result<()> {
         (needs_ublk || export == DiskExport::Ublk).then(|| Ublk::open(&directory, workers)).transpose()?;
     let relay = Arc::new(Relay::in_directory(&directory));
     // Each read is tried once. The workers retry it, and hold no thread between attempts.
-    let layers = Layers::among(Some(relay), store.clone(), Cache::open(&cache.0, cache.1)?, Duration::ZERO);
-    let uploader = Arc::new(Uploader::new(store.clone(), layers.clone()));
-    let budget = Arc::new(Budget::new(staging_size, writable, passing, Space::new(&directory), store));
+    let layers = Layers::new(store.clone(), Cache::open(&cache.0, cache.1)?, Duration::ZERO, Some(relay));
+    let uploader = Arc::new(Uploader::new(layers.clone()));
+    let space = Space::new(&directory);
+    let budget = Arc::new(Budget::new(config.staging_size, writable, passing, space, store));
     let compactor = Arc::new(Compactor::new(layers.clone(), budget.clone()));
     let connection = mount.connection_for_successor()?;
-    let blobs = RegistryBlobs::new(registries)?;
+    let blobs = RegistryBlobs::new(config.registries)?;
     let exports =
         Exports::new(layers.clone(), compactor.clone(), budget.clone(), blobs, mount, ublk, records);
     let exports = Arc::new(exports);
     exports.recover(inherited);
     exports.start_answering()?;
     if let Some(connection) = connection {
-        fd_holder.maintain(&directory, fd_holder_command, connection)?;
+        fd_holder.maintain(&directory, config.fd_holder, connection)?;
     }
 
     // These start after the takeover, because the uploader removes staged layers that nothing has open.

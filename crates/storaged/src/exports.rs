@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use aenv_image::RegistryBlobs;
 use aenv_layer::Stack;
-use aenv_store::{LayerFile, Layers, is_outage};
+use aenv_store::{Layers, is_outage};
 use aenv_sync::InUse;
 use aenv_types::{LayerId, Placement, VmId};
 
@@ -112,7 +112,7 @@ impl Exports {
         if !is_wanted() {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
-        attachment.record_file.update(|record| record.places = Some(attachment.free_slots()))?;
+        attachment.record_file.update(|record| record.places = Some(attachment.places()))?;
         let replaced = attachments.insert(owner, Ok(attachment.clone()));
         drop(attachments);
         replaced.into_iter().flatten().for_each(|old| old.close());
@@ -133,7 +133,7 @@ impl Exports {
 
     /// Call this after [`Self::recover`]. It also removes the ublk devices that were not recovered.
     pub(crate) fn start_answering(&self) -> io::Result<()> {
-        let places = self.all().into_iter().map(|attachment| attachment.free_slots());
+        let places = self.all().into_iter().map(|attachment| attachment.places());
         let devices = places.filter(|own| own.is_ublk).flat_map(|own| [own.image, own.disk]).collect();
         self.mount.start_answering();
         self.ublk.iter().try_for_each(|ublk| ublk.remove_all_but(&devices))
@@ -192,7 +192,7 @@ impl Exports {
             None => stacks::open_and_warm(&placed),
         };
         let stack = |layers: &[LayerId]| {
-            let files = self.files(layers);
+            let files: Vec<_> = layers.iter().map(|id| self.layers.file(id, None)).collect();
             let stack = self.stacks.get_or_try(layers.to_vec(), || open(stacks::at_start(&files)))?;
             io::Result::Ok((files, stack))
         };
@@ -229,10 +229,6 @@ impl Exports {
             spill_root: SpillRoot::new(self.layers.store().clone(), record.spill_root),
             spilled_bytes: 0.into(),
         })
-    }
-
-    fn files(&self, layers: &[LayerId]) -> Vec<Arc<LayerFile>> {
-        layers.iter().map(|id| self.layers.file(id, None)).collect()
     }
 
     fn image_files(&self, placements: &[Placement]) -> io::Result<Placed> {

@@ -63,7 +63,7 @@ impl FdHolder {
         descriptors.next()
     }
 
-    /// Returns once an FD holder runs, and starts another whenever it dies. `command` must call [`keep`].
+    /// Returns once an FD holder runs, and starts another whenever it dies. `command` must call [`hold_connection`].
     pub(crate) fn maintain(
         &self,
         directory: &Path,

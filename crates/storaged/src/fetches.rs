@@ -16,58 +16,44 @@ const MAX_PER_REGISTRY: usize = 64;
 const MAX_FROM_REGISTRIES: usize = 512;
 pub(crate) const MAX_FETCHES: usize = MAX_FROM_STORE + MAX_FROM_REGISTRIES;
 
+/// What readers queue for. Each limit is a semaphore, which exists only while some reader holds it or waits for it.
+#[derive(PartialEq, Eq, Hash)]
+enum Limit {
+    /// One reader fetches a chunk, and the others then find it in the cache.
+    Chunk(LayerId, u64),
+    Layer(LayerId),
+    Store,
+    Registry(String),
+    AllRegistries,
+}
+
+#[derive(Default)]
 pub(crate) struct Fetches {
-    layers: InUse<LayerId, LayerQueue>,
-    store: Arc<Semaphore>,
-    each_registry: InUse<String, Semaphore>,
-    all_registries: Arc<Semaphore>,
+    limits: InUse<Limit, Semaphore>,
     shared: AtomicU64,
 }
 
-struct LayerQueue {
-    /// One reader fetches a chunk, and the others then find it in the cache.
-    chunks: InUse<u64, Semaphore>,
-    readers: Arc<Semaphore>,
-}
-
 /// A reader's turn at a chunk of a layer.
-pub(crate) struct Turn {
-    _queue: Arc<LayerQueue>,
-    _permits: [OwnedSemaphorePermit; 2],
-}
-
+type Turn = Arc<[OwnedSemaphorePermit; 2]>;
 /// The right to keep a thread waiting for the store or for a registry.
-pub(crate) type ThreadPermits = Vec<OwnedSemaphorePermit>;
-
-impl Default for Fetches {
-    fn default() -> Self {
-        Self {
-            layers: InUse::default(),
-            store: semaphore(MAX_FROM_STORE),
-            each_registry: InUse::default(),
-            all_registries: semaphore(MAX_FROM_REGISTRIES),
-            shared: AtomicU64::new(0),
-        }
-    }
-}
+type ThreadPermits = Vec<OwnedSemaphorePermit>;
 
 impl Fetches {
     /// The narrowest limit is acquired first, so a reader that queues holds no permit that other sources need.
-    pub(crate) async fn wait_for_turn(&self, miss: &Miss) -> (Arc<Turn>, ThreadPermits) {
-        let queue = self.layers.get_or(miss.layer.clone(), || {
-            Arc::new(LayerQueue { chunks: InUse::default(), readers: semaphore(MAX_PER_LAYER) })
-        });
-        let chunk = queue.chunks.get_or(miss.chunk, || semaphore(1));
+    pub(crate) async fn wait_for_turn(&self, miss: &Miss) -> (Turn, ThreadPermits) {
+        let limit = |limit, permits| self.limits.get_or(limit, || Arc::new(Semaphore::new(permits)));
+        let chunk = limit(Limit::Chunk(miss.layer.clone(), miss.chunk), 1);
         self.shared.fetch_add(u64::from(chunk.available_permits() == 0), Relaxed);
-        let turn = [acquire(&chunk).await, acquire(&queue.readers).await];
-        let thread = match &miss.registry {
-            None => vec![acquire(&self.store).await],
-            Some(name) => {
-                let registry = self.each_registry.get_or(name.clone(), || semaphore(MAX_PER_REGISTRY));
-                vec![acquire(&registry).await, acquire(&self.all_registries).await]
-            }
+        let layer = limit(Limit::Layer(miss.layer.clone()), MAX_PER_LAYER);
+        let turn = [acquire(chunk).await, acquire(layer).await];
+        let thread = match miss.registry.clone() {
+            None => vec![acquire(limit(Limit::Store, MAX_FROM_STORE)).await],
+            Some(name) => vec![
+                acquire(limit(Limit::Registry(name), MAX_PER_REGISTRY)).await,
+                acquire(limit(Limit::AllRegistries, MAX_FROM_REGISTRIES)).await,
+            ],
         };
-        (Arc::new(Turn { _queue: queue, _permits: turn }), thread)
+        (Arc::new(turn), thread)
     }
 
     /// How often a reader has queued behind another for the same chunk.
@@ -76,10 +62,6 @@ impl Fetches {
     }
 }
 
-fn semaphore(permits: usize) -> Arc<Semaphore> {
-    Arc::new(Semaphore::new(permits))
-}
-
-async fn acquire(semaphore: &Arc<Semaphore>) -> OwnedSemaphorePermit {
-    semaphore.clone().acquire_owned().await.expect("it is never closed")
+async fn acquire(semaphore: Arc<Semaphore>) -> OwnedSemaphorePermit {
+    semaphore.acquire_owned().await.expect("it is never closed")
 }

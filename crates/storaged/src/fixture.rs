@@ -52,7 +52,7 @@ impl TestDaemon {
 
         let store = Store::open(&path("store").to_string_lossy(), &path("staging")).unwrap();
         let cache = Cache::temporary(home.path()).unwrap();
-        let layers = aenv_store::Layers::new(store.clone(), cache, Duration::ZERO);
+        let layers = aenv_store::Layers::new(store.clone(), cache, Duration::ZERO, None);
         let budget = Arc::new(Budget::new(staging_size, writable, passing, Space::new(home.path()), store));
         let compactor = Arc::new(Compactor::new(layers.clone(), budget.clone()));
         let connection = tempfile::tempfile().unwrap().into();
@@ -117,7 +117,7 @@ impl TestDaemon {
 
     /// The uploader's thread lasts as long as the test's process.
     pub(crate) fn start_uploader(&self) {
-        let uploader = Uploader::new(self.store().clone(), self.layers.clone());
+        let uploader = Uploader::new(self.layers.clone());
         std::thread::spawn(move || uploader.run());
     }
 

@@ -8,22 +8,18 @@ use std::time::Duration;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy)]
-pub(crate) enum Requester {
-    /// The thread is outside this PID namespace, or the request came through ublk.
-    Unknown,
-    Thread(u32),
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Requester {
+    /// Zero if the thread is outside this PID namespace, or if the request came through ublk.
+    pub(crate) thread: u32,
     /// The thread reads into the page cache, perhaps as read-ahead. If that fails, whoever needs the page asks again.
-    PageCacheFiller(u32),
+    pub(crate) fills_cache: bool,
 }
 
 impl Requester {
     /// Returns once the thread's request can be failed without affecting a running VM.
     pub(crate) async fn gone(self) {
-        let (Self::Thread(thread @ 1..) | Self::PageCacheFiller(thread @ 1..)) = self else {
-            return std::future::pending().await;
-        };
-        let fills_cache = matches!(self, Self::PageCacheFiller(_));
+        let Self { thread: thread @ 1.., fills_cache } = self else { return std::future::pending().await };
         loop {
             tokio::time::sleep(POLL_INTERVAL).await;
             let is_gone = match std::fs::read_to_string(format!("/proc/{thread}/status")) {

@@ -5,11 +5,16 @@ use std::sync::{Arc, OnceLock};
 
 use aenv_layer::{Layer, Reach, Source, Stack};
 use aenv_store::{LayerFile, in_parallel};
+use aenv_types::LayerId;
 
 const OPENINGS_AT_ONCE: usize = 16;
 
 /// Layers, lowest first, each with its offset.
 pub(crate) type Placed = Vec<(Arc<LayerFile>, u64)>;
+
+pub(crate) fn ids(files: &[Arc<LayerFile>]) -> Vec<LayerId> {
+    files.iter().map(|file| file.id().clone()).collect()
+}
 
 pub(crate) fn at_start(files: &[Arc<LayerFile>]) -> Placed {
     files.iter().map(|file| (file.clone(), 0)).collect()

@@ -23,15 +23,11 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 pub(crate) type Incumbent = Result<Arc<Process>, String>;
 
 pub(crate) struct Supervisor {
-    directory: PathBuf,
-    command: Command,
+    pub(crate) directory: PathBuf,
+    pub(crate) command: Command,
 }
 
 impl Supervisor {
-    pub(crate) fn new(directory: PathBuf, command: Command) -> Self {
-        Self { directory, command }
-    }
-
     /// Finds the running daemon, or starts a successor if a dead one left an FD holder. Otherwise returns `None`.
     pub(crate) async fn find(&mut self) -> io::Result<Option<Process>> {
         let _only_one_starts_it = self.take_turn().await?;

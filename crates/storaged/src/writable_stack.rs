@@ -9,8 +9,9 @@ use aenv_store::{LayerFile, Layers, Shelf};
 use aenv_types::{Id, LayerId};
 
 use crate::compaction::{Compactor, Merge};
+use crate::lock;
 use crate::recovery::{StackRecord, writable_file_name};
-use crate::{lock, stacks};
+use crate::stacks::{self, ids};
 
 pub(crate) struct WritableStack {
     device: Arc<BlockDevice>,
@@ -88,8 +89,4 @@ impl WritableStack {
         sealed.merge = self.compactor.merge_for(&sealed.files);
         Ok((ids(&sealed.files), added))
     }
-}
-
-fn ids(files: &[Arc<LayerFile>]) -> Vec<LayerId> {
-    files.iter().map(|file| file.id().clone()).collect()
 }

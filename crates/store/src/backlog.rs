@@ -42,7 +42,7 @@ impl Deletions {
             *shelf == Shelf::Layers
                 && !kept.contains(object)
                 && staging.contains(*shelf, id.as_str())
-                && layers.is_open(&id.clone().into())
+                && layers.is_open(id)
         };
         let postponed: Vec<_> =
             ended.extract_if(.., |_, queued| queued.needs.iter().any(is_in_use)).collect();
@@ -111,8 +111,8 @@ mod tests {
     fn a_deletion_frees_only_what_no_waiting_root_needs() {
         let home = tempfile::tempdir().unwrap();
         let store = Store::in_directory(home.path());
-        let layers = Layers::new(store.clone(), Cache::temporary(home.path()).unwrap(), Duration::ZERO);
-        let uploader = Uploader::new(store.clone(), layers);
+        let layers = Layers::new(store.clone(), Cache::temporary(home.path()).unwrap(), Duration::ZERO, None);
+        let uploader = Uploader::new(layers);
         let [shared, unshared, waiting, abandoned, template] = [(); 5].map(|()| Id::random());
         let manifest = aenv_types::ManifestId::random();
         let snapshot = |disk: [&Id; 2]| Snapshot {

@@ -59,7 +59,8 @@ impl Store {
             }
             match shelf {
                 Shelf::States => self.bucket().state(&id).map(drop)?,
-                _ => layers.check(&id.clone().into(), read_all)?,
+                _ if read_all => layers.verify(&id.clone().into())?,
+                _ => layers.file(&id.clone().into(), None).layer().map(drop)?,
             }
             let mut sound = lock(&sound);
             if sound.len() == MAX_REMEMBERED {

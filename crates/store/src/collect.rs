@@ -8,7 +8,7 @@
 //! or that root, or it began before the upload did, and then the objects are young however the bucket dates them.
 
 use std::collections::HashSet;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::RandomState;
 use std::io;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -37,28 +37,19 @@ pub struct Collected {
 impl Collected {
     /// Whether an image that stays in the store needs the registry login `name`. There are rare false positives.
     pub fn needs_login(&self, name: &Id) -> bool {
-        self.marks.contains(name)
+        self.marks.needed.contains(name)
     }
 }
 
-/// The marked IDs, as a Bloom filter of 32 MiB. With twenty million marks, about one lookup in 500 is a false positive.
-/// That only keeps some garbage until the next run, which hashes differently.
-type Marks = AtomicBloomFilter<RandomState>;
 const MARK_BITS: usize = 256 << 20;
 
-/// The manifests whose references have been marked. A false positive here would delete their layers, so this is no Bloom
-/// filter, but a set of 64-bit hashes.
-#[derive(Default)]
-struct Followed(RandomState, Mutex<HashSet<u64>>);
-
-impl Followed {
-    fn insert(&self, manifest: &Id) {
-        lock(&self.1).insert(self.0.hash_one(manifest));
-    }
-
-    fn contains(&self, manifest: &Id) -> bool {
-        lock(&self.1).contains(&self.0.hash_one(manifest))
-    }
+struct Marks {
+    /// The IDs of the objects that stay, as a Bloom filter of 32 MiB. With twenty million marks, about one lookup in 500
+    /// is a false positive. That only keeps some garbage until the next run, which hashes differently.
+    needed: AtomicBloomFilter<RandomState>,
+    /// The manifests whose references have been marked. A false positive here would delete their layers, so this is a
+    /// set of whole 64-bit hashes.
+    followed: Mutex<HashSet<u64>>,
 }
 
 pub(crate) fn collect(
@@ -67,8 +58,8 @@ pub(crate) fn collect(
     also_held: impl Iterator<Item = io::Result<ManifestId>>,
 ) -> io::Result<Collected> {
     let horizon = SystemTime::now().checked_sub(grace).unwrap_or(SystemTime::UNIX_EPOCH);
-    let marks = AtomicBloomFilter::with_num_bits(MARK_BITS).hasher(RandomState::new()).hashes(6);
-    let followed = Followed::default();
+    let needed = AtomicBloomFilter::with_num_bits(MARK_BITS).hasher(RandomState::new()).hashes(6);
+    let marks = Marks { needed, followed: Mutex::default() };
     let [kept, kept_bytes, deleted] = [0; 3].map(AtomicU64::new);
     // The second argument of `keep` says whether the object was written within the grace period.
     let sweep = |shelf: Shelf, keep: &(dyn Fn(&Id, bool) -> io::Result<bool> + Sync)| {
@@ -88,19 +79,19 @@ pub(crate) fn collect(
     };
 
     for manifest in also_held {
-        marks.insert(&manifest?);
+        marks.needed.insert(&Id::from(manifest?));
     }
     sweep(Shelf::Holds, &|id, _| {
         let Some(hold) = bucket.document::<Hold>(Shelf::Holds, id)? else { return Ok(true) };
         let holds = hold.until > horizon;
-        marks.insert_all(hold.objects.iter().filter(|_| holds));
+        marks.needed.insert_all(hold.objects.iter().filter(|_| holds));
         Ok(holds)
     })?;
-    sweep(Shelf::Roots, &|id, _| mark_root(bucket, id, horizon, &marks, &followed))?;
+    sweep(Shelf::Roots, &|id, _| mark_root(bucket, id, horizon, &marks))?;
     sweep(Shelf::Manifests, &|id, is_young| {
-        let stays = is_young || marks.contains(id);
-        if is_young || (stays && !followed.contains(id)) {
-            mark_manifest(bucket, id, &marks, &followed)?;
+        let stays = is_young || marks.needed.contains(id);
+        if is_young || (stays && !lock(&marks.followed).contains(&marks.needed.source_hash(id))) {
+            mark_manifest(bucket, id, &marks)?;
         }
         Ok(stays)
     })?;
@@ -108,25 +99,25 @@ pub(crate) fn collect(
         let Some(conversion) = bucket.document::<Conversion>(Shelf::Conversions, id)? else {
             return Ok(true);
         };
-        let layer = conversion.layer(id);
+        let layer = Id::from(conversion.layer(id));
         match conversion.retired_at {
             Some(at) if at <= horizon => return Ok(false),
             // A pull may have just found this conversion, so its layer stays for one more grace period.
-            None if !is_young && !marks.contains(&layer) => {
+            None if !is_young && !marks.needed.contains(&layer) => {
                 let retired = Conversion { retired_at: Some(SystemTime::now()), ..conversion };
                 // A full disk must not stop the collection. The next one tries again.
                 let _ = bucket.put_document(Shelf::Conversions, id, &retired);
             }
             _ => {}
         }
-        marks.insert(&layer);
+        marks.needed.insert(&layer);
         Ok(true)
     })?;
     for shelf in [Shelf::Layers, Shelf::States, Shelf::Traces] {
-        sweep(shelf, &|id, is_young| Ok(is_young || marks.contains(id)))?;
+        sweep(shelf, &|id, is_young| Ok(is_young || marks.needed.contains(id)))?;
     }
     sweep(Shelf::Multiparts, &|id, is_young| {
-        let stays = is_young || marks.contains(id);
+        let stays = is_young || marks.needed.contains(id);
         if !stays {
             bucket.abort_upload(id.as_str())?;
         }
@@ -138,13 +129,7 @@ pub(crate) fn collect(
 
 /// Marks what a GC root needs, and returns whether the root stays. This goes by the times inside the root and not
 /// by the listing's, because the root may have been replaced since it was listed.
-fn mark_root(
-    bucket: &dyn Bucket,
-    id: &Id,
-    horizon: SystemTime,
-    marks: &Marks,
-    followed: &Followed,
-) -> io::Result<bool> {
+fn mark_root(bucket: &dyn Bucket, id: &Id, horizon: SystemTime, marks: &Marks) -> io::Result<bool> {
     // A root with no manifest, such as a cluster's marker, skips this loop and so stays.
     let mut last_read = Vec::new();
     let read = || bucket.document::<BaseSnapshotRoot>(Shelf::Roots, id);
@@ -167,7 +152,7 @@ fn mark_root(
         }
         let mut were_all_there = true;
         for manifest in &root.manifests {
-            were_all_there &= mark_manifest(bucket, manifest, marks, followed)?;
+            were_all_there &= mark_manifest(bucket, manifest, marks)?;
         }
         // If a manifest is missing, the root may have been replaced and its old manifest collected: read it again.
         if were_all_there {
@@ -179,11 +164,11 @@ fn mark_root(
 }
 
 /// Marks a manifest and all that it refers to. Returns false if the manifest is missing.
-fn mark_manifest(bucket: &dyn Bucket, id: &Id, marks: &Marks, followed: &Followed) -> io::Result<bool> {
+fn mark_manifest(bucket: &dyn Bucket, id: &Id, marks: &Marks) -> io::Result<bool> {
     let Some(manifest) = bucket.document::<Snapshot>(Shelf::Manifests, id)? else { return Ok(false) };
-    marks.insert(id);
-    followed.insert(id);
-    marks.insert_all(&references(&manifest));
+    marks.needed.insert(id);
+    lock(&marks.followed).insert(marks.needed.source_hash(id));
+    marks.needed.insert_all(&references(&manifest));
     Ok(true)
 }
 

@@ -1,7 +1,7 @@
 //! Layers, wherever they are at the moment: staged, in the bucket, or in a registry.
 
 use std::collections::HashMap;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use aenv_layer::{FileSource, Layer, Reach, Source};
 use aenv_sync::lock;
-use aenv_types::LayerId;
+use aenv_types::{Id, LayerId};
 
 use crate::cache::CHUNK;
-use crate::lazy::{Caching, Chunks, Lazy};
+use crate::lazy::{Chunks, Lazy};
 use crate::outage::LastOutage;
 use crate::trace::Recorder;
 use crate::{Cache, CacheReport, Miss, Origin, Piece, SEGMENT, Shelf, Store, about, found, in_memory};
@@ -32,7 +32,7 @@ pub struct Layers {
     neighbours: Option<Arc<dyn Neighbours>>,
     cache: Arc<Cache>,
     timeout: Duration,
-    open: Mutex<HashMap<LayerId, Weak<LayerFile>>>,
+    open: Mutex<HashMap<Id, Weak<LayerFile>>>,
 }
 
 /// A layer as a bare LSMT file. It goes on reading the same when its staged file is uploaded and removed.
@@ -51,15 +51,11 @@ pub struct LayerFile {
 
 impl Layers {
     /// A read that meets an outage is retried until `timeout` has passed.
-    pub fn new(store: Store, cache: Cache, timeout: Duration) -> Arc<Self> {
-        Self::among(None, store, cache, timeout)
-    }
-
-    pub fn among(
-        neighbours: Option<Arc<dyn Neighbours>>,
+    pub fn new(
         store: Store,
         cache: Cache,
         timeout: Duration,
+        neighbours: Option<Arc<dyn Neighbours>>,
     ) -> Arc<Self> {
         Arc::new(Self { store, neighbours, cache: Arc::new(cache), timeout, open: Mutex::default() })
     }
@@ -84,7 +80,7 @@ impl Layers {
     /// Returns a shared handle to a layer, which is read from `origin` if there is one and otherwise from the store.
     pub fn file(self: &Arc<Self>, id: &LayerId, origin: Option<Arc<dyn Origin>>) -> Arc<LayerFile> {
         let mut open = lock(&self.open);
-        open.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
+        open.get::<Id>(id).and_then(Weak::upgrade).unwrap_or_else(|| {
             let file = Arc::new(LayerFile {
                 layers: self.clone(),
                 id: id.clone(),
@@ -98,35 +94,29 @@ impl Layers {
             if open.len() == open.capacity() {
                 open.retain(|_, file| file.strong_count() > 0);
             }
-            open.insert(id.clone(), Arc::downgrade(&file));
+            open.insert(Id::clone(id), Arc::downgrade(&file));
             file
         })
     }
 
     /// Reads all of a layer, and so tests every checksum.
     pub fn verify(self: &Arc<Self>, id: &LayerId) -> io::Result<()> {
-        self.check(id, true)
-    }
-
-    /// Reads a layer's index, and with `read_all` its data too.
-    pub(crate) fn check(self: &Arc<Self>, id: &LayerId, read_all: bool) -> io::Result<()> {
         const STEP: u64 = 1 << 20;
         let file = self.file(id, None);
         file.layer()?;
-        let end = if read_all { file.size() } else { 0 };
-        for start in (0..end).step_by(in_memory(STEP)) {
-            let read = file.read_range(start, STEP.min(end - start));
+        for start in (0..file.size()).step_by(in_memory(STEP)) {
+            let read = file.read_range(start, STEP.min(file.size() - start));
             read.map_err(|error| about(format!("the layer {id}"), &error))?;
         }
         Ok(())
     }
 
-    pub(crate) fn is_open(&self, id: &LayerId) -> bool {
+    pub(crate) fn is_open(&self, id: &Id) -> bool {
         lock(&self.open).get(id).is_some_and(|file| file.strong_count() > 0)
     }
 
     /// Closes the staged file of a layer that has been uploaded, so that its disk space is freed.
-    pub(crate) fn moved(&self, id: &LayerId) {
+    pub(crate) fn moved(&self, id: &Id) {
         let file = lock(&self.open).get(id).and_then(Weak::upgrade);
         if let Some(file) = file {
             // A lookup that is under way may have just opened the staged file, so wait for it.
@@ -135,16 +125,10 @@ impl Layers {
         }
     }
 
-    /// Wraps an upload's `output` to fill the cache too, so that a fresh capture need not be fetched back.
-    pub(crate) fn caching<'a>(
-        &self,
-        shelf: Shelf,
-        id: &LayerId,
-        size: u64,
-        output: &'a mut dyn Write,
-    ) -> Caching<'a> {
+    /// The part of the cache that an upload of `size` bytes should fill, so that a fresh capture need not be fetched back.
+    pub(crate) fn chunks_to_fill(&self, shelf: Shelf, id: &Id, size: u64) -> Option<Chunks> {
         let is_worth_it = shelf == Shelf::Layers && self.store.is_remote() && size <= MAX_CACHED_ON_UPLOAD;
-        Caching::new(output, is_worth_it.then(|| Chunks::new(self.cache.clone(), id)))
+        is_worth_it.then(|| Chunks::new(self.cache.clone(), id))
     }
 }
 
@@ -251,8 +235,8 @@ impl Origin for InBucket {
     fn fetch(&self, range: Range<u64>) -> io::Result<Piece> {
         let is_whole = |piece: &Piece| piece.start + piece.bytes.len() as u64 == range.end.min(piece.size);
         let neighbours = self.neighbours.as_ref().filter(|_| !self.is_distrusted.load(Relaxed));
-        match neighbours.and_then(|neighbours| neighbours.fetch(&self.layer, range.clone())).filter(is_whole)
-        {
+        let piece = neighbours.and_then(|neighbours| neighbours.fetch(&self.layer, range.clone()));
+        match piece.filter(is_whole) {
             Some(piece) => Ok(piece),
             None => self.store.bucket().read(&Shelf::Layers.key(&self.layer), range),
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use aenv_layer::{Reach, Source};
 use aenv_sync::lock;
-use aenv_types::LayerId;
+use aenv_types::Id;
 use sha2::{Digest, Sha256};
 
 use crate::cache::{CHUNK, Key};
@@ -47,7 +47,7 @@ pub(crate) struct Chunks {
 }
 
 impl Chunks {
-    pub(crate) fn new(cache: Arc<Cache>, id: &LayerId) -> Self {
+    pub(crate) fn new(cache: Arc<Cache>, id: &Id) -> Self {
         let digest = Sha256::digest(id.as_str());
         Self { cache, base: Key::from_le_bytes(std::array::from_fn(|index| digest[index])) }
     }
@@ -84,8 +84,8 @@ pub(crate) struct Lazy {
 
 impl Lazy {
     pub(crate) fn open(origin: Arc<dyn Origin>, chunks: Chunks, timeout: Duration) -> io::Result<Self> {
-        let (last_miss, last_outage) = Default::default();
-        let mut lazy = Self { origin, chunks, timeout, size: 0, last_miss, last_outage };
+        let last_outage = LastOutage::default();
+        let mut lazy = Self { origin, chunks, timeout, size: 0, last_miss: Mutex::default(), last_outage };
         let mut size = [0; 8];
         if lazy.chunks.cache.read(lazy.chunks.key(SIZE_CHUNK), &mut size, 0) {
             lazy.size = u64::from_le_bytes(size);
@@ -191,9 +191,8 @@ impl Source for Lazy {
 
     fn prefetch(&self, ranges: &[Range<u64>]) {
         let mut runs: Vec<Range<u64>> = Vec::new();
-        for chunk in
-            ranges.iter().flat_map(|range| range.start / CHUNK..range.end.min(self.size).div_ceil(CHUNK))
-        {
+        let chunks_of = |range: &Range<u64>| range.start / CHUNK..range.end.min(self.size).div_ceil(CHUNK);
+        for chunk in ranges.iter().flat_map(chunks_of) {
             match runs.last_mut() {
                 Some(run) if (run.start..=run.end).contains(&chunk) && chunk < end_of_segment(run.start) => {
                     run.end = run.end.max(chunk + 1)

@@ -41,7 +41,7 @@ pub use layers::{LayerFile, Layers, Neighbours};
 pub use lazy::{Origin, SEGMENT};
 pub use outage::{Miss, is_damage, is_outage, is_refusal, outage};
 pub use reserve::{Ballast, DiskSpace, free_bytes, is_disk_full, preallocate};
-pub use runner::{Runner, in_parallel, install_tls, tls_provider};
+pub use runner::{Runner, in_parallel, tls_provider};
 pub use shelf::Shelf;
 pub use staging::allocated_bytes;
 pub use store::Store;

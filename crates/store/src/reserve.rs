@@ -87,48 +87,39 @@ impl Ballast {
     }
 }
 
-/// Small files whose blocks are allocated already. Any process may take one, by renaming it.
-pub(crate) struct SpareFiles(PathBuf);
+/// Stores what `content` writes at `path`, atomically and durably, in one of the spare files in `staging`. Fails if it
+/// does not fit.
+pub(crate) fn put_in_spare_file(
+    staging: &Path,
+    path: &Path,
+    content: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut buffer = io::Cursor::new([0; SPARE_FILE_SIZE]);
+    content(&mut buffer)?;
+    let directory = path.parent().unwrap_or(path);
+    let taken = directory.join(format!(".{}", Id::random()));
+    spare_files(staging)?.find(|spare| fs::rename(spare, &taken).is_ok()).ok_or(ErrorKind::StorageFull)?;
+    let mut file = File::options().write(true).open(&taken)?;
+    file.write_all(buffer.get_ref())?;
+    file.set_len(buffer.position())?;
+    file.sync_all()?;
+    fs::rename(&taken, path)?;
+    File::open(directory)?.sync_all()
+}
 
-impl SpareFiles {
-    pub(crate) fn of(staging: &Path) -> Self {
-        Self(staging.into())
+pub(crate) fn refill_spare_files(staging: &Path) -> io::Result<()> {
+    for _ in spare_files(staging)?.count()..SPARE_FILES {
+        let mut file = NamedTempFile::new_in(staging)?;
+        file.write_all(&[0; SPARE_FILE_SIZE])?;
+        file.persist(staging.join(format!("{SPARE_PREFIX}{}", Id::random())))?;
     }
+    Ok(())
+}
 
-    /// Stores what `content` writes at `path`, atomically and durably. Fails if it does not fit a spare file.
-    pub(crate) fn put(
-        &self,
-        path: &Path,
-        content: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let mut buffer = io::Cursor::new([0; SPARE_FILE_SIZE]);
-        content(&mut buffer)?;
-        let directory = path.parent().unwrap_or(path);
-        let taken = directory.join(format!(".{}", Id::random()));
-        self.files()?.find(|spare| fs::rename(spare, &taken).is_ok()).ok_or(ErrorKind::StorageFull)?;
-        let mut file = File::options().write(true).open(&taken)?;
-        file.write_all(buffer.get_ref())?;
-        file.set_len(buffer.position())?;
-        file.sync_all()?;
-        fs::rename(&taken, path)?;
-        File::open(directory)?.sync_all()
-    }
-
-    pub(crate) fn refill(&self) -> io::Result<()> {
-        for _ in self.files()?.count()..SPARE_FILES {
-            let mut file = NamedTempFile::new_in(&self.0)?;
-            file.write_all(&[0; SPARE_FILE_SIZE])?;
-            file.persist(self.0.join(format!("{SPARE_PREFIX}{}", Id::random())))?;
-        }
-        Ok(())
-    }
-
-    fn files(&self) -> io::Result<impl Iterator<Item = PathBuf>> {
-        let entries = fs::read_dir(&self.0)?.flatten();
-        Ok(entries
-            .filter(|it| it.file_name().to_string_lossy().starts_with(SPARE_PREFIX))
-            .map(|it| it.path()))
-    }
+/// Lists the small files whose blocks are allocated already. Any process may take one, by renaming it.
+fn spare_files(staging: &Path) -> io::Result<impl Iterator<Item = PathBuf>> {
+    let is_spare = |file: &fs::DirEntry| file.file_name().to_string_lossy().starts_with(SPARE_PREFIX);
+    Ok(fs::read_dir(staging)?.flatten().filter(is_spare).map(|file| file.path()))
 }
 
 #[cfg(test)]
@@ -140,14 +131,16 @@ mod tests {
     #[test]
     fn a_small_document_takes_a_spare_file_and_a_large_one_is_refused() {
         let home = tempfile::tempdir().unwrap();
-        let (spares, path) = (SpareFiles::of(home.path()), home.path().join("document"));
-        spares.refill().unwrap();
-        let inodes: Vec<_> = spares.files().unwrap().map(|file| file.metadata().unwrap().ino()).collect();
+        let staging = home.path();
+        let path = staging.join("document");
+        refill_spare_files(staging).unwrap();
+        let inodes: Vec<_> =
+            spare_files(staging).unwrap().map(|file| file.metadata().unwrap().ino()).collect();
 
-        spares.put(&path, |output| output.write_all(b"small")).unwrap();
-        spares.put(&path, |output| output.write_all(&[1; SPARE_FILE_SIZE + 1])).unwrap_err();
+        put_in_spare_file(staging, &path, |output| output.write_all(b"small")).unwrap();
+        put_in_spare_file(staging, &path, |output| output.write_all(&[1; SPARE_FILE_SIZE + 1])).unwrap_err();
         assert_eq!(fs::read(&path).unwrap(), b"small");
         assert!(inodes.contains(&path.metadata().unwrap().ino()));
-        assert_eq!(spares.files().unwrap().count(), SPARE_FILES - 1);
+        assert_eq!(spare_files(staging).unwrap().count(), SPARE_FILES - 1);
     }
 }

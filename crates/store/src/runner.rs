@@ -30,9 +30,9 @@ impl Runner {
     }
 
     /// Starts `work`, and returns a function that waits for its result.
-    pub(crate) fn start<T: Send + 'static, F: Future<Output = io::Result<T>> + Send + 'static>(
+    pub(crate) fn start<T: Send + 'static>(
         &self,
-        work: F,
+        work: impl Future<Output = io::Result<T>> + Send + 'static,
     ) -> Box<dyn FnOnce() -> io::Result<T>> {
         let (sender, outcome) = mpsc::channel();
         self.runtime().spawn(async move { sender.send(work.await) });
@@ -44,12 +44,6 @@ impl Drop for Runner {
     fn drop(&mut self) {
         self.0.take().into_iter().for_each(Runtime::shutdown_background);
     }
-}
-
-/// Installs the TLS provider. Call this before building an HTTP client.
-pub fn install_tls() {
-    // An error means that it is installed already.
-    let _ = tls_provider().install_default();
 }
 
 pub fn tls_provider() -> rustls::crypto::CryptoProvider {

@@ -16,7 +16,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
-use crate::reserve::{DiskSpace, SpareFiles};
+use crate::reserve::put_in_spare_file;
 use crate::{Shelf, about, document, found, is_disk_full};
 
 pub(crate) struct Staging {
@@ -54,12 +54,8 @@ impl Staging {
         &self.id
     }
 
-    pub(crate) fn disk_space(&self) -> DiskSpace {
-        DiskSpace::of(&self.directory)
-    }
-
-    pub(crate) fn spare_files(&self) -> SpareFiles {
-        SpareFiles::of(&self.directory)
+    pub(crate) fn directory(&self) -> &Path {
+        &self.directory
     }
 
     pub(crate) fn path(&self, shelf: Shelf, name: &str) -> PathBuf {
@@ -124,8 +120,8 @@ impl Staging {
         match self.put(Shelf::Roots, &name, |file| file.write_all(bytes)) {
             // A deletion frees space, so it must work on a full disk.
             Err(error) if is_disk_full(&error) && document::decode::<GcRoot>(bytes)?.has_ended() => {
-                let spares = self.spare_files();
-                spares.put(&self.path(Shelf::Roots, &name), |file| file.write_all(bytes)).or(Err(error))
+                let path = self.path(Shelf::Roots, &name);
+                put_in_spare_file(&self.directory, &path, |file| file.write_all(bytes)).or(Err(error))
             }
             outcome => outcome,
         }
@@ -151,15 +147,14 @@ impl Staging {
     }
 
     /// The file that holds the uploader's last error, for as long as uploads fail.
-    pub(crate) fn trouble_file(&self) -> PathBuf {
+    pub(crate) fn upload_error_file(&self) -> PathBuf {
         self.directory.join("trouble")
     }
 
     /// Deletes the files that have not been open for `max_age`. Call it only while no root is waiting.
     pub(crate) fn sweep(&self, max_age: Duration, is_open: impl Fn(&Id) -> bool) {
-        for file in
-            Shelf::ALL.iter().flat_map(|shelf| fs::read_dir(self.path(*shelf, ""))).flatten().flatten()
-        {
+        let shelves = Shelf::ALL.iter().flat_map(|shelf| fs::read_dir(self.path(*shelf, "")));
+        for file in shelves.flatten().flatten() {
             let Ok(metadata) = file.metadata() else { continue };
             // The age is by ctime, which linking sets: the last write to a layer may be long before its seal.
             let changed = UNIX_EPOCH + Duration::from_secs(metadata.ctime().unsigned_abs());
@@ -179,14 +174,12 @@ impl Staging {
                 if entry.metadata()?.permissions().readonly() {
                     continue;
                 }
-                tracing::warn!(
-                    "dropping {}, which the host's last stop may have torn",
-                    entry.path().display()
-                );
+                let path = entry.path();
+                tracing::warn!("dropping {}, which the host's last stop may have torn", path.display());
                 if shelf == Shelf::Manifests {
                     File::create(self.lost_file(&entry.file_name().to_string_lossy()))?;
                 }
-                fs::remove_file(entry.path())?;
+                fs::remove_file(path)?;
             }
         }
         Ok(())

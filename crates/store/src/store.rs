@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 
 use crate::bucket::{self, Bucket, REQUESTS_AT_ONCE};
 use crate::metadata_cache::MetadataCache;
+use crate::reserve::refill_spare_files;
 use crate::staging::{Staging, holder_of};
 use crate::{Collected, Conversion, DiskSpace, Shelf, about, collect, document, hold, in_parallel, transfer};
 
@@ -192,7 +193,7 @@ impl Store {
 
     /// The uploader's last error, for as long as uploads fail.
     pub fn upload_error(&self) -> Option<String> {
-        fs::read_to_string(self.staging.trouble_file()).ok()
+        fs::read_to_string(self.staging.upload_error_file()).ok()
     }
 
     /// Replaces the holder's hold, straight in the bucket. No collection that starts afterwards deletes `objects`.
@@ -214,11 +215,8 @@ impl Store {
 
     /// Stores a permanent marker. Another host can tell that it has the same bucket by finding it with [`Self::root`].
     pub fn mark(&self, mark: &Id) -> io::Result<()> {
-        self.bucket.put_document(
-            Shelf::Roots,
-            mark,
-            &GcRoot { manifests: Vec::new(), holder: Holder::BaseSnapshot },
-        )
+        let root = GcRoot { manifests: Vec::new(), holder: Holder::BaseSnapshot };
+        self.bucket.put_document(Shelf::Roots, mark, &root)
     }
 
     /// Copies every object that `other` lacks. Nothing may be changing this store.
@@ -229,12 +227,12 @@ impl Store {
 
     /// Measures the disk that holds staging, which is the home's.
     pub fn staging_disk(&self) -> DiskSpace {
-        self.staging.disk_space()
+        DiskSpace::of(self.staging.directory())
     }
 
     /// Sets aside the disk space that deletion and collection need, as far as there is any.
     pub fn refill_reserve(&self) {
-        let _ = self.staging.spare_files().refill();
+        let _ = refill_spare_files(self.staging.directory());
     }
 
     /// Waits until every GC root so far is in the bucket, or until uploads have failed for `timeout`.
@@ -282,16 +280,14 @@ impl Store {
     }
 
     fn check_uploads(&self, last_healthy: &mut Instant, timeout: Duration) -> io::Result<()> {
-        match self.upload_error() {
-            Some(cause) if last_healthy.elapsed() >= timeout => {
-                return Err(io::Error::other(format!(
-                    "uploads to the store fail, and will be tried again: {cause}"
-                )));
-            }
-            Some(_) => {}
-            None => *last_healthy = Instant::now(),
+        let Some(cause) = self.upload_error() else {
+            *last_healthy = Instant::now();
+            return Ok(());
+        };
+        if last_healthy.elapsed() < timeout {
+            return Ok(());
         }
-        Ok(())
+        Err(io::Error::other(format!("uploads to the store fail, and will be tried again: {cause}")))
     }
 
     /// Whether the bucket is anywhere but on the home's own filesystem.

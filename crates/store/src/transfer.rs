@@ -30,9 +30,7 @@ pub(crate) fn copy_missing(source: &dyn Bucket, target: &dyn Bucket, holder: &Id
 fn keeps_own(target: &dyn Bucket, shelf: Shelf, id: &Id) -> io::Result<bool> {
     if shelf == Shelf::Roots {
         let root: Option<GcRoot> = target.document(shelf, id)?;
-        return Ok(
-            root.is_some_and(|root| matches!(root.holder, Holder::BaseSnapshot | Holder::Build { .. }))
-        );
+        return Ok(matches!(root, Some(GcRoot { holder: Holder::BaseSnapshot | Holder::Build { .. }, .. })));
     }
     Ok(found(target.size(shelf, id))?.is_some())
 }

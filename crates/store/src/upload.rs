@@ -14,7 +14,8 @@ use aenv_types::{GcRoot, Id, Snapshot};
 
 use crate::backlog::Deletions;
 use crate::bucket::REQUESTS_AT_ONCE;
-use crate::references::needs;
+use crate::lazy::Caching;
+use crate::references::{needs, references};
 use crate::staging::holder_of;
 use crate::{Conversion, Layers, Shelf, Store, about, found, in_parallel};
 
@@ -49,9 +50,9 @@ struct Batch {
 }
 
 impl Uploader {
-    pub fn new(store: Store, layers: Arc<Layers>) -> Self {
+    pub fn new(layers: Arc<Layers>) -> Self {
         // A previous daemon may have died and left its hold.
-        Self { store, layers, sent: Mutex::default(), is_holding: true.into() }
+        Self { store: layers.store().clone(), layers, sent: Mutex::default(), is_holding: true.into() }
     }
 
     pub fn run(&self) -> ! {
@@ -70,25 +71,25 @@ impl Uploader {
     }
 
     fn keep_uploading(&self) -> ! {
-        let trouble = self.store.staging().trouble_file();
+        let error_file = self.store.staging().upload_error_file();
         let mut backoff = POLL_INTERVAL;
         let mut swept = Instant::now();
         loop {
             match self.upload_some() {
                 Ok(found_work) => {
                     backoff = POLL_INTERVAL;
-                    let _ = fs::remove_file(&trouble);
+                    let _ = fs::remove_file(&error_file);
                     if found_work {
                         continue;
                     }
                     if swept.elapsed() > ORPHAN_AGE / 10 {
-                        self.store.staging().sweep(ORPHAN_AGE, |id| self.layers.is_open(&id.clone().into()));
+                        self.store.staging().sweep(ORPHAN_AGE, |id| self.layers.is_open(id));
                         swept = Instant::now();
                     }
                 }
                 Err(error) => {
                     tracing::warn!("an upload failed: {error}");
-                    let _ = fs::write(&trouble, error.to_string());
+                    let _ = fs::write(&error_file, error.to_string());
                     if crate::is_disk_full(&error)
                         && let Err(error) = self.send_deletions_first()
                     {
@@ -148,7 +149,7 @@ impl Uploader {
         for (shelf, id) in blobs.iter().chain(&documents) {
             self.store.keep_uploaded(*shelf, id);
             staging.remove(*shelf, id.as_str())?;
-            self.layers.moved(&id.clone().into());
+            self.layers.moved(id);
         }
         roots.iter().try_for_each(|entry| staging.remove(Shelf::Roots, entry))?;
         lock(&self.sent).clear();
@@ -188,8 +189,7 @@ impl Uploader {
 
     /// An unreadable entry is skipped: it is reported when its turn comes, and must not hold up those before it.
     fn references_of_all(&self, entries: Vec<(Shelf, String)>) -> BTreeSet<Id> {
-        let references = entries.iter().flat_map(|(shelf, name)| self.references_of(*shelf, name));
-        references.flatten().collect()
+        entries.iter().flat_map(|(shelf, name)| self.references_of(*shelf, name)).flatten().collect()
     }
 
     /// The objects that a staged root or conversion needs. A collection follows manifests in the bucket by itself.
@@ -197,13 +197,13 @@ impl Uploader {
         if shelf == Shelf::Conversions {
             return Ok(self.batch_of(shelf, name)?.blobs.into_iter().map(|(_, id)| id).collect());
         }
-        let mut references = Vec::new();
+        let mut ids = Vec::new();
         for id in self.read::<GcRoot>(shelf, name)?.map(|root| root.manifests).unwrap_or_default() {
             let manifest = self.read::<Snapshot>(Shelf::Manifests, id.as_str())?;
-            references.extend(manifest.iter().flat_map(crate::references::references));
-            references.push(id.into());
+            ids.extend(manifest.iter().flat_map(references));
+            ids.push(id.into());
         }
-        Ok(references)
+        Ok(ids)
     }
 
     fn next_batch(&self) -> io::Result<Batch> {
@@ -236,8 +236,8 @@ impl Uploader {
                     batch.documents.insert((Shelf::Manifests, id.into()));
                 }
             }
-        } else if let (Ok(id), Some(conversion)) =
-            (Id::try_from(name.to_owned()), self.read::<Conversion>(shelf, name)?)
+        } else if let Some(conversion) = self.read::<Conversion>(shelf, name)?
+            && let Ok(id) = Id::try_from(name.to_owned())
         {
             batch.blobs.insert((Shelf::Layers, conversion.layer(&id).into()));
             batch.documents.insert((shelf, id));
@@ -276,7 +276,7 @@ impl Uploader {
         let file = FileSource::open(&path)?;
         let began = Instant::now();
         self.store.bucket().put(&shelf.key(id), &|output| {
-            let mut output = self.layers.caching(shelf, &id.clone().into(), file.size(), output);
+            let mut output = Caching::new(output, self.layers.chunks_to_fill(shelf, id, file.size()));
             if aenv_layer::is_compressed(&file)? {
                 io::copy(&mut io::BufReader::with_capacity(1 << 20, fs::File::open(&path)?), &mut output)?;
             } else {

@@ -65,7 +65,7 @@ impl Converter {
 
     /// Returns a reader of layers that has a temporary cache of its own.
     pub fn reader(&self) -> Result<Arc<Layers>> {
-        Ok(Layers::new(self.store.clone(), Cache::temporary(&self.scratch)?, Duration::from_secs(10)))
+        Ok(Layers::new(self.store.clone(), Cache::temporary(&self.scratch)?, Duration::from_secs(10), None))
     }
 
     /// A file with no name, to hold a layer until it is converted.

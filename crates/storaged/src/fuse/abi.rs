@@ -28,27 +28,16 @@ pub(super) struct Request<'a> {
 }
 
 pub(super) enum Operation<'a> {
-    Init {
-        read_ahead: u32,
-        can_resend: bool,
-    },
+    Init { read_ahead: u32, can_resend: bool },
     Lookup(&'a [u8]),
     GetAttributes,
     SetAttributes,
     Open,
-    Read {
-        offset: u64,
-        length: u32,
-    },
-    Write {
-        offset: u64,
-        data: &'a [u8],
-    },
+    Read { offset: u64, length: u32 },
+    Write { offset: u64, data: &'a [u8] },
     Allocate,
     Statistics,
-    /// A flush, a sync or a close.
-    Settle,
-    /// The kernel expects no reply to this.
+    FlushOrClose,
     Forget,
     Other,
 }
@@ -67,7 +56,7 @@ impl<'a> Request<'a> {
             15 => Operation::Read { offset: long(48)?, length: word(56)? },
             16 => Operation::Write { offset: long(48)?, data: bytes.get(80..)? },
             17 => Operation::Statistics,
-            18 | 20 | 25 => Operation::Settle,
+            18 | 20 | 25 => Operation::FlushOrClose,
             26 => {
                 Operation::Init { read_ahead: word(48)?, can_resend: word(56).unwrap_or(0) & HAS_RESEND != 0 }
             }

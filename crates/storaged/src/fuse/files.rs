@@ -31,13 +31,14 @@ pub(super) struct Files {
 }
 
 impl Files {
-    /// `spare` is the calling thread's buffer for the bytes of a read.
-    pub(super) fn answer(&self, request: Request<'_>, spare: &mut Vec<u8>) {
+    /// `buffer` is the calling thread's, for the bytes of a read.
+    pub(super) fn answer(&self, request: Request<'_>, buffer: &mut Vec<u8>) {
         let Request { number, inode, thread, operation } = request;
         let reply = match (operation, self.file(inode)) {
+            // The kernel expects no reply.
             (Operation::Forget, _) => return,
             (Operation::Read { offset, length }, Ok(file)) => {
-                return self.read((number, thread), file, offset, length, spare);
+                return self.read((number, thread), file, offset, length, buffer);
             }
             (Operation::Write { offset, data }, Ok(file)) => {
                 return self.write((number, thread), file, offset, data);
@@ -59,7 +60,7 @@ impl Files {
             // The layers' own files are cached already, and a write must arrive before it is acknowledged.
             (Operation::Open, Ok(_)) => Ok(Reply::opened(abi::DIRECT_IO | abi::NO_FLUSH)),
             // Every answered write is in its writable layer already.
-            (Operation::Settle, _) => Ok(Reply::default()),
+            (Operation::FlushOrClose, _) => Ok(Reply::default()),
             (Operation::Statistics, _) => Ok(Reply::statistics()),
             (Operation::Allocate, _) => Err(Errno::OPNOTSUPP),
             (Operation::Init { .. } | Operation::Other, _) => Err(Errno::NOSYS),
@@ -85,14 +86,13 @@ impl Files {
         Ok(Attributes { inode, size: file.size, mode: libc::S_IFREG | mode })
     }
 
-    fn read(&self, (number, thread): (u64, u32), file: File, offset: u64, length: u32, spare: &mut Vec<u8>) {
+    fn read(&self, (number, thread): (u64, u32), file: File, offset: u64, length: u32, buffer: &mut Vec<u8>) {
         let length = length.min(u32::try_from(file.size.saturating_sub(offset)).unwrap_or(u32::MAX)) as usize;
-        spare.resize(length.max(spare.len()), 0);
-        let Err(obstacle) = file.content.read(Reach::Local, &mut spare[..length], offset) else {
-            return self.channel.answer(number, Ok(&spare[..length]));
+        buffer.resize(length.max(buffer.len()), 0);
+        let Err(obstacle) = file.content.read(Reach::Local, &mut buffer[..length], offset) else {
+            return self.channel.answer(number, Ok(&buffer[..length]));
         };
-        let requester =
-            if file.is_memory() { Requester::PageCacheFiller(thread) } else { Requester::Thread(thread) };
+        let requester = Requester { thread, fills_cache: file.is_memory() };
         let channel = self.channel.clone();
         let pending = Pending { content: file.content, offset, obstacle, requester };
         self.workers
@@ -104,7 +104,8 @@ impl Files {
         let Err(obstacle) = content.write(Reach::Local, data, offset) else {
             return self.channel.answer(number, Ok(&written));
         };
-        let pending = Pending { content, offset, obstacle, requester: Requester::Thread(thread) };
+        let pending =
+            Pending { content, offset, obstacle, requester: Requester { thread, fills_cache: false } };
         let channel = self.channel.clone();
         self.workers.write(pending, data.to_vec(), move |outcome| {
             channel.answer(number, outcome.as_ref().map(|()| &*written).map_err(errno));

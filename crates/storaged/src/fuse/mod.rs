@@ -83,7 +83,7 @@ impl Mount {
     }
 }
 
-/// Also says whether the kernel can send requests again.
+/// Mounts a new connection at `path`. Also returns whether the kernel can resend unanswered requests.
 fn mount(path: &Path) -> io::Result<(Channel, bool)> {
     let channel = Channel(std::fs::File::options().read(true).write(true).open("/dev/fuse")?);
     let options = format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", channel.0.as_raw_fd());

@@ -46,24 +46,24 @@ impl Readers {
     /// Answers requests until the filesystem is unmounted.
     fn run(self: Arc<Self>) {
         let mut buffer = vec![0; BUFFER_SIZE];
-        let mut spare = Vec::new();
+        let mut read_buffer = Vec::new();
         loop {
-            self.wait_for_turn(&mut spare);
+            self.wait_for_turn(&mut read_buffer);
             let read = (&self.files.channel.0).read(&mut buffer);
             self.end_turn();
             match read.map(|length| Request::parse(&buffer[..length])) {
-                Ok(Some(request)) => self.files.answer(request, &mut spare),
+                Ok(Some(request)) => self.files.answer(request, &mut read_buffer),
                 Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::NotFound) => {}
                 Ok(None) | Err(_) => return,
             }
         }
     }
 
-    fn wait_for_turn(&self, spare: &mut Vec<u8>) {
+    fn wait_for_turn(&self, read_buffer: &mut Vec<u8>) {
         let mut counts = lock(&self.counts);
         // A thread frees its buffer before it rests, or in time every thread would hold one of the largest size.
         if counts.reading >= MAX_READING {
-            *spare = Vec::new();
+            *read_buffer = Vec::new();
         }
         counts.resting += 1;
         let is_crowded = |counts: &mut Counts| counts.reading >= MAX_READING;

@@ -162,8 +162,12 @@ impl Queue {
         let Served { content, workers } = &self.served;
         let offset = request.offset;
         let mailbox = self.mailbox.clone();
-        let pending =
-            |obstacle| Pending { content: content.clone(), offset, obstacle, requester: Requester::Unknown };
+        let pending = |obstacle| Pending {
+            content: content.clone(),
+            offset,
+            obstacle,
+            requester: Requester::default(),
+        };
         match request.operation {
             READ => {
                 let Err(obstacle) = content.read(Reach::Local, buffer, offset) else {
@@ -192,11 +196,8 @@ impl Queue {
 
     fn commit(&mut self, request: Request, outcome: io::Result<()>) -> io::Result<()> {
         let errno = |error: io::Error| -error.raw_os_error().unwrap_or(libc::EIO);
-        self.command(
-            COMMIT_AND_FETCH,
-            request.tag,
-            outcome.map_or_else(errno, |()| request.length.cast_signed()),
-        )
+        let result = outcome.map_or_else(errno, |()| request.length.cast_signed());
+        self.command(COMMIT_AND_FETCH, request.tag, result)
     }
 
     /// `result` is the number of bytes moved, or an error number, negated.

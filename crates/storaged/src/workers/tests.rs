@@ -38,7 +38,7 @@ fn image(fetch: impl Fn() -> io::Result<()> + Send + Sync + 'static) -> Content 
 fn read(workers: &Workers, content: &Content, offset: u64) -> mpsc::Receiver<io::Result<Vec<u8>>> {
     let (reply, replied) = mpsc::channel();
     let obstacle = content.read(Reach::Local, &mut [0], offset).unwrap_err();
-    let pending = Pending { content: content.clone(), offset, obstacle, requester: Requester::Unknown };
+    let pending = Pending { content: content.clone(), offset, obstacle, requester: Requester::default() };
     workers.read(pending, 1, move |outcome| drop(reply.send(outcome)));
     replied
 }

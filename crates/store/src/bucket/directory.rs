@@ -10,22 +10,23 @@ use bytes::Bytes;
 use tempfile::NamedTempFile;
 
 use super::{Bucket, Content, Listing, Object, Piece};
-use crate::reserve::SpareFiles;
+use crate::reserve::put_in_spare_file;
 use crate::{Shelf, found, in_memory, is_disk_full};
 
 pub(super) struct Directory {
     root: PathBuf,
     is_local: bool,
-    spares: SpareFiles,
+    /// The directory that has the spare files.
+    staging: PathBuf,
 }
 
 impl Directory {
-    pub(super) fn open(root: &Path, home: &Path) -> io::Result<Self> {
+    pub(super) fn open(root: &Path, staging: &Path) -> io::Result<Self> {
         for &shelf in Shelf::ALL {
             DirBuilder::new().recursive(true).mode(0o700).create(root.join(shelf.name()))?;
         }
-        let is_local = root.metadata()?.dev() == home.metadata()?.dev();
-        Ok(Self { root: root.canonicalize()?, is_local, spares: SpareFiles::of(home) })
+        let is_local = root.metadata()?.dev() == staging.metadata()?.dev();
+        Ok(Self { root: root.canonicalize()?, is_local, staging: staging.into() })
     }
 
     /// A filesystem that is not mounted must not look like one that has lost the object.
@@ -56,7 +57,7 @@ impl Bucket for Directory {
         match write(&path, content) {
             // Deletion and collection must work on a full disk, and the documents that they write are small.
             Err(error) if is_disk_full(&error) && self.is_local => {
-                self.spares.put(&path, content).or(Err(error))
+                put_in_spare_file(&self.staging, &path, content).or(Err(error))
             }
             outcome => outcome,
         }
@@ -70,11 +71,8 @@ impl Bucket for Directory {
         let describe = |entry: io::Result<fs::DirEntry>| {
             let entry = entry?;
             let Some(file) = found(entry.metadata())? else { return Ok(None) };
-            Ok(Some(Object {
-                name: entry.file_name().display().to_string(),
-                size: file.len(),
-                modified: file.modified()?,
-            }))
+            let name = entry.file_name().display().to_string();
+            Ok(Some(Object { name, size: file.len(), modified: file.modified()? }))
         };
         match fs::read_dir(self.root.join(shelf)) {
             Ok(entries) => Box::new(entries.map(describe).filter_map(Result::transpose)),

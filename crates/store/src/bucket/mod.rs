@@ -97,12 +97,12 @@ impl dyn Bucket + '_ {
 }
 
 /// `location` is a directory or `s3://BUCKET/PREFIX`.
-pub(crate) fn open(location: &str, home: &Path) -> io::Result<Arc<dyn Bucket>> {
+pub(crate) fn open(location: &str, staging: &Path) -> io::Result<Arc<dyn Bucket>> {
     match location.split_once("://") {
         Some((scheme, rest)) if scheme.eq_ignore_ascii_case("s3") => Ok(Arc::new(s3::S3::open(rest)?)),
         Some(_) => {
             Err(io::Error::other("that kind of store is unknown: name a directory or s3://BUCKET/PREFIX"))
         }
-        None => Ok(Arc::new(directory::Directory::open(location.as_ref(), home)?)),
+        None => Ok(Arc::new(directory::Directory::open(location.as_ref(), staging)?)),
     }
 }

@@ -14,9 +14,8 @@ use object_store::path::Path;
 use object_store::{ClientOptions, GetOptions, ObjectStore, ObjectStoreExt, RetryConfig};
 use reqwest::Url;
 
-use self::upload::Upload;
 use super::{Bucket, Content, Listing, Object, Piece};
-use crate::{Runner, install_tls};
+use crate::{Runner, tls_provider};
 
 /// A read that receives nothing for this long is retried.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
@@ -37,7 +36,8 @@ impl S3 {
             std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|it| !it.is_empty())
         };
         let (builder, is_plain) = configure(bucket, variable)?;
-        install_tls();
+        // This fails only if a provider is installed already.
+        let _ = tls_provider().install_default();
         let options = ClientOptions::new()
             .with_allow_http(is_plain)
             .with_no_system_certificates(is_plain)
@@ -138,7 +138,7 @@ impl Bucket for S3 {
     }
 
     fn put(&self, key: &str, content: Content<'_>) -> io::Result<()> {
-        Upload::new(self, key).send(content)
+        upload::put(self, key, content)
     }
 
     fn abort_upload(&self, name: &str) -> io::Result<()> {
@@ -164,11 +164,8 @@ impl Bucket for S3 {
         };
         Box::new(std::iter::from_fn(next_page).flatten().map(|object| {
             let object = object?;
-            Ok(Object {
-                name: object.location.filename().unwrap_or_default().into(),
-                size: object.size,
-                modified: object.last_modified.into(),
-            })
+            let name = object.location.filename().unwrap_or_default().into();
+            Ok(Object { name, size: object.size, modified: object.last_modified.into() })
         }))
     }
 

@@ -41,6 +41,7 @@ pub struct Cache {
     landed: Condvar,
 }
 
+#[derive(Default)]
 struct State {
     places: HashMap<Key, Place>,
     policy: Policy,
@@ -89,8 +90,7 @@ impl Cache {
         let entries = entries.as_chunks().0.iter().enumerate().map(parse);
         let policy = Policy::new(in_memory(capacity), entries.clone().map(|(key, _)| key));
         let places = entries.filter(|(key, place)| *key != 0 && u64::from(place.length) <= CHUNK).collect();
-        let state =
-            State { places, policy, claimed: HashSet::new(), insertions: 0, report: CacheReport::default() };
+        let state = State { places, policy, ..State::default() };
         Ok(Self { slots, index, state: state.into(), landed: Condvar::new() })
     }
 

@@ -18,6 +18,7 @@ struct Slot {
     reuses: u8,
 }
 
+#[derive(Default)]
 pub(super) struct Policy {
     capacity: usize,
     slots: Vec<Slot>,
@@ -31,14 +32,7 @@ impl Policy {
     /// `held` has the keys of the slots that are filled already, from slot 0 on.
     pub(super) fn new(capacity: usize, held: impl Iterator<Item = Key>) -> Self {
         let slots: Vec<_> = held.map(|key| Slot { key, ..Slot::default() }).collect();
-        Self {
-            capacity,
-            small: VecDeque::new(),
-            main: (0..slots.len()).collect(),
-            slots,
-            ghosts: HashSet::new(),
-            ghost_order: VecDeque::new(),
-        }
+        Self { capacity, main: (0..slots.len()).collect(), slots, ..Self::default() }
     }
 
     pub(super) fn touch(&mut self, slot: usize, now: Instant) {

@@ -175,9 +175,9 @@ fn nothing_is_deleted_whose_root_is_still_to_land_however_long_its_upload_takes(
             .unwrap();
     });
     let store = other.wrapped(|_| Slow(collector));
-    let layers = Layers::new(store.clone(), Cache::temporary(home.path()).unwrap(), Duration::ZERO);
+    let layers = Layers::new(store, Cache::temporary(home.path()).unwrap(), Duration::ZERO, None);
 
-    assert!(Uploader::new(store, layers).upload_some().unwrap());
+    assert!(Uploader::new(layers).upload_some().unwrap());
     assert_eq!(other.ids(Shelf::Holds).count(), 0, "the hold ends with the upload");
     assert_eq!(other.collect(GRACE, std::iter::empty()).unwrap().kept, 4);
     assert!(file(&other, Shelf::Manifests, &manifest).exists());

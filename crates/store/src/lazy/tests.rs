@@ -35,7 +35,7 @@ fn remote(period: u64, bound: u64) -> (Vec<u8>, Arc<dyn Source>, Arc<Cache>) {
     let cache = Arc::new(Cache::open(directory.path(), bound).unwrap());
     let origin = Arc::new(Faulty { blob, period, calls: 0.into() });
     let lazy =
-        Lazy::open(origin, Chunks::new(cache.clone(), &LayerId::random()), Duration::from_secs(60)).unwrap();
+        Lazy::open(origin, Chunks::new(cache.clone(), &Id::random()), Duration::from_secs(60)).unwrap();
     (plain, aenv_layer::unwrap(Arc::new(lazy)).unwrap().file, cache)
 }
 
@@ -85,7 +85,7 @@ fn a_wrong_size_does_not_stay_in_the_cache() {
     // It shows either in a reply that states another, or as damage in what is cached.
     let notices: [fn(Lazy) -> bool; 2] = [|lazy| lazy.read_range(0, 1).is_err(), |lazy| lazy.distrust(0..1)];
     for notice in notices {
-        let chunks = Chunks::new(cache.clone(), &LayerId::random());
+        let chunks = Chunks::new(cache.clone(), &Id::random());
         let open = || Lazy::open(origin.clone(), chunks.clone(), Duration::ZERO).unwrap();
         chunks.keep_size(size - 1);
         assert!(notice(open()));

@@ -7,9 +7,11 @@ mod read;
 mod write;
 mod xattr;
 
-pub(crate) use read::Metadata;
-pub(crate) use write::Writer;
-pub(crate) use xattr::can_store as can_store_xattr;
+use aenv_layer::field;
+
+pub(crate) use self::read::Metadata;
+pub(crate) use self::write::Writer;
+pub(crate) use self::xattr::can_store as can_store_xattr;
 
 pub(crate) const BLOCK: u64 = 4096;
 const BLOCK_LENGTH: usize = 4096;
@@ -30,7 +32,3 @@ const DIRECTORY: u16 = 0o040_000;
 const BLOCK_DEVICE: u16 = 0o060_000;
 const FILE: u16 = 0o100_000;
 const SYMLINK: u16 = 0o120_000;
-
-fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
-    std::array::from_fn(|i| bytes[at + i])
-}

@@ -24,7 +24,7 @@ struct Record {
     upload_id: String,
 }
 
-pub(super) struct Upload<'a> {
+struct Upload<'a> {
     bucket: &'a S3,
     key: &'a str,
     buffer: Vec<u8>,
@@ -34,23 +34,21 @@ pub(super) struct Upload<'a> {
     sent: Vec<PartId>,
 }
 
-impl<'a> Upload<'a> {
-    pub(super) fn new(bucket: &'a S3, key: &'a str) -> Self {
-        Self { bucket, key, buffer: Vec::new(), id: None, sending: VecDeque::new(), sent: Vec::new() }
+pub(super) fn put(bucket: &S3, key: &str, content: Content<'_>) -> io::Result<()> {
+    let mut upload =
+        Upload { bucket, key, buffer: Vec::new(), id: None, sending: VecDeque::new(), sent: Vec::new() };
+    let outcome = content(&mut upload).and_then(|()| upload.finish());
+    if upload.id.is_some() {
+        // If this cleanup fails, the next attempt or a collection finds the record.
+        let _ = match outcome {
+            Ok(()) => bucket.delete(&Shelf::Multiparts.key(upload.name())),
+            Err(_) => abort(bucket, upload.name()),
+        };
     }
+    outcome
+}
 
-    pub(super) fn send(mut self, content: Content<'_>) -> io::Result<()> {
-        let outcome = content(&mut self).and_then(|()| self.finish());
-        if self.id.is_some() {
-            // If this cleanup fails, the next attempt or a collection finds the record.
-            let _ = match outcome {
-                Ok(()) => self.bucket.delete(&Shelf::Multiparts.key(self.name())),
-                Err(_) => abort(self.bucket, self.name()),
-            };
-        }
-        outcome
-    }
-
+impl Upload<'_> {
     fn name(&self) -> &str {
         self.key.rsplit_once('/').map_or(self.key, |(_, name)| name)
     }
@@ -128,11 +126,9 @@ pub(super) fn abort(bucket: &S3, name: &str) -> io::Result<()> {
     // A damaged record must not block its object's uploads.
     if let Ok(Record { key, upload_id }) = document::decode(&bytes) {
         let (client, path) = (bucket.writer.clone(), bucket.path(&key));
-        let aborted = bucket
-            .runner
-            .run(async move { client.abort_multipart(&path, &upload_id).await.map_err(failure) });
+        let request = async move { client.abort_multipart(&path, &upload_id).await.map_err(failure) };
         // The upload may be complete already. Without permission to abort, it is left to the bucket's lifecycle rules.
-        if let Err(error) = found(aborted)
+        if let Err(error) = found(bucket.runner.run(request))
             && !crate::is_refusal(&error)
         {
             return Err(error);
