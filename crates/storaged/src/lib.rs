@@ -12,8 +12,6 @@ mod daemon;
 mod exports;
 mod fd_holder;
 mod fetches;
-#[cfg(test)]
-mod fixture;
 mod fuse;
 mod neighbours;
 mod recovery;
@@ -23,6 +21,8 @@ mod spill;
 mod spill_root;
 mod stacks;
 mod supervisor;
+#[cfg(test)]
+mod tests;
 mod ublk;
 mod wire;
 mod workers;

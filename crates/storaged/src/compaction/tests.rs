@@ -1,7 +1,7 @@
 use std::sync::Weak;
 
 use super::*;
-use crate::fixture::{TestDaemon, wait_until};
+use crate::tests::{TestDaemon, wait_until};
 
 const PAGE: usize = 4096;
 const SIZE: usize = 64 * PAGE;

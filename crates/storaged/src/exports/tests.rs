@@ -5,8 +5,8 @@ use aenv_layer::Reach;
 use fastrand::Rng;
 
 use super::*;
-use crate::fixture::{PASSING, TestDaemon, WRITABLE, read};
 use crate::recovery;
+use crate::tests::{PASSING, TestDaemon, WRITABLE, read};
 
 const SIZE: usize = 64 << 10;
 const PAGE: usize = 4096;

@@ -5,7 +5,7 @@ use aenv_store::Shelf;
 use aenv_types::VmId;
 
 use super::*;
-use crate::fixture::TestDaemon;
+use crate::tests::TestDaemon;
 
 const STAGING_SIZE: u64 = 1 << 20;
 const BLOCK: usize = 32 << 10;
