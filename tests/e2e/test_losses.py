@@ -84,6 +84,19 @@ def test_a_pause_that_fails_but_commits_does_not_cost_the_guest_its_later_work(s
     assert run(sandbox.connect(), "probe ask notes") == "later"
 
 
+def test_a_resume_that_fails_but_commits_leaves_the_pause_whole_after_a_crash(server, sandbox):
+    hold(sandbox)
+    run(sandbox, "probe ask kept")
+    sandbox.pause()
+    commits = "AFTER UPDATE OF record ON sandboxes WHEN NOT NEW.is_paused"
+    with failing(server, commits, "BEFORE UPDATE OF record ON sandboxes WHEN NEW.is_paused"):
+        assert server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/connect", {"timeout": 600}).status == 500
+        assert server.describe(sandbox)["state"] == "running"
+        server.stop(signal.SIGKILL)
+    server.start()
+    assert run(sandbox.connect(), "probe ask notes") == "kept"
+
+
 def test_a_kill_that_the_catalog_refuses_answers_and_is_recorded_once_it_can_be(server, sandbox):
     path = f"/sandboxes/{sandbox.sandbox_id}"
     with failing(server, "BEFORE INSERT ON endings"):
@@ -104,4 +117,4 @@ def test_a_kill_that_the_catalog_refuses_outlasts_a_crash(server, sandbox, is_pa
         server.stop(signal.SIGKILL)
     server.start()
     assert server.ending(sandbox)["reason"] == "killed"
-    wait_until(lambda: not list((server.home / "run/terminations-1").iterdir()))
+    wait_until(lambda: not list((server.home / "run/unrecorded-1").iterdir()))

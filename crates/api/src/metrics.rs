@@ -38,7 +38,7 @@ impl Page {
         self.gauge("standbys", "Restored machines that wait for a sandbox.", node.pooled_vms);
         self.gauge("memory_promised_bytes", "The sizes of the VMs.", node.promised_bytes);
         self.gauge("memory_private_bytes", "What the VMs use and do not share.", node.private_bytes);
-        self.gauge("memory_server_bytes", "What the server and the volume server use.", node.server_bytes);
+        self.gauge("memory_server_bytes", "What the server and the storage daemon use.", node.server_bytes);
         self.gauge("memory_left_bytes", "What VMs may take before any is put to sleep.", node.bytes_left);
 
         self.heading("sandboxes_ended_total", "counter", "Sandboxes that have ended here.");
@@ -54,7 +54,7 @@ impl Page {
 
     async fn of_storage(&mut self, api: &Api) {
         let status = api.control.node.storage_status().await.ok();
-        self.gauge("volume_server_up", "Whether the volume server answers.", u8::from(status.is_some()));
+        self.gauge("volume_server_up", "Whether the storage daemon answers.", u8::from(status.is_some()));
         if let Some(status) = status {
             let cache = status.cache;
             self.gauge("cache_bytes", "Copies of remote layers.", cache.held_bytes);

@@ -44,11 +44,11 @@ impl LocalNode {
         }
     }
 
-    /// Fails, instead of waiting, if the volume server is stuck.
+    /// Fails, instead of waiting, if the storage daemon is stuck.
     pub async fn storage_status(&self) -> Result<Status> {
         let status = timeout(STATUS_TIMEOUT, self.0.storage().status()).await;
         let silent =
-            |_| Error::unavailable("the volume server does not answer: see its log, in HOME/run/volumes");
+            |_| Error::unavailable("the storage daemon does not answer: see its log, in HOME/run/volumes");
         status.map_err(silent)?.map_err(Error::unavailable)
     }
 

@@ -11,17 +11,14 @@ use std::process::Command;
 use std::sync::Arc;
 
 use aenv_storaged::StorageClient;
-use aenv_types::{Id, ImageLayer, Sandbox, SandboxId, Snapshot, VmId};
+use aenv_types::{Id, ImageLayer, SandboxId, Snapshot, VmId};
 use aenv_vmm::{Vm, Vmm};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::locks::{Lock, Locks, Subject};
 
 /// The snapshot that the VM was restored from, with the base snapshot's memory if it had none.
 const ORIGIN: &str = "origin.json";
-/// The sandbox's record, after a write to the catalog that has failed and may have taken effect all the same.
-const UNCONFIRMED: &str = "unconfirmed.json";
 /// A VM that release 0.1.0 started has no origin. It has this file, which names its kernel's modules.
 const MODULES: &str = "modules.json";
 
@@ -140,7 +137,9 @@ impl Inventory {
     }
 
     pub(crate) fn origin(&self, vm: &VmId) -> Option<Snapshot> {
-        read(&self.path(vm).join(ORIGIN))
+        let document: Versioned<_> =
+            serde_json::from_slice(&fs::read(self.path(vm).join(ORIGIN)).ok()?).ok()?;
+        (document.version == 1).then_some(document.content)
     }
 
     /// The modules of the kernel that the VM runs. A VM that has not been loaded has none.
@@ -149,17 +148,6 @@ impl Inventory {
             Some(origin) => origin.memory?.modules,
             None => serde_json::from_slice(&fs::read(self.path(vm).join(MODULES)).ok()?).ok()?,
         }
-    }
-
-    pub fn unconfirmed(&self, sandbox: &SandboxId) -> Option<Sandbox> {
-        read(&self.path(sandbox).join(UNCONFIRMED))
-    }
-
-    /// Keeps a sandbox's record beside its VM, or with `None` forgets it. Whoever adopts the VM believes this record,
-    /// and not a pause in the catalog that the guest has run past.
-    pub fn set_unconfirmed(&self, sandbox: &SandboxId, record: Option<&Sandbox>) -> io::Result<()> {
-        let path = self.path(sandbox).join(UNCONFIRMED);
-        record.map_or_else(|| fs::remove_file(&path), |record| write(&path, record))
     }
 
     fn path(&self, id: &Id) -> PathBuf {
@@ -193,7 +181,9 @@ impl Entry {
 
     /// This lets another process adopt the VM without the store.
     pub(crate) fn record_origin(&self, origin: &Snapshot) -> io::Result<()> {
-        write(&self.directory().join(ORIGIN), origin)
+        let partial = self.directory().join("origin.partial");
+        fs::write(&partial, serde_json::to_vec(&Versioned { version: 1, content: origin })?)?;
+        fs::rename(partial, self.directory().join(ORIGIN))
     }
 
     /// Kills `vm`, and removes all that is left of it.
@@ -213,15 +203,4 @@ struct Versioned<T> {
 
 fn id_of<T: TryFrom<String>>(path: &Path) -> Option<T> {
     path.file_name()?.display().to_string().try_into().ok()
-}
-
-fn write(path: &Path, content: &impl Serialize) -> io::Result<()> {
-    let partial = path.with_extension("partial");
-    fs::write(&partial, serde_json::to_vec(&Versioned { version: 1, content })?)?;
-    fs::rename(partial, path)
-}
-
-fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
-    let document: Versioned<T> = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
-    (document.version == 1).then_some(document.content)
 }

@@ -33,8 +33,6 @@ pub(crate) trait MachineProvider: Send + Sync + 'static {
     /// Whether anything of a VM of the sandbox's is on the host.
     fn has_vm(&self, id: &SandboxId) -> bool;
     async fn remove(&self, id: &SandboxId);
-    fn unconfirmed(&self, id: &SandboxId) -> Option<Sandbox>;
-    fn set_unconfirmed(&self, id: &SandboxId, record: Option<&Sandbox>) -> std::io::Result<()>;
     async fn wait_for_room(&self, is_urgent: bool);
     fn check_platform(&self, memory: &Memory) -> Result<()>;
     fn check_not_draining(&self) -> Result<()>;
@@ -81,14 +79,6 @@ impl MachineProvider for Machines {
 
     async fn remove(&self, id: &SandboxId) {
         self.inventory().remove(id).await;
-    }
-
-    fn unconfirmed(&self, id: &SandboxId) -> Option<Sandbox> {
-        self.inventory().unconfirmed(id)
-    }
-
-    fn set_unconfirmed(&self, id: &SandboxId, record: Option<&Sandbox>) -> std::io::Result<()> {
-        self.inventory().set_unconfirmed(id, record)
     }
 
     async fn wait_for_room(&self, is_urgent: bool) {

@@ -14,7 +14,7 @@ use crate::command::Reservation;
 use crate::error::{Error, Result, in_words};
 use crate::loss::Salvage;
 use crate::quota;
-use crate::unrecorded::Unrecorded;
+use crate::unrecorded::{Note, Unrecorded};
 
 /// A change that fails may have taken effect all the same. It fails with [`Error::Elsewhere`] if the sandbox is not
 /// this node's.
@@ -31,8 +31,8 @@ pub(crate) trait RecordStore: Send + Sync {
     /// The answer for a sandbox that has no record.
     async fn missing(&self, id: &SandboxId) -> Error;
     /// See [`Unrecorded`].
-    fn unrecorded(&self, id: &SandboxId) -> Option<Reason>;
-    fn set_unrecorded(&self, id: &SandboxId, reason: Option<Reason>) -> io::Result<()>;
+    fn note(&self, id: &SandboxId) -> Option<Note>;
+    fn set_note(&self, id: &SandboxId, note: Option<Note>) -> io::Result<()>;
     /// Waits for room to resume the sandbox under its project's quota.
     async fn reserve_resume(&self, sandbox: &Sandbox) -> Result<Reservation>;
     /// See [`Salvage::last_snapshot`].
@@ -107,12 +107,12 @@ impl RecordStore for Records {
         Error::missing(id, self.catalog.ended(id).await)
     }
 
-    fn unrecorded(&self, id: &SandboxId) -> Option<Reason> {
+    fn note(&self, id: &SandboxId) -> Option<Note> {
         self.unrecorded.get(id)
     }
 
-    fn set_unrecorded(&self, id: &SandboxId, reason: Option<Reason>) -> io::Result<()> {
-        self.unrecorded.set(id, reason)
+    fn set_note(&self, id: &SandboxId, note: Option<Note>) -> io::Result<()> {
+        self.unrecorded.set(id, note)
     }
 
     async fn reserve_resume(&self, Sandbox { id, project, settings, .. }: &Sandbox) -> Result<Reservation> {

@@ -37,7 +37,7 @@ pub struct Config {
     pub templates: Templates,
     pub converter: Converter,
     pub ownership: Ownership,
-    /// A directory for the terminations that the catalog refuses.
+    /// A directory for notes of what the catalog has refused.
     pub unrecorded: PathBuf,
     /// How long the catalog remembers why a sandbox ended.
     pub keep_ended: Duration,
@@ -72,25 +72,21 @@ impl Sandboxes {
             .boxed()
         }));
         let sandboxes = Self { registry, machines, records, ownership, background: TaskTracker::new() };
-        sandboxes.background.spawn(sandboxes.clone().watch(keep_ended));
+        let Self { registry, machines, background, .. } = &sandboxes;
+        background.spawn(aenv_machine::maintain(machines.clone(), registry.closing.clone()));
+        sandboxes.watch(|it| async move { sweep::recover_running(&it.registry, &it.records.catalog).await });
+        sandboxes.watch(|it| async move { sweep::sweep(&it.registry, &it.machines, &it.records).await });
+        sandboxes
+            .watch(|it| async move { sweep::expire(&it.registry, &it.records.catalog, keep_ended).await });
+        sandboxes.watch(|it| async move { faults::watch(&it.registry, &it.machines).await });
+        sandboxes.watch(|it| async move { pressure::watch(&it.registry, &it.machines).await });
+        sandboxes.watch(|it| async move { idle::watch(&it.registry, &it.machines).await });
         sandboxes
     }
 
-    async fn watch(self, keep_ended: Duration) {
-        let Self { registry, machines, records, .. } = &self;
-        let watchers = async {
-            tokio::join!(
-                sweep::recover_running(registry, &records.catalog),
-                sweep::sweep(registry, machines, records),
-                sweep::expire(registry, &records.catalog, keep_ended),
-                faults::watch(registry, machines),
-                pressure::watch(registry, machines),
-                idle::watch(registry, machines),
-            )
-        };
-        // The pools have a task of their own, because starting a VMM blocks for a moment.
-        self.background.spawn(aenv_machine::maintain(machines.clone(), registry.closing.clone()));
-        registry.closing.run_until_cancelled(watchers).await;
+    /// Each watcher has a task of its own, so that a panic in one stops no other.
+    fn watch<F: Future<Output = ()> + Send + 'static>(&self, watcher: impl FnOnce(Self) -> F) {
+        tokio::spawn(self.registry.closing.clone().run_until_cancelled_owned(watcher(self.clone())));
     }
 
     pub fn of(&self, project: &Project) -> ProjectSandboxes {

@@ -143,7 +143,7 @@ impl Allowance {
     }
 
     /// Refuses a number of bytes that would be too many even if the project stored nothing else.
-    pub(crate) fn check_quota(&self, bytes: u64) -> Result<()> {
+    pub fn check_quota(&self, bytes: u64) -> Result<()> {
         match self.quota.storage_bytes() {
             Some(limit) if bytes > limit => {
                 Err(Error::OverQuota(Excess::of_storage(self.storage.catalog.project(), self.quota, bytes)))

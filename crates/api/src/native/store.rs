@@ -10,7 +10,7 @@ use crate::extract::Body;
 use crate::wire::options::seconds;
 use crate::{Error, Result, Shared};
 
-/// The counts are since the volume server started.
+/// The counts are since the storage daemon started.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct StoreStatus {

@@ -140,7 +140,8 @@ impl Uploads {
             }
             let arriving = claim.grow(chunk.len() as u64).await?;
             if let Some(allowance) = allowance {
-                allowance.check(arriving).await?;
+                allowance.check_quota(arriving)?;
+                allowance.check_disk(chunk.len() as u64).await?;
             }
             file.write_all(&chunk).await?;
         }

@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::lifecycle::{Action, Input, decide};
 use crate::machines::MachineProvider;
 use crate::registry::Registry;
+use crate::unrecorded::Note;
 
 const MAX_HISTORY: usize = 32;
 const MAX_FALLBACKS: usize = 8;
@@ -69,18 +70,19 @@ impl<M: MachineProvider> Owned<M> {
             return Ok(sandbox.clone());
         }
         let records = self.context.records.clone();
-        if let Some(reason) = records.unrecorded(&self.id) {
-            match records.claim(&self.id).await {
-                Ok(row) => return Err(self.found_gone(row, reason, None).await),
-                Err(Error::Elsewhere(_)) => self.set_unrecorded(None),
-                Err(error) => return Err(error),
+        let note = records.note(&self.id);
+        let row = records.get(&self.id).await?;
+        match (row, note) {
+            (Some(row), note) if row.node.as_ref() == Some(records.node()) => self.take_over(row, note).await,
+            (row, _) => {
+                // A note says nothing about a sandbox that this node no longer owns.
+                self.set_note(None);
+                match row {
+                    Some(row) if row.node.is_none() => Ok(row),
+                    Some(_) => Err(Error::Elsewhere(self.id.clone())),
+                    None => Err(self.missing().await),
+                }
             }
-        }
-        match records.get(&self.id).await? {
-            None => Err(self.missing().await),
-            Some(row) if row.node.is_none() => Ok(row),
-            Some(row) if row.node.as_ref() == Some(records.node()) => self.take_over(row).await,
-            Some(_) => Err(Error::Elsewhere(self.id.clone())),
         }
     }
 
@@ -95,16 +97,19 @@ impl<M: MachineProvider> Owned<M> {
     }
 
     /// Takes over a sandbox that has no task: a paused one, or one that was left by another process or a dead node.
-    async fn take_over(&mut self, row: Sandbox) -> Result<Sandbox> {
+    async fn take_over(&mut self, row: Sandbox, note: Option<Note>) -> Result<Sandbox> {
         let Context { machines, records, ownership, .. } = &*self.context.clone();
         let may_be_inherited = *ownership == Ownership::WhileNeeded;
-        let unconfirmed = machines.unconfirmed(&self.id).map(|own| Sandbox { node: row.node.clone(), ..own });
-        let sandbox = unconfirmed.clone().unwrap_or(row.clone());
+        let is_unconfirmed = note.is_some();
+        let sandbox = match note {
+            Some(Note::Ended(reason)) => return Err(self.found_gone(row, reason, None).await),
+            Some(Note::Record(own)) => Sandbox { node: row.node, ..*own },
+            None => row,
+        };
         let loss = if matches!(sandbox.state, State::Running { .. }) {
             match machines.adopt(&sandbox).await? {
                 Adoption::Done(machine) => {
                     self.vm.adopt(machine);
-                    self.is_unconfirmed = unconfirmed.is_some();
                     None
                 }
                 Adoption::Missing if may_be_inherited => {
@@ -115,8 +120,8 @@ impl<M: MachineProvider> Owned<M> {
                 }
                 Adoption::Damaged(cause) => Some(format!("its VM could not be adopted: {cause}")),
             }
-        } else if may_be_inherited || !records.is_durable(&row.snapshot) {
-            match records.manifest(&row.snapshot).await {
+        } else if may_be_inherited || !records.is_durable(&sandbox.snapshot) {
+            match records.manifest(&sandbox.snapshot).await {
                 Err(error) if error.is_damage() => {
                     Some("its host failed before its pause was in the store".into())
                 }
@@ -126,8 +131,9 @@ impl<M: MachineProvider> Owned<M> {
             None
         };
         if loss.is_some() {
-            return Err(self.found_gone(row, Reason::Lost, loss).await);
+            return Err(self.found_gone(sandbox, Reason::Lost, loss).await);
         }
+        self.is_unconfirmed = is_unconfirmed;
         self.set_record(Some(sandbox.clone()));
         Ok(sandbox)
     }
@@ -163,7 +169,7 @@ impl<M: MachineProvider> Owned<M> {
 
     /// `event` goes into the sandbox's history.
     pub(super) async fn write(&mut self, mut sandbox: Sandbox, event: Option<&str>) -> Result<()> {
-        let Context { machines, records, now, .. } = &*self.context.clone();
+        let Context { records, now, .. } = &*self.context.clone();
         if let Some(machine) = self.vm.running() {
             sandbox.settings.egress.resolved = machine.link().resolved().await;
         }
@@ -174,20 +180,16 @@ impl<M: MachineProvider> Owned<M> {
         match &written {
             Ok(()) => {
                 if std::mem::take(&mut self.is_unconfirmed) {
-                    let _ = machines.set_unconfirmed(&self.id, None);
+                    self.set_note(None);
                 }
                 self.set_record(Some(sandbox));
             }
             Err(Error::Elsewhere(_)) => self.disown().await,
-            // The catalog may now have either record. Until it takes this task's, that one is kept beside the VM.
+            // The catalog may now have either record. Until it takes this task's, that one is kept on disk.
             Err(_) => {
                 self.is_unconfirmed = true;
                 self.retry_at = Instant::now() + RETRY_INTERVAL;
-                if let (Some(own), Some(_)) = (&self.record, self.vm.running())
-                    && let Err(error) = machines.set_unconfirmed(&self.id, Some(own))
-                {
-                    tracing::warn!("cannot keep the record of sandbox {} beside its VM: {error}", self.id);
-                }
+                self.set_note(self.record.clone().map(|own| Note::Record(own.into())));
             }
         }
         written
@@ -230,6 +232,7 @@ impl<M: MachineProvider> Owned<M> {
     }
 
     async fn disown(&mut self) {
+        self.set_note(None);
         self.set_record(None);
         self.is_unconfirmed = false;
         if self.vm.running().is_some() {
@@ -312,13 +315,13 @@ impl<M: MachineProvider> Owned<M> {
         if let Ok(()) | Err(Error::Elsewhere(_)) = recorded {
             self.termination = None;
         }
-        self.set_unrecorded(self.termination.as_ref().map(PendingTermination::reason));
+        self.set_note(self.termination.as_ref().map(|pending| Note::Ended(pending.reason())));
         recorded
     }
 
-    fn set_unrecorded(&self, reason: Option<Reason>) {
-        if let Err(error) = self.context.records.set_unrecorded(&self.id, reason) {
-            tracing::warn!("cannot note the end of sandbox {} on disk: {error}", self.id);
+    fn set_note(&self, note: Option<Note>) {
+        if let Err(error) = self.context.records.set_note(&self.id, note) {
+            tracing::warn!("cannot note on disk what the catalog lacks of sandbox {}: {error}", self.id);
         }
     }
 
@@ -330,7 +333,7 @@ impl<M: MachineProvider> Owned<M> {
         }
     }
 
-    /// Whether another task would find all that this one knows, in the catalog and beside the VM.
+    /// Whether another task would find all that this one knows, in the catalog and on disk.
     pub(super) fn is_settled(&self) -> bool {
         (!self.is_unconfirmed || self.vm.running().is_some())
             && self.termination.is_none()

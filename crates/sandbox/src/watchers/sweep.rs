@@ -33,7 +33,7 @@ pub(crate) async fn recover_running(registry: &Arc<Registry>, catalog: &Catalog)
     }
 }
 
-/// Finds every VM and every unrecorded termination that a crash, a reload, a panic or a cancelled start has left behind.
+/// Finds every VM and every note that a crash, a reload, a panic or a cancelled start has left behind.
 pub(crate) async fn sweep(registry: &Arc<Registry>, machines: &Machines, records: &Records) {
     let inventory = machines.inventory();
     for round in (0..THOROUGH_SWEEPS).cycle() {

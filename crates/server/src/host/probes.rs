@@ -31,7 +31,7 @@ pub(super) fn host_kernel() -> Result<String> {
     let release = host_release();
     ensure!(
         version_of(&release)[..] >= MIN_HOST_VERSION[..],
-        "on Linux {release}, sandboxes are lost if the volume server dies"
+        "on Linux {release}, sandboxes are lost if the storage daemon dies"
     );
     Ok(format!("Linux {release}"))
 }

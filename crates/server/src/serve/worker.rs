@@ -96,7 +96,7 @@ pub(super) async fn run(
         Some(_) = OptionFuture::from(worker.heartbeats.as_mut()) => worker.leave().await.map(|()| REPLACED.into()),
         log_tail = machines.storage().lost() => {
             tracing::error!(
-                "the volume server died with no successor, and running sandboxes are lost; starting afresh. {log_tail}"
+                "the storage daemon died with no successor, and running sandboxes are lost; starting afresh. {log_tail}"
             );
             worker.control.builds.shut_down().await;
             Ok(RESTART.into())
@@ -140,7 +140,7 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
         templates: components.templates.clone(),
         converter: components.converter.clone(),
         ownership: if cluster.is_some() { Ownership::WhileNeeded } else { Ownership::Permanent },
-        unrecorded: home.run("terminations-1"),
+        unrecorded: home.run("unrecorded-1"),
         keep_ended: config.keep_ended,
     };
     Ok(move || Control::new(components, Sandboxes::open(sandboxes)))

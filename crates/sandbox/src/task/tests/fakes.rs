@@ -22,6 +22,7 @@ use crate::command::Reservation;
 use crate::error::{Error, Result};
 use crate::machines::MachineProvider;
 use crate::records::RecordStore;
+use crate::unrecorded::Note;
 
 #[derive(Clone, Copy)]
 pub(super) enum Fault {
@@ -43,7 +44,7 @@ pub(super) struct WorldState {
     injected: HashMap<&'static str, Fault>,
     pub(super) row: Option<Sandbox>,
     pub(super) termination: Option<Reason>,
-    pub(super) unrecorded: Option<Reason>,
+    pub(super) note: Option<Note>,
     /// The work in each manifest.
     pub(super) captures: HashMap<ManifestId, u64>,
     vm: Option<Guest>,
@@ -53,7 +54,6 @@ pub(super) struct WorldState {
 struct Guest {
     work: u64,
     is_paused: bool,
-    unconfirmed: Option<Sandbox>,
     /// Also tells this VM from the sandbox's others.
     eviction: Arc<Notify>,
 }
@@ -171,12 +171,12 @@ impl RecordStore for World {
             .map_or(Error::NotFound(id.to_string()), |reason| Error::Ended(id.clone(), reason))
     }
 
-    fn unrecorded(&self, _: &SandboxId) -> Option<Reason> {
-        self.state().unrecorded
+    fn note(&self, _: &SandboxId) -> Option<Note> {
+        self.state().note.clone()
     }
 
-    fn set_unrecorded(&self, _: &SandboxId, reason: Option<Reason>) -> io::Result<()> {
-        self.state().unrecorded = reason;
+    fn set_note(&self, _: &SandboxId, note: Option<Note>) -> io::Result<()> {
+        self.state().note = note;
         Ok(())
     }
 
@@ -250,15 +250,6 @@ impl MachineProvider for World {
 
     async fn remove(&self, _: &SandboxId) {
         self.state().vm = None;
-    }
-
-    fn unconfirmed(&self, _: &SandboxId) -> Option<Sandbox> {
-        self.state().vm.as_ref()?.unconfirmed.clone()
-    }
-
-    fn set_unconfirmed(&self, _: &SandboxId, record: Option<&Sandbox>) -> io::Result<()> {
-        self.state().vm.as_mut().ok_or(io::ErrorKind::NotFound)?.unconfirmed = record.cloned();
-        Ok(())
     }
 
     async fn wait_for_room(&self, _: bool) {

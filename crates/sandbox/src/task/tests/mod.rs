@@ -161,7 +161,7 @@ async fn live(seed: u64) {
     simulation.restart(true).await;
     simulation.settle().await;
     assert_eq!(world.state().termination, Some(Reason::Killed), "seed {seed}");
-    assert!(!world.has_vm() && world.state().unrecorded.is_none(), "seed {seed}");
+    assert!(!world.has_vm() && world.state().note.is_none(), "seed {seed}");
     assert!(simulation.server.registry.is_empty(), "seed {seed}: the task has ended");
 }
 
