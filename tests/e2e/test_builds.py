@@ -317,7 +317,9 @@ def test_a_project_without_a_quota_leaves_room_on_the_disk_for_others(server, to
                 assert shutil.disk_usage(home).free > 192 * MIB
                 assert greedy.api("PUT", "/aenv/v1/uploads/more", bytes(MIB)).status == 507
                 assert put_layer(modest, 4).status == 204
-                assert "projects that store less" in outcome(greedy, begin(greedy, command("true")))["message"]
+                assert (
+                    "projects that store less" in outcome(greedy, begin(greedy, command("true")))["message"]
+                )
                 sandbox.pause()
                 sandbox.connect()
 

@@ -65,7 +65,10 @@ def test_each_stage_of_a_build_runs_under_the_rules_of_its_own_base(server, sand
         COPY --from=open /open /open
         RUN {DIAL} >/last
     """)
-    start = [f"--start-cmd={DIAL} >/tmp/partial; mv /tmp/partial /tmp/start", "--ready-cmd=test -s /tmp/start"]
+    start = [
+        f"--start-cmd={DIAL} >/tmp/partial; mv /tmp/partial /tmp/start",
+        "--ready-cmd=test -s /tmp/start",
+    ]
     server.cli("build", tmp_path, "--name", "staged", *start)
     built = Sandbox.create("staged")
     reached = [reaches(built, f"cat /{file}") for file in ("first", "open", "last", "tmp/start")]

@@ -198,7 +198,7 @@ impl EmptyVmm {
     /// Says whether it is fit for use. It may have died while it waited in the pool.
     pub(crate) async fn claim(&mut self, sandbox: Option<&SandboxId>) -> bool {
         match sandbox {
-            _ if self.vm.has_exited() => false,
+            _ if self.vm.is_exiting() => false,
             Some(sandbox) => self.entry.assign(sandbox).await.is_ok(),
             None => true,
         }

@@ -134,8 +134,10 @@ impl Machines {
             // The template is started often, so a VM that has mounted it was captured. A restore of that may be waiting.
             let machine = if let (Purpose::Sandbox(_, sandbox), Uplink::New(rules)) = (purpose, start.uplink)
                 && let Some(pooled) = self.pools.take_vm(&manifest).await
+                && let Some(machine) =
+                    self.assign(pooled, sandbox, start.identity.clone(), rules, timer).await
             {
-                self.assign(pooled, sandbox, start.identity, rules, timer).await?
+                machine
             } else {
                 self.restore(start, mounted.clone(), timer).await?
             };
@@ -216,7 +218,7 @@ impl Machines {
         Ok(machine)
     }
 
-    /// Gives a pooled VM to a sandbox.
+    /// Gives a pooled VM to a sandbox. If that fails, the start does without it.
     async fn assign(
         &self,
         mut machine: Machine,
@@ -224,7 +226,7 @@ impl Machines {
         identity: Identity,
         rules: &Egress,
         timer: &mut PhaseTimer,
-    ) -> Result<Machine> {
+    ) -> Option<Machine> {
         let assigning = async {
             machine.assign(sandbox, identity).await?;
             machine.register(&self.budget);
@@ -233,11 +235,12 @@ impl Machines {
             machine.resume().await
         };
         if let Err(error) = assigning.await {
+            tracing::warn!("passing over a pooled VM: {error:#}");
             machine.stop().await;
-            return Err(error.into());
+            return None;
         }
         timer.end("guest");
-        Ok(machine)
+        Some(machine)
     }
 
     /// Stores what has changed since the machine's last capture. It leaves the VM paused, and may do so on failure too.

@@ -236,6 +236,11 @@ impl Vm {
         Exit::of(self.instance.process.exited().await, &self.console.text())
     }
 
+    /// Unlike [`Self::has_exited`], this is true from the moment the VMM begins to exit, which can take a while.
+    pub fn is_exiting(&self) -> bool {
+        self.has_exited() || self.process().join("exe").read_link().is_err()
+    }
+
     pub fn has_exited(&self) -> bool {
         self.instance.process.has_exited()
     }

@@ -94,7 +94,7 @@ pub(crate) async fn reindex(catalog: &Catalog, store: &Store) -> Result<Reindexe
     let (counts, ()) = tokio::try_join!(adopt_all(catalog, store, receiver), reading)?;
     // From now on, an answer of one of these servers shows that it has come back.
     ask(store, move |store| {
-        absent.iter().try_for_each(|(server, last)| store.delete_answer(&server, &last.call))
+        absent.iter().try_for_each(|(server, last)| store.delete_answer(server, &last.call))
     })
     .await?;
     Ok(counts)

@@ -78,7 +78,7 @@ impl Pools {
     pub(crate) async fn take_vm(&self, manifest: &ManifestId) -> Option<Machine> {
         loop {
             let pooled = take_first(&mut lock(&self.state).vms, |own| own.manifest == *manifest)?;
-            if !pooled.machine.has_exited() {
+            if !pooled.machine.vm.is_exiting() {
                 return Some(pooled.machine);
             }
             pooled.machine.stop().await;

@@ -28,10 +28,9 @@ impl File {
             let name = key.get_ref().replace('_', "-");
             let mistake = if !names.contains(&name.as_str()) {
                 format!("unknown field `{}`, expected one of `{}`", key.get_ref(), names.join("`, `"))
-            } else if file.values.contains_key(&name) {
+            } else if file.values.insert(name.clone(), value).is_some() {
                 format!("duplicate field `{name}`")
             } else {
-                file.values.insert(name, value);
                 continue;
             };
             return Err(file.mistake(key.span().start, mistake));
