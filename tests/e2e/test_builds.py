@@ -309,7 +309,8 @@ def test_a_project_without_a_quota_leaves_room_on_the_disk_for_others(server, to
             hold(sandbox, 8)
             small.settle()
 
-            # The reserve of this disk is 128 MiB. The server reads a small request to its end even if it refuses it.
+            # The reserve of this disk is 128 MiB.
+            # The server reads a small request to its end even if it refuses it.
             with filled(home, but=288 * MIB):
                 assert [put_layer(greedy, 16).status for _ in range(4)] == [204] * 4
                 refusal = next(reply for _ in range(99) if (reply := put_layer(greedy, 0.5)).status != 204)
