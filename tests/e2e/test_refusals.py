@@ -72,6 +72,8 @@ def test_schemathesis_finds_no_500_and_no_reply_that_the_document_lacks(server, 
     assert {"/v2/sandboxes", "/sandboxes/{id}/network", "/aenv/v1/pulls"} < set(paths)
     options = "--checks no_500,response_schema_conformance,content_type_conformance --phases coverage,fuzzing"
     options += " --mode all --max-examples 10 --seed 1 --generation-database none --suppress-health-check all"
+    # After an earlier test's reindex, `store forget` waits 15 seconds for other servers.
+    options += " --request-timeout 120"
     env = {
         "SCHEMATHESIS_HOOKS": "fuzz_hooks",
         "PYTHONPATH": Path(__file__).parent,
