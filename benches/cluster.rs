@@ -79,7 +79,7 @@ impl Node {
             let catalog = catalog.clone();
             async move {
                 catalog.due_sandboxes(Timestamp::now()).await?;
-                Ok(catalog.forget_endings(Timestamp::now()).await?)
+                Ok(catalog.forget_terminations(Timestamp::now()).await?)
             }
         });
         let templates = self.templates.clone();

@@ -37,7 +37,7 @@ pub use crate::gc_roots::RecordRoot;
 pub use crate::jobs::{DueJob, JobState};
 pub use crate::keys::{Key, KeyHolder, is_key_shaped, new_secret};
 pub use crate::lineage::Lineage;
-pub use crate::nodes::{Heartbeat, Standing};
+pub use crate::nodes::{Heartbeat, MembershipStatus};
 pub use crate::project::ProjectCatalog;
 pub use crate::quotas::{Excess, Quota, Usage};
 pub use crate::requests::Claim;

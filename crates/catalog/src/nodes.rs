@@ -15,7 +15,7 @@ pub struct Heartbeat<T> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Standing {
+pub enum MembershipStatus {
     Member,
     /// The node was expelled and lost all that it owned. It is now a member again.
     Readmitted,
@@ -43,14 +43,14 @@ impl Catalog {
         join.run(&self.database).await.map(drop)
     }
 
-    pub async fn beat(&self, report: &impl Serialize) -> Result<Standing> {
+    pub async fn beat(&self, report: &impl Serialize) -> Result<MembershipStatus> {
         let beat = sql("INSERT INTO nodes VALUES ($1, $2, 0, $3) \
              ON CONFLICT (id) DO UPDATE SET beat = nodes.beat + 1, record = $3 WHERE nodes.run = $2 RETURNING beat");
         let beat = beat.bind(&self.node).bind(&self.run).bind(serde_json::to_string(report)?);
         Ok(match beat.column::<i64>(&self.database).await?.pop() {
-            None => Standing::Replaced,
-            Some(0) => Standing::Readmitted,
-            Some(_) => Standing::Member,
+            None => MembershipStatus::Replaced,
+            Some(0) => MembershipStatus::Readmitted,
+            Some(_) => MembershipStatus::Member,
         })
     }
 
@@ -75,7 +75,7 @@ impl Catalog {
     /// Expels `node` and takes all that it owned, unless its heartbeat has moved past `count`. Returns whether it did.
     ///
     /// A sandbox's row refers to its node's, so an expelled node can neither keep nor claim any.
-    pub async fn inherit(&self, node: &NodeId, count: i64) -> Result<bool> {
+    pub async fn expel(&self, node: &NodeId, count: i64) -> Result<bool> {
         let mut transaction = self.database.begin().await?;
         let lock = sql("UPDATE nodes SET beat = beat WHERE id = $1 AND beat = $2").bind(node).bind(count);
         let is_silent = lock.run(&mut transaction).await?;
@@ -153,10 +153,10 @@ mod tests {
             (another_node(&target).await, serde_json::from_str::<Sandbox>(SANDBOX_V1).unwrap());
         silent.add_sandbox(&sandbox).await.unwrap();
         let seen = count_of(&silent).await;
-        assert_eq!(silent.beat(&()).await.unwrap(), Standing::Member);
-        assert!(!target.inherit(&silent.node, seen).await.unwrap(), "a late heartbeat saves it");
+        assert_eq!(silent.beat(&()).await.unwrap(), MembershipStatus::Member);
+        assert!(!target.expel(&silent.node, seen).await.unwrap(), "a late heartbeat saves it");
         silent.leave().await.unwrap();
-        assert!(target.inherit(&silent.node, count_of(&silent).await).await.unwrap());
+        assert!(target.expel(&silent.node, count_of(&silent).await).await.unwrap());
 
         let ending =
             Termination { reason: Reason::Killed, at: sandbox.started_at, detail: None, last_snapshot: None };
@@ -169,7 +169,7 @@ mod tests {
         let new = Sandbox { id: SandboxId::random(), ..sandbox.clone() };
         assert!(matches!(silent.add_sandbox(&new).await, Err(Error::Unavailable(_))));
         assert!(matches!(silent.claim_sandbox(&sandbox.id).await, Err(Error::Unavailable(_))));
-        assert_eq!(silent.beat(&()).await.unwrap(), Standing::Readmitted);
+        assert_eq!(silent.beat(&()).await.unwrap(), MembershipStatus::Readmitted);
         assert_eq!(silent.claim_sandbox(&sandbox.id).await.unwrap().node, Some(silent.node.clone()));
     }
 
@@ -202,7 +202,7 @@ mod tests {
         let (silent, built) = (another_node(&target).await, template("app"));
         let begin = sql("INSERT INTO builds VALUES ($1, '', 'app', 0, FALSE, 'default', $2)");
         begin.bind(&built.id).bind(&silent.node).run(&target.database).await.unwrap();
-        assert!(target.inherit(&silent.node, count_of(&silent).await).await.unwrap());
+        assert!(target.expel(&silent.node, count_of(&silent).await).await.unwrap());
         assert!(matches!(silent.of(&built.project).add_template(&built).await, Err(Error::NotOwner)));
         assert_eq!(target.of(&built.project).template("app").await.unwrap(), None);
     }
@@ -214,7 +214,7 @@ mod tests {
         let later = earlier.as_node(earlier.node.clone());
         later.join(&()).await.unwrap();
         earlier.leave().await.unwrap();
-        let standings = [earlier.beat(&()).await.unwrap(), later.beat(&()).await.unwrap()];
-        assert_eq!(standings, [Standing::Replaced, Standing::Member]);
+        let statuses = [earlier.beat(&()).await.unwrap(), later.beat(&()).await.unwrap()];
+        assert_eq!(statuses, [MembershipStatus::Replaced, MembershipStatus::Member]);
     }
 }

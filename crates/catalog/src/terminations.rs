@@ -39,7 +39,7 @@ impl Catalog {
         Ok(rows.records(&self.database).await?.pop())
     }
 
-    pub async fn forget_endings(&self, before: Timestamp) -> Result<()> {
+    pub async fn forget_terminations(&self, before: Timestamp) -> Result<()> {
         let forget = sql("DELETE FROM endings WHERE ended_at < $1").bind(nanoseconds(before));
         forget.run(&self.database).await.map(drop)
     }
@@ -79,7 +79,7 @@ mod tests {
             last_snapshot: None,
         };
         catalog.end_sandbox(&sandbox, termination.clone()).await.unwrap();
-        catalog.forget_endings(termination.at).await.unwrap();
+        catalog.forget_terminations(termination.at).await.unwrap();
 
         let ended = catalog.of(&sandbox.project).ended(&sandbox.id).await.unwrap().unwrap();
         assert_eq!(
@@ -92,7 +92,7 @@ mod tests {
             catalog.of(&"other".to_owned().try_into().unwrap()).ended(&sandbox.id).await.unwrap(),
             None
         );
-        catalog.forget_endings(Timestamp::from_second(10).unwrap()).await.unwrap();
+        catalog.forget_terminations(Timestamp::from_second(10).unwrap()).await.unwrap();
         assert_eq!(catalog.ended(&sandbox.id).await.unwrap(), None);
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Catalog, Heartbeat, Result, Standing};
+use aenv_catalog::{Catalog, Heartbeat, MembershipStatus, Result};
 use aenv_sync::lock;
 use aenv_types::{Id, Load, NodeId};
 use axum::body::Body;
@@ -134,7 +134,7 @@ impl Cluster {
         loop {
             tokio::time::sleep(interval).await;
             match self.tick(interval).await {
-                Ok(Standing::Replaced) => return,
+                Ok(MembershipStatus::Replaced) => return,
                 Ok(_) if std::mem::take(&mut was_cut_off) => {
                     tracing::info!("the catalog answers again");
                     self.ownership_changed.notify_one();
@@ -210,26 +210,26 @@ impl Cluster {
         Ok(())
     }
 
-    async fn beat(&self) -> Result<Standing> {
-        let standing = self.catalog.beat(&self.report()).await?;
-        if standing == Standing::Readmitted {
+    async fn beat(&self) -> Result<MembershipStatus> {
+        let status = self.catalog.beat(&self.report()).await?;
+        if status == MembershipStatus::Readmitted {
             tracing::warn!("the cluster took this node for dead, and its running sandboxes for lost");
             self.ownership_changed.notify_one();
         }
-        Ok(standing)
+        Ok(status)
     }
 
-    async fn tick(&self, interval: Duration) -> Result<Standing> {
-        let standing = self.beat().await?;
+    async fn tick(&self, interval: Duration) -> Result<MembershipStatus> {
+        let status = self.beat().await?;
         lock(&self.peers).values_mut().for_each(|peer| peer.silence += interval);
         self.read_peers().await?;
         for (node, count) in self.overdue() {
-            if self.is_open.load(Relaxed) && self.catalog.inherit(&node, count).await? {
+            if self.is_open.load(Relaxed) && self.catalog.expel(&node, count).await? {
                 tracing::warn!("the node {node} has been silent for its whole lease, and is taken for dead");
                 self.ownership_changed.notify_one();
             }
         }
-        Ok(standing)
+        Ok(status)
     }
 
     /// The nodes whose lease has lapsed, each with the number of its last heartbeat.

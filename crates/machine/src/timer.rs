@@ -31,7 +31,8 @@ impl PhaseTimer {
         std::mem::replace(self, Self::start())
     }
 
-    /// Adds the phases of work that another task has done since the last phase ended. The rest of that time was spent waiting for that task.
+    /// Adds the phases of work that another task has done since the last phase ended. The rest of that time was
+    /// spent waiting for that task.
     pub fn include(&mut self, other: Self) {
         self.last_end += other.total();
         self.end("queue");

@@ -17,7 +17,7 @@ struct Versioned<T> {
 pub(crate) fn encode(document: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut bytes = serde_json::to_vec(&Versioned { version: VERSION, document })?;
     bytes.pop();
-    bytes.extend(ending(&bytes).into_bytes());
+    bytes.extend(suffix(&bytes).into_bytes());
     Ok(bytes)
 }
 
@@ -26,8 +26,8 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     let damaged = |cause: &dyn std::fmt::Display| {
         io::Error::new(ErrorKind::InvalidData, format!("it is damaged: {cause}"))
     };
-    let (content, end) = bytes.split_at(bytes.len().saturating_sub(ending(b"").len()));
-    if end.starts_with(br#","crc32c":"#) && end != ending(content).as_bytes() {
+    let (content, end) = bytes.split_at(bytes.len().saturating_sub(suffix(b"").len()));
+    if end.starts_with(br#","crc32c":"#) && end != suffix(content).as_bytes() {
         return Err(damaged(&"its checksum is wrong"));
     }
     match serde_json::from_slice::<Versioned<()>>(bytes).map_err(|error| damaged(&error))?.version {
@@ -36,7 +36,7 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     }
 }
 
-fn ending(content: &[u8]) -> String {
+fn suffix(content: &[u8]) -> String {
     format!(r#","crc32c":"{:08x}"}}"#, crc32c::crc32c(content))
 }
 

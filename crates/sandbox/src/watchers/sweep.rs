@@ -55,7 +55,7 @@ pub(crate) async fn expire(registry: &Arc<Registry>, catalog: &Catalog, keep_end
             // A failure is met again in the next round. A sandbox that is stuck must not hold up the others.
             let _ = timeout(EXPIRY_INTERVAL, registry.apply(&sandbox.id, Input::Tick)).await;
         }
-        let _ = catalog.forget_endings(Timestamp::now() - keep_ended).await;
+        let _ = catalog.forget_terminations(Timestamp::now() - keep_ended).await;
         sleep(EXPIRY_INTERVAL).await;
     }
 }

@@ -66,12 +66,12 @@ impl Predecessor {
     }
 
     /// Tells the old worker to stop taking work, and returns once it has stopped or died.
-    pub(super) fn relieve(mut self) {
+    pub(super) fn take_over(mut self) {
         let _ = self.send(&Readiness::Ready).and_then(|()| self.stream.read(&mut [0]));
     }
 
     /// Reports a failed start. The old worker logs the reason, because this one may not have learnt the log's format.
-    pub(super) fn give_up(mut self, error: &anyhow::Error) -> io::Result<()> {
+    pub(super) fn report_failure(mut self, error: &anyhow::Error) -> io::Result<()> {
         self.send(&Readiness::Failed(format!("{error:#}")))
     }
 

@@ -57,7 +57,7 @@ pub(crate) fn work(home: &Home, flags: ServeFlags, supervisor: i32) -> Result<Ex
     let outcome = match (prepared, predecessor) {
         (Ok(prepared), predecessor) => runtime.block_on(worker::run(home, prepared, predecessor, stop)),
         (Err(error), Some(predecessor)) => {
-            predecessor.give_up(&error).map(|()| ExitCode::FAILURE).or(Err(error))
+            predecessor.report_failure(&error).map(|()| ExitCode::FAILURE).or(Err(error))
         }
         (Err(error), None) => Err(error),
     };

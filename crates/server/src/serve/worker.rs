@@ -55,7 +55,7 @@ pub(super) async fn run(
     let is_reload = predecessor.is_some();
     if let Some(predecessor) = predecessor {
         supervisor::report_ready()?;
-        tokio::task::spawn_blocking(|| predecessor.relieve()).await?;
+        tokio::task::spawn_blocking(|| predecessor.take_over()).await?;
     }
     let address = port.address;
     let socket = port.into_socket()?;
