@@ -13,6 +13,7 @@ use aenv_sync::InUse;
 use aenv_types::{Project, Snapshot};
 use anyhow::ensure;
 use bytes::Bytes;
+use libc::{S_IFDIR, S_IFLNK, S_IFMT, S_IFREG};
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
@@ -27,11 +28,6 @@ const MAX_REPLY: usize = 64 << 20;
 const MAX_CHANGES: usize = 200_000;
 /// The most memory for the paths that have changed or are still to be compared.
 const MAX_BYTES: usize = 256 << 20;
-
-const TYPE: u32 = 0o170_000;
-const DIRECTORY: u32 = 0o040_000;
-const FILE: u32 = 0o100_000;
-const SYMLINK: u32 = 0o120_000;
 
 pub struct Comparison {
     pub old: Snapshot,
@@ -144,7 +140,7 @@ impl Walk {
         }
         // An empty answer would read as "nothing has changed there".
         if let (true, [Some(old), Some(new)]) = (leads_to_scope, &sides)
-            && [old.mode & TYPE, new.mode & TYPE] == [SYMLINK; 2]
+            && [old.mode & S_IFMT, new.mode & S_IFMT] == [S_IFLNK; 2]
             && old.target == new.target
         {
             let link = path.display();
@@ -159,14 +155,14 @@ impl Walk {
             )));
         }
         let are_directories =
-            sides.each_ref().map(|entry| entry.as_ref().is_some_and(|it| it.mode & TYPE == DIRECTORY));
+            sides.each_ref().map(|entry| entry.as_ref().is_some_and(|it| it.mode & S_IFMT == S_IFDIR));
         if are_directories.contains(&true) {
             self.directories.push((path.clone(), are_directories));
         }
         match sides {
             _ if is_untouched && self.has_one_image => {}
             [Some(old), Some(new)]
-                if [old.mode & TYPE, new.mode & TYPE] == [FILE; 2] && old.size == new.size =>
+                if [old.mode & S_IFMT, new.mode & S_IFMT] == [S_IFREG; 2] && old.size == new.size =>
             {
                 self.suspects.push((path, aspects(&old, &new)));
             }
@@ -186,16 +182,16 @@ impl Walk {
             if old != new {
                 aspects.insert(0, "content");
             }
-            self.note(path, FILE, Difference::Changed(aspects));
+            self.note(path, S_IFREG, Difference::Changed(aspects));
         }
         Ok(())
     }
 
     fn note(&mut self, path: PathBuf, mode: u32, difference: Difference) {
-        let file_type = match mode & TYPE {
-            FILE => "file",
-            DIRECTORY => "directory",
-            SYMLINK => "symlink",
+        let file_type = match mode & S_IFMT {
+            S_IFREG => "file",
+            S_IFDIR => "directory",
+            S_IFLNK => "symlink",
             _ => "other",
         };
         if !matches!(&difference, Difference::Changed(aspects) if aspects.is_empty()) {
@@ -223,7 +219,7 @@ impl Walk {
 }
 
 fn aspects(old: &Entry, new: &Entry) -> Vec<&'static str> {
-    if old.mode & TYPE != new.mode & TYPE {
+    if old.mode & S_IFMT != new.mode & S_IFMT {
         return vec!["type"];
     }
     let all = [

@@ -104,7 +104,7 @@ impl Inventory {
         let mut vms = self.vms(thoroughly).await?;
         // The locks are tested before the links are read, because a VM gets its link only while it is locked.
         vms.retain(|vm| !self.locks.is_held(Subject::Vm(vm)));
-        self.owners(vms)
+        if vms.is_empty() { Ok(Vec::new()) } else { self.owners(vms) }
     }
 
     /// The directory in `/proc` of each VMM that runs.
