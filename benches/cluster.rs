@@ -68,7 +68,7 @@ impl Node {
         let cluster = Cluster::join(catalog.clone(), profile, load).await?;
         cluster.open().await?;
         tokio::spawn(cluster.clone().keep_beating());
-        let templates = Templates::new(catalog.clone(), store.clone());
+        let templates = Templates::new(catalog.clone(), store.clone(), None);
         Ok(Self { catalog, cluster, templates, store: store.clone(), host })
     }
 

@@ -4,7 +4,6 @@
 
 mod client;
 mod floor;
-mod images;
 mod report;
 mod scenarios;
 

@@ -2,18 +2,19 @@
 
 use std::time::Duration;
 
-use aenv_types::Id;
+use aenv_types::{Id, random_hex};
 use anyhow::Result;
 use futures_util::future::try_join_all;
 
 use crate::client::{Client, Timed};
 use crate::floor::Floor;
-use crate::images;
 use crate::report::Row;
 
 const START_LIMIT: f64 = 50.0;
 const CAPTURE_LIMIT: f64 = 100.0;
 const FORKS: usize = 16;
+const LAYERS: usize = 10;
+const FILES: usize = 100;
 /// Long enough for a guest's timers to have run.
 const IDLE_TIME: Duration = Duration::from_secs(6);
 
@@ -174,8 +175,26 @@ impl<'a> Bench<'a> {
     }
 }
 
+/// Imports an image that no server has seen. It holds only random data, since the agent needs nothing from an image.
 async fn import(client: &Client) -> Result<String> {
-    client.import(&format!("bench-{}", Id::random()), images::unseen()?).await
+    let layers = (0..LAYERS).map(|_| layer()).collect::<Result<_>>()?;
+    client.import(&format!("bench-{}", Id::random()), layers).await
+}
+
+fn layer() -> Result<Vec<u8>> {
+    let mut tar = tar::Builder::new(Vec::new());
+    let directory = Id::random();
+    for number in 0..FILES {
+        let mut header = tar::Header::new_gnu();
+        let content = random_hex(2048);
+        header.set_size(content.len() as u64);
+        header.set_mode(0o644);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(0);
+        tar.append_data(&mut header, format!("usr/share/{directory}/{number}"), content.as_bytes())?;
+    }
+    Ok(tar.into_inner()?)
 }
 
 fn announce(scenario: &str) {

@@ -4,23 +4,29 @@
 //! expels nobody.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Catalog, Heartbeat, MembershipStatus, Result};
+use aenv_store::SEGMENT;
 use aenv_sync::lock;
-use aenv_types::{Id, Load, NodeId};
-use axum::body::Body;
+use aenv_types::{Id, LayerId, Load, NodeId};
+use axum::body::{Body, Bytes};
 use hyper::{Request, Response};
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use crate::peer::{BEATS_IN_A_LEASE, Peer};
 use crate::{Hop, Member, Need, Profile, Receipt, Report, Undelivered, key_hash, placement, seal};
 
 /// The shortest time between two refreshes, however many callers ask for one.
 const REFRESH_INTERVAL: Duration = Duration::from_millis(250);
+/// After this a reader of a layer asks the store itself.
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
+pub const LAYERS_PATH: &str = "/aenv/peer/layers";
 
 pub struct Cluster {
     catalog: Catalog,
@@ -122,8 +128,21 @@ impl Cluster {
         response.status().is_success().then(|| response.into_body())
     }
 
+    /// Reads `range`, which lies within one segment, from its home. Returns `None` if that is this node, or fails.
+    ///
+    /// Each segment of a layer has a home node, which fetches it from the store for the others. So a burst on one image
+    /// costs the store what one node would, and a large layer's traffic is spread over many.
+    pub async fn read_layer(&self, layer: &LayerId, range: Range<u64>) -> Option<Bytes> {
+        let segment = (range.start / SEGMENT).to_le_bytes();
+        let home = self.home_of(&[layer.as_str().as_bytes(), &segment]).filter(|home| home != self.id())?;
+        let path = format!("{LAYERS_PATH}/{layer}/{}/{}", range.start, range.end);
+        let limit = usize::try_from(2 * SEGMENT).ok()?;
+        let reading = async { axum::body::to_bytes(self.get(&home, &path).await?, limit).await.ok() };
+        timeout(READ_TIMEOUT, reading).await.inspect_err(|_| self.mark_unreachable(&home)).ok()?
+    }
+
     /// The node then gets no new work until its next heartbeat.
-    pub(crate) fn mark_unreachable(&self, node: &NodeId) {
+    fn mark_unreachable(&self, node: &NodeId) {
         lock(&self.peers).entry(node.clone()).and_modify(|peer| peer.is_unreachable = true);
     }
 

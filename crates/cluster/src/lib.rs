@@ -4,7 +4,6 @@
 //! The catalog decides who owns what. This crate has only a view, which may be stale and then costs a request a detour.
 
 mod cluster;
-mod layers;
 mod link;
 mod peer;
 mod pinning;
@@ -12,8 +11,7 @@ mod placement;
 mod report;
 mod seal;
 
-pub use crate::cluster::{Cluster, hold_place};
-pub use crate::layers::LAYERS_PATH;
+pub use crate::cluster::{Cluster, LAYERS_PATH, hold_place};
 pub use crate::link::{LEAVE_GRACE, Undelivered, relay_upgraded};
 pub use crate::peer::Member;
 pub use crate::pinning::fingerprint;

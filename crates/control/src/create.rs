@@ -53,10 +53,10 @@ pub async fn create(
         let new = new.clone();
         let start_here = async move {
             let mut timer = PhaseTimer::start();
-            let template = templates.take_or_pull(&new.template, &importer).await?;
+            let template = importer.take_or_pull(&new.template).await?;
             let additions = try_join_all(new.layers.iter().map(async |layer| {
                 let (name, path) = split_layer(layer);
-                let image = templates.take_or_pull(name, &importer).await?;
+                let image = importer.take_or_pull(name).await?;
                 Result::Ok(Addition::new(name, templates.manifest(&image).await?, path)?)
             }));
             let additions = additions.await?;

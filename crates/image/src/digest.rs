@@ -1,6 +1,5 @@
 //! Content digests, and checking bytes against them.
 
-use std::fmt;
 use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
@@ -9,7 +8,7 @@ use sha2::{Digest as _, Sha256};
 use crate::error::{Error, Result};
 
 /// `sha256:` and 64 lowercase hex digits.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, derive_more::Display)]
 #[serde(try_from = "String")]
 pub struct Digest(String);
 
@@ -23,7 +22,7 @@ impl Digest {
     }
 
     fn from_hash(hash: Sha256) -> Self {
-        Self(format!("sha256:{}", hex::encode(hash.finalize())))
+        Self(format!("sha256:{:x}", hash.finalize()))
     }
 
     pub fn hex(&self) -> &str {
@@ -51,12 +50,6 @@ impl TryFrom<String> for Digest {
             }
             _ => Err(Error::Invalid(format!("{text:?} is not a digest: write sha256: and 64 hex digits"))),
         }
-    }
-}
-
-impl fmt::Display for Digest {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
     }
 }
 

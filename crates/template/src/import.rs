@@ -8,16 +8,17 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use aenv_image::{
-    Converter, Credentials, Digest, Overlaybd, Recipe, Reference, Registries, Registry, RegistryBlobs,
+    Converter, Credentials, Digest, Overlaybd, Recipe, Reference, Registry, RegistryBlobs, has_host,
 };
 use aenv_storaged::{DRIVE_SIZE, StorageClient};
 use aenv_sync::InUse;
-use aenv_types::{Id, Image, ImageLayer, Project, RegistryImage};
+use aenv_types::{Id, Image, ImageLayer, Project, RegistryImage, Shape, Template};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, oneshot};
 
+use crate::name::{DEFAULT_TAG, parse_name, parse_uuid, split_name};
 use crate::spool::{Blob, Spool};
-use crate::{Error, Logins, Result, Storage, Templates};
+use crate::{Error, Logins, ProjectTemplates, Result, Templates};
 
 const DOWNLOAD_ATTEMPTS: u32 = 3;
 /// Layers of one image that are pulled at once.
@@ -36,10 +37,9 @@ enum Job {
 
 pub struct Importer {
     converter: Converter,
-    registries: Registries,
     logins: Logins,
     templates: Templates,
-    registry_blobs: Arc<RegistryBlobs>,
+    registry_blobs: RegistryBlobs,
     volumes: Arc<StorageClient>,
     threads: InUse<(Project, Job), Semaphore>,
     /// The bytes of each project's layers that are arriving, or wait to be converted.
@@ -54,21 +54,19 @@ pub struct ProjectImporter {
     all: Arc<Importer>,
     converter: Converter,
     project: Project,
-    storage: Storage,
+    templates: ProjectTemplates,
 }
 
 impl Importer {
     pub fn new(
         converter: Converter,
-        registries: Registries,
         logins: Logins,
         templates: Templates,
         volumes: Arc<StorageClient>,
     ) -> io::Result<Self> {
         Ok(Self {
-            registry_blobs: Arc::new(RegistryBlobs::new(registries.clone())?),
+            registry_blobs: RegistryBlobs::new(logins.registries.clone())?,
             converter,
-            registries,
             logins,
             templates,
             volumes,
@@ -80,16 +78,55 @@ impl Importer {
 
     pub fn of(self: &Arc<Self>, project: &Project) -> ProjectImporter {
         let converter = self.converter.owned_by(project.salt());
-        let storage = self.templates.storage(project);
-        ProjectImporter { all: self.clone(), converter, project: project.clone(), storage }
+        let templates = self.templates.of(project);
+        ProjectImporter { all: self.clone(), converter, project: project.clone(), templates }
     }
 }
 
 impl ProjectImporter {
+    /// Like [`ProjectTemplates::take_into_use`], but if no template has that name and it is an image's reference,
+    /// pulls the image and makes a template of that name.
+    pub async fn take_or_pull(&self, name: &str) -> Result<Template> {
+        let missing = match self.templates.take_into_use(name).await {
+            Err(missing @ Error::NotFound(_)) => missing,
+            outcome => return outcome,
+        };
+        let (Ok(reference), Ok(name)) = (name.parse(), parse_name(name)) else { return Err(missing) };
+        // A missing tag of a built template must not pull an image of the same name.
+        if !is_reference(&name) || !self.templates.latest_builds(split_name(&name).0, 1).await?.is_empty() {
+            return Err(missing);
+        }
+        // Anyone can publish under such a name, and E2B's own templates are named alike.
+        if name.contains('/') && !has_host(&name) {
+            let remedy = format!("if it is one on Docker Hub, write docker.io/{name}");
+            return Err(Error::NotPulled(name, aenv_image::Error::Invalid(remedy)));
+        }
+        // In a task of its own, so that a client that gives up and asks again finds the work done.
+        let pulling = tokio::spawn(self.clone().pull_as(name.clone(), reference));
+        match pulling.await.map_err(io::Error::other)? {
+            // The name may have been meant as a template, so the error mentions both.
+            Err(Error::Image(
+                cause @ (aenv_image::Error::NotFound(_)
+                | aenv_image::Error::Denied(_)
+                | aenv_image::Error::Registry(_)),
+            )) if !has_host(&name) => Err(Error::NotPulled(name, cause)),
+            outcome => outcome,
+        }
+    }
+
+    async fn pull_as(self, name: String, reference: Reference) -> Result<Template> {
+        let _only_one = self.lock(format!("image {name}")).await;
+        if self.templates.look_up(&name).await?.is_some() {
+            return self.templates.take_into_use(&name).await;
+        }
+        self.templates.check_quota().await?;
+        self.templates.add_image(name, self.pull(reference, None).await?, Shape::default()).await
+    }
+
     /// Downloads and converts an image's layers, several at a time.
     pub async fn pull(&self, reference: Reference, credentials: Option<Credentials>) -> Result<Image> {
-        self.storage.check().await?;
-        let registry = self.all.registries.open(reference.clone(), credentials.clone())?;
+        self.templates.storage.check().await?;
+        let registry = self.all.logins.registries.open(reference.clone(), credentials.clone())?;
         let recipe = registry.recipe().await?;
         if let Some(Overlaybd { blobs, filesystem }) = recipe.overlaybd {
             let owner = self.project.salt().map(Into::into);
@@ -122,7 +159,7 @@ impl ProjectImporter {
 
     /// Makes an image of layers that were pulled or uploaded.
     pub async fn assemble(&self, recipe: Recipe) -> Result<Image> {
-        self.storage.check().await?;
+        self.templates.storage.check().await?;
         self.work(Job::Assemble, move |converter| converter.assemble(&recipe)).await
     }
 
@@ -167,28 +204,28 @@ impl ProjectImporter {
 
     async fn receive(&self, blob: impl Blob) -> Result<Spool> {
         let total = self.all.spooled.get_or(self.project.clone(), Arc::default);
-        let allowance = self.storage.check().await?;
+        let allowance = self.templates.storage.check().await?;
         Spool::receive(blob, self.converter.scratch_file()?, total, &allowance).await
     }
 
     /// Does nothing if another import has brought the layer meanwhile.
-    async fn convert(&self, digest: &Digest, blob: Spool) -> Result<()> {
+    async fn convert(&self, digest: &Digest, spool: Spool) -> Result<()> {
         let only_one = self.lock(format!("layer {digest}")).await;
         if self.has_layer(digest).await? {
             return Ok(());
         }
-        let allowance = self.storage.check().await?;
+        let allowance = self.templates.storage.check().await?;
         let digest = digest.clone();
         // The job goes on if its caller hangs up, so it is the job that keeps the lock.
         self.work(Job::Convert, move |converter| {
             let _only_one = only_one;
-            Ok(allowance.convert(converter, &digest, blob))
+            Ok(allowance.convert(converter, &digest, spool))
         })
         .await?
     }
 
     /// Keeps the project's other imports from working on `subject`.
-    pub(crate) async fn lock(&self, subject: String) -> OwnedMutexGuard<()> {
+    async fn lock(&self, subject: String) -> OwnedMutexGuard<()> {
         self.all.gates.get_or((self.project.clone(), subject), Arc::default).lock_owned().await
     }
 
@@ -212,5 +249,28 @@ impl ProjectImporter {
             let _ = sender.send(job(&converter));
         })?;
         Ok(outcome.await.map_err(|_| io::Error::other("an import crashed: see the server's log"))??)
+    }
+}
+
+/// A bare word does not count as a reference, because it is far more often a mistyped template.
+fn is_reference(name: &str) -> bool {
+    let (_, tag) = split_name(name);
+    parse_uuid(tag).is_none() && (tag != DEFAULT_TAG || has_host(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_tag_a_digest_or_a_host_makes_a_name_a_reference() {
+        for name in ["python:3.12", "team/app:v1", "example.com/app", "localhost:5000/app", "app@sha256:00"] {
+            assert!(is_reference(name), "{name}");
+        }
+        for name in
+            ["bsae", "team/app", "my.app", &format!("app:{}", crate::as_uuid(&aenv_types::Id::random()))]
+        {
+            assert!(!is_reference(name), "{name}");
+        }
     }
 }

@@ -4,7 +4,6 @@ mod family;
 mod import;
 mod logins;
 mod name;
-mod on_demand;
 mod records;
 mod spool;
 mod storage;
@@ -164,14 +163,14 @@ impl ProjectTemplates {
         let reservation =
             self.catalog.reserve(&template.id, Demand::Template).await?.map_err(Error::OverQuota)?;
         self.storage.admit(&self.hold_on(&template, snapshot).await?).await?;
-        self.all.record(template, Some(reservation)).await
+        self.record(template, Some(reservation)).await
     }
 
     /// Keeps what a lost sandbox had stored, whatever the quota.
     pub async fn rescue(&self, snapshot: &Snapshot, sandbox: &Sandbox) -> Result<Template> {
         let template = self.describe_snapshot(snapshot, sandbox).await?;
         self.catalog.hold(&self.hold_on(&template, snapshot).await?).await?;
-        self.all.record(template, None).await
+        self.record(template, None).await
     }
 
     /// Adds to the project's stored bytes the templates that are not counted yet, such as those that a reindex restored.
@@ -241,16 +240,6 @@ impl ProjectTemplates {
         }
     }
 
-    /// Deletes this one template. Its sandboxes are not affected.
-    pub async fn remove(&self, template: Template) -> Result<()> {
-        self.all.remove(template).await
-    }
-
-    /// Waits until the node that has staged `template` has uploaded it, unless that is this node.
-    pub async fn wait_until_readable(&self, template: &Template) -> Result<()> {
-        self.all.wait_until_readable(template).await
-    }
-
     pub async fn count_builds(&self, family: &str) -> Result<i64> {
         Ok(self.catalog.count_templates_of(family).await?)
     }
@@ -274,9 +263,5 @@ impl ProjectTemplates {
 
     pub async fn is_published(&self, family: &str) -> Result<bool> {
         Ok(self.catalog.is_published(family).await?)
-    }
-
-    async fn move_tags(&self, family: &str, tags: &[String], to: Option<TemplateId>) -> Result<()> {
-        self.all.move_names(self.catalog.project(), tagged_names(family, tags)?, to).await
     }
 }

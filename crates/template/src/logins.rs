@@ -19,7 +19,7 @@ const FACT_PREFIX: &str = "login ";
 pub struct Logins {
     /// The catalog through which nodes share logins. A single node needs none.
     shared: Option<Catalog>,
-    registries: Registries,
+    pub(crate) registries: Registries,
 }
 
 impl Logins {

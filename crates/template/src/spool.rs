@@ -1,7 +1,7 @@
 //! Receiving a layer into a file, so that its conversion never waits for the sender.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Seek};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -24,7 +24,7 @@ impl<T: Stream<Item = io::Result<Bytes>> + Send> Blob for T {}
 
 /// A layer in a scratch file.
 pub(crate) struct Spool {
-    file: File,
+    pub(crate) file: File,
     bytes: u64,
     /// The bytes of all the layers that its project has spooled.
     total: Arc<AtomicU64>,
@@ -55,12 +55,6 @@ impl Spool {
         writer.flush().await?;
         spool.file.rewind()?;
         Ok(spool)
-    }
-}
-
-impl Read for Spool {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.file.read(buffer)
     }
 }
 
@@ -101,7 +95,9 @@ mod tests {
         let total = Arc::new(AtomicU64::new(0));
         let spool = receive(&total).await.unwrap();
         assert_eq!(total.load(Relaxed), 5);
-        assert_eq!((io::read_to_string(spool).unwrap().as_str(), total.load(Relaxed)), ("layer", 0));
+        assert_eq!(io::read_to_string(&spool.file).unwrap(), "layer");
+        drop(spool);
+        assert_eq!(total.load(Relaxed), 0);
 
         let more_than_any_disk = (1 << 60) - 1;
         total.store(more_than_any_disk, Relaxed);

@@ -17,6 +17,7 @@ use aenv_types::{GcRoot, Holder, Id, Project, Snapshot};
 use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 
+use crate::spool::Spool;
 use crate::{Error, Result};
 
 /// How long a layer counts in a quota before a template takes it. Garbage collection spares it for as long.
@@ -173,8 +174,8 @@ impl Allowance {
     }
 
     /// Converts a layer and counts it. This blocks, and belongs in the job that goes on when a client hangs up.
-    pub(crate) fn convert(&self, converter: &Converter, digest: &Digest, blob: impl Read) -> Result<()> {
-        let mut blob = DiskChecked { blob, allowance: self, refusal: None };
+    pub(crate) fn convert(&self, converter: &Converter, digest: &Digest, spool: Spool) -> Result<()> {
+        let mut blob = DiskChecked { spool, allowance: self, refusal: None };
         let converted = converter.convert(digest, &mut blob);
         blob.refusal.map_or(converted.map_err(Error::from), Err)?;
 
@@ -202,19 +203,19 @@ pub(crate) fn blame_layer(error: Error) -> Error {
 }
 
 /// A layer's bytes, which break off once their conversion has left too little of the disk.
-struct DiskChecked<'a, R> {
-    blob: R,
+struct DiskChecked<'a> {
+    spool: Spool,
     allowance: &'a Allowance,
     refusal: Option<Error>,
 }
 
-impl<R: Read> Read for DiskChecked<'_, R> {
+impl Read for DiskChecked<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if let Err(refusal) = Handle::current().block_on(self.allowance.check_disk(0)) {
             self.refusal = Some(refusal);
             return Err(io::ErrorKind::StorageFull.into());
         }
-        self.blob.read(buffer)
+        self.spool.file.read(buffer)
     }
 }
 

@@ -276,7 +276,7 @@ mod tests {
         let catalog = Catalog::open(&Location::File(path("catalog")), NodeId::random()).await.unwrap();
         catalog.set_quota(&project, Quota { storage_mib: Some(1), ..Quota::default() }).await.unwrap();
         let uploads =
-            Uploads::open(&path("uploads"), Templates::new(catalog, store), None).unwrap().of(&project);
+            Uploads::open(&path("uploads"), Templates::new(catalog, store, None), None).unwrap().of(&project);
         let [used, unused, last, refused] = [(); 4].map(|()| Id::random());
         let chunk = || Ok(Bytes::from(vec![0; 400 << 10]));
         for key in [&used, &unused, &last] {

@@ -82,9 +82,9 @@ fn unpack(root: &mut Directory, path: &[Name], layer: &Directory, meter: &mut Me
     for (name, node) in &layer.children {
         match node {
             Node::Directory(directory) => {
-                let path = [path, std::slice::from_ref(name)].concat();
-                let path = if directory.implied { root.resolve(&path)? } else { path };
+                let mut path = [path, std::slice::from_ref(name)].concat();
                 if directory.implied {
+                    path = root.resolve(&path)?;
                     make_implied(root, &path, meter)?;
                 }
                 unpack(root, &path, directory, meter)?;

@@ -60,7 +60,7 @@ pub(super) struct Endpoint {
     pub(super) client: Client,
     /// The repository's URL, ending in a slash.
     pub(super) base: Url,
-    reference: Reference,
+    pub(super) reference: Reference,
     /// `pull`, or `pull,push`.
     actions: &'static str,
     credentials: Option<Credentials>,

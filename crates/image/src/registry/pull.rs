@@ -32,7 +32,7 @@ impl Registries {
         let mirrors = mirrors.map(|(_, url)| Endpoint::new(url, &reference, "pull", None));
         let mirrors = mirrors.collect::<Result<_>>()?;
         let origin = Endpoint::new(&self.server(&reference), &reference, "pull", credentials)?;
-        Ok(Registry { mirrors, origin, reference })
+        Ok(Registry { mirrors, origin })
     }
 
     pub fn save_login(&self, name: &Id, login: &str) -> io::Result<()> {
@@ -64,13 +64,12 @@ impl Registries {
 pub struct Registry {
     mirrors: Vec<Endpoint>,
     origin: Endpoint,
-    reference: Reference,
 }
 
 impl Registry {
     pub async fn recipe(&self) -> Result<Recipe> {
-        let wanted = self.reference.digest.as_ref();
-        let name = wanted.map_or(self.reference.tag.clone(), Digest::to_string);
+        let wanted = self.origin.reference.digest.as_ref();
+        let name = wanted.map_or(self.origin.reference.tag.clone(), Digest::to_string);
         let bytes = document(self.get(&format!("manifests/{name}"), None).await?).await?;
         wanted.map(|digest| digest.expect(&Digest::of(&bytes), "the manifest")).transpose()?;
         oci::resolve(oci::parse(&bytes, "the manifest")?, self).await

@@ -110,12 +110,10 @@ pub(super) async fn run(
 fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> Control + use<>> {
     let Prepared { config, key, catalog, store, logins, machines, cluster, .. } = prepared;
     let templates =
-        Templates::new(catalog.clone(), store.clone()).staged_on(cluster.as_ref().map(|it| it.id().clone()));
+        Templates::new(catalog.clone(), store.clone(), cluster.as_ref().map(|it| it.id().clone()));
     let converter = Converter::new(store.clone(), &home.run("scratch"));
-    let registries = config.storage.registries.clone();
     let storage = machines.storage().clone();
-    let importer = Importer::new(converter.clone(), registries, logins.clone(), templates.clone(), storage)?;
-    let importer = Arc::new(importer);
+    let importer = Arc::new(Importer::new(converter.clone(), logins.clone(), templates.clone(), storage)?);
     let peers =
         cluster.clone().map(|cluster| Arc::new(ClusterUploads { cluster, catalog: catalog.clone() }) as _);
     let uploads = Uploads::open(&home.uploads(), templates.clone(), peers)?;
