@@ -1,7 +1,8 @@
 //! Ranges of a disk, and where their bytes lie.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
+
+use rangemap::RangeMap;
 
 use crate::in_memory;
 
@@ -25,50 +26,31 @@ impl Extent {
     pub(crate) fn within(self, origin: u64) -> Range<usize> {
         in_memory(self.start - origin)..in_memory(self.end - origin)
     }
-
-    fn is_continued_by(self, next: Self) -> bool {
-        self.end == next.start && self.stored_at.map(|at| at + (self.end - self.start)) == next.stored_at
-    }
 }
 
 /// Disjoint extents in order. A new one replaces what it overlaps.
 #[derive(Default)]
 pub(crate) struct ExtentMap {
-    by_start: BTreeMap<u64, Extent>,
+    /// Each range's position in the file less its position on the disk, modulo 2^64. That stays true for any part of
+    /// the range, and is equal for neighbours that continue each other, which the map then joins.
+    shifts: RangeMap<u64, Option<u64>>,
 }
 
 impl ExtentMap {
     pub(crate) fn iter(&self) -> impl Iterator<Item = Extent> {
-        self.by_start.values().copied()
+        self.lookup(0, u64::MAX)
     }
 
     /// The mapped parts of `start..end`.
     pub(crate) fn lookup(&self, start: u64, end: u64) -> impl Iterator<Item = Extent> {
-        self.overlapping(start, end).map(move |extent| extent.clip(start, end))
+        self.shifts.overlapping(start..end).map(move |(range, shift)| {
+            let stored_at = shift.map(|shift| range.start.wrapping_add(shift));
+            Extent { start: range.start, end: range.end, stored_at }.clip(start, end)
+        })
     }
 
-    pub(crate) fn insert(&mut self, mut new: Extent) {
-        for old in self.overlapping(new.start, new.end).collect::<Vec<_>>() {
-            self.by_start.remove(&old.start);
-            if old.start < new.start {
-                self.by_start.insert(old.start, old.clip(old.start, new.start));
-            }
-            if old.end > new.end {
-                self.by_start.insert(new.end, old.clip(new.end, old.end));
-            }
-        }
-        if let Some(before) = self.last_before(new.start).filter(|before| before.is_continued_by(new)) {
-            new = Extent { end: new.end, ..before };
-        }
-        self.by_start.insert(new.start, new);
-    }
-
-    fn overlapping(&self, start: u64, end: u64) -> impl Iterator<Item = Extent> {
-        let straddling = self.last_before(start).filter(|extent| extent.end > start);
-        straddling.into_iter().chain(self.by_start.range(start..end).map(|(_, extent)| *extent))
-    }
-
-    fn last_before(&self, offset: u64) -> Option<Extent> {
-        self.by_start.range(..offset).next_back().map(|(_, extent)| *extent)
+    /// The extent must not be empty.
+    pub(crate) fn insert(&mut self, Extent { start, end, stored_at }: Extent) {
+        self.shifts.insert(start..end, stored_at.map(|at| at.wrapping_sub(start)));
     }
 }

@@ -6,6 +6,9 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
+
+use backon::BlockingRetryable;
 
 use crate::damaged;
 
@@ -53,22 +56,9 @@ pub trait Source: Send + Sync {
 }
 
 /// Retries `read` while it finds corrupt data and `may_differ` says that the corruption may be in transit.
-pub fn trying_again<T>(
-    may_differ: impl Fn() -> bool,
-    mut read: impl FnMut() -> io::Result<T>,
-) -> io::Result<T> {
-    let mut refetches = 0;
-    loop {
-        match read() {
-            Err(error)
-                if error.kind() == io::ErrorKind::InvalidData && may_differ() && refetches < REFETCHES =>
-            {
-                std::thread::sleep(std::time::Duration::from_millis(10 << refetches));
-                refetches += 1;
-            }
-            outcome => return outcome,
-        }
-    }
+pub fn trying_again<T>(may_differ: impl Fn() -> bool, read: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let pauses = (0..REFETCHES).map(|refetches| Duration::from_millis(10 << refetches));
+    read.retry(pauses).when(|error| error.kind() == io::ErrorKind::InvalidData && may_differ()).call()
 }
 
 pub(crate) fn check_range(size: u64, offset: u64, length: u64) -> io::Result<()> {

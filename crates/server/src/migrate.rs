@@ -3,7 +3,7 @@
 use aenv_catalog::{Catalog, Location};
 use aenv_client::local::read_text;
 use aenv_storaged::StorageClient;
-use aenv_store::Store;
+use aenv_store::{Store, copy_missing};
 use aenv_template::Logins;
 use aenv_types::State;
 use anyhow::{Context, Result, ensure};
@@ -50,7 +50,7 @@ pub(crate) async fn migrate(home: &Home, flags: MigrateFlags) -> Result<()> {
     }
     let shared = Store::open(&flags.store, &home.staging())?;
     check_store(&cluster, &shared).await?;
-    tokio::task::block_in_place(|| own.copy_to(&shared)).context("cannot copy the store")?;
+    tokio::task::block_in_place(|| copy_missing(&own, &shared)).context("cannot copy the store")?;
     Logins::new(Some(cluster.clone()), storage.registries).share_all().await?;
     cluster.merge(&single).await?;
     eprintln!(

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use aenv_layer::{BlockDevice, Reach, Source, Stack};
 use aenv_store::{Miss, is_disk_full, is_outage};
+use backon::BlockingRetryable;
 use rustix::io::Errno;
 use tokio::sync::watch;
 
@@ -107,14 +108,11 @@ impl Content {
 
     /// Like [`Self::write`], but blocks the thread until there is room.
     pub(crate) fn write_blocking(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        loop {
-            match self.write(Reach::Remote, data, offset) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock && !*self.state.is_closed.borrow() => {
-                    std::thread::sleep(POLL_INTERVAL);
-                }
-                outcome => return outcome,
-            }
-        }
+        let write = || self.write(Reach::Remote, data, offset);
+        write
+            .retry(std::iter::repeat(POLL_INTERVAL))
+            .when(|error| error.kind() == ErrorKind::WouldBlock && !*self.state.is_closed.borrow())
+            .call()
     }
 
     /// Records a request that has failed for good. Returns `EIO`, which is what a guest sees whatever the cause.

@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use crate::budget::Budget;
 use crate::compaction::Compactor;
-use crate::exports::Exports;
+use crate::exports::{Exports, Live};
 use crate::fd_holder::FdHolder;
 use crate::fuse::Mount;
 use crate::neighbours::{self, Relay};
@@ -73,14 +73,18 @@ pub fn serve(config: DaemonConfig) -> io::Result<()> {
     // Each read is tried once. The workers retry it, and hold no thread between attempts.
     let layers = Layers::new(store.clone(), Cache::open(&cache.0, cache.1)?, Duration::ZERO, Some(relay));
     let uploader = Arc::new(Uploader::new(layers.clone()));
-    let space = Space::new(&directory);
-    let budget = Arc::new(Budget::new(config.staging_size, writable, passing, space, store));
-    let compactor = Arc::new(Compactor::new(layers.clone(), budget.clone()));
+    let budget = Arc::new(Budget::new(config.staging_size, writable, passing, Space::new(&directory), store));
     let connection = mount.connection_for_successor()?;
-    let blobs = RegistryBlobs::new(config.registries)?;
-    let exports =
-        Exports::new(layers.clone(), compactor.clone(), budget.clone(), blobs, mount, ublk, records);
-    let exports = Arc::new(exports);
+    let exports = Arc::new(Exports {
+        compactor: Arc::new(Compactor::new(layers.clone(), budget.clone())),
+        layers,
+        budget,
+        registry_blobs: RegistryBlobs::new(config.registries)?,
+        mount,
+        ublk,
+        records,
+        live: Live::default(),
+    });
     exports.recover(inherited);
     exports.start_answering()?;
     if let Some(connection) = connection {
@@ -90,13 +94,12 @@ pub fn serve(config: DaemonConfig) -> io::Result<()> {
     // These start after the takeover, because the uploader removes staged layers that nothing has open.
     spawn("securer", uploader.clone(), |uploader| uploader.keep_securing())?;
     spawn("uploader", uploader.clone(), |uploader| uploader.run())?;
-    spawn("space", budget.clone(), |budget| budget.watch_space())?;
-    spawn("pruner", compactor, |compactor| compactor.keep_pruning())?;
-    let spilling = (exports.clone(), budget.clone());
-    spawn("spiller", spilling, |(exports, budget)| keep_spilling(&exports, &budget))?;
+    spawn("space", exports.budget.clone(), |budget| budget.watch_space())?;
+    spawn("pruner", exports.compactor.clone(), |compactor| compactor.keep_pruning())?;
+    spawn("spiller", exports.clone(), |exports| keep_spilling(&exports))?;
     let (shutdown, shutdown_requested) = mpsc::channel();
     let served = exports.clone();
-    let handler = move |stream| answer(&stream, &served, &layers, &budget, &shutdown);
+    let handler = move |stream| answer(&stream, &served, &shutdown);
     std::thread::spawn(move || {
         for stream in listener.incoming().flatten() {
             let handler = handler.clone();
@@ -114,7 +117,7 @@ fn spawn<T: Send + 'static>(name: &str, state: T, work: fn(T)) -> io::Result<()>
     std::thread::Builder::new().name(name.into()).spawn(move || work(state)).map(drop)
 }
 
-fn answer(stream: &UnixStream, exports: &Exports, layers: &Layers, budget: &Budget, shutdown: &Sender<()>) {
+fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
     let mut line = String::new();
     if !matches!(BufReader::new(stream).read_line(&mut line), Ok(1..)) {
         return;
@@ -127,11 +130,11 @@ fn answer(stream: &UnixStream, exports: &Exports, layers: &Layers, budget: &Budg
         Ok(Request::IsStalled { owner }) => {
             reply(stream, exports.attachment(&owner).map(|own| own.is_stalled()))
         }
-        Ok(Request::WaitForRoom) => reply(stream, budget.wait_to_import()),
+        Ok(Request::WaitForRoom) => reply(stream, exports.budget.wait_to_import()),
         Ok(Request::ReadLayer { layer, range }) => {
             // On a failure the other node reads from the store, and learns the cause there.
-            let _ =
-                layers.read_for_neighbour(&layer, range).and_then(|it| neighbours::answer_with(&it, stream));
+            let piece = exports.layers.read_for_neighbour(&layer, range);
+            let _ = piece.and_then(|piece| neighbours::answer_with(&piece, stream));
         }
         // The client has died, and the next one may have given the same owner other devices.
         Ok(_) if !is_awaited() => {}

@@ -11,6 +11,7 @@ use aenv_layer::Stack;
 use aenv_store::{Layers, is_outage};
 use aenv_sync::InUse;
 use aenv_types::{LayerId, Placement, VmId};
+use backon::BlockingRetryable;
 
 use crate::attachment::{Attachment, Export, Outlet};
 use crate::budget::Budget;
@@ -28,14 +29,20 @@ use crate::{DRIVE_SIZE, STALL_TIMEOUT, lock};
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Exports {
-    layers: Arc<Layers>,
-    compactor: Arc<Compactor>,
-    budget: Arc<Budget>,
-    registry_blobs: RegistryBlobs,
-    mount: Mount,
-    ublk: Option<Ublk>,
+    pub(crate) layers: Arc<Layers>,
+    pub(crate) compactor: Arc<Compactor>,
+    pub(crate) budget: Arc<Budget>,
+    pub(crate) registry_blobs: RegistryBlobs,
+    pub(crate) mount: Mount,
+    pub(crate) ublk: Option<Ublk>,
     /// The directory of recovery records.
-    records: PathBuf,
+    pub(crate) records: PathBuf,
+    pub(crate) live: Live,
+}
+
+/// All that is open for VMs.
+#[derive(Default)]
+pub(crate) struct Live {
     /// Each VM's attachment, or the reason why it could not be recovered after a crash.
     attachments: Mutex<HashMap<VmId, Result<Arc<Attachment>, String>>>,
     stacks: InUse<Vec<LayerId>, Stack>,
@@ -48,38 +55,12 @@ pub(crate) struct Exports {
 }
 
 impl Exports {
-    pub(crate) fn new(
-        layers: Arc<Layers>,
-        compactor: Arc<Compactor>,
-        budget: Arc<Budget>,
-        registry_blobs: RegistryBlobs,
-        mount: Mount,
-        ublk: Option<Ublk>,
-        records: PathBuf,
-    ) -> Self {
-        Self {
-            layers,
-            compactor,
-            budget,
-            registry_blobs,
-            mount,
-            ublk,
-            records,
-            attachments: Mutex::default(),
-            stacks: InUse::default(),
-            images: InUse::default(),
-            inherited_image_drives: InUse::default(),
-            memories: InUse::default(),
-            kept_memories: Mutex::default(),
-        }
-    }
-
     pub(crate) fn status(&self) -> Status {
         let export = if self.ublk.is_some() { DiskExport::Ublk } else { DiskExport::Fuse };
-        let owners = lock(&self.attachments).keys().cloned().collect();
+        let owners = lock(&self.live.attachments).keys().cloned().collect();
         let workers = self.mount.workers();
         let mut cache = self.layers.report();
-        cache.waits += workers.shared_fetches();
+        cache.waits += workers.fetches.shared();
         let unsealed_bytes = self.budget.unsealed_bytes();
         Status { export, owners, cache, unsealed_bytes, pending_requests: workers.pending() }
     }
@@ -89,7 +70,8 @@ impl Exports {
             Ok(attachment) => attachment.fault(),
             Err(cause) => Some(Fault { severity: Severity::Fatal, count: 1, cause: cause.clone() }),
         };
-        lock(&self.attachments).iter().filter_map(|(vm, own)| Some((vm.clone(), fault_of(own)?))).collect()
+        let attachments = lock(&self.live.attachments);
+        attachments.iter().filter_map(|(vm, own)| Some((vm.clone(), fault_of(own)?))).collect()
     }
 
     /// This may wait for the store. It gives up if `is_wanted` says that the client has hung up meanwhile.
@@ -100,15 +82,10 @@ impl Exports {
         is_wanted: impl Fn() -> bool,
     ) -> io::Result<Files> {
         let began = Instant::now();
-        let attachment = loop {
-            match self.open(&owner, RecoveryRecord::new(request.clone())) {
-                Err(error) if is_outage(&error) && began.elapsed() < STALL_TIMEOUT && is_wanted() => {
-                    std::thread::sleep(RETRY_INTERVAL);
-                }
-                outcome => break Arc::new(outcome?),
-            }
-        };
-        let mut attachments = lock(&self.attachments);
+        let open = || self.open(&owner, RecoveryRecord::new(request.clone())).map(Arc::new);
+        let may_pass = |error: &io::Error| is_outage(error) && began.elapsed() < STALL_TIMEOUT && is_wanted();
+        let attachment = open.retry(std::iter::repeat(RETRY_INTERVAL)).when(may_pass).call()?;
+        let mut attachments = lock(&self.live.attachments);
         if !is_wanted() {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
@@ -127,7 +104,7 @@ impl Exports {
                 tracing::error!("cannot take over the devices of {owner}: {error}");
                 format!("the storage daemon died, and its successor could not take over: {error}")
             });
-            lock(&self.attachments).insert(owner, attachment);
+            lock(&self.live.attachments).insert(owner, attachment);
         }
     }
 
@@ -148,18 +125,18 @@ impl Exports {
         let attachment = self.attachment(owner)?;
         let sealed = attachment.seal()?;
         // A fork's children ask for these very stacks next.
-        self.stacks.get_or(sealed.layers.disk.clone(), || attachment.disk.device().sealed());
-        self.stacks.get_or(sealed.layers.memory.clone(), || attachment.memory.device().sealed());
+        self.live.stacks.get_or(sealed.layers.disk.clone(), || attachment.disk.device().sealed());
+        self.live.stacks.get_or(sealed.layers.memory.clone(), || attachment.memory.device().sealed());
         Ok(sealed)
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Attachment>> {
-        lock(&self.attachments).values().flatten().cloned().collect()
+        lock(&self.live.attachments).values().flatten().cloned().collect()
     }
 
     pub(crate) fn detach(&self, owner: &VmId) {
         // The attachment is dropped outside the lock, because removing a device is slow.
-        let Some(attachment) = lock(&self.attachments).remove(owner) else { return };
+        let Some(attachment) = lock(&self.live.attachments).remove(owner) else { return };
         attachment.iter().for_each(|attachment| attachment.close());
         let _ = std::fs::remove_file(self.records.join(owner.as_str()));
         drop(attachment);
@@ -167,11 +144,11 @@ impl Exports {
     }
 
     pub(crate) fn keep_only_memories(&self, stacks: &[Vec<LayerId>]) {
-        lock(&self.kept_memories).retain(|layers, _| stacks.contains(layers));
+        lock(&self.live.kept_memories).retain(|layers, _| stacks.contains(layers));
     }
 
     pub(crate) fn attachment(&self, owner: &VmId) -> io::Result<Arc<Attachment>> {
-        let attachment = lock(&self.attachments).get(owner).cloned();
+        let attachment = lock(&self.live.attachments).get(owner).cloned();
         attachment.unwrap_or_else(|| Err(format!("{owner} has no devices"))).map_err(io::Error::other)
     }
 
@@ -193,7 +170,7 @@ impl Exports {
         };
         let stack = |layers: &[LayerId]| {
             let files: Vec<_> = layers.iter().map(|id| self.layers.file(id, None)).collect();
-            let stack = self.stacks.get_or_try(layers.to_vec(), || open(stacks::at_start(&files)))?;
+            let stack = self.live.stacks.get_or_try(layers.to_vec(), || open(stacks::at_start(&files)))?;
             io::Result::Ok((files, stack))
         };
         let writable_stack = |StackRecord { layers, writable }, size, directory: &Path| {
@@ -203,18 +180,20 @@ impl Exports {
 
         let disk = writable_stack(record.disk, disk_size, &self.budget.writable)?;
         let memory = writable_stack(record.memory, memory_size, &self.budget.passing)?;
-        let image = self.images.get_or_try(image.clone(), || open(self.image_files(&image)?))?;
+        let image = self.live.images.get_or_try(image.clone(), || open(self.image_files(&image)?))?;
         // Each VM has a drive of its own, because reads that wait fill a ublk device's queue.
         let image_drive = || drive(Kind::Image(image), |places| places.image).map(Arc::new);
         let image_drive = match places {
-            Some(own) => self.inherited_image_drives.get_or_try((own.is_ublk, own.image), image_drive)?,
+            Some(own) => {
+                self.live.inherited_image_drives.get_or_try((own.is_ublk, own.image), image_drive)?
+            }
             None => image_drive()?,
         };
-        let memory_file = self.memories.get_or_try((layers.memory.clone(), memory_size), || {
+        let memory_file = self.live.memories.get_or_try((layers.memory.clone(), memory_size), || {
             file(Kind::Memory(stack(&layers.memory)?.1), |places| places.memory).map(Arc::new)
         })?;
         if keep_memory {
-            lock(&self.kept_memories).insert(layers.memory.clone(), memory_file.clone());
+            lock(&self.live.kept_memories).insert(layers.memory.clone(), memory_file.clone());
         }
         let disk_content = Kind::Disk(disk.device().clone(), budget(), record_file.clone());
         Ok(Attachment {

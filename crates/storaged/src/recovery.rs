@@ -30,7 +30,6 @@ pub(crate) struct RecoveryRecord {
     /// `None` until the devices have been exported.
     pub(crate) places: Option<Places>,
     /// The holder of the GC root that protects the VM's spilled layers, if it has any.
-    #[serde(default)]
     pub(crate) spill_root: Option<Id>,
 }
 

@@ -6,18 +6,18 @@
 use std::io;
 use std::time::{Duration, SystemTime};
 
-use crate::budget::{Budget, POLL_INTERVAL};
+use crate::budget::POLL_INTERVAL;
 use crate::exports::Exports;
 
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 /// The wait after a failure, which is most likely a full disk.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
-pub(crate) fn keep_spilling(exports: &Exports, budget: &Budget) -> ! {
+pub(crate) fn keep_spilling(exports: &Exports) -> ! {
     // The first renewal is immediate, because a previous daemon may have died before it wrote a GC root.
     let mut renewal = SystemTime::UNIX_EPOCH;
     loop {
-        if budget.review()
+        if exports.budget.review()
             && let Err(error) = spill_largest(exports)
         {
             tracing::warn!("cannot seal a sandbox's writes for upload: {error}");

@@ -19,7 +19,7 @@ use crate::attachment::Attachment;
 use crate::budget::Budget;
 use crate::compaction::Compactor;
 use crate::content::Content;
-use crate::exports::Exports;
+use crate::exports::{Exports, Live};
 use crate::fuse::Mount;
 use crate::recovery::{self, RecoveryRecord};
 use crate::space::Space;
@@ -58,9 +58,16 @@ impl TestDaemon {
         let connection = tempfile::tempfile().unwrap().into();
         let mount =
             Mount::take_over(&path("exports"), connection, Arc::new(Workers::new().unwrap())).unwrap();
-        let blobs = RegistryBlobs::new(Registries::default()).unwrap();
-        let exports =
-            Exports::new(layers.clone(), compactor.clone(), budget.clone(), blobs, mount, None, records);
+        let exports = Exports {
+            layers: layers.clone(),
+            compactor: compactor.clone(),
+            budget: budget.clone(),
+            registry_blobs: RegistryBlobs::new(Registries::default()).unwrap(),
+            mount,
+            ublk: None,
+            records,
+            live: Live::default(),
+        };
         exports.recover(inherited);
         Self { exports, layers, budget, compactor, staging_size, home }
     }

@@ -38,7 +38,7 @@ pub(crate) struct Pending {
 
 pub(crate) struct Workers {
     runner: Runner,
-    fetches: Arc<Fetches>,
+    pub(crate) fetches: Arc<Fetches>,
     pending: Arc<AtomicU64>,
 }
 
@@ -52,11 +52,6 @@ impl Workers {
     /// How many requests wait now.
     pub(crate) fn pending(&self) -> u64 {
         self.pending.load(Relaxed)
-    }
-
-    /// How often a request has queued behind another that needed the same bytes.
-    pub(crate) fn shared_fetches(&self) -> u64 {
-        self.fetches.shared()
     }
 
     pub(crate) fn read(

@@ -7,7 +7,7 @@
 //! An upload is in a hold from before its first byte until its root is stored. So a collection either reads that hold
 //! or that root, or it began before the upload did, and then the objects are young however the bucket dates them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::hash::RandomState;
 use std::io;
 use std::sync::Mutex;
@@ -17,12 +17,19 @@ use std::time::{Duration, SystemTime};
 use aenv_sync::lock;
 use aenv_types::{BaseSnapshotRoot, Holder, Id, ManifestId, Snapshot};
 use fastbloom::AtomicBloomFilter;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::bucket::{Bucket, REQUESTS_AT_ONCE};
-use crate::hold::Hold;
 use crate::references::references;
 use crate::{Conversion, Shelf, in_parallel};
+
+/// A hold protects objects that no GC root in the bucket names: an upload under way, or a running VM's layers.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Hold {
+    /// These objects need not be in the bucket yet.
+    pub(crate) objects: BTreeSet<Id>,
+    pub(crate) until: SystemTime,
+}
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -41,7 +48,7 @@ impl Collected {
     }
 }
 
-const MARK_BITS: usize = 256 << 20;
+pub(crate) const MARK_BITS: usize = 256 << 20;
 
 struct Marks {
     /// The IDs of the objects that stay, as a Bloom filter of 32 MiB. With twenty million marks, about one lookup in 500
@@ -54,11 +61,12 @@ struct Marks {
 
 pub(crate) fn collect(
     bucket: &dyn Bucket,
+    mark_bits: usize,
     grace: Duration,
     also_held: impl Iterator<Item = io::Result<ManifestId>>,
 ) -> io::Result<Collected> {
     let horizon = SystemTime::now().checked_sub(grace).unwrap_or(SystemTime::UNIX_EPOCH);
-    let needed = AtomicBloomFilter::with_num_bits(MARK_BITS).hasher(RandomState::new()).hashes(6);
+    let needed = AtomicBloomFilter::with_num_bits(mark_bits).hasher(RandomState::new()).hashes(6);
     let marks = Marks { needed, followed: Mutex::default() };
     let [kept, kept_bytes, deleted] = [0; 3].map(AtomicU64::new);
     // The second argument of `keep` says whether the object was written within the grace period.

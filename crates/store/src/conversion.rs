@@ -9,14 +9,12 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Conversion {
     /// If this is `None`, the layer has the same ID as the conversion.
-    #[serde(default)]
     pub layer: Option<LayerId>,
     pub size: u64,
     pub may_need_repair: bool,
     /// The layer's root directory is opaque, which overlayfs ignores.
     pub hides_all_below: bool,
     /// When a collection found that no image needs the layer. New images must convert it again.
-    #[serde(default)]
     pub retired_at: Option<SystemTime>,
 }
 

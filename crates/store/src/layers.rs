@@ -1,6 +1,5 @@
 //! Layers, wherever they are at the moment: staged, in the bucket, or in a registry.
 
-use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -8,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use aenv_layer::{FileSource, Layer, Reach, Source};
-use aenv_sync::lock;
+use aenv_sync::{InUse, lock};
 use aenv_types::{Id, LayerId};
 
 use crate::cache::CHUNK;
@@ -32,7 +31,7 @@ pub struct Layers {
     neighbours: Option<Arc<dyn Neighbours>>,
     cache: Arc<Cache>,
     timeout: Duration,
-    open: Mutex<HashMap<Id, Weak<LayerFile>>>,
+    open: InUse<Id, LayerFile>,
 }
 
 /// A layer as a bare LSMT file. It goes on reading the same when its staged file is uploaded and removed.
@@ -57,7 +56,7 @@ impl Layers {
         timeout: Duration,
         neighbours: Option<Arc<dyn Neighbours>>,
     ) -> Arc<Self> {
-        Arc::new(Self { store, neighbours, cache: Arc::new(cache), timeout, open: Mutex::default() })
+        Arc::new(Self { store, neighbours, cache: Arc::new(cache), timeout, open: InUse::default() })
     }
 
     /// Reads a layer's raw bytes through the cache, for another node. That node verifies the checksums.
@@ -79,9 +78,8 @@ impl Layers {
 
     /// Returns a shared handle to a layer, which is read from `origin` if there is one and otherwise from the store.
     pub fn file(self: &Arc<Self>, id: &LayerId, origin: Option<Arc<dyn Origin>>) -> Arc<LayerFile> {
-        let mut open = lock(&self.open);
-        open.get::<Id>(id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let file = Arc::new(LayerFile {
+        self.open.get_or(Id::clone(id), || {
+            Arc::new(LayerFile {
                 layers: self.clone(),
                 id: id.clone(),
                 origin,
@@ -90,12 +88,7 @@ impl Layers {
                 last_outage: LastOutage::default(),
                 size: OnceLock::new(),
                 recorder: OnceLock::new(),
-            });
-            if open.len() == open.capacity() {
-                open.retain(|_, file| file.strong_count() > 0);
-            }
-            open.insert(Id::clone(id), Arc::downgrade(&file));
-            file
+            })
         })
     }
 
@@ -112,13 +105,12 @@ impl Layers {
     }
 
     pub(crate) fn is_open(&self, id: &Id) -> bool {
-        lock(&self.open).get(id).is_some_and(|file| file.strong_count() > 0)
+        self.open.get(id).is_some()
     }
 
     /// Closes the staged file of a layer that has been uploaded, so that its disk space is freed.
     pub(crate) fn moved(&self, id: &Id) {
-        let file = lock(&self.open).get(id).and_then(Weak::upgrade);
-        if let Some(file) = file {
+        if let Some(file) = self.open.get(id) {
             // A lookup that is under way may have just opened the staged file, so wait for it.
             let _finding = lock(&file.finding);
             *lock(&file.place) = None;

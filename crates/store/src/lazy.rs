@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use aenv_layer::{Reach, Source};
 use aenv_sync::lock;
 use aenv_types::Id;
+use backon::BlockingRetryable;
 use sha2::{Digest, Sha256};
 
 use crate::cache::{CHUNK, Key};
@@ -20,6 +21,7 @@ pub const SEGMENT: u64 = 4 << 20;
 /// The most chunks that one request fetches.
 const MAX_FETCH: u64 = SEGMENT / CHUNK;
 const PREFETCHES_AT_ONCE: usize = 8;
+const MIN_BACKOFF: Duration = Duration::from_millis(50);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// The number of the pseudo-chunk under which the object's size is cached.
 const SIZE_CHUNK: u64 = u64::MAX;
@@ -123,17 +125,13 @@ impl Lazy {
 
     fn fetch(&self, chunks: Range<u64>, timeout: Duration) -> io::Result<Piece> {
         let began = Instant::now();
-        let mut backoff = Duration::from_millis(50);
-        loop {
-            match self.fetch_once(chunks.start * CHUNK..chunks.end * CHUNK) {
-                Err(error) if is_outage(&error) && began.elapsed() < timeout => {
-                    tracing::warn!("a read will be tried again: {error}");
-                    std::thread::sleep(backoff);
-                    backoff = MAX_BACKOFF.min(2 * backoff);
-                }
-                outcome => return outcome.inspect_err(|error| self.last_outage.note(error)),
-            }
-        }
+        let attempt = || self.fetch_once(chunks.start * CHUNK..chunks.end * CHUNK);
+        attempt
+            .retry(std::iter::successors(Some(MIN_BACKOFF), |last| Some(MAX_BACKOFF.min(2 * *last))))
+            .when(|error| is_outage(error) && began.elapsed() < timeout)
+            .notify(|error, _| tracing::warn!("a read will be tried again: {error}"))
+            .call()
+            .inspect_err(|error| self.last_outage.note(error))
     }
 
     fn fetch_once(&self, wanted: Range<u64>) -> io::Result<Piece> {

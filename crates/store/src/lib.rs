@@ -6,7 +6,7 @@
 //!
 //! An object is uploaded once a GC root or a [`Conversion`] needs it, and collected once none does. Calls block.
 
-mod adoption;
+pub mod adoption;
 mod backlog;
 mod bucket;
 mod cache;
@@ -14,7 +14,6 @@ mod check;
 mod collect;
 mod conversion;
 mod document;
-mod hold;
 mod layers;
 mod lazy;
 mod metadata_cache;
@@ -31,10 +30,9 @@ mod upload;
 
 use aenv_layer::in_memory;
 
-pub use adoption::{Adoption, Answer};
 pub use bucket::Piece;
 pub use cache::{Cache, CacheReport};
-pub use check::Findings;
+pub use check::{Findings, check};
 pub use collect::Collected;
 pub use conversion::Conversion;
 pub use layers::{LayerFile, Layers, Neighbours};
@@ -45,6 +43,7 @@ pub use runner::{Runner, in_parallel, tls_provider};
 pub use shelf::Shelf;
 pub use staging::allocated_bytes;
 pub use store::Store;
+pub use transfer::copy_missing;
 pub use upload::Uploader;
 
 /// Prefixes an error's message with `what`, and keeps its kind.

@@ -20,9 +20,9 @@ use crate::reserve::put_in_spare_file;
 use crate::{Shelf, about, document, found, is_disk_full};
 
 pub(crate) struct Staging {
-    directory: PathBuf,
+    pub(crate) directory: PathBuf,
     /// Distinguishes this directory from every other staging directory on any host, until the next boot.
-    id: Id,
+    pub(crate) id: Id,
     last_serial: Mutex<u128>,
 }
 
@@ -48,14 +48,6 @@ impl Staging {
         let last = staging.names(Shelf::Roots)?.pop();
         *lock(&staging.last_serial) = last.and_then(|name| name.split('-').next()?.parse().ok()).unwrap_or(0);
         Ok(staging)
-    }
-
-    pub(crate) fn id(&self) -> &Id {
-        &self.id
-    }
-
-    pub(crate) fn directory(&self) -> &Path {
-        &self.directory
     }
 
     pub(crate) fn path(&self, shelf: Shelf, name: &str) -> PathBuf {

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use aenv_sync::lock;
 use aenv_types::{BaseSnapshotRoot, GcRoot, Holder, Id, LayerId, ManifestId, Snapshot};
@@ -15,11 +15,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::bucket::{self, Bucket, REQUESTS_AT_ONCE};
+use crate::collect::{Hold, MARK_BITS, collect};
 use crate::metadata_cache::MetadataCache;
 use crate::reserve::refill_spare_files;
 use crate::staging::{Staging, holder_of};
-use crate::{Collected, Conversion, DiskSpace, Shelf, about, collect, document, hold, in_parallel, transfer};
+use crate::{Collected, Conversion, DiskSpace, Shelf, about, document, in_parallel};
 
+/// A server may die without notice, so its holds expire unless it renews them.
+const HOLD_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_REMEMBERED_BYTES: usize = 16 << 20;
 
@@ -197,10 +200,15 @@ impl Store {
     }
 
     /// Replaces the holder's hold, straight in the bucket. No collection that starts afterwards deletes `objects`.
+    /// With no objects, the hold is deleted.
     ///
     /// An object may leave a hold as soon as a GC root in the bucket needs it, because collections read holds first.
     pub fn hold(&self, holder: &Id, objects: BTreeSet<Id>) -> io::Result<()> {
-        hold::replace(self.bucket(), holder, objects)
+        if objects.is_empty() {
+            return self.bucket.delete(&Shelf::Holds.key(holder));
+        }
+        let until = SystemTime::now() + HOLD_LIFETIME;
+        self.bucket.put_document(Shelf::Holds, holder, &Hold { objects, until })
     }
 
     /// Deletes what nothing has needed for `grace`, which must be longer than any create or pull takes.
@@ -210,7 +218,7 @@ impl Store {
         grace: Duration,
         also_held: impl Iterator<Item = io::Result<ManifestId>>,
     ) -> io::Result<Collected> {
-        collect::collect(self.bucket(), grace, also_held)
+        collect(self.bucket(), MARK_BITS, grace, also_held)
     }
 
     /// Stores a permanent marker. Another host can tell that it has the same bucket by finding it with [`Self::root`].
@@ -219,20 +227,14 @@ impl Store {
         self.bucket.put_document(Shelf::Roots, mark, &root)
     }
 
-    /// Copies every object that `other` lacks. Nothing may be changing this store.
-    pub fn copy_to(&self, other: &Self) -> io::Result<()> {
-        let holder = Id::derived(&[b"copy", self.staging.id().as_str().as_bytes()]);
-        transfer::copy_missing(self.bucket(), other.bucket(), &holder)
-    }
-
     /// Measures the disk that holds staging, which is the home's.
     pub fn staging_disk(&self) -> DiskSpace {
-        DiskSpace::of(self.staging.directory())
+        DiskSpace::of(&self.staging.directory)
     }
 
     /// Sets aside the disk space that deletion and collection need, as far as there is any.
     pub fn refill_reserve(&self) {
-        let _ = refill_spare_files(self.staging.directory());
+        let _ = refill_spare_files(&self.staging.directory);
     }
 
     /// Waits until every GC root so far is in the bucket, or until uploads have failed for `timeout`.

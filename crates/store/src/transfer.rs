@@ -5,17 +5,18 @@ use std::io;
 
 use aenv_types::{GcRoot, Holder, Id};
 
-use crate::bucket::{Bucket, REQUESTS_AT_ONCE};
-use crate::{Shelf, found, hold, in_parallel};
+use crate::bucket::REQUESTS_AT_ONCE;
+use crate::{Shelf, Store, found, in_parallel};
 
 const PART: u64 = 8 << 20;
 
-/// Copies what `target` lacks, each object after those that it names. Until their GC roots have arrived, a hold of
-/// `holder` protects the objects from the target's collections.
-pub(crate) fn copy_missing(source: &dyn Bucket, target: &dyn Bucket, holder: &Id) -> io::Result<()> {
+/// Copies what `target` lacks, each object after those that it names. Until their GC roots have arrived, a hold
+/// protects the objects from the target's collections. Nothing may be changing `source`.
+pub fn copy_missing(source: &Store, target: &Store) -> io::Result<()> {
+    let holder = Id::derived(&[b"copy", source.staging().id.as_str().as_bytes()]);
     let objects =
         [Shelf::Layers, Shelf::States, Shelf::Manifests].into_iter().flat_map(|shelf| source.ids(shelf));
-    hold::replace(target, holder, objects.collect::<io::Result<_>>()?)?;
+    target.hold(&holder, objects.collect::<io::Result<_>>()?)?;
     // A collection that began before the hold may delete an object, so a second round copies what is missing again.
     for shelf in Shelf::ALL.repeat(2) {
         in_parallel(source.ids(shelf), REQUESTS_AT_ONCE, |id| {
@@ -23,23 +24,23 @@ pub(crate) fn copy_missing(source: &dyn Bucket, target: &dyn Bucket, holder: &Id
             if keeps_own(target, shelf, &id)? { Ok(()) } else { copy(source, target, &shelf.key(id)) }
         })?;
     }
-    hold::replace(target, holder, BTreeSet::new())
+    target.hold(&holder, BTreeSet::new())
 }
 
 /// Whether `target` has a copy that must stay. A record's GC root is overwritten, since it may be from an earlier copy.
-fn keeps_own(target: &dyn Bucket, shelf: Shelf, id: &Id) -> io::Result<bool> {
+fn keeps_own(target: &Store, shelf: Shelf, id: &Id) -> io::Result<bool> {
     if shelf == Shelf::Roots {
-        let root: Option<GcRoot> = target.document(shelf, id)?;
+        let root: Option<GcRoot> = target.bucket().document(shelf, id)?;
         return Ok(matches!(root, Some(GcRoot { holder: Holder::BaseSnapshot | Holder::Build { .. }, .. })));
     }
-    Ok(found(target.size(shelf, id))?.is_some())
+    Ok(found(target.bucket().size(shelf, id))?.is_some())
 }
 
-fn copy(source: &dyn Bucket, target: &dyn Bucket, key: &str) -> io::Result<()> {
-    target.put(key, &|output| {
+fn copy(source: &Store, target: &Store, key: &str) -> io::Result<()> {
+    target.bucket().put(key, &|output| {
         let mut offset = 0;
         loop {
-            let piece = source.read(key, offset..offset + PART)?;
+            let piece = source.bucket().read(key, offset..offset + PART)?;
             output.write_all(&piece.bytes)?;
             offset += PART;
             if offset >= piece.size {

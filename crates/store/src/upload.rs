@@ -142,7 +142,7 @@ impl Uploader {
 
         let mut is_holding = lock(&self.is_holding);
         if *is_holding && staging.waiting()?.len() == entries {
-            self.store.hold(staging.id(), BTreeSet::new())?;
+            self.store.hold(&staging.id, BTreeSet::new())?;
             *is_holding = false;
         }
         // Staged files are removed last, because after a failure an object may have to be sent again.
@@ -165,7 +165,7 @@ impl Uploader {
             return Ok(());
         }
         *is_holding = true;
-        self.store.hold(self.store.staging().id(), objects)
+        self.store.hold(&self.store.staging().id, objects)
     }
 
     /// Sends the ended GC roots out of order, once the hold covers the entries that they overtake, and only those.
@@ -183,7 +183,7 @@ impl Uploader {
         let is_staged = |id: &Id| Shelf::ALL.iter().any(|shelf| staging.contains(*shelf, id.as_str()));
         objects.retain(|id| !is_staged(id) || lock(&self.sent).contains_key(id));
         *is_holding = true;
-        self.store.hold(staging.id(), objects)?;
+        self.store.hold(&staging.id, objects)?;
         deletions.send(staging, self.store.bucket())
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use aenv_catalog::Catalog;
 use aenv_image::Converter;
-use aenv_store::{Collected, Findings, Store};
+use aenv_store::{Collected, Findings, Store, adoption};
 use aenv_sync::blocking;
 use aenv_template::{GC_GRACE, Logins, Templates};
 use aenv_types::{ManifestId, Sandbox, Source};
@@ -134,8 +134,8 @@ impl Upkeep {
         let mut known = catalog.root_ids().await?;
         let findings = blocking(move || {
             let _turn = turn;
-            known.extend(store.adoptions()?.into_iter().flat_map(|(_, adoption)| adoption.roots));
-            store.check(&reader, read_all, &known, &unrooted)
+            known.extend(adoption::all(&store)?.into_iter().flat_map(|(_, adoption)| adoption.roots));
+            aenv_store::check(&reader, read_all, &known, &unrooted)
         });
         Ok(findings.await?)
     }

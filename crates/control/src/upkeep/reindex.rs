@@ -9,7 +9,8 @@ use std::io::{self, ErrorKind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use aenv_catalog::Catalog;
-use aenv_store::{Answer, Shelf, Store};
+use aenv_store::adoption::{self, Answer};
+use aenv_store::{Shelf, Store};
 use aenv_types::{GcRoot, Holder, Id, NodeId, Sandbox, Template};
 use serde::Serialize;
 use tokio::sync::mpsc;
@@ -94,14 +95,14 @@ pub(crate) async fn reindex(catalog: &Catalog, store: &Store) -> Result<Reindexe
     let (counts, ()) = tokio::try_join!(adopt_all(catalog, store, receiver), reading)?;
     // From now on, an answer of one of these servers shows that it has come back.
     ask(store, move |store| {
-        absent.iter().try_for_each(|(server, last)| store.delete_answer(server, &last.call))
+        absent.iter().try_for_each(|(server, last)| adoption::delete_answer(store, server, &last.call))
     })
     .await?;
     Ok(counts)
 }
 
 pub(crate) async fn forget(catalog: &Catalog, store: &Store) -> Result<Forgotten> {
-    let adoptions = ask(store, Store::adoptions).await?;
+    let adoptions = ask(store, adoption::all).await?;
     if adoptions.is_empty() {
         return Ok(Forgotten { released: 0 });
     }
@@ -112,7 +113,7 @@ pub(crate) async fn forget(catalog: &Catalog, store: &Store) -> Result<Forgotten
     for (id, mut adoption) in adoptions {
         adoption.roots.retain(|root| !used.contains(root));
         released += adoption.roots.len() as u64;
-        ask(store, move |store| store.end_adoption(&id, &adoption.roots)).await?;
+        ask(store, move |store| adoption::end(store, &id, &adoption.roots)).await?;
     }
     Ok(Forgotten { released })
 }
@@ -120,8 +121,8 @@ pub(crate) async fn forget(catalog: &Catalog, store: &Store) -> Result<Forgotten
 /// A root is adopted only once, or a record that its adopter has deleted would return. One whose server has come back
 /// since is that server's again.
 fn unadopted_roots(store: &Store) -> io::Result<Vec<Id>> {
-    let mut adopted: HashSet<_> = store.adoptions()?.into_iter().flat_map(|(_, it)| it.roots).collect();
-    roots_in(store.answers()?).for_each(|root| _ = adopted.remove(&root));
+    let mut adopted: HashSet<_> = adoption::all(store)?.into_iter().flat_map(|(_, it)| it.roots).collect();
+    roots_in(adoption::answers(store)?).for_each(|root| _ = adopted.remove(&root));
     store.ids(Shelf::Roots).filter(|id| !id.as_ref().is_ok_and(|id| adopted.contains(id))).collect()
 }
 
@@ -180,7 +181,8 @@ async fn adopt(
     let batch = ask(store, move |store| {
         let moved = || batch.iter().filter(|(id, (root, _))| *root != adopter.adopted_root_id(id));
         let old = moved().map(|(_, (root, _))| root.clone()).collect();
-        store.adopt(old, moved().map(|(id, (_, record))| (adopter.adopted_root_id(id), record.root())))?;
+        let new = moved().map(|(id, (_, record))| (adopter.adopted_root_id(id), record.root()));
+        adoption::adopt(store, old, new)?;
         Ok(batch)
     })
     .await?;

@@ -8,7 +8,8 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use aenv_catalog::Catalog;
-use aenv_store::{Answer, Store};
+use aenv_store::Store;
+use aenv_store::adoption::{self, Answer};
 use aenv_sync::blocking;
 use aenv_types::{Id, NodeId};
 use tokio::task::JoinHandle;
@@ -31,13 +32,13 @@ pub(crate) struct Roll {
 
 /// Every root that was in the store before this was called, and that a server that runs uses, is `present`.
 pub(crate) async fn call(store: &Store) -> Result<Roll> {
-    let mut call = ask(store, Store::call_roll).await?;
+    let mut call = ask(store, adoption::call_roll).await?;
     let mut began = Instant::now();
     loop {
         sleep(SILENCE_TIMEOUT.saturating_sub(began.elapsed()).max(Duration::from_secs(1))).await;
-        let answers = ask(store, Store::answers).await?;
+        let answers = ask(store, adoption::answers).await?;
         // Servers answer only the latest call. Another server's later one serves this caller as well.
-        if let Some(later) = ask(store, Store::latest_roll_call).await?.filter(|latest| *latest != call) {
+        if let Some(later) = ask(store, adoption::latest_roll_call).await?.filter(|latest| *latest != call) {
             call = later;
             began = Instant::now();
             continue;
@@ -62,7 +63,7 @@ pub(crate) async fn keep_answering(catalog: Catalog, store: Store) {
     let mut answering: Option<(Id, JoinHandle<()>)> = None;
     loop {
         // Errors are ignored here, because the operations that need the store report an outage.
-        if let Ok(Some(call)) = ask(&store, Store::latest_roll_call).await
+        if let Ok(Some(call)) = ask(&store, adoption::latest_roll_call).await
             && answering.as_ref().is_none_or(|(known, _)| *known != call)
         {
             answering.take().inspect(|(_, task)| task.abort());
@@ -85,10 +86,10 @@ async fn answer(catalog: &Catalog, store: &Store, call: &Id) -> Result<()> {
     let put = async |roots| {
         let node = node.clone();
         let answer = Answer { call: call.clone(), roots };
-        ask(store, move |store| store.put_answer(&node, &answer)).await
+        ask(store, move |store| adoption::put_answer(store, &node, &answer)).await
     };
     let own = node.clone();
-    match ask(store, move |store| store.answer(&own)).await {
+    match ask(store, move |store| adoption::answer(store, &own)).await {
         Ok(Some(Answer { call: last, roots: Some(_) })) if last == *call => return Ok(()),
         _ => put(None).await?,
     }

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::sync::Mutex;
 
 use aenv_catalog::{Catalog, RecordRoot};
-use aenv_store::Store;
+use aenv_store::{Store, adoption};
 use aenv_sync::lock;
 use aenv_types::{GcRoot, Id};
 
@@ -54,7 +54,7 @@ pub(crate) async fn repair(catalog: &Catalog, store: &Store) -> Result<()> {
         if is_displaced && needed.id == needed.record {
             let old = std::mem::replace(&mut needed.id, catalog.adopted_root_id(&needed.record));
             let new = (needed.id.clone(), needed.root.clone());
-            ask(store, move |store| store.adopt(vec![old], std::iter::once(new))).await?;
+            ask(store, move |store| adoption::adopt(store, vec![old], std::iter::once(new))).await?;
             catalog.note_adopted(std::slice::from_ref(&needed.record)).await?;
         }
         store.put_root(&needed.id, &needed.root)?;

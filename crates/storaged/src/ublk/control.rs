@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
+use backon::BlockingRetryable;
 use bytemuck::{Pod, Zeroable};
 use io_uring::opcode::UringCmd80;
 use io_uring::{IoUring, cqueue, squeue, types};
@@ -123,16 +124,11 @@ impl Control {
     /// Retries until the driver has noticed that the previous daemon died.
     pub(super) fn start_recovery(&self, device: u32) -> io::Result<()> {
         let began = Instant::now();
-        loop {
-            match self.command(START_USER_RECOVERY, device, &mut (), 0) {
-                Err(error)
-                    if error.kind() == ErrorKind::ResourceBusy && began.elapsed() < RECOVERY_TIMEOUT =>
-                {
-                    std::thread::sleep(Duration::from_millis(10));
-                }
-                outcome => return outcome,
-            }
-        }
+        let start = || self.command(START_USER_RECOVERY, device, &mut (), 0);
+        start
+            .retry(std::iter::repeat(Duration::from_millis(10)))
+            .when(|error| error.kind() == ErrorKind::ResourceBusy && began.elapsed() < RECOVERY_TIMEOUT)
+            .call()
     }
 
     pub(super) fn end_recovery(&self, device: u32) -> io::Result<()> {

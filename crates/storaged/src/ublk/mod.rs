@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use self::control::Control;
-use self::queue::Served;
 use crate::content::{Content, Kind};
 use crate::workers::Workers;
 
@@ -64,7 +63,7 @@ impl Ublk {
     pub(crate) fn export(&self, content: Content) -> io::Result<Device> {
         let mut device = self.device(self.control.add(depth_for(&content), self.owner_tag)?);
         self.control.set_geometry(device.number, matches!(content.kind, Kind::Image(_)))?;
-        self.serve(&mut device, content)?;
+        device.queue = Some(queue::spawn(device.number, content, self.workers.clone())?);
         self.control.start(device.number).map(|()| device)
     }
 
@@ -72,20 +71,13 @@ impl Ublk {
     pub(crate) fn take_over(&self, content: Content, number: u32) -> io::Result<Device> {
         self.control.start_recovery(number)?;
         let mut device = self.device(number);
-        self.serve(&mut device, content)?;
+        device.queue = Some(queue::spawn(device.number, content, self.workers.clone())?);
         self.control.end_recovery(number).map(|()| device)
     }
 
     fn device(&self, number: u32) -> Device {
         let path = format!("/dev/ublkb{number}").into();
         Device { number, path, control: self.control.clone(), queue: None }
-    }
-
-    fn serve(&self, device: &mut Device, content: Content) -> io::Result<()> {
-        let depth = depth_for(&content);
-        let served = Served { content, workers: self.workers.clone() };
-        device.queue = Some(queue::spawn(device.number, depth, served)?);
-        Ok(())
     }
 }
 

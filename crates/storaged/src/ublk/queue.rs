@@ -13,7 +13,7 @@ use io_uring::{IoUring, squeue, types};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
-use super::{opcode, pack};
+use super::{depth_for, opcode, pack};
 use crate::content::Content;
 use crate::lock;
 use crate::requester::Requester;
@@ -38,18 +38,13 @@ struct Descriptor {
     address: u64,
 }
 
-pub(super) struct Served {
-    pub(super) content: Content,
-    pub(super) workers: Arc<Workers>,
-}
-
 /// Returns once the thread waits for requests, which the device needs before it can start.
-pub(super) fn spawn(device: u32, depth: u16, served: Served) -> io::Result<JoinHandle<()>> {
+pub(super) fn spawn(device: u32, content: Content, workers: Arc<Workers>) -> io::Result<JoinHandle<()>> {
     let (report, ready) = mpsc::channel();
     // The driver binds a queue to the thread that first fetches from it.
     let thread = std::thread::Builder::new().name(format!("ublk{device}")).spawn(move || {
-        let served = match without_admin_rights(|| Queue::open(device, depth, served)) {
-            Ok(queue) => report.send(Ok(())).map(|()| queue.serve(depth)),
+        let served = match without_admin_rights(|| Queue::open(device, content, workers)) {
+            Ok(queue) => report.send(Ok(())).map(|()| queue.serve()),
             Err(error) => report.send(Err(error)).map(Ok),
         };
         if let Ok(Err(error)) = served {
@@ -103,11 +98,13 @@ struct Queue {
     descriptors: MmapRaw,
     device: File,
     mailbox: Arc<Mailbox>,
-    served: Served,
+    content: Content,
+    workers: Arc<Workers>,
 }
 
 impl Queue {
-    fn open(device: u32, depth: u16, served: Served) -> io::Result<Self> {
+    fn open(device: u32, content: Content, workers: Arc<Workers>) -> io::Result<Self> {
+        let depth = depth_for(&content);
         let device = File::options().read(true).write(true).open(format!("/dev/ublkc{device}"))?;
         let length = (usize::from(depth) * size_of::<Descriptor>()).next_multiple_of(4096);
         let mut queue = Self {
@@ -115,7 +112,8 @@ impl Queue {
             descriptors: MmapOptions::new().len(length).map_raw_read_only(&device)?,
             device,
             mailbox: Arc::new(Mailbox { finished: Mutex::default(), bell: io::pipe()? }),
-            served,
+            content,
+            workers,
         };
         (0..depth).try_for_each(|tag| queue.command(FETCH, tag, 0))?;
         queue.listen()?;
@@ -123,7 +121,8 @@ impl Queue {
         Ok(queue)
     }
 
-    fn serve(mut self, mut live_tags: u16) -> io::Result<()> {
+    fn serve(mut self) -> io::Result<()> {
+        let mut live_tags = depth_for(&self.content);
         // The buffer takes memory only for the pages that get used.
         let mut buffer = vec![0; MAX_REQUEST as usize];
         while live_tags > 0 {
@@ -159,7 +158,7 @@ impl Queue {
 
     /// Returns the outcome, unless that will come by the mailbox.
     fn begin(&self, request: Request, buffer: &mut [u8]) -> Option<io::Result<()>> {
-        let Served { content, workers } = &self.served;
+        let Self { content, workers, .. } = self;
         let offset = request.offset;
         let mailbox = self.mailbox.clone();
         let pending = |obstacle| Pending {
@@ -191,7 +190,7 @@ impl Queue {
 
     fn deliver(&self, request: Request, bytes: &[u8]) -> io::Result<()> {
         let delivered = self.device.write_all_at(bytes, window(request.tag));
-        delivered.map_err(|error| self.served.content.fail("a read", &error))
+        delivered.map_err(|error| self.content.fail("a read", &error))
     }
 
     fn commit(&mut self, request: Request, outcome: io::Result<()>) -> io::Result<()> {

@@ -167,7 +167,7 @@ fn nothing_is_deleted_whose_root_is_still_to_land_however_long_its_upload_takes(
     let root = GcRoot { manifests: vec![manifest.clone()], holder: Holder::Template(().into()) };
     other.put_root(&Id::random(), &root).unwrap();
     // Its parent was deleted, and the parent's grace period ends once the upload has begun.
-    let collector = interrupted(&other, Shelf::Holds.key(other.staging().id()), move |other| {
+    let collector = interrupted(&other, Shelf::Holds.key(&other.staging().id), move |other| {
         let holder = Holder::Ended { at: SystemTime::UNIX_EPOCH };
         other
             .bucket()
@@ -213,4 +213,21 @@ fn a_base_snapshot_that_nobody_renews_goes_but_a_clusters_mark_stays() {
         .put_document(Shelf::Roots, &base, &BaseSnapshotRoot { until: Some(SystemTime::UNIX_EPOCH), ..dated })
         .unwrap();
     assert_eq!(store.collect(GRACE, std::iter::empty()).unwrap().deleted, 3);
+}
+
+#[test]
+fn a_false_positive_never_hides_a_held_manifests_layers() {
+    let home = tempfile::tempdir().unwrap();
+    let store = Store::in_directory(home.path());
+    let manifests = [(); 64].map(|()| ManifestId::random());
+    for manifest in &manifests {
+        let layer = aenv_types::LayerId::random();
+        put_old(&store, Shelf::Layers, &layer, &());
+        put_old(&store, Shelf::Manifests, manifest, &Snapshot { disk: vec![layer], ..Snapshot::default() });
+    }
+    // A filter this small has many false positives, but too few to keep every layer by chance.
+    for _ in 0..10 {
+        let held = manifests.iter().cloned().map(Ok);
+        assert_eq!(collect(store.bucket(), 640, GRACE, held).unwrap().deleted, 0);
+    }
 }
