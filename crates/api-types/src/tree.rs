@@ -26,6 +26,5 @@ pub struct TreeNode {
     pub state: Option<String>,
     /// For a sandbox or a fork: the snapshot of its last rollback.
     pub rolled_back_to: Option<String>,
-    #[schema(value_type = Option<String>, format = DateTime)]
     pub created_at: Option<Timestamp>,
 }

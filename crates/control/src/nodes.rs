@@ -103,7 +103,10 @@ impl Nodes<'_> {
             for (outcome, id) in migrations.buffer_unordered(MIGRATIONS_AT_ONCE).collect::<Vec<_>>().await {
                 match outcome {
                     Ok(has_moved) => drained.moved += usize::from(has_moved),
-                    Err(error) => _ = drained.failed.insert(id.to_string(), error.to_string()),
+                    Err(error) => {
+                        tracing::warn!("sandbox {id} did not move: {error}");
+                        drained.failed.insert(id.to_string(), error.to_string());
+                    }
                 }
             }
         }

@@ -96,7 +96,6 @@ pub struct BaseSnapshotRoot {
     #[serde(flatten)]
     pub root: GcRoot,
     /// With none, an earlier release wrote the root, and no collection has dated it yet.
-    #[serde(default)]
     pub until: Option<SystemTime>,
 }
 

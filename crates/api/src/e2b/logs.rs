@@ -32,7 +32,6 @@ enum Direction {
 
 #[derive(Serialize, ToSchema)]
 struct LogEntry {
-    #[schema(value_type = String, format = DateTime)]
     timestamp: Timestamp,
     level: Level,
     message: String,
@@ -105,7 +104,6 @@ pub(super) struct FilterV1 {
 
 #[derive(Serialize, ToSchema)]
 struct LogLine {
-    #[schema(value_type = String, format = DateTime)]
     timestamp: Timestamp,
     /// A JSON object with `level`, `logger` and `message`.
     line: String,

@@ -19,7 +19,6 @@ const MAX_SANDBOXES: usize = 100;
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Metric {
-    #[schema(value_type = String, format = DateTime)]
     timestamp: Timestamp,
     timestamp_unix: i64,
     cpu_count: u32,

@@ -26,7 +26,6 @@ pub(crate) struct NewKey {
 pub(crate) struct KeyView {
     name: String,
     project: String,
-    #[schema(value_type = String, format = DateTime)]
     created_at: Timestamp,
     /// Only in the reply that makes it.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -21,7 +21,6 @@ pub(super) struct TemplateView {
     id: String,
     names: Vec<String>,
     kind: &'static str,
-    #[schema(value_type = String, format = DateTime)]
     created_at: Timestamp,
     #[serde(flatten)]
     resources: Resources,

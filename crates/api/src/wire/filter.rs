@@ -20,7 +20,6 @@ pub(crate) struct Filter {
     /// `running`, `paused`, or several with commas between. Under `/aenv/v1/` also `ended`.
     state: Option<String>,
     template: Option<String>,
-    #[param(value_type = Option<String>, format = DateTime)]
     started_after: Option<Timestamp>,
     /// What the ID starts with.
     prefix: Option<String>,

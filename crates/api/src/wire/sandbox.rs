@@ -26,10 +26,8 @@ pub(crate) struct ListedSandbox {
     client: &'static str,
     envd_version: &'static str,
     state: &'static str,
-    #[schema(value_type = String, format = DateTime)]
     started_at: Timestamp,
     /// The deadline, or when it was paused or ended.
-    #[schema(value_type = String, format = DateTime)]
     end_at: Timestamp,
     cpu_count: u32,
     #[serde(rename = "memoryMB")]
@@ -39,7 +37,6 @@ pub(crate) struct ListedSandbox {
     metadata: BTreeMap<String, String>,
     /// Null: a paused sandbox is kept for ever.
     paused_retention_seconds: Option<u64>,
-    #[schema(value_type = Option<String>, format = DateTime)]
     expires_at: Option<Timestamp>,
     /// Present if the sandbox has an idle policy.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -135,7 +135,6 @@ impl Window {
 
 #[derive(Serialize, ToSchema)]
 struct BuildLogEntry {
-    #[schema(value_type = String, format = DateTime)]
     timestamp: Timestamp,
     message: String,
     level: &'static str,

@@ -42,9 +42,7 @@ pub(super) struct ListedTemplate {
     #[serde(flatten)]
     resources: Resources,
     envd_version: &'static str,
-    #[schema(value_type = String, format = DateTime)]
     created_at: Timestamp,
-    #[schema(value_type = String, format = DateTime)]
     updated_at: Timestamp,
     /// These three are not tracked, and are null, null and 0.
     created_by: Option<String>,
@@ -111,12 +109,9 @@ pub(super) struct ListedBuild {
     tags: Vec<String>,
     #[serde(flatten)]
     resources: Resources,
-    #[schema(value_type = String, format = DateTime)]
     created_at: Timestamp,
-    #[schema(value_type = String, format = DateTime)]
     updated_at: Timestamp,
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schema(value_type = Option<String>, format = DateTime)]
     finished_at: Option<Timestamp>,
 }
 

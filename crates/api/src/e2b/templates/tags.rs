@@ -73,7 +73,6 @@ pub(super) struct Tag {
     #[serde(rename = "buildID")]
     build: String,
     /// When the build was made.
-    #[schema(value_type = String, format = DateTime)]
     created_at: Timestamp,
 }
 
