@@ -142,6 +142,7 @@ impl Node {
             fault: None,
             fallbacks: Vec::new(),
             rolled_back: None,
+            sleep: None,
             node: None,
         };
         Ok(catalog.with_root((&self.store, &*id, sandbox.root()), self.catalog.add_sandbox(&sandbox)).await?)

@@ -90,7 +90,7 @@ impl Floor {
             running.0.push(self.spawn(namespace, None)?);
         }
         let answer = async |vm| {
-            self.start(vm, Origin::State(&self.state)).await?;
+            self.start(vm, Origin::State { state: &self.state, slept: None }).await?;
             timeout(START_TIMEOUT, check_health(vm)).await?
         };
         join_all(running.0.iter().map(answer)).await.into_iter().collect::<Result<()>>()?;

@@ -40,20 +40,25 @@ impl Budget {
     pub fn charge_step(&self, step: &Step) -> Result<()> {
         self.charge(size_of::<Step>())?;
         self.charge_strings([&step.place, &step.title])?;
+        for source in step.action.sources() {
+            match source {
+                Source::Upload { select, .. } => self.charge_strings(select)?,
+                Source::Files { patterns, filter, .. } => {
+                    self.charge_strings(patterns.iter().chain(&filter.exclude))?
+                }
+            }
+        }
         match &step.action {
             Action::Run(run) => {
                 self.charge_variables(&run.env)?;
+                self.charge_strings(run.mounts.iter().map(|mount| &mount.path))?;
+                self.charge_strings(run.fallback.iter().flatten())?;
                 self.charge_strings(run.argv.iter().chain(&run.user).chain(&run.working_dir))
             }
-            Action::Copy { source, target } => {
-                self.charge_strings(target.owner.iter().chain([&target.path]))?;
-                match source {
-                    Source::Upload { select, .. } => self.charge_strings(select),
-                    Source::Files { patterns, .. } => self.charge_strings(patterns),
-                }
-            }
+            Action::Copy { target, .. } => self.charge_strings(target.owner.iter().chain([&target.path])),
             Action::MakeDirectory { path, owner } => self.charge_strings(owner.iter().chain([path])),
             Action::AddUser { name } => self.charge_strings([name]),
+            Action::AddDefaultUser => Ok(()),
         }
     }
 }

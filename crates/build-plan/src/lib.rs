@@ -6,9 +6,12 @@
 mod budget;
 mod expand;
 mod plan;
+mod platform;
 
-pub use aenv_guest_protocol::build::Target;
+pub use aenv_guest_protocol::build::{Filter, Target};
+pub use aenv_guest_protocol::mode::Mode;
 
 pub use crate::budget::Budget;
 pub use crate::expand::{Pattern, Syntax, expand};
-pub use crate::plan::{Action, Base, Launch, Plan, Run, Source, Stage, Step, login_shell};
+pub use crate::plan::{Action, Base, Launch, Mount, MountKind, Plan, Run, Source, Stage, Step, login_shell};
+pub use crate::platform::{PLATFORM, platform_args};

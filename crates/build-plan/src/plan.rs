@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_guest_protocol::build::Target;
+use aenv_guest_protocol::build::{Filter, Target};
 use aenv_guest_protocol::environment;
 use aenv_types::{Defaults, Id, Image, Start};
 use anyhow::{Context, Result};
@@ -19,6 +19,9 @@ pub struct Plan {
     /// Whether to ignore the cache.
     #[serde(default)]
     pub force: bool,
+    /// The secrets that its commands may use, by ID. A client sends each in Base64, and the server stores it encrypted.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secrets: BTreeMap<String, String>,
 }
 
 impl Plan {
@@ -31,7 +34,7 @@ impl Plan {
             }
         }
         environment::check_defaults(&self.defaults.env)?;
-        if let Launch::Start(start) = &self.launch {
+        if let Launch::Start(start) | Launch::InheritOr(start) = &self.launch {
             check(&start.argv, &self.defaults.env).context("the start command")?;
         }
         Ok(())
@@ -45,6 +48,8 @@ pub enum Launch {
     /// The start command of the template that the result builds on, if that has one.
     #[default]
     Inherit,
+    /// The same, or else this.
+    InheritOr(Start),
     Nothing,
     Start(Start),
 }
@@ -91,6 +96,19 @@ pub enum Action {
     MakeDirectory { path: String, owner: Option<String> },
     /// Creates the account if it is missing. A new one, and `user` in any case, may use `sudo` without a password.
     AddUser { name: String },
+    /// Creates the account `user`, with `sudo`, if it is missing.
+    AddDefaultUser,
+}
+
+impl Action {
+    /// All that it takes files from.
+    pub fn sources(&self) -> Vec<&Source> {
+        match self {
+            Self::Copy { source, .. } => vec![source],
+            Self::Run(run) => run.mounts.iter().filter_map(Mount::source).collect(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 /// A command. It has no standard input, and whatever it leaves running is killed when it exits.
@@ -107,6 +125,60 @@ pub struct Run {
     /// Whether an installed container engine is there to use, as it is in a sandbox.
     #[serde(default)]
     pub has_services: bool,
+    /// Whether its changes to `/etc/hosts`, `/etc/hostname` and `/etc/resolv.conf` are dropped, as in a container.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_container: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_offline: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
+    /// More variables, each with the ID of the secret that is its value.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secret_env: BTreeMap<String, String>,
+    /// If `argv` fails, the step starts again from the same files with these arguments.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<Vec<String>>,
+}
+
+/// What a command sees at a path. None of it stays in the root.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    pub path: String,
+    pub kind: MountKind,
+    pub is_read_only: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MountKind {
+    /// A copy of one file or directory.
+    Bind(Source),
+    /// A directory that the later steps of the stage find again, by its ID.
+    Cache {
+        id: String,
+        seed: Option<Source>,
+        owner: (u32, u32),
+        mode: u32,
+    },
+    Tmpfs {
+        bytes: Option<u64>,
+    },
+    /// A file. As in Docker, only its ID is part of the step's key.
+    Secret {
+        id: String,
+        owner: (u32, u32),
+        mode: u32,
+    },
+}
+
+impl Mount {
+    pub fn source(&self) -> Option<&Source> {
+        match &self.kind {
+            MountKind::Bind(source) => Some(source),
+            MountKind::Cache { seed, .. } => seed.as_ref(),
+            MountKind::Tmpfs { .. } | MountKind::Secret { .. } => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -120,11 +192,15 @@ pub enum Source {
     /// With `select`, the tar instead holds the part of a build context that matches that pattern.
     Upload { key: Id, select: Option<String> },
     /// What matches `patterns` in the root of `base`: each file, and the content of each directory.
-    Files { base: Base, patterns: Vec<String> },
+    Files {
+        base: Base,
+        patterns: Vec<String>,
+        #[serde(default, skip_serializing_if = "Filter::is_none")]
+        filter: Filter,
+    },
 }
 
-/// Runs `command` in a login shell, as E2B does. Many profiles overwrite `PATH`, so the one in `env` is prepended.
-pub fn login_shell(command: &str, env: &BTreeMap<String, String>) -> Vec<String> {
-    let restore = env.get("PATH").map(|path| format!("PATH='{}':$PATH; ", path.replace('\'', r"'\''")));
-    ["/bin/bash".into(), "-l".into(), "-c".into(), restore.unwrap_or_default() + command].into()
+/// Runs `command` in a login shell, as E2B does. The agent keeps the profile from overwriting `PATH`.
+pub fn login_shell(command: &str) -> Vec<String> {
+    ["/bin/bash", "-l", "-c", command].map(Into::into).into()
 }

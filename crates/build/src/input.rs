@@ -27,6 +27,9 @@ pub trait Planner: Send + Sync {
         recipe: &'a Value,
         log: &'a Log,
     ) -> BoxFuture<'a, Result<Plan>>;
+
+    /// Decrypts one of a stored plan's secrets.
+    fn decrypt(&self, project: &Project, text: &str) -> Result<Vec<u8>>;
 }
 
 #[derive(Serialize, Deserialize)]

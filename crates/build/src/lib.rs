@@ -5,6 +5,7 @@
 
 mod builds;
 mod cache;
+mod command;
 mod failure;
 mod input;
 mod job;
@@ -21,6 +22,7 @@ mod work;
 pub use builds::{Builds, ProjectBuilds, Request};
 pub use input::{Input, Planner};
 pub use job::check_plan;
+pub use launch::{READY_TIMEOUT, start_anew};
 pub use log::Log;
 pub use uploads::{ProjectUploads, UploadPeers, Uploads};
 

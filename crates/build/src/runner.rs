@@ -95,7 +95,10 @@ impl Runner {
         };
         let templates = &self.templates.of(&build.project);
         let uploads = self.uploads.of(&build.project);
-        let job = Job { build, steps: &self.steps, templates, log, force: plan.force };
+        let decrypt =
+            |(id, text): (&String, &String)| Ok((id.clone(), self.planner.decrypt(&build.project, text)?));
+        let secrets = Arc::new(plan.secrets.iter().map(decrypt).collect::<Result<_>>()?);
+        let job = Job { build, steps: &self.steps, templates, log, force: plan.force, secrets };
 
         tokio::select! {
             biased;
@@ -108,7 +111,7 @@ impl Runner {
     async fn publish(
         &self,
         build: &Build,
-        Built { snapshot, network }: &Built,
+        Built { snapshot, network, .. }: &Built,
         abandon: &CancellationToken,
     ) -> Result<()> {
         let templates = self.templates.of(&build.project);

@@ -7,9 +7,7 @@ use anyhow::{Context, Result};
 pub(crate) fn shown(argv: &[String]) -> String {
     match argv {
         [] => "nothing, and wait until it is ready".into(),
-        [.., flag, script] if flag == "-c" => {
-            script.split_once("':$PATH; ").map_or(script.as_str(), |(_, command)| command).into()
-        }
+        [.., flag, script] if flag == "-c" => script.clone(),
         words => words.join(" "),
     }
 }
@@ -18,20 +16,4 @@ pub(crate) fn request(argv: &[String]) -> Result<Start> {
     let (program, args) = argv.split_first().context("the command is empty: name a program")?;
     let process = Config { cmd: program.clone(), args: args.into(), ..Config::default() };
     Ok(Start { process, stdin: Some(false), ..Start::default() })
-}
-
-#[cfg(test)]
-mod tests {
-    use aenv_build_plan::login_shell;
-
-    use super::*;
-
-    #[test]
-    fn a_path_stays_text_and_comes_first() {
-        let path = "/it's/$(bin)";
-        let argv = login_shell("echo \"$PATH\"", &[("PATH".into(), path.into())].into());
-        let output = std::process::Command::new("/bin/sh").args(&argv[2..]).output().unwrap();
-        assert!(output.stdout.starts_with(format!("{path}:").as_bytes()));
-        assert_eq!(shown(&argv), "echo \"$PATH\"");
-    }
 }

@@ -109,7 +109,7 @@ impl Steps {
         let project = &input.project.clone();
         let allowance = self.templates.storage(project).check().await?;
         allowance.check_disk(0).await?;
-        let _inputs = self.cache.hold([&input.parent].into_iter().chain(input.work.other_input()))?;
+        let _inputs = self.cache.hold([&input.parent].into_iter().chain(input.work.other_inputs()))?;
         let stop = stop.child_token();
         let mut performing = pin!(self.worker.perform(input, say, &stop));
         let result = tokio::select! {

@@ -4,18 +4,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_build_plan::Run;
-use aenv_guest_protocol::build::{Copy, Operation};
+use aenv_guest_protocol::archive::Chunks;
+use aenv_guest_protocol::build::{Copy, Filter, Gather, Operation};
 use aenv_guest_protocol::control::Identity;
 use aenv_machine::{BuildVm, Machines, check_shape};
 use aenv_types::{Added, Defaults, Egress, Id, Keep, Platform, Policy, Project, Shape, Snapshot, Start};
 use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::StreamExt;
 use serde::{Serialize, Serializer};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::command::{self, Secrets};
 use crate::output::Transcript;
 use crate::quota::Quotas;
-use crate::{Uploads, launch, shell};
+use crate::{Uploads, launch};
 
 /// A step's time includes waiting for room under the quota, and for memory.
 const STEP_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
@@ -24,23 +27,17 @@ const ABANDONED: &str = "it was abandoned";
 /// What a step does. Its JSON is part of the step's key in the cache, so the serialized names never change.
 #[derive(Serialize)]
 pub(crate) enum Work {
-    Run(Run),
+    Run {
+        #[serde(flatten)]
+        run: Run,
+        /// The files of its mounts.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        staged: Vec<Transfer>,
+        #[serde(skip)]
+        secrets: Arc<Secrets>,
+    },
     #[serde(rename = "Chore")]
     Operation(Operation),
-    Unpack {
-        upload: Id,
-        copy: Copy,
-    },
-    /// Copies files out of another snapshot.
-    #[serde(rename = "Take")]
-    CopyFrom {
-        source: Box<Files>,
-        /// The rules of the VM that reads `source`. They cannot change the files, so the key leaves them out.
-        #[serde(skip)]
-        source_egress: Egress,
-        patterns: Vec<String>,
-        copy: Copy,
-    },
     /// Writes the guest's page cache to its disk, and then drops the snapshot's memory.
     Flush,
     Grow {
@@ -58,11 +55,43 @@ pub(crate) enum Work {
         shape: Shape,
         platform: Platform,
     },
+    #[serde(untagged)]
+    Copy(Transfer),
+}
+
+/// Files that are copied into a step's VM.
+#[derive(Serialize)]
+pub(crate) enum Transfer {
+    Unpack {
+        upload: Id,
+        copy: Copy,
+    },
+    /// Copies files out of another snapshot.
+    #[serde(rename = "Take")]
+    CopyFrom {
+        source: Box<Files>,
+        /// The rules of the VM that reads `source`. They cannot change the files, so the key leaves them out.
+        #[serde(skip)]
+        source_egress: Egress,
+        patterns: Vec<String>,
+        #[serde(skip_serializing_if = "Filter::is_none")]
+        filter: Filter,
+        copy: Copy,
+    },
 }
 
 impl Work {
-    pub(crate) fn other_input(&self) -> Option<&Snapshot> {
-        if let Self::CopyFrom { source, .. } = self { Some(&source.0) } else { None }
+    /// The snapshots that it reads besides its parent.
+    pub(crate) fn other_inputs(&self) -> impl Iterator<Item = &Snapshot> {
+        let transfers = match self {
+            Self::Copy(transfer) => std::slice::from_ref(transfer),
+            Self::Run { staged, .. } => staged,
+            _ => &[],
+        };
+        transfers.iter().filter_map(|transfer| match transfer {
+            Transfer::CopyFrom { source, .. } => Some(&source.0),
+            Transfer::Unpack { .. } => None,
+        })
     }
 }
 
@@ -119,49 +148,42 @@ impl Worker {
         let vm = StepVms { worker: self, project, egress, say, stop, deadline };
         let mut transcript = Transcript::new(say);
         let result = match &work {
-            Work::Run(Run { argv, env, user, working_dir, has_services }) => {
-                let identity = Identity {
-                    env: env.clone(),
-                    user: user.clone(),
-                    working_dir: working_dir.clone(),
-                    has_services: *has_services,
+            Work::Run { run, staged, secrets } => {
+                let mut tars = Vec::new();
+                for transfer in staged {
+                    tars.push(vm.open(transfer).await?);
+                }
+                let transcript = &mut transcript;
+                let work = |guest: BuildVm| async move {
+                    if !tars.is_empty() {
+                        guest.operation(&Operation::OpenStaging).await?;
+                    }
+                    for (copy, tar) in tars {
+                        guest.copy(copy, tar).await?;
+                    }
+                    command::run(&guest, run, secrets, transcript).await.map(|()| Some(Keep::DiskOnly))
                 };
-                vm.work_on(parent, identity, |guest| run(guest, argv, &mut transcript)).await
+                vm.work_on(parent, command::identity(run), work).await
             }
             Work::Operation(operation) => {
                 vm.change(parent, |guest| async move { guest.operation(operation).await }).await
             }
-            Work::Unpack { upload, copy } => {
-                let tar = vm.until_stopped(self.uploads.of(project).read(upload)).await?;
-                vm.change(parent, |guest| async move { guest.copy(copy, tar).await }).await
-            }
-            Work::CopyFrom { source, source_egress, patterns, copy } => {
-                let gather = |guest: BuildVm| async move {
-                    Ok(self.uploads.of(project).spool(guest.gather(patterns).await?).await?)
-                };
-                let tar = StepVms { egress: source_egress, ..vm }.inspect(source.0.clone(), gather).await?;
+            Work::Copy(transfer) => {
+                let (copy, tar) = vm.open(transfer).await?;
                 vm.change(parent, |guest| async move { guest.copy(copy, tar).await }).await
             }
             Work::Flush => vm.change(parent, |_| async { Ok(()) }).await,
             Work::Grow { disk_mib } => vm.grow(parent, *disk_mib).await,
             Work::EnsureFree { mib } => vm.ensure_free(parent, *mib).await,
             Work::Launch { start, defaults, .. } => {
-                let identity = launch::identity(start, defaults);
-                vm.work_on(parent, identity, |guest| {
-                    launch::launch(guest, start, &defaults.env, &mut transcript)
-                })
-                .await
+                let transcript = &mut transcript;
+                let work =
+                    |guest: BuildVm| async move { launch::launch(guest.agent(), start, transcript).await };
+                vm.work_on(parent, launch::identity(defaults), work).await
             }
         };
         transcript.conclude(result)
     }
-}
-
-async fn run(guest: BuildVm, argv: &[String], transcript: &mut Transcript<'_>) -> Result<Option<Keep>> {
-    let request = aenv_guest_protocol::process::Start { ends_all: true, ..shell::request(argv)? };
-    let exit = guest.start(&request).await?.wait(|output| transcript.add(output)).await?;
-    ensure!(exit.exit_code == 0, "it ended with {}", exit.status);
-    Ok(Some(Keep::DiskOnly))
 }
 
 /// The VMs of one step.
@@ -191,7 +213,7 @@ impl StepVms<'_> {
                 |guest| self.until_stopped(async move { unused.take().context(ABANDONED)?(guest).await });
             let running =
                 BuildVm::run(machines, self.project, parent.clone(), self.egress, identity.clone(), bounded);
-            match running.await {
+            match Box::pin(running).await {
                 // The host has had no memory for a while. No client is waiting for a reply, so the step tries again.
                 Err(error)
                     if work.is_some() && matches!(error.downcast_ref(), Some(aenv_machine::Error::Full)) =>
@@ -206,6 +228,25 @@ impl StepVms<'_> {
         };
         reservation.release().await;
         Ok(changed?.unwrap_or(Snapshot { added: Added::default(), ..parent }))
+    }
+
+    /// Returns a transfer's request and its tar.
+    async fn open<'t>(&self, transfer: &'t Transfer) -> Result<(&'t Copy, Chunks)> {
+        let uploads = &self.worker.uploads.of(self.project);
+        match transfer {
+            Transfer::Unpack { upload, copy } => {
+                Ok((copy, self.until_stopped(uploads.read(upload)).await?.boxed()))
+            }
+            Transfer::CopyFrom { source, source_egress, patterns, filter, copy } => {
+                let request = Gather { patterns: patterns.clone(), filter: filter.clone() };
+                let gather =
+                    |guest: BuildVm| async move { Ok(uploads.spool(guest.gather(&request).await?).await?) };
+                Ok((
+                    copy,
+                    StepVms { egress: source_egress, ..*self }.inspect(source.0.clone(), gather).await?,
+                ))
+            }
+        }
     }
 
     /// Ends `work` when the step is abandoned or out of time.
@@ -279,7 +320,13 @@ mod tests {
     }
 
     #[test]
-    fn an_operation_keeps_its_stored_name() {
+    fn work_keeps_its_stored_names() {
+        let run = Work::Run { run: Run::default(), staged: Vec::new(), secrets: Arc::default() };
+        let stored = r#"{"Run":{"argv":[],"env":{},"user":null,"working_dir":null,"has_services":false}}"#;
+        assert_eq!(serde_json::to_string(&run).unwrap(), stored);
+        let target = aenv_build_plan::Target { path: "/".into(), owner: None, mode: "7".parse().ok() };
+        let copy = Work::Copy(Transfer::Unpack { upload: Id::random(), copy: Copy { target, select: None } });
+        assert_eq!(serde_json::to_value(&copy).unwrap()["Unpack"]["copy"]["target"]["mode"], 7);
         let work = Work::Operation(Operation::AddUser { name: "a".into() });
         assert_eq!(serde_json::to_string(&work).unwrap(), r#"{"Chore":{"AddUser":{"name":"a"}}}"#);
     }

@@ -90,7 +90,14 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
         Idle { sandbox, time } => {
             let server = server()?;
             let path = ["aenv", "v1", "sandboxes", &lookup::sandbox(&server, &sandbox).await?, "idle"];
-            server.send(server.request(Method::PUT, &path).json(&json!({"idleSeconds": time}))).await?;
+            match time {
+                Some(time) => drop(
+                    server
+                        .send(server.request(Method::PUT, &path).json(&json!({"idleSeconds": time})))
+                        .await?,
+                ),
+                None => output::print(&format!("{:#}", server.get(&path).await?))?,
+            }
         }
         Pause { chosen: Chosen { sandbox: Some(sandbox), .. }, no_memory } => {
             drop(act(&server()?, &sandbox, "pause", json!({"memory": !no_memory})).await?)

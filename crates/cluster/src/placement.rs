@@ -130,6 +130,7 @@ mod tests {
             platform: platform("usual"),
             modules: None,
             is_synced: false,
+            disk_before_start: None,
         };
         let (snapshot, full) =
             (Snapshot { memory: Some(memory), ..Snapshot::default() }, "3".to_owned().try_into().unwrap());

@@ -4,14 +4,18 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use aenv_api_types::{Resources, split_layer};
+use aenv_build::READY_TIMEOUT;
 use aenv_cluster::Need;
-use aenv_machine::{Addition, PhaseTimer, check_shape};
-use aenv_types::{Egress, Ingress, NetworkRules, OnTimeout, Policy, Retention, Sandbox, Settings, Shape};
+use aenv_machine::{Addition, PhaseTimer, Source, check_shape};
+use aenv_sandbox::ProjectSandboxes;
+use aenv_types::{
+    Egress, Ingress, NetworkRules, OnTimeout, Policy, Retention, Sandbox, SandboxId, Settings, Shape, Start,
+};
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
 
 use crate::routing::router::need_for;
-use crate::{Call, IdempotencyKey, ProjectControl, Reply, Result};
+use crate::{Call, Error, IdempotencyKey, ProjectControl, Reply, Result};
 
 #[derive(Clone)]
 pub struct NewSandbox {
@@ -50,6 +54,7 @@ pub async fn create(
         }
 
         let ProjectControl { sandboxes, templates, importer, .. } = project.clone();
+        let machines = project.control.machines.clone();
         let new = new.clone();
         let start_here = async move {
             let mut timer = PhaseTimer::start();
@@ -62,6 +67,7 @@ pub async fn create(
             let additions = additions.await?;
             timer.end("catalog");
 
+            let is_build = template.family().is_some();
             let network = new.network.over(template.network.as_deref().cloned().unwrap_or_default());
             let settings = Settings {
                 descent: template.as_parent(),
@@ -78,8 +84,27 @@ pub async fn create(
                 egress: network.egress,
                 idle: new.idle,
             };
-            let source = (&template.snapshot, additions);
-            let sandbox = sandboxes.create(source, settings, new.timeout, &mut timer).await?;
+            let snapshot = machines.manifest(&template.snapshot).await?;
+            let fits = additions.is_empty()
+                && snapshot.shape == settings.shape
+                && snapshot.memory.iter().all(|memory| machines.check_platform(memory).is_ok());
+            let sandbox = match snapshot.before_start().filter(|_| is_build && !fits) {
+                None => {
+                    let source = Source::template(&template.snapshot, snapshot, additions)?;
+                    sandboxes.create(&template.snapshot, source, settings, new.timeout, &mut timer).await?
+                }
+                Some(disk) => {
+                    let start = disk.image.start.clone().unwrap_or_default();
+                    let source =
+                        Source { is_derived: true, ..Source::template(&template.snapshot, disk, additions)? };
+                    let timeout = new.timeout.saturating_add(READY_TIMEOUT);
+                    let sandbox =
+                        sandboxes.create(&template.snapshot, source, settings, timeout, &mut timer).await?;
+                    // A client that hangs up must not leave a sandbox whose command is not ready.
+                    let starting = tokio::spawn(start_anew(sandboxes, sandbox.id, start, new.timeout));
+                    starting.await.map_err(|error| aenv_sandbox::Error::Failed(error.into()))??
+                }
+            };
             Ok((sandbox, timer))
         };
         // Only the node that starts the sandbox claims the key, so that the reply is recorded even if it gets lost.
@@ -87,6 +112,24 @@ pub async fn create(
         project.once(key.clone(), start_here, move |(sandbox, _)| record(sandbox)).await
     };
     route.retry(&call, attempt).await
+}
+
+/// Runs a template's start command in a sandbox that could not use the template's memory, and then starts its time.
+async fn start_anew(
+    sandboxes: ProjectSandboxes,
+    id: SandboxId,
+    start: Start,
+    timeout: Duration,
+) -> Result<Sandbox> {
+    let started = async { aenv_build::start_anew(&sandboxes.agent(&id).await?, &start).await };
+    if let Err(error) = started.await {
+        sandboxes.kill(&id).await?;
+        return Err(Error::Invalid(format!(
+            "the template's memory does not fit these layers or sizes, so its start command ran anew, and {error:#}"
+        )));
+    }
+    sandboxes.set_timeout(&id, timeout).await?;
+    Ok(sandboxes.get(&id).await?)
 }
 
 /// What a node needs in order to start a sandbox from `template`.

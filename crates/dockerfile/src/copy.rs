@@ -1,9 +1,10 @@
 //! `COPY` and `ADD`.
 
-use aenv_build_plan::{Action, Base, Source, Target};
+use aenv_build_plan::{Action, Base, Filter, Mode, Source, Target};
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::context::{Item, Upload, is_archive};
+use crate::context::{Item, Upload, exclude, is_archive};
+use crate::remote::{Fetch, is_url};
 use crate::session::Session;
 use crate::stage::Stage;
 use crate::syntax::Instruction;
@@ -13,30 +14,34 @@ use crate::words::{self, Scope};
 struct Flags {
     from: Option<String>,
     owner: Option<String>,
-    mode: Option<u32>,
-    unpacks: bool,
+    mode: Option<Mode>,
+    filter: Filter,
+    /// By default `ADD` unpacks the context's archives, and not those that it downloads.
+    unpacks: Option<bool>,
+    fetch: Fetch,
 }
 
 impl Flags {
     fn of(Instruction { keyword, flags, .. }: &Instruction, scope: &Scope) -> Result<Self> {
-        let mut all = Self { unpacks: *keyword == "ADD", ..Self::default() };
+        let mut all = Self::default();
         for (flag, written) in flags {
             let value = Some(scope.expand(written)?).filter(|value| !value.is_empty());
-            let takes_value = ["from", "chown", "chmod"].contains(&flag.as_str());
+            let takes_value = ["from", "chown", "chmod", "checksum", "exclude"].contains(&flag.as_str());
             ensure!(!takes_value || !written.is_empty(), "--{flag} has no value: write --{flag}=VALUE");
+            let is_on = !value.as_ref().is_some_and(|value| value.eq_ignore_ascii_case("false"));
             match (*keyword, flag.as_str()) {
                 ("COPY", "from") => {
                     all.from = Some(value.context("--from is empty: name a stage or an image")?)
                 }
-                ("ADD", "unpack") => all.unpacks = value.as_deref() != Some("false"),
+                ("COPY", "parents") => all.filter.parents = is_on,
+                ("ADD", "unpack") => all.unpacks = Some(is_on),
+                ("ADD", "checksum") => all.fetch.checksum = value,
+                ("ADD", "keep-git-dir") => all.fetch.keeps_git_directory = is_on,
                 (_, "chown") => all.owner = value,
-                (_, "chmod") => all.mode = value.as_deref().map(mode).transpose()?,
+                (_, "chmod") => all.mode = value.as_deref().map(str::parse).transpose()?,
+                (_, "exclude") => all.filter.exclude.extend(value),
                 // `--link` only affects how Docker caches.
                 (_, "link") => {}
-                (_, "exclude") => bail!("{keyword} --exclude is not supported: use .dockerignore"),
-                (_, "parents") => {
-                    bail!("{keyword} --parents is not supported: copy each directory by itself")
-                }
                 _ => bail!("{keyword} --{flag} is not supported: remove the flag"),
             }
         }
@@ -44,16 +49,8 @@ impl Flags {
     }
 }
 
-fn mode(text: &str) -> Result<u32> {
-    let mode = u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o7777);
-    mode.with_context(|| format!("--chmod={text} is not an octal mode: write one such as 755"))
-}
-
 /// The stage or the image that an instruction copies from, if it does.
 pub(crate) fn source_name(stage: &Stage, instruction: &Instruction) -> Result<Option<String>> {
-    if instruction.keyword != "COPY" {
-        return Ok(None);
-    }
     Ok(Flags::of(instruction, &stage.scope())?.from)
 }
 
@@ -66,7 +63,7 @@ pub(crate) fn apply(
 ) -> Result<()> {
     let scope = stage.scope();
     let keyword = instruction.keyword;
-    let Flags { from, owner, mode, unpacks } = Flags::of(instruction, &scope)?;
+    let Flags { from, owner, mode, filter, unpacks, fetch } = Flags::of(instruction, &scope)?;
     let split = || words::split(&instruction.arguments, scope.escape).into_iter().map(Into::into).collect();
     let words = instruction.exec_form().unwrap_or_else(split);
     let Some((destination, sources @ [_, ..])) = words.split_last() else {
@@ -75,28 +72,47 @@ pub(crate) fn apply(
     let destination = scope.expand(destination)?;
     let target = Target { path: stage.state.absolute(&destination), owner, mode };
     let names_directory = matches!(destination.rsplit('/').next(), Some("" | "." | ".."));
-    let target = if names_directory || sources.len() > 1 { into_directory(target) } else { target };
+    let target =
+        if names_directory || sources.len() > 1 || filter.parents { into_directory(target) } else { target };
 
     if let Some(from) = from {
         ensure!(instruction.heredocs.is_empty(), "a here-document is in no stage: remove --from");
         let patterns = sources.iter().map(|source| scope.expand(source)).collect::<Result<_>>()?;
-        let source = Source::Files { base: find_base(&from)?, patterns };
+        let source = Source::Files { base: find_base(&from)?, patterns, filter };
         return stage.add_step(instruction, Action::Copy { source, target });
     }
+    // Each item comes with whether it is unpacked if it is an archive.
     let mut items = Vec::new();
-    for source in sources {
-        items.extend(select(session, instruction, source, &scope)?);
+    for written in sources {
+        if let Some(heredoc) = instruction.heredocs.iter().find(|heredoc| heredoc.opener == *written) {
+            let text = if heredoc.is_quoted() {
+                heredoc.body.clone()
+            } else {
+                scope.expand_document(&heredoc.body)?
+            };
+            items.push((Item::Text { name: heredoc.name.clone().into(), text }, false));
+            continue;
+        }
+        let source = scope.expand(written)?;
+        let is_url = is_url(&source);
+        ensure!(!is_url || keyword == "ADD", "COPY takes no URL: use ADD");
+        ensure!(is_url || fetch.checksum.is_none(), "--checksum is only for a URL: remove it");
+        let selected = match (is_url, filter.parents) {
+            (true, _) => fetch.select(session.remote, &source)?,
+            (false, true) => session.context.select_with_parents(&source)?,
+            (false, false) => session.context.select(&source)?,
+        };
+        let unpacks = unpacks.unwrap_or(keyword == "ADD" && !is_url);
+        items.extend(exclude(selected, &filter.exclude)?.into_iter().map(|item| (item, unpacks)));
     }
     let target = if items.len() > 1 { into_directory(target) } else { target };
     let mut send = |upload: Option<Upload>, target| {
-        let Some(upload) = upload else { return Ok(()) };
-        let source = Source::Upload { key: upload.key().clone(), select: None };
-        session.add_upload(upload);
+        let Some(source) = upload.map(|upload| session.add_upload(upload)) else { return Ok(()) };
         stage.add_step(instruction, Action::Copy { source, target })
     };
     // Later sources overwrite earlier ones, so an archive's step goes between those of its neighbours.
     let mut plain = Vec::new();
-    for item in items {
+    for (item, unpacks) in items {
         match item {
             Item::File { path, .. } if unpacks && is_archive(&path) => {
                 send(Upload::of_items(std::mem::take(&mut plain))?, target.clone())?;
@@ -107,21 +123,6 @@ pub(crate) fn apply(
         }
     }
     send(Upload::of_items(plain)?, target)
-}
-
-fn select(session: &Session, instruction: &Instruction, source: &str, scope: &Scope) -> Result<Vec<Item>> {
-    if let Some(heredoc) = instruction.heredocs.iter().find(|heredoc| heredoc.opener == source) {
-        let text =
-            if heredoc.is_quoted() { heredoc.body.clone() } else { scope.expand_document(&heredoc.body)? };
-        return Ok(vec![Item::Text { name: heredoc.name.clone().into(), text }]);
-    }
-    let source = scope.expand(source)?;
-    ensure!(
-        !source.contains("://") && !source.starts_with("git@"),
-        "{} of a URL is not supported: fetch it with RUN, or put it in the context",
-        instruction.keyword
-    );
-    session.context.select(&source)
 }
 
 fn into_directory(target: Target) -> Target {

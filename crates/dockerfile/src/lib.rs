@@ -1,11 +1,13 @@
-//! A Dockerfile and its context as a [`Plan`], with Docker's meaning. Nothing here runs a command or reaches a server.
+//! A Dockerfile and its context as a [`Plan`], with Docker's meaning. Only a [`Remote`] reaches any server.
 //!
 //! `syntax` reads instructions, and `planner` picks the stages that are needed. `stage`, `run` and `copy` give each
 //! instruction its effect. Every error about an instruction starts with its line number.
 
 mod context;
 mod copy;
+mod mount;
 mod planner;
+mod remote;
 mod run;
 mod session;
 mod stage;
@@ -19,19 +21,20 @@ use anyhow::{Context as _, Result};
 
 use self::context::Context;
 pub use self::context::Upload;
-pub use self::planner::{Options, Template, Translation};
+pub use self::planner::{Options, Translation};
+pub use self::remote::{Remote, Template};
 use self::text::read_text;
 
-/// `find` is asked once for each image that the target needs. This reads every file that is copied, for its key.
+/// `remote` is asked only for what the target needs. This reads every file that is copied, for its key.
 pub fn translate(
     dockerfile: &Path,
     context: &Path,
     options: &Options,
-    mut find: impl FnMut(&str) -> Result<Template>,
+    remote: &dyn Remote,
 ) -> Result<Translation> {
     let text = read_text(dockerfile)?;
     let context = Context::open(context, dockerfile)?;
     syntax::parse(&text)
-        .and_then(|file| planner::plan(&file, &context, options, &mut find))
+        .and_then(|file| planner::plan(&file, &context, options, remote))
         .with_context(|| dockerfile.display().to_string())
 }

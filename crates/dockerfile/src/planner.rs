@@ -1,13 +1,14 @@
 //! Finds the stages that the target needs, and plans them in order.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use aenv_build_plan::{Base, Budget, Plan};
+use aenv_build_plan::{Action, Base, Budget, PLATFORM, Plan, Step};
 use aenv_types::Defaults;
 use anyhow::{Context as _, Result, bail, ensure};
 
 use crate::context::{Context, Upload};
-use crate::session::{PLATFORM, Session};
+use crate::remote::{Remote, Template};
+use crate::session::Session;
 use crate::stage::{Stage, State};
 use crate::syntax::{Dockerfile, Instruction};
 use crate::words::{self, Scope};
@@ -19,20 +20,17 @@ pub struct Options {
     pub args: BTreeMap<String, String>,
     /// The stage that is the result. The last, unless given.
     pub target: Option<String>,
-}
-
-/// The template that is used for an image that `FROM` or `COPY --from` names.
-#[derive(Clone)]
-pub struct Template {
-    pub id: String,
-    pub defaults: Defaults,
+    /// The IDs of the secrets that the build has.
+    pub secrets: BTreeSet<String>,
 }
 
 pub struct Translation {
-    /// The plan starts the `ENTRYPOINT` and `CMD` if the Dockerfile itself sets either.
+    /// The plan starts the `ENTRYPOINT` and `CMD` if there is an `ENTRYPOINT`, or the Dockerfile itself sets either.
     pub plan: Plan,
     /// What the server must have before it gets the plan.
     pub uploads: Vec<Upload>,
+    /// The IDs of the secrets that the plan uses, and whose values it still lacks.
+    pub secrets: BTreeSet<String>,
     pub warnings: Vec<String>,
 }
 
@@ -48,7 +46,7 @@ struct Planner<'a> {
     sections: &'a [Section<'a>],
     /// The index of each section that has a name, by that name in lower case.
     names: HashMap<String, usize>,
-    find: &'a mut dyn FnMut(&str) -> Result<Template>,
+    remote: &'a dyn Remote,
     templates: HashMap<String, Template>,
     stages: Vec<aenv_build_plan::Stage>,
     /// For each planned section: its index in `stages`, and its final state.
@@ -59,19 +57,19 @@ pub(crate) fn plan(
     file: &Dockerfile,
     context: &Context,
     options: &Options,
-    find: &mut dyn FnMut(&str) -> Result<Template>,
+    remote: &dyn Remote,
 ) -> Result<Translation> {
     let first_from = file.instructions.iter().position(|instruction| instruction.keyword == "FROM");
     let (preamble, rest) =
         file.instructions.split_at(first_from.context("there is no FROM: start with FROM IMAGE")?);
     let (sections, names) = sections(rest, file.escape)?;
     let budget = Budget::default();
-    let mut session = Session::new(file, context, &options.args, &budget);
+    let mut session = Session::new(file, context, remote, options, &budget);
     let mut planner = Planner {
         budget: &budget,
         sections: &sections,
         names,
-        find,
+        remote,
         templates: HashMap::new(),
         stages: Vec::new(),
         planned: HashMap::new(),
@@ -82,10 +80,23 @@ pub(crate) fn plan(
     let target = planner.target(options.target.as_deref())?;
     planner.plan_stages(&mut session, target)?;
     let (_, state) = planner.inherit(target)?;
-    let plan =
-        Plan { stages: planner.stages, launch: state.launch(), defaults: state.defaults, force: false };
+    let (mut stages, launch) = (planner.stages, state.launch());
+    if let Some(last) = stages.last_mut() {
+        last.steps.extend(state.volumes.into_iter().map(|(line, path)| Step {
+            place: line.to_string(),
+            title: format!("VOLUME {path}"),
+            action: Action::MakeDirectory { path, owner: None },
+            force: false,
+        }));
+    }
+    let plan = Plan { stages, launch, defaults: state.defaults, ..Plan::default() };
     plan.check_commands()?;
-    Ok(Translation { plan, uploads: session.uploads, warnings: session.warnings })
+    Ok(Translation {
+        plan,
+        uploads: session.uploads,
+        secrets: session.used_secrets,
+        warnings: session.warnings,
+    })
 }
 
 impl<'a> Planner<'a> {
@@ -136,24 +147,28 @@ impl<'a> Planner<'a> {
                     Some(earlier) => self.inherit(earlier),
                     None => self.image(&name),
                 };
-                let (base, state) = origin.context(from.line)?;
-                stage.insert(Stage::new(base, state, body, session.escape, self.budget))
+                let new = origin
+                    .and_then(|origin| Stage::new(origin, from.line, body, session.escape, self.budget));
+                stage.insert(new.context(from.line)?)
             }
         };
-        while let [instruction, rest @ ..] = stage.remaining {
-            if let Some(name) = copy::source_name(stage, instruction).context(instruction.line)?
-                && let Some(earlier) = self.source_section(&name, index).context(instruction.line)?
-                && !self.planned.contains_key(&earlier)
-            {
-                return Ok(Some(earlier));
+        while let Some(instruction) = stage.remaining.pop_front() {
+            let line = instruction.line;
+            for name in source_names(stage, &instruction).context(line)? {
+                if let Some(earlier) = self.source_section(&name, index).context(line)?
+                    && !self.planned.contains_key(&earlier)
+                {
+                    stage.remaining.push_front(instruction);
+                    return Ok(Some(earlier));
+                }
             }
+            let find_base = |name: &str| self.source(name, index);
             let applied = match instruction.keyword {
-                "RUN" => run::apply(stage, session, instruction),
-                "COPY" | "ADD" => copy::apply(stage, session, instruction, |name| self.source(name, index)),
-                _ => stage.apply(session, instruction),
+                "RUN" => run::apply(stage, session, &instruction, find_base),
+                "COPY" | "ADD" => copy::apply(stage, session, &instruction, find_base),
+                _ => stage.apply(session, &instruction),
             };
-            applied.context(instruction.line)?;
-            stage.remaining = rest;
+            applied.context(line)?;
         }
         Ok(None)
     }
@@ -205,12 +220,21 @@ impl<'a> Planner<'a> {
             return Ok((Base::Scratch, State::of_image(Defaults::default())));
         }
         if !self.templates.contains_key(name) {
-            self.templates.insert(name.into(), (self.find)(name)?);
+            self.templates.insert(name.into(), self.remote.image(name)?);
         }
         let Template { id, defaults } = self.templates[name].clone();
         let state = State::of_image(defaults);
         state.charge_to(self.budget)?;
         Ok((Base::Template(id), state))
+    }
+}
+
+/// The stages and the images that an instruction takes files from.
+fn source_names(stage: &Stage, instruction: &Instruction) -> Result<Vec<String>> {
+    match instruction.keyword {
+        "COPY" => Ok(copy::source_name(stage, instruction)?.into_iter().collect()),
+        "RUN" => run::source_names(stage, instruction),
+        _ => Ok(Vec::new()),
     }
 }
 

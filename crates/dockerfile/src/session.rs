@@ -1,27 +1,31 @@
 //! What all the stages of one Dockerfile share while they are planned.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
-use aenv_build_plan::Budget;
+use aenv_build_plan::{Budget, Source, platform_args};
 use aenv_guest_protocol::environment;
 use aenv_types::Id;
 use anyhow::{Result, ensure};
 
 use crate::context::{Context, Upload};
+use crate::planner::Options;
+use crate::remote::Remote;
 use crate::syntax::{Dockerfile, Instruction};
 use crate::words::{self, Scope, Variables};
 
-pub(crate) const PLATFORM: &str = "linux/amd64";
 /// `RUN` gets these, in either case, with no `ARG`.
 const PROXY_ARGS: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];
 
 pub(crate) struct Session<'a> {
     pub(crate) context: &'a Context,
+    pub(crate) remote: &'a dyn Remote,
     pub(crate) escape: char,
     budget: &'a Budget,
     pub(crate) warnings: Vec<String>,
     pub(crate) uploads: Vec<Upload>,
     upload_keys: HashSet<Id>,
+    given_secrets: &'a BTreeSet<String>,
+    pub(crate) used_secrets: BTreeSet<String>,
     /// The values of `--build-arg`.
     given: &'a Variables,
     /// The arguments declared before the first `FROM`, which are the only ones that a `FROM` sees.
@@ -32,11 +36,15 @@ impl<'a> Session<'a> {
     pub(crate) fn new(
         file: &Dockerfile,
         context: &'a Context,
-        given: &'a Variables,
+        remote: &'a dyn Remote,
+        Options { args: given, secrets, .. }: &'a Options,
         budget: &'a Budget,
     ) -> Self {
         Self {
             context,
+            remote,
+            given_secrets: secrets,
+            used_secrets: BTreeSet::new(),
             escape: file.escape,
             budget,
             warnings: unused_args(file, given),
@@ -77,21 +85,23 @@ impl<'a> Session<'a> {
         Ok(Some((name.into(), value)))
     }
 
-    pub(crate) fn add_upload(&mut self, upload: Upload) {
-        if self.upload_keys.insert(upload.key().clone()) {
+    pub(crate) fn add_upload(&mut self, upload: Upload) -> Source {
+        let key = upload.key().clone();
+        if self.upload_keys.insert(key.clone()) {
             self.uploads.push(upload);
         }
+        Source::Upload { key, select: None }
+    }
+
+    /// Says whether the build has this secret.
+    pub(crate) fn use_secret(&mut self, id: &str) -> bool {
+        self.used_secrets.extend(self.given_secrets.get(id).cloned());
+        self.given_secrets.contains(id)
     }
 
     pub(crate) fn proxy_args(&self) -> Variables {
         self.given.clone().into_iter().filter(|(name, _)| is_proxy_arg(name)).collect()
     }
-}
-
-fn platform_args() -> Variables {
-    let parts = [("PLATFORM", PLATFORM), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
-    let of = |side| parts.map(|(part, value)| (format!("{side}{part}"), value.to_owned()));
-    BTreeMap::from_iter(["BUILD", "TARGET"].into_iter().flat_map(of))
 }
 
 fn is_proxy_arg(name: &str) -> bool {

@@ -1,12 +1,14 @@
 //! What each instruction does to its stage. `RUN` and `COPY` have files of their own.
 
+use std::collections::VecDeque;
+
 use aenv_build_plan::{Action, Base, Budget, Launch, Step};
 use aenv_guest_protocol::{DEFAULT_PATH, environment};
-use aenv_types::{Defaults, Start};
+use aenv_types::Defaults;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::session::Session;
-use crate::syntax::{IGNORED, Instruction};
+use crate::syntax::{self, IGNORED, Instruction, Line};
 use crate::text::components;
 use crate::words::{self, Scope, Variables};
 
@@ -15,7 +17,8 @@ use crate::words::{self, Scope, Variables};
 pub(crate) struct State {
     pub(crate) defaults: Defaults,
     args: Variables,
-    shell: Vec<String>,
+    /// The directories that `VOLUME` names. Docker makes them when a container starts.
+    pub(crate) volumes: Vec<(Line, String)>,
     /// Whether `ENTRYPOINT` or `CMD` is the Dockerfile's, and not just its image's.
     has_own_command: bool,
 }
@@ -23,21 +26,21 @@ pub(crate) struct State {
 impl State {
     pub(crate) fn of_image(mut defaults: Defaults) -> Self {
         defaults.env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
-        let shell = vec!["/bin/sh".into(), "-c".into()];
-        Self { defaults, args: Variables::new(), shell, has_own_command: false }
+        Self { defaults, args: Variables::new(), volumes: Vec::new(), has_own_command: false }
     }
 
     /// Charges the budget for one more copy of this state.
     pub(crate) fn charge_to(&self, budget: &Budget) -> Result<()> {
-        let Defaults { env, user, working_dir, entrypoint, cmd } = &self.defaults;
+        let Defaults { env, user, working_dir, entrypoint, cmd, shell, on_build } = &self.defaults;
         budget.charge_variables(env)?;
         budget.charge_variables(&self.args)?;
-        budget.charge_strings(self.shell.iter().chain(user).chain(working_dir).chain(entrypoint).chain(cmd))
+        budget.charge_strings(on_build.iter().chain(self.volumes.iter().map(|(_, path)| path)))?;
+        budget.charge_strings(shell.iter().chain(user).chain(working_dir).chain(entrypoint).chain(cmd))
     }
 
-    /// `ENV` wins over `ARG`.
+    /// See [`Scope`].
     pub(crate) fn variables(&self) -> Variables {
-        self.args.clone().into_iter().chain(self.defaults.env.clone()).collect()
+        self.defaults.env.clone().into_iter().chain(self.args.clone()).collect()
     }
 
     pub(crate) fn working_dir(&self) -> &str {
@@ -50,23 +53,13 @@ impl State {
         format!("/{}", components(&format!("{start}/{path}")).join("/"))
     }
 
-    pub(crate) fn in_shell(&self, command: &str) -> Vec<String> {
-        self.shell.iter().cloned().chain([command.into()]).collect()
-    }
-
-    /// Docker does not run the command to build an image, so its failure must not fail a build.
+    /// A `CMD` that is only the image's is usually a shell, and is not worth starting.
     pub(crate) fn launch(&self) -> Launch {
-        let Defaults { entrypoint, cmd, user, .. } = &self.defaults;
-        match [&entrypoint[..], cmd].concat() {
-            _ if !self.has_own_command => Launch::Inherit,
-            argv if argv.is_empty() => Launch::Nothing,
-            argv => Launch::Start(Start {
-                argv,
-                user: user.clone(),
-                working_dir: Some(self.working_dir().into()),
-                ready: Vec::new(),
-                may_fail: true,
-            }),
+        match self.defaults.start() {
+            start if self.has_own_command && start.argv.is_empty() => Launch::Nothing,
+            start if self.has_own_command => Launch::Start(start),
+            _ if self.defaults.entrypoint.is_empty() => Launch::Inherit,
+            start => Launch::InheritOr(start),
         }
     }
 }
@@ -77,7 +70,7 @@ pub(crate) struct Stage<'a> {
     pub(crate) state: State,
     pub(crate) steps: Vec<Step>,
     /// The instructions that have not been applied yet.
-    pub(crate) remaining: &'a [Instruction],
+    pub(crate) remaining: VecDeque<Instruction>,
     /// `ENTRYPOINT` drops a `CMD` that the stage only inherited.
     has_set_cmd: bool,
     escape: char,
@@ -85,14 +78,18 @@ pub(crate) struct Stage<'a> {
 }
 
 impl<'a> Stage<'a> {
+    /// The `ONBUILD` instructions of the base come first, and count as being on the line of `from`.
     pub(crate) fn new(
-        base: Base,
-        state: State,
-        body: &'a [Instruction],
+        (base, mut state): (Base, State),
+        from: Line,
+        body: &[Instruction],
         escape: char,
         budget: &'a Budget,
-    ) -> Self {
-        Self { base, state, steps: Vec::new(), remaining: body, has_set_cmd: false, escape, budget }
+    ) -> Result<Self> {
+        let triggers = std::mem::take(&mut state.defaults.on_build);
+        let triggers = triggers.iter().map(|text| syntax::trigger(text, from));
+        let remaining = triggers.chain(body.iter().cloned().map(Ok)).collect::<Result<_>>()?;
+        Ok(Self { base, state, steps: Vec::new(), remaining, has_set_cmd: false, escape, budget })
     }
 
     pub(crate) fn scope(&self) -> Scope<'_> {
@@ -115,8 +112,10 @@ impl<'a> Stage<'a> {
             (_, Some((flag, _))) => bail!("{keyword} has no flag --{flag}: remove it"),
             ("ARG", _) => self.declare(session, arguments)?,
             ("ENV", _) => {
-                let variables = assignments(arguments, &self.scope())?;
-                self.state.defaults.env.extend(variables);
+                for (name, value) in assignments(arguments, &self.scope())? {
+                    self.state.args.remove(&name);
+                    self.state.defaults.env.insert(name, value);
+                }
             }
             ("WORKDIR", _) => self.change_directory(instruction)?,
             ("USER", _) => {
@@ -127,7 +126,7 @@ impl<'a> Stage<'a> {
             }
             ("SHELL", _) => {
                 let shell = instruction.exec_form().filter(|shell| !shell.is_empty());
-                self.state.shell =
+                self.state.defaults.shell =
                     shell.context(r#"SHELL takes a JSON array: write SHELL ["/bin/bash", "-c"]"#)?;
             }
             ("CMD", _) => {
@@ -140,9 +139,18 @@ impl<'a> Stage<'a> {
                     self.state.defaults.cmd.clear();
                 }
             }
-            _ => bail!(
-                "{keyword} is not supported: put its instruction in the Dockerfiles that build on this one"
-            ),
+            ("VOLUME", _) => {
+                let split = || words::split(arguments, self.escape).into_iter().map(Into::into).collect();
+                for word in instruction.exec_form().unwrap_or_else(split) {
+                    let path = self.state.absolute(&format!("/{}", self.scope().expand(&word)?));
+                    self.state.volumes.push((instruction.line, path));
+                }
+            }
+            _ => {
+                let trigger = instruction.with_heredocs();
+                syntax::trigger(&trigger, instruction.line)?;
+                self.state.defaults.on_build.push(trigger);
+            }
         }
         Ok(())
     }
@@ -167,7 +175,7 @@ impl<'a> Stage<'a> {
 
     fn command(&mut self, instruction: &Instruction) -> Vec<String> {
         self.state.has_own_command = true;
-        instruction.exec_form().unwrap_or_else(|| self.state.in_shell(&instruction.arguments))
+        instruction.exec_form().unwrap_or_else(|| self.state.defaults.in_shell(&instruction.arguments))
     }
 }
 

@@ -6,11 +6,23 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::words;
 
-const KEYWORDS: [&str; 12] =
-    ["ADD", "ARG", "CMD", "COPY", "ENTRYPOINT", "ENV", "FROM", "ONBUILD", "RUN", "SHELL", "USER", "WORKDIR"];
+const KEYWORDS: [&str; 13] = [
+    "ADD",
+    "ARG",
+    "CMD",
+    "COPY",
+    "ENTRYPOINT",
+    "ENV",
+    "FROM",
+    "ONBUILD",
+    "RUN",
+    "SHELL",
+    "USER",
+    "VOLUME",
+    "WORKDIR",
+];
 /// The keywords that are accepted, but have no effect on a template.
-pub(crate) const IGNORED: [&str; 6] =
-    ["EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"];
+pub(crate) const IGNORED: [&str; 5] = ["EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL"];
 
 pub(crate) struct Dockerfile {
     pub(crate) escape: char,
@@ -18,6 +30,7 @@ pub(crate) struct Dockerfile {
 }
 
 /// One instruction. Its text is as written, with quotes and variables.
+#[derive(Clone)]
 pub(crate) struct Instruction {
     /// The line on which the instruction starts.
     pub(crate) line: Line,
@@ -29,6 +42,7 @@ pub(crate) struct Instruction {
     pub(crate) heredocs: Vec<Heredoc>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Heredoc {
     /// The word that opens it, such as `<<-"EOF"`.
     pub(crate) opener: String,
@@ -58,6 +72,12 @@ impl Instruction {
         serde_json::from_str(&self.arguments).ok()
     }
 
+    /// The arguments, followed by their here-documents.
+    pub(crate) fn with_heredocs(&self) -> String {
+        let documents = self.heredocs.iter().flat_map(|heredoc| ["\n", &heredoc.body, &heredoc.name]);
+        [self.arguments.as_str()].into_iter().chain(documents).collect()
+    }
+
     /// The instruction on one line, for the log.
     pub(crate) fn title(&self) -> String {
         let flags = self.flags.iter().map(|(name, value)| match value.as_str() {
@@ -78,6 +98,19 @@ pub(crate) fn parse(text: &str) -> Result<Dockerfile> {
         instructions.push(reader.instruction(line, first).context(line)?);
     }
     Ok(Dockerfile { escape: reader.escape, instructions })
+}
+
+/// Parses what an `ONBUILD` holds. Its errors and its steps will name `line`.
+pub(crate) fn trigger(text: &str, line: Line) -> Result<Instruction> {
+    let mut reader = Reader { escape: '\\', lines: text.lines().collect(), next: 0 };
+    let first = reader.significant_line().context("ONBUILD has no instruction: add one")?;
+    let instruction = reader.instruction(line, first).context("in ONBUILD")?;
+    let keyword = instruction.keyword;
+    ensure!(
+        !["FROM", "MAINTAINER", "ONBUILD"].contains(&keyword),
+        "ONBUILD cannot hold {keyword}: remove it"
+    );
+    Ok(instruction)
 }
 
 /// Directives are the comments of the form `# name=value` that come before all else.
@@ -145,7 +178,10 @@ impl<'a> Reader<'a> {
         let mut instruction =
             Instruction { line, keyword, flags, arguments: rest.into(), heredocs: Vec::new() };
         ensure!(!rest.is_empty(), "{keyword} has no arguments: add them, or remove it");
-        if matches!(keyword, "RUN" | "COPY" | "ADD") && instruction.exec_form().is_none() {
+        let own = if keyword == "ONBUILD" { words::first(rest, escape).0 } else { keyword };
+        if ["RUN", "COPY", "ADD"].iter().any(|it| it.eq_ignore_ascii_case(own))
+            && instruction.exec_form().is_none()
+        {
             instruction.heredocs = self.heredocs(rest)?;
         }
         let bodies = instruction.heredocs.iter().map(|heredoc| &heredoc.body);

@@ -32,8 +32,8 @@ pub(crate) fn split(text: &str, escape: char) -> Vec<&str> {
 
 /// The variables as an instruction finds them.
 pub(crate) struct Scope<'a> {
+    /// These override `env`. An `ENV` removes the one of its name, so whichever came last wins.
     pub(crate) args: &'a Variables,
-    /// These override `args`.
     pub(crate) env: &'a Variables,
     pub(crate) escape: char,
     pub(crate) budget: &'a Budget,
@@ -51,7 +51,7 @@ impl Scope<'_> {
     }
 
     fn expand_as(&self, text: &str, syntax: Syntax) -> Result<String> {
-        expand(text, syntax, &|name| self.env.get(name).or(self.args.get(name)).cloned(), self.budget)
+        expand(text, syntax, &|name| self.args.get(name).or(self.env.get(name)).cloned(), self.budget)
     }
 }
 

@@ -4,10 +4,11 @@
 use std::fs::{self, File, Permissions};
 use std::io::{Read, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::PathBuf;
 use std::time::SystemTime;
 
 use aenv_build_plan::{Action, Base, Launch, Run, Source};
-use aenv_dockerfile::{Options, Template, Translation, translate};
+use aenv_dockerfile::{Options, Remote, Template, Translation, translate};
 use aenv_types::Defaults;
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
@@ -22,7 +23,7 @@ impl Project {
         project
     }
 
-    fn path(&self, name: &str) -> std::path::PathBuf {
+    fn path(&self, name: &str) -> PathBuf {
         self.0.path().join("context").join(name)
     }
 
@@ -33,14 +34,7 @@ impl Project {
 
     fn translate(&self, text: impl AsRef<[u8]>, options: &Options) -> Result<Translation> {
         self.write("../Dockerfile", text);
-        translate(&self.path("../Dockerfile"), &self.path(""), options, |image| {
-            ensure!(image != "missing", "no such image");
-            let env = [("PATH".into(), "/bin".into())].into();
-            Ok(Template {
-                id: image.into(),
-                defaults: Defaults { env, cmd: vec!["sh".into()], ..Defaults::default() },
-            })
-        })
+        translate(&self.path("../Dockerfile"), &self.path(""), options, self)
     }
 
     /// `body` is that of the only stage.
@@ -53,9 +47,27 @@ impl Project {
     }
 }
 
+/// Every download is the context's `file`, and a revision is the context's directory of that name.
+impl Remote for Project {
+    fn image(&self, name: &str) -> Result<Template> {
+        ensure!(name != "missing", "no such image");
+        let env = [("PATH".into(), "/bin".into())].into();
+        let defaults = Defaults { env, cmd: vec!["sh".into()], ..Defaults::default() };
+        Ok(Template { id: name.into(), defaults })
+    }
+
+    fn download(&self, _: &str) -> Result<PathBuf> {
+        Ok(self.path("file"))
+    }
+
+    fn check_out(&self, _: &str, revision: &str, _: bool) -> Result<(PathBuf, String)> {
+        Ok((self.path(revision), "abc123".into()))
+    }
+}
+
 fn options(args: &[(&str, &str)], target: Option<&str>) -> Options {
     let args = args.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-    Options { args, target: target.map(Into::into) }
+    Options { args, target: target.map(Into::into), secrets: ["given".into(), "unused".into()].into() }
 }
 
 fn last_run(translation: &Translation) -> Run {
@@ -127,7 +139,8 @@ fn variables_have_their_scopes() {
         ("ARG GLOBAL TARGETARCH UNSET GIVEN=default", "GIVEN=given GLOBAL=amd64 TARGETARCH=amd64"),
         ("ENV A=1\nENV A=2 B=$A C=\"x y\"=", "A=2 B=1 C=x y="),
         ("ENV A  one \"two\" $PATH", "A=one two /bin"),
-        ("ENV GIVEN=env\nARG GIVEN", "GIVEN=env"),
+        ("ENV GIVEN=env\nARG GIVEN", "GIVEN=given"),
+        ("ARG GIVEN\nENV GIVEN=env A=1\nARG A", "A=1 GIVEN=env"),
         ("ARG A=1\nENV B=2\nFROM first", "A=1 B=2"),
         ("ARG A=1\nENV B=2\nFROM image", ""),
     ] {
@@ -159,7 +172,7 @@ fn an_entrypoint_drops_only_an_inherited_command() {
         let command = match translation.unwrap().plan.launch {
             Launch::Inherit => None,
             Launch::Nothing => Some(String::new()),
-            Launch::Start(start) => Some(start.argv.join(" ")),
+            Launch::Start(start) | Launch::InheritOr(start) => Some(start.argv.join(" ")),
         };
         assert_eq!(command.as_deref(), started, "{body}");
     }
@@ -192,6 +205,9 @@ fn sources_and_destinations_are_found() {
         ("COPY *.txt [id].js /to", &["a.txt b.txt [id].js -> /to/"]),
         ("COPY src logs /to/", &[". c deep up . keep -> /to/"]),
         ("COPY link/up l*/[c-k]* /", &["up c . keep -> /"]),
+        ("COPY --parents src/c **/keep /to", &[". src src/c . logs logs/keep -> /to/"]),
+        ("COPY --parents src/./deep /to", &[". deep -> /to/"]),
+        ("COPY --exclude=b* --exclude=deep *.txt src /to", &["a.txt . c up -> /to/"]),
         ("COPY nothing* logs/o* /to/", &[]),
         ("COPY <<one <<two /to/\n1\none\n2\ntwo", &["one two -> /to/"]),
     ] {
@@ -219,6 +235,31 @@ fn add_unpacks_what_is_an_archive_by_its_content() {
         ),
         ["fake.tar -> /a/", "inside -> /a/", "zeros -> /a/", "inside -> /b/", "real -> /c", "real -> /d"]
     );
+}
+
+#[test]
+fn a_url_is_a_file_or_a_repository() {
+    let body =
+        "ADD http://h/a%20b?c/d /\nADD http://h/..%2Fx /\nADD --checksum=ABC http://h/r.git#v1:docs /r";
+    let expected = ["a b -> /", "__unnamed__ -> /", ". index -> /r"];
+    assert_eq!(copies(&Project::with("file v1/docs/index v1/other").stage(body)), expected);
+}
+
+#[test]
+fn a_plan_has_only_the_secrets_that_are_given_and_used() {
+    let text = "FROM image\nRUN --mount=type=secret,id=given,env=A --mount=type=secret,id=absent a";
+    let translation = Project::with("file").translate(text, &options(&[], None)).unwrap();
+    let Run { mounts, secret_env, .. } = last_run(&translation);
+    assert_eq!((mounts, secret_env), (vec![], [("A".into(), "given".into())].into()));
+    assert_eq!(translation.secrets, ["given".into()].into());
+}
+
+#[test]
+fn onbuild_runs_in_the_next_stage_alone() {
+    let text = "FROM image AS a\nONBUILD RUN <<E\nx\nE\nFROM a AS b\nRUN y\nFROM b";
+    let plan = Project::with("file").translate(text, &Options::default()).unwrap().plan;
+    let titles = plan.stages.iter().map(|stage| stage.steps.iter().map(|step| &*step.title).collect());
+    assert_eq!(titles.collect::<Vec<Vec<_>>>(), [&[][..], &["RUN <<E", "RUN y"], &[]]);
 }
 
 #[test]
@@ -269,17 +310,20 @@ fn a_refusal_names_the_line_and_the_cause() {
         ("RNU a", "\"RNU\" is not an instruction"),
         ("RUN", "RUN has no arguments"),
         ("RUN <<E\nnever", "the here-document never ends"),
-        ("RUN --mount=type=secret,id=a b", "RUN --mount=type=secret is not supported"),
-        ("RUN --mount=target=/a b", "RUN --mount=type=bind is not supported"),
-        ("RUN --network=none a", "RUN --network=none is not supported"),
-        ("ONBUILD RUN a", "ONBUILD is not supported"),
-        ("ADD https://example.com/a /", "ADD of a URL is not supported"),
+        ("RUN --mount=type=secret,id=a,required b", "the secret a is required"),
+        ("RUN --mount=type=cache b", "the mount has no target"),
+        ("RUN --mount=tagret=/a b", "a mount has no option \"tagret\""),
+        ("RUN --mount=type=tmpfs,target=/a,size=1x b", "size=1x is not a size"),
+        ("RUN --network=other a", "RUN --network=other is not supported"),
+        ("ONBUILD FROM a", "ONBUILD cannot hold FROM"),
+        ("COPY https://example.com/a /", "COPY takes no URL"),
+        ("ADD --checksum=sha256:00 https://example.com/a /", "the download has the checksum sha256:3b9c"),
+        ("ADD --checksum=abd git@example.com:a /", "HEAD is the commit abc123"),
         ("COPY file", "COPY lacks a source or a destination"),
         ("COPY absent /", "the context"),
         ("COPY [a /", "[a is not a pattern"),
-        ("COPY --chmod=u+x file /", "--chmod=u+x is not an octal mode"),
+        ("COPY --chmod=u+q file /", "\"u+q\" is not a mode"),
         ("COPY --chown app file /", "--chown has no value"),
-        ("COPY --parents file /", "COPY --parents is not supported"),
         ("COPY --from=first a b", "the stage first does not come before this one"),
         ("COPY --from=missing a b", "no such image"),
         ("ENV A=1 B", "B has no value"),

@@ -32,6 +32,9 @@ pub struct Wake {
     pub now: Duration,
     pub entropy: [u8; 32],
     pub identity: Identity,
+    /// Whether the VMM has moved the guest's clocks on by the time for which it slept.
+    #[serde(default)]
+    pub has_slept: bool,
 }
 
 /// The settings that differ between sandboxes restored from the same snapshot.
@@ -51,6 +54,8 @@ pub struct Mount {
     pub layers: Vec<Partition>,
     /// The layer with the kernel's `lib/modules/RELEASE`, which is mounted outside the root's overlay.
     pub modules: Option<Partition>,
+    /// The VM's memory. The guest's kernel reports less, because it leaves out its own.
+    pub memory_bytes: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,14 +77,33 @@ pub struct Addition {
 }
 
 /// Covers all processes but the agent and kernel threads. Comparing two samples shows whether any worked between them.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Activity {
     pub cpu_time: Duration,
     /// The sum of their PIDs, which changes when a process starts or ends.
     #[serde(rename = "census")]
     pub pid_sum: u64,
-    /// Whether a process is running, or is waiting for something that would not wake a sleeping sandbox.
+    /// Whether a process is running, or is waiting for a timer or for a remote reply.
     pub is_working: bool,
+    /// The details behind `is_working`. The agent of release 0.1.0 has none.
+    pub waits: Option<Waits>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Waits {
+    /// Describes some work that is under way, unless the processes all wait for a timer or for a caller.
+    pub work: Option<String>,
+    /// Earliest first.
+    pub timers: Vec<Timer>,
+    /// How often the processes of each name have gone to sleep. Servers are left out, because nearly all of them poll.
+    pub wakeups: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Timer {
+    /// When it expires, on its own clock. A timer that is still the same in a later sample has the same number.
+    pub expiry: u64,
+    pub remaining: Duration,
 }
 
 /// Sizes are in bytes.

@@ -9,6 +9,9 @@ pub mod inspect;
 pub mod keyed;
 #[cfg(target_os = "linux")]
 pub mod link;
+pub mod mode;
+#[cfg(target_os = "linux")]
+pub mod netlink;
 pub mod process;
 
 /// Where the agent listens, as E2B's clients expect.

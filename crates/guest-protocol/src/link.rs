@@ -67,11 +67,16 @@ impl Interface {
         self.set(libc::SIOCSIFFLAGS, |value| value.ifru_flags = 1)
     }
 
-    /// Configures this as the `own` end. The peer gets a static ARP entry, because a lost ARP request costs a second.
+    /// Configures this as the `own` end, with its address.
     pub fn connect(&self, own: End, peer: End) -> io::Result<()> {
-        self.set(libc::SIOCSIFHWADDR, |value| value.ifru_hwaddr = hardware_address(own.mac))?;
         self.set(libc::SIOCSIFADDR, |value| value.ifru_addr = internet_address(own.address))?;
         self.set(libc::SIOCSIFNETMASK, |value| value.ifru_netmask = internet_address(NETMASK))?;
+        self.pair(own, peer)
+    }
+
+    /// Brings this up with the MAC of `own`. The peer gets a static ARP entry, because a lost ARP request costs a second.
+    pub fn pair(&self, own: End, peer: End) -> io::Result<()> {
+        self.set(libc::SIOCSIFHWADDR, |value| value.ifru_hwaddr = hardware_address(own.mac))?;
         self.bring_up()?;
         let neighbour = libc::arpreq {
             arp_pa: internet_address(peer.address),

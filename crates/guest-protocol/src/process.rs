@@ -145,7 +145,7 @@ impl Output {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Exit {
-    /// This is -1 if a signal ended the process.
+    /// 128 plus the signal's number if one ended the process. The agent of release 0.1.0 gives -1 for that.
     pub exit_code: i32,
     pub exited: bool,
     pub status: String,
@@ -174,12 +174,12 @@ impl Exit {
             Some((_, name)) => format!("signal: {name}"),
             None => format!("signal: signal {signal}"),
         };
-        Self { exit_code: -1, exited: false, error: Some(status.clone()), status }
+        Self { exit_code: 128 + signal, exited: false, error: Some(status.clone()), status }
     }
 
     /// The status as a shell reports it: the exit code, or 128 plus the signal's number.
     pub fn shell_status(&self) -> u8 {
-        let signal = || (1..=64).find(|signal| Self::by_signal(*signal) == *self);
+        let signal = || (1..=64).find(|signal| Self::by_signal(*signal).status == self.status);
         let status = if self.exited { Some(self.exit_code) } else { signal().map(|signal| 128 + signal) };
         status.and_then(|status| status.try_into().ok()).unwrap_or(u8::MAX)
     }

@@ -2,12 +2,12 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::net::TcpListener;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use aenv_guest_protocol::link::{GATEWAY, GUEST, Interface};
 use rustix::mount::MountFlags;
-use rustix::process::{Resource, Rlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::error::Context;
 use crate::os;
@@ -15,16 +15,35 @@ use crate::os;
 /// These do not depend on the image, so they are mounted at boot and only moved into the root later.
 pub(crate) const KERNEL_MOUNTS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
-pub(crate) fn prepare() -> io::Result<()> {
+/// What Docker sets in a container, and what a container gets from a host of the usual size. A small machine's own
+/// defaults would refuse much that works there.
+const SYSCTLS: [(&str, &str); 9] = [
+    ("net/ipv4/ip_unprivileged_port_start", "0"),
+    ("net/ipv4/ping_group_range", "0 2147483647"),
+    ("net/ipv4/tcp_max_syn_backlog", "4096"),
+    // Otherwise a mapping that is larger than the memory fails, even if it is never touched.
+    ("vm/overcommit_memory", "1"),
+    ("fs/file-max", "9223372036854775807"),
+    ("fs/epoll/max_user_watches", "4194304"),
+    ("fs/inotify/max_user_watches", "524288"),
+    ("kernel/pid_max", "4194304"),
+    ("kernel/threads-max", "262144"),
+];
+
+/// Returns the agent's listening socket.
+pub(crate) fn prepare() -> io::Result<TcpListener> {
     mount_kernel_filesystems()?;
     load_modules(Path::new("/modules"))?;
+    crate::cgroup::enter().context("enter the task's control group")?;
     crate::modules::make_devices()?;
     crate::reclaim::configure()?;
     rustix::system::sethostname(crate::names::HOSTNAME.as_bytes())?;
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1 << 20) })?;
-    Interface::named("lo")?.bring_up()?;
-    let link = Interface::named("eth0")?;
-    link.connect(GUEST, GATEWAY).and_then(|()| link.route_through(GATEWAY)).context("configure eth0")
+    for (name, value) in SYSCTLS {
+        fs::write(Path::new("/proc/sys").join(name), value).context(name)?;
+    }
+    setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1 << 20) })?;
+    setrlimit(Resource::Nproc, Rlimit { current: None, maximum: None })?;
+    crate::network::configure().context("configure the network")
 }
 
 fn mount_kernel_filesystems() -> io::Result<()> {
@@ -32,10 +51,12 @@ fn mount_kernel_filesystems() -> io::Result<()> {
         |kind, target, options| os::mount(kind, target, kind, MountFlags::NOSUID, options).context(target);
     mount("proc", "/proc", c"")?;
     mount("sysfs", "/sys", c"")?;
-    mount("cgroup2", "/sys/fs/cgroup", c"")?;
     mount("devtmpfs", "/dev", c"")?;
     mount("devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666")?;
     mount("tmpfs", "/dev/shm", c"")?;
+    // A kernel may lack message queues.
+    let _ = mount("mqueue", "/dev/mqueue", c"");
+    symlink("/proc/kcore", "/dev/core")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     let mut streams = ["stdin", "stdout", "stderr"].into_iter().enumerate();
     streams.try_for_each(|(fd, name)| symlink(format!("fd/{fd}"), format!("/dev/{name}")))

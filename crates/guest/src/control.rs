@@ -16,7 +16,7 @@ use crate::process::Processes;
 use crate::rpc::{Result, Unary};
 use crate::usage::Sampler;
 use crate::wake::{self, Randomness};
-use crate::{activity, export, installed, names, root, tunnel};
+use crate::{activity, cgroup, export, installed, names, os, root, tunnel};
 
 struct Service {
     agent: Agent,
@@ -45,7 +45,13 @@ pub(crate) fn routes(agent: Agent, processes: Arc<Processes>) -> io::Result<Rout
 
 async fn wake(State(service): Shared, Unary(request): Unary<Wake>) -> Result<()> {
     let agent = &service.agent;
-    wake::set_clock(request.now).context("set the clock")?;
+    // After a sleep the clock is nearly right already, and a request that was slow to arrive would set it back.
+    if !request.has_slept || request.now > os::since_epoch() {
+        wake::set_clock(request.now).context("set the clock")?;
+    }
+    if request.has_slept {
+        wake::reprogram_timers().context("reprogram the timers")?;
+    }
     service.randomness.reseed(request.entropy).context("reseed")?;
     agent.disk.thaw().await;
     let are_new = agent.identity.borrow().env != request.identity.env;
@@ -61,9 +67,8 @@ async fn mount(State(service): Shared, Unary(request): Unary<Mount>) -> Result<(
     let assembled = root::assemble(&request)?;
     installed::start(assembled.disk.try_clone()?, agent.clone())?;
     agent.disk.set(assembled.disk, assembled.uppers).await;
-    if assembled.is_new
-        && let Err(error) = names::install()
-    {
+    request.memory_bytes.map(cgroup::show_size).transpose().context("set the control group's limits")?;
+    if let Err(error) = names::install(assembled.is_new) {
         agent.journal.warn(&format!("names will not resolve, because /etc cannot be written: {error}"));
     }
     tokio::spawn(service.sampler.clone().run());
@@ -81,9 +86,9 @@ async fn sync(State(service): Shared, _: Unary<()>) -> Result<()> {
 }
 
 async fn activity(State(service): Shared, _: Unary<()>) -> Result<Json<Activity>> {
-    let mut activity = blocking(|| Result::Ok(activity::measure())).await?;
-    activity.is_working |= service.processes.has_keyed_command();
-    Ok(Json(activity))
+    let timers = activity::timers();
+    let work = service.processes.has_keyed_command().then(|| "a command with a key runs".into());
+    blocking(|| Ok(Json(activity::measure(timers, work)))).await
 }
 
 async fn usage(State(service): Shared, _: Unary<()>) -> Json<Vec<Usage>> {

@@ -11,17 +11,14 @@ use tar::{Builder, Header};
 
 use crate::boot::KERNEL_MOUNTS;
 use crate::rpc::Unary;
-use crate::{docker, modules, xattr};
-
-/// Every container runtime writes its own copies of these.
-const LEFT_OUT: [&str; 2] = ["/etc/hostname", "/etc/resolv.conf"];
+use crate::{docker, modules, names, xattr};
 
 pub(crate) async fn root(_: Unary<()>) -> Body {
     Body::from_stream(archive::stream_with(vec![("/".into(), ".".into())], add_extras))
 }
 
 pub(crate) fn is_left_out(path: &Path, file: &Metadata) -> bool {
-    LEFT_OUT.map(Path::new).contains(&path) || file.file_type().is_socket() || modules::is_link(path)
+    names::is_runtimes(path) || file.file_type().is_socket() || modules::is_link(path)
 }
 
 /// Whether `path` is a mount point, which is exported as an empty directory.

@@ -9,6 +9,7 @@ mod agent;
 mod boot;
 mod build;
 mod caller;
+mod cgroup;
 mod changes;
 mod control;
 mod disk;
@@ -16,15 +17,18 @@ mod docker;
 mod error;
 mod export;
 mod files;
+mod init;
 mod inspect;
 mod installed;
 mod journal;
 mod listener;
 mod modules;
 mod names;
+mod network;
 mod os;
 mod overlay;
 mod process;
+mod procfs;
 mod reclaim;
 mod root;
 mod rpc;
@@ -36,6 +40,10 @@ mod wake;
 mod xattr;
 
 use std::io;
+use std::time::Duration;
+
+/// A thread that waits for more work has a timer, which would pass for one of the task's.
+const THREAD_KEEP_ALIVE: Duration = Duration::from_millis(300);
 
 fn main() -> io::Result<()> {
     // This check comes first because the `sudo` copy is set-user-ID, and must do nothing else under any name.
@@ -49,7 +57,9 @@ fn main() -> io::Result<()> {
         let message = "this program is a guest's PID 1; it would reconfigure any other machine";
         return Err(io::Error::other(message));
     }
-    boot::prepare()?;
+    init::become_agent()?;
+    let listener = boot::prepare()?;
     // A single thread both spawns and reaps, so a process cannot be reaped before it has been recorded.
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(server::serve())
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().thread_keep_alive(THREAD_KEEP_ALIVE).build()?.block_on(server::serve(listener))
 }

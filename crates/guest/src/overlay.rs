@@ -19,8 +19,9 @@ pub(crate) const EMPTY: &str = "/empty";
 pub(crate) fn make(lowers: &[String], writable: Option<(&str, &str)>) -> io::Result<OwnedFd> {
     let overlay = mount::fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)?;
     let layers = lowers.iter().rev().map(|lower| ("lowerdir+", lower.as_str()));
-    // With these off the root behaves as under Docker's overlay2, and a disk does not depend on its lower layers.
-    let features = ["index", "xino", "metacopy", "redirect_dir"].map(|feature| (feature, "off"));
+    // With three of these off the root behaves as under Docker's overlay2, and a disk does not depend on its lower
+    // layers. Docker's layers share one filesystem and ours do not, so only `xino` gives all files the same device.
+    let features = [("index", "off"), ("metacopy", "off"), ("redirect_dir", "off"), ("xino", "on")];
     let upper = writable.into_iter().flat_map(|(upper, work)| [("upperdir", upper), ("workdir", work)]);
     writable.into_iter().try_for_each(|(_, work)| fs::create_dir_all(work))?;
     for (key, value) in layers.chain(features).chain([("source", "overlay")]).chain(upper) {

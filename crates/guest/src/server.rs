@@ -3,34 +3,32 @@
 use std::io;
 use std::sync::Arc;
 
-use aenv_guest_protocol::AGENT_PORT;
 use aenv_guest_protocol::connect::{Code, MAX_MESSAGE};
-use aenv_guest_protocol::link::GUEST;
 use axum::extract::DefaultBodyLimit;
 use axum::http::{StatusCode, Uri};
 use axum::routing::get;
 use tokio::net::TcpListener;
 
 use crate::agent::Agent;
-use crate::listener::HostOnly;
+use crate::listener::Listener;
 use crate::process::{self, Processes, Socket};
 use crate::rpc::Error;
 use crate::{build, control, files, inspect};
 
-pub(crate) async fn serve() -> io::Result<()> {
+pub(crate) async fn serve(listener: std::net::TcpListener) -> io::Result<()> {
     let agent = Agent::default();
     let processes = Arc::new(Processes::start(agent.clone())?);
     let routes = control::routes(agent.clone(), processes.clone())?
         .merge(process::routes(processes))
         .merge(files::routes(agent.clone()))
         .merge(inspect::routes())
-        .merge(build::routes())
+        .merge(build::routes(agent.clone()))
         .route("/health", get(StatusCode::NO_CONTENT))
         .fallback(async |uri: Uri| {
             Error::new(Code::Unimplemented, format!("aenv does not support {}", uri.path()))
         })
         .layer(DefaultBodyLimit::max(MAX_MESSAGE))
         .with_state(agent);
-    let listener = HostOnly(TcpListener::bind((GUEST.address, AGENT_PORT)).await?);
+    let listener = Listener(TcpListener::from_std(listener)?);
     axum::serve(listener, routes.into_make_service_with_connect_info::<Socket>()).await
 }

@@ -7,12 +7,27 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
-use rustix::time::ClockId;
+use rustix::thread::{CpuSet, clock_nanosleep_absolute, sched_getaffinity, sched_setaffinity};
+use rustix::time::{ClockId, Timespec};
 
 use crate::os;
 
 pub(crate) fn set_clock(now: Duration) -> io::Result<()> {
     Ok(rustix::time::clock_settime(ClockId::Realtime, now.try_into().map_err(io::Error::other)?)?)
+}
+
+/// Each CPU's hardware timer still counts down from before the clock jumped. Setting a timer that is long overdue makes
+/// the kernel program it anew.
+pub(crate) fn reprogram_timers() -> io::Result<()> {
+    let all = sched_getaffinity(None)?;
+    for cpu in (0..CpuSet::MAX_CPU).filter(|cpu| all.is_set(*cpu)) {
+        let mut one = CpuSet::new();
+        one.set(cpu);
+        // This fails only for a CPU that has just gone offline, and so has no timers.
+        let _ = sched_setaffinity(None, &one)
+            .and_then(|()| clock_nanosleep_absolute(ClockId::Monotonic, &Timespec { tv_sec: 0, tv_nsec: 1 }));
+    }
+    Ok(sched_setaffinity(None, &all)?)
 }
 
 /// Writes `/dev/environ`, in the format of `/proc/PID/environ`, for processes that a template or a parent started.

@@ -42,6 +42,11 @@ pub struct Settings {
     pub working_dir: Option<String>,
     pub entrypoint: Option<Vec<String>>,
     pub cmd: Option<Vec<String>>,
+    /// This and the next are Docker's additions to the specification.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shell: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_build: Option<Vec<String>>,
 }
 
 impl Recipe {
@@ -67,15 +72,18 @@ impl Settings {
             working_dir: set(&self.working_dir),
             entrypoint: self.entrypoint.clone().unwrap_or_default(),
             cmd: self.cmd.clone().unwrap_or_default(),
+            shell: self.shell.clone().unwrap_or_default(),
+            on_build: self.on_build.clone().unwrap_or_default(),
         }
     }
 }
 
 impl From<Defaults> for Settings {
-    fn from(Defaults { env, user, working_dir, entrypoint, cmd }: Defaults) -> Self {
+    fn from(Defaults { env, user, working_dir, entrypoint, cmd, shell, on_build }: Defaults) -> Self {
         let env = Some(env.iter().map(|(name, value)| format!("{name}={value}")).collect());
-        let [entrypoint, cmd] = [entrypoint, cmd].map(|words| Some(words).filter(|words| !words.is_empty()));
-        Self { env, user, working_dir, entrypoint, cmd }
+        let [entrypoint, cmd, shell, on_build] =
+            [entrypoint, cmd, shell, on_build].map(|words| Some(words).filter(|words| !words.is_empty()));
+        Self { env, user, working_dir, entrypoint, cmd, shell, on_build }
     }
 }
 

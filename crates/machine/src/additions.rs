@@ -1,6 +1,8 @@
 //! What a VM starts from: a snapshot, and the images that are added to a template when a sandbox is created.
 //! Adding an image only lengthens the manifest, and the guest stacks the layers.
 
+use std::time::Duration;
+
 use aenv_types::{Id, ImageLayer, ManifestId, Placing, Snapshot};
 
 use crate::error::{Error, Result};
@@ -49,20 +51,27 @@ pub struct Source {
     /// The key in the template memory cache, if the snapshot is a template that has no memory.
     pub cache_key: Option<Id>,
     /// If so, the store has no manifest of the snapshot yet.
-    pub has_additions: bool,
+    pub is_derived: bool,
+    /// For how long the guest has slept since it was captured, if its clocks are to show that.
+    pub slept: Option<Duration>,
 }
 
 impl Source {
     /// `snapshot` is the content of the template's `manifest`.
     pub fn template(manifest: &ManifestId, snapshot: Snapshot, additions: Vec<Addition>) -> Result<Self> {
         let cache_key = snapshot.memory.is_none().then(|| cache_key(manifest, &additions));
-        Ok(Self { cache_key, has_additions: !additions.is_empty(), snapshot: stack(snapshot, additions)? })
+        Ok(Self {
+            cache_key,
+            is_derived: !additions.is_empty(),
+            snapshot: stack(snapshot, additions)?,
+            slept: None,
+        })
     }
 }
 
 impl From<Snapshot> for Source {
     fn from(snapshot: Snapshot) -> Self {
-        Self { snapshot, cache_key: None, has_additions: false }
+        Self { snapshot, cache_key: None, is_derived: false, slept: None }
     }
 }
 
@@ -79,8 +88,8 @@ fn stack(mut template: Snapshot, additions: Vec<Addition>) -> Result<Snapshot> {
     }
     if template.memory.is_some() {
         return Err(Error::Invalid(
-            "layers cannot be added to a template that holds running processes: use one with no start command, or a \
-             snapshot with memory=false (`--no-memory`)"
+            "layers cannot be added to a snapshot that holds running processes: take one with memory=false \
+             (`--no-memory`)"
                 .into(),
         ));
     }

@@ -4,25 +4,21 @@ use std::io;
 use std::pin::pin;
 use std::time::{Duration, SystemTime};
 
-use aenv_guest_protocol::build::{COPY_PATH, Copy, GATHER_PATH, OPERATION_PATH, Operation};
-use aenv_guest_protocol::connect::{Decoder, End, Frame};
+use aenv_guest_protocol::build::{COPY_PATH, Copy, GATHER_PATH, Gather, OPERATION_PATH, Operation};
 use aenv_guest_protocol::control::Identity;
-use aenv_guest_protocol::process::{Event, Exit, Output, Report, Start};
 use aenv_types::{Egress, Holder, Keep, Project, Snapshot};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use futures_util::future::try_maybe_done;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use http_body_util::{BodyExt, Full, StreamBody};
-use hyper::body::Incoming;
-use hyper::{Request, StatusCode};
+use http_body_util::{BodyExt, StreamBody};
 
 use crate::agent::Agent;
 use crate::error::Error;
 use crate::link::LinkHandle;
 use crate::machine::{Machine, MachineHandle};
 use crate::machines::Machines;
-use crate::start::{self, Purpose, Uplink};
+use crate::start::{Purpose, Start, Uplink};
 use crate::timer::PhaseTimer;
 
 /// How long the capture of an evicted VM is kept. It must outlast the step, whose result names the capture's disk layers.
@@ -46,7 +42,7 @@ impl BuildVm {
         work: impl FnOnce(Self) -> F,
     ) -> Result<Option<Snapshot>> {
         let start = async |snapshot: Snapshot, uplink: Uplink<'_>| {
-            let start = start::Start { purpose: Purpose::Build(project), identity: identity.clone(), uplink };
+            let start = Start { purpose: Purpose::Build(project), identity: identity.clone(), uplink };
             Ok::<_, Error>(machines.acquire(start, snapshot.into(), &mut PhaseTimer::start()).await?.0)
         };
         // Processes in a snapshot's memory are not the build's, and may have been kept off the network.
@@ -99,11 +95,8 @@ impl BuildVm {
         captured
     }
 
-    /// Starts a process as the identity's user, in its directory.
-    pub async fn start(&self, request: &Start) -> Result<Running> {
-        let request = Full::new(Frame::Message(request).encode());
-        let events = self.agent.post("/process.Process/Start", request).await?;
-        Ok(Running { events, decoder: Decoder::default() })
+    pub fn agent(&self) -> &Agent {
+        &self.agent
     }
 
     pub async fn operation(&self, operation: &Operation) -> Result<()> {
@@ -120,8 +113,8 @@ impl BuildVm {
         self.agent.post(COPY_PATH, StreamBody::new(body)).await.map(drop)
     }
 
-    pub async fn gather(&self, patterns: &[String]) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>> {
-        let tar = self.agent.post(GATHER_PATH, serde_json::to_string(patterns)?).await?;
+    pub async fn gather(&self, request: &Gather) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>> {
+        let tar = self.agent.post(GATHER_PATH, serde_json::to_string(request)?).await?;
         Ok(tar.into_data_stream().map_err(io::Error::other))
     }
 
@@ -129,44 +122,10 @@ impl BuildVm {
         let usage = self.agent.usage().await?.pop().context("the guest reports no usage")?;
         Ok(usage.disk_total.saturating_sub(usage.disk_used))
     }
-
-    pub async fn accepts(&self, port: u16) -> bool {
-        self.agent.connect(port, true).await.is_ok()
-    }
-
-    pub async fn get(&self, port: u16, path: &str) -> Result<StatusCode> {
-        let request = Request::get(path).header("host", format!("localhost:{port}")).body(String::new())?;
-        Ok(self.agent.exchange(self.agent.connect(port, true).await?, request).await?.status())
-    }
 }
 
 async fn capture_for_eviction(machines: &Machines, machine: &mut Machine) -> Result<Snapshot> {
     let captured = machines.capture(machine, Keep::Everything, &mut PhaseTimer::start()).await?;
     machines.put_with_root(&captured, Holder::Build { until: SystemTime::now() + EVICTED_HOLD })?;
     Ok(captured)
-}
-
-/// Dropping this leaves the process running.
-pub struct Running {
-    events: Incoming,
-    decoder: Decoder,
-}
-
-impl Running {
-    /// Shows `output` all that the process prints. It may be interrupted, and called again.
-    pub async fn wait(&mut self, mut output: impl FnMut(Output)) -> Result<Exit> {
-        const BROKEN: &str = "the guest stopped before the command ended";
-        loop {
-            match self.decoder.take::<Report>()? {
-                Some(Frame::Message(Report { event: Event::Data(data) })) => output(data),
-                Some(Frame::Message(Report { event: Event::End(exit) })) => return Ok(exit),
-                Some(Frame::Message(_)) => {}
-                Some(Frame::End(End { error })) => bail!(error.map_or(BROKEN.into(), |error| error.message)),
-                None => {
-                    let frame = self.events.frame().await.context(BROKEN)?.context(BROKEN)?;
-                    self.decoder.feed(&frame.into_data().unwrap_or_default());
-                }
-            }
-        }
-    }
 }

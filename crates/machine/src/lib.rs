@@ -26,9 +26,9 @@ mod timer;
 mod working_set;
 
 pub use additions::{Addition, MAX_ADDITIONS, Source};
-pub use agent::{Agent, AgentError, Calls, MAX_REPLY, Stream};
+pub use agent::{Agent, AgentError, Calls, MAX_REPLY, Running, Stream};
 pub use budget::{MemoryBudget, Pressure, VmUsage};
-pub use build_vm::{BuildVm, Running};
+pub use build_vm::BuildVm;
 pub use diff::{Change, Comparison, Differ, Difference};
 pub use error::{Error, Result};
 pub use eviction::{MIN_QUIET, evict};

@@ -151,12 +151,19 @@ impl Machine {
         let store = store.clone();
         let state = blocking(move || store.put_state(state.into())).await?;
         let platform = self.vm.platform().clone();
-        let memory = Memory { layers, state, platform, modules: self.modules.clone(), is_synced: false };
+        let memory = Memory {
+            layers,
+            state,
+            platform,
+            modules: self.modules.clone(),
+            is_synced: false,
+            disk_before_start: None,
+        };
         Ok(Snapshot { disk, memory: Some(memory), added, ..self.origin.clone() })
     }
 
-    pub(crate) async fn wake(&mut self) -> Result<()> {
-        self.while_alive(self.agent().wake(&self.identity)).await?;
+    pub(crate) async fn wake(&mut self, has_slept: bool) -> Result<()> {
+        self.while_alive(self.agent().wake(&self.identity, has_slept)).await?;
         self.is_awake = true;
         Ok(())
     }
@@ -190,7 +197,7 @@ impl Machine {
             .collect();
         let modules = modules.and_then(|_| layers.pop());
         let has_additions = layers.iter().any(|layer| layer.added.is_some());
-        let request = Mount { layers, modules };
+        let request = Mount { layers, modules, memory_bytes: Some(self.origin.shape.memory_bytes()) };
         let mounting = async {
             let Err(error) = self.agent().command(MOUNT_PATH, &request).await else { return Ok(Ok(())) };
             match AgentError::within(&error) {
@@ -244,7 +251,7 @@ impl MachineHandle for Machine {
     async fn resume(&mut self) -> Result<()> {
         if !self.is_awake {
             self.vm.resume().await?;
-            self.wake().await?;
+            self.wake(false).await?;
         }
         self.deflate_balloon().await;
         Ok(())

@@ -127,7 +127,7 @@ impl Machines {
         source: Source,
         timer: &mut PhaseTimer,
     ) -> Result<(Machine, Option<ManifestId>)> {
-        let Source { snapshot, cache_key, has_additions } = source;
+        let Source { snapshot, cache_key, is_derived, slept } = source;
         let (shape, purpose) = (snapshot.shape, start.purpose);
         let cached = cache_key.as_ref().and_then(|key| self.pools.template_memory.find(key, shape));
         let acquired = if let Some((manifest, mounted)) = cached {
@@ -139,14 +139,14 @@ impl Machines {
             {
                 machine
             } else {
-                self.restore(start, mounted.clone(), timer).await?
+                self.restore(start, mounted.clone(), None, timer).await?
             };
             self.pools.want_vm(manifest.clone(), mounted);
             (machine, Some(manifest))
         } else {
-            let manifest = has_additions.then(|| self.store.put_manifest(&snapshot));
+            let manifest = is_derived.then(|| self.store.put_manifest(&snapshot));
             let manifest = manifest.transpose().context("store the manifest")?;
-            let machine = self.restore(start, snapshot.clone(), timer).await?;
+            let machine = self.restore(start, snapshot.clone(), slept, timer).await?;
             if let Some(key) = cache_key {
                 self.pools.template_memory.count_start(key, snapshot);
             }
@@ -159,11 +159,33 @@ impl Machines {
         Ok(acquired)
     }
 
-    /// Base snapshots supply the memory and the disk that `snapshot` lacks, and the pool a VMM if it has one.
+    /// With `slept`, the guest's clocks are moved on by that time, if they can be.
     async fn restore(
         &self,
         start: Start<'_>,
+        snapshot: Snapshot,
+        slept: Option<Duration>,
+        timer: &mut PhaseTimer,
+    ) -> Result<Machine> {
+        let mut slept = slept.filter(|_| self.can_advance_clock());
+        loop {
+            // The future is large, and every caller's would hold it.
+            match Box::pin(self.try_restore(start.clone(), snapshot.clone(), slept, timer)).await {
+                // Another host may have saved the clock in a form that cannot be moved on.
+                Err(Error::Failed(error)) if slept.take().is_some() => {
+                    tracing::warn!("restoring a VM with its clocks as they were, because of: {error:#}");
+                }
+                restored => return restored,
+            }
+        }
+    }
+
+    /// Base snapshots supply the memory and the disk that `snapshot` lacks, and the pool a VMM if it has one.
+    async fn try_restore(
+        &self,
+        start: Start<'_>,
         mut snapshot: Snapshot,
+        slept: Option<Duration>,
         timer: &mut PhaseTimer,
     ) -> Result<Machine> {
         let Start { purpose, uplink, .. } = start;
@@ -193,19 +215,20 @@ impl Machines {
         };
         let _turn = turn.hold_while_busy(vmm.vm.process());
         let keep_memory = self.base_snapshots.includes(&memory);
-        let launching = self.launcher.launch(vmm, start, snapshot, Origin::State(&state), keep_memory, timer);
+        let origin = Origin::State { state: &state, slept };
+        let launching = self.launcher.launch(vmm, start, snapshot, origin, keep_memory, timer);
         let mut machine = launching.await.map_err(Error::of_store)?;
 
         let id = machine.entry.id.clone();
         if let Uplink::Kept(_) = uplink {
             // The guest may have answered on its connections already, so it must not be restored a second time.
-            if let Err(error) = machine.wake().await {
+            if let Err(error) = machine.wake(slept.is_some()).await {
                 tracing::error!("the VM {id} runs, but did not wake: {error:#}");
             }
             return Ok(machine);
         }
         let waking = async {
-            machine.wake().await?;
+            machine.wake(slept.is_some()).await?;
             self.launcher.working_sets.learn(&memory, &machine.vm).await;
             if needs_mount { machine.mount().await } else { Ok(()) }
         };
@@ -293,6 +316,11 @@ impl Machines {
             memory.platform,
             self.platform().compared_to(&memory.platform)
         )))
+    }
+
+    /// Whether a guest that has slept finds that time passed on its monotonic clock, so that its timers are on time.
+    pub fn can_advance_clock(&self) -> bool {
+        self.launcher.vmm.can_advance_clock()
     }
 
     /// What this node tells the others.

@@ -8,6 +8,7 @@ use aenv_types::{Egress, Project, SandboxId};
 use crate::link::Link;
 
 /// Whom a VM is for, and what it is given.
+#[derive(Clone)]
 pub struct Start<'a> {
     pub purpose: Purpose<'a>,
     pub identity: Identity,

@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use aenv_guest_protocol::link::GUEST;
 use socket2::{Domain, Socket, Type};
 
-use crate::netlink::{DUMP, NETFILTER_IPV4, Netlink, attribute, find, nested};
+use aenv_guest_protocol::netlink::{DUMP, NETFILTER_IPV4, Netlink, attribute, find, nested};
 
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;

@@ -14,9 +14,9 @@ use rustix::fs::MemfdFlags;
 
 use crate::connection_limits::{ConnectionLimits, GUEST_RATE};
 use crate::namespace::TAP;
-use crate::netlink::{DUMP, NETFILTER_IPV4, Netlink, find, text};
 use crate::slot::PREFIX;
 use crate::uplink::UPLINK;
+use aenv_guest_protocol::netlink::{DUMP, NETFILTER_IPV4, Netlink, find, text};
 
 /// Private, shared, link-local and special ranges, and Azure's metadata address, which is outside them all.
 const CLOSED: &str = "0.0.0.0/8, 10.0.0.0/8, 100.64.0.0/10, 127.0.0.0/8, 168.63.129.16, 169.254.0.0/16, \

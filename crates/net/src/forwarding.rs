@@ -20,8 +20,8 @@ use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::io::unix::AsyncFd;
 
-use crate::netlink::{CREATE_NEW, DUMP, Netlink, attribute, find, text};
 use crate::slot;
+use aenv_guest_protocol::netlink::{CREATE_NEW, DUMP, Netlink, attribute, find, text};
 
 const SETTINGS: &str = "/proc/sys/net/ipv4/conf";
 const OFF: &str = "0";

@@ -15,7 +15,6 @@ mod filter;
 mod firewall;
 mod forwarding;
 mod namespace;
-mod netlink;
 mod network;
 mod other_firewalls;
 mod resolver;

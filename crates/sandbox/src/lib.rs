@@ -6,6 +6,7 @@
 
 mod command;
 mod error;
+mod idle;
 mod keyed;
 mod lifecycle;
 mod limits;
@@ -24,7 +25,7 @@ mod watchers;
 
 pub use error::{Error, Result};
 pub use lifecycle::Refusal;
-pub use observe::LogEntry;
+pub use observe::{IdleState, LogEntry};
 pub use project::{Connected, ForkPoint, ProjectSandboxes};
 pub use sandboxes::{Config, Sandboxes};
 pub use task::Ownership;

@@ -12,14 +12,14 @@
 //! ```
 //!
 //! To its user, a sandbox that is `Asleep` is running. Idleness, an eviction, a migration or a rollback puts it to sleep,
-//! and traffic wakes it.
+//! and traffic or a timer of its guest's wakes it.
 
 use std::time::Duration;
 
 use aenv_machine::Source;
 use aenv_types::{
     Captures, Keep, ManifestId, Memory, NodeId, OnTimeout, Project, Reason, Sandbox, SandboxId, Settings,
-    State, TemplateId,
+    Sleep, State, TemplateId,
 };
 use jiff::Timestamp;
 
@@ -50,12 +50,12 @@ pub(crate) enum Input {
     /// Pass to this node, and sleep until it wakes the sandbox.
     Migrate(NodeId),
     Kill,
-    /// The deadline or the retention may have passed.
+    /// The deadline, the retention or the time to wake may have passed.
     Tick,
     /// The host needs the VM's memory.
     Evict,
-    /// The guest has nothing to do.
-    Idle,
+    /// The guest has nothing to do until this time, or with `None` until its next call.
+    Idle(Option<Timestamp>),
     VmExited,
     /// The sandbox was found without its VM or its capture, or with a termination that is still to be recorded.
     Gone(Reason),
@@ -96,6 +96,8 @@ pub(crate) enum Action {
     /// Get the first VM, and then write the new record.
     Start(Box<Source>, Deadline),
     Restore(Keep, Deadline),
+    /// Wake the sandbox, and then decide again.
+    WakeFirst,
     CaptureAndStop(Suspension),
     CaptureAndContinue(Keep),
     /// Write the changed record, and then drop any VM.
@@ -106,9 +108,9 @@ pub(crate) enum Action {
     Terminate(Reason),
 }
 
-/// The state that a capture leads to if it succeeds, and the entry for the sandbox's history.
+/// The state that a capture leads to if it succeeds, the entry for the sandbox's history, and its sleep if it is idle.
 #[derive(Debug)]
-pub(crate) struct Suspension(pub(crate) State, pub(crate) &'static str);
+pub(crate) struct Suspension(pub(crate) State, pub(crate) &'static str, pub(crate) Option<Sleep>);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Deadline {
@@ -162,13 +164,14 @@ pub(crate) fn decide(
         return if let Create(new) = input { Ok(create(*new, now)) } else { Err(Refusal::NotCreated) };
     };
     let (state, expires_at) = (sandbox.state, sandbox.expires_at());
+    let wakes_at = sandbox.wakes_at();
     let Settings { on_timeout, auto_resume, .. } = sandbox.settings;
     let mut change_to = |state| {
         sandbox.state = state;
         Action::Write
     };
     let restore = |time, keep| Action::Restore(keep, Deadline::After(time));
-    let suspend = |state, event| Action::CaptureAndStop(Suspension(state, event));
+    let suspend = |state, event| Action::CaptureAndStop(Suspension(state, event, None));
     let paused = |kept| Paused { since: now, kept };
     let parked = |deadline| Parked { since: now, time_left: time_until(deadline, now) };
     let action = match (state, input) {
@@ -198,10 +201,18 @@ pub(crate) fn decide(
         (Running { deadline }, Evict) => {
             suspend(Asleep { deadline }, "put to sleep, because the host ran short of memory")
         }
-        (Running { deadline }, Idle) => suspend(Asleep { deadline }, "put to sleep, because it was idle"),
-        (Running { deadline }, Migrate(target)) => {
-            Action::Migrate(Some(Suspension(Asleep { deadline }, "stored, to wake on another node")), target)
+        (Running { deadline }, Idle(until)) => {
+            let sleep = Some(Sleep { since: now, until });
+            Action::CaptureAndStop(Suspension(
+                Asleep { deadline },
+                "put to sleep, because it was idle",
+                sleep,
+            ))
         }
+        (Running { deadline }, Migrate(target)) => Action::Migrate(
+            Some(Suspension(Asleep { deadline }, "stored, to wake on another node", None)),
+            target,
+        ),
         (Running { .. }, Connect(..) | Extend(_) | Traffic | Wake | Tick) => Action::Nothing,
 
         (Asleep { deadline }, Connect(time, _) | Extend(time)) => {
@@ -214,6 +225,11 @@ pub(crate) fn decide(
             OnTimeout::Kill => Action::Terminate(Reason::Timeout),
             OnTimeout::Pause | OnTimeout::PauseDiskOnly => change_to(paused(Everything)),
         },
+        (Asleep { deadline }, Tick) if wakes_at.is_some_and(|time| time <= now) => {
+            Action::Restore(Everything, Deadline::At(deadline))
+        }
+        // The capture that it sleeps in is from before the time that its timers have run since.
+        (Asleep { .. }, Pause(_) | Capture(_)) if wakes_at.is_some() => Action::WakeFirst,
 
         (Paused { .. }, Connect(time, keep) | Resume(time, keep)) => restore(time, keep),
         // Without its memory the sandbox would have none of the services that the traffic is for.
@@ -241,7 +257,7 @@ pub(crate) fn decide(
         // A capture needs no work, because the snapshot that the sandbox was paused to serves as one.
         (
             Paused { .. } | Parked { .. } | Asleep { .. },
-            Capture(_) | Wake | Tick | Evict | Idle | VmExited | Shutdown | Park,
+            Capture(_) | Wake | Tick | Evict | Idle(_) | VmExited | Shutdown | Park,
         ) => Action::Nothing,
     };
     Ok((sandbox, action))
@@ -263,6 +279,7 @@ fn create(new: NewSandbox, now: Timestamp) -> (Sandbox, Action) {
         captures: Captures::default(),
         fault: None,
         rolled_back: None,
+        sleep: None,
         node: None,
     };
     (sandbox, Action::Start(new.source.into(), deadline))
@@ -281,6 +298,7 @@ fn roll_back(sandbox: Sandbox, checkpoint: &Checkpoint, now: Timestamp) -> Sandb
         captures: Captures::default(),
         fallbacks: vec![checkpoint.manifest.clone()],
         rolled_back: Some((now, checkpoint.template.clone())),
+        sleep: None,
         ..sandbox
     }
 }

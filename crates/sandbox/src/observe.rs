@@ -1,13 +1,14 @@
-//! A sandbox's log and its use of resources. Asking never wakes it.
+//! A sandbox's log, its use of resources, and why it is awake. Asking never wakes it.
 
 use std::time::Duration;
 
 use aenv_guest_protocol::control::Usage;
-use aenv_types::SandboxId;
+use aenv_types::{Sandbox, SandboxId};
 use jiff::Timestamp;
 
 use crate::command::Outcome;
 use crate::error::{Error, Result};
+use crate::idle::{Verdict, judge};
 use crate::lifecycle::{CREATED, Input, after};
 use crate::project::ProjectSandboxes;
 
@@ -18,7 +19,39 @@ pub struct LogEntry {
     pub message: String,
 }
 
+pub struct IdleState {
+    pub sandbox: Sandbox,
+    /// What keeps it from sleeping, if it has a VM and anything does.
+    pub awake_because: Option<String>,
+}
+
 impl ProjectSandboxes {
+    /// This watches the guest for a second.
+    pub async fn idle_state(&self, id: &SandboxId) -> Result<IdleState> {
+        const SAMPLE_TIME: Duration = Duration::from_secs(1);
+        let Outcome { sandbox, agent, .. } = self.apply(id, Input::Look).await?;
+        let awake_because = match agent.map(|agent| (agent.calls(), agent.unnoticed())) {
+            None => None,
+            Some(_) if sandbox.settings.idle.is_none() => Some("it has no idle time".into()),
+            Some((calls, _)) if calls.quiet_for().is_none() => Some("a call is open".into()),
+            Some((_, agent)) => {
+                let sampling = async {
+                    let before = agent.activity().await?;
+                    tokio::time::sleep(SAMPLE_TIME).await;
+                    Ok(judge(&before, &agent.activity().await?, SAMPLE_TIME, self.can_advance_clock()))
+                };
+                match agent.while_running(sampling).await.filter(|_| !agent.has_stopped()) {
+                    Some(Ok(Verdict::Awake(reason))) => Some(reason),
+                    Some(Ok(Verdict::Sleep(_))) => None,
+                    Some(Err(error)) => return Err(Error::Unresponsive(id.clone(), error)),
+                    // It has fallen asleep or been paused meanwhile.
+                    None => return Ok(IdleState { sandbox: self.get(id).await?, awake_because: None }),
+                }
+            }
+        };
+        Ok(IdleState { sandbox, awake_because })
+    }
+
     /// Oldest first. The guest's entries are in its memory, so they show only while it runs.
     pub async fn log(&self, id: &SandboxId) -> Result<Vec<LogEntry>> {
         let Outcome { sandbox, agent, .. } = self.apply(id, Input::Look).await?;

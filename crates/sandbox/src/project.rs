@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::{Demand, ProjectCatalog};
-use aenv_machine::{Addition, Agent, Machines, PhaseTimer, Source};
+use aenv_machine::{Agent, Machines, PhaseTimer, Source};
 use aenv_types::{
     Egress, Holder, Keep, ManifestId, Retention, Sandbox, SandboxId, Settings, Snapshot, State, Template,
     random_hex,
@@ -49,12 +49,12 @@ impl ProjectSandboxes {
 
     pub async fn create(
         &self,
-        (template, additions): (&ManifestId, Vec<Addition>),
+        template: &ManifestId,
+        source: Source,
         settings: Settings,
         timeout: Duration,
         timer: &mut PhaseTimer,
     ) -> Result<Sandbox> {
-        let source = Source::template(template, self.machines.manifest(template).await?, additions)?;
         check_settings(&settings, &source.snapshot)?;
         timer.end("store");
         self.start(self.new_sandbox(template.clone(), source, settings, timeout), timer).await
@@ -72,7 +72,7 @@ impl ProjectSandboxes {
             project: self.catalog.project().clone(),
             access_token: random_hex(32),
             traffic_token: settings.ingress.is_private.then(|| random_hex(32)),
-            differs_from_template: source.has_additions,
+            differs_from_template: source.is_derived,
             settings,
             manifest,
             source,
@@ -234,11 +234,15 @@ impl ProjectSandboxes {
         self.apply(id, input).await
     }
 
+    pub(crate) fn can_advance_clock(&self) -> bool {
+        self.machines.can_advance_clock()
+    }
+
     pub(crate) async fn apply(&self, id: &SandboxId, input: Input) -> Result<Outcome> {
         self.send(id, Command::Apply(input)).await
     }
 
-    pub(crate) async fn agent(&self, id: &SandboxId) -> Result<Agent> {
+    pub async fn agent(&self, id: &SandboxId) -> Result<Agent> {
         self.check_own(id).await?;
         self.registry.agent(id).await
     }

@@ -24,7 +24,7 @@ use crate::records::{RecordStore, Records};
 use crate::registry::Registry;
 use crate::task::{Context, Ownership, Task, supervise};
 use crate::unrecorded::Unrecorded;
-use crate::watchers::{faults, idle, pressure, sweep};
+use crate::watchers::{faults, idle, pressure, sweep, unresponsive};
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 const RECONCILED_AT_ONCE: usize = 16;
@@ -81,6 +81,7 @@ impl Sandboxes {
         sandboxes.watch(|it| async move { faults::watch(&it.registry, &it.machines).await });
         sandboxes.watch(|it| async move { pressure::watch(&it.registry, &it.machines).await });
         sandboxes.watch(|it| async move { idle::watch(&it.registry, &it.machines).await });
+        sandboxes.watch(|it| async move { unresponsive::watch(&it.registry, &it.machines).await });
         sandboxes
     }
 

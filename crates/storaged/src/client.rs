@@ -93,12 +93,17 @@ impl StorageClient {
         tokio::time::timeout(ATTACH_TIMEOUT, attaching).await.map_err(too_slow)?
     }
 
+    /// Whether a request of the owner's VM waits for the store, a registry or disk space.
+    pub async fn is_stalled(&self, owner: &VmId) -> io::Result<bool> {
+        self.call(Request::IsStalled { owner: owner.clone() }).await
+    }
+
     /// Awaits `work`, a step of the start of the owner's VM. Fails with an outage if the VM's devices are stalled.
     pub async fn unless_stalled<T>(&self, owner: &VmId, work: impl Future<Output = T>) -> io::Result<T> {
         let stalled = async {
             tokio::time::sleep(STALL_TIMEOUT).await;
             // A daemon of the first release does not know this request, so a failure counts as not stalled.
-            while !self.call(Request::IsStalled { owner: owner.clone() }).await.unwrap_or(false) {
+            while !self.is_stalled(owner).await.unwrap_or(false) {
                 tokio::time::sleep(STALL_POLL_INTERVAL).await;
             }
         };

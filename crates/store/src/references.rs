@@ -9,7 +9,9 @@ pub(crate) fn needs(snapshot: &Snapshot) -> Vec<(Shelf, Id)> {
     let on_drive =
         snapshot.image.layers.iter().chain(snapshot.memory.iter().flat_map(|memory| &memory.modules));
     let own = on_drive.filter(|layer| layer.registry_image.is_none()).map(|layer| &layer.id);
-    let layers = own.chain(&snapshot.disk).chain(snapshot.memory.iter().flat_map(|memory| &memory.layers));
+    let earlier = snapshot.memory.iter().flat_map(|memory| &memory.disk_before_start).flatten();
+    let disk = snapshot.disk.iter().chain(earlier.filter(|layer| !snapshot.disk.contains(layer)));
+    let layers = own.chain(disk).chain(snapshot.memory.iter().flat_map(|memory| &memory.layers));
     let state = snapshot.memory.iter().map(|memory| (Shelf::States, memory.state.clone()));
     layers.map(|id| (Shelf::Layers, Id::clone(id))).chain(state).collect()
 }

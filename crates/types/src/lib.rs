@@ -26,8 +26,8 @@ pub use platform::Platform;
 pub use policy::{Destination, Policy, Ranges, Resolved, is_domain};
 pub use project::{InvalidLabel, Project, parse_label};
 pub use records::{
-    Captures, Egress, Ingress, Keep, NetworkRules, OnTimeout, Retention, Sandbox, Settings, Source, State,
-    Template,
+    Captures, Egress, Ingress, Keep, NetworkRules, OnTimeout, Retention, Sandbox, Settings, Sleep, Source,
+    State, Template,
 };
 pub use sketch::{RecentLayers, Sketch, mark};
 pub use termination::{Ended, Reason, Termination};

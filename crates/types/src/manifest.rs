@@ -32,6 +32,14 @@ impl Snapshot {
         self
     }
 
+    /// For a build's template: the snapshot in which its start command can run anew.
+    pub fn before_start(&self) -> Option<Self> {
+        let memory = self.memory.as_ref().filter(|_| self.image.start.is_some())?;
+        // Release 0.1.0 kept only the disk on which the command had run.
+        let disk = memory.disk_before_start.clone().or(memory.is_synced.then(|| self.disk.clone()))?;
+        Some(Self { disk, memory: None, ..self.clone() })
+    }
+
     /// Whether its disk has all of its files.
     pub fn is_whole_on_disk(&self) -> bool {
         self.memory.as_ref().is_none_or(|memory| memory.is_synced)
@@ -79,7 +87,7 @@ pub struct Image {
     /// Lowest first.
     pub layers: Vec<ImageLayer>,
     pub defaults: Defaults,
-    /// For the builds that start from this one.
+    /// For the builds that start from this one, and for sandboxes that cannot use the template's memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start: Option<Start>,
 }
@@ -141,11 +149,36 @@ pub struct Defaults {
     pub env: BTreeMap<String, String>,
     pub user: Option<String>,
     pub working_dir: Option<String>,
-    /// These two are the image's. They are kept for builds and exports: a sandbox runs neither.
+    /// The rest are the image's. They are kept for builds and exports: a sandbox uses none of them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub entrypoint: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cmd: Vec<String>,
+    /// What runs a Dockerfile's commands. If it is empty, that is `/bin/sh -c`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shell: Vec<String>,
+    /// The instructions that a Dockerfile runs first if it builds on this image.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub on_build: Vec<String>,
+}
+
+impl Defaults {
+    /// The arguments that run `command` as a Dockerfile's shell form does.
+    pub fn in_shell(&self, command: &str) -> Vec<String> {
+        let shell = if self.shell.is_empty() { &["/bin/sh".into(), "-c".into()][..] } else { &self.shell };
+        [shell, &[command.into()]].concat()
+    }
+
+    /// What Docker would start. Docker does not run it to build an image, so its failure must not fail a build.
+    pub fn start(&self) -> Start {
+        Start {
+            argv: [&self.entrypoint[..], &self.cmd].concat(),
+            user: self.user.clone().or(Some("0".into())),
+            working_dir: self.working_dir.clone().or(Some("/".into())),
+            ready: Vec::new(),
+            may_fail: true,
+        }
+    }
 }
 
 /// What a build leaves running in a template.
@@ -210,4 +243,7 @@ pub struct Memory {
     /// The guest wrote out its files just before, so the disk can be read without this memory.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_synced: bool,
+    /// For a build's template, the disk as it was before the start command ran.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk_before_start: Option<Vec<LayerId>>,
 }

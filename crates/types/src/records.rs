@@ -35,9 +35,20 @@ pub struct Sandbox {
     /// When it was last rolled back, and to which template.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rolled_back: Option<(Timestamp, TemplateId)>,
+    /// Set while it is asleep for being idle.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sleep: Option<Sleep>,
     /// Its owner, from a column of its own.
     #[serde(skip)]
     pub node: Option<NodeId>,
+}
+
+/// A sleep in which the guest's clocks count as running.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sleep {
+    pub since: Timestamp,
+    /// When it must be woken for a timer of its guest's.
+    pub until: Option<Timestamp>,
 }
 
 /// The latest manifests since it was restored. Its next capture builds on their layers.
@@ -55,7 +66,15 @@ impl Sandbox {
 
     /// When something must be done about it, though it has no VM and so no task.
     pub fn due_at(&self) -> Option<Timestamp> {
-        if let State::Asleep { deadline } = self.state { Some(deadline) } else { self.expires_at() }
+        match self.state {
+            State::Asleep { deadline } => Some(self.wakes_at().map_or(deadline, |wake| wake.min(deadline))),
+            _ => self.expires_at(),
+        }
+    }
+
+    /// When it will be woken for a timer of its guest's.
+    pub fn wakes_at(&self) -> Option<Timestamp> {
+        self.sleep.filter(|_| matches!(self.state, State::Asleep { .. }))?.until
     }
 
     /// When it will be deleted, unless it is resumed before.

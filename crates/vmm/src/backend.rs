@@ -21,6 +21,8 @@ pub trait Vmm: Send + Sync {
     fn resources(&self) -> Vec<PathBuf>;
     fn opens_memory_to_write(&self) -> bool;
     fn is_emulated(&self) -> bool;
+    /// Whether a guest's monotonic clock can be moved on when it is loaded. Otherwise it stands still until then.
+    fn can_advance_clock(&self) -> bool;
     /// Saved state can be loaded only by a VMM of the same format.
     fn state_format(&self) -> &str;
 

@@ -18,6 +18,7 @@ use crate::spec::{DiskRate, KERNEL_ARGUMENTS, Origin, Size, Spec};
 
 /// The oldest release that is accepted. Two earlier ones, 1.14.0 and 1.14.1, corrupt diff snapshots over 3 GiB.
 const MIN_VERSION: (u32, u32) = (1, 16);
+const CLOCK_SOURCE: &str = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
 
 pub struct Firecracker {
     program: PathBuf,
@@ -50,8 +51,9 @@ fn version_in(release: &str) -> Option<(u32, u32)> {
 }
 
 /// Firecracker exits when the guest resets through the keyboard controller. Guests need that device for nothing else.
+/// Of the guest's clocks, only KVM's own can be moved on after a sleep.
 fn kernel_arguments() -> String {
-    format!("{KERNEL_ARGUMENTS} reboot=k i8042.nokbd i8042.noaux")
+    format!("{KERNEL_ARGUMENTS} reboot=k i8042.nokbd i8042.noaux clocksource=kvm-clock")
 }
 
 #[async_trait]
@@ -74,6 +76,14 @@ impl Vmm for Firecracker {
 
     fn is_emulated(&self) -> bool {
         false
+    }
+
+    /// KVM notes the real time in a saved clock from Linux 5.16 on, and only if the host's clock is the TSC.
+    fn can_advance_clock(&self) -> bool {
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        let release = read("/proc/sys/kernel/osrelease");
+        let version: Vec<u32> = release.split('.').take(2).flat_map(str::parse).collect();
+        version[..] >= [5, 16][..] && read(CLOCK_SOURCE).contains("tsc")
     }
 
     fn state_format(&self) -> &str {
@@ -111,6 +121,7 @@ impl Vmm for Firecracker {
             "snapshot_path": file::STATE_TO_LOAD,
             "mem_backend": {"backend_type": "File", "backend_path": file::MEMORY},
             "track_dirty_pages": true,
+            "clock_realtime": matches!(spec.origin, Origin::State { slept: Some(_), .. }),
         });
         call(vm, Method::PUT, "/snapshot/load", load).await?;
         let Some(DiskRate { bytes, requests }) = spec.disk_rate else { return Ok(()) };
@@ -128,7 +139,7 @@ impl Vmm for Firecracker {
             Origin::Boot(_) => {
                 call(vm, Method::PUT, "/actions", json!({"action_type": "InstanceStart"})).await
             }
-            Origin::State(_) => self.resume(vm).await,
+            Origin::State { .. } => self.resume(vm).await,
         }
     }
 

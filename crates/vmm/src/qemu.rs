@@ -1,7 +1,10 @@
 //! QEMU's `microvm` machine, for hosts where Firecracker cannot run.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use aenv_guest_protocol::link::GUEST;
@@ -24,6 +27,7 @@ pub struct Qemu {
     program: PathBuf,
     accelerator: Accelerator,
     state_format: String,
+    tsc_khz: OnceLock<u128>,
 }
 
 impl Qemu {
@@ -32,7 +36,11 @@ impl Qemu {
         // "QEMU emulator version 7.2.22 (…)". `microvm` has no versioned machine types, so only patch releases agree.
         let version = printed.split_whitespace().nth(3).and_then(|version| version.rsplit_once('.'));
         let (release, _) = version.context("QEMU's version is unreadable")?;
-        Ok(Self { program, accelerator, state_format: format!("qemu {release}") })
+        Ok(Self { program, accelerator, state_format: format!("qemu {release}"), tsc_khz: OnceLock::new() })
+    }
+
+    fn tsc_khz(&self) -> u128 {
+        *self.tsc_khz.get_or_init(measure_tsc_khz)
     }
 
     fn bare_machine(&self) -> Command {
@@ -57,7 +65,7 @@ impl Qemu {
             // Under emulation the guest's own calibration hangs at random. And before QEMU 8, `cmpxchg16b` can leave
             // garbage in the flags, on which the kernel panics if an interrupt follows.
             Accelerator::Emulation => {
-                let khz = tsc_khz();
+                let khz = self.tsc_khz();
                 format!("{KERNEL_ARGUMENTS} reboot=t clearcpuid=cx16 tsc=reliable tsc_early_khz={khz}")
             }
         }
@@ -65,7 +73,7 @@ impl Qemu {
 }
 
 /// The rate of the host's timestamp counter, which an emulated guest reads as its own.
-fn tsc_khz() -> u128 {
+fn measure_tsc_khz() -> u128 {
     let sample = || loop {
         let before = Instant::now();
         // SAFETY: every x86-64 CPU has this instruction, and it touches no memory.
@@ -79,6 +87,15 @@ fn tsc_khz() -> u128 {
     std::thread::sleep(Duration::from_millis(100));
     let (end, last) = sample();
     u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
+}
+
+/// Returns where a saved state has the emulated timestamp counter, and its value after `time` has passed.
+fn advanced_tsc(state: &[u8], time: Duration, khz: u128) -> Option<(u64, [u8; 8])> {
+    /// The name, the instance and the version of the section that starts with the counter.
+    const SECTION: &[u8] = b"\x05timer\0\0\0\0\0\0\0\x02";
+    let at = state.windows(SECTION.len()).position(|bytes| bytes == SECTION)? + SECTION.len();
+    let ticks = u64::from_be_bytes(*state[at..].first_chunk()?);
+    Some((at as u64, ticks.wrapping_add((time.as_millis() * khz).try_into().ok()?).to_be_bytes()))
 }
 
 #[async_trait]
@@ -106,6 +123,10 @@ impl Vmm for Qemu {
 
     fn is_emulated(&self) -> bool {
         self.accelerator == Accelerator::Emulation
+    }
+
+    fn can_advance_clock(&self) -> bool {
+        self.is_emulated()
     }
 
     fn state_format(&self) -> &str {
@@ -169,7 +190,11 @@ impl Vmm for Qemu {
                 monitor.call("block_set_io_throttle", limits).await?;
             }
         }
-        if let Origin::State(_) = spec.origin {
+        if let Origin::State { state, slept } = spec.origin {
+            if let Some(slept) = slept {
+                let (at, ticks) = advanced_tsc(state, slept, self.tsc_khz()).context("move the clock on")?;
+                File::options().write(true).open(vm.path(file::STATE_TO_LOAD))?.write_all_at(&ticks, at)?;
+            }
             monitor.call("migrate-incoming", json!({"uri": "fd:0"})).await?;
             // QEMU loads the state in the monitor's thread, so each query waits for it and this loop does not spin.
             while monitor.call("query-status", json!({})).await?["status"] == "inmigrate" {}

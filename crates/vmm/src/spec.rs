@@ -1,6 +1,7 @@
 //! What a VM is started with, whichever VMM runs it.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use aenv_types::Shape;
 use serde::{Deserialize, Serialize};
@@ -35,8 +36,11 @@ impl From<Shape> for Size {
 #[derive(Clone, Copy)]
 pub enum Origin<'a> {
     Boot(&'a Guest),
-    /// The state that an earlier VM saved.
-    State(&'a [u8]),
+    /// The state that an earlier VM saved. If the VM has `slept` since, its clocks are moved on by that time.
+    State {
+        state: &'a [u8],
+        slept: Option<Duration>,
+    },
 }
 
 pub struct Spec<'a> {

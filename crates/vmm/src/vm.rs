@@ -118,7 +118,7 @@ impl Vm {
             let namespace = self.instance.process.proc_file("ns/mnt");
             self.step("open", blocking(move || Ok(jail::bind_files(&namespace, &files)?))).await?;
         }
-        if let Origin::State(state) = spec.origin {
+        if let Origin::State { state, .. } = spec.origin {
             // The file is not truncated, because ext4 would then write it to disk as soon as it is closed.
             File::options().write(true).open(self.instance.path(file::STATE_TO_LOAD))?.write_all(state)?;
         }

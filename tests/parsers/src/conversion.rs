@@ -46,6 +46,8 @@ fn convert(blobs: &[Vec<u8>]) -> Option<Node> {
     }
     let (image, reader, mut shown) = (image.ok()?, converter.reader().unwrap(), Node::default());
     for layer in image.layers {
+        // A sparse file may have any size, and this reader needs it in memory.
+        (layer.size <= 64 << 20).then_some(())?;
         // In one read, because decompressing is most of a run's time.
         let stored = reader.file(&layer.id, None).layer().unwrap();
         let bare = stored.file().read_range(0, stored.file().size()).unwrap();
@@ -175,6 +177,12 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let extended = tars::of(&[(XGlobalHeader, "", ""), (XHeader, "", &records), (Regular, "x", "one")]);
     let named = tars::of(&[(GNULongName, "", &long), (GNULongLink, "", &long), (Symlink, "x", "y")]);
     let linked = tars::of(&[(Symlink, "s", "/t/../u"), (Regular, "s/f", "one"), (Link, "h", "s/f")]);
+    let sparse = |records: &[&str], content: &str| {
+        tars::of(&[(XHeader, "", &tars::pax(records)), (Regular, "x", content)])
+    };
+    let listed = sparse(&["GNU.sparse.size=9000", "GNU.sparse.map=4096,3,9000,0"], "one");
+    let inline =
+        sparse(&["GNU.sparse.major=1", "GNU.sparse.realsize=9000"], &format!("{:\0<512}one", "1\n512\n3\n"));
     let upper = tars::of(&[(Regular, "l/g", "new"), (Link, "h", "d/f"), (Regular, "d/.wh.f", "")]);
     // The paths 0, 3 and 6 are a, b and c; 1 and 10 are a/a and a/b.
     let scripts: [&[[u8; 3]]; 3] = [
@@ -183,6 +191,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         &[[2, 0, 0], [3, 3, 0], [7, 0, 0], [0, 4, 0], [7, 0, 0], [6, 0, 0], [0, 2, 0]],
     ];
     let compressed = [tars::gzip(&linked), zstd::encode_all(&linked[..], 1).unwrap()];
-    let alone = [kinds, extended, named, linked].into_iter().chain(compressed).map(|tar| seed(2, tar));
+    let alone = [kinds, extended, named, linked, listed, inline]
+        .into_iter()
+        .chain(compressed)
+        .map(|tar| seed(2, tar));
     alone.chain([seed(1, upper)]).chain(scripts.map(|script| seed(0, script.as_flattened()))).collect()
 }

@@ -6,12 +6,17 @@ use aenv_control::{Build, Progress, shape};
 use aenv_types::Shape;
 use axum::Json;
 use axum::http::StatusCode;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use crate::extract::{Body, Query, Segment};
 use crate::wire::template::{MAX_LINES, status_of};
-use crate::{Caller, Result};
+use crate::{Caller, Error, Result};
+
+/// The same as Docker's.
+const MAX_SECRET: usize = 500 << 10;
 
 fn view(Build { id, names, progress, .. }: Build, lines: Vec<String>) -> BuildView {
     let status = status_of(&progress);
@@ -28,9 +33,16 @@ fn view(Build { id, names, progress, .. }: Build, lines: Vec<String>) -> BuildVi
     responses((status = 202, description = "It is under way", body = BuildView)))]
 pub(super) async fn build_plan(
     caller: Caller,
-    Body(NewBuild { name, plan, resources }): Body<NewBuild>,
+    Body(NewBuild { name, mut plan, resources }): Body<NewBuild>,
 ) -> Result<(StatusCode, Json<BuildView>)> {
     check_plan(&plan)?;
+    for (id, text) in &mut plan.secrets {
+        let value = BASE64_STANDARD.decode(&text).ok().filter(|value| value.len() <= MAX_SECRET);
+        let refusal = || {
+            Error::invalid(format!("the secret {id:?} is not Base64 of up to 500 KiB: pass a smaller one"))
+        };
+        *text = caller.cipher().encrypt(caller.records.project(), value.ok_or_else(refusal)?);
+    }
     let shape = shape(resources, Shape::default())?;
     let build = caller.builds.request(Request { name, tags: vec![], shape, free_disk_mib: None }).await?;
     caller.builds.start(&build.id, &Input::Plan(Box::new(plan))).await?;

@@ -26,7 +26,7 @@ pub(crate) fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
         .routes(routes!(sandboxes::roll_back))
         .routes(routes!(commands::run_once))
-        .routes(routes!(sandboxes::set_idle))
+        .routes(routes!(sandboxes::idle_state, sandboxes::set_idle))
         .route_layer(from_fn_with_state(To::SandboxOwner, route))
         .routes(routes!(batch::batch))
         .routes(routes!(sandboxes::tree))

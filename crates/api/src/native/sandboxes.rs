@@ -2,11 +2,13 @@
 
 use aenv_api_types::Tree;
 use aenv_machine::PhaseTimer;
-use aenv_types::{Ended, Reason};
+use aenv_sandbox::IdleState;
+use aenv_types::{Ended, Reason, State};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use serde::Deserialize;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::extract::{Body, Query, SandboxPath};
@@ -104,6 +106,30 @@ pub(super) async fn set_idle(
 ) -> Result<StatusCode> {
     caller.sandboxes.set_idle(&id, idle(request.idle_seconds)?).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct IdleView {
+    idle_seconds: Option<u64>,
+    asleep: bool,
+    /// When a sandbox that is asleep will be woken for a timer of one of its processes.
+    wakes_at: Option<Timestamp>,
+    /// What keeps a sandbox that has a VM from sleeping. With null, it sleeps once its idle time has passed.
+    awake_because: Option<String>,
+}
+
+/// Tell whether a sandbox sleeps, and why it does not
+#[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/idle",
+    responses((status = 200, description = "What a second's watching shows. Asking wakes nothing", body = IdleView)))]
+pub(super) async fn idle_state(caller: Caller, SandboxPath(id): SandboxPath) -> Result<Json<IdleView>> {
+    let IdleState { sandbox, awake_because } = caller.sandboxes.idle_state(&id).await?;
+    Ok(Json(IdleView {
+        idle_seconds: sandbox.settings.idle.map(|time| time.as_secs()),
+        asleep: matches!(sandbox.state, State::Asleep { .. }),
+        wakes_at: sandbox.wakes_at(),
+        awake_because,
+    }))
 }
 
 #[derive(Deserialize, IntoParams)]

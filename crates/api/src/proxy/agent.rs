@@ -2,12 +2,16 @@
 
 use aenv_control::{Control, Guest};
 use aenv_guest_protocol::archive;
+use aenv_guest_protocol::connect::{self, Code, End, Frame, STREAM_CONTENT_TYPE};
 use aenv_sandbox::Refusal;
 use aenv_types::{Sandbox, State};
+use anyhow::anyhow;
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
-use axum::http::header::HOST;
+use axum::http::header::{CONTENT_TYPE, HOST};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
 
 use super::guest::{send, unreachable};
 use super::secrets::{self, carries};
@@ -56,8 +60,39 @@ pub(super) async fn forward(control: &Control, guest: Guest, mut request: Reques
     *request.uri_mut() = secrets::without_signature(request.uri())?;
     *request.headers_mut() = forwarded(request.headers());
     request.headers_mut().insert(HOST, HeaderValue::from_static("sandbox"));
-    let (parts, body) = send(control, &guest, request).await?.into_parts();
+    let mut unresponsive = Box::pin(guest.agent.until_unresponsive());
+    let cause = anyhow!("the sandbox has frozen it, or has no memory or CPU left for it");
+    let message = aenv_sandbox::Error::Unresponsive(guest.sandbox.id.clone(), cause).to_string();
+    let (parts, mut body) = tokio::select! {
+        response = send(control, &guest, request) => response?.into_parts(),
+        () = &mut unresponsive => return Err(Error::new(StatusCode::SERVICE_UNAVAILABLE, message)),
+    };
+    if body.size_hint().exact().is_none() {
+        let is_rpc = parts.headers.get(CONTENT_TYPE).is_some_and(|kind| kind == STREAM_CONTENT_TYPE);
+        let last = if is_rpc {
+            let error = Some(connect::Error { code: Code::Internal, message });
+            Ok(Frame::<()>::End(End { error }).encode())
+        } else {
+            Err(axum::Error::new(message))
+        };
+        body = cut_short(body, unresponsive, last);
+    }
     Ok((parts.status, forwarded(&parts.headers), FOR_BROWSERS, body).into_response())
+}
+
+/// Ends `body` with `last` if `event` comes before its own end.
+fn cut_short(
+    body: Body,
+    event: impl Future<Output = ()> + Send + Unpin + 'static,
+    last: std::result::Result<Bytes, axum::Error>,
+) -> Body {
+    Body::from_stream(stream::unfold(Some((body.into_data_stream(), event, last)), async |state| {
+        let (mut chunks, mut event, last) = state?;
+        tokio::select! {
+            chunk = chunks.next() => Some((chunk?, Some((chunks, event, last)))),
+            () = &mut event => Some((last, None)),
+        }
+    }))
 }
 
 /// The agent's other routes are only for the host.

@@ -3,33 +3,43 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use aenv_api_types::{NewBuild, Resources};
+use aenv_api_types::NewBuild;
 use aenv_build_plan::Plan;
-use aenv_dockerfile::{Options, Template, Translation, Upload, translate};
+use aenv_dockerfile::{Options, Translation, Upload, translate};
 use aenv_guest_protocol::archive;
-use anyhow::{Context, Result, ensure};
-use indicatif::ProgressBar;
+use anyhow::Result;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use reqwest::Method;
-use tokio::runtime::Handle;
 
-use super::follow;
-use super::image::template;
+use super::remote::Fetcher;
 use super::startup::apply_startup;
+use super::{follow, secrets};
 use crate::cli::Build;
 use crate::connection::Connection;
-use crate::{import, progress};
+use crate::progress;
 
 pub(crate) async fn dockerfile(server: &Connection, request: Build) -> Result<String> {
     let Build { dockerfile, name, context, target, pull, startup, recipe } = request;
     let file = if dockerfile.is_dir() { dockerfile.join("Dockerfile") } else { dockerfile };
     let context = context.unwrap_or_else(|| file.with_file_name("."));
-    let options = Options { args: arguments(&recipe.args), target };
+    let mut values =
+        recipe.secrets.iter().map(|flag| secrets::read(flag)).collect::<Result<BTreeMap<_, _>>>()?;
+    let options =
+        Options { args: arguments(&recipe.args), target, secrets: values.keys().cloned().collect() };
 
-    let Translation { mut plan, uploads, warnings } = tokio::task::block_in_place(|| {
+    let scratch = tempfile::tempdir()?;
+    let Translation { mut plan, uploads, secrets, warnings } = tokio::task::block_in_place(|| {
         let spinner = progress::spinner("Reading the context");
-        let find = |image: &str| Handle::current().block_on(find_or_pull(server, image, pull, &spinner));
-        translate(&file, &context, &options, find)
+        translate(
+            &file,
+            &context,
+            &options,
+            &Fetcher { server, must_pull: pull, spinner, scratch: scratch.path() },
+        )
     })?;
+    values.retain(|id, _| secrets.contains(id));
+    plan.secrets = values.into_iter().map(|(id, value)| (id, BASE64_STANDARD.encode(value))).collect();
     warnings.iter().for_each(|warning| eprintln!("Warning: {warning}"));
     apply_startup(startup, &mut plan);
     send_missing(server, uploads).await?;
@@ -60,22 +70,4 @@ fn arguments(flags: &[String]) -> BTreeMap<String, String> {
         None => Some((flag.clone(), std::env::var(flag).ok()?)),
     };
     flags.iter().filter_map(pair).collect()
-}
-
-/// Templates play the part of Docker's local images: one with the image's name is used, or else it is pulled.
-async fn find_or_pull(
-    server: &Connection,
-    image: &str,
-    must_pull: bool,
-    spinner: &ProgressBar,
-) -> Result<Template> {
-    // `base` is aenv's own template, which no registry has.
-    let is_base = image == "base";
-    if (must_pull && !is_base) || server.find_template(image).await?.is_none() {
-        ensure!(!is_base, "there is no template base: make it with `aenv template base`");
-        let pulling = import::pull_with(server, image, Some(image.into()), Resources::default(), spinner);
-        spinner.suspend(|| eprintln!("Pulling {image}"));
-        pulling.await.with_context(|| format!("cannot pull {image}"))?;
-    }
-    template(server, image).await
 }

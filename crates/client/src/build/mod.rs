@@ -4,6 +4,8 @@ mod code_interpreter;
 mod dockerfile;
 mod follow;
 mod image;
+mod remote;
+mod secrets;
 mod startup;
 
 pub(super) use self::code_interpreter::code_interpreter;

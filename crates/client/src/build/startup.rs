@@ -15,7 +15,7 @@ pub(crate) fn apply_startup(startup: Startup, Plan { launch, defaults, .. }: &mu
             defaults.working_dir.clone().or(Some("/".into())),
         ),
         Some("") => (Vec::new(), None),
-        Some(command) => (login_shell(command, &defaults.env), None),
+        Some(command) => (login_shell(command), None),
     };
     *launch = match argv.is_empty() && ready.is_empty() {
         true => Launch::Nothing,

@@ -69,9 +69,9 @@ pub enum Command {
     /// Set how long a sandbox must be idle before it sleeps; any call wakes it
     Idle {
         sandbox: String,
-        /// Such as 30 or 5m, or `off`
+        /// Such as 30 or 5m, or `off`; without it, tell whether the sandbox sleeps, or why not
         #[arg(value_parser = idle_time)]
-        time: IdleTime,
+        time: Option<IdleTime>,
     },
     /// List sandboxes
     #[command(visible_alias = "list")]

@@ -53,6 +53,9 @@ pub struct Recipe {
     /// Set an ARG; a name alone takes its value from the environment
     #[arg(long = "build-arg", value_name = "NAME[=VALUE]")]
     pub(crate) args: Vec<String>,
+    /// Give RUN --mount=type=secret a file, or a variable of this environment
+    #[arg(long = "secret", value_name = "id=NAME,src=FILE|env=VARIABLE")]
+    pub(crate) secrets: Vec<String>,
     /// Run every step, even those whose results are cached
     #[arg(long)]
     pub(crate) no_cache: bool,

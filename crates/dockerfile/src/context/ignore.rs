@@ -40,6 +40,11 @@ impl Ignore {
         Ok(Self { file: file.into(), rules })
     }
 
+    pub(super) fn of_patterns(patterns: &[String]) -> Result<Self> {
+        let rules = patterns.iter().map(|pattern| rule(pattern)).filter_map(Result::transpose);
+        Ok(Self { file: PathBuf::new(), rules: rules.collect::<Result<_>>()? })
+    }
+
     pub(super) fn hides(&self, path: &Path) -> bool {
         let last_match = self.rules.iter().rfind(|rule| compare(&rule.parts, path) == Match::Yes);
         last_match.is_some_and(|rule| !rule.is_exception)

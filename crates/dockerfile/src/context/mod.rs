@@ -23,12 +23,34 @@ pub(crate) struct Context {
     ignore: Ignore,
 }
 
+/// Leaves out the names that `patterns` match, which are as in `.dockerignore`.
+pub(crate) fn exclude(items: Vec<Item>, patterns: &[String]) -> Result<Vec<Item>> {
+    let excluded = Ignore::of_patterns(patterns)?;
+    Ok(items.into_iter().filter_map(|item| item.retain(|name| !excluded.hides(name))).collect())
+}
+
 impl Context {
     pub(crate) fn open(root: &Path, dockerfile: &Path) -> Result<Self> {
         ensure!(root.is_dir(), "the context {} is not a directory: check the path", root.display());
         let files = [dockerfile.with_added_extension("dockerignore"), root.join(".dockerignore")];
         let ignore = files.iter().find(|file| file.exists()).map(|file| Ignore::read(file)).transpose()?;
         Ok(Self { root: root.into(), ignore: ignore.unwrap_or_default() })
+    }
+
+    /// A context that hides nothing.
+    pub(crate) fn whole(root: PathBuf) -> Self {
+        Self { root, ignore: Ignore::default() }
+    }
+
+    /// For `COPY --parents`: what matches, with its parents from the root or from a `/./` on. `**` spans directories.
+    pub(crate) fn select_with_parents(&self, source: &str) -> Result<Vec<Item>> {
+        if !source.contains(['*', '?', '[']) {
+            self.select(source)?;
+        }
+        let (pivot, pattern) = source.split_once("/./").unwrap_or(("", source));
+        let wanted = Ignore::of_patterns(&[pattern.into()])?;
+        let is_wanted = |name: &Path| components(pattern).is_empty() || wanted.hides(name);
+        Ok(self.select(pivot)?.into_iter().filter_map(|item| item.retain(is_wanted)).collect())
     }
 
     /// As in Docker, a pattern may match nothing, and a plain path must exist. A link that is itself named is followed.

@@ -22,6 +22,25 @@ pub(crate) enum Item {
     Directory { path: PathBuf, names: Vec<PathBuf> },
 }
 
+impl Item {
+    /// Keeps the names that are wanted, and the directories that they are in.
+    pub(super) fn retain(self, is_wanted: impl Fn(&Path) -> bool) -> Option<Self> {
+        match self {
+            Self::Directory { path, names } => {
+                let mut kept = Vec::<PathBuf>::new();
+                for name in names.into_iter().rev() {
+                    if kept.last().is_some_and(|inner| inner.starts_with(&name)) || is_wanted(&name) {
+                        kept.push(name);
+                    }
+                }
+                kept.reverse();
+                Some(Self::Directory { path, names: kept })
+            }
+            Self::File { ref name, .. } | Self::Text { ref name, .. } => is_wanted(name).then_some(self),
+        }
+    }
+}
+
 pub struct Upload {
     key: Id,
     content: Content,

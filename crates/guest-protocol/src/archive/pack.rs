@@ -23,15 +23,17 @@ pub type Output = io::BufWriter<SyncIoBridge<DuplexStream>>;
 /// The paths to pack, each with its name in the archive.
 type Sources = Vec<(PathBuf, PathBuf)>;
 
-/// Called with each path and its name in the archive. It may add entries, and returns whether to pack the path too.
-type Before<W> = fn(&mut Builder<W>, &Path, &Path) -> io::Result<bool>;
-
 /// Packs `source` as the stream is read. Devices, sockets and pipes are left out.
 pub fn stream(source: PathBuf) -> Chunks {
     stream_with(vec![(source, ".".into())], |_, _, _| Ok(true))
 }
 
-pub fn stream_with(sources: Sources, before: Before<Output>) -> Chunks {
+/// `before` is called with each path and its name in the archive. It may add entries, and returns whether to pack the
+/// path too.
+pub fn stream_with(
+    sources: Sources,
+    before: impl FnMut(&mut Builder<Output>, &Path, &Path) -> io::Result<bool> + Send + 'static,
+) -> Chunks {
     piped(move |output| pack(sources, output, before))
 }
 
@@ -44,7 +46,11 @@ pub fn piped(write: impl FnOnce(Output) -> io::Result<()> + Send + 'static) -> C
     ReaderStream::with_capacity(reader, CHUNK).chain(outcome).boxed()
 }
 
-pub(super) fn pack<W: Write>(mut pending: Sources, output: W, before: Before<W>) -> io::Result<()> {
+pub(super) fn pack<W: Write>(
+    mut pending: Sources,
+    output: W,
+    mut before: impl FnMut(&mut Builder<W>, &Path, &Path) -> io::Result<bool>,
+) -> io::Result<()> {
     let mut builder = Builder::new(output);
     let mut first_names = HashMap::new();
     pending.reverse();

@@ -154,7 +154,12 @@ impl Merger<'_> {
             |field: io::Result<u64>| field.ok().and_then(|number| number.try_into().ok()).unwrap_or(0);
         let (uid, gid) = self.owner.unwrap_or_else(|| (number(header.uid()), number(header.gid())));
         let old = path.symlink_metadata()?;
-        let mode = self.target.mode.unwrap_or(header.mode()?) & 0o7777;
+        let mode = match &self.target.mode {
+            Some(mode) => {
+                mode.apply(header.mode()?, old.is_dir()).map_err(|error| invalid(error.to_string()))?
+            }
+            None => header.mode()? & 0o7777,
+        };
         if (old.uid(), old.gid()) != (uid, gid) {
             std::os::unix::fs::lchown(path, Some(uid), Some(gid))?;
         }
@@ -166,11 +171,14 @@ impl Merger<'_> {
 }
 
 fn xattrs(entry: &mut Entry<'_, impl Read>) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-    let records = entry.pax_extensions()?.into_iter().flatten().flatten();
+    let records: Vec<_> = entry.pax_extensions()?.into_iter().flatten().flatten().collect();
+    if records.iter().any(|record| record.key_bytes().starts_with(b"GNU.sparse.")) {
+        return Err(invalid("it is a sparse entry in PAX's form: make the archive with --format=gnu".into()));
+    }
     let xattr = |record: tar::PaxExtension<'_>| {
         Some((record.key_bytes().strip_prefix(b"SCHILY.xattr.")?.into(), record.value_bytes().into()))
     };
-    Ok(records.filter_map(xattr).collect())
+    Ok(records.into_iter().filter_map(xattr).collect())
 }
 
 #[cfg(test)]

@@ -14,6 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::error::Context;
+use crate::init;
 use crate::journal::Journal;
 use crate::os::children;
 
@@ -75,6 +76,7 @@ impl Engine {
         });
         let log = log.await?;
         let mut command = Command::new(&self.program);
+        init::expose_to_oom_killer(&mut command);
         // dockerd refuses to start if both a flag and its configuration file name its sockets.
         if !is_configured("hosts") {
             command.arg(format!("--host=unix://{OWN_SOCKET}"));

@@ -17,10 +17,12 @@ use rustix::termios::Winsize;
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 use super::backlog::Channel;
+use super::login;
 use crate::account::Account;
 use crate::caller::Caller;
-use crate::os;
+use crate::names::HOSTNAME;
 use crate::rpc::{Error, Result};
+use crate::{init, os};
 
 pub(super) type Outputs = Vec<(Receiver, Channel)>;
 
@@ -40,11 +42,12 @@ pub(super) fn launch(request: &Start, caller: &Caller, env: &Variables) -> Resul
     }
     // The SDKs always ask for bash.
     let program = if config.cmd == "/bin/bash" { os::shell() } else { &config.cmd };
-    let env = variables(account, env, &config.envs)?;
-    let argv = std::iter::once(program).chain(config.args.iter().map(String::as_str));
+    let (args, env) = arguments_and_variables(request, account, env)?;
+    let argv = std::iter::once(program).chain(args.iter().map(String::as_str));
     environment::check_command(argv, &env).map_err(Error::invalid)?;
     let mut command = Command::new(program);
-    command.args(&config.args).env_clear().envs(env);
+    command.args(args).env_clear().envs(env);
+    init::expose_to_oom_killer(&mut command);
 
     let streams = match request.pty {
         Some(pty) => attach_terminal(&mut command, account, pty.size)?,
@@ -57,18 +60,28 @@ pub(super) fn launch(request: &Start, caller: &Caller, env: &Variables) -> Resul
     Ok((Pid::from_child(&child), streams))
 }
 
-/// The command's variables override the sandbox's, which override the account's.
-fn variables(account: &Account, of_sandbox: &Variables, own: &Variables) -> Result<Variables> {
-    for (name, value) in own {
+/// The command's variables override the sandbox's, which override the defaults.
+fn arguments_and_variables(
+    Start { process, pty, .. }: &Start,
+    account: &Account,
+    of_sandbox: &Variables,
+) -> Result<(Vec<String>, Variables)> {
+    for (name, value) in &process.envs {
         environment::check_variable(name, value).map_err(Error::invalid)?;
     }
+    let mut args = process.args.clone();
+    let mut env: Variables = of_sandbox.clone().into_iter().chain(process.envs.clone()).collect();
     let home = account.home.to_string_lossy();
-    let usual =
-        [("PATH", DEFAULT_PATH), ("HOME", &home), ("USER", &account.name), ("LOGNAME", &account.name)];
-    let mut all = Variables::from(usual.map(|(name, value)| (name.into(), value.into())));
-    all.extend(of_sandbox.clone());
-    all.extend(own.clone());
-    Ok(all)
+    let mut defaults = vec![("PATH", DEFAULT_PATH), ("HOME", &home), ("HOSTNAME", HOSTNAME)];
+    defaults.extend(pty.map(|_| ("TERM", "xterm")));
+    if login::is_login_shell(process) {
+        login::keep_path(&mut args, &mut env);
+        defaults.extend([("USER", account.name.as_str()), ("LOGNAME", &account.name)]);
+    }
+    for (name, value) in defaults {
+        env.entry(name.into()).or_insert_with(|| value.into());
+    }
+    Ok((args, env))
 }
 
 fn attach_pipes(command: &mut Command, account: &Account, with_input: bool) -> io::Result<Streams> {

@@ -3,7 +3,9 @@
 mod acks;
 mod backlog;
 mod keys;
+mod kill;
 mod launch;
+mod login;
 mod output;
 mod reaper;
 mod running;

@@ -10,6 +10,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::acks::{Acks, Socket};
 use super::backlog::{Backlog, Channel};
@@ -89,20 +90,33 @@ impl Transcript {
         self.0.send_modify(|state| state.ending = Some(ending));
     }
 
-    /// Copies `source` into the backlog. What a descendant writes after the process has ended is read and dropped.
-    pub(super) async fn record(self, mut source: Receiver, channel: Channel) {
+    /// Copies `source` into the backlog until it ends, or up to what has been written to it at `cutoff`.
+    pub(super) async fn record(self, mut source: Receiver, channel: Channel, cutoff: CancellationToken) {
         let mut chunk = Vec::with_capacity(PIECE);
-        let mut changes = self.0.subscribe();
-        while let Ok(length @ 1..) = source.read_buf(&mut chunk).await {
-            while !changes.borrow_and_update().has_room(length) {
-                // A lease expires without a notification, so check again from time to time.
-                let _ = timeout(LEASE / 10, changes.changed()).await;
-            }
-            if !self.has_ended() {
-                self.0.send_modify(|state| state.backlog.push(channel, &chunk));
-            }
-            chunk.clear();
+        while let Some(read) = cutoff.run_until_cancelled(source.read_buf(&mut chunk)).await {
+            let Ok(1..) = read else { return };
+            self.push(channel, &mut chunk).await;
         }
+        let waiting = rustix::io::ioctl_fionread(&source).unwrap_or(0);
+        let mut rest = (&mut source).take(waiting);
+        while let Ok(1..) = rest.read_buf(&mut chunk).await {
+            self.push(channel, &mut chunk).await;
+        }
+        // A descendant still has the pipe. Closing it would kill that process at its next write.
+        tokio::spawn(async move { tokio::io::copy(&mut source, &mut tokio::io::sink()).await });
+    }
+
+    /// Empties `chunk` into the backlog, once its readers leave room.
+    async fn push(&self, channel: Channel, chunk: &mut Vec<u8>) {
+        let mut changes = self.0.subscribe();
+        while !changes.borrow_and_update().has_room(chunk.len()) {
+            // A lease expires without a notification, so check again from time to time.
+            let _ = timeout(LEASE / 10, changes.changed()).await;
+        }
+        if !self.has_ended() {
+            self.0.send_modify(|state| state.backlog.push(channel, chunk));
+        }
+        chunk.clear();
     }
 
     /// The offset up to which the output has reached some listener.

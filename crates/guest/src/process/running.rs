@@ -12,15 +12,19 @@ use aenv_sync::lock;
 use rustix::process::Pid;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe::Sender;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::Backlog;
 use super::keys::Key;
+use super::kill;
 use super::launch::{self, Outputs, Streams};
 use super::output::Transcript;
 use crate::rpc::{Error, Result};
 
-/// How long to wait for remaining output when a descendant may hold the pipe open for ever.
+/// How long after a process's exit its descendants' output still counts as its own, as under Docker.
+const LINGER: Duration = Duration::from_secs(2);
+/// How long the remaining output of a terminal, or of a process that was killed, waits for a slow reader.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 const OUTPUT_KEPT: usize = 1 << 20;
 const OUTPUT_KEPT_WITH_A_KEY: usize = 8 << 20;
@@ -89,8 +93,13 @@ impl Process {
             Signal::Terminate => rustix::process::Signal::TERM,
             Signal::Kill => rustix::process::Signal::KILL,
         };
-        // This fails only if the whole process group has exited.
-        let _ = rustix::process::kill_process_group(self.pid, number);
+        // A terminal's other jobs get a hangup when its shell ends, which `nohup` lets them outlive.
+        if lock(&self.terminal).is_none() {
+            kill::signal_all(self.pid(), number);
+        } else {
+            // This fails only if the whole process group has exited.
+            let _ = rustix::process::kill_process_group(self.pid, number);
+        }
         self.killed.cancel();
     }
 
@@ -101,25 +110,29 @@ impl Process {
         exit: impl Future<Output = Exit>,
         limit: Option<Duration>,
     ) -> Ending {
-        let record = |(source, channel)| tokio::spawn(self.transcript.clone().record(source, channel));
+        let cutoff = CancellationToken::new();
+        let _cut_off_on_return = cutoff.drop_guard_ref();
+        let record =
+            |(source, channel)| tokio::spawn(self.transcript.clone().record(source, channel, cutoff.clone()));
         let drained = futures_util::future::join_all(outputs.into_iter().map(record));
-        let mut ended = pin!(async {
-            let exit = exit.await;
-            if lock(&self.terminal).take().is_some() {
-                self.killed.cancel();
-            }
-            let given_up = async {
-                self.killed.cancelled().await;
-                tokio::time::sleep(DRAIN_TIMEOUT).await;
-            };
-            tokio::select! { _ = drained => exit, () = given_up => exit }
-        });
-        match tokio::time::timeout(limit.unwrap_or(Duration::MAX), &mut ended).await {
+        let mut exit = pin!(exit);
+        let ending = match timeout(limit.unwrap_or(Duration::MAX), &mut exit).await {
             Ok(exit) => Ending { exit, timed_out: false },
             Err(_) => {
                 self.signal(Signal::Kill);
-                Ending { exit: ended.await, timed_out: true }
+                Ending { exit: exit.await, timed_out: true }
             }
+        };
+        if lock(&self.terminal).take().is_some() {
+            self.killed.cancel();
         }
+        let given_up = async {
+            if timeout(LINGER, self.killed.cancelled()).await.is_err() {
+                cutoff.cancel();
+                self.killed.cancelled().await;
+            }
+            sleep(DRAIN_TIMEOUT).await;
+        };
+        tokio::select! { _ = drained => ending, () = given_up => ending }
     }
 }

@@ -62,6 +62,13 @@ pub(crate) fn read(tar: impl Read, writer: &mut Writer, meter: &mut Meter) -> Re
                 let block = writer.append(size, |buffer| tar.read_content(buffer))?;
                 Node::Leaf(Leaf::new(attributes, Body::File { layer: 0, block, size }, meter)?)
             }
+            Kind::Sparse { size, extents } => {
+                let block = writer.allocate(size)?;
+                extents
+                    .iter()
+                    .try_for_each(|extent| writer.write_extent(block, *extent, |it| tar.read_content(it)))?;
+                Node::Leaf(Leaf::new(attributes, Body::File { layer: 0, block, size }, meter)?)
+            }
             // To overlayfs, device 0:0 is a whiteout.
             Kind::Special(Body::CharDevice(0)) => Node::Whiteout,
             Kind::Special(body) => Node::Leaf(Leaf::new(attributes, body, meter)?),

@@ -4,6 +4,7 @@ mod budget;
 mod changeset;
 mod erofs;
 mod repair;
+mod sparse;
 mod tar_stream;
 mod tree;
 

@@ -9,6 +9,7 @@ use std::str::FromStr;
 
 use tar::{EntryType, Header};
 
+use super::sparse::{self, Extent};
 use super::tree::{Attributes, Body};
 use crate::error::{Error, Result, shown};
 
@@ -26,6 +27,11 @@ pub(crate) enum Kind {
     /// Its content follows in the stream.
     File {
         size: u64,
+    },
+    /// The content of its extents follows in the stream.
+    Sparse {
+        size: u64,
+        extents: Vec<Extent>,
     },
     HardLink {
         target: Vec<u8>,
@@ -61,9 +67,9 @@ impl<R: Read> TarStream<R> {
                 EntryType::GNULongLink => long_name(b"linkpath", self.extension(&header)?),
                 _ => {
                     gnu.extend(pax);
-                    let entry = decode(&header, gnu)?;
+                    let mut entry = decode(&header, &gnu)?;
                     if let Kind::File { size } = entry.kind {
-                        self.begin_content(size);
+                        entry.kind = self.begin_file(&header, &gnu, size)?;
                     }
                     return Ok(Some(entry));
                 }
@@ -74,7 +80,29 @@ impl<R: Read> TarStream<R> {
 
     /// Fills `buffer` with the current file's next bytes.
     pub(crate) fn read_content(&mut self, buffer: &mut [u8]) -> Result<()> {
-        self.unread_content -= buffer.len() as u64;
+        self.unread_content = self.unread_content.checked_sub(buffer.len() as u64).ok_or_else(cut_short)?;
+        self.read_exact(buffer)
+    }
+
+    /// `stored` is the length of the entry's content in the tar, which is less than the size of a sparse file.
+    fn begin_file(&mut self, header: &Header, records: &Records, stored: u64) -> Result<Kind> {
+        self.begin_content(stored);
+        let record = |name: &str| records.get(format!("GNU.sparse.{name}").as_bytes());
+        let (size, map) = match (header.as_gnu(), record("realsize").or(record("size")), record("major")) {
+            (Some(gnu), ..) if header.entry_type().is_gnu_sparse() => {
+                (gnu.real_size().ok(), sparse::gnu_map(gnu, |block| self.read_exact(block))?)
+            }
+            (_, Some(size), Some(major)) if major != b"0" => {
+                (number(size), sparse::inline_map(|block| self.read_content(block))?)
+            }
+            (_, Some(size), _) => (number(size), sparse::listed_map(record("map").map_or(&[], |map| map))?),
+            (_, None, _) => return Ok(Kind::File { size: stored }),
+        };
+        let size = size.ok_or_else(|| Error::damaged("a sparse tar entry has a malformed size"))?;
+        Ok(Kind::Sparse { size, extents: sparse::extents(&map, size, self.unread_content)? })
+    }
+
+    fn read_exact(&mut self, buffer: &mut [u8]) -> Result<()> {
         self.input.read_exact(buffer).map_err(|error| match error.kind() {
             io::ErrorKind::UnexpectedEof => cut_short(),
             _ => Error::damaged(error),
@@ -144,6 +172,10 @@ fn parse_pax(mut bytes: &[u8]) -> Result<Records> {
             Some((pair[..equals].to_vec(), pair[equals + 1..].to_vec()))
         };
         let (key, value) = next().ok_or_else(|| Error::damaged("a PAX record is malformed"))?;
+        // Version 0.0 of sparse entries repeats these two, which version 0.1 has joined into one list.
+        if matches!(&key[..], b"GNU.sparse.offset" | b"GNU.sparse.numbytes") {
+            records.entry(b"GNU.sparse.map".into()).or_default().extend(value.iter().chain(b","));
+        }
         records.insert(key, value);
     }
     Ok(records)
@@ -166,9 +198,10 @@ fn timestamp(text: &[u8]) -> Option<(i64, u32)> {
     Some((seconds, nanoseconds))
 }
 
-fn decode(header: &Header, mut records: Records) -> Result<Entry> {
-    let path = records.remove(&b"path"[..]).unwrap_or_else(|| header.path_bytes().into_owned());
-    let target = records.remove(&b"linkpath"[..]).or_else(|| header.link_name_bytes().map(Into::into));
+fn decode(header: &Header, records: &Records) -> Result<Entry> {
+    let path = records.get(&b"GNU.sparse.name"[..]).or(records.get(&b"path"[..])).cloned();
+    let path = path.unwrap_or_else(|| header.path_bytes().into_owned());
+    let target = records.get(&b"linkpath"[..]).cloned().or_else(|| header.link_name_bytes().map(Into::into));
     let bad = |field| Error::damaged(format!("{} has a malformed {field}", shown(&path)));
     let numeric = |key: &'static str, raw: &[u8], parsed: io::Result<u64>| match records.get(key.as_bytes()) {
         Some(text) => number(text).ok_or_else(|| bad(key)),
@@ -199,16 +232,10 @@ fn decode(header: &Header, mut records: Records) -> Result<Entry> {
     };
     let target = || target.filter(|target| !target.is_empty()).ok_or_else(|| bad("link target"));
 
-    if header.entry_type().is_gnu_sparse() || records.keys().any(|key| key.starts_with(b"GNU.sparse.")) {
-        return Err(Error::Invalid(format!(
-            "{} is a sparse tar entry: make the layer without --sparse",
-            shown(&path)
-        )));
-    }
     let kind = match header.entry_type() {
         EntryType::Directory => Kind::Directory,
         EntryType::Regular if path.ends_with(b"/") => Kind::Directory,
-        EntryType::Regular | EntryType::Continuous => {
+        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
             Kind::File { size: numeric("size", &raw.size, header.entry_size())? }
         }
         EntryType::Link => Kind::HardLink { target: target()? },

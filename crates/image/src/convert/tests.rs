@@ -237,3 +237,33 @@ fn a_fraction_of_a_second_has_its_times_sign() {
     }
     assert!(attributes_with("mtime", &format!("{}.5", i64::MIN)).is_err());
 }
+
+#[test]
+fn a_sparse_file_reads_the_same_in_every_form_and_its_holes_take_no_room() {
+    use std::os::unix::fs::FileExt;
+    const SIZE: u64 = 100 << 30;
+    // More extents than one header holds, and than one block of a map does.
+    let places: Vec<u64> = (1..60).map(|number| (number << 30) + 700).collect();
+    let forms: [&[&str]; 4] = [
+        &["--format=gnu"],
+        &["--format=pax", "--sparse-version=0.0"],
+        &["--format=pax", "--sparse-version=0.1"],
+        &["--format=pax", "--sparse-version=1.0"],
+    ];
+    for form in forms {
+        let bench = Bench::new();
+        let file = std::fs::File::create(bench.directory.path().join("holes")).unwrap();
+        file.set_len(SIZE).unwrap();
+        places.iter().for_each(|at| file.write_all_at(&at.to_le_bytes(), *at).unwrap());
+        let mut tar = std::process::Command::new("tar");
+        tar.args(["--create", "--sparse"]).args(form).arg("holes").current_dir(bench.directory.path());
+        let image = bench.image(&[tar.output().unwrap().stdout]).unwrap();
+        let layer = bench.converter.reader().unwrap().file(&image.layers[0].id, None).layer().unwrap();
+        let filesystem = Stack::default().with(&layer, 0);
+        let root = bench.tree(&filesystem);
+        let Some(Node::Leaf(leaf)) = root.children.get(&b"holes"[..]) else { panic!("{form:?}") };
+        let Body::File { block, size: SIZE, .. } = leaf.body else { panic!("{form:?}") };
+        let read = |at| filesystem.read_range(u64::from(block) * erofs::BLOCK + at, 8).unwrap();
+        assert!(places.iter().all(|at| read(*at) == at.to_le_bytes() && read(at + (1 << 20)) == [0; 8]));
+    }
+}

@@ -1,5 +1,6 @@
 //! The way to a guest's agent and ports.
 
+mod process;
 mod requests;
 
 use std::io::{self, ErrorKind};
@@ -15,9 +16,11 @@ use hyper::header::{CONNECTION, UPGRADE};
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+pub use self::process::Running;
 pub use self::requests::{AgentError, MAX_REPLY};
 use crate::locks::{Locks, Subject};
 
@@ -35,6 +38,7 @@ pub struct Agent {
     /// When a caller last came. Each clone of the agent, except the link's own, stands for a call under way.
     last_call: Arc<Mutex<Instant>>,
     old_calls: OldCalls,
+    unresponsive: Arc<Notify>,
 }
 
 /// Tells whether a process from before a reload still has calls open to this guest. The number is its namespace's.
@@ -43,7 +47,13 @@ type OldCalls = (Arc<Locks>, u32);
 impl Agent {
     pub(crate) fn new(namespace: Arc<Namespace>, old_calls: OldCalls) -> Self {
         let last_call = Arc::new(Instant::now().into());
-        Self { namespace, stopped: CancellationToken::new(), last_call, old_calls }
+        Self {
+            namespace,
+            stopped: CancellationToken::new(),
+            last_call,
+            old_calls,
+            unresponsive: Arc::default(),
+        }
     }
 
     pub(crate) fn namespace(&self) -> &Arc<Namespace> {
@@ -58,13 +68,33 @@ impl Agent {
         Calls { last: Arc::downgrade(&self.last_call), old: self.old_calls.clone() }
     }
 
+    /// The same agent, for a caller who only watches the guest and must not keep it awake.
+    #[must_use]
+    pub fn unnoticed(self) -> Self {
+        Self { last_call: Arc::new(Instant::now().into()), ..self }
+    }
+
     pub(crate) fn disconnect_on_drop(&self) -> DropGuard {
         self.stopped.clone().drop_guard()
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.stopped.is_cancelled()
     }
 
     /// Runs `work` until it ends or the sandbox stops.
     pub async fn while_running<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         self.stopped.run_until_cancelled(work).await
+    }
+
+    /// Returns at the next [`Self::fail_calls`].
+    pub fn until_unresponsive(&self) -> impl Future<Output = ()> + use<> {
+        self.unresponsive.clone().notified_owned()
+    }
+
+    /// Tells the calls that are open that the agent has stopped answering.
+    pub fn fail_calls(&self) {
+        self.unresponsive.notify_waiters();
     }
 
     /// A port where nothing listens refuses the connection.

@@ -1,6 +1,5 @@
 //! What the server asks of an agent. The guest is hostile, so every reply is bounded in size and time.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use aenv_guest_protocol::control::{self, Activity, Identity, LogEntry, Usage, Wake};
@@ -9,6 +8,7 @@ use anyhow::{Result, anyhow};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Incoming};
+use hyper::http::request::Builder;
 use hyper::{Request, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -42,7 +42,7 @@ impl AgentError {
 
 impl Agent {
     /// Gives the guest the time, fresh entropy and its identity, as soon as it answers.
-    pub(crate) async fn wake(&self, identity: &Identity) -> Result<()> {
+    pub(crate) async fn wake(&self, identity: &Identity, has_slept: bool) -> Result<()> {
         let waking = async {
             // A guest's first answer is slow, while its pages fault in.
             for _ in 0..5 {
@@ -50,7 +50,7 @@ impl Agent {
                 let mut entropy = [0; 32];
                 getrandom::fill(&mut entropy).map_err(anyhow::Error::msg)?;
                 let (sent, now) = (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH)?);
-                let wake = Wake { now, entropy, identity: identity.clone() };
+                let wake = Wake { now, entropy, identity: identity.clone(), has_slept };
                 self.control(stream, control::WAKE_PATH, &wake, MAX_REPLY).await?;
                 if sent.elapsed() < CLOCK_TOLERANCE {
                     break;
@@ -74,6 +74,11 @@ impl Agent {
         self.journal().await.map(drop)
     }
 
+    /// Returns once the agent has answered, or its connection has failed. This has no time limit.
+    pub async fn ping(&self) {
+        let _ = self.send(Request::get("/health"), String::new()).await;
+    }
+
     pub async fn journal(&self) -> Result<Vec<LogEntry>> {
         self.question(control::JOURNAL_PATH).await
     }
@@ -87,7 +92,14 @@ impl Agent {
     where
         B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
     {
-        let request = Request::post(path).header("host", "sandbox").body(body)?;
+        self.send(Request::post(path), body).await
+    }
+
+    pub(super) async fn send<B>(&self, request: Builder, body: B) -> Result<Incoming>
+    where
+        B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+    {
+        let request = request.header("host", "sandbox").body(body)?;
         let response = self.exchange(self.connect(AGENT_PORT, false).await?, request).await?;
         let status = response.status();
         if status.is_success() {
@@ -105,8 +117,7 @@ impl Agent {
 
     async fn question<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         // Its connection closes a moment after the reply, and must not pass for a call until then.
-        let unnoticed = Self { last_call: Arc::new(Instant::now().into()), ..self.clone() };
-        unnoticed.ask(path, &(), QUESTION_TIMEOUT, MAX_REPLY).await
+        self.clone().unnoticed().ask(path, &(), QUESTION_TIMEOUT, MAX_REPLY).await
     }
 
     pub async fn ask<T: DeserializeOwned>(

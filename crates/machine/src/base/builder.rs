@@ -65,7 +65,7 @@ impl Builder {
         let empty = Snapshot { shape, ..Snapshot::default() };
         let mut machine =
             self.launcher.launch(vmm, start, empty, Origin::Boot(&self.guest), false, timer).await?;
-        let captured = match machine.wake().await {
+        let captured = match machine.wake(false).await {
             Ok(()) => machine.capture(&self.store, Keep::Everything, timer).await,
             Err(error) => Err(error),
         };

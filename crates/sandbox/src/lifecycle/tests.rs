@@ -52,8 +52,20 @@ fn input() -> impl Strategy<Value = Input> {
         [RollBack(checkpoint.into()), Migrate(NodeId::random()), Create(new_sandbox(Duration::ZERO).into())];
     (time(), select(vec![Keep::Everything, Keep::DiskOnly])).prop_flat_map(move |(time, keep)| {
         let timed = [Connect(time, keep), Resume(time, keep), Extend(time), SetTimeout(time)];
-        let others =
-            [Traffic, Wake, Look, Pause(keep), Capture(keep), Tick, Tick, Evict, Idle, Shutdown, Park];
+        let others = [
+            Traffic,
+            Wake,
+            Look,
+            Pause(keep),
+            Capture(keep),
+            Tick,
+            Tick,
+            Evict,
+            Idle(None),
+            Idle(Some(after(Timestamp::UNIX_EPOCH, 4 * time))),
+            Shutdown,
+            Park,
+        ];
         let last = vec![Kill, VmExited, Gone(Reason::Lost)];
         prop_oneof![60 => select([&timed[..], &others, &rare].concat()), 1 => select(last)]
     })
@@ -88,6 +100,7 @@ fn live(mut sandbox: Sandbox, history: Vec<(u64, Input)>) -> TestCaseResult {
     for (seconds, input) in history {
         now = after(now, Duration::from_secs(seconds));
         let before = sandbox.state;
+        let wakes_at = sandbox.wakes_at();
         let timed_out = deadline_of(before).is_some_and(|deadline| deadline <= now);
         let Ok((next, action)) = decide(Some(sandbox.clone()), input.clone(), now) else {
             let may_be_refused = matches!(
@@ -104,6 +117,10 @@ fn live(mut sandbox: Sandbox, history: Vec<(u64, Input)>) -> TestCaseResult {
         sandbox = next;
         match action {
             Action::Nothing | Action::Write => {}
+            Action::WakeFirst => {
+                prop_assert!(wakes_at.is_some() && matches!(input, Pause(_) | Capture(_)));
+                continue;
+            }
             Action::Start(..) => prop_assert!(false, "a sandbox is created once"),
             Action::CaptureAndContinue(_) => prop_assert!(has_vm),
             Action::Restore(keep, deadline) => {
@@ -117,9 +134,10 @@ fn live(mut sandbox: Sandbox, history: Vec<(u64, Input)>) -> TestCaseResult {
                 }
                 (sandbox.state, has_vm) = (deadline.running(now), true);
             }
-            Action::CaptureAndStop(Suspension(next, _)) | Action::Migrate(Some(Suspension(next, _)), _) => {
+            Action::CaptureAndStop(Suspension(next, _, sleep))
+            | Action::Migrate(Some(Suspension(next, _, sleep)), _) => {
                 prop_assert!(has_vm);
-                (sandbox.state, has_vm) = (next, false);
+                (sandbox.state, sandbox.sleep, has_vm) = (next, sleep, false);
             }
             Action::Migrate(None, _) => prop_assert!(!has_vm),
             Action::RollBack(_) => has_vm = false,
@@ -143,7 +161,7 @@ fn live(mut sandbox: Sandbox, history: Vec<(u64, Input)>) -> TestCaseResult {
                 prop_assert!(deadline >= after(now, time) && Some(deadline) >= deadline_of(before));
             }
             (SetTimeout(time), deadline) => prop_assert_eq!(deadline, Some(after(now, time))),
-            (Evict | Idle | Migrate(_) | RollBack(_), deadline) => {
+            (Evict | Idle(_) | Migrate(_) | RollBack(_), deadline) => {
                 prop_assert!(!has_vm);
                 prop_assert_eq!((deadline, state.is_paused()), (deadline_of(before), before.is_paused()));
             }
@@ -154,7 +172,9 @@ fn live(mut sandbox: Sandbox, history: Vec<(u64, Input)>) -> TestCaseResult {
             }
             (Shutdown, _) => prop_assert!(!has_vm),
             (Park, deadline) => prop_assert!(!has_vm && (deadline.is_none() || timed_out)),
-            (Tick, _) => prop_assert_eq!(state != before, timed_out),
+            (Tick, _) => {
+                prop_assert_eq!(state != before, timed_out || wakes_at.is_some_and(|time| time <= now))
+            }
             (Capture(_) | Look | VmExited, _) => prop_assert_eq!(state, before),
             (Create(_) | Kill | Gone(_), _) => prop_assert!(false, "these never leave a sandbox as it was"),
         }

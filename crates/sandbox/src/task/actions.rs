@@ -10,7 +10,7 @@ use super::context::Ownership;
 use super::owned::Owned;
 use crate::command::Outcome;
 use crate::error::{Error, Result};
-use crate::lifecycle::{Action, CREATED, Checkpoint, Deadline, Input, Suspension, decide};
+use crate::lifecycle::{Action, CREATED, Checkpoint, Deadline, Input, Suspension, decide, time_until};
 use crate::machines::MachineProvider;
 use crate::queue::KILL_TIMEOUT;
 
@@ -42,6 +42,10 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
                 self.start(sandbox.clone(), *source, deadline, CREATED).await?
             }
             Action::Restore(keep, deadline) => self.restore(sandbox.clone(), keep, deadline).await?,
+            Action::WakeFirst => {
+                Box::pin(self.apply(Input::Wake)).await?;
+                return Box::pin(self.apply(input)).await;
+            }
             Action::CaptureAndStop(suspension) => self.suspend(sandbox.clone(), suspension).await?,
             Action::CaptureAndContinue(keep) => {
                 let manifest = self.capture(&mut sandbox, keep).await;
@@ -121,7 +125,9 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         let mut snapshot = records.manifest(&sandbox.snapshot).await?;
         snapshot.memory = snapshot.memory.filter(|_| keep == Keep::Everything);
         let event = if snapshot.memory.is_some() { "resumed" } else { "resumed from its disk alone" };
-        self.start(sandbox, snapshot.into(), deadline, event).await
+        let sleep = sandbox.sleep.take().filter(|_| matches!(sandbox.state, State::Asleep { .. }));
+        let slept = sleep.map(|sleep| time_until((self.owned.context.now)(), sleep.since));
+        self.start(sandbox, Source { slept, ..snapshot.into() }, deadline, event).await
     }
 
     async fn start(
@@ -150,13 +156,17 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
     }
 
     /// A failure leaves the sandbox running.
-    async fn suspend(&mut self, mut sandbox: Sandbox, Suspension(state, event): Suspension) -> Result<()> {
+    async fn suspend(
+        &mut self,
+        mut sandbox: Sandbox,
+        Suspension(state, event, sleep): Suspension,
+    ) -> Result<()> {
         let keep = if let State::Paused { kept, .. } = state { kept } else { Keep::Everything };
         let suspended = match self.capture(&mut sandbox, keep).await {
             Ok(snapshot) => {
                 let fault = self.owned.vm.fault().await.or(sandbox.fault);
                 let captures = Captures::default();
-                self.write(Sandbox { state, snapshot, captures, fault, ..sandbox }, Some(event)).await
+                self.write(Sandbox { state, snapshot, captures, fault, sleep, ..sandbox }, Some(event)).await
             }
             Err(error) => Err(error),
         };

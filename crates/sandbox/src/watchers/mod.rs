@@ -4,3 +4,4 @@ pub(crate) mod faults;
 pub(crate) mod idle;
 pub(crate) mod pressure;
 pub(crate) mod sweep;
+pub(crate) mod unresponsive;

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use aenv_catalog::Catalog;
 use aenv_machine::{Machines, Subject};
-use aenv_types::State;
+use aenv_types::{Sandbox, State};
+use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
@@ -14,8 +15,9 @@ use crate::lifecycle::Input;
 use crate::records::Records;
 use crate::registry::Registry;
 
-/// How long a paused sandbox may outlast its retention.
+/// How late a paused sandbox may be deleted, and a sleeping one woken.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(2);
+const EXPIRED_AT_ONCE: usize = 64;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// One sweep in this many also asks the storage daemon what it has.
 const THOROUGH_SWEEPS: u32 = 10;
@@ -51,10 +53,12 @@ pub(crate) async fn sweep(registry: &Arc<Registry>, machines: &Machines, records
 /// Paused, sleeping and ended sandboxes have no task to watch their time.
 pub(crate) async fn expire(registry: &Arc<Registry>, catalog: &Catalog, keep_ended: Duration) {
     loop {
-        for sandbox in catalog.due_sandboxes(Timestamp::now()).await.unwrap_or_default() {
-            // A failure is met again in the next round. A sandbox that is stuck must not hold up the others.
-            let _ = timeout(EXPIRY_INTERVAL, registry.apply(&sandbox.id, Input::Tick)).await;
-        }
+        let due = catalog.due_sandboxes(Timestamp::now()).await.unwrap_or_default();
+        // A failure is met again in the next round. A sandbox that is stuck must not hold up the others.
+        let tick = async |sandbox: Sandbox| {
+            drop(timeout(EXPIRY_INTERVAL, registry.apply(&sandbox.id, Input::Tick)).await)
+        };
+        stream::iter(due).for_each_concurrent(EXPIRED_AT_ONCE, tick).await;
         let _ = catalog.forget_terminations(Timestamp::now() - keep_ended).await;
         sleep(EXPIRY_INTERVAL).await;
     }

@@ -43,6 +43,7 @@ impl Assets {
     /// Describes what guests boot, and writes their `initramfs`. Without the balloon's driver a guest returns no memory.
     pub(crate) fn guest(&self, initramfs: PathBuf, has_balloon: bool) -> Result<Guest> {
         let kernel = self.kernel()?;
+        super::kernel::update_drivers(self)?;
         let archive = aenv_vmm::initramfs(AGENT, &self.boot_modules(has_balloon)?);
         // The file is replaced in one step, because during a reload the old worker may be booting from it.
         if !std::fs::read(&initramfs).is_ok_and(|old| old == archive) {
@@ -62,7 +63,7 @@ impl Assets {
         paths.iter().map(|path| Ok(std::fs::read(path)?)).collect()
     }
 
-    fn modules(&self) -> Option<PathBuf> {
+    pub(super) fn modules(&self) -> Option<PathBuf> {
         Some(std::fs::read_dir(self.kernel_directory().join(MODULES)).ok()?.next()?.ok()?.path())
     }
 

@@ -1,11 +1,15 @@
 //! Getting a guest kernel into the form that both VMMs boot.
 
+use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
 use aenv_host::{apt, run, tool};
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::Assets;
 use super::assets::{BOOT_MODULES, MODULES, VMLINUX};
@@ -19,8 +23,10 @@ const CANDIDATES: [&str; 4] = [
 ];
 /// The first version whose overlayfs has `lowerdir+`.
 pub(super) const MIN_GUEST_VERSION: [u32; 2] = [6, 8];
-const DRIVERS: [&str; 7] =
-    ["virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "erofs", "overlay", "ext4"];
+const DRIVERS: [&str; 8] =
+    ["virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "erofs", "overlay", "ext4", "veth"];
+/// The file beside the boot modules that names the drivers which they are for.
+const DRIVER_LIST: &str = "drivers";
 const ELF: &[u8] = b"\x7FELF";
 
 pub(super) fn install_packaged(assets: &Assets) -> Result<()> {
@@ -66,38 +72,49 @@ pub(super) fn install(assets: &Assets, image: &Path, modules: Option<&Path>) -> 
     let kernel = kernel.with_context(|| format!("cannot use {} as a kernel", image.display()))?;
     fs::write(staged.join(VMLINUX), kernel)?;
     if let Some(modules) = modules {
-        for (position, module) in copy_modules(modules, &staged)?.iter().enumerate() {
-            let name = module.file_name().unwrap_or_default().to_string_lossy();
-            let name = format!("{position:02}-{}.ko", name.split('.').next().unwrap_or_default());
-            fs::write(staged.join(BOOT_MODULES).join(name), decompress(&fs::read(module)?)?)?;
-        }
+        unpack_drivers(&staged, &copy_modules(modules, &staged)?)?;
     }
     let _ = fs::rename(assets.kernel_directory(), staging.path().join("replaced"));
     Ok(fs::rename(staged, assets.kernel_directory())?)
 }
 
-/// Copies a tree of modules under `root`, and returns those that [`DRIVERS`] need, dependencies first.
-fn copy_modules(tree: &Path, root: &Path) -> Result<Vec<PathBuf>> {
+/// Unpacks the boot modules again if they were chosen for another list of drivers, as after an upgrade.
+pub(super) fn update_drivers(assets: &Assets) -> Result<()> {
+    let root = assets.kernel_directory();
+    let is_current = fs::read_to_string(root.join(DRIVER_LIST)).is_ok_and(|list| list == DRIVERS.join(" "));
+    let Some(modules) = assets.modules().filter(|_| !is_current) else { return Ok(()) };
+    unpack_drivers(&root, modules.file_name().unwrap_or_default())
+        .context("cannot update the guest's drivers")
+}
+
+/// Copies a tree of modules under `root`, and returns its release.
+fn copy_modules(tree: &Path, root: &Path) -> Result<OsString> {
     let tree = tree.canonicalize().with_context(|| format!("cannot read {}", tree.display()))?;
     let release = tree.file_name().unwrap_or_default();
     let parent = root.join(MODULES);
     fs::create_dir_all(&parent)?;
     run(tool("cp").arg("-r").arg(&tree).arg(parent))?;
     run(tool("depmod").arg("--basedir").arg(root).arg(release))?;
+    Ok(release.into())
+}
+
+/// Replaces the boot modules under `root` with those that [`DRIVERS`] need, in one step, because servers may share them.
+fn unpack_drivers(root: &Path, release: &OsStr) -> Result<()> {
     // An empty configuration, because the host's own says nothing about the guest.
     let mut modprobe = tool("modprobe");
     modprobe.args(["--config", "/dev/null", "--show-depends", "--all"]);
     modprobe.arg("--dirname").arg(root).arg("--set-version").arg(release);
     let steps = String::from_utf8(run(modprobe.args(DRIVERS))?)?;
 
-    let mut modules: Vec<PathBuf> = Vec::new();
-    for module in steps.lines().filter_map(|line| line.strip_prefix("insmod ")).map(|path| path.trim().into())
-    {
-        if !modules.contains(&module) {
-            modules.push(module);
-        }
+    let unpacked = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o755)).tempdir_in(root)?;
+    let mut seen = HashSet::new();
+    let modules = steps.lines().filter_map(|line| line.strip_prefix("insmod ")).map(str::trim);
+    for (position, module) in modules.filter(|module| seen.insert(*module)).enumerate() {
+        let name = module.rsplit('/').next().and_then(|name| name.split('.').next()).unwrap_or_default();
+        fs::write(unpacked.path().join(format!("{position:02}-{name}.ko")), decompress(&fs::read(module)?)?)?;
     }
-    Ok(modules)
+    renameat_with(CWD, unpacked.path(), CWD, root.join(BOOT_MODULES), RenameFlags::EXCHANGE)?;
+    Ok(fs::write(root.join(DRIVER_LIST), DRIVERS.join(" "))?)
 }
 
 /// Returns `image` if it is an ELF file, or else unpacks the one inside the bzImage.

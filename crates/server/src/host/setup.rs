@@ -18,7 +18,7 @@ pub(crate) async fn setup(home: &Home, flags: SetupFlags) -> Result<()> {
     match flags.kernel {
         Some(image) => kernel::install(&assets, &image, flags.modules.as_deref())?,
         None if assets.kernel().is_err() => kernel::install_packaged(&assets)?,
-        None => {}
+        None => kernel::update_drivers(&assets)?,
     }
     if firecracker::Search::run(&assets).usable.is_none()
         && let Err(error) = firecracker::download(&assets).await

@@ -2,12 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use aenv_build_plan::{Action, Budget, Run, Source, Step, Syntax, Target, expand, login_shell};
+use aenv_build_plan::{
+    Action, Budget, Mode, Run, Source, Step, Syntax, Target, expand, login_shell, platform_args,
+};
+use aenv_guest_protocol::build::DEFAULT_USER;
 use aenv_guest_protocol::{DEFAULT_PATH, environment};
 use aenv_types::{Defaults, Id};
 use anyhow::{Context as _, Result, bail};
 use serde::Deserialize;
 use utoipa::ToSchema;
+
+use super::dockerfile::needs_bash;
 
 /// The key for an upload. A client's hash covers its files and their names, so it cannot be checked against the tar.
 pub(super) fn upload_key(hash: &str) -> Id {
@@ -25,6 +30,12 @@ pub(super) struct Instruction {
     force: Option<bool>,
 }
 
+impl Instruction {
+    pub(super) fn first_argument_if(&self, kind: &str) -> Option<&str> {
+        self.args.as_ref()?.first().filter(|_| self.kind.eq_ignore_ascii_case(kind)).map(String::as_str)
+    }
+}
+
 /// The state after the instructions so far.
 #[derive(Default)]
 pub(super) struct Context {
@@ -34,11 +45,44 @@ pub(super) struct Context {
     budget: Budget,
     /// An instruction that makes no step hands this on to the next that does.
     force: bool,
+    /// Set while the instructions are a Dockerfile's, which have Docker's meaning.
+    dockerfile: Option<InDockerfile>,
+}
+
+#[derive(Default)]
+struct InDockerfile {
+    /// Whether a command so far has shown that the Dockerfile's `SHELL` is bash.
+    uses_bash: bool,
+    /// The variables that the Dockerfile has set. The SDKs send its `ARG`s as such too.
+    variables: BTreeSet<String>,
 }
 
 impl Context {
     pub(super) fn new(defaults: Defaults) -> Self {
         Self { defaults, ..Self::default() }
+    }
+
+    pub(super) fn enter_dockerfile(&mut self) {
+        self.dockerfile = Some(InDockerfile::default());
+        // E2B's own images build as root, and so does our `base`, which stands in for them.
+        self.defaults.user.take_if(|user| user == DEFAULT_USER);
+        self.defaults.working_dir.get_or_insert_with(|| "/".into());
+    }
+
+    pub(super) fn leave_dockerfile(&mut self) {
+        self.dockerfile = None;
+    }
+
+    /// The arguments that run one of a Dockerfile's commands.
+    pub(super) fn in_shell(&mut self, command: &str) -> Vec<String> {
+        let uses_bash = self.dockerfile.as_mut().is_some_and(|dockerfile| {
+            dockerfile.uses_bash |= needs_bash(command);
+            dockerfile.uses_bash
+        });
+        if uses_bash && self.defaults.shell.is_empty() {
+            return ["/bin/bash", "-c", command].map(Into::into).into();
+        }
+        self.defaults.in_shell(command)
     }
 
     pub(super) fn follow(&mut self, instruction: &Instruction, place: &str) -> Result<()> {
@@ -48,13 +92,20 @@ impl Context {
         self.force |= instruction.force == Some(true);
         match (kind.as_str(), args) {
             ("RUN", [command] | [command, _]) => {
+                let (argv, fallback) = match self.dockerfile {
+                    Some(_) => (self.in_shell(command), Some(login_shell(command))),
+                    None => (login_shell(command), None),
+                };
                 let Defaults { env, user, working_dir, .. } = &self.defaults;
                 let run = Run {
-                    argv: login_shell(command, env),
+                    argv,
+                    fallback,
+                    is_container: self.dockerfile.is_some(),
                     env: env.clone(),
                     user: optional(1).or(user.as_ref()).cloned(),
                     working_dir: working_dir.clone(),
                     has_services: true,
+                    ..Run::default()
                 };
                 self.add(place, &format!("RUN {command}"), Action::Run(run))?;
             }
@@ -62,14 +113,17 @@ impl Context {
                 let hash = instruction.files_hash.as_ref().context("COPY needs a filesHash")?;
                 let octal = |mode: &String| {
                     let parsed = u32::from_str_radix(mode, 8).ok().filter(|mode| *mode <= 0o7777);
-                    parsed.with_context(|| format!("{mode:?} is no mode: use octal digits, such as 0644"))
+                    parsed
+                        .map(Mode::Bits)
+                        .with_context(|| format!("{mode:?} is no mode: use octal digits, such as 0644"))
                 };
                 let owner = optional(2).map(|owner| self.expand(owner)).transpose()?;
+                let usual_owner = self.defaults.user.clone().filter(|_| self.dockerfile.is_none());
                 let action = Action::Copy {
                     source: Source::Upload { key: upload_key(hash), select: Some(source.clone()) },
                     target: Target {
                         path: self.absolute(target)?,
-                        owner: owner.or_else(|| self.defaults.user.clone()).or(Some("0".into())),
+                        owner: owner.or(usual_owner).or(Some("0".into())),
                         mode: optional(3).map(octal).transpose()?,
                     },
                 };
@@ -79,7 +133,15 @@ impl Context {
                 // All values are expanded before any is set, so none can refer to another in the same instruction.
                 let mut values = Vec::new();
                 for [name, value] in pairs.as_chunks().0 {
-                    let value = self.expand(value)?;
+                    let mut value = self.expand(value)?;
+                    if let Some(dockerfile) = &mut self.dockerfile {
+                        // A bare `ARG` arrives as an empty value. It keeps what an earlier one or the platform gave.
+                        let is_known = !dockerfile.variables.insert(name.clone());
+                        let earlier = self.defaults.env.get(name).filter(|_| is_known).cloned();
+                        if value.is_empty() {
+                            value = earlier.or_else(|| platform_args().remove(name)).unwrap_or_default();
+                        }
+                    }
                     environment::check_variable(name, &value)?;
                     values.push((name.clone(), value));
                 }
@@ -94,6 +156,10 @@ impl Context {
                 }
                 self.defaults.working_dir = Some(path);
             }
+            ("USER", [user, ..]) if self.dockerfile.is_some() => match self.expand(user)? {
+                user if user == DEFAULT_USER => self.become_default_user(place)?,
+                user => self.defaults.user = Some(user),
+            },
             ("USER", [user, ..]) => self.become_user(self.expand(user)?, place, &format!("USER {user}"))?,
             ("RUN" | "COPY" | "ADD" | "ENV" | "ARG" | "WORKDIR" | "USER", _) => {
                 bail!("{kind} cannot take {} arguments", args.len());
@@ -112,6 +178,15 @@ impl Context {
         Ok(())
     }
 
+    /// Unlike [`Self::become_user`], this gives no `sudo` to an account that exists.
+    pub(super) fn become_default_user(&mut self, place: &str) -> Result<()> {
+        if self.accounts.insert(DEFAULT_USER.into()) {
+            self.add(place, &format!("USER {DEFAULT_USER}"), Action::AddDefaultUser)?;
+        }
+        self.defaults.user = Some(DEFAULT_USER.into());
+        Ok(())
+    }
+
     fn add(&mut self, place: &str, title: &str, action: Action) -> Result<()> {
         let step = Step { place: place.into(), title: title.into(), action, force: self.force };
         self.budget.charge_step(&step)?;
@@ -126,10 +201,10 @@ impl Context {
         }
     }
 
-    fn expand(&self, text: &str) -> Result<String> {
+    pub(super) fn expand(&self, text: &str) -> Result<String> {
         let lookup = |name: &str| match (self.defaults.env.get(name), name) {
             (None, "PATH") => Some(DEFAULT_PATH.into()),
-            (None, "HOME") => Some(self.home()),
+            (None, "HOME") if self.dockerfile.is_none() => Some(self.home()),
             (value, _) => value.cloned(),
         };
         expand(text, Syntax::Argument, &lookup, &self.budget)

@@ -2,6 +2,7 @@
 //! ours.
 
 mod builds;
+mod dockerfile;
 mod instruction;
 mod listing;
 pub(crate) mod planner;

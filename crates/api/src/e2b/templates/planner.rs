@@ -54,16 +54,19 @@ impl Planner for RecipePlanner {
         recipe: &'a Value,
         log: &'a Log,
     ) -> BoxFuture<'a, anyhow::Result<Plan>> {
-        const KEY_CHANGED: &str =
-            "the server's API key has changed, so the build's registry login cannot be read: build again";
         Box::pin(async move {
             let mut recipe = recipe.clone();
             if let Some(text) = recipe[LOGIN].as_str() {
-                recipe[LOGIN] =
-                    serde_json::from_slice(&self.cipher.decrypt(project, text).context(KEY_CHANGED)?)?;
+                recipe[LOGIN] = serde_json::from_slice(&self.decrypt(project, text)?)?;
             }
             let recipe = check(&recipe).map_err(|error| anyhow!(error.into_message()))?;
             recipe.plan(&self.templates.of(project), &self.importer.of(project), log).await
         })
+    }
+
+    fn decrypt(&self, project: &Project, text: &str) -> anyhow::Result<Vec<u8>> {
+        let cause =
+            "the server's API key has changed, so the build's registry login or secrets cannot be read";
+        self.cipher.decrypt(project, text).with_context(|| format!("{cause}: build again"))
     }
 }

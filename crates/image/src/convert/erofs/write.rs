@@ -8,6 +8,7 @@ use aenv_layer::{Layer, WritableLayer};
 
 use super::*;
 use crate::convert::budget::{Meter, allocation, hash_entry};
+use crate::convert::sparse::Extent;
 use crate::convert::tree::{Attributes, Body, Directory, Leaf, Node};
 use crate::error::{Error, Result};
 
@@ -56,12 +57,32 @@ impl Writer {
         &mut self,
         first: u32,
         size: u64,
+        fill: impl FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.write_padded(u64::from(first) * BLOCK, size, BLOCK_LENGTH, fill)
+    }
+
+    /// Fills one part of the blocks that were allocated from `first` on. What is never filled takes no room.
+    pub(crate) fn write_extent(
+        &mut self,
+        first: u32,
+        Extent { offset, length }: Extent,
+        fill: impl FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        const SECTOR: usize = 512;
+        self.write_padded(u64::from(first) * BLOCK + offset, length, SECTOR, fill)
+    }
+
+    fn write_padded(
+        &mut self,
+        start: u64,
+        size: u64,
+        unit: usize,
         mut fill: impl FnMut(&mut [u8]) -> Result<()>,
     ) -> Result<()> {
-        let start = u64::from(first) * BLOCK;
         for done in (0..size).step_by(CHUNK) {
             let length = usize::try_from(size - done).map_or(CHUNK, |left| left.min(CHUNK));
-            let mut chunk = vec![0; length.next_multiple_of(BLOCK_LENGTH)];
+            let mut chunk = vec![0; length.next_multiple_of(unit)];
             fill(&mut chunk[..length])?;
             self.layer.write_at(&chunk, start + done)?;
         }

@@ -138,7 +138,8 @@ async fn live(seed: u64) {
                 expected.insert(work);
             }
             7 => world.request_eviction(),
-            8 => simulation.post(Command::Apply(random.choice([pause, Input::Idle, Input::Wake]).unwrap())),
+            8 => simulation
+                .post(Command::Apply(random.choice([pause, Input::Idle(None), Input::Wake]).unwrap())),
             9 => simulation.restart(true).await,
             10 => simulation.restart(false).await,
             _ => drop(simulation.send(Command::Configure(Box::new(|settings| settings.idle = None))).await),

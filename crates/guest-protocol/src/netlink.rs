@@ -6,10 +6,10 @@ use std::os::fd::OwnedFd;
 use rustix::buffer::spare_capacity;
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, socket_with};
 
-pub(crate) const CREATE_NEW: u16 = 0x600;
-pub(crate) const DUMP: u16 = 0x300;
+pub const CREATE_NEW: u16 = 0x600;
+pub const DUMP: u16 = 0x300;
 /// The `nfgenmsg` that starts a request to netfilter.
-pub(crate) const NETFILTER_IPV4: [u8; 4] = [2, 0, 0, 0];
+pub const NETFILTER_IPV4: [u8; 4] = [2, 0, 0, 0];
 const REQUEST_AND_ACKNOWLEDGE: u16 = 0x5;
 const ERROR: u16 = 2;
 const DONE: u16 = 3;
@@ -17,14 +17,14 @@ const NESTED: u16 = 0x8000;
 const HEADER: usize = 16;
 
 /// A socket in the calling thread's namespace.
-pub(crate) struct Netlink(OwnedFd);
+pub struct Netlink(OwnedFd);
 
 impl Netlink {
-    pub(crate) fn route() -> io::Result<Self> {
+    pub fn route() -> io::Result<Self> {
         Self::open(None)
     }
 
-    pub(crate) fn netfilter() -> io::Result<Self> {
+    pub fn netfilter() -> io::Result<Self> {
         Self::open(Some(rustix::net::netlink::NETFILTER))
     }
 
@@ -32,12 +32,12 @@ impl Netlink {
         Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?))
     }
 
-    pub(crate) fn index_of(&self, interface: &str) -> io::Result<u32> {
+    pub fn index_of(&self, interface: &str) -> io::Result<u32> {
         Ok(rustix::net::netdevice::name_to_index(&self.0, interface)?)
     }
 
     /// Sends one message, and returns the payloads of the replies.
-    pub(crate) fn request(&self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+    pub fn request(&self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         let length = u32::try_from(HEADER + payload.len()).map_err(io::Error::other)?.to_ne_bytes();
         let flags = (flags | REQUEST_AND_ACKNOWLEDGE).to_ne_bytes();
         let request = [&length[..], &kind.to_ne_bytes(), &flags, &[0; 8], payload].concat();
@@ -64,23 +64,23 @@ impl Netlink {
     }
 }
 
-pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let length = u16::try_from(4 + value.len()).expect("attributes are small");
     let mut bytes = [&length.to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
     bytes.resize(bytes.len().next_multiple_of(4), 0);
     bytes
 }
 
-pub(crate) fn text(kind: u16, value: &str) -> Vec<u8> {
+pub fn text(kind: u16, value: &str) -> Vec<u8> {
     attribute(kind, format!("{value}\0").as_bytes())
 }
 
-pub(crate) fn nested(kind: u16, parts: &[Vec<u8>]) -> Vec<u8> {
+pub fn nested(kind: u16, parts: &[Vec<u8>]) -> Vec<u8> {
     attribute(kind | NESTED, &parts.concat())
 }
 
 /// Finds an attribute's value. `path` has its type, after the types of the attributes that it is nested in.
-pub(crate) fn find<'a>(mut attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
+pub fn find<'a>(mut attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
     let Some((wanted, deeper)) = path.split_first() else { return Some(attributes) };
     loop {
         let &[a, b, c, d] = attributes.first_chunk()?;
@@ -90,5 +90,49 @@ pub(crate) fn find<'a>(mut attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8
             return find(value, deeper);
         }
         attributes = attributes.get(length.next_multiple_of(4)..)?;
+    }
+}
+
+/// Requests about network interfaces.
+pub mod link {
+    use std::io;
+
+    use super::{CREATE_NEW, Netlink, attribute, find, nested, text};
+
+    pub const ADDRESS: u16 = 1;
+    pub const NAME: u16 = 3;
+    pub const GROUP: u16 = 27;
+    pub const NAMESPACE: u16 = 28;
+    const NEW_LINK: u16 = 16;
+    const GET_LINK: u16 = 18;
+    /// An empty `ifinfomsg`.
+    const ANY_LINK: [u8; 16] = [0; 16];
+    const PEER_INDEX: u16 = 5;
+    const INFO: u16 = 18;
+    const INFO_KIND: u16 = 1;
+    const INFO_DATA: u16 = 2;
+    const VETH_PEER: u16 = 1;
+
+    /// Adds a veth pair whose other end has the attributes `peer`.
+    pub fn add_veth(netlink: &Netlink, name: &str, peer: &[Vec<u8>]) -> io::Result<()> {
+        let peer = attribute(VETH_PEER, &[&ANY_LINK[..], &peer.concat()].concat());
+        let info = nested(INFO, &[attribute(INFO_KIND, b"veth"), nested(INFO_DATA, &[peer])]);
+        netlink.request(NEW_LINK, CREATE_NEW, &[named(name), info].concat()).map(drop)
+    }
+
+    pub fn change(netlink: &Netlink, name: &str, attributes: &[Vec<u8>]) -> io::Result<()> {
+        netlink.request(NEW_LINK, 0, &[named(name), attributes.concat()].concat()).map(drop)
+    }
+
+    /// The index of a veth's other end, in that end's namespace.
+    pub fn peer_index(netlink: &Netlink, name: &str) -> io::Result<u32> {
+        let links = netlink.request(GET_LINK, 0, &named(name))?;
+        let index =
+            links.first().and_then(|link| find(link.get(ANY_LINK.len()..)?, &[PEER_INDEX])?.first_chunk());
+        Ok(u32::from_ne_bytes(*index.ok_or(io::ErrorKind::InvalidData)?))
+    }
+
+    fn named(name: &str) -> Vec<u8> {
+        [ANY_LINK.to_vec(), text(NAME, name)].concat()
     }
 }
