@@ -2,32 +2,75 @@
 # Images that only some tests need. It comes after common.sh.
 # shellcheck disable=SC2154
 
-# Like `base`, with the distribution's Docker engine, in the form of `docker save`.
-need_docker_image() {
-    [[ ! $target/docker.tar -nt scripts/guests.sh ]] || return 0
+# Prints the distribution's own lines of apt's sources.
+distribution_sources() {
+    # shellcheck disable=SC2016 # apt expands these.
+    apt-get indextargets --format '$(ORIGIN) deb $(REPO_URI) $(RELEASE) $(COMPONENT)' 'Created-By: Packages' |
+        sed -En 's/^(Debian|Ubuntu) (deb .* (main|universe))$/\2/p' | sort -u
+}
+
+# Makes $target/$1.tar of the distribution's packages, in the form of `docker save`.
+# $2 is the image's configuration, and the other arguments are mmdebstrap's.
+need_image() {
+    [[ ! $target/$1.tar -nt scripts/guests.sh ]] || return 0
     need_packages mmdebstrap
-    say "Building an image with a Docker engine"
+    say "Building the image $1"
     local work release
     work=$(mktemp -d -p "$target")
     # shellcheck source=/dev/null
     release=$(source /etc/os-release && echo "${UBUNTU_CODENAME:-$VERSION_CODENAME}")
     as_root apt-get update -qq
-    # shellcheck disable=SC2016 # apt and mmdebstrap expand these.
-    apt-get indextargets --format '$(ORIGIN) deb $(REPO_URI) $(RELEASE) $(COMPONENT)' 'Created-By: Packages' |
-        sed -En 's/^(Debian|Ubuntu) (deb .* (main|universe))$/\2/p' | sort -u |
-        as_root mmdebstrap --quiet --variant=minbase --keyring=/usr/share/keyrings \
-            --include='ca-certificates,curl,docker.io,iproute2,kmod,procps,sudo,?exact-name(docker-cli)' \
+    # shellcheck disable=SC2016 # mmdebstrap expands these.
+    distribution_sources |
+        as_root mmdebstrap --quiet --variant=minbase --keyring=/usr/share/keyrings "${@:3}" \
             --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/man/*' \
-            --customize-hook='chroot "$1" useradd --create-home --shell /bin/bash --groups docker user' \
-            --customize-hook='echo "user ALL=(ALL:ALL) NOPASSWD: ALL" >"$1/etc/sudoers.d/user"' \
+            --dpkgopt='path-exclude=/usr/share/locale/*' \
             --customize-hook='rm -f "$1/etc/hostname" "$1/etc/resolv.conf"' \
             "$release" "$work/layer.tar" -
-    printf '{"os":"linux","architecture":"amd64","config":{"User":"user"},"rootfs":{"type":"layers","diff_ids":["sha256:%s"]}}' \
-        "$(sha256sum "$work/layer.tar" | cut -d' ' -f1)" >"$work/config.json"
-    echo '[{"Config":"config.json","RepoTags":["docker:latest"],"Layers":["layer.tar"]}]' >"$work/manifest.json"
+    printf '{"os":"linux","architecture":"amd64","config":%s,"rootfs":{"type":"layers","diff_ids":["sha256:%s"]}}' \
+        "$2" "$(sha256sum "$work/layer.tar" | cut -d' ' -f1)" >"$work/config.json"
+    printf '[{"Config":"config.json","RepoTags":["%s:latest"],"Layers":["layer.tar"]}]' "$1" >"$work/manifest.json"
     tar --create --directory "$work" --file "$work/image.tar" manifest.json config.json layer.tar
-    mv "$work/image.tar" "$target/docker.tar"
+    mv "$work/image.tar" "$target/$1.tar"
     rm -rf "$work"
+}
+
+# Like `base`, with the distribution's Docker engine.
+need_docker_image() {
+    # shellcheck disable=SC2016 # mmdebstrap expands these.
+    need_image docker '{"User":"user"}' \
+        --include='ca-certificates,curl,docker.io,iproute2,kmod,procps,sudo,?exact-name(docker-cli)' \
+        --customize-hook='chroot "$1" useradd --create-home --shell /bin/bash --groups docker user' \
+        --customize-hook='echo "user ALL=(ALL:ALL) NOPASSWD: ALL" >"$1/etc/sudoers.d/user"'
+}
+
+# What training tasks are built on. Like most public images, it has neither sudo nor an account with the ID 1000.
+need_task_image() {
+    need_image tasks '{"Env":["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"],"Cmd":["bash"]}' \
+        --include=curl,git,iproute2,iptables,libc6-dev,make,nginx-light,patch,procps,python3-pytest,python3-venv,sqlite3,tcc,ufw
+}
+
+# The engine that the suite compares aenv with. It is unpacked, because installing it would start it.
+# Debian 12's BuildKit lacks much of today's syntax, so that release takes Debian 13's packages.
+need_docker_engine() {
+    local to=$target/dockerd newer=(docker.io docker-cli docker-buildx containerd) apt=()
+    [[ ! -e $to/complete ]] || return 0
+    say "Downloading a Docker engine"
+    as_root rm -rf "$to"
+    mkdir -p "$to/lists/partial"
+    as_root apt-get update -qq
+    if [[ -z $(apt-cache madison docker-buildx) ]]; then
+        distribution_sources | sed -n 's/ bookworm main$/ trixie main/p' >"$to/sources.list"
+        apt=(-o "Dir::Etc::SourceList=$to/sources.list" -o Dir::Etc::SourceParts=/dev/null
+            -o "Dir::State::Lists=$to/lists" -o "Dir::Cache=$to")
+        apt-get "${apt[@]}" update -qq
+    fi
+    [[ -n $(apt-cache "${apt[@]}" madison docker-cli) ]] || newer=(docker.io docker-buildx containerd)
+    (
+        cd "$to" && apt-get "${apt[@]}" download -qq "${newer[@]}" && apt-get download -qq runc tini || exit
+        for package in *.deb; do dpkg-deb --extract "$package" . || exit; done
+        rm -r ./*.deb lists && touch complete
+    )
 }
 
 # What building the code interpreter on `base` downloads, for a test to serve.

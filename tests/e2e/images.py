@@ -118,3 +118,14 @@ def pull_noise(server, probe, directory, mib):
     )
     checksum = subprocess.check_output([probe, "sum", "/dev/stdin"], input=noise).decode().strip()
     return server.cli("pull", f"oci:{image}"), checksum
+
+
+def docker_archive(path, name, layers, config):
+    """Writes an image as `docker save` does."""
+    rootfs = {"type": "layers", "diff_ids": [digest(tar) for tar in layers]}
+    config = {"os": "linux", "architecture": "amd64", "config": config, "rootfs": rootfs}
+    files = {f"{number}.tar": tar for number, tar in enumerate(layers)}
+    manifest = [{"Config": "config.json", "RepoTags": [f"{name}:latest"], "Layers": list(files)}]
+    files |= {"manifest.json": json.dumps(manifest).encode(), "config.json": json.dumps(config).encode()}
+    path.write_bytes(layer(*(entry(*file) for file in files.items())))
+    return path

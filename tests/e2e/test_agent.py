@@ -14,9 +14,11 @@ from e2b import (
     NotFoundException,
     PtySize,
     Sandbox,
+    SandboxException,
     TimeoutException,
 )
-from harness import SERVERS, fork, run, wait_until
+from harness import SERVERS, fork, run, start, wait_until
+from world import HOST, PORT
 
 
 @pytest.mark.vmm_neutral
@@ -53,13 +55,41 @@ def test_user_directory_and_environment():
 def test_a_kill_or_a_timeout_ends_a_command_with_its_children(sandbox):
     command = sandbox.commands.run("sleep 1000 & sleep 1000", background=True, timeout=0)
     assert command.kill()
-    with pytest.raises(CommandExitException, match="code -1") as failure:
+    with pytest.raises(CommandExitException, match="code 137") as failure:
         command.wait()
     assert failure.value.error == "signal: killed"
     assert not command.kill()
     with pytest.raises(TimeoutException):
-        run(sandbox, "sleep 1000; true", timeout=2)
+        run(sandbox, "setsid sleep 1000 & set -m; sleep 1000 & su app -c 'sleep 1000'; true", timeout=2)
     wait_until(lambda: run(sandbox, "cat /proc/[0-9]*/comm | grep -c sleep || true") == "0")
+
+
+def test_nothing_that_a_task_does_to_its_network_cuts_the_agent_off(sandbox):
+    waiting = sandbox.commands.run("read line; echo $line", background=True, stdin=True, timeout=0)
+    for harm in "ip addr flush dev eth0", "ip link set lo down; ip link del eth0":
+        run(sandbox, harm)
+        assert run(sandbox, "ip route") == ""
+    sandbox.commands.send_stdin(waiting.pid, "here\n")
+    assert waiting.wait().stdout == "here\n"
+    sandbox.pause()
+    assert run(sandbox.connect(), "echo still") == "still"
+
+
+@pytest.mark.vmm_neutral
+def test_a_link_that_is_set_up_again_reaches_out(world, sandbox):
+    run(sandbox, "ip link set eth0 down; ip link set eth0 up; ip route add default via 169.254.77.1")
+    assert start(sandbox, f"probe follow one.test:{PORT}")[1].strip() == HOST
+
+
+@pytest.mark.slow
+@pytest.mark.vmm_neutral
+def test_calls_to_an_agent_that_has_stopped_answering_fail_and_say_so(sandbox):
+    waiting = sandbox.commands.run(
+        "sleep 1; echo 1 >/sys/fs/cgroup/cgroup.freeze; sleep 9", background=True, timeout=0
+    )
+    for call in waiting.wait, lambda: sandbox.files.read("/etc/passwd", request_timeout=0):
+        with pytest.raises(SandboxException, match="the agent of sandbox .* does not answer"):
+            call()
 
 
 @pytest.mark.vmm_neutral

@@ -1,7 +1,9 @@
 """`aenv build` and its relatives. What a Dockerfile means is what buildah makes of it."""
 
+import base64
 import bz2
 import gzip
+import hashlib
 import lzma
 import os
 import re
@@ -16,12 +18,14 @@ import registry
 from e2b import Sandbox
 from harness import run
 from images import directory, entry, layer, layout, symlink, tools_layer
+from world import ONE, PORT
 
 pytestmark = pytest.mark.vmm_neutral
 
 DOCKERFILES = Path(__file__).parent / "dockerfiles"
 # Each builder and runtime has its own.
 RUNTIME_FILES = {".", "./etc", "./etc/hosts", "./etc/hostname", "./etc/resolv.conf", "./run"}
+RUNTIME_FILES |= {"./.dockerenv", "./etc/mtab"}
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +102,7 @@ def template_names(server):
         pytest.param("copies", [], marks=pytest.mark.slow),
         pytest.param("stages", ["--build-arg=BASE=tools", "--target=wanted"], marks=pytest.mark.slow),
         pytest.param("variables", ["--build-arg=GREETING=a b"], marks=pytest.mark.slow),
+        pytest.param("filters", [], marks=pytest.mark.slow),
         pytest.param("heredocs", [], marks=pytest.mark.slow),
     ],
 )
@@ -120,7 +125,58 @@ def test_a_script_runs_in_its_interpreter_and_has_its_cache(server, tmp_path):
     script = """#!/bin/awk -f\nBEGIN { print "awk" >"/cache/a"; system("cat /cache/a; id -un") }"""
     write(tmp_path, f"FROM tools\nUSER app\nRUN --mount=type=cache,target=/cache,uid=1000 <<E\n{script}\nE")
     log = server.try_cli("build", tmp_path, "--name=script").stderr
-    assert log.startswith("Warning: line 3: the cache /cache") and log.endswith("\nawk\napp\n")
+    assert "\nawk\napp\n" in log
+    disk = "for fd in /proc/1/fd/*; do [ -d $fd/upper ] && ls $fd/; done"
+    assert "cache" not in run(server.create("script"), f"ls /; {disk}; true", user="root")
+
+
+@pytest.mark.slow
+def test_a_symbolic_mode_is_what_chmod_makes(server, context, tmp_path):
+    """Neither buildah nor the judge's Docker takes one."""
+    mode = "u=rwX,g=rX,o-r"
+    write(tmp_path, f"FROM tools\nCOPY --chmod={mode} src /a\nCOPY src /b\nRUN chmod -R {mode} /b/[elr]*")
+    server.cli("build", tmp_path, "--context", context, "--name=modes")
+    sandbox = server.create("modes")
+    copied, changed = (run(sandbox, "stat -c '%n %a' * */*", cwd=path) for path in ("/a", "/b"))
+    assert copied == changed and "a.py 640" in copied
+
+
+def test_a_secret_reaches_only_its_command_and_an_offline_step_reaches_nothing(server, world, tmp_path):
+    fetch = f"timeout 9 probe follow {ONE}:{PORT} | wc -l"
+    mounts = "--mount=type=secret,id=a,env=A --mount=type=secret,id=a"
+    write(
+        tmp_path,
+        f"FROM tools\nRUN --network=none {mounts} (echo $A | md5sum; md5sum </run/secrets/a; {fetch}) >/out",
+    )
+    secret = os.urandom(16).hex()
+    server.cli("build", tmp_path, "--name=secret", "--secret=id=a,env=TOKEN", env={"TOKEN": secret})
+    sums = [hashlib.md5(text.encode()).hexdigest() for text in (f"{secret}\n", secret)]
+    sandbox = server.create("secret")
+    assert run(sandbox, "cat /out; echo $A; ls /run || true").split() == [sums[0], "-", sums[1], "-", "0"]
+    stored = server.catalog_bytes() if server.nodes == [server] else b""
+    assert secret.encode() not in stored and base64.b64encode(secret.encode()) not in stored
+
+
+def test_a_command_starts_anew_from_the_disk_if_the_memory_does_not_fit(server, tmp_path):
+    serve = "echo $(id -un) $PWD $WHO >>starts; exec httpd -f -p 8000"
+    write(
+        tmp_path,
+        f"FROM tools\nENV WHO=build\nUSER app\nWORKDIR /srv\nCMD test $WHO != fail || exit 3; {serve}",
+    )
+    server.cli("build", tmp_path, "--name=warm", "--probe=8000")
+    look = "wget -qO- 127.0.0.1:8000/starts; ls /kit/bin/probe || true"
+
+    def start(*flags):
+        return run(Sandbox.connect(server.cli("start", "-d", "warm", "--env=WHO=own", *flags)), look).split()
+
+    assert start() == ["app", "/srv", "build"]
+    assert start("--layer=tools:/kit") == ["app", "/srv", "own", "/kit/bin/probe"]
+    assert start("--memory=256") == ["app", "/srv", "own"]
+    server.kill_all()
+    refusal = server.refusal("start", "-d", "warm", "--layer=tools:/kit", "--env=WHO=fail")
+    assert (
+        "ran anew" in refusal and "exit status 3" in refusal and server.api("GET", "/v2/sandboxes").json == []
+    )
 
 
 def test_a_failure_names_its_line_and_watch_repeats_it(server, tmp_path):
@@ -130,8 +186,8 @@ def test_a_failure_names_its_line_and_watch_repeats_it(server, tmp_path):
     assert server.refusal("template", "watch", "failing") == failure
     assert "there is no build" in server.refusal("template", "watch", "never-built")
 
-    write(tmp_path, "FROM tools\nONBUILD RUN true\n")
-    assert "Dockerfile: line 2: ONBUILD is not supported" in server.refusal(
+    write(tmp_path, "FROM tools\nONBUILD FROM tools\n")
+    assert "Dockerfile: line 2: ONBUILD cannot hold FROM" in server.refusal(
         "build", tmp_path, "--name=failing"
     )
     assert "failing" not in template_names(server)

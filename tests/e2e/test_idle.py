@@ -1,5 +1,6 @@
 """Sandboxes that sleep while they have nothing to do."""
 
+import json
 import time
 
 import aenv
@@ -28,10 +29,10 @@ def test_an_idle_sandbox_gives_up_its_vm_and_its_client_cannot_tell(server):
 @pytest.mark.vmm_neutral
 @pytest.mark.one_node
 def test_work_in_the_background_is_never_put_to_sleep(server, world):
-    """One sandbox does nothing. Each time that it has fallen asleep, the others have had their chance."""
+    """One sandbox only stays alive. Each time that it has fallen asleep, the others have had their chance."""
     works = {
         "computes": "while :; do :; done",
-        "waits for a timer": "sleep 1000",
+        "waits for a timer that is near": "while :; do sleep 6; done",
         "waits for a reply": f"probe follow {ONE}:{PORT}",
     }
     busy = {name: server.create("tools") for name in [*works, "has a key", "has a call"]}
@@ -44,6 +45,7 @@ def test_work_in_the_background_is_never_put_to_sleep(server, world):
         busy["has a call"].commands.run("cat", background=True, stdin=True, timeout=0),
         server.create("tools"),
     )
+    run(idle, "(sleep inf & tail -f /dev/null) >/dev/null 2>&1 &")
     for sandbox in *busy.values(), idle:
         server.client.set_idle(sandbox, 1)
     for _ in range(3):
@@ -51,11 +53,34 @@ def test_work_in_the_background_is_never_put_to_sleep(server, world):
         wait_until(lambda: is_asleep(server, idle))
     assert [name for name, sandbox in busy.items() if is_asleep(server, sandbox)] == []
 
+    reasons = {
+        name: json.loads(server.cli("idle", it.sandbox_id))["awakeBecause"] for name, it in busy.items()
+    }
+    assert "CPU" in reasons["computes"] and "another host" in reasons["waits for a reply"]
+    assert "key" in reasons["has a key"] and "call" in reasons["has a call"]
+
     call.disconnect()
     for sandbox in busy.values():
         for process in sandbox.commands.list():
             sandbox.commands.kill(process.pid)
     wait_until(lambda: all(is_asleep(server, sandbox) for sandbox in busy.values()))
+
+
+def test_a_sandbox_sleeps_until_its_next_timer_which_counts_the_time_of_the_sleep(server):
+    """The timer is on the second CPU, which nothing else wakes."""
+    sandbox = Sandbox.connect(server.cli("start", "-d", "tools", "--cpu=2"), timeout=3600)
+    clocks = "awk '{ print systime(), int($1) }' /proc/uptime"
+    run(sandbox, f"while :; do {clocks}; taskset 2 sleep 20; done >/clocks 2>&1 &")
+    server.client.set_idle(sandbox, 1)
+
+    def wakes_at():
+        return server.api("GET", f"/aenv/v1/sandboxes/{sandbox.sandbox_id}/idle").json["wakesAt"]
+
+    first = wait_until(wakes_at)
+    # Only the timer can have woken it in between.
+    wait_until(lambda: wakes_at() not in (None, first))
+    began, uptime_then, *_, ended, uptime = map(int, run(sandbox, "cat /clocks").split())
+    assert ended - began >= 20 and abs((ended - began) - (uptime - uptime_then)) <= 3, "both clocks ran"
 
 
 @pytest.mark.vmm_neutral

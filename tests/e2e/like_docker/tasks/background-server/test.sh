@@ -1,0 +1,1 @@
+curl -sf localhost && curl -sf "$(hostname)" && curl -sf ip6-localhost

@@ -1,0 +1,1 @@
+tar --one-file-system -cf /backup.tar .

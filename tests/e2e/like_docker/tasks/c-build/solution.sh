@@ -1,0 +1,1 @@
+sed -i 's/int \*n = 0;/int m, *n = \&m;/' main.c

@@ -1,0 +1,3 @@
+id
+cat /tests/expected
+cmp -s sorted /tests/expected

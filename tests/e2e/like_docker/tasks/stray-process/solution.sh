@@ -1,0 +1,2 @@
+pkill -9 -x miner
+sleep 1

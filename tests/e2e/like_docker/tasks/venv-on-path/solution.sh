@@ -1,0 +1,1 @@
+sed -i 's|net // RATE|net * RATE // 100|' tax.py

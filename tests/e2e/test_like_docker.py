@@ -1,0 +1,119 @@
+"""A task gives the same result in aenv as in Docker. The cases are in like_docker/."""
+
+import re
+import subprocess
+
+import pytest
+from e2b import BuildException, CommandExitException, Template
+from like_docker import builds, commands, sources
+from like_docker.judge import Judge, base_archive, outcome
+
+pytestmark = pytest.mark.heavy
+QUICK = "reported"
+
+
+def slow_unless_quick(name, *values):
+    return pytest.param(*values, id=name, marks=[] if name.startswith(QUICK) else [pytest.mark.slow])
+
+
+def both_ways(cases):
+    ways = [(case, way) for case in cases for way in ["cli", "sdk"][: 1 + case.by_sdk]]
+    return pytest.mark.parametrize(
+        ("case", "way"), [slow_unless_quick(f"{case.name}, by {way}", case, way) for case, way in ways]
+    )
+
+
+@pytest.fixture(scope="module")
+def judge(target):
+    if not (target / "dockerd/complete").exists():
+        pytest.skip("apt has no Docker engine with BuildKit")
+    with Judge(target) as judge:
+        yield judge
+
+
+@pytest.fixture(scope="module")
+def context(server, judge, target, tmp_path_factory):
+    work = tmp_path_factory.mktemp("like-docker")
+    for name in "tasks", *sources.BASES:
+        server.cli("pull", f"docker-archive:{base_archive(target, name, work)}", "--name", name)
+    context = sources.make_context(work)
+    with sources.serving(context):
+        yield context
+
+
+def run(sandbox, script, **options):
+    try:
+        result = sandbox.commands.run(script, timeout=0, request_timeout=600, **options)
+    except CommandExitException as failure:
+        result = failure
+    return [result.exit_code, result.stdout, result.stderr]
+
+
+@pytest.mark.parametrize("kind", [slow_unless_quick(kind, kind) for kind in commands.KINDS])
+def test_commands(server, judge, context, kind):
+    def outcomes(case):
+        sandbox = server.create("tasks") if case.alone else shared
+        if not case.terminal:
+            return [run(sandbox, script, user=case.user, envs=case.env, cwd="/") for script in case.scripts]
+        # E2B's SDK gives a terminal only to an interactive shell.
+        start = [
+            server.program,
+            "--home",
+            server.home,
+            "exec",
+            "--tty",
+            f"--user={case.user}",
+            sandbox.sandbox_id,
+        ]
+        quiet = {"stdin": subprocess.DEVNULL, "capture_output": True, "env": {}}
+        return [outcome(subprocess.run([*start, "/bin/bash", "-c", it], **quiet)) for it in case.scripts]
+
+    cases, shared = commands.KINDS[kind], server.create("tasks")
+    expected = judge.of_commands(cases)
+    assert len(expected) == len(cases) and all(first[1] for first, *_ in expected.values()), (
+        "each shows something"
+    )
+    found = {case.name: outcomes(case) for case in cases}
+    differing = [
+        f"{name}:\n docker {it}\n aenv   {found[name]}" for name, it in expected.items() if it != found[name]
+    ]
+    assert not differing, "\n".join(differing)
+
+
+def build(server, case, way, context, dockerfile):
+    """Returns the error, if it fails."""
+    dockerfile.write_text(case.dockerfile)
+    if way == "cli":
+        result = server.try_cli("build", dockerfile, "--context=.", "--name=case", *case.flags, cwd=context)
+        return result.stderr if result.returncode else None
+    try:
+        Template.build(Template(file_context_path=context).from_dockerfile(str(dockerfile)), "case")
+    except BuildException as error:
+        return str(error)
+
+
+def compare(server, judge, case, way, context, tmp_path):
+    expected = judge.of_build(case)
+    failure = build(server, case, way, case.context or context, tmp_path / "Dockerfile")
+    assert bool(failure) == ("failure" in expected), failure or expected["failure"]
+    if failure:
+        assert case.check == "true", failure
+        return None
+    # Where a Dockerfile is silent, the SDK names its own user and directory, and harnesses override those.
+    says = set(re.findall(r"^(USER|WORKDIR) ", case.instructions, re.MULTILINE))
+    config = sources.BASES.get(case.base, {})
+    options = {} if "WORKDIR" in says else {"cwd": config.get("WorkingDir", "/")}
+    options |= {} if "USER" in says or way == "cli" else {"user": config.get("User", "root")}
+    assert run(server.create("case"), case.check, **options) == expected["outcome"]
+    return expected["outcome"][1]
+
+
+@both_ways([builds.REPORTED, *builds.INSTRUCTIONS])
+def test_dockerfiles(server, judge, context, tmp_path, case, way):
+    assert compare(server, judge, case, way, context, tmp_path) != "", "the check shows something"
+
+
+@both_ways(builds.TASK_BUILDS)
+def test_tasks(server, judge, context, tmp_path, case, way):
+    report = compare(server, judge, case, way, context, tmp_path)
+    assert "before: 0" not in report and report.endswith("after: 0\n"), "only its solution passes"
