@@ -96,6 +96,7 @@ pub struct BaseSnapshotRoot {
     #[serde(flatten)]
     pub root: GcRoot,
     /// With none, an earlier release wrote the root, and no collection has dated it yet.
+    #[serde(default)]
     pub until: Option<SystemTime>,
 }
 

@@ -13,6 +13,7 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sandbox {
     pub id: SandboxId,
+    #[serde(default)]
     pub project: Project,
     /// The manifest that it was last restored from or paused to.
     pub snapshot: ManifestId,
@@ -21,9 +22,12 @@ pub struct Sandbox {
     pub started_at: Timestamp,
     pub settings: Settings,
     /// What a request to one of its ports must carry, if they are private.
+    #[serde(default)]
     pub traffic_token: Option<String>,
     /// Its latest transitions, oldest first.
+    #[serde(default)]
     pub history: Vec<(Timestamp, String)>,
+    #[serde(default)]
     pub captures: Captures,
     /// A failure of ours that its guest may have met, and outlived. However it ends, it then counts as lost.
     #[serde(default, rename = "harm")]
@@ -91,15 +95,20 @@ impl Sandbox {
 pub struct Settings {
     pub template: TemplateId,
     pub template_name: Option<String>,
+    #[serde(default)]
     pub template_family: Option<String>,
     pub shape: Shape,
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
     pub on_timeout: OnTimeout,
     /// If set, traffic resumes it from a pause, for this long.
+    #[serde(default)]
     pub auto_resume: Option<Duration>,
+    #[serde(default)]
     pub retention: Option<Retention>,
+    #[serde(default)]
     pub ingress: Ingress,
+    #[serde(default)]
     pub egress: Egress,
     /// If set, it is put to sleep when it has been idle for this long.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -193,6 +202,7 @@ pub enum State {
     },
     Paused {
         since: Timestamp,
+        #[serde(default)]
         kept: Keep,
     },
     /// Paused by the server's shutdown, not by its user: any call wakes it, with the time it had left.
@@ -218,11 +228,13 @@ impl State {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Template {
     pub id: TemplateId,
+    #[serde(default)]
     pub project: Project,
     pub snapshot: ManifestId,
     pub shape: Shape,
     pub source: Source,
     pub created_at: Timestamp,
+    #[serde(default)]
     pub added: Added,
     /// See [`Self::descent`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
