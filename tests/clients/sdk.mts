@@ -277,7 +277,7 @@ async function commands() {
   await commands.closeStdin(cat.pid)
   same((await cat.wait()).exitCode, 0)
 
-  const killed = { exitCode: -1, error: 'signal: killed' }
+  const killed = { exitCode: 137, error: 'signal: killed' }
   for (const byHandle of [true, false]) {
     const sleeper = await commands.run('sleep 1000', { background: true })
     const kill = () => (byHandle ? sleeper.kill() : commands.kill(sleeper.pid))

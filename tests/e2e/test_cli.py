@@ -26,7 +26,7 @@ def test_the_whole_loop(server):
         box,
         "sh",
         "-c",
-        'echo $USER $PWD $A$B "$0"; echo e >&2; exit 7',
+        'echo $(id -un) $PWD $A$B "$0"; echo e >&2; exit 7',
         "$(x) *",
     )
     assert (result.returncode, result.stdout, result.stderr) == (7, "app /tmp 12 $(x) *\n", "e\n")
@@ -44,6 +44,8 @@ def test_the_whole_loop(server):
     assert "nope" in server.refusal("delete", "nope", box, *children)
     assert json.loads(cli("ls")) == []
 
+    # The two lists would differ if its upload ended between them.
+    server.settle()
     (template,) = [found for found in json.loads(cli("template", "list")) if found["templateID"] == snapshot]
     assert (template["names"], template["kind"]) == (["team/saved:1"], "snapshot")
     snapshots = json.loads(cli("snapshot", "list"))

@@ -318,7 +318,7 @@ def test_commands_and_terminals(sdk):
     out, err = [], []
     options = {"user": "app", "cwd": "/tmp", "envs": {"A": "é"}, "shell": ["/bin/ash", "-c"]}
     with pytest.raises(e2b.CommandExitException) as failure:
-        script = "echo $0 $USER $PWD; echo $A >&2; exit 3"
+        script = "echo $0 $(id -un) $PWD; echo $A >&2; exit 3"
         commands.run(script, on_stdout=out.append, on_stderr=err.append, **options)
     assert (failure.value.exit_code, "".join(out), "".join(err)) == (3, "/bin/ash app /tmp\n", "é\n")
 
@@ -337,7 +337,7 @@ def test_commands_and_terminals(sdk):
     assert cat.wait().exit_code == 0
 
     def assert_killed(handle):
-        with pytest.raises(e2b.CommandExitException, match="code -1"):
+        with pytest.raises(e2b.CommandExitException, match="code 137"):
             handle.wait()
 
     for kill in (lambda handle: handle.kill(), lambda handle: commands.kill(handle.pid)):

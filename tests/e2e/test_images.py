@@ -110,7 +110,13 @@ def test_the_guest_sees_what_umoci_unpacks(server, probe, tmp_path):
     mixed = layout(tmp_path / "mixed", layers, compressions=("zstd", "gzip", "plain"))
     sandbox = server.cli("start", "-d", server.cli("pull", f"oci:{mixed}"))
     seen = parse(server.cli("exec", sandbox, "/probe", "tree", "/"))
-    for written_by_the_agent in "./etc/hosts", "./etc/hostname", "./etc/resolv.conf":
+    for written_by_the_agent in (
+        "./etc/hosts",
+        "./etc/hostname",
+        "./etc/resolv.conf",
+        "./etc/mtab",
+        "./.dockerenv",
+    ):
         del seen[written_by_the_agent]
     expected.setdefault("./etc", seen["./etc"])
     assert seen == expected

@@ -143,7 +143,7 @@ def test_a_key_is_for_one_command_and_is_free_if_that_could_not_start(server, sa
         with pytest.raises(aenv.Error, match=f"{status}.*{words}"):
             client.run(sandbox, **{"key": "../é\n"} | options)
     options = {"key": "../é\n", "user": "app", "cwd": "/tmp", "env": {"A": "b"}}
-    assert client.run(sandbox, "echo $USER $PWD $A; cat", **options).stdout == "app /tmp b\n"
+    assert client.run(sandbox, "echo $(id -un) $PWD $A; cat", **options).stdout == "app /tmp b\n"
     with pytest.raises(aenv.Error, match="409.*another command"):
         client.run(sandbox, "echo else", **options)
     late = client.run(sandbox, "sleep 1000", timeout=1)

@@ -73,7 +73,7 @@ def test_yes_grows_nothing_whether_its_reader_stalls_or_leaves(server, sandbox):
 def test_a_workload_that_exhausts_memory_dies_and_the_agent_answers():
     sandbox = Sandbox.create("tools", cpu_count=2, memory_mb=256)
     bystander, _ = start(sandbox, "echo ready; exec sleep 1000")
-    with pytest.raises(CommandExitException, match="code -1"):
+    with pytest.raises(CommandExitException, match="code 137"):
         run(sandbox, "exec tail /dev/zero", timeout=0)
     assert [process.pid for process in sandbox.commands.list()] == [bystander.pid]
     assert run(sandbox, "echo alive") == "alive"

@@ -111,9 +111,8 @@ def test_unused_templates_expire_if_asked(server, tools, tmp_path):
 def test_an_export_is_the_snapshots_filesystem_as_an_image(server, target, probe, tmp_path):
     def parse(listing):
         lines = dict(line.split("\t")[:2] for line in listing.splitlines())
-        return {
-            path: line for path, line in lines.items() if path not in ("./etc/hostname", "./etc/resolv.conf")
-        }
+        written_by_the_agent = "./etc/hostname", "./etc/resolv.conf", "./etc/mtab", "./.dockerenv"
+        return {path: line for path, line in lines.items() if path not in written_by_the_agent}
 
     marked = entry("marked", b"x", mode=0o4755, owner=(7, 8), xattrs={"user.note": b"\xff"})
     image = layout(tmp_path / "source", [tools_layer(probe), layer(marked, entry("gone"))], {"Env": ["A=b"]})

@@ -176,36 +176,40 @@ def test_a_start_command_that_ends():
 @pytest.mark.vmm_neutral
 def test_tags_listing_and_deletion(server):
     def tags():
-        return {tag.tag: tag.build_id for tag in Template.get_tags("App")}
+        return {tag.tag: tag.build_id for tag in Template.get_tags("Tagged")}
 
     def version(name):
         return server.api("GET", f"/aenv/v1/templates/{name}/config").json["Env"][-1]
 
-    old, _ = build(tools().set_envs({"V": "old"}), "App:v1", tags=["stable"])
-    assert Template.exists("app") and Template.get_info("app").default_build is None
-    assert server.api("POST", "/v2/sandboxes", {"templateID": "app"}).status == 404
-    new, _ = build(tools().set_envs({"V": "new"}), "app")
+    old, _ = build(tools().set_envs({"V": "old"}), "Tagged:v1", tags=["stable"])
+    assert Template.exists("tagged") and Template.get_info("tagged").default_build is None
+    assert server.api("POST", "/v2/sandboxes", {"templateID": "tagged"}).status == 404
+    new, _ = build(tools().set_envs({"V": "new"}), "tagged")
     assert (old.template_id, sorted(old.tags)) == (new.template_id, ["stable", "v1"])
 
-    assert Template.assign_tags("app", ["stable"]).build_id == new.build_id
-    Template.remove_tags("app", ["v1"])
+    assert Template.assign_tags("tagged", ["stable"]).build_id == new.build_id
+    Template.remove_tags("tagged", ["v1"])
     assert tags() == {"default": new.build_id, "stable": new.build_id}
-    assert (version("app:stable"), version(f"app:{old.build_id}")) == ("V=new", "V=old")
+    assert (version("tagged:stable"), version(f"tagged:{old.build_id}")) == ("V=new", "V=old")
     assert server.api("GET", f"/aenv/v1/templates/tools:{old.build_id}").status == 404
 
     pages, listed = Template.list(limit=1), []
     while pages.has_next:
         listed += pages.next_items()
-    assert [(own.build_id, own.build_count) for own in listed if own.names == ["app"]] == [(new.build_id, 2)]
-    assert [str(own.build_id) for own in Template.list_builds("app").next_items()] == [
+    assert [(own.build_id, own.build_count) for own in listed if own.names == ["tagged"]] == [
+        (new.build_id, 2)
+    ]
+    assert [str(own.build_id) for own in Template.list_builds("tagged").next_items()] == [
         new.build_id,
         old.build_id,
     ]
-    assert server.api("PATCH", "/v2/templates/app", {"public": True}).json["names"] == ["app"]
-    assert Template.get_info("app").public
+    assert server.api("PATCH", "/v2/templates/tagged", {"public": True}).json["names"] == ["tagged"]
+    assert Template.get_info("tagged").public
 
-    assert Template.delete("app") and not Template.delete("app") and not Template.exists("app:stable")
-    assert server.api("GET", f"/aenv/v1/templates/app:{old.build_id}").status == 404
+    assert (
+        Template.delete("tagged") and not Template.delete("tagged") and not Template.exists("tagged:stable")
+    )
+    assert server.api("GET", f"/aenv/v1/templates/tagged:{old.build_id}").status == 404
 
 
 @pytest.mark.vmm_neutral

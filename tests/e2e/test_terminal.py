@@ -61,7 +61,7 @@ def test_cn_resumes_a_sandbox_and_leaves_it_running(server, sandbox):
     sandbox.pause()
     terminal = Terminal(server, "cn", "--user", "app", sandbox.sandbox_id[:8])
     terminal.expect("$ ")
-    terminal.type("echo $USER > /tmp/who\r")
+    terminal.type("id -un > /tmp/who\r")
     terminal.expect("$ ")
     terminal.type("\x04")
     assert terminal.process.wait() == 0

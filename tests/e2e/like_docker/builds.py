@@ -108,7 +108,7 @@ INSTRUCTIONS = [
         "ADD of a URL",
         f"ADD {WEB}/a.txt {WEB}/files.tar.gz /out/\n"
         f"ADD --chmod=644 --checksum={CHECKSUM} {WEB}/a.txt?b /out/c",
-        TREE + " | cksum; stat -c %Y a.txt",
+        TREE + " | md5sum; stat -c %Y a.txt",
     ),
     native("ADD with a wrong checksum", f"ADD --checksum={CHECKSUM} {WEB}/b.txt /", "true"),
     native("ADD of a repository", f"ADD {GIT} /out/all\nADD {GIT}#main:src /out/part", TREE),

@@ -62,7 +62,7 @@ fn input() -> impl Strategy<Value = Input> {
             Tick,
             Evict,
             Idle(None),
-            Idle(Some(after(Timestamp::UNIX_EPOCH, 4 * time))),
+            Idle(Some(after(Timestamp::UNIX_EPOCH, time.saturating_mul(4)))),
             Shutdown,
             Park,
         ];
