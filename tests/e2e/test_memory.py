@@ -54,7 +54,10 @@ def test_a_newcomer_displaces_an_idle_sandbox_but_not_a_busy_one(server, sandbox
 
 
 @pytest.mark.slow
-def test_a_cold_page_cache_goes_back_to_the_host(server, sandbox):
+@pytest.mark.parametrize("has_damon", [True, False])
+def test_a_cold_page_cache_goes_back_to_the_host(server, sandbox, has_damon):
+    if not has_damon:
+        run(sandbox, "cd /sys/module/damon_reclaim; echo N > parameters/enabled; mount -t tmpfs none .")
     full = fill_cache(server, sandbox, 128)
     digest = run(sandbox, "probe sum /big", timeout=0)
     wait_until(lambda: private_bytes(server, sandbox) < full - 96 * MIB)

@@ -1,7 +1,8 @@
 //! Returns memory that the guest does not use to the host.
 //!
 //! The balloon reports free pages by itself. But a guest fills free memory with page cache and never empties it, so the
-//! kernel's DAMON is set to drop the pages that have gone cold.
+//! kernel's DAMON is set to drop the pages that have gone cold. Where the kernel lacks it, as Ubuntu's does, the
+//! whole cache is dropped once the guest has been idle for as long.
 
 use std::path::Path;
 use std::{fs, io};
@@ -10,8 +11,11 @@ use crate::error::Context;
 use crate::os::field;
 
 const BALLOON: &str = "/sys/bus/virtio/drivers/virtio_balloon";
-/// DAMON runs only if there is more page cache than this that no process maps.
+const DAMON: &str = "/sys/module/damon_reclaim/parameters/enabled";
+/// Reclaim runs only if there is more page cache than this that no process maps.
 const MIN_RECLAIMABLE_KIB: u64 = 4 << 10;
+const MAX_IDLE_CPU_PERCENT: f32 = 10.0;
+const MIN_IDLE_SAMPLES: u32 = 5;
 
 const SETTINGS: [(&str, &str, &str); 10] = [
     // Report free blocks of 32 KiB. The default, 2 MiB, is rare in memory that once held page cache.
@@ -36,19 +40,31 @@ pub(crate) fn configure() -> io::Result<()> {
     SETTINGS.into_iter().try_for_each(|(module, name, value)| set(module, name, value))
 }
 
-/// A sweep visits every page of memory, so DAMON runs only while it has something to find.
 #[derive(Default)]
 pub(crate) struct Reclaimer {
-    is_on: bool,
+    is_damon_on: bool,
+    idle_samples: u32,
 }
 
 impl Reclaimer {
-    pub(crate) fn adjust(&mut self, meminfo: &str) -> io::Result<()> {
-        let is_wanted = is_worth_reclaiming(meminfo);
-        if std::mem::replace(&mut self.is_on, is_wanted) == is_wanted {
+    /// Call this with each sample of usage.
+    pub(crate) fn adjust(&mut self, meminfo: &str, cpu_percent: f32) -> io::Result<()> {
+        let is_wanted = is_worth_reclaiming(meminfo) && Path::new(BALLOON).exists();
+        if Path::new(DAMON).exists() {
+            // A sweep visits every page of memory, so DAMON runs only while it has something to find.
+            if std::mem::replace(&mut self.is_damon_on, is_wanted) != is_wanted {
+                fs::write(DAMON, if is_wanted { "Y" } else { "N" })?;
+            }
             return Ok(());
         }
-        set("damon_reclaim", "enabled", if is_wanted { "Y" } else { "N" })
+        let is_idle = is_wanted && cpu_percent < MAX_IDLE_CPU_PERCENT;
+        self.idle_samples = if is_idle { self.idle_samples + 1 } else { 0 };
+        if self.idle_samples == MIN_IDLE_SAMPLES {
+            self.idle_samples = 0;
+            // The first keeps the kernel from logging the second, which drops the clean pages that no process maps.
+            ["4", "1"].into_iter().try_for_each(|command| fs::write("/proc/sys/vm/drop_caches", command))?;
+        }
+        Ok(())
     }
 }
 

@@ -47,18 +47,18 @@ impl Sampler {
         loop {
             tokio::time::sleep(INTERVAL).await;
             let memory = read_text("/proc/meminfo");
+            let now = ticks();
+            let usage = sample(std::mem::replace(&mut lock(&self.state).ticks, now), now, &memory);
             // Reclaim shares this timer, because a second one would wake an idle guest more often.
-            if let Err(error) = reclaimer.adjust(&memory) {
+            if let Err(error) = reclaimer.adjust(&memory, usage.cpu_percent) {
                 self.journal.warn(&format!("cold page cache may stay in memory: {error}"));
             }
             self.report_oom_kills();
-            let now = ticks();
             let mut state = lock(&self.state);
             if state.samples.len() == MAX_SAMPLES {
                 state.samples.pop_front();
             }
-            let before = std::mem::replace(&mut state.ticks, now);
-            state.samples.push_back(sample(before, now, &memory));
+            state.samples.push_back(usage);
         }
     }
 
