@@ -6,7 +6,7 @@ use aenv_client::print_list;
 use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 
-use super::{Assets, QEMU, choose_vmm, probes};
+use super::{Assets, QEMU, choose_vmm, probes, slow_starts};
 use crate::config::{Config, ExportChoice, ServeFlags, VmmChoice};
 use crate::home::Home;
 
@@ -81,6 +81,7 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
         required("catalog", catalog, "check the setting `catalog`; `aenv store reindex` refills a new one"),
         optional("host kernel", probes::host_kernel(), "install Linux 6.9 or later"),
         optional("limits", probes::limits(), ""),
+        optional("starts", slow_starts::check(|path| std::fs::read_to_string(path).unwrap_or_default()), ""),
         required(
             "network",
             namespace,

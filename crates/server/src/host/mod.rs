@@ -8,6 +8,7 @@ mod kernel;
 mod probes;
 mod service;
 mod setup;
+mod slow_starts;
 
 pub(crate) use self::assets::Assets;
 pub(crate) use self::choice::{check_firecracker, choose_vmm};
