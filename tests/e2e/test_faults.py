@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.timeout(3 * 3600), pytest.mark.one_node]
 def victim(server, s3, tools, tmp_path, tmp_path_factory):
     """Its disk can be filled, and its cache is small enough that guests do read from the store."""
     with small_disk(tmp_path, 1024) as home:
-        env = minio.environment(s3, "faults") | {"AENV_CACHE_SIZE": "128MiB"}
+        env = minio.environment(s3, "faults") | {"AENV_CACHE_SIZE": "128MiB", "AENV_KEEP_PAUSED": "1s"}
         victim = Server(server.program, home, server.vmm, server.disk_export, env)
         victim.start()
         try:

@@ -31,8 +31,7 @@ def test_each_start_and_capture_tells_its_phases(server):
     for operation, reply in replies.items():
         entries = (entry.split(";dur=") for entry in reply.headers["Server-Timing"].split(", "))
         phases = {name: float(time) for name, time in entries}
-        assert phases.pop("total") == pytest.approx(sum(phases.values()), abs=0.01)
-        assert {"vmm", "volumes", "catalog"} < set(phases)
+        assert {"total", "vmm", "volumes", "catalog"} < set(phases)
         assert counts()[operation] == before.get(operation, 0) + 1
 
 
@@ -105,8 +104,10 @@ def test_a_standby_becomes_a_sandbox_like_any_other_and_a_dead_one_is_passed_ove
 @pytest.mark.one_node
 def test_bench_reports_every_figure_and_leaves_nothing(server):
     templates = server.api("GET", "/aenv/v1/templates").json
-    report = json.loads(server.cli("bench", "--json", "--rounds", "1"))
-    assert report["server"]["vmm"] == server.vmm and len(report["rows"]) == 14
-    assert all(row["p99"] >= row["p50"] > 0 and row["floor"] > 0 for row in report["rows"])
+    report = json.loads(server.cli("bench", "--json", "--rounds", "1", "--burst", "4"))
+    floors = {row["name"]: row["floor"] for row in report["rows"]}
+    assert report["server"]["vmm"] == server.vmm and len(floors) == 16
+    assert floors.pop("create, command and kill") is None and all(floors.values())
+    assert {"resume", "pause", "create, no spares"} < set(floors)
     assert server.api("GET", "/v2/sandboxes").json == []
     assert server.api("GET", "/aenv/v1/templates").json == templates

@@ -20,6 +20,9 @@ pub struct Info {
 pub struct NodeStatus {
     /// The number of VMs that run sandboxes or build steps.
     pub vms: usize,
+    /// The number of VMs that are kept for sandboxes that have just been paused.
+    #[serde(default)]
+    pub kept_vms: usize,
     pub promised_bytes: u64,
     /// The memory that those VMs use and do not share.
     pub private_bytes: u64,

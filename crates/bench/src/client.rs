@@ -12,8 +12,11 @@ use reqwest::{Method, RequestBuilder, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::program;
+
 /// The sandboxes' timeout in seconds, which bounds how long they outlive a benchmark that is killed.
 const SANDBOX_TIMEOUT: u32 = 900;
+const MAX_POLLS: usize = 100;
 
 pub struct Client {
     http: reqwest::Client,
@@ -49,10 +52,6 @@ impl Timed {
         let phases = header.unwrap_or_default().split(',').filter_map(phase).collect();
         Self { whole: since(began), phases }
     }
-
-    pub(crate) fn sum(&self, phases: &[&str]) -> f64 {
-        phases.iter().filter_map(|phase| self.phases.get(*phase)).sum()
-    }
 }
 
 pub(crate) fn since(began: Instant) -> f64 {
@@ -74,17 +73,18 @@ impl Client {
         Ok(send(self.request(Method::GET, "/aenv/v1/node")).await?.json().await?)
     }
 
-    /// Waits until the server has filled its pools and finished its uploads, or gives up after 100 polls.
+    /// Waits until the server has filled its pools, finished its uploads and stopped the VMs of paused sandboxes.
+    /// A server that has other work may never do so, and is waited for only so long.
     pub(crate) async fn settle(&self, with_pool: bool) -> Result<()> {
         if !with_pool {
             send(self.request(Method::DELETE, "/aenv/v1/node/spares")).await?;
         }
-        for _ in 0..100 {
+        for _ in 0..MAX_POLLS {
             tokio::time::sleep(Duration::from_millis(50)).await;
             let store: Value = send(self.request(Method::GET, "/aenv/v1/store")).await?.json().await?;
             let node = self.node().await?;
             let is_pool_full = node.pooled_vmms >= node.pool_size && node.pooled_vms_due == 0;
-            if store["uploadsWaiting"] == 0 && (is_pool_full || !with_pool) {
+            if store["uploadsWaiting"] == 0 && node.kept_vms == 0 && (is_pool_full || !with_pool) {
                 break;
             }
         }
@@ -101,13 +101,13 @@ impl Client {
         self.track_template(&template["templateID"])
     }
 
-    /// The time of a create, a resume or a fork runs until the agent has answered a request through the proxy.
+    /// The time of a create, a resume or a fork runs until a process has run in each guest.
     pub(crate) async fn create(&self, template: &str) -> Result<(Timed, Sandbox)> {
         let began = Instant::now();
         let (timed, reply) =
             self.post("/v2/sandboxes", json!({"templateID": template, "timeout": SANDBOX_TIMEOUT})).await?;
         let sandbox = self.track_sandbox(reply)?;
-        self.check_health(&sandbox).await?;
+        self.run(&sandbox).await?;
         Ok((Timed { whole: since(began), ..timed }, sandbox))
     }
 
@@ -115,7 +115,7 @@ impl Client {
         let began = Instant::now();
         let path = format!("/v2/sandboxes/{}/connect", sandbox.id);
         let (timed, _) = self.post(&path, json!({"timeout": SANDBOX_TIMEOUT})).await?;
-        self.check_health(sandbox).await?;
+        self.run(sandbox).await?;
         Ok(Timed { whole: since(began), ..timed })
     }
 
@@ -127,7 +127,7 @@ impl Client {
             |child: &Value| self.track_sandbox(child["sandbox"].clone()).with_context(|| child.to_string());
         let children: Vec<_> = reply.as_array().into_iter().flatten().map(note).collect();
         let children = children.into_iter().collect::<Result<Vec<_>>>()?;
-        try_join_all(children.iter().map(|child| self.check_health(child))).await?;
+        try_join_all(children.iter().map(|child| self.run(child))).await?;
         Ok((Timed { whole: since(began), ..timed }, children))
     }
 
@@ -155,9 +155,14 @@ impl Client {
         outcome
     }
 
-    async fn check_health(&self, Sandbox { id, token }: &Sandbox) -> Result<()> {
-        let request = self.http.get(format!("{}/health", self.url));
-        send(request.header("e2b-sandbox-id", id).header("x-access-token", token)).await.map(drop)
+    /// Runs the program, and returns the time that it took.
+    pub(crate) async fn run(&self, Sandbox { id, token }: &Sandbox) -> Result<f64> {
+        let began = Instant::now();
+        let request = self.http.post(format!("{}{}", self.url, program::START_PATH)).body(program::request());
+        let headers =
+            program::HEADERS.into_iter().chain([("e2b-sandbox-id", &id[..]), ("x-access-token", token)]);
+        let request = headers.fold(request, |request, (name, value)| request.header(name, value));
+        program::check_reply(&send(request).await?.bytes().await?).map(|()| since(began))
     }
 
     async fn post(&self, path: &str, body: Value) -> Result<(Timed, Value)> {

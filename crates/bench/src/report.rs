@@ -21,10 +21,10 @@ pub struct Report {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Row {
-    name: &'static str,
+    name: String,
     unit: &'static str,
     p50: f64,
-    p99: f64,
+    max: f64,
     /// The median of the baseline.
     floor: Option<f64>,
     /// The baseline's name, unless it is the bare VMM.
@@ -38,7 +38,7 @@ pub(crate) struct Row {
     phases: BTreeMap<String, f64>,
 }
 
-/// Uses the nearest rank, so the 99th percentile of fewer than a hundred samples is their maximum.
+/// Uses the nearest rank.
 fn percentile(samples: impl IntoIterator<Item = f64>, percent: usize) -> Option<f64> {
     let mut sorted: Vec<_> = samples.into_iter().collect();
     sorted.sort_by(f64::total_cmp);
@@ -46,15 +46,27 @@ fn percentile(samples: impl IntoIterator<Item = f64>, percent: usize) -> Option<
 }
 
 impl Row {
-    pub(crate) fn new(name: &'static str, unit: &'static str, samples: &[f64], floor: &[f64]) -> Self {
-        let [p50, p99] = [50, 99].map(|percent| percentile(samples.to_vec(), percent).unwrap_or(f64::NAN));
+    pub(crate) fn new(name: &str, unit: &'static str, samples: &[f64], floor: &[f64]) -> Self {
+        let [p50, max] = [50, 100].map(|percent| percentile(samples.to_vec(), percent).unwrap_or(f64::NAN));
         let floor = percentile(floor.to_vec(), 50);
-        Self { name, unit, p50, p99, floor, compared_with: None, limit: None, phases: BTreeMap::new() }
+        Self {
+            name: name.into(),
+            unit,
+            p50,
+            max,
+            floor,
+            compared_with: None,
+            limit: None,
+            phases: BTreeMap::new(),
+        }
     }
 
-    pub(crate) fn timed(name: &'static str, samples: &[Timed], floor: &[f64]) -> Self {
+    pub(crate) fn timed(name: &str, samples: &[Timed], floor: &[f64]) -> Self {
         let median = |phase: &String| {
-            Some((phase.clone(), percentile(samples.iter().map(|it| it.sum(&[phase])), 50)?))
+            Some((
+                phase.clone(),
+                percentile(samples.iter().map(|it| it.phases.get(phase).copied().unwrap_or_default()), 50)?,
+            ))
         };
         let phases =
             samples.iter().take(1).flat_map(|first| first.phases.keys()).filter_map(median).collect();
@@ -88,9 +100,9 @@ impl fmt::Display for Report {
         let how = if *emulated { "EMULATED: the times say nothing about real hardware" } else { "on KVM" };
         writeln!(out, "aenv {version} with {vmm} and {disk_export} disks, {how}\n{hardware}")?;
         writeln!(out, "{} rounds, with guests of 1 vCPU and 1 GiB\n", self.rounds)?;
-        write!(out, "{:44}{:>9}{:>9}{:>9}{:>7}", "", "P50", "P99", "FLOOR", "RATIO")?;
-        for Row { name, unit, p50, p99, floor, compared_with, .. } in &self.rows {
-            write!(out, "\n{:44}{p50:9.1}{p99:9.1}", format!("{name}, {unit}"))?;
+        write!(out, "{:44}{:>9}{:>9}{:>9}{:>7}", "", "P50", "MAX", "FLOOR", "RATIO")?;
+        for Row { name, unit, p50, max, floor, compared_with, .. } in &self.rows {
+            write!(out, "\n{:44}{p50:9.1}{max:9.1}", format!("{name}, {unit}"))?;
             floor.iter().try_for_each(|floor| write!(out, "{floor:9.1}{:7.2}", p50 / floor))?;
             compared_with.iter().try_for_each(|other| write!(out, "  of {other}"))?;
         }

@@ -33,6 +33,7 @@ impl LocalNode {
         let pools = self.0.pools().count();
         NodeStatus {
             vms: memory.vms,
+            kept_vms: memory.kept_vms,
             promised_bytes: memory.promised,
             private_bytes: memory.private,
             server_bytes: memory.servers,
@@ -63,7 +64,7 @@ impl LocalNode {
     }
 
     pub async fn empty_pools(&self) {
-        self.0.pools().empty().await;
+        self.0.empty_caches().await;
     }
 
     /// Reads part of a layer through this node's cache, for another node.

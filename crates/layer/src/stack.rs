@@ -1,10 +1,14 @@
 //! Many layers behind one index, so that a read costs the same at any depth.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::extent::Extent;
-use crate::{Layer, Reach, Source};
+use crate::{Layer, Reach, Source, in_memory};
+
+/// The pieces of a file that begin in one window of this size are read together.
+const WINDOW: u64 = 64 << 10;
 
 /// An extent that no higher layer hides.
 #[derive(Clone)]
@@ -47,6 +51,33 @@ impl Stack {
         spans.extend(below(covered, u64::MAX));
         let size = if layer.disk_size == 0 { self.size } else { offset.saturating_add(layer.disk_size) };
         Self { spans, size }
+    }
+
+    /// Reads `ranges` into `buffer`, end to end. The buffer must hold zeros.
+    ///
+    /// What lies close together in a file is read at once, because each read decodes a whole compressed block.
+    pub fn read_scattered(&self, reach: Reach, ranges: &[Range<u64>], buffer: &mut [u8]) -> io::Result<()> {
+        let mut pieces = Vec::new();
+        let mut filled = 0;
+        for range in ranges {
+            for (extent, file) in self.lookup(range.start, range.end) {
+                let Range { start, end } = extent.within(range.start);
+                pieces.extend(extent.stored_at.map(|at| (file, at, filled + start..filled + end)));
+            }
+            filled += in_memory(range.end - range.start);
+        }
+        pieces.sort_by_key(|(file, at, _)| (Arc::as_ptr(file).addr(), *at));
+        let mut stored = Vec::new();
+        for near in pieces.chunk_by(|a, b| Arc::ptr_eq(a.0, b.0) && a.1 / WINDOW == b.1 / WINDOW) {
+            let (file, first, _) = near[0];
+            let end = near.iter().map(|(_, at, place)| in_memory(at - first) + place.len()).max();
+            stored.resize(end.unwrap_or(0), 0);
+            file.read_within(reach, &mut stored, first)?;
+            for (_, at, place) in near {
+                buffer[place.clone()].copy_from_slice(&stored[in_memory(at - first)..][..place.len()]);
+            }
+        }
+        Ok(())
     }
 
     fn lookup(&self, start: u64, end: u64) -> impl Iterator<Item = (Extent, &Arc<dyn Source>)> {

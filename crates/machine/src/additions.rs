@@ -54,6 +54,8 @@ pub struct Source {
     pub is_derived: bool,
     /// For how long the guest has slept since it was captured, if its clocks are to show that.
     pub slept: Option<Duration>,
+    /// No other VM starts from this snapshot, as with a sandbox's own pause.
+    pub is_private: bool,
 }
 
 impl Source {
@@ -65,13 +67,14 @@ impl Source {
             is_derived: !additions.is_empty(),
             snapshot: stack(snapshot, additions)?,
             slept: None,
+            is_private: false,
         })
     }
 }
 
 impl From<Snapshot> for Source {
     fn from(snapshot: Snapshot) -> Self {
-        Self { snapshot, cache_key: None, is_derived: false, slept: None }
+        Self { snapshot, cache_key: None, is_derived: false, slept: None, is_private: false }
     }
 }
 

@@ -40,6 +40,8 @@ pub struct VmUsage {
     pub(crate) eviction: Eviction,
     pub(crate) process: PathBuf,
     pub(crate) promised: u64,
+    /// Its sandbox is paused.
+    pub(crate) is_kept: bool,
 }
 
 impl VmUsage {

@@ -36,6 +36,17 @@ pub(crate) struct EmptyVmm {
     link: Option<Arc<Link>>,
 }
 
+/// With whom a VM shares the pages of its memory, by mapping the same file.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Sharing {
+    /// With all that start from a base snapshot. That file's page cache is worth keeping after the VM has gone.
+    Base,
+    /// With the other restores of its snapshot.
+    Snapshot,
+    /// With the restores of an earlier snapshot, if few pages have changed since.
+    Ancestor,
+}
+
 /// What came of taking over a sandbox's VM.
 pub enum Adoption<M = Machine> {
     Done(M),
@@ -93,21 +104,23 @@ impl Launcher {
     }
 
     /// Loads the guest and connects the network side by side, and then starts the guest. A failure leaves nothing behind.
-    ///
-    /// With `keep_memory`, the memory is a base snapshot's, whose page cache is worth keeping after the VM has gone.
     pub(crate) async fn launch(
         &self,
         EmptyVmm { entry, vm, link }: EmptyVmm,
         Start { identity, uplink, .. }: Start<'_>,
         snapshot: Snapshot,
         origin: Origin<'_>,
-        keep_memory: bool,
+        sharing: Sharing,
         timer: &mut PhaseTimer,
     ) -> Result<Machine> {
         let storage = self.inventory.storage();
         let loading = async {
-            let files = storage.attach(&entry.id, attachment(&snapshot, keep_memory)).await?;
-            snapshot.memory.iter().for_each(|memory| self.working_sets.prefetch(memory, &files.memory));
+            let devices = attachment(&snapshot, sharing == Sharing::Base);
+            let takes_overlay = sharing == Sharing::Ancestor && vm.takes_overlay();
+            let (files, overlay) = storage.attach(&entry.id, devices, takes_overlay).await?;
+            if let (Some(memory), None) = (&snapshot.memory, &overlay) {
+                self.working_sets.prefetch(memory, &files.memory);
+            }
             entry.record_origin(&snapshot)?;
             timer.end("volumes");
             let spec = Spec {
@@ -116,6 +129,7 @@ impl Launcher {
                 image: &files.image,
                 disk: &files.disk,
                 memory: &files.memory,
+                overlay: overlay.map(Arc::new),
                 changes: &files.changes,
                 disk_rate: Some(self.disk_rate),
             };

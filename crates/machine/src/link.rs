@@ -78,6 +78,13 @@ impl Link {
         self.egress.reassign(rules.policy(), rules.resolved.clone()).await.context("set the firewall")
     }
 
+    /// Ends the calls that are open, and the guest's own connections. Later ones get through.
+    pub(crate) async fn break_connections(&mut self) -> std::io::Result<()> {
+        self.agent = self.agent.renewed();
+        self.disconnect = self.agent.disconnect_on_drop();
+        self.egress.forget_connections().await
+    }
+
     /// Leaves the link to the next process. The calls that are open go on in this one, until they end or the guest does.
     /// `vmm` is the directory in `/proc` of the VM's process, and `sandbox` a path that exists while the sandbox has a VM.
     pub(crate) fn leave(self, vmm: PathBuf, sandbox: PathBuf, locks: Arc<Locks>) {

@@ -66,6 +66,9 @@ pub struct Machine {
     /// False from the moment the guest may have been paused until it has been woken.
     is_awake: bool,
     may_have_balloon: bool,
+    is_kept: bool,
+    /// Whether the last capture names every layer of the file that the VMM has mapped. A compaction ends that.
+    is_memory_file_captured: bool,
 }
 
 impl Machine {
@@ -81,6 +84,8 @@ impl Machine {
             registration: None,
             is_awake: false,
             may_have_balloon: false,
+            is_kept: false,
+            is_memory_file_captured: false,
         }
     }
 
@@ -101,7 +106,10 @@ impl Machine {
             eviction: self.eviction.clone(),
             process: self.vm.process(),
             promised: self.origin.shape.memory_bytes(),
+            is_kept: self.is_kept,
         };
+        // Dropping the old registration would remove the new one.
+        self.registration = None;
         self.registration = Some(budget.register(&self.entry.id, usage));
     }
 
@@ -109,6 +117,25 @@ impl Machine {
     pub(crate) async fn set_aside(&mut self) -> Result<()> {
         self.registration = None;
         self.pause().await
+    }
+
+    /// Breaks the connections of a VM that has just been captured, as stopping it would. Says whether it may run again.
+    ///
+    /// From now on only that capture protects its layers from garbage collection.
+    pub(crate) async fn keep(&mut self, budget: &Arc<MemoryBudget>) -> bool {
+        self.is_kept = true;
+        self.register(budget);
+        match Arc::get_mut(&mut self.link) {
+            Some(link) if self.is_memory_file_captured => link.break_connections().await.is_ok(),
+            _ => false,
+        }
+    }
+
+    pub(crate) async fn resume_kept(&mut self, identity: Identity, budget: &Arc<MemoryBudget>) -> Result<()> {
+        self.identity = identity;
+        self.is_kept = false;
+        self.register(budget);
+        self.resume().await
     }
 
     /// Gives a pooled VM to a sandbox. The guest learns its identity when it is resumed.
@@ -144,6 +171,8 @@ impl Machine {
         self.vm.flush_disk().await?;
         let Sealed { layers: Layers { disk, memory: layers }, added } = storage.seal(&self.entry.id).await?;
         timer.end("volumes");
+        self.is_memory_file_captured =
+            self.origin.memory.as_ref().is_some_and(|it| layers.starts_with(&it.layers));
         let Some(Saved { state, .. }) = saved else {
             let added = Added { memory_bytes: 0, ..added };
             return Ok(Snapshot { disk, memory: None, added, ..self.origin.clone() });

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_guest_protocol::control::Identity;
 use aenv_host::Usage;
@@ -27,7 +27,7 @@ use crate::base::{BaseSnapshots, Builder};
 use crate::budget::MemoryBudget;
 use crate::error::{Error, Result};
 use crate::inventory::Inventory;
-use crate::launcher::{Adoption, EmptyVmm, Launcher};
+use crate::launcher::{Adoption, EmptyVmm, Launcher, Sharing};
 use crate::locks::Locks;
 use crate::machine::{Machine, MachineHandle};
 use crate::pools::Pools;
@@ -78,6 +78,8 @@ pub struct Machines {
 
 pub struct MemoryUse {
     pub vms: usize,
+    /// The VMs of paused sandboxes, which `vms` and `promised` leave out.
+    pub kept_vms: usize,
     pub promised: u64,
     /// What VMs use, without the pages that they share.
     pub private: u64,
@@ -127,9 +129,9 @@ impl Machines {
         source: Source,
         timer: &mut PhaseTimer,
     ) -> Result<(Machine, Option<ManifestId>)> {
-        let Source { snapshot, cache_key, is_derived, slept } = source;
-        let (shape, purpose) = (snapshot.shape, start.purpose);
-        let cached = cache_key.as_ref().and_then(|key| self.pools.template_memory.find(key, shape));
+        let began = Instant::now();
+        let (shape, purpose) = (source.snapshot.shape, start.purpose);
+        let cached = source.cache_key.as_ref().and_then(|key| self.pools.template_memory.find(key, shape));
         let acquired = if let Some((manifest, mounted)) = cached {
             // The template is started often, so a VM that has mounted it was captured. A restore of that may be waiting.
             let machine = if let (Purpose::Sandbox(_, sandbox), Uplink::New(rules)) = (purpose, start.uplink)
@@ -139,40 +141,33 @@ impl Machines {
             {
                 machine
             } else {
-                self.restore(start, mounted.clone(), None, timer).await?
+                self.restore(start, mounted.clone().into(), timer).await?
             };
             self.pools.want_vm(manifest.clone(), mounted);
             (machine, Some(manifest))
         } else {
-            let manifest = is_derived.then(|| self.store.put_manifest(&snapshot));
+            let manifest = source.is_derived.then(|| self.store.put_manifest(&source.snapshot));
             let manifest = manifest.transpose().context("store the manifest")?;
-            let machine = self.restore(start, snapshot.clone(), slept, timer).await?;
-            if let Some(key) = cache_key {
-                self.pools.template_memory.count_start(key, snapshot);
+            let machine = self.restore(start, source.clone(), timer).await?;
+            if let Some(key) = source.cache_key {
+                self.pools.template_memory.count_start(key, source.snapshot);
             }
             (machine, manifest)
         };
         if let Purpose::Sandbox(..) | Purpose::Build(_) = purpose {
             acquired.0.eviction.allow();
-            self.pools.want_vmm(shape.into());
+            self.pools.want_vmm(shape.into(), began.elapsed());
         }
         Ok(acquired)
     }
 
-    /// With `slept`, the guest's clocks are moved on by that time, if they can be.
-    async fn restore(
-        &self,
-        start: Start<'_>,
-        snapshot: Snapshot,
-        slept: Option<Duration>,
-        timer: &mut PhaseTimer,
-    ) -> Result<Machine> {
-        let mut slept = slept.filter(|_| self.can_advance_clock());
+    async fn restore(&self, start: Start<'_>, mut source: Source, timer: &mut PhaseTimer) -> Result<Machine> {
+        source.slept.take_if(|_| !self.can_advance_clock());
         loop {
             // The future is large, and every caller's would hold it.
-            match Box::pin(self.try_restore(start.clone(), snapshot.clone(), slept, timer)).await {
+            match Box::pin(self.try_restore(start.clone(), source.clone(), timer)).await {
                 // Another host may have saved the clock in a form that cannot be moved on.
-                Err(Error::Failed(error)) if slept.take().is_some() => {
+                Err(Error::Failed(error)) if source.slept.take().is_some() => {
                     tracing::warn!("restoring a VM with its clocks as they were, because of: {error:#}");
                 }
                 restored => return restored,
@@ -184,8 +179,7 @@ impl Machines {
     async fn try_restore(
         &self,
         start: Start<'_>,
-        mut snapshot: Snapshot,
-        slept: Option<Duration>,
+        Source { mut snapshot, slept, is_private, .. }: Source,
         timer: &mut PhaseTimer,
     ) -> Result<Machine> {
         let Start { purpose, uplink, .. } = start;
@@ -214,9 +208,14 @@ impl Machines {
             Uplink::Kept(link) => self.launcher.spawn(sandbox, size, None, Some(link), timer).await?,
         };
         let _turn = turn.hold_while_busy(vmm.vm.process());
-        let keep_memory = self.base_snapshots.includes(&memory);
+        let sharing = match uplink {
+            _ if self.base_snapshots.includes(&memory) => Sharing::Base,
+            // An evicted VM takes no overlay, because the host must be able to drop its pages.
+            Uplink::New(_) if is_private => Sharing::Ancestor,
+            _ => Sharing::Snapshot,
+        };
         let origin = Origin::State { state: &state, slept };
-        let launching = self.launcher.launch(vmm, start, snapshot, origin, keep_memory, timer);
+        let launching = self.launcher.launch(vmm, start, snapshot, origin, sharing, timer);
         let mut machine = launching.await.map_err(Error::of_store)?;
 
         let id = machine.entry.id.clone();
@@ -264,6 +263,23 @@ impl Machines {
         }
         timer.end("guest");
         Some(machine)
+    }
+
+    /// Lets the VM of a sandbox that has just been paused wait for a resume. Says whether it can.
+    pub async fn keep(&self, machine: &mut Machine) -> bool {
+        !self.budget.is_tight() && machine.keep(&self.budget).await
+    }
+
+    /// Continues a VM that was [kept](Self::keep).
+    pub async fn resume_kept(&self, machine: &mut Machine, identity: Identity) -> anyhow::Result<()> {
+        machine.resume_kept(identity, &self.budget).await
+    }
+
+    /// Stops the pools' VMMs and VMs, and drops the memory files that no VM maps.
+    pub async fn empty_caches(&self) {
+        self.pools.empty().await;
+        // The storage daemon of release 0.1.0 refuses this, and has no such cache.
+        let _ = self.storage().empty_memory_cache().await;
     }
 
     /// Stores what has changed since the machine's last capture. It leaves the VM paused, and may do so on failure too.
@@ -349,11 +365,13 @@ impl Machines {
 
     pub fn memory_use(&self) -> MemoryUse {
         let vms = self.budget.vms();
+        let running = vms.iter().filter(|vm| !vm.is_kept);
         let servers = [Some("/proc/self".into()), self.storage().process()];
         let (available, reserve) = self.budget.levels();
         MemoryUse {
-            vms: vms.len(),
-            promised: vms.iter().map(|vm| vm.promised).sum(),
+            vms: running.clone().count(),
+            kept_vms: vms.iter().filter(|vm| vm.is_kept).count(),
+            promised: running.map(|vm| vm.promised).sum(),
             private: vms.iter().map(|vm| vm.measure().private_bytes).sum(),
             servers: servers.iter().flatten().flat_map(|it| Usage::of(it)).map(|it| it.private_bytes).sum(),
             left: available.saturating_sub(reserve),

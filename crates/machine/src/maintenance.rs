@@ -18,18 +18,20 @@ use crate::timer::PhaseTimer;
 
 /// The pools are emptied after this long without a start.
 const MAX_IDLE: Duration = Duration::from_secs(3600);
-/// A new sandbox's first command should not share a CPU with the refill that follows it.
-const REFILL_DELAY: Duration = Duration::from_millis(100);
+/// A new sandbox's first command should not share a CPU with the refill that follows it. So the refill waits for twice
+/// as long as the start took, within these limits.
+const MIN_REFILL_DELAY: Duration = Duration::from_millis(100);
+const MAX_REFILL_DELAY: Duration = Duration::from_secs(2);
 
 /// Runs until `closing` is cancelled. It then finishes the VMs that it is starting, and empties the pools.
 pub async fn maintain(machines: Arc<Machines>, closing: CancellationToken) {
     let pools = machines.pools();
     let refilling = async {
         while let Some(demand) = closing.run_until_cancelled(timeout(MAX_IDLE, pools.demand())).await {
-            if demand.is_err() {
-                pools.empty().await;
+            match demand {
+                Ok(start_time) => sleep((2 * start_time).clamp(MIN_REFILL_DELAY, MAX_REFILL_DELAY)).await,
+                Err(_) => pools.empty().await,
             }
-            sleep(REFILL_DELAY).await;
             refill(&machines).await;
         }
         pools.empty_now().await;

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use aenv_guest_protocol::link::GUEST;
 use aenv_sync::blocking;
 use aenv_types::{Policy, Ranges, Resolved};
 use tokio_util::task::AbortOnDropHandle;
@@ -37,6 +38,14 @@ impl Egress {
         let ranges = set_policy(&self.filter, policy).await?;
         let namespace = self.filter.namespace.clone();
         blocking(move || namespace.enter(|| conntrack::reset(|address| !ranges.permit(address)))).await
+    }
+
+    /// Forgets the guest's connections, as a restore into a new namespace does. Its next write to each gets a reset.
+    pub async fn forget_connections(&self) -> io::Result<()> {
+        let namespace = self.filter.namespace.clone();
+        blocking(move || namespace.enter(|| conntrack::delete(Some(GUEST.address), |_, _| true)))
+            .await
+            .map(drop)
     }
 
     /// The DNS answers that the rules depend on. A restored guest has them cached, so its next `Egress` needs them.

@@ -29,6 +29,13 @@ pub(crate) trait MachineProvider: Send + Sync + 'static {
         keep: Keep,
         timer: &mut PhaseTimer,
     ) -> Result<ManifestId>;
+    async fn keep(&self, machine: &mut Self::Machine) -> bool;
+    async fn resume_kept(
+        &self,
+        machine: &mut Self::Machine,
+        sandbox: &Sandbox,
+        source: &Source,
+    ) -> Result<()>;
     async fn adopt(&self, sandbox: &Sandbox) -> Result<Adoption<Self::Machine>>;
     /// Whether anything of a VM of the sandbox's is on the host.
     fn has_vm(&self, id: &SandboxId) -> bool;
@@ -67,6 +74,20 @@ impl MachineProvider for Machines {
     ) -> Result<ManifestId> {
         let snapshot = self.capture(machine, keep, timer).await?;
         Ok(self.store().put_manifest(&snapshot).context("store the manifest")?)
+    }
+
+    async fn keep(&self, machine: &mut Self::Machine) -> bool {
+        self.keep(machine).await
+    }
+
+    async fn resume_kept(
+        &self,
+        machine: &mut Self::Machine,
+        sandbox: &Sandbox,
+        source: &Source,
+    ) -> Result<()> {
+        let identity = identity(&sandbox.id, &sandbox.settings, &source.snapshot.image.defaults);
+        Ok(self.resume_kept(machine, identity).await?)
     }
 
     async fn adopt(&self, sandbox: &Sandbox) -> Result<Adoption> {

@@ -41,6 +41,8 @@ pub struct Config {
     pub unrecorded: PathBuf,
     /// How long the catalog remembers why a sandbox ended.
     pub keep_ended: Duration,
+    /// How long a paused sandbox's VM waits for a resume.
+    pub keep_paused: Duration,
 }
 
 #[derive(Clone)]
@@ -56,13 +58,27 @@ impl Sandboxes {
     /// In the background, this adopts the sandboxes that still run, records as lost those whose VM is gone, and ends VMs
     /// that belong to none. So no sandbox can keep the server from starting.
     pub fn open(config: Config) -> Self {
-        let Config { machines, catalog, templates, converter, ownership, unrecorded, keep_ended } = config;
+        let Config {
+            machines,
+            catalog,
+            templates,
+            converter,
+            ownership,
+            unrecorded,
+            keep_ended,
+            keep_paused,
+        } = config;
         let store = machines.store().clone();
         let salvage = Salvage { store: store.clone(), templates, converter };
         let records = Arc::new(Records::new(catalog, store, salvage, Unrecorded::open(unrecorded)));
         let now = Box::new(Timestamp::now);
-        let context =
-            Arc::new(Context { machines: machines.clone(), records: records.clone(), ownership, now });
+        let context = Arc::new(Context {
+            machines: machines.clone(),
+            records: records.clone(),
+            ownership,
+            keep_paused,
+            now,
+        });
         let registry = Registry::new(Box::new(move |registry, id, queue| {
             let context = context.clone();
             let locks = context.machines.inventory().locks().clone();

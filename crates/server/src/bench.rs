@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use aenv_api_types::Info;
-use aenv_bench::{Client, Floor};
+use aenv_bench::{Client, Floor, Plan, Scenario};
 use aenv_client::Credentials;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
@@ -18,6 +18,12 @@ pub struct BenchFlags {
     /// How often to take each of the quick measures
     #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..=1000))]
     rounds: u16,
+    /// Measure only these [default: all]
+    #[arg(long, value_name = "SCENARIO", value_delimiter = ',')]
+    only: Vec<Scenario>,
+    /// How many creates a burst has
+    #[arg(long, default_value_t = 64, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..=1000))]
+    burst: u16,
     /// Print JSON, which also has each operation's phases
     #[arg(long)]
     json: bool,
@@ -31,7 +37,12 @@ pub(crate) async fn bench(home: &Home, flags: BenchFlags, wants_json: bool) -> R
     let client = Client::new(&url, api_key)?;
     let floor = floor(home, &client.info().await?).await;
     let floor = floor.inspect_err(|error| eprintln!("There will be no floor: {error:#}")).ok();
-    let report = aenv_bench::run(&client, floor.as_ref(), flags.rounds.into()).await?;
+    let plan = Plan {
+        scenarios: if flags.only.is_empty() { Scenario::value_variants().into() } else { flags.only },
+        rounds: flags.rounds.into(),
+        burst: flags.burst.into(),
+    };
+    let report = aenv_bench::run(&client, floor.as_ref(), &plan).await?;
 
     let text =
         if flags.json || wants_json { serde_json::to_string_pretty(&report)? } else { report.to_string() };

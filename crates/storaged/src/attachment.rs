@@ -86,7 +86,7 @@ pub(crate) struct Attachment {
 impl Attachment {
     pub(crate) fn files(&self) -> Files {
         let [image, disk, memory, changes] = self.exports().map(|export| export.path().into());
-        Files { image, disk, memory, changes }
+        Files { image, disk, memory, changes, overlay: None }
     }
 
     pub(crate) fn places(&self) -> Places {
@@ -116,7 +116,7 @@ impl Attachment {
         in_parallel(memory.written()?.chunks(RUNS_AT_ONCE), COPIERS, |runs| {
             let mut buffer = vec![0; Run::LONGEST];
             runs.iter()
-                .try_for_each(|run| changes.write_blocking(memory.read(*run, &mut buffer)?, run.offset))
+                .try_for_each(|run| changes.write_differing(memory.read(*run, &mut buffer)?, run.offset))
         })
     }
 

@@ -7,19 +7,20 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use aenv_host::{Mapping, Process};
+use aenv_host::{Mapping, Pages, Process};
 use aenv_store::outage;
 use aenv_sync::blocking;
 use aenv_types::{LayerId, VmId};
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
 use tokio::sync::watch;
 
 use crate::neighbours::Relay;
 use crate::recovery::{self, RecoveryRecord};
 use crate::space::Space;
 use crate::supervisor::{Incumbent, Supervisor};
-use crate::wire::{Attach, Fault, Files, Layers, OUTAGE, Request, Sealed, Status, socket_in};
+use crate::wire::{self, Attach, Fault, Files, Layers, OUTAGE, Request, Sealed, Status, socket_in};
 use crate::{STALL_TIMEOUT, fd_holder, ublk};
 
 /// How long the daemon may take to exit after it has dropped a call.
@@ -87,8 +88,16 @@ impl StorageClient {
     }
 
     /// If layers cannot be fetched for now, it fails with an error for which [`aenv_store::is_outage`] holds.
-    pub async fn attach(&self, owner: &VmId, devices: Attach) -> io::Result<Files> {
-        let attaching = self.call(Request::Attach { owner: owner.clone(), devices });
+    ///
+    /// A caller that `takes_overlay` must write the pages that it gets into its VMM's memory, before anything reads that.
+    pub async fn attach(
+        &self,
+        owner: &VmId,
+        devices: Attach,
+        takes_overlay: bool,
+    ) -> io::Result<(Files, Option<Pages>)> {
+        let request = Request::Attach { owner: owner.clone(), devices, takes_overlay };
+        let attaching = self.call_with(request, wire::read_attached);
         let too_slow = |_| outage(format!("{OUTAGE}the layers did not open within {ATTACH_TIMEOUT:?}"));
         tokio::time::timeout(ATTACH_TIMEOUT, attaching).await.map_err(too_slow)?
     }
@@ -143,6 +152,10 @@ impl StorageClient {
         self.call(Request::KeepOnlyMemories(stacks)).await
     }
 
+    pub async fn empty_memory_cache(&self) -> io::Result<()> {
+        self.call(Request::EmptyMemoryCache).await
+    }
+
     /// Awaits `kill`, which ends the owner's VMM. A VMM cannot exit while a ublk request of its own is unanswered, so
     /// if the kill takes long, the devices are detached to fail such requests.
     pub async fn unblocking<T>(&self, owner: &VmId, kill: impl Future<Output = T>) -> T {
@@ -163,7 +176,7 @@ impl StorageClient {
     }
 
     pub async fn read_layer(&self, layer: LayerId, range: Range<u64>) -> io::Result<Vec<u8>> {
-        Request::ReadLayer { layer, range }.ask(&socket_in(&self.directory)).await
+        wire::read_raw(Request::ReadLayer { layer, range }.send(&socket_in(&self.directory)).await?).await
     }
 
     /// The daemon's directory in `/proc`.
@@ -184,11 +197,20 @@ impl StorageClient {
     }
 
     async fn call<T: DeserializeOwned>(&self, request: Request) -> io::Result<T> {
+        self.call_with(request, wire::read_reply).await
+    }
+
+    async fn call_with<T, F: Future<Output = io::Result<Result<T, String>>>>(
+        &self,
+        request: Request,
+        read: fn(UnixStream) -> F,
+    ) -> io::Result<T> {
         let failed = |cause: String| io::Error::other(format!("storage daemon: {cause}"));
         let mut incumbent = self.incumbent.clone();
         loop {
             let process = incumbent.borrow_and_update().clone().map_err(|_| failed("it has died".into()))?;
-            let error = match request.exchange(&socket_in(&self.directory)).await {
+            let exchange = async { read(request.send(&socket_in(&self.directory)).await?).await };
+            let error = match exchange.await {
                 Ok(Err(cause)) if cause.starts_with(OUTAGE) => return Err(outage(cause)),
                 Ok(outcome) => return outcome.map_err(failed),
                 Err(error) => error,

@@ -20,6 +20,8 @@ use crate::recovery::RecordFile;
 
 /// How long captures avoid the store after a failed fetch, so that a capture stalls once and not for every page.
 const COMPARISON_BACKOFF: Duration = Duration::from_secs(120);
+/// A VMM writes only dirty pages, and the scattered ones have nearly all changed. Comparing one would decode a block.
+const MIN_COMPARED: usize = 32 << 10;
 
 #[derive(Clone)]
 pub(crate) struct Content {
@@ -87,6 +89,10 @@ impl Content {
 
     /// After a failure, a part of `data` may have been written.
     pub(crate) fn write(&self, reach: Reach, data: &[u8], offset: u64) -> io::Result<()> {
+        self.write_with(reach, data, offset, false)
+    }
+
+    fn write_with(&self, reach: Reach, data: &[u8], offset: u64, must_compare: bool) -> io::Result<()> {
         match &self.kind {
             Kind::Image(_) | Kind::Memory(_) => Err(Errno::ROFS.into()),
             Kind::Disk(device, budget, _) => {
@@ -101,14 +107,17 @@ impl Content {
             }
             Kind::Changes(device, budget) => {
                 budget.reserve_for_capture(data.len() as u64)?;
-                self.write_changes(device, reach, data, offset)
+                match data.len() {
+                    ..MIN_COMPARED if !must_compare => device.write_within(reach, data, offset),
+                    _ => self.write_changes(device, reach, data, offset),
+                }
             }
         }
     }
 
-    /// Like [`Self::write`], but blocks the thread until there is room.
-    pub(crate) fn write_blocking(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        let write = || self.write(Reach::Remote, data, offset);
+    /// Stores those of the pages that differ, which may be few. This blocks the thread until there is room.
+    pub(crate) fn write_differing(&self, data: &[u8], offset: u64) -> io::Result<()> {
+        let write = || self.write_with(Reach::Remote, data, offset, true);
         write
             .retry(std::iter::repeat(POLL_INTERVAL))
             .when(|error| error.kind() == ErrorKind::WouldBlock && !*self.state.is_closed.borrow())

@@ -83,6 +83,7 @@ pub fn serve(config: DaemonConfig) -> io::Result<()> {
         mount,
         ublk,
         records,
+        memory_files: Default::default(),
         live: Live::default(),
     });
     exports.recover(inherited);
@@ -96,6 +97,7 @@ pub fn serve(config: DaemonConfig) -> io::Result<()> {
     spawn("uploader", uploader.clone(), |uploader| uploader.run())?;
     spawn("space", exports.budget.clone(), |budget| budget.watch_space())?;
     spawn("pruner", exports.compactor.clone(), |compactor| compactor.keep_pruning())?;
+    spawn("memory", exports.clone(), |exports| exports.memory_files.keep_pruning())?;
     spawn("spiller", exports.clone(), |exports| keep_spilling(&exports))?;
     let (shutdown, shutdown_requested) = mpsc::channel();
     let served = exports.clone();
@@ -117,7 +119,7 @@ fn spawn<T: Send + 'static>(name: &str, state: T, work: fn(T)) -> io::Result<()>
     std::thread::Builder::new().name(name.into()).spawn(move || work(state)).map(drop)
 }
 
-fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
+fn answer(mut stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
     let mut line = String::new();
     if !matches!(BufReader::new(stream).read_line(&mut line), Ok(1..)) {
         return;
@@ -138,7 +140,15 @@ fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
         }
         // The client has died, and the next one may have given the same owner other devices.
         Ok(_) if !is_awaited() => {}
-        Ok(Request::Attach { owner, devices }) => reply(stream, exports.attach(owner, devices, is_awaited)),
+        Ok(Request::Attach { owner, devices, takes_overlay }) => {
+            match exports.attach(owner, devices, takes_overlay, is_awaited) {
+                Ok((files, overlay)) => {
+                    reply(stream, Ok(files));
+                    let _ = overlay.map(|pages| stream.write_all(&pages.bytes));
+                }
+                Err(error) => reply::<()>(stream, Err(error)),
+            }
+        }
         Ok(Request::CopyChanges { owner, memory }) => {
             reply(stream, exports.attachment(&owner).and_then(|own| own.copy_changes(&memory)));
         }
@@ -148,7 +158,11 @@ fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
             reply(stream, Ok(()));
         }
         Ok(Request::KeepOnlyMemories(stacks)) => {
-            exports.keep_only_memories(&stacks);
+            exports.memory_files.keep_only(&stacks);
+            reply(stream, Ok(()));
+        }
+        Ok(Request::EmptyMemoryCache) => {
+            exports.memory_files.empty_cache();
             reply(stream, Ok(()));
         }
         Ok(Request::Shutdown) => {
@@ -161,8 +175,10 @@ fn answer(stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
 
 fn reply<T: Serialize>(mut stream: &UnixStream, outcome: io::Result<T>) {
     let describe = |error| if is_outage(&error) { format!("{OUTAGE}{error}") } else { error.to_string() };
-    let line = serde_json::to_vec(&outcome.map_err(describe));
-    if let Err(error) = line.map_err(io::Error::from).and_then(|line| stream.write_all(&line)) {
+    let line = serde_json::to_string(&outcome.map_err(describe));
+    if let Err(error) =
+        line.map_err(io::Error::from).and_then(|line| stream.write_all((line + "\n").as_bytes()))
+    {
         tracing::warn!("a client missed its reply: {error}");
     }
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use aenv_host::Pages;
 use aenv_image::RegistryBlobs;
 use aenv_layer::Stack;
 use aenv_store::{Layers, is_outage};
@@ -18,6 +19,7 @@ use crate::budget::Budget;
 use crate::compaction::Compactor;
 use crate::content::{Content, Kind};
 use crate::fuse::Mount;
+use crate::memory_files::{MemoryFiles, read_overlay};
 use crate::recovery::{Inherited, Places, RecordFile, RecoveryRecord, StackRecord};
 use crate::spill_root::SpillRoot;
 use crate::stacks::{self, Placed};
@@ -37,6 +39,7 @@ pub(crate) struct Exports {
     pub(crate) ublk: Option<Ublk>,
     /// The directory of recovery records.
     pub(crate) records: PathBuf,
+    pub(crate) memory_files: MemoryFiles,
     pub(crate) live: Live,
 }
 
@@ -49,9 +52,6 @@ pub(crate) struct Live {
     images: InUse<Vec<Placement>, Stack>,
     /// Recovered image drives, by place. The first release shared one drive between all the VMs of an image.
     inherited_image_drives: InUse<(bool, u64), Export>,
-    /// The page cache is per file, so restores of one snapshot share pages by sharing this.
-    memories: InUse<(Vec<LayerId>, u64), Export>,
-    kept_memories: Mutex<HashMap<Vec<LayerId>, Arc<Export>>>,
 }
 
 impl Exports {
@@ -79,12 +79,13 @@ impl Exports {
         &self,
         owner: VmId,
         request: Attach,
+        takes_overlay: bool,
         is_wanted: impl Fn() -> bool,
-    ) -> io::Result<Files> {
+    ) -> io::Result<(Files, Option<Pages>)> {
         let began = Instant::now();
-        let open = || self.open(&owner, RecoveryRecord::new(request.clone())).map(Arc::new);
+        let open = || self.open_new(&owner, request.clone(), takes_overlay);
         let may_pass = |error: &io::Error| is_outage(error) && began.elapsed() < STALL_TIMEOUT && is_wanted();
-        let attachment = open.retry(std::iter::repeat(RETRY_INTERVAL)).when(may_pass).call()?;
+        let (attachment, overlay) = open.retry(std::iter::repeat(RETRY_INTERVAL)).when(may_pass).call()?;
         let mut attachments = lock(&self.live.attachments);
         if !is_wanted() {
             return Err(io::ErrorKind::ConnectionAborted.into());
@@ -92,8 +93,10 @@ impl Exports {
         attachment.record_file.update(|record| record.places = Some(attachment.places()))?;
         let replaced = attachments.insert(owner, Ok(attachment.clone()));
         drop(attachments);
+        self.memory_files.cache(&attachment.memory_file.export);
         replaced.into_iter().flatten().for_each(|old| old.close());
-        Ok(attachment.files())
+        let ranges = overlay.as_ref().map(|pages| pages.ranges.clone());
+        Ok((Files { overlay: ranges, ..attachment.files() }, overlay))
     }
 
     /// Exports a previous daemon's devices where it had them. They are opened in turn, since two may share an export.
@@ -124,6 +127,7 @@ impl Exports {
     pub(crate) fn seal(&self, owner: &VmId) -> io::Result<Sealed> {
         let attachment = self.attachment(owner)?;
         let sealed = attachment.seal()?;
+        self.memory_files.cache(&attachment.memory_file.export);
         // A fork's children ask for these very stacks next.
         self.live.stacks.get_or(sealed.layers.disk.clone(), || attachment.disk.device().sealed());
         self.live.stacks.get_or(sealed.layers.memory.clone(), || attachment.memory.device().sealed());
@@ -143,13 +147,38 @@ impl Exports {
         self.compactor.prune();
     }
 
-    pub(crate) fn keep_only_memories(&self, stacks: &[Vec<LayerId>]) {
-        lock(&self.live.kept_memories).retain(|layers, _| stacks.contains(layers));
-    }
-
     pub(crate) fn attachment(&self, owner: &VmId) -> io::Result<Arc<Attachment>> {
         let attachment = lock(&self.live.attachments).get(owner).cloned();
         attachment.unwrap_or_else(|| Err(format!("{owner} has no devices"))).map_err(io::Error::other)
+    }
+
+    fn open_new(
+        &self,
+        owner: &VmId,
+        request: Attach,
+        takes_overlay: bool,
+    ) -> io::Result<(Arc<Attachment>, Option<Pages>)> {
+        let layers = request.layers.memory.clone();
+        let nearest = self.memory_files.nearest(&layers, request.memory_size).filter(|_| takes_overlay);
+        let mut record = RecoveryRecord::new(request);
+        let mut overlay = None;
+        // The stack is held until the attachment has it.
+        let _memory = match &nearest {
+            Some((depth, file)) if let Kind::Memory(lower) = &file.content.kind => {
+                let files: Vec<_> = layers[*depth..].iter().map(|id| self.layers.file(id, None)).collect();
+                let upper = stacks::open_layers(&files)?;
+                let stack = || upper.iter().fold(lower.clone(), |stack, layer| stack.with(layer, 0).into());
+                let memory = self.live.stacks.get_or(layers.clone(), stack);
+                overlay = read_overlay(&memory, &upper);
+                match overlay {
+                    Some(_) => record.request.layers.memory.truncate(*depth),
+                    None => files.iter().for_each(|file| file.warm()),
+                }
+                Some(memory)
+            }
+            _ => None,
+        };
+        Ok((self.open(owner, record)?.into(), overlay))
     }
 
     fn open(&self, owner: &VmId, record: RecoveryRecord) -> io::Result<Attachment> {
@@ -189,11 +218,11 @@ impl Exports {
             }
             None => image_drive()?,
         };
-        let memory_file = self.live.memories.get_or_try((layers.memory.clone(), memory_size), || {
-            file(Kind::Memory(stack(&layers.memory)?.1), |places| places.memory).map(Arc::new)
+        let memory_file = self.memory_files.get_or_export(&layers.memory, memory_size, || {
+            file(Kind::Memory(stack(&layers.memory)?.1), |places| places.memory)
         })?;
         if keep_memory {
-            lock(&self.live.kept_memories).insert(layers.memory.clone(), memory_file.clone());
+            self.memory_files.keep(layers.memory.clone(), memory_file.clone());
         }
         let disk_content = Kind::Disk(disk.device().clone(), budget(), record_file.clone());
         Ok(Attachment {

@@ -13,6 +13,7 @@ mod exports;
 mod fd_holder;
 mod fetches;
 mod fuse;
+mod memory_files;
 mod neighbours;
 mod recovery;
 mod requester;

@@ -24,6 +24,7 @@ pub(crate) type Inherited = Vec<(VmId, io::Result<RecoveryRecord>)>;
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct RecoveryRecord {
     version: u32,
+    /// Its layers of memory are those of the memory file, which an overlay may have made fewer than were asked for.
     pub(crate) request: Attach,
     pub(crate) disk: StackRecord,
     pub(crate) memory: StackRecord,

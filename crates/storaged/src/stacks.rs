@@ -21,13 +21,18 @@ pub(crate) fn at_start(files: &[Arc<LayerFile>]) -> Placed {
 }
 
 /// Opens the layers in parallel, since each may take several round trips to the store.
-pub(crate) fn open(placed: &Placed) -> io::Result<Arc<Stack>> {
-    let mut layers: Vec<Option<Layer>> = placed.iter().map(|_| None).collect();
-    in_parallel(placed.iter().zip(&mut layers), OPENINGS_AT_ONCE, |((file, _), layer)| {
+pub(crate) fn open_layers(files: &[Arc<LayerFile>]) -> io::Result<Vec<Layer>> {
+    let mut layers: Vec<Option<Layer>> = files.iter().map(|_| None).collect();
+    in_parallel(files.iter().zip(&mut layers), OPENINGS_AT_ONCE, |(file, layer)| {
         file.layer().map(|opened| *layer = Some(opened))
     })?;
-    let layers = layers.iter().flatten().zip(placed);
-    Ok(Arc::new(layers.fold(Stack::default(), |stack, (layer, (_, offset))| stack.with(layer, *offset))))
+    Ok(layers.into_iter().flatten().collect())
+}
+
+pub(crate) fn open(placed: &Placed) -> io::Result<Arc<Stack>> {
+    let (files, offsets): (Vec<_>, Vec<u64>) = placed.iter().cloned().unzip();
+    let layers = open_layers(&files)?.into_iter().zip(offsets);
+    Ok(Arc::new(layers.fold(Stack::default(), |stack, (layer, offset)| stack.with(&layer, offset))))
 }
 
 /// Opens a stack that a guest is about to start from, and starts prefetching its layers.

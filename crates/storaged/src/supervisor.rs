@@ -12,7 +12,7 @@ use aenv_host::{Process, log_tail};
 use aenv_sync::blocking;
 use tokio::sync::watch;
 
-use crate::wire::{Request, socket_in};
+use crate::wire::{self, Request, socket_in};
 use crate::{Status, fd_holder};
 
 /// After more deaths than this in a minute the supervisor gives up, because the VMs would only hang.
@@ -56,8 +56,8 @@ impl Supervisor {
         let process = Process::spawn(&mut self.command)?;
         // Otherwise the command would hold the log open.
         self.command.stdout(Stdio::null()).stderr(Stdio::null());
-        if process.connect(&socket).await.is_ok() && Request::Status.exchange::<Status>(&socket).await.is_ok()
-        {
+        let status = async { wire::read_reply::<Status>(Request::Status.send(&socket).await?).await };
+        if process.connect(&socket).await.is_ok() && status.await.is_ok() {
             return Ok(process);
         }
         process.exited().await;

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_host::Pages;
 use aenv_image::{Registries, RegistryBlobs};
 use aenv_layer::Reach;
 use aenv_store::{Cache, Store, Uploader};
@@ -66,6 +67,7 @@ impl TestDaemon {
             mount,
             ublk: None,
             records,
+            memory_files: Default::default(),
             live: Live::default(),
         };
         exports.recover(inherited);
@@ -98,12 +100,20 @@ impl TestDaemon {
 
     /// Attaches a new VM whose disk and memory both have `size` bytes.
     pub(crate) fn attach(&self, layers: Layers, size: usize) -> VmId {
+        self.attach_with(layers, size, false).0
+    }
+
+    pub(crate) fn attach_with(
+        &self,
+        layers: Layers,
+        size: usize,
+        takes_overlay: bool,
+    ) -> (VmId, Option<Pages>) {
         let size = size as u64;
         let request =
             Attach { image: Vec::new(), layers, disk_size: size, memory_size: size, keep_memory: false };
         let vm = VmId::random();
-        self.exports.attach(vm.clone(), request, || true).unwrap();
-        vm
+        (vm.clone(), self.exports.attach(vm, request, takes_overlay, || true).unwrap().1)
     }
 
     pub(crate) fn attach_empty(&self, size: usize) -> VmId {

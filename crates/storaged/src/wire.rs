@@ -7,12 +7,13 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use aenv_host::Mapping;
+use aenv_host::{Mapping, Pages};
 use aenv_store::CacheReport;
 use aenv_types::{Added, LayerId, Placement, VmId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
 
 /// The prefix of an error message that reports an outage.
 pub(crate) const OUTAGE: &str = "the store or a registry is not available: ";
@@ -24,10 +25,13 @@ pub(crate) fn socket_in(directory: &Path) -> PathBuf {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     Status,
+    /// The bytes of [`Files::overlay`] follow the reply.
     Attach {
         owner: VmId,
         #[serde(rename = "volumes")]
         devices: Attach,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        takes_overlay: bool,
     },
     /// Has the same effect as writing a VMM's dirty pages to [`Files::changes`], with fewer copies.
     CopyChanges {
@@ -42,6 +46,8 @@ pub(crate) enum Request {
     },
     /// Releases the memory files that [`Attach::keep_memory`] has kept, except those of these stacks.
     KeepOnlyMemories(Vec<Vec<LayerId>>),
+    /// Releases the memory files that are cached for later starts.
+    EmptyMemoryCache,
     /// Asks for the fault of each VM that has one.
     Faults,
     /// Asks whether a read or a write on the owner's devices has been waiting for long.
@@ -59,16 +65,10 @@ pub(crate) enum Request {
 }
 
 impl Request {
-    /// Sends the request and parses the reply. The inner result is the daemon's answer.
-    pub(crate) async fn exchange<T: DeserializeOwned>(&self, socket: &Path) -> io::Result<Result<T, String>> {
-        Ok(serde_json::from_slice(&self.ask(socket).await?)?)
-    }
-
-    pub(crate) async fn ask(&self, socket: &Path) -> io::Result<Vec<u8>> {
+    /// Returns the connection, on which the reply comes.
+    pub(crate) async fn send(&self, socket: &Path) -> io::Result<UnixStream> {
         let mut stream = aenv_host::connect(socket).await?;
-        stream.write_all((serde_json::to_string(self)? + "\n").as_bytes()).await?;
-        let mut reply = Vec::new();
-        stream.read_to_end(&mut reply).await.map(|_| reply)
+        stream.write_all((serde_json::to_string(self)? + "\n").as_bytes()).await.map(|()| stream)
     }
 }
 
@@ -143,6 +143,33 @@ pub struct Files {
     pub memory: PathBuf,
     /// A capture writes memory's pages to this file, which stores those that changed.
     pub changes: PathBuf,
+    /// If an overlay was asked for, `memory` may be an ancestor's. It is then out of date in these ranges.
+    pub overlay: Option<Vec<Range<u64>>>,
+}
+
+/// The inner result is the daemon's answer.
+pub(crate) async fn read_reply<T: DeserializeOwned>(stream: UnixStream) -> io::Result<Result<T, String>> {
+    Ok(serde_json::from_slice(&read_raw(stream).await?)?)
+}
+
+pub(crate) async fn read_raw(mut stream: UnixStream) -> io::Result<Vec<u8>> {
+    let mut reply = Vec::new();
+    stream.read_to_end(&mut reply).await.map(|_| reply)
+}
+
+pub(crate) async fn read_attached(stream: UnixStream) -> io::Result<Result<(Files, Option<Pages>), String>> {
+    let mut stream = BufReader::new(stream);
+    let mut line = String::new();
+    stream.read_line(&mut line).await?;
+    let files: Files = match serde_json::from_str(&line)? {
+        Ok(files) => files,
+        Err(cause) => return Ok(Err(cause)),
+    };
+    let mut overlay = files.overlay.clone().map(Pages::zeroed).transpose()?;
+    if let Some(pages) = &mut overlay {
+        stream.read_exact(&mut pages.bytes).await?;
+    }
+    Ok(Ok((files, overlay)))
 }
 
 #[cfg(test)]

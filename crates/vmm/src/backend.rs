@@ -4,13 +4,16 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
 
-use aenv_host::Process;
+use aenv_host::{Mapping, Process};
+use aenv_sync::blocking;
 use anyhow::Result;
 use async_trait::async_trait;
 use tokio::net::UnixStream;
 
 use crate::file;
+use crate::jail::Breakpoint;
 use crate::spec::{Origin, Size, Spec};
 
 #[async_trait]
@@ -20,6 +23,8 @@ pub trait Vmm: Send + Sync {
     /// The files and directories that the VMM needs in its jail, besides its program and libraries.
     fn resources(&self) -> Vec<PathBuf>;
     fn opens_memory_to_write(&self) -> bool;
+    /// Whether it maps the guest's memory and reads from it in one step, so that an overlay needs a breakpoint.
+    fn needs_breakpoint(&self) -> bool;
     fn is_emulated(&self) -> bool;
     /// Whether a guest's monotonic clock can be moved on when it is loaded. Otherwise it stands still until then.
     fn can_advance_clock(&self) -> bool;
@@ -56,12 +61,21 @@ pub enum DirtyPages {
 pub struct Instance {
     pub(crate) process: Process,
     pub(crate) workdir: File,
+    /// The load takes this.
+    pub(crate) breakpoint: Mutex<Option<Breakpoint>>,
 }
 
 impl Instance {
     /// The path to one of the VMM's files from outside its jail.
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         aenv_host::path_in(&self.workdir, name)
+    }
+
+    /// Call this once the VMM has mapped the guest's memory, and before it uses any of it.
+    pub(crate) async fn write_overlay(&self, spec: &Spec<'_>) -> io::Result<()> {
+        let Some(pages) = spec.overlay.clone() else { return Ok(()) };
+        let memory = Mapping::find(&self.process, spec.memory).await?;
+        blocking(move || memory.write(&pages)).await
     }
 
     pub(crate) async fn connect(&self) -> io::Result<UnixStream> {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use aenv_guest_protocol::link::GUEST;
+use aenv_sync::lock;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -74,6 +75,10 @@ impl Vmm for Firecracker {
         false
     }
 
+    fn needs_breakpoint(&self) -> bool {
+        true
+    }
+
     fn is_emulated(&self) -> bool {
         false
     }
@@ -123,7 +128,15 @@ impl Vmm for Firecracker {
             "track_dirty_pages": true,
             "clock_realtime": matches!(spec.origin, Origin::State { slept: Some(_), .. }),
         });
-        call(vm, Method::PUT, "/snapshot/load", load).await?;
+        let loading = call(vm, Method::PUT, "/snapshot/load", load);
+        let breakpoint = lock(&vm.breakpoint).take();
+        match breakpoint {
+            Some(breakpoint) => tokio::select! {
+                loaded = loading => loaded?,
+                error = breakpoint.run(vm.write_overlay(spec)) => return Err(error).context("write the overlay"),
+            },
+            None => loading.await?,
+        }
         let Some(DiskRate { bytes, requests }) = spec.disk_rate else { return Ok(()) };
         let each_second = |size: u64| json!({"size": size, "refill_time": 1000});
         for name in [file::IMAGE, file::DISK] {

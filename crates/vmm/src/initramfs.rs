@@ -3,10 +3,22 @@
 const DIRECTORY: usize = 0o040_755;
 const PROGRAM: usize = 0o100_755;
 
-/// A cpio archive in the "newc" form. The agent loads `modules` in this order.
+/// The agent loads `modules` in this order.
 pub fn initramfs(agent: &[u8], modules: &[Vec<u8>]) -> Vec<u8> {
+    let names: Vec<_> = (0..modules.len()).map(|position| format!("modules/{position:03}")).collect();
+    let modules = names.iter().zip(modules).map(|(name, module)| (&name[..], PROGRAM, &module[..]));
+    cpio([("init", PROGRAM, agent), ("modules", DIRECTORY, &[])].into_iter().chain(modules))
+}
+
+/// Appending this to an initramfs adds a program to its root.
+pub fn initramfs_addition(name: &str, program: &[u8]) -> Vec<u8> {
+    cpio([(name, PROGRAM, program)].into_iter())
+}
+
+/// An archive in the "newc" form, of each file's name, mode and content.
+fn cpio<'a>(files: impl Iterator<Item = (&'a str, usize, &'a [u8])>) -> Vec<u8> {
     let mut archive = Vec::new();
-    let mut add = |name: &str, mode: usize, content: &[u8]| {
+    for (name, mode, content) in files.chain([("TRAILER!!!", 0, &[][..])]) {
         // Inode, mode, owner, group, links, time, size, four device numbers, the name's size and a checksum.
         let fields = [0, mode, 0, 0, 1, 0, content.len(), 0, 0, 0, 0, name.len() + 1, 0];
         archive
@@ -14,12 +26,6 @@ pub fn initramfs(agent: &[u8], modules: &[Vec<u8>]) -> Vec<u8> {
         archive.resize(archive.len().next_multiple_of(4), 0);
         archive.extend(content);
         archive.resize(archive.len().next_multiple_of(4), 0);
-    };
-    add("init", PROGRAM, agent);
-    add("modules", DIRECTORY, &[]);
-    for (position, module) in modules.iter().enumerate() {
-        add(&format!("modules/{position:03}"), PROGRAM, module);
     }
-    add("TRAILER!!!", 0, &[]);
     archive
 }

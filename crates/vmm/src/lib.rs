@@ -21,7 +21,7 @@ pub use crate::backend::Vmm;
 pub use crate::cpu::{cpu_info, platform};
 pub use crate::exit::Exit;
 pub use crate::firecracker::Firecracker;
-pub use crate::initramfs::initramfs;
+pub use crate::initramfs::{initramfs, initramfs_addition};
 pub use crate::jail::{Jail, check_cgroups};
 pub use crate::probe::probe_kvm;
 pub use crate::qemu::{Accelerator, Qemu};

@@ -121,6 +121,10 @@ impl Vmm for Qemu {
         true
     }
 
+    fn needs_breakpoint(&self) -> bool {
+        false
+    }
+
     fn is_emulated(&self) -> bool {
         self.accelerator == Accelerator::Emulation
     }
@@ -174,6 +178,7 @@ impl Vmm for Qemu {
         let memory =
             json!({"qom-type": "memory-backend-file", "id": "ram", "size": size, "mem-path": file::MEMORY});
         monitor.call("object-add", memory).await?;
+        vm.write_overlay(spec).await.context("write the overlay")?;
         let backend = json!({"path": "/machine", "property": "memory-backend", "value": "ram"});
         monitor.call("qom-set", backend).await?;
         for (name, read_only) in [(file::IMAGE, true), (file::DISK, false)] {

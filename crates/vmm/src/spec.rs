@@ -1,8 +1,10 @@
 //! What a VM is started with, whichever VMM runs it.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_host::Pages;
 use aenv_types::Shape;
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +52,8 @@ pub struct Spec<'a> {
     pub disk: &'a Path,
     /// The VMM maps this file privately, so it never changes.
     pub memory: &'a Path,
+    /// The pages in which the guest's memory differs from that file. See [`crate::Vm::takes_overlay`].
+    pub overlay: Option<Arc<Pages>>,
     /// Where the VMM may write dirty pages when it saves, each at its offset in memory.
     pub changes: &'a Path,
     /// If this is `None`, the VM keeps the limits that it was saved with.

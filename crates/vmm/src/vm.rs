@@ -66,13 +66,16 @@ impl Vm {
             copies.push((file::INITRAMFS, File::open(&guest.initramfs)?));
         }
         let platform = cpu::platform(&*vmm);
-        let (child, workdir) = match jail {
+        let wants_breakpoint = vmm.needs_breakpoint() && boots.is_none();
+        let (child, workdir, breakpoint) = match jail {
             Some(jail) => jail
-                .start(&mut command, &namespace, |command| prepare(WORKDIR.as_ref(), copies, command))
+                .start(&mut command, &namespace, wants_breakpoint, |command| {
+                    prepare(WORKDIR.as_ref(), copies, command)
+                })
                 .context("confine the VMM (see `aenv doctor`)")?,
             None => {
                 let workdir = prepare(directory, copies, command.current_dir(directory))?;
-                (namespace.enter(|| aenv_host::start(&mut command))?, workdir)
+                (namespace.enter(|| aenv_host::start(&mut command))?, workdir, None)
             }
         };
         let process = Process::from_child(child)?;
@@ -83,7 +86,8 @@ impl Vm {
         let _ = fs::write(process.proc_file("oom_score_adj"), "500");
         let pid = process.pid();
         let confining = record.group.map(|group| spawn_blocking(move || group.confine(pid))).into();
-        let vm = Self::new(vmm, directory.into(), Instance { process, workdir }, namespace, record.platform)?;
+        let instance = Instance { process, workdir, breakpoint: breakpoint.into() };
+        let vm = Self::new(vmm, directory.into(), instance, namespace, record.platform)?;
         Ok(Self { is_jailed: jail.is_some(), confining, ..vm })
     }
 
@@ -104,8 +108,14 @@ impl Vm {
         self.step("start", self.vmm.wait_until_ready(&self.instance)).await
     }
 
+    /// Whether [`Self::load`] may be given a [`Spec::overlay`].
+    pub fn takes_overlay(&self) -> bool {
+        !self.vmm.needs_breakpoint() || lock(&self.instance.breakpoint).is_some()
+    }
+
     /// Gives the VMM its drives, its memory and any saved state. The guest does not run until [`Self::start`].
     pub async fn load(&self, spec: &Spec<'_>) -> Result<()> {
+        ensure!(spec.overlay.is_none() || self.takes_overlay(), "the VMM cannot take an overlay");
         let files = [
             (spec.image, file::IMAGE, false),
             (spec.disk, file::DISK, true),
@@ -152,7 +162,7 @@ impl Vm {
         if workdir.as_ref().is_err_and(is_exiting) || namespace.as_ref().is_err_and(is_exiting) {
             return Ok(None);
         }
-        let instance = Instance { process, workdir: workdir? };
+        let instance = Instance { process, workdir: workdir?, breakpoint: None.into() };
         Ok(Some(Self::new(vmm, directory.into(), instance, namespace?.into(), platform)?))
     }
 

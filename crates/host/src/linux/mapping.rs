@@ -2,15 +2,19 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
+use memmap2::{MmapMut, MmapOptions};
 use serde::{Deserialize, Serialize};
 
 use super::process::Process;
 
 const PAGE: usize = 4096;
 const PAGES_AT_ONCE: usize = 8192;
+/// The kernel's `IOV_MAX`.
+const RUNS_AT_ONCE: usize = 1024;
 // Bits of an entry in `/proc/PID/pagemap`.
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
@@ -32,6 +36,22 @@ pub struct Run {
     pub offset: u64,
 }
 
+/// Parts of a file, with their content.
+pub struct Pages {
+    pub ranges: Vec<Range<u64>>,
+    /// The bytes of all ranges, end to end. They are not on the heap, which would not give that much back to the host.
+    pub bytes: MmapMut,
+}
+
+impl Pages {
+    pub fn zeroed(ranges: Vec<Range<u64>>) -> io::Result<Self> {
+        let length: u64 = ranges.iter().map(|range| range.end - range.start).sum();
+        let bytes =
+            MmapOptions::new().len(length.try_into().map_err(io::Error::other)?).populate().map_anon()?;
+        Ok(Self { ranges, bytes })
+    }
+}
+
 impl Run {
     /// Short enough to stay in a CPU's cache, and long enough that two copying threads seldom contend for a lock.
     pub const LONGEST: usize = 256 * PAGE;
@@ -39,6 +59,18 @@ impl Run {
     fn part(self, skipped: usize, length: usize) -> Self {
         let length = length.min(self.length - skipped);
         Self { address: self.address + skipped, length, offset: self.offset + skipped as u64 }
+    }
+
+    /// The part that maps `range` of the file, if any does.
+    fn clip(self, range: &Range<u64>) -> Option<Self> {
+        let start = range.start.max(self.offset);
+        let length =
+            range.end.min(self.offset + self.length as u64).checked_sub(start).filter(|it| *it > 0)?;
+        Some(self.part((start - self.offset).try_into().ok()?, length.try_into().ok()?))
+    }
+
+    fn iovec(self) -> libc::iovec {
+        libc::iovec { iov_base: std::ptr::without_provenance_mut(self.address), iov_len: self.length }
     }
 
     pub fn cut(self, longest: usize) -> impl Iterator<Item = Self> {
@@ -59,7 +91,8 @@ impl Mapping {
             Some(Run { address: hex(start)?, length: hex(end)? - hex(start)?, offset: hex(offset)? as u64 })
         };
         let maps = tokio::fs::read(process.proc_file("maps")).await?;
-        let parts: Vec<_> = String::from_utf8_lossy(&maps).lines().filter_map(parse).collect();
+        let mut parts: Vec<_> = String::from_utf8_lossy(&maps).lines().filter_map(parse).collect();
+        parts.sort_by_key(|part| part.offset);
         match parts.iter().map(|part| part.length as u64).sum::<u64>() {
             total if total == file.len() => Ok(Self { pid: process.pid(), parts }),
             total => Err(io::Error::other(format!("{total} of {} bytes are mapped", file.len()))),
@@ -97,14 +130,38 @@ impl Mapping {
     /// Copies `run` into `buffer` and returns the filled part. Reading `/proc/PID/mem` would copy twice.
     pub fn read<'a>(&self, run: Run, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
         let buffer = &mut buffer[..run.length];
-        let iovec = |iov_base| libc::iovec { iov_base, iov_len: run.length };
-        let local = iovec(buffer.as_mut_ptr().cast());
-        let remote = iovec(std::ptr::without_provenance_mut(run.address));
-        // SAFETY: the kernel writes only to `local`, which is `buffer`, and checks `remote` against the other process.
-        match usize::try_from(unsafe { libc::process_vm_readv(self.pid, &local, 1, &remote, 1, 0) }) {
-            Ok(length) if length == run.length => Ok(buffer),
-            Ok(_) => Err(io::ErrorKind::UnexpectedEof.into()),
-            Err(_) => Err(io::Error::last_os_error()),
+        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: run.length };
+        // SAFETY: the kernel writes only to `local`, which is `buffer`, and checks the other address itself.
+        let copied = unsafe { libc::process_vm_readv(self.pid, &local, 1, &run.iovec(), 1, 0) };
+        check_copied(copied, run.length).map(|()| &*buffer)
+    }
+
+    /// Gives the process its own copies of `pages`. The file and its other mappings stay as they are.
+    pub fn write(&self, Pages { ranges, bytes }: &Pages) -> io::Result<()> {
+        let runs = ranges.iter().flat_map(|range| self.parts.iter().filter_map(|part| part.clip(range)));
+        let remote: Vec<_> = runs.map(Run::iovec).collect();
+        let length_of = |runs: &[libc::iovec]| runs.iter().map(|run| run.iov_len).sum::<usize>();
+        if length_of(&remote) != bytes.len() {
+            return Err(io::Error::other("the pages do not fit the mapping"));
         }
+        let mut rest = &bytes[..];
+        for batch in remote.chunks(RUNS_AT_ONCE) {
+            let own;
+            (own, rest) = rest.split_at(length_of(batch));
+            let local = libc::iovec { iov_base: own.as_ptr().cast_mut().cast(), iov_len: own.len() };
+            // SAFETY: the kernel only reads `local` and `batch`, and checks the other process's addresses itself.
+            let copied =
+                unsafe { libc::process_vm_writev(self.pid, &local, 1, batch.as_ptr(), batch.len() as _, 0) };
+            check_copied(copied, own.len())?;
+        }
+        Ok(())
+    }
+}
+
+fn check_copied(returned: isize, wanted: usize) -> io::Result<()> {
+    match usize::try_from(returned) {
+        Ok(length) if length == wanted => Ok(()),
+        Ok(_) => Err(io::ErrorKind::UnexpectedEof.into()),
+        Err(_) => Err(io::Error::last_os_error()),
     }
 }

@@ -8,7 +8,7 @@ mod socket;
 mod usage;
 
 pub use self::cgroup::{Cgroup, CgroupLimits};
-pub use self::mapping::{Mapping, Run};
+pub use self::mapping::{Mapping, Pages, Run};
 pub use self::process::{Process, ProcessIdentity, log_tail, log_to, start};
 pub use self::procfs::{boot_id, path_in};
 pub use self::socket::{connect, connect_blocking, listen};

@@ -56,6 +56,11 @@ impl Agent {
         }
     }
 
+    /// The same guest's, with none of this one's calls.
+    pub(crate) fn renewed(&self) -> Self {
+        Self::new(self.namespace.clone(), self.old_calls.clone())
+    }
+
     pub(crate) fn namespace(&self) -> &Arc<Namespace> {
         &self.namespace
     }

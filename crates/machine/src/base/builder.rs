@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use super::disk::format_disk;
 use super::modules::convert_modules;
 use super::slots::Kind;
-use crate::launcher::Launcher;
+use crate::launcher::{Launcher, Sharing};
 use crate::machine::MachineHandle;
 use crate::start::{Purpose, Start, Uplink};
 use crate::timer::PhaseTimer;
@@ -63,8 +63,10 @@ impl Builder {
         let uplink = Uplink::New(&Egress::offline());
         let start = Start { purpose: Purpose::Cache, identity: Identity::default(), uplink };
         let empty = Snapshot { shape, ..Snapshot::default() };
-        let mut machine =
-            self.launcher.launch(vmm, start, empty, Origin::Boot(&self.guest), false, timer).await?;
+        let mut machine = self
+            .launcher
+            .launch(vmm, start, empty, Origin::Boot(&self.guest), Sharing::Snapshot, timer)
+            .await?;
         let captured = match machine.wake(false).await {
             Ok(()) => machine.capture(&self.store, Keep::Everything, timer).await,
             Err(error) => Err(error),

@@ -37,6 +37,7 @@ struct State {
     vmms: VecDeque<(Size, EmptyVmm)>,
     /// The size of the latest start.
     wanted_size: Option<Size>,
+    start_time: Duration,
     vms: VecDeque<PooledVm>,
     /// Each start asks for one VM. The first request stays here until its VM is ready.
     due_vms: VecDeque<(ManifestId, Snapshot)>,
@@ -85,8 +86,10 @@ impl Pools {
         }
     }
 
-    pub(crate) fn want_vmm(&self, size: Size) {
-        lock(&self.state).wanted_size = Some(size);
+    pub(crate) fn want_vmm(&self, size: Size, start_time: Duration) {
+        let state = &mut *lock(&self.state);
+        state.wanted_size = Some(size);
+        state.start_time = start_time;
         self.demand.notify_one();
     }
 
@@ -98,9 +101,10 @@ impl Pools {
         }
     }
 
-    /// Returns after a start.
-    pub(crate) async fn demand(&self) {
+    /// Returns after a start, with the time that it took.
+    pub(crate) async fn demand(&self) -> Duration {
         self.demand.notified().await;
+        lock(&self.state).start_time
     }
 
     /// [`Self::empty`] waits while this is held.

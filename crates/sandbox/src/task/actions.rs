@@ -127,7 +127,7 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         let event = if snapshot.memory.is_some() { "resumed" } else { "resumed from its disk alone" };
         let sleep = sandbox.sleep.take().filter(|_| matches!(sandbox.state, State::Asleep { .. }));
         let slept = sleep.map(|sleep| time_until((self.owned.context.now)(), sleep.since));
-        self.start(sandbox, Source { slept, ..snapshot.into() }, deadline, event).await
+        self.start(sandbox, Source { slept, is_private: true, ..snapshot.into() }, deadline, event).await
     }
 
     async fn start(
@@ -162,19 +162,26 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         Suspension(state, event, sleep): Suspension,
     ) -> Result<()> {
         let keep = if let State::Paused { kept, .. } = state { kept } else { Keep::Everything };
-        let suspended = match self.capture(&mut sandbox, keep).await {
-            Ok(snapshot) => {
-                let fault = self.owned.vm.fault().await.or(sandbox.fault);
-                let captures = Captures::default();
-                self.write(Sandbox { state, snapshot, captures, fault, sleep, ..sandbox }, Some(event)).await
-            }
-            Err(error) => Err(error),
+        let suspending = async {
+            let snapshot = self.capture(&mut sandbox, keep).await?;
+            let fault = self.owned.vm.fault().await.or(sandbox.fault);
+            let captures = Captures::default();
+            let record = Sandbox { state, snapshot: snapshot.clone(), captures, fault, sleep, ..sandbox };
+            self.write(record, Some(event)).await.map(|()| snapshot)
         };
-        match suspended {
-            Ok(()) => self.owned.vm.stop_later(),
-            Err(_) => self.owned.vm.resume().await,
+        match suspending.await {
+            Ok(snapshot) => {
+                // A sandbox sleeps in order to free its memory, so only a pause keeps the VM.
+                let is_pause = matches!(state, State::Paused { kept: Keep::Everything, .. });
+                let time = if is_pause { self.owned.context.keep_paused } else { Duration::ZERO };
+                self.owned.vm.stop_later(snapshot, time);
+                Ok(())
+            }
+            Err(error) => {
+                self.owned.vm.resume().await;
+                Err(error)
+            }
         }
-        suspended
     }
 
     /// The task's record names the capture from now on, even if a write fails, because the VM builds on its layers.
@@ -220,8 +227,8 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         if let Some(suspension) = suspension {
             self.suspend(sandbox, suspension).await?;
         }
-        self.owned.vm.forget_evicted();
         self.owned.vm.catch_up().await;
+        self.owned.vm.stop().await;
         if let Err(error) = records.flush(MIGRATION_TIMEOUT).await {
             Box::pin(self.apply(Input::Wake)).await?;
             return Err(Error::Unavailable(error.to_string()));

@@ -1,6 +1,7 @@
 //! What all tasks share.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 
@@ -10,6 +11,8 @@ pub(crate) struct Context<M> {
     pub(crate) machines: Arc<M>,
     pub(crate) records: Arc<dyn RecordStore>,
     pub(crate) ownership: Ownership,
+    /// How long a paused sandbox's VM waits for a resume.
+    pub(crate) keep_paused: Duration,
     pub(crate) now: Box<dyn Fn() -> Timestamp + Send + Sync>,
 }
 

@@ -41,6 +41,7 @@ enum Event {
     /// The flag says whether the VM was seen to have work.
     EvictionRequested(bool),
     EvictedFits,
+    KeptExpired,
     NameResolved,
     Retry,
     Releasable,
@@ -68,6 +69,7 @@ impl<M: MachineProvider> Task<M> {
             let event = tokio::select! {
                 biased;
                 Some(event) = self.vm_event() => event,
+                Some(()) = self.owned.vm.until_kept_expires(&retired) => Event::KeptExpired,
                 Some((command, reply)) = queue.commands.recv() => {
                     caller = Some(reply);
                     Event::Command(command)
@@ -143,6 +145,7 @@ impl<M: MachineProvider> Task<M> {
                     self.owned.vm.note_failed_wake(&error);
                 }
             }
+            Event::KeptExpired => self.owned.vm.stop_kept().await,
             Event::NameResolved => {
                 if let Err(error) = self.owned.rewrite().await {
                     tracing::error!("sandbox {}: {error}", self.owned.id);

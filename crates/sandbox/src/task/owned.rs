@@ -160,6 +160,7 @@ impl<M: MachineProvider> Owned<M> {
             }
             loaded => {
                 if self.vm.running().is_none() {
+                    self.vm.stop_kept().await;
                     self.context.machines.remove(&self.id).await;
                 }
                 loaded.map(drop)
@@ -338,6 +339,7 @@ impl<M: MachineProvider> Owned<M> {
         (!self.is_unconfirmed || self.vm.running().is_some())
             && self.termination.is_none()
             && !self.vm.is_evicted()
+            && !self.vm.is_kept()
     }
 
     pub(super) async fn until_retry(&self) -> Option<()> {

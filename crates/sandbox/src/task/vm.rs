@@ -1,4 +1,4 @@
-//! A task's VM, in the stages of its life: running, stopping after a capture, or evicted and waiting to come back.
+//! A task's VM, in the stages of its life: running, kept or stopping after a capture, or evicted and waiting to come back.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,11 +22,20 @@ pub(super) struct Vm<M: MachineProvider> {
     machines: Arc<M>,
     sandbox: SandboxId,
     running: Option<M::Machine>,
-    /// A machine that has been captured for a pause. The caller gets its answer before this is stopped.
-    stopping: Option<M::Machine>,
+    /// A machine that has been captured for a pause. The caller gets its answer before this is stopped or kept.
+    stopping: Option<Captured<M::Machine>>,
+    /// It is only a cache, because the capture is complete without it.
+    kept: Option<Captured<M::Machine>>,
     evicted: Option<Evicted<M::Link>>,
     /// The machine has just been adopted, and its last owner may have died in the middle of a capture.
     needs_resume: bool,
+}
+
+struct Captured<M> {
+    machine: M,
+    capture: ManifestId,
+    /// Until when it may wait for its sandbox to resume.
+    until: Instant,
 }
 
 /// What is kept of a VM that was evicted while it had work.
@@ -40,7 +49,15 @@ struct Evicted<L> {
 
 impl<M: MachineProvider> Vm<M> {
     pub(super) fn new(machines: Arc<M>, sandbox: SandboxId) -> Self {
-        Self { machines, sandbox, running: None, stopping: None, evicted: None, needs_resume: false }
+        Self {
+            machines,
+            sandbox,
+            running: None,
+            stopping: None,
+            kept: None,
+            evicted: None,
+            needs_resume: false,
+        }
     }
 
     pub(super) fn running(&self) -> Option<&M::Machine> {
@@ -70,8 +87,18 @@ impl<M: MachineProvider> Vm<M> {
         source: Source,
         timer: &mut PhaseTimer,
     ) -> Result<Option<ManifestId>> {
-        let kept = self.evicted.as_ref().map(|evicted| &evicted.link);
-        let (machine, manifest) = self.machines.acquire(sandbox, source, kept, timer).await?;
+        if let Some(kept) = &mut self.kept
+            && kept.capture == sandbox.snapshot
+            && source.snapshot.memory.is_some()
+            && self.machines.resume_kept(&mut kept.machine, sandbox, &source).await.is_ok()
+        {
+            self.running = self.kept.take().map(|kept| kept.machine);
+            timer.end("guest");
+            return Ok(None);
+        }
+        self.stop_kept().await;
+        let link = self.evicted.as_ref().map(|evicted| &evicted.link);
+        let (machine, manifest) = self.machines.acquire(sandbox, source, link, timer).await?;
         self.running = Some(machine);
         self.evicted = None;
         Ok(manifest)
@@ -97,22 +124,49 @@ impl<M: MachineProvider> Vm<M> {
     }
 
     pub(super) async fn enforce(&self, rules: &Egress) -> Result<()> {
-        if let Some(link) =
-            self.running().map(MachineHandle::link).or(self.evicted.as_ref().map(|it| &it.link))
-        {
+        let machine = self.running().or(self.kept.as_ref().map(|kept| &kept.machine));
+        if let Some(link) = machine.map(MachineHandle::link).or(self.evicted.as_ref().map(|it| &it.link)) {
             link.enforce(rules).await?;
         }
         Ok(())
     }
 
-    pub(super) fn stop_later(&mut self) {
-        self.stopping = self.running.take();
+    /// For a machine that has been captured as `capture`. If it can, it waits for `time` in case its sandbox resumes.
+    pub(super) fn stop_later(&mut self, capture: ManifestId, time: Duration) {
+        self.stopping =
+            self.running.take().map(|machine| Captured { machine, capture, until: Instant::now() + time });
+    }
+
+    pub(super) fn is_kept(&self) -> bool {
+        self.kept.is_some()
+    }
+
+    /// Returns once a kept machine is to be stopped, or with `None` at once if there is none.
+    pub(super) async fn until_kept_expires(&self, retired: &CancellationToken) -> Option<()> {
+        let Captured { machine, until, .. } = self.kept.as_ref()?;
+        tokio::select! {
+            () = sleep_until(*until) => {}
+            () = retired.cancelled() => {}
+            _ = machine.eviction_requested() => {}
+            _ = machine.exited() => {}
+        }
+        Some(())
+    }
+
+    pub(super) async fn stop_kept(&mut self) {
+        if let Some(kept) = self.kept.take() {
+            kept.machine.stop().await;
+        }
     }
 
     /// Does what was put off until the caller had its answer.
     pub(super) async fn catch_up(&mut self) {
-        if let Some(machine) = self.stopping.take() {
-            machine.stop().await;
+        if let Some(mut captured) = self.stopping.take() {
+            if captured.until > Instant::now() && self.machines.keep(&mut captured.machine).await {
+                self.kept = Some(captured);
+            } else {
+                captured.machine.stop().await;
+            }
         }
         if std::mem::take(&mut self.needs_resume) {
             self.resume().await;
@@ -121,6 +175,7 @@ impl<M: MachineProvider> Vm<M> {
 
     pub(super) async fn stop(&mut self) {
         self.evicted = None;
+        self.stop_kept().await;
         if let Some(machine) = self.running.take() {
             machine.stop().await;
         }
@@ -129,7 +184,7 @@ impl<M: MachineProvider> Vm<M> {
     /// Also removes a VM that this task does not have, as after an interrupted start. Says whether there was any.
     pub(super) async fn destroy(&mut self) -> bool {
         self.evicted = None;
-        let machine = self.running.take();
+        let machine = self.running.take().or(self.kept.take().map(|kept| kept.machine));
         if machine.is_none() && !self.machines.has_vm(&self.sandbox) {
             return false;
         }

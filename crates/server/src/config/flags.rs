@@ -94,6 +94,9 @@ pub struct ServeFlags {
     /// The most that it may send to the network in a second, and receive, or 0 for no limit [default: 256MiB]
     #[arg(long, env = "AENV_NETWORK_RATE", value_name = "SIZE")]
     pub(super) network_rate: Option<String>,
+    /// How long a paused sandbox's VM waits for a resume, up to a minute [default: 1s]
+    #[arg(long, env = "AENV_KEEP_PAUSED", value_name = "TIME")]
+    pub(super) keep_paused: Option<String>,
     /// How long to remember why a sandbox ended [default: 24h]
     #[arg(long, env = "AENV_KEEP_ENDED", value_name = "TIME")]
     pub(super) keep_ended: Option<String>,

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use self::file::File;
 pub(crate) use self::flags::{ExportChoice, LogFormat, ServeFlags, VmmChoice};
-use self::values::{address, authority, domain, mirror, range, rate, size, time};
+use self::values::{address, authority, domain, mirror, range, rate, short_time, size, time};
 use crate::home::Home;
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -40,6 +40,7 @@ pub(crate) struct Config {
     pub(crate) network: NetworkConfig,
     pub(crate) disk_rate: DiskRate,
     pub(crate) keep_ended: Duration,
+    pub(crate) keep_paused: Duration,
 }
 
 #[derive(Debug)]
@@ -146,6 +147,9 @@ impl Config {
             keep_ended: file
                 .text("keep-ended", flags.keep_ended, time)?
                 .map_or(24 * HOUR, Option::unwrap_or_default),
+            keep_paused: file
+                .text("keep-paused", flags.keep_paused, short_time)?
+                .unwrap_or(Duration::from_secs(1)),
             gc_interval: file.text("gc-interval", flags.gc_interval, time)?.unwrap_or(Some(6 * HOUR)),
             expire_unused: file.text("expire-unused", flags.expire_unused, time)?.flatten(),
         })

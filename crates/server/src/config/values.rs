@@ -50,6 +50,12 @@ pub(super) fn time(name: &str, text: &str) -> Result<Option<Duration>> {
     Ok((seconds > 0).then(|| Duration::from_secs(seconds.into())))
 }
 
+pub(super) fn short_time(name: &str, text: &str) -> Result<Duration> {
+    let time = time(name, text)?.unwrap_or_default();
+    ensure!(time.as_secs() <= 60, "{name} is {text:?}: give a minute or less");
+    Ok(time)
+}
+
 pub(super) fn mirror(text: &str) -> Result<(String, String)> {
     let (registry, url) = text.split_once('=').unwrap_or(("docker.io", text));
     let url = reqwest::Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));

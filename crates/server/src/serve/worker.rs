@@ -140,6 +140,7 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
         ownership: if cluster.is_some() { Ownership::WhileNeeded } else { Ownership::Permanent },
         unrecorded: home.run("unrecorded-1"),
         keep_ended: config.keep_ended,
+        keep_paused: config.keep_paused,
     };
     Ok(move || Control::new(components, Sandboxes::open(sandboxes)))
 }

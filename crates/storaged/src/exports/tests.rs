@@ -1,7 +1,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 
-use aenv_layer::Reach;
+use aenv_layer::{Reach, in_memory};
 use fastrand::Rng;
 
 use super::*;
@@ -93,6 +93,35 @@ fn no_answered_write_is_lost_through_seals_spills_and_crashes() {
             assert!(read(&child.disk_drive.content, SIZE) == model.disk, "seed {seed}");
             assert!(read(&child.memory_file.export.content, SIZE) == model.memory, "seed {seed}");
         }
+    }
+}
+
+#[test]
+fn a_memory_file_and_its_overlay_are_the_capture_through_pauses_and_crashes() {
+    for seed in 0..6 {
+        let mut rng = Rng::with_seed(seed);
+        let mut daemon = TestDaemon::new(AMPLE);
+        let mut vm = daemon.attach_empty(SIZE);
+        let mut memory = vec![0; SIZE];
+        let mut overlays = 0;
+        for step in 0..40 {
+            write_randomly(&mut rng, PAGE, &daemon.attachment(&vm).changes_file.content, &mut memory);
+            let layers = daemon.exports.seal(&vm).unwrap().layers;
+            daemon.exports.detach(&vm);
+            let overlay;
+            (vm, overlay) = daemon.attach_with(layers, SIZE, true);
+            if rng.u8(..8) == 0 {
+                daemon = daemon.crash();
+            }
+            let mut mapped = read(&daemon.attachment(&vm).memory_file.export.content, SIZE);
+            if let Some(overlay) = overlay {
+                let offsets = overlay.ranges.iter().cloned().flatten();
+                offsets.zip(&overlay.bytes[..]).for_each(|(offset, byte)| mapped[in_memory(offset)] = *byte);
+                overlays += 1;
+            }
+            assert!(mapped == memory, "seed {seed}, step {step}");
+        }
+        assert!(overlays > 20, "seed {seed}: only {overlays} resumes shared a file");
     }
 }
 

@@ -3,6 +3,7 @@
 //! Namespaces, credentials and seccomp filters belong to a thread, and a child inherits them. So a thread of the server
 //! confines itself, starts the VMM and ends. Nothing runs between a fork and an exec.
 
+mod breakpoint;
 mod root;
 mod seccomp;
 mod thread;
@@ -20,6 +21,7 @@ use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::breakpoint::Breakpoint;
 pub(crate) use self::root::{WORKDIR, bind_files};
 use self::seccomp::Filters;
 use self::thread::{become_user, block_termination_signals, in_own_thread, unshare};
@@ -62,8 +64,9 @@ impl Jail {
         &self,
         command: &mut Command,
         network: &Namespace,
+        wants_breakpoint: bool,
         prepare: impl FnOnce(&mut Command) -> io::Result<T> + Send,
-    ) -> io::Result<(Child, T)> {
+    ) -> io::Result<(Child, T, Option<Breakpoint>)> {
         in_own_thread(|| {
             network.move_thread_in()?;
             root::enter_copy(&self.root)?;
@@ -71,6 +74,7 @@ impl Jail {
             unshare(UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS)?;
             become_user(network.user()?)?;
             block_termination_signals();
+            let breakpoint = wants_breakpoint.then(Breakpoint::set).and_then(Result::ok);
             self.filters.apply()?;
             let child = aenv_host::start(command)?;
             for (resource, max) in [(Resource::Nofile, Some(MAX_FILES)), (Resource::Core, Some(0))] {
@@ -78,7 +82,7 @@ impl Jail {
                 let _ =
                     prlimit(Some(Pid::from_child(&child)), resource, Rlimit { current: max, maximum: max });
             }
-            Ok((child, prepared))
+            Ok((child, prepared, breakpoint))
         })
     }
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use aenv_machine::{Adoption, Agent, LinkHandle, MachineHandle, PhaseTimer, Source};
 use aenv_sync::lock;
 use aenv_types::{
-    Egress, Keep, ManifestId, Memory, NodeId, Reason, Resolved, Sandbox, SandboxId, Snapshot, State,
-    TemplateId, Termination,
+    Egress, Id, Keep, ManifestId, Memory, NodeId, Platform, Reason, Resolved, Sandbox, SandboxId, Snapshot,
+    State, TemplateId, Termination,
 };
 use aenv_vmm::Exit;
 use anyhow::anyhow;
@@ -61,6 +61,12 @@ struct Guest {
 pub(super) struct FakeMachine {
     world: World,
     eviction: Arc<Notify>,
+}
+
+fn memory() -> Memory {
+    let platform = Platform { vmm: "fake".into(), cpu: "fake".into(), features: Default::default() };
+    let (layers, state) = (Vec::new(), Id::random());
+    Memory { layers, state, platform, modules: None, is_synced: false, disk_before_start: None }
 }
 
 impl World {
@@ -189,7 +195,7 @@ impl RecordStore for World {
     }
 
     async fn manifest(&self, _: &ManifestId) -> Result<Snapshot> {
-        self.call("manifest", |_| Ok(Snapshot::default())).await
+        self.call("manifest", |_| Ok(Snapshot { memory: Some(memory()), ..Snapshot::default() })).await
     }
 
     fn is_durable(&self, _: &ManifestId) -> bool {
@@ -234,6 +240,14 @@ impl MachineProvider for World {
             Ok(manifest)
         })
         .await
+    }
+
+    async fn keep(&self, _: &mut FakeMachine) -> bool {
+        self.call("keep", |_| Ok(())).await.is_ok()
+    }
+
+    async fn resume_kept(&self, machine: &mut FakeMachine, _: &Sandbox, _: &Source) -> Result<()> {
+        Ok(machine.resume().await?)
     }
 
     async fn adopt(&self, _: &Sandbox) -> Result<Adoption<FakeMachine>> {

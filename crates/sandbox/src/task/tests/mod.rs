@@ -23,6 +23,7 @@ use crate::queue::KILL_TIMEOUT;
 use crate::registry::Registry;
 
 const SEEDS: u64 = 500;
+const KEEP_PAUSED: Duration = Duration::from_secs(1);
 /// No sandbox reaches its deadline, and a command that takes this long hangs.
 const FOREVER: Duration = Duration::from_secs(1 << 24);
 
@@ -43,8 +44,13 @@ impl Server {
     fn start(world: &World, ownership: Ownership) -> Self {
         let began = Instant::now();
         let now = Box::new(move || after(jiff::Timestamp::UNIX_EPOCH, began.elapsed()));
-        let context =
-            Context { machines: world.clone().into(), records: Arc::new(world.clone()), ownership, now };
+        let context = Context {
+            machines: world.clone().into(),
+            records: Arc::new(world.clone()),
+            ownership,
+            keep_paused: KEEP_PAUSED,
+            now,
+        };
         let (context, crash) = (Arc::new(context), CancellationToken::new());
         let crashed = crash.clone();
         let registry = Registry::new(Box::new(move |registry, id, mut queue| {
@@ -170,6 +176,29 @@ async fn live(seed: u64) {
 async fn no_fault_loses_work_leaks_a_vm_or_changes_why_a_sandbox_ended() {
     for seed in 0..SEEDS {
         live(seed).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_pause_keeps_the_vm_and_only_for_a_moment() {
+    let simulation = Simulation::start(0, Ownership::Permanent).await;
+    let world = &simulation.world;
+    let resume = async || {
+        simulation.apply(Input::Connect(FOREVER, Keep::Everything)).await?;
+        simulation.apply(Input::Traffic).await
+    };
+    for (input, wait, is_kept) in [
+        (Input::Pause(Keep::Everything), Duration::ZERO, true),
+        (Input::Pause(Keep::Everything), 2 * KEEP_PAUSED, false),
+        (Input::Pause(Keep::DiskOnly), Duration::ZERO, false),
+        (Input::Evict, Duration::ZERO, false),
+    ] {
+        resume().await.unwrap();
+        simulation.apply(input).await.unwrap();
+        sleep(wait).await;
+        world.inject("acquire", Fault::Fail);
+        assert_eq!(resume().await.is_ok(), is_kept);
+        assert_eq!(world.has_vm(), is_kept);
     }
 }
 
