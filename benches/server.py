@@ -2,15 +2,18 @@
 
 import contextlib
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
+from hashlib import sha256
 from http.client import HTTPConnection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 PORT = 8080
 MIB = 1 << 20
@@ -27,7 +30,8 @@ class Server:
         # Or writing out the benchmark's own files would be measured too.
         os.sync()
         began = time.perf_counter()
-        self.program, self.home, self.connection = program, home, HTTPConnection("127.0.0.1", PORT)
+        self.program, self.home, self.local = program, home, threading.local()
+        self.tokens: dict[str, str] = {}
         self.process = subprocess.Popen([program, "serve", "--home", home, *flags], stderr=subprocess.DEVNULL)
         while self.process.poll() is None:
             with contextlib.suppress(ConnectionError):
@@ -39,21 +43,44 @@ class Server:
         else:
             sys.exit("the server did not start")
         self.start_seconds = time.perf_counter() - began
-        self.last_call = time.monotonic()
         self.key = (home / "secrets/api-key").read_text().strip()
 
-    def call(self, method: str, path: str, body: object = None) -> Any:
-        # The server closes a connection that has been idle for 75 seconds.
-        if time.monotonic() - self.last_call > 60:
-            self.connection.close()
-        self.last_call = time.monotonic()
-        self.connection.request(
-            method, path, None if body is None else json.dumps(body), {"X-API-KEY": self.key}
-        )
-        response = self.connection.getresponse()
-        reply = json.loads(response.read() or "null")
+    @property
+    def connection(self) -> HTTPConnection:
+        """Each thread has its own. The server closes one that has been idle for 75 seconds."""
+        if time.monotonic() - getattr(self.local, "last_call", -math.inf) > 60:
+            self.local.connection = HTTPConnection("127.0.0.1", PORT)
+        self.local.last_call = time.monotonic()
+        return cast(HTTPConnection, self.local.connection)
+
+    def request(self, method: str, path: str, body: str | bytes | None, headers: dict[str, str]) -> bytes:
+        (connection := self.connection).request(method, path, body, headers)
+        response = connection.getresponse()
+        reply = response.read()
         assert response.status < 300, reply
         return reply
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        data = body if isinstance(body, bytes | None) else json.dumps(body)
+        return json.loads(self.request(method, path, data, {"X-API-KEY": self.key}) or "null")
+
+    def upload(self, layer: bytes) -> str:
+        self.call("PUT", f"/aenv/v1/layers/{(digest := f'sha256:{sha256(layer).hexdigest()}')}", layer)
+        return digest
+
+    def run_program(self, sandbox: str, program: str, *arguments: str) -> None:
+        """As an SDK does, with no shell and no process on the host."""
+        if sandbox not in self.tokens:
+            self.tokens[sandbox] = self.call("GET", f"/sandboxes/{sandbox}")["envdAccessToken"]
+        message = json.dumps({"process": {"cmd": program, "args": arguments}}).encode()
+        headers = {
+            "E2b-Sandbox-Id": sandbox,
+            "X-Access-Token": self.tokens[sandbox],
+            "Authorization": "Basic cm9vdDo=",
+            "Content-Type": "application/connect+json",
+        }
+        reply = self.request("POST", "/process.Process/Start", len(message).to_bytes(5) + message, headers)
+        assert b'"exit status 0"' in reply, reply
 
     def cli(self, *arguments: str) -> str:
         env = {name: value for name, value in os.environ.items() if not name.startswith(("E2B_", "AENV_"))}
@@ -63,16 +90,16 @@ class Server:
         )
 
     def create(self, template: str = "base") -> str:
-        return str(
-            self.call("POST", "/v2/sandboxes", {"templateID": template, "timeout": 86400})["sandboxID"]
-        )
+        reply = self.call("POST", "/v2/sandboxes", {"templateID": template, "timeout": 86400})
+        self.tokens[reply["sandboxID"]] = reply["envdAccessToken"]
+        return str(reply["sandboxID"])
 
     def act(self, sandbox: str, action: str) -> float:
         """Returns the seconds that it took."""
         return timed(lambda: self.call("POST", f"/sandboxes/{sandbox}/{action}", {"timeout": 86400}))[0]
 
     def run(self, sandbox: str, script: str) -> None:
-        self.cli("exec", "--user", "root", sandbox, "sh", "-ec", script)
+        self.run_program(sandbox, "sh", "-ec", script)
 
     def kill_all(self) -> None:
         while page := self.call("GET", "/v2/sandboxes"):
@@ -80,10 +107,11 @@ class Server:
                 self.call("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
 
     def settle(self) -> None:
-        """Waits for uploads and standbys, and gives it the time to replace a spare."""
+        """Waits for uploads, for the pools to fill, and for kept VMs to end."""
         while (
             self.call("GET", "/aenv/v1/store")["uploadsWaiting"]
-            or self.call("GET", "/aenv/v1/node")["standbysDue"]
+            or (node := self.call("GET", "/aenv/v1/node"))["standbysDue"]
+            or node["keptVms"]
         ):
             time.sleep(0.05)
         time.sleep(0.4)

@@ -50,13 +50,12 @@ need_task_image() {
         --include=curl,git,iproute2,iptables,libc6-dev,make,nginx-light,patch,procps,python3-pytest,python3-venv,sqlite3,tcc,ufw
 }
 
-# The engine that the suite compares aenv with. It is unpacked, because installing it would start it.
-# Debian 12's BuildKit lacks much of today's syntax, so that release takes Debian 13's packages.
-need_docker_engine() {
-    local to=$target/dockerd newer=(docker.io docker-cli docker-buildx containerd) apt=()
-    [[ ! -e $to/complete ]] || return 0
-    say "Downloading a Docker engine"
-    as_root rm -rf "$to"
+need_science_image() { need_image science '{}' --include=python3-numpy,python3-pytest; }
+
+# Unpacks packages into $target/dockerd, because installing them would start services.
+# Debian 12's BuildKit lacks much of today's syntax, and its gVisor is old, so that release takes Debian 13's packages.
+unpack_newer() {
+    local to=$target/dockerd apt=() package
     mkdir -p "$to/lists/partial"
     as_root apt-get update -qq
     if [[ -z $(apt-cache madison docker-buildx) ]]; then
@@ -65,12 +64,36 @@ need_docker_engine() {
             -o "Dir::State::Lists=$to/lists" -o "Dir::Cache=$to")
         apt-get "${apt[@]}" update -qq
     fi
-    [[ -n $(apt-cache "${apt[@]}" madison docker-cli) ]] || newer=(docker.io docker-buildx containerd)
     (
-        cd "$to" && apt-get "${apt[@]}" download -qq "${newer[@]}" && apt-get download -qq runc tini || exit
+        cd "$to" || exit
+        # Ubuntu has no docker-cli: its docker.io includes that.
+        for package; do
+            [[ $package == docker-cli && -z $(apt-cache "${apt[@]}" madison docker-cli) ]] ||
+                apt-get "${apt[@]}" download -qq "$package" || exit
+        done
         for package in *.deb; do dpkg-deb --extract "$package" . || exit; done
-        rm -r ./*.deb lists && touch complete
+        rm -r ./*.deb lists
     )
+}
+
+# The engine that the suite compares aenv with.
+need_docker_engine() {
+    local to=$target/dockerd
+    [[ ! -e $to/complete ]] || return 0
+    say "Downloading a Docker engine"
+    as_root rm -rf "$to"
+    mkdir -p "$to"
+    as_root apt-get update -qq
+    (cd "$to" && apt-get download -qq runc tini) &&
+        unpack_newer docker.io docker-cli docker-buildx containerd &&
+        touch "$to/complete"
+}
+
+# What benches/peers.py compares aenv with.
+need_peers() {
+    need_packages criu iptables
+    need_docker_engine
+    [[ -x $target/dockerd/usr/bin/runsc ]] || unpack_newer runsc
 }
 
 # What building the code interpreter on `base` downloads, for a test to serve.
