@@ -291,6 +291,7 @@ def test_uploads_never_fill_the_disk_or_push_out_another_project(server):
 
 @pytest.mark.heavy
 @pytest.mark.one_node
+@pytest.mark.slow
 def test_a_project_without_a_quota_leaves_room_on_the_disk_for_others(server, tools, tmp_path):
     def put_layer(own, mib):
         layer = images.layer(images.entry("noise", os.urandom(int(mib * MIB))))

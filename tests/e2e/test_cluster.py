@@ -253,6 +253,7 @@ def test_a_node_that_is_cut_off_from_the_catalog_commits_nothing_and_comes_back(
     bystander.check()
 
 
+@pytest.mark.slow
 def test_a_call_that_cannot_be_passed_on_ends(trio):
     witness = Witness(trio)
     owner = trio.owner(witness.sandbox)
@@ -282,6 +283,7 @@ def test_an_outage_of_postgresql_ends_no_sandbox(trio):
         witness.check()
 
 
+@pytest.mark.slow
 def test_an_outage_of_s3_delays_uploads_and_moves_and_loses_nothing(trio, s3):
     running, paused = Witness(trio), Witness(trio)
     for witness in running, paused:
@@ -364,6 +366,7 @@ def test_nodes_reach_one_that_has_tls_over_that(trio):
     witness.check()
 
 
+@pytest.mark.slow
 def test_a_single_nodes_data_moves_into_a_cluster(trio, server, tools, tmp_path):
     single = Server(server.program, tmp_path / "single", server.vmm, server.disk_export)
     migrate = "migrate", "--catalog", trio.postgres.url, "--store", trio.env["AENV_STORE"]

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.one_node
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.slow
 def test_a_kernel_that_patches_itself_on_one_vcpu_runs_on_beside_another():
     sandbox = Sandbox.create("tools", timeout=3600, cpu_count=2, memory_mb=256, request_timeout=600)
     # Each flip rewrites code in the scheduler, through which the other vCPU keeps passing.

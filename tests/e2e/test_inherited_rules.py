@@ -97,6 +97,7 @@ def test_builds_on_the_same_files_under_other_rules_share_no_step(server, tools,
 
 
 @pytest.mark.one_node
+@pytest.mark.slow
 def test_the_latest_rules_are_kept_in_the_store(server, sandbox):
     sandbox.update_network({"allow_out": [ONE], "deny_out": [ALL_TRAFFIC]})
     snapshot = sandbox.create_snapshot().snapshot_id

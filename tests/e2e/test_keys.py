@@ -126,6 +126,7 @@ def test_to_one_project_anothers_things_do_not_exist(server, red, blue):
 
 
 @pytest.mark.one_node
+@pytest.mark.slow
 def test_projects_share_names_but_no_content_and_come_back_from_the_store(server, red, blue, tmp_path):
     tar = layer(entry("secret", random.randbytes(16)))
     red.cli("pull", f"oci:{layout(tmp_path / 'private', [tar], compressions=['plain'])}", "--name", "private")

@@ -104,6 +104,7 @@ def test_a_request_with_an_idempotency_key_runs_once(server):
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.slow
 def test_a_pause_that_needs_the_agent_is_refused_while_it_is_stuck(server, sandbox):
     vmm = server.processes()[sandbox.sandbox_id]
     os.kill(vmm, signal.SIGSTOP)

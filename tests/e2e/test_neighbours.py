@@ -74,6 +74,7 @@ def test_work_in_the_background_goes_on_after_an_eviction_with_no_call_to_wake_i
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.slow
 def test_a_builds_vm_is_evicted_like_any_other_and_the_build_succeeds(server, sandbox, tmp_path):
     grow = "probe fill /dev/shm/big 300 1 && probe sum /dev/shm/big"
     (tmp_path / "Dockerfile").write_text(f"FROM tools\nRUN echo first > /first; {grow} > /sum\n")

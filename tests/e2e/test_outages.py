@@ -120,6 +120,7 @@ def test_of_two_that_wait_for_the_same_memory_one_is_killed_and_one_goes_on(far,
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.slow
 def test_a_start_in_an_outage_is_told_to_come_back_and_a_missing_layer_is_damage(far, s3, probe, tmp_path):
     def refuse(request):
         """All of the image's layer, and all but the indexes of the paused sandbox's."""
@@ -256,6 +257,7 @@ def kept_full(directory):
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.slow
 def test_space_can_be_freed_on_a_disk_that_is_kept_full(server, tools, probe, tmp_path):
     def frees(mib, action):
         before = taken()

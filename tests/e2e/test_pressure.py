@@ -48,6 +48,7 @@ def test_a_file_larger_than_the_servers_memory_goes_up_and_down(server, sandbox,
 
 
 @pytest.mark.one_node
+@pytest.mark.slow
 def test_yes_grows_nothing_whether_its_reader_stalls_or_leaves(server, sandbox):
     def written():
         return int(run(sandbox, "awk '/wchar/ { print $2 }' /proc/$(pidof yes)/io 2> /dev/null || echo 0"))

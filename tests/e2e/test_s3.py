@@ -85,6 +85,7 @@ def test_python_starts_on_a_little_of_its_image_and_sooner_the_second_time(far, 
         )
 
 
+@pytest.mark.slow
 def test_images_of_ten_times_the_cache_run_at_once_within_its_bound(far, probe, tmp_path):
     def watch_cache():
         while not finished.wait(0.01):

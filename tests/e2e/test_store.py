@@ -96,6 +96,7 @@ def test_a_store_on_another_filesystem_is_read_through_the_cache(server, tools, 
 
 
 @pytest.mark.one_node
+@pytest.mark.slow
 def test_unused_templates_expire_if_asked(server, tools, tmp_path):
     other = Server(server.program, tmp_path, server.vmm, server.disk_export)
     other.start("--expire-unused", "15s")

@@ -68,6 +68,7 @@ def blanks(server):
     return [json.loads(path.read_text())["shape"] for path in manifests]
 
 
+@pytest.mark.slow
 def test_reindex_leaves_a_live_server_its_records_and_a_stopped_one_its_data(start, tools):
     first, second = start("first"), start("second")
     first.cli("pull", f"oci:{tools}", "--name", "tools")
@@ -192,6 +193,7 @@ def test_a_server_keeps_few_blanks_however_many_sizes_it_is_asked_for(server):
     assert run(first.connect(), "echo 3 > /proc/sys/vm/drop_caches; cat /file") == "kept"
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_blanks_boot_leaks_no_vm_and_wastes_no_boot(start, tools):
     def booting():
         return set(server.processes(with_spares=True)) - before
@@ -230,6 +232,7 @@ def stopped(pid):
 
 
 @pytest.mark.parametrize("is_silent", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_server_starts_during_an_outage_and_runs_what_it_has(start, s3, tools, is_silent):
     def fail(request):
         is_silent and recovered.wait()
