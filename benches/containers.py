@@ -52,17 +52,19 @@ def engine(work: Path, image: Path) -> Iterator[Path]:
     """Yields the socket of an engine that has `image`, in network and mount namespaces of its own."""
     program, *arguments = RUNTIMES["runsc"]
     config = {
-        "data-root": f"{work}/data",
+        "data-root": "/run/data",
         "exec-root": f"{work}/run",
         "pidfile": f"{work}/pid",
         "hosts": [f"unix://{work}/socket"],
+        "storage-driver": "overlay2",
         "iptables": False,
         "exec-opts": ["native.cgroupdriver=cgroupfs"],
         "cgroup-parent": "/aenv-peers",
         "runtimes": {"runsc": {"path": program, "runtimeArgs": arguments}},
     }
     (work / "daemon.json").write_text(json.dumps(config))
-    # A private /run hides the machine's own engine and containerd.
+    # A private /run hides the machine's own engine and containerd. It also holds the data, because the
+    # lab host's root is an overlay, on which Docker would copy the whole image for each container.
     script = 'ip link set lo up && mount -t tmpfs run /run && exec dockerd --config-file "$0"'
     command = ["unshare", "--net", "--mount", "sh", "-c", script, str(work / "daemon.json")]
     with (work / "log").open("w") as log, subprocess.Popen(command, stderr=log) as process:
