@@ -89,3 +89,19 @@ def test_a_builds_vm_is_evicted_like_any_other_and_the_build_succeeds(server, sa
     assert run(server.create("grown"), "cat /first /sum").split() == ["first", digest]
     server.kill_all()
     server.cli("template", "rm", "grown")
+
+
+@pytest.mark.vmm_neutral
+@pytest.mark.slow
+def test_a_build_that_is_short_of_memory_stores_no_secret(server, tmp_path):
+    secret = os.urandom(16).hex()
+    step = "--mount=type=secret,id=token probe fill /dev/shm/big 128 1 && wc -c < /run/secrets/token > /size"
+    (tmp_path / "Dockerfile").write_text(f"FROM tools\nRUN {step}\n")
+    with leaving_free(server, 100, at_least=160):
+        server.cli("build", tmp_path, "--name=tight", "--secret=id=token,env=TOKEN", env={"TOKEN": secret})
+    assert run(server.create("tight"), "cat /size") == "32"
+    server.settle()
+    layers = list((server.home / "store/layers").iterdir())
+    assert layers and [path.name for path in layers if secret.encode() in path.read_bytes()] == []
+    server.kill_all()
+    server.cli("template", "rm", "tight")

@@ -34,8 +34,10 @@ pub(crate) async fn run(
     secrets: &Secrets,
     transcript: &mut Transcript<'_>,
 ) -> Result<()> {
-    let secret =
-        |id: &String| secrets.get(id).cloned().with_context(|| format!("the build has no secret {id}"));
+    let secret = |id: &String| {
+        guest.note_secret();
+        secrets.get(id).cloned().with_context(|| format!("the build has no secret {id}"))
+    };
     let scratch_copy =
         |path: &str| Mount { path: path.into(), content: Content::ScratchCopy, is_read_only: false };
     let mut mounts: Vec<_> = NAME_FILES.into_iter().filter(|_| run.is_container).map(scratch_copy).collect();

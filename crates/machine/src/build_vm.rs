@@ -2,6 +2,9 @@
 
 use std::io;
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use aenv_guest_protocol::build::{COPY_PATH, Copy, GATHER_PATH, Gather, OPERATION_PATH, Operation};
@@ -27,6 +30,7 @@ const EVICTED_HOLD: Duration = Duration::from_secs(8 * 3600);
 /// What a step can ask of its VM. Nothing here has a time limit, because the step has one.
 pub struct BuildVm {
     agent: Agent,
+    has_secret: Arc<AtomicBool>,
 }
 
 impl BuildVm {
@@ -48,7 +52,9 @@ impl BuildVm {
         // Processes in a snapshot's memory are not the build's, and may have been kept off the network.
         let rules = if snapshot.memory.is_some() { &Egress::offline() } else { egress };
         let mut machine = start(snapshot, Uplink::New(rules)).await?;
-        let mut work = pin!(try_maybe_done(work(Self { agent: machine.agent().clone() })));
+        let has_secret = Arc::<AtomicBool>::default();
+        let guest = Self { agent: machine.agent().clone(), has_secret: has_secret.clone() };
+        let mut work = pin!(try_maybe_done(work(guest)));
         let mut sealed_bytes = 0;
         let worked = loop {
             tokio::select! {
@@ -56,6 +62,10 @@ impl BuildVm {
                 worked = &mut work => break worked,
                 _ = machine.exited() => break Err(anyhow!("the VM exited. {}", machine.vm.console_tail())),
                 _ = machine.eviction_requested() => {}
+            }
+            if has_secret.load(Relaxed) {
+                machine.throttle(&"its memory has a build's secret").await;
+                continue;
             }
             let captured = match capture_for_eviction(machines, &mut machine).await {
                 Ok(captured) => captured,
@@ -97,6 +107,11 @@ impl BuildVm {
 
     pub fn agent(&self) -> &Agent {
         &self.agent
+    }
+
+    /// Call this before the guest is given a secret. The VM is then never evicted, since that stores its memory.
+    pub fn note_secret(&self) {
+        self.has_secret.store(true, Relaxed);
     }
 
     pub async fn operation(&self, operation: &Operation) -> Result<()> {
