@@ -52,11 +52,11 @@ impl Breakpoint {
             loop {
                 let mut ready = listener.readable().await?;
                 let Some(call) = receive(listener.get_ref())? else {
-                    ready.clear_ready();
                     // Tokio never clears the readiness of a listener whose process has exited.
                     if ready.ready().is_read_closed() {
                         return std::future::pending().await;
                     }
+                    ready.clear_ready();
                     continue;
                 };
                 if let Some(work) = work.take() {
@@ -117,6 +117,12 @@ mod tests {
             tokio::time::sleep(std::time::Duration::from_millis(50)).await;
             IS_DONE.store(true, SeqCst);
             Ok(())
+        };
+        // The breakpoint must also wait, and not spin, once its thread has ended.
+        let seen = async {
+            let seen = seen.await;
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+            seen
         };
         tokio::select! {
             error = breakpoint.await.unwrap().run(work) => panic!("{error}"),
