@@ -81,7 +81,7 @@ impl Floor {
             .with_context(|| format!("it did not boot: {}", vm.console_tail()))?;
         run(vm).await?;
         vm.pause().await?;
-        let Saved { state, unwritten } = vm.save().await?;
+        let Saved { state, unwritten } = vm.save(false).await?;
         unwritten.iter().try_for_each(|memory| copy_written(memory, &floor.path().join("saved")))?;
         floor.state = state;
         booted.end().await;
@@ -128,7 +128,18 @@ impl Floor {
         let [image, disk, memory, changes] =
             &["image", "disk", "memory", "saved"].map(|name| self.path().join(name));
         let size = Size::from(Shape::default());
-        vm.load(&Spec { origin, size, image, disk, memory, overlay: None, changes, disk_rate: None }).await?;
+        vm.load(&Spec {
+            origin,
+            size,
+            image,
+            disk,
+            memory,
+            overlay: None,
+            changes,
+            disk_rate: None,
+            saved_disk_rate: None,
+        })
+        .await?;
         vm.start(origin).await
     }
 

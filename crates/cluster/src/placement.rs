@@ -131,6 +131,7 @@ mod tests {
             modules: None,
             is_synced: false,
             disk_before_start: None,
+            disk_rate: None,
         };
         let (snapshot, full) =
             (Snapshot { memory: Some(memory), ..Snapshot::default() }, "3".to_owned().try_into().unwrap());

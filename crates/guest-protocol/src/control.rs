@@ -37,6 +37,13 @@ pub struct Wake {
     pub has_slept: bool,
 }
 
+/// The reply to a [`Wake`]. The agent of release 0.1.0 gives none.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Woken {
+    /// The time since the request reached the guest's kernel. The agent has allowed for it in setting the clock.
+    pub time_spent: Duration,
+}
+
 /// The settings that differ between sandboxes restored from the same snapshot.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Identity {

@@ -4,15 +4,15 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use aenv_guest_protocol::control::{self, Activity, LogEntry, Mount, Usage, Wake};
+use aenv_guest_protocol::control::{self, Activity, LogEntry, Mount, Usage, Wake, Woken};
 use aenv_sync::blocking;
-use axum::extract::State;
+use axum::extract::{ConnectInfo, State};
 use axum::routing::post;
 use axum::{Json, Router};
 
 use crate::agent::Agent;
 use crate::error::Context;
-use crate::process::Processes;
+use crate::process::{Processes, Socket};
 use crate::rpc::{Result, Unary};
 use crate::usage::Sampler;
 use crate::wake::{self, Randomness};
@@ -43,11 +43,16 @@ pub(crate) fn routes(agent: Agent, processes: Arc<Processes>) -> io::Result<Rout
         .with_state(Arc::new(service)))
 }
 
-async fn wake(State(service): Shared, Unary(request): Unary<Wake>) -> Result<()> {
+async fn wake(
+    State(service): Shared,
+    socket: ConnectInfo<Socket>,
+    Unary(request): Unary<Wake>,
+) -> Result<Json<Woken>> {
     let agent = &service.agent;
+    let now = request.now + socket.silence();
     // After a sleep the clock is nearly right already, and a request that was slow to arrive would set it back.
-    if !request.has_slept || request.now > os::since_epoch() {
-        wake::set_clock(request.now).context("set the clock")?;
+    if !request.has_slept || now > os::since_epoch() {
+        wake::set_clock(now).context("set the clock")?;
     }
     if request.has_slept {
         wake::reprogram_timers().context("reprogram the timers")?;
@@ -59,7 +64,7 @@ async fn wake(State(service): Shared, Unary(request): Unary<Wake>) -> Result<()>
         agent.journal.warn(&format!("running processes will not see this sandbox's variables: {error}"));
     }
     agent.identity.send_replace(request.identity);
-    Ok(())
+    Ok(Json(Woken { time_spent: socket.silence() }))
 }
 
 async fn mount(State(service): Shared, Unary(request): Unary<Mount>) -> Result<()> {

@@ -21,14 +21,12 @@ struct Layers {
 }
 
 impl Layers {
-    /// Takes whole sectors.
-    fn write_at(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
+    fn writable(&mut self) -> io::Result<&mut WritableLayer> {
         self.check_open()?;
-        match &mut self.top {
+        Ok(match &mut self.top {
             Some(top) => top,
             empty => empty.insert(WritableLayer::open(&self.top_path)?),
-        }
-        .write_at(data, offset)
+        })
     }
 
     fn check_open(&self) -> io::Result<()> {
@@ -57,7 +55,7 @@ impl BlockDevice {
         let end = offset + data.len() as u64;
         let (first, last) = (offset - offset % SECTOR, end.next_multiple_of(SECTOR));
         if (first, last) == (offset, end) {
-            return self.lock().write_at(data, offset);
+            return self.lock().writable()?.write_at(data, offset);
         }
         let mut sectors = vec![0; in_memory(last - first)];
         loop {
@@ -68,9 +66,15 @@ impl BlockDevice {
             if Arc::ptr_eq(&lower, &layers.lower) {
                 layers.top.iter().try_for_each(|top| top.read_own(&mut sectors, first).map(drop))?;
                 crate::put(&mut sectors, in_memory(offset - first), data);
-                return layers.write_at(&sectors, first);
+                return layers.writable()?.write_at(&sectors, first);
             }
         }
+    }
+
+    /// Writes whole sectors at several offsets, which must not overlap.
+    pub fn write_scattered(&self, pieces: &[(u64, &[u8])]) -> io::Result<()> {
+        pieces.iter().try_for_each(|(offset, data)| self.check_quota(data, *offset))?;
+        if pieces.is_empty() { Ok(()) } else { self.lock().writable()?.write_scattered(pieces) }
     }
 
     /// Like [`Self::write_within`], but stores only the pages that differ from the device's content.

@@ -29,11 +29,14 @@ impl Journal {
         Ok((Self { file, end: (extents.len() * ENTRY) as u64 }, extents))
     }
 
-    /// The extent's bytes must be in the layer's file already.
-    pub(crate) fn add(&mut self, Extent { start, end, stored_at }: Extent) -> io::Result<()> {
-        let entry = [start, end, stored_at.unwrap_or(0)].map(u64::to_le_bytes);
-        self.file.as_file().write_all_at(entry.as_flattened(), self.end)?;
-        self.end += ENTRY as u64;
+    /// The extents' bytes must be in the layer's file already.
+    pub(crate) fn add(&mut self, extents: &[Extent]) -> io::Result<()> {
+        let fields = extents.iter().flat_map(|it| [it.start, it.end, it.stored_at.unwrap_or(0)]);
+        let entries: Vec<u8> = fields.flat_map(u64::to_le_bytes).collect();
+        let file = self.file.as_file();
+        // The entries that did fit must go, because the layer will use their places for other sectors.
+        file.write_all_at(&entries, self.end).inspect_err(|_| drop(file.set_len(self.end)))?;
+        self.end += entries.len() as u64;
         Ok(())
     }
 }

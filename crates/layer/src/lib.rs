@@ -17,7 +17,7 @@ mod zfile;
 
 pub use device::BlockDevice;
 pub use layer::Layer;
-pub use merge::{covered, merge};
+pub use merge::merge;
 pub use source::{FileSource, Reach, Source, trying_again};
 pub use stack::Stack;
 pub use writable::WritableLayer;

@@ -23,7 +23,7 @@ pub fn merge(layers: &[Layer], output: &mut WritableLayer) -> io::Result<()> {
 }
 
 /// The ranges in which `layers` hide those below them, in order.
-pub fn covered(layers: &[Layer]) -> Vec<Range<u64>> {
+fn covered(layers: &[Layer]) -> Vec<Range<u64>> {
     let extents = layers.iter().flat_map(|layer| &layer.extents);
     extents.map(|extent| extent.start..extent.end).collect::<RangeSet<_>>().into_iter().collect()
 }

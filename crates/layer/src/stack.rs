@@ -4,6 +4,8 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rangemap::RangeSet;
+
 use crate::extent::Extent;
 use crate::{Layer, Reach, Source, in_memory};
 
@@ -78,6 +80,15 @@ impl Stack {
             }
         }
         Ok(())
+    }
+
+    /// Where this stack, which is `lower` with the layers `upper` on top, may differ from `lower`.
+    pub fn changes(&self, lower: &Self, upper: &[Layer]) -> Vec<Range<u64>> {
+        let covered = upper.iter().flat_map(|layer| &layer.extents);
+        // Where neither stores anything, both have zeros.
+        let stored =
+            covered.flat_map(|it| self.lookup(it.start, it.end).chain(lower.lookup(it.start, it.end)));
+        RangeSet::from_iter(stored.map(|(extent, _)| extent.start..extent.end)).into_iter().collect()
     }
 
     fn lookup(&self, start: u64, end: u64) -> impl Iterator<Item = (Extent, &Arc<dyn Source>)> {

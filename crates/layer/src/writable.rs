@@ -1,7 +1,7 @@
 //! A layer that still takes writes.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
@@ -57,36 +57,54 @@ impl WritableLayer {
 
     /// Writes whole sectors.
     pub fn write_at(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
-        let end = offset + data.len() as u64;
-        assert!(offset.is_multiple_of(SECTOR) && end.is_multiple_of(SECTOR), "a layer takes whole sectors");
-        let mut written = offset;
-        for extent in self.extents.lookup(offset, end).collect::<Vec<_>>() {
-            let Some(stored_at) = extent.stored_at else { continue };
-            self.append(&data[in_memory(written - offset)..extent.within(offset).start], written)?;
-            self.file.as_file().write_all_at(&data[extent.within(offset)], stored_at)?;
-            written = extent.end;
+        self.write_scattered(&[(offset, data)])
+    }
+
+    /// Writes whole sectors at several offsets, which must not overlap. All new sectors take one system call.
+    pub(crate) fn write_scattered(&mut self, pieces: &[(u64, &[u8])]) -> io::Result<()> {
+        let mut new = Vec::new();
+        for &(offset, data) in pieces {
+            let end = offset + data.len() as u64;
+            assert!(
+                offset.is_multiple_of(SECTOR) && end.is_multiple_of(SECTOR),
+                "a layer takes whole sectors"
+            );
+            let mut written = offset;
+            for extent in self.extents.lookup(offset, end) {
+                let Some(stored_at) = extent.stored_at else { continue };
+                new.push((written, &data[in_memory(written - offset)..extent.within(offset).start]));
+                self.file.as_file().write_all_at(&data[extent.within(offset)], stored_at)?;
+                written = extent.end;
+            }
+            new.push((written, &data[in_memory(written - offset)..]));
         }
-        self.append(&data[in_memory(written - offset)..], written)
+        self.append(&new)
     }
 
     /// Appends sectors that are not in the file yet. A page of zeros gets an index entry and takes no space.
-    fn append(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
-        for (run, zero) in page_runs(offset, data.len(), |page| is_zero(&data[page])) {
-            let (start, end) = (offset + run.start as u64, offset + run.end as u64);
-            let extent = Extent { start, end, stored_at: (!zero).then_some(self.data_end) };
-            if !zero {
-                self.preallocate(end - start);
-                self.file.as_file().write_all_at(&data[run], self.data_end)?;
-            } else if self.extents.lookup(start, end).map(|old| old.end - old.start).sum::<u64>()
-                == end - start
-            {
-                // These sectors are zero entries already. Recording them again would grow the journal without bound.
-                continue;
+    fn append(&mut self, pieces: &[(u64, &[u8])]) -> io::Result<()> {
+        let mut extents = Vec::new();
+        let mut slices = Vec::new();
+        let mut data_end = self.data_end;
+        for &(offset, data) in pieces {
+            for (run, zero) in page_runs(offset, data.len(), |page| is_zero(&data[page])) {
+                let (start, end) = (offset + run.start as u64, offset + run.end as u64);
+                let known = || self.extents.lookup(start, end).map(|old| old.end - old.start).sum::<u64>();
+                if !zero {
+                    extents.push(Extent { start, end, stored_at: Some(data_end) });
+                    slices.push(IoSlice::new(&data[run]));
+                    data_end += end - start;
+                // Recording the same zero entries again would grow the journal without bound.
+                } else if known() < end - start {
+                    extents.push(Extent { start, end, stored_at: None });
+                }
             }
-            self.journal.iter_mut().try_for_each(|journal| journal.add(extent))?;
-            self.data_end += if zero { 0 } else { end - start };
-            self.extents.insert(extent);
         }
+        self.preallocate(data_end - self.data_end);
+        write_all_vectored_at(self.file.as_file(), &mut slices, self.data_end)?;
+        self.journal.iter_mut().try_for_each(|journal| journal.add(&extents))?;
+        self.data_end = data_end;
+        extents.into_iter().for_each(|extent| self.extents.insert(extent));
         Ok(())
     }
 
@@ -134,6 +152,15 @@ impl WritableLayer {
     pub fn path(&self) -> &Path {
         self.file.path()
     }
+}
+
+fn write_all_vectored_at(file: &File, mut slices: &mut [IoSlice<'_>], mut offset: u64) -> io::Result<()> {
+    while !slices.is_empty() {
+        let written = rustix::io::retry_on_intr(|| rustix::io::pwritev(file, slices, offset))?;
+        IoSlice::advance_slices(&mut slices, written);
+        offset += written as u64;
+    }
+    Ok(())
 }
 
 fn is_zero(page: &[u8]) -> bool {

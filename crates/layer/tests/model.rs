@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aenv_layer::{BlockDevice, Codec, FileSource, Layer, Reach, Source, Stack, compress};
+use aenv_layer::{BlockDevice, Codec, FileSource, Layer, Reach, Source, Stack, compress, in_memory};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -18,6 +18,11 @@ enum Step {
         length: usize,
         fill: u8,
         only_changes: bool,
+    },
+    /// Writes every page whose bit is set.
+    Scatter {
+        pages: u32,
+        fill: u8,
     },
     Read {
         offset: usize,
@@ -39,6 +44,7 @@ fn range() -> impl Strategy<Value = (usize, usize)> {
 fn step() -> impl Strategy<Value = Step> {
     let fill = prop_oneof![Just(0), Just(1), any::<u8>()];
     prop_oneof![
+        2 => (any::<u32>(), fill.clone()).prop_map(|(pages, fill)| Step::Scatter { pages, fill }),
         8 => (range(), fill, any::<bool>())
             .prop_map(|((offset, length), fill, only_changes)| Step::Write { offset, length, fill, only_changes }),
         3 => range().prop_map(|(offset, length)| Step::Read { offset, length }),
@@ -87,6 +93,11 @@ proptest! {
                     }
                     model[offset..offset + length].copy_from_slice(&data);
                 }
+                Step::Scatter { pages, fill } => {
+                    let chosen = || (0..SIZE).step_by(4096).filter(|at| pages >> (at / 4096) & 1 == 1);
+                    chosen().for_each(|at| model[at..][..4096].fill(fill.wrapping_mul((at % 251).to_le_bytes()[0])));
+                    device.write_scattered(&Vec::from_iter(chosen().map(|at| (at as u64, &model[at..][..4096])))).unwrap();
+                }
                 Step::Read { offset, length } => prop_assert!(read(&device, offset, length) == model[offset..offset + length]),
                 Step::Seal => {
                     let path = directory.path().join(files.len().to_string());
@@ -107,6 +118,14 @@ proptest! {
             }
             prop_assert!(read(&device, 0, SIZE) == model);
         }
+        let layers = Vec::from_iter(files.iter().map(|path| open(path, None)));
+        let [lower, whole] = [layers.len() / 2, layers.len()]
+            .map(|depth| layers[..depth].iter().fold(Stack::default(), |stack, layer| stack.with(layer, 0)));
+        let mut patched = read(&lower, 0, SIZE);
+        for range in whole.changes(&lower, &layers[layers.len() / 2..]) {
+            whole.read_at(&mut patched[in_memory(range.start)..in_memory(range.end)], range.start).unwrap();
+        }
+        prop_assert!(patched == read(&whole, 0, SIZE), "a change is missing");
         for (stack, then) in history {
             prop_assert!(read(&*stack, 0, SIZE) == then, "a sealed stack changed");
         }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use aenv_net::{Namespace, Network};
 use aenv_storaged::{Attach, Layers};
-use aenv_types::{Egress, Platform, Sandbox, SandboxId, Snapshot, VmId};
-use aenv_vmm::{DiskRate, Guest, Jail, Origin, Size, Spec, Vm, Vmm};
+use aenv_types::{DiskRate, Egress, Platform, Sandbox, SandboxId, Snapshot, VmId};
+use aenv_vmm::{Guest, Jail, Origin, Size, Spec, Vm, Vmm};
 use anyhow::{Context, Result};
 
 use crate::budget::MemoryBudget;
@@ -132,8 +132,11 @@ impl Launcher {
                 overlay: overlay.map(Arc::new),
                 changes: &files.changes,
                 disk_rate: Some(self.disk_rate),
+                saved_disk_rate: snapshot.memory.as_ref().and_then(|memory| memory.disk_rate),
             };
-            storage.unless_stalled(&entry.id, vm.load(&spec)).await?.map(|()| timer.end("vmm"))
+            storage.unless_stalled(&entry.id, vm.load(&spec)).await??;
+            timer.end("vmm");
+            anyhow::Ok(files.takes_dumps)
         };
         let connecting = async {
             match (uplink, link) {
@@ -146,17 +149,19 @@ impl Launcher {
         timer.end("network");
         // The guest starts only once it is connected, because it may be in the middle of a DNS lookup.
         let starting = async {
-            let link = loaded.and(connected)?;
+            let may_dump = loaded?;
+            let link = connected?;
             match uplink {
                 Uplink::New(_) => storage.unless_stalled(&entry.id, vm.start(origin)).await??,
                 Uplink::Kept(_) => vm.start(origin).await?,
             }
-            Ok(link)
+            Ok((link, may_dump))
         };
         match starting.await {
-            Ok(link) => {
+            Ok((link, may_dump)) => {
                 timer.end("vmm");
-                let mut machine = Machine::new(entry, vm, link, snapshot, identity);
+                let mut machine =
+                    Machine::new(entry, vm, link, snapshot, identity).loaded(self.disk_rate, may_dump);
                 machine.register(&self.budget);
                 Ok(machine)
             }

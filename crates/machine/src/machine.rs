@@ -9,7 +9,7 @@ use aenv_guest_protocol::control::{Addition, FREEZE_PATH, Identity, MOUNT_PATH, 
 use aenv_storaged::{Layers, Sealed};
 use aenv_store::Store;
 use aenv_sync::blocking;
-use aenv_types::{Added, Defaults, ImageLayer, Keep, Memory, SandboxId, Settings, Snapshot};
+use aenv_types::{Added, Defaults, DiskRate, ImageLayer, Keep, Memory, SandboxId, Settings, Snapshot};
 use aenv_vmm::{Exit, Saved, Vm};
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
@@ -69,6 +69,9 @@ pub struct Machine {
     is_kept: bool,
     /// Whether the last capture names every layer of the file that the VMM has mapped. A compaction ends that.
     is_memory_file_captured: bool,
+    /// Neither of these is known of a VM that was adopted.
+    may_dump: bool,
+    disk_rate: Option<DiskRate>,
 }
 
 impl Machine {
@@ -86,7 +89,14 @@ impl Machine {
             may_have_balloon: false,
             is_kept: false,
             is_memory_file_captured: false,
+            may_dump: false,
+            disk_rate: None,
         }
+    }
+
+    /// For a VM that this process has just loaded.
+    pub(crate) fn loaded(self, disk_rate: DiskRate, may_dump: bool) -> Self {
+        Self { may_dump, disk_rate: Some(disk_rate), ..self }
     }
 
     /// For a VM that another process ran until now.
@@ -161,13 +171,18 @@ impl Machine {
         }
         self.pause().await?;
         let mut saved = match keep {
-            Keep::Everything => Some(self.vm.save().await?),
+            Keep::Everything => {
+                // A capture that failed may have left one.
+                self.move_dump().await?;
+                Some(self.vm.save(self.may_dump).await?)
+            }
             Keep::DiskOnly => None,
         };
         timer.end("vmm");
         if let Some(memory) = saved.as_mut().and_then(|saved| saved.unwritten.take()) {
             storage.copy_changes(&self.entry.id, memory).await.context("store the guest's memory")?;
         }
+        self.move_dump().await?;
         self.vm.flush_disk().await?;
         let Sealed { layers: Layers { disk, memory: layers }, added } = storage.seal(&self.entry.id).await?;
         timer.end("volumes");
@@ -187,8 +202,19 @@ impl Machine {
             modules: self.modules.clone(),
             is_synced: false,
             disk_before_start: None,
+            disk_rate: self.disk_rate,
         };
         Ok(Snapshot { disk, memory: Some(memory), added, ..self.origin.clone() })
+    }
+
+    async fn move_dump(&self) -> Result<()> {
+        let Some(path) = self.vm.dump() else { return Ok(()) };
+        self.entry
+            .inventory
+            .storage()
+            .move_dump(&self.entry.id, path)
+            .await
+            .context("store the guest's memory")
     }
 
     pub(crate) async fn wake(&mut self, has_slept: bool) -> Result<()> {

@@ -14,10 +14,10 @@ use aenv_storaged::StorageClient;
 use aenv_store::Store;
 use aenv_sync::{blocking, lock};
 use aenv_types::{
-    Egress, GcRoot, Holder, Image, Keep, Load, ManifestId, Memory, NodeId, Platform, RecentLayers, Sandbox,
-    SandboxId, Snapshot,
+    DiskRate, Egress, GcRoot, Holder, Image, Keep, Load, ManifestId, Memory, NodeId, Platform, RecentLayers,
+    Sandbox, SandboxId, Snapshot,
 };
-use aenv_vmm::{DiskRate, Guest, Jail, Origin, Size, Vmm};
+use aenv_vmm::{Guest, Jail, Origin, Size, Vmm};
 use anyhow::Context;
 use futures_util::future::BoxFuture;
 

@@ -86,7 +86,7 @@ pub(crate) struct Attachment {
 impl Attachment {
     pub(crate) fn files(&self) -> Files {
         let [image, disk, memory, changes] = self.exports().map(|export| export.path().into());
-        Files { image, disk, memory, changes, overlay: None }
+        Files { image, disk, memory, changes, overlay: None, takes_dumps: true }
     }
 
     pub(crate) fn places(&self) -> Places {
@@ -118,6 +118,11 @@ impl Attachment {
             runs.iter()
                 .try_for_each(|run| changes.write_differing(memory.read(*run, &mut buffer)?, run.offset))
         })
+    }
+
+    pub(crate) fn move_dump(&self, path: &Path) -> io::Result<()> {
+        let _turn = lock(&self.capturing);
+        crate::dump::move_pages(path, &self.changes_file.content)
     }
 
     pub(crate) fn seal(&self) -> io::Result<Sealed> {

@@ -130,6 +130,11 @@ impl StorageClient {
         self.call(Request::CopyChanges { owner: owner.clone(), memory }).await
     }
 
+    /// Takes the pages out of the VMM's dump, for the next seal.
+    pub async fn move_dump(&self, owner: &VmId, path: PathBuf) -> io::Result<()> {
+        self.call(Request::MoveDump { owner: owner.clone(), path }).await
+    }
+
     /// Stages what the owner wrote, and returns its whole stacks. Its VM must be paused, with its disk flushed.
     pub async fn seal(&self, owner: &VmId) -> io::Result<Sealed> {
         self.call(Request::Seal { owner: owner.clone() }).await

@@ -21,7 +21,7 @@ use crate::recovery::RecordFile;
 /// How long captures avoid the store after a failed fetch, so that a capture stalls once and not for every page.
 const COMPARISON_BACKOFF: Duration = Duration::from_secs(120);
 /// A VMM writes only dirty pages, and the scattered ones have nearly all changed. Comparing one would decode a block.
-const MIN_COMPARED: usize = 32 << 10;
+pub(crate) const MIN_COMPARED: usize = 32 << 10;
 
 #[derive(Clone)]
 pub(crate) struct Content {
@@ -117,7 +117,19 @@ impl Content {
 
     /// Stores those of the pages that differ, which may be few. This blocks the thread until there is room.
     pub(crate) fn write_differing(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        let write = || self.write_with(Reach::Remote, data, offset, true);
+        self.when_there_is_room(|| self.write_with(Reach::Remote, data, offset, true))
+    }
+
+    /// Stores pages of a capture as they are. This blocks the thread until there is room.
+    pub(crate) fn write_scattered(&self, pieces: &[(u64, &[u8])]) -> io::Result<()> {
+        let Kind::Changes(device, budget) = &self.kind else { return Err(Errno::ROFS.into()) };
+        self.when_there_is_room(|| {
+            budget.reserve_for_capture(pieces.iter().map(|(_, data)| data.len() as u64).sum())?;
+            device.write_scattered(pieces)
+        })
+    }
+
+    fn when_there_is_room(&self, write: impl Fn() -> io::Result<()>) -> io::Result<()> {
         write
             .retry(std::iter::repeat(POLL_INTERVAL))
             .when(|error| error.kind() == ErrorKind::WouldBlock && !*self.state.is_closed.borrow())

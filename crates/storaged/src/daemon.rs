@@ -94,7 +94,11 @@ pub fn serve(config: DaemonConfig) -> io::Result<()> {
 
     // These start after the takeover, because the uploader removes staged layers that nothing has open.
     spawn("securer", uploader.clone(), |uploader| uploader.keep_securing())?;
-    spawn("uploader", uploader.clone(), |uploader| uploader.run())?;
+    spawn("uploader", uploader.clone(), |uploader| {
+        // Compression yields to the requests that follow a capture. This is for the thread and those that it starts.
+        let _ = rustix::process::nice(10);
+        uploader.run()
+    })?;
     spawn("space", exports.budget.clone(), |budget| budget.watch_space())?;
     spawn("pruner", exports.compactor.clone(), |compactor| compactor.keep_pruning())?;
     spawn("memory", exports.clone(), |exports| exports.memory_files.keep_pruning())?;
@@ -151,6 +155,9 @@ fn answer(mut stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
         }
         Ok(Request::CopyChanges { owner, memory }) => {
             reply(stream, exports.attachment(&owner).and_then(|own| own.copy_changes(&memory)));
+        }
+        Ok(Request::MoveDump { owner, path }) => {
+            reply(stream, exports.attachment(&owner).and_then(|own| own.move_dump(&path)));
         }
         Ok(Request::Seal { owner }) => reply(stream, exports.seal(&owner)),
         Ok(Request::Detach { owner }) => {

@@ -9,6 +9,7 @@ mod client;
 mod compaction;
 mod content;
 mod daemon;
+mod dump;
 mod exports;
 mod fd_holder;
 mod fetches;

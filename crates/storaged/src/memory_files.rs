@@ -18,7 +18,7 @@ use crate::attachment::Export;
 use crate::lock;
 
 /// An overlay is copied whole, and the host cannot drop it. Past this size, a file that is read on demand is better.
-const MAX_OVERLAY: u64 = 16 << 20;
+const MAX_OVERLAY: u64 = 32 << 20;
 /// How long a file stays after a VM of it has started or been captured. The host may drop its pages sooner.
 const CACHE_TIME: Duration = Duration::from_secs(600);
 const MAX_CACHED: usize = 256;
@@ -78,9 +78,9 @@ impl MemoryFiles {
     }
 }
 
-/// Reads what the `upper` layers of `memory` have changed, unless that is too much or is not on this host.
-pub(crate) fn read_overlay(memory: &Stack, upper: &[Layer]) -> Option<Pages> {
-    let ranges = aenv_layer::covered(upper);
+/// Reads what the `upper` layers of `memory` have changed in `lower`, unless that is too much or is not on this host.
+pub(crate) fn read_overlay(memory: &Stack, lower: &Stack, upper: &[Layer]) -> Option<Pages> {
+    let ranges = memory.changes(lower, upper);
     (ranges.iter().map(|range| range.end - range.start).sum::<u64>() <= MAX_OVERLAY).then_some(())?;
     let mut pages = Pages::zeroed(ranges).ok()?;
     memory.read_scattered(Reach::Local, &pages.ranges, &mut pages.bytes).ok()?;

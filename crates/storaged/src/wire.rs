@@ -38,6 +38,11 @@ pub(crate) enum Request {
         owner: VmId,
         memory: Mapping,
     },
+    /// The same for the pages in a VMM's dump, which is then deleted.
+    MoveDump {
+        owner: VmId,
+        path: PathBuf,
+    },
     Seal {
         owner: VmId,
     },
@@ -145,6 +150,9 @@ pub struct Files {
     pub changes: PathBuf,
     /// If an overlay was asked for, `memory` may be an ancestor's. It is then out of date in these ranges.
     pub overlay: Option<Vec<Range<u64>>>,
+    /// The daemon of release 0.1.0 does not.
+    #[serde(default)]
+    pub takes_dumps: bool,
 }
 
 /// The inner result is the daemon's answer.

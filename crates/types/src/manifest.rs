@@ -246,4 +246,14 @@ pub struct Memory {
     /// For a build's template, the disk as it was before the start command ran.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disk_before_start: Option<Vec<LayerId>>,
+    /// The limits that the VM had when it was captured, if they are known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk_rate: Option<DiskRate>,
+}
+
+/// The most that a guest may read from and write to each drive in a second. Zero means no limit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DiskRate {
+    pub bytes: u64,
+    pub requests: u32,
 }

@@ -45,13 +45,13 @@ pub trait Vmm: Send + Sync {
     async fn set_balloon(&self, vm: &Instance, size: Size, mib: u32) -> Result<()>;
     async fn pause(&self, vm: &Instance) -> Result<()>;
     async fn resume(&self, vm: &Instance) -> Result<()>;
-    /// Writes a paused VM's state.
-    async fn save(&self, vm: &Instance) -> Result<DirtyPages>;
+    /// Writes a paused VM's state. If it `may_dump`, it may leave dirty pages in its dump, which must not exist yet.
+    async fn save(&self, vm: &Instance, may_dump: bool) -> Result<DirtyPages>;
 }
 
 /// Where [`Vmm::save`] leaves the pages that have changed since the VM was last saved or loaded.
 pub enum DirtyPages {
-    /// The VMM has written them to [`Spec::changes`].
+    /// The VMM has written them to [`Spec::changes`], or to its dump.
     Written,
     /// The caller must copy them out of the VMM's memory.
     InProcess,

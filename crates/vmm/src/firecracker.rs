@@ -5,6 +5,7 @@ use std::process::Command;
 
 use aenv_guest_protocol::link::GUEST;
 use aenv_sync::lock;
+use aenv_types::DiskRate;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -15,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::backend::{DirtyPages, Instance, Vmm};
 use crate::file;
-use crate::spec::{DiskRate, KERNEL_ARGUMENTS, Origin, Size, Spec};
+use crate::spec::{KERNEL_ARGUMENTS, Origin, Size, Spec};
 
 /// The oldest release that is accepted. Two earlier ones, 1.14.0 and 1.14.1, corrupt diff snapshots over 3 GiB.
 const MIN_VERSION: (u32, u32) = (1, 16);
@@ -86,9 +87,8 @@ impl Vmm for Firecracker {
     /// KVM notes the real time in a saved clock from Linux 5.16 on, and only if the host's clock is the TSC.
     fn can_advance_clock(&self) -> bool {
         let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-        let release = read("/proc/sys/kernel/osrelease");
-        let version: Vec<u32> = release.split('.').take(2).flat_map(str::parse).collect();
-        version[..] >= [5, 16][..] && read(CLOCK_SOURCE).contains("tsc")
+        aenv_host::kernel_version(&read("/proc/sys/kernel/osrelease"))[..] >= [5, 16][..]
+            && read(CLOCK_SOURCE).contains("tsc")
     }
 
     fn state_format(&self) -> &str {
@@ -120,7 +120,7 @@ impl Vmm for Firecracker {
 
     async fn load(&self, vm: &Instance, spec: &Spec<'_>) -> Result<()> {
         if let Origin::Boot(_) = spec.origin {
-            return configure(vm, spec.size).await;
+            return configure(vm, spec).await;
         }
         let load = json!({
             "snapshot_path": file::STATE_TO_LOAD,
@@ -137,11 +137,11 @@ impl Vmm for Firecracker {
             },
             None => loading.await?,
         }
-        let Some(DiskRate { bytes, requests }) = spec.disk_rate else { return Ok(()) };
-        let each_second = |size: u64| json!({"size": size, "refill_time": 1000});
+        let Some(rate) = spec.disk_rate.filter(|_| spec.disk_rate != spec.saved_disk_rate) else {
+            return Ok(());
+        };
         for name in [file::IMAGE, file::DISK] {
-            let limits = json!({"bandwidth": each_second(bytes), "ops": each_second(requests.into())});
-            let drive = json!({"drive_id": name, "rate_limiter": limits});
+            let drive = json!({"drive_id": name, "rate_limiter": rate_limiter(rate)});
             call(vm, Method::PATCH, &format!("/drives/{name}"), drive).await?;
         }
         Ok(())
@@ -168,17 +168,36 @@ impl Vmm for Firecracker {
         call(vm, Method::PATCH, "/vm", json!({"state": "Resumed"})).await
     }
 
-    async fn save(&self, vm: &Instance) -> Result<DirtyPages> {
-        let diff = json!({"snapshot_type": "Diff", "snapshot_path": file::STATE_SAVED, "mem_file_path": file::CHANGES});
-        call(vm, Method::PUT, "/snapshot/create", diff).await.map(|()| DirtyPages::Written)
+    async fn save(&self, vm: &Instance, may_dump: bool) -> Result<DirtyPages> {
+        let save_to = |pages| {
+            let diff =
+                json!({"snapshot_type": "Diff", "snapshot_path": file::STATE_SAVED, "mem_file_path": pages});
+            call(vm, Method::PUT, "/snapshot/create", diff)
+        };
+        if may_dump {
+            match save_to(file::DUMP).await {
+                // Firecracker keeps all pages marked as dirty when it cannot write one of them.
+                Err(error) if error.to_string().contains("(os error 28)") => {
+                    std::fs::remove_file(vm.path(file::DUMP))?
+                }
+                saved => return saved.map(|()| DirtyPages::Written),
+            }
+        }
+        save_to(file::CHANGES).await.map(|()| DirtyPages::Written)
     }
 }
 
-async fn configure(vm: &Instance, size: Size) -> Result<()> {
+fn rate_limiter(DiskRate { bytes, requests }: DiskRate) -> Value {
+    let each_second = |size: u64| json!({"size": size, "refill_time": 1000});
+    json!({"bandwidth": each_second(bytes), "ops": each_second(requests.into())})
+}
+
+async fn configure(vm: &Instance, Spec { size, disk_rate, .. }: &Spec<'_>) -> Result<()> {
     let drive = |name: &str| {
         let read_only = name == file::IMAGE;
         let cache = if read_only { "Unsafe" } else { "Writeback" };
-        json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only, "cache_type": cache})
+        json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only,
+            "cache_type": cache, "rate_limiter": disk_rate.map(rate_limiter)})
     };
     // Without dirty tracking, a diff snapshot holds every resident page, and misses those that were swapped out.
     let machine =

@@ -25,5 +25,5 @@ pub use crate::initramfs::{initramfs, initramfs_addition};
 pub use crate::jail::{Jail, check_cgroups};
 pub use crate::probe::probe_kvm;
 pub use crate::qemu::{Accelerator, Qemu};
-pub use crate::spec::{DiskRate, Guest, KERNEL_ARGUMENTS, Origin, Size, Spec};
+pub use crate::spec::{Guest, KERNEL_ARGUMENTS, Origin, Size, Spec};
 pub use crate::vm::{Saved, Vm};

@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use aenv_guest_protocol::link::GUEST;
+use aenv_types::DiskRate;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use serde_json::json;
@@ -15,7 +16,7 @@ use serde_json::json;
 use crate::backend::{DirtyPages, Instance, Vmm};
 use crate::file;
 use crate::qmp::Qmp;
-use crate::spec::{DiskRate, KERNEL_ARGUMENTS, Origin, Size, Spec};
+use crate::spec::{KERNEL_ARGUMENTS, Origin, Size, Spec};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Accelerator {
@@ -225,7 +226,7 @@ impl Vmm for Qemu {
     }
 
     /// A migration would write all of a private mapping. This command writes everything but memory.
-    async fn save(&self, vm: &Instance) -> Result<DirtyPages> {
+    async fn save(&self, vm: &Instance, _: bool) -> Result<DirtyPages> {
         let target = json!({"filename": file::STATE_SAVED, "live": false});
         Qmp::connect(vm).await?.call("xen-save-devices-state", target).await.map(|_| DirtyPages::InProcess)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_host::Pages;
-use aenv_types::Shape;
+use aenv_types::{DiskRate, Shape};
 use serde::{Deserialize, Serialize};
 
 /// Huge pages are opt-in, because each one that a guest touches costs the host, and the next capture, 2 MiB.
@@ -58,11 +58,6 @@ pub struct Spec<'a> {
     pub changes: &'a Path,
     /// If this is `None`, the VM keeps the limits that it was saved with.
     pub disk_rate: Option<DiskRate>,
-}
-
-/// The most that a guest may read from and write to each drive in a second. Zero means no limit.
-#[derive(Clone, Copy, Debug)]
-pub struct DiskRate {
-    pub bytes: u64,
-    pub requests: u32,
+    /// Those limits, if they are known. A VMM that keeps them in its state need not set them again.
+    pub saved_disk_rate: Option<DiskRate>,
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
@@ -26,6 +26,10 @@ use crate::{cpu, file};
 /// Only a VMM that hangs takes this long. Saving much memory is the slowest step.
 const STEP_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_STATE: u64 = 16 << 20;
+/// The size of a jail's tmpfs. It bounds a dump, and so the work that is wasted when one does not fit.
+const ROOM: u64 = 24 << 20;
+/// This also holds a copy of the kernel.
+const ROOM_TO_BOOT: u64 = 256 << 20;
 
 /// Dropping this leaves the VM running, for [`Vm::adopt`].
 pub struct Vm {
@@ -67,9 +71,10 @@ impl Vm {
         }
         let platform = cpu::platform(&*vmm);
         let wants_breakpoint = vmm.needs_breakpoint() && boots.is_none();
+        let room = if boots.is_some() { ROOM_TO_BOOT } else { ROOM };
         let (child, workdir, breakpoint) = match jail {
             Some(jail) => jail
-                .start(&mut command, &namespace, wants_breakpoint, |command| {
+                .start(&mut command, &namespace, room, wants_breakpoint, |command| {
                     prepare(WORKDIR.as_ref(), copies, command)
                 })
                 .context("confine the VMM (see `aenv doctor`)")?,
@@ -217,10 +222,19 @@ impl Vm {
         Mapping::find(&self.instance.process, &self.directory.join(file::MEMORY)).await
     }
 
-    /// Saves the state of a paused VM.
-    pub async fn save(&self) -> Result<Saved> {
+    /// Where a save has left dirty pages, if one has. The VMM has forgotten them, so they belong to the next capture.
+    pub fn dump(&self) -> Option<PathBuf> {
+        let path = self.instance.process.proc_file(&format!("root{WORKDIR}/{}", file::DUMP));
+        self.instance.path(file::DUMP).symlink_metadata().is_ok().then_some(path)
+    }
+
+    /// Saves the state of a paused VM. A caller that allows a [dump](Self::dump) must have taken any earlier one.
+    pub async fn save(&self, may_dump: bool) -> Result<Saved> {
+        // If the host forces huge pages on tmpfs, a dump cannot tell a written page from its neighbours.
+        let has_small_pages =
+            self.instance.path(file::STATE_TO_LOAD).metadata().is_ok_and(|file| file.blksize() == 4096);
         let save = async {
-            match self.vmm.save(&self.instance).await? {
+            match self.vmm.save(&self.instance, may_dump && has_small_pages).await? {
                 DirtyPages::Written => Ok(None),
                 DirtyPages::InProcess => self.memory().await.map(Some).context("find the guest's memory"),
             }

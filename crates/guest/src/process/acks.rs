@@ -6,10 +6,15 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use libc::{IPPROTO_TCP, TCP_INFO};
 
 use crate::os::check;
+
+/// Indexes into `tcp_info`, read as an array of `u64`. `tcpi_last_data_recv` is the upper half of its word.
+const LAST_DATA_RECEIVED: usize = 6;
+const BYTES_ACKED: usize = 15;
 
 /// A duplicate of a connection's socket, which can be queried even after the connection has failed.
 #[derive(Clone)]
@@ -20,20 +25,30 @@ impl Socket {
         Self(socket.as_fd().try_clone_to_owned().ok().map(Arc::new))
     }
 
+    /// How long ago data last arrived, or a little less, because the kernel counts that in ticks.
+    pub(crate) fn silence(&self) -> Duration {
+        const LONGEST_TICK: Duration = Duration::from_millis(10);
+        let millis = self.info().map_or(0, |info| info[LAST_DATA_RECEIVED] >> 32);
+        Duration::from_millis(millis).saturating_sub(LONGEST_TICK)
+    }
+
     /// Returns how many bytes have been acknowledged, and how many have been written.
     fn counts(&self) -> Option<(u64, u64)> {
-        /// The index of `tcpi_bytes_acked` when `tcp_info` is read as an array of `u64`.
-        const BYTES_ACKED: usize = 15;
+        let acknowledged = self.info()?[BYTES_ACKED];
+        let mut queued = 0u32;
+        // SAFETY: the call writes one `int` to `queued`.
+        check(unsafe { libc::ioctl(self.0.as_ref()?.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) }).ok()?;
+        Some((acknowledged, acknowledged + u64::from(queued)))
+    }
+
+    fn info(&self) -> Option<[u64; BYTES_ACKED + 1]> {
         let socket = self.0.as_ref()?.as_raw_fd();
         let mut info = [0u64; BYTES_ACKED + 1];
-        let mut queued = 0u32;
         let mut length = size_of_val(&info).try_into().ok()?;
         let buffer = info.as_mut_ptr().cast();
         // SAFETY: the call writes at most `length` bytes to `info`.
         check(unsafe { libc::getsockopt(socket, IPPROTO_TCP, TCP_INFO, buffer, &raw mut length) }).ok()?;
-        // SAFETY: the call writes one `int` to `queued`.
-        check(unsafe { libc::ioctl(socket, libc::TIOCOUTQ, &raw mut queued) }).ok()?;
-        Some((info[BYTES_ACKED], info[BYTES_ACKED] + u64::from(queued)))
+        Some(info)
     }
 }
 

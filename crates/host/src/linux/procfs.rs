@@ -28,3 +28,8 @@ pub fn boot_id() -> io::Result<String> {
 pub fn path_in(directory: &File, name: impl AsRef<Path>) -> PathBuf {
     Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name)
 }
+
+/// The first two numbers of a kernel's release, such as `6.12.3-cloud`.
+pub fn kernel_version(release: &str) -> Vec<u32> {
+    release.split(['.', '-']).take(2).map_while(|number| number.parse().ok()).collect()
+}

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use aenv_guest_protocol::control::{self, Activity, Identity, LogEntry, Usage, Wake};
+use aenv_guest_protocol::control::{self, Activity, Identity, LogEntry, Usage, Wake, Woken};
 use aenv_guest_protocol::{AGENT_PORT, connect};
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
@@ -21,7 +21,7 @@ use super::{AGENT_TIMEOUT, Agent, Stream};
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(20);
 const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
 pub const MAX_REPLY: usize = 1 << 20;
-/// The guest's clock is behind by at most the time that setting it took.
+/// The guest's clock is behind by at most the time that the request spent on its way.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
 
 /// A request that the guest has answered with a failure.
@@ -44,19 +44,22 @@ impl Agent {
     /// Gives the guest the time, fresh entropy and its identity, as soon as it answers.
     pub(crate) async fn wake(&self, identity: &Identity, has_slept: bool) -> Result<()> {
         let waking = async {
-            // A guest's first answer is slow, while its pages fault in.
-            for _ in 0..5 {
+            let mut last_error = Duration::MAX;
+            loop {
                 let stream = self.connect_when_ready().await;
                 let mut entropy = [0; 32];
                 getrandom::fill(&mut entropy).map_err(anyhow::Error::msg)?;
                 let (sent, now) = (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH)?);
                 let wake = Wake { now, entropy, identity: identity.clone(), has_slept };
-                self.control(stream, control::WAKE_PATH, &wake, MAX_REPLY).await?;
-                if sent.elapsed() < CLOCK_TOLERANCE {
-                    break;
+                let reply = self.control(stream, control::WAKE_PATH, &wake, MAX_REPLY).await?;
+                let Woken { time_spent } = serde_json::from_slice(&reply).unwrap_or_default();
+                // A guest's first answer is slow, while its pages fault in. On a busy host, they all are.
+                let error = sent.elapsed().saturating_sub(time_spent);
+                if error < CLOCK_TOLERANCE || error > last_error / 2 {
+                    return Ok(());
                 }
+                last_error = error;
             }
-            Ok(())
         };
         bounded(AGENT_TIMEOUT, waking).await
     }

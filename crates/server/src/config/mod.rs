@@ -10,7 +10,7 @@ use std::time::Duration;
 use aenv_catalog::{Location, PostgresUrl};
 use aenv_image::Registries;
 use aenv_net::NetworkConfig;
-use aenv_vmm::DiskRate;
+use aenv_types::DiskRate;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 

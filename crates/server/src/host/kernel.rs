@@ -55,12 +55,8 @@ fn concrete_package(meta: &str) -> Option<(String, String)> {
     let depends = apt::field(meta, "Depends")?;
     let package = depends.split([',', ' ']).find(|word| word.starts_with("linux-image-"))?;
     let release = &package["linux-image-".len()..];
-    (version_of(release)[..] >= MIN_GUEST_VERSION[..]).then(|| (package.into(), release.into()))
-}
-
-/// The first two numbers of a release.
-pub(super) fn version_of(release: &str) -> Vec<u32> {
-    release.split(['.', '-']).take(2).map_while(|number| number.parse().ok()).collect()
+    (aenv_host::kernel_version(release)[..] >= MIN_GUEST_VERSION[..])
+        .then(|| (package.into(), release.into()))
 }
 
 /// Replaces the assets' kernel only once the new one is whole.

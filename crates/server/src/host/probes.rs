@@ -13,7 +13,7 @@ use rustix::process::Resource;
 
 use super::Assets;
 use super::firecracker::Search;
-use super::kernel::{MIN_GUEST_VERSION, version_of};
+use super::kernel::MIN_GUEST_VERSION;
 
 /// The first version in which FUSE can resend the requests that a dead server left unanswered.
 const MIN_HOST_VERSION: [u32; 2] = [6, 9];
@@ -30,7 +30,7 @@ fn host_release() -> String {
 pub(super) fn host_kernel() -> Result<String> {
     let release = host_release();
     ensure!(
-        version_of(&release)[..] >= MIN_HOST_VERSION[..],
+        aenv_host::kernel_version(&release)[..] >= MIN_HOST_VERSION[..],
         "on Linux {release}, sandboxes are lost if the storage daemon dies"
     );
     Ok(format!("Linux {release}"))
@@ -40,7 +40,7 @@ pub(super) fn guest_kernel(assets: &Assets) -> Result<String> {
     let path = assets.kernel()?;
     let Some(release) = release_in(&std::fs::read(&path)?) else { return Ok(path.display().to_string()) };
     ensure!(
-        version_of(&release)[..] >= MIN_GUEST_VERSION[..],
+        aenv_host::kernel_version(&release)[..] >= MIN_GUEST_VERSION[..],
         "Linux {release} cannot stack images' layers: pass one of 6.8 or later to `aenv setup --kernel`"
     );
     Ok(format!("Linux {release}, in {}", path.display()))
@@ -132,7 +132,7 @@ mod tests {
     #[test]
     fn a_kernels_release_is_read_from_its_banner() {
         let release = release_in(b"\x7FELF\0Linux version %s\0Linux version 6.7.0-rc6+ (gcc)\n").unwrap();
-        assert_eq!((&release[..], version_of(&release)), ("6.7.0-rc6+", vec![6, 7]));
+        assert_eq!((&release[..], aenv_host::kernel_version(&release)), ("6.7.0-rc6+", vec![6, 7]));
         assert_eq!(release_in(b"Linux version "), None);
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 /// `read` gives a file's text, which is empty if there is no such file.
 pub(super) fn check(read: impl Fn(&str) -> String) -> Result<String> {
-    let release = super::kernel::version_of(&read("/proc/sys/kernel/osrelease"));
+    let release = aenv_host::kernel_version(&read("/proc/sys/kernel/osrelease"));
     let mounts = read("/proc/mounts");
     let is_cgroup = |mount: &&str| mount.split(' ').nth(2).is_some_and(|kind| kind.starts_with("cgroup"));
     let favors_moves = mounts.lines().filter(is_cgroup).any(|mount| mount.contains("favordynmods"));

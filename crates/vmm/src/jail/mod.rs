@@ -59,17 +59,19 @@ impl Jail {
         Some(VmCgroup { cgroup: self.cgroup.as_ref()?.child(Id::random().as_str()), size })
     }
 
-    /// Starts `command` in `network`, with [`WORKDIR`] as its directory. `prepare` runs there first, still as root.
+    /// Starts `command` in `network`, with [`WORKDIR`] as its directory, which holds `room` bytes. `prepare` runs
+    /// there first, still as root.
     pub(crate) fn start<T: Send>(
         &self,
         command: &mut Command,
         network: &Namespace,
+        room: u64,
         wants_breakpoint: bool,
         prepare: impl FnOnce(&mut Command) -> io::Result<T> + Send,
     ) -> io::Result<(Child, T, Option<Breakpoint>)> {
         in_own_thread(|| {
             network.move_thread_in()?;
-            root::enter_copy(&self.root)?;
+            root::enter_copy(&self.root, room)?;
             let prepared = prepare(command)?;
             unshare(UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS)?;
             become_user(network.user()?)?;

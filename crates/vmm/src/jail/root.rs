@@ -1,5 +1,6 @@
 //! A VMM's root filesystem: its program and a few devices, read-only, and a tmpfs for its own VM's files.
 
+use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -45,13 +46,14 @@ pub(super) fn build(files: &[PathBuf], has_kvm: bool, mountpoint: &Path) -> io::
     Ok(namespace)
 }
 
-/// Moves this thread to a copy of the mount namespace `root`, and into an empty [`WORKDIR`] there.
-pub(super) fn enter_copy(root: &File) -> io::Result<()> {
+/// Moves this thread to a copy of the mount namespace `root`, and into an empty [`WORKDIR`] of `room` bytes there.
+pub(super) fn enter_copy(root: &File, room: u64) -> io::Result<()> {
     enter(root)?;
     unshare(UnshareFlags::NEWNS)?;
     // The server opens files here too. The sticky bit and NOSYMFOLLOW stop the VMM from replacing or redirecting them.
     let flags = MountFlags::NOSUID | MountFlags::NOEXEC | MountFlags::NOSYMFOLLOW;
-    mount::mount("cell", WORKDIR, "tmpfs", flags, c"mode=1777,size=256m,nr_inodes=32")?;
+    let options = CString::new(format!("mode=1777,size={room},nr_inodes=32,huge=never"))?;
+    mount::mount("cell", WORKDIR, "tmpfs", flags, &*options)?;
     std::env::set_current_dir(WORKDIR)
 }
 

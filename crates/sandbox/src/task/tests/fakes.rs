@@ -66,7 +66,15 @@ pub(super) struct FakeMachine {
 fn memory() -> Memory {
     let platform = Platform { vmm: "fake".into(), cpu: "fake".into(), features: Default::default() };
     let (layers, state) = (Vec::new(), Id::random());
-    Memory { layers, state, platform, modules: None, is_synced: false, disk_before_start: None }
+    Memory {
+        layers,
+        state,
+        platform,
+        modules: None,
+        is_synced: false,
+        disk_before_start: None,
+        disk_rate: None,
+    }
 }
 
 impl World {
