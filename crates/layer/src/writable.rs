@@ -7,6 +7,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
+use rangemap::RangeSet;
 use rustix::fs::FallocateFlags;
 use tempfile::{NamedTempFile, TempPath};
 
@@ -16,10 +17,12 @@ use crate::{FileSource, Layer, PAGE, SECTOR, in_memory, lsmt};
 
 const MIN_PREALLOCATION: u64 = 1 << 20;
 const MAX_PREALLOCATION: u64 = 16 << 20;
+/// A write over more pieces than this is slow.
+const MAX_PIECES: usize = 32;
 
 /// An LSMT file whose index is still in memory. Dropping it deletes the file.
 ///
-/// Rewrites happen in place, so a sector is stored at most once and the file never outgrows the disk.
+/// Most rewrites happen in place, and the file never holds more than twice the size of the disk.
 pub struct WritableLayer {
     file: NamedTempFile,
     extents: ExtentMap,
@@ -27,13 +30,16 @@ pub struct WritableLayer {
     /// The end of the range that has been preallocated.
     preallocated: u64,
     journal: Option<Journal>,
+    /// The ranges in which a write has covered many pieces.
+    rewritten: RangeSet<u64>,
+    /// How many of the bytes before `data_end` no extent uses any more.
+    abandoned: u64,
 }
 
 impl WritableLayer {
     pub fn create(directory: &Path) -> io::Result<Self> {
         let file = NamedTempFile::with_prefix_in("draft-", directory)?;
-        let extents = ExtentMap::default();
-        Ok(Self { file, extents, data_end: lsmt::FRAME, preallocated: 0, journal: None })
+        Ok(Self::of(file, ExtentMap::default(), lsmt::FRAME, None))
     }
 
     /// Opens or creates a layer that survives a crash of this process. Its journal is `path` plus `.journal`.
@@ -48,7 +54,13 @@ impl WritableLayer {
         let data_end = ends.max().unwrap_or(lsmt::FRAME);
         let mut extents = ExtentMap::default();
         written.into_iter().for_each(|extent| extents.insert(extent));
-        Ok(Self { file: open(path)?, extents, data_end, preallocated: 0, journal: Some(journal) })
+        Ok(Self::of(open(path)?, extents, data_end, Some(journal)))
+    }
+
+    fn of(file: NamedTempFile, extents: ExtentMap, data_end: u64, journal: Option<Journal>) -> Self {
+        let used: u64 = extents.iter().filter(|it| it.stored_at.is_some()).map(|it| it.end - it.start).sum();
+        let abandoned = (data_end - lsmt::FRAME).saturating_sub(used);
+        Self { file, extents, data_end, preallocated: 0, journal, rewritten: RangeSet::new(), abandoned }
     }
 
     pub(crate) fn unsealed_bytes(&self) -> u64 {
@@ -69,6 +81,10 @@ impl WritableLayer {
                 offset.is_multiple_of(SECTOR) && end.is_multiple_of(SECTOR),
                 "a layer takes whole sectors"
             );
+            if self.decide_to_relocate(offset..end) {
+                new.push((offset, data));
+                continue;
+            }
             let mut written = offset;
             for extent in self.extents.lookup(offset, end) {
                 let Some(stored_at) = extent.stored_at else { continue };
@@ -81,7 +97,24 @@ impl WritableLayer {
         self.append(&new)
     }
 
-    /// Appends sectors that are not in the file yet. A page of zeros gets an index entry and takes no space.
+    /// A write over many small pieces takes a system call for each. If that happens to a range again and again, it is
+    /// worth storing the range anew in one piece, although the old pieces stay in the file.
+    fn decide_to_relocate(&mut self, range: Range<u64>) -> bool {
+        let stored = || self.extents.lookup(range.start, range.end).filter(|extent| extent.stored_at.is_some());
+        if stored().nth(MAX_PIECES).is_none() {
+            return false;
+        }
+        let abandoned = self.abandoned + stored().map(|extent| extent.end - extent.start).sum::<u64>();
+        let is_worth_it = self.rewritten.gaps(&range).next().is_none()
+            && self.abandoned + abandoned <= self.unsealed_bytes();
+        self.rewritten.insert(range);
+        if is_worth_it {
+            self.abandoned = abandoned;
+        }
+        is_worth_it
+    }
+
+    /// Appends sectors to the file. A page of zeros gets an index entry and takes no space.
     fn append(&mut self, pieces: &[(u64, &[u8])]) -> io::Result<()> {
         let mut extents = Vec::new();
         let mut slices = Vec::new();
@@ -89,13 +122,13 @@ impl WritableLayer {
         for &(offset, data) in pieces {
             for (run, zero) in page_runs(offset, data.len(), |page| is_zero(&data[page])) {
                 let (start, end) = (offset + run.start as u64, offset + run.end as u64);
-                let known = || self.extents.lookup(start, end).map(|old| old.end - old.start).sum::<u64>();
+                let zeros = self.extents.lookup(start, end).filter(|old| old.stored_at.is_none());
                 if !zero {
                     extents.push(Extent { start, end, stored_at: Some(data_end) });
                     slices.push(IoSlice::new(&data[run]));
                     data_end += end - start;
                 // Recording the same zero entries again would grow the journal without bound.
-                } else if known() < end - start {
+                } else if zeros.map(|old| old.end - old.start).sum::<u64>() < end - start {
                     extents.push(Extent { start, end, stored_at: None });
                 }
             }

@@ -152,3 +152,19 @@ proptest! {
         prop_assert!(outcome.is_err() || codec.is_none() || bytes == read(&device, 0, SIZE));
     }
 }
+
+#[test]
+fn a_range_of_many_pieces_is_stored_anew_only_if_it_keeps_being_rewritten() {
+    let directory = tempfile::tempdir().unwrap();
+    let open = || BlockDevice::open(Arc::default(), SIZE as u64, directory.path().join("top")).unwrap();
+    let device = open();
+    (0..SIZE as u64).step_by(512).rev().for_each(|offset| device.write_at(&[1; 512], offset).unwrap());
+    for (fill, copies) in [(2, 1), (3, 2), (4, 2)] {
+        let mut data = vec![fill; SIZE];
+        data[..4096].fill(0);
+        device.write_at(&data, 0).unwrap();
+        assert_eq!(device.unsealed_bytes().div_ceil(SIZE as u64), copies);
+        let successor = std::mem::ManuallyDrop::new(open());
+        assert!(read(&device, 0, SIZE) == data && read(&*successor, 0, SIZE) == data);
+    }
+}

@@ -6,6 +6,8 @@
 use std::io::{ErrorKind, Read};
 use std::sync::{Arc, Condvar, Mutex};
 
+use memmap2::MmapMut;
+
 use super::abi::{BUFFER_SIZE, Request};
 use super::files::Files;
 use crate::lock;
@@ -45,26 +47,28 @@ impl Readers {
 
     /// Answers requests until the filesystem is unmounted.
     fn run(self: Arc<Self>) {
-        let mut buffer = vec![0; BUFFER_SIZE];
-        let mut read_buffer = Vec::new();
+        let mut buffers = None;
         loop {
-            self.wait_for_turn(&mut read_buffer);
-            let read = (&self.files.channel.0).read(&mut buffer);
+            self.wait_for_turn(&mut buffers);
+            // A mapping goes back to the host when it is dropped, which memory from the heap need not.
+            let new = || (MmapMut::map_anon(BUFFER_SIZE).expect("the host has memory"), Vec::new());
+            let (buffer, read_buffer) = buffers.get_or_insert_with(new);
+            let read = (&self.files.channel.0).read(buffer);
             self.end_turn();
             match read.map(|length| Request::parse(&buffer[..length])) {
-                Ok(Some(request)) => self.files.answer(request, &mut read_buffer),
+                Ok(Some(request)) => self.files.answer(request, read_buffer),
                 Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::NotFound) => {}
                 Ok(None) | Err(_) => return,
             }
         }
     }
 
-    fn wait_for_turn(&self, read_buffer: &mut Vec<u8>) {
-        let mut counts = lock(&self.counts);
-        // A thread frees its buffer before it rests, or in time every thread would hold one of the largest size.
-        if counts.reading >= MAX_READING {
-            *read_buffer = Vec::new();
+    fn wait_for_turn(&self, buffers: &mut Option<(MmapMut, Vec<u8>)>) {
+        // A thread frees its buffers before it rests, or in time every thread would hold some of the largest size.
+        if lock(&self.counts).reading >= MAX_READING {
+            *buffers = None;
         }
+        let mut counts = lock(&self.counts);
         counts.resting += 1;
         let is_crowded = |counts: &mut Counts| counts.reading >= MAX_READING;
         counts = self.needed.wait_while(counts, is_crowded).expect("no holder panics");
