@@ -2,6 +2,7 @@
 
 mod builds;
 mod commands;
+pub mod docker;
 mod images;
 mod node;
 mod quotas;

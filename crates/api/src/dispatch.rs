@@ -1,6 +1,6 @@
 //! The layer that tells `control` what a request acts on, so that the handler runs on the node that has it.
 
-use aenv_control::{Target, dispatch, parse_sandbox_id};
+use aenv_control::{Call, Target, dispatch, parse_sandbox_id};
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::Method;
@@ -41,6 +41,11 @@ pub(crate) async fn route(
         To::NewBuilder => Target::NewBuild(name),
         To::Node => Target::Node(name),
     };
+    run_at(&caller, &target, &call, next).await
+}
+
+/// Runs the route's handler if `target` is on this node, and otherwise forwards the request.
+pub(crate) async fn run_at(caller: &Caller, target: &Target, call: &Call, next: Next) -> Result<Response> {
     let handle = || async {
         let mut response = next.clone().run(call.clone().map(Body::from)).await;
         match response.extensions_mut().remove() {
@@ -48,5 +53,5 @@ pub(crate) async fn route(
             None => Ok(response),
         }
     };
-    Ok(dispatch(&caller, &target, &call, handle).await?.respond(|response| response))
+    Ok(dispatch(caller, target, call, handle).await?.respond(|response| response))
 }

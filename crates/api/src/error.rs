@@ -104,7 +104,7 @@ impl From<aenv_control::Error> for Error {
             Declined(_) => (StatusCode::MISDIRECTED_REQUEST, None),
             NoRoom(_) => (StatusCode::TOO_MANY_REQUESTS, None),
             Unavailable(_) | Misrouted(_) => (StatusCode::SERVICE_UNAVAILABLE, None),
-            Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, None),
+            Internal(_) | Lost(_) => (StatusCode::INTERNAL_SERVER_ERROR, None),
             Remote { status, .. } => (status, None),
         };
         Self { error_code, is_misrouted: error.is_misrouted(), ..Self::new(status, error) }

@@ -1,4 +1,4 @@
-//! The HTTP API: E2B's routes, our own under `/aenv/v1/`, and the proxy to guests, on one listener.
+//! The HTTP API: E2B's routes, Docker's under `/docker/`, our own under `/aenv/v1/`, and the proxy to guests, on one listener.
 //!
 //! This crate only translates. It parses a request, calls `aenv_control`, and formats the result.
 
@@ -7,6 +7,7 @@ mod caller;
 mod cipher;
 mod console;
 mod dispatch;
+mod docker;
 mod e2b;
 mod error;
 mod extract;
@@ -63,6 +64,7 @@ pub fn router(control: Arc<Control>, settings: Settings) -> Router {
     let document =
         ([(CONTENT_TYPE, "application/json")], Bytes::from(openapi::complete(document).to_string()));
     routes
+        .merge(docker::routes())
         .fallback(unknown(StatusCode::NOT_IMPLEMENTED))
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
         .layer(from_fn_with_state(api.clone(), auth::require_key))

@@ -4,6 +4,7 @@
 
 mod admission;
 mod builds;
+mod containers;
 mod database;
 mod facts;
 mod gc_roots;
@@ -31,6 +32,7 @@ use serde::de::DeserializeOwned;
 
 pub use crate::admission::Demand;
 pub use crate::builds::{Build, Line, Progress};
+pub use crate::containers::{ContainerQuery, ContainerRow, ResourceRow};
 use crate::database::Database;
 pub use crate::database::{InvalidUrl, Location, PostgresUrl};
 pub use crate::gc_roots::RecordRoot;
@@ -58,6 +60,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/8.sql"),
     include_str!("../migrations/9.sql"),
     include_str!("../migrations/10.sql"),
+    include_str!("../migrations/11.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]

@@ -30,7 +30,7 @@ macro_rules! table {
 }
 
 /// Each table comes after those that it refers to.
-const TABLES: [Table; 13] = [
+const TABLES: [Table; 15] = [
     table!("api_keys", Some("the key"), name Text, id Text, hash Text, record Text),
     table!("quotas", Some("a quota for the project"), project Text, record Text),
     table!("templates", None, id Text, record Text, created_at Integer, sandbox Text, used_at Integer,
@@ -48,6 +48,10 @@ const TABLES: [Table; 13] = [
     table!("endings", None, id Text, record Text, project Text, started_at Integer, ended_at Integer,
         founder Text),
     table!("requests", None, project Text, key Text, fingerprint Text, reply Text, received_at Integer),
+    table!("containers", Some("a container named"), name Text, id Text, project Text, created_at Integer, record Text,
+        status Text, revision Integer),
+    table!("container_resources", Some("a network or a volume named"), name Text, project Text, kind Text,
+        record Text, holder Text),
 ];
 
 impl Catalog {
@@ -181,7 +185,7 @@ mod tests {
         let columns = sql("SELECT tables.name || '.' || columns.name \
              FROM sqlite_schema AS tables, pragma_table_info(tables.name) AS columns WHERE tables.type = 'table' \
              AND tables.name NOT IN ('_sqlx_migrations', 'nodes', 'facts', 'chores', 'uploads', 'reservations', 'intents', \
-             'build_vms', 'storage_locks') \
+             'build_vms', 'storage_locks', 'container_events') \
              AND columns.name NOT IN ('node', 'staged_on', 'run') ORDER BY 1");
         let merged =
             |table: &'static Table| table.columns.iter().map(|(name, _)| format!("{}.{name}", table.name));

@@ -6,12 +6,15 @@ use aenv_guest_protocol::archive::Chunks;
 use anyhow::{Context, Result, anyhow};
 use futures_util::{StreamExt, TryStreamExt};
 use indicatif::ProgressBar;
+use reqwest::header::HeaderMap;
 use reqwest::{Body, Client, Method, RequestBuilder, Response, Url};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::output::as_text;
 use crate::progress;
+
+const KEY_HEADER: &str = "x-api-key";
 
 #[derive(Clone)]
 pub(super) struct Connection {
@@ -36,7 +39,22 @@ impl Connection {
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().extend(path);
         }
-        self.client.request(method, url).header("x-api-key", &self.key)
+        self.client.request(method, url).header(KEY_HEADER, &self.key)
+    }
+
+    /// `path` and `query` are escaped already.
+    pub(super) fn request_as_given(
+        &self,
+        method: Method,
+        path: &str,
+        query: Option<&str>,
+        mut headers: HeaderMap,
+    ) -> RequestBuilder {
+        let mut url = self.base.clone();
+        url.set_path(&format!("{}{path}", self.base.path().trim_end_matches('/')));
+        url.set_query(query);
+        headers.remove(KEY_HEADER);
+        self.client.request(method, url).headers(headers).header(KEY_HEADER, &self.key)
     }
 
     pub(super) async fn send(&self, request: RequestBuilder) -> Result<Response> {

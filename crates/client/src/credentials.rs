@@ -72,7 +72,7 @@ fn normalize(url: &str) -> String {
     if url.contains("://") { url.into() } else { format!("http://{url}") }
 }
 
-fn shell_word(text: &str) -> String {
+pub(crate) fn shell_word(text: &str) -> String {
     let is_plain =
         text.chars().all(|character| character.is_ascii_alphanumeric() || "_-.:/".contains(character));
     if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }

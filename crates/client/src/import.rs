@@ -3,7 +3,7 @@
 use aenv_api_types::{LayerStatus, NewImage, Pull, Resources};
 use aenv_image::{LocalImage, Recipe};
 use anyhow::Result;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use reqwest::{Body, Method};
 use serde_json::Value;
@@ -33,12 +33,7 @@ pub(super) async fn pull_with(
     bar: &ProgressBar,
 ) -> Result<String> {
     let template = match LocalImage::open(reference).await? {
-        Some(image) => {
-            upload_missing(server, &image, bar).await?;
-            let Recipe { layers, config, .. } = image.recipe.clone();
-            let request = NewImage { name: name.unwrap_or(image.name.clone()), layers, config, resources };
-            server.post(&["aenv", "v1", "images"], &request).await?
-        }
+        Some(image) => upload(server, &image, name.unwrap_or(image.name.clone()), resources, bar).await?,
         None => {
             let credentials = login::find(&reference.parse()?)?;
             let request = Pull { reference: reference.into(), name, credentials, resources };
@@ -46,6 +41,18 @@ pub(super) async fn pull_with(
         }
     };
     name_of(&template)
+}
+
+pub(super) async fn upload(
+    server: &Connection,
+    image: &LocalImage,
+    name: String,
+    resources: Resources,
+    bar: &ProgressBar,
+) -> Result<Value> {
+    upload_missing(server, image, bar).await?;
+    let Recipe { layers, config, .. } = image.recipe.clone();
+    server.post(&["aenv", "v1", "images"], &NewImage { name, layers, config, resources }).await
 }
 
 async fn upload_missing(server: &Connection, image: &LocalImage, bar: &ProgressBar) -> Result<()> {
@@ -62,7 +69,7 @@ async fn upload_missing(server: &Connection, image: &LocalImage, bar: &ProgressB
             uploads.push(server.request(Method::PUT, &path).body(Body::wrap_stream(content)));
         }
     }
-    let send = async |upload| server.send(upload).await.map(drop);
+    let send = |upload| server.send(upload).map_ok(drop);
     stream::iter(uploads).map(Ok).try_for_each_concurrent(PARALLEL_UPLOADS, send).await
 }
 

@@ -7,6 +7,7 @@ mod build;
 mod cli;
 mod connection;
 mod credentials;
+mod docker;
 mod exec;
 mod import;
 mod keyed;
@@ -47,6 +48,8 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
     match command {
         Auth { url, api_key } => credentials::authenticate(&url, api_key).await?,
         Env => print(&Credentials::find(home)?.exports())?,
+        WithDocker { command } => return docker::with_docker(&Credentials::find(home)?, &command).await,
+        DockerSocket { path } => docker::serve_socket(&Credentials::find(home)?, &path).await?,
         Pull(request) => pull::command(&server()?, request).await?,
         Build(request) => print(&build::dockerfile(&server()?, request).await?)?,
         Template(TemplateCommand::Base { save: Some(file), .. }) => base::save(&file)?,

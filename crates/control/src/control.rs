@@ -12,8 +12,9 @@ use aenv_machine::{Differ, Machines};
 use aenv_sandbox::Sandboxes;
 use aenv_store::Collected;
 use aenv_template::{GC_GRACE, Importer, Logins, Templates};
-use aenv_types::Project;
+use aenv_types::{Project, Shape};
 
+use crate::containers::Watchers;
 use crate::idempotency::Idempotency;
 use crate::keys::Keys;
 use crate::local_node::LocalNode;
@@ -39,6 +40,8 @@ pub struct Components {
     pub operator_key: String,
     /// The socket on which the newest process of this server takes requests from the processes that it replaced.
     pub local_socket: PathBuf,
+    /// The size of a container that asks for none.
+    pub container_size: Shape,
 }
 
 pub struct Control {
@@ -53,9 +56,11 @@ pub struct Control {
     pub traffic: Traffic,
     pub timings: Timings,
     pub(crate) machines: Arc<Machines>,
+    pub(crate) containers: Watchers,
+    pub(crate) container_size: Shape,
     pub(crate) differ: Differ,
     pub(crate) idempotency: Idempotency,
-    catalog: Catalog,
+    pub(crate) catalog: Catalog,
 }
 
 impl Control {
@@ -74,6 +79,8 @@ impl Control {
             upkeep: Upkeep::new(catalog.clone(), store, templates.clone(), converter, logins),
             traffic: Traffic::new(router.clone(), lookups),
             node: LocalNode(machines.clone()),
+            containers: Watchers::default(),
+            container_size: components.container_size,
             differ: Differ::new(machines.clone()),
             idempotency: Idempotency::default(),
             timings: Timings::default(),

@@ -9,7 +9,8 @@ use aenv_cluster::Need;
 use aenv_machine::{Addition, PhaseTimer, Source, check_shape};
 use aenv_sandbox::ProjectSandboxes;
 use aenv_types::{
-    Egress, Ingress, NetworkRules, OnTimeout, Policy, Retention, Sandbox, SandboxId, Settings, Shape, Start,
+    Egress, Ingress, NetworkRules, OnTimeout, Policy, Retention, Sandbox, SandboxId, Settings, Shape,
+    Snapshot, Start,
 };
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
@@ -35,6 +36,7 @@ pub struct NewSandbox {
     pub retention: Option<Duration>,
     /// How long the sandbox must be idle before it sleeps.
     pub idle: Option<Duration>,
+    pub is_container: bool,
 }
 
 /// Creates a sandbox on the node that suits it best. For a request with a `key`, `record` gives the reply to repeat.
@@ -53,65 +55,86 @@ pub async fn create(
             return route.forward(&node, &call).await;
         }
 
-        let ProjectControl { sandboxes, templates, importer, .. } = project.clone();
-        let machines = project.control.machines.clone();
-        let new = new.clone();
-        let start_here = async move {
-            let mut timer = PhaseTimer::start();
-            let template = importer.take_or_pull(&new.template).await?;
-            let additions = try_join_all(new.layers.iter().map(async |layer| {
-                let (name, path) = split_layer(layer);
-                let image = importer.take_or_pull(name).await?;
-                Result::Ok(Addition::new(name, templates.manifest(&image).await?, path)?)
-            }));
-            let additions = additions.await?;
-            timer.end("catalog");
-
-            let is_build = template.family().is_some();
-            let network = new.network.over(template.network.as_deref().cloned().unwrap_or_default());
-            let settings = Settings {
-                descent: template.as_parent(),
-                template_family: template.family().map(Into::into),
-                template: template.id,
-                template_name: template.names.into_iter().next(),
-                shape: shape(new.resources, template.shape)?,
-                metadata: new.metadata,
-                env: new.env,
-                on_timeout: new.on_timeout,
-                auto_resume: new.auto_resume,
-                retention: new.retention.map(|time| Retention { time, set_at: Timestamp::now() }),
-                ingress: network.ingress,
-                egress: network.egress,
-                idle: new.idle,
-            };
-            let snapshot = machines.manifest(&template.snapshot).await?;
-            let fits = additions.is_empty()
-                && snapshot.shape == settings.shape
-                && snapshot.memory.iter().all(|memory| machines.check_platform(memory).is_ok());
-            let sandbox = match snapshot.before_start().filter(|_| is_build && !fits) {
-                None => {
-                    let source = Source::template(&template.snapshot, snapshot, additions)?;
-                    sandboxes.create(&template.snapshot, source, settings, new.timeout, &mut timer).await?
-                }
-                Some(disk) => {
-                    let start = disk.image.start.clone().unwrap_or_default();
-                    let source =
-                        Source { is_derived: true, ..Source::template(&template.snapshot, disk, additions)? };
-                    let timeout = new.timeout.saturating_add(READY_TIMEOUT);
-                    let sandbox =
-                        sandboxes.create(&template.snapshot, source, settings, timeout, &mut timer).await?;
-                    // A client that hangs up must not leave a sandbox whose command is not ready.
-                    let starting = tokio::spawn(start_anew(sandboxes, sandbox.id, start, new.timeout));
-                    starting.await.map_err(|error| aenv_sandbox::Error::Failed(error.into()))??
-                }
-            };
-            Ok((sandbox, timer))
-        };
+        let starting = start_here(project.clone(), SandboxId::random(), new.clone());
         // Only the node that starts the sandbox claims the key, so that the reply is recorded even if it gets lost.
         let record = record.clone();
-        project.once(key.clone(), start_here, move |(sandbox, _)| record(sandbox)).await
+        project.once(key.clone(), starting, move |(sandbox, _)| record(sandbox)).await
     };
     route.retry(&call, attempt).await
+}
+
+pub(crate) async fn start_here(
+    project: ProjectControl,
+    id: SandboxId,
+    new: NewSandbox,
+) -> Result<(Sandbox, PhaseTimer)> {
+    let ProjectControl { sandboxes, templates, importer, control, .. } = project;
+    let machines = &control.machines;
+    let mut timer = PhaseTimer::start();
+    let template = importer.take_or_pull(&new.template).await?;
+    let additions = try_join_all(new.layers.iter().map(async |layer| {
+        let (name, path) = split_layer(layer);
+        let image = importer.take_or_pull(name).await?;
+        Result::Ok(Addition::new(name, templates.manifest(&image).await?, path)?)
+    }));
+    let additions = additions.await?;
+    timer.end("catalog");
+
+    let is_build = template.family().is_some();
+    let network = new.network.over(template.network.as_deref().cloned().unwrap_or_default());
+    let settings = Settings {
+        descent: template.as_parent(),
+        template_family: template.family().map(Into::into),
+        template: template.id,
+        template_name: template.names.into_iter().next(),
+        shape: shape(new.resources, template.shape)?,
+        metadata: new.metadata,
+        env: new.env,
+        on_timeout: new.on_timeout,
+        auto_resume: new.auto_resume,
+        retention: new.retention.map(|time| Retention { time, set_at: Timestamp::now() }),
+        ingress: network.ingress,
+        egress: network.egress,
+        idle: new.idle,
+    };
+    let mut snapshot = machines.manifest(&template.snapshot).await?;
+    let mut is_derived = false;
+    if new.is_container && snapshot.memory.is_some() {
+        snapshot = files_for_container(snapshot, &new.template)?;
+        is_derived = true;
+    }
+    let fits = additions.is_empty()
+        && snapshot.shape == settings.shape
+        && snapshot.memory.iter().all(|memory| machines.check_platform(memory).is_ok());
+    let sandbox = match snapshot.before_start().filter(|_| is_build && !fits) {
+        None => {
+            let source = Source::template(&template.snapshot, snapshot, additions)?;
+            let source = Source { is_derived: is_derived || source.is_derived, ..source };
+            sandboxes.create(id, &template.snapshot, source, settings, new.timeout, &mut timer).await?
+        }
+        Some(disk) => {
+            let start = disk.image.start.clone().unwrap_or_default();
+            let source =
+                Source { is_derived: true, ..Source::template(&template.snapshot, disk, additions)? };
+            let timeout = new.timeout.saturating_add(READY_TIMEOUT);
+            let sandbox =
+                sandboxes.create(id, &template.snapshot, source, settings, timeout, &mut timer).await?;
+            // A client that hangs up must not leave a sandbox whose command is not ready.
+            let starting = tokio::spawn(start_anew(sandboxes, sandbox.id, start, new.timeout));
+            starting.await.map_err(|error| aenv_sandbox::Error::Failed(error.into()))??
+        }
+    };
+    Ok((sandbox, timer))
+}
+
+/// A container runs its own entry point, and nothing that a template's memory holds.
+fn files_for_container(snapshot: Snapshot, name: &str) -> Result<Snapshot> {
+    let whole = snapshot.is_whole_on_disk().then(|| Snapshot { memory: None, ..snapshot.clone() });
+    snapshot.before_start().or(whole).ok_or_else(|| {
+        Error::Invalid(format!(
+            "{name} has files in its memory alone: take a snapshot with --no-memory, and run that"
+        ))
+    })
 }
 
 /// Runs a template's start command in a sandbox that could not use the template's memory, and then starts its time.
@@ -133,7 +156,7 @@ async fn start_anew(
 }
 
 /// What a node needs in order to start a sandbox from `template`.
-async fn need_of(project: &ProjectControl, template: &str) -> Result<Need> {
+pub(crate) async fn need_of(project: &ProjectControl, template: &str) -> Result<Need> {
     match project.templates.find(template).await {
         // Any other node would have to wait until the template is uploaded.
         Ok(found) if found.staged_on.is_some() => Ok(Need::preferring(found.staged_on)),
@@ -156,7 +179,7 @@ pub fn shape(asked: Resources, default: Shape) -> Result<Shape> {
 }
 
 /// The network rules that a create names.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct NetworkRequest {
     pub is_private: Option<bool>,
     pub hides_loopback: Option<bool>,

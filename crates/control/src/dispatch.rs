@@ -3,14 +3,21 @@
 use aenv_cluster::Need;
 use aenv_template::split_name;
 use aenv_types::{NodeId, SandboxId};
+use axum::extract::Request;
 
+use crate::containers::find_row;
+use crate::create::need_of;
 use crate::routing::router::Route;
-use crate::{Call, ProjectControl, Reply, Result};
+use crate::{Call, Error, ProjectControl, Reply, Result};
 
 /// What an operation acts on.
 pub enum Target {
     /// If the operation may wake a sandbox that has no owner, it goes to a node that has room for that.
     Sandbox { id: SandboxId, may_wake: bool },
+    /// A container, by its name or ID.
+    Container { name: String, may_wake: bool },
+    /// A sandbox that is about to start, by the name of its template.
+    NewSandbox(String),
     /// A build that was started, by its ID or name.
     Build(String),
     /// A build that is about to start, by the name of its template.
@@ -36,6 +43,25 @@ pub async fn dispatch<T, F: Future<Output = Result<T>>>(
     route.retry(call, attempt).await
 }
 
+/// Like [`dispatch`], for a request whose body streams. If `target` is on this node, the request is given back.
+pub async fn dispatch_stream(
+    project: &ProjectControl,
+    target: &Target,
+    mut request: Request,
+) -> Result<Reply<Request>> {
+    let route = project.control.router.route(request.extensions(), Some(project.holder().clone()));
+    while let Some(node) = remote_node(project, &route, target).await? {
+        match route.send(&node, None, request).await? {
+            Ok(response) => return Ok(Reply::Answered(response)),
+            Err(unsent) => request = *unsent,
+        }
+        if !route.back_off().await {
+            return Err(Error::unreachable(&node));
+        }
+    }
+    Ok(Reply::Done(request))
+}
+
 /// A sandbox or a build that does not exist counts as local, so that the operation refuses it as on a single node.
 async fn remote_node(project: &ProjectControl, route: &Route<'_>, target: &Target) -> Result<Option<NodeId>> {
     if !route.has_peers() {
@@ -50,6 +76,12 @@ async fn remote_node(project: &ProjectControl, route: &Route<'_>, target: &Targe
             Err(error @ aenv_sandbox::Error::Unavailable(_)) => return Err(error.into()),
             _ => None,
         },
+        Target::Container { name, may_wake } => match find_row(project, name).await.map(|row| row.sandbox) {
+            Ok(Some(sandbox)) => route.node_for(&sandbox, *may_wake).await,
+            Ok(None) | Err(Error::NotFound(_)) => None,
+            Err(error) => return Err(error),
+        },
+        Target::NewSandbox(template) => route.place(need_of(project, template).await?),
         Target::Build(name) => {
             let build = project.builds.find(name).await.ok().filter(|build| !build.progress.has_ended());
             control.router.if_remote(build.and_then(|build| build.node))

@@ -20,6 +20,9 @@ pub enum Error {
     /// The request is valid, but not in the present state.
     #[error("{0}")]
     Conflict(String),
+    /// A container's sandbox has ended, and neither its user nor its entry point caused that.
+    #[error("{0}")]
+    Lost(String),
     /// The host's memory or the project's quota has no room for another sandbox now.
     #[error("{0}")]
     NoRoom(String),

@@ -12,7 +12,7 @@ use futures_util::{StreamExt, stream};
 
 use crate::peers::{self, NewChild};
 use crate::routing::router::MAX_DECLINES;
-use crate::{Error, ProjectControl, Result};
+use crate::{Error, ProjectControl, Result, containers};
 
 const MAX_CHILDREN: usize = 256;
 /// More would only wait, and might give up on memory that the earlier ones hold only while they start.
@@ -53,6 +53,14 @@ pub async fn fork(
             }
             child => Ok(child?),
         }
+    };
+    let container = containers::to_fork(project, id).await?;
+    let start = async |number| {
+        let child = start(number).await?;
+        if let Some(parent) = &container {
+            containers::add_fork(project, parent, &child).await?;
+        }
+        Ok(child)
     };
     let children = stream::iter(0..count).map(start).buffered(CHILDREN_AT_ONCE).collect().await;
     timer.end("children");

@@ -7,6 +7,7 @@
 //! in the client's HTTP request as a [`Call`], and get a [`Reply`] that is either a result or another node's response.
 
 mod batch;
+pub mod containers;
 mod control;
 mod create;
 mod dispatch;
@@ -34,7 +35,7 @@ pub use aenv_store::{Collected, Findings, is_outage};
 pub use crate::batch::{BatchAction, batch};
 pub use crate::control::{Components, Control};
 pub use crate::create::{NetworkRequest, NewSandbox, create, shape};
-pub use crate::dispatch::{Target, dispatch};
+pub use crate::dispatch::{Target, dispatch, dispatch_stream};
 pub use crate::error::{Error, Result, detached};
 pub use crate::fork::fork;
 pub use crate::idempotency::IdempotencyKey;

@@ -7,7 +7,7 @@ use aenv_catalog::KeyHolder;
 use aenv_cluster::Hop;
 use aenv_sandbox::ProjectSandboxes;
 use aenv_template::{ProjectImporter, ProjectTemplates};
-use aenv_types::{NodeId, Sandbox};
+use aenv_types::{NodeId, Project, Sandbox};
 use axum::body::Body;
 use axum::extract::Request;
 use serde::de::DeserializeOwned;
@@ -32,10 +32,14 @@ pub struct ProjectControl {
 
 impl ProjectControl {
     pub fn new(control: Arc<Control>, holder: KeyHolder) -> Self {
-        let project = &match &holder {
+        let project = match &holder {
             KeyHolder::Operator => Default::default(),
             KeyHolder::Of(key) => key.project.clone(),
         };
+        Self::of(control, &project, holder)
+    }
+
+    pub(crate) fn of(control: Arc<Control>, project: &Project, holder: KeyHolder) -> Self {
         Self {
             sandboxes: control.sandboxes.of(project),
             templates: control.templates.of(project),

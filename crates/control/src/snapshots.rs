@@ -33,6 +33,7 @@ pub async fn roll_back(
     // If both are missing, the error should name the sandbox.
     project.sandboxes.get(id).await?;
     let target = project.templates.take_into_use(target).await?;
+    crate::containers::note_rollback(project, id).await?;
     timer.end("catalog");
     Ok(project.sandboxes.roll_back(id, target, timer).await?)
 }

@@ -3,6 +3,8 @@
 //! `syntax` reads instructions, and `planner` picks the stages that are needed. `stage`, `run` and `copy` give each
 //! instruction its effect. Every error about an instruction starts with its line number.
 
+mod changes;
+mod container;
 mod context;
 mod copy;
 mod mount;
@@ -19,6 +21,7 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result};
 
+pub use self::changes::apply_changes;
 use self::context::Context;
 pub use self::context::Upload;
 pub use self::planner::{Options, Translation};

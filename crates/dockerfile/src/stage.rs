@@ -7,8 +7,9 @@ use aenv_guest_protocol::{DEFAULT_PATH, environment};
 use aenv_types::Defaults;
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::container::{self, FOR_CONTAINERS};
 use crate::session::Session;
-use crate::syntax::{self, IGNORED, Instruction, Line};
+use crate::syntax::{self, Instruction, Line};
 use crate::text::components;
 use crate::words::{self, Scope, Variables};
 
@@ -31,7 +32,16 @@ impl State {
 
     /// Charges the budget for one more copy of this state.
     pub(crate) fn charge_to(&self, budget: &Budget) -> Result<()> {
-        let Defaults { env, user, working_dir, entrypoint, cmd, shell, on_build } = &self.defaults;
+        let Defaults { env, user, working_dir, entrypoint, cmd, shell, on_build, container } = &self.defaults;
+        budget.charge_variables(&container.labels)?;
+        budget.charge_strings(container.exposed_ports.iter().chain(&container.volumes))?;
+        budget.charge_strings(
+            container
+                .health_check
+                .iter()
+                .flat_map(|check| check.test.iter().flatten())
+                .chain(&container.stop_signal),
+        )?;
         budget.charge_variables(env)?;
         budget.charge_variables(&self.args)?;
         budget.charge_strings(on_build.iter().chain(self.volumes.iter().map(|(_, path)| path)))?;
@@ -108,11 +118,16 @@ impl<'a> Stage<'a> {
     pub(crate) fn apply(&mut self, session: &Session, instruction: &Instruction) -> Result<()> {
         let Instruction { keyword, arguments, flags, .. } = instruction;
         match (*keyword, flags.first()) {
-            _ if IGNORED.contains(keyword) => {}
+            _ if FOR_CONTAINERS.contains(keyword) => {
+                let mut defaults = std::mem::take(&mut self.state.defaults.container);
+                container::apply(&mut defaults, instruction, &self.scope())?;
+                self.state.defaults.container = defaults;
+            }
             (_, Some((flag, _))) => bail!("{keyword} has no flag --{flag}: remove it"),
             ("ARG", _) => self.declare(session, arguments)?,
             ("ENV", _) => {
-                for (name, value) in assignments(arguments, &self.scope())? {
+                for (name, value) in words::assignments("ENV", arguments, &self.scope())? {
+                    environment::check_variable(&name, &value)?;
                     self.state.args.remove(&name);
                     self.state.defaults.env.insert(name, value);
                 }
@@ -143,6 +158,7 @@ impl<'a> Stage<'a> {
                 let split = || words::split(arguments, self.escape).into_iter().map(Into::into).collect();
                 for word in instruction.exec_form().unwrap_or_else(split) {
                     let path = self.state.absolute(&format!("/{}", self.scope().expand(&word)?));
+                    self.state.defaults.container.volumes.insert(path.clone());
                     self.state.volumes.push((instruction.line, path));
                 }
             }
@@ -177,25 +193,4 @@ impl<'a> Stage<'a> {
         self.state.has_own_command = true;
         instruction.exec_form().unwrap_or_else(|| self.state.defaults.in_shell(&instruction.arguments))
     }
-}
-
-/// Parses `ENV A=1 B=2`, in which no value sees another, or the older `ENV A the rest of the line`.
-fn assignments(arguments: &str, scope: &Scope) -> Result<Vec<(String, String)>> {
-    const REMEDY: &str = "write ENV NAME=VALUE, and quote a value that has spaces";
-    let assign = |name, value| {
-        let name = scope.expand(name)?;
-        ensure!(!name.is_empty(), "a variable has no name: {REMEDY}");
-        let value = scope.expand(value)?;
-        environment::check_variable(&name, &value)?;
-        Ok((name, value))
-    };
-    let (first, rest) = words::first(arguments, scope.escape);
-    if !first.contains('=') && !rest.is_empty() {
-        return Ok(vec![assign(first, rest)?]);
-    }
-    let pairs = words::split(arguments, scope.escape).into_iter().map(|word| {
-        let (name, value) = word.split_once('=').with_context(|| format!("{word} has no value: {REMEDY}"))?;
-        assign(name, value)
-    });
-    pairs.collect()
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::container::FOR_CONTAINERS;
 use crate::words;
 
 const KEYWORDS: [&str; 13] = [
@@ -21,8 +22,6 @@ const KEYWORDS: [&str; 13] = [
     "VOLUME",
     "WORKDIR",
 ];
-/// The keywords that are accepted, but have no effect on a template.
-pub(crate) const IGNORED: [&str; 5] = ["EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL"];
 
 pub(crate) struct Dockerfile {
     pub(crate) escape: char,
@@ -158,7 +157,8 @@ impl<'a> Reader<'a> {
     fn instruction(&mut self, line: Line, first: &'a str) -> Result<Instruction> {
         let text = self.join_continuations(first);
         let (word, mut rest) = words::first(&text, self.escape);
-        let keyword = KEYWORDS.into_iter().chain(IGNORED).find(|keyword| keyword.eq_ignore_ascii_case(word));
+        let keyword =
+            KEYWORDS.into_iter().chain(FOR_CONTAINERS).find(|keyword| keyword.eq_ignore_ascii_case(word));
         let escape = self.escape;
         let keyword = keyword.with_context(|| {
             format!(

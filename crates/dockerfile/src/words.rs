@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use aenv_build_plan::{Budget, Syntax, expand};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 pub(crate) type Variables = BTreeMap<String, String>;
 
@@ -28,6 +28,25 @@ pub(crate) fn first(text: &str, escape: char) -> (&str, &str) {
 pub(crate) fn split(text: &str, escape: char) -> Vec<&str> {
     let pairs = std::iter::successors(Some(first(text, escape)), |(_, rest)| Some(first(rest, escape)));
     pairs.map(|(word, _)| word).take_while(|word| !word.is_empty()).collect()
+}
+
+/// Parses `ENV A=1 B=2`, in which no value sees another, or the older `ENV A the rest of the line`.
+pub(crate) fn assignments(keyword: &str, arguments: &str, scope: &Scope) -> Result<Vec<(String, String)>> {
+    let remedy = format!("write {keyword} NAME=VALUE, and quote a value that has spaces");
+    let assign = |name, value| {
+        let name = scope.expand(name)?;
+        ensure!(!name.is_empty(), "a variable has no name: {remedy}");
+        Ok((name, scope.expand(value)?))
+    };
+    let (first, rest) = first(arguments, scope.escape);
+    if !first.contains('=') && !rest.is_empty() {
+        return Ok(vec![assign(first, rest)?]);
+    }
+    let pairs = split(arguments, scope.escape).into_iter().map(|word| {
+        let (name, value) = word.split_once('=').with_context(|| format!("{word} has no value: {remedy}"))?;
+        assign(name, value)
+    });
+    pairs.collect()
 }
 
 /// The variables as an instruction finds them.

@@ -3,8 +3,10 @@
 pub mod archive;
 pub mod build;
 pub mod connect;
+pub mod container;
 pub mod control;
 pub mod environment;
+pub mod frames;
 pub mod inspect;
 pub mod keyed;
 #[cfg(target_os = "linux")]

@@ -39,7 +39,7 @@ pub struct Pty {
     pub size: Size,
 }
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Size {
     pub cols: u16,

@@ -156,7 +156,7 @@ fn reconcile(before: &Path, added: &Path, merged: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn copy_into(source: &Path, directory: &Path) -> io::Result<()> {
+pub(crate) fn copy_into(source: &Path, directory: &Path) -> io::Result<()> {
     for child in fs::read_dir(source)? {
         let child = child?;
         let from = child.path();

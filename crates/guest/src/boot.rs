@@ -17,7 +17,7 @@ pub(crate) const KERNEL_MOUNTS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
 /// What Docker sets in a container, and what a container gets from a host of the usual size. A small machine's own
 /// defaults would refuse much that works there.
-const SYSCTLS: [(&str, &str); 9] = [
+pub(crate) const SYSCTLS: [(&str, &str); 9] = [
     ("net/ipv4/ip_unprivileged_port_start", "0"),
     ("net/ipv4/ping_group_range", "0 2147483647"),
     ("net/ipv4/tcp_max_syn_backlog", "4096"),

@@ -11,11 +11,12 @@ use rustix::thread::UnshareFlags;
 
 use crate::os;
 
-const ROOT: &str = "/sys/fs/cgroup";
+pub(crate) const ROOT: &str = "/sys/fs/cgroup";
 const LEAF: &str = "init";
 
 pub(crate) fn enter() -> io::Result<()> {
-    let mount = || os::mount("cgroup", ROOT, "cgroup2", MountFlags::NOSUID, c"");
+    // Without the option, each process that joins a container's group would wait for an RCU grace period.
+    let mount = || os::mount("cgroup", ROOT, "cgroup2", MountFlags::NOSUID, c"favordynmods");
     mount()?;
     let controllers = os::read_text(Path::new(ROOT).join("cgroup.controllers"));
     let enabled: String = controllers.split_whitespace().map(|name| format!("+{name} ")).collect();

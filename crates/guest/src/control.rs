@@ -11,6 +11,7 @@ use axum::routing::post;
 use axum::{Json, Router};
 
 use crate::agent::Agent;
+use crate::container::Container;
 use crate::error::Context;
 use crate::process::{Processes, Socket};
 use crate::rpc::{Result, Unary};
@@ -23,13 +24,18 @@ struct Service {
     randomness: Randomness,
     sampler: Sampler,
     processes: Arc<Processes>,
+    container: Arc<Container>,
 }
 
 type Shared = State<Arc<Service>>;
 
-pub(crate) fn routes(agent: Agent, processes: Arc<Processes>) -> io::Result<Router<Agent>> {
+pub(crate) fn routes(
+    agent: Agent,
+    processes: Arc<Processes>,
+    container: Arc<Container>,
+) -> io::Result<Router<Agent>> {
     let sampler = Sampler::new(agent.journal.clone());
-    let service = Service { agent, randomness: Randomness::open()?, sampler, processes };
+    let service = Service { agent, randomness: Randomness::open()?, sampler, processes, container };
     Ok(Router::new()
         .route(control::WAKE_PATH, post(wake))
         .route(control::MOUNT_PATH, post(mount))
@@ -63,6 +69,7 @@ async fn wake(
     if are_new && let Err(error) = wake::publish_variables(&request.identity.env) {
         agent.journal.warn(&format!("running processes will not see this sandbox's variables: {error}"));
     }
+    service.container.note_wake(now);
     agent.identity.send_replace(request.identity);
     Ok(Json(Woken { time_spent: socket.silence() }))
 }

@@ -11,6 +11,7 @@ mod build;
 mod caller;
 mod cgroup;
 mod changes;
+mod container;
 mod control;
 mod disk;
 mod docker;
@@ -49,6 +50,9 @@ fn main() -> io::Result<()> {
     // This check comes first because the `sudo` copy is set-user-ID, and must do nothing else under any name.
     if sudo::is_called() {
         sudo::main();
+    }
+    if container::init::is_called() {
+        container::init::main();
     }
     if modules::is_called() {
         return modules::main();

@@ -14,7 +14,7 @@ pub(crate) const HOSTNAME: &str = "sandbox";
 const MARK: &str = "/.dockerenv";
 const MOUNT_TABLE: &str = "/etc/mtab";
 const MOUNTS: &str = "/proc/mounts";
-const USUAL_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\nfe00::0\tip6-localnet\n\
+pub(crate) const USUAL_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\nfe00::0\tip6-localnet\n\
     ff00::0\tip6-mcastprefix\nff02::1\tip6-allnodes\nff02::2\tip6-allrouters\n";
 
 /// `is_new` says that no sandbox has used this disk before. Any other keeps what its users have changed.

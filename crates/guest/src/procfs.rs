@@ -1,8 +1,11 @@
 //! What `/proc` says about the task's processes.
 
 use std::path::Path;
+use std::time::Duration;
 
 use crate::os::{children, read_text};
+
+pub(crate) const TICK: Duration = Duration::from_millis(10);
 
 /// The `stat` file of a process or a thread.
 #[derive(Debug, PartialEq)]
@@ -15,6 +18,8 @@ pub(crate) struct Stat {
     pub(crate) session: u32,
     /// The CPU time of the process and of the children that it has reaped.
     pub(crate) cpu_ticks: u32,
+    /// When it started, counted from the boot.
+    pub(crate) start_ticks: u32,
 }
 
 impl Stat {
@@ -35,6 +40,7 @@ impl Stat {
             parent: number(1)?,
             session: number(3)?,
             cpu_ticks: (11..15).filter_map(number).fold(0, u32::saturating_add),
+            start_ticks: number(19).unwrap_or(0),
         })
     }
 }
@@ -55,6 +61,9 @@ mod tests {
     fn a_name_cannot_pass_for_other_fields() {
         let stat = Stat::parse("7 (a) R (1) S 3 4 5 0 -1 0 0 0 0 0 1 2 3 4 20").unwrap();
         let name = "a) R (1".into();
-        assert_eq!(stat, Stat { pid: 7, name, is_running: false, parent: 3, session: 5, cpu_ticks: 10 });
+        assert_eq!(
+            stat,
+            Stat { pid: 7, name, is_running: false, parent: 3, session: 5, cpu_ticks: 10, start_ticks: 0 }
+        );
     }
 }

@@ -10,15 +10,19 @@ use axum::routing::get;
 use tokio::net::TcpListener;
 
 use crate::agent::Agent;
+use crate::container::{self, Container};
 use crate::listener::Listener;
-use crate::process::{self, Processes, Socket};
+use crate::process::{self, Processes, Reaper, Socket};
 use crate::rpc::Error;
 use crate::{build, control, files, inspect};
 
 pub(crate) async fn serve(listener: std::net::TcpListener) -> io::Result<()> {
     let agent = Agent::default();
-    let processes = Arc::new(Processes::start(agent.clone())?);
-    let routes = control::routes(agent.clone(), processes.clone())?
+    let reaper = Reaper::start()?;
+    let processes = Arc::new(Processes::new(agent.clone(), reaper.clone()));
+    let container = Arc::new(Container::new(agent.disk.clone(), reaper));
+    let routes = control::routes(agent.clone(), processes.clone(), container.clone())?
+        .merge(container::routes(agent.clone(), container))
         .merge(process::routes(processes))
         .merge(files::routes(agent.clone()))
         .merge(inspect::routes())

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use tempfile::NamedTempFile;
@@ -18,7 +19,7 @@ pub struct LocalImage {
     pub layers: Vec<LocalLayer>,
     /// The name that the image was saved under, or else its file's.
     pub name: String,
-    _files: Files,
+    _files: Arc<Files>,
 }
 
 /// A range of a file.
@@ -66,7 +67,25 @@ impl LocalImage {
             Some(tag) => format!("{stem}:{tag}"),
             None => stem.to_owned(),
         };
-        Ok(Some(Self { recipe, layers, name, _files: files }))
+        Ok(Some(Self { recipe, layers, name, _files: files.into() }))
+    }
+
+    /// Opens every image of a `docker save` archive, once for each of its names. An image that has none gets an empty one.
+    pub fn open_saved(path: &Path) -> Result<Vec<Self>> {
+        let files = Arc::new(Files::index_archive(path)?);
+        let mut images = Vec::new();
+        for saved in oci::parse::<Vec<Saved>>(&files.read("manifest.json")?, "manifest.json")? {
+            let (recipe, layers) = saved.open(&files)?;
+            for name in saved.repo_tags.filter(|names| !names.is_empty()).unwrap_or(vec![String::new()]) {
+                images.push(Self {
+                    recipe: recipe.clone(),
+                    layers: layers.clone(),
+                    name,
+                    _files: files.clone(),
+                });
+            }
+        }
+        Ok(images)
     }
 }
 
@@ -95,41 +114,49 @@ async fn oci_image(files: &Files, tag: Option<&str>) -> Result<Found> {
 }
 
 fn docker_image(files: &Files, tag: Option<&str>) -> Result<Found> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "PascalCase")]
-    struct Saved {
-        config: String,
-        repo_tags: Option<Vec<String>>,
-        layers: Vec<String>,
-    }
     let images: Vec<Saved> = oci::parse(&files.read("manifest.json")?, "manifest.json")?;
     let (image, name) = choose(images, tag, |image| image.repo_tags.clone().unwrap_or_default())?;
-    let bytes = files.read(&image.config)?;
-    digest_in_name(&image.config)
-        .map(|digest| digest.expect(&Digest::of(&bytes), "the image's configuration"))
-        .transpose()?;
-    let config: Config = oci::parse(&bytes, "the image's configuration")?;
-    let plain_digests = config.rootfs.diff_ids.clone().unwrap_or_default();
-    if plain_digests.len() != image.layers.len() {
-        return Err(Error::damaged("its manifest and its configuration list different layers"));
-    }
+    image.open(files).map(|(recipe, layers)| (recipe, layers, name))
+}
 
-    let mut digests = Vec::new();
-    let mut layers = Vec::new();
-    for (path, plain_digest) in image.layers.iter().zip(plain_digests) {
-        let layer = files.find(path)?;
-        digests.push(match digest_in_name(path) {
-            _ if !is_compressed(&first_bytes(&mut layer.open()?)?) => plain_digest,
-            Some(digest) => digest,
-            None => {
-                let plain = Digest::of_stream(decompress(layer.open()?)?).map_err(Error::damaged)?;
-                plain_digest.expect(&plain, "a layer")?;
-                Digest::of_stream(layer.open()?)?
-            }
-        });
-        layers.push(layer);
+/// An image in the manifest of a `docker save` archive.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Saved {
+    config: String,
+    repo_tags: Option<Vec<String>>,
+    layers: Vec<String>,
+}
+
+impl Saved {
+    fn open(&self, files: &Files) -> Result<(Recipe, Vec<LocalLayer>)> {
+        let bytes = files.read(&self.config)?;
+        digest_in_name(&self.config)
+            .map(|digest| digest.expect(&Digest::of(&bytes), "the image's configuration"))
+            .transpose()?;
+        let config: Config = oci::parse(&bytes, "the image's configuration")?;
+        let plain_digests = config.rootfs.diff_ids.clone().unwrap_or_default();
+        if plain_digests.len() != self.layers.len() {
+            return Err(Error::damaged("its manifest and its configuration list different layers"));
+        }
+
+        let mut digests = Vec::new();
+        let mut layers = Vec::new();
+        for (path, plain_digest) in self.layers.iter().zip(plain_digests) {
+            let layer = files.find(path)?;
+            digests.push(match digest_in_name(path) {
+                _ if !is_compressed(&first_bytes(&mut layer.open()?)?) => plain_digest,
+                Some(digest) => digest,
+                None => {
+                    let plain = Digest::of_stream(decompress(layer.open()?)?).map_err(Error::damaged)?;
+                    plain_digest.expect(&plain, "a layer")?;
+                    Digest::of_stream(layer.open()?)?
+                }
+            });
+            layers.push(layer);
+        }
+        Ok((config.into_recipe(digests)?, layers))
     }
-    Ok((config.into_recipe(digests)?, layers, name))
 }
 
 /// Picks the image called `wanted`, or else the only image.

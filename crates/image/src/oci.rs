@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use aenv_guest_protocol::environment;
-use aenv_types::{Blob, Defaults};
+use aenv_types::{Blob, ContainerDefaults, Defaults, HealthCheck};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -42,12 +42,25 @@ pub struct Settings {
     pub working_dir: Option<String>,
     pub entrypoint: Option<Vec<String>>,
     pub cmd: Option<Vec<String>>,
-    /// This and the next are Docker's additions to the specification.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub labels: Option<BTreeMap<String, String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exposed_ports: Option<Set>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<Set>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_signal: Option<String>,
+    /// This and the next two are Docker's additions to the specification.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub healthcheck: Option<HealthCheck>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shell: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_build: Option<Vec<String>>,
 }
+
+/// Go writes a set as an object whose values are empty objects.
+type Set = BTreeMap<String, Option<BTreeMap<String, ()>>>;
 
 impl Recipe {
     pub(crate) fn check(&self) -> Result<()> {
@@ -66,6 +79,7 @@ impl Settings {
     pub fn defaults(&self) -> Defaults {
         let pairs = self.env.iter().flatten().filter_map(|pair| pair.split_once('='));
         let set = |value: &Option<String>| value.clone().filter(|value| !value.is_empty());
+        let members = |set: &Option<Set>| set.iter().flatten().map(|(member, _)| member.clone()).collect();
         Defaults {
             env: pairs.map(|(name, value)| (name.into(), value.into())).collect(),
             user: set(&self.user),
@@ -74,16 +88,44 @@ impl Settings {
             cmd: self.cmd.clone().unwrap_or_default(),
             shell: self.shell.clone().unwrap_or_default(),
             on_build: self.on_build.clone().unwrap_or_default(),
+            container: Box::new(ContainerDefaults {
+                labels: self.labels.clone().unwrap_or_default(),
+                exposed_ports: members(&self.exposed_ports),
+                volumes: members(&self.volumes),
+                stop_signal: set(&self.stop_signal),
+                health_check: self.healthcheck.clone(),
+            }),
         }
     }
 }
 
 impl From<Defaults> for Settings {
-    fn from(Defaults { env, user, working_dir, entrypoint, cmd, shell, on_build }: Defaults) -> Self {
+    fn from(
+        Defaults { env, user, working_dir, entrypoint, cmd, shell, on_build, container }: Defaults,
+    ) -> Self {
         let env = Some(env.iter().map(|(name, value)| format!("{name}={value}")).collect());
         let [entrypoint, cmd, shell, on_build] =
             [entrypoint, cmd, shell, on_build].map(|words| Some(words).filter(|words| !words.is_empty()));
-        Self { env, user, working_dir, entrypoint, cmd, shell, on_build }
+        let ContainerDefaults { labels, exposed_ports, volumes, stop_signal, health_check: healthcheck } =
+            *container;
+        let labels = Some(labels).filter(|labels| !labels.is_empty());
+        let [exposed_ports, volumes] = [exposed_ports, volumes].map(|members| {
+            (!members.is_empty()).then(|| members.into_iter().map(|it| (it, Some(BTreeMap::new()))).collect())
+        });
+        Self {
+            env,
+            user,
+            working_dir,
+            entrypoint,
+            cmd,
+            labels,
+            exposed_ports,
+            volumes,
+            stop_signal,
+            healthcheck,
+            shell,
+            on_build,
+        }
     }
 }
 

@@ -61,6 +61,13 @@ impl FromStr for Reference {
 }
 
 impl Reference {
+    /// The name as Docker shows it: with its tag or digest, and without what Docker Hub implies.
+    pub fn familiar(&self) -> String {
+        let full = self.to_string();
+        let Some(on_hub) = full.strip_prefix("docker.io/") else { return full };
+        on_hub.strip_prefix("library/").filter(|name| !name.contains('/')).unwrap_or(on_hub).into()
+    }
+
     /// The full name, without its tag or digest.
     pub fn repository(&self) -> String {
         format!("{}/{}", self.registry, self.repository)

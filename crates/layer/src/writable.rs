@@ -100,7 +100,8 @@ impl WritableLayer {
     /// A write over many small pieces takes a system call for each. If that happens to a range again and again, it is
     /// worth storing the range anew in one piece, although the old pieces stay in the file.
     fn decide_to_relocate(&mut self, range: Range<u64>) -> bool {
-        let stored = || self.extents.lookup(range.start, range.end).filter(|extent| extent.stored_at.is_some());
+        let stored =
+            || self.extents.lookup(range.start, range.end).filter(|extent| extent.stored_at.is_some());
         if stored().nth(MAX_PIECES).is_none() {
             return false;
         }

@@ -39,7 +39,7 @@ pub use machine::{Machine, MachineHandle, identity};
 pub use machines::{Config, FetchLogins, Machines, MemoryUse, read_manifest};
 pub use maintenance::maintain;
 pub use pools::PoolCount;
-pub use reader::export;
+pub use reader::{export, export_volume};
 pub use shape::check_shape;
 pub use start::{Purpose, Start, Uplink};
 pub use timer::PhaseTimer;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use aenv_guest_protocol::container::{VOLUME_PACK_PATH, Volume, VolumeFiles};
 use aenv_guest_protocol::control::{EXPORT_PATH, Identity};
 use aenv_types::{Egress, Keep, ManifestId, Project, Shape, Snapshot};
 use anyhow::Context;
@@ -49,9 +50,30 @@ pub async fn export(
     project: &Project,
     manifest: &ManifestId,
 ) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
+    read(machines, project, manifest, EXPORT_PATH, "null".into()).await
+}
+
+/// Streams the files that a snapshot of a container has in one of its volumes, as a tar.
+pub async fn export_volume(
+    machines: &Arc<Machines>,
+    project: &Project,
+    manifest: &ManifestId,
+    volume: Volume,
+) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
+    let request = serde_json::to_string(&VolumeFiles { volume, paths: None }).context("encode a request")?;
+    read(machines, project, manifest, VOLUME_PACK_PATH, request).await
+}
+
+async fn read(
+    machines: &Arc<Machines>,
+    project: &Project,
+    manifest: &ManifestId,
+    path: &str,
+    request: String,
+) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
     let files = files_of(machines, project, machines.manifest(manifest).await?).await?;
     let reader = Reader::start(machines, project, files).await?;
-    let request = reader.machine().agent().post(EXPORT_PATH, "null".to_owned());
+    let request = reader.machine().agent().post(path, request);
     let tar = reader.machine().while_alive(request).await?.into_data_stream();
     Ok(stream::try_unfold((reader, tar), async |(reader, mut tar)| {
         let chunk = reader.machine().while_alive(async { Ok(tar.try_next().await?) }).await;

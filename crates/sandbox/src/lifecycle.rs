@@ -166,6 +166,7 @@ pub(crate) fn decide(
     let (state, expires_at) = (sandbox.state, sandbox.expires_at());
     let wakes_at = sandbox.wakes_at();
     let Settings { on_timeout, auto_resume, .. } = sandbox.settings;
+    let is_container = sandbox.settings.container_name().is_some();
     let mut change_to = |state| {
         sandbox.state = state;
         Action::Write
@@ -231,6 +232,10 @@ pub(crate) fn decide(
         // The capture that it sleeps in is from before the time that its timers have run since.
         (Asleep { .. }, Pause(_) | Capture(_)) if wakes_at.is_some() => Action::WakeFirst,
 
+        // A container has no deadline, and must not get one from the default timeout of a resume.
+        (Paused { .. } | Parked { .. }, Connect(_, keep) | Resume(_, keep)) if is_container => {
+            restore(Duration::MAX, keep)
+        }
         (Paused { .. }, Connect(time, keep) | Resume(time, keep)) => restore(time, keep),
         // Without its memory the sandbox would have none of the services that the traffic is for.
         (Paused { kept: Everything, .. }, Traffic) if let Some(time) = auto_resume => {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use aenv_catalog::{Demand, ProjectCatalog};
 use aenv_machine::{Agent, Machines, PhaseTimer, Source};
 use aenv_types::{
-    Egress, Holder, Keep, ManifestId, Retention, Sandbox, SandboxId, Settings, Snapshot, State, Template,
-    random_hex,
+    COMPOSE_PROJECT_KEY, CONTAINER_KEY, Egress, Holder, Keep, ManifestId, Retention, Sandbox, SandboxId,
+    Settings, Snapshot, State, Template, random_hex,
 };
 use anyhow::Context as _;
 use jiff::Timestamp;
@@ -49,6 +49,7 @@ impl ProjectSandboxes {
 
     pub async fn create(
         &self,
+        id: SandboxId,
         template: &ManifestId,
         source: Source,
         settings: Settings,
@@ -57,18 +58,19 @@ impl ProjectSandboxes {
     ) -> Result<Sandbox> {
         check_settings(&settings, &source.snapshot)?;
         timer.end("store");
-        self.start(self.new_sandbox(template.clone(), source, settings, timeout), timer).await
+        self.start(self.new_sandbox(id, template.clone(), source, settings, timeout), timer).await
     }
 
     fn new_sandbox(
         &self,
+        id: SandboxId,
         manifest: ManifestId,
         source: Source,
         settings: Settings,
         timeout: Duration,
     ) -> NewSandbox {
         NewSandbox {
-            id: SandboxId::random(),
+            id,
             project: self.catalog.project().clone(),
             access_token: random_hex(32),
             traffic_token: settings.ingress.is_private.then(|| random_hex(32)),
@@ -143,6 +145,21 @@ impl ProjectSandboxes {
 
     pub async fn set_idle(&self, id: &SandboxId, time: Option<Duration>) -> Result<()> {
         self.send(id, Command::Configure(Box::new(move |settings| settings.idle = time))).await.map(drop)
+    }
+
+    pub async fn set_metadata(&self, id: &SandboxId, key: &'static str, value: String) -> Result<()> {
+        let set = move |settings: &mut Settings| drop(settings.metadata.insert(key.into(), value));
+        self.send(id, Command::Configure(Box::new(set))).await.map(drop)
+    }
+
+    /// Does nothing if the guest has had a call within `time`.
+    pub async fn pause_if_quiet(&self, id: &SandboxId, time: Duration) -> Result<()> {
+        self.send(id, Command::IfQuiet(time, Input::Pause(Keep::Everything))).await.map(drop)
+    }
+
+    /// The agent of a sandbox that has a VM. Unlike [`Self::agent`], this wakes nothing.
+    pub async fn agent_if_running(&self, id: &SandboxId) -> Result<Option<Agent>> {
+        Ok(self.apply(id, Input::Look).await?.agent)
     }
 
     pub async fn pause(&self, id: &SandboxId, keep: Keep, timer: &mut PhaseTimer) -> Result<()> {
@@ -220,8 +237,14 @@ impl ProjectSandboxes {
     }
 
     pub async fn start_child(&self, point: ForkPoint, timeout: Duration) -> Result<Sandbox> {
-        let ForkPoint { manifest, captured, settings } = point;
-        let new = self.new_sandbox(manifest, captured.into(), settings, timeout);
+        let ForkPoint { manifest, captured, mut settings } = point;
+        let id = SandboxId::random();
+        // A container's name is unique, and its fork is no part of its Compose project.
+        if let Some(name) = settings.metadata.get_mut(CONTAINER_KEY) {
+            *name = format!("{}-{}", &name[..name.floor_char_boundary(200)], &id.as_str()[..12]);
+            settings.metadata.remove(COMPOSE_PROJECT_KEY);
+        }
+        let new = self.new_sandbox(id, manifest, captured.into(), settings, timeout);
         self.start(NewSandbox { differs_from_template: true, ..new }, &mut PhaseTimer::start()).await
     }
 

@@ -144,6 +144,13 @@ impl Sandboxes {
         self.registry.all_running(|sandbox| sandbox.id.clone())
     }
 
+    /// The sandboxes that run here and are containers. This asks the catalog nothing.
+    pub fn running_containers(&self) -> Vec<(Project, SandboxId)> {
+        let of_container =
+            |it: &Sandbox| it.settings.container_name().map(|_| (it.project.clone(), it.id.clone()));
+        self.registry.all_running(of_container).into_iter().flatten().collect()
+    }
+
     /// The ID and the access token of each sandbox that runs here. This asks the catalog nothing.
     pub fn running_tokens(&self) -> Vec<(String, String)> {
         self.registry.all_running(|sandbox| (sandbox.id.to_string(), sandbox.access_token.clone()))

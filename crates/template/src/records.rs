@@ -115,7 +115,11 @@ impl ProjectTemplates {
         tags: &[String],
         to: Option<TemplateId>,
     ) -> Result<()> {
-        let names = tagged_names(family, tags)?;
+        self.move_names(tagged_names(family, tags)?, to).await
+    }
+
+    /// Gives `names`, which come from [`crate::parse_name`], to the template `to`, or to none.
+    pub async fn move_names(&self, names: Vec<String>, to: Option<TemplateId>) -> Result<()> {
         let this = self.clone();
         let change = async move {
             let mut changed = this.catalog.move_names(&names, to.as_ref()).await?;

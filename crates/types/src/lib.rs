@@ -19,15 +19,15 @@ pub use id::{BuildId, Id, InvalidId, LayerId, ManifestId, NodeId, SandboxId, Tem
 pub use lineage::Descent;
 pub use load::{Load, START_BYTES};
 pub use manifest::{
-    Added, Blob, Defaults, DiskRate, Image, ImageLayer, Memory, Placement, Placing, Ready, RegistryImage,
-    Shape, Snapshot, Start,
+    Added, Blob, ContainerDefaults, Defaults, DiskRate, HealthCheck, Image, ImageLayer, Memory, Placement,
+    Placing, Ready, RegistryImage, Shape, Snapshot, Start,
 };
 pub use platform::Platform;
 pub use policy::{Destination, Policy, Ranges, Resolved, is_domain};
 pub use project::{InvalidLabel, Project, parse_label};
 pub use records::{
-    Captures, Egress, Ingress, Keep, NetworkRules, OnTimeout, Retention, Sandbox, Settings, Sleep, Source,
-    State, Template,
+    COMPOSE_PROJECT_KEY, CONTAINER_KEY, Captures, Egress, Ingress, Keep, NetworkRules, OnTimeout, Retention,
+    Sandbox, Settings, Sleep, Source, State, Template,
 };
 pub use sketch::{RecentLayers, Sketch, mark};
 pub use termination::{Ended, Reason, Termination};

@@ -1,6 +1,6 @@
 //! The snapshot manifest. Templates, checkpoints, paused sandboxes, fork points and base snapshots are all this.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -149,7 +149,7 @@ pub struct Defaults {
     pub env: BTreeMap<String, String>,
     pub user: Option<String>,
     pub working_dir: Option<String>,
-    /// The rest are the image's. They are kept for builds and exports: a sandbox uses none of them.
+    /// The rest are the image's. Builds, exports and containers use them, and other sandboxes do not.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub entrypoint: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -160,6 +160,45 @@ pub struct Defaults {
     /// The instructions that a Dockerfile runs first if it builds on this image.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub on_build: Vec<String>,
+    #[serde(default, skip_serializing_if = "ContainerDefaults::is_empty")]
+    pub container: Box<ContainerDefaults>,
+}
+
+/// The parts of an image's configuration that only Docker's API uses.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ContainerDefaults {
+    pub labels: BTreeMap<String, String>,
+    /// Each is like `80/tcp`.
+    pub exposed_ports: BTreeSet<String>,
+    pub volumes: BTreeSet<String>,
+    pub stop_signal: Option<String>,
+    pub health_check: Option<HealthCheck>,
+}
+
+impl ContainerDefaults {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// In the form that images and Docker's API have. Times are in nanoseconds, and zero stands for the default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct HealthCheck {
+    /// `NONE`, or `CMD` or `CMD-SHELL` and then the command.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interval: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_period: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_interval: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retries: Option<u32>,
 }
 
 impl Defaults {

@@ -10,6 +10,10 @@ use crate::{
     Added, Descent, Destination, ManifestId, NodeId, Policy, Project, Resolved, SandboxId, Shape, TemplateId,
 };
 
+/// The keys of the metadata that name a sandbox's container, and that container's Compose project.
+pub const CONTAINER_KEY: &str = "docker.container";
+pub const COMPOSE_PROJECT_KEY: &str = "docker.project";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sandbox {
     pub id: SandboxId,
@@ -119,6 +123,10 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub fn container_name(&self) -> Option<&str> {
+        self.metadata.get(CONTAINER_KEY).map(String::as_str)
+    }
+
     /// See [`Template::public_id`].
     pub fn public_template_id(&self) -> &str {
         self.template_family.as_deref().unwrap_or(self.template.as_str())

@@ -93,6 +93,7 @@ impl NewSandbox {
             env: self.env_vars.unwrap_or_default(),
             timeout: seconds(timeout),
             on_timeout,
+            is_container: false,
             auto_resume: resumes.then(|| seconds(timeout.max(V2_TIMEOUT))),
         })
     }

@@ -1,7 +1,8 @@
 //! `aenv build`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::path::Path;
 
 use aenv_api_types::NewBuild;
 use aenv_build_plan::Plan;
@@ -12,6 +13,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use reqwest::Method;
 
+use super::follow::Log;
 use super::remote::Fetcher;
 use super::startup::apply_startup;
 use super::{follow, secrets};
@@ -28,23 +30,41 @@ pub(crate) async fn dockerfile(server: &Connection, request: Build) -> Result<St
     let options =
         Options { args: arguments(&recipe.args), target, secrets: values.keys().cloned().collect() };
 
-    let scratch = tempfile::tempdir()?;
-    let Translation { mut plan, uploads, secrets, warnings } = tokio::task::block_in_place(|| {
-        let spinner = progress::spinner("Reading the context");
-        translate(
-            &file,
-            &context,
-            &options,
-            &Fetcher { server, must_pull: pull, spinner, scratch: scratch.path() },
-        )
-    })?;
+    let source = Source { file: &file, context: &context, options: &options, must_pull: pull };
+    let (mut plan, secrets) = plan_of(server, source, &follow::to_standard_error).await?;
     values.retain(|id, _| secrets.contains(id));
     plan.secrets = values.into_iter().map(|(id, value)| (id, BASE64_STANDARD.encode(value))).collect();
-    warnings.iter().for_each(|warning| eprintln!("Warning: {warning}"));
     apply_startup(startup, &mut plan);
-    send_missing(server, uploads).await?;
     let plan = Plan { force: recipe.no_cache, ..plan };
     follow::build(server, &NewBuild { name, plan, resources: recipe.size.into() }).await
+}
+
+pub(crate) struct Source<'a> {
+    pub(crate) file: &'a Path,
+    pub(crate) context: &'a Path,
+    pub(crate) options: &'a Options,
+    pub(crate) must_pull: bool,
+}
+
+/// Translates a Dockerfile, and gives the server the images and files that it lacks. Also returns the secrets' IDs.
+pub(crate) async fn plan_of(
+    server: &Connection,
+    source: Source<'_>,
+    log: Log<'_>,
+) -> Result<(Plan, BTreeSet<String>)> {
+    let Source { file, context, options, must_pull } = source;
+    let scratch = tempfile::tempdir()?;
+    let Translation { plan, uploads, secrets, warnings } = tokio::task::block_in_place(|| {
+        let spinner = progress::spinner("Reading the context");
+        translate(
+            file,
+            context,
+            options,
+            &Fetcher { server, must_pull, spinner, log, scratch: scratch.path() },
+        )
+    })?;
+    warnings.iter().for_each(|warning| log(&format!("Warning: {warning}")));
+    send_missing(server, uploads).await.map(|()| (plan, secrets))
 }
 
 async fn send_missing(server: &Connection, uploads: Vec<Upload>) -> Result<()> {

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use aenv_api_types::{BuildStatus, BuildView, NewBuild};
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use reqwest::Method;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -12,6 +12,29 @@ use crate::connection::Connection;
 use crate::retry::{when_reachable, with_retries};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Takes each line of a build's log.
+pub(crate) type Log<'a> = &'a (dyn Fn(&str) + Sync);
+
+/// A build goes on even if no one reads its log.
+pub(super) fn to_standard_error(line: &str) {
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+/// Starts a build and follows it, and returns its template's ID.
+pub(crate) async fn until_cancelled(
+    server: &Connection,
+    request: &NewBuild,
+    log: Log<'_>,
+    cancelled: impl Future<Output = ()>,
+) -> Result<String> {
+    let BuildView { id, .. } =
+        serde_json::from_value(server.post(&["aenv", "v1", "builds"], request).await?)?;
+    tokio::select! {
+        outcome = follow(server, &id, true, log) => outcome.map(|_| id.clone()),
+        () = cancelled => server.delete(&["aenv", "v1", "builds", &id]).await.and(Err(anyhow!("the build was cancelled"))),
+    }
+}
 
 /// Starts a build and follows it. An interrupt cancels it.
 pub(super) async fn build(server: &Connection, request: &NewBuild) -> Result<String> {
@@ -31,17 +54,22 @@ pub(super) async fn build(server: &Connection, request: &NewBuild) -> Result<Str
         bail!("the build may not have ended: see `aenv template watch {id}`")
     };
     tokio::select! {
-        outcome = follow(server, &id, true) => outcome,
+        outcome = follow(server, &id, true, &to_standard_error) => outcome,
         cancelled = cancel => cancelled,
     }
 }
 
 pub(crate) async fn watch(server: &Connection, id_or_name: &str) -> Result<String> {
-    follow(server, id_or_name, false).await
+    follow(server, id_or_name, false, &to_standard_error).await
 }
 
 /// A build outlives its server, so this waits for one that restarts.
-async fn follow(server: &Connection, id_or_name: &str, mut has_connected: bool) -> Result<String> {
+async fn follow(
+    server: &Connection,
+    id_or_name: &str,
+    mut has_connected: bool,
+    log: Log<'_>,
+) -> Result<String> {
     let mut id = id_or_name.to_owned();
     let mut offset = 0;
     loop {
@@ -52,9 +80,7 @@ async fn follow(server: &Connection, id_or_name: &str, mut has_connected: bool) 
         // Go on by ID, because another build may take the name meanwhile.
         id = build.id;
         offset += build.lines.len();
-        for line in &build.lines {
-            writeln!(std::io::stderr(), "{}", printable(line))?;
-        }
+        build.lines.iter().for_each(|line| log(&printable(line)));
         match build.status {
             _ if !build.lines.is_empty() => {}
             BuildStatus::Waiting | BuildStatus::Building => tokio::time::sleep(POLL_INTERVAL).await,

@@ -17,6 +17,7 @@ use reqwest::Url;
 use reqwest::header::LAST_MODIFIED;
 use tokio::runtime::Handle;
 
+use super::follow::Log;
 use super::image::template;
 use crate::connection::Connection;
 use crate::import;
@@ -27,6 +28,7 @@ pub(super) struct Fetcher<'a> {
     pub(super) server: &'a Connection,
     pub(super) must_pull: bool,
     pub(super) spinner: ProgressBar,
+    pub(super) log: Log<'a>,
     /// Gets all that is fetched.
     pub(super) scratch: &'a Path,
 }
@@ -76,7 +78,7 @@ impl Fetcher<'_> {
         if (*must_pull && !is_base) || server.find_template(image).await?.is_none() {
             ensure!(!is_base, "there is no template base: make it with `aenv template base`");
             let pulling = import::pull_with(server, image, Some(image.into()), Resources::default(), spinner);
-            spinner.suspend(|| eprintln!("Pulling {image}"));
+            spinner.suspend(|| (self.log)(&format!("Pulling {image}")));
             pulling.await.with_context(|| format!("cannot pull {image}"))?;
         }
         template(server, image).await

@@ -5,6 +5,9 @@ mod project;
 mod sandbox;
 mod template;
 
+use std::ffi::OsString;
+use std::path::PathBuf;
+
 use aenv_api_types::units::seconds;
 use clap::Subcommand;
 
@@ -27,6 +30,13 @@ pub enum Command {
     },
     /// Print the exports that point E2B's SDKs at the server
     Env,
+    /// Run a command whose Docker clients get microVMs for containers, and exit with its status
+    WithDocker {
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<OsString>,
+    },
+    /// Serve Docker's API on a socket of your own, until interrupted
+    DockerSocket { path: PathBuf },
     /// Make a template of an image
     Pull(Pull),
     /// Make a template of a Dockerfile

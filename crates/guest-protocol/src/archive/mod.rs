@@ -2,10 +2,12 @@
 //!
 //! The first entry is named `.`. The receiver chooses its real name, because the sender may be a hostile guest.
 
+mod listing;
 mod pack;
 mod paths;
 mod unpack;
 
+pub use self::listing::{Listing, Stamp, list, pack_only};
 pub use self::pack::{Chunks, Output, piped, stream, stream_with};
 pub use self::paths::{resolve, target_path};
 pub use self::unpack::{Unpacker, set_times};

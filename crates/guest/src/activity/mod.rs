@@ -5,16 +5,14 @@ mod timers;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
-use std::time::Duration;
 
 use aenv_guest_protocol::control::{Activity, Timer, Waits};
 
 use self::sockets::Sockets;
 pub(crate) use self::timers::timers;
 use crate::os::{children, field, read_text};
-use crate::procfs::{self, Stat};
+use crate::procfs::{self, Stat, TICK};
 
-const TICK: Duration = Duration::from_millis(10);
 /// Keeps the reply within what the host accepts.
 const MAX_NAMES: usize = 1000;
 

@@ -17,7 +17,7 @@ const LAST_DATA_RECEIVED: usize = 6;
 const BYTES_ACKED: usize = 15;
 
 /// A duplicate of a connection's socket, which can be queried even after the connection has failed.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Socket(Option<Arc<OwnedFd>>);
 
 impl Socket {

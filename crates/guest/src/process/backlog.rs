@@ -8,7 +8,7 @@ use aenv_guest_protocol::process::{Blob, Output};
 const MAX_RUNS: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Channel {
+pub(crate) enum Channel {
     Stdout,
     Stderr,
     Pty,

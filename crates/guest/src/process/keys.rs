@@ -25,7 +25,7 @@ const DIRECTORY: &str = "keys-1";
 const MAX_KEY: usize = 255;
 
 #[derive(Clone)]
-pub(super) struct Key {
+pub(crate) struct Key {
     file: PathBuf,
     fingerprint: String,
 }

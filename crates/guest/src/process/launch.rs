@@ -24,10 +24,10 @@ use crate::names::HOSTNAME;
 use crate::rpc::{Error, Result};
 use crate::{init, os};
 
-pub(super) type Outputs = Vec<(Receiver, Channel)>;
+pub(crate) type Outputs = Vec<(Receiver, Channel)>;
 
 /// The agent's ends of a process's standard streams.
-pub(super) struct Streams {
+pub(crate) struct Streams {
     pub(super) input: Option<Sender>,
     pub(super) outputs: Outputs,
     pub(super) terminal: Option<OwnedFd>,
@@ -84,7 +84,11 @@ fn arguments_and_variables(
     Ok((args, env))
 }
 
-fn attach_pipes(command: &mut Command, account: &Account, with_input: bool) -> io::Result<Streams> {
+pub(crate) fn attach_pipes(
+    command: &mut Command,
+    account: &Account,
+    with_input: bool,
+) -> io::Result<Streams> {
     let pipe = || {
         let (reader, writer) = io::pipe()?;
         // Opening /dev/stdout checks the pipe's owner.
@@ -102,7 +106,7 @@ fn attach_pipes(command: &mut Command, account: &Account, with_input: bool) -> i
     Ok(Streams { input: stdin.1.map(Sender::from_owned_fd).transpose()?, outputs, terminal: None })
 }
 
-fn attach_terminal(command: &mut Command, account: &Account, size: Size) -> io::Result<Streams> {
+pub(crate) fn attach_terminal(command: &mut Command, account: &Account, size: Size) -> io::Result<Streams> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = rustix::pty::openpt(flags)?;
     rustix::pty::unlockpt(&master)?;
@@ -122,7 +126,12 @@ pub(super) fn resize(terminal: &OwnedFd, size: Size) -> io::Result<()> {
 }
 
 /// Gives the process a session of its own, so that a signal can reach its children too.
-fn become_account(command: &mut Command, account: &Account, cwd: &Path, has_tty: bool) -> io::Result<()> {
+pub(crate) fn become_account(
+    command: &mut Command,
+    account: &Account,
+    cwd: &Path,
+    has_tty: bool,
+) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
     let groups: Vec<Gid> = account.groups.iter().copied().map(Gid::from_raw).collect();
     let cwd = CString::new(cwd.as_os_str().as_bytes())?;

@@ -13,5 +13,9 @@ mod service;
 mod table;
 
 pub(crate) use self::acks::Socket;
+pub(crate) use self::launch::{attach_pipes, attach_terminal, become_account};
+pub(crate) use self::output::{Listener, Next};
+pub(crate) use self::reaper::Reaper;
+pub(crate) use self::running::Process;
 pub(crate) use self::service::routes;
 pub(crate) use self::table::Processes;

@@ -27,7 +27,7 @@ const LINGER: Duration = Duration::from_millis(50);
 const ACK_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub(super) struct Transcript(watch::Sender<State>);
+pub(crate) struct Transcript(watch::Sender<State>);
 
 struct State {
     backlog: Backlog,
@@ -72,13 +72,17 @@ impl Transcript {
         self.0.borrow().ending.is_some()
     }
 
+    pub(crate) fn ending(&self) -> Option<Ending> {
+        self.0.borrow().ending.clone()
+    }
+
     /// Whether a polling client may come back for more output.
     pub(super) fn is_being_read(&self) -> bool {
         let state = self.0.borrow();
         state.polled().is_some_and(|offset| offset < state.backlog.end())
     }
 
-    pub(super) fn length(&self) -> u64 {
+    pub(crate) fn length(&self) -> u64 {
         self.0.borrow().backlog.end()
     }
 
@@ -86,7 +90,7 @@ impl Transcript {
         self.0.borrow().backlog.memory_size()
     }
 
-    pub(super) fn end(&self, ending: Ending) {
+    pub(crate) fn end(&self, ending: Ending) {
         self.0.send_modify(|state| state.ending = Some(ending));
     }
 
@@ -127,7 +131,7 @@ impl Transcript {
     }
 
     /// Adds a listener at `offset`. Also returns how many bytes from there on are no longer kept.
-    pub(super) fn listen(&self, offset: u64, socket: Socket) -> (Listener, u64) {
+    pub(crate) fn listen(&self, offset: u64, socket: Socket) -> (Listener, u64) {
         self.change(|state| {
             let number = state.listeners.last_key_value().map_or(0, |(last, _)| last + 1);
             let start = offset.max(state.backlog.start());
@@ -171,19 +175,19 @@ impl Transcript {
     }
 }
 
-pub(super) struct Listener {
+pub(crate) struct Listener {
     transcript: Transcript,
     number: u64,
 }
 
-pub(super) enum Next {
+pub(crate) enum Next {
     Output(Output),
     Ending(Ending),
 }
 
 impl Listener {
     /// Returns `None` if nothing happens within `max_wait`.
-    pub(super) async fn next(&self, max_wait: Duration) -> Option<Next> {
+    pub(crate) async fn next(&self, max_wait: Duration) -> Option<Next> {
         let Transcript(shared) = &self.transcript;
         let offset = self.with_cursor(|cursor| cursor.offset)?;
         let _ = timeout(max_wait, shared.subscribe().wait_for(|state| state.has_update_from(offset))).await;

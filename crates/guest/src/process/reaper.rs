@@ -10,12 +10,13 @@ use rustix::process::{Pid, WaitOptions, WaitStatus};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-pub(super) struct Reaper {
+#[derive(Clone)]
+pub(crate) struct Reaper {
     expected: Arc<Mutex<HashMap<Pid, oneshot::Sender<Exit>>>>,
 }
 
 impl Reaper {
-    pub(super) fn start() -> io::Result<Self> {
+    pub(crate) fn start() -> io::Result<Self> {
         let reaper = Self { expected: Arc::default() };
         let expected = reaper.expected.clone();
         let mut deaths = signal(SignalKind::child())?;
@@ -30,7 +31,7 @@ impl Reaper {
     }
 
     /// Must be called right after the spawn, with no `await` between, or the exit could be missed.
-    pub(super) fn expect(&self, pid: Pid) -> oneshot::Receiver<Exit> {
+    pub(crate) fn expect(&self, pid: Pid) -> oneshot::Receiver<Exit> {
         let (sender, receiver) = oneshot::channel();
         lock(&self.expected).insert(pid, sender);
         receiver

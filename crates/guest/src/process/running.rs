@@ -29,11 +29,11 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 const OUTPUT_KEPT: usize = 1 << 20;
 const OUTPUT_KEPT_WITH_A_KEY: usize = 8 << 20;
 
-pub(super) struct Process {
+pub(crate) struct Process {
     pub(super) config: Config,
     pub(super) tag: Option<String>,
     pub(super) key: Option<Key>,
-    pub(super) transcript: Transcript,
+    pub(crate) transcript: Transcript,
     pid: Pid,
     input: tokio::sync::Mutex<Option<Sender>>,
     terminal: Mutex<Option<OwnedFd>>,
@@ -42,7 +42,7 @@ pub(super) struct Process {
 
 impl Process {
     /// Also returns the output streams, to be passed to [`Self::supervise`].
-    pub(super) fn new(request: Start, key: Option<Key>, pid: Pid, streams: Streams) -> (Self, Outputs) {
+    pub(crate) fn new(request: Start, key: Option<Key>, pid: Pid, streams: Streams) -> (Self, Outputs) {
         let kept = if key.is_some() { OUTPUT_KEPT_WITH_A_KEY } else { OUTPUT_KEPT };
         let process = Self {
             config: request.process,
@@ -57,11 +57,11 @@ impl Process {
         (process, streams.outputs)
     }
 
-    pub(super) fn pid(&self) -> u32 {
+    pub(crate) fn pid(&self) -> u32 {
         self.pid.as_raw_nonzero().get().cast_unsigned()
     }
 
-    pub(super) fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         self.transcript.has_ended()
     }
 
@@ -71,18 +71,18 @@ impl Process {
         self.transcript.memory_size() + args.iter().chain(envs.values()).map(String::len).sum::<usize>()
     }
 
-    pub(super) async fn write(&self, bytes: &[u8]) -> Result<()> {
+    pub(crate) async fn write(&self, bytes: &[u8]) -> Result<()> {
         let closed = || {
             Error::new(Code::FailedPrecondition, "the process's stdin is closed: start it with stdin enabled")
         };
         self.input.lock().await.as_mut().ok_or_else(closed)?.write_all(bytes).await.map_err(|_| closed())
     }
 
-    pub(super) async fn close_input(&self) {
+    pub(crate) async fn close_input(&self) {
         self.input.lock().await.take();
     }
 
-    pub(super) fn resize(&self, size: Size) -> Result<()> {
+    pub(crate) fn resize(&self, size: Size) -> Result<()> {
         let terminal = lock(&self.terminal);
         let terminal = terminal.as_ref().ok_or_else(|| Error::invalid("the process has no terminal"))?;
         Ok(launch::resize(terminal, size)?)
@@ -103,8 +103,13 @@ impl Process {
         self.killed.cancel();
     }
 
+    /// For a process that has been killed by other means than [`Self::signal`].
+    pub(crate) fn stop_waiting_for_readers(&self) {
+        self.killed.cancel();
+    }
+
     /// Returns when the process and its output have ended.
-    pub(super) async fn supervise(
+    pub(crate) async fn supervise(
         &self,
         outputs: Outputs,
         exit: impl Future<Output = Exit>,

@@ -43,8 +43,8 @@ pub(crate) struct Processes {
 }
 
 impl Processes {
-    pub(crate) fn start(agent: Agent) -> io::Result<Self> {
-        Ok(Self { agent, reaper: Reaper::start()?, all: Arc::default(), claiming: Default::default() })
+    pub(crate) fn new(agent: Agent, reaper: Reaper) -> Self {
+        Self { agent, reaper, all: Arc::default(), claiming: Default::default() }
     }
 
     /// Whether a command with a key is running, in which case a client will come back for its result.

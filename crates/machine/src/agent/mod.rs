@@ -1,5 +1,6 @@
 //! The way to a guest's agent and ports.
 
+mod container;
 mod process;
 mod requests;
 

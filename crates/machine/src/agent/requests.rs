@@ -157,14 +157,18 @@ impl Agent {
         let body = Full::new(Bytes::from(serde_json::to_vec(message)?));
         let response =
             self.exchange(stream, Request::post(path).header("host", "sandbox").body(body)?).await?;
-        let status = response.status();
-        let reply = whole(response, max_bytes).await?;
-        if status.is_success() {
-            return Ok(reply);
-        }
-        let text = reply[..reply.len().min(1000)].escape_ascii().to_string();
-        Err(AgentError { path: path.into(), text, reply: serde_json::from_slice(&reply).ok() }.into())
+        whole(accepted(path, response).await?, max_bytes).await
     }
+}
+
+/// Turns a response that reports a failure into an [`AgentError`].
+pub(super) async fn accepted(path: &str, response: Response<Incoming>) -> Result<Response<Incoming>> {
+    if response.status().is_success() || response.status().is_informational() {
+        return Ok(response);
+    }
+    let reply = whole(response, MAX_REPLY).await?;
+    let text = reply[..reply.len().min(1000)].escape_ascii().to_string();
+    Err(AgentError { path: path.into(), text, reply: serde_json::from_slice(&reply).ok() }.into())
 }
 
 async fn whole(response: Response<Incoming>, max_bytes: usize) -> Result<Bytes> {

@@ -97,6 +97,12 @@ pub struct ServeFlags {
     /// How long a paused sandbox's VM waits for a resume, up to a minute [default: 1s]
     #[arg(long, env = "AENV_KEEP_PAUSED", value_name = "TIME")]
     pub(super) keep_paused: Option<String>,
+    /// The memory of a Docker container that sets no limit [default: 8GiB, or the host's if that is less]
+    #[arg(long, env = "AENV_CONTAINER_MEMORY", value_name = "SIZE")]
+    pub(super) container_memory: Option<String>,
+    /// Its vCPUs [default: 4, or the host's if that is fewer]
+    #[arg(long, env = "AENV_CONTAINER_CPUS", value_name = "COUNT")]
+    pub(super) container_cpus: Option<u32>,
     /// How long to remember why a sandbox ended [default: 24h]
     #[arg(long, env = "AENV_KEEP_ENDED", value_name = "TIME")]
     pub(super) keep_ended: Option<String>,

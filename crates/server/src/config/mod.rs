@@ -10,7 +10,7 @@ use std::time::Duration;
 use aenv_catalog::{Location, PostgresUrl};
 use aenv_image::Registries;
 use aenv_net::NetworkConfig;
-use aenv_types::DiskRate;
+use aenv_types::{DiskRate, Shape};
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +41,7 @@ pub(crate) struct Config {
     pub(crate) disk_rate: DiskRate,
     pub(crate) keep_ended: Duration,
     pub(crate) keep_paused: Duration,
+    pub(crate) container_size: Shape,
 }
 
 #[derive(Debug)]
@@ -150,10 +151,28 @@ impl Config {
             keep_paused: file
                 .text("keep-paused", flags.keep_paused, short_time)?
                 .unwrap_or(Duration::from_secs(1)),
+            container_size: container_size(
+                flags.container_cpus.or(file.plain("container-cpus")?),
+                file.text("container-memory", flags.container_memory, size)?,
+            )?,
             gc_interval: file.text("gc-interval", flags.gc_interval, time)?.unwrap_or(Some(6 * HOUR)),
             expire_unused: file.text("expire-unused", flags.expire_unused, time)?.flatten(),
         })
     }
+}
+
+/// Most harnesses set no limit, and expect what a workstation has.
+fn container_size(vcpus: Option<u32>, memory_bytes: Option<u64>) -> Result<Shape> {
+    let cores = std::thread::available_parallelism()?.get().try_into()?;
+    let host_bytes = aenv_host::HostMemory::read()?.iter().map(|memory| memory.total).fold(8 << 30, u64::min);
+    let shape = Shape {
+        vcpus: vcpus.unwrap_or(4.min(cores)),
+        memory_mib: (memory_bytes.unwrap_or(host_bytes) >> 20).try_into().unwrap_or(u32::MAX),
+        ..Shape::default()
+    };
+    aenv_machine::check_shape(shape)
+        .map_err(|error| anyhow::anyhow!("container-cpus or container-memory is wrong: {error}"))?;
+    Ok(shape)
 }
 
 fn tls(

@@ -128,6 +128,7 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
         logins: logins.clone(),
         operator_key: key.clone(),
         local_socket: home.run("http"),
+        container_size: config.container_size,
         templates,
         importer,
         converter,
@@ -146,10 +147,11 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
 }
 
 /// Starts the background work that only the worker that serves may do.
-fn start_duties(control: &Control, config: &Config, is_reload: bool) -> JoinSet<()> {
+fn start_duties(control: &Arc<Control>, config: &Config, is_reload: bool) -> JoinSet<()> {
     let mut duties = JoinSet::new();
     duties.spawn(resume_builds(control.builds.clone(), is_reload));
     duties.spawn(control.upkeep.clone().answer_roll_calls());
+    duties.spawn(aenv_control::containers::watch(control.clone()));
     config.gc_interval.map(|interval| duties.spawn(control.upkeep.clone().collect_every(interval)));
     config.expire_unused.map(|time| duties.spawn(control.upkeep.clone().expire_unused(time)));
     duties

@@ -1,0 +1,208 @@
+//! Containers, with their networks, volumes and events. The catalog does not look into their records.
+
+use aenv_types::{Id, Sandbox, SandboxId};
+use jiff::Timestamp;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::database::{Statement, sql};
+use crate::{Catalog, Error, ProjectCatalog, Result, nanoseconds, parse};
+
+pub struct ContainerRow<R, S> {
+    pub id: SandboxId,
+    /// A container that has been removed has none.
+    pub name: Option<String>,
+    pub record: R,
+    pub status: S,
+    /// It has none before its create has succeeded, and once it has ended.
+    pub sandbox: Option<Sandbox>,
+}
+
+pub enum ContainerQuery<'a> {
+    /// All that have not been removed, newest first.
+    All,
+    Named(&'a str),
+    /// The first two whose IDs start with this.
+    Prefix(&'a str),
+}
+
+pub struct ResourceRow<R> {
+    pub name: String,
+    pub record: R,
+    /// The container that last started with it.
+    pub holder: Option<SandboxId>,
+}
+
+impl Catalog {
+    /// Deletes the rows from before `time` of containers whose sandboxes are forgotten, and the events from before it.
+    pub async fn forget_containers(&self, time: Timestamp) -> Result<()> {
+        for forget in [
+            "DELETE FROM containers WHERE created_at < $1 \
+             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE sandboxes.id = containers.id) \
+             AND NOT EXISTS (SELECT 1 FROM endings WHERE endings.id = containers.id)",
+            "DELETE FROM container_events WHERE happened_at < $1",
+        ] {
+            sql(forget).bind(nanoseconds(time)).run(&self.database).await?;
+        }
+        Ok(())
+    }
+}
+
+impl ProjectCatalog {
+    /// Returns false if the name is taken.
+    pub async fn add_container(
+        &self,
+        id: &SandboxId,
+        name: &str,
+        record: &impl Serialize,
+        status: &impl Serialize,
+    ) -> Result<bool> {
+        let insert =
+            self.scoped("INSERT INTO containers VALUES ($2, $1, $3, $4, $5, $6, 0) ON CONFLICT DO NOTHING");
+        let insert = insert.bind(id).bind(name).bind(nanoseconds(Timestamp::now()));
+        insert.bind(json(record)?).bind(json(status)?).run(&self.database).await
+    }
+
+    pub async fn containers<R: DeserializeOwned, S: DeserializeOwned>(
+        &self,
+        wanted: ContainerQuery<'_>,
+    ) -> Result<Vec<ContainerRow<R, S>>> {
+        let mut query = self.scoped(
+            "SELECT containers.id, name, containers.record, status, sandboxes.record FROM containers \
+             LEFT JOIN sandboxes ON sandboxes.id = containers.id WHERE containers.project = $1 AND ",
+        );
+        match wanted {
+            ContainerQuery::All => query.push("name IS NOT NULL ORDER BY created_at DESC"),
+            ContainerQuery::Named(name) => query.push("name = ").push_value(name),
+            ContainerQuery::Prefix(prefix) => query
+                .push("containers.id >= ")
+                .push_value(prefix)
+                .push(" AND containers.id < ")
+                .push_value(format!("{prefix}~"))
+                .push(" ORDER BY name IS NULL LIMIT 2"),
+        };
+        let read = |(id, name, record, status, sandbox): (String, _, String, String, Option<String>)| {
+            Ok(ContainerRow {
+                id: parse(id)?,
+                name,
+                record: serde_json::from_str(&record)?,
+                status: serde_json::from_str(&status)?,
+                sandbox: sandbox.as_deref().map(serde_json::from_str).transpose()?,
+            })
+        };
+        query.rows(&self.database).await?.into_iter().map(read).collect()
+    }
+
+    pub async fn update_container(&self, id: &SandboxId, record: &impl Serialize) -> Result<()> {
+        let update = self
+            .scoped("UPDATE containers SET record = $3 WHERE project = $1 AND id = $2 AND name IS NOT NULL");
+        update.bind(id).bind(json(record)?).run(&self.database).await.map(drop)
+    }
+
+    /// Returns false if the status is no longer that of the revision `old`.
+    pub async fn replace_container_status(
+        &self,
+        id: &SandboxId,
+        old: u64,
+        (revision, status): (u64, &impl Serialize),
+    ) -> Result<bool> {
+        let update = self.scoped("UPDATE containers SET status = $3, revision = $4 WHERE project = $1 AND id = $2 AND revision = $5");
+        update
+            .bind(id)
+            .bind(json(status)?)
+            .bind(revision.cast_signed())
+            .bind(old.cast_signed())
+            .run(&self.database)
+            .await
+    }
+
+    /// Returns false if the name is taken.
+    pub async fn rename_container(&self, id: &SandboxId, name: &str) -> Result<bool> {
+        let update = self
+            .scoped("UPDATE containers SET name = $3 WHERE project = $1 AND id = $2 AND name IS NOT NULL");
+        match update.bind(id).bind(name).run(&self.database).await {
+            Err(Error::Sql(sqlx::Error::Database(error))) if error.is_unique_violation() => Ok(false),
+            outcome => outcome,
+        }
+    }
+
+    /// Frees its name, and replaces its record with `remains`. Returns false if another has done so.
+    pub async fn remove_container(&self, id: &SandboxId, remains: &impl Serialize) -> Result<bool> {
+        let update = self.scoped("UPDATE containers SET name = NULL, record = $3 WHERE project = $1 AND id = $2 AND name IS NOT NULL");
+        update.bind(id).bind(json(remains)?).run(&self.database).await
+    }
+
+    /// Returns false if the name is taken.
+    pub async fn add_resource(&self, kind: &str, name: &str, record: &impl Serialize) -> Result<bool> {
+        let insert =
+            self.scoped("INSERT INTO container_resources VALUES ($1, $2, $3, $4, '') ON CONFLICT DO NOTHING");
+        insert.bind(kind).bind(name).bind(json(record)?).run(&self.database).await
+    }
+
+    /// Lists all of a kind, or the one that has `name`.
+    pub async fn resources<R: DeserializeOwned>(
+        &self,
+        kind: &str,
+        name: Option<&str>,
+    ) -> Result<Vec<ResourceRow<R>>> {
+        let mut query = self
+            .scoped("SELECT name, record, holder FROM container_resources WHERE project = $1 AND kind = $2")
+            .bind(kind);
+        match name {
+            Some(name) => query.push(" AND name = ").push_value(name),
+            None => query.push(" ORDER BY name"),
+        };
+        let read = |(name, record, holder): (String, String, String)| {
+            Ok(ResourceRow { name, record: serde_json::from_str(&record)?, holder: holder.try_into().ok() })
+        };
+        query.rows(&self.database).await?.into_iter().map(read).collect()
+    }
+
+    /// Writes the record, and gives the resource to `holder`. Returns false if the row's holder has changed meanwhile.
+    pub async fn update_resource(
+        &self,
+        kind: &str,
+        row: &ResourceRow<impl Serialize>,
+        holder: &SandboxId,
+    ) -> Result<bool> {
+        let update = self.scoped(
+            "UPDATE container_resources SET record = $4, holder = $5 WHERE project = $1 AND kind = $2 AND name = $3 AND holder = $6",
+        );
+        let old = row.holder.as_ref().map_or("", |holder| holder.as_str());
+        update
+            .bind(kind)
+            .bind(&row.name)
+            .bind(json(&row.record)?)
+            .bind(holder)
+            .bind(old)
+            .run(&self.database)
+            .await
+    }
+
+    pub async fn remove_resource(&self, kind: &str, name: &str) -> Result<()> {
+        let delete =
+            self.scoped("DELETE FROM container_resources WHERE project = $1 AND kind = $2 AND name = $3");
+        delete.bind(kind).bind(name).run(&self.database).await.map(drop)
+    }
+
+    pub async fn add_container_event(&self, time: Timestamp, record: &impl Serialize) -> Result<()> {
+        let insert = self.scoped("INSERT INTO container_events VALUES ($2, $1, $3, $4)").bind(&Id::random());
+        insert.bind(nanoseconds(time)).bind(json(record)?).run(&self.database).await.map(drop)
+    }
+
+    /// Returns the next batch of events from `time` on, oldest first.
+    pub async fn container_events<R: DeserializeOwned>(&self, time: Timestamp) -> Result<Vec<R>> {
+        let query = self.scoped(
+            "SELECT record FROM container_events WHERE project = $1 AND happened_at >= $2 ORDER BY happened_at LIMIT 1000",
+        );
+        query.bind(nanoseconds(time)).records(&self.database).await
+    }
+
+    fn scoped(&self, statement: &'static str) -> Statement {
+        sql(statement).bind(&self.project)
+    }
+}
+
+fn json(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string(value)?)
+}

@@ -1,0 +1,207 @@
+//! What the relay does before and after it passes a request on.
+
+use std::sync::Arc;
+
+use aenv_api_types::docker::{HostLinks, RELAY_HEADER};
+use anyhow::Result;
+use bytes::Bytes;
+use futures_util::stream;
+use http_body_util::{BodyExt, Limited};
+use hyper::Request;
+use hyper::body::Incoming;
+use hyper::http::request::Parts;
+use hyper::upgrade::OnUpgrade;
+use percent_encoding::percent_decode_str;
+use reqwest::{Body, StatusCode};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::engine::{Engine, Refusal, Response, error_reply, invalid, json_reply};
+use super::images;
+use super::links::Links;
+use super::streams::{Endings, pass_on};
+use crate::connection::text;
+
+/// The same as the server's.
+const MAX_BODY: usize = 2 << 20;
+
+pub(super) struct Relay {
+    engine: Engine,
+    pub(super) links: Arc<Links>,
+    endings: Endings,
+}
+
+impl Relay {
+    pub(super) fn new(engine: Engine, links: Arc<Links>) -> Self {
+        Self { engine, links, endings: Endings::default() }
+    }
+
+    pub(super) async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response {
+        self.route(request).await.unwrap_or_else(|error| error_reply(&error))
+    }
+
+    async fn route(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Response> {
+        let upgrade = hyper::upgrade::on(&mut request);
+        let (head, body) = request.into_parts();
+        let path = Vec::from_iter(
+            head.uri
+                .path()
+                .split('/')
+                .skip(1)
+                .map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned()),
+        );
+        let path = Vec::from_iter(path.iter().map(String::as_str).skip_while(|part| part.starts_with("v1.")));
+        match (head.method.as_str(), &path[..]) {
+            ("POST", ["build"]) => images::build(self.engine.clone(), &head, body).await,
+            ("POST", ["images", "load"]) => images::load(&self.engine, body).await,
+            ("POST", ["containers", "create"]) => {
+                detached(async move { self.create(head, body).await }).await
+            }
+            ("POST", ["exec", exec, "start"]) => self.start_exec((*exec).into(), &head, body, upgrade).await,
+            ("GET", ["exec", exec, "json"]) => {
+                let (reply, view) = buffered(self.engine.forward(&head, Body::wrap(body)).await?).await?;
+                self.endings.check(exec, view["Running"] == true).map(|()| reply)
+            }
+            (_, ["containers", name, action @ ..])
+                if !matches!(*name, "json" | "prune") && needs_links(action) =>
+            {
+                let action = action.join("/");
+                match self.links.find(name).await {
+                    Some(id) => detached(self.on_linked(id, action, head, body, upgrade)).await,
+                    None => self.forward(&head, body, upgrade).await,
+                }
+            }
+            _ => self.forward(&head, body, upgrade).await,
+        }
+    }
+
+    async fn forward(&self, head: &Parts, body: Incoming, upgrade: OnUpgrade) -> Result<Response> {
+        Ok(pass_on(upgrade, self.engine.forward(head, Body::wrap(body)).await?, std::future::ready))
+    }
+
+    async fn create(&self, mut head: Parts, body: Incoming) -> Result<Response> {
+        #[derive(Deserialize)]
+        struct Create {
+            #[serde(rename = "HostConfig")]
+            links: Option<HostLinks>,
+        }
+        let too_large = |_| {
+            Refusal(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "the body is over the limit of 2 MiB: send large data as files".into(),
+            )
+        };
+        let body = Limited::new(body, MAX_BODY).collect().await.map_err(too_large)?.to_bytes();
+        let request =
+            serde_json::from_slice::<Create>(body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&body));
+        let links = request
+            .map_err(|error| invalid(format!("the request's JSON is wrong: {error}")))?
+            .links
+            .unwrap_or_default();
+        let binds = Links::binds_of(&links)?;
+        head.headers.insert(RELAY_HEADER, "[]".parse()?);
+        let (reply, created) = buffered(self.engine.forward(&head, body).await?).await?;
+        if reply.status().is_success() {
+            self.links.add(text(&created, "Id")?, &links, binds).await?;
+        }
+        Ok(reply)
+    }
+
+    async fn start_exec(
+        self: Arc<Self>,
+        exec: String,
+        head: &Parts,
+        body: Incoming,
+        upgrade: OnUpgrade,
+    ) -> Result<Response> {
+        let linked = self.links.find_by_exec(&exec);
+        if let Some(id) = &linked {
+            self.links.sync(id).await?;
+        }
+        let reply = self.engine.forward(head, Body::wrap(body)).await?;
+        Ok(pass_on(upgrade, reply, async move |mut outcome| {
+            if let (Ok(()), Some(id)) = (&outcome, &linked) {
+                outcome = self.links.sync(id).await;
+            }
+            self.endings.add(exec, &outcome);
+            outcome
+        }))
+    }
+
+    /// Whatever tells a client that the container has stopped waits until its files are back.
+    async fn on_linked(
+        self: Arc<Self>,
+        id: String,
+        action: String,
+        mut head: Parts,
+        body: Incoming,
+        upgrade: OnUpgrade,
+    ) -> Result<Response> {
+        let (engine, links, body) = (&self.engine, &self.links, Body::wrap(body));
+        match action.as_str() {
+            "start" | "restart" => {
+                let start = async |ports: &[_]| {
+                    head.headers.insert(RELAY_HEADER, serde_json::to_string(ports)?.parse()?);
+                    Ok(engine.forward(&head, body).await?.into())
+                };
+                links.start(&id, start).await
+            }
+            "attach" => {
+                let reply = engine.forward(&head, body).await?;
+                Ok(pass_on(upgrade, reply, async move |outcome| {
+                    outcome.and(self.links.settle(&id).await.map(drop))
+                }))
+            }
+            "wait" => {
+                let reply = engine.forward(&head, body).await?;
+                let status = reply.status();
+                let outcome = stream::once(async move {
+                    let outcome = reply.bytes().await?;
+                    let failure = self.links.settle(&id).await.err().filter(|_| status.is_success());
+                    reqwest::Result::Ok(failure.map_or(outcome, |error| format!("aenv: {error:#}\n").into()))
+                });
+                Ok(json_reply(status, Body::wrap_stream(outcome)))
+            }
+            "archive" => {
+                links.sync(&id).await?;
+                let reply = engine.forward(&head, body).await?;
+                if head.method == "PUT" {
+                    links.sync(&id).await?;
+                }
+                Ok(reply.into())
+            }
+            "" => {
+                links.rescue(&id).await;
+                let reply = engine.forward(&head, body).await?;
+                if reply.status().is_success() {
+                    links.forget(&id).await;
+                }
+                Ok(reply.into())
+            }
+            _ => {
+                let (reply, view) = buffered(engine.forward(&head, body).await?).await?;
+                if reply.status().as_u16() < 400 && view["State"]["Running"] != true {
+                    links.settle(&id).await?;
+                }
+                Ok(reply)
+            }
+        }
+    }
+}
+
+fn needs_links(action: &[&str]) -> bool {
+    matches!(action, [] | ["start" | "restart" | "attach" | "wait" | "archive" | "stop" | "kill" | "json"])
+}
+
+/// A client that hangs up must not leave a record or a copy half made.
+async fn detached(work: impl Future<Output = Result<Response>> + Send + 'static) -> Result<Response> {
+    tokio::spawn(work).await?
+}
+
+/// Also returns the reply's JSON, or null if it has none.
+async fn buffered(reply: reqwest::Response) -> Result<(Response, Value)> {
+    let (head, body) = Response::from(reply).into_parts();
+    let body: Bytes = body.collect().await?.to_bytes();
+    let view = serde_json::from_slice(&body).unwrap_or_default();
+    Ok((Response::from_parts(head, body.into()), view))
+}

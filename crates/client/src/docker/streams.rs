@@ -1,0 +1,130 @@
+//! The connections that attach and exec take over, and the execs whose output did not all arrive.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use aenv_guest_protocol::frames::{self, FAILURE};
+use aenv_sync::lock;
+use anyhow::{Context, Result, anyhow};
+use hyper::header::CONTENT_TYPE;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use reqwest::{Body, StatusCode};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, copy, sink, split};
+use tokio::net::UnixStream;
+use tokio::net::unix::WriteHalf;
+use tokio::time::{sleep, timeout};
+
+use super::engine::Response;
+
+const MAX_ENDINGS: usize = 4096;
+const LINGER: Duration = Duration::from_secs(10);
+
+/// How the output of the latest execs ended: with an error, or as the server closed it.
+#[derive(Default)]
+pub(super) struct Endings(Mutex<VecDeque<(String, Option<String>)>>);
+
+impl Endings {
+    pub(super) fn add(&self, exec: String, outcome: &Result<()>) {
+        let mut endings = lock(&self.0);
+        endings.truncate(MAX_ENDINGS);
+        endings.push_front((exec, outcome.as_ref().err().map(|error| format!("{error:#}"))));
+    }
+
+    /// A client asks for the exit code when the output ends, and Docker's CLI takes a missing code for zero.
+    pub(super) fn check(&self, exec: &str, is_running: bool) -> Result<()> {
+        match lock(&self.0).iter().find(|(id, _)| id == exec) {
+            Some((_, Some(error))) => Err(anyhow!("the exec has no result: {error}")),
+            Some(_) if is_running => {
+                Err(anyhow!("the exec has no result, because its connection broke while it ran"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Passes the server's reply on. If that takes the connection over, `at_end` runs before the client sees the output end.
+/// It is given how the output ended, and may add a failure of its own.
+pub(super) fn pass_on<F: Future<Output = Result<()>> + Send>(
+    client: OnUpgrade,
+    reply: reqwest::Response,
+    at_end: impl FnOnce(Result<()>) -> F + Send + 'static,
+) -> Response {
+    if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
+        return reply.into();
+    }
+    let mut head = Response::new(Body::default());
+    *head.status_mut() = reply.status();
+    *head.headers_mut() = reply.headers().clone();
+    let has_frames = reply
+        .headers()
+        .get(CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().ends_with(b"multiplexed-stream"));
+    tokio::spawn(async move {
+        let (from_server, mut to_server) = split(reply.upgrade().await?);
+        let parts = client
+            .await?
+            .downcast::<TokioIo<UnixStream>>()
+            .ok()
+            .context("the client is not on the socket")?;
+        let mut client = parts.io.into_inner();
+        let (from_client, mut to_client) = client.split();
+        let mut from_client = parts.read_buf.chain(from_client);
+        let input = async {
+            let _ = copy(&mut from_client, &mut to_server).await;
+            let _ = to_server.shutdown().await;
+            std::future::pending().await
+        };
+        let ending = tokio::select! {
+            ending = pass_output(from_server, &mut to_client) => ending?,
+            never = input => never,
+        };
+        drop(to_server);
+        if let Err(error) = at_end(ending.context("the connection to the server broke")).await {
+            let text = format!("{error:#}");
+            to_client
+                .write_all(&if has_frames { frames::encode(FAILURE, text.as_bytes()) } else { text.into() })
+                .await?;
+        }
+        to_client.shutdown().await?;
+        // To close with unread input would reset the connection, and the client could lose the last of the output.
+        anyhow::Ok(timeout(LINGER, copy(&mut from_client, &mut sink())).await??)
+    });
+    head
+}
+
+/// The outer error means that the client has hung up, and the inner one that the server's side has broken.
+async fn pass_output(
+    mut server: impl AsyncRead + Unpin,
+    client: &mut WriteHalf<'_>,
+) -> io::Result<io::Result<()>> {
+    // docker-py reads the reply's head through a buffer that it then drops, with any output that came along.
+    let _ = timeout(LINGER, until_read(client.as_ref())).await;
+    let mut buffer = Vec::with_capacity(64 << 10);
+    loop {
+        match server.read_buf(&mut buffer).await {
+            Ok(1..) => client.write_all(&buffer).await?,
+            end => return Ok(end.map(drop)),
+        }
+        buffer.clear();
+    }
+}
+
+/// Returns once the peer has read all that was written to `socket`.
+#[cfg(target_os = "linux")]
+async fn until_read(socket: &UnixStream) {
+    use rustix::ioctl::{Getter, ioctl};
+    const SIOCOUTQ: u32 = 0x5411;
+    // SAFETY: this request writes one int, which is what the getter has room for.
+    while unsafe { ioctl(socket, Getter::<SIOCOUTQ, i32>::new()) }.is_ok_and(|unread| unread > 0) {
+        sleep(Duration::from_millis(1)).await;
+    }
+}
+
+/// Other systems cannot tell, so the peer gets about as long as Docker takes to start a process.
+#[cfg(not(target_os = "linux"))]
+async fn until_read(_: &UnixStream) {
+    sleep(Duration::from_millis(30)).await;
+}

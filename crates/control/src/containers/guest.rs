@@ -1,0 +1,125 @@
+//! Calls to the guest of a container that this node has.
+
+use std::io;
+use std::time::Duration;
+
+use aenv_guest_protocol::connect::Code;
+use aenv_guest_protocol::container::{ACT_PATH, Action, Outcome};
+use aenv_machine::{Agent, AgentError, PhaseTimer, Stream};
+use aenv_types::{Keep, SandboxId};
+use axum::body::Body;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::lookup::{long_id, why_gone};
+use super::record::Container;
+use crate::{Error, ProjectControl, Result};
+
+/// A list of processes is the largest reply.
+const MAX_REPLY: usize = 16 << 20;
+
+/// The sandbox stays awake while this exists. Calls have no time limit, but fail if the agent stops answering.
+#[derive(Clone)]
+pub struct Guest {
+    project: ProjectControl,
+    id: SandboxId,
+    agent: Agent,
+}
+
+impl Guest {
+    /// Wakes the sandbox, unless its user has paused it while the container ran.
+    pub async fn of(project: &ProjectControl, container: &Container) -> Result<Self> {
+        if container.has_paused_sandbox() && !container.is_stopped() {
+            return Err(Error::Conflict(format!(
+                "Container {} is paused, unpause the container first",
+                long_id(container.id())
+            )));
+        }
+        Self::resuming(project, container).await
+    }
+
+    pub(super) async fn resuming(project: &ProjectControl, container: &Container) -> Result<Self> {
+        let id = container.id();
+        let waking = async {
+            match project.sandboxes.agent(id).await {
+                Err(aenv_sandbox::Error::Refused(..)) => {
+                    project
+                        .sandboxes
+                        .connect(id, Duration::MAX, Keep::Everything, &mut PhaseTimer::start())
+                        .await?;
+                    project.sandboxes.agent(id).await
+                }
+                agent => agent,
+            }
+        };
+        match waking.await {
+            Ok(agent) => Ok(Self { project: project.clone(), id: id.clone(), agent }),
+            Err(aenv_sandbox::Error::Ended(..) | aenv_sandbox::Error::NotFound(_)) => {
+                Err(why_gone(project, id, &container.name).await)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub async fn act(&self, action: &Action) -> Result<Outcome> {
+        self.ask(ACT_PATH, action).await
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, path: &str, message: &impl Serialize) -> Result<T> {
+        self.run(self.agent.ask(path, message, Duration::MAX, MAX_REPLY)).await
+    }
+
+    /// Asks for a reply that streams. That body fails if the sandbox stops.
+    pub async fn download(&self, path: &str, message: &impl Serialize) -> Result<Body> {
+        let body = serde_json::to_string(message).map_err(Error::internal)?;
+        self.run(self.agent.stream(path, body)).await.map(Body::new)
+    }
+
+    pub async fn upload(&self, path: &str, query: &[(&str, &str)], body: Body) -> Result<()> {
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
+        self.run(self.agent.stream(&format!("{path}?{query}"), body)).await.map(drop)
+    }
+
+    /// Use the connection within [`Self::carry`].
+    pub async fn upgrade(&self, path: &str, message: &impl Serialize) -> Result<Box<dyn Stream>> {
+        self.run(self.agent.upgrade(path, message)).await
+    }
+
+    /// The same holds for this connection, to a port of the container's.
+    pub async fn connect(&self, port: u16) -> Result<Box<dyn Stream>> {
+        self.run(async { Ok(self.agent.connect(port, false).await?) }).await
+    }
+
+    /// Runs `work` on the guest's connections, and says why if they break.
+    pub async fn carry<T>(&self, work: impl Future<Output = io::Result<T>>) -> Result<T> {
+        self.run(async { Ok(work.await?) }).await
+    }
+
+    async fn run<T>(&self, call: impl Future<Output = anyhow::Result<T>>) -> Result<T> {
+        let id = &self.id;
+        let cause = tokio::select! {
+            outcome = self.agent.while_running(call) => match outcome {
+                Some(Ok(reply)) => return Ok(reply),
+                Some(Err(cause)) => cause,
+                None => anyhow::anyhow!("it has stopped or been paused"),
+            },
+            () = self.agent.until_unresponsive() => anyhow::anyhow!("its agent does not answer"),
+        };
+        let name = long_id(id);
+        Err(match AgentError::within(&cause).map(|error| (error.code, error.message.clone())) {
+            Some((Code::FailedPrecondition, state)) => Error::Conflict(format!("Container {name} {state}")),
+            Some((Code::NotFound, message)) => Error::NotFound(message),
+            Some((Code::InvalidArgument | Code::PermissionDenied, message)) => Error::Invalid(message),
+            Some((_, message)) => Error::Internal(message),
+            // The task notices a VM's exit before it answers, so the reason is then on record.
+            None => match self.project.sandboxes.agent_if_running(id).await {
+                Err(aenv_sandbox::Error::Ended(..) | aenv_sandbox::Error::NotFound(_)) => {
+                    why_gone(&self.project, id, &name).await
+                }
+                _ => Error::Unavailable(format!(
+                    "the connection to the sandbox of the container {name} broke: {cause:#}"
+                )),
+            },
+        })
+    }
+}

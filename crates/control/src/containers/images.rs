@@ -1,0 +1,42 @@
+//! A container's files as an image, and as changes to its image. Neither copies any data.
+
+use aenv_machine::{Change, Comparison, PhaseTimer};
+use aenv_types::{Defaults, Keep, Sandbox, Snapshot, Template};
+
+use super::events::Event;
+use super::guest::Guest;
+use super::record::Container;
+use crate::{Error, ProjectControl, Result};
+
+/// `name` comes from [`aenv_template::parse_name`].
+pub async fn commit(
+    project: &ProjectControl,
+    container: &Container,
+    name: Option<String>,
+    defaults: Defaults,
+) -> Result<Template> {
+    let (mut sandbox, mut snapshot) = capture(project, container).await?;
+    snapshot.image.defaults = defaults;
+    snapshot.image.start = None;
+    // An image says nothing about its containers' networks.
+    (sandbox.settings.ingress, sandbox.settings.egress) = Default::default();
+    let template = project.templates.add_snapshot(name, &snapshot, &sandbox).await?;
+    Event::of(container, "commit").announce(project);
+    Ok(template)
+}
+
+pub async fn diff(project: &ProjectControl, container: &Container) -> Result<Vec<Change>> {
+    let image = project.templates.look_up(container.sandbox.settings.template.as_str()).await?;
+    let image = image.ok_or_else(|| {
+        Error::Conflict("the container's image is deleted, so there is nothing to compare it with".into())
+    })?;
+    let old = project.templates.manifest(&image).await?;
+    let old = old.before_start().unwrap_or(old);
+    let comparison = Comparison { old, new: capture(project, container).await?.1, path: "/".into() };
+    Ok(project.control.differ.diff(project.records.project(), comparison).await?)
+}
+
+async fn capture(project: &ProjectControl, container: &Container) -> Result<(Sandbox, Snapshot)> {
+    let _awake = Guest::of(project, container).await?;
+    Ok(project.sandboxes.checkpoint(container.id(), Keep::DiskOnly, &mut PhaseTimer::start()).await?)
+}

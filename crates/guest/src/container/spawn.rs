@@ -1,0 +1,240 @@
+//! Starts the container's processes as runc does, and fails with the words that Docker's clients look for.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_guest_protocol::DEFAULT_PATH;
+use aenv_guest_protocol::container::{Program, Spec};
+use aenv_guest_protocol::environment::Variables;
+use aenv_guest_protocol::process::Start;
+use rustix::process::{Pid, PidfdFlags, Signal};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+use tokio::task::JoinHandle;
+
+use super::namespaces::Namespaces;
+use super::{cgroup, init};
+use crate::account::{Account, Accounts};
+use crate::os;
+use crate::process::{Process, Reaper, attach_pipes, attach_terminal, become_account};
+
+/// The entry point, from one start to its exit.
+pub(super) struct Run {
+    pub(super) spec: Arc<Spec>,
+    pub(super) process: Arc<Process>,
+    pidfd: OwnedFd,
+    reaper: Reaper,
+}
+
+/// Why a process did not start.
+pub(super) struct Failure {
+    pub(super) exit_code: u8,
+    pub(super) message: String,
+}
+
+/// The task returns the exit code once the process and its output have ended.
+pub(super) type Spawned = (Arc<Process>, JoinHandle<u8>);
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self { exit_code: 128, message: error.to_string() }
+    }
+}
+
+impl Failure {
+    fn of_process(exit_code: u8, cause: String) -> Self {
+        Self { exit_code, message: format!("unable to start container process: {cause}: unknown") }
+    }
+}
+
+impl Run {
+    pub(super) fn start(spec: Arc<Spec>, reaper: Reaper) -> Result<(Self, JoinHandle<u8>), Failure> {
+        cgroup::prepare(&spec.limits)?;
+        let mut program = spec.program.clone();
+        if spec.has_init {
+            program.argv.splice(..0, [init::NAME.into(), "--".into()]);
+        }
+        let (process, exit) = spawn(&spec, &program, Namespaces::New(&spec), &reaper, None)?;
+        // Only this thread reaps, so the process still exists.
+        let pid =
+            Pid::from_raw(process.pid().cast_signed()).ok_or(io::Error::from(io::ErrorKind::NotFound))?;
+        let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).map_err(io::Error::from)?;
+        Ok((Self { spec, process, pidfd, reaper }, exit))
+    }
+
+    /// Starts another process in the container. It is killed after `limit`.
+    pub(super) fn exec(&self, program: &Program, limit: Option<Duration>) -> Result<Spawned, Failure> {
+        let entry = &self.spec.program;
+        let or_entrys = |own: &String, entrys: &String| if own.is_empty() { entrys } else { own }.clone();
+        let program = Program {
+            env: entry.env.clone().into_iter().chain(program.env.clone()).collect(),
+            user: or_entrys(&program.user, &entry.user),
+            working_dir: or_entrys(&program.working_dir, &entry.working_dir),
+            ..program.clone()
+        };
+        let namespaces = Namespaces::Of { pid: self.process.pid(), pidfd: self.pidfd.as_fd() };
+        spawn(&self.spec, &program, namespaces, &self.reaper, limit)
+    }
+
+    /// Says whether the entry point got the signal.
+    pub(super) fn signal(&self, number: i32) -> bool {
+        if number == Signal::KILL.as_raw() {
+            self.process.stop_waiting_for_readers();
+        }
+        // SAFETY: the signal goes to another process, so it cannot disturb this one's libc.
+        rustix::process::pidfd_send_signal(&self.pidfd, unsafe { Signal::from_raw_unchecked(number) }).is_ok()
+    }
+}
+
+fn spawn(
+    spec: &Spec,
+    program: &Program,
+    namespaces: Namespaces<'_>,
+    reaper: &Reaper,
+    limit: Option<Duration>,
+) -> Result<Spawned, Failure> {
+    let account = account(&program.user, &spec.groups)?;
+    let env = variables(spec, program, &account);
+    let directory = Path::new("/").join(&program.working_dir);
+    if !directory.is_dir() {
+        let cause =
+            format!("chdir to cwd ({directory:?}) set in config.json failed: no such file or directory");
+        return Err(Failure::of_process(127, cause));
+    }
+    let file = match (program.argv.first(), &namespaces) {
+        (_, Namespaces::New(_)) if spec.has_init => "/proc/self/exe".into(),
+        (name, _) => look_up(name.map_or("", |name| name), &env["PATH"], &directory)?,
+    };
+
+    // The steps that are added to the command run in the child, in order. The last one replaces its own `exec`.
+    let mut command = Command::new(&file);
+    crate::init::expose_to_oom_killer(&mut command);
+    let streams = match program.terminal {
+        Some(size) => attach_terminal(&mut command, &account, size)?,
+        None => attach_pipes(&mut command, &account, program.has_input)?,
+    };
+    namespaces.enter_in_child(&mut command)?;
+    restrict(&mut command, spec);
+    become_account(&mut command, &account, &directory, program.terminal.is_some())?;
+    execute(&mut command, &file, &program.argv, &env)?;
+    let pid = Pid::from_child(&namespaces.spawn(command)?);
+
+    let exit = reaper.expect(pid);
+    let (process, outputs) = Process::new(Start::default(), None, pid, streams);
+    let process = Arc::new(process);
+    let supervised = process.clone();
+    let exit = tokio::spawn(async move {
+        let ending = supervised.supervise(outputs, async { exit.await.unwrap_or_default() }, limit).await;
+        let exit_code = ending.exit.shell_status();
+        supervised.transcript.end(ending);
+        exit_code
+    });
+    Ok((process, exit))
+}
+
+fn account(user: &str, more_groups: &[String]) -> Result<Account, Failure> {
+    let accounts = Accounts::load();
+    let missing = |what, name: &str, file| Failure {
+        exit_code: 126,
+        message: format!("unable to find {what} {name}: no matching entries in {file} file"),
+    };
+    let user = if user.is_empty() { "0" } else { user };
+    let mut account = accounts.find(user).ok_or_else(|| match user.split_once(':') {
+        Some((name, group)) if accounts.find(name).is_some() => missing("group", group, "group"),
+        _ => missing("user", user.split(':').next().unwrap_or(user), "passwd"),
+    })?;
+    for group in more_groups {
+        account.groups.push(accounts.group_number(group).ok_or_else(|| missing("group", group, "group"))?);
+    }
+    Ok(account)
+}
+
+fn variables(spec: &Spec, program: &Program, account: &Account) -> Variables {
+    let home = account.home.to_string_lossy();
+    let has_terminal = program.terminal.or(spec.program.terminal).is_some();
+    let defaults = [("PATH", DEFAULT_PATH), ("HOSTNAME", &spec.hostname), ("HOME", &home)];
+    let defaults = defaults.into_iter().chain(has_terminal.then_some(("TERM", "xterm")));
+    defaults.map(|(name, value)| (name.into(), value.into())).chain(program.env.clone()).collect()
+}
+
+fn look_up(name: &str, search_path: &str, directory: &Path) -> Result<PathBuf, Failure> {
+    let is_executable = |file: &std::fs::Metadata| !file.is_dir() && file.mode() & 0o111 != 0;
+    let (exit_code, cause) = if name.contains('/') {
+        match directory.join(name).metadata() {
+            Ok(file) if is_executable(&file) => return Ok(name.into()),
+            Ok(file) if file.is_dir() => (126, "is a directory".into()),
+            Ok(_) => (126, "permission denied".into()),
+            Err(_) => (127, format!("stat {name}: no such file or directory")),
+        }
+    } else {
+        let mut candidates = search_path.split(':').map(|place| directory.join(place).join(name));
+        match candidates.find(|path| path.metadata().is_ok_and(|file| is_executable(&file))) {
+            Some(path) => return Ok(path),
+            None => (127, "executable file not found in $PATH".into()),
+        }
+    };
+    Err(Failure::of_process(exit_code, format!("exec: {name:?}: {cause}")))
+}
+
+fn restrict(command: &mut Command, spec: &Spec) {
+    let rlimits = spec.limits.rlimits.clone();
+    let dropped = CapabilitySet::from_bits_truncate(spec.dropped_capabilities) & known_capabilities();
+    let denies_new_privileges = spec.denies_new_privileges;
+    let in_child = move || {
+        for &(resource, soft, hard) in &rlimits {
+            // SAFETY: the call only reads the limit.
+            os::check(unsafe {
+                libc::setrlimit(resource, &libc::rlimit { rlim_cur: soft, rlim_max: hard })
+            })?;
+        }
+        // Root gets its capabilities from the bounding set at the next `exec`.
+        dropped.iter().try_for_each(rustix::thread::remove_capability_from_bounding_set)?;
+        if denies_new_privileges {
+            rustix::thread::set_no_new_privs(true)?;
+        }
+        Ok(())
+    };
+    // SAFETY: the closure makes only system calls; it neither allocates nor locks.
+    unsafe { command.pre_exec(in_child) };
+}
+
+fn known_capabilities() -> CapabilitySet {
+    rustix::thread::capabilities(None)
+        .map_or(CapabilitySet::empty(), |CapabilitySets { permitted, .. }| permitted)
+}
+
+/// libc's `execvp` would give a file that is no program to the shell. Under Docker that is an error of the process.
+fn execute(command: &mut Command, file: &Path, argv: &[String], env: &Variables) -> io::Result<()> {
+    let strings = |texts: Vec<String>| texts.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>();
+    let argv = strings(argv.into())?;
+    let env = strings(env.iter().map(|(name, value)| format!("{name}={value}")).collect())?;
+    let complaint = format!("exec {}: ", file.display());
+    let file = CString::new(file.as_os_str().as_encoded_bytes())?;
+    let pointers = [&argv, &env]
+        .map(|list| Vec::from_iter(list.iter().map(|text| text.as_ptr().expose_provenance()).chain([0])));
+    let in_child = move || {
+        let _pointed_to = (&argv, &env);
+        // SAFETY: both lists end in a null, and point to strings that this closure owns.
+        unsafe { libc::execve(file.as_ptr(), pointers[0].as_ptr().cast(), pointers[1].as_ptr().cast()) };
+        let cause = match io::Error::last_os_error().raw_os_error() {
+            Some(libc::ENOEXEC) => "exec format error\n",
+            Some(libc::ENOENT) => "no such file or directory\n",
+            Some(libc::E2BIG) => "argument list too long\n",
+            Some(libc::ETXTBSY) => "text file busy\n",
+            _ => "permission denied\n",
+        };
+        let parts = [&*complaint, cause].map(|text| io::IoSlice::new(text.as_bytes()));
+        let _ = rustix::io::writev(rustix::stdio::stderr(), &parts);
+        // SAFETY: this ends the child without running any of the parent's exit handlers.
+        unsafe { libc::_exit(255) }
+    };
+    // SAFETY: the closure makes only system calls; it neither allocates nor locks.
+    unsafe { command.pre_exec(in_child) };
+    Ok(())
+}
