@@ -44,3 +44,8 @@ need_clients() {
         cp $from/package-lock.json "$to/node_modules/.installed"
     fi
 }
+
+need_docker_clients() {
+    need_conda docker-clients docker docker-cli=29 docker-compose=5 ||
+        say "The tests of Docker's API: SKIPPED, because micromamba could not install its clients from conda-forge"
+}

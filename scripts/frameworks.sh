@@ -1,15 +1,15 @@
 # shellcheck shell=bash disable=SC2154 # $target comes from common.sh, which is sourced first.
 
-# Installs Harbor and Inspect under $target/frameworks, with the image and the packages that their tests serve. If they
+# Installs the examples' frameworks under $target/frameworks, with the image and the packages that their tests serve. If they
 # cannot be had, leaves the reason in `missing` there, and the tests skip with it.
 need_frameworks() {
-    local to=$target/frameworks lists=(examples/{harbor,inspect}/requirements.txt)
+    local to=$target/frameworks lists=(examples/*/requirements.txt)
     mkdir -p "$to"
     rm -f "$to/missing"
 
     # The lists are copied only after their install, so that an interrupted one is done again.
     if ! cat "${lists[@]}" | cmp -s - "$to/python/installed"; then
-        say "Installing Harbor and Inspect"
+        say "Installing the examples' frameworks"
         rm -rf "$to/python"
         if python3 -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then
             need_packages python3-venv
@@ -19,13 +19,18 @@ need_frameworks() {
                 --override-channels --channel conda-forge python=3.12 pip
         else
             echo "PATH has neither Python 3.12 or later, nor micromamba to install it" >"$to/missing"
-            say "Harbor and Inspect: SKIPPED, because $(<"$to/missing")"
+            say "The examples' frameworks: SKIPPED, because $(<"$to/missing")"
             return 0
         fi
         "$to/python/bin/python" -m pip install --quiet --disable-pip-version-check --root-user-action=ignore \
             "${lists[@]/#/--requirement=}"
         cat "${lists[@]}" >"$to/python/installed"
     fi
+
+    # SWE-ReX also runs inside the container, whose Python is the distribution's.
+    [[ $to/swe-rex -nt examples/swe-rex/requirements.txt ]] ||
+        "$venv/bin/pip" install --quiet --disable-pip-version-check --upgrade --target "$to/swe-rex" \
+            --requirement examples/swe-rex/requirements.txt
 
     need_packages mmdebstrap debian-archive-keyring apt-utils sqop
     [[ $to/plain.tar -nt scripts/frameworks.sh ]] || make_plain_image "$to"

@@ -1,6 +1,6 @@
 """Runs a task of tasks.py with Inspect's mock model, which runs one command and answers with its output.
 
-python examples/inspect/rehearse.py count_requests 'grep -c 404 access.log'
+python examples/inspect/rehearse.py count_requests 'grep -c 404 access.log' [docker]
 """
 
 import sys
@@ -9,7 +9,7 @@ from pathlib import Path
 import inspect_ai
 from inspect_ai.model import ChatMessage, ModelOutput, ModelUsage, get_model
 
-name, command = sys.argv[1:]
+name, command, *provider = sys.argv[1:]
 
 
 def reply(messages: list[ChatMessage], *_: object) -> ModelOutput:
@@ -23,7 +23,9 @@ def reply(messages: list[ChatMessage], *_: object) -> ModelOutput:
 
 
 model = get_model("mockllm/model", custom_outputs=reply)
-[log] = inspect_ai.eval(f"{Path(__file__).with_name('tasks.py')}@{name}", model=model, display="none")
+task = f"{Path(__file__).with_name('tasks.py')}@{name}"
+arguments = {"provider": provider[0]} if provider else {}
+[log] = inspect_ai.eval(task, task_args=arguments, model=model, display="none")
 if log.error or not (log.samples and log.results):
     sys.exit(log.error.traceback if log.error else "the task was cancelled")
 print("answer:", log.samples[0].output.completion.strip())

@@ -29,12 +29,12 @@ def shell() -> Tool:
 
 
 @task
-def count_requests() -> Task:
+def count_requests(provider: str = "e2b") -> Task:
     return Task(
         dataset=[Sample("How many requests in access.log got a 404? End with the number.", target="2")],
         solver=[use_tools(shell()), generate()],
         scorer=match(numeric=True),
-        sandbox=("e2b", str(HERE / "dockerfile/Dockerfile")),
+        sandbox=(provider, str(HERE / "dockerfile/Dockerfile")),
     )
 
 

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import cluster
+import engines
 import images
 import minio
 import pytest
@@ -116,6 +117,16 @@ def leaves_nothing_behind(server):
 def sandbox(server):
     """Busybox and the probe."""
     return Sandbox.create("tools", timeout=3600)
+
+
+@pytest.fixture
+def docker(server, target, tmp_path):
+    """Docker's clients, with a relay to the server."""
+    if not (target / "docker-clients/bin/docker").exists():
+        pytest.skip("Docker's CLI could not be installed from conda-forge")
+    with engines.relay(server, target, tmp_path) as engine:
+        yield engine
+        engine.clear()
 
 
 @pytest.fixture(scope="session")

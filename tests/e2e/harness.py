@@ -103,7 +103,9 @@ class Server:
     def __init__(self, program, home, vmm, disk_export, env=(), host="127.0.0.1"):
         # Spares are dropped after every test, so each one more is made many times.
         # Tests resume at once, and with a kept VM they would never restore anything.
-        self.env = {"AENV_SPARES": "2", "AENV_KEEP_PAUSED": "0", **dict(env)}
+        self.env = {"AENV_SPARES": "2", "AENV_KEEP_PAUSED": "0"}
+        # Containers of a sandbox's default size need no base snapshot of their own.
+        self.env |= {"AENV_CONTAINER_MEMORY": "1GiB", "AENV_CONTAINER_CPUS": "1", **dict(env)}
         self.program, self.home, self.vmm, self.disk_export = program, home, vmm, disk_export
         self.host, self.port = host, free_port()
         self.url = f"http://{host}:{self.port}"

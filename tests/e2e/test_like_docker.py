@@ -1,12 +1,13 @@
 """A task gives the same result in aenv as in Docker. The cases are in like_docker/."""
 
+import difflib
 import re
 import subprocess
 
 import pytest
 from e2b import BuildException, CommandExitException, Template
-from like_docker import builds, commands, sources
-from like_docker.judge import Judge, base_archive, outcome
+from like_docker import api, builds, commands, sources
+from like_docker.judge import Judge, base_archive, check_build, outcome, run_commands
 
 pytestmark = pytest.mark.heavy
 QUICK = "reported"
@@ -16,8 +17,8 @@ def slow_unless_quick(name, *values):
     return pytest.param(*values, id=name, marks=[] if name.startswith(QUICK) else [pytest.mark.slow])
 
 
-def both_ways(cases):
-    ways = [(case, way) for case in cases for way in ["cli", "sdk"][: 1 + case.by_sdk]]
+def every_way(cases):
+    ways = [(case, way) for case in cases for way in ["cli", "docker", "sdk"][: 2 + case.by_sdk]]
     return pytest.mark.parametrize(
         ("case", "way"), [slow_unless_quick(f"{case.name}, by {way}", case, way) for case, way in ways]
     )
@@ -73,18 +74,41 @@ def test_commands(server, judge, context, kind):
     assert len(expected) == len(cases) and all(first[1] for first, *_ in expected.values()), (
         "each shows something"
     )
-    found = {case.name: outcomes(case) for case in cases}
+    assert_same(expected, {case.name: outcomes(case) for case in cases})
+
+
+@pytest.mark.parametrize("kind", [slow_unless_quick(kind, kind) for kind in commands.KINDS])
+def test_commands_through_dockers_api(docker, judge, context, kind):
+    assert_same(judge.of_commands(commands.KINDS[kind]), run_commands(docker, commands.KINDS[kind]))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in api.QUICK else [pytest.mark.slow]) for name in api.CASES]
+)
+def test_dockers_api(docker, judge, context, name):
+    expected = judge.of_api(name)
+    assert len(expected) > 2, "it shows something"
+    found = api.observe(docker, name)
+    assert found == expected, "\n".join(
+        difflib.unified_diff(expected, found, "docker", "aenv", n=4, lineterm="")
+    )
+
+
+def assert_same(expected, found):
     differing = [
         f"{name}:\n docker {it}\n aenv   {found[name]}" for name, it in expected.items() if it != found[name]
     ]
     assert not differing, "\n".join(differing)
 
 
-def build(server, case, way, context, dockerfile):
+def build(server, docker, case, way, context, dockerfile):
     """Returns the error, if it fails."""
     dockerfile.write_text(case.dockerfile)
     if way == "cli":
         result = server.try_cli("build", dockerfile, "--context=.", "--name=case", *case.flags, cwd=context)
+        return result.stderr if result.returncode else None
+    if way == "docker":
+        result = docker.try_cli("build", "--tag=result", "--file", dockerfile, *case.flags, context)
         return result.stderr if result.returncode else None
     try:
         Template.build(Template(file_context_path=context).from_dockerfile(str(dockerfile)), "case")
@@ -92,13 +116,16 @@ def build(server, case, way, context, dockerfile):
         return str(error)
 
 
-def compare(server, judge, case, way, context, tmp_path):
+def compare(server, docker, judge, case, way, context, tmp_path):
     expected = judge.of_build(case)
-    failure = build(server, case, way, case.context or context, tmp_path / "Dockerfile")
+    failure = build(server, docker, case, way, case.context or context, tmp_path / "Dockerfile")
     assert bool(failure) == ("failure" in expected), failure or expected["failure"]
     if failure:
         assert case.check == "true", failure
         return None
+    if way == "docker":
+        assert check_build(docker, case) == expected["outcome"]
+        return expected["outcome"][1]
     # Where a Dockerfile is silent, the SDK names its own user and directory, and harnesses override those.
     says = set(re.findall(r"^(USER|WORKDIR) ", case.instructions, re.MULTILINE))
     config = sources.BASES.get(case.base, {})
@@ -108,12 +135,12 @@ def compare(server, judge, case, way, context, tmp_path):
     return expected["outcome"][1]
 
 
-@both_ways([builds.REPORTED, *builds.INSTRUCTIONS])
-def test_dockerfiles(server, judge, context, tmp_path, case, way):
-    assert compare(server, judge, case, way, context, tmp_path) != "", "the check shows something"
+@every_way([builds.REPORTED, *builds.INSTRUCTIONS])
+def test_dockerfiles(server, docker, judge, context, tmp_path, case, way):
+    assert compare(server, docker, judge, case, way, context, tmp_path) != "", "the check shows something"
 
 
-@both_ways(builds.TASK_BUILDS)
-def test_tasks(server, judge, context, tmp_path, case, way):
-    report = compare(server, judge, case, way, context, tmp_path)
+@every_way(builds.TASK_BUILDS)
+def test_tasks(server, docker, judge, context, tmp_path, case, way):
+    report = compare(server, docker, judge, case, way, context, tmp_path)
     assert "before: 0" not in report and report.endswith("after: 0\n"), "only its solution passes"

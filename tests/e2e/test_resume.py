@@ -98,3 +98,11 @@ def test_a_kept_vm_loses_its_connections_takes_new_rules_and_may_die(keeping, wo
     keeping.stop(signal.SIGKILL)
     keeping.start(*FLAGS)
     assert run(sandbox.connect(), "probe ask notes") == "kept" and vmm(keeping, sandbox) != own
+
+
+def test_no_cpu_quota_can_charge_a_guest_for_its_pause(sandbox):
+    assert run(sandbox, "cat /sys/fs/cgroup/cpu.max") == "100000 100000"
+    assert (
+        run(sandbox, "grep -h nr_periods /sys/fs/cgroup/cpu.stat /sys/fs/cgroup/init/cpu.stat").split()
+        == ["nr_periods", "0"] * 2
+    )

@@ -13,6 +13,7 @@ use crate::os;
 
 pub(crate) const ROOT: &str = "/sys/fs/cgroup";
 const LEAF: &str = "init";
+const SHOWN_QUOTA: &str = "/dev/.cpu.max";
 
 pub(crate) fn enter() -> io::Result<()> {
     // Without the option, each process that joins a container's group would wait for an RCU grace period.
@@ -37,15 +38,18 @@ pub(crate) fn enter() -> io::Result<()> {
 pub(crate) fn show_size(memory_bytes: u64) -> io::Result<()> {
     const PERIOD: u32 = 100_000;
     let quota = rustix::thread::sched_getaffinity(None)?.count() * PERIOD;
-    let limits = [("memory.max", memory_bytes.to_string()), ("cpu.max", format!("{quota} {PERIOD}"))];
+    fs::write(SHOWN_QUOTA, format!("{quota} {PERIOD}\n"))?;
     for group in ["", LEAF] {
-        for (name, limit) in &limits {
-            let file = Path::new(ROOT).join(group).join(name);
-            // A kernel may lack the controller.
-            if file.exists() {
-                fs::write(file, limit)?;
-            }
+        // A kernel may lack either controller.
+        let file = |name| Some(Path::new(ROOT).join(group).join(name)).filter(|file| file.exists());
+        if let Some(file) = file("memory.max") {
+            fs::write(file, memory_bytes.to_string())?;
+        }
+        // The quota is only shown. A task that is on a CPU when the VM pauses is charged for the whole pause, and a
+        // real quota would then stop the agent and all the others for as long again.
+        if let Some(file) = file("cpu.max") {
+            rustix::mount::mount_bind(SHOWN_QUOTA, file)?;
         }
     }
-    Ok(())
+    fs::remove_file(SHOWN_QUOTA)
 }

@@ -14,9 +14,10 @@ import tempfile
 from pathlib import Path
 
 import images
+from engines import Engine
 from harness import wait_until
 
-from . import sources
+from . import api, sources
 from .builds import INSTRUCTIONS, REPORTED, TASK_BUILDS
 from .commands import KINDS
 
@@ -35,6 +36,40 @@ def outcome(result):
     return [result.returncode, result.stdout.decode(errors="replace"), result.stderr.decode(errors="replace")]
 
 
+def execute(engine, *arguments):
+    quiet = {"stdin": subprocess.DEVNULL, "capture_output": True}
+    return outcome(subprocess.run(["docker", "exec", *arguments], env=engine.env, **quiet))
+
+
+@contextlib.contextmanager
+def running(engine, image, capabilities=("NET_ADMIN",)):
+    added = [f"--cap-add={name}" for name in capabilities]
+    container = engine.start("--pull=never", *CONTAINER.split(), *added, image=image, command=())
+    try:
+        yield container
+    finally:
+        engine.cli("rm", "--force", "--volumes", container)
+
+
+def run_commands(engine, cases):
+    def run(case):
+        flags = [f"--user={case.user}", *(f"--env={name}={value}" for name, value in case.env.items())]
+        with running(engine, "tasks") if case.alone else contextlib.nullcontext(shared) as container:
+            start = [*flags, *["--tty"] * case.terminal, container, "/bin/bash", "-c"]
+            return [execute(engine, *start, script) for script in case.scripts]
+
+    with running(engine, "tasks") as shared:
+        return {case.name: run(case) for case in cases}
+
+
+def check_build(engine, case):
+    """The build has made the image `result`."""
+    with running(engine, "result", case.capabilities) as container:
+        return execute(
+            engine, container, "/bin/sh" if case.base in sources.BASES else "/bin/bash", "-c", case.check
+        )
+
+
 class Judge(contextlib.ExitStack):
     def __init__(self, target):
         super().__init__()
@@ -42,7 +77,7 @@ class Judge(contextlib.ExitStack):
 
     def of_commands(self, cases):
         """Each case's outcomes, by its name."""
-        return self.remembered(cases, lambda: self.run_commands(cases))
+        return self.remembered(cases, lambda: run_commands(self.engine, cases))
 
     def of_build(self, case):
         """The outcome of its check, or the log of its failure to build."""
@@ -50,8 +85,11 @@ class Judge(contextlib.ExitStack):
         contents = [path.read_bytes() for path in files if path.is_file()]
         return self.remembered((case, contents), lambda: self.run_build(case))
 
+    def of_api(self, name):
+        return self.remembered(api.source(name), lambda: api.observe(self.engine, name))
+
     def remembered(self, question, answer):
-        inputs = [Path(__file__), Path(sources.__file__)]
+        inputs = [Path(__file__), Path(sources.__file__), Path(api.__file__)]
         stamps = [(self.target / name).stat().st_mtime_ns for name in ("tasks.tar", "dockerd/complete")]
         key = repr((question, stamps, [path.read_bytes() for path in inputs]))
         path = self.target / "dockerd/verdicts" / hashlib.sha256(key.encode()).hexdigest()
@@ -88,8 +126,10 @@ class Judge(contextlib.ExitStack):
         wait_until(is_ready, log.read_text)
         for name in "tasks", *sources.BASES:
             self.docker("load", "--input", base_archive(self.target, name, work))
+        self.engine = Engine(work / "socket", self.target, work)
         self.context = sources.make_context(work)
-        self.enter_context(sources.serving(self.context, ["nsenter", f"--net=/proc/{engine.pid}/ns/net"]))
+        self.enter_network = ["nsenter", f"--net=/proc/{engine.pid}/ns/net"]
+        self.enter_context(sources.serving(self.context, self.enter_network))
 
     def try_docker(self, *arguments, **options):
         quiet = {"stdin": subprocess.DEVNULL, "capture_output": True}
@@ -100,34 +140,13 @@ class Judge(contextlib.ExitStack):
         assert result.returncode == 0, result.stderr
         return result.stdout.decode().strip()
 
-    @contextlib.contextmanager
-    def container(self, image, capabilities=("NET_ADMIN",)):
-        added = [f"--cap-add={name}" for name in capabilities]
-        container = self.docker("run", "--detach", "--pull=never", *CONTAINER.split(), *added, image)
-        try:
-            yield container
-        finally:
-            self.docker("rm", "--force", "--volumes", container)
-
-    def run_commands(self, cases):
-        def run(case):
-            flags = [f"--user={case.user}", *(f"--env={name}={value}" for name, value in case.env.items())]
-            with self.container("tasks") if case.alone else contextlib.nullcontext(shared) as container:
-                start = ["exec", *flags, *["--tty"] * case.terminal, container, "/bin/bash", "-c"]
-                return [outcome(self.try_docker(*start, script)) for script in case.scripts]
-
-        with self.container("tasks") as shared:
-            return {case.name: run(case) for case in cases}
-
     def run_build(self, case):
         (self.work / "Dockerfile").write_text(case.dockerfile)
         build = ["buildx", "build", "--tag=result", "--file", self.work / "Dockerfile", *case.flags, "."]
         built = self.try_docker(*build, cwd=case.context or self.context)
         if built.returncode != 0:
             return {"failure": built.stderr.decode()}
-        with self.container("result", case.capabilities) as container:
-            shell = "/bin/sh" if case.base in sources.BASES else "/bin/bash"
-            return {"outcome": outcome(self.try_docker("exec", container, shell, "-c", case.check))}
+        return {"outcome": check_build(self.engine, case)}
 
 
 if __name__ == "__main__":
@@ -136,3 +155,5 @@ if __name__ == "__main__":
             judge.of_commands(cases)
         for case in REPORTED, *INSTRUCTIONS, *TASK_BUILDS:
             judge.of_build(case)
+        for name in api.CASES:
+            judge.of_api(name)

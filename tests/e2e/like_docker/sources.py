@@ -16,6 +16,7 @@ RECORD = "echo $(id -u) $(pwd) $0 $* >/tmp/ran; exec sleep 9999"
 # The configurations of small images, which have Busybox.
 BASES = {
     "app": {"User": "app", "WorkingDir": "/srv", "Cmd": ["sh"]},
+    "box": {"Cmd": ["sh"]},
     "entrypoint": {"Entrypoint": ["sh", "-c", RECORD, "entry"], "Cmd": ["own"], "WorkingDir": "/etc"},
     "onbuild": {"OnBuild": ["ENV A=trigger", "RUN echo $A >/out"], "Cmd": ["sh"]},
     "shell": {"Shell": ["/bin/env", "A=inherited", "/bin/sh", "-c"], "Cmd": ["sh"]},

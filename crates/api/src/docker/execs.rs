@@ -50,7 +50,7 @@ async fn running_guest(caller: &Caller, container: &Container) -> Result<Guest> 
         State::Paused => "paused, unpause the container before exec",
         State::Restarting => "restarting, wait until the container is running",
         State::Created | State::Exited => {
-            return Err(conflict(format!("container {} is not running", long_id(container.id()))));
+            return Err(container.not_running().into());
         }
     };
     Err(conflict(format!("Container {} is {state}", container.name)))

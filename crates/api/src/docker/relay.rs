@@ -10,7 +10,7 @@ use axum::body::Body;
 use axum::response::IntoResponse;
 use hyper_util::rt::TokioIo;
 
-use super::request::{Named, Parameters, conflict, not_found};
+use super::request::{Named, Parameters, not_found};
 use super::streams::{Upgrade, switch_protocols};
 use crate::extract::{self, chunks};
 use crate::{Caller, Error, Result};
@@ -24,7 +24,7 @@ pub(super) async fn tunnel(
     let client = client.ok_or_else(|| Error::invalid("this takes over the connection: send Upgrade: tcp"))?;
     let port = parameters.segment("port").parse().map_err(Error::invalid)?;
     if container.is_stopped() {
-        return Err(conflict(format!("container {} is not running", container.name)));
+        return Err(container.not_running().into());
     }
     let guest = Guest::of(&caller, &container).await?;
     let mut service = guest.connect(port).await?;

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::config::unsupported;
-use super::request::{Named, Parameters, conflict};
+use super::request::{Named, Parameters};
 use crate::{Caller, Result};
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -27,7 +27,7 @@ pub(super) async fn top(
     if let Some(arguments) = parameters.text("ps_args").filter(|arguments| *arguments != "-ef") {
         return Err(unsupported(&format!("the arguments {arguments:?} for ps")));
     } else if container.is_stopped() {
-        return Err(conflict(format!("container {} is not running", long_id(container.id()))));
+        return Err(container.not_running().into());
     }
     let processes: Vec<ProcessInfo> = Guest::of(&caller, &container).await?.ask(TOP_PATH, &()).await?;
     let row = |ProcessInfo { user, pid, parent, age, cpu_time, command }| {

@@ -153,7 +153,8 @@ fn unpack_context(input: impl Read) -> io::Result<tempfile::TempDir> {
     let directory = tempfile::tempdir()?;
     let mut input = BufReader::with_capacity(256 << 10, input);
     let unpack = |input: &mut dyn Read| {
-        let mut archive = tar::Archive::new(input);
+        // Docker's CLI leaves off the last file's padding and the archive's end, when it has added a Dockerfile.
+        let mut archive = tar::Archive::new(input.chain(&[0; 1024][..]));
         archive.set_preserve_permissions(true);
         archive.unpack(directory.path())
     };

@@ -12,7 +12,7 @@ use hyper::body::Incoming;
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
 use percent_encoding::percent_decode_str;
-use reqwest::{Body, StatusCode};
+use reqwest::{Body, Method, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -66,10 +66,15 @@ impl Relay {
                 if !matches!(*name, "json" | "prune") && needs_links(action) =>
             {
                 let action = action.join("/");
-                match self.links.find(name).await {
-                    Some(id) => detached(self.on_linked(id, action, head, body, upgrade)).await,
+                let is_start = action == "start";
+                let reply = match self.links.find(name).await {
+                    Some(id) => detached(self.clone().on_linked(id, action, head, body, upgrade)).await,
                     None => self.forward(&head, body, upgrade).await,
+                };
+                if is_start && !reply.as_ref().is_ok_and(|reply| reply.status().as_u16() < 400) {
+                    self.remove_unstarted(name).await;
                 }
+                reply
             }
             _ => self.forward(&head, body, upgrade).await,
         }
@@ -79,19 +84,23 @@ impl Relay {
         Ok(pass_on(upgrade, self.engine.forward(head, Body::wrap(body)).await?, std::future::ready))
     }
 
+    /// After a failed start, `docker run --rm` waits until the container has been removed.
+    async fn remove_unstarted(&self, name: &str) {
+        if let Ok(Some(view)) = self.engine.inspect(name).await
+            && view["HostConfig"]["AutoRemove"] == true
+            && view["State"]["Status"] == "created"
+        {
+            let _ = self.engine.0.exchange(self.engine.request(Method::DELETE, name, &[])).await;
+        }
+    }
+
     async fn create(&self, mut head: Parts, body: Incoming) -> Result<Response> {
         #[derive(Deserialize)]
         struct Create {
             #[serde(rename = "HostConfig")]
             links: Option<HostLinks>,
         }
-        let too_large = |_| {
-            Refusal(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "the body is over the limit of 2 MiB: send large data as files".into(),
-            )
-        };
-        let body = Limited::new(body, MAX_BODY).collect().await.map_err(too_large)?.to_bytes();
+        let body = collect(body).await?;
         let request =
             serde_json::from_slice::<Create>(body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&body));
         let links = request
@@ -116,7 +125,8 @@ impl Relay {
     ) -> Result<Response> {
         let linked = self.links.find_by_exec(&exec);
         if let Some(id) = &linked {
-            self.links.sync(id).await?;
+            // Docker's CLI shows only the status of a refused upgrade.
+            self.links.sync(id).await.inspect_err(|error| eprintln!("aenv: {error:#}"))?;
         }
         let reply = self.engine.forward(head, Body::wrap(body)).await?;
         Ok(pass_on(upgrade, reply, async move |mut outcome| {
@@ -187,6 +197,16 @@ impl Relay {
             }
         }
     }
+}
+
+async fn collect(mut body: Incoming) -> Result<Bytes> {
+    if let Ok(whole) = Limited::new(&mut body, MAX_BODY).collect().await {
+        return Ok(whole.to_bytes());
+    }
+    // Reading on for a while lets a client that is still sending see the refusal.
+    let _ = Limited::new(body, 16 * MAX_BODY).collect().await;
+    let message = "the body is over the limit of 2 MiB: send large data as files";
+    Err(Refusal(StatusCode::PAYLOAD_TOO_LARGE, message.into()).into())
 }
 
 fn needs_links(action: &[&str]) -> bool {

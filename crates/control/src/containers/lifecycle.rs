@@ -96,7 +96,7 @@ pub async fn kill(project: &ProjectControl, container: Container, signal: i32) -
 pub async fn freeze(project: &ProjectControl, container: Container, is_frozen: bool) -> Result<()> {
     let conflict = |state| Err(Error::Conflict(format!("Container {} is {state}", long_id(container.id()))));
     match (is_frozen, container.state() == super::State::Paused) {
-        (true, _) if container.is_stopped() => conflict("not running"),
+        (true, _) if container.is_stopped() => Err(container.not_running()),
         (true, true) => conflict("already paused"),
         (false, false) => conflict("not paused"),
         _ => {

@@ -9,6 +9,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::lookup::long_id;
+use crate::Error;
+
 /// This is stored as JSON, so a new field needs a default.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -75,6 +78,10 @@ impl Container {
 
     pub fn is_stopped(&self) -> bool {
         self.status.phase.is_stopped()
+    }
+
+    pub fn not_running(&self) -> Error {
+        Error::Conflict(format!("container {} is not running", long_id(self.id())))
     }
 
     pub(super) fn has_paused_sandbox(&self) -> bool {

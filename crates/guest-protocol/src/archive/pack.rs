@@ -76,6 +76,7 @@ fn pack_one(
     let file = path.symlink_metadata()?;
     let mut header = Header::new_gnu();
     header.set_metadata(&file);
+    header.set_mode(file.mode() & 0o7777);
     if file.is_dir() {
         builder.append_data(&mut header, name, io::empty())?;
         return fs::read_dir(path)?.map(|child| Ok(child?.file_name())).collect();

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 use std::time::UNIX_EPOCH;
@@ -43,9 +44,16 @@ pub(super) fn pack(path: &str) -> io::Result<Chunks> {
     let (path, name) = locate(path);
     path.symlink_metadata()?;
     let name = if name == "/" { "." } else { &name };
-    let is_kernels = |path: &Path| path.parent().is_some_and(crate::export::is_mounted);
-    Ok(archive::stream_with(vec![(path, name.into())], move |_, path, _| {
-        Ok(!is_kernels(path) || path.starts_with("/dev/shm"))
+    Ok(archive::stream_with(vec![(path, name.into())], |builder, path, name| {
+        if path.parent().is_some_and(crate::export::is_mounted) && !path.starts_with("/dev/shm") {
+            return Ok(false);
+        }
+        // Docker's clients need a leading `./`, and expect a slash after a directory. The `tar` crate drops both.
+        let slash: &[u8] = if path.symlink_metadata()?.is_dir() { b"/" } else { b"" };
+        if name.starts_with(".") || !slash.is_empty() {
+            builder.append_pax_extensions([("path", &[name.as_os_str().as_bytes(), slash].concat()[..])])?;
+        }
+        Ok(true)
     }))
 }
 

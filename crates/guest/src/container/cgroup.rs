@@ -29,6 +29,12 @@ pub(super) fn prepare(limits: &Limits) -> io::Result<()> {
         .try_for_each(|(name, value)| value.iter().try_for_each(|it| fs::write(file(name), it).context(name)))
 }
 
+/// A task that was on a CPU when the VM paused is charged for the whole pause. Setting the quota anew cancels that debt.
+pub(super) fn reset_cpu_quota() {
+    // This fails if no container has run.
+    let _ = fs::read(file("cpu.max")).and_then(|quota| fs::write(file("cpu.max"), quota));
+}
+
 /// An earlier run may have made groups of its own, and a group that passes controllers on to them takes no process.
 fn remove(group: &Path) {
     children(group).filter(|child| child.is_dir()).for_each(|child| remove(&child));

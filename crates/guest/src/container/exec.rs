@@ -17,6 +17,9 @@ use crate::rpc::{Error, Result};
 /// How many that do not run are remembered.
 const MAX_IDLE: usize = 1024;
 
+/// Docker gives an exec this code for every reason that keeps it from starting.
+const CANNOT_START: u8 = 126;
+
 /// Oldest first.
 #[derive(Default)]
 pub(super) struct Execs(Mutex<VecDeque<Entry>>);
@@ -67,7 +70,7 @@ impl Execs {
                         .only(status.exec.has_stdout, status.exec.has_stderr))
                 }
                 Err(failure) => {
-                    status.exit_code = Some(failure.exit_code);
+                    status.exit_code = Some(CANNOT_START);
                     Err(format!("OCI runtime exec failed: exec failed: {}\r\n", failure.message))
                 }
             })

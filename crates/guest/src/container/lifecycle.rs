@@ -64,8 +64,11 @@ impl Container {
         }
     }
 
-    /// See [`Status::revision`].
     pub(crate) fn note_wake(&self, now: Duration) {
+        if self.current().is_ok_and(|run| run.spec.limits.cpu.is_some()) {
+            cgroup::reset_cpu_quota();
+        }
+        // See `Status::revision`.
         self.update(|status| status.revision = status.revision.max(now.as_micros().try_into().unwrap_or(0)));
     }
 

@@ -1,0 +1,293 @@
+"""What aenv adds to Docker's API, and where it must differ. test_like_docker.py has what must be the same."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import stat
+import subprocess
+import urllib.request
+
+import engines
+import pytest
+import registry
+from harness import free_port, wait_until
+from projects import project
+
+SERVE = "mkdir -p /www; echo served >/www/index.html; exec httpd -f -p 80 -h /www"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def box(server, tools):
+    server.cli("pull", f"oci:{tools}", "--name", "box")
+
+
+def sandbox_id(container):
+    return container[:24]
+
+
+def fetch(address):
+    with contextlib.suppress(OSError), urllib.request.urlopen(f"http://{address}") as reply:
+        return reply.read()
+
+
+def test_with_docker_runs_a_command_and_passes_on_its_status(server, docker):
+    env = docker.env | {"DOCKER_CONTEXT": "elsewhere", "DOCKER_TLS_VERIFY": "1"}
+    result = server.try_cli(
+        "with-docker", "docker", "run", "--rm", "-i", "box", "sh", "-c", "cat; exit 7", env=env, input="text"
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (7, "text", "")
+    assert server.api("GET", "/v2/sandboxes").json == []
+    assert server.try_cli("with-docker", "sh", "-c", "kill $$", env=env).returncode == 128 + signal.SIGTERM
+    assert server.try_cli("with-docker", "missing", env=env).returncode == 127
+
+
+def test_a_container_is_a_sandbox_and_its_fork_is_a_container(server, docker):
+    container = docker.start("--name=parent", "--env=A=1", command=["probe", "hold", "0"])
+    parent = sandbox_id(container)
+    assert server.api("GET", f"/sandboxes/{parent}").json["metadata"] == {"docker.container": "parent"}
+    docker.cli("exec", "parent", "sh", "-c", "echo before >/file")
+    server.cli("snapshot", "create", parent, "--name", "point")
+    child = server.cli("fork", parent)
+    docker.cli("exec", "parent", "sh", "-c", "echo after >/file")
+    assert docker.cli("exec", child, "sh", "-c", "cat /file /proc/1/comm; echo $A").split() == [
+        "before",
+        "probe",
+        "1",
+    ]
+
+    docker.cli("kill", "parent")
+    assert docker.inspect(child)["State"]["Running"]
+    server.cli("rollback", parent, "point")
+    wait_until(lambda: docker.inspect("parent")["State"]["Running"])
+    assert docker.cli("exec", "parent", "cat", "/file") == "before"
+
+    server.cli("pause", parent)
+    assert docker.inspect("parent")["State"]["Status"] == "paused"
+    docker.cli("unpause", "parent")
+    assert server.cli("exec", parent, "cat", "/file") == "before"
+    server.cli("template", "delete", "point")
+
+
+def test_a_lost_sandbox_is_an_error_and_no_exit_code(server, docker):
+    container = docker.start("--name=it")
+    with docker.sdk() as client, docker.background("wait", "it") as waiting:
+        exec_id = client.api.exec_create("it", ["sh", "-c", "echo started; sleep 9999"])["Id"]
+        output = client.api.exec_start(exec_id, stream=True)
+        assert next(output) == b"started\n"
+        with docker.background("exec", "it", "sh", "-c", "echo started; sleep 9999") as running:
+            assert running.stdout.readline() == "started\n"
+            os.kill(server.processes()[sandbox_id(container)], signal.SIGKILL)
+            assert running.wait() != 0 and "has no result" in running.stderr.read()
+        assert (waiting.wait(), waiting.stdout.read()) == (1, "")
+        list(output)
+    for path in f"/exec/{exec_id}/json", "/containers/it/json":
+        reply = docker.call("GET", path)
+        assert reply.status == 500 and "has no result" in reply.body["message"]
+    docker.cli("rm", "it")
+
+
+def test_a_container_outlasts_a_reload_and_its_relay(server, target, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    with engines.relay(server, target, tmp_path) as docker:
+        docker.start(
+            "--name=it", "--rm", "--publish=80", f"--volume={shared}:/shared", command=["sh", "-c", SERVE]
+        )
+        address = docker.cli("port", "it", "80")
+        assert address.startswith("127.0.0.1:") and wait_until(lambda: fetch(address)) == b"served\n"
+        with docker.background("exec", "-i", "it", "sh", "-c", "echo started; cat; exit 3") as running:
+            assert running.stdout.readline() == "started\n"
+            server.reload()
+            assert (running.communicate("later"), running.returncode) == (("later", ""), 3)
+        docker.process.kill()
+    assert fetch(address) is None
+    server.cli("exec", json.loads(server.cli("ls"))[0]["sandboxID"], "sh", "-c", "echo unseen >/shared/file")
+
+    with engines.relay(server, target, tmp_path) as docker:
+        assert fetch(address) == b"served\n"
+        docker.cli("kill", "it")
+        assert (shared / "file").read_text() == "unseen\n" and fetch(address) is None
+        assert docker.cli("ps", "--all", "--quiet") == ""
+    assert list((tmp_path / ".local/state/aenv/containers").glob("*/*")) == []
+
+
+@pytest.mark.vmm_neutral
+def test_a_container_outlasts_a_restart_of_the_server(server, docker):
+    docker.start(
+        "--name=it", command=["sh", "-c", "until test -e /go; do sleep 0.2; done; echo done; exit 4"]
+    )
+    server.stop()
+    server.start()
+    docker.cli("exec", "--detach", "it", "touch", "/go")
+    assert (docker.cli("wait", "it"), docker.cli("logs", "it")) == ("4", "done")
+
+
+@pytest.mark.vmm_neutral
+def test_a_stopped_container_gives_up_its_vm_and_keeps_its_files(server, docker):
+    docker.cli("run", "--name=it", "box", "sh", "-c", "echo run >>/runs; cat /runs")
+    sandbox = sandbox_id(docker.inspect("it")["Id"])
+    wait_until(lambda: sandbox not in server.processes())
+    assert docker.inspect("it")["State"]["Status"] == "exited" and sandbox not in server.processes()
+    assert docker.cli("start", "--attach", "it") == "run\nrun"
+
+
+@pytest.mark.vmm_neutral
+def test_a_guest_writes_nothing_outside_its_bind_mounts(server, docker, tmp_path):
+    shared, outside = tmp_path / "shared", tmp_path / "outside"
+    for directory in shared / "inner", shared / "plain", outside:
+        directory.mkdir(parents=True)
+    (outside / "file").write_text("mine")
+    (shared / "plain/file").write_text("shared")
+    (shared / "link").symlink_to(outside)
+    container = docker.start("--name=it", f"--volume={shared}:/shared")
+
+    def run(script):
+        return docker.cli("exec", "it", "sh", "-ec", f"cd /shared; {script}")
+
+    assert run("cat link/file 2>/dev/null || echo unseen") == "unseen"
+    run("rm link; mkdir link; echo changed >link/file; cp /bin/probe program; chmod 6755 program")
+    run(f"rm -r plain; ln -s {outside} plain; mknod device c 1 3")
+    run("rm plain; mkdir plain; echo changed >plain/file")
+    assert stat.S_IMODE((shared / "program").stat().st_mode) == 0o755 and not (shared / "device").exists()
+
+    docker.start("--name=nested", f"--volume={shared}/inner:/inner")
+    run(f"rmdir inner; ln -s {outside} inner")
+    assert "500" in docker.refusal("exec", "nested", "sh", "-c", "echo changed >/inner/file")
+    assert [(path.name, path.read_text()) for path in outside.iterdir()] == [("file", "mine")]
+
+    # Neither a fork nor a rollback changes the user's files.
+    server.cli("snapshot", "create", sandbox_id(container), "--name", "point")
+    docker.cli("exec", server.cli("fork", sandbox_id(container)), "rm", "/shared/program")
+    (shared / "later").write_text("later")
+    run("echo newer >plain/file")
+    server.cli("rollback", sandbox_id(container), "point")
+    assert run("cat plain/file later; test -e program") == "newer\nlater"
+    server.cli("template", "delete", "point")
+
+
+@pytest.mark.vmm_neutral
+def test_ports_open_only_where_they_are_asked_for(server, docker, target, tmp_path):
+    port = free_port()
+    container = docker.start("--name=it", f"--publish=127.0.0.2:{port}:80", command=["sh", "-c", SERVE])
+    assert (
+        wait_until(lambda: fetch(f"127.0.0.2:{port}")) == b"served\n" and fetch(f"127.0.0.1:{port}") is None
+    )
+    assert "port is already allocated" in docker.refusal(
+        "run", f"--publish=127.0.0.2:{port}:80", "box", "true"
+    )
+    assert server.api("GET", "/", headers={"Host": f"80-{sandbox_id(container)}.localhost"}).status == 403
+    docker.cli("restart", "--timeout=0", "it")
+    assert wait_until(lambda: fetch(f"127.0.0.2:{port}")) == b"served\n"
+
+    docker.cli("kill", "it")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    with engines.relay(server, target, elsewhere) as other:
+        assert "on the machine that created it" in other.refusal("start", "it")
+
+
+@pytest.mark.vmm_neutral
+def test_only_its_user_can_use_the_socket(docker):
+    assert stat.S_IMODE(os.stat(docker.path).st_mode) == 0o600
+    os.chmod(docker.path, 0o666)
+    ping = ["curl", "--silent", "--unix-socket", docker.path, "http://docker/_ping"]
+    assert [subprocess.run(ping, user=user, capture_output=True).stdout for user in (0, 65534)] == [
+        b"OK",
+        b"",
+    ]
+
+
+@pytest.mark.vmm_neutral
+def test_a_project_has_its_own_containers_and_its_quota(server, docker, target, tools, tmp_path):
+    container = docker.start("--name=it")
+    with (
+        project(server) as team,
+        engines.relay(server, target, tmp_path, {"AENV_API_KEY": team.key}) as theirs,
+    ):
+        assert theirs.cli("ps", "--all", "--quiet") == theirs.cli("images", "--quiet") == ""
+        assert {
+            theirs.call(method, f"/containers/{container}{rest}").status
+            for method, rest in [("GET", "/json"), ("DELETE", "?force=1"), ("POST", "/kill")]
+        } == {404}
+        team.cli("pull", f"oci:{tools}", "--name", "box")
+        team.limit("--running", "1")
+        theirs.start("--name=it")
+        assert "quota" in theirs.refusal("run", "box", "true")
+        theirs.clear()
+    assert server.api("GET", "/docker/containers/json", key="wrong").status == 401
+
+
+@pytest.mark.vmm_neutral
+def test_what_cannot_be_honoured_is_refused_by_name(server, docker, tmp_path):
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{docker.path}-other")
+        for flag, word in {
+            "--gpus=all": "GPU",
+            "--device=/dev/null": "Devices",
+            "--network=host": "NetworkMode=host",
+            "--pid=host": "PidMode=host",
+            "--ipc=host": "IpcMode=host",
+            "--volumes-from=other": "VolumesFrom",
+            "--runtime=nvidia": "Runtime=nvidia",
+            "--platform=linux/arm64": "linux/arm64",
+            "--publish=53/udp": "53/udp",
+            "--log-driver=syslog": "syslog",
+            "--volume=/dev/null:/null": "ordinary files",
+            f"--volume={docker.path}-other:/socket": "ordinary files",
+            "--memory=99t": "out of range",
+            "--hostname=a\nb": "blanks",
+            "--name=a/b": "Invalid container name",
+        }.items():
+            assert word in docker.refusal("create", "--pull=never", flag, "box", "true"), flag
+        os.unlink(f"{docker.path}-other")
+
+    box = {"Image": "box", "Cmd": ["true"]}
+    for body, status, word in [
+        (b"{", 400, "JSON"),
+        (b" " * (3 << 20), 413, "2 MiB"),
+        ({**box, "Cmd": 1}, 400, "Cmd"),
+        ({**box, "Env": ["A=" + "x" * 200_000]}, 400, "128 KiB"),
+        ({**box, "HostConfig": {"Tomorrow": True}}, 400, "Tomorrow"),
+        ({**box, "HostConfig": {"Binds": [f"name:/{number}" for number in range(300)]}}, 400, "limit of 256"),
+    ]:
+        reply = docker.call("POST", "/containers/create", body)
+        assert reply.status == status and word in reply.body["message"], reply.body
+    for path in "/build", "/images/load":
+        assert docker.call("POST", path, b"no tar" * 1000).status == 400
+    reply = server.api("POST", "/docker/containers/create", {**box, "HostConfig": {"Binds": ["/etc:/host"]}})
+    assert reply.status == 400 and "with-docker" in reply.json["message"]
+    assert server.api("GET", "/v2/sandboxes").json == []
+
+
+@pytest.mark.vmm_neutral
+def test_a_second_container_may_not_share_a_network_or_a_volume(docker):
+    docker.cli("network", "create", "inner")
+    docker.start("--name=first", "--network=inner", "--volume=data:/data")
+    for flag in "--network=inner", "--volume=data:/data":
+        assert "in use by the running container first" in docker.refusal("run", "--rm", flag, "box", "true")
+
+
+@pytest.mark.vmm_neutral
+def test_a_pull_uses_the_clients_login(docker, target, tools, tmp_path):
+    with registry.running(target, tmp_path) as address:
+        name = f"{address}/private/box:1"
+        registry.push(tools, name)
+        assert docker.refusal("pull", name)
+        login = dict(zip(["username", "password"], registry.LOGIN.split(":", 1), strict=True))
+        with docker.sdk() as client:
+            image = client.images.pull(name, auth_config=login)
+            assert image.tags == [name]
+            assert "up to date" in client.api.pull(name, auth_config=login)
+        assert docker.cli("run", "--rm", name, "echo", "pulled") == "pulled"
+        docker.cli("rmi", name)
+
+
+@pytest.mark.slow
+def test_sizes(server, docker):
+    def size(*flags):
+        view = server.api("GET", f"/sandboxes/{sandbox_id(docker.cli('create', *flags, 'box', 'true'))}").json
+        return view["cpuCount"], view["memoryMB"]
+
+    assert size("--memory=512m", "--cpus=1.5") == (2, 704)
+    with server.restarted_with("--container-memory=2GiB", "--container-cpus=2"):
+        assert size() == (2, 2048)
