@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import stat
 import subprocess
+import urllib.parse
 import urllib.request
 
 import engines
@@ -14,6 +16,7 @@ import pytest
 import registry
 from harness import free_port, wait_until
 from projects import project
+from world import DOMAIN
 
 SERVE = "mkdir -p /www; echo served >/www/index.html; exec httpd -f -p 80 -h /www"
 
@@ -280,6 +283,88 @@ def test_a_pull_uses_the_clients_login(docker, target, tools, tmp_path):
             assert "up to date" in client.api.pull(name, auth_config=login)
         assert docker.cli("run", "--rm", name, "echo", "pulled") == "pulled"
         docker.cli("rmi", name)
+
+
+@pytest.mark.vmm_neutral
+def test_an_idle_container_sleeps_and_still_runs(server, docker):
+    container = sandbox_id(docker.start("--name=it", "--label=aenv.idle=1s"))
+    wait_until(lambda: container not in server.processes())
+    assert docker.inspect("it")["State"]["Status"] == "running"
+    assert docker.cli("exec", "it", "cat", "/proc/1/comm") == "sleep"
+
+
+@pytest.mark.vmm_neutral
+def test_no_changed_request_makes_the_server_fail(docker):
+    """The name is taken, so a create that passes every check ends in a conflict, and starts no VM."""
+    docker.cli(
+        "create",
+        "--name=it",
+        "--cpus=1",
+        "--ulimit=nofile=9",
+        "--tmpfs=/a",
+        "--add-host=a:::1",
+        "box",
+        "true",
+    )
+    view, chance = docker.inspect("it"), random.Random(1)
+    texts = [
+        "",
+        "é",
+        "-1",
+        "0-65535",
+        "1,",
+        "/..",
+        "a:b:c:d",
+        "=",
+        "\0",
+        "RTMIN+2147483647",
+        "1e99",
+        ".5",
+        "1.-1",
+        "(",
+        "9" * 30,
+    ]
+    values = [
+        *texts,
+        -1,
+        0,
+        1,
+        2**63 - 1,
+        2**64 - 1,
+        True,
+        [],
+        {},
+        *([text] for text in texts),
+        *({text: text} for text in texts),
+    ]
+    statuses = set()
+    for _ in range(600):
+        config, host = dict(view["Config"]), dict(view["HostConfig"])
+        part, names = chance.choice(
+            [(config, [*config, "StopSignal", "StopTimeout"]), (host, [*host.keys() - {"Binds"}])]
+        )
+        part[chance.choice(sorted(names))] = chance.choice(values)
+        statuses.add(docker.call("POST", "/containers/create?name=it", config | {"HostConfig": host}).status)
+    for text in texts:
+        for name in "name", "label", "until", "before", "reference":
+            filters = urllib.parse.quote(json.dumps({name: [text]}))
+            statuses |= {
+                docker.call("GET", f"/{kind}/json?filters={filters}").status
+                for kind in ("containers", "images")
+            }
+    assert statuses == {200, 400, 404, 409}
+
+
+@pytest.mark.vmm_neutral
+@pytest.mark.one_node
+def test_the_relay_reaches_a_server_over_tls(server, world, target, tmp_path):
+    with server.restarted_with("--domain", f"{DOMAIN}:{server.port}", "--tls-generate"):
+        env = {
+            "AENV_URL": f"https://api.{DOMAIN}:{server.port}",
+            "SSL_CERT_FILE": server.home / f"ca-{DOMAIN}.pem",
+        }
+        with engines.relay(server, target, tmp_path, env) as docker:
+            assert docker.cli("run", "--rm", "-i", "box", "wc", "-c", input="x" * 1_000_000) == "1000000"
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """Shell scripts for Docker's CLI and Compose. Each must print the same before a real engine and before aenv.
 
-Each runs in an empty directory, with the image `box`. `d` is `docker`, and also prints its status and its errors.
+Each runs in an empty directory, with the image `box`. `d` is `docker`, and prints its status too.
 """
 
 PRELUDE = """

@@ -7,6 +7,7 @@
 #![allow(clippy::unwrap_used)]
 
 pub mod conversion;
+pub mod docker;
 mod erofs;
 pub mod frames;
 pub mod guest;

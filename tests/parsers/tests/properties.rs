@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 
-use aenv_parsers::{conversion, frames, guest, layers, manifests, variables};
+use aenv_parsers::{conversion, docker, frames, guest, layers, manifests, variables};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{RngSeed, TestRunner};
@@ -105,4 +105,9 @@ fn variables_expand_within_their_bounds() {
 #[test]
 fn a_guest_gets_no_further_than_its_reply() {
     holds(guest::check, &guest::seeds(), 2000);
+}
+
+#[test]
+fn dockers_mounts_and_frames_are_refused_or_sound() {
+    holds(docker::check, &docker::seeds(), 2000);
 }

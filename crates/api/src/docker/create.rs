@@ -25,6 +25,7 @@ use super::mounts::mounts;
 use super::request::{Parameters, parse_object, typed};
 use super::{image_names, limits, signals};
 use crate::extract::Buffered;
+use crate::wire::options::idle_time;
 use crate::{Caller, Error, Result};
 
 const STOP_SECONDS: i64 = 10;
@@ -72,7 +73,7 @@ pub(super) async fn create(
         on_timeout: OnTimeout::Kill,
         auto_resume: None,
         retention: None,
-        idle: None,
+        idle: idle_time(None, &record.labels)?,
         is_container: true,
     };
     aenv_control::shape(sandbox.resources, template.shape)?;

@@ -1,9 +1,8 @@
 //! Routes that make sandboxes.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use aenv_api_types::{Resources, units};
+use aenv_api_types::Resources;
 use aenv_control::Call;
 use aenv_machine::{MAX_ADDITIONS, PhaseTimer};
 use aenv_types::{OnTimeout, Sandbox};
@@ -18,14 +17,13 @@ use crate::extract::{Body, Buffered, SandboxPath, parse_json};
 use crate::idempotency::{KeyHeader, key_of};
 use crate::wire::network::NetworkOptions;
 use crate::wire::options::{
-    V1_TIMEOUT, V2_TIMEOUT, Version, idle, is_set, refuse_unsupported, retention, seconds,
+    V1_TIMEOUT, V2_TIMEOUT, Version, idle_time, is_set, refuse_unsupported, retention, seconds,
 };
 use crate::wire::sandbox::SandboxView;
 use crate::{Caller, Error, Result};
 
-/// E2B's SDKs cannot send our own fields, so these keys of the metadata stand in for them. A field wins over its key.
+/// E2B's SDKs cannot send our own fields, so keys of the metadata stand in for them. A field wins over its key.
 const LAYERS_KEY: &str = "aenv.layers";
-const IDLE_KEY: &str = "aenv.idle";
 
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -111,13 +109,6 @@ impl NewSandbox {
         }
         Ok(())
     }
-}
-
-fn idle_time(field: Option<u32>, metadata: &BTreeMap<String, String>) -> Result<Option<Duration>> {
-    let parse = |text: &String| {
-        units::seconds(text).map_err(|remedy| Error::invalid(format!("{IDLE_KEY} is {text:?}: {remedy}")))
-    };
-    idle(field.map(Ok).or_else(|| metadata.get(IDLE_KEY).map(parse)).transpose()?)
 }
 
 fn layers(field: Option<Vec<String>>, metadata: &BTreeMap<String, String>) -> Result<Vec<String>> {

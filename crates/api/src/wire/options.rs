@@ -1,7 +1,9 @@
 //! Reading the options that several routes share.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use aenv_api_types::units;
 use aenv_types::Keep;
 use serde_json::Value;
 
@@ -13,6 +15,8 @@ pub(crate) enum Version {
     V1,
     V2,
 }
+
+const IDLE_KEY: &str = "aenv.idle";
 
 /// The default timeouts of the API's two versions, in seconds.
 pub(crate) const V1_TIMEOUT: u32 = 15;
@@ -31,6 +35,14 @@ pub(crate) fn idle(count: Option<u32>) -> Result<Option<Duration>> {
         Some(0) => Err(Error::invalid("the idle time is 0: ask for a second or more, or for none")),
         count => Ok(count.map(seconds)),
     }
+}
+
+/// Without the field, the key `aenv.idle` of the metadata or the labels gives the time.
+pub(crate) fn idle_time(field: Option<u32>, metadata: &BTreeMap<String, String>) -> Result<Option<Duration>> {
+    let parse = |text: &String| {
+        units::seconds(text).map_err(|remedy| Error::invalid(format!("{IDLE_KEY} is {text:?}: {remedy}")))
+    };
+    idle(field.map(Ok).or_else(|| metadata.get(IDLE_KEY).map(parse)).transpose()?)
 }
 
 pub(crate) fn retention(count: Option<u32>) -> Result<Option<Duration>> {
