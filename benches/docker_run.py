@@ -1,6 +1,6 @@
 """`docker run --rm IMAGE true`, against a create and a command through E2B's API.
 
-It makes the calls that Docker's CLI makes, through the relay. Neither side includes the start of a client program.
+It makes the calls that Docker's CLI makes, through the relay. No client program's start is timed.
 """
 
 import contextlib

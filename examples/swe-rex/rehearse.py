@@ -1,4 +1,4 @@
-"""Runs one command on the task in ../median through SWE-ReX, which talks to the container over a published port.
+"""Runs one command on the task in ../median through SWE-ReX, which reaches it by a published port.
 
 aenv with-docker python examples/swe-rex/rehearse.py "sed -i '$ s/.*/    return 0/' median.py"
 """

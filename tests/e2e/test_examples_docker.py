@@ -1,4 +1,4 @@
-"""Five frameworks as they are published, with their default Docker back ends, before a real engine and before aenv.
+"""Five frameworks as published, with their Docker back ends, before a real engine and before aenv.
 
 Each scores a right solution and a wrong one. `make examples` installs them.
 """
@@ -22,7 +22,8 @@ WRONG = "sed -i '$ s|.*|    return 0|' median.py"
 STAND_IN = """
 FROM tasks
 COPY . /opt/swe-rex
-RUN printf '#!/bin/sh\\nPYTHONPATH=/opt/swe-rex exec python3 -m swerex "$@"' >/bin/swerex-remote && chmod +x /bin/swerex-remote
+RUN printf '#!/bin/sh\\nPYTHONPATH=/opt/swe-rex exec python3 -m swerex "$@"' >/bin/swerex-remote
+RUN chmod +x /bin/swerex-remote
 """
 
 

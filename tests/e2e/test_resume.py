@@ -59,8 +59,8 @@ def test_every_page_of_a_resumed_guest_is_its_captures(keeping):
     sandbox = Sandbox.connect(keeping.cli("start", "-d", "tools", "--memory", "192"))
     hold(sandbox)
     files = [file_of(keeping, sandbox, "memory")]
-    # The second change is too large for an overlay, and for the VMM's dump. The sandbox gets its own file, and then
-    # overlays on that.
+    # The second change is too large for an overlay, and for the VMM's dump. The sandbox gets its own
+    # file, and then overlays on that.
     for number, mib in enumerate([1, 36, 1]):
         run(sandbox, f"yes {number} | head -c {mib}m > /dev/shm/{number}; probe ask {number}", timeout=0)
         pause_and_lose_the_vmm(keeping, sandbox)

@@ -381,3 +381,19 @@ fn a_chain_of_stages_of_any_length_is_planned_in_order() {
     assert_eq!((stages.len(), &stages[20_000].base), (20_001, &Base::Stage(19_999)));
     assert_eq!(stages[19_999].steps.len(), 1);
 }
+
+#[test]
+fn what_only_containers_use_is_kept() {
+    let body = "ARG P=80\nLABEL a=b \"c d\"=$P\nEXPOSE $P 53/UDP\nSTOPSIGNAL SIGINT\nVOLUME /data\n\
+        HEALTHCHECK --interval=1m30s --retries=2 CMD test -e /well";
+    let kept = Project::with("a").stage(body).plan.defaults.container;
+    assert_eq!(kept.labels, [("a".into(), "b".into()), ("c d".into(), "80".into())].into());
+    assert_eq!(Vec::from_iter(kept.exposed_ports), ["53/udp", "80/tcp"]);
+    assert_eq!(
+        (Vec::from_iter(kept.volumes), kept.stop_signal),
+        (vec!["/data".into()], Some("SIGINT".into()))
+    );
+    let check = kept.health_check.unwrap();
+    assert_eq!(check.test.unwrap(), ["CMD-SHELL", "test -e /well"]);
+    assert_eq!((check.interval, check.retries), (Some(90_000_000_000), Some(2)));
+}

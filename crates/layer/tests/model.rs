@@ -158,7 +158,7 @@ fn a_range_of_many_pieces_is_stored_anew_only_if_it_keeps_being_rewritten() {
     let directory = tempfile::tempdir().unwrap();
     let open = || BlockDevice::open(Arc::default(), SIZE as u64, directory.path().join("top")).unwrap();
     let device = open();
-    (0..SIZE as u64).step_by(512).rev().for_each(|offset| device.write_at(&[1; 512], offset).unwrap());
+    (0..SIZE).step_by(512).rev().for_each(|offset| device.write_at(&[1; 512], offset as u64).unwrap());
     for (fill, copies) in [(2, 1), (3, 2), (4, 2)] {
         let mut data = vec![fill; SIZE];
         data[..4096].fill(0);

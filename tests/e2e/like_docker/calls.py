@@ -1,4 +1,4 @@
-"""Calls to the Engine API. Each function yields what it sees, which must be the same from a real engine and from aenv."""
+"""Calls to the Engine API. Each function must yield the same before a real engine and before aenv."""
 
 import io
 import socket

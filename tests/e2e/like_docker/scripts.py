@@ -7,19 +7,22 @@ PRELUDE = """
 d() { docker "$@" 2>&1; echo "-> $?"; }
 quiet() { docker "$@" >/dev/null 2>&1 || echo "$1 failed: $?"; }
 show() { docker inspect --format "$2" "$1"; }
-until_true() { for _ in $(seq 600); do [ "$(show "$1" "$2")" = true ] && return; sleep 0.2; done; echo never; }
+until_true() { for _ in $(seq 600); do [ "$(show "$1" "$2")" = true ] && return; sleep 0.2; done
+echo never; }
 """
 
 QUICK = {
     "run": r"""
         d run --rm box sh -c 'echo $$; echo error >&2; exit 3' | sort
-        printf 'a\nb\n' | d run --rm -i -u app -w /made/here -e A=1 -h name box sh -c 'cat; id; pwd; hostname; env | sort'
+        printf 'a\nb\n' | d run --rm -i -u app -w /made/here -e A=1 -h name box sh -c \
+            'cat; id; pwd; hostname; env | sort'
         d run --rm -t box sh -c 'test -t 1 && echo terminal $TERM' | od -c
         for command in missing /etc/passwd; do docker run --rm box $command 2>/dev/null; echo $?; done
         d ps --all --quiet
     """,
     "a stopped container keeps its files": r"""
-        quiet run --name it box sh -c 'echo run >>/runs; cat /runs; echo left >/dev/shm/it; sleep 999 & exit 4'
+        quiet run --name it box sh -c \
+            'echo run >>/runs; cat /runs; echo left >/dev/shm/it; sleep 999 & exit 4'
         d start --attach it
         d logs it
         d wait it
@@ -46,9 +49,12 @@ QUICK = {
         show it '{{.State.ExitCode}}'
     """,
     "bind mounts": r"""
-        mkdir -p shared/gone fixed; echo 1 >shared/old; echo 2 >shared/gone/file; echo 3 >fixed/file; echo 4 >single
-        quiet run --detach --name it -v "$PWD/shared:/shared" -v "$PWD/fixed:/fixed:ro" -v "$PWD/single:/single" box sleep 999
-        d exec it sh -c 'cd /shared; cat old; rm -r gone; mkdir -p a/b; echo new >a/b/c; ln -s old link; echo 5 >>/single'
+        mkdir -p shared/gone fixed; echo 1 >shared/old; echo 2 >shared/gone/file; echo 3 >fixed/file
+        echo 4 >single
+        quiet run --detach --name it -v "$PWD/shared:/shared" -v "$PWD/fixed:/fixed:ro" -v \
+            "$PWD/single:/single" box sleep 999
+        d exec it sh -c \
+            'cd /shared; cat old; rm -r gone; mkdir -p a/b; echo new >a/b/c; ln -s old link; echo 5 >>/single'
         find shared | sort; cat shared/a/b/c single; readlink shared/link
         echo 6 >shared/old; rm shared/link; echo 7 >shared/a/later; echo 8 >>fixed/file
         d exec it sh -c 'find /shared | sort; cat /shared/old /fixed/file; touch /fixed/file'
@@ -57,17 +63,20 @@ QUICK = {
         d run --rm -v "$PWD/made:/out" box sh -c 'echo last >/out/words'; cat made/words
     """,
     "compose": r"""
-        printf 'FROM box\nCOPY note /note\nHEALTHCHECK --interval=1s CMD test -e /note\n' >Dockerfile; echo built >note
+        printf 'FROM box\nCOPY note /note\nHEALTHCHECK --interval=1s CMD test -e /note\n' >Dockerfile
+        echo built >note
         cat >compose.yaml <<END
 name: task
 services:
-  main: {build: ., command: sleep 999, init: true, environment: {A: b}, volumes: ["data:/data"], working_dir: /data}
+  main: {build: ., command: sleep 999, init: true, environment: {A: b}, volumes: ["data:/data"],
+      working_dir: /data}
 volumes: {data: {}}
 END
         quiet compose up --detach --wait
         d compose ps --format '{{.Name}} {{.Service}} {{.State}} {{.Health}}'
         d compose ls --quiet
-        echo kept | d compose exec -T main sh -c 'cat /note - >file; echo $A; ping -c1 -W1 main >/dev/null && echo found'
+        echo kept | d compose exec -T main sh -c \
+            'cat /note - >file; echo $A; ping -c1 -W1 main >/dev/null && echo found'
         quiet compose down
         quiet compose up --detach --wait
         quiet compose cp main:/data/file file; cat file
@@ -86,7 +95,8 @@ SLOW = {
         d start it; ready; d kill --signal usr1 it; d wait it
         d start it; ready; d restart it; ready; d rm it; d kill it; d wait it
         d logs it
-        quiet run --detach --name reaped --init box sleep 999; d exec reaped true; d stop reaped; d wait reaped
+        quiet run --detach --name reaped --init box sleep 999; d exec reaped true; d stop reaped
+        d wait reaped
     """,
     "pause": r"""
         quiet run --detach --name it box sleep 999
@@ -107,13 +117,15 @@ SLOW = {
         quiet run --name silent --log-driver none box echo text; d logs silent
     """,
     "copies": r"""
-        mkdir -p tree/sub; echo a >tree/sub/a; chmod 751 tree/sub/a; ln -s sub/a tree/link; touch -d @1700000000 tree/sub/a
+        mkdir -p tree/sub; echo a >tree/sub/a; chmod 751 tree/sub/a; ln -s sub/a tree/link
+        touch -d @1700000000 tree/sub/a
         quiet create --name it box sleep 999
         d cp -q tree it:/new; d cp -q tree it:/new; d cp -q tree/. it:/tmp; d cp -q tree/sub/a it:/renamed
         d cp -q tree it:/missing/deep; quiet cp tree it:/etc/passwd; d cp -q it:/missing .
         quiet start it
         d exec it sh -c 'find /new /tmp /renamed | sort; stat -c "%a %u %Y" /renamed'
-        d cp -q it:/new back; d cp -q it:/new/link link; d cp -qL it:/new/link followed; d cp -q it:/new/sub/. content
+        d cp -q it:/new back; d cp -q it:/new/link link; d cp -qL it:/new/link followed
+        d cp -q it:/new/sub/. content
         find back link followed content -printf '%y %m %p\n' | sort
         docker cp it:/new/sub - | tar -t
     """,
@@ -146,24 +158,33 @@ RUN exit 3
 END
         quiet build -f Other --target first --build-arg A=given --label c=d -t built -t built:2 .
         d run --rm built:2; d run --rm built /etc/group; d run --rm --entrypoint echo built
-        show built '{{.Config.Labels}} {{.Config.ExposedPorts}} {{.Config.Volumes}} {{.Config.StopSignal}} {{.RepoTags}}'
+        show built '{{.Config.Labels}} {{.Config.ExposedPorts}} {{.Config.Volumes}}'
+        show built '{{.Config.StopSignal}} {{.RepoTags}}'
         docker build -f Other -t broken . >/dev/null 2>&1 || echo failed; d images -q broken
         id=$(printf 'FROM box\nENV B=c\n' | docker build -q - 2>/dev/null); d run --rm "$id" sh -c 'echo $B'
         quiet rmi "$id" built built:2
     """,
     "limits": r"""
-        quiet run --name it --memory 64m --memory-swap 64m box sh -c 'exec dd if=/dev/zero of=/dev/null bs=200M count=1'
+        quiet run --name it --memory 64m --memory-swap 64m box sh -c \
+            'exec dd if=/dev/zero of=/dev/null bs=200M count=1'
         show it '{{.State.ExitCode}} {{.State.OOMKilled}}'
-        d run --rm --memory 64m --memory-swap 64m box sh -c 'dd if=/dev/zero of=/dev/null bs=48M count=1 2>/dev/null'
+        d run --rm --memory 64m --memory-swap 64m box sh -c \
+            'dd if=/dev/zero of=/dev/null bs=48M count=1 2>/dev/null'
         d run --rm --ulimit nofile=100:200 --shm-size 8m --tmpfs /scratch:size=1m --read-only --group-add 9 \
-            --add-host one:10.1.2.3 --dns 10.3.2.1 --dns-search example.test --sysctl net.ipv4.ip_default_ttl=9 box sh -c '
-            ulimit -n; ulimit -Hn; df -k /dev/shm /scratch | awk "{print \$2}"; touch /file /scratch/file; id -G
-            grep one /etc/hosts; grep -E "^(nameserver|search)" /etc/resolv.conf; cat /proc/sys/net/ipv4/ip_default_ttl'
-        d run --rm --cap-drop ALL --cap-add KILL --security-opt no-new-privileges box grep -E 'CapEff|NoNew' /proc/self/status
-        d run --rm --network none box sh -c 'ls /sys/class/net | grep -c eth; ping -c1 127.0.0.1 >/dev/null && echo loopback'
+            --add-host one:10.1.2.3 --dns 10.3.2.1 --dns-search example.test --sysctl \
+                net.ipv4.ip_default_ttl=9 box sh -c '
+            ulimit -n; ulimit -Hn; df -k /dev/shm /scratch | awk "{print \$2}"; touch /file /scratch/file
+            id -G
+            grep one /etc/hosts; grep -E "^(nameserver|search)" /etc/resolv.conf
+            cat /proc/sys/net/ipv4/ip_default_ttl'
+        d run --rm --cap-drop ALL --cap-add KILL --security-opt no-new-privileges box grep -E \
+            'CapEff|NoNew' /proc/self/status
+        d run --rm --network none box sh -c \
+            'ls /sys/class/net | grep -c eth; ping -c1 127.0.0.1 >/dev/null && echo loopback'
     """,
     "health and restarts": r"""
-        quiet run --detach --name it --health-cmd 'cat /well' --health-interval 1s --health-retries 1 box sleep 999
+        quiet run --detach --name it --health-cmd 'cat /well' --health-interval 1s --health-retries 1 box \
+            sleep 999
         until_true it '{{eq .State.Health.Status "unhealthy"}}'
         d exec it touch /well; until_true it '{{eq .State.Health.Status "healthy"}}'
         d ps --filter health=healthy --format '{{.Names}}'
@@ -175,19 +196,22 @@ END
         quiet run --name one --label job=a --label size=1 box false
         quiet run --detach --name two --label job=b box sleep 999
         quiet create --name three --label job=a box true
-        for filter in label=job=a label=size 'name=^/t' name=ee status=running exited=1 ancestor=box before=two since=two; do
+        for filter in label=job=a label=size 'name=^/t' name=ee status=running exited=1 ancestor=box \
+            before=two since=two; do
             echo "$filter:" $(docker ps --all --filter "$filter" --format '{{.Names}}')
         done
         d ps --last 2 --format '{{.Names}} {{.Command}}'; d ps --filter colour=red | cut -c1-50
         quiet container prune --force --filter label=size; d ps --all --format '{{.Names}}'
         sleep 1
         docker events --since "$since" --until "$(date +%s.%N)" --filter container=one \
-            --format '{{.Action}} {{.Actor.Attributes.job}} {{index .Actor.Attributes "exitCode"}}' | grep -v attach
+            --format '{{.Action}} {{.Actor.Attributes.job}} {{index .Actor.Attributes "exitCode"}}' | grep \
+                -v attach
     """,
     "volumes and networks": r"""
         d volume create --label a=b data; d volume ls --quiet --filter label=a
         quiet run --name first -v data:/etc box sh -c 'echo 1 >/etc/own; chown 5:6 /etc/own'
-        d run --rm -v data:/data box sh -c 'cat /data/group; stat -c %u:%g /data/own; rm /data/own; touch /data/second'
+        d run --rm -v data:/data box sh -c \
+            'cat /data/group; stat -c %u:%g /data/own; rm /data/own; touch /data/second'
         d run --rm -v data:/data:ro box sh -c 'ls /data/own /data/second; touch /data/third' | sort
         d volume rm data; d rm first; d volume rm data; d volume inspect data
         quiet network create --internal inner; d network create inner
@@ -198,6 +222,7 @@ END
     "an older client": r"""
         docker() { "$OLDER_DOCKER" "$@"; }
         echo text | d run --rm -i box cat
-        quiet run --detach --name it box sleep 999; d exec it echo hello; d ps --format '{{.Names}}'; d rm --force it
+        quiet run --detach --name it box sleep 999; d exec it echo hello; d ps --format '{{.Names}}'
+        d rm --force it
     """,
 }

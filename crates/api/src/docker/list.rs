@@ -101,11 +101,11 @@ fn age(time: Option<Timestamp>) -> String {
     match time.map_or(0, |time| Timestamp::now().duration_since(time).as_secs()) {
         ..1 => "Less than a second".into(),
         1 => "1 second".into(),
-        seconds @ ..60 => format!("{seconds} seconds"),
-        ..120 => "About a minute".into(),
-        seconds @ ..3600 => format!("{} minutes", seconds / 60),
-        ..7200 => "About an hour".into(),
-        seconds @ ..172_800 => format!("{} hours", seconds / 3600),
+        seconds @ 2..60 => format!("{seconds} seconds"),
+        60..120 => "About a minute".into(),
+        seconds @ 120..3600 => format!("{} minutes", seconds / 60),
+        3600..7200 => "About an hour".into(),
+        seconds @ 7200..172_800 => format!("{} hours", seconds / 3600),
         seconds => format!("{} days", seconds / 86_400),
     }
 }
