@@ -49,9 +49,14 @@ class Engine:
         assert result.returncode != 0, result.stdout
         return result.stderr
 
+    @contextlib.contextmanager
     def background(self, *arguments):
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        return subprocess.Popen(["docker", *arguments], env=self.env, text=True, **pipes)
+        with subprocess.Popen(["docker", *arguments], env=self.env, text=True, **pipes) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
 
     def start(self, *flags, image="box", command=("sleep", "9999")):
         """Returns the container's ID."""

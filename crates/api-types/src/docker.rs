@@ -12,7 +12,12 @@ use serde::{Deserialize, Serialize};
 pub const PREFIX: &str = "/docker";
 /// The relay sends this with a create, and with the start of a container whose bind mounts and ports it looks after.
 /// It holds the open ports, as a JSON list of [`PublishedPort`].
+///
+/// On an attach or an exec it asks for frames in both directions, with a last one that marks the end. Load balancers take a
+/// connection that is half closed for one that has ended, and a broken one may look like one that was closed.
 pub const RELAY_HEADER: &str = "aenv-relay";
+/// The relay moves the body of an exec's start to this parameter, because load balancers upgrade no request that has a body.
+pub const EXEC_OPTIONS: &str = "options";
 /// The list of a bind mount's files comes with this count of the container's rollbacks.
 pub const ROLLBACKS_HEADER: &str = "aenv-rollbacks";
 /// An exec's ID starts with this many digits of its container's, so that any node can find it.

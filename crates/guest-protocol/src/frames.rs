@@ -3,13 +3,13 @@
 use std::io;
 
 use bytes::{Buf, Bytes, BytesMut};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 pub const STDOUT: u8 = 1;
 pub const STDERR: u8 = 2;
 /// A failure of the engine, which Docker's clients report as an error and not as output.
 pub const FAILURE: u8 = 3;
-/// The guest's last frame. A stream that lacks it was cut short. Clients never see it.
+/// The last frame. A stream that lacks it was cut short. Clients never see it.
 pub const END: u8 = 255;
 const HEADER: usize = 8;
 const MAX_FRAME: usize = 1 << 20;
@@ -23,14 +23,41 @@ pub fn encode(channel: u8, bytes: &[u8]) -> Bytes {
 pub fn decode(buffer: &mut BytesMut) -> io::Result<Option<(u8, Bytes)>> {
     let Some(&[channel, _, _, _, length @ ..]) = buffer.first_chunk::<HEADER>() else { return Ok(None) };
     let length = u32::from_be_bytes(length) as usize;
-    if length > MAX_FRAME || ![STDOUT, STDERR, END].contains(&channel) {
-        return Err(io::Error::other("the guest sent a malformed frame"));
+    if length > MAX_FRAME || ![STDOUT, STDERR, FAILURE, END].contains(&channel) {
+        return Err(io::Error::other("a frame is malformed"));
     }
     if buffer.len() < HEADER + length {
         return Ok(None);
     }
     buffer.advance(HEADER);
     Ok(Some((channel, buffer.split_to(length).freeze())))
+}
+
+/// Sends all of `source` as frames, and then the last frame. A failure to read counts as the end.
+pub async fn copy_to(
+    mut source: impl AsyncRead + Unpin,
+    mut frames: impl AsyncWrite + Unpin,
+) -> io::Result<()> {
+    let mut buffer = Vec::with_capacity(32 << 10);
+    while let Ok(1..) = source.read_buf(&mut buffer).await {
+        frames.write_all(&encode(STDOUT, &buffer)).await?;
+        frames.flush().await?;
+        buffer.clear();
+    }
+    frames.write_all(&encode(END, &[])).await?;
+    frames.flush().await
+}
+
+/// The reverse of [`copy_to`].
+pub async fn copy_from(
+    frames: impl AsyncRead + Unpin,
+    mut destination: impl AsyncWrite + Unpin,
+) -> io::Result<()> {
+    let mut frames = Reader::new(frames);
+    while let Some((_, bytes)) = frames.next().await? {
+        destination.write_all(&bytes).await?;
+    }
+    Ok(())
 }
 
 pub struct Reader<R> {

@@ -1,6 +1,6 @@
 //! More processes in a running container. The guest remembers them, so they outlast a reload of the server.
 
-use aenv_api_types::docker::CONTAINER_DIGITS;
+use aenv_api_types::docker::{CONTAINER_DIGITS, EXEC_OPTIONS};
 use aenv_control::containers::{Container, Guest, State, long_id};
 use aenv_guest_protocol::container::{EXEC_CREATE_PATH, EXEC_RESIZE_PATH, EXEC_START_PATH, EXEC_STATUS_PATH};
 use aenv_guest_protocol::container::{Exec, ExecStatus, Program};
@@ -84,7 +84,8 @@ pub(super) async fn start(
     upgrade: Upgrade,
     Buffered(call): Buffered,
 ) -> Result<Response> {
-    let options: Options = typed(&parse_object(call.body())?)?;
+    let options: Options =
+        typed(&parse_object(parameters.text(EXEC_OPTIONS).map_or(call.body(), str::as_bytes))?)?;
     let id = parameters.segment("exec");
     let guest = running_guest(&caller, &container).await?;
     if let Some(size) = options.size().filter(|_| options.tty) {

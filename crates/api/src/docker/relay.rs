@@ -19,7 +19,7 @@ pub(super) async fn tunnel(
     caller: Caller,
     Named(container): Named,
     parameters: Parameters,
-    Upgrade(client): Upgrade,
+    Upgrade { client, .. }: Upgrade,
 ) -> Result<impl IntoResponse> {
     let client = client.ok_or_else(|| Error::invalid("this takes over the connection: send Upgrade: tcp"))?;
     let port = parameters.segment("port").parse().map_err(Error::invalid)?;

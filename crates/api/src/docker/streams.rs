@@ -2,9 +2,10 @@
 
 use std::io;
 
+use aenv_api_types::docker::RELAY_HEADER;
 use aenv_control::containers::{Container, Guest, State};
 use aenv_guest_protocol::container::{ATTACH_PATH, Action, Attach, LOGS_PATH, Logs};
-use aenv_guest_protocol::frames::{self, FAILURE, STDOUT};
+use aenv_guest_protocol::frames::{self, END, FAILURE, STDOUT};
 use aenv_guest_protocol::process::Size;
 use aenv_machine::Stream as Connection;
 use axum::body::{Body, Bytes};
@@ -24,7 +25,8 @@ use tokio_util::io::StreamReader;
 use super::request::{Named, Parameters, conflict};
 use crate::{Caller, Error, Result};
 
-type Output = BoxStream<'static, aenv_control::Result<Bytes>>;
+/// Each item is a channel and its bytes.
+type Output = BoxStream<'static, aenv_control::Result<(u8, Bytes)>>;
 
 /// Which output a client wants, and in which form.
 #[derive(Clone, Copy)]
@@ -55,25 +57,35 @@ impl Format {
         });
         let wanted = all.try_filter_map(move |(channel, bytes)| async move {
             let is_wanted = if channel == STDOUT { self.has_stdout } else { self.has_stderr };
-            Ok(is_wanted.then(|| if self.is_raw { bytes } else { frames::encode(channel, &bytes) }))
+            Ok(is_wanted.then_some((channel, bytes)))
         });
         wanted.boxed()
     }
 
     /// An error breaks the reply off, so that no client takes it for whole.
     fn reply(self, output: Output) -> Response {
-        ([(CONTENT_TYPE, self.content_type())], Body::from_stream(output)).into_response()
+        let body = Body::from_stream(output.map_ok(move |(channel, bytes)| self.encode(channel, bytes)));
+        ([(CONTENT_TYPE, self.content_type())], body).into_response()
+    }
+
+    fn encode(self, channel: u8, bytes: Bytes) -> Bytes {
+        if self.is_raw { bytes } else { frames::encode(channel, &bytes) }
     }
 }
 
 /// The client's connection, if the client has asked to take it over.
-pub(super) struct Upgrade(pub(super) Option<OnUpgrade>);
+pub(super) struct Upgrade {
+    pub(super) client: Option<OnUpgrade>,
+    /// See [`RELAY_HEADER`].
+    is_relay: bool,
+}
 
 impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        Ok(Self(parts.extensions.remove().filter(|_| parts.headers.contains_key(UPGRADE))))
+        let client = parts.extensions.remove().filter(|_| parts.headers.contains_key(UPGRADE));
+        Ok(Self { client, is_relay: parts.headers.contains_key(RELAY_HEADER) })
     }
 }
 
@@ -87,7 +99,7 @@ pub(super) fn join(
     process: Box<dyn Connection>,
     earlier: Option<Output>,
     format: Format,
-    Upgrade(client): Upgrade,
+    Upgrade { client, is_relay }: Upgrade,
 ) -> Response {
     let (from_process, mut to_process) = split(process);
     let output = stream::iter(earlier).flatten().chain(format.output(guest, from_process)).boxed();
@@ -98,12 +110,15 @@ pub(super) fn join(
     tokio::spawn(async move {
         let (mut from_client, to_client) = split(TokioIo::new(client.await.map_err(io::Error::other)?));
         let input = async {
-            let _ = copy(&mut from_client, &mut to_process).await;
+            let _ = match is_relay {
+                true => frames::copy_from(&mut from_client, &mut to_process).await,
+                false => copy(&mut from_client, &mut to_process).await.map(drop),
+            };
             let _ = to_process.shutdown().await;
             std::future::pending().await
         };
         tokio::select! {
-            () = send(output, to_client, format) => {}
+            _ = send(output, to_client, format, is_relay) => {}
             () = input => {}
         }
         drop(to_process);
@@ -116,17 +131,22 @@ pub(super) fn join(
 const LINGER: std::time::Duration = std::time::Duration::from_secs(10);
 
 /// If the client hangs up, the guest drops the rest of the output, and the process goes on.
-async fn send(mut output: Output, mut client: impl AsyncWrite + Unpin, format: Format) {
+async fn send(
+    mut output: Output,
+    mut client: impl AsyncWrite + Unpin,
+    format: Format,
+    is_relay: bool,
+) -> io::Result<()> {
+    let format = Format { is_raw: format.is_raw && !is_relay, ..format };
     while let Some(next) = output.next().await {
-        let bytes = next.unwrap_or_else(|error| match format.is_raw {
-            true => format!("\r\naenv: {error}\r\n").into(),
-            false => frames::encode(FAILURE, error.to_string().as_bytes()),
-        });
-        if client.write_all(&bytes).await.and(client.flush().await).is_err() {
-            return;
-        }
+        let (channel, bytes) = next.unwrap_or_else(|error| (FAILURE, error.to_string().into()));
+        client.write_all(&format.encode(channel, bytes)).await?;
+        client.flush().await?;
     }
-    let _ = client.shutdown().await;
+    if is_relay {
+        client.write_all(&frames::encode(END, &[])).await?;
+    }
+    client.shutdown().await
 }
 
 pub(super) async fn attach(
@@ -152,7 +172,7 @@ pub(super) async fn attach(
             )
             .await?
     } else {
-        Box::new(tokio::io::join(io::Cursor::new(frames::encode(frames::END, &[])), sink()))
+        Box::new(tokio::io::join(io::Cursor::new(frames::encode(END, &[])), sink()))
     };
     let earlier = match parameters.flag("logs") {
         true => Some(

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use aenv_api_types::docker::{HostLinks, RELAY_HEADER};
+use aenv_api_types::docker::{EXEC_OPTIONS, HostLinks, RELAY_HEADER};
 use anyhow::Result;
 use bytes::Bytes;
 use futures_util::stream;
 use http_body_util::{BodyExt, Limited};
 use hyper::Request;
 use hyper::body::Incoming;
+use hyper::header::{CONTENT_LENGTH, TRANSFER_ENCODING, UPGRADE};
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use reqwest::{Body, Method, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
@@ -19,7 +20,7 @@ use serde_json::Value;
 use super::engine::{Engine, Refusal, Response, error_reply, invalid, json_reply};
 use super::images;
 use super::links::Links;
-use super::streams::{Endings, pass_on};
+use super::streams::{BrokenExecs, pass_on};
 use crate::connection::text;
 
 /// The same as the server's.
@@ -28,12 +29,12 @@ const MAX_BODY: usize = 2 << 20;
 pub(super) struct Relay {
     engine: Engine,
     pub(super) links: Arc<Links>,
-    endings: Endings,
+    broken_execs: BrokenExecs,
 }
 
 impl Relay {
     pub(super) fn new(engine: Engine, links: Arc<Links>) -> Self {
-        Self { engine, links, endings: Endings::default() }
+        Self { engine, links, broken_execs: BrokenExecs::default() }
     }
 
     pub(super) async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response {
@@ -42,7 +43,10 @@ impl Relay {
 
     async fn route(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Response> {
         let upgrade = hyper::upgrade::on(&mut request);
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
+        if head.headers.contains_key(UPGRADE) {
+            head.headers.insert(RELAY_HEADER, "[]".parse()?);
+        }
         let path = Vec::from_iter(
             head.uri
                 .path()
@@ -57,10 +61,10 @@ impl Relay {
             ("POST", ["containers", "create"]) => {
                 detached(async move { self.create(head, body).await }).await
             }
-            ("POST", ["exec", exec, "start"]) => self.start_exec((*exec).into(), &head, body, upgrade).await,
+            ("POST", ["exec", exec, "start"]) => self.start_exec((*exec).into(), head, body, upgrade).await,
             ("GET", ["exec", exec, "json"]) => {
-                let (reply, view) = buffered(self.engine.forward(&head, Body::wrap(body)).await?).await?;
-                self.endings.check(exec, view["Running"] == true).map(|()| reply)
+                self.broken_execs.check(exec)?;
+                self.forward(&head, body, upgrade).await
             }
             (_, ["containers", name, action @ ..])
                 if !matches!(*name, "json" | "prune") && needs_links(action) =>
@@ -119,7 +123,7 @@ impl Relay {
     async fn start_exec(
         self: Arc<Self>,
         exec: String,
-        head: &Parts,
+        mut head: Parts,
         body: Incoming,
         upgrade: OnUpgrade,
     ) -> Result<Response> {
@@ -128,13 +132,18 @@ impl Relay {
             // Docker's CLI shows only the status of a refused upgrade.
             self.links.sync(id).await.inspect_err(|error| eprintln!("aenv: {error:#}"))?;
         }
-        let reply = self.engine.forward(head, Body::wrap(body)).await?;
+        let options = collect(body).await?;
+        head.uri =
+            format!("{}?{EXEC_OPTIONS}={}", head.uri.path(), percent_encode(&options, NON_ALPHANUMERIC))
+                .parse()?;
+        head.headers.remove(CONTENT_LENGTH);
+        head.headers.remove(TRANSFER_ENCODING);
+        let reply = self.engine.forward(&head, Bytes::new()).await?;
         Ok(pass_on(upgrade, reply, async move |mut outcome| {
             if let (Ok(()), Some(id)) = (&outcome, &linked) {
                 outcome = self.links.sync(id).await;
             }
-            self.endings.add(exec, &outcome);
-            outcome
+            outcome.inspect_err(|error| self.broken_execs.add(exec, error))
         }))
     }
 

@@ -19,28 +19,25 @@ use tokio::time::{sleep, timeout};
 
 use super::engine::Response;
 
-const MAX_ENDINGS: usize = 4096;
+const MAX_BROKEN_EXECS: usize = 4096;
 const LINGER: Duration = Duration::from_secs(10);
 
-/// How the output of the latest execs ended: with an error, or as the server closed it.
+/// The latest execs whose output or files did not all arrive, each with the reason.
 #[derive(Default)]
-pub(super) struct Endings(Mutex<VecDeque<(String, Option<String>)>>);
+pub(super) struct BrokenExecs(Mutex<VecDeque<(String, String)>>);
 
-impl Endings {
-    pub(super) fn add(&self, exec: String, outcome: &Result<()>) {
-        let mut endings = lock(&self.0);
-        endings.truncate(MAX_ENDINGS);
-        endings.push_front((exec, outcome.as_ref().err().map(|error| format!("{error:#}"))));
+impl BrokenExecs {
+    pub(super) fn add(&self, exec: String, error: &anyhow::Error) {
+        let mut execs = lock(&self.0);
+        execs.truncate(MAX_BROKEN_EXECS);
+        execs.push_front((exec, format!("{error:#}")));
     }
 
-    /// A client asks for the exit code when the output ends, and Docker's CLI takes a missing code for zero.
-    pub(super) fn check(&self, exec: &str, is_running: bool) -> Result<()> {
+    /// A client asks for the exit code when the output ends, and must not get one for such an exec.
+    pub(super) fn check(&self, exec: &str) -> Result<()> {
         match lock(&self.0).iter().find(|(id, _)| id == exec) {
-            Some((_, Some(error))) => Err(anyhow!("the exec has no result: {error}")),
-            Some(_) if is_running => {
-                Err(anyhow!("the exec has no result, because its connection broke while it ran"))
-            }
-            _ => Ok(()),
+            Some((_, reason)) => Err(anyhow!("the exec has no result: {reason}")),
+            None => Ok(()),
         }
     }
 }
@@ -73,16 +70,15 @@ pub(super) fn pass_on<F: Future<Output = Result<()>> + Send>(
         let (from_client, mut to_client) = client.split();
         let mut from_client = parts.read_buf.chain(from_client);
         let input = async {
-            let _ = copy(&mut from_client, &mut to_server).await;
-            let _ = to_server.shutdown().await;
+            let _ = frames::copy_to(&mut from_client, &mut to_server).await;
             std::future::pending().await
         };
         let ending = tokio::select! {
-            ending = pass_output(from_server, &mut to_client) => ending?,
+            ending = pass_output(from_server, &mut to_client, has_frames) => ending?,
             never = input => never,
         };
         drop(to_server);
-        if let Err(error) = at_end(ending.context("the connection to the server broke")).await {
+        if let Err(error) = at_end(ending).await {
             let text = format!("{error:#}");
             to_client
                 .write_all(&if has_frames { frames::encode(FAILURE, text.as_bytes()) } else { text.into() })
@@ -97,18 +93,21 @@ pub(super) fn pass_on<F: Future<Output = Result<()>> + Send>(
 
 /// The outer error means that the client has hung up, and the inner one that the server's side has broken.
 async fn pass_output(
-    mut server: impl AsyncRead + Unpin,
+    server: impl AsyncRead + Unpin,
     client: &mut WriteHalf<'_>,
-) -> io::Result<io::Result<()>> {
+    has_frames: bool,
+) -> io::Result<Result<()>> {
     // docker-py reads the reply's head through a buffer that it then drops, with any output that came along.
     let _ = timeout(LINGER, until_read(client.as_ref())).await;
-    let mut buffer = Vec::with_capacity(64 << 10);
+    let mut server = frames::Reader::new(server);
     loop {
-        match server.read_buf(&mut buffer).await {
-            Ok(1..) => client.write_all(&buffer).await?,
-            end => return Ok(end.map(drop)),
+        match server.next().await {
+            Ok(Some((FAILURE, message))) => return Ok(Err(anyhow!("{}", String::from_utf8_lossy(&message)))),
+            Ok(Some((channel, bytes))) => {
+                client.write_all(&if has_frames { frames::encode(channel, &bytes) } else { bytes }).await?
+            }
+            end => return Ok(end.map(drop).context("the connection to the server broke")),
         }
-        buffer.clear();
     }
 }
 
