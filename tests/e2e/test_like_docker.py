@@ -19,6 +19,8 @@ def slow_unless_quick(name, *values):
 
 def every_way(cases):
     ways = [(case, way) for case in cases for way in ["cli", "docker", "sdk"][: 2 + case.by_sdk]]
+    # Docker's CLI passes secrets only to BuildKit.
+    ways = [(case, way) for case, way in ways if way != "docker" or "--secret" not in str(case.flags)]
     return pytest.mark.parametrize(
         ("case", "way"), [slow_unless_quick(f"{case.name}, by {way}", case, way) for case, way in ways]
     )

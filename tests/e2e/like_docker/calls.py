@@ -99,6 +99,7 @@ def as_swe_bench_does(engine):
         yield container.wait()
         container.remove()
         yield client.containers.run("box", "echo done", remove=True)
+        yield len(client.containers.run("box", "head -c 20000000 /dev/zero", remove=True))
 
 
 def descriptions(engine):

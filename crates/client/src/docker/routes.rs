@@ -20,7 +20,7 @@ use serde_json::Value;
 use super::engine::{Engine, Refusal, Response, error_reply, invalid, json_reply};
 use super::images;
 use super::links::Links;
-use super::streams::{BrokenExecs, pass_on};
+use super::streams::{BrokenExecs, pass_on, read_ahead};
 use crate::connection::text;
 
 /// The same as the server's.
@@ -65,6 +65,9 @@ impl Relay {
             ("GET", ["exec", exec, "json"]) => {
                 self.broken_execs.check(exec)?;
                 self.forward(&head, body, upgrade).await
+            }
+            ("GET", ["containers", _, "logs"]) => {
+                Ok(read_ahead(self.engine.forward(&head, Body::wrap(body)).await?))
             }
             (_, ["containers", name, action @ ..])
                 if !matches!(*name, "json" | "prune") && needs_links(action) =>

@@ -8,6 +8,9 @@ use std::time::Duration;
 use aenv_guest_protocol::frames::{self, FAILURE};
 use aenv_sync::lock;
 use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http_body_util::BodyDataStream;
 use hyper::header::CONTENT_TYPE;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -16,10 +19,13 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, copy, sink, split};
 use tokio::net::UnixStream;
 use tokio::net::unix::WriteHalf;
 use tokio::time::{sleep, timeout};
+use tokio_util::io::{ReaderStream, StreamReader};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::engine::Response;
 
 const MAX_BROKEN_EXECS: usize = 4096;
+const MAX_READ_AHEAD: usize = 256 << 20;
 const LINGER: Duration = Duration::from_secs(10);
 
 /// The latest execs whose output or files did not all arrive, each with the reason.
@@ -40,6 +46,17 @@ impl BrokenExecs {
             None => Ok(()),
         }
     }
+}
+
+/// Reads a log before the client does, because docker-py removes the container first.
+pub(super) fn read_ahead(reply: reqwest::Response) -> Response {
+    Response::from(reply).map(|body| {
+        let (mut writer, reader) = tokio::io::duplex(MAX_READ_AHEAD);
+        let mut body = StreamReader::new(BodyDataStream::new(body).map_err(io::Error::other));
+        let reading = AbortOnDropHandle::new(tokio::spawn(async move { copy(&mut body, &mut writer).await }));
+        let outcome = stream::once(async { reading.await?.map(|_| Bytes::new()) });
+        Body::wrap_stream(ReaderStream::with_capacity(reader, 64 << 10).chain(outcome))
+    })
 }
 
 /// Passes the server's reply on. If that takes the connection over, `at_end` runs before the client sees the output end.

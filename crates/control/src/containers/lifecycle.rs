@@ -1,6 +1,6 @@
 //! Starting, stopping and removing containers. All but [`wait`] run on the node that has the container's sandbox.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_api_types::docker::PublishedPort;
 use aenv_guest_protocol::container::{Action, Outcome, Phase, Status, Stop};
@@ -16,6 +16,7 @@ use crate::{Error, ProjectControl, Result, detached};
 const KILL: Stop = Stop { signal: 9, timeout: None };
 /// A wait looks this often for the changes that another node or process has recorded.
 const WAIT_INTERVAL: Duration = Duration::from_millis(500);
+const READERS_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Returns false if it runs already. `ports` are those that the client's relay has opened for it.
 pub async fn start(
@@ -142,10 +143,23 @@ pub async fn remove(project: &ProjectControl, name: &str, force: bool) -> Result
                 )));
             }
             end_by_force(&project, &container).await?;
+        } else if container.status.phase == Phase::Exited {
+            wait_for_readers(&project, &container).await;
         }
         destroy(&project, &container).await
     })
     .await
+}
+
+/// docker-py asks for the log, removes the container, and only then reads the reply. The log is in the guest.
+async fn wait_for_readers(project: &ProjectControl, container: &Container) {
+    let Ok(Some(agent)) = project.sandboxes.agent_if_running(container.id()).await else { return };
+    let calls = agent.calls();
+    drop(agent);
+    let began = Instant::now();
+    while calls.last().is_some() && calls.quiet_for().is_none() && began.elapsed() < READERS_TIMEOUT {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
 }
 
 /// The guest is asked only if it has volumes to save, so that no guest can keep its container from being removed.
