@@ -68,7 +68,7 @@ impl ProjectCatalog {
         wanted: ContainerQuery<'_>,
     ) -> Result<Vec<ContainerRow<R, S>>> {
         let mut query = self.scoped(
-            "SELECT containers.id, name, containers.record, status, sandboxes.record FROM containers \
+            "SELECT containers.id, name, containers.record, status, sandboxes.record, node FROM containers \
              LEFT JOIN sandboxes ON sandboxes.id = containers.id WHERE containers.project = $1 AND ",
         );
         match wanted {
@@ -81,13 +81,22 @@ impl ProjectCatalog {
                 .push_value(format!("{prefix}~"))
                 .push(" ORDER BY name IS NULL LIMIT 2"),
         };
-        let read = |(id, name, record, status, sandbox): (String, _, String, String, Option<String>)| {
+        let read = |(id, name, record, status, sandbox, node): (
+            String,
+            _,
+            String,
+            String,
+            Option<String>,
+            Option<String>,
+        )| {
+            let node = node.map(parse).transpose()?;
+            let sandbox: Option<Sandbox> = sandbox.as_deref().map(serde_json::from_str).transpose()?;
             Ok(ContainerRow {
                 id: parse(id)?,
                 name,
                 record: serde_json::from_str(&record)?,
                 status: serde_json::from_str(&status)?,
-                sandbox: sandbox.as_deref().map(serde_json::from_str).transpose()?,
+                sandbox: sandbox.map(|sandbox| Sandbox { node, ..sandbox }),
             })
         };
         query.rows(&self.database).await?.into_iter().map(read).collect()
