@@ -46,6 +46,7 @@ need_clients() {
 }
 
 need_docker_clients() {
+    need_packages curl
     need_conda docker-clients docker docker-cli=29 docker-compose=5 ||
         say "The tests of Docker's API: SKIPPED, because micromamba could not install its clients from conda-forge"
 }
