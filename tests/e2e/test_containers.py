@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import socket
 import stat
@@ -71,6 +72,44 @@ def test_a_container_is_a_sandbox_and_its_fork_is_a_container(server, docker):
     docker.cli("unpause", "parent")
     assert server.cli("exec", parent, "cat", "/file") == "before"
     server.cli("template", "delete", "point")
+
+
+@pytest.mark.vmm_neutral
+def test_a_commit_keeps_nothing_but_the_containers_files(server, docker, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    (shared / "SECRET-name").write_text("SECRET-bound")
+    # The command itself is part of the image, so it must not hold the word.
+    script = "S=SEC; S=${S}RET; echo $S-logged; echo $S-volume >/data/file; echo $S-deleted >/gone; sync"
+    script += "; rm /gone; echo $S-kept >/kept; seq 99999 >/numbers"
+    flags = "--name=it", "--storage-opt=size=64m", f"--volume={shared}:/shared", "--volume=/data"
+    docker.cli("run", *flags, "box", "sh", "-c", script)
+    docker.cli("commit", "it", "made")
+    dump = "seq 99999 | cmp /numbers && head -c 67108864 /dev/$(grep -l 0 /sys/block/vd?/ro | cut -d/ -f4)"
+    disk = subprocess.check_output(
+        ["docker", "run", "--rm", "--log-driver=none", "made", "sh", "-c", dump], env=docker.env
+    )
+    assert len(disk) == 64 << 20 and set(re.findall(rb"SECRET-\w+", disk)) == {b"SECRET-kept"}
+    docker.cli("rmi", "made")
+
+
+@pytest.mark.vmm_neutral
+def test_metadata_does_not_make_a_sandbox_a_container(server, docker):
+    sandbox = server.cli("start", "--detach", "--metadata=docker.container=name", "box")
+    server.cli("pause", sandbox)
+    server.cli("resume", sandbox, "--timeout=60")
+    child = server.api("GET", f"/sandboxes/{server.cli('fork', sandbox)}").json
+    assert child["metadata"] == {"docker.container": "name"} and docker.cli("ps", "--all", "--quiet") == ""
+    assert server.api("GET", f"/sandboxes/{sandbox}").json["endAt"] < child["endAt"]
+
+
+@pytest.mark.vmm_neutral
+def test_an_exec_that_takes_no_connection_over_brings_its_files_back(docker, tmp_path):
+    docker.start("--name=it", f"--volume={tmp_path}/shared:/shared")
+    request = {"Cmd": ["sh", "-c", "echo new | tee /shared/file"], "AttachStdout": True}
+    reply = docker.call(
+        "POST", f"/exec/{docker.call('POST', '/containers/it/exec', request).body['Id']}/start", {}
+    )
+    assert reply.body.endswith(b"new\n") and (tmp_path / "shared/file").read_text() == "new\n"
 
 
 def test_a_lost_sandbox_is_an_error_and_no_exit_code(server, docker):

@@ -46,7 +46,7 @@ fn host(url: &str) -> &str {
 
 fn stored(entry: &Value) -> Option<Credentials> {
     if let Some(token) = entry["identitytoken"].as_str().filter(|token| !token.is_empty()) {
-        return Some(Credentials { username: "<token>".into(), password: token.into() });
+        return Some(Credentials::identity_token(token.into()));
     }
     let pair = String::from_utf8(BASE64_STANDARD.decode(entry["auth"].as_str()?).ok()?).ok()?;
     pair.split_once(':')

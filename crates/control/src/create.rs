@@ -96,6 +96,7 @@ pub(crate) async fn start_here(
         ingress: network.ingress,
         egress: network.egress,
         idle: new.idle,
+        has_containers: new.is_container,
     };
     let mut snapshot = machines.manifest(&template.snapshot).await?;
     let mut is_derived = false;

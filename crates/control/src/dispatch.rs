@@ -5,7 +5,7 @@ use aenv_template::split_name;
 use aenv_types::{NodeId, SandboxId};
 use axum::extract::Request;
 
-use crate::containers::find_row;
+use crate::containers::{Guest, find, find_row};
 use crate::create::need_of;
 use crate::routing::router::Route;
 use crate::{Call, Error, ProjectControl, Reply, Result};
@@ -50,16 +50,30 @@ pub async fn dispatch_stream(
     mut request: Request,
 ) -> Result<Reply<Request>> {
     let route = project.control.router.route(request.extensions(), Some(project.holder().clone()));
-    while let Some(node) = remote_node(project, &route, target).await? {
-        match route.send(&node, None, request).await? {
-            Ok(response) => return Ok(Reply::Answered(response)),
-            Err(unsent) => request = *unsent,
-        }
+    loop {
+        let error = match remote_node(project, &route, target).await? {
+            Some(node) => match route.send(&node, None, request).await? {
+                Ok(response) => return Ok(Reply::Answered(response)),
+                Err(unsent) => {
+                    request = *unsent;
+                    Error::unreachable(&node)
+                }
+            },
+            None => match wake(project, target).await {
+                Err(error) if error.is_misrouted() => error,
+                _ => return Ok(Reply::Done(request)),
+            },
+        };
         if !route.back_off().await {
-            return Err(Error::unreachable(&node));
+            return Err(error);
         }
     }
-    Ok(Reply::Done(request))
+}
+
+/// A body that streams cannot be sent twice. So this finds out, before any of it is read, whether a container is moving.
+async fn wake(project: &ProjectControl, target: &Target) -> Result<()> {
+    let Target::Container { name, may_wake: true } = target else { return Ok(()) };
+    Guest::of(project, &find(project, name).await?).await.map(drop)
 }
 
 /// A sandbox or a build that does not exist counts as local, so that the operation refuses it as on a single node.

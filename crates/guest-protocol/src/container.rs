@@ -44,6 +44,8 @@ pub const VOLUME_PACK_PATH: &str = "/aenv/v1/container/volume/pack";
 pub const VOLUME_REMOVE_PATH: &str = "/aenv/v1/container/volume/remove";
 /// Takes a tar, and has a [`Volume`] as its query.
 pub const VOLUME_UNPACK_PATH: &str = "/aenv/v1/container/volume/unpack";
+/// Deletes all volumes and logs, and freezes the disk. Returns the ranges of its bytes that are free.
+pub const SCRUB_PATH: &str = "/aenv/v1/container/scrub";
 
 /// Containers' records hold this, so a new field needs a default.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

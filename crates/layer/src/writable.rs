@@ -63,6 +63,18 @@ impl WritableLayer {
         Self { file, extents, data_end, preallocated: 0, journal, rewritten: RangeSet::new(), abandoned }
     }
 
+    /// Makes a layer that only hides what the layers below it have in `ranges`. It is not sealed yet.
+    pub fn of_zeros(directory: &Path, ranges: &[Range<u64>]) -> io::Result<Self> {
+        let mut layer = Self::create(directory)?;
+        for &Range { start, end } in ranges {
+            if start >= end || !start.is_multiple_of(SECTOR) || !end.is_multiple_of(SECTOR) {
+                return Err(io::Error::other("a layer takes whole sectors"));
+            }
+            layer.extents.insert(Extent { start, end, stored_at: None });
+        }
+        Ok(layer)
+    }
+
     pub(crate) fn unsealed_bytes(&self) -> u64 {
         self.data_end - lsmt::FRAME
     }

@@ -161,14 +161,24 @@ impl Machine {
         keep: Keep,
         timer: &mut PhaseTimer,
     ) -> Result<Snapshot> {
-        let storage = self.entry.inventory.storage().clone();
-        storage.check_for_capture()?;
+        self.entry.inventory.storage().check_for_capture()?;
         if keep == Keep::DiskOnly {
             // The next wake thaws the filesystem.
             self.is_awake = false;
             self.while_alive(self.agent().command(FREEZE_PATH, &())).await?;
             timer.end("guest");
         }
+        self.capture_frozen(store, keep, timer).await
+    }
+
+    /// Like [`Self::capture`], but a disk that is captured alone must be frozen already.
+    pub(crate) async fn capture_frozen(
+        &mut self,
+        store: &Store,
+        keep: Keep,
+        timer: &mut PhaseTimer,
+    ) -> Result<Snapshot> {
+        let storage = self.entry.inventory.storage().clone();
         self.pause().await?;
         let mut saved = match keep {
             Keep::Everything => {

@@ -1,6 +1,6 @@
 //! This host's means of running VMs. [`Machines::acquire`] is the one way to get a VM from a snapshot.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -65,6 +65,7 @@ pub struct Config {
 
 pub struct Machines {
     store: Store,
+    scratch: PathBuf,
     fetch_logins: FetchLogins,
     inventory: Arc<Inventory>,
     launcher: Arc<Launcher>,
@@ -105,10 +106,17 @@ impl Machines {
             budget: budget.clone(),
             working_sets: Default::default(),
         });
-        let builder = Builder { guest, launcher: launcher.clone(), store: store.clone(), node, scratch };
+        let builder = Builder {
+            guest,
+            launcher: launcher.clone(),
+            store: store.clone(),
+            node,
+            scratch: scratch.clone(),
+        };
         Ok(Self {
             base_snapshots: BaseSnapshots::new(builder, inventory.clone()),
             store,
+            scratch,
             fetch_logins: config.fetch_logins,
             inventory,
             launcher,
@@ -386,6 +394,10 @@ impl Machines {
 
     pub fn store(&self) -> &Store {
         &self.store
+    }
+
+    pub(crate) fn scratch(&self) -> &Path {
+        &self.scratch
     }
 
     pub fn inventory(&self) -> &Inventory {

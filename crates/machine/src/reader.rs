@@ -34,6 +34,10 @@ impl Reader {
     pub(crate) fn machine(&self) -> &Machine {
         self.0.as_ref().expect("only dropping takes it")
     }
+
+    pub(crate) fn machine_mut(&mut self) -> &mut Machine {
+        self.0.as_mut().expect("only dropping takes it")
+    }
 }
 
 impl Drop for Reader {

@@ -165,8 +165,7 @@ pub(crate) fn decide(
     };
     let (state, expires_at) = (sandbox.state, sandbox.expires_at());
     let wakes_at = sandbox.wakes_at();
-    let Settings { on_timeout, auto_resume, .. } = sandbox.settings;
-    let is_container = sandbox.settings.container_name().is_some();
+    let Settings { on_timeout, auto_resume, has_containers, .. } = sandbox.settings;
     let mut change_to = |state| {
         sandbox.state = state;
         Action::Write
@@ -233,7 +232,7 @@ pub(crate) fn decide(
         (Asleep { .. }, Pause(_) | Capture(_)) if wakes_at.is_some() => Action::WakeFirst,
 
         // A container has no deadline, and must not get one from the default timeout of a resume.
-        (Paused { .. } | Parked { .. }, Connect(_, keep) | Resume(_, keep)) if is_container => {
+        (Paused { .. } | Parked { .. }, Connect(_, keep) | Resume(_, keep)) if has_containers => {
             restore(Duration::MAX, keep)
         }
         (Paused { .. }, Connect(time, keep) | Resume(time, keep)) => restore(time, keep),

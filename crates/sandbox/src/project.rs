@@ -240,7 +240,9 @@ impl ProjectSandboxes {
         let ForkPoint { manifest, captured, mut settings } = point;
         let id = SandboxId::random();
         // A container's name is unique, and its fork is no part of its Compose project.
-        if let Some(name) = settings.metadata.get_mut(CONTAINER_KEY) {
+        if settings.has_containers
+            && let Some(name) = settings.metadata.get_mut(CONTAINER_KEY)
+        {
             *name = format!("{}-{}", &name[..name.floor_char_boundary(200)], &id.as_str()[..12]);
             settings.metadata.remove(COMPOSE_PROJECT_KEY);
         }

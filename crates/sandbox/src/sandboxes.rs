@@ -147,7 +147,7 @@ impl Sandboxes {
     /// The sandboxes that run here and are containers. This asks the catalog nothing.
     pub fn running_containers(&self) -> Vec<(Project, SandboxId)> {
         let of_container =
-            |it: &Sandbox| it.settings.container_name().map(|_| (it.project.clone(), it.id.clone()));
+            |it: &Sandbox| it.settings.has_containers.then(|| (it.project.clone(), it.id.clone()));
         self.registry.all_running(of_container).into_iter().flatten().collect()
     }
 

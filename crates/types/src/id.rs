@@ -14,8 +14,10 @@ pub struct Id(String);
 pub struct InvalidId(String);
 
 impl Id {
+    pub const RANDOM_DIGITS: usize = 24;
+
     pub fn random() -> Self {
-        Self(random_hex(12))
+        Self(random_hex(Self::RANDOM_DIGITS / 2))
     }
 
     /// The ID of something that `inputs` fully determine.

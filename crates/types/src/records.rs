@@ -120,13 +120,12 @@ pub struct Settings {
     /// It is `None` for the first sandbox of a lineage. A fork does not inherit it. See [`Sandbox::descent`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub descent: Option<Descent>,
+    /// It was made through Docker's API, so the catalog has rows for its containers.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_containers: bool,
 }
 
 impl Settings {
-    pub fn container_name(&self) -> Option<&str> {
-        self.metadata.get(CONTAINER_KEY).map(String::as_str)
-    }
-
     /// See [`Template::public_id`].
     pub fn public_template_id(&self) -> &str {
         self.template_family.as_deref().unwrap_or(self.template.as_str())

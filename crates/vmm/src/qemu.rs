@@ -185,7 +185,16 @@ impl Vmm for Qemu {
         for (name, read_only) in [(file::IMAGE, true), (file::DISK, false)] {
             let is_file = tokio::fs::metadata(vm.path(name)).await?.is_file();
             let driver = if is_file { "file" } else { "host_device" };
-            let drive = json!({"driver": driver, "node-name": name, "filename": name, "locking": "off", "read-only": read_only});
+            let mut drive =
+                json!({"driver": driver, "filename": name, "locking": "off", "read-only": read_only});
+            if !read_only {
+                // QEMU would punch a hole where a guest asks for zeros, and in the jail that only seems to work. This
+                // error makes it write them. Taking the feature off the device would not do, because snapshots hold it.
+                let refusal =
+                    json!({"event": "pwritev_zero", "iotype": "write-zeroes", "errno": libc::ENOTSUP});
+                drive = json!({"driver": "blkdebug", "image": drive, "inject-error": [refusal]});
+            }
+            drive["node-name"] = name.into();
             monitor.call("blockdev-add", drive).await?;
         }
         monitor.call("x-exit-preconfig", json!({})).await?;

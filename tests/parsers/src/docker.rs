@@ -1,13 +1,26 @@
-//! Docker's API: the mounts and ports of a create request, and the frames of a container's output.
+//! Docker's API: the mounts and ports of a create request, single values, and the frames of a container's output.
 
-use aenv_api_types::docker::{HostLinks, Source, clean_target};
+use aenv_api_types::docker::{HostLinks, Source, clean_target, values};
 use aenv_guest_protocol::frames::{END, STDERR, STDOUT, decode, encode};
 
 use crate::{memory, seed};
 
 pub fn check(input: &[u8]) -> bool {
     let Some((mode, rest)) = input.split_first() else { return false };
-    memory::within(16384 + 256 * rest.len(), || if mode % 2 == 0 { links(rest) } else { frames(rest) })
+    memory::within(16384 + 256 * rest.len(), || match mode % 3 {
+        0 => links(rest),
+        1 => frames(rest),
+        _ => str::from_utf8(rest).is_ok_and(value),
+    })
+}
+
+fn value(text: &str) -> bool {
+    let (signal, time, cpus) = (values::signal(text), values::time(text), values::cpu_count(text));
+    if let Ok(number) = signal {
+        assert!((1..=64).contains(&number) && values::signal(&number.to_string()) == signal);
+    }
+    assert_ne!(cpus, Ok(Some(0)));
+    signal.is_ok() || time.is_ok() || cpus.is_ok()
 }
 
 fn links(json: &[u8]) -> bool {
@@ -44,5 +57,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let ports =
         r#"{"PortBindings": {"80/tcp": [{"HostIp": "::1", "HostPort": "8000-8009"}, {}], "81": null}}"#;
     let frames = [encode(STDOUT, b"text"), encode(STDERR, b"\n"), encode(END, b"")].concat();
-    vec![seed(0, binds), seed(0, mounts), seed(0, ports), seed(1, frames)]
+    let values = ["SIGRTMIN+3", "term", "1700000000.5", "2026-01-02T03:04:05Z", "1h30m", "0-3,8"];
+    let seeds = [seed(0, binds), seed(0, mounts), seed(0, ports), seed(1, frames)];
+    seeds.into_iter().chain(values.map(|text| seed(2, text))).collect()
 }

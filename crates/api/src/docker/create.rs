@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use aenv_api_types::docker::{HostLinks, RELAY_HEADER};
+use aenv_api_types::docker::{HostLinks, RELAY_HEADER, values};
 use aenv_control::containers::{self, Kind, NewContainer, Record, long_id};
 use aenv_control::{NetworkRequest, NewSandbox, Target, dispatch};
 use aenv_guest_protocol::container::{Dns, HealthCheck, Program, Restart, Spec, Stop};
@@ -23,7 +23,7 @@ use super::config::{Config, HostConfig, unsupported};
 use super::inspect::{Description, merge};
 use super::mounts::mounts;
 use super::request::{Parameters, parse_object, typed};
-use super::{image_names, limits, signals};
+use super::{image_names, limits};
 use crate::extract::Buffered;
 use crate::wire::options::idle_time;
 use crate::{Caller, Error, Result};
@@ -145,7 +145,8 @@ fn record(
     let ports = links.ports(defaults.container.exposed_ports.iter()).map_err(Error::invalid)?;
     let spec = Spec { mounts: mounts.in_guest, ..spec(id, config, defaults, network)? };
     let stop = Stop {
-        signal: signals::parse(defaults.container.stop_signal.as_deref().unwrap_or("TERM"))?,
+        signal: values::signal(defaults.container.stop_signal.as_deref().unwrap_or("TERM"))
+            .map_err(Error::invalid)?,
         timeout: config.stop_timeout.unwrap_or(STOP_SECONDS).try_into().ok().map(Duration::from_secs),
     };
 

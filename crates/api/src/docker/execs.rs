@@ -1,12 +1,12 @@
 //! More processes in a running container. The guest remembers them, so they outlast a reload of the server.
 
-use aenv_api_types::docker::{CONTAINER_DIGITS, EXEC_OPTIONS};
+use aenv_api_types::docker::EXEC_OPTIONS;
 use aenv_control::containers::{Container, Guest, State, long_id};
 use aenv_guest_protocol::container::{EXEC_CREATE_PATH, EXEC_RESIZE_PATH, EXEC_START_PATH, EXEC_STATUS_PATH};
 use aenv_guest_protocol::container::{Exec, ExecStatus, Program};
 use aenv_guest_protocol::environment::{Variables, check_command};
 use aenv_guest_protocol::process::Size;
-use aenv_types::random_hex;
+use aenv_types::{Id, random_hex};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -19,8 +19,9 @@ use super::streams::{self, Format, Upgrade};
 use crate::extract::Buffered;
 use crate::{Caller, Error, Result};
 
+/// An exec's ID starts with its container's, so that any node can find it.
 pub(super) fn container_of(exec: &str) -> &str {
-    exec.get(..CONTAINER_DIGITS).unwrap_or_default()
+    exec.get(..Id::RANDOM_DIGITS).unwrap_or_default()
 }
 
 #[derive(Default, Deserialize)]

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use regex_lite::{Regex, RegexBuilder};
 use serde::Deserialize;
 
-use super::request::{Parameters, parse_time};
+use super::request::Parameters;
 use crate::{Error, Result};
 
 const MAX_VALUES: usize = 256;
@@ -55,7 +55,11 @@ impl Filters {
         let names = of("name")
             .filter_map(|name| RegexBuilder::new(name).size_limit(MAX_PATTERN_BYTES).build().ok())
             .collect();
-        let until = of("until").next().map(|text| parse_time(text)).transpose()?;
+        let until = of("until")
+            .next()
+            .map(|text| aenv_api_types::docker::values::time(text))
+            .transpose()
+            .map_err(Error::invalid)?;
         Ok(Self { values, names, until })
     }
 

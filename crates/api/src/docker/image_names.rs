@@ -5,12 +5,10 @@ use aenv_control::containers::{SNAPSHOT_PREFIX, long_id};
 use aenv_control::{TemplateQuery, Window};
 use aenv_image::Reference;
 use aenv_template::parse_name;
-use aenv_types::{Template, TemplateId};
+use aenv_types::{Id, Template, TemplateId};
 
 use super::request::{Parameters, not_found};
 use crate::{Caller, Error, Result};
-
-const SHORT_ID: usize = 24;
 
 pub(super) fn image_id(id: &TemplateId) -> String {
     format!("sha256:{}", long_id(id))
@@ -66,7 +64,7 @@ pub(super) async fn look_up(caller: &Caller, name: &str) -> Result<Option<Templa
     if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         return Ok(None);
     }
-    let prefix = Some(digits[..digits.len().min(SHORT_ID)].into());
+    let prefix = Some(digits[..digits.len().min(Id::RANDOM_DIGITS)].into());
     let mut found = caller
         .templates
         .list(TemplateQuery { prefix, window: Window::newest(2), ..TemplateQuery::default() })

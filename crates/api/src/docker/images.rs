@@ -120,7 +120,7 @@ fn login(headers: &HeaderMap) -> Option<Credentials> {
         value.as_str().filter(|text| !text.is_empty()).map(String::from)
     };
     match field("identitytoken") {
-        Some(token) => Some(Credentials { username: "<token>".into(), password: token }),
+        Some(token) => Some(Credentials::identity_token(token)),
         None => Some(Credentials { username: field("username")?, password: field("password")? }),
     }
 }

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use aenv_api_types::docker::{PublishedPort, RELAY_HEADER};
+use aenv_api_types::docker::{PublishedPort, RELAY_HEADER, values};
 use aenv_control::containers::{self, Container, WaitFor};
 use aenv_guest_protocol::container::Stop;
 use axum::body::Body;
@@ -14,7 +14,6 @@ use futures_util::stream;
 use serde_json::json;
 
 use super::request::{Named, Parameters, conflict};
-use super::signals;
 use crate::{Caller, Error, Result};
 
 const DONE: Result<StatusCode> = Ok(StatusCode::NO_CONTENT);
@@ -64,7 +63,7 @@ fn how_to_stop(container: &Container, parameters: &Parameters) -> Result<Stop> {
     let timeout =
         parameters.number::<i64>("t")?.map(|seconds| seconds.try_into().ok().map(Duration::from_secs));
     Ok(Stop {
-        signal: parameters.text("signal").map_or(Ok(own.signal), signals::parse)?,
+        signal: parameters.text("signal").map_or(Ok(own.signal), values::signal).map_err(Error::invalid)?,
         timeout: timeout.unwrap_or(own.timeout),
     })
 }
@@ -74,8 +73,8 @@ pub(super) async fn kill(
     Named(container): Named,
     parameters: Parameters,
 ) -> Result<StatusCode> {
-    containers::kill(&caller, container, signals::parse(parameters.text("signal").unwrap_or("KILL"))?)
-        .await?;
+    let signal = values::signal(parameters.text("signal").unwrap_or("KILL")).map_err(Error::invalid)?;
+    containers::kill(&caller, container, signal).await?;
     DONE
 }
 

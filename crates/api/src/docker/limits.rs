@@ -1,5 +1,6 @@
 //! A container's size, and the limits on its processes.
 
+use aenv_api_types::docker::values;
 use aenv_api_types::{Resources, units};
 use aenv_guest_protocol::container::Limits;
 use aenv_types::Shape;
@@ -120,23 +121,13 @@ pub(super) fn size(host: &HostConfig, limits: &Limits, default: Shape) -> Result
             Some(saturated(bytes.ok_or_else(|| unsupported(&format!("StorageOpt {name}={value}")))? >> 20));
     }
     Ok(Resources {
-        vcpus: count_cpus(&host.cpuset_cpus)?.or(by_quota).or(Some(default.vcpus)),
+        vcpus: values::cpu_count(&host.cpuset_cpus)
+            .map_err(Error::invalid)?
+            .or(by_quota)
+            .or(Some(default.vcpus)),
         memory_mib: memory.map(saturated).or(Some(default.memory_mib)),
         disk_mib,
     })
-}
-
-/// `list` is like `0-3,8`. A VM numbers its CPUs itself, so only their count matters.
-fn count_cpus(list: &str) -> Result<Option<u32>> {
-    let count = |range: &str| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(u32::from(last.parse::<u16>().ok()?.checked_sub(first.parse().ok()?)?) + 1)
-    };
-    let total = list.split(',').try_fold(0u32, |total, range| total.checked_add(count(range)?));
-    match total {
-        None if !list.is_empty() => Err(Error::invalid(format!("Invalid value {list} for cpuset cpus"))),
-        total => Ok(total),
-    }
 }
 
 /// A container's root has every capability, because they reach nothing outside its VM. Some may be taken away.

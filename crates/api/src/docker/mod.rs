@@ -19,7 +19,6 @@ mod mounts;
 mod networks;
 mod relay;
 mod request;
-mod signals;
 mod stats;
 mod streams;
 mod system;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::str::FromStr;
 
+use aenv_api_types::docker::values;
 use aenv_control::containers::{self, Container};
 use aenv_control::{Reply, Target, dispatch_stream};
 use axum::extract::{FromRequestParts, RawPathParams, Request, State};
@@ -51,8 +52,7 @@ impl Parameters {
     }
 
     pub(super) fn flag(&self, name: &str) -> bool {
-        self.text(name)
-            .is_some_and(|text| !["0", "no", "false", "none"].contains(&&*text.trim().to_lowercase()))
+        self.text(name).is_some_and(values::flag)
     }
 
     pub(super) fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
@@ -63,7 +63,12 @@ impl Parameters {
 
     /// Zero counts as none.
     pub(super) fn time(&self, name: &str) -> Result<Option<Timestamp>> {
-        Ok(self.text(name).map(parse_time).transpose()?.filter(|time| !time.is_zero()))
+        Ok(self
+            .text(name)
+            .map(values::time)
+            .transpose()
+            .map_err(Error::invalid)?
+            .filter(|time| !time.is_zero()))
     }
 
     pub(super) fn check_platform(&self) -> Result<()> {
@@ -83,16 +88,6 @@ impl Parameters {
             _ => self.text("container").unwrap_or_default(),
         }
     }
-}
-
-/// Takes seconds since the epoch with a fraction, a time in RFC 3339's form, or how long ago it was.
-pub(super) fn parse_time(text: &str) -> Result<Timestamp> {
-    let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let since_epoch =
-        || Timestamp::new(seconds.parse().ok()?, format!("{fraction:0<9.9}").parse().ok()?).ok();
-    let ago = || Timestamp::now().checked_sub(text.parse::<jiff::SignedDuration>().ok()?).ok();
-    let time = since_epoch().or_else(|| text.parse().ok()).or_else(ago);
-    time.ok_or_else(|| Error::invalid(format!("{text:?} is no time: give seconds since 1970")))
 }
 
 /// Docker's clients write `null` for whatever they leave out, so the result has none.

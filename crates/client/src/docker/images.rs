@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Component, Path};
 
-use aenv_api_types::docker::UNTAGGED_PREFIX;
+use aenv_api_types::docker::{UNTAGGED_PREFIX, values};
 use aenv_api_types::{NewBuild, Resources};
 use aenv_build_plan::{Launch, Plan};
 use aenv_dockerfile::Options;
@@ -81,8 +81,7 @@ impl Request {
                 .filter(move |(key, value)| key == name && !value.is_empty())
                 .map(|(_, value)| value.as_str())
         };
-        let flag =
-            |name| all(name).any(|value| !["0", "no", "false", "none"].contains(&&*value.to_lowercase()));
+        let flag = |name| all(name).any(values::flag);
         let dockerfile = all("dockerfile").next().unwrap_or("Dockerfile");
         if Path::new(dockerfile)
             .components()

@@ -84,7 +84,7 @@ impl Links {
 
     /// An exec's ID starts like its container's.
     pub(super) fn find_by_exec(&self, exec: &str) -> Option<String> {
-        let start = exec.get(..aenv_api_types::docker::CONTAINER_DIGITS)?;
+        let start = exec.get(..aenv_types::Id::RANDOM_DIGITS)?;
         self.records.ids().find(|id| id.starts_with(start))
     }
 

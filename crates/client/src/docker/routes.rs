@@ -20,7 +20,7 @@ use serde_json::Value;
 use super::engine::{Engine, Refusal, Response, error_reply, invalid, json_reply};
 use super::images;
 use super::links::Links;
-use super::streams::{BrokenExecs, pass_on, read_ahead};
+use super::streams::{BrokenExecs, pass_on, read_ahead, then};
 use crate::connection::text;
 
 /// The same as the server's.
@@ -142,12 +142,16 @@ impl Relay {
         head.headers.remove(CONTENT_LENGTH);
         head.headers.remove(TRANSFER_ENCODING);
         let reply = self.engine.forward(&head, Bytes::new()).await?;
-        Ok(pass_on(upgrade, reply, async move |mut outcome| {
+        let at_end = async move |mut outcome: Result<()>| {
             if let (Ok(()), Some(id)) = (&outcome, &linked) {
                 outcome = self.links.sync(id).await;
             }
             outcome.inspect_err(|error| self.broken_execs.add(exec, error))
-        }))
+        };
+        Ok(match reply.status() {
+            StatusCode::OK => then(reply, at_end),
+            _ => pass_on(upgrade, reply, at_end),
+        })
     }
 
     /// Whatever tells a client that the container has stopped waits until its files are back.

@@ -59,6 +59,22 @@ pub(super) fn read_ahead(reply: reqwest::Response) -> Response {
     })
 }
 
+/// Like [`pass_on`], for output that comes as a reply's body.
+pub(super) fn then<F: Future<Output = Result<()>> + Send + 'static>(
+    reply: reqwest::Response,
+    at_end: impl FnOnce(Result<()>) -> F + Send + 'static,
+) -> Response {
+    Response::from(reply).map(|body| {
+        Body::wrap_stream(stream::unfold(Some((BodyDataStream::new(body), at_end)), async |state| {
+            let (mut chunks, at_end) = state?;
+            Some(match chunks.try_next().await {
+                Ok(Some(chunk)) => (Ok(chunk), Some((chunks, at_end))),
+                end => (at_end(end.map(drop).map_err(Into::into)).await.map(|()| Bytes::new()), None),
+            })
+        }))
+    })
+}
+
 /// Passes the server's reply on. If that takes the connection over, `at_end` runs before the client sees the output end.
 /// It is given how the output ended, and may add a failure of its own.
 pub(super) fn pass_on<F: Future<Output = Result<()>> + Send>(

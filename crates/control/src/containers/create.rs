@@ -129,7 +129,7 @@ pub(crate) async fn add_fork(
     (record, status): &(Record, Status),
     child: &Sandbox,
 ) -> Result<()> {
-    let name = child.settings.container_name().unwrap_or(child.id.as_str());
+    let name = child.settings.metadata.get(CONTAINER_KEY).map_or(child.id.as_str(), String::as_str);
     let record = Record { created_at: child.started_at, ..record.clone() };
     project.records.catalog.add_container(&child.id, name, &record, status).await?;
     let container = Container { name: name.into(), record, status: status.clone(), sandbox: child.clone() };

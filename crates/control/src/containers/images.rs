@@ -15,7 +15,9 @@ pub async fn commit(
     name: Option<String>,
     defaults: Defaults,
 ) -> Result<Template> {
-    let (mut sandbox, mut snapshot) = capture(project, container).await?;
+    let (mut sandbox, files) = capture(project, container).await?;
+    let mut snapshot =
+        aenv_machine::commit(&project.control.machines, project.records.project(), files).await?;
     snapshot.image.defaults = defaults;
     snapshot.image.start = None;
     // An image says nothing about its containers' networks.

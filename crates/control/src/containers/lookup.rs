@@ -9,8 +9,6 @@ use crate::{Error, ProjectControl, Result};
 
 pub(crate) type Row = ContainerRow<Record, Status>;
 
-const SHORT_ID: usize = 24;
-
 /// Docker's clients expect 64 digits. These start with the ID itself, so the first 12 of them serve for both.
 pub fn long_id(id: &Id) -> String {
     let padding = Id::derived(&[id.as_str().as_bytes()]);
@@ -41,7 +39,7 @@ pub(crate) async fn find_row(project: &ProjectControl, name: &str) -> Result<Row
     let is_hex = !name.is_empty() && name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
     let by_id = async || -> Result<Vec<Row>> {
         let mut rows: Vec<Row> =
-            catalog.containers(ContainerQuery::Prefix(&name[..name.len().min(SHORT_ID)])).await?;
+            catalog.containers(ContainerQuery::Prefix(&name[..name.len().min(Id::RANDOM_DIGITS)])).await?;
         rows.retain(|row| row.name.is_some() && long_id(&row.id).starts_with(name));
         Ok(rows)
     };

@@ -1,5 +1,6 @@
 //! The host's requests about the container.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use aenv_guest_protocol::archive::{Listing, list};
@@ -50,6 +51,7 @@ pub(crate) fn routes(agent: Agent, container: Arc<Container>) -> Router<Agent> {
         .route(VOLUME_PACK_PATH, post(pack_volume))
         .route(VOLUME_REMOVE_PATH, post(remove_from_volume))
         .route(VOLUME_UNPACK_PATH, post(unpack_volume))
+        .route(SCRUB_PATH, post(scrub))
         .with_state(Service { agent, container, execs: Arc::default() })
 }
 
@@ -127,4 +129,10 @@ async fn remove_from_volume(State(service): Shared, Unary(files): Unary<VolumeFi
 async fn unpack_volume(State(service): Shared, Query(volume): Query<Volume>, tar: Body) -> Result<Json<()>> {
     let directory = volumes::directory(&service.agent.disk.path().await?, &volume);
     Ok(Json(consume(tar, |tar| volumes::unpack(tar, directory)).await?))
+}
+
+async fn scrub(State(service): Shared, _: Unary<()>) -> Result<Json<Vec<Range<u64>>>> {
+    let disk = service.agent.disk.path().await?;
+    blocking(move || volumes::remove_all(&disk)).await?;
+    Ok(Json(service.agent.disk.scrub().await?))
 }

@@ -23,7 +23,11 @@ pub(super) fn directory(disk: &Path, Volume { key, name }: &Volume) -> PathBuf {
     container_directory(disk, key).join("volumes").join(name)
 }
 
-/// An image that was committed from a container has that container's disk.
+pub(super) fn remove_all(disk: &Path) -> io::Result<()> {
+    children(disk.join(CONTAINERS)).try_for_each(fs::remove_dir_all)
+}
+
+/// An image that is a snapshot of a container's sandbox has that container's disk.
 pub(super) fn forget_other_containers(disk: &Path, key: &str) {
     children(disk.join(CONTAINERS))
         .filter(|other| !other.ends_with(key))

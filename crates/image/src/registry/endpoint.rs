@@ -26,6 +26,10 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    pub fn identity_token(token: String) -> Self {
+        Self { username: IDENTITY_TOKEN.into(), password: token }
+    }
+
     pub fn as_saved(&self) -> String {
         serde_json::json!({"version": 1, "username": self.username, "password": self.password}).to_string()
     }

@@ -2,6 +2,8 @@
 //!
 //! The relay reads a create request for itself, so that it copies only the files that its own client has named.
 
+pub mod values;
+
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -20,8 +22,6 @@ pub const RELAY_HEADER: &str = "aenv-relay";
 pub const EXEC_OPTIONS: &str = "options";
 /// The list of a bind mount's files comes with this count of the container's rollbacks.
 pub const ROLLBACKS_HEADER: &str = "aenv-rollbacks";
-/// An exec's ID starts with this many digits of its container's, so that any node can find it.
-pub const CONTAINER_DIGITS: usize = 24;
 /// Starts the name of an image that was built or loaded without one. Docker's clients never see such a name.
 pub const UNTAGGED_PREFIX: &str = "docker-untagged/";
 
