@@ -114,6 +114,7 @@ impl Node {
             host.layers.add(&self.store.manifest(&template.snapshot)?);
         }
         let settings = Settings {
+            has_containers: false,
             template: template.id,
             template_name: template.names.into_iter().next(),
             template_family: None,
@@ -168,6 +169,7 @@ async fn add_templates(node: &Node) -> Result<()> {
     let (common, project) = (LayerId::random(), Project::default());
     for number in 0..TEMPLATES {
         let layers = [common.clone(), LayerId::random()].map(|id| ImageLayer {
+            kind: aenv_types::LayerKind::default(),
             id,
             size: 1,
             registry_image: None,

@@ -40,9 +40,10 @@ def docker_run(path: Path) -> None:
         assert output.fp.read() == b"" and json.load(removal) == {"StatusCode": 0}
 
 
-def create_and_run(server: Server) -> str:
-    server.run_program(sandbox := server.create(), "true")
-    return sandbox
+def create_and_run(server: Server, *command: str) -> float:
+    server.kill_all()
+    server.settle()
+    return timed(lambda: server.run_program(server.create(), *command))[0]
 
 
 def main() -> None:
@@ -50,20 +51,22 @@ def main() -> None:
     with with_base(sys.argv[1], "--container-memory=1GiB", "--container-cpus=1") as server:
         path = server.home / "docker.sock"
         env = os.environ | {"AENV_URL": f"http://127.0.0.1:{PORT}", "AENV_API_KEY": server.key}
-        runs, commands, kills = list[float](), list[float](), list[float]()
+        runs, commands, programs, kills = (list[float]() for _ in range(4))
         with subprocess.Popen([sys.argv[1], "docker-socket", path], env=env, stdout=subprocess.PIPE) as relay:
             try:
                 assert relay.stdout and relay.stdout.readline()
                 for _ in range(ROUNDS):
                     server.settle()
                     runs.append(timed(lambda: docker_run(path))[0])
-                    server.settle()
-                    commands.append(timed(lambda: create_and_run(server))[0])
-                    kills.append(commands[-1] + timed(server.kill_all)[0])
+                    # This is what the SDKs send for `commands.run("true")`.
+                    commands.append(create_and_run(server, "/bin/bash", "-l", "-c", "true"))
+                    programs.append(create_and_run(server, "true"))
+                    kills.append(programs[-1] + timed(server.kill_all)[0])
             finally:
                 relay.terminate()
-    run, command, kill = (statistics.median(times) * 1000 for times in (runs, commands, kills))
-    compare("docker run --rm", run, command, "ms", "a create and a command")
+    run, command, program, kill = (statistics.median(it) * 1000 for it in (runs, commands, programs, kills))
+    compare("docker run --rm", run, command, "ms", "a create and an SDK's command")
+    compare("docker run --rm", run, program, "ms", "a create and a program with no shell")
     compare("docker run --rm", run, kill, "ms", "those and a kill")
 
 

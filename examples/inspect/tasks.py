@@ -50,10 +50,10 @@ def has_token() -> Scorer:
 
 
 @task
-def fetch_token() -> Task:
+def fetch_token(provider: str = "e2b") -> Task:
     return Task(
         dataset=[Sample("What does http://web/token say?")],
         solver=[use_tools(shell()), generate()],
         scorer=has_token(),
-        sandbox=("e2b", str(HERE / "compose/compose.yaml")),
+        sandbox=(provider, str(HERE / "compose/compose.yaml")),
     )

@@ -45,6 +45,10 @@ class Client:
         """Puts it back in place, memory and disk. The SDK's object for it stays good."""
         self._server.call("POST", _route(sandbox, "rollback"), {"snapshotID": _id(snapshot)})
 
+    def mount(self, sandbox: Sandbox | str, image: str, path: str) -> None:
+        """Shows an image's files at `path`, read on demand. They stay with the sandbox's snapshots and forks."""
+        self._server.call("POST", _route(sandbox, "mounts"), {"image": image, "path": path})
+
     def run(
         self,
         sandbox: Sandbox | str,
@@ -54,6 +58,7 @@ class Client:
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
         user: str | None = None,
+        service: str | None = None,
         timeout: int | None = None,
         patience: float = 120,
     ) -> Result:
@@ -61,11 +66,13 @@ class Client:
 
         A call with the same `key` gives the same result and runs nothing. With no key, each call is a new
         command, so give one to call again after an error. The command is killed after `timeout` seconds.
-        A server that cannot be reached is tried for `patience` seconds.
+        A server that cannot be reached is tried for `patience` seconds. In a sandbox that has services,
+        it runs in `service`, or else in the main one.
         """
+        env = dict(env or {}) | ({} if service is None else {"AENV_SERVICE": service})
         argv = ["/bin/bash", "-l", "-c", command] if isinstance(command, str) else list(command)
         request: dict[str, object] = {"key": uuid.uuid4().hex if key is None else key, "argv": argv}
-        request |= {"env": dict(env or {}), "cwd": cwd, "user": user, "timeout": timeout}
+        request |= {"env": env, "cwd": cwd, "user": user, "timeout": timeout}
         output, dropped = {"stdout": bytearray(), "stderr": bytearray()}, 0
         while True:
             reply = self._insist(_route(sandbox, "commands"), request, patience)

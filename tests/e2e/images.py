@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import random
+import re
 import shutil
 import subprocess
 import tarfile
@@ -66,6 +67,14 @@ def tools_layer(probe):
         directory("srv", owner=(1000, 1000)),
         directory("tmp", 0o1777),
     )
+
+
+def host_layer(programs, others=()):
+    """This host's programs, with their libraries and with links in /bin."""
+    libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True))
+    files = sorted(path for path in {*programs, *others, *map(Path, libraries)} if path.is_file())
+    links = [symlink(f"bin/{program.name}", str(program)) for program in programs]
+    return layer(*(entry(str(path)[1:], path.read_bytes(), mode=0o755) for path in files), *links)
 
 
 def digest(content):

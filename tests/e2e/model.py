@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from e2b import CommandExitException, Sandbox
 from faults import LONG_OUTAGE
 from harness import run, wait_until
+from stacks import COUNT
 
 BLOCK, BLOCKS = 64 << 10, 16
 MOST_SANDBOXES, MOST_SNAPSHOTS = 3, 2
@@ -79,7 +80,7 @@ class Client:
             weights |= {self.resume: 8} if box.is_paused else {self.write: 8, self.check: 2, self.pause: 3}
             weights |= {self.roll_back: 2 * bool(self.snapshots), self.pause_job: 1}
             weights |= {} if box.is_paused else {self.append: 3, self.doze: 1}
-        weights |= {self.stack: 1, self.diff: 1 * bool(self.snapshots)}
+        weights |= {self.stack: 1, self.services: 1, self.diff: 1 * bool(self.snapshots)}
         # Even a short run has each kind.
         untried = {
             kind: weight for kind, weight in weights.items() if weight and not self.trial.count[kind.__name__]
@@ -140,15 +141,22 @@ class Client:
     def append(self, box):
         """Unlike `write`, this command would do harm if it ran twice."""
         key = f"key{len(box.content.keys)}-{self.random.getrandbits(32)}"
-        request = {"key": key, "argv": ["sh", "-c", f"echo {key} >> /log; sleep 0.3; echo done"]}
-        output, reply = b"", {"offset": None, "exit": None}
+        assert self.once(box, key, f"echo {key} >> /log; sleep 0.3; echo done") == b"done\n"
+        box.content = replace(box.content, keys=(*box.content.keys, key))
+        self.check(box)
+
+    def once(self, box, key, command):
+        request, output, reply = (
+            {"key": key, "argv": ["sh", "-c", command]},
+            b"",
+            {"offset": None, "exit": None},
+        )
         while not reply["exit"]:
             request["offset"] = reply["offset"]
             reply = self.call("POST", f"/aenv/v1/sandboxes/{box.id}/commands", request, {200}, box).json
             output += b"".join(b64decode(piece["stdout"]) for piece in reply["output"])
-        assert (output, reply["exit"]["code"]) == (b"done\n", 0)
-        box.content = replace(box.content, keys=(*box.content.keys, key))
-        self.check(box)
+        assert reply["exit"]["code"] == 0
+        return output
 
     def roll_back(self, box):
         snapshot = self.random.choice(list(self.snapshots))
@@ -185,6 +193,21 @@ class Client:
             box := Box(self.call("POST", "/v2/sandboxes", body, {201}).json["sandboxID"], Content())
         )
         assert self.command(box, "cat /kit /opt/kit") == "herehere"
+        self.delete(box)
+
+    def services(self, _):
+        """With a sandbox of its own, whose services keep a connection through a mount and a pause."""
+        body = {"templateID": "services", "timeout": 7200, "metadata": {"client": self.name}}
+        self.boxes.append(
+            box := Box(self.call("POST", "/v2/sandboxes", body, {201}).json["sandboxID"], Content())
+        )
+        route = f"/aenv/v1/sandboxes/{box.id}"
+        assert self.once(box, "first", COUNT) == b"1\n"
+        self.call("POST", f"{route}/mounts", {"image": "kit", "path": "/opt"}, {204}, box)
+        self.pause(box)
+        box.is_paused = False
+        self.call("POST", f"/sandboxes/{box.id}/connect", {"timeout": 7200}, {200, 201}, box)
+        assert self.once(box, "second", f"{COUNT}; cat /opt/kit") == b"2\nhere"
         self.delete(box)
 
     def diff(self, _):

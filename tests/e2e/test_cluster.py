@@ -13,6 +13,7 @@ from functools import partial
 
 import cluster
 import pytest
+import stacks
 from e2b import Template
 from harness import Server, fork, hold, run, wait_until
 from images import pull_noise
@@ -82,6 +83,15 @@ def meanwhile(work):
         finally:
             finished.set()
         repeating.result()
+
+
+def test_services_and_a_mount_move_with_their_sandbox(trio, tmp_path):
+    sandbox = stacks.start(trio, tmp_path, stacks.TALKING)
+    trio.cli("mount", sandbox.sandbox_id, "tools:/kit")
+    assert stacks.count(sandbox) == 1
+    trio.cli("move", sandbox.sandbox_id, (heir := trio.others(trio.owner(sandbox))[0]).name)
+    assert trio.owner(sandbox) is heir and stacks.count(sandbox) == 2
+    assert run(sandbox, "/kit/bin/busybox echo read") == "read"
 
 
 def test_a_process_keeps_its_memory_through_a_move_and_a_drain(trio):

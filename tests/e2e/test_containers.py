@@ -302,11 +302,11 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, docker, tmp_path):
 
 
 @pytest.mark.vmm_neutral
-def test_a_second_container_may_not_share_a_network_or_a_volume(docker):
+def test_containers_of_two_sandboxes_cannot_be_brought_together(docker):
     docker.cli("network", "create", "inner")
-    docker.start("--name=first", "--network=inner", "--volume=data:/data")
-    for flag in "--network=inner", "--volume=data:/data":
-        assert "in use by the running container first" in docker.refusal("run", "--rm", flag, "box", "true")
+    docker.start("--name=first", "--network=inner")
+    docker.start("--name=second", "--volume=data:/data")
+    assert "sandbox" in docker.refusal("run", "--rm", "--network=inner", "--volume=data:/data", "box", "true")
 
 
 @pytest.mark.vmm_neutral

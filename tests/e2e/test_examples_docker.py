@@ -5,13 +5,15 @@ Each scores a right solution and a wrong one. `make examples` installs them.
 
 import json
 import re
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
+import harbor_trials
+import images
 import pytest
 from like_docker.judge import Judge
+from world import PORT
 
 pytestmark = [pytest.mark.slow, pytest.mark.vmm_neutral, pytest.mark.timeout(3600)]
 
@@ -37,11 +39,14 @@ def judge(target):
 
 
 @pytest.fixture(params=["docker", "aenv"])
-def execute(request, judge, server, docker, target, tmp_path):
+def execute(request, judge, server, docker, target, probe, tmp_path):
     engine = judge.engine if request.param == "docker" else docker
     if engine.call("GET", "/images/median/json").status == 404:
         engine.cli("load", "--input", target / "tasks.tar")
         engine.cli("tag", "tasks", "ubuntu:24.04")
+        tools = images.docker_archive(tmp_path / "tools.tar", "busybox", [images.tools_layer(probe)], {})
+        engine.cli("load", "--input", tools)
+        engine.cli("tag", "busybox", "busybox:1.37")
         engine.cli("build", "--tag=python:3.11", "--file=-", target / "frameworks/swe-rex", input=STAND_IN)
         engine.cli("build", "--tag=median", EXAMPLES / "median")
 
@@ -93,19 +98,36 @@ def test_a_scripted_agent(execute, framework):
 
 
 def test_harbor(execute, tmp_path):
-    def trial(task, job):
-        execute("harbor", "run", "--path", task, "--agent", "oracle", "--job-name", job)
-        [directory] = (tmp_path / "jobs" / job).glob("sum-orders*")
-        result = json.loads((directory / "result.json").read_text())
-        assert not result["exception_info"], result["exception_info"]["exception_traceback"]
-        return (directory / "verifier/test-stdout.txt").read_text(), result["verifier_result"]["rewards"]
+    harbor_trials.sum_orders(execute, tmp_path)
 
-    task = EXAMPLES / "harbor/sum-orders"
-    assert trial(task, "right") == ("totals: 42 100\n", {"reward": 1})
 
-    wrong = shutil.copytree(task, tmp_path / task.name)
-    (wrong / "solution/solve.sh").write_text("#!/bin/bash\nsed -i '2c echo 42' /app/bin/total\n")
-    assert trial(wrong, "wrong") == ("totals: 42 42\n", {"reward": 0})
+def test_harbor_with_several_services(execute, tmp_path):
+    assert harbor_trials.trial(execute, tmp_path, "restock") == ("stock: bolt 4 gear 10 nut 7\n", 1)
+    wrong = harbor_trials.trial(execute, tmp_path, "restock", solution="curl http://store/order?nut")
+    assert wrong == ("stock: bolt 4 gear 0 nut 17\n", 0)
+
+
+@pytest.mark.parametrize("execute", ["aenv"], indirect=True)
+def test_harbor_with_no_network(server, docker, execute, world, target, probe, tmp_path):
+    """Harbor's sidecar has its own scripts and rules. Only its proxy, which an allowlist would need, is a stand-in."""
+    [harbor] = target.glob("frameworks/python/lib/python3.??/site-packages/harbor/environments/docker")
+    sidecar = harbor / "harbor-docker-egress-control-sidecar"
+    proxy = images.layer(images.entry("bin/gost", b"#!/bin/sh\nexec sleep 9999", mode=0o755))
+    nft = images.host_layer([Path("/usr/sbin/nft")], [Path("/etc/protocols")])
+    stand_in = images.layout(tmp_path / "stand-in", [images.tools_layer(probe), nft, proxy])
+    for file in sidecar / "Dockerfile", harbor / "docker.py":
+        [name] = re.findall(r"[\w/]+:[\w.-]+@sha256:\w+", file.read_text())
+        server.cli("pull", f"oci:{stand_in}", "--name", name)
+
+    def trial(settings):
+        solution = f"timeout 20 head -n 1 </dev/tcp/one.test/{PORT} | grep . || curl store/order?gear"
+        return harbor_trials.trial(execute, tmp_path, "restock", solution=solution, settings=settings)[1]
+
+    assert trial("") == 0, "it orders only if it is cut off"
+    with pytest.raises(AssertionError, match="Failed to build Docker image") as failure:
+        trial('network_mode = "no-network"\n')
+    docker.cli("build", "--tag", re.findall(r"harbor-prebuilt:[\w-]+", str(failure.value))[-1], sidecar)
+    assert trial('network_mode = "no-network"\n') == 1
 
 
 def test_inspect(execute, target, tmp_path):
@@ -115,11 +137,11 @@ def test_inspect(execute, target, tmp_path):
     (plugins := tmp_path / "inspect/cli-plugins").mkdir(parents=True)
     (plugins / compose.name).symlink_to(compose)
 
-    def rehearse(command):
+    def rehearse(task, command):
         script = EXAMPLES / "inspect/rehearse.py"
-        return execute(
-            "python", script, "count_requests", command, "docker", DOCKER_CONFIG=str(plugins.parent)
-        )
+        return execute("python", script, task, command, "docker", DOCKER_CONFIG=str(plugins.parent))
 
-    assert rehearse("grep -c 404 access.log").endswith("answer: 2\naccuracy: 1.0\n")
-    assert rehearse("grep -c 200 access.log").endswith("answer: 3\naccuracy: 0.0\n")
+    assert rehearse("count_requests", "grep -c 404 access.log").endswith("answer: 2\naccuracy: 1.0\n")
+    assert rehearse("count_requests", "grep -c 200 access.log").endswith("answer: 3\naccuracy: 0.0\n")
+    assert rehearse("fetch_token", "wget -q -O - http://web/token").endswith("accuracy: 1.0\n")
+    assert rehearse("fetch_token", "cat /tmp/token /proc/*/root/tmp/token").endswith("accuracy: 0.0\n")

@@ -8,6 +8,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import harbor_trials
 import pytest
 import upstreams
 from projects import project
@@ -45,19 +46,7 @@ def execute(programs, server, tmp_path):
 
 
 def test_harbor_rewards_only_the_right_solution(execute, tmp_path):
-    def trial(task, job):
-        execute("harbor", "run", "--path", task, "--agent", "oracle", "--env", "e2b", "--job-name", job)
-        [directory] = (tmp_path / "jobs" / job).glob("sum-orders*")
-        result = json.loads((directory / "result.json").read_text())
-        assert not result["exception_info"], result["exception_info"]["exception_traceback"]
-        return (directory / "verifier/test-stdout.txt").read_text(), result["verifier_result"]["rewards"]
-
-    task = EXAMPLES / "harbor/sum-orders"
-    assert trial(task, "right") == ("totals: 42 100\n", {"reward": 1})
-
-    wrong = shutil.copytree(task, tmp_path / task.name)
-    (wrong / "solution/solve.sh").write_text("#!/bin/bash\nsed -i '2c echo 42' /app/bin/total\n")
-    assert trial(wrong, "wrong") == ("totals: 42 42\n", {"reward": 0})
+    harbor_trials.sum_orders(execute, tmp_path, "--env", "e2b")
 
 
 def test_harbor_at_four_times_the_capacity_finishes_every_trial(server, execute, tmp_path):

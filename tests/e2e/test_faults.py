@@ -10,6 +10,7 @@ from pathlib import Path
 
 import minio
 import pytest
+import stacks
 from faults import Trial
 from harness import SERVERS, Server, hold, run, slots, small_disk, wait_until
 from images import entry, layer, layout
@@ -33,6 +34,9 @@ def victim(server, s3, tools, tmp_path, tmp_path_factory):
             hold(sandbox, 1)
             run(sandbox, "truncate -s 1M /steps; touch /log")
             sandbox.create_snapshot(name="origin")
+            sandbox.kill()
+            sandbox = stacks.start(victim, tmp_path_factory.mktemp("stack"), stacks.TALKING)
+            sandbox.create_snapshot(name="services")
             sandbox.kill()
             yield victim
         finally:
@@ -103,7 +107,8 @@ def test_a_seeded_run_of_calls_and_faults(victim, s3, tools, pytestconfig, soak,
         list(pool.map(Client.finish, clients))
     print(f"{trial.operations} operations and {trial.faults} faults: {dict(trial.count)}")
     assert trial.operations >= operations and trial.faults == operations // every
-    assert all(trial.count[kind] for kind in ("roll_back", "append", "doze", "pause_job", "stack", "diff"))
+    kinds = "roll_back", "append", "doze", "pause_job", "stack", "services", "diff"
+    assert all(trial.count[kind] for kind in kinds)
 
     # What a call made whose reply was cut off.
     victim.kill_all()

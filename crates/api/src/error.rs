@@ -60,6 +60,11 @@ impl Error {
         Self { status, ..self }
     }
 
+    /// Says which part of a request the error is about.
+    pub(crate) fn about(self, part: &str) -> Self {
+        Self { message: format!("{part}: {}", self.message), ..self }
+    }
+
     pub(crate) fn retry_after(self, seconds: u8) -> Self {
         Self { retry_after: Some(seconds), ..self }
     }

@@ -58,8 +58,11 @@ pub fn router(control: Arc<Control>, settings: Settings) -> Router {
             Error::new(status, format!("aenv has no route {method} {}", uri.path()))
         }
     };
-    let (routes, document) =
-        e2b::routes().merge(native::routes()).merge(operator::routes(api.clone())).split_for_parts();
+    let (routes, document) = e2b::routes()
+        .merge(native::routes())
+        .merge(docker::stack_routes())
+        .merge(operator::routes(api.clone()))
+        .split_for_parts();
     // Anyone may ask for the document, so it is encoded only once.
     let document =
         ([(CONTENT_TYPE, "application/json")], Bytes::from(openapi::complete(document).to_string()));

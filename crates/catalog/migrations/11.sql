@@ -1,6 +1,7 @@
 -- What Docker's API adds to sandboxes. Times are in Unix nanoseconds.
 
--- The ID is the sandbox's. The row is written first, and outlives the sandbox for as long as its ending does.
+-- A sandbox's first container has the sandbox's ID. Its row is written first. Every row outlives its sandbox for as long
+-- as the sandbox's ending does.
 CREATE TABLE containers (
     id TEXT PRIMARY KEY,
     project TEXT NOT NULL,
@@ -11,7 +12,17 @@ CREATE TABLE containers (
     -- A copy of what its guest last reported. Only a later revision replaces it.
     status TEXT NOT NULL,
     revision BIGINT NOT NULL,
+    sandbox TEXT NOT NULL,
     UNIQUE (project, name)
+);
+CREATE INDEX containers_by_sandbox ON containers (sandbox);
+
+-- The sandbox for the containers that have something in common: a Compose project, a network or a volume.
+CREATE TABLE container_groups (
+    project TEXT NOT NULL,
+    name TEXT NOT NULL,
+    sandbox TEXT NOT NULL,
+    PRIMARY KEY (project, name)
 );
 
 -- Networks and volumes.
@@ -20,7 +31,7 @@ CREATE TABLE container_resources (
     kind TEXT NOT NULL,
     name TEXT NOT NULL,
     record TEXT NOT NULL,
-    -- The container that last started with it, or the empty text.
+    -- For a volume, the sandbox in which it was last used. Otherwise the empty text.
     holder TEXT NOT NULL,
     PRIMARY KEY (project, kind, name)
 );

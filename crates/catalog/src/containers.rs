@@ -9,7 +9,8 @@ use crate::database::{Statement, sql};
 use crate::{Catalog, Error, ProjectCatalog, Result, nanoseconds, parse};
 
 pub struct ContainerRow<R, S> {
-    pub id: SandboxId,
+    pub id: Id,
+    pub sandbox_id: SandboxId,
     /// A container that has been removed has none.
     pub name: Option<String>,
     pub record: R,
@@ -24,12 +25,14 @@ pub enum ContainerQuery<'a> {
     Named(&'a str),
     /// The first two whose IDs start with this.
     Prefix(&'a str),
+    /// Those of a sandbox that have not been removed, oldest first.
+    In(&'a SandboxId),
 }
 
 pub struct ResourceRow<R> {
     pub name: String,
     pub record: R,
-    /// The container that last started with it.
+    /// For a volume, the sandbox in which it was last used.
     pub holder: Option<SandboxId>,
 }
 
@@ -38,13 +41,15 @@ impl Catalog {
     pub async fn forget_containers(&self, time: Timestamp) -> Result<()> {
         for forget in [
             "DELETE FROM containers WHERE created_at < $1 \
-             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE sandboxes.id = containers.id) \
-             AND NOT EXISTS (SELECT 1 FROM endings WHERE endings.id = containers.id)",
+             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE sandboxes.id = containers.sandbox) \
+             AND NOT EXISTS (SELECT 1 FROM endings WHERE endings.id = containers.sandbox)",
             "DELETE FROM container_events WHERE happened_at < $1",
         ] {
             sql(forget).bind(nanoseconds(time)).run(&self.database).await?;
         }
-        Ok(())
+        let unused = "DELETE FROM container_groups \
+            WHERE NOT EXISTS (SELECT 1 FROM containers WHERE containers.sandbox = container_groups.sandbox)";
+        sql(unused).run(&self.database).await.map(drop)
     }
 }
 
@@ -52,15 +57,39 @@ impl ProjectCatalog {
     /// Returns false if the name is taken.
     pub async fn add_container(
         &self,
-        id: &SandboxId,
+        (id, sandbox): (&Id, &SandboxId),
         name: &str,
         record: &impl Serialize,
         status: &impl Serialize,
     ) -> Result<bool> {
-        let insert =
-            self.scoped("INSERT INTO containers VALUES ($2, $1, $3, $4, $5, $6, 0) ON CONFLICT DO NOTHING");
+        let insert = self
+            .scoped("INSERT INTO containers VALUES ($2, $1, $3, $4, $5, $6, 0, $7) ON CONFLICT DO NOTHING");
         let insert = insert.bind(id).bind(name).bind(nanoseconds(Timestamp::now()));
-        insert.bind(json(record)?).bind(json(status)?).run(&self.database).await
+        insert.bind(json(record)?).bind(json(status)?).bind(sandbox).run(&self.database).await
+    }
+
+    /// Unlike [`Self::remove_container`], this leaves nothing, so the ID may be tried again.
+    pub async fn undo_container(&self, id: &Id) -> Result<()> {
+        self.scoped("DELETE FROM containers WHERE project = $1 AND id = $2")
+            .bind(id)
+            .run(&self.database)
+            .await
+            .map(drop)
+    }
+
+    pub async fn sandbox_of_group(&self, name: &str) -> Result<Option<SandboxId>> {
+        let query =
+            self.scoped("SELECT sandbox FROM container_groups WHERE project = $1 AND name = $2").bind(name);
+        query.rows::<(String,)>(&self.database).await?.pop().map(|(sandbox,)| parse(sandbox)).transpose()
+    }
+
+    /// Returns false if the group's sandbox is no longer `old`.
+    pub async fn move_group(&self, name: &str, old: Option<&SandboxId>, new: &SandboxId) -> Result<bool> {
+        let upsert = self.scoped(
+            "INSERT INTO container_groups VALUES ($1, $2, $3) \
+             ON CONFLICT (project, name) DO UPDATE SET sandbox = $3 WHERE container_groups.sandbox = $4",
+        );
+        upsert.bind(name).bind(new).bind(old.map_or("", |old| old.as_str())).run(&self.database).await
     }
 
     pub async fn containers<R: DeserializeOwned, S: DeserializeOwned>(
@@ -68,11 +97,14 @@ impl ProjectCatalog {
         wanted: ContainerQuery<'_>,
     ) -> Result<Vec<ContainerRow<R, S>>> {
         let mut query = self.scoped(
-            "SELECT containers.id, name, containers.record, status, sandboxes.record, node FROM containers \
-             LEFT JOIN sandboxes ON sandboxes.id = containers.id WHERE containers.project = $1 AND ",
+            "SELECT containers.id, sandbox, name, containers.record, status, sandboxes.record, node FROM containers \
+             LEFT JOIN sandboxes ON sandboxes.id = sandbox WHERE containers.project = $1 AND ",
         );
         match wanted {
             ContainerQuery::All => query.push("name IS NOT NULL ORDER BY created_at DESC"),
+            ContainerQuery::In(sandbox) => {
+                query.push("sandbox = ").push_value(sandbox).push(" AND name IS NOT NULL ORDER BY created_at")
+            }
             ContainerQuery::Named(name) => query.push("name = ").push_value(name),
             ContainerQuery::Prefix(prefix) => query
                 .push("containers.id >= ")
@@ -81,7 +113,8 @@ impl ProjectCatalog {
                 .push_value(format!("{prefix}~"))
                 .push(" ORDER BY name IS NULL LIMIT 2"),
         };
-        let read = |(id, name, record, status, sandbox, node): (
+        let read = |(id, sandbox_id, name, record, status, sandbox, node): (
+            String,
             String,
             _,
             String,
@@ -93,6 +126,7 @@ impl ProjectCatalog {
             let sandbox: Option<Sandbox> = sandbox.as_deref().map(serde_json::from_str).transpose()?;
             Ok(ContainerRow {
                 id: parse(id)?,
+                sandbox_id: parse(sandbox_id)?,
                 name,
                 record: serde_json::from_str(&record)?,
                 status: serde_json::from_str(&status)?,
@@ -102,7 +136,7 @@ impl ProjectCatalog {
         query.rows(&self.database).await?.into_iter().map(read).collect()
     }
 
-    pub async fn update_container(&self, id: &SandboxId, record: &impl Serialize) -> Result<()> {
+    pub async fn update_container(&self, id: &Id, record: &impl Serialize) -> Result<()> {
         let update = self
             .scoped("UPDATE containers SET record = $3 WHERE project = $1 AND id = $2 AND name IS NOT NULL");
         update.bind(id).bind(json(record)?).run(&self.database).await.map(drop)
@@ -111,7 +145,7 @@ impl ProjectCatalog {
     /// Returns false if the status is no longer that of the revision `old`.
     pub async fn replace_container_status(
         &self,
-        id: &SandboxId,
+        id: &Id,
         old: u64,
         (revision, status): (u64, &impl Serialize),
     ) -> Result<bool> {
@@ -126,7 +160,7 @@ impl ProjectCatalog {
     }
 
     /// Returns false if the name is taken.
-    pub async fn rename_container(&self, id: &SandboxId, name: &str) -> Result<bool> {
+    pub async fn rename_container(&self, id: &Id, name: &str) -> Result<bool> {
         let update = self
             .scoped("UPDATE containers SET name = $3 WHERE project = $1 AND id = $2 AND name IS NOT NULL");
         match update.bind(id).bind(name).run(&self.database).await {
@@ -136,7 +170,7 @@ impl ProjectCatalog {
     }
 
     /// Frees its name, and replaces its record with `remains`. Returns false if another has done so.
-    pub async fn remove_container(&self, id: &SandboxId, remains: &impl Serialize) -> Result<bool> {
+    pub async fn remove_container(&self, id: &Id, remains: &impl Serialize) -> Result<bool> {
         let update = self.scoped("UPDATE containers SET name = NULL, record = $3 WHERE project = $1 AND id = $2 AND name IS NOT NULL");
         update.bind(id).bind(json(remains)?).run(&self.database).await
     }

@@ -30,7 +30,7 @@ macro_rules! table {
 }
 
 /// Each table comes after those that it refers to.
-const TABLES: [Table; 15] = [
+const TABLES: [Table; 16] = [
     table!("api_keys", Some("the key"), name Text, id Text, hash Text, record Text),
     table!("quotas", Some("a quota for the project"), project Text, record Text),
     table!("templates", None, id Text, record Text, created_at Integer, sandbox Text, used_at Integer,
@@ -49,7 +49,8 @@ const TABLES: [Table; 15] = [
         founder Text),
     table!("requests", None, project Text, key Text, fingerprint Text, reply Text, received_at Integer),
     table!("containers", Some("a container named"), name Text, id Text, project Text, created_at Integer, record Text,
-        status Text, revision Integer),
+        status Text, revision Integer, sandbox Text),
+    table!("container_groups", Some("a group of containers named"), name Text, project Text, sandbox Text),
     table!("container_resources", Some("a network or a volume named"), name Text, project Text, kind Text,
         record Text, holder Text),
 ];

@@ -25,7 +25,7 @@ pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode>
     let (program, arguments) = request.command.split_first().context("name a program to run")?;
     let terminal_type =
         request.tty.then(|| ("TERM".into(), variable("TERM").unwrap_or_else(|| "xterm".into())));
-    let envs = terminal_type.into_iter().chain(request.env).collect();
+    let envs = terminal_type.into_iter().chain(request.variables()).collect();
     let start = Start {
         process: Config { cmd: program.clone(), args: arguments.to_vec(), envs, cwd: request.cwd },
         pty: request.tty.then(terminal),

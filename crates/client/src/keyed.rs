@@ -14,9 +14,9 @@ use crate::output::as_text;
 use crate::retry::with_retries;
 
 pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode> {
-    let Exec { key, offset, command: argv, env, cwd, user, sandbox, .. } = request;
+    let env = Some(request.variables().collect());
+    let Exec { key, offset, command: argv, cwd, user, sandbox, .. } = request;
     let key = key.unwrap_or_default();
-    let env = Some(env.into_iter().collect());
     let mut command = Command { key, argv, env, cwd, user, timeout: None, offset };
     let id = lookup::sandbox(server, &sandbox).await?;
     loop {

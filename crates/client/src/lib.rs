@@ -5,12 +5,14 @@ mod base;
 mod batch;
 mod build;
 mod cli;
+mod compose;
 mod connection;
 mod credentials;
 mod docker;
 mod exec;
 mod import;
 mod keyed;
+mod layers;
 pub mod local;
 mod login;
 mod logs;
@@ -80,9 +82,17 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
             snapshot::create(&server()?, &sandbox, json!({"name": name, "memory": !no_memory}), wait).await?;
         }
         Start(request) => return shell::start(&server()?, request).await,
-        Cn { sandbox, user, timeout } => return shell::connect(&server()?, &sandbox, user, timeout).await,
+        Cn { sandbox, user, service, timeout } => {
+            return shell::connect(
+                &server()?,
+                cli::Exec { sandbox, user, service, ..Default::default() },
+                timeout,
+            )
+            .await;
+        }
         Exec(request) if request.key.is_some() => return keyed::exec(&server()?, request).await,
         Exec(request) => return exec::exec(&server()?, request).await,
+        Mount { sandbox, source } => layers::mount(&server()?, &sandbox, &source).await?,
         Upload(request) => transfer::upload(&server()?, request).await?,
         Download(request) => transfer::download(&server()?, request).await?,
         Logs { sandbox, follow } => logs::logs(&server()?, &sandbox, follow, as_table).await?,

@@ -26,13 +26,18 @@ pub(super) async fn upload(server: &Connection, request: Transfer) -> Result<()>
         ("path", Some(request.destination.as_str())),
         ("name", name(&request.source)),
         ("username", request.user.as_deref()),
+        ("service", request.service.as_deref()),
     ];
     server.upload(agent.request(Method::PUT, archive::PATH).query(&query), body.boxed(), &bar).await
 }
 
 pub(super) async fn download(server: &Connection, request: Transfer) -> Result<()> {
     let agent = Agent::of(server, &request.sandbox).await?;
-    let query = [("path", Some(&request.source)), ("username", request.user.as_ref())];
+    let query = [
+        ("path", Some(&request.source)),
+        ("username", request.user.as_ref()),
+        ("service", request.service.as_ref()),
+    ];
     let response = server.send(agent.request(Method::GET, archive::PATH).query(&query)).await?;
 
     let destination = Path::new(&request.destination);

@@ -129,6 +129,7 @@ mod tests {
             state: Id::random(),
             platform: platform("usual"),
             modules: None,
+            modules_at: None,
             is_synced: false,
             disk_before_start: None,
             disk_rate: None,

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_api_types::{Resources, split_layer};
+use aenv_api_types::Resources;
 use aenv_build::READY_TIMEOUT;
 use aenv_cluster::Need;
+use aenv_guest_protocol::container::Spec;
 use aenv_machine::{Addition, PhaseTimer, Source, check_shape};
-use aenv_sandbox::ProjectSandboxes;
 use aenv_types::{
     Egress, Ingress, NetworkRules, OnTimeout, Policy, Retention, Sandbox, SandboxId, Settings, Shape,
     Snapshot, Start,
@@ -16,7 +16,7 @@ use futures_util::future::try_join_all;
 use jiff::Timestamp;
 
 use crate::routing::router::need_for;
-use crate::{Call, Error, IdempotencyKey, ProjectControl, Reply, Result};
+use crate::{Call, Error, IdempotencyKey, ProjectControl, Reply, Result, detached, mount, services};
 
 #[derive(Clone)]
 pub struct NewSandbox {
@@ -36,7 +36,19 @@ pub struct NewSandbox {
     pub retention: Option<Duration>,
     /// How long the sandbox must be idle before it sleeps.
     pub idle: Option<Duration>,
-    pub is_container: bool,
+    pub content: Content,
+}
+
+#[derive(Clone)]
+pub enum Content {
+    /// The template's files and processes.
+    Template,
+    /// The template's files, for one container of Docker's API.
+    Container,
+    /// An empty root, for the containers of Docker's API that are to join it. The template is only shown.
+    Containers,
+    /// The same for these services, which run and are healthy when the create returns. They name images by template.
+    Services(Vec<Spec>),
 }
 
 /// Creates a sandbox on the node that suits it best. For a request with a `key`, `record` gives the reply to repeat.
@@ -55,7 +67,7 @@ pub async fn create(
             return route.forward(&node, &call).await;
         }
 
-        let starting = start_here(project.clone(), SandboxId::random(), new.clone());
+        let starting = Box::pin(start_here(project.clone(), SandboxId::random(), new.clone()));
         // Only the node that starts the sandbox claims the key, so that the reply is recorded even if it gets lost.
         let record = record.clone();
         project.once(key.clone(), starting, move |(sandbox, _)| record(sandbox)).await
@@ -68,16 +80,9 @@ pub(crate) async fn start_here(
     id: SandboxId,
     new: NewSandbox,
 ) -> Result<(Sandbox, PhaseTimer)> {
-    let ProjectControl { sandboxes, templates, importer, control, .. } = project;
-    let machines = &control.machines;
     let mut timer = PhaseTimer::start();
-    let template = importer.take_or_pull(&new.template).await?;
-    let additions = try_join_all(new.layers.iter().map(async |layer| {
-        let (name, path) = split_layer(layer);
-        let image = importer.take_or_pull(name).await?;
-        Result::Ok(Addition::new(name, templates.manifest(&image).await?, path)?)
-    }));
-    let additions = additions.await?;
+    let template = project.importer.take_or_pull(&new.template).await?;
+    let additions = try_join_all(new.layers.iter().map(|layer| mount::addition(&project, layer))).await?;
     timer.end("catalog");
 
     let is_build = template.family().is_some();
@@ -96,64 +101,110 @@ pub(crate) async fn start_here(
         ingress: network.ingress,
         egress: network.egress,
         idle: new.idle,
-        has_containers: new.is_container,
+        has_containers: matches!(new.content, Content::Container | Content::Containers),
     };
-    let mut snapshot = machines.manifest(&template.snapshot).await?;
-    let mut is_derived = false;
-    if new.is_container && snapshot.memory.is_some() {
-        snapshot = files_for_container(snapshot, &new.template)?;
-        is_derived = true;
+    let machines = &project.control.machines;
+    let mut rest = Rest::default();
+    let source = match new.content {
+        Content::Template => {
+            let snapshot = machines.manifest(&template.snapshot).await?;
+            let fits = !additions.iter().any(Addition::is_over_root)
+                && snapshot.shape == settings.shape
+                && snapshot.memory.iter().all(|memory| machines.check_platform(memory).is_ok());
+            match snapshot.before_start().filter(|_| is_build && !fits) {
+                Some(disk) => {
+                    rest.start = disk.image.start.clone();
+                    Source { is_derived: true, ..Source::template(&template.snapshot, disk, additions)? }
+                }
+                None if snapshot.memory.is_some() || snapshot.image.has_services => {
+                    rest.additions = additions;
+                    Source::template(&template.snapshot, snapshot, Vec::new())?
+                }
+                None => Source::template(&template.snapshot, snapshot, additions)?,
+            }
+        }
+        Content::Container => {
+            let snapshot = machines.manifest(&template.snapshot).await?;
+            let is_derived = snapshot.memory.is_some();
+            let files = files_for_container(snapshot, &new.template)?;
+            Source { is_derived, ..Source::template(&template.snapshot, files, additions)? }
+        }
+        Content::Containers => Source::for_services(settings.shape),
+        Content::Services(specs) => {
+            (rest.additions, rest.services) = (additions, specs);
+            for spec in &mut rest.services {
+                rest.additions.extend(services::images_of(&project, spec).await?);
+            }
+            Source::for_services(settings.shape)
+        }
+    };
+    if rest.additions.iter().any(Addition::is_over_root) {
+        return Err(Error::Invalid(
+            "a layer cannot lie over the root of services, or of a snapshot that holds running processes: give it a \
+             path, or take a snapshot with memory=false (`--no-memory`)"
+                .into(),
+        ));
     }
-    let fits = additions.is_empty()
-        && snapshot.shape == settings.shape
-        && snapshot.memory.iter().all(|memory| machines.check_platform(memory).is_ok());
-    let sandbox = match snapshot.before_start().filter(|_| is_build && !fits) {
-        None => {
-            let source = Source::template(&template.snapshot, snapshot, additions)?;
-            let source = Source { is_derived: is_derived || source.is_derived, ..source };
-            sandboxes.create(id, &template.snapshot, source, settings, new.timeout, &mut timer).await?
+    let has_rest = !rest.additions.is_empty() || rest.start.is_some();
+    let timeout = if has_rest { new.timeout.saturating_add(READY_TIMEOUT) } else { new.timeout };
+    // A client that hangs up must not leave a sandbox that is not ready.
+    detached(async move {
+        let sandboxes = &project.sandboxes;
+        let mut sandbox =
+            sandboxes.create(id, &template.snapshot, source, settings, timeout, &mut timer).await?;
+        if has_rest {
+            if let Err(error) = rest.finish(&project, &sandbox.id).await {
+                let _ = sandboxes.kill(&sandbox.id).await;
+                return Err(error);
+            }
+            sandboxes.set_timeout(&sandbox.id, new.timeout).await?;
+            sandbox = sandboxes.get(&sandbox.id).await?;
+            timer.end("guest");
         }
-        Some(disk) => {
-            let start = disk.image.start.clone().unwrap_or_default();
-            let source =
-                Source { is_derived: true, ..Source::template(&template.snapshot, disk, additions)? };
-            let timeout = new.timeout.saturating_add(READY_TIMEOUT);
-            let sandbox =
-                sandboxes.create(id, &template.snapshot, source, settings, timeout, &mut timer).await?;
-            // A client that hangs up must not leave a sandbox whose command is not ready.
-            let starting = tokio::spawn(start_anew(sandboxes, sandbox.id, start, new.timeout));
-            starting.await.map_err(|error| aenv_sandbox::Error::Failed(error.into()))??
+        Ok((sandbox, timer))
+    })
+    .await
+}
+
+/// What a create has left to do once its VM runs.
+#[derive(Default)]
+struct Rest {
+    additions: Vec<Addition>,
+    services: Vec<Spec>,
+    /// The start command of a template whose memory the sandbox could not use.
+    start: Option<Start>,
+}
+
+impl Rest {
+    async fn finish(self, project: &ProjectControl, id: &SandboxId) -> Result<()> {
+        for addition in self.additions {
+            project.sandboxes.join(id, addition).await?;
         }
-    };
-    Ok((sandbox, timer))
+        if !self.services.is_empty() {
+            services::up(project, id, &self.services).await?;
+        }
+        let Some(start) = self.start else { return Ok(()) };
+        aenv_build::start_anew(&project.sandboxes.agent(id).await?, &start).await.map_err(|error| {
+            Error::Invalid(format!(
+                "the template's memory does not fit these layers or sizes, so its start command ran anew, and {error:#}"
+            ))
+        })
+    }
 }
 
 /// A container runs its own entry point, and nothing that a template's memory holds.
 fn files_for_container(snapshot: Snapshot, name: &str) -> Result<Snapshot> {
+    if snapshot.image.has_services {
+        return Err(Error::Invalid(format!(
+            "{name} has services, and is no image: start it with `aenv start`"
+        )));
+    }
     let whole = snapshot.is_whole_on_disk().then(|| Snapshot { memory: None, ..snapshot.clone() });
     snapshot.before_start().or(whole).ok_or_else(|| {
         Error::Invalid(format!(
             "{name} has files in its memory alone: take a snapshot with --no-memory, and run that"
         ))
     })
-}
-
-/// Runs a template's start command in a sandbox that could not use the template's memory, and then starts its time.
-async fn start_anew(
-    sandboxes: ProjectSandboxes,
-    id: SandboxId,
-    start: Start,
-    timeout: Duration,
-) -> Result<Sandbox> {
-    let started = async { aenv_build::start_anew(&sandboxes.agent(&id).await?, &start).await };
-    if let Err(error) = started.await {
-        sandboxes.kill(&id).await?;
-        return Err(Error::Invalid(format!(
-            "the template's memory does not fit these layers or sizes, so its start command ran anew, and {error:#}"
-        )));
-    }
-    sandboxes.set_timeout(&id, timeout).await?;
-    Ok(sandboxes.get(&id).await?)
 }
 
 /// What a node needs in order to start a sandbox from `template`.

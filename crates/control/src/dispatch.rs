@@ -1,11 +1,13 @@
 //! Running an operation on the node that has its sandbox, its build, or the name that it gives.
 
+use std::collections::BTreeSet;
+
 use aenv_cluster::Need;
 use aenv_template::split_name;
 use aenv_types::{NodeId, SandboxId};
 use axum::extract::Request;
 
-use crate::containers::{Guest, find, find_row};
+use crate::containers::{Guest, find, find_row, sandbox_of_groups};
 use crate::create::need_of;
 use crate::routing::router::Route;
 use crate::{Call, Error, ProjectControl, Reply, Result};
@@ -16,8 +18,8 @@ pub enum Target {
     Sandbox { id: SandboxId, may_wake: bool },
     /// A container, by its name or ID.
     Container { name: String, may_wake: bool },
-    /// A sandbox that is about to start, by the name of its template.
-    NewSandbox(String),
+    /// A container that is about to be created, by the names of its groups and of its template.
+    NewContainer { groups: BTreeSet<String>, template: String },
     /// A build that was started, by its ID or name.
     Build(String),
     /// A build that is about to start, by the name of its template.
@@ -95,7 +97,10 @@ async fn remote_node(project: &ProjectControl, route: &Route<'_>, target: &Targe
             Ok(None) | Err(Error::NotFound(_)) => None,
             Err(error) => return Err(error),
         },
-        Target::NewSandbox(template) => route.place(need_of(project, template).await?),
+        Target::NewContainer { groups, template } => match sandbox_of_groups(project, groups).await? {
+            Some(sandbox) => route.node_for(&sandbox, true).await,
+            None => route.place(need_of(project, template).await?),
+        },
         Target::Build(name) => {
             let build = project.builds.find(name).await.ok().filter(|build| !build.progress.has_ended());
             control.router.if_remote(build.and_then(|build| build.node))

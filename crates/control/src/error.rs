@@ -114,8 +114,10 @@ impl From<io::Error> for Error {
 }
 
 /// Runs `work` in its own task, so that it finishes even if the client hangs up. A panic in it becomes an error.
-pub async fn detached<T: Send + 'static>(
+pub fn detached<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
-) -> Result<T> {
-    tokio::spawn(work).await.map_err(Error::internal)?
+) -> impl Future<Output = Result<T>> {
+    // Every future that waits for this one would otherwise have room for `work`, and fill the stack as it is moved.
+    let work = Box::pin(work);
+    async { tokio::spawn(work).await.map_err(Error::internal)? }
 }

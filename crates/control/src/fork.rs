@@ -54,12 +54,10 @@ pub async fn fork(
             child => Ok(child?),
         }
     };
-    let container = containers::to_fork(project, id).await?;
+    let containers = containers::to_fork(project, &point, id).await?;
     let start = async |number| {
         let child = start(number).await?;
-        if let Some(parent) = &container {
-            containers::add_fork(project, parent, &child).await?;
-        }
+        containers::add_forks(project, &containers, &child).await?;
         Ok(child)
     };
     let children = stream::iter(0..count).map(start).buffered(CHILDREN_AT_ONCE).collect().await;

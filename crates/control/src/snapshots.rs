@@ -33,7 +33,6 @@ pub async fn roll_back(
     // If both are missing, the error should name the sandbox.
     project.sandboxes.get(id).await?;
     let target = project.templates.take_into_use(target).await?;
-    crate::containers::note_rollback(project, id).await?;
     timer.end("catalog");
     Ok(project.sandboxes.roll_back(id, target, timer).await?)
 }
@@ -55,9 +54,24 @@ pub async fn diff(
     let new = readable(project, &template, may_run).await?;
     let old = match old {
         Some(name) => readable(project, &project.templates.find(name).await?, may_run).await?,
-        None => with_additions(readable(project, &base(project, &template).await?, may_run).await?, &new),
+        None => match readable(project, &base(project, &template).await?, may_run).await? {
+            // Its sandbox began with no more than its services' images.
+            base if new.image.has_services && !base.image.has_services => {
+                Snapshot { disk: Vec::new(), memory: None, ..new.clone() }
+            }
+            base => with_additions(base, &new),
+        },
     };
-    Ok(project.control.differ.diff(project.records.project(), Comparison { old, new, path }).await?)
+    if old.image.has_services != new.image.has_services {
+        return Err(Error::Invalid(
+            "only one of the two has services: compare it with another that has".into(),
+        ));
+    }
+    Ok(project
+        .control
+        .differ
+        .diff(project.records.project(), Comparison { old, new, path, service: None })
+        .await?)
 }
 
 /// The template that the snapshot's sandbox was created from.

@@ -1,18 +1,21 @@
-//! A sandbox's container: an entry point that is PID 1 of its own namespaces, as Docker runs it.
+//! A sandbox's containers: entry points that are PID 1 of their own namespaces, as Docker runs them.
 //!
-//! The guest owns the container's [`Status`], so that forks and rollbacks carry it along with the processes.
+//! The guest owns their [`Status`], so that forks and rollbacks carry it along with the processes. A request about one
+//! container names it in its query, as `container=KEY`.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::environment::Variables;
 use crate::process::Size;
+use crate::service::Service;
 
 /// Takes an [`Action`], and returns an [`Outcome`].
 pub const ACT_PATH: &str = "/aenv/v1/container/act";
-/// Takes a revision, and returns the [`Status`] once it is later than that.
+/// Takes a revision, and returns the [`Statuses`] once they are later than that.
 pub const STATUS_PATH: &str = "/aenv/v1/container/status";
 /// Takes an [`Attach`], and upgrades the connection. It then carries raw input one way, and frames the other.
 pub const ATTACH_PATH: &str = "/aenv/v1/container/attach";
@@ -44,7 +47,10 @@ pub const VOLUME_PACK_PATH: &str = "/aenv/v1/container/volume/pack";
 pub const VOLUME_REMOVE_PATH: &str = "/aenv/v1/container/volume/remove";
 /// Takes a tar, and has a [`Volume`] as its query.
 pub const VOLUME_UNPACK_PATH: &str = "/aenv/v1/container/volume/unpack";
+/// Takes a port, and upgrades the connection to a tunnel to that port of a service.
+pub const PORT_PATH: &str = "/aenv/v1/container/port";
 /// Deletes all volumes and logs, and freezes the disk. Returns the ranges of its bytes that are free.
+/// It takes an optional key. That service's files then become the disk's own, and all others go.
 pub const SCRUB_PATH: &str = "/aenv/v1/container/scrub";
 
 /// Containers' records hold this, so a new field needs a default.
@@ -74,6 +80,8 @@ pub struct Spec {
     pub groups: Vec<String>,
     pub restart: Restart,
     pub health_check: Option<HealthCheck>,
+    /// With none, the container is alone in its sandbox, and has the sandbox's own root and network.
+    pub service: Option<Service>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -104,9 +112,11 @@ pub struct Mount {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum MountSource {
     /// If it `is_seeded`, a new volume gets what the image has at the target.
-    Volume { name: String, is_seeded: bool },
+    Volume { volume: Volume, is_seeded: bool },
     /// A volume that a relay has filled. It may be a single file.
-    Bind(String),
+    Bind(Volume),
+    /// A path in an image that has joined the sandbox. All services that mount this image see each other's changes.
+    Image { image: String, path: String },
     /// The options are those of `mount -o`.
     Tmpfs(String),
 }
@@ -116,6 +126,8 @@ pub struct Limits {
     pub memory_bytes: Option<u64>,
     /// Microseconds of CPU time in each period, and the period.
     pub cpu: Option<(u64, u64)>,
+    /// On how many of the sandbox's CPUs a service may run.
+    pub cpu_count: Option<u32>,
     pub pids: Option<u64>,
     /// Each is a resource's number, its soft limit and its hard limit.
     pub rlimits: Vec<(u32, u64, u64)>,
@@ -144,10 +156,13 @@ pub struct HealthCheck {
 pub enum Action {
     /// Mounts the volumes of a container that has not started, so that files can be copied to them.
     Prepare(Box<Spec>),
-    Start(Box<Spec>),
+    /// The number is how often it has started before, which a guest that has lost its memory does not know.
+    Start(Box<Spec>, u64),
     /// Returns once the container has exited.
     Stop(Stop),
-    Restart(Stop, Box<Spec>),
+    Restart(Stop, Box<Spec>, u64),
+    /// Kills a service, and deletes its files.
+    Remove,
     Signal(i32),
     Freeze(bool),
     Resize(Size),
@@ -167,11 +182,26 @@ pub struct Outcome {
     pub has_acted: bool,
 }
 
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Statuses {
+    /// Grows with each change. Each wake raises it to the time in microseconds, so it also grows across a rollback.
+    pub revision: u64,
+    /// By key.
+    pub containers: BTreeMap<String, Status>,
+}
+
+impl Statuses {
+    /// A container that the guest does not know has not started.
+    pub fn of(&self, key: &str) -> Status {
+        Status { revision: self.revision, ..self.containers.get(key).cloned().unwrap_or_default() }
+    }
+}
+
 /// Times count from the Unix epoch.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
-    /// Grows with each change. Each wake raises it to the time in microseconds, so it also grows across a rollback.
+    /// See [`Statuses::revision`].
     pub revision: u64,
     pub phase: Phase,
     /// How often the entry point has started, and how often it has exited.
@@ -187,6 +217,8 @@ pub struct Status {
     pub started_at: Option<Duration>,
     pub finished_at: Option<Duration>,
     pub health: Option<Health>,
+    /// A service's, in the order of its endpoints.
+    pub addresses: Vec<Ipv4Addr>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -230,7 +262,6 @@ pub struct Attach {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Logs {
-    pub key: String,
     pub follow: bool,
     pub has_timestamps: bool,
     pub since: Duration,
@@ -301,11 +332,20 @@ pub struct Unpack {
     pub may_change_type: bool,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Volume {
-    /// See [`Spec::key`].
+    /// The [`Spec::key`] of the container whose it is, or [`Self::SHARED`].
     pub key: String,
     pub name: String,
+}
+
+impl Volume {
+    /// The key of the volumes that any of a sandbox's services may mount.
+    pub const SHARED: &str = "shared";
+
+    pub fn shared(name: impl ToString) -> Self {
+        Self { key: Self::SHARED.into(), name: name.to_string() }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

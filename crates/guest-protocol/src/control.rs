@@ -10,6 +10,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 pub const WAKE_PATH: &str = "/aenv/v1/wake";
 pub const MOUNT_PATH: &str = "/aenv/v1/mount";
+/// Takes the list of [`Partition`] of an image that has joined the drive. A request may be repeated.
+pub const JOIN_PATH: &str = "/aenv/v1/join";
 /// Writes everything to the disk, and holds further writes until the next [`Wake`].
 pub const FREEZE_PATH: &str = "/aenv/v1/freeze";
 /// Flushes the page cache to the disk.
@@ -24,6 +26,8 @@ pub const JOURNAL_PATH: &str = "/aenv/v1/journal";
 pub const EXPORT_PATH: &str = "/aenv/v1/export";
 /// Takes a port, and upgrades the connection to a tunnel to that port on the guest's loopback.
 pub const TUNNEL_PATH: &str = "/aenv/v1/tunnel";
+/// The same for a port that a service has open to its network. [`TUNNEL_PATH`] tries that too.
+pub const SERVICE_TUNNEL_PATH: &str = "/aenv/v1/tunnel/service";
 
 /// Sent whenever the guest has been paused or restored, before any client's request is let through.
 #[derive(Serialize, Deserialize)]
@@ -51,7 +55,7 @@ pub struct Identity {
     /// `user` or `user:group`, by name or number.
     pub user: Option<String>,
     pub working_dir: Option<String>,
-    /// Whether the agent may start services that the image has installed. The only such service is a Docker engine.
+    /// Whether the agent may start services: a Docker engine that the image has, or those of a Compose file.
     pub has_services: bool,
 }
 
@@ -63,22 +67,26 @@ pub struct Mount {
     pub modules: Option<Partition>,
     /// The VM's memory. The guest's kernel reports less, because it leaves out its own.
     pub memory_bytes: Option<u64>,
+    /// The sandbox is for services, and runs nothing in its own root.
+    pub is_for_services: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Partition {
     pub offset: u64,
     pub size: u64,
     /// The filesystem's type. The default is EROFS.
     pub filesystem: Option<String>,
+    /// It is a build's disk, which has the layer in its upper directory.
+    pub is_disk: bool,
     /// Set on the lowest layer of an added image, which lies above all the layers before it.
     pub added: Option<Addition>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Addition {
-    /// Where the image's root appears in the sandbox.
-    pub path: String,
+    /// Where the image's root appears in the sandbox. With none, only services use it.
+    pub path: Option<String>,
     /// Names the image's directories on the disk.
     pub name: String,
 }

@@ -5,6 +5,7 @@ pub mod build;
 pub mod connect;
 pub mod container;
 pub mod control;
+pub mod dns;
 pub mod environment;
 pub mod frames;
 pub mod inspect;
@@ -15,6 +16,7 @@ pub mod mode;
 #[cfg(target_os = "linux")]
 pub mod netlink;
 pub mod process;
+pub mod service;
 
 /// Where the agent listens, as E2B's clients expect.
 pub const AGENT_PORT: u16 = 49983;

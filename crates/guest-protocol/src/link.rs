@@ -69,9 +69,13 @@ impl Interface {
 
     /// Configures this as the `own` end, with its address.
     pub fn connect(&self, own: End, peer: End) -> io::Result<()> {
-        self.set(libc::SIOCSIFADDR, |value| value.ifru_addr = internet_address(own.address))?;
-        self.set(libc::SIOCSIFNETMASK, |value| value.ifru_netmask = internet_address(NETMASK))?;
+        self.set_address(own.address, NETMASK)?;
         self.pair(own, peer)
+    }
+
+    pub fn set_address(&self, address: Ipv4Addr, netmask: Ipv4Addr) -> io::Result<()> {
+        self.set(libc::SIOCSIFADDR, |value| value.ifru_addr = internet_address(address))?;
+        self.set(libc::SIOCSIFNETMASK, |value| value.ifru_netmask = internet_address(netmask))
     }
 
     /// Brings this up with the MAC of `own`. The peer gets a static ARP entry, because a lost ARP request costs a second.
@@ -89,14 +93,14 @@ impl Interface {
         unsafe { ioctl(&self.socket, libc::SIOCSARP, neighbour) }
     }
 
-    /// Makes `peer` the default gateway.
-    pub fn route_through(&self, peer: End) -> io::Result<()> {
+    /// Adds the default route.
+    pub fn route_through(&self, gateway: Ipv4Addr) -> io::Result<()> {
         let anywhere = internet_address(Ipv4Addr::UNSPECIFIED);
         // SAFETY: `rtentry` is plain C data, for which all zeros is valid.
         let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
         route.rt_dst = anywhere;
         route.rt_genmask = anywhere;
-        route.rt_gateway = internet_address(peer.address);
+        route.rt_gateway = internet_address(gateway);
         route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
         // SAFETY: SIOCADDRT takes an `rtentry`, and this one's only pointer is null.
         unsafe { ioctl(&self.socket, libc::SIOCADDRT, route) }

@@ -1,4 +1,4 @@
-//! A minimal netlink client, for veth pairs, routing rules, listing nftables rules, and tracked connections.
+//! A minimal netlink client, for links, routes, nftables, and tracked connections.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -10,7 +10,8 @@ pub const CREATE_NEW: u16 = 0x600;
 pub const DUMP: u16 = 0x300;
 /// The `nfgenmsg` that starts a request to netfilter.
 pub const NETFILTER_IPV4: [u8; 4] = [2, 0, 0, 0];
-const REQUEST_AND_ACKNOWLEDGE: u16 = 0x5;
+const REQUEST: u16 = 0x1;
+const ACKNOWLEDGE: u16 = 0x4;
 const ERROR: u16 = 2;
 const DONE: u16 = 3;
 const NESTED: u16 = 0x8000;
@@ -38,11 +39,27 @@ impl Netlink {
 
     /// Sends one message, and returns the payloads of the replies.
     pub fn request(&self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-        let length = u32::try_from(HEADER + payload.len()).map_err(io::Error::other)?.to_ne_bytes();
-        let flags = (flags | REQUEST_AND_ACKNOWLEDGE).to_ne_bytes();
-        let request = [&length[..], &kind.to_ne_bytes(), &flags, &[0; 8], payload].concat();
-        rustix::net::send(&self.0, &request, SendFlags::empty())?;
+        self.exchange(&message(kind, flags | ACKNOWLEDGE, payload))
+    }
 
+    /// Makes several changes to nftables at once. Each is a message's type and its attributes.
+    pub fn create_in_nftables(&self, changes: &[(u16, Vec<u8>)]) -> io::Result<()> {
+        const NFTABLES: u8 = 10;
+        let [mut batch, end] = [0x10, 0x11].map(|kind| message(kind, 0, &[0, 0, 0, NFTABLES]));
+        for (number, (kind, attributes)) in (1..).zip(changes) {
+            // Every failure is reported, so only the last change needs an acknowledgement.
+            let flags = CREATE_NEW | if number == changes.len() { ACKNOWLEDGE } else { 0 };
+            batch.extend(message(
+                u16::from(NFTABLES) << 8 | kind,
+                flags,
+                &[&NETFILTER_IPV4[..], attributes].concat(),
+            ));
+        }
+        self.exchange(&[batch, end].concat()).map(drop)
+    }
+
+    fn exchange(&self, request: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        rustix::net::send(&self.0, request, SendFlags::empty())?;
         let mut replies = Vec::new();
         loop {
             let mut datagram = Vec::with_capacity(32 << 10);
@@ -62,6 +79,11 @@ impl Netlink {
             }
         }
     }
+}
+
+fn message(kind: u16, flags: u16, payload: &[u8]) -> Vec<u8> {
+    let length = u32::try_from(HEADER + payload.len()).expect("messages are small").to_ne_bytes();
+    [&length[..], &kind.to_ne_bytes(), &(flags | REQUEST).to_ne_bytes(), &[0; 8], payload].concat()
 }
 
 pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
@@ -101,9 +123,11 @@ pub mod link {
 
     pub const ADDRESS: u16 = 1;
     pub const NAME: u16 = 3;
+    pub const MASTER: u16 = 10;
     pub const GROUP: u16 = 27;
     pub const NAMESPACE: u16 = 28;
     const NEW_LINK: u16 = 16;
+    const DELETE_LINK: u16 = 17;
     const GET_LINK: u16 = 18;
     /// An empty `ifinfomsg`.
     const ANY_LINK: [u8; 16] = [0; 16];
@@ -118,6 +142,22 @@ pub mod link {
         let peer = attribute(VETH_PEER, &[&ANY_LINK[..], &peer.concat()].concat());
         let info = nested(INFO, &[attribute(INFO_KIND, b"veth"), nested(INFO_DATA, &[peer])]);
         netlink.request(NEW_LINK, CREATE_NEW, &[named(name), info].concat()).map(drop)
+    }
+
+    pub fn add_bridge(netlink: &Netlink, name: &str, mac: [u8; 6]) -> io::Result<()> {
+        let attributes =
+            [named(name), attribute(ADDRESS, &mac), nested(INFO, &[attribute(INFO_KIND, b"bridge")])];
+        netlink.request(NEW_LINK, CREATE_NEW, &attributes.concat()).map(drop)
+    }
+
+    pub fn bring_up(netlink: &Netlink, name: &str) -> io::Result<()> {
+        // An `ifinfomsg` ends with the flags, and with which of them change.
+        let header = [0u32, 0, 1, 1].map(u32::to_ne_bytes).concat();
+        netlink.request(NEW_LINK, 0, &[header, text(NAME, name)].concat()).map(drop)
+    }
+
+    pub fn delete(netlink: &Netlink, name: &str) -> io::Result<()> {
+        netlink.request(DELETE_LINK, 0, &named(name)).map(drop)
     }
 
     pub fn change(netlink: &Netlink, name: &str, attributes: &[Vec<u8>]) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! The images that were added to a template when a sandbox was created.
+//! The images that were added to a sandbox, at its creation or while it ran.
 //!
 //! An image with a path is a separate overlay, mounted there. An image for the root must lie above all of the
 //! template's files, and a built template has files in the upper directory. So that directory becomes one more lower
@@ -8,8 +8,6 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
-
-use aenv_guest_protocol::control::Addition;
 
 use crate::disk::Upper;
 use crate::error::Context;
@@ -43,7 +41,7 @@ impl Stacked {
     /// the root takes its owner and mode.
     pub(crate) fn add(
         &mut self,
-        (Addition { path, name }, mut layers): (Addition, Vec<String>),
+        (path, name, mut layers): (String, String, Vec<String>),
         lowers: &mut Vec<String>,
         model: &mut String,
     ) -> io::Result<()> {
@@ -52,10 +50,7 @@ impl Stacked {
                 lowers.insert(0, PLACES.into());
             }
             fs::create_dir_all(format!("{PLACES}{path}")).context(format!("add a layer at {path}"))?;
-            let name = format!("added-{name}");
-            let (upper, work) = (format!("{DISK}/{name}"), format!("{DISK}/{name}-work"));
-            let is_new = overlay::ensure_upper(&upper, &layers[layers.len() - 1])?;
-            let overlay = overlay::make(&layers, Some((&upper, &work)))?;
+            let (overlay, name, is_new) = writable(DISK, &name, &layers)?;
             let after = self.fresh.as_ref().map_or(0, |(_, views)| views.len());
             self.mounts.push(Mount { overlay, place: path, upper: name, is_new, after });
             return Ok(());
@@ -110,6 +105,14 @@ impl Stacked {
         }
         Ok(self.uppers)
     }
+}
+
+/// Returns a detached overlay for an image that has a path, the name of its upper directory, and whether that is new.
+pub(crate) fn writable(disk: &str, name: &str, layers: &[String]) -> io::Result<(OwnedFd, String, bool)> {
+    let name = format!("added-{name}");
+    let (upper, work) = (format!("{disk}/{name}"), format!("{disk}/{name}-work"));
+    let is_new = overlay::ensure_upper(&upper, &layers[layers.len() - 1])?;
+    Ok((overlay::make(layers, Some((&upper, &work)))?, name, is_new))
 }
 
 /// Refuses an image whose `/lib` links into `/usr` if that would hide the template's `/lib` and break its programs.

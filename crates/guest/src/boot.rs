@@ -56,6 +56,10 @@ fn mount_kernel_filesystems() -> io::Result<()> {
     mount("tmpfs", "/dev/shm", c"")?;
     // A kernel may lack message queues.
     let _ = mount("mqueue", "/dev/mqueue", c"");
+    link_descriptors()
+}
+
+pub(crate) fn link_descriptors() -> io::Result<()> {
     symlink("/proc/kcore", "/dev/core")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     let mut streams = ["stdin", "stdout", "stderr"].into_iter().enumerate();

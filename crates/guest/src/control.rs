@@ -1,52 +1,52 @@
 //! Serves the host's control requests: waking the guest, mounting its root, and reporting on it.
 
 use std::collections::VecDeque;
-use std::io;
 use std::sync::Arc;
+use std::{fs, io};
 
-use aenv_guest_protocol::control::{self, Activity, LogEntry, Mount, Usage, Wake, Woken};
+use aenv_guest_protocol::control::{
+    self, Activity, Addition, LogEntry, Mount, Partition, Usage, Wake, Woken,
+};
 use aenv_sync::blocking;
 use axum::extract::{ConnectInfo, State};
 use axum::routing::post;
 use axum::{Json, Router};
+use rustix::mount::{UnmountFlags, unmount};
 
 use crate::agent::Agent;
-use crate::container::Container;
+use crate::boot::KERNEL_MOUNTS;
+use crate::disk::Upper;
 use crate::error::Context;
 use crate::process::{Processes, Socket};
-use crate::rpc::{Result, Unary};
+use crate::rpc::{Error, Result, Unary};
 use crate::usage::Sampler;
 use crate::wake::{self, Randomness};
-use crate::{activity, cgroup, export, installed, names, os, root, tunnel};
+use crate::{activity, additions, cgroup, export, installed, names, os, overlay, root, tunnel};
 
 struct Service {
     agent: Agent,
     randomness: Randomness,
     sampler: Sampler,
     processes: Arc<Processes>,
-    container: Arc<Container>,
 }
 
 type Shared = State<Arc<Service>>;
 
-pub(crate) fn routes(
-    agent: Agent,
-    processes: Arc<Processes>,
-    container: Arc<Container>,
-) -> io::Result<Router<Agent>> {
+pub(crate) fn routes(agent: Agent, processes: Arc<Processes>) -> io::Result<Router<Agent>> {
     let sampler = Sampler::new(agent.journal.clone());
-    let service = Service { agent, randomness: Randomness::open()?, sampler, processes, container };
+    let service = Service { agent, randomness: Randomness::open()?, sampler, processes };
     Ok(Router::new()
         .route(control::WAKE_PATH, post(wake))
         .route(control::MOUNT_PATH, post(mount))
+        .route(control::JOIN_PATH, post(join))
         .route(control::FREEZE_PATH, post(freeze))
         .route(control::SYNC_PATH, post(sync))
         .route(control::ACTIVITY_PATH, post(activity))
         .route(control::USAGE_PATH, post(usage))
         .route(control::JOURNAL_PATH, post(log))
         .route(control::EXPORT_PATH, post(export::root))
-        .route(control::TUNNEL_PATH, post(tunnel::open))
-        .with_state(Arc::new(service)))
+        .with_state(Arc::new(service))
+        .merge(tunnel::routes()))
 }
 
 async fn wake(
@@ -69,7 +69,7 @@ async fn wake(
     if are_new && let Err(error) = wake::publish_variables(&request.identity.env) {
         agent.journal.warn(&format!("running processes will not see this sandbox's variables: {error}"));
     }
-    service.container.note_wake(now);
+    agent.containers.note_wake(now);
     agent.identity.send_replace(request.identity);
     Ok(Json(Woken { time_spent: socket.silence() }))
 }
@@ -77,16 +77,49 @@ async fn wake(
 async fn mount(State(service): Shared, Unary(request): Unary<Mount>) -> Result<()> {
     let agent = &service.agent;
     let assembled = root::assemble(&request)?;
-    installed::start(assembled.disk.try_clone()?, agent.clone())?;
+    if !request.is_for_services {
+        installed::start(assembled.disk.try_clone()?, agent.clone())?;
+    }
+    agent.containers.set_images(assembled.images);
     agent.disk.set(assembled.disk, assembled.uppers).await;
     request.memory_bytes.map(cgroup::show_size).transpose().context("set the control group's limits")?;
-    if let Err(error) = names::install(assembled.is_new) {
+    if request.is_for_services {
+        let may_start = agent.identity.borrow().has_services;
+        agent.containers.restore_services(may_start, agent.journal.clone()).await?;
+    } else if let Err(error) = names::install(assembled.is_new) {
         agent.journal.warn(&format!("names will not resolve, because /etc cannot be written: {error}"));
     }
     tokio::spawn(service.sampler.clone().run());
     // As Docker does. If this fails, so will the first command, which is where the user looks.
     let _ = agent.identity.borrow().working_dir.as_ref().map(std::fs::create_dir_all);
     Ok(())
+}
+
+async fn join(State(service): Shared, Unary(layers): Unary<Vec<Partition>>) -> Result<()> {
+    let agent = service.agent.clone();
+    let first = layers.first().and_then(|layer| layer.added.clone());
+    let Addition { path, name } = first.ok_or_else(|| Error::invalid("the image has no name"))?;
+    let images = agent.containers.images()?;
+    images.add(&name, &layers);
+    let Some(path) = path else { return Ok(()) };
+    let disk = agent.disk.path().await?.display().to_string();
+    blocking(move || {
+        let (overlay, name, _) = additions::writable(&disk, &name, &images.lowers(&name)?)?;
+        let adding = || {
+            fs::create_dir_all(&path)?;
+            let place = fs::canonicalize(&path)?;
+            if place.parent().is_none() || KERNEL_MOUNTS.iter().any(|kernels| place.starts_with(kernels)) {
+                return Err(io::Error::other("that would hide the root, or the kernel's own files"));
+            }
+            overlay::attach(&overlay, &place)?;
+            let shown = agent.containers.show_in_main(&place);
+            shown.inspect_err(|_| _ = unmount(&place, UnmountFlags::DETACH)).map(|()| place)
+        };
+        let place = adding().map_err(|error| Error::invalid(format!("add a layer at {path}: {error}")))?;
+        agent.disk.add_upper(Upper { place, name });
+        Ok(())
+    })
+    .await
 }
 
 async fn freeze(State(service): Shared, _: Unary<()>) -> Result<()> {
@@ -100,7 +133,8 @@ async fn sync(State(service): Shared, _: Unary<()>) -> Result<()> {
 async fn activity(State(service): Shared, _: Unary<()>) -> Result<Json<Activity>> {
     let timers = activity::timers();
     let work = service.processes.has_keyed_command().then(|| "a command with a key runs".into());
-    blocking(|| Ok(Json(activity::measure(timers, work)))).await
+    let services = service.agent.containers.addresses();
+    blocking(move || Ok(Json(activity::measure(timers, work, &services)))).await
 }
 
 async fn usage(State(service): Shared, _: Unary<()>) -> Json<Vec<Usage>> {

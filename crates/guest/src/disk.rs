@@ -5,9 +5,9 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use aenv_sync::blocking;
+use aenv_sync::{blocking, lock};
 use tokio::sync::Mutex;
 
 use crate::os;
@@ -20,7 +20,7 @@ const THAW: libc::Ioctl = 0xC004_5878;
 pub(crate) struct Upper {
     /// Where the overlay is mounted.
     pub(crate) place: PathBuf,
-    /// The directory's name in the root of the disk.
+    /// The directory's path from the root of the disk.
     pub(crate) name: String,
 }
 
@@ -28,17 +28,21 @@ pub(crate) struct Upper {
 #[derive(Clone, Default)]
 pub(crate) struct Disk {
     root: Arc<Mutex<Option<File>>>,
-    uppers: Arc<OnceLock<Vec<Upper>>>,
+    uppers: Arc<std::sync::Mutex<Vec<Upper>>>,
 }
 
 impl Disk {
     pub(crate) async fn set(&self, root: File, uppers: Vec<Upper>) {
         *self.root.lock().await = Some(root);
-        let _ = self.uppers.set(uppers);
+        *lock(&self.uppers) = uppers;
+    }
+
+    pub(crate) fn add_upper(&self, upper: Upper) {
+        lock(&self.uppers).push(upper);
     }
 
     pub(crate) fn uppers(&self) -> Vec<Upper> {
-        self.uppers.get().cloned().unwrap_or_default()
+        lock(&self.uppers).clone()
     }
 
     /// The path stays valid for as long as the agent runs.

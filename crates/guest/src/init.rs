@@ -36,7 +36,7 @@ pub(crate) fn become_agent() -> io::Result<()> {
     let flags = libc::CLONE_NEWPID | libc::CLONE_FS | libc::SIGCHLD;
     // SAFETY: with no new stack and no shared memory this is a fork, of a process that has one thread.
     let child = unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) };
-    let child = child.try_into().map_err(io::Error::other)?;
+    let child: i32 = child.try_into().map_err(io::Error::other)?;
     os::check(child).context("start the agent (the kernel needs CONFIG_PID_NS)")?;
     Pid::from_raw(child).map_or_else(raise_priority, wait_for)
 }

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use aenv_guest_protocol::inspect::{DIGEST_PATH, Entry, LIST_PATH};
 use aenv_guest_protocol::process::Blob;
@@ -33,7 +33,10 @@ async fn list(State(agent): State<Agent>, Unary(directories): Unary<Vec<Blob>>) 
     let disk = agent.disk.path().await?;
     let is_written = move |path: &Path| {
         uppers.iter().any(|Upper { place, name }| match path.strip_prefix(place) {
-            Ok(within) => disk.join(name).join(within).symlink_metadata().is_ok(),
+            // Collecting the components drops a trailing slash, which a mounted file would not take.
+            Ok(within) => {
+                PathBuf::from_iter(disk.join(name).join(within).components()).symlink_metadata().is_ok()
+            }
             Err(_) => place.starts_with(path),
         })
     };

@@ -20,10 +20,11 @@ use socket2::{Domain, Socket, Type};
 
 use crate::error::Context;
 
-const DEVICE: &str = "eth0";
+pub(crate) const DEVICE: &str = "eth0";
 const TO_TASK: &str = "task";
 const MAIN_TABLE: u8 = 254;
 const AGENT_TABLE: u8 = 100;
+const NEW_ROUTE: u16 = 24;
 
 /// Returns the agent's listening socket, which is all that keeps its namespace alive.
 pub(crate) fn configure() -> io::Result<TcpListener> {
@@ -45,17 +46,17 @@ pub(crate) fn configure() -> io::Result<TcpListener> {
     Interface::named("lo")?.bring_up()?;
     let device = Interface::named(DEVICE)?;
     device.connect(GUEST, GATEWAY)?;
-    device.route_through(GATEWAY)?;
+    device.route_through(GATEWAY.address)?;
     // The replies to a connection from this port to the gateway would go to the agent.
     fs::write("/proc/sys/net/ipv4/ip_local_reserved_ports", AGENT_PORT.to_string())?;
     Ok(listener)
 }
 
-fn in_namespace(namespace: &File) -> Vec<u8> {
+pub(crate) fn in_namespace(namespace: &File) -> Vec<u8> {
     attribute(link::NAMESPACE, &namespace.as_raw_fd().to_ne_bytes())
 }
 
-fn disable_ipv6(interface: &str) {
+pub(crate) fn disable_ipv6(interface: &str) {
     // A kernel without IPv6 lacks this file.
     let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{interface}/disable_ipv6"), "1");
 }
@@ -66,7 +67,7 @@ fn forward(netlink: &Netlink) -> io::Result<()> {
         Interface::named(name)?.pair(own, peer)?;
         add_route(netlink, MAIN_TABLE, peer.address, name)?;
     }
-    Interface::named(DEVICE)?.route_through(GATEWAY)?;
+    Interface::named(DEVICE)?.route_through(GATEWAY.address)?;
     // A task that takes its link down loses its entry for the gateway, and then has to ask for it.
     fs::write(format!("/proc/sys/net/ipv4/conf/{TO_TASK}/proxy_arp"), "1")?;
     fs::write(format!("/proc/sys/net/ipv4/neigh/{TO_TASK}/proxy_delay"), "0")?;
@@ -76,24 +77,18 @@ fn forward(netlink: &Netlink) -> io::Result<()> {
 /// Only what the gateway sends through the real device reaches this socket. That matters, because the agent runs
 /// commands as anyone and checks no token.
 fn listen(netlink: &Netlink) -> io::Result<TcpListener> {
-    const NEW_RULE: u16 = 32;
-    const LOOK_UP: u8 = 1;
     const SOURCE: u16 = 2;
-    const INPUT_NAME: u16 = 3;
     const IP_PROTOCOL: u16 = 22;
     const PORT_RANGE: u16 = 24;
     const TCP: u8 = 6;
 
     add_route(netlink, AGENT_TABLE, GUEST.address, "lo")?;
-    let rule = [
-        // A `fib_rule_hdr` for IPv4, with a source prefix of 32 bits.
-        vec![2, 0, 32, 0, AGENT_TABLE, 0, 0, LOOK_UP, 0, 0, 0, 0],
+    let conditions = [
         attribute(SOURCE, &GATEWAY.address.octets()),
-        text(INPUT_NAME, DEVICE),
         attribute(IP_PROTOCOL, &[TCP]),
         attribute(PORT_RANGE, &[AGENT_PORT.to_ne_bytes(); 2].concat()),
     ];
-    netlink.request(NEW_RULE, CREATE_NEW, &rule.concat())?;
+    add_rule(netlink, DEVICE, AGENT_TABLE, 32, &conditions)?;
 
     let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None)?;
     // The address is the task's, so the socket needs leave to use it.
@@ -103,9 +98,26 @@ fn listen(netlink: &Netlink) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
+/// Has the packets that come from `interface` and meet `conditions` routed by `table`.
+pub(crate) fn add_rule(
+    netlink: &Netlink,
+    interface: &str,
+    table: u8,
+    source_bits: u8,
+    conditions: &[Vec<u8>],
+) -> io::Result<()> {
+    const NEW_RULE: u16 = 32;
+    const LOOK_UP: u8 = 1;
+    const INPUT_NAME: u16 = 3;
+    // A `fib_rule_hdr` for IPv4.
+    let header = vec![2, 0, source_bits, 0, table, 0, 0, LOOK_UP, 0, 0, 0, 0];
+    netlink
+        .request(NEW_RULE, CREATE_NEW, &[header, text(INPUT_NAME, interface), conditions.concat()].concat())
+        .map(drop)
+}
+
 /// Routes one address to an interface. With `lo`, its packets are delivered here.
 fn add_route(netlink: &Netlink, table: u8, address: Ipv4Addr, interface: &str) -> io::Result<()> {
-    const NEW_ROUTE: u16 = 24;
     const DESTINATION: u16 = 1;
     const OUTPUT_INDEX: u16 = 4;
     let (scope, kind) = match interface {
@@ -113,10 +125,23 @@ fn add_route(netlink: &Netlink, table: u8, address: Ipv4Addr, interface: &str) -
         _ => (libc::RT_SCOPE_LINK, libc::RTN_UNICAST),
     };
     let route = [
-        // An `rtmsg` for IPv4, with a destination prefix of 32 bits.
-        vec![2, 32, 0, 0, table, libc::RTPROT_BOOT, scope, kind, 0, 0, 0, 0],
+        route_header(32, table, scope, kind),
         attribute(DESTINATION, &address.octets()),
         attribute(OUTPUT_INDEX, &netlink.index_of(interface)?.to_ne_bytes()),
     ];
     netlink.request(NEW_ROUTE, CREATE_NEW, &route.concat()).map(drop)
+}
+
+/// Has `table` send everything to the host.
+pub(crate) fn add_default_route(netlink: &Netlink, table: u8) -> io::Result<()> {
+    const VIA: u16 = 5;
+    let header = route_header(0, table, libc::RT_SCOPE_UNIVERSE, libc::RTN_UNICAST);
+    netlink
+        .request(NEW_ROUTE, CREATE_NEW, &[header, attribute(VIA, &GATEWAY.address.octets())].concat())
+        .map(drop)
+}
+
+/// An `rtmsg` for IPv4.
+fn route_header(destination_bits: u8, table: u8, scope: u8, kind: u8) -> Vec<u8> {
+    vec![2, destination_bits, 0, 0, table, libc::RTPROT_BOOT, scope, kind, 0, 0, 0, 0]
 }

@@ -40,8 +40,8 @@ pub(crate) fn field(text: &str, name: &str) -> u64 {
 }
 
 /// Turns the return value of a libc call into a result.
-pub(crate) fn check(status: libc::c_int) -> io::Result<()> {
-    if status == -1 { Err(io::Error::last_os_error()) } else { Ok(()) }
+pub(crate) fn check(status: impl Into<i64>) -> io::Result<()> {
+    if status.into() == -1 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
 /// Creates the mount point `place` if it is missing.

@@ -5,8 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{fs, io};
 
-use rustix::fs::{CWD, XattrFlags};
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
+use rustix::fs::{CWD, FileType, XattrFlags};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
 
 use crate::error::Context;
 use crate::xattr;
@@ -31,10 +31,26 @@ pub(crate) fn make(lowers: &[String], writable: Option<(&str, &str)>) -> io::Res
     Ok(mount::fsmount(&overlay, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
 }
 
-pub(crate) fn attach(tree: &OwnedFd, place: &str) -> io::Result<()> {
-    fs::create_dir_all(place)?;
+/// Makes the mount point if it is missing. The root of `tree` may be a file.
+pub(crate) fn attach(tree: &OwnedFd, place: impl AsRef<Path>) -> io::Result<()> {
+    let place = place.as_ref();
+    if FileType::from_raw_mode(rustix::fs::fstat(tree)?.st_mode).is_dir() {
+        fs::create_dir_all(place)?;
+    } else if !place.exists() {
+        place.parent().into_iter().try_for_each(fs::create_dir_all)?;
+        fs::File::create(place)?;
+    }
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
     Ok(mount::move_mount(tree, "", CWD, place, flags)?)
+}
+
+/// A detached copy of the mount at `path`, with that path as its root.
+pub(crate) fn clone(path: impl AsRef<Path>) -> io::Result<OwnedFd> {
+    Ok(mount::open_tree(
+        CWD,
+        path.as_ref(),
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
+    )?)
 }
 
 /// Creates `upper` with the attributes of `model`, which the overlay's root then shows. Returns whether it is new.

@@ -2,15 +2,15 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
 
-use aenv_guest_protocol::control::{Mount, Partition};
+use aenv_guest_protocol::control::{Addition, Mount};
 use rustix::mount::{self as sys, MountFlags};
 
 use crate::additions::Stacked;
 use crate::boot::KERNEL_MOUNTS;
 use crate::disk::Upper;
 use crate::error::Context;
+use crate::images::{Images, LAYERS};
 use crate::overlay::{self, DISK, EMPTY, UPPER};
 use crate::{modules, os};
 
@@ -19,30 +19,24 @@ const NEW_ROOT: &str = "/sysroot";
 
 pub(crate) struct Assembled {
     pub(crate) disk: File,
+    pub(crate) images: Images,
     /// Whether no sandbox has used the disk with these layers.
     pub(crate) is_new: bool,
     pub(crate) uppers: Vec<Upper>,
 }
 
 pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
-    let image = find_drive(true)?;
+    let images = Images::open(find_drive(true)?)?;
     let disk = find_drive(false)?;
-    let image_drive = File::open(&image)?;
-    let mut number = 0;
-    let mut mount_layer = |layer: &Partition, target: &str| {
-        number += 1;
-        add_partition(&image_drive, number, layer).context(format!("add partition {number}"))?;
-        let kind = layer.filesystem.as_deref().unwrap_or("erofs");
-        // A journal cannot be replayed on a read-only drive.
-        let options = if kind == "ext4" { c"noload" } else { c"" };
-        os::mount(&format!("{image}{number}"), target, kind, MountFlags::RDONLY, options)
-    };
     let (mut lowers, mut additions) = (Vec::new(), Vec::new());
-    for (number, layer) in (1..).zip(&request.layers) {
-        let target = format!("/layers/{number}");
-        mount_layer(layer, &target)?;
-        additions.extend(layer.added.clone().map(|addition| (addition, Vec::new())));
-        additions.last_mut().map_or(&mut lowers, |(_, layers)| layers).push(target);
+    for layers in request.layers.chunk_by(|_, next| next.added.is_none()) {
+        let mount = |layer| images.mount(layer, |number| format!("{LAYERS}/{number}"));
+        let mount_all = || layers.iter().map(mount).collect::<io::Result<Vec<_>>>();
+        match layers[0].added.clone() {
+            None => lowers = mount_all()?,
+            Some(Addition { path: None, name }) => images.add(&name, layers),
+            Some(Addition { path: Some(path), name }) => additions.push((path, name, mount_all()?)),
+        }
     }
     fs::create_dir(EMPTY)?;
     if lowers.is_empty() {
@@ -61,10 +55,10 @@ pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
     let mut uppers = stacked.finish()?;
     uppers.push(Upper { place: "/".into(), name: "upper".into() });
     if let Some(layer) = &request.modules {
-        mount_layer(layer, modules::TREE)?;
+        images.mount(layer, |_| modules::TREE.into())?;
         modules::load_on_demand()?;
     }
-    Ok(Assembled { disk, is_new, uppers })
+    Ok(Assembled { disk, images, is_new, uppers })
 }
 
 /// The VMMs number drives differently, but only the image is read-only.
@@ -74,23 +68,6 @@ fn find_drive(read_only: bool) -> io::Result<String> {
     };
     let name = ["vda", "vdb"].into_iter().find(is_it);
     name.map(|name| format!("/dev/{name}")).ok_or_else(|| io::Error::other("a drive is missing"))
-}
-
-fn add_partition(drive: &File, number: i32, place: &Partition) -> io::Result<()> {
-    /// `blkpg_partition`
-    #[repr(C)]
-    struct Extent(u64, u64, i32, [u8; 128]);
-    /// `blkpg_ioctl_arg`: the operation, flags, the length of the data, and the data.
-    #[repr(C)]
-    struct Argument<'a>(i32, i32, i32, &'a Extent);
-    const BLKPG: libc::Ioctl = 0x1269;
-    const ADD_PARTITION: i32 = 1;
-
-    let extent = Extent(place.offset, place.size, number, [0; 128]);
-    let argument =
-        Argument(ADD_PARTITION, 0, size_of::<Extent>().try_into().map_err(io::Error::other)?, &extent);
-    // SAFETY: both structures have the layout that BLKPG reads, and outlive the call.
-    os::check(unsafe { libc::ioctl(drive.as_raw_fd(), BLKPG, &raw const argument) })
 }
 
 fn switch_root() -> io::Result<()> {

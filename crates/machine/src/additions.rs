@@ -1,9 +1,10 @@
-//! What a VM starts from: a snapshot, and the images that are added to a template when a sandbox is created.
+//! What a VM starts from, and the images that are added to it, at its start or later.
 //! Adding an image only lengthens the manifest, and the guest stacks the layers.
 
 use std::time::Duration;
 
-use aenv_types::{Id, ImageLayer, ManifestId, Placing, Snapshot};
+use aenv_guest_protocol::control::{self, Partition};
+use aenv_types::{Id, Image, ImageLayer, LayerKind, ManifestId, Placing, Shape, Snapshot};
 
 use crate::error::{Error, Result};
 
@@ -12,15 +13,16 @@ pub const MAX_ADDITIONS: usize = 16;
 const MAX_LAYERS: usize = 254;
 const MAX_PATH: usize = 1024;
 
+#[derive(Clone)]
 pub struct Addition {
-    /// The first layer says where the image shows.
+    pub(crate) placing: Placing,
     layers: Vec<ImageLayer>,
 }
 
 impl Addition {
     /// `image` is the manifest of what its user calls `name`. Its root is to show at `path`.
     pub fn new(name: &str, image: Snapshot, path: &str) -> Result<Self> {
-        let mut layers = image.image.layers;
+        let layers = image.image.layers;
         if !image.disk.is_empty() || image.memory.is_some() || layers.iter().any(|it| it.added.is_some()) {
             return Err(Error::Invalid(format!(
                 "{name:?} is a build or a snapshot, and a layer must be an image: make it one with `aenv snapshot export`"
@@ -32,16 +34,79 @@ impl Addition {
                 "a layer cannot be at {path:?}: give a path without `..`, of up to {MAX_PATH} bytes"
             )));
         }
-        if let Some(lowest) = layers.first_mut() {
-            lowest.added = Some(Placing { path: format!("/{}", parts.join("/")), id: Id::random() });
-        }
-        Ok(Self { layers })
+        Ok(Self {
+            placing: Placing { path: Some(format!("/{}", parts.join("/"))), id: Id::random() },
+            layers,
+        })
     }
+
+    /// An image for services. It may be a build, whose disk then becomes one more layer.
+    pub fn for_services(name: &str, image: Snapshot) -> Result<Self> {
+        // The guest cannot replay a journal on this drive, so the disk must have been frozen when it was captured.
+        let disk = image.memory.map_or(Some(image.disk), |memory| memory.disk_before_start);
+        let mut layers = image.image.layers;
+        let Some(disk) = disk.filter(|_| layers.iter().all(|layer| layer.added.is_none())) else {
+            return Err(Error::Invalid(format!(
+                "{name:?} has memory or added layers, so no service can run it: make it an image with `aenv snapshot export`"
+            )));
+        };
+        let kinds = [LayerKind::Disk].into_iter().chain(std::iter::repeat(LayerKind::DiskChanges));
+        let size = image.shape.disk_bytes();
+        let layer = |(id, kind)| ImageLayer { id, size, registry_image: None, added: None, kind };
+        layers.extend(disk.into_iter().zip(kinds).map(layer));
+        if layers.is_empty() {
+            return Err(Error::Invalid(format!("{name:?} has no files, so no service can run it")));
+        }
+        let id = Id::derived(&Vec::from_iter(layers.iter().map(|layer| layer.id.as_str().as_bytes())));
+        Ok(Self { placing: Placing { path: None, id }, layers })
+    }
+
+    /// What the guest knows the image by.
+    pub fn name(&self) -> &str {
+        self.placing.id.as_str()
+    }
+
+    pub fn is_over_root(&self) -> bool {
+        self.placing.path.as_deref() == Some("/")
+    }
+
+    /// Adds the layers to `snapshot`, unless it has them. Either way they get this addition's path.
+    pub(crate) fn add_to(&self, snapshot: &mut Snapshot) -> Result<()> {
+        let Snapshot { image, memory, .. } = snapshot;
+        let is_it = |layer: &ImageLayer| layer.added.as_ref().is_some_and(|it| it.id == self.placing.id);
+        let position = image.layers.iter().position(is_it).unwrap_or(image.layers.len());
+        if position == image.layers.len() {
+            memory.iter_mut().for_each(|memory| _ = memory.modules_at.get_or_insert(position));
+            image.layers.extend_from_slice(&self.layers);
+        }
+        image.layers.iter_mut().skip(position).take(1).for_each(|it| it.added = Some(self.placing.clone()));
+        let end = image.on_drive(memory.as_ref()).pop().map(|(offset, top)| offset.saturating_add(top.size));
+        let count = image.layers.iter().filter(|layer| layer.kind != LayerKind::DiskChanges).count();
+        if count > MAX_LAYERS || end > Some(aenv_storaged::DRIVE_SIZE) {
+            return Err(Error::Invalid(format!(
+                "with those added, the sandbox's images are over the limit of {MAX_LAYERS} layers or 1 TiB: add fewer"
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// What the guest is told of the layers on its drive, in the order of their offsets.
+pub(crate) fn partitions(snapshot: &Snapshot) -> Vec<Partition> {
+    let layers = snapshot.image.on_drive(snapshot.memory.as_ref()).into_iter();
+    let partition = |(offset, layer): (u64, &ImageLayer)| Partition {
+        offset,
+        size: layer.size,
+        filesystem: layer.registry_image.as_ref().map(|image| image.filesystem.clone()),
+        is_disk: layer.kind == LayerKind::Disk,
+        added: layer.added.clone().map(|it| control::Addition { path: it.path, name: it.id.to_string() }),
+    };
+    layers.filter(|(_, layer)| layer.kind != LayerKind::DiskChanges).map(partition).collect()
 }
 
 /// All that decides which files it shows, and where.
 pub(crate) fn content_of(layer: &ImageLayer) -> [&str; 2] {
-    [layer.id.as_str(), layer.added.as_ref().map_or("", |placing| &placing.path)]
+    [layer.id.as_str(), layer.added.as_ref().map_or("", |placing| placing.path.as_deref().unwrap_or("none"))]
 }
 
 /// What a VM is to be restored from.
@@ -59,9 +124,11 @@ pub struct Source {
 }
 
 impl Source {
-    /// `snapshot` is the content of the template's `manifest`.
+    /// `snapshot` is the content of the template's `manifest`. If there are additions, it must have no memory.
     pub fn template(manifest: &ManifestId, snapshot: Snapshot, additions: Vec<Addition>) -> Result<Self> {
-        let cache_key = snapshot.memory.is_none().then(|| cache_key(manifest, &additions));
+        // Services begin to start at the mount, and must do so anew in each sandbox.
+        let is_cached = snapshot.memory.is_none() && !snapshot.image.has_services;
+        let cache_key = is_cached.then(|| cache_key(manifest, &additions));
         Ok(Self {
             cache_key,
             is_derived: !additions.is_empty(),
@@ -69,6 +136,16 @@ impl Source {
             slept: None,
             is_private: false,
         })
+    }
+
+    /// An empty root, which services' images are to join.
+    pub fn for_services(shape: Shape) -> Self {
+        let snapshot = Snapshot {
+            shape,
+            image: Image { has_services: true, ..Image::default() },
+            ..Snapshot::default()
+        };
+        Self { cache_key: Some(Id::derived(&[b"services"])), is_derived: true, ..snapshot.into() }
     }
 }
 
@@ -80,30 +157,13 @@ impl From<Snapshot> for Source {
 
 /// It is the same for all sandboxes that start with the same files.
 fn cache_key(template: &ManifestId, additions: &[Addition]) -> Id {
-    let layers = additions.iter().flat_map(|addition| &addition.layers);
-    let parts = layers.flat_map(content_of);
+    let parts = additions.iter().flat_map(|Addition { placing, layers }| {
+        placing.path.as_deref().into_iter().chain(layers.iter().map(|layer| layer.id.as_str()))
+    });
     Id::derived(&parts.chain([template.as_str()]).map(str::as_bytes).collect::<Vec<_>>())
 }
 
 fn stack(mut template: Snapshot, additions: Vec<Addition>) -> Result<Snapshot> {
-    if additions.is_empty() {
-        return Ok(template);
-    }
-    if template.memory.is_some() {
-        return Err(Error::Invalid(
-            "layers cannot be added to a snapshot that holds running processes: take one with memory=false \
-             (`--no-memory`)"
-                .into(),
-        ));
-    }
-    let image = &mut template.image;
-    image.layers.extend(additions.into_iter().flat_map(|addition| addition.layers));
-    let top = image.placements(None).pop().zip(image.layers.last());
-    let end = top.map(|(place, layer)| place.offset.saturating_add(layer.size));
-    if image.layers.len() > MAX_LAYERS || end > Some(aenv_storaged::DRIVE_SIZE) {
-        return Err(Error::Invalid(format!(
-            "with those added, the image is over the limit of {MAX_LAYERS} layers or 1 TiB: add fewer"
-        )));
-    }
+    additions.iter().try_for_each(|addition| addition.add_to(&mut template))?;
     Ok(template)
 }

@@ -7,13 +7,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_guest_protocol::container::Spec;
 use aenv_guest_protocol::inspect::{DIGEST_PATH, Entry, LIST_PATH};
 use aenv_guest_protocol::process::Blob;
+use aenv_guest_protocol::service;
 use aenv_sync::InUse;
 use aenv_types::{Project, Snapshot};
 use anyhow::ensure;
 use bytes::Bytes;
 use libc::{S_IFDIR, S_IFLNK, S_IFMT, S_IFREG};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
@@ -34,6 +37,8 @@ pub struct Comparison {
     pub new: Snapshot,
     /// Only this path is compared, with what is within it and the directories that lead to it.
     pub path: PathBuf,
+    /// In a snapshot that has services, each one's files are under `/NAME`. This is the only one to show, if any.
+    pub service: Option<Spec>,
 }
 
 pub struct Change {
@@ -78,10 +83,11 @@ impl Differ {
     pub async fn diff(
         &self,
         project: &Project,
-        Comparison { old, new, path }: Comparison,
+        Comparison { old, new, path, service }: Comparison,
     ) -> Result<Vec<Change>> {
         let machines = &self.machines;
-        let has_one_image =
+        let has_services = old.image.has_services || new.image.has_services;
+        let mut has_one_image =
             old.image.layers.iter().map(content_of).eq(new.image.layers.iter().map(content_of));
         let (old, new) =
             tokio::try_join!(files_of(machines, project, old), files_of(machines, project, new))?;
@@ -91,8 +97,12 @@ impl Differ {
         let _turn = turns.acquire().await;
         let readers =
             tokio::try_join!(Reader::start(machines, project, old), Reader::start(machines, project, new))?;
+        let readers = <[Reader; 2]>::from(readers);
+        if has_services {
+            has_one_image &= expose_services(&readers, service).await?;
+        }
         let mut walk = Walk {
-            readers: readers.into(),
+            readers,
             has_one_image,
             scope: path,
             directories: vec![("/".into(), [true; 2])],
@@ -109,6 +119,34 @@ impl Differ {
         walk.changes.sort_by(|one, other| one.path.cmp(&other.path));
         Ok(walk.changes)
     }
+}
+
+/// A service that only the newer side has is compared with its image. Says whether each has one image on both sides.
+async fn expose_services(readers: &[Reader; 2], only: Option<Spec>) -> Result<bool> {
+    let mut sides = [BTreeMap::new(), BTreeMap::new()];
+    for (reader, services) in readers.iter().zip(&mut sides) {
+        let specs = match &only {
+            Some(spec) => vec![spec.clone()],
+            None => ask(reader, service::LIST_PATH, &()).await?,
+        };
+        services.extend(specs.into_iter().filter_map(|spec| Some((spec.service.clone()?.name, spec))));
+    }
+    let [mut old, new] = sides;
+    new.iter().for_each(|(name, spec)| _ = old.entry(name.clone()).or_insert_with(|| spec.clone()));
+    for (reader, services) in readers.iter().zip([&old, &new]) {
+        ask::<()>(reader, service::EXPOSE_PATH, &Vec::from_iter(services.values())).await?;
+    }
+    let image = |spec: &Spec| spec.service.as_ref().map(|service| service.image.clone());
+    Ok(new.iter().all(|(name, spec)| image(spec) == image(&old[name])))
+}
+
+async fn ask<T: DeserializeOwned>(
+    reader: &Reader,
+    route: &str,
+    message: &impl Serialize,
+) -> anyhow::Result<T> {
+    let machine = reader.machine();
+    machine.while_alive(machine.agent().ask(route, message, REPLY_TIMEOUT, MAX_REPLY)).await
 }
 
 impl Walk {
@@ -205,16 +243,14 @@ impl Walk {
         route: &str,
         [old, new]: [Vec<&Path>; 2],
     ) -> Result<[Vec<T>; 2]> {
-        let ask = async |side: usize, paths: Vec<&Path>| {
+        let ask_side = async |side: usize, paths: Vec<&Path>| {
             let paths: Vec<_> =
                 paths.iter().map(|path| Blob(Bytes::copy_from_slice(path.as_os_str().as_bytes()))).collect();
-            let machine = self.readers[side].machine();
-            let answers: Vec<T> =
-                machine.while_alive(machine.agent().ask(route, &paths, REPLY_TIMEOUT, MAX_REPLY)).await?;
+            let answers: Vec<T> = ask(&self.readers[side], route, &paths).await?;
             ensure!(answers.len() == paths.len(), "the guest has left files out");
             Ok(answers)
         };
-        Ok(tokio::try_join!(ask(0, old), ask(1, new))?.into())
+        Ok(tokio::try_join!(ask_side(0, old), ask_side(1, new))?.into())
     }
 }
 

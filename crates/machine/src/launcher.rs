@@ -230,7 +230,7 @@ impl EmptyVmm {
 
 fn attachment(Snapshot { shape, image, disk, memory, .. }: &Snapshot, keep_memory: bool) -> Attach {
     Attach {
-        image: image.placements(memory.as_ref().and_then(|memory| memory.modules.as_ref())),
+        image: image.placements(memory.as_ref()),
         layers: Layers {
             disk: disk.clone(),
             memory: memory.as_ref().map(|memory| memory.layers.clone()).unwrap_or_default(),

@@ -5,15 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_guest_protocol::connect::Code;
-use aenv_guest_protocol::control::{Addition, FREEZE_PATH, Identity, MOUNT_PATH, Mount, Partition};
+use aenv_guest_protocol::control::{FREEZE_PATH, Identity, JOIN_PATH, MOUNT_PATH, Mount};
 use aenv_storaged::{Layers, Sealed};
 use aenv_store::Store;
 use aenv_sync::blocking;
-use aenv_types::{Added, Defaults, DiskRate, ImageLayer, Keep, Memory, SandboxId, Settings, Snapshot};
+use aenv_types::{
+    Added, Defaults, DiskRate, ImageLayer, Keep, LayerKind, Memory, SandboxId, Settings, Snapshot,
+};
 use aenv_vmm::{Exit, Saved, Vm};
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
+use serde::Serialize;
 
+use crate::additions::{Addition, partitions};
 use crate::agent::{Agent, AgentError};
 use crate::budget::{Eviction, MemoryBudget, Registration, VmUsage};
 use crate::error::Error;
@@ -102,6 +106,16 @@ impl Machine {
     /// For a VM that another process ran until now.
     pub(crate) fn adopted(self) -> Self {
         Self { modules: self.entry.inventory.modules(&self.entry.id), may_have_balloon: true, ..self }
+    }
+
+    pub(crate) fn has_image(&self, name: &str) -> bool {
+        self.origin.image.added(name).is_some()
+    }
+
+    /// What it runs, with one more image.
+    pub(crate) fn origin_with(&self, addition: &Addition) -> Result<Snapshot, Error> {
+        let mut origin = self.origin.clone();
+        addition.add_to(&mut origin).map(|()| origin)
     }
 
     pub(crate) fn agent(&self) -> &Agent {
@@ -210,6 +224,7 @@ impl Machine {
             state,
             platform,
             modules: self.modules.clone(),
+            modules_at: self.origin.memory.as_ref().and_then(|memory| memory.modules_at),
             is_synced: false,
             disk_before_start: None,
             disk_rate: self.disk_rate,
@@ -249,28 +264,67 @@ impl Machine {
 
     /// Has a guest that was restored from a base snapshot mount its image and its disk.
     pub(crate) async fn mount(&self) -> Result<(), Error> {
-        let image = &self.origin.image;
-        let modules = self.modules.as_ref();
-        let places = image.placements(modules).into_iter().zip(image.layers.iter().chain(modules));
-        let mut layers: Vec<_> = places
-            .map(|(place, layer)| Partition {
-                offset: place.offset,
-                size: layer.size,
-                filesystem: place.registry_image.map(|image| image.filesystem),
-                added: layer.added.clone().map(|it| Addition { path: it.path, name: it.id.to_string() }),
-            })
-            .collect();
-        let modules = modules.and_then(|_| layers.pop());
+        let Snapshot { shape, image, .. } = &self.origin;
+        let mut layers = partitions(&self.origin);
+        let modules = self.modules.as_ref().and_then(|_| layers.pop());
         let has_additions = layers.iter().any(|layer| layer.added.is_some());
-        let request = Mount { layers, modules, memory_bytes: Some(self.origin.shape.memory_bytes()) };
+        let request = Mount {
+            layers,
+            modules,
+            memory_bytes: Some(shape.memory_bytes()),
+            is_for_services: image.has_services,
+        };
+        self.add_layers(MOUNT_PATH, &request, has_additions).await
+    }
+
+    /// Gives the running guest another image. A GC root must protect its layers already.
+    pub(crate) async fn join(&mut self, addition: &Addition) -> Result<(), Error> {
+        let placed = self.origin_with(addition)?;
+        // The layers keep their place on the drive even if the guest refuses the path, because it may have read them.
+        let mut unplaced = addition.clone();
+        unplaced.placing.path = None;
+        let origin = self.origin_with(&unplaced)?;
+        if origin != self.origin {
+            let image = origin.image.placements(origin.memory.as_ref());
+            self.entry
+                .inventory
+                .storage()
+                .extend_image(&self.entry.id, image)
+                .await
+                .map_err(Error::of_store)?;
+            self.set_origin(origin)?;
+        }
+        let layers = partitions(&placed);
+        let mut images = layers.chunk_by(|_, next| next.added.is_none());
+        let own = images.find(|layers| layers[0].added.as_ref().is_some_and(|it| it.name == addition.name()));
+        let mut own = own.ok_or_else(|| Error::Invalid("the image has no files".into()))?.to_vec();
+        // The modules may follow an image that the VM was started with.
+        let count = placed.image.added(addition.name()).into_iter().flatten();
+        own.truncate(count.filter(|layer| layer.kind != LayerKind::DiskChanges).count());
+        self.add_layers(JOIN_PATH, &own, true).await?;
+        self.set_origin(placed)
+    }
+
+    fn set_origin(&mut self, origin: Snapshot) -> Result<(), Error> {
+        self.entry.record_origin(&origin).context("record the VM's images")?;
+        self.origin = origin;
+        Ok(())
+    }
+
+    /// If the request `has_paths` of the user's, the guest may refuse one.
+    async fn add_layers(&self, path: &str, request: &impl Serialize, has_paths: bool) -> Result<(), Error> {
         let mounting = async {
-            let Err(error) = self.agent().command(MOUNT_PATH, &request).await else { return Ok(Ok(())) };
-            match AgentError::within(&error) {
-                Some(reply) if has_additions && reply.code == Code::InvalidArgument => {
-                    Ok(Err(Error::Invalid(format!("cannot {}: give it another path", reply.message))))
+            let Err(error) = self.agent().command(path, request).await else { return Ok(Ok(())) };
+            let refusal = match AgentError::within(&error) {
+                Some(reply) if has_paths && reply.code == Code::InvalidArgument => {
+                    format!("cannot {}: give it another path", reply.message)
                 }
-                _ => Err(error),
-            }
+                Some(reply) if reply.code == Code::Unimplemented => {
+                    "the sandbox's memory is from an aenv that could add no layer to it: start from its disk alone".into()
+                }
+                _ => return Err(error),
+            };
+            Ok(Err(Error::Invalid(refusal)))
         };
         self.while_alive(mounting).await?
     }

@@ -21,7 +21,7 @@ use aenv_vmm::{Guest, Jail, Origin, Size, Vmm};
 use anyhow::Context;
 use futures_util::future::BoxFuture;
 
-use crate::additions::Source;
+use crate::additions::{Addition, Source};
 use crate::admission::Admission;
 use crate::base::{BaseSnapshots, Builder};
 use crate::budget::MemoryBudget;
@@ -271,6 +271,24 @@ impl Machines {
         }
         timer.end("guest");
         Some(machine)
+    }
+
+    /// Stores a manifest that names all of the machine's images and `addition`, for a GC root. Returns `None` if the
+    /// machine has that image already.
+    pub async fn prepare_join(&self, machine: &Machine, addition: &Addition) -> Result<Option<ManifestId>> {
+        if machine.has_image(addition.name()) {
+            return Ok(None);
+        }
+        let Snapshot { shape, image, .. } = machine.origin_with(addition)?;
+        (self.fetch_logins)(image.clone()).await?;
+        let images = Snapshot { shape, image, ..Snapshot::default() };
+        lock(&self.recent_layers).add(&images);
+        Ok(Some(self.store.put_manifest(&images).context("store the manifest")?))
+    }
+
+    /// Comes after [`Self::prepare_join`].
+    pub async fn join(&self, machine: &mut Machine, addition: &Addition) -> Result<()> {
+        machine.join(addition).await
     }
 
     /// Lets the VM of a sandbox that has just been paused wait for a resume. Says whether it can.

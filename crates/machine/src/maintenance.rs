@@ -18,8 +18,9 @@ use crate::timer::PhaseTimer;
 
 /// The pools are emptied after this long without a start.
 const MAX_IDLE: Duration = Duration::from_secs(3600);
-/// A new sandbox's first command should not share a CPU with the refill that follows it. So the refill waits for twice
-/// as long as the start took, within these limits.
+/// A new sandbox's first command should not share a CPU with the refill that follows it. That takes several times
+/// as long as a start from the pool, so the refill waits for this multiple of the start's time, within these limits.
+const REFILL_DELAY_FACTOR: u32 = 8;
 const MIN_REFILL_DELAY: Duration = Duration::from_millis(100);
 const MAX_REFILL_DELAY: Duration = Duration::from_secs(2);
 
@@ -29,7 +30,9 @@ pub async fn maintain(machines: Arc<Machines>, closing: CancellationToken) {
     let refilling = async {
         while let Some(demand) = closing.run_until_cancelled(timeout(MAX_IDLE, pools.demand())).await {
             match demand {
-                Ok(start_time) => sleep((2 * start_time).clamp(MIN_REFILL_DELAY, MAX_REFILL_DELAY)).await,
+                Ok(start_time) => {
+                    sleep((REFILL_DELAY_FACTOR * start_time).clamp(MIN_REFILL_DELAY, MAX_REFILL_DELAY)).await
+                }
                 Err(_) => pools.empty().await,
             }
             refill(&machines).await;

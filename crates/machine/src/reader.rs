@@ -54,6 +54,12 @@ pub async fn export(
     project: &Project,
     manifest: &ManifestId,
 ) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
+    if machines.manifest(manifest).await?.image.has_services {
+        return Err(Error::Invalid(
+            "the snapshot has services, and an image has only one root: download the files that you need"
+                .into(),
+        ));
+    }
     read(machines, project, manifest, EXPORT_PATH, "null".into()).await
 }
 

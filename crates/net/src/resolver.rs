@@ -2,37 +2,22 @@
 //! loopback or in a range that the guest cannot reach.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
 
+use aenv_guest_protocol::dns::{MAX_AT_ONCE, PORT, Server, Transport, UPSTREAM_TIMEOUT, exchange};
 use aenv_guest_protocol::link::GATEWAY;
 use aenv_types::is_domain;
 use futures_util::{StreamExt, stream};
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use crate::connection_limits::RateLimiter;
 use crate::filter::Filter;
 
-const PORT: u16 = 53;
-const MAX_AT_ONCE: usize = 32;
-/// How long to wait for each of the host's resolvers.
-const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(3);
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// The parser follows any number of compression pointers, so a long message could keep it busy.
-const MAX_QUERY: usize = 512;
 const MAX_RECORDS: usize = 256;
-
-#[derive(Clone, Copy)]
-enum Transport {
-    Udp,
-    Tcp,
-}
 
 struct Resolver {
     filter: Arc<Filter>,
@@ -47,44 +32,13 @@ pub(crate) fn serve(filter: Arc<Filter>, lookups: Arc<RateLimiter>) -> io::Resul
     let address = SocketAddr::from((GATEWAY.address, PORT));
     let bind = || Ok((std::net::UdpSocket::bind(address)?, std::net::TcpListener::bind(address)?));
     let (udp, tcp) = filter.namespace.enter(bind)?;
-    udp.set_nonblocking(true)?;
-    tcp.set_nonblocking(true)?;
-    let udp = UdpSocket::from_std(udp)?;
-    let tcp = TcpListener::from_std(tcp)?;
+    let server = Server::new(udp, tcp)?;
     let resolver = Resolver { filter, lookups, turn: Mutex::new(()) };
-    Ok(async move { _ = tokio::join!(serve_udp(&resolver, &udp), serve_tcp(&resolver, &tcp)) })
+    Ok(async move { server.serve(|query, transport| answer(&resolver, query, transport)).await })
 }
 
-async fn serve_udp(resolver: &Resolver, socket: &UdpSocket) {
-    let queries = stream::repeat(()).then(|()| async {
-        let mut query = Vec::with_capacity(MAX_QUERY);
-        socket.recv_buf_from(&mut query).await.map(|(_, client)| (query, client))
-    });
-    let reply = |received: io::Result<(Vec<u8>, SocketAddr)>| async move {
-        if let Ok((query, client)) = received
-            && let Some(answer) = answer(resolver, &query, Transport::Udp).await
-        {
-            let _ = socket.send_to(&answer, client).await;
-        }
-    };
-    queries.for_each_concurrent(MAX_AT_ONCE, reply).await;
-}
-
-async fn serve_tcp(resolver: &Resolver, listener: &TcpListener) {
-    let serve = |accepted: io::Result<(TcpStream, SocketAddr)>| async move {
-        let Ok((mut stream, _)) = accepted else { return sleep(UPSTREAM_TIMEOUT).await };
-        // A socket that waited for a stopped guest's FIN would keep the namespace alive.
-        let _ = stream.set_zero_linger();
-        while let Ok(Ok(query)) = timeout(IDLE_TIMEOUT, read_message(&mut stream)).await
-            && let Some(answer) = answer(resolver, &query, Transport::Tcp).await
-            && write_message(&mut stream, &answer).await.is_ok()
-        {}
-    };
-    stream::repeat(()).then(|()| listener.accept()).for_each_concurrent(MAX_AT_ONCE, serve).await;
-}
-
-async fn answer(resolver: &Resolver, query: &[u8], transport: Transport) -> Option<Vec<u8>> {
-    let query = Packet::parse(&query[..query.len().min(MAX_QUERY)]).ok()?;
+async fn answer(resolver: &Resolver, query: Vec<u8>, transport: Transport) -> Option<Vec<u8>> {
+    let query = Packet::parse(&query).ok()?;
     let [question] = &query.questions[..] else { return None };
     let failure = |code| {
         let mut reply = Packet::new_reply(query.id());
@@ -182,35 +136,6 @@ fn nameservers(configuration: &str) -> Vec<IpAddr> {
         |line: &str| line.trim().strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
     let servers: Vec<_> = configuration.lines().filter_map(address).take(3).collect();
     if servers.is_empty() { vec![Ipv4Addr::LOCALHOST.into()] } else { servers }
-}
-
-async fn exchange(server: IpAddr, query: &[u8], transport: Transport) -> io::Result<Vec<u8>> {
-    match transport {
-        Transport::Udp => {
-            let any: IpAddr =
-                if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-            let socket = UdpSocket::bind((any, 0)).await?;
-            socket.connect((server, PORT)).await?;
-            socket.send(query).await?;
-            let mut reply = Vec::with_capacity(4096);
-            socket.recv_buf(&mut reply).await.map(|_| reply)
-        }
-        Transport::Tcp => {
-            let mut stream = TcpStream::connect((server, PORT)).await?;
-            write_message(&mut stream, query).await?;
-            read_message(&mut stream).await
-        }
-    }
-}
-
-async fn read_message(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
-    let mut message = vec![0; stream.read_u16().await?.into()];
-    stream.read_exact(&mut message).await.map(|_| message)
-}
-
-async fn write_message(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
-    let length = u16::try_from(message.len()).map_err(io::Error::other)?;
-    stream.write_all(&[&length.to_be_bytes(), message].concat()).await
 }
 
 #[cfg(test)]

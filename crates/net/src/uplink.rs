@@ -37,7 +37,7 @@ pub(crate) fn join(namespace: &Namespace, group: u32) -> io::Result<()> {
     namespace.enter(|| {
         let uplink = Interface::named(UPLINK)?;
         uplink.connect(own, host)?;
-        uplink.route_through(host)?;
+        uplink.route_through(host.address)?;
         [TAP, UPLINK].into_iter().try_for_each(forwarding::enable_on)
     })
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_machine::{Agent, PhaseTimer};
+use aenv_machine::{Addition, Agent, PhaseTimer};
 use aenv_types::{Egress, ManifestId, Sandbox, Settings};
 
 use crate::lifecycle::{Input, NewSandbox};
@@ -17,6 +17,8 @@ pub(crate) enum Command {
     /// Apply the input, unless the guest has had a call within this time.
     IfQuiet(Duration, Input),
     SetEgress(Egress),
+    /// Wake the sandbox, and give it another image.
+    Join(Addition),
     /// Change settings that only the record holds.
     Configure(Box<dyn FnOnce(&mut Settings) + Send>),
     /// Give the guest's balloon this many MiB.

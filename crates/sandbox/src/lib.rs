@@ -26,6 +26,6 @@ mod watchers;
 pub use error::{Error, Result};
 pub use lifecycle::Refusal;
 pub use observe::{IdleState, LogEntry};
-pub use project::{Connected, ForkPoint, ProjectSandboxes};
+pub use project::{Connected, ForkPoint, ProjectSandboxes, name_of_fork};
 pub use sandboxes::{Config, Sandboxes};
 pub use task::Ownership;

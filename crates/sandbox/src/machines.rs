@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use aenv_machine::{
-    Adoption, LinkHandle, MachineHandle, Machines, PhaseTimer, Purpose, Source, Start, Uplink, identity,
+    Addition, Adoption, LinkHandle, MachineHandle, Machines, PhaseTimer, Purpose, Source, Start, Uplink,
+    identity,
 };
 use aenv_types::{Keep, ManifestId, Memory, Sandbox, SandboxId};
 use anyhow::Context;
@@ -29,6 +30,8 @@ pub(crate) trait MachineProvider: Send + Sync + 'static {
         keep: Keep,
         timer: &mut PhaseTimer,
     ) -> Result<ManifestId>;
+    async fn prepare_join(&self, machine: &Self::Machine, addition: &Addition) -> Result<Option<ManifestId>>;
+    async fn join(&self, machine: &mut Self::Machine, addition: &Addition) -> Result<()>;
     async fn keep(&self, machine: &mut Self::Machine) -> bool;
     async fn resume_kept(
         &self,
@@ -74,6 +77,14 @@ impl MachineProvider for Machines {
     ) -> Result<ManifestId> {
         let snapshot = self.capture(machine, keep, timer).await?;
         Ok(self.store().put_manifest(&snapshot).context("store the manifest")?)
+    }
+
+    async fn prepare_join(&self, machine: &Self::Machine, addition: &Addition) -> Result<Option<ManifestId>> {
+        Ok(self.prepare_join(machine, addition).await?)
+    }
+
+    async fn join(&self, machine: &mut Self::Machine, addition: &Addition) -> Result<()> {
+        Ok(self.join(machine, addition).await?)
     }
 
     async fn keep(&self, machine: &mut Self::Machine) -> bool {

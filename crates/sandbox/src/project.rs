@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::{Demand, ProjectCatalog};
-use aenv_machine::{Agent, Machines, PhaseTimer, Source};
+use aenv_machine::{Addition, Agent, Machines, PhaseTimer, Source, check_shape};
 use aenv_types::{
     COMPOSE_PROJECT_KEY, CONTAINER_KEY, Egress, Holder, Keep, ManifestId, Retention, Sandbox, SandboxId,
-    Settings, Snapshot, State, Template, random_hex,
+    Settings, Shape, Snapshot, State, Template, random_hex,
 };
 use anyhow::Context as _;
 use jiff::Timestamp;
@@ -39,7 +39,11 @@ pub struct Connected {
 pub struct ForkPoint {
     manifest: ManifestId,
     pub captured: Snapshot,
-    settings: Settings,
+    pub settings: Settings,
+}
+
+pub fn name_of_fork(name: &str, fork: &SandboxId) -> String {
+    format!("{}-{}", &name[..name.floor_char_boundary(200)], &fork.as_str()[..12])
 }
 
 impl ProjectSandboxes {
@@ -134,6 +138,24 @@ impl ProjectSandboxes {
     /// When this returns, the connections that the new rules forbid are cut.
     pub async fn set_egress(&self, id: &SandboxId, egress: Egress) -> Result<()> {
         self.send(id, Command::SetEgress(egress)).await.map(drop)
+    }
+
+    /// Gives a sandbox another image, which stays with its snapshots and forks.
+    pub async fn join(&self, id: &SandboxId, addition: Addition) -> Result<()> {
+        self.send(id, Command::Join(addition)).await.map(drop)
+    }
+
+    /// Starts a running sandbox anew from its disk alone, in another size. After a failure it is paused, in its old size.
+    pub async fn resize(&self, id: &SandboxId, shape: Shape, timeout: Duration) -> Result<()> {
+        check_shape(shape)?;
+        let old = self.get(id).await?.settings.shape;
+        let set = |shape| self.send(id, Command::Configure(Box::new(move |settings| settings.shape = shape)));
+        self.pause(id, Keep::DiskOnly, &mut PhaseTimer::start()).await?;
+        set(shape).await?;
+        match self.apply(id, Input::Connect(timeout, Keep::DiskOnly)).await {
+            Ok(_) => Ok(()),
+            Err(error) => set(old).await.and(Err(error)),
+        }
     }
 
     pub async fn set_retention(&self, id: &SandboxId, time: Option<Duration>) -> Result<()> {
@@ -239,12 +261,11 @@ impl ProjectSandboxes {
     pub async fn start_child(&self, point: ForkPoint, timeout: Duration) -> Result<Sandbox> {
         let ForkPoint { manifest, captured, mut settings } = point;
         let id = SandboxId::random();
-        // A container's name is unique, and its fork is no part of its Compose project.
-        if settings.has_containers
-            && let Some(name) = settings.metadata.get_mut(CONTAINER_KEY)
+        // The names of containers and of Compose projects are unique.
+        let names = settings.metadata.iter_mut().filter(|_| settings.has_containers);
+        for (_, name) in names.filter(|(key, _)| [CONTAINER_KEY, COMPOSE_PROJECT_KEY].contains(&key.as_str()))
         {
-            *name = format!("{}-{}", &name[..name.floor_char_boundary(200)], &id.as_str()[..12]);
-            settings.metadata.remove(COMPOSE_PROJECT_KEY);
+            *name = name_of_fork(name, &id);
         }
         let new = self.new_sandbox(id, manifest, captured.into(), settings, timeout);
         self.start(NewSandbox { differs_from_template: true, ..new }, &mut PhaseTimer::start()).await

@@ -1,6 +1,7 @@
 //! The API server's client for the storage daemon.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -10,8 +11,9 @@ use std::time::Duration;
 use aenv_host::{Mapping, Pages, Process};
 use aenv_store::outage;
 use aenv_sync::blocking;
-use aenv_types::{LayerId, VmId};
+use aenv_types::{LayerId, Placement, VmId};
 use bytes::Bytes;
+use rustix::fs::{Advice, fadvise};
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
@@ -100,6 +102,13 @@ impl StorageClient {
         let attaching = self.call_with(request, wire::read_attached);
         let too_slow = |_| outage(format!("{OUTAGE}the layers did not open within {ATTACH_TIMEOUT:?}"));
         tokio::time::timeout(ATTACH_TIMEOUT, attaching).await.map_err(too_slow)?
+    }
+
+    /// Gives the owner's image drive more layers, after those that it has.
+    pub async fn extend_image(&self, owner: &VmId, image: Vec<Placement>) -> io::Result<()> {
+        let drive: PathBuf = self.call(Request::ExtendImage { owner: owner.clone(), image }).await?;
+        // The kernel reads ahead on a ublk device, and may have cached the zeros that were there.
+        blocking(move || Ok(fadvise(File::open(drive)?, 0, None, Advice::DontNeed)?)).await
     }
 
     /// Whether a request of the owner's VM waits for the store, a registry or disk space.

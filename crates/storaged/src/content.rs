@@ -41,7 +41,8 @@ struct State {
 
 #[derive(Clone)]
 pub(crate) enum Kind {
-    Image(Arc<Stack>),
+    /// The stack is replaced when an image joins.
+    Image(Arc<Mutex<Arc<Stack>>>),
     Disk(Arc<BlockDevice>, Arc<Budget>, Arc<RecordFile>),
     Memory(Arc<Stack>),
     Changes(Arc<BlockDevice>, Arc<Budget>),
@@ -167,10 +168,11 @@ impl Content {
         }
     }
 
-    fn source(&self) -> &dyn Source {
+    fn source(&self) -> Arc<dyn Source> {
         match &self.kind {
-            Kind::Image(stack) | Kind::Memory(stack) => &**stack,
-            Kind::Disk(device, ..) | Kind::Changes(device, _) => &**device,
+            Kind::Image(stack) => lock(stack).clone(),
+            Kind::Memory(stack) => stack.clone(),
+            Kind::Disk(device, ..) | Kind::Changes(device, _) => device.clone(),
         }
     }
 }

@@ -159,6 +159,7 @@ fn answer(mut stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
         Ok(Request::MoveDump { owner, path }) => {
             reply(stream, exports.attachment(&owner).and_then(|own| own.move_dump(&path)));
         }
+        Ok(Request::ExtendImage { owner, image }) => reply(stream, exports.extend_image(&owner, image)),
         Ok(Request::Seal { owner }) => reply(stream, exports.seal(&owner)),
         Ok(Request::Detach { owner }) => {
             exports.detach(&owner);

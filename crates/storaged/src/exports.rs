@@ -134,6 +134,24 @@ impl Exports {
         Ok(sealed)
     }
 
+    /// Gives a running VM's image drive more layers. Returns the drive's path.
+    pub(crate) fn extend_image(&self, owner: &VmId, image: Vec<Placement>) -> io::Result<PathBuf> {
+        let attachment = self.attachment(owner)?;
+        let drive = &attachment.image_drive.export;
+        let (Kind::Image(current), 1) = (&drive.content.kind, Arc::strong_count(drive)) else {
+            return Err(io::Error::other(
+                "other sandboxes have the same drive: pause and resume this one first",
+            ));
+        };
+        let stack = self
+            .live
+            .images
+            .get_or_try(image.clone(), || stacks::open_and_warm(&self.image_files(&image)?))?;
+        attachment.record_file.update(|record| record.request.image = image)?;
+        *lock(current) = stack;
+        Ok(drive.path().into())
+    }
+
     pub(crate) fn all(&self) -> Vec<Arc<Attachment>> {
         lock(&self.live.attachments).values().flatten().cloned().collect()
     }
@@ -211,7 +229,8 @@ impl Exports {
         let memory = writable_stack(record.memory, memory_size, &self.budget.passing)?;
         let image = self.live.images.get_or_try(image.clone(), || open(self.image_files(&image)?))?;
         // Each VM has a drive of its own, because reads that wait fill a ublk device's queue.
-        let image_drive = || drive(Kind::Image(image), |places| places.image).map(Arc::new);
+        let image_drive =
+            || drive(Kind::Image(Mutex::new(image).into()), |places| places.image).map(Arc::new);
         let image_drive = match places {
             Some(own) => {
                 self.live.inherited_image_drives.get_or_try((own.is_ublk, own.image), image_drive)?

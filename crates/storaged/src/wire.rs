@@ -43,6 +43,11 @@ pub(crate) enum Request {
         owner: VmId,
         path: PathBuf,
     },
+    /// `image` starts with the layers that the guest has read so far.
+    ExtendImage {
+        owner: VmId,
+        image: Vec<Placement>,
+    },
     Seal {
         owner: VmId,
     },

@@ -11,7 +11,6 @@ use std::time::{Duration, Instant, SystemTime};
 use aenv_sync::lock;
 use aenv_types::{BaseSnapshotRoot, GcRoot, Holder, Id, LayerId, ManifestId, Snapshot};
 use bytes::Bytes;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::bucket::{self, Bucket, REQUESTS_AT_ONCE};
@@ -83,13 +82,15 @@ impl Store {
     /// Stages a manifest under a new ID.
     pub fn put_manifest(&self, manifest: &Snapshot) -> io::Result<ManifestId> {
         let id = ManifestId::random();
-        let bytes = self.stage_document(Shelf::Manifests, &id, manifest)?;
-        self.remember(Shelf::Manifests.key(&id), bytes);
+        let bytes = document::encode_manifest(manifest)?;
+        self.put_with(Shelf::Manifests, &id, |file| file.write_all(&bytes))?;
+        self.remember(Shelf::Manifests.key(&id), bytes.into());
         Ok(id)
     }
 
     pub fn put_conversion(&self, id: &Id, conversion: &Conversion) -> io::Result<()> {
-        self.stage_document(Shelf::Conversions, id, conversion).map(drop)
+        let bytes = document::encode(conversion)?;
+        self.put_with(Shelf::Conversions, id, |file| file.write_all(&bytes))
     }
 
     /// Replaces the holder's GC root, and starts the upload of all that the root needs.
@@ -303,11 +304,6 @@ impl Store {
 
     pub(crate) fn staging(&self) -> &Staging {
         &self.staging
-    }
-
-    fn stage_document(&self, shelf: Shelf, id: &Id, document: &impl Serialize) -> io::Result<Bytes> {
-        let bytes = document::encode(document)?;
-        self.put_with(shelf, id, |file| file.write_all(&bytes)).map(|()| bytes.into())
     }
 
     /// Reads an object from memory, from staging or from the metadata cache.

@@ -136,7 +136,7 @@ impl ProjectImporter {
                 self.all.logins.keep(&registry_image, credentials).await?;
             }
             let layers = vec![self.inspect(registry_image).await?];
-            return Ok(Image { layers, defaults: recipe.config.defaults(), start: None });
+            return Ok(Image { layers, defaults: recipe.config.defaults(), ..Image::default() });
         }
         let download = |digest| self.download(&registry, &reference.registry, digest);
         let downloads: Vec<_> = recipe.layers.iter().map(download).collect();
@@ -180,7 +180,13 @@ impl ProjectImporter {
             }
             let digests: Vec<_> = registry_image.blobs.iter().map(|blob| blob.digest.as_bytes()).collect();
             let id = Id::derived_for(registry_image.owner.as_deref(), &digests).into();
-            Ok(ImageLayer { id, size, registry_image: Some(registry_image), added: None })
+            Ok(ImageLayer {
+                id,
+                size,
+                registry_image: Some(registry_image),
+                added: None,
+                kind: Default::default(),
+            })
         })
         .await
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Id, ManifestId, Sandbox, State, Template};
+use crate::{Captures, Id, ManifestId, Sandbox, State, Template};
 
 /// A sandbox outlasts its deadline while its server is down.
 const OVERTIME: Duration = Duration::from_secs(24 * 3600);
@@ -52,9 +52,9 @@ impl Sandbox {
                 Holder::PausedSandbox(json!(self))
             }
         };
-        let manifests =
-            [Some(&self.snapshot), self.captures.whole.as_ref(), self.captures.disk_only.as_ref()];
-        GcRoot { manifests: manifests.into_iter().flatten().cloned().collect(), holder }
+        let Captures { whole, disk_only, joined } = self.captures.clone();
+        let manifests = [Some(self.snapshot.clone()), whole, disk_only, joined];
+        GcRoot { manifests: manifests.into_iter().flatten().collect(), holder }
     }
 }
 

@@ -19,8 +19,8 @@ pub use id::{BuildId, Id, InvalidId, LayerId, ManifestId, NodeId, SandboxId, Tem
 pub use lineage::Descent;
 pub use load::{Load, START_BYTES};
 pub use manifest::{
-    Added, Blob, ContainerDefaults, Defaults, DiskRate, HealthCheck, Image, ImageLayer, Memory, Placement,
-    Placing, Ready, RegistryImage, Shape, Snapshot, Start,
+    Added, Blob, ContainerDefaults, Defaults, DiskRate, HealthCheck, Image, ImageLayer, LayerKind, Memory,
+    Placement, Placing, Ready, RegistryImage, Shape, Snapshot, Start,
 };
 pub use platform::Platform;
 pub use policy::{Destination, Policy, Ranges, Resolved, is_domain};

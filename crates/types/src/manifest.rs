@@ -40,6 +40,14 @@ impl Snapshot {
         Some(Self { disk, memory: None, ..self.clone() })
     }
 
+    /// Whether a reader of the manifest's first version would misread it.
+    pub fn needs_version_2(&self) -> bool {
+        let is_new = |it: &ImageLayer| !it.kind.is_image() || it.added.iter().any(|it| it.path.is_none());
+        self.image.has_services
+            || self.image.layers.iter().any(is_new)
+            || self.memory.iter().any(|memory| memory.modules_at.is_some())
+    }
+
     /// Whether its disk has all of its files.
     pub fn is_whole_on_disk(&self) -> bool {
         self.memory.as_ref().is_none_or(|memory| memory.is_synced)
@@ -90,6 +98,9 @@ pub struct Image {
     /// For the builds that start from this one, and for sandboxes that cannot use the template's memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start: Option<Start>,
+    /// If so, the sandbox's own root is empty, and the images that have joined it are its services'.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_services: bool,
 }
 
 /// One filesystem of `size` bytes: EROFS in the stored layer `id`, unless it is registry-backed.
@@ -99,16 +110,35 @@ pub struct ImageLayer {
     pub size: u64,
     #[serde(default, rename = "foreign", skip_serializing_if = "Option::is_none")]
     pub registry_image: Option<RegistryImage>,
-    /// If so, it is the lowest layer of another image, which was added at a sandbox's creation.
+    /// If so, it is the lowest layer of another image, which was added to a sandbox.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub added: Option<Placing>,
+    #[serde(default, skip_serializing_if = "LayerKind::is_image")]
+    pub kind: LayerKind,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LayerKind {
+    #[default]
+    Image,
+    /// The lowest layer of a build's disk, which has the build's files in its upper directory.
+    Disk,
+    /// A later layer of that disk. It has the same place on the drive as the layer before it.
+    DiskChanges,
+}
+
+impl LayerKind {
+    fn is_image(&self) -> bool {
+        *self == Self::Image
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Placing {
-    /// Where that image's root shows.
-    pub path: String,
-    /// Names its directories on the disk. It is random, so that an earlier guest cannot have prepared them.
+    /// Where that image's root shows. With none, only services use it.
+    pub path: Option<String>,
+    /// Names its directories on the disk. With a path it is random, so that an earlier guest cannot have prepared them.
     pub id: Id,
 }
 
@@ -256,16 +286,40 @@ pub struct Placement {
 }
 
 impl Image {
-    /// Lays the layers end to end, and then `modules`. A guest's memory holds these offsets, so the rule is part of
-    /// the format.
-    pub fn placements(&self, modules: Option<&ImageLayer>) -> Vec<Placement> {
-        let mut end = 0u64;
-        let place = |layer: &ImageLayer| {
-            let offset = end.checked_next_multiple_of(1 << 20).unwrap_or(u64::MAX);
-            end = offset.saturating_add(layer.size);
-            Placement { layer: layer.id.clone(), offset, registry_image: layer.registry_image.clone() }
+    /// Lays the layers end to end, with the modules of `memory` among them. Returns each with its offset. A guest's
+    /// memory holds these offsets, so the rule is part of the format.
+    pub fn on_drive<'a>(&'a self, memory: Option<&'a Memory>) -> Vec<(u64, &'a ImageLayer)> {
+        let position = memory.and_then(|memory| memory.modules_at).unwrap_or(usize::MAX);
+        let (before, after) = self.layers.split_at(position.min(self.layers.len()));
+        let (mut offset, mut end) = (0, 0u64);
+        let place = |layer: &'a ImageLayer| {
+            if layer.kind != LayerKind::DiskChanges {
+                offset = end.checked_next_multiple_of(1 << 20).unwrap_or(u64::MAX);
+                end = offset.saturating_add(layer.size);
+            }
+            (offset, layer)
         };
-        self.layers.iter().chain(modules).map(place).collect()
+        before
+            .iter()
+            .chain(memory.and_then(|memory| memory.modules.as_ref()))
+            .chain(after)
+            .map(place)
+            .collect()
+    }
+
+    pub fn placements(&self, memory: Option<&Memory>) -> Vec<Placement> {
+        let placement = |(offset, layer): (u64, &ImageLayer)| Placement {
+            layer: layer.id.clone(),
+            offset,
+            registry_image: layer.registry_image.clone(),
+        };
+        self.on_drive(memory).into_iter().map(placement).collect()
+    }
+
+    /// The layers of the image that was added as `id`.
+    pub fn added(&self, id: &str) -> Option<&[ImageLayer]> {
+        let mut images = self.layers.chunk_by(|_, next| next.added.is_none());
+        images.find(|layers| layers[0].added.as_ref().is_some_and(|placing| placing.id.as_str() == id))
     }
 }
 
@@ -279,6 +333,9 @@ pub struct Memory {
     /// The modules of the kernel in this memory. On the drive they follow the image's layers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub modules: Option<ImageLayer>,
+    /// If images have joined the running guest, they follow the modules. This many layers come before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub modules_at: Option<usize>,
     /// The guest wrote out its files just before, so the disk can be read without this memory.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_synced: bool,

@@ -64,6 +64,9 @@ pub struct Sleep {
 pub struct Captures {
     pub whole: Option<ManifestId>,
     pub disk_only: Option<ManifestId>,
+    /// Names the images that have joined it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub joined: Option<ManifestId>,
 }
 
 impl Sandbox {

@@ -6,6 +6,7 @@
 // A check reports a fault by panicking.
 #![allow(clippy::unwrap_used)]
 
+pub mod compose;
 pub mod conversion;
 pub mod docker;
 mod erofs;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use aenv_image::{Digest, Error, LocalImage, Reference, Settings};
 use aenv_store::{Shelf, Store};
-use aenv_types::{Holder, Id, Snapshot};
+use aenv_types::{Holder, Id, LayerKind, Snapshot};
 use futures_util::FutureExt;
 use tar::EntryType::{Regular, Symlink};
 
@@ -70,14 +70,13 @@ fn document(shelf: Shelf, bytes: &[u8]) -> bool {
 }
 
 fn is_usable(Snapshot { image, disk, memory, .. }: &Snapshot) {
-    let modules = memory.as_ref().and_then(|memory| memory.modules.as_ref());
-    let (layers, mut end) = (image.layers.iter().chain(modules), 0);
-    for (place, layer) in image.placements(modules).iter().zip(layers.clone()) {
+    let (layers, mut end) = (image.on_drive(memory.as_ref()), 0);
+    for &(offset, layer) in layers.iter().filter(|(_, layer)| layer.kind != LayerKind::DiskChanges) {
         // What does not fit a drive lies at its very end, where nothing is read.
-        assert!(place.offset >= end && (place.offset % MIB as u64 == 0 || place.offset == u64::MAX));
-        end = place.offset.saturating_add(layer.size);
+        assert!(offset >= end && (offset % MIB as u64 == 0 || offset == u64::MAX));
+        end = offset.saturating_add(layer.size);
     }
-    for id in layers.map(|layer| &layer.id).chain(disk) {
+    for id in layers.iter().map(|(_, layer)| &layer.id).chain(disk) {
         assert_eq!(Path::new(id.as_str()).file_name(), Some(id.as_str().as_ref()));
     }
 }

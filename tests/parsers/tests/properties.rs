@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 
-use aenv_parsers::{conversion, docker, frames, guest, layers, manifests, variables};
+use aenv_parsers::{compose, conversion, docker, frames, guest, layers, manifests, variables};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{RngSeed, TestRunner};
@@ -95,6 +95,11 @@ fn tars_are_refused_or_become_sound_filesystems() {
 #[test]
 fn frames_read_alike_in_any_pieces() {
     holds(frames::check, &frames::seeds(), 4000);
+}
+
+#[test]
+fn compose_files_read_alike_from_windows() {
+    holds(compose::check, &compose::seeds(), 2000);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
+use aenv_types::Id;
 use serde::{Deserialize, Serialize};
 
 /// The server has Docker's routes under this.
@@ -20,8 +21,10 @@ pub const PREFIX: &str = "/docker";
 pub const RELAY_HEADER: &str = "aenv-relay";
 /// The relay moves the body of an exec's start to this parameter, because load balancers upgrade no request that has a body.
 pub const EXEC_OPTIONS: &str = "options";
-/// The list of a bind mount's files comes with this count of the container's rollbacks.
+/// The list of a bind mount's files comes with this text, which each rollback of the sandbox changes.
 pub const ROLLBACKS_HEADER: &str = "aenv-rollbacks";
+/// The reply to a create names the container's sandbox in this.
+pub const SANDBOX_HEADER: &str = "aenv-sandbox";
 /// Starts the name of an image that was built or loaded without one. Docker's clients never see such a name.
 pub const UNTAGGED_PREFIX: &str = "docker-untagged/";
 
@@ -52,6 +55,7 @@ struct MountSpec {
     bind_options: Option<MountOptions>,
     volume_options: Option<MountOptions>,
     tmpfs_options: Option<MountOptions>,
+    image_options: Option<MountOptions>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -89,10 +93,13 @@ pub struct MountPoint {
 
 #[derive(Debug, PartialEq)]
 pub enum Source {
-    /// The guest has its copy in `volume`. If the path `is_made`, a missing one becomes a directory.
+    /// The guest has its copy in `volume`, which all mounts of this path in the sandbox share.
+    /// If the path `is_made`, a missing one becomes a directory.
     Bind { path: String, volume: String, is_made: bool },
     /// One with no name is the container's alone.
     Volume { name: Option<String>, is_seeded: bool },
+    /// A path in an image.
+    Image { name: String, path: String },
     /// The options are those of `mount -o`.
     Tmpfs(String),
 }
@@ -118,10 +125,13 @@ impl HostLinks {
                 "the mounts are over the limit of {MAX_MOUNTS}: mount a directory that holds several"
             ));
         }
-        for (index, point) in points.iter_mut().enumerate() {
-            if let Source::Bind { volume, .. } = &mut point.source {
+        for point in &mut points {
+            if let Source::Bind { path, volume, .. } = &mut point.source {
+                let parts = Vec::from_iter(
+                    path.split('/').filter(|part| !matches!(*part, "" | ".")).map(str::as_bytes),
+                );
                 // No named volume has a plus sign.
-                *volume = format!("bind+{index}");
+                *volume = format!("bind+{}", Id::derived(&parts));
             }
         }
         Ok(points)
@@ -216,6 +226,15 @@ fn parse_mount(mount: &MountSpec) -> Result<MountPoint, String> {
                 return unsupported("a volume's DriverConfig".into());
             }
             Source::Volume { name, is_seeded: no_copy != Some(true) }
+        }
+        "image" => {
+            let path = clean_target(&format!(
+                "/image/{}",
+                options(&mount.image_options).subpath.unwrap_or_default()
+            ))?;
+            let path =
+                path.strip_prefix("/image/").ok_or("an image's Subpath must be a path within it")?.into();
+            Source::Image { name: name.ok_or("a mount of an image must name it")?, path }
         }
         "tmpfs" => {
             let MountOptions { size_bytes, mode, options, .. } = options(&mount.tmpfs_options);

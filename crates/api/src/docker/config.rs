@@ -14,11 +14,9 @@ type Others = BTreeMap<String, Value>;
 /// These only tell the client what to do, or matter only in an image.
 const CLIENTS_OWN: &[&str] =
     &["AttachStdin", "AttachStdout", "AttachStderr", "ArgsEscaped", "OnBuild", "Shell"];
-/// A VM makes the first of these needless, and the next only rank containers that share a kernel.
+/// A VM makes the first of these needless, and the next only rank containers when the host is short.
 /// The last are read as [`aenv_api_types::docker::HostLinks`].
 const ACCEPTED: &[&str] = &[
-    "CapAdd",
-    "Privileged",
     "CgroupnsMode",
     "UsernsMode",
     "ContainerIDFile",
@@ -57,7 +55,7 @@ pub(super) struct Config {
     pub(super) open_stdin: bool,
     pub(super) stdin_once: bool,
     pub(super) network_disabled: bool,
-    labels: BTreeMap<String, String>,
+    pub(super) labels: BTreeMap<String, String>,
     exposed_ports: Others,
     volumes: Others,
     healthcheck: Option<HealthCheck>,
@@ -108,7 +106,10 @@ pub(super) struct HostConfig {
     pub(super) ulimits: Vec<Ulimit>,
     pub(super) tmpfs: BTreeMap<String, String>,
     pub(super) sysctls: BTreeMap<String, String>,
+    pub(super) cap_add: Vec<String>,
     pub(super) cap_drop: Vec<String>,
+    pub(super) privileged: bool,
+    pub(super) links: Vec<String>,
     pub(super) group_add: Vec<String>,
     pub(super) security_opt: Vec<String>,
     pub(super) restart_policy: RestartPolicy,
@@ -149,6 +150,7 @@ pub(super) struct Networking {
 #[serde(default, rename_all = "PascalCase")]
 pub(super) struct Endpoint {
     pub(super) aliases: Vec<String>,
+    pub(super) links: Vec<String>,
     #[serde(flatten)]
     others: Others,
 }
@@ -161,14 +163,6 @@ impl Config {
             .endpoints_config
             .values()
             .try_for_each(|it| refuse_others(&it.others, &["GwPriority"]))
-    }
-
-    /// The capabilities that `CapAdd` names. They matter only beside `CapDrop`.
-    pub(super) fn added_capabilities(&self) -> Vec<&str> {
-        let others = &self.host_config.others;
-        let added =
-            others.get("CapAdd").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
-        added.chain((others.get("Privileged") == Some(&true.into())).then_some("ALL")).collect()
     }
 
     /// Fills in from the image what the request leaves out.
@@ -241,9 +235,7 @@ pub(super) fn refuse_others(options: &Others, accepted: &[&str]) -> Result<()> {
 }
 
 pub(super) fn unsupported(option: &str) -> Error {
-    Error::invalid(format!(
-        "aenv does not support {option}, because each container is a VM of its own: leave it out"
-    ))
+    Error::invalid(format!("aenv does not support {option}: leave it out"))
 }
 
 /// Go's clients send every option, with its type's zero if it is not set.

@@ -1,9 +1,12 @@
 //! A container as Docker describes it. All of this comes from the catalog, so it wakes no sandbox.
 
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use aenv_control::containers::{Container, State, long_id};
 use aenv_guest_protocol::container::{Health, HealthResult};
+use aenv_guest_protocol::service::{DEFAULT_NETWORK, Service};
 use axum::Json;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -19,7 +22,8 @@ pub(super) struct Description {
     pub(super) config: Value,
     pub(super) host_config: Value,
     pub(super) mounts: Vec<Value>,
-    pub(super) aliases: Vec<String>,
+    /// By network.
+    pub(super) aliases: BTreeMap<String, Vec<String>>,
 }
 
 impl Description {
@@ -98,17 +102,41 @@ pub(super) fn health(container: &Container) -> &'static str {
     }
 }
 
-pub(super) fn network_mode(container: &Container) -> &str {
-    let predefined = if container.record.spec.has_network { "bridge" } else { "none" };
-    container.record.networks.first().map_or(predefined, String::as_str)
+pub(super) fn network_mode(container: &Container) -> String {
+    let spec = &container.record.spec;
+    match &spec.service {
+        Some(Service { network_of: Some(_), .. }) => {
+            container.record.description["host_config"]["NetworkMode"].as_str().unwrap_or_default().into()
+        }
+        Some(Service { endpoints, .. }) if let Some(first) = endpoints.first() => first.network.clone(),
+        _ => if spec.has_network { DEFAULT_NETWORK } else { "none" }.into(),
+    }
 }
 
-/// No address is shown, because a client can reach a container only through its published ports.
+/// Only services have addresses, and only other services can reach those.
 pub(super) fn networks(container: &Container) -> Map<String, Value> {
-    let aliases = Some(Description::of(container).aliases).filter(|aliases| !aliases.is_empty());
-    let endpoint = json!({"Aliases": aliases, "NetworkID": "", "EndpointID": "", "IPAddress": "", "Gateway": "", "IPPrefixLen": 0});
-    let names = container.record.networks.iter().map(String::as_str).chain([network_mode(container)]);
-    names.map(|name| (name.into(), endpoint.clone())).collect()
+    let mut aliases = Description::of(container).aliases;
+    let addresses = if container.is_stopped() { &[][..] } else { &container.status.addresses };
+    let mut view = |name: &String, address: Option<&Ipv4Addr>| {
+        let aliases = aliases.remove(name).filter(|aliases| !aliases.is_empty());
+        let gateway = address.map(|own| Ipv4Addr::from_bits(own.to_bits() & !0xFFFF | 1));
+        let [own, gateway] =
+            [address.copied(), gateway].map(|it| it.map(|it| it.to_string()).unwrap_or_default());
+        let endpoint = json!({
+            "Aliases": aliases, "NetworkID": "", "EndpointID": "", "IPAddress": own, "Gateway": gateway,
+            "IPPrefixLen": address.map_or(0, |_| 16),
+        });
+        (name.clone(), endpoint)
+    };
+    match &container.record.spec.service {
+        Some(Service { network_of: Some(_), .. }) => Map::new(),
+        Some(Service { endpoints, .. }) if !endpoints.is_empty() => endpoints
+            .iter()
+            .enumerate()
+            .map(|(at, endpoint)| view(&endpoint.network, addresses.get(at)))
+            .collect(),
+        _ => Map::from_iter([view(&network_mode(container), None)]),
+    }
 }
 
 /// Each port of a container that runs, with where it is published.

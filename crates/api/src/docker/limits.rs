@@ -5,14 +5,10 @@ use aenv_api_types::{Resources, units};
 use aenv_guest_protocol::container::Limits;
 use aenv_types::Shape;
 
-use super::config::{Config, HostConfig, Ulimit, unsupported};
+use super::config::{HostConfig, Ulimit, unsupported};
 use crate::{Error, Result};
 
 const MIN_MEMORY: u64 = 6 << 20;
-/// What the guest's kernel and agent need, beside a 32nd of the memory for the tables that describe it.
-const KERNEL_MIB: u64 = 128;
-/// Sizes are rounded up to this, so that similar containers share a base snapshot.
-const STEP_MIB: u64 = 64;
 const DEFAULT_PERIOD: u64 = 100_000;
 
 /// In the order of their numbers.
@@ -96,6 +92,7 @@ pub(super) fn limits(host: &HostConfig) -> Result<Limits> {
     Ok(Limits {
         memory_bytes: Some(host.memory).filter(|bytes| *bytes > 0),
         cpu,
+        cpu_count: values::cpu_count(&host.cpuset_cpus).map_err(Error::invalid)?,
         pids: u64::try_from(host.pids_limit).ok().filter(|pids| *pids > 0),
         rlimits: host.ulimits.iter().map(rlimit).collect::<Result<_>>()?,
     })
@@ -111,8 +108,6 @@ fn rlimit(Ulimit { name, soft, hard }: &Ulimit) -> Result<(u32, u64, u64)> {
 /// The VM in which the container can use all that `limits` allow.
 pub(super) fn size(host: &HostConfig, limits: &Limits, default: Shape) -> Result<Resources> {
     let saturated = |number: u64| u32::try_from(number).unwrap_or(u32::MAX);
-    let memory = limits.memory_bytes.map(|bytes| bytes.div_ceil(1 << 20));
-    let memory = memory.map(|mib| (mib + mib / 32 + KERNEL_MIB).next_multiple_of(STEP_MIB));
     let by_quota = limits.cpu.map(|(quota, period)| saturated(quota.div_ceil(period)));
     let mut disk_mib = None;
     for (name, value) in &host.storage_opt {
@@ -121,28 +116,38 @@ pub(super) fn size(host: &HostConfig, limits: &Limits, default: Shape) -> Result
             Some(saturated(bytes.ok_or_else(|| unsupported(&format!("StorageOpt {name}={value}")))? >> 20));
     }
     Ok(Resources {
-        vcpus: values::cpu_count(&host.cpuset_cpus)
-            .map_err(Error::invalid)?
-            .or(by_quota)
-            .or(Some(default.vcpus)),
-        memory_mib: memory.map(saturated).or(Some(default.memory_mib)),
+        vcpus: limits.cpu_count.or(by_quota).or(Some(default.vcpus)),
+        memory_mib: limits.memory_bytes.map(aenv_control::memory_for).or(Some(default.memory_mib)),
         disk_mib,
     })
 }
 
-/// A container's root has every capability, because they reach nothing outside its VM. Some may be taken away.
-pub(super) fn dropped_capabilities(config: &Config) -> Result<u64> {
-    let bits = |name: &str| {
+/// A service starts from Docker's default set. A container that is alone starts from all capabilities, because they reach
+/// nothing outside its VM.
+pub(super) fn dropped_capabilities(host: &HostConfig, is_service: bool) -> Result<u64> {
+    const ALL: u64 = (1 << CAPABILITIES.len()) - 1;
+    /// As `CapEff` in `/proc/self/status` shows it.
+    const DOCKERS_DEFAULT: u64 = 0xA804_25FB;
+    let bits = |name: &String| {
         let name = name.to_uppercase();
         match (0..).zip(CAPABILITIES).find(|(_, known)| *known == name.trim_start_matches("CAP_")) {
             Some((number, _)) => Ok(1u64 << number),
-            None if name == "ALL" => Ok((1 << CAPABILITIES.len()) - 1),
+            None if name == "ALL" => Ok(ALL),
             None => Err(Error::invalid(format!("invalid CapAdd or CapDrop: unknown capability: {name:?}"))),
         }
     };
-    let dropped =
-        config.host_config.cap_drop.iter().try_fold(0, |all, name| Result::Ok(all | bits(name)?))?;
-    config.added_capabilities().into_iter().try_fold(dropped, |left, name| Ok(left & !bits(name)?))
+    let set = |names: &[String]| names.iter().try_fold(0, |all, name| Result::Ok(all | bits(name)?));
+    let kept = match (set(&host.cap_add)?, set(&host.cap_drop)?) {
+        _ if host.privileged => ALL,
+        (ALL, dropped) if dropped != ALL => !dropped,
+        (added, dropped) => (if is_service { DOCKERS_DEFAULT } else { ALL }) & !dropped | added,
+    };
+    Ok(ALL & !kept)
+}
+
+pub(super) fn has_syscall_filter(host: &HostConfig) -> bool {
+    let is_off = |option: &String| option.split_once(['=', ':']) == Some(("seccomp", "unconfined"));
+    !host.privileged && !host.security_opt.iter().any(is_off)
 }
 
 /// Refuses a profile, because a guest's kernel would not enforce it.

@@ -1,4 +1,4 @@
-//! Docker's Engine API, in which each container is a sandbox.
+//! Docker's Engine API, in which each container is a sandbox or a service of one.
 //!
 //! Docker's clients send no key, so they reach these routes through the relay in the `aenv` client. The relay also
 //! answers what needs the client's machine: builds, loads, bind mounts and published ports.
@@ -16,9 +16,12 @@ mod lifecycle;
 mod limits;
 mod list;
 mod mounts;
+mod network_config;
 mod networks;
 mod relay;
 mod request;
+mod spec;
+mod stacks;
 mod stats;
 mod streams;
 mod system;
@@ -28,8 +31,14 @@ use aenv_api_types::docker::PREFIX;
 use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{MethodRouter, delete, get, post, put};
+use utoipa_axum::router::OpenApiRouter;
 
 use self::request::{Owner, to_owner, upload_to_owner};
+
+/// This route is aenv's own. It is here because it describes each service as Docker's API does a container.
+pub(crate) fn stack_routes() -> OpenApiRouter {
+    OpenApiRouter::new().routes(utoipa_axum::routes!(stacks::create))
+}
 
 pub(crate) fn routes() -> Router {
     let mut router = Router::new();

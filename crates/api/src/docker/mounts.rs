@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use aenv_api_types::docker::{MountPoint, Source, clean_target};
 use aenv_control::containers::check_name;
-use aenv_guest_protocol::container::{Mount, MountSource};
-use aenv_types::random_hex;
+use aenv_guest_protocol::container::{Mount, MountSource, Volume};
+use aenv_types::{Id, random_hex};
 use serde_json::{Value, json};
 
 use super::config::HostConfig;
@@ -24,6 +24,7 @@ pub(super) struct Mounts {
 
 /// `volumes` are the paths that get a volume of their own unless something else is mounted there.
 pub(super) fn mounts(
+    container: &Id,
     points: Vec<MountPoint>,
     host: &HostConfig,
     volumes: &BTreeSet<String>,
@@ -52,11 +53,11 @@ pub(super) fn mounts(
         by_target.entry(point.target.clone()).or_insert(point);
     }
     let mut mounts = Mounts::default();
-    by_target.into_values().try_for_each(|point| mounts.add(point)).map(|()| mounts)
+    by_target.into_values().try_for_each(|point| mounts.add(container, point)).map(|()| mounts)
 }
 
 impl Mounts {
-    fn add(&mut self, MountPoint { source, target, is_read_only }: MountPoint) -> Result<()> {
+    fn add(&mut self, container: &Id, MountPoint { source, target, is_read_only }: MountPoint) -> Result<()> {
         let mut show = |mut view: Value| {
             view["Destination"] = target.clone().into();
             view["Mode"] = if is_read_only { "ro" } else { "" }.into();
@@ -68,18 +69,21 @@ impl Mounts {
             Source::Bind { path, volume, .. } => {
                 show(json!({"Type": "bind", "Source": path, "Propagation": "rprivate"}));
                 self.has_binds = true;
-                MountSource::Bind(volume)
+                MountSource::Bind(Volume::shared(volume))
             }
+            Source::Image { name, path } => MountSource::Image { image: name, path },
             Source::Volume { name, is_seeded } => {
                 if let Some(name) = &name {
                     check_volume_name(name)?;
                     self.named_volumes.insert(name.clone());
                 }
-                let name = name.unwrap_or_else(|| format!("{ANONYMOUS}{}", random_hex(27)));
+                let anonymous =
+                    || Volume { key: container.to_string(), name: format!("{ANONYMOUS}{}", random_hex(27)) };
+                let volume = name.map_or_else(anonymous, Volume::shared);
                 show(
-                    json!({"Type": "volume", "Name": name, "Source": "", "Driver": "local", "Propagation": ""}),
+                    json!({"Type": "volume", "Name": volume.name, "Source": "", "Driver": "local", "Propagation": ""}),
                 );
-                MountSource::Volume { name, is_seeded }
+                MountSource::Volume { volume, is_seeded }
             }
         };
         self.in_guest.push(Mount { target, source, is_read_only });

@@ -1,4 +1,4 @@
-//! Networks. Each container has a network of its own, so one of these only says whether that has a way out.
+//! Networks. The containers on one of the user's own are services of one sandbox, which has the bridge.
 
 use std::collections::BTreeMap;
 
@@ -51,8 +51,12 @@ impl Network {
     }
 
     fn view(&self, containers: &[Container]) -> Value {
-        let members =
-            containers.iter().filter(|it| !it.is_stopped() && networks(it).contains_key(&self.name));
+        // A fork has a network of the same name, which is its own.
+        let is_on_it = |it: &Container| match PREDEFINED.contains(&self.name.as_str()) {
+            true => networks(it).contains_key(&self.name),
+            false => Kind::Network.is_used_by(&self.name, it),
+        };
+        let members = containers.iter().filter(|it| !it.is_stopped() && is_on_it(it));
         let members: Map<_, _> = members.map(|it| (long_id(it.id()), json!({"Name": it.name}))).collect();
         json!({
             "Name": self.name, "Id": self.id, "Created": self.created_at, "Scope": "local", "Driver": self.driver(),

@@ -37,16 +37,12 @@ pub(super) async fn tunnel(
 
 async fn bind(caller: &Caller, container: &Container, parameters: &Parameters) -> Result<(Guest, Volume)> {
     let name = parameters.segment("volume");
-    if !container
-        .record
-        .spec
-        .mounts
-        .iter()
-        .any(|mount| matches!(&mount.source, MountSource::Bind(own) if own == name))
-    {
-        return Err(not_found(format!("the container has no bind mount {name}")));
-    }
-    Ok((Guest::of(caller, container).await?, container.volume(name)))
+    let volume = container.record.spec.mounts.iter().find_map(|mount| match &mount.source {
+        MountSource::Bind(volume) if volume.name == name => Some(volume.clone()),
+        _ => None,
+    });
+    let volume = volume.ok_or_else(|| not_found(format!("the container has no bind mount {name}")))?;
+    Ok((Guest::of(caller, container).await?, volume))
 }
 
 pub(super) async fn list(
@@ -56,7 +52,10 @@ pub(super) async fn list(
 ) -> Result<impl IntoResponse> {
     let (guest, volume) = bind(&caller, &container, &parameters).await?;
     Ok((
-        [(ROLLBACKS_HEADER, container.record.rollbacks.to_string())],
+        [(
+            ROLLBACKS_HEADER,
+            container.sandbox.rolled_back.map_or("never".into(), |(time, _)| time.to_string()),
+        )],
         guest.download(VOLUME_LIST_PATH, &volume).await?,
     ))
 }

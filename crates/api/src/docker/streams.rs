@@ -175,10 +175,7 @@ pub(super) async fn attach(
         Box::new(tokio::io::join(io::Cursor::new(frames::encode(END, &[])), sink()))
     };
     let earlier = match parameters.flag("logs") {
-        true => Some(
-            read_log(&guest, format, &Logs { key: container.record.spec.key.clone(), ..Logs::default() })
-                .await?,
-        ),
+        true => Some(read_log(&guest, format, &Logs::default()).await?),
         false => None,
     };
     Ok(join(guest, process, earlier, format, upgrade))
@@ -200,7 +197,6 @@ pub(super) async fn logs(
     }
     let since_epoch = |time: Timestamp| time.as_duration().try_into().unwrap_or_default();
     let request = Logs {
-        key: container.record.spec.key.clone(),
         follow: parameters.flag("follow"),
         has_timestamps: parameters.flag("timestamps"),
         since: parameters.time("since")?.map(since_epoch).unwrap_or_default(),

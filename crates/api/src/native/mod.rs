@@ -25,6 +25,7 @@ use crate::{Caller, uploads};
 pub(crate) fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
         .routes(routes!(sandboxes::roll_back))
+        .routes(routes!(sandboxes::mount))
         .routes(routes!(commands::run_once))
         .routes(routes!(sandboxes::idle_state, sandboxes::set_idle))
         .route_layer(from_fn_with_state(To::SandboxOwner, route))

@@ -1,6 +1,6 @@
-//! What E2B's routes lack for sandboxes: those that have ended, rollback, the idle policy and lineage.
+//! What E2B's routes lack for sandboxes: those that have ended, rollback, mounts, the idle policy and lineage.
 
-use aenv_api_types::Tree;
+use aenv_api_types::{NewMount, Tree};
 use aenv_machine::PhaseTimer;
 use aenv_sandbox::IdleState;
 use aenv_types::{Ended, Reason, State};
@@ -16,7 +16,7 @@ use crate::paging::Paging;
 use crate::wire::filter::{Filter, chosen};
 use crate::wire::options::idle;
 use crate::wire::sandbox::{ListedSandbox, SandboxView};
-use crate::{Caller, Result};
+use crate::{Caller, Error, Result};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -85,6 +85,21 @@ pub(super) async fn roll_back(
     let timer = &mut PhaseTimer::start();
     let sandbox = aenv_control::roll_back(&caller, &id, &request.snapshot, timer).await?;
     Ok(caller.timed("rollback", timer, Json(SandboxView::detailed(sandbox, caller.domain()))))
+}
+
+/// Add an image's files to a sandbox, at a path
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/mounts", request_body = NewMount,
+    responses((status = 204, description = "They are there, and stay with its snapshots and forks")))]
+pub(super) async fn mount(
+    caller: Caller,
+    SandboxPath(id): SandboxPath,
+    Body(NewMount { image, path }): Body<NewMount>,
+) -> Result<StatusCode> {
+    if !path.starts_with('/') {
+        return Err(Error::invalid(format!("the path {path:?} is relative: give it from the root")));
+    }
+    aenv_control::mount(&caller, &id, &format!("{image}:{path}")).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
-use aenv_api_types::NewBuild;
-use aenv_build_plan::Plan;
+use aenv_api_types::{NewBuild, Resources};
+use aenv_build_plan::{Launch, Plan};
 use aenv_dockerfile::{Options, Translation, Upload, translate};
 use aenv_guest_protocol::archive;
 use anyhow::Result;
@@ -46,12 +46,29 @@ pub(crate) struct Source<'a> {
     pub(crate) must_pull: bool,
 }
 
-/// Translates a Dockerfile, and gives the server the images and files that it lacks. Also returns the secrets' IDs.
-pub(crate) async fn plan_of(
+/// Describes the build of an image that Docker's way of starting is meant for, so nothing is started at its end.
+pub(crate) async fn for_container(
     server: &Connection,
+    name: String,
     source: Source<'_>,
+    labels: BTreeMap<String, String>,
+    is_uncached: bool,
     log: Log<'_>,
-) -> Result<(Plan, BTreeSet<String>)> {
+) -> Result<NewBuild> {
+    let (mut plan, _) = plan_of(server, source, log).await?;
+    plan.defaults.container.labels.extend(labels);
+    // Steps get what a container gets, because a Dockerfile that was written for Docker may count on it.
+    let info = server.get(&["docker", "info"]).await?;
+    let size = |name, shift: u32| u32::try_from(info[name].as_u64()? >> shift).ok();
+    Ok(NewBuild {
+        name,
+        plan: Plan { force: is_uncached, launch: Launch::Nothing, ..plan },
+        resources: Resources { vcpus: size("NCPU", 0), memory_mib: size("MemTotal", 20), disk_mib: None },
+    })
+}
+
+/// Translates a Dockerfile, and gives the server the images and files that it lacks. Also returns the secrets' IDs.
+async fn plan_of(server: &Connection, source: Source<'_>, log: Log<'_>) -> Result<(Plan, BTreeSet<String>)> {
     let Source { file, context, options, must_pull } = source;
     let scratch = tempfile::tempdir()?;
     let Translation { plan, uploads, secrets, warnings } = tokio::task::block_in_place(|| {

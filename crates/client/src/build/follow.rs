@@ -17,7 +17,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 pub(crate) type Log<'a> = &'a (dyn Fn(&str) + Sync);
 
 /// A build goes on even if no one reads its log.
-pub(super) fn to_standard_error(line: &str) {
+pub(crate) fn to_standard_error(line: &str) {
     let _ = writeln!(std::io::stderr(), "{line}");
 }
 
@@ -36,8 +36,17 @@ pub(crate) async fn until_cancelled(
     }
 }
 
-/// Starts a build and follows it. An interrupt cancels it.
+/// Starts a build and follows it, and returns its template's name.
 pub(super) async fn build(server: &Connection, request: &NewBuild) -> Result<String> {
+    until_interrupted(server, request).await.map(name_of)
+}
+
+fn name_of(build: BuildView) -> String {
+    build.names.into_iter().next().unwrap_or(build.id)
+}
+
+/// Starts a build and follows it. An interrupt cancels it.
+pub(crate) async fn until_interrupted(server: &Connection, request: &NewBuild) -> Result<BuildView> {
     let mut interrupts = signal(SignalKind::interrupt())?;
     let start = || server.request(Method::POST, &["aenv", "v1", "builds"]).json(request);
     let BuildView { id, .. } = tokio::select! {
@@ -60,7 +69,7 @@ pub(super) async fn build(server: &Connection, request: &NewBuild) -> Result<Str
 }
 
 pub(crate) async fn watch(server: &Connection, id_or_name: &str) -> Result<String> {
-    follow(server, id_or_name, false, &to_standard_error).await
+    follow(server, id_or_name, false, &to_standard_error).await.map(name_of)
 }
 
 /// A build outlives its server, so this waits for one that restarts.
@@ -69,7 +78,7 @@ async fn follow(
     id_or_name: &str,
     mut has_connected: bool,
     log: Log<'_>,
-) -> Result<String> {
+) -> Result<BuildView> {
     let mut id = id_or_name.to_owned();
     let mut offset = 0;
     loop {
@@ -78,13 +87,13 @@ async fn follow(
         let build: BuildView = serde_json::from_slice(&with_retries(server, has_connected, request).await?)?;
         has_connected = true;
         // Go on by ID, because another build may take the name meanwhile.
-        id = build.id;
+        id.clone_from(&build.id);
         offset += build.lines.len();
         build.lines.iter().for_each(|line| log(&printable(line)));
         match build.status {
             _ if !build.lines.is_empty() => {}
             BuildStatus::Waiting | BuildStatus::Building => tokio::time::sleep(POLL_INTERVAL).await,
-            BuildStatus::Ready => return Ok(build.names.into_iter().next().unwrap_or(id)),
+            BuildStatus::Ready => return Ok(build),
             BuildStatus::Error => {
                 let [place, message] =
                     [build.place, build.message].map(|text| printable(&text.unwrap_or_default()));

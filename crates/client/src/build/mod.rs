@@ -9,7 +9,7 @@ mod secrets;
 mod startup;
 
 pub(super) use self::code_interpreter::code_interpreter;
-pub(super) use self::dockerfile::{Source, dockerfile, plan_of};
-pub(super) use self::follow::{until_cancelled, watch};
+pub(super) use self::dockerfile::{Source, dockerfile, for_container};
+pub(super) use self::follow::{to_standard_error, until_cancelled, until_interrupted, watch};
 pub(super) use self::image::on_image;
 pub(super) use self::startup::apply_startup;

@@ -53,11 +53,20 @@ pub enum Command {
         /// Run as this user, or user:group [default: the image's]
         #[arg(long, short)]
         user: Option<String>,
+        /// Open it in this service [default: the main one]
+        #[arg(long, short, value_name = "NAME")]
+        service: Option<String>,
         #[command(flatten)]
         timeout: Timeout,
     },
     /// Run a program in a sandbox, with no shell between, and exit with its status
     Exec(Exec),
+    /// Show an image's or a directory's files in a sandbox, which reads them on demand
+    Mount {
+        sandbox: String,
+        #[arg(value_name = "IMAGE-OR-DIRECTORY:/PATH")]
+        source: String,
+    },
     /// Copy a file or a directory into a sandbox, with its modes and links
     Upload(Transfer),
     /// Copy a file or a directory out of a sandbox, with its modes and links

@@ -1,6 +1,9 @@
 //! The flags of the commands that start and use sandboxes.
 
+use std::path::PathBuf;
+
 use aenv_api_types::units::seconds;
+use aenv_guest_protocol::service;
 use clap::Args;
 
 use super::common::{Pair, Size, variable};
@@ -13,6 +16,12 @@ pub struct Start {
     /// Pull the image first, as `aenv pull` does
     #[arg(long)]
     pub(crate) cold: bool,
+    /// Run a Compose file's services in the sandbox, and wait until they are healthy
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["template", "cold"])]
+    pub(crate) compose: Option<PathBuf>,
+    /// The main service, which gets commands and files [default: `main` or `default`, else the first]
+    #[arg(long, short, value_name = "NAME", requires = "compose")]
+    pub(crate) service: Option<String>,
     /// Leave the sandbox running and print only its ID
     #[arg(long, short)]
     pub(crate) detach: bool,
@@ -22,8 +31,8 @@ pub struct Start {
     /// Give it metadata, which a selector can match
     #[arg(long, short, value_name = "KEY=VALUE", value_parser = variable)]
     pub(crate) metadata: Vec<Pair>,
-    /// Add an image's files over the template's, or at a path
-    #[arg(long, value_name = "IMAGE[:/PATH]")]
+    /// Add an image's or a directory's files over the template's, or at a path
+    #[arg(long, value_name = "IMAGE-OR-DIRECTORY[:/PATH]")]
     pub(crate) layer: Vec<String>,
     /// Let it sleep when it has had no call and no work for this long; the next call wakes it
     #[arg(long, value_name = "TIME", value_parser = seconds)]
@@ -39,6 +48,9 @@ pub struct Transfer {
     /// Start relative paths from this user's home, and give it what is uploaded [default: the image's]
     #[arg(long, short)]
     pub(crate) user: Option<String>,
+    /// Use this service's files [default: the main one's]
+    #[arg(long, short, value_name = "NAME")]
+    pub(crate) service: Option<String>,
     pub(crate) sandbox: String,
     pub(crate) source: String,
     /// The copy's path, or a directory to put it in
@@ -51,6 +63,9 @@ pub struct Exec {
     /// Run as this user, or user:group [default: the image's]
     #[arg(long, short)]
     pub(crate) user: Option<String>,
+    /// Run in this service [default: the main one]
+    #[arg(long, short, value_name = "NAME")]
+    pub(crate) service: Option<String>,
     /// Run in this directory [default: the image's, else home]
     #[arg(long, short = 'w', value_name = "DIR")]
     pub(crate) cwd: Option<String>,
@@ -75,6 +90,13 @@ pub struct Exec {
     pub(crate) sandbox: String,
     #[arg(required = true, trailing_var_arg = true)]
     pub(crate) command: Vec<String>,
+}
+
+impl Exec {
+    /// The variables for the command. One of them chooses the service.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = Pair> {
+        self.env.iter().cloned().chain(self.service.clone().map(|name| (service::VARIABLE.into(), name)))
+    }
 }
 
 #[derive(Args)]

@@ -32,10 +32,22 @@ pub(super) struct Bind {
     source: PathBuf,
     volume: String,
     is_read_only: bool,
-    /// Both sides as they were when they last agreed.
+}
+
+/// Both sides as they were when they last agreed. The services of a sandbox share one copy of a source, and so this too.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Agreed {
     here: Listing,
     there: Listing,
     rollbacks: String,
+}
+
+struct Copy<'a> {
+    source: &'a Path,
+    volume: &'a str,
+    is_read_only: bool,
+    agreed: Agreed,
 }
 
 /// One container's side of its bind mounts.
@@ -43,6 +55,7 @@ pub(super) struct Guest<'a> {
     pub(super) engine: &'a Engine,
     pub(super) records: &'a Records,
     pub(super) container: &'a str,
+    pub(super) sandbox: &'a str,
 }
 
 impl Bind {
@@ -58,41 +71,54 @@ impl Bind {
             );
             fs::create_dir_all(source).map_err(cannot)?;
         }
-        let path = fs::canonicalize(source).map_err(cannot)?;
-        let is_kernels =
-            path.parent().is_none() || ["/dev", "/proc", "/sys"].iter().any(|top| path.starts_with(top));
-        if (is_kernels && !path.starts_with("/dev/shm")) || !(path.is_dir() || path.is_file()) {
-            return Err(invalid(format!(
-                "aenv cannot mount {source}, because it copies a bind mount into a VM: mount only ordinary files and directories"
-            )));
-        }
-        Ok(Self { source: path, volume, is_read_only, ..Self::default() })
+        Ok(Self { source: check_source(source.as_ref())?, volume, is_read_only })
     }
 
-    pub(super) async fn sync(&mut self, guest: &Guest<'_>) -> Result<()> {
-        let source = self.source.display().to_string();
+    pub(super) async fn sync(&self, guest: &Guest<'_>) -> Result<()> {
+        let Self { source, volume, is_read_only } = self;
+        let file = guest.records.lock_bind(guest.sandbox, volume).await?;
+        let before: Agreed = file.read()?;
+        let mut copy = Copy { source, volume, is_read_only: *is_read_only, agreed: before.clone() };
         // A file that shrinks while it is packed fails the copy, and the next try sees it as it is then.
-        if self.sync_once(guest).await.is_ok() {
-            return Ok(());
+        let outcome = if copy.sync_once(guest).await.is_ok() { Ok(()) } else { copy.sync_once(guest).await };
+        if copy.agreed != before {
+            file.write(&copy.agreed)?;
         }
-        self.sync_once(guest).await.with_context(|| format!("cannot copy the bind mount {source}"))
+        outcome.with_context(|| format!("cannot copy the bind mount {}", source.display()))
     }
+}
 
+/// Returns the path without links, if it is one that can be copied.
+pub(crate) fn check_source(source: &Path) -> Result<PathBuf> {
+    let shown = source.display();
+    let path = fs::canonicalize(source)
+        .map_err(|error| invalid(format!("cannot use the bind source path {shown}: {error}")))?;
+    let is_kernels =
+        path.parent().is_none() || ["/dev", "/proc", "/sys"].iter().any(|top| path.starts_with(top));
+    if (is_kernels && !path.starts_with("/dev/shm")) || !(path.is_dir() || path.is_file()) {
+        return Err(invalid(format!(
+            "aenv cannot mount {shown}, because it copies a bind mount into a VM: mount only ordinary files and directories"
+        )));
+    }
+    Ok(path)
+}
+
+impl Copy<'_> {
     async fn sync_once(&mut self, guest: &Guest<'_>) -> Result<()> {
         let (there, rollbacks) = self.list_there(guest).await?;
-        if rollbacks != self.rollbacks {
+        if rollbacks != self.agreed.rollbacks {
             // A rollback must not undo the user's files, so the guest gets all of them again.
-            self.here = there.keys().map(|name| (name.clone(), Stamp::default())).collect();
-            self.there = there;
-            self.rollbacks = rollbacks;
-        } else if !self.is_read_only && there != self.there && there.contains_key(".") {
+            self.agreed.here = there.keys().map(|name| (name.clone(), Stamp::default())).collect();
+            self.agreed.there = there;
+            self.agreed.rollbacks = rollbacks;
+        } else if !self.is_read_only && there != self.agreed.there && there.contains_key(".") {
             self.fetch(guest, there).await?;
         }
         self.send(guest).await
     }
 
     async fn fetch(&mut self, guest: &Guest<'_>, there: Listing) -> Result<()> {
-        let (changed, deleted) = differences(&self.there, &there);
+        let (changed, deleted) = differences(&self.agreed.there, &there);
         // They are downloaded first, so that a slow guest never holds the lock.
         let mut archives = Vec::new();
         for names in batches(&changed) {
@@ -110,12 +136,12 @@ impl Bind {
             self.make_way(&there, &changed, &deleted)?;
             for mut archive in archives {
                 archive.rewind()?;
-                Unpacker::untrusted(self.source.clone()).unpack(io::BufReader::new(archive))?;
+                Unpacker::untrusted(self.source.into()).unpack(io::BufReader::new(archive))?;
             }
             self.list_here()
         })?;
-        agree(&mut self.here, &here, &changed, &deleted);
-        self.there = there;
+        agree(&mut self.agreed.here, &here, &changed, &deleted);
+        self.agreed.there = there;
         Ok(())
     }
 
@@ -126,8 +152,9 @@ impl Bind {
         let is_retyped = |name: &&String| {
             here.get(*name).is_some_and(|own| own.is_directory() != there[*name].is_directory())
         };
-        let untouched =
-            deleted.iter().filter(|name| here.contains_key(*name) && here.get(*name) == self.here.get(*name));
+        let untouched = deleted
+            .iter()
+            .filter(|name| here.contains_key(*name) && here.get(*name) == self.agreed.here.get(*name));
         for name in untouched.rev().chain(changed.iter().filter(is_retyped)).filter(|name| *name != ".") {
             let path = self.source.join(name);
             match if here[name].is_directory() { fs::remove_dir(path) } else { fs::remove_file(path) } {
@@ -141,13 +168,13 @@ impl Bind {
     async fn send(&mut self, guest: &Guest<'_>) -> Result<()> {
         let no_writer = guest.records.lock_for_reading().await?;
         let here = block_in_place(|| self.list_here())?;
-        let (changed, deleted) = differences(&self.here, &here);
+        let (changed, deleted) = differences(&self.agreed.here, &here);
         if changed.is_empty() && deleted.is_empty() {
             return Ok(());
         }
         let mut archive: File = guest.records.temporary_file()?;
         block_in_place(|| {
-            pack_only(&self.source, &changed, BufWriter::new(&archive)).and_then(|()| archive.rewind())
+            pack_only(self.source, &changed, BufWriter::new(&archive)).and_then(|()| archive.rewind())
         })?;
         drop(no_writer);
 
@@ -161,18 +188,18 @@ impl Bind {
             .send(self.request(guest, Method::PUT, "unpack").body(Body::wrap_stream(archive)))
             .await?;
         let (there, _) = self.list_there(guest).await?;
-        agree(&mut self.there, &there, &changed, &deleted);
-        self.here = here;
+        agree(&mut self.agreed.there, &there, &changed, &deleted);
+        self.agreed.here = here;
         Ok(())
     }
 
     /// A guest that has another mount above this one could have put a link on the way to it.
     fn list_here(&self) -> Result<Listing> {
         ensure!(
-            fs::canonicalize(&self.source)? == self.source,
+            fs::canonicalize(self.source)? == self.source,
             "its path has become a link: create the container anew"
         );
-        Ok(list(&self.source)?)
+        Ok(list(self.source)?)
     }
 
     /// Also returns how often the container has been rolled back.
@@ -187,7 +214,7 @@ impl Bind {
     }
 
     fn request(&self, guest: &Guest<'_>, method: Method, action: &str) -> RequestBuilder {
-        guest.engine.request(method, guest.container, &["aenv", "binds", &self.volume, action])
+        guest.engine.request(method, guest.container, &["aenv", "binds", self.volume, action])
     }
 }
 

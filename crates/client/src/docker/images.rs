@@ -5,9 +5,8 @@ use std::convert::Infallible;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Component, Path};
 
+use aenv_api_types::Resources;
 use aenv_api_types::docker::{UNTAGGED_PREFIX, values};
-use aenv_api_types::{NewBuild, Resources};
-use aenv_build_plan::{Launch, Plan};
 use aenv_dockerfile::Options;
 use aenv_image::{LocalImage, Reference};
 use aenv_sync::blocking;
@@ -179,16 +178,8 @@ async fn run_build(
         }
     };
     let source = build::Source { file: &context.join(dockerfile), context, options: &options, must_pull };
-    let (mut plan, _) = build::plan_of(server, source, &say).await?;
-    plan.defaults.container.labels.extend(labels);
-    // Steps get what a container gets, because a Dockerfile that was written for Docker may count on it.
-    let info = server.get(&["docker", "info"]).await?;
-    let size = |name, shift: u32| u32::try_from(info[name].as_u64()? >> shift).ok();
-    let build = NewBuild {
-        name: tags.first().cloned().unwrap_or_else(untagged_name),
-        plan: Plan { force: is_uncached, launch: Launch::Nothing, ..plan },
-        resources: Resources { vcpus: size("NCPU", 0), memory_mib: size("MemTotal", 20), disk_mib: None },
-    };
+    let name = tags.first().cloned().unwrap_or_else(untagged_name);
+    let build = build::for_container(server, name, source, labels, is_uncached, &say).await?;
     let template = build::until_cancelled(server, &build, &say, messages.closed()).await?;
 
     for tag in tags.iter().skip(1) {

@@ -58,12 +58,22 @@ impl Links {
         binds.collect()
     }
 
-    pub(super) async fn add(&self, id: &str, request: &HostLinks, binds: Vec<Bind>) -> Result<()> {
+    pub(super) async fn add(
+        &self,
+        id: &str,
+        sandbox: &str,
+        request: &HostLinks,
+        binds: Vec<Bind>,
+    ) -> Result<()> {
         let view = if request.publishes_all_ports() { self.engine.inspect(id).await? } else { None }
             .unwrap_or_default();
         let exposed = view["Config"]["ExposedPorts"].as_object().into_iter().flat_map(|ports| ports.keys());
         let ports = request.ports(exposed).map_err(invalid)?;
-        if binds.is_empty() && ports.is_empty() { Ok(()) } else { self.records.add(id, binds, ports) }
+        if binds.is_empty() && ports.is_empty() {
+            Ok(())
+        } else {
+            self.records.add(id, sandbox, binds, ports)
+        }
     }
 
     /// Returns the ID of the container that a client calls `name`, if it is linked to this machine.
@@ -96,20 +106,17 @@ impl Links {
     /// Copies the changes of a container's bind mounts both ways.
     pub(super) async fn sync(&self, id: &str) -> Result<()> {
         match self.lock(id).await? {
-            Some(mut locked) => self.sync_locked(&mut locked).await,
+            Some(locked) => self.sync_locked(&locked).await,
             None => Ok(()),
         }
     }
 
-    async fn sync_locked(&self, Locked { id, record, .. }: &mut Locked) -> Result<()> {
-        let before = record.clone();
-        let guest = Guest { engine: &self.engine, records: &self.records, container: id };
+    async fn sync_locked(&self, Locked { id, record, .. }: &Locked) -> Result<()> {
+        let guest =
+            Guest { engine: &self.engine, records: &self.records, container: id, sandbox: &record.sandbox };
         let mut outcome = Ok(());
-        for bind in &mut record.binds {
+        for bind in &record.binds {
             outcome = outcome.and(bind.sync(&guest).await);
-        }
-        if *record != before {
-            self.records.write(id, record)?;
         }
         outcome
     }
@@ -130,7 +137,7 @@ impl Links {
             // The watcher waits for the lock. If the start fails, it closes the ports again.
             self.watch(id, Watched { ports, _claim: self.records.claim(id) });
         }
-        self.sync_locked(&mut locked).await?;
+        self.sync_locked(&locked).await?;
         start(&locked.record.ports).await
     }
 
@@ -143,7 +150,7 @@ impl Links {
         }
         self.unwatch(id).await;
         if let (Some(mut locked), Some(view)) = (locked.filter(|locked| locked.record.is_started), view) {
-            self.sync_locked(&mut locked).await?;
+            self.sync_locked(&locked).await?;
             locked.record.is_started = false;
             self.records.write(id, &locked.record)?;
             // The server leaves this to the relay if there were files to fetch.

@@ -14,4 +14,5 @@ mod routes;
 mod socket;
 mod streams;
 
+pub(crate) use self::binds::check_source as check_bind_source;
 pub(crate) use self::command::{serve_socket, with_docker};

@@ -4,12 +4,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use aenv_api_types::docker::{PortRequest, PublishedPort};
 use aenv_sync::blocking;
 use aenv_types::Id;
 use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::binds::Bind;
@@ -18,6 +19,8 @@ use crate::local::{private_directory, variable, write_private};
 
 const VERSION: u32 = 1;
 const RECORD: &str = "record.json";
+/// Has a file for each container of a sandbox. The last one to go deletes what they share.
+const USERS: &str = "users";
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -25,6 +28,7 @@ pub(super) struct Record {
     version: u32,
     /// Stands for the server and the key that the container was created with.
     origin: String,
+    pub(super) sandbox: String,
     pub(super) binds: Vec<Bind>,
     pub(super) wanted_ports: Vec<PortRequest>,
     /// Where they were opened at the last start.
@@ -62,14 +66,24 @@ impl Records {
         entries.filter_map(|entry| entry.file_name().into_string().ok()).filter(|name| is_id(name))
     }
 
-    pub(super) fn add(&self, id: &str, binds: Vec<Bind>, wanted_ports: Vec<PortRequest>) -> Result<()> {
+    pub(super) fn add(
+        &self,
+        id: &str,
+        sandbox: &str,
+        binds: Vec<Bind>,
+        wanted_ports: Vec<PortRequest>,
+    ) -> Result<()> {
         ensure!(is_id(id), "the server's reply has no container's ID");
+        let users = self.shared(Id::try_from(sandbox.to_owned())?.as_str()).join(USERS);
+        private_directory(&users)?;
+        File::create(users.join(id))?;
         private_directory(&self.directory.join(id))?;
         self.write(
             id,
             &Record {
                 version: VERSION,
                 origin: self.origin.clone(),
+                sandbox: sandbox.into(),
                 binds,
                 wanted_ports,
                 ..Record::default()
@@ -79,11 +93,7 @@ impl Records {
 
     pub(super) fn read(&self, id: &str) -> Result<Option<Record>> {
         let path = self.directory.join(id).join(RECORD);
-        let record: Record = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            bytes => serde_json::from_slice(&bytes?)
-                .with_context(|| format!("{} is malformed: delete it", path.display()))?,
-        };
+        let Some(record) = read_json::<Record>(&path)? else { return Ok(None) };
         ensure!(record.version == VERSION, "a newer aenv wrote {}: upgrade this one", path.display());
         Ok(Some(record))
     }
@@ -97,7 +107,29 @@ impl Records {
     }
 
     pub(super) fn forget(&self, id: &str) {
+        if let Ok(Some(Record { sandbox, .. })) = self.read(id) {
+            let shared = self.shared(&sandbox);
+            let _ = fs::remove_file(shared.join(USERS).join(id));
+            if fs::remove_dir(shared.join(USERS)).is_ok() {
+                let _ = fs::remove_dir_all(shared);
+            }
+        }
         let _ = fs::remove_dir_all(self.directory.join(id));
+    }
+
+    /// The directory for what the containers of one sandbox share.
+    fn shared(&self, sandbox: &str) -> PathBuf {
+        self.directory.join(format!("sandbox-{sandbox}"))
+    }
+
+    /// Keeps every other task and relay from copying this bind mount of the sandbox.
+    pub(super) async fn lock_bind(&self, sandbox: &str, volume: &str) -> io::Result<BindFile> {
+        let path = self.shared(sandbox).join(volume);
+        private_directory(&self.shared(sandbox))?;
+        Ok(BindFile {
+            _lock: lock(path.with_extension("lock"), File::lock).await?,
+            path: path.with_extension("json"),
+        })
     }
 
     /// Keeps every other task and relay from working on the container. Returns `None` if it has no record any more.
@@ -125,6 +157,30 @@ impl Records {
     /// Unlike the usual place for temporary files, this is on a disk.
     pub(super) fn temporary_file(&self) -> io::Result<File> {
         tempfile::tempfile_in(&self.directory)
+    }
+}
+
+/// What is remembered of one bind mount. Its records' version stands for it too.
+pub(super) struct BindFile {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl BindFile {
+    pub(super) fn read<T: DeserializeOwned + Default>(&self) -> Result<T> {
+        read_json(&self.path).map(Option::unwrap_or_default)
+    }
+
+    pub(super) fn write(&self, state: &impl Serialize) -> Result<()> {
+        write_private(&self.path, &serde_json::to_string(state)?)
+    }
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        bytes => serde_json::from_slice(&bytes?)
+            .with_context(|| format!("{} is malformed: delete it", path.display())),
     }
 }
 

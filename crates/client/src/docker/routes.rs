@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_api_types::docker::{EXEC_OPTIONS, HostLinks, RELAY_HEADER};
-use anyhow::Result;
+use aenv_api_types::docker::{EXEC_OPTIONS, HostLinks, RELAY_HEADER, SANDBOX_HEADER};
+use anyhow::{Context, Result};
 use bytes::Bytes;
 use futures_util::stream;
 use http_body_util::{BodyExt, Limited};
@@ -118,7 +118,11 @@ impl Relay {
         head.headers.insert(RELAY_HEADER, "[]".parse()?);
         let (reply, created) = buffered(self.engine.forward(&head, body).await?).await?;
         if reply.status().is_success() {
-            self.links.add(text(&created, "Id")?, &links, binds).await?;
+            let sandbox = reply
+                .headers()
+                .get(SANDBOX_HEADER)
+                .context("the server is older than this client: upgrade it")?;
+            self.links.add(text(&created, "Id")?, sandbox.to_str()?, &links, binds).await?;
         }
         Ok(reply)
     }

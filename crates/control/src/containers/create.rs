@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use aenv_catalog::ContainerQuery;
 use aenv_guest_protocol::container::Status;
-use aenv_types::{CONTAINER_KEY, Sandbox, SandboxId, Shape};
+use aenv_sandbox::{ForkPoint, name_of_fork};
+use aenv_types::{COMPOSE_PROJECT_KEY, CONTAINER_KEY, Id, Sandbox, SandboxId, Shape};
 use jiff::Timestamp;
 
 use super::events::Event;
-use super::lookup::{Row, long_id, row_of};
+use super::groups;
+use super::lookup::{Row, in_sandbox, long_id};
 use super::record::{Container, Record};
 use crate::create::start_here;
 use crate::{Error, NewSandbox, ProjectControl, Result, detached};
@@ -17,10 +19,13 @@ const MAX_NAME: usize = 255;
 /// A create that has not made its sandbox by now has died with its server.
 const CREATE_TIMEOUT: Duration = Duration::from_secs(900);
 
+#[derive(Clone)]
 pub struct NewContainer {
-    pub id: SandboxId,
+    pub id: Id,
     pub name: String,
+    /// A service's spec names its image by template, and its named volumes by name.
     pub record: Record,
+    /// What it starts, unless it joins a sandbox.
     pub sandbox: NewSandbox,
 }
 
@@ -29,40 +34,73 @@ pub fn default_size(project: &ProjectControl) -> Shape {
     project.control.container_size
 }
 
-/// Starts the container's sandbox on this node. The entry point does not run yet.
+/// Starts the container's sandbox on this node, or adds it to its group's. The entry point does not run yet.
 pub async fn create(project: &ProjectControl, new: NewContainer) -> Result<Container> {
-    let NewContainer { id, name, record, sandbox: mut wanted } = new;
     let project = project.clone();
     detached(async move {
-        let catalog = &project.records.catalog;
-        let status = Status::default();
-        claim_name(&project, &name, || catalog.add_container(&id, &name, &record, &status)).await?;
-        wanted.metadata.insert(CONTAINER_KEY.into(), name.clone());
-        match start_here(project.clone(), id.clone(), wanted).await {
-            Ok((sandbox, timer)) => {
-                project.control.timings.record("create", &timer);
-                let container = Container { name, record, status, sandbox };
-                Event::of(&container, "create").announce(&project);
-                Ok(container)
-            }
-            Err(error) => {
-                catalog.remove_container(&id, &Record::default()).await.map_err(Error::from).and(Err(error))
-            }
-        }
+        let container = if new.record.spec.service.is_some() {
+            groups::add(&project, new).await?
+        } else {
+            add_row(&project, &new, &new.id.clone().into()).await?;
+            start_sandbox(&project, &new).await?
+        };
+        Event::of(&container, "create").announce(&project);
+        Ok(container)
     })
     .await
 }
 
-pub async fn rename(project: &ProjectControl, container: Container, name: &str) -> Result<()> {
+pub(super) async fn add_row(project: &ProjectControl, new: &NewContainer, sandbox: &SandboxId) -> Result<()> {
+    let NewContainer { id, name, record, .. } = new;
+    let status = Status::default();
+    claim_name(project, name, || project.records.catalog.add_container((id, sandbox), name, record, &status))
+        .await
+}
+
+/// The container's row exists already, and a failure removes it.
+pub(super) async fn start_sandbox(project: &ProjectControl, new: &NewContainer) -> Result<Container> {
+    let mut wanted = new.sandbox.clone();
+    if !wanted.metadata.contains_key(COMPOSE_PROJECT_KEY) {
+        wanted.metadata.insert(CONTAINER_KEY.into(), new.name.clone());
+    }
+    match start_here(project.clone(), new.id.clone().into(), wanted).await {
+        Ok((sandbox, timer)) => {
+            project.control.timings.record("create", &timer);
+            Ok(new.clone().created_in(sandbox))
+        }
+        Err(error) => {
+            project.records.catalog.undo_container(&new.id).await.map_err(Error::from).and(Err(error))
+        }
+    }
+}
+
+impl NewContainer {
+    pub(super) fn created_in(self, sandbox: Sandbox) -> Container {
+        Container { id: self.id, name: self.name, record: self.record, status: Status::default(), sandbox }
+    }
+}
+
+/// Whether a container that has not been removed has a sandbox, or is about to.
+pub(super) async fn is_alive(project: &ProjectControl, row: &Row) -> Result<bool> {
+    let is_young = row.record.created_at + CREATE_TIMEOUT > Timestamp::now();
+    Ok(row.sandbox.is_some() || (is_young && project.records.catalog.ended(&row.sandbox_id).await?.is_none()))
+}
+
+pub async fn rename(project: &ProjectControl, mut container: Container, name: &str) -> Result<()> {
     if name == container.name {
         return Err(Error::Invalid("Renaming a container with the same name as its current name".into()));
     }
     claim_name(project, name, || project.records.catalog.rename_container(container.id(), name)).await?;
-    project.sandboxes.set_metadata(container.id(), CONTAINER_KEY, name.into()).await?;
-    let old_name = format!("/{}", container.name);
-    Event::of(&Container { name: name.into(), ..container }, "rename")
-        .with("oldName", old_name)
-        .announce(project);
+    let old_name = std::mem::replace(&mut container.name, name.into());
+    if container.sandbox.settings.metadata.get(CONTAINER_KEY) == Some(&old_name) {
+        project.sandboxes.set_metadata(&container.sandbox.id, CONTAINER_KEY, name.into()).await?;
+    }
+    if let Some(service) = &mut container.record.spec.service {
+        let names = service.endpoints.iter_mut().flat_map(|endpoint| &mut endpoint.names);
+        names.chain([&mut service.name]).filter(|own| **own == old_name).for_each(|own| *own = name.into());
+        project.records.catalog.update_container(container.id(), &container.record).await?;
+    }
+    Event::of(&container, "rename").with("oldName", format!("/{old_name}")).announce(project);
     Ok(())
 }
 
@@ -94,8 +132,7 @@ async fn claim_name<F: Future<Output = aenv_catalog::Result<bool>>>(
         }
         let rows: Vec<Row> = catalog.containers(ContainerQuery::Named(name)).await?;
         let Some(holder) = rows.first() else { continue };
-        let is_young = holder.record.created_at + CREATE_TIMEOUT > Timestamp::now();
-        if holder.sandbox.is_some() || (is_young && catalog.ended(&holder.id).await?.is_none()) {
+        if is_alive(project, holder).await? {
             return Err(Error::Conflict(format!(
                 "Conflict. The container name \"/{name}\" is already in use by container \"{}\". You have to remove (or \
                  rename) that container to be able to reuse that name.",
@@ -107,32 +144,41 @@ async fn claim_name<F: Future<Output = aenv_catalog::Result<bool>>>(
     Err(Error::Conflict(format!("other requests keep changing the container named {name}: try again")))
 }
 
-/// The record and the status that the forks of a sandbox get, if it is a container.
+/// The containers of a sandbox, as its forks get them.
 ///
-/// Ports, bind mounts, networks and named volumes stay the parent's. A fork has its own copies of the files in them.
+/// Ports, bind mounts, networks and named volumes stay the parent's. A fork has its own copies of those networks and files.
 pub(crate) async fn to_fork(
     project: &ProjectControl,
+    point: &ForkPoint,
     parent: &SandboxId,
-) -> Result<Option<(Record, Status)>> {
-    let Some(Row { mut record, status, .. }) = row_of(project, parent).await? else { return Ok(None) };
-    record.labels.retain(|name, _| !name.starts_with("com.docker.compose."));
-    record.networks.clear();
-    record.volumes.clear();
-    record.ports.clear();
-    record.has_binds = false;
-    record.has_ports = false;
-    Ok(Some((record, Status { revision: 0, ..status })))
+) -> Result<Vec<Container>> {
+    let mut containers =
+        if point.settings.has_containers { in_sandbox(project, parent).await? } else { Vec::new() };
+    for Container { record, status, .. } in &mut containers {
+        record.labels.retain(|name, _| !name.starts_with("com.docker.compose."));
+        record.groups.clear();
+        record.networks.clear();
+        record.volumes.clear();
+        record.ports.clear();
+        record.has_binds = false;
+        record.has_ports = false;
+        status.revision = 0;
+    }
+    Ok(containers)
 }
 
-pub(crate) async fn add_fork(
+pub(crate) async fn add_forks(
     project: &ProjectControl,
-    (record, status): &(Record, Status),
+    parents: &[Container],
     child: &Sandbox,
 ) -> Result<()> {
-    let name = child.settings.metadata.get(CONTAINER_KEY).map_or(child.id.as_str(), String::as_str);
-    let record = Record { created_at: child.started_at, ..record.clone() };
-    project.records.catalog.add_container(&child.id, name, &record, status).await?;
-    let container = Container { name: name.into(), record, status: status.clone(), sandbox: child.clone() };
-    Event::of(&container, "create").announce(project);
+    for (number, Container { name, record, status, .. }) in parents.iter().enumerate() {
+        let id = if number == 0 { child.id.clone().into() } else { Id::random() };
+        let name = name_of_fork(name, &child.id);
+        let record = Record { created_at: child.started_at, ..record.clone() };
+        project.records.catalog.add_container((&id, &child.id), &name, &record, status).await?;
+        let container = Container { id, name, record, status: status.clone(), sandbox: child.clone() };
+        Event::of(&container, "create").announce(project);
+    }
     Ok(())
 }

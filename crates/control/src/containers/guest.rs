@@ -4,9 +4,9 @@ use std::io;
 use std::time::Duration;
 
 use aenv_guest_protocol::connect::Code;
-use aenv_guest_protocol::container::{ACT_PATH, Action, Outcome};
+use aenv_guest_protocol::container::{ACT_PATH, Action, Outcome, PORT_PATH};
 use aenv_machine::{Agent, AgentError, PhaseTimer, Stream};
-use aenv_types::{Keep, SandboxId};
+use aenv_types::{Id, Keep, SandboxId};
 use axum::body::Body;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -22,7 +22,11 @@ const MAX_REPLY: usize = 16 << 20;
 #[derive(Clone)]
 pub struct Guest {
     project: ProjectControl,
-    id: SandboxId,
+    sandbox: SandboxId,
+    container: Id,
+    /// See [`aenv_guest_protocol::container::Spec::key`].
+    key: String,
+    is_service: bool,
     agent: Agent,
 }
 
@@ -39,7 +43,7 @@ impl Guest {
     }
 
     pub(super) async fn resuming(project: &ProjectControl, container: &Container) -> Result<Self> {
-        let id = container.id();
+        let id = &container.sandbox.id;
         let waking = async {
             match project.sandboxes.agent(id).await {
                 Err(aenv_sandbox::Error::Refused(..)) => {
@@ -53,7 +57,14 @@ impl Guest {
             }
         };
         match waking.await {
-            Ok(agent) => Ok(Self { project: project.clone(), id: id.clone(), agent }),
+            Ok(agent) => Ok(Self {
+                project: project.clone(),
+                sandbox: id.clone(),
+                container: container.id.clone(),
+                key: container.record.spec.key.clone(),
+                is_service: container.is_service(),
+                agent,
+            }),
             Err(aenv_sandbox::Error::Ended(..) | aenv_sandbox::Error::NotFound(_)) => {
                 Err(why_gone(project, id, &container.name).await)
             }
@@ -66,27 +77,29 @@ impl Guest {
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, path: &str, message: &impl Serialize) -> Result<T> {
-        self.run(self.agent.ask(path, message, Duration::MAX, MAX_REPLY)).await
+        self.run(self.agent.ask(&self.route(path, &[]), message, Duration::MAX, MAX_REPLY)).await
     }
 
     /// Asks for a reply that streams. That body fails if the sandbox stops.
     pub async fn download(&self, path: &str, message: &impl Serialize) -> Result<Body> {
         let body = serde_json::to_string(message).map_err(Error::internal)?;
-        self.run(self.agent.stream(path, body)).await.map(Body::new)
+        self.run(self.agent.stream(&self.route(path, &[]), body)).await.map(Body::new)
     }
 
     pub async fn upload(&self, path: &str, query: &[(&str, &str)], body: Body) -> Result<()> {
-        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
-        self.run(self.agent.stream(&format!("{path}?{query}"), body)).await.map(drop)
+        self.run(self.agent.stream(&self.route(path, query), body)).await.map(drop)
     }
 
     /// Use the connection within [`Self::carry`].
     pub async fn upgrade(&self, path: &str, message: &impl Serialize) -> Result<Box<dyn Stream>> {
-        self.run(self.agent.upgrade(path, message)).await
+        self.run(self.agent.upgrade(&self.route(path, &[]), message)).await
     }
 
     /// The same holds for this connection, to a port of the container's.
     pub async fn connect(&self, port: u16) -> Result<Box<dyn Stream>> {
+        if self.is_service {
+            return self.upgrade(PORT_PATH, &port).await;
+        }
         self.run(async { Ok(self.agent.connect(port, false).await?) }).await
     }
 
@@ -95,8 +108,13 @@ impl Guest {
         self.run(async { Ok(work.await?) }).await
     }
 
+    fn route(&self, path: &str, query: &[(&str, &str)]) -> String {
+        let mut route = form_urlencoded::Serializer::for_suffix(format!("{path}?"), path.len() + 1);
+        route.append_pair("container", &self.key).extend_pairs(query).finish()
+    }
+
     async fn run<T>(&self, call: impl Future<Output = anyhow::Result<T>>) -> Result<T> {
-        let id = &self.id;
+        let id = &self.sandbox;
         let cause = tokio::select! {
             outcome = self.agent.while_running(call) => match outcome {
                 Some(Ok(reply)) => return Ok(reply),
@@ -105,7 +123,7 @@ impl Guest {
             },
             () = self.agent.until_unresponsive() => anyhow::anyhow!("its agent does not answer"),
         };
-        let name = long_id(id);
+        let name = long_id(&self.container);
         Err(match AgentError::within(&cause).map(|error| (error.code, error.message.clone())) {
             Some((Code::FailedPrecondition, state)) => Error::Conflict(format!("Container {name} {state}")),
             Some((Code::NotFound, message)) => Error::NotFound(message),

@@ -17,19 +17,41 @@ pub fn long_id(id: &Id) -> String {
 
 /// `name` may also be an ID, or the start of one.
 pub async fn find(project: &ProjectControl, name: &str) -> Result<Container> {
-    match find_row(project, name).await? {
-        ContainerRow { name: Some(name), record, status, sandbox: Some(sandbox), .. } => {
-            Ok(Container { name, record, status, sandbox })
-        }
-        row => Err(why_gone(project, &row.id, name).await),
+    let row = find_row(project, name).await?;
+    let sandbox = row.sandbox_id.clone();
+    match whole(row) {
+        Some(container) => Ok(container),
+        None => Err(why_gone(project, &sandbox, name).await),
     }
+}
+
+/// Returns `None` if the container is removed, or has no sandbox.
+pub(super) fn whole(Row { id, name, record, status, sandbox, .. }: Row) -> Option<Container> {
+    Some(Container { id, name: name?, record, status, sandbox: sandbox? })
+}
+
+/// Oldest first.
+pub(super) async fn in_sandbox(project: &ProjectControl, id: &SandboxId) -> Result<Vec<Container>> {
+    Ok(project
+        .records
+        .catalog
+        .containers(ContainerQuery::In(id))
+        .await?
+        .into_iter()
+        .filter_map(whole)
+        .collect())
+}
+
+/// The other containers of the same sandbox.
+pub(super) async fn neighbours(project: &ProjectControl, container: &Container) -> Result<Vec<Container>> {
+    let mut all =
+        if container.is_service() { in_sandbox(project, &container.sandbox.id).await? } else { Vec::new() };
+    all.retain(|other| other.id != container.id);
+    Ok(all)
 }
 
 /// Newest first.
 pub async fn list(project: &ProjectControl) -> Result<Vec<Container>> {
-    let whole = |row: Row| {
-        Some(Container { name: row.name?, record: row.record, status: row.status, sandbox: row.sandbox? })
-    };
     Ok(project.records.catalog.containers(ContainerQuery::All).await?.into_iter().filter_map(whole).collect())
 }
 
@@ -61,7 +83,7 @@ pub(crate) async fn find_row(project: &ProjectControl, name: &str) -> Result<Row
 }
 
 /// This finds a container even after it has been removed.
-pub(super) async fn row_of(project: &ProjectControl, id: &SandboxId) -> Result<Option<Row>> {
+pub(super) async fn row_of(project: &ProjectControl, id: &Id) -> Result<Option<Row>> {
     Ok(project.records.catalog.containers(ContainerQuery::Prefix(id.as_str())).await?.pop())
 }
 

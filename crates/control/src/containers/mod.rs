@@ -1,4 +1,4 @@
-//! Containers: sandboxes that run an image's entry point, with the life cycle that Docker gives it.
+//! Containers: images' entry points with the life cycle that Docker gives them, alone in a sandbox or as its services.
 //!
 //! The guest knows whether the entry point runs. The catalog has a copy of that status, so that lists and waits touch
 //! no guest, and work through any node. A container that has stopped keeps its sandbox, which is paused after a while.
@@ -7,28 +7,32 @@
 
 mod create;
 mod events;
+mod groups;
 mod guest;
 mod images;
 mod lifecycle;
 mod lookup;
 mod prune;
 mod record;
+mod removal;
 mod resources;
 mod status;
 mod volumes;
 mod watchers;
 
 pub use self::create::{NewContainer, check_name, create, default_size, rename};
-pub(crate) use self::create::{add_fork, to_fork};
+pub(crate) use self::create::{add_forks, to_fork};
 pub use self::events::{Event, follow_events};
+pub use self::groups::Group;
+pub(crate) use self::groups::sandbox_of_groups;
 pub use self::guest::Guest;
 pub use self::images::{commit, diff};
-pub(crate) use self::lifecycle::note_rollback;
-pub use self::lifecycle::{WaitFor, freeze, kill, remove, restart, start, stop, wait};
+pub use self::lifecycle::{WaitFor, freeze, kill, restart, start, stop, wait};
 pub(crate) use self::lookup::find_row;
 pub use self::lookup::{find, list, long_id};
 pub use self::prune::prune;
 pub use self::record::{Container, Record, State};
+pub use self::removal::remove;
 pub use self::resources::{
     Kind, Resource, add_resource, find_resource, prune_resources, remove_resource, resources,
 };

@@ -5,9 +5,9 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::lifecycle::remove;
 use super::lookup::long_id;
 use super::record::Container;
+use super::removal::remove;
 use crate::{Error, ProjectControl, Reply, Result, Target, dispatch};
 
 const AT_ONCE: usize = 32;

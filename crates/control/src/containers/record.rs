@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use aenv_api_types::docker::PublishedPort;
-use aenv_guest_protocol::container::{Phase, Spec, Status, Stop, Volume};
-use aenv_types::{Sandbox, SandboxId, TemplateId};
+use aenv_guest_protocol::container::{Phase, Spec, Status, Stop};
+use aenv_types::{Id, Sandbox, TemplateId};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -29,10 +29,10 @@ pub struct Record {
     /// The networks and the named volumes that it uses. The others of its volumes are its alone.
     pub networks: BTreeSet<String>,
     pub volumes: BTreeSet<String>,
+    /// The containers that have one of these [groups](super::Group) in common are services of one sandbox.
+    pub groups: BTreeSet<String>,
     /// Whether a relay has files to fetch after its exit.
     pub has_binds: bool,
-    /// Lets that relay tell a rollback from the guest's own changes to those files.
-    pub rollbacks: u64,
     /// Whether a relay has ports to open for it.
     pub has_ports: bool,
     /// Where a relay opened its ports at its last start.
@@ -44,6 +44,7 @@ pub struct Record {
 /// A container whose sandbox exists.
 #[derive(Clone)]
 pub struct Container {
+    pub(super) id: Id,
     pub name: String,
     pub record: Record,
     pub status: Status,
@@ -61,8 +62,8 @@ pub enum State {
 }
 
 impl Container {
-    pub fn id(&self) -> &SandboxId {
-        &self.sandbox.id
+    pub fn id(&self) -> &Id {
+        &self.id
     }
 
     pub fn state(&self) -> State {
@@ -88,7 +89,7 @@ impl Container {
         matches!(self.sandbox.state, aenv_types::State::Paused { .. })
     }
 
-    pub fn volume(&self, name: &str) -> Volume {
-        Volume { key: self.record.spec.key.clone(), name: name.into() }
+    pub fn is_service(&self) -> bool {
+        self.record.spec.service.is_some()
     }
 }

@@ -1,23 +1,18 @@
-//! Networks and named volumes. Containers are separate machines, so each of these serves one running container at a time.
+//! Networks and named volumes, as records of their own.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use aenv_catalog::ResourceRow;
-use aenv_guest_protocol::container::Status;
-use aenv_types::{Id, SandboxId, TemplateId};
+use aenv_types::Id;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::create::check_name;
 use super::events::Event;
-use super::lookup::{list, long_id, row_of};
+use super::lookup::{list, long_id};
 use super::record::Container;
-use super::volumes;
+use super::volumes::{self, Files};
 use crate::{Error, ProjectControl, Result};
-
-/// A start that has not changed its container's status by now has failed.
-const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
@@ -35,19 +30,8 @@ pub struct Resource {
     pub labels: BTreeMap<String, String>,
     /// For a network: its containers reach nothing outside it.
     pub is_internal: bool,
-    /// For a volume: where its files are, once a container has used it.
-    pub(super) saved: Option<Saved>,
-    /// When its holder claimed it, and the revision of the holder's status then.
-    claim: Option<(Timestamp, u64)>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Saved {
-    /// A snapshot of the container that last used the volume.
-    pub(super) snapshot: TemplateId,
-    pub(super) container: SandboxId,
-    /// Names that container's directory on the snapshot's disk.
-    pub(super) key: String,
+    /// For a volume.
+    pub(super) files: Files,
 }
 
 impl Kind {
@@ -85,8 +69,7 @@ pub async fn add_resource(
         created_at: Timestamp::now(),
         labels,
         is_internal,
-        saved: None,
-        claim: None,
+        files: Files::default(),
     };
     let is_new = project.records.catalog.add_resource(kind.name(), name, &resource).await?;
     Ok(is_new.then_some(resource).inspect(|resource| kind.event("create", resource).announce(project)))
@@ -133,7 +116,7 @@ pub async fn remove_resource(project: &ProjectControl, kind: Kind, resource: Res
     }
     project.records.catalog.remove_resource(kind.name(), name).await?;
     kind.event("destroy", &resource).announce(project);
-    volumes::discard(project, resource.saved).await
+    volumes::discard(project, resource.files.saved).await
 }
 
 /// Removes those that `is_wanted` picks, unless they are in use. Returns their names.
@@ -151,48 +134,4 @@ pub async fn prune_resources(
         }
     }
     Ok(removed)
-}
-
-pub(super) async fn claim_networks(project: &ProjectControl, container: &Container) -> Result<()> {
-    for name in &container.record.networks {
-        claim(project, Kind::Network, name, container.id()).await?;
-    }
-    Ok(())
-}
-
-/// Makes `user` the holder. A holder keeps the resource while it runs, and for a moment while it is about to.
-pub(super) async fn claim(
-    project: &ProjectControl,
-    kind: Kind,
-    name: &str,
-    user: &SandboxId,
-) -> Result<Resource> {
-    loop {
-        let mut row = row(project, kind, name).await?;
-        if let Some(holder) = row.holder.as_ref().filter(|holder| *holder != user)
-            && let Some(other) = row_of(project, holder).await?.filter(|other| other.sandbox.is_some())
-            && (!other.status.phase.is_stopped() || row.record.is_starting(&other.status))
-        {
-            return Err(Error::Conflict(format!(
-                "the {} {name} is in use by the running container {}, and aenv cannot share it between containers: stop \
-                 that one, or run both in one sandbox that has a Docker engine",
-                kind.name(),
-                other.name.unwrap_or_default()
-            )));
-        }
-        let revision = row_of(project, user).await?.map_or(0, |own| own.status.revision);
-        row.record.claim = Some((Timestamp::now(), revision));
-        if project.records.catalog.update_resource(kind.name(), &row, user).await? {
-            return Ok(row.record);
-        }
-    }
-}
-
-impl Resource {
-    /// Whether the holder, whose status this is, has claimed the resource and not started yet.
-    fn is_starting(&self, holder: &Status) -> bool {
-        self.claim.is_some_and(|(time, revision)| {
-            revision == holder.revision && time + START_TIMEOUT > Timestamp::now()
-        })
-    }
 }

@@ -1,30 +1,43 @@
 //! Copies a guest's status into the catalog, and announces what has changed.
 
-use aenv_guest_protocol::container::{Phase, Status};
-use aenv_types::SandboxId;
+use aenv_guest_protocol::container::{Phase, Status, Statuses};
+use aenv_types::{Id, SandboxId};
 
 use super::events::Event;
-use super::lookup::row_of;
+use super::lookup::{in_sandbox, row_of, whole};
 use super::record::Container;
 use super::volumes;
 use crate::{ProjectControl, Result};
 
-/// Takes `reported` unless the catalog knows of a later status. Returns the container, unless it is gone.
-pub(super) async fn record(
+/// Returns the sandbox's containers.
+pub(super) async fn record_all(
     project: &ProjectControl,
-    id: &SandboxId,
-    reported: Status,
-) -> Result<Option<Container>> {
+    sandbox: &SandboxId,
+    reported: &Statuses,
+) -> Result<Vec<Container>> {
+    let mut containers = Vec::new();
+    for container in in_sandbox(project, sandbox).await? {
+        let status = reported.of(&container.record.spec.key);
+        match is_news(&container.status, &following(&container.status, status.clone())) {
+            true => containers.extend(record(project, container.id(), status).await?),
+            false => containers.push(container),
+        }
+    }
+    Ok(containers)
+}
+
+fn is_news(old: &Status, new: &Status) -> bool {
+    new.revision > old.revision && Status { revision: old.revision, ..new.clone() } != *old
+}
+
+/// Takes `reported` unless the catalog knows of a later status. Returns the container, unless it is gone.
+pub(super) async fn record(project: &ProjectControl, id: &Id, reported: Status) -> Result<Option<Container>> {
     let watchers = &project.control.containers;
     let _turn = watchers.turn(id).await;
     loop {
-        let Some(row) = row_of(project, id).await? else { return Ok(None) };
-        let (Some(name), Some(sandbox)) = (row.name, row.sandbox) else { return Ok(None) };
-        let old = Container { name, record: row.record, status: row.status, sandbox };
+        let Some(old) = row_of(project, id).await?.and_then(whole) else { return Ok(None) };
         let new = following(&old.status, reported.clone());
-        if new.revision <= old.status.revision
-            || (Status { revision: old.status.revision, ..new.clone() }) == old.status
-        {
+        if !is_news(&old.status, &new) {
             return Ok(Some(old));
         }
         // Whoever learns of the stop may start another container with the same volumes.
@@ -39,7 +52,7 @@ pub(super) async fn record(
         {
             let container = Container { status: new, ..old.clone() };
             announce_changes(project, &old.status, &container);
-            watchers.notify(id);
+            watchers.notify(&old.sandbox.id);
             return Ok(Some(container));
         }
     }

@@ -8,7 +8,7 @@ mod paths;
 mod unpack;
 
 pub use self::listing::{Listing, Stamp, list, pack_only};
-pub use self::pack::{Chunks, Output, piped, stream, stream_with};
+pub use self::pack::{Chunks, Output, pack, pack_as, piped, stream, stream_with};
 pub use self::paths::{resolve, target_path};
 pub use self::unpack::{Unpacker, set_times};
 

@@ -46,9 +46,24 @@ pub fn piped(write: impl FnOnce(Output) -> io::Result<()> + Send + 'static) -> C
     ReaderStream::with_capacity(reader, CHUNK).chain(outcome).boxed()
 }
 
-pub(super) fn pack<W: Write>(
+/// Like [`stream_with`], on the calling thread.
+pub fn pack<W: Write>(
+    sources: Sources,
+    output: W,
+    before: impl FnMut(&mut Builder<W>, &Path, &Path) -> io::Result<bool>,
+) -> io::Result<()> {
+    pack_all(sources, output, None, before)
+}
+
+/// Packs everything. `owner` is a user and a group, which take the place of each file's own.
+pub fn pack_as(owner: Option<(u64, u64)>, sources: Sources, output: impl Write) -> io::Result<()> {
+    pack_all(sources, output, owner, |_, _, _| Ok(true))
+}
+
+fn pack_all<W: Write>(
     mut pending: Sources,
     output: W,
+    owner: Option<(u64, u64)>,
     mut before: impl FnMut(&mut Builder<W>, &Path, &Path) -> io::Result<bool>,
 ) -> io::Result<()> {
     let mut builder = Builder::new(output);
@@ -58,7 +73,7 @@ pub(super) fn pack<W: Write>(
         if !before(&mut builder, &path, &name).map_err(|error| at(&path, error))? {
             continue;
         }
-        let packed = pack_one(&mut builder, &path, &name, &mut first_names);
+        let packed = pack_one(&mut builder, &path, &name, owner, &mut first_names);
         for child in packed.map_err(|error| at(&path, error))? {
             pending.push((path.join(&child), name.join(child)));
         }
@@ -71,12 +86,17 @@ fn pack_one(
     builder: &mut Builder<impl Write>,
     path: &Path,
     name: &Path,
+    owner: Option<(u64, u64)>,
     first_names: &mut HashMap<(u64, u64), PathBuf>,
 ) -> io::Result<Vec<std::ffi::OsString>> {
     let file = path.symlink_metadata()?;
     let mut header = Header::new_gnu();
     header.set_metadata(&file);
     header.set_mode(file.mode() & 0o7777);
+    if let Some((user, group)) = owner {
+        header.set_uid(user);
+        header.set_gid(group);
+    }
     if file.is_dir() {
         builder.append_data(&mut header, name, io::empty())?;
         return fs::read_dir(path)?.map(|child| Ok(child?.file_name())).collect();

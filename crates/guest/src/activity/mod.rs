@@ -4,6 +4,7 @@ mod sockets;
 mod timers;
 
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use aenv_guest_protocol::control::{Activity, Timer, Waits};
@@ -16,8 +17,8 @@ use crate::procfs::{self, Stat, TICK};
 /// Keeps the reply within what the host accepts.
 const MAX_NAMES: usize = 1000;
 
-/// `work` is any that the agent knows of already.
-pub(crate) fn measure(timers: Vec<Timer>, work: Option<String>) -> Activity {
+/// `work` is any that the agent knows of already. A connection to one of the `services` stays within the sandbox.
+pub(crate) fn measure(timers: Vec<Timer>, work: Option<String>, services: &[IpAddr]) -> Activity {
     let mut activity = Activity::default();
     let mut waits = Waits { work, timers, ..Waits::default() };
     let mut namespaces = HashMap::new();
@@ -29,7 +30,7 @@ pub(crate) fn measure(timers: Vec<Timer>, work: Option<String>) -> Activity {
         activity.pid_sum += u64::from(pid);
 
         let namespace = directory.join("ns/net").read_link().unwrap_or_default();
-        let sockets = namespaces.entry(namespace).or_insert_with(|| Sockets::of(&directory));
+        let sockets = namespaces.entry(namespace).or_insert_with(|| Sockets::of(&directory, services));
         let threads: Vec<_> = children(directory.join("task")).collect();
         if threads.iter().flat_map(|thread| Stat::read(thread)).any(|thread| thread.is_running) {
             waits

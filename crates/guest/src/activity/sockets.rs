@@ -19,12 +19,12 @@ pub(super) struct Sockets {
 }
 
 impl Sockets {
-    pub(super) fn of(process: &Path) -> Self {
+    pub(super) fn of(process: &Path, services: &[IpAddr]) -> Self {
         let table = |name| read_text(process.join("net").join(name));
-        Self::parse(&(table("tcp") + &table("tcp6")), &table("unix"))
+        Self::parse(&(table("tcp") + &table("tcp6")), &table("unix"), services)
     }
 
-    fn parse(tcp: &str, unix: &str) -> Self {
+    fn parse(tcp: &str, unix: &str, services: &[IpAddr]) -> Self {
         const ESTABLISHED: &str = "01";
         const CONNECTING: &str = "02";
         const SENDING_LAST: &str = "04";
@@ -40,8 +40,12 @@ impl Sockets {
                 // Inode 0 means that the process has closed the socket, and only the kernel still holds it.
                 [_, _, _, SENDING_LAST | SENT_ALL, _, _, _, _, _, "0", ..] => {}
                 [_, own, peer, ESTABLISHED | CONNECTING | SENDING_LAST | SENT_ALL, ..] => {
-                    let is_local =
-                        |ip: IpAddr| ip.is_loopback() || ip == GATEWAY.address || Some(ip) == address(own);
+                    let is_local = |ip: IpAddr| {
+                        ip.is_loopback()
+                            || ip == GATEWAY.address
+                            || Some(ip) == address(own)
+                            || services.contains(&ip)
+                    };
                     sockets.has_remote_peer |= !address(peer).is_some_and(is_local);
                 }
                 _ => {}
@@ -72,17 +76,29 @@ mod tests {
     #[test]
     fn only_a_connection_to_another_host_reaches_out() {
         let has_remote_peer = |peer: &str, state: &str| {
-            Sockets::parse(&format!("0: 0500000A:9C40 {peer}:0050 {state} 0:0 0:0 0 0 0 77 1"), "")
-                .has_remote_peer
+            Sockets::parse(
+                &format!("0: 0500000A:9C40 {peer}:0050 {state} 0:0 0:0 0 0 0 77 1"),
+                "",
+                &[[172, 18, 0, 2].into()],
+            )
+            .has_remote_peer
         };
         let gateway = format!("{:08X}", GATEWAY.address.to_bits().swap_bytes());
         let mapped = |four: &str| format!("0000000000000000FFFF0000{four}");
         assert!(has_remote_peer("010200C0", "01") && has_remote_peer(&mapped("010200C0"), "02"));
         assert!(!has_remote_peer("010200C0", "06"));
         assert!(has_remote_peer("010200C0", "05"), "it has sent all, and waits for the reply");
-        assert!(!Sockets::parse("0: 0500000A:9C40 010200C0:0050 05 0:0 0:0 0 0 0 0 1", "").has_remote_peer);
-        for local in ["0100007F", "0500000A", &gateway, &mapped(&gateway), "00000000000000000000000001000000"]
-        {
+        assert!(
+            !Sockets::parse("0: 0500000A:9C40 010200C0:0050 05 0:0 0:0 0 0 0 0 1", "", &[]).has_remote_peer
+        );
+        for local in [
+            "0100007F",
+            "020012AC",
+            "0500000A",
+            &gateway,
+            &mapped(&gateway),
+            "00000000000000000000000001000000",
+        ] {
             assert!(!has_remote_peer(local, "01"), "{local}");
         }
     }

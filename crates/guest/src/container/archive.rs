@@ -7,16 +7,16 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, lchown, sym
 use std::path::{Component, Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use aenv_guest_protocol::archive::{self, Chunks, set_times};
+use aenv_guest_protocol::archive::{self, Chunks, Output, set_times};
 use aenv_guest_protocol::container::{PathStat, Unpack};
-use aenv_sync::blocking;
 use flate2::bufread::MultiGzDecoder;
 use rustix::fs::{CWD, FileType, Mode};
-use tar::{Archive, Entry, EntryType, Header};
+use tar::{Archive, Builder, Entry, EntryType, Header};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::account::Accounts;
 use crate::error::{Context, invalid};
+use crate::mount_namespace::MountNamespace;
 use crate::os::children;
 
 /// A path that ends in `/` or `/.` follows a last link, and the second stands for the directory's content.
@@ -40,33 +40,37 @@ pub(super) fn stat(path: &str) -> io::Result<PathStat> {
     })
 }
 
-pub(super) fn pack(path: &str) -> io::Result<Chunks> {
+pub(super) fn pack(files: MountNamespace, path: &str) -> io::Result<Chunks> {
     let (path, name) = locate(path);
-    path.symlink_metadata()?;
-    let name = if name == "/" { "." } else { &name };
-    Ok(archive::stream_with(vec![(path, name.into())], |builder, path, name| {
-        if path.parent().is_some_and(crate::export::is_mounted) && !path.starts_with("/dev/shm") {
-            return Ok(false);
-        }
-        // Docker's clients need a leading `./`, and expect a slash after a directory. The `tar` crate drops both.
-        let slash: &[u8] = if path.symlink_metadata()?.is_dir() { b"/" } else { b"" };
-        if name.starts_with(".") || !slash.is_empty() {
-            builder.append_pax_extensions([("path", &[name.as_os_str().as_bytes(), slash].concat()[..])])?;
-        }
-        Ok(true)
-    }))
+    files.enter(|| path.symlink_metadata())?;
+    let sources = vec![(path, if name == "/" { ".".into() } else { name.into() })];
+    Ok(archive::piped(move |tar| files.enter(|| archive::pack(sources, tar, add_name))))
 }
 
-pub(super) async fn unpack(tar: Chunks, Unpack { path, owner, may_change_type }: Unpack) -> io::Result<()> {
+fn add_name(builder: &mut Builder<Output>, path: &Path, name: &Path) -> io::Result<bool> {
+    if path.parent().is_some_and(crate::export::is_mounted) && !path.starts_with("/dev/shm") {
+        return Ok(false);
+    }
+    // Docker's clients need a leading `./`, and expect a slash after a directory. The `tar` crate drops both.
+    let slash: &[u8] = if path.symlink_metadata()?.is_dir() { b"/" } else { b"" };
+    if name.starts_with(".") || !slash.is_empty() {
+        builder.append_pax_extensions([("path", &[name.as_os_str().as_bytes(), slash].concat()[..])])?;
+    }
+    Ok(true)
+}
+
+pub(super) async fn unpack(files: MountNamespace, tar: Chunks, request: Unpack) -> io::Result<()> {
+    let Unpack { path, owner, may_change_type } = request;
     let root = locate(&path).0;
-    if !root.metadata()?.is_dir() {
+    if !files.enter(|| root.metadata())?.is_dir() {
         return Err(invalid("extraction point is not a directory".into()));
     }
     let find = |user: String| {
-        Accounts::load().find(&user).ok_or_else(|| invalid(format!("there is no user {user}")))
+        files
+            .enter(|| Accounts::load().find(&user).ok_or_else(|| invalid(format!("there is no user {user}"))))
     };
     let owner = owner.map(find).transpose()?.map(|account| account.ids());
-    Extractor { root, owner, may_change_type, is_volume: false }.run(tar).await
+    Extractor { root, owner, may_change_type, is_volume: false }.run(&files, tar).await
 }
 
 /// The archive comes from the container's owner, so it may write anywhere in the container, even through links.
@@ -79,13 +83,14 @@ pub(super) struct Extractor {
 }
 
 impl Extractor {
-    pub(super) async fn run(self, tar: Chunks) -> io::Result<()> {
+    pub(super) async fn run(self, files: &MountNamespace, tar: Chunks) -> io::Result<()> {
         let mut input = BufReader::with_capacity(128 << 10, SyncIoBridge::new(StreamReader::new(tar)));
-        blocking(move || match input.fill_buf()? {
-            [0x1F, 0x8B, ..] => self.extract(MultiGzDecoder::new(input)),
-            _ => self.extract(input),
-        })
-        .await
+        files
+            .blocking(move || match input.fill_buf()? {
+                [0x1F, 0x8B, ..] => self.extract(MultiGzDecoder::new(input)),
+                _ => self.extract(input),
+            })
+            .await
     }
 
     fn extract(&self, input: impl Read) -> io::Result<()> {

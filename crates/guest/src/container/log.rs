@@ -63,6 +63,11 @@ impl Log {
         })
     }
 
+    /// Returns once no one is reading the log.
+    pub(super) async fn until_unread(&self) {
+        self.0.closed().await;
+    }
+
     /// Returns frames. A log that has a gap ends in an error, so that nobody takes it for all of the output.
     pub(super) fn read(
         &self,

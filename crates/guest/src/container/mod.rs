@@ -1,7 +1,8 @@
-//! The container of a sandbox that was created through Docker's API. It shares the agent's root filesystem.
+//! A sandbox's containers. One that is alone shares the agent's root and network. Otherwise each is a service, with its own.
 
 mod archive;
 mod cgroup;
+mod confinement;
 mod exec;
 mod health;
 pub(crate) mod init;
@@ -9,11 +10,15 @@ mod lifecycle;
 mod log;
 mod mounts;
 mod namespaces;
+mod networks;
+mod registry;
 mod routes;
 mod spawn;
+mod stack;
 mod streams;
 mod top;
 mod volumes;
 
 pub(crate) use self::lifecycle::Container;
+pub(crate) use self::registry::Containers;
 pub(crate) use self::routes::routes;

@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::Arc;
+use std::process::{Child, Command};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_guest_protocol::DEFAULT_PATH;
@@ -18,16 +18,24 @@ use rustix::process::{Pid, PidfdFlags, Signal};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use tokio::task::JoinHandle;
 
+use super::cgroup::Cgroup;
+use super::confinement::SyscallFilter;
+use super::init;
+use super::mounts::Mounts;
 use super::namespaces::Namespaces;
-use super::{cgroup, init};
+use super::networks::Link;
 use crate::account::{Account, Accounts};
+use crate::mount_namespace::MountNamespace;
 use crate::os;
 use crate::process::{Process, Reaper, attach_pipes, attach_terminal, become_account};
 
 /// The entry point, from one start to its exit.
-pub(super) struct Run {
+pub(crate) struct Run {
     pub(super) spec: Arc<Spec>,
     pub(super) process: Arc<Process>,
+    pub(super) files: MountNamespace,
+    /// A service has this until its run has ended.
+    pub(super) link: Mutex<Option<Arc<Link>>>,
     pidfd: OwnedFd,
     reaper: Reaper,
 }
@@ -54,18 +62,24 @@ impl Failure {
 }
 
 impl Run {
-    pub(super) fn start(spec: Arc<Spec>, reaper: Reaper) -> Result<(Self, JoinHandle<u8>), Failure> {
-        cgroup::prepare(&spec.limits)?;
+    pub(super) fn start(
+        spec: Arc<Spec>,
+        mounts: &Mounts,
+        link: Option<Arc<Link>>,
+        reaper: Reaper,
+    ) -> Result<(Self, JoinHandle<u8>), Failure> {
+        Cgroup::of(&spec.key).prepare(&spec)?;
         let mut program = spec.program.clone();
         if spec.has_init {
             program.argv.splice(..0, [init::NAME.into(), "--".into()]);
         }
-        let (process, exit) = spawn(&spec, &program, Namespaces::New(&spec), &reaper, None)?;
+        let namespaces = Namespaces::New(&spec, &mounts.of_runs, link.as_deref());
+        let (process, exit) = spawn(&spec, &program, namespaces, &mounts.files, &reaper, None)?;
         // Only this thread reaps, so the process still exists.
         let pid =
             Pid::from_raw(process.pid().cast_signed()).ok_or(io::Error::from(io::ErrorKind::NotFound))?;
         let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).map_err(io::Error::from)?;
-        Ok((Self { spec, process, pidfd, reaper }, exit))
+        Ok((Self { spec, process, files: mounts.files.clone(), link: link.into(), pidfd, reaper }, exit))
     }
 
     /// Starts another process in the container. It is killed after `limit`.
@@ -78,8 +92,28 @@ impl Run {
             working_dir: or_entrys(&program.working_dir, &entry.working_dir),
             ..program.clone()
         };
-        let namespaces = Namespaces::Of { pid: self.process.pid(), pidfd: self.pidfd.as_fd() };
-        spawn(&self.spec, &program, namespaces, &self.reaper, limit)
+        spawn(&self.spec, &program, self.namespaces(), &self.files, &self.reaper, limit)
+    }
+
+    /// Starts a command of E2B's in the container. `finish` adds the steps that must come last.
+    pub(crate) fn spawn(
+        &self,
+        command: Command,
+        finish: impl FnOnce(&mut Command) -> io::Result<()>,
+    ) -> io::Result<Child> {
+        spawn_within(&self.spec, &self.namespaces(), command, finish)
+    }
+
+    /// What such a command inherits.
+    pub(crate) fn variables(&self) -> Variables {
+        [("HOSTNAME".into(), self.spec.hostname.clone())]
+            .into_iter()
+            .chain(self.spec.program.env.clone())
+            .collect()
+    }
+
+    fn namespaces(&self) -> Namespaces<'_> {
+        Namespaces::Of { pid: self.process.pid(), pidfd: self.pidfd.as_fd() }
     }
 
     /// Says whether the entry point got the signal.
@@ -96,34 +130,34 @@ fn spawn(
     spec: &Spec,
     program: &Program,
     namespaces: Namespaces<'_>,
+    files: &MountNamespace,
     reaper: &Reaper,
     limit: Option<Duration>,
 ) -> Result<Spawned, Failure> {
-    let account = account(&program.user, &spec.groups)?;
-    let env = variables(spec, program, &account);
     let directory = Path::new("/").join(&program.working_dir);
-    if !directory.is_dir() {
-        let cause =
-            format!("chdir to cwd ({directory:?}) set in config.json failed: no such file or directory");
-        return Err(Failure::of_process(127, cause));
-    }
-    let file = match (program.argv.first(), &namespaces) {
-        (_, Namespaces::New(_)) if spec.has_init => "/proc/self/exe".into(),
-        (name, _) => look_up(name.map_or("", |name| name), &env["PATH"], &directory)?,
-    };
-
-    // The steps that are added to the command run in the child, in order. The last one replaces its own `exec`.
-    let mut command = Command::new(&file);
-    crate::init::expose_to_oom_killer(&mut command);
-    let streams = match program.terminal {
-        Some(size) => attach_terminal(&mut command, &account, size)?,
-        None => attach_pipes(&mut command, &account, program.has_input)?,
-    };
-    namespaces.enter_in_child(&mut command)?;
-    restrict(&mut command, spec);
-    become_account(&mut command, &account, &directory, program.terminal.is_some())?;
-    execute(&mut command, &file, &program.argv, &env)?;
-    let pid = Pid::from_child(&namespaces.spawn(command)?);
+    let is_init = spec.has_init && matches!(namespaces, Namespaces::New(..));
+    let (account, env, file, command, streams) = files.enter(|| {
+        let account = account(&program.user, &spec.groups)?;
+        let env = variables(spec, program, &account);
+        if !directory.is_dir() {
+            let cause =
+                format!("chdir to cwd ({directory:?}) set in config.json failed: no such file or directory");
+            return Err(Failure::of_process(127, cause));
+        }
+        let name = program.argv.first().map_or("", |name| name);
+        let file = if is_init { "/proc/self/exe".into() } else { look_up(name, &env["PATH"], &directory)? };
+        let mut command = Command::new(&file);
+        crate::init::expose_to_oom_killer(&mut command);
+        let streams = match program.terminal {
+            Some(size) => attach_terminal(&mut command, &account, size)?,
+            None => attach_pipes(&mut command, &account, program.has_input)?,
+        };
+        Ok((account, env, file, command, streams))
+    })?;
+    let pid = Pid::from_child(&spawn_within(spec, &namespaces, command, |command| {
+        become_account(command, &account, &directory, program.terminal.is_some())?;
+        execute(command, &file, &program.argv, &env)
+    })?);
 
     let exit = reaper.expect(pid);
     let (process, outputs) = Process::new(Start::default(), None, pid, streams);
@@ -136,6 +170,19 @@ fn spawn(
         exit_code
     });
     Ok((process, exit))
+}
+
+/// The steps that are added to a command run in the child, in order.
+fn spawn_within(
+    spec: &Spec,
+    namespaces: &Namespaces<'_>,
+    mut command: Command,
+    finish: impl FnOnce(&mut Command) -> io::Result<()>,
+) -> io::Result<Child> {
+    namespaces.enter_in_child(&mut command, &Cgroup::of(&spec.key))?;
+    restrict(&mut command, spec);
+    finish(&mut command)?;
+    namespaces.spawn(command)
 }
 
 fn account(user: &str, more_groups: &[String]) -> Result<Account, Failure> {
@@ -186,6 +233,8 @@ fn restrict(command: &mut Command, spec: &Spec) {
     let rlimits = spec.limits.rlimits.clone();
     let dropped = CapabilitySet::from_bits_truncate(spec.dropped_capabilities) & known_capabilities();
     let denies_new_privileges = spec.denies_new_privileges;
+    let filter =
+        spec.service.as_ref().filter(|it| it.has_syscall_filter).map(|_| SyscallFilter::new(!dropped));
     let in_child = move || {
         for &(resource, soft, hard) in &rlimits {
             // SAFETY: the call only reads the limit.
@@ -198,7 +247,7 @@ fn restrict(command: &mut Command, spec: &Spec) {
         if denies_new_privileges {
             rustix::thread::set_no_new_privs(true)?;
         }
-        Ok(())
+        filter.iter().try_for_each(SyscallFilter::apply)
     };
     // SAFETY: the closure makes only system calls; it neither allocates nor locks.
     unsafe { command.pre_exec(in_child) };

@@ -18,14 +18,13 @@ pub(super) fn inner_pid(pid: u32) -> u32 {
     ids.and_then(|ids| ids.split_whitespace().nth(1)?.parse().ok()).unwrap_or(0)
 }
 
-pub(super) fn list(entry_point: u32) -> Vec<ProcessInfo> {
+pub(super) fn list(entry_point: u32, accounts: &Accounts) -> Vec<ProcessInfo> {
     let namespace = |pid| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
     let own = namespace(entry_point);
     let members =
         Vec::from_iter(procfs::processes().filter(|process| own.is_some() && namespace(process.pid) == own));
     let inner: HashMap<_, _> = members.iter().map(|process| (process.pid, inner_pid(process.pid))).collect();
     let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
-    let accounts = Accounts::load();
     let describe = |process: &procfs::Stat| {
         let read = |name| read_text(format!("/proc/{}/{name}", process.pid));
         let command = read("cmdline").trim_end_matches('\0').replace('\0', " ");

@@ -4,7 +4,6 @@ use std::path::Path;
 use std::{fs, io};
 
 use aenv_guest_protocol::connect::Code;
-use aenv_sync::blocking;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::routing::{MethodRouter, post};
@@ -33,8 +32,7 @@ pub(super) fn routes() -> Router<Agent> {
 /// A route that finds the request's caller, and then runs `work` on a thread that may block.
 fn call<T: DeserializeOwned + Send + 'static>(work: fn(&Caller, T) -> Result<Value>) -> MethodRouter<Agent> {
     post(move |State(agent): State<Agent>, headers: HeaderMap, Unary(request): Unary<T>| async move {
-        let caller = Caller::of_rpc(&agent, &headers)?;
-        blocking(move || work(&caller, request)).await.map(Json)
+        Caller::of_rpc(&agent, &headers, None)?.blocking(move |caller| work(caller, request)).await.map(Json)
     })
 }
 

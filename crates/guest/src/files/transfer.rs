@@ -1,12 +1,11 @@
 //! Streamed downloads and uploads: of single files for E2B's clients, and of whole trees for `aenv`'s own.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{self, Read};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_guest_protocol::archive::{self, Chunks, Unpacker};
-use aenv_sync::blocking;
 use axum::body::Body;
 use axum::extract::{Query, State};
 use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
@@ -43,6 +42,7 @@ struct Target {
 struct Tree {
     path: String,
     name: Option<String>,
+    service: Option<String>,
     username: Option<String>,
 }
 
@@ -66,34 +66,42 @@ type Shared = State<Agent>;
 type Reply = std::result::Result<Response, RestError>;
 
 async fn download(State(agent): Shared, Query(target): Query<Target>) -> Reply {
-    let path = Caller::named(&agent, target.username.as_deref())?.resolve(&target.path.unwrap_or_default());
-    let file = tokio::fs::File::open(&path).await.context(path.display())?;
-    if file.metadata().await?.is_dir() {
-        return Err(Error::invalid(format!("{} is a directory", path.display())).into());
-    }
+    let opening = Caller::named(&agent, target.username.as_deref(), None)?.blocking(|caller| {
+        let path = caller.resolve(&target.path.unwrap_or_default());
+        let file = File::open(&path).context(path.display())?;
+        if file.metadata()?.is_dir() {
+            return Err(Error::invalid(format!("{} is a directory", path.display())));
+        }
+        Ok(file)
+    });
+    let file = tokio::fs::File::from_std(opening.await?);
     // There is no Content-Length, because a file may grow meanwhile and files in /proc report no size.
     let body = Body::from_stream(ReaderStream::with_capacity(file, 128 << 10));
     Ok(([(CONTENT_TYPE, "application/octet-stream")], body).into_response())
 }
 
 async fn download_tree(State(agent): Shared, Query(tree): Query<Tree>) -> Reply {
-    let path = Caller::named(&agent, tree.username.as_deref())?.resolve(&tree.path);
-    Ok(Body::from_stream(archive::stream(archive::resolve(&path)?)).into_response())
+    let caller = Caller::named(&agent, tree.username.as_deref(), tree.service.as_deref())?;
+    let sources = vec![(caller.files.enter(|| archive::resolve(&caller.resolve(&tree.path)))?, ".".into())];
+    let tar =
+        archive::piped(move |tar| caller.files.enter(|| archive::pack(sources, tar, |_, _, _| Ok(true))));
+    Ok(Body::from_stream(tar).into_response())
 }
 
 async fn upload_tree(State(agent): Shared, Query(tree): Query<Tree>, body: Body) -> Reply {
     let unpack = async |chunks| {
-        let caller = Caller::named(&agent, tree.username.as_deref())?;
+        let caller = Caller::named(&agent, tree.username.as_deref(), tree.service.as_deref())?;
         let input = SyncIoBridge::new(StreamReader::new(chunks));
-        blocking(move || {
-            let destination = caller.resolve(&tree.path);
-            let owner = &caller.account;
-            let parent = destination.parent().filter(|_| !tree.path.ends_with('/'));
-            create_directories(parent.unwrap_or(&destination), owner.ids())?;
-            let root = archive::target_path(&destination, tree.name.as_deref().map(OsStr::new));
-            Result::Ok(Unpacker::for_owner(root, owner.uid, owner.gid).unpack(input)?)
-        })
-        .await
+        caller
+            .blocking(move |caller| {
+                let destination = caller.resolve(&tree.path);
+                let owner = &caller.account;
+                let parent = destination.parent().filter(|_| !tree.path.ends_with('/'));
+                create_directories(parent.unwrap_or(&destination), owner.ids())?;
+                let root = archive::target_path(&destination, tree.name.as_deref().map(OsStr::new));
+                Result::Ok(Unpacker::for_owner(root, owner.uid, owner.gid).unpack(input)?)
+            })
+            .await
     };
     consume(body, unpack).await?;
     Ok(StatusCode::NO_CONTENT.into_response())
@@ -105,11 +113,11 @@ async fn upload(State(agent): Shared, Query(target): Query<Target>, headers: Hea
 }
 
 async fn write_files(agent: Agent, target: Target, headers: HeaderMap, body: Chunks) -> Result<Vec<Value>> {
-    let caller = Caller::named(&agent, target.username.as_deref())?;
+    let caller = Caller::named(&agent, target.username.as_deref(), None)?;
     let boundary =
         headers.get(CONTENT_TYPE).and_then(|value| multer::parse_boundary(value.to_str().ok()?).ok());
     let no_path = || Error::invalid("name the file with ?path=");
-    let upload = Arc::new(Upload { caller, headers, scratch: agent.disk.path().await? });
+    let upload = Arc::new(Upload { caller, headers, scratch: File::open(agent.disk.path().await?)? });
     let Some(boundary) = boundary else {
         let content = SyncIoBridge::new(StreamReader::new(body));
         return Ok(vec![upload.write(target.path.ok_or_else(no_path)?, content).await?]);
@@ -131,24 +139,27 @@ async fn write_files(agent: Agent, target: Target, headers: HeaderMap, body: Chu
 struct Upload {
     caller: Caller,
     headers: HeaderMap,
-    scratch: PathBuf,
+    scratch: File,
 }
 
 impl Upload {
     async fn write(self: Arc<Self>, path: String, content: impl Read + Send + 'static) -> Result<Value> {
-        blocking(move || {
-            let path = self.caller.resolve(&path);
-            let content = decoded(content, &self.headers)?;
-            let owner = self.caller.account.ids();
-            let writer =
-                FileWriter { path: &path, owner, metadata: &self.metadata(), scratch: &self.scratch };
-            writer.write(content).context(path.display())?;
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            let metadata = metadata(&path);
-            let path = path.to_string_lossy();
-            Ok(json!({"name": name, "type": "file", "path": path, "metadata": metadata}))
-        })
-        .await
+        self.caller
+            .files
+            .clone()
+            .blocking(move || {
+                let path = self.caller.resolve(&path);
+                let content = decoded(content, &self.headers)?;
+                let owner = self.caller.account.ids();
+                let writer =
+                    FileWriter { path: &path, owner, metadata: &self.metadata(), scratch: &self.scratch };
+                writer.write(content).context(path.display())?;
+                let name = path.file_name().unwrap_or_default().to_string_lossy();
+                let metadata = metadata(&path);
+                let path = path.to_string_lossy();
+                Ok(json!({"name": name, "type": "file", "path": path, "metadata": metadata}))
+            })
+            .await
     }
 
     fn metadata(&self) -> Metadata {

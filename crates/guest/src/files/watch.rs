@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use aenv_guest_protocol::connect::Code;
-use aenv_sync::{blocking, lock};
+use aenv_sync::lock;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::HeaderMap;
@@ -49,8 +49,8 @@ struct Polled {
 }
 
 async fn open(agent: &Agent, headers: &HeaderMap, options: Options) -> Result<(Watcher, Readiness)> {
-    let root = Caller::of_rpc(agent, headers)?.resolve(&options.path);
-    let watcher = blocking(|| Watcher::new(root, options)).await?;
+    let open = |caller: &Caller| Watcher::new(caller.files.clone(), caller.resolve(&options.path), options);
+    let watcher = Caller::of_rpc(agent, headers, None)?.blocking(open).await?;
     let readiness = Readiness::of(watcher.inotify.try_clone()?)?;
     Ok((watcher, readiness))
 }

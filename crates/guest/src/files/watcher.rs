@@ -13,6 +13,7 @@ use super::entry::Entry;
 use crate::account::Accounts;
 use crate::changes;
 use crate::error::Context;
+use crate::mount_namespace::MountNamespace;
 use crate::rpc::{Error, Result};
 
 const MAX_PENDING: usize = 16_384;
@@ -51,6 +52,7 @@ pub(super) struct Event {
 
 pub(super) struct Watcher {
     pub(super) inotify: OwnedFd,
+    files: MountNamespace,
     root: PathBuf,
     options: Options,
     /// Each watch descriptor's directory, relative to the root.
@@ -60,7 +62,8 @@ pub(super) struct Watcher {
 }
 
 impl Watcher {
-    pub(super) fn new(root: PathBuf, options: Options) -> Result<Self> {
+    /// Call this within `files`.
+    pub(super) fn new(files: MountNamespace, root: PathBuf, options: Options) -> Result<Self> {
         if !root.metadata().context(root.display())?.is_dir() {
             return Err(Error::invalid(format!("{} is not a directory", root.display())));
         }
@@ -73,6 +76,7 @@ impl Watcher {
             .context("stop other watches, or raise fs.inotify.max_user_instances")?;
         let mut watcher = Self {
             inotify,
+            files,
             root,
             options,
             directories: HashMap::new(),
@@ -96,6 +100,14 @@ impl Watcher {
 
     /// Empties the kernel's queue.
     pub(super) fn collect(&mut self) {
+        let collecting = self.files.clone().enter(|| {
+            self.read_events();
+            io::Result::Ok(())
+        });
+        self.has_missed_events |= collecting.is_err();
+    }
+
+    fn read_events(&mut self) {
         for (descriptor, flags, name) in changes::drain(&self.inotify) {
             self.has_missed_events |= flags.contains(ReadFlags::QUEUE_OVERFLOW);
             if flags.contains(ReadFlags::IGNORED) {
@@ -169,8 +181,12 @@ mod tests {
         let outside = tempfile::tempdir().unwrap();
         let root = outside.path().join("root");
         fs::create_dir(&root).unwrap();
-        let mut watcher =
-            Watcher::new(root.clone(), Options { recursive: true, ..Options::default() }).unwrap();
+        let mut watcher = Watcher::new(
+            MountNamespace::default(),
+            root.clone(),
+            Options { recursive: true, ..Options::default() },
+        )
+        .unwrap();
         let mut after = |change: io::Result<()>| {
             change.unwrap();
             let describe = |event: Event| format!("{} {}", &event.kind["EVENT_TYPE_".len()..], event.name);

@@ -30,7 +30,7 @@ pub(super) struct FileWriter<'a> {
     /// This replaces the file's existing metadata.
     pub(super) metadata: &'a Metadata,
     /// A directory on the disk that nobody watches.
-    pub(super) scratch: &'a Path,
+    pub(super) scratch: &'a File,
 }
 
 impl FileWriter<'_> {
@@ -65,7 +65,12 @@ impl FileWriter<'_> {
         let mut start = Vec::new();
         let length = content.by_ref().take(MAX_IN_MEMORY + 1).read_to_end(&mut start)? as u64;
         let mut spool = File::from(if length > MAX_IN_MEMORY {
-            rustix::fs::open(self.scratch, OFlags::RDWR | OFlags::TMPFILE | OFlags::CLOEXEC, 0o600.into())?
+            rustix::fs::openat(
+                self.scratch,
+                ".",
+                OFlags::RDWR | OFlags::TMPFILE | OFlags::CLOEXEC,
+                0o600.into(),
+            )?
         } else {
             rustix::fs::memfd_create("upload", MemfdFlags::CLOEXEC)?
         });
@@ -155,7 +160,7 @@ mod tests {
     }
 
     fn write(path: &Path, content: impl Read) -> io::Result<()> {
-        let scratch = path.parent().unwrap();
+        let scratch = &File::open(path.parent().unwrap()).unwrap();
         let own = scratch.metadata().unwrap();
         FileWriter { path, owner: (own.uid(), own.gid()), metadata: &Vec::new(), scratch }.write(content)
     }

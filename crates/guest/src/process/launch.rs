@@ -5,12 +5,12 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use aenv_guest_protocol::environment::Variables;
 use aenv_guest_protocol::process::{Size, Start};
-use aenv_guest_protocol::{DEFAULT_PATH, environment};
+use aenv_guest_protocol::{DEFAULT_PATH, environment, service};
 use rustix::process::{Gid, Pid, Uid};
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
@@ -34,6 +34,24 @@ pub(crate) struct Streams {
 }
 
 pub(super) fn launch(request: &Start, caller: &Caller, env: &Variables) -> Result<(Pid, Streams)> {
+    let run = caller.service.as_ref().map(|service| service.running_service()).transpose()?;
+    let of_service = run.iter().flat_map(|run| run.variables());
+    let env = of_service.chain(env.clone()).collect();
+    let (mut command, streams, directory) = caller.files.enter(|| prepare(request, caller, &env))?;
+    let program = command.get_program().display().to_string();
+    let finish =
+        |command: &mut Command| become_account(command, &caller.account, &directory, request.pty.is_some());
+    let child = match run {
+        Some(run) => run.spawn(command, finish),
+        None => finish(&mut command).and_then(|()| command.spawn()),
+    };
+    let child =
+        child.map_err(|error| Error::invalid(format!("cannot run {program} in the sandbox: {error}")))?;
+    Ok((Pid::from_child(&child), streams))
+}
+
+/// Also returns the directory to run in.
+fn prepare(request: &Start, caller: &Caller, env: &Variables) -> Result<(Command, Streams, PathBuf)> {
     let config = &request.process;
     let account = &caller.account;
     let directory = caller.resolve(config.cwd.as_deref().unwrap_or_default());
@@ -42,22 +60,18 @@ pub(super) fn launch(request: &Start, caller: &Caller, env: &Variables) -> Resul
     }
     // The SDKs always ask for bash.
     let program = if config.cmd == "/bin/bash" { os::shell() } else { &config.cmd };
-    let (args, env) = arguments_and_variables(request, account, env)?;
+    let (args, mut env) = arguments_and_variables(request, account, env)?;
+    env.remove(service::VARIABLE);
     let argv = std::iter::once(program).chain(args.iter().map(String::as_str));
     environment::check_command(argv, &env).map_err(Error::invalid)?;
     let mut command = Command::new(program);
     command.args(args).env_clear().envs(env);
     init::expose_to_oom_killer(&mut command);
-
     let streams = match request.pty {
         Some(pty) => attach_terminal(&mut command, account, pty.size)?,
         None => attach_pipes(&mut command, account, request.stdin != Some(false))?,
     };
-    become_account(&mut command, account, &directory, request.pty.is_some())?;
-    let child = command
-        .spawn()
-        .map_err(|error| Error::invalid(format!("cannot run {program} in the sandbox: {error}")))?;
-    Ok((Pid::from_child(&child), streams))
+    Ok((command, streams, directory))
 }
 
 /// The command's variables override the sandbox's, which override the defaults.
@@ -142,6 +156,13 @@ pub(crate) fn become_account(
             rustix::process::ioctl_tiocsctty(stdin.as_fd())?;
         }
         rustix::process::chdir(cwd.as_c_str())?;
+        // A link to /proc/self/fd could lead a service's process into a directory that the agent has open.
+        let mut reached = [0u8; 4096];
+        // SAFETY: the call writes no more than the buffer's length.
+        os::check(unsafe { libc::syscall(libc::SYS_getcwd, reached.as_mut_ptr(), reached.len()) })?;
+        if reached[0] != b'/' {
+            return Err(io::ErrorKind::NotFound.into());
+        }
         rustix::thread::set_thread_groups(&groups)?;
         rustix::thread::set_thread_gid(gid)?;
         Ok(rustix::thread::set_thread_uid(uid)?)

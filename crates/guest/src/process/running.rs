@@ -34,6 +34,8 @@ pub(crate) struct Process {
     pub(super) tag: Option<String>,
     pub(super) key: Option<Key>,
     pub(crate) transcript: Transcript,
+    /// What clients know it by.
+    pub(super) shown_pid: u32,
     pid: Pid,
     input: tokio::sync::Mutex<Option<Sender>>,
     terminal: Mutex<Option<OwnedFd>>,
@@ -49,6 +51,7 @@ impl Process {
             tag: request.tag,
             key,
             transcript: Transcript::new(Backlog::new(0, kept)),
+            shown_pid: pid.as_raw_nonzero().get().cast_unsigned(),
             pid,
             input: streams.input.into(),
             terminal: streams.terminal.into(),

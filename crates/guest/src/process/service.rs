@@ -6,8 +6,9 @@ use std::time::Duration;
 use aenv_guest_protocol::connect::Code;
 use aenv_guest_protocol::keyed::{self, Command, Ending, Progress};
 use aenv_guest_protocol::process::{
-    Blob, Event, Input, Output, Report, Select, SendInput, SendSignal, Start, StreamInput, Update,
+    Blob, Config, Event, Input, Output, Report, Select, SendInput, SendSignal, Start, StreamInput, Update,
 };
+use aenv_guest_protocol::service;
 use axum::body::Body;
 use axum::extract::{ConnectInfo, State};
 use axum::http::HeaderMap;
@@ -49,7 +50,8 @@ async fn start(State(processes): Shared, peer: Peer, headers: HeaderMap, body: B
         let mut request = Incoming::only::<Start>(body).await?;
         let key = request.process.envs.remove(keyed::VARIABLE);
         let limit = number(&headers, "connect-timeout-ms").map(Duration::from_millis);
-        let job = Job { request, caller: Caller::of_rpc(&processes.agent, &headers)?, limit };
+        let caller = Caller::of_rpc(&processes.agent, &headers, service_of(&request.process))?;
+        let job = Job { request, caller, limit };
         match key {
             Some(key) => processes.run_once(key, job, true).await,
             None => processes.spawn(job, None),
@@ -64,13 +66,13 @@ async fn connect(State(processes): Shared, peer: Peer, headers: HeaderMap, body:
     let process = Incoming::only(body).await.and_then(|it: Select| processes.find(&it.process));
     process.map_or_else(failure, |process| {
         let transcript = &process.transcript;
-        reports(process.pid(), transcript.listen(transcript.delivered(), peer.0), &headers)
+        reports(process.shown_pid, transcript.listen(transcript.delivered(), peer.0), &headers)
     })
 }
 
 async fn poll(State(processes): Shared, Unary(command): Unary<Command>) -> Result<Json<Progress>> {
     let Command { key, process, user, limit, offset } = command;
-    let caller = Caller::named(&processes.agent, user.as_deref())?;
+    let caller = Caller::named(&processes.agent, user.as_deref(), service_of(&process))?;
     let request = Start { process, stdin: Some(false), ..Start::default() };
     let (pid, transcript) = processes.run_once(key, Job { request, caller, limit }, offset.is_none()).await?;
     // A PID of 0 is exempt: the disk does not record how much an interrupted command had written.
@@ -80,6 +82,10 @@ async fn poll(State(processes): Shared, Unary(command): Unary<Command>) -> Resul
     }
     let max_wait = if offset.is_some() { keyed::MAX_WAIT } else { keyed::FIRST_WAIT };
     Ok(Json(transcript.poll(offset.unwrap_or(0), max_wait).await))
+}
+
+fn service_of(command: &Config) -> Option<&str> {
+    command.envs.get(service::VARIABLE).map(String::as_str)
 }
 
 fn failure(error: Error) -> Response {
@@ -110,8 +116,7 @@ fn reports(pid: u32, (listener, dropped): (Listener, u64), headers: &HeaderMap) 
 }
 
 async fn list(State(processes): Shared, _: Unary<Value>) -> Json<Value> {
-    let describe =
-        |process: &Arc<Process>| json!({"config": process.config, "pid": process.pid(), "tag": process.tag});
+    let describe = |process: &Arc<Process>| json!({"config": process.config, "pid": process.shown_pid, "tag": process.tag});
     Json(json!({"processes": processes.running().iter().map(describe).collect::<Vec<_>>()}))
 }
 

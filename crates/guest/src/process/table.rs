@@ -63,7 +63,7 @@ impl Processes {
         let _claiming = self.claiming.lock().await;
         for process in lock(&self.all).iter() {
             if process.key.as_ref().map_or(Ok(false), |other| key.matches(other))? {
-                return Ok((process.pid(), process.transcript.clone()));
+                return Ok((process.shown_pid, process.transcript.clone()));
             }
         }
         let stored = key.clone();
@@ -88,11 +88,14 @@ impl Processes {
             }
             exit
         };
-        let (process, outputs) = Process::new(request, key, pid, streams);
+        let (mut process, outputs) = Process::new(request, key, pid, streams);
+        if let Some(service) = &caller.service {
+            process.shown_pid = self.agent.containers.shown_pid(service, process.pid());
+        }
         let process = Arc::new(process);
         lock(&self.all).push(process.clone());
 
-        let pid = process.pid();
+        let pid = process.shown_pid;
         let config = &process.config;
         self.agent.journal.info(&format!("process {pid} started: {} {}", config.cmd, config.args.join(" ")));
 
@@ -123,7 +126,7 @@ impl Processes {
     pub(super) fn find(&self, selector: &Selector) -> Result<Arc<Process>> {
         let all = lock(&self.all);
         let matching = all.iter().rev().filter(|process| match selector {
-            Selector::Pid(pid) => process.pid() == *pid,
+            Selector::Pid(pid) => process.shown_pid == *pid,
             Selector::Tag(tag) => process.tag.as_ref() == Some(tag),
         });
         matching.min_by_key(|process| process.has_ended()).cloned().ok_or_else(|| not_found(selector))

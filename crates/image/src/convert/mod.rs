@@ -120,7 +120,11 @@ impl Converter {
         if may_need_repair {
             layers.extend(self.repair_layer(&layers)?);
         }
-        Ok(Image { layers: layers.split_off(visible_from), defaults: recipe.config.defaults(), start: None })
+        Ok(Image {
+            layers: layers.split_off(visible_from),
+            defaults: recipe.config.defaults(),
+            ..Image::default()
+        })
     }
 
     fn conversion_id(&self, digest: &Digest) -> Id {
@@ -175,7 +179,13 @@ impl Converter {
 }
 
 fn image_layer(id: &Id, conversion: &Conversion) -> ImageLayer {
-    ImageLayer { id: conversion.layer(id), size: conversion.size, registry_image: None, added: None }
+    ImageLayer {
+        id: conversion.layer(id),
+        size: conversion.size,
+        registry_image: None,
+        added: None,
+        kind: Default::default(),
+    }
 }
 
 /// File content to copy from block `from` of the image's layer number `layer` to block `to` of the repair layer.

@@ -107,8 +107,9 @@ impl Agent {
     pub async fn connect(&self, port: u16, try_loopback: bool) -> io::Result<Box<dyn Stream>> {
         let connecting = async {
             match self.namespace.connect_to_guest(port).await {
-                Err(refusal) if refusal.kind() == ErrorKind::ConnectionRefused && try_loopback => {
-                    self.tunnel(port).await.map_err(|_| refusal)
+                Err(refusal) if refusal.kind() == ErrorKind::ConnectionRefused && port != AGENT_PORT => {
+                    let path = if try_loopback { control::TUNNEL_PATH } else { control::SERVICE_TUNNEL_PATH };
+                    self.tunnel(path, port).await.map_err(|_| refusal)
                 }
                 direct => Ok(Box::new(direct?) as Box<dyn Stream>),
             }
@@ -129,9 +130,8 @@ impl Agent {
         Ok(sender.send_request(request).await?)
     }
 
-    async fn tunnel(&self, port: u16) -> Result<Box<dyn Stream>> {
-        let request =
-            Request::post(control::TUNNEL_PATH).header(CONNECTION, "upgrade").header(UPGRADE, "tcp");
+    async fn tunnel(&self, path: &str, port: u16) -> Result<Box<dyn Stream>> {
+        let request = Request::post(path).header(CONNECTION, "upgrade").header(UPGRADE, "tcp");
         let request = request.header("host", "sandbox").body(port.to_string())?;
         let response = self.exchange(self.namespace.connect_to_guest(AGENT_PORT).await?, request).await?;
         ensure!(response.status() == StatusCode::SWITCHING_PROTOCOLS, "the port is closed");

@@ -12,7 +12,7 @@ mod vm;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_machine::{LinkHandle, MachineHandle};
+use aenv_machine::{Addition, LinkHandle, MachineHandle};
 use aenv_types::{Egress, Keep, OnTimeout, Sandbox, SandboxId, State};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -178,6 +178,7 @@ impl<M: MachineProvider> Task<M> {
                 sandbox.settings.egress = Egress { resolved: sandbox.settings.egress.resolved, ..egress };
                 owned.write(sandbox, Some("network rules changed")).await?;
             }
+            Command::Join(addition) => self.join(&addition).await?,
             Command::Configure(change) => {
                 let mut sandbox = owned.claim().await?;
                 change(&mut sandbox.settings);
@@ -207,6 +208,21 @@ impl<M: MachineProvider> Task<M> {
 
     async fn apply(&mut self, input: Input) -> Result<Outcome> {
         Transition::new(&mut self.owned).apply(input).await
+    }
+
+    /// The sandbox's GC root names the image before its guest can read it.
+    async fn join(&mut self, addition: &Addition) -> Result<()> {
+        let mut sandbox = self.admit_traffic().await?.sandbox;
+        let machines = self.owned.context.machines.clone();
+        let id = sandbox.id.to_string();
+        let gone = || Error::NotFound(id.clone());
+        if let Some(manifest) =
+            machines.prepare_join(self.owned.vm.running().ok_or_else(gone)?, addition).await?
+        {
+            sandbox.captures.joined = Some(manifest);
+            self.owned.write(sandbox, Some("an image was added")).await?;
+        }
+        machines.join(self.owned.vm.running_mut().ok_or_else(gone)?, addition).await
     }
 
     /// For an input that has no caller to hear of a failure.

@@ -32,7 +32,11 @@ impl<F: Fn() -> io::Result<()> + Send + Sync> Source for Faulty<F> {
 }
 
 fn image(fetch: impl Fn() -> io::Result<()> + Send + Sync + 'static) -> Content {
-    Kind::Image(Arc::new(Stack::over(Arc::new(Faulty { layer: LayerId::random(), fetch })))).into()
+    Kind::Image(
+        std::sync::Mutex::new(Arc::new(Stack::over(Arc::new(Faulty { layer: LayerId::random(), fetch }))))
+            .into(),
+    )
+    .into()
 }
 
 fn read(workers: &Workers, content: &Content, offset: u64) -> mpsc::Receiver<io::Result<Vec<u8>>> {

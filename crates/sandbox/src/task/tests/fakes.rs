@@ -71,6 +71,7 @@ fn memory() -> Memory {
         state,
         platform,
         modules: None,
+        modules_at: None,
         is_synced: false,
         disk_before_start: None,
         disk_rate: None,
@@ -248,6 +249,14 @@ impl MachineProvider for World {
             Ok(manifest)
         })
         .await
+    }
+
+    async fn prepare_join(&self, _: &FakeMachine, _: &aenv_machine::Addition) -> Result<Option<ManifestId>> {
+        self.call("prepare_join", |_| Ok(None)).await
+    }
+
+    async fn join(&self, _: &mut FakeMachine, _: &aenv_machine::Addition) -> Result<()> {
+        self.call("join", |_| Ok(())).await
     }
 
     async fn keep(&self, _: &mut FakeMachine) -> bool {

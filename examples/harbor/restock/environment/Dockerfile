@@ -1,0 +1,2 @@
+FROM ubuntu:24.04
+RUN command -v curl || (apt-get update && apt-get install --yes curl)
