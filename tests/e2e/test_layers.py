@@ -109,7 +109,7 @@ def test_what_cannot_be_stacked_is_refused_by_its_cause(server, sandbox, tmp_pat
     hold(sandbox)
     running = sandbox.create_snapshot().snapshot_id
     for template, layers, status, words in [
-        (running, ["tools"], 400, "IMAGE:/PATH"),
+        (running, ["tools"], 400, "memory=false"),
         ("tools", [running], 400, "must be an image"),
         ("team/app:v1", [], 404, "write docker.io/team/app:v1"),
         ("tools", ["nowhere"], 404, "nowhere"),

@@ -111,6 +111,8 @@ def test_root_in_one_service_reaches_nothing_of_another(server, tmp_path):
         "ip link add name x type dummy",
     ]:
         assert run(sandbox, f"({attempt}) >/dev/null 2>&1 && echo done || echo refused") == "refused", attempt
+    inside(sandbox, "target", "rm /etc/passwd; mkfifo /etc/passwd")
+    assert inside(sandbox, "target", "echo alive") == run(sandbox, "echo alive") == "alive"
     # The agent, at the network's gateway, answers only the host.
     gateway = "$(ip route | awk '/default/ { print $3 }')"
     assert run(sandbox, f"nc -w 3 {gateway} 49983 </dev/null 2>&1 && echo open || echo shut").endswith("shut")
@@ -141,7 +143,7 @@ def test_a_compose_file_is_built_and_each_service_can_be_reached(server, tmp_pat
     (tmp_path / ".env").write_bytes("\ufeffWORD=built\r\nPORT=8080\r\n".encode())
     text = """\ufeff
     services:
-      seed: {image: tools, command: cp /in/given /in/made, volumes: [./shared:/in]}
+      seed: {image: tools, command: cp /in/given /in/made, volumes: [./shared:/in, ./shared/absent:/new]}
       web:
         build: {context: web, args: [WORD]}
         command: httpd -f -h /srv
@@ -185,6 +187,8 @@ def test_a_stack_that_cannot_start_says_why_and_leaves_nothing(server, tmp_path)
         ),
         ("a: {image: tools, depends_on: [b]}\n  b: {image: tools, depends_on: [a]}", "wait for each other"),
         ("a: {image: tools, command: 'true', volumes: [/dev/null:/null]}", "ordinary files"),
+        ("a: {image: none, pull_policy: never}", "may not be pulled"),
+        ("a: &a {image: tools, command: sleep 9, ports: ['1:2']}\n  b: *a", "both publish the port 1"),
         ("a: {image: tools}", "the service a: no command"),
         ("a: {image: tools, command: missing}", "missing"),
         (
@@ -195,6 +199,26 @@ def test_a_stack_that_cannot_start_says_why_and_leaves_nothing(server, tmp_path)
         (tmp_path / "compose.yaml").write_text(f"services:\n  {services}\n")
         assert words in server.refusal("start", "--detach", "--compose", tmp_path / "compose.yaml")
     assert server.api("GET", "/v2/sandboxes").json == []
+
+
+@pytest.mark.vmm_neutral
+def test_a_service_that_fails_after_a_start_from_the_disk_holds_up_no_other(server, tmp_path):
+    text = """
+    services:
+      dev: {image: tools, command: mkdir /etc/once, volumes: [data:/etc]}
+      main:
+        image: tools
+        command: sleep 9999
+        volumes: [data:/etc]
+        depends_on: {dev: {condition: service_completed_successfully}}
+    volumes: {data: }
+    """
+    sandbox = stacks.start(server, tmp_path, text)
+    server.cli("pause", sandbox.sandbox_id, "--no-memory")
+    assert run(sandbox.connect(), "cat /proc/1/comm; rm /etc/group") == "sleep"
+    changes = {it.path: it.change for it in server.client.diff(snapshot := sandbox.create_snapshot())}
+    assert (changes["/dev-service/etc/once"], changes["/main/etc/group"]) == ("added", "deleted")
+    server.cli("template", "delete", snapshot.snapshot_id)
 
 
 def test_composes_containers_are_one_sandbox_and_fork_as_one(server, docker, tmp_path):

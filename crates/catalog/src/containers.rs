@@ -37,12 +37,13 @@ pub struct ResourceRow<R> {
 }
 
 impl Catalog {
-    /// Deletes the rows from before `time` of containers whose sandboxes are forgotten, and the events from before it.
+    /// Deletes the rows from before `time` of containers that are removed or whose sandboxes are forgotten, and the events from before it.
     pub async fn forget_containers(&self, time: Timestamp) -> Result<()> {
         for forget in [
             "DELETE FROM containers WHERE created_at < $1 \
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE sandboxes.id = containers.sandbox) \
              AND NOT EXISTS (SELECT 1 FROM endings WHERE endings.id = containers.sandbox)",
+            "DELETE FROM containers WHERE created_at < $1 AND name IS NULL",
             "DELETE FROM container_events WHERE happened_at < $1",
         ] {
             sql(forget).bind(nanoseconds(time)).run(&self.database).await?;

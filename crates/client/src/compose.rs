@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use aenv_api_types::{NewService, Resources, Stack};
-use aenv_compose::{Bind, Build, Host, MAX_FILE, Project, Service};
+use aenv_compose::{Bind, Build, Host, MAX_FILE, Project, Pull, Service};
 use aenv_dockerfile::Options;
 use aenv_types::Id;
 use anyhow::{Context, Result, anyhow, ensure};
@@ -83,14 +83,17 @@ async fn image(
     server: &Connection,
     directory: &Directory,
     name: &str,
-    Service { image, build, must_pull, .. }: &Service,
+    Service { image, build, pull, .. }: &Service,
     built: &mut BTreeMap<String, String>,
 ) -> Result<String> {
     let Some(build) = build else {
         let image = image.as_deref().unwrap_or_default();
         return match built.get(image) {
             Some(template) => Ok(template.clone()),
-            None if !must_pull && server.find_template(image).await?.is_some() => Ok(image.into()),
+            None if *pull != Pull::Always && server.find_template(image).await?.is_some() => Ok(image.into()),
+            None if *pull == Pull::Never => {
+                Err(anyhow!("{image} may not be pulled, and is no template: build it first"))
+            }
             None => import::pull(server, image, Some(image.into()), Resources::default()).await,
         };
     };
@@ -147,24 +150,27 @@ async fn add_binds(
         }
     }
     // A path within another one is packed as part of that.
-    let mut tops: Vec<&PathBuf> = Vec::new();
-    for path in BTreeSet::from_iter(binds.iter().map(|(_, _, path)| path)) {
-        if !(path.exists() && tops.last().is_some_and(|top| path.starts_with(top))) {
-            tops.push(path);
+    let paths = BTreeSet::from_iter(binds.iter().map(|(_, _, path)| path));
+    let (mut places, mut files, mut top) = (BTreeMap::new(), Vec::new(), None::<(&PathBuf, PathBuf)>);
+    for path in paths {
+        let within = top.as_ref().and_then(|(top, place)| Some(place.join(path.strip_prefix(top).ok()?)));
+        let place = within.clone().unwrap_or_else(|| places.len().to_string().into());
+        if within.is_none() {
+            top = Some((path, place.clone()));
         }
+        if !path.exists() {
+            files.push((empty.path().into(), place.clone()));
+        } else if within.is_none() {
+            files.push((path.clone(), place.clone()));
+        }
+        places.insert(path, place);
     }
-    if tops.is_empty() {
+    if files.is_empty() {
         return Ok(());
     }
-    let files = tops.iter().enumerate().map(|(number, top)| {
-        (if top.exists() { top.to_path_buf() } else { empty.path().into() }, number.to_string().into())
-    });
-    let image = layers::image_of(server, files.collect(), Owner::Unchanged).await?;
+    let image = layers::image_of(server, files, Owner::Unchanged).await?;
     for (name, Bind { target, is_read_only, .. }, path) in &binds {
-        let within = |(number, top): (usize, &&PathBuf)| {
-            Some(Path::new(&number.to_string()).join(path.strip_prefix(top).ok()?))
-        };
-        let options = json!({"Subpath": tops.iter().enumerate().rev().find_map(within)});
+        let options = json!({"Subpath": places[path].to_string_lossy()});
         let mount = json!({"Type": "image", "Source": image, "Target": target, "ReadOnly": is_read_only, "ImageOptions": options});
         let mounts = stack
             .services

@@ -1,4 +1,4 @@
-//! A service's `build`.
+//! Where a service's image comes from.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,14 @@ use crate::node::Node;
 use crate::variables::Variables;
 
 pub(crate) const PLATFORMS: &[&str] = &["linux", "linux/amd64", "linux/x86_64", "amd64"];
+
+#[derive(Debug, Default, PartialEq)]
+pub enum Pull {
+    #[default]
+    IfMissing,
+    Always,
+    Never,
+}
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Build {
@@ -20,6 +28,15 @@ pub struct Build {
     pub target: Option<String>,
     pub is_uncached: bool,
     pub must_pull: bool,
+}
+
+pub(crate) fn pull(policy: &Node) -> Result<Pull> {
+    match policy.text()? {
+        "missing" | "if_not_present" | "build" => Ok(Pull::IfMissing),
+        "always" => Ok(Pull::Always),
+        "never" => Ok(Pull::Never),
+        other => Err(policy.unsupported(&format!("`pull_policy: {other}`"))),
+    }
 }
 
 pub(crate) fn build(node: &Node, variables: &Variables<'_>) -> Result<Build> {

@@ -20,7 +20,7 @@ use std::io;
 use aenv_guest_protocol::service::{Dependency, MAIN_NAMES};
 use serde_json::Value;
 
-pub use self::image::Build;
+pub use self::image::{Build, Pull};
 pub use self::mounts::Bind;
 use self::node::Node;
 use self::variables::Variables;
@@ -65,7 +65,7 @@ pub struct Project {
 pub struct Service {
     pub image: Option<String>,
     pub build: Option<Build>,
-    pub must_pull: bool,
+    pub pull: Pull,
     /// The body of Docker's `POST /containers/create`, without its image and its bind mounts.
     pub container: Value,
     pub binds: Vec<Bind>,

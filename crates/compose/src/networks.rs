@@ -110,7 +110,8 @@ fn ports(list: &Node) -> Result<Value> {
             return Err(item
                 .error("aenv publishes only TCP ports: leave this one out, since services reach it anyway"));
         }
-        let outer = outer.filter(|outer| !matches!(*outer, "" | "0")).unwrap_or(inner);
+        let outer = outer.filter(|outer| !matches!(*outer, "" | "0"));
+        let (is_any, outer) = (outer.is_none(), outer.unwrap_or(inner));
         let (inner, outer) = range(inner)
             .zip(range(outer))
             .filter(|(inner, outer)| inner.len() == 1 || inner.len() == outer.len())
@@ -120,7 +121,7 @@ fn ports(list: &Node) -> Result<Value> {
                 item.error(format!("the published ports are over the limit of {MAX_PORTS}: publish fewer"))
             );
         }
-        pairs.extend(inner.zip(outer));
+        pairs.extend(inner.zip(outer.map(|port| if is_any { 0 } else { port })));
     }
     pairs.sort_unstable();
     let of_port = |same: &[(u16, u16)]| {

@@ -58,10 +58,14 @@ pub(crate) fn read(node: &Node, scope: &Scope<'_>) -> Result<Service> {
     let mut service = Service {
         image: fields.read("image", Node::string)?,
         build: fields.read("build", |build| image::build(build, scope.variables))?,
-        must_pull: fields.read("pull_policy", Node::text)? == Some("always"),
+        pull: fields.read("pull_policy", image::pull)?.unwrap_or_default(),
         container: convert(&mut fields, CONFIG)?,
         ..Service::default()
     };
+    // This is Inspect's way of saying so.
+    if fields.read("x-local", Node::flag)? == Some(true) {
+        service.pull = image::Pull::Never;
+    }
     service.container["Env"] = environment(&mut fields, scope)?;
     service.container["HostConfig"] = convert(&mut fields, HOST_CONFIG)?;
     resources::read(&mut fields, &mut service.container["HostConfig"])?;

@@ -109,6 +109,7 @@ fn what_is_not_honoured_is_refused_with_its_line() {
         ("ports: ['53:53/udp']", 7, "only TCP"),
         ("ports: ['1-2000']", 7, "limit of 1024"),
         ("ports: !reset []", 7, "!reset"),
+        ("pull_policy: weekly", 7, "`pull_policy: weekly`"),
         ("cpus: -1", 7, "no count of CPUs"),
         ("env_file: missing", 7, "cannot read missing"),
         ("user: a: b", 7, "not YAML"),

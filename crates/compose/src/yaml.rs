@@ -43,12 +43,7 @@ impl Reader<'_> {
             )
         })?;
         let line = span.start.line();
-        if depth > MAX_DEPTH {
-            return Err(Error::at(
-                line,
-                format!("it is nested over the limit of {MAX_DEPTH} levels: flatten it"),
-            ));
-        }
+        check_depth(depth, line)?;
         let (content, anchor, tag) = match event {
             Event::Alias(anchor) => {
                 let node = self
@@ -115,12 +110,16 @@ impl Reader<'_> {
     /// Aliases of aliases could make a short file fill the memory, or the stack.
     fn copy(&self, node: &Node, depth: usize, line: usize) -> Result<Node> {
         let (size, height) = node.measure();
-        if depth + height > MAX_DEPTH {
-            return Err(Error::at(
-                line,
-                format!("it is nested over the limit of {MAX_DEPTH} levels: flatten it"),
-            ));
-        }
+        check_depth(depth + height, line)?;
         self.variables.spend(size).map(|()| node.clone()).map_err(|why| Error::at(line, why))
+    }
+}
+
+fn check_depth(depth: usize, line: usize) -> Result<()> {
+    match depth > MAX_DEPTH {
+        true => {
+            Err(Error::at(line, format!("it is nested over the limit of {MAX_DEPTH} levels: flatten it")))
+        }
+        false => Ok(()),
     }
 }

@@ -1,6 +1,7 @@
 //! Services: containers that share a sandbox. Each has its own root and network, and is kept from the others as in Docker.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +40,14 @@ pub struct Service {
     pub dependencies: Vec<Dependency>,
     /// Each is a port of the sandbox, and the service's port that it leads to.
     pub ports: Vec<(u16, u16)>,
+}
+
+impl Service {
+    /// The guest that reads a snapshot needs three names for the kernel's own files.
+    pub fn root_in_diffs(&self) -> PathBuf {
+        let suffix = if ["dev", "proc", "sys"].contains(&self.name.as_str()) { "-service" } else { "" };
+        format!("/{}{suffix}", self.name).into()
+    }
 }
 
 /// A service's place on one network.

@@ -1,7 +1,9 @@
 //! Small wrappers around the operating system.
 
 use std::ffi::CStr;
+use std::io::Read;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 use std::{fs, io};
@@ -23,9 +25,13 @@ pub(crate) fn since_epoch() -> Duration {
     UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-/// A file that cannot be read counts as empty.
+/// A file that cannot be read counts as empty. It may be a service's, so a pipe or a huge one must not hold up the agent.
 pub(crate) fn read_text(path: impl AsRef<Path>) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+    const MAX_TEXT: u64 = 16 << 20;
+    let mut bytes = Vec::new();
+    let file = fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let _ = file.and_then(|file| file.take(MAX_TEXT).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 /// The paths in a directory. One that cannot be read counts as empty.

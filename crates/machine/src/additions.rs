@@ -84,7 +84,7 @@ impl Addition {
         let count = image.layers.iter().filter(|layer| layer.kind != LayerKind::DiskChanges).count();
         if count > MAX_LAYERS || end > Some(aenv_storaged::DRIVE_SIZE) {
             return Err(Error::Invalid(format!(
-                "with those added, the sandbox's images are over the limit of {MAX_LAYERS} layers or 1 TiB: add fewer"
+                "with those added, the sandbox's images are over the limit of {MAX_LAYERS} layers or 1 TiB: add fewer, or start a new sandbox"
             )));
         }
         Ok(())

@@ -167,6 +167,9 @@ END
         quiet rm --force one
         d run --rm --volume data:/data box cat /data/index.html
         quiet volume rm data; d run --rm --volume data:/data box ls /data
+        d run --rm --network inner box sh -c 'httpd -p 53 && nslookup -type=a "$(hostname)." | grep -c ^Name'
+        quiet run --name seeded --volume tmp:/etc --workdir /etc box sh -c 'ls passwd && rm passwd group'
+        docker start --attach seeded 2>&1 | wc -l
     """,
     "signals": r"""
         trapping='trap "echo got; exit 5" TERM USR1; touch /ready; while sleep 0.1; do :; done'

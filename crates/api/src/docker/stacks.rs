@@ -7,7 +7,7 @@ use aenv_api_types::{NewService, Resources, Stack};
 use aenv_control::containers::{check_name, default_size};
 use aenv_control::{Content, MAX_SERVICES, size_for};
 use aenv_guest_protocol::container::Spec;
-use aenv_guest_protocol::service::{Condition, Dependency};
+use aenv_guest_protocol::service::{Condition, Dependency, Service};
 use aenv_types::Id;
 use axum::response::Response;
 use serde::Deserialize;
@@ -65,12 +65,38 @@ pub(super) async fn create(caller: Caller, Buffered(call): Buffered) -> Result<R
         });
     }
 
+    assign_ports(Vec::from_iter(specs.values_mut().filter_map(|spec| spec.service.as_mut())))?;
+
     let size = size_for(&Vec::from_iter(specs.values().map(|spec| &spec.limits)), default_size(&caller));
     let Resources { vcpus, memory_mib, .. } = &mut new.resources;
     vcpus.get_or_insert(size.vcpus);
     memory_mib.get_or_insert(size.memory_mib);
     new.content = Content::Services(specs.into_values().collect());
     create_and_reply(&caller, new, call).await
+}
+
+/// A port that asks for any number gets its own, unless that is taken. The main service chooses first.
+fn assign_ports(mut services: Vec<&mut Service>) -> Result<()> {
+    let mut taken = BTreeMap::new();
+    for Service { name, ports, .. } in services.iter().map(|service| &**service) {
+        for (outer, inner) in ports.iter().filter(|(outer, _)| *outer != 0) {
+            let user = (name.clone(), *inner);
+            if let Some((other, _)) = taken.insert(*outer, user.clone()).filter(|other| *other != user) {
+                return Err(Error::invalid(format!(
+                    "{other} and {name} both publish the port {outer}: give one another"
+                )));
+            }
+        }
+    }
+    services.sort_by_key(|service| !service.is_main);
+    for Service { name, ports, .. } in services {
+        for (outer, inner) in ports.iter_mut().filter(|(outer, _)| *outer == 0) {
+            if taken.entry(*inner).or_insert((name.clone(), *inner)).0 == *name {
+                *outer = *inner;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Also returns the service whose network it is to use.
@@ -105,8 +131,7 @@ async fn translate(
     if let Some(service) = &mut spec.service {
         service.starts_with_sandbox = true;
         service.is_main = name == stack.main;
-        let outer = |first: u16, inner| if first == 0 { inner } else { first };
-        service.ports = ports.iter().map(|it| (outer(*it.host_ports.start(), it.port), it.port)).collect();
+        service.ports = ports.iter().map(|it| (*it.host_ports.start(), it.port)).collect();
     }
     Ok((spec, network.shared_with))
 }

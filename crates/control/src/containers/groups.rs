@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use aenv_catalog::ContainerQuery;
-use aenv_guest_protocol::container::Spec;
+use aenv_guest_protocol::container::{Phase, Spec};
 use aenv_machine::Addition;
-use aenv_types::{Egress, Sandbox, SandboxId};
+use aenv_types::{Egress, Sandbox, SandboxId, Shape};
 
 use super::create::{NewContainer, add_row, default_size, is_alive, start_sandbox};
 use super::guest::Guest;
@@ -34,6 +34,10 @@ impl Group {
     pub fn named(self, name: &str) -> String {
         format!("{self} {name}")
     }
+
+    fn has(self, group: &str) -> bool {
+        group.starts_with(&self.named(""))
+    }
 }
 
 /// A group, as the catalog has it.
@@ -47,7 +51,7 @@ struct Claim {
 impl Claim {
     /// A volume can pass from one sandbox to another, so it need not be in the same as a container's other groups.
     fn is_binding(&self) -> bool {
-        !self.group.starts_with(&Group::Volume.named(""))
+        !Group::Volume.has(&self.group)
     }
 }
 
@@ -59,7 +63,10 @@ async fn claims(project: &ProjectControl, groups: &BTreeSet<String>) -> Result<V
             Claim { group: group.clone(), sandbox: catalog.sandbox_of_group(group).await?, member: None };
         if let Some(sandbox) = &claim.sandbox {
             let rows: Vec<Row> = catalog.containers(ContainerQuery::In(sandbox)).await?;
-            if let Some(row) = rows.into_iter().rfind(|row| row.record.groups.contains(group))
+            let is_member = |row: &Row| {
+                row.record.groups.contains(group) && (claim.is_binding() || row.status.phase != Phase::Exited)
+            };
+            if let Some(row) = rows.into_iter().rfind(is_member)
                 && is_alive(project, &row).await?
             {
                 claim.member = Some(row);
@@ -67,6 +74,8 @@ async fn claims(project: &ProjectControl, groups: &BTreeSet<String>) -> Result<V
         }
         claims.push(claim);
     }
+    // Compose creates containers in parallel. Whichever loses the project must not have claimed a network by then.
+    claims.sort_by_key(|claim| !Group::Project.has(&claim.group));
     Ok(claims)
 }
 
@@ -170,11 +179,22 @@ async fn prepare_sandbox(
             settings.shape.disk_mib
         )));
     }
-    let limits = Vec::from_iter(others.iter().chain([container]).map(|it| &it.record.spec.limits));
-    let (mut wanted, shape) = (size_for(&limits, default_size(project)), settings.shape);
-    wanted.disk_mib = shape.disk_mib;
-    if (wanted.memory_mib > shape.memory_mib || wanted.vcpus > shape.vcpus)
+    // Compose starts its stopped containers again, while those of `docker run` are usually done.
+    let may_run = |it: &&Container| {
+        it.status.phase != Phase::Exited || it.record.groups.iter().any(|it| Group::Project.has(it))
+    };
+    let limits =
+        Vec::from_iter(others.iter().filter(may_run).chain([container]).map(|it| &it.record.spec.limits));
+    let (needed, shape) = (size_for(&limits, default_size(project)), settings.shape);
+    let wanted = Shape {
+        vcpus: needed.vcpus.max(shape.vcpus),
+        memory_mib: needed.memory_mib.max(shape.memory_mib),
+        ..shape
+    };
+    // Growing restarts the VM, which would also cut off a client that has attached to a container before its start.
+    if wanted != shape
         && others.iter().all(Container::is_stopped)
+        && !removal::has_open_calls(project, id).await
     {
         project.sandboxes.resize(id, wanted, Duration::MAX).await?;
     }

@@ -37,7 +37,7 @@ pub async fn commit(
 
 pub async fn diff(project: &ProjectControl, container: &Container) -> Result<Vec<Change>> {
     if let Some(service) = &container.record.spec.service {
-        return diff_service(project, container, Path::new("/").join(&service.name)).await;
+        return diff_service(project, container, service.root_in_diffs()).await;
     }
     let image = project.templates.look_up(container.sandbox.settings.template.as_str()).await?;
     let image = image.ok_or_else(|| {

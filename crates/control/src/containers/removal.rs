@@ -40,14 +40,15 @@ pub async fn remove(project: &ProjectControl, name: &str, force: bool) -> Result
     .await
 }
 
-/// The guest is asked only if it outlives the container, or has volumes to save. Otherwise no guest can keep its container
-/// from being removed.
+/// The guest is asked only if it outlives the container, or has volumes to save. Only in the second case can it keep its
+/// container from being removed.
 async fn end_by_force(project: &ProjectControl, container: &Container) -> Result<()> {
     if !container.record.volumes.is_empty() || !neighbours(project, container).await?.is_empty() {
-        return kill(project, container.clone(), KILL.signal).await.or_else(|error| match error {
-            Error::Conflict(_) => Ok(()),
-            other => Err(other),
-        });
+        match kill(project, container.clone(), KILL.signal).await {
+            Err(Error::Conflict(_)) => return Ok(()),
+            Err(Error::Unavailable(_)) if container.record.volumes.is_empty() => {}
+            outcome => return outcome,
+        }
     }
     Event::of(container, "kill").with("signal", KILL.signal).announce(project);
     let old = container.status.clone();
@@ -72,10 +73,17 @@ pub(super) async fn destroy(project: &ProjectControl, container: &Container, tim
     if container.is_service() && row_of(project, container.id()).await?.is_none_or(|row| row.name.is_none()) {
         return Ok(());
     }
-    if neighbours(project, container).await?.is_empty() {
+    let others = neighbours(project, container).await?;
+    let stays_paused =
+        container.has_paused_sandbox() && container.is_stopped() && !others.iter().all(Container::is_stopped);
+    if others.is_empty() {
         end_sandbox(project, sandbox).await?;
-    } else {
-        Guest::resuming(project, container).await?.act(&Action::Remove).await?;
+    } else if !stays_paused {
+        // If the guest cannot delete its files, they go with the sandbox.
+        match async { Guest::resuming(project, container).await?.act(&Action::Remove).await }.await {
+            Ok(_) | Err(Error::Unavailable(_) | Error::NoRoom(_)) => {}
+            Err(error) => return Err(error),
+        }
     }
     // The record goes, because its variables may be secret.
     if project.records.catalog.remove_container(container.id(), &Record::default()).await? {
@@ -87,14 +95,16 @@ pub(super) async fn destroy(project: &ProjectControl, container: &Container, tim
 
 /// docker-py asks for the log, removes the container, and only then reads the reply. The log is in the guest.
 async fn wait_for_readers(project: &ProjectControl, sandbox: &SandboxId, time: Duration) {
-    let Ok(Some(agent)) = project.sandboxes.agent_if_running(sandbox).await else { return };
-    let calls = agent.calls();
-    drop(agent);
     let began = Instant::now();
-    while calls.last().is_some() && calls.quiet_for().is_none() && began.elapsed() < time {
+    while has_open_calls(project, sandbox).await && began.elapsed() < time {
         tokio::time::sleep((began.elapsed() / 4).clamp(Duration::from_millis(1), Duration::from_millis(500)))
             .await;
     }
+}
+
+pub(super) async fn has_open_calls(project: &ProjectControl, sandbox: &SandboxId) -> bool {
+    let calls = project.sandboxes.agent_if_running(sandbox).await.ok().flatten().map(|agent| agent.calls());
+    calls.is_some_and(|calls| calls.last().is_some() && calls.quiet_for().is_none())
 }
 
 pub(super) async fn end_sandbox(project: &ProjectControl, id: &SandboxId) -> Result<()> {

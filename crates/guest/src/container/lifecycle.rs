@@ -46,7 +46,6 @@ pub(crate) struct Container {
     /// The latest run. After a start that failed there is none.
     run: watch::Sender<Option<Arc<Run>>>,
     mounts: watch::Sender<Option<Arc<Mounts>>>,
-    mounting: Mutex<()>,
     /// This is locked during a start.
     supervisor: Mutex<Option<Supervisor>>,
 }
@@ -65,8 +64,8 @@ type Started = (Arc<Run>, JoinHandle<u8>, JoinHandle<()>);
 
 impl Container {
     pub(super) fn new(key: String, shared: Arc<Shared>) -> Self {
-        let (execs, log, spec, run, mounts, mounting, supervisor) = Default::default();
-        Self { key, execs, shared, log, spec, run, mounts, mounting, supervisor }
+        let (execs, log, spec, run, mounts, supervisor) = Default::default();
+        Self { key, execs, shared, log, spec, run, mounts, supervisor }
     }
 
     pub(super) fn note_wake(&self) {
@@ -205,8 +204,7 @@ impl Container {
         let launching = async {
             let mounts = self.mount(spec.clone(), true).await?;
             let (networks, own) = (self.shared.networks.clone(), spec.clone());
-            let link =
-                if spec.service.is_some() { blocking(move || networks.connect(&own)).await? } else { None };
+            let link = blocking(move || networks.connect(&own)).await?;
             let directory = self.directory().await?;
             let (run, exit) = Run::start(spec.clone(), &mounts, link, self.shared.reaper.clone())?;
             let logging =
@@ -245,7 +243,7 @@ impl Container {
 
     /// With `is_start`, what an earlier run has mounted is mounted anew, which empties each tmpfs.
     async fn mount(&self, spec: Arc<Spec>, is_start: bool) -> io::Result<Arc<Mounts>> {
-        let _only_one = self.mounting.lock().await;
+        let _only_one = self.shared.mounting.lock().await;
         self.set_spec(spec.clone());
         let is_stale = is_start && self.status().starts > 0;
         if let Some(mounts) = self.mounts.borrow().clone().filter(|_| !is_stale) {

@@ -64,6 +64,10 @@ impl Mounts {
         let mut wanted = spec.mounts.iter().map(open).collect::<io::Result<Vec<_>>>()?;
         wanted.sort_by_key(|(mount, _)| Path::new(&mount.target).components().count());
 
+        // As in Docker, volumes are filled only the first time, so one that the container has emptied stays empty.
+        let seeded = volumes::container_directory(disk, &spec.key).join("seeded");
+        let has_seeds = |mount: &Mount| matches!(mount.source, MountSource::Volume { is_seeded: true, .. });
+        let may_seed = spec.mounts.iter().any(has_seeds) && !seeded.exists();
         let mut elsewhere = Vec::new();
         let points = if spec.service.is_some() { &mut elsewhere } else { &mut mounts.points };
         mounts.of_runs.enter(|| {
@@ -75,6 +79,9 @@ impl Mounts {
                 points.push(target);
             }
             for (mount, tree) in wanted {
+                if let Some(tree) = tree.as_ref().filter(|_| may_seed && has_seeds(mount)) {
+                    volumes::seed(tree, mount.target.as_ref()).context(format!("fill {}", mount.target))?;
+                }
                 add(mount, tree, points).context(format!("mount {}", mount.target))?;
             }
             fs::create_dir_all(Path::new("/").join(&spec.program.working_dir))
@@ -84,6 +91,9 @@ impl Mounts {
                 MountPropagationFlags::SHARED | MountPropagationFlags::REC,
             )?)
         })?;
+        if may_seed {
+            fs::create_dir_all(seeded)?;
+        }
         if spec.service.is_some() {
             mounts.files = mounts.of_runs.without_devices()?;
             layers.iter().try_for_each(|place| show_in(&mounts.of_runs, place))?;
@@ -141,9 +151,6 @@ fn add(
         (flags, data) = tmpfs_options(options);
         os::mount("tmpfs", target, "tmpfs", flags, &CString::new(data)?)?;
     } else if let Some(tree) = tree {
-        if let MountSource::Volume { is_seeded: true, .. } = source {
-            volumes::seed(&tree, target.as_ref())?;
-        }
         overlay::attach(&tree, target)?;
     }
     points.push(target.into());

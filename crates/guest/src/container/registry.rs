@@ -23,6 +23,8 @@ use crate::rpc::{Error, Result};
 
 /// No PID is as large as this.
 const PID_LIMIT: u32 = 1 << 22;
+/// How long a call waits for services that start after a restore.
+const UP_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(crate) struct Containers {
     pub(super) shared: Arc<Shared>,
@@ -35,6 +37,8 @@ pub(super) struct Shared {
     pub(super) reaper: Reaper,
     pub(super) networks: Arc<Networks>,
     pub(super) statuses: watch::Sender<Statuses>,
+    /// Containers mount one at a time, so that none finds a volume that another has half filled.
+    pub(super) mounting: tokio::sync::Mutex<()>,
     images: OnceLock<Arc<Images>>,
     /// Oldest first.
     all: Mutex<Vec<Arc<Container>>>,
@@ -63,9 +67,9 @@ impl Shared {
 
 impl Containers {
     pub(crate) fn new(disk: Disk, reaper: Reaper) -> Self {
-        let (networks, statuses, images, all) = Default::default();
+        let (networks, statuses, mounting, images, all) = Default::default();
         Self {
-            shared: Shared { disk, reaper, networks, statuses, images, all }.into(),
+            shared: Shared { disk, reaper, networks, statuses, mounting, images, all }.into(),
             is_up: watch::Sender::new(true),
         }
     }
@@ -166,15 +170,17 @@ impl Containers {
         self.is_up.send_replace(specs.is_empty());
         let this = self.clone();
         tokio::spawn(async move {
-            if let Err(error) = stack::up(&this, specs).await {
+            let on_failure = |error: Error| {
                 journal.warn(&error.0.message);
-            }
+                Ok(())
+            };
+            let _ = stack::up(&this, specs, &on_failure).await;
             this.is_up.send_replace(true);
         });
         Ok(())
     }
 
     pub(crate) async fn until_up(&self) {
-        let _ = self.is_up.subscribe().wait_for(|is_up| *is_up).await;
+        let _ = tokio::time::timeout(UP_TIMEOUT, self.is_up.subscribe().wait_for(|is_up| *is_up)).await;
     }
 }

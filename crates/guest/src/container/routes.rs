@@ -158,7 +158,7 @@ async fn pack_volume(State(agent): Shared, Unary(files): Unary<VolumeFiles>) -> 
 
 async fn remove_from_volume(State(agent): Shared, Unary(files): Unary<VolumeFiles>) -> Result<Json<()>> {
     let directory = volumes::directory(&agent.disk.path().await?, &files.volume);
-    blocking(move || Ok(Json(volumes::remove(&directory, files.paths)?))).await
+    blocking(move || Ok(Json(volumes::remove(directory, files.paths)?))).await
 }
 
 async fn unpack_volume(State(agent): Shared, Query(volume): Query<Volume>, tar: Body) -> Result<Json<()>> {
@@ -173,7 +173,7 @@ async fn scrub(State(agent): Shared, Unary(key): Unary<Option<String>>) -> Resul
 }
 
 async fn up(State(agent): Shared, Unary(specs): Unary<Vec<Spec>>) -> Result<Json<()>> {
-    stack::up(&agent.containers, specs).await.map(Json)
+    stack::up(&agent.containers, specs, &Err).await.map(Json)
 }
 
 async fn list_services(State(agent): Shared, _: Unary<()>) -> Result<Json<Vec<Spec>>> {

@@ -26,7 +26,15 @@ use crate::rpc::{Error, Result};
 /// How much of its output the error about a service quotes.
 const LAST_LINES: u64 = 20;
 
-pub(super) async fn up(containers: &Containers, specs: Vec<Spec>) -> Result<()> {
+/// A service may crash until another one is ready, so only this many restarts count as a failure. They take half a minute.
+const MAX_RESTARTS: u32 = 8;
+
+/// `on_failure` decides whether a service's failure ends it all.
+pub(super) async fn up(
+    containers: &Containers,
+    specs: Vec<Spec>,
+    on_failure: &(dyn Fn(Error) -> Result<()> + Sync),
+) -> Result<()> {
     let services = Vec::from_iter(specs.into_iter().filter_map(|spec| Some((spec.service.clone()?, spec))));
     let by_name: HashMap<_, _> =
         services.iter().map(|(it, spec)| (it.name.as_str(), containers.get(&spec.key))).collect();
@@ -38,11 +46,11 @@ pub(super) async fn up(containers: &Containers, specs: Vec<Spec>) -> Result<()> 
             let other = by_name
                 .get(service.as_str())
                 .ok_or_else(|| Error::invalid(format!("there is no service {service}")))?;
-            until(service, other, |status| meets(status, *condition)).await?;
+            until(service, other, |status| meets(status, *condition)).await.or_else(on_failure)?;
         }
         let own = &by_name[name.as_str()];
         containers.act(own.clone(), Action::Start(spec.clone().into(), 0)).await?;
-        until(name, own, is_ready).await
+        until(name, own, is_ready).await.or_else(on_failure)
     }))
     .await?;
     for (service, spec) in &services {
@@ -51,7 +59,7 @@ pub(super) async fn up(containers: &Containers, specs: Vec<Spec>) -> Result<()> 
             true => Some(false),
             false => is_ready(status),
         };
-        until(&service.name, &containers.get(&spec.key), is_well).await?;
+        until(&service.name, &containers.get(&spec.key), is_well).await.or_else(on_failure)?;
     }
     Ok(())
 }
@@ -62,6 +70,7 @@ fn meets(status: &Status, condition: Condition) -> Option<bool> {
         _ if !status.error.is_empty() => Some(false),
         (_, Phase::Created) => None,
         (Condition::Started, _) => Some(true),
+        _ if status.restarts >= MAX_RESTARTS => Some(false),
         (Condition::Completed, phase) => (phase == Phase::Exited).then_some(status.exit_code == 0),
         (Condition::Healthy, Phase::Restarting) => None,
         (Condition::Healthy, _) => status.health.as_ref().map_or(Some(false), |health| health.is_healthy),
@@ -71,7 +80,9 @@ fn meets(status: &Status, condition: Condition) -> Option<bool> {
 fn is_ready(status: &Status) -> Option<bool> {
     match status.phase {
         Phase::Exited => meets(status, Condition::Completed),
-        _ if status.health.is_some() => meets(status, Condition::Healthy),
+        _ if status.health.is_some() || status.phase == Phase::Restarting => {
+            meets(status, Condition::Healthy)
+        }
         _ => meets(status, Condition::Started),
     }
 }
@@ -87,6 +98,7 @@ async fn until(name: &str, container: &Container, verdict: impl Fn(&Status) -> O
             "has ended: give it a command that stays, such as `sleep infinity`".into()
         }
         Status { phase: Phase::Exited, exit_code, .. } => format!("has exited with the status {exit_code}"),
+        Status { restarts: MAX_RESTARTS.., .. } => "keeps exiting".into(),
         Status { health: Some(mut health), .. } => {
             format!(
                 "is unhealthy: {}",
@@ -109,17 +121,22 @@ pub(super) async fn expose(containers: &Containers, specs: Vec<Spec>) -> io::Res
     let shared = containers.shared.clone();
     let sources = Sources { disk: shared.disk.path().await?, images: shared.images()?, layers: Vec::new() };
     blocking(move || {
-        for spec in &specs {
+        for mut spec in specs {
+            // The older side of a diff may be from before the relay's first copy.
+            let is_there = |volume| volumes::directory(&sources.disk, &volume).exists();
+            spec.mounts.retain(
+                |mount| !matches!(&mount.source, MountSource::Bind(volume) if !is_there(volume.clone())),
+            );
             let Some(service) = spec.service.as_ref().filter(|it| sources.images.has(&it.image)) else {
                 continue;
             };
             let whole = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_RECURSIVE;
-            let mounts = Mounts::make(spec, &sources, None)?;
+            let mounts = Mounts::make(&spec, &sources, None)?;
             let (tree, targets) = mounts.of_runs.enter(|| {
                 let targets = spec.mounts.iter().map(|mount| Path::new(&mount.target).canonicalize());
                 io::Result::Ok((open_tree(CWD, "/", whole)?, targets.collect::<io::Result<Vec<_>>>()?))
             })?;
-            let root = Path::new("/").join(&service.name);
+            let root = service.root_in_diffs();
             overlay::attach(&tree, &root)?;
             let add = |place, directory: &Path| {
                 shared.disk.add_upper(Upper { place, name: directory.display().to_string() });

@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 
 use aenv_guest_protocol::archive::{self, Chunks};
 use aenv_guest_protocol::container::{Spec, Volume};
+use aenv_sync::blocking;
 
 use super::archive::Extractor;
 use crate::additions::copy_into;
-use crate::mount_namespace::on_own_thread;
+use crate::mount_namespace::{MountNamespace, on_own_thread};
 use crate::os::children;
-use crate::overlay::copy_attributes;
+use crate::overlay::{self, copy_attributes};
 
 /// Stored disks hold this directory, so its name and its layout must not change.
 const CONTAINERS: &str = "containers-1";
@@ -59,7 +60,7 @@ pub(super) fn remove_all(disk: &Path, key: Option<String>) -> io::Result<()> {
         children(disk).filter(|path| !is_kept(path)).try_for_each(fs::remove_dir_all)?;
         match fs::rename(container_directory(disk, &key).join("upper"), disk.join("upper")) {
             // It has never started.
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) if error.kind() == ErrorKind::NotFound => fs::create_dir(disk.join("upper"))?,
             outcome => outcome?,
         }
     }
@@ -89,26 +90,40 @@ pub(super) fn seed(volume: &OwnedFd, from: &Path) -> io::Result<()> {
     })
 }
 
-pub(super) fn pack(volume: PathBuf, paths: Option<Vec<String>>) -> Chunks {
-    match paths {
-        Some(paths) => archive::piped(move |output| archive::pack_only(&volume, &paths, output)),
-        None => archive::stream(volume),
+/// Makes a volume the root of a namespace, and returns its path there. A service that runs could otherwise swap a
+/// directory for a link into another service's files.
+fn confined(volume: PathBuf) -> io::Result<(MountNamespace, PathBuf)> {
+    match volume.is_dir() {
+        true => Ok((MountNamespace::with_root(&overlay::clone(volume)?)?, "/".into())),
+        false => Ok((MountNamespace::default(), volume)),
     }
+}
+
+pub(super) fn pack(volume: PathBuf, paths: Option<Vec<String>>) -> Chunks {
+    archive::piped(move |output| {
+        let (namespace, root) = confined(volume)?;
+        namespace.enter(|| match paths {
+            Some(paths) => archive::pack_only(&root, &paths, output),
+            None => archive::pack_as(None, vec![(root, ".".into())], output),
+        })
+    })
 }
 
 pub(super) async fn unpack(tar: Chunks, volume: PathBuf) -> io::Result<()> {
-    Extractor { root: volume, owner: None, may_change_type: true, is_volume: true }
-        .run(&Default::default(), tar)
-        .await
+    let (namespace, root) = blocking(|| confined(volume)).await?;
+    Extractor { root, owner: None, may_change_type: true, is_volume: true }.run(&namespace, tar).await
 }
 
-pub(super) fn remove(volume: &Path, paths: Option<Vec<String>>) -> io::Result<()> {
-    let named = |paths: Vec<String>| paths.iter().map(|name| volume.join(name)).collect();
-    for path in paths.map_or_else(|| Vec::from_iter(children(volume)), named) {
-        match fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)) {
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {}
-            outcome => outcome?,
+pub(super) fn remove(volume: PathBuf, paths: Option<Vec<String>>) -> io::Result<()> {
+    let (namespace, root) = confined(volume)?;
+    let named = |paths: Vec<String>| paths.iter().map(|name| root.join(name)).collect();
+    namespace.enter(|| {
+        for path in paths.map_or_else(|| Vec::from_iter(children(&root)), named) {
+            match fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)) {
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {}
+                outcome => outcome?,
+            }
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }

@@ -5,8 +5,9 @@ use std::net::Ipv4Addr;
 use std::{fs, io};
 
 use aenv_guest_protocol::link::Interface;
-use aenv_guest_protocol::netlink::{Netlink, attribute, link, nested, text};
+use aenv_guest_protocol::netlink::{Netlink, link};
 
+use super::nat::masquerade;
 use crate::error::Context;
 use crate::network::{DEVICE, add_default_route, add_rule, disable_ipv6};
 
@@ -81,35 +82,4 @@ fn set_up_nat() -> io::Result<()> {
     disable_ipv6("default");
     add_default_route(&netlink, OUTWARD_TABLE)?;
     fs::write(format!("/proc/sys/net/ipv4/conf/{DEVICE}/forwarding"), "1")
-}
-
-/// In nft's words: `table ip nat { chain out { type nat hook postrouting priority 100; oif INTERFACE masquerade } }`.
-/// Each attribute's number is its place in its enum in `linux/netfilter/nf_tables.h`.
-fn masquerade(interface: u32) -> io::Result<()> {
-    const NEW_TABLE: u16 = 0;
-    const NEW_CHAIN: u16 = 3;
-    const NEW_RULE: u16 = 6;
-    const POSTROUTING: u32 = 4;
-    const REGISTER: u32 = 1;
-    const OUTPUT_INTERFACE: u32 = 5;
-    const EQUAL: u32 = 0;
-    let number = |kind, value: u32| attribute(kind, &value.to_be_bytes());
-    let expression = |name, data: &[Vec<u8>]| nested(1, &[text(1, name), nested(2, data)]);
-    let table = text(1, "nat");
-    let chain =
-        [table.clone(), text(3, "out"), nested(4, &[number(1, POSTROUTING), number(2, 100)]), text(7, "nat")];
-    let expressions = [
-        expression("meta", &[number(1, REGISTER), number(2, OUTPUT_INTERFACE)]),
-        expression(
-            "cmp",
-            &[number(1, REGISTER), number(2, EQUAL), nested(3, &[attribute(1, &interface.to_ne_bytes())])],
-        ),
-        expression("masq", &[]),
-    ];
-    let rule = [table.clone(), text(2, "out"), nested(4, &expressions)];
-    Netlink::netfilter()?.create_in_nftables(&[
-        (NEW_TABLE, table),
-        (NEW_CHAIN, chain.concat()),
-        (NEW_RULE, rule.concat()),
-    ])
 }

@@ -9,6 +9,7 @@
 
 mod bridges;
 mod link;
+mod nat;
 mod resolver;
 
 use std::collections::{BTreeMap, HashMap};

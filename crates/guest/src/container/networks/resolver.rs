@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4, TcpListener, UdpSocket};
 use std::sync::Arc;
 
 use aenv_guest_protocol::container::Spec;
@@ -11,15 +11,17 @@ use aenv_guest_protocol::dns::{PORT, Server, Transport, UPSTREAM_TIMEOUT, exchan
 use aenv_guest_protocol::link::GATEWAY;
 use simple_dns::rdata::{PTR, RData};
 use simple_dns::{CLASS, Name, Packet, PacketFlag, RCODE, ResourceRecord};
-use socket2::{Domain, Socket, Type};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Networks;
+use super::{Networks, nat};
+use crate::error::Context;
 
 /// Configurations name this address, so it must be Docker's.
 pub(in crate::container) const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 11);
 const TTL: u32 = 600;
+const TCP: u8 = 6;
+const UDP: u8 = 17;
 
 struct Resolver {
     networks: Arc<Networks>,
@@ -35,15 +37,12 @@ pub(super) fn start(
     spec: &Spec,
     has_way_out: bool,
 ) -> io::Result<AbortOnDropHandle<()>> {
-    let bind = |kind| {
-        let socket = Socket::new(Domain::IPV4, kind, None)?;
-        // The service may be a DNS server itself, on all of its addresses.
-        socket.set_reuse_address(true)?;
-        socket.bind(&SocketAddr::from((RESOLVER, PORT)).into()).map(|()| socket)
-    };
-    let listener = bind(Type::STREAM)?;
-    listener.listen(128)?;
-    let server = Server::new(bind(Type::DGRAM)?.into(), listener.into())?;
+    // Port 53 stays free, because the service may be a DNS server itself.
+    let (udp, tcp) = (UdpSocket::bind((RESOLVER, 0))?, TcpListener::bind((RESOLVER, 0))?);
+    let ports = [(UDP, udp.local_addr()?.port()), (TCP, tcp.local_addr()?.port())];
+    nat::redirect(SocketAddrV4::new(RESOLVER, PORT), ports)
+        .context("redirect DNS (the kernel needs CONFIG_NFT_NAT)")?;
+    let server = Server::new(udp, tcp)?;
     let mut upstreams = Vec::from_iter(spec.dns.servers.iter().filter_map(|server| server.parse().ok()));
     upstreams.extend(upstreams.is_empty().then_some(IpAddr::V4(GATEWAY.address)));
     upstreams.retain(|_| has_way_out);
