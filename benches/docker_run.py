@@ -17,6 +17,8 @@ from containers import Docker
 from server import PORT, Server, compare, timed, with_base
 
 ROUNDS = 15
+# This is what the SDKs send for `commands.run("true")`.
+IN_SHELL = "/bin/bash", "-l", "-c", "true"
 
 
 def open_call(stack: contextlib.ExitStack, path: Path, route: str, headers: dict[str, str]) -> HTTPResponse:
@@ -27,10 +29,10 @@ def open_call(stack: contextlib.ExitStack, path: Path, route: str, headers: dict
     return connection.getresponse()
 
 
-def docker_run(path: Path) -> None:
+def docker_run(path: Path, *command: str) -> None:
     docker = Docker(path, "runc")
     docker.call("GET", "/_ping")
-    config = {"Image": "base", "Cmd": ["true"], "HostConfig": {"AutoRemove": True}}
+    config = {"Image": "base", "Cmd": command, "HostConfig": {"AutoRemove": True}}
     route = f"/containers/{docker.call('POST', '/containers/create', config)['Id']}"
     with contextlib.ExitStack() as stack:
         upgrade = {"Connection": "Upgrade", "Upgrade": "tcp"}
@@ -51,21 +53,23 @@ def main() -> None:
     with with_base(sys.argv[1], "--container-memory=1GiB", "--container-cpus=1") as server:
         path = server.home / "docker.sock"
         env = os.environ | {"AENV_URL": f"http://127.0.0.1:{PORT}", "AENV_API_KEY": server.key}
-        runs, commands, programs, kills = (list[float]() for _ in range(4))
+        times = runs, shells, commands, programs, kills = [list[float]() for _ in range(5)]
         with subprocess.Popen([sys.argv[1], "docker-socket", path], env=env, stdout=subprocess.PIPE) as relay:
             try:
                 assert relay.stdout and relay.stdout.readline()
                 for _ in range(ROUNDS):
                     server.settle()
-                    runs.append(timed(lambda: docker_run(path))[0])
-                    # This is what the SDKs send for `commands.run("true")`.
-                    commands.append(create_and_run(server, "/bin/bash", "-l", "-c", "true"))
+                    runs.append(timed(lambda: docker_run(path, "true"))[0])
+                    server.settle()
+                    shells.append(timed(lambda: docker_run(path, *IN_SHELL))[0])
+                    commands.append(create_and_run(server, *IN_SHELL))
                     programs.append(create_and_run(server, "true"))
                     kills.append(programs[-1] + timed(server.kill_all)[0])
             finally:
                 relay.terminate()
-    run, command, program, kill = (statistics.median(it) * 1000 for it in (runs, commands, programs, kills))
+    run, shell, command, program, kill = (statistics.median(it) * 1000 for it in times)
     compare("docker run --rm", run, command, "ms", "a create and an SDK's command")
+    compare("docker run --rm, with the SDK's shell", shell, command, "ms", "the same")
     compare("docker run --rm", run, program, "ms", "a create and a program with no shell")
     compare("docker run --rm", run, kill, "ms", "those and a kill")
 

@@ -72,9 +72,8 @@ def measure_docker(work: Path, three: Path) -> None:
             return seconds
 
         start = median_ms(COLD_ROUNDS, lambda: timed(lambda: compose("version"))[0])
-        print(
-            f"docker compose up --wait: {median_ms(COLD_ROUNDS, up):.0f} ms, of which {start:.0f} to start Compose"
-        )
+        whole = median_ms(COLD_ROUNDS, up)
+        print(f"docker compose up --wait: {whole:.0f} ms, of which {start:.0f} to start Compose")
 
 
 def main() -> None:

@@ -46,7 +46,7 @@ class Client:
         self._server.call("POST", _route(sandbox, "rollback"), {"snapshotID": _id(snapshot)})
 
     def mount(self, sandbox: Sandbox | str, image: str, path: str) -> None:
-        """Shows an image's files at `path`, read on demand. They stay with the sandbox's snapshots and forks."""
+        """Shows an image's files at `path`, read on demand. They stay with its snapshots and forks."""
         self._server.call("POST", _route(sandbox, "mounts"), {"image": image, "path": path})
 
     def run(

@@ -109,21 +109,25 @@ def test_harbor_with_several_services(execute, tmp_path):
 
 @pytest.mark.parametrize("execute", ["aenv"], indirect=True)
 def test_harbor_with_no_network(server, docker, execute, world, target, probe, tmp_path):
-    """Harbor's sidecar has its own scripts and rules. Only its proxy, which an allowlist would need, is a stand-in."""
+    """The sidecar's scripts and rules are Harbor's. Its proxy, which an allowlist needs, is a stand-in."""
     [harbor] = target.glob("frameworks/python/lib/python3.??/site-packages/harbor/environments/docker")
     sidecar = harbor / "harbor-docker-egress-control-sidecar"
     proxy = images.layer(images.entry("bin/gost", b"#!/bin/sh\nexec sleep 9999", mode=0o755))
     nft = images.host_layer([Path("/usr/sbin/nft")], [Path("/etc/protocols")])
-    stand_in = images.layout(tmp_path / "stand-in", [images.tools_layer(probe), nft, proxy])
+    # Debian 12's nft knows this priority only by its number.
+    script = b'#!/bin/sh\nsed "s/priority dstnat/priority -100/" | /usr/sbin/nft "$@"'
+    newer = images.layer(images.entry("usr/local/bin/nft", script, mode=0o755))
+    stand_in = images.layout(tmp_path / "stand-in", [images.tools_layer(probe), nft, newer, proxy])
     for file in sidecar / "Dockerfile", harbor / "docker.py":
         [name] = re.findall(r"[\w/]+:[\w.-]+@sha256:\w+", file.read_text())
         server.cli("pull", f"oci:{stand_in}", "--name", name)
 
     def trial(settings):
-        solution = f"timeout 20 head -n 1 </dev/tcp/one.test/{PORT} | grep . || curl store/order?gear"
-        return harbor_trials.trial(execute, tmp_path, "restock", solution=solution, settings=settings)[1]
+        right = (EXAMPLES / "harbor/sum-orders/solution/solve.sh").read_text()
+        solution = f"head -n 1 </dev/tcp/one.test/{PORT} | grep . && exit\n{right}"
+        return harbor_trials.trial(execute, tmp_path, "sum-orders", solution=solution, settings=settings)[1]
 
-    assert trial("") == 0, "it orders only if it is cut off"
+    assert trial("") == 0, "it solves the task only if it is cut off"
     with pytest.raises(AssertionError, match="Failed to build Docker image") as failure:
         trial('network_mode = "no-network"\n')
     docker.cli("build", "--tag", re.findall(r"harbor-prebuilt:[\w-]+", str(failure.value))[-1], sidecar)

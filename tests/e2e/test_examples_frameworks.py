@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Several services in one sandbox, and images that join one. like_docker/scripts.py compares them with Docker's."""
+"""Services in one sandbox, and images that join one. like_docker/scripts.py compares them with Docker's."""
 
 import urllib.request
 
@@ -216,9 +216,21 @@ def test_a_service_that_fails_after_a_start_from_the_disk_holds_up_no_other(serv
     sandbox = stacks.start(server, tmp_path, text)
     server.cli("pause", sandbox.sandbox_id, "--no-memory")
     assert run(sandbox.connect(), "cat /proc/1/comm; rm /etc/group") == "sleep"
-    changes = {it.path: it.change for it in server.client.diff(snapshot := sandbox.create_snapshot())}
+    snapshot = sandbox.create_snapshot()
+    changes = {it.path: it.change for it in server.client.diff(snapshot)}
     assert (changes["/dev-service/etc/once"], changes["/main/etc/group"]) == ("added", "deleted")
     server.cli("template", "delete", snapshot.snapshot_id)
+
+
+@pytest.mark.vmm_neutral
+def test_the_vm_has_room_for_all_services_and_pins_them_apart(server, tmp_path):
+    box = "image: tools, command: sleep 9999, mem_limit: 600m, cpus: 1"
+    sandbox = stacks.start(
+        server, tmp_path, f"services: {{a: {{{box}, cpuset: 0}}, b: {{{box}, cpuset: 1}}}}"
+    )
+    assert [server.describe(sandbox)[size] for size in ("cpuCount", "memoryMB")] == [2, 2048]
+    allowed = "grep Cpus_allowed_list /proc/self/status | cut -f 2"
+    assert sorted(inside(sandbox, name, allowed) for name in "ab") == ["0", "1"]
 
 
 def test_composes_containers_are_one_sandbox_and_fork_as_one(server, docker, tmp_path):

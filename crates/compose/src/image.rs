@@ -31,7 +31,7 @@ pub struct Build {
 }
 
 pub(crate) fn pull(policy: &Node) -> Result<Pull> {
-    match policy.text()? {
+    match &*policy.text()?.to_ascii_lowercase() {
         "missing" | "if_not_present" | "build" => Ok(Pull::IfMissing),
         "always" => Ok(Pull::Always),
         "never" => Ok(Pull::Never),

@@ -126,10 +126,10 @@ fn is_wanted(service: &Node, profiles: &str) -> Result<bool> {
         || profiles.split(',').map(str::trim).any(|it| it == "*" || own.iter().any(|own| own == it)))
 }
 
-/// Takes out what Windows adds to a file.
+/// Takes out the byte-order mark, and makes all line ends alike.
 fn normalised(text: &str) -> Result<String> {
     match text.len() > MAX_FILE {
         true => Err(Error::at(1, "the file is over the limit of 1 MiB: shorten it")),
-        false => Ok(text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n")),
+        false => Ok(text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n")),
     }
 }

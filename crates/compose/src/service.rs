@@ -141,7 +141,7 @@ fn health_check(node: &Node) -> Result<Value> {
 }
 
 fn restart(node: &Node) -> Result<Value> {
-    let policy = node.text()?;
+    let policy = &*node.text()?.to_ascii_lowercase();
     match policy.split_once(':').map_or((policy, Ok(0)), |(name, count)| (name, count.parse::<u32>())) {
         ("no" | "false", _) => Ok(Value::Null),
         (name @ ("always" | "unless-stopped" | "on-failure"), Ok(count)) => {

@@ -28,6 +28,7 @@ fn short_and_long_forms_mean_the_same() {
         ("command: sh -c 'echo \"#a b\"' x", r##"command: [sh, -c, 'echo "#a b"', x]"##),
         ("command: 'echo #1'", "command: [echo, '#1']"),
         ("environment: [A=1, B=true, C=, D]", "environment: {A: 1, B: True, C: '', D: }"),
+        ("restart: Always", "restart: always"),
         ("build: .", "build: {context: .}"),
         ("depends_on: [db]", "depends_on: {db: {condition: service_started}}"),
         ("networks: [back]", "networks: {back: }"),
@@ -71,7 +72,8 @@ fn variables_expand_as_in_compose() {
 fn files_of_variables_are_read_as_people_write_them() {
     let text = "# note\n\nexport A = one # note\nB='$A\n\\'' # note\nC=\"$A\\t\\$A\\\"\"\nD: a#b\nSET\nNONE\nE=\nF=file";
     let expected = json!(["A=one", "B=$A\n'", "C=one\t$A\"", "D=a#b", "E=", "F=own", "SET=x"]);
-    for text in [text.into(), format!("\u{FEFF}{}\r\n", text.replace('\n', "\r\n"))] {
+    for text in [text.into(), text.replace('\n', "\r"), format!("\u{FEFF}{}\r\n", text.replace('\n', "\r\n"))]
+    {
         let keys = "env_file: [vars, {path: none, required: false}]\n  environment: {F: own}";
         assert_eq!(service(keys, &[("vars", &text), ("SET", "x")]).unwrap().container["Env"], expected);
     }

@@ -111,13 +111,17 @@ END
         quiet compose up --detach --wait
         d compose ps --all --format '{{.Service}} {{.State}} {{.Health}}'
         within() { service=$1; shift; d compose exec -T "$service" sh -c "exec 2>&1; $1"; }
-        within main 'for name in web site task-web-1; do wget -qO- $name; done; hostname; ls /sys/class/net'
-        within far 'ping -c1 -W9 main | grep -c received; nslookup -type=a web. | grep -c "^Name"; ls /sys/class/net'
+        within main 'for name in web site task-web-1; do wget -qO- $name; done
+            hostname; ls /sys/class/net'
+        within far 'ping -c1 -W9 main | grep -c received; nslookup -type=a web. | grep -c "^Name"'
         within side 'wget -qO- 127.0.0.1; ip route | grep -c default; df -k /t /dev/shm | awk "{ print \$2 }"
             cat /sys/fs/cgroup/pids.max /sys/fs/cgroup/pids/pids.max 2>/dev/null | head -n 1'
-        within main 'grep -E "^(Cap(Eff|Bnd)|Seccomp|NoNewPrivs):" /proc/self/status; ps -o comm | sort -u; ls /www'
-        within main 'unshare -U true; mount -t tmpfs none /tmp; hostname other; wc -c </proc/keys; ls /dev | grep -v core | xargs'
-        within main 'echo one >/shared/file'; within web 'cat /shared/file; echo two >>/shared/file; touch /www/file'
+        within main 'grep -E "^(Cap(Eff|Bnd)|Seccomp|NoNewPrivs):" /proc/self/status
+            pidof httpd; pidof sleep | wc -w; ls /www'
+        within main 'unshare -U true; mount -t tmpfs none /tmp; hostname other; wc -c </proc/keys
+            ls /dev | grep -v core | xargs'
+        within main 'echo one >/shared/file'
+        within web 'cat /shared/file; echo two >>/shared/file; touch /www/file'
         within main 'cat /shared/file'; cat shared/file
         quiet compose down --volumes
         d ps -aq; d volume ls -q; d network ls -q --filter name=task
@@ -129,7 +133,8 @@ SLOW = {
         cat >compose.yaml <<'END'
 name: task
 services:
-  main: {image: box, init: true, command: sleep 999, cap_add: [NET_ADMIN], cap_drop: [CHOWN], links: ["web:old"]}
+  main: {image: box, init: true, command: sleep 999, cap_add: [NET_ADMIN], cap_drop: [CHOWN],
+      links: ["web:old"]}
   web:
     image: box
     init: true
@@ -140,14 +145,18 @@ services:
   root: {image: box, init: true, command: sleep 999, privileged: true}
 END
         quiet compose up --detach
-        runs() { docker exec task-main-1 sh -c "until wget -qO- $2 | wc -l | grep -x $1; do sleep 0.2; done" 2>/dev/null; }
+        runs() {
+            docker exec task-main-1 sh -c "until wget -qO- $2 | wc -l | grep -x $1; do sleep 0.2; done" \
+                2>/dev/null
+        }
         runs 1 old
         docker exec task-web-1 killall httpd; runs 2 web; show task-web-1 '{{.RestartCount}}'
         docker compose port web 80 | cut -d: -f1
         quiet compose stop web; d exec task-main-1 sh -c 'nslookup -type=a web. | grep -c "^Name"'
         quiet compose start web; runs 3 web
         d exec task-web-1 sh -c 'head -c 200m /dev/zero | tail' | tail -n 1
-        d exec task-main-1 sh -c 'grep CapEff /proc/self/status; ip route add blackhole 192.0.2.0/24; chown 1 /tmp'
+        d exec task-main-1 sh -c 'grep CapEff /proc/self/status; ip route add blackhole 192.0.2.0/24
+            chown 1 /tmp'
         d exec task-root-1 sh -c 'grep Seccomp: /proc/self/status; mount -t tmpfs none /tmp'
         d compose run --rm --no-deps -T main wget -qO- web | grep -v Container
         docker diff task-web-1 | grep srv | sort
@@ -158,7 +167,8 @@ END
     """,
     "containers that share a network or a volume": r"""
         quiet network create inner
-        quiet run --detach --name one --network inner --network-alias first --volume data:/srv box httpd -f -h /srv
+        quiet run --detach --name one --network inner --network-alias first \
+            --volume data:/srv box httpd -f -h /srv
         d run --rm --volume data:/data box sh -c 'echo shared >/data/index.html'
         d run --rm --network inner box sh -c 'wget -qO- one; wget -qO- first'
         d run --rm --network container:one box wget -qO- 127.0.0.1

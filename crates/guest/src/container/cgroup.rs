@@ -29,13 +29,17 @@ impl Cgroup {
         self.remove();
         fs::create_dir_all(self.file(""))?;
         let cpus = rustix::thread::sched_getaffinity(None)?.count();
+        // Services that are pinned take turns, so that they do not all crowd onto the first CPUs.
+        let next_cpus = |count: u32| {
+            let pinned =
+                children(ROOT).filter(|group| !read_text(group.join("cpuset.cpus")).trim().is_empty());
+            let first = pinned.fold(0, |first, _| first + count);
+            Vec::from_iter((first..first + count).map(|cpu| (cpu % cpus).to_string())).join(",")
+        };
         let settings = [
             ("memory.max", limits.memory_bytes.map(|bytes| bytes.to_string())),
             ("cpu.max", limits.cpu.map(|(quota, period)| format!("{quota} {period}"))),
-            (
-                "cpuset.cpus",
-                limits.cpu_count.filter(|count| *count < cpus).map(|count| format!("0-{}", count - 1)),
-            ),
+            ("cpuset.cpus", limits.cpu_count.filter(|count| *count < cpus).map(next_cpus)),
             ("pids.max", limits.pids.map(|count| count.to_string())),
         ];
         for (name, value) in settings {
