@@ -127,7 +127,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     );
     let requests = [
         &wake,
-        r#"{"layers":[{"offset":0,"size":4096,"filesystem":"ext4"}],"modules":{"offset":1,"size":2}}"#,
+        r#"{"layers":[{"offset":0,"size":4096,"filesystem":"ext4","is_disk":true}],"is_for_services":false,
+            "modules":{"offset":1,"size":2,"is_disk":false}}"#,
         r#"{"MakeDirectory":{"path":"/a","owner":"u"}}"#,
         r#"{"target":{"path":"/a/","owner":null,"mode":420},"select":"*"}"#,
         r#"{"process":{"cmd":"sh","args":["-c"],"envs":{"A":"1"}},"pty":{"size":{"cols":80,"rows":24}}}"#,
