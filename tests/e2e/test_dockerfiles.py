@@ -170,10 +170,11 @@ def test_a_command_starts_anew_from_the_disk_if_the_memory_does_not_fit(server, 
         return run(Sandbox.connect(server.cli("start", "-d", "warm", "--env=WHO=own", *flags)), look).split()
 
     assert start() == ["app", "/srv", "build"]
-    assert start("--layer=tools:/kit") == ["app", "/srv", "own", "/kit/bin/probe"]
+    assert start("--layer=tools:/kit") == ["app", "/srv", "build", "/kit/bin/probe"]
+    assert start("--layer=tools:/kit", "--layer=tools") == ["app", "/srv", "own", "/kit/bin/probe"]
     assert start("--memory=256") == ["app", "/srv", "own"]
     server.kill_all()
-    refusal = server.refusal("start", "-d", "warm", "--layer=tools:/kit", "--env=WHO=fail")
+    refusal = server.refusal("start", "-d", "warm", "--layer=tools", "--env=WHO=fail")
     assert (
         "ran anew" in refusal and "exit status 3" in refusal and server.api("GET", "/v2/sandboxes").json == []
     )

@@ -94,6 +94,7 @@ def test_a_template_a_snapshot_and_a_paused_sandbox_of_the_earlier_release_run(s
     for box in own.create("saved"), sandbox.connect(), *fork(sandbox):
         assert run(box, LOOK) == expected and run(box, "echo $WHO") == "old"
         box.files.write("/new", "written")
+        assert "start from its disk alone" in own.refusal("mount", box.sandbox_id, "tools:/kit")
         box.pause()
         assert box.connect().files.read("/new") == "written"
         box.kill()
