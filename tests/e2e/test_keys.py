@@ -27,7 +27,14 @@ pytestmark = pytest.mark.vmm_neutral
 OPERATORS = tuple(f"/aenv/v1/{name}" for name in ("keys", "projects", "node", "store", "sandboxes/{id}/move"))
 OPERATORS += ("/metrics",)
 # Every route finds in this the fields that it needs, and refuses none of them.
-BODY = {"timeout": 60, "pausedRetentionSeconds": 60, "fromTemplate": "tools", "snapshotID": "tools"}
+BODY = {
+    "image": "tools",
+    "path": "/kit",
+    "timeout": 60,
+    "pausedRetentionSeconds": 60,
+    "fromTemplate": "tools",
+    "snapshotID": "tools",
+}
 BODY |= {"idleSeconds": 60, "key": "k", "argv": ["true"]}
 
 
