@@ -7,6 +7,7 @@ import socket
 import subprocess
 from collections import namedtuple
 from http.client import HTTPConnection
+from urllib.parse import quote
 
 import docker
 
@@ -84,7 +85,7 @@ class Engine:
         for container in self.call("GET", "/containers/json?all=1").body:
             self.call("DELETE", f"/containers/{container['Id']}?force=1&v=1")
         self.call("POST", "/networks/prune")
-        self.call("POST", '/volumes/prune?filters={"all":["true"]}')
+        assert self.call("POST", "/volumes/prune?filters=" + quote('{"all":["true"]}')).status == 200
 
 
 @contextlib.contextmanager

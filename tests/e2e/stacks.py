@@ -30,7 +30,7 @@ def start(server, directory, text, *flags, **options):
 
 
 def inside(sandbox, service, command):
-    return run(sandbox, command, envs={"AENV_SERVICE": service})
+    return run(sandbox, command, envs={"AENV_SERVICE": service}, timeout=0, request_timeout=300)
 
 
 def count(sandbox):

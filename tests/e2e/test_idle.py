@@ -53,11 +53,14 @@ def test_work_in_the_background_is_never_put_to_sleep(server, world):
         wait_until(lambda: is_asleep(server, idle))
     assert [name for name, sandbox in busy.items() if is_asleep(server, sandbox)] == []
 
-    reasons = {
-        name: json.loads(server.cli("idle", it.sandbox_id))["awakeBecause"] for name, it in busy.items()
-    }
-    assert "CPU" in reasons["computes"] and "another host" in reasons["waits for a reply"]
-    assert "key" in reasons["has a key"] and "call" in reasons["has a call"]
+    def reason(name):
+        return json.loads(server.cli("idle", busy[name].sandbox_id))["awakeBecause"]
+
+    # On a busy host, the server may not have seen a disconnection yet.
+    words = {"computes": "CPU", "waits for a reply": "another host", "has a key": "key", "has a call": "call"}
+    wait_until(
+        lambda: all(word in reason(name) for name, word in words.items()), lambda: [*map(reason, words)]
+    )
 
     call.disconnect()
     for sandbox in busy.values():

@@ -18,7 +18,9 @@ services:
     <<: *pg
     command: sh -c 'mkfifo /tmp/in /tmp/out; exec psql -XAt <>/tmp/in 1<>/tmp/out 2>&1'
     depends_on: {db: {condition: service_healthy}}
-    healthcheck: &check {test: test -p /tmp/out, interval: 2s, timeout: 5m, retries: 600}
+    # Under emulation, nine sandboxes that went on checking would leave no CPU for the test.
+    healthcheck: &check {test: test -p /tmp/out, start_interval: 3s, start_period: 9m, timeout: 5m,
+      interval: 1h}
   db:
     <<: *pg
     command:
@@ -54,7 +56,7 @@ def test_postgresql_is_forked_in_the_middle_of_a_transaction(server, probe, tmp_
         assert sql(child, "COMMIT") == "COMMIT"
     committed = "psql -XAtc 'SELECT name FROM moves ORDER BY name'"
     assert [inside(child, "db", committed) for child in children] == [f"all\nchild {n}" for n in range(8)]
-    assert run(parent, committed) == ""
+    assert inside(parent, "app", committed) == ""
     server.cli("template", "delete", "postgres")
 
 
@@ -88,6 +90,7 @@ def test_a_connection_between_services_outlasts_all_that_a_sandbox_can_do(server
         server.cli("template", "delete", name)
 
 
+@pytest.mark.vmm_neutral
 def test_root_in_one_service_reaches_nothing_of_another(server, tmp_path):
     text = """
     services:
@@ -118,6 +121,7 @@ def test_root_in_one_service_reaches_nothing_of_another(server, tmp_path):
     assert run(sandbox, f"nc -w 3 {gateway} 49983 </dev/null 2>&1 && echo open || echo shut").endswith("shut")
 
 
+@pytest.mark.vmm_neutral
 def test_the_sandboxs_egress_rules_cover_every_service(server, world, tmp_path):
     text = """
     x-box: &box {image: tools, command: sleep 9999}
@@ -135,6 +139,7 @@ def test_the_sandboxs_egress_rules_cover_every_service(server, world, tmp_path):
     assert [inside(sandbox, name, dial).split() for name in ("main", "second")] == [[HOST, "refused"]] * 2
 
 
+@pytest.mark.vmm_neutral
 def test_a_compose_file_is_built_and_each_service_can_be_reached(server, tmp_path):
     (tmp_path / "web").mkdir()
     (tmp_path / "web/Dockerfile").write_text('FROM tools\nARG WORD\nRUN echo "$WORD" >/srv/index.html\n')
@@ -233,6 +238,7 @@ def test_the_vm_has_room_for_all_services_and_pins_them_apart(server, tmp_path):
     assert sorted(inside(sandbox, name, allowed) for name in "ab") == ["0", "1"]
 
 
+@pytest.mark.vmm_neutral
 def test_composes_containers_are_one_sandbox_and_fork_as_one(server, docker, tmp_path):
     (tmp_path / "compose.yaml").write_text(f"name: talk\n{TALKING}")
     docker.cli("compose", "up", "--detach", "--wait")
