@@ -14,7 +14,8 @@ services:
     <<: *box
     command: sh -c 'mkfifo /ask /answer; exec nc counter 7 <>/ask 1<>/answer'
     depends_on: {counter: {condition: service_healthy}}
-    healthcheck: &check {test: netstat -tn | grep -q ESTABLISHED, interval: 1s, timeout: 5m, retries: 600}
+    healthcheck: &check {test: netstat -tn | grep -q ESTABLISHED, timeout: 5m,
+      start_period: 9m, start_interval: 1s, interval: 1m}
   counter:
     <<: *box
     command: nc -l -p 7 -e sh -c 'n=0; while read -r _; do n=$$((n + 1)); echo $$n | tee /count; done'

@@ -79,7 +79,6 @@ def test_a_connection_between_services_outlasts_all_that_a_sandbox_can_do(server
 
     server.client.rollback(sandbox, "warm-stack")
     assert count(sandbox) == 2
-    # Compose's health checks would keep it awake, if they counted as work.
     server.client.set_idle(sandbox, 3)
     wait_until(lambda: server.describe(sandbox).get("asleep"))
     assert count(sandbox) == 3
