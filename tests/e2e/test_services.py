@@ -7,7 +7,7 @@ import pytest
 import stacks
 from e2b import ALL_TRAFFIC, Sandbox
 from harness import fork, hold, run, wait_until
-from images import entry, layer, layout
+from images import entry, layer, layout, pull_noise
 from stacks import TALKING, count, eventually, inside
 from world import HOST, ONE, PORT, TWO
 
@@ -293,3 +293,21 @@ def test_images_and_directories_join_a_running_sandbox(server, sandbox, tmp_path
     ]:
         assert words in server.refusal("mount", sandbox.sandbox_id, source)
     assert run(sandbox, look) == expected
+
+
+@pytest.mark.vmm_neutral
+def test_a_mounted_image_is_read_on_demand_and_not_copied(server, sandbox, probe, tmp_path):
+    def mib_read_and_written():
+        sectors = run(
+            sandbox, "sync; cat /sys/block/vd*/stat | awk '{ r += $3; w += $7 } END { print r, w }'"
+        )
+        return [int(count) / 2048 for count in sectors.split()]
+
+    image, checksum = pull_noise(server, probe, tmp_path / "noise", 32)
+    before = mib_read_and_written()
+    server.client.mount(sandbox, image, "/data")
+    assert mib_read_and_written()[0] - before[0] < 8
+    assert run(sandbox, "probe sum /data/noise") == checksum
+    read, written = (now - then for now, then in zip(mib_read_and_written(), before, strict=True))
+    assert read >= 32 and written < 8
+    server.cli("template", "delete", image)
