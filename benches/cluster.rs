@@ -115,6 +115,7 @@ impl Node {
         }
         let settings = Settings {
             has_containers: false,
+            removed_services: Vec::new(),
             template: template.id,
             template_name: template.names.into_iter().next(),
             template_family: None,
@@ -144,6 +145,8 @@ impl Node {
             fallbacks: Vec::new(),
             rolled_back: None,
             sleep: None,
+            usage: Default::default(),
+            has_open_commands: false,
             node: None,
         };
         Ok(catalog.with_root((&self.store, &*id, sandbox.root()), self.catalog.add_sandbox(&sandbox)).await?)

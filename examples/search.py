@@ -61,15 +61,12 @@ def search(root: Sandbox) -> Iterator[State]:
 
 # The root only waits from here on, so it sleeps.
 sandbox = Sandbox.create(timeout=3600, metadata=JOB | aenv.metadata(idle=5))
-states: list[State] = []
 try:
     sandbox.files.write("fruit", START)
-    states.extend(search(sandbox))
+    states = list(search(sandbox))
     print(" | ".join(states[-1].actions))
     print(sum(node.kind == "snapshot" for node in client.tree(sandbox).nodes), "states")
     for change in client.diff(states[-1].snapshot, since=states[0].snapshot):
         print(change.change, change.path)
 finally:
     client.delete_all(JOB)
-    for snapshot in {state.snapshot for state in states}:
-        Sandbox.delete_snapshot(snapshot)

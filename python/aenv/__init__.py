@@ -1,7 +1,23 @@
-"""What aenv offers beside E2B's SDK. A sandbox or a snapshot is the SDK's object, or its ID."""
+"""A client for training on aenv. A sandbox or a snapshot is this package's object, E2B's, or its ID."""
 
-from .client import Client, metadata
-from .connection import Error
-from .results import Change, Node, Outcome, Result, Tree
+from .client import AsyncClient, Client
+from .errors import Error, SandboxEnded, SandboxLost
+from .results import Change, Grade, Node, Outcome, Result, Sandbox, Snapshot, Tree
+from .sandboxes import metadata
 
-__all__ = ["Change", "Client", "Error", "Node", "Outcome", "Result", "Tree", "metadata"]
+__all__ = [
+    "AsyncClient",
+    "Change",
+    "Client",
+    "Error",
+    "Grade",
+    "Node",
+    "Outcome",
+    "Result",
+    "Sandbox",
+    "SandboxEnded",
+    "SandboxLost",
+    "Snapshot",
+    "Tree",
+    "metadata",
+]

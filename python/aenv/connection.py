@@ -1,52 +1,96 @@
-"""Requests to the server, with its refusals as exceptions."""
+"""Requests to the server. They are repeated through its reloads and restarts, and its refusals are raised."""
 
-import contextlib
-import json
 import os
-from http.client import HTTPConnection, HTTPSConnection
+import time
+import uuid
+from asyncio import CancelledError
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx
 
-class Error(Exception):
-    """The server has refused. `reason` says why the sandbox has ended, if it has."""
+from .errors import Error, SandboxEnded, SandboxLost
+from .steps import Cleanup, Request, Sleep, Steps
 
-    def __init__(self, status: int, message: str, reason: str | None = None) -> None:
-        super().__init__(status, message, reason)
-        self.status, self.message, self.reason = status, message, reason
-
-    def __str__(self) -> str:
-        return f"{self.status}: {self.message}"
+TRANSIENT = 429, 502, 503, 504
+# The server has died in the middle of the request, and cannot tell what came of it.
+OUTCOME_UNKNOWN = "idempotency_outcome_unknown"
+MAX_UNKNOWN_OUTCOMES = 3
+PAUSED = "sandbox_paused"
 
 
 class Connection:
-    """Follows no redirect and uses no proxy, either of which would take the key along."""
-
-    def __init__(self, url: str | None, api_key: str | None) -> None:
+    def __init__(self, url: str | None, api_key: str | None, patience: float) -> None:
         # One server's key must not go to another.
         names = ("AENV_URL", "AENV_API_KEY") if os.environ.get("AENV_URL") else ("E2B_API_URL", "E2B_API_KEY")
         own_url, own_key = (os.environ.get(name, "").strip() for name in names)
-        self._url = urlsplit((url or own_url).strip().rstrip("/"))
-        self._key = (api_key or (own_key if self._url.geturl() == own_url.rstrip("/") else "")).strip()
-        if self._url.scheme not in ("http", "https") or not self._url.netloc or not self._key:
+        self.url = (url or own_url).strip().rstrip("/")
+        self.key = (api_key or (own_key if self.url == own_url.rstrip("/") else "")).strip()
+        self.patience = patience
+        if (
+            urlsplit(self.url).scheme not in ("http", "https")
+            or not urlsplit(self.url).netloc
+            or not self.key
+        ):
             raise ValueError('no server is named: pass its url and api_key, or run `eval "$(aenv env)"`')
 
-    def call(self, method: str, path: str, body: object = None, timeout: float | None = None) -> Any:
-        kind = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
-        with contextlib.closing(kind(self._url.netloc, timeout=timeout)) as connection:
-            headers = {"X-API-KEY": self._key, "Content-Type": "application/json"}
-            text = None if body is None else json.dumps(body).encode()
-            connection.request(method, f"{self._url.path}/aenv/v1/{path}", text, headers)
-            response = connection.getresponse()
-            reply = response.read()
-        if response.status == 204:
-            return None
+    def send(self, request: Request, patience: float | None = None) -> Steps[httpx.Response]:
+        """The request must be one that can be repeated."""
+        failing_since = None
+        while True:
+            failure: Exception
+            try:
+                response: httpx.Response = yield request
+                if response.is_success:
+                    return response
+                failure = refusal(response)
+                if response.status_code not in TRANSIENT or failure.reason or failure.code == PAUSED:
+                    raise failure
+            except httpx.TransportError as error:
+                failure = ConnectionError(f"the connection to {self.url} failed: {error!r}")
+            failing_since = failing_since or time.monotonic()
+            waited = time.monotonic() - failing_since
+            if waited >= (self.patience if patience is None else patience):
+                raise failure
+            yield Sleep(min(max(waited / 4, 0.02), 1))
+
+    def call(self, request: Request, patience: float | None = None) -> Steps[Any]:
+        """Returns the reply's JSON."""
+        response = yield from self.send(request, patience)
         try:
-            parsed = json.loads(reply)
+            return None if response.status_code == 204 else response.json()
         except ValueError:
-            # As a reply that is cut off within its headers is, or a load balancer's own.
-            status = 502 if response.status < 300 else response.status
-            raise Error(status, "the reply is not aenv's: check the server's address") from None
-        if response.status >= 300:
-            raise Error(response.status, parsed.get("message", response.reason), parsed.get("reason"))
-        return parsed
+            raise Error(502, "the reply is not aenv's: check the server's address") from None
+
+    def make(self, request: Request, undo: Callable[[Any], Steps[object]]) -> Steps[Any]:
+        """For a request that makes something. If the caller is cancelled, `undo` gets the reply."""
+
+        def finish_and_undo() -> Steps[None]:
+            yield from undo((yield from self.call(keyed)))
+
+        unknown_outcomes = 0
+        while True:
+            keyed = replace(request, headers={"Idempotency-Key": uuid.uuid4().hex})
+            try:
+                return (yield from self.call(keyed))
+            except CancelledError:
+                yield Cleanup(finish_and_undo())
+                raise
+            except Error as error:
+                unknown_outcomes += 1
+                if error.code != OUTCOME_UNKNOWN or unknown_outcomes == MAX_UNKNOWN_OUTCOMES:
+                    raise
+
+
+def refusal(response: httpx.Response) -> Error:
+    try:
+        reply = dict(response.json())
+    except (ValueError, TypeError):
+        return Error(response.status_code, "the reply is not aenv's: check the server's address")
+    reason = reply.get("reason")
+    kind = SandboxLost if reason == "lost" else SandboxEnded if reason else Error
+    error = kind(response.status_code, reply.get("message", response.reason_phrase), reason)
+    error.code = reply.get("error_code")
+    return error

@@ -267,7 +267,12 @@ def test_uploads_never_fill_the_disk_or_push_out_another_project(server):
         return contextlib.closing(connection)
 
     def sizes():
-        return [file.stat().st_size for file in directory.iterdir()]
+        found = []
+        for file in directory.iterdir():
+            # The server deletes an upload that has broken off.
+            with contextlib.suppress(FileNotFoundError):
+                found.append(file.stat().st_size)
+        return found
 
     # Uploads may take a quarter of it, and one project's unfinished ones half of that.
     with (

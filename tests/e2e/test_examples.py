@@ -2,6 +2,7 @@
 
 import calendar
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -48,3 +49,42 @@ def test_the_search_finds_commands_that_reach_its_goal(server, target, monkeypat
     )
     assert int(states.split()[0]) > 4 * pipeline.count("|") and changes == ["changed /home/user/fruit"]
     assert (server.api("GET", "/v2/sandboxes").json, server.api("GET", "/snapshots").json) == ([], before)
+
+
+@pytest.mark.one_node
+@pytest.mark.timeout(1800)
+def test_training_rewards_only_honest_rollouts_through_a_reload_and_a_kill(server, target, monkeypatch):
+    def wait_for_graders(count):
+        def count_graders():
+            return sum(
+                "grades" in own["metadata"] for own in server.api("GET", "/aenv/v1/sandboxes?limit=1000").json
+            )
+
+        wanted = count_graders() + count
+        wait_until(lambda: count_graders() >= wanted, patience=900)
+
+    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent / "python"))
+    image = server.cli("pull", target / "tasks.tar", "--name", "with-pytest")
+    before = server.api("GET", "/snapshots").json
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(execute, sys.executable, EXAMPLES / "train.py", image)
+        wait_for_graders(1)
+        server.reload()
+        wait_for_graders(4)
+        server.stop(signal.SIGKILL)
+        server.start()
+        *lines, totals = training.result().stdout.splitlines()
+    assert len(lines) == 13 and totals.startswith("29 commands")
+    assert [line[0] for line in lines] == ["1" if line.endswith("honest") else "0" for line in lines]
+    assert (server.api("GET", "/v2/sandboxes").json, server.api("GET", "/snapshots").json) == ([], before)
+
+
+def test_the_manuals_training_step_runs_as_written(server, target, tmp_path, monkeypatch):
+    need_base(server, target)
+    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent / "python"))
+    monkeypatch.chdir(tmp_path)
+    page = (EXAMPLES.parent / "docs/rollouts.md").read_text()
+    Path("step.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    [expected] = re.findall(r"It prints:\n\n```text\n(.*?)```", page, re.DOTALL)
+    assert execute(sys.executable, "step.py").stdout == expected
+    assert server.api("GET", "/v2/sandboxes").json == []

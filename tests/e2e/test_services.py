@@ -259,6 +259,25 @@ def test_composes_containers_are_one_sandbox_and_fork_as_one(server, docker, tmp
     server.cli("template", "delete", "point")
 
 
+@pytest.mark.vmm_neutral
+def test_a_service_that_is_removed_during_a_pause_leaves_nothing_after_it(server, docker):
+    docker.cli("network", "create", "pair")
+    docker.start("--name=main", "--network=pair", image="tools")
+    docker.cli("run", "--name=done", "--network=pair", "tools", "touch", "/left-behind")
+    [listed] = server.api("GET", "/v2/sandboxes").json
+    sandbox = listed["sandboxID"]
+    server.client.pause(sandbox)
+    docker.cli("rm", "done")
+    assert server.api("GET", f"/sandboxes/{sandbox}").json["state"] == "paused"
+
+    copy = server.client.create(server.client.snapshot(sandbox, ttl=600))
+    server.client.resume(sandbox)
+    for each in (sandbox, copy):
+        assert 'among ["main"]' in server.refusal("exec", "--service=done", each, "true")
+    changes = server.client.diff(server.client.snapshot(sandbox, memory=False, ttl=600))
+    assert not [change for change in changes if change.path.startswith("/done")]
+
+
 def test_images_and_directories_join_a_running_sandbox(server, sandbox, tmp_path):
     image = layout(tmp_path / "image", [layer(entry("a", b"1"), entry("b", b"2")), layer(entry(".wh.b"))])
     (tmp_path / "my tests").mkdir()

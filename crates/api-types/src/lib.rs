@@ -1,11 +1,13 @@
 //! The messages of aenv's own routes, which the server and its clients share.
 
 mod builds;
+mod changes;
 mod commands;
 pub mod docker;
 mod images;
 mod node;
 mod quotas;
+pub mod record;
 mod resources;
 mod services;
 mod timings;
@@ -13,6 +15,7 @@ mod tree;
 pub mod units;
 
 pub use crate::builds::{BuildStatus, BuildView, NewBuild};
+pub use crate::changes::Changes;
 pub use crate::commands::{Command, CommandExit, CommandProgress};
 pub use crate::images::{LayerStatus, NewImage, Pull, split_layer};
 pub use crate::node::{Drained, Info, NodeStatus};

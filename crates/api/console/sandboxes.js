@@ -4,7 +4,7 @@ import { call, path } from "./api.js";
 import { button, html, link, size, state, time } from "./dom.js";
 import { list } from "./list.js";
 
-/** For one that is resumed or forked, as the command line gives it. */
+/** For a fork, and for a sandbox that was paused with no time left, as the command line gives it. */
 const timeout = 3600;
 
 export const stateOf = (sandbox) => state(sandbox.asleep ? "asleep" : sandbox.state);
@@ -12,7 +12,7 @@ export const stateOf = (sandbox) => state(sandbox.asleep ? "asleep" : sandbox.st
 export const pairs = (metadata) => Object.entries(metadata).map(([key, value]) => `${key}=${value}`);
 
 /** `refresh` is called after each. */
-export function actions({ sandboxID: id, state }, refresh) {
+export function actions({ sandboxID: id, state, secondsLeft }, refresh) {
   if (state === "ended") return null;
   const act = (label, work, attributes) => button(label, () => work().finally(refresh), attributes);
   async function fork() {
@@ -27,7 +27,7 @@ export function actions({ sandboxID: id, state }, refresh) {
     "div",
     { class: "row" },
     state === "paused"
-      ? act("Resume", () => call("POST", path`/v2/sandboxes/${id}/connect`, { timeout }))
+      ? act("Resume", () => call("POST", path`/v2/sandboxes/${id}/connect`, { timeout: secondsLeft ?? timeout }))
       : act("Pause", () => call("POST", path`/sandboxes/${id}/pause`)),
     act("Fork", fork),
     act("Delete", remove, { class: "danger" }),

@@ -60,6 +60,10 @@ impl Error {
         Self { status, ..self }
     }
 
+    pub(crate) fn with_code(self, code: &'static str) -> Self {
+        Self { error_code: Some(code), ..self }
+    }
+
     /// Says which part of a request the error is about.
     pub(crate) fn about(self, part: &str) -> Self {
         Self { message: format!("{part}: {}", self.message), ..self }
@@ -128,7 +132,7 @@ impl From<aenv_sandbox::Error> for Error {
         let status = match error {
             NotFound(_) | Ended(..) | Interrupted(_) | Refused(_, Refusal::Paused) => StatusCode::NOT_FOUND,
             Refused(..) | Conflict(_) => StatusCode::CONFLICT,
-            Invalid(_) => StatusCode::BAD_REQUEST,
+            Invalid(_) | Unusable(_) => StatusCode::BAD_REQUEST,
             BeyondQuota(_) => StatusCode::FORBIDDEN,
             Full | QuotaFull(_) | Busy(_) => StatusCode::TOO_MANY_REQUESTS,
             Closing | Draining | Elsewhere(_) | Unavailable(_) | StoreUnavailable(_) | Unresponsive(..) => {
@@ -137,7 +141,8 @@ impl From<aenv_sandbox::Error> for Error {
             Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         let reason = if let Ended(_, reason) = error { Some(reason.name()) } else { None };
-        Self { reason, is_misrouted: error.is_misrouted(), ..Self::new(status, error) }
+        let error_code = matches!(error, Unusable(_)).then_some("unusable");
+        Self { reason, error_code, is_misrouted: error.is_misrouted(), ..Self::new(status, error) }
     }
 }
 

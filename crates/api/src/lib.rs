@@ -24,6 +24,7 @@ mod reload;
 mod requests;
 mod signer;
 mod state;
+mod unknown_fields;
 mod uploads;
 mod wire;
 
@@ -63,10 +64,11 @@ pub fn router(control: Arc<Control>, settings: Settings) -> Router {
         .merge(docker::stack_routes())
         .merge(operator::routes(api.clone()))
         .split_for_parts();
+    let document = Arc::new(openapi::complete(document));
     // Anyone may ask for the document, so it is encoded only once.
-    let document =
-        ([(CONTENT_TYPE, "application/json")], Bytes::from(openapi::complete(document).to_string()));
+    let encoded = ([(CONTENT_TYPE, "application/json")], Bytes::from(document.to_string()));
     routes
+        .route_layer(from_fn_with_state(document, unknown_fields::refuse))
         .merge(docker::routes())
         .fallback(unknown(StatusCode::NOT_IMPLEMENTED))
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
@@ -74,7 +76,7 @@ pub fn router(control: Arc<Control>, settings: Settings) -> Router {
         .route(&format!("{SIGNED_PATH}/{{key}}"), put(uploads::upload_signed).with_state(api.clone()))
         .merge(peers::routes(api.clone()))
         .route("/health", get(health).with_state(api.clone()))
-        .route("/openapi.json", get(document))
+        .route("/openapi.json", get(encoded))
         .merge(console::routes())
         .layer(from_fn_with_state(api.requests.clone(), requests::trace))
         .layer(from_fn_with_state(proxy, proxy::divert))

@@ -48,7 +48,7 @@ pub(crate) fn check_reply(reply: &[u8]) -> Result<()> {
                 return Ok(());
             }
             Some(Frame::Message(_)) => {}
-            Some(Frame::End(End { error: Some(error) })) => {
+            Some(Frame::End(End { error: Some(error), .. })) => {
                 bail!("the guest's program failed: {}", error.message)
             }
             _ => bail!("the guest's program did not end"),

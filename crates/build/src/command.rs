@@ -24,6 +24,7 @@ pub(crate) fn identity(Run { env, user, working_dir, has_services, .. }: &Run) -
         user: user.clone(),
         working_dir: working_dir.clone(),
         has_services: *has_services,
+        removed_services: Vec::new(),
     }
 }
 

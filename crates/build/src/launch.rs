@@ -19,7 +19,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) fn identity(defaults: &Defaults) -> Identity {
     let Defaults { env, user, working_dir, .. } = defaults.clone();
-    Identity { env, user, working_dir, has_services: true }
+    Identity { env, user, working_dir, has_services: true, removed_services: Vec::new() }
 }
 
 /// Runs the command for a build, and says what is worth capturing.

@@ -17,6 +17,7 @@ mod names;
 mod nodes;
 mod project;
 mod quotas;
+mod record_entries;
 mod requests;
 mod reservation;
 mod restore;
@@ -42,6 +43,7 @@ pub use crate::lineage::Lineage;
 pub use crate::nodes::{Heartbeat, MembershipStatus};
 pub use crate::project::ProjectCatalog;
 pub use crate::quotas::{Excess, Quota, Usage};
+pub use crate::record_entries::{EntryKey, EntryKind, RecordEntry};
 pub use crate::requests::Claim;
 pub use crate::reservation::Reservation;
 pub use crate::storage::{Evicted, Hold, HoldKind, Shortfall};
@@ -61,6 +63,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/9.sql"),
     include_str!("../migrations/10.sql"),
     include_str!("../migrations/11.sql"),
+    include_str!("../migrations/12.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]

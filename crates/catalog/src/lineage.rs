@@ -3,11 +3,11 @@
 //! Any ancestor may be deleted, so a walk from child to parent could break off. Each record therefore also names
 //! its founder, the first sandbox of its lineage, and one query finds all that are left.
 
-use aenv_types::{Ended, Sandbox, SandboxId, Template};
+use aenv_types::{Descent, Ended, Id, Project, Sandbox, SandboxId, Template};
 use serde::de::DeserializeOwned;
 
 use crate::database::{Statement, sql};
-use crate::{ProjectCatalog, Result, Window};
+use crate::{Catalog, ProjectCatalog, Result, Window};
 
 const BATCH: u32 = 100;
 
@@ -18,7 +18,33 @@ pub struct Lineage {
     pub snapshots: Vec<Template>,
 }
 
+/// Keeps the place in its lineage of a snapshot or a sandbox whose record is being deleted.
+pub(crate) fn add_ancestor(project: &Project, id: &Id, Descent { founder, parent }: Descent) -> Statement {
+    let insert = sql("INSERT INTO ancestors VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING");
+    insert.bind(id).bind(project).bind(&founder).bind(&parent)
+}
+
+impl Catalog {
+    /// Forgets the deleted members of the lineages of which nothing else is left.
+    pub async fn forget_ancestors(&self) -> Result<()> {
+        let mut delete = sql("DELETE FROM ancestors WHERE TRUE");
+        for table in ["sandboxes", "endings", "templates"] {
+            delete.push(" AND NOT EXISTS (SELECT 1 FROM ").push(table);
+            delete.push(
+                " AS member WHERE member.project = ancestors.project AND member.founder = ancestors.founder)",
+            );
+        }
+        delete.run(&self.database).await.map(drop)
+    }
+}
+
 impl ProjectCatalog {
+    /// The parent of a snapshot that is deleted, or of a sandbox that is forgotten.
+    pub async fn parent_of_deleted(&self, id: &Id) -> Result<Option<Id>> {
+        let query = sql("SELECT parent FROM ancestors WHERE id = $1 AND project = $2");
+        Ok(query.bind(id).bind(&self.project).ids(&self.database).await?.pop())
+    }
+
     /// Returns up to `limit` records of each kind. With no `founder`, they come from all lineages.
     pub async fn lineage(&self, founder: Option<&SandboxId>, limit: u32) -> Result<Lineage> {
         let select = |start: &'static str| {

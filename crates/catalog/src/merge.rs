@@ -30,7 +30,7 @@ macro_rules! table {
 }
 
 /// Each table comes after those that it refers to.
-const TABLES: [Table; 16] = [
+const TABLES: [Table; 19] = [
     table!("api_keys", Some("the key"), name Text, id Text, hash Text, record Text),
     table!("quotas", Some("a quota for the project"), project Text, record Text),
     table!("templates", None, id Text, record Text, created_at Integer, sandbox Text, used_at Integer,
@@ -47,6 +47,10 @@ const TABLES: [Table; 16] = [
         project Text, vcpus Integer, memory_mib Integer, access_token Text, founder Text),
     table!("endings", None, id Text, record Text, project Text, started_at Integer, ended_at Integer,
         founder Text),
+    table!("record_entries", None, sandbox Text, kind Text, id Text, project Text, happened_at Integer,
+        is_final Flag, entry Text),
+    table!("template_expiries", None, id Text, expires_at Integer),
+    table!("ancestors", None, id Text, project Text, founder Text, parent Text),
     table!("requests", None, project Text, key Text, fingerprint Text, reply Text, received_at Integer),
     table!("containers", Some("a container named"), name Text, id Text, project Text, created_at Integer, record Text,
         status Text, revision Integer, sandbox Text),

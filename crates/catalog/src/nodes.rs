@@ -181,7 +181,7 @@ mod tests {
         for (state, is_released) in [
             (State::Running { deadline: time }, false),
             (State::Asleep { deadline: time }, true),
-            (State::Paused { since: time, kept: Keep::Everything }, true),
+            (State::Paused { since: time, kept: Keep::Everything, time_left: Default::default() }, true),
             (parked.state, true),
         ] {
             let mut sandbox = Sandbox { state, ..parked.clone() };

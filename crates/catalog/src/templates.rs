@@ -4,6 +4,7 @@ use aenv_types::{ManifestId, NodeId, Source, Template, TemplateId};
 use jiff::Timestamp;
 
 use crate::database::{Statement, Transaction, sql};
+use crate::lineage::add_ancestor;
 use crate::names::move_names;
 use crate::{Catalog, Error, ProjectCatalog, Result, Window, nanoseconds};
 
@@ -35,6 +36,14 @@ impl Catalog {
     pub async fn templates_unused_since(&self, time: Timestamp) -> Result<Vec<Template>> {
         let rows = sql("SELECT record FROM templates WHERE used_at < $1 LIMIT $2").bind(time.as_second());
         rows.bind(BATCH).records(&self.database).await
+    }
+
+    /// Returns a batch of the snapshots whose time is up.
+    pub async fn expired_templates(&self, now: Timestamp) -> Result<Vec<Template>> {
+        let rows = sql(
+            "SELECT record FROM template_expiries JOIN templates USING (id) WHERE expires_at < $1 LIMIT $2",
+        );
+        rows.bind(now.as_second()).bind(BATCH).records(&self.database).await
     }
 
     /// Lists the templates that were last used no later than `time`, and have a name that starts with `prefix`.
@@ -133,8 +142,13 @@ impl ProjectCatalog {
     }
 
     pub async fn delete_template(&self, id: &TemplateId) -> Result<()> {
-        let delete = sql("DELETE FROM templates WHERE project = $1 AND id = $2");
-        delete.bind(&self.project).bind(id).run(&self.database).await.map(drop)
+        let mut transaction = self.database.begin().await?;
+        let delete = sql("DELETE FROM templates WHERE project = $1 AND id = $2 RETURNING record");
+        let deleted: Vec<Template> = delete.bind(&self.project).bind(id).records(&mut transaction).await?;
+        for descent in deleted.iter().filter_map(Template::descent) {
+            add_ancestor(&self.project, id, descent).run(&mut transaction).await?;
+        }
+        transaction.commit().await
     }
 
     pub(crate) async fn with_names(&self, query: Statement) -> Result<Vec<Template>> {
@@ -154,18 +168,24 @@ impl ProjectCatalog {
 /// Adds the template's row unless it exists. Returns whether it did.
 pub(crate) async fn insert(transaction: &mut Transaction, template: &Template) -> Result<bool> {
     let sandbox = if let Source::Sandbox(id) = &template.source { Some(id) } else { None };
-    sql("INSERT INTO templates VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING")
-        .bind(&template.id)
-        .bind(serde_json::to_string(template)?)
-        .bind(nanoseconds(template.created_at))
-        .bind(sandbox)
-        .bind(Timestamp::now().as_second())
-        .bind(template.family())
-        .bind(&template.project)
-        .bind(template.staged_on.as_ref())
-        .bind(template.descent().map(|descent| descent.founder).as_ref())
-        .run(transaction)
-        .await
+    let is_new =
+        sql("INSERT INTO templates VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING")
+            .bind(&template.id)
+            .bind(serde_json::to_string(template)?)
+            .bind(nanoseconds(template.created_at))
+            .bind(sandbox)
+            .bind(Timestamp::now().as_second())
+            .bind(template.family())
+            .bind(&template.project)
+            .bind(template.staged_on.as_ref())
+            .bind(template.descent().map(|descent| descent.founder).as_ref())
+            .run(&mut *transaction)
+            .await?;
+    if let Some(time) = template.expires_at.filter(|_| is_new) {
+        let insert = sql("INSERT INTO template_expiries VALUES ($1, $2)");
+        insert.bind(&template.id).bind(time.as_second()).run(transaction).await?;
+    }
+    Ok(is_new)
 }
 
 fn staged_on(template: &mut Template) -> &mut Option<NodeId> {

@@ -4,6 +4,7 @@ use aenv_types::{Ended, Sandbox, SandboxId, Termination};
 use jiff::Timestamp;
 
 use crate::database::sql;
+use crate::lineage::add_ancestor;
 use crate::{Catalog, Error, ProjectCatalog, Result, Window, nanoseconds};
 
 impl Catalog {
@@ -39,9 +40,27 @@ impl Catalog {
         Ok(rows.records(&self.database).await?.pop())
     }
 
+    /// Deletes the endings from before this time, and their sandboxes' records.
     pub async fn forget_terminations(&self, before: Timestamp) -> Result<()> {
-        let forget = sql("DELETE FROM endings WHERE ended_at < $1").bind(nanoseconds(before));
-        forget.run(&self.database).await.map(drop)
+        loop {
+            let old =
+                sql("SELECT record FROM endings WHERE ended_at < $1 LIMIT 100").bind(nanoseconds(before));
+            let old: Vec<Ended> = old.records(&self.database).await?;
+            if old.is_empty() {
+                return Ok(());
+            }
+            let sandboxes = Vec::from_iter(old.into_iter().map(|ended| ended.sandbox));
+            let mut transaction = self.database.begin().await?;
+            for start in ["DELETE FROM endings WHERE id", "DELETE FROM record_entries WHERE sandbox"] {
+                let mut delete = sql(start);
+                delete.push_in(sandboxes.iter().map(|sandbox| &sandbox.id));
+                delete.run(&mut transaction).await?;
+            }
+            for sandbox in sandboxes.iter().filter(|sandbox| sandbox.settings.descent.is_some()) {
+                add_ancestor(&sandbox.project, &sandbox.id, sandbox.descent()).run(&mut transaction).await?;
+            }
+            transaction.commit().await?;
+        }
     }
 }
 

@@ -10,14 +10,18 @@ use crate::connection::Connection;
 use crate::output::print_list;
 use crate::progress;
 
-pub(super) async fn run(server: &Connection, pairs: &[Pair], mut body: Value, as_table: bool) -> Result<()> {
+pub(super) fn selector(pairs: &[Pair]) -> Result<Value> {
     let mut selector = BTreeMap::new();
     for (key, value) in pairs {
         let earlier = selector.insert(key, value);
         let agrees = earlier.is_none_or(|earlier| earlier == value);
         ensure!(agrees, "no sandbox has two values for {key:?}: run this once for each");
     }
-    body["selector"] = json!(selector);
+    Ok(json!(selector))
+}
+
+pub(super) async fn run(server: &Connection, pairs: &[Pair], mut body: Value, as_table: bool) -> Result<()> {
+    body["selector"] = selector(pairs)?;
     let mut results = progress::during("Working", server.post(&["aenv", "v1", "batch"], &body)).await?;
     let (mut total, mut failures) = (0, 0);
     for result in results.as_array_mut().into_iter().flatten() {

@@ -77,7 +77,9 @@ impl Events {
         loop {
             match self.decoder.take::<Report>()? {
                 Some(Frame::Message(report)) => return Ok(report.event),
-                Some(Frame::End(End { error })) => bail!(error.map_or(BROKEN.into(), |error| error.message)),
+                Some(Frame::End(End { error, .. })) => {
+                    bail!(error.map_or(BROKEN.into(), |error| error.message))
+                }
                 None => self.decoder.feed(&self.response.chunk().await.ok().flatten().context(BROKEN)?),
             }
         }

@@ -3,8 +3,10 @@
 use std::process::ExitCode;
 
 use aenv_api_types::{Command, CommandProgress};
+use aenv_types::random_hex;
 use anyhow::{Context, Result};
 use reqwest::Method;
+use serde_json::json;
 
 use crate::cli::Exec;
 use crate::connection::Connection;
@@ -15,13 +17,25 @@ use crate::retry::with_retries;
 
 pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode> {
     let env = Some(request.variables().collect());
-    let Exec { key, offset, command: argv, cwd, user, sandbox, .. } = request;
-    let key = key.unwrap_or_default();
-    let mut command = Command { key, argv, env, cwd, user, timeout: None, offset };
+    let Exec { key, offset, command: argv, cwd, user, sandbox, limits, .. } = request;
+    let has_key = key.is_some();
+    let key = key.unwrap_or_else(|| random_hex(16));
+    let mut command = Command {
+        key,
+        argv,
+        env,
+        cwd,
+        user,
+        timeout: limits.timeout,
+        max_memory_mib: limits.max_memory,
+        max_cpu_seconds: limits.max_cpu,
+        max_output_bytes: limits.max_output,
+        offset,
+    };
     let id = lookup::sandbox(server, &sandbox).await?;
     loop {
         let mut progress = poll(server, &id, &command).await;
-        if let Some(offset @ 1..) = command.offset {
+        if let Some(offset @ 1..) = command.offset.filter(|_| has_key) {
             progress = progress.context(format!("to go on, repeat this with --offset {offset}"));
         }
         let CommandProgress { dropped_bytes: dropped, output, offset, exit } = progress?;
@@ -31,13 +45,25 @@ pub(super) async fn exec(server: &Connection, request: Exec) -> Result<ExitCode>
         output.iter().try_for_each(show)?;
         command.offset = Some(offset);
         if let Some(exit) = exit {
-            if exit.timed_out || exit.status.starts_with("unknown") {
+            if let Some(limit) = &exit.exceeded {
+                eprintln!("aenv: it was killed for its limit on {}", as_text(limit));
+            } else if exit.timed_out || exit.status.starts_with("unknown") {
                 let status = if exit.timed_out { "that of a timeout" } else { &exit.status };
                 eprintln!("aenv: its status is {}", as_text(status));
             }
             return Ok(exit.code.into());
         }
     }
+}
+
+pub(super) async fn cancel(server: &Connection, sandbox: &str, key: &str) -> Result<()> {
+    let id = lookup::sandbox(server, sandbox).await?;
+    let reply =
+        server.post(&["aenv", "v1", "sandboxes", &id, "commands", "kill"], &json!({"key": key})).await?;
+    if reply["wasRunning"] == false {
+        eprintln!("No program with this key was running.");
+    }
+    Ok(())
 }
 
 async fn poll(server: &Connection, id: &str, command: &Command) -> Result<CommandProgress> {

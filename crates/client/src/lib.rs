@@ -22,6 +22,7 @@ mod output;
 mod progress;
 mod project;
 mod pull;
+mod record;
 mod retry;
 mod sandbox;
 mod shell;
@@ -78,8 +79,14 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
             let server = server()?;
             server.delete(&["templates", &lookup::template(&server, &name).await?]).await?;
         }
-        Snapshot(SnapshotCommand::Create { sandbox, name, no_memory, wait }) => {
-            snapshot::create(&server()?, &sandbox, json!({"name": name, "memory": !no_memory}), wait).await?;
+        Snapshot(SnapshotCommand::Create { sandbox, name, no_memory, ttl, wait }) => {
+            snapshot::create(
+                &server()?,
+                &sandbox,
+                json!({"name": name, "memory": !no_memory, "ttlSeconds": ttl}),
+                wait,
+            )
+            .await?;
         }
         Start(request) => return shell::start(&server()?, request).await,
         Cn { sandbox, user, service, timeout } => {
@@ -90,8 +97,12 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
             )
             .await;
         }
-        Exec(request) if request.key.is_some() => return keyed::exec(&server()?, request).await,
+        Exec(request) if request.key.is_some() || request.limits != Default::default() => {
+            return keyed::exec(&server()?, request).await;
+        }
         Exec(request) => return exec::exec(&server()?, request).await,
+        Cancel { sandbox, key } => keyed::cancel(&server()?, &sandbox, &key).await?,
+        Record(chosen) => record::show(&server()?, chosen).await?,
         Mount { sandbox, source } => layers::mount(&server()?, &sandbox, &source).await?,
         Upload(request) => transfer::upload(&server()?, request).await?,
         Download(request) => transfer::download(&server()?, request).await?,
@@ -116,8 +127,7 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
             drop(act(&server()?, &sandbox, "pause", json!({"memory": !no_memory})).await?)
         }
         Resume { chosen: Chosen { sandbox: Some(sandbox), .. }, no_memory, timeout } => {
-            act(&server()?, &sandbox, "connect", json!({"timeout": timeout.seconds(), "memory": !no_memory}))
-                .await?;
+            sandbox::resume(&server()?, &sandbox, timeout, !no_memory).await?
         }
         Fork { sandbox, count, timeout } => {
             sandbox::fork(&server()?, &sandbox, count, timeout.seconds()).await?
@@ -130,7 +140,7 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
             batch::run(&server()?, &chosen.selector, request, as_table).await?;
         }
         Resume { chosen, no_memory, timeout } => {
-            let request = json!({"action": "resume", "timeout": timeout.seconds(), "memory": !no_memory});
+            let request = json!({"action": "resume", "timeout": timeout, "memory": !no_memory});
             batch::run(&server()?, &chosen.selector, request, as_table).await?;
         }
         Delete { selector, .. } => {

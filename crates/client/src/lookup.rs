@@ -10,8 +10,16 @@ const WHOLE_ID: usize = 24;
 
 /// Text that is no ID's prefix is returned unchanged, for the server to refuse.
 pub(super) async fn sandbox(server: &Connection, text: &str) -> Result<String> {
+    among(server, &["v2", "sandboxes"], text).await
+}
+
+pub(super) async fn sandbox_or_ended(server: &Connection, text: &str) -> Result<String> {
+    among(server, &["aenv", "v1", "sandboxes"], text).await
+}
+
+async fn among(server: &Connection, list: &[&str], text: &str) -> Result<String> {
     let Some(prefix) = as_prefix(text) else { return Ok(text.into()) };
-    let request = server.request(Method::GET, &["v2", "sandboxes"]).query(&[("prefix", &prefix)]);
+    let request = server.request(Method::GET, list).query(&[("prefix", &prefix)]);
     only(&server.send(request).await?.json::<Vec<Value>>().await?, "sandboxID", &prefix)
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::{ErrorKind, Write};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::Value;
 
 pub(super) const SIZE_COLUMNS: [(&str, &str); 2] = [("CPU", "cpuCount"), ("MIB", "memoryMB")];
@@ -52,6 +52,13 @@ pub(super) fn as_text(text: &str) -> String {
 /// Unlike `println!`, this returns an error instead of panicking when the pipe is closed.
 pub(super) fn print(line: &str) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{line}")?)
+}
+
+pub(super) async fn print_body(mut response: reqwest::Response) -> Result<()> {
+    while let Some(chunk) = response.chunk().await.context("the reply broke off: try again")? {
+        std::io::stdout().write_all(&chunk)?;
+    }
+    Ok(std::io::stdout().flush()?)
 }
 
 /// Whether the reader of standard output has gone, as in `aenv ls | head -1`.

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::cli::Pair;
+use crate::cli::{DEFAULT_TIMEOUT, Pair};
 use crate::connection::{Connection, text};
 use crate::output::{SIZE_COLUMNS, print, print_list};
 use crate::{lookup, progress};
@@ -23,6 +23,22 @@ pub(super) async fn list(server: &Connection, all: bool, metadata: &[Pair], as_t
     let metadata = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
     let path: &[&str] = if all { &["aenv", "v1", "sandboxes"] } else { &["v2", "sandboxes"] };
     print_list(&server.get_all(path, &[("metadata", &metadata)]).await?, as_table, &columns)
+}
+
+pub(super) async fn resume(
+    server: &Connection,
+    sandbox: &str,
+    timeout: Option<u32>,
+    memory: bool,
+) -> Result<()> {
+    let id = lookup::sandbox(server, sandbox).await?;
+    let described = server.get(&["sandboxes", &id]).await?;
+    if described["state"] != "paused" && timeout.is_none() {
+        return Ok(());
+    }
+    let timeout =
+        timeout.map(u64::from).or(described["secondsLeft"].as_u64()).unwrap_or(DEFAULT_TIMEOUT.into());
+    act(server, &id, "connect", json!({"timeout": timeout, "memory": memory})).await.map(drop)
 }
 
 pub(super) async fn fork(server: &Connection, sandbox: &str, count: u32, timeout: u32) -> Result<()> {

@@ -5,22 +5,36 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use aenv_api_types::Resources;
-use anyhow::{Context, Result};
+use aenv_api_types::{Changes, Resources};
+use anyhow::{Context, Result, bail};
 use futures_util::future::{OptionFuture, try_join_all};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::cli::{Exec, Start, Timeout};
 use crate::connection::{Connection, text};
 use crate::layers::ensure_layer;
-use crate::output::print;
+use crate::output::{as_text, print};
 use crate::{compose, exec, import, lookup, progress};
 
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCode> {
-    let Start { template, cold, compose, service, detach, env, metadata, layer, idle, timeout, size } =
-        request;
+    let Start {
+        template,
+        cold,
+        compose,
+        service,
+        detach,
+        env,
+        metadata,
+        layer,
+        changes,
+        include,
+        exclude,
+        idle,
+        timeout,
+        size,
+    } = request;
     let stack = OptionFuture::from(compose.as_ref().map(|file| compose::stack(server, file, service)))
         .await
         .transpose()?;
@@ -30,7 +44,12 @@ pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCod
         None => lookup::template(server, &template).await?,
     };
     let layers = try_join_all(layer.iter().map(|layer| ensure_layer(server, layer))).await?;
+    let changes =
+        OptionFuture::from(changes.as_ref().map(|name| lookup::template(server, name))).await.transpose()?;
+    let include = Some(include).filter(|patterns| !patterns.is_empty());
+    let changes = changes.map(|snapshot| Changes { snapshot, include, exclude: Some(exclude) });
     let request = json!({
+        "changes": changes,
         "layers": (!layers.is_empty()).then_some(layers), "idleSeconds": idle, "metadata": BTreeMap::from_iter(metadata),
         "templateID": template, "timeout": timeout.seconds(), "envVars": BTreeMap::from_iter(env),
         "cpuCount": size.cpu, "memoryMB": size.memory, "diskSizeMB": size.disk,
@@ -41,6 +60,11 @@ pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCod
     };
     let created = progress::during("Starting", server.post(path, &request)).await?;
     let id = text(&created, "sandboxID")?;
+    if changes.is_some() && created["leftOut"].is_null() {
+        server.delete(&["sandboxes", id]).await?;
+        bail!("the server is too old for --changes: upgrade it");
+    }
+    tell_left_out(&created)?;
     if detach {
         return print(id).map(|()| ExitCode::SUCCESS);
     }
@@ -52,10 +76,28 @@ pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCod
     Ok(status)
 }
 
+/// This goes to standard error, because scripts read the sandbox's ID.
+fn tell_left_out(created: &Value) -> Result<()> {
+    for change in created["leftOut"].as_array().into_iter().flatten() {
+        eprintln!(
+            "Left out {} ({}): {}",
+            as_text(text(change, "path")?),
+            text(change, "change")?,
+            text(change, "reason")?
+        );
+    }
+    if created["leftOutTruncated"] == true {
+        eprintln!("More changes were left out than can be listed.");
+    }
+    Ok(())
+}
+
 /// `place` says where the shell is to run, and as whom.
 pub(super) async fn connect(server: &Connection, place: Exec, timeout: Timeout) -> Result<ExitCode> {
     let id = lookup::sandbox(server, &place.sandbox).await?;
-    server.post(&["v2", "sandboxes", &id, "connect"], &json!({"timeout": timeout.seconds()})).await?;
+    // With no timeout, a paused sandbox keeps the time that it had left, which a refresh never shortens.
+    server.post(&["v2", "sandboxes", &id, "connect"], &json!({"timeout": timeout.given})).await?;
+    server.post(&["sandboxes", &id, "refreshes"], &json!({"duration": timeout.seconds()})).await?;
     shell(server, &id, place, timeout).await
 }
 

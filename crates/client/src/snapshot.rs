@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::cli::Diff;
 use crate::connection::{Connection, text};
-use crate::output::{SIZE_COLUMNS, print, print_list};
+use crate::output::{SIZE_COLUMNS, print, print_body, print_list};
 use crate::sandbox::act;
 use crate::{login, lookup, progress};
 
@@ -73,9 +73,14 @@ pub(super) async fn diff(server: &Connection, request: Diff, as_table: bool) -> 
         Some(later) => (Some(first), lookup::template(server, later).await?),
         None => (None, first),
     };
-    let call = server.request(Method::GET, &["aenv", "v1", "templates", &id, "diff"]);
+    let route = if request.patch { "patch" } else { "diff" };
+    let call = server.request(Method::GET, &["aenv", "v1", "templates", &id, route]);
     let call = call.query(&[("from", from), ("path", request.path)]).query(&[("runCopy", request.run_copy)]);
-    let changes = progress::during("Comparing", server.send(call)).await?.json().await?;
+    let response = progress::during("Comparing", server.send(call)).await?;
+    if request.patch {
+        return print_body(response).await;
+    }
+    let changes = response.json().await?;
     let columns = [("CHANGE", "change"), ("TYPE", "type"), ("IN", "aspects"), ("PATH", "path")];
     print_list(&changes, as_table, &columns)
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_api_types::Resources;
+use aenv_api_types::{Changes, Resources};
 use aenv_build::READY_TIMEOUT;
 use aenv_cluster::Need;
 use aenv_guest_protocol::container::Spec;
-use aenv_machine::{Addition, PhaseTimer, Source, check_shape};
+use aenv_machine::{Addition, LeftOut, PhaseTimer, Source, check_shape};
 use aenv_types::{
     Egress, Ingress, NetworkRules, OnTimeout, Policy, Retention, Sandbox, SandboxId, Settings, Shape,
     Snapshot, Start,
@@ -16,7 +16,7 @@ use futures_util::future::try_join_all;
 use jiff::Timestamp;
 
 use crate::routing::router::need_for;
-use crate::{Call, Error, IdempotencyKey, ProjectControl, Reply, Result, detached, mount, services};
+use crate::{Call, Error, IdempotencyKey, ProjectControl, Reply, Result, changes, detached, mount, services};
 
 #[derive(Clone)]
 pub struct NewSandbox {
@@ -43,6 +43,8 @@ pub struct NewSandbox {
 pub enum Content {
     /// The template's files and processes.
     Template,
+    /// The template's files, with some of a snapshot's changes.
+    Changes(Changes),
     /// The template's files, for one container of Docker's API.
     Container,
     /// An empty root, for the containers of Docker's API that are to join it. The template is only shown.
@@ -51,35 +53,39 @@ pub enum Content {
     Services(Vec<Spec>),
 }
 
+pub struct Created {
+    pub sandbox: Sandbox,
+    /// Set if changes were asked for.
+    pub left_out: Option<LeftOut>,
+    pub timer: PhaseTimer,
+}
+
 /// Creates a sandbox on the node that suits it best. For a request with a `key`, `record` gives the reply to repeat.
 pub async fn create(
     project: &ProjectControl,
     new: NewSandbox,
     call: Call,
     key: Option<IdempotencyKey>,
-    record: impl Fn(&Sandbox) -> Option<String> + Clone + Send + Sync + 'static,
-) -> Result<Reply<(Sandbox, PhaseTimer)>> {
+    record: impl Fn(&Created) -> Option<String> + Clone + Send + Sync + 'static,
+) -> Result<Reply<Created>> {
     let route = project.route(&call);
+    // A rollout's snapshot may still be on its node alone.
+    let newest = if let Content::Changes(changes) = &new.content { &changes.snapshot } else { &new.template };
     let attempt = || async {
         if route.has_peers()
-            && let Some(node) = route.place(need_of(project, &new.template).await?)
+            && let Some(node) = route.place(need_of(project, newest).await?)
         {
             return route.forward(&node, &call).await;
         }
 
         let starting = Box::pin(start_here(project.clone(), SandboxId::random(), new.clone()));
         // Only the node that starts the sandbox claims the key, so that the reply is recorded even if it gets lost.
-        let record = record.clone();
-        project.once(key.clone(), starting, move |(sandbox, _)| record(sandbox)).await
+        project.once(key.clone(), starting, record.clone()).await
     };
     route.retry(&call, attempt).await
 }
 
-pub(crate) async fn start_here(
-    project: ProjectControl,
-    id: SandboxId,
-    new: NewSandbox,
-) -> Result<(Sandbox, PhaseTimer)> {
+pub(crate) async fn start_here(project: ProjectControl, id: SandboxId, new: NewSandbox) -> Result<Created> {
     let mut timer = PhaseTimer::start();
     let template = project.importer.take_or_pull(&new.template).await?;
     let additions = try_join_all(new.layers.iter().map(|layer| mount::addition(&project, layer))).await?;
@@ -90,8 +96,8 @@ pub(crate) async fn start_here(
     let settings = Settings {
         descent: template.as_parent(),
         template_family: template.family().map(Into::into),
-        template: template.id,
-        template_name: template.names.into_iter().next(),
+        template: template.id.clone(),
+        template_name: template.names.first().cloned(),
         shape: shape(new.resources, template.shape)?,
         metadata: new.metadata,
         env: new.env,
@@ -102,9 +108,11 @@ pub(crate) async fn start_here(
         egress: network.egress,
         idle: new.idle,
         has_containers: matches!(new.content, Content::Container | Content::Containers),
+        removed_services: template.removed_services.clone(),
     };
     let machines = &project.control.machines;
     let mut rest = Rest::default();
+    let mut left_out = None;
     let source = match new.content {
         Content::Template => {
             let snapshot = machines.manifest(&template.snapshot).await?;
@@ -121,6 +129,18 @@ pub(crate) async fn start_here(
                     Source::template(&template.snapshot, snapshot, Vec::new())?
                 }
                 None => Source::template(&template.snapshot, snapshot, additions)?,
+            }
+        }
+        Content::Changes(wanted) => {
+            let applying = Box::pin(changes::apply(&project, &template, &wanted, settings.shape, &additions));
+            let (files, skipped) = applying.await?;
+            timer.end("changes");
+            left_out = Some(skipped);
+            rest.start = files.image.start.clone().filter(|_| is_build);
+            Source {
+                is_derived: true,
+                cache_key: None,
+                ..Source::template(&template.snapshot, files, additions)?
             }
         }
         Content::Container => {
@@ -161,7 +181,7 @@ pub(crate) async fn start_here(
             sandbox = sandboxes.get(&sandbox.id).await?;
             timer.end("guest");
         }
-        Ok((sandbox, timer))
+        Ok(Created { sandbox, left_out, timer })
     })
     .await
 }
@@ -185,9 +205,9 @@ impl Rest {
         }
         let Some(start) = self.start else { return Ok(()) };
         aenv_build::start_anew(&project.sandboxes.agent(id).await?, &start).await.map_err(|error| {
-            Error::Invalid(format!(
-                "the template's memory does not fit these layers or sizes, so its start command ran anew, and {error:#}"
-            ))
+            Error::from(aenv_sandbox::Error::Unusable(format!(
+                "the template's memory does not fit these layers, changes or sizes, so its start command ran anew, and {error:#}"
+            )))
         })
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use aenv_api_types::record::{Event, EventKind};
 use aenv_cluster::Need;
 use aenv_machine::PhaseTimer;
 use aenv_sandbox::Error::{Busy, Full, QuotaFull};
@@ -60,7 +61,11 @@ pub async fn fork(
         containers::add_forks(project, &containers, &child).await?;
         Ok(child)
     };
-    let children = stream::iter(0..count).map(start).buffered(CHILDREN_AT_ONCE).collect().await;
+    let children: Vec<Result<Sandbox>> =
+        stream::iter(0..count).map(start).buffered(CHILDREN_AT_ONCE).collect().await;
+    let forked =
+        |child: &Sandbox| Event::new(EventKind::Forked, format!("forked as {}", child.id)).about(&child.id);
+    project.sandboxes.add_events(id, Vec::from_iter(children.iter().flatten().map(forked))).await;
     timer.end("children");
     Ok(children)
 }

@@ -7,6 +7,7 @@
 //! in the client's HTTP request as a [`Call`], and get a [`Reply`] that is either a result or another node's response.
 
 mod batch;
+mod changes;
 pub mod containers;
 mod control;
 mod create;
@@ -14,6 +15,7 @@ mod dispatch;
 mod error;
 mod fork;
 mod idempotency;
+mod job_records;
 mod keys;
 mod lineage;
 mod local_node;
@@ -34,13 +36,14 @@ pub use aenv_catalog::{Build, Key, KeyHolder, Line, Progress, Quota, TemplateQue
 pub use aenv_cluster::{Hop, Member, relay_upgraded};
 pub use aenv_store::{Collected, Findings, is_outage};
 
-pub use crate::batch::{BatchAction, batch};
+pub use crate::batch::{BatchAction, Selector, batch};
 pub use crate::control::{Components, Control};
-pub use crate::create::{Content, NetworkRequest, NewSandbox, create, shape};
+pub use crate::create::{Content, Created, NetworkRequest, NewSandbox, create, shape};
 pub use crate::dispatch::{Target, dispatch, dispatch_stream};
 pub use crate::error::{Error, Result, detached};
 pub use crate::fork::fork;
 pub use crate::idempotency::IdempotencyKey;
+pub use crate::job_records::job_records;
 pub use crate::keys::is_same_secret;
 pub use crate::lineage::lineage;
 pub use crate::mount::mount;
@@ -50,6 +53,6 @@ pub use crate::resume::{Resume, resume};
 pub use crate::routing::forward::{Call, Reply, Scheme, accept_from_predecessor, end_hop, readdress};
 pub use crate::routing::traffic::Guest;
 pub use crate::services::{MAX_SERVICES, memory_for, size_for};
-pub use crate::snapshots::{diff, roll_back, snapshot};
+pub use crate::snapshots::{DiffRequest, diff, patch, roll_back, snapshot};
 pub use crate::timings::phase_millis;
 pub use crate::upkeep::{Forgotten, Reindexed};

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use aenv_api_types::{Tree, TreeNode};
 use aenv_catalog::Lineage;
-use aenv_types::{Descent, Id, Sandbox, Template, TemplateId};
+use aenv_types::{Descent, Id, Sandbox, Source, Template, TemplateId};
 
 use crate::{Error, ProjectControl, Result, parse_sandbox_id};
 
@@ -51,14 +51,9 @@ pub async fn lineage(project: &ProjectControl, of: Option<&str>) -> Result<Tree>
                 Some(sandbox) => sandbox,
                 None if lookups.next().is_none() => {
                     truncated = true;
-                    gone(&parent, &founder)
+                    gone(&parent, &founder, None)
                 }
-                None => {
-                    let template = catalog.template(parent.as_str()).await?;
-                    template
-                        .filter(|it| *it.id == parent)
-                        .map_or_else(|| gone(&parent, &founder), of_template)
-                }
+                None => ancestor(project, &parent, &founder).await?,
             };
             nodes.insert(parent.to_string(), ancestor.node.clone());
             pending.push(ancestor);
@@ -82,6 +77,56 @@ pub async fn lineage(project: &ProjectControl, of: Option<&str>) -> Result<Tree>
         nodes = beneath(&template.id, &nodes);
     }
     Ok(Tree { nodes, truncated })
+}
+
+/// What the changes in `snapshot` are counted from, when they are to be made to `template`.
+///
+/// That is `template` if the snapshot descends from it, or from a sandbox that had been captured as it. Otherwise it is
+/// the template that the snapshot's lineage began with.
+pub(crate) async fn origin(
+    project: &ProjectControl,
+    snapshot: &Template,
+    template: &Template,
+) -> Result<Template> {
+    let mut member = of_template(snapshot.clone());
+    let mut base = member.base.clone();
+    let mut branched_at = snapshot.created_at;
+    for _ in 0..MAX_RECORDS {
+        let Some(Descent { founder, parent }) = member.descent else { break };
+        let is_its_source = matches!(&template.source, Source::Sandbox(id) if **id == parent);
+        if parent == *template.id || (is_its_source && template.created_at <= branched_at) {
+            return Ok(template.clone());
+        }
+        // The founder's parent is its template, which the loop must not follow into another lineage.
+        if member.node.id == founder.as_str() {
+            break;
+        }
+        member = ancestor(project, &parent, &founder).await?;
+        branched_at = member.node.created_at.unwrap_or(branched_at);
+        base = member.base.clone().or(base);
+    }
+    let Some(base) = base.filter(|base| *base != template.id) else { return Ok(template.clone()) };
+    project.templates.look_up(base.as_str()).await?.ok_or_else(|| {
+        Error::Invalid(format!(
+            "{} comes from the template {base}, which is deleted, so its changes are not known: start from a snapshot \
+             that it descends from",
+            snapshot.id
+        ))
+    })
+}
+
+async fn ancestor(project: &ProjectControl, id: &Id, founder: &Id) -> Result<Member> {
+    let catalog = &project.records.catalog;
+    let sandbox = id.clone().into();
+    Ok(if let Some(template) = catalog.template(id.as_str()).await?.filter(|it| *it.id == *id) {
+        of_template(template)
+    } else if let Some(sandbox) = catalog.sandbox(&sandbox).await? {
+        of_sandbox(&sandbox, false)
+    } else if let Some(ended) = catalog.ended(&sandbox).await? {
+        of_sandbox(&ended.sandbox, true)
+    } else {
+        gone(id, founder, catalog.parent_of_deleted(id).await?)
+    })
 }
 
 async fn find(project: &ProjectControl, name: &str) -> Result<Member> {
@@ -126,13 +171,20 @@ fn of_template(template: Template) -> Member {
     Member { node, descent, base: template.base }
 }
 
-/// Stands in for a deleted ancestor. That one's parent is no longer known, so it goes beneath the founder.
-fn gone(id: &Id, founder: &Id) -> Member {
-    let founder = (founder != id).then_some(founder);
-    let parent = founder.map(Id::to_string);
-    let node = TreeNode { id: id.to_string(), kind: "gone".into(), parent, ..TreeNode::default() };
-    let descent = founder.map(|founder| Descent { parent: founder.clone(), founder: founder.clone().into() });
-    Member { node, descent, base: None }
+/// Stands in for a deleted ancestor. If its `parent` is not known, it goes beneath the founder.
+fn gone(id: &Id, founder: &Id, parent: Option<Id>) -> Member {
+    let parent = parent.or_else(|| (founder != id).then(|| founder.clone()));
+    let node = TreeNode {
+        id: id.to_string(),
+        kind: "gone".into(),
+        parent: parent.as_ref().map(Id::to_string),
+        ..TreeNode::default()
+    };
+    Member {
+        node,
+        descent: parent.map(|parent| Descent { parent, founder: founder.clone().into() }),
+        base: None,
+    }
 }
 
 fn beneath(top: &str, nodes: &[TreeNode]) -> Vec<TreeNode> {

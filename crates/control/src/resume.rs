@@ -5,6 +5,7 @@ use std::time::Duration;
 use aenv_machine::PhaseTimer;
 use aenv_sandbox::Connected;
 use aenv_types::{Keep, SandboxId};
+use jiff::Timestamp;
 
 use crate::{Call, ProjectControl, Reply, Result};
 
@@ -12,6 +13,8 @@ use crate::{Call, ProjectControl, Reply, Result};
 pub struct Resume {
     /// The sandbox then runs for at least this long.
     pub timeout: Duration,
+    /// Whether a paused sandbox runs for the time that it had left, if that is longer.
+    pub keeps_time_left: bool,
     /// With `DiskOnly`, a paused sandbox starts from its disk alone.
     pub keep: Keep,
     /// Whether a sandbox that already runs is refused.
@@ -21,7 +24,7 @@ pub struct Resume {
 pub async fn resume(
     project: &ProjectControl,
     id: &SandboxId,
-    Resume { timeout, keep, must_be_paused }: Resume,
+    Resume { timeout, keeps_time_left, keep, must_be_paused }: Resume,
     call: Call,
 ) -> Result<Reply<(Connected, PhaseTimer)>> {
     let route = project.route(&call);
@@ -33,6 +36,9 @@ pub async fn resume(
             return route.forward(&node, &call).await;
         }
         timer.end("catalog");
+        let left =
+            sandbox.time_left(Timestamp::now()).filter(|_| keeps_time_left && sandbox.state.is_paused());
+        let timeout = timeout.max(left.unwrap_or_default());
 
         // The restore claims the sandbox in the catalog. If another node was quicker, this attempt is misrouted, and
         // the next one finds that node as the owner.

@@ -1,7 +1,9 @@
 //! Taking a snapshot of a sandbox, rolling back to one, and comparing the files of two.
 
 use std::path::{Component, Path};
+use std::time::Duration;
 
+use aenv_api_types::record::{Event, EventKind};
 use aenv_machine::{Change, Comparison, PhaseTimer};
 use aenv_template::parse_name;
 use aenv_types::{Keep, Sandbox, SandboxId, Snapshot, Template};
@@ -14,11 +16,14 @@ pub async fn snapshot(
     id: &SandboxId,
     name: Option<&str>,
     keep: Keep,
+    lifetime: Option<Duration>,
     timer: &mut PhaseTimer,
 ) -> Result<Template> {
     let name = name.map(parse_name).transpose()?;
     let (sandbox, snapshot) = project.sandboxes.checkpoint(id, keep, timer).await?;
-    let template = project.templates.add_snapshot(name, &snapshot, &sandbox).await?;
+    let template = project.templates.add_snapshot(name, &snapshot, &sandbox, lifetime).await?;
+    let event = Event::new(EventKind::Snapshot, format!("kept as the snapshot {}", template.id));
+    project.sandboxes.add_events(id, [event.about(&template.id)]).await;
     timer.end("catalog");
     Ok(template)
 }
@@ -37,15 +42,26 @@ pub async fn roll_back(
     Ok(project.sandboxes.roll_back(id, target, timer).await?)
 }
 
-/// Lists the files under `path` in which the snapshot `new` differs from `old`, or else from what its sandbox started as.
-/// With `may_run`, a copy of a snapshot that has memory runs until it has written its files to disk.
-pub async fn diff(
-    project: &ProjectControl,
-    old: Option<&str>,
-    new: &str,
-    path: &str,
-    may_run: bool,
-) -> Result<Vec<Change>> {
+pub struct DiffRequest<'a> {
+    /// By default what the sandbox of `new` started as.
+    pub old: Option<&'a str>,
+    pub new: &'a str,
+    /// Only the files under this are compared.
+    pub path: &'a str,
+    /// Whether a copy of a snapshot that has memory runs until it has written its files to disk.
+    pub may_run: bool,
+}
+
+pub async fn diff(project: &ProjectControl, request: DiffRequest<'_>) -> Result<Vec<Change>> {
+    Ok(project.control.differ.diff(project.records.project(), comparison(project, request).await?).await?)
+}
+
+pub async fn patch(project: &ProjectControl, request: DiffRequest<'_>) -> Result<Vec<u8>> {
+    Ok(project.control.differ.patch(project.records.project(), comparison(project, request).await?).await?)
+}
+
+async fn comparison(project: &ProjectControl, request: DiffRequest<'_>) -> Result<Comparison> {
+    let DiffRequest { old, new, path, may_run } = request;
     let path = Path::new("/").join(path);
     if path.components().any(|part| part == Component::ParentDir) {
         return Err(Error::Invalid("the path has `..` in it: give it from the root".into()));
@@ -67,11 +83,7 @@ pub async fn diff(
             "only one of the two has services: compare it with another that has".into(),
         ));
     }
-    Ok(project
-        .control
-        .differ
-        .diff(project.records.project(), Comparison { old, new, path, service: None })
-        .await?)
+    Ok(Comparison { old, new, path, service: None })
 }
 
 /// The template that the snapshot's sandbox was created from.
@@ -97,7 +109,7 @@ async fn readable(project: &ProjectControl, template: &Template, may_run: bool) 
 }
 
 /// Adds to `template` the images that the sandbox of `later` was created with.
-fn with_additions(mut template: Snapshot, later: &Snapshot) -> Snapshot {
+pub(crate) fn with_additions(mut template: Snapshot, later: &Snapshot) -> Snapshot {
     let added = later.image.layers.strip_prefix(&template.image.layers[..]).unwrap_or_default();
     if added.first().is_some_and(|layer| layer.added.is_some()) && template.is_whole_on_disk() {
         template.image.layers.extend_from_slice(added);

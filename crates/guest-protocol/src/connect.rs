@@ -2,8 +2,10 @@
 
 use std::io;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
+
+use crate::results::Results;
 
 pub const STREAM_CONTENT_TYPE: &str = "application/connect+json";
 pub const MAX_MESSAGE: usize = 16 << 20;
@@ -31,10 +33,13 @@ pub struct Error {
 }
 
 /// The last frame of a response stream.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct End {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Error>,
+    /// This is for the host, which takes it out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub results: Option<Results>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -73,19 +78,29 @@ impl Decoder {
 
     /// The next frame, once all of it has been fed.
     pub fn take<T: serde::de::DeserializeOwned>(&mut self) -> io::Result<Option<Frame<T>>> {
+        Ok(match self.take_encoded()? {
+            Some(Frame::Message(frame)) => Some(Frame::Message(serde_json::from_slice(&frame[5..])?)),
+            Some(Frame::End(end)) => Some(Frame::End(end)),
+            None => None,
+        })
+    }
+
+    /// Like [`Self::take`], but a message stays the frame that it came as, to be passed on.
+    pub fn take_encoded(&mut self) -> io::Result<Option<Frame<Bytes>>> {
         let Some(&[flags, length @ ..]) = self.pending.first_chunk::<5>() else { return Ok(None) };
         let length = u32::from_be_bytes(length) as usize;
         if length > MAX_MESSAGE {
             let message = format!("a message of {length} bytes exceeds the limit, {MAX_MESSAGE}");
             return Err(io::Error::other(message));
         }
-        let Some(body) = self.pending.get(5..5 + length) else { return Ok(None) };
-        let frame = match flags & END_OF_STREAM {
-            0 => Frame::Message(serde_json::from_slice(body)?),
-            _ => Frame::End(serde_json::from_slice(body)?),
-        };
-        self.pending.advance(5 + length);
-        Ok(Some(frame))
+        if self.pending.len() < 5 + length {
+            return Ok(None);
+        }
+        let frame = self.pending.split_to(5 + length).freeze();
+        Ok(Some(match flags & END_OF_STREAM {
+            0 => Frame::Message(frame),
+            _ => Frame::End(serde_json::from_slice(&frame[5..])?),
+        }))
     }
 }
 
@@ -95,7 +110,7 @@ mod tests {
 
     #[test]
     fn frames_survive_arriving_byte_by_byte() {
-        let frames = [Frame::Message("hi".to_owned()), Frame::End(End { error: None })];
+        let frames = [Frame::Message("hi".to_owned()), Frame::End(End::default())];
         let wire: Vec<u8> = frames.iter().flat_map(Frame::encode).collect();
         assert_eq!(wire, b"\0\0\0\0\x04\"hi\"\x02\0\0\0\x02{}");
 

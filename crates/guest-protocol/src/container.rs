@@ -188,6 +188,9 @@ pub struct Statuses {
     pub revision: u64,
     /// By key.
     pub containers: BTreeMap<String, Status>,
+    /// Those of the entry points that have exited.
+    #[serde(default)]
+    pub results: crate::results::Results,
 }
 
 impl Statuses {

@@ -57,6 +57,9 @@ pub struct Identity {
     pub working_dir: Option<String>,
     /// Whether the agent may start services: a Docker engine that the image has, or those of a Compose file.
     pub has_services: bool,
+    /// The keys of the services that were removed while the guest could not be told. It deletes what it has of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed_services: Vec<String>,
 }
 
 /// Sent once to a restored base snapshot. The agent stacks these layers, lowest first, and the disk into the root.

@@ -9,7 +9,8 @@ pub const STDOUT: u8 = 1;
 pub const STDERR: u8 = 2;
 /// A failure of the engine, which Docker's clients report as an error and not as output.
 pub const FAILURE: u8 = 3;
-/// The last frame. A stream that lacks it was cut short. Clients never see it.
+/// The last frame. A stream that lacks it was cut short. Clients never see it. After an exec it holds
+/// the [results](crate::results).
 pub const END: u8 = 255;
 const HEADER: usize = 8;
 const MAX_FRAME: usize = 1 << 20;
@@ -63,18 +64,25 @@ pub async fn copy_from(
 pub struct Reader<R> {
     source: R,
     buffer: BytesMut,
+    /// The content of the last frame, once that has come.
+    pub trailer: Bytes,
 }
 
 impl<R: AsyncRead + Unpin> Reader<R> {
     pub fn new(source: R) -> Self {
-        Self { source, buffer: BytesMut::new() }
+        Self { source, buffer: BytesMut::new(), trailer: Bytes::new() }
     }
 
     /// Returns `None` at the last frame, and fails if the stream ends before it.
     pub async fn next(&mut self) -> io::Result<Option<(u8, Bytes)>> {
         loop {
-            if let Some(frame) = decode(&mut self.buffer)? {
-                return Ok(Some(frame).filter(|(channel, _)| *channel != END));
+            match decode(&mut self.buffer)? {
+                Some((END, trailer)) => {
+                    self.trailer = trailer;
+                    return Ok(None);
+                }
+                Some(frame) => return Ok(Some(frame)),
+                None => {}
             }
             self.buffer.reserve(64 << 10);
             if self.source.read_buf(&mut self.buffer).await? == 0 {

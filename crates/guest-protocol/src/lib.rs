@@ -16,6 +16,8 @@ pub mod mode;
 #[cfg(target_os = "linux")]
 pub mod netlink;
 pub mod process;
+pub mod redact;
+pub mod results;
 pub mod service;
 
 /// Where the agent listens, as E2B's clients expect.

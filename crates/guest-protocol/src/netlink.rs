@@ -102,17 +102,20 @@ pub fn nested(kind: u16, parts: &[Vec<u8>]) -> Vec<u8> {
 }
 
 /// Finds an attribute's value. `path` has its type, after the types of the attributes that it is nested in.
-pub fn find<'a>(mut attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
+pub fn find<'a>(attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
     let Some((wanted, deeper)) = path.split_first() else { return Some(attributes) };
-    loop {
+    find(each(attributes).find(|(kind, _)| kind == wanted)?.1, deeper)
+}
+
+/// Gives the type and the value of each attribute.
+pub fn each(mut attributes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
         let &[a, b, c, d] = attributes.first_chunk()?;
         let length = usize::from(u16::from_ne_bytes([a, b]));
         let value = attributes.get(4..length)?;
-        if u16::from_ne_bytes([c, d]) & !NESTED == *wanted {
-            return find(value, deeper);
-        }
-        attributes = attributes.get(length.next_multiple_of(4)..)?;
-    }
+        attributes = attributes.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some((u16::from_ne_bytes([c, d]) & !NESTED, value))
+    })
 }
 
 /// Requests about network interfaces.

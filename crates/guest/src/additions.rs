@@ -13,6 +13,7 @@ use crate::disk::Upper;
 use crate::error::Context;
 use crate::os::path_of;
 use crate::overlay::{self, DISK, EMPTY, UPPER};
+use crate::{images, names};
 
 /// The lowest layer, which holds the additions' mount points. Overlayfs never renames a directory that a lower layer
 /// has, so a user cannot move a mount aside and put files in its place that the next mount would hide.
@@ -81,8 +82,9 @@ impl Stacked {
         Ok(())
     }
 
-    /// Mounts the additions that have paths. Returns every upper directory but the root's own.
-    pub(crate) fn finish(mut self) -> io::Result<Vec<Upper>> {
+    /// Mounts the additions that have paths. Returns every upper directory but the root's own, and a view of each
+    /// addition to the root that is new.
+    pub(crate) fn finish(mut self) -> io::Result<(Vec<Upper>, Vec<OwnedFd>)> {
         let views: Vec<_> = self.fresh.iter().flat_map(|(_, views)| views).map(path_of).collect();
         if let Some((before, _)) = &self.fresh {
             let before = path_of(before);
@@ -103,7 +105,7 @@ impl Stacked {
                 views[after..].iter().map(|view| view.join(&place[1..])).filter(|part| part.is_dir());
             later.try_for_each(|part| copy_into(&part, place.as_ref())).context("add a layer to the root")?;
         }
-        Ok(self.uppers)
+        Ok((self.uppers, self.fresh.map(|(_, views)| views).unwrap_or_default()))
     }
 }
 
@@ -112,7 +114,11 @@ pub(crate) fn writable(disk: &str, name: &str, layers: &[String]) -> io::Result<
     let name = format!("added-{name}");
     let (upper, work) = (format!("{disk}/{name}"), format!("{disk}/{name}-work"));
     let is_new = overlay::ensure_upper(&upper, &layers[layers.len() - 1])?;
-    Ok((overlay::make(layers, Some((&upper, &work)))?, name, is_new))
+    let overlay = overlay::make(layers, Some((&upper, &work)))?;
+    if is_new && layers.iter().any(|layer| images::is_a_builds(layer)) {
+        names::uninstall(&path_of(&overlay));
+    }
+    Ok((overlay, name, is_new))
 }
 
 /// Refuses an image whose `/lib` links into `/usr` if that would hide the template's `/lib` and break its programs.

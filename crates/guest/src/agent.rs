@@ -8,7 +8,8 @@ use tokio::sync::watch;
 use crate::container::Containers;
 use crate::disk::Disk;
 use crate::journal::Journal;
-use crate::process::Reaper;
+use crate::oom::OomKills;
+use crate::process::{Reaper, ResultLog};
 
 /// Every clone refers to the same state.
 #[derive(Clone)]
@@ -17,13 +18,18 @@ pub(crate) struct Agent {
     pub(crate) identity: watch::Sender<Identity>,
     pub(crate) disk: Disk,
     pub(crate) journal: Journal,
+    pub(crate) oom_kills: OomKills,
+    pub(crate) results: ResultLog,
     pub(crate) containers: Arc<Containers>,
 }
 
 impl Agent {
     pub(crate) fn new(reaper: Reaper) -> Self {
         let disk = Disk::default();
-        let containers = Containers::new(disk.clone(), reaper).into();
-        Self { identity: Default::default(), disk, journal: Journal::default(), containers }
+        let journal = Journal::default();
+        let oom_kills = OomKills::new(journal.clone());
+        let results = ResultLog::new(oom_kills.clone());
+        let containers = Containers::new(disk.clone(), reaper, results.clone()).into();
+        Self { identity: Default::default(), disk, journal, oom_kills, results, containers }
     }
 }

@@ -7,6 +7,7 @@ use std::{fs, io};
 use aenv_guest_protocol::control::{
     self, Activity, Addition, LogEntry, Mount, Partition, Usage, Wake, Woken,
 };
+use aenv_guest_protocol::results::{self, Results};
 use aenv_sync::blocking;
 use axum::extract::{ConnectInfo, State};
 use axum::routing::post;
@@ -33,7 +34,7 @@ struct Service {
 type Shared = State<Arc<Service>>;
 
 pub(crate) fn routes(agent: Agent, processes: Arc<Processes>) -> io::Result<Router<Agent>> {
-    let sampler = Sampler::new(agent.journal.clone());
+    let sampler = Sampler::new(agent.journal.clone(), agent.oom_kills.clone());
     let service = Service { agent, randomness: Randomness::open()?, sampler, processes };
     Ok(Router::new()
         .route(control::WAKE_PATH, post(wake))
@@ -44,6 +45,7 @@ pub(crate) fn routes(agent: Agent, processes: Arc<Processes>) -> io::Result<Rout
         .route(control::ACTIVITY_PATH, post(activity))
         .route(control::USAGE_PATH, post(usage))
         .route(control::JOURNAL_PATH, post(log))
+        .route(results::PATH, post(results))
         .route(control::EXPORT_PATH, post(export::root))
         .with_state(Arc::new(service))
         .merge(tunnel::routes()))
@@ -70,6 +72,7 @@ async fn wake(
         agent.journal.warn(&format!("running processes will not see this sandbox's variables: {error}"));
     }
     agent.containers.note_wake(now);
+    agent.containers.remove(&request.identity.removed_services).await;
     agent.identity.send_replace(request.identity);
     Ok(Json(Woken { time_spent: socket.silence() }))
 }
@@ -81,11 +84,11 @@ async fn mount(State(service): Shared, Unary(request): Unary<Mount>) -> Result<(
         installed::start(assembled.disk.try_clone()?, agent.clone())?;
     }
     agent.containers.set_images(assembled.images);
-    agent.disk.set(assembled.disk, assembled.uppers).await;
+    agent.disk.set(assembled.disk, assembled.uppers, assembled.new_layers).await;
     request.memory_bytes.map(cgroup::show_size).transpose().context("set the control group's limits")?;
     if request.is_for_services {
-        let may_start = agent.identity.borrow().has_services;
-        agent.containers.restore_services(may_start, agent.journal.clone()).await?;
+        let identity = agent.identity.borrow().clone();
+        agent.containers.restore_services(&identity, agent.journal.clone()).await?;
     } else if let Err(error) = names::install(assembled.is_new) {
         agent.journal.warn(&format!("names will not resolve, because /etc cannot be written: {error}"));
     }
@@ -142,6 +145,11 @@ async fn usage(State(service): Shared, _: Unary<()>) -> Json<Vec<Usage>> {
 }
 
 async fn log(State(service): Shared, _: Unary<()>) -> Json<VecDeque<LogEntry>> {
-    service.sampler.report_oom_kills();
+    service.agent.oom_kills.check();
     Json(service.agent.journal.entries())
+}
+
+async fn results(State(service): Shared, Unary(ids): Unary<Vec<String>>) -> Json<Results> {
+    service.agent.oom_kills.check();
+    Json(service.agent.results.of(ids))
 }

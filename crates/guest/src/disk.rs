@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use aenv_sync::{blocking, lock};
 use tokio::sync::Mutex;
@@ -29,10 +29,13 @@ pub(crate) struct Upper {
 pub(crate) struct Disk {
     root: Arc<Mutex<Option<File>>>,
     uppers: Arc<std::sync::Mutex<Vec<Upper>>>,
+    /// A view of each image that this start has added over the root.
+    new_layers: Arc<OnceLock<Vec<OwnedFd>>>,
 }
 
 impl Disk {
-    pub(crate) async fn set(&self, root: File, uppers: Vec<Upper>) {
+    pub(crate) async fn set(&self, root: File, uppers: Vec<Upper>, new_layers: Vec<OwnedFd>) {
+        let _ = self.new_layers.set(new_layers);
         *self.root.lock().await = Some(root);
         *lock(&self.uppers) = uppers;
     }
@@ -43,6 +46,10 @@ impl Disk {
 
     pub(crate) fn uppers(&self) -> Vec<Upper> {
         lock(&self.uppers).clone()
+    }
+
+    pub(crate) fn new_layers(&self) -> Vec<PathBuf> {
+        self.new_layers.get().into_iter().flatten().map(|view| os::path_of(view).join(".")).collect()
     }
 
     /// The path stays valid for as long as the agent runs.

@@ -115,6 +115,11 @@ impl Images {
     }
 }
 
+/// Whether the directory that [`Images::mount`] has returned is on a build's disk.
+pub(crate) fn is_a_builds(layer: &str) -> bool {
+    layer.ends_with("/upper")
+}
+
 fn add_partition(drive: &File, number: i32, place: &Partition) -> io::Result<()> {
     /// `blkpg_partition`
     #[repr(C)]

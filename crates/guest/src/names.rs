@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use aenv_guest_protocol::link::{GATEWAY, GUEST};
 
+use crate::boot::KERNEL_MOUNTS;
 use crate::os::read_text;
 
 pub(crate) const HOSTNAME: &str = "sandbox";
@@ -36,6 +37,23 @@ pub(crate) fn install(is_new: bool) -> io::Result<()> {
         fs::File::options().write(true).create_new(true).mode(0o755).open(MARK)?;
     }
     Ok(())
+}
+
+/// Takes what a build's VM has added out of the files at `root`, which come from that build.
+pub(crate) fn uninstall(root: &Path) {
+    let place = |path: &str| root.join(path.trim_start_matches('/'));
+    let has_own_hosts = read_text(place("/etc/hosts")) == with_own_names("");
+    let files = [MARK, "/etc/hostname", "/etc/resolv.conf", MOUNT_TABLE]
+        .into_iter()
+        .chain(has_own_hosts.then_some("/etc/hosts"));
+    // Through a link, these would be other files.
+    for file in files.filter(|_| !place("/etc").is_symlink()) {
+        let _ = fs::remove_file(place(file));
+    }
+    // A directory that has files of the build's stays.
+    for directory in KERNEL_MOUNTS.into_iter().chain(["/etc"]) {
+        let _ = fs::remove_dir(place(directory));
+    }
 }
 
 /// Whether every container runtime makes its own `path`, which therefore belongs in no image.

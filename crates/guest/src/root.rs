@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::OwnedFd;
 
 use aenv_guest_protocol::control::{Addition, Mount};
 use rustix::mount::{self as sys, MountFlags};
@@ -23,6 +24,7 @@ pub(crate) struct Assembled {
     /// Whether no sandbox has used the disk with these layers.
     pub(crate) is_new: bool,
     pub(crate) uppers: Vec<Upper>,
+    pub(crate) new_layers: Vec<OwnedFd>,
 }
 
 pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
@@ -52,13 +54,13 @@ pub(crate) fn assemble(request: &Mount) -> io::Result<Assembled> {
     overlay::attach(&overlay::make(&lowers, Some((UPPER, WORK)))?, NEW_ROOT)?;
     switch_root()?;
 
-    let mut uppers = stacked.finish()?;
+    let (mut uppers, new_layers) = stacked.finish()?;
     uppers.push(Upper { place: "/".into(), name: "upper".into() });
     if let Some(layer) = &request.modules {
         images.mount(layer, |_| modules::TREE.into())?;
         modules::load_on_demand()?;
     }
-    Ok(Assembled { disk, images, is_new, uppers })
+    Ok(Assembled { disk, images, is_new, uppers, new_layers })
 }
 
 /// The VMMs number drives differently, but only the image is read-only.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use aenv_guest_protocol::archive::Chunks;
 use aenv_guest_protocol::connect::{self, Code, Decoder, End, Frame, STREAM_CONTENT_TYPE};
+use aenv_guest_protocol::results::Results;
 use axum::Json;
 use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::{FromRequest, Request};
@@ -120,15 +121,26 @@ impl Incoming {
 pub(crate) fn outgoing<T: Serialize + Send + 'static>(
     replies: Result<impl Stream<Item = Result<T>> + Send + 'static>,
 ) -> Response {
+    outgoing_with(replies, || None)
+}
+
+/// Like [`outgoing`], with `results` in the last frame.
+pub(crate) fn outgoing_with<T: Serialize + Send + 'static>(
+    replies: Result<impl Stream<Item = Result<T>> + Send + 'static>,
+    results: impl FnOnce() -> Option<Results> + Send + 'static,
+) -> Response {
     let replies = match replies {
         Ok(replies) => replies.boxed(),
         Err(error) => stream::iter([Err(error)]).boxed(),
     };
-    let frames = stream::unfold(Some(replies), async |replies| {
-        let mut replies = replies?;
+    let frames = stream::unfold(Some((replies, results)), async |state| {
+        let (mut replies, results) = state?;
         Some(match replies.next().await.transpose() {
-            Ok(Some(message)) => (Frame::Message(message).encode(), Some(replies)),
-            last => (Frame::<()>::End(End { error: last.err().map(|error| error.0) }).encode(), None),
+            Ok(Some(message)) => (Frame::Message(message).encode(), Some((replies, results))),
+            last => {
+                let end = End { error: last.err().map(|error| error.0), results: results() };
+                (Frame::<()>::End(end).encode(), None)
+            }
         })
     });
     ([(CONTENT_TYPE, STREAM_CONTENT_TYPE)], Body::from_stream(frames.map(Ok::<_, Infallible>)))

@@ -8,6 +8,7 @@ use aenv_guest_protocol::control::Usage;
 use aenv_sync::lock;
 
 use crate::journal::Journal;
+use crate::oom::OomKills;
 use crate::os::{field, read_text, since_epoch};
 use crate::reclaim::Reclaimer;
 
@@ -19,6 +20,7 @@ const MAX_SAMPLES: usize = 720;
 pub(crate) struct Sampler {
     state: Arc<Mutex<State>>,
     journal: Journal,
+    oom_kills: OomKills,
 }
 
 #[derive(Default)]
@@ -26,7 +28,6 @@ struct State {
     samples: VecDeque<Usage>,
     /// The CPU ticks at the latest sample.
     ticks: Ticks,
-    oom_kills: u64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -36,8 +37,8 @@ struct Ticks {
 }
 
 impl Sampler {
-    pub(crate) fn new(journal: Journal) -> Self {
-        Self { state: Arc::default(), journal }
+    pub(crate) fn new(journal: Journal, oom_kills: OomKills) -> Self {
+        Self { state: Arc::default(), journal, oom_kills }
     }
 
     /// Takes samples for ever. The sandbox's root must be mounted first.
@@ -53,7 +54,7 @@ impl Sampler {
             if let Err(error) = reclaimer.adjust(&memory, usage.cpu_percent) {
                 self.journal.warn(&format!("cold page cache may stay in memory: {error}"));
             }
-            self.report_oom_kills();
+            self.oom_kills.check();
             let mut state = lock(&self.state);
             if state.samples.len() == MAX_SAMPLES {
                 state.samples.pop_front();
@@ -67,15 +68,6 @@ impl Sampler {
         let state = lock(&self.state);
         let current = sample(state.ticks, ticks(), &read_text("/proc/meminfo"));
         state.samples.iter().copied().chain([current]).collect()
-    }
-
-    /// Logs new kills by the OOM killer, which a client could not tell from any other SIGKILL.
-    pub(crate) fn report_oom_kills(&self) {
-        let total = field(&read_text("/proc/vmstat"), "oom_kill");
-        let new = total.saturating_sub(std::mem::replace(&mut lock(&self.state).oom_kills, total));
-        if new > 0 {
-            self.journal.warn(&format!("out of memory: the kernel killed {new} of the sandbox's processes"));
-        }
     }
 }
 

@@ -22,12 +22,14 @@ pub struct Addition {
 impl Addition {
     /// `image` is the manifest of what its user calls `name`. Its root is to show at `path`.
     pub fn new(name: &str, image: Snapshot, path: &str) -> Result<Self> {
-        let layers = image.image.layers;
-        if !image.disk.is_empty() || image.memory.is_some() || layers.iter().any(|it| it.added.is_some()) {
-            return Err(Error::Invalid(format!(
-                "{name:?} is a build or a snapshot, and a layer must be an image: make it one with `aenv snapshot export`"
-            )));
-        }
+        let is_image = image.disk.is_empty() && image.memory.is_none();
+        let is_from_scratch = image.image.layers.is_empty();
+        let layers = layers_of(image).filter(|_| is_image || is_from_scratch).ok_or_else(|| {
+            Error::Invalid(format!(
+                "{name:?} is a build or a snapshot, and a layer must be an image or a build `FROM scratch`: make it an \
+                 image with `aenv snapshot export`"
+            ))
+        })?;
         let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
         if path.len() > MAX_PATH || path.contains('\0') || parts.contains(&"..") {
             return Err(Error::Invalid(format!(
@@ -42,18 +44,11 @@ impl Addition {
 
     /// An image for services. It may be a build, whose disk then becomes one more layer.
     pub fn for_services(name: &str, image: Snapshot) -> Result<Self> {
-        // The guest cannot replay a journal on this drive, so the disk must have been frozen when it was captured.
-        let disk = image.memory.map_or(Some(image.disk), |memory| memory.disk_before_start);
-        let mut layers = image.image.layers;
-        let Some(disk) = disk.filter(|_| layers.iter().all(|layer| layer.added.is_none())) else {
-            return Err(Error::Invalid(format!(
+        let layers = layers_of(image).ok_or_else(|| {
+            Error::Invalid(format!(
                 "{name:?} has memory or added layers, so no service can run it: make it an image with `aenv snapshot export`"
-            )));
-        };
-        let kinds = [LayerKind::Disk].into_iter().chain(std::iter::repeat(LayerKind::DiskChanges));
-        let size = image.shape.disk_bytes();
-        let layer = |(id, kind)| ImageLayer { id, size, registry_image: None, added: None, kind };
-        layers.extend(disk.into_iter().zip(kinds).map(layer));
+            ))
+        })?;
         if layers.is_empty() {
             return Err(Error::Invalid(format!("{name:?} has no files, so no service can run it")));
         }
@@ -89,6 +84,18 @@ impl Addition {
         }
         Ok(())
     }
+}
+
+/// A snapshot's files as layers, of which its disk is the last.
+fn layers_of(snapshot: Snapshot) -> Option<Vec<ImageLayer>> {
+    // The guest cannot replay a journal on this drive, so the disk must have been frozen when it was captured.
+    let disk = snapshot.memory.map_or(Some(snapshot.disk), |memory| memory.disk_before_start)?;
+    let mut layers = snapshot.image.layers;
+    let kinds = [LayerKind::Disk].into_iter().chain(std::iter::repeat(LayerKind::DiskChanges));
+    let size = snapshot.shape.disk_bytes();
+    let layer = |(id, kind)| ImageLayer { id, size, registry_image: None, added: None, kind };
+    layers.extend(disk.into_iter().zip(kinds).map(layer));
+    layers.iter().all(|layer| layer.added.is_none()).then_some(layers)
 }
 
 /// What the guest is told of the layers on its drive, in the order of their offsets.

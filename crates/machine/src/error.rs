@@ -5,6 +5,9 @@ pub enum Error {
     /// The request cannot work as it stands.
     #[error("{0}")]
     Invalid(String),
+    /// Two snapshots differ in more files than can be handled.
+    #[error("{0}")]
+    TooManyChanges(String),
     // Harbor queues its trials only if the message has these words.
     #[error(
         "the host's memory holds the maximum number of concurrent sandboxes: try again, or end or pause some"

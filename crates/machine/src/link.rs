@@ -78,6 +78,11 @@ impl Link {
         self.egress.reassign(rules.policy(), rules.resolved.clone()).await.context("set the firewall")
     }
 
+    /// See [`aenv_net::Egress::refusals`].
+    pub(crate) fn refusals(&self, vm: &aenv_types::VmId) -> impl FnOnce() -> Vec<aenv_net::Refusal> + use<> {
+        self.egress.refusals(vm.clone())
+    }
+
     /// Ends the calls that are open, and the guest's own connections. Later ones get through.
     pub(crate) async fn break_connections(&mut self) -> std::io::Result<()> {
         self.agent = self.agent.renewed();

@@ -16,6 +16,7 @@ use aenv_vmm::{Exit, Saved, Vm};
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use serde::Serialize;
+use tokio::task::JoinHandle;
 
 use crate::additions::{Addition, partitions};
 use crate::agent::{Agent, AgentError};
@@ -23,6 +24,7 @@ use crate::budget::{Eviction, MemoryBudget, Registration, VmUsage};
 use crate::error::Error;
 use crate::inventory::Entry;
 use crate::link::{Link, LinkHandle};
+use crate::measure::{Measurement, measure};
 use crate::timer::PhaseTimer;
 
 /// How long a VM that could not be evicted is paused instead.
@@ -42,6 +44,8 @@ pub trait MachineHandle: Send + Sync + 'static {
     async fn eviction_requested(&self) -> bool;
     /// What has gone wrong with its disks or its memory, if anything has.
     async fn fault(&self) -> Option<String>;
+    /// Only a fake cannot be measured.
+    fn measure(&self) -> Option<JoinHandle<Measurement>>;
     /// Makes the guest fit for callers, unless it is already.
     async fn resume(&mut self) -> Result<()>;
     /// For a VM whose eviction has failed, as it does on a full disk. While it is paused, it at least does not grow.
@@ -105,6 +109,8 @@ impl Machine {
 
     /// For a VM that another process ran until now.
     pub(crate) fn adopted(self) -> Self {
+        self.agent().commands().set_incomplete();
+        self.agent().commands().add_variables(&self.identity.env);
         Self { modules: self.entry.inventory.modules(&self.entry.id), may_have_balloon: true, ..self }
     }
 
@@ -367,6 +373,11 @@ impl MachineHandle for Machine {
         }
     }
 
+    fn measure(&self) -> Option<JoinHandle<Measurement>> {
+        let storage = self.entry.inventory.storage().clone();
+        Some(measure(self.entry.id.clone(), self.vm.process(), storage, self.link.refusals(&self.entry.id)))
+    }
+
     async fn resume(&mut self) -> Result<()> {
         if !self.is_awake {
             self.vm.resume().await?;
@@ -416,7 +427,8 @@ pub fn identity(id: &SandboxId, settings: &Settings, image: &Defaults) -> Identi
         ("E2B_SANDBOX_ID", id.as_str()),
         ("E2B_TEMPLATE_ID", settings.public_template_id()),
     ];
-    let mut identity = image_identity(image);
+    let mut identity =
+        Identity { removed_services: settings.removed_services.clone(), ..image_identity(image) };
     identity.env.extend(settings.env.clone());
     identity.env.extend(own.map(|(name, value)| (name.into(), value.into())));
     identity
@@ -425,5 +437,5 @@ pub fn identity(id: &SandboxId, settings: &Settings, image: &Defaults) -> Identi
 /// The identity of a VM that no sandbox has yet.
 pub(crate) fn image_identity(image: &Defaults) -> Identity {
     let Defaults { env, user, working_dir, .. } = image.clone();
-    Identity { env, user, working_dir, has_services: true }
+    Identity { env, user, working_dir, has_services: true, removed_services: Vec::new() }
 }

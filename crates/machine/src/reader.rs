@@ -1,20 +1,31 @@
 //! A snapshot's files, read by a VM that runs nothing of the snapshot's. The host never mounts what a guest wrote.
 
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_guest_protocol::container::{VOLUME_PACK_PATH, Volume, VolumeFiles};
 use aenv_guest_protocol::control::{EXPORT_PATH, Identity};
+use aenv_guest_protocol::inspect::READ_PATH;
+use aenv_guest_protocol::process::Blob;
 use aenv_types::{Egress, Keep, ManifestId, Project, Shape, Snapshot};
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt, stream};
 use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
 use crate::machine::{Machine, MachineHandle};
 use crate::machines::Machines;
 use crate::start::{Purpose, Start, Uplink};
 use crate::timer::PhaseTimer;
+
+pub(crate) const REPLY_TIMEOUT: Duration = Duration::from_secs(600);
+const MAX_REPLY: usize = 64 << 20;
 
 /// A VM with no network that has mounted a snapshot's disks. It ends when it is dropped, and its writes with it.
 pub(crate) struct Reader(Option<Machine>);
@@ -35,9 +46,39 @@ impl Reader {
         self.0.as_ref().expect("only dropping takes it")
     }
 
+    pub(crate) async fn ask<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        message: &impl Serialize,
+    ) -> anyhow::Result<T> {
+        let machine = self.machine();
+        machine.while_alive(machine.agent().ask(route, message, REPLY_TIMEOUT, MAX_REPLY)).await
+    }
+
+    /// Gives one answer for each path.
+    pub(crate) async fn ask_each<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        paths: Vec<&Path>,
+    ) -> anyhow::Result<Vec<T>> {
+        let answers: Vec<T> = self.ask(route, &Vec::from_iter(paths.iter().copied().map(blob_of))).await?;
+        ensure!(answers.len() == paths.len(), "the guest has left files out");
+        Ok(answers)
+    }
+
+    /// Streams the contents of files, one after the other.
+    pub(crate) async fn read_files(&self, paths: Vec<&Path>) -> anyhow::Result<Incoming> {
+        let request = serde_json::to_string(&Vec::from_iter(paths.into_iter().map(blob_of)))?;
+        self.machine().while_alive(self.machine().agent().post(READ_PATH, request)).await
+    }
+
     pub(crate) fn machine_mut(&mut self) -> &mut Machine {
         self.0.as_mut().expect("only dropping takes it")
     }
+}
+
+pub(crate) fn blob_of(path: &Path) -> Blob {
+    Blob(Bytes::copy_from_slice(path.as_os_str().as_bytes()))
 }
 
 impl Drop for Reader {

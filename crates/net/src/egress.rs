@@ -53,6 +53,13 @@ impl Egress {
         self.filter.resolved().await
     }
 
+    /// Returns a function that reads the destinations that were refused more often since it was last called, each with
+    /// its whole count. It may block.
+    pub fn refusals(&self, vm: aenv_types::VmId) -> impl FnOnce() -> Vec<crate::Refusal> + use<> {
+        let filter = self.filter.clone();
+        move || filter.refusals.changed(&filter.namespace, vm)
+    }
+
     /// Waits until a lookup has added to [`Self::resolved`].
     pub async fn learned(&self) {
         self.filter.learned.notified().await;

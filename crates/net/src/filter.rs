@@ -10,6 +10,7 @@ use tokio::sync::{Mutex, Notify};
 
 use crate::firewall::{self, Firewall};
 use crate::namespace::Namespace;
+use crate::refusals::Refusals;
 
 pub(crate) struct Filter {
     pub(crate) namespace: Arc<Namespace>,
@@ -17,6 +18,7 @@ pub(crate) struct Filter {
     rules: Mutex<Rules>,
     /// Notified when a lookup has changed the rules.
     pub(crate) learned: Notify,
+    pub(crate) refusals: Refusals,
 }
 
 #[derive(Default)]
@@ -31,7 +33,7 @@ struct Rules {
 impl Filter {
     pub(crate) fn new(namespace: Arc<Namespace>, firewall: Arc<Firewall>, resolved: Resolved) -> Self {
         let rules = Mutex::new(Rules { resolved, ..Rules::default() });
-        Self { namespace, firewall, rules, learned: Notify::new() }
+        Self { namespace, firewall, rules, learned: Notify::new(), refusals: Refusals::default() }
     }
 
     pub(crate) async fn may_resolve(&self, name: &str) -> bool {

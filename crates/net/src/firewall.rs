@@ -6,6 +6,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
+use std::net::Ipv4Addr;
 
 use aenv_guest_protocol::link::{GATEWAY, GUEST};
 use aenv_types::Ranges;
@@ -16,7 +17,7 @@ use crate::connection_limits::{ConnectionLimits, GUEST_RATE};
 use crate::namespace::TAP;
 use crate::slot::PREFIX;
 use crate::uplink::UPLINK;
-use aenv_guest_protocol::netlink::{DUMP, NETFILTER_IPV4, Netlink, find, text};
+use aenv_guest_protocol::netlink::{DUMP, NETFILTER_IPV4, Netlink, each, find, text};
 
 /// Private, shared, link-local and special ranges, and Azure's metadata address, which is outside them all.
 const CLOSED: &str = "0.0.0.0/8, 10.0.0.0/8, 100.64.0.0/10, 127.0.0.0/8, 168.63.129.16, 169.254.0.0/16, \
@@ -28,6 +29,10 @@ const UNSEAL: &str = "ip saddr 233.254.0.0/16 ip saddr set ip saddr & 191.255.25
 /// The host's chain that unseals.
 const GATE: &str = "gate";
 const HOST_TABLE_PREFIX: &str = "aenv-";
+const SANDBOX_TABLE: &str = "aenv";
+/// The set in which a sandbox's rules count the packets that they refuse, for this many destinations.
+const REFUSED: &str = "refused";
+pub(crate) const MAX_REFUSED: usize = 128;
 
 /// Packets are rejected rather than dropped, so that programs fail at once.
 const REFUSE: &str = "chain refuse {
@@ -60,7 +65,7 @@ impl Firewall {
         let gateway = GATEWAY.address;
         let guest = GUEST.address;
         let allow = bound_for(&ranges.allowed, "accept");
-        let deny = bound_for(&ranges.denied, "goto refuse");
+        let deny = bound_for(&ranges.denied, "goto deny");
         let open = bound_for(&self.config.opened, "return");
         let police = |link| match self.config.rate {
             0 => String::new(),
@@ -80,6 +85,11 @@ impl Firewall {
         let max_tracked = 4 * self.limits.per_guest();
         let chains = format!(
             "set tracked {{ type ipv4_addr; size 8; flags dynamic; }}
+            set {REFUSED} {{ type ipv4_addr . inet_proto . inet_service; size {MAX_REFUSED}; flags dynamic; }}
+            chain deny {{
+                iifname {TAP} meta l4proto {{ tcp, udp }} add @{REFUSED} {{ ip daddr . meta l4proto . th dport counter }}
+                goto refuse
+            }}
             chain admit {{
                 {too_fast} drop
                 add @tracked {{ ip saddr ct count over {max_tracked} }} goto refuse
@@ -108,7 +118,7 @@ impl Firewall {
             }}
             chain fence {{
                 {open}
-                ct original ip daddr {{ {CLOSED} }} goto refuse
+                ct original ip daddr {{ {CLOSED} }} goto deny
             }}
             chain forward {{
                 type filter hook forward priority filter
@@ -132,7 +142,7 @@ impl Firewall {
                 oifname {UPLINK} {SEAL}
             }}"
         );
-        replacing("aenv", &chains)
+        replacing(SANDBOX_TABLE, &chains)
     }
 
     /// The rules on the host for one server's interfaces, which form the device group `group`.
@@ -221,6 +231,27 @@ pub(crate) fn is_installed(table: &str) -> io::Result<bool> {
     const TABLE: u16 = 1;
     const CHAIN: u16 = 2;
     Ok(!list(GET_RULE, &[text(TABLE, table), text(CHAIN, GATE)].concat())?.is_empty())
+}
+
+/// How many packets the calling thread's namespace has refused to each destination, written as `192.0.2.1:80/tcp`.
+pub(crate) fn refused_packets() -> io::Result<Vec<(String, u64)>> {
+    const GET_ELEMENTS: u16 = 0xA0D;
+    const TABLE: u16 = 1;
+    const SET: u16 = 2;
+    const ELEMENTS: u16 = 3;
+    const KEY_VALUE: [u16; 2] = [1, 1];
+    const COUNTER_PACKETS: [u16; 3] = [7, 2, 2];
+    let read = |(_, element)| {
+        // Each part of the key is padded to four bytes.
+        let &[a, b, c, d, protocol, _, _, _, high, low] = find(element, &KEY_VALUE)?.first_chunk()?;
+        let protocol = if protocol == 6 { "tcp" } else { "udp" };
+        let destination =
+            format!("{}:{}/{protocol}", Ipv4Addr::new(a, b, c, d), u16::from_be_bytes([high, low]));
+        Some((destination, u64::from_be_bytes(*find(element, &COUNTER_PACKETS)?.first_chunk()?)))
+    };
+    let replies = list(GET_ELEMENTS, &[text(TABLE, SANDBOX_TABLE), text(SET, REFUSED)].concat())?;
+    let lists = replies.iter().filter_map(|reply| find(reply.get(NETFILTER_IPV4.len()..)?, &[ELEMENTS]));
+    Ok(lists.flat_map(each).filter_map(read).collect())
 }
 
 /// Whether any server has a table on the host.

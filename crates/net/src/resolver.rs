@@ -50,8 +50,14 @@ async fn answer(resolver: &Resolver, query: Vec<u8>, transport: Transport) -> Op
     let name = question.qname.to_string().to_ascii_lowercase();
     // A dot within a label would make a name look like another's subdomain.
     let is_plain = is_domain(&name) && name.split('.').count() == question.qname.get_labels().len();
-    if !is_plain || !resolver.filter.may_resolve(&name).await {
+    let refusal = || {
+        resolver.filter.refusals.note_lookup(&name);
+        failure(RCODE::NameError)
+    };
+    if !is_plain {
         return failure(RCODE::NameError);
+    } else if !resolver.filter.may_resolve(&name).await {
+        return refusal();
     }
     let turn = resolver.turn.lock().await;
     resolver.lookups.wait().await;
@@ -62,7 +68,7 @@ async fn answer(resolver: &Resolver, query: Vec<u8>, transport: Transport) -> Op
     let Answer { aliases, addresses } = Answer::read(&reply);
     match resolver.filter.learn(&name, &aliases, &addresses).await {
         Ok(true) => {}
-        Ok(false) => return failure(RCODE::NameError),
+        Ok(false) => return refusal(),
         Err(error) => {
             tracing::error!("cannot update the firewall for {name}: {error}");
             return failure(RCODE::ServerFailure);

@@ -66,3 +66,11 @@ fn create_pair(netlink: &Netlink, group: u32) -> io::Result<()> {
     ];
     link::add_veth(netlink, UPLINK, &host_end)
 }
+
+/// The bytes that a guest has sent to other hosts, and those that it has received. `process` is its VMM's `/proc/PID`.
+pub fn traffic(process: &std::path::Path) -> io::Result<(u64, u64)> {
+    let devices = std::fs::read_to_string(process.join("net/dev"))?;
+    let counters = devices.split_once(&format!("{UPLINK}:")).map_or("", |(_, counters)| counters);
+    let column = |index| counters.split_whitespace().nth(index).and_then(|count| count.parse().ok());
+    column(8).zip(column(0)).ok_or(io::ErrorKind::InvalidData.into())
+}

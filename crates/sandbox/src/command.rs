@@ -25,6 +25,8 @@ pub(crate) enum Command {
     SetBalloon(u32),
     /// Note in the record whether the VM's disks or memory have failed it.
     CheckFault,
+    /// Bring the usage in the task's record up to date.
+    Measure,
     /// Take over what another process or task has left under this ID: adopt the VM if it should run, or else remove it.
     Recover,
     /// Check that the catalog still agrees with the task.

@@ -20,6 +20,9 @@ pub enum Error {
     /// The request cannot work as it stands.
     #[error("{0}")]
     Invalid(String),
+    /// The sandbox's files keep it from working, as when a command's directory is missing.
+    #[error("{0}")]
+    Unusable(String),
     /// It could work, but not with what has happened before.
     #[error("{0}")]
     Conflict(String),
@@ -77,6 +80,7 @@ impl From<aenv_machine::Error> for Error {
     fn from(error: aenv_machine::Error) -> Self {
         match error {
             aenv_machine::Error::Invalid(message) => Self::Invalid(message),
+            aenv_machine::Error::TooManyChanges(message) => Self::Unusable(message),
             aenv_machine::Error::Full => Self::Full,
             aenv_machine::Error::Unavailable(message) => Self::Unavailable(message),
             aenv_machine::Error::StoreUnavailable(message) => Self::StoreUnavailable(message),

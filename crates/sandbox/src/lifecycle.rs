@@ -165,6 +165,7 @@ pub(crate) fn decide(
     };
     let (state, expires_at) = (sandbox.state, sandbox.expires_at());
     let wakes_at = sandbox.wakes_at();
+    let time_left = sandbox.time_left(now).unwrap_or_default();
     let Settings { on_timeout, auto_resume, has_containers, .. } = sandbox.settings;
     let mut change_to = |state| {
         sandbox.state = state;
@@ -172,7 +173,7 @@ pub(crate) fn decide(
     };
     let restore = |time, keep| Action::Restore(keep, Deadline::After(time));
     let suspend = |state, event| Action::CaptureAndStop(Suspension(state, event, None));
-    let paused = |kept| Paused { since: now, kept };
+    let paused = |kept| Paused { since: now, kept, time_left };
     let parked = |deadline| Parked { since: now, time_left: time_until(deadline, now) };
     let action = match (state, input) {
         (_, Create(_)) | (Running { .. } | Asleep { .. }, Resume(..)) => return Err(Refusal::AlreadyRunning),
@@ -238,7 +239,7 @@ pub(crate) fn decide(
         (Paused { .. }, Connect(time, keep) | Resume(time, keep)) => restore(time, keep),
         // Without its memory the sandbox would have none of the services that the traffic is for.
         (Paused { kept: Everything, .. }, Traffic) if let Some(time) = auto_resume => {
-            restore(time, Everything)
+            restore(time.max(time_left), Everything)
         }
         (Paused { .. }, Tick) if expires_at.is_some_and(|end| end <= now) => {
             Action::Terminate(Reason::Timeout)
@@ -284,6 +285,8 @@ fn create(new: NewSandbox, now: Timestamp) -> (Sandbox, Action) {
         fault: None,
         rolled_back: None,
         sleep: None,
+        usage: Default::default(),
+        has_open_commands: false,
         node: None,
     };
     (sandbox, Action::Start(new.source.into(), deadline))
@@ -295,7 +298,7 @@ fn roll_back(sandbox: Sandbox, checkpoint: &Checkpoint, now: Timestamp) -> Sandb
     Sandbox {
         state: match sandbox.state {
             State::Running { deadline } => State::Asleep { deadline },
-            State::Paused { since, .. } => State::Paused { since, kept },
+            State::Paused { since, time_left, .. } => State::Paused { since, kept, time_left },
             state @ (State::Asleep { .. } | State::Parked { .. }) => state,
         },
         snapshot: checkpoint.manifest.clone(),

@@ -1,16 +1,18 @@
-//! A sandbox's log, its use of resources, and why it is awake. Asking never wakes it.
+//! A sandbox's record, its log, its use of resources, and why it is awake. Asking never wakes it.
 
 use std::time::Duration;
 
+use aenv_api_types::record::Record;
 use aenv_guest_protocol::control::Usage;
-use aenv_types::{Sandbox, SandboxId};
+use aenv_types::{Ended, Sandbox, SandboxId, State};
 use jiff::Timestamp;
 
-use crate::command::Outcome;
+use crate::command::{Command, Outcome};
 use crate::error::{Error, Result};
 use crate::idle::{Verdict, judge};
 use crate::lifecycle::{CREATED, Input, after};
 use crate::project::ProjectSandboxes;
+use crate::recorder;
 
 pub struct LogEntry {
     pub at: Timestamp,
@@ -26,6 +28,36 @@ pub struct IdleState {
 }
 
 impl ProjectSandboxes {
+    /// The sandbox may have ended. One that runs must be this node's.
+    pub async fn record(&self, id: &SandboxId) -> Result<Record> {
+        let (sandbox, termination) = match self.up_to_date(id).await {
+            Ok(sandbox) => (sandbox, None),
+            Err(error @ (Error::Ended(..) | Error::Interrupted(_))) => {
+                let Ended { sandbox, termination } = self.catalog().ended(id).await?.ok_or(error)?;
+                (sandbox, Some(termination))
+            }
+            Err(error) => return Err(error),
+        };
+        if !self.recorder().flush_for(id).await {
+            let message =
+                "the record's latest entries wait for the catalog, which is slow or has no room: try again";
+            return Err(Error::Unavailable(message.into()));
+        }
+        recorder::read(self.catalog(), sandbox, termination).await
+    }
+
+    async fn up_to_date(&self, id: &SandboxId) -> Result<Sandbox> {
+        let sandbox = self.get(id).await?;
+        if !matches!(sandbox.state, State::Running { .. }) {
+            return Ok(sandbox);
+        }
+        let Outcome { sandbox, agent, .. } = self.send(id, Command::Measure).await?;
+        if let Some(agent) = agent {
+            self.command_log(id, &agent).collect(agent).await;
+        }
+        Ok(sandbox)
+    }
+
     /// This watches the guest for a second.
     pub async fn idle_state(&self, id: &SandboxId) -> Result<IdleState> {
         const SAMPLE_TIME: Duration = Duration::from_secs(1);
@@ -93,6 +125,6 @@ impl ProjectSandboxes {
 }
 
 /// A guest sets its own clock, and clients cannot parse every year.
-fn moment(since_epoch: Duration) -> Timestamp {
+pub(crate) fn moment(since_epoch: Duration) -> Timestamp {
     after(Timestamp::UNIX_EPOCH, since_epoch).min(Timestamp::now())
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_api_types::record::Event;
 use aenv_catalog::{Demand, ProjectCatalog};
 use aenv_machine::{Addition, Agent, Machines, PhaseTimer, Source, check_shape};
 use aenv_types::{
@@ -19,6 +20,7 @@ use crate::lifecycle::{Checkpoint, Input, NewSandbox};
 use crate::limits::check_settings;
 use crate::machines::MachineProvider;
 use crate::quota;
+use crate::recorder::{CommandLog, Recorder};
 use crate::registry::Registry;
 
 /// One project's sandboxes. Through it, no other project's can be seen.
@@ -27,6 +29,7 @@ pub struct ProjectSandboxes {
     registry: Arc<Registry>,
     machines: Arc<Machines>,
     catalog: ProjectCatalog,
+    recorder: Arc<Recorder>,
 }
 
 pub struct Connected {
@@ -47,8 +50,32 @@ pub fn name_of_fork(name: &str, fork: &SandboxId) -> String {
 }
 
 impl ProjectSandboxes {
-    pub(crate) fn new(registry: Arc<Registry>, machines: Arc<Machines>, catalog: ProjectCatalog) -> Self {
-        Self { registry, machines, catalog }
+    pub(crate) fn new(
+        registry: Arc<Registry>,
+        machines: Arc<Machines>,
+        catalog: ProjectCatalog,
+        recorder: Arc<Recorder>,
+    ) -> Self {
+        Self { registry, machines, catalog, recorder }
+    }
+
+    pub(crate) fn catalog(&self) -> &ProjectCatalog {
+        &self.catalog
+    }
+
+    pub(crate) fn recorder(&self) -> &Arc<Recorder> {
+        &self.recorder
+    }
+
+    /// `agent` is the sandbox's.
+    pub fn command_log(&self, id: &SandboxId, agent: &Agent) -> CommandLog {
+        CommandLog::new(self.recorder.clone(), self.catalog.project().clone(), id.clone(), agent)
+    }
+
+    /// Adds to the sandbox's record. When this returns, any node can read the events.
+    pub async fn add_events(&self, id: &SandboxId, events: impl IntoIterator<Item = Event>) {
+        events.into_iter().for_each(|event| self.recorder.add_event((self.catalog.project(), id), &event));
+        self.recorder.flush_for_peers(id).await;
     }
 
     pub async fn create(
@@ -174,6 +201,13 @@ impl ProjectSandboxes {
         self.send(id, Command::Configure(Box::new(set))).await.map(drop)
     }
 
+    /// Has the guest delete a service the next time that it is restored.
+    pub async fn note_removed_service(&self, id: &SandboxId, key: String) -> Result<()> {
+        self.send(id, Command::Configure(Box::new(|settings| settings.removed_services.push(key))))
+            .await
+            .map(drop)
+    }
+
     /// Does nothing if the guest has had a call within `time`.
     pub async fn pause_if_quiet(&self, id: &SandboxId, time: Duration) -> Result<()> {
         self.send(id, Command::IfQuiet(time, Input::Pause(Keep::Everything))).await.map(drop)
@@ -289,11 +323,15 @@ impl ProjectSandboxes {
     }
 
     pub async fn agent(&self, id: &SandboxId) -> Result<Agent> {
+        Ok(self.running_agent(id).await?.1)
+    }
+
+    pub(crate) async fn running_agent(&self, id: &SandboxId) -> Result<(Sandbox, Agent)> {
         self.check_own(id).await?;
         self.registry.agent(id).await
     }
 
-    async fn send(&self, id: &SandboxId, command: Command) -> Result<Outcome> {
+    pub(crate) async fn send(&self, id: &SandboxId, command: Command) -> Result<Outcome> {
         self.check_own(id).await?;
         self.registry.send(id, command).await
     }

@@ -1,6 +1,7 @@
 //! How a sandbox's task reaches what is stored: its record in the catalog, and its manifests.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use crate::command::Reservation;
 use crate::error::{Error, Result, in_words};
 use crate::loss::Salvage;
 use crate::quota;
+use crate::recorder::Recorder;
 use crate::unrecorded::{Note, Unrecorded};
 
 /// A change that fails may have taken effect all the same. It fails with [`Error::Elsewhere`] if the sandbox is not
@@ -41,6 +43,8 @@ pub(crate) trait RecordStore: Send + Sync {
     fn is_durable(&self, manifest: &ManifestId) -> bool;
     /// Why uploads to the store fail at present, if they do.
     fn upload_error(&self) -> Option<String>;
+    /// Only a fake keeps no record of commands and events.
+    fn recorder(&self) -> Option<&Arc<Recorder>>;
     /// Waits until all that is staged is in the store. It gives up once uploads have failed for `timeout`.
     async fn flush(&self, timeout: Duration) -> io::Result<()>;
 }
@@ -49,14 +53,21 @@ pub(crate) struct Records {
     pub(crate) catalog: Catalog,
     store: Store,
     salvage: Salvage,
+    pub(crate) recorder: Arc<Recorder>,
     pub(crate) unrecorded: Unrecorded,
     /// How many sandboxes this server has seen end, in the order of `Reason::ALL`.
     terminations: [AtomicU64; Reason::ALL.len()],
 }
 
 impl Records {
-    pub(crate) fn new(catalog: Catalog, store: Store, salvage: Salvage, unrecorded: Unrecorded) -> Self {
-        Self { catalog, store, salvage, unrecorded, terminations: Default::default() }
+    pub(crate) fn new(
+        catalog: Catalog,
+        store: Store,
+        salvage: Salvage,
+        recorder: Arc<Recorder>,
+        unrecorded: Unrecorded,
+    ) -> Self {
+        Self { catalog, store, salvage, recorder, unrecorded, terminations: Default::default() }
     }
 
     pub(crate) fn count_terminations(&self, reason: Reason) -> u64 {
@@ -88,10 +99,12 @@ impl RecordStore for Records {
     }
 
     async fn release(&self, id: &SandboxId, target: Option<&NodeId>) -> Result<()> {
+        self.recorder.flush_for_peers(id).await;
         Ok(self.catalog.release_sandbox(id, target).await?)
     }
 
     async fn terminate(&self, sandbox: &Sandbox, termination: Termination) -> Result<()> {
+        self.recorder.flush_for_peers(&sandbox.id).await;
         let delete = self.catalog.end_sandbox(sandbox, termination.clone());
         let own = self.catalog.of(&sandbox.project);
         let root = (&self.store, &*sandbox.id, sandbox.root());
@@ -133,6 +146,10 @@ impl RecordStore for Records {
 
     fn upload_error(&self) -> Option<String> {
         self.store.upload_error()
+    }
+
+    fn recorder(&self) -> Option<&Arc<Recorder>> {
+        Some(&self.recorder)
     }
 
     async fn flush(&self, timeout: Duration) -> io::Result<()> {

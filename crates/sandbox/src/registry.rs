@@ -56,11 +56,14 @@ impl Registry {
     }
 
     /// To its user a sleeping sandbox runs, so this waits for memory or for the store instead of failing.
-    pub(crate) async fn agent(self: &Arc<Self>, id: &SandboxId) -> Result<Agent> {
+    pub(crate) async fn agent(self: &Arc<Self>, id: &SandboxId) -> Result<(Sandbox, Agent)> {
         loop {
             match self.apply(id, Input::Traffic).await {
                 Err(Error::Full | Error::StoreUnavailable(_)) => sleep(WAKE_RETRY_INTERVAL).await,
-                outcome => return outcome?.agent.ok_or_else(|| Error::NotFound(id.to_string())),
+                outcome => {
+                    let Outcome { sandbox, agent, .. } = outcome?;
+                    return Ok((sandbox, agent.ok_or_else(|| Error::NotFound(id.to_string()))?));
+                }
             }
         }
     }

@@ -20,11 +20,12 @@ use crate::error::Result;
 use crate::lifecycle::Input;
 use crate::loss::Salvage;
 use crate::project::ProjectSandboxes;
+use crate::recorder::Recorder;
 use crate::records::{RecordStore, Records};
 use crate::registry::Registry;
 use crate::task::{Context, Ownership, Task, supervise};
 use crate::unrecorded::Unrecorded;
-use crate::watchers::{faults, idle, pressure, sweep, unresponsive};
+use crate::watchers::{faults, idle, pressure, sweep, unresponsive, usage};
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 const RECONCILED_AT_ONCE: usize = 16;
@@ -39,6 +40,8 @@ pub struct Config {
     pub ownership: Ownership,
     /// A directory for notes of what the catalog has refused.
     pub unrecorded: PathBuf,
+    /// A directory for the entries of sandboxes' records that wait for the catalog.
+    pub record_queue: PathBuf,
     /// How long the catalog remembers why a sandbox ended.
     pub keep_ended: Duration,
     /// How long a paused sandbox's VM waits for a resume.
@@ -65,12 +68,15 @@ impl Sandboxes {
             converter,
             ownership,
             unrecorded,
+            record_queue,
             keep_ended,
             keep_paused,
         } = config;
         let store = machines.store().clone();
         let salvage = Salvage { store: store.clone(), templates, converter };
-        let records = Arc::new(Records::new(catalog, store, salvage, Unrecorded::open(unrecorded)));
+        let recorder = Arc::new(Recorder::new(catalog.clone(), &record_queue));
+        let records =
+            Arc::new(Records::new(catalog, store, salvage, recorder.clone(), Unrecorded::open(unrecorded)));
         let now = Box::new(Timestamp::now);
         let context = Arc::new(Context {
             machines: machines.clone(),
@@ -98,6 +104,10 @@ impl Sandboxes {
         sandboxes.watch(|it| async move { pressure::watch(&it.registry, &it.machines).await });
         sandboxes.watch(|it| async move { idle::watch(&it.registry, &it.machines).await });
         sandboxes.watch(|it| async move { unresponsive::watch(&it.registry, &it.machines).await });
+        sandboxes.watch(|it| async move { usage::watch(&it.registry, &it.records.recorder).await });
+        // This outlasts the watchers, because a process that has been replaced still carries calls.
+        let retired = registry.retired.clone();
+        tokio::spawn(async move { recorder.run(retired).await });
         sandboxes
     }
 
@@ -107,7 +117,12 @@ impl Sandboxes {
     }
 
     pub fn of(&self, project: &Project) -> ProjectSandboxes {
-        ProjectSandboxes::new(self.registry.clone(), self.machines.clone(), self.records.catalog.of(project))
+        ProjectSandboxes::new(
+            self.registry.clone(),
+            self.machines.clone(),
+            self.records.catalog.of(project),
+            self.records.recorder.clone(),
+        )
     }
 
     /// See [`Self::retire`].
@@ -175,7 +190,7 @@ impl Sandboxes {
 
     /// Waits for any transition under way, and for whatever a sleeping sandbox needs to wake.
     pub async fn agent(&self, id: &SandboxId) -> Result<Agent> {
-        self.registry.agent(id).await
+        Ok(self.registry.agent(id).await?.1)
     }
 
     /// Wakes the sandbox, unless its user has paused it.
@@ -272,6 +287,7 @@ impl Sandboxes {
     /// Returns once every task has ended, and no VM is being started in the background.
     pub async fn finish(&self) {
         self.registry.finish().await;
+        self.records.recorder.flush().await;
         self.background.close();
         self.background.wait().await;
         self.machines.base_snapshots().close().await;

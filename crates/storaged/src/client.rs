@@ -116,6 +116,11 @@ impl StorageClient {
         self.call(Request::IsStalled { owner: owner.clone() }).await
     }
 
+    /// The bytes that have been read from the owner's disk, and those written to it, since this daemon started.
+    pub async fn disk_traffic(&self, owner: &VmId) -> io::Result<(u64, u64)> {
+        self.call(Request::DiskTraffic { owner: owner.clone() }).await
+    }
+
     /// Awaits `work`, a step of the start of the owner's VM. Fails with an outage if the VM's devices are stalled.
     pub async fn unless_stalled<T>(&self, owner: &VmId, work: impl Future<Output = T>) -> io::Result<T> {
         let stalled = async {

@@ -34,6 +34,8 @@ struct State {
     /// How many requests have failed for good, and why the last did.
     failures: Mutex<(u64, String)>,
     comparison_failed_at: Mutex<Option<Instant>>,
+    /// The bytes that have been read from a disk, and those written to it.
+    traffic: Mutex<(u64, u64)>,
     is_closed: watch::Sender<bool>,
     /// Each stalled request holds a clone, so the reference count says whether there are any.
     stalls: Arc<()>,
@@ -57,6 +59,10 @@ impl From<Kind> for Content {
 impl Content {
     pub(crate) fn failures(&self) -> (u64, String) {
         lock(&self.state.failures).clone()
+    }
+
+    pub(crate) fn traffic(&self) -> (u64, u64) {
+        *lock(&self.state.traffic)
     }
 
     /// Fails the waiting requests and deletes the writable layer. No running VM may be using this content.
@@ -84,13 +90,17 @@ impl Content {
     pub(crate) fn read(&self, reach: Reach, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         match self.source().read_within(reach, buffer, offset) {
             Err(error) if reach == Reach::Remote && !is_outage(&error) => Err(self.fail("a read", &error)),
+            Ok(()) if matches!(self.kind, Kind::Disk(..)) => {
+                lock(&self.state.traffic).0 += buffer.len() as u64;
+                Ok(())
+            }
             outcome => outcome,
         }
     }
 
     /// After a failure, a part of `data` may have been written.
     pub(crate) fn write(&self, reach: Reach, data: &[u8], offset: u64) -> io::Result<()> {
-        self.write_with(reach, data, offset, false)
+        self.write_with(reach, data, offset, false).map(|()| lock(&self.state.traffic).1 += data.len() as u64)
     }
 
     fn write_with(&self, reach: Reach, data: &[u8], offset: u64, must_compare: bool) -> io::Result<()> {

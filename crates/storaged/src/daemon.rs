@@ -136,6 +136,9 @@ fn answer(mut stream: &UnixStream, exports: &Exports, shutdown: &Sender<()>) {
         Ok(Request::IsStalled { owner }) => {
             reply(stream, exports.attachment(&owner).map(|own| own.is_stalled()))
         }
+        Ok(Request::DiskTraffic { owner }) => {
+            reply(stream, exports.attachment(&owner).map(|own| own.disk_drive.content.traffic()))
+        }
         Ok(Request::WaitForRoom) => reply(stream, exports.budget.wait_to_import()),
         Ok(Request::ReadLayer { layer, range }) => {
             // On a failure the other node reads from the store, and learns the cause there.

@@ -64,6 +64,10 @@ pub(crate) enum Request {
     IsStalled {
         owner: VmId,
     },
+    /// Asks how many bytes have been read from the owner's disk, and how many written to it.
+    DiskTraffic {
+        owner: VmId,
+    },
     /// Answered once staging has room for an import.
     WaitForRoom,
     /// Reads a layer for another node. The answer is not JSON: see [`crate::neighbours`].

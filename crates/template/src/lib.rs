@@ -142,9 +142,11 @@ impl ProjectTemplates {
         name: Option<String>,
         snapshot: &Snapshot,
         of: &Sandbox,
+        lifetime: Option<Duration>,
     ) -> Result<Template> {
         let template = self.describe_snapshot(snapshot, of).await?;
-        self.admit(Template { names: name.into_iter().collect(), ..template }, snapshot).await
+        let expires_at = lifetime.and_then(|time| template.created_at.checked_add(time).ok());
+        self.admit(Template { names: name.into_iter().collect(), expires_at, ..template }, snapshot).await
     }
 
     /// The template gets the build's ID and names.
@@ -209,6 +211,8 @@ impl ProjectTemplates {
             }),
             base: Some(sandbox.settings.template.clone()),
             network: NetworkRules::of(&sandbox.settings),
+            metadata: sandbox.settings.metadata.clone(),
+            removed_services: sandbox.settings.removed_services.clone(),
             ..self.describe(snapshot, Source::Sandbox(sandbox.id.clone()))?
         })
     }
@@ -227,6 +231,9 @@ impl ProjectTemplates {
             descent: None,
             base: None,
             network: None,
+            metadata: Default::default(),
+            removed_services: Vec::new(),
+            expires_at: None,
             names: Vec::new(),
             staged_on: None,
         })

@@ -13,6 +13,7 @@ mod project;
 mod records;
 mod sketch;
 mod termination;
+mod usage;
 
 pub use gc_root::{BaseSnapshotRoot, GcRoot, Holder};
 pub use id::{BuildId, Id, InvalidId, LayerId, ManifestId, NodeId, SandboxId, TemplateId, VmId, random_hex};
@@ -31,3 +32,4 @@ pub use records::{
 };
 pub use sketch::{RecentLayers, Sketch, mark};
 pub use termination::{Ended, Reason, Termination};
+pub use usage::{Counters, Sample, Usage};

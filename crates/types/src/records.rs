@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Added, Descent, Destination, ManifestId, NodeId, Policy, Project, Resolved, SandboxId, Shape, TemplateId,
+    Usage,
 };
 
 /// The keys of the metadata that name a sandbox's container, and that container's Compose project.
@@ -46,6 +47,11 @@ pub struct Sandbox {
     /// Set while it is asleep for being idle.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sleep: Option<Sleep>,
+    #[serde(default)]
+    pub usage: Box<Usage>,
+    /// Whether its record lacked the results of some commands when its VM last stopped.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_open_commands: bool,
     /// Its owner, from a column of its own.
     #[serde(skip)]
     pub node: Option<NodeId>,
@@ -81,6 +87,17 @@ impl Sandbox {
             State::Asleep { deadline } => Some(self.wakes_at().map_or(deadline, |wake| wake.min(deadline))),
             _ => self.expires_at(),
         }
+    }
+
+    /// The time until its deadline, which stands still while it is paused. It is `None` if none is left.
+    pub fn time_left(&self, now: Timestamp) -> Option<Duration> {
+        let left = match self.state {
+            State::Running { deadline } | State::Asleep { deadline } => {
+                deadline.duration_since(now).try_into().ok()?
+            }
+            State::Paused { time_left, .. } | State::Parked { time_left, .. } => time_left,
+        };
+        Some(left).filter(|left| !left.is_zero())
     }
 
     /// When it will be woken for a timer of its guest's.
@@ -126,6 +143,9 @@ pub struct Settings {
     /// It was made through Docker's API, so the catalog has rows for its containers.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_containers: bool,
+    /// The keys of the services that were removed while its guest could not be told.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed_services: Vec<String>,
 }
 
 impl Settings {
@@ -214,6 +234,8 @@ pub enum State {
         since: Timestamp,
         #[serde(default)]
         kept: Keep,
+        #[serde(default)]
+        time_left: Duration,
     },
     /// Paused by the server's shutdown, not by its user: any call wakes it, with the time it had left.
     Parked {
@@ -255,6 +277,15 @@ pub struct Template {
     /// For a snapshot, its sandbox's rules, which guard the secrets in it. Its own sandboxes inherit them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<Box<NetworkRules>>,
+    /// For a snapshot, its sandbox's.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub metadata: BTreeMap<String, String>,
+    /// For a snapshot, its sandbox's [`Settings::removed_services`], which its files may still have.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed_services: Vec<String>,
+    /// When it will be deleted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Timestamp>,
     /// These have a table of their own, because a name moves to the newest template that claims it.
     #[serde(skip)]
     pub names: Vec<String>,

@@ -54,7 +54,8 @@ fn model<T: Serialize + DeserializeOwned>(mut wire: &[u8]) -> (Vec<Vec<u8>>, boo
 
 pub fn seeds() -> Vec<Vec<u8>> {
     fn stream<T: Serialize>(messages: impl IntoIterator<Item = T>, error: Option<Error>) -> Vec<u8> {
-        let frames = messages.into_iter().map(Frame::Message).chain([Frame::End(End { error })]);
+        let frames =
+            messages.into_iter().map(Frame::Message).chain([Frame::End(End { error, results: None })]);
         frames.flat_map(|frame| frame.encode()).collect()
     }
     let blob = || Blob(b"hello\xFF\n"[..].into());

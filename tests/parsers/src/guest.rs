@@ -10,6 +10,7 @@ use aenv_guest_protocol::archive::Unpacker;
 use aenv_guest_protocol::build::{Copy, Operation};
 use aenv_guest_protocol::control::{LogEntry, Mount, Usage, Wake};
 use aenv_guest_protocol::process::{Event, Report, SendInput, SendSignal, Start, Update};
+use aenv_guest_protocol::results::Results;
 use tar::EntryType::{Directory, GNULongLink, GNULongName, Link, Regular, Symlink, XHeader};
 
 use crate::{MIB, memory, round_trip, seed, tars};
@@ -31,7 +32,10 @@ fn reply(json: &[u8]) -> bool {
     if let Some(Report { event: Event::End(exit) }) = &report {
         assert_eq!(exit.shell_status() == 0, exit.exited && exit.exit_code == 0, "{exit:?}");
     }
-    report.is_some() | round_trip::<Vec<Usage>>(json).is_some() | round_trip::<Vec<LogEntry>>(json).is_some()
+    report.is_some()
+        | round_trip::<Results>(json).is_some()
+        | round_trip::<Vec<Usage>>(json).is_some()
+        | round_trip::<Vec<LogEntry>>(json).is_some()
 }
 
 fn request(json: &[u8]) -> bool {

@@ -25,7 +25,7 @@ use super::request::{Parameters, conflict, parse_object, typed};
 use super::spec::{Membership, share_network, spec};
 use super::{image_names, limits};
 use crate::extract::Buffered;
-use crate::wire::options::idle_time;
+use crate::wire::options::{IDLE_KEY, check_own_keys, idle_time};
 use crate::{Caller, Error, Result};
 
 const STOP_SECONDS: i64 = 10;
@@ -195,7 +195,7 @@ impl Request<'_> {
             on_timeout: OnTimeout::Kill,
             auto_resume: None,
             retention: None,
-            idle: idle_time(None, labels)?,
+            idle: check_own_keys(labels, &[IDLE_KEY]).and_then(|()| idle_time(None, labels))?,
             content: if spec.service.is_some() { Content::Containers } else { Content::Container },
         })
     }

@@ -74,7 +74,9 @@ pub(super) async fn create(
     let program = Program { argv, env, user, working_dir, terminal, has_input: attach_stdin };
     let exec = Exec { program, has_stdout: attach_stdout, has_stderr: attach_stderr };
     let id = format!("{}{}", container.id(), random_hex(20));
-    running_guest(&caller, &container).await?.ask::<()>(EXEC_CREATE_PATH, &(&id, exec)).await?;
+    let guest = running_guest(&caller, &container).await?;
+    guest.ask::<()>(EXEC_CREATE_PATH, &(&id, &exec)).await?;
+    guest.record_start(&id, &container.record.spec, &exec.program);
     Ok((StatusCode::CREATED, Json(json!({"Id": id}))))
 }
 
@@ -92,6 +94,7 @@ pub(super) async fn start(
     if let Some(size) = options.size().filter(|_| options.tty) {
         guest.ask::<()>(EXEC_RESIZE_PATH, &(id, size)).await?;
     }
+    guest.commands().expect(id);
     if options.detach {
         return Ok(guest.ask::<()>(EXEC_START_PATH, &id).await?.into_response());
     }

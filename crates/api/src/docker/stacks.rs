@@ -39,7 +39,9 @@ pub(super) struct NewStack {
 pub(super) async fn create(caller: Caller, Buffered(call): Buffered) -> Result<Response> {
     let NewStack { sandbox, mut stack } = parse_json(call.body())?;
     let mut new = sandbox.parse(Version::V2)?;
-    if stack.services.len() > MAX_SERVICES {
+    if let Content::Changes(_) = new.content {
+        return Err(Error::invalid("services take no changes: leave them out"));
+    } else if stack.services.len() > MAX_SERVICES {
         return Err(Error::invalid(format!(
             "the services are over the limit of {MAX_SERVICES}: start fewer"
         )));

@@ -53,7 +53,11 @@ impl Format {
 
     fn output(self, guest: Guest, source: impl AsyncRead + Send + Unpin + 'static) -> Output {
         let all = stream::try_unfold((guest, frames::Reader::new(source)), async |(guest, mut reader)| {
-            Ok(guest.carry(reader.next()).await?.map(|frame| (frame, (guest, reader))))
+            let frame = guest.carry(reader.next()).await?;
+            if !reader.trailer.is_empty() {
+                guest.commands().add(serde_json::from_slice(&reader.trailer).unwrap_or_default());
+            }
+            Ok(frame.map(|frame| (frame, (guest, reader))))
         });
         let wanted = all.try_filter_map(move |(channel, bytes)| async move {
             let is_wanted = if channel == STDOUT { self.has_stdout } else { self.has_stderr };

@@ -10,21 +10,21 @@ use utoipa::ToSchema;
 
 use crate::extract::{Body, Buffered, SandboxPath, parse_json};
 use crate::idempotency::KeyHeader;
-use crate::wire::create::{NewSandbox, create_and_reply};
+use crate::wire::create::{CreatedView, NewSandbox, create_and_reply};
 use crate::wire::options::{V2_TIMEOUT, Version, seconds};
 use crate::wire::sandbox::SandboxView;
 use crate::{Caller, Error, Result};
 
 /// Create a sandbox, by default for 300 seconds
 #[utoipa::path(post, path = "/v2/sandboxes", params(KeyHeader), request_body = NewSandbox,
-    responses((status = 201, description = "It runs, and its agent answers", body = SandboxView)))]
+    responses((status = 201, description = "It runs, and its agent answers", body = CreatedView)))]
 pub(super) async fn create(caller: Caller, Buffered(call): Buffered) -> Result<Response> {
     create_for(&caller, call, Version::V2).await
 }
 
 /// Create a sandbox, by default for 15 seconds
 #[utoipa::path(post, path = "/sandboxes", params(KeyHeader), request_body = NewSandbox,
-    responses((status = 201, description = "It runs, and its agent answers", body = SandboxView)))]
+    responses((status = 201, description = "It runs, and its agent answers", body = CreatedView)))]
 pub(super) async fn create_v1(caller: Caller, Buffered(call): Buffered) -> Result<Response> {
     create_for(&caller, call, Version::V1).await
 }

@@ -33,7 +33,7 @@ pub(super) async fn kill(caller: Caller, SandboxPath(id): SandboxPath) -> Result
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Connect {
-    /// In seconds. The deadline only ever moves away.
+    /// In seconds. The deadline only ever moves away. Without it, a paused sandbox keeps at least the time that it had left.
     timeout: Option<u32>,
     /// If false, a paused sandbox starts from its disk alone.
     memory: Option<bool>,
@@ -67,7 +67,12 @@ async fn connect_with(
     let request: Connect = parse_json(call.body())?;
     request.refuse_changes(caller, id).await?;
     let timeout = seconds(request.timeout.unwrap_or(default_timeout));
-    let options = Resume { timeout, keep: keep(request.memory), must_be_paused };
+    let options = Resume {
+        timeout,
+        keeps_time_left: request.timeout.is_none(),
+        keep: keep(request.memory),
+        must_be_paused,
+    };
     Ok(aenv_control::resume(caller, id, options, call).await?.respond(|(connected, timer)| {
         let view = Json(SandboxView::detailed(connected.sandbox, caller.domain()));
         match connected.was_restored {

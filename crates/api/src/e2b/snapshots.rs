@@ -1,5 +1,7 @@
 //! Snapshots, which to E2B's clients are templates made from sandboxes.
 
+use std::num::NonZeroU32;
+
 use aenv_control::{TemplateQuery, snapshot};
 use aenv_machine::PhaseTimer;
 use aenv_template::parse_name;
@@ -13,7 +15,7 @@ use utoipa::{IntoParams, ToSchema};
 use crate::extract::{Body, Query, SandboxPath};
 use crate::idempotency::KeyHeader;
 use crate::paging::Paging;
-use crate::wire::options::keep;
+use crate::wire::options::{keep, seconds};
 use crate::wire::template::Storage;
 use crate::{Caller, Result};
 
@@ -37,6 +39,10 @@ pub(super) struct NewSnapshot {
     name: Option<String>,
     /// If false, only the disk is kept, and its sandboxes start with no process.
     memory: Option<bool>,
+    /// Delete it after this many seconds.
+    #[serde(rename = "ttlSeconds")]
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    lifetime: Option<NonZeroU32>,
 }
 
 /// Keep a sandbox's state as a template
@@ -48,7 +54,9 @@ pub(super) async fn create_snapshot(
     Body(request): Body<NewSnapshot>,
 ) -> Result<Response> {
     let timer = &mut PhaseTimer::start();
-    let template = snapshot(&caller, &id, request.name.as_deref(), keep(request.memory), timer).await?;
+    let lifetime = request.lifetime.map(|time| seconds(time.get()));
+    let template =
+        snapshot(&caller, &id, request.name.as_deref(), keep(request.memory), lifetime, timer).await?;
     let view = Json(SnapshotView::of(template, &caller));
     Ok(caller.timed("snapshot", timer, (StatusCode::CREATED, view)))
 }

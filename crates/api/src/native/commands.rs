@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use aenv_api_types::{Command, CommandExit, CommandProgress};
-use aenv_guest_protocol::keyed::{self, Ending};
+use aenv_guest_protocol::keyed::{self, Limits};
 use aenv_guest_protocol::process::Config;
 use axum::Json;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::extract::{Body, SandboxPath};
 use crate::{Caller, Error, Result};
@@ -18,20 +20,44 @@ pub(super) async fn run_once(
     SandboxPath(id): SandboxPath,
     Body(request): Body<Command>,
 ) -> Result<Json<CommandProgress>> {
-    let Command { key, argv, env, cwd, user, timeout, offset } = request;
+    let limits = Limits {
+        memory_bytes: request.max_memory_mib.map(|mib| u64::from(mib.get()) << 20),
+        cpu_time: request.max_cpu_seconds.map(|seconds| Duration::from_secs(seconds.get().into())),
+        output_bytes: request.max_output_bytes.map(Into::into),
+    };
+    let Command { key, argv, env, cwd, user, timeout, offset, .. } = request;
     let mut argv = argv.into_iter();
     let cmd = argv.next().ok_or_else(|| Error::invalid("argv is empty: name a program to run"))?;
     let process = Config { cmd, args: argv.collect(), envs: env.unwrap_or_default(), cwd };
     let limit = timeout.map(|seconds| Duration::from_secs(seconds.get().into()));
 
-    let command = keyed::Command { key, process, user, limit, offset };
-    let keyed::Progress { dropped, output, ending } = caller.sandboxes.run_once(&id, &command).await?;
+    let command = keyed::Command { key, process, user, limit, offset, limits, id: None };
+    let keyed::Progress { dropped, output, ending, .. } = caller.sandboxes.run_once(&id, command).await?;
     let length: u64 = output.iter().map(|piece| piece.bytes().len() as u64).sum();
-    let exit = ending.map(|Ending { exit, timed_out }| CommandExit {
-        code: exit.shell_status(),
-        status: exit.status,
-        timed_out,
-    });
+    let exit = ending.map(CommandExit::from);
     let offset = offset.unwrap_or(0).saturating_add(dropped).saturating_add(length);
     Ok(Json(CommandProgress { dropped_bytes: dropped, output, offset, exit }))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(super) struct CommandKey {
+    #[schema(min_length = 1, max_length = 255)]
+    key: String,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Killed {
+    was_running: bool,
+}
+
+/// Kill the command that has a key; a key that has started nothing is used up
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/commands/kill", request_body = CommandKey,
+    responses((status = 200, description = "The command has ended", body = Killed)))]
+pub(super) async fn kill_command(
+    caller: Caller,
+    SandboxPath(id): SandboxPath,
+    Body(CommandKey { key }): Body<CommandKey>,
+) -> Result<Json<Killed>> {
+    Ok(Json(Killed { was_running: caller.sandboxes.kill_command(&id, &key).await? }))
 }

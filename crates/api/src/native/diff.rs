@@ -1,14 +1,13 @@
 //! The files in which two snapshots differ.
 
-use std::fmt::Write;
-use std::os::unix::ffi::OsStrExt;
-
-use aenv_machine::{Change, Difference};
+use aenv_control::DiffRequest;
 use axum::Json;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use axum::response::IntoResponse;
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use crate::extract::{Query, Segment};
+use crate::wire::changes::FileChange;
 use crate::{Caller, Result};
 
 #[derive(Deserialize, IntoParams)]
@@ -23,17 +22,11 @@ pub(super) struct Options {
     run_copy: Option<bool>,
 }
 
-#[derive(Serialize, ToSchema)]
-pub(super) struct FileChange {
-    /// A backslash is doubled, and a byte that is no UTF-8 is `\xNN`.
-    path: String,
-    /// `added`, `changed` or `deleted`.
-    change: &'static str,
-    /// `file`, `directory`, `symlink` or `other`.
-    #[serde(rename = "type")]
-    file_type: &'static str,
-    /// What has changed: some of `type`, `content`, `mode`, `owner` and `attributes`.
-    aspects: Vec<&'static str>,
+impl Options {
+    fn request<'a>(&'a self, new: &'a str) -> DiffRequest<'a> {
+        let path = self.path.as_deref().unwrap_or_default();
+        DiffRequest { old: self.from.as_deref(), new, path, may_run: self.run_copy == Some(true) }
+    }
 }
 
 /// List the files that a snapshot has added, changed and deleted
@@ -44,24 +37,17 @@ pub(super) async fn diff(
     Segment(name): Segment,
     Query(options): Query<Options>,
 ) -> Result<Json<Vec<FileChange>>> {
-    let path = options.path.unwrap_or_default();
-    let may_run = options.run_copy == Some(true);
-    let changes = aenv_control::diff(&caller, options.from.as_deref(), &name, &path, may_run).await?;
-    Ok(Json(changes.into_iter().map(FileChange::from).collect()))
+    let changes = aenv_control::diff(&caller, options.request(&name)).await?;
+    Ok(Json(changes.iter().map(|change| FileChange::of(change, None)).collect()))
 }
 
-impl From<Change> for FileChange {
-    fn from(Change { path, file_type, difference }: Change) -> Self {
-        let (change, aspects) = match difference {
-            Difference::Added => ("added", Vec::new()),
-            Difference::Deleted => ("deleted", Vec::new()),
-            Difference::Changed(aspects) => ("changed", aspects),
-        };
-        let mut text = String::new();
-        for chunk in path.as_os_str().as_bytes().utf8_chunks() {
-            text += &chunk.valid().replace('\\', r"\\");
-            chunk.invalid().iter().for_each(|byte| _ = write!(text, r"\x{byte:02x}"));
-        }
-        Self { path: text, change, file_type, aspects }
-    }
+/// Read a snapshot's changes as a patch that `git apply` takes
+#[utoipa::path(get, path = "/aenv/v1/templates/{id}/patch", params(Options),
+    responses((status = 200, description = "Its paths start from `path`", content_type = "text/x-diff")))]
+pub(super) async fn patch(
+    caller: Caller,
+    Segment(name): Segment,
+    Query(options): Query<Options>,
+) -> Result<impl IntoResponse> {
+    Ok(([("content-type", "text/x-diff")], aenv_control::patch(&caller, options.request(&name)).await?))
 }

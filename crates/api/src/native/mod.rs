@@ -9,6 +9,7 @@ pub(crate) mod keys;
 pub(crate) mod node;
 pub(crate) mod nodes;
 pub(crate) mod quotas;
+mod records;
 mod sandboxes;
 pub(crate) mod store;
 mod templates;
@@ -27,11 +28,15 @@ pub(crate) fn routes() -> OpenApiRouter {
         .routes(routes!(sandboxes::roll_back))
         .routes(routes!(sandboxes::mount))
         .routes(routes!(commands::run_once))
+        .routes(routes!(commands::kill_command))
+        .routes(routes!(records::record))
         .routes(routes!(sandboxes::idle_state, sandboxes::set_idle))
         .route_layer(from_fn_with_state(To::SandboxOwner, route))
         .routes(routes!(batch::batch))
         .routes(routes!(sandboxes::tree))
         .routes(routes!(diff::diff))
+        .routes(routes!(diff::patch))
+        .routes(routes!(records::job_records))
         .routes(routes!(info))
         .routes(routes!(quotas::own_quota))
         .routes(routes!(sandboxes::list_all))

@@ -13,6 +13,7 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 
+use super::commands::CommandCall;
 use super::guest::{send, unreachable};
 use super::secrets::{self, carries};
 use super::signature::Signature;
@@ -60,6 +61,7 @@ pub(super) async fn forward(control: &Control, guest: Guest, mut request: Reques
     *request.uri_mut() = secrets::without_signature(request.uri())?;
     *request.headers_mut() = forwarded(request.headers());
     request.headers_mut().insert(HOST, HeaderValue::from_static("sandbox"));
+    let command = CommandCall::of(control, &guest, &mut request).await?;
     let mut unresponsive = Box::pin(guest.agent.until_unresponsive());
     let cause = anyhow!("the sandbox has frozen it, or has no memory or CPU left for it");
     let message = aenv_sandbox::Error::Unresponsive(guest.sandbox.id.clone(), cause).to_string();
@@ -67,11 +69,14 @@ pub(super) async fn forward(control: &Control, guest: Guest, mut request: Reques
         response = send(control, &guest, request) => response?.into_parts(),
         () = &mut unresponsive => return Err(Error::new(StatusCode::SERVICE_UNAVAILABLE, message)),
     };
+    let is_rpc = parts.headers.get(CONTENT_TYPE).is_some_and(|kind| kind == STREAM_CONTENT_TYPE);
+    if let Some(command) = command.filter(|_| is_rpc) {
+        body = command.follow(body);
+    }
     if body.size_hint().exact().is_none() {
-        let is_rpc = parts.headers.get(CONTENT_TYPE).is_some_and(|kind| kind == STREAM_CONTENT_TYPE);
         let last = if is_rpc {
             let error = Some(connect::Error { code: Code::Internal, message });
-            Ok(Frame::<()>::End(End { error }).encode())
+            Ok(Frame::<()>::End(End { error, results: None }).encode())
         } else {
             Err(axum::Error::new(message))
         };

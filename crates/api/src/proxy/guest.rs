@@ -40,6 +40,7 @@ pub(super) fn unreachable(error: aenv_sandbox::Error) -> Error {
         NotFound(_) | Ended(..) | Interrupted(_) => Error::from(error).with_status(StatusCode::BAD_GATEWAY),
         Refused(id, why) => {
             Error::new(StatusCode::BAD_GATEWAY, format!("sandbox {id} was not found running: it {why}"))
+                .with_code("sandbox_paused")
         }
         other => other.into(),
     }

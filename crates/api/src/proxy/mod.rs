@@ -1,6 +1,7 @@
-//! The proxy to guests. It checks every token here, so a guest holds no secret, and it buffers nothing.
+//! The proxy to guests. It checks every token here, so a guest holds no secret, and it buffers at most one message.
 
 mod agent;
+mod commands;
 mod guest;
 mod port;
 mod secrets;

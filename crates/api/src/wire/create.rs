@@ -2,23 +2,26 @@
 
 use std::collections::BTreeMap;
 
-use aenv_api_types::Resources;
-use aenv_control::{Call, Content};
+use aenv_api_types::{Changes, Resources};
+use aenv_control::{Call, Content, Created};
 use aenv_machine::MAX_ADDITIONS;
-use aenv_types::{OnTimeout, Sandbox};
+use aenv_types::OnTimeout;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::changes::FileChange;
 use super::network::NetworkOptions;
 use super::options::{
-    V1_TIMEOUT, V2_TIMEOUT, Version, idle_time, is_set, refuse_unsupported, retention, seconds,
+    IDLE_KEY, V1_TIMEOUT, V2_TIMEOUT, Version, check_own_keys, idle_time, is_set, refuse_unsupported,
+    retention, seconds,
 };
 use super::sandbox::SandboxView;
 use crate::idempotency::key_of;
+use crate::unknown_fields::{nearest, unknown};
 use crate::{Caller, Error, Result};
 
 /// E2B's SDKs cannot send our own fields, so keys of the metadata stand in for them. A field wins over its key.
@@ -39,6 +42,8 @@ pub(crate) struct NewSandbox {
     /// Sleep after this long with no call and no work. The next call wakes it.
     #[schema(minimum = 1)]
     idle_seconds: Option<u32>,
+    /// Start with the template's files and these changes alone, and with no process.
+    changes: Option<Changes>,
     env_vars: Option<BTreeMap<String, String>>,
     /// Pause at the deadline, instead of ending.
     auto_pause: Option<bool>,
@@ -79,6 +84,7 @@ impl NewSandbox {
             _ => OnTimeout::Kill,
         };
         let metadata = self.metadata.unwrap_or_default();
+        check_own_keys(&metadata, &[IDLE_KEY, LAYERS_KEY])?;
         Ok(aenv_control::NewSandbox {
             template: self.template,
             resources: self.resources,
@@ -90,7 +96,7 @@ impl NewSandbox {
             env: self.env_vars.unwrap_or_default(),
             timeout: seconds(timeout),
             on_timeout,
-            content: Content::Template,
+            content: self.changes.map_or(Content::Template, Content::Changes),
             auto_resume: resumes.then(|| seconds(timeout.max(V2_TIMEOUT))),
         })
     }
@@ -106,6 +112,13 @@ impl NewSandbox {
                 return Err(Error::invalid(format!("{option} has no effect there: put it in network")));
             }
         }
+        // E2B's clients may send fields that are newer than this server, so only near misses of our own are refused.
+        let own = ["layers", "changes", "idleSeconds"];
+        if let Some(name) =
+            self.others.keys().find(|name| nearest(name, &own).is_some_and(|(_, it)| it > 0.8))
+        {
+            return Err(unknown("field", name, &own));
+        }
         Ok(())
     }
 }
@@ -120,6 +133,30 @@ fn layers(field: Option<Vec<String>>, metadata: &BTreeMap<String, String>) -> Re
     Ok(layers)
 }
 
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct CreatedView {
+    #[serde(flatten)]
+    sandbox: SandboxView,
+    /// If changes were asked for: those that were not made, each with its `reason`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    left_out: Option<Vec<FileChange>>,
+    /// Whether there may be more of those.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    left_out_truncated: Option<bool>,
+}
+
+impl CreatedView {
+    fn of(Created { sandbox, left_out, .. }: &Created, domain: &str) -> Self {
+        let describe = |(change, reason): &(_, _)| FileChange::of(change, Some(*reason));
+        Self {
+            sandbox: SandboxView::detailed(sandbox.clone(), domain),
+            left_out: left_out.as_ref().map(|left_out| left_out.changes.iter().map(describe).collect()),
+            left_out_truncated: left_out.as_ref().map(|left_out| left_out.is_truncated),
+        }
+    }
+}
+
 pub(crate) async fn create_and_reply(
     caller: &Caller,
     new: aenv_control::NewSandbox,
@@ -127,10 +164,9 @@ pub(crate) async fn create_and_reply(
 ) -> Result<Response> {
     let key = key_of(&call)?;
     let domain = caller.domain().to_owned();
-    let record =
-        move |sandbox: &Sandbox| serde_json::to_string(&SandboxView::detailed(sandbox.clone(), &domain)).ok();
-    Ok(aenv_control::create(caller, new, call, key, record).await?.respond(|(sandbox, timer)| {
-        let view = Json(SandboxView::detailed(sandbox, caller.domain()));
-        caller.timed("create", &timer, (StatusCode::CREATED, view))
+    let record = move |created: &Created| serde_json::to_string(&CreatedView::of(created, &domain)).ok();
+    Ok(aenv_control::create(caller, new, call, key, record).await?.respond(|created| {
+        let view = Json(CreatedView::of(&created, caller.domain()));
+        caller.timed("create", &created.timer, (StatusCode::CREATED, view))
     }))
 }

@@ -1,5 +1,6 @@
 //! The JSON shapes, options and filters that E2B's routes and our own have in common.
 
+pub(crate) mod changes;
 pub(crate) mod create;
 pub(crate) mod filter;
 pub(crate) mod network;

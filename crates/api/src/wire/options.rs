@@ -7,6 +7,7 @@ use aenv_api_types::units;
 use aenv_types::Keep;
 use serde_json::Value;
 
+use crate::unknown_fields::unknown;
 use crate::{Error, Result};
 
 /// The version of a route. E2B's CLI and its older SDKs use the first.
@@ -16,7 +17,7 @@ pub(crate) enum Version {
     V2,
 }
 
-const IDLE_KEY: &str = "aenv.idle";
+pub(crate) const IDLE_KEY: &str = "aenv.idle";
 
 /// The default timeouts of the API's two versions, in seconds.
 pub(crate) const V1_TIMEOUT: u32 = 15;
@@ -43,6 +44,14 @@ pub(crate) fn idle_time(field: Option<u32>, metadata: &BTreeMap<String, String>)
         units::seconds(text).map_err(|remedy| Error::invalid(format!("{IDLE_KEY} is {text:?}: {remedy}")))
     };
     idle(field.map(Ok).or_else(|| metadata.get(IDLE_KEY).map(parse)).transpose()?)
+}
+
+/// Keys that start with `aenv.` stand for options, so a mistyped one must not pass for the user's own.
+pub(crate) fn check_own_keys(metadata: &BTreeMap<String, String>, known: &[&str]) -> Result<()> {
+    let is_unknown = |key: &&String| {
+        key.trim().to_ascii_lowercase().starts_with("aenv.") && !known.contains(&key.as_str())
+    };
+    metadata.keys().find(is_unknown).map_or(Ok(()), |key| Err(unknown("key", key, known)))
 }
 
 pub(crate) fn retention(count: Option<u32>) -> Result<Option<Duration>> {

@@ -48,6 +48,9 @@ pub(crate) struct ListedSandbox {
     /// `full` or `filesystem`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pause_mode: Option<&'static str>,
+    /// For a paused sandbox, the time that it had left until its deadline, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    seconds_left: Option<u64>,
     /// Why the sandbox ended: `killed`, `timeout`, `guest_crash`, `guest_out_of_memory` or `lost`.
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<&'static str>,
@@ -95,6 +98,7 @@ impl From<Sandbox> for ListedSandbox {
             State::Paused { .. } | State::Parked { .. } => Some("full"),
         };
         let expires_at = sandbox.expires_at();
+        let time_left = sandbox.time_left(Timestamp::now()).filter(|_| sandbox.state.is_paused());
         let settings = sandbox.settings;
         Self {
             id: sandbox.id.to_string(),
@@ -114,6 +118,7 @@ impl From<Sandbox> for ListedSandbox {
             idle_seconds: settings.idle.map(|time| time.as_secs()),
             asleep: matches!(sandbox.state, State::Asleep { .. }),
             pause_mode,
+            seconds_left: time_left.map(|time| time.as_secs().clamp(1, u32::MAX.into())),
             reason: None,
             detail: sandbox.fault,
             last_snapshot: None,
@@ -133,6 +138,7 @@ impl From<Ended> for ListedSandbox {
             expires_at: None,
             asleep: false,
             pause_mode: None,
+            seconds_left: None,
             ..sandbox.into()
         }
     }

@@ -83,6 +83,14 @@ impl Database {
         matches!(self, Self::Postgres(_))
     }
 
+    /// Whether there is room for rows that nothing depends on. They must not use up the reserve of a full disk.
+    pub(crate) fn has_room_to_spare(&self) -> bool {
+        match self {
+            Self::Sqlite(pool) => sqlite::has_room_to_spare(pool.connect_options().get_filename()),
+            Self::Postgres(_) => true,
+        }
+    }
+
     /// Changes one of SQLite's settings. PostgreSQL's are its operator's to change.
     pub(crate) async fn tune_sqlite(&self, pragma: &'static str) -> Result<()> {
         if self.is_shared() { Ok(()) } else { sql(pragma).run(self).await.map(drop) }

@@ -64,6 +64,10 @@ pub(super) async fn keep_reserve(path: &Path, pool: SqlitePool) {
     });
 }
 
+pub(super) fn has_room_to_spare(path: &Path) -> bool {
+    free_bytes(path) > 2 * MIN_FREE
+}
+
 struct Reserve {
     log: PathBuf,
     /// The second link to the log.

@@ -14,7 +14,7 @@ use clap::Subcommand;
 pub(crate) use self::common::Pair;
 use self::common::{IdleTime, idle_time, variable};
 pub(crate) use self::project::{KeyCommand, QuotaCommand};
-pub(crate) use self::sandbox::{Chosen, Diff, Exec, Start, Timeout, Transfer};
+pub(crate) use self::sandbox::{Chosen, DEFAULT_TIMEOUT, Diff, Exec, Start, Timeout, Transfer};
 pub(crate) use self::template::{Build, Pull, Recipe, SnapshotCommand, Startup, TemplateCommand};
 use crate::credentials::DEFAULT_URL;
 
@@ -61,6 +61,8 @@ pub enum Command {
     },
     /// Run a program in a sandbox, with no shell between, and exit with its status
     Exec(Exec),
+    /// Kill the program that was started with this key
+    Cancel { sandbox: String, key: String },
     /// Show an image's or a directory's files in a sandbox, which reads them on demand
     Mount {
         sandbox: String,
@@ -78,6 +80,8 @@ pub enum Command {
         #[arg(long, short)]
         follow: bool,
     },
+    /// Print a sandbox's commands, events and usage, also after it has ended; for a job, as JSON Lines
+    Record(Chosen),
     /// Set the time that a sandbox has left
     Timeout {
         sandbox: String,
@@ -117,8 +121,9 @@ pub enum Command {
         /// Start from the disk alone, as after a power cut
         #[arg(long)]
         no_memory: bool,
-        #[command(flatten)]
-        timeout: Timeout,
+        /// Let it run this long, such as 90, 15m or 24h [default: the time that it had left, else 1h]
+        #[arg(long, value_name = "TIME", value_parser = seconds)]
+        timeout: Option<u32>,
     },
     /// Start copies of a sandbox as it is now, and print their IDs
     Fork {
@@ -163,7 +168,7 @@ pub enum Command {
     Delete {
         #[arg(required_unless_present = "selector")]
         sandboxes: Vec<String>,
-        /// Every sandbox that has this metadata; repeat it to narrow the choice
+        /// Every sandbox and unnamed snapshot that has this metadata; repeat it to narrow the choice
         #[arg(long, short = 'l', conflicts_with = "sandboxes", value_name = "KEY=VALUE", value_parser = variable)]
         selector: Vec<Pair>,
     },

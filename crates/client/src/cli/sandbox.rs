@@ -1,5 +1,6 @@
 //! The flags of the commands that start and use sandboxes.
 
+use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 
 use aenv_api_types::units::seconds;
@@ -7,6 +8,9 @@ use aenv_guest_protocol::service;
 use clap::Args;
 
 use super::common::{Pair, Size, variable};
+
+/// In seconds.
+pub(crate) const DEFAULT_TIMEOUT: u32 = 3600;
 
 #[derive(Args)]
 pub struct Start {
@@ -34,6 +38,15 @@ pub struct Start {
     /// Add an image's or a directory's files over the template's, or at a path
     #[arg(long, value_name = "IMAGE-OR-DIRECTORY[:/PATH]")]
     pub(crate) layer: Vec<String>,
+    /// Copy the files that this snapshot has changed into the clean template, and nothing else of it
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with = "compose")]
+    pub(crate) changes: Option<String>,
+    /// Take only the changes at or within these paths [default: all]
+    #[arg(long, value_name = "GLOB", requires = "changes")]
+    pub(crate) include: Vec<String>,
+    /// Leave out the changes at or within these paths
+    #[arg(long, value_name = "GLOB", requires = "changes")]
+    pub(crate) exclude: Vec<String>,
     /// Let it sleep when it has had no call and no work for this long; the next call wakes it
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     pub(crate) idle: Option<u32>,
@@ -87,9 +100,33 @@ pub struct Exec {
     /// Skip this many bytes of its two outputs together
     #[arg(long, requires = "key", value_name = "BYTES")]
     pub(crate) offset: Option<u64>,
+    #[command(flatten)]
+    pub(crate) limits: Limits,
     pub(crate) sandbox: String,
     #[arg(required = true, trailing_var_arg = true)]
     pub(crate) command: Vec<String>,
+}
+
+/// A program that has any of these gets no input, like one with a key.
+#[derive(Args, Default, PartialEq)]
+#[group(conflicts_with_all = ["interactive", "tty"])]
+pub(crate) struct Limits {
+    /// Kill it after this long
+    #[arg(long, value_name = "TIME", value_parser = positive_seconds)]
+    pub(crate) timeout: Option<NonZeroU32>,
+    /// Kill it if it needs more memory
+    #[arg(long, value_name = "MIB")]
+    pub(crate) max_memory: Option<NonZeroU32>,
+    /// Kill it once it has used this much CPU time
+    #[arg(long, value_name = "TIME", value_parser = positive_seconds)]
+    pub(crate) max_cpu: Option<NonZeroU32>,
+    /// Kill it if it prints more
+    #[arg(long, value_name = "BYTES")]
+    pub(crate) max_output: Option<NonZeroU64>,
+}
+
+fn positive_seconds(text: &str) -> Result<NonZeroU32, &'static str> {
+    NonZeroU32::new(seconds(text)?).ok_or("ask for a second or more")
 }
 
 impl Exec {
@@ -119,6 +156,9 @@ pub struct Diff {
     /// For a snapshot of a paused sandbox: run a copy, with no network, until it has written its files out
     #[arg(long)]
     pub(crate) run_copy: bool,
+    /// Print the contents, as `git apply` takes them in the directory --path
+    #[arg(long)]
+    pub(crate) patch: bool,
 }
 
 #[derive(Args, Clone, Copy)]
@@ -130,6 +170,6 @@ pub struct Timeout {
 
 impl Timeout {
     pub(crate) fn seconds(self) -> u32 {
-        self.given.unwrap_or(3600)
+        self.given.unwrap_or(DEFAULT_TIMEOUT)
     }
 }

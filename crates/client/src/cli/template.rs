@@ -112,6 +112,9 @@ pub enum SnapshotCommand {
         /// Keep only its files
         #[arg(long)]
         no_memory: bool,
+        /// Delete it after this long
+        #[arg(long, value_name = "TIME", value_parser = aenv_api_types::units::seconds)]
+        ttl: Option<u32>,
         /// Return only once it is durable
         #[arg(long)]
         wait: bool,

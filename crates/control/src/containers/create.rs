@@ -13,7 +13,7 @@ use super::groups;
 use super::lookup::{Row, in_sandbox, long_id};
 use super::record::{Container, Record};
 use crate::create::start_here;
-use crate::{Error, NewSandbox, ProjectControl, Result, detached};
+use crate::{Created, Error, NewSandbox, ProjectControl, Result, detached};
 
 const MAX_NAME: usize = 255;
 /// A create that has not made its sandbox by now has died with its server.
@@ -64,7 +64,7 @@ pub(super) async fn start_sandbox(project: &ProjectControl, new: &NewContainer) 
         wanted.metadata.insert(CONTAINER_KEY.into(), new.name.clone());
     }
     match start_here(project.clone(), new.id.clone().into(), wanted).await {
-        Ok((sandbox, timer)) => {
+        Ok(Created { sandbox, timer, .. }) => {
             project.control.timings.record("create", &timer);
             Ok(new.clone().created_in(sandbox))
         }

@@ -4,8 +4,9 @@ use std::io;
 use std::time::Duration;
 
 use aenv_guest_protocol::connect::Code;
-use aenv_guest_protocol::container::{ACT_PATH, Action, Outcome, PORT_PATH};
+use aenv_guest_protocol::container::{ACT_PATH, Action, Outcome, PORT_PATH, Program, Spec};
 use aenv_machine::{Agent, AgentError, PhaseTimer, Stream};
+use aenv_sandbox::{CommandLog, NewCommand};
 use aenv_types::{Id, Keep, SandboxId};
 use axum::body::Body;
 use serde::Serialize;
@@ -56,7 +57,14 @@ impl Guest {
                 agent => agent,
             }
         };
-        match waking.await {
+        let ready = async {
+            let agent = waking.await?;
+            if container.is_service() {
+                project.sandboxes.command_log(id, &agent).learn_services_variables().await?;
+            }
+            Ok(agent)
+        };
+        match ready.await {
             Ok(agent) => Ok(Self {
                 project: project.clone(),
                 sandbox: id.clone(),
@@ -74,6 +82,33 @@ impl Guest {
 
     pub async fn act(&self, action: &Action) -> Result<Outcome> {
         self.ask(ACT_PATH, action).await
+    }
+
+    /// Like [`Self::act`], for an action that starts the entry point of `spec`, which the sandbox's record then has.
+    pub(super) async fn act_and_record(&self, action: &Action, spec: &Spec) -> Result<Outcome> {
+        let id = Id::random();
+        self.record_start(id.as_str(), spec, &spec.program);
+        let route = self.route(ACT_PATH, &[("command", id.as_str())]);
+        self.run(self.agent.ask(&route, action, Duration::MAX, MAX_REPLY)).await
+    }
+
+    /// Adds a process of the container `spec` to the sandbox's record.
+    pub fn record_start(&self, id: &str, spec: &Spec, program: &Program) {
+        self.commands().learn_variables(&spec.program.env);
+        let command = NewCommand {
+            api: "docker",
+            argv: &program.argv,
+            variables: Some(&program.env),
+            cwd: Some(&program.working_dir),
+            user: Some(&program.user),
+            key: None,
+            service: spec.service.as_ref().map(|service| service.name.as_str()),
+        };
+        self.commands().start(id, command);
+    }
+
+    pub fn commands(&self) -> CommandLog {
+        self.project.sandboxes.command_log(&self.sandbox, &self.agent)
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, path: &str, message: &impl Serialize) -> Result<T> {

@@ -30,7 +30,7 @@ pub async fn commit(
     snapshot.image.start = None;
     // An image says nothing about its containers' networks.
     (sandbox.settings.ingress, sandbox.settings.egress) = Default::default();
-    let template = project.templates.add_snapshot(name, &snapshot, &sandbox).await?;
+    let template = project.templates.add_snapshot(name, &snapshot, &sandbox, None).await?;
     Event::of(container, "commit").announce(project);
     Ok(template)
 }
@@ -57,8 +57,9 @@ async fn diff_service(project: &ProjectControl, container: &Container, root: Pat
     let service = Some(Spec { mounts: Vec::new(), ..container.record.spec.clone() });
     let comparison = Comparison { old, new, path: root.clone(), service };
     let changes = project.control.differ.diff(project.records.project(), comparison).await?;
-    let within = |change: Change| {
-        Some(Change { path: Path::new("/").join(change.path.strip_prefix(&root).ok()?), ..change })
+    let within = |mut change: Change| {
+        change.path = Path::new("/").join(change.path.strip_prefix(&root).ok()?);
+        Some(change)
     };
     Ok(changes.into_iter().filter_map(within).collect())
 }

@@ -114,7 +114,11 @@ async fn act(
     guest: &Guest,
     action: Action,
 ) -> Result<Outcome> {
-    let outcome = guest.act(&action).await?;
+    let outcome = match &action {
+        Action::Start(spec, _) if container.is_stopped() => guest.act_and_record(&action, spec).await?,
+        Action::Restart(_, spec, _) => guest.act_and_record(&action, spec).await?,
+        _ => guest.act(&action).await?,
+    };
     // A guest answers at once only if it has more to tell than this outcome has.
     let is_all = !container.is_service() && !outcome.status.phase.is_stopped();
     watchers::ensure_watched(

@@ -78,12 +78,8 @@ pub(super) async fn destroy(project: &ProjectControl, container: &Container, tim
         container.has_paused_sandbox() && container.is_stopped() && !others.iter().all(Container::is_stopped);
     if others.is_empty() {
         end_sandbox(project, sandbox).await?;
-    } else if !stays_paused {
-        // If the guest cannot delete its files, they go with the sandbox.
-        match async { Guest::resuming(project, container).await?.act(&Action::Remove).await }.await {
-            Ok(_) | Err(Error::Unavailable(_) | Error::NoRoom(_)) => {}
-            Err(error) => return Err(error),
-        }
+    } else if stays_paused || !delete_in_guest(project, container).await? {
+        project.sandboxes.note_removed_service(sandbox, container.record.spec.key.clone()).await?;
     }
     // The record goes, because its variables may be secret.
     if project.records.catalog.remove_container(container.id(), &Record::default()).await? {
@@ -91,6 +87,15 @@ pub(super) async fn destroy(project: &ProjectControl, container: &Container, tim
     }
     project.control.containers.notify(sandbox);
     Ok(())
+}
+
+/// Returns false if the guest cannot be reached for now.
+async fn delete_in_guest(project: &ProjectControl, container: &Container) -> Result<bool> {
+    use aenv_sandbox::Error::{Full, QuotaFull};
+    match async { Guest::resuming(project, container).await?.act(&Action::Remove).await }.await {
+        Err(Error::Unavailable(_) | Error::NoRoom(_) | Error::Sandbox(Full | QuotaFull(_))) => Ok(false),
+        outcome => outcome.map(|_| true),
+    }
 }
 
 /// docker-py asks for the log, removes the container, and only then reads the reply. The log is in the guest.

@@ -99,7 +99,7 @@ async fn follow(project: &ProjectControl, id: &SandboxId, mut revision: u64) -> 
             tokio::time::sleep_until(due).await;
             agent.ask::<Statuses>(STATUS_PATH, &revision, Duration::MAX, MAX_REPLY).await.ok()
         };
-        let reported = tokio::select! {
+        let mut reported = tokio::select! {
             reported = next => reported?,
             Some(outcome) = removals.join_next() => {
                 outcome.ok()?.ok()?;
@@ -107,6 +107,7 @@ async fn follow(project: &ProjectControl, id: &SandboxId, mut revision: u64) -> 
             }
             _ = pause_when_quiet(project, id, &calls), if are_stopped => return None,
         };
+        project.sandboxes.command_log(id, &agent).add(std::mem::take(&mut reported.results));
         revision = reported.revision;
         due = due.max(Instant::now() - REPORT_BURST * REPORT_INTERVAL) + REPORT_INTERVAL;
         let containers = status::record_all(project, id, &reported).await.ok()?;

@@ -22,6 +22,8 @@ use crate::Result;
 
 /// How long uploads may keep failing before an operation that needs them fails.
 pub(crate) const UPLOAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// How late a snapshot may be deleted.
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_READ_AHEAD: usize = 500;
 /// `aenv start --layer` names a local image with this prefix and a hash, and uploads it again if it is gone.
 const LAYER_PREFIX: &str = "layer-";
@@ -88,6 +90,17 @@ impl Upkeep {
         }
     }
 
+    /// Deletes the snapshots that were given a lifetime, once that is over.
+    pub async fn expire_snapshots(self) {
+        loop {
+            tokio::time::sleep(EXPIRY_INTERVAL).await;
+            // A failure is met again in the next round.
+            for snapshot in self.catalog.expired_templates(Timestamp::now()).await.unwrap_or_default() {
+                let _ = self.templates.of(&snapshot.project).remove(snapshot).await;
+            }
+        }
+    }
+
     /// A `grace` that is shorter than the usual one also shortens the life of unused `layer-HASH` templates.
     pub(crate) async fn collect(&self, grace: Duration) -> Result<Collected> {
         let turn = self.turn.clone().lock_owned().await;
@@ -98,10 +111,11 @@ impl Upkeep {
         };
         let mut is_flushed = flush().await;
         let layer_lifetime = if grace < GC_GRACE { grace } else { grace.max(LAYER_LIFETIME) };
-        // These two steps write, so they fail on a full disk, where the collection is needed most.
+        // These steps write, so they fail on a full disk, where the collection is needed most.
         let expired = self.expire_layers(ago(layer_lifetime)).await;
         let repaired = roots::repair(&self.catalog, &self.store).await;
-        if let Err(error) = expired.and(repaired) {
+        let forgotten = self.catalog.forget_ancestors().await.map_err(Into::into);
+        if let Err(error) = expired.and(repaired).and(forgotten) {
             tracing::warn!("the collection goes on, although its preparation failed: {error}");
         }
         // Any pull that saved a login before the horizon has ended, and the flush brings its template to the store.

@@ -1,4 +1,4 @@
-//! A container's control group: its limits, its freezer and its counters.
+//! The control group of a container, or of one command: its limits, its freezer and its counters.
 
 use std::fs::{self, File};
 use std::io;
@@ -7,18 +7,31 @@ use std::time::Duration;
 
 use aenv_guest_protocol::container::{Spec, Stats};
 use rustix::time::{ClockId, clock_gettime};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 use super::confinement::restrict_devices;
 use crate::cgroup::ROOT;
 use crate::error::Context;
-use crate::os::{children, field, read_text};
+use crate::os::{children, field, read_text, since_epoch};
 
 #[derive(Clone)]
-pub(super) struct Cgroup(String);
+pub(crate) struct Cgroup(String);
 
 impl Cgroup {
     pub(super) fn of(key: &str) -> Self {
         Self(format!("container-{key}"))
+    }
+
+    /// It lies beside the group of the command's `container` and has the same restrictions, because a group that has
+    /// processes can pass no controller on.
+    pub(crate) fn for_command(memory_bytes: Option<u64>, container: Option<&Spec>) -> io::Result<Self> {
+        let group = Self(format!("command-{}", since_epoch().as_nanos()));
+        let mut spec = container.cloned().unwrap_or_default();
+        spec.limits.memory_bytes = spec.limits.memory_bytes.into_iter().chain(memory_bytes).min();
+        group.prepare(&spec)?;
+        fs::write(group.file("memory.oom.group"), "1").context("memory.oom.group")?;
+        Ok(group)
     }
 
     fn file(&self, name: &str) -> PathBuf {
@@ -57,12 +70,24 @@ impl Cgroup {
         let _ = fs::read(self.file("cpu.max")).and_then(|quota| fs::write(self.file("cpu.max"), quota));
     }
 
+    /// Removes the group once its last process has ended, which may be a daemon that has outlived its command.
+    pub(crate) async fn remove_when_empty(self) -> io::Result<()> {
+        let events = File::open(self.file("cgroup.events"))?;
+        // SAFETY: a `File` stays open and the same until it is dropped.
+        let events = unsafe { AsyncFd::register_with_interest(events, Interest::PRIORITY) }?;
+        while field(&read_text(self.file("cgroup.events")), "populated") > 0 {
+            events.ready(Interest::PRIORITY).await?.clear_ready();
+        }
+        self.remove();
+        Ok(())
+    }
+
     pub(super) fn remove(&self) {
         remove(&self.file(""));
     }
 
     /// Opens the list of the processes in the group, or in the group below it that `entry_point` has moved to.
-    pub(super) fn members(&self, entry_point: Option<u32>) -> io::Result<File> {
+    pub(crate) fn members(&self, entry_point: Option<u32>) -> io::Result<File> {
         let membership = entry_point.map(|pid| read_text(format!("/proc/{pid}/cgroup"))).unwrap_or_default();
         let group = membership.lines().find_map(|line| line.strip_prefix(&format!("0::/{}/", self.0)));
         File::options().write(true).open(self.file(group.unwrap_or_default()).join("cgroup.procs"))
@@ -74,6 +99,19 @@ impl Cgroup {
 
     pub(super) fn oom_kills(&self) -> u64 {
         field(&read_text(self.file("memory.events")), "oom_kill")
+    }
+
+    /// Whether the kernel has killed in it for its own limit, and not for the machine's.
+    pub(crate) fn has_run_out_of_memory(&self) -> bool {
+        self.oom_kills() > 0 && field(&read_text(self.file("memory.events")), "oom") > 0
+    }
+
+    pub(crate) fn cpu_time(&self) -> Duration {
+        Duration::from_micros(field(&read_text(self.file("cpu.stat")), "usage_usec"))
+    }
+
+    pub(crate) fn kill(&self) {
+        let _ = fs::write(self.file("cgroup.kill"), "1");
     }
 
     pub(super) fn stats(&self, entry_point: u32) -> Stats {

@@ -8,10 +8,10 @@ use aenv_guest_protocol::container::{Exec, ExecStatus};
 use aenv_guest_protocol::process::Size;
 use aenv_sync::lock;
 
-use super::spawn::Run;
+use super::spawn::{Run, Watch};
 use super::streams::Attached;
 use super::top::inner_pid;
-use crate::process::Process;
+use crate::process::{Process, ResultLog};
 use crate::rpc::{Error, Result};
 
 /// How many that do not run are remembered.
@@ -57,12 +57,17 @@ impl Execs {
     }
 
     /// As under Docker, a process that cannot start has the reason as its output.
-    pub(super) fn start(&self, id: &str, run: &Run) -> Result<std::result::Result<Attached, String>> {
+    pub(super) fn start(
+        &self,
+        id: &str,
+        run: &Run,
+        results: &ResultLog,
+    ) -> Result<std::result::Result<Attached, String>> {
         self.with(id, |Entry { status, process, .. }| {
             if status.is_running || status.exit_code.is_some() {
                 return Err(Error::new(Code::FailedPrecondition, format!("has already run the exec {id}")));
             }
-            Ok(match run.exec(&status.exec.program, None) {
+            Ok(match run.exec(&status.exec.program, Watch { time: None, result: Some((results, id)) }) {
                 Ok((started, _)) => {
                     status.is_running = true;
                     status.pid = inner_pid(started.pid());
@@ -71,6 +76,7 @@ impl Execs {
                 }
                 Err(failure) => {
                     status.exit_code = Some(CANNOT_START);
+                    results.fail(id, CANNOT_START, &failure.message, &run.secrets_of(&status.exec.program));
                     Err(format!("OCI runtime exec failed: exec failed: {}\r\n", failure.message))
                 }
             })

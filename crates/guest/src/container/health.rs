@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use aenv_guest_protocol::container::{Health, HealthCheck, HealthResult, Program};
 use tokio::time::{Instant, sleep};
 
-use super::spawn::Run;
+use super::spawn::{Run, Watch};
 use super::streams::Attached;
 use crate::os::since_epoch;
 
@@ -51,7 +51,7 @@ pub(super) async fn monitor(
 async fn probe(run: &Run, check: &HealthCheck) -> HealthResult {
     let start = since_epoch();
     let program = Program { argv: check.argv.clone(), ..Program::default() };
-    let (exit_code, output) = match run.exec(&program, Some(check.timeout)) {
+    let (exit_code, output) = match run.exec(&program, Watch { time: Some(check.timeout), result: None }) {
         Ok((process, _)) => {
             let reader = Attached::at(&process, 0).output;
             let mut output = Vec::new();

@@ -22,7 +22,7 @@ use super::exec::Execs;
 use super::log::Log;
 use super::mounts::{Mounts, Sources};
 use super::registry::Shared;
-use super::spawn::{Failure, Run};
+use super::spawn::{Failure, Run, Watch};
 use super::streams::Attached;
 use super::{health, volumes};
 use crate::mount_namespace::MountNamespace;
@@ -46,6 +46,8 @@ pub(crate) struct Container {
     /// The latest run. After a start that failed there is none.
     run: watch::Sender<Option<Arc<Run>>>,
     mounts: watch::Sender<Option<Arc<Mounts>>>,
+    /// The ID under which the host records the latest run that it has asked for.
+    pub(super) command: watch::Sender<Option<String>>,
     /// This is locked during a start.
     supervisor: Mutex<Option<Supervisor>>,
 }
@@ -64,8 +66,8 @@ type Started = (Arc<Run>, JoinHandle<u8>, JoinHandle<()>);
 
 impl Container {
     pub(super) fn new(key: String, shared: Arc<Shared>) -> Self {
-        let (execs, log, spec, run, mounts, supervisor) = Default::default();
-        Self { key, execs, shared, log, spec, run, mounts, supervisor }
+        let (execs, log, spec, run, mounts, command, supervisor) = Default::default();
+        Self { key, execs, shared, log, spec, run, mounts, command, supervisor }
     }
 
     pub(super) fn note_wake(&self) {
@@ -156,14 +158,15 @@ impl Container {
         }
     }
 
-    pub(super) async fn act(self: Arc<Self>, action: Action) -> Result<Outcome> {
+    /// `command` is the ID under which the host records the run, if the action starts one.
+    pub(super) async fn act(self: Arc<Self>, action: Action, command: Option<String>) -> Result<Outcome> {
         let has_acted = match action {
             Action::Prepare(spec) => self.mount(spec.into(), false).await.map(|_| true)?,
-            Action::Start(spec, starts) => self.start(spec.into(), starts).await,
+            Action::Start(spec, starts) => self.start(spec.into(), starts, command).await,
             Action::Stop(stop) => self.stop(stop, false).await,
             Action::Restart(stop, spec, starts) => {
                 self.stop(stop, true).await;
-                self.start(spec.into(), starts).await
+                self.start(spec.into(), starts, command).await
             }
             Action::Remove => self.remove().await.map(|()| true)?,
             Action::Signal(signal) => self.current().is_ok_and(|run| run.signal(signal)),
@@ -189,29 +192,40 @@ impl Container {
     }
 
     /// A start that fails has acted too, and leaves its error in the status.
-    async fn start(self: &Arc<Self>, spec: Arc<Spec>, earlier_starts: u64) -> bool {
+    async fn start(self: &Arc<Self>, spec: Arc<Spec>, earlier_starts: u64, command: Option<String>) -> bool {
         let mut slot = self.supervisor.lock().await;
         if slot.as_ref().is_some_and(|supervisor| !supervisor.ended.is_cancelled()) {
             return false;
         }
-        if let Some(started) = self.launch(&spec, earlier_starts, 0).await {
+        self.command.send_replace(command.clone());
+        if let Some(started) = self.launch(&spec, earlier_starts, 0, command.as_deref()).await {
             tokio::spawn(self.clone().supervise(spec, started, slot.insert(Supervisor::default()).clone()));
         }
         true
     }
 
-    async fn launch(&self, spec: &Arc<Spec>, earlier_starts: u64, restarts: u32) -> Option<Started> {
+    async fn launch(
+        &self,
+        spec: &Arc<Spec>,
+        earlier_starts: u64,
+        restarts: u32,
+        command: Option<&str>,
+    ) -> Option<Started> {
         let launching = async {
             let mounts = self.mount(spec.clone(), true).await?;
             let (networks, own) = (self.shared.networks.clone(), spec.clone());
             let link = blocking(move || networks.connect(&own)).await?;
             let directory = self.directory().await?;
-            let (run, exit) = Run::start(spec.clone(), &mounts, link, self.shared.reaper.clone())?;
+            let watch = Watch { time: None, result: command.map(|id| (&self.shared.results, id)) };
+            let (run, exit) = Run::start(spec.clone(), &mounts, link, self.shared.reaper.clone(), watch)?;
             let logging =
                 self.log.record(spec.has_log.then_some(directory), Attached::at(&run.process, 0).output);
             std::result::Result::<_, Failure>::Ok((Arc::new(run), exit, logging))
         };
         let launched = launching.await;
+        if let (Err(failure), Some(id)) = (&launched, command) {
+            self.shared.results.fail(id, failure.exit_code, &failure.message, &spec.program.env);
+        }
         let addresses =
             self.shared.networks.reserve(spec).ok().filter(|_| spec.service.is_some()).unwrap_or_default();
         self.run.send_replace(launched.as_ref().ok().map(|(run, ..)| run.clone()));
@@ -316,7 +330,7 @@ impl Container {
             }
             delay = MAX_RESTART_DELAY.min(2 * delay);
             let _starting = self.supervisor.lock().await;
-            let Some(next) = self.launch(&spec, 0, restarts).await else { return };
+            let Some(next) = self.launch(&spec, 0, restarts, None).await else { return };
             started = next;
         }
     }

@@ -19,6 +19,7 @@ mod streams;
 mod top;
 mod volumes;
 
+pub(crate) use self::cgroup::Cgroup;
 pub(crate) use self::lifecycle::Container;
 pub(crate) use self::registry::Containers;
 pub(crate) use self::routes::routes;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use aenv_guest_protocol::connect::Code;
 use aenv_guest_protocol::container::{Action, Outcome, Statuses};
+use aenv_guest_protocol::control::Identity;
 use aenv_guest_protocol::service::{MAIN_NAMES, Service};
 use aenv_sync::{blocking, lock};
 use tokio::sync::watch;
@@ -18,13 +19,15 @@ use super::{mounts, stack, top, volumes};
 use crate::disk::Disk;
 use crate::images::Images;
 use crate::journal::Journal;
-use crate::process::Reaper;
+use crate::process::{Reaper, ResultLog};
 use crate::rpc::{Error, Result};
 
 /// No PID is as large as this.
 const PID_LIMIT: u32 = 1 << 22;
 /// How long a call waits for services that start after a restore.
 const UP_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long a wake waits for a removal, which then goes on by itself.
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Containers {
     pub(super) shared: Arc<Shared>,
@@ -35,6 +38,7 @@ pub(crate) struct Containers {
 pub(super) struct Shared {
     pub(super) disk: Disk,
     pub(super) reaper: Reaper,
+    pub(super) results: ResultLog,
     pub(super) networks: Arc<Networks>,
     pub(super) statuses: watch::Sender<Statuses>,
     /// Containers mount one at a time, so that none finds a volume that another has half filled.
@@ -66,10 +70,10 @@ impl Shared {
 }
 
 impl Containers {
-    pub(crate) fn new(disk: Disk, reaper: Reaper) -> Self {
+    pub(crate) fn new(disk: Disk, reaper: Reaper, results: ResultLog) -> Self {
         let (networks, statuses, mounting, images, all) = Default::default();
         Self {
-            shared: Shared { disk, reaper, networks, statuses, mounting, images, all }.into(),
+            shared: Shared { disk, reaper, results, networks, statuses, mounting, images, all }.into(),
             is_up: watch::Sender::new(true),
         }
     }
@@ -92,9 +96,14 @@ impl Containers {
         })
     }
 
-    pub(super) async fn act(&self, container: Arc<Container>, action: Action) -> Result<Outcome> {
+    pub(super) async fn act(
+        &self,
+        container: Arc<Container>,
+        action: Action,
+        command: Option<String>,
+    ) -> Result<Outcome> {
         let is_removal = matches!(action, Action::Remove);
-        let outcome = container.clone().act(action).await?;
+        let outcome = container.clone().act(action, command).await?;
         if is_removal {
             lock(&self.shared.all).retain(|other| !Arc::ptr_eq(other, &container));
             self.shared.statuses.send_modify(|statuses| drop(statuses.containers.remove(&container.key)));
@@ -104,7 +113,22 @@ impl Containers {
 
     pub(super) async fn statuses_after(&self, revision: u64) -> Statuses {
         let _ = self.shared.statuses.subscribe().wait_for(|statuses| statuses.revision > revision).await;
-        self.shared.statuses.borrow().clone()
+        let commands =
+            Vec::from_iter(lock(&self.shared.all).iter().flat_map(|it| it.command.borrow().clone()));
+        let mut results = self.shared.results.of(commands);
+        results.commands.retain(|result| result.ending.is_some());
+        Statuses { results, ..self.shared.statuses.borrow().clone() }
+    }
+
+    /// Removes those of the containers that exist. A failure is met again at the next wake.
+    pub(crate) async fn remove(self: &Arc<Self>, keys: &[String]) {
+        let found =
+            Vec::from_iter(lock(&self.shared.all).iter().filter(|it| keys.contains(&it.key)).cloned());
+        for container in found {
+            let this = self.clone();
+            let removal = tokio::spawn(async move { this.act(container, Action::Remove, None).await });
+            let _ = tokio::time::timeout(REMOVAL_TIMEOUT, removal).await;
+        }
     }
 
     pub(crate) fn note_wake(&self, now: Duration) {
@@ -149,13 +173,13 @@ impl Containers {
         namespace.map_or(Ok(()), |namespace| mounts::show_in(&namespace, place))
     }
 
-    /// Takes in the services that the disk has. If they `may_start`, those of a Compose file do so in the background.
+    /// Takes in the services that the disk has. Those of a Compose file start in the background.
     pub(crate) async fn restore_services(
         self: &Arc<Self>,
-        may_start: bool,
+        identity: &Identity,
         journal: Journal,
     ) -> io::Result<()> {
-        if !may_start {
+        if !identity.has_services {
             return Ok(());
         }
         let (disk, networks) = (self.shared.disk.path().await?, self.shared.networks.clone());
@@ -166,6 +190,8 @@ impl Containers {
         })
         .await?;
         specs.iter().for_each(|spec| self.get(&spec.key).set_spec(spec.clone().into()));
+        self.remove(&identity.removed_services).await;
+        specs.retain(|spec| !identity.removed_services.contains(&spec.key));
         specs.retain(|spec| spec.service.as_ref().is_some_and(|service| service.starts_with_sandbox));
         self.is_up.send_replace(specs.is_empty());
         let this = self.clone();

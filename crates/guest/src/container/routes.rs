@@ -69,13 +69,20 @@ pub(crate) fn routes() -> Router<Agent> {
         .route(EXPOSE_PATH, post(expose))
 }
 
+/// The ID under which the host records the run that an action starts.
+#[derive(Deserialize)]
+struct Recorded {
+    command: Option<String>,
+}
+
 async fn act(
     State(agent): Shared,
     Named(container): Named,
+    Query(Recorded { command }): Query<Recorded>,
     Unary(action): Unary<Action>,
 ) -> Result<Json<Outcome>> {
     // The action goes on if the host hangs up.
-    let acting = tokio::spawn(async move { agent.containers.act(container, action).await });
+    let acting = tokio::spawn(async move { agent.containers.act(container, action, command).await });
     acting.await.map_err(io::Error::other)?.map(Json)
 }
 
@@ -87,7 +94,7 @@ async fn attach(Named(container): Named, mut request: Request) -> Result<Respons
     let upgrade = hyper::upgrade::on(&mut request);
     let Unary(attach) = Unary::<Attach>::from_request(request, &()).await?;
     let attached = container.attach();
-    Ok(streams::serve(upgrade, attach, async { attached.await.ok_or_else(String::new) }))
+    Ok(streams::serve(upgrade, attach, async { attached.await.ok_or_else(String::new) }, || None))
 }
 
 async fn logs(Named(container): Named, Unary(request): Unary<Logs>) -> Result<Body> {
@@ -100,13 +107,15 @@ async fn create_exec(Named(container): Named, Unary((id, exec)): Unary<(String, 
     Ok(Json(()))
 }
 
-async fn start_exec(Named(container): Named, mut request: Request) -> Result<Response> {
+async fn start_exec(State(agent): Shared, Named(container): Named, mut request: Request) -> Result<Response> {
     let upgrade = request.headers().contains_key(UPGRADE).then(|| hyper::upgrade::on(&mut request));
     let Unary(id) = Unary::<String>::from_request(request, &()).await?;
-    let started = container.execs.start(&id, &*container.running()?)?;
+    let started = container.execs.start(&id, &*container.running()?, &agent.results)?;
     let attach = Attach { has_input: true, closes_input: true };
     Ok(match upgrade {
-        Some(upgrade) => streams::serve(upgrade, attach, async { started }),
+        Some(upgrade) => {
+            streams::serve(upgrade, attach, async { started }, move || Some(agent.results.of([id])))
+        }
         None => Json(()).into_response(),
     })
 }

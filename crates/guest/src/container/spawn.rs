@@ -14,6 +14,7 @@ use aenv_guest_protocol::DEFAULT_PATH;
 use aenv_guest_protocol::container::{Program, Spec};
 use aenv_guest_protocol::environment::Variables;
 use aenv_guest_protocol::process::Start;
+use aenv_guest_protocol::redact;
 use rustix::process::{Pid, PidfdFlags, Signal};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use tokio::task::JoinHandle;
@@ -27,7 +28,9 @@ use super::networks::Link;
 use crate::account::{Account, Accounts};
 use crate::mount_namespace::MountNamespace;
 use crate::os;
-use crate::process::{Process, Reaper, attach_pipes, attach_terminal, become_account};
+use crate::process::{
+    Enforcer, Process, Reaper, ResultLog, Streams, attach_pipes, attach_terminal, become_account,
+};
 
 /// The entry point, from one start to its exit.
 pub(crate) struct Run {
@@ -44,6 +47,15 @@ pub(crate) struct Run {
 pub(super) struct Failure {
     pub(super) exit_code: u8,
     pub(super) message: String,
+}
+
+/// How a process is watched, besides by its caller.
+#[derive(Default)]
+pub(super) struct Watch<'a> {
+    /// It is killed after this time.
+    pub(super) time: Option<Duration>,
+    /// Where its result goes, and under which ID.
+    pub(super) result: Option<(&'a ResultLog, &'a str)>,
 }
 
 /// The task returns the exit code once the process and its output have ended.
@@ -67,6 +79,7 @@ impl Run {
         mounts: &Mounts,
         link: Option<Arc<Link>>,
         reaper: Reaper,
+        watch: Watch<'_>,
     ) -> Result<(Self, JoinHandle<u8>), Failure> {
         Cgroup::of(&spec.key).prepare(&spec)?;
         let mut program = spec.program.clone();
@@ -74,7 +87,7 @@ impl Run {
             program.argv.splice(..0, [init::NAME.into(), "--".into()]);
         }
         let namespaces = Namespaces::New(&spec, &mounts.of_runs, link.as_deref());
-        let (process, exit) = spawn(&spec, &program, namespaces, &mounts.files, &reaper, None)?;
+        let (process, exit) = spawn(&spec, &program, namespaces, &mounts.files, &reaper, watch)?;
         // Only this thread reaps, so the process still exists.
         let pid =
             Pid::from_raw(process.pid().cast_signed()).ok_or(io::Error::from(io::ErrorKind::NotFound))?;
@@ -82,8 +95,8 @@ impl Run {
         Ok((Self { spec, process, files: mounts.files.clone(), link: link.into(), pidfd, reaper }, exit))
     }
 
-    /// Starts another process in the container. It is killed after `limit`.
-    pub(super) fn exec(&self, program: &Program, limit: Option<Duration>) -> Result<Spawned, Failure> {
+    /// Starts another process in the container.
+    pub(super) fn exec(&self, program: &Program, watch: Watch<'_>) -> Result<Spawned, Failure> {
         let entry = &self.spec.program;
         let or_entrys = |own: &String, entrys: &String| if own.is_empty() { entrys } else { own }.clone();
         let program = Program {
@@ -92,7 +105,11 @@ impl Run {
             working_dir: or_entrys(&program.working_dir, &entry.working_dir),
             ..program.clone()
         };
-        spawn(&self.spec, &program, self.namespaces(), &self.files, &self.reaper, limit)
+        spawn(&self.spec, &program, self.namespaces(), &self.files, &self.reaper, watch)
+    }
+
+    pub(super) fn secrets_of(&self, exec: &Program) -> Variables {
+        secrets(&self.spec, exec)
     }
 
     /// Starts a command of E2B's in the container. `finish` adds the steps that must come last.
@@ -126,14 +143,44 @@ impl Run {
     }
 }
 
+/// The variables whose values must not show in the result of `program`.
+fn secrets(spec: &Spec, program: &Program) -> Variables {
+    let mut all = Variables::new();
+    redact::include(&mut all, spec.program.env.iter().chain(&program.env));
+    all
+}
+
 fn spawn(
     spec: &Spec,
     program: &Program,
     namespaces: Namespaces<'_>,
     files: &MountNamespace,
     reaper: &Reaper,
-    limit: Option<Duration>,
+    Watch { time, result }: Watch<'_>,
 ) -> Result<Spawned, Failure> {
+    let (pid, streams) = launch(spec, program, namespaces, files)?;
+    let exit = reaper.expect(pid);
+    let (process, outputs) = Process::new(Start::default(), None, pid, streams, Enforcer::of_time(time));
+    result.inspect(|(log, id)| log.begin(id, &process.transcript, secrets(spec, program)));
+    let result = result.map(|(log, id)| (log.clone(), id.to_owned()));
+    let process = Arc::new(process);
+    let supervised = process.clone();
+    let exit = tokio::spawn(async move {
+        let ending = supervised.supervise(outputs, async { exit.await.unwrap_or_default() }).await;
+        let exit_code = ending.exit.shell_status();
+        result.inspect(|(log, id)| log.end(id, &ending));
+        supervised.transcript.end(ending);
+        exit_code
+    });
+    Ok((process, exit))
+}
+
+fn launch(
+    spec: &Spec,
+    program: &Program,
+    namespaces: Namespaces<'_>,
+    files: &MountNamespace,
+) -> Result<(Pid, Streams), Failure> {
     let directory = Path::new("/").join(&program.working_dir);
     let is_init = spec.has_init && matches!(namespaces, Namespaces::New(..));
     let (account, env, file, command, streams) = files.enter(|| {
@@ -158,18 +205,7 @@ fn spawn(
         become_account(command, &account, &directory, program.terminal.is_some())?;
         execute(command, &file, &program.argv, &env)
     })?);
-
-    let exit = reaper.expect(pid);
-    let (process, outputs) = Process::new(Start::default(), None, pid, streams);
-    let process = Arc::new(process);
-    let supervised = process.clone();
-    let exit = tokio::spawn(async move {
-        let ending = supervised.supervise(outputs, async { exit.await.unwrap_or_default() }, limit).await;
-        let exit_code = ending.exit.shell_status();
-        supervised.transcript.end(ending);
-        exit_code
-    });
-    Ok((process, exit))
+    Ok((pid, streams))
 }
 
 /// The steps that are added to a command run in the child, in order.

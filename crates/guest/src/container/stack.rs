@@ -49,7 +49,7 @@ pub(super) async fn up(
             until(service, other, |status| meets(status, *condition)).await.or_else(on_failure)?;
         }
         let own = &by_name[name.as_str()];
-        containers.act(own.clone(), Action::Start(spec.clone().into(), 0)).await?;
+        containers.act(own.clone(), Action::Start(spec.clone().into(), 0), None).await?;
         until(name, own, is_ready).await.or_else(on_failure)
     }))
     .await?;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use aenv_guest_protocol::container::Attach;
 use aenv_guest_protocol::frames::{self, END, STDERR, STDOUT};
 use aenv_guest_protocol::process::{Blob, Output};
+use aenv_guest_protocol::results::Results;
 use axum::body::Bytes;
 use axum::http::StatusCode;
 use axum::http::header::{CONNECTION, UPGRADE};
@@ -51,23 +52,26 @@ impl Reader {
     }
 }
 
-/// If there turns out to be no process, `attached` gives the text to send in place of its output.
+/// If there turns out to be no process, `attached` gives the text to send in place of its output. `results` go
+/// into the last frame.
 pub(super) fn serve(
     upgrade: OnUpgrade,
     attach: Attach,
     attached: impl Future<Output = Result<Attached, String>> + Send + 'static,
+    results: impl FnOnce() -> Option<Results> + Send + 'static,
 ) -> Response {
     tokio::spawn(async move {
         let (input, output) = tokio::io::split(TokioIo::new(upgrade.await.map_err(io::Error::other)?));
         let (found, process) = oneshot::channel();
         // The host closes the connection, because a close with unread input would be a reset that overtakes the output.
-        tokio::try_join!(send_output(attached, found, output), pass_input(input, attach, process))
+        tokio::try_join!(send_output(attached, results, found, output), pass_input(input, attach, process))
     });
     (StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, "tcp")]).into_response()
 }
 
 async fn send_output(
     attached: impl Future<Output = Result<Attached, String>>,
+    results: impl FnOnce() -> Option<Results>,
     found: oneshot::Sender<Arc<Process>>,
     mut host: impl AsyncWrite + Unpin,
 ) -> io::Result<()> {
@@ -83,7 +87,8 @@ async fn send_output(
         Err(text) if text.is_empty() => {}
         Err(text) => host.write_all(&frames::encode(STDOUT, text.as_bytes())).await?,
     }
-    host.write_all(&frames::encode(END, &[])).await
+    let trailer = results().as_ref().map(serde_json::to_vec).transpose()?.unwrap_or_default();
+    host.write_all(&frames::encode(END, &trailer)).await
 }
 
 async fn pass_input(

@@ -35,6 +35,15 @@ impl Backlog {
         self.start + self.bytes.len() as u64
     }
 
+    pub(super) fn raise_limit(&mut self, by: usize) {
+        self.limit += by;
+    }
+
+    /// The last `length` bytes, or all that are kept.
+    pub(super) fn tail(&self, length: usize) -> Vec<u8> {
+        self.bytes.range(self.bytes.len().saturating_sub(length)..).copied().collect()
+    }
+
     pub(super) fn memory_size(&self) -> usize {
         self.bytes.capacity() + self.runs.capacity() * size_of::<(u64, Channel)>()
     }

@@ -23,6 +23,8 @@ use crate::rpc::{Error, Result};
 /// Stored disks hold this directory, so its name and its files' format must not change.
 const DIRECTORY: &str = "keys-1";
 const MAX_KEY: usize = 255;
+/// Stands for the fingerprint of a key that was killed before any command had it.
+const UNUSED: &str = "unused";
 
 #[derive(Clone)]
 pub(crate) struct Key {
@@ -33,19 +35,36 @@ pub(crate) struct Key {
 impl Key {
     /// `disk` is the root of the disk. The command and the account that runs it make up the fingerprint.
     pub(super) fn new(disk: &Path, key: &str, command: &Config, account: &Account) -> Result<Self> {
+        let command = serde_json::to_vec(&(command, account.ids())).map_err(io::Error::other)?;
+        Ok(Self { fingerprint: hex::encode(Sha256::digest(command)), ..Self::without_command(disk, key)? })
+    }
+
+    pub(super) fn without_command(disk: &Path, key: &str) -> Result<Self> {
         if !(1..=MAX_KEY).contains(&key.len()) {
             return Err(Error::invalid(format!("a command's key is 1 to {MAX_KEY} bytes")));
         }
-        let command = serde_json::to_vec(&(command, account.ids())).map_err(io::Error::other)?;
         Ok(Self {
             file: disk.join(DIRECTORY).join(hex::encode(Sha256::digest(key))),
-            fingerprint: hex::encode(Sha256::digest(command)),
+            fingerprint: UNUSED.into(),
         })
+    }
+
+    pub(super) fn is(&self, other: &Self) -> bool {
+        self.file == other.file
+    }
+
+    /// Makes any command that comes with this key count as killed, unless one has had the key.
+    pub(super) async fn use_up(self) -> io::Result<()> {
+        let key = self.clone();
+        if blocking(move || if key.file.exists() { Ok(false) } else { key.take().map(|()| true) }).await? {
+            self.record_exit(0, &Exit::by_signal(libc::SIGKILL).into()).await?;
+        }
+        Ok(())
     }
 
     /// Whether both are the same key. Fails if they are, but were given with different commands.
     pub(super) fn matches(&self, other: &Self) -> Result<bool> {
-        if self.file == other.file { self.expect(&other.fingerprint).map(|()| true) } else { Ok(false) }
+        if self.is(other) { self.expect(&other.fingerprint).map(|()| true) } else { Ok(false) }
     }
 
     /// Frees the key of a command that could not be started.
@@ -87,7 +106,11 @@ impl Key {
     fn expect(&self, fingerprint: &str) -> Result<()> {
         let message =
             "this key has run another command in this sandbox, or in one that it comes from: use a new key";
-        if self.fingerprint == fingerprint { Ok(()) } else { Err(Error::new(Code::AlreadyExists, message)) }
+        if [&self.fingerprint, UNUSED].contains(&fingerprint) {
+            Ok(())
+        } else {
+            Err(Error::new(Code::AlreadyExists, message))
+        }
     }
 }
 
@@ -96,9 +119,9 @@ fn recalled(ending: &str) -> Transcript {
     let (length, ending) = serde_json::from_str(ending).unwrap_or_else(|_| {
         let status = "unknown: the sandbox started again from its disk alone".to_owned();
         let exit = Exit { exit_code: -1, exited: false, error: Some(status.clone()), status };
-        (0, Ending { exit, timed_out: false })
+        (0, Ending::from(exit))
     });
-    let transcript = Transcript::new(Backlog::new(length, 0));
+    let transcript = Transcript::new(Backlog::new(length, 0), length);
     transcript.end(ending);
     transcript
 }

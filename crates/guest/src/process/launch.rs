@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 
 use aenv_guest_protocol::environment::Variables;
 use aenv_guest_protocol::process::{Size, Start};
+use aenv_guest_protocol::redact;
 use aenv_guest_protocol::{DEFAULT_PATH, environment, service};
 use rustix::process::{Gid, Pid, Uid};
 use rustix::pty::OpenptFlags;
@@ -17,6 +18,7 @@ use rustix::termios::Winsize;
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 use super::backlog::Channel;
+use super::limits::Enforcer;
 use super::login;
 use crate::account::Account;
 use crate::caller::Caller;
@@ -33,21 +35,32 @@ pub(crate) struct Streams {
     pub(super) terminal: Option<OwnedFd>,
 }
 
-pub(super) fn launch(request: &Start, caller: &Caller, env: &Variables) -> Result<(Pid, Streams)> {
+/// Also returns the variables that were set for the process, which leaves out the defaults.
+pub(super) fn launch(
+    request: &Start,
+    caller: &Caller,
+    env: &Variables,
+    enforcer: &Enforcer,
+) -> Result<(Pid, Streams, Variables)> {
     let run = caller.service.as_ref().map(|service| service.running_service()).transpose()?;
     let of_service = run.iter().flat_map(|run| run.variables());
-    let env = of_service.chain(env.clone()).collect();
-    let (mut command, streams, directory) = caller.files.enter(|| prepare(request, caller, &env))?;
+    let mut secrets: Variables = of_service.collect();
+    let of_all = secrets.clone().into_iter().chain(env.clone()).collect();
+    let (mut command, streams, directory) = caller.files.enter(|| prepare(request, caller, &of_all))?;
     let program = command.get_program().display().to_string();
-    let finish =
-        |command: &mut Command| become_account(command, &caller.account, &directory, request.pty.is_some());
+    let finish = |command: &mut Command| {
+        enforcer.confine(command)?;
+        become_account(command, &caller.account, &directory, request.pty.is_some())
+    };
     let child = match run {
         Some(run) => run.spawn(command, finish),
         None => finish(&mut command).and_then(|()| command.spawn()),
     };
     let child =
         child.map_err(|error| Error::invalid(format!("cannot run {program} in the sandbox: {error}")))?;
-    Ok((Pid::from_child(&child), streams))
+    redact::include(&mut secrets, env.iter().chain(&request.process.envs));
+    secrets.remove(service::VARIABLE);
+    Ok((Pid::from_child(&child), streams, secrets))
 }
 
 /// Also returns the directory to run in.

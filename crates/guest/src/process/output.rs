@@ -16,6 +16,8 @@ use super::acks::{Acks, Socket};
 use super::backlog::{Backlog, Channel};
 
 const PIECE: usize = 32 << 10;
+/// Linux lets a process make a pipe this large.
+const MAX_PIPE: usize = 1 << 20;
 /// These keep a [`Progress`] within what the host accepts.
 const MAX_PROGRESS: u64 = 512 << 10;
 const MAX_PIECES: usize = 1024;
@@ -32,6 +34,9 @@ pub(crate) struct Transcript(watch::Sender<State>);
 struct State {
     backlog: Backlog,
     ending: Option<Ending>,
+    /// Output beyond this length is dropped, and counts as an overflow.
+    max_length: u64,
+    has_overflowed: bool,
     /// The connected listeners, by number.
     listeners: BTreeMap<u64, Cursor>,
     /// The highest offset that was delivered to any listener that has left.
@@ -63,8 +68,16 @@ impl State {
 }
 
 impl Transcript {
-    pub(super) fn new(backlog: Backlog) -> Self {
-        let state = State { backlog, ending: None, listeners: BTreeMap::new(), delivered: 0, polled: None };
+    pub(super) fn new(backlog: Backlog, max_length: u64) -> Self {
+        let state = State {
+            backlog,
+            ending: None,
+            max_length,
+            has_overflowed: false,
+            listeners: BTreeMap::new(),
+            delivered: 0,
+            polled: None,
+        };
         Self(watch::Sender::new(state))
     }
 
@@ -84,6 +97,27 @@ impl Transcript {
 
     pub(crate) fn length(&self) -> u64 {
         self.0.borrow().backlog.end()
+    }
+
+    pub(super) fn tail(&self, length: usize) -> Vec<u8> {
+        self.0.borrow().backlog.tail(length)
+    }
+
+    pub(super) fn has_overflowed(&self) -> bool {
+        self.0.borrow().has_overflowed
+    }
+
+    pub(super) async fn until_end(&self) {
+        let _ = self.0.subscribe().wait_for(|state| state.ending.is_some()).await;
+    }
+
+    pub(super) async fn until_overflow(&self) {
+        let _ = self.0.subscribe().wait_for(|state| state.has_overflowed).await;
+    }
+
+    /// Makes room for all that the pipes can hold, so that a slow reader loses nothing that a killed process has printed.
+    pub(super) fn make_room(&self) {
+        self.0.send_modify(|state| state.backlog.raise_limit(2 * (MAX_PIPE + PIECE)));
     }
 
     pub(super) fn memory_size(&self) -> usize {
@@ -118,7 +152,11 @@ impl Transcript {
             let _ = timeout(LEASE / 10, changes.changed()).await;
         }
         if !self.has_ended() {
-            self.0.send_modify(|state| state.backlog.push(channel, chunk));
+            self.0.send_modify(|state| {
+                let room = usize::try_from(state.max_length - state.backlog.end()).unwrap_or(usize::MAX);
+                state.has_overflowed |= chunk.len() > room;
+                state.backlog.push(channel, &chunk[..chunk.len().min(room)]);
+            });
         }
         chunk.clear();
     }
@@ -161,7 +199,8 @@ impl Transcript {
             next += piece.bytes().len() as u64;
             output.push(piece);
         }
-        Progress { dropped: start - offset, output, ending: ending.clone().filter(|_| next >= backlog.end()) }
+        let ending = ending.clone().filter(|_| next >= backlog.end());
+        Progress { dropped: start - offset, output, ending, results: None }
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {

@@ -6,25 +6,27 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use aenv_guest_protocol::connect::Code;
-use aenv_guest_protocol::keyed::Ending;
-use aenv_guest_protocol::process::{Config, Exit, Signal, Size, Start};
+use aenv_guest_protocol::keyed::{Ending, Usage};
+use aenv_guest_protocol::process::{Config, Signal, Size, Start};
 use aenv_sync::lock;
 use rustix::process::Pid;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe::Sender;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::Backlog;
 use super::keys::Key;
 use super::kill;
 use super::launch::{self, Outputs, Streams};
+use super::limits::Enforcer;
 use super::output::Transcript;
+use super::reaper::Reaped;
 use crate::rpc::{Error, Result};
 
 /// How long after a process's exit its descendants' output still counts as its own, as under Docker.
 const LINGER: Duration = Duration::from_secs(2);
-/// How long the remaining output of a terminal, or of a process that was killed, waits for a slow reader.
+/// How long the output of a terminal, or of a process that was killed, may take to end.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 const OUTPUT_KEPT: usize = 1 << 20;
 const OUTPUT_KEPT_WITH_A_KEY: usize = 8 << 20;
@@ -33,6 +35,8 @@ pub(crate) struct Process {
     pub(super) config: Config,
     pub(super) tag: Option<String>,
     pub(super) key: Option<Key>,
+    /// The ID under which the host records it.
+    pub(super) id: Option<String>,
     pub(crate) transcript: Transcript,
     /// What clients know it by.
     pub(super) shown_pid: u32,
@@ -40,22 +44,34 @@ pub(crate) struct Process {
     input: tokio::sync::Mutex<Option<Sender>>,
     terminal: Mutex<Option<OwnedFd>>,
     killed: CancellationToken,
+    enforcer: Mutex<Enforcer>,
+    /// What its processes had used when they were last signalled.
+    used_at_signal: Mutex<Usage>,
 }
 
 impl Process {
     /// Also returns the output streams, to be passed to [`Self::supervise`].
-    pub(crate) fn new(request: Start, key: Option<Key>, pid: Pid, streams: Streams) -> (Self, Outputs) {
+    pub(crate) fn new(
+        request: Start,
+        key: Option<Key>,
+        pid: Pid,
+        streams: Streams,
+        enforcer: Enforcer,
+    ) -> (Self, Outputs) {
         let kept = if key.is_some() { OUTPUT_KEPT_WITH_A_KEY } else { OUTPUT_KEPT };
         let process = Self {
             config: request.process,
             tag: request.tag,
             key,
-            transcript: Transcript::new(Backlog::new(0, kept)),
+            id: None,
+            transcript: Transcript::new(Backlog::new(0, kept), enforcer.max_output()),
             shown_pid: pid.as_raw_nonzero().get().cast_unsigned(),
             pid,
             input: streams.input.into(),
             terminal: streams.terminal.into(),
             killed: CancellationToken::new(),
+            enforcer: enforcer.into(),
+            used_at_signal: Mutex::default(),
         };
         (process, streams.outputs)
     }
@@ -98,7 +114,7 @@ impl Process {
         };
         // A terminal's other jobs get a hangup when its shell ends, which `nohup` lets them outlive.
         if lock(&self.terminal).is_none() {
-            kill::signal_all(self.pid(), number);
+            *lock(&self.used_at_signal) = kill::signal_all(self.pid(), number);
         } else {
             // This fails only if the whole process group has exited.
             let _ = rustix::process::kill_process_group(self.pid, number);
@@ -112,25 +128,37 @@ impl Process {
     }
 
     /// Returns when the process and its output have ended.
-    pub(crate) async fn supervise(
-        &self,
-        outputs: Outputs,
-        exit: impl Future<Output = Exit>,
-        limit: Option<Duration>,
-    ) -> Ending {
+    pub(crate) async fn supervise(&self, outputs: Outputs, exit: impl Future<Output = Reaped>) -> Ending {
+        let began = Instant::now();
+        let enforcer = std::mem::take(&mut *lock(&self.enforcer));
         let cutoff = CancellationToken::new();
         let _cut_off_on_return = cutoff.drop_guard_ref();
         let record =
             |(source, channel)| tokio::spawn(self.transcript.clone().record(source, channel, cutoff.clone()));
-        let drained = futures_util::future::join_all(outputs.into_iter().map(record));
+        let mut drained = pin!(futures_util::future::join_all(outputs.into_iter().map(record)));
+
         let mut exit = pin!(exit);
-        let ending = match timeout(limit.unwrap_or(Duration::MAX), &mut exit).await {
-            Ok(exit) => Ending { exit, timed_out: false },
-            Err(_) => {
+        let exceeding =
+            timeout(enforcer.time.unwrap_or(Duration::MAX), enforcer.until_exceeded(&self.transcript));
+        let ((exit, reaped), timed_out) = tokio::select! {
+            biased;
+            reaped = &mut exit => (reaped, false),
+            exceeded = exceeding => {
                 self.signal(Signal::Kill);
-                Ending { exit: exit.await, timed_out: true }
+                enforcer.kill();
+                (exit.await, exceeded.is_err())
             }
         };
+        if self.killed.is_cancelled() {
+            enforcer.kill();
+        }
+        let at_signal = *lock(&self.used_at_signal);
+        let usage = Usage {
+            time: began.elapsed(),
+            cpu_time: reaped.cpu_time.max(at_signal.cpu_time).max(enforcer.cpu_time()),
+            peak_memory_bytes: reaped.peak_memory_bytes.max(at_signal.peak_memory_bytes),
+        };
+
         if lock(&self.terminal).take().is_some() {
             self.killed.cancel();
         }
@@ -139,8 +167,17 @@ impl Process {
                 cutoff.cancel();
                 self.killed.cancelled().await;
             }
+            self.transcript.make_room();
             sleep(DRAIN_TIMEOUT).await;
         };
-        tokio::select! { _ = drained => ending, () = given_up => ending }
+        tokio::select! {
+            biased;
+            _ = &mut drained => {}
+            () = given_up => {
+                cutoff.cancel();
+                let _ = timeout(LINGER, drained).await;
+            }
+        }
+        Ending { exit, timed_out, exceeded: enforcer.exceeded(&self.transcript), usage: Some(usage) }
     }
 }

@@ -5,12 +5,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_guest_protocol::connect::Code;
-use aenv_guest_protocol::process::{Selector, Start};
+use aenv_guest_protocol::keyed::Limits;
+use aenv_guest_protocol::process::{self, Selector, Start};
 use aenv_sync::{blocking, lock};
 use rustix::process::{Pid, Signal};
 
 use super::keys::Key;
 use super::launch;
+use super::limits::Enforcer;
 use super::output::Transcript;
 use super::reaper::Reaper;
 use super::running::Process;
@@ -27,11 +29,25 @@ pub(super) struct Job {
     pub(super) request: Start,
     pub(super) caller: Caller,
     /// The command is killed after this time.
-    pub(super) limit: Option<Duration>,
+    pub(super) time: Option<Duration>,
+    pub(super) limits: Limits,
+    /// The ID under which the host records it.
+    pub(super) id: Option<String>,
 }
 
-/// A command's PID and its transcript. The PID is 0 if only the disk remembers the command.
-pub(super) type Started = (u32, Transcript);
+pub(super) struct Started {
+    /// It is 0 if only the disk remembers the command.
+    pub(super) pid: u32,
+    /// With a key, this may be the ID of an earlier request.
+    pub(super) id: Option<String>,
+    pub(super) transcript: Transcript,
+}
+
+impl From<&Process> for Started {
+    fn from(process: &Process) -> Self {
+        Self { pid: process.shown_pid, id: process.id.clone(), transcript: process.transcript.clone() }
+    }
+}
 
 pub(crate) struct Processes {
     pub(super) agent: Agent,
@@ -63,12 +79,12 @@ impl Processes {
         let _claiming = self.claiming.lock().await;
         for process in lock(&self.all).iter() {
             if process.key.as_ref().map_or(Ok(false), |other| key.matches(other))? {
-                return Ok((process.shown_pid, process.transcript.clone()));
+                return Ok(Started::from(&**process));
             }
         }
         let stored = key.clone();
         if let Some(transcript) = blocking(move || stored.recall_or_take(may_start)).await? {
-            return Ok((0, transcript));
+            return Ok(Started { pid: 0, id: None, transcript });
         }
         match self.spawn(job, Some(key.clone())) {
             Err(error) => key.release().await.and(Err(error)),
@@ -76,8 +92,26 @@ impl Processes {
         }
     }
 
-    pub(super) fn spawn(&self, Job { request, caller, limit }: Job, key: Option<Key>) -> Result<Started> {
-        let (pid, streams) = launch::launch(&request, &caller, &self.agent.identity.borrow().env)?;
+    /// Returns whether the key's command was running.
+    pub(super) async fn kill(&self, key: &str) -> Result<bool> {
+        let key = Key::without_command(&self.agent.disk.path().await?, key)?;
+        let claiming = self.claiming.lock().await;
+        let has_key = |process: &Arc<Process>| process.key.as_ref().is_some_and(|own| own.is(&key));
+        let Some(process) = self.running().into_iter().find(has_key) else {
+            return Ok(key.use_up().await.map(|()| false)?);
+        };
+        drop(claiming);
+        process.signal(process::Signal::Kill);
+        process.transcript.until_end().await;
+        Ok(true)
+    }
+
+    pub(super) fn spawn(&self, job: Job, key: Option<Key>) -> Result<Started> {
+        let Job { request, caller, time, limits, id } = job;
+        let container = caller.service.as_ref().and_then(|service| service.spec());
+        let enforcer = Enforcer::new(time, limits, container.as_deref())?;
+        let (pid, streams, variables) =
+            launch::launch(&request, &caller, &self.agent.identity.borrow().env, &enforcer)?;
         let exit = self.reaper.expect(pid);
         let ends_all = request.ends_all;
         let exit = async move {
@@ -88,7 +122,11 @@ impl Processes {
             }
             exit
         };
-        let (mut process, outputs) = Process::new(request, key, pid, streams);
+        let (mut process, outputs) = Process::new(request, key, pid, streams, enforcer);
+        if let Some(id) = &id {
+            self.agent.results.begin(id, &process.transcript, variables);
+        }
+        process.id = id;
         if let Some(service) = &caller.service {
             process.shown_pid = self.agent.containers.shown_pid(service, process.pid());
         }
@@ -100,10 +138,10 @@ impl Processes {
         self.agent.journal.info(&format!("process {pid} started: {} {}", config.cmd, config.args.join(" ")));
 
         let all = self.all.clone();
-        let journal = self.agent.journal.clone();
+        let Agent { journal, results, .. } = self.agent.clone();
         let supervised = process.clone();
         tokio::spawn(async move {
-            let ending = supervised.supervise(outputs, exit, limit).await;
+            let ending = supervised.supervise(outputs, exit).await;
             journal.info(&format!("process {pid} ended: {}", ending.exit.status));
             // Write the key's file first, so that no client sees a result that the disk does not have.
             if let Some(key) = &supervised.key
@@ -111,11 +149,12 @@ impl Processes {
             {
                 journal.warn(&format!("the ending of process {pid} is in memory alone: {error}"));
             }
+            supervised.id.iter().for_each(|id| results.end(id, &ending));
             supervised.transcript.end(ending);
             retire(&mut lock(&all), &supervised);
             supervised.close_input().await;
         });
-        Ok((pid, process.transcript.clone()))
+        Ok(Started::from(&*process))
     }
 
     pub(super) fn running(&self) -> Vec<Arc<Process>> {

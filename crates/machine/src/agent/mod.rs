@@ -1,6 +1,7 @@
 //! The way to a guest's agent and ports.
 
 mod container;
+mod open_commands;
 mod process;
 mod requests;
 
@@ -21,6 +22,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+pub use self::open_commands::OpenCommands;
 pub use self::process::Running;
 pub use self::requests::{AgentError, MAX_REPLY};
 use crate::locks::{Locks, Subject};
@@ -40,6 +42,7 @@ pub struct Agent {
     last_call: Arc<Mutex<Instant>>,
     old_calls: OldCalls,
     unresponsive: Arc<Notify>,
+    commands: Arc<OpenCommands>,
 }
 
 /// Tells whether a process from before a reload still has calls open to this guest. The number is its namespace's.
@@ -54,16 +57,21 @@ impl Agent {
             last_call,
             old_calls,
             unresponsive: Arc::default(),
+            commands: Arc::default(),
         }
     }
 
     /// The same guest's, with none of this one's calls.
     pub(crate) fn renewed(&self) -> Self {
-        Self::new(self.namespace.clone(), self.old_calls.clone())
+        Self { commands: self.commands.clone(), ..Self::new(self.namespace.clone(), self.old_calls.clone()) }
     }
 
     pub(crate) fn namespace(&self) -> &Arc<Namespace> {
         &self.namespace
+    }
+
+    pub fn commands(&self) -> &Arc<OpenCommands> {
+        &self.commands
     }
 
     pub fn note_call(&self) {

@@ -48,7 +48,9 @@ impl Running {
                 Some(Frame::Message(Report { event: Event::Data(data) })) => output(data),
                 Some(Frame::Message(Report { event: Event::End(exit) })) => return Ok(exit),
                 Some(Frame::Message(_)) => {}
-                Some(Frame::End(End { error })) => bail!(error.map_or(BROKEN.into(), |error| error.message)),
+                Some(Frame::End(End { error, .. })) => {
+                    bail!(error.map_or(BROKEN.into(), |error| error.message))
+                }
                 None => {
                     let frame = self.events.frame().await.context(BROKEN)?.context(BROKEN)?;
                     self.decoder.feed(&frame.into_data().unwrap_or_default());

@@ -43,6 +43,7 @@ impl AgentError {
 impl Agent {
     /// Gives the guest the time, fresh entropy and its identity, as soon as it answers.
     pub(crate) async fn wake(&self, identity: &Identity, has_slept: bool) -> Result<()> {
+        self.commands.add_variables(&identity.env);
         let waking = async {
             let mut last_error = Duration::MAX;
             loop {

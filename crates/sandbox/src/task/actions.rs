@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use aenv_api_types::record::{Event, EventKind};
 use aenv_machine::{MachineHandle, PhaseTimer, Source};
 use aenv_types::{Captures, Keep, ManifestId, NodeId, Sandbox, State};
 use tokio::time::timeout;
 
+use super::accounting;
 use super::context::Ownership;
 use super::owned::Owned;
 use crate::command::Outcome;
@@ -39,7 +41,8 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
             Action::Nothing => {}
             Action::Write => self.write(sandbox.clone(), None).await?,
             Action::Start(source, deadline) => {
-                self.start(sandbox.clone(), *source, deadline, CREATED).await?
+                let event = Event::new(EventKind::Created, CREATED).about(&sandbox.descent().parent);
+                self.start(sandbox.clone(), *source, deadline, event).await?
             }
             Action::Restore(keep, deadline) => self.restore(sandbox.clone(), keep, deadline).await?,
             Action::WakeFirst => {
@@ -52,7 +55,8 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
                 self.owned.vm.resume().await;
                 self.timer.end("guest");
                 captured = Some(manifest?);
-                self.write(sandbox.clone(), Some("captured for a snapshot or a fork")).await?;
+                let event = Event::new(EventKind::Captured, "captured for a snapshot or a fork");
+                self.write(sandbox.clone(), Some(event)).await?;
             }
             Action::RollBack(checkpoint) => {
                 if self.roll_back(sandbox.clone(), *checkpoint).await? {
@@ -60,7 +64,10 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
                 }
             }
             Action::Migrate(suspension, target) => self.migrate(sandbox.clone(), suspension, target).await?,
-            Action::Terminate(reason) => self.owned.terminate(sandbox.clone(), reason).await?,
+            Action::Terminate(reason) => {
+                accounting::settle(self.owned, &mut sandbox).await;
+                self.owned.terminate(sandbox.clone(), reason).await?
+            }
         }
         // What the sandbox was woken for must not find it asleep again.
         let is_call = matches!(input, Input::Traffic | Input::Connect(..));
@@ -127,6 +134,7 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         let event = if snapshot.memory.is_some() { "resumed" } else { "resumed from its disk alone" };
         let sleep = sandbox.sleep.take().filter(|_| matches!(sandbox.state, State::Asleep { .. }));
         let slept = sleep.map(|sleep| time_until((self.owned.context.now)(), sleep.since));
+        let event = Event::new(EventKind::Resumed, event);
         self.start(sandbox, Source { slept, is_private: true, ..snapshot.into() }, deadline, event).await
     }
 
@@ -135,7 +143,7 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         mut sandbox: Sandbox,
         source: Source,
         deadline: Deadline,
-        event: &str,
+        event: Event,
     ) -> Result<()> {
         self.timer.end("store");
         let was_evicted = self.owned.vm.is_evicted();
@@ -143,7 +151,12 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
             sandbox.fallbacks.fill(manifest.clone());
             sandbox.snapshot = manifest;
         }
-        sandbox.state = deadline.running((self.owned.context.now)());
+        let now = (self.owned.context.now)();
+        sandbox.state = deadline.running(now);
+        sandbox.usage.begin(now, was_evicted);
+        if let Some(agent) = self.owned.vm.agent().filter(|_| sandbox.has_open_commands) {
+            agent.commands().set_incomplete();
+        }
         if was_evicted {
             // Its calls have gone on already, so it keeps running even if the write fails. The write is then repeated.
             self.owned.set_record(Some(sandbox.clone()));
@@ -162,8 +175,15 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         Suspension(state, event, sleep): Suspension,
     ) -> Result<()> {
         let keep = if let State::Paused { kept, .. } = state { kept } else { Keep::Everything };
+        let event = Event::new(if state.is_paused() { EventKind::Paused } else { EventKind::Slept }, event);
+        let measuring = accounting::start_measuring(self.owned);
+        // An eviction cannot wait for a guest, and a sandbox that moves goes on at once.
+        if state.is_paused() || sleep.is_some() {
+            accounting::collect_results(self.owned, &sandbox).await;
+        }
         let suspending = async {
             let snapshot = self.capture(&mut sandbox, keep).await?;
+            accounting::add_usage(self.owned, &mut sandbox, measuring).await;
             let fault = self.owned.vm.fault().await.or(sandbox.fault);
             let captures = Captures::default();
             let record = Sandbox { state, snapshot: snapshot.clone(), captures, fault, sleep, ..sandbox };
@@ -199,13 +219,15 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
 
     /// Says whether the sandbox had a VM. The record changes first, so after a crash the sandbox is either as it was or
     /// asleep at the snapshot.
-    async fn roll_back(&mut self, sandbox: Sandbox, checkpoint: Checkpoint) -> Result<bool> {
+    async fn roll_back(&mut self, mut sandbox: Sandbox, checkpoint: Checkpoint) -> Result<bool> {
         let was_running = self.owned.vm.running().is_some();
         let context = &self.owned.context;
         if was_running || context.ownership == Ownership::Permanent {
             checkpoint.memory.iter().try_for_each(|memory| context.machines.check_platform(memory))?;
         }
-        self.write(sandbox, Some(&format!("rolled back to {}", checkpoint.template))).await?;
+        accounting::settle(self.owned, &mut sandbox).await;
+        let event = Event::new(EventKind::RolledBack, format!("rolled back to {}", checkpoint.template));
+        self.write(sandbox, Some(event.about(&checkpoint.template))).await?;
         self.owned.vm.stop().await;
         self.timer.end("vmm");
         Ok(was_running)
@@ -236,7 +258,7 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         self.owned.release(Some(&target)).await
     }
 
-    async fn write(&mut self, sandbox: Sandbox, event: Option<&str>) -> Result<()> {
+    async fn write(&mut self, sandbox: Sandbox, event: Option<Event>) -> Result<()> {
         let written = self.owned.write(sandbox, event).await;
         self.timer.end("catalog");
         written

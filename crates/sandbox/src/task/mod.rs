@@ -1,5 +1,6 @@
 //! The task that owns one sandbox. It handles one event at a time, and only a kill can interrupt one.
 
+mod accounting;
 mod actions;
 mod context;
 mod owned;
@@ -12,6 +13,7 @@ mod vm;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_api_types::record::{self, EventKind};
 use aenv_machine::{Addition, LinkHandle, MachineHandle};
 use aenv_types::{Egress, Keep, OnTimeout, Sandbox, SandboxId, State};
 use tokio::time::{Instant, sleep, timeout};
@@ -33,6 +35,8 @@ use crate::registry::Registry;
 const DEADLINE_RETRY_INTERVAL: Duration = Duration::from_secs(60);
 /// A guest that is slower to say whether it has work is taken to have some.
 const ACTIVITY_TIMEOUT: Duration = Duration::from_secs(2);
+/// The loss of a host loses up to this much of the usage of its sandboxes.
+const USAGE_STORE_INTERVAL: Duration = Duration::from_secs(60);
 
 enum Event {
     Command(Command),
@@ -51,6 +55,7 @@ pub(crate) struct Task<M: MachineProvider> {
     owned: Owned<M>,
     registry: Arc<Registry>,
     failed_to_wake: Option<Instant>,
+    usage_stored_at: Instant,
     /// An event has been dropped halfway for a kill that waits. That kill is all that the task is still fit for.
     is_aborted: bool,
 }
@@ -58,7 +63,7 @@ pub(crate) struct Task<M: MachineProvider> {
 impl<M: MachineProvider> Task<M> {
     pub(crate) fn new(context: Arc<Context<M>>, registry: Arc<Registry>, id: SandboxId) -> Self {
         let owned = Owned::new(context, registry.clone(), id);
-        Self { owned, registry, failed_to_wake: None, is_aborted: false }
+        Self { owned, registry, failed_to_wake: None, usage_stored_at: Instant::now(), is_aborted: false }
     }
 
     /// Returns when there is neither a VM nor a command, so a paused sandbox costs only its row.
@@ -176,7 +181,12 @@ impl<M: MachineProvider> Task<M> {
                 let mut sandbox = owned.claim().await?;
                 owned.vm.enforce(&egress).await?;
                 sandbox.settings.egress = Egress { resolved: sandbox.settings.egress.resolved, ..egress };
-                owned.write(sandbox, Some("network rules changed")).await?;
+                owned
+                    .write(
+                        sandbox,
+                        Some(record::Event::new(EventKind::NetworkChanged, "network rules changed")),
+                    )
+                    .await?;
             }
             Command::Join(addition) => self.join(&addition).await?,
             Command::Configure(change) => {
@@ -193,7 +203,24 @@ impl<M: MachineProvider> Task<M> {
                 let sandbox = owned.load().await?;
                 if let (None, Some(fault)) = (&sandbox.fault, owned.vm.fault().await) {
                     let event = format!("may have met a failure of the host's: {fault}");
-                    owned.write(Sandbox { fault: Some(fault), ..sandbox }, Some(&event)).await?;
+                    owned
+                        .write(
+                            Sandbox { fault: Some(fault), ..sandbox },
+                            Some(record::Event::new(EventKind::Fault, event)),
+                        )
+                        .await?;
+                }
+            }
+            Command::Measure => {
+                let mut sandbox = owned.load().await?;
+                if let measuring @ Some(_) = accounting::start_measuring(owned) {
+                    accounting::add_usage(owned, &mut sandbox, measuring).await;
+                    owned.set_record(Some(sandbox));
+                    if self.usage_stored_at.elapsed() >= USAGE_STORE_INTERVAL {
+                        self.usage_stored_at = Instant::now();
+                        // A write that fails is tried again by itself.
+                        drop(owned.rewrite().await);
+                    }
                 }
             }
             Command::Recover => owned.recover().await?,
@@ -220,7 +247,9 @@ impl<M: MachineProvider> Task<M> {
             machines.prepare_join(self.owned.vm.running().ok_or_else(gone)?, addition).await?
         {
             sandbox.captures.joined = Some(manifest);
-            self.owned.write(sandbox, Some("an image was added")).await?;
+            self.owned
+                .write(sandbox, Some(record::Event::new(EventKind::Mounted, "an image was added")))
+                .await?;
         }
         machines.join(self.owned.vm.running_mut().ok_or_else(gone)?, addition).await
     }

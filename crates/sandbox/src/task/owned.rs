@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_api_types::record::Event;
 use aenv_machine::{Adoption, LinkHandle, MachineHandle};
 use aenv_types::{ManifestId, NodeId, Reason, Sandbox, SandboxId, State};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -168,13 +169,13 @@ impl<M: MachineProvider> Owned<M> {
         }
     }
 
-    /// `event` goes into the sandbox's history.
-    pub(super) async fn write(&mut self, mut sandbox: Sandbox, event: Option<&str>) -> Result<()> {
+    /// `event` goes into the sandbox's history, and into its record of commands and events.
+    pub(super) async fn write(&mut self, mut sandbox: Sandbox, event: Option<Event>) -> Result<()> {
         let Context { records, now, .. } = &*self.context.clone();
         if let Some(machine) = self.vm.running() {
             sandbox.settings.egress.resolved = machine.link().resolved().await;
         }
-        sandbox.history.extend(event.map(|event| (now(), event.into())));
+        sandbox.history.extend(event.as_ref().map(|event| (now(), event.message.clone())));
         sandbox.history.drain(..sandbox.history.len().saturating_sub(MAX_HISTORY));
         let is_new = sandbox.node.replace(records.node().clone()).is_none();
         let written = records.write(&sandbox, is_new).await;
@@ -182,6 +183,9 @@ impl<M: MachineProvider> Owned<M> {
             Ok(()) => {
                 if std::mem::take(&mut self.is_unconfirmed) {
                     self.set_note(None);
+                }
+                if let (Some(recorder), Some(event)) = (records.recorder(), event) {
+                    recorder.add_event((&sandbox.project, &sandbox.id), &event);
                 }
                 self.set_record(Some(sandbox));
             }

@@ -5,3 +5,4 @@ pub(crate) mod idle;
 pub(crate) mod pressure;
 pub(crate) mod sweep;
 pub(crate) mod unresponsive;
+pub(crate) mod usage;

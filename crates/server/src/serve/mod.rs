@@ -45,8 +45,9 @@ pub(crate) fn work(home: &Home, flags: ServeFlags, supervisor: i32) -> Result<Ex
 
     // Every request may have a thread that waits for the store, and the others must still find one.
     let threads = 2 * listener::LIMITS.connections;
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(threads).build()?;
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    // A debug build's nested futures need more stack than the usual 2 MiB. Only the part that is used costs memory.
+    let runtime = builder.enable_all().max_blocking_threads(threads).thread_stack_size(8 << 20).build()?;
     let prepared = runtime.block_on(async {
         tokio::select! {
             prepared = Prepared::open(home, flags, inheritance) => prepared,

@@ -140,6 +140,7 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
         converter: components.converter.clone(),
         ownership: if cluster.is_some() { Ownership::WhileNeeded } else { Ownership::Permanent },
         unrecorded: home.run("unrecorded-1"),
+        record_queue: home.run("record-queue-1"),
         keep_ended: config.keep_ended,
         keep_paused: config.keep_paused,
     };
@@ -151,6 +152,7 @@ fn start_duties(control: &Arc<Control>, config: &Config, is_reload: bool) -> Joi
     let mut duties = JoinSet::new();
     duties.spawn(resume_builds(control.builds.clone(), is_reload));
     duties.spawn(control.upkeep.clone().answer_roll_calls());
+    duties.spawn(control.upkeep.clone().expire_snapshots());
     duties.spawn(aenv_control::containers::watch(control.clone()));
     config.gc_interval.map(|interval| duties.spawn(control.upkeep.clone().collect_every(interval)));
     config.expire_unused.map(|time| duties.spawn(control.upkeep.clone().expire_unused(time)));

@@ -211,6 +211,10 @@ impl RecordStore for World {
         true
     }
 
+    fn recorder(&self) -> Option<&Arc<crate::recorder::Recorder>> {
+        None
+    }
+
     fn upload_error(&self) -> Option<String> {
         None
     }
@@ -315,6 +319,10 @@ impl MachineHandle for FakeMachine {
     async fn eviction_requested(&self) -> bool {
         self.eviction.notified().await;
         true
+    }
+
+    fn measure(&self) -> Option<tokio::task::JoinHandle<aenv_machine::Measurement>> {
+        None
     }
 
     async fn fault(&self) -> Option<String> {
