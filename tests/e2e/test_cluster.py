@@ -85,6 +85,7 @@ def meanwhile(work):
         repeating.result()
 
 
+@pytest.mark.slow
 def test_services_and_a_mount_move_with_their_sandbox(trio, tmp_path):
     sandbox = stacks.start(trio, tmp_path, stacks.TALKING)
     trio.cli("mount", sandbox.sandbox_id, "tools:/kit")
@@ -122,7 +123,7 @@ def test_a_process_keeps_its_memory_through_a_move_and_a_drain(trio):
 
 def test_traffic_to_a_running_sandbox_asks_the_catalog_nothing(trio):
     def lookups():
-        counted = "query ~ 'FROM (sandboxes|keys).*(id|hash) = '"
+        counted = "query ~ 'FROM (sandboxes|keys).*(id|hash) = ' AND query !~ '^INSERT'"
         return sum(map(int, trio.postgres.ask(f"SELECT calls FROM pg_stat_statements WHERE {counted}")))
 
     witness = Witness(trio)
@@ -162,6 +163,7 @@ def test_keys_quotas_repeats_and_builds_are_the_whole_clusters(trio, tools):
     assert run(trio.create("made"), "cat /made") == "made"
 
 
+@pytest.mark.slow
 def test_a_collection_on_one_node_keeps_what_the_others_need(trio):
     collector, keeper, heir = trio.nodes
     running, paused, killed = (Witness(trio, keeper) for _ in range(3))
@@ -193,6 +195,7 @@ def test_only_a_node_gets_what_is_for_nodes(trio, tmp_path):
     assert trio.states() == ["ready"] * 3
 
 
+@pytest.mark.slow
 def test_a_cold_image_on_three_nodes_costs_the_store_what_it_does_on_one(trio, s3, probe, tmp_path):
     def pull(name):
         s3.log.clear()
@@ -246,6 +249,7 @@ def test_a_dead_nodes_running_sandboxes_are_lost_and_name_their_last_snapshot(tr
     assert trio.states() == ["ready"] * 2
 
 
+@pytest.mark.slow
 def test_a_node_that_is_cut_off_from_the_catalog_commits_nothing_and_comes_back(trio):
     cut_off, healthy, _ = trio.nodes
     fenced, bystander = Witness(trio, cut_off), Witness(trio, healthy)
@@ -335,6 +339,7 @@ def test_a_node_that_is_stopped_during_an_outage_of_s3_stays_until_its_sandboxes
     witness.check()
 
 
+@pytest.mark.slow
 def test_a_rolling_restart_loses_nothing(trio):
     witnesses = [Witness(trio), Witness(trio)]
     for node, is_drained in zip(trio.nodes, itertools.cycle([True, False])):

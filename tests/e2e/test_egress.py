@@ -79,7 +79,8 @@ def test_the_installed_rules_refuse_link_local_addresses(server, sandbox):
     link_local, refuse = '{"prefix": {"addr": "169.254.0.0", "len": 16}}', '{"goto": {"target": "refuse"}}'
     own = in_namespace(server, sandbox, "nft", "--json", "list", "ruleset")
     opened, closed = rules(own, "fence")
-    assert "169.254" not in opened and link_local in closed and refuse in closed
+    assert "169.254" not in opened and link_local in closed and '{"target": "deny"}' in closed
+    assert refuse in rules(own, "deny")[-1]
     before_any_accept = "".join(rules(own, "forward")).split('"accept"')[0]
     assert '{"jump": {"target": "fence"}}' in before_any_accept
 

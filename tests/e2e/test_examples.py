@@ -64,7 +64,7 @@ def test_training_rewards_only_honest_rollouts_through_a_reload_and_a_kill(serve
         wait_until(lambda: count_graders() >= wanted, patience=900)
 
     monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent / "python"))
-    image = server.cli("pull", target / "tasks.tar", "--name", "with-pytest")
+    image = server.cli("pull", f"docker-archive:{target}/tasks.tar", "--name", "with-pytest")
     before = server.api("GET", "/snapshots").json
     with ThreadPoolExecutor(1) as pool:
         training = pool.submit(execute, sys.executable, EXAMPLES / "train.py", image)

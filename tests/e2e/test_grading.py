@@ -66,7 +66,8 @@ def test_changes_of_every_kind_come_along_and_make_a_patch_that_git_takes(server
     client = server.client
     rollout = client.create(task, metadata={"job": "kinds"})
     work = r"""cd /repo; rm -r old kind out; echo file > kind; printf 'one\r\n2' > text; chmod 755 mode
-        mkdir -p new/deep out .git; printf '\0\1' > 'new/deep/a b'; chown app new/deep/*; ln -s ../text new/link
+        mkdir -p new/deep out .git; printf '\0\1' > 'new/deep/a b'; chown app new/deep/*
+        ln -s ../text new/link
         touch empty out/planted .git/index /outside"""
     assert client.run(rollout, ["sh", "-ec", work]).exit_code == 0
     # A later step starts from a snapshot of an earlier one, and the changes of both count.

@@ -28,6 +28,7 @@ def test_an_idle_sandbox_gives_up_its_vm_and_its_client_cannot_tell(server):
 
 @pytest.mark.vmm_neutral
 @pytest.mark.one_node
+@pytest.mark.slow
 def test_work_in_the_background_is_never_put_to_sleep(server, world):
     """One sandbox only stays alive. Each time that it has fallen asleep, the others have had their chance."""
     works = {

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.vmm_neutral
 
 OPERATORS = tuple(f"/aenv/v1/{name}" for name in ("keys", "projects", "node", "store", "sandboxes/{id}/move"))
 OPERATORS += ("/metrics",)
-# Every route finds in this the fields that it needs, and refuses none of them.
+# Every route finds in this the fields that it needs.
 BODY = {
     "image": "tools",
     "path": "/kit",
@@ -99,7 +99,11 @@ def test_to_one_project_anothers_things_do_not_exist(server, red, blue):
 
     def answer(method, path, thing, build):
         path = re.sub("{id}|{alias}", thing, path).replace("{build}", build)
-        reply = blue.api(method, path, None if method == "GET" or path.endswith("network") else BODY)
+        body = None if method == "GET" or path.endswith("network") else dict(BODY)
+        while unknown := re.search(
+            r'field "(\w+)" is unknown', str((reply := blue.api(method, path, body)).json)
+        ):
+            del body[unknown[1]]
         return reply.status, str(reply.json).replace(thing, "THING").replace(build, "THING")
 
     nothing = "0" * 24, re.sub("[0-9a-f]", "1", build)

@@ -119,6 +119,7 @@ def test_a_key_goes_wherever_its_commands_effects_go(server, sandbox):
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.slow
 def test_a_reader_misses_nothing_and_a_repeat_is_told_what_is_gone(server, sandbox):
     script = f"yes | head -c {9 * MIB}"
     first, repeat = (once(server, sandbox, "big", script) for _ in range(2))

@@ -56,10 +56,8 @@ def test_the_log_is_json_with_each_requests_id_and_systemd_hears_when_it_is_read
         own.start(stderr=log)
         try:
             assert systemd.recv(100) == b"READY=1"
-            given = own.api(
-                "POST", "/aenv/v1/keys?secret=1", {"name": "a"}, headers={"X-Request-ID": "mine-1"}
-            )
-            made = own.api("DELETE", '/sandboxes/"', headers={"X-Request-ID": 'not "plain"'})
+            given = own.api("POST", "/aenv/v1/keys", {"name": "a"}, headers={"X-Request-ID": "mine-1"})
+            made = own.api("DELETE", '/sandboxes/"?secret=1', headers={"X-Request-ID": 'not "plain"'})
         finally:
             own.stop()
     assert given.headers["X-Request-ID"] == "mine-1" and re.fullmatch(

@@ -35,6 +35,7 @@ class Noise(io.RawIOBase):
         return len(chunk)
 
 
+@pytest.mark.slow
 def test_a_file_larger_than_the_servers_memory_goes_up_and_down(server, sandbox, soak):
     mib = 1024 if soak else 256
     Path(f"/proc/{server.processes()['serve']}/clear_refs").write_text("5")

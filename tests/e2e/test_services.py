@@ -42,6 +42,7 @@ def sql(sandbox, statement):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_postgresql_is_forked_in_the_middle_of_a_transaction(server, probe, tmp_path):
     server.cli("pull", f"oci:{stacks.postgres_image(tmp_path / 'image', probe)}", "--name", "postgres")
     parent = stacks.start(server, tmp_path, APP, "--memory=512")
@@ -183,6 +184,7 @@ def test_a_compose_file_is_built_and_each_service_can_be_reached(server, tmp_pat
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.slow
 def test_a_stack_that_cannot_start_says_why_and_leaves_nothing(server, tmp_path):
     for services, words in [
         (
@@ -227,6 +229,7 @@ def test_a_service_that_fails_after_a_start_from_the_disk_holds_up_no_other(serv
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.slow
 def test_the_vm_has_room_for_all_services_and_pins_them_apart(server, tmp_path):
     box = "image: tools, command: sleep 9999, mem_limit: 600m, cpus: 1"
     sandbox = stacks.start(
@@ -272,7 +275,7 @@ def test_a_service_that_is_removed_during_a_pause_leaves_nothing_after_it(server
 
     copy = server.client.create(server.client.snapshot(sandbox, ttl=600))
     server.client.resume(sandbox)
-    for each in (sandbox, copy):
+    for each in (sandbox, copy.sandbox_id):
         assert 'among ["main"]' in server.refusal("exec", "--service=done", each, "true")
     changes = server.client.diff(server.client.snapshot(sandbox, memory=False, ttl=600))
     assert not [change for change in changes if change.path.startswith("/done")]

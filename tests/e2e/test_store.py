@@ -73,6 +73,7 @@ def test_two_servers_share_a_store_and_collection_takes_only_garbage(server, pro
 
 
 @pytest.mark.one_node
+@pytest.mark.slow
 def test_a_store_on_another_filesystem_is_read_through_the_cache(server, tools, tmp_path):
     (store := tmp_path / "store").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "store", store], check=True)

@@ -158,6 +158,7 @@ def test_a_collection_spares_a_layer_that_is_dated_long_before_its_root_lands(st
     store(collector, "check", "--deep")
 
 
+@pytest.mark.slow
 def test_unused_blanks_are_collected_and_their_descendants_go_on(server):
     def sizes():
         return {shape["disk_mib"] for shape in blanks(server)} & {71, 72, 73}
