@@ -28,6 +28,7 @@ def task(server, probe, tmp_path):
     return server.cli("pull", f"oci:{layout(tmp_path / 'task', [tools_layer(probe), REPOSITORY])}")
 
 
+@pytest.mark.heavy
 def test_only_an_honest_rollout_passes_and_a_cheat_cannot_escape_its_grade(server, task, tmp_path):
     def grade(work):
         assert client.run(rollout, ["sh", "-ec", work]).exit_code == 0

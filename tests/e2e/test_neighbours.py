@@ -50,6 +50,7 @@ def test_starts_that_wait_for_a_frozen_guest_hold_up_no_resume_and_no_reload(ser
         assert run(server.create("tools"), "echo new") == "new"
 
 
+@pytest.mark.heavy
 def test_a_guest_that_outgrows_the_host_is_delayed_and_breaks_no_call(server, sandbox):
     idle, hog = server.create("tools"), server.create("tools")
     with leaving_free(server, 100, at_least=160):
