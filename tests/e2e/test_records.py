@@ -6,6 +6,7 @@ import signal
 
 import aenv
 import pytest
+import stacks
 import world as hosts
 from e2b import CommandExitException
 from harness import fork, run, start, wait_until
@@ -116,6 +117,17 @@ def test_a_record_has_a_containers_entry_point_and_execs(server, docker):
     )
     assert missing[:2] == ("nowhere", 126) and "not found" in missing[2]
     assert own == ("${TOKEN}", 0, "")
+
+
+@pytest.mark.vmm_neutral
+def test_no_copy_of_a_stack_records_a_services_variable(server, tmp_path):
+    compose = "services: {main: {image: tools, command: sleep 9999, environment: {TOKEN: sesame-one}}}"
+    sandbox = stacks.start(server, tmp_path, compose)
+    snapshot = sandbox.create_snapshot().snapshot_id
+    for copy in sandbox, *fork(sandbox), server.create(snapshot):
+        server.client.run(copy, ["echo", "sesame-one"])
+        assert scripts(server.client.record(copy)) == [("${TOKEN}", 0, "${TOKEN}\n")]
+    server.cli("template", "delete", snapshot)
 
 
 @pytest.mark.vmm_neutral

@@ -82,8 +82,8 @@ impl ProjectCatalog {
             }
             for mut record in batch {
                 let sandbox = sandbox_of(&mut record);
-                (sandbox.settings.env, sandbox.settings.metadata, sandbox.settings.egress) =
-                    Default::default();
+                sandbox.settings.clear_secrets();
+                sandbox.settings.metadata.clear();
                 window.after = Some(sandbox.position());
                 found.push(record);
             }

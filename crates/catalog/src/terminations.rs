@@ -15,7 +15,7 @@ impl Catalog {
             history: Vec::new(),
             ..sandbox.clone()
         };
-        (sandbox.settings.env, sandbox.settings.egress) = Default::default();
+        sandbox.settings.clear_secrets();
         let ended = Ended { sandbox, termination };
         let id = &ended.sandbox.id;
         let mut transaction = self.database.begin().await?;
@@ -90,6 +90,7 @@ mod tests {
         let mut sandbox: Sandbox = serde_json::from_str(SANDBOX_V1).unwrap();
         (sandbox.access_token, sandbox.traffic_token) = ("secret".into(), Some("secret".into()));
         sandbox.settings.env.insert("TOKEN".into(), "secret".into());
+        sandbox.settings.service_env.insert("db".into(), sandbox.settings.env.clone());
         catalog.add_sandbox(&sandbox).await.unwrap();
         let termination = Termination {
             reason: Reason::Lost,

@@ -109,6 +109,12 @@ pub(crate) async fn start_here(project: ProjectControl, id: SandboxId, new: NewS
         idle: new.idle,
         has_containers: matches!(new.content, Content::Container | Content::Containers),
         removed_services: template.removed_services.clone(),
+        service_env: match &new.content {
+            Content::Services(specs) => {
+                specs.iter().map(|it| (it.key.clone(), it.program.env.clone())).collect()
+            }
+            _ => template.service_env.clone(),
+        },
     };
     let machines = &project.control.machines;
     let mut rest = Rest::default();

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use aenv_guest_protocol::connect::Code;
 use aenv_guest_protocol::keyed::{Command, KILL_PATH, LIMITED_PATH, Limits, MAX_WAIT, PATH, Progress};
-use aenv_guest_protocol::service;
 use aenv_machine::{AgentError, MAX_REPLY};
 use aenv_types::SandboxId;
 
@@ -19,23 +18,13 @@ impl ProjectSandboxes {
     /// Starts the command, unless a command with its key has started. Whatever fails, the same call can be made again.
     pub async fn run_once(&self, id: &SandboxId, mut command: Command) -> Result<Progress> {
         let (sandbox, agent) = self.running_agent(id).await?;
-        let process = &command.process;
-        let argv = Vec::from_iter([&process.cmd].into_iter().chain(&process.args).cloned());
         let new = NewCommand {
-            api: "aenv",
-            argv: &argv,
-            variables: Some(&process.envs),
-            cwd: process.cwd.as_deref(),
-            user: command.user.as_deref(),
             key: Some(&command.key),
-            service: process.envs.get(service::VARIABLE).map(String::as_str),
+            ..NewCommand::of("aenv", &command.process, command.user.as_deref())
         };
         let entry = new.id_in(&sandbox);
         let log = self.command_log(id, &agent);
         if command.offset.is_none() {
-            if sandbox.settings.has_containers {
-                log.learn_services_variables().await?;
-            }
             log.start(&entry, new);
         }
         command.id = Some(entry.clone());

@@ -8,7 +8,7 @@ use aenv_catalog::{Demand, ProjectCatalog};
 use aenv_machine::{Addition, Agent, Machines, PhaseTimer, Source, check_shape};
 use aenv_types::{
     COMPOSE_PROJECT_KEY, CONTAINER_KEY, Egress, Holder, Keep, ManifestId, Retention, Sandbox, SandboxId,
-    Settings, Shape, Snapshot, State, Template, random_hex,
+    ServiceEnv, Settings, Shape, Snapshot, State, Template, random_hex,
 };
 use anyhow::Context as _;
 use jiff::Timestamp;
@@ -201,11 +201,19 @@ impl ProjectSandboxes {
         self.send(id, Command::Configure(Box::new(set))).await.map(drop)
     }
 
-    /// Has the guest delete a service the next time that it is restored.
-    pub async fn note_removed_service(&self, id: &SandboxId, key: String) -> Result<()> {
-        self.send(id, Command::Configure(Box::new(|settings| settings.removed_services.push(key))))
+    pub async fn add_service_env(&self, id: &SandboxId, more: ServiceEnv) -> Result<()> {
+        self.send(id, Command::Configure(Box::new(|settings| settings.service_env.extend(more))))
             .await
             .map(drop)
+    }
+
+    /// If the guest still has the service, it deletes that the next time that it is restored.
+    pub async fn note_removed_service(&self, id: &SandboxId, key: String, is_in_guest: bool) -> Result<()> {
+        let note = move |settings: &mut Settings| {
+            settings.service_env.remove(&key);
+            settings.removed_services.extend(is_in_guest.then_some(key));
+        };
+        self.send(id, Command::Configure(Box::new(note))).await.map(drop)
     }
 
     /// Does nothing if the guest has had a call within `time`.
@@ -244,6 +252,9 @@ impl ProjectSandboxes {
         let snapshot = self.machines.manifest(&target.snapshot).await?;
         check_settings(&self.get(id).await?.settings, &snapshot)?;
         timer.end("store");
+        if !target.service_env.is_empty() {
+            self.add_service_env(id, target.service_env).await?;
+        }
         let checkpoint =
             Checkpoint { template: target.id, manifest: target.snapshot, memory: snapshot.memory };
         Ok(self.apply(id, Input::RollBack(checkpoint.into())).await?.timed(timer).sandbox)

@@ -213,6 +213,7 @@ impl ProjectTemplates {
             network: NetworkRules::of(&sandbox.settings),
             metadata: sandbox.settings.metadata.clone(),
             removed_services: sandbox.settings.removed_services.clone(),
+            service_env: sandbox.settings.service_env.clone(),
             ..self.describe(snapshot, Source::Sandbox(sandbox.id.clone()))?
         })
     }
@@ -233,6 +234,7 @@ impl ProjectTemplates {
             network: None,
             metadata: Default::default(),
             removed_services: Vec::new(),
+            service_env: Default::default(),
             expires_at: None,
             names: Vec::new(),
             staged_on: None,

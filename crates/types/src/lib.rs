@@ -28,7 +28,7 @@ pub use policy::{Destination, Policy, Ranges, Resolved, is_domain};
 pub use project::{InvalidLabel, Project, parse_label};
 pub use records::{
     COMPOSE_PROJECT_KEY, CONTAINER_KEY, Captures, Egress, Ingress, Keep, NetworkRules, OnTimeout, Retention,
-    Sandbox, Settings, Sleep, Source, State, Template,
+    Sandbox, ServiceEnv, Settings, Sleep, Source, State, Template,
 };
 pub use sketch::{RecentLayers, Sketch, mark};
 pub use termination::{Ended, Reason, Termination};

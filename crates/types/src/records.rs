@@ -146,9 +146,21 @@ pub struct Settings {
     /// The keys of the services that were removed while its guest could not be told.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub removed_services: Vec<String>,
+    /// The variables of each service, by its key. They are kept here so that the record can leave their values out.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub service_env: ServiceEnv,
 }
 
+pub type ServiceEnv = BTreeMap<String, BTreeMap<String, String>>;
+
 impl Settings {
+    /// Removes all that may be secret.
+    pub fn clear_secrets(&mut self) {
+        self.env.clear();
+        self.service_env.clear();
+        self.egress = Egress::default();
+    }
+
     /// See [`Template::public_id`].
     pub fn public_template_id(&self) -> &str {
         self.template_family.as_deref().unwrap_or(self.template.as_str())
@@ -283,6 +295,9 @@ pub struct Template {
     /// For a snapshot, its sandbox's [`Settings::removed_services`], which its files may still have.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub removed_services: Vec<String>,
+    /// For a snapshot, its sandbox's [`Settings::service_env`].
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub service_env: ServiceEnv,
     /// When it will be deleted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Timestamp>,

@@ -4,8 +4,8 @@ use aenv_control::{Control, Guest};
 use aenv_guest_protocol::connect::{Code, Decoder, End, Frame, MAX_MESSAGE};
 use aenv_guest_protocol::environment::Variables;
 use aenv_guest_protocol::keyed::Ending;
-use aenv_guest_protocol::process::{Config, Event, Report, Start};
-use aenv_guest_protocol::{keyed, results, service};
+use aenv_guest_protocol::process::{Event, Report, Start};
+use aenv_guest_protocol::results;
 use aenv_sandbox::{CommandLog, NewCommand};
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
@@ -47,27 +47,15 @@ impl CommandCall {
         // The guest tells the client what is wrong with any other request.
         let Ok(Some(Frame::Message(Start { process, .. }))) = decoder.take() else { return Ok(None) };
 
-        let Config { cmd, args, envs, cwd } = process;
         let user = user_of(request.headers());
-        let command = NewCommand {
-            api: "e2b",
-            argv: &Vec::from_iter([cmd].into_iter().chain(args)),
-            variables: Some(&envs),
-            cwd: cwd.as_deref(),
-            user: user.as_deref(),
-            key: envs.get(keyed::VARIABLE).map(String::as_str),
-            service: envs.get(service::VARIABLE).map(String::as_str),
-        };
+        let command = NewCommand::of("e2b", &process, user.as_deref());
         let id = command.id_in(&guest.sandbox);
         let log = log();
-        if guest.sandbox.settings.has_containers {
-            log.learn_services_variables().await?;
-        }
         log.start(&id, command);
         request
             .headers_mut()
             .insert(results::ID_HEADER, HeaderValue::try_from(&id).map_err(Error::internal)?);
-        Ok(Some(Self { log, started: Some((id, envs)), last: Bytes::new() }))
+        Ok(Some(Self { log, started: Some((id, process.envs)), last: Bytes::new() }))
     }
 
     /// Passes the guest's reply on, without the results in its last frame.

@@ -207,7 +207,8 @@ async fn prepare_sandbox(
     for image in images {
         project.sandboxes.join(id, image).await?;
     }
-    Ok(())
+    let Spec { key, program, .. } = &container.record.spec;
+    Ok(project.sandboxes.add_service_env(id, [(key.clone(), program.env.clone())].into()).await?)
 }
 
 fn has_way_out(spec: &Spec) -> bool {

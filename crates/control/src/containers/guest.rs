@@ -57,14 +57,7 @@ impl Guest {
                 agent => agent,
             }
         };
-        let ready = async {
-            let agent = waking.await?;
-            if container.is_service() {
-                project.sandboxes.command_log(id, &agent).learn_services_variables().await?;
-            }
-            Ok(agent)
-        };
-        match ready.await {
+        match waking.await {
             Ok(agent) => Ok(Self {
                 project: project.clone(),
                 sandbox: id.clone(),
@@ -94,10 +87,9 @@ impl Guest {
 
     /// Adds a process of the container `spec` to the sandbox's record.
     pub fn record_start(&self, id: &str, spec: &Spec, program: &Program) {
-        self.commands().learn_variables(&spec.program.env);
         let command = NewCommand {
             api: "docker",
-            argv: &program.argv,
+            argv: program.argv.iter().map(String::as_str).collect(),
             variables: Some(&program.env),
             cwd: Some(&program.working_dir),
             user: Some(&program.user),

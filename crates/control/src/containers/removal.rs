@@ -78,8 +78,12 @@ pub(super) async fn destroy(project: &ProjectControl, container: &Container, tim
         container.has_paused_sandbox() && container.is_stopped() && !others.iter().all(Container::is_stopped);
     if others.is_empty() {
         end_sandbox(project, sandbox).await?;
-    } else if stays_paused || !delete_in_guest(project, container).await? {
-        project.sandboxes.note_removed_service(sandbox, container.record.spec.key.clone()).await?;
+    } else {
+        let is_in_guest = stays_paused || !delete_in_guest(project, container).await?;
+        project
+            .sandboxes
+            .note_removed_service(sandbox, container.record.spec.key.clone(), is_in_guest)
+            .await?;
     }
     // The record goes, because its variables may be secret.
     if project.records.catalog.remove_container(container.id(), &Record::default()).await? {

@@ -22,8 +22,6 @@ struct State {
     is_incomplete: bool,
     /// Those whose values the record must not show.
     variables: Arc<Variables>,
-    /// Whether they include those of its services.
-    has_services_variables: bool,
     /// When the last kill for memory that has been recorded was, by the guest's clock.
     last_oom_kill: Option<Duration>,
 }
@@ -97,14 +95,6 @@ impl OpenCommands {
 
     pub fn add_variables(&self, more: &Variables) {
         redact::include(Arc::make_mut(&mut lock(&self.0).variables), more);
-    }
-
-    pub fn has_services_variables(&self) -> bool {
-        lock(&self.0).has_services_variables
-    }
-
-    pub fn set_has_services_variables(&self) {
-        lock(&self.0).has_services_variables = true;
     }
 
     /// Returns whether this is news.

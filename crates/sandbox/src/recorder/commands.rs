@@ -5,22 +5,20 @@ use std::time::Duration;
 
 use aenv_api_types::CommandExit;
 use aenv_api_types::record::{CommandRequest, CommandResult, Event, EventKind};
-use aenv_catalog::{ContainerQuery, EntryKind};
+use aenv_catalog::EntryKind;
 use aenv_guest_protocol::connect::Code;
-use aenv_guest_protocol::container::Spec;
 use aenv_guest_protocol::environment::Variables;
 use aenv_guest_protocol::keyed::{self, Ending};
+use aenv_guest_protocol::process::Config;
 use aenv_guest_protocol::redact::{self, redact_start};
 use aenv_guest_protocol::results::{self, MAX_OOM_KILLS, OUTPUT_KEPT, OomKill, Results};
 use aenv_guest_protocol::service;
 use aenv_machine::{Agent, AgentError, OpenCommands};
 use aenv_types::{Id, Project, Sandbox, SandboxId};
 use jiff::Timestamp;
-use serde::de::IgnoredAny;
 use tokio::time::timeout;
 
 use super::{MAX_ENTRIES, Recorder};
-use crate::error::Result;
 use crate::observe::moment;
 
 const MAX_ARGV: usize = 4 << 10;
@@ -31,11 +29,11 @@ const MAX_REPLY: usize = 4 << 20;
 /// A pause or a kill waits no longer for a guest's results.
 const COLLECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct NewCommand<'a> {
     /// `e2b`, `docker` or `aenv`.
     pub api: &'static str,
-    pub argv: &'a [String],
+    pub argv: Vec<&'a str>,
     /// Those that it gets besides the sandbox's. They are only used to take their values out.
     pub variables: Option<&'a Variables>,
     pub cwd: Option<&'a str>,
@@ -44,7 +42,19 @@ pub struct NewCommand<'a> {
     pub service: Option<&'a str>,
 }
 
-impl NewCommand<'_> {
+impl<'a> NewCommand<'a> {
+    pub fn of(api: &'static str, Config { cmd, args, envs, cwd }: &'a Config, user: Option<&'a str>) -> Self {
+        Self {
+            api,
+            argv: [cmd].into_iter().chain(args).map(String::as_str).collect(),
+            variables: Some(envs),
+            cwd: cwd.as_deref(),
+            user,
+            key: envs.get(keyed::VARIABLE).map(String::as_str),
+            service: envs.get(service::VARIABLE).map(String::as_str),
+        }
+    }
+
     /// Repeats of a request with a key get the same ID, until a rollback lets the key run again.
     pub fn id_in(&self, sandbox: &Sandbox) -> String {
         let Some(key) = self.key else { return Id::random().to_string() };
@@ -66,27 +76,6 @@ pub struct CommandLog {
 impl CommandLog {
     pub(crate) fn new(recorder: Arc<Recorder>, project: Project, sandbox: SandboxId, agent: &Agent) -> Self {
         Self { recorder, project, sandbox, open: agent.commands().clone() }
-    }
-
-    /// Must come before [`Self::start`] in a sandbox that may have services, whose variables may be in any command.
-    pub async fn learn_services_variables(&self) -> Result<()> {
-        #[derive(serde::Deserialize)]
-        struct Container {
-            spec: Spec,
-        }
-        if !self.open.has_services_variables() {
-            let catalog = self.recorder.catalog.of(&self.project);
-            for row in catalog.containers::<Container, IgnoredAny>(ContainerQuery::In(&self.sandbox)).await? {
-                self.learn_variables(&row.record.spec.program.env);
-            }
-            self.open.set_has_services_variables();
-        }
-        Ok(())
-    }
-
-    /// Keeps their values out of every later command's entry.
-    pub fn learn_variables(&self, variables: &Variables) {
-        self.open.add_variables(variables);
     }
 
     /// Comes before the request goes to the guest, so that the record also has a command that crashes it.

@@ -211,6 +211,9 @@ impl<M: MachineProvider> Owned<M> {
     /// Changes the task's record, and not the catalog's.
     pub(super) fn set_record(&mut self, record: Option<Sandbox>) {
         let running = record.as_ref().filter(|sandbox| matches!(sandbox.state, State::Running { .. }));
+        if let (Some(sandbox), Some(agent)) = (running, self.vm.agent()) {
+            sandbox.settings.service_env.values().for_each(|env| agent.commands().add_variables(env));
+        }
         self.registry.publish(&self.id, running.cloned());
         self.record = record;
     }
