@@ -26,13 +26,15 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 class Server:
-    def __init__(self, program: str, home: Path, *flags: str) -> None:
+    def __init__(self, program: str, home: Path, *flags: str, port: int = PORT) -> None:
         # Or writing out the benchmark's own files would be measured too.
         os.sync()
         began = time.perf_counter()
         self.program, self.home, self.local = program, home, threading.local()
         self.tokens: dict[str, str] = {}
-        self.process = subprocess.Popen([program, "serve", "--home", home, *flags], stderr=subprocess.DEVNULL)
+        self.port = port
+        command = [program, "serve", f"--home={home}", f"--listen=127.0.0.1:{port}", *flags]
+        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
         while self.process.poll() is None:
             with contextlib.suppress(ConnectionError):
                 self.connection.request("GET", "/health")
@@ -49,7 +51,7 @@ class Server:
     def connection(self) -> HTTPConnection:
         """Each thread has its own. The server closes one that has been idle for 75 seconds."""
         if time.monotonic() - getattr(self.local, "last_call", -math.inf) > 60:
-            self.local.connection = HTTPConnection("127.0.0.1", PORT)
+            self.local.connection = HTTPConnection("127.0.0.1", self.port)
         self.local.last_call = time.monotonic()
         return cast(HTTPConnection, self.local.connection)
 
@@ -84,7 +86,7 @@ class Server:
 
     def cli(self, *arguments: str) -> str:
         env = {name: value for name, value in os.environ.items() if not name.startswith(("E2B_", "AENV_"))}
-        env |= {"AENV_URL": f"http://127.0.0.1:{PORT}", "AENV_API_KEY": self.key}
+        env |= {"AENV_URL": f"http://127.0.0.1:{self.port}", "AENV_API_KEY": self.key}
         return subprocess.check_output(
             [self.program, *arguments], text=True, env=env, stdin=subprocess.DEVNULL
         )
@@ -154,8 +156,8 @@ def bytes_of(file: Path, field: str) -> int:
 
 
 @contextlib.contextmanager
-def running(program: str, home: Path, *flags: str) -> Iterator[Server]:
-    server = Server(program, home, *flags)
+def running(program: str, home: Path, *flags: str, port: int = PORT) -> Iterator[Server]:
+    server = Server(program, home, *flags, port=port)
     try:
         yield server
     finally:
