@@ -116,6 +116,9 @@ impl Node {
         let settings = Settings {
             has_containers: false,
             removed_services: Vec::new(),
+            service_env: Default::default(),
+            volumes: Vec::new(),
+            size: None,
             template: template.id,
             template_name: template.names.into_iter().next(),
             template_family: None,
@@ -147,6 +150,8 @@ impl Node {
             sleep: None,
             usage: Default::default(),
             has_open_commands: false,
+            was_stuck: false,
+            resumed_at: None,
             node: None,
         };
         Ok(catalog.with_root((&self.store, &*id, sandbox.root()), self.catalog.add_sandbox(&sandbox)).await?)

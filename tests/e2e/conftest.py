@@ -13,6 +13,7 @@ import minio
 import pytest
 from e2b import Sandbox
 from harness import Server, wait_until
+from sites import certificate, serving
 from world import MOUNTS, World, unshare
 
 
@@ -66,7 +67,15 @@ def soak(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def server(pytestconfig, target, tools, tmp_path_factory):
+def authority(tmp_path_factory):
+    """The files of a certificate authority that the suite's servers trust."""
+    files = certificate(tmp_path_factory.mktemp("authority"), "suite")
+    os.environ["SSL_CERT_DIR"] = str(files[0].parent)
+    return files
+
+
+@pytest.fixture(scope="session")
+def server(pytestconfig, target, tools, authority, tmp_path_factory):
     routes = Path("/proc/self/net/route").read_text().splitlines()[1:]
     assert not routes, "there is a route out: run this through scripts/test"
     unshare(MOUNTS)
@@ -134,6 +143,12 @@ def world(server, tmp_path_factory):
     world = World(tmp_path_factory.mktemp("world"))
     yield world
     world.close()
+
+
+@pytest.fixture
+def sites(world, authority, tmp_path):
+    with serving(world, tmp_path, authority) as sites:
+        yield sites
 
 
 def minio_program(target):

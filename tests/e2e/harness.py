@@ -19,7 +19,7 @@ from e2b import Sandbox
 Reply = namedtuple("Reply", "status json headers")
 # Only then can a volume server take over from a dead one, and only then is there a keeper.
 CAN_RESEND = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 9)
-SERVERS = {"supervisor", "serve", "volume-server", *(["volume-keeper"] if CAN_RESEND else [])}
+SERVERS = {"supervisor", "serve", "egress-server", "volume-server", *(["volume-keeper"] if CAN_RESEND else [])}
 
 
 def wait_until(condition, explain=lambda: "the condition never held", patience=180):
@@ -224,6 +224,9 @@ class Server:
 
     def create(self, template, **options):
         return Sandbox.create(template, timeout=3600, **self.sdk_options(), **options)
+
+    def attach(self, sandbox):
+        return Sandbox.connect(sandbox, timeout=3600, **self.sdk_options())
 
     def sdk_options(self):
         """For a server that the SDK's variables do not name."""

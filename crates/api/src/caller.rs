@@ -8,13 +8,12 @@ use std::sync::Arc;
 use aenv_api_types::Info;
 use aenv_control::{KeyHolder, ProjectControl, phase_millis};
 use aenv_machine::PhaseTimer;
-use aenv_types::Id;
+use aenv_types::{Id, VolumeId};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 
-use crate::cipher::Cipher;
-use crate::signer::signed_url;
+use crate::signer::{signed_url, volume_token};
 use crate::{Api, Error, Result};
 
 #[derive(Clone)]
@@ -48,8 +47,8 @@ impl Caller {
         signed_url(self.api.control.keys.operator_key(), self.holder().key_id(), key, request)
     }
 
-    pub(crate) fn cipher(&self) -> Cipher {
-        Cipher::new(self.api.control.keys.operator_key())
+    pub(crate) fn volume_token(&self, volume: &VolumeId) -> String {
+        volume_token(self.api.control.keys.operator_key(), self.holder().key_id(), volume.as_str())
     }
 }
 

@@ -77,6 +77,10 @@ impl Error {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause)
     }
 
+    pub(crate) fn status(&self) -> StatusCode {
+        self.status
+    }
+
     pub(crate) fn into_message(self) -> String {
         self.message
     }
@@ -104,6 +108,8 @@ impl From<aenv_control::Error> for Error {
             Sandbox(error) => return error.into(),
             Template(error) => return error.into(),
             Build(error) => return error.into(),
+            Volume(error) => return error.into(),
+            TooManySecrets(_) => (StatusCode::CONFLICT, Some("secret_limit_reached")),
             Invalid(_) => (StatusCode::BAD_REQUEST, None),
             NotAPeer => (StatusCode::UNAUTHORIZED, None),
             NotFound(_) => (StatusCode::NOT_FOUND, None),
@@ -131,7 +137,7 @@ impl From<aenv_sandbox::Error> for Error {
         use aenv_sandbox::Error::*;
         let status = match error {
             NotFound(_) | Ended(..) | Interrupted(_) | Refused(_, Refusal::Paused) => StatusCode::NOT_FOUND,
-            Refused(..) | Conflict(_) => StatusCode::CONFLICT,
+            Refused(..) | Conflict(_) | StuckAgent => StatusCode::CONFLICT,
             Invalid(_) | Unusable(_) => StatusCode::BAD_REQUEST,
             BeyondQuota(_) => StatusCode::FORBIDDEN,
             Full | QuotaFull(_) | Busy(_) => StatusCode::TOO_MANY_REQUESTS,
@@ -141,7 +147,11 @@ impl From<aenv_sandbox::Error> for Error {
             Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         let reason = if let Ended(_, reason) = error { Some(reason.name()) } else { None };
-        let error_code = matches!(error, Unusable(_)).then_some("unusable");
+        let error_code = match error {
+            Unusable(_) => Some("unusable"),
+            StuckAgent => Some("sandbox_snapshot_guest_agent_unresponsive"),
+            _ => None,
+        };
         Self { reason, error_code, is_misrouted: error.is_misrouted(), ..Self::new(status, error) }
     }
 }
@@ -184,6 +194,25 @@ impl From<aenv_build::Error> for Error {
             TooMany | UploadsBusy => StatusCode::TOO_MANY_REQUESTS,
             Catalog(error) => return aenv_control::Error::from(error).into(),
             Io(_) => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::new(status, error)
+    }
+}
+
+impl From<aenv_volume::Error> for Error {
+    fn from(error: aenv_volume::Error) -> Self {
+        use aenv_volume::Error::*;
+        let status = match &error {
+            NotFound | Stale => StatusCode::NOT_FOUND,
+            Exists | NotEmpty => StatusCode::CONFLICT,
+            NotDirectory | IsDirectory | NameTooLong | Invalid(_) => StatusCode::BAD_REQUEST,
+            AccessDenied | NotOwner => StatusCode::FORBIDDEN,
+            OverQuota => StatusCode::INSUFFICIENT_STORAGE,
+            Store(cause) if cause.kind() == std::io::ErrorKind::StorageFull => {
+                StatusCode::INSUFFICIENT_STORAGE
+            }
+            _ if error.is_outage() => StatusCode::SERVICE_UNAVAILABLE,
+            Catalog(_) | Store(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error)
     }

@@ -4,7 +4,6 @@
 
 mod auth;
 mod caller;
-mod cipher;
 mod console;
 mod dispatch;
 mod docker;
@@ -41,6 +40,7 @@ use axum::middleware::from_fn_with_state;
 use axum::routing::{get, put};
 
 use crate::caller::Caller;
+pub use crate::e2b::templates::ecr::Ecr;
 pub use crate::e2b::templates::planner::RecipePlanner;
 use crate::error::{Error, Result};
 use crate::proxy::Proxy;
@@ -74,6 +74,7 @@ pub fn router(control: Arc<Control>, settings: Settings) -> Router {
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
         .layer(from_fn_with_state(api.clone(), auth::require_key))
         .route(&format!("{SIGNED_PATH}/{{key}}"), put(uploads::upload_signed).with_state(api.clone()))
+        .merge(e2b::volume_content::routes(api.clone()))
         .merge(peers::routes(api.clone()))
         .route("/health", get(health).with_state(api.clone()))
         .route("/openapi.json", get(encoded))

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use aenv_control::Hop;
-use aenv_control::peers::{CHILDREN_PATH, LAYERS_PATH, NewChild, ROOM_PATH, SANDBOXES_PATH, UPLOADS_PATH};
+use aenv_control::peers::{
+    CHILDREN_PATH, LAYERS_PATH, NewChild, ROOM_PATH, SANDBOXES_PATH, SECRETS_PATH, UPLOADS_PATH,
+};
 use aenv_types::{Id, LayerId, Project, Sandbox};
 use axum::body::Body;
 use axum::extract::{DefaultBodyLimit, Request, State};
@@ -24,6 +26,10 @@ pub(crate) async fn accept(State(api): Shared, request: Request, next: Next) -> 
 pub(crate) fn routes(api: Arc<Api>) -> Router {
     Router::new()
         .route(ROOM_PATH, get(async |State(api): Shared| Result::Ok(api.control.node.require_room()?)))
+        .route(
+            SECRETS_PATH,
+            get(async |State(api): Shared| Result::Ok(api.control.node.refresh_secrets().await?)),
+        )
         .route(CHILDREN_PATH, post(start_child))
         .route(&format!("{SANDBOXES_PATH}/{{id}}"), get(check_running).post(wake))
         .route(&format!("{LAYERS_PATH}/{{id}}/{{start}}/{{end}}"), get(read_layer))

@@ -1,4 +1,4 @@
-//! Signed URLs for builds' uploads, which E2B's clients send without the API key.
+//! Signed URLs for builds' uploads, and tokens for volumes' content. E2B's clients send both without the API key.
 
 use std::time::Duration;
 
@@ -31,4 +31,14 @@ pub(crate) fn signed_url(secret: &str, by: Option<&Id>, key: &Id, request: &Part
 pub(crate) fn sign(secret: &str, by: Option<&Id>, key: &Id, expires: i64) -> Id {
     let inputs = [b"upload", secret.as_bytes(), key.as_str().as_bytes(), &expires.to_le_bytes()];
     Id::derived_for(by.map(Id::as_str), &inputs)
+}
+
+/// A token that acts for the API key `by`, on one volume, until that key is revoked. Clients never renew one.
+pub(crate) fn volume_token(secret: &str, by: Option<&Id>, volume: &str) -> String {
+    let by = by.map(Id::as_str);
+    format!(
+        "{}.{}",
+        by.unwrap_or_default(),
+        Id::derived_for(by, &[b"volume", secret.as_bytes(), volume.as_bytes()])
+    )
 }

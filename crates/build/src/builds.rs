@@ -38,6 +38,8 @@ pub struct Request {
     pub name: String,
     pub tags: Vec<String>,
     pub shape: Shape,
+    /// See [`aenv_types::Template::size`].
+    pub size: Option<aenv_types::Size>,
     pub free_disk_mib: Option<u32>,
 }
 
@@ -161,7 +163,10 @@ impl ProjectBuilds {
     }
 
     /// Records a build, which then waits for [`Self::start`].
-    pub async fn request(&self, Request { name, tags, shape, free_disk_mib }: Request) -> Result<Build> {
+    pub async fn request(
+        &self,
+        Request { name, tags, shape, size, free_disk_mib }: Request,
+    ) -> Result<Build> {
         let whole = parse_name(&name)?;
         let (family, tag) = split_name(&whole);
         let has_own_tag = tag != DEFAULT_TAG || whole.len() < name.trim().len();
@@ -182,6 +187,7 @@ impl ProjectBuilds {
             family: parse_name(family)?,
             names,
             shape,
+            size,
             free_disk_mib,
             progress: Progress::Waiting,
             created_at: now,

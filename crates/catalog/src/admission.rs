@@ -171,7 +171,7 @@ mod tests {
         assert!(!another().await.err().unwrap().is_hopeless());
 
         drop(first);
-        catalog.update_sandbox(&sandbox).await.unwrap();
+        catalog.update_sandbox(&sandbox, None).await.unwrap();
         while own.usage().await.unwrap().running == 2 {
             tokio::task::yield_now().await;
         }

@@ -16,6 +16,9 @@ pub struct Build {
     /// The names that its template will get.
     pub names: Vec<String>,
     pub shape: Shape,
+    /// See [`aenv_types::Template::size`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size: Option<aenv_types::Size>,
     /// The disk grows until this much is free.
     pub free_disk_mib: Option<u32>,
     pub progress: Progress,
@@ -139,6 +142,7 @@ pub(crate) mod tests {
             family: "app".into(),
             names: vec![],
             shape: Shape::default(),
+            size: None,
             free_disk_mib: None,
             progress: Progress::Waiting,
             created_at: Timestamp::now(),

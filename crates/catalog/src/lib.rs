@@ -6,6 +6,8 @@ mod admission;
 mod builds;
 mod containers;
 mod database;
+mod deliveries;
+mod events;
 mod facts;
 mod gc_roots;
 mod intents;
@@ -22,9 +24,13 @@ mod requests;
 mod reservation;
 mod restore;
 mod sandboxes;
+mod secrets;
 mod storage;
 mod templates;
 mod terminations;
+mod volume_rows;
+mod volumes;
+mod webhooks;
 mod window;
 
 use aenv_types::{Id, NodeId};
@@ -36,6 +42,8 @@ pub use crate::builds::{Build, Line, Progress};
 pub use crate::containers::{ContainerQuery, ContainerRow, ResourceRow};
 use crate::database::Database;
 pub use crate::database::{InvalidUrl, Location, PostgresUrl};
+pub use crate::deliveries::{Attempt, AttemptQuery, AttemptStats, Delivery};
+pub use crate::events::{EventQuery, LifecycleEvent, LifecycleKind};
 pub use crate::gc_roots::RecordRoot;
 pub use crate::jobs::{DueJob, JobState};
 pub use crate::keys::{Key, KeyHolder, is_key_shaped, new_secret};
@@ -48,6 +56,9 @@ pub use crate::requests::Claim;
 pub use crate::reservation::Reservation;
 pub use crate::storage::{Evicted, Hold, HoldKind, Shortfall};
 pub use crate::templates::TemplateQuery;
+pub use crate::volume_rows::{Chunk, Inode, InodeKind, VolumeRows};
+pub use crate::volumes::Volume;
+pub use crate::webhooks::Webhook;
 pub use crate::window::Window;
 
 /// The migrations, in order. A released one never changes, because its checksum is in every catalog.
@@ -64,6 +75,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/10.sql"),
     include_str!("../migrations/11.sql"),
     include_str!("../migrations/12.sql"),
+    include_str!("../migrations/13.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -156,6 +168,10 @@ impl Catalog {
 
 fn nanoseconds(time: Timestamp) -> i64 {
     time.as_nanosecond().try_into().unwrap_or(i64::MAX)
+}
+
+fn signed(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
 }
 
 /// Parses a column that holds an ID or a project.

@@ -30,7 +30,7 @@ macro_rules! table {
 }
 
 /// Each table comes after those that it refers to.
-const TABLES: [Table; 19] = [
+const TABLES: [Table; 30] = [
     table!("api_keys", Some("the key"), name Text, id Text, hash Text, record Text),
     table!("quotas", Some("a quota for the project"), project Text, record Text),
     table!("templates", None, id Text, record Text, created_at Integer, sandbox Text, used_at Integer,
@@ -57,6 +57,20 @@ const TABLES: [Table; 19] = [
     table!("container_groups", Some("a group of containers named"), name Text, project Text, sandbox Text),
     table!("container_resources", Some("a network or a volume named"), name Text, project Text, kind Text,
         record Text, holder Text),
+    table!("secrets", Some("a secret named"), name Text, project Text, id Text, reference Text, created_at Integer,
+        version Integer, record Text, value Text),
+    table!("authorities", None, project Text, value Text),
+    table!("events", None, id Text, project Text, sandbox Text, kind Text, happened_at Integer, record Text),
+    table!("webhooks", None, id Text, project Text, record Text, value Text),
+    table!("webhook_kinds", None, project Text, kind Text, webhook Text),
+    table!("webhook_deliveries", None, webhook Text, event Text, attempts Integer, due_at Integer),
+    table!("webhook_attempts", None, id Text, webhook Text, event Text, attempted_at Integer, has_failed Flag,
+        millis Integer, record Text),
+    table!("volumes", Some("a volume named"), name Text, id Text, project Text, changed_at Integer,
+        max_bytes Integer, used_bytes Integer, revision Integer),
+    table!("volume_inodes", None, volume Text, number Integer, unnamed_at Integer, record Text),
+    table!("volume_entries", None, volume Text, directory Integer, name Text, inode Integer, position Integer),
+    table!("volume_chunks", None, volume Text, inode Integer, position Integer, object Text, length Integer),
 ];
 
 impl Catalog {

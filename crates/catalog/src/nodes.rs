@@ -141,7 +141,7 @@ mod tests {
 
         first.release_sandbox(&sandbox.id, None).await.unwrap();
         let claims = join_all(nodes.iter().map(|node| node.claim_sandbox(&sandbox.id))).await;
-        let writes = join_all(nodes.iter().map(|node| node.update_sandbox(&sandbox))).await;
+        let writes = join_all(nodes.iter().map(|node| node.update_sandbox(&sandbox, None))).await;
         assert_eq!(claims.iter().flatten().count(), 1);
         assert!(claims.iter().zip(writes).all(|(claim, write)| claim.is_ok() == write.is_ok()));
     }
@@ -160,7 +160,7 @@ mod tests {
 
         let ending =
             Termination { reason: Reason::Killed, at: sandbox.started_at, detail: None, last_snapshot: None };
-        assert!(matches!(silent.update_sandbox(&sandbox).await, Err(Error::NotOwner)));
+        assert!(matches!(silent.update_sandbox(&sandbox, None).await, Err(Error::NotOwner)));
         assert!(matches!(silent.end_sandbox(&sandbox, ending).await, Err(Error::NotOwner)));
         silent.release_sandbox(&sandbox.id, None).await.unwrap();
         assert_eq!(target.own_sandboxes().await.unwrap().len(), 1);

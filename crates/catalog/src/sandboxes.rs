@@ -7,7 +7,7 @@ use aenv_types::{NodeId, Sandbox, SandboxId};
 use jiff::Timestamp;
 
 use crate::database::{Database, Statement, sql};
-use crate::{Catalog, Error, ProjectCatalog, Result, Window, nanoseconds};
+use crate::{Catalog, Error, LifecycleEvent, LifecycleKind, ProjectCatalog, Result, Window, nanoseconds};
 
 /// Binds every column of the sandbox's row except `node`, as `$1` to `$10`.
 fn bind_row(sandbox: &Sandbox, statement: &'static str) -> Result<Statement> {
@@ -29,16 +29,37 @@ impl Catalog {
     pub async fn add_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
         let insert =
             bind_row(sandbox, "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $11, $9, $10)")?;
-        insert.bind(&self.node).run(&self.database).await.map(drop).map_err(Error::unless_expelled)
+        self.write_sandbox(insert, sandbox, Some(LifecycleKind::Created))
+            .await
+            .map_err(Error::unless_expelled)
     }
 
-    pub async fn update_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
+    /// `event` is what the change is to the sandbox's user, if anything.
+    pub async fn update_sandbox(&self, sandbox: &Sandbox, event: Option<LifecycleKind>) -> Result<()> {
         let update = bind_row(
             sandbox,
             "UPDATE sandboxes SET record = $2, expires_at = $3, started_at = $4, is_paused = $5, project = $6, \
              vcpus = $7, memory_mib = $8, access_token = $9, founder = $10 WHERE id = $1 AND node = $11",
         )?;
-        update.bind(&self.node).run(&self.database).await?.then_some(()).ok_or(Error::NotOwner)
+        self.write_sandbox(update, sandbox, event).await
+    }
+
+    async fn write_sandbox(
+        &self,
+        write: Statement,
+        sandbox: &Sandbox,
+        event: Option<LifecycleKind>,
+    ) -> Result<()> {
+        let write = write.bind(&self.node);
+        let Some(kind) = event else {
+            return write.run(&self.database).await?.then_some(()).ok_or(Error::NotOwner);
+        };
+        let mut transaction = self.database.begin().await?;
+        if !write.run(&mut transaction).await? {
+            return Err(Error::NotOwner);
+        }
+        LifecycleEvent::new(kind, sandbox).add(&mut transaction).await?;
+        transaction.commit().await
     }
 
     /// Adds a sandbox that has no owner, unless it exists or has ended. Returns whether it did.

@@ -135,14 +135,20 @@ impl ProjectCatalog {
 
     async fn lock_storage(&self) -> Result<Transaction> {
         let mut transaction = self.database.begin().await?;
-        let lock = sql("INSERT INTO storage_locks (project) VALUES ($1) \
-             ON CONFLICT (project) DO UPDATE SET project = $1");
-        lock.bind(&self.project).run(&mut transaction).await.map(|_| transaction)
+        self.lock_storage_in(&mut transaction).await.map(|()| transaction)
     }
 
-    async fn sum(&self, transaction: &mut Transaction) -> Result<u64> {
-        let sum =
-            sql("SELECT CAST(COALESCE(SUM(bytes), 0) AS BIGINT) FROM stored_objects WHERE project = $1");
+    pub(crate) async fn lock_storage_in(&self, transaction: &mut Transaction) -> Result<()> {
+        let lock = sql("INSERT INTO storage_locks (project) VALUES ($1) \
+             ON CONFLICT (project) DO UPDATE SET project = $1");
+        lock.bind(&self.project).run(transaction).await.map(drop)
+    }
+
+    pub(crate) async fn sum(&self, transaction: &mut Transaction) -> Result<u64> {
+        let sum = sql(
+            "SELECT CAST(COALESCE(SUM(bytes), 0) AS BIGINT) FROM (SELECT bytes FROM stored_objects WHERE project = $1 \
+             UNION ALL SELECT used_bytes FROM volumes WHERE project = $1) AS stored",
+        );
         sum.bind(&self.project).value(transaction).await.map(i64::unsigned_abs)
     }
 

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use crate::database::sql;
 use crate::lineage::add_ancestor;
-use crate::{Catalog, Error, ProjectCatalog, Result, Window, nanoseconds};
+use crate::{Catalog, Error, LifecycleEvent, LifecycleKind, ProjectCatalog, Result, Window, nanoseconds};
 
 impl Catalog {
     pub async fn end_sandbox(&self, sandbox: &Sandbox, termination: Termination) -> Result<()> {
@@ -32,6 +32,8 @@ impl Catalog {
             .bind(&ended.sandbox.descent().founder)
             .run(&mut transaction)
             .await?;
+        let event = LifecycleEvent::new(LifecycleKind::Killed, &ended.sandbox);
+        LifecycleEvent { reason: Some(ended.termination.reason), ..event }.add(&mut transaction).await?;
         transaction.commit().await
     }
 

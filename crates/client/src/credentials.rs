@@ -52,8 +52,12 @@ impl Credentials {
     }
 
     pub(super) fn exports(&self) -> String {
-        let pairs =
-            [("E2B_API_URL", &self.url), ("E2B_SANDBOX_URL", &self.url), ("E2B_API_KEY", &self.api_key)];
+        let pairs = [
+            ("E2B_API_URL", &self.url),
+            ("E2B_SANDBOX_URL", &self.url),
+            ("E2B_VOLUME_API_URL", &self.url),
+            ("E2B_API_KEY", &self.api_key),
+        ];
         pairs.map(|(name, value)| format!("export {name}={}", shell_word(value))).join("\n")
     }
 }

@@ -30,6 +30,7 @@ mod snapshot;
 mod store;
 mod transfer;
 mod tree;
+mod volume;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -69,6 +70,8 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
         Snapshot(SnapshotCommand::Export { snapshot, reference, insecure }) => {
             snapshot::export(&server()?, &snapshot, &reference, insecure).await?
         }
+        Volume(command) => volume::volume(&server()?, command, as_table).await?,
+        Secret(command) => project::secret(&server()?, command, as_table).await?,
         Key(command) => project::key(&server()?, command, as_table).await?,
         Quota(command) => project::quota(&server()?, command, as_table).await?,
         Node(command) => node::command(&server()?, command, as_table).await?,

@@ -1,11 +1,11 @@
-//! `aenv key` and `aenv quota`.
+//! `aenv key`, `aenv secret` and `aenv quota`.
 
 use aenv_api_types::Amounts;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::cli::{KeyCommand, QuotaCommand};
+use crate::cli::{KeyCommand, QuotaCommand, SecretCommand};
 use crate::connection::{Connection, text};
 use crate::output::{print, print_list};
 
@@ -21,6 +21,28 @@ pub(super) async fn key(server: &Connection, command: KeyCommand, as_table: bool
             print_list(&server.get(&["aenv", "v1", "keys"]).await?, as_table, &columns)
         }
         KeyCommand::Revoke { name } => server.delete(&["aenv", "v1", "keys", &name]).await,
+    }
+}
+
+pub(super) async fn secret(server: &Connection, command: SecretCommand, as_table: bool) -> Result<()> {
+    match command {
+        SecretCommand::Set { name } => {
+            let input =
+                std::io::read_to_string(std::io::stdin()).context("the value must be text in UTF-8")?;
+            let value = input.trim_start_matches('\u{FEFF}').trim_end_matches(['\r', '\n']);
+            match server.find(&["secrets", &name]).await? {
+                Some(_) => server.post(&["secrets", &name], &json!({"value": value})).await?,
+                None => server.post(&["secrets"], &json!({"name": name, "value": value})).await?,
+            };
+            let request =
+                server.request(Method::GET, &["secrets", &name]).query(&[("includePlaceholder", true)]);
+            print(text(&server.send(request).await?.json().await?, "placeholder")?)
+        }
+        SecretCommand::List => {
+            let columns = [("NAME", "name"), ("VERSION", "currentVersion"), ("UPDATED", "updatedAt")];
+            print_list(&server.get_all(&["secrets"], &[]).await?, as_table, &columns)
+        }
+        SecretCommand::Delete { name } => server.delete(&["secrets", &name]).await,
     }
 }
 

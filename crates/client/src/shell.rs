@@ -28,6 +28,7 @@ pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCod
         env,
         metadata,
         layer,
+        volume,
         changes,
         include,
         exclude,
@@ -49,7 +50,7 @@ pub(super) async fn start(server: &Connection, request: Start) -> Result<ExitCod
     let include = Some(include).filter(|patterns| !patterns.is_empty());
     let changes = changes.map(|snapshot| Changes { snapshot, include, exclude: Some(exclude) });
     let request = json!({
-        "changes": changes,
+        "changes": changes, "volumeMounts": (!volume.is_empty()).then_some(volume),
         "layers": (!layers.is_empty()).then_some(layers), "idleSeconds": idle, "metadata": BTreeMap::from_iter(metadata),
         "templateID": template, "timeout": timeout.seconds(), "envVars": BTreeMap::from_iter(env),
         "cpuCount": size.cpu, "memoryMB": size.memory, "diskSizeMB": size.disk,

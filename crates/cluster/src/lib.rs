@@ -14,7 +14,7 @@ mod seal;
 pub use crate::cluster::{Cluster, LAYERS_PATH, hold_place};
 pub use crate::link::{LEAVE_GRACE, Undelivered, relay_upgraded};
 pub use crate::peer::Member;
-pub use crate::pinning::fingerprint;
+pub use crate::pinning::{connector, fingerprint};
 pub use crate::placement::Need;
 pub use crate::report::{Address, Profile, Report, key_hash};
 pub use crate::seal::{Hop, PEER_HEADER, Receipt};

@@ -148,7 +148,7 @@ impl Link {
         let stream = match self.address.certificate.clone() {
             Some(certificate) => {
                 let name = ServerName::from(stream.peer_addr()?.ip());
-                let connector = pinning::connector(certificate).map_err(io::Error::other)?;
+                let connector = pinning::connector(Some(certificate)).map_err(io::Error::other)?;
                 Either::Right(connector.connect(name, stream).await?)
             }
             None => Either::Left(stream),

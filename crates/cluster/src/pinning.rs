@@ -14,7 +14,8 @@ pub fn fingerprint(certificate: &CertificateDer<'_>) -> Id {
     Id::derived(&[b"certificate", certificate])
 }
 
-pub(crate) fn connector(expected: Id) -> Result<TlsConnector, Error> {
+/// With `None`, it takes any certificate.
+pub fn connector(expected: Option<Id>) -> Result<TlsConnector, Error> {
     let provider = Arc::new(aenv_store::tls_provider());
     let verifier = Arc::new(Pinned { expected, algorithms: provider.signature_verification_algorithms });
     let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
@@ -23,7 +24,7 @@ pub(crate) fn connector(expected: Id) -> Result<TlsConnector, Error> {
 
 #[derive(Debug)]
 struct Pinned {
-    expected: Id,
+    expected: Option<Id>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -36,7 +37,7 @@ impl ServerCertVerifier for Pinned {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        match fingerprint(certificate) == self.expected {
+        match self.expected.as_ref().is_none_or(|expected| fingerprint(certificate) == *expected) {
             true => Ok(ServerCertVerified::assertion()),
             false => Err(Error::General("its certificate is not the one that the catalog names".into())),
         }

@@ -13,6 +13,7 @@ use aenv_sandbox::Sandboxes;
 use aenv_store::Collected;
 use aenv_template::{GC_GRACE, Importer, Logins, Templates};
 use aenv_types::{Project, Shape};
+use aenv_volume::Volumes;
 
 use crate::containers::Watchers;
 use crate::idempotency::Idempotency;
@@ -25,7 +26,7 @@ use crate::routing::router::Router;
 use crate::routing::traffic::Traffic;
 use crate::timings::Timings;
 use crate::upkeep::Upkeep;
-use crate::{Error, Result, detached};
+use crate::{Cipher, Error, Result, detached};
 
 /// What the server opens, and passes to [`Control::new`].
 pub struct Components {
@@ -38,6 +39,8 @@ pub struct Components {
     pub converter: Converter,
     pub logins: Logins,
     pub operator_key: String,
+    pub cipher: Cipher,
+    pub volumes: Volumes,
     /// The socket on which the newest process of this server takes requests from the processes that it replaced.
     pub local_socket: PathBuf,
     /// The size of a container that asks for none.
@@ -56,6 +59,8 @@ pub struct Control {
     pub traffic: Traffic,
     pub timings: Timings,
     pub(crate) machines: Arc<Machines>,
+    pub(crate) cipher: Cipher,
+    pub(crate) volumes: Volumes,
     pub(crate) containers: Watchers,
     pub(crate) container_size: Shape,
     pub(crate) differ: Differ,
@@ -76,7 +81,16 @@ impl Control {
         });
         Self {
             keys: Keys::new(components.operator_key, catalog.clone(), cluster, lookups.clone()),
-            upkeep: Upkeep::new(catalog.clone(), store, templates.clone(), converter, logins),
+            upkeep: Upkeep::new(
+                catalog.clone(),
+                store,
+                templates.clone(),
+                converter,
+                logins,
+                components.volumes.clone(),
+            ),
+            cipher: components.cipher,
+            volumes: components.volumes,
             traffic: Traffic::new(router.clone(), lookups),
             node: LocalNode(machines.clone()),
             containers: Watchers::default(),

@@ -7,16 +7,20 @@ use aenv_api_types::{Changes, Resources};
 use aenv_build::READY_TIMEOUT;
 use aenv_cluster::Need;
 use aenv_guest_protocol::container::Spec;
-use aenv_machine::{Addition, LeftOut, PhaseTimer, Source, check_shape};
+use aenv_machine::{Addition, LeftOut, PhaseTimer, Source};
 use aenv_types::{
-    Egress, Ingress, NetworkRules, OnTimeout, Policy, Retention, Sandbox, SandboxId, Settings, Shape,
-    Snapshot, Start,
+    Egress, Ingress, NetworkRules, OnTimeout, Policy, Retention, Sandbox, SandboxId, Settings, Snapshot,
+    Start,
 };
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
 
 use crate::routing::router::need_for;
-use crate::{Call, Error, IdempotencyKey, ProjectControl, Reply, Result, changes, detached, mount, services};
+use crate::size::resized;
+use crate::volumes::NewMount;
+use crate::{
+    Call, Error, IdempotencyKey, ProjectControl, Reply, Result, changes, detached, mount, services, volumes,
+};
 
 #[derive(Clone)]
 pub struct NewSandbox {
@@ -24,6 +28,7 @@ pub struct NewSandbox {
     pub template: String,
     /// Images to add, lowest first, each as `IMAGE` or `IMAGE:/path`.
     pub layers: Vec<String>,
+    pub volumes: Vec<NewMount>,
     pub resources: Resources,
     pub network: NetworkRequest,
     pub metadata: BTreeMap<String, String>,
@@ -89,16 +94,22 @@ pub(crate) async fn start_here(project: ProjectControl, id: SandboxId, new: NewS
     let mut timer = PhaseTimer::start();
     let template = project.importer.take_or_pull(&new.template).await?;
     let additions = try_join_all(new.layers.iter().map(|layer| mount::addition(&project, layer))).await?;
+    let volumes = volumes::mounts(&project, new.volumes).await?;
+    project.check_egress(&new.network.egress.rules).await?;
     timer.end("catalog");
 
+    let has_own_vm = matches!(new.content, Content::Template | Content::Changes(_));
+    let (shape, size) = resized(new.resources, (template.shape, template.size.filter(|_| has_own_vm)))?;
     let is_build = template.family().is_some();
     let network = new.network.over(template.network.as_deref().cloned().unwrap_or_default());
     let settings = Settings {
-        descent: template.as_parent(),
+        descent: template.as_parent().filter(|_| template.project == *project.records.project()),
         template_family: template.family().map(Into::into),
         template: template.id.clone(),
         template_name: template.names.first().cloned(),
-        shape: shape(new.resources, template.shape)?,
+        shape,
+        size,
+        volumes,
         metadata: new.metadata,
         env: new.env,
         on_timeout: new.on_timeout,
@@ -171,6 +182,11 @@ pub(crate) async fn start_here(project: ProjectControl, id: SandboxId, new: NewS
                 .into(),
         ));
     }
+    if source.snapshot.image.has_services && !settings.volumes.is_empty() {
+        return Err(Error::Invalid(
+            "a sandbox with services cannot mount volumes: leave volumeMounts out".into(),
+        ));
+    }
     let has_rest = !rest.additions.is_empty() || rest.start.is_some();
     let timeout = if has_rest { new.timeout.saturating_add(READY_TIMEOUT) } else { new.timeout };
     // A client that hangs up must not leave a sandbox that is not ready.
@@ -235,7 +251,7 @@ fn files_for_container(snapshot: Snapshot, name: &str) -> Result<Snapshot> {
 
 /// What a node needs in order to start a sandbox from `template`.
 pub(crate) async fn need_of(project: &ProjectControl, template: &str) -> Result<Need> {
-    match project.templates.find(template).await {
+    match project.templates.find_usable(template).await {
         // Any other node would have to wait until the template is uploaded.
         Ok(found) if found.staged_on.is_some() => Ok(Need::preferring(found.staged_on)),
         Ok(found) => Ok(need_for(&project.control.machines, &found.snapshot).await),
@@ -245,17 +261,6 @@ pub(crate) async fn need_of(project: &ProjectControl, template: &str) -> Result<
     }
 }
 
-/// Takes the sizes that were not asked for from `default`, and checks the result against the limits.
-pub fn shape(asked: Resources, default: Shape) -> Result<Shape> {
-    let shape = Shape {
-        vcpus: asked.vcpus.unwrap_or(default.vcpus),
-        memory_mib: asked.memory_mib.unwrap_or(default.memory_mib),
-        disk_mib: asked.disk_mib.unwrap_or(default.disk_mib),
-    };
-    check_shape(shape)?;
-    Ok(shape)
-}
-
 /// The network rules that a create names.
 #[derive(Clone, Default)]
 pub struct NetworkRequest {
@@ -263,7 +268,10 @@ pub struct NetworkRequest {
     pub hides_loopback: Option<bool>,
     /// An empty mask removes the snapshot's.
     pub host_mask: Option<String>,
+    pub https_ports: Option<Vec<u16>>,
     pub egress: Egress,
+    /// Whether the request lists what headers are set.
+    pub replaces_headers: bool,
     /// Whether the request lists what is allowed.
     pub replaces_allowed: bool,
     /// Whether the request says what is denied, and so replaces all egress rules.
@@ -277,15 +285,22 @@ impl NetworkRequest {
             is_private: self.is_private.unwrap_or(ingress.is_private),
             hides_loopback: self.hides_loopback.unwrap_or(ingress.hides_loopback),
             host_mask: self.host_mask.or(ingress.host_mask).filter(|mask| !mask.is_empty()),
+            https_ports: self.https_ports.unwrap_or(ingress.https_ports),
         };
         let egress = if self.replaces_egress || egress == Egress::default() {
             // Programs in the snapshot's memory still know the addresses that were resolved for them.
             Egress { resolved: egress.resolved, ..self.egress }
-        } else if self.replaces_allowed {
-            // Allowing only makes exceptions to the denials. Dropping those would open everything.
-            Egress { rules: Policy { allow: self.egress.rules.allow, ..egress.rules }, ..egress }
         } else {
-            egress
+            let (new, old) = (self.egress.rules, egress.rules);
+            let rules = Policy {
+                allow: if self.replaces_allowed { new.allow } else { old.allow },
+                // Allowing only makes exceptions to the denials. Dropping those would open everything.
+                deny: old.deny,
+                dns_servers: new.dns_servers.or(old.dns_servers),
+                headers: if self.replaces_headers { new.headers } else { old.headers },
+                socks: new.socks.or(old.socks),
+            };
+            Egress { rules, ..egress }
         };
         NetworkRules { ingress, egress }
     }

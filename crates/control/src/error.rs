@@ -13,6 +13,10 @@ pub enum Error {
     Template(#[from] aenv_template::Error),
     #[error(transparent)]
     Build(#[from] aenv_build::Error),
+    #[error(transparent)]
+    Volume(#[from] aenv_volume::Error),
+    #[error("the project is at the limit of {0} secrets: delete some")]
+    TooManySecrets(i64),
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]

@@ -6,8 +6,10 @@
 //! This crate also decides which node carries out a request. Protocols do not know whether there is a cluster: they pass
 //! in the client's HTTP request as a [`Call`], and get a [`Reply`] that is either a result or another node's response.
 
+mod address;
 mod batch;
 mod changes;
+mod cipher;
 pub mod containers;
 mod control;
 mod create;
@@ -27,18 +29,24 @@ mod project;
 mod records;
 mod resume;
 mod routing;
+pub mod secrets;
 mod services;
+mod size;
 mod snapshots;
 mod timings;
 mod upkeep;
+mod vault;
+pub mod volumes;
+pub mod webhooks;
 
 pub use aenv_catalog::{Build, Key, KeyHolder, Line, Progress, Quota, TemplateQuery, Usage, Window};
-pub use aenv_cluster::{Hop, Member, relay_upgraded};
+pub use aenv_cluster::{Hop, Member, connector as tls_connector, relay_upgraded};
 pub use aenv_store::{Collected, Findings, is_outage};
 
 pub use crate::batch::{BatchAction, Selector, batch};
+pub use crate::cipher::Cipher;
 pub use crate::control::{Components, Control};
-pub use crate::create::{Content, Created, NetworkRequest, NewSandbox, create, shape};
+pub use crate::create::{Content, Created, NetworkRequest, NewSandbox, create};
 pub use crate::dispatch::{Target, dispatch, dispatch_stream};
 pub use crate::error::{Error, Result, detached};
 pub use crate::fork::fork;
@@ -53,6 +61,8 @@ pub use crate::resume::{Resume, resume};
 pub use crate::routing::forward::{Call, Reply, Scheme, accept_from_predecessor, end_hop, readdress};
 pub use crate::routing::traffic::Guest;
 pub use crate::services::{MAX_SERVICES, memory_for, size_for};
+pub use crate::size::{resizable, shape};
 pub use crate::snapshots::{DiffRequest, diff, patch, roll_back, snapshot};
 pub use crate::timings::phase_millis;
 pub use crate::upkeep::{Forgotten, Reindexed};
+pub use crate::vault::CatalogVault;

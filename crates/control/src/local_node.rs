@@ -28,6 +28,11 @@ pub struct UploadStatus {
 }
 
 impl LocalNode {
+    /// Gives this node's proxy the secrets that have changed.
+    pub async fn refresh_secrets(&self) -> Result<()> {
+        self.0.egress().refresh_secrets().await.map_err(Error::unavailable)
+    }
+
     pub fn status(&self) -> NodeStatus {
         let memory = self.0.memory_use();
         let pools = self.0.pools().count();

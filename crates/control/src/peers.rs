@@ -14,7 +14,7 @@ use aenv_types::{Id, NodeId, Project, Sandbox, SandboxId};
 use async_trait::async_trait;
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
-use futures_util::future::select_ok;
+use futures_util::future::{join_all, select_ok};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use serde::de::DeserializeOwned;
@@ -25,6 +25,7 @@ use crate::{Error, Result};
 pub const CHILDREN_PATH: &str = "/aenv/peer/children";
 pub const ROOM_PATH: &str = "/aenv/peer/room";
 pub const SANDBOXES_PATH: &str = "/aenv/peer/sandboxes";
+pub const SECRETS_PATH: &str = "/aenv/peer/secrets";
 pub const UPLOADS_PATH: &str = "/aenv/peer/uploads";
 
 /// A child of a fork, for which its parent's node has no room.
@@ -48,6 +49,14 @@ pub(crate) async fn has_room(cluster: &Cluster, node: &NodeId) -> bool {
 pub(crate) async fn wake(cluster: &Cluster, node: &NodeId, id: &SandboxId) -> Result<()> {
     let request = Request::post(format!("{SANDBOXES_PATH}/{id}")).body(Body::empty());
     call(cluster, node, &Hop::default(), request.map_err(Error::internal)?).await
+}
+
+/// Has every other node that answers read the secrets that have changed.
+pub(crate) async fn refresh_secrets(cluster: Option<&Cluster>) {
+    let Some(cluster) = cluster else { return };
+    let others =
+        Vec::from_iter(cluster.members().into_iter().filter(|it| !it.is_silent && it.id != *cluster.id()));
+    join_all(others.iter().map(|member| cluster.get(&member.id, SECRETS_PATH))).await;
 }
 
 /// Asks every node whether it runs the sandbox. This works while the catalog is down.

@@ -7,7 +7,7 @@ use aenv_catalog::KeyHolder;
 use aenv_cluster::Hop;
 use aenv_sandbox::ProjectSandboxes;
 use aenv_template::{ProjectImporter, ProjectTemplates};
-use aenv_types::{NodeId, Project, Sandbox};
+use aenv_types::{Encrypted, NodeId, Policy, Project, Sandbox};
 use axum::body::Body;
 use axum::extract::Request;
 use serde::de::DeserializeOwned;
@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use crate::records::Records;
 use crate::routing::router::Route;
 use crate::upkeep::UPLOAD_TIMEOUT;
-use crate::{Call, Control, Error, IdempotencyKey, Reply, Result, detached, peers};
+use crate::{Call, Control, Error, IdempotencyKey, Reply, Result, address, detached, peers};
 
 /// Every public handle names the key's project in each query, so no other project exists to it.
 #[derive(Clone)]
@@ -53,6 +53,27 @@ impl ProjectControl {
 
     pub fn holder(&self) -> &KeyHolder {
         &self.holder
+    }
+
+    pub fn encrypt(&self, secret: impl Into<Vec<u8>>) -> Encrypted {
+        self.control.cipher.encrypt(self.records.project(), secret)
+    }
+
+    /// For what a user has given in a sandbox's rules, and may read back.
+    pub fn decrypt(&self, text: &Encrypted) -> Option<String> {
+        self.control.cipher.decrypt_text(self.records.project(), text)
+    }
+
+    /// Refuses rules that name a proxy or a resolver which no guest may reach.
+    pub async fn check_egress(&self, rules: &Policy) -> Result<()> {
+        let proxy = rules.socks.iter().map(|socks| ("egressProxy", socks.host.clone(), socks.port));
+        let resolvers =
+            rules.dns_servers.iter().flatten().map(|server| ("dnsServers", server.to_string(), 53));
+        for (field, host, port) in Vec::from_iter(proxy.chain(resolvers)) {
+            let checking = address::of_host(self.control.machines.network().config(), &host, port);
+            checking.await.map_err(|error| Error::Invalid(format!("{field}: {error}")))?;
+        }
+        Ok(())
     }
 
     pub fn is_operator(&self) -> bool {

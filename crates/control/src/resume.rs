@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use aenv_api_types::Resources;
 use aenv_machine::PhaseTimer;
 use aenv_sandbox::Connected;
-use aenv_types::{Keep, SandboxId};
+use aenv_types::{Keep, OnTimeout, Sandbox, SandboxId, State};
 use jiff::Timestamp;
 
-use crate::{Call, ProjectControl, Reply, Result};
+use crate::size::resized;
+use crate::{Call, Error, ProjectControl, Reply, Result};
 
 #[derive(Clone, Copy)]
 pub struct Resume {
@@ -19,14 +21,19 @@ pub struct Resume {
     pub keep: Keep,
     /// Whether a sandbox that already runs is refused.
     pub must_be_paused: bool,
+    /// Those that are given replace the sandbox's.
+    pub resources: Resources,
+    /// Whether it pauses at its deadline from now on.
+    pub auto_pause: Option<bool>,
 }
 
 pub async fn resume(
     project: &ProjectControl,
     id: &SandboxId,
-    Resume { timeout, keeps_time_left, keep, must_be_paused }: Resume,
+    options: Resume,
     call: Call,
 ) -> Result<Reply<(Connected, PhaseTimer)>> {
+    let Resume { timeout, keeps_time_left, keep, must_be_paused, .. } = options;
     let route = project.route(&call);
     let attempt = || async {
         let mut timer = PhaseTimer::start();
@@ -42,13 +49,51 @@ pub async fn resume(
 
         // The restore claims the sandbox in the catalog. If another node was quicker, this attempt is misrouted, and
         // the next one finds that node as the owner.
+        let was_resized = resize(project, &sandbox, options).await?;
         let connected = if must_be_paused {
-            let sandbox = project.sandboxes.resume(id, timeout, keep, &mut timer).await?;
-            Connected { sandbox, was_restored: true }
+            let resumed = project.sandboxes.resume(id, timeout, keep, &mut timer).await;
+            resumed.map(|sandbox| Connected { sandbox, was_restored: true })
         } else {
-            project.sandboxes.connect(id, timeout, keep, &mut timer).await?
+            project.sandboxes.connect(id, timeout, keep, &mut timer).await
         };
+        if connected.is_err() && was_resized {
+            project.sandboxes.set_size(id, sandbox.settings.shape, sandbox.settings.size).await?;
+        }
+        let mut connected = connected?;
+        let on_timeout = &mut connected.sandbox.settings.on_timeout;
+        if let Some(pauses) = options.auto_pause.filter(|pauses| *pauses == (*on_timeout == OnTimeout::Kill))
+        {
+            *on_timeout = if pauses { OnTimeout::Pause } else { OnTimeout::Kill };
+            project.sandboxes.set_on_timeout(id, *on_timeout).await?;
+        }
         Ok(Reply::Done((connected, timer)))
     };
     route.retry(&call, attempt).await
+}
+
+/// Returns whether the sandbox has another size now.
+async fn resize(
+    project: &ProjectControl,
+    sandbox: &Sandbox,
+    Resume { resources, keep, .. }: Resume,
+) -> Result<bool> {
+    let old = (sandbox.settings.shape, sandbox.settings.size);
+    let (shape, size) = resized(resources, old)?;
+    let has_memory =
+        keep == Keep::Everything && !matches!(sandbox.state, State::Paused { kept: Keep::DiskOnly, .. });
+    let refuse = |message: &str| Err(Error::Invalid(message.into()));
+    if (shape, size) == old {
+        return Ok(false);
+    } else if shape.disk_mib != old.0.disk_mib {
+        return refuse("a sandbox's disk cannot be resized: leave diskSizeMB out");
+    } else if !sandbox.state.is_paused() {
+        return refuse("a sandbox that runs cannot be resized: pause it first");
+    } else if has_memory && size.is_none() {
+        return refuse(
+            "its memory fits only its present size: resume it with memory=false, or build its template with \
+             maxCpuCount and maxMemoryMB",
+        );
+    }
+    project.sandboxes.set_size(&sandbox.id, shape, size).await?;
+    Ok(true)
 }

@@ -69,7 +69,7 @@ async fn comparison(project: &ProjectControl, request: DiffRequest<'_>) -> Resul
     let template = project.templates.find(new).await?;
     let new = readable(project, &template, may_run).await?;
     let old = match old {
-        Some(name) => readable(project, &project.templates.find(name).await?, may_run).await?,
+        Some(name) => readable(project, &project.templates.find_usable(name).await?, may_run).await?,
         None => match readable(project, &base(project, &template).await?, may_run).await? {
             // Its sandbox began with no more than its services' images.
             base if new.image.has_services && !base.image.has_services => {
@@ -90,7 +90,7 @@ async fn comparison(project: &ProjectControl, request: DiffRequest<'_>) -> Resul
 async fn base(project: &ProjectControl, snapshot: &Template) -> Result<Template> {
     let lacks = |why| Error::Invalid(format!("{} {why}: name another to compare it with", snapshot.id));
     let base = snapshot.base.as_ref().ok_or_else(|| lacks("does not say what it was made from"))?;
-    let base = project.templates.look_up(base.as_str()).await?;
+    let base = project.templates.look_up_usable(base.as_str()).await?;
     base.ok_or_else(|| lacks("comes from a template that is deleted"))
 }
 

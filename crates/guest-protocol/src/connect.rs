@@ -23,6 +23,7 @@ pub enum Code {
     PermissionDenied,
     ResourceExhausted,
     Unauthenticated,
+    Unavailable,
     Unimplemented,
 }
 

@@ -12,6 +12,10 @@ pub const WAKE_PATH: &str = "/aenv/v1/wake";
 pub const MOUNT_PATH: &str = "/aenv/v1/mount";
 /// Takes the list of [`Partition`] of an image that has joined the drive. A request may be repeated.
 pub const JOIN_PATH: &str = "/aenv/v1/join";
+/// Takes a [`Setup`]. It follows a start's [`Wake`] and [`Mount`], unless it is empty and the guest has none.
+pub const SETUP_PATH: &str = "/aenv/v1/setup";
+/// The gateway's port for both NFS and its mount protocol.
+pub const NFS_PORT: u16 = 2049;
 /// Writes everything to the disk, and holds further writes until the next [`Wake`].
 pub const FREEZE_PATH: &str = "/aenv/v1/freeze";
 /// Flushes the page cache to the disk.
@@ -46,6 +50,35 @@ pub struct Wake {
 pub struct Woken {
     /// The time since the request reached the guest's kernel. The agent has allowed for it in setting the clock.
     pub time_spent: Duration,
+    /// Whether it has a [`Setup`] that is not empty.
+    #[serde(default)]
+    pub has_setup: bool,
+}
+
+/// Replaces the guest's last. This is no part of the [`Identity`] that it gets, because an older agent must not ignore it.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Setup {
+    /// The certificate that commands must trust, in PEM.
+    pub authority: Option<String>,
+    /// Each comes after those that are above it.
+    pub volumes: Vec<SharedVolume>,
+    pub size: Option<UsableSize>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct SharedVolume {
+    /// The path that the host exports it under.
+    pub export: String,
+    pub path: String,
+    pub is_read_only: bool,
+}
+
+/// How much of its VM a guest may use.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct UsableSize {
+    pub vcpus: u32,
+    pub memory_bytes: u64,
+    pub spare_bytes: u64,
 }
 
 /// The settings that differ between sandboxes restored from the same snapshot.

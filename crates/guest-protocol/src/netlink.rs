@@ -175,6 +175,12 @@ pub mod link {
         Ok(u32::from_ne_bytes(*index.ok_or(io::ErrorKind::InvalidData)?))
     }
 
+    pub fn has_carrier(netlink: &Netlink, name: &str) -> io::Result<bool> {
+        const CARRIER: u16 = 33;
+        let links = netlink.request(GET_LINK, 0, &named(name))?;
+        Ok(links.first().and_then(|link| find(link.get(ANY_LINK.len()..)?, &[CARRIER])) == Some(&[1]))
+    }
+
     fn named(name: &str) -> Vec<u8> {
         [ANY_LINK.to_vec(), text(NAME, name)].concat()
     }

@@ -10,12 +10,14 @@ use crate::disk::Disk;
 use crate::journal::Journal;
 use crate::oom::OomKills;
 use crate::process::{Reaper, ResultLog};
+use crate::setup::CurrentSetup;
 
 /// Every clone refers to the same state.
 #[derive(Clone)]
 pub(crate) struct Agent {
     /// The default user, directory and variables that the host sent last.
     pub(crate) identity: watch::Sender<Identity>,
+    pub(crate) setup: CurrentSetup,
     pub(crate) disk: Disk,
     pub(crate) journal: Journal,
     pub(crate) oom_kills: OomKills,
@@ -30,6 +32,14 @@ impl Agent {
         let oom_kills = OomKills::new(journal.clone());
         let results = ResultLog::new(oom_kills.clone());
         let containers = Containers::new(disk.clone(), reaper, results.clone()).into();
-        Self { identity: Default::default(), disk, journal, oom_kills, results, containers }
+        Self {
+            identity: Default::default(),
+            setup: Default::default(),
+            disk,
+            journal,
+            oom_kills,
+            results,
+            containers,
+        }
     }
 }

@@ -34,7 +34,7 @@ pub(crate) fn enter() -> io::Result<()> {
     descend(ROOT.as_ref(), LEAF)
 }
 
-/// The limits are the machine's whole size, so they hold nothing back.
+/// Unless the sandbox is resizable, the limits are the machine's whole size and hold nothing back.
 pub(crate) fn show_size(memory_bytes: u64) -> io::Result<()> {
     const PERIOD: u32 = 100_000;
     let quota = rustix::thread::sched_getaffinity(None)?.count() * PERIOD;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use aenv_guest_protocol::control::{
-    self, Activity, Addition, LogEntry, Mount, Partition, Usage, Wake, Woken,
+    self, Activity, Addition, LogEntry, Mount, Partition, Setup, Usage, Wake, Woken,
 };
 use aenv_guest_protocol::results::{self, Results};
 use aenv_sync::blocking;
@@ -40,6 +40,7 @@ pub(crate) fn routes(agent: Agent, processes: Arc<Processes>) -> io::Result<Rout
         .route(control::WAKE_PATH, post(wake))
         .route(control::MOUNT_PATH, post(mount))
         .route(control::JOIN_PATH, post(join))
+        .route(control::SETUP_PATH, post(set_up))
         .route(control::FREEZE_PATH, post(freeze))
         .route(control::SYNC_PATH, post(sync))
         .route(control::ACTIVITY_PATH, post(activity))
@@ -74,7 +75,7 @@ async fn wake(
     agent.containers.note_wake(now);
     agent.containers.remove(&request.identity.removed_services).await;
     agent.identity.send_replace(request.identity);
-    Ok(Json(Woken { time_spent: socket.silence() }))
+    Ok(Json(Woken { time_spent: socket.silence(), has_setup: !agent.setup.is_empty() }))
 }
 
 async fn mount(State(service): Shared, Unary(request): Unary<Mount>) -> Result<()> {
@@ -125,11 +126,17 @@ async fn join(State(service): Shared, Unary(layers): Unary<Vec<Partition>>) -> R
     .await
 }
 
+async fn set_up(State(service): Shared, Unary(setup): Unary<Setup>) -> Result<()> {
+    service.agent.setup.replace(setup).await
+}
+
 async fn freeze(State(service): Shared, _: Unary<()>) -> Result<()> {
+    service.agent.setup.sync_volumes().await?;
     Ok(service.agent.disk.freeze().await.context("freeze the disk")?)
 }
 
 async fn sync(State(service): Shared, _: Unary<()>) -> Result<()> {
+    service.agent.setup.sync_volumes().await?;
     Ok(service.agent.disk.sync().await.context("write out the files")?)
 }
 

@@ -38,6 +38,7 @@ mod reclaim;
 mod root;
 mod rpc;
 mod server;
+mod setup;
 mod sudo;
 mod tunnel;
 mod usage;

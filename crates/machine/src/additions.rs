@@ -128,6 +128,8 @@ pub struct Source {
     pub slept: Option<Duration>,
     /// No other VM starts from this snapshot, as with a sandbox's own pause.
     pub is_private: bool,
+    /// The guest did not answer when it was captured, so a restore does not wait long for it.
+    pub was_stuck: bool,
 }
 
 impl Source {
@@ -142,6 +144,7 @@ impl Source {
             snapshot: stack(snapshot, additions)?,
             slept: None,
             is_private: false,
+            was_stuck: false,
         })
     }
 
@@ -158,7 +161,14 @@ impl Source {
 
 impl From<Snapshot> for Source {
     fn from(snapshot: Snapshot) -> Self {
-        Self { snapshot, cache_key: None, is_derived: false, slept: None, is_private: false }
+        Self {
+            snapshot,
+            cache_key: None,
+            is_derived: false,
+            slept: None,
+            is_private: false,
+            was_stuck: false,
+        }
     }
 }
 

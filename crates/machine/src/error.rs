@@ -5,6 +5,8 @@ pub enum Error {
     /// The request cannot work as it stands.
     #[error("{0}")]
     Invalid(String),
+    #[error("its agent did not answer when it was paused, and does not now")]
+    StuckAgent,
     /// Two snapshots differ in more files than can be handled.
     #[error("{0}")]
     TooManyChanges(String),

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use aenv_egress::EgressClient;
 use aenv_net::{Namespace, Network};
 use aenv_storaged::{Attach, Layers};
-use aenv_types::{DiskRate, Egress, Platform, Sandbox, SandboxId, Snapshot, VmId};
+use aenv_types::{DiskRate, Egress, Platform, Project, Sandbox, SandboxId, Snapshot, VmId};
 use aenv_vmm::{Guest, Jail, Origin, Size, Spec, Vm, Vmm};
 use anyhow::{Context, Result};
 
@@ -13,7 +14,8 @@ use crate::error::Error;
 use crate::inventory::{Entry, Inventory};
 use crate::link::Link;
 use crate::machine::{Machine, identity};
-use crate::start::{Start, Uplink};
+use crate::setup::{Grant, ServeVolumes};
+use crate::start::{Purpose, Start, Uplink};
 use crate::timer::PhaseTimer;
 use crate::working_set::WorkingSets;
 
@@ -22,6 +24,8 @@ pub(crate) struct Launcher {
     pub(crate) platform: Platform,
     pub(crate) jail: Jail,
     pub(crate) network: Network,
+    pub(crate) egress: Arc<EgressClient>,
+    pub(crate) serve_volumes: ServeVolumes,
     pub(crate) disk_rate: DiskRate,
     pub(crate) inventory: Arc<Inventory>,
     pub(crate) budget: Arc<MemoryBudget>,
@@ -94,7 +98,7 @@ impl Launcher {
     pub(crate) async fn spawn_connected(&self, size: Size) -> Result<EmptyVmm> {
         let vmm = self.spawn(None, size, None, None, &mut PhaseTimer::start()).await?;
         let rules = Egress::default();
-        match tokio::join!(vmm.vm.wait_until_ready(), self.connect(&vmm.vm, &rules)) {
+        match tokio::join!(vmm.vm.wait_until_ready(), self.connect(&vmm.vm, None, &rules)) {
             (Ok(()), Ok(link)) => Ok(EmptyVmm { link: Some(link), ..vmm }),
             (Err(error), _) | (_, Err(error)) => {
                 vmm.stop().await;
@@ -107,7 +111,7 @@ impl Launcher {
     pub(crate) async fn launch(
         &self,
         EmptyVmm { entry, vm, link }: EmptyVmm,
-        Start { identity, uplink, .. }: Start<'_>,
+        Start { purpose, identity, uplink }: Start<'_>,
         snapshot: Snapshot,
         origin: Origin<'_>,
         sharing: Sharing,
@@ -141,8 +145,10 @@ impl Launcher {
         let connecting = async {
             match (uplink, link) {
                 (Uplink::Kept(link), _) => Ok(link.clone()),
-                (Uplink::New(rules), Some(link)) => link.reassign(rules).await.map(|()| link),
-                (Uplink::New(rules), None) => self.connect(&vm, rules).await,
+                (Uplink::New(rules), Some(link)) => {
+                    link.reassign(purpose.project(), rules).await.map(|()| link)
+                }
+                (Uplink::New(rules), None) => self.connect(&vm, purpose.project(), rules).await,
             }
         };
         let (loaded, connected) = tokio::join!(loading, connecting);
@@ -162,6 +168,9 @@ impl Launcher {
                 timer.end("vmm");
                 let mut machine =
                     Machine::new(entry, vm, link, snapshot, identity).loaded(self.disk_rate, may_dump);
+                if let Purpose::Sandbox(grant) = purpose {
+                    machine.grant(grant.clone(), &self.serve_volumes);
+                }
                 machine.register(&self.budget);
                 Ok(machine)
             }
@@ -189,9 +198,10 @@ impl Launcher {
                 origin => origin?,
             },
         };
-        let link = self.connect(&vm, &sandbox.settings.egress).await?;
+        let link = self.connect(&vm, Some(&sandbox.project), &sandbox.settings.egress).await?;
         let identity = identity(&sandbox.id, &sandbox.settings, &origin.image.defaults);
         let mut machine = Machine::new(entry, vm, link, origin, identity).adopted();
+        machine.grant(Grant::new(&sandbox.project, &sandbox.id, &sandbox.settings), &self.serve_volumes);
         machine.register(&self.budget);
         machine.eviction.allow();
         self.budget.expire_measurement();
@@ -204,12 +214,13 @@ impl Launcher {
             self.inventory.remove(&owner).await;
         }
         self.jail.close();
+        self.egress.shut_down().await?;
         self.inventory.storage().shut_down().await?;
         Ok(self.network.close()?)
     }
 
-    async fn connect(&self, vm: &Vm, rules: &Egress) -> Result<Arc<Link>> {
-        Link::connect(&self.network, self.inventory.locks(), vm.namespace(), rules).await
+    async fn connect(&self, vm: &Vm, project: Option<&Project>, rules: &Egress) -> Result<Arc<Link>> {
+        Link::connect(&self.egress, self.inventory.locks(), vm.namespace(), project, rules).await
     }
 }
 

@@ -7,8 +7,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_net::{Namespace, Network};
-use aenv_types::{Egress, Resolved};
+use aenv_egress::{EgressClient, Refusal};
+use aenv_net::Namespace;
+use aenv_types::{Egress, Project, Resolved, VmId};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use tokio::time::sleep;
@@ -17,7 +18,7 @@ use tokio_util::sync::DropGuard;
 use crate::agent::Agent;
 use crate::locks::{Lock, Locks, Subject};
 
-/// The link's last owner closes its resolver's port a moment after it has let go.
+/// A server of release 0.1.0 has the resolver's port itself, and closes it a moment after it has let go of the link.
 const PORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A link has no owner for a moment whenever it passes from one process to the next.
 const ADOPTION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -40,7 +41,7 @@ pub trait LinkHandle: Clone + Send + Sync + 'static {
 
 pub struct Link {
     pub(crate) agent: Agent,
-    egress: aenv_net::Egress,
+    egress: aenv_egress::Egress,
     /// The namespace's number, which names the link's locks.
     number: u32,
     /// Breaks every connection, which a stopped guest would never close.
@@ -51,16 +52,17 @@ pub struct Link {
 impl Link {
     /// Gives the namespace its way out, or takes over the one that it has.
     pub(crate) async fn connect(
-        network: &Network,
+        client: &Arc<EgressClient>,
         locks: &Arc<Locks>,
         namespace: &Arc<Namespace>,
+        project: Option<&Project>,
         rules: &Egress,
     ) -> Result<Arc<Self>> {
         let number = namespace.user()?;
         let lock = locks.try_lock(Subject::Link(number))?;
         let began = Instant::now();
         let egress = loop {
-            match network.connect(namespace.clone(), rules.policy(), rules.resolved.clone()).await {
+            match client.connect(namespace.clone(), project, rules.policy(), rules.resolved.clone()).await {
                 Err(error) if error.kind() == ErrorKind::AddrInUse && began.elapsed() < PORT_TIMEOUT => {
                     sleep(POLL_INTERVAL).await
                 }
@@ -74,12 +76,19 @@ impl Link {
     }
 
     /// Sets the first rules of a pooled link, in which nothing of a user's has run.
-    pub(crate) async fn reassign(&self, rules: &Egress) -> Result<()> {
-        self.egress.reassign(rules.policy(), rules.resolved.clone()).await.context("set the firewall")
+    pub(crate) async fn reassign(&self, project: Option<&Project>, rules: &Egress) -> Result<()> {
+        self.egress
+            .reassign(project, rules.policy(), rules.resolved.clone())
+            .await
+            .context("set the firewall")
     }
 
-    /// See [`aenv_net::Egress::refusals`].
-    pub(crate) fn refusals(&self, vm: &aenv_types::VmId) -> impl FnOnce() -> Vec<aenv_net::Refusal> + use<> {
+    pub(crate) fn authority(&self) -> Option<String> {
+        self.egress.authority()
+    }
+
+    /// See [`aenv_egress::Egress::refusals`].
+    pub(crate) fn refusals(&self, vm: &VmId) -> impl Future<Output = Vec<Refusal>> + use<> {
         self.egress.refusals(vm.clone())
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_guest_protocol::connect::Code;
-use aenv_guest_protocol::control::{FREEZE_PATH, Identity, JOIN_PATH, MOUNT_PATH, Mount};
+use aenv_guest_protocol::control::{FREEZE_PATH, Identity, JOIN_PATH, MOUNT_PATH, Mount, SETUP_PATH, Setup};
 use aenv_storaged::{Layers, Sealed};
 use aenv_store::Store;
 use aenv_sync::blocking;
@@ -17,6 +17,7 @@ use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use serde::Serialize;
 use tokio::task::JoinHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::additions::{Addition, partitions};
 use crate::agent::{Agent, AgentError};
@@ -25,6 +26,7 @@ use crate::error::Error;
 use crate::inventory::Entry;
 use crate::link::{Link, LinkHandle};
 use crate::measure::{Measurement, measure};
+use crate::setup::{Grant, ServeVolumes};
 use crate::timer::PhaseTimer;
 
 /// How long a VM that could not be evicted is paused instead.
@@ -68,6 +70,10 @@ pub struct Machine {
     modules: Option<ImageLayer>,
     /// What its next wake tells the guest.
     identity: Identity,
+    grant: Grant,
+    volume_server: Option<AbortOnDropHandle<()>>,
+    /// Whether the guest may have a [`Setup`] that is not empty.
+    has_setup: bool,
     pub(crate) eviction: Eviction,
     /// A VM that waits in a pool is not counted in the memory budget.
     registration: Option<Registration>,
@@ -91,6 +97,9 @@ impl Machine {
             link,
             origin,
             identity,
+            grant: Grant::nothing(),
+            volume_server: None,
+            has_setup: false,
             eviction: Eviction::default(),
             registration: None,
             is_awake: false,
@@ -112,6 +121,33 @@ impl Machine {
         self.agent().commands().set_incomplete();
         self.agent().commands().add_variables(&self.identity.env);
         Self { modules: self.entry.inventory.modules(&self.entry.id), may_have_balloon: true, ..self }
+    }
+
+    /// A guest that has volumes may call for them as soon as it runs.
+    pub(crate) fn grant(&mut self, grant: Grant, serve: &ServeVolumes) {
+        self.grant = grant;
+        if !self.grant.volumes.is_empty() {
+            self.serve_volumes(serve);
+        }
+    }
+
+    fn serve_volumes(&mut self, serve: &ServeVolumes) {
+        let namespace = self.link.agent.namespace();
+        self.volume_server.get_or_insert_with(|| self.grant.serve_volumes(serve.clone(), namespace.clone()));
+    }
+
+    /// Brings a guest that is awake in line with its grant and its rules.
+    pub(crate) async fn set_up(&mut self, serve: &ServeVolumes) -> Result<(), Error> {
+        let setup = self.grant.setup(self.link.authority());
+        if self.has_setup {
+            self.serve_volumes(serve);
+        } else if setup == Setup::default() {
+            return Ok(());
+        }
+        let lacking = "had neither volumes nor rules with headers";
+        self.ask_for_change(SETUP_PATH, &setup, true, lacking).await?;
+        self.has_setup = setup != Setup::default();
+        Ok(())
     }
 
     pub(crate) fn has_image(&self, name: &str) -> bool {
@@ -249,7 +285,7 @@ impl Machine {
     }
 
     pub(crate) async fn wake(&mut self, has_slept: bool) -> Result<()> {
-        self.while_alive(self.agent().wake(&self.identity, has_slept)).await?;
+        self.has_setup = self.while_alive(self.agent().wake(&self.identity, has_slept)).await?;
         self.is_awake = true;
         Ok(())
     }
@@ -317,8 +353,18 @@ impl Machine {
         Ok(())
     }
 
-    /// If the request `has_paths` of the user's, the guest may refuse one.
     async fn add_layers(&self, path: &str, request: &impl Serialize, has_paths: bool) -> Result<(), Error> {
+        self.ask_for_change(path, request, has_paths, "could add no layer to it").await
+    }
+
+    /// If the request `has_paths` of the user's, the guest may refuse one. `lacking` describes an aenv from before it.
+    async fn ask_for_change(
+        &self,
+        path: &str,
+        request: &impl Serialize,
+        has_paths: bool,
+        lacking: &str,
+    ) -> Result<(), Error> {
         let mounting = async {
             let Err(error) = self.agent().command(path, request).await else { return Ok(Ok(())) };
             let refusal = match AgentError::within(&error) {
@@ -326,7 +372,7 @@ impl Machine {
                     format!("cannot {}: give it another path", reply.message)
                 }
                 Some(reply) if reply.code == Code::Unimplemented => {
-                    "the sandbox's memory is from an aenv that could add no layer to it: start from its disk alone".into()
+                    format!("the sandbox's memory is from an aenv that {lacking}: start from its disk alone")
                 }
                 _ => return Err(error),
             };
@@ -409,7 +455,7 @@ impl MachineHandle for Machine {
 
     async fn stop(self) {
         // The connections break first, because a VMM may be slow to die.
-        drop(self.link);
+        drop((self.link, self.volume_server));
         self.entry.remove(Some(self.vm)).await;
     }
 

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use aenv_egress::EgressClient;
 use aenv_guest_protocol::control::Identity;
 use aenv_host::Usage;
 use aenv_net::Network;
@@ -15,7 +16,7 @@ use aenv_store::Store;
 use aenv_sync::{blocking, lock};
 use aenv_types::{
     DiskRate, Egress, GcRoot, Holder, Image, Keep, Load, ManifestId, Memory, NodeId, Platform, RecentLayers,
-    Sandbox, SandboxId, Snapshot,
+    Sandbox, Snapshot,
 };
 use aenv_vmm::{Guest, Jail, Origin, Size, Vmm};
 use anyhow::Context;
@@ -31,11 +32,14 @@ use crate::launcher::{Adoption, EmptyVmm, Launcher, Sharing};
 use crate::locks::Locks;
 use crate::machine::{Machine, MachineHandle};
 use crate::pools::Pools;
+use crate::setup::{Grant, ServeVolumes};
 use crate::start::{Purpose, Start, Uplink};
 use crate::timer::PhaseTimer;
 
 /// How long an adoption waits for a manifest.
 const MANIFEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a restore waits for an agent that did not answer at its pause.
+const STUCK_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Gives the storage daemon the logins that an image's registry-backed layers need.
 pub type FetchLogins = Box<dyn Fn(Image) -> BoxFuture<'static, Result<()>> + Send + Sync>;
@@ -50,6 +54,8 @@ pub struct Config {
     pub disk_rate: DiskRate,
     pub guest: Guest,
     pub network: Network,
+    pub egress: Arc<EgressClient>,
+    pub serve_volumes: ServeVolumes,
     /// Gets a directory for each VM.
     pub vms: PathBuf,
     pub scratch: PathBuf,
@@ -101,6 +107,8 @@ impl Machines {
             vmm,
             jail: config.jail,
             network: config.network,
+            egress: config.egress,
+            serve_volumes: config.serve_volumes,
             disk_rate: config.disk_rate,
             inventory: inventory.clone(),
             budget: budget.clone(),
@@ -138,14 +146,13 @@ impl Machines {
         timer: &mut PhaseTimer,
     ) -> Result<(Machine, Option<ManifestId>)> {
         let began = Instant::now();
-        let (shape, purpose) = (source.snapshot.shape, start.purpose);
+        let (shape, purpose, uplink) = (source.snapshot.shape, start.purpose, start.uplink);
         let cached = source.cache_key.as_ref().and_then(|key| self.pools.template_memory.find(key, shape));
-        let acquired = if let Some((manifest, mounted)) = cached {
+        let (mut machine, manifest) = if let Some((manifest, mounted)) = cached {
             // The template is started often, so a VM that has mounted it was captured. A restore of that may be waiting.
-            let machine = if let (Purpose::Sandbox(_, sandbox), Uplink::New(rules)) = (purpose, start.uplink)
+            let machine = if let (Purpose::Sandbox(grant), Uplink::New(rules)) = (purpose, uplink)
                 && let Some(pooled) = self.pools.take_vm(&manifest).await
-                && let Some(machine) =
-                    self.assign(pooled, sandbox, start.identity.clone(), rules, timer).await
+                && let Some(machine) = self.assign(pooled, grant, start.identity.clone(), rules, timer).await
             {
                 machine
             } else {
@@ -162,11 +169,26 @@ impl Machines {
             }
             (machine, manifest)
         };
+        match (self.set_up(&mut machine).await, uplink) {
+            (Ok(()), _) => {}
+            (Err(error), Uplink::Kept(_)) => {
+                tracing::error!("the VM {} runs, but: {error}", machine.entry.id)
+            }
+            (Err(error), Uplink::New(_)) => {
+                machine.stop().await;
+                return Err(error);
+            }
+        }
         if let Purpose::Sandbox(..) | Purpose::Build(_) = purpose {
-            acquired.0.eviction.allow();
+            machine.eviction.allow();
             self.pools.want_vmm(shape.into(), began.elapsed());
         }
-        Ok(acquired)
+        Ok((machine, manifest))
+    }
+
+    /// Tells a running guest of its volumes, its size and the authority that its rules need.
+    pub async fn set_up(&self, machine: &mut Machine) -> Result<()> {
+        machine.set_up(&self.launcher.serve_volumes).await
     }
 
     async fn restore(&self, start: Start<'_>, mut source: Source, timer: &mut PhaseTimer) -> Result<Machine> {
@@ -187,7 +209,7 @@ impl Machines {
     async fn try_restore(
         &self,
         start: Start<'_>,
-        Source { mut snapshot, slept, is_private, .. }: Source,
+        Source { mut snapshot, slept, is_private, was_stuck, .. }: Source,
         timer: &mut PhaseTimer,
     ) -> Result<Machine> {
         let Start { purpose, uplink, .. } = start;
@@ -235,7 +257,10 @@ impl Machines {
             return Ok(machine);
         }
         let waking = async {
-            machine.wake(slept.is_some()).await?;
+            let limit = if was_stuck { STUCK_TIMEOUT } else { Duration::MAX };
+            tokio::time::timeout(limit, machine.wake(slept.is_some()))
+                .await
+                .map_err(|_| Error::StuckAgent)??;
             self.launcher.working_sets.learn(&memory, &machine.vm).await;
             if needs_mount { machine.mount().await } else { Ok(()) }
         };
@@ -252,15 +277,16 @@ impl Machines {
     async fn assign(
         &self,
         mut machine: Machine,
-        sandbox: &SandboxId,
+        grant: &Grant,
         identity: Identity,
         rules: &Egress,
         timer: &mut PhaseTimer,
     ) -> Option<Machine> {
         let assigning = async {
-            machine.assign(sandbox, identity).await?;
+            machine.assign(&grant.sandbox, identity).await?;
+            machine.grant(grant.clone(), &self.launcher.serve_volumes);
             machine.register(&self.budget);
-            machine.link().reassign(rules).await?;
+            machine.link().reassign(Some(&grant.project), rules).await?;
             timer.end("network");
             machine.resume().await
         };
@@ -297,8 +323,10 @@ impl Machines {
     }
 
     /// Continues a VM that was [kept](Self::keep).
-    pub async fn resume_kept(&self, machine: &mut Machine, identity: Identity) -> anyhow::Result<()> {
-        machine.resume_kept(identity, &self.budget).await
+    pub async fn resume_kept(&self, machine: &mut Machine, identity: Identity, grant: Grant) -> Result<()> {
+        machine.grant(grant, &self.launcher.serve_volumes);
+        machine.resume_kept(identity, &self.budget).await?;
+        self.set_up(machine).await
     }
 
     /// Stops the pools' VMMs and VMs, and drops the memory files that no VM maps.
@@ -441,6 +469,10 @@ impl Machines {
     /// What memory must have been captured by, for this node to restore it.
     pub fn platform(&self) -> &Platform {
         &self.launcher.platform
+    }
+
+    pub fn egress(&self) -> &EgressClient {
+        &self.launcher.egress
     }
 
     pub fn network(&self) -> &Network {

@@ -6,6 +6,7 @@ use aenv_guest_protocol::control::Identity;
 use aenv_types::{Egress, Project, SandboxId};
 
 use crate::link::Link;
+use crate::setup::Grant;
 
 /// Whom a VM is for, and what it is given.
 #[derive(Clone)]
@@ -17,7 +18,7 @@ pub struct Start<'a> {
 
 #[derive(Clone, Copy)]
 pub enum Purpose<'a> {
-    Sandbox(&'a Project, &'a SandboxId),
+    Sandbox(&'a Grant),
     Build(&'a Project),
     /// To read a snapshot's files.
     Read(&'a Project),
@@ -36,12 +37,13 @@ pub enum Uplink<'a> {
 impl<'a> Purpose<'a> {
     pub(crate) fn project(self) -> Option<&'a Project> {
         match self {
-            Self::Sandbox(project, _) | Self::Build(project) | Self::Read(project) => Some(project),
+            Self::Sandbox(grant) => Some(&grant.project),
+            Self::Build(project) | Self::Read(project) => Some(project),
             Self::Cache => None,
         }
     }
 
     pub(crate) fn sandbox(self) -> Option<&'a SandboxId> {
-        if let Self::Sandbox(_, sandbox) = self { Some(sandbox) } else { None }
+        if let Self::Sandbox(grant) = self { Some(&grant.sandbox) } else { None }
     }
 }

@@ -36,6 +36,10 @@ pub(crate) struct ConnectionLimits {
 }
 
 impl ConnectionLimits {
+    pub(crate) fn of_host() -> std::io::Result<Self> {
+        Ok(Self { table_size: crate::conntrack::table_size()? })
+    }
+
     /// The most connections that one guest may have open.
     pub(crate) fn per_guest(self) -> u32 {
         (self.table_size / 64).clamp(16, MAX_PER_GUEST)
@@ -92,15 +96,10 @@ impl ConnectionLimits {
             rate.exceeded()
         )
     }
-
-    /// Limits the DNS queries that the server forwards for guests. Each stays in the table for half a minute.
-    pub(crate) fn lookups(self) -> RateLimiter {
-        RateLimiter::new((self.table_size / 512).max(GUEST_RATE.per_second))
-    }
 }
 
 /// Delays callers that exceed a rate, and serves them in order of arrival.
-pub(crate) struct RateLimiter {
+pub struct RateLimiter {
     interval: Duration,
     /// When the last caller so far would be admitted if there were no bursts.
     admitted_at: Mutex<Instant>,
@@ -110,11 +109,16 @@ impl RateLimiter {
     /// A burst may be as large as what the rate allows in this time.
     const BURST: Duration = Duration::from_secs(4);
 
+    /// Limits the DNS queries that the host forwards for guests. Each stays in the table for half a minute.
+    pub fn for_lookups() -> std::io::Result<Self> {
+        Ok(Self::new((ConnectionLimits::of_host()?.table_size / 512).max(GUEST_RATE.per_second)))
+    }
+
     fn new(per_second: u32) -> Self {
         Self { interval: Duration::from_secs(1) / per_second, admitted_at: Mutex::new(Instant::now()) }
     }
 
-    pub(crate) async fn wait(&self) {
+    pub async fn wait(&self) {
         let delay = self.reserve(Instant::now());
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;

@@ -4,9 +4,10 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use aenv_guest_protocol::link::GUEST;
+use aenv_guest_protocol::link::{GATEWAY, GUEST};
 use socket2::{Domain, Socket, Type};
 
+use crate::namespace::Namespace;
 use aenv_guest_protocol::netlink::{DUMP, NETFILTER_IPV4, Netlink, attribute, find, nested};
 
 const GET: u16 = 0x101;
@@ -39,11 +40,11 @@ pub(crate) fn table_size() -> io::Result<u32> {
     Ok(text.trim().parse().ok().filter(|size| *size > 0).unwrap_or(USUAL))
 }
 
-/// Deletes the entries from `source`, or from any address, for which `matches(source, destination)` is true.
-/// Returns both ends of each TCP connection among them.
+/// Deletes the entries from `source`, or from any address, for which `matches(source, destination)` is true. A protocol
+/// without ports has port 0. Returns both ends of each TCP connection among them.
 pub(crate) fn delete(
     source: Option<Ipv4Addr>,
-    matches: impl Fn(Ipv4Addr, Ipv4Addr) -> bool,
+    matches: impl Fn(Ipv4Addr, SocketAddrV4) -> bool,
 ) -> io::Result<Vec<(SocketAddrV4, SocketAddrV4)>> {
     let netlink = Netlink::netfilter()?;
     let mut request = NETFILTER_IPV4.to_vec();
@@ -60,6 +61,7 @@ pub(crate) fn delete(
             Some(SocketAddrV4::new(address(host)?, u16::from_be_bytes(*find(tuple, &port)?.first_chunk()?)))
         };
         let Some((from, to)) = address(SOURCE).zip(address(DESTINATION)) else { continue };
+        let to = end(DESTINATION, DESTINATION_PORT).unwrap_or(SocketAddrV4::new(to, 0));
         // Older kernels ignore the filter.
         if source.is_some_and(|source| source != from) || !matches(from, to) {
             continue;
@@ -77,13 +79,22 @@ pub(crate) fn delete(
     Ok(streams)
 }
 
+/// Forgets the guest's connections, as a restore into a new namespace does. Its next write to each gets a reset.
+pub fn forget_connections(namespace: &Namespace) -> io::Result<()> {
+    namespace.enter(|| delete(Some(GUEST.address), |_, _| true)).map(drop)
+}
+
 /// Resets the guest's connections to forbidden addresses, so that even a process that is blocked in a read notices.
 ///
 /// Only the guest knows a connection's sequence numbers. A SYN in its peer's name makes it send an ACK that holds
 /// them (RFC 5961, section 4), and the firewall answers that with a reset.
-pub(crate) fn reset(is_forbidden: impl Fn(Ipv4Addr) -> bool) -> io::Result<()> {
-    for (guest, peer) in delete(Some(GUEST.address), |_, peer| is_forbidden(peer))? {
-        let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None)?;
+pub fn reset_connections(
+    namespace: &Namespace,
+    is_forbidden: impl Fn(SocketAddrV4) -> bool,
+) -> io::Result<()> {
+    let is_forbidden = |_, peer: SocketAddrV4| *peer.ip() != GATEWAY.address && is_forbidden(peer);
+    for (guest, peer) in namespace.enter(|| delete(Some(GUEST.address), is_forbidden))? {
+        let socket = namespace.enter(|| Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None))?;
         // This lets the socket send from an address that is not this namespace's.
         socket.set_ip_transparent_v4(true)?;
         // The firewall blocks the connection already, so a failure does no harm. Only the SYN needs to be sent.

@@ -6,21 +6,22 @@
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
 
 use aenv_guest_protocol::link::{GATEWAY, GUEST};
-use aenv_types::Ranges;
+use aenv_types::{Ranges, Targets};
 use ipnet::Ipv4Net;
 use rustix::fs::MemfdFlags;
+use serde::{Deserialize, Serialize};
 
 use crate::connection_limits::{ConnectionLimits, GUEST_RATE};
-use crate::namespace::TAP;
+use crate::namespace::{Namespace, TAP};
 use crate::slot::PREFIX;
 use crate::uplink::UPLINK;
 use aenv_guest_protocol::netlink::{DUMP, NETFILTER_IPV4, Netlink, each, find, text};
 
 /// Private, shared, link-local and special ranges, and Azure's metadata address, which is outside them all.
-const CLOSED: &str = "0.0.0.0/8, 10.0.0.0/8, 100.64.0.0/10, 127.0.0.0/8, 168.63.129.16, 169.254.0.0/16, \
+const CLOSED: &str = "0.0.0.0/8, 10.0.0.0/8, 100.64.0.0/10, 127.0.0.0/8, 168.63.129.16/32, 169.254.0.0/16, \
     172.16.0.0/12, 192.0.0.0/24, 192.168.0.0/16, 224.0.0.0/3";
 
 /// One bit turns 169.254.0.0/16, which has the slots' addresses, into 233.254.0.0/16.
@@ -32,7 +33,9 @@ const HOST_TABLE_PREFIX: &str = "aenv-";
 const SANDBOX_TABLE: &str = "aenv";
 /// The set in which a sandbox's rules count the packets that they refuse, for this many destinations.
 const REFUSED: &str = "refused";
-pub(crate) const MAX_REFUSED: usize = 128;
+pub const MAX_REFUSED: usize = 128;
+/// The gateway's port to which a sandbox's rules redirect the connections that the proxy must see.
+pub const PROXY_PORT: u16 = 3128;
 
 /// Packets are rejected rather than dropped, so that programs fail at once.
 const REFUSE: &str = "chain refuse {
@@ -41,27 +44,43 @@ const REFUSE: &str = "chain refuse {
 }";
 
 /// The operator's settings for all guests.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct NetworkConfig {
     /// Guests may reach the host and private networks only within these ranges.
-    pub opened: Vec<Ipv4Net>,
+    pub opened: Targets,
     /// The most bytes a second, each way. Zero means no limit.
     pub rate: u64,
 }
 
+impl NetworkConfig {
+    /// Whether the host's rules let a guest reach `target`. The server asks before it connects on a user's behalf.
+    pub fn is_reachable(&self, target: SocketAddrV4) -> bool {
+        let mut closed = CLOSED.split(", ").flat_map(str::parse::<Ipv4Net>);
+        // Connecting sends nothing. It only chooses a source, which for one of the host's addresses is that address.
+        let source =
+            UdpSocket::bind("0.0.0.0:0").and_then(|it| it.connect(target).and_then(|()| it.local_addr()));
+        let is_own = source.is_ok_and(|source| source.ip() == *target.ip());
+        self.opened.contains(target) || !(is_own || closed.any(|range| range.contains(target.ip())))
+    }
+}
+
 /// Writes one server's rulesets.
-pub(crate) struct Firewall {
+pub struct Firewall {
     config: NetworkConfig,
     limits: ConnectionLimits,
 }
 
 impl Firewall {
-    pub(crate) fn new(config: NetworkConfig, limits: ConnectionLimits) -> Self {
-        Self { config: NetworkConfig { opened: Ipv4Net::aggregate(&config.opened), ..config }, limits }
+    pub fn new(config: NetworkConfig) -> io::Result<Self> {
+        Ok(Self { config, limits: ConnectionLimits::of_host()? })
+    }
+
+    pub fn config(&self) -> &NetworkConfig {
+        &self.config
     }
 
     /// The rules in a VM's namespace. They check every packet, both ways, so a change affects open connections too.
-    pub(crate) fn sandbox_rules(&self, ranges: &Ranges, capture_dns: bool) -> String {
+    pub fn sandbox_rules(&self, ranges: &Ranges) -> SandboxRules {
         let gateway = GATEWAY.address;
         let guest = GUEST.address;
         let allow = bound_for(&ranges.allowed, "accept");
@@ -72,8 +91,11 @@ impl Firewall {
             rate => format!("iifname {link} limit rate over {rate} bytes/second drop"),
         };
         let [outward, inward] = [TAP, UPLINK].map(police);
-        // Rules on domains work only if this namespace's resolver sees the answers.
-        let capture = match capture_dns {
+        let (redirect, redirecting_chains) = self.redirection(ranges);
+        // QUIC names its server where the proxy cannot see it. Clients that are refused fall back to TCP.
+        let no_quic = bound_for(&ranges.judged, "meta l4proto udp ct original proto-dst 443 goto refuse");
+        let no_direct_tcp = if ranges.proxies_all { "meta l4proto tcp goto refuse" } else { "" };
+        let capture = match ranges.captures_dns {
             true => format!("iifname {TAP} meta l4proto {{ tcp, udp }} th dport 53 dnat to {gateway}"),
             false => String::new(),
         };
@@ -107,12 +129,21 @@ impl Firewall {
                 type filter hook output priority filter
                 icmp type destination-unreachable {quotes_a_query} drop
             }}
+            {redirecting_chains}
             chain dns {{
                 type nat hook prerouting priority dstnat
                 {capture}
+                {redirect}
+            }}
+            chain police {{
+                {outward}
+                {inward}
             }}
             chain input {{
                 type filter hook input priority filter
+                ct status dnat jump police
+                # These are the replies to the proxy's own connections.
+                iifname {UPLINK} ct state established,related goto police
                 iifname {UPLINK} goto refuse
                 iifname {TAP} ct state new ct status & confirmed == 0 goto admit
             }}
@@ -127,9 +158,10 @@ impl Firewall {
                 # This packet belongs to a connection from before a restore, or to one that was reset.
                 ct state new tcp flags & syn == 0 goto refuse
                 ct status & confirmed == 0 jump admit
-                {outward}
-                {inward}
+                jump police
                 jump fence
+                {no_quic}
+                {no_direct_tcp}
                 {allow}
                 {deny}
             }}
@@ -142,7 +174,43 @@ impl Firewall {
                 oifname {UPLINK} {SEAL}
             }}"
         );
-        replacing(SANDBOX_TABLE, &chains)
+        SandboxRules(replacing(SANDBOX_TABLE, &chains))
+    }
+
+    /// The rule that starts to choose the connections for the proxy, and the chains that it leads to. Those that no name
+    /// could make permitted are left for the chain `forward` to refuse, so that the guest's `connect` fails.
+    fn redirection(&self, ranges: &Ranges) -> (String, String) {
+        if ranges.judged.is_empty() && !ranges.proxies_web && !ranges.proxies_all {
+            return Default::default();
+        }
+        let to_proxy = format!("meta l4proto tcp dnat to {}:{PROXY_PORT}", GATEWAY.address);
+        let open = bound_for(&self.config.opened, "goto reachable");
+        let judged = bound_for(&ranges.judged, &to_proxy);
+        let allow = bound_for(&ranges.allowed, "goto permitted");
+        let deny = bound_for(&ranges.denied, "accept");
+        let with_headers = bound_for(&ranges.with_headers, &to_proxy);
+        let others = match (ranges.proxies_all, ranges.proxies_web) {
+            (true, _) => to_proxy,
+            (_, true) => format!("tcp dport {{ 80, 443 }} {to_proxy}"),
+            _ => String::new(),
+        };
+        let chains = format!(
+            "chain permitted {{
+                {with_headers}
+                {others}
+            }}
+            chain reachable {{
+                {judged}
+                {allow}
+                {deny}
+                goto permitted
+            }}
+            chain outgoing {{
+                {open}
+                ip daddr != {{ {CLOSED} }} goto reachable
+            }}"
+        );
+        (format!("iifname {TAP} ip daddr != {} meta l4proto tcp goto outgoing", GATEWAY.address), chains)
     }
 
     /// The rules on the host for one server's interfaces, which form the device group `group`.
@@ -150,7 +218,7 @@ impl Firewall {
     pub(crate) fn host_rules(&self, group: u32, restricted: &[u32]) -> String {
         let opened = &self.config.opened;
         let open = bound_for(opened, "accept");
-        let open_untracked = if_any(opened, |ranges| format!("ip daddr {ranges} accept"));
+        let open_untracked = each_port(opened, ["ip daddr", "th dport"], "accept");
         // A bridge may show the firewall what it passes between its own ports.
         let bridged = if_any(restricted.iter().map(|index| format!("{index} . {index}")), |pairs| {
             format!("iif . oif != {pairs}")
@@ -202,9 +270,29 @@ pub(crate) fn host_table(group: u32) -> String {
     format!("{HOST_TABLE_PREFIX}{group}")
 }
 
-/// A rule for connections made to `ranges`.
-fn bound_for(ranges: &[Ipv4Net], verdict: &str) -> String {
-    if_any(ranges, |ranges| format!("ct original ip daddr {ranges} {verdict}"))
+/// A sandbox's ruleset, as a script.
+#[derive(Clone, Default, PartialEq)]
+pub struct SandboxRules(String);
+
+impl SandboxRules {
+    pub fn install(&self, namespace: &Namespace) -> io::Result<()> {
+        namespace.enter(|| apply(&self.0))
+    }
+}
+
+/// The rules for connections made to `targets`.
+fn bound_for(targets: &Targets, verdict: &str) -> String {
+    each_port(targets, ["ct original ip daddr", "ct original proto-dst"], verdict)
+}
+
+/// `fields` are the expressions for the address and for the port.
+fn each_port(targets: &Targets, [address, port]: [&str; 2], verdict: &str) -> String {
+    let rule = |(number, ranges): &(Option<u16>, Vec<Ipv4Net>)| {
+        let on_port =
+            number.map(|number| format!("meta l4proto {{ tcp, udp }} {port} {number} ")).unwrap_or_default();
+        if_any(ranges, |ranges| format!("{address} {ranges} {on_port}{verdict}\n"))
+    };
+    targets.by_port().iter().map(rule).collect()
 }
 
 /// Applies `rule` to the set of `members`. With no members there is no rule, because nftables has no empty set.
@@ -233,8 +321,8 @@ pub(crate) fn is_installed(table: &str) -> io::Result<bool> {
     Ok(!list(GET_RULE, &[text(TABLE, table), text(CHAIN, GATE)].concat())?.is_empty())
 }
 
-/// How many packets the calling thread's namespace has refused to each destination, written as `192.0.2.1:80/tcp`.
-pub(crate) fn refused_packets() -> io::Result<Vec<(String, u64)>> {
+/// How many packets the namespace has refused to each destination, written as `192.0.2.1:80/tcp`.
+pub fn refused_packets(namespace: &Namespace) -> io::Result<Vec<(String, u64)>> {
     const GET_ELEMENTS: u16 = 0xA0D;
     const TABLE: u16 = 1;
     const SET: u16 = 2;
@@ -249,7 +337,8 @@ pub(crate) fn refused_packets() -> io::Result<Vec<(String, u64)>> {
             format!("{}:{}/{protocol}", Ipv4Addr::new(a, b, c, d), u16::from_be_bytes([high, low]));
         Some((destination, u64::from_be_bytes(*find(element, &COUNTER_PACKETS)?.first_chunk()?)))
     };
-    let replies = list(GET_ELEMENTS, &[text(TABLE, SANDBOX_TABLE), text(SET, REFUSED)].concat())?;
+    let replies =
+        namespace.enter(|| list(GET_ELEMENTS, &[text(TABLE, SANDBOX_TABLE), text(SET, REFUSED)].concat()))?;
     let lists = replies.iter().filter_map(|reply| find(reply.get(NETFILTER_IPV4.len()..)?, &[ELEMENTS]));
     Ok(lists.flat_map(each).filter_map(read).collect())
 }

@@ -10,22 +10,18 @@
 
 mod connection_limits;
 mod conntrack;
-mod egress;
-mod filter;
 mod firewall;
 mod forwarding;
 mod namespace;
 mod network;
 mod other_firewalls;
-mod refusals;
-mod resolver;
 mod slot;
 mod uplink;
 
-pub use crate::egress::Egress;
-pub use crate::firewall::NetworkConfig;
+pub use crate::connection_limits::RateLimiter;
+pub use crate::conntrack::{forget_connections, reset_connections};
+pub use crate::firewall::{Firewall, MAX_REFUSED, NetworkConfig, PROXY_PORT, SandboxRules, refused_packets};
 pub use crate::namespace::{Namespace, TAP};
 pub use crate::network::{Network, check_support};
 pub use crate::other_firewalls::check_forwarding;
-pub use crate::refusals::Refusal;
 pub use crate::uplink::traffic;

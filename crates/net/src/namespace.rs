@@ -9,8 +9,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use aenv_guest_protocol::link::{GATEWAY, GUEST, Interface};
+use aenv_guest_protocol::netlink::{Netlink, link};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 /// The tap's name in every namespace. Snapshots hold it.
 pub const TAP: &str = "tap0";
@@ -28,7 +29,7 @@ impl Namespace {
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
         // Guests have no IPv6, so the rules need cover only IPv4. A kernel without IPv6 lacks this file.
         let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
-        // With early demux, the guest's answer to `conntrack::reset` would match a socket here and not be forwarded.
+        // With early demux, the guest's answer to `reset_connections` would match a socket here and not be forwarded.
         std::fs::write("/proc/sys/net/ipv4/ip_early_demux", "0")?;
         let namespace = Self::current()?;
         Interface::create_tap(TAP, namespace.user()?)?.connect(GATEWAY, GUEST)?;
@@ -53,6 +54,19 @@ impl Namespace {
         socket.set_zero_linger()?;
         socket.set_nodelay(true)?;
         socket.connect((GUEST.address, port).into()).await
+    }
+
+    /// Listens for the guest, at its gateway's address.
+    pub fn listen(&self, port: u16) -> io::Result<TcpListener> {
+        let socket = self.enter(TcpSocket::new_v4)?;
+        socket.set_reuseaddr(true)?;
+        socket.bind((GATEWAY.address, port).into())?;
+        socket.listen(1024)
+    }
+
+    /// Whether a VMM has the tap open.
+    pub fn has_guest(&self) -> bool {
+        self.enter(Netlink::route).and_then(|netlink| link::has_carrier(&netlink, TAP)).unwrap_or(false)
     }
 
     pub(crate) fn current() -> io::Result<Self> {

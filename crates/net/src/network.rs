@@ -8,17 +8,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use aenv_sync::blocking;
-use aenv_types::{Policy, Ranges, Resolved};
+use aenv_types::{Destination, Ranges, Targets};
 use futures_util::future::join;
 use tokio::time::{sleep, timeout};
 
-use crate::connection_limits::{ConnectionLimits, RateLimiter};
-use crate::egress::Egress;
-use crate::filter::Filter;
 use crate::firewall::{self, Firewall, NetworkConfig};
 use crate::forwarding::{Changes, Restricted};
 use crate::namespace::Namespace;
-use crate::{conntrack, other_firewalls, uplink};
+use crate::{other_firewalls, uplink};
 
 /// This and [`MIN_REPAIR_INTERVAL`] add up to a second, so a flushed ruleset is noticed within that time.
 const GUARD_INTERVAL: Duration = Duration::from_millis(900);
@@ -34,8 +31,7 @@ struct Shared {
     /// The device group of this server's links.
     group: u32,
     table: String,
-    firewall: Arc<Firewall>,
-    lookups: Arc<RateLimiter>,
+    firewall: Firewall,
     state: Mutex<State>,
     /// Whether a guest has been connected since the last upkeep.
     has_connected: AtomicBool,
@@ -57,12 +53,10 @@ impl Network {
     pub fn open(server: u32, config: NetworkConfig) -> io::Result<Self> {
         // Some tools read a group as a signed number, and all other devices are in group 0.
         let group = server >> 1 | 1;
-        let limits = ConnectionLimits { table_size: conntrack::table_size()? };
         let network = Self(Arc::new(Shared {
             group,
             table: firewall::host_table(group),
-            firewall: Firewall::new(config, limits).into(),
-            lookups: limits.lookups().into(),
+            firewall: Firewall::new(config)?,
             state: Mutex::default(),
             has_connected: AtomicBool::new(true),
         }));
@@ -107,20 +101,16 @@ impl Network {
         if firewall::has_host_tables()? { Ok(()) } else { Restricted::find()?.disable() }
     }
 
-    /// Gives `namespace` its rules and its uplink, or takes over those that an earlier server gave it.
-    pub async fn connect(
-        &self,
-        namespace: Arc<Namespace>,
-        policy: Policy,
-        resolved: Resolved,
-    ) -> io::Result<Egress> {
-        // The rules are installed before the link exists, so that no packet ever leaves unchecked.
-        let filter = Filter::new(namespace.clone(), self.0.firewall.clone(), resolved);
-        let egress = Egress::start(filter, policy, self.0.lookups.clone()).await?;
+    pub fn config(&self) -> &NetworkConfig {
+        self.0.firewall.config()
+    }
+
+    /// Gives `namespace` its uplink, unless it has one. It must have its rules, so that no packet ever leaves unchecked.
+    pub async fn connect(&self, namespace: Arc<Namespace>) -> io::Result<()> {
         let group = self.0.group;
         blocking(move || uplink::join(&namespace, group)).await?;
         self.0.has_connected.store(true, Ordering::Relaxed);
-        Ok(egress)
+        Ok(())
     }
 
     async fn run(&self, operation: fn(&Self) -> io::Result<()>) {
@@ -179,7 +169,11 @@ pub fn check_support() -> io::Result<()> {
     let host = Namespace::create()?;
     let sandbox = Namespace::create()?;
     let network = host.enter(|| Network::open(0, NetworkConfig::default()))?;
-    let nothing = Ranges { allowed: Vec::new(), denied: Vec::new() };
-    sandbox.enter(|| firewall::apply(&network.0.firewall.sandbox_rules(&nothing, true)))?;
+    let judged = Targets::of(&[Destination::everywhere()]);
+    network
+        .0
+        .firewall
+        .sandbox_rules(&Ranges { judged, captures_dns: true, ..Ranges::default() })
+        .install(&sandbox)?;
     host.enter(|| uplink::join(&sandbox, network.0.group))
 }

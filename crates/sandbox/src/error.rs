@@ -30,6 +30,11 @@ pub enum Error {
         "the agent of sandbox {0} does not answer ({1:#}): try again; a plain pause and a kill work without it"
     )]
     Unresponsive(SandboxId, anyhow::Error),
+    #[error(
+        "the sandbox's agent did not answer when it was paused, and does not now: resume it from its disk alone with \
+         memory=false (`aenv resume --no-memory`)"
+    )]
+    StuckAgent,
     #[error("{}", aenv_machine::Error::Full)]
     Full,
     #[error("the maximum number of concurrent sandboxes is reached, since {0}: try again, or end some")]
@@ -81,6 +86,7 @@ impl From<aenv_machine::Error> for Error {
         match error {
             aenv_machine::Error::Invalid(message) => Self::Invalid(message),
             aenv_machine::Error::TooManyChanges(message) => Self::Unusable(message),
+            aenv_machine::Error::StuckAgent => Self::StuckAgent,
             aenv_machine::Error::Full => Self::Full,
             aenv_machine::Error::Unavailable(message) => Self::Unavailable(message),
             aenv_machine::Error::StoreUnavailable(message) => Self::StoreUnavailable(message),

@@ -277,6 +277,8 @@ fn create(new: NewSandbox, now: Timestamp) -> (Sandbox, Action) {
         snapshot: new.manifest,
         state: deadline.running(now),
         access_token: new.access_token,
+        was_stuck: false,
+        resumed_at: None,
         traffic_token: new.traffic_token,
         started_at: now,
         settings: new.settings,

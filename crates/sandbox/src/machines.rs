@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use aenv_machine::{
-    Addition, Adoption, LinkHandle, MachineHandle, Machines, PhaseTimer, Purpose, Source, Start, Uplink,
-    identity,
+    Addition, Adoption, Grant, LinkHandle, MachineHandle, Machines, PhaseTimer, Purpose, Source, Start,
+    Uplink, identity,
 };
 use aenv_types::{Keep, ManifestId, Memory, Sandbox, SandboxId};
 use anyhow::Context;
@@ -32,6 +32,7 @@ pub(crate) trait MachineProvider: Send + Sync + 'static {
     ) -> Result<ManifestId>;
     async fn prepare_join(&self, machine: &Self::Machine, addition: &Addition) -> Result<Option<ManifestId>>;
     async fn join(&self, machine: &mut Self::Machine, addition: &Addition) -> Result<()>;
+    async fn set_up(&self, machine: &mut Self::Machine) -> Result<()>;
     async fn keep(&self, machine: &mut Self::Machine) -> bool;
     async fn resume_kept(
         &self,
@@ -62,7 +63,7 @@ impl MachineProvider for Machines {
     ) -> Result<(Self::Machine, Option<ManifestId>)> {
         source.snapshot.shape = settings.shape;
         let start = Start {
-            purpose: Purpose::Sandbox(project, id),
+            purpose: Purpose::Sandbox(&Grant::new(project, id, settings)),
             identity: identity(id, settings, &source.snapshot.image.defaults),
             uplink: kept.map_or(Uplink::New(&settings.egress), Uplink::Kept),
         };
@@ -87,6 +88,10 @@ impl MachineProvider for Machines {
         Ok(self.join(machine, addition).await?)
     }
 
+    async fn set_up(&self, machine: &mut Self::Machine) -> Result<()> {
+        Ok(self.set_up(machine).await?)
+    }
+
     async fn keep(&self, machine: &mut Self::Machine) -> bool {
         self.keep(machine).await
     }
@@ -98,7 +103,8 @@ impl MachineProvider for Machines {
         source: &Source,
     ) -> Result<()> {
         let identity = identity(&sandbox.id, &sandbox.settings, &source.snapshot.image.defaults);
-        Ok(self.resume_kept(machine, identity).await?)
+        let grant = Grant::new(&sandbox.project, &sandbox.id, &sandbox.settings);
+        Ok(self.resume_kept(machine, identity, grant).await?)
     }
 
     async fn adopt(&self, sandbox: &Sandbox) -> Result<Adoption> {

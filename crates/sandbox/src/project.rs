@@ -7,8 +7,8 @@ use aenv_api_types::record::Event;
 use aenv_catalog::{Demand, ProjectCatalog};
 use aenv_machine::{Addition, Agent, Machines, PhaseTimer, Source, check_shape};
 use aenv_types::{
-    COMPOSE_PROJECT_KEY, CONTAINER_KEY, Egress, Holder, Keep, ManifestId, Retention, Sandbox, SandboxId,
-    ServiceEnv, Settings, Shape, Snapshot, State, Template, random_hex,
+    COMPOSE_PROJECT_KEY, CONTAINER_KEY, Egress, Holder, Keep, ManifestId, OnTimeout, Retention, Sandbox,
+    SandboxId, ServiceEnv, Settings, Shape, Size, Snapshot, State, Template, random_hex,
 };
 use anyhow::Context as _;
 use jiff::Timestamp;
@@ -183,6 +183,18 @@ impl ProjectSandboxes {
             Ok(_) => Ok(()),
             Err(error) => set(old).await.and(Err(error)),
         }
+    }
+
+    /// For a paused sandbox. A new `shape` needs a resume from its disk alone.
+    pub async fn set_size(&self, id: &SandboxId, shape: Shape, size: Option<Size>) -> Result<()> {
+        let set = move |settings: &mut Settings| (settings.shape, settings.size) = (shape, size);
+        self.send(id, Command::Configure(Box::new(set))).await.map(drop)
+    }
+
+    pub async fn set_on_timeout(&self, id: &SandboxId, action: OnTimeout) -> Result<()> {
+        self.send(id, Command::Configure(Box::new(move |settings| settings.on_timeout = action)))
+            .await
+            .map(drop)
     }
 
     pub async fn set_retention(&self, id: &SandboxId, time: Option<Duration>) -> Result<()> {

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use aenv_catalog::{Catalog, Demand};
+use aenv_catalog::{Catalog, Demand, LifecycleKind};
 use aenv_store::Store;
 use aenv_types::{ManifestId, NodeId, Reason, Sandbox, SandboxId, Snapshot, TemplateId, Termination};
 use async_trait::async_trait;
@@ -26,7 +26,8 @@ pub(crate) trait RecordStore: Send + Sync {
     async fn get(&self, id: &SandboxId) -> Result<Option<Sandbox>>;
     /// Makes the sandbox this node's, unless it is another's or has ended.
     async fn claim(&self, id: &SandboxId) -> Result<Sandbox>;
-    async fn write(&self, sandbox: &Sandbox, is_new: bool) -> Result<()>;
+    /// `event` is what the change is to the user of a sandbox that is not new, if anything.
+    async fn write(&self, sandbox: &Sandbox, is_new: bool, event: Option<LifecycleKind>) -> Result<()>;
     /// Gives the sandbox to `target`, or to whichever node claims it.
     async fn release(&self, id: &SandboxId, target: Option<&NodeId>) -> Result<()>;
     async fn terminate(&self, sandbox: &Sandbox, termination: Termination) -> Result<()>;
@@ -89,10 +90,14 @@ impl RecordStore for Records {
         self.catalog.claim_sandbox(id).await.map_err(about(id))
     }
 
-    async fn write(&self, sandbox: &Sandbox, is_new: bool) -> Result<()> {
+    async fn write(&self, sandbox: &Sandbox, is_new: bool, event: Option<LifecycleKind>) -> Result<()> {
         let catalog = &self.catalog;
         let write = async {
-            if is_new { catalog.add_sandbox(sandbox).await } else { catalog.update_sandbox(sandbox).await }
+            if is_new {
+                catalog.add_sandbox(sandbox).await
+            } else {
+                catalog.update_sandbox(sandbox, event).await
+            }
         };
         let own = catalog.of(&sandbox.project);
         own.with_root((&self.store, &*sandbox.id, sandbox.root()), write).await.map_err(about(&sandbox.id))

@@ -47,6 +47,10 @@ impl Home {
         self.0.join("cache")
     }
 
+    pub(crate) fn volume_cache(&self) -> PathBuf {
+        self.0.join("volume-cache")
+    }
+
     pub(crate) fn metadata_cache(&self) -> PathBuf {
         self.0.join("metadata-cache")
     }
@@ -92,6 +96,18 @@ impl Home {
             }
             outcome => Ok(outcome.map(|()| lock)?),
         }
+    }
+
+    /// Notes `key` among the API keys that this home has had, and returns the others. Secrets were encrypted under them.
+    pub(crate) fn earlier_keys(&self, key: &str) -> Result<Vec<String>> {
+        let file = self.0.join("secrets/used-keys");
+        let mut keys = Vec::from_iter(read_text(&file).unwrap_or_default().lines().map(String::from));
+        if !keys.iter().any(|known| known == key) {
+            keys.push(key.into());
+            write_private(&file, &(keys.join("\n") + "\n"))?;
+        }
+        keys.retain(|known| known != key);
+        Ok(keys)
     }
 
     /// `$AENV_API_KEY`, or the home's own, which the first start generates.

@@ -52,6 +52,8 @@ pub enum Command {
     },
     #[command(hide = true)]
     VolumeKeeper,
+    #[command(hide = true)]
+    EgressServer,
 }
 
 #[derive(Args)]
@@ -85,6 +87,7 @@ pub fn run(home: &Path, command: Command, as_table: bool, asked_for_json: bool) 
         }
         Command::Migrate(flags) => block_on(migrate::migrate(&home, flags))?,
         Command::VolumeServer { settings } => serve::volume_server(&home, &settings)?,
+        Command::EgressServer => aenv_egress::serve(&home.run("egress"))?,
         Command::VolumeKeeper => aenv_storaged::hold_connection(&home.run("volumes"))?,
     }
     Ok(ExitCode::SUCCESS)

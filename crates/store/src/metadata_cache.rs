@@ -1,5 +1,6 @@
 //! Local copies of the manifests and states in a remote bucket, so that a server that starts during an outage can still
-//! restore what it has cached. The API server and the storage daemon share the directory.
+//! restore what it has cached. The API server and the storage daemon share the directory. Volumes' chunks have such a
+//! cache too.
 //!
 //! Since this is only a cache, failures are ignored and nothing is synced. A checksum detects a torn copy.
 
@@ -28,15 +29,19 @@ pub(crate) struct MetadataCache {
 
 impl MetadataCache {
     pub(crate) fn new(directory: PathBuf) -> Self {
+        Self::of_size(directory, MAX_BYTES)
+    }
+
+    pub(crate) fn of_size(directory: PathBuf, max_bytes: u64) -> Self {
         // The first addition prunes, because earlier processes may each have added a little.
-        Self { directory, max_bytes: MAX_BYTES, added_bytes: MAX_BYTES.into() }
+        Self { directory, max_bytes, added_bytes: max_bytes.into() }
     }
 
     pub(crate) fn get(&self, id: &Id) -> Option<Bytes> {
         let file = fs::read(self.directory.join(id.as_str())).ok()?;
         let (checksum, bytes) = file.split_first_chunk()?;
         let is_whole = u32::from_le_bytes(*checksum) == crc32c::crc32c(bytes) && !bytes.is_empty();
-        is_whole.then(|| Bytes::copy_from_slice(bytes))
+        is_whole.then(|| Bytes::from(file).slice(size_of::<u32>()..))
     }
 
     /// Marks a copy as recently used, which delays its eviction.
@@ -88,7 +93,7 @@ mod tests {
     #[test]
     fn it_stays_bounded_keeps_what_is_used_and_gives_no_torn_copy() {
         let home = tempfile::tempdir().unwrap();
-        let cache = MetadataCache { max_bytes: 8 * BLOCK, ..MetadataCache::new(home.path().into()) };
+        let cache = MetadataCache::of_size(home.path().into(), 8 * BLOCK);
         let used = Id::random();
         cache.put(&used, b"used");
         for _ in 0..50 {

@@ -29,6 +29,11 @@ pub struct DiskSpace {
 }
 
 impl DiskSpace {
+    /// How many bytes imports, uploads, build steps and volumes must leave free.
+    pub fn reserve(self) -> u64 {
+        (self.total / 10).clamp(128 << 20, 8 << 30)
+    }
+
     /// Measures the filesystem that has `path`. One that reports nothing is taken to have room.
     pub fn of(path: &Path) -> Self {
         let reported = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0);
@@ -142,5 +147,11 @@ mod tests {
         assert_eq!(fs::read(&path).unwrap(), b"small");
         assert!(inodes.contains(&path.metadata().unwrap().ino()));
         assert_eq!(spare_files(staging).unwrap().count(), SPARE_FILES - 1);
+    }
+
+    #[test]
+    fn the_reserve_is_a_tenth_of_the_disk_within_bounds() {
+        let reserve_mib = |total_mib: u64| DiskSpace { total: total_mib << 20, free: 0 }.reserve() >> 20;
+        assert_eq!([768, 20 << 10, 1 << 20].map(reserve_mib), [128, 2 << 10, 8 << 10]);
     }
 }

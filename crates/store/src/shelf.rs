@@ -19,6 +19,8 @@ pub enum Shelf {
     RollCalls,
     Answers,
     Adoptions,
+    /// The pieces of volumes' files. They are never staged.
+    Chunks,
 }
 
 impl Shelf {
@@ -43,7 +45,7 @@ mod tests {
         let names: Vec<_> = Shelf::ALL.iter().map(|shelf| shelf.name()).collect();
         assert_eq!(
             names.join(" "),
-            "layers states manifests conversions roots traces holds multiparts rollcalls answers adoptions"
+            "layers states manifests conversions roots traces holds multiparts rollcalls answers adoptions chunks"
         );
     }
 }

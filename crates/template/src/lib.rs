@@ -4,6 +4,7 @@ mod family;
 mod import;
 mod logins;
 mod name;
+mod public;
 mod records;
 mod spool;
 mod storage;
@@ -25,7 +26,7 @@ pub use crate::logins::Logins;
 pub use crate::name::{DEFAULT_TAG, as_uuid, parse_name, parse_uuid, split_name, tagged_names};
 pub use crate::records::Templates;
 use crate::storage::UNCLAIMED_LIFETIME;
-pub use crate::storage::{Allowance, DiskShortage, Storage, disk_reserve};
+pub use crate::storage::{Allowance, DiskShortage, Storage};
 
 /// How long garbage collection spares what nothing needs any more. No create or pull takes this long.
 pub const GC_GRACE: Duration = Duration::from_secs(3600);
@@ -59,7 +60,7 @@ pub enum Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// One project's templates. Other projects' templates do not exist to it.
+/// One project's templates. Other projects' templates do not exist to it, unless they are public.
 #[derive(Clone)]
 pub struct ProjectTemplates {
     all: Templates,
@@ -94,8 +95,8 @@ impl ProjectTemplates {
 
     /// Finds a template, postpones its expiry, and waits until this node can read it.
     pub async fn take_into_use(&self, id_or_name: &str) -> Result<Template> {
-        let template = self.find(id_or_name).await?;
-        self.catalog.note_template_use(&template.id).await?;
+        let template = self.find_usable(id_or_name).await?;
+        self.all.of(&template.project).catalog.note_template_use(&template.id).await?;
         self.wait_until_readable(&template).await.map(|()| template)
     }
 
@@ -157,7 +158,13 @@ impl ProjectTemplates {
         network: Option<Box<NetworkRules>>,
     ) -> Result<Template> {
         let template = self.describe(snapshot, Source::Build { family: build.family.clone() })?;
-        let template = Template { id: build.id.clone(), names: build.names.clone(), network, ..template };
+        let template = Template {
+            id: build.id.clone(),
+            names: build.names.clone(),
+            network,
+            size: build.size,
+            ..template
+        };
         self.admit(template, snapshot).await
     }
 
@@ -214,6 +221,7 @@ impl ProjectTemplates {
             metadata: sandbox.settings.metadata.clone(),
             removed_services: sandbox.settings.removed_services.clone(),
             service_env: sandbox.settings.service_env.clone(),
+            size: sandbox.settings.size,
             ..self.describe(snapshot, Source::Sandbox(sandbox.id.clone()))?
         })
     }
@@ -235,6 +243,7 @@ impl ProjectTemplates {
             metadata: Default::default(),
             removed_services: Vec::new(),
             service_env: Default::default(),
+            size: None,
             expires_at: None,
             names: Vec::new(),
             staged_on: None,

@@ -1,7 +1,7 @@
 //! Decides whether a project may store more. There are two limits.
 //!
 //! - Its quota, if it has one. The project's cached steps and uploads are evicted to make room under it.
-//! - The home's disk. Imports, uploads and build steps leave a [reserve](disk_reserve) free for the catalog and for
+//! - The home's disk. Imports, uploads and build steps leave a [reserve](aenv_store::DiskSpace::reserve) free for the catalog and for
 //!   running sandboxes. Besides that, a project leaves as much free as it stores already, up to a second reserve.
 //!   So the projects that store the most are refused first, and the others can go on.
 
@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use aenv_catalog::{Excess, Hold, HoldKind, ProjectCatalog, Quota, Shortfall};
 use aenv_image::{Converter, Digest};
-use aenv_store::{DiskSpace, Store};
+use aenv_store::Store;
 use aenv_sync::blocking;
 use aenv_types::{GcRoot, Holder, Id, Project, Snapshot};
 use tokio::runtime::Handle;
@@ -24,11 +24,6 @@ use crate::{Error, Result};
 pub(crate) const UNCLAIMED_LIFETIME: Duration = crate::GC_GRACE;
 /// Limits the time for measuring layers, because a snapshot must not wait for a store that is unreachable.
 const MEASURE_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// How many bytes of `disk` imports, uploads and build steps must leave free.
-pub fn disk_reserve(disk: DiskSpace) -> u64 {
-    (disk.total / 10).clamp(128 << 20, 8 << 30)
-}
 
 /// Why the home's disk takes no more of a project's imports, uploads and build steps.
 #[derive(Debug, thiserror::Error)]
@@ -156,7 +151,7 @@ impl Allowance {
     /// Refuses to write `bytes` more to the home's disk unless enough stays free. See the module's comment.
     pub async fn check_disk(&self, bytes: u64) -> Result<()> {
         let disk = self.storage.store.staging_disk();
-        let reserve = disk_reserve(disk);
+        let reserve = disk.reserve();
         let left = disk.free.saturating_sub(bytes);
         if left < reserve {
             return Err(DiskShortage::Reserve { reserve_mib: reserve >> 20 }.into());
@@ -216,16 +211,5 @@ impl Read for DiskChecked<'_> {
             return Err(io::ErrorKind::StorageFull.into());
         }
         self.spool.file.read(buffer)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_reserve_is_a_tenth_of_the_disk_within_bounds() {
-        let reserve_mib = |total_mib: u64| disk_reserve(DiskSpace { total: total_mib << 20, free: 0 }) >> 20;
-        assert_eq!([768, 20 << 10, 1 << 20].map(reserve_mib), [128, 2 << 10, 8 << 10]);
     }
 }

@@ -70,6 +70,7 @@ typed_ids! {
     SandboxId,
     /// A sandbox has a new VM after each resume, and some VMs have no sandbox.
     VmId,
+    VolumeId,
     NodeId,
     /// The ID of a template or a snapshot in the catalog.
     TemplateId,

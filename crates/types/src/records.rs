@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Added, Descent, Destination, ManifestId, NodeId, Policy, Project, Resolved, SandboxId, Shape, TemplateId,
-    Usage,
+    Usage, VolumeId,
 };
 
 /// The keys of the metadata that name a sandbox's container, and that container's Compose project.
@@ -52,6 +52,12 @@ pub struct Sandbox {
     /// Whether its record lacked the results of some commands when its VM last stopped.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_open_commands: bool,
+    /// Whether it is paused with memory in which its agent did not answer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_stuck: bool,
+    /// When its user last resumed it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumed_at: Option<Timestamp>,
     /// Its owner, from a column of its own.
     #[serde(skip)]
     pub node: Option<NodeId>,
@@ -149,6 +155,32 @@ pub struct Settings {
     /// The variables of each service, by its key. They are kept here so that the record can leave their values out.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub service_env: ServiceEnv,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeMount>,
+    /// Set if it can be resized with its memory. Its VM then has the largest size, and its guest uses only this much.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size: Option<Size>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Size {
+    pub vcpus: u32,
+    pub memory_mib: u32,
+}
+
+impl Size {
+    /// `shape`, with these CPUs and this memory.
+    pub fn within(size: Option<Self>, shape: Shape) -> Shape {
+        size.map_or(shape, |Self { vcpus, memory_mib }| Shape { vcpus, memory_mib, ..shape })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VolumeMount {
+    pub volume: VolumeId,
+    pub name: String,
+    pub path: String,
+    pub is_read_only: bool,
 }
 
 pub type ServiceEnv = BTreeMap<String, BTreeMap<String, String>>;
@@ -181,6 +213,9 @@ pub struct Ingress {
     pub hides_loopback: bool,
     /// The `Host` that its services see, in which `${PORT}` stands for the port.
     pub host_mask: Option<String>,
+    /// The ports whose services speak TLS.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub https_ports: Vec<u16>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -298,6 +333,9 @@ pub struct Template {
     /// For a snapshot, its sandbox's [`Settings::service_env`].
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub service_env: ServiceEnv,
+    /// See [`Settings::size`]. Its sandboxes get this size unless they ask for another, and never less memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size: Option<Size>,
     /// When it will be deleted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Timestamp>,

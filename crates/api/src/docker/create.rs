@@ -182,6 +182,7 @@ impl Request<'_> {
         Ok(NewSandbox {
             template: self.template.id.to_string(),
             layers: Vec::new(),
+            volumes: Vec::new(),
             resources,
             network: NetworkRequest {
                 // Docker opens no port that was not published.

@@ -38,7 +38,7 @@ pub(super) struct NewStack {
     responses((status = 201, description = "All services run, and those that have a health check pass it", body = SandboxView)))]
 pub(super) async fn create(caller: Caller, Buffered(call): Buffered) -> Result<Response> {
     let NewStack { sandbox, mut stack } = parse_json(call.body())?;
-    let mut new = sandbox.parse(Version::V2)?;
+    let mut new = sandbox.parse(Version::V2, &caller)?;
     if let Content::Changes(_) = new.content {
         return Err(Error::invalid("services take no changes: leave them out"));
     } else if stack.services.len() > MAX_SERVICES {

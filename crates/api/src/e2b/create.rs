@@ -30,7 +30,7 @@ pub(super) async fn create_v1(caller: Caller, Buffered(call): Buffered) -> Resul
 }
 
 async fn create_for(caller: &Caller, call: Call, version: Version) -> Result<Response> {
-    create_and_reply(caller, parse_json::<NewSandbox>(call.body())?.parse(version)?, call).await
+    create_and_reply(caller, parse_json::<NewSandbox>(call.body())?.parse(version, caller)?, call).await
 }
 
 #[derive(Deserialize, ToSchema)]

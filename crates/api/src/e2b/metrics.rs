@@ -35,7 +35,7 @@ async fn history(caller: &Caller, id: &SandboxId) -> Result<Vec<Metric>> {
     if let Some(metrics) = caller.ask_owner(&sandbox, &format!("/sandboxes/{id}/metrics")).await {
         return Ok(metrics?);
     }
-    let cpu_count = sandbox.settings.shape.vcpus;
+    let cpu_count = aenv_types::Size::within(sandbox.settings.size, sandbox.settings.shape).vcpus;
     let samples = caller.sandboxes.usage(id).await?.into_iter().map(|(timestamp, usage)| Metric {
         timestamp,
         timestamp_unix: timestamp.as_second(),

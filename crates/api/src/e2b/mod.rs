@@ -1,30 +1,26 @@
 //! E2B's control plane. Each route must answer with exactly the success code that its clients expect.
 
 mod create;
+mod events;
 mod listing;
 mod logs;
 mod metrics;
 mod sandboxes;
+mod secrets;
 mod snapshots;
 pub(crate) mod templates;
+pub(crate) mod volume_content;
+mod volumes;
+mod webhooks;
 
-use axum::http::StatusCode;
 use axum::middleware::{from_fn, from_fn_with_state};
-use axum::routing::any;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::dispatch::{To, route};
-use crate::{Error, idempotency};
+use crate::idempotency;
 
 pub(crate) fn routes() -> OpenApiRouter {
-    let lacking = |feature: &'static str, instead: &'static str| {
-        any(async move || {
-            Error::new(StatusCode::NOT_IMPLEMENTED, format!("aenv does not support {feature}: {instead}"))
-        })
-    };
-    let volumes = lacking("volumes", "keep files in a snapshot, or upload them");
-    let secrets = lacking("secrets", "pass them as variables or files");
     OpenApiRouter::new()
         .routes(routes!(create::fork))
         .routes(routes!(snapshots::create_snapshot))
@@ -50,9 +46,8 @@ pub(crate) fn routes() -> OpenApiRouter {
         .routes(routes!(metrics::latest_metrics))
         .routes(routes!(snapshots::list_snapshots))
         .merge(templates::routes())
-        .route("/volumes", volumes.clone())
-        .route("/volumes/{*rest}", volumes.clone())
-        .route("/volumecontent/{*rest}", volumes)
-        .route("/secrets", secrets.clone())
-        .route("/secrets/{*rest}", secrets)
+        .merge(secrets::routes())
+        .merge(volumes::routes())
+        .merge(events::routes())
+        .merge(webhooks::routes())
 }

@@ -1,9 +1,9 @@
 //! Routes that act on one sandbox.
 
 use aenv_api_types::Resources;
-use aenv_control::{Call, Resume, shape};
+use aenv_control::{Call, Resume};
 use aenv_machine::PhaseTimer;
-use aenv_types::{OnTimeout, SandboxId};
+use aenv_types::SandboxId;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 
 use crate::extract::{Body, Buffered, SandboxPath, parse_json};
 use crate::wire::network::NetworkUpdate;
-use crate::wire::options::{V1_TIMEOUT, V2_TIMEOUT, keep, refuse_unsupported, retention, seconds};
+use crate::wire::options::{V1_TIMEOUT, V2_TIMEOUT, keep, retention, seconds};
 use crate::wire::sandbox::SandboxView;
 use crate::{Caller, Result};
 
@@ -20,7 +20,7 @@ use crate::{Caller, Result};
 #[utoipa::path(get, path = "/sandboxes/{id}",
     responses((status = 200, description = "The sandbox", body = SandboxView)))]
 pub(super) async fn describe(caller: Caller, SandboxPath(id): SandboxPath) -> Result<Json<SandboxView>> {
-    Ok(Json(SandboxView::detailed(caller.sandboxes.get(&id).await?, caller.domain())))
+    Ok(Json(SandboxView::with_rules(caller.sandboxes.get(&id).await?, &caller)))
 }
 
 /// End a sandbox, running or paused
@@ -37,24 +37,10 @@ pub(super) struct Connect {
     timeout: Option<u32>,
     /// If false, a paused sandbox starts from its disk alone.
     memory: Option<bool>,
-    /// Like the sizes, this is accepted only if it is as the sandbox was created.
+    /// Whether it pauses at its deadline from now on, instead of ending.
     auto_pause: Option<bool>,
     #[serde(flatten)]
     resources: Resources,
-}
-
-impl Connect {
-    async fn refuse_changes(&self, caller: &Caller, id: &SandboxId) -> Result<()> {
-        let Resources { vcpus, memory_mib, disk_mib } = self.resources;
-        if self.auto_pause.is_none() && vcpus.or(memory_mib).or(disk_mib).is_none() {
-            return Ok(());
-        }
-        let settings = caller.sandboxes.get(id).await?.settings;
-        let pauses = settings.on_timeout != OnTimeout::Kill;
-        refuse_unsupported("changing autoPause", self.auto_pause.is_some_and(|asked| asked != pauses))?;
-        let resizes = shape(self.resources, settings.shape)? != settings.shape;
-        refuse_unsupported("changing a sandbox's size", resizes)
-    }
 }
 
 async fn connect_with(
@@ -65,13 +51,14 @@ async fn connect_with(
     must_be_paused: bool,
 ) -> Result<Response> {
     let request: Connect = parse_json(call.body())?;
-    request.refuse_changes(caller, id).await?;
     let timeout = seconds(request.timeout.unwrap_or(default_timeout));
     let options = Resume {
         timeout,
         keeps_time_left: request.timeout.is_none(),
         keep: keep(request.memory),
         must_be_paused,
+        resources: request.resources,
+        auto_pause: request.auto_pause,
     };
     Ok(aenv_control::resume(caller, id, options, call).await?.respond(|(connected, timer)| {
         let view = Json(SandboxView::detailed(connected.sandbox, caller.domain()));
@@ -207,6 +194,8 @@ pub(super) async fn set_network(
     SandboxPath(id): SandboxPath,
     Body(request): Body<NetworkUpdate>,
 ) -> Result<StatusCode> {
-    caller.sandboxes.set_egress(&id, request.parse()?).await?;
+    let egress = request.parse(&|secret| caller.encrypt(secret))?;
+    caller.check_egress(&egress.rules).await?;
+    caller.sandboxes.set_egress(&id, egress).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -41,10 +41,11 @@ pub(super) async fn build_plan(
         let refusal = || {
             Error::invalid(format!("the secret {id:?} is not Base64 of up to 500 KiB: pass a smaller one"))
         };
-        *text = caller.cipher().encrypt(caller.records.project(), value.ok_or_else(refusal)?);
+        *text = caller.encrypt(value.ok_or_else(refusal)?).0;
     }
     let shape = shape(resources, Shape::default())?;
-    let build = caller.builds.request(Request { name, tags: vec![], shape, free_disk_mib: None }).await?;
+    let build =
+        caller.builds.request(Request { name, tags: vec![], shape, size: None, free_disk_mib: None }).await?;
     caller.builds.start(&build.id, &Input::Plan(Box::new(plan))).await?;
     Ok((StatusCode::ACCEPTED, Json(view(build, vec![]))))
 }

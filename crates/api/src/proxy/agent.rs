@@ -20,8 +20,18 @@ use super::signature::Signature;
 use crate::{Error, Result};
 
 /// Headers pass, either way, only if their names start with one of these. Keys, tokens and cookies do not.
-const FORWARDED: [&str; 6] =
-    ["content-type", "content-encoding", "authorization", "connect-", "keepalive-ping-", "x-metadata-"];
+const FORWARDED: [&str; 10] = [
+    "content-type",
+    "content-encoding",
+    "range",
+    "if-range",
+    "content-range",
+    "accept-ranges",
+    "authorization",
+    "connect-",
+    "keepalive-ping-",
+    "x-metadata-",
+];
 /// A signed URL may be opened in a browser, where the guest's reply must not act as a page of this server's.
 const FOR_BROWSERS: [(&str, &str); 3] = [
     ("content-security-policy", "sandbox"),

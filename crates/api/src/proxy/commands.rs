@@ -1,12 +1,13 @@
 //! Adds the commands of E2B's clients to the sandbox's record, as their calls pass.
 
 use aenv_control::{Control, Guest};
-use aenv_guest_protocol::connect::{Code, Decoder, End, Frame, MAX_MESSAGE};
+use aenv_guest_protocol::connect::{self, Code, Decoder, End, Frame, MAX_MESSAGE};
 use aenv_guest_protocol::environment::Variables;
 use aenv_guest_protocol::keyed::Ending;
 use aenv_guest_protocol::process::{Event, Report, Start};
 use aenv_guest_protocol::results;
-use aenv_sandbox::{CommandLog, NewCommand};
+use aenv_sandbox::{CommandLog, NewCommand, ProjectSandboxes};
+use aenv_types::SandboxId;
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
 use axum::http::header::AUTHORIZATION;
@@ -20,6 +21,8 @@ use crate::{Error, Result};
 /// A call that follows a command.
 pub(super) struct CommandCall {
     log: CommandLog,
+    sandboxes: ProjectSandboxes,
+    sandbox: SandboxId,
     /// The ID and the variables of the command, if this call starts it.
     started: Option<(String, Variables)>,
     /// The last frame that has passed. It is all that an older agent says of the result.
@@ -29,12 +32,14 @@ pub(super) struct CommandCall {
 impl CommandCall {
     /// Returns `None` for any other call.
     pub(super) async fn of(control: &Control, guest: &Guest, request: &mut Request) -> Result<Option<Self>> {
-        let log =
-            || control.sandboxes.of(&guest.sandbox.project).command_log(&guest.sandbox.id, &guest.agent);
+        let new = || {
+            let (sandboxes, sandbox) =
+                (control.sandboxes.of(&guest.sandbox.project), guest.sandbox.id.clone());
+            let log = sandboxes.command_log(&sandbox, &guest.agent);
+            Self { log, sandboxes, sandbox, started: None, last: Bytes::new() }
+        };
         match request.uri().path() {
-            "/process.Process/Connect" => {
-                return Ok(Some(Self { log: log(), started: None, last: Bytes::new() }));
-            }
+            "/process.Process/Connect" => return Ok(Some(new())),
             "/process.Process/Start" => {}
             _ => return Ok(None),
         }
@@ -50,12 +55,12 @@ impl CommandCall {
         let user = user_of(request.headers());
         let command = NewCommand::of("e2b", &process, user.as_deref());
         let id = command.id_in(&guest.sandbox);
-        let log = log();
-        log.start(&id, command);
+        let call = new();
+        call.log.start(&id, command);
         request
             .headers_mut()
             .insert(results::ID_HEADER, HeaderValue::try_from(&id).map_err(Error::internal)?);
-        Ok(Some(Self { log, started: Some((id, process.envs)), last: Bytes::new() }))
+        Ok(Some(Self { started: Some((id, process.envs)), ..call }))
     }
 
     /// Passes the guest's reply on, without the results in its last frame.
@@ -71,12 +76,24 @@ impl CommandCall {
                     }
                     Some(Frame::End(end)) => return Ok(Some((call.finish(end), None))),
                     None => match chunks.next().await {
-                        Some(chunk) => decoder.feed(&chunk?),
+                        Some(Ok(chunk)) => decoder.feed(&chunk),
+                        Some(Err(error)) => {
+                            return Ok(Some((call.ending_of_sandbox().await.ok_or(error)?, None)));
+                        }
                         None => return Ok(None),
                     },
                 }
             }
         }))
+    }
+
+    /// The last frame for a call that has broken because its sandbox has ended. Older SDKs cannot find that out by themselves.
+    async fn ending_of_sandbox(&self) -> Option<Bytes> {
+        let Err(ended @ aenv_sandbox::Error::Ended(..)) = self.sandboxes.get(&self.sandbox).await else {
+            return None;
+        };
+        let error = Some(connect::Error { code: Code::Unavailable, message: ended.to_string() });
+        Some(Frame::<()>::End(End { error, results: None }).encode())
     }
 
     fn finish(self, End { error, results }: End) -> Bytes {

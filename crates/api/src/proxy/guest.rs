@@ -1,11 +1,13 @@
 //! Sending a request into a guest that runs on this node.
 
-use aenv_control::{Control, Guest, readdress};
+use aenv_control::{Control, Guest, readdress, tls_connector};
 use aenv_guest_protocol::AGENT_PORT;
+use anyhow::Context;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::response::Response;
+use rustls::pki_types::ServerName;
 
 use super::secrets;
 use crate::{Error, Result};
@@ -17,7 +19,15 @@ pub(super) async fn send(control: &Control, guest: &Guest, mut request: Request)
     secrets::remove_from(control, sandbox, request.headers_mut()).await?;
     readdress(&mut request);
     let try_loopback = port != AGENT_PORT && !sandbox.settings.ingress.hides_loopback;
-    let exchange = async { agent.exchange(agent.connect(port, try_loopback).await?, request).await };
+    let exchange = async {
+        let stream = agent.connect(port, try_loopback).await?;
+        if !sandbox.settings.ingress.https_ports.contains(&port) {
+            return agent.exchange(stream, request).await;
+        }
+        // Only the guest can be at the other end, so its certificate proves nothing more.
+        let handshake = tls_connector(None)?.connect(ServerName::try_from("localhost")?, stream);
+        agent.exchange(agent.while_running(handshake).await.context("the sandbox stopped")??, request).await
+    };
     let cause = match exchange.await {
         // If the sandbox stops, this body fails and the connection breaks, which is how clients learn of it.
         Ok(response) => return Ok(response.map(Body::new)),

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use aenv_api_types::{Changes, Resources};
+use aenv_control::volumes::NewMount;
 use aenv_control::{Call, Content, Created};
 use aenv_machine::MAX_ADDITIONS;
-use aenv_types::OnTimeout;
+use aenv_types::{OnTimeout, VolumeMount};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
@@ -26,6 +27,8 @@ use crate::{Caller, Error, Result};
 
 /// E2B's SDKs cannot send our own fields, so keys of the metadata stand in for them. A field wins over its key.
 const LAYERS_KEY: &str = "aenv.layers";
+/// The names of the volumes to mount read-only, with commas between.
+const READ_ONLY_KEY: &str = "aenv.readOnlyVolumes";
 
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -44,6 +47,7 @@ pub(crate) struct NewSandbox {
     idle_seconds: Option<u32>,
     /// Start with the template's files and these changes alone, and with no process.
     changes: Option<Changes>,
+    volume_mounts: Option<Vec<MountOptions>>,
     env_vars: Option<BTreeMap<String, String>>,
     /// Pause at the deadline, instead of ending.
     auto_pause: Option<bool>,
@@ -62,6 +66,23 @@ pub(crate) struct NewSandbox {
     others: BTreeMap<String, Value>,
 }
 
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct MountOptions {
+    /// The volume's.
+    name: String,
+    path: String,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    read_only: bool,
+}
+
+impl From<VolumeMount> for MountOptions {
+    fn from(VolumeMount { name, path, is_read_only, .. }: VolumeMount) -> Self {
+        Self { name, path, read_only: is_read_only }
+    }
+}
+
 /// Whether traffic resumes the sandbox from a pause.
 #[derive(Deserialize, ToSchema)]
 struct AutoResume {
@@ -69,7 +90,7 @@ struct AutoResume {
 }
 
 impl NewSandbox {
-    pub(crate) fn parse(self, version: Version) -> Result<aenv_control::NewSandbox> {
+    pub(crate) fn parse(self, version: Version, caller: &Caller) -> Result<aenv_control::NewSandbox> {
         self.refuse_what_is_lacking()?;
         let timeout = self.timeout.unwrap_or(if version == Version::V1 { V1_TIMEOUT } else { V2_TIMEOUT });
         let resumes = self.auto_resume.is_some_and(|option| option.enabled);
@@ -84,11 +105,15 @@ impl NewSandbox {
             _ => OnTimeout::Kill,
         };
         let metadata = self.metadata.unwrap_or_default();
-        check_own_keys(&metadata, &[IDLE_KEY, LAYERS_KEY])?;
+        check_own_keys(&metadata, &[IDLE_KEY, LAYERS_KEY, READ_ONLY_KEY])?;
         Ok(aenv_control::NewSandbox {
             template: self.template,
             resources: self.resources,
-            network: self.network.unwrap_or_default().parse(self.has_internet, version)?,
+            network: self
+                .network
+                .unwrap_or_default()
+                .parse(self.has_internet, version, &|secret| caller.encrypt(secret))?,
+            volumes: volumes(self.volume_mounts.unwrap_or_default(), &metadata)?,
             retention: retention(self.paused_retention_seconds)?,
             idle: idle_time(self.idle_seconds, &metadata)?,
             layers: layers(self.layers, &metadata)?,
@@ -103,11 +128,9 @@ impl NewSandbox {
 
     fn refuse_what_is_lacking(&self) -> Result<()> {
         let given = |option| self.others.get(option).filter(|value| !value.is_null());
-        refuse_unsupported("mcp", given("mcp").is_some())?;
-        for option in ["iam", "volumeMounts"] {
-            refuse_unsupported(option, given(option).is_some_and(is_set))?;
-        }
-        for option in ["allowOut", "denyOut", "allowPublicTraffic"] {
+        // The field `mcp` needs nothing of the server: clients start the gateway that their template has.
+        refuse_unsupported("iam", given("iam").is_some_and(is_set))?;
+        for option in ["allowOut", "denyOut", "allowPublicTraffic", "rules", "egressProxy", "dnsServers"] {
             if given(option).is_some() {
                 return Err(Error::invalid(format!("{option} has no effect there: put it in network")));
             }
@@ -121,6 +144,22 @@ impl NewSandbox {
         }
         Ok(())
     }
+}
+
+fn volumes(mounts: Vec<MountOptions>, metadata: &BTreeMap<String, String>) -> Result<Vec<NewMount>> {
+    let listed = metadata.get(READ_ONLY_KEY).into_iter().flat_map(|list| list.split(',')).map(str::trim);
+    let listed = Vec::from_iter(listed.filter(|name| !name.is_empty()));
+    if let Some(name) = listed.iter().find(|name| mounts.iter().all(|mount| mount.name != **name)) {
+        return Err(Error::invalid(format!(
+            "{READ_ONLY_KEY} has {name:?}, and volumeMounts does not: check its spelling"
+        )));
+    }
+    let mount = |MountOptions { name, path, read_only }| NewMount {
+        is_read_only: read_only || listed.contains(&name.as_str()),
+        name,
+        path,
+    };
+    Ok(mounts.into_iter().map(mount).collect())
 }
 
 fn layers(field: Option<Vec<String>>, metadata: &BTreeMap<String, String>) -> Result<Vec<String>> {

@@ -3,6 +3,7 @@
 pub(crate) mod changes;
 pub(crate) mod create;
 pub(crate) mod filter;
+mod interception;
 pub(crate) mod network;
 pub(crate) mod options;
 pub(crate) mod sandbox;

@@ -1,26 +1,29 @@
 //! Network options. One that aenv lacks or does not know is refused, because ignoring it could leave a way open.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
 use aenv_control::NetworkRequest;
+use aenv_guest_protocol::AGENT_PORT;
 use aenv_types::{Destination, Egress, Policy, Settings};
 use axum::http::uri::Authority;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::options::{Version, is_set, refuse_unsupported};
-use crate::{Error, Result};
+use super::interception::{EgressProxy, Encrypt, Rule, parse_rules, show_rules};
+use super::options::{Version, refuse_unsupported};
+use crate::{Caller, Error, Result};
 
 const MAX_RULES: usize = 1000;
 const MAX_MASK: usize = 255;
-/// Options that aenv lacks. They are accepted when empty, because they then ask for nothing.
-const LACKING: [&str; 4] = ["dnsServers", "egressProxy", "httpsPorts", "rules"];
+const MAX_RESOLVERS: usize = 10;
+const MAX_HTTPS_PORTS: usize = 128;
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct NetworkOptions {
-    /// Addresses, ranges and domains, such as `*.example.com`. These win over `denyOut`.
+    /// Addresses, ranges and domains, such as `*.example.com`, each with a port or not. These win over `denyOut`.
     #[serde(skip_serializing_if = "Option::is_none")]
     allow_out: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -32,6 +35,18 @@ pub(crate) struct NetworkOptions {
     /// The `Host` that services see. `${PORT}` stands for the port.
     #[serde(skip_serializing_if = "Option::is_none")]
     mask_request_host: Option<String>,
+    /// The ports whose services speak TLS. Their certificates are not checked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    https_ports: Option<Vec<u16>>,
+    /// By domain.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rules: Option<BTreeMap<String, Vec<Rule>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    egress_proxy: Option<EgressProxy>,
+    /// The resolvers to ask while `allowOut` has a domain. With an empty list, no name resolves.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<String>>)]
+    dns_servers: Option<Vec<Ipv4Addr>>,
     #[serde(flatten)]
     #[schema(ignore)]
     others: BTreeMap<String, Value>,
@@ -40,10 +55,19 @@ pub(crate) struct NetworkOptions {
 impl NetworkOptions {
     /// The clients that use `Version::V1` fill in defaults, which must not open what a snapshot has closed. They always
     /// send `allow_internet_access: true`, and Python's adds `allowPublicTraffic: true` to any other network option.
-    pub(crate) fn parse(self, has_internet: Option<bool>, version: Version) -> Result<NetworkRequest> {
+    pub(crate) fn parse(
+        self,
+        has_internet: Option<bool>,
+        version: Version,
+        encrypt: Encrypt<'_>,
+    ) -> Result<NetworkRequest> {
         let has_others = self.allow_out.is_some()
             || self.deny_out.is_some()
             || self.mask_request_host.is_some()
+            || self.https_ports.is_some()
+            || self.rules.is_some()
+            || self.egress_proxy.is_some()
+            || self.dns_servers.is_some()
             || !self.others.is_empty();
         let is_said = |allows: &bool| !allows || version == Version::V2;
         let is_host = |mask: &String| {
@@ -54,15 +78,34 @@ impl NetworkOptions {
                 "maskRequestHost is no host of up to {MAX_MASK} bytes: write one like localhost:${{PORT}}"
             )));
         }
+        let are_ports = |ports: &Vec<u16>| {
+            ports.len() <= MAX_HTTPS_PORTS && !ports.iter().any(|it| [0, AGENT_PORT].contains(it))
+        };
+        if !self.https_ports.as_ref().is_none_or(are_ports) {
+            return Err(Error::invalid(format!(
+                "httpsPorts must be at most {MAX_HTTPS_PORTS} ports, other than 0 and the agent's {AGENT_PORT}"
+            )));
+        }
         let is_public = self.allow_public_traffic.filter(|allows| is_said(allows) || !has_others);
-        let Self { allow_out, deny_out, others, .. } = self;
+        let Self { allow_out, deny_out, rules, egress_proxy, dns_servers, others, .. } = self;
         Ok(NetworkRequest {
             is_private: is_public.map(|is_public| !is_public),
             hides_loopback: self.expose_localhost_ports.map(|exposes| !exposes),
             host_mask: self.mask_request_host,
+            https_ports: self.https_ports,
+            replaces_headers: rules.is_some(),
             replaces_allowed: allow_out.is_some(),
             replaces_egress: deny_out.is_some() || has_internet.as_ref().is_some_and(is_said),
-            egress: NetworkUpdate { allow_out, deny_out, has_internet, others }.parse()?,
+            egress: NetworkUpdate {
+                allow_out,
+                deny_out,
+                has_internet,
+                rules,
+                egress_proxy,
+                dns_servers,
+                others,
+            }
+            .parse(encrypt)?,
         })
     }
 
@@ -76,8 +119,17 @@ impl NetworkOptions {
             allow_public_traffic: Some(!ingress.is_private),
             expose_localhost_ports: Some(!ingress.hides_loopback),
             mask_request_host: ingress.host_mask.clone(),
+            https_ports: Some(ingress.https_ports.clone()).filter(|ports| !ports.is_empty()),
+            rules: None,
+            egress_proxy: egress.rules.socks.as_deref().map(EgressProxy::of),
+            dns_servers: egress.rules.dns_servers.clone(),
             others: BTreeMap::new(),
         }
+    }
+
+    pub(crate) fn with_rules(self, settings: &Settings, caller: &Caller) -> Self {
+        let rules = show_rules(&settings.egress.rules.headers, |text| caller.decrypt(text));
+        Self { rules: Some(rules).filter(|rules| !rules.is_empty()), ..self }
     }
 }
 
@@ -89,22 +141,40 @@ pub(crate) struct NetworkUpdate {
     /// If false, everything is denied that is not allowed.
     #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
     has_internet: Option<bool>,
+    rules: Option<BTreeMap<String, Vec<Rule>>>,
+    egress_proxy: Option<EgressProxy>,
+    #[schema(value_type = Option<Vec<String>>)]
+    dns_servers: Option<Vec<Ipv4Addr>>,
     #[serde(flatten)]
     #[schema(ignore)]
     others: BTreeMap<String, Value>,
 }
 
 impl NetworkUpdate {
-    pub(crate) fn parse(self) -> Result<Egress> {
+    pub(crate) fn parse(self, encrypt: Encrypt<'_>) -> Result<Egress> {
         for (option, value) in &self.others {
-            let is_asked = if LACKING.contains(&option.as_str()) { is_set(value) } else { !value.is_null() };
+            let is_asked = !value.is_null() && (option != "httpsPorts" || *value != Value::Array(Vec::new()));
             refuse_unsupported(&format!("the network option {option:?} here"), is_asked)?;
         }
         let allow = destinations("allowOut", self.allow_out)?;
         let deny = destinations("denyOut", self.deny_out)?;
         let allows_ipv6 = allow.iter().any(Destination::is_ipv6);
         refuse_unsupported("IPv6 in allowOut, since sandboxes have none", allows_ipv6)?;
-        Ok(Egress { rules: Policy { allow, deny }, has_internet: self.has_internet, ..Egress::default() })
+        if deny.iter().any(|rule| rule.port().is_some()) {
+            return Err(Error::invalid(
+                "denyOut takes no port: deny the host, and name its other ports in allowOut",
+            ));
+        } else if self.dns_servers.as_ref().is_some_and(|servers| servers.len() > MAX_RESOLVERS) {
+            return Err(Error::invalid(format!("dnsServers is over the limit of {MAX_RESOLVERS} addresses")));
+        }
+        let rules = Policy {
+            allow,
+            deny,
+            dns_servers: self.dns_servers,
+            headers: parse_rules(self.rules.unwrap_or_default(), encrypt)?,
+            socks: self.egress_proxy.map(|proxy| proxy.parse(encrypt)).transpose()?.map(Box::new),
+        };
+        Ok(Egress { rules, has_internet: self.has_internet, ..Egress::default() })
     }
 }
 
@@ -133,7 +203,7 @@ mod tests {
         of: &NetworkRules,
     ) -> NetworkRules {
         let options: NetworkOptions = serde_json::from_value(network).unwrap();
-        options.parse(has_internet, version).unwrap().over(of.clone())
+        options.parse(has_internet, version, &aenv_types::Encrypted).unwrap().over(of.clone())
     }
 
     #[test]
@@ -160,7 +230,7 @@ mod tests {
         ] {
             let NetworkRules { ingress, egress } = rules(network, has_internet, version, &closed);
             let list = |rules: Vec<Destination>| rules.iter().map(ToString::to_string).collect::<String>();
-            let Policy { allow, deny } = egress.policy();
+            let Policy { allow, deny, .. } = egress.policy();
             let ports = if ingress.is_private { "private" } else { "public" };
             assert_eq!(format!("{ports}, allows [{}], denies [{}]", list(allow), list(deny)), expected);
         }

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use aenv_types::{Ended, Keep, OnTimeout, Sandbox, State};
+use aenv_types::{Ended, Keep, OnTimeout, Sandbox, Size, State};
 use jiff::Timestamp;
 use serde::Serialize;
 
 use utoipa::ToSchema;
 
+use super::create::MountOptions;
 use super::network::NetworkOptions;
+use crate::Caller;
 
 /// The version of E2B's agent that we claim. It is high enough for clients to enable all of their features.
 pub(crate) const AGENT_VERSION: &str = "0.6.4";
@@ -35,6 +37,7 @@ pub(crate) struct ListedSandbox {
     #[serde(rename = "diskSizeMB")]
     disk_mib: u32,
     metadata: BTreeMap<String, String>,
+    volume_mounts: Vec<MountOptions>,
     /// Null: a paused sandbox is kept for ever.
     paused_retention_seconds: Option<u64>,
     expires_at: Option<Timestamp>,
@@ -77,6 +80,8 @@ pub(crate) struct SandboxView {
     lifecycle: Lifecycle,
     allow_internet_access: Option<bool>,
     network: NetworkOptions,
+    /// It is paused with memory in which its agent did not answer. It may resume only with `memory: false`.
+    envd_unresponsive_at_pause: bool,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -100,6 +105,7 @@ impl From<Sandbox> for ListedSandbox {
         let expires_at = sandbox.expires_at();
         let time_left = sandbox.time_left(Timestamp::now()).filter(|_| sandbox.state.is_paused());
         let settings = sandbox.settings;
+        let shape = Size::within(settings.size, settings.shape);
         Self {
             id: sandbox.id.to_string(),
             template: settings.public_template_id().into(),
@@ -109,9 +115,10 @@ impl From<Sandbox> for ListedSandbox {
             state: if sandbox.state.is_paused() { "paused" } else { "running" },
             started_at: sandbox.started_at,
             end_at,
-            cpu_count: settings.shape.vcpus,
-            memory_mib: settings.shape.memory_mib,
-            disk_mib: settings.shape.disk_mib,
+            cpu_count: shape.vcpus,
+            memory_mib: shape.memory_mib,
+            disk_mib: shape.disk_mib,
+            volume_mounts: settings.volumes.into_iter().map(Into::into).collect(),
             metadata: settings.metadata,
             paused_retention_seconds: settings.retention.map(|retention| retention.time.as_secs()),
             expires_at,
@@ -155,7 +162,14 @@ impl SandboxView {
             lifecycle: Lifecycle { auto_resume: settings.auto_resume.is_some(), on_timeout },
             allow_internet_access: settings.egress.has_internet,
             network: NetworkOptions::of(settings),
+            envd_unresponsive_at_pause: sandbox.was_stuck,
             listed: sandbox.into(),
         }
+    }
+
+    /// Also has the values of headers. No other reply does, because some replies are stored.
+    pub(crate) fn with_rules(sandbox: Sandbox, caller: &Caller) -> Self {
+        let network = NetworkOptions::of(&sandbox.settings).with_rules(&sandbox.settings, caller);
+        Self { network, ..Self::detailed(sandbox, caller.domain()) }
     }
 }

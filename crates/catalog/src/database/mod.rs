@@ -12,7 +12,7 @@ use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{AssertSqlSafe, SqlSafeStr, Sqlite, SqlitePool};
 
 pub use self::postgres::{InvalidUrl, PostgresUrl};
-pub(crate) use self::statement::{Statement, Value, sql};
+pub(crate) use self::statement::{Statement, Target, Value, sql};
 use crate::{Error, Result};
 
 /// Where a catalog is.
@@ -88,6 +88,14 @@ impl Database {
         match self {
             Self::Sqlite(pool) => sqlite::has_room_to_spare(pool.connect_options().get_filename()),
             Self::Postgres(_) => true,
+        }
+    }
+
+    /// Makes all that has been committed survive a power cut. PostgreSQL does that at each commit.
+    pub(crate) async fn sync(&self) -> Result<()> {
+        match self {
+            Self::Sqlite(pool) => Ok(sqlite::sync_log(pool.connect_options().get_filename()).await?),
+            Self::Postgres(_) => Ok(()),
         }
     }
 

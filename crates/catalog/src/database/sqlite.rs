@@ -68,6 +68,11 @@ pub(super) fn has_room_to_spare(path: &Path) -> bool {
     free_bytes(path) > 2 * MIN_FREE
 }
 
+pub(super) async fn sync_log(path: &Path) -> sqlx::Result<()> {
+    let log = Reserve::of(path).log;
+    Ok(tokio::fs::File::open(log).await?.sync_data().await?)
+}
+
 struct Reserve {
     log: PathBuf,
     /// The second link to the log.

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use aenv_types::{Id, NodeId, Project, SandboxId, TemplateId};
+use aenv_types::{Id, NodeId, Project, SandboxId, TemplateId, VolumeId};
 use serde::de::DeserializeOwned;
 use sqlx::postgres::PgRow;
 use sqlx::sqlite::SqliteRow;
@@ -198,6 +198,7 @@ values! {
     &Id: |id| id.as_str().into();
     &SandboxId: |id| id.as_str().into();
     &TemplateId: |id| id.as_str().into();
+    &VolumeId: |id| id.as_str().into();
     &NodeId: |id| id.as_str().into();
     Option<&NodeId>: |id| id.map(|id| id.as_str()).into();
     Option<&SandboxId>: |id| id.map(|id| id.as_str()).into();
@@ -206,5 +207,6 @@ values! {
     Option<i64>: |number| Self::Integer(number);
     i64: |number| Some(number).into();
     u32: |number| i64::from(number).into();
+    u64: |number| crate::signed(number).into();
     bool: |flag| Self::Flag(flag);
 }

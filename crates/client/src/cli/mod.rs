@@ -4,6 +4,7 @@ mod common;
 mod project;
 mod sandbox;
 mod template;
+mod volume;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -13,9 +14,10 @@ use clap::Subcommand;
 
 pub(crate) use self::common::Pair;
 use self::common::{IdleTime, idle_time, variable};
-pub(crate) use self::project::{KeyCommand, QuotaCommand};
+pub(crate) use self::project::{KeyCommand, QuotaCommand, SecretCommand};
 pub(crate) use self::sandbox::{Chosen, DEFAULT_TIMEOUT, Diff, Exec, Start, Timeout, Transfer};
 pub(crate) use self::template::{Build, Pull, Recipe, SnapshotCommand, Startup, TemplateCommand};
+pub(crate) use self::volume::{Mount, VolumeCommand};
 use crate::credentials::DEFAULT_URL;
 
 #[derive(Subcommand)]
@@ -148,6 +150,12 @@ pub enum Command {
     /// Look after the store
     #[command(subcommand)]
     Store(StoreCommand),
+    /// Make and fill the volumes that sandboxes share
+    #[command(subcommand)]
+    Volume(VolumeCommand),
+    /// Keep the keys that sandboxes use and never see
+    #[command(subcommand)]
+    Secret(SecretCommand),
     /// Make, list and revoke projects' keys
     #[command(subcommand)]
     Key(KeyCommand),

@@ -1,4 +1,4 @@
-//! The flags of `aenv key` and `aenv quota`.
+//! The flags of `aenv key`, `aenv secret` and `aenv quota`.
 
 use clap::Subcommand;
 
@@ -17,6 +17,18 @@ pub enum KeyCommand {
     /// End a key at once; its project keeps what it has
     #[command(visible_aliases = ["rm", "delete"])]
     Revoke { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum SecretCommand {
+    /// Store what standard input has as a secret, or as its next version, and print its placeholder
+    Set { name: String },
+    /// List the secrets' names and versions
+    #[command(visible_alias = "ls")]
+    List,
+    /// Delete a secret
+    #[command(visible_alias = "rm")]
+    Delete { name: String },
 }
 
 #[derive(Subcommand)]
@@ -47,7 +59,7 @@ pub enum QuotaCommand {
         /// Builds that run a step at once
         #[arg(long, value_name = "COUNT")]
         builds: Option<u32>,
-        /// What templates, snapshots, uploads and cached build steps store, together
+        /// What templates, snapshots, volumes, uploads and cached build steps store, together
         #[arg(long = "storage", value_name = "MIB")]
         storage_mib: Option<u32>,
     },

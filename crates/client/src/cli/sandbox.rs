@@ -38,6 +38,9 @@ pub struct Start {
     /// Add an image's or a directory's files over the template's, or at a path
     #[arg(long, value_name = "IMAGE-OR-DIRECTORY[:/PATH]")]
     pub(crate) layer: Vec<String>,
+    /// Mount a volume, read-only with `:ro`
+    #[arg(long, value_name = "NAME:/PATH[:ro]", value_parser = super::Mount::parse, conflicts_with = "compose")]
+    pub(crate) volume: Vec<super::Mount>,
     /// Copy the files that this snapshot has changed into the clean template, and nothing else of it
     #[arg(long, value_name = "SNAPSHOT", conflicts_with = "compose")]
     pub(crate) changes: Option<String>,

@@ -38,6 +38,7 @@ pub struct Upkeep {
     templates: Templates,
     converter: Converter,
     logins: Logins,
+    volumes: aenv_volume::Volumes,
     /// Each job reads the whole store, so only one runs at a time.
     turn: Arc<Mutex<()>>,
     stored_bytes: watch::Sender<Option<u64>>,
@@ -50,9 +51,10 @@ impl Upkeep {
         templates: Templates,
         converter: Converter,
         logins: Logins,
+        volumes: aenv_volume::Volumes,
     ) -> Self {
         let stored_bytes = watch::Sender::default();
-        Self { catalog, store, templates, converter, logins, turn: Arc::default(), stored_bytes }
+        Self { catalog, store, templates, converter, logins, volumes, turn: Arc::default(), stored_bytes }
     }
 
     /// The store's size at this server's last collection. Measuring it takes a listing of the whole store.
@@ -117,6 +119,9 @@ impl Upkeep {
         let forgotten = self.catalog.forget_ancestors().await.map_err(Into::into);
         if let Err(error) = expired.and(repaired).and(forgotten) {
             tracing::warn!("the collection goes on, although its preparation failed: {error}");
+        }
+        if let Err(error) = self.volumes.collect().await {
+            tracing::warn!("what crashes have left of volumes stays until the next collection: {error}");
         }
         // Any pull that saved a login before the horizon has ended, and the flush brings its template to the store.
         let horizon = ago(grace);

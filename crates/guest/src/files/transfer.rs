@@ -2,18 +2,19 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::sync::Arc;
 
 use aenv_guest_protocol::archive::{self, Chunks, Unpacker};
 use axum::body::Body;
 use axum::extract::{Query, State};
-use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use axum::http::header::{ACCEPT_RANGES, CONTENT_ENCODING, CONTENT_RANGE, CONTENT_TYPE, IF_RANGE, RANGE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use futures_util::TryStreamExt;
+use http_range_header::{EndPosition, StartPosition};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
@@ -65,7 +66,7 @@ impl IntoResponse for RestError {
 type Shared = State<Agent>;
 type Reply = std::result::Result<Response, RestError>;
 
-async fn download(State(agent): Shared, Query(target): Query<Target>) -> Reply {
+async fn download(State(agent): Shared, Query(target): Query<Target>, headers: HeaderMap) -> Reply {
     let opening = Caller::named(&agent, target.username.as_deref(), None)?.blocking(|caller| {
         let path = caller.resolve(&target.path.unwrap_or_default());
         let file = File::open(&path).context(path.display())?;
@@ -74,10 +75,34 @@ async fn download(State(agent): Shared, Query(target): Query<Target>) -> Reply {
         }
         Ok(file)
     });
-    let file = tokio::fs::File::from_std(opening.await?);
+    let mut file = opening.await?;
+    let size = file.metadata()?.len();
+    let (status, content_range, length) = match wanted_range(&headers, size) {
+        None => (StatusCode::OK, None, u64::MAX),
+        Some(None) => (StatusCode::RANGE_NOT_SATISFIABLE, Some(format!("bytes */{size}")), 0),
+        Some(Some((first, last))) => {
+            file.seek(SeekFrom::Start(first))?;
+            (StatusCode::PARTIAL_CONTENT, Some(format!("bytes {first}-{last}/{size}")), last - first + 1)
+        }
+    };
     // There is no Content-Length, because a file may grow meanwhile and files in /proc report no size.
-    let body = Body::from_stream(ReaderStream::with_capacity(file, 128 << 10));
-    Ok(([(CONTENT_TYPE, "application/octet-stream")], body).into_response())
+    let content = tokio::io::AsyncReadExt::take(tokio::fs::File::from_std(file), length);
+    let body = Body::from_stream(ReaderStream::with_capacity(content, 128 << 10));
+    let always = [(CONTENT_TYPE, "application/octet-stream"), (ACCEPT_RANGES, "bytes")];
+    Ok((status, always, content_range.map(|range| [(CONTENT_RANGE, range)]), body).into_response())
+}
+
+/// The first and the last byte, or `Some(None)` if the file has none of them. HTTP lets a server answer with the whole
+/// file instead, which this does for a list of ranges, and for a file that reports no size.
+fn wanted_range(headers: &HeaderMap, size: u64) -> Option<Option<(u64, u64)>> {
+    let text = headers.get(RANGE).filter(|_| size > 0 && !headers.contains_key(IF_RANGE))?.to_str().ok()?;
+    let [range] = http_range_header::parse_range_header(text).ok()?.ranges[..] else { return None };
+    let (first, last) = match (range.start, range.end) {
+        (StartPosition::FromLast(count), _) => (size.saturating_sub(count), u64::MAX),
+        (StartPosition::Index(first), EndPosition::Index(last)) => (first, last),
+        (StartPosition::Index(first), EndPosition::LastByte) => (first, u64::MAX),
+    };
+    Some((first <= last && first < size).then_some((first, last.min(size - 1))))
 }
 
 async fn download_tree(State(agent): Shared, Query(tree): Query<Tree>) -> Reply {

@@ -24,6 +24,7 @@ use crate::account::Account;
 use crate::caller::Caller;
 use crate::names::HOSTNAME;
 use crate::rpc::{Error, Result};
+use crate::setup::CurrentSetup;
 use crate::{init, os};
 
 pub(crate) type Outputs = Vec<(Receiver, Channel)>;
@@ -40,13 +41,15 @@ pub(super) fn launch(
     request: &Start,
     caller: &Caller,
     env: &Variables,
+    setup: &CurrentSetup,
     enforcer: &Enforcer,
 ) -> Result<(Pid, Streams, Variables)> {
     let run = caller.service.as_ref().map(|service| service.running_service()).transpose()?;
     let of_service = run.iter().flat_map(|run| run.variables());
     let mut secrets: Variables = of_service.collect();
     let of_all = secrets.clone().into_iter().chain(env.clone()).collect();
-    let (mut command, streams, directory) = caller.files.enter(|| prepare(request, caller, &of_all))?;
+    let (mut command, streams, directory) =
+        caller.files.enter(|| prepare(request, caller, &of_all, setup))?;
     let program = command.get_program().display().to_string();
     let finish = |command: &mut Command| {
         enforcer.confine(command)?;
@@ -64,7 +67,12 @@ pub(super) fn launch(
 }
 
 /// Also returns the directory to run in.
-fn prepare(request: &Start, caller: &Caller, env: &Variables) -> Result<(Command, Streams, PathBuf)> {
+fn prepare(
+    request: &Start,
+    caller: &Caller,
+    env: &Variables,
+    setup: &CurrentSetup,
+) -> Result<(Command, Streams, PathBuf)> {
     let config = &request.process;
     let account = &caller.account;
     let directory = caller.resolve(config.cwd.as_deref().unwrap_or_default());
@@ -75,6 +83,7 @@ fn prepare(request: &Start, caller: &Caller, env: &Variables) -> Result<(Command
     let program = if config.cmd == "/bin/bash" { os::shell() } else { &config.cmd };
     let (args, mut env) = arguments_and_variables(request, account, env)?;
     env.remove(service::VARIABLE);
+    setup.add_trust(&mut env)?;
     let argv = std::iter::once(program).chain(args.iter().map(String::as_str));
     environment::check_command(argv, &env).map_err(Error::invalid)?;
     let mut command = Command::new(program);

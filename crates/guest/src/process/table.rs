@@ -110,8 +110,13 @@ impl Processes {
         let Job { request, caller, time, limits, id } = job;
         let container = caller.service.as_ref().and_then(|service| service.spec());
         let enforcer = Enforcer::new(time, limits, container.as_deref())?;
-        let (pid, streams, variables) =
-            launch::launch(&request, &caller, &self.agent.identity.borrow().env, &enforcer)?;
+        let (pid, streams, variables) = launch::launch(
+            &request,
+            &caller,
+            &self.agent.identity.borrow().env,
+            &self.agent.setup,
+            &enforcer,
+        )?;
         let exit = self.reaper.expect(pid);
         let ends_all = request.ends_all;
         let exit = async move {

@@ -41,8 +41,8 @@ impl AgentError {
 }
 
 impl Agent {
-    /// Gives the guest the time, fresh entropy and its identity, as soon as it answers.
-    pub(crate) async fn wake(&self, identity: &Identity, has_slept: bool) -> Result<()> {
+    /// Gives the guest the time, fresh entropy and its identity, as soon as it answers. Returns [`Woken::has_setup`].
+    pub(crate) async fn wake(&self, identity: &Identity, has_slept: bool) -> Result<bool> {
         self.commands.add_variables(&identity.env);
         let waking = async {
             let mut last_error = Duration::MAX;
@@ -53,11 +53,11 @@ impl Agent {
                 let (sent, now) = (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH)?);
                 let wake = Wake { now, entropy, identity: identity.clone(), has_slept };
                 let reply = self.control(stream, control::WAKE_PATH, &wake, MAX_REPLY).await?;
-                let Woken { time_spent } = serde_json::from_slice(&reply).unwrap_or_default();
+                let Woken { time_spent, has_setup } = serde_json::from_slice(&reply).unwrap_or_default();
                 // A guest's first answer is slow, while its pages fault in. On a busy host, they all are.
                 let error = sent.elapsed().saturating_sub(time_spent);
                 if error < CLOCK_TOLERANCE || error > last_error / 2 {
-                    return Ok(());
+                    return Ok(has_setup);
                 }
                 last_error = error;
             }

@@ -18,6 +18,8 @@ use crate::queue::KILL_TIMEOUT;
 
 /// How long a sandbox that is migrating stays stopped while uploads fail.
 const MIGRATION_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a pause waits to hear whether the agent answers.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// One command's work on a sandbox.
 pub(super) struct Transition<'a, M: MachineProvider> {
@@ -135,7 +137,9 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         let sleep = sandbox.sleep.take().filter(|_| matches!(sandbox.state, State::Asleep { .. }));
         let slept = sleep.map(|sleep| time_until((self.owned.context.now)(), sleep.since));
         let event = Event::new(EventKind::Resumed, event);
-        self.start(sandbox, Source { slept, is_private: true, ..snapshot.into() }, deadline, event).await
+        let was_stuck = std::mem::take(&mut sandbox.was_stuck) && snapshot.memory.is_some();
+        self.start(sandbox, Source { slept, is_private: true, was_stuck, ..snapshot.into() }, deadline, event)
+            .await
     }
 
     async fn start(
@@ -178,9 +182,14 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         let event = Event::new(if state.is_paused() { EventKind::Paused } else { EventKind::Slept }, event);
         let measuring = accounting::start_measuring(self.owned);
         // An eviction cannot wait for a guest, and a sandbox that moves goes on at once.
+        let is_pause = matches!(state, State::Paused { kept: Keep::Everything, .. });
         if state.is_paused() || sleep.is_some() {
-            accounting::collect_results(self.owned, &sandbox).await;
+            let probed = self.owned.vm.agent().filter(|_| is_pause).cloned();
+            let probing = async { Some(timeout(PROBE_TIMEOUT, probed?.ping()).await.is_err()) };
+            let (is_stuck, _) = tokio::join!(probing, accounting::collect_results(self.owned, &sandbox));
+            sandbox.was_stuck = is_stuck == Some(true);
         }
+        let may_keep = is_pause && !sandbox.was_stuck;
         let suspending = async {
             let snapshot = self.capture(&mut sandbox, keep).await?;
             accounting::add_usage(self.owned, &mut sandbox, measuring).await;
@@ -192,8 +201,7 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         match suspending.await {
             Ok(snapshot) => {
                 // A sandbox sleeps in order to free its memory, so only a pause keeps the VM.
-                let is_pause = matches!(state, State::Paused { kept: Keep::Everything, .. });
-                let time = if is_pause { self.owned.context.keep_paused } else { Duration::ZERO };
+                let time = if may_keep { self.owned.context.keep_paused } else { Duration::ZERO };
                 self.owned.vm.stop_later(snapshot, time);
                 Ok(())
             }
@@ -226,6 +234,7 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
             checkpoint.memory.iter().try_for_each(|memory| context.machines.check_platform(memory))?;
         }
         accounting::settle(self.owned, &mut sandbox).await;
+        sandbox.was_stuck = false;
         let event = Event::new(EventKind::RolledBack, format!("rolled back to {}", checkpoint.template));
         self.write(sandbox, Some(event.about(&checkpoint.template))).await?;
         self.owned.vm.stop().await;

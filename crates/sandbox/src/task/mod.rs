@@ -180,6 +180,16 @@ impl<M: MachineProvider> Task<M> {
             Command::SetEgress(egress) => {
                 let mut sandbox = owned.claim().await?;
                 owned.vm.enforce(&egress).await?;
+                // Closing a sandbox must not depend on its agent, so only a change of trust asks that.
+                if egress.rules.headers.is_empty() != sandbox.settings.egress.rules.headers.is_empty() {
+                    match owned.vm.update_trust().await {
+                        Err(error) if !egress.rules.headers.is_empty() => {
+                            return owned.vm.enforce(&sandbox.settings.egress).await.and(Err(error));
+                        }
+                        Err(error) => tracing::warn!("sandbox {} still trusts the proxy: {error}", owned.id),
+                        Ok(()) => {}
+                    }
+                }
                 sandbox.settings.egress = Egress { resolved: sandbox.settings.egress.resolved, ..egress };
                 owned
                     .write(

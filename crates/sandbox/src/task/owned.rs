@@ -4,7 +4,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_api_types::record::Event;
+use aenv_api_types::record::{Event, EventKind};
+use aenv_catalog::LifecycleKind;
 use aenv_machine::{Adoption, LinkHandle, MachineHandle};
 use aenv_types::{ManifestId, NodeId, Reason, Sandbox, SandboxId, State};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -178,7 +179,12 @@ impl<M: MachineProvider> Owned<M> {
         sandbox.history.extend(event.as_ref().map(|event| (now(), event.message.clone())));
         sandbox.history.drain(..sandbox.history.len().saturating_sub(MAX_HISTORY));
         let is_new = sandbox.node.replace(records.node().clone()).is_none();
-        let written = records.write(&sandbox, is_new).await;
+        let change =
+            self.record.as_ref().and_then(|old| change_between(old.state, sandbox.state, event.as_ref()));
+        if change == Some(LifecycleKind::Resumed) {
+            sandbox.resumed_at = Some(now());
+        }
+        let written = records.write(&sandbox, is_new, change).await;
         match &written {
             Ok(()) => {
                 if std::mem::take(&mut self.is_unconfirmed) {
@@ -379,5 +385,17 @@ impl<M: MachineProvider> Owned<M> {
     pub(super) fn give_up(&mut self) {
         self.termination = None;
         self.reset();
+    }
+}
+
+/// What a write is to the sandbox's user, who sees nothing of sleeping and moving.
+fn change_between(old: State, new: State, event: Option<&Event>) -> Option<LifecycleKind> {
+    match (old.is_paused(), new.is_paused(), event.map(|event| &event.kind)) {
+        (false, true, _) => Some(LifecycleKind::Paused),
+        (true, false, _) => Some(LifecycleKind::Resumed),
+        (.., Some(EventKind::Captured)) => Some(LifecycleKind::Checkpointed),
+        (.., Some(EventKind::NetworkChanged)) => Some(LifecycleKind::Updated),
+        (false, false, None) => (old != new).then_some(LifecycleKind::Updated),
+        _ => None,
     }
 }

@@ -131,6 +131,12 @@ impl<M: MachineProvider> Vm<M> {
         Ok(())
     }
 
+    /// Tells a guest that runs whether its rules need it to trust an authority. Any other learns that when it starts.
+    pub(super) async fn update_trust(&mut self) -> Result<()> {
+        let Some(machine) = &mut self.running else { return Ok(()) };
+        self.machines.set_up(machine).await
+    }
+
     /// For a machine that has been captured as `capture`. If it can, it waits for `time` in case its sandbox resumes.
     pub(super) fn stop_later(&mut self, capture: ManifestId, time: Duration) {
         self.stopping =

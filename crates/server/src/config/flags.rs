@@ -141,7 +141,7 @@ pub struct ServeFlags {
         value_parser = BoolishValueParser::new())]
     pub(super) tls_generate: Option<bool>,
     /// Private or host addresses that guests may reach, such as a package mirror's
-    #[arg(long, env = "AENV_OPEN_RANGE", value_name = "ADDRESS[/BITS]", value_delimiter = ',')]
+    #[arg(long, env = "AENV_OPEN_RANGE", value_name = "ADDRESS[/BITS][:PORT]", value_delimiter = ',')]
     pub(super) open_range: Option<Vec<String>>,
 }
 

@@ -129,7 +129,7 @@ impl Config {
                 },
             },
             network: NetworkConfig {
-                opened: file.list("open-range", flags.open_range, range)?,
+                opened: aenv_types::Targets::of(&file.list("open-range", flags.open_range, range)?),
                 rate: file.text("network-rate", flags.network_rate, rate)?.unwrap_or(256 << 20),
             },
             disk_rate: DiskRate {

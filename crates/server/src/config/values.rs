@@ -5,7 +5,6 @@ use std::time::Duration;
 use aenv_api_types::units;
 use aenv_types::Destination;
 use anyhow::{Context, Result, anyhow, ensure};
-use ipnet::Ipv4Net;
 
 pub(super) fn address(text: &str) -> Result<String> {
     let (host, port) = text.trim().rsplit_once(':').unwrap_or_default();
@@ -75,9 +74,9 @@ pub(super) fn domain(text: &str) -> Result<String> {
     Ok(domain)
 }
 
-pub(super) fn range(text: &str) -> Result<Ipv4Net> {
-    let range = text.parse::<Destination>().ok().and_then(|destination| destination.range());
+pub(super) fn range(text: &str) -> Result<Destination> {
+    let range = text.parse::<Destination>().ok().filter(|destination| destination.range().is_some());
     range.with_context(|| {
-        format!("the open range {text:?} is malformed: write one like 10.1.2.3 or 10.1.0.0/16")
+        format!("the open range {text:?} is malformed: write one like 10.1.2.3, 10.1.2.3:8000 or 10.1.0.0/16")
     })
 }

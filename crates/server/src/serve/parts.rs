@@ -7,13 +7,16 @@ use std::time::{Duration, Instant};
 
 use aenv_catalog::Catalog;
 use aenv_client::local::{read_text, variable, write_private};
-use aenv_machine::Machines;
+use aenv_control::{CatalogVault, Cipher};
+use aenv_egress::EgressClient;
+use aenv_machine::{Grant, Machines};
 use aenv_net::Network;
 use aenv_storaged::StorageClient;
 use aenv_store::Store;
 use aenv_template::Logins;
 use aenv_types::{Id, Image};
 use aenv_vmm::{Jail, Vmm};
+use aenv_volume::{Volumes, nfs};
 use anyhow::{Context, Result, ensure};
 use futures_util::FutureExt;
 
@@ -29,36 +32,57 @@ pub(super) async fn open_machines(
     config: &Config,
     store: &Store,
     logins: Logins,
+    vault: CatalogVault,
+    volumes: Volumes,
     vmm: Arc<dyn Vmm>,
 ) -> Result<Machines> {
     let scratch = home.run("scratch");
     let cores = std::thread::available_parallelism()?;
     // Read now: once an upgrade has replaced the file, this names a deleted one.
-    let mut storage_daemon = Command::new(std::env::current_exe()?);
-    storage_daemon
-        .arg("volume-server")
-        .arg("--home")
-        .arg(home.root())
-        // Any user can read arguments, and a mirror's URL may hold a password.
-        .env("AENV_VOLUME_SETTINGS", serde_json::to_string(&config.storage)?)
-        // By default glibc has eight arenas for each core, and each slowly fills with megabytes that were freed.
-        .env("MALLOC_ARENA_MAX", variable("MALLOC_ARENA_MAX").unwrap_or(cores.to_string()))
-        .env_remove("AENV_CATALOG")
-        .env_remove("PGPASSWORD")
-        .env_remove("AENV_API_KEY")
-        .env_remove("E2B_API_KEY");
+    let program = std::env::current_exe()?;
+    let helper = |role| {
+        let mut helper = Command::new(&program);
+        helper
+            .arg(role)
+            .arg("--home")
+            .arg(home.root())
+            // By default glibc has eight arenas for each core, and each slowly fills with megabytes that were freed.
+            .env("MALLOC_ARENA_MAX", variable("MALLOC_ARENA_MAX").unwrap_or(cores.to_string()))
+            .env_remove("AENV_CATALOG")
+            .env_remove("PGPASSWORD")
+            .env_remove("AENV_API_KEY")
+            .env_remove("E2B_API_KEY");
+        helper
+    };
+    let mut storage_daemon = helper("volume-server");
+    // Any user can read arguments, and a mirror's URL may hold a password.
+    storage_daemon.env("AENV_VOLUME_SETTINGS", serde_json::to_string(&config.storage)?);
+    let mut egress_process = helper("egress-server");
+    egress_process.env_remove("AWS_SECRET_ACCESS_KEY").env_remove("AWS_SESSION_TOKEN");
     // Tells what this server puts on the host from what others do.
     let fingerprint =
         Id::derived(&[home.root().canonicalize()?.as_os_str().as_encoded_bytes()]).as_str()[..8].to_owned();
+    let jail = Jail::new(&*vmm, &fingerprint, &scratch)?;
+    let network = open_network(&fingerprint, config)?;
+    let guest = Assets::of(home).guest(home.run("initramfs"), config.returns_memory)?;
+    let egress =
+        EgressClient::open(network.clone(), Arc::new(vault), home.run("egress"), egress_process).await?;
+    let serve_volumes = move |grant: &Grant, listener| {
+        nfs::Server::new(&volumes, &grant.project, grant.sandbox.clone(), &grant.volumes)
+            .serve(listener)
+            .boxed()
+    };
     Machines::open(aenv_machine::Config {
         node: home.id()?,
         store: store.clone(),
         fetch_logins: Box::new(move |image| fetch_logins(logins.clone(), image).boxed()),
-        jail: Jail::new(&*vmm, &fingerprint, &scratch)?,
+        jail,
         vmm,
-        network: open_network(&fingerprint, config)?,
+        network,
+        egress,
+        serve_volumes: Arc::new(serve_volumes),
         disk_rate: config.disk_rate,
-        guest: Assets::of(home).guest(home.run("initramfs"), config.returns_memory)?,
+        guest,
         vms: home.run("vms"),
         scratch,
         locks: home.run("locks"),
@@ -67,6 +91,16 @@ pub(super) async fn open_machines(
         storage_daemon: (home.run("volumes"), storage_daemon),
     })
     .await
+}
+
+/// If the API key has changed, this also encrypts the catalog's secrets under the new one, for nodes that never had the old.
+pub(super) async fn open_cipher(home: &Home, key: &str, catalog: &Catalog) -> Result<Cipher> {
+    let earlier = home.earlier_keys(key)?;
+    let cipher = Cipher::new(key, &Vec::from_iter(earlier.iter().map(String::as_str)));
+    if !earlier.is_empty() {
+        catalog.reencrypt(|project, text| cipher.renew(project, text)).await?;
+    }
+    Ok(cipher)
 }
 
 async fn fetch_logins(logins: Logins, image: Image) -> aenv_machine::Result<()> {

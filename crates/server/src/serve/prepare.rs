@@ -9,17 +9,19 @@ use std::time::Duration;
 use aenv_api_types::Info;
 use aenv_catalog::Catalog;
 use aenv_cluster::Cluster;
+use aenv_control::{CatalogVault, Cipher};
 use aenv_machine::Machines;
 use aenv_storaged::StorageClient;
-use aenv_store::Store;
+use aenv_store::{Chunks, Store};
 use aenv_template::Logins;
 use aenv_types::Shape;
+use aenv_volume::Volumes;
 use anyhow::{Context, Result};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::handover::Greeting;
-use super::parts::{open_catalog, open_machines, open_store};
+use super::parts::{open_catalog, open_cipher, open_machines, open_store};
 use crate::cluster::Door;
 use crate::config::{Config, ServeFlags};
 use crate::home::Home;
@@ -28,10 +30,14 @@ use crate::{cluster, log, tls};
 
 /// Repairing GC roots may have to read the store, and a start does not wait for a store that is unreachable.
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(5);
+/// Volumes have a cache of their own, which is this many times smaller than that of layers.
+const VOLUME_CACHE_SHARE: u64 = 4;
 
 pub(super) struct Prepared {
     pub(super) config: Config,
     pub(super) key: String,
+    pub(super) cipher: Cipher,
+    pub(super) volumes: Volumes,
     pub(super) tls: Option<TlsAcceptor>,
     pub(super) port: Port,
     pub(super) catalog: Catalog,
@@ -80,7 +86,14 @@ impl Prepared {
         let vmm = choose_vmm(&Assets::of(home), config.vmm).await?.announce();
         let logins =
             Logins::new(catalog.is_shared().then(|| catalog.clone()), config.storage.registries.clone());
-        let machines = Arc::new(open_machines(home, &config, &store, logins.clone(), vmm.clone()).await?);
+        let cipher = open_cipher(home, &key, &catalog).await?;
+        let vault = CatalogVault { catalog: catalog.clone(), cipher: cipher.clone() };
+        let chunks =
+            Chunks::new(store.clone(), (home.volume_cache(), config.storage.cache_size / VOLUME_CACHE_SHARE));
+        let volumes = Volumes::new(catalog.clone(), chunks);
+        let machines =
+            open_machines(home, &config, &store, logins.clone(), vault, volumes.clone(), vmm.clone());
+        let machines = Arc::new(machines.await?);
         machines.set_draining(predecessor.as_ref().is_some_and(|it| it.is_draining));
         let joining = async {
             machines.base_snapshots().prepare(Shape::default()).await?;
@@ -104,7 +117,21 @@ impl Prepared {
             hardware: hardware(),
         };
         let vmm = vmm.state_format().to_string();
-        Ok(Self { config, key, tls, port, catalog, store, logins, machines, cluster, info, vmm })
+        Ok(Self {
+            config,
+            key,
+            cipher,
+            volumes,
+            tls,
+            port,
+            catalog,
+            store,
+            logins,
+            machines,
+            cluster,
+            info,
+            vmm,
+        })
     }
 }
 

@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_api::{RecipePlanner, Settings};
+use aenv_api::{Ecr, RecipePlanner, Settings};
 use aenv_build::{Builds, Uploads};
 use aenv_catalog::Catalog;
-use aenv_client::local::write_private;
+use aenv_client::local::{variable, write_private};
 use aenv_cluster::{Cluster, LEAVE_GRACE};
 use aenv_control::peers::ClusterUploads;
 use aenv_control::{Components, Control};
@@ -102,13 +102,14 @@ pub(super) async fn run(
             Ok(RESTART.into())
         }
         never = machines.network().guard() => match never {},
+        never = machines.egress().keep_secrets_fresh() => match never {},
     }
 }
 
 /// Opens the parts that can fail to open, while a predecessor can still carry on. The returned function starts to adopt
 /// sandboxes, so it must be called only after the predecessor has been relieved.
 fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> Control + use<>> {
-    let Prepared { config, key, catalog, store, logins, machines, cluster, .. } = prepared;
+    let Prepared { config, key, cipher, volumes, catalog, store, logins, machines, cluster, .. } = prepared;
     let templates =
         Templates::new(catalog.clone(), store.clone(), cluster.as_ref().map(|it| it.id().clone()));
     let converter = Converter::new(store.clone(), &home.run("scratch"));
@@ -117,7 +118,8 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
     let peers =
         cluster.clone().map(|cluster| Arc::new(ClusterUploads { cluster, catalog: catalog.clone() }) as _);
     let uploads = Uploads::open(&home.uploads(), templates.clone(), peers)?;
-    let planner = Box::new(RecipePlanner::new(templates.clone(), importer.clone(), key));
+    let ecr = Ecr { endpoint: variable("AWS_ENDPOINT_URL_ECR") };
+    let planner = Box::new(RecipePlanner::new(templates.clone(), importer.clone(), cipher.clone(), ecr));
     let builds =
         Builds::open(machines.clone(), store.clone(), catalog.clone(), templates.clone(), uploads, planner);
     let components = Components {
@@ -127,6 +129,8 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
         cluster: cluster.clone(),
         logins: logins.clone(),
         operator_key: key.clone(),
+        cipher: cipher.clone(),
+        volumes: volumes.clone(),
         local_socket: home.run("http"),
         container_size: config.container_size,
         templates,
@@ -154,6 +158,7 @@ fn start_duties(control: &Arc<Control>, config: &Config, is_reload: bool) -> Joi
     duties.spawn(control.upkeep.clone().answer_roll_calls());
     duties.spawn(control.upkeep.clone().expire_snapshots());
     duties.spawn(aenv_control::containers::watch(control.clone()));
+    duties.spawn(aenv_control::webhooks::deliver(control.clone()));
     config.gc_interval.map(|interval| duties.spawn(control.upkeep.clone().collect_every(interval)));
     config.expire_unused.map(|time| duties.spawn(control.upkeep.clone().expire_unused(time)));
     duties

@@ -29,6 +29,11 @@ pub(super) struct NewTemplate {
     tags: Option<Vec<String>>,
     #[serde(rename = "minFreeDiskMb", alias = "minFreeDiskMB")]
     free_disk_mib: Option<u32>,
+    /// With either maximum, its sandboxes can be resized up to them without losing their memory.
+    #[serde(rename = "maxCpuCount")]
+    max_vcpus: Option<u32>,
+    #[serde(rename = "maxMemoryMB")]
+    max_memory_mib: Option<u32>,
     #[serde(flatten)]
     resources: Resources,
 }
@@ -64,13 +69,16 @@ pub(super) async fn request_build(
     caller: Caller,
     Body(request): Body<NewTemplate>,
 ) -> Result<(StatusCode, Json<Requested>)> {
-    let NewTemplate { name, alias, tags, free_disk_mib, resources } = request;
+    let NewTemplate { name, alias, tags, free_disk_mib, max_vcpus, max_memory_mib, resources } = request;
     let name = name.or(alias).ok_or_else(|| Error::invalid("the template needs a name: give one"))?;
     let usual = Shape::default();
     let shape =
         shape(resources, Shape { disk_mib: usual.disk_mib.max(free_disk_mib.unwrap_or(0)), ..usual })?;
-    let build =
-        caller.builds.request(Request { name, tags: tags.unwrap_or_default(), shape, free_disk_mib }).await?;
+    let (shape, size) = aenv_control::resizable(shape, max_vcpus, max_memory_mib)?;
+    let build = caller
+        .builds
+        .request(Request { name, tags: tags.unwrap_or_default(), shape, size, free_disk_mib })
+        .await?;
     let requested = Requested {
         ids: Ids::from(&build),
         public: caller.templates.is_published(&build.family).await?,
@@ -110,7 +118,7 @@ pub(super) async fn start_build(
     Body(recipe): Body<Value>,
 ) -> Result<StatusCode> {
     let build = find(&caller, ids).await?;
-    caller.builds.start(&build.id, &input_for(recipe, &caller.cipher(), &build.project)?).await?;
+    caller.builds.start(&build.id, &input_for(recipe, &caller)?).await?;
     Ok(StatusCode::ACCEPTED)
 }
 

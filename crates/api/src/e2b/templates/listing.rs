@@ -25,6 +25,10 @@ const MAX_LISTED: u32 = 10_000;
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct ListedTemplate {
+    #[serde(rename = "maxCpuCount", skip_serializing_if = "Option::is_none")]
+    max_cpu_count: Option<u32>,
+    #[serde(rename = "maxMemoryMB", skip_serializing_if = "Option::is_none")]
+    max_memory_mib: Option<u32>,
     #[serde(rename = "templateID")]
     id: String,
     names: Vec<String>,
@@ -83,7 +87,9 @@ impl ListedTemplate {
             build_status,
             build_count: caller.templates.count_builds(&name).await?.max(1),
             build: as_uuid(&shown.id),
-            resources: shown.shape.into(),
+            resources: aenv_types::Size::within(shown.size, shown.shape).into(),
+            max_cpu_count: shown.size.map(|_| shown.shape.vcpus),
+            max_memory_mib: shown.size.map(|_| shown.shape.memory_mib),
             envd_version: AGENT_VERSION,
             created_at,
             updated_at: member.created_at.max(shown.created_at),

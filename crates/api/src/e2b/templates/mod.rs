@@ -3,6 +3,7 @@
 
 mod builds;
 mod dockerfile;
+pub(crate) mod ecr;
 mod instruction;
 mod listing;
 pub(crate) mod planner;

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use aenv_build::{Input, Log, Planner};
 use aenv_build_plan::Plan;
+use aenv_control::{Cipher, ProjectControl};
 use aenv_template::{Importer, Templates};
 use aenv_types::Project;
 use anyhow::{Context, anyhow};
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 
+use super::ecr::Ecr;
 use super::recipe::Recipe;
-use crate::cipher::Cipher;
 use crate::{Error, Result};
 
 const LOGIN: &str = "fromImageRegistry";
@@ -21,17 +22,18 @@ pub struct RecipePlanner {
     templates: Templates,
     importer: Arc<Importer>,
     cipher: Cipher,
+    ecr: Ecr,
 }
 
 /// Refuses a recipe that cannot make a plan.
-pub(super) fn input_for(mut recipe: Value, cipher: &Cipher, project: &Project) -> Result<Input> {
+pub(super) fn input_for(mut recipe: Value, project: &ProjectControl) -> Result<Input> {
     check(&recipe)?;
     // Serde would also take the fields as an array, in which the login could not be found.
     let fields = recipe
         .as_object_mut()
         .ok_or_else(|| Error::invalid("the request's JSON is wrong: send an object"))?;
     if let Some(login) = fields.get_mut(LOGIN).filter(|login| !login.is_null()) {
-        *login = cipher.encrypt(project, login.to_string()).into();
+        *login = project.encrypt(login.to_string()).0.into();
     }
     Ok(Input::Recipe(recipe))
 }
@@ -42,8 +44,8 @@ fn check(recipe: &Value) -> Result<Recipe> {
 }
 
 impl RecipePlanner {
-    pub fn new(templates: Templates, importer: Arc<Importer>, api_key: &str) -> Self {
-        Self { templates, importer, cipher: Cipher::new(api_key) }
+    pub fn new(templates: Templates, importer: Arc<Importer>, cipher: Cipher, ecr: Ecr) -> Self {
+        Self { templates, importer, cipher, ecr }
     }
 }
 
@@ -59,7 +61,8 @@ impl Planner for RecipePlanner {
             if let Some(text) = recipe[LOGIN].as_str() {
                 recipe[LOGIN] = serde_json::from_slice(&self.decrypt(project, text)?)?;
             }
-            let recipe = check(&recipe).map_err(|error| anyhow!(error.into_message()))?;
+            let mut recipe = check(&recipe).map_err(|error| anyhow!(error.into_message()))?;
+            recipe.log_in(&self.ecr).await?;
             recipe.plan(&self.templates.of(project), &self.importer.of(project), log).await
         })
     }
@@ -67,6 +70,8 @@ impl Planner for RecipePlanner {
     fn decrypt(&self, project: &Project, text: &str) -> anyhow::Result<Vec<u8>> {
         let cause =
             "the server's API key has changed, so the build's registry login or secrets cannot be read";
-        self.cipher.decrypt(project, text).with_context(|| format!("{cause}: build again"))
+        self.cipher
+            .decrypt(project, &aenv_types::Encrypted(text.into()))
+            .with_context(|| format!("{cause}: build again"))
     }
 }

@@ -13,6 +13,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::dockerfile::{Outline, is_plain};
+use super::ecr::{AwsKeys, Ecr};
 use super::instruction::{Context, Instruction};
 use super::ready;
 use crate::{Error, Result};
@@ -44,7 +45,7 @@ enum Login {
         #[serde(rename = "serviceAccountJson")]
         key: String,
     },
-    Aws,
+    Aws(AwsKeys),
 }
 
 impl Recipe {
@@ -57,15 +58,21 @@ impl Recipe {
         if self.from_image.is_some() == self.from_template.is_some() {
             return Err(Error::invalid("a build needs one base: give either fromImage or fromTemplate"));
         }
-        if matches!(self.from_image_registry, Some(Login::Aws)) {
-            return Err(Error::invalid(
-                "aenv does not log in to ECR with AWS keys: give the user name AWS, and the password that \
-                 `aws ecr get-login-password` prints",
-            ));
+        if let Some(Login::Aws(keys)) = &self.from_image_registry {
+            keys.check().map_err(Error::invalid)?;
         }
         let plan = self.lower(Base::Scratch, Image::default());
         check_plan(&plan.map_err(|error| Error::invalid(format!("{error:#}")))?)?;
         Ok(self)
+    }
+
+    /// Exchanges AWS keys for the registry's password.
+    pub(super) async fn log_in(&mut self, ecr: &Ecr) -> anyhow::Result<()> {
+        if let Some(Login::Aws(keys)) = &self.from_image_registry {
+            let (username, password) = ecr.log_in(keys).await?;
+            self.from_image_registry = Some(Login::Registry { username, password });
+        }
+        Ok(())
     }
 
     fn steps(&self) -> &[Instruction] {
@@ -167,8 +174,8 @@ impl Recipe {
         let name = &*self.base_name()?;
         log.say(format!("FROM {name}"));
         let local = match (&self.from_image, USUAL_IMAGES.contains(&name)) {
-            (None, _) => Some(templates.find(name).await?),
-            (Some(_), true) if let Some(base) = templates.look_up("base").await? => Some(base),
+            (None, _) => Some(templates.find_usable(name).await?),
+            (Some(_), true) if let Some(base) = templates.look_up_usable("base").await? => Some(base),
             // A local template of that name wins, so that an image which was imported from a file can be built on.
             (Some(_), _) => templates.look_up(name).await?.filter(|local| local.source == Source::Image),
         };
@@ -212,7 +219,7 @@ impl Login {
         let (username, password) = match self {
             Self::Registry { username, password } => (username.as_str(), password),
             Self::Gcp { key } => ("_json_key", key),
-            Self::Aws => return None,
+            Self::Aws(_) => return None,
         };
         Some(Credentials { username: username.into(), password: password.clone() })
     }

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant, SystemTime};
 
 use aenv_store::DiskSpace;
 use aenv_sync::lock;
-use aenv_template::disk_reserve;
 use aenv_types::{Id, Project};
 use tempfile::NamedTempFile;
 
@@ -157,7 +156,7 @@ fn parse(file_name: &str) -> Option<(Id, Option<Project>)> {
 
 /// How many bytes all uploads may take together.
 fn capacity(index: &Index, disk: DiskSpace) -> u64 {
-    (disk.total / 4).min(disk.free.saturating_add(index.held()).saturating_sub(disk_reserve(disk)))
+    (disk.total / 4).min(disk.free.saturating_add(index.held()).saturating_sub(disk.reserve()))
 }
 
 fn check_length(length: u64, capacity: u64) -> Result<()> {

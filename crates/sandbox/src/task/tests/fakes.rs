@@ -150,7 +150,12 @@ impl RecordStore for World {
         .await
     }
 
-    async fn write(&self, sandbox: &Sandbox, is_new: bool) -> Result<()> {
+    async fn write(
+        &self,
+        sandbox: &Sandbox,
+        is_new: bool,
+        _: Option<aenv_catalog::LifecycleKind>,
+    ) -> Result<()> {
         self.call("write", |state| {
             if !is_new {
                 self.own_row(state, &sandbox.id)?;
@@ -261,6 +266,10 @@ impl MachineProvider for World {
 
     async fn join(&self, _: &mut FakeMachine, _: &aenv_machine::Addition) -> Result<()> {
         self.call("join", |_| Ok(())).await
+    }
+
+    async fn set_up(&self, _: &mut FakeMachine) -> Result<()> {
+        Ok(())
     }
 
     async fn keep(&self, _: &mut FakeMachine) -> bool {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use aenv_guest_protocol::dns::{MAX_AT_ONCE, PORT, Server, Transport, UPSTREAM_TIMEOUT, exchange};
 use aenv_guest_protocol::link::GATEWAY;
+use aenv_net::RateLimiter;
 use aenv_types::is_domain;
 use futures_util::{StreamExt, stream};
 use simple_dns::rdata::RData;
@@ -14,7 +15,6 @@ use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE};
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
-use crate::connection_limits::RateLimiter;
 use crate::filter::Filter;
 
 const MAX_RECORDS: usize = 256;
@@ -51,18 +51,20 @@ async fn answer(resolver: &Resolver, query: Vec<u8>, transport: Transport) -> Op
     // A dot within a label would make a name look like another's subdomain.
     let is_plain = is_domain(&name) && name.split('.').count() == question.qname.get_labels().len();
     let refusal = || {
-        resolver.filter.refusals.note_lookup(&name);
+        resolver.filter.refusals.note(&name);
         failure(RCODE::NameError)
     };
     if !is_plain {
         return failure(RCODE::NameError);
-    } else if !resolver.filter.may_resolve(&name).await {
+    } else if !resolver.filter.rules.borrow().policy.may_resolve(&name) {
         return refusal();
     }
     let turn = resolver.turn.lock().await;
     resolver.lookups.wait().await;
     drop(turn);
-    let Some(mut reply) = ask_host(question.clone(), transport).await else {
+    let own = resolver.filter.rules.borrow().resolvers.clone();
+    let servers = own.map_or_else(hosts_resolvers, |own| own.into_iter().map(IpAddr::from).collect());
+    let Some(mut reply) = ask(servers, question.clone(), transport).await else {
         return failure(RCODE::ServerFailure);
     };
     let Answer { aliases, addresses } = Answer::read(&reply);
@@ -78,7 +80,7 @@ async fn answer(resolver: &Resolver, query: Vec<u8>, transport: Transport) -> Op
     Some(reply)
 }
 
-/// Looks up the names of denied domains. A name that does not resolve in time gets no addresses, or is left out.
+/// Looks up names that rules have. A name that does not resolve in time gets no addresses, or is left out.
 pub(crate) async fn resolve_all(names: Vec<String>) -> Vec<(String, Vec<Ipv4Addr>)> {
     let lookups = stream::iter(names).map(resolve).buffer_unordered(MAX_AT_ONCE);
     lookups.take_until(sleep(3 * UPSTREAM_TIMEOUT)).collect().await
@@ -86,9 +88,9 @@ pub(crate) async fn resolve_all(names: Vec<String>) -> Vec<(String, Vec<Ipv4Addr
 
 async fn resolve(name: String) -> (String, Vec<Ipv4Addr>) {
     let question = Question::new(Name::new_unchecked(&name), TYPE::A.into(), CLASS::IN.into(), false);
-    let reply = ask_host(question, Transport::Udp).await;
+    let reply = ask(hosts_resolvers(), question, Transport::Udp).await;
     if reply.is_none() {
-        tracing::warn!("no resolver answers for {name}, so a rule that denies it holds only for the name");
+        tracing::warn!("no resolver answers for {name}, so a rule on it holds only for the name");
     }
     (name, Answer::read(&reply.unwrap_or_default()).addresses)
 }
@@ -114,18 +116,17 @@ impl Answer {
     }
 }
 
-/// Asks the host's resolvers. Only the question is forwarded, never anything else that a guest put in its query.
-async fn ask_host(question: Question<'_>, transport: Transport) -> Option<Vec<u8>> {
+/// Only the question is forwarded, never anything else that a guest put in its query.
+async fn ask(servers: Vec<IpAddr>, question: Question<'_>, transport: Transport) -> Option<Vec<u8>> {
     // The query gets a fresh ID, so that a guest cannot help anyone to forge the answer.
     let mut id = [0; 2];
-    rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty()).ok()?;
+    getrandom::fill(&mut id).ok()?;
     let mut query = Packet::new_query(u16::from_be_bytes(id));
     query.set_flags(PacketFlag::RECURSION_DESIRED);
     query.questions.push(question);
     let query = query.build_bytes_vec().ok()?;
 
-    // The file is read each time, because DHCP and VPNs change it.
-    for server in nameservers(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default()) {
+    for server in servers {
         if let Ok(Ok(reply)) = timeout(UPSTREAM_TIMEOUT, exchange(server, &query, transport)).await
             && reply.starts_with(&id)
             && matches!(simple_dns::header_buffer::rcode(&reply), Ok(RCODE::NoError | RCODE::NameError))
@@ -134,6 +135,11 @@ async fn ask_host(question: Question<'_>, transport: Transport) -> Option<Vec<u8
         }
     }
     None
+}
+
+/// The file is read each time, because DHCP and VPNs change it.
+fn hosts_resolvers() -> Vec<IpAddr> {
+    nameservers(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default())
 }
 
 /// Reads `resolv.conf` as the C library does: the first three servers count, and the default is this host.

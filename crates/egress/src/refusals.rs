@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use aenv_net::{MAX_REFUSED, Namespace};
 use aenv_sync::lock;
 use aenv_types::{VmId, random_hex};
+use serde::{Deserialize, Serialize};
 
-use crate::firewall::{self, MAX_REFUSED};
-use crate::namespace::Namespace;
-
+#[derive(Serialize, Deserialize)]
 pub struct Refusal {
     /// Lasts as long as the count does. Another counter for the same destination starts from nothing.
     pub counter: String,
@@ -22,7 +22,7 @@ pub(crate) struct Refusals(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// How many lookups of each name have been refused.
+    /// How often the resolver and the proxy have refused each name.
     lookups: BTreeMap<String, u64>,
     /// The counts at the last reading.
     reported: BTreeMap<Option<String>, u64>,
@@ -31,7 +31,7 @@ struct State {
 }
 
 impl Refusals {
-    pub(crate) fn note_lookup(&self, name: &str) {
+    pub(crate) fn note(&self, name: &str) {
         let lookups = &mut lock(&self.0).lookups;
         if lookups.len() < MAX_REFUSED || lookups.contains_key(name) {
             *lookups.entry(name.into()).or_default() += 1;
@@ -40,7 +40,7 @@ impl Refusals {
 
     /// Returns the names and addresses whose counts have changed since the last call, each with its whole count.
     pub(crate) fn changed(&self, namespace: &Namespace, vm: VmId) -> Vec<Refusal> {
-        let packets = namespace.enter(firewall::refused_packets).unwrap_or_default();
+        let packets = aenv_net::refused_packets(namespace).unwrap_or_default();
         let State { lookups, reported, counters } = &mut *lock(&self.0);
         // After an eviction, another VM goes on with the same counts.
         let (vm, own) = counters.get_or_insert_with(|| (vm, random_hex(8)));
