@@ -79,7 +79,7 @@ need_base_image() {
 
 # What every end-to-end test counts on.
 need_suite() {
-    need_packages qemu-system-x86 busybox-static umoci skopeo openssl zstd dnsmasq-base iptables haproxy postgresql git
+    need_packages qemu-system-x86 busybox-static umoci skopeo openssl zstd dnsmasq-base iptables haproxy postgresql git microsocks
     # Unpacked, because installing it would start a registry on every interface.
     if [[ ! -x $target/registry/usr/bin/docker-registry ]]; then
         mkdir -p "$target/registry"

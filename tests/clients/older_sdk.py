@@ -3,7 +3,15 @@
 from datetime import UTC, datetime, timedelta
 from urllib.request import urlopen
 
-from e2b import CommandExitException, FilesystemEventType, PtySize, Sandbox, SandboxQuery, SandboxState
+from e2b import (
+    CommandExitException,
+    FilesystemEventType,
+    PtySize,
+    Sandbox,
+    SandboxException,
+    SandboxQuery,
+    SandboxState,
+)
 
 sandbox = Sandbox.create("tools", metadata={"sdk": "older"}, envs={"A": "set"})
 commands, files = sandbox.commands, sandbox.files
@@ -57,4 +65,13 @@ assert (FilesystemEventType.REMOVE, "two") in [(event.type, event.name) for even
 watch.stop()
 assert not files.exists("/a/two")
 
+waiting = commands.run("sleep 999", background=True, timeout=0)
 assert sandbox.kill() and not sandbox.kill()
+try:
+    waiting.wait()
+except SandboxException as error:
+    assert str(error).startswith(f"sandbox {sandbox.sandbox_id} was not found: ") and "killed" in str(
+        error
+    ), error
+else:
+    raise AssertionError("the command has outlived its sandbox")

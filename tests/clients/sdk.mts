@@ -37,7 +37,7 @@ function spy(value: any) {
   if (value instanceof Promise) return value.then(spy)
   if (Array.isArray(value)) return value.map(spy)
   const owner = typeof value === 'function' ? `${value.name} static` : value?.constructor?.name
-  if (!/^(Sandbox( static)?|Filesystem|Commands|Pty|Git|\w+Handle|\w+Paginator)$/.test(owner)) return value
+  if (!/^((Sandbox|Volume|Secret)( static)?|Filesystem|Commands|Pty|Git|\w+Handle|\w+Paginator)$/.test(owner)) return value
   return new Proxy(value, {
     get(subject, name: string) {
       if (typeof subject[name] !== 'function' || name === 'constructor') return spy(subject[name])
@@ -347,30 +347,43 @@ async function git() {
   assertCalledAllOf('Git')
 }
 
-async function refusals() {
-  const { Secret, Volume } = e2b
-  const tokens = { t: Secret.iamToken({ audience: 'example.com', tokenType: 'JWT-SVID' }) }
-  for (const options of [{ mcp: { time: {} } }, { volumeMounts: { '/v': 'v' } }, { iam: { tokens } }]) {
-    await rejects(Sandbox.create(options), /400: aenv does not support/)
-  }
+async function volumes() {
+  const Volume = spy(e2b.Volume)
+  const volume = await Volume.create('shared')
+  same([(await Volume.getInfo(volume.volumeId)).name, (await Volume.list()).map((it) => it.name)], ['shared', ['shared']])
+  same((await volume.makeDir('/a/b', { force: true, mode: 0o777 })).type, e2b.VolumeFileType.DIRECTORY)
+  same((await volume.writeFile('/a/given', 'téxt')).size, 5)
+  same((await volume.updateMetadata('/a/given', { mode: 0o644 })).mode, 0o644)
 
-  // With no volume to be had, a volume's own methods are out of reach.
-  for (const call of [
-    () => Volume.create('name'),
-    () => Volume.connect('id'),
-    () => Volume.getInfo('id'),
-    () => Volume.list(),
-    () => Volume.destroy('id'),
-    () => Secret.create('name', 'value'),
-    () => Secret.update('name', 'value'),
-    () => Secret.getInfo('name'),
-    () => Secret.exists('name'),
-    () => Secret.list().nextItems(),
-    () => Secret.destroy('name'),
-  ]) {
-    await rejects(call, /501: .*does not support/)
-  }
+  const sandbox = await Sandbox.create('tools', { volumeMounts: { '/data': volume }, timeoutMs: HOUR })
+  await sandbox.commands.run('cp /data/a/given /data/a/b/copy')
+  const other = await Volume.connect(volume.volumeId)
+  same(await other.readFile('/a/b/copy'), 'téxt')
+  same((await other.list('/a', { depth: 2 })).map((it) => it.path), ['/a/b', '/a/b/copy', '/a/given'])
+  ok((await other.getInfo('/a/b/copy')).mtime > new Date(Date.now() - HOUR))
+  await other.remove('/a')
+  same([await other.exists('/a'), await Volume.destroy(volume.volumeId)], [false, true])
+  assertCalledAllOf('Volume')
 }
 
-const scenarios: Record<string, () => Promise<void>> = { sandboxes, files, commands, git, refusals }
+async function secrets() {
+  const Secret = spy(e2b.Secret)
+  const { secretId } = await Secret.create('Name', 'value', { metadata: { a: 'b' } })
+  same([(await Secret.update('name', 'other')).version, (await Secret.getInfo(secretId)).metadata], [2, { a: 'b' }])
+  same(await pages(Secret.list(), 'name'), [['name']])
+
+  const rules = { 'api.test': [{ transform: { headers: { Key: Secret.fill('name') } } }] }
+  const network = { rules, dnsServers: [], egressProxy: { address: '203.0.113.9:1080' }, allowOut: ['api.test:443'] }
+  const sandbox = await Sandbox.create('tools', { network: { httpsPorts: [8443] }, timeoutMs: HOUR })
+  await sandbox.updateNetwork(network)
+  const shown = (await sandbox.getInfo()).network!
+  same([shown.rules, shown.dnsServers, shown.egressProxy?.address, shown.httpsPorts], [rules, [], '203.0.113.9:1080', [8443]])
+  same([await Secret.destroy('name'), await Secret.exists('name')], [true, false])
+
+  const tokens = { t: Secret.iamToken({ audience: 'example.com', tokenType: 'JWT-SVID' }) }
+  await rejects(Sandbox.create({ iam: { tokens } }), /400: aenv does not support/)
+  assertCalledAllOf('Secret')
+}
+
+const scenarios: Record<string, () => Promise<void>> = { sandboxes, files, commands, git, volumes, secrets }
 await scenarios[process.argv[2]]()

@@ -65,7 +65,7 @@ class Trial:
     def disturb(self, faults, every):
         kinds = [self.kill_server, self.kill_vmm, self.fill_disk, self.break_store, self.reload_server]
         kinds += [self.kill_volume_server, self.kill_both_servers, self.kill_keeper] * CAN_RESEND
-        kinds += [self.freeze_guests, self.hog_memory, self.upload_slowly, self.stall_store]
+        kinds += [self.freeze_guests, self.hog_memory, self.upload_slowly, self.stall_store, self.kill_egress]
         deck = []
         try:
             while self.faults < faults:
@@ -92,6 +92,9 @@ class Trial:
     def kill_volume_server(self):
         self.server.kill_helper("volume-server")
         self.server.storage()
+
+    def kill_egress(self):
+        self.server.kill_helper("egress-server")
 
     def kill_keeper(self):
         self.server.kill_helper("volume-keeper")

@@ -19,7 +19,13 @@ from e2b import Sandbox
 Reply = namedtuple("Reply", "status json headers")
 # Only then can a volume server take over from a dead one, and only then is there a keeper.
 CAN_RESEND = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 9)
-SERVERS = {"supervisor", "serve", "egress-server", "volume-server", *(["volume-keeper"] if CAN_RESEND else [])}
+SERVERS = {
+    "supervisor",
+    "serve",
+    "egress-server",
+    "volume-server",
+    *(["volume-keeper"] if CAN_RESEND else []),
+}
 
 
 def wait_until(condition, explain=lambda: "the condition never held", patience=180):

@@ -71,6 +71,8 @@ class Client:
         self.trial, self.server, self.name = trial, trial.server, name
         self.random, self.boxes, self.snapshots = random.Random(f"{trial.seed} {name}"), [], {}
         self.forgotten = set()
+        # What it has written to the volume, and the sandboxes that it has seen made and ended.
+        self.shared, self.ended = [], []
 
     def act(self):
         box = self.random.choice(self.boxes) if self.boxes else None
@@ -80,7 +82,7 @@ class Client:
             weights |= {self.resume: 8} if box.is_paused else {self.write: 8, self.check: 2, self.pause: 3}
             weights |= {self.roll_back: 2 * bool(self.snapshots), self.pause_job: 1}
             weights |= {} if box.is_paused else {self.append: 3, self.doze: 1}
-        weights |= {self.stack: 1, self.services: 1, self.diff: 1 * bool(self.snapshots)}
+        weights |= {self.stack: 1, self.services: 1, self.share: 1, self.diff: 1 * bool(self.snapshots)}
         # Even a short run has each kind.
         untried = {
             kind: weight for kind, weight in weights.items() if weight and not self.trial.count[kind.__name__]
@@ -210,6 +212,21 @@ class Client:
         assert self.once(box, "second", f"{COUNT}; cat /opt/kit") == b"2\nhere"
         self.delete(box)
 
+    def share(self, _):
+        """In a new sandbox. No step of its command can be repeated, and it writes through a pause."""
+        body = {"templateID": "tools", "timeout": 7200, "metadata": {"client": self.name}}
+        body["volumeMounts"] = [{"name": "shared", "path": "/shared"}]
+        self.boxes.append(
+            box := Box(self.call("POST", "/v2/sandboxes", body, {201}).json["sandboxID"], Content())
+        )
+        self.once(box, "first", f"cd /shared; mkdir {box.id} && echo one >{box.id}/new")
+        self.pause(box)
+        box.is_paused = False
+        self.call("POST", f"/sandboxes/{box.id}/connect", {"timeout": 7200}, {200, 201}, box)
+        self.once(box, "second", f"cd /shared/{box.id} && echo two >>new && sync new && mv new done")
+        self.shared.append(box.id)
+        self.delete(box)
+
     def diff(self, _):
         snapshot = self.random.choice(list(self.snapshots))
         # Its sandbox may have been paused, or kept by a fault from writing its files out.
@@ -248,6 +265,7 @@ class Client:
         if ending["reason"] != "killed":
             raise Lost(ending)
         self.boxes.remove(box)
+        self.ended.append(box.id)
 
     def finish(self):
         """All that it still has must be whole."""

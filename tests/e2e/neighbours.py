@@ -10,9 +10,9 @@ from harness import run, wait_until
 MIB = 1 << 20
 
 
-def frozen_snapshot(server, sandbox, seconds, api=None):
-    """Of a guest whose agent is frozen by its cgroup, and stays so for this much of the guest's time."""
-    group, api = "/sys/fs/cgroup/frozen", api or server.api
+def freeze_agent(server, sandbox, seconds):
+    """Its cgroup freezes it, for this much of the guest's time."""
+    group = "/sys/fs/cgroup/frozen"
     script = f"mkdir {group}; echo 1 > {group}/cgroup.procs; echo 1 > {group}/cgroup.freeze"
     script += f"; httpd -p 8000; sleep {seconds}; echo 0 > {group}/cgroup.freeze"
     run(sandbox, f"(until [ -e /freeze ]; do sleep 0.1; done; sleep 0.5; {script}) > /dev/null 2>&1 &")
@@ -29,6 +29,11 @@ def frozen_snapshot(server, sandbox, seconds, api=None):
             return connection.getresponse().status == 404
 
     wait_until(is_frozen)
+
+
+def frozen_snapshot(server, sandbox, seconds, api=None):
+    api = api or server.api
+    freeze_agent(server, sandbox, seconds)
     # A snapshot of a running sandbox would first wait for its agent.
     path = f"/sandboxes/{sandbox.sandbox_id}"
     assert api("POST", f"{path}/pause").status == 204

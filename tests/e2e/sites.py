@@ -15,7 +15,7 @@ from pathlib import Path
 import images
 from world import ONE, THREE, TWO
 
-# The first two share an address, as sites behind a CDN do. The last has a certificate that nobody has vouched for.
+# The first two share an address, as sites behind a CDN do. The last one's certificate is not trusted.
 API, OTHER, IMPOSTOR = "api.site.test", "other.site.test", "impostor.site.test"
 NAMES = {API: ONE, OTHER: ONE, IMPOSTOR: TWO, "socks.site.test": THREE}
 
@@ -23,7 +23,18 @@ NAMES = {API: ONE, OTHER: ONE, IMPOSTOR: TWO, "socks.site.test": THREE}
 def certificate(directory, name, *options):
     """Returns the files of a new certificate and its key. Without options, it is its own authority."""
     files = directory / f"{name}.pem", directory / f"{name}.key"
-    new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2".split()
+    new = [
+        "openssl",
+        "req",
+        "-x509",
+        "-newkey",
+        "ec",
+        "-pkeyopt",
+        "ec_paramgen_curve:P-256",
+        "-nodes",
+        "-days",
+        "2",
+    ]
     command = [*new, "-subj", f"/CN={name}", "-out", files[0], "-keyout", files[1], *options]
     subprocess.run(command, check=True, capture_output=True)
     return files
@@ -40,7 +51,9 @@ def server_tls(directory, name, authority=None):
 def curl_image(root, probe, authority):
     """The image `tools`, with curl and with the suite's authority as the system's only one."""
     trust = images.layer(images.entry("etc/ssl/certs/ca-certificates.crt", authority[0].read_bytes()))
-    return images.layout(root, [images.tools_layer(probe), images.host_layer([Path(shutil.which("curl"))]), trust])
+    return images.layout(
+        root, [images.tools_layer(probe), images.host_layer([Path(shutil.which("curl"))]), trust]
+    )
 
 
 class Site(BaseHTTPRequestHandler):

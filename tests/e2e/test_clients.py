@@ -44,7 +44,8 @@ def execute(*command, status=0, input=""):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["sandboxes", "files", "commands", pytest.param("git", marks=pytest.mark.slow), "refusals"]
+    "scenario",
+    ["sandboxes", "files", "commands", pytest.param("git", marks=pytest.mark.slow), "volumes", "secrets"],
 )
 def test_the_typescript_sdk(server, target, clients, node, tmp_path, scenario):
     if scenario == "git":

@@ -417,25 +417,22 @@ def use_git(sdk):
     sdk.assert_called_all_of("Git")
 
 
-def test_what_is_unsupported_is_refused(sdk):
+def test_workload_identity_is_refused(sdk):
     token = sdk.Secret.iam_token(audience="example.com", token_type="JWT-SVID")
-    for options in ({"mcp": {"time": {}}}, {"volume_mounts": {"/v": "v"}}, {"iam": {"tokens": {"t": token}}}):
-        with pytest.raises(e2b.SandboxException, match="400: aenv does not support"):
-            sdk.Sandbox.create(**options)
+    with pytest.raises(e2b.SandboxException, match="400: aenv does not support"):
+        sdk.Sandbox.create(iam={"tokens": {"t": token}})
 
-    # With no volume to be had, a volume's own methods are out of reach.
-    for call, *arguments in [
-        (sdk.Volume.create, "name"),
-        (sdk.Volume.connect, "id"),
-        (sdk.Volume.get_info, "id"),
-        (sdk.Volume.list,),
-        (sdk.Volume.destroy, "id"),
-        (sdk.Secret.create, "name", "value"),
-        (sdk.Secret.update, "name", "value"),
-        (sdk.Secret.get_info, "name"),
-        (sdk.Secret.exists, "name"),
-        (sdk.Secret.list().next_items,),
-        (sdk.Secret.destroy, "name"),
-    ]:
-        with pytest.raises((e2b.VolumeException, e2b.SecretException), match="501: .*does not support"):
-            call(*arguments)
+
+def test_volumes_and_secrets(sdk):
+    """test_volumes.py and test_interception.py have the rest, for the blocking SDK."""
+    volume = sdk.Volume.create("shared")
+    sdk.call(volume.make_dir, "/a")
+    sdk.call(volume.write_file, "/a/file", "text")
+    assert sdk.call(sdk.Volume.connect(volume.volume_id).read_file, "/a/file") == "text"
+    assert [entry.path for entry in sdk.call(volume.list, "/", 2)] == ["/a", "/a/file"]
+    assert sdk.Volume.destroy(volume.volume_id) and sdk.Volume.list() == []
+
+    secret = sdk.Secret.create("name", "value")
+    assert sdk.Secret.update("name", "other").version == sdk.Secret.get_info(secret.secret_id).version == 2
+    assert [it.name for it in sdk.Secret.list().next_items()] == ["name"]
+    assert sdk.Secret.destroy("name") and not sdk.Secret.exists("name")

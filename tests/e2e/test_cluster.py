@@ -86,6 +86,21 @@ def meanwhile(work):
 
 
 @pytest.mark.slow
+def test_sandboxes_on_any_nodes_share_a_volume_that_outlasts_one_of_them(trio):
+    trio.cli("volume", "create", "shared")
+    writer, reader = (trio.create("tools", volume_mounts={"/data": "shared"}) for _ in range(2))
+    doomed = trio.owner(writer)
+    run(reader, "echo before >/data/moved")
+    trio.cli(
+        "move", reader.sandbox_id, next(it for it in trio.others(doomed) if it is not trio.owner(reader)).name
+    )
+    run(writer, "echo synced | dd of=/data/file conv=fsync")
+    doomed.die()
+    assert run(reader, "echo after >>/data/moved; cat /data/file /data/moved") == "synced\nbefore\nafter"
+    heir = trio.owner(reader)
+    heir.cli("volume", "delete", "shared", env={"AENV_URL": heir.url, "AENV_API_KEY": heir.key})
+
+
 def test_services_and_a_mount_move_with_their_sandbox(trio, tmp_path):
     sandbox = stacks.start(trio, tmp_path, stacks.TALKING)
     trio.cli("mount", sandbox.sandbox_id, "tools:/kit")

@@ -1,6 +1,7 @@
 """What guests can reach. Every peer is a host of the test's own."""
 
 import json
+import os
 import select
 import signal
 import socket
@@ -149,8 +150,6 @@ def test_rules_and_what_they_resolved_to_outlive_a_crash_a_pause_and_a_fork(serv
         assert dial(restored, TWO, THREE, "one.test") == expected
 
 
-@pytest.mark.vmm_neutral
-@pytest.mark.one_node
 @pytest.mark.one_node
 @pytest.mark.vmm_neutral
 def test_a_lookup_that_finds_no_resolver_is_answered_by_the_next(server, sandbox):
@@ -163,7 +162,10 @@ def test_a_lookup_that_finds_no_resolver_is_answered_by_the_next(server, sandbox
         "until [ -e /stop ]; do probe resolve one.test > /dev/null || touch /failed; done; touch /stopped"
     )
     run(sandbox, f"echo 'options attempts:5 timeout:5' >> /etc/resolv.conf; ({lookups}) > /dev/null 2>&1 &")
+    # With the server down, nothing starts another egress process.
+    egress = server.processes(with_spares=True)["egress-server"]
     server.stop(signal.SIGKILL)
+    os.kill(egress, signal.SIGKILL)
     try:
         wait_until(lambda: counter(Path(f"/proc/{vmm}/net/snmp").read_text(), "Udp", "NoPorts"))
     finally:

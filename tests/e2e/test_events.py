@@ -24,7 +24,9 @@ def team(server, tools):
 
 
 def add_webhook(team, url=f"https://{API}/hook", events=TYPES):
-    return team.api("POST", "/events/webhooks", {"name": "n", "url": url, "events": events, "signatureSecret": "sesame"})
+    return team.api(
+        "POST", "/events/webhooks", {"name": "n", "url": url, "events": events, "signatureSecret": "sesame"}
+    )
 
 
 def test_each_change_is_listed_and_sent_with_a_signature(server, team, sites):
@@ -38,14 +40,26 @@ def test_each_change_is_listed_and_sent_with_a_signature(server, team, sites):
     route = f"/events/sandboxes/{sandbox.sandbox_id}"
     listed = team.api("GET", f"{route}?orderAsc=true").json
     assert [event["type"] for event in listed] == TYPES
-    assert len({event["sandboxExecutionId"] for event in listed}) == 2 and "set_timeout" in listed[1]["eventData"]
+    assert (
+        len({event["sandboxExecutionId"] for event in listed}) == 2
+        and "set_timeout" in listed[1]["eventData"]
+    )
     last = listed[-1]["eventData"]
-    assert (last["sandbox_metadata"], last["kill_reason"], last["execution"]["vcpu_count"]) == ({"job": "a"}, "request", 1)
+    assert (last["sandbox_metadata"], last["kill_reason"], last["execution"]["vcpu_count"]) == (
+        {"job": "a"},
+        "request",
+        1,
+    )
     assert team.api("GET", f"/events/sandboxes?types={TYPES[0]}&types={TYPES[2]}&offset=1").json == listed[:1]
-    assert server.api("GET", route).json == [] and server.api("GET", f"/events/webhooks/{webhook['id']}").status == 404
+    assert (
+        server.api("GET", route).json == []
+        and server.api("GET", f"/events/webhooks/{webhook['id']}").status == 404
+    )
 
     wait_until(lambda: len(sites.requests) >= len(TYPES))
-    assert {(it["id"], it["sandbox_id"]) for it in sites.posted()} == {(it["id"], it["sandboxId"]) for it in listed}
+    assert {(it["id"], it["sandbox_id"]) for it in sites.posted()} == {
+        (it["id"], it["sandboxId"]) for it in listed
+    }
     for _, headers, body in sites.requests:
         signature = base64.b64encode(hashlib.sha256(b"sesame" + body).digest()).decode().rstrip("=")
         assert (headers["e2b-signature"], headers["e2b-webhook-id"]) == (signature, webhook["id"])

@@ -1,6 +1,7 @@
 """The examples that need only E2B's SDK and aenv's package."""
 
 import calendar
+import json
 import os
 import re
 import signal
@@ -10,8 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
 
+import httpx
+import images
 import pytest
-from harness import wait_until
+from harness import run, wait_until
+from sites import API
 from test_clients import execute, need_base
 
 pytestmark = [pytest.mark.slow, pytest.mark.vmm_neutral]
@@ -88,3 +92,78 @@ def test_the_manuals_training_step_runs_as_written(server, target, tmp_path, mon
     [expected] = re.findall(r"It prints:\n\n```text\n(.*?)```", page, re.DOTALL)
     assert execute(sys.executable, "step.py").stdout == expected
     assert server.api("GET", "/v2/sandboxes").json == []
+
+
+def memory_has(server, sandbox, *texts):
+    """For each text, whether any of the guest's pages has it, even one not read since the restore."""
+    process = Path(f"/proc/{server.processes()[sandbox.sandbox_id]}")
+    ranges = ([int(end, 16) for end in line.split()[0].split("-")] for line in (process / "maps").open())
+    start, end = next(it for it in ranges if it[1] - it[0] == server.describe(sandbox)["memoryMB"] << 20)
+    with (process / "mem").open("rb") as memory:
+        memory.seek(start)
+        content = memory.read(end - start)
+    return [text.encode() in content for text in texts]
+
+
+@pytest.mark.one_node
+def test_an_agent_calls_its_model_and_nothing_of_its_sandbox_has_the_key(server, target, sites, monkeypatch):
+    need_base(server, target)
+    monkeypatch.setenv("MODEL_API_KEY", key := f"sk-{os.urandom(16).hex()}")
+    sites.reply = json.dumps(
+        {"choices": [{"message": {"content": "uname | tee ~/answer-of-model"}}]}
+    ).encode()
+    *_, answer, name = execute(
+        sys.executable, EXAMPLES / "secret.py", f"https://{API}/v1/chat", "m"
+    ).stdout.split()
+    assert answer == "Linux" and sites.header("Authorization") == [f"Bearer {key}"]
+
+    # Each search also looks for something that must be there.
+    sandbox = server.attach(name)
+    snapshot = sandbox.create_snapshot().snapshot_id
+    for guest in sandbox, server.create(snapshot):
+        assert memory_has(server, guest, key, "answer-of-model") == [False, True]
+    run(sandbox, "sync")
+    disk = run(sandbox, "head -c 200M /dev/vdb | tr -dc '[:print:]'", user="root", timeout=0)
+    assert key not in disk and "answer-of-model" in disk
+    assert key not in json.dumps([server.client.record(sandbox), server.describe(sandbox)])
+    server.cli("secret", "delete", "model-key")
+    server.cli("template", "delete", snapshot)
+
+
+def test_common_clients_trust_the_proxy(server, target, sites, tmp_path):
+    need_base(server, target)
+    packages = Path(httpx.__file__).parents[1]
+    names = [
+        "requests",
+        "urllib3",
+        "idna",
+        "certifi",
+        "charset_normalizer",
+        "httpx",
+        "httpcore",
+        "h11",
+        "anyio",
+    ]
+    files = [
+        file for name in names for file in (packages / name).rglob("*") if file.suffix in (".py", ".pem")
+    ]
+    python = images.layer(
+        *(images.entry(f"opt/python/{it.relative_to(packages)}", it.read_bytes()) for it in files)
+    )
+    image = images.layout(tmp_path / "image", [python])
+    server.cli("pull", f"oci:{image}", "--name", "clients")
+    rules = {"rules": {API: [{"transform": {"headers": {"Key": "sesame"}}}]}}
+    sandbox = server.create("base", network=rules, metadata={"aenv.layers": "clients"})
+    sandbox.files.write("/tmp/node", (target / "clients/node").read_bytes(), request_timeout=0)
+    for command in [
+        f"curl -sS https://{API}",
+        *(
+            f"python3 -c 'import {name}; {name}.get(\"https://{API}\", timeout=99)'"
+            for name in ("requests", "httpx")
+        ),
+        f'chmod +x /tmp/node; /tmp/node -e \'require("https").get("https://{API}", it => it.resume())\'',
+        f"git ls-remote https://{API}/repository || true",
+    ]:
+        run(sandbox, command, envs={"PYTHONPATH": "/opt/python"}, timeout=0)
+        assert set(sites.header("Key")) == {"sesame"}, command
+    server.cli("template", "delete", "clients")

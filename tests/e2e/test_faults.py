@@ -1,11 +1,14 @@
 """Nothing that was acknowledged is lost, and nothing is left behind, whatever fails."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import minio
@@ -16,8 +19,10 @@ from harness import SERVERS, Server, hold, run, slots, small_disk, wait_until
 from images import entry, layer, layout
 from model import Client
 from projects import Project
+from world import HOST_MIRROR
 
 pytestmark = [pytest.mark.timeout(3 * 3600), pytest.mark.one_node]
+KINDS = "sandbox.lifecycle.created", "sandbox.lifecycle.killed"
 
 
 @pytest.fixture
@@ -45,8 +50,26 @@ def victim(server, s3, tools, tmp_path, tmp_path_factory):
             victim.stop()
 
 
+@pytest.fixture
+def receiver(world):
+    """A webhook's server, at an address of this host's that the suite's servers have opened."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            event = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            receiver.events.add((event["sandbox_id"], event["type"]))
+            self.send_response(204)
+            self.end_headers()
+
+    with ThreadingHTTPServer((HOST_MIRROR, 0), Handler) as receiver:
+        receiver.events, receiver.url = set(), f"http://{HOST_MIRROR}:{receiver.server_port}"
+        threading.Thread(target=receiver.serve_forever, daemon=True).start()
+        yield receiver
+        receiver.shutdown()
+
+
 def holdings(server, s3):
-    """After a collection. Traces only grow with use, and are small."""
+    """After a collection. Traces grow with use, and chunks that a crash has left stay for an hour."""
     server.drop_spares()
     wait_until(lambda: not slots())
     server.settle()
@@ -57,7 +80,9 @@ def holdings(server, s3):
 
 def stored(s3):
     """The size of each object."""
-    objects = (path for path in (s3.bucket / "faults").glob("*/*") if path.parent.name != "traces")
+    objects = (
+        path for path in (s3.bucket / "faults").glob("*/*") if path.parent.name not in ("traces", "chunks")
+    )
     return {
         f"{path.parent.name}/{path.name}": sum(
             part.stat().st_size for part in path.rglob("*") if part.is_file()
@@ -89,7 +114,7 @@ def descriptors(server):
 
 
 @pytest.mark.heavy
-def test_a_seeded_run_of_calls_and_faults(victim, s3, tools, pytestconfig, soak, tmp_path_factory):
+def test_a_seeded_run_of_calls_and_faults(victim, receiver, s3, tools, pytestconfig, soak, tmp_path_factory):
     is_nested = victim.vmm == "firecracker"
     operations = pytestconfig.getoption("--operations") or (5000 if soak and not is_nested else 0)
     operations, every = (operations, 25) if operations else (48, 4)
@@ -99,6 +124,9 @@ def test_a_seeded_run_of_calls_and_faults(victim, s3, tools, pytestconfig, soak,
     trial = Trial(victim, s3, seed, neighbour, directory, has_long_outage=operations >= 5000)
     clients = [Client(trial, f"client{number}") for number in range(3)]
     before, objects = holdings(victim, s3), stored(s3)
+    victim.cli("volume", "create", "shared")
+    hook = {"name": "all", "url": receiver.url, "events": list(KINDS), "signatureSecret": "sesame"}
+    webhook = victim.api("POST", "/events/webhooks", hook).json["id"]
 
     with ThreadPoolExecutor(len(clients) + 1) as pool:
         jobs = [pool.submit(trial.work, client, operations, every) for client in clients]
@@ -107,8 +135,16 @@ def test_a_seeded_run_of_calls_and_faults(victim, s3, tools, pytestconfig, soak,
         list(pool.map(Client.finish, clients))
     print(f"{trial.operations} operations and {trial.faults} faults: {dict(trial.count)}")
     assert trial.operations >= operations and trial.faults == operations // every
-    kinds = "roll_back", "append", "doze", "pause_job", "stack", "services", "diff"
+    kinds = "roll_back", "append", "doze", "pause_job", "stack", "services", "diff", "share"
     assert all(trial.count[kind] for kind in kinds)
+    for client in clients:
+        assert all(
+            victim.cli("volume", "cat", "shared", f"{name}/done") == "one\ntwo" for name in client.shared
+        )
+    owed = {(sandbox, kind) for client in clients for sandbox in client.ended for kind in KINDS}
+    wait_until(lambda: owed <= receiver.events, lambda: owed - receiver.events, patience=900)
+    victim.cli("volume", "delete", "shared")
+    victim.api("DELETE", f"/events/webhooks/{webhook}")
 
     # What a call made whose reply was cut off.
     victim.kill_all()

@@ -1,16 +1,22 @@
 """Reaching a guest's ports."""
 
 import os
+import shutil
 import socket
 import ssl
 import subprocess
 import sys
 from http.client import HTTPConnection
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
+import images
 import pytest
 import websockets.sync.client
 from e2b import Sandbox
 from harness import fork, run, start
+from sites import certificate
 from world import DOMAIN, HOST
 
 ANY, LOOPBACK, LOOPBACK_6 = 8001, 8002, 8003
@@ -166,3 +172,40 @@ def test_with_tls_and_a_wildcard_name_the_url_and_the_key_are_enough(server, wor
         assert run_program(authority) == "hello\n"
     mismatched = ["--home", tmp_path, "--domain", DOMAIN, "--tls-cert", certificate, "--tls-key", its_key]
     assert "must be the key of" in server.refusal("serve", *mismatched)
+
+
+def test_a_port_that_speaks_tls(server, tmp_path):
+    openssl = images.layout(tmp_path / "image", [images.host_layer([Path(shutil.which("openssl"))])])
+    server.cli("pull", f"oci:{openssl}", "--name", "openssl")
+    metadata = {"aenv.layers": "openssl"}
+    sandbox = server.create("tools", network={"https_ports": [8443]}, metadata=metadata)
+    sandbox.files.write("/own.pem", "".join(file.read_text() for file in certificate(tmp_path, "own")))
+    run(
+        sandbox,
+        "cd /; echo hello >page; >/dev/null 2>&1 openssl s_server -accept 8443 -cert own.pem -WWW &"
+        "until netstat -tln | grep -q 8443; do sleep 0.1; done",
+    )
+    route = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "8443"}
+    with urlopen(Request(f"{server.url}/page", headers=route)) as reply:
+        assert reply.read() == b"hello\n"
+    server.cli("template", "delete", "openssl")
+
+
+def test_a_download_takes_a_range(sandbox):
+    sandbox.files.write("/digits", "0123456789")
+
+    def download(wanted):
+        try:
+            reply = urlopen(Request(sandbox.download_url("/digits"), headers={"Range": f"bytes={wanted}"}))
+        except HTTPError as error:
+            reply = error
+        with reply:
+            return reply.status, reply.headers["Content-Range"], reply.read().decode()
+
+    assert [download(wanted) for wanted in ("2-4", "8-99", "-30", "10-", "0-0,5-6")] == [
+        (206, "bytes 2-4/10", "234"),
+        (206, "bytes 8-9/10", "89"),
+        (206, "bytes 0-9/10", "0123456789"),
+        (416, "bytes */10", ""),
+        (200, None, "0123456789"),
+    ]

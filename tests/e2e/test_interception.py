@@ -53,7 +53,9 @@ def test_sites_that_share_an_address_are_judged_apart(server, sites):
     assert statuses(sandbox, *others) == [0, 403, 403, 0, 403]
     two = f"GET / HTTP/1.1\\r\\nHost: {API}\\r\\n\\r\\nGET / HTTP/1.1\\r\\nHost: {OTHER}\\r\\n\\r\\n"
     assert run(sandbox, f"printf '{two}' | nc {API} 80 | grep -o '^HTTP/1.1 ...' | cut -c 10-") == "200\n403"
-    upgrade = f"GET / HTTP/1.1\\r\\nHost: {API}\\r\\nConnection: upgrade\\r\\nUpgrade: echo\\r\\n\\r\\nping\\n"
+    upgrade = (
+        f"GET / HTTP/1.1\\r\\nHost: {API}\\r\\nConnection: upgrade\\r\\nUpgrade: echo\\r\\n\\r\\nping\\n"
+    )
     assert run(sandbox, f"printf '{upgrade}' | nc {API} 80 | tail -n 1") == "ping"
     assert set(sites.header("Host")) == {API, f"{API}:8080"}
 
@@ -63,13 +65,18 @@ def test_sites_that_share_an_address_are_judged_apart(server, sites):
     assert statuses(sandbox, f"https://{API}", f"http://{API}", f"-k https://{TWO}") == [200, 0, 0]
     assert run(sandbox, f"probe dial {TWO}:{PORT} {API}:{PORT}").split() == [HOST, "refused"]
     sandbox.kill()
-    refused = {event["subject"] for event in server.client.record(sandbox)["events"] if event["kind"] == "refused"}
+    refused = {
+        event["subject"] for event in server.client.record(sandbox)["events"] if event["kind"] == "refused"
+    }
     assert {f"{OTHER}:443", f"{OTHER}:80"} <= refused
 
 
 def test_a_secret_reaches_its_host_and_no_other(server, sites, secret):
     sandbox = server.create("web", network={"rules": rules()["rules"] | rules(IMPOSTOR)["rules"]})
-    assert statuses(sandbox, f"-H 'authorization: own' https://{API}", f"-L https://{API}/redirect") == [200, 200]
+    assert statuses(sandbox, f"-H 'authorization: own' https://{API}", f"-L https://{API}/redirect") == [
+        200,
+        200,
+    ]
     assert sites.header("Authorization") == [f"Bearer {KEY}", f"Bearer {KEY}", None]
     tricks = [
         f"-H 'Host: {OTHER}' https://{API}",
@@ -88,7 +95,7 @@ def test_a_secret_reaches_its_host_and_no_other(server, sites, secret):
     sites.go_on.set()
     assert process.wait().stdout == "first\nlast\n"
 
-    assert Secret.update(secret.secret_id, "second").current_version == 2
+    assert Secret.update(secret.secret_id, "second").version == 2
     snapshot = sandbox.create_snapshot().snapshot_id
     sandbox.pause()
     copies = sandbox.connect(), *fork(sandbox), server.create(snapshot)
@@ -119,11 +126,14 @@ def test_a_random_placeholder_works_only_for_a_guest_that_has_it(server, sites):
 
 
 def test_secrets_belong_to_their_project_and_no_reply_has_a_value(server, sites, secret, tools):
-    assert (secret.name, secret.current_version, Secret.fill(secret)) == ("model-key", 1, "${e2b.secrets.model-key}")
+    assert (secret.name, secret.version, Secret.fill(secret)) == ("model-key", 1, "${e2b.secrets.model-key}")
     more = server.cli("secret", "set", "more", input="\ufeffvalue\r\n")
     assert more == server.cli("secret", "set", "more", input="other") == "${e2b.secrets.more}"
     pages = Secret.list(limit=1)
-    assert [(it.name, it.current_version) for _ in range(2) for it in pages.next_items()] == [("more", 2), ("model-key", 1)]
+    assert [(it.name, it.version) for _ in range(2) for it in pages.next_items()] == [
+        ("more", 2),
+        ("model-key", 1),
+    ]
     assert not pages.has_next and Secret.update("more", "third", {"a": "b"}).metadata == {"a": "b"}
     server.cli("secret", "delete", "more")
     assert not Secret.exists("more") and not Secret.destroy("more")
@@ -139,7 +149,9 @@ def test_secrets_belong_to_their_project_and_no_reply_has_a_value(server, sites,
 
 @pytest.mark.one_node
 def test_names_and_secrets_work_while_the_server_is_down_and_no_file_has_the_secret(server, sites, secret):
-    sandbox = server.create("web", network=ONLY_API | rules(Authorization="${e2b.secrets.model-key}", Literal=KEY))
+    sandbox = server.create(
+        "web", network=ONLY_API | rules(Authorization="${e2b.secrets.model-key}", Literal=KEY)
+    )
     loop = f"until [ -e /stop ]; do curl -s https://{API}; done"
     run(sandbox, f"({loop}) >/dev/null 2>&1 &")
 
@@ -158,7 +170,9 @@ def test_names_and_secrets_work_while_the_server_is_down_and_no_file_has_the_sec
     run(sandbox, "touch /stop")
     sandbox.pause()
     server.settle()
-    search = subprocess.run(["grep", "-rlaF", "-D", "skip", KEY, "--exclude-dir=volumes", server.home], capture_output=True)
+    search = subprocess.run(
+        ["grep", "-rlaF", "-D", "skip", KEY, "--exclude-dir=volumes", server.home], capture_output=True
+    )
     assert search.stdout == b""
 
     # Secrets outlast a change of the key that they are encrypted under.
@@ -171,12 +185,16 @@ def test_names_and_secrets_work_while_the_server_is_down_and_no_file_has_the_sec
         sites.requests.clear()
         resumed = Sandbox.connect(sandbox.sandbox_id, api_key=key.strip())
         assert statuses(resumed, f"https://{API}") == [200]
-        assert [(headers["Authorization"], headers["Literal"]) for _, headers, _ in sites.requests[-1:]] == [(KEY, KEY)]
+        assert [(headers["Authorization"], headers["Literal"]) for _, headers, _ in sites.requests[-1:]] == [
+            (KEY, KEY)
+        ]
 
 
 @contextlib.contextmanager
 def microsocks(world):
-    process = world.run(lambda: subprocess.Popen(["microsocks", "-i", TWO, "-p", "1080", "-b", TWO, "-u", "me", "-P", "pass"]))
+    process = world.run(
+        lambda: subprocess.Popen(["microsocks", "-i", TWO, "-p", "1080", "-b", TWO, "-u", "me", "-P", "pass"])
+    )
     try:
         yield {"address": f"{TWO}:1080", "username": "me", "password": "pass"}
     finally:

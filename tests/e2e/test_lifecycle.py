@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from e2b import Sandbox, SandboxException
+from e2b import GuestUnresponsiveException, Sandbox, SandboxException
 from harness import fork, hold, run, wait_until
+from neighbours import freeze_agent
 
 
 def detail(server, sandbox):
@@ -154,3 +155,24 @@ def test_metrics_follow_what_the_guest_uses(server, sandbox):
     assert list(latest) == [sandbox.sandbox_id]
     sandbox.pause()
     assert sandbox.get_metrics() == [] and sandbox.get_info().state == "paused"
+
+
+@pytest.mark.vmm_neutral
+def test_a_sandbox_whose_agent_was_stuck_at_its_pause_says_so_and_starts_from_its_disk(server, sandbox):
+    run(sandbox, "echo kept >/file; sync")
+    freeze_agent(server, sandbox, 9999)
+    sandbox.pause()
+    assert server.describe(sandbox)["envdUnresponsiveAtPause"]
+    with pytest.raises(GuestUnresponsiveException, match="memory=false"):
+        sandbox.connect()
+    assert run(sandbox.connect(on_resume="reboot"), "cat /file") == "kept"
+    assert not server.describe(sandbox)["envdUnresponsiveAtPause"]
+
+
+@pytest.mark.vmm_neutral
+def test_an_sdk_starts_the_mcp_gateway_that_its_template_has(server, sandbox):
+    sandbox.files.write("/bin/mcp-gateway", '#!/bin/sh\necho "$@" >/arguments')
+    run(sandbox, "chmod +x /bin/mcp-gateway")
+    template = sandbox.create_snapshot().snapshot_id
+    assert run(server.create(template, mcp={"time": {}}), "cat /arguments") == '--config {"time": {}}'
+    server.cli("template", "delete", template)

@@ -274,3 +274,24 @@ def test_a_store_that_cannot_be_used_is_named_with_its_cause(far, tmp_path):
     assert "set AWS_ACCESS_KEY_ID" in refusal(AWS_SECRET_ACCESS_KEY="")
     assert "SignatureDoesNotMatch" in refusal(AWS_SECRET_ACCESS_KEY="wrong")
     assert "NoSuchBucket" in refusal(AENV_STORE="s3://missing")
+
+
+def test_a_single_nodes_volume_outlasts_its_home(server, s3, tools, tmp_path):
+    with serving_from_s3(server, s3, "volumes", tools, tmp_path / "home") as lone:
+        lone.cli("volume", "create", "data")
+        sandbox = lone.create("tools", volume_mounts={"/data": "data"})
+        run(sandbox, "mkdir /data/a; probe fill /data/a/large 3 1; mv /data/a /data/b")
+        digest = run(sandbox, "probe sum /data/b/large")
+        sandbox.pause()
+        lone.settle()
+        writer = lone.create("tools", volume_mounts={"/data": "data"})
+        run(writer, "echo synced | dd of=/data/last conv=fsync")
+        writer.kill()
+        lone.stop()
+        shutil.rmtree(lone.home)
+        lone.start()
+        assert json.loads(lone.cli("store", "reindex"))["volumes"] == 1
+        assert run(lone.attach(sandbox.sandbox_id), "probe sum /data/b/large; cat /data/last").split() == [
+            *digest.split(),
+            "synced",
+        ]

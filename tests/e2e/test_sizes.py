@@ -8,7 +8,10 @@ from harness import fork, hold, run
 def size(server, sandbox):
     """Its CPUs and memory as its user is told. Its guest must see the same, less the kernel's own memory."""
     told = [server.describe(sandbox)[name] for name in ("cpuCount", "memoryMB")]
-    cpus, total, limit = map(int, run(sandbox, "nproc; free -m | awk '/Mem/{print $2}'; cat /sys/fs/cgroup/memory.max").split())
+    cpus, total, limit = map(
+        int, run(sandbox, "nproc; free -m | awk '/Mem/{print $2}'; cat /sys/fs/cgroup/memory.max").split()
+    )
+    assert run(sandbox, "cat /sys/fs/cgroup/cpu.max") == f"{cpus}00000 100000"
     assert [cpus, limit >> 20] == told and 0 < told[1] - total < 128
     return told
 
@@ -42,6 +45,11 @@ def test_any_sandbox_resumes_from_its_disk_in_another_size_and_with_auto_pause(s
     run(sandbox, "echo kept >/file; sync")
     sandbox.pause()
     assert "memory=false" in server.api("POST", route, {"memoryMB": 512}).json["message"]
-    resumed = server.api("POST", route, {"memoryMB": 512, "memory": False, "autoPause": True, "timeout": 600}).json
-    assert resumed["lifecycle"] == server.describe(sandbox)["lifecycle"] and resumed["lifecycle"]["onTimeout"] == "pause"
+    resumed = server.api(
+        "POST", route, {"memoryMB": 512, "memory": False, "autoPause": True, "timeout": 600}
+    ).json
+    assert (
+        resumed["lifecycle"] == server.describe(sandbox)["lifecycle"]
+        and resumed["lifecycle"]["onTimeout"] == "pause"
+    )
     assert size(server, sandbox) == [1, 512] and run(sandbox, "cat /file") == "kept"

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
+import ecr
 import images
 import pytest
 import registry
@@ -237,3 +238,22 @@ def test_what_cannot_be_built_is_refused_before_it_starts(server):
     assert put(f"{other.path}?{one.query}") == put(f"{one.path}?{one.query.replace('s=', 's=1')}") == 403
     assert put(f"{one.path}?{one.query}") == 200
     assert (link("one")["present"], link("other")["present"]) == (True, False)
+
+
+@pytest.mark.vmm_neutral
+@pytest.mark.one_node
+def test_a_build_logs_in_to_ecr_with_aws_keys(server, target, tools, tmp_path):
+    def build_with(secret):
+        return build(
+            Template().from_aws_registry(f"{host}/private/tools", "AKIDEXAMPLE", secret, "eu-west-1"), "ecr"
+        )
+
+    with registry.running(target, tmp_path) as host, ecr.serving("sesame", "someone:pass:word") as url:
+        registry.push(tools, f"{host}/private/tools")
+        server.env["AWS_ENDPOINT_URL_ECR"] = url
+        with server.restarted_with():
+            del server.env["AWS_ENDPOINT_URL_ECR"]
+            with pytest.raises(BuildException, match="ECR refused the keys.*signature"):
+                build_with("wrong")
+            build_with("sesame")
+    server.cli("template", "delete", "ecr")

@@ -100,7 +100,12 @@ class World:
         unshare(NETWORK)
         self.namespace = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
         addresses = (f"address add {own}/24 dev eth0" for own in (ONE, TWO, THREE, PRIVATE, MIRROR))
-        ip(f"link add eth0 type veth peer name world netns {outside}", *addresses, "link set eth0 up")
+        ip(
+            f"link add eth0 type veth peer name world netns {outside}",
+            *addresses,
+            "link set eth0 up",
+            "link set lo up",
+        )
         self.greeter, self.datagrams = Greeter(), socket.socket(type=socket.SOCK_DGRAM)
         self.datagrams.bind((ONE, PORT))
 

@@ -83,7 +83,17 @@ CREATE TABLE volumes (
     used_bytes BIGINT NOT NULL,
     -- Each change adds one, which also makes changes take turns.
     revision BIGINT NOT NULL,
+    -- The revision from which its journal in the store describes all of it, or 0 if that does not.
+    journal_since BIGINT NOT NULL,
     UNIQUE (project, name)
+);
+
+-- The entries of volumes' journals that are not in the store yet.
+CREATE TABLE volume_outbox (
+    volume TEXT NOT NULL,
+    revision BIGINT NOT NULL,
+    record TEXT NOT NULL,
+    PRIMARY KEY (volume, revision)
 );
 
 CREATE TABLE volume_inodes (

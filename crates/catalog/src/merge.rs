@@ -67,7 +67,7 @@ const TABLES: [Table; 30] = [
     table!("webhook_attempts", None, id Text, webhook Text, event Text, attempted_at Integer, has_failed Flag,
         millis Integer, record Text),
     table!("volumes", Some("a volume named"), name Text, id Text, project Text, changed_at Integer,
-        max_bytes Integer, used_bytes Integer, revision Integer),
+        max_bytes Integer, used_bytes Integer, revision Integer, journal_since Integer),
     table!("volume_inodes", None, volume Text, number Integer, unnamed_at Integer, record Text),
     table!("volume_entries", None, volume Text, directory Integer, name Text, inode Integer, position Integer),
     table!("volume_chunks", None, volume Text, inode Integer, position Integer, object Text, length Integer),
@@ -204,7 +204,7 @@ mod tests {
         let columns = sql("SELECT tables.name || '.' || columns.name \
              FROM sqlite_schema AS tables, pragma_table_info(tables.name) AS columns WHERE tables.type = 'table' \
              AND tables.name NOT IN ('_sqlx_migrations', 'nodes', 'facts', 'chores', 'uploads', 'reservations', 'intents', \
-             'build_vms', 'storage_locks', 'container_events') \
+             'build_vms', 'storage_locks', 'container_events', 'volume_outbox') \
              AND columns.name NOT IN ('node', 'staged_on', 'run') ORDER BY 1");
         let merged =
             |table: &'static Table| table.columns.iter().map(|(name, _)| format!("{}.{name}", table.name));

@@ -4,7 +4,7 @@ use aenv_types::{Id, Project, VolumeId};
 use jiff::Timestamp;
 
 use crate::database::{Database, Statement, sql};
-use crate::{Catalog, Inode, ProjectCatalog, Result, nanoseconds, parse};
+use crate::{Catalog, ProjectCatalog, Result, nanoseconds, parse};
 
 const SELECT: &str =
     "SELECT id, name, max_bytes, used_bytes FROM volumes WHERE project = $1 AND name IS NOT NULL";
@@ -17,6 +17,16 @@ pub struct Volume {
     pub used_bytes: u64,
 }
 
+/// A volume that may have objects in the store.
+pub struct KnownVolume {
+    pub id: VolumeId,
+    pub project: Project,
+    pub deleted_at: Option<Timestamp>,
+    pub used_bytes: u64,
+    /// See [`crate::JournalEntry::since`].
+    pub journal_since: u64,
+}
+
 async fn read(query: Statement, database: &Database) -> Result<Vec<Volume>> {
     let describe = |(id, name, max, used): (String, String, i64, i64)| {
         Ok(Volume { id: parse(id)?, name, max_bytes: max.unsigned_abs(), used_bytes: used.unsigned_abs() })
@@ -25,23 +35,6 @@ async fn read(query: Statement, database: &Database) -> Result<Vec<Volume>> {
 }
 
 impl ProjectCatalog {
-    /// Returns false if the name is taken.
-    pub async fn add_volume(&self, volume: &Volume, root: &Inode) -> Result<bool> {
-        let mut transaction = self.database.begin().await?;
-        let insert = sql("INSERT INTO volumes VALUES ($1, $2, $3, $4, $5, 0, $6) ON CONFLICT DO NOTHING");
-        let insert = insert
-            .bind(&volume.id)
-            .bind(&self.project)
-            .bind(&volume.name)
-            .bind(nanoseconds(Timestamp::now()));
-        let is_new = insert.bind(volume.max_bytes).bind(root.number).run(&mut transaction).await?;
-        if is_new {
-            root.put(&volume.id)?.run(&mut transaction).await?;
-        }
-        transaction.commit().await?;
-        self.database.sync().await.map(|()| is_new)
-    }
-
     pub async fn volumes(&self) -> Result<Vec<Volume>> {
         let mut query = sql(SELECT).bind(&self.project);
         query.push(" ORDER BY name");
@@ -78,11 +71,18 @@ impl ProjectCatalog {
 }
 
 impl Catalog {
-    /// Lists every volume that may have chunks in the store, and for a deleted one when it was deleted.
-    pub async fn all_volumes(&self) -> Result<Vec<(VolumeId, Option<Timestamp>)>> {
-        let query = sql("SELECT id, CASE WHEN name IS NULL THEN changed_at END FROM volumes");
-        let describe = |(id, time): (String, Option<i64>)| {
-            Ok((parse(id)?, time.and_then(|time| Timestamp::from_nanosecond(time.into()).ok())))
+    pub async fn all_volumes(&self) -> Result<Vec<KnownVolume>> {
+        let query = sql(
+            "SELECT id, project, CASE WHEN name IS NULL THEN changed_at END, used_bytes, journal_since FROM volumes",
+        );
+        let describe = |(id, project, deleted_at, used, since): (String, String, Option<i64>, i64, i64)| {
+            Ok(KnownVolume {
+                id: parse(id)?,
+                project: parse(project)?,
+                deleted_at: deleted_at.and_then(|time| Timestamp::from_nanosecond(time.into()).ok()),
+                used_bytes: used.unsigned_abs(),
+                journal_since: since.unsigned_abs(),
+            })
         };
         query.rows(&self.database).await?.into_iter().map(describe).collect()
     }
@@ -94,6 +94,7 @@ impl Catalog {
              (SELECT number FROM volume_inodes WHERE volume = $1 ORDER BY number LIMIT 1000)",
             "DELETE FROM volume_entries WHERE volume = $1 AND (directory, name) IN \
              (SELECT directory, name FROM volume_entries WHERE volume = $1 LIMIT 1000)",
+            "DELETE FROM volume_outbox WHERE volume = $1",
         ] {
             if sql(delete).bind(id).run(&self.database).await? {
                 return Ok(Some(Vec::new()));

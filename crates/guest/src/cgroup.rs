@@ -14,6 +14,7 @@ use crate::os;
 pub(crate) const ROOT: &str = "/sys/fs/cgroup";
 const LEAF: &str = "init";
 const SHOWN_QUOTA: &str = "/dev/.cpu.max";
+const CGROUP2_MAGIC: u64 = 0x6367_7270;
 
 pub(crate) fn enter() -> io::Result<()> {
     // Without the option, each process that joins a container's group would wait for an RCU grace period.
@@ -37,8 +38,8 @@ pub(crate) fn enter() -> io::Result<()> {
 /// Unless the sandbox is resizable, the limits are the machine's whole size and hold nothing back.
 pub(crate) fn show_size(memory_bytes: u64) -> io::Result<()> {
     const PERIOD: u32 = 100_000;
-    let quota = rustix::thread::sched_getaffinity(None)?.count() * PERIOD;
-    fs::write(SHOWN_QUOTA, format!("{quota} {PERIOD}\n"))?;
+    let quota = format!("{} {PERIOD}\n", rustix::thread::sched_getaffinity(None)?.count() * PERIOD);
+    fs::write(SHOWN_QUOTA, &quota)?;
     for group in ["", LEAF] {
         // A kernel may lack either controller.
         let file = |name| Some(Path::new(ROOT).join(group).join(name)).filter(|file| file.exists());
@@ -47,8 +48,13 @@ pub(crate) fn show_size(memory_bytes: u64) -> io::Result<()> {
         }
         // The quota is only shown. A task that is on a CPU when the VM pauses is charged for the whole pause, and a
         // real quota would then stop the agent and all the others for as long again.
-        if let Some(file) = file("cpu.max") {
-            rustix::mount::mount_bind(SHOWN_QUOTA, file)?;
+        match file("cpu.max") {
+            Some(file) if rustix::fs::statfs(&file)?.f_type as u64 == CGROUP2_MAGIC => {
+                rustix::mount::mount_bind(SHOWN_QUOTA, file)?;
+            }
+            // An earlier size has put the stand-in there.
+            Some(file) => fs::write(file, &quota)?,
+            None => {}
         }
     }
     fs::remove_file(SHOWN_QUOTA)

@@ -1,6 +1,6 @@
-//! The pieces of volumes' files. They go straight to the bucket, because an `fsync` waits until they are there.
+//! The pieces of volumes' files, and volumes' journals. They go straight to the bucket, because an `fsync` waits for them.
 //!
-//! An object is a version, a CRC-32C of the content, and the content. It never changes.
+//! A chunk is a version, a CRC-32C of the content, and the content. It never changes.
 
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
@@ -8,6 +8,8 @@ use std::time::SystemTime;
 
 use aenv_types::Id;
 use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::bucket::REQUESTS_AT_ONCE;
 use crate::metadata_cache::MetadataCache;
@@ -53,7 +55,37 @@ impl Chunks {
     }
 
     pub fn delete(&self, ids: Vec<Id>) -> io::Result<()> {
-        in_parallel(ids, REQUESTS_AT_ONCE, |id| self.store.bucket().delete(&Shelf::Chunks.key(id)))
+        self.delete_from(Shelf::Chunks, ids)
+    }
+
+    /// Copies the first of each pair to the second.
+    pub fn copy(&self, pairs: Vec<(Id, Id)>) -> io::Result<()> {
+        in_parallel(pairs, REQUESTS_AT_ONCE, |(from, to)| self.put(&to, &self.get(&from)?))
+    }
+
+    /// Whether the bucket would outlast this host.
+    pub fn is_remote(&self) -> bool {
+        self.store.is_remote()
+    }
+
+    pub fn put_journal(&self, id: &Id, part: &impl Serialize) -> io::Result<()> {
+        self.store.bucket().put_document(Shelf::Journals, id, part)
+    }
+
+    pub fn journal<T: DeserializeOwned>(&self, id: &Id) -> io::Result<Option<T>> {
+        self.store.bucket().document(Shelf::Journals, id)
+    }
+
+    pub fn journal_ids(&self) -> io::Result<Vec<Id>> {
+        self.store.ids(Shelf::Journals).collect()
+    }
+
+    pub fn delete_journals(&self, ids: Vec<Id>) -> io::Result<()> {
+        self.delete_from(Shelf::Journals, ids)
+    }
+
+    fn delete_from(&self, shelf: Shelf, ids: Vec<Id>) -> io::Result<()> {
+        in_parallel(ids, REQUESTS_AT_ONCE, |id| self.store.bucket().delete(&shelf.key(id)))
     }
 
     pub fn written_before(&self, time: SystemTime) -> impl Iterator<Item = io::Result<Id>> {

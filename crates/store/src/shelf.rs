@@ -21,6 +21,8 @@ pub enum Shelf {
     Adoptions,
     /// The pieces of volumes' files. They are never staged.
     Chunks,
+    /// The changes to the volumes of a single node, whose catalog is lost with its host.
+    Journals,
 }
 
 impl Shelf {
@@ -45,7 +47,7 @@ mod tests {
         let names: Vec<_> = Shelf::ALL.iter().map(|shelf| shelf.name()).collect();
         assert_eq!(
             names.join(" "),
-            "layers states manifests conversions roots traces holds multiparts rollcalls answers adoptions chunks"
+            "layers states manifests conversions roots traces holds multiparts rollcalls answers adoptions chunks journals"
         );
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_catalog::{Chunk, Inode, InodeKind, VolumeRows};
+use aenv_catalog::{Chunk, Edit, Inode, InodeKind, VolumeRows};
 use aenv_sync::blocking;
 use aenv_types::Id;
 use jiff::Timestamp;
@@ -10,10 +10,10 @@ use jiff::Timestamp;
 use crate::attributes::{EXECUTE, NewAttributes, User, WRITE, inherit_mode};
 use crate::content::CHUNK_SIZE;
 use crate::filesystem::check_name;
-use crate::{Error, Filesystem, Result};
+use crate::{Error, Filesystem, Result, journal};
 
 /// What each name counts for besides its file's size, so that the limit on bytes bounds the catalog's rows too.
-const ENTRY_BYTES: i64 = 4096;
+pub(crate) const ENTRY_BYTES: i64 = 4096;
 pub(crate) const MAX_SIZE: u64 = 1 << 50;
 
 /// Dropping it undoes it. Nothing else may use the catalog meanwhile, because SQLite has one connection.
@@ -21,7 +21,7 @@ pub(crate) struct Change<'a> {
     filesystem: &'a Filesystem,
     pub(crate) rows: VolumeRows,
     /// The number for a new inode, and the position for a new entry.
-    revision: u64,
+    pub(crate) revision: u64,
     quota: Option<u64>,
     growth: i64,
     pub(crate) freed: Vec<Id>,
@@ -40,7 +40,9 @@ impl<'a> Change<'a> {
         if self.growth != 0 && !self.rows.charge(self.growth, quota).await? {
             return Err(Error::OverQuota);
         }
-        self.rows.commit().await?;
+        self.rows.commit(self.filesystem.journals.is_some()).await?;
+        // Until then, what the store has of the volume still needs the objects that were freed.
+        journal::flush(self.filesystem).await?;
         discard(self.filesystem, self.freed).await;
         Ok(())
     }
@@ -69,7 +71,7 @@ impl<'a> Change<'a> {
     /// Guests notice a change by its time, so that moves on even if this node's clock is behind another's.
     pub(crate) async fn save(&mut self, inode: &mut Inode) -> Result<()> {
         inode.changed = Timestamp::now().max(inode.changed + Duration::from_micros(1));
-        Ok(self.rows.put_inode(inode).await?)
+        Ok(self.rows.edit(Edit::Inode(inode.number, Some(inode.clone()))).await?)
     }
 
     pub(crate) async fn save_modified(&mut self, inode: &mut Inode) -> Result<()> {
@@ -94,7 +96,9 @@ impl<'a> Change<'a> {
 
     /// Saves both inodes.
     pub(crate) async fn link(&mut self, directory: &mut Inode, name: &[u8], inode: &mut Inode) -> Result<()> {
-        self.rows.add_entry(directory.number, name, inode.number, self.revision).await?;
+        self.rows
+            .edit(Edit::Entry(directory.number, name.into(), Some((inode.number, self.revision))))
+            .await?;
         self.growth += ENTRY_BYTES;
         inode.links += 1;
         if let InodeKind::Directory { parent } = &mut inode.kind {
@@ -111,7 +115,7 @@ impl<'a> Change<'a> {
         name: &[u8],
         inode: &mut Inode,
     ) -> Result<()> {
-        self.rows.delete_entry(directory.number, name).await?;
+        self.rows.edit(Edit::Entry(directory.number, name.into(), None)).await?;
         self.growth -= ENTRY_BYTES;
         inode.links -= 1;
         self.save_modified(directory).await
@@ -125,7 +129,7 @@ impl<'a> Change<'a> {
             return Err(Error::NotEmpty);
         }
         self.resize(&mut inode, 0).await?;
-        Ok(self.rows.delete_inode(inode.number).await?)
+        Ok(self.rows.edit(Edit::Inode(inode.number, None)).await?)
     }
 
     /// The inode is not saved yet.
@@ -134,10 +138,18 @@ impl<'a> Change<'a> {
             return Err(Error::OverQuota);
         }
         if size < inode.size {
-            self.freed.extend(self.rows.delete_chunks(inode.number, size.div_ceil(CHUNK_SIZE)).await?);
-            for (position, chunk) in self.rows.chunks(inode.number, size / CHUNK_SIZE..u64::MAX).await? {
-                let length = chunk.length.min(size % CHUNK_SIZE);
-                self.rows.put_chunk(inode.number, position, &Chunk { length, ..chunk }).await?;
+            for (position, Chunk { object, length }) in
+                self.rows.chunks(inode.number, size / CHUNK_SIZE..u64::MAX).await?
+            {
+                let length = length.min(size.saturating_sub(position * CHUNK_SIZE));
+                self.freed.extend((length == 0).then(|| object.clone()));
+                self.rows
+                    .edit(Edit::Chunk(
+                        inode.number,
+                        position,
+                        (length > 0).then_some(Chunk { object, length }),
+                    ))
+                    .await?;
             }
         }
         self.growth += size.cast_signed() - inode.size.cast_signed();

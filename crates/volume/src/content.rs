@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 
-use aenv_catalog::{Chunk, Inode};
+use aenv_catalog::{Chunk, Edit, Inode};
 use aenv_sync::blocking;
 use aenv_types::{Id, VolumeId};
 use bytes::Bytes;
@@ -19,13 +19,13 @@ const UPLOADS_AT_ONCE: usize = 8;
 /// An offset, and the bytes for it.
 pub(crate) type Write = (u64, Bytes);
 
-/// An object's ID starts with its volume's, so that a collection leaves alone those of other catalogs.
-pub(crate) fn volume_of(object: &Id) -> Option<&str> {
-    object.as_str().get(..object.as_str().len() / 2)
+/// An object's ID starts with its volume's, so that a collection leaves alone those of other catalogs. The rest is as long.
+pub(crate) fn volume_of(object: &Id) -> &str {
+    &object.as_str()[..object.as_str().len() / 2]
 }
 
-fn new_object(volume: &VolumeId) -> io::Result<Id> {
-    format!("{volume}{}", Id::random()).try_into().map_err(io::Error::other)
+pub(crate) fn object_of(volume: &VolumeId, rest: impl std::fmt::Display) -> io::Result<Id> {
+    format!("{volume}{rest}").try_into().map_err(io::Error::other)
 }
 
 /// A place within a chunk.
@@ -112,8 +112,8 @@ pub(crate) async fn write(filesystem: &Filesystem, number: u64, writes: &[Write]
             .map(|(position, parts)| upload(filesystem, number, position, parts));
         let uploaded: Vec<Uploaded> = uploads.buffered(UPLOADS_AT_ONCE).try_collect().await?;
         let outcome = place(filesystem, number, &uploaded).await;
-        // After a failure of the catalog, the file may have the objects all the same.
-        if !matches!(outcome, Ok(Some(_)) | Err(Error::Catalog(_))) {
+        // After a failure of the catalog or of the journal, the file may have the objects all the same.
+        if !matches!(outcome, Ok(Some(_)) | Err(Error::Catalog(_) | Error::Store(_))) {
             discard(filesystem, uploaded.into_iter().map(|it| it.chunk.object).collect()).await;
         }
         if let Some(inodes) = outcome? {
@@ -136,7 +136,7 @@ async fn upload(filesystem: &Filesystem, number: u64, position: u64, parts: Vec<
             (Some(base), content.into())
         }
     };
-    let chunk = Chunk { object: new_object(&filesystem.id)?, length: content.len() as u64 };
+    let chunk = Chunk { object: object_of(&filesystem.id, Id::random())?, length: content.len() as u64 };
     let (chunks, object) = (filesystem.chunks.clone(), chunk.object.clone());
     blocking(move || chunks.put(&object, &content)).await?;
     Ok(Uploaded { position, chunk, base })
@@ -154,7 +154,7 @@ async fn place(filesystem: &Filesystem, number: u64, uploaded: &[Uploaded]) -> R
             return Ok(None);
         }
         change.freed.extend(replaced.map(|it| it.object));
-        change.rows.put_chunk(number, *position, chunk).await?;
+        change.rows.edit(Edit::Chunk(number, *position, Some(chunk.clone()))).await?;
         size = size.max(position * CHUNK_SIZE + chunk.length);
     }
     let mut inode = old.clone();

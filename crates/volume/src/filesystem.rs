@@ -6,6 +6,7 @@ use aenv_catalog::{Inode, InodeKind, ProjectCatalog, Volume, VolumeRows};
 use aenv_store::Chunks;
 use aenv_types::VolumeId;
 
+use crate::journal::Journals;
 use crate::{Error, Result};
 
 pub(crate) const ROOT: u64 = 1;
@@ -17,6 +18,7 @@ pub struct Filesystem {
     pub(crate) catalog: ProjectCatalog,
     pub(crate) id: VolumeId,
     pub(crate) chunks: Arc<Chunks>,
+    pub(crate) journals: Option<Arc<Journals>>,
 }
 
 impl Filesystem {

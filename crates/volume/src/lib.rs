@@ -10,12 +10,15 @@
 
 mod attributes;
 mod change;
+mod collect;
 mod content;
 mod error;
 mod filesystem;
+mod journal;
 mod names;
 pub mod nfs;
 mod paths;
+mod restore;
 #[cfg(test)]
 mod tests;
 mod volumes;
@@ -26,4 +29,5 @@ pub use crate::attributes::NewAttributes;
 pub use crate::error::{Error, Result};
 pub use crate::filesystem::Filesystem;
 pub use crate::paths::Paths;
+pub use crate::restore::LostVolume;
 pub use crate::volumes::Volumes;

@@ -32,7 +32,7 @@ impl Editor<'_> {
         let mut change = Change::begin(self.filesystem).await?;
         let (mut directory, found) = change.entry(self.user, directory, name).await?;
         if let Some(found) = found {
-            return self.if_repeated(found).ok_or(Error::Exists);
+            return self.if_repeated(change, Some(found), Error::Exists).await;
         }
         let mut inode =
             Inode { named_by: self.request.clone(), ..change.create(self.user, kind, &directory, new)? };
@@ -44,7 +44,7 @@ impl Editor<'_> {
         let mut change = Change::begin(self.filesystem).await?;
         let (mut directory, found) = change.entry(self.user, directory, name).await?;
         if let Some(found) = found {
-            return self.if_repeated(found).ok_or(Error::Exists);
+            return self.if_repeated(change, Some(found), Error::Exists).await;
         }
         let mut inode = Inode { named_by: self.request.clone(), ..change.inode(number).await? };
         if inode.is_directory() {
@@ -59,7 +59,7 @@ impl Editor<'_> {
     pub(crate) async fn remove(&self, (number, name): Place<'_>, is_directory: bool) -> Result<()> {
         let mut change = Change::begin(self.filesystem).await?;
         let (mut directory, found) = change.entry(self.user, number, name).await?;
-        let mut inode = found.ok_or(Error::NotFound)?;
+        let Some(mut inode) = found else { return change.commit().await.and(Err(Error::NotFound)) };
         check_kind(&inode, is_directory)?;
         self.user.check_removal(&directory, &inode)?;
         change.unlink(&mut directory, name, &mut inode).await?;
@@ -72,7 +72,7 @@ impl Editor<'_> {
         let (mut source, found) = change.entry(self.user, from.0, from.1).await?;
         let (_, replaced) = change.entry(self.user, to.0, to.1).await?;
         let Some(mut inode) = found else {
-            return replaced.and_then(|it| self.if_repeated(it)).map(drop).ok_or(Error::NotFound);
+            return self.if_repeated(change, replaced, Error::NotFound).await.map(drop);
         };
         if replaced.as_ref().is_some_and(|replaced| replaced.number == inode.number) {
             return Ok(());
@@ -114,8 +114,12 @@ impl Editor<'_> {
         change.commit().await.map(|()| [old, inode])
     }
 
-    fn if_repeated(&self, found: Inode) -> Option<Inode> {
-        (self.request.is_some() && found.named_by == self.request).then_some(found)
+    /// The first attempt may have failed before its change was in the journal, so a repeat commits too.
+    async fn if_repeated(&self, change: Change<'_>, found: Option<Inode>, otherwise: Error) -> Result<Inode> {
+        let found = found
+            .filter(|found| self.request.is_some() && found.named_by == self.request)
+            .ok_or(otherwise)?;
+        change.commit().await.map(|()| found)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::pin::pin;
 
-use aenv_catalog::{Inode, InodeKind};
+use aenv_catalog::{Edit, Inode, InodeKind};
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
@@ -151,7 +151,10 @@ impl Paths {
             return change.commit().await.map(|()| upload);
         };
         change.resize(&mut file, 0).await?;
-        change.rows.move_chunks(upload.number, file.number).await?;
+        for (position, chunk) in change.rows.chunks(upload.number, 0..u64::MAX).await? {
+            change.rows.edit(Edit::Chunk(upload.number, position, None)).await?;
+            change.rows.edit(Edit::Chunk(file.number, position, Some(chunk))).await?;
+        }
         change.resize(&mut file, upload.size).await?;
         change.release(upload).await?;
         SUPERUSER.set(new, &mut file)?;

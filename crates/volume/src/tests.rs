@@ -24,13 +24,21 @@ struct Fixture {
     root: User,
 }
 
+/// It keeps journals, as a single node does whose store is elsewhere.
+async fn node(home: &TempDir, name: &str) -> Volumes {
+    let place = |name| home.path().join(name);
+    let catalog = Catalog::open(&Location::File(place(name)), NodeId::random()).await.unwrap();
+    let store = Store::open(place("store").to_str().unwrap(), &place("staging")).unwrap();
+    Volumes {
+        journals: Some(Default::default()),
+        ..Volumes::new(catalog, Chunks::new(store, (place("cache"), 0)))
+    }
+}
+
 impl Fixture {
     async fn new(max_bytes: u64) -> Self {
         let home = tempfile::tempdir().unwrap();
-        let place = |name| home.path().join(name);
-        let catalog = Catalog::open(&Location::File(place("catalog")), NodeId::random()).await.unwrap();
-        let store = Store::open(place("store").to_str().unwrap(), &place("staging")).unwrap();
-        let volumes = Volumes::new(catalog, Chunks::new(store, (place("cache"), 0)));
+        let volumes = node(&home, "first").await;
         let volume = volumes.create(&Project::default(), "data".into(), max_bytes).await.unwrap();
         Self {
             paths: Paths(volumes.open(&Project::default(), &volume.id)),
@@ -163,7 +171,41 @@ async fn a_collection_deletes_only_its_own_catalogs_unused_objects() {
     [&own, &foreign].into_iter().for_each(|object| volume.paths.0.chunks.put(object, b"left").unwrap());
     volume.volumes.collect().await.unwrap();
     assert_eq!(volume.usage().await.1, 3);
-    volume.volumes.collect_before(Timestamp::now() + Duration::from_secs(1)).await.unwrap();
+    crate::collect::collect(&volume.volumes, Timestamp::now() + Duration::from_secs(1)).await.unwrap();
     assert_eq!([&own, &foreign].map(|object| volume.paths.0.chunks.get(object).is_ok()), [false, true]);
     assert_eq!(volume.get("file").await.unwrap(), b"kept");
+}
+
+#[tokio::test]
+async fn another_node_restores_a_copy_from_the_journal_before_and_after_a_checkpoint() {
+    let volume = Fixture::new(1 << 20).await;
+    let count =
+        |shelf: &str| std::fs::read_dir(volume.home.path().join("store").join(shelf)).unwrap().count();
+    for (name, rounds) in [("second", 3), ("third", 40)] {
+        for round in 0..rounds {
+            volume.put(&format!("{name}/{}", round % 7), &[round]).await.unwrap();
+        }
+        volume.paths.remove(&format!("{name}/1")).await.unwrap();
+        volume.volumes.collect().await.unwrap();
+        volume.put("last", name.as_bytes()).await.unwrap();
+        assert!(count("journals") < 30);
+
+        let other = node(&volume.home, name).await;
+        let lost = other.of_others().await.unwrap().into_iter().filter(|lost| lost.id == volume.paths.0.id);
+        assert_eq!(other.restore(lost.collect()).await.unwrap(), 1);
+        let id = other.copy_of(&volume.paths.0.id).await.unwrap().unwrap();
+        let copy = Paths(other.open(&Project::default(), &id));
+        assert_eq!(copy.list("/", 2).await.unwrap(), volume.paths.list("/", 2).await.unwrap());
+        assert_eq!(copy.0.describe().await.unwrap().used_bytes, volume.usage().await.0);
+        volume.paths.remove("last").await.unwrap();
+        assert_eq!(copy.read("last").await.unwrap().1.try_collect::<Vec<_>>().await.unwrap(), [name]);
+        if name == "second" {
+            other.delete(&Project::default(), id).await.unwrap();
+            other.collect().await.unwrap();
+            assert!(other.of_others().await.unwrap().is_empty(), "a copy that was deleted stays deleted");
+        } else {
+            other.forget(&volume.paths.0.id).await.unwrap();
+            assert_eq!(count("chunks"), 9);
+        }
+    }
 }

@@ -1,41 +1,36 @@
-//! Making and deleting volumes, and collecting what crashes have left in the store.
+//! Making, opening and deleting volumes.
 
-use std::collections::HashSet;
-use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
-use aenv_catalog::{Catalog, Inode, InodeKind, Volume};
+use aenv_catalog::{Catalog, Edit, Inode, InodeKind, Volume};
 use aenv_store::Chunks;
-use aenv_sync::blocking;
-use aenv_types::{Id, Project, VolumeId};
-use jiff::Timestamp;
-use tokio::runtime::Handle;
+use aenv_types::{Project, VolumeId};
 
 use crate::attributes::User;
-use crate::content::volume_of;
 use crate::filesystem::ROOT;
-use crate::paths::{DEFAULT_OWNER, drop_upload};
-use crate::{Error, Filesystem, Result};
-
-/// No write takes this long from its upload to its transaction, whatever grace a collection is asked for.
-const GRACE: Duration = Duration::from_secs(3600);
-const BATCH: usize = 500;
+use crate::journal::{self, Journals};
+use crate::paths::DEFAULT_OWNER;
+use crate::restore::{self, LostVolume};
+use crate::{Error, Filesystem, Result, collect};
 
 #[derive(Clone)]
 pub struct Volumes {
-    catalog: Catalog,
-    chunks: Arc<Chunks>,
+    pub(crate) catalog: Catalog,
+    pub(crate) chunks: Arc<Chunks>,
+    /// Only if the store would outlast the catalog.
+    pub(crate) journals: Option<Arc<Journals>>,
 }
 
 impl Volumes {
     pub fn new(catalog: Catalog, chunks: Chunks) -> Self {
-        Self { catalog, chunks: chunks.into() }
+        let journals = (chunks.is_remote() && !catalog.is_shared()).then(Arc::default);
+        Self { catalog, chunks: chunks.into(), journals }
     }
 
     /// The caller must have found the volume in this project.
     pub fn open(&self, project: &Project, id: &VolumeId) -> Filesystem {
-        Filesystem { catalog: self.catalog.of(project), id: id.clone(), chunks: self.chunks.clone() }
+        let (chunks, journals) = (self.chunks.clone(), self.journals.clone());
+        Filesystem { catalog: self.catalog.of(project), id: id.clone(), chunks, journals }
     }
 
     pub async fn create(&self, project: &Project, name: String, max_bytes: u64) -> Result<Volume> {
@@ -44,64 +39,57 @@ impl Volumes {
         let mut root =
             Inode { links: 1, ..user.new_inode(ROOT, InodeKind::Directory { parent: ROOT }, None) };
         user.set(&DEFAULT_OWNER, &mut root)?;
-        self.catalog.of(project).add_volume(&volume, &root).await?.then_some(volume).ok_or(Error::Exists)
+
+        let filesystem = self.open(project, &volume.id);
+        let mut rows = filesystem.rows();
+        if !rows.create(&volume, ROOT).await? {
+            return Err(Error::Exists);
+        }
+        rows.edit(Edit::Inode(ROOT, Some(root))).await?;
+        rows.set_journal_since(if self.journals.is_some() { ROOT } else { 0 }).await?;
+        rows.commit(self.journals.is_some()).await?;
+        // The volume exists by now, so a failure must not say otherwise. Its first change stores this entry too.
+        let _ = journal::flush(&filesystem).await;
+        Ok(volume)
     }
 
     /// Its files are gone at once, and the room that they take is freed in the background.
     pub async fn delete(&self, project: &Project, id: VolumeId) -> Result<()> {
         self.catalog.of(project).delete_volume(&id).await?;
         // The first rows to go include the root.
-        self.purge_some(&id).await?;
+        self.catalog.purge_volume(&id).await?;
         let this = self.clone();
-        tokio::spawn(async move { while let Ok(true) = this.purge_some(&id).await {} });
+        tokio::spawn(async move { collect::purge(&this, &id).await });
         Ok(())
     }
 
-    /// Returns whether there may be more.
-    async fn purge_some(&self, id: &VolumeId) -> Result<bool> {
-        let Some(objects) = self.catalog.purge_volume(id).await? else { return Ok(false) };
-        let chunks = self.chunks.clone();
-        Ok(blocking(move || chunks.delete(objects)).await.map(|()| true)?)
-    }
-
+    /// Deletes what crashes have left in the store, and shortens journals.
     pub async fn collect(&self) -> Result<()> {
-        self.collect_before(Timestamp::now() - GRACE).await
+        collect::collect(self, jiff::Timestamp::now() - collect::GRACE).await
     }
 
-    /// Deletes the uploads and the objects from before `horizon` that no file has.
-    pub(crate) async fn collect_before(&self, horizon: Timestamp) -> Result<()> {
-        let volumes = self.catalog.all_volumes().await?;
-        if volumes.is_empty() {
-            return Ok(());
-        }
-        for (project, volume, number) in self.catalog.abandoned_uploads(horizon).await? {
-            drop_upload(&self.open(&project, &volume), number).await?;
-        }
-        for (id, deleted_at) in &volumes {
-            while deleted_at.is_some() && self.purge_some(id).await? {}
-        }
-        let own = HashSet::<String>::from_iter(volumes.iter().map(|(id, _)| id.to_string()));
-        let (Self { catalog, chunks }, runtime) = (self.clone(), Handle::current());
-        blocking(move || {
-            let is_own = |object: &Id| volume_of(object).is_some_and(|volume| own.contains(volume));
-            let mut objects =
-                chunks.written_before(horizon.into()).filter(|it| it.as_ref().map_or(true, is_own)).fuse();
-            loop {
-                let mut batch = objects.by_ref().take(BATCH).collect::<io::Result<Vec<Id>>>()?;
-                if batch.is_empty() {
-                    return Result::Ok(());
-                }
-                let used = runtime.block_on(catalog.used_chunks(&batch))?;
-                batch.retain(|object| !used.contains(object));
-                chunks.delete(batch)?;
-            }
-        })
-        .await?;
-        for (id, deleted_at) in &volumes {
-            if deleted_at.is_some_and(|time| time + GRACE < horizon) {
-                self.catalog.forget_volume(id).await?;
-            }
-        }
-        Ok(())
+    /// Lists the volumes that have a journal in the store, and that this catalog neither has nor has restored.
+    pub async fn of_others(&self) -> Result<Vec<LostVolume>> {
+        restore::of_others(self).await
+    }
+
+    /// Makes a copy of each, so that neither catalog can harm the other if the first comes back. Returns how many.
+    pub async fn restore(&self, lost: Vec<LostVolume>) -> Result<u64> {
+        restore::restore_all(self, lost).await
+    }
+
+    /// The ID of this catalog's copy of a volume, if it has made one.
+    pub async fn copy_of(&self, original: &VolumeId) -> Result<Option<VolumeId>> {
+        restore::copy_of(self, original).await
+    }
+
+    /// Lists the volumes that this catalog has copied, and whose own objects are still kept.
+    pub async fn originals(&self) -> Result<Vec<VolumeId>> {
+        restore::originals(self).await
+    }
+
+    /// Deletes the objects of one of [`Self::originals`], whose server is lost for good.
+    pub async fn forget(&self, original: &VolumeId) -> Result<()> {
+        restore::forget(self, original).await
     }
 }

@@ -9,6 +9,7 @@
 pub mod compose;
 pub mod conversion;
 pub mod docker;
+pub mod egress;
 mod erofs;
 pub mod frames;
 pub mod guest;

@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 
-use aenv_parsers::{compose, conversion, docker, frames, guest, layers, manifests, variables};
+use aenv_parsers::{compose, conversion, docker, egress, frames, guest, layers, manifests, variables};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{RngSeed, TestRunner};
@@ -115,4 +115,9 @@ fn a_guest_gets_no_further_than_its_reply() {
 #[test]
 fn dockers_mounts_and_frames_are_refused_or_sound() {
     holds(docker::check, &docker::seeds(), 2000);
+}
+
+#[test]
+fn what_reaches_the_proxy_and_the_nfs_server_is_refused_or_sound() {
+    holds(egress::check, &egress::seeds(), 4000);
 }

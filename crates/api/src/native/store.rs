@@ -82,7 +82,7 @@ pub(crate) async fn check(State(api): Shared, Body(request): Body<Check>) -> Res
 
 /// Add to the catalog what the store has of servers that do not run
 #[utoipa::path(post, path = "/aenv/v1/store/reindex",
-    responses((status = 200, description = "How many `templates` and `sandboxes` were added", body = Object)))]
+    responses((status = 200, description = "How many `templates`, `sandboxes` and, if any, `volumes` were added", body = Object)))]
 pub(crate) async fn reindex(State(api): Shared) -> Result<Json<Reindexed>> {
     Ok(Json(api.control.upkeep.reindex().await?))
 }

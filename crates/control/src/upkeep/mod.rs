@@ -162,13 +162,13 @@ impl Upkeep {
     /// Adds to the catalog the templates, snapshots and paused sandboxes that no server that runs has.
     pub async fn reindex(&self) -> Result<Reindexed> {
         let _turn = self.take_turn().await?;
-        reindex::reindex(&self.catalog, &self.store).await
+        reindex::reindex(&self.catalog, &self.store, &self.volumes).await
     }
 
     /// Stops keeping data for the servers whose records were adopted, unless they have come back.
     pub async fn forget(&self) -> Result<Forgotten> {
         let _turn = self.take_turn().await?;
-        reindex::forget(&self.catalog, &self.store).await
+        reindex::forget(&self.catalog, &self.store, &self.volumes).await
     }
 
     /// Keeps other servers' reindexes from adopting this catalog's records. It never returns.

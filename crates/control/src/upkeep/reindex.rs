@@ -12,6 +12,7 @@ use aenv_catalog::Catalog;
 use aenv_store::adoption::{self, Answer};
 use aenv_store::{Shelf, Store};
 use aenv_types::{GcRoot, Holder, Id, NodeId, Sandbox, Template};
+use aenv_volume::Volumes;
 use serde::Serialize;
 use tokio::sync::mpsc;
 
@@ -28,13 +29,15 @@ const MAX_READ_AHEAD: usize = 500;
 pub struct Reindexed {
     pub templates: u64,
     pub sandboxes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<u64>,
     /// Roots that could not be read. `check` names them.
     pub damaged: u64,
 }
 
 #[derive(Serialize)]
 pub struct Forgotten {
-    /// Templates, snapshots and paused sandboxes whose data is no longer kept for the server that they came from.
+    /// Templates, snapshots, paused sandboxes and volumes whose data is no longer kept for the server that they came from.
     pub released: u64,
 }
 
@@ -69,7 +72,7 @@ impl Record {
     }
 }
 
-pub(crate) async fn reindex(catalog: &Catalog, store: &Store) -> Result<Reindexed> {
+pub(crate) async fn reindex(catalog: &Catalog, store: &Store, volumes: &Volumes) -> Result<Reindexed> {
     // The listing comes first, because the roll call says nothing of roots that are written after it.
     let mut roots = ask(store, unadopted_roots).await?;
     let own = catalog.root_ids().await?;
@@ -77,11 +80,14 @@ pub(crate) async fn reindex(catalog: &Catalog, store: &Store) -> Result<Reindexe
     drop(own);
     let (mut roots, has_records) =
         ask(store, move |store| has_records(store, &roots).map(|found| (roots, found))).await?;
-    if !has_records {
+    let mut lost = volumes.of_others().await?;
+    if !has_records && lost.is_empty() {
         return Ok(Reindexed::default());
     }
     let Roll { present, absent } = roll_call::call(store).await?;
     roots.retain(|id| !present.contains(id));
+    lost.retain(|volume| !present.contains(&*volume.id));
+    let restored = if lost.is_empty() { None } else { Some(volumes.restore(lost).await?) };
 
     let (sender, receiver) = mpsc::channel(MAX_READ_AHEAD);
     let reading = ask(store, move |store| {
@@ -92,18 +98,19 @@ pub(crate) async fn reindex(catalog: &Catalog, store: &Store) -> Result<Reindexe
             }
         })
     });
-    let (counts, ()) = tokio::try_join!(adopt_all(catalog, store, receiver), reading)?;
+    let (counts, ()) = tokio::try_join!(adopt_all(catalog, store, volumes, receiver), reading)?;
     // From now on, an answer of one of these servers shows that it has come back.
     ask(store, move |store| {
         absent.iter().try_for_each(|(server, last)| adoption::delete_answer(store, server, &last.call))
     })
     .await?;
-    Ok(counts)
+    Ok(Reindexed { volumes: restored, ..counts })
 }
 
-pub(crate) async fn forget(catalog: &Catalog, store: &Store) -> Result<Forgotten> {
+pub(crate) async fn forget(catalog: &Catalog, store: &Store, volumes: &Volumes) -> Result<Forgotten> {
     let adoptions = ask(store, adoption::all).await?;
-    if adoptions.is_empty() {
+    let originals = volumes.originals().await?;
+    if adoptions.is_empty() && originals.is_empty() {
         return Ok(Forgotten { released: 0 });
     }
     let Roll { present: mut used, absent } = roll_call::call(store).await?;
@@ -114,6 +121,12 @@ pub(crate) async fn forget(catalog: &Catalog, store: &Store) -> Result<Forgotten
         adoption.roots.retain(|root| !used.contains(root));
         released += adoption.roots.len() as u64;
         ask(store, move |store| adoption::end(store, &id, &adoption.roots)).await?;
+    }
+    for original in &originals {
+        if !used.contains(&**original) {
+            volumes.forget(original).await?;
+            released += 1;
+        }
     }
     Ok(Forgotten { released })
 }
@@ -145,6 +158,7 @@ fn has_records(store: &Store, roots: &[Id]) -> io::Result<bool> {
 async fn adopt_all(
     catalog: &Catalog,
     store: &Store,
+    volumes: &Volumes,
     mut records: mpsc::Receiver<(Id, io::Result<Record>)>,
 ) -> Result<Reindexed> {
     let mut counts = Reindexed::default();
@@ -152,7 +166,12 @@ async fn adopt_all(
     let mut weight = 0;
     while let Some((root, record)) = records.recv().await {
         match record {
-            Ok(record) => {
+            Ok(mut record) => {
+                if let Record::Sandbox(sandbox) = &mut record {
+                    for mount in &mut sandbox.settings.volumes {
+                        mount.volume = volumes.copy_of(&mount.volume).await?.unwrap_or(mount.volume.clone());
+                    }
+                }
                 weight += if matches!(record, Record::Sandbox(_)) { SANDBOX_WEIGHT } else { 1 };
                 batch.insert(record.id().clone(), (root, record));
             }

@@ -96,7 +96,12 @@ async fn answer(catalog: &Catalog, store: &Store, call: &Id) -> Result<()> {
     // In a cluster, the first node to see the call lists the catalog for all.
     let is_first = !catalog.is_shared()
         || catalog.agree_on(&format!("roll call {call}"), node.as_str()).await? == node.as_str();
-    let mut roots = if is_first { catalog.root_ids().await? } else { HashSet::new() };
+    let mut roots = HashSet::new();
+    if is_first {
+        roots = catalog.root_ids().await?;
+        // A volume has no root, and its own ID stands for its journal.
+        roots.extend(catalog.all_volumes().await?.into_iter().map(|volume| Id::from(volume.id)));
+    }
     // A record may be deleted already, while the tombstone of its root is not yet uploaded.
     roots.extend(store.staged_holders()?);
     put(Some(roots.into_iter().collect())).await

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use aenv_sync::blocking;
 use aenv_types::SocksProxy;
+use futures_util::StreamExt;
+use futures_util::future::ready;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
@@ -17,9 +19,10 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_socks::TargetAddr;
 use tokio_socks::tcp::Socks5Stream;
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::socket::Socket;
-use super::{Connection, Stream};
+use super::{BUFFER_SIZE, Connection, Stream};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -104,7 +107,14 @@ async fn secure(
     stream: Box<dyn Stream>,
 ) -> io::Result<Box<dyn Stream>> {
     let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
-    Ok(Box::new(timeout(CONNECT_TIMEOUT, connector.connect(name, stream)).await??))
+    let (reader, writer) =
+        tokio::io::split(timeout(CONNECT_TIMEOUT, connector.connect(name, stream)).await??);
+    // Many servers close without TLS's last message, and their own clients take that for the end too.
+    let is_end =
+        |read: &io::Result<_>| read.as_ref().is_err_and(|error| error.kind() == ErrorKind::UnexpectedEof);
+    let chunks =
+        ReaderStream::with_capacity(reader, BUFFER_SIZE).take_while(move |read| ready(!is_end(read)));
+    Ok(Box::new(tokio::io::join(StreamReader::new(chunks), writer)))
 }
 
 async fn through_socks(

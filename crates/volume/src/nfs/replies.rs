@@ -77,13 +77,20 @@ pub(super) fn status_of(error: Error) -> nfsstat3 {
     }
 }
 
-/// Guests keep handles in their snapshots, so this layout is a stored format.
+/// Guests keep handles in their snapshots, so their layout is a stored format.
+const HANDLE_VERSION: u8 = 1;
+
 pub(super) fn handle(volume: &VolumeId, number: u64) -> nfs_fh3 {
-    nfs_fh3 { data: Opaque::owned([volume.as_str().as_bytes(), &number.to_be_bytes()].concat()) }
+    nfs_fh3 {
+        data: Opaque::owned([&[HANDLE_VERSION], volume.as_str().as_bytes(), &number.to_be_bytes()].concat()),
+    }
 }
 
 pub(super) fn parse_handle(handle: &[u8]) -> Option<(&[u8], u64)> {
-    handle.split_last_chunk().map(|(volume, number)| (volume, u64::from_be_bytes(*number)))
+    handle
+        .strip_prefix(&[HANDLE_VERSION])?
+        .split_last_chunk()
+        .map(|(volume, number)| (volume, u64::from_be_bytes(*number)))
 }
 
 pub(super) fn attributes(volume: &VolumeId, inode: &Inode) -> fattr3 {

@@ -1,0 +1,47 @@
+"""Templates that every project can use."""
+
+import pytest
+from e2b import SandboxException, Template
+from harness import run
+from projects import project
+
+pytestmark = pytest.mark.vmm_neutral
+
+
+def publish(owner, name, is_public=True):
+    assert owner.api("PATCH", f"/v2/templates/{name}", {"public": is_public}).status == 200
+
+
+def test_the_operators_public_template_serves_every_project_and_stays_the_operators(server):
+    with project(server) as team:
+        team.limit("--storage", "1")
+        with pytest.raises(SandboxException, match="not found"):
+            team.create("tools")
+        publish(server, "tools")
+        try:
+            sandbox = team.create("tools")
+            run(sandbox, "touch /new")
+            assert team.api("GET", "/aenv/v1/quota").json["used"]["storageMB"] == 0
+            team.limit()
+            assert "/new" in team.cli("diff", team.cli("snapshot", "create", sandbox.sandbox_id).strip())
+            assert team.api("DELETE", "/templates/tools").status == 404
+            assert team.api("PATCH", "/v2/templates/tools", {"public": False}).status == 404
+            Template.build(
+                Template().from_template("tools").run_cmd("touch /built", user="root"), "own", **team.sdk
+            )
+        finally:
+            publish(server, "tools", False)
+        assert run(team.create("own"), "ls /built") == "/built"
+        with pytest.raises(SandboxException, match="not found"):
+            team.create("tools")
+
+
+def test_no_project_can_take_a_name_from_the_others(server, tools):
+    with project(server, tools) as owner, project(server) as other:
+        publish(owner, "tools")
+        with pytest.raises(SandboxException, match="not found"):
+            other.create("tools")
+        [template] = owner.api("GET", "/aenv/v1/templates").json
+        for name in f"{owner.name}/tools", template["templateID"]:
+            assert run(other.create(name), "echo ran") == "ran"
+        assert owner.sandboxes() == []
