@@ -13,7 +13,7 @@ use aenv_store::Store;
 use aenv_template::Templates;
 use aenv_types::{
     Id, Image, ImageLayer, LayerId, Load, NodeId, OnTimeout, Platform, Project, RecentLayers, Sandbox,
-    SandboxId, Settings, Shape, State, random_hex,
+    SandboxId, Settings, Shape, State, Template, random_hex,
 };
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -93,19 +93,16 @@ impl Node {
     }
 
     /// The part of the node that a client calls.
-    async fn place(&self, template: &str) -> Result<NodeId> {
-        let template = self.templates.of(&Project::default()).find(template).await?;
+    async fn place(&self, template: &str) -> Result<(NodeId, Template)> {
+        let template = self.templates.of(&Project::default()).find_usable(template).await?;
         let need = Need::of(&self.store.manifest(&template.snapshot)?);
-        self.cluster.place(&need).context("no node would have it")
+        Ok((self.cluster.place(&need).context("no node would have it")?, template))
     }
 
     /// The part of the node that is chosen.
-    async fn create(&self, template: &str) -> Result<()> {
+    async fn create(&self, template: Template) -> Result<()> {
         let (project, id, now) = (Project::default(), SandboxId::random(), Timestamp::now());
-        let (catalog, templates) = (self.catalog.of(&project), self.templates.of(&project));
-        // It too first decides where the call belongs.
-        templates.find(template).await?;
-        let template = templates.take_into_use(template).await?;
+        let catalog = self.catalog.of(&project);
         let reservation = catalog.reserve(&id, Demand::NewSandbox(template.shape)).await?;
         ensure!(reservation.is_ok(), "there is no quota to pass");
         {
@@ -154,7 +151,7 @@ impl Node {
             resumed_at: None,
             node: None,
         };
-        Ok(catalog.with_root((&self.store, &*id, sandbox.root()), self.catalog.add_sandbox(&sandbox)).await?)
+        Ok(self.catalog.add_with_root(&self.store, &sandbox).await?)
     }
 }
 
@@ -203,10 +200,10 @@ async fn create_many(nodes: &Arc<Vec<Node>>, count: usize) -> Result<Vec<Duratio
             {
                 let (began, round) = (Instant::now(), number + number / nodes.len());
                 let template = format!("task{}", if round % 2 == 0 { 0 } else { round / 2 % TEMPLATES });
-                let chosen = nodes[number % nodes.len()].place(&template).await?;
+                let (chosen, template) = nodes[number % nodes.len()].place(&template).await?;
                 let chosen =
                     nodes.iter().find(|node| *node.cluster.id() == chosen).context("no such node")?;
-                chosen.create(&template).await?;
+                chosen.create(template).await?;
                 times.push(began.elapsed());
             }
             anyhow::Ok(times)

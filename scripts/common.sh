@@ -32,6 +32,19 @@ need_packages() {
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# Unpacks the packages $2… under the target's directory $1. Installing them would start services on this machine.
+need_unpacked() {
+    [[ ! -e $target/$1/complete ]] || return 0
+    mkdir -p "$target/$1"
+    as_root apt-get update -qq
+    (
+        cd "$target/$1"
+        apt-get download -qq "${@:2}"
+        for package in *.deb; do dpkg-deb --fsys-tarfile "$package" | tar -x --transform 's,^\./\(s\?bin\|lib\)/,./usr/\1/,S'; done
+        touch complete
+    )
+}
+
 need_python() {
     need_packages python3-venv
     [[ -x $venv/bin/pip ]] || /usr/bin/python3 -m venv "$venv"
@@ -80,12 +93,9 @@ need_base_image() {
 # What every end-to-end test counts on.
 need_suite() {
     need_packages qemu-system-x86 busybox-static umoci skopeo openssl zstd dnsmasq-base iptables haproxy postgresql git microsocks
-    # Unpacked, because installing it would start a registry on every interface.
-    if [[ ! -x $target/registry/usr/bin/docker-registry ]]; then
-        mkdir -p "$target/registry"
-        as_root apt-get update -qq
-        (cd "$target/registry" && apt-get download -qq docker-registry && dpkg-deb --extract docker-registry_*.deb .)
-    fi
+    need_unpacked registry docker-registry
+    need_packages libevent-2.1-7 libc-ares2
+    need_unpacked pgbouncer pgbouncer
     need_python tests/requirements.txt
     build debug
     cargo rustc --release --locked --package aenv-probe --target-dir "$target/probe" -- -C target-feature=+crt-static -C strip=symbols

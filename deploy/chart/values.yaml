@@ -20,6 +20,10 @@ secrets: {}
 existingSecret: ""
 # A Secret of type kubernetes.io/tls that covers *.DOMAIN. With it, nodes take only TLS, from each other too.
 tlsSecret: ""
+# A ConfigMap of PEM certificates to trust besides the usual ones, as for a private store or registry. It is at /etc/aenv/ca.
+caConfigMap: ""
+# A Secret of type kubernetes.io/dockerconfigjson. Every project's pulls may use its logins.
+registrySecret: ""
 
 # Each node's home on its machine. It holds what is not yet in the store, so it must outlive the pod.
 home: /var/lib/aenv

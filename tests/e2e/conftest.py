@@ -11,9 +11,10 @@ import engines
 import images
 import minio
 import pytest
+from certificates import certificate
 from e2b import Sandbox
 from harness import Server, wait_until
-from sites import certificate, serving
+from sites import serving
 from world import MOUNTS, World, unshare
 
 

@@ -22,6 +22,8 @@ def signature(secret, scope, request, names, body):
 
 @contextlib.contextmanager
 def serving(secret, login):
+    """`login` gives the registry's present one."""
+
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -32,7 +34,7 @@ def serving(secret, login):
             assert self.headers["X-Amz-Target"].endswith(".GetAuthorizationToken")
             status, reply = 400, {"__type": "InvalidSignatureException", "message": "the signature is wrong"}
             if given == signature(secret, scope, self, names, body):
-                token = base64.b64encode(login.encode()).decode()
+                token = base64.b64encode(login().encode()).decode()
                 status, reply = 200, {"authorizationData": [{"authorizationToken": token}]}
             self.send_response(status)
             self.end_headers()

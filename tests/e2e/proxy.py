@@ -14,9 +14,11 @@ class Proxy(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, upstream):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.upstream, self.address, self.log = upstream, f"127.0.0.1:{self.server_port}", []
+    def __init__(self, upstream, host="127.0.0.1", tls=None):
+        super().__init__((host, 0), Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        self.upstream, self.address, self.log = upstream, f"{host}:{self.server_port}", []
         self.fault = lambda request: None
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -42,11 +44,15 @@ class Proxy(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
+    def log_message(self, *_):
+        """A client tries TLS first, which looks like a bad request."""
+
     def forward(self):
         request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.fault(self)
         if isinstance(fault, tuple):
-            return self.answer(*fault, b"", 0)
+            status, headers, body = (*fault, b"")[:3]
+            return self.answer(status, headers, body, len(body))
         if fault in ("refuse", "stall"):
             self.close_connection = True
             return fault == "stall" and self.rfile.read(1)
@@ -72,6 +78,6 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {**headers, "Content-Length": length}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
-    do_GET = do_PUT = do_POST = do_DELETE = forward
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward

@@ -3,10 +3,12 @@
 import base64
 import contextlib
 import json
+import re
 import socket
 import subprocess
 import threading
 import time
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
@@ -94,6 +96,21 @@ def running(target, root, basic_auth=False):
         finally:
             process.kill()
             tokens.shutdown()
+
+
+def ask(host, path):
+    with contextlib.closing(HTTPConnection(host)) as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.headers, response.read()
+
+
+def token_service_of(host):
+    return re.search(r'realm="http://(.*?)/', ask(host, "/v2/")[0]["WWW-Authenticate"])[1]
+
+
+def token(host, repository):
+    return json.loads(ask(token_service_of(host), f"/token?scope=repository:{repository}:pull")[1])["token"]
 
 
 def logged_in(host, directory):

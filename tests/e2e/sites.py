@@ -7,37 +7,17 @@ import socket
 import socketserver
 import ssl
 import struct
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import images
+from certificates import certificate
 from world import ONE, THREE, TWO
 
 # The first two share an address, as sites behind a CDN do. The last one's certificate is not trusted.
 API, OTHER, IMPOSTOR = "api.site.test", "other.site.test", "impostor.site.test"
 NAMES = {API: ONE, OTHER: ONE, IMPOSTOR: TWO, "socks.site.test": THREE}
-
-
-def certificate(directory, name, *options):
-    """Returns the files of a new certificate and its key. Without options, it is its own authority."""
-    files = directory / f"{name}.pem", directory / f"{name}.key"
-    new = [
-        "openssl",
-        "req",
-        "-x509",
-        "-newkey",
-        "ec",
-        "-pkeyopt",
-        "ec_paramgen_curve:P-256",
-        "-nodes",
-        "-days",
-        "2",
-    ]
-    command = [*new, "-subj", f"/CN={name}", "-out", files[0], "-keyout", files[1], *options]
-    subprocess.run(command, check=True, capture_output=True)
-    return files
 
 
 def server_tls(directory, name, authority=None):

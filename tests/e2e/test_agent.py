@@ -64,6 +64,7 @@ def test_a_kill_or_a_timeout_ends_a_command_with_its_children(sandbox):
     wait_until(lambda: run(sandbox, "cat /proc/[0-9]*/comm | grep -c sleep || true") == "0")
 
 
+@pytest.mark.heavy
 def test_nothing_that_a_task_does_to_its_network_cuts_the_agent_off(sandbox):
     waiting = sandbox.commands.run("read line; echo $line", background=True, stdin=True, timeout=0)
     for harm in "ip addr flush dev eth0", "ip link set lo down; ip link del eth0":

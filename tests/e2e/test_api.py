@@ -101,6 +101,7 @@ def test_a_wrong_key_and_an_unknown_template(server):
 
 
 @pytest.mark.one_node
+@pytest.mark.heavy
 def test_a_start_that_fails_halfway_says_why_and_leaves_nothing(server, tmp_path):
     image = images.layout(tmp_path, [images.layer(images.entry("doomed"))])
     server.cli("pull", f"oci:{image}", "--name", "doomed")

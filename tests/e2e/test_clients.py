@@ -117,9 +117,8 @@ def test_the_cli(clients, node):
 
 def test_clients_are_told_not_to_retry_a_refusal(server):
     for method, path, body, status in [
-        ("POST", "/v2/sandboxes", {"templateID": "tools", "mcp": {"time": {}}}, 400),
-        ("GET", "/volumes", None, 501),
-        ("GET", "/secrets", None, 501),
+        ("POST", "/v2/sandboxes", {"templateID": "tools", "iam": {"tokens": {"own": {}}}}, 400),
+        ("GET", "/teams", None, 501),
     ]:
         reply = server.api(method, path, body)
         assert (reply.status, reply.headers["Should-Retry"]) == (status, "false"), path

@@ -136,6 +136,29 @@ def test_a_process_keeps_its_memory_through_a_move_and_a_drain(trio):
     assert trio.states(first) == ["ready"] * 3
 
 
+def test_a_create_and_a_resume_take_three_statements_at_most(trio):
+    def statements(node, *request):
+        """Leaves out upkeep, and what a node asks once for all the requests of a second."""
+        trio.settle()
+        trio.postgres.ask("SELECT pg_stat_statements_reset()")
+        reply = node.api("POST", *request, key=team.key)
+        counted = "query ~ '(INTO|UPDATE|FROM) (sandboxes|templates|intents|facts|quotas)|^BEGIN'"
+        counted += " AND query !~ 'record_entries|quota_headroom|pg_stat|expires_at <|FROM nodes|LIKE'"
+        counted += " AND query !~ 'sandboxes WHERE node =|template_expiries'"
+        found = trio.postgres.ask(f"SELECT calls, query FROM pg_stat_statements WHERE {counted}")
+        assert reply.status == 201 and 2 <= sum(int(row.split("|")[0]) for row in found) <= 3, found
+        return reply.json["sandboxID"]
+
+    asked = trio.nodes[0]
+    trio.cli("node", "drain", asked.name)
+    trio.api("PATCH", "/v2/templates/tools", {"public": True})
+    with project(trio) as team:
+        sandbox = statements(asked, "/v2/sandboxes", SMALL)
+        team.api("POST", f"/sandboxes/{sandbox}/pause")
+        statements(asked, f"/sandboxes/{sandbox}/connect", {"timeout": 600})
+    assert [node.api("GET", "/v2/sandboxes", key=team.key).status for node in trio.nodes] == [401] * 3
+
+
 def test_traffic_to_a_running_sandbox_asks_the_catalog_nothing(trio):
     def lookups():
         counted = "query ~ 'FROM (sandboxes|keys).*(id|hash) = ' AND query !~ '^INSERT'"

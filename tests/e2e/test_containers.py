@@ -75,6 +75,7 @@ def test_a_container_is_a_sandbox_and_its_fork_is_a_container(server, docker):
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.slow
 def test_a_commit_keeps_nothing_but_the_containers_files(server, docker, tmp_path):
     (shared := tmp_path / "shared").mkdir()
     (shared / "SECRET-name").write_text("SECRET-bound")
@@ -112,6 +113,7 @@ def test_an_exec_that_takes_no_connection_over_brings_its_files_back(docker, tmp
     assert reply.body.endswith(b"new\n") and (tmp_path / "shared/file").read_text() == "new\n"
 
 
+@pytest.mark.heavy
 def test_a_lost_sandbox_is_an_error_and_no_exit_code(server, docker):
     container = docker.start("--name=it")
     with docker.sdk() as client, docker.background("wait", "it") as waiting:
@@ -130,6 +132,7 @@ def test_a_lost_sandbox_is_an_error_and_no_exit_code(server, docker):
     docker.cli("rm", "it")
 
 
+@pytest.mark.heavy
 def test_a_container_outlasts_a_reload_and_its_relay(server, target, tmp_path):
     (shared := tmp_path / "shared").mkdir()
     with engines.relay(server, target, tmp_path) as docker:

@@ -17,6 +17,7 @@ def filesystems(sandbox):
     return {place: kind for _, place, kind, *_ in mounts if place in DATA}
 
 
+@pytest.mark.heavy
 def test_modules_load_on_demand_also_after_a_pause(sandbox):
     assert "bridge" not in run(sandbox, "cat /proc/modules")
     sandbox.pause()

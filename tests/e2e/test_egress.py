@@ -174,6 +174,7 @@ def test_a_lookup_that_finds_no_resolver_is_answered_by_the_next(server, sandbox
     assert counter(run(sandbox, "cat /proc/net/snmp"), "Icmp", "InDestUnreachs") == 0, "it was refused"
 
 
+@pytest.mark.heavy
 def test_a_reused_slot_carries_no_connection_of_the_old_sandbox(server, sandbox, world):
     def send_datagram(sender):
         process = sender.commands.run(f"probe datagram {ONE}:{PORT}", background=True)
@@ -222,6 +223,17 @@ def test_egress_outlives_a_flush_of_the_firewall_and_dockers_policy(server, sand
     server.start()
 
 
+@pytest.mark.one_node
+@pytest.mark.vmm_neutral
+def test_guests_pass_a_last_rule_that_rejects_all(server, sandbox):
+    for rule in f"-d {TWO} -j REJECT", "-j REJECT":
+        subprocess.run(["iptables", "--append", "FORWARD", *rule.split()], check=True)
+    try:
+        wait_until(lambda: dial(sandbox, ONE, TWO, HOST) == ["open", "refused", "refused"])
+    finally:
+        subprocess.run(["nft", "delete table ip filter"], check=True)
+
+
 @pytest.mark.vmm_neutral
 def test_doctor_notices_a_firewall_that_drops_forwarded_packets(server):
     def status(rules):
@@ -229,10 +241,8 @@ def test_doctor_notices_a_firewall_that_drops_forwarded_packets(server):
         checks = json.loads(server.try_cli("doctor").stdout)
         return next(check["status"] for check in checks if check["name"] == "forwarding")
 
-    assert (
-        status("table ip other { chain forward { type filter hook forward priority 0; policy drop; }; }")
-        == "warning"
-    )
-    assert status('add rule ip other forward iifname "aenv*" accept') == "warning"
-    assert status('add rule ip other forward oifname "aenv*" accept') == "ok"
+    chain = "type filter hook forward priority 0; reject;"
+    assert status(f"table ip other {{ chain forward {{ {chain} }}; }}") == "warning"
+    assert status('insert rule ip other forward iifname "aenv*" accept') == "warning"
+    assert status('insert rule ip other forward oifname "aenv*" accept') == "ok"
     assert status("delete table ip other") == "ok"

@@ -123,6 +123,8 @@ def test_a_seeded_run_of_calls_and_faults(victim, receiver, s3, tools, pytestcon
     seed, directory = pytestconfig.getoption("--fault-seed"), tmp_path_factory.mktemp("images")
     trial = Trial(victim, s3, seed, neighbour, directory, has_long_outage=operations >= 5000)
     clients = [Client(trial, f"client{number}") for number in range(3)]
+    # Only the worker that has started a helper waits for it, and the run ends with another worker.
+    victim.reload()
     before, objects = holdings(victim, s3), stored(s3)
     victim.cli("volume", "create", "shared")
     hook = {"name": "all", "url": receiver.url, "events": list(KINDS), "signatureSecret": "sesame"}

@@ -148,6 +148,7 @@ def test_a_fork_bomb_a_disk_filler_and_a_console_flood_harm_nobody(server, unhar
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.slow
 def test_an_impostor_in_the_agents_place_harms_nobody(server, unharmed):
     def is_replaced(sandbox):
         headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}

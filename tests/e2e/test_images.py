@@ -238,7 +238,7 @@ def test_pulls_from_a_registry(server, target, unique, tmp_path):
         stored.unlink()
         server.cli("pull", f"{host}/public/app@{digest(index)}", "--name", "converted-once")
         assert "was not found" in server.refusal("pull", f"{host}/public/app:2")
-        assert "docker login" in server.refusal("pull", f"{host}/private/app:1")
+        assert "aenv login" in server.refusal("pull", f"{host}/private/app:1")
         server.cli("pull", f"{host}/private/app:1", env=registry.logged_in(host, tmp_path))
     assert "cannot reach the registry" in server.refusal("pull", f"{host}/public/app:1")
 

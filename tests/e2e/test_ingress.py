@@ -14,9 +14,9 @@ from urllib.request import Request, urlopen
 import images
 import pytest
 import websockets.sync.client
+from certificates import certificate
 from e2b import Sandbox
 from harness import fork, run, start
-from sites import certificate
 from world import DOMAIN, HOST
 
 ANY, LOOPBACK, LOOPBACK_6 = 8001, 8002, 8003
@@ -174,6 +174,7 @@ def test_with_tls_and_a_wildcard_name_the_url_and_the_key_are_enough(server, wor
     assert "must be the key of" in server.refusal("serve", *mismatched)
 
 
+@pytest.mark.vmm_neutral
 def test_a_port_that_speaks_tls(server, tmp_path):
     openssl = images.layout(tmp_path / "image", [images.host_layer([Path(shutil.which("openssl"))])])
     server.cli("pull", f"oci:{openssl}", "--name", "openssl")
@@ -191,6 +192,7 @@ def test_a_port_that_speaks_tls(server, tmp_path):
     server.cli("template", "delete", "openssl")
 
 
+@pytest.mark.vmm_neutral
 def test_a_download_takes_a_range(sandbox):
     sandbox.files.write("/digits", "0123456789")
 

@@ -11,6 +11,7 @@ from projects import project
 JOB = {"job": "a=b, c&d"}
 
 
+@pytest.mark.heavy
 def test_a_selector_pauses_resumes_and_deletes_its_own_and_tells_of_each(server):
     def results(outcomes):
         return [(outcome.sandbox_id, outcome.result) for outcome in outcomes]

@@ -35,7 +35,7 @@ BODY = {
     "fromTemplate": "tools",
     "snapshotID": "tools",
 }
-BODY |= {"idleSeconds": 60, "key": "k", "argv": ["true"]}
+BODY |= {"idleSeconds": 60, "key": "k", "argv": ["true"], "maxBytes": 1 << 20, "value": "v"}
 
 
 @pytest.fixture
@@ -93,7 +93,6 @@ def test_to_one_project_anothers_things_do_not_exist(server, red, blue):
     build = Template.build(
         Template().from_template("tools"), "app", tags=["default", "v1"], **red.sdk
     ).build_id
-    assert red.api("PATCH", "/v2/templates/app", {"public": True}).json["public"]
     lists = "/sandboxes", "/v2/sandboxes", "/snapshots", "/templates", "/v2/templates", "/aenv/v1/templates"
     before = [red.api("GET", path).json for path in lists]
 
@@ -110,6 +109,9 @@ def test_to_one_project_anothers_things_do_not_exist(server, red, blue):
     for method, path in routes(server):
         if re.search("{id}|{alias}", path) and "{hash}" not in path and not path.startswith(OPERATORS):
             missing = answer(method, path, *nothing)
+            if path == "/events/sandboxes/{id}":
+                assert answer(method, path, sandbox, build) == missing == (200, "[]")
+                continue
             assert missing[0] == 404, (method, path, missing)
             for thing in sandbox, snapshot, "saved", "app", build:
                 assert answer(method, path, thing, build) == missing, (method, path, thing)
@@ -128,7 +130,7 @@ def test_to_one_project_anothers_things_do_not_exist(server, red, blue):
     assert server.api("GET", f"/sandboxes/{sandbox}").status == 404
 
     own = blue.api("POST", "/v3/templates", {"name": "app"}).json
-    assert not own["public"] and blue.api("DELETE", f"/aenv/v1/builds/{own['buildID']}").status == 204
+    assert blue.api("DELETE", f"/aenv/v1/builds/{own['buildID']}").status == 204
     plan = {"stages": [{"base": {"template": snapshot}, "steps": []}], "defaults": {"env": {}}}
     assert blue.api("POST", "/aenv/v1/builds", {"name": "copy", "plan": plan}).status == 202
     assert "was not found" in blue.refusal("template", "watch", "copy")
@@ -253,7 +255,7 @@ def test_no_secret_reaches_a_log_a_process_list_or_a_guest(server, tools, tmp_pa
     with logging_to(tmp_path / "log", server, env), project(server, tools) as own:
         login = {"username": "someone", "password": password}
         pull = own.api("POST", "/aenv/v1/pulls", {"reference": "127.0.0.1:1/app", "credentials": login})
-        assert pull.status == 502
+        assert pull.status == 503
 
         sandbox = own.create(envs={"HARMLESS": harmless}, network={"allow_public_traffic": False})
         view = own.api("GET", f"/sandboxes/{sandbox.sandbox_id}").json

@@ -158,6 +158,7 @@ def test_metrics_follow_what_the_guest_uses(server, sandbox):
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.slow
 def test_a_sandbox_whose_agent_was_stuck_at_its_pause_says_so_and_starts_from_its_disk(server, sandbox):
     run(sandbox, "echo kept >/file; sync")
     freeze_agent(server, sandbox, 9999)

@@ -14,17 +14,23 @@ pytestmark = [pytest.mark.one_node, pytest.mark.vmm_neutral]
 
 @contextlib.contextmanager
 def failing(server, *triggers):
-    """After `RAISE(FAIL)` a statement fails and keeps its changes, like one that times out and commits."""
     with contextlib.closing(sqlite3.connect(server.home / "catalog/catalog.db", timeout=60)) as catalog:
         for number, trigger in enumerate(triggers):
             catalog.execute(
                 f"CREATE TRIGGER fault{number} {trigger} BEGIN SELECT RAISE(FAIL, 'injected'); END"
             )
         try:
-            yield
+            yield catalog
         finally:
             for number in range(len(triggers)):
                 catalog.execute(f"DROP TRIGGER fault{number}")
+
+
+def commit_after_all(catalog, state, **fields):
+    """As when a change times out, and reaches the database all the same."""
+    change = "UPDATE sandboxes SET is_paused = ?, record = json_set(record, '$.state', json(?))"
+    with catalog:
+        catalog.execute(change, [state == "paused", json.dumps({state: fields})])
 
 
 def test_a_lost_sandbox_names_its_last_capture_or_else_its_template(server, sandbox):
@@ -68,9 +74,10 @@ def test_a_sandbox_that_is_lost_to_damaged_memory_keeps_its_disk(server, sandbox
 @pytest.mark.parametrize("how", ["reload", "crash"])
 def test_a_pause_that_fails_but_commits_does_not_cost_the_guest_its_later_work(server, sandbox, how):
     hold(sandbox)
-    commits = "AFTER UPDATE OF record ON sandboxes WHEN NEW.is_paused"
-    with failing(server, commits, "BEFORE UPDATE OF record ON sandboxes WHEN NOT NEW.is_paused"):
+    repair = "BEFORE UPDATE OF record ON sandboxes WHEN NOT NEW.is_paused"
+    with failing(server, "BEFORE INSERT ON events", repair) as catalog:
         assert server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/pause").status == 500
+        commit_after_all(catalog, "paused", since="2026-01-01T00:00:00Z", kept="everything")
         assert server.describe(sandbox)["state"] == "paused"
         run(sandbox, "probe ask later")
         if how == "reload":
@@ -88,9 +95,10 @@ def test_a_resume_that_fails_but_commits_leaves_the_pause_whole_after_a_crash(se
     hold(sandbox)
     run(sandbox, "probe ask kept")
     sandbox.pause()
-    commits = "AFTER UPDATE OF record ON sandboxes WHEN NOT NEW.is_paused"
-    with failing(server, commits, "BEFORE UPDATE OF record ON sandboxes WHEN NEW.is_paused"):
+    repair = "BEFORE UPDATE OF record ON sandboxes WHEN NEW.is_paused"
+    with failing(server, "BEFORE INSERT ON events", repair) as catalog:
         assert server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/connect", {"timeout": 600}).status == 500
+        commit_after_all(catalog, "running", deadline="2999-01-01T00:00:00Z")
         assert server.describe(sandbox)["state"] == "running"
         server.stop(signal.SIGKILL)
     server.start()

@@ -67,6 +67,7 @@ def test_a_hundred_tries_over_broken_connections_append_once_and_each_sees_all(s
     assert len(cuts) > 100
 
 
+@pytest.mark.heavy
 def test_a_key_outlasts_a_pause_and_the_server(server, sandbox):
     script = f"echo first; echo line >> /log; {GATE}; echo second; exit 3"
     path, request = (

@@ -100,6 +100,7 @@ def test_a_kept_vm_loses_its_connections_takes_new_rules_and_may_die(keeping, wo
     assert run(sandbox.connect(), "probe ask notes") == "kept" and vmm(keeping, sandbox) != own
 
 
+@pytest.mark.heavy
 def test_no_cpu_quota_can_charge_a_guest_for_its_pause(sandbox):
     assert run(sandbox, "cat /sys/fs/cgroup/cpu.max") == "100000 100000"
     assert (

@@ -12,11 +12,14 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import certificates
+import minio
 import pytest
 from e2b import SandboxException
 from far import end_all_vms, restart_with_empty_cache, serving_from_s3
 from harness import fork, hold, run, wait_until
 from images import pull_noise
+from proxy import Proxy
 from world import DOMAIN
 
 pytestmark = [pytest.mark.vmm_neutral, pytest.mark.one_node]
@@ -229,6 +232,7 @@ def test_writes_wait_for_uploads(far, s3):
         far.kill_all()
 
 
+@pytest.mark.slow
 def test_an_empty_home_on_the_same_bucket_gets_everything_back(far, s3, world):
     sandbox = far.create("tools", metadata={"job": "x"})
     hold(sandbox)
@@ -274,8 +278,87 @@ def test_a_store_that_cannot_be_used_is_named_with_its_cause(far, tmp_path):
     assert "set AWS_ACCESS_KEY_ID" in refusal(AWS_SECRET_ACCESS_KEY="")
     assert "SignatureDoesNotMatch" in refusal(AWS_SECRET_ACCESS_KEY="wrong")
     assert "NoSuchBucket" in refusal(AENV_STORE="s3://missing")
+    # AWS answers in these ways, and MinIO does not.
+    for status, code, remedy in [
+        (301, "PermanentRedirect", "AWS_REGION"),
+        (400, "AuthorizationHeaderMalformed", "AWS_REGION"),
+        (400, "ExpiredToken", "expired"),
+        (403, "AccessDenied", "policy"),
+    ]:
+        reply = status, {}, f"<Error><Code>{code}</Code></Error>".encode()
+        with Proxy(None) as aws, aws.injecting(lambda _, reply=reply: reply):
+            assert remedy in refusal(AWS_ENDPOINT_URL=f"http://{aws.address}")
 
 
+def test_a_store_is_reached_by_a_profile_a_private_certificate_or_a_role(far, s3, world, tmp_path):
+    def store(**variables):
+        env = dict.fromkeys(far.env, "") | {"AENV_HOME": str(tmp_path), "HOME": str(tmp_path)}
+        env = {name: value for name, value in env.items() if value or name.startswith("AWS_")}
+        checks = far.try_cli("doctor", env=env | {"AENV_STORE": "s3://bucket/other", **variables}).stdout
+        return next(check["detail"] for check in json.loads(checks) if check["name"] == "store")
+
+    key, secret = minio.LOGIN.values()
+    own = certificates.self_signed(tmp_path, "own", "IP:127.0.0.1")
+    with Proxy(s3.upstream, tls=certificates.serving(own)) as secure:
+        (tmp_path / ".aws").mkdir()
+        (tmp_path / ".aws/config").write_text(f"[profile lab]\nendpoint_url = https://{secure.address}")
+        keys = f"[lab]\naws_access_key_id = {key}\naws_secret_access_key = {secret}"
+        (tmp_path / ".aws/credentials").write_text(keys)
+        assert "AWS_CA_BUNDLE" in store(AWS_PROFILE="lab")
+        assert "can be read" in store(AWS_PROFILE="lab", AWS_CA_BUNDLE=str(own[0]))
+
+    seen = []
+    (tmp_path / "token").write_text("token")
+    role = {
+        "AccessKeyId": key,
+        "SecretAccessKey": secret,
+        "Token": "session",
+        "Expiration": "2999-01-01T00:00:00Z",
+    }
+    # MinIO knows no such session, so the reply is that of a store which does.
+    with (
+        Proxy(None) as agent,
+        agent.injecting(lambda _: (200, {}, json.dumps(role).encode())),
+        s3.injecting(lambda request: seen.append(request.headers) or (404, {})),
+    ):
+        detail = store(
+            AENV_S3_CREDENTIALS="instance-role",
+            AWS_CONTAINER_CREDENTIALS_FULL_URI=f"http://{agent.address}/keys",
+            AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE=str(tmp_path / "token"),
+            AWS_CA_BUNDLE=str(own[0]),
+            AWS_ENDPOINT_URL_S3=f"http://{DOMAIN}:{s3.server_port}",
+            AWS_S3_ADDRESSING_STYLE="virtual",
+        )
+    assert "can be read" in detail and any(
+        (it["Host"], it["X-Amz-Security-Token"]) == (f"bucket.{DOMAIN}:{s3.server_port}", "session")
+        for it in seen
+    )
+
+
+def test_parts_are_equal_and_an_object_that_fails_blocks_no_other(far, s3):
+    def refuse_last_step(request):
+        if request.command == "POST" and "uploadId=" in request.path:
+            return 400, {}, b"<Error><Code>InvalidPart</Code></Error>"
+
+    def is_durable(snapshot):
+        return far.api("GET", f"/aenv/v1/templates/{snapshot}").json["durable"]
+
+    def snapshot(command):
+        run(sandbox := far.create("tools"), command)
+        return far.cli("snapshot", "create", sandbox.sandbox_id, "--no-memory")
+
+    with s3.injecting(refuse_last_step):
+        large = snapshot(f"head -c {27 * MIB} /dev/urandom >/noise")
+        wait_until(lambda: "InvalidPart" in (far.storage().get("uploadError") or ""))
+        small = snapshot("touch /small")
+        wait_until(lambda: is_durable(small))
+        assert not is_durable(large) and s3.seen("DELETE", "uploadId=")
+    far.settle()
+    assert is_durable(large)
+    assert {put.size for put in s3.seen("PUT", "partNumber=") if "partNumber=4" not in put.path} == {8 * MIB}
+
+
+@pytest.mark.slow
 def test_a_single_nodes_volume_outlasts_its_home(server, s3, tools, tmp_path):
     with serving_from_s3(server, s3, "volumes", tools, tmp_path / "home") as lone:
         lone.cli("volume", "create", "data")

@@ -61,6 +61,7 @@ def test_postgresql_is_forked_in_the_middle_of_a_transaction(server, probe, tmp_
     server.cli("template", "delete", "postgres")
 
 
+@pytest.mark.heavy
 def test_a_connection_between_services_outlasts_all_that_a_sandbox_can_do(server, tmp_path):
     sandbox = stacks.start(server, tmp_path, TALKING)
     assert count(sandbox) == 1

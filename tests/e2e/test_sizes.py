@@ -28,10 +28,11 @@ def test_a_resizable_sandbox_grows_and_keeps_its_memory(server):
     sandbox = server.create("elastic")
     assert size(server, sandbox) == [1, 512]
     hold(sandbox)
+    run(sandbox, "probe ask kept")
     sandbox.pause()
     sandbox.connect(on_resume={"cpu_count": 2, "memory_mb": 1024})
     assert [size(server, it) for it in (sandbox, *fork(sandbox))] == [[2, 1024]] * 2
-    assert run(sandbox, "probe ask still")
+    assert run(sandbox, "probe ask notes") == "kept"
     sandbox.pause()
     with pytest.raises(SandboxException, match="400"):
         sandbox.connect(on_resume={"memory_mb": 512})

@@ -30,6 +30,7 @@ def test_rounds_of_pause_and_resume_keep_every_file_and_all_memory(server, sandb
     )
 
 
+@pytest.mark.heavy
 def test_forks_of_forks_inherit_their_own_line_and_nothing_else(sandbox):
     def note(box, name):
         run(box, f"probe ask {name} && echo {name} >> /line && sync")

@@ -218,7 +218,7 @@ def test_what_cannot_be_built_is_refused_before_it_starts(server):
     ids = server.api("POST", "/v3/templates", {"name": "refused"}).json
     for recipe, remedy in [
         ({}, "either fromImage or fromTemplate"),
-        ({"fromImage": "a", "fromImageRegistry": {"type": "aws"}}, "get-login-password"),
+        ({"fromImage": "a", "fromImageRegistry": {"type": "aws"}}, "awsAccessKeyId"),
         ({"fromTemplate": "tools", "steps": [{"type": "EXPOSE"}]}, "step 1"),
         ({"fromTemplate": "tools", "steps": [{"type": "RUN", "args": ["true"]}] * 1001}, "1000 steps"),
     ]:

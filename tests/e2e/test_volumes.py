@@ -99,6 +99,7 @@ def test_a_token_is_for_one_volume_and_ends_with_its_key(server, volume, tools):
     assert status(own["volumeID"], own["token"]) == 401
 
 
+@pytest.mark.heavy
 def test_sandboxes_share_a_volume_through_all_that_they_can_do(server, volume):
     volume.write_file("/given", "from the API")
     one, other = mounting(server), mounting(server)

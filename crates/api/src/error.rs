@@ -161,6 +161,13 @@ impl From<aenv_template::Error> for Error {
         use aenv_image::Error as Image;
         use aenv_template::Error as Template;
         let status = match error {
+            // A registry that fails does not say that there is no such image.
+            Template::Image(Image::Unavailable(_)) | Template::NotPulled(_, Image::Unavailable(_)) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+            Template::Image(Image::Registry(_)) | Template::NotPulled(_, Image::Registry(_)) => {
+                StatusCode::BAD_GATEWAY
+            }
             Template::NotFound(_)
             | Template::NotPulled(..)
             | Template::Image(Image::NotFound(_) | Image::Denied(_)) => StatusCode::NOT_FOUND,
@@ -169,7 +176,6 @@ impl From<aenv_template::Error> for Error {
             }
             Template::OverQuota(_) => StatusCode::FORBIDDEN,
             Template::DiskShortage(_) => StatusCode::INSUFFICIENT_STORAGE,
-            Template::Image(Image::Registry(_)) => StatusCode::BAD_GATEWAY,
             Template::Stranded(..) => StatusCode::CONFLICT,
             Template::NotYetStored(..) => StatusCode::SERVICE_UNAVAILABLE,
             Template::Catalog(error) => return aenv_control::Error::from(error).into(),

@@ -40,7 +40,6 @@ use axum::middleware::from_fn_with_state;
 use axum::routing::{get, put};
 
 use crate::caller::Caller;
-pub use crate::e2b::templates::ecr::Ecr;
 pub use crate::e2b::templates::planner::RecipePlanner;
 use crate::error::{Error, Result};
 use crate::proxy::Proxy;

@@ -2,11 +2,13 @@
 //!
 //! A sandbox or a template counts from its admission: first as a reservation, then as a record, and once while it is
 //! both. Admissions take turns on the quota's row, so those of several nodes cannot overshoot either. A build's VM
-//! counts for as long as its reservation lasts. Stored bytes are counted in `storage.rs`.
+//! counts for as long as its reservation lasts. Stored bytes are counted in `storage.rs`, and `leases.rs` lets a
+//! cluster skip the turn.
 
 use aenv_types::{Id, Shape};
 
 use crate::database::{Transaction, sql};
+use crate::leases::Kind;
 use crate::{Error, Excess, ProjectCatalog, Quota, Reservation, Result, Usage};
 
 #[derive(Clone, Copy, Debug)]
@@ -21,8 +23,8 @@ impl ProjectCatalog {
     pub async fn usage(&self) -> Result<Usage> {
         let storage_mib = self.stored_bytes().await?.div_ceil(1 << 20).try_into().unwrap_or(i64::MAX);
         let mut transaction = self.database.begin().await?;
-        let vms = self.count_vms(&mut transaction).await?;
-        let sandboxes = self.count(&mut transaction, COUNT_SANDBOXES).await?;
+        let vms = self.count_vms(&mut transaction, false).await?;
+        let sandboxes = sql(COUNT_SANDBOXES).bind(&self.project).bind(false).value(&mut transaction).await?;
         let templates = self.count(&mut transaction, COUNT_TEMPLATES).await?;
         transaction.commit().await.map(|()| Usage { sandboxes, templates, storage_mib, ..vms })
     }
@@ -31,8 +33,8 @@ impl ProjectCatalog {
     pub async fn excess(&self, demand: Demand) -> Result<Option<Excess>> {
         let quota = self.quota().await?;
         let mut transaction = self.database.begin().await?;
-        let excess = self.find_excess(&mut transaction, quota, demand).await?;
-        transaction.commit().await.map(|()| excess)
+        let used = self.count_with(&mut transaction, quota, demand).await?;
+        transaction.commit().await.map(|()| self.find_excess(quota, used, demand))
     }
 
     /// Reserves room for `demand`. `subject` is the ID that the sandbox or template has, or will have.
@@ -41,17 +43,41 @@ impl ProjectCatalog {
         subject: &Id,
         demand: Demand,
     ) -> Result<std::result::Result<Reservation, Excess>> {
+        let kind = match demand {
+            Demand::NewSandbox(shape) => Some(Kind::of(shape, true)),
+            Demand::Resume(shape) => Some(Kind::of(shape, false)),
+            Demand::Template | Demand::BuildVm(_) => None,
+        };
+        let kind = kind.filter(|_| self.database.is_shared());
         // Most projects have no quota, and their starts need not wait for a write. A build's VM has no other
         // record, so it always gets a row.
         let is_build = matches!(demand, Demand::BuildVm(_));
-        if !is_build && self.quota().await? == Quota::default() {
-            return Ok(Ok(Reservation::default()));
+        let quick = match kind {
+            Some(kind) => self.admit_by_lease(kind).await?,
+            None => (!is_build && self.quota().await? == Quota::default()).then(Reservation::default),
+        };
+        if let Some(reservation) = quick {
+            return Ok(Ok(reservation));
         }
+
         let mut transaction = self.database.begin().await?;
         let lock = sql("UPDATE quotas SET record = record WHERE project = $1 RETURNING record");
-        let quota = lock.bind(&self.project).records(&mut transaction).await?.pop();
-        if let Some(excess) = self.find_excess(&mut transaction, quota.unwrap_or_default(), demand).await? {
+        let quota = lock.bind(&self.project).records(&mut transaction).await?.pop().unwrap_or_default();
+        if let Some(kind) = kind
+            && let Some(reservation) = self.admit_by_headroom(kind, &mut transaction).await?
+        {
+            return transaction.commit().await.map(|()| Ok(reservation));
+        }
+        let shares_headroom = self.database.is_shared() && demand.shape().is_some();
+        if shares_headroom {
+            self.lock_headroom(&mut transaction).await?;
+        }
+        let used = self.count_with(&mut transaction, quota, demand).await?;
+        if let Some(excess) = self.find_excess(quota, used, demand) {
             return transaction.commit().await.map(|()| Err(excess));
+        }
+        if shares_headroom {
+            self.set_headroom(quota, used, &mut transaction).await?;
         }
         let (insert, delete) = match is_build {
             true => (INSERT_BUILD_VM, "DELETE FROM build_vms WHERE id = $1"),
@@ -73,50 +99,60 @@ impl ProjectCatalog {
         Ok(Ok(reservation))
     }
 
-    /// Sandboxes and templates are counted only if they have a limit, because there may be millions.
-    async fn find_excess(
-        &self,
-        transaction: &mut Transaction,
-        quota: Quota,
-        demand: Demand,
-    ) -> Result<Option<Excess>> {
+    /// Counts what the project would have with `demand`. Sandboxes and templates are counted only if they have a limit,
+    /// because there may be millions.
+    async fn count_with(&self, transaction: &mut Transaction, quota: Quota, demand: Demand) -> Result<Usage> {
+        let Some(Shape { vcpus, memory_mib, .. }) = demand.shape() else {
+            let is_limited = quota.templates.is_some();
+            let templates = if is_limited { self.count(transaction, COUNT_TEMPLATES).await? } else { 0 };
+            return Ok(Usage { templates: templates + 1, ..Usage::default() });
+        };
+        let mut used = self.count_vms(transaction, true).await?;
+        if quota.sandboxes.is_some() {
+            used.sandboxes = sql(COUNT_SANDBOXES).bind(&self.project).bind(true).value(transaction).await?;
+        }
+        used.vcpus += i64::from(vcpus);
+        used.memory_mib += i64::from(memory_mib);
+        used.builds += i64::from(matches!(demand, Demand::BuildVm(_)));
+        used.running += i64::from(matches!(demand, Demand::NewSandbox(_) | Demand::Resume(_)));
+        used.sandboxes += i64::from(matches!(demand, Demand::NewSandbox(_)));
+        Ok(used)
+    }
+
+    /// `used` includes `demand`.
+    fn find_excess(&self, quota: Quota, used: Usage, demand: Demand) -> Option<Excess> {
         let mut excesses = Vec::new();
         let mut check = |what, limit: Option<u32>, used: i64, asked: u32| {
-            if let Some(limit) = limit.filter(|limit| used + i64::from(asked) > i64::from(*limit)) {
+            if let Some(limit) = limit.filter(|limit| used > i64::from(*limit)) {
                 excesses.push(Excess { project: self.project.clone(), what, limit, asked });
             }
         };
+        match demand {
+            Demand::Template => check("templates and snapshots", quota.templates, used.templates, 1),
+            Demand::BuildVm(_) => check("running builds", quota.builds, used.builds, 1),
+            _ => check("running sandboxes", quota.running, used.running, 1),
+        }
         if let Some(Shape { vcpus, memory_mib, .. }) = demand.shape() {
-            let used = self.count_vms(transaction).await?;
-            match demand {
-                Demand::BuildVm(_) => check("running builds", quota.builds, used.builds, 1),
-                _ => check("running sandboxes", quota.running, used.running, 1),
-            }
             check("the vCPUs of running sandboxes and builds", quota.vcpus, used.vcpus, vcpus);
             let what = "the MiB of memory of running sandboxes and builds";
             check(what, quota.memory_mib, used.memory_mib, memory_mib);
         }
-        if matches!(demand, Demand::NewSandbox(_)) && quota.sandboxes.is_some() {
-            let used = self.count(transaction, COUNT_SANDBOXES).await?;
-            check("sandboxes, paused ones included", quota.sandboxes, used, 1);
+        if let Demand::NewSandbox(_) = demand {
+            check("sandboxes, paused ones included", quota.sandboxes, used.sandboxes, 1);
         }
-        if matches!(demand, Demand::Template) && quota.templates.is_some() {
-            let used = self.count(transaction, COUNT_TEMPLATES).await?;
-            check("templates and snapshots", quota.templates, used, 1);
-        }
-        Ok(excesses.into_iter().min_by_key(|excess| !excess.is_hopeless()))
+        excesses.into_iter().min_by_key(|excess| !excess.is_hopeless())
     }
 
     /// Counts the running sandboxes and build VMs, and sums their vCPUs and memory.
-    async fn count_vms(&self, transaction: &mut Transaction) -> Result<Usage> {
+    async fn count_vms(&self, transaction: &mut Transaction, with_leases: bool) -> Result<Usage> {
         let sums = sql("SELECT COUNT(*), COUNT(build), CAST(COALESCE(SUM(vcpus), 0) AS BIGINT), \
              CAST(COALESCE(SUM(memory_mib), 0) AS BIGINT) FROM ( \
              SELECT id, id AS build, vcpus, memory_mib FROM build_vms WHERE project = $1 UNION \
              SELECT id, NULL, vcpus, memory_mib FROM sandboxes WHERE project = $1 AND is_paused = FALSE UNION \
              SELECT subject, NULL, vcpus, memory_mib FROM reservations WHERE project = $1 AND vcpus IS NOT NULL \
-             ) AS running");
+             AND ($2 OR id <> subject)) AS running");
         let (all, builds, vcpus, memory_mib): (i64, i64, i64, i64) =
-            sums.bind(&self.project).rows(transaction).await?.pop().unwrap_or_default();
+            sums.bind(&self.project).bind(with_leases).rows(transaction).await?.pop().unwrap_or_default();
         Ok(Usage { running: all - builds, builds, vcpus, memory_mib, ..Usage::default() })
     }
 
@@ -129,7 +165,8 @@ const INSERT_BUILD_VM: &str =
     "INSERT INTO build_vms (id, project, node, vcpus, memory_mib) VALUES ($1, $2, $3, $4, $5)";
 const INSERT_RESERVATION: &str = "INSERT INTO reservations (id, project, node, vcpus, memory_mib, subject) VALUES ($1, $2, $3, $4, $5, $6)";
 const COUNT_SANDBOXES: &str = "SELECT (SELECT COUNT(*) FROM sandboxes WHERE project = $1) + COUNT(*) FROM reservations \
-    WHERE project = $1 AND vcpus IS NOT NULL AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = subject)";
+    WHERE project = $1 AND vcpus IS NOT NULL AND ($2 OR id <> subject) \
+    AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = subject)";
 const COUNT_TEMPLATES: &str = "SELECT (SELECT COUNT(*) FROM templates WHERE project = $1) + COUNT(*) FROM reservations \
     WHERE project = $1 AND vcpus IS NULL AND NOT EXISTS (SELECT 1 FROM templates WHERE id = subject)";
 

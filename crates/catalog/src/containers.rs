@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::database::{Statement, sql};
-use crate::{Catalog, Error, ProjectCatalog, Result, nanoseconds, parse};
+use crate::{Catalog, ProjectCatalog, Result, nanoseconds, parse};
 
 pub struct ContainerRow<R, S> {
     pub id: Id,
@@ -165,7 +165,7 @@ impl ProjectCatalog {
         let update = self
             .scoped("UPDATE containers SET name = $3 WHERE project = $1 AND id = $2 AND name IS NOT NULL");
         match update.bind(id).bind(name).run(&self.database).await {
-            Err(Error::Sql(sqlx::Error::Database(error))) if error.is_unique_violation() => Ok(false),
+            Err(error) if error.violation() == sqlx::error::ErrorKind::UniqueViolation => Ok(false),
             outcome => outcome,
         }
     }

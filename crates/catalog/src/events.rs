@@ -6,7 +6,7 @@ use aenv_types::{Id, Project, Reason, Sandbox, SandboxId, Size, State, TemplateI
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::database::{Transaction, sql};
+use crate::database::{Statement, sql};
 use crate::{Catalog, ProjectCatalog, Result, nanoseconds};
 
 #[derive(
@@ -77,16 +77,18 @@ impl LifecycleEvent {
         Id::derived(&[self.sandbox.as_str().as_bytes(), &self.running_since.as_nanosecond().to_le_bytes()])
     }
 
-    pub(crate) async fn add(&self, transaction: &mut Transaction) -> Result<()> {
+    /// The [followers](Statement::rows_with) of its change.
+    pub(crate) fn statements(&self) -> Result<Vec<Statement>> {
         let bind = |text| {
             sql(text).bind(&self.id).bind(&self.project).bind(self.kind.name()).bind(nanoseconds(self.at))
         };
-        let insert = bind("INSERT INTO events VALUES ($1, $2, $5, $3, $4, $6)").bind(&self.sandbox);
-        insert.bind(serde_json::to_string(self)?).run(&mut *transaction).await?;
+        let insert =
+            bind("INSERT INTO events SELECT $1, $2, $5, $3, $4, $6 FROM changed").bind(&self.sandbox);
         let owe = bind(
-            "INSERT INTO webhook_deliveries SELECT webhook, $1, 0, $4 FROM webhook_kinds WHERE project = $2 AND kind = $3",
+            "INSERT INTO webhook_deliveries SELECT webhook, $1, 0, $4 FROM changed, webhook_kinds \
+             WHERE project = $2 AND kind = $3",
         );
-        owe.run(transaction).await.map(drop)
+        Ok(vec![insert.bind(serde_json::to_string(self)?), owe])
     }
 }
 

@@ -37,6 +37,11 @@ impl Catalog {
         sql("SELECT name FROM facts WHERE name LIKE $1 || '%'").bind(prefix).column(&self.database).await
     }
 
+    /// Like [`Self::fact_names`], with their values.
+    pub async fn facts(&self, prefix: &'static str) -> Result<Vec<(String, String)>> {
+        sql("SELECT name, value FROM facts WHERE name LIKE $1 || '%'").bind(prefix).rows(&self.database).await
+    }
+
     /// Returns the first value that any node has proposed.
     pub async fn agree_on(&self, name: &str, proposal: &str) -> Result<String> {
         let agree = sql("INSERT INTO facts VALUES ($1, $2) \

@@ -5,6 +5,7 @@
 //! outlasts the record, because the root must still be ended after the record is deleted.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use aenv_store::Store;
 use aenv_types::{GcRoot, Id, Sandbox, Template};
@@ -43,6 +44,11 @@ impl ProjectCatalog {
 }
 
 impl Catalog {
+    /// Waits until the root of `record` that this node has staged is in the store. See [`Store::flush`].
+    pub async fn flush_root(&self, store: &Store, record: &Id, timeout: Duration) -> Result<()> {
+        Ok(store.flush_root(&root_id(&self.database, record).await?, timeout).await?)
+    }
+
     /// The ID that the root of `record` gets if this node adopts it.
     pub fn adopted_root_id(&self, record: &Id) -> Id {
         Id::derived(&[b"adopted root", self.node.as_str().as_bytes(), record.as_str().as_bytes()])

@@ -1,10 +1,12 @@
 //! Changing a record and its GC root together.
 //!
 //! A row in `intents` marks each such change. After a failure or a crash, the root is rewritten to match the record.
+//!
+//! A create and a resume need no intent, because a root that is wrong after their crash only keeps too much for a while.
 
 use aenv_store::Store;
 use aenv_sync::blocking;
-use aenv_types::{GcRoot, Holder, Id};
+use aenv_types::{GcRoot, Holder, Id, Sandbox};
 
 use crate::database::{Statement, sql};
 use crate::gc_roots::root_id;
@@ -78,6 +80,25 @@ impl ProjectCatalog {
 }
 
 impl Catalog {
+    /// Adds a running sandbox, after its root. If the record never comes, the root lapses after the sandbox's deadline,
+    /// unless [`Self::end_unrecorded_root`] ends it first.
+    pub async fn add_with_root(&self, store: &Store, sandbox: &Sandbox) -> Result<()> {
+        store.put_root(&sandbox.id, &sandbox.root())?;
+        self.add_sandbox(sandbox).await
+    }
+
+    /// For an ID that has neither a record nor an ending.
+    pub async fn end_unrecorded_root(&self, store: &Store, id: &Id) -> Result<()> {
+        let (store, id) = (store.clone(), id.clone());
+        blocking(move || match store.root(&id)? {
+            Some(root @ GcRoot { holder: Holder::RunningSandbox { .. }, .. }) => {
+                Ok(store.put_root(&id, &root.ended())?)
+            }
+            _ => Ok(()),
+        })
+        .await
+    }
+
     /// Repairs the GC roots that this node's last server was changing. No change may be under way.
     pub async fn recover(&self, store: &Store) -> Result<()> {
         let intents = sql("SELECT id, subject, project FROM intents WHERE node = $1").bind(&self.node);
@@ -125,7 +146,7 @@ mod tests {
 
     use super::*;
     use crate::tests::{SANDBOX_V1, open};
-    use aenv_types::{Sandbox, State};
+    use aenv_types::State;
 
     /// Drops `change` once it has reached `point`, as a crash would.
     async fn crash_in<F: Future>(change: impl FnOnce(oneshot::Sender<()>) -> F) {

@@ -81,6 +81,8 @@ impl Catalog {
     /// Returns whether there was such a key.
     pub async fn revoke_key(&self, name: &str) -> Result<bool> {
         let delete = sql("DELETE FROM api_keys WHERE name = $1").bind(name);
-        delete.run(&self.database).await
+        let existed = delete.run(&self.database).await?;
+        self.outwait_caches().await;
+        Ok(existed)
     }
 }

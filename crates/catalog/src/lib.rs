@@ -13,6 +13,7 @@ mod gc_roots;
 mod intents;
 mod jobs;
 mod keys;
+mod leases;
 mod lineage;
 mod merge;
 mod names;
@@ -34,9 +35,14 @@ mod volumes;
 mod webhooks;
 mod window;
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use aenv_types::{Id, NodeId};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
+use sqlx::error::ErrorKind;
+use tokio_postgres::error::SqlState;
 
 pub use crate::admission::Demand;
 pub use crate::builds::{Build, Line, Progress};
@@ -48,6 +54,7 @@ pub use crate::events::{EventQuery, LifecycleEvent, LifecycleKind};
 pub use crate::gc_roots::RecordRoot;
 pub use crate::jobs::{DueJob, JobState};
 pub use crate::keys::{Key, KeyHolder, is_key_shaped, new_secret};
+use crate::leases::Leases;
 pub use crate::lineage::Lineage;
 pub use crate::nodes::{Heartbeat, MembershipStatus};
 pub use crate::project::ProjectCatalog;
@@ -56,12 +63,16 @@ pub use crate::record_entries::{EntryKey, EntryKind, RecordEntry};
 pub use crate::requests::Claim;
 pub use crate::reservation::Reservation;
 pub use crate::storage::{Evicted, Hold, HoldKind, Shortfall};
-pub use crate::templates::TemplateQuery;
+pub use crate::templates::{Candidate, TemplateQuery};
 pub use crate::volume_edits::{Chunk, Edit, Inode, InodeKind, JournalEntry};
 pub use crate::volume_rows::VolumeRows;
 pub use crate::volumes::{KnownVolume, Volume};
 pub use crate::webhooks::Webhook;
 pub use crate::window::Window;
+
+/// How long a cluster's node may go on using a key or a quota that it has read. A change to one waits this long before it
+/// returns, so every request after that sees it.
+pub const CACHE_TIME: Duration = Duration::from_secs(1);
 
 /// The migrations, in order. A released one never changes, because its checksum is in every catalog.
 const MIGRATIONS: &[&str] = &[
@@ -78,6 +89,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/11.sql"),
     include_str!("../migrations/12.sql"),
     include_str!("../migrations/13.sql"),
+    include_str!("../migrations/14.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -91,7 +103,12 @@ pub enum Error {
     #[error("the cluster has {0} already, and it is another: delete one of the two")]
     Clash(String),
     #[error("catalog: {0}")]
-    Sql(#[source] sqlx::Error),
+    Sqlite(#[source] sqlx::Error),
+    #[error("catalog: {message}")]
+    Postgres { code: SqlState, message: String },
+    /// The settings do not fit the database.
+    #[error("the catalog cannot be used: {0}")]
+    Refused(String),
     #[error("catalog: a record is malformed: {0}")]
     Record(#[from] serde_json::Error),
     #[error("cannot store a record's root: {0}")]
@@ -104,7 +121,7 @@ impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         match error {
             sqlx::Error::PoolClosed => Self::Unavailable("the server is stopping".into()),
-            other => Self::Sql(other),
+            other => Self::Sqlite(other),
         }
     }
 }
@@ -112,11 +129,23 @@ impl From<sqlx::Error> for Error {
 impl Error {
     /// Explains the failure of a statement that names this node as an owner after the cluster has expelled it.
     fn unless_expelled(self) -> Self {
-        match self {
-            Self::Sql(sqlx::Error::Database(error)) if error.is_foreign_key_violation() => {
+        match self.violation() {
+            ErrorKind::ForeignKeyViolation => {
                 Self::Unavailable("this node was taken for dead, and is about to join again".into())
             }
-            other => other,
+            _ => self,
+        }
+    }
+
+    /// The kind of constraint that a statement broke.
+    fn violation(&self) -> ErrorKind {
+        match self {
+            Self::Sqlite(sqlx::Error::Database(error)) => error.kind(),
+            Self::Postgres { code, .. } if *code == SqlState::UNIQUE_VIOLATION => ErrorKind::UniqueViolation,
+            Self::Postgres { code, .. } if *code == SqlState::FOREIGN_KEY_VIOLATION => {
+                ErrorKind::ForeignKeyViolation
+            }
+            _ => ErrorKind::Other,
         }
     }
 }
@@ -124,6 +153,9 @@ impl Error {
 #[derive(Clone)]
 pub struct Catalog {
     database: Database,
+    /// For heartbeats, which must never wait behind other work.
+    reserved: Database,
+    leases: Arc<Leases>,
     /// The node that opened the catalog.
     node: NodeId,
     /// Identifies this run of the server. It is new at each start.
@@ -140,17 +172,29 @@ impl Catalog {
 
     /// A node owns nothing in a shared catalog before it has [joined](Self::join).
     pub async fn open(location: &Location, node: NodeId) -> Result<Self> {
-        let catalog = Self { database: Database::open(location, MIGRATIONS).await?, node, run: Id::random() };
+        let catalog = Self::on(Database::open(location, MIGRATIONS).await?, node);
         if let Location::File(_) = location {
             catalog.become_sole_node().await?;
         }
         Ok(catalog)
     }
 
+    fn on(database: Database, node: NodeId) -> Self {
+        Self { reserved: database.reserved(), database, leases: Arc::default(), node, run: Id::random() }
+    }
+
+    /// Returns once no node can be using what it read before this call. See [`CACHE_TIME`].
+    async fn outwait_caches(&self) {
+        if self.is_shared() {
+            // The nodes' clocks may run at slightly different rates.
+            tokio::time::sleep(CACHE_TIME + CACHE_TIME / 50).await;
+        }
+    }
+
     /// Opens the catalog as another node, on the same connections.
     #[cfg(test)]
     fn as_node(&self, node: NodeId) -> Self {
-        Self { database: self.database.clone(), node, run: Id::random() }
+        Self::on(self.database.clone(), node)
     }
 
     pub fn node(&self) -> &NodeId {

@@ -98,8 +98,9 @@ impl Catalog {
                 after = *last;
             }
         }
-        // These facts name the GC roots of adopted records.
-        let roots = sql("SELECT name, value FROM facts WHERE name LIKE 'root %'");
+        // These facts name the GC roots of adopted records, and hold projects' logins.
+        let roots =
+            sql("SELECT name, value FROM facts WHERE name LIKE 'root %' OR name LIKE 'project login %'");
         for (name, value) in roots.rows::<(String, String)>(&single.database).await? {
             let copy = sql("INSERT INTO facts VALUES ($1, $2) ON CONFLICT DO NOTHING");
             copy.bind(name).bind(value).run(&mut transaction).await?;
@@ -204,7 +205,7 @@ mod tests {
         let columns = sql("SELECT tables.name || '.' || columns.name \
              FROM sqlite_schema AS tables, pragma_table_info(tables.name) AS columns WHERE tables.type = 'table' \
              AND tables.name NOT IN ('_sqlx_migrations', 'nodes', 'facts', 'chores', 'uploads', 'reservations', 'intents', \
-             'build_vms', 'storage_locks', 'container_events', 'volume_outbox') \
+             'build_vms', 'storage_locks', 'container_events', 'volume_outbox', 'quota_headroom') \
              AND columns.name NOT IN ('node', 'staged_on', 'run') ORDER BY 1");
         let merged =
             |table: &'static Table| table.columns.iter().map(|(name, _)| format!("{}.{name}", table.name));

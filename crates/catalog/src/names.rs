@@ -23,11 +23,6 @@ impl ProjectCatalog {
         rows.bind(family).bind(&self.project).column(&self.database).await
     }
 
-    /// The caller must check that the template is public before it acts on the answer.
-    pub async fn owner_of_template(&self, id: &str) -> Result<Option<aenv_types::Project>> {
-        Ok(sql("SELECT project FROM templates WHERE id = $1").bind(id).ids(&self.database).await?.pop())
-    }
-
     pub async fn is_published(&self, family: &str) -> Result<bool> {
         let row = sql("SELECT EXISTS (SELECT 1 FROM published WHERE family = $1 AND project = $2)");
         row.bind(family).bind(&self.project).value(&self.database).await

@@ -4,7 +4,7 @@ use aenv_types::{Id, NodeId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::database::sql;
+use crate::database::{Database, Statement, sql};
 use crate::{Catalog, Result, parse};
 
 pub struct Heartbeat<T> {
@@ -47,7 +47,7 @@ impl Catalog {
         let beat = sql("INSERT INTO nodes VALUES ($1, $2, 0, $3) \
              ON CONFLICT (id) DO UPDATE SET beat = nodes.beat + 1, record = $3 WHERE nodes.run = $2 RETURNING beat");
         let beat = beat.bind(&self.node).bind(&self.run).bind(serde_json::to_string(report)?);
-        Ok(match beat.column::<i64>(&self.database).await?.pop() {
+        Ok(match beat.column::<i64>(&self.reserved).await?.pop() {
             None => MembershipStatus::Replaced,
             Some(0) => MembershipStatus::Readmitted,
             Some(_) => MembershipStatus::Member,
@@ -58,14 +58,30 @@ impl Catalog {
     pub async fn prolong(&self, report: &impl Serialize) -> Result<()> {
         let beat =
             sql("UPDATE nodes SET beat = beat + 1, record = $2 WHERE id = $1 AND run <> $3").bind(&self.node);
-        beat.bind(serde_json::to_string(report)?).bind(&self.run).run(&self.database).await.map(drop)
+        beat.bind(serde_json::to_string(report)?).bind(&self.run).run(&self.reserved).await.map(drop)
     }
 
     pub async fn heartbeats<T: DeserializeOwned>(&self) -> Result<Vec<Heartbeat<T>>> {
-        let read = |(node, count, report): (String, i64, String)| {
-            Ok(Heartbeat { node: parse(node)?, count, report: serde_json::from_str(&report).ok() })
-        };
-        sql("SELECT id, beat, record FROM nodes").rows(&self.database).await?.into_iter().map(read).collect()
+        read_heartbeats(sql("SELECT id, beat, record FROM nodes"), &self.database).await
+    }
+
+    /// Reads the heartbeats of up to `count` nodes: those whose IDs follow `after`, and then those from the start.
+    pub async fn heartbeats_after<T: DeserializeOwned>(
+        &self,
+        after: &NodeId,
+        count: u32,
+    ) -> Result<Vec<Heartbeat<T>>> {
+        let ring = sql("SELECT id, beat, record FROM ( \
+             SELECT * FROM (SELECT * FROM nodes WHERE id > $1 ORDER BY id LIMIT $2) AS later UNION ALL \
+             SELECT * FROM (SELECT * FROM nodes WHERE id <= $1 ORDER BY id LIMIT $2) AS earlier \
+             ) AS ring ORDER BY id <= $1, id LIMIT $2");
+        read_heartbeats(ring.bind(after).bind(count), &self.reserved).await
+    }
+
+    pub async fn heartbeats_of<T: DeserializeOwned>(&self, nodes: &[NodeId]) -> Result<Vec<Heartbeat<T>>> {
+        let mut query = sql("SELECT id, beat, record FROM nodes WHERE id");
+        query.push_in(nodes);
+        read_heartbeats(query, &self.database).await
     }
 
     pub async fn has_node(&self, node: &NodeId) -> Result<bool> {
@@ -112,6 +128,16 @@ impl Catalog {
         }
         Ok(())
     }
+}
+
+async fn read_heartbeats<T: DeserializeOwned>(
+    query: Statement,
+    database: &Database,
+) -> Result<Vec<Heartbeat<T>>> {
+    let read = |(node, count, report): (String, i64, String)| {
+        Ok(Heartbeat { node: parse(node)?, count, report: serde_json::from_str(&report).ok() })
+    };
+    query.rows(database).await?.into_iter().map(read).collect()
 }
 
 #[cfg(test)]
@@ -205,6 +231,17 @@ mod tests {
         assert!(target.expel(&silent.node, count_of(&silent).await).await.unwrap());
         assert!(matches!(silent.of(&built.project).add_template(&built).await, Err(Error::NotOwner)));
         assert_eq!(target.of(&built.project).template("app").await.unwrap(), None);
+    }
+
+    #[tokio::test]
+    async fn a_heartbeat_passes_a_queue_for_connections() {
+        let (_place, catalog) = open().await;
+        let mut held = Vec::new();
+        while catalog.is_shared() && held.len() < crate::database::MAX_CONNECTIONS {
+            held.push(catalog.database.begin().await.unwrap());
+        }
+        assert_eq!(catalog.beat(&()).await.unwrap(), MembershipStatus::Member);
+        assert_eq!(catalog.heartbeats_after::<()>(&catalog.node, 9).await.unwrap().len(), 1);
     }
 
     #[tokio::test]

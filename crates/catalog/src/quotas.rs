@@ -79,7 +79,9 @@ impl Catalog {
                     .bind(serde_json::to_string(&quota)?)
             }
         };
-        change.bind(project).run(&self.database).await.map(drop)
+        change.bind(project).run(&self.database).await?;
+        self.outwait_caches().await;
+        Ok(())
     }
 }
 

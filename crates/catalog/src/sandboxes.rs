@@ -3,7 +3,7 @@
 //! A record is changed only by the node that its row names. Each statement tests that itself, so a node that has
 //! lost a sandbox, and does not know it yet, can commit nothing.
 
-use aenv_types::{NodeId, Sandbox, SandboxId};
+use aenv_types::{Id, NodeId, Sandbox, SandboxId};
 use jiff::Timestamp;
 
 use crate::database::{Database, Statement, sql};
@@ -25,41 +25,37 @@ fn bind_row(sandbox: &Sandbox, statement: &'static str) -> Result<Statement> {
 }
 
 impl Catalog {
-    /// Adds a sandbox that this node owns.
+    /// Adds a sandbox that this node owns, and postpones the expiry of its template.
     pub async fn add_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
         let insert =
-            bind_row(sandbox, "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $11, $9, $10)")?;
-        self.write_sandbox(insert, sandbox, Some(LifecycleKind::Created))
-            .await
-            .map_err(Error::unless_expelled)
+            "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $11, $9, $10) RETURNING id";
+        let mut followers = LifecycleEvent::new(LifecycleKind::Created, sandbox).statements()?;
+        let used = sql(
+            "UPDATE templates SET used_at = $2 WHERE id = $1 AND used_at < $2 AND EXISTS (SELECT 1 FROM changed)",
+        );
+        followers.push(used.bind(&sandbox.settings.template).bind(Timestamp::now().as_second()));
+        let adding =
+            bind_row(sandbox, insert)?.bind(&self.node).rows_with::<(String,)>(followers, &self.database);
+        adding.await.map(drop).map_err(Error::unless_expelled)
     }
 
-    /// `event` is what the change is to the sandbox's user, if anything.
-    pub async fn update_sandbox(&self, sandbox: &Sandbox, event: Option<LifecycleKind>) -> Result<()> {
+    /// `event` is what the change is to the sandbox's user, if anything. Returns the ID of the sandbox's GC root.
+    pub async fn update_sandbox(&self, sandbox: &Sandbox, event: Option<LifecycleKind>) -> Result<Id> {
         let update = bind_row(
             sandbox,
             "UPDATE sandboxes SET record = $2, expires_at = $3, started_at = $4, is_paused = $5, project = $6, \
-             vcpus = $7, memory_mib = $8, access_token = $9, founder = $10 WHERE id = $1 AND node = $11",
+             vcpus = $7, memory_mib = $8, access_token = $9, founder = $10 WHERE id = $1 AND node = $11 \
+             RETURNING COALESCE((SELECT value FROM facts WHERE name = 'root ' || $1), $1)",
         )?;
-        self.write_sandbox(update, sandbox, event).await
-    }
-
-    async fn write_sandbox(
-        &self,
-        write: Statement,
-        sandbox: &Sandbox,
-        event: Option<LifecycleKind>,
-    ) -> Result<()> {
-        let write = write.bind(&self.node);
-        let Some(kind) = event else {
-            return write.run(&self.database).await?.then_some(()).ok_or(Error::NotOwner);
-        };
-        let mut transaction = self.database.begin().await?;
-        if !write.run(&mut transaction).await? {
-            return Err(Error::NotOwner);
-        }
-        LifecycleEvent::new(kind, sandbox).add(&mut transaction).await?;
-        transaction.commit().await
+        let followers =
+            event.map_or(Ok(Vec::new()), |kind| LifecycleEvent::new(kind, sandbox).statements())?;
+        let (root,) = update
+            .bind(&self.node)
+            .rows_with(followers, &self.database)
+            .await?
+            .pop()
+            .ok_or(Error::NotOwner)?;
+        crate::parse(root)
     }
 
     /// Adds a sandbox that has no owner, unless it exists or has ended. Returns whether it did.
@@ -78,6 +74,13 @@ impl Catalog {
              RETURNING record, node");
         let claimed = read(claim.bind(id).bind(&self.node), &self.database).await;
         claimed.map_err(Error::unless_expelled)?.pop().ok_or(Error::NotOwner)
+    }
+
+    /// Like [`Self::claim_sandbox`], but only if the sandbox has no owner.
+    pub async fn claim_if_unowned(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
+        let claim =
+            sql("UPDATE sandboxes SET node = $2 WHERE id = $1 AND node IS NULL RETURNING record, node");
+        Ok(read(claim.bind(id).bind(&self.node), &self.database).await.map_err(Error::unless_expelled)?.pop())
     }
 
     /// Gives a sandbox to `target`, or to whichever node claims it. All of its data must be in the store.

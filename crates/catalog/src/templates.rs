@@ -1,6 +1,6 @@
 //! Templates and their names. There may be millions, so every query here follows an index.
 
-use aenv_types::{ManifestId, NodeId, Source, Template, TemplateId};
+use aenv_types::{ManifestId, NodeId, Project, Source, Template, TemplateId};
 use jiff::Timestamp;
 
 use crate::database::{Statement, Transaction, sql};
@@ -9,6 +9,12 @@ use crate::names::move_names;
 use crate::{Catalog, Error, ProjectCatalog, Result, Window, nanoseconds};
 
 const BATCH: i64 = 1000;
+
+pub struct Candidate {
+    pub template: Template,
+    /// For another project's template, the published families that it may belong to.
+    pub published: Vec<String>,
+}
 
 #[derive(Default)]
 pub struct TemplateQuery {
@@ -89,9 +95,45 @@ impl ProjectCatalog {
 
     /// Finds a template by its ID or, if none has that ID, by its name.
     pub async fn template(&self, id_or_name: &str) -> Result<Option<Template>> {
-        let rows = sql("SELECT record, staged_on FROM templates WHERE project = $2 AND \
-             id IN ($1, (SELECT template FROM names WHERE project = $2 AND name = $1)) ORDER BY id = $1");
-        Ok(self.with_names(rows.bind(id_or_name).bind(&self.project)).await?.pop())
+        let mut found = self.candidates(&[id_or_name], &[(&self.project, id_or_name)]).await?;
+        found.retain(|it| it.template.project == self.project);
+        found.sort_by_key(|it| it.template.id.as_str() == id_or_name);
+        Ok(found.pop().map(|it| it.template))
+    }
+
+    /// Finds, in one statement, the templates that have any of `ids` or `names`. They may be other projects', which the
+    /// caller must leave out unless they are published.
+    pub async fn candidates(&self, ids: &[&str], names: &[(&Project, &str)]) -> Result<Vec<Candidate>> {
+        // Its family is that of its build, or its first name without the tag, or its ID. The caller picks the right one.
+        let mut query = sql("SELECT id, record, staged_on, name, published.family FROM templates \
+             LEFT JOIN names ON names.template = id LEFT JOIN published ON published.project = templates.project \
+             AND templates.project <> $1 AND (published.family IN (templates.family, id) \
+             OR published.family = substr(name, 1, CAST(length(published.family) AS INTEGER))) WHERE id IN (NULL")
+        .bind(&self.project);
+        for id in ids {
+            query.push(", ").push_value(*id);
+        }
+        for (project, name) in names {
+            query.push(", (SELECT template FROM names WHERE project = ").push_value(*project);
+            query.push(" AND name = ").push_value(*name).push(")");
+        }
+        query.push(") ORDER BY id, name");
+        let mut found: Vec<Candidate> = Vec::new();
+        type Text = Option<String>;
+        for (id, record, node, name, published) in
+            query.rows::<(String, String, Text, Text, Text)>(&self.database).await?
+        {
+            let mut own = match found.pop_if(|last| last.template.id.as_str() == id) {
+                Some(own) => own,
+                None => Candidate { template: serde_json::from_str(&record)?, published: Vec::new() },
+            };
+            own.template.staged_on = node.map(crate::parse).transpose()?;
+            own.template.names.extend(name);
+            own.template.names.dedup();
+            own.published.extend(published);
+            found.push(own);
+        }
+        Ok(found)
     }
 
     pub async fn templates(&self, wanted: TemplateQuery) -> Result<Vec<Template>> {

@@ -18,23 +18,19 @@ impl Catalog {
         sandbox.settings.clear_secrets();
         let ended = Ended { sandbox, termination };
         let id = &ended.sandbox.id;
-        let mut transaction = self.database.begin().await?;
-        let delete = sql("DELETE FROM sandboxes WHERE id = $1 AND node = $2").bind(id).bind(&self.node);
-        if !delete.run(&mut transaction).await? {
-            return Err(Error::NotOwner);
-        }
-        sql("INSERT INTO endings VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO UPDATE SET record = $2, ended_at = $5")
-            .bind(id)
-            .bind(serde_json::to_string(&ended)?)
-            .bind(&ended.sandbox.project)
-            .bind(nanoseconds(ended.sandbox.started_at))
-            .bind(nanoseconds(ended.termination.at))
-            .bind(&ended.sandbox.descent().founder)
-            .run(&mut transaction)
-            .await?;
+        let delete =
+            sql("DELETE FROM sandboxes WHERE id = $1 AND node = $2 RETURNING id").bind(id).bind(&self.node);
         let event = LifecycleEvent::new(LifecycleKind::Killed, &ended.sandbox);
-        LifecycleEvent { reason: Some(ended.termination.reason), ..event }.add(&mut transaction).await?;
-        transaction.commit().await
+        let mut followers =
+            LifecycleEvent { reason: Some(ended.termination.reason), ..event }.statements()?;
+        // SQLite needs the `WHERE` in order to parse the `ON`.
+        let insert = sql("INSERT INTO endings SELECT $1, $2, $3, $4, $5, $6 FROM changed WHERE TRUE \
+             ON CONFLICT (id) DO UPDATE SET record = $2, ended_at = $5");
+        let insert = insert.bind(id).bind(serde_json::to_string(&ended)?).bind(&ended.sandbox.project);
+        let insert =
+            insert.bind(nanoseconds(ended.sandbox.started_at)).bind(nanoseconds(ended.termination.at));
+        followers.push(insert.bind(&ended.sandbox.descent().founder));
+        delete.rows_with::<(String,)>(followers, &self.database).await?.pop().map(drop).ok_or(Error::NotOwner)
     }
 
     pub async fn ended(&self, id: &SandboxId) -> Result<Option<Ended>> {
@@ -42,11 +38,13 @@ impl Catalog {
         Ok(rows.records(&self.database).await?.pop())
     }
 
-    /// Deletes the endings from before this time, and their sandboxes' records.
+    /// Deletes the endings from before this time, and their sandboxes' records. In a cluster only the node with the lowest
+    /// ID finds any, or all would delete the same ones.
     pub async fn forget_terminations(&self, before: Timestamp) -> Result<()> {
         loop {
-            let old =
-                sql("SELECT record FROM endings WHERE ended_at < $1 LIMIT 100").bind(nanoseconds(before));
+            let old = sql("SELECT record FROM endings WHERE ended_at < $1 \
+                 AND NOT ($2 AND EXISTS (SELECT 1 FROM nodes WHERE id < $3)) LIMIT 100");
+            let old = old.bind(nanoseconds(before)).bind(self.is_shared()).bind(&self.node);
             let old: Vec<Ended> = old.records(&self.database).await?;
             if old.is_empty() {
                 return Ok(());

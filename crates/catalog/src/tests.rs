@@ -2,7 +2,6 @@
 
 use aenv_types::{Id, NodeId, Project, Template, TemplateId};
 use futures_util::future::join_all;
-use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::TempDir;
 
 use super::*;
@@ -22,13 +21,11 @@ async fn place() -> Place {
     let Ok(server) = std::env::var("AENV_TEST_POSTGRES") else {
         return Place { location: Location::File(directory.path().join("db")), directory };
     };
-    let (name, mut connection) = (
-        format!("test{}", Id::random()),
-        PgConnection::connect(&format!("{server}/postgres")).await.unwrap(),
-    );
+    let name = format!("test{}", Id::random());
+    let first = Location::Postgres(format!("{server}/postgres").parse().unwrap());
     // A locale in which text does not sort by its bytes.
     let create = format!("CREATE DATABASE {name} TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en-US'");
-    sqlx::raw_sql(AssertSqlSafe(create)).execute(&mut connection).await.unwrap();
+    sql(create.leak()).run(&Database::open(&first, &[]).await.unwrap()).await.unwrap();
     Place { directory, location: Location::Postgres(format!("{server}/{name}").parse().unwrap()) }
 }
 
@@ -79,7 +76,7 @@ async fn a_version_9_catalog_opens_whole_beside_its_own_server() {
 
     let catalog = Catalog::open(&place.location, id("n")).await.unwrap();
     let own = catalog.of(&Project::default());
-    assert_eq!(Catalog::inspect(&place.location).await.unwrap(), 12);
+    assert_eq!(Catalog::inspect(&place.location).await.unwrap(), 14);
     assert_eq!(catalog.own_sandboxes().await.unwrap().len(), 1);
     assert_eq!(catalog.access_tokens("").await.unwrap(), [("a".into(), "t".into())]);
     assert_eq!(own.template("app").await.unwrap().unwrap().id, id("a"));

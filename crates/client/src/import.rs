@@ -35,7 +35,7 @@ pub(super) async fn pull_with(
     let template = match LocalImage::open(reference).await? {
         Some(image) => upload(server, &image, name.unwrap_or(image.name.clone()), resources, bar).await?,
         None => {
-            let credentials = login::find(&reference.parse()?)?;
+            let credentials = login::find(&reference.parse::<aenv_image::Reference>()?.registry).await?;
             let request = Pull { reference: reference.into(), name, credentials, resources };
             server.post(&["aenv", "v1", "pulls"], &request).await?
         }

@@ -55,6 +55,8 @@ pub async fn run(home: &Path, command: Command, as_table: bool) -> Result<ExitCo
         WithDocker { command } => return docker::with_docker(&Credentials::find(home)?, &command).await,
         DockerSocket { path } => docker::serve_socket(&Credentials::find(home)?, &path).await?,
         Pull(request) => pull::command(&server()?, request).await?,
+        Login(request) => login::log_in(&server()?, request, as_table).await?,
+        Logout { registry } => login::log_out(&server()?, &registry).await?,
         Build(request) => print(&build::dockerfile(&server()?, request).await?)?,
         Template(TemplateCommand::Base { save: Some(file), .. }) => base::save(&file)?,
         Template(TemplateCommand::Base { from: Some(image), .. }) => {

@@ -98,9 +98,12 @@ pub(super) async fn export(server: &Connection, snapshot: &str, target: &str, in
         }
         None => {
             let reference: Reference = target.parse()?;
-            let plain_http_hosts = insecure.then(|| reference.registry.clone()).into_iter().collect();
-            let registries = Registries { plain_http_hosts, ..Registries::default() };
-            let login = login::find(&reference)?;
+            let registries = Registries {
+                insecure: insecure.then(|| reference.registry.clone()).into_iter().collect(),
+                certificates: Some(Registries::DOCKERS_CERTIFICATES.into()),
+                ..Registries::default()
+            };
+            let login = login::find(&reference.registry).await?;
             let export = download(server, snapshot).await?;
             progress::during("Pushing", export.push(&registries, &reference, login)).await?;
             export

@@ -3,14 +3,13 @@
 //! A node counts a peer's missed heartbeats only while it can reach the catalog itself, so an outage of the catalog
 //! expels nobody.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aenv_catalog::{Catalog, Heartbeat, MembershipStatus, Result};
+use aenv_catalog::{Catalog, MembershipStatus, Result};
 use aenv_store::SEGMENT;
 use aenv_sync::lock;
 use aenv_types::{Id, LayerId, Load, NodeId};
@@ -20,6 +19,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use crate::peer::{BEATS_IN_A_LEASE, Peer};
+use crate::view::{Scope, View, WINDOW};
 use crate::{Hop, Member, Need, Profile, Receipt, Report, Undelivered, key_hash, placement, seal};
 
 /// The shortest time between two refreshes, however many callers ask for one.
@@ -35,8 +35,7 @@ pub struct Cluster {
     is_open: AtomicBool,
     /// A value from the catalog, with which nodes prove to each other that they belong to the cluster.
     secret: String,
-    /// Every node, including this one.
-    peers: Mutex<HashMap<NodeId, Peer>>,
+    view: Mutex<View>,
     refreshed_at: tokio::sync::Mutex<Option<Instant>>,
     ownership_changed: Notify,
 }
@@ -44,7 +43,7 @@ pub struct Cluster {
 /// Renews the lease of this node's previous process, so that its VMs survive while the new one is still starting.
 /// The node gets no new work meanwhile.
 pub async fn hold_place(catalog: Catalog) -> Option<()> {
-    let own = catalog.heartbeats::<Report>().await.ok()?.into_iter().find(|it| it.node == *catalog.node())?;
+    let own = catalog.heartbeats_of::<Report>(std::slice::from_ref(catalog.node())).await.ok()?.pop()?;
     let report = Report { is_open: false, ..own.report? };
     loop {
         let _ = catalog.prolong(&report).await;
@@ -65,7 +64,7 @@ impl Cluster {
             load: Box::new(load),
             is_open: AtomicBool::new(false),
             secret,
-            peers: Mutex::default(),
+            view: Mutex::default(),
             refreshed_at: Default::default(),
             ownership_changed: Notify::new(),
         };
@@ -86,17 +85,17 @@ impl Cluster {
     /// Whether any node has `secret` as its own key. Nodes' keys differ while the operator is changing it.
     pub fn knows_key(&self, secret: &str) -> bool {
         let hash = key_hash(secret);
-        lock(&self.peers).values().any(|peer| peer.report.profile.key_hash == hash)
+        lock(&self.view).peers.values().any(|peer| peer.report.profile.key_hash == hash)
     }
 
     /// Suggests a node for a start. That node may still decline it.
     pub fn place(&self, need: &Need) -> Option<NodeId> {
-        placement::choose(&mut lock(&self.peers), need, &mut fastrand::Rng::new())
+        placement::choose(&mut lock(&self.view).peers, need, &mut fastrand::Rng::new())
     }
 
     /// The node that every node picks for `key`.
     pub fn home_of(&self, key: &[&[u8]]) -> Option<NodeId> {
-        placement::home_of(&lock(&self.peers), &Id::derived(key))
+        placement::home_of(&lock(&self.view).peers, &Id::derived(key))
     }
 
     /// Checks that `request` comes from a node, removes the proof from it, and returns what that node says about it.
@@ -110,9 +109,9 @@ impl Cluster {
         hop: &Hop,
         mut request: Request<Body>,
     ) -> std::result::Result<Response<Body>, Undelivered> {
-        let link = || lock(&self.peers).get(to).map(|peer| peer.link.clone());
+        let link = || lock(&self.view).peers.get(to).map(|peer| peer.link.clone());
         if link().is_none() {
-            let _ = self.refresh().await;
+            let _ = self.read(Scope::These(std::slice::from_ref(to))).await;
         }
         let Some(link) = link() else {
             return Err(Undelivered::Unsent(request.into()));
@@ -143,16 +142,29 @@ impl Cluster {
 
     /// The node then gets no new work until its next heartbeat.
     fn mark_unreachable(&self, node: &NodeId) {
-        lock(&self.peers).entry(node.clone()).and_modify(|peer| peer.is_unreachable = true);
+        lock(&self.view).peers.entry(node.clone()).and_modify(|peer| peer.is_unreachable = true);
     }
 
     /// Returns only if another server has started with this node's ID.
     pub async fn keep_beating(self: Arc<Self>) {
         let interval = self.lease() / BEATS_IN_A_LEASE;
-        let mut was_cut_off = false;
+        let expel = async {
+            loop {
+                tokio::time::sleep(interval).await;
+                let _ = self.expel_overdue().await;
+            }
+        };
+        tokio::select! {
+            () = self.beat_every(interval) => {}
+            () = expel => {}
+        }
+    }
+
+    async fn beat_every(&self, interval: Duration) {
+        let (mut was_cut_off, mut cursor) = (false, None);
         loop {
             tokio::time::sleep(interval).await;
-            match self.tick(interval).await {
+            match self.tick(interval, &mut cursor).await {
                 Ok(MembershipStatus::Replaced) => return,
                 Ok(_) if std::mem::take(&mut was_cut_off) => {
                     tracing::info!("the catalog answers again");
@@ -163,7 +175,7 @@ impl Cluster {
                     if !std::mem::replace(&mut was_cut_off, true) {
                         tracing::warn!("running sandboxes answer, but none can start or change: {error}");
                     }
-                    lock(&self.peers).values_mut().for_each(|peer| peer.silence = Duration::ZERO);
+                    lock(&self.view).forgive();
                 }
             }
         }
@@ -191,14 +203,16 @@ impl Cluster {
             report: peer.report.clone(),
             is_silent: peer.is_silent(),
         };
-        lock(&self.peers).iter().map(member).collect()
+        lock(&self.view).peers.iter().map(member).collect()
     }
 
-    /// Reads the heartbeats again, unless that was done a moment ago.
+    /// Reads the heartbeats of the nodes that could not be reached, unless that was done a moment ago.
     pub async fn refresh(&self) -> Result<()> {
         let mut refreshed_at = self.refreshed_at.lock().await;
         if refreshed_at.is_none_or(|when| when.elapsed() > REFRESH_INTERVAL) {
-            let outcome = self.read_peers().await;
+            let unreachable = |(id, peer): (&NodeId, &Peer)| peer.is_unreachable.then(|| id.clone());
+            let nodes = Vec::from_iter(lock(&self.view).peers.iter().filter_map(unreachable));
+            let outcome = self.read(Scope::These(&nodes)).await.map(drop);
             *refreshed_at = Some(Instant::now());
             return outcome;
         }
@@ -209,24 +223,25 @@ impl Cluster {
         Report { profile: self.profile.clone(), load: (self.load)(), is_open: self.is_open.load(Relaxed) }
     }
 
+    /// Reads every node's heartbeat, which in a large cluster is too much work to do regularly.
     pub async fn read_peers(&self) -> Result<()> {
-        let heartbeats = self.catalog.heartbeats::<Report>().await?;
-        let mut peers = lock(&self.peers);
-        let mut before = std::mem::take(&mut *peers);
-        for Heartbeat { node, count, report } in heartbeats {
-            let peer = match (before.remove(&node), report) {
-                (Some(known), _) if known.count == count => known,
-                (known, Some(report)) => Peer::new(report, count, known.map(|known| known.link)),
-                (_, None) => continue,
-            };
-            peers.insert(node, peer);
-        }
-        // A node that has left may have left builds behind.
-        if !before.is_empty() {
+        self.read(Scope::All).await.map(drop)
+    }
+
+    /// For a window, returns where the next one begins, unless this one has covered all nodes.
+    async fn read(&self, scope: Scope<'_>) -> Result<Option<NodeId>> {
+        let heartbeats = match scope {
+            Scope::All => self.catalog.heartbeats().await?,
+            Scope::These(nodes) => self.catalog.heartbeats_of(nodes).await?,
+            Scope::After(node) => self.catalog.heartbeats_after(node, WINDOW).await?,
+        };
+        let next = heartbeats.get(WINDOW as usize - 1).map(|last| last.node.clone());
+        for gone in lock(&self.view).update(&scope, heartbeats) {
+            // A node that has left may have left builds behind.
             self.ownership_changed.notify_one();
+            gone.link.close();
         }
-        before.into_values().for_each(|gone| gone.link.close());
-        Ok(())
+        Ok(next)
     }
 
     async fn beat(&self) -> Result<MembershipStatus> {
@@ -238,23 +253,26 @@ impl Cluster {
         Ok(status)
     }
 
-    async fn tick(&self, interval: Duration) -> Result<MembershipStatus> {
+    /// `cursor` is where the moving window begins.
+    async fn tick(&self, interval: Duration, cursor: &mut Option<NodeId>) -> Result<MembershipStatus> {
         let status = self.beat().await?;
-        lock(&self.peers).values_mut().for_each(|peer| peer.silence += interval);
-        self.read_peers().await?;
-        for (node, count) in self.overdue() {
-            if self.is_open.load(Relaxed) && self.catalog.expel(&node, count).await? {
-                tracing::warn!("the node {node} has been silent for its whole lease, and is taken for dead");
-                self.ownership_changed.notify_one();
-            }
+        lock(&self.view).now += interval;
+        if let Some(next) = self.read(Scope::After(self.id())).await? {
+            *cursor = self.read(Scope::After(cursor.as_ref().unwrap_or(&next))).await?;
         }
         Ok(status)
     }
 
-    /// The nodes whose lease has lapsed, each with the number of its last heartbeat.
-    fn overdue(&self) -> Vec<(NodeId, i64)> {
-        let peers = lock(&self.peers);
-        let overdue = peers.iter().filter(|(_, peer)| peer.silence >= peer.report.profile.lease);
-        overdue.map(|(id, peer)| (id.clone(), peer.count)).collect()
+    /// This is apart from the heartbeats, because it may wait for a connection or for locks.
+    async fn expel_overdue(&self) -> Result<()> {
+        let overdue = lock(&self.view).overdue();
+        for (node, count) in overdue.into_iter().filter(|_| self.is_open.load(Relaxed)) {
+            if self.catalog.expel(&node, count).await? {
+                tracing::warn!("the node {node} has been silent for its whole lease, and is taken for dead");
+                self.ownership_changed.notify_one();
+            }
+            self.read(Scope::These(&[node])).await?;
+        }
+        Ok(())
     }
 }

@@ -10,6 +10,7 @@ mod pinning;
 mod placement;
 mod report;
 mod seal;
+mod view;
 
 pub use crate::cluster::{Cluster, LAYERS_PATH, hold_place};
 pub use crate::link::{LEAVE_GRACE, Undelivered, relay_upgraded};
@@ -17,4 +18,4 @@ pub use crate::peer::Member;
 pub use crate::pinning::{connector, fingerprint};
 pub use crate::placement::Need;
 pub use crate::report::{Address, Profile, Report, key_hash};
-pub use crate::seal::{Hop, PEER_HEADER, Receipt};
+pub use crate::seal::{Found, Hop, PEER_HEADER, Receipt};

@@ -27,7 +27,9 @@ pub(crate) struct Peer {
     pub(crate) is_unreachable: bool,
     /// The number of its last heartbeat.
     pub(crate) count: i64,
-    /// How long ago that was, counting only the time in which this node could reach the catalog.
+    /// When this node first read that, by [`View::now`](crate::view::View::now).
+    pub(crate) heard_at: Duration,
+    /// For how long it is known to have sent none since.
     pub(crate) silence: Duration,
 }
 
@@ -42,7 +44,15 @@ impl Peer {
             }
         };
         let report = Arc::new(report);
-        Self { report, link, sent: 0, is_unreachable: false, count, silence: Duration::ZERO }
+        Self {
+            report,
+            link,
+            sent: 0,
+            is_unreachable: false,
+            count,
+            heard_at: Duration::ZERO,
+            silence: Duration::ZERO,
+        }
     }
 
     pub(crate) fn is_silent(&self) -> bool {

@@ -16,7 +16,7 @@ pub fn fingerprint(certificate: &CertificateDer<'_>) -> Id {
 
 /// With `None`, it takes any certificate.
 pub fn connector(expected: Option<Id>) -> Result<TlsConnector, Error> {
-    let provider = Arc::new(aenv_store::tls_provider());
+    let provider = Arc::new(aenv_tls::provider());
     let verifier = Arc::new(Pinned { expected, algorithms: provider.signature_verification_algorithms });
     let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     Ok(Arc::new(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth()).into())

@@ -77,7 +77,7 @@ fn room(peer: &Peer) -> i128 {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use std::time::Duration;
 
     use aenv_types::Memory;
@@ -91,7 +91,7 @@ mod tests {
     }
 
     /// Nodes named by their numbers, each with room for 100 starts unless `adjust` says otherwise.
-    fn nodes(count: usize, adjust: impl Fn(usize, &mut Report)) -> HashMap<NodeId, Peer> {
+    pub(crate) fn nodes(count: usize, adjust: impl Fn(usize, &mut Report)) -> HashMap<NodeId, Peer> {
         let node = |number: usize| {
             let profile = Profile {
                 name: String::new(),

@@ -4,15 +4,16 @@
 //! during an upgrade, so this construction cannot change.
 
 use aenv_catalog::KeyHolder;
-use aenv_types::{Id, NodeId, SandboxId};
+use aenv_types::{Id, NodeId, Sandbox, SandboxId, Template};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use hyper::header::HeaderValue;
 use hyper::{HeaderMap, Request};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use subtle::ConstantTimeEq;
 
 pub const PEER_HEADER: &str = "aenv-peer";
+const MAX_FOUND: usize = 16 << 10;
 
 /// What a node tells the next about a request.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -25,6 +26,29 @@ pub struct Hop {
     pub holder: Option<KeyHolder>,
     /// The sandbox and the port, if it is for a guest.
     pub guest: Option<(SandboxId, u16)>,
+    /// What the sender has read in order to place it, so that the next node need not read that again.
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "if_readable")]
+    pub found: Option<Found>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Found {
+    /// One that is in the store, and its names.
+    Template(Box<Template>, Vec<String>),
+    /// One that has no owner.
+    Sandbox(Box<Sandbox>),
+}
+
+impl Found {
+    /// Whether it is small enough for a header.
+    pub fn fits(&self) -> bool {
+        serde_json::to_vec(self).is_ok_and(|json| json.len() <= MAX_FOUND)
+    }
+}
+
+/// It may come from a node of a newer version.
+fn if_readable<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Found>, D::Error> {
+    Ok(serde_json::from_value(Deserialize::deserialize(json)?).ok())
 }
 
 /// What the reply to one request must carry.

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use aenv_api_types::{Changes, Resources};
 use aenv_build::READY_TIMEOUT;
-use aenv_cluster::Need;
+use aenv_cluster::{Found, Need};
 use aenv_guest_protocol::container::Spec;
 use aenv_machine::{Addition, LeftOut, PhaseTimer, Source};
 use aenv_types::{
     Egress, Ingress, NetworkRules, OnTimeout, Policy, Retention, Sandbox, SandboxId, Settings, Snapshot,
-    Start,
+    Start, Template,
 };
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
@@ -74,25 +74,42 @@ pub async fn create(
     record: impl Fn(&Created) -> Option<String> + Clone + Send + Sync + 'static,
 ) -> Result<Reply<Created>> {
     let route = project.route(&call);
-    // A rollout's snapshot may still be on its node alone.
-    let newest = if let Content::Changes(changes) = &new.content { &changes.snapshot } else { &new.template };
     let attempt = || async {
-        if route.has_peers()
-            && let Some(node) = route.place(need_of(project, newest).await?)
-        {
+        let template = match route.take_found() {
+            Some(Found::Template(template, names)) => Some(Template { names, ..*template }),
+            _ => project.templates.look_up_usable(&new.template).await?,
+        };
+        let need = match &new.content {
+            _ if !route.has_peers() => Need::default(),
+            // A rollout's snapshot may still be on its node alone.
+            Content::Changes(changes) => need_of(project, &changes.snapshot).await?,
+            _ => need_of_found(project, &new.template, template.as_ref()).await,
+        };
+        if let Some(node) = route.place(need) {
+            let stored = template.filter(|template| template.staged_on.is_none());
+            route.pass_on(stored.map(|it| Found::Template(it.clone().into(), it.names)));
             return route.forward(&node, &call).await;
         }
 
-        let starting = Box::pin(start_here(project.clone(), SandboxId::random(), new.clone()));
+        let starting = Box::pin(start_here(project.clone(), SandboxId::random(), new.clone(), template));
         // Only the node that starts the sandbox claims the key, so that the reply is recorded even if it gets lost.
         project.once(key.clone(), starting, record.clone()).await
     };
     route.retry(&call, attempt).await
 }
 
-pub(crate) async fn start_here(project: ProjectControl, id: SandboxId, new: NewSandbox) -> Result<Created> {
+/// `found` is the template, if the caller has found it.
+pub(crate) async fn start_here(
+    project: ProjectControl,
+    id: SandboxId,
+    new: NewSandbox,
+    found: Option<Template>,
+) -> Result<Created> {
     let mut timer = PhaseTimer::start();
-    let template = project.importer.take_or_pull(&new.template).await?;
+    let template = match found {
+        Some(template) => project.importer.take_for_sandbox(template).await?,
+        None => project.importer.take_or_pull(&new.template).await?,
+    };
     let additions = try_join_all(new.layers.iter().map(|layer| mount::addition(&project, layer))).await?;
     let volumes = volumes::mounts(&project, new.volumes).await?;
     project.check_egress(&new.network.egress.rules).await?;
@@ -251,13 +268,17 @@ fn files_for_container(snapshot: Snapshot, name: &str) -> Result<Snapshot> {
 
 /// What a node needs in order to start a sandbox from `template`.
 pub(crate) async fn need_of(project: &ProjectControl, template: &str) -> Result<Need> {
-    match project.templates.find_usable(template).await {
+    let found = project.templates.look_up_usable(template).await?;
+    Ok(need_of_found(project, template, found.as_ref()).await)
+}
+
+async fn need_of_found(project: &ProjectControl, name: &str, found: Option<&Template>) -> Need {
+    match found {
         // Any other node would have to wait until the template is uploaded.
-        Ok(found) if found.staged_on.is_some() => Ok(Need::preferring(found.staged_on)),
-        Ok(found) => Ok(need_for(&project.control.machines, &found.snapshot).await),
-        Err(aenv_template::Error::Catalog(error @ aenv_catalog::Error::Unavailable(_))) => Err(error.into()),
+        Some(found) if found.staged_on.is_some() => Need::preferring(found.staged_on.clone()),
+        Some(found) => need_for(&project.control.machines, &found.snapshot).await,
         // The name may be an image's. All creates from it go to the same node, which pulls it once.
-        Err(_) => Ok(Need::preferring(project.home_of(template))),
+        None => Need::preferring(project.home_of(name)),
     }
 }
 

@@ -1,4 +1,4 @@
-//! API keys. Every request looks its key up in the catalog, so a revocation takes effect at once on every node.
+//! API keys. A revocation holds on every node by the time that it returns.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};

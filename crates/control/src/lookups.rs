@@ -3,11 +3,11 @@
 //! Looking up a key or a sandbox takes constant time, but the catalog has few connections, and a flood of such lookups
 //! would fill their queue. So they wait here, and only a few at a time compete with known callers' queries.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use aenv_catalog::{Catalog, Key};
+use aenv_catalog::{CACHE_TIME, Catalog, Key};
 use aenv_sync::lock;
 use aenv_types::Id;
 use tokio::sync::Semaphore;
@@ -19,8 +19,9 @@ const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Lookups {
     permits: Semaphore,
-    /// Hashes of the keys that were valid at their last lookup. They skip the queue, but not the lookup.
-    valid_keys: Mutex<HashSet<Id>>,
+    /// The keys that were valid at their last lookup, and when that began, by their hashes. They skip the queue. In a
+    /// cluster they also skip the lookup for a moment.
+    valid_keys: Mutex<HashMap<Id, (Instant, Key)>>,
 }
 
 impl Default for Lookups {
@@ -42,11 +43,18 @@ impl Lookups {
             return Ok(None);
         }
         let hash = Id::derived(&[secret.as_bytes()]);
-        let was_valid = lock(&self.valid_keys).contains(&hash);
-        let lookup = catalog.key_with_secret(secret);
-        let key = if was_valid { lookup.await? } else { self.run(lookup).await?? };
-        match key {
-            Some(_) => lock(&self.valid_keys).insert(hash),
+        let last = lock(&self.valid_keys).get(&hash).cloned();
+        let lookup = async { (Instant::now(), catalog.key_with_secret(secret).await) };
+        let (began, key) = match last {
+            Some((began, key)) if catalog.is_shared() && began.elapsed() < CACHE_TIME => {
+                return Ok(Some(key));
+            }
+            Some(_) => lookup.await,
+            None => self.run(lookup).await?,
+        };
+        let key = key?;
+        match &key {
+            Some(key) => lock(&self.valid_keys).insert(hash, (began, key.clone())),
             None => lock(&self.valid_keys).remove(&hash),
         };
         Ok(key)

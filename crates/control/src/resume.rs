@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use aenv_api_types::Resources;
+use aenv_cluster::Found;
 use aenv_machine::PhaseTimer;
 use aenv_sandbox::Connected;
 use aenv_types::{Keep, OnTimeout, Sandbox, SandboxId, State};
@@ -37,9 +38,13 @@ pub async fn resume(
     let route = project.route(&call);
     let attempt = || async {
         let mut timer = PhaseTimer::start();
-        let sandbox = project.sandboxes.get(id).await?;
+        let sandbox = match route.take_found() {
+            Some(Found::Sandbox(sandbox)) if sandbox.id == *id => *sandbox,
+            _ => project.sandboxes.get(id).await?,
+        };
         // In a cluster, a paused sandbox that is whole in the store has no owner, so this places it like a new one.
         if let Some(node) = route.node_for(&sandbox, true).await {
+            route.pass_on(sandbox.node.is_none().then(|| Found::Sandbox(sandbox.into())));
             return route.forward(&node, &call).await;
         }
         timer.end("catalog");
@@ -50,11 +55,12 @@ pub async fn resume(
         // The restore claims the sandbox in the catalog. If another node was quicker, this attempt is misrouted, and
         // the next one finds that node as the owner.
         let was_resized = resize(project, &sandbox, options).await?;
+        let sandboxes = project.sandboxes.knowing(&sandbox);
         let connected = if must_be_paused {
-            let resumed = project.sandboxes.resume(id, timeout, keep, &mut timer).await;
+            let resumed = sandboxes.resume(id, timeout, keep, &mut timer).await;
             resumed.map(|sandbox| Connected { sandbox, was_restored: true })
         } else {
-            project.sandboxes.connect(id, timeout, keep, &mut timer).await
+            sandboxes.connect(id, timeout, keep, &mut timer).await
         };
         if connected.is_err() && was_resized {
             project.sandboxes.set_size(id, sandbox.settings.shape, sandbox.settings.size).await?;

@@ -37,7 +37,7 @@ impl Authority {
         };
         let (certificate, key) = sign().map_err(io::Error::other)?;
         let key = PrivatePkcs8KeyDer::from(key.serialize_der());
-        let builder = ServerConfig::builder_with_provider(aenv_store::tls_provider().into());
+        let builder = ServerConfig::builder_with_provider(aenv_tls::provider().into());
         let mut config = builder
             .with_safe_default_protocol_versions()
             .and_then(|it| it.with_no_client_auth().with_single_cert(vec![certificate.into()], key.into()))

@@ -14,7 +14,7 @@ use crate::os;
 pub(crate) const ROOT: &str = "/sys/fs/cgroup";
 const LEAF: &str = "init";
 const SHOWN_QUOTA: &str = "/dev/.cpu.max";
-const CGROUP2_MAGIC: u64 = 0x6367_7270;
+const CGROUP2_MAGIC: rustix::fs::FsWord = 0x6367_7270;
 
 pub(crate) fn enter() -> io::Result<()> {
     // Without the option, each process that joins a container's group would wait for an RCU grace period.
@@ -49,7 +49,7 @@ pub(crate) fn show_size(memory_bytes: u64) -> io::Result<()> {
         // The quota is only shown. A task that is on a CPU when the VM pauses is charged for the whole pause, and a
         // real quota would then stop the agent and all the others for as long again.
         match file("cpu.max") {
-            Some(file) if rustix::fs::statfs(&file)?.f_type as u64 == CGROUP2_MAGIC => {
+            Some(file) if rustix::fs::statfs(&file)?.f_type == CGROUP2_MAGIC => {
                 rustix::mount::mount_bind(SHOWN_QUOTA, file)?;
             }
             // An earlier size has put the stand-in there.

@@ -1,5 +1,6 @@
 //! The host's package manager, on Debian and Ubuntu alike.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -64,13 +65,53 @@ pub fn distribution_sources() -> Result<(String, Vec<String>)> {
     let format = "$(ORIGIN) deb $(REPO_URI) $(RELEASE) $(COMPONENT)";
     let query = ["indextargets", "--format", format, "Created-By: Packages"];
     let targets = String::from_utf8(run(tool("apt-get").args(query))?)?;
-    let own = targets
-        .lines()
-        .filter_map(|line| line.strip_prefix("Debian ").or_else(|| line.strip_prefix("Ubuntu ")));
-    let mut sources: Vec<String> =
-        own.filter(|line| line.starts_with("deb ") && line.ends_with(" main")).map(Into::into).collect();
-    sources.sort();
-    sources.dedup();
+    let sources = sources_for_guests(&targets, |list| std::fs::read_to_string(list).ok());
     ensure!(!sources.is_empty(), "apt has no Debian or Ubuntu sources: check `apt-get update`");
     Ok((codename, sources))
+}
+
+/// Each line of `targets` is an origin and a source with one component. `read` gives the content of a file.
+fn sources_for_guests(targets: &str, read: impl Fn(&str) -> Option<String>) -> Vec<String> {
+    let mut components = BTreeMap::<_, BTreeSet<_>>::new();
+    for line in targets.lines() {
+        let [origin @ ("Debian" | "Ubuntu"), "deb", url, release, component] =
+            Vec::from_iter(line.split(' '))[..]
+        else {
+            continue;
+        };
+        // Cloud images name a file that lists their mirrors, and a guest lacks that file.
+        let list = url.strip_prefix("mirror+file:").and_then(|list| read(list.trim_end_matches('/')));
+        let mut mirrors =
+            list.iter().flat_map(|list| list.lines()).flat_map(|line| line.split_whitespace().next());
+        let url = mirrors.find(|mirror| mirror.starts_with("http")).unwrap_or(url);
+        let own = components.entry(format!("deb {url} {release}")).or_default();
+        own.insert(component);
+        // Ubuntu's own image has this, and much of Python is in it.
+        own.extend((origin == "Ubuntu").then_some("universe"));
+    }
+    components
+        .into_iter()
+        .map(|(source, all)| format!("{source} {}", Vec::from_iter(all).join(" ")))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guest_gets_every_component_and_no_file_of_the_hosts() {
+        let targets = "Debian deb mirror+file:/etc/apt/mirrors/debian.list/ bookworm main\n\
+            Debian deb mirror+file:/etc/apt/mirrors/debian.list/ bookworm contrib\n\
+            Docker deb https://other.test/ bookworm stable\n\
+            Ubuntu deb http://ubuntu.test/ noble main";
+        let read = |path: &str| {
+            (path == "/etc/apt/mirrors/debian.list")
+                .then(|| "# why\r\nhttps://debian.test\tpriority:1\r\n".into())
+        };
+        assert_eq!(
+            sources_for_guests(targets, read),
+            ["deb http://ubuntu.test/ noble main universe", "deb https://debian.test bookworm contrib main"]
+        );
+    }
 }

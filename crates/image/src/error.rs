@@ -9,7 +9,9 @@ pub enum Error {
     NotFound(String),
     /// The registry wants other credentials. Many registries also answer this way for an image that does not exist.
     Denied(String),
-    /// The registry is unreachable or failed.
+    /// The registry cannot be reached or is overloaded, so a later attempt may succeed.
+    Unavailable(String),
+    /// The registry failed in a way that will last.
     Registry(String),
     /// This host failed.
     #[error(transparent)]
@@ -26,9 +28,14 @@ impl From<reqwest::Error> for Error {
         if let Some(query) = error.url().and_then(reqwest::Url::query) {
             causes = causes.replace(&format!("?{query}"), "");
         }
-        Self::Registry(format!(
-            "cannot reach the registry: {causes}; check the address, and list a plain-HTTP one in --insecure-registry"
-        ))
+        if aenv_tls::is_rejection(&error) {
+            let host = error.url().map_or("HOST", reqwest::Url::authority);
+            return Self::Registry(format!(
+                "TLS with the registry failed: {causes}; put its authority in /etc/docker/certs.d/{host}/ca.crt, or \
+                 list it in --insecure-registry"
+            ));
+        }
+        Self::Unavailable(format!("cannot reach the registry: {causes}; check the address, or try again"))
     }
 }
 

@@ -16,7 +16,9 @@ pub use digest::Digest;
 pub use error::{Error, Result};
 pub use local::{LocalImage, LocalLayer};
 pub use oci::{Overlaybd, Recipe, Settings};
-pub use reference::{Reference, has_host};
-pub use registry::{Credentials, Export, Registries, Registry, http_client};
+pub use reference::{Reference, has_host, parse_registry};
+pub use registry::{
+    AwsKeys, Credentials, DocumentCache, Export, Login, Registries, Registry, docker_login, http_client,
+};
 #[cfg(feature = "store")]
 pub use {convert::Converter, registry::RegistryBlobs};

@@ -21,6 +21,21 @@ pub fn has_host(name: &str) -> bool {
     name.split_once('/').is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost")
 }
 
+/// Reads a registry's name as `docker login` takes it, and returns it as a [`Reference`] has it.
+pub fn parse_registry(text: &str) -> Result<String> {
+    let host = host_of(text.trim());
+    let reference = format!("{host}/app").parse::<Reference>().ok().filter(|_| has_host(&format!("{host}/")));
+    reference.map(|reference| reference.registry).ok_or_else(|| {
+        Error::Invalid(
+            "that is no registry's name: write one like docker.io or registry.example.com:5000".into(),
+        )
+    })
+}
+
+pub(crate) fn host_of(url: &str) -> &str {
+    url.rsplit("://").next().and_then(|rest| rest.split('/').next()).unwrap_or(url)
+}
+
 impl FromStr for Reference {
     type Err = Error;
 
@@ -33,7 +48,7 @@ impl FromStr for Reference {
             name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
         let name = name.to_ascii_lowercase();
         let (registry, path) = match name.split_once('/') {
-            Some(("index.docker.io", path)) => (DOCKER_HUB, path),
+            Some(("index.docker.io" | "registry-1.docker.io", path)) => (DOCKER_HUB, path),
             Some((host, path)) if has_host(&name) => (host, path),
             _ => (DOCKER_HUB, name.as_str()),
         };
@@ -66,6 +81,10 @@ impl Reference {
         let full = self.to_string();
         let Some(on_hub) = full.strip_prefix("docker.io/") else { return full };
         on_hub.strip_prefix("library/").filter(|name| !name.contains('/')).unwrap_or(on_hub).into()
+    }
+
+    pub fn has_digest(&self) -> bool {
+        self.digest.is_some()
     }
 
     /// The full name, without its tag or digest.

@@ -15,6 +15,7 @@ mod forwarding;
 mod namespace;
 mod network;
 mod other_firewalls;
+mod probe;
 mod slot;
 mod uplink;
 
@@ -23,5 +24,5 @@ pub use crate::conntrack::{forget_connections, reset_connections};
 pub use crate::firewall::{Firewall, MAX_REFUSED, NetworkConfig, PROXY_PORT, SandboxRules, refused_packets};
 pub use crate::namespace::{Namespace, TAP};
 pub use crate::network::{Network, check_support};
-pub use crate::other_firewalls::check_forwarding;
+pub use crate::probe::{check_forwarding, check_unknown_firewalls};
 pub use crate::uplink::traffic;

@@ -98,7 +98,11 @@ impl Network {
         self.state().is_closed = true;
         other_firewalls::remove_rules(table);
         firewall::apply(&format!("add table ip {table}\ndelete table ip {table}\n"))?;
-        if firewall::has_host_tables()? { Ok(()) } else { Restricted::find()?.disable() }
+        if firewall::has_host_tables()? {
+            return Ok(());
+        }
+        other_firewalls::leave_firewalld();
+        Restricted::find()?.disable()
     }
 
     pub fn config(&self) -> &NetworkConfig {
@@ -111,6 +115,12 @@ impl Network {
         blocking(move || uplink::join(&namespace, group)).await?;
         self.0.has_connected.store(true, Ordering::Relaxed);
         Ok(())
+    }
+
+    /// Gives `namespace` rules and an uplink, for a check of the host.
+    pub(crate) fn join(&self, namespace: &Namespace, ranges: &Ranges) -> io::Result<()> {
+        self.0.firewall.sandbox_rules(ranges).install(namespace)?;
+        uplink::join(namespace, self.0.group)
     }
 
     async fn run(&self, operation: fn(&Self) -> io::Result<()>) {
@@ -170,10 +180,5 @@ pub fn check_support() -> io::Result<()> {
     let sandbox = Namespace::create()?;
     let network = host.enter(|| Network::open(0, NetworkConfig::default()))?;
     let judged = Targets::of(&[Destination::everywhere()]);
-    network
-        .0
-        .firewall
-        .sandbox_rules(&Ranges { judged, captures_dns: true, ..Ranges::default() })
-        .install(&sandbox)?;
-    host.enter(|| uplink::join(&sandbox, network.0.group))
+    host.enter(|| network.join(&sandbox, &Ranges { judged, captures_dns: true, ..Ranges::default() }))
 }

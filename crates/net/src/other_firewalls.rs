@@ -2,60 +2,136 @@
 
 use std::io;
 
-use aenv_host::{run, tool};
+use aenv_guest_protocol::netlink::{DUMP, Netlink, text};
+use aenv_host::{find_program, run, tool};
 use serde_json::Value;
 
 use crate::slot::PREFIX;
 
-/// Docker and ufw make iptables drop forwarded packets by default, so this adds rules that accept the guests'.
-/// They come last, so the operator's rules take precedence.
+/// The firewalld zone that forwards all. Our own table still keeps guests from the host.
+const ZONE: &str = "--zone=trusted";
+
+/// Lets guests' packets past iptables and firewalld. `label` marks the rules.
 pub(crate) fn allow_guests(label: &str) {
-    if !iptables(&["--list-rules", "FORWARD"]).is_ok_and(|rules| rules.starts_with(b"-P FORWARD DROP")) {
-        return;
-    }
-    for side in ["-i", "-o"] {
-        if let Err(error) = edit("--check", side, label).or_else(|_| edit("--append", side, label)) {
-            tracing::warn!("guests will reach nothing: {error}");
-        }
+    let outcomes = iptables_programs().map(|program| allow_in_iptables(program, label));
+    for error in outcomes.chain([allow_in_firewalld()]).filter_map(Result::err) {
+        tracing::warn!("guests may reach nothing: {error}");
     }
 }
 
+/// Errors are ignored, because most hosts have no such rule.
 pub(crate) fn remove_rules(label: &str) {
-    // Errors are ignored, because most hosts have no such rule, or no iptables.
-    let _ = edit("--delete", "-i", label).and(edit("--delete", "-o", label));
+    for program in iptables_programs() {
+        let _ = edit(program, &["--delete", "FORWARD"], "-i", label).and(edit(
+            program,
+            &["--delete", "FORWARD"],
+            "-o",
+            label,
+        ));
+    }
 }
 
-fn edit(verb: &str, side: &str, label: &str) -> io::Result<Vec<u8>> {
-    let guests = format!("{PREFIX}+");
-    iptables(&[verb, "FORWARD", side, &guests, "-m", "comment", "--comment", label, "-j", "ACCEPT"])
+/// For the last server on the host.
+pub(crate) fn leave_firewalld() {
+    if firewalld_knows_guests() == Some(true) {
+        let _ = run(tool("firewall-cmd").args([ZONE, &format!("--remove-interface={PREFIX}+")]));
+    }
 }
 
-fn iptables(arguments: &[&str]) -> io::Result<Vec<u8>> {
-    run(tool("iptables").arg("--wait").args(arguments))
+/// The kernel applies the legacy tables too, if it has any, whichever kind `iptables` is.
+fn iptables_programs() -> impl Iterator<Item = &'static str> {
+    let has_legacy = std::fs::read_to_string("/proc/thread-self/net/ip_tables_names")
+        .is_ok_and(|it| it.contains("filter"));
+    let usual = if find_program("iptables-nft").is_some() { "iptables-nft" } else { "iptables" };
+    [usual].into_iter().chain(has_legacy.then_some("iptables-legacy")).filter(|it| find_program(it).is_some())
 }
 
-/// Fails if a native nftables table drops forwarded packets and lacks rules for our interfaces in both directions.
-pub fn check_forwarding() -> io::Result<()> {
-    let ruleset = run(tool("nft").args(["--json", "--terse", "list", "ruleset"]))?;
-    let ruleset: Value = serde_json::from_slice(&ruleset)?;
-    let items = |kind| ruleset["nftables"].as_array().into_iter().flatten().map(move |item| &item[kind]);
-    let drops = |chain: &&Value| {
-        chain["hook"] == "forward"
-            && chain["policy"] == "drop"
-            && chain["family"] != "ip6"
-            && chain["name"] != "FORWARD"
-    };
-    for table in items("chain").filter(drops).map(|chain| &chain["table"]) {
-        let rules: Vec<_> =
-            items("rule").filter(|rule| rule["table"] == *table).map(Value::to_string).collect();
-        let names =
-            |side| rules.iter().any(|rule| rule.contains(side) && rule.contains(&format!("{PREFIX}*")));
-        if !(names("iifname") && names("oifname")) {
-            return Err(io::Error::other(format!(
-                "the nftables table {table} drops forwarded packets, so guests reach nothing: add \
-                 `iifname \"{PREFIX}*\" accept` and `oifname \"{PREFIX}*\" accept` to its forward chain"
-            )));
+fn allow_in_iptables(program: &str, label: &str) -> io::Result<()> {
+    let Ok(listing) = run(tool(program).args(["--wait", "--list-rules", "FORWARD"])) else { return Ok(()) };
+    let listing = String::from_utf8_lossy(&listing);
+    for side in ["-o", "-i"] {
+        if let Some(position) = position_for(&listing, side, label) {
+            // It may be there already, behind the rule that refuses all.
+            let _ = edit(program, &["--delete", "FORWARD"], side, label);
+            edit(program, &["--insert", "FORWARD", &position.to_string()], side, label)?;
         }
     }
     Ok(())
+}
+
+/// Where our rule for `side` must be inserted, unless it is not needed. That is just before the chain refuses all that is
+/// left, so the operator's other rules take precedence.
+fn position_for(listing: &str, side: &str, label: &str) -> Option<usize> {
+    let rules = Vec::from_iter(listing.lines().filter_map(|line| line.strip_prefix("-A FORWARD ")));
+    let refuses_all = |rule: &&str| {
+        let commented =
+            rule.strip_prefix("-m comment ").and_then(|rest| rest.rfind("-j ").map(|at| &rest[at..]));
+        ["-j DROP", "-j REJECT", "-j ufw-reject-forward"]
+            .iter()
+            .any(|it| commented.unwrap_or(rule).starts_with(it))
+    };
+    let end = rules
+        .iter()
+        .position(refuses_all)
+        .or(listing.starts_with("-P FORWARD DROP").then_some(rules.len()))?;
+    (!rules[..end].iter().any(|rule| rule.starts_with(side) && rule.contains(label))).then_some(end + 1)
+}
+
+fn edit(program: &str, command: &[&str], side: &str, label: &str) -> io::Result<Vec<u8>> {
+    let rule = [side, &format!("{PREFIX}+"), "-m", "comment", "--comment", label, "-j", "ACCEPT"];
+    run(tool(program).arg("--wait").args(command).args(rule))
+}
+
+/// This lasts until firewalld reloads, and changes none of its files.
+fn allow_in_firewalld() -> io::Result<()> {
+    match firewalld_knows_guests() {
+        Some(false) => {
+            run(tool("firewall-cmd").args([ZONE, &format!("--add-interface={PREFIX}+")])).map(drop)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// `None` if firewalld has no rules. This uses netlink, because it is called too often to run `firewall-cmd`.
+fn firewalld_knows_guests() -> Option<bool> {
+    const GET_RULE: u16 = 0xA07;
+    const INET: [u8; 4] = [1, 0, 0, 0];
+    const TABLE: u16 = 1;
+    let rules = Netlink::netfilter()
+        .ok()?
+        .request(GET_RULE, DUMP, &[&INET[..], &text(TABLE, "firewalld")].concat())
+        .ok()?;
+    let names_guests = |rule: &Vec<u8>| rule.windows(PREFIX.len()).any(|it| it == PREFIX.as_bytes());
+    (!rules.is_empty()).then(|| rules.iter().any(names_guests))
+}
+
+/// The tables besides ours that see forwarded packets, as `nft` names them.
+pub(crate) fn forwarding_tables() -> io::Result<Vec<String>> {
+    let chains: Value = serde_json::from_slice(&run(tool("nft").args(["--json", "list", "chains"]))?)?;
+    let chains = chains["nftables"].as_array().into_iter().flatten().map(|item| &item["chain"]);
+    let forwarding = chains.filter(|chain| chain["hook"] == "forward" && chain["family"] != "ip6");
+    let name =
+        |chain: &Value| Some((chain["family"].as_str()?.to_owned(), chain["table"].as_str()?.to_owned()));
+    let others = forwarding.filter_map(name).filter(|(_, table)| !table.starts_with(PREFIX));
+    Ok(others.map(|(family, table)| format!("{family} {table}")).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_rule_goes_just_before_whatever_refuses_all() {
+        let ours = "-i aenv+ -m comment --comment own -j ACCEPT";
+        for (policy, rules, expected) in [
+            ("ACCEPT", vec!["-d 192.0.2.1/32 -j DROP"], None),
+            ("DROP", vec!["-j DOCKER-USER"], Some(2)),
+            ("DROP", vec![ours], None),
+            ("ACCEPT", vec!["-j mine", "-j REJECT --reject-with icmp-host-prohibited", ours], Some(2)),
+            ("ACCEPT", vec![r#"-m comment --comment "the rest" -j DROP"#], Some(1)),
+        ] {
+            let listing = format!("-P FORWARD {policy}\n-A FORWARD {}", rules.join("\n-A FORWARD "));
+            assert_eq!(position_for(&listing, "-i", "own"), expected, "{listing}");
+        }
+    }
 }

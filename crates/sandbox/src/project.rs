@@ -30,6 +30,8 @@ pub struct ProjectSandboxes {
     machines: Arc<Machines>,
     catalog: ProjectCatalog,
     recorder: Arc<Recorder>,
+    /// A sandbox that is known to be this project's.
+    known: Option<SandboxId>,
 }
 
 pub struct Connected {
@@ -56,7 +58,16 @@ impl ProjectSandboxes {
         catalog: ProjectCatalog,
         recorder: Arc<Recorder>,
     ) -> Self {
-        Self { registry, machines, catalog, recorder }
+        Self { registry, machines, catalog, recorder, known: None }
+    }
+
+    /// For a caller that has just read `sandbox`. Commands for it then need no query to see whose it is.
+    #[must_use]
+    pub fn knowing(&self, sandbox: &Sandbox) -> Self {
+        Self {
+            known: (sandbox.project == *self.catalog.project()).then(|| sandbox.id.clone()),
+            ..self.clone()
+        }
     }
 
     pub(crate) fn catalog(&self) -> &ProjectCatalog {
@@ -361,7 +372,9 @@ impl ProjectSandboxes {
 
     /// Every command for a sandbox that exists passes here. A sandbox never changes its project.
     async fn check_own(&self, id: &SandboxId) -> Result<()> {
-        match self.catalog.has_sandbox(id).await? {
+        let runs_here =
+            self.registry.running(id, |sandbox| sandbox.project == *self.catalog.project()) == Some(true);
+        match runs_here || self.known.as_ref() == Some(id) || self.catalog.has_sandbox(id).await? {
             true => Ok(()),
             false => Err(Error::missing(id, self.catalog.ended(id).await)),
         }

@@ -18,6 +18,17 @@ use crate::quota;
 use crate::recorder::Recorder;
 use crate::unrecorded::{Note, Unrecorded};
 
+/// What a write does to the sandbox's GC root. The less it does, the fewer statements it takes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum RootChange {
+    /// The sandbox is new.
+    New,
+    None,
+    /// The root that the store has names all of the new one's manifests, and does not lapse.
+    NoNewManifest,
+    Any,
+}
+
 /// A change that fails may have taken effect all the same. It fails with [`Error::Elsewhere`] if the sandbox is not
 /// this node's.
 #[async_trait]
@@ -26,8 +37,11 @@ pub(crate) trait RecordStore: Send + Sync {
     async fn get(&self, id: &SandboxId) -> Result<Option<Sandbox>>;
     /// Makes the sandbox this node's, unless it is another's or has ended.
     async fn claim(&self, id: &SandboxId) -> Result<Sandbox>;
+    async fn claim_if_unowned(&self, id: &SandboxId) -> Result<Option<Sandbox>>;
+    /// Ends the GC root that a create may have left without a record.
+    async fn undo_create(&self, id: &SandboxId) -> Result<()>;
     /// `event` is what the change is to the user of a sandbox that is not new, if anything.
-    async fn write(&self, sandbox: &Sandbox, is_new: bool, event: Option<LifecycleKind>) -> Result<()>;
+    async fn write(&self, sandbox: &Sandbox, root: RootChange, event: Option<LifecycleKind>) -> Result<()>;
     /// Gives the sandbox to `target`, or to whichever node claims it.
     async fn release(&self, id: &SandboxId, target: Option<&NodeId>) -> Result<()>;
     async fn terminate(&self, sandbox: &Sandbox, termination: Termination) -> Result<()>;
@@ -42,12 +56,12 @@ pub(crate) trait RecordStore: Send + Sync {
     async fn last_snapshot(&self, sandbox: &Sandbox, verify: bool) -> Result<TemplateId>;
     async fn manifest(&self, id: &ManifestId) -> Result<Snapshot>;
     fn is_durable(&self, manifest: &ManifestId) -> bool;
-    /// Why uploads to the store fail at present, if they do.
+    /// Why all uploads to the store fail at present, if they do.
     fn upload_error(&self) -> Option<String>;
     /// Only a fake keeps no record of commands and events.
     fn recorder(&self) -> Option<&Arc<Recorder>>;
-    /// Waits until all that is staged is in the store. It gives up once uploads have failed for `timeout`.
-    async fn flush(&self, timeout: Duration) -> io::Result<()>;
+    /// Waits until all of the sandbox is in the store. It gives up once uploads have failed for `timeout`.
+    async fn flush(&self, id: &SandboxId, timeout: Duration) -> io::Result<()>;
 }
 
 pub(crate) struct Records {
@@ -90,17 +104,29 @@ impl RecordStore for Records {
         self.catalog.claim_sandbox(id).await.map_err(about(id))
     }
 
-    async fn write(&self, sandbox: &Sandbox, is_new: bool, event: Option<LifecycleKind>) -> Result<()> {
-        let catalog = &self.catalog;
-        let write = async {
-            if is_new {
-                catalog.add_sandbox(sandbox).await
-            } else {
-                catalog.update_sandbox(sandbox, event).await
-            }
+    async fn claim_if_unowned(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
+        Ok(self.catalog.claim_if_unowned(id).await?)
+    }
+
+    async fn write(&self, sandbox: &Sandbox, root: RootChange, event: Option<LifecycleKind>) -> Result<()> {
+        let Self { catalog, store, .. } = self;
+        let update = catalog.update_sandbox(sandbox, event);
+        let written = match root {
+            RootChange::New => catalog.add_with_root(store, sandbox).await,
+            RootChange::None => update.await.map(drop),
+            // If this is lost, the old root serves until the sandbox's next write.
+            RootChange::NoNewManifest => update.await.map(|id| drop(store.put_root(&id, &sandbox.root()))),
+            RootChange::Any => catalog
+                .of(&sandbox.project)
+                .with_root((store, &*sandbox.id, sandbox.root()), update)
+                .await
+                .map(drop),
         };
-        let own = catalog.of(&sandbox.project);
-        own.with_root((&self.store, &*sandbox.id, sandbox.root()), write).await.map_err(about(&sandbox.id))
+        written.map_err(about(&sandbox.id))
+    }
+
+    async fn undo_create(&self, id: &SandboxId) -> Result<()> {
+        Ok(self.catalog.end_unrecorded_root(&self.store, id).await?)
     }
 
     async fn release(&self, id: &SandboxId, target: Option<&NodeId>) -> Result<()> {
@@ -150,15 +176,15 @@ impl RecordStore for Records {
     }
 
     fn upload_error(&self) -> Option<String> {
-        self.store.upload_error()
+        self.store.general_upload_error()
     }
 
     fn recorder(&self) -> Option<&Arc<Recorder>> {
         Some(&self.recorder)
     }
 
-    async fn flush(&self, timeout: Duration) -> io::Result<()> {
-        self.store.flush(timeout).await
+    async fn flush(&self, id: &SandboxId, timeout: Duration) -> io::Result<()> {
+        self.catalog.flush_root(&self.store, id, timeout).await.map_err(io::Error::other)
     }
 }
 

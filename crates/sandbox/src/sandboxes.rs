@@ -253,7 +253,7 @@ impl Sandboxes {
     async fn release_all(&self) {
         while !self.is_empty()
             && let Err(error) = tokio::select! {
-                flushed = self.records.flush(RELEASE_TIMEOUT) => flushed,
+                flushed = self.machines.store().flush(RELEASE_TIMEOUT) => flushed,
                 _ = self.machines.storage().lost() => return,
             }
         {

@@ -12,7 +12,7 @@ use aenv_machine::Machines;
 use aenv_sandbox::Sandboxes;
 use aenv_store::Store;
 use aenv_sync::blocking;
-use aenv_template::Templates;
+use aenv_template::{Logins, Templates};
 use aenv_types::Id;
 use anyhow::{Context, Result, ensure};
 
@@ -126,12 +126,14 @@ pub(crate) async fn keep_reconciling(
     sandboxes: Sandboxes,
     builds: Arc<Builds>,
     templates: Templates,
+    logins: Logins,
 ) {
     loop {
         let outcomes = [
             sandboxes.reconcile().await.map_err(anyhow::Error::from),
             builds.reconcile().await.map_err(Into::into),
             templates.reconcile().await.map_err(Into::into),
+            logins.refresh().await.map_err(Into::into),
         ];
         let mut wait = RECONCILE_INTERVAL;
         if let Some(error) = outcomes.into_iter().find_map(Result::err) {

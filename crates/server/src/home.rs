@@ -31,6 +31,14 @@ impl Home {
         self.0.join("catalog/catalog.db")
     }
 
+    pub(crate) fn docker_config(&self) -> PathBuf {
+        self.logins().with_file_name("docker")
+    }
+
+    pub(crate) fn project_logins(&self) -> PathBuf {
+        self.logins().with_file_name("project-logins")
+    }
+
     pub(crate) fn logins(&self) -> PathBuf {
         self.0.join("secrets/registries")
     }

@@ -51,7 +51,7 @@ pub(crate) async fn migrate(home: &Home, flags: MigrateFlags) -> Result<()> {
     let shared = Store::open(&flags.store, &home.staging())?;
     check_store(&cluster, &shared).await?;
     tokio::task::block_in_place(|| copy_missing(&own, &shared)).context("cannot copy the store")?;
-    Logins::new(Some(cluster.clone()), storage.registries).share_all().await?;
+    Logins::new(cluster.clone(), storage.registries).share_all().await?;
     cluster.merge(&single).await?;
     eprintln!(
         "The cluster has all of this node's data. To join it, start `aenv serve` with the same --catalog and --store."

@@ -37,7 +37,7 @@ pub(crate) fn acceptor(tls: &Tls, home: &Home) -> Result<(TlsAcceptor, Id)> {
         .context("--tls-key holds no key: give one in PEM, unencrypted")?;
 
     let fingerprint = aenv_cluster::fingerprint(&chain[0]);
-    let builder = ServerConfig::builder_with_provider(Arc::new(aenv_store::tls_provider()));
+    let builder = ServerConfig::builder_with_provider(Arc::new(aenv_tls::provider()));
     let config = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
     let mut config = config
         .with_single_cert(chain, key)

@@ -1,7 +1,7 @@
-//! Lets deletions overtake the uploads that a full store cannot take, since only deletions can make room there.
+//! Sends deletions without the uploads that the store will not take, as when it is full. Only deletions can make room.
 //!
-//! GC roots are normally uploaded in order, so that a snapshot's root ends only after the roots of all that was made
-//! from it are stored. When a deletion overtakes such roots, the uploader's hold protects what they need.
+//! A deletion may overtake the roots of what was made from the deleted snapshot. The uploader's hold protects what
+//! those need.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;

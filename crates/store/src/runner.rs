@@ -46,11 +46,6 @@ impl Drop for Runner {
     }
 }
 
-pub fn tls_provider() -> rustls::crypto::CryptoProvider {
-    #[allow(deprecated, reason = "the alternative, aws-lc, adds minutes of C to every cold build")]
-    rustls::crypto::ring::default_provider()
-}
-
 /// Does `work` on each item with up to `width` threads, and stops at the first failure.
 pub fn in_parallel<T>(
     items: impl IntoIterator<Item = T, IntoIter: Send>,

@@ -143,6 +143,11 @@ impl Staging {
         self.directory.join("trouble")
     }
 
+    /// The same for an object that fails while others can be uploaded.
+    pub(crate) fn stuck_upload_file(&self) -> PathBuf {
+        self.directory.join("stuck")
+    }
+
     /// Deletes the files that have not been open for `max_age`. Call it only while no root is waiting.
     pub(crate) fn sweep(&self, max_age: Duration, is_open: impl Fn(&Id) -> bool) {
         let shelves = Shelf::ALL.iter().flat_map(|shelf| fs::read_dir(self.path(*shelf, "")));

@@ -195,8 +195,13 @@ impl Store {
         Ok(self.staging.waiting()?.len())
     }
 
-    /// The uploader's last error, for as long as uploads fail.
+    /// The uploader's last error, for as long as any upload fails.
     pub fn upload_error(&self) -> Option<String> {
+        self.general_upload_error().or_else(|| fs::read_to_string(self.staging.stuck_upload_file()).ok())
+    }
+
+    /// The same, for as long as all uploads fail.
+    pub fn general_upload_error(&self) -> Option<String> {
         fs::read_to_string(self.staging.upload_error_file()).ok()
     }
 
@@ -240,8 +245,14 @@ impl Store {
 
     /// Waits until every GC root so far is in the bucket, or until uploads have failed for `timeout`.
     pub async fn flush(&self, timeout: Duration) -> io::Result<()> {
-        // Roots are uploaded in order, so it is enough to wait for the last.
-        self.wait_until_sent(Shelf::Roots, self.staging.names(Shelf::Roots)?.pop(), timeout).await
+        self.wait_until_sent(Shelf::Roots, self.staging.names(Shelf::Roots)?, timeout).await
+    }
+
+    /// Like [`Self::flush`], for one holder's roots.
+    pub async fn flush_root(&self, holder: &Id, timeout: Duration) -> io::Result<()> {
+        let mut own = self.staging.names(Shelf::Roots)?;
+        own.retain(|entry| holder_of(entry).as_ref() == Some(holder));
+        self.wait_until_sent(Shelf::Roots, own, timeout).await
     }
 
     /// Like [`Self::flush`], for conversions and their layers.

@@ -37,7 +37,7 @@ fn keeps_own(target: &Store, shelf: Shelf, id: &Id) -> io::Result<bool> {
 }
 
 fn copy(source: &Store, target: &Store, key: &str) -> io::Result<()> {
-    target.bucket().put(key, &|output| {
+    target.bucket().put_large(key, source.bucket().read(key, 0..1)?.size, &|output| {
         let mut offset = 0;
         loop {
             let piece = source.bucket().read(key, offset..offset + PART)?;

@@ -1,6 +1,7 @@
 //! Moves staged objects to the bucket: layers and states, then the documents that name them, then the GC roots.
 //!
-//! Until its root is in the bucket, a hold protects each object from collection.
+//! Until its root is in the bucket, a hold protects each object from collection. So other roots can overtake one that waits
+//! for a blob which is large, or which fails. Only the roots of one holder keep their order.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
@@ -14,18 +15,21 @@ use aenv_types::{GcRoot, Id, Snapshot};
 
 use crate::backlog::Deletions;
 use crate::bucket::REQUESTS_AT_ONCE;
+use crate::failed_uploads::{FailedUploads, MAX_BACKOFF};
 use crate::lazy::Caching;
 use crate::references::{needs, references};
 use crate::staging::holder_of;
 use crate::{Conversion, Layers, Shelf, Store, about, found, in_parallel};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-const MAX_BACKOFF: Duration = Duration::from_secs(5);
+const DELETIONS_INTERVAL: Duration = Duration::from_secs(1);
 /// How often the hold is rewritten during a long upload. The grace period protects a newer root's objects until then.
 const HOLD_INTERVAL: Duration = Duration::from_secs(60);
 const ROOTS_AT_ONCE: usize = 256;
 /// Bounds a batch, because none of it is durable, or frees its space, until all of it is uploaded.
 const BYTES_AT_ONCE: u64 = 256 << 20;
+/// A larger blob goes up beside the batches, and joins one when it is there.
+const MAX_BATCHED_BLOB: u64 = 64 << 20;
 const LAYERS_AT_ONCE: usize = 4;
 /// A staged object that nothing has needed for this long was left behind by a failure.
 const ORPHAN_AGE: Duration = Duration::from_secs(600);
@@ -33,7 +37,12 @@ const ORPHAN_AGE: Duration = Duration::from_secs(600);
 pub struct Uploader {
     store: Store,
     layers: Arc<Layers>,
-    /// The blobs of the current batch that are uploaded, and when each upload began. A retry skips them.
+    failed: FailedUploads,
+    /// The large blobs that roots wait for.
+    large: Mutex<Vec<(Shelf, Id)>>,
+    /// Why a staged root or conversion cannot be read, if one cannot.
+    unreadable: Mutex<Option<String>>,
+    /// The staged blobs that are uploaded, and when each upload began. A retry skips them.
     sent: Mutex<HashMap<Id, Instant>>,
     /// Whether the bucket may have this uploader's hold. It is locked while the hold changes or staging shrinks.
     is_holding: Mutex<bool>,
@@ -47,19 +56,49 @@ struct Batch {
     roots: Vec<String>,
     /// How many of the waiting roots and conversions it covers.
     entries: usize,
+    /// Whether it passes over any.
+    overtakes: bool,
 }
 
 impl Uploader {
     pub fn new(layers: Arc<Layers>) -> Self {
         // A previous daemon may have died and left its hold.
-        Self { store: layers.store().clone(), layers, sent: Mutex::default(), is_holding: true.into() }
+        Self {
+            store: layers.store().clone(),
+            layers,
+            failed: FailedUploads::default(),
+            large: Mutex::default(),
+            unreadable: Mutex::default(),
+            sent: Mutex::default(),
+            is_holding: true.into(),
+        }
     }
 
     pub fn run(&self) -> ! {
         std::thread::scope(|scope| {
             scope.spawn(|| self.keep_holding());
+            scope.spawn(|| self.keep_sending_large());
             self.keep_uploading()
         })
+    }
+
+    fn keep_sending_large(&self) {
+        loop {
+            let mut due = std::mem::take(&mut *lock(&self.large));
+            due.retain(|blob| self.failed.is_due(blob) && !lock(&self.sent).contains_key(&blob.1));
+            self.send_each(&due, |(shelf, id)| {
+                self.hold_all_waiting().and_then(|()| self.send_blob(*shelf, id))
+            });
+            std::thread::sleep(POLL_INTERVAL);
+        }
+    }
+
+    /// One blob's failure does not stop the others.
+    fn send_each(&self, blobs: &[(Shelf, Id)], send: impl Fn(&(Shelf, Id)) -> io::Result<()> + Sync) {
+        let _ = in_parallel(blobs, LAYERS_AT_ONCE, |blob| {
+            self.failed.attempt(blob, || send(blob));
+            Ok(())
+        });
     }
 
     fn keep_holding(&self) {
@@ -73,16 +112,23 @@ impl Uploader {
     fn keep_uploading(&self) -> ! {
         let error_file = self.store.staging().upload_error_file();
         let mut backoff = POLL_INTERVAL;
-        let mut swept = Instant::now();
+        let (mut swept, mut deleted) = (Instant::now(), Instant::now());
         loop {
-            match self.upload_some() {
+            let outcome = self.upload_some();
+            if self.report_stuck() && outcome.is_ok() && deleted.elapsed() > DELETIONS_INTERVAL {
+                // A blob that keeps failing goes with the last sandbox or snapshot that needs it.
+                let _ = self.send_deletions_first();
+                deleted = Instant::now();
+            }
+            match outcome {
                 Ok(found_work) => {
                     backoff = POLL_INTERVAL;
                     let _ = fs::remove_file(&error_file);
                     if found_work {
                         continue;
                     }
-                    if swept.elapsed() > ORPHAN_AGE / 10 {
+                    if swept.elapsed() > ORPHAN_AGE / 10 && self.store.waiting().is_ok_and(|count| count == 0)
+                    {
                         self.store.staging().sweep(ORPHAN_AGE, |id| self.layers.is_open(id));
                         swept = Instant::now();
                     }
@@ -100,6 +146,18 @@ impl Uploader {
             }
             std::thread::sleep(backoff);
         }
+    }
+
+    /// Tells the server's other processes whether an object cannot be uploaded, and returns the same.
+    fn report_stuck(&self) -> bool {
+        let staging = self.store.staging();
+        let cause = self.failed.cause(|(shelf, id)| staging.contains(*shelf, id.as_str()));
+        let cause = cause.or(lock(&self.unreadable).clone());
+        let _ = match &cause {
+            Some(cause) => fs::write(staging.stuck_upload_file(), cause),
+            None => fs::remove_file(staging.stuck_upload_file()),
+        };
+        cause.is_some()
     }
 
     /// Syncs everything that waits for upload, so that it survives a power cut.
@@ -123,17 +181,21 @@ impl Uploader {
         }
     }
 
-    /// Uploads one batch. Returns false if nothing was waiting.
+    /// Uploads one batch. Returns false if nothing was ready.
     pub(crate) fn upload_some(&self) -> io::Result<bool> {
         let staging = self.store.staging();
-        let Batch { blobs, documents, roots, entries } = self.next_batch()?;
+        let Batch { blobs, documents, roots, entries, overtakes } = self.next_batch()?;
         if roots.is_empty() && documents.is_empty() {
             return Ok(false);
         }
-        if !blobs.is_empty() {
+        if overtakes || !blobs.is_empty() {
             self.hold_all_waiting()?;
         }
-        in_parallel(&blobs, LAYERS_AT_ONCE, |(shelf, id)| self.send_blob(*shelf, id))?;
+        self.send_each(&Vec::from_iter(blobs.clone()), |(shelf, id)| self.send_blob(*shelf, id));
+        if !blobs.iter().all(|(_, id)| lock(&self.sent).contains_key(id)) {
+            // The next batch leaves out what has failed.
+            return Ok(true);
+        }
         in_parallel(&blobs, REQUESTS_AT_ONCE, |(shelf, id)| self.confirm(*shelf, id))?;
         in_parallel(&documents, REQUESTS_AT_ONCE, |(shelf, id)| self.send(*shelf, id.as_str(), id))?;
         let latest: BTreeMap<_, _> =
@@ -152,7 +214,7 @@ impl Uploader {
             self.layers.moved(id);
         }
         roots.iter().try_for_each(|entry| staging.remove(Shelf::Roots, entry))?;
-        lock(&self.sent).clear();
+        lock(&self.sent).retain(|id, _| self.is_staged(id));
         Ok(true)
     }
 
@@ -180,14 +242,17 @@ impl Uploader {
         overtaken.retain(|(_, name)| !deletions.includes(name));
         let mut objects = self.references_of_all(overtaken);
         // On a full disk the hold must fit a spare file, so it leaves out what has not reached the bucket.
-        let is_staged = |id: &Id| Shelf::ALL.iter().any(|shelf| staging.contains(*shelf, id.as_str()));
-        objects.retain(|id| !is_staged(id) || lock(&self.sent).contains_key(id));
+        objects.retain(|id| !self.is_staged(id) || lock(&self.sent).contains_key(id));
         *is_holding = true;
         self.store.hold(&staging.id, objects)?;
         deletions.send(staging, self.store.bucket())
     }
 
-    /// An unreadable entry is skipped: it is reported when its turn comes, and must not hold up those before it.
+    fn is_staged(&self, id: &Id) -> bool {
+        Shelf::ALL.iter().any(|shelf| self.store.staging().contains(*shelf, id.as_str()))
+    }
+
+    /// An unreadable entry is skipped: [`Self::next_batch`] reports it.
     fn references_of_all(&self, entries: Vec<(Shelf, String)>) -> BTreeSet<Id> {
         entries.iter().flat_map(|(shelf, name)| self.references_of(*shelf, name)).flatten().collect()
     }
@@ -207,21 +272,37 @@ impl Uploader {
     }
 
     fn next_batch(&self) -> io::Result<Batch> {
-        let mut batch = Batch::default();
-        let mut bytes = 0;
-        for (shelf, name) in self.store.staging().waiting()?.into_iter().take(ROOTS_AT_ONCE) {
-            let Batch { blobs, documents, roots, .. } = self.batch_of(shelf, &name)?;
-            for (shelf, id) in blobs.difference(&batch.blobs) {
-                bytes += fs::metadata(self.store.staging().path(*shelf, id.as_str()))?.len();
+        let staging = self.store.staging();
+        let size =
+            |(shelf, id): &(Shelf, Id)| staging.path(*shelf, id.as_str()).metadata().map_or(0, |it| it.len());
+        let is_unsent = |(_, id): &&(Shelf, Id)| !lock(&self.sent).contains_key(id);
+        let (mut batch, mut bytes) = (Batch::default(), 0);
+        let (mut passed_over, mut large, mut unreadable) = (HashSet::new(), Vec::new(), None);
+        for (shelf, name) in staging.waiting()? {
+            let own = self.batch_of(shelf, &name).inspect_err(|error| unreadable = Some(error.to_string()));
+            let unsent = Vec::from_iter(own.iter().flat_map(|own| &own.blobs).filter(is_unsent).cloned());
+            for blob in unsent.iter().filter(|blob| size(blob) > MAX_BATCHED_BLOB) {
+                large.extend((!large.contains(blob)).then(|| blob.clone()));
             }
-            batch.blobs.extend(blobs);
-            batch.documents.extend(documents);
-            batch.roots.extend(roots);
+            let holder = holder_of(&name);
+            let is_ready = unsent.iter().all(|blob| !large.contains(blob) && self.failed.is_due(blob))
+                && !holder.as_ref().is_some_and(|holder| passed_over.contains(holder));
+            let (Ok(own), true) = (own, is_ready) else {
+                passed_over.extend(holder);
+                batch.overtakes = true;
+                continue;
+            };
+            bytes += unsent.iter().filter(|blob| !batch.blobs.contains(blob)).map(size).sum::<u64>();
+            batch.blobs.extend(own.blobs);
+            batch.documents.extend(own.documents);
+            batch.roots.extend(own.roots);
             batch.entries += 1;
-            if bytes > BYTES_AT_ONCE {
+            if bytes > BYTES_AT_ONCE || batch.entries == ROOTS_AT_ONCE {
                 break;
             }
         }
+        *lock(&self.large) = large;
+        *lock(&self.unreadable) = unreadable;
         Ok(batch)
     }
 
@@ -275,7 +356,7 @@ impl Uploader {
         let path = self.store.staging().path(shelf, id.as_str());
         let file = FileSource::open(&path)?;
         let began = Instant::now();
-        self.store.bucket().put(&shelf.key(id), &|output| {
+        self.store.bucket().put_large(&shelf.key(id), file.size(), &|output| {
             let mut output = Caching::new(output, self.layers.chunks_to_fill(shelf, id, file.size()));
             if aenv_layer::is_compressed(&file)? {
                 io::copy(&mut io::BufReader::with_capacity(1 << 20, fs::File::open(&path)?), &mut output)?;

@@ -6,21 +6,22 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use aenv_image::{
-    Converter, Credentials, Digest, Overlaybd, Recipe, Reference, Registry, RegistryBlobs, has_host,
+    Converter, Digest, DocumentCache, Login, Overlaybd, Recipe, Reference, Registry, RegistryBlobs, has_host,
 };
 use aenv_storaged::{DRIVE_SIZE, StorageClient};
 use aenv_sync::InUse;
-use aenv_types::{Id, Image, ImageLayer, Project, RegistryImage, Shape, Template};
+use aenv_types::{FollowedTag, Id, Image, ImageLayer, Project, RegistryImage, Snapshot, Template};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, oneshot};
 
 use crate::name::{DEFAULT_TAG, parse_name, parse_uuid, split_name};
-use crate::spool::{Blob, Spool};
-use crate::{Error, Logins, ProjectTemplates, Result, Templates};
+use crate::spool::{Blob, Spool, with_timeout};
+use crate::tags::TagChecks;
+use crate::{Error, Logins, ProjectLogins, ProjectTemplates, Result, Templates};
 
-const DOWNLOAD_ATTEMPTS: u32 = 3;
 /// Layers of one image that are pulled at once.
 const MAX_DOWNLOADS: usize = 8;
 /// How many threads a project may use for each kind of [`Job`].
@@ -40,6 +41,8 @@ pub struct Importer {
     logins: Logins,
     templates: Templates,
     registry_blobs: RegistryBlobs,
+    documents: DocumentCache,
+    tag_checks: TagChecks,
     volumes: Arc<StorageClient>,
     threads: InUse<(Project, Job), Semaphore>,
     /// The bytes of each project's layers that are arriving, or wait to be converted.
@@ -58,14 +61,18 @@ pub struct ProjectImporter {
 }
 
 impl Importer {
+    /// `tag_interval` is how often the tag of an image that was pulled on first use is checked.
     pub fn new(
         converter: Converter,
         logins: Logins,
         templates: Templates,
         volumes: Arc<StorageClient>,
+        tag_interval: Option<Duration>,
     ) -> io::Result<Self> {
         Ok(Self {
             registry_blobs: RegistryBlobs::new(logins.registries.clone())?,
+            documents: DocumentCache::default(),
+            tag_checks: TagChecks::new(logins.catalog.clone(), tag_interval),
             converter,
             logins,
             templates,
@@ -84,12 +91,16 @@ impl Importer {
 }
 
 impl ProjectImporter {
+    pub fn logins(&self) -> ProjectLogins {
+        self.all.logins.of(&self.project)
+    }
+
     /// Like [`ProjectTemplates::take_into_use`], but if no template has that name and it is an image's reference,
     /// pulls the image and makes a template of that name.
     pub async fn take_or_pull(&self, name: &str) -> Result<Template> {
         let missing = match self.templates.take_into_use(name).await {
             Err(missing @ Error::NotFound(_)) => missing,
-            outcome => return outcome,
+            outcome => return outcome.inspect(|template| self.follow_tag(template)),
         };
         let (Ok(reference), Ok(name)) = (name.parse(), parse_name(name)) else { return Err(missing) };
         // A missing tag of a built template must not pull an image of the same name.
@@ -108,10 +119,17 @@ impl ProjectImporter {
             Err(Error::Image(
                 cause @ (aenv_image::Error::NotFound(_)
                 | aenv_image::Error::Denied(_)
+                | aenv_image::Error::Unavailable(_)
                 | aenv_image::Error::Registry(_)),
             )) if !has_host(&name) => Err(Error::NotPulled(name, cause)),
             outcome => outcome,
         }
+    }
+
+    /// Like [`Self::take_or_pull`] for a template that has been found. It is the sandbox's record that postpones its expiry.
+    pub async fn take_for_sandbox(&self, template: Template) -> Result<Template> {
+        self.follow_tag(&template);
+        self.all.templates.of(&template.project).wait_until_readable(&template).await.map(|()| template)
     }
 
     async fn pull_as(self, name: String, reference: Reference) -> Result<Template> {
@@ -120,28 +138,70 @@ impl ProjectImporter {
             return self.templates.take_into_use(&name).await;
         }
         self.templates.check_quota().await?;
-        self.templates.add_image(name, self.pull(reference, None).await?, Shape::default()).await
+        let (digest, image) = self.pull_with_digest(&reference, None).await?;
+        let followed =
+            (!reference.has_digest()).then(|| FollowedTag { name: name.clone(), digest: digest.to_string() });
+        self.templates.add_followed(name, Snapshot { image, ..Snapshot::default() }, followed).await
+    }
+
+    /// If `template` was pulled on first use, this checks now and then whether its tag has moved. No create waits for that.
+    fn follow_tag(&self, template: &Template) {
+        let Some(tag) = self.all.tag_checks.due(template) else { return };
+        let (owner, template) = (self.all.of(&template.project), template.clone());
+        tokio::spawn(async move {
+            if let Err(error) = owner.pull_if_moved(&template, &tag).await {
+                tracing::warn!("{} stays as it was pulled: {error}", tag.name);
+            }
+        });
+    }
+
+    async fn pull_if_moved(&self, old: &Template, tag: &FollowedTag) -> Result<()> {
+        let reference = tag.name.parse()?;
+        let is_same = |digest: &Digest| digest.to_string() == tag.digest;
+        if !self.all.tag_checks.take_turn(old, tag).await?
+            || self.open(&reference, None).await?.digest().await?.as_ref().is_some_and(is_same)
+        {
+            return Ok(());
+        }
+        let (digest, image) = self.pull_with_digest(&reference, None).await?;
+        // The user may have given the name to another template meanwhile.
+        if !is_same(&digest) && self.templates.look_up(&tag.name).await?.is_some_and(|it| it.id == old.id) {
+            let followed = FollowedTag { digest: digest.to_string(), ..tag.clone() };
+            let snapshot = Snapshot { image, shape: old.shape, ..Snapshot::default() };
+            self.templates.add_followed(tag.name.clone(), snapshot, Some(followed)).await?;
+            tracing::info!("the tag {} has moved to {digest}, which new sandboxes get", tag.name);
+        }
+        Ok(())
+    }
+
+    async fn open(&self, reference: &Reference, login: Option<Login>) -> Result<Registry> {
+        self.logins().copy(&reference.registry).await?;
+        Ok(self.all.logins.registries.open(reference, self.project.salt(), login)?)
     }
 
     /// Downloads and converts an image's layers, several at a time.
-    pub async fn pull(&self, reference: Reference, credentials: Option<Credentials>) -> Result<Image> {
+    pub async fn pull(&self, reference: Reference, login: Option<Login>) -> Result<Image> {
+        Ok(self.pull_with_digest(&reference, login).await?.1)
+    }
+
+    async fn pull_with_digest(&self, reference: &Reference, login: Option<Login>) -> Result<(Digest, Image)> {
         self.templates.storage.check().await?;
-        let registry = self.all.logins.registries.open(reference.clone(), credentials.clone())?;
-        let recipe = registry.recipe().await?;
+        let registry = self.open(reference, login.clone()).await?;
+        let (digest, recipe) = registry.recipe(&self.all.documents).await?;
         if let Some(Overlaybd { blobs, filesystem }) = recipe.overlaybd {
             let owner = self.project.salt().map(Into::into);
             let registry_image =
                 RegistryImage { repository: reference.repository(), blobs, filesystem, owner };
-            if let Some(credentials) = &credentials {
-                self.all.logins.keep(&registry_image, credentials).await?;
+            if let Some(login) = &login {
+                self.all.logins.keep(&registry_image, login).await?;
             }
             let layers = vec![self.inspect(registry_image).await?];
-            return Ok(Image { layers, defaults: recipe.config.defaults(), ..Image::default() });
+            return Ok((digest, Image { layers, defaults: recipe.config.defaults(), ..Image::default() }));
         }
         let download = |digest| self.download(&registry, &reference.registry, digest);
         let downloads: Vec<_> = recipe.layers.iter().map(download).collect();
         stream::iter(downloads).buffer_unordered(MAX_DOWNLOADS).try_collect::<()>().await?;
-        self.assemble(recipe).await
+        Ok((digest, self.assemble(recipe).await?))
     }
 
     pub async fn has_layer(&self, digest: &Digest) -> Result<bool> {
@@ -154,7 +214,7 @@ impl ProjectImporter {
             // The body is read anyway, or the sender would see a broken connection.
             return Ok(blob.try_for_each(async |_| Ok(())).await?);
         }
-        self.convert(digest, self.receive(blob).await?).await
+        self.convert(digest, self.receive(with_timeout(blob)).await?).await
     }
 
     /// Makes an image of layers that were pulled or uploaded.
@@ -194,18 +254,10 @@ impl ProjectImporter {
     async fn download(&self, registry: &Registry, host: &str, digest: &Digest) -> Result<()> {
         // The host is in the subject, so that a slow registry does not hold up a pull of the same layer from another.
         let _only_one = self.lock(format!("download {host} {digest}")).await;
-        let mut attempts = 0;
-        while !self.has_layer(digest).await? {
-            attempts += 1;
-            let blob = registry.layer(digest).await?.bytes_stream().map_err(io::Error::other);
-            match self.receive(blob).await {
-                Err(error @ Error::Image(aenv_image::Error::Registry(_))) if attempts < DOWNLOAD_ATTEMPTS => {
-                    tracing::warn!("trying again: {error}")
-                }
-                file => return self.convert(digest, file?).await,
-            }
+        if self.has_layer(digest).await? {
+            return Ok(());
         }
-        Ok(())
+        self.convert(digest, self.receive(registry.layer(digest).map_err(io::Error::other)).await?).await
     }
 
     async fn receive(&self, blob: impl Blob) -> Result<Spool> {

@@ -4,10 +4,13 @@ mod family;
 mod import;
 mod logins;
 mod name;
+mod project_logins;
 mod public;
 mod records;
+mod search;
 mod spool;
 mod storage;
+mod tags;
 
 use std::io;
 use std::time::Duration;
@@ -16,7 +19,8 @@ use aenv_catalog::{Build, Demand, Excess, Hold, HoldKind, ProjectCatalog, Templa
 use aenv_store::is_outage;
 use aenv_sync::blocking;
 use aenv_types::{
-    Descent, Id, Image, NetworkRules, NodeId, Project, Sandbox, Shape, Snapshot, Source, Template, TemplateId,
+    Descent, FollowedTag, Id, Image, NetworkRules, NodeId, Project, Sandbox, Shape, Snapshot, Source,
+    Template, TemplateId,
 };
 use jiff::Timestamp;
 
@@ -24,7 +28,9 @@ pub use crate::family::Family;
 pub use crate::import::{Importer, ProjectImporter};
 pub use crate::logins::Logins;
 pub use crate::name::{DEFAULT_TAG, as_uuid, parse_name, parse_uuid, split_name, tagged_names};
+pub use crate::project_logins::ProjectLogins;
 pub use crate::records::Templates;
+use crate::search::Search;
 use crate::storage::UNCLAIMED_LIFETIME;
 pub use crate::storage::{Allowance, DiskShortage, Storage};
 
@@ -80,17 +86,9 @@ impl ProjectTemplates {
         self.look_up(id_or_name).await?.ok_or_else(|| Error::NotFound(id_or_name.into()))
     }
 
-    /// In place of its tag, a name may have the UUID of any build of its family.
     pub async fn look_up(&self, id_or_name: &str) -> Result<Option<Template>> {
-        let spellings = name::spellings(id_or_name);
-        for spelling in &spellings {
-            if let Some(template) = self.catalog.template(spelling).await? {
-                return Ok(Some(template));
-            }
-        }
-        let (family, tag) = split_name(&spellings[0]);
-        let Some(build) = parse_uuid(tag) else { return Ok(None) };
-        Ok(self.catalog.template(build.as_str()).await?.filter(|template| family::of(template) == family))
+        let search = [Search::new(self.catalog.project(), id_or_name)];
+        Ok(search[0].best_of(&self.candidates(&search).await?).map(|found| found.template.clone()))
     }
 
     /// Finds a template, postpones its expiry, and waits until this node can read it.
@@ -127,14 +125,23 @@ impl ProjectTemplates {
 
     /// `name` comes from [`parse_name`]. If it already names an identical template, that one is returned.
     pub async fn add_image(&self, name: String, image: Image, shape: Shape) -> Result<Template> {
-        let snapshot = Snapshot { shape, image, ..Snapshot::default() };
+        self.add_followed(name, Snapshot { shape, image, ..Snapshot::default() }, None).await
+    }
+
+    async fn add_followed(
+        &self,
+        name: String,
+        snapshot: Snapshot,
+        followed: Option<FollowedTag>,
+    ) -> Result<Template> {
         if let Some(same) = self.catalog.template(&name).await?
+            && same.followed == followed
             && self.manifest(&same).await.is_ok_and(|old| old == snapshot)
         {
             return self.take_into_use(same.id.as_str()).await;
         }
         let template = self.describe(&snapshot, Source::Image)?;
-        self.admit(Template { names: vec![name], ..template }, &snapshot).await
+        self.admit(Template { names: vec![name], followed, ..template }, &snapshot).await
     }
 
     /// `name` comes from [`parse_name`], and is taken from any template that has it.
@@ -244,6 +251,7 @@ impl ProjectTemplates {
             removed_services: Vec::new(),
             service_env: Default::default(),
             size: None,
+            followed: None,
             expires_at: None,
             names: Vec::new(),
             staged_on: None,
@@ -274,7 +282,6 @@ impl ProjectTemplates {
         Ok(tags)
     }
 
-    /// The flag is only stored: no other project sees the template either way.
     pub async fn set_published(&self, family: &str, is_published: bool) -> Result<()> {
         Ok(self.catalog.set_published(family, is_published).await?)
     }

@@ -7,33 +7,51 @@ use std::io::ErrorKind;
 use std::time::SystemTime;
 
 use aenv_catalog::Catalog;
-use aenv_image::{Credentials, Registries};
-use aenv_types::{Id, Image, RegistryImage};
+use aenv_image::{Login, Registries};
+use aenv_types::{Id, Image, Project, RegistryImage};
 use jiff::Timestamp;
 
-use crate::Result;
+use crate::{ProjectLogins, Result, project_logins};
 
 const FACT_PREFIX: &str = "login ";
 
 #[derive(Clone)]
 pub struct Logins {
-    /// The catalog through which nodes share logins. A single node needs none.
-    shared: Option<Catalog>,
+    pub(crate) catalog: Catalog,
     pub(crate) registries: Registries,
 }
 
 impl Logins {
-    pub fn new(shared: Option<Catalog>, registries: Registries) -> Self {
-        Self { shared, registries }
+    pub fn new(catalog: Catalog, registries: Registries) -> Self {
+        Self { catalog, registries }
     }
 
-    pub(crate) async fn keep(&self, registry_image: &RegistryImage, credentials: &Credentials) -> Result<()> {
+    pub fn of(&self, project: &Project) -> ProjectLogins {
+        ProjectLogins {
+            catalog: self.catalog.clone(),
+            registries: self.registries.clone(),
+            project: project.clone(),
+        }
+    }
+
+    /// The catalog through which nodes share images' logins. A single node needs none.
+    fn shared(&self) -> Option<&Catalog> {
+        self.catalog.is_shared().then_some(&self.catalog)
+    }
+
+    /// Brings this node's copies of projects' logins up to date.
+    pub async fn refresh(&self) -> Result<()> {
+        project_logins::copy_all(&self.catalog, &self.registries).await
+    }
+
+    pub(crate) async fn keep(&self, registry_image: &RegistryImage, login: &Login) -> Result<()> {
         let name = registry_image.login_name();
-        let login = credentials.as_saved();
-        self.registries.save_login(&name, &login)?;
+        let login = login.as_saved();
+        let file = self.registries.logins.join(name.as_str());
+        Registries::save_login(&file, &login)?;
         // No template needs it until this pull ends, so a collection must see that it is new.
-        File::open(self.registries.logins.join(name.as_str()))?.set_modified(SystemTime::now())?;
-        if let Some(catalog) = &self.shared {
+        File::open(file)?.set_modified(SystemTime::now())?;
+        if let Some(catalog) = self.shared() {
             catalog.renew_fact(&fact(&name), &login).await?;
         }
         Ok(())
@@ -41,19 +59,22 @@ impl Logins {
 
     /// Copies the logins that `image` needs to this node, before a VM reads it.
     pub async fn fetch(&self, image: &Image) -> Result<()> {
-        let Some(catalog) = &self.shared else { return Ok(()) };
+        let Some(catalog) = self.shared() else { return Ok(()) };
         for registry_image in image.layers.iter().flat_map(|layer| &layer.registry_image) {
             let name = registry_image.login_name();
             if let Some(login) = catalog.fact(&fact(&name)).await? {
-                self.registries.save_login(&name, &login)?;
+                Registries::save_login(&self.registries.logins.join(name.as_str()), &login)?;
             }
+            let owner =
+                registry_image.owner.clone().and_then(|owner| owner.try_into().ok()).unwrap_or_default();
+            self.of(&owner).copy(registry_image.repository.split('/').next().unwrap_or_default()).await?;
         }
         Ok(())
     }
 
     /// Adds this node's logins to the catalog, unless it has them.
     pub async fn share_all(&self) -> Result<()> {
-        let Some(catalog) = &self.shared else { return Ok(()) };
+        let Some(catalog) = self.shared() else { return Ok(()) };
         for file in fs::read_dir(&self.registries.logins).into_iter().flatten() {
             let file = file?;
             let login = fs::read_to_string(file.path())?;
@@ -65,7 +86,7 @@ impl Logins {
     /// Deletes the logins that no image needs, unless a pull has saved them after `horizon`.
     pub async fn collect(&self, horizon: Timestamp, is_needed: impl Fn(&Id) -> bool) -> Result<()> {
         let is_needed = |name: &str| Id::try_from(name.to_owned()).is_ok_and(|name| is_needed(&name));
-        if let Some(catalog) = &self.shared {
+        if let Some(catalog) = self.shared() {
             for fact in catalog.fact_names(FACT_PREFIX).await? {
                 if !is_needed(&fact[FACT_PREFIX.len()..]) {
                     catalog.forget_fact(&fact, horizon).await?;
@@ -77,7 +98,7 @@ impl Logins {
 
     /// Deletes this node's copies of the logins that another node's collection has deleted.
     pub async fn follow_cluster(&self, horizon: Timestamp) -> Result<()> {
-        let Some(catalog) = &self.shared else { return Ok(()) };
+        let Some(catalog) = self.shared() else { return Ok(()) };
         let shared: HashSet<_> = catalog.fact_names(FACT_PREFIX).await?.into_iter().collect();
         self.delete_files(horizon, |name| shared.contains(&fact(&name)))
     }

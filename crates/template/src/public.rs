@@ -1,7 +1,9 @@
 //! Templates that their projects have made public. Any project can use them, and only their own can change them.
 
+use aenv_catalog::Candidate;
 use aenv_types::{Project, Template};
 
+use crate::search::Search;
 use crate::{Error, ProjectTemplates, Result, family, name};
 
 impl ProjectTemplates {
@@ -13,24 +15,26 @@ impl ProjectTemplates {
     /// A bare name finds only the operator's public templates, or any project could take a name that others rely on.
     /// Those of other projects are found by their ID, or as `PROJECT/NAME`.
     pub async fn look_up_usable(&self, id_or_name: &str) -> Result<Option<Template>> {
-        if let Some(own) = self.look_up(id_or_name).await? {
-            return Ok(Some(own));
-        }
+        let (own, operators) = (self.catalog.project(), Project::default());
         let tidy = name::normalize(id_or_name);
-        let by_id = self.catalog.owner_of_template(&tidy).await?.map(|owner| (owner, &tidy[..]));
-        let by_prefix =
+        let prefixed =
             tidy.split_once('/').and_then(|(owner, name)| Some((owner.to_owned().try_into().ok()?, name)));
-        for (owner, name) in [by_id, Some((Project::default(), id_or_name)), by_prefix].into_iter().flatten()
-        {
-            let theirs = self.all.of(&owner);
-            if owner != *self.catalog.project()
-                && let Some(template) = theirs.look_up(name).await?
-                && theirs.is_published(family::of(&template)).await?
-            {
-                return Ok(Some(for_others(template)));
-            }
-        }
-        Ok(None)
+        let mut searches = vec![Search::new(own, id_or_name), Search::new(&operators, id_or_name)];
+        searches.extend(prefixed.as_ref().map(|(owner, name)| Search::new(owner, name)));
+
+        let found = self.candidates(&searches).await?;
+        let by_id = found.iter().find(|it| it.template.id.as_str() == tidy);
+        let mut matches = searches.iter().map(|search| search.best_of(&found));
+        let is_public =
+            |it: &&Candidate| it.published.iter().any(|family| family == family::of(&it.template));
+        Ok(match matches.next().flatten() {
+            Some(own) => Some(own.template.clone()),
+            None => by_id
+                .into_iter()
+                .chain(matches.flatten())
+                .find(is_public)
+                .map(|it| for_others(it.template.clone())),
+        })
     }
 }
 

@@ -181,7 +181,7 @@ impl ProjectTemplates {
 
     /// Returns the root that it has staged in place of `written`, if one was needed.
     async fn confirm(&self, id: &TemplateId, written: &GcRoot) -> Result<Option<GcRoot>> {
-        self.all.store.flush(Duration::MAX).await?;
+        self.all.catalog.flush_root(&self.all.store, id, Duration::MAX).await?;
         let _in_order = self.all.writing.lock().await;
         let template = self.catalog.template(id.as_str()).await?.filter(|template| template.id == *id);
         if template.as_ref().is_some_and(|template| template.staged_on == self.all.staging_node) {

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{Stream, TryStreamExt};
+use futures_util::{Stream, TryStreamExt, stream};
 use tokio::io::{AsyncWriteExt, BufWriter};
 
 use crate::storage::blame_layer;
@@ -33,7 +33,7 @@ pub(crate) struct Spool {
 impl Spool {
     /// Writes `blob` to `file`, and counts it in `total` until the result is dropped.
     ///
-    /// If the sender fails, the error is [`aenv_image::Error::Registry`].
+    /// If the sender fails, the error is the registry's own, or else [`aenv_image::Error::Registry`].
     pub(crate) async fn receive(
         blob: impl Blob,
         file: File,
@@ -43,7 +43,7 @@ impl Spool {
         let mut blob = pin!(blob);
         let mut writer = BufWriter::with_capacity(256 << 10, tokio::fs::File::from_std(file.try_clone()?));
         let mut spool = Self { file, bytes: 0, total };
-        while let Some(chunk) = next_chunk(&mut blob).await? {
+        while let Some(chunk) = blob.try_next().await.map_err(failure)? {
             let length = chunk.len() as u64;
             let spooled = spool.total.fetch_add(length, Relaxed) + length;
             spool.bytes += length;
@@ -64,11 +64,17 @@ impl Drop for Spool {
     }
 }
 
-async fn next_chunk(blob: &mut (impl Blob + Unpin)) -> aenv_image::Result<Option<Bytes>> {
-    let chunk = tokio::time::timeout(SILENCE_TIMEOUT, blob.try_next()).await;
-    chunk
-        .unwrap_or_else(|_| Err(io::Error::other("nothing came for a minute")))
-        .map_err(|why| aenv_image::Error::Registry(format!("a layer's transfer broke off: {why}; try again")))
+fn failure(error: io::Error) -> aenv_image::Error {
+    let broken = |why| aenv_image::Error::Registry(format!("a layer's transfer broke off: {why}; try again"));
+    error.downcast().unwrap_or_else(broken)
+}
+
+/// Fails an upload whose sender falls silent. A pull has timeouts of its own, and may wait out a rate limit.
+pub(crate) fn with_timeout(blob: impl Blob) -> impl Blob {
+    stream::try_unfold(Box::pin(blob), |mut blob| async {
+        let chunk = tokio::time::timeout(SILENCE_TIMEOUT, blob.try_next()).await;
+        Ok(chunk.map_err(|_| io::Error::other("nothing came for a minute"))??.map(|chunk| (chunk, blob)))
+    })
 }
 
 #[cfg(test)]
@@ -76,7 +82,6 @@ mod tests {
     use aenv_catalog::{Catalog, Location};
     use aenv_store::Store;
     use aenv_types::{NodeId, Project};
-    use futures_util::stream;
 
     use super::*;
     use crate::Storage;

@@ -32,8 +32,8 @@ pub use platform::Platform;
 pub use policy::{Encrypted, Policy, Ranges, Resolved, SocksProxy, SocksTls};
 pub use project::{InvalidLabel, Project, parse_label};
 pub use records::{
-    COMPOSE_PROJECT_KEY, CONTAINER_KEY, Captures, Egress, Ingress, Keep, NetworkRules, OnTimeout, Retention,
-    Sandbox, ServiceEnv, Settings, Size, Sleep, Source, State, Template, VolumeMount,
+    COMPOSE_PROJECT_KEY, CONTAINER_KEY, Captures, Egress, FollowedTag, Ingress, Keep, NetworkRules,
+    OnTimeout, Retention, Sandbox, ServiceEnv, Settings, Size, Sleep, Source, State, Template, VolumeMount,
 };
 pub use secret::{HeaderTemplate, Secret};
 pub use sketch::{RecentLayers, Sketch, mark};

@@ -336,6 +336,9 @@ pub struct Template {
     /// See [`Settings::size`]. Its sandboxes get this size unless they ask for another, and never less memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub size: Option<Size>,
+    /// For an image that was pulled on first use. Its name moves on when the tag does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub followed: Option<FollowedTag>,
     /// When it will be deleted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Timestamp>,
@@ -345,6 +348,13 @@ pub struct Template {
     /// In a cluster, the node that has it alone, until it is in the store. From a column of its own.
     #[serde(skip)]
     pub staged_on: Option<NodeId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FollowedTag {
+    pub name: String,
+    /// The digest that it stood for at the pull.
+    pub digest: String,
 }
 
 impl Template {

@@ -52,6 +52,12 @@ spec:
             - { name: AENV_TLS_CERT, value: /etc/aenv/tls/tls.crt }
             - { name: AENV_TLS_KEY, value: /etc/aenv/tls/tls.key }
             {{- end }}
+            {{- if .Values.caConfigMap }}
+            - { name: SSL_CERT_DIR, value: "/etc/ssl/certs:/etc/aenv/ca" }
+            {{- end }}
+            {{- if .Values.registrySecret }}
+            - { name: AENV_DOCKER_CONFIG, value: /etc/aenv/docker }
+            {{- end }}
             {{- range $name, $value := .Values.env }}
             - name: {{ $name | quote }}
               value: {{ include "aenv.text" $value | replace "$" "$$" }}
@@ -82,6 +88,12 @@ spec:
             {{- if .Values.tlsSecret }}
             - { name: tls, mountPath: /etc/aenv/tls, readOnly: true }
             {{- end }}
+            {{- if .Values.caConfigMap }}
+            - { name: ca, mountPath: /etc/aenv/ca, readOnly: true }
+            {{- end }}
+            {{- if .Values.registrySecret }}
+            - { name: logins, mountPath: /etc/aenv/docker, readOnly: true }
+            {{- end }}
           # With ublk, the default is a file that the kubelet would make in the machine's /dev.
           terminationMessagePath: /run/termination-log
           terminationMessagePolicy: FallbackToLogsOnError
@@ -97,4 +109,12 @@ spec:
         {{- with .Values.tlsSecret }}
         - name: tls
           secret: { secretName: {{ quote . }} }
+        {{- end }}
+        {{- with .Values.caConfigMap }}
+        - name: ca
+          configMap: { name: {{ quote . }} }
+        {{- end }}
+        {{- with .Values.registrySecret }}
+        - name: logins
+          secret: { secretName: {{ quote . }}, items: [{ key: .dockerconfigjson, path: config.json }] }
         {{- end }}

@@ -16,6 +16,7 @@ pub mod guest;
 pub mod layers;
 pub mod manifests;
 mod memory;
+pub mod settings;
 mod tars;
 pub mod variables;
 

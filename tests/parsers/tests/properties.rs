@@ -3,7 +3,9 @@
 
 use std::cell::Cell;
 
-use aenv_parsers::{compose, conversion, docker, egress, frames, guest, layers, manifests, variables};
+use aenv_parsers::{
+    compose, conversion, docker, egress, frames, guest, layers, manifests, settings, variables,
+};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{RngSeed, TestRunner};
@@ -120,4 +122,9 @@ fn dockers_mounts_and_frames_are_refused_or_sound() {
 #[test]
 fn what_reaches_the_proxy_and_the_nfs_server_is_refused_or_sound() {
     holds(egress::check, &egress::seeds(), 4000);
+}
+
+#[test]
+fn a_databases_url() {
+    holds(settings::check, &settings::seeds(), 4000);
 }

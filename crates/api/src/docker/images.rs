@@ -1,7 +1,7 @@
 //! Images, which are the project's templates and snapshots.
 
 use aenv_control::containers::{self, Container, Event};
-use aenv_image::{Credentials, Settings};
+use aenv_image::{Credentials, Login, Settings};
 use aenv_template::split_name;
 use aenv_types::{Shape, Template};
 use axum::Json;
@@ -95,7 +95,7 @@ pub(super) async fn pull(
     let reference = reference(&parameters, "fromImage")?.ok_or_else(no_import)?;
     let name = template_name(&reference)?;
     let old = image_names::look_up(&caller, &name).await?;
-    let content = caller.importer.pull(reference, login(&headers)).await?;
+    let content = caller.importer.pull(reference, login(&headers).map(Login::Password)).await?;
     let image = caller
         .templates
         .add_image(name.clone(), content, old.as_ref().map_or(Shape::default(), |old| old.shape))

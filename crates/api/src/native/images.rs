@@ -2,7 +2,7 @@
 
 use aenv_api_types::{LayerStatus, NewImage, Pull};
 use aenv_control::shape;
-use aenv_image::{Digest, Recipe, Reference};
+use aenv_image::{Digest, Login, Recipe, Reference};
 use aenv_template::parse_name;
 use aenv_types::Shape;
 use axum::Json;
@@ -21,7 +21,7 @@ pub(super) async fn pull(caller: Caller, Body(request): Body<Pull>) -> Created {
     let reference: Reference = request.reference.parse().map_err(Error::invalid)?;
     let name = parse_name(request.name.as_ref().unwrap_or(&request.reference))?;
     let shape = shape(request.resources, Shape::default())?;
-    let image = caller.importer.pull(reference, request.credentials).await?;
+    let image = caller.importer.pull(reference, request.credentials.map(Login::Password)).await?;
     let template = caller.templates.add_image(name, image, shape).await?;
     Ok((StatusCode::CREATED, Json(TemplateView::of(template, &caller))))
 }

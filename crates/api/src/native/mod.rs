@@ -6,6 +6,7 @@ mod commands;
 mod diff;
 mod images;
 pub(crate) mod keys;
+mod logins;
 pub(crate) mod node;
 pub(crate) mod nodes;
 pub(crate) mod quotas;
@@ -45,6 +46,8 @@ pub(crate) fn routes() -> OpenApiRouter {
         .routes(routes!(templates::template))
         .routes(routes!(templates::image_config))
         .routes(routes!(templates::filesystem))
+        .routes(routes!(logins::list_logins))
+        .routes(routes!(logins::set_login, logins::delete_login))
         .routes(routes!(images::pull))
         .routes(routes!(images::layer_status, images::upload_layer))
         .routes(routes!(images::add_image))

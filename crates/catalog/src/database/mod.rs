@@ -15,6 +15,9 @@ pub use self::postgres::{InvalidUrl, PostgresUrl};
 pub(crate) use self::statement::{Statement, Target, Value, sql};
 use crate::{Error, Result};
 
+/// With the one for heartbeats, a node has eight connections to PostgreSQL.
+pub(crate) const MAX_CONNECTIONS: usize = 7;
+
 /// Where a catalog is.
 #[derive(Clone, Debug)]
 pub enum Location {
@@ -38,26 +41,31 @@ pub(crate) enum Transaction {
 
 impl Database {
     pub(crate) async fn open(location: &Location, migrations: &[&str]) -> Result<Self> {
-        let (database, migrated) = match location {
+        match location {
             Location::File(path) => {
                 let pool = sqlite::connect(path).await?;
-                let migrated = migrator(migrations, str::to_owned).run(&pool).await;
-                if migrated.is_ok() {
-                    sqlite::keep_reserve(path, pool.clone()).await;
+                match Migrator::with_migrations(numbered(migrations, str::to_owned)).run(&pool).await {
+                    Ok(()) => sqlite::keep_reserve(path, pool.clone()).await,
+                    Err(MigrateError::VersionMissing(version)) => return Err(Error::TooNew(version)),
+                    Err(other) => return Err(Error::Sqlite(other.into())),
                 }
-                (Self::Sqlite(pool), migrated)
+                Ok(Self::Sqlite(pool))
             }
             Location::Postgres(url) => {
+                let pool = postgres::Pool::new(url.clone(), MAX_CONNECTIONS);
                 // Text sorts by its bytes, as in SQLite, whatever the database's locale.
-                let migrator = migrator(migrations, |text| text.replace(" TEXT", r#" TEXT COLLATE "C""#));
-                let migrated = migrator.run(&mut postgres::with_timeout(url.connect()).await?).await;
-                (Self::Postgres(postgres::Pool::new(url.clone())), migrated)
+                let migrations = numbered(migrations, |text| text.replace(" TEXT", r#" TEXT COLLATE "C""#));
+                postgres::migrate(&pool, &migrations).await?;
+                Ok(Self::Postgres(pool))
             }
-        };
-        match migrated {
-            Ok(()) => Ok(database),
-            Err(MigrateError::VersionMissing(version)) => Err(Error::TooNew(version)),
-            Err(other) => Err(Error::Sql(other.into())),
+        }
+    }
+
+    /// The same database, on a connection that no other work can take.
+    pub(crate) fn reserved(&self) -> Self {
+        match self {
+            Self::Sqlite(_) => self.clone(),
+            Self::Postgres(pool) => Self::Postgres(pool.sibling(1)),
         }
     }
 
@@ -71,7 +79,7 @@ impl Database {
                 sql(VERSION).value(&Self::Sqlite(SqlitePool::connect_with(options).await?)).await
             }
             Location::Postgres(url) => {
-                let database = Self::Postgres(postgres::Pool::new(url.clone()));
+                let database = Self::Postgres(postgres::Pool::new(url.clone(), 1));
                 let exists =
                     sql("SELECT to_regclass('_sqlx_migrations') IS NOT NULL").value(&database).await?;
                 if exists { sql(VERSION).value(&database).await } else { Ok(0) }
@@ -108,8 +116,9 @@ impl Database {
         match self {
             Self::Sqlite(pool) => Ok(Transaction::Sqlite(pool.begin().await?)),
             Self::Postgres(pool) => {
-                let mut transaction = Transaction::Postgres(pool.take().await?);
-                sql("BEGIN").run(&mut transaction).await.map(|_| transaction)
+                let connection = pool.take().await?;
+                connection.session.batch(postgres::BEGIN).await.inspect_err(|_| pool.close_idle())?;
+                Ok(Transaction::Postgres(connection))
             }
         }
     }
@@ -122,22 +131,21 @@ impl Database {
 }
 
 impl Transaction {
-    pub(crate) async fn commit(mut self) -> Result<()> {
-        if matches!(self, Self::Postgres(_)) {
-            sql("COMMIT").run(&mut self).await?;
-        }
+    pub(crate) async fn commit(self) -> Result<()> {
         match self {
             Self::Sqlite(transaction) => transaction.commit().await?,
-            Self::Postgres(connection) => connection.give_back(),
+            Self::Postgres(connection) => {
+                connection.session.batch("COMMIT").await.map(|()| connection.give_back())?
+            }
         }
         Ok(())
     }
 }
 
-fn migrator(migrations: &[&str], adapt: impl Fn(&str) -> String) -> Migrator {
+fn numbered(migrations: &[&str], adapt: impl Fn(&str) -> String) -> Vec<Migration> {
     let migration = |(version, text): (i64, &&str)| {
         let text = AssertSqlSafe(adapt(text)).into_sql_str();
         Migration::new(version, "schema".into(), MigrationType::Simple, text, false)
     };
-    Migrator::with_migrations((1..).zip(migrations).map(migration).collect())
+    (1..).zip(migrations).map(migration).collect()
 }

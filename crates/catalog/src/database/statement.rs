@@ -4,13 +4,12 @@ use std::borrow::Cow;
 
 use aenv_types::{Id, NodeId, Project, SandboxId, TemplateId, VolumeId};
 use serde::de::DeserializeOwned;
-use sqlx::postgres::PgRow;
-use sqlx::sqlite::SqliteRow;
-use sqlx::{Arguments, AssertSqlSafe, Encode, FromRow, Postgres, Sqlite, Type};
+use sqlx::sqlite::{SqliteArguments, SqliteRow};
+use sqlx::{Arguments, AssertSqlSafe, FromRow};
+use tokio_postgres::types::FromSqlOwned;
 
-use super::postgres::with_timeout;
 use super::{Database, Transaction};
-use crate::Result;
+use crate::{Error, Result};
 
 /// A statement's text is made only of constants, so no user's input can become SQL.
 #[derive(Clone)]
@@ -32,38 +31,58 @@ pub(crate) enum Target<'a> {
     Within(&'a mut Transaction),
 }
 
-pub(crate) trait Row:
-    for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin
-{
+/// A tuple of columns.
+pub(crate) trait Row: for<'r> FromRow<'r, SqliteRow> + Send + Unpin {
+    fn from_postgres(row: &tokio_postgres::Row) -> Result<Self>;
 }
 
-impl<T: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin> Row for T {}
+macro_rules! rows {
+    ($(($($type:ident $index:tt),*))*) => {$(
+        impl<$($type: FromSqlOwned),*> Row for ($($type,)*)
+        where
+            Self: for<'r> FromRow<'r, SqliteRow> + Send + Unpin,
+        {
+            fn from_postgres(row: &tokio_postgres::Row) -> Result<Self> {
+                Ok(($(row.try_get($index)?,)*))
+            }
+        }
+    )*};
+}
+
+rows! {
+    (A 0) (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4) (A 0, B 1, C 2, D 3, E 4, F 5)
+    (A 0, B 1, C 2, D 3, E 4, F 5, G 6)
+}
 
 pub(crate) fn sql(text: &'static str) -> Statement {
     Statement { text: text.into(), values: Vec::new() }
 }
 
-/// Awaits `$work` for whichever database the target is, with the statement's parts in that one's types.
+/// Runs the statement with `$sqlite`, or with the PostgreSQL session's `$method` and then `$convert`.
 macro_rules! on {
-    ($target:expr, $statement:expr, |$executor:ident, $text:ident, $values:ident| $work:expr) => {{
-        let ($text, values) = (AssertSqlSafe($statement.text), $statement.values);
+    ($target:expr, $statement:expr, |$executor:ident, $query:ident, $values:ident| $sqlite:expr, $method:ident, $convert:expr) => {{
+        let Statement { text, values } = $statement;
         match $target {
             Target::Alone(Database::Sqlite($executor)) => {
-                let $values = arguments::<Sqlite>(values)?;
-                Ok($work?)
+                let ($query, $values) = (AssertSqlSafe(text), arguments(values)?);
+                Ok($sqlite?)
             }
             Target::Within(Transaction::Sqlite(transaction)) => {
-                let ($executor, $values) = (&mut **transaction, arguments::<Sqlite>(values)?);
-                Ok($work?)
+                let ($executor, $query, $values) =
+                    (&mut **transaction, AssertSqlSafe(text), arguments(values)?);
+                Ok($sqlite?)
             }
             Target::Alone(Database::Postgres(pool)) => {
                 let mut connection = pool.take().await?;
-                let ($executor, $values) = (&mut connection.raw, arguments::<Postgres>(values)?);
-                with_timeout(async { $work }).await.inspect(|_| connection.give_back())
+                let outcome = connection.session.$method(&text, &values).await;
+                match outcome {
+                    Err(Error::Unavailable(_)) => pool.close_idle(),
+                    _ => connection.give_back(),
+                }
+                outcome.and_then($convert)
             }
             Target::Within(Transaction::Postgres(connection)) => {
-                let ($executor, $values) = (&mut connection.raw, arguments::<Postgres>(values)?);
-                with_timeout(async { $work }).await
+                connection.session.$method(&text, &values).await.and_then($convert)
             }
         }
     }};
@@ -98,15 +117,63 @@ impl Statement {
 
     /// Runs the statement, and returns whether it changed any row.
     pub(crate) async fn run(self, target: impl Into<Target<'_>>) -> Result<bool> {
-        on!(target.into(), self, |executor, text, values| {
-            sqlx::query_with(text, values).execute(executor).await.map(|done| done.rows_affected() > 0)
-        })
+        on!(
+            target.into(),
+            self,
+            |executor, text, values| {
+                sqlx::query_with(text, values).execute(executor).await.map(|done| done.rows_affected() > 0)
+            },
+            execute,
+            |count| Ok(count > 0)
+        )
     }
 
     pub(crate) async fn rows<T: Row>(self, target: impl Into<Target<'_>>) -> Result<Vec<T>> {
-        on!(target.into(), self, |executor, text, values| {
-            sqlx::query_as_with(text, values).fetch_all(executor).await
-        })
+        on!(
+            target.into(),
+            self,
+            |executor, text, values| { sqlx::query_as_with(text, values).fetch_all(executor).await },
+            query,
+            |rows| rows.iter().map(T::from_postgres).collect()
+        )
+    }
+
+    /// Runs this statement and, if it changes a row, its `followers`: all of them or none. Returns this one's rows, so
+    /// it must end in `RETURNING`. Each follower must depend on the table `changed`, which then has one row.
+    ///
+    /// On PostgreSQL they are one statement, which saves the round trips of a transaction.
+    pub(crate) async fn rows_with<T: Row>(self, followers: Vec<Self>, database: &Database) -> Result<Vec<T>> {
+        if database.is_shared() {
+            let mut all = sql("WITH changed AS (");
+            all.append(self);
+            for (number, follower) in followers.into_iter().enumerate() {
+                all.text.to_mut().push_str(&format!("), follower{number} AS ("));
+                all.append(follower);
+            }
+            all.push(") SELECT * FROM changed");
+            return all.rows(database).await;
+        }
+        let mut transaction = database.begin().await?;
+        let rows = self.rows(&mut transaction).await?;
+        for follower in followers.into_iter().filter(|_| !rows.is_empty()) {
+            let mut statement = sql("WITH changed AS (SELECT 1) ");
+            statement.append(follower);
+            statement.run(&mut transaction).await?;
+        }
+        transaction.commit().await.map(|()| rows)
+    }
+
+    /// Appends `other`, whose placeholders get the next numbers.
+    fn append(&mut self, other: Self) {
+        let mut pieces = other.text.split('$');
+        self.text.to_mut().extend(pieces.next());
+        for piece in pieces {
+            let rest = piece.trim_start_matches(|it: char| it.is_ascii_digit());
+            let number: usize =
+                piece[..piece.len() - rest.len()].parse().expect("a dollar starts a placeholder");
+            self.text.to_mut().push_str(&format!("${}{rest}", number + self.values.len()));
+        }
+        self.values.extend(other.values);
     }
 
     pub(crate) async fn column<T>(self, target: impl Into<Target<'_>>) -> Result<Vec<T>>
@@ -149,13 +216,8 @@ impl Statement {
     }
 }
 
-fn arguments<D: sqlx::Database>(values: Vec<Value>) -> Result<D::Arguments>
-where
-    Option<String>: for<'q> Encode<'q, D> + Type<D>,
-    Option<i64>: for<'q> Encode<'q, D> + Type<D>,
-    bool: for<'q> Encode<'q, D> + Type<D>,
-{
-    let mut arguments = D::Arguments::default();
+fn arguments(values: Vec<Value>) -> Result<SqliteArguments> {
+    let mut arguments = SqliteArguments::default();
     for value in values {
         let added = match value {
             Value::Text(text) => arguments.add(text),

@@ -14,7 +14,7 @@ use clap::Subcommand;
 
 pub(crate) use self::common::Pair;
 use self::common::{IdleTime, idle_time, variable};
-pub(crate) use self::project::{KeyCommand, QuotaCommand, SecretCommand};
+pub(crate) use self::project::{KeyCommand, Login, QuotaCommand, SecretCommand};
 pub(crate) use self::sandbox::{Chosen, DEFAULT_TIMEOUT, Diff, Exec, Start, Timeout, Transfer};
 pub(crate) use self::template::{Build, Pull, Recipe, SnapshotCommand, Startup, TemplateCommand};
 pub(crate) use self::volume::{Mount, VolumeCommand};
@@ -41,6 +41,10 @@ pub enum Command {
     DockerSocket { path: PathBuf },
     /// Make a template of an image
     Pull(Pull),
+    /// Give the server a login for this project's pulls from a registry, or list those that it has
+    Login(Login),
+    /// Delete this project's login for a registry
+    Logout { registry: String },
     /// Make a template of a Dockerfile
     Build(Build),
     /// List, delete and make templates

@@ -64,3 +64,15 @@ pub enum QuotaCommand {
         storage_mib: Option<u32>,
     },
 }
+
+#[derive(clap::Args)]
+pub struct Login {
+    /// Such as docker.io; without a flag, the login that Docker has for it is copied
+    pub(crate) registry: Option<String>,
+    /// The password is read from standard input
+    #[arg(long, short, requires = "registry")]
+    pub(crate) username: Option<String>,
+    /// For ECR: the server renews the password with $AWS_ACCESS_KEY_ID and $AWS_SECRET_ACCESS_KEY
+    #[arg(long, value_name = "REGION", requires = "registry", conflicts_with = "username")]
+    pub(crate) aws_region: Option<String>,
+}

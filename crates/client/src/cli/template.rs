@@ -124,7 +124,7 @@ pub enum SnapshotCommand {
         snapshot: String,
         /// A registry reference, or oci:DIR[:TAG]
         reference: String,
-        /// Reach the registry over plain HTTP
+        /// Do not verify the registry's certificate, and allow plain HTTP
         #[arg(long)]
         insecure: bool,
     },

@@ -63,7 +63,7 @@ pub(super) async fn start_sandbox(project: &ProjectControl, new: &NewContainer) 
     if !wanted.metadata.contains_key(COMPOSE_PROJECT_KEY) {
         wanted.metadata.insert(CONTAINER_KEY.into(), new.name.clone());
     }
-    match start_here(project.clone(), new.id.clone().into(), wanted).await {
+    match start_here(project.clone(), new.id.clone().into(), wanted, None).await {
         Ok(Created { sandbox, timer, .. }) => {
             project.control.timings.record("create", &timer);
             Ok(new.clone().created_in(sandbox))

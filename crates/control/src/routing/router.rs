@@ -1,13 +1,14 @@
 //! Choosing the node for a request, forwarding it there, and trying again when the choice was wrong.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_catalog::KeyHolder;
-use aenv_cluster::{Cluster, Hop, Need, PEER_HEADER, Undelivered};
+use aenv_cluster::{Cluster, Found, Hop, Need, PEER_HEADER, Undelivered};
 use aenv_machine::Machines;
 use aenv_sandbox::Sandboxes;
+use aenv_sync::lock;
 use aenv_types::{ManifestId, NodeId, Sandbox, SandboxId};
 use axum::body::Body;
 use axum::extract::Request;
@@ -85,8 +86,8 @@ impl Router {
     /// `holder` is whose key the request has, if it needs one.
     pub(crate) fn route(&self, request: &Extensions, holder: Option<KeyHolder>) -> Route<'_> {
         let first = Hop { is_https: Scheme::is_https(request), ..Hop::default() };
-        let hop = Hop { holder, ..request.get().cloned().unwrap_or(first) };
-        Route { router: self, hop, began: Instant::now() }
+        let mut hop = Hop { holder, ..request.get().cloned().unwrap_or(first) };
+        Route { router: self, found: hop.found.take().into(), hop, began: Instant::now() }
     }
 }
 
@@ -95,6 +96,8 @@ pub(crate) struct Route<'a> {
     router: &'a Router,
     /// How the request arrived here.
     hop: Hop,
+    /// What the last node has read, or what this one has read for the next.
+    found: Mutex<Option<Found>>,
     began: Instant,
 }
 
@@ -105,6 +108,16 @@ impl Route<'_> {
 
     pub(crate) fn was_forwarded(&self) -> bool {
         self.hop.count > 0
+    }
+
+    /// Gives it only once, because an attempt that fails may have failed over its being out of date.
+    pub(crate) fn take_found(&self) -> Option<Found> {
+        lock(&self.found).take()
+    }
+
+    /// Sends `found` along with the next request.
+    pub(crate) fn pass_on(&self, found: Option<Found>) {
+        *lock(&self.found) = found.filter(Found::fits);
     }
 
     /// Chooses the node for something that is about to start. If no node can take it, it stays here, and fails here
@@ -171,7 +184,7 @@ impl Route<'_> {
         }
         end_hop(request.headers_mut());
         readdress(&mut request);
-        let hop = Hop { count: self.hop.count + 1, guest, ..self.hop.clone() };
+        let hop = Hop { count: self.hop.count + 1, guest, found: self.take_found(), ..self.hop.clone() };
         match cluster.send(node, &hop, request).await {
             Ok(mut response) => {
                 end_hop(response.headers_mut());

@@ -75,7 +75,7 @@ mod tests {
     use super::*;
 
     fn hello(name: &'static str) -> Vec<u8> {
-        let builder = ClientConfig::builder_with_provider(aenv_store::tls_provider().into());
+        let builder = ClientConfig::builder_with_provider(aenv_tls::provider().into());
         let builder = builder.with_safe_default_protocol_versions().unwrap();
         let config = builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth();
         let mut bytes = Vec::new();

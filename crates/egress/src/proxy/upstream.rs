@@ -51,7 +51,7 @@ pub fn parse_roots(pem: &str) -> Option<RootCertStore> {
 }
 
 fn connector(roots: RootCertStore) -> io::Result<TlsConnector> {
-    let builder = ClientConfig::builder_with_provider(aenv_store::tls_provider().into());
+    let builder = ClientConfig::builder_with_provider(aenv_tls::provider().into());
     let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other)?;
     Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
 }

@@ -1,244 +1,275 @@
 //! Requests to one repository on one server, with authentication and retries.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use reqwest::header::{ACCEPT, RANGE, RETRY_AFTER, WWW_AUTHENTICATE};
-use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
-use serde::{Deserialize, Serialize};
-use tokio::sync::Mutex;
+use reqwest::header::{ACCEPT, RANGE, WWW_AUTHENTICATE};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use serde::Deserialize;
+use tokio::sync::{Mutex, OnceCell, watch};
 
-use crate::oci::{self, MAX_DOCUMENT};
-use crate::{Error, Reference, Result};
+use super::login::{IDENTITY_TOKEN, Source};
+use super::reply::{self, MAX_WAIT, document, header};
+use super::transport::Transport;
+use crate::reference::DOCKER_HUB;
+use crate::{Credentials, Error, Login, Reference, Registries, Result, oci};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
-const RETRIES: u32 = 4;
-const MAX_WAIT: Duration = Duration::from_secs(60);
-/// Docker's user name for a password that is really a refresh token.
-const IDENTITY_TOKEN: &str = "<token>";
+pub(super) const RETRIES: u32 = 4;
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Credentials {
-    pub username: String,
-    pub password: String,
-}
-
-impl Credentials {
-    pub fn identity_token(token: String) -> Self {
-        Self { username: IDENTITY_TOKEN.into(), password: token }
-    }
-
-    pub fn as_saved(&self) -> String {
-        serde_json::json!({"version": 1, "username": self.username, "password": self.password}).to_string()
-    }
-}
-
-#[derive(Clone)]
-enum Authorization {
-    Anonymous,
-    Basic,
-    Bearer(String),
-}
-
-/// A client for talking to `url`. Loopback needs neither a proxy nor, over plain HTTP, the host's certificates.
-pub fn http_client(url: &Url) -> ClientBuilder {
-    // This fails only if a provider is installed already.
-    #[allow(deprecated, reason = "the alternative, aws-lc, adds minutes of C to every cold build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let client = Client::builder().user_agent("aenv").connect_timeout(Duration::from_secs(15));
-    match (is_loopback(url), url.scheme()) {
-        (true, "http") => client.no_proxy().tls_certs_only([]),
-        (true, _) => client.no_proxy(),
-        _ => client,
-    }
-}
-
-pub(super) fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+/// A challenge, and what answered it.
+#[derive(Default)]
+struct Authorization {
+    challenge: Option<String>,
+    credentials: Option<Credentials>,
+    token: Option<String>,
 }
 
 pub(super) struct Endpoint {
-    pub(super) client: Client,
-    /// The repository's URL, ending in a slash.
-    pub(super) base: Url,
+    registries: Registries,
+    base: Url,
+    /// The name under which its logins are kept.
+    pub(super) host: String,
     pub(super) reference: Reference,
-    /// `pull`, or `pull,push`.
-    actions: &'static str,
-    credentials: Option<Credentials>,
-    authorization: Mutex<Authorization>,
+    is_for_push: bool,
+    retries: u32,
+    logins: Vec<Source>,
+    transport: OnceCell<Transport>,
+    authorization: watch::Sender<Arc<Authorization>>,
+    /// Requests that are refused together log in once.
+    logging_in: Mutex<()>,
+    /// Where the registry has redirected reads of each blob's ranges.
+    locations: Mutex<HashMap<String, Url>>,
 }
 
 impl Endpoint {
-    pub(super) fn new(
-        server: &str,
+    pub(super) fn origin(
+        registries: &Registries,
         reference: &Reference,
-        actions: &'static str,
-        credentials: Option<Credentials>,
+        logins: Vec<Source>,
     ) -> Result<Self> {
-        let base = Url::parse(&format!("{}/v2/{}/", server.trim_end_matches('/'), reference.repository));
-        let base =
-            base.map_err(|error| Error::Invalid(format!("{server:?} is not a registry's address: {error}")))?;
-        let client = match actions {
-            "pull" => http_client(&base).read_timeout(Duration::from_secs(30)),
-            // A read timeout would expire while a large blob is being uploaded.
-            _ => http_client(&base),
-        };
-        let client = client.build()?;
-        let authorization = Authorization::Anonymous.into();
-        Ok(Self { client, base, reference: reference.clone(), actions, credentials, authorization })
+        let host =
+            if reference.registry == DOCKER_HUB { "registry-1.docker.io" } else { &reference.registry };
+        Ok(Self {
+            registries: registries.clone(),
+            base: repository_url(&format!("https://{host}"), reference)?,
+            host: reference.registry.clone(),
+            reference: reference.clone(),
+            is_for_push: false,
+            retries: RETRIES,
+            logins,
+            transport: OnceCell::new(),
+            authorization: watch::Sender::default(),
+            logging_in: Mutex::default(),
+            locations: Mutex::default(),
+        })
     }
 
-    pub(super) async fn get(&self, path: &str, range: Option<&str>, may_retry: bool) -> Result<Response> {
-        let request = || {
-            let request = self.client.get(format!("{}{path}", self.base)).header(ACCEPT, MANIFEST_TYPES);
-            Ok(range.into_iter().fold(request, |request, range| request.header(RANGE, range)))
+    /// A mirror gets only a login for its own host. It is not retried, because the registry is asked next.
+    pub(super) fn mirror(registries: &Registries, reference: &Reference, url: &str) -> Result<Self> {
+        let mut base = repository_url(url, reference)?;
+        let decode = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let in_url = base
+            .password()
+            .map(|password| Credentials { username: decode(base.username()), password: decode(password) });
+        let _ = base.set_username("").and(base.set_password(None));
+        let logins = registries.sources(in_url.map(Login::Password).map(Source::Given));
+        Ok(Self {
+            host: base.authority().into(),
+            base,
+            retries: 0,
+            ..Self::origin(registries, reference, logins)?
+        })
+    }
+
+    pub(super) fn for_push(self) -> Self {
+        Self { is_for_push: true, ..self }
+    }
+
+    async fn transport(&self) -> Result<&Transport> {
+        // A read timeout would expire while a large blob is being uploaded.
+        let timeout = (!self.is_for_push).then_some(READ_TIMEOUT);
+        self.transport.get_or_try_init(|| Transport::open(&self.registries, &self.base, timeout)).await
+    }
+
+    pub(super) async fn read(&self, method: Method, path: &str, range: Option<&str>) -> Result<Response> {
+        let request = |Transport { client, .. }: &Transport, url: &str| {
+            let request = client.request(method.clone(), url).header(ACCEPT, MANIFEST_TYPES);
+            range.into_iter().fold(request, |request, range| request.header(RANGE, range))
         };
-        self.call(may_retry, request).await
+        // A signed location works for some minutes, and asking the registry for another doubles the time of a read.
+        let known = self.locations.lock().await.get(path).cloned();
+        if let Some(location) = known {
+            let response = request(self.transport().await?, location.as_str()).send().await;
+            if let Some(response) = response.ok().filter(|response| response.status().is_success()) {
+                return Ok(response);
+            }
+            self.locations.lock().await.remove(path);
+        }
+        let response =
+            self.call(|transport| Ok(request(transport, &format!("{}{path}", transport.base)))).await?;
+        if range.is_some() && response.url().origin() != self.transport().await?.base.origin() {
+            self.locations.lock().await.insert(path.into(), response.url().clone());
+        }
+        Ok(response)
     }
 
     /// Sends the request that `request` builds. Repeats it after a login, a rate limit or a transient failure.
     pub(super) async fn call(
         &self,
-        may_retry: bool,
-        request: impl Fn() -> Result<RequestBuilder>,
+        request: impl Fn(&Transport) -> Result<RequestBuilder>,
     ) -> Result<Response> {
-        let mut retries = if may_retry { 0 } else { RETRIES };
+        let (began, mut retries) = (Instant::now(), 0);
         loop {
-            let mut response = match self.send(request()?).await {
-                // The server was reachable, but the exchange broke off.
-                Err(error) if !error.is_connect() && retries < RETRIES => {
-                    retries += 1;
-                    continue;
-                }
-                outcome => outcome?,
+            let may_retry = retries < self.retries && began.elapsed() < MAX_WAIT;
+            let asked = match self.attempt(&request).await {
+                Ok(response) if may_retry && reply::is_transient(&response) => reply::retry_after(&response),
+                Err(Error::Unavailable(_)) if may_retry => None,
+                outcome => return reply::check(outcome?, &self.reference).await,
             };
-            // Tokens expire within minutes, so any request may be challenged. Credentials never go to another host
-            // that a redirect has led to.
-            if response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == self.base.origin()
-            {
-                let challenge =
-                    response.headers().get(WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
-                let answer = self.answer(challenge.unwrap_or_default()).await?;
-                *self.authorization.lock().await = answer;
-                response = self.send(request()?).await?;
-            }
-            let asked =
-                response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-            let wait = asked.map_or(Duration::from_millis(250 << retries), Duration::from_secs);
-            let is_transient = matches!(response.status().as_u16(), 429 | 500 | 502..=504);
-            if !is_transient || retries == RETRIES || wait > MAX_WAIT {
-                return self.check(response);
-            }
-            tokio::time::sleep(wait).await;
+            tokio::time::sleep(asked.unwrap_or(Duration::from_millis(250 << retries))).await;
             retries += 1;
         }
     }
 
-    async fn send(&self, request: RequestBuilder) -> reqwest::Result<Response> {
-        let (client, request) = request.build_split();
-        let request = request?;
-        // The registry may name another host for an upload.
-        let is_ours = request.url().origin() == self.base.origin();
-        let authorization =
-            if is_ours { self.authorization.lock().await.clone() } else { Authorization::Anonymous };
-        let request = RequestBuilder::from_parts(client, request);
-        let request = match authorization {
-            Authorization::Anonymous => request,
-            Authorization::Basic => self.with_credentials(request),
-            Authorization::Bearer(token) => request.bearer_auth(token),
+    /// If the token service fails, its response is the result.
+    async fn attempt(&self, request: &impl Fn(&Transport) -> Result<RequestBuilder>) -> Result<Response> {
+        let transport = self.transport().await?;
+        let used = self.authorization.borrow().clone();
+        let response = send(transport, request(transport)?, &used).await?;
+        // Tokens expire, so any request may be refused. ECR then answers 403, with no challenge.
+        let challenge = match response.status() {
+            // Credentials never go to another host that a redirect has led to.
+            _ if response.url().origin() != transport.base.origin() => None,
+            StatusCode::UNAUTHORIZED => Some(header(&response, WWW_AUTHENTICATE).unwrap_or_default()),
+            StatusCode::FORBIDDEN => used.challenge.as_deref(),
+            _ => None,
         };
-        request.send().await
+        let Some(challenge) = challenge.map(str::to_owned) else { return Ok(response) };
+
+        let alone = self.logging_in.lock().await;
+        let current = self.authorization.borrow().clone();
+        if !Arc::ptr_eq(&current, &used) {
+            drop(alone);
+            return send(transport, request(transport)?, &current).await;
+        }
+        let mut refusal = None;
+        for source in &self.logins {
+            let outcome = match source.credentials(&self.host, self.registries.ecr_endpoint.as_deref()).await
+            {
+                Ok(None) => continue,
+                Ok(credentials) => self.try_login(request, &challenge, credentials).await,
+                Err(error) => Err(error),
+            };
+            match outcome {
+                Ok(response) if !is_refusal(&response) => return Ok(response),
+                // The first login is the one that the user is most likely to know of.
+                outcome => drop(refusal.get_or_insert(outcome)),
+            }
+        }
+        match refusal {
+            Some(refusal) => refusal,
+            None => self.try_login(request, &challenge, None).await,
+        }
     }
 
-    async fn answer(&self, challenge: &str) -> Result<Authorization> {
+    async fn try_login(
+        &self,
+        request: &impl Fn(&Transport) -> Result<RequestBuilder>,
+        challenge: &str,
+        credentials: Option<Credentials>,
+    ) -> Result<Response> {
         #[derive(Deserialize)]
         struct Grant {
             token: Option<String>,
             access_token: Option<String>,
         }
-        let Some(mut parameters) = bearer_parameters(challenge) else { return Ok(Authorization::Basic) };
-        let realm = parameters.remove("realm").and_then(|realm| Url::parse(&realm).ok());
-        let Some(realm) = realm.filter(|realm| realm.scheme() == "https" || self.base.scheme() == "http")
-        else {
-            let registry = &self.reference.registry;
-            return Err(Error::Registry(format!("{registry} names no secure token service")));
-        };
-        let scope = format!("repository:{}:{}", self.reference.repository, self.actions);
-        let query: Vec<_> =
-            parameters.remove_entry("service").into_iter().chain([("scope".into(), scope)]).collect();
-        let request = match &self.credentials {
-            Some(Credentials { username, password }) if username == IDENTITY_TOKEN => {
-                let mut form = form_urlencoded::Serializer::new(String::new());
-                form.append_pair("grant_type", "refresh_token").append_pair("client_id", "aenv");
-                form.append_pair("refresh_token", password);
-                let request =
-                    self.client.post(realm).header("content-type", "application/x-www-form-urlencoded");
-                request.body(form.extend_pairs(&query).finish())
+        let transport = self.transport().await?;
+        let mut answer = Authorization { challenge: Some(challenge.into()), credentials, token: None };
+        if let Some(parameters) = reply::bearer_parameters(challenge) {
+            let response =
+                self.token_request(transport, parameters, answer.credentials.take())?.send().await?;
+            if !response.status().is_success() {
+                return Ok(response);
             }
-            _ => self.with_credentials(self.client.get(realm).query(&query)),
+            let grant: Grant = oci::parse(&document(response).await?, "the registry's token")?;
+            answer.token = grant.token.or(grant.access_token);
+        }
+        let response = send(transport, request(transport)?, &answer).await?;
+        if !is_refusal(&response) {
+            self.authorization.send_replace(answer.into());
+        }
+        Ok(response)
+    }
+
+    fn token_request(
+        &self,
+        Transport { client, base }: &Transport,
+        mut parameters: HashMap<String, String>,
+        credentials: Option<Credentials>,
+    ) -> Result<RequestBuilder> {
+        let realm = parameters.remove("realm").and_then(|realm| Url::parse(&realm).ok());
+        let Some(realm) = realm.filter(|realm| realm.scheme() == "https" || base.scheme() == "http") else {
+            return Err(Error::Registry(format!("{} names no secure token service", self.host)));
         };
-        let response = self.check(request.send().await?)?;
-        let grant: Grant = oci::parse(&document(response).await?, "the registry's token")?;
-        Ok(grant.token.or(grant.access_token).map_or(Authorization::Anonymous, Authorization::Bearer))
-    }
-
-    fn with_credentials(&self, request: RequestBuilder) -> RequestBuilder {
-        match &self.credentials {
-            Some(Credentials { username, password }) => request.basic_auth(username, Some(password)),
-            None => request,
-        }
-    }
-
-    fn check(&self, response: Response) -> Result<Response> {
-        let reference = &self.reference;
-        let status = response.status();
-        match status.as_u16() {
-            200..300 => Ok(response),
-            404 => Err(Error::NotFound(format!(
-                "{reference} was not found in its registry: check the name and tag"
-            ))),
-            401 | 403 => Err(Error::Denied(format!(
-                "the registry denied access to {reference}: check the name, or run `docker login {}`",
-                reference.registry
-            ))),
-            429 => Err(Error::Registry(format!(
-                "the registry's rate limit is reached for {reference}: try later, run `docker login`, or use --registry-mirror"
-            ))),
-            _ => Err(Error::Registry(format!(
-                "the registry answered {status} for {reference}: try again later"
-            ))),
-        }
+        // A mirror may know the repository by another name, so the challenge's scope is the one that counts.
+        let repository = base.path().split_once("/v2/").unwrap_or_default().1.trim_end_matches('/');
+        let usual =
+            format!("repository:{repository}:{}", if self.is_for_push { "pull,push" } else { "pull" });
+        let scopes = parameters.remove("scope").unwrap_or(usual);
+        let mut query =
+            Vec::from_iter(parameters.get("service").map(|service| ("service", service.as_str())));
+        Ok(match credentials {
+            Some(Credentials { username, password }) if username == IDENTITY_TOKEN => {
+                query.extend([("grant_type", "refresh_token"), ("client_id", "aenv")]);
+                query.extend([("refresh_token", password.as_str()), ("scope", &scopes)]);
+                let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
+                client.post(realm).header("content-type", "application/x-www-form-urlencoded").body(form)
+            }
+            credentials => {
+                query.extend(scopes.split(' ').map(|scope| ("scope", scope)));
+                credentials.iter().fold(client.get(realm).query(&query), with_credentials)
+            }
+        })
     }
 }
 
-pub(super) async fn document(mut response: Response) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    while let Some(chunk) = response.chunk().await? {
-        bytes.extend(chunk);
-        if bytes.len() as u64 > MAX_DOCUMENT {
-            return Err(Error::OverLimit("a manifest or configuration is over the limit of 8 MiB".into()));
-        }
+async fn send(transport: &Transport, request: RequestBuilder, given: &Authorization) -> Result<Response> {
+    let (client, request) = request.build_split();
+    let request = request?;
+    // The registry may name another host for an upload.
+    let is_ours = request.url().origin() == transport.base.origin();
+    let mut request = RequestBuilder::from_parts(client, request);
+    if is_ours {
+        request = given.credentials.iter().fold(request, with_credentials);
+        request = given.token.iter().fold(request, RequestBuilder::bearer_auth);
     }
-    Ok(bytes)
+    Ok(request.send().await?)
 }
 
-/// The parameters of `Bearer realm="…",service="…"`. A quoted value may hold commas.
-fn bearer_parameters(challenge: &str) -> Option<HashMap<String, String>> {
-    let (_, mut rest) =
-        challenge.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))?;
-    let mut parameters = HashMap::new();
-    while let Some((name, after)) = rest.split_once('=') {
-        let value;
-        (value, rest) = match after.strip_prefix('"') {
-            Some(quoted) => quoted.split_once('"')?,
-            None => after.split_once(',').unwrap_or((after, "")),
-        };
-        parameters.insert(name.trim_matches([',', ' ']).to_ascii_lowercase(), value.to_owned());
-    }
-    Some(parameters)
+fn with_credentials(
+    request: RequestBuilder,
+    Credentials { username, password }: &Credentials,
+) -> RequestBuilder {
+    request.basic_auth(username, Some(password))
+}
+
+fn is_refusal(response: &Response) -> bool {
+    matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+}
+
+/// Harbor and ECR keep each registry that they mirror below a prefix, which is written as `https://HOST/v2/PREFIX`.
+fn repository_url(server: &str, reference: &Reference) -> Result<Url> {
+    let malformed =
+        |error| Error::Invalid(format!("the address of {} is malformed: {error}", reference.registry));
+    let mut url = Url::parse(server).map_err(malformed)?;
+    let prefix = url.path().trim_end_matches('/');
+    let version = if prefix.split('/').any(|segment| segment == "v2") { "" } else { "/v2" };
+    url.set_path(&format!("{prefix}{version}/{}/", reference.repository));
+    Ok(url)
 }
 
 #[cfg(test)]
@@ -246,10 +277,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn challenges_parse() {
-        let parameters =
-            bearer_parameters(r#"bearer scope="a:b:pull,push", Realm="https://t/x?y=z",service=s"#).unwrap();
-        assert_eq!([&parameters["realm"], &parameters["service"]], ["https://t/x?y=z", "s"]);
-        assert!(bearer_parameters(r#"Basic realm="r""#).is_none());
+    fn a_mirrors_path_goes_before_the_repository() {
+        let reference = "ubuntu".parse().unwrap();
+        for (path, expected) in
+            [("", "/v2"), ("/v2/", "/v2"), ("/v2/hub", "/v2/hub"), ("/cache/", "/cache/v2")]
+        {
+            let url = repository_url(&format!("https://mirror.test{path}"), &reference).unwrap();
+            assert_eq!(url.path(), format!("{expected}/library/ubuntu/"));
+        }
     }
 }

@@ -11,8 +11,10 @@ use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
 use super::endpoint::Endpoint;
+use super::login::Source;
+use super::transport::Transport;
 use crate::digest::Hashing;
-use crate::{Credentials, Digest, Error, Reference, Registries, Result, Settings, oci};
+use crate::{Credentials, Digest, Error, Login, Reference, Registries, Result, Settings, oci};
 
 const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 const TAG_KEY: &str = "org.opencontainers.image.ref.name";
@@ -96,25 +98,29 @@ impl Export {
         reference: &Reference,
         credentials: Option<Credentials>,
     ) -> Result<()> {
-        let endpoint = Endpoint::new(&registries.server(reference), reference, "pull,push", credentials)?;
-        let (client, base) = (&endpoint.client, &endpoint.base);
-        let put = |url: &str, blob: &Blob, media_type| {
+        let logins = registries.sources(credentials.map(Login::Password).map(Source::Given));
+        let endpoint = Endpoint::origin(registries, reference, logins)?.for_push();
+        let put = |Transport { client, .. }: &Transport, url: &str, blob: &Blob, media_type| {
             let file = tokio::fs::File::from_std(blob.file.reopen()?);
             let content = tokio_util::io::ReaderStream::with_capacity(file, 256 << 10);
             let request = client.put(url).header(CONTENT_TYPE, media_type).header(CONTENT_LENGTH, blob.size);
             Ok(request.body(reqwest::Body::wrap_stream(content)))
         };
         for blob in [&self.layer, &self.config] {
-            let open = || Ok(client.post(format!("{base}blobs/uploads/")).header(CONTENT_LENGTH, 0));
-            let opened = endpoint.call(true, open).await?;
-            let place =
-                opened.headers().get(LOCATION).and_then(|location| base.join(location.to_str().ok()?).ok());
+            let open = |it: &Transport| {
+                Ok(it.client.post(format!("{}blobs/uploads/", it.base)).header(CONTENT_LENGTH, 0))
+            };
+            let opened = endpoint.call(open).await?;
+            let place = opened
+                .headers()
+                .get(LOCATION)
+                .and_then(|location| opened.url().join(location.to_str().ok()?).ok());
             let mut place =
                 place.ok_or_else(|| Error::Registry("the registry named no place for the upload".into()))?;
             place.query_pairs_mut().append_pair("digest", &blob.digest.to_string());
-            endpoint.call(true, || put(place.as_str(), blob, "application/octet-stream")).await?;
+            endpoint.call(|it| put(it, place.as_str(), blob, "application/octet-stream")).await?;
         }
-        let place = format!("{base}manifests/{}", reference.tag);
-        endpoint.call(true, || put(&place, &self.manifest, MANIFEST_TYPE)).await.map(drop)
+        let place = |it: &Transport| format!("{}manifests/{}", it.base, reference.tag);
+        endpoint.call(|it| put(it, &place(it), &self.manifest, MANIFEST_TYPE)).await.map(drop)
     }
 }

@@ -96,6 +96,9 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         let (sandbox, action) = match input {
             Input::Create(_) => return decide(self.owned.record().cloned()),
             Input::Kill => return decide(Some(self.claim_for_kill().await?)),
+            Input::Connect(..) | Input::Resume(..) if context.machines.check_not_draining().is_ok() => {
+                decide(Some(self.owned.claim_or_load().await?))?
+            }
             _ => decide(Some(self.owned.load().await?))?,
         };
         if sandbox.node.is_some() || matches!(action, Action::Nothing) {
@@ -260,7 +263,7 @@ impl<'a, M: MachineProvider> Transition<'a, M> {
         }
         self.owned.vm.catch_up().await;
         self.owned.vm.stop().await;
-        if let Err(error) = records.flush(MIGRATION_TIMEOUT).await {
+        if let Err(error) = records.flush(&self.owned.id, MIGRATION_TIMEOUT).await {
             Box::pin(self.apply(Input::Wake)).await?;
             return Err(Error::Unavailable(error.to_string()));
         }

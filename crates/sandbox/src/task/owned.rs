@@ -7,7 +7,7 @@ use std::time::Duration;
 use aenv_api_types::record::{Event, EventKind};
 use aenv_catalog::LifecycleKind;
 use aenv_machine::{Adoption, LinkHandle, MachineHandle};
-use aenv_types::{ManifestId, NodeId, Reason, Sandbox, SandboxId, State};
+use aenv_types::{GcRoot, ManifestId, NodeId, Reason, Sandbox, SandboxId, State};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::context::{Context, Ownership};
@@ -16,6 +16,7 @@ use super::vm::Vm;
 use crate::error::{Error, Result};
 use crate::lifecycle::{Action, Input, decide};
 use crate::machines::MachineProvider;
+use crate::records::RootChange;
 use crate::registry::Registry;
 use crate::unrecorded::Note;
 
@@ -32,6 +33,8 @@ pub(super) struct Owned<M: MachineProvider> {
     record: Option<Sandbox>,
     /// The last write failed, and may have taken effect all the same.
     is_unconfirmed: bool,
+    /// The GC root that this task is sure to have stored last.
+    stored_root: Option<GcRoot>,
     termination: Option<PendingTermination>,
     /// When the catalog is next given what it has failed to take.
     retry_at: Instant,
@@ -49,6 +52,7 @@ impl<M: MachineProvider> Owned<M> {
             id,
             record: None,
             is_unconfirmed: false,
+            stored_root: None,
             termination: None,
             retry_at: Instant::now(),
         }
@@ -96,6 +100,20 @@ impl<M: MachineProvider> Owned<M> {
             self.set_record(Some(sandbox.clone()));
         }
         Ok(sandbox)
+    }
+
+    /// For a resume. A paused sandbox of a cluster usually has no owner, and then this saves reading it first.
+    pub(super) async fn claim_or_load(&mut self) -> Result<Sandbox> {
+        let Context { records, ownership, .. } = &*self.context.clone();
+        if *ownership == Ownership::WhileNeeded
+            && self.record.is_none()
+            && self.termination.is_none()
+            && let Some(sandbox) = records.claim_if_unowned(&self.id).await?
+        {
+            self.set_note(None);
+            self.set_record(Some(sandbox));
+        }
+        self.load().await
     }
 
     /// Takes over a sandbox that has no task: a paused one, or one that was left by another process or a dead node.
@@ -165,6 +183,9 @@ impl<M: MachineProvider> Owned<M> {
                     self.vm.stop_kept().await;
                     self.context.machines.remove(&self.id).await;
                 }
+                if let Err(Error::NotFound(_)) = loaded {
+                    self.context.records.undo_create(&self.id).await?;
+                }
                 loaded.map(drop)
             }
         }
@@ -184,9 +205,25 @@ impl<M: MachineProvider> Owned<M> {
         if change == Some(LifecycleKind::Resumed) {
             sandbox.resumed_at = Some(now());
         }
-        let written = records.write(&sandbox, is_new, change).await;
+        let root = sandbox.root();
+        let is_covered = |old: &Sandbox| {
+            old.state.is_paused() && root.manifests.iter().all(|it| old.root().manifests.contains(it))
+        };
+        let root_change = match self.stored_root.take() {
+            _ if is_new => RootChange::New,
+            Some(stored) if stored == root => RootChange::None,
+            _ if change == Some(LifecycleKind::Resumed)
+                && !self.is_unconfirmed
+                && self.record.iter().any(is_covered) =>
+            {
+                RootChange::NoNewManifest
+            }
+            _ => RootChange::Any,
+        };
+        let written = records.write(&sandbox, root_change, change).await;
         match &written {
             Ok(()) => {
+                self.stored_root = (root_change != RootChange::NoNewManifest).then_some(root);
                 if std::mem::take(&mut self.is_unconfirmed) {
                     self.set_note(None);
                 }
@@ -221,6 +258,8 @@ impl<M: MachineProvider> Owned<M> {
             sandbox.settings.service_env.values().for_each(|env| agent.commands().add_variables(env));
         }
         self.registry.publish(&self.id, running.cloned());
+        // Another node may write the root from now on.
+        self.stored_root.take_if(|_| record.is_none());
         self.record = record;
     }
 
@@ -265,7 +304,7 @@ impl<M: MachineProvider> Owned<M> {
 
     pub(super) async fn until_releasable(&self) -> Option<()> {
         self.is_releasing().then_some(())?;
-        while self.context.records.flush(Duration::MAX).await.is_err() {
+        while self.context.records.flush(&self.id, Duration::MAX).await.is_err() {
             sleep(RETRY_INTERVAL).await;
         }
         Some(())
@@ -369,7 +408,11 @@ impl<M: MachineProvider> Owned<M> {
             let _ = self.rewrite().await;
         } else {
             // A create has failed to write its record. If the record is there all the same, loading it ends it.
-            self.is_unconfirmed = self.load().await.is_err_and(|error| error.is_failure());
+            let settled = match self.load().await {
+                Err(Error::NotFound(_)) => self.context.records.undo_create(&self.id).await,
+                loaded => loaded.map(drop),
+            };
+            self.is_unconfirmed = settled.is_err_and(|error| error.is_failure());
         }
         self.retry_at = Instant::now() + RETRY_INTERVAL;
     }

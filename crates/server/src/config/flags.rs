@@ -124,9 +124,18 @@ pub struct ServeFlags {
     /// How disks reach the VMM [default: fuse]
     #[arg(long, env = "AENV_DISK_EXPORT", ignore_case = true)]
     pub(super) disk_export: Option<ExportChoice>,
-    /// Registries to reach over plain HTTP, besides loopback
-    #[arg(long, env = "AENV_INSECURE_REGISTRY", value_name = "HOST[:PORT]", value_delimiter = ',')]
+    /// Registries whose certificates are not verified, and that may speak plain HTTP, besides loopback
+    #[arg(long, env = "AENV_INSECURE_REGISTRY", value_name = "HOST[:PORT]|RANGE", value_delimiter = ',')]
     pub(super) insecure_registry: Option<Vec<String>>,
+    /// Registries' authorities and client certificates, laid out as Docker has them [default: /etc/docker/certs.d]
+    #[arg(long, env = "AENV_REGISTRY_CERTS", value_name = "DIRECTORY")]
+    pub(super) registry_certs: Option<PathBuf>,
+    /// Where the config.json is whose logins every project's pulls may use [default: HOME/secrets/docker]
+    #[arg(long, env = "AENV_DOCKER_CONFIG", value_name = "DIRECTORY")]
+    pub(super) docker_config: Option<PathBuf>,
+    /// How often to check whether the tag of an image that was pulled on first use has moved; 0 is never [default: 10m]
+    #[arg(long, env = "AENV_TAG_CHECK_INTERVAL", value_name = "TIME")]
+    pub(super) tag_check_interval: Option<String>,
     /// Guests' ports are at PORT-ID.DOMAIN; give the port that clients use [default: localhost:PORT]
     #[arg(long, env = "AENV_DOMAIN", value_name = "HOST[:PORT]")]
     pub(super) domain: Option<String>,

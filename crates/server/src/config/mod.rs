@@ -35,6 +35,7 @@ pub(crate) struct Config {
     pub(crate) request_rate: u32,
     pub(crate) gc_interval: Option<Duration>,
     pub(crate) expire_unused: Option<Duration>,
+    pub(crate) tag_check_interval: Option<Duration>,
     pub(crate) domain: Option<String>,
     pub(crate) tls: Option<Tls>,
     pub(crate) network: NetworkConfig,
@@ -122,8 +123,15 @@ impl Config {
                 staging_size: file.text("staging-size", flags.staging_size, size)?,
                 disk_export: flags.disk_export.or(file.choice("disk-export")?).unwrap_or_default(),
                 registries: Registries {
-                    plain_http_hosts: file
-                        .list("insecure-registry", flags.insecure_registry, |host| Ok(host.into()))?,
+                    insecure: file.list("insecure-registry", flags.insecure_registry, values::registry)?,
+                    certificates: (flags.registry_certs.or(path("registry-certs")?))
+                        .or(Some(Registries::DOCKERS_CERTIFICATES.into())),
+                    docker_config: flags
+                        .docker_config
+                        .or(path("docker-config")?)
+                        .or(Some(home.docker_config())),
+                    ecr_endpoint: aenv_client::local::variable("AWS_ENDPOINT_URL_ECR"),
+                    project_logins: home.project_logins(),
                     mirrors: file.list("registry-mirror", flags.registry_mirror, mirror)?,
                     logins: home.logins(),
                 },
@@ -156,6 +164,9 @@ impl Config {
                 file.text("container-memory", flags.container_memory, size)?,
             )?,
             gc_interval: file.text("gc-interval", flags.gc_interval, time)?.unwrap_or(Some(6 * HOUR)),
+            tag_check_interval: file
+                .text("tag-check-interval", flags.tag_check_interval, time)?
+                .unwrap_or(Some(HOUR / 6)),
             expire_unused: file.text("expire-unused", flags.expire_unused, time)?.flatten(),
         })
     }

@@ -64,6 +64,12 @@ pub(super) fn mirror(text: &str) -> Result<(String, String)> {
     Ok((registry.trim().to_ascii_lowercase(), url.into()))
 }
 
+/// Reads a registry's host or a range of addresses.
+pub(super) fn registry(text: &str) -> Result<String> {
+    let is_range = text.trim().split_once('/').is_some_and(|(_, bits)| bits.parse::<u8>().is_ok());
+    Ok(if is_range { text.trim().into() } else { aenv_image::parse_registry(text)? })
+}
+
 pub(super) fn domain(text: &str) -> Result<String> {
     let domain = text.trim().to_ascii_lowercase();
     let (host, port) = domain.split_once(':').unwrap_or((&domain, "443"));

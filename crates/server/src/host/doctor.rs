@@ -60,8 +60,9 @@ pub(crate) async fn doctor(home: &Home, as_table: bool) -> Result<ExitCode> {
     let config = config.map(|config| format!("listens on {}", config.listen));
     let namespace = aenv_net::check_support().map(|()| "namespaces, taps, veth and nftables work".into());
     let namespace = namespace.context("cannot build a guest's network");
-    let forwarding =
-        aenv_net::check_forwarding().map(|()| "no other firewall drops it".into()).map_err(Into::into);
+    let forwarding = aenv_net::check_forwarding()
+        .map(|()| "a connection passes from a guest's place to a peer".into())
+        .map_err(Into::into);
     let ublk =
         aenv_storaged::check_ublk().map(|()| "`--disk-export ublk` can be used".into()).map_err(Into::into);
 

@@ -159,7 +159,7 @@ fn store_at(location: &str, home: &Home) -> Result<Store> {
 fn open_network(fingerprint: &str, config: &Config) -> Result<Network> {
     let network = Network::open(u32::from_str_radix(fingerprint, 16)?, config.network.clone());
     let network = network.context("cannot set up NAT for guests: run `aenv setup`, and see `aenv doctor`")?;
-    if let Err(problem) = aenv_net::check_forwarding() {
+    if let Err(problem) = aenv_net::check_unknown_firewalls() {
         tracing::warn!("{problem}");
     }
     Ok(network)

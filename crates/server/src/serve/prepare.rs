@@ -84,8 +84,7 @@ impl Prepared {
         }
 
         let vmm = choose_vmm(&Assets::of(home), config.vmm).await?.announce();
-        let logins =
-            Logins::new(catalog.is_shared().then(|| catalog.clone()), config.storage.registries.clone());
+        let logins = Logins::new(catalog.clone(), config.storage.registries.clone());
         let cipher = open_cipher(home, &key, &catalog).await?;
         let vault = CatalogVault { catalog: catalog.clone(), cipher: cipher.clone() };
         let chunks =

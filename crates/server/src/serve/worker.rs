@@ -5,17 +5,17 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_api::{Ecr, RecipePlanner, Settings};
+use aenv_api::{RecipePlanner, Settings};
 use aenv_build::{Builds, Uploads};
 use aenv_catalog::Catalog;
-use aenv_client::local::{variable, write_private};
+use aenv_client::local::write_private;
 use aenv_cluster::{Cluster, LEAVE_GRACE};
 use aenv_control::peers::ClusterUploads;
 use aenv_control::{Components, Control};
 use aenv_image::Converter;
 use aenv_machine::Machines;
 use aenv_sandbox::{Ownership, Sandboxes};
-use aenv_template::{Importer, Templates};
+use aenv_template::{Importer, Logins, Templates};
 use anyhow::Result;
 use futures_util::future::OptionFuture;
 use tokio::net::{TcpListener, UnixListener};
@@ -47,7 +47,7 @@ pub(super) async fn run(
     mut stop: Stop,
 ) -> Result<ExitCode> {
     let start_control = prepare_control(home, &prepared)?;
-    let Prepared { config, tls, port, ref catalog, ref machines, cluster, info, vmm, .. } = prepared;
+    let Prepared { config, tls, port, ref catalog, ref machines, logins, cluster, info, vmm, .. } = prepared;
     let handover = listen(&home.run("handover"))?;
     let local = listen(&home.run("http"))?;
 
@@ -73,7 +73,7 @@ pub(super) async fn run(
     let mut duties = start_duties(&control, &config, is_reload);
     duties.spawn(serving.clone().serve(TcpListener::from_std(socket.try_clone()?)?, tls, routes, LIMITS));
     let heartbeats =
-        OptionFuture::from(cluster.map(|cluster| open_node(cluster, &control, &mut duties))).await;
+        OptionFuture::from(cluster.map(|cluster| open_node(cluster, &control, logins, &mut duties))).await;
     if !is_reload {
         supervisor::report_ready()?;
     }
@@ -114,12 +114,17 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
         Templates::new(catalog.clone(), store.clone(), cluster.as_ref().map(|it| it.id().clone()));
     let converter = Converter::new(store.clone(), &home.run("scratch"));
     let storage = machines.storage().clone();
-    let importer = Arc::new(Importer::new(converter.clone(), logins.clone(), templates.clone(), storage)?);
+    let importer = Arc::new(Importer::new(
+        converter.clone(),
+        logins.clone(),
+        templates.clone(),
+        storage,
+        config.tag_check_interval,
+    )?);
     let peers =
         cluster.clone().map(|cluster| Arc::new(ClusterUploads { cluster, catalog: catalog.clone() }) as _);
     let uploads = Uploads::open(&home.uploads(), templates.clone(), peers)?;
-    let ecr = Ecr { endpoint: variable("AWS_ENDPOINT_URL_ECR") };
-    let planner = Box::new(RecipePlanner::new(templates.clone(), importer.clone(), cipher.clone(), ecr));
+    let planner = Box::new(RecipePlanner::new(templates.clone(), importer.clone(), cipher.clone()));
     let builds =
         Builds::open(machines.clone(), store.clone(), catalog.clone(), templates.clone(), uploads, planner);
     let components = Components {
@@ -168,13 +173,20 @@ fn start_duties(control: &Arc<Control>, config: &Config, is_reload: bool) -> Joi
 async fn open_node(
     cluster: Arc<Cluster>,
     control: &Control,
+    logins: Logins,
     duties: &mut JoinSet<()>,
 ) -> AbortOnDropHandle<()> {
     let heartbeats = spawn(cluster.clone().keep_beating());
     // If this fails, the next heartbeat tells the other nodes.
     let _ = cluster.open().await;
     let Control { sandboxes, builds, templates, .. } = control;
-    duties.spawn(cluster::keep_reconciling(cluster, sandboxes.clone(), builds.clone(), templates.clone()));
+    duties.spawn(cluster::keep_reconciling(
+        cluster,
+        sandboxes.clone(),
+        builds.clone(),
+        templates.clone(),
+        logins,
+    ));
     heartbeats
 }
 

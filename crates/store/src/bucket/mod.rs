@@ -44,6 +44,10 @@ pub(crate) trait Bucket: Send + Sync {
     fn read(&self, key: &str, range: Range<u64>) -> io::Result<Piece>;
     /// Replaces the object atomically. When this returns, the object is durable.
     fn put(&self, key: &str, content: Content<'_>) -> io::Result<()>;
+    /// Like [`Self::put`], for content that may be very large. It has about `size` bytes at most.
+    fn put_large(&self, key: &str, _size: u64, content: Content<'_>) -> io::Result<()> {
+        self.put(key, content)
+    }
     /// Aborts the multipart upload whose record on [`Shelf::Multiparts`] has this name.
     fn abort_upload(&self, _name: &str) -> io::Result<()> {
         Ok(())

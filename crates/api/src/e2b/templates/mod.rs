@@ -3,7 +3,6 @@
 
 mod builds;
 mod dockerfile;
-pub(crate) mod ecr;
 mod instruction;
 mod listing;
 pub(crate) mod planner;

@@ -12,7 +12,6 @@ use anyhow::{Context, anyhow};
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 
-use super::ecr::Ecr;
 use super::recipe::Recipe;
 use crate::{Error, Result};
 
@@ -22,7 +21,6 @@ pub struct RecipePlanner {
     templates: Templates,
     importer: Arc<Importer>,
     cipher: Cipher,
-    ecr: Ecr,
 }
 
 /// Refuses a recipe that cannot make a plan.
@@ -44,8 +42,8 @@ fn check(recipe: &Value) -> Result<Recipe> {
 }
 
 impl RecipePlanner {
-    pub fn new(templates: Templates, importer: Arc<Importer>, cipher: Cipher, ecr: Ecr) -> Self {
-        Self { templates, importer, cipher, ecr }
+    pub fn new(templates: Templates, importer: Arc<Importer>, cipher: Cipher) -> Self {
+        Self { templates, importer, cipher }
     }
 }
 
@@ -61,8 +59,7 @@ impl Planner for RecipePlanner {
             if let Some(text) = recipe[LOGIN].as_str() {
                 recipe[LOGIN] = serde_json::from_slice(&self.decrypt(project, text)?)?;
             }
-            let mut recipe = check(&recipe).map_err(|error| anyhow!(error.into_message()))?;
-            recipe.log_in(&self.ecr).await?;
+            let recipe = check(&recipe).map_err(|error| anyhow!(error.into_message()))?;
             recipe.plan(&self.templates.of(project), &self.importer.of(project), log).await
         })
     }

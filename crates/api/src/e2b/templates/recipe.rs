@@ -5,7 +5,7 @@ use std::ops::Range;
 use aenv_build::{Log, check_plan};
 use aenv_build_plan::{Base, Launch, Plan, Stage, login_shell};
 use aenv_guest_protocol::build::DEFAULT_USER;
-use aenv_image::{Credentials, Reference};
+use aenv_image::{AwsKeys, Credentials, Reference};
 use aenv_template::{ProjectImporter, ProjectTemplates};
 use aenv_types::{Defaults, Image, Source, Start};
 use anyhow::Context as _;
@@ -13,7 +13,6 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::dockerfile::{Outline, is_plain};
-use super::ecr::{AwsKeys, Ecr};
 use super::instruction::{Context, Instruction};
 use super::ready;
 use crate::{Error, Result};
@@ -34,7 +33,7 @@ pub(super) struct Recipe {
     ready_cmd: Option<String>,
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(Clone, Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "lowercase")]
 enum Login {
     Registry {
@@ -45,7 +44,12 @@ enum Login {
         #[serde(rename = "serviceAccountJson")]
         key: String,
     },
-    Aws(AwsKeys),
+    #[serde(rename_all = "camelCase")]
+    Aws {
+        aws_access_key_id: String,
+        aws_secret_access_key: String,
+        aws_region: String,
+    },
 }
 
 impl Recipe {
@@ -58,21 +62,12 @@ impl Recipe {
         if self.from_image.is_some() == self.from_template.is_some() {
             return Err(Error::invalid("a build needs one base: give either fromImage or fromTemplate"));
         }
-        if let Some(Login::Aws(keys)) = &self.from_image_registry {
+        if let Some(aenv_image::Login::Aws(keys)) = self.from_image_registry.clone().map(Into::into) {
             keys.check().map_err(Error::invalid)?;
         }
         let plan = self.lower(Base::Scratch, Image::default());
         check_plan(&plan.map_err(|error| Error::invalid(format!("{error:#}")))?)?;
         Ok(self)
-    }
-
-    /// Exchanges AWS keys for the registry's password.
-    pub(super) async fn log_in(&mut self, ecr: &Ecr) -> anyhow::Result<()> {
-        if let Some(Login::Aws(keys)) = &self.from_image_registry {
-            let (username, password) = ecr.log_in(keys).await?;
-            self.from_image_registry = Some(Login::Registry { username, password });
-        }
-        Ok(())
     }
 
     fn steps(&self) -> &[Instruction] {
@@ -183,8 +178,8 @@ impl Recipe {
             Some(local) => (Base::Template(local.id.to_string()), templates.manifest(&local).await?.image),
             None => {
                 let reference = name.parse::<Reference>().map_err(anyhow::Error::msg)?;
-                let credentials = self.from_image_registry.as_ref().and_then(Login::credentials);
-                let image = importer.pull(reference, credentials).await?;
+                let image =
+                    importer.pull(reference, self.from_image_registry.clone().map(Into::into)).await?;
                 (Base::Image(Box::new(image.clone())), image)
             }
         };
@@ -214,13 +209,14 @@ fn behind_entrypoint(context: &mut Context, command: &str) -> Vec<String> {
         .collect()
 }
 
-impl Login {
-    fn credentials(&self) -> Option<Credentials> {
-        let (username, password) = match self {
-            Self::Registry { username, password } => (username.as_str(), password),
-            Self::Gcp { key } => ("_json_key", key),
-            Self::Aws(_) => return None,
-        };
-        Some(Credentials { username: username.into(), password: password.clone() })
+impl From<Login> for aenv_image::Login {
+    fn from(login: Login) -> Self {
+        match login {
+            Login::Registry { username, password } => Self::Password(Credentials { username, password }),
+            Login::Gcp { key } => Self::Password(Credentials { username: "_json_key".into(), password: key }),
+            Login::Aws { aws_access_key_id, aws_secret_access_key, aws_region } => {
+                Self::Aws(AwsKeys { aws_access_key_id, aws_secret_access_key, aws_region })
+            }
+        }
     }
 }

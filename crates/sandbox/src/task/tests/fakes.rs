@@ -21,7 +21,7 @@ use tokio::time::sleep;
 use crate::command::Reservation;
 use crate::error::{Error, Result};
 use crate::machines::MachineProvider;
-use crate::records::RecordStore;
+use crate::records::{RecordStore, RootChange};
 use crate::unrecorded::Note;
 
 #[derive(Clone, Copy)]
@@ -150,14 +150,29 @@ impl RecordStore for World {
         .await
     }
 
+    async fn claim_if_unowned(&self, _: &SandboxId) -> Result<Option<Sandbox>> {
+        self.call("claim", |state| {
+            let row = state.row.as_mut().filter(|row| row.node.is_none());
+            Ok(row.map(|row| {
+                row.node = Some(self.node.clone());
+                row.clone()
+            }))
+        })
+        .await
+    }
+
+    async fn undo_create(&self, _: &SandboxId) -> Result<()> {
+        Ok(())
+    }
+
     async fn write(
         &self,
         sandbox: &Sandbox,
-        is_new: bool,
+        root: RootChange,
         _: Option<aenv_catalog::LifecycleKind>,
     ) -> Result<()> {
         self.call("write", |state| {
-            if !is_new {
+            if root != RootChange::New {
                 self.own_row(state, &sandbox.id)?;
             }
             state.row = Some(sandbox.clone());
@@ -224,7 +239,7 @@ impl RecordStore for World {
         None
     }
 
-    async fn flush(&self, _: Duration) -> io::Result<()> {
+    async fn flush(&self, _: &SandboxId, _: Duration) -> io::Result<()> {
         self.call("flush", |_| Ok(())).await.map_err(io::Error::other)
     }
 }

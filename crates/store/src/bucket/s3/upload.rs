@@ -15,6 +15,8 @@ use crate::bucket::{Bucket, Content};
 use crate::{Shelf, document, found};
 
 const MIN_PART: usize = 8 << 20;
+/// S3 allows 10,000, and an object may turn out a little larger than was foreseen.
+const MAX_PARTS: u64 = 9000;
 const PARTS_AT_ONCE: usize = 2;
 
 /// The record of an unfinished multipart upload. It is stored under the name of the object that is being uploaded.
@@ -27,6 +29,8 @@ struct Record {
 struct Upload<'a> {
     bucket: &'a S3,
     key: &'a str,
+    /// R2 insists that all parts but the last have the same size.
+    part_size: usize,
     buffer: Vec<u8>,
     /// The multipart upload's ID, once one has begun.
     id: Option<String>,
@@ -34,15 +38,27 @@ struct Upload<'a> {
     sent: Vec<PartId>,
 }
 
-pub(super) fn put(bucket: &S3, key: &str, content: Content<'_>) -> io::Result<()> {
-    let mut upload =
-        Upload { bucket, key, buffer: Vec::new(), id: None, sending: VecDeque::new(), sent: Vec::new() };
+pub(super) fn put(bucket: &S3, key: &str, size: u64, content: Content<'_>) -> io::Result<()> {
+    let part_size = usize::try_from(size / MAX_PARTS).map_err(io::Error::other)?.max(MIN_PART);
+    let mut upload = Upload {
+        bucket,
+        key,
+        part_size,
+        buffer: Vec::new(),
+        id: None,
+        sending: VecDeque::new(),
+        sent: Vec::new(),
+    };
     let outcome = content(&mut upload).and_then(|()| upload.finish());
     if upload.id.is_some() {
         // If this cleanup fails, the next attempt or a collection finds the record.
         let _ = match outcome {
             Ok(()) => bucket.delete(&Shelf::Multiparts.key(upload.name())),
-            Err(_) => abort(bucket, upload.name()),
+            Err(_) => {
+                // A part that arrived after the abort would be kept.
+                upload.sending.drain(..).for_each(|outcome| drop(outcome()));
+                abort(bucket, upload.name())
+            }
         };
     }
     outcome
@@ -79,7 +95,9 @@ impl Upload<'_> {
     }
 
     fn wait_for_all_but(&mut self, count: usize) -> io::Result<()> {
-        for outcome in self.sending.drain(..self.sending.len().saturating_sub(count)) {
+        while self.sending.len() > count
+            && let Some(outcome) = self.sending.pop_front()
+        {
             self.sent.push(outcome()?);
         }
         Ok(())
@@ -106,9 +124,9 @@ impl Upload<'_> {
 
 impl Write for Upload<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let bytes = &bytes[..bytes.len().min(self.part_size - self.buffer.len())];
         self.buffer.extend_from_slice(bytes);
-        // Parts get larger as the upload goes on, because S3 allows only 10,000 of them.
-        if self.buffer.len() >= MIN_PART << (self.parts() / 1500) {
+        if self.buffer.len() == self.part_size {
             self.send_part()?;
         }
         Ok(bytes.len())
