@@ -81,6 +81,7 @@ disable_apparmor = true
 cni = { bin_dir = "$(dirname "$(find "$target/kubernetes" -name host-local -print -quit)")", conf_dir = "$work/cni" }
 END
     cat >"$work/kubelet.yaml" <<END
+---
 {apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, protectKernelDefaults: true, oomScoreAdj: 0,
     cgroupsPerQOS: false, enforceNodeAllocatable: [], failSwapOn: false, failCgroupV1: false, makeIPTablesUtilChains: false,
     imageGCHighThresholdPercent: 100, evictionHard: {nodefs.available: 100Mi}, resolvConf: "",

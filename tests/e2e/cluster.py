@@ -103,13 +103,15 @@ class Node(Server):
 class Cluster(Server):
     """Stands in for one server."""
 
-    def __init__(self, program, home, vmm, disk_export, postgres, s3):
+    def __init__(self, program, home, vmm, disk_export, postgres, s3, count):
         env = {"AENV_CATALOG": postgres.url, "AENV_API_KEY": f"e2b_{secrets.token_hex(20)}"}
-        env |= {"AENV_LEASE": f"{LEASE_SECONDS}s", "AENV_SPARES": "1", **minio.environment(s3, "cluster")}
+        # The lab host's one emulated CPU can keep a node from its heartbeats for long.
+        lease = 6 * LEASE_SECONDS if vmm == "firecracker" else LEASE_SECONDS
+        env |= {"AENV_LEASE": f"{lease}s", "AENV_SPARES": "1", **minio.environment(s3, "cluster")}
         super().__init__(program, home, vmm, disk_export, env)
         self.postgres, self.s3 = postgres, s3
         self.env["AENV_DOMAIN"] = f"localhost:{self.port}"
-        self.nodes = [Node(self, number) for number in range(3)]
+        self.nodes = [Node(self, number) for number in range(count)]
         # So that the command line finds the balancer.
         for name, text in ("secrets/api-key", env["AENV_API_KEY"]), ("run/url", self.url):
             (home / name).parent.mkdir(parents=True)
@@ -131,7 +133,9 @@ class Cluster(Server):
 
     def wait_until_whole(self):
         """Until each knows that all take work."""
-        wait_until(lambda: all(self.states(node) == ["ready"] * 3 for node in self.nodes), self.states)
+        wait_until(
+            lambda: all(self.states(node) == ["ready"] * len(self.nodes) for node in self.nodes), self.states
+        )
 
     def states(self, asked=None):
         reply = (asked or self).api("GET", "/aenv/v1/nodes")
@@ -189,7 +193,7 @@ class Cluster(Server):
 
 
 @contextlib.contextmanager
-def running(program, home, lane, s3):
+def running(program, home, lane, s3, count=3):
     ip(f"link add {BRIDGE} type bridge", f"address add {SUBNET}.1/24 dev {BRIDGE}", f"link set {BRIDGE} up")
     route_loopback(BRIDGE)
     # Guests reach the world through this namespace, as through a router.
@@ -199,7 +203,7 @@ def running(program, home, lane, s3):
     with contextlib.ExitStack() as stack:
         stack.callback(subprocess.run, ["nft", f"delete table ip {BRIDGE}"], check=True)
         stack.callback(ip, f"link delete {BRIDGE}")
-        cluster = Cluster(program, home, *lane, stack.enter_context(Postgres()), s3)
+        cluster = Cluster(program, home, *lane, stack.enter_context(Postgres()), s3, count)
         for node in cluster.nodes:
             stack.callback(node.close)
         cluster.process = stack.enter_context(subprocess.Popen(["haproxy", "-q", "-f", home / "balancer"]))

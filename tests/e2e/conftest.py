@@ -35,6 +35,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--soak"):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    if config.getoption("--vmm") != "firecracker":
+        items[:] = [item for item in items if not item.get_closest_marker("firecracker_only")]
     if config.getoption("--cluster"):
         items[:] = [item for item in items if not item.get_closest_marker("one_node")]
     index, count = map(int, config.getoption("--shard").split("/"))

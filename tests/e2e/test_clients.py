@@ -117,7 +117,12 @@ def test_the_cli(clients, node):
 
 def test_clients_are_told_not_to_retry_a_refusal(server):
     for method, path, body, status in [
-        ("POST", "/v2/sandboxes", {"templateID": "tools", "iam": {"tokens": {"own": {}}}}, 400),
+        (
+            "POST",
+            "/v2/sandboxes",
+            {"templateID": "tools", "iam": {"tokens": {"own": {"audience": "a"}}}},
+            400,
+        ),
         ("GET", "/teams", None, 501),
     ]:
         reply = server.api(method, path, body)

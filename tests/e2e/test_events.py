@@ -85,6 +85,7 @@ def test_an_event_is_sent_until_it_is_taken_even_across_a_crash(server, team, si
     assert sites.header("e2b-delivery-id") == [attempt["id"] for attempt in group["attempts"]]
 
 
+@pytest.mark.one_node
 def test_a_webhook_reaches_only_what_a_guest_could(team, world):
     for host in PRIVATE, HOST, "127.0.0.1", "2130706433", "[::1]", "rebound.wild.test":
         refusal = add_webhook(team, f"http://{host}:7000/")

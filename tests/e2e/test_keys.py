@@ -116,7 +116,10 @@ def test_to_one_project_anothers_things_do_not_exist(server, red, blue):
             for thing in sandbox, snapshot, "saved", "app", build:
                 assert answer(method, path, thing, build) == missing, (method, path, thing)
     for thing in snapshot, "saved", "app:v1", f"app:{build}":
-        assert blue.api("POST", "/v2/sandboxes", {"templateID": thing}, once).status == 404
+        # A name with a tag may also be an image's, and the suite cannot reach Docker Hub.
+        assert (
+            "was not found" in blue.api("POST", "/v2/sandboxes", {"templateID": thing}, once).json["message"]
+        )
         assert blue.api("GET", f"/aenv/v1/tree?of={thing}").status == 404
         assert blue.api("POST", "/templates/tags", {"target": thing, "tags": ["v1"]}).status == 404
         assert blue.api("DELETE", "/templates/tags", {"name": thing, "tags": ["v1"]}).status == 404

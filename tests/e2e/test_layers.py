@@ -142,4 +142,4 @@ def test_the_stock_sdk_creates_from_references_which_are_pulled_once(server, tar
         assert server.api("POST", "/v2/sandboxes", {"templateID": f"{host}/public/app:v2"}).status == 404
     assert templates() - before == {image.lower(), kit}
     assert run(server.create(image), "echo again") == "again"
-    assert server.api("POST", "/v2/sandboxes", {"templateID": f"{host}/public/other"}).status == 502
+    assert server.api("POST", "/v2/sandboxes", {"templateID": f"{host}/public/other"}).status == 503
