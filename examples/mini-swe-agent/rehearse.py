@@ -10,7 +10,8 @@ from minisweagent.environments.docker import DockerEnvironment
 from minisweagent.models.test_models import DeterministicModel, make_output
 
 commands = sys.argv[1], "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT; git diff --shortstat"
-model = DeterministicModel(outputs=[make_output("", [{"command": command}]) for command in commands])
+outputs = [make_output("", [{"command": command}]) for command in commands]
+model = DeterministicModel(outputs=outputs)  # type: ignore[no-untyped-call]
 environment = DockerEnvironment(image="median", cwd="/testbed")
 agent = DefaultAgent(model, environment, system_template="Use the shell.", instance_template="{{task}}")
 result = agent.run("median() is wrong for lists of even length.")

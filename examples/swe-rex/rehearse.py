@@ -12,7 +12,7 @@ from swerex.runtime.abstract import BashAction, Command, CreateBashSessionReques
 
 async def main(command: str) -> None:
     deployment = DockerDeployment(image="median")
-    await deployment.start()
+    await deployment.start()  # type: ignore[no-untyped-call]
     try:
         runtime = deployment.runtime
         await runtime.create_session(CreateBashSessionRequest(startup_timeout=60))
@@ -20,7 +20,7 @@ async def main(command: str) -> None:
         tests = await runtime.execute(Command(command=["python3", "-m", "unittest", "check_median"]))
         print("reward:", int(tests.exit_code == 0))
     finally:
-        await deployment.stop()
+        await deployment.stop()  # type: ignore[no-untyped-call]
 
 
 asyncio.run(main(sys.argv[1]))

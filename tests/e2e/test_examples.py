@@ -123,8 +123,9 @@ def test_an_agent_calls_its_model_and_nothing_of_its_sandbox_has_the_key(server,
     for guest in sandbox, server.create(snapshot):
         assert memory_has(server, guest, key, "answer-of-model") == [False, True]
     run(sandbox, "sync")
-    disk = run(sandbox, "head -c 200M /dev/vdb | tr -dc '[:print:]'", user="root", timeout=0)
-    assert key not in disk and "answer-of-model" in disk
+    # The store compresses its layers, so the disk is read through the guest.
+    disk = run(sandbox, "head -c $(df -B1 --output=size / | tail -n 1) /dev/vdb | tr -dc '[:print:]'", user="root", timeout=0)
+    assert [text in disk for text in (key, "answer-of-model")] == [False, True]
     assert key not in json.dumps([server.client.record(sandbox), server.describe(sandbox)])
     server.cli("secret", "delete", "model-key")
     server.cli("template", "delete", snapshot)

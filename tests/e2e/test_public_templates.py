@@ -45,3 +45,13 @@ def test_no_project_can_take_a_name_from_the_others(server, tools):
         for name in f"{owner.name}/tools", template["templateID"]:
             assert run(other.create(name), "echo ran") == "ran"
         assert owner.sandboxes() == []
+
+
+def test_a_public_snapshot_does_not_lend_its_proxy(server):
+    owned = server.create("tools", network={"egress_proxy": {"address": "192.0.2.1:1080", "username": "me"}})
+    owned.create_snapshot(name="proxied")
+    publish(server, "proxied")
+    with project(server) as team:
+        seen = team.api("GET", f"/sandboxes/{team.create('proxied').sandbox_id}").json
+    assert not seen["network"].get("egressProxy") and seen["allowInternetAccess"] is False
+    server.cli("snapshot", "rm", "proxied")

@@ -1,5 +1,7 @@
 """Sandboxes that change their size."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from e2b import SandboxException, Template
 from harness import fork, hold, run
@@ -54,3 +56,13 @@ def test_any_sandbox_resumes_from_its_disk_in_another_size_and_with_auto_pause(s
         and resumed["lifecycle"]["onTimeout"] == "pause"
     )
     assert size(server, sandbox) == [1, 512] and run(sandbox, "cat /file") == "kept"
+
+    sandbox.pause()
+    request = (
+        "POST",
+        f"/sandboxes/{sandbox.sandbox_id}/resume",
+        {"memoryMB": 1024, "memory": False, "timeout": 600},
+    )
+    with ThreadPoolExecutor(4) as threads:
+        assert [it.status for it in threads.map(lambda _: server.api(*request), range(4))].count(201) == 1
+    assert size(server, sandbox) == [1, 1024], "the resumes that came second have undone nothing"

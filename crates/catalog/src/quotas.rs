@@ -79,7 +79,11 @@ impl Catalog {
                     .bind(serde_json::to_string(&quota)?)
             }
         };
-        change.bind(project).run(&self.database).await?;
+        let mut transaction = self.database.begin().await?;
+        change.bind(project).run(&mut transaction).await?;
+        // What is admitted while there is no quota takes nothing from the headroom.
+        sql("DELETE FROM quota_headroom WHERE project = $1").bind(project).run(&mut transaction).await?;
+        transaction.commit().await?;
         self.outwait_caches().await;
         Ok(())
     }

@@ -63,7 +63,8 @@ pub async fn resume(
             sandboxes.connect(id, timeout, keep, &mut timer).await
         };
         if connected.is_err() && was_resized {
-            project.sandboxes.set_size(id, sandbox.settings.shape, sandbox.settings.size).await?;
+            // This is refused if another request has resumed it in the new size.
+            let _ = project.sandboxes.set_size(id, sandbox.settings.shape, sandbox.settings.size).await;
         }
         let mut connected = connected?;
         let on_timeout = &mut connected.sandbox.settings.on_timeout;

@@ -19,6 +19,8 @@ pub(crate) enum Command {
     SetEgress(Egress),
     /// Wake the sandbox, and give it another image.
     Join(Addition),
+    /// Give a paused sandbox another size.
+    Resize(aenv_types::Shape, Option<aenv_types::Size>),
     /// Change settings that only the record holds.
     Configure(Box<dyn FnOnce(&mut Settings) + Send>),
     /// Give the guest's balloon this many MiB.

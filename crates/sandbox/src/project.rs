@@ -198,8 +198,7 @@ impl ProjectSandboxes {
 
     /// For a paused sandbox. A new `shape` needs a resume from its disk alone.
     pub async fn set_size(&self, id: &SandboxId, shape: Shape, size: Option<Size>) -> Result<()> {
-        let set = move |settings: &mut Settings| (settings.shape, settings.size) = (shape, size);
-        self.send(id, Command::Configure(Box::new(set))).await.map(drop)
+        self.send(id, Command::Resize(shape, size)).await.map(drop)
     }
 
     pub async fn set_on_timeout(&self, id: &SandboxId, action: OnTimeout) -> Result<()> {

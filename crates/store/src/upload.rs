@@ -40,6 +40,8 @@ pub struct Uploader {
     failed: FailedUploads,
     /// The large blobs that roots wait for.
     large: Mutex<Vec<(Shelf, Id)>>,
+    /// Those of them that are being uploaded.
+    sending: Mutex<HashSet<Id>>,
     /// Why a staged root or conversion cannot be read, if one cannot.
     unreadable: Mutex<Option<String>>,
     /// The staged blobs that are uploaded, and when each upload began. A retry skips them.
@@ -68,6 +70,7 @@ impl Uploader {
             layers,
             failed: FailedUploads::default(),
             large: Mutex::default(),
+            sending: Mutex::default(),
             unreadable: Mutex::default(),
             sent: Mutex::default(),
             is_holding: true.into(),
@@ -77,28 +80,26 @@ impl Uploader {
     pub fn run(&self) -> ! {
         std::thread::scope(|scope| {
             scope.spawn(|| self.keep_holding());
-            scope.spawn(|| self.keep_sending_large());
+            for _ in 0..LAYERS_AT_ONCE {
+                scope.spawn(|| self.keep_sending_large());
+            }
             self.keep_uploading()
         })
     }
 
+    /// Several threads run this, each with a blob of its own.
     fn keep_sending_large(&self) {
         loop {
-            let mut due = std::mem::take(&mut *lock(&self.large));
-            due.retain(|blob| self.failed.is_due(blob) && !lock(&self.sent).contains_key(&blob.1));
-            self.send_each(&due, |(shelf, id)| {
-                self.hold_all_waiting().and_then(|()| self.send_blob(*shelf, id))
-            });
-            std::thread::sleep(POLL_INTERVAL);
+            let is_free =
+                |blob: &(Shelf, Id)| self.failed.is_due(blob) && lock(&self.sending).insert(blob.1.clone());
+            let next = lock(&self.large).extract_if(.., |blob| is_free(blob)).next();
+            let Some(blob @ (shelf, id)) = &next else {
+                std::thread::sleep(POLL_INTERVAL);
+                continue;
+            };
+            self.failed.attempt(blob, || self.hold_all_waiting().and_then(|()| self.send_blob(*shelf, id)));
+            lock(&self.sending).remove(id);
         }
-    }
-
-    /// One blob's failure does not stop the others.
-    fn send_each(&self, blobs: &[(Shelf, Id)], send: impl Fn(&(Shelf, Id)) -> io::Result<()> + Sync) {
-        let _ = in_parallel(blobs, LAYERS_AT_ONCE, |blob| {
-            self.failed.attempt(blob, || send(blob));
-            Ok(())
-        });
     }
 
     fn keep_holding(&self) {
@@ -191,7 +192,10 @@ impl Uploader {
         if overtakes || !blobs.is_empty() {
             self.hold_all_waiting()?;
         }
-        self.send_each(&Vec::from_iter(blobs.clone()), |(shelf, id)| self.send_blob(*shelf, id));
+        in_parallel(&blobs, LAYERS_AT_ONCE, |blob @ (shelf, id)| {
+            self.failed.attempt(blob, || self.send_blob(*shelf, id));
+            Ok(())
+        })?;
         if !blobs.iter().all(|(_, id)| lock(&self.sent).contains_key(id)) {
             // The next batch leaves out what has failed.
             return Ok(true);

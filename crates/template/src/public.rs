@@ -1,7 +1,7 @@
 //! Templates that their projects have made public. Any project can use them, and only their own can change them.
 
 use aenv_catalog::Candidate;
-use aenv_types::{Project, Template};
+use aenv_types::{Egress, Project, Template};
 
 use crate::search::Search;
 use crate::{Error, ProjectTemplates, Result, family, name};
@@ -42,6 +42,10 @@ impl ProjectTemplates {
 fn for_others(mut template: Template) -> Template {
     if let Some(network) = &mut template.network {
         network.egress.rules.headers.clear();
+        // The owner's proxy may be all that has confined the sandbox, and is not for others to use.
+        if network.egress.rules.socks.is_some() {
+            network.egress = Egress::offline();
+        }
     }
     template.metadata.clear();
     template

@@ -204,6 +204,18 @@ impl<M: MachineProvider> Task<M> {
                 change(&mut sandbox.settings);
                 owned.write(sandbox, None).await?;
             }
+            Command::Resize(shape, size) => {
+                let mut sandbox = owned.claim().await?;
+                if (sandbox.settings.shape, sandbox.settings.size) != (shape, size) {
+                    if !sandbox.state.is_paused() {
+                        return Err(Error::Conflict(
+                            "it was resumed meanwhile: pause it, and resize it again".into(),
+                        ));
+                    }
+                    (sandbox.settings.shape, sandbox.settings.size) = (shape, size);
+                    owned.write(sandbox, None).await?;
+                }
+            }
             Command::SetBalloon(mib) => {
                 if let Some(machine) = owned.vm.running_mut() {
                     machine.set_balloon(mib).await?;

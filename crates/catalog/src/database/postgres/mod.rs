@@ -64,14 +64,14 @@ impl Pool {
         let (hosts, first) = (&self.url.hosts, self.host.load(Relaxed));
         let mut causes = Vec::new();
         for index in (first..hosts.len()).chain(0..first) {
+            // The caller may give up during this attempt, and the next must not begin with the same host.
+            self.host.store((index + 1) % hosts.len(), Relaxed);
             let opening = Session::open(&self.url, &hosts[index]);
             match tokio::time::timeout(self.url.connect_timeout.unwrap_or(Duration::MAX), opening).await {
                 Ok(Err(Error::Unavailable(cause))) => causes.push(cause),
                 Err(_) => causes.push(format!("{} does not answer", hosts[index].0)),
                 Ok(outcome) => return outcome.inspect(|_| self.host.store(index, Relaxed)),
             }
-            // The caller may give up before the last host's turn.
-            self.host.store((index + 1) % hosts.len(), Relaxed);
         }
         Err(Error::Unavailable(causes.join("; ")))
     }
