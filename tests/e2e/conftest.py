@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import cluster
+import console
 import engines
 import images
 import minio
@@ -129,6 +130,13 @@ def leaves_nothing_behind(server):
 def sandbox(server):
     """Busybox and the probe."""
     return Sandbox.create("tools", timeout=3600)
+
+
+@pytest.fixture
+def page(server):
+    """The console, signed in with the server's own key."""
+    with console.signed_in(server) as page:
+        yield page
 
 
 @pytest.fixture

@@ -12,11 +12,13 @@ from contextlib import contextmanager
 from functools import partial
 
 import cluster
+import console
 import pytest
 import stacks
 from e2b import Template
 from harness import Server, fork, hold, run, wait_until
 from images import pull_noise
+from playwright.sync_api import expect
 from projects import project
 
 # They have a cluster of their own.
@@ -442,3 +444,21 @@ def test_a_single_nodes_data_moves_into_a_cluster(trio, server, tools, tmp_path)
     trio.cli("key", "revoke", "migrant")
     single.cli(*migrate, env=login)
     assert trio.api("GET", "/v2/sandboxes", key=key).status == 401
+
+
+def test_behind_the_balancer_the_console_shows_the_cluster_and_each_node(trio):
+    def created(node=""):
+        minutes = trio.api("GET", f"/aenv/v1/history{node and '?node='}{node}").json["minutes"]
+        return sum(it["operations"].get("create", {"count": 0})["count"] for it in minutes)
+
+    names, before = [node.name for node in trio.nodes], created()
+    trio.create("tools")
+    wait_until(lambda: before < created() == sum(map(created, names)))
+    with console.signed_in(trio) as page:
+        expect(console.card(page, "Nodes").locator(".state")).to_have_text(["ready"] * 3)
+        console.check_layout(page, "cluster")
+        for name in names:
+            page.get_by_label("Node", exact=True).select_option(label=name)
+            expect(page.get_by_role("heading", level=1)).to_have_text(f"Node {name}")
+            expect(console.figure(page, "Created")).to_have_text(str(created(name)))
+            expect(console.figure(page, "Cached")).to_be_visible()

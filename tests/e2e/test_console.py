@@ -1,109 +1,78 @@
-"""The web console, in a real browser. SCREENSHOTS may name a directory for pictures of it."""
+"""Each page of the web console, and who may see what."""
 
-import contextlib
-import json
 import os
 import re
 import secrets
-import shutil
 import signal
-import sqlite3
-from pathlib import Path
 
 import pytest
+import stacks
+from console import HOSTILE, answer, button, card, check_layout, figure, go, listed, row_of, sign_in, visit
 from e2b import Template
 from harness import fork, run, start, wait_until
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from projects import project
 
 pytestmark = pytest.mark.vmm_neutral
 
-HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>&amp;'\""
-expect.set_options(timeout=120_000)
 
-
-@pytest.fixture
-def browser():
-    """For one test only, because Playwright keeps an event loop running in this thread."""
-    if not (program := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program) as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(server, browser):
-    """Signed in. The test fails if a script does, a policy is broken, or anything comes from elsewhere."""
-
-    def ask(dialog):
-        dialog.accept() if dialog.type == "confirm" else (faults.append(dialog.message), dialog.dismiss())
-
-    page, faults = browser.new_context(viewport={"width": 1200, "height": 860}).new_page(), []
-    page.set_default_timeout(120_000)
-    page.on("dialog", ask)
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-    page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
-    page.goto(server.url)
-    sign_in(page, server.key)
-    yield page
-    assert faults == []
-
-
-def sign_in(page, key):
-    page.get_by_label("API key").fill(key)
-    page.get_by_role("button", name="Sign in").click()
-
-
-def visit(page, view):
-    page.get_by_role("navigation").get_by_role("link", name=view).click()
-
-
-def row_of(page, id):
-    return page.get_by_role("row").filter(has_text=id)
-
-
-def photograph(page, name):
-    for scheme in ("dark", "light") if "SCREENSHOTS" in os.environ else ():
-        page.emulate_media(color_scheme=scheme)
-        page.screenshot(path=Path(os.environ["SCREENSHOTS"], f"{name}-{scheme}.png"), full_page=True)
-
-
-def test_sandboxes_are_found_paused_resumed_forked_and_deleted(server, page):
-    sandbox, other = (
-        server.create("tools", metadata={HOSTILE.replace("=", ""): HOSTILE}),
-        server.create("tools"),
+def lose(server, sandbox):
+    os.kill(server.processes()[sandbox.sandbox_id], signal.SIGKILL)
+    wait_until(
+        lambda: server.api("GET", f"/aenv/v1/sandboxes/{sandbox.sandbox_id}").json.get("reason") == "lost"
     )
-    visit(page, "Sandboxes")
-    expect(row_of(page, other.sandbox_id)).to_contain_text("running")
-    photograph(page, "sandboxes")
-    for search in f"{HOSTILE.replace('=', '')}={HOSTILE}", sandbox.sandbox_id[:10].upper():
-        page.get_by_label("Search").fill("nothing-at-all")
-        expect(page.get_by_text("None.")).to_be_visible()
-        page.get_by_label("Search").fill(search)
-        expect(row := page.locator("tbody tr")).to_have_count(1)
-        expect(row).to_contain_text(HOSTILE)
-
-    for action, state in ("Pause", "paused"), ("Resume", "running"):
-        row.get_by_role("button", name=action).click()
-        expect(row).to_contain_text(state)
-        assert server.describe(sandbox)["state"] == state
-    row.get_by_role("button", name="Fork").click()
-    wait_until(lambda: page.wait_for_timeout(1) or len(server.api("GET", "/v2/sandboxes").json) == 3)
-    row.get_by_role("button", name="Delete").click()
-    expect(page.get_by_text("None.")).to_be_visible()
-    assert server.ending(sandbox)["reason"] == "killed"
-    page.get_by_label("State").select_option("ended")
-    expect(row).to_contain_text("killed")
 
 
-def test_a_templates_name_that_looks_like_an_id_is_found_too(server, page, sandbox):
-    sandbox.create_snapshot(name="decade")
-    own = server.create("decade")
-    visit(page, "Sandboxes")
-    page.get_by_label("Search").fill("decade")
-    expect(page.locator("tbody a")).to_have_text([own.sandbox_id])
-    server.cli("snapshot", "rm", "decade")
+def test_a_job_leads_to_its_failed_rollout_which_tells_its_story_after_its_end(server, page):
+    job = f"{secrets.token_hex(4)}/{HOSTILE}"
+    failed, killed, running = (server.create("tools", metadata={"job": job, "attempt": it}) for it in "123")
+    run(failed, "echo fixed > /solution")
+    failed.files.write("/hostile", HOSTILE)
+    run(failed, "cat /hostile")
+    with pytest.raises(Exception, match="code 3"):
+        run(failed, "echo 2 tests have failed; exit 3")
+    failed.create_snapshot()
+    lose(server, failed)
+    killed.kill()
+
+    visit(page, "Jobs")
+    expect(row_of(page, job)).to_contain_text(re.compile("1 running.*1 killed.*1 lost"))
+    check_layout(page, "jobs")
+    page.get_by_role("link", name=job).click()
+    expect(listed(card(page, "Failed"))).to_have_text([failed.sandbox_id])
+    expect(listed(card(page, "Slowest"))).to_have_count(3)
+    expect(figure(card(page, "Cost"), "Running time")).to_have_text(re.compile(r"[1-9]"))
+    looks = "it => [getComputedStyle(it).backgroundColor, getComputedStyle(it, '::before').content]"
+    lost, ordinary = (card(page, "Sandboxes").locator(it).evaluate(looks) for it in (".lost", ".killed"))
+    assert lost[0] != ordinary[0] and lost[1] != ordinary[1]
+    check_layout(page, "job")
+    for verb, state in ("Pause all", "paused"), ("Resume all", "running"), ("Delete all", "ended"):
+        button(page, verb).click()
+        answer(page, verb)
+        expect(page.get_by_role("status")).to_contain_text("changed 1 sandbox.")
+        assert server.api("GET", f"/aenv/v1/sandboxes/{running.sandbox_id}").json["state"] == state
+        if state == "running":
+            check_rollout(page, failed)
+            page.go_back()
+
+
+def check_rollout(page, failed):
+    listed(card(page, "Failed")).click()
+    expect(card(page, "Outcome")).to_contain_text("The platform failed it")
+    timeline = card(page, "Timeline")
+    expect(timeline.locator("summary code")).to_contain_text(["/solution", "cat /hostile", "exit 3"])
+    expect(timeline.locator("pre:visible")).to_have_text(["2 tests have failed\n"])
+    timeline.get_by_text("cat /hostile").click()
+    expect(timeline.locator("pre:visible").first).to_have_text(HOSTILE)
+    expect(figure(card(page, "Usage"), "CPU time")).to_be_visible()
+    expect(page.locator(".lineage .lost")).to_contain_text(failed.sandbox_id[:8])
+    button(page, "Compare the snapshot").click()
+    button(
+        solution := page.get_by_role("listitem").filter(has=page.locator("code:text-is('/solution')")),
+        "Show patch",
+    ).click()
+    expect(solution.locator("pre")).to_contain_text("+fixed")
+    check_layout(page, "rollout")
 
 
 def test_a_sandbox_has_a_terminal_and_a_picture_of_its_lineage(server, page, sandbox):
@@ -112,19 +81,18 @@ def test_a_sandbox_has_a_terminal_and_a_picture_of_its_lineage(server, page, san
     server.client.rollback(sandbox, first)
     sandbox.create_snapshot()
     (child,) = fork(sandbox)
-    run(sandbox, f"true {json.dumps(HOSTILE)}")
     visit(page, "Sandboxes")
     page.get_by_role("link", name=sandbox.sandbox_id).click()
     expect(page.locator(".lineage a")).to_have_count(6)
     expect(page.locator(".lineage")).to_contain_text(HOSTILE)
-    expect(page.locator("pre").last).to_contain_text("<script>alert(2)</script>")
 
-    page.get_by_role("button", name="Open a shell").click()
+    button(page, "Open a shell").click()
     expect(screen := page.locator(".xterm-rows")).to_contain_text("#")
     page.keyboard.type("echo $((6 * 7))é > /typed; cat /typed; echo '<b>text</b>' $(stty size)\n")
     expect(screen).to_contain_text(re.compile(r"42é\s*<b>text</b> \d\d \d{3}"))
-    assert sandbox.files.read("/typed") == "42é\n"
-    photograph(page, "sandbox")
+    button(page, "Take a snapshot and compare").click()
+    expect(card(page, "Changed files")).to_contain_text("/typed")
+    check_layout(page, "sandbox")
 
     page.locator(".lineage a").filter(has_text=child.sandbox_id[:8]).click()
     expect(page.get_by_role("heading", level=1)).to_contain_text(child.sandbox_id)
@@ -132,49 +100,94 @@ def test_a_sandbox_has_a_terminal_and_a_picture_of_its_lineage(server, page, san
     server.cli("snapshot", "rm", first.snapshot_id)
 
 
-@pytest.mark.one_node
-def test_the_overview_follows_the_node_and_templates_show_their_builds(server, page):
-    expect(page.get_by_text("This node")).to_be_visible()
-    for count in 1, 2, 3:
-        server.create("tools").create_snapshot()
-        expect(page.locator("section").filter(has_text="Mean latency")).to_contain_text(
-            re.compile(r"create \d+ ms")
-        )
-        expect(page.get_by_text(f"promised {count} GiB")).to_be_visible()
-    expect(page.locator("section").filter(has_text="Nodes")).to_contain_text("ready")
-    expect(page.get_by_text("Not yet in the store")).to_be_visible()
-    photograph(page, "overview")
-    os.kill(volume_server := server.processes()["volume-server"], signal.SIGSTOP)
-    try:
-        expect(page.get_by_text("The volume server does not answer")).to_be_visible()
-    finally:
-        os.kill(volume_server, signal.SIGCONT)
-
+def test_builds_are_listed_with_their_logs_and_a_failed_rebuild_shows(server, page):
     recipe = Template().from_template("tools").set_user("root").run_cmd(f"cat <<'END'\n{HOSTILE}\nEND")
-    Template.build(recipe, "shown")
+    Template.build(recipe, "shown-twice")
+    visit(page, "Templates")
+    page.get_by_label("Search").fill("OWN-TW")
+    expect(page.locator("tbody tr")).to_have_text([re.compile("shown-twice.*ready")])
     with pytest.raises(Exception, match="exit status 9"):
-        Template.build(recipe.run_cmd("echo last words; exit 9"), "broken")
-    visit(page, "Templates")
-    row_of(page, "shown").get_by_role("link").click()
+        Template.build(recipe.run_cmd("echo last words; exit 9"), "shown-twice")
+    expect(page.locator("tbody tr")).to_have_text([re.compile("shown-twice.*rebuild: error")])
+    check_layout(page, "templates")
+    listed(page).click()
     expect(page.locator("pre")).to_contain_text(HOSTILE)
-    photograph(page, "template")
-    visit(page, "Templates")
-    page.get_by_label("Search").fill("broken")
-    page.keyboard.press("Enter")
+    expect(page.get_by_text("A later build has failed")).to_contain_text("exit status 9")
+    check_layout(page, "template")
+
+    visit(page, "Builds")
+    page.get_by_label("Search").fill("shown-tw")
+    expect(page.locator("tbody .state")).to_have_text(["error", "ready"])
+    check_layout(page, "builds")
+    listed(page).first.click()
     expect(page.locator("pre")).to_contain_text("last words")
+    check_layout(page, "build")
+    server.cli("template", "delete", "shown-twice")
 
 
-def test_a_key_opens_only_its_own_and_a_revoked_one_nothing(server, page, sandbox, tools):
-    page.get_by_role("button", name="Sign out").click()
+def test_containers_services_volumes_and_secrets_are_listed(server, page, docker, tmp_path):
+    docker.cli("run", "--detach", "--name", "sleeper", "tools", "sleep", "9999")
+    visit(page, "Containers")
+    expect(row_of(page, "sleeper")).to_contain_text(re.compile("tools.*running"))
+    check_layout(page, "containers")
+    row_of(page, "sleeper").get_by_role("link").click()
+    expect(card(page, "Services")).to_contain_text("sleeper")
+
+    services = (
+        "services: {main: {image: tools, command: sleep 9999}, side: {image: tools, command: sleep 9999}}"
+    )
+    stack = stacks.start(server, tmp_path, services)
+    go(page, f"#/sandboxes/{stack.sandbox_id}")
+    expect(rows := card(page, "Services").locator("tbody tr")).to_have_text(["mainrunning", "siderunning"])
+    stack.kill()
+    expect(rows).to_have_text(["mainended", "sideended"])
+
+    volume = server.api("POST", "/volumes", {"name": "shown"}).json["volumeID"]
+    server.api("POST", "/secrets", {"name": "shown", "value": "sesame-value"})
+    for view in "Volumes", "Secrets":
+        visit(page, view)
+        expect(row_of(page, "shown")).to_contain_text(volume if view == "Volumes" else re.compile(r"^shown1"))
+        check_layout(page, view.lower())
+    assert "sesame-value" not in page.content()
+    server.api("DELETE", f"/volumes/{volume}")
+    server.cli("secret", "delete", "shown")
+
+
+def test_a_key_opens_only_its_own_overview_and_a_revoked_one_nothing(server, page, sandbox, tools):
+    button(page, "Sign out").click()
     sign_in(page, "wrong")
     expect(page.get_by_role("alert")).to_contain_text("missing or wrong")
+    check_layout(page, "sign-in")
     with project(server, tools) as red:
+        red.limit("--running", "7")
         own = red.create()
         sign_in(page, red.key)
-        expect(page.get_by_text("need the server's own key")).to_be_visible()
+        expect(page.get_by_role("heading", level=1)).to_have_text(f"Project {red.name}")
+        expect(figure(page, "Running sandboxes")).to_have_text("1 of 7")
+        expect(figure(page, "Created")).to_have_text("1")
+        check_layout(page, "project")
         visit(page, "Sandboxes")
-        expect(page.locator("tbody tr")).to_have_text([re.compile(own.sandbox_id)])
+        expect(listed(page)).to_have_text([own.sandbox_id])
     expect(page.get_by_label("API key")).to_be_visible()
+
+
+@pytest.mark.one_node
+def test_the_overview_shows_what_happened_before_it_was_opened(server, page, sandbox):
+    visit(page, "Volumes")
+    lose(server, sandbox)
+    visit(page, "Overview")
+    expect(card(page, "Nodes")).to_contain_text("ready")
+    expect(card(page, "Mean latency").locator("canvas")).to_be_visible()
+    expect(lost := card(page, "Totals").locator(".lost")).to_be_visible()
+    expect(page.get_by_text("Not yet in the store")).to_be_visible()
+    check_layout(page, "overview")
+    os.kill(storage := server.processes()["volume-server"], signal.SIGSTOP)
+    try:
+        expect(card(page, "Cache and store")).to_contain_text("storage daemon does not answer")
+    finally:
+        os.kill(storage, signal.SIGCONT)
+    lost.click()
+    expect(listed(page).first).to_have_text(sandbox.sandbox_id)
 
 
 @pytest.mark.one_node
@@ -202,29 +215,3 @@ def test_a_sandboxs_own_pages_get_none_of_the_consoles_authority(server, page, s
     assert served.value.headers["content-security-policy"] == "sandbox"
     assert server.describe(sandbox)["state"] == "running"
     assert page.context.cookies(server.url) == []
-
-
-@pytest.mark.one_node
-def test_of_ten_thousand_sandboxes_only_a_page_is_fetched(server, page, sandbox):
-    sandbox.pause()
-    with contextlib.closing(sqlite3.connect(server.home / "catalog/catalog.db", timeout=60)) as catalog:
-        record, started_at = catalog.execute("SELECT record, started_at FROM sandboxes").fetchone()
-        ids = sorted((f"cc{secrets.token_hex(11)}" for _ in range(10_000)), reverse=True)
-        rows = ((id, json.dumps(json.loads(record) | {"id": id}), started_at) for id in ids)
-        try:
-            # Copies of a real record, because a list reads nothing else.
-            with catalog:
-                catalog.executemany(
-                    "INSERT INTO sandboxes (id, record, started_at, is_paused) VALUES (?, ?, ?, TRUE)", rows
-                )
-            sandbox.kill()
-            with page.expect_response(re.compile("/aenv/v1/sandboxes")) as listed:
-                visit(page, "Sandboxes")
-            assert len(listed.value.json()) == 50
-            page.get_by_role("button", name="Older").click()
-            expect(page.locator("tbody a")).to_have_text(ids[50:100])
-            page.get_by_label("Search").fill(ids[-1][:16])
-            expect(page.locator("tbody a")).to_have_text(ids[-1:])
-        finally:
-            with catalog:
-                catalog.execute("DELETE FROM sandboxes WHERE founder IS NULL")

@@ -119,13 +119,13 @@ def test_an_agent_calls_its_model_and_nothing_of_its_sandbox_has_the_key(server,
 
     # Each search also looks for something that must be there.
     sandbox = server.attach(name)
+    run(sandbox, "sync")
+    # Until a snapshot, all that the guest has written to its disk is in staging, uncompressed.
+    disk = b"".join(it.read_bytes() for it in (server.home / "staging").rglob("*") if it.is_file())
+    assert [text.encode() in disk for text in (key, "answer-of-model")] == [False, True]
     snapshot = sandbox.create_snapshot().snapshot_id
     for guest in sandbox, server.create(snapshot):
         assert memory_has(server, guest, key, "answer-of-model") == [False, True]
-    run(sandbox, "sync")
-    # The store compresses its layers, so the disk is read through the guest.
-    disk = run(sandbox, "head -c $(df -B1 --output=size / | tail -n 1) /dev/vdb | tr -dc '[:print:]'", user="root", timeout=0)
-    assert [text in disk for text in (key, "answer-of-model")] == [False, True]
     assert key not in json.dumps([server.client.record(sandbox), server.describe(sandbox)])
     server.cli("secret", "delete", "model-key")
     server.cli("template", "delete", snapshot)
@@ -151,18 +151,28 @@ def test_common_clients_trust_the_proxy(server, target, sites, tmp_path):
     python = images.layer(
         *(images.entry(f"opt/python/{it.relative_to(packages)}", it.read_bytes()) for it in files)
     )
-    image = images.layout(tmp_path / "image", [python])
+    program = (target / "clients/node").resolve()
+    # The guest has a C library of its own.
+    libraries = re.findall(r"(\S+) => (/\S+)", execute("ldd", program).stdout)
+    libraries = [it for it in libraries if not re.match(r"lib(c|m|dl|rt|pthread)\.so", it[0])]
+    node = images.layer(
+        *(
+            images.entry(f"opt/node/{name}", Path(file).read_bytes())
+            for name, file in [("node", program), *libraries]
+        )
+    )
+    image = images.layout(tmp_path / "image", [python, node])
     server.cli("pull", f"oci:{image}", "--name", "clients")
     rules = {"rules": {API: [{"transform": {"headers": {"Key": "sesame"}}}]}}
     sandbox = server.create("base", network=rules, metadata={"aenv.layers": "clients"})
-    sandbox.files.write("/tmp/node", (target / "clients/node").read_bytes(), request_timeout=0)
     for command in [
         f"curl -sS https://{API}",
         *(
             f"python3 -c 'import {name}; {name}.get(\"https://{API}\", timeout=99)'"
             for name in ("requests", "httpx")
         ),
-        f'chmod +x /tmp/node; /tmp/node -e \'require("https").get("https://{API}", it => it.resume())\'',
+        "/lib64/ld-linux-x86-64.so.2 --library-path /opt/node /opt/node/node "
+        f'-e \'require("https").get("https://{API}", it => it.resume())\'',
         f"git ls-remote https://{API}/repository || true",
     ]:
         run(sandbox, command, envs={"PYTHONPATH": "/opt/python"}, timeout=0)

@@ -35,6 +35,8 @@ pub struct BuildView {
     pub place: Option<String>,
     /// Why the build failed.
     pub message: Option<String>,
+    #[serde(default, rename = "createdAt")]
+    pub created_at: jiff::Timestamp,
     /// Up to 1000 lines of the log, from the offset. The log is complete when the build has ended and this is empty.
     pub lines: Vec<String>,
 }

@@ -146,6 +146,20 @@ pub struct SandboxUsage {
     pub network_received_bytes: u64,
 }
 
+impl SandboxUsage {
+    /// The peak is the larger of the two.
+    pub fn add(&mut self, other: &Self) {
+        self.running_seconds += other.running_seconds;
+        self.cpu_seconds += other.cpu_seconds;
+        self.memory_byte_seconds = self.memory_byte_seconds.saturating_add(other.memory_byte_seconds);
+        self.peak_memory_bytes = self.peak_memory_bytes.max(other.peak_memory_bytes);
+        self.disk_read_bytes += other.disk_read_bytes;
+        self.disk_written_bytes += other.disk_written_bytes;
+        self.network_sent_bytes += other.network_sent_bytes;
+        self.network_received_bytes += other.network_received_bytes;
+    }
+}
+
 impl From<&aenv_types::Usage> for SandboxUsage {
     fn from(usage: &aenv_types::Usage) -> Self {
         let seconds = |millis| std::time::Duration::from_millis(millis).as_secs_f64();
@@ -178,14 +192,6 @@ impl Totals {
         self.sandboxes += 1;
         self.commands += commands.len();
         reason.iter().for_each(|reason| *self.reasons.entry(reason.clone()).or_default() += 1);
-        let sum = &mut self.usage;
-        sum.running_seconds += usage.running_seconds;
-        sum.cpu_seconds += usage.cpu_seconds;
-        sum.memory_byte_seconds = sum.memory_byte_seconds.saturating_add(usage.memory_byte_seconds);
-        sum.peak_memory_bytes = sum.peak_memory_bytes.max(usage.peak_memory_bytes);
-        sum.disk_read_bytes += usage.disk_read_bytes;
-        sum.disk_written_bytes += usage.disk_written_bytes;
-        sum.network_sent_bytes += usage.network_sent_bytes;
-        sum.network_received_bytes += usage.network_received_bytes;
+        self.usage.add(usage);
     }
 }

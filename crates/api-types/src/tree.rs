@@ -24,6 +24,9 @@ pub struct TreeNode {
     pub names: Vec<String>,
     /// For a sandbox or a fork: `running`, `paused` or `ended`.
     pub state: Option<String>,
+    /// Why it has ended, if it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
     /// For a sandbox or a fork: the snapshot of its last rollback.
     pub rolled_back_to: Option<String>,
     pub created_at: Option<Timestamp>,

@@ -1,53 +1,87 @@
-// Signing in, and which view the address asks for.
+// Signing in, and the frame around the page that the address asks for.
 
-import { key, send } from "./api.js";
-import { card, html, quiet, warn } from "./dom.js";
-import { overview } from "./overview.js";
-import { sandbox } from "./sandbox.js";
-import { sandboxes } from "./sandboxes.js";
-import { template, templates } from "./templates.js";
+import { render } from "preact";
+import { useErrorBoundary, useState } from "preact/hooks";
+import { get, key, messageOf, send } from "./api.js";
+import { WithFeedback } from "./feedback.js";
+import { time } from "./format.js";
+import { html } from "./html.js";
+import { BuildPage, BuildList } from "./pages/builds.js";
+import { JobPage, JobList } from "./pages/jobs.js";
+import { Overview } from "./pages/overview.js";
+import { ContainerList, SecretList, VolumeList } from "./pages/resources.js";
+import { SandboxPage } from "./pages/sandbox.js";
+import { SandboxList } from "./pages/sandboxes.js";
+import { TemplatePage, TemplateList } from "./pages/templates.js";
+import { Stale, usePoll } from "./poll.js";
+import { address, useRoute } from "./route.js";
+import { card, quiet } from "./widgets.js";
 
-/** Each list, and the view of one of its items. A view fills an element, until its signal ends it. */
+const PROBE_TIMEOUT_MS = 5000;
+
+/** @typedef {(route: Route) => Child} Page */
+/** Each tab's list, and the page of one of its items. @type {Map<string, [Page, Page?]>} */
 const VIEWS = new Map([
-  ["overview", [overview, overview]],
-  ["sandboxes", [sandboxes, sandbox]],
-  ["templates", [templates, template]],
+  ["overview", [Overview]],
+  ["jobs", [JobList, JobPage]],
+  ["sandboxes", [SandboxList, SandboxPage]],
+  ["containers", [ContainerList]],
+  ["templates", [TemplateList, TemplatePage]],
+  ["builds", [BuildList, BuildPage]],
+  ["volumes", [VolumeList]],
+  ["secrets", [SecretList]],
 ]);
 
-let leaving = new AbortController();
+/** @param {string} name */
+const titleOf = (name) => name[0].toUpperCase() + name.slice(1);
 
-function signIn(root) {
-  const input = html("input", { type: "password", "aria-label": "API key", autocomplete: "off", required: true });
+function SignIn() {
+  const [error, setError] = useState("");
+  /** @param {SubmitEvent & {currentTarget: HTMLFormElement}} event */
   async function submit(event) {
     event.preventDefault();
-    const text = input.value.trim();
-    try {
-      await send("/aenv/v1/info", { headers: { "X-API-KEY": text } });
-      warn();
-      key.set(text);
-    } catch (error) {
-      warn(error);
-    }
+    const text = event.currentTarget.querySelector("input")?.value.trim() ?? "";
+    const checking = send("/aenv/v1/info", { headers: { "X-API-KEY": text }, signal: AbortSignal.timeout(3 * PROBE_TIMEOUT_MS) });
+    await checking.then(() => key.set(text), (error) => setError(messageOf(error)));
   }
-  const form = html("form", { class: "row", submit }, input, html("button", {}, "Sign in"));
-  root.append(html("div", { class: "entry" }, card("API key", form, quiet("`aenv env` prints the server's."))));
-  input.focus();
+  return html`<header><strong>aenv</strong></header>
+    <main class="entry">
+      <section>
+        <h2>Sign in</h2>
+        <form class="row" onSubmit=${submit}>
+          <input type="password" aria-label="API key" placeholder="API key" autocomplete="off" required autofocus />
+          <button class="primary">Sign in</button>
+        </form>
+        ${error && html`<p class="error" role="alert">${error}</p>`} ${quiet(html`<code>aenv env</code> prints the server's own key.`)}
+      </section>
+    </main>`;
 }
 
-function show() {
-  leaving.abort();
-  leaving = new AbortController();
-  const [, asked, item] = location.hash.split("/");
-  const name = VIEWS.has(asked) ? asked : "overview";
-  const root = html("div");
-  document.querySelector("main").replaceChildren(root);
-  document.querySelector("nav").hidden = !key.get();
-  for (const tab of document.querySelectorAll("nav a")) tab.ariaCurrent = tab.hash === `#/${name}` ? "page" : null;
-  const view = key.get() ? VIEWS.get(name)[item ? 1 : 0] : signIn;
-  view(root, leaving.signal, decodeURIComponent(item ?? ""));
+/** @param {{route: Route | null}} props */
+function Content({ route }) {
+  const [failure] = useErrorBoundary((error) => reportError(error));
+  const page = route && VIEWS.get(route.view)?.[route.item ? 1 : 0];
+  if (failure) return card("This page has failed", quiet(messageOf(failure)));
+  if (!page) return card("There is no such page", html`<a href=${address("overview")}>Go to the overview.</a>`);
+  return html`<${page} ...${route} />`;
 }
 
-addEventListener("hashchange", () => (warn(), show()));
+function Console() {
+  const route = useRoute();
+  const { error, readAt } = usePoll((signal) => get("/aenv/v1/info", signal), [], { timeoutMs: PROBE_TIMEOUT_MS });
+  /** @param {string} view */
+  const tab = (view) => html`<a href=${address(view)} aria-current=${view === route?.view ? "page" : undefined}>${titleOf(view)}</a>`;
+  return html`<header>
+      <strong>aenv</strong>
+      <nav>${[...VIEWS.keys()].map(tab)}</nav>
+      <button onClick=${() => key.set(null)}>Sign out</button>
+    </header>
+    ${error && html`<p class="banner" role="alert">${error} ${readAt && `This page is as of ${time(readAt)}.`}</p>`}
+    <main class=${error && "dimmed"}>
+      <${Stale.Provider} value=${Boolean(error)}><${Content} key="${route?.view}/${route?.item}" route=${route} /><//>
+    </main>`;
+}
+
+const show = () => render(key.get() ? html`<${WithFeedback}><${Console} /><//>` : html`<${SignIn} />`, document.body);
 addEventListener("keychange", show);
-document.getElementById("leave").addEventListener("click", () => key.set(null));
 show();

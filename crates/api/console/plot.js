@@ -1,65 +1,72 @@
-// Lines over the last minutes.
+// Series over time, drawn by uPlot.
 
-import { html, svg } from "./dom.js";
+import { useEffect, useRef } from "preact/hooks";
+import uPlot from "uplot";
+import { html } from "./html.js";
 
-const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [600, 200, 64, 10, 22];
-const SPAN = 5 * 60_000;
-const COLOURS = ["blue", "green", "amber", "purple", "red", "teal"].map((name) => `color: var(--${name})`);
+const HEIGHT = 190;
 
-export class Plot {
-  element = html("div");
-  /** @type {Map<string, [number, number][]>} Each series' times and values. */
-  #series = new Map();
-  #format;
+/** @typedef {{label: string, colour: string, values: (number | null)[]}} Series `colour` names a variable of the style sheet. */
 
-  /** @param {(value: number) => string} format */
-  constructor(format) {
-    this.#format = format;
-  }
-
-  /** @param {Record<string, number>} values Those of now, by series. */
-  add(values) {
-    const now = Date.now();
-    for (const [name, value] of Object.entries(values)) {
-      this.#series.set(name, [...(this.#series.get(name) ?? []), [now, value]]);
-    }
-    for (const [name, points] of this.#series) this.#series.set(name, points.filter(([at]) => now - at < SPAN));
-    this.#draw(now);
-  }
-
-  #draw(now) {
-    const series = [...this.#series];
-    const points = series.flatMap(([, own]) => own);
-    const top = 2 ** Math.ceil(Math.log2(Math.max(4, ...points.map(([, value]) => value))));
-    // A young plot is stretched, so that it shows more than a dot.
-    const span = Math.min(SPAN, 30_000 * Math.ceil(Math.max(1, ...points.map(([at]) => now - at)) / 30_000));
-    const x = (at) => WIDTH - 4 - ((now - at) / span) * (WIDTH - 4 - LEFT);
-    const y = (value) => HEIGHT - BOTTOM - (value / top) * (HEIGHT - BOTTOM - TOP);
-
-    const rule = (value) => [
-      svg("line", { x1: LEFT, x2: WIDTH, y1: y(value), y2: y(value) }),
-      svg("text", { x: LEFT - 8, y: y(value) + 4, "text-anchor": "end" }, this.#format(value)),
-    ];
-    const line = ([, own], index) =>
-      svg(
-        "g",
-        { style: COLOURS[index % COLOURS.length] },
-        svg("polyline", { points: own.map(([at, value]) => `${x(at)},${y(value)}`).join(" ") }),
-        own.slice(-1).map(([at, value]) => svg("circle", { cx: x(at), cy: y(value), r: 3 })),
-      );
-    const legend = ([name, own], index) =>
-      own.length > 0 &&
-      html("span", { class: "state", style: COLOURS[index % COLOURS.length] }, `${name} ${this.#format(own.at(-1)[1])}`);
-    this.element.replaceChildren(
-      svg(
-        "svg",
-        { class: "plot", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img" },
-        [0, 1, 2, 3, 4].flatMap((quarter) => rule((top * quarter) / 4)),
-        svg("text", { x: LEFT, y: HEIGHT - 4 }, `${span / 1000} s ago`),
-        svg("text", { x: WIDTH, y: HEIGHT - 4, "text-anchor": "end" }, "now"),
-        series.map(line),
-      ),
-      html("div", { class: "row" }, series.map(legend)),
-    );
-  }
+/** A canvas knows no variables, and the colour depends on the scheme. @param {string} name */
+function resolve(name) {
+  const probe = document.body.appendChild(document.createElement("i"));
+  probe.style.color = `var(--${name})`;
+  const { color } = getComputedStyle(probe);
+  probe.remove();
+  return color;
 }
+
+/**
+ * @param {object} props
+ * @param {number[]} props.times In Unix seconds.
+ * @param {Series[]} props.series
+ * @param {(value: number) => string} props.format
+ * @param {number} [props.base] The axis is divided at round numbers of this base.
+ */
+export function Plot({ times, series, format, base = 10 }) {
+  const root = useRef(/** @type {HTMLElement | null} */ (null));
+  const plot = useRef(/** @type {uPlot | null} */ (null));
+  /** @type {uPlot.AlignedData} */
+  const data = [times, ...series.map(({ values }) => values)];
+
+  useEffect(() => {
+    const place = root.current;
+    if (!place) return;
+    const axis = { stroke: () => resolve("quiet"), grid: { stroke: () => resolve("line"), width: 1 }, ticks: { show: false } };
+    const steps = Array.from({ length: 50 }, (_, power) => (base === 2 ? [2 ** power] : [1, 2, 5].map((it) => it * 10 ** power))).flat();
+    /** @type {(own: Series) => uPlot.Series} */
+    const line = ({ label, colour }) => ({
+      label,
+      width: 2,
+      stroke: () => resolve(colour),
+      value: (_, value) => (value === null ? "" : format(value)),
+      // A value between two gaps has no line.
+      points: { show: false, size: 5, fill: () => resolve(colour), filter: (own, index) => isolated(own.data[index]) },
+    });
+    /** @type {uPlot.Options} */
+    const options = {
+      width: place.clientWidth,
+      height: HEIGHT,
+      series: [{ label: "", value: (_, at) => (at ? new Date(at * 1000).toLocaleTimeString([], { timeStyle: "short" }) : "") }, ...series.map(line)],
+      axes: [axis, { ...axis, size: 70, incrs: steps, values: (_, splits) => splits.map(format) }],
+      scales: { y: { range: (_, _least, most) => [0, Math.max(1, most * 1.1)] } },
+      cursor: { drag: { x: false }, y: false },
+    };
+    const own = (plot.current = new uPlot(options, data, place));
+    const resizing = new ResizeObserver(() => own.setSize({ width: place.clientWidth, height: HEIGHT }));
+    const scheme = matchMedia("(prefers-color-scheme: dark)");
+    resizing.observe(place);
+    scheme.onchange = () => own.redraw(false, true);
+    return () => {
+      scheme.onchange = null;
+      resizing.disconnect();
+      own.destroy();
+    };
+  }, [series.map(({ label }) => label).join()]);
+  useEffect(() => plot.current?.setData(data), [times]);
+  return html`<div class="plot" ref=${root} />`;
+}
+
+/** @param {ArrayLike<number | null | undefined>} values */
+const isolated = (values) => Array.from(values).flatMap((value, at) => (value != null && values[at - 1] == null && values[at + 1] == null ? [at] : []));

@@ -1,89 +1,107 @@
-// A shell in a sandbox, through its agent's Connect protocol. These requests carry its token, and not the key.
+// The terminal on a sandbox's page. It follows the sandbox through pauses, and keeps it from reaching its deadline.
 
-import { send } from "./api.js";
-import { html, warn } from "./dom.js";
-import { FitAddon } from "./xterm/addon-fit.mjs";
-import { Terminal } from "./xterm/xterm.mjs";
+import { useEffect, useRef, useState } from "preact/hooks";
+import { call, get, messageOf, path } from "./api.js";
+import { Button } from "./feedback.js";
+import { html } from "./html.js";
+import { refreshAll } from "./poll.js";
+import { openShell } from "./shell.js";
+import { quiet } from "./widgets.js";
 
-const END_OF_STREAM = 2;
-const LARGEST_MESSAGE = 16 << 20;
+const RENEW_INTERVAL_MS = 30_000;
+/** While a shell is open, the deadline is kept about this far away. A browser may run a hidden tab's timers a minute late. */
+const RENEW_SECONDS = 300;
+const RETRY_MS = 2000;
 
-const toBase64 = (text) => btoa(Array.from(new TextEncoder().encode(text), (byte) => String.fromCharCode(byte)).join(""));
-const fromBase64 = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
+/** @typedef {import("@xterm/xterm").Terminal} Screen */
 
-function frame(message) {
-  const [head, body] = [new DataView(new ArrayBuffer(5)), new TextEncoder().encode(JSON.stringify(message))];
-  head.setUint32(1, body.length);
-  return new Blob([head, body]);
-}
-
-async function* events(response) {
-  const reader = response.body.getReader();
-  let pending = new Uint8Array();
-  for (;;) {
-    const length = pending.length < 5 ? 0 : new DataView(pending.buffer, pending.byteOffset).getUint32(1);
-    if (length > LARGEST_MESSAGE) throw new Error("The sandbox has sent too long a message.");
-    if (pending.length < 5 + length) {
-      const { value, done } = await reader.read();
-      if (done) throw new Error("The sandbox or the server has stopped.");
-      pending = new Uint8Array(await new Blob([pending, value]).arrayBuffer());
-      continue;
-    }
-    const message = JSON.parse(new TextDecoder().decode(pending.subarray(5, 5 + length)));
-    if (message.error) throw new Error(message.error.message);
-    if (pending[0] & END_OF_STREAM) return;
-    pending = pending.subarray(5 + length);
-    yield message.event;
-  }
-}
-
-/** Returns when the shell has ended. */
-export async function terminal(root, signal, { sandboxID, envdAccessToken }) {
-  function rpc(method, type, body, options) {
-    const headers = { "E2b-Sandbox-Id": sandboxID, "X-Access-Token": envdAccessToken, "Content-Type": type };
-    return send(`/process.Process/${method}`, { method: "POST", headers, body, ...options });
-  }
-  const [screen, fit, place] = [new Terminal({ fontSize: 13 }), new FitAddon(), html("div", { class: "screen" })];
-  root.replaceChildren(place);
+/** xterm.js is most of the console's weight, and few visits need it. @param {HTMLElement} place */
+async function newScreen(place) {
+  const [{ Terminal }, { FitAddon }] = await Promise.all([import("@xterm/xterm"), import("@xterm/addon-fit")]);
+  const screen = new Terminal({ fontSize: 13, disableStdin: true });
+  const fit = new FitAddon();
+  const resizing = new ResizeObserver(() => fit.fit());
   screen.loadAddon(fit);
+  screen.loadAddon({ activate: () => resizing.observe(place), dispose: () => resizing.disconnect() });
   screen.open(place);
   fit.fit();
-
-  const shell = { cmd: "/bin/bash", args: ["-l"], envs: { TERM: "xterm-256color" } };
-  const request = frame({ process: shell, pty: { size: { cols: screen.cols, rows: screen.rows } } });
-  const stream = events(await rpc("Start", "application/connect+json", request, { signal }));
-  const process = { pid: (await stream.next()).value.start.pid };
-  const tell = (method, fields, options) => rpc(method, "application/json", JSON.stringify({ process, ...fields }), options);
-
-  // One request at a time, so that keys arrive in their order.
-  let [typed, sending] = ["", Promise.resolve()];
-  async function flush() {
-    const text = typed;
-    typed = "";
-    if (text) await tell("SendInput", { input: { pty: toBase64(text) } });
-  }
-  const listeners = [
-    screen.onData((text) => ((typed += text), (sending = sending.then(flush).catch(warn)))),
-    screen.onResize((size) => tell("Update", { pty: { size } }).catch(warn)),
-  ];
-  const resizing = new ResizeObserver(() => fit.fit());
-  const kill = () => tell("SendSignal", { signal: "SIGNAL_SIGKILL" }, { keepalive: true }).catch(() => {});
-  resizing.observe(place);
-  addEventListener("pagehide", kill);
-  signal.addEventListener("abort", () => screen.dispose());
   screen.focus();
+  place.scrollIntoView({ block: "nearest" });
+  return screen;
+}
+
+/**
+ * Joins the screen to the shell. It returns when the shell has ended, and fails when the connection does.
+ * @param {string} id @param {Screen} screen @param {AbortSignal} leaving @param {() => void} connected
+ */
+async function attach(id, screen, leaving, connected) {
+  const broken = new AbortController();
+  const size = () => ({ cols: screen.cols, rows: screen.rows });
+  const shell = await openShell(id, size(), AbortSignal.any([leaving, broken.signal]));
+  // A shell drops the line that is being typed when its size changes, so this comes first.
+  if (shell.wasRunning) await shell.resize(size());
+  const fail = () => broken.abort();
+  const kill = () => shell.kill().catch(() => {});
+  const renew = () => call("POST", path`/sandboxes/${id}/refreshes`, { duration: RENEW_SECONDS }).catch(() => {});
+  const renewing = setInterval(renew, RENEW_INTERVAL_MS);
+  const listeners = [screen.onData((text) => shell.type(text).catch(fail)), screen.onResize(() => shell.resize(size()).catch(fail))];
+  addEventListener("pagehide", kill);
+  if (shell.wasRunning) screen.write("\r\n[Connected to the same shell again.]\r\n");
+  renew().then(refreshAll);
+  screen.options.disableStdin = false;
+  connected();
   try {
     // Each piece is drawn before the next is read, so a flood waits in the sandbox.
-    for await (const { data } of stream) {
-      if (data) await new Promise((drawn) => screen.write(fromBase64(data.pty ?? data.stderr), drawn));
-    }
-    screen.write("\r\n[The shell has ended.]");
-  } catch (error) {
-    kill();
-    if (!signal.aborted) throw error;
+    for await (const piece of shell.output()) await new Promise((drawn) => screen.write(piece, () => drawn(null)));
   } finally {
+    if (leaving.aborted) kill();
+    else screen.options.disableStdin = true;
     removeEventListener("pagehide", kill);
-    resizing.disconnect();
+    clearInterval(renewing);
     listeners.forEach((listener) => listener.dispose());
   }
+}
+
+/** @param {{id: string, close: () => void}} props */
+function Session({ id, close }) {
+  const place = useRef(/** @type {HTMLElement | null} */ (null));
+  // Why it takes no typing, while it does not.
+  const [trouble, setTrouble] = useState("Connecting…");
+  useEffect(() => {
+    const leaving = new AbortController();
+    /** @param {Screen} screen */
+    async function run(screen) {
+      while (!leaving.signal.aborted) {
+        try {
+          // A call to the agent would resume a sandbox that has auto-resume.
+          const { state } = /** @type {Sandbox} */ (await get(path`/aenv/v1/sandboxes/${id}`, leaving.signal));
+          if (state === "ended") return setTrouble("The sandbox has ended.");
+          if (state === "paused") setTrouble("The sandbox is paused. This shell goes on when you resume it.");
+          else return await attach(id, screen, leaving.signal, () => setTrouble("")).then(close);
+        } catch (error) {
+          setTrouble(`Not connected. ${messageOf(error)} Trying again…`);
+          refreshAll();
+        }
+        await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+      }
+    }
+    const opening = newScreen(/** @type {HTMLElement} */ (place.current));
+    opening.then(run, (error) => setTrouble(messageOf(error)));
+    return () => {
+      leaving.abort();
+      opening.then((screen) => screen.dispose());
+    };
+  }, []);
+  return html`<div class="screen">
+    <div ref=${place} class=${trouble && "dimmed"} />
+    ${trouble && html`<p role="status">${trouble}</p>`}
+  </div>`;
+}
+
+/** @param {{sandbox: Sandbox}} props */
+export function Terminal({ sandbox }) {
+  const [isOpen, setOpen] = useState(false);
+  const about = `The shell runs as the image's user, and ends when you leave this page. While it is open, the deadline is kept about ${RENEW_SECONDS / 60} minutes away or more.`;
+  return html`<${Button} work=${async () => setOpen(!isOpen)} isOff=${!isOpen && sandbox.state !== "running"}>${isOpen ? "Close the shell" : "Open a shell"}<//>
+    ${isOpen && html`<${Session} id=${sandbox.sandboxID} close=${() => setOpen(false)} />`} ${quiet(about)}`;
 }

@@ -23,8 +23,14 @@ pub(crate) async fn require_key(State(api): Shared, mut request: Request, next: 
         return Err(Error::new(StatusCode::UNAUTHORIZED, message));
     };
     api.rates.admit(holder.key_id(), Instant::now())?;
-    request.extensions_mut().insert(Caller::new(api, holder));
-    Ok(next.run(request).await)
+    let caller = Caller::new(api, holder);
+    request.extensions_mut().insert(caller.clone());
+    let response = next.run(request).await;
+    // A route that aenv lacks is the client's mistake.
+    if response.status().is_server_error() && response.status() != StatusCode::NOT_IMPLEMENTED {
+        caller.note_server_error();
+    }
+    Ok(response)
 }
 
 fn secret_in<'a>(headers: &'a HeaderMap, path: &str) -> Option<&'a str> {

@@ -36,9 +36,9 @@ impl Caller {
         &self.api.settings.info
     }
 
-    /// Adds the times of an operation's phases to the node's histograms, and to `reply` as `Server-Timing`.
+    /// Adds the times of an operation's phases to the node's figures, and to `reply` as `Server-Timing`.
     pub(crate) fn timed(&self, name: &'static str, timer: &PhaseTimer, reply: impl IntoResponse) -> Response {
-        self.api.control.timings.record(name, timer);
+        self.note_operation(name, timer);
         let phases = phase_millis(timer).map(|(phase, time)| format!("{phase};dur={time:.3}"));
         ([("server-timing", Vec::from_iter(phases).join(", "))], reply).into_response()
     }

@@ -23,6 +23,7 @@ pub(crate) fn routes(api: Arc<Api>) -> OpenApiRouter {
         .routes(routes!(nodes::drain, nodes::undrain).layer(from_fn_with_state(To::Node, route)))
         .routes(routes!(nodes::move_sandbox).layer(from_fn_with_state(To::SandboxOwner, route)))
         .routes(routes!(store::store_status))
+        .routes(routes!(store::node_store_status).layer(from_fn_with_state(To::Node, route)))
         .routes(routes!(store::collect))
         .routes(routes!(store::check))
         .routes(routes!(store::reindex))

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_catalog::{Build, Catalog, DueJob, Line, Progress, ProjectCatalog};
+use aenv_catalog::{Build, Catalog, DueJob, Line, Progress, ProjectCatalog, Window};
 use aenv_machine::Machines;
 use aenv_store::Store;
 use aenv_sync::lock;
@@ -228,6 +228,16 @@ impl ProjectBuilds {
     /// Lists a family's builds, oldest first.
     pub async fn of_family(&self, family: &str) -> Result<Vec<Build>> {
         Ok(self.catalog.builds_of(family).await?)
+    }
+
+    /// Lists the builds that have `search` in their name.
+    pub async fn list(&self, window: Window, search: &str) -> Result<Vec<Build>> {
+        Ok(self.catalog.builds_in(window, search).await?)
+    }
+
+    /// Returns the newest build of each of `families`.
+    pub async fn newest(&self, families: &[&str]) -> Result<Vec<Build>> {
+        Ok(self.catalog.newest_builds(families).await?)
     }
 
     /// Reads a build's log, which is complete before the build's record says that it has ended.

@@ -5,7 +5,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::database::{Database, Statement, sql};
-use crate::{Catalog, ProjectCatalog, Result, nanoseconds};
+use crate::prefilter::containing;
+use crate::{Catalog, ProjectCatalog, Result, Window, nanoseconds};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Build {
@@ -27,6 +28,13 @@ pub struct Build {
     /// The node that started the build. It is stored in a column of its own.
     #[serde(skip)]
     pub node: Option<NodeId>,
+}
+
+impl Build {
+    /// Its place in a list.
+    pub fn position(&self) -> (i64, String) {
+        (nanoseconds(self.created_at), self.id.to_string())
+    }
 }
 
 /// How far a build is. A `place` names a step, such as `line 12`, or is `base` or `finalize`.
@@ -108,6 +116,23 @@ impl ProjectCatalog {
         let rows =
             sql("SELECT record, node FROM builds WHERE project = $1 AND family = $2 ORDER BY created_at");
         read(rows.bind(&self.project).bind(family), &self.database).await
+    }
+
+    /// Lists the builds that have `search` in their family's name.
+    pub async fn builds_in(&self, window: Window, search: &str) -> Result<Vec<Build>> {
+        let query =
+            sql("SELECT record, node FROM builds WHERE project = $1 AND lower(family) LIKE $2 ESCAPE '!'");
+        read(window.finish(query.bind(&self.project).bind(containing(search)), "created_at"), &self.database)
+            .await
+    }
+
+    /// Returns the newest build of each of `families`.
+    pub async fn newest_builds(&self, families: &[&str]) -> Result<Vec<Build>> {
+        let mut query = sql("SELECT record, node FROM builds WHERE project = $1 AND NOT EXISTS (SELECT 1 FROM builds AS newer \
+             WHERE newer.project = $1 AND newer.family = builds.family AND newer.created_at > builds.created_at) AND family")
+        .bind(&self.project);
+        query.push_in(families.iter().copied());
+        read(query, &self.database).await
     }
 
     /// A build that was never started counts only if it was requested after `since`.

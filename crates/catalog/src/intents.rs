@@ -19,9 +19,9 @@ impl ProjectCatalog {
         (store, subject, root): (&Store, &Id, GcRoot),
         write: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let intent = self.begin_intent(subject).await?;
+        let (intent, id) = self.begin_intent(subject).await?;
         let written = async {
-            self.put_root(store, subject, &root).await?;
+            store.put_root(&id, &root)?;
             write.await
         }
         .await;
@@ -38,21 +38,23 @@ impl ProjectCatalog {
         (store, subject, root): (&Store, &Id, GcRoot),
         delete: impl Future<Output = Result<()>>,
     ) -> Result<()> {
-        let intent = self.begin_intent(subject).await?;
+        let (intent, id) = self.begin_intent(subject).await?;
         delete.await?;
-        if self.put_root(store, subject, &root.ended()).await.is_ok() {
+        if store.put_root(&id, &root.ended()).is_ok() {
             self.finish_intent(intent);
         }
         Ok(())
     }
 
     /// The store cannot check who owns a sandbox, so this refuses a node that has lost it before that node writes a root.
-    async fn begin_intent(&self, subject: &Id) -> Result<String> {
+    /// Returns the intent, and the ID of the subject's root.
+    async fn begin_intent(&self, subject: &Id) -> Result<(String, Id)> {
         let intent = Id::random().to_string();
         let insert = sql("INSERT INTO intents SELECT $1, $2, $3, $4 \
-             WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = $2 AND COALESCE(node, '') <> $4)");
+             WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = $2 AND COALESCE(node, '') <> $4) \
+             RETURNING COALESCE((SELECT value FROM facts WHERE name = 'root ' || $2), $2)");
         let insert = insert.bind(&intent).bind(subject).bind(&self.project).bind(&self.node);
-        insert.run(&self.database).await?.then_some(intent).ok_or(Error::NotOwner)
+        Ok((intent, insert.ids(&self.database).await?.pop().ok_or(Error::NotOwner)?))
     }
 
     /// Deletes the intent in the background. If that fails, the next start only writes the same root again.

@@ -10,6 +10,7 @@ mod deliveries;
 mod events;
 mod facts;
 mod gc_roots;
+mod history;
 mod intents;
 mod jobs;
 mod keys;
@@ -18,6 +19,7 @@ mod lineage;
 mod merge;
 mod names;
 mod nodes;
+mod prefilter;
 mod project;
 mod quotas;
 mod record_entries;
@@ -36,6 +38,7 @@ mod webhooks;
 mod window;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use aenv_types::{Id, NodeId};
@@ -52,11 +55,13 @@ pub use crate::database::{InvalidUrl, Location, PostgresUrl};
 pub use crate::deliveries::{Attempt, AttemptQuery, AttemptStats, Delivery};
 pub use crate::events::{EventQuery, LifecycleEvent, LifecycleKind};
 pub use crate::gc_roots::RecordRoot;
+pub use crate::history::{Gauge, HISTORY_MINUTES, History, Scope, Series, Summary};
 pub use crate::jobs::{DueJob, JobState};
 pub use crate::keys::{Key, KeyHolder, is_key_shaped, new_secret};
 use crate::leases::Leases;
 pub use crate::lineage::Lineage;
 pub use crate::nodes::{Heartbeat, MembershipStatus};
+pub use crate::prefilter::{Fragment, Prefilter};
 pub use crate::project::ProjectCatalog;
 pub use crate::quotas::{Excess, Quota, Usage};
 pub use crate::record_entries::{EntryKey, EntryKind, RecordEntry};
@@ -90,6 +95,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/12.sql"),
     include_str!("../migrations/13.sql"),
     include_str!("../migrations/14.sql"),
+    include_str!("../migrations/15.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -156,6 +162,8 @@ pub struct Catalog {
     /// For heartbeats, which must never wait behind other work.
     reserved: Database,
     leases: Arc<Leases>,
+    /// How many nodes this one knows of.
+    node_count: Arc<AtomicUsize>,
     /// The node that opened the catalog.
     node: NodeId,
     /// Identifies this run of the server. It is new at each start.
@@ -180,7 +188,14 @@ impl Catalog {
     }
 
     fn on(database: Database, node: NodeId) -> Self {
-        Self { reserved: database.reserved(), database, leases: Arc::default(), node, run: Id::random() }
+        Self {
+            reserved: database.reserved(),
+            database,
+            leases: Arc::default(),
+            node_count: Arc::default(),
+            node,
+            run: Id::random(),
+        }
     }
 
     /// Returns once no node can be using what it read before this call. See [`CACHE_TIME`].

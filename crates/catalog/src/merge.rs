@@ -30,7 +30,7 @@ macro_rules! table {
 }
 
 /// Each table comes after those that it refers to.
-const TABLES: [Table; 30] = [
+const TABLES: [Table; 31] = [
     table!("api_keys", Some("the key"), name Text, id Text, hash Text, record Text),
     table!("quotas", Some("a quota for the project"), project Text, record Text),
     table!("templates", None, id Text, record Text, created_at Integer, sandbox Text, used_at Integer,
@@ -71,6 +71,7 @@ const TABLES: [Table; 30] = [
     table!("volume_inodes", None, volume Text, number Integer, unnamed_at Integer, record Text),
     table!("volume_entries", None, volume Text, directory Integer, name Text, inode Integer, position Integer),
     table!("volume_chunks", None, volume Text, inode Integer, position Integer, object Text, length Integer),
+    table!("history", None, scope Text, minute Integer, series Text, samples Integer, total Integer, largest Integer),
 ];
 
 impl Catalog {
@@ -190,7 +191,11 @@ mod tests {
         assert!(cluster.key_with_secret(&secret).await.unwrap().is_some());
         assert_eq!(cluster.of(&project).template("app").await.unwrap(), Some(mine));
         assert_eq!(
-            cluster.of(&project).sandboxes_in(Window::newest(9), Some(true)).await.unwrap(),
+            cluster
+                .of(&project)
+                .sandboxes_in(Window::newest(9), Some(true), &Default::default())
+                .await
+                .unwrap(),
             [sandbox]
         );
 

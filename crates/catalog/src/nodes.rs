@@ -1,11 +1,16 @@
 //! The cluster's nodes. A node renews its lease by incrementing a counter, so the nodes' clocks need not agree.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use aenv_types::{Id, NodeId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::database::{Database, Statement, sql};
 use crate::{Catalog, Result, parse};
+
+/// About this many nodes take each turn at polling. The chance that none does is 1 in 3,000.
+const POLLERS: usize = 8;
 
 pub struct Heartbeat<T> {
     pub node: NodeId,
@@ -33,6 +38,16 @@ impl Catalog {
     #[must_use]
     pub fn continuing(self, run: Id) -> Self {
         Self { run, ..self }
+    }
+
+    pub fn set_node_count(&self, count: usize) {
+        self.node_count.store(count, Relaxed);
+    }
+
+    /// Whether this node should now look for work that any node could do. If all did, the catalog's load would grow with
+    /// the product of their number and the amount of work.
+    pub fn has_polling_turn(&self) -> bool {
+        fastrand::usize(..self.node_count.load(Relaxed).max(1)) < POLLERS
     }
 
     /// Joins the cluster, replacing any earlier server that had this node's ID.

@@ -7,7 +7,9 @@ use aenv_types::{Id, NodeId, Sandbox, SandboxId};
 use jiff::Timestamp;
 
 use crate::database::{Database, Statement, sql};
-use crate::{Catalog, Error, LifecycleEvent, LifecycleKind, ProjectCatalog, Result, Window, nanoseconds};
+use crate::{
+    Catalog, Error, LifecycleEvent, LifecycleKind, Prefilter, ProjectCatalog, Result, Window, nanoseconds,
+};
 
 /// Binds every column of the sandbox's row except `node`, as `$1` to `$10`.
 fn bind_row(sandbox: &Sandbox, statement: &'static str) -> Result<Statement> {
@@ -113,9 +115,10 @@ impl Catalog {
         batch.bind(after).rows(&self.database).await
     }
 
-    /// Lists the sandboxes that are past their [`Sandbox::due_at`] and that no other node owns.
-    pub async fn due_sandboxes(&self, now: Timestamp) -> Result<Vec<Sandbox>> {
-        let due = sql("SELECT record, node FROM sandboxes WHERE expires_at < $1 AND COALESCE(node, $2) = $2");
+    /// Lists this node's sandboxes that are past their [`Sandbox::due_at`], and with `unowned` those that have no owner too.
+    pub async fn due_sandboxes(&self, now: Timestamp, unowned: bool) -> Result<Vec<Sandbox>> {
+        let mut due = sql("SELECT record, node FROM sandboxes WHERE expires_at < $1 AND ");
+        due.push(if unowned { "COALESCE(node, $2) = $2" } else { "node = $2" });
         read(due.bind(now.as_second()).bind(&self.node), &self.database).await
     }
 }
@@ -131,13 +134,28 @@ impl ProjectCatalog {
         query.bind(&self.project).bind(id).value(&self.database).await
     }
 
-    /// Lists a page of sandboxes: the paused ones, the others, or with `None` all.
-    pub async fn sandboxes_in(&self, window: Window, is_paused: Option<bool>) -> Result<Vec<Sandbox>> {
-        let mut query = sql("SELECT record, node FROM sandboxes WHERE project = $1").bind(&self.project);
+    /// Lists a page of sandboxes: the paused ones, the others, or with `None` all. The page may be short although more follow.
+    pub async fn sandboxes_in(
+        &self,
+        window: Window,
+        is_paused: Option<bool>,
+        prefilter: &Prefilter,
+    ) -> Result<Vec<Sandbox>> {
+        let select = |columns| self.select_sandboxes(columns, is_paused);
+        prefilter.scan(&self.database, window, (select, "record, node"), |query| self.read(query)).await
+    }
+
+    pub async fn count_sandboxes(&self, is_paused: Option<bool>) -> Result<i64> {
+        self.select_sandboxes("COUNT(*)", is_paused).value(&self.database).await
+    }
+
+    fn select_sandboxes(&self, columns: &'static str, is_paused: Option<bool>) -> Statement {
+        let mut query = sql("SELECT ");
+        query.push(columns).push(" FROM sandboxes WHERE project = ").push_value(&self.project);
         if let Some(is_paused) = is_paused {
             query.push(" AND is_paused = ").push_value(is_paused);
         }
-        self.read(window.finish(query, "started_at")).await
+        query
     }
 
     /// On a single node this leaves out the owner: clients have no use for it, and its ID may change.

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use crate::database::{Statement, Transaction, sql};
 use crate::lineage::add_ancestor;
 use crate::names::move_names;
+use crate::prefilter::containing;
 use crate::{Catalog, Error, ProjectCatalog, Result, Window, nanoseconds};
 
 const BATCH: i64 = 1000;
@@ -28,6 +29,8 @@ pub struct TemplateQuery {
     pub one_per_family: bool,
     /// Only the templates whose IDs start with this.
     pub prefix: Option<String>,
+    /// Only the templates that have this in a name, or at the start of their IDs.
+    pub search: Option<String>,
     pub window: Window,
 }
 
@@ -163,6 +166,11 @@ impl ProjectCatalog {
         }
         if let Some(prefix) = wanted.prefix {
             query.push(" AND id >= ").push_value(&prefix).push(" AND id < ").push_value(format!("{prefix}~"));
+        }
+        if let Some(text) = wanted.search {
+            query.push(" AND (id IN (SELECT template FROM names WHERE project = $1 AND lower(name) LIKE ");
+            query.push_value(containing(&text)).push(" ESCAPE '!') OR id LIKE ");
+            query.push_value(&containing(&text)[1..]).push(" ESCAPE '!')");
         }
         self.with_names(wanted.window.finish(query, "created_at")).await
     }

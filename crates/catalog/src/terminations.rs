@@ -1,11 +1,17 @@
 //! The records of sandboxes that have ended, and why they did. Their table is called `endings`.
 
+use std::time::Duration;
+
 use aenv_types::{Ended, Sandbox, SandboxId, Termination};
 use jiff::Timestamp;
 
-use crate::database::sql;
+use crate::database::{Statement, sql};
 use crate::lineage::add_ancestor;
-use crate::{Catalog, Error, LifecycleEvent, LifecycleKind, ProjectCatalog, Result, Window, nanoseconds};
+use crate::{
+    Catalog, Error, LifecycleEvent, LifecycleKind, Prefilter, ProjectCatalog, Result, Window, nanoseconds,
+};
+
+const FORGETTING_TURN: Duration = Duration::from_secs(3);
 
 impl Catalog {
     pub async fn end_sandbox(&self, sandbox: &Sandbox, termination: Termination) -> Result<()> {
@@ -38,15 +44,20 @@ impl Catalog {
         Ok(rows.records(&self.database).await?.pop())
     }
 
-    /// Deletes the endings from before this time, and their sandboxes' records. In a cluster only the node with the lowest
-    /// ID finds any, or all would delete the same ones.
+    /// Deletes the endings from before this time, and their sandboxes' records. In a cluster one node does that at a time,
+    /// or all would delete the same ones.
     pub async fn forget_terminations(&self, before: Timestamp) -> Result<()> {
+        let mut turn = FORGETTING_TURN;
         loop {
-            let old = sql("SELECT record FROM endings WHERE ended_at < $1 \
-                 AND NOT ($2 AND EXISTS (SELECT 1 FROM nodes WHERE id < $3)) LIMIT 100");
-            let old = old.bind(nanoseconds(before)).bind(self.is_shared()).bind(&self.node);
+            let old =
+                sql("SELECT record FROM endings WHERE ended_at < $1 LIMIT 100").bind(nanoseconds(before));
             let old: Vec<Ended> = old.records(&self.database).await?;
             if old.is_empty() {
+                return Ok(());
+            }
+            // From the second batch on, this only renews the turn.
+            let turn = std::mem::take(&mut turn);
+            if self.is_shared() && !self.take_chore("forget endings", turn, Timestamp::now()).await? {
                 return Ok(());
             }
             let sandboxes = Vec::from_iter(old.into_iter().map(|ended| ended.sandbox));
@@ -70,10 +81,22 @@ impl ProjectCatalog {
         Ok(rows.bind(&self.project).bind(id).records(&self.database).await?.pop())
     }
 
-    /// Lists ended sandboxes by the time at which they started.
-    pub async fn ended_in(&self, window: Window) -> Result<Vec<Ended>> {
-        let query = sql("SELECT record FROM endings WHERE project = $1").bind(&self.project);
-        window.finish(query, "started_at").records(&self.database).await
+    /// Lists ended sandboxes by the time at which they started. The page may be short although more follow.
+    pub async fn ended_in(&self, window: Window, prefilter: &Prefilter) -> Result<Vec<Ended>> {
+        let select = |columns| self.select_endings(columns);
+        prefilter
+            .scan(&self.database, window, (select, "record"), |query| query.records(&self.database))
+            .await
+    }
+
+    pub async fn count_ended(&self) -> Result<i64> {
+        self.select_endings("COUNT(*)").value(&self.database).await
+    }
+
+    fn select_endings(&self, columns: &'static str) -> Statement {
+        let mut query = sql("SELECT ");
+        query.push(columns).push(" FROM endings WHERE project = ").push_value(&self.project);
+        query
     }
 }
 

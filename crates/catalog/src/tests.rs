@@ -76,7 +76,7 @@ async fn a_version_9_catalog_opens_whole_beside_its_own_server() {
 
     let catalog = Catalog::open(&place.location, id("n")).await.unwrap();
     let own = catalog.of(&Project::default());
-    assert_eq!(Catalog::inspect(&place.location).await.unwrap(), 14);
+    assert_eq!(Catalog::inspect(&place.location).await.unwrap(), 15);
     assert_eq!(catalog.own_sandboxes().await.unwrap().len(), 1);
     assert_eq!(catalog.access_tokens("").await.unwrap(), [("a".into(), "t".into())]);
     assert_eq!(own.template("app").await.unwrap().unwrap().id, id("a"));

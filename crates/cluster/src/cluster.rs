@@ -236,11 +236,13 @@ impl Cluster {
             Scope::After(node) => self.catalog.heartbeats_after(node, WINDOW).await?,
         };
         let next = heartbeats.get(WINDOW as usize - 1).map(|last| last.node.clone());
-        for gone in lock(&self.view).update(&scope, heartbeats) {
+        let mut view = lock(&self.view);
+        for gone in view.update(&scope, heartbeats) {
             // A node that has left may have left builds behind.
             self.ownership_changed.notify_one();
             gone.link.close();
         }
+        self.catalog.set_node_count(view.peers.len());
         Ok(next)
     }
 

@@ -9,6 +9,8 @@ use aenv_types::{Id, LayerId, NodeId, Platform, START_BYTES, Snapshot};
 use crate::peer::Peer;
 
 const SAMPLE: usize = 3;
+/// The sample is drawn from this many nodes, so that a start costs no more in a large cluster.
+const CANDIDATES: usize = 16;
 /// Having all of a snapshot's layers in its cache makes up for this much less free memory on a node.
 const WORTH_OF_A_CACHE: u64 = 8 * START_BYTES;
 
@@ -54,20 +56,23 @@ pub(crate) fn choose(
         runs_it && is_willing && Some(*id) != need.excluded.as_ref()
     };
     let has_room = |peer: &Peer| room(peer) >= START_BYTES.into();
-    let fitting: Vec<_> = peers.iter().filter(fits).collect();
-    let preferred = fitting.iter().find(|(id, peer)| Some(*id) == need.preferred.as_ref() && has_room(peer));
+    let preferred = need.preferred.as_ref().and_then(|node| peers.get_key_value(node));
+    let preferred = preferred.filter(|node| fits(node) && has_room(node.1));
 
+    // A hash map's order is random, so its entries from any point on are a random sample.
+    let start = random.usize(..peers.len().max(1));
+    let shuffled = || peers.iter().skip(start).chain(peers.iter().take(start));
     let marks: Vec<_> = need.layers.iter().map(aenv_types::mark).collect();
     // In a large cluster a sample would seldom hold one of the few that have the topmost layer.
-    let has_top =
-        |(_, peer): &&(&NodeId, &Peer)| marks.last().is_some_and(|top| peer.report.load.layers.has(*top));
-    let mut sample = random.choose_multiple(fitting.iter(), SAMPLE);
-    sample.extend(random.choose_multiple(fitting.iter().filter(has_top), 1));
-    let merit = |(_, peer): &&(&NodeId, &Peer)| {
+    let with_top = marks
+        .last()
+        .and_then(|top| shuffled().find(|node| node.1.report.load.layers.has(*top) && fits(node)));
+    let sample = random.choose_multiple(shuffled().filter(fits).take(CANDIDATES), SAMPLE);
+    let merit = |(_, peer): &(&NodeId, &Peer)| {
         let cached = marks.iter().filter(|mark| peer.report.load.layers.has(**mark)).count() as u64;
         (has_room(peer), room(peer) + i128::from(WORTH_OF_A_CACHE * cached / marks.len().max(1) as u64))
     };
-    let chosen = preferred.or_else(|| sample.into_iter().max_by_key(merit))?.0.clone();
+    let chosen = preferred.or_else(|| sample.into_iter().chain(with_top).max_by_key(merit))?.0.clone();
     peers.get_mut(&chosen)?.sent += 1;
     Some(chosen)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_catalog::{TemplateQuery, Window};
+use aenv_catalog::{Fragment, Prefilter, TemplateQuery, Window};
 use aenv_machine::PhaseTimer;
 use aenv_sandbox::Error::{Conflict, Ended, Interrupted, NotFound, Refused};
 use aenv_sandbox::Refusal;
@@ -37,6 +37,10 @@ impl Selector {
         if pairs.is_empty() { Err(Error::Invalid(message.into())) } else { Ok(Self(pairs)) }
     }
 
+    pub(crate) fn prefilter(&self) -> Prefilter {
+        Prefilter::default().and(self.0.iter().map(|(key, value)| Fragment::Pair(key, value)))
+    }
+
     pub(crate) fn matches(&self, metadata: &BTreeMap<String, String>) -> bool {
         self.0.iter().all(|(key, value)| metadata.get(key) == Some(value))
     }
@@ -51,8 +55,13 @@ pub async fn batch(
 ) -> Result<Vec<(SandboxId, Result<bool>)>> {
     let matches = |sandbox: &Sandbox| selector.matches(&sandbox.settings.metadata);
     let all = Window { oldest_first: true, after: None, limit: u32::MAX };
-    let ids: Vec<_> =
-        project.records.sandboxes(all, None, matches).await?.into_iter().map(|it| it.id).collect();
+    let ids: Vec<_> = project
+        .records
+        .sandboxes(all, None, &selector.prefilter(), matches)
+        .await?
+        .into_iter()
+        .map(|it| it.id)
+        .collect();
 
     // A client that hangs up must not leave half of a job done.
     let project = project.clone();
@@ -103,11 +112,10 @@ async fn apply(project: &ProjectControl, id: &SandboxId, mut action: BatchAction
 }
 
 async fn apply_here(project: &ProjectControl, id: &SandboxId, action: BatchAction) -> Result<bool> {
-    let timings = &project.control.timings;
     let timer = &mut PhaseTimer::start();
     match action {
         BatchAction::Pause(keep) => match project.sandboxes.pause(id, keep, timer).await {
-            Ok(()) => timings.record("pause", timer),
+            Ok(()) => project.note_operation("pause", timer),
             Err(Refused(_, why)) if !matches!(why, Refusal::Paused) => return Ok(false),
             Err(Conflict(_)) => return Ok(false),
             Err(error) => return Err(error.into()),
@@ -116,7 +124,7 @@ async fn apply_here(project: &ProjectControl, id: &SandboxId, action: BatchActio
             if !project.sandboxes.connect(id, timeout.unwrap_or_default(), keep, timer).await?.was_restored {
                 return Ok(false);
             }
-            timings.record("resume", timer);
+            project.note_operation("resume", timer);
         }
         BatchAction::Delete => match project.sandboxes.kill(id).await {
             Err(NotFound(_) | Ended(..) | Interrupted(_)) => return Ok(false),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_build::Builds;
-use aenv_catalog::{Catalog, Quota};
+use aenv_catalog::{Catalog, History, Quota};
 use aenv_cluster::Cluster;
 use aenv_image::Converter;
 use aenv_machine::{Differ, Machines};
@@ -31,6 +31,7 @@ use crate::{Cipher, Error, Result, detached};
 /// What the server opens, and passes to [`Control::new`].
 pub struct Components {
     pub catalog: Catalog,
+    pub history: Arc<History>,
     pub machines: Arc<Machines>,
     pub cluster: Option<Arc<Cluster>>,
     pub templates: Templates,
@@ -58,6 +59,7 @@ pub struct Control {
     pub router: Arc<Router>,
     pub traffic: Traffic,
     pub timings: Timings,
+    pub history: Arc<History>,
     pub(crate) machines: Arc<Machines>,
     pub(crate) cipher: Cipher,
     pub(crate) volumes: Volumes,
@@ -98,6 +100,7 @@ impl Control {
             differ: Differ::new(machines.clone()),
             idempotency: Idempotency::default(),
             timings: Timings::default(),
+            history: components.history,
             importer: components.importer,
             builds: components.builds,
             machines,

@@ -143,6 +143,13 @@ pub(crate) async fn start_here(
             }
             _ => template.service_env.clone(),
         },
+        service_names: match &new.content {
+            Content::Services(specs) => specs
+                .iter()
+                .filter_map(|it| Some((it.key.clone(), it.service.as_ref()?.name.clone())))
+                .collect(),
+            _ => template.service_names.clone(),
+        },
     };
     let machines = &project.control.machines;
     let mut rest = Rest::default();

@@ -19,9 +19,11 @@ pub async fn job_records(
 ) -> Result<impl Stream<Item = Result<Record>> + use<>> {
     let all = Window { oldest_first: true, after: None, limit: u32::MAX };
     let matches = |sandbox: &Sandbox| selector.matches(&sandbox.settings.metadata);
+    let prefilter = selector.prefilter();
     // The living are read first, so that a sandbox that ends in between is found twice rather than missed.
-    let living = project.records.sandboxes(all.clone(), None, matches).await?;
-    let ended = project.records.ended_sandboxes(all, |ended: &Ended| matches(&ended.sandbox)).await?;
+    let living = project.records.sandboxes(all.clone(), None, &prefilter, matches).await?;
+    let ended =
+        project.records.ended_sandboxes(all, &prefilter, |ended: &Ended| matches(&ended.sandbox)).await?;
     let sandboxes = living.into_iter().chain(ended.into_iter().map(|ended| ended.sandbox));
     let ids = BTreeSet::from_iter(sandboxes.map(|sandbox| (sandbox.started_at, sandbox.id)));
 

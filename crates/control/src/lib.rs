@@ -16,8 +16,10 @@ mod create;
 mod dispatch;
 mod error;
 mod fork;
+mod history;
 mod idempotency;
 mod job_records;
+mod jobs;
 mod keys;
 mod lineage;
 mod local_node;
@@ -29,7 +31,9 @@ mod project;
 mod records;
 mod resume;
 mod routing;
+mod search;
 pub mod secrets;
+mod service_status;
 mod services;
 mod size;
 mod snapshots;
@@ -39,7 +43,10 @@ mod vault;
 pub mod volumes;
 pub mod webhooks;
 
-pub use aenv_catalog::{Build, Key, KeyHolder, Line, Progress, Quota, TemplateQuery, Usage, Window};
+pub use aenv_catalog::{
+    Build, Fragment, Gauge, HISTORY_MINUTES, Key, KeyHolder, Line, Prefilter, Progress, Quota, Series,
+    Summary, TemplateQuery, Usage, Window,
+};
 pub use aenv_cluster::{Hop, Member, connector as tls_connector, relay_upgraded};
 pub use aenv_store::{Collected, Findings, is_outage};
 
@@ -50,8 +57,10 @@ pub use crate::create::{Content, Created, NetworkRequest, NewSandbox, create};
 pub use crate::dispatch::{Target, dispatch, dispatch_stream};
 pub use crate::error::{Error, Result, detached};
 pub use crate::fork::fork;
+pub use crate::history::{HistoryOf, history, keep_history};
 pub use crate::idempotency::IdempotencyKey;
 pub use crate::job_records::job_records;
+pub use crate::jobs::{Job, JobDetails, Rollout, job, jobs};
 pub use crate::keys::is_same_secret;
 pub use crate::lineage::lineage;
 pub use crate::mount::mount;
@@ -60,6 +69,8 @@ pub use crate::records::{Records, parse_sandbox_id};
 pub use crate::resume::{Resume, resume};
 pub use crate::routing::forward::{Call, Reply, Scheme, accept_from_predecessor, end_hop, readdress};
 pub use crate::routing::traffic::Guest;
+pub use crate::search::{Search, check_search};
+pub use crate::service_status::{ServiceStatus, services_of};
 pub use crate::services::{MAX_SERVICES, memory_for, size_for};
 pub use crate::size::{resizable, shape};
 pub use crate::snapshots::{DiffRequest, diff, patch, roll_back, snapshot};

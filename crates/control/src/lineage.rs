@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use aenv_api_types::{Tree, TreeNode};
 use aenv_catalog::Lineage;
-use aenv_types::{Descent, Id, Sandbox, Source, Template, TemplateId};
+use aenv_types::{Descent, Id, Reason, Sandbox, Source, Template, TemplateId};
 
 use crate::{Error, ProjectControl, Result, parse_sandbox_id};
 
@@ -32,10 +32,12 @@ pub async fn lineage(project: &ProjectControl, of: Option<&str>) -> Result<Tree>
     let mut truncated = [sandboxes.len(), snapshots.len(), founder.map_or(0, |_| ended.len())]
         .contains(&(MAX_RECORDS as usize));
 
-    let mut ended: HashMap<_, _> =
-        ended.iter().map(|it| (Id::clone(&it.sandbox.id), of_sandbox(&it.sandbox, true))).collect();
+    let mut ended: HashMap<_, _> = ended
+        .iter()
+        .map(|it| (Id::clone(&it.sandbox.id), of_sandbox(&it.sandbox, Some(it.termination.reason))))
+        .collect();
     let mut pending: Vec<_> = subject.iter().cloned().chain(snapshots.into_iter().map(of_template)).collect();
-    pending.extend(sandboxes.iter().map(|sandbox| of_sandbox(sandbox, false)));
+    pending.extend(sandboxes.iter().map(|sandbox| of_sandbox(sandbox, None)));
     if founder.is_some() {
         pending.extend(ended.values().cloned());
     }
@@ -121,9 +123,9 @@ async fn ancestor(project: &ProjectControl, id: &Id, founder: &Id) -> Result<Mem
     Ok(if let Some(template) = catalog.template(id.as_str()).await?.filter(|it| *it.id == *id) {
         of_template(template)
     } else if let Some(sandbox) = catalog.sandbox(&sandbox).await? {
-        of_sandbox(&sandbox, false)
+        of_sandbox(&sandbox, None)
     } else if let Some(ended) = catalog.ended(&sandbox).await? {
-        of_sandbox(&ended.sandbox, true)
+        of_sandbox(&ended.sandbox, Some(ended.termination.reason))
     } else {
         gone(id, founder, catalog.parent_of_deleted(id).await?)
     })
@@ -132,10 +134,10 @@ async fn ancestor(project: &ProjectControl, id: &Id, founder: &Id) -> Result<Mem
 async fn find(project: &ProjectControl, name: &str) -> Result<Member> {
     if let Ok(id) = parse_sandbox_id(name) {
         if let Some(sandbox) = project.records.catalog.sandbox(&id).await? {
-            return Ok(of_sandbox(&sandbox, false));
+            return Ok(of_sandbox(&sandbox, None));
         }
         if let Some(ended) = project.records.catalog.ended(&id).await? {
-            return Ok(of_sandbox(&ended.sandbox, true));
+            return Ok(of_sandbox(&ended.sandbox, Some(ended.termination.reason)));
         }
     }
     let message = || format!("no sandbox, snapshot or template {name:?} was found: see `aenv tree`");
@@ -143,7 +145,7 @@ async fn find(project: &ProjectControl, name: &str) -> Result<Member> {
     template.map(of_template).ok_or_else(|| Error::NotFound(message()))
 }
 
-fn of_sandbox(sandbox: &Sandbox, has_ended: bool) -> Member {
+fn of_sandbox(sandbox: &Sandbox, reason: Option<Reason>) -> Member {
     let descent = sandbox.descent();
     let living = if sandbox.state.is_paused() { "paused" } else { "running" };
     let node = TreeNode {
@@ -151,7 +153,8 @@ fn of_sandbox(sandbox: &Sandbox, has_ended: bool) -> Member {
         kind: if descent.parent == *sandbox.settings.template { "sandbox" } else { "fork" }.into(),
         parent: Some(descent.parent.to_string()),
         names: Vec::new(),
-        state: Some(if has_ended { "ended" } else { living }.into()),
+        state: Some(reason.map_or(living, |_| "ended").into()),
+        reason: reason.map(|reason| reason.name().into()),
         rolled_back_to: sandbox.rolled_back.as_ref().map(|(_, target)| target.to_string()),
         created_at: Some(sandbox.started_at),
     };

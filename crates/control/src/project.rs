@@ -5,6 +5,7 @@ use std::sync::Arc;
 use aenv_build::ProjectBuilds;
 use aenv_catalog::KeyHolder;
 use aenv_cluster::Hop;
+use aenv_machine::PhaseTimer;
 use aenv_sandbox::ProjectSandboxes;
 use aenv_template::{ProjectImporter, ProjectTemplates};
 use aenv_types::{Encrypted, NodeId, Policy, Project, Sandbox};
@@ -74,6 +75,16 @@ impl ProjectControl {
             checking.await.map_err(|error| Error::Invalid(format!("{field}: {error}")))?;
         }
         Ok(())
+    }
+
+    /// Adds an operation that has succeeded to the node's histograms and to the history.
+    pub fn note_operation(&self, name: &'static str, timer: &PhaseTimer) {
+        self.control.timings.record(name, timer);
+        self.control.history.add_operation(self.records.project(), name, timer.total());
+    }
+
+    pub fn note_server_error(&self) {
+        self.control.history.add_server_error(self.records.project());
     }
 
     pub fn is_operator(&self) -> bool {

@@ -69,7 +69,7 @@ pub struct Lock {
 }
 
 impl Locks {
-    pub(crate) fn open(path: &Path) -> io::Result<Arc<Self>> {
+    pub fn open(path: &Path) -> io::Result<Arc<Self>> {
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         Ok(Arc::new(Self { file, holders: Mutex::default() }))
     }

@@ -26,6 +26,7 @@ mod watchers;
 
 pub use error::{Error, Result};
 pub use lifecycle::Refusal;
+pub use machines::MachineProvider;
 pub use observe::{IdleState, LogEntry};
 pub use project::{Connected, ForkPoint, ProjectSandboxes, name_of_fork};
 pub use recorder::{CommandLog, NewCommand};

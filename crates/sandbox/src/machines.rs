@@ -1,4 +1,5 @@
-//! How a sandbox's task reaches VMs. `aenv_machine` says what each call does, and the task's tests have a fake.
+//! How a sandbox's task reaches VMs. `aenv_machine` says what each call does, and the task's tests and
+//! the cluster's simulation have fakes.
 
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use async_trait::async_trait;
 use crate::error::{Error, Result};
 
 #[async_trait]
-pub(crate) trait MachineProvider: Send + Sync + 'static {
+pub trait MachineProvider: Send + Sync + 'static {
     type Link: LinkHandle;
     type Machine: MachineHandle<Link = Self::Link>;
 

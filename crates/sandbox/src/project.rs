@@ -275,7 +275,11 @@ impl ProjectSandboxes {
         check_settings(&self.get(id).await?.settings, &snapshot)?;
         timer.end("store");
         if !target.service_env.is_empty() {
-            self.add_service_env(id, target.service_env).await?;
+            let add = |settings: &mut Settings| {
+                settings.service_env.extend(target.service_env);
+                settings.service_names.extend(target.service_names);
+            };
+            self.send(id, Command::Configure(Box::new(add))).await?;
         }
         let checkpoint =
             Checkpoint { template: target.id, manifest: target.snapshot, memory: snapshot.memory };

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use aenv_catalog::{Catalog, Demand, LifecycleKind};
+use aenv_catalog::{Catalog, Demand, History, LifecycleKind};
 use aenv_store::Store;
 use aenv_types::{ManifestId, NodeId, Reason, Sandbox, SandboxId, Snapshot, TemplateId, Termination};
 use async_trait::async_trait;
@@ -70,6 +70,7 @@ pub(crate) struct Records {
     salvage: Salvage,
     pub(crate) recorder: Arc<Recorder>,
     pub(crate) unrecorded: Unrecorded,
+    history: Arc<History>,
     /// How many sandboxes this server has seen end, in the order of `Reason::ALL`.
     terminations: [AtomicU64; Reason::ALL.len()],
 }
@@ -81,8 +82,9 @@ impl Records {
         salvage: Salvage,
         recorder: Arc<Recorder>,
         unrecorded: Unrecorded,
+        history: Arc<History>,
     ) -> Self {
-        Self { catalog, store, salvage, recorder, unrecorded, terminations: Default::default() }
+        Self { catalog, store, salvage, recorder, unrecorded, history, terminations: Default::default() }
     }
 
     pub(crate) fn count_terminations(&self, reason: Reason) -> u64 {
@@ -141,6 +143,7 @@ impl RecordStore for Records {
         let root = (&self.store, &*sandbox.id, sandbox.root());
         own.without_root(root, delete).await.map_err(about(&sandbox.id))?;
         self.terminations[termination.reason as usize].fetch_add(1, Relaxed);
+        self.history.add_ending(&sandbox.project, termination.reason);
         if let Some(detail) = termination.detail {
             tracing::warn!("sandbox {} has ended: {}: {detail}", sandbox.id, in_words(termination.reason));
         }

@@ -132,6 +132,11 @@ impl Registry {
         lock(&self.entries).is_empty()
     }
 
+    /// Whether any task has a sandbox that does not run, such as one that waits for its upload.
+    pub(crate) fn has_stopped_sandboxes(&self) -> bool {
+        lock(&self.entries).values().any(|entry| entry.running.is_none())
+    }
+
     /// A task calls this whenever its sandbox's record changes.
     pub(crate) fn publish(&self, id: &SandboxId, running: Option<Sandbox>) {
         lock(&self.entries).entry(id.clone()).and_modify(|entry| entry.running = running);

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::Catalog;
+use aenv_catalog::{Catalog, History};
 use aenv_image::Converter;
-use aenv_machine::{Agent, Machines};
+use aenv_machine::{Agent, Locks, Machines};
 use aenv_template::Templates;
-use aenv_types::{NodeId, Project, Reason, Sandbox, SandboxId, State};
+use aenv_types::{NodeId, Project, Reason, Sandbox, SandboxId, Shape, Size, State};
 use futures_util::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::timeout;
@@ -19,6 +19,7 @@ use crate::command::Command;
 use crate::error::Result;
 use crate::lifecycle::Input;
 use crate::loss::Salvage;
+use crate::machines::MachineProvider;
 use crate::project::ProjectSandboxes;
 use crate::recorder::Recorder;
 use crate::records::{RecordStore, Records};
@@ -35,6 +36,7 @@ const RECONCILE_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Config {
     pub machines: Arc<Machines>,
     pub catalog: Catalog,
+    pub history: Arc<History>,
     pub templates: Templates,
     pub converter: Converter,
     pub ownership: Ownership,
@@ -61,9 +63,23 @@ impl Sandboxes {
     /// In the background, this adopts the sandboxes that still run, records as lost those whose VM is gone, and ends VMs
     /// that belong to none. So no sandbox can keep the server from starting.
     pub fn open(config: Config) -> Self {
+        let machines = config.machines.clone();
+        let sandboxes = Self::with_provider(config, machines.clone(), machines.inventory().locks().clone());
+        sandboxes.background.spawn(aenv_machine::maintain(machines, sandboxes.registry.closing.clone()));
+        sandboxes.watch(|it| async move { sweep::sweep(&it.registry, &it.machines, &it.records).await });
+        sandboxes.watch(|it| async move { faults::watch(&it.registry, &it.machines).await });
+        sandboxes.watch(|it| async move { pressure::watch(&it.registry, &it.machines).await });
+        sandboxes.watch(|it| async move { idle::watch(&it.registry, &it.machines).await });
+        sandboxes.watch(|it| async move { unresponsive::watch(&it.registry, &it.machines).await });
+        sandboxes
+    }
+
+    /// Takes sandboxes' VMs from `provider`, and starts only the background work that needs no real VM.
+    pub fn with_provider(config: Config, provider: Arc<impl MachineProvider>, locks: Arc<Locks>) -> Self {
         let Config {
             machines,
             catalog,
+            history,
             templates,
             converter,
             ownership,
@@ -75,38 +91,31 @@ impl Sandboxes {
         let store = machines.store().clone();
         let salvage = Salvage { store: store.clone(), templates, converter };
         let recorder = Arc::new(Recorder::new(catalog.clone(), &record_queue));
-        let records =
-            Arc::new(Records::new(catalog, store, salvage, recorder.clone(), Unrecorded::open(unrecorded)));
+        let records = Arc::new(Records::new(
+            catalog,
+            store,
+            salvage,
+            recorder.clone(),
+            Unrecorded::open(unrecorded),
+            history,
+        ));
         let now = Box::new(Timestamp::now);
-        let context = Arc::new(Context {
-            machines: machines.clone(),
-            records: records.clone(),
-            ownership,
-            keep_paused,
-            now,
-        });
+        let context =
+            Arc::new(Context { machines: provider, records: records.clone(), ownership, keep_paused, now });
         let registry = Registry::new(Box::new(move |registry, id, queue| {
             let context = context.clone();
-            let locks = context.machines.inventory().locks().clone();
-            supervise(locks, registry.clone(), id.clone(), queue, move |queue| {
+            supervise(locks.clone(), registry.clone(), id.clone(), queue, move |queue| {
                 Task::new(context.clone(), registry.clone(), id.clone()).run(queue).boxed()
             })
             .boxed()
         }));
         let sandboxes = Self { registry, machines, records, ownership, background: TaskTracker::new() };
-        let Self { registry, machines, background, .. } = &sandboxes;
-        background.spawn(aenv_machine::maintain(machines.clone(), registry.closing.clone()));
         sandboxes.watch(|it| async move { sweep::recover_running(&it.registry, &it.records.catalog).await });
-        sandboxes.watch(|it| async move { sweep::sweep(&it.registry, &it.machines, &it.records).await });
         sandboxes
             .watch(|it| async move { sweep::expire(&it.registry, &it.records.catalog, keep_ended).await });
-        sandboxes.watch(|it| async move { faults::watch(&it.registry, &it.machines).await });
-        sandboxes.watch(|it| async move { pressure::watch(&it.registry, &it.machines).await });
-        sandboxes.watch(|it| async move { idle::watch(&it.registry, &it.machines).await });
-        sandboxes.watch(|it| async move { unresponsive::watch(&it.registry, &it.machines).await });
         sandboxes.watch(|it| async move { usage::watch(&it.registry, &it.records.recorder).await });
         // This outlasts the watchers, because a process that has been replaced still carries calls.
-        let retired = registry.retired.clone();
+        let retired = sandboxes.registry.retired.clone();
         tokio::spawn(async move { recorder.run(retired).await });
         sandboxes
     }
@@ -157,6 +166,12 @@ impl Sandboxes {
 
     pub fn running_here(&self) -> Vec<SandboxId> {
         self.registry.all_running(|sandbox| sandbox.id.clone())
+    }
+
+    /// The project and the size of each sandbox that runs here.
+    pub fn running_sizes(&self) -> Vec<(Project, Shape)> {
+        self.registry
+            .all_running(|it| (it.project.clone(), Size::within(it.settings.size, it.settings.shape)))
     }
 
     /// The sandboxes that run here and are containers. This asks the catalog nothing.

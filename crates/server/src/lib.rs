@@ -45,6 +45,9 @@ pub enum Command {
     Migrate(MigrateFlags),
     /// Measure a server's speed and memory, beside the bare VMM's
     Bench(BenchFlags),
+    /// Simulate a large cluster in this process
+    #[cfg(feature = "simulation")]
+    Simulate(serve::simulation::Flags),
     #[command(hide = true)]
     VolumeServer {
         #[arg(env = "AENV_VOLUME_SETTINGS", hide_env_values = true)]
@@ -69,10 +72,13 @@ pub struct SetupFlags {
 /// Runs a command. `bench` prints a table even into a pipe, so it needs to know whether JSON was asked for.
 pub fn run(home: &Path, command: Command, as_table: bool, asked_for_json: bool) -> Result<ExitCode> {
     // `serve` starts the log itself, once it has read the format from its settings.
-    if !matches!(command, Command::Serve { .. }) {
-        log::start(LogFormat::Text);
-    }
     let home = Home::new(home)?;
+    match command {
+        Command::Serve { .. } => {}
+        #[cfg(feature = "simulation")]
+        Command::Simulate(_) => {}
+        _ => log::start(LogFormat::Text),
+    }
     match command {
         Command::Doctor => {
             host::reexec_with_service_variables(&home)?;
@@ -85,6 +91,8 @@ pub fn run(home: &Path, command: Command, as_table: bool, asked_for_json: bool) 
         Command::Serve { flags, worker: Some(supervisor), .. } => {
             return serve::work(&home, *flags, supervisor);
         }
+        #[cfg(feature = "simulation")]
+        Command::Simulate(flags) => serve::simulation::run(&home, &flags)?,
         Command::Migrate(flags) => block_on(migrate::migrate(&home, flags))?,
         Command::VolumeServer { settings } => serve::volume_server(&home, &settings)?,
         Command::EgressServer => aenv_egress::serve(&home.run("egress"))?,

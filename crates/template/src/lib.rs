@@ -228,6 +228,7 @@ impl ProjectTemplates {
             metadata: sandbox.settings.metadata.clone(),
             removed_services: sandbox.settings.removed_services.clone(),
             service_env: sandbox.settings.service_env.clone(),
+            service_names: sandbox.settings.service_names.clone(),
             size: sandbox.settings.size,
             ..self.describe(snapshot, Source::Sandbox(sandbox.id.clone()))?
         })
@@ -250,6 +251,7 @@ impl ProjectTemplates {
             metadata: Default::default(),
             removed_services: Vec::new(),
             service_env: Default::default(),
+            service_names: Default::default(),
             size: None,
             followed: None,
             expires_at: None,

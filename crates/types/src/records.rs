@@ -155,6 +155,9 @@ pub struct Settings {
     /// The variables of each service, by its key. They are kept here so that the record can leave their values out.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub service_env: ServiceEnv,
+    /// The names of the services that it has from a Compose file, by their keys. Containers have rows for that.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub service_names: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<VolumeMount>,
     /// Set if it can be resized with its memory. Its VM then has the largest size, and its guest uses only this much.
@@ -333,6 +336,9 @@ pub struct Template {
     /// For a snapshot, its sandbox's [`Settings::service_env`].
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub service_env: ServiceEnv,
+    /// For a snapshot, its sandbox's [`Settings::service_names`].
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub service_names: BTreeMap<String, String>,
     /// See [`Settings::size`]. Its sandboxes get this size unless they ask for another, and never less memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub size: Option<Size>,

@@ -6,26 +6,29 @@ use aenv_control::{Build, Progress, shape};
 use aenv_types::Shape;
 use axum::Json;
 use axum::http::StatusCode;
+use axum::response::Response;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use crate::extract::{Body, Query, Segment};
+use crate::paging::Paging;
+use crate::wire::filter::Searched;
 use crate::wire::template::{MAX_LINES, status_of};
 use crate::{Caller, Error, Result};
 
 /// The same as Docker's.
 const MAX_SECRET: usize = 500 << 10;
 
-fn view(Build { id, names, progress, .. }: Build, lines: Vec<String>) -> BuildView {
+pub(super) fn view(Build { id, names, progress, created_at, .. }: Build, lines: Vec<String>) -> BuildView {
     let status = status_of(&progress);
     let (place, message) = match progress {
         Progress::Waiting | Progress::Ready => (None, None),
         Progress::Building { place } => (Some(place), None),
         Progress::Failed { place, message } => (Some(place), Some(message)),
     };
-    BuildView { id: id.to_string(), names, status, place, message, lines }
+    BuildView { id: id.to_string(), names, status, place, message, created_at, lines }
 }
 
 /// Start a build
@@ -68,6 +71,18 @@ pub(super) async fn follow_build(
     let build = caller.builds.find(&id_or_name).await?;
     let lines = caller.builds.log(&build.id, offset.unwrap_or(0), MAX_LINES).await?;
     Ok(Json(view(build, lines.into_iter().map(|line| line.text).collect())))
+}
+
+/// List builds, those that have failed too
+#[utoipa::path(get, path = "/aenv/v1/builds", params(Searched, Paging),
+    responses((status = 200, description = "One page, without their logs", body = Vec<BuildView>)))]
+pub(super) async fn list_builds(
+    caller: Caller,
+    Query(searched): Query<Searched>,
+    Query(paging): Query<Paging>,
+) -> Result<Response> {
+    let builds = caller.builds.list(paging.window()?, searched.text()?).await?;
+    Ok(paging.cut(builds, Build::position).reply(|build| view(build, Vec::new())))
 }
 
 /// Cancel a build

@@ -4,14 +4,18 @@ mod batch;
 mod builds;
 mod commands;
 mod diff;
+mod history;
 mod images;
+mod jobs;
 pub(crate) mod keys;
+mod lists;
 mod logins;
 pub(crate) mod node;
 pub(crate) mod nodes;
 pub(crate) mod quotas;
 mod records;
 mod sandboxes;
+mod services;
 pub(crate) mod store;
 mod templates;
 
@@ -31,6 +35,7 @@ pub(crate) fn routes() -> OpenApiRouter {
         .routes(routes!(commands::run_once))
         .routes(routes!(commands::kill_command))
         .routes(routes!(records::record))
+        .routes(routes!(services::services))
         .routes(routes!(sandboxes::idle_state, sandboxes::set_idle))
         .route_layer(from_fn_with_state(To::SandboxOwner, route))
         .routes(routes!(batch::batch))
@@ -40,7 +45,12 @@ pub(crate) fn routes() -> OpenApiRouter {
         .routes(routes!(records::job_records))
         .routes(routes!(info))
         .routes(routes!(quotas::own_quota))
-        .routes(routes!(sandboxes::list_all))
+        .routes(routes!(lists::list_all))
+        .routes(routes!(lists::count_all))
+        .routes(routes!(jobs::list_jobs))
+        .routes(routes!(jobs::describe_job))
+        .routes(routes!(history::history))
+        .routes(routes!(services::list_containers))
         .routes(routes!(sandboxes::describe_any))
         .routes(routes!(templates::templates))
         .routes(routes!(templates::template))
@@ -53,6 +63,7 @@ pub(crate) fn routes() -> OpenApiRouter {
         .routes(routes!(images::add_image))
         .routes(routes!(builds::build_plan).layer(from_fn_with_state(To::NewBuilder, route)))
         .routes(routes!(builds::cancel_build).layer(from_fn_with_state(To::Builder, route)))
+        .routes(routes!(builds::list_builds))
         .routes(routes!(builds::follow_build))
         .routes(routes!(uploads::check_upload, uploads::upload))
 }

@@ -3,7 +3,7 @@
 use aenv_api_types::{NewMount, Tree};
 use aenv_machine::PhaseTimer;
 use aenv_sandbox::IdleState;
-use aenv_types::{Ended, Reason, State};
+use aenv_types::State;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
@@ -12,47 +12,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::extract::{Body, Query, SandboxPath};
-use crate::paging::Paging;
-use crate::wire::filter::{Filter, chosen};
 use crate::wire::options::idle;
 use crate::wire::sandbox::{ListedSandbox, SandboxView};
 use crate::{Caller, Error, Result};
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-pub(super) struct Reasons {
-    /// Only those that have ended for one of these, with commas between.
-    reason: Option<String>,
-}
-
-/// List sandboxes, those that have ended too
-#[utoipa::path(get, path = "/aenv/v1/sandboxes", params(Filter, Reasons, Paging),
-    responses((status = 200, description = "One page", body = Vec<ListedSandbox>)))]
-pub(super) async fn list_all(
-    caller: Caller,
-    Query(filter): Query<Filter>,
-    Query(Reasons { reason }): Query<Reasons>,
-    Query(paging): Query<Paging>,
-) -> Result<Response> {
-    let states = filter.states(&["running", "paused", "ended"])?;
-    let window = paging.window()?;
-    let reasons = chosen("reason", reason.as_deref(), &Reason::ALL.map(Reason::name))?;
-    // The living are read first, so that a sandbox that ends in between is found twice rather than missed.
-    let mut found = std::collections::BTreeMap::new();
-    if reason.is_none() {
-        let living = filter.living(&caller, &states, window.clone()).await?;
-        found.extend(living.into_iter().map(|sandbox| (sandbox.position(), ListedSandbox::from(sandbox))));
-    }
-    if states.contains(&"ended") {
-        let matches = filter.matcher();
-        let matches =
-            |ended: &Ended| matches(&ended.sandbox) && reasons.contains(&ended.termination.reason.name());
-        let ended = caller.records.ended_sandboxes(window, matches).await?;
-        found.extend(ended.into_iter().map(|ended| (ended.sandbox.position(), ended.into())));
-    }
-    let page = paging.among(Vec::from_iter(found), |(position, _)| position.clone())?;
-    Ok(page.reply(|(_, sandbox)| sandbox))
-}
 
 /// Describe a sandbox, and why it ended if it has
 #[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}",

@@ -54,6 +54,15 @@ pub(crate) async fn store_status(State(api): Shared) -> Result<Json<StoreStatus>
     }))
 }
 
+/// Describe the cache and the uploads of one node of a cluster
+#[utoipa::path(get, path = "/aenv/v1/nodes/{node}/store",
+    params(("node" = String, Path, description = "Its ID or name, or `self`")),
+    responses((status = 200, description = "Their figures", body = StoreStatus)))]
+pub(crate) async fn node_store_status(api: Shared) -> Result<Json<StoreStatus>> {
+    api.control.nodes()?;
+    store_status(api).await
+}
+
 #[derive(Deserialize, ToSchema)]
 pub(crate) struct Collect {
     /// In seconds; by default 3600. Less is safe only while no server that uses the store is busy.

@@ -1,7 +1,8 @@
 //! Reading templates and snapshots.
 
-use aenv_api_types::Resources;
-use aenv_control::TemplateQuery;
+use aenv_api_types::{BuildView, Resources};
+use aenv_control::{Build, Progress, TemplateQuery};
+use aenv_template::split_name;
 use aenv_types::{Source, Template};
 use axum::Json;
 use axum::response::{IntoResponse, Response};
@@ -9,8 +10,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::builds;
 use crate::extract::{Query, Segment};
 use crate::paging::Paging;
+use crate::wire::filter::Searched;
 use crate::wire::template::Storage;
 use crate::{Caller, Result};
 
@@ -26,6 +29,9 @@ pub(super) struct TemplateView {
     resources: Resources,
     #[serde(flatten)]
     storage: Storage,
+    /// The newest build under its name, if that is a later one which has failed or has not finished.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    later_build: Option<BuildView>,
 }
 
 impl TemplateView {
@@ -37,8 +43,33 @@ impl TemplateView {
             Source::Sandbox(_) => "snapshot",
             Source::Build { .. } => "build",
         };
-        Self { id: id.to_string(), names, kind, created_at, resources: shape.into(), storage }
+        Self {
+            id: id.to_string(),
+            names,
+            kind,
+            created_at,
+            resources: shape.into(),
+            storage,
+            later_build: None,
+        }
     }
+
+    /// `builds` are the newest of some families.
+    fn among(builds: &[Build], template: Template, caller: &Caller) -> Self {
+        let later = builds.iter().find(|build| {
+            let is_for_it = build.names.iter().any(|name| template.names.contains(name));
+            is_for_it && build.created_at > template.created_at && build.progress != Progress::Ready
+        });
+        Self {
+            later_build: later.map(|build| builds::view(build.clone(), Vec::new())),
+            ..Self::of(template, caller)
+        }
+    }
+}
+
+async fn newest_builds(caller: &Caller, templates: &[Template]) -> Result<Vec<Build>> {
+    let families = templates.iter().filter_map(|it| Some(split_name(it.names.first()?).0));
+    Ok(caller.builds.newest(&Vec::from_iter(families)).await?)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -51,26 +82,32 @@ pub(super) struct Filter {
 }
 
 /// List templates and snapshots
-#[utoipa::path(get, path = "/aenv/v1/templates", params(Filter, Paging),
+#[utoipa::path(get, path = "/aenv/v1/templates", params(Filter, Searched, Paging),
     responses((status = 200, description = "One page", body = Vec<TemplateView>)))]
 pub(super) async fn templates(
     caller: Caller,
     Query(filter): Query<Filter>,
+    Query(searched): Query<Searched>,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
     let query = TemplateQuery {
         only_snapshots: filter.snapshots == Some(true),
         prefix: filter.prefix,
+        search: Some(searched.text()?.to_owned()).filter(|text| !text.is_empty()),
         ..TemplateQuery::default()
     };
-    Ok(paging.templates(&caller, query).await?.reply(|template| TemplateView::of(template, &caller)))
+    let page = paging.templates(&caller, query).await?;
+    let builds = newest_builds(&caller, &page.items).await?;
+    Ok(page.reply(|template| TemplateView::among(&builds, template, &caller)))
 }
 
 /// Describe a template or a snapshot, by ID or name
 #[utoipa::path(get, path = "/aenv/v1/templates/{id}",
     responses((status = 200, description = "The template", body = TemplateView)))]
 pub(super) async fn template(caller: Caller, Segment(name): Segment) -> Result<Json<TemplateView>> {
-    Ok(Json(TemplateView::of(caller.templates.find(&name).await?, &caller)))
+    let template = caller.templates.find(&name).await?;
+    let builds = newest_builds(&caller, std::slice::from_ref(&template)).await?;
+    Ok(Json(TemplateView::among(&builds, template, &caller)))
 }
 
 /// Read the defaults of a template's commands

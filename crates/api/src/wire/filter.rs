@@ -1,6 +1,6 @@
 //! The filters of lists of sandboxes.
 
-use aenv_control::Window;
+use aenv_control::{Fragment, Prefilter, Window, check_search};
 use aenv_types::Sandbox;
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
@@ -25,6 +25,20 @@ pub(crate) struct Filter {
     prefix: Option<String>,
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct Searched {
+    /// Part of a name, in any letter case.
+    search: Option<String>,
+}
+
+impl Searched {
+    pub(crate) fn text(&self) -> Result<&str> {
+        let text = self.search.as_deref().unwrap_or_default().trim();
+        Ok(check_search(text).map(|()| text)?)
+    }
+}
+
 /// Returns the items of `known` that the comma-separated `list` names, or all of them if it names none.
 pub(crate) fn chosen<'a>(what: &str, list: Option<&str>, known: &[&'a str]) -> Result<Vec<&'a str>> {
     let find = |name: &str| {
@@ -42,12 +56,29 @@ impl Filter {
         chosen("state", self.state.as_deref(), known)
     }
 
-    /// Tests a sandbox against every filter except `state`.
-    pub(crate) fn matcher(&self) -> impl Fn(&Sandbox) -> bool {
+    fn pairs(&self) -> Vec<(String, String)> {
         // Clients encode each key and value, then the pairs as a form, and then that as a parameter.
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let pairs = form_urlencoded::parse(self.metadata.as_deref().unwrap_or_default().as_bytes());
-        let metadata: Vec<_> = pairs.map(|(key, value)| (decode(&key), decode(&value))).collect();
+        pairs.map(|(key, value)| (decode(&key), decode(&value))).collect()
+    }
+
+    /// Whether every sandbox in the right state passes.
+    pub(crate) fn is_empty(&self) -> bool {
+        [&self.metadata, &self.template, &self.prefix].iter().all(|it| it.is_none())
+            && self.started_after.is_none()
+    }
+
+    pub(crate) fn prefilter(&self) -> Prefilter {
+        let texts = [&self.template, &self.prefix].into_iter().flatten().map(|text| Fragment::Text(text));
+        Prefilter::default()
+            .and(texts)
+            .and(self.pairs().iter().map(|(key, value)| Fragment::Pair(key, value)))
+    }
+
+    /// Tests a sandbox against every filter except `state`.
+    pub(crate) fn matcher(&self) -> impl Fn(&Sandbox) -> bool {
+        let metadata = self.pairs();
         let prefix = self.prefix.as_deref().unwrap_or_default().to_ascii_lowercase();
 
         move |Sandbox { id, started_at, settings, .. }| {
@@ -68,10 +99,13 @@ impl Filter {
         states: &[&str],
         window: Window,
     ) -> Result<Vec<Sandbox>> {
-        let is_paused = match LIVING.map(|state| states.contains(&state)) {
-            [false, false] => return Ok(Vec::new()),
-            [running, paused] => (running != paused).then_some(paused),
-        };
-        Ok(caller.records.sandboxes(window, is_paused, self.matcher()).await?)
+        let Some(is_paused) = is_paused(states) else { return Ok(Vec::new()) };
+        Ok(caller.records.sandboxes(window, is_paused, &self.prefilter(), self.matcher()).await?)
     }
+}
+
+/// Returns `None` if `states` leaves out all that have not ended, and `Some(None)` if it has all of them.
+pub(crate) fn is_paused(states: &[&str]) -> Option<Option<bool>> {
+    let [running, paused] = LIVING.map(|state| states.contains(&state));
+    (running || paused).then_some((running != paused).then_some(paused))
 }

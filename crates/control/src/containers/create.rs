@@ -65,7 +65,7 @@ pub(super) async fn start_sandbox(project: &ProjectControl, new: &NewContainer) 
     }
     match start_here(project.clone(), new.id.clone().into(), wanted, None).await {
         Ok(Created { sandbox, timer, .. }) => {
-            project.control.timings.record("create", &timer);
+            project.note_operation("create", &timer);
             Ok(new.clone().created_in(sandbox))
         }
         Err(error) => {

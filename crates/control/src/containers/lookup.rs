@@ -31,7 +31,7 @@ pub(super) fn whole(Row { id, name, record, status, sandbox, .. }: Row) -> Optio
 }
 
 /// Oldest first.
-pub(super) async fn in_sandbox(project: &ProjectControl, id: &SandboxId) -> Result<Vec<Container>> {
+pub async fn in_sandbox(project: &ProjectControl, id: &SandboxId) -> Result<Vec<Container>> {
     Ok(project
         .records
         .catalog

@@ -61,19 +61,27 @@ pub enum State {
     Exited,
 }
 
+impl State {
+    pub(crate) fn of(phase: Phase) -> Self {
+        match phase {
+            Phase::Created => Self::Created,
+            Phase::Exited => Self::Exited,
+            Phase::Frozen => Self::Paused,
+            Phase::Running => Self::Running,
+            Phase::Restarting => Self::Restarting,
+        }
+    }
+}
+
 impl Container {
     pub fn id(&self) -> &Id {
         &self.id
     }
 
     pub fn state(&self) -> State {
-        match self.status.phase {
-            Phase::Created => State::Created,
-            Phase::Exited => State::Exited,
-            Phase::Frozen => State::Paused,
-            _ if self.has_paused_sandbox() => State::Paused,
-            Phase::Running => State::Running,
-            Phase::Restarting => State::Restarting,
+        match State::of(self.status.phase) {
+            State::Running | State::Restarting if self.has_paused_sandbox() => State::Paused,
+            state => state,
         }
     }
 

@@ -67,7 +67,9 @@ pub async fn watch(control: Arc<Control>) {
         if forgotten.elapsed() > FORGET_INTERVAL {
             forgotten = Instant::now();
             // A failure is met again in the next round.
-            let _ = control.catalog.forget_containers(Timestamp::now() - events::LIFETIME).await;
+            if control.catalog.has_polling_turn() {
+                let _ = control.catalog.forget_containers(Timestamp::now() - events::LIFETIME).await;
+            }
         }
         sleep(SCAN_INTERVAL).await;
     }

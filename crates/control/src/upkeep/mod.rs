@@ -96,6 +96,9 @@ impl Upkeep {
     pub async fn expire_snapshots(self) {
         loop {
             tokio::time::sleep(EXPIRY_INTERVAL).await;
+            if !self.catalog.has_polling_turn() {
+                continue;
+            }
             // A failure is met again in the next round.
             for snapshot in self.catalog.expired_templates(Timestamp::now()).await.unwrap_or_default() {
                 let _ = self.templates.of(&snapshot.project).remove(snapshot).await;

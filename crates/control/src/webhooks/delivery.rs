@@ -39,6 +39,9 @@ pub async fn deliver(control: Arc<Control>) {
     loop {
         sleep(POLL_INTERVAL).await;
         tasks.retain(|_, task| !task.is_finished());
+        if !control.catalog.has_polling_turn() {
+            continue;
+        }
         // Failures of the catalog are met again in the next round.
         for id in control.catalog.webhooks_with_due_deliveries().await.unwrap_or_default() {
             let start = || AbortOnDropHandle::new(tokio::spawn(send_due(control.clone(), id.clone())));

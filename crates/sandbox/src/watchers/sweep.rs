@@ -53,13 +53,20 @@ pub(crate) async fn sweep(registry: &Arc<Registry>, machines: &Machines, records
 /// Paused, sleeping and ended sandboxes have no task to watch their time.
 pub(crate) async fn expire(registry: &Arc<Registry>, catalog: &Catalog, keep_ended: Duration) {
     loop {
-        let due = catalog.due_sandboxes(Timestamp::now()).await.unwrap_or_default();
+        let has_turn = catalog.has_polling_turn();
+        // A cluster's node owns a sandbox that does not run only while that has a task.
+        let due = match has_turn || registry.has_stopped_sandboxes() {
+            true => catalog.due_sandboxes(Timestamp::now(), has_turn).await.unwrap_or_default(),
+            false => Vec::new(),
+        };
         // A failure is met again in the next round. A sandbox that is stuck must not hold up the others.
         let tick = async |sandbox: Sandbox| {
             drop(timeout(EXPIRY_INTERVAL, registry.apply(&sandbox.id, Input::Tick)).await)
         };
         stream::iter(due).for_each_concurrent(EXPIRED_AT_ONCE, tick).await;
-        let _ = catalog.forget_terminations(Timestamp::now() - keep_ended).await;
+        if has_turn {
+            let _ = catalog.forget_terminations(Timestamp::now() - keep_ended).await;
+        }
         sleep(EXPIRY_INTERVAL).await;
     }
 }

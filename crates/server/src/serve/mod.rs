@@ -5,6 +5,8 @@ mod handover;
 mod parts;
 mod prepare;
 mod signals;
+#[cfg(feature = "simulation")]
+pub(crate) mod simulation;
 mod supervisor;
 mod worker;
 
@@ -43,11 +45,7 @@ pub(crate) fn work(home: &Home, flags: ServeFlags, supervisor: i32) -> Result<Ex
     let (predecessor, socket) = Predecessor::find(&home.run("handover"))?.unzip();
     let inheritance = predecessor.as_ref().map(|it| it.greeting.clone()).zip(socket);
 
-    // Every request may have a thread that waits for the store, and the others must still find one.
-    let threads = 2 * listener::LIMITS.connections;
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    // A debug build's nested futures need more stack than the usual 2 MiB. Only the part that is used costs memory.
-    let runtime = builder.enable_all().max_blocking_threads(threads).thread_stack_size(8 << 20).build()?;
+    let runtime = runtime()?;
     let prepared = runtime.block_on(async {
         tokio::select! {
             prepared = Prepared::open(home, flags, inheritance) => prepared,
@@ -64,6 +62,14 @@ pub(crate) fn work(home: &Home, flags: ServeFlags, supervisor: i32) -> Result<Ex
     };
     runtime.shutdown_background();
     outcome
+}
+
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    // Every request may have a thread that waits for the store, and the others must still find one.
+    let threads = 2 * listener::LIMITS.connections;
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    // A debug build's nested futures need more stack than the usual 2 MiB. Only the part that is used costs memory.
+    builder.enable_all().max_blocking_threads(threads).thread_stack_size(8 << 20).build()
 }
 
 /// Every VM takes several descriptors here, and one for each of its layers in the storage daemon.

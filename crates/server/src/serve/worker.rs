@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use aenv_api::{RecipePlanner, Settings};
 use aenv_build::{Builds, Uploads};
-use aenv_catalog::Catalog;
+use aenv_catalog::{Catalog, History};
 use aenv_client::local::write_private;
 use aenv_cluster::{Cluster, LEAVE_GRACE};
 use aenv_control::peers::ClusterUploads;
@@ -46,7 +46,7 @@ pub(super) async fn run(
     predecessor: Option<Predecessor>,
     mut stop: Stop,
 ) -> Result<ExitCode> {
-    let start_control = prepare_control(home, &prepared)?;
+    let start_control = prepare_control(home, &prepared, Sandboxes::open)?;
     let Prepared { config, tls, port, ref catalog, ref machines, logins, cluster, info, vmm, .. } = prepared;
     let handover = listen(&home.run("handover"))?;
     let local = listen(&home.run("http"))?;
@@ -108,7 +108,11 @@ pub(super) async fn run(
 
 /// Opens the parts that can fail to open, while a predecessor can still carry on. The returned function starts to adopt
 /// sandboxes, so it must be called only after the predecessor has been relieved.
-fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> Control + use<>> {
+pub(super) fn prepare_control<F: FnOnce(aenv_sandbox::Config) -> Sandboxes>(
+    home: &Home,
+    prepared: &Prepared,
+    open_sandboxes: F,
+) -> Result<impl FnOnce() -> Control + use<F>> {
     let Prepared { config, key, cipher, volumes, catalog, store, logins, machines, cluster, .. } = prepared;
     let templates =
         Templates::new(catalog.clone(), store.clone(), cluster.as_ref().map(|it| it.id().clone()));
@@ -130,6 +134,7 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
     let components = Components {
         builds,
         catalog: catalog.clone(),
+        history: Arc::new(History::new(catalog.clone())),
         machines: machines.clone(),
         cluster: cluster.clone(),
         logins: logins.clone(),
@@ -145,6 +150,7 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
     let sandboxes = aenv_sandbox::Config {
         machines: machines.clone(),
         catalog: catalog.clone(),
+        history: components.history.clone(),
         templates: components.templates.clone(),
         converter: components.converter.clone(),
         ownership: if cluster.is_some() { Ownership::WhileNeeded } else { Ownership::Permanent },
@@ -153,16 +159,17 @@ fn prepare_control(home: &Home, prepared: &Prepared) -> Result<impl FnOnce() -> 
         keep_ended: config.keep_ended,
         keep_paused: config.keep_paused,
     };
-    Ok(move || Control::new(components, Sandboxes::open(sandboxes)))
+    Ok(move || Control::new(components, open_sandboxes(sandboxes)))
 }
 
 /// Starts the background work that only the worker that serves may do.
-fn start_duties(control: &Arc<Control>, config: &Config, is_reload: bool) -> JoinSet<()> {
+pub(super) fn start_duties(control: &Arc<Control>, config: &Config, is_reload: bool) -> JoinSet<()> {
     let mut duties = JoinSet::new();
     duties.spawn(resume_builds(control.builds.clone(), is_reload));
     duties.spawn(control.upkeep.clone().answer_roll_calls());
     duties.spawn(control.upkeep.clone().expire_snapshots());
     duties.spawn(aenv_control::containers::watch(control.clone()));
+    duties.spawn(aenv_control::keep_history(control.clone()));
     duties.spawn(aenv_control::webhooks::deliver(control.clone()));
     config.gc_interval.map(|interval| duties.spawn(control.upkeep.clone().collect_every(interval)));
     config.expire_unused.map(|time| duties.spawn(control.upkeep.clone().expire_unused(time)));
@@ -170,7 +177,7 @@ fn start_duties(control: &Arc<Control>, config: &Config, is_reload: bool) -> Joi
 }
 
 /// Tells the cluster that this node takes work. Returns the task that sends its heartbeats.
-async fn open_node(
+pub(super) async fn open_node(
     cluster: Arc<Cluster>,
     control: &Control,
     logins: Logins,
@@ -213,7 +220,7 @@ impl Worker<'_> {
         drop(self.heartbeats);
         drop(successor);
         // An older worker may have connected just before the successor took the local socket's name.
-        sleep(POLL_INTERVAL).await;
+        tokio::join!(sleep(POLL_INTERVAL), flush_history(&self.control));
         drop(self.serving_local);
         let finish = async {
             self.serving.until_no_connections().await;
@@ -223,6 +230,7 @@ impl Worker<'_> {
             }
             self.control.builds.wait_for_vms().await;
             self.control.sandboxes.finish().await;
+            flush_history(&self.control).await;
         };
         tokio::select! {
             () = finish => {}
@@ -247,6 +255,7 @@ impl Worker<'_> {
         tracing::info!("pausing every sandbox");
         self.machines.set_draining(self.heartbeats.is_some());
         let paused = self.control.sandboxes.shut_down().await;
+        flush_history(&self.control).await;
         tracing::info!("finishing uploads");
         tokio::select! {
             flushed = self.machines.store().flush(UPLOAD_TIMEOUT) => {
@@ -274,6 +283,11 @@ impl Worker<'_> {
         self.control.builds.shut_down().await;
         let _ = tokio::time::timeout(BUILD_VMS_TIMEOUT, self.control.builds.wait_for_vms()).await;
     }
+}
+
+/// A few seconds' figures are not worth waiting long for.
+async fn flush_history(control: &Control) {
+    let _ = tokio::time::timeout(POLL_INTERVAL, control.history.flush()).await;
 }
 
 fn spawn(task: impl Future<Output = ()> + Send + 'static) -> AbortOnDropHandle<()> {

@@ -1,0 +1,80 @@
+// One sandbox, also after it has ended: what it ran, what it used, what it changed and where it came from.
+
+import { actions, deadlineButton, secondsLeft } from "../actions.js";
+import { get, path, unless } from "../api.js";
+import { Changes } from "../changes.js";
+import { duration, size, time } from "../format.js";
+import { html } from "../html.js";
+import { Lineage } from "../lineage.js";
+import { loaded, usePoll } from "../poll.js";
+import { address } from "../route.js";
+import { Terminal } from "../terminal.js";
+import { Timeline } from "../timeline.js";
+import { REASONS, card, figures, link, metadata, quiet, stateOf, table, usage } from "../widgets.js";
+import { CONTAINER_COLUMNS } from "./resources.js";
+
+/** @param {Sandbox} it */
+function facts(it) {
+  const left = secondsLeft(it) ? duration(secondsLeft(it)) : "none";
+  return html`<section aria-label="Facts">
+    ${figures({
+      State: stateOf(it),
+      Template: html`<a href=${address("templates", it.templateID)}>${it.alias ?? it.templateID}</a>`,
+      Size: size(it),
+      Started: time(it.startedAt),
+      [{ running: "Deadline", paused: "Paused", ended: "Ended" }[it.state]]: time(it.endAt),
+      "Time left": it.state !== "ended" && left,
+      Node: it.nodeID,
+      Volumes: it.volumeMounts.map(({ name, path }) => `${name} at ${path}`).join(", "),
+    })}
+    ${metadata(it.metadata)}
+  </section>`;
+}
+
+/** A sandbox that has met a fault will count as lost, however it ends. @param {Sandbox} it */
+function verdict({ reason, detail, lastSnapshotID }) {
+  if (!reason && !detail) return null;
+  return html`<section class="verdict ${reason ?? "lost"}" aria-label="Outcome">
+    <p><strong>${reason ? REASONS[reason] : "The platform has failed this sandbox, so it will end as lost."}</strong></p>
+    ${detail && html`<pre>${detail}</pre>`}
+    ${lastSnapshotID && html`<p>Its last saved state is ${link("templates", lastSnapshotID)}.</p>`}
+  </section>`;
+}
+
+/** @param {{id: string}} props */
+function Services({ id }) {
+  const poll = usePoll((signal) => /** @type {Promise<Container[]>} */ (get(path`/aenv/v1/sandboxes/${id}/services`, signal)), [id]);
+  if (!poll.error && !poll.data?.length) return null;
+  return card("Services", loaded(poll, (services) => table(services, (it) => it.name, CONTAINER_COLUMNS)));
+}
+
+/** @param {{id: string}} props */
+function Log({ id }) {
+  /** @type {(signal: AbortSignal) => Promise<{logs: {timestamp: string, message: string}[]} | null>} */
+  const read = (signal) => unless(404, get(path`/v2/sandboxes/${id}/logs`, signal));
+  return loaded(usePoll(read, [id]), (found) =>
+    found ? html`<pre>${found.logs.map((entry) => `${time(entry.timestamp)}  ${entry.message}\n`)}</pre>` : quiet("It has ended."),
+  );
+}
+
+/** @param {Route} route */
+export function SandboxPage({ item }) {
+  const about = usePoll((signal) => /** @type {Promise<Sandbox>} */ (get(path`/aenv/v1/sandboxes/${item}`, signal)), [item]);
+  const record = usePoll((signal) => /** @type {Promise<SandboxRecord>} */ (get(path`/aenv/v1/sandboxes/${item}/record`, signal)), [item]);
+  const snapshot = record.data?.events.findLast((event) => event.kind === "snapshot")?.subject;
+  return loaded(about, (it) => {
+    const id = it.sandboxID;
+    const isAlive = it.state !== "ended";
+    return html`<div class="row"><h1>Sandbox ${id}</h1>${deadlineButton(it)}${actions(it)}</div>
+      ${verdict(it)} ${facts(it)}
+      ${card("Timeline", loaded(record, (record) => html`<${Timeline} record=${record} />`))}
+      ${card("Usage", record.data && usage(record.data.usage), it.reason === "lost" && quiet("What it used in its last seconds was lost with it."))}
+      <${Services} id=${id} />
+      ${isAlive && card("Terminal", html`<${Terminal} sandbox=${it} />`)}
+      <div class="pair">
+        ${card("Changed files", html`<${Changes} sandbox=${it.state === "running" ? id : undefined} snapshot=${snapshot} />`)}
+        ${card("Lineage", html`<${Lineage} id=${id} />`)}
+      </div>
+      ${isAlive && card("Log", html`<${Log} id=${id} />`)}`;
+  });
+}
