@@ -120,8 +120,8 @@ def test_an_agent_calls_its_model_and_nothing_of_its_sandbox_has_the_key(server,
     # Each search also looks for something that must be there.
     sandbox = server.attach(name)
     run(sandbox, "sync")
-    # Until a snapshot, all that the guest has written to its disk is in staging, uncompressed.
-    disk = b"".join(it.read_bytes() for it in (server.home / "staging").rglob("*") if it.is_file())
+    # Until a snapshot, all that the guest has written to its disk is in its writable layer.
+    disk = b"".join(it.read_bytes() for it in (server.home / "run/volumes/drafts").rglob("*") if it.is_file())
     assert [text.encode() in disk for text in (key, "answer-of-model")] == [False, True]
     snapshot = sandbox.create_snapshot().snapshot_id
     for guest in sandbox, server.create(snapshot):

@@ -11,6 +11,11 @@ use crate::peer::Peer;
 const SAMPLE: usize = 3;
 /// The sample is drawn from this many nodes, so that a start costs no more in a large cluster.
 const CANDIDATES: usize = 16;
+/// In a large cluster many nodes act on the same old report. So a node counts each start that it has sent as one for
+/// every so many nodes, or together they would flood whichever looked best.
+const NODES_PER_COUNT: usize = 16;
+/// About this many nodes at most look beyond their sample for one that has the layers, for the same reason.
+const MAX_SEEKERS: usize = 128;
 /// Having all of a snapshot's layers in its cache makes up for this much less free memory on a node.
 const WORTH_OF_A_CACHE: u64 = 8 * START_BYTES;
 
@@ -55,7 +60,7 @@ pub(crate) fn choose(
         let is_willing = peer.report.is_open && !peer.report.load.is_draining && !peer.is_silent();
         runs_it && is_willing && Some(*id) != need.excluded.as_ref()
     };
-    let has_room = |peer: &Peer| room(peer) >= START_BYTES.into();
+    let has_room = |peer: &Peer| room(peer, 1) >= START_BYTES.into();
     let preferred = need.preferred.as_ref().and_then(|node| peers.get_key_value(node));
     let preferred = preferred.filter(|node| fits(node) && has_room(node.1));
 
@@ -66,19 +71,25 @@ pub(crate) fn choose(
     // In a large cluster a sample would seldom hold one of the few that have the topmost layer.
     let with_top = marks
         .last()
+        .filter(|_| random.usize(..peers.len().max(1)) < MAX_SEEKERS)
         .and_then(|top| shuffled().find(|node| node.1.report.load.layers.has(*top) && fits(node)));
     let sample = random.choose_multiple(shuffled().filter(fits).take(CANDIDATES), SAMPLE);
+    let weight = (peers.len() / NODES_PER_COUNT).max(1) as u64;
     let merit = |(_, peer): &(&NodeId, &Peer)| {
         let cached = marks.iter().filter(|mark| peer.report.load.layers.has(**mark)).count() as u64;
-        (has_room(peer), room(peer) + i128::from(WORTH_OF_A_CACHE * cached / marks.len().max(1) as u64))
+        (
+            has_room(peer),
+            room(peer, weight) + i128::from(WORTH_OF_A_CACHE * cached / marks.len().max(1) as u64),
+        )
     };
     let chosen = preferred.or_else(|| sample.into_iter().chain(with_top).max_by_key(merit))?.0.clone();
     peers.get_mut(&chosen)?.sent += 1;
     Some(chosen)
 }
 
-fn room(peer: &Peer) -> i128 {
-    i128::from(peer.report.load.free_bytes) - i128::from(peer.sent * START_BYTES)
+/// Each start that this node has sent counts `weight` times.
+fn room(peer: &Peer, weight: u64) -> i128 {
+    i128::from(peer.report.load.free_bytes) - i128::from(peer.sent * weight * START_BYTES)
 }
 
 #[cfg(test)]
@@ -164,8 +175,10 @@ pub(crate) mod tests {
             }
         };
         let need = &Need::of(&snapshot);
-        assert_eq!(tally(nodes(200, cached), need, 8)[7], 8);
-        assert!(tally(nodes(200, cached), need, 100)[7] <= 10);
+        assert_eq!(tally(nodes(20, cached), need, 8)[7], 8);
+        assert!(tally(nodes(20, cached), need, 40)[7] <= 10);
+        assert_eq!(tally(nodes(128, cached), need, 1)[7], 1);
+        assert!(tally(nodes(128, cached), need, 40)[7] <= 2, "127 other nodes may be doing the same");
     }
 
     #[test]
