@@ -108,18 +108,19 @@ def test_builds_are_listed_with_their_logs_and_a_failed_rebuild_shows(server, pa
     expect(page.locator("tbody tr")).to_have_text([re.compile("shown-twice.*ready")])
     with pytest.raises(Exception, match="exit status 9"):
         Template.build(recipe.run_cmd("echo last words; exit 9"), "shown-twice")
-    expect(page.locator("tbody tr")).to_have_text([re.compile("shown-twice.*rebuild: error")])
+    Template.build(recipe, "shown-twice:other")
+    expect(page.locator("tbody .state")).to_have_text(["ready", "rebuild: error"])
     check_layout(page, "templates")
-    listed(page).click()
+    listed(page).last.click()
     expect(page.locator("pre")).to_contain_text(HOSTILE)
     expect(page.get_by_text("A later build has failed")).to_contain_text("exit status 9")
     check_layout(page, "template")
 
     visit(page, "Builds")
     page.get_by_label("Search").fill("shown-tw")
-    expect(page.locator("tbody .state")).to_have_text(["error", "ready"])
+    expect(page.locator("tbody .state")).to_have_text(["ready", "error", "ready"])
     check_layout(page, "builds")
-    listed(page).first.click()
+    listed(page).nth(1).click()
     expect(page.locator("pre")).to_contain_text("last words")
     check_layout(page, "build")
     server.cli("template", "delete", "shown-twice")
@@ -132,6 +133,7 @@ def test_containers_services_volumes_and_secrets_are_listed(server, page, docker
     check_layout(page, "containers")
     row_of(page, "sleeper").get_by_role("link").click()
     expect(card(page, "Services")).to_contain_text("sleeper")
+    expect(figure(page, "Time left")).to_have_text("no limit")
 
     services = (
         "services: {main: {image: tools, command: sleep 9999}, side: {image: tools, command: sleep 9999}}"

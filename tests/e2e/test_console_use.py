@@ -39,6 +39,7 @@ def test_a_search_finds_what_people_type_and_back_returns_to_it(server, page, sa
         (f"reason=lost, job={job}", []),
         (f"{job} ecad", [one]),
         (f"GRÖßE, b={HOSTILE}", [two]),
+        (f"Größe, b={HOSTILE}, state=ended", [two]),
         (one.sandbox_id[:10].upper(), [one]),
         (f"job={job}", [two, one]),
     ]:
@@ -95,7 +96,7 @@ def test_a_click_does_one_thing_to_its_own_row_and_sets_no_deadline_unasked(serv
     assert button(row, "Fork").bounding_box() == place
     assert 0 < minutes_left(server, notice.get_by_role("link").inner_text()) <= 9
     assert [it.split("/")[-2:] for it in changes] == [
-        [sandbox.sandbox_id, it] for it in ("pause", "connect", "fork")
+        [sandbox.sandbox_id, it] for it in ("pause", "resume", "fork")
     ]
 
     page.mouse.move(0, 0)

@@ -36,8 +36,8 @@ class Noise(io.RawIOBase):
 
 
 @pytest.mark.slow
-def test_a_file_larger_than_the_servers_memory_goes_up_and_down(server, sandbox, soak):
-    mib = 1024 if soak else 256
+def test_a_file_larger_than_the_servers_memory_goes_up_and_down(server, sandbox):
+    mib = 1024
     Path(f"/proc/{server.processes()['serve']}/clear_refs").write_text("5")
     sent, received = Noise(mib), hashlib.sha1()
     sandbox.files.write("/big", sent, use_octet_stream=True, request_timeout=0)

@@ -2,23 +2,36 @@
 
 import { call, path } from "./api.js";
 import { Button } from "./feedback.js";
-import { secondsUntil } from "./format.js";
+import { duration, secondsUntil } from "./format.js";
 import { html } from "./html.js";
 import { link } from "./widgets.js";
 
 /** @typedef {import("./feedback.js").Ask} Ask */
 
-/** @param {Sandbox} it */
-export const secondsLeft = (it) => (it.state === "running" ? secondsUntil(it.endAt) : (it.secondsLeft ?? 0));
+/** A deadline that is further away stands for none, as a container's does. */
+const MAX_SECONDS = 10 * 365 * 86_400;
 
 /** @param {Sandbox} it */
-const minutesLeft = (it) => ({ initial: Math.ceil(secondsLeft(it) / 60) || undefined });
+const secondsLeft = (it) => (it.state === "running" ? secondsUntil(it.endAt) : (it.secondsLeft ?? 0));
+
+/** @param {Sandbox} it */
+export const hasDeadline = (it) => secondsLeft(it) < MAX_SECONDS;
+
+/** @param {Sandbox} it */
+export function timeLeft(it) {
+  if (it.state === "ended") return null;
+  if (!hasDeadline(it)) return "no limit";
+  return secondsLeft(it) ? duration(secondsLeft(it)) : "none";
+}
+
+/** @param {Sandbox} it */
+const minutesLeft = (it) => ({ initial: (hasDeadline(it) && Math.ceil(secondsLeft(it) / 60)) || undefined });
 
 /** @param {Sandbox} it @param {Ask} ask */
 async function resume(it, ask) {
   const text = "It has no time left. Say for how long it is to run.";
   const answer = it.secondsLeft ? { seconds: it.secondsLeft } : await ask({ title: `Resume ${it.sandboxID}`, text, verb: "Resume", minutes: {} });
-  if (answer) await call("POST", path`/v2/sandboxes/${it.sandboxID}/connect`, { timeout: answer.seconds });
+  if (answer) await call("POST", path`/sandboxes/${it.sandboxID}/resume`, { timeout: answer.seconds });
 }
 
 /** @param {Sandbox} it @param {Ask} ask */

@@ -1,7 +1,7 @@
 // The files that a snapshot has changed. Comparing takes a VM, so it waits for a click.
 
 import { useState } from "preact/hooks";
-import { call, get, path, sendWithKey } from "./api.js";
+import { call, get, path, sendWithKey, unless } from "./api.js";
 import { Button } from "./feedback.js";
 import { counted } from "./format.js";
 import { html } from "./html.js";
@@ -37,22 +37,28 @@ function File({ snapshot, change }) {
 /**
  * @param {object} props
  * @param {string} [props.sandbox] One that runs, and so can be compared as it is now.
- * @param {string} [props.snapshot] The latest that has been taken.
+ * @param {string[]} props.snapshots Oldest first. The newest that still exists is compared.
  */
-export function Changes({ sandbox, snapshot }) {
+export function Changes({ sandbox, snapshots }) {
   const [found, setFound] = useState(/** @type {{snapshot: string, changes: FileChange[]} | null} */ (null));
   /** @param {string} snapshot */
   const compare = async (snapshot) => setFound({ snapshot, changes: await get(path`/aenv/v1/templates/${snapshot}/diff`) });
+  async function compareNewest() {
+    for (const snapshot of snapshots.toReversed()) {
+      if (await unless(404, get(path`/aenv/v1/templates/${snapshot}`))) return compare(snapshot);
+    }
+    throw new Error("Its snapshots have all been deleted.");
+  }
   /** @param {string} id */
   async function compareNow(id) {
     /** @type {{snapshotID: string}} */
     const taken = await call("POST", path`/sandboxes/${id}/snapshots`, { memory: false, ttlSeconds: SNAPSHOT_SECONDS });
     await compare(taken.snapshotID);
   }
-  if (!sandbox && !snapshot) return quiet("It has no snapshot and does not run, so there are no files to compare.");
+  if (!sandbox && !snapshots.length) return quiet("It has no snapshot and does not run, so there are no files to compare.");
   const files = found?.changes.filter((it) => it.type !== "directory" || it.change !== "changed") ?? [];
   return html`<div class="row">
-      ${snapshot && html`<${Button} work=${() => compare(snapshot)}>Compare the snapshot<//>`}
+      ${snapshots.length > 0 && html`<${Button} work=${compareNewest}>Compare the snapshot<//>`}
       ${sandbox && html`<${Button} work=${() => compareNow(sandbox)}>Take a snapshot and compare<//>`}
     </div>
     ${found

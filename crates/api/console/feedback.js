@@ -38,7 +38,7 @@ function Dialog({ question: { title, text, verb, isDangerous, minutes }, answer 
       ${minutes &&
       html`<label class="row">
         Minutes
-        <input type="number" min="0.1" max="1000000" step="any" required=${!minutes.isOptional} defaultValue=${minutes.initial} />
+        <input type="number" min="0.1" max="10000000" step="any" required=${!minutes.isOptional} defaultValue=${minutes.initial} />
       </label>`}
       <div class="row end">
         <button type="button" onClick=${() => dialog.current?.close()}>Cancel</button>

@@ -41,21 +41,14 @@ async function* events(response) {
   }
 }
 
-/** This browser's shell has the same tag in every sandbox, so one that a pause has cut off is found again. */
-function ownTag() {
-  const tag = localStorage.getItem("shell") ?? `console-${crypto.getRandomValues(new Uint32Array(2)).join("")}`;
-  localStorage.setItem("shell", tag);
-  return tag;
-}
-
 /**
- * Connects to this browser's shell, and starts it if the sandbox has none.
- * @param {string} id @param {{cols: number, rows: number}} size @param {AbortSignal} signal
+ * Connects to the shell that has this tag, and starts it if the sandbox has none.
+ * @param {string} id @param {string} tag @param {{cols: number, rows: number}} size @param {AbortSignal} signal
  */
-export async function openShell(id, size, signal) {
+export async function openShell(id, tag, size, signal) {
   /** @type {{envdAccessToken: string}} */
   const { envdAccessToken } = await get(path`/sandboxes/${id}`, signal);
-  const process = { tag: ownTag() };
+  const process = { tag };
   /** @param {string} method @param {string} type @param {BodyInit} body @param {RequestInit} options */
   function rpc(method, type, body, options) {
     const headers = { "E2b-Sandbox-Id": id, "X-Access-Token": envdAccessToken, "Content-Type": type };

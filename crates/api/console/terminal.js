@@ -30,14 +30,17 @@ async function newScreen(place) {
   return screen;
 }
 
+/** A shell that has been cut off, as by a pause, cannot be ended. Its tag is stored, so that the next session finds it. @param {string} id */
+const cutOffKey = (id) => `shell in ${id}`;
+
 /**
  * Joins the screen to the shell. It returns when the shell has ended, and fails when the connection does.
- * @param {string} id @param {Screen} screen @param {AbortSignal} leaving @param {() => void} connected
+ * @param {string} id @param {string} tag @param {Screen} screen @param {AbortSignal} leaving @param {() => void} connected
  */
-async function attach(id, screen, leaving, connected) {
+async function attach(id, tag, screen, leaving, connected) {
   const broken = new AbortController();
   const size = () => ({ cols: screen.cols, rows: screen.rows });
-  const shell = await openShell(id, size(), AbortSignal.any([leaving, broken.signal]));
+  const shell = await openShell(id, tag, size(), AbortSignal.any([leaving, broken.signal]));
   // A shell drops the line that is being typed when its size changes, so this comes first.
   if (shell.wasRunning) await shell.resize(size());
   const fail = () => broken.abort();
@@ -49,10 +52,14 @@ async function attach(id, screen, leaving, connected) {
   if (shell.wasRunning) screen.write("\r\n[Connected to the same shell again.]\r\n");
   renew().then(refreshAll);
   screen.options.disableStdin = false;
+  localStorage.removeItem(cutOffKey(id));
   connected();
   try {
     // Each piece is drawn before the next is read, so a flood waits in the sandbox.
     for await (const piece of shell.output()) await new Promise((drawn) => screen.write(piece, () => drawn(null)));
+  } catch (error) {
+    if (!leaving.aborted) localStorage.setItem(cutOffKey(id), tag);
+    throw error;
   } finally {
     if (leaving.aborted) kill();
     else screen.options.disableStdin = true;
@@ -69,6 +76,7 @@ function Session({ id, close }) {
   const [trouble, setTrouble] = useState("Connecting…");
   useEffect(() => {
     const leaving = new AbortController();
+    const tag = localStorage.getItem(cutOffKey(id)) ?? `console-${crypto.getRandomValues(new Uint32Array(2)).join("")}`;
     /** @param {Screen} screen */
     async function run(screen) {
       while (!leaving.signal.aborted) {
@@ -77,7 +85,7 @@ function Session({ id, close }) {
           const { state } = /** @type {Sandbox} */ (await get(path`/aenv/v1/sandboxes/${id}`, leaving.signal));
           if (state === "ended") return setTrouble("The sandbox has ended.");
           if (state === "paused") setTrouble("The sandbox is paused. This shell goes on when you resume it.");
-          else return await attach(id, screen, leaving.signal, () => setTrouble("")).then(close);
+          else return await attach(id, tag, screen, leaving.signal, () => setTrouble("")).then(close);
         } catch (error) {
           setTrouble(`Not connected. ${messageOf(error)} Trying again…`);
           refreshAll();

@@ -230,14 +230,14 @@ impl ProjectBuilds {
         Ok(self.catalog.builds_of(family).await?)
     }
 
-    /// Lists the builds that have `search` in their name.
+    /// Lists the builds that have `search` in their name. A tag in it is ignored.
     pub async fn list(&self, window: Window, search: &str) -> Result<Vec<Build>> {
-        Ok(self.catalog.builds_in(window, search).await?)
+        Ok(self.catalog.builds_in(window, split_name(search).0).await?)
     }
 
-    /// Returns the newest build of each of `families`.
-    pub async fn newest(&self, families: &[&str]) -> Result<Vec<Build>> {
-        Ok(self.catalog.newest_builds(families).await?)
+    /// Returns the builds of `families` that were requested after `time`, newest first.
+    pub async fn since(&self, families: &[&str], time: Timestamp) -> Result<Vec<Build>> {
+        Ok(self.catalog.builds_since(families, time).await?)
     }
 
     /// Reads a build's log, which is complete before the build's record says that it has ended.

@@ -126,13 +126,12 @@ impl ProjectCatalog {
             .await
     }
 
-    /// Returns the newest build of each of `families`.
-    pub async fn newest_builds(&self, families: &[&str]) -> Result<Vec<Build>> {
-        let mut query = sql("SELECT record, node FROM builds WHERE project = $1 AND NOT EXISTS (SELECT 1 FROM builds AS newer \
-             WHERE newer.project = $1 AND newer.family = builds.family AND newer.created_at > builds.created_at) AND family")
-        .bind(&self.project);
+    /// Returns the builds of `families` that were requested after `time`, newest first, and at most 1000.
+    pub async fn builds_since(&self, families: &[&str], time: Timestamp) -> Result<Vec<Build>> {
+        let query = sql("SELECT record, node FROM builds WHERE project = $1 AND created_at > $2 AND family");
+        let mut query = query.bind(&self.project).bind(nanoseconds(time));
         query.push_in(families.iter().copied());
-        read(query, &self.database).await
+        read(Window::newest(1000).finish(query, "created_at"), &self.database).await
     }
 
     /// A build that was never started counts only if it was requested after `since`.

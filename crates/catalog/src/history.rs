@@ -15,6 +15,10 @@ use crate::{Catalog, Error, Result, signed};
 
 pub const HISTORY_MINUTES: u32 = 24 * 60;
 const BATCH: usize = 1000;
+/// Ends an insert into the table, whose rows are sums.
+pub(crate) const ADD_TO_HISTORY: &str = "ON CONFLICT (scope, minute, series) DO UPDATE \
+    SET samples = history.samples + excluded.samples, total = history.total + excluded.total, \
+    largest = CASE WHEN excluded.largest > history.largest THEN excluded.largest ELSE history.largest END";
 
 pub enum Scope {
     All,
@@ -155,11 +159,7 @@ impl History {
             }
             add.push(")");
         }
-        add.push(
-            ") AS given WHERE TRUE ON CONFLICT (scope, minute, series) DO UPDATE \
-             SET samples = history.samples + excluded.samples, total = history.total + excluded.total, \
-             largest = CASE WHEN excluded.largest > history.largest THEN excluded.largest ELSE history.largest END",
-        );
+        add.push(") AS given WHERE TRUE ").push(ADD_TO_HISTORY);
         claim.rows_with::<(String,)>(vec![add], database).await.map(drop)
     }
 

@@ -3,6 +3,7 @@
 use serde_json::Value as Json;
 
 use crate::database::{Statement, Transaction, Value, sql};
+use crate::history::ADD_TO_HISTORY;
 use crate::{Catalog, Error, Result};
 
 const BATCH: i64 = 1000;
@@ -125,7 +126,8 @@ impl Table {
     async fn add(&self, row: Vec<Json>, transaction: &mut Transaction) -> Result<()> {
         let mut insert = sql("INSERT INTO ");
         self.list_columns(insert.push(self.name).push(" (")).push(") VALUES (");
-        self.list_values(&mut insert, &row).push(") ON CONFLICT DO NOTHING");
+        self.list_values(&mut insert, &row).push(") ");
+        insert.push(if self.name == "history" { ADD_TO_HISTORY } else { "ON CONFLICT DO NOTHING" });
         let (false, Some(what)) = (insert.run(&mut *transaction).await?, self.clash) else { return Ok(()) };
 
         let mut same = sql("SELECT EXISTS (SELECT 1 FROM ");
@@ -210,7 +212,8 @@ mod tests {
         let columns = sql("SELECT tables.name || '.' || columns.name \
              FROM sqlite_schema AS tables, pragma_table_info(tables.name) AS columns WHERE tables.type = 'table' \
              AND tables.name NOT IN ('_sqlx_migrations', 'nodes', 'facts', 'chores', 'uploads', 'reservations', 'intents', \
-             'build_vms', 'storage_locks', 'container_events', 'volume_outbox', 'quota_headroom') \
+             'build_vms', 'storage_locks', 'container_events', 'volume_outbox', 'quota_headroom', \
+             'history_writers') \
              AND columns.name NOT IN ('node', 'staged_on', 'run') ORDER BY 1");
         let merged =
             |table: &'static Table| table.columns.iter().map(|(name, _)| format!("{}.{name}", table.name));

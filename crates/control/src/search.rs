@@ -12,7 +12,7 @@ const MAX_LENGTH: usize = 1000;
 const MAX_TERMS: usize = 32;
 const STATES: [&str; 3] = ["running", "paused", "ended"];
 
-/// Commas and spaces separate terms, but a value may have them too. So the text is read in up to three ways.
+/// Commas and spaces separate terms, but a value may have them too. So the text is read in several ways.
 pub struct Search(Vec<Vec<Term>>);
 
 #[derive(PartialEq)]
@@ -36,6 +36,7 @@ impl Search {
         let terms = |parts: Vec<&str>| Vec::from_iter(parts.into_iter().filter_map(Term::parse));
         let mut readings = vec![
             terms(vec![&text]),
+            terms(text.rsplit_once(',').map_or(vec![&text], |(first, last)| vec![first, last])),
             terms(text.split(',').collect()),
             terms(tight.split(|it: char| it == ',' || it.is_whitespace()).collect()),
         ];

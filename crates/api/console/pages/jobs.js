@@ -16,7 +16,9 @@ const ACTIONS = {
   pause: { verb: "Pause all", text: "This pauses every sandbox of the job that runs." },
   resume: {
     verb: "Resume all",
-    text: "Say for how long the sandboxes are to run. If you leave this empty, each gets the time that it had left, or an hour if it had none.",
+    text:
+      "Leave the time empty to give each paused sandbox the time that it had left, or an hour if it had none. " +
+      "If you enter a time, every sandbox of the job runs for at least that long, also those that run already.",
     minutes: { isOptional: true },
   },
   delete: { verb: "Delete all", text: "This ends every sandbox of the job, and deletes its snapshots that have no name.", isDangerous: true },

@@ -21,7 +21,7 @@ export const ContainerList = ({ query }) =>
     target: "/aenv/v1/containers",
     filter: { search: query.search },
     pages: query.pages,
-    controls: html`<${Search} name="search" value=${query.search} label="Search" hint="Part of a container's name, its project or its image" />`,
+    controls: html`<${Search} name="search" value=${query.search} label="Search" hint="Part of the name of a container or of a Compose project" />`,
     idOf: (/** @type {Container} */ it) => it.name,
     columns: { ...CONTAINER_COLUMNS, Sandbox: (it) => link("sandboxes", it.sandboxID) },
   });

@@ -1,9 +1,9 @@
 // One sandbox, also after it has ended: what it ran, what it used, what it changed and where it came from.
 
-import { actions, deadlineButton, secondsLeft } from "../actions.js";
+import { actions, deadlineButton, hasDeadline, timeLeft } from "../actions.js";
 import { get, path, unless } from "../api.js";
 import { Changes } from "../changes.js";
-import { duration, size, time } from "../format.js";
+import { size, time } from "../format.js";
 import { html } from "../html.js";
 import { Lineage } from "../lineage.js";
 import { loaded, usePoll } from "../poll.js";
@@ -15,15 +15,14 @@ import { CONTAINER_COLUMNS } from "./resources.js";
 
 /** @param {Sandbox} it */
 function facts(it) {
-  const left = secondsLeft(it) ? duration(secondsLeft(it)) : "none";
   return html`<section aria-label="Facts">
     ${figures({
       State: stateOf(it),
       Template: html`<a href=${address("templates", it.templateID)}>${it.alias ?? it.templateID}</a>`,
       Size: size(it),
       Started: time(it.startedAt),
-      [{ running: "Deadline", paused: "Paused", ended: "Ended" }[it.state]]: time(it.endAt),
-      "Time left": it.state !== "ended" && left,
+      [{ running: "Deadline", paused: "Paused", ended: "Ended" }[it.state]]: (it.state !== "running" || hasDeadline(it)) && time(it.endAt),
+      "Time left": timeLeft(it),
       Node: it.nodeID,
       Volumes: it.volumeMounts.map(({ name, path }) => `${name} at ${path}`).join(", "),
     })}
@@ -61,7 +60,7 @@ function Log({ id }) {
 export function SandboxPage({ item }) {
   const about = usePoll((signal) => /** @type {Promise<Sandbox>} */ (get(path`/aenv/v1/sandboxes/${item}`, signal)), [item]);
   const record = usePoll((signal) => /** @type {Promise<SandboxRecord>} */ (get(path`/aenv/v1/sandboxes/${item}/record`, signal)), [item]);
-  const snapshot = record.data?.events.findLast((event) => event.kind === "snapshot")?.subject;
+  const snapshots = record.data?.events.flatMap(({ kind, subject }) => (kind === "snapshot" && subject) || []) ?? [];
   return loaded(about, (it) => {
     const id = it.sandboxID;
     const isAlive = it.state !== "ended";
@@ -72,7 +71,7 @@ export function SandboxPage({ item }) {
       <${Services} id=${id} />
       ${isAlive && card("Terminal", html`<${Terminal} sandbox=${it} />`)}
       <div class="pair">
-        ${card("Changed files", html`<${Changes} sandbox=${it.state === "running" ? id : undefined} snapshot=${snapshot} />`)}
+        ${card("Changed files", html`<${Changes} sandbox=${it.state === "running" ? id : undefined} snapshots=${snapshots} />`)}
         ${card("Lineage", html`<${Lineage} id=${id} />`)}
       </div>
       ${isAlive && card("Log", html`<${Log} id=${id} />`)}`;

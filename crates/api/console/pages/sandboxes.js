@@ -1,8 +1,8 @@
 // The list of sandboxes.
 
-import { actions, secondsLeft } from "../actions.js";
+import { actions, timeLeft } from "../actions.js";
 import { get, path, withQuery } from "../api.js";
-import { counted, duration, time } from "../format.js";
+import { counted, time } from "../format.js";
 import { html } from "../html.js";
 import { Search, useList } from "../list.js";
 import { usePoll } from "../poll.js";
@@ -34,7 +34,7 @@ export function SandboxList({ query }) {
       Sandbox: (it) => html`${link("sandboxes", it.sandboxID)}<div class="quiet wraps">${it.alias ?? it.templateID}</div>`,
       State: stateOf,
       Started: (it) => time(it.startedAt),
-      "Time left": (it) => it.state !== "ended" && (secondsLeft(it) ? duration(secondsLeft(it)) : "none"),
+      "Time left": timeLeft,
       Metadata: (it) => metadata(it.metadata),
       Actions: actions,
     },

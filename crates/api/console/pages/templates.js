@@ -57,6 +57,6 @@ export function TemplatePage({ item }) {
       </section>
       ${it.kind === "build" && card("The build that made it", html`<${BuildLog} key=${id} id=${id} />`)}
       ${it.kind === "snapshot" &&
-      html`<div class="pair">${card("Changed files", html`<${Changes} snapshot=${id} />`)}${card("Lineage", html`<${Lineage} id=${id} />`)}</div>`}`;
+      html`<div class="pair">${card("Changed files", html`<${Changes} snapshots=${[id]} />`)}${card("Lineage", html`<${Lineage} id=${id} />`)}</div>`}`;
   });
 }

@@ -4,7 +4,7 @@ use aenv_control::Call;
 use aenv_machine::PhaseTimer;
 use axum::Json;
 use axum::http::StatusCode;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -60,9 +60,11 @@ pub(super) async fn fork(
     let timeout = seconds(request.timeout.unwrap_or(V2_TIMEOUT));
     let timer = &mut PhaseTimer::start();
     let children = aenv_control::fork(&caller, &id, request.count.unwrap_or(1), timeout, timer).await?;
+    let has_worked = children.iter().any(|child| child.is_ok());
     let views = children.into_iter().map(|child| match child {
         Ok(sandbox) => Child::Sandbox(Box::new(SandboxView::detailed(sandbox, caller.domain()))),
         Err(error) => Child::Error(error.into()),
     });
-    Ok(caller.timed("fork", timer, (StatusCode::CREATED, Json(views.collect::<Vec<_>>()))))
+    let reply = (StatusCode::CREATED, Json(views.collect::<Vec<_>>()));
+    Ok(if has_worked { caller.timed("fork", timer, reply) } else { reply.into_response() })
 }

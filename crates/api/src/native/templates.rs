@@ -54,12 +54,11 @@ impl TemplateView {
         }
     }
 
-    /// `builds` are the newest of some families.
+    /// `builds` are those of some families, newest first.
     fn among(builds: &[Build], template: Template, caller: &Caller) -> Self {
-        let later = builds.iter().find(|build| {
-            let is_for_it = build.names.iter().any(|name| template.names.contains(name));
-            is_for_it && build.created_at > template.created_at && build.progress != Progress::Ready
-        });
+        let newest = builds.iter().find(|build| build.names.iter().any(|name| template.names.contains(name)));
+        let later = newest
+            .filter(|build| build.created_at > template.created_at && build.progress != Progress::Ready);
         Self {
             later_build: later.map(|build| builds::view(build.clone(), Vec::new())),
             ..Self::of(template, caller)
@@ -67,9 +66,10 @@ impl TemplateView {
     }
 }
 
-async fn newest_builds(caller: &Caller, templates: &[Template]) -> Result<Vec<Build>> {
+async fn later_builds(caller: &Caller, templates: &[Template]) -> Result<Vec<Build>> {
     let families = templates.iter().filter_map(|it| Some(split_name(it.names.first()?).0));
-    Ok(caller.builds.newest(&Vec::from_iter(families)).await?)
+    let oldest = templates.iter().map(|it| it.created_at).min().unwrap_or_default();
+    Ok(caller.builds.since(&Vec::from_iter(families), oldest).await?)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -97,7 +97,7 @@ pub(super) async fn templates(
         ..TemplateQuery::default()
     };
     let page = paging.templates(&caller, query).await?;
-    let builds = newest_builds(&caller, &page.items).await?;
+    let builds = later_builds(&caller, &page.items).await?;
     Ok(page.reply(|template| TemplateView::among(&builds, template, &caller)))
 }
 
@@ -106,7 +106,7 @@ pub(super) async fn templates(
     responses((status = 200, description = "The template", body = TemplateView)))]
 pub(super) async fn template(caller: Caller, Segment(name): Segment) -> Result<Json<TemplateView>> {
     let template = caller.templates.find(&name).await?;
-    let builds = newest_builds(&caller, std::slice::from_ref(&template)).await?;
+    let builds = later_builds(&caller, std::slice::from_ref(&template)).await?;
     Ok(Json(TemplateView::among(&builds, template, &caller)))
 }
 
