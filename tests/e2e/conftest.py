@@ -133,6 +133,26 @@ def sandbox(server):
 
 
 @pytest.fixture
+def tidied(server):
+    """Deletes the templates, volumes, secrets and webhooks that a test has made."""
+    kinds = [
+        ("/aenv/v1/templates", "/templates", "templateID"),
+        ("/volumes", "/volumes", "volumeID"),
+        ("/secrets", "/secrets", "secretID"),
+        ("/events/webhooks", "/events/webhooks", "id"),
+    ]
+
+    def things():
+        return {f"{path}/{it[key]}" for listing, path, key in kinds for it in server.api("GET", listing).json}
+
+    before = things()
+    yield
+    server.kill_all()
+    for thing in things() - before:
+        server.api("DELETE", thing)
+
+
+@pytest.fixture
 def page(server):
     """The console, signed in with the server's own key."""
     with console.signed_in(server) as page:

@@ -127,4 +127,4 @@ def test_clients_are_told_not_to_retry_a_refusal(server):
     ]:
         reply = server.api(method, path, body)
         assert (reply.status, reply.headers["Should-Retry"]) == (status, "false"), path
-        assert "does not support" in reply.json["message"]
+        assert ("has no route" if status == 501 else "does not support") in reply.json["message"]

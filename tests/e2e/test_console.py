@@ -108,7 +108,7 @@ def test_builds_are_listed_with_their_logs_and_a_failed_rebuild_shows(server, pa
     expect(page.locator("tbody tr")).to_have_text([re.compile("shown-twice.*ready")])
     with pytest.raises(Exception, match="exit status 9"):
         Template.build(recipe.run_cmd("echo last words; exit 9"), "shown-twice")
-    Template.build(recipe, "shown-twice:other")
+    Template.build(Template().from_template("tools"), "shown-twice:other")
     expect(page.locator("tbody .state")).to_have_text(["ready", "rebuild: error"])
     check_layout(page, "templates")
     listed(page).last.click()

@@ -129,7 +129,7 @@ def test_a_stalled_registry_holds_up_no_upload(server, tmp_path):
 
     class Registry(BaseHTTPRequestHandler):
         def do_GET(self):
-            path = manifest if "/manifests/" in self.path else manifest.with_name(self.path.split(":")[-1])
+            path = manifest.with_name(self.path.split(":")[-1]) if "/blobs/" in self.path else manifest
             content = path.read_bytes()
             self.send_response(200)
             self.send_header("Content-Length", len(content))

@@ -19,28 +19,12 @@ def test_every_block_of_a_guide_is_run_or_says_why_not():
 
 
 @pytest.fixture
-def tidied(server, target):
-    """Deletes what a page has made."""
+def base(server, target):
     need_base(server, target)
-    kinds = [
-        ("/aenv/v1/templates", "/templates", "templateID"),
-        ("/volumes", "/volumes", "volumeID"),
-        ("/secrets", "/secrets", "secretID"),
-        ("/events/webhooks", "/events/webhooks", "id"),
-    ]
-
-    def things():
-        return {f"{path}/{it[key]}" for listing, path, key in kinds for it in server.api("GET", listing).json}
-
-    before = things()
-    yield
-    server.kill_all()
-    for thing in things() - before:
-        server.api("DELETE", thing)
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("tidied")
+@pytest.mark.usefixtures("base", "tidied")
 @pytest.mark.parametrize("page", RUNNABLE)
 def test_a_page_runs_as_written(server, target, tools, tmp_path, page):
     env = os.environ | {

@@ -48,7 +48,7 @@ def test_no_project_can_take_a_name_from_the_others(server, tools):
 
 
 def test_a_public_snapshot_does_not_lend_its_proxy(server):
-    owned = server.create("tools", network={"egress_proxy": {"address": "192.0.2.1:1080", "username": "me"}})
+    owned = server.create("tools", network={"egress_proxy": {"address": "192.0.2.1:1080"}})
     owned.create_snapshot(name="proxied")
     publish(server, "proxied")
     with project(server) as team:

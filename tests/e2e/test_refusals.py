@@ -80,6 +80,7 @@ def test_other_requests(server):
         assert_refused(server.api(method, path, body), status, cause)
 
 
+@pytest.mark.usefixtures("tidied")
 def test_schemathesis_finds_no_500_and_no_reply_that_the_document_lacks(server, sandbox, tmp_path):
     paths = server.api("GET", "/openapi.json", key="").json["paths"]
     assert {"/v2/sandboxes", "/sandboxes/{id}/network", "/aenv/v1/pulls"} < set(paths)

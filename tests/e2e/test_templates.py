@@ -248,7 +248,10 @@ def test_a_build_logs_in_to_ecr_with_aws_keys(server, target, tools, tmp_path):
             Template().from_aws_registry(f"{host}/private/tools", "AKIDEXAMPLE", secret, "eu-west-1"), "ecr"
         )
 
-    with registry.running(target, tmp_path) as host, ecr.serving("sesame", "someone:pass:word") as url:
+    with (
+        registry.running(target, tmp_path) as host,
+        ecr.serving("sesame", lambda: "someone:pass:word") as url,
+    ):
         registry.push(tools, f"{host}/private/tools")
         server.env["AWS_ENDPOINT_URL_ECR"] = url
         with server.restarted_with():

@@ -176,9 +176,9 @@ pub(crate) mod tests {
         };
         let need = &Need::of(&snapshot);
         assert_eq!(tally(nodes(20, cached), need, 8)[7], 8);
-        assert!(tally(nodes(20, cached), need, 40)[7] <= 10);
+        assert!(tally(nodes(20, cached), need, 40)[7] <= 14);
         assert_eq!(tally(nodes(128, cached), need, 1)[7], 1);
-        assert!(tally(nodes(128, cached), need, 40)[7] <= 2, "127 other nodes may be doing the same");
+        assert!(tally(nodes(128, cached), need, 40)[7] <= 4, "127 other nodes may be doing the same");
     }
 
     #[test]

@@ -57,7 +57,7 @@ QUICK = {
             'cd /shared; cat old; rm -r gone; mkdir -p a/b; echo new >a/b/c; ln -s old link; echo 5 >>/single'
         find shared | sort; cat shared/a/b/c single; readlink shared/link
         echo 6 >shared/old; rm shared/link; echo 7 >shared/a/later; echo 8 >>fixed/file
-        d exec it sh -c 'find /shared | sort; cat /shared/old /fixed/file; touch /fixed/file'
+        d exec it sh -c 'find /shared | sort; cat /shared/old /fixed/file; touch /fixed/file 2>&1'
         d exec it sh -c 'rm /shared/old; mkdir /shared/old; rm -r /shared/a; echo 9 >/shared/a'
         find shared -printf '%y %p\n' | sort
         d run --rm -v "$PWD/made:/out" box sh -c 'echo last >/out/words'; cat made/words
