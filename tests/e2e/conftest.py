@@ -134,22 +134,8 @@ def sandbox(server):
 
 @pytest.fixture
 def tidied(server):
-    """Deletes the templates, volumes, secrets and webhooks that a test has made."""
-    kinds = [
-        ("/aenv/v1/templates", "/templates", "templateID"),
-        ("/volumes", "/volumes", "volumeID"),
-        ("/secrets", "/secrets", "secretID"),
-        ("/events/webhooks", "/events/webhooks", "id"),
-    ]
-
-    def things():
-        return {f"{path}/{it[key]}" for listing, path, key in kinds for it in server.api("GET", listing).json}
-
-    before = things()
-    yield
-    server.kill_all()
-    for thing in things() - before:
-        server.api("DELETE", thing)
+    with server.tidied():
+        yield
 
 
 @pytest.fixture

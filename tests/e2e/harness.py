@@ -249,6 +249,27 @@ class Server:
         for sandbox in self.api("GET", "/v2/sandboxes").json:
             self.api("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
 
+    @contextlib.contextmanager
+    def tidied(self):
+        """Deletes the templates, volumes, secrets and webhooks that are made meanwhile."""
+        kinds = [
+            ("/aenv/v1/templates", "/templates", "templateID"),
+            ("/volumes", "/volumes", "volumeID"),
+            ("/secrets", "/secrets", "secretID"),
+            ("/events/webhooks", "/events/webhooks", "id"),
+        ]
+
+        def things():
+            return {
+                f"{path}/{it[key]}" for listing, path, key in kinds for it in self.api("GET", listing).json
+            }
+
+        before = things()
+        yield
+        self.kill_all()
+        for thing in things() - before:
+            self.api("DELETE", thing)
+
     def storage(self):
         return self.api("GET", "/aenv/v1/store").json
 

@@ -30,10 +30,11 @@ RUN chmod +x /bin/swerex-remote
 
 
 @pytest.fixture(scope="module")
-def judge(target):
+def judge(server, target):
     if (reason := target / "frameworks/missing").exists():
         pytest.skip(reason.read_text().strip())
-    with Judge(target) as judge:
+    # Other modules pull other images under the names that this one gives.
+    with server.tidied(), Judge(target) as judge:
         judge.start()
         yield judge
 
