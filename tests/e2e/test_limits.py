@@ -128,5 +128,7 @@ def test_requests_do_not_pile_up_on_one_sandbox_without_end(server, sandbox):
         finally:
             os.kill(vmm, signal.SIGCONT)
         replies = [connection.makefile().read() for connection in waiting]
-    assert Counter(reply.split()[1] for reply in replies) == {"204": 1, "409": 1000, "429": 2}
+    statuses = Counter(reply.split()[1] for reply in replies)
+    # The server's own periodic commands, such as measuring the sandbox, may take a few of the places.
+    assert any(statuses == {"204": 1, "409": 1000 - own, "429": 2 + own} for own in range(4)), statuses
     assert any("1000 requests waiting" in reply for reply in replies)

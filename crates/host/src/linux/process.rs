@@ -191,8 +191,12 @@ mod tests {
         assert!(Process::listening_on(&directory.join("other")).await.unwrap().is_none());
     }
 
+    /// A child holds copies of all tests' descriptors until it has executed its program.
+    static SPAWNING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
     #[test]
     fn a_listener_that_dies_under_a_caller_is_not_found() {
+        let _alone = SPAWNING.blocking_lock();
         let root = tempfile::tempdir().unwrap();
         let (socket, runtime) =
             (root.path().join("socket"), tokio::runtime::Builder::new_current_thread().enable_io().build());
@@ -203,6 +207,7 @@ mod tests {
 
     #[tokio::test]
     async fn waiting_for_a_socket_ends_with_the_process() {
+        let _alone = SPAWNING.lock().await;
         let root = tempfile::tempdir().unwrap();
         let process = Process::spawn(&mut Command::new("true")).unwrap();
         assert!(process.connect(&root.path().join("socket")).await.is_err());
@@ -211,6 +216,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_process_is_found_by_its_identity_or_its_variable_and_by_nothing_like_them() {
+        let _alone = SPAWNING.lock().await;
         let mark = std::process::id().to_string();
         let process =
             Process::spawn(Command::new("sleep").arg("600").env_clear().env("MARK", &mark)).unwrap();
