@@ -1,10 +1,10 @@
 // The plots and the totals of up to a day.
 
-import { get, withQuery } from "./api.js";
+import { withQuery } from "./api.js";
 import { bytes, duration, number } from "./format.js";
 import { html } from "./html.js";
 import { Plot } from "./plot.js";
-import { loaded, usePoll } from "./poll.js";
+import { loaded, useGet } from "./poll.js";
 import { address } from "./route.js";
 import { REASONS, card, figures, state } from "./widgets.js";
 
@@ -96,6 +96,7 @@ function totals(minutes) {
 /** @param {{hours: number, node?: string, isOfProject: boolean}} props */
 export function History({ hours, node, isOfProject }) {
   const url = withQuery("/aenv/v1/history", { minutes: String(hours * 60), node });
-  const poll = usePoll((signal) => /** @type {Promise<MinuteHistory>} */ (get(url, signal)), [url], { intervalMs: 5000 });
+  /** @type {Poll<MinuteHistory>} */
+  const poll = useGet(url, { intervalMs: 5000 });
   return loaded(poll, (history) => plots(history, hours, isOfProject));
 }

@@ -1,8 +1,8 @@
 // A lineage as a tree: one row for each member, beneath and to the right of its parent.
 
-import { get, path } from "./api.js";
+import { path } from "./api.js";
 import { html } from "./html.js";
-import { loaded, usePoll } from "./poll.js";
+import { loaded, useGet } from "./poll.js";
 import { address } from "./route.js";
 import { quiet } from "./widgets.js";
 
@@ -66,6 +66,7 @@ function picture({ nodes, truncated }, subject) {
 
 /** @param {{id: string}} props */
 export function Lineage({ id }) {
-  const poll = usePoll((signal) => /** @type {Promise<Tree>} */ (get(path`/aenv/v1/tree?of=${id}`, signal)), [id]);
+  /** @type {Poll<Tree>} */
+  const poll = useGet(path`/aenv/v1/tree?of=${id}`);
   return loaded(poll, (tree) => picture(tree, id));
 }

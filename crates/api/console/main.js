@@ -2,7 +2,7 @@
 
 import { render } from "preact";
 import { useErrorBoundary, useState } from "preact/hooks";
-import { get, key, messageOf, send } from "./api.js";
+import { key, messageOf, send } from "./api.js";
 import { WithFeedback } from "./feedback.js";
 import { time } from "./format.js";
 import { html } from "./html.js";
@@ -13,7 +13,7 @@ import { ContainerList, SecretList, VolumeList } from "./pages/resources.js";
 import { SandboxPage } from "./pages/sandbox.js";
 import { SandboxList } from "./pages/sandboxes.js";
 import { TemplatePage, TemplateList } from "./pages/templates.js";
-import { Stale, usePoll } from "./poll.js";
+import { Stale, useGet } from "./poll.js";
 import { address, useRoute } from "./route.js";
 import { card, quiet } from "./widgets.js";
 
@@ -68,7 +68,7 @@ function Content({ route }) {
 
 function Console() {
   const route = useRoute();
-  const { error, readAt } = usePoll((signal) => get("/aenv/v1/info", signal), [], { timeoutMs: PROBE_TIMEOUT_MS });
+  const { error, readAt } = useGet("/aenv/v1/info", { timeoutMs: PROBE_TIMEOUT_MS });
   /** @param {string} view */
   const tab = (view) => html`<a href=${address(view)} aria-current=${view === route?.view ? "page" : undefined}>${titleOf(view)}</a>`;
   return html`<header>

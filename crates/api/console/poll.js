@@ -2,7 +2,7 @@
 
 import { createContext } from "preact";
 import { useContext, useEffect, useState } from "preact/hooks";
-import { messageOf } from "./api.js";
+import { get, messageOf } from "./api.js";
 import { time } from "./format.js";
 import { html } from "./html.js";
 
@@ -10,8 +10,6 @@ const INTERVAL_MS = 3000;
 const TIMEOUT_MS = 60_000;
 /** A query that is slow is repeated less often, so that an open page takes little of the server's time. */
 const REST_FACTOR = 10;
-
-/** @template T @typedef {{data?: T, error?: string, readAt?: number}} Poll */
 
 /** Whether what is shown inside may be out of date. */
 export const Stale = createContext(false);
@@ -59,6 +57,9 @@ export function usePoll(read, inputs, { intervalMs = INTERVAL_MS, timeoutMs = TI
   }, [name]);
   return state.name === name ? state : {};
 }
+
+/** Polls one route. @template T @param {string} target @param {{intervalMs?: number, timeoutMs?: number}} [options] @returns {Poll<T>} */
+export const useGet = (target, options) => usePoll((signal) => get(target, signal), [target], options);
 
 /** @param {{isStale: boolean, children: Child}} props */
 function Marked({ isStale, children }) {

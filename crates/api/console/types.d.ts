@@ -218,3 +218,10 @@ interface ProcessEvent {
   data?: { pty?: string; stderr?: string };
   end?: object;
 }
+
+/** The last data that a poll has read, and why its latest attempt failed if it did. */
+interface Poll<T> {
+  data?: T;
+  error?: string;
+  readAt?: number;
+}

@@ -46,8 +46,7 @@ impl Job {
     }
 
     fn add(&mut self, (sandbox, termination): &Rollout) {
-        let living = if sandbox.state.is_paused() { "paused" } else { "running" };
-        *self.states.entry(termination.as_ref().map_or(living, |_| "ended")).or_default() += 1;
+        *self.states.entry(sandbox.state_name(termination.is_some())).or_default() += 1;
         termination.iter().for_each(|it| *self.reasons.entry(it.reason.name()).or_default() += 1);
         self.usage.add(&SandboxUsage::from(&*sandbox.usage));
         self.first_started_at = self.first_started_at.min(sandbox.started_at);

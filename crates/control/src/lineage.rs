@@ -147,13 +147,12 @@ async fn find(project: &ProjectControl, name: &str) -> Result<Member> {
 
 fn of_sandbox(sandbox: &Sandbox, reason: Option<Reason>) -> Member {
     let descent = sandbox.descent();
-    let living = if sandbox.state.is_paused() { "paused" } else { "running" };
     let node = TreeNode {
         id: sandbox.id.to_string(),
         kind: if descent.parent == *sandbox.settings.template { "sandbox" } else { "fork" }.into(),
         parent: Some(descent.parent.to_string()),
         names: Vec::new(),
-        state: Some(reason.map_or(living, |_| "ended").into()),
+        state: Some(sandbox.state_name(reason.is_some()).into()),
         reason: reason.map(|reason| reason.name().into()),
         rolled_back_to: sandbox.rolled_back.as_ref().map(|(_, target)| target.to_string()),
         created_at: Some(sandbox.started_at),

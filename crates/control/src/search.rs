@@ -10,7 +10,6 @@ use crate::{Error, Result};
 
 const MAX_LENGTH: usize = 1000;
 const MAX_TERMS: usize = 32;
-const STATES: [&str; 3] = ["running", "paused", "ended"];
 
 /// Commas and spaces separate terms, but a value may have them too. So the text is read in several ways.
 pub struct Search(Vec<Vec<Term>>);
@@ -69,8 +68,7 @@ impl Term {
 
     fn matches(&self, sandbox: &Sandbox, reason: Option<Reason>) -> bool {
         let settings = &sandbox.settings;
-        let living = if sandbox.state.is_paused() { "paused" } else { "running" };
-        let state = reason.map_or(living, |_| "ended");
+        let state = sandbox.state_name(reason.is_some());
         let reason = reason.map(Reason::name);
         let name = settings.template_name.as_deref().unwrap_or_default();
         let mut metadata =
@@ -104,7 +102,9 @@ impl Term {
             Self::Pair(key, _) if key == "state" || key == "node" => None,
             Self::Pair(key, value) if key == "template" => Some(Fragment::Text(value)),
             Self::Pair(key, value) => Some(Fragment::Pair(key, value)),
-            Self::Text(text) => (!STATES.contains(&text.as_str())).then_some(Fragment::Text(text)),
+            Self::Text(text) => {
+                (!Sandbox::STATE_NAMES.contains(&text.as_str())).then_some(Fragment::Text(text))
+            }
         }
     }
 }

@@ -82,9 +82,21 @@ pub struct Captures {
 }
 
 impl Sandbox {
+    /// All that [`Self::state_name`] can return.
+    pub const STATE_NAMES: [&str; 3] = ["running", "paused", "ended"];
+
     /// Its place in a list, which is ordered by the time of the start.
     pub fn position(&self) -> (i64, String) {
         (self.started_at.as_nanosecond().try_into().unwrap_or(i64::MAX), self.id.to_string())
+    }
+
+    /// Its state as clients see it. A record does not say whether its sandbox has ended since.
+    pub fn state_name(&self, has_ended: bool) -> &'static str {
+        match (has_ended, self.state.is_paused()) {
+            (true, _) => "ended",
+            (false, true) => "paused",
+            (false, false) => "running",
+        }
     }
 
     /// When something must be done about it, though it has no VM and so no task.

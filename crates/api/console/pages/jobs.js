@@ -5,7 +5,7 @@ import { Button } from "../feedback.js";
 import { bytes, counted, duration, gibHours, number, time } from "../format.js";
 import { html } from "../html.js";
 import { Search } from "../list.js";
-import { loaded, usePoll } from "../poll.js";
+import { loaded, useGet, usePoll } from "../poll.js";
 import { address } from "../route.js";
 import { card, figures, link, metadata, quiet, state, stateOf, table, usage } from "../widgets.js";
 
@@ -44,7 +44,8 @@ function counts(key, { value, states, reasons }) {
 /** @param {{name: string}} props */
 function Jobs({ name }) {
   const target = withQuery("/aenv/v1/jobs", { key: name });
-  const poll = usePoll((signal) => /** @type {Promise<{jobs: JobSummary[], truncated: boolean}>} */ (get(target, signal)), [target]);
+  /** @type {Poll<{jobs: JobSummary[], truncated: boolean}>} */
+  const poll = useGet(target);
   return loaded(poll, ({ jobs, truncated }) => [
     table(jobs, (job) => job.value, {
       Job: (job) => html`<a class="wraps" href=${address("jobs", job.value, { key: name })}>${job.value}</a>`,
@@ -87,7 +88,8 @@ const rollouts = (all) =>
 /** @param {Route} route */
 export function JobPage({ item: value, query: { key = "job" } }) {
   const target = withQuery("/aenv/v1/job", { key, value });
-  const poll = usePoll((signal) => /** @type {Promise<Job>} */ (get(target, signal)), [target]);
+  /** @type {Poll<Job>} */
+  const poll = useGet(target);
   /** @param {string} action @param {import("../feedback.js").Ask} ask */
   async function act(action, ask) {
     const answer = await ask({ title: `${key}=${value}`, ...ACTIONS[action] });

@@ -4,7 +4,7 @@ import { get, path, unless } from "../api.js";
 import { bytes, number } from "../format.js";
 import { History } from "../history.js";
 import { html } from "../html.js";
-import { loaded, usePoll } from "../poll.js";
+import { loaded, useGet, usePoll } from "../poll.js";
 import { address, setQuery } from "../route.js";
 import { card, figures, quiet, select, state, table } from "../widgets.js";
 
@@ -38,7 +38,8 @@ async function readNodes(signal) {
 /** @param {{node: string}} props */
 function Store({ node }) {
   const target = node ? path`/aenv/v1/nodes/${node}/store` : "/aenv/v1/store";
-  const poll = usePoll((signal) => /** @type {Promise<StoreStatus>} */ (get(target, signal)), [target]);
+  /** @type {Poll<StoreStatus>} */
+  const poll = useGet(target);
   return loaded(poll, (store) => [
     figures({
       Cached: bytes(store.cachedBytes),
@@ -66,7 +67,8 @@ function amounts({ quota, used }) {
 
 /** @param {{hours: number, period: Child}} props */
 function ProjectOverview({ hours, period }) {
-  const poll = usePoll((signal) => /** @type {Promise<Quota>} */ (get("/aenv/v1/quota", signal)), [], { intervalMs: 10_000 });
+  /** @type {Poll<Quota>} */
+  const poll = useGet("/aenv/v1/quota", { intervalMs: 10_000 });
   return html`<div class="row"><h1>Project ${poll.data?.project}</h1>${period}</div>
     ${card("Quota", loaded(poll, amounts))} <${History} hours=${hours} isOfProject />`;
 }

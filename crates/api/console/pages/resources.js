@@ -1,10 +1,9 @@
 // The lists of containers, volumes and secrets.
 
-import { get } from "../api.js";
 import { bytes, time } from "../format.js";
 import { html } from "../html.js";
 import { Search, useList } from "../list.js";
-import { loaded, usePoll } from "../poll.js";
+import { loaded, useGet } from "../poll.js";
 import { link, state, table } from "../widgets.js";
 
 /** @type {Record<string, (it: Container) => Child>} */
@@ -27,7 +26,8 @@ export const ContainerList = ({ query }) =>
   });
 
 export function VolumeList() {
-  const poll = usePoll((signal) => /** @type {Promise<Volume[]>} */ (get("/volumes", signal)), []);
+  /** @type {Poll<Volume[]>} */
+  const poll = useGet("/volumes");
   return html`<section>
     ${loaded(poll, (volumes) =>
       table(volumes, (it) => it.volumeID, {

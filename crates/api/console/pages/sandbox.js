@@ -6,7 +6,7 @@ import { Changes } from "../changes.js";
 import { size, time } from "../format.js";
 import { html } from "../html.js";
 import { Lineage } from "../lineage.js";
-import { loaded, usePoll } from "../poll.js";
+import { loaded, useGet, usePoll } from "../poll.js";
 import { address } from "../route.js";
 import { Terminal } from "../terminal.js";
 import { Timeline } from "../timeline.js";
@@ -42,7 +42,8 @@ function verdict({ reason, detail, lastSnapshotID }) {
 
 /** @param {{id: string}} props */
 function Services({ id }) {
-  const poll = usePoll((signal) => /** @type {Promise<Container[]>} */ (get(path`/aenv/v1/sandboxes/${id}/services`, signal)), [id]);
+  /** @type {Poll<Container[]>} */
+  const poll = useGet(path`/aenv/v1/sandboxes/${id}/services`);
   if (!poll.error && !poll.data?.length) return null;
   return card("Services", loaded(poll, (services) => table(services, (it) => it.name, CONTAINER_COLUMNS)));
 }
@@ -58,8 +59,10 @@ function Log({ id }) {
 
 /** @param {Route} route */
 export function SandboxPage({ item }) {
-  const about = usePoll((signal) => /** @type {Promise<Sandbox>} */ (get(path`/aenv/v1/sandboxes/${item}`, signal)), [item]);
-  const record = usePoll((signal) => /** @type {Promise<SandboxRecord>} */ (get(path`/aenv/v1/sandboxes/${item}/record`, signal)), [item]);
+  /** @type {Poll<Sandbox>} */
+  const about = useGet(path`/aenv/v1/sandboxes/${item}`);
+  /** @type {Poll<SandboxRecord>} */
+  const record = useGet(path`/aenv/v1/sandboxes/${item}/record`);
   const snapshots = record.data?.events.flatMap(({ kind, subject }) => (kind === "snapshot" && subject) || []) ?? [];
   return loaded(about, (it) => {
     const id = it.sandboxID;

@@ -5,7 +5,7 @@ import { get, path, withQuery } from "../api.js";
 import { counted, time } from "../format.js";
 import { html } from "../html.js";
 import { Search, useList } from "../list.js";
-import { usePoll } from "../poll.js";
+import { useGet } from "../poll.js";
 import { setQuery } from "../route.js";
 import { link, metadata, select, stateOf } from "../widgets.js";
 
@@ -17,7 +17,8 @@ export function SandboxList({ query }) {
   const [state] = STATES.find(([state]) => state === query.state) ?? STATES[0];
   const filter = { search: query.search, state: state === "all" ? "" : state };
   const target = withQuery("/aenv/v1/sandboxes/count", filter);
-  const { data: total } = usePoll((signal) => /** @type {Promise<{count: number, truncated: boolean}>} */ (get(target, signal)), [target]);
+  /** @type {Poll<{count: number, truncated: boolean}>} */
+  const { data: total } = useGet(target);
   const hint = "Search IDs, templates and metadata, or try job=a, reason=lost";
   return useList({
     target: "/aenv/v1/sandboxes",

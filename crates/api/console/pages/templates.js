@@ -1,12 +1,12 @@
 // Templates and snapshots.
 
-import { get, path } from "../api.js";
+import { path } from "../api.js";
 import { Changes } from "../changes.js";
 import { bytes, size, time } from "../format.js";
 import { html } from "../html.js";
 import { Lineage } from "../lineage.js";
 import { Search, useList } from "../list.js";
-import { loaded, usePoll } from "../poll.js";
+import { loaded, useGet } from "../poll.js";
 import { address } from "../route.js";
 import { card, figures, link, state } from "../widgets.js";
 import { BuildLog } from "./builds.js";
@@ -39,7 +39,8 @@ export const TemplateList = ({ query }) =>
 
 /** @param {Route} route */
 export function TemplatePage({ item }) {
-  const poll = usePoll((signal) => /** @type {Promise<Template>} */ (get(path`/aenv/v1/templates/${item}`, signal)), [item]);
+  /** @type {Poll<Template>} */
+  const poll = useGet(path`/aenv/v1/templates/${item}`);
   return loaded(poll, (it) => {
     const id = it.templateID;
     return html`<h1>${it.kind === "snapshot" ? "Snapshot" : "Template"} ${id}</h1>

@@ -42,7 +42,7 @@ struct Selection<F> {
 }
 
 fn select<'a>(filter: &'a Filter, wanted: &Wanted) -> Result<Selection<impl Fn(&Sandbox) -> bool + use<'a>>> {
-    let states = filter.states(&["running", "paused", "ended"])?;
+    let states = filter.states(&Sandbox::STATE_NAMES)?;
     let mut reasons = chosen("reason", wanted.reason.as_deref(), &Reason::ALL.map(Reason::name))?;
     reasons.retain(|_| states.contains(&"ended"));
     let search = Search::parse(wanted.search.as_deref().unwrap_or_default())?;

@@ -102,6 +102,7 @@ impl From<Sandbox> for ListedSandbox {
             State::Paused { kept: Keep::DiskOnly, .. } => Some("filesystem"),
             State::Paused { .. } | State::Parked { .. } => Some("full"),
         };
+        let state = sandbox.state_name(false);
         let expires_at = sandbox.expires_at();
         let time_left = sandbox.time_left(Timestamp::now()).filter(|_| sandbox.state.is_paused());
         let settings = sandbox.settings;
@@ -112,7 +113,7 @@ impl From<Sandbox> for ListedSandbox {
             alias: settings.template_name,
             client: "aenv",
             envd_version: AGENT_VERSION,
-            state: if sandbox.state.is_paused() { "paused" } else { "running" },
+            state,
             started_at: sandbox.started_at,
             end_at,
             cpu_count: shape.vcpus,

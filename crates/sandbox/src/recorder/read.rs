@@ -56,11 +56,11 @@ pub(crate) async fn read(
         ..Event::new(EventKind::Ended, in_words(reason))
     }));
 
-    let living = if sandbox.state.is_paused() { "paused" } else { "running" };
+    let state = sandbox.state_name(termination.is_some());
     Ok(Record {
         id: id.to_string(),
         template: sandbox.settings.public_template_id().into(),
-        state: if termination.is_some() { "ended" } else { living }.into(),
+        state: state.into(),
         started_at: sandbox.started_at,
         ended_at: termination.as_ref().map(|it| it.at),
         reason: termination.as_ref().map(|it| it.reason.name().into()),
