@@ -58,6 +58,8 @@ pub(crate) async fn with_docker(credentials: &Credentials, argv: &[OsString]) ->
             return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }.into());
         }
     };
+    // Only now, so that the command keeps the user's limit.
+    make_room_for_connections();
     let pid = Pid::from_child(&child);
     let mut exit = tokio::task::spawn_blocking(move || child.wait());
     // The relay outlives these signals, because the command needs it to clean up.
@@ -82,6 +84,11 @@ pub(crate) async fn with_docker(credentials: &Credentials, argv: &[OsString]) ->
     Ok(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1).into())
 }
 
+/// Each running command takes two descriptors. If the limit cannot be raised, fewer can run at once.
+fn make_room_for_connections() {
+    let _ = aenv_host::raise_file_limit();
+}
+
 /// A terminal sends its interrupt to the command too, and a second one would cut the command's cleanup short.
 fn has_terminal() -> bool {
     std::fs::File::open("/dev/tty")
@@ -91,6 +98,7 @@ fn has_terminal() -> bool {
 pub(crate) async fn serve_socket(credentials: &Credentials, path: &Path) -> Result<()> {
     let (mut interrupts, mut terminations) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    make_room_for_connections();
     credentials.connect()?.get(&["aenv", "v1", "info"]).await?;
     let path = std::path::absolute(path)?;
     let (relay, _socket) = open(credentials, &path).await?;

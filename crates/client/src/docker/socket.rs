@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use rustix::process::geteuid;
 use tokio::net::UnixListener;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -67,9 +67,6 @@ impl Drop for Socket {
 async fn accept(listener: UnixListener, relay: Arc<Relay>, connections: watch::Sender<usize>) {
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            // Each running command takes two descriptors, and the usual soft limit is 256 or 1024.
-            let maximum = getrlimit(Resource::Nofile).maximum;
-            let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
             sleep(Duration::from_millis(10)).await;
             continue;
         };

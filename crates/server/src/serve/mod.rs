@@ -13,7 +13,6 @@ mod worker;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
-use rustix::process::{Resource, Rlimit};
 
 use self::handover::Predecessor;
 pub(crate) use self::parts::volume_server;
@@ -38,7 +37,8 @@ pub(crate) async fn check(home: &Home, flags: ServeFlags) -> Result<()> {
 pub(crate) fn work(home: &Home, flags: ServeFlags, supervisor: i32) -> Result<ExitCode> {
     supervisor::attach_to(supervisor)?;
     let mut stop = Stop::listen()?;
-    raise_file_limit()?;
+    // Every VM takes several descriptors here, and one for each of its layers in the storage daemon.
+    aenv_host::raise_file_limit()?;
     // Every VMM inherits this setting. Huge pages would round up a VMM's own memory, and cannot help its guest's,
     // which is a mapped file.
     rustix::thread::disable_transparent_huge_pages(true)?;
@@ -70,10 +70,4 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     // A debug build's nested futures need more stack than the usual 2 MiB. Only the part that is used costs memory.
     builder.enable_all().max_blocking_threads(threads).thread_stack_size(8 << 20).build()
-}
-
-/// Every VM takes several descriptors here, and one for each of its layers in the storage daemon.
-fn raise_file_limit() -> Result<()> {
-    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
-    Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }

@@ -65,7 +65,7 @@ struct Node {
 
 pub(crate) fn run(home: &Home, flags: &Flags) -> Result<()> {
     let _claim = home.claim()?;
-    super::raise_file_limit()?;
+    aenv_host::raise_file_limit()?;
     let runtime = super::runtime()?;
     let outcome = runtime.block_on(async {
         let mut shared = Prepared::open(home, ServeFlags::default(), None).await?;
