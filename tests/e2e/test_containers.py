@@ -5,6 +5,8 @@ import json
 import os
 import random
 import re
+import resource
+import shlex
 import signal
 import socket
 import stat
@@ -45,6 +47,19 @@ def test_with_docker_runs_a_command_and_passes_on_its_status(server, docker):
     assert server.api("GET", "/v2/sandboxes").json == []
     assert server.try_cli("with-docker", "sh", "-c", "kill $$", env=env).returncode == 128 + signal.SIGTERM
     assert server.try_cli("with-docker", "missing", env=env).returncode == 127
+
+
+@pytest.mark.vmm_neutral
+def test_the_relay_outgrows_the_limit_on_open_files_and_its_command_keeps_it(server):
+    """The limit is only 256 on macOS."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    raised = f"until grep -q 'open files *{hard} ' /proc/$0/limits; do sleep 0.1; done"
+    script = f"timeout 60 sh -c {shlex.quote(raised)} $PPID && ulimit -n"
+
+    def lower():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+
+    assert server.cli("with-docker", "sh", "-c", script, preexec_fn=lower) == "256"
 
 
 def test_a_container_is_a_sandbox_and_its_fork_is_a_container(server, docker):
@@ -407,6 +422,8 @@ def test_the_relay_reaches_a_server_over_tls(server, world, target, tmp_path):
         }
         with engines.relay(server, target, tmp_path, env) as docker:
             assert docker.cli("run", "--rm", "-i", "box", "wc", "-c", input="x" * 1_000_000) == "1000000"
+        untrusting = {"AENV_URL": env["AENV_URL"], "AENV_API_KEY": server.key}
+        assert "SSL_CERT_FILE" in server.refusal("docker-socket", tmp_path / "socket", env=untrusting)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use aenv_guest_protocol::archive::Chunks;
+use aenv_tls::Trust;
 use anyhow::{Context, Result, anyhow};
 use futures_util::{StreamExt, TryStreamExt};
 use indicatif::ProgressBar;
@@ -29,8 +30,14 @@ impl Connection {
         let base =
             base.with_context(|| format!("{url:?} is not a server's address: write http://HOST:PORT"))?;
         // Following a redirect would send the key to another address.
-        let client = aenv_image::http_client(&base).redirect(reqwest::redirect::Policy::none()).build()?;
-        Ok(Self { client, base, key: key.into() })
+        let mut client = aenv_image::http_client(&base).redirect(reqwest::redirect::Policy::none());
+        if base.scheme() == "https" {
+            // The HTTP client's own verifier ignores SSL_CERT_FILE on macOS.
+            let mut trust = Trust::default();
+            trust.add_system_roots();
+            client = client.tls_backend_preconfigured(trust.into_config()?);
+        }
+        Ok(Self { client: client.build()?, base, key: key.into() })
     }
 
     /// Each part of `path` is escaped, so a name stays one segment whatever it holds.
@@ -88,6 +95,11 @@ impl Connection {
 
     pub(super) async fn exchange(&self, request: RequestBuilder) -> Result<Response> {
         match request.send().await {
+            Err(error) if aenv_tls::is_rejection(&error) => Err(error.without_url()).context(format!(
+                "cannot make a secure connection to {}: use a name that its certificate has, and put its authority's \
+                 certificate in the file that SSL_CERT_FILE names",
+                self.base
+            )),
             Err(error) if error.is_connect() => Err(error.without_url())
                 .context(format!("cannot reach {}: start `aenv serve`, or set AENV_URL", self.base)),
             outcome => Ok(outcome?),

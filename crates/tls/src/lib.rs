@@ -34,19 +34,18 @@ pub enum Verify {
 #[derive(Default)]
 pub struct Trust {
     pub verify: Verify,
-    /// The certificates that the operator has named.
-    named: Vec<CertificateDer<'static>>,
-    system: Vec<CertificateDer<'static>>,
+    trusted: Vec<CertificateDer<'static>>,
     identity: Option<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)>,
 }
 
 impl Trust {
+    /// `SSL_CERT_FILE` and `SSL_CERT_DIR` replace them, on every system.
     pub fn add_system_roots(&mut self) {
-        self.system = rustls_native_certs::load_native_certs().certs;
+        self.trusted.extend(rustls_native_certs::load_native_certs().certs);
     }
 
     pub fn add_roots(&mut self, file: &Path) -> io::Result<()> {
-        self.named.extend(certificates(file)?);
+        self.trusted.extend(certificates(file)?);
         Ok(())
     }
 
@@ -58,15 +57,15 @@ impl Trust {
     }
 
     pub fn into_config(self) -> io::Result<ClientConfig> {
-        let Self { verify, named, system, identity } = self;
+        let Self { verify, trusted, identity } = self;
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(named.iter().cloned().chain(system));
+        roots.add_parsable_certificates(trusted.iter().cloned());
         let algorithms = provider().signature_verification_algorithms;
         let builder = ClientConfig::builder_with_provider(provider().into())
             .with_safe_default_protocol_versions()
             .map_err(io::Error::other)?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Verifier { verify, roots, named, algorithms }));
+            .with_custom_certificate_verifier(Arc::new(Verifier { verify, roots, trusted, algorithms }));
         match identity {
             Some((chain, key)) => builder.with_client_auth_cert(chain, key).map_err(io::Error::other),
             None => Ok(builder.with_no_client_auth()),
@@ -101,7 +100,7 @@ fn unfit(file: &Path, wanted: &str) -> io::Error {
 struct Verifier {
     verify: Verify,
     roots: RootCertStore,
-    named: Vec<CertificateDer<'static>>,
+    trusted: Vec<CertificateDer<'static>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -122,7 +121,7 @@ impl ServerCertVerifier for Verifier {
         {
             // `openssl req -x509` marks a self-signed certificate as an authority, which webpki refuses in a server.
             // OpenSSL and Go accept it if it is itself trusted. webpki has checked its dates by then.
-            Err(Error::InvalidCertificate(CertificateError::Other(_))) if self.named.contains(own) => {}
+            Err(Error::InvalidCertificate(CertificateError::Other(_))) if self.trusted.contains(own) => {}
             outcome => outcome?,
         }
         if self.verify == Verify::AuthorityAndName {
