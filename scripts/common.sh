@@ -45,6 +45,48 @@ need_unpacked() {
     )
 }
 
+# Prints the distribution's own lines of apt's sources.
+distribution_sources() {
+    # shellcheck disable=SC2016 # apt expands these.
+    apt-get indextargets --format '$(ORIGIN) deb $(REPO_URI) $(RELEASE) $(COMPONENT)' 'Created-By: Packages' |
+        sed -En 's/^(Debian|Ubuntu) (deb .* (main|universe))$/\2/p' | sort -u
+}
+
+# Like need_unpacked, for programs that are too old in Debian 12. That release takes Debian 13's packages.
+unpack_newer() {
+    local to=$target/$1 apt=() package
+    mkdir -p "$to/lists/partial"
+    as_root apt-get update -qq
+    if [[ -z $(apt-cache madison docker-buildx) ]]; then
+        distribution_sources | sed -n 's/ bookworm main$/ trixie main/p' >"$to/sources.list"
+        apt=(-o "Dir::Etc::SourceList=$to/sources.list" -o Dir::Etc::SourceParts=/dev/null
+            -o "Dir::State::Lists=$to/lists" -o "Dir::Cache=$to")
+        apt-get "${apt[@]}" update -qq
+    fi
+    (
+        cd "$to" || exit
+        # Ubuntu has no docker-cli: its docker.io includes that.
+        for package in "${@:2}"; do
+            [[ $package == docker-cli && -z $(apt-cache "${apt[@]}" madison docker-cli) ]] ||
+                apt-get "${apt[@]}" download -qq "$package" || exit
+        done
+        for package in *.deb; do dpkg-deb --extract "$package" . || exit; done
+        rm -r ./*.deb lists
+    )
+}
+
+# The distribution's PgBouncer, and one that keeps track of prepared statements. That one brings its own C library.
+need_pgbouncers() {
+    need_packages libevent-2.1-7 libc-ares2
+    need_unpacked pgbouncer pgbouncer
+    [[ -e $target/newer-pgbouncer/complete ]] || {
+        unpack_newer newer-pgbouncer pgbouncer libc6 libssl3t64 libevent-2.1-7t64 libcares2
+        # Its process gets the name of this link.
+        ln -sf usr/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 "$target/newer-pgbouncer/pgbouncer"
+        touch "$target/newer-pgbouncer/complete"
+    }
+}
+
 need_python() {
     need_packages python3-venv
     [[ -x $venv/bin/pip ]] || /usr/bin/python3 -m venv "$venv"
@@ -94,8 +136,7 @@ need_base_image() {
 need_suite() {
     need_packages qemu-system-x86 busybox-static umoci skopeo openssl zstd dnsmasq-base iptables haproxy postgresql git microsocks
     need_unpacked registry docker-registry
-    need_packages libevent-2.1-7 libc-ares2
-    need_unpacked pgbouncer pgbouncer
+    need_pgbouncers
     need_python tests/requirements.txt
     build debug
     cargo rustc --release --locked --package aenv-probe --target-dir "$target/probe" -- -C target-feature=+crt-static -C strip=symbols

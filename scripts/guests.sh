@@ -2,13 +2,6 @@
 # Images that only some tests need. It comes after common.sh.
 # shellcheck disable=SC2154
 
-# Prints the distribution's own lines of apt's sources.
-distribution_sources() {
-    # shellcheck disable=SC2016 # apt expands these.
-    apt-get indextargets --format '$(ORIGIN) deb $(REPO_URI) $(RELEASE) $(COMPONENT)' 'Created-By: Packages' |
-        sed -En 's/^(Debian|Ubuntu) (deb .* (main|universe))$/\2/p' | sort -u
-}
-
 # Makes $target/$1.tar of the distribution's packages, in the form of `docker save`.
 # $2 is the image's configuration, and the other arguments are mmdebstrap's.
 need_image() {
@@ -52,30 +45,6 @@ need_task_image() {
 
 need_science_image() { need_image science '{}' --include=python3-numpy,python3-pytest; }
 
-# Unpacks packages into $target/dockerd, because installing them would start services.
-# Debian 12's BuildKit lacks much of today's syntax, and its gVisor is old, so that release takes Debian 13's packages.
-unpack_newer() {
-    local to=$target/dockerd apt=() package
-    mkdir -p "$to/lists/partial"
-    as_root apt-get update -qq
-    if [[ -z $(apt-cache madison docker-buildx) ]]; then
-        distribution_sources | sed -n 's/ bookworm main$/ trixie main/p' >"$to/sources.list"
-        apt=(-o "Dir::Etc::SourceList=$to/sources.list" -o Dir::Etc::SourceParts=/dev/null
-            -o "Dir::State::Lists=$to/lists" -o "Dir::Cache=$to")
-        apt-get "${apt[@]}" update -qq
-    fi
-    (
-        cd "$to" || exit
-        # Ubuntu has no docker-cli: its docker.io includes that.
-        for package; do
-            [[ $package == docker-cli && -z $(apt-cache "${apt[@]}" madison docker-cli) ]] ||
-                apt-get "${apt[@]}" download -qq "$package" || exit
-        done
-        for package in *.deb; do dpkg-deb --extract "$package" . || exit; done
-        rm -r ./*.deb lists
-    )
-}
-
 # The engine that the suite compares aenv with.
 need_docker_engine() {
     local to=$target/dockerd
@@ -85,7 +54,7 @@ need_docker_engine() {
     mkdir -p "$to"
     as_root apt-get update -qq
     (cd "$to" && apt-get download -qq runc tini) &&
-        unpack_newer docker.io docker-cli docker-buildx containerd &&
+        unpack_newer dockerd docker.io docker-cli docker-buildx containerd &&
         touch "$to/complete"
 }
 
@@ -93,7 +62,7 @@ need_docker_engine() {
 need_peers() {
     need_packages criu iptables
     need_docker_engine
-    [[ -x $target/dockerd/usr/bin/runsc ]] || unpack_newer runsc
+    [[ -x $target/dockerd/usr/bin/runsc ]] || unpack_newer dockerd runsc
 }
 
 # What building the code interpreter on `base` downloads, for a test to serve.

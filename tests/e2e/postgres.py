@@ -49,16 +49,21 @@ class Postgres:
 
 
 @contextlib.contextmanager
-def pooled(target, postgres, directory):
+def pooled(target, postgres, directory, tracks_statements):
     """Yields the URL of a PgBouncer in transaction mode, which gives each transaction another connection."""
     port = free_port()
     (directory / "pgbouncer.ini").write_text(
         f"[databases]\npostgres = host=127.0.0.1 port={postgres.port} user=aenv\n[pgbouncer]\n"
         f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
         "pool_mode = transaction\nserver_round_robin = 1\nmin_pool_size = 4\n"
+        + ("max_prepared_statements = 200\n" if tracks_statements else "")
     )
+    program, newer = [target / "pgbouncer/usr/sbin/pgbouncer"], target / "newer-pgbouncer"
+    if tracks_statements:
+        libraries = newer / "usr/lib/x86_64-linux-gnu"
+        program = [newer / "pgbouncer", "--library-path", libraries, newer / "usr/sbin/pgbouncer"]
     # It refuses to run as root.
-    command = ["unshare", "--map-user=65534", target / "pgbouncer/usr/sbin/pgbouncer", "--quiet"]
+    command = ["unshare", "--map-user=65534", *program, "--quiet"]
     url = f"postgres://aenv@127.0.0.1:{port}/postgres"
     with subprocess.Popen([*command, directory / "pgbouncer.ini"]) as process:
         try:

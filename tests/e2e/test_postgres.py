@@ -41,16 +41,23 @@ def test_tls_lets_in_what_psql_does(server, tmp_path):
         assert list(map(verdicts, refused)) == [(False, False)] * len(refused)
 
 
-def test_a_node_works_behind_pgbouncer_and_finds_the_host_that_takes_writes(server, target, tools, tmp_path):
+@pytest.mark.parametrize("tracks_statements", [False, True])
+def test_a_node_works_behind_pgbouncer_and_finds_the_host_that_takes_writes(
+    server, target, tools, tmp_path, tracks_statements
+):
     def live(_):
         run(sandbox := node.create("tools"), "touch /kept")
         sandbox.pause()
         assert run(node.attach(sandbox.sandbox_id), "ls /kept") == "/kept"
         sandbox.kill()
 
-    with Postgres() as primary, Postgres() as standby, pooled(target, primary, tmp_path) as url:
+    with (
+        Postgres() as primary,
+        Postgres() as standby,
+        pooled(target, primary, tmp_path, tracks_statements) as pooler,
+    ):
         standby.ask("ALTER DATABASE postgres SET default_transaction_read_only = on")
-        url = url.replace("@", f"@127.0.0.1:1,127.0.0.1:{standby.port},")
+        url = pooler.replace("@", f"@127.0.0.1:1,127.0.0.1:{standby.port},")
         env = {"AENV_CATALOG": url, "AENV_STORE": str(tmp_path / "store"), "AENV_SPARES": "0"}
         node = Server(server.program, tmp_path / "home", server.vmm, server.disk_export, env)
         node.start()
@@ -63,3 +70,7 @@ def test_a_node_works_behind_pgbouncer_and_finds_the_host_that_takes_writes(serv
         finally:
             node.stop()
         assert primary.ask("SELECT COUNT(*) FROM endings") == ["3"]
+        prepared = "SELECT COUNT(*) > 0 FROM pg_prepared_statements WHERE statement LIKE '%sandboxes%'"
+        # Each query goes to the next of the pooler's connections.
+        seen = subprocess.check_output(["psql", "-XqAt", pooler, *["-c", prepared] * 20], text=True)
+        assert ("t" in seen) == tracks_statements

@@ -1,7 +1,7 @@
 //! One connection to PostgreSQL, or to a pooler such as PgBouncer.
 //!
 //! A pooler may give each transaction another of its connections. So nothing here depends on a session's state, except
-//! for prepared statements, which are used only once the connection is known to be direct.
+//! for prepared statements, which are used only if the connection is direct or the pooler keeps track of them.
 
 use std::collections::HashMap;
 use std::error::Error as StdError;
@@ -26,7 +26,7 @@ const MAX_PREPARED: usize = 200;
 
 pub(crate) struct Session {
     pub(super) client: Client,
-    /// `None` unless the connection is direct.
+    /// `None` if a statement might not outlast its transaction.
     prepared: Option<HashMap<String, Statement>>,
     /// Closes the socket when it is dropped, even if the server has vanished. That rolls back any transaction.
     _driver: AbortOnDropHandle<std::result::Result<(), tokio_postgres::Error>>,
@@ -66,7 +66,8 @@ impl Session {
             Some((client, about.try_get(3).ok()?))
         };
         let is_direct = ends.is_some() && ends == seen();
-        Ok(Self { client, prepared: is_direct.then(HashMap::new), _driver })
+        let can_prepare = is_direct || pooler_tracks_statements(&client).await?;
+        Ok(Self { client, prepared: can_prepare.then(HashMap::new), _driver })
     }
 
     pub(crate) async fn query(&mut self, text: &str, values: &[Value]) -> Result<Vec<Row>> {
@@ -110,6 +111,17 @@ impl Session {
         prepared.insert(text.into(), statement.clone());
         Ok(Some(statement))
     }
+}
+
+/// PgBouncer 1.21 and later can, and then gives each statement a name of its own.
+async fn pooler_tracks_statements(client: &Client) -> Result<bool> {
+    let is_renamed =
+        "SELECT FROM pg_prepared_statements WHERE statement = current_query() AND name LIKE 'PGBOUNCER%'";
+    // Within one transaction the statement is prepared, run and closed on the same connection, behind any pooler.
+    client.batch_execute("BEGIN").await?;
+    let found = client.query(is_renamed, &[]).await;
+    client.batch_execute("ROLLBACK").await?;
+    Ok(found.is_ok_and(|rows| !rows.is_empty()))
 }
 
 type Parameter<'a> = (&'a (dyn ToSql + Sync), Type);
