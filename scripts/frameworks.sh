@@ -50,6 +50,8 @@ need_frameworks() {
         return 0
     fi
     need_agent_wheels
+    # Inspect checks Compose's version, which conda-forge's build does not tell.
+    [[ -x $target/dockerd/usr/libexec/docker/cli-plugins/docker-compose ]] || unpack_newer dockerd docker-compose
 
     # SWE-ReX also runs inside the container, whose Python is the distribution's.
     [[ $to/swe-rex -nt examples/swe-rex/requirements.txt ]] ||

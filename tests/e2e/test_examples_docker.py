@@ -138,7 +138,7 @@ def test_harbor_with_no_network(server, docker, execute, world, target, probe, t
 def test_inspect(execute, target, tmp_path):
     # Inspect checks Compose's version, which conda-forge's build does not tell.
     if not (compose := target / "dockerd/usr/libexec/docker/cli-plugins/docker-compose").exists():
-        pytest.skip("`make examples` has not installed Debian's Compose")
+        pytest.skip("Debian's Compose is not installed: run `make examples`")
     (plugins := tmp_path / "inspect/cli-plugins").mkdir(parents=True)
     (plugins / compose.name).symlink_to(compose)
 
