@@ -54,6 +54,7 @@ PAGES = {
     "docs/quick-start.md": [
         "make installs runs the set-up",
         Run("hello", replace={"sudo aenv template base": "#"}),
+        Run("^hello$"),
         "make demo runs it",
     ],
     "docs/installing.md": ["make installs runs it"],
@@ -82,6 +83,12 @@ PAGES = {
             "client, sandbox = aenv.Client(), e2b.Sandbox.create()\n"
             "sandbox.commands.run('mkdir /testbed; echo fix >/testbed/a', user='root')",
             replace={"swe-task": "base", "python -m pytest /hidden": "sh test.sh"},
+        ),
+        Run(
+            r"(?s)touch a exited with 0.*cat b exited with 1\n.*No such file",
+            "import aenv; client = aenv.Client(); rollout_id = client.create('base').sandbox_id\n"
+            "client.run(rollout_id, 'touch a')\n"
+            "client.grade(rollout_id, 'base', 'cat b', include='/home/user'); client.kill(rollout_id)",
         ),
         Run(
             "^fix$",
@@ -190,6 +197,6 @@ PAGES = {
             {"Sandbox.create": "sandbox = Sandbox.create", "proxy.example.com": "203.0.113.9", "…": "sesame"},
         ),
     ],
-    "docs/cluster.md": [OWN_SERVER % "test_cluster.py"] * 3,
+    "docs/cluster.md": [OWN_SERVER % "test_cluster.py"] * 4,
     "docs/deploying.md": ["make deployments runs it"] * 4,
 }
