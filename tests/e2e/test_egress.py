@@ -236,13 +236,16 @@ def test_guests_pass_a_last_rule_that_rejects_all(server, sandbox):
 
 @pytest.mark.vmm_neutral
 def test_doctor_notices_a_firewall_that_drops_forwarded_packets(server):
-    def status(rules):
+    def expect(status, rules):
         subprocess.run(["nft", rules], check=True)
         checks = json.loads(server.try_cli("doctor").stdout)
-        return next(check["status"] for check in checks if check["name"] == "forwarding")
+        check = next(check for check in checks if check["name"] == "forwarding")
+        assert check["status"] == status, check["detail"]
 
     chain = "type filter hook forward priority 0; reject;"
-    assert status(f"table ip other {{ chain forward {{ {chain} }}; }}") == "warning"
-    assert status('insert rule ip other forward iifname "aenv*" accept') == "warning"
-    assert status('insert rule ip other forward oifname "aenv*" accept') == "ok"
-    assert status("delete table ip other") == "ok"
+    try:
+        expect("warning", f"table ip other {{ chain forward {{ {chain} }}; }}")
+        expect("warning", 'insert rule ip other forward iifname "aenv*" accept')
+        expect("ok", 'insert rule ip other forward oifname "aenv*" accept')
+    finally:
+        expect("ok", "delete table ip other")

@@ -33,6 +33,8 @@ pub fn check_forwarding() -> io::Result<()> {
     };
     let reached = network.join(&guest, &Ranges::default()).map(|()| guest.enter(connect));
     network.close()?;
+    // The kernel removes a namespace's links late, and until then this one would get the next probe's packets.
+    link::delete(&peer.enter(Netlink::route)?, PEER_LINK)?;
     let Err(cause) = reached? else { return Ok(()) };
     Err(io::Error::other(format!(
         "a firewall keeps guests from all hosts ({cause}): add `iifname \"{PREFIX}*\" accept` and \
