@@ -1,8 +1,9 @@
 """The two clients, which have the same methods."""
 
 import functools
+import inspect
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, get_args
 
 from . import commands, files, grading, jobs, sandboxes, snapshots
 from .connection import Connection
@@ -12,6 +13,14 @@ from .steps import Steps, T
 P = ParamSpec("P")
 
 
+def _signature(operation: Callable[..., object]) -> inspect.Signature:
+    """What `help` shows for the method: `self` for the connection, and the result without its steps."""
+    own = inspect.signature(operation)
+    receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    _, *rest = own.parameters.values()
+    return inspect.Signature([receiver, *rest], return_annotation=get_args(own.return_annotation)[-1])
+
+
 def _blocking(
     operation: Callable[Concatenate[Connection, P], Steps[T]],
 ) -> Callable[Concatenate["Client", P], T]:
@@ -19,6 +28,7 @@ def _blocking(
     def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._driver.run(operation(self._server, *args, **kwargs))
 
+    vars(method)["__signature__"] = _signature(operation)
     return method
 
 
@@ -29,6 +39,7 @@ def _awaitable(
     async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._driver.run(operation(self._server, *args, **kwargs))
 
+    vars(method)["__signature__"] = _signature(operation)
     return method
 
 

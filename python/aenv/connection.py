@@ -23,11 +23,14 @@ PAUSED = "sandbox_paused"
 
 class Connection:
     def __init__(self, url: str | None, api_key: str | None, patience: float) -> None:
+        aenv_url, aenv_key, e2b_url, e2b_key = (
+            os.environ.get(name, "").strip().rstrip("/" if name.endswith("URL") else "")
+            for name in ("AENV_URL", "AENV_API_KEY", "E2B_API_URL", "E2B_API_KEY")
+        )
+        self.url = (url or aenv_url or e2b_url).strip().rstrip("/")
         # One server's key must not go to another.
-        names = ("AENV_URL", "AENV_API_KEY") if os.environ.get("AENV_URL") else ("E2B_API_URL", "E2B_API_KEY")
-        own_url, own_key = (os.environ.get(name, "").strip() for name in names)
-        self.url = (url or own_url).strip().rstrip("/")
-        self.key = (api_key or (own_key if self.url == own_url.rstrip("/") else "")).strip()
+        pairs = (self.url, api_key), (aenv_url or e2b_url, aenv_key), (e2b_url, e2b_key)
+        self.key = next((key.strip() for its_url, key in pairs if key and its_url == self.url), "")
         self.patience = patience
         if (
             urlsplit(self.url).scheme not in ("http", "https")

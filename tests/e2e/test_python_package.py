@@ -12,6 +12,7 @@ import pytest
 from aenv import archive
 from harness import wait_until
 from images import directory, entry, hard_link, layer, symlink
+from projects import project
 
 pytestmark = pytest.mark.vmm_neutral
 
@@ -28,6 +29,16 @@ def test_both_clients_have_the_same_methods(server):
     assert methods(blocking) == methods(waiting)
     assert next(iter(methods(waiting)["run"].parameters)) == "sandbox"
     assert inspect.iscoroutinefunction(waiting.grade)
+    shown = inspect.signature(aenv.Client.run)
+    assert (next(iter(shown.parameters)), shown.return_annotation) == ("self", aenv.Result)
+
+
+def test_the_client_takes_the_key_that_the_command_line_takes(server, tools, monkeypatch):
+    with project(server, tools) as team, monkeypatch.context() as patch:
+        patch.setenv("AENV_API_KEY", team.key)
+        assert [aenv.Client().create("tools").sandbox_id] == team.sandboxes()
+        with pytest.raises(ValueError, match="api_key"):
+            aenv.Client("http://127.0.0.1:1")
 
 
 def test_files_go_both_ways_and_cancelling_ends_commands_and_creates(server, tmp_path):
