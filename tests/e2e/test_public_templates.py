@@ -1,5 +1,6 @@
 """Templates that every project can use."""
 
+import engines
 import pytest
 from e2b import SandboxException, Template
 from harness import run
@@ -34,6 +35,25 @@ def test_the_operators_public_template_serves_every_project_and_stays_the_operat
         assert run(team.create("own"), "ls /built") == "/built"
         with pytest.raises(SandboxException, match="not found"):
             team.create("tools")
+
+
+def test_a_public_template_is_an_image_that_others_can_run_and_not_change(server, target, tmp_path):
+    with (
+        project(server) as team,
+        engines.relay(server, target, tmp_path, {"AENV_API_KEY": team.key}) as docker,
+    ):
+        publish(server, "tools")
+        try:
+            image = docker.cli("image", "inspect", "--format={{.Id}}", "tools:latest")
+            docker.cli("run", "--pull=never", "--memory=256m", "--name=it", "tools", "touch", "/new")
+            assert "A /new" in docker.cli("diff", "it")
+            assert docker.cli("ps", "--all", f"--filter=ancestor={image}", "--format={{.Names}}") == "it"
+            for change in ("rmi", "--force", image), ("rmi", "tools"), ("tag", "tools", "mine"):
+                assert "No such image" in docker.try_cli(*change).stderr
+        finally:
+            publish(server, "tools", False)
+            docker.clear()
+        assert "No such image" in docker.refusal("run", "--pull=never", image, "true")
 
 
 def test_no_project_can_take_a_name_from_the_others(server, tools):

@@ -126,7 +126,9 @@ impl Nodes<'_> {
             }
         }
         let platform = self.machines.platform();
-        Err(Error::Unavailable(format!("no other node that runs {platform} has room: add one")))
+        Err(Error::Unavailable(format!(
+            "no other node that runs {platform} is ready and has room: see `aenv node list`, and then undrain or add one"
+        )))
     }
 
     async fn need_of(&self, sandbox: &Sandbox) -> Need {

@@ -50,7 +50,7 @@ pub(super) async fn create(
     let json = parse_object(call.body())?;
     let config: Config = typed(&json)?;
     config.refuse_what_is_lacking()?;
-    let template = image_names::find(&caller, &config.image).await?;
+    let template = image_names::find_usable(&caller, &config.image).await?;
     let defaults = config.over(caller.templates.manifest(&template).await?.image.defaults)?;
     let id = Id::random();
     let name = parameters.text("name").map_or(id.as_str(), |name| name.strip_prefix('/').unwrap_or(name));

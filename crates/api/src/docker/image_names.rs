@@ -52,10 +52,14 @@ pub(super) async fn all(caller: &Caller) -> Result<Vec<Template>> {
     Ok(templates)
 }
 
-/// `name` may also be an ID, or the start of one.
-pub(super) async fn look_up(caller: &Caller, name: &str) -> Result<Option<Template>> {
+fn spellings(name: &str) -> Vec<String> {
     let in_full = name.parse::<Reference>().map(|reference| reference.to_string());
-    for spelling in [familiar(name), name.into()].into_iter().chain(in_full) {
+    [familiar(name), name.into()].into_iter().chain(in_full).collect()
+}
+
+/// Finds only the project's own images. `name` may also be an ID, or the start of one.
+pub(super) async fn look_up(caller: &Caller, name: &str) -> Result<Option<Template>> {
+    for spelling in spellings(name) {
         if let Some(template) = caller.templates.look_up(&spelling).await? {
             return Ok(Some(template));
         }
@@ -72,7 +76,29 @@ pub(super) async fn look_up(caller: &Caller, name: &str) -> Result<Option<Templa
     Ok(found.pop().filter(|template| found.is_empty() && long_id(&template.id).starts_with(digits)))
 }
 
+/// Also finds a public template, which the project can run but not change, by its name or its whole ID.
+pub(super) async fn look_up_usable(caller: &Caller, name: &str) -> Result<Option<Template>> {
+    if let Some(own) = look_up(caller, name).await? {
+        return Ok(Some(own));
+    }
+    let id = name.strip_prefix("sha256:").and_then(|digits| digits.get(..Id::RANDOM_DIGITS));
+    for spelling in id.map_or_else(|| spellings(name), |id| vec![id.into()]) {
+        if let Some(template) = caller.templates.look_up_usable(&spelling).await? {
+            return Ok(Some(template));
+        }
+    }
+    Ok(None)
+}
+
 pub(super) async fn find(caller: &Caller, name: &str) -> Result<Template> {
+    look_up(caller, name).await?.ok_or_else(|| no_such_image(name))
+}
+
+pub(super) async fn find_usable(caller: &Caller, name: &str) -> Result<Template> {
+    look_up_usable(caller, name).await?.ok_or_else(|| no_such_image(name))
+}
+
+fn no_such_image(name: &str) -> Error {
     let shown = if name.starts_with("sha256:") { name.into() } else { familiar(name) };
-    look_up(caller, name).await?.ok_or_else(|| not_found(format!("No such image: {shown}")))
+    not_found(format!("No such image: {shown}"))
 }

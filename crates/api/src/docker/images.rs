@@ -42,7 +42,7 @@ async fn describe(caller: &Caller, image: &Template) -> Result<(Value, Settings)
 }
 
 pub(super) async fn inspect(caller: Caller, parameters: Parameters) -> Result<Json<Value>> {
-    let image = image_names::find(&caller, name_before(&parameters, "/json")?).await?;
+    let image = image_names::find_usable(&caller, name_before(&parameters, "/json")?).await?;
     let (view, config) = describe(&caller, &image).await?;
     let unset = json!({"User": "", "WorkingDir": "", "Cmd": null, "Entrypoint": null, "Labels": null, "Volumes": null});
     Ok(Json(merge(

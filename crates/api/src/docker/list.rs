@@ -28,7 +28,7 @@ pub(super) async fn list(caller: Caller, parameters: Parameters) -> Result<Json<
     let wants_stopped = parameters.flag("all") || limit.is_some() || !filters.values("status").is_empty();
     let mut images = Vec::new();
     for name in filters.values("ancestor") {
-        images.push(image_names::look_up(&caller, name).await?.map(|image| image.id));
+        images.push(image_names::look_up_usable(&caller, name).await?.map(|image| image.id));
     }
     let created_at = async |filter| match filters.values(filter).first() {
         Some(name) => Result::Ok(Some(containers::find(&caller, name).await?.record.created_at)),

@@ -112,7 +112,7 @@ async fn translate(
     let json = parse_object(service.container.to_string().as_bytes())?;
     let config: Config = typed(&json)?;
     config.refuse_what_is_lacking()?;
-    let template = image_names::find(caller, &config.image).await?;
+    let template = image_names::find_usable(caller, &config.image).await?;
     let defaults = config.over(caller.templates.manifest(&template).await?.image.defaults)?;
     let mut network = Network::asked_for(&config)?;
     network

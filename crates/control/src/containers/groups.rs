@@ -230,7 +230,7 @@ pub(super) async fn check_start(project: &ProjectControl, container: &Container)
     }
     // The snapshot may be from before its image joined.
     if let (Some(_), Some(template)) = (&sandbox.rolled_back, &record.template)
-        && project.templates.look_up(template.as_str()).await?.is_some()
+        && project.templates.look_up_usable(template.as_str()).await?.is_some()
     {
         project.sandboxes.join(&sandbox.id, services::image(project, template.as_str()).await?).await?;
     }

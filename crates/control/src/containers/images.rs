@@ -39,7 +39,7 @@ pub async fn diff(project: &ProjectControl, container: &Container) -> Result<Vec
     if let Some(service) = &container.record.spec.service {
         return diff_service(project, container, service.root_in_diffs()).await;
     }
-    let image = project.templates.look_up(container.sandbox.settings.template.as_str()).await?;
+    let image = project.templates.look_up_usable(container.sandbox.settings.template.as_str()).await?;
     let image = image.ok_or_else(|| {
         Error::Conflict("the container's image is deleted, so there is nothing to compare it with".into())
     })?;
