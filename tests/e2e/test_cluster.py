@@ -229,8 +229,10 @@ def test_only_a_node_gets_what_is_for_nodes(trio, tmp_path):
         flags = "--home", tmp_path, "--listen", env.pop("LISTEN", "127.0.0.1:0")
         return node.refusal("serve", *flags, env=env)
 
+    assert node.key in node.cli("env"), "commands on a node's host find the key that it was given"
     assert "another API key" in refusal(AENV_API_KEY=None)
     assert "not the cluster's store" in refusal(AENV_STORE="s3://bucket/another")
+    assert "createdb" in refusal(AENV_CATALOG=node.env["AENV_CATALOG"].rsplit("/", 1)[0] + "/missing")
     assert "--advertise" in refusal(LISTEN="0.0.0.0:0")
     assert trio.states() == ["ready"] * 3
 

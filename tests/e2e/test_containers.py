@@ -320,6 +320,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, docker, tmp_path):
 
 
 @pytest.mark.vmm_neutral
+def test_a_builds_error_names_the_file_as_its_user_does(docker, tmp_path):
+    (tmp_path / "Dockerfile").write_text("FROM box\nONBUILD FROM box\n")
+    assert re.search(r"(?<!/)Dockerfile: line 2: ONBUILD", docker.refusal("build", tmp_path))
+
+
+@pytest.mark.vmm_neutral
 def test_containers_of_two_sandboxes_cannot_be_brought_together(docker):
     docker.cli("network", "create", "inner")
     docker.start("--name=first", "--network=inner")

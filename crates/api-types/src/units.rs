@@ -25,6 +25,15 @@ pub fn bytes(text: &str) -> Result<u64, &'static str> {
     size.ok_or("write a size like 512MiB, 20GiB or 1.5TiB")
 }
 
+/// A bare number counts MiB.
+pub fn mebibytes(text: &str) -> Result<u32, &'static str> {
+    let with_unit = || {
+        let size = bytes(text).ok().filter(|_| text.contains(char::is_alphabetic))?;
+        size.div_ceil(1 << 20).try_into().ok()
+    };
+    text.trim().parse().ok().or_else(with_unit).ok_or("write a whole number of MiB, or a size like 2GiB")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -34,6 +43,12 @@ mod tests {
         assert_eq!(["20GiB", "20 gb", "20G", "20480Mi", "21474836480"].map(bytes), [Ok(20 << 30); 5]);
         assert_eq!(bytes("1.5k"), Ok(1536));
         assert!(["", "GiB", "-1G", "1 byte", "99999999T"].iter().all(|text| bytes(text).is_err()));
+    }
+
+    #[test]
+    fn a_bare_number_may_count_mebibytes() {
+        assert_eq!(["1536", "1.5G", " 1536 MiB"].map(mebibytes), [Ok(1536); 3]);
+        assert!(["", "1.5", "-1", "4294967296", "9999T"].iter().all(|text| mebibytes(text).is_err()));
     }
 
     #[test]

@@ -43,7 +43,8 @@ impl Quotas {
             };
             if excess.is_hopeless() {
                 bail!(
-                    "{excess}, and this step alone is more: ask for less, or have it raised with `aenv quota set`"
+                    "{excess}, and this step alone needs {}: ask for less, or have it raised with `aenv quota set`",
+                    excess.asked
                 );
             }
             if first.is_none() {

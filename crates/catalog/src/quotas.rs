@@ -51,7 +51,7 @@ pub struct Excess {
     pub(crate) project: Project,
     pub(crate) what: &'static str,
     pub(crate) limit: u32,
-    pub(crate) asked: u32,
+    pub asked: u32,
 }
 
 impl Excess {

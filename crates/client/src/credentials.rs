@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use crate::connection::Connection;
-use crate::local::{KEY_FILE, URL_FILE, read_text, variable, write_private};
+use crate::local::{GIVEN_KEY_FILE, KEY_FILE, URL_FILE, read_text, variable, write_private};
 
 pub(crate) const DEFAULT_URL: &str = "http://127.0.0.1:8080";
 
@@ -33,11 +33,12 @@ impl Credentials {
         };
         // Without its URL, E2B_API_KEY is a key to E2B's own service.
         let e2b = variable("E2B_API_URL").map(|url| (url, variable("E2B_API_KEY"))).unzip();
+        let local_key = line(home.join(GIVEN_KEY_FILE)).or_else(|| line(home.join(KEY_FILE)));
         let (url, key) = choose([
             (variable("AENV_URL"), variable("AENV_API_KEY")),
             (e2b.0, e2b.1.flatten()),
             saved.map(|saved| (saved.url, saved.api_key)).unzip(),
-            (line(home.join(URL_FILE)).or(Some(DEFAULT_URL.into())), line(home.join(KEY_FILE))),
+            (line(home.join(URL_FILE)).or(Some(DEFAULT_URL.into())), local_key),
         ]);
         let no_key = || {
             format!(

@@ -11,6 +11,8 @@ pub const DEFAULT_HOME: &str = "/var/lib/aenv";
 /// The files in a server's home that hold its key and the URL at which it last listened.
 pub const KEY_FILE: &str = "secrets/api-key";
 pub const URL_FILE: &str = "run/url";
+/// Exists while the server's last start took its key from the environment instead.
+pub const GIVEN_KEY_FILE: &str = "secrets/given-api-key";
 
 /// An environment variable, unless it is unset or blank.
 pub fn variable(name: &str) -> Option<String> {

@@ -39,7 +39,7 @@ pub enum Error {
     Full,
     #[error("the maximum number of concurrent sandboxes is reached, since {0}: try again, or end some")]
     QuotaFull(aenv_catalog::Excess),
-    #[error("{0}, and this sandbox alone is more: ask for less, or have it raised with `aenv quota set`")]
+    #[error("{0}, and this sandbox alone needs {asked}: ask for less, or have it raised with `aenv quota set`", asked = .0.asked)]
     BeyondQuota(aenv_catalog::Excess),
     #[error("sandbox {0} has {most} requests waiting, which is the limit: try again, with fewer at once", most = MAX_WAITING)]
     Busy(SandboxId),

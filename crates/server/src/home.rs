@@ -3,7 +3,9 @@
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use aenv_client::local::{KEY_FILE, URL_FILE, private_directory, read_text, variable, write_private};
+use aenv_client::local::{
+    GIVEN_KEY_FILE, KEY_FILE, URL_FILE, private_directory, read_text, variable, write_private,
+};
 use aenv_store::Ballast;
 use aenv_types::NodeId;
 use anyhow::{Context, Result, bail, ensure};
@@ -137,5 +139,15 @@ impl Home {
             file.display()
         );
         Ok(key)
+    }
+
+    /// Tells commands on this host which key the server has.
+    pub(crate) fn note_api_key(&self, key: &str) -> Result<()> {
+        let file = self.0.join(GIVEN_KEY_FILE);
+        match variable("AENV_API_KEY") {
+            Some(_) => write_private(&file, &format!("{key}\n")),
+            None if file.exists() => Ok(fs::remove_file(file)?),
+            None => Ok(()),
+        }
     }
 }

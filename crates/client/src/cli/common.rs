@@ -1,7 +1,7 @@
 //! Flags that several commands share.
 
 use aenv_api_types::Resources;
-use aenv_api_types::units::seconds;
+use aenv_api_types::units::{mebibytes, seconds};
 use clap::Args;
 
 #[derive(Args, Clone, Copy, Default)]
@@ -10,10 +10,10 @@ pub struct Size {
     #[arg(long, value_name = "COUNT")]
     pub(crate) cpu: Option<u32>,
     /// Memory [default: the template's, at first 1024]
-    #[arg(long, value_name = "MIB")]
+    #[arg(long, value_name = "MIB", value_parser = mebibytes)]
     pub(crate) memory: Option<u32>,
     /// Disk [default: the template's, at first 20480]
-    #[arg(long, value_name = "MIB")]
+    #[arg(long, value_name = "MIB", value_parser = mebibytes)]
     pub(crate) disk: Option<u32>,
 }
 

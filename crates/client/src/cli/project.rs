@@ -1,5 +1,6 @@
 //! The flags of `aenv key`, `aenv secret` and `aenv quota`.
 
+use aenv_api_types::units::mebibytes;
 use clap::Subcommand;
 
 #[derive(Subcommand)]
@@ -48,7 +49,7 @@ pub enum QuotaCommand {
         #[arg(long = "cpu", value_name = "COUNT")]
         vcpus: Option<u32>,
         /// The memory of running sandboxes and builds, together
-        #[arg(long = "memory", value_name = "MIB")]
+        #[arg(long = "memory", value_name = "MIB", value_parser = mebibytes)]
         memory_mib: Option<u32>,
         /// Sandboxes, running or paused
         #[arg(long, value_name = "COUNT")]
@@ -60,7 +61,7 @@ pub enum QuotaCommand {
         #[arg(long, value_name = "COUNT")]
         builds: Option<u32>,
         /// What templates, snapshots, volumes, uploads and cached build steps store, together
-        #[arg(long = "storage", value_name = "MIB")]
+        #[arg(long = "storage", value_name = "MIB", value_parser = mebibytes)]
         storage_mib: Option<u32>,
     },
 }

@@ -3,7 +3,7 @@
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 
-use aenv_api_types::units::seconds;
+use aenv_api_types::units::{mebibytes, seconds};
 use aenv_guest_protocol::service;
 use clap::Args;
 
@@ -118,7 +118,7 @@ pub(crate) struct Limits {
     #[arg(long, value_name = "TIME", value_parser = positive_seconds)]
     pub(crate) timeout: Option<NonZeroU32>,
     /// Kill it if it needs more memory
-    #[arg(long, value_name = "MIB")]
+    #[arg(long, value_name = "MIB", value_parser = positive_mebibytes)]
     pub(crate) max_memory: Option<NonZeroU32>,
     /// Kill it once it has used this much CPU time
     #[arg(long, value_name = "TIME", value_parser = positive_seconds)]
@@ -126,6 +126,10 @@ pub(crate) struct Limits {
     /// Kill it if it prints more
     #[arg(long, value_name = "BYTES")]
     pub(crate) max_output: Option<NonZeroU64>,
+}
+
+fn positive_mebibytes(text: &str) -> Result<NonZeroU32, &'static str> {
+    NonZeroU32::new(mebibytes(text)?).ok_or("ask for 1 MiB or more")
 }
 
 fn positive_seconds(text: &str) -> Result<NonZeroU32, &'static str> {

@@ -138,7 +138,8 @@ pub(super) async fn build(engine: Engine, head: &Parts, body: Incoming) -> Resul
     let (messages, mut receiver) = mpsc::unbounded_channel();
     tokio::spawn(async move {
         if let Err(error) = run_build(&engine, request, context.path(), &messages).await {
-            let message = format!("{error:#}");
+            // The user knows the context's files by their own names.
+            let message = format!("{error:#}").replace(&format!("{}/", context.path().display()), "");
             let _ = messages.send(json!({"errorDetail": {"message": message}, "error": message}));
         }
     });

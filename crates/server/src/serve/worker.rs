@@ -62,7 +62,7 @@ pub(super) async fn run(
     let control = Arc::new(start_control());
     let scheme = if tls.is_some() { "https" } else { "http" };
     tracing::info!("serving {scheme}://{address} with {vmm} and {} disks", info.disk_export);
-    write_url(home, address);
+    write_credentials(home, address, control.keys.operator_key());
 
     let domain = config.domain.clone().unwrap_or_else(|| format!("localhost:{}", address.port()));
     let routes =
@@ -299,10 +299,12 @@ fn listen(path: &std::path::Path) -> std::io::Result<UnixListener> {
     socket.set_nonblocking(true).and_then(|()| UnixListener::from_std(socket))
 }
 
-/// Tells commands on this host where the server listens. A failure, as on a full disk, does not stop the server.
-fn write_url(home: &Home, address: SocketAddr) {
+/// Tells commands on this host how to reach the server. A failure, as on a full disk, does not stop the server.
+fn write_credentials(home: &Home, address: SocketAddr, key: &str) {
     let host = if address.ip().is_unspecified() { ([127, 0, 0, 1], address.port()).into() } else { address };
-    if let Err(error) = write_private(&home.url_file(), &format!("http://{host}\n")) {
+    if let Err(error) =
+        write_private(&home.url_file(), &format!("http://{host}\n")).and(home.note_api_key(key))
+    {
         tracing::warn!("{error:#}");
     }
 }

@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::net::{TcpStream, UnixStream};
+use tokio_postgres::error::SqlState;
 use tokio_postgres::tls::MakeTlsConnect;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Row, Statement};
@@ -156,6 +157,9 @@ impl From<tokio_postgres::Error> for Error {
         match error.as_db_error() {
             Some(it) if TRANSIENT.iter().any(|class| it.code().code().starts_with(class)) => {
                 Self::Unavailable(it.message().into())
+            }
+            Some(it) if *it.code() == SqlState::INVALID_CATALOG_NAME => {
+                Self::Refused(format!("{}: create it with `createdb`", it.message()))
             }
             // The details are left out, because they quote rows.
             Some(it) => Self::Postgres { code: it.code().clone(), message: it.message().into() },
