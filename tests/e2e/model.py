@@ -156,8 +156,8 @@ class Client:
         while not reply["exit"]:
             request["offset"] = reply["offset"]
             reply = self.call("POST", f"/aenv/v1/sandboxes/{box.id}/commands", request, {200}, box).json
-            output += b"".join(b64decode(piece["stdout"]) for piece in reply["output"])
-        assert reply["exit"]["code"] == 0
+            output += b"".join(b64decode(piece.get("stdout") or piece["stderr"]) for piece in reply["output"])
+        assert reply["exit"]["code"] == 0, output
         return output
 
     def roll_back(self, box):

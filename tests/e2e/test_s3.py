@@ -10,7 +10,7 @@ import subprocess
 import tarfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import certificates
 import minio
@@ -378,3 +378,23 @@ def test_a_single_nodes_volume_outlasts_its_home(server, s3, tools, tmp_path):
             *digest.split(),
             "synced",
         ]
+
+
+def test_changes_to_a_volume_wait_through_an_outage_and_do_not_fail_for_it(far, s3):
+    """The catalog takes each change at once, so a later attempt finds its own work done."""
+    volume = far.api("POST", "/volumes", {"name": "data"}).json["volumeID"]
+    sandbox = far.create("tools", volume_mounts={"/data": "data"})
+    changes = "mkdir new", "mv old new", "ln old new", "ln -s old new", "set -C; echo text >new"
+    run(sandbox, "cd /data; for n in 0 1 2 3 4; do mkdir $n; touch $n/old; done")
+    with ThreadPoolExecutor(len(changes)) as pool:
+        with s3.injecting(lambda request: (403, {})):
+            jobs = [
+                pool.submit(run, sandbox, f"cd /data/{n}; {it}", timeout=0) for n, it in enumerate(changes)
+            ]
+            wait_until(lambda: all("new" in far.cli("volume", "list", "data", f"/{n}") for n in range(5)))
+            # The guest asks again after five seconds.
+            wait(jobs, timeout=12)
+            assert not any(job.done() for job in jobs), [job.exception() for job in jobs if job.done()]
+        assert [job.result() for job in jobs] == [""] * len(changes)
+    assert run(sandbox, "cat /data/4/new") == "text"
+    far.api("DELETE", f"/volumes/{volume}")

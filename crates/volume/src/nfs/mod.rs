@@ -75,22 +75,22 @@ impl Server {
             // A socket that waited for a stopped guest's FIN would keep its namespace for minutes.
             stream.set_zero_linger()?;
             let (reader, writer) = stream.split();
-            let (server, writer, mut seen) = (&self, &Mutex::new(writer), VecDeque::new());
+            let (server, writer, seen) = (&self, &Mutex::new(writer), &Mutex::new(VecDeque::new()));
             let messages = stream::try_unfold(BufReader::new(reader), async |mut reader| {
                 read_message(&mut reader).await.map(|message| Some((message, reader)))
             });
             let answer = move |message: Bytes| {
-                // A slow answer makes the guest ask again. On the same connection, the first answer will still reach it.
-                let xid = message.first_chunk::<4>().copied();
-                let is_repeat = seen.contains(&xid);
-                seen.truncate(CALLS_REMEMBERED);
-                seen.push_front(xid);
                 async move {
-                    if is_repeat {
+                    let call = Call::parse(message).ok_or(ErrorKind::InvalidData)?;
+                    let xid = call.xid;
+                    // A slow answer makes the guest ask again. On the same connection, the first answer will still reach it.
+                    if remember(&mut *seen.lock().await, xid) {
                         return Ok(());
                     }
-                    let call = Call::parse(message).ok_or(ErrorKind::InvalidData)?;
-                    let reply = procedures::answer(server, call).await;
+                    let Some(reply) = procedures::answer(server, call).await else {
+                        seen.lock().await.retain(|other| *other != xid);
+                        return Ok(());
+                    };
                     writer.lock().await.write_all(&reply).await
                 }
                 .boxed()
@@ -99,6 +99,14 @@ impl Server {
         }
         .boxed()
     }
+}
+
+/// Returns whether the call was known already.
+fn remember(seen: &mut VecDeque<u32>, xid: u32) -> bool {
+    let is_repeat = seen.contains(&xid);
+    seen.truncate(CALLS_REMEMBERED);
+    seen.push_front(xid);
+    is_repeat
 }
 
 async fn read_message(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<Bytes> {

@@ -27,7 +27,9 @@ const MIN_ENTRY: u32 = 28;
 /// The positions of `.` and `..`. Stored positions start at 2, so the guest sees each one higher.
 const DOTS: [(u64, &[u8]); 2] = [(1, b"."), (2, b"..")];
 
-pub(super) async fn answer(server: &Server, call: Call) -> Vec<u8> {
+/// An outage gets no answer, so the guest sends the same call again. After `NFS3ERR_JUKEBOX` it would make a new call,
+/// which would fail if this one has taken effect.
+pub(super) async fn answer(server: &Server, call: Call) -> Option<Vec<u8>> {
     let success = || Reply::new(call.xid, accept_stat_data::SUCCESS);
     let reply = match call.request {
         None => Reply::new(call.xid, accept_stat_data::PROC_UNAVAIL),
@@ -48,11 +50,15 @@ pub(super) async fn answer(server: &Server, call: Call) -> Vec<u8> {
                     true => change(server, editor, number, operation, reply).await,
                     false => query(server, export, &call.user, number, operation, reply).await,
                 };
-                outcome.unwrap_or_else(|error| success().failure(procedure, status_of(error)))
+                match outcome {
+                    Ok(reply) => reply,
+                    Err(error) if error.is_outage() => return None,
+                    Err(error) => success().failure(procedure, status_of(error)),
+                }
             }
         },
     };
-    reply.finish()
+    Some(reply.finish())
 }
 
 impl Operation {

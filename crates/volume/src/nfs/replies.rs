@@ -68,8 +68,6 @@ pub(super) fn status_of(error: Error) -> nfsstat3 {
         Error::NotOwner => NFS3ERR_PERM,
         Error::OverQuota => NFS3ERR_DQUOT,
         Error::Store(cause) if aenv_store::is_disk_full(&cause) => NFS3ERR_NOSPC,
-        // The guest waits, and asks again.
-        _ if error.is_outage() => NFS3ERR_JUKEBOX,
         Error::Catalog(_) | Error::Store(_) => {
             tracing::error!("a volume is damaged: {error}");
             NFS3ERR_IO
