@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -102,15 +103,21 @@ def forget_warm_memory(server, s3):
 
 
 def descriptors(server):
+    """Those that stay open. Periodic work, such as a check of the firewall, has others for a moment."""
+    earlier = set(open_files(server))
+    time.sleep(3)
+    lasting = earlier & set(open_files(server))
+    return Counter((role, re.sub("[0-9a-f]{4,}", "", target)) for role, _, target in lasting)
+
+
+def open_files(server):
     """But for TCP connections, which are pooled."""
     connections = {f"socket:[{line.split()[9]}]" for line in Path("/proc/net/tcp").read_text().splitlines()}
-    kinds = Counter()
     for role, pid in server.processes().items():
         for descriptor in Path(f"/proc/{pid}/fd").iterdir() if role in SERVERS else ():
             with contextlib.suppress(OSError):
-                target = os.readlink(descriptor)
-                kinds[role, re.sub("[0-9a-f]{4,}", "", target)] += target not in connections
-    return +kinds
+                if (target := os.readlink(descriptor)) not in connections:
+                    yield role, descriptor.name, target
 
 
 @pytest.mark.heavy
