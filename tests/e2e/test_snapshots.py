@@ -30,6 +30,20 @@ def test_rounds_of_pause_and_resume_keep_every_file_and_all_memory(server, sandb
     )
 
 
+@pytest.mark.one_node
+@pytest.mark.vmm_neutral
+def test_the_memory_of_an_idle_sandbox_is_compacted_too(server, sandbox):
+    """It changes the same few pages each time, so a layer can hide all of an earlier one."""
+    depths = [0]
+    while len(depths) < 2 or depths[-1] >= depths[-2]:
+        assert len(depths) < 60, depths
+        assert sandbox.pause()
+        depths.append(
+            len(json.loads(server.manifest_file(sandbox.sandbox_id).read_text())["memory"]["layers"])
+        )
+        sandbox.connect()
+
+
 @pytest.mark.heavy
 def test_forks_of_forks_inherit_their_own_line_and_nothing_else(sandbox):
     def note(box, name):

@@ -20,16 +20,31 @@ const MAX_KEPT: usize = 8;
 const SHELF_LIFE: Duration = Duration::from_secs(300);
 
 pub(crate) struct Merge {
-    parts: Vec<LayerId>,
+    /// The highest of its parts. Which others it takes depends on their sizes, which only its thread may wait for.
+    top: LayerId,
     began: Instant,
-    result: OnceLock<Option<Arc<LayerFile>>>,
+    result: OnceLock<Option<Merged>>,
     /// A merge is used only once. Its layer is then uploaded, and might be collected before a second user names it.
     is_used: AtomicBool,
 }
 
-impl Merge {
+struct Merged {
+    parts: Vec<LayerId>,
+    file: Arc<LayerFile>,
+}
+
+impl Merged {
     fn place_in(&self, stack: &[Arc<LayerFile>]) -> Option<usize> {
         stack.windows(self.parts.len()).position(|window| window.iter().map(|file| file.id()).eq(&self.parts))
+    }
+}
+
+impl Merge {
+    fn is_for(&self, stack: &[Arc<LayerFile>]) -> bool {
+        match self.result.get() {
+            Some(Some(merged)) => merged.place_in(stack).is_some(),
+            _ => stack.iter().any(|file| *file.id() == self.top),
+        }
     }
 
     fn is_useless(&self) -> bool {
@@ -38,9 +53,10 @@ impl Merge {
 
     /// Returns `stack` with the merged layer in place of its parts, if the merge has finished and is still unused.
     pub(crate) fn apply(&self, stack: &[Arc<LayerFile>]) -> Option<Vec<Arc<LayerFile>>> {
-        let result = self.result.get()?.clone()?;
-        let place = self.place_in(stack)?;
-        let shorter = [&stack[..place], &[result], &stack[place + self.parts.len()..]].concat();
+        let merged = self.result.get()?.as_ref()?;
+        let place = merged.place_in(stack)?;
+        let file = std::slice::from_ref(&merged.file);
+        let shorter = [&stack[..place], file, &stack[place + merged.parts.len()..]].concat();
         (!self.is_used.swap(true, Relaxed)).then_some(shorter)
     }
 }
@@ -63,16 +79,12 @@ impl Compactor {
     pub(crate) fn merge_for(self: &Arc<Self>, stack: &[Arc<LayerFile>]) -> Option<Arc<Merge>> {
         self.prune();
         let mut merges = lock(&self.merges);
-        // After a takeover, a stack that has not been read has no sizes yet.
-        if stack.len() <= MAX_DEPTH || stack.iter().any(|file| file.size() == 0) {
-            return None;
-        }
-        if let Some(merge) = merges.iter().find(|merge| merge.place_in(stack).is_some()) {
+        let top = stack.last().filter(|_| stack.len() > MAX_DEPTH)?.id().clone();
+        if let Some(merge) = merges.iter().find(|merge| merge.is_for(stack)) {
             return Some(merge.clone());
         }
-        let files = stack[kept(&stack.iter().map(|file| file.size()).collect::<Vec<_>>())..].to_vec();
-        let parts = stacks::ids(&files);
-        let merge = Merge { parts, began: Instant::now(), result: OnceLock::new(), is_used: false.into() };
+        let files = stack.to_vec();
+        let merge = Merge { top, began: Instant::now(), result: OnceLock::new(), is_used: false.into() };
         let merge = Arc::new(merge);
         merges.push(merge.clone());
 
@@ -101,8 +113,11 @@ impl Compactor {
             .retain(|merge| !merge.is_useless() && (Arc::strong_count(merge) > 1 || is_awaited(merge)));
     }
 
-    fn write(&self, parts: &[Arc<LayerFile>]) -> io::Result<Arc<LayerFile>> {
+    fn write(&self, stack: &[Arc<LayerFile>]) -> io::Result<Merged> {
         let _turn = lock(&self.turn);
+        // A layer has no size until it is opened. A VM that shares an open stack never opens those that are wholly hidden.
+        stack.iter().filter(|file| file.size() == 0).try_for_each(|file| file.layer().map(drop))?;
+        let parts = &stack[kept(&stack.iter().map(|file| file.size()).collect::<Vec<_>>())..];
         if !self.budget.can_spare(parts.iter().map(|file| file.size()).sum()) {
             return Err(io::Error::other("staging has no room to spare"));
         }
@@ -112,7 +127,7 @@ impl Compactor {
         merged.seal(layers.last().map_or(0, aenv_layer::Layer::disk_size))?;
         let id = LayerId::random();
         self.layers.store().put_file(Shelf::Layers, &id, merged.path())?;
-        Ok(self.layers.file(&id, None))
+        Ok(Merged { parts: stacks::ids(parts), file: self.layers.file(&id, None) })
     }
 }
 

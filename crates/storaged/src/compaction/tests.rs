@@ -30,7 +30,7 @@ fn deep_stack(daemon: &TestDaemon) -> Vec<Arc<LayerFile>> {
 /// Waits for the merge's thread to end. Its layer can be swept from staging once the returned handle is dead.
 fn result_of(merge: &Arc<Merge>) -> Weak<LayerFile> {
     wait_until(|| Arc::strong_count(merge) == 2);
-    Arc::downgrade(merge.result.get().unwrap().as_ref().unwrap())
+    Arc::downgrade(&merge.result.get().unwrap().as_ref().unwrap().file)
 }
 
 #[test]
@@ -93,6 +93,17 @@ fn a_merge_waits_for_a_stopped_sandbox_and_is_applied_only_once() {
     assert!(merge.apply(&stack).is_none());
     assert!(!Arc::ptr_eq(&daemon.compactor.merge_for(&stack).unwrap(), &merge));
     daemon.compactor.wait_for_merges();
+}
+
+#[test]
+fn layers_that_nothing_has_opened_are_merged_too() {
+    let daemon = TestDaemon::new(AMPLE);
+    let ids = stacks::ids(&deep_stack(&daemon));
+    let stack: Vec<_> = ids.iter().map(|id| daemon.layers.file(id, None)).collect();
+    assert!(stack.iter().all(|file| file.size() == 0));
+    let merge = daemon.compactor.merge_for(&stack).unwrap();
+    daemon.compactor.wait_for_merges();
+    assert_eq!(merge.apply(&stack).unwrap().len(), 2);
 }
 
 #[test]
