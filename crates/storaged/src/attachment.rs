@@ -75,6 +75,7 @@ pub(crate) struct Attachment {
     pub(crate) image_drive: Share,
     pub(crate) disk_drive: Export,
     pub(crate) memory_file: Share,
+    pub(crate) memory_file_layers: Vec<LayerId>,
     pub(crate) changes_file: Export,
     /// Serialises the steps of captures, since a client that died may have left one running.
     pub(crate) capturing: Mutex<()>,

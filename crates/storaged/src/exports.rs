@@ -127,7 +127,12 @@ impl Exports {
     pub(crate) fn seal(&self, owner: &VmId) -> io::Result<Sealed> {
         let attachment = self.attachment(owner)?;
         let sealed = attachment.seal()?;
-        self.memory_files.cache(&attachment.memory_file.export);
+        // Once a merge has replaced some of the file's layers, no resume of this sandbox can start from it.
+        if sealed.layers.memory.starts_with(&attachment.memory_file_layers) {
+            self.memory_files.cache(&attachment.memory_file.export);
+        } else {
+            self.memory_files.evict(&attachment.memory_file.export);
+        }
         // A fork's children ask for these very stacks next.
         self.live.stacks.get_or(sealed.layers.disk.clone(), || attachment.disk.device().sealed());
         self.live.stacks.get_or(sealed.layers.memory.clone(), || attachment.memory.device().sealed());
@@ -248,6 +253,7 @@ impl Exports {
             image_drive: image_drive.into(),
             disk_drive: drive(disk_content, |places| places.disk)?,
             memory_file: memory_file.into(),
+            memory_file_layers: layers.memory,
             changes_file: file(Kind::Changes(memory.device().clone(), budget()), |places| places.changes)?,
             record_file,
             disk,

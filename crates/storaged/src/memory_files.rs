@@ -66,6 +66,10 @@ impl MemoryFiles {
         cached.push_back((Instant::now(), file.clone()));
     }
 
+    pub(crate) fn evict(&self, file: &Arc<Export>) {
+        lock(&self.cached).retain(|(_, other)| !Arc::ptr_eq(other, file));
+    }
+
     pub(crate) fn empty_cache(&self) {
         lock(&self.cached).clear();
     }
