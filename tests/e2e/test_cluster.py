@@ -163,7 +163,8 @@ def test_a_create_and_a_resume_take_three_statements_at_most(trio):
 
 def test_traffic_to_a_running_sandbox_asks_the_catalog_nothing(trio):
     def lookups():
-        counted = "query ~ 'FROM (sandboxes|keys).*(id|hash) = ' AND query !~ '^INSERT'"
+        # The writes of records and the periodic sweeps name a sandbox too, but only in a subquery.
+        counted = "query ~ 'FROM (sandboxes|keys).*(id|hash) = ' AND query !~ '^INSERT|NOT EXISTS'"
         return sum(map(int, trio.postgres.ask(f"SELECT calls FROM pg_stat_statements WHERE {counted}")))
 
     witness = Witness(trio)
