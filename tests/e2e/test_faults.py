@@ -181,8 +181,8 @@ def test_the_servers_memory_is_flat_over_a_thousand_pauses(server, sandbox):
         server.settle()
         return [server.memory_kib("RssAnon", role) for role in ("serve", "volume-server")]
 
-    # Caches of a fixed size fill first.
-    warm, samples = memory_after(200), [memory_after(250) for _ in range(4)]
+    # Caches and pools of threads, which have a fixed size, fill first.
+    warm, samples = memory_after(700), [memory_after(250) for _ in range(2)]
     print(f"KiB of the server and the volume server: {warm}, then {samples}")
     for before, after in zip(warm, samples[-1], strict=True):
-        assert after < before + 4096
+        assert after < before + 2048
