@@ -424,8 +424,27 @@ def test_nodes_reach_one_that_has_tls_over_that(trio):
     witness.check()
 
 
+def test_behind_the_balancer_the_console_shows_the_cluster_and_each_node(trio):
+    def created(node=""):
+        minutes = trio.api("GET", f"/aenv/v1/history{node and '?node='}{node}").json["minutes"]
+        return sum(it["operations"].get("create", {"count": 0})["count"] for it in minutes)
+
+    names, before = [node.name for node in trio.nodes], created()
+    trio.create("tools")
+    wait_until(lambda: before < created() == sum(map(created, names)))
+    with console.signed_in(trio) as page:
+        expect(console.card(page, "Nodes").locator(".state")).to_have_text(["ready"] * 3)
+        console.check_layout(page, "cluster")
+        for name in names:
+            page.get_by_label("Node", exact=True).select_option(label=name)
+            expect(page.get_by_role("heading", level=1)).to_have_text(f"Node {name}")
+            expect(console.figure(page, "Created")).to_have_text(str(created(name)))
+            expect(console.figure(page, "Cached")).to_be_visible()
+
+
 @pytest.mark.slow
 def test_a_single_nodes_data_moves_into_a_cluster(trio, server, tools, tmp_path):
+    """It comes last, because it adds the history of a node that is not in the cluster."""
     single = Server(server.program, tmp_path / "single", server.vmm, server.disk_export)
     migrate = "migrate", "--catalog", trio.postgres.url, "--store", trio.env["AENV_STORE"]
     login = {name: value for name, value in trio.env.items() if name.startswith("AWS_")}
@@ -447,21 +466,3 @@ def test_a_single_nodes_data_moves_into_a_cluster(trio, server, tools, tmp_path)
     trio.cli("key", "revoke", "migrant")
     single.cli(*migrate, env=login)
     assert trio.api("GET", "/v2/sandboxes", key=key).status == 401
-
-
-def test_behind_the_balancer_the_console_shows_the_cluster_and_each_node(trio):
-    def created(node=""):
-        minutes = trio.api("GET", f"/aenv/v1/history{node and '?node='}{node}").json["minutes"]
-        return sum(it["operations"].get("create", {"count": 0})["count"] for it in minutes)
-
-    names, before = [node.name for node in trio.nodes], created()
-    trio.create("tools")
-    wait_until(lambda: before < created() == sum(map(created, names)))
-    with console.signed_in(trio) as page:
-        expect(console.card(page, "Nodes").locator(".state")).to_have_text(["ready"] * 3)
-        console.check_layout(page, "cluster")
-        for name in names:
-            page.get_by_label("Node", exact=True).select_option(label=name)
-            expect(page.get_by_role("heading", level=1)).to_have_text(f"Node {name}")
-            expect(console.figure(page, "Created")).to_have_text(str(created(name)))
-            expect(console.figure(page, "Cached")).to_be_visible()
