@@ -156,7 +156,8 @@ class Client:
         while not reply["exit"]:
             request["offset"] = reply["offset"]
             reply = self.call("POST", f"/aenv/v1/sandboxes/{box.id}/commands", request, {200}, box).json
-            output += b"".join(b64decode(piece.get("stdout") or piece["stderr"]) for piece in reply["output"])
+            assert not [b64decode(piece["stderr"]) for piece in reply["output"] if "stderr" in piece]
+            output += b"".join(b64decode(piece["stdout"]) for piece in reply["output"])
         assert reply["exit"]["code"] == 0, output
         return output
 
