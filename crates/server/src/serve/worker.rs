@@ -302,8 +302,9 @@ fn listen(path: &std::path::Path) -> std::io::Result<UnixListener> {
 /// Tells commands on this host how to reach the server. A failure, as on a full disk, does not stop the server.
 fn write_credentials(home: &Home, address: SocketAddr, key: &str) {
     let host = if address.ip().is_unspecified() { ([127, 0, 0, 1], address.port()).into() } else { address };
+    // The key comes first, so that a command that has waited for the URL finds it.
     if let Err(error) =
-        write_private(&home.url_file(), &format!("http://{host}\n")).and(home.note_api_key(key))
+        home.note_api_key(key).and(write_private(&home.url_file(), &format!("http://{host}\n")))
     {
         tracing::warn!("{error:#}");
     }
