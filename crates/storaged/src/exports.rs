@@ -192,7 +192,7 @@ impl Exports {
                 let upper = stacks::open_layers(&files)?;
                 let stack = || upper.iter().fold(lower.clone(), |stack, layer| stack.with(layer, 0).into());
                 let memory = self.live.stacks.get_or(layers.clone(), stack);
-                overlay = read_overlay(&memory, lower, &upper);
+                overlay = read_overlay(&memory, lower, &upper, &files);
                 match overlay {
                     Some(_) => record.request.layers.memory.truncate(*depth),
                     None => files.iter().for_each(|file| file.warm()),

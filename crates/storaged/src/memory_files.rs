@@ -11,11 +11,12 @@ use std::time::{Duration, Instant};
 
 use aenv_host::Pages;
 use aenv_layer::{Layer, Reach, Stack};
+use aenv_store::LayerFile;
 use aenv_sync::InUse;
 use aenv_types::LayerId;
 
 use crate::attachment::Export;
-use crate::lock;
+use crate::{lock, stacks};
 
 /// An overlay is copied whole, and the host cannot drop it. Past this size, a file that is read on demand is better.
 const MAX_OVERLAY: u64 = 32 << 20;
@@ -83,10 +84,17 @@ impl MemoryFiles {
 }
 
 /// Reads what the `upper` layers of `memory` have changed in `lower`, unless that is too much or is not on this host.
-pub(crate) fn read_overlay(memory: &Stack, lower: &Stack, upper: &[Layer]) -> Option<Pages> {
+pub(crate) fn read_overlay(
+    memory: &Stack,
+    lower: &Stack,
+    upper: &[Layer],
+    upper_files: &[Arc<LayerFile>],
+) -> Option<Pages> {
     let ranges = memory.changes(lower, upper);
     (ranges.iter().map(|range| range.end - range.start).sum::<u64>() <= MAX_OVERLAY).then_some(())?;
     let mut pages = Pages::zeroed(ranges).ok()?;
-    memory.read_scattered(Reach::Local, &pages.ranges, &mut pages.bytes).ok()?;
+    let mut read = || memory.read_scattered(Reach::Local, &pages.ranges, &mut pages.bytes);
+    // The pause's upload may end just now. That closes the staged file, and only opening the layer finds its new place.
+    read().or_else(|_| stacks::open_layers(upper_files).and_then(|_| read())).ok()?;
     Some(pages).filter(|pages| !pages.ranges.is_empty())
 }

@@ -1,12 +1,12 @@
 use std::fs::{self, File};
 use std::io::Write;
 
-use aenv_layer::{Reach, in_memory};
+use aenv_layer::{Reach, Source, in_memory};
 use fastrand::Rng;
 
 use super::*;
 use crate::recovery;
-use crate::tests::{PASSING, TestDaemon, WRITABLE, read};
+use crate::tests::{PASSING, TestDaemon, WRITABLE, read, wait_until};
 
 const SIZE: usize = 64 << 10;
 const PAGE: usize = 4096;
@@ -123,6 +123,23 @@ fn a_memory_file_and_its_overlay_are_the_capture_through_pauses_and_crashes() {
         }
         assert!(overlays > 20, "seed {seed}: only {overlays} resumes shared a file");
     }
+}
+
+#[test]
+fn an_overlay_is_read_from_a_layer_that_was_uploaded_after_it_was_opened() {
+    let daemon = TestDaemon::new(AMPLE);
+    let vm = daemon.attach_empty(SIZE);
+    // A spilled layer stands in for a pause's, because it is uploaded without a manifest.
+    daemon.write_disk(&vm, &[1; PAGE], 0).unwrap();
+    assert!(daemon.attachment(&vm).spill().unwrap());
+    let files = [daemon.layers.file(&daemon.attachment(&vm).disk.layers()[0], None)];
+    let upper = stacks::open_layers(&files).unwrap();
+    let lower = Stack::default();
+    let memory = lower.with(&upper[0], 0);
+
+    daemon.start_uploader();
+    wait_until(|| memory.read_within(Reach::Local, &mut [0; PAGE], 0).is_err());
+    assert!(read_overlay(&memory, &lower, &upper, &files).unwrap().bytes[..] == [1; PAGE]);
 }
 
 #[test]
