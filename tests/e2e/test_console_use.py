@@ -125,6 +125,10 @@ def test_a_shell_outlasts_a_pause_and_keeps_its_sandbox_running(server, page, sa
     wait_until(lambda: minutes_left(server, sandbox.sandbox_id) > 3)
     page.keyboard.type("kept=21; echo set$kept\n")
     expect(screen).to_contain_text("set21")
+    top = card(page, "Terminal").evaluate(place := "it => it.getBoundingClientRect().top + scrollY")
+    sandbox.commands.run("echo one more row")
+    expect(card(page, "Timeline")).to_contain_text("one more row")
+    assert card(page, "Terminal").evaluate(place) == top, "a click on a button that moves is lost"
 
     sandbox.pause()
     expect(card(page, "Terminal").get_by_role("status")).to_contain_text("is paused")
@@ -145,6 +149,7 @@ def test_a_shell_outlasts_a_pause_and_keeps_its_sandbox_running(server, page, sa
     expect(screen).to_contain_text("63!")
     assert len(sandbox.commands.list()) == 1
     button(page, "Close the shell").click()
+    expect(screen).to_be_hidden()
     wait_until(lambda: not sandbox.commands.list())
 
 

@@ -67,12 +67,13 @@ export function SandboxPage({ item }) {
   return loaded(about, (it) => {
     const id = it.sandboxID;
     const isAlive = it.state !== "ended";
+    // The terminal is above the cards that grow, which would move it while it is being used.
     return html`<div class="row"><h1>Sandbox ${id}</h1>${deadlineButton(it)}${actions(it)}</div>
       ${verdict(it)} ${facts(it)}
+      ${isAlive && card("Terminal", html`<${Terminal} sandbox=${it} />`)}
       ${card("Timeline", loaded(record, (record) => html`<${Timeline} record=${record} />`))}
       ${card("Usage", record.data && usage(record.data.usage), it.reason === "lost" && quiet("What it used in its last seconds was lost with it."))}
       <${Services} id=${id} />
-      ${isAlive && card("Terminal", html`<${Terminal} sandbox=${it} />`)}
       <div class="pair">
         ${card("Changed files", html`<${Changes} sandbox=${it.state === "running" ? id : undefined} snapshots=${snapshots} />`)}
         ${card("Lineage", html`<${Lineage} id=${id} />`)}
