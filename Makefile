@@ -19,9 +19,10 @@ test:
 	@scripts/test
 
 # The sizes, the tests and the lane that `make test` has no time for.
+# QEMU's lane runs alone, because its largest tests would leave the lab host no CPU.
 soak:
-	@SOAK=1 scripts/test firecracker qemu
-	@scripts/test cluster
+	@SOAK=1 scripts/test qemu
+	@SOAK=1 scripts/test firecracker cluster
 
 deployments:
 	@scripts/deployments
