@@ -175,6 +175,7 @@ def test_a_lookup_that_finds_no_resolver_is_answered_by_the_next(server, sandbox
 
 
 @pytest.mark.heavy
+@pytest.mark.one_node
 def test_a_reused_slot_carries_no_connection_of_the_old_sandbox(server, sandbox, world):
     def send_datagram(sender):
         process = sender.commands.run(f"probe datagram {ONE}:{PORT}", background=True)
