@@ -19,9 +19,10 @@ test:
 	@scripts/test
 
 # The sizes, the tests and the lane that `make test` has no time for.
-# QEMU's lane runs alone, because its largest tests would leave the lab host no CPU.
+# The parts on one line run at the same time, and fill two cores.
 soak:
 	@SOAK=1 scripts/test qemu
+	@scripts/test alone
 	@SOAK=1 scripts/test firecracker cluster
 
 deployments:

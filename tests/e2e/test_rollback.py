@@ -102,13 +102,14 @@ def test_a_template_that_is_gone_stays_at_the_top_after_a_rollback_to_it(server,
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.vmm_neutral
 @pytest.mark.timeout(3600)
 def test_one_call_forks_256(server, sandbox):
     run(sandbox, "echo inherited > /file")
     ids = server.cli("fork", sandbox.sandbox_id, "-n", "256").split()
     assert len(set(ids)) == 256
-    # Each has answered its wake. So many emulated guests leave commands little of two cores.
+    # Each has answered its wake. The emulated timers of so many guests leave commands little of two cores.
     assert {server.cli("exec", id, "cat", "/file") for id in ids[::51]} == {"inherited"}
     for _ in range(3):
         server.kill_all()
