@@ -92,6 +92,8 @@ def test_a_sandbox_has_a_terminal_and_a_picture_of_its_lineage(server, page, san
     expect(screen).to_contain_text(re.compile(r"42é\s*<b>text</b> \d\d \d{3}"))
     button(page, "Take a snapshot and compare").click()
     expect(card(page, "Changed files")).to_contain_text("/typed")
+    # Out of view, xterm.js takes a new width only when the browser is idle, which a busy one never is.
+    page.evaluate("() => { requestIdleCallback = () => 0; scrollTo(0, document.body.scrollHeight) }")
     check_layout(page, "sandbox")
 
     page.locator(".lineage a").filter(has_text=child.sandbox_id[:8]).click()

@@ -153,6 +153,20 @@ def test_a_shell_outlasts_a_pause_and_keeps_its_sandbox_running(server, page, sa
     wait_until(lambda: not sandbox.commands.list())
 
 
+def test_a_shell_that_is_closed_while_it_starts_does_not_stay(page, sandbox):
+    go(page, f"#/sandboxes/{sandbox.sandbox_id}")
+    held = []
+    page.route(start := "**/process.Process/Start", lambda it: held.append(it))
+    with page.expect_request(start):
+        button(page, "Open a shell").click()
+    button(page, "Close the shell").click()
+    expect(page.locator(".screen")).to_be_hidden()
+    with page.expect_response("**/process.Process/SendSignal") as killed:
+        held.pop().continue_()
+    assert killed.value.ok
+    wait_until(lambda: not sandbox.commands.list())
+
+
 def test_a_page_says_when_it_is_out_of_date(server, page, sandbox):
     go(page, f"#/sandboxes?search={sandbox.sandbox_id}")
     expect(state := page.locator("tbody .state")).to_have_text("running")

@@ -40,11 +40,17 @@ const cutOffKey = (id) => `shell in ${id}`;
 async function attach(id, tag, screen, leaving, connected) {
   const broken = new AbortController();
   const size = () => ({ cols: screen.cols, rows: screen.rows });
-  const shell = await openShell(id, tag, size(), AbortSignal.any([leaving, broken.signal]));
+  // Leaving does not interrupt this, because the shell could start all the same, and nothing would end it.
+  const shell = await openShell(id, tag, size(), broken.signal);
   // A shell drops the line that is being typed when its size changes, so this comes first.
   if (shell.wasRunning) await shell.resize(size());
   const fail = () => broken.abort();
   const kill = () => shell.kill().catch(() => {});
+  if (leaving.aborted) {
+    await kill().then(fail);
+    throw leaving.reason;
+  }
+  leaving.onabort = fail;
   const renew = () => call("POST", path`/sandboxes/${id}/refreshes`, { duration: RENEW_SECONDS }).catch(() => {});
   const renewing = setInterval(renew, RENEW_INTERVAL_MS);
   const listeners = [screen.onData((text) => shell.type(text).catch(fail)), screen.onResize(() => shell.resize(size()).catch(fail))];
