@@ -54,6 +54,7 @@ def grown(archive, directory, mib):
     return directory
 
 
+@pytest.mark.timeout(1800)
 def test_python_starts_on_a_little_of_its_image_and_sooner_the_second_time(far, s3, target, soak, tmp_path):
     def start_python(image):
         restart_with_empty_cache(far)
