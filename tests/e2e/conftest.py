@@ -117,10 +117,16 @@ def alone(server):
 @pytest.fixture(autouse=True)
 def leaves_nothing_behind(server):
     """Once a test's sandboxes are killed, no process, mount, device, namespace or file of theirs remains."""
-    server.drop_spares()
-    wait_until(lambda: not server.slots())
-    server.settle()
-    before = server.footprint()
+
+    def footprint_without_vms():
+        server.drop_spares()
+        wait_until(lambda: not server.slots())
+        server.settle()
+        # A worker that a reload has replaced may start its spares even now, and then stops them.
+        held = server.footprint()
+        return not held.keys() & {"vms", "slots", "namespaces", "cgroups"} and held
+
+    before = wait_until(footprint_without_vms, server.footprint)
     yield
     server.kill_all()
     wait_until(lambda: server.footprint() == before, lambda: f"{before} became {server.footprint()}")
