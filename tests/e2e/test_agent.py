@@ -35,6 +35,7 @@ def test_output_streams_while_the_command_runs(sandbox):
     assert (failure.value.exit_code, failure.value.stderr) == (3, "sécond\n")
 
 
+@pytest.mark.heavy
 def test_long_output_arrives_whole(sandbox):
     assert run(sandbox, "seq 30000").split() == [str(number) for number in range(1, 30001)]
 

@@ -38,6 +38,7 @@ def fetch(address):
         return reply.read()
 
 
+@pytest.mark.heavy
 def test_with_docker_runs_a_command_and_passes_on_its_status(server, docker):
     env = docker.env | {"DOCKER_CONTEXT": "elsewhere", "DOCKER_TLS_VERIFY": "1"}
     result = server.try_cli(

@@ -28,6 +28,7 @@ def summary(changes):
     return {change.path: " ".join([change.change, change.type, *change.aspects]) for change in changes}
 
 
+@pytest.mark.heavy
 def test_a_diff_finds_every_kind_of_change_and_runs_nothing(server, probe, tmp_path):
     image = layout(tmp_path / "graded", [tools_layer(probe), FILES], config={"WorkingDir": "/made"})
     sandbox = server.create(server.cli("pull", f"oci:{image}"))

@@ -23,6 +23,7 @@ def kinds(record):
     return [event["kind"] for event in record["events"] if event["kind"] != "captured"]
 
 
+@pytest.mark.heavy
 def test_a_record_has_all_that_happened_and_outlasts_its_sandbox(server):
     client = server.client
     job = {"job": os.urandom(4).hex()}

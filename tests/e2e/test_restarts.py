@@ -14,6 +14,7 @@ from harness import CAN_RESEND, SERVERS, fork, hold, run, wait_until
 pytestmark = pytest.mark.one_node
 
 
+@pytest.mark.heavy
 def test_a_shutdown_keeps_running_and_paused_sandboxes_and_snapshots(server, sandbox):
     hold(sandbox)
     run(sandbox, "probe ask snapshot")
