@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from e2b import Sandbox
+from e2b import CommandExitException, Sandbox
 from harness import run, wait_until
 from images import tools_layer
 from test_ingress import fetch
@@ -40,6 +40,18 @@ def test_an_engine_that_is_installed_later_gets_its_data_on_ext4_and_exports_omi
     server.cli("snapshot", "export", snapshot, f"oci:{tmp_path}/out:one")
     subprocess.run(["umoci", "unpack", "--image", f"{tmp_path}/out:one", tmp_path / "bundle"], check=True)
     assert list((tmp_path / "bundle/rootfs/var/lib/docker").iterdir()) == []
+
+
+@pytest.mark.slow
+def test_while_the_engine_starts_info_and_version_fail_and_other_commands_wait(server, target):
+    sandbox = Sandbox.create(server.cli("pull", f"docker-archive:{target}/docker.tar"), timeout=3600)
+    run(sandbox, r"printf '#!/bin/sh\nsleep 9999\n' > $(command -v dockerd)", user="root")
+    waiting = sandbox.commands.run("docker ps", background=True, timeout=0)
+    waiting.disconnect()
+    for command in "info", "version":
+        with pytest.raises(CommandExitException, match="dockerd is still starting"):
+            run(sandbox, f"docker {command} >&2", timeout=0)
+    assert waiting.pid in [process.pid for process in sandbox.commands.list()]
 
 
 @pytest.mark.slow

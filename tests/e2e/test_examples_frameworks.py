@@ -1,5 +1,6 @@
 """Harbor and Inspect as they are published, on the tasks in examples/. `make examples` installs them."""
 
+import functools
 import json
 import os
 import re
@@ -15,6 +16,15 @@ from projects import project
 pytestmark = [pytest.mark.slow, pytest.mark.vmm_neutral, pytest.mark.timeout(3600)]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+# Inspect gives `docker info` 10 seconds. An emulated guest can need more than that just to run Docker's CLI.
+LONGER_TIMEOUTS = """
+from e2b.sandbox_async.commands.command import Commands
+
+def run(*arguments, timeout=60, run=Commands.run, **options):
+    return run(*arguments, timeout=timeout and 10 * timeout, **options)
+
+Commands.run = run
+"""
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +40,10 @@ def programs(server, world, target, tmp_path_factory):
 
 @pytest.fixture
 def execute(programs, server, tmp_path):
-    def execute(program, *arguments, key=server.key):
+    def execute(program, *arguments, key=server.key, **variables):
         # Inspect sends no telemetry unless a variable tells it to.
         env = {"PATH": os.defpath, "HOME": str(tmp_path), "HARBOR_TELEMETRY": "0", **server.e2b_environment()}
-        env["E2B_API_KEY"] = key
+        env |= {"E2B_API_KEY": key, **variables}
         result = subprocess.run(
             [programs / program, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True
         )
@@ -69,7 +79,7 @@ def test_harbor_at_four_times_the_capacity_finishes_every_trial(server, execute,
 
 @pytest.fixture
 def rehearse(execute):
-    return lambda task, command: execute("python", EXAMPLES / "inspect/rehearse.py", task, command)
+    return functools.partial(execute, "python", EXAMPLES / "inspect/rehearse.py")
 
 
 def test_inspect_scores_a_task_with_a_dockerfile(rehearse):
@@ -77,7 +87,10 @@ def test_inspect_scores_a_task_with_a_dockerfile(rehearse):
     assert rehearse("count_requests", "grep -c 200 access.log") == "answer: 3\naccuracy: 0.0\n"
 
 
-def test_inspect_runs_two_compose_services(rehearse):
+def test_inspect_runs_two_compose_services(server, rehearse, tmp_path):
+    if server.api("GET", "/aenv/v1/info").json["emulated"]:
+        (tmp_path / "sitecustomize.py").write_text(LONGER_TIMEOUTS)
+        rehearse = functools.partial(rehearse, PYTHONPATH=str(tmp_path))
     fetched = rehearse("fetch_token", "wget -q -O - http://web/token")
     assert re.fullmatch(r"answer: [0-9a-f]{32}\naccuracy: 1.0\n", fetched)
     # The token is in the other container.
