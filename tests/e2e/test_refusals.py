@@ -81,10 +81,11 @@ def test_other_requests(server):
 
 
 @pytest.mark.usefixtures("tidied")
-def test_schemathesis_finds_no_500_and_no_reply_that_the_document_lacks(server, sandbox, tmp_path):
+def test_schemathesis_finds_no_500_and_no_reply_that_the_document_lacks(server, sandbox, soak, tmp_path):
     paths = server.api("GET", "/openapi.json", key="").json["paths"]
     assert {"/v2/sandboxes", "/sandboxes/{id}/network", "/aenv/v1/pulls"} < set(paths)
-    options = "--checks no_500,response_schema_conformance,content_type_conformance --phases coverage,fuzzing"
+    options = "--checks no_500,response_schema_conformance,content_type_conformance"
+    options += " --phases coverage,fuzzing" if soak else " --phases coverage"
     options += " --mode all --max-examples 10 --seed 1 --generation-database none --suppress-health-check all"
     # After an earlier test's reindex, `store forget` waits 15 seconds for other servers.
     options += " --request-timeout 120"

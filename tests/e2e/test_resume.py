@@ -73,6 +73,7 @@ def test_every_page_of_a_resumed_guest_is_its_captures(keeping):
     assert run(sandbox, "probe ask notes") == "0 1 2"
 
 
+@pytest.mark.heavy
 def test_a_kept_vm_loses_its_connections_takes_new_rules_and_may_die(keeping, world):
     sandbox = Sandbox.create("tools", timeout=3600)
     hold(sandbox)

@@ -55,6 +55,7 @@ def grown(archive, directory, mib):
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.slow
 def test_python_starts_on_a_little_of_its_image_and_sooner_the_second_time(far, s3, target, soak, tmp_path):
     def start_python(image):
         restart_with_empty_cache(far)
@@ -109,6 +110,7 @@ def test_images_of_ten_times_the_cache_run_at_once_within_its_bound(far, probe, 
     assert checksums == list(images.values()) and 7 * MIB < max(sizes) <= 8 * MIB
 
 
+@pytest.mark.slow
 def test_no_damaged_read_reaches_a_guest(far, s3, probe, tmp_path):
     image, checksum = pull_noise(far, probe, tmp_path / "damaged", 8)
     far.settle()

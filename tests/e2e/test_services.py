@@ -282,6 +282,7 @@ def test_a_service_that_is_removed_during_a_pause_leaves_nothing_after_it(server
     assert not [change for change in changes if change.path.startswith("/done")]
 
 
+@pytest.mark.heavy
 def test_images_and_directories_join_a_running_sandbox(server, sandbox, tmp_path):
     image = layout(tmp_path / "image", [layer(entry("a", b"1"), entry("b", b"2")), layer(entry(".wh.b"))])
     (tmp_path / "my tests").mkdir()

@@ -119,6 +119,7 @@ def test_forks_draw_different_random_bytes(sandbox):
     assert len(set(draws)) == 4
 
 
+@pytest.mark.heavy
 def test_a_snapshot_stores_only_what_changed(server, sandbox, soak):
     mib = 100 if soak else 32
 
