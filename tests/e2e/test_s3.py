@@ -56,7 +56,7 @@ def grown(archive, directory, mib):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.slow
-def test_python_starts_on_a_little_of_its_image_and_sooner_the_second_time(far, s3, target, soak, tmp_path):
+def test_python_starts_on_a_little_of_its_image_and_sooner_the_second_time(far, s3, target, tmp_path):
     def start_python(image):
         restart_with_empty_cache(far)
         # So that what is counted is the image's, and not the blank's.
@@ -70,7 +70,7 @@ def test_python_starts_on_a_little_of_its_image_and_sooner_the_second_time(far, 
         return sum(exchange.size for exchange in s3.seen("GET", "/layers/")), waits
 
     base = target / "base.tar"
-    for name, archive in {"base": base, **({"huge": grown(base, tmp_path, 3072)} if soak else {})}.items():
+    for name, archive in {"base": base, "huge": grown(base, tmp_path, 3072)}.items():
         far.cli("pull", f"docker-archive:{archive}", "--name", name)
         far.settle()
         assert len(s3.seen("PUT", "partNumber")) > 1, "it went up in parts"
