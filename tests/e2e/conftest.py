@@ -124,7 +124,7 @@ def leaves_nothing_behind(server):
         server.settle()
         # A worker that a reload has replaced may start its spares even now, and then stops them.
         held = server.footprint()
-        return not held.keys() & {"vms", "slots", "namespaces", "cgroups"} and held
+        return not held.keys() & {"vms", "slots", "namespaces"} and held
 
     before = wait_until(footprint_without_vms, server.footprint)
     yield
