@@ -79,6 +79,15 @@ def fork(sandbox, count=1):
 
 
 @contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
 def filled(directory, but=0):
     """Leaves its filesystem this many bytes."""
     filler = directory / "filler"

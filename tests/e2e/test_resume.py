@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 from e2b import Sandbox
-from harness import hold, run, start, wait_until
+from harness import hold, run, start, stopped, wait_until
 from world import ONE, PORT
 
 pytestmark = pytest.mark.one_node
-MIB = 1 << 20
+PAGE, MIB = 1 << 12, 1 << 20
 # A balloon would change free pages behind a capture's back.
 FLAGS = "--keep-paused", "60s", "--memory-return", "false"
 
@@ -42,19 +42,30 @@ def pause_and_lose_the_vmm(server, sandbox):
 
 
 def pages_unlike_the_capture(server, sandbox):
-    """The offset of each MiB in which a kept VM's memory differs from what its pause has stored."""
+    """The address of each page in which a kept VM's memory differs from what its pause has stored."""
     process, inode = Path(f"/proc/{vmm(server, sandbox)}"), file_of(server, sandbox, "memory").name
     (mapping,) = (line for line in (process / "maps").read_text().splitlines() if line.split()[4] == inode)
     first, end = (int(address, 16) for address in mapping.split()[0].split("-"))
     with (
+        # On a slow host the reading could outlast the minute after which the server ends a kept VM.
+        stopped(server.workers()[-1]),
         (process / "mem").open("rb", 0) as memory,
         file_of(server, sandbox, "changes").open("rb", 0) as stored,
     ):
         assert end - first == os.fstat(stored.fileno()).st_size
         memory.seek(first)
-        return [offset for offset in range(0, end - first, MIB) if memory.read(MIB) != stored.read(MIB)]
+        pages = []
+        for offset in range(0, end - first, MIB):
+            live, saved = memory.read(MIB), stored.read(MIB)
+            assert len(live) == len(saved) == MIB, "a read was cut short"
+            if live != saved:
+                pages += [
+                    offset + at for at in range(0, MIB, PAGE) if live[at : at + PAGE] != saved[at : at + PAGE]
+                ]
+        return pages
 
 
+@pytest.mark.heavy
 def test_every_page_of_a_resumed_guest_is_its_captures(keeping):
     sandbox = Sandbox.connect(keeping.cli("start", "-d", "tools", "--memory", "192"))
     hold(sandbox)

@@ -1,8 +1,6 @@
 """Servers that share a store, and what a collection takes besides deleted records."""
 
-import contextlib
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -14,7 +12,7 @@ import overlaybd
 import pytest
 import registry
 from e2b import Sandbox
-from harness import Server, edit, hold, run, wait_until
+from harness import Server, edit, hold, run, stopped, wait_until
 from images import entry, layer, layout, pull_noise
 
 pytestmark = [pytest.mark.vmm_neutral, pytest.mark.one_node]
@@ -221,15 +219,6 @@ def test_a_kill_during_a_blanks_boot_leaks_no_vm_and_wastes_no_boot(start, tools
             sandbox.kill()
         assert resuming.result().status == 404
     wait_until(lambda: not booting() and blank.exists(), lambda: f"{booting()} still runs, or made no blank")
-
-
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 @pytest.mark.parametrize("is_silent", [True, pytest.param(False, marks=pytest.mark.slow)])
