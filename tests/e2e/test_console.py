@@ -9,7 +9,7 @@ import pytest
 import stacks
 from console import HOSTILE, answer, button, card, check_layout, figure, go, listed, row_of, sign_in, visit
 from e2b import Template
-from harness import fork, run, start, wait_until
+from harness import fork, run, start, stopped, wait_until
 from playwright.sync_api import expect
 from projects import project
 
@@ -185,11 +185,8 @@ def test_the_overview_shows_what_happened_before_it_was_opened(server, page, san
     expect(lost := card(page, "Totals").locator(".lost")).to_be_visible()
     expect(page.get_by_text("Not yet in the store")).to_be_visible()
     check_layout(page, "overview")
-    os.kill(storage := server.processes()["volume-server"], signal.SIGSTOP)
-    try:
+    with stopped(server.processes()["volume-server"]):
         expect(card(page, "Cache and store")).to_contain_text("storage daemon does not answer")
-    finally:
-        os.kill(storage, signal.SIGCONT)
     lost.click()
     expect(listed(page).first).to_have_text(sandbox.sandbox_id)
 

@@ -16,7 +16,7 @@ from projects import project
 pytestmark = [pytest.mark.slow, pytest.mark.vmm_neutral, pytest.mark.timeout(3600)]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-# Inspect gives `docker info` 10 seconds. An emulated guest can need more than that just to run Docker's CLI.
+# Inspect gives `docker info` 10 seconds. An emulated guest can need more while its engine starts.
 LONGER_TIMEOUTS = """
 from e2b.sandbox_async.commands.command import Commands
 

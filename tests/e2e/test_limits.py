@@ -1,17 +1,15 @@
 """Quotas, and the limits on what a client may ask."""
 
 import json
-import os
 import resource
 import select
-import signal
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from harness import wait_until
+from harness import stopped, wait_until
 from projects import project
 
 pytestmark = pytest.mark.vmm_neutral
@@ -121,12 +119,9 @@ def test_requests_do_not_pile_up_on_one_sandbox_without_end(server, sandbox):
     vmm, answers = server.processes()[sandbox.sandbox_id], select.poll()
     with ExitStack() as stack:
         # A pause cannot end while its VMM stands still, so all that follows it waits.
-        os.kill(vmm, signal.SIGSTOP)
-        try:
+        with stopped(vmm):
             waiting = [post("pause") for _ in range(1003)]
             wait_until(lambda: len(answers.poll(0)) >= 2)
-        finally:
-            os.kill(vmm, signal.SIGCONT)
         replies = [connection.makefile().read() for connection in waiting]
     statuses = Counter(reply.split()[1] for reply in replies)
     # The server's own periodic commands, such as measuring the sandbox, may take a few of the places.
