@@ -122,7 +122,7 @@ def leaves_nothing_behind(server):
         server.drop_spares()
         wait_until(lambda: not server.slots())
         server.settle()
-        # A worker that a reload has replaced may start its spares even now, and then stops them.
+        # A worker that a reload has replaced finishes the spare that it is starting, and then stops it.
         held = server.footprint()
         return not held.keys() & {"vms", "slots", "namespaces"} and held
 

@@ -167,6 +167,41 @@ def test_a_shell_that_is_closed_while_it_starts_does_not_stay(page, sandbox):
     wait_until(lambda: not sandbox.commands.list())
 
 
+def test_a_shell_is_ended_however_it_is_left(page, sandbox):
+    def open_shell():
+        button(page, "Open a shell").click()
+        expect(page.locator(".screen > div:not(.dimmed) .xterm")).to_be_visible()
+        assert len(sandbox.commands.list()) == 1
+
+    def expect_no_shell():
+        # The page's routes are served only while Playwright waits.
+        wait_until(lambda: page.wait_for_timeout(100) or not sandbox.commands.list())
+
+    go(page, f"#/sandboxes/{sandbox.sandbox_id}")
+    # The request that kills it is lost.
+    open_shell()
+    page.route("**/process.Process/SendSignal", lambda it: it.abort(), times=1)
+    button(page, "Close the shell").click()
+    expect_no_shell()
+
+    # It is closed while its connection is broken.
+    open_shell()
+    page.route(calls := re.compile(r"/process\.Process/(SendInput|Connect)"), lambda it: it.abort())
+    page.keyboard.type("x")
+    expect(card(page, "Terminal").get_by_role("status")).to_contain_text("Not connected")
+    button(page, "Close the shell").click()
+    expect_no_shell()
+    page.unroute(calls)
+
+    open_shell()
+    page.reload()
+    expect_no_shell()
+
+    open_shell()
+    button(page, "Sign out").click()
+    expect_no_shell()
+
+
 def test_a_page_says_when_it_is_out_of_date(server, page, sandbox):
     go(page, f"#/sandboxes?search={sandbox.sandbox_id}")
     expect(state := page.locator("tbody .state")).to_have_text("running")

@@ -1,6 +1,6 @@
 // A shell in a sandbox, through its agent's Connect protocol. These requests carry the sandbox's token, and not the key.
 
-import { get, path, send } from "./api.js";
+import { get, path, send, unless } from "./api.js";
 
 const END_OF_STREAM = 2;
 const MAX_MESSAGE = 16 << 20;
@@ -41,32 +41,41 @@ async function* events(response) {
   }
 }
 
-/**
- * Connects to the shell that has this tag, and starts it if the sandbox has none.
- * @param {string} id @param {string} tag @param {{cols: number, rows: number}} size @param {AbortSignal} signal
- */
-export async function openShell(id, tag, size, signal) {
+/** The calls that address the process with this tag. @param {string} id @param {string} tag @param {AbortSignal} [signal] */
+async function callsTo(id, tag, signal) {
   /** @type {{envdAccessToken: string}} */
   const { envdAccessToken } = await get(path`/sandboxes/${id}`, signal);
-  const process = { tag };
   /** @param {string} method @param {string} type @param {BodyInit} body @param {RequestInit} options */
   function rpc(method, type, body, options) {
     const headers = { "E2b-Sandbox-Id": id, "X-Access-Token": envdAccessToken, "Content-Type": type };
     return send(`/process.Process/${method}`, { method: "POST", headers, body, ...options });
   }
   /** @param {string} method @param {object} fields @param {RequestInit} [options] */
-  const tell = (method, fields, options = { signal }) => rpc(method, "application/json", JSON.stringify({ process, ...fields }), options);
+  const tell = (method, fields, options = { signal }) => rpc(method, "application/json", JSON.stringify({ process: { tag }, ...fields }), options);
   /** @param {string} method @param {object} request */
   async function follow(method, request) {
     const stream = events(await rpc(method, "application/connect+json", frame(request), { signal }));
     await stream.next();
     return stream;
   }
+  const kill = () => unless(404, tell("SendSignal", { signal: "SIGNAL_SIGKILL" }, { keepalive: true }));
+  return { tell, follow, kill };
+}
+
+/** @param {string} id @param {string} tag */
+export const killShell = async (id, tag) => (await callsTo(id, tag)).kill();
+
+/**
+ * Connects to the shell that has this tag, and starts it if the sandbox has none.
+ * @param {string} id @param {string} tag @param {{cols: number, rows: number}} size @param {AbortSignal} signal
+ */
+export async function openShell(id, tag, size, signal) {
+  const { tell, follow, kill } = await callsTo(id, tag, signal);
   let wasRunning = true;
-  const stream = await follow("Connect", { process }).catch((error) => {
+  const stream = await follow("Connect", { process: { tag } }).catch((error) => {
     if (!(error instanceof NoSuchProcess)) throw error;
     wasRunning = false;
-    return follow("Start", { ...process, process: { cmd: "/bin/bash", args: ["-l"], envs: { TERM: "xterm-256color" } }, pty: { size } });
+    return follow("Start", { tag, process: { cmd: "/bin/bash", args: ["-l"], envs: { TERM: "xterm-256color" } }, pty: { size } });
   });
 
   let typed = "";
@@ -89,6 +98,6 @@ export async function openShell(id, tag, size, signal) {
     },
     /** @param {{cols: number, rows: number}} size */
     resize: (size) => tell("Update", { pty: { size } }),
-    kill: () => tell("SendSignal", { signal: "SIGNAL_SIGKILL" }, { keepalive: true }),
+    kill,
   };
 }

@@ -5,15 +5,17 @@ import { call, get, messageOf, path } from "./api.js";
 import { Button } from "./feedback.js";
 import { html } from "./html.js";
 import { refreshAll } from "./poll.js";
-import { openShell } from "./shell.js";
+import { killShell, openShell } from "./shell.js";
 import { quiet } from "./widgets.js";
 
 const RENEW_INTERVAL_MS = 30_000;
 /** While a shell is open, the deadline is kept about this far away. A browser may run a hidden tab's timers a minute late. */
 const RENEW_SECONDS = 300;
 const RETRY_MS = 2000;
+const MAX_KILL_TRIES = 30;
 
 /** @typedef {import("@xterm/xterm").Terminal} Screen */
+/** @typedef {Awaited<ReturnType<typeof openShell>>} Shell */
 
 /** xterm.js is most of the console's weight, and few visits need it. @param {HTMLElement} place */
 async function newScreen(place) {
@@ -30,49 +32,64 @@ async function newScreen(place) {
   return screen;
 }
 
-/** A shell that has been cut off, as by a pause, cannot be ended. Its tag is stored, so that the next session finds it. @param {string} id */
+/** A shell that cannot be ended, as in a paused sandbox, has its tag stored, so that the next session finds it. @param {string} id */
 const cutOffKey = (id) => `shell in ${id}`;
 
+const beforeRetry = () => new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+
+/** This comes before any call to the agent, which would resume a sandbox that has auto-resume. @param {string} id @param {AbortSignal} [signal] */
+const stateOf = async (id, signal) => /** @type {Sandbox} */ (await get(path`/aenv/v1/sandboxes/${id}`, signal)).state;
+
 /**
- * Joins the screen to the shell. It returns when the shell has ended, and fails when the connection does.
- * @param {string} id @param {string} tag @param {Screen} screen @param {AbortSignal} leaving @param {() => void} connected
+ * Joins the screen to the shell. It returns when the shell has ended, and fails when the connection does or the user leaves.
+ * @param {string} id @param {string} tag @param {Screen} screen @param {AbortSignal} leaving @param {(shell: Shell) => void} connected
  */
 async function attach(id, tag, screen, leaving, connected) {
   const broken = new AbortController();
+  const fail = () => broken.abort();
   const size = () => ({ cols: screen.cols, rows: screen.rows });
-  // Leaving does not interrupt this, because the shell could start all the same, and nothing would end it.
+  // Leaving does not interrupt this, because the shell could start all the same, after it has been told to end.
   const shell = await openShell(id, tag, size(), broken.signal);
   // A shell drops the line that is being typed when its size changes, so this comes first.
   if (shell.wasRunning) await shell.resize(size());
-  const fail = () => broken.abort();
-  const kill = () => shell.kill().catch(() => {});
+  connected(shell);
   if (leaving.aborted) {
-    await kill().then(fail);
+    fail();
     throw leaving.reason;
   }
   leaving.onabort = fail;
   const renew = () => call("POST", path`/sandboxes/${id}/refreshes`, { duration: RENEW_SECONDS }).catch(() => {});
   const renewing = setInterval(renew, RENEW_INTERVAL_MS);
   const listeners = [screen.onData((text) => shell.type(text).catch(fail)), screen.onResize(() => shell.resize(size()).catch(fail))];
-  addEventListener("pagehide", kill);
   if (shell.wasRunning) screen.write("\r\n[Connected to the same shell again.]\r\n");
   renew().then(refreshAll);
   screen.options.disableStdin = false;
-  localStorage.removeItem(cutOffKey(id));
-  connected();
   try {
     // Each piece is drawn before the next is read, so a flood waits in the sandbox.
     for await (const piece of shell.output()) await new Promise((drawn) => screen.write(piece, () => drawn(null)));
-  } catch (error) {
-    if (!leaving.aborted) localStorage.setItem(cutOffKey(id), tag);
-    throw error;
   } finally {
-    if (leaving.aborted) kill();
-    else screen.options.disableStdin = true;
-    removeEventListener("pagehide", kill);
+    if (!leaving.aborted) screen.options.disableStdin = true;
     clearInterval(renewing);
     listeners.forEach((listener) => listener.dispose());
   }
+}
+
+/**
+ * Ends the shell, or else stores its tag. One that was `connected` needs no key for that, so it ends at a sign-out too.
+ * @param {string} id @param {string} tag @param {Shell | null} connected
+ */
+async function end(id, tag, connected) {
+  for (let tries = 0; tries < MAX_KILL_TRIES; tries++) {
+    try {
+      if (connected && tries === 0) return await connected.kill();
+      const state = await stateOf(id);
+      if (state === "paused") break;
+      return state === "ended" ? null : await killShell(id, tag);
+    } catch {
+      await beforeRetry();
+    }
+  }
+  localStorage.setItem(cutOffKey(id), tag);
 }
 
 /** @param {{id: string, close: () => void}} props */
@@ -83,24 +100,36 @@ function Session({ id, close }) {
   useEffect(() => {
     const leaving = new AbortController();
     const tag = localStorage.getItem(cutOffKey(id)) ?? `console-${crypto.getRandomValues(new Uint32Array(2)).join("")}`;
+    localStorage.removeItem(cutOffKey(id));
+    let connected = /** @type {Shell | null} */ (null);
+    /** @param {Shell} shell */
+    function connect(shell) {
+      connected = shell;
+      setTrouble("");
+    }
     /** @param {Screen} screen */
     async function run(screen) {
       while (!leaving.signal.aborted) {
         try {
-          // A call to the agent would resume a sandbox that has auto-resume.
-          const { state } = /** @type {Sandbox} */ (await get(path`/aenv/v1/sandboxes/${id}`, leaving.signal));
+          const state = await stateOf(id, leaving.signal);
           if (state === "ended") return setTrouble("The sandbox has ended.");
           if (state === "paused") setTrouble("The sandbox is paused. This shell goes on when you resume it.");
-          else return await attach(id, tag, screen, leaving.signal, () => setTrouble("")).then(close);
+          else return await attach(id, tag, screen, leaving.signal, connect).then(close);
         } catch (error) {
+          if (leaving.signal.aborted) break;
+          connected = null;
           setTrouble(`Not connected. ${messageOf(error)} Trying again…`);
           refreshAll();
         }
-        await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+        await beforeRetry();
       }
+      await end(id, tag, connected);
     }
+    // A page that is going away has time for one request at most.
+    const hide = () => (connected ? connected.kill().catch(() => {}) : localStorage.setItem(cutOffKey(id), tag));
+    addEventListener("pagehide", hide);
     const opening = newScreen(/** @type {HTMLElement} */ (place.current));
-    opening.then(run, (error) => setTrouble(messageOf(error)));
+    opening.then(run, (error) => setTrouble(messageOf(error))).finally(() => removeEventListener("pagehide", hide));
     return () => {
       leaving.abort();
       opening.then((screen) => screen.dispose());

@@ -31,11 +31,12 @@ pub async fn maintain(machines: Arc<Machines>, closing: CancellationToken) {
         while let Some(demand) = closing.run_until_cancelled(timeout(MAX_IDLE, pools.demand())).await {
             match demand {
                 Ok(start_time) => {
-                    sleep((REFILL_DELAY_FACTOR * start_time).clamp(MIN_REFILL_DELAY, MAX_REFILL_DELAY)).await
+                    let delay = (REFILL_DELAY_FACTOR * start_time).clamp(MIN_REFILL_DELAY, MAX_REFILL_DELAY);
+                    closing.run_until_cancelled(sleep(delay)).await;
                 }
                 Err(_) => pools.empty().await,
             }
-            refill(&machines).await;
+            refill(&machines, &closing).await;
         }
         pools.empty_now().await;
     };
@@ -52,11 +53,12 @@ pub async fn maintain(machines: Arc<Machines>, closing: CancellationToken) {
     tokio::join!(refilling, caching, closing.run_until_cancelled(machines.base_snapshots().keep_trimming()));
 }
 
-async fn refill(machines: &Machines) {
+async fn refill(machines: &Machines, closing: &CancellationToken) {
     let pools = machines.pools();
+    let may_add = || !closing.is_cancelled() && !machines.budget().is_tight();
     let _refilling = pools.begin_refill().await;
     // VMs come first, because each uses up a pooled VMM.
-    while !machines.budget().is_tight()
+    while may_add()
         && let Some((manifest, mounted)) = pools.due_vm()
     {
         let started = start_pooled_vm(machines, mounted).await;
@@ -64,7 +66,7 @@ async fn refill(machines: &Machines) {
         pools.add_vm(manifest, machine);
     }
     pools.trim().await;
-    while !machines.budget().is_tight()
+    while may_add()
         && let Some(size) = pools.due_vmm()
     {
         match machines.spawn_for_pool(size).await {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use axum::serve::Listener;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::{ReadHalf, WriteHalf};
 use tokio::net::{UnixListener, UnixStream};
 
@@ -84,7 +84,7 @@ fn is_poller(client: &UnixStream) -> bool {
 
 async fn refuse(mut client: UnixStream, reason: String) -> io::Result<()> {
     // Go's HTTP client treats a response that arrives before its request as an error.
-    client.readable().await?;
+    client.read_u8().await?;
     let head = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-type: text/plain";
     let response = format!("{head}\r\ncontent-length: {}\r\n\r\n{reason}", reason.len());
     client.write_all(response.as_bytes()).await?;
