@@ -77,6 +77,7 @@ def crash(server):
 
 
 @pytest.mark.one_node
+@pytest.mark.long
 def test_aenv_build_rides_out_reloads_a_crash_and_a_stop(server, gate, tmp_path):
     (tmp_path / "file").write_text("copied")
     (tmp_path / "Dockerfile").write_text(f"FROM tools\nRUN probe random | tee /n\nRUN {GATE}\nCOPY file /\n")
@@ -343,6 +344,7 @@ def test_a_project_without_a_quota_leaves_room_on_the_disk_for_others(server, to
 
 
 @pytest.mark.one_node
+@pytest.mark.long
 def test_a_build_waits_for_a_store_that_is_away(server, s3, tools, tmp_path):
     far = Server(server.program, tmp_path, server.vmm, server.disk_export, minio.environment(s3, "builds"))
     try:

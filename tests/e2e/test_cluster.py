@@ -103,6 +103,7 @@ def test_sandboxes_on_any_nodes_share_a_volume_that_outlasts_one_of_them(trio):
     heir.cli("volume", "delete", "shared", env={"AENV_URL": heir.url, "AENV_API_KEY": heir.key})
 
 
+@pytest.mark.long
 def test_services_and_a_mount_move_with_their_sandbox(trio, tmp_path):
     sandbox = stacks.start(trio, tmp_path, stacks.TALKING)
     trio.cli("mount", sandbox.sandbox_id, "tools:/kit")
@@ -321,6 +322,7 @@ def test_a_call_that_cannot_be_passed_on_ends(trio):
     assert witness.health(entry) == 204
 
 
+@pytest.mark.long
 def test_an_outage_of_postgresql_ends_no_sandbox(trio):
     running, paused = Witness(trio), Witness(trio)
     paused.sandbox.pause()

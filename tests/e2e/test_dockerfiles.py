@@ -157,6 +157,7 @@ def test_a_secret_reaches_only_its_command_and_an_offline_step_reaches_nothing(s
     assert secret.encode() not in stored and base64.b64encode(secret.encode()) not in stored
 
 
+@pytest.mark.long
 def test_a_command_starts_anew_from_the_disk_if_the_memory_does_not_fit(server, tmp_path):
     serve = "echo $(id -un) $PWD $WHO >>starts; exec httpd -f -p 8000"
     write(

@@ -88,6 +88,7 @@ def test_an_ending_is_forgotten_in_its_time(server, sandbox):
     ("stuck", "verb"), [("vmm", "pause"), ("volume-server", "pause"), ("volume-server", "resume")]
 )
 @pytest.mark.one_node
+@pytest.mark.long
 def test_a_sandbox_that_is_stuck_in_a_transition_can_be_deleted(server, sandbox, stuck, verb):
     path = f"/sandboxes/{sandbox.sandbox_id}"
     sandbox.pause()

@@ -71,6 +71,7 @@ def test_each_change_is_listed_and_sent_with_a_signature(server, team, sites):
     assert [event["type"] for event in wait_until(sites.posted)] == TYPES[-1:]
 
 
+@pytest.mark.long
 def test_an_event_is_sent_until_it_is_taken_even_across_a_crash(server, team, sites):
     route = f"/events/webhooks/{add_webhook(team, events=TYPES[:1]).json['id']}"
     sites.statuses.append(500)

@@ -71,6 +71,7 @@ def test_work_in_the_background_is_never_put_to_sleep(server, world):
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_a_sandbox_sleeps_until_its_next_timer_which_counts_the_time_of_the_sleep(server):
     """The timer is on the second CPU, which nothing else wakes."""
     sandbox = Sandbox.connect(server.cli("start", "-d", "tools", "--cpu=2"), timeout=3600)

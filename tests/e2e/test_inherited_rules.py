@@ -52,6 +52,7 @@ def test_a_template_that_is_built_on_a_snapshot_has_its_rules(server, tmp_path):
     assert (reaches(heir), is_private(server, heir)) == ([], True)
 
 
+@pytest.mark.long
 def test_each_stage_of_a_build_runs_under_the_rules_of_its_own_base(server, sandbox, tmp_path):
     sandbox.update_network({"allow_out": [ONE], "deny_out": [ALL_TRAFFIC]})
     sandbox.create_snapshot(name="restricted")

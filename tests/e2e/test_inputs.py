@@ -177,6 +177,7 @@ def copies_of(server, paused, count):
 
 
 @pytest.mark.one_node
+@pytest.mark.long
 def test_wrong_signatures_wait_for_each_other_and_hold_up_no_key(server):
     sandbox = server.create("tools", lifecycle={"on_timeout": "pause", "auto_resume": True})
     sandbox.files.write("/file", "signed")

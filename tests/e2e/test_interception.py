@@ -148,6 +148,7 @@ def test_secrets_belong_to_their_project_and_no_reply_has_a_value(server, sites,
 
 
 @pytest.mark.one_node
+@pytest.mark.long
 def test_names_and_secrets_work_while_the_server_is_down_and_no_file_has_the_secret(server, sites, secret):
     sandbox = server.create(
         "web", network=ONLY_API | rules(Authorization="${e2b.secrets.model-key}", Literal=KEY)

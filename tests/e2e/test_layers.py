@@ -79,6 +79,7 @@ def test_a_sandbox_cannot_prepare_for_a_later_layer_nor_move_one_aside(server, t
 
 @pytest.mark.vmm_neutral
 @pytest.mark.one_node
+@pytest.mark.long
 def test_a_template_with_the_same_layers_becomes_warm_on_its_own(server, tmp_path):
     def has_standby():
         assert run(sandbox := create(server, "tools", kit), "cat /kit") == "here"

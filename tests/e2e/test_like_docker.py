@@ -80,6 +80,7 @@ def test_commands(server, judge, context, kind):
 
 
 @pytest.mark.parametrize("kind", [slow_unless_quick(kind, kind) for kind in commands.KINDS])
+@pytest.mark.long
 def test_commands_through_dockers_api(docker, judge, context, kind):
     assert_same(judge.of_commands(commands.KINDS[kind]), run_commands(docker, commands.KINDS[kind]))
 

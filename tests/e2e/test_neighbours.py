@@ -39,6 +39,7 @@ def stuck_creates(server, snapshot, count):
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.long
 def test_starts_that_wait_for_a_frozen_guest_hold_up_no_resume_and_no_reload(server, sandbox):
     hold(sandbox)
     sandbox.pause()
@@ -51,6 +52,7 @@ def test_starts_that_wait_for_a_frozen_guest_hold_up_no_resume_and_no_reload(ser
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_a_guest_that_outgrows_the_host_is_delayed_and_breaks_no_call(server, sandbox):
     idle, hog = server.create("tools"), server.create("tools")
     with leaving_free(server, 100, at_least=160):

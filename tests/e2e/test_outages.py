@@ -169,6 +169,7 @@ def test_a_volume_server_takes_over_without_the_store(far, s3, probe, tmp_path):
     assert run(sandbox.connect(), "cat /file") == "kept"
 
 
+@pytest.mark.long
 def test_sandboxes_write_more_than_staging_holds(far):
     def collect():
         return json.loads(far.cli("store", "gc", "--grace", "0"))["keptBytes"]

@@ -267,6 +267,7 @@ def test_an_overlaybd_image_is_read_by_ranges_and_never_stored(server, proxy, pr
 
 
 @pytest.mark.one_node
+@pytest.mark.long
 def test_reads_outlast_ecrs_password_and_follow_its_redirect_once(server, target, probe, tmp_path):
     root, disk = tmp_path / "root", tmp_path / "disk"
     root.mkdir()

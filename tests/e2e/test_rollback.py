@@ -14,6 +14,7 @@ def advance(sandbox, word):
     run(sandbox, f"echo -n {word}, >> /file; probe ask {word}")
 
 
+@pytest.mark.heavy
 def test_a_rollback_restores_memory_and_disk_under_the_same_id_and_tokens(server):
     sandbox = server.create("tools", envs={"OWN": "kept"}, network={"allow_public_traffic": False})
     hold(sandbox)

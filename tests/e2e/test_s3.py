@@ -383,6 +383,7 @@ def test_a_single_nodes_volume_outlasts_its_home(server, s3, tools, tmp_path):
         ]
 
 
+@pytest.mark.long
 def test_changes_to_a_volume_wait_through_an_outage_and_do_not_fail_for_it(far, s3):
     """The catalog takes each change at once, so a later attempt finds its own work done."""
     volume = far.api("POST", "/volumes", {"name": "data"}).json["volumeID"]

@@ -62,6 +62,7 @@ def test_postgresql_is_forked_in_the_middle_of_a_transaction(server, probe, tmp_
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_a_connection_between_services_outlasts_all_that_a_sandbox_can_do(server, tmp_path):
     sandbox = stacks.start(server, tmp_path, TALKING)
     assert count(sandbox) == 1
@@ -209,6 +210,7 @@ def test_a_stack_that_cannot_start_says_why_and_leaves_nothing(server, tmp_path)
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.long
 def test_a_service_that_fails_after_a_start_from_the_disk_holds_up_no_other(server, tmp_path):
     text = """
     services:

@@ -36,6 +36,7 @@ def test_each_start_and_capture_tells_its_phases(server):
 
 
 @pytest.mark.one_node
+@pytest.mark.heavy
 def test_a_spare_takes_the_sandboxs_rules_and_a_dead_one_is_passed_over(server, sandbox, world):
     # A resume asks for spares, and for no standby.
     sandbox.pause()

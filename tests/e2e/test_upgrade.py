@@ -128,7 +128,11 @@ def test_a_sandbox_runs_on_through_an_upgrade_in_place(server, own, earlier, too
 
 
 @pytest.mark.vmm_neutral
-@pytest.mark.parametrize("has_catalog", [True, False], ids=["with its catalog", "by a reindex"])
+@pytest.mark.parametrize(
+    "has_catalog",
+    [True, pytest.param(False, marks=pytest.mark.long)],
+    ids=["with its catalog", "by a reindex"],
+)
 def test_the_earlier_releases_records_open_on_any_host(server, own, tools, has_catalog):
     def has_all(found, wanted):
         """Later releases may add fields."""

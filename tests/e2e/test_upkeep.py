@@ -133,6 +133,7 @@ def test_check_finds_a_record_without_its_root_and_a_collection_writes_that_agai
     store(server, "check")
 
 
+@pytest.mark.long
 def test_a_collection_spares_a_layer_that_is_dated_long_before_its_root_lands(start, s3, tools):
     def delay_documents(request):
         if request.command == "PUT" and any(

@@ -131,6 +131,7 @@ def test_sandboxes_share_a_volume_through_all_that_they_can_do(server, volume):
 
 
 @pytest.mark.vmm_neutral
+@pytest.mark.long
 def test_a_mount_outlasts_the_server_and_its_own_memory(server, volume):
     sandbox = mounting(server)
     script = """cd /mnt/data
