@@ -177,7 +177,13 @@ SIGNALS = [
         for name in ("TERM", "SEGV", "USR1")
     ),
     command("a child's death", "sh -c 'kill -9 $$' & wait $! 2>/dev/null; echo $?"),
-    command("none is blocked or ignored", "grep -E 'Sig(Blk|Ign)' /proc/self/status"),
+    # Signals 32 and 33 are glibc's own, and are left out. `make` starts programs with those two ignored,
+    # and the engine that we compare with would pass that on to its containers.
+    command(
+        "none is blocked or ignored",
+        "grep -E 'Sig(Blk|Ign)' /proc/self/status"
+        " | while read -r name mask; do echo $name $((0x$mask & ~(3 << 31))); done",
+    ),
     command("a broken pipe", "yes | head -1; echo ${PIPESTATUS[@]}"),
     command("timeout", "timeout 1 sleep 100; echo $?"),
     command("a trap", "trap 'echo caught' INT; kill -INT $$; echo after"),
