@@ -6,6 +6,7 @@ import select
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -172,6 +173,31 @@ def test_a_lookup_that_finds_no_resolver_is_answered_by_the_next(server, sandbox
         server.start()
     assert run(sandbox, "touch /stop; until [ -e /stopped ]; do sleep 0.1; done; ls /failed || true") == ""
     assert counter(run(sandbox, "cat /proc/net/snmp"), "Icmp", "InDestUnreachs") == 0, "it was refused"
+
+
+@pytest.mark.one_node
+@pytest.mark.vmm_neutral
+def test_calls_succeed_though_the_egress_process_dies_before_it_answers(server, sandbox):
+    def requests_waiting(pid):
+        listeners = subprocess.check_output(["ss", "-Hxlp"], text=True).splitlines()
+        return sum(int(line.split()[2]) for line in listeners if f"pid={pid}," in line)
+
+    def cut_off(call):
+        server.drop_spares()
+        egress = server.processes(with_spares=True)["egress-server"]
+        os.kill(egress, signal.SIGSTOP)
+        with ThreadPoolExecutor(1) as pool:
+            outcome = pool.submit(call)
+            try:
+                wait_until(lambda: requests_waiting(egress))
+            finally:
+                os.kill(egress, signal.SIGKILL)
+            return outcome.result()
+
+    cut_off(lambda: sandbox.update_network(ALLOWLIST))
+    created = cut_off(lambda: Sandbox.create("tools", network=ALLOWLIST))
+    for guest in sandbox, created:
+        assert dial(guest, "one.test", "three.test", THREE) == ["open", "unknown", "refused"]
 
 
 @pytest.mark.heavy

@@ -1,6 +1,6 @@
 //! A running sandbox's egress, as its server holds it.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -8,6 +8,7 @@ use std::time::Duration;
 use aenv_net::Namespace;
 use aenv_sync::lock;
 use aenv_types::{Policy, Project, Resolved, VmId};
+use backon::{ConstantBuilder, Retryable};
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -17,6 +18,8 @@ use crate::wire::{Action, Connection, Request, Settings};
 use crate::{EgressClient, Refusal};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+/// The process may die during a request, so a request that fails is repeated. All of them are safe to repeat.
+const RETRIES: ConstantBuilder = ConstantBuilder::new().with_delay(RETRY_INTERVAL).with_max_times(3);
 /// A pause or a kill waits no longer for what the egress process knows.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -81,7 +84,12 @@ impl Egress {
             resolved: resolved.into(),
             learned: Notify::new(),
         });
-        let connection = attachment.attach().await?;
+        let connection = (|| async { attachment.attach(&*attachment.wanted.lock().await).await })
+            .retry(RETRIES)
+            .sleep(sleep)
+            // The caller waits for the ports, and looks more often.
+            .when(|error| error.kind() != ErrorKind::AddrInUse)
+            .await?;
         let following = tokio::spawn(attachment.clone().follow(connection));
         Ok(Self { attachment, _following: AbortOnDropHandle::new(following) })
     }
@@ -101,7 +109,7 @@ impl Egress {
         let new = Wanted::new(&self.attachment.client, project, policy).await?;
         let is_default = |wanted: &Wanted| wanted.settings.policy == Policy::default();
         if !(is_default(&wanted) && is_default(&new)) {
-            self.attachment.set(Action::Reassign(new.settings.clone(), resolved), &new).await?;
+            self.attachment.set(Action::Reassign(new.settings.clone(), resolved), &wanted, &new).await?;
         }
         *wanted = new;
         Ok(())
@@ -111,7 +119,7 @@ impl Egress {
     pub async fn enforce(&self, policy: Policy) -> io::Result<()> {
         let mut wanted = self.attachment.wanted.lock().await;
         let new = Wanted::new(&self.attachment.client, wanted.project.as_ref(), policy).await?;
-        self.attachment.set(Action::Enforce(new.settings.clone()), &new).await?;
+        self.attachment.set(Action::Enforce(new.settings.clone()), &wanted, &new).await?;
         *wanted = new;
         Ok(())
     }
@@ -123,14 +131,14 @@ impl Egress {
 
     /// Ends the guest's connections, as a restore into a new namespace does. Its next write to each gets a reset.
     pub async fn forget_connections(&self) -> io::Result<()> {
-        self.attachment.ask(Action::ForgetConnections).await
+        self.attachment.change(Action::ForgetConnections, &*self.attachment.wanted.lock().await).await
     }
 
     /// The DNS answers that the rules depend on. A restored guest has them cached, so its next `Egress` needs them.
     pub async fn resolved(&self) -> Resolved {
         let attachment = &self.attachment;
         let has_domains = attachment.wanted.try_lock().map_or(true, |it| it.settings.policy.has_domains());
-        if has_domains && let Ok(Ok(latest)) = timeout(QUERY_TIMEOUT, attachment.ask(Action::Resolved)).await
+        if has_domains && let Ok(Ok(latest)) = timeout(QUERY_TIMEOUT, attachment.ask(&Action::Resolved)).await
         {
             return latest;
         }
@@ -141,7 +149,7 @@ impl Egress {
     pub fn refusals(&self, vm: VmId) -> impl Future<Output = Vec<Refusal>> + use<> {
         let attachment = self.attachment.clone();
         async move {
-            let asked = timeout(QUERY_TIMEOUT, attachment.ask(Action::Refusals(vm))).await;
+            let asked = timeout(QUERY_TIMEOUT, attachment.ask(&Action::Refusals(vm))).await;
             asked.ok().and_then(Result::ok).unwrap_or_default()
         }
     }
@@ -164,24 +172,36 @@ impl Attachment {
         if wanted.revision != revision {
             let new =
                 Wanted::new(&self.client, wanted.project.as_ref(), wanted.settings.policy.clone()).await?;
-            self.ask::<()>(Action::SetCredentials(new.settings.credentials.clone())).await?;
+            self.change::<()>(Action::SetCredentials(new.settings.credentials.clone()), &wanted).await?;
             *wanted = new;
         }
         Ok(())
     }
 
-    async fn set(&self, action: Action, new: &Wanted) -> io::Result<()> {
-        *lock(&self.resolved) = self.ask(action).await?;
+    async fn set(&self, action: Action, old: &Wanted, new: &Wanted) -> io::Result<()> {
+        *lock(&self.resolved) = self.change(action, old).await?;
         *lock(&self.authority) = new.authority();
         Ok(())
     }
 
-    async fn ask<T: DeserializeOwned>(&self, action: Action) -> io::Result<T> {
-        self.client.send(&Request(self.number, action)).await?.receive_reply().await
+    /// Succeeds even if the process dies meanwhile. The caller holds the lock on `wanted`, so [`Self::follow`] cannot
+    /// attach to the next process, and this does it.
+    async fn change<T: DeserializeOwned>(&self, action: Action, wanted: &Wanted) -> io::Result<T> {
+        if let Ok(reply) = self.ask(&action).await {
+            return Ok(reply);
+        }
+        let attach_and_ask = || async {
+            let _attached = self.attach(wanted).await?;
+            self.ask(&action).await
+        };
+        attach_and_ask.retry(RETRIES).sleep(sleep).await
     }
 
-    async fn attach(&self) -> io::Result<Connection> {
-        let wanted = self.wanted.lock().await;
+    async fn ask<T: DeserializeOwned>(&self, action: &Action) -> io::Result<T> {
+        self.client.send(&Request(self.number, action.clone())).await?.receive_reply().await
+    }
+
+    async fn attach(&self, wanted: &Wanted) -> io::Result<Connection> {
         let action = Action::Attach {
             namespace: format!("/proc/{}/fd/{}", std::process::id(), self.namespace.as_fd().as_raw_fd())
                 .into(),
@@ -201,7 +221,8 @@ impl Attachment {
                 self.note(resolved);
             }
             connection = loop {
-                match self.attach().await {
+                let attached = self.attach(&*self.wanted.lock().await).await;
+                match attached {
                     Ok(connection) => break connection,
                     Err(_) => sleep(RETRY_INTERVAL).await,
                 }

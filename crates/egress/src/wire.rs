@@ -18,7 +18,7 @@ use crate::Credentials;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Request(pub(crate) u32, pub(crate) Action);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Action {
     /// Starts to serve the namespace, or goes on. The reply is [`Resolved`], and another follows whenever that grows.
     ///
