@@ -167,7 +167,7 @@ class Cluster(Server):
 
     def stored_bytes(self):
         self.settle()
-        return sum(put.size for put in self.s3.seen("PUT", "/cluster/"))
+        return sum(put.size for put in self.s3.seen("PUT", "/cluster/") if "/traces/" not in put.path)
 
     def catalog_bytes(self):
         return subprocess.check_output(["pg_dump", self.postgres.url])

@@ -287,8 +287,10 @@ class Server:
         wait_until(lambda: self.storage()["uploadsWaiting"] == 0, self.storage)
 
     def stored_bytes(self):
+        """Without traces, because one is written up to a minute after an earlier test has read its layer."""
         self.settle()
-        return sum(path.stat().st_size for path in (self.home / "store").glob("*/*"))
+        objects = (self.home / "store").glob("*/*")
+        return sum(path.stat().st_size for path in objects if path.parent.name != "traces")
 
     def catalog_bytes(self):
         return b"".join(file.read_bytes() for file in (self.home / "catalog").iterdir())
