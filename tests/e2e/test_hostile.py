@@ -196,8 +196,8 @@ def test_disk_and_network_keep_to_their_rates(server, world):
     with server.reloaded_with(settings), world.run(lambda: socket.create_server((ONE, 0))) as listener:
         sandbox = Sandbox.create("tools", timeout=3600)
         threading.Thread(target=send, daemon=True).start()
-        # Each may use a second's worth at once.
-        assert seconds("dd if=/dev/zero of=/file bs=256k count=32 oflag=direct") > 2.5
+        # Each may use a second's worth at once. Firecracker allows two: it refills only once it has run out.
+        assert seconds("dd if=/dev/zero of=/file bs=256k count=40 oflag=direct") > 2.5
         assert seconds(f"probe follow {ONE}:{listener.getsockname()[1]}") > 2.5
         vmm = server.processes()[sandbox.sandbox_id]
         rules = inside(
