@@ -1,11 +1,14 @@
 """What outlives the server."""
 
+import contextlib
+import ctypes
 import itertools
 import os
 import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from e2b import Sandbox
@@ -129,6 +132,33 @@ def test_a_guest_writes_on_through_the_deaths_of_volume_servers(server, sandbox)
     read_back = f"echo 3 > /proc/sys/vm/drop_caches; for n in $(seq {count}); do probe sum /f$n; done"
     for guest in sandbox, *fork(sandbox):
         assert run(guest, f"{read_back}; probe ask sum", timeout=0).split() == [*sums, memory]
+
+
+@contextlib.contextmanager
+def suspended(pid):
+    """SIGSTOP would not do: when a stopped process's parent dies, the kernel sends it SIGHUP."""
+    ptrace, attach, detach = ctypes.CDLL(None).ptrace, 16, 17
+    assert ptrace(attach, pid, None, None) == 0
+    os.waitpid(pid, 0)
+    try:
+        yield
+    finally:
+        ptrace(detach, pid, None, None)
+
+
+@pytest.mark.vmm_neutral
+@pytest.mark.skipif(not CAN_RESEND, reason="a takeover needs Linux 6.9")
+def test_a_server_stops_though_its_volume_server_dies_while_it_shuts_down(server):
+    processes = server.processes()
+    daemon = processes["volume-server"]
+    with suspended(processes["volume-keeper"]):
+        server.process.terminate()
+        # The daemon has accepted the request to shut down, and waits for the FD holder.
+        wait_until(lambda: Path(f"/proc/{daemon}/wchan").read_text().startswith("unix_stream"))
+        server.kill_helper("volume-server")
+    assert server.process.wait() == 0
+    server.wait_until_gone()
+    server.start()
 
 
 @pytest.mark.heavy

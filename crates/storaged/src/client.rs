@@ -209,9 +209,19 @@ impl StorageClient {
         incumbent.wait_for(Result::is_err).await.ok().and_then(|last| last.clone().err()).unwrap_or_default()
     }
 
+    /// Returns once the daemon has ended with no successor.
     pub async fn shut_down(&self) -> io::Result<()> {
+        let mut incumbent = self.incumbent.clone();
+        incumbent.mark_unchanged();
         self.call::<()>(Request::Shutdown).await?;
-        self.lost().await;
+        // A daemon that ends before its FD holder gets a successor, which must be told too.
+        while incumbent.changed().await.is_ok() && incumbent.borrow_and_update().is_ok() {
+            let told = self.call::<()>(Request::Shutdown).await;
+            // The call fails if the successor was told by the one before, and has just ended.
+            if incumbent.borrow().is_ok() {
+                told?;
+            }
+        }
         Ok(())
     }
 

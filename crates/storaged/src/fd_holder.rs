@@ -26,16 +26,19 @@ pub(crate) fn socket_in(directory: &Path) -> PathBuf {
 pub fn hold_connection(directory: &Path) -> io::Result<()> {
     let stdin = io::stdin();
     let connection = [stdin.as_fd()];
-    for mut caller in aenv_host::listen(&socket_in(directory))?.incoming().flatten() {
+    let listener = aenv_host::listen(&socket_in(directory))?;
+    loop {
+        let Ok((mut caller, _)) = listener.accept() else { continue };
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut rights = SendAncillaryBuffer::new(&mut space);
         rights.push(SendAncillaryMessage::ScmRights(&connection));
         let sent = rustix::net::sendmsg(&caller, &[IoSlice::new(&[0])], &mut rights, SendFlags::NOSIGNAL);
         if sent.is_ok() && caller.read_exact(&mut [0]).is_ok() {
-            break;
+            // The daemon exits once `caller` closes. If this still listened then, it would get a successor.
+            drop(listener);
+            return Ok(());
         }
     }
-    Ok(())
 }
 
 /// The daemon's handle on its FD holder.
@@ -87,7 +90,7 @@ impl FdHolder {
         std::thread::Builder::new().name("fd-holder".into()).spawn(replace).map(drop)
     }
 
-    /// Tells the FD holder to exit, and waits until it has.
+    /// Tells the FD holder to exit, and waits until it has stopped listening.
     pub(crate) fn dismiss(&self) {
         let mut state = lock(&self.0);
         state.is_dismissed = true;
