@@ -202,14 +202,18 @@ def test_stored_bytes_count_once_and_caches_make_room(team):
     image = used(team)["storageMB"]
     assert image > 0
     team.limit("--storage", str(image + 24))
-    assert team.api("PUT", "/aenv/v1/uploads/old", bytes(12 * MIB)).status == 204
+    receiver, path = team.server.nodes[0], "/aenv/v1/uploads/old"
+    assert receiver.api("PUT", path, bytes(12 * MIB), key=team.key).status == 204
     assert used(team)["storageMB"] == image + 12
 
     # The step's result does not fit beside the upload, which no build is using.
     built = begin(team, command(write("built", 14)))
     succeeds(team, built)
-    assert team.api("GET", "/aenv/v1/uploads/old").status == 404
     assert image + 14 <= used(team)["storageMB"] < image + 24
+    for node in team.server.nodes:
+        # A build on another node leaves the receiver its file, which is refused because it no longer fits.
+        may_have_file = node is receiver and len(team.server.nodes) > 1
+        assert node.api("GET", path, key=team.key).status in ({403, 404} if may_have_file else {404})
     assert "MiB of storage" in outcome(team, begin(team, command(write("more", 14))))["message"]
 
     # The layer of an earlier pause counts too.
