@@ -19,11 +19,12 @@ test:
 	@scripts/test
 
 # The sizes, the tests and the lane that `make test` has no time for.
-# The parts on one line run at the same time, and fill two cores.
+# The parts run one after another, because the lab host misses the server's timeouts if it has to share its core.
 soak:
 	@SOAK=1 scripts/test qemu
 	@scripts/test alone
-	@SOAK=1 scripts/test firecracker cluster
+	@SOAK=1 scripts/test cluster
+	@SOAK=1 scripts/test firecracker
 
 deployments:
 	@scripts/deployments
