@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
 
@@ -396,6 +396,29 @@ def test_a_rolling_restart_loses_nothing(trio):
         assert set(statuses) == {204}
     for witness in witnesses:
         witness.check()
+
+
+def test_requests_that_waited_for_a_stopping_node_outlast_it(trio, s3):
+    def hold_back_uploads(request):
+        if request.command == "PUT":
+            may_store.wait(60)
+
+    witness, may_store = Witness(trio), threading.Event()
+    leaving = trio.owner(witness.sandbox)
+    sandbox, upload = trio.others(leaving)[0].attach(witness.id), random.randbytes(3 << 20)
+    # The node keeps its sandbox for as long as it cannot store it.
+    with ThreadPoolExecutor(2) as threads, s3.injecting(hold_back_uploads):
+        leaving.process.terminate()
+        wait_until(lambda: witness.id not in leaving.processes(with_spares=True))
+        command = threads.submit(run, sandbox, "until [ -e /go ]; do sleep 0.1; done; echo done", timeout=0)
+        writing = threads.submit(sandbox.files.write, "/upload", upload)
+        assert not wait([command, writing], 1).done
+        may_store.set()
+        assert leaving.process.wait() == 0
+        sandbox.files.write("/go", "")
+        assert command.result() == "done"
+        writing.result()
+    assert sandbox.files.read("/upload", format="bytes") == upload
 
 
 def test_forks_stay_beside_their_source_until_its_node_is_full(trio):

@@ -113,9 +113,7 @@ impl Cluster {
         if link().is_none() {
             let _ = self.read(Scope::These(std::slice::from_ref(to))).await;
         }
-        let Some(link) = link() else {
-            return Err(Undelivered::Unsent(request.into()));
-        };
+        let link = link().ok_or(Undelivered::Unsent)?;
         let receipt = seal::seal(&self.secret, to, hop, &mut request);
         link.send(request, &receipt).await.inspect_err(|_| self.mark_unreachable(to))
     }
@@ -141,7 +139,7 @@ impl Cluster {
     }
 
     /// The node then gets no new work until its next heartbeat.
-    fn mark_unreachable(&self, node: &NodeId) {
+    pub fn mark_unreachable(&self, node: &NodeId) {
         lock(&self.view).peers.entry(node.clone()).and_modify(|peer| peer.is_unreachable = true);
     }
 

@@ -28,8 +28,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 pub const LEAVE_GRACE: Duration = Duration::from_secs(10);
 
 pub enum Undelivered {
-    /// The request was not sent, and is given back.
-    Unsent(Box<Request<Body>>),
+    /// The request was not sent.
+    Unsent,
     /// The request may or may not have taken effect.
     Unanswered(String),
 }
@@ -89,7 +89,7 @@ impl Link {
                 Some(sender) => sender,
                 None => match timeout(CONNECT_TIMEOUT, self.connect()).await {
                     Ok(Ok(sender)) => sender,
-                    _ => return Err(Undelivered::Unsent(request.into())),
+                    _ => return Err(Undelivered::Unsent),
                 },
             };
             let outcome = tokio::select! {
@@ -102,7 +102,7 @@ impl Link {
                     return Ok(response.map(Body::new));
                 }
                 Err(mut failure) => match failure.take_message() {
-                    Some(unsent) if is_new => return Err(Undelivered::Unsent(unsent.into())),
+                    Some(_) if is_new => return Err(Undelivered::Unsent),
                     Some(unsent) => request = unsent,
                     None => return Err(Undelivered::Unanswered(failure.into_error().to_string())),
                 },

@@ -29,6 +29,9 @@ pub struct Hop {
     /// What the sender has read in order to place it, so that the next node need not read that again.
     #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "if_readable")]
     pub found: Option<Found>,
+    /// Whether the sender tries another node if this one declines the request without reading its body.
+    #[serde(default)]
+    pub may_decline: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -76,7 +76,7 @@ pub(crate) async fn call<T: DeserializeOwned>(
 ) -> Result<T> {
     let (head, body) = match cluster.send(node, hop, request).await {
         Ok(response) => response.into_parts(),
-        Err(Undelivered::Unsent(_)) => return Err(Error::Declined(Error::unreachable(node).to_string())),
+        Err(Undelivered::Unsent) => return Err(Error::Declined(Error::unreachable(node).to_string())),
         Err(Undelivered::Unanswered(cause)) => return Err(Error::unanswered(node, &cause)),
     };
     let body = axum::body::to_bytes(body, usize::MAX).await;

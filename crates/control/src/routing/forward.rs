@@ -70,7 +70,9 @@ struct Forwarded {
 pub(crate) async fn to_successor(socket: &Path, mut request: Request) -> Result<Response> {
     let extensions = request.extensions();
     let client = extensions.get::<OnUpgrade>().cloned();
-    let known = Forwarded { is_https: Scheme::is_https(extensions), hop: extensions.get().cloned() };
+    // The body is read on its way there, so the node that sent it cannot take it back.
+    let hop = extensions.get::<Hop>().map(|hop| Hop { may_decline: false, ..hop.clone() });
+    let known = Forwarded { is_https: Scheme::is_https(extensions), hop };
     let known = BASE64_STANDARD.encode(serde_json::to_vec(&known).map_err(Error::internal)?);
     end_hop(request.headers_mut());
     request.headers_mut().insert(FORWARDED_HEADER, known.try_into().map_err(Error::internal)?);

@@ -6,3 +6,4 @@
 pub(crate) mod forward;
 pub(crate) mod router;
 pub(crate) mod traffic;
+mod withheld;

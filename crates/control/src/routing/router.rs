@@ -10,12 +10,15 @@ use aenv_machine::Machines;
 use aenv_sandbox::Sandboxes;
 use aenv_sync::lock;
 use aenv_types::{ManifestId, NodeId, Sandbox, SandboxId};
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{Extensions, HeaderValue};
-use axum::response::Response;
+use axum::http::header::CONNECTION;
+use axum::http::{Extensions, HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
 
 use super::forward::{Call, Reply, Scheme, end_hop, readdress, to_successor};
+use super::withheld::Withheld;
 use crate::{Error, Result};
 
 /// Once this many nodes have declined to start a sandbox, the next keeps it and waits for room.
@@ -27,6 +30,8 @@ const MANIFEST_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) const RETRY_TIMEOUT: Duration = Duration::from_secs(15);
 /// Marks a response that the node which sends it got from yet another.
 const PASSED_ON_HEADER: &str = "aenv-passed-on";
+/// Marks the response of a draining node that has done nothing with the request.
+const DECLINED_HEADER: &str = "aenv-declined";
 
 pub struct Router {
     pub(crate) cluster: Option<Arc<Cluster>>,
@@ -41,6 +46,10 @@ pub(crate) struct PassedOn {
     /// Whether the node that was asked forwarded the request again.
     pub(crate) by_detour: bool,
 }
+
+/// Asks for the [`DECLINED_HEADER`]. The header alone would not do, because a guest can send any.
+#[derive(Clone, Copy)]
+struct Declined;
 
 impl Router {
     /// Whether a reload has replaced this process.
@@ -66,10 +75,15 @@ impl Router {
         Scheme::set(request.extensions_mut(), hop.is_https);
         request.extensions_mut().insert(hop);
         let mut response = serve(request).await;
-        match response.extensions().get::<PassedOn>() {
-            Some(_) => response.headers_mut().insert(PASSED_ON_HEADER, HeaderValue::from_static("true")),
-            None => response.headers_mut().remove(PASSED_ON_HEADER),
-        };
+        for (header, is_set) in [
+            (PASSED_ON_HEADER, response.extensions().get::<PassedOn>().is_some()),
+            (DECLINED_HEADER, response.extensions().get::<Declined>().is_some()),
+        ] {
+            match is_set {
+                true => response.headers_mut().insert(header, HeaderValue::from_static("true")),
+                false => response.headers_mut().remove(header),
+            };
+        }
         receipt.sign(response.headers_mut());
         Ok(response)
     }
@@ -167,32 +181,76 @@ impl Route<'_> {
     }
 
     pub(crate) async fn forward<T>(&self, node: &NodeId, call: &Call) -> Result<Reply<T>> {
-        let response = self.send(node, None, call.clone().map(Body::from)).await?;
-        response.map(Reply::Answered).map_err(|_| Error::unreachable(node))
+        if let Some(response) = self.decline() {
+            return Ok(Reply::Answered(response));
+        }
+        let mut request = call.clone().map(Body::from);
+        end_hop(request.headers_mut());
+        let mut response =
+            self.exchange(node, None, request).await?.ok_or_else(|| Error::unreachable(node))?;
+        end_hop(response.headers_mut());
+        Ok(Reply::Answered(response))
     }
 
-    /// Gives the request back if the node cannot be reached. `guest` is the sandbox and the port that it is for, if any.
+    /// For a request whose body streams. Gives it back if the node cannot be reached, or declines it. `guest` is the
+    /// sandbox and the port that it is for, if any.
     pub(crate) async fn send(
         &self,
         node: &NodeId,
         guest: Option<(SandboxId, u16)>,
         mut request: Request,
     ) -> Result<std::result::Result<Response, Box<Request>>> {
-        let Some(cluster) = self.router.cluster() else { return Ok(Err(request.into())) };
+        if let Some(response) = self.decline() {
+            return Ok(Ok(response));
+        }
+        end_hop(request.headers_mut());
+        let (withheld, request) = Withheld::new(request);
+        let Some(mut response) = self.exchange(node, guest, request).await? else {
+            let request =
+                withheld.take_back().ok_or_else(|| Error::unanswered(node, "it has read the body"))?;
+            return Ok(Err(request.into()));
+        };
+        // A node that wants no body closes the connection. To send it one could reset that, and lose the response.
+        if response.headers().get(CONNECTION).is_none_or(|value| value != "close") {
+            withheld.release();
+        }
+        end_hop(response.headers_mut());
+        Ok(Ok(response))
+    }
+
+    /// A draining node is about to stop, which would break off whatever it relays. So it forwards no request that the
+    /// last node can send elsewhere itself.
+    fn decline(&self) -> Option<Response> {
+        let response = || (StatusCode::MISDIRECTED_REQUEST, Extension(Declined)).into_response();
+        (self.hop.may_decline && self.router.machines.is_draining()).then(response)
+    }
+
+    /// Returns `None` if the request has had no effect, because the node cannot be reached or declines it.
+    async fn exchange(
+        &self,
+        node: &NodeId,
+        guest: Option<(SandboxId, u16)>,
+        mut request: Request,
+    ) -> Result<Option<Response>> {
+        let Some(cluster) = self.router.cluster() else { return Ok(None) };
         if self.hop.count >= MAX_HOPS {
             return Err(Error::unavailable("the sandbox keeps moving between nodes: try again"));
         }
-        end_hop(request.headers_mut());
         readdress(&mut request);
-        let hop = Hop { count: self.hop.count + 1, guest, found: self.take_found(), ..self.hop.clone() };
+        let (count, found) = (self.hop.count + 1, self.take_found());
+        let hop = Hop { count, guest, found, may_decline: true, ..self.hop.clone() };
         match cluster.send(node, &hop, request).await {
+            Ok(response) if response.headers().contains_key(DECLINED_HEADER) => {
+                // Its last heartbeat may not say that it drains, and the next attempt must not choose it again.
+                cluster.mark_unreachable(node);
+                Ok(None)
+            }
             Ok(mut response) => {
-                end_hop(response.headers_mut());
                 let by_detour = response.headers_mut().remove(PASSED_ON_HEADER).is_some();
                 response.extensions_mut().insert(PassedOn { by_detour });
-                Ok(Ok(response))
+                Ok(Some(response))
             }
-            Err(Undelivered::Unsent(request)) => Ok(Err(request)),
+            Err(Undelivered::Unsent) => Ok(None),
             Err(Undelivered::Unanswered(cause)) => Err(Error::unanswered(node, &cause)),
         }
     }
