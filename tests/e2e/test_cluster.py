@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import shutil
+import socket
 import subprocess
 import threading
 import time
@@ -15,8 +16,9 @@ import cluster
 import console
 import pytest
 import stacks
+import websockets.sync.client
 from e2b import Template
-from harness import Server, fork, hold, run, wait_until
+from harness import Server, fork, hold, run, start, wait_until
 from images import pull_noise
 from playwright.sync_api import expect
 from projects import project
@@ -419,6 +421,42 @@ def test_requests_that_waited_for_a_stopping_node_outlast_it(trio, s3):
         assert command.result() == "done"
         writing.result()
     assert sandbox.files.read("/upload", format="bytes") == upload
+
+
+@contextmanager
+def stopping(node):
+    """Enters well after the ten seconds that a node gives the requests which it answers itself."""
+    node.process.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        node.process.wait(15)
+    with pytest.raises(ConnectionRefusedError):
+        node.api("GET", "/health")
+    yield
+    # Far less than it would wait for a request that never ends.
+    assert node.process.wait(120) == 0
+
+
+def test_a_stopping_node_finishes_a_command_that_it_relays(trio):
+    sandbox = trio.create("tools")
+    relay = trio.others(trio.owner(sandbox))[0]
+    command = "echo ready; until [ -e /go ]; do sleep 0.1; done; echo done"
+    process = relay.attach(sandbox.sandbox_id).commands.run(command, background=True, timeout=0)
+    with stopping(relay):
+        trio.owner(sandbox).attach(sandbox.sandbox_id).files.write("/go", "")
+        assert process.wait().stdout == "ready\ndone\n"
+
+
+@pytest.mark.long
+def test_a_stopping_node_relays_a_websocket_until_it_closes(trio):
+    sandbox = trio.create("tools")
+    start(sandbox, "probe serve 0.0.0.0:8001")[0].disconnect()
+    relay = trio.others(trio.owner(sandbox))[0]
+    url = f"ws://{relay.attach(sandbox.sandbox_id).get_host(8001)}/socket"
+    stream = socket.create_connection((relay.host, relay.port))
+    with websockets.sync.client.connect(url, sock=stream) as websocket, stopping(relay):
+        websocket.send("still there")
+        assert websocket.recv() == "still there"
+        websocket.close()
 
 
 def test_forks_stay_beside_their_source_until_its_node_is_full(trio):

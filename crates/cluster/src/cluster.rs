@@ -17,6 +17,7 @@ use axum::body::{Body, Bytes};
 use hyper::{Request, Response};
 use tokio::sync::Notify;
 use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
 
 use crate::peer::{BEATS_IN_A_LEASE, Peer};
 use crate::view::{Scope, View, WINDOW};
@@ -38,6 +39,8 @@ pub struct Cluster {
     view: Mutex<View>,
     refreshed_at: tokio::sync::Mutex<Option<Instant>>,
     ownership_changed: Notify,
+    /// The requests to other nodes, each until its response or its upgraded connection has ended.
+    requests: TaskTracker,
 }
 
 /// Renews the lease of this node's previous process, so that its VMs survive while the new one is still starting.
@@ -67,6 +70,7 @@ impl Cluster {
             view: Mutex::default(),
             refreshed_at: Default::default(),
             ownership_changed: Notify::new(),
+            requests: TaskTracker::new(),
         };
         cluster.catalog.join(&cluster.report()).await?;
         cluster.read_peers().await?;
@@ -115,7 +119,17 @@ impl Cluster {
         }
         let link = link().ok_or(Undelivered::Unsent)?;
         let receipt = seal::seal(&self.secret, to, hop, &mut request);
-        link.send(request, &receipt).await.inspect_err(|_| self.mark_unreachable(to))
+        let _open = self.requests.token();
+        link.send(request, &receipt, &self.requests).await.inspect_err(|_| self.mark_unreachable(to))
+    }
+
+    pub fn has_open_requests(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    pub async fn until_no_open_requests(&self) {
+        self.requests.close();
+        self.requests.wait().await;
     }
 
     /// Calls one of the routes that only nodes may call. Returns the body if it succeeds.

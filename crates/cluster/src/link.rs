@@ -16,6 +16,7 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::{Address, Receipt, pinning};
 
@@ -62,26 +63,31 @@ impl Link {
         });
     }
 
-    /// Accepts only a response that carries `receipt`.
+    /// Accepts only a response that carries `receipt`. `streams` tracks what is still under way when this returns.
     pub(crate) async fn send(
         self: &Arc<Self>,
         request: Request<Body>,
         receipt: &Receipt,
+        streams: &TaskTracker,
     ) -> Result<Response<Body>, Undelivered> {
         let client = request.extensions().get::<OnUpgrade>().cloned();
-        let mut response = self.exchange(request).await?;
+        let mut response = self.exchange(request, streams).await?;
         if !receipt.is_on(response.headers_mut()) {
             let address = &self.address.authority;
             return Err(Undelivered::Unanswered(format!("what answers at {address} is not that node")));
         }
         if let (StatusCode::SWITCHING_PROTOCOLS, Some(client)) = (response.status(), client) {
             let node = hyper::upgrade::on(&mut response);
-            tokio::spawn(self.closed.clone().run_until_cancelled_owned(relay_upgraded(client, node)));
+            streams.spawn(self.closed.clone().run_until_cancelled_owned(relay_upgraded(client, node)));
         }
         Ok(response)
     }
 
-    async fn exchange(self: &Arc<Self>, mut request: Request<Body>) -> Result<Response<Body>, Undelivered> {
+    async fn exchange(
+        self: &Arc<Self>,
+        mut request: Request<Body>,
+        streams: &TaskTracker,
+    ) -> Result<Response<Body>, Undelivered> {
         loop {
             let idle = self.take_idle();
             let is_new = idle.is_none();
@@ -98,7 +104,7 @@ impl Link {
             };
             match outcome {
                 Ok(response) => {
-                    tokio::spawn(self.clone().keep(sender));
+                    streams.spawn(self.clone().keep(sender));
                     return Ok(response.map(Body::new));
                 }
                 Err(mut failure) => match failure.take_message() {

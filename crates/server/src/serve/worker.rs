@@ -36,6 +36,9 @@ use crate::listener::{LIMITS, Serving};
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a stop waits for builds' VMs that are still starting. The next sweep removes any that are left.
 const BUILD_VMS_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a stop waits for the requests that this node relays. Some never end, such as a terminal's. The deployments
+/// allow a stop ten minutes or more.
+const RELAY_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 /// The systemd unit does not restart on this status, or two servers with one ID would replace each other for ever.
 const REPLACED: u8 = 78;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -73,7 +76,8 @@ pub(super) async fn run(
     let mut duties = start_duties(&control, &config, is_reload);
     duties.spawn(serving.clone().serve(TcpListener::from_std(socket.try_clone()?)?, tls, routes, LIMITS));
     let heartbeats =
-        OptionFuture::from(cluster.map(|cluster| open_node(cluster, &control, logins, &mut duties))).await;
+        OptionFuture::from(cluster.clone().map(|cluster| open_node(cluster, &control, logins, &mut duties)))
+            .await;
     if !is_reload {
         supervisor::report_ready()?;
     }
@@ -85,7 +89,8 @@ pub(super) async fn run(
         run: catalog.run().clone(),
         is_draining: machines.is_draining(),
     };
-    let mut worker = Worker { control, machines, catalog, serving, serving_local, duties, heartbeats };
+    let mut worker =
+        Worker { control, machines, catalog, serving, serving_local, duties, cluster, heartbeats };
     tokio::select! {
         biased;
         () = stop.received() => worker.stop().await.map(|()| ExitCode::SUCCESS),
@@ -206,6 +211,7 @@ struct Worker<'a> {
     /// Takes the requests that older workers forward.
     serving_local: AbortOnDropHandle<()>,
     duties: JoinSet<()>,
+    cluster: Option<Arc<Cluster>>,
     /// Only in a cluster.
     heartbeats: Option<AbortOnDropHandle<()>>,
 }
@@ -272,11 +278,25 @@ impl Worker<'_> {
         self.catalog.close().await;
         // A sandbox that could not be paused still needs its volumes.
         let closed = if paused.is_ok() { self.machines.close().await } else { paused };
-        if self.heartbeats.is_some() {
-            // Requests that waited for this node's sandboxes have been forwarded, and their replies come through here.
-            self.serving.close(LEAVE_GRACE).await;
+        if let Some(cluster) = &self.cluster {
+            self.finish_requests(cluster).await;
         }
         closed
+    }
+
+    /// Takes no more requests, and finishes those that other nodes' sandboxes answer through this node.
+    async fn finish_requests(&self, cluster: &Cluster) {
+        // Requests that waited for this node's sandboxes are forwarded in this time.
+        self.serving.close(LEAVE_GRACE).await;
+        if cluster.has_open_requests() {
+            tracing::info!(
+                "waiting up to {} minutes for requests that pass through this node; killing it breaks only those",
+                RELAY_TIMEOUT.as_secs() / 60
+            );
+            let _ = tokio::time::timeout(RELAY_TIMEOUT, cluster.until_no_open_requests()).await;
+            // The end of a response may still be on its way to the client.
+            self.serving.close(LEAVE_GRACE).await;
+        }
     }
 
     async fn stop_builds(&self) {
