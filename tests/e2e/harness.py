@@ -340,8 +340,11 @@ class Server:
 
     def vm_records(self):
         """By the ID of each VM's sandbox, which has a link to the VM's directory, or else by the VM's own."""
-        records, paths = {}, list((self.home / "run/vms").iterdir())
-        linked = {path.resolve().name for path in paths if path.is_symlink()}
+        records, linked, paths = {}, set(), list((self.home / "run/vms").iterdir())
+        for path in paths:
+            # It is no link, or the server has removed it since the listing.
+            with contextlib.suppress(OSError):
+                linked.add(path.readlink().name)
         for path in (path for path in paths if path.name not in linked):
             with contextlib.suppress(OSError, ValueError):
                 records[path.name] = record = json.loads((path / "vmm.json").read_text())
@@ -361,12 +364,14 @@ class Server:
 
     def blank_layers(self):
         """The memory of blanks, which stays open on purpose."""
-        roots = [json.loads(path.read_text()) for path in (self.home / "store/roots").glob("?" * 48)]
-        blanks = [
-            json.loads((self.home / "store/manifests" / root["manifests"][0]).read_text())
-            for root in roots
-            if root["holder"] == "blank"
-        ]
+        blanks = []
+        for path in (self.home / "store/roots").glob("?" * 48):
+            # The server may have removed it since the listing.
+            with contextlib.suppress(FileNotFoundError):
+                if (root := json.loads(path.read_text()))["holder"] == "blank":
+                    blanks.append(
+                        json.loads((self.home / "store/manifests" / root["manifests"][0]).read_text())
+                    )
         return {layer for blank in blanks if blank["memory"] for layer in blank["memory"]["layers"]}
 
     def footprint(self):
