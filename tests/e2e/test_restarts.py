@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import itertools
+import mmap
 import os
 import signal
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +17,7 @@ from e2b import Sandbox
 from harness import CAN_RESEND, SERVERS, fork, hold, run, wait_until
 
 pytestmark = pytest.mark.one_node
+MIB = 1 << 20
 
 
 @pytest.mark.heavy
@@ -132,6 +135,34 @@ def test_a_guest_writes_on_through_the_deaths_of_volume_servers(server, sandbox)
     read_back = f"echo 3 > /proc/sys/vm/drop_caches; for n in $(seq {count}); do probe sum /f$n; done"
     for guest in sandbox, *fork(sandbox):
         assert run(guest, f"{read_back}; probe ask sum", timeout=0).split() == [*sums, memory]
+
+
+@pytest.mark.skipif(not CAN_RESEND, reason="a takeover needs Linux 6.9")
+def test_no_request_fails_because_its_volume_server_dies_while_the_kernel_copies_it(server, sandbox):
+    """The host writes the disk, because an emulated guest is too slow to keep large requests under way."""
+
+    def write_and_read(offset):
+        with mmap.mmap(-1, MIB) as written, mmap.mmap(-1, MIB) as read:
+            while not finished.is_set():
+                written[:] = os.urandom(16) * (MIB // 16)
+                assert os.pwrite(disk, written, offset) == os.preadv(disk, [read], offset) == MIB
+                assert read[:] == written[:]
+
+    disk = os.open(server.home / "run/vms" / sandbox.sandbox_id / "disk", os.O_RDWR | os.O_DIRECT)
+    finished = threading.Event()
+    with open(disk), ThreadPoolExecutor(8) as pool:
+        # The guest's filesystem has nothing this far in.
+        clients = [pool.submit(write_and_read, (15_000 + number) * MIB) for number in range(8)]
+        try:
+            for _ in range(12):
+                # A daemon takes commands only once it has taken over.
+                server.storage()
+                server.kill_helper("volume-server")
+        finally:
+            finished.set()
+        for client in clients:
+            client.result()
+    assert run(sandbox, "echo alive") == "alive"
 
 
 @contextlib.contextmanager

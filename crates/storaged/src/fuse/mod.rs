@@ -3,6 +3,7 @@
 //! The daemon must never open these files, because it would wait for itself.
 
 mod abi;
+mod buffer;
 mod files;
 mod readers;
 

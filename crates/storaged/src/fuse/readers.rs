@@ -5,16 +5,20 @@
 
 use std::io::{ErrorKind, Read};
 use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
 
 use memmap2::MmapMut;
 
-use super::abi::{BUFFER_SIZE, Request};
+use super::abi::Request;
+use super::buffer;
 use super::files::Files;
 use crate::lock;
 
 /// The limit is high because each thread may block on the host's disk.
 const MAX_THREADS: usize = 64;
 const MAX_READING: usize = 2;
+/// A thread that has rested this long frees its buffers. Mapping them anew costs more than most requests do.
+const BUFFER_IDLE_TIME: Duration = Duration::from_secs(1);
 
 pub(super) struct Readers {
     files: Arc<Files>,
@@ -50,8 +54,7 @@ impl Readers {
         let mut buffers = None;
         loop {
             self.wait_for_turn(&mut buffers);
-            // A mapping goes back to the host when it is dropped, which memory from the heap need not.
-            let new = || (MmapMut::map_anon(BUFFER_SIZE).expect("the host has memory"), Vec::new());
+            let new = || (buffer::resident().expect("the host has memory"), Vec::new());
             let (buffer, read_buffer) = buffers.get_or_insert_with(new);
             let read = (&self.files.channel.0).read(buffer);
             self.end_turn();
@@ -64,14 +67,16 @@ impl Readers {
     }
 
     fn wait_for_turn(&self, buffers: &mut Option<(MmapMut, Vec<u8>)>) {
-        // A thread frees its buffers before it rests, or in time every thread would hold some of the largest size.
-        if lock(&self.counts).reading >= MAX_READING {
-            *buffers = None;
-        }
         let mut counts = lock(&self.counts);
         counts.resting += 1;
         let is_crowded = |counts: &mut Counts| counts.reading >= MAX_READING;
-        counts = self.needed.wait_while(counts, is_crowded).expect("no holder panics");
+        counts =
+            self.needed.wait_timeout_while(counts, BUFFER_IDLE_TIME, is_crowded).expect("no holder panics").0;
+        if is_crowded(&mut counts) {
+            drop(counts);
+            *buffers = None;
+            counts = self.needed.wait_while(lock(&self.counts), is_crowded).expect("no holder panics");
+        }
         counts.resting -= 1;
         counts.reading += 1;
     }
