@@ -71,8 +71,11 @@ def test_the_balloon_takes_a_warm_page_cache_and_gives_way_to_the_guest(server, 
 
     # So that only the balloon can have done it.
     run(sandbox, "cd /sys/module/damon_reclaim/parameters; echo N > enabled; echo 9000000000 > min_age")
+    used = sandbox.get_metrics()[-1].mem_used
     full = fill_cache(server, sandbox, 192)
     with leaving_free(server, 120):
         wait_until(lambda: private_bytes(server, sandbox) < full - 64 * MIB)
+        # What the balloon takes is not the sandbox's use.
+        assert max(sample.mem_used for sample in sandbox.get_metrics()) < used + 32 * MIB
         assert cached_mib() < 128
         hold(sandbox, 128)

@@ -165,7 +165,10 @@ pub struct Usage {
     /// The load of all CPUs together since the previous sample.
     #[serde(deserialize_with = "finite")]
     pub cpu_percent: f32,
+    /// All that is not available, which includes the kernel's reserves and the pages that the balloon has taken.
     pub memory_used: u64,
+    /// What processes and the kernel have allocated, without caches. The agent of 0.1.0 does not report it.
+    pub memory_allocated: Option<u64>,
     pub memory_cached: u64,
     pub memory_total: u64,
     pub disk_used: u64,

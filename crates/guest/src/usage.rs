@@ -15,6 +15,18 @@ use crate::reclaim::Reclaimer;
 const INTERVAL: Duration = Duration::from_secs(5);
 /// One hour of samples.
 const MAX_SAMPLES: usize = 720;
+/// The lines of `/proc/meminfo` that add up to the allocated memory. It cannot be worked out from the free memory,
+/// because the balloon takes up to 128 MiB off the free lists while it reports them, and more when the host is short.
+const ALLOCATED: [&str; 8] = [
+    "Active(anon):",
+    "Inactive(anon):",
+    "Unevictable:",
+    "Hugetlb:",
+    "SUnreclaim:",
+    "PageTables:",
+    "VmallocUsed:",
+    "Percpu:",
+];
 
 #[derive(Clone)]
 pub(crate) struct Sampler {
@@ -81,6 +93,7 @@ fn sample(before: Ticks, now: Ticks, memory: &str) -> Usage {
         at: since_epoch(),
         cpu_percent: 100.0 * total.saturating_sub(idle) as f32 / total.max(1) as f32,
         memory_used: bytes("MemTotal:").saturating_sub(bytes("MemAvailable:")),
+        memory_allocated: Some(ALLOCATED.into_iter().map(bytes).sum()),
         memory_cached: bytes("Cached:"),
         memory_total: bytes("MemTotal:"),
         disk_used: disk_total.saturating_sub(disk_free),

@@ -41,7 +41,7 @@ async fn history(caller: &Caller, id: &SandboxId) -> Result<Vec<Metric>> {
         timestamp_unix: timestamp.as_second(),
         cpu_count,
         cpu_used_pct: usage.cpu_percent.clamp(0.0, 100.0),
-        mem_used: usage.memory_used,
+        mem_used: usage.memory_allocated.unwrap_or(usage.memory_used),
         mem_cache: usage.memory_cached,
         mem_total: usage.memory_total,
         disk_used: usage.disk_used,
