@@ -138,6 +138,7 @@ def test_a_guest_writes_on_through_the_deaths_of_volume_servers(server, sandbox)
 
 
 @pytest.mark.skipif(not CAN_RESEND, reason="a takeover needs Linux 6.9")
+@pytest.mark.heavy
 def test_no_request_fails_because_its_volume_server_dies_while_the_kernel_copies_it(server, sandbox):
     """The host writes the disk, because an emulated guest is too slow to keep large requests under way."""
 
