@@ -69,18 +69,18 @@ def receiver(world):
         receiver.shutdown()
 
 
-def holdings(server, s3):
-    """After a collection. Traces grow with use, and chunks that a crash has left stay for an hour."""
+def holdings(server):
+    """After a collection."""
     server.drop_spares()
     wait_until(lambda: not slots())
     server.settle()
     for _ in range(2):
         server.cli("store", "gc", "--grace", "0")
-    return server.footprint() | {"stored bytes": sum(stored(s3).values()), "descriptors": descriptors(server)}
+    return server.footprint() | {"descriptors": descriptors(server)}
 
 
 def stored(s3):
-    """The size of each object."""
+    """The size of each object. Traces grow with use, and chunks that a crash has left stay for an hour."""
     objects = (
         path for path in (s3.bucket / "faults").glob("*/*") if path.parent.name not in ("traces", "chunks")
     )
@@ -92,13 +92,18 @@ def stored(s3):
     }
 
 
-def forget_warm_memory(server, s3):
-    """Its roots last for an hour. Each has the name of its manifest, which a sandbox's root never has."""
+def forget_what_lapses(server, s3, earlier):
+    """Removes the roots that would lapse only after the test. `earlier` are the objects from before it."""
     server.reload()
     server.settle()
     for root in (s3.bucket / "faults/roots").iterdir():
+        document = (root / "xl.meta").read_bytes()
+        # It lasts for an hour. Its root has the name of its manifest, which a sandbox's root never has.
         is_own_manifest = (s3.bucket / "faults/manifests" / root.name).exists()
-        if is_own_manifest and b'"running_sandbox"' in (root / "xl.meta").read_bytes():
+        is_warm_memory = is_own_manifest and b'"running_sandbox"' in document
+        # A starting worker makes another base snapshot if the store answers late. It lasts for a week.
+        is_base_snapshot = b'"holder":"blank","until":{' in document
+        if is_warm_memory or (is_base_snapshot and f"roots/{root.name}" not in earlier):
             shutil.rmtree(root)
 
 
@@ -132,7 +137,7 @@ def test_a_seeded_run_of_calls_and_faults(victim, receiver, s3, tools, pytestcon
     clients = [Client(trial, f"client{number}") for number in range(3)]
     # Only the worker that has started a helper waits for it, and the run ends with another worker.
     victim.reload()
-    before, objects = holdings(victim, s3), stored(s3)
+    before, objects = holdings(victim), stored(s3)
     victim.cli("volume", "create", "shared")
     hook = {"name": "all", "url": receiver.url, "events": list(KINDS), "signatureSecret": "sesame"}
     webhook = victim.api("POST", "/events/webhooks", hook).json["id"]
@@ -160,10 +165,11 @@ def test_a_seeded_run_of_calls_and_faults(victim, receiver, s3, tools, pytestcon
     for template in victim.api("GET", "/aenv/v1/templates").json:
         if not template["names"]:
             victim.api("DELETE", f"/templates/{template['templateID']}")
-    forget_warm_memory(victim, s3)
+    forget_what_lapses(victim, s3, objects)
+    # A cached conversion may have gone. The check that follows finds any loss of what is needed.
     wait_until(
-        lambda: holdings(victim, s3) == before,
-        lambda: (before, holdings(victim, s3), dict(stored(s3).items() ^ objects.items())),
+        lambda: holdings(victim) == before and stored(s3).items() <= objects.items(),
+        lambda: (before, holdings(victim), dict(stored(s3).items() - objects.items())),
     )
     victim.cli("store", "check", "--deep")
     if operations >= 5000:

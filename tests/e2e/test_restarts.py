@@ -53,6 +53,15 @@ def test_a_shutdown_stops_the_clock_of_a_sleeping_sandbox(server):
     assert run(sleeper, "echo awake") == "awake"
 
 
+@pytest.mark.vmm_neutral
+def test_a_new_worker_finds_the_base_snapshots_in_the_store(server):
+    server.settle()
+    before = server.blank_layers()
+    server.reload()
+    server.settle()
+    assert before and server.blank_layers() == before
+
+
 def test_a_reload_and_a_crash_leave_the_same_vm_running(server, sandbox):
     hold(sandbox)
     run(sandbox, "probe ask one && echo one > /file && sync")
