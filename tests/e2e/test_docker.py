@@ -55,6 +55,30 @@ def test_while_the_engine_starts_info_and_version_fail_and_other_commands_wait(s
 
 
 @pytest.mark.slow
+@pytest.mark.vmm_neutral
+def test_an_engine_is_started_again_if_its_containerd_was_late_but_not_if_it_is_broken(server, target):
+    sandbox = Sandbox.create(server.cli("pull", f"docker-archive:{target}/docker.tar"), timeout=3600)
+    dockerd, containerd = run(sandbox, "command -v dockerd; command -v containerd", user="root").split()
+
+    def replace(program, script):
+        sandbox.files.write("/script", f"#!/bin/sh\n{script}\n", user="root")
+        run(sandbox, f"mv {program} /real && install /script {program}", user="root")
+
+    def ping():
+        """Docker's client would try several times."""
+        return run(sandbox, "curl --silent --unix-socket /var/run/docker.sock http://docker/_ping", timeout=0)
+
+    replace(dockerd, "echo broken")
+    assert ping().startswith("dockerd did not start")
+    assert run(sandbox, "cat /var/log/docker.log") == "broken"
+
+    run(sandbox, f"mv /real {dockerd}", user="root")
+    replace(containerd, f"mv /real {containerd}; exec sleep 9999")
+    assert ping() == "OK"
+    assert "timeout waiting for containerd" in run(sandbox, "cat /var/log/docker.log")
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_a_container_runs_on_a_bridge_and_survives_a_pause(server, world, target, probe):
     def docker(arguments):
@@ -88,4 +112,4 @@ def test_a_container_runs_on_a_bridge_and_survives_a_pause(server, world, target
     docker("update --restart always kept")
     sandbox.pause(mode="filesystem")
     sandbox.connect()
-    wait_until(lambda: fetch(server, sandbox, 8080)[0] == 200)
+    wait_until(lambda: fetch(server, sandbox, 8080)[0] == 200, patience=600)

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_guest_protocol::DEFAULT_PATH;
 use aenv_sync::blocking;
@@ -26,6 +26,8 @@ const OWN_SOCKET: &str = "/var/run/docker/engine.sock";
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Enough for a busy, emulated host.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
+/// dockerd exits if its containerd has not answered in this time, which a busy host can exceed.
+const CONTAINERD_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(super) struct Engine {
     pub(super) program: PathBuf,
@@ -42,16 +44,17 @@ impl Engine {
     }
 
     pub(super) async fn bring_up(&self) -> io::Result<()> {
-        let silent = |_| Err(io::Error::other(format!("dockerd runs, but does not answer on {SOCKET}")));
+        let silent = |_| Err(io::Error::other(format!("dockerd does not answer on {SOCKET}: see {LOG}")));
         let outcome = tokio::time::timeout(START_TIMEOUT, self.start_and_wait()).await.unwrap_or_else(silent);
         outcome.inspect_err(|error| self.journal.warn(&error.to_string()))
     }
 
     async fn start_and_wait(&self) -> io::Result<()> {
-        let mut has_tried = false;
+        let mut started_at = None;
         while self.ping().await.is_err() {
             if !is_running() {
-                if std::mem::replace(&mut has_tried, true) {
+                // An engine that has exited sooner than that would only fail again.
+                if started_at.replace(Instant::now()).is_some_and(|at| at.elapsed() < CONTAINERD_TIMEOUT) {
                     return Err(io::Error::other(format!("dockerd did not start: see {LOG}")));
                 }
                 self.start().await.context("start dockerd")?;
